@@ -1,0 +1,1 @@
+"""The TDML daemons and the `tdml-node` command."""

@@ -1,0 +1,38 @@
+"""What the library asks of a store of content-addressed blobs."""
+
+from collections.abc import Iterable
+from typing import Protocol
+
+from tdml.digests import Bytes, Digest, digest_of
+from tdml.errors import MissingBlobError
+
+
+class Blobs(Protocol):
+    def put(self, pieces: Bytes | Iterable[Bytes]) -> Digest:
+        """Store the pieces, laid end to end, under their digest."""
+
+    def get(self, digest: Digest) -> bytearray:
+        """A private copy of the blob, checked against its digest; else `MissingBlobError`."""
+
+    def __contains__(self, digest: Digest) -> bool: ...
+
+
+class MemoryBlobs:
+    """Blobs in this process's memory."""
+
+    def __init__(self) -> None:
+        self._blobs: dict[Digest, bytes] = {}
+
+    def put(self, pieces: Bytes | Iterable[Bytes]) -> Digest:
+        data = bytes(pieces) if isinstance(pieces, Bytes) else b"".join(pieces)
+        digest = digest_of(data)
+        self._blobs[digest] = data
+        return digest
+
+    def get(self, digest: Digest) -> bytearray:
+        if digest not in self._blobs:
+            raise MissingBlobError(f"No blob has the digest {digest}.")
+        return bytearray(self._blobs[digest])
+
+    def __contains__(self, digest: Digest) -> bool:
+        return digest in self._blobs

@@ -1,0 +1,46 @@
+"""Frozen typed records, and the one versioned encoding in which they are stored and sent."""
+
+from typing import TypeVar
+
+import msgspec
+
+from tdml.digests import Bytes, Digest, digest_of
+from tdml.errors import FormatError
+
+FORMAT_VERSION = 1
+
+T = TypeVar("T")
+
+
+class Record(msgspec.Struct, frozen=True, omit_defaults=True):
+    """Defaults are left out of the encoding, so a new optional field changes no old digest."""
+
+
+class _Envelope(Record, frozen=True):
+    version: int
+    body: msgspec.Raw
+
+
+def encode(record: object) -> bytes:
+    """Canonical JSON: equal records give equal bytes. Floats must be finite."""
+    body = msgspec.json.encode(record, order="deterministic")
+    return msgspec.json.encode(_Envelope(FORMAT_VERSION, msgspec.Raw(body)))
+
+
+def decode(data: Bytes, kind: type[T]) -> T:
+    """Parse and type-check untrusted bytes. Every failure is a `FormatError`."""
+    name = getattr(kind, "__name__", "record")
+    try:
+        envelope = msgspec.json.decode(data, type=_Envelope)
+        if envelope.version != FORMAT_VERSION:
+            raise FormatError(
+                f"This {name} has format version {envelope.version}, and this release of TDML "
+                f"reads version {FORMAT_VERSION}. Upgrade TDML to open it."
+            )
+        return msgspec.json.decode(envelope.body, type=kind)
+    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
+        raise FormatError(f"Not a valid {name}: {error}") from None
+
+
+def digest_record(record: object) -> Digest:
+    return digest_of(encode(record))
