@@ -1,0 +1,1 @@
+"""Talking to the chain: connections, transactions, events and typed contract calls."""

@@ -1,0 +1,51 @@
+"""Keys and play money for chains that hold nothing of value."""
+
+from functools import cache
+
+from eth_utils.crypto import keccak
+
+from tdml.chain.connection import ChainError, Connection
+from tdml.wallet import Address, Wallet
+
+DEV_CHAIN_ID = 1337
+ANVIL_CHAIN_ID = 31337
+DEV_WALLETS = 1024
+
+
+def dev_wallet(index: int) -> Wallet:
+    """A key that everyone knows. 0 owns the dev network, and 1 is its default client."""
+    return Wallet(_dev_secret(index))
+
+
+def refuse_dev_key(wallet: Wallet, connection: Connection) -> None:
+    """Raise if a key that everyone knows is about to be used where money may be real."""
+    if (
+        connection.chain_id not in (DEV_CHAIN_ID, ANVIL_CHAIN_ID)
+        and wallet.secret in _dev_secrets()
+    ):
+        raise ChainError(
+            f"{wallet.address} is a development account whose key is public, and chain "
+            f"{connection.chain_id} is no development chain. Make a key with `tdml-node account`."
+        )
+
+
+def fund(connection: Connection, address: Address, wei: int) -> None:
+    """Add `wei` to an account, out of nothing. Only the dev chain and anvil can."""
+    if not connection.is_dev_chain and connection.chain_id != ANVIL_CHAIN_ID:
+        raise ChainError(
+            f"Chain {connection.chain_id} has no play money. Send ether to {address} yourself."
+        )
+    # Setting the balance, unlike adding to it, is safe to retry.
+    method = "tdml_setBalance" if connection.is_dev_chain else "anvil_setBalance"
+    connection.request(method, [address, hex(connection.balance(address) + wei)])
+
+
+def _dev_secret(index: int) -> bytes:
+    if not 0 <= index < DEV_WALLETS:
+        raise ChainError(f"There is no dev wallet {index}: they run from 0 to {DEV_WALLETS - 1}.")
+    return keccak(b"TDML dev wallet %d" % index)
+
+
+@cache
+def _dev_secrets() -> frozenset[bytes]:
+    return frozenset(map(_dev_secret, range(DEV_WALLETS)))
