@@ -1,0 +1,1 @@
+"""The rules that the daemons and `tdml verify` share: terms, commitments and job state."""

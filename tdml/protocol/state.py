@@ -1,0 +1,274 @@
+"""What the chain knows about nodes and jobs, as frozen records.
+
+Amounts are in wei and times in Unix seconds by the chain's clock. A deadline has passed once the
+clock is beyond it. Rounds, attempts, jobs and appeals count from 1; pipelines and stages from 0.
+The dicts in these records are never changed in place.
+"""
+
+from enum import StrEnum
+
+from msgspec import field
+
+from tdml.digests import Digest
+from tdml.protocol.commitment import SERVER_STAGE, SignedCommitment
+from tdml.protocol.terms import Role, Ruling, Terms, Verdict
+from tdml.records import Record
+from tdml.wallet import Address
+
+
+class JobStatus(StrEnum):
+    POSTED = "posted"
+    """The validator has not accepted yet."""
+    HIRING = "hiring"
+    """No round is open: before the first, and between any two."""
+    TRAINING = "training"
+    """A round is open and takes commitments."""
+    JUDGING = "judging"
+    """The open round is sealed."""
+    ENDED = "ended"
+    """No more rounds; the money waits for the appeal window."""
+    SETTLED = "settled"
+
+
+class EndReason(StrEnum):
+    COMPLETED = "completed"
+    DECLINED = "declined"
+    ABANDONED = "abandoned"
+    CANCELLED = "cancelled"
+    EXPIRED = "expired"
+    OUT_OF_ATTEMPTS = "out-of-attempts"
+    OUT_OF_RESERVE = "out-of-reserve"
+    OVERTURNED = "overturned"
+
+
+class Stamp(Record, frozen=True):
+    """Where and when something happened on the chain."""
+
+    block: int
+    timestamp: int
+    transaction: str
+
+
+class NodeState(Record, frozen=True):
+    address: Address
+    role: Role
+    listing: bytes
+    registered: Stamp
+    stake: int = 0
+    """Free and locked together."""
+    locked: int = 0
+    balance: int = 0
+    """Earned and not yet withdrawn."""
+    admitted: bool = False
+
+    @property
+    def free_stake(self) -> int:
+        return self.stake - self.locked
+
+
+class Seat(Record, frozen=True):
+    address: Address
+    pipeline: int
+    stage: int
+    """`SERVER_STAGE` for the server."""
+
+    @property
+    def role(self) -> Role:
+        return Role.SERVER if self.stage == SERVER_STAGE else Role.TRAINER
+
+
+class PipelineState(Record, frozen=True):
+    index: int
+    server: Address | None = None
+    requested: bool = False
+    """The server has asked for trainers, and has not staffed the pipeline since."""
+    trainers: tuple[Address | None, ...] = ()
+    """In stage order, with None for a vacancy."""
+    shares_bps: tuple[int, ...] = ()
+    plan: bytes = b""
+
+    @property
+    def staffed(self) -> bool:
+        return self.server is not None and bool(self.trainers) and None not in self.trainers
+
+    @property
+    def seats(self) -> tuple[Seat, ...]:
+        """The filled seats, the server's first."""
+        places = [(SERVER_STAGE, self.server), *enumerate(self.trainers)]
+        return tuple(Seat(who, self.index, stage) for stage, who in places if who is not None)
+
+
+class Dismissal(Record, frozen=True):
+    address: Address
+    reason: str
+    at: Stamp
+
+
+class Announcement(Record, frozen=True):
+    author: Address
+    text: str
+    at: Stamp
+
+
+class Challenge(Record, frozen=True):
+    segments: tuple[int, ...]
+    deadline: int
+    at: Stamp
+    answer: Digest | None = None
+
+
+class Outcome(Record, frozen=True):
+    """What the validator said when it closed an attempt."""
+
+    secret: bytes
+    model: Digest
+    """The job's model afterwards: the starting model again, unless `advanced`."""
+    report: Digest
+    advanced: bool
+    loss: float | None
+    verdicts: dict[Address, Verdict]
+    reasons: dict[Address, int]
+    at: Stamp
+
+
+class AttemptState(Record, frozen=True):
+    round: int
+    attempt: int
+    pipelines: tuple[PipelineState, ...]
+    """Those that take part, as they stood at the opening, in ascending order."""
+    start_model: Digest
+    secret_hash: Digest
+    commit_deadline: int
+    judge_deadline: int
+    opened: Stamp
+    commitments: dict[Address, SignedCommitment] = field(default_factory=dict)
+    """Each seat's first commitment."""
+    delivered: frozenset[Address] = frozenset()
+    """Servers that posted their trainers' commitments. Empty under `servers_commit`."""
+    equivocated: dict[Address, SignedCommitment] = field(default_factory=dict)
+    """The second, different commitment of each seat that signed two."""
+    sealed: Stamp | None = None
+    challenges: dict[Address, Challenge] = field(default_factory=dict)
+    outcome: Outcome | None = None
+    """None while the attempt is open, and for good if the job ended under it."""
+    wages: dict[Address, int] = field(default_factory=dict)
+    """What the attempt paid. A conviction or an appeal can still change what a seat receives."""
+
+    @property
+    def seats(self) -> tuple[Seat, ...]:
+        return tuple(seat for pipeline in self.pipelines for seat in pipeline.seats)
+
+    def seat(self, address: Address) -> Seat | None:
+        return next((seat for seat in self.seats if seat.address == address), None)
+
+    def pipeline(self, index: int) -> PipelineState | None:
+        return next((pipeline for pipeline in self.pipelines if pipeline.index == index), None)
+
+    def has_committed(self, address: Address) -> bool:
+        return address in self.commitments or address in self.delivered
+
+    def allowed_verdicts(self, seat: Seat, now: int) -> frozenset[Verdict]:
+        """What the contracts let the validator say of `seat`: nothing while it may still answer."""
+        challenge = self.challenges.get(seat.address)
+        if challenge is not None and challenge.answer is None:
+            return frozenset([Verdict.FRAUD] if now > challenge.deadline else [])
+        if seat.address in self.equivocated:
+            return frozenset([Verdict.FRAUD])
+        if seat.address in self.delivered:
+            return frozenset([Verdict.ACCEPTED, Verdict.OUTRANKED, Verdict.FRAUD])
+        if seat.address in self.commitments:
+            return frozenset(Verdict)
+        if seat.role is Role.SERVER:
+            return frozenset([Verdict.ABSENT, Verdict.FRAUD])
+        return frozenset([Verdict.ABSENT])
+
+
+class AppealState(Record, frozen=True):
+    id: int
+    """Counts within the job."""
+    appellant: Address
+    round: int
+    attempt: int
+    subject: Address | None
+    """The seat whose verdict is disputed, or None for the round's aggregate."""
+    bond: int
+    deadline: int
+    filed: Stamp
+    votes: dict[Address, Ruling] = field(default_factory=dict)
+    ruling: Ruling | None = None
+    """The appeal bond is burnt if this is `upheld`, and returned otherwise."""
+    wage_restored: int = 0
+    resolved: Stamp | None = None
+
+
+class JobState(Record, frozen=True):
+    id: int
+    client: Address
+    terms: Terms
+    notice: bytes
+    budget: int
+    reserve: int
+    """The part of the budget that nothing has a claim on yet."""
+    status: JobStatus
+    deadline: int
+    """After it anyone can wind the job up or, once it has ended, settle it."""
+    model: Digest
+    posted: Stamp
+    pipelines: tuple[PipelineState, ...]
+    rounds_done: int = 0
+    accepted: Stamp | None = None
+    applicants: dict[Address, Role] = field(default_factory=dict)
+    """Those that still wait for a seat, in order of application."""
+    barred: frozenset[Address] = frozenset()
+    """Dismissed or convicted: they cannot sit in this job again."""
+    dismissals: tuple[Dismissal, ...] = ()
+    announcements: tuple[Announcement, ...] = ()
+    history: tuple[AttemptState, ...] = ()
+    """The attempts that are over."""
+    current: AttemptState | None = None
+    """The open attempt."""
+    earned: dict[Address, int] = field(default_factory=dict)
+    """Wages and fees so far, before any forfeit."""
+    convicted: frozenset[Address] = frozenset()
+    """Whose bond settlement burns, as things stand. The validator can be among them."""
+    fees_forfeited: bool = False
+    appeals: tuple[AppealState, ...] = ()
+    end_reason: EndReason | None = None
+    end_note: str = ""
+    """The validator's own words, if it declined or abandoned the job."""
+    ended: Stamp | None = None
+    payouts: dict[Address, int] = field(default_factory=dict)
+    """Fees included. With `refund` they add up to the budget."""
+    slashed: dict[Address, int] = field(default_factory=dict)
+    refund: int = 0
+    settled: Stamp | None = None
+
+    @property
+    def running(self) -> bool:
+        return self.status not in (JobStatus.ENDED, JobStatus.SETTLED)
+
+    @property
+    def attempts(self) -> tuple[AttemptState, ...]:
+        return self.history if self.current is None else (*self.history, self.current)
+
+    @property
+    def next_attempt(self) -> tuple[int, int]:
+        """The round and attempt that are open, or else that would open next."""
+        round = self.rounds_done + 1
+        retry = bool(self.history) and self.history[-1].round == round
+        return round, self.history[-1].attempt + 1 if retry else 1
+
+    @property
+    def seats(self) -> tuple[Seat, ...]:
+        return tuple(seat for pipeline in self.pipelines for seat in pipeline.seats)
+
+    @property
+    def open_appeals(self) -> tuple[AppealState, ...]:
+        return tuple(appeal for appeal in self.appeals if appeal.ruling is None)
+
+    def seat(self, address: Address) -> Seat | None:
+        return next((seat for seat in self.seats if seat.address == address), None)
+
+    def attempt(self, round: int, attempt: int) -> AttemptState | None:
+        wanted = (round, attempt)
+        return next((a for a in reversed(self.attempts) if (a.round, a.attempt) == wanted), None)

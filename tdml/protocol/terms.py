@@ -1,0 +1,124 @@
+"""A job's terms, the words that the contracts use, and the arithmetic of wages.
+
+Amounts are in wei and timeouts in seconds. Each enum lists its members in the contracts' order.
+"""
+
+from collections.abc import Sequence
+from enum import StrEnum
+
+from tdml.digests import Digest
+from tdml.records import Record
+from tdml.wallet import Address
+
+BPS = 10_000
+"""A whole, in basis points."""
+
+MAX_PIPELINES = 64
+MAX_TRAINERS = 32
+MAX_SEATS = 256
+"""The most addresses that one job can ever seat, those that it later loses included."""
+MAX_PANEL = 7
+MAX_ALLOW = 256
+MAX_TIMEOUT_SECONDS = 365 * 24 * 3600
+MAX_SEGMENTS = 32_768
+"""A challenge can name segments below this number."""
+
+MAX_LISTING_BYTES = 4096
+MAX_NOTICE_BYTES = 2048
+MAX_PLAN_BYTES = 1024
+MAX_TEXT_BYTES = 512
+
+
+class Role(StrEnum):
+    TRAINER = "trainer"
+    SERVER = "server"
+    VALIDATOR = "validator"
+
+
+class Verdict(StrEnum):
+    ACCEPTED = "accepted"
+    OUTRANKED = "outranked"
+    UNVERIFIED = "unverified"
+    ABSENT = "absent"
+    FRAUD = "fraud"
+
+    @property
+    def paid(self) -> bool:
+        return self in (Verdict.ACCEPTED, Verdict.OUTRANKED)
+
+
+class Ruling(StrEnum):
+    UPHELD = "upheld"
+    """The validator was right."""
+    RESTORED = "restored"
+    """The validator did not meet its burden of proof."""
+    OVERTURNED = "overturned"
+    """The validator was shown to be wrong."""
+    DISMISSED = "dismissed"
+    """Never a vote: what becomes of a client's appeal that finds no majority."""
+
+
+class Terms(Record, frozen=True, kw_only=True):
+    validator: Address
+    panel: tuple[Address, ...] = ()
+    allow: tuple[Address, ...] = ()
+    """Who may be hired. Empty means anyone."""
+    spec: Digest
+    model: Digest
+    """The first round's starting model."""
+    rounds: int
+    pipelines: int
+    max_trainers: int
+    """In one pipeline."""
+    servers_commit: bool = False
+    """Whether each server signs a commitment of its own."""
+    bond: int
+    validator_bond: int
+    validator_fee: int
+    """For each round that advances the model."""
+    pipeline_wage: int
+    """For one pipeline in one round."""
+    server_share_bps: int
+    panel_fee: int
+    """For each vote."""
+    appeal_bond: int
+    max_attempts: int
+    """At one round."""
+    hire_timeout: int
+    """To accept the job, and then to open each round."""
+    round_timeout: int
+    judge_timeout: int
+    challenge_timeout: int
+    appeal_window: int
+    hearing_timeout: int
+
+    @property
+    def round_cost(self) -> int:
+        """The most that one round can cost."""
+        return self.validator_fee + self.pipelines * self.pipeline_wage
+
+    @property
+    def min_budget(self) -> int:
+        """Whatever a budget holds above this is the reserve."""
+        return self.rounds * self.round_cost
+
+    @property
+    def server_wage(self) -> int:
+        return self.pipeline_wage * self.server_share_bps // BPS
+
+    def trainer_wage(self, share_bps: int) -> int:
+        """Rounded down; the dust returns to the client."""
+        return (self.pipeline_wage - self.server_wage) * share_bps // BPS
+
+    def allows(self, address: Address) -> bool:
+        return not self.allow or address in self.allow
+
+
+def split_shares(weights: Sequence[float]) -> tuple[int, ...]:
+    """Basis points in proportion to `weights`, which add up to exactly 10,000."""
+    total = sum(weights)
+    if not total > 0 or min(weights) < 0:
+        raise ValueError(f"Weights must be non-negative with a positive sum, not {weights}.")
+    shares = [int(weight / total * BPS) for weight in weights]
+    shares[shares.index(max(shares))] += BPS - sum(shares)
+    return tuple(shares)
