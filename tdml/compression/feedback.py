@@ -1,0 +1,40 @@
+"""Error feedback: what a codec drops from one message is added to the next."""
+
+from collections.abc import Mapping
+
+from torch import Tensor
+
+from tdml.compression.base import Codec
+from tdml.tensors import TensorSpec
+
+
+class ErrorFeedback:
+    """Encodes a stream of gradients for the plain codec to decode. Make a new one each round.
+
+    The residuals are its whole state, so a trace that covers them can be replayed from any step.
+    """
+
+    def __init__(self, codec: Codec) -> None:
+        self._codec = codec.for_feedback()
+        self._residuals: dict[str, Tensor] = {}
+
+    @property
+    def residuals(self) -> dict[str, Tensor]:
+        """What is still owed, by layer. Later steps do not change these tensors."""
+        return dict(self._residuals)
+
+    def restore(self, residuals: Mapping[str, Tensor]) -> None:
+        self._residuals = {name: residual.clone() for name, residual in residuals.items()}
+
+    def encode(self, name: str, delta: Tensor) -> dict[str, Tensor]:
+        spec = TensorSpec.of(delta)
+        if self._codec.specs(name, spec) == {name: spec}:
+            return self._codec.encode(name, delta)
+        owed = delta.detach()
+        if name in self._residuals:
+            owed = owed + self._residuals[name].to(owed.device)
+        encoded = self._codec.encode(name, owed)
+        residual = owed - self._codec.decode(name, encoded, spec).to(owed.device)
+        # One overflowing step must not spoil every message after it.
+        self._residuals[name] = residual.nan_to_num_(0.0, 0.0, 0.0)
+        return encoded

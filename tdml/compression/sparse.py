@@ -1,0 +1,132 @@
+"""Keeps a layer's largest entries, at about seven bits each.
+
+Positions are Elias-Fano coded, which comes within a bit an entry of their entropy and yet has a
+size that is known in advance. An entry's value is its sign; a run of entries shares one magnitude.
+"""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from tdml.compression.base import Codec, Form, Lossy
+from tdml.compression.dense import Quantised
+from tdml.errors import FormatError
+from tdml.tensors import TensorSpec
+
+DEFAULT_SHARE = 1 / 16
+# Small layers cost little and matter much: they keep every entry, or more than their share.
+MAX_DENSE_SIZE = 2048
+MIN_KEPT = 1024
+
+_RUN_SIZE = 32
+
+
+@dataclass(frozen=True)
+class Sparse(Lossy):
+    share: float = DEFAULT_SHARE
+    keep_norm: bool = True
+    """Enlarge the kept entries to the norm of the whole, so that training is not slowed."""
+
+    def for_feedback(self) -> Codec:
+        return replace(self, keep_norm=False)
+
+    def _weight_form(self, spec: TensorSpec) -> Form:
+        size = math.prod(spec.shape)
+        if size <= MAX_DENSE_SIZE:
+            return Quantised()
+        return _Largest(size, max(MIN_KEPT, math.ceil(self.share * size)), self.keep_norm)
+
+
+@dataclass(frozen=True)
+class _Largest(Form):
+    """Bit planes: the signs, each low bit of the positions, then their high bits in unary."""
+
+    size: int
+    capacity: int
+    keep_norm: bool
+
+    @property
+    def _low_bits(self) -> int:
+        return (self.size // self.capacity).bit_length() - 1
+
+    @property
+    def _plane_bits(self) -> int:
+        return self.capacity * (1 + self._low_bits)
+
+    @property
+    def _total_bits(self) -> int:
+        return self._plane_bits + self.capacity + ((self.size - 1) >> self._low_bits)
+
+    @property
+    def _runs(self) -> int:
+        return -(-self.capacity // _RUN_SIZE)
+
+    def specs(self, name: str, spec: TensorSpec) -> dict[str, TensorSpec]:
+        return {
+            name: TensorSpec("uint8", (-(-self._total_bits // 8),)),
+            f"{name}.scales": TensorSpec("bfloat16", (self._runs,)),
+        }
+
+    def pack(self, name: str, delta: Tensor) -> dict[str, Tensor]:
+        values = delta.to("cpu", torch.float32).reshape(-1).numpy()
+        squares = float(np.einsum("i,i->", values, values, dtype=np.float64))
+        if math.isfinite(squares):
+            positions = _largest_positions(np.abs(values), self.capacity)
+            scales = self._scales(np.abs(values[positions]), squares)
+        else:
+            positions, scales = np.zeros(1, np.intp), np.full(self._runs, np.nan)
+        count = len(positions)
+        bits = np.zeros(self._total_bits, np.uint8)
+        planes = bits[: self._plane_bits].reshape(-1, self.capacity)
+        planes[0, :count] = values[positions] < 0
+        for bit in range(self._low_bits):
+            planes[1 + bit, :count] = (positions >> bit) & 1
+        bits[self._plane_bits + (positions >> self._low_bits) + np.arange(count)] = 1
+        return {
+            name: torch.from_numpy(np.packbits(bits)),
+            f"{name}.scales": torch.from_numpy(scales).to(torch.bfloat16),
+        }
+
+    def unpack(self, name: str, encoded: Mapping[str, Tensor], spec: TensorSpec) -> Tensor:
+        bits = np.unpackbits(encoded[name].cpu().numpy())
+        marks = np.flatnonzero(bits[self._plane_bits :].view(bool))
+        count = len(marks)
+        if count > self.capacity:
+            raise FormatError(f"{name} lists {count} entries; it may keep {self.capacity}.")
+        planes = bits[: self._plane_bits].reshape(-1, self.capacity)[:, :count]
+        positions = (marks - np.arange(count)) << self._low_bits
+        for bit in range(self._low_bits):
+            positions |= planes[1 + bit].astype(np.intp) << bit
+        if (positions[1:] <= positions[:-1]).any():
+            raise FormatError(f"{name} lists its entries out of order, or one of them twice.")
+        if count and positions[-1] >= self.size:
+            raise FormatError(f"{name} lists entry {positions[-1]}, but has only {self.size}.")
+        magnitudes = encoded[f"{name}.scales"].cpu().float().numpy().repeat(_RUN_SIZE)[:count]
+        values = np.zeros(self.size, np.float32)
+        values[positions] = np.where(planes[0], -magnitudes, magnitudes)
+        return torch.from_numpy(values)
+
+    def _scales(self, magnitudes: NDArray[np.float32], squares: float) -> NDArray[np.float64]:
+        runs = np.arange(len(magnitudes)) // _RUN_SIZE
+        counts = np.bincount(runs, minlength=self._runs)
+        scales = np.bincount(runs, magnitudes, self._runs) / np.maximum(counts, 1)
+        kept_squares = float((counts * scales**2).sum())
+        if self.keep_norm and kept_squares:
+            scales *= math.sqrt(squares / kept_squares)
+        return scales
+
+
+def _largest_positions(magnitudes: NDArray[np.float32], count: int) -> NDArray[np.intp]:
+    """Ascending. Ties go to the lower position, and zeros are left out: a sign cannot say zero."""
+    if np.count_nonzero(magnitudes) <= count:
+        return np.flatnonzero(magnitudes)
+    threshold = np.partition(magnitudes, -count)[-count]
+    kept = magnitudes > threshold
+    ties = np.flatnonzero(magnitudes == threshold)
+    kept[ties[: count - np.count_nonzero(kept)]] = True
+    return np.flatnonzero(kept)

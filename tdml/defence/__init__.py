@@ -1,0 +1,1 @@
+"""Scoring, divergence and aggregation rules: tensors in, results out."""

@@ -1,0 +1,201 @@
+"""Chooses the updates that enter a round's aggregate, and combines them.
+
+Anyone who checks a receipt must get the same bits, on any CPU and with any number of threads. So
+arithmetic here is element-wise, in a fixed order and never fused, and inputs are never modified.
+"""
+
+import itertools
+import math
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from tdml.errors import JobError
+
+RULES = ("top-k", "mean", "median", "trimmed-mean", "multi-krum")
+
+Distances = Mapping[tuple[int, int], float]
+"""Squared distances between updates, keyed by two pipelines, the lower first."""
+
+_CHUNK_SIZE = 1 << 15
+
+
+def select(
+    rule: str, losses: Mapping[int, float], top_k: int, distances: Callable[[], Distances]
+) -> tuple[int, ...]:
+    """The pipelines that enter the aggregate, ascending. Ties go to the lower number.
+
+    `distances` is costly, and is called only when multi-krum has someone to leave out.
+    """
+    _check(rule)
+    if top_k < 1:
+        raise JobError(f"top_k is {top_k}, which keeps no update. Make it at least 1.")
+    pipelines = sorted(losses)
+    if rule not in ("top-k", "multi-krum") or len(pipelines) <= top_k:
+        return tuple(pipelines)
+    scores = losses if rule == "top-k" else _krum_scores(pipelines, top_k, distances())
+    ranked = sorted(pipelines, key=lambda pipeline: _finite_or_last(scores[pipeline]))
+    return tuple(sorted(ranked[:top_k]))
+
+
+def squared_distances(tensors: Mapping[int, Tensor]) -> dict[tuple[int, int], float]:
+    """One layer's share of `Distances`."""
+    pipelines = sorted(tensors)
+    totals = np.zeros((len(pipelines), len(pipelines)))
+    for chunks in _chunks([tensors[pipeline] for pipeline in pipelines]):
+        rows = [chunk.double().numpy() for chunk in chunks]
+        gap = np.empty_like(rows[0])
+        for first, second in itertools.combinations(range(len(rows)), 2):
+            # NumPy sums in one order everywhere; torch and BLAS do not.
+            np.subtract(rows[first], rows[second], out=gap)
+            totals[first, second] += np.square(gap, out=gap).sum()
+    pairs = itertools.combinations(enumerate(pipelines), 2)
+    return {(low, high): float(totals[i, j]) for (i, low), (j, high) in pairs}
+
+
+def combine(
+    rule: str, tensors: Iterable[Tensor], *, trim: int, weights: Sequence[float] | None = None
+) -> Tensor:
+    """One layer of the aggregate, with the dtype and shape of its inputs.
+
+    The median and the trimmed mean hold all the inputs; the other rules hold one at a time.
+    `trim` values go from each end of a trimmed mean, or as many as leave one. `weights` count only
+    in a plain mean of floats. Integers get a floored mean or the lower median, and booleans need a
+    strict majority.
+    """
+    _check(rule)
+    if rule in ("median", "trimmed-mean"):
+        return _mean_of_middle(list(tensors), trim if rule == "trimmed-mean" else None)
+    return _mean(iter(tensors), weights)
+
+
+def outer_step(
+    start: Tensor, delta: Tensor, velocity: Tensor | None, momentum: float
+) -> tuple[Tensor, Tensor | None]:
+    """Apply an aggregate with Nesterov momentum, and return the new tensor and its velocity.
+
+    The velocity of a half type is float32. Integers and booleans (which `delta` flips) have none.
+    Give buffers a momentum of 0, or a variance can overshoot to below zero.
+    """
+    if start.dtype == torch.bool:
+        return start ^ delta, None
+    if not _is_float(start):
+        return start + delta, None
+    working = _working_dtype(start)
+    step = delta.to(working)
+    if momentum == 0:
+        return (start.to(working) + step).to(start.dtype), None
+    # Multiply and add apart: a fused kernel rounds differently from one CPU to the next.
+    velocity = step.clone() if velocity is None else velocity.to(working).mul(momentum).add_(step)
+    return velocity.mul(momentum).add_(step).add_(start.to(working)).to(start.dtype), velocity
+
+
+def _check(rule: str) -> None:
+    if rule not in RULES:
+        raise JobError(f"Unknown aggregator {rule!r}. Choose one of: {', '.join(RULES)}.")
+
+
+def _finite_or_last(score: float) -> float:
+    return score if math.isfinite(score) else math.inf
+
+
+def _krum_scores(pipelines: Sequence[int], top_k: int, distances: Distances) -> dict[int, float]:
+    """Each update's distance from as many of its nearest neighbours as it has honest peers."""
+    hostile = min(len(pipelines) - top_k, (len(pipelines) - 1) // 2)
+    scores = {}
+    for pipeline in pipelines:
+        pairs = [(min(pipeline, p), max(pipeline, p)) for p in pipelines if p != pipeline]
+        nearest = sorted(_finite_or_last(distances[pair]) for pair in pairs)
+        scores[pipeline] = math.fsum(nearest[: len(pairs) - hostile])
+    return scores
+
+
+def _is_float(tensor: Tensor) -> bool:
+    return tensor.is_floating_point() or tensor.is_complex()
+
+
+def _working_dtype(tensor: Tensor) -> torch.dtype:
+    return torch.float32 if tensor.is_floating_point() and tensor.itemsize < 4 else tensor.dtype
+
+
+def _chunks(tensors: Sequence[Tensor]) -> Iterator[tuple[Tensor, ...]]:
+    return zip(*(tensor.detach().reshape(-1).split(_CHUNK_SIZE) for tensor in tensors), strict=True)
+
+
+class _FloatSum:
+    def __init__(self, like: Tensor, weights: Sequence[float] | None) -> None:
+        self._total = torch.zeros(like.shape, dtype=_working_dtype(like))
+        self._weights = weights
+
+    def add(self, tensor: Tensor, index: int) -> None:
+        if self._weights is None and tensor.dtype == self._total.dtype:
+            self._total.add_(tensor.detach())
+            return
+        weight = 1.0 if self._weights is None else self._weights[index]
+        for total, chunk in _chunks([self._total, tensor]):
+            total.add_(chunk.to(total.dtype) * weight)
+
+    def mean(self, count: int) -> Tensor:
+        if self._weights is not None and len(self._weights) != count:
+            raise ValueError(f"Got {len(self._weights)} weights for {count} updates.")
+        return self._total.div_(count if self._weights is None else math.fsum(self._weights))
+
+
+class _IntegerSum:
+    """Adds high and low words apart, so that a hostile counter cannot overflow the sum."""
+
+    def __init__(self, like: Tensor) -> None:
+        self._high = torch.zeros(like.shape, dtype=torch.int64)
+        self._low = torch.zeros(like.shape, dtype=torch.int64)
+        self._votes = like.dtype == torch.bool
+
+    def add(self, tensor: Tensor, index: int) -> None:
+        self._high += tensor.long() >> 32
+        self._low += tensor.long() & 0xFFFFFFFF
+
+    def mean(self, count: int) -> Tensor:
+        if self._votes:
+            return self._low * 2 > count
+        carried = (self._high % count) * 2**32 + self._low
+        return (self._high // count) * 2**32 + carried // count
+
+
+def _mean(tensors: Iterator[Tensor], weights: Sequence[float] | None) -> Tensor:
+    tensor = next(tensors, None)
+    if tensor is None:
+        raise ValueError("There is no update to combine.")
+    dtype, shape, count = tensor.dtype, tensor.shape, 0
+    total = _FloatSum(tensor, weights) if _is_float(tensor) else _IntegerSum(tensor)
+    while tensor is not None:
+        _check_alike(tensor, dtype, shape)
+        total.add(tensor, count)
+        count += 1
+        del tensor  # Free this input before the next one is loaded.
+        tensor = next(tensors, None)
+    return total.mean(count).to(dtype)
+
+
+def _mean_of_middle(tensors: Sequence[Tensor], trim: int | None) -> Tensor:
+    if not tensors:
+        raise ValueError("There is no update to combine.")
+    like, middle = tensors[0], (len(tensors) - 1) // 2
+    for tensor in tensors:
+        _check_alike(tensor, like.dtype, like.shape)
+    first = middle if trim is None else min(max(trim, 0), middle)
+    stop = first + 1 if trim is None and not _is_float(like) else len(tensors) - first
+    result = torch.empty(like.shape, dtype=like.dtype)
+    for out, *chunks in _chunks([result, *tensors]):
+        columns = torch.stack(chunks, dim=1).to(_working_dtype(like))
+        # Sorts differ only in how they order 0.0 and -0.0, and a sum that starts at 0.0 hides that.
+        columns.numpy().sort(axis=1)
+        out.copy_(_mean(iter(columns[:, first:stop].unbind(1)), None))
+    return result
+
+
+def _check_alike(tensor: Tensor, dtype: torch.dtype, shape: torch.Size) -> None:
+    if (tensor.dtype, tensor.shape) != (dtype, shape):
+        raise ValueError(
+            f"Cannot combine {tensor.dtype}{list(tensor.shape)} with {dtype}{list(shape)}."
+        )
