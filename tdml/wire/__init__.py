@@ -1,0 +1,1 @@
+"""Keys, sealed blobs, and the authenticated channels between nodes."""
