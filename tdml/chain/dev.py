@@ -1,5 +1,6 @@
 """Keys and play money for chains that hold nothing of value."""
 
+import secrets
 from functools import cache
 
 from eth_utils.crypto import keccak
@@ -9,6 +10,8 @@ from tdml.wallet import Address, Wallet
 
 DEV_CHAIN_ID = 1337
 ANVIL_CHAIN_ID = 31337
+DEV_GAS_LIMIT = 30_000_000
+DEV_GAS_PRICE_WEI = 10**9
 DEV_WALLETS = 1024
 
 
@@ -31,13 +34,15 @@ def refuse_dev_key(wallet: Wallet, connection: Connection) -> None:
 
 def fund(connection: Connection, address: Address, wei: int) -> None:
     """Add `wei` to an account, out of nothing. Only the dev chain and anvil can."""
-    if not connection.is_dev_chain and connection.chain_id != ANVIL_CHAIN_ID:
+    if connection.is_dev_chain:
+        # The chain honours a ticket once, so a retry adds nothing.
+        connection.request("tdml_fund", [address, hex(wei), "0x" + secrets.token_hex(32)])
+    elif connection.chain_id == ANVIL_CHAIN_ID:
+        connection.request("anvil_setBalance", [address, hex(connection.balance(address) + wei)])
+    else:
         raise ChainError(
             f"Chain {connection.chain_id} has no play money. Send ether to {address} yourself."
         )
-    # Setting the balance, unlike adding to it, is safe to retry.
-    method = "tdml_setBalance" if connection.is_dev_chain else "anvil_setBalance"
-    connection.request(method, [address, hex(connection.balance(address) + wei)])
 
 
 def _dev_secret(index: int) -> bytes:

@@ -24,12 +24,10 @@ from tdml.chain.connection import (
     RevertError,
     UnreachableError,
 )
+from tdml.chain.dev import DEV_GAS_LIMIT, DEV_GAS_PRICE_WEI
 from tdml.files import write_atomically
 from tdml.records import Record, decode, encode
 from tdml.wallet import Address, Wallet
-
-DEV_GAS_LIMIT = 30_000_000
-DEV_GAS_PRICE_WEI = 10**9
 
 _FREE_BUMPS = 8
 _OUTAGE_SECONDS = 30.0

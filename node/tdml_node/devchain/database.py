@@ -1,0 +1,142 @@
+"""The chain on disk. A block, its logs and its state changes are one synced SQLite commit."""
+
+import sqlite3
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+
+from tdml.errors import FormatError, StorageError
+from tdml.records import Record
+
+DATABASE_VERSION = 1
+
+_CACHED_VALUES = 50_000
+_SCHEMA = f"""
+BEGIN;
+CREATE TABLE blocks (
+    number INTEGER PRIMARY KEY, hash BLOB NOT NULL UNIQUE, timestamp INTEGER NOT NULL,
+    header BLOB NOT NULL, transaction_hash BLOB UNIQUE, transaction_json BLOB, receipt BLOB
+);
+CREATE TABLE logs (
+    block INTEGER, position INTEGER, address BLOB NOT NULL, entry BLOB NOT NULL,
+    PRIMARY KEY (block, position)
+);
+CREATE TABLE state (
+    key BLOB, block INTEGER, value BLOB NOT NULL, PRIMARY KEY (key, block)
+) WITHOUT ROWID;
+PRAGMA user_version = {DATABASE_VERSION};
+COMMIT;
+"""
+
+
+class StoredBlock(Record, frozen=True):
+    """A block holds one transaction at most. Its parts are kept as the JSON that is served."""
+
+    number: int
+    hash: bytes
+    timestamp: int
+    header: bytes
+    transaction_hash: bytes | None = None
+    transaction: bytes | None = None
+    receipt: bytes | None = None
+
+
+class StoredLog(Record, frozen=True):
+    address: bytes
+    entry: bytes
+
+
+class Database:
+    """For one thread at a time. State is a flat map with a row for each change, not a trie."""
+
+    def __init__(self, folder: Path) -> None:
+        self._path = folder / "chain.sqlite"
+        self._latest: dict[bytes, bytes] = {}
+        try:
+            folder.mkdir(parents=True, exist_ok=True)
+            self._sql = sqlite3.connect(self._path, check_same_thread=False)
+            (version,) = self._sql.execute("PRAGMA user_version").fetchone()
+            if version not in (0, DATABASE_VERSION):
+                self._sql.close()
+                raise FormatError(
+                    f"{self._path} has format version {version}, and this release of TDML reads "
+                    f"version {DATABASE_VERSION}. Upgrade TDML to open it."
+                )
+            self._sql.executescript("PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL;")
+            if version == 0:
+                self._sql.executescript(_SCHEMA)
+            self.head = self._find("1 ORDER BY number DESC LIMIT 1")
+        except (sqlite3.Error, OSError) as error:
+            raise StorageError(
+                f"Cannot open the chain in {self._path}: {error}. Choose another folder."
+            ) from error
+
+    def close(self) -> None:
+        self._sql.close()
+
+    def append(
+        self, block: StoredBlock, logs: Sequence[StoredLog], changes: Mapping[bytes, bytes]
+    ) -> None:
+        """Return once the block is on the disk. If this raises, nothing has changed."""
+        number = block.number
+        row = (number, block.hash, block.timestamp, block.header)
+        try:
+            with self._sql as sql:
+                sql.execute(
+                    "INSERT INTO blocks VALUES (?, ?, ?, ?, ?, ?, ?)",
+                    (*row, block.transaction_hash, block.transaction, block.receipt),
+                )
+                sql.executemany(
+                    "INSERT INTO logs VALUES (?, ?, ?, ?)",
+                    [(number, index, log.address, log.entry) for index, log in enumerate(logs)],
+                )
+                sql.executemany(
+                    "INSERT INTO state VALUES (?, ?, ?)",
+                    [(key, number, value) for key, value in changes.items()],
+                )
+        except sqlite3.Error as error:
+            raise StorageError(f"Cannot write {self._path}: {error}. Free some space") from error
+        self.head = block
+        self._trim_cache()
+        self._latest.update(changes)
+
+    def read(self, key: bytes, block: int) -> bytes:
+        """The value of `key` after `block`: empty if it was never set."""
+        is_latest = self.head is None or block >= self.head.number
+        if is_latest and (cached := self._latest.get(key)) is not None:
+            return cached
+        row = self._sql.execute(
+            "SELECT value FROM state WHERE key = ? AND block <= ? ORDER BY block DESC LIMIT 1",
+            (key, block),
+        ).fetchone()
+        value: bytes = row[0] if row else b""
+        if is_latest:
+            self._trim_cache()
+            self._latest[key] = value
+        return value
+
+    def block(self, number: int) -> StoredBlock | None:
+        if self.head is None or number > self.head.number:
+            return None
+        return self.head if number == self.head.number else self._find("number = ?", number)
+
+    def block_with_hash(self, block_hash: bytes) -> StoredBlock | None:
+        return self._find("hash = ?", block_hash)
+
+    def block_with_transaction(self, transaction_hash: bytes) -> StoredBlock | None:
+        return self._find("transaction_hash = ?", transaction_hash)
+
+    def logs(self, first_block: int, last_block: int) -> Iterator[tuple[int, bytes, bytes]]:
+        """The block, address and JSON of each log, in order."""
+        return self._sql.execute(
+            "SELECT block, address, entry FROM logs WHERE block BETWEEN ? AND ? "
+            "ORDER BY block, position",
+            (first_block, last_block),
+        )
+
+    def _find(self, condition: str, *values: object) -> StoredBlock | None:
+        row = self._sql.execute(f"SELECT * FROM blocks WHERE {condition}", values).fetchone()
+        return StoredBlock(*row) if row else None
+
+    def _trim_cache(self) -> None:
+        if len(self._latest) > _CACHED_VALUES:
+            self._latest.clear()
