@@ -1,0 +1,342 @@
+"""What each event does to a job's state, as pure functions."""
+
+import math
+import struct
+from collections.abc import Collection, Mapping
+from functools import singledispatch
+from typing import Any
+
+from msgspec.structs import replace
+
+from tdml.chain import events
+from tdml.chain.abi import NOBODY
+from tdml.errors import FormatError
+from tdml.protocol.commitment import Commitment, SignedCommitment
+from tdml.protocol.state import (
+    Announcement,
+    AppealState,
+    AttemptState,
+    Challenge,
+    Dismissal,
+    JobState,
+    JobStatus,
+    Outcome,
+    PipelineState,
+    Stamp,
+)
+from tdml.protocol.terms import Verdict
+from tdml.wallet import Address
+
+
+def posted(event: events.JobPosted, at: Stamp) -> JobState:
+    terms = event.terms
+    return JobState(
+        id=event.job,
+        client=event.client,
+        terms=terms,
+        notice=event.notice,
+        budget=event.budget,
+        reserve=event.budget - terms.min_budget,
+        status=JobStatus.POSTED,
+        deadline=event.deadline,
+        model=terms.model,
+        posted=at,
+        pipelines=tuple(map(PipelineState, range(terms.pipelines))),
+    )
+
+
+def after(job: JobState, event: events.JobEvent, at: Stamp) -> JobState:
+    return _step(event, job, at)
+
+
+@singledispatch
+def _step(event: events.JobEvent, job: JobState, at: Stamp) -> JobState:
+    raise TypeError(f"No transition for {type(event).__name__}.")
+
+
+# A job's life
+
+
+@_step.register
+def _accepted(event: events.JobAccepted, job: JobState, at: Stamp) -> JobState:
+    return replace(job, status=JobStatus.HIRING, deadline=event.deadline, accepted=at)
+
+
+@_step.register
+def _wage_paid(event: events.WagePaid, job: JobState, at: Stamp) -> JobState:
+    wage = {event.seat: event.wage}
+    job = _with_current(job, wages=_current(job).wages | wage)
+    return replace(job, earned=_plus(job.earned, wage))
+
+
+@_step.register
+def _ended(event: events.JobEnded, job: JobState, at: Stamp) -> JobState:
+    return replace(
+        job,
+        status=JobStatus.ENDED,
+        deadline=event.deadline,
+        reserve=event.reserve,
+        history=job.attempts,
+        current=None,
+        end_reason=event.reason,
+        end_note=event.note,
+        ended=at,
+    )
+
+
+@_step.register
+def _settled(event: events.JobSettled, job: JobState, at: Stamp) -> JobState:
+    return replace(
+        job,
+        status=JobStatus.SETTLED,
+        payouts={line.account: line.amount for line in event.payouts if line.amount},
+        slashed={line.account: line.bond for line in event.payouts if line.slashed},
+        refund=event.refund,
+        settled=at,
+    )
+
+
+# Hiring
+
+
+@_step.register
+def _applied(event: events.Applied, job: JobState, at: Stamp) -> JobState:
+    return replace(job, applicants=job.applicants | {event.node: event.role})
+
+
+@_step.register
+def _withdrawn(event: events.ApplicationWithdrawn, job: JobState, at: Stamp) -> JobState:
+    return _without_applicants(job, [event.node])
+
+
+@_step.register
+def _servers_hired(event: events.ServersHired, job: JobState, at: Stamp) -> JobState:
+    for hire in event.hires:
+        job = _with_pipeline(job, hire.pipeline, server=hire.server)
+    return _without_applicants(job, [hire.server for hire in event.hires])
+
+
+@_step.register
+def _requested(event: events.TrainersRequested, job: JobState, at: Stamp) -> JobState:
+    return _with_pipeline(job, event.pipeline, requested=True)
+
+
+@_step.register
+def _staffed(event: events.Staffed, job: JobState, at: Stamp) -> JobState:
+    line_up = event.line_up
+    return _with_pipeline(
+        _without_applicants(job, line_up.trainers),
+        line_up.pipeline,
+        requested=False,
+        trainers=line_up.trainers,
+        shares_bps=line_up.shares_bps,
+        plan=line_up.plan,
+    )
+
+
+@_step.register
+def _dismissed(event: events.Dismissed, job: JobState, at: Stamp) -> JobState:
+    dismissals = tuple(Dismissal(node, event.reason, at) for node in event.nodes)
+    return replace(_barring(job, event.nodes), dismissals=job.dismissals + dismissals)
+
+
+@_step.register
+def _announced(event: events.Announced, job: JobState, at: Stamp) -> JobState:
+    announcement = Announcement(event.author, event.text, at)
+    return replace(job, announcements=(*job.announcements, announcement))
+
+
+# Rounds
+
+
+@_step.register
+def _opened(event: events.RoundOpened, job: JobState, at: Stamp) -> JobState:
+    attempt = AttemptState(
+        round=event.round,
+        attempt=event.attempt,
+        pipelines=tuple(job.pipelines[index] for index in _set_bits(event.pipelines)),
+        start_model=job.model,
+        secret_hash=event.secret_hash,
+        commit_deadline=event.commit_deadline,
+        judge_deadline=event.deadline,
+        opened=at,
+    )
+    return replace(job, status=JobStatus.TRAINING, deadline=event.deadline, current=attempt)
+
+
+@_step.register
+def _committed(event: events.Committed, job: JobState, at: Stamp) -> JobState:
+    first = {event.seat: _signed(job, event.signed)}
+    return _with_current(job, commitments=_current(job).commitments | first)
+
+
+@_step.register
+def _equivocated(event: events.Equivocated, job: JobState, at: Stamp) -> JobState:
+    second = {event.seat: _signed(job, event.signed)}
+    job = _with_current(job, equivocated=_current(job).equivocated | second)
+    return replace(job, convicted=job.convicted | {event.seat})
+
+
+@_step.register
+def _delivered(event: events.Delivered, job: JobState, at: Stamp) -> JobState:
+    return _with_current(job, delivered=_current(job).delivered | {event.server})
+
+
+@_step.register
+def _sealed(event: events.RoundSealed, job: JobState, at: Stamp) -> JobState:
+    job = _with_current(job, sealed=at, judge_deadline=event.deadline)
+    return replace(job, status=JobStatus.JUDGING, deadline=event.deadline)
+
+
+@_step.register
+def _challenged(event: events.Challenged, job: JobState, at: Stamp) -> JobState:
+    segments = _set_bits(int.from_bytes(event.segments, "little"))
+    challenge = Challenge(segments, event.answer_deadline, at)
+    challenges = _current(job).challenges | {event.seat: challenge}
+    job = _with_current(job, challenges=challenges, judge_deadline=event.deadline)
+    return replace(job, deadline=event.deadline)
+
+
+@_step.register
+def _answered(event: events.Answered, job: JobState, at: Stamp) -> JobState:
+    challenges = _current(job).challenges
+    answered = replace(challenges[event.seat], answer=event.digest)
+    return _with_current(job, challenges=challenges | {event.seat: answered})
+
+
+@_step.register
+def _closed(event: events.RoundClosed, job: JobState, at: Stamp) -> JobState:
+    attempt, advanced = _current(job), event.outcome.advance
+    judged = {judgement.seat: judgement for judgement in event.judgements}
+    earned = dict(zip(judged, event.wages, strict=True))
+    seats = [seat.address for seat in attempt.seats]
+    (loss,) = struct.unpack(">d", event.outcome.loss_bits.to_bytes(8))
+    outcome = Outcome(
+        secret=bytes.fromhex(event.outcome.secret),
+        model=event.outcome.model if advanced else job.model,
+        report=event.outcome.report,
+        advanced=advanced,
+        loss=loss if math.isfinite(loss) else None,
+        verdicts={seat: judged[seat].verdict for seat in seats},
+        reasons={seat: judged[seat].reason for seat in seats},
+        at=at,
+    )
+    wages = {seat: earned[seat] for seat in seats if judged[seat].verdict.paid}
+    fee = {job.terms.validator: job.terms.validator_fee} if advanced else {}
+    convicted = job.convicted | {seat for seat in seats if judged[seat].verdict is Verdict.FRAUD}
+    return replace(
+        _barring(job, convicted.intersection(seats)),
+        # The end follows in the same transaction, but a reader in between must see no next round.
+        status=JobStatus.HIRING if event.ending is None else JobStatus.ENDED,
+        end_reason=event.ending,
+        ended=None if event.ending is None else at,
+        deadline=event.deadline,
+        reserve=event.reserve,
+        model=outcome.model,
+        rounds_done=job.rounds_done + advanced,
+        history=(*job.history, replace(attempt, outcome=outcome, wages=wages)),
+        current=None,
+        earned=_plus(job.earned, wages | fee),
+        convicted=convicted,
+    )
+
+
+# Appeals
+
+
+@_step.register
+def _filed(event: events.AppealFiled, job: JobState, at: Stamp) -> JobState:
+    appeal = AppealState(
+        id=event.appeal,
+        appellant=event.appellant,
+        round=event.round,
+        attempt=event.attempt,
+        subject=None if event.subject == NOBODY else event.subject,
+        bond=job.terms.appeal_bond,
+        deadline=event.deadline,
+        filed=at,
+    )
+    return replace(job, appeals=(*job.appeals, appeal))
+
+
+@_step.register
+def _voted(event: events.Voted, job: JobState, at: Stamp) -> JobState:
+    votes = job.appeals[event.appeal - 1].votes | {event.voter: event.ruling}
+    return replace(
+        _with_appeal(job, event.appeal, votes=votes),
+        reserve=job.reserve - event.fee,
+        earned=_plus(job.earned, {event.voter: event.fee}),
+    )
+
+
+@_step.register
+def _resolved(event: events.AppealResolved, job: JobState, at: Stamp) -> JobState:
+    subject, restored = job.appeals[event.appeal - 1].subject, event.wage_restored
+    job = _with_appeal(job, event.appeal, ruling=event.ruling, wage_restored=restored, resolved=at)
+    convicted = (
+        job.convicted | {job.terms.validator} if event.validator_convicted else job.convicted
+    )
+    if subject is not None:
+        convicted = convicted | {subject} if event.subject_guilty else convicted - {subject}
+        job = _barring(job, [subject] if event.subject_barred else [])
+        job = replace(job, earned=_plus(job.earned, {subject: restored}))
+    return replace(job, convicted=convicted, fees_forfeited=event.fees_forfeited)
+
+
+def _current(job: JobState) -> AttemptState:
+    if job.current is None:
+        raise FormatError(f"Job {job.id} has an event of a round, and none is open: a log is lost.")
+    return job.current
+
+
+def _with_current(job: JobState, **changes: Any) -> JobState:
+    return replace(job, current=replace(_current(job), **changes))
+
+
+def _with_pipeline(job: JobState, index: int, **changes: Any) -> JobState:
+    pipelines = list(job.pipelines)
+    pipelines[index] = replace(pipelines[index], **changes)
+    return replace(job, pipelines=tuple(pipelines))
+
+
+def _with_appeal(job: JobState, appeal: int, **changes: Any) -> JobState:
+    appeals = list(job.appeals)
+    appeals[appeal - 1] = replace(appeals[appeal - 1], **changes)
+    return replace(job, appeals=tuple(appeals))
+
+
+def _without_applicants(job: JobState, gone: Collection[Address]) -> JobState:
+    waiting = {node: role for node, role in job.applicants.items() if node not in gone}
+    return replace(job, applicants=waiting)
+
+
+def _barring(job: JobState, gone: Collection[Address]) -> JobState:
+    if not gone:
+        return job
+    pipelines = tuple(
+        replace(
+            pipeline,
+            server=None if pipeline.server in gone else pipeline.server,
+            requested=pipeline.requested and pipeline.server not in gone,
+            trainers=tuple(None if trainer in gone else trainer for trainer in pipeline.trainers),
+        )
+        for pipeline in job.pipelines
+    )
+    job = _without_applicants(job, gone)
+    return replace(job, pipelines=pipelines, barred=job.barred.union(gone))
+
+
+def _signed(job: JobState, posted: events.PostedCommitment) -> SignedCommitment:
+    attempt = _current(job)
+    place = (job.id, attempt.round, attempt.attempt, posted.pipeline, posted.stage)
+    commitment = Commitment(*place, attempt.start_model, posted.update, posted.trace)
+    return SignedCommitment(commitment, posted.signature)
+
+
+def _plus(totals: Mapping[Address, int], amounts: Mapping[Address, int]) -> dict[Address, int]:
+    added = {who: totals.get(who, 0) + amount for who, amount in amounts.items() if amount}
+    return {**totals, **added}
+
+
+def _set_bits(bits: int) -> tuple[int, ...]:
+    return tuple(index for index, bit in enumerate(reversed(f"{bits:b}")) if bit == "1")
