@@ -1,0 +1,88 @@
+"""A model and its loss as plain records: lists of ATen calls, and the tensors that they read."""
+
+from typing import Literal
+
+from tdml.records import Record
+from tdml.tensors import TensorSpec
+
+
+class Result(Record, frozen=True, tag="result"):
+    """What an earlier node of the same graph returned."""
+
+    node: int
+
+
+class State(Record, frozen=True, tag="state"):
+    """A weight, buffer or constant, by its name in `Program.tensors`."""
+
+    name: str
+
+
+class Input(Record, frozen=True, tag="input"):
+    """A batch of one data column, by its name in `Program.columns`."""
+
+    name: str
+
+
+class Formula(Record, frozen=True, tag="formula"):
+    """A number that depends on the batch's row count, which is itself `Formula("rows")`."""
+
+    op: Literal["rows", "add", "sub", "mul", "div", "floordiv", "mod", "min", "max", "pow", "int"]
+    terms: "tuple[int | float | Formula, ...]" = ()
+
+
+class Symbol(Record, frozen=True, tag="symbol"):
+    """A constant that JSON lacks: a dtype, a memory format, or a float that is not finite."""
+
+    name: str
+
+
+Value = Result | State | Input
+Item = bool | int | float | str | Result | State | Input | Formula | Symbol | None
+Argument = Item | tuple[Item, ...]
+
+
+class Node(Record, frozen=True):
+    """One call, such as `conv2d.default`. Devices are left out: the stage supplies its own."""
+
+    op: str
+    args: dict[str, Argument]
+    layer: str = ""
+    no_grad: bool = False
+
+
+class Graph(Record, frozen=True):
+    """Nodes in running order. A stage may start or stop at each node index in `cuts`."""
+
+    nodes: tuple[Node, ...]
+    outputs: dict[str, Result]
+    cuts: tuple[int, ...] = ()
+
+
+Role = Literal["trainable", "buffer", "frozen"]
+
+
+class StateTensor(Record, frozen=True):
+    """An optimizer changes a trainable tensor, the train graph a buffer, and nothing the rest.
+
+    `keys` are its entries in the model's `state_dict`: several if tied, none if it is not saved.
+    """
+
+    name: str
+    spec: TensorSpec
+    role: Role
+    keys: tuple[str, ...]
+
+
+class Column(Record, frozen=True):
+    """One column of the data. `spec` describes a single row."""
+
+    name: str
+    spec: TensorSpec
+
+
+class Program(Record, frozen=True):
+    train: Graph | None
+    eval: Graph
+    tensors: tuple[StateTensor, ...]
+    columns: tuple[Column, ...]

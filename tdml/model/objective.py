@@ -1,0 +1,109 @@
+"""A user's model and loss as one module, from a batch's columns to named tensors."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from torch import Tensor, nn
+
+from tdml.errors import JobError
+
+Loss = Callable[..., Tensor]
+
+LOSS_LAYER = "(loss)"
+_TARGET_NAMES = ("labels", "label", "target")
+_PREDICTION_NAMES = ("logits", "output", "prediction", "sample", "last_hidden_state")
+
+
+class Objective(nn.Module):
+    """Returns "loss" if `scored`, and in eval mode also "output", if there is a prediction."""
+
+    def __init__(
+        self,
+        model: nn.Module,
+        loss: Loss | None,
+        columns: Sequence[str],
+        *,
+        keywords: bool,
+        scored: bool,
+    ) -> None:
+        super().__init__()
+        self.model, self.loss = model, loss
+        self.columns, self.keywords, self.scored = tuple(columns), keywords, scored
+        self.target = None if loss is None else _target(self.columns, keywords)
+
+    def forward(self, *columns: Tensor) -> dict[str, Tensor]:
+        inputs = dict(zip(self.columns, columns, strict=True))
+        target = None if self.target is None else inputs.pop(self.target)
+        output = self.model(**inputs) if self.keywords else self.model(*inputs.values())
+        prediction = _prediction(output)
+        results = {}
+        if self.scored:
+            results["loss"] = _scalar(self._score(output, prediction, target))
+        elif prediction is None:
+            raise JobError(
+                f"The model returns a {type(output).__name__} with no tensor of predictions. "
+                "Return a tensor with one entry a row, or an object with `logits`."
+            )
+        if prediction is not None and not self.training:
+            results["output"] = prediction
+        return results
+
+    def _score(self, output: Any, prediction: Tensor | None, target: Tensor | None) -> object:
+        if self.loss is None:
+            return _own_loss(output)
+        try:
+            return self.loss(output, target)
+        except (TypeError, AttributeError):
+            # The loss wants a tensor, and the model wraps its prediction in something else.
+            if prediction is None or prediction is output:
+                raise
+        return self.loss(prediction, target)
+
+
+def _target(columns: tuple[str, ...], keywords: bool) -> str:
+    targets = [name for name in _TARGET_NAMES if name in columns] if keywords else columns[-1:]
+    if not targets or len(columns) < 2:
+        raise JobError(
+            f"A loss needs inputs and a target, and the data has only the columns {list(columns)}. "
+            + ("Call the target 'labels'" if keywords else "Put the target last in each row")
+            + ", or pass loss=None if the model computes its own."
+        )
+    return targets[0]
+
+
+def _field(output: Any, name: str) -> object:
+    return output.get(name) if isinstance(output, Mapping) else getattr(output, name, None)
+
+
+def _prediction(output: Any) -> Tensor | None:
+    if isinstance(output, Tensor):
+        candidates: list[object] = [output]
+    else:
+        candidates = [_field(output, name) for name in _PREDICTION_NAMES]
+        if isinstance(output, Mapping | tuple | list):
+            candidates += output.values() if isinstance(output, Mapping) else output
+    return next((item for item in candidates if isinstance(item, Tensor) and item.ndim), None)
+
+
+def _own_loss(output: Any) -> object:
+    items = output if isinstance(output, tuple | list) else [output]
+    scalars = [item for item in items if isinstance(item, Tensor) and not item.ndim]
+    loss = _field(output, "loss")
+    if loss is None and len(scalars) != 1:
+        raise JobError(
+            "No loss was given, and the model's output carries none. Pass `loss`, or give the "
+            "model its labels and have it return a scalar or an object with a `loss`."
+        )
+    return scalars[0] if loss is None else loss
+
+
+def _scalar(loss: object) -> Tensor:
+    if not isinstance(loss, Tensor) or not loss.is_floating_point():
+        kind = loss.dtype if isinstance(loss, Tensor) else type(loss).__name__
+        raise JobError(f"The loss must be a floating-point tensor, and it is a {kind}.")
+    if any(not isinstance(size, int) or size != 1 for size in loss.shape):
+        raise JobError(
+            "The loss must be one number for the whole batch, and it has several. "
+            "Take their mean, or use reduction='mean'."
+        )
+    return loss.reshape(()) if loss.ndim else loss

@@ -1,0 +1,50 @@
+"""Edits to a freshly converted graph, before its cuts are chosen."""
+
+from collections.abc import Collection, Mapping
+
+from msgspec.structs import replace
+
+from tdml.model.flow import Flow
+from tdml.model.graph import Argument, Graph, Item, Node, Result, Value
+from tdml.model.operators import is_random, reads, writes
+
+
+def without_dead_nodes(graph: Graph) -> Graph:
+    """Random nodes stay, so that the graph draws what the model draws and can be compared."""
+    live: set[Value] = set(graph.outputs.values())
+    kept = []
+    for index, node in reversed(list(enumerate(graph.nodes))):
+        if Result(index) in live or writes(node) or is_random(node):
+            live.update(reads(node))
+            kept.append(index)
+    return _rebuild(graph, kept[::-1], {})
+
+
+def writing_to_copies(graph: Graph, protected: Collection[Value]) -> Graph:
+    """The graph, with each protected value that it would change copied before its first use."""
+    flow = Flow(graph)
+    copies: dict[int, list[Value]] = {}
+    for value in protected:
+        if flow.writer(value) is not None:
+            copies.setdefault(flow.uses[value][0], []).append(value)
+    return _rebuild(graph, range(len(graph.nodes)), copies) if copies else graph
+
+
+def _rebuild(graph: Graph, kept: Collection[int], copies: Mapping[int, list[Value]]) -> Graph:
+    moved: dict[Value, Result] = {}
+    nodes: list[Node] = []
+
+    def item(old: Item) -> Item:
+        return moved.get(old, old) if isinstance(old, Value) else old
+
+    def argument(old: Argument) -> Argument:
+        return tuple(map(item, old)) if isinstance(old, tuple) else item(old)
+
+    for index in kept:
+        node = graph.nodes[index]
+        for value in copies.get(index, ()):
+            moved[value] = Result(len(nodes))
+            nodes.append(Node("clone.default", {"self": value}, node.layer))
+        moved[Result(index)] = Result(len(nodes))
+        nodes.append(replace(node, args={name: argument(a) for name, a in node.args.items()}))
+    return Graph(tuple(nodes), {name: moved[result] for name, result in graph.outputs.items()})
