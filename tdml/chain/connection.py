@@ -1,9 +1,10 @@
 """A lean JSON-RPC client for any Ethereum node."""
 
+import contextlib
 import os
 import re
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property, lru_cache
 from typing import Any
 from urllib.parse import unquote, urlsplit
@@ -101,6 +102,15 @@ class _PassingError(Exception):
     """A fault that is worth another try."""
 
 
+@contextlib.contextmanager
+def expecting_answers() -> Iterator[None]:
+    """Treats a result of the wrong shape, such as a struggling node's null, as no answer."""
+    try:
+        yield
+    except (AttributeError, KeyError, TypeError, ValueError) as error:
+        raise UnreachableError(f"The chain gave a malformed answer: {error!r:.200}.") from error
+
+
 class Connection:
     """Safe to share between threads, and to keep across a fork.
 
@@ -135,6 +145,7 @@ class Connection:
         return f"Connection({self.origin})"
 
     @cached_property
+    @expecting_answers()
     def chain_id(self) -> int:
         return int(self.request("eth_chainId"), 16)
 
@@ -164,24 +175,30 @@ class Connection:
             time.sleep(pause_seconds)
             pause_seconds = min(2 * pause_seconds, 0.3)
 
+    @expecting_answers()
     def call(self, to: Address, data: bytes) -> bytes:
         """Run a read-only call against the latest state."""
         return _bytes(self.request("eth_call", [{"to": to, "data": "0x" + data.hex()}, "latest"]))
 
+    @expecting_answers()
     def balance(self, address: Address) -> int:
         return int(self.request("eth_getBalance", [address, "latest"]), 16)
 
+    @expecting_answers()
     def code(self, address: Address) -> bytes:
         return _bytes(self.request("eth_getCode", [address, "latest"]))
 
+    @expecting_answers()
     def block(self, number: int) -> Block | None:
         """The block at this height, or None if the chain is shorter."""
         found = self.request("eth_getBlockByNumber", [hex(number), False])
-        return None if found is None else parse_block(found)
+        return None if found is None else _parse_block(found)
 
+    @expecting_answers()
     def head(self) -> Block:
-        return parse_block(self.request("eth_getBlockByNumber", ["latest", False]))
+        return _parse_block(self.request("eth_getBlockByNumber", ["latest", False]))
 
+    @expecting_answers()
     def logs(self, addresses: Iterable[Address], first_block: int, last_block: int) -> list[Log]:
         """Every log of `addresses` in the blocks, both ends included, in the chain's order."""
         wanted = list(addresses)
@@ -302,7 +319,7 @@ class Connection:
         return text
 
 
-def parse_block(entry: Any) -> Block:
+def _parse_block(entry: Any) -> Block:
     return Block(int(entry["number"], 16), entry["hash"], int(entry["timestamp"], 16))
 
 

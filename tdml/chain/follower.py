@@ -7,7 +7,14 @@ import time
 from collections import deque
 from collections.abc import Iterable, Iterator
 
-from tdml.chain.connection import Block, Connection, Log, RefusedError, UnreachableError
+from tdml.chain.connection import (
+    Block,
+    Connection,
+    Log,
+    RefusedError,
+    UnreachableError,
+    expecting_answers,
+)
 from tdml.records import Record
 from tdml.wallet import Address
 
@@ -71,6 +78,7 @@ class Follower:
         while True:
             yield self.poll(wait_seconds=2.0)
 
+    @expecting_answers()
     def poll(self, wait_seconds: float = 0.0) -> Batch:
         """The next batch: empty if no block comes in time. An error leaves the cursor in place."""
         deadline = time.monotonic() + wait_seconds

@@ -12,8 +12,6 @@ import time
 from pathlib import Path
 from typing import Any
 
-import rlp  # type: ignore[import-untyped]
-from eth_utils.crypto import keccak
 from msgspec.structs import replace
 
 from tdml.chain.connection import (
@@ -23,17 +21,19 @@ from tdml.chain.connection import (
     RefusedError,
     RevertError,
     UnreachableError,
+    expecting_answers,
 )
 from tdml.chain.dev import DEV_GAS_LIMIT, DEV_GAS_PRICE_WEI
+from tdml.chain.outstanding import Call, Fees, Outstanding
 from tdml.files import write_atomically
-from tdml.records import Record, decode, encode
-from tdml.wallet import Address, Wallet
+from tdml.records import decode, encode
+from tdml.wallet import Address, Wallet, parse_address
 
 _FREE_BUMPS = 8
 _OUTAGE_SECONDS = 30.0
 _NO_FUNDS = re.compile(r"insufficient (funds|balance)|out ?of ?funds|exceeds allowance", re.I)
 _CONTESTED = re.compile(
-    r"nonce too low|nonce.*used|underpriced|already|known|fee.*(low|less)", re.I
+    r"nonce too low|nonce.*used|underpriced|already|\bknown|fee.*(low|less)", re.I
 )
 
 
@@ -41,33 +41,14 @@ class InsufficientFundsError(ChainError):
     """The account cannot pay for a transaction."""
 
 
-class _Call(Record, frozen=True):
-    to: Address | None
-    data: bytes
-    value: int
-
-
-class _Fees(Record, frozen=True):
-    tip_wei: int
-    cap_wei: int
-
-
-class _Outstanding(Record, frozen=True):
-    """A call at one nonce. Signing is deterministic, so each offer names one transaction."""
-
-    chain_id: int
-    address: Address
-    call: _Call
-    nonce: int
-    gas: int
-    offers: tuple[_Fees, ...]
-    after_block: int
+class _NotSentError(RefusedError):
+    """The node refused a transaction, and holds no earlier copy of it."""
 
 
 class _Attempt:
     """An outstanding call, and what became of it once that is known."""
 
-    def __init__(self, outstanding: _Outstanding) -> None:
+    def __init__(self, outstanding: Outstanding) -> None:
         self.outstanding = outstanding
         self.receipt: Receipt | None = None
 
@@ -98,7 +79,7 @@ class Sender:
         self._interrupted = threading.local()
         self._open: _Attempt | None = None
         if journal and journal.exists():
-            self._open = _Attempt(decode(journal.read_bytes(), _Outstanding))
+            self._open = _Attempt(decode(journal.read_bytes(), Outstanding))
         self._inherited = self._open
 
     def send(self, to: Address | None, data: bytes, value: int = 0) -> Receipt:
@@ -109,7 +90,7 @@ class Sender:
         """
         if not 0 <= value < 2**256:
             raise ChainError(f"Cannot send {value} wei: give an amount from 0 to 2**256 - 1.")
-        call = _Call(to, data, value)
+        call = Call(to and parse_address(to), bytes(data), value)
         with self._turn:
             self._settle_leftover()
             earlier = getattr(self._interrupted, "attempt", None) or self._inherited
@@ -143,14 +124,15 @@ class Sender:
                 f"and this is {self.address} on chain {self._connection.chain_id}. "
                 "Give each account and chain a folder of its own."
             )
-        with contextlib.suppress(RevertError, RefusedError, InsufficientFundsError):
+        with contextlib.suppress(RevertError, InsufficientFundsError, _NotSentError):
             self._settle(self._open)
 
-    def _prepare(self, call: _Call) -> _Outstanding:
+    @expecting_answers()
+    def _prepare(self, call: Call) -> Outstanding:
         connection = self._connection
         if connection.is_dev_chain:
             # It mines only what succeeds, so there is nothing to learn from an estimate.
-            after_block, gas, fees = 0, DEV_GAS_LIMIT, _Fees(0, DEV_GAS_PRICE_WEI)
+            after_block, gas, fees = 0, DEV_GAS_LIMIT, Fees(0, DEV_GAS_PRICE_WEI)
         else:
             head = connection.request("eth_getBlockByNumber", ["latest", False])
             after_block, fees = int(head["number"], 16), self._market_fees(head)
@@ -165,14 +147,17 @@ class Sender:
         if balance < call.value + gas * fees.cap_wei:
             raise self._cannot_pay(call, gas * fees.cap_wei)
         nonce = self._count("pending")
-        return _Outstanding(
+        return Outstanding(
             connection.chain_id, self.address, call, nonce, gas, (fees,), after_block
         )
 
-    def _estimate(self, call: _Call) -> int:
+    def _estimate(self, call: Call) -> int:
         try:
             return int(
-                self._connection.request("eth_estimateGas", [self._json(call), "pending"]), 16
+                self._connection.request(
+                    "eth_estimateGas", [call.as_json(self.address), "pending"]
+                ),
+                16,
             )
         except RefusedError as error:
             if (
@@ -182,7 +167,7 @@ class Sender:
                 raise self._cannot_pay(call, None) from None
             raise
 
-    def _market_fees(self, head: Any) -> _Fees:
+    def _market_fees(self, head: Any) -> Fees:
         if head.get("baseFeePerGas") is None:
             raise ChainError("This chain has no EIP-1559 fees. TDML needs one at Cancun or later.")
         base_wei = int(head["baseFeePerGas"], 16)
@@ -190,8 +175,9 @@ class Sender:
             tip_wei = int(self._connection.request("eth_maxPriorityFeePerGas"), 16)
         except RefusedError:
             tip_wei = max(0, int(self._connection.request("eth_gasPrice"), 16) - base_wei)
-        return _Fees(tip_wei, 2 * base_wei + tip_wei)
+        return Fees(tip_wei, 2 * base_wei + tip_wei)
 
+    @expecting_answers()
     def _settle(self, attempt: _Attempt) -> None:
         """Close the attempt: with a receipt, with none if its nonce was taken, or by raising."""
         deadline = time.monotonic() + self._timeout_seconds
@@ -209,15 +195,19 @@ class Sender:
             raise
         self._record(None)
 
-    def _mine_at_once(self, outstanding: _Outstanding, deadline: float) -> Any:
+    def _mine_at_once(self, outstanding: Outstanding, deadline: float) -> Any:
         deadline = min(deadline, time.monotonic() + _OUTAGE_SECONDS)
-        signed = "0x" + self._sign(outstanding, outstanding.offers[-1]).hex()
+        signed = outstanding.signed(self._wallet)
         while True:
             try:
                 return self._connection.request("tdml_mineIfSuccessful", [signed])
             except RefusedError as error:
                 if "nonce too low" in error.reason:  # Our own would have got its receipt.
                     return None
+                # The refusal may be a gateway's, made after the chain took the transaction.
+                hashes = outstanding.hashes(self._wallet)
+                if mined := self._connection.request("eth_getTransactionReceipt", hashes):
+                    return mined
                 raise self._refusal(outstanding, error) from None
             except UnreachableError as error:
                 if time.monotonic() > deadline:
@@ -231,7 +221,7 @@ class Sender:
                 if broadcast and time.monotonic() - offered > self._bump_seconds:
                     self._bump(attempt)
                     broadcast, offered = False, time.monotonic()
-                hashes = self._hashes(attempt.outstanding)
+                hashes = attempt.outstanding.hashes(self._wallet)
                 if not broadcast:
                     self._broadcast(attempt.outstanding, hashes)
                     broadcast = True
@@ -251,8 +241,8 @@ class Sender:
             time.sleep(pause_seconds)
             pause_seconds = min(1.5 * pause_seconds, 1.0)
 
-    def _broadcast(self, outstanding: _Outstanding, hashes: list[str]) -> None:
-        signed = "0x" + self._sign(outstanding, outstanding.offers[-1]).hex()
+    def _broadcast(self, outstanding: Outstanding, hashes: list[str]) -> None:
+        signed = outstanding.signed(self._wallet)
         try:
             self._connection.request("eth_sendRawTransaction", [signed])
         except RefusedError as error:
@@ -272,14 +262,14 @@ class Sender:
         # A halted chain must not bid the account dry: past a few bumps, only follow the market.
         if len(offers) > _FREE_BUMPS and market.cap_wei <= last.cap_wei:
             return
-        dearer = _Fees(
+        dearer = Fees(
             max(market.tip_wei, last.tip_wei * 5 // 4 + 1),
             max(market.cap_wei, last.cap_wei * 5 // 4 + 1),
         )
         attempt.outstanding = replace(attempt.outstanding, offers=(*offers, dearer))
         self._record(attempt)
 
-    def _nonce_was_taken(self, outstanding: _Outstanding, hashes: list[str]) -> bool:
+    def _nonce_was_taken(self, outstanding: Outstanding, hashes: list[str]) -> bool:
         """Read the blocks themselves: a missing receipt proves nothing, as nodes index late."""
         head = int(self._connection.request("eth_blockNumber"), 16)
         if self._count(hex(head)) <= outstanding.nonce:
@@ -295,23 +285,23 @@ class Sender:
         # It was spent before this call was signed, unless a reorg is under way.
         return self._count(hex(min(outstanding.after_block, head))) > outstanding.nonce
 
-    def _explain_revert(self, call: _Call, mined: Any) -> RevertError:
+    def _explain_revert(self, call: Call, mined: Any) -> RevertError:
         message = f"Transaction {mined['transactionHash']} was mined, and reverted."
         try:
-            self._connection.request("eth_call", [self._json(call), mined["blockNumber"]])
+            self._connection.request("eth_call", [call.as_json(self.address), mined["blockNumber"]])
         except RevertError as error:
             return RevertError(f"{message} {error}", error.data)
         except ChainError:
             pass
         return RevertError(message)
 
-    def _refusal(self, outstanding: _Outstanding, error: RefusedError) -> ChainError:
+    def _refusal(self, outstanding: Outstanding, error: RefusedError) -> ChainError:
         if _NO_FUNDS.search(error.reason):
             gas_wei = outstanding.gas * outstanding.offers[-1].cap_wei
             return self._cannot_pay(outstanding.call, gas_wei)
         return _NotSentError(str(error), error.reason)
 
-    def _cannot_pay(self, call: _Call, gas_wei: int | None) -> InsufficientFundsError:
+    def _cannot_pay(self, call: Call, gas_wei: int | None) -> InsufficientFundsError:
         gas = "gas" if gas_wei is None else f"up to {_ether(gas_wei)} for gas"
         return InsufficientFundsError(
             f"Insufficient funds: {self.address} holds "
@@ -329,29 +319,8 @@ class Sender:
     def _count(self, block: str) -> int:
         return int(self._connection.request("eth_getTransactionCount", [self.address, block]), 16)
 
-    def _json(self, call: _Call) -> dict[str, str]:
-        fields = {"from": self.address, "data": "0x" + call.data.hex(), "value": hex(call.value)}
-        return fields | {"to": call.to} if call.to else fields
 
-    def _hashes(self, outstanding: _Outstanding) -> list[str]:
-        return ["0x" + keccak(self._sign(outstanding, fees)).hex() for fees in outstanding.offers]
-
-    def _sign(self, outstanding: _Outstanding, fees: _Fees) -> bytes:
-        """An EIP-1559 transaction."""
-        call = outstanding.call
-        to = bytes.fromhex(call.to[2:]) if call.to else b""
-        fields: list[object] = [outstanding.chain_id, outstanding.nonce, fees.tip_wei, fees.cap_wei]
-        fields += [outstanding.gas, to, call.value, call.data, []]
-        signature = self._wallet.sign_hash(keccak(b"\x02" + rlp.encode(fields)))
-        r, s = int.from_bytes(signature[:32]), int.from_bytes(signature[32:64])
-        return b"\x02" + bytes(rlp.encode([*fields, signature[64] - 27, r, s]))
-
-
-class _NotSentError(RefusedError):
-    """The node refused a transaction, and holds no earlier copy of it."""
-
-
-def _still_outstanding(outstanding: _Outstanding, cause: str) -> UnreachableError:
+def _still_outstanding(outstanding: Outstanding, cause: str) -> UnreachableError:
     return UnreachableError(
         f"{cause} Transaction {outstanding.nonce} of {outstanding.address} may still land: "
         "it is settled before the next one is sent."

@@ -26,6 +26,7 @@ MAX_REQUEST_BYTES = 1 << 20
 MAX_BATCH_CALLS = 100
 MAX_CONNECTIONS = 512
 
+_MAX_BRACKETS = 4096
 _IDLE_SECONDS = 120
 
 _log = logging.getLogger(__name__)
@@ -68,11 +69,14 @@ def _close(database: Database, methods: Methods) -> None:
 
 
 def _answer(methods: Methods, body: bytes) -> object:
+    # py-evm lifts Python's recursion limit so far that deep nesting would overflow the C stack.
+    if body.count(b"[") + body.count(b"{") > _MAX_BRACKETS:
+        return _failure(None, -32600, f"request too large: over {_MAX_BRACKETS} lists and objects")
     try:
         parsed = msgspec.json.decode(body, type=_Request | list[_Request])
     except msgspec.ValidationError as error:
         return _failure(None, -32600, f"invalid request: {error}")
-    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
+    except (msgspec.DecodeError, UnicodeDecodeError):
         return _failure(None, -32700, "parse error: the body is not JSON")
     if isinstance(parsed, _Request):
         return _dispatch(methods, parsed)

@@ -1,0 +1,80 @@
+"""A loopback RPC node that stands in front of a real one and misbehaves to order."""
+
+import json
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import urllib3
+
+
+class Proxy:
+    """`faults` maps a method to `fault(params, forward)`.
+
+    A fault returns a JSON-RPC answer, an HTTP status, or None to hang up.
+    """
+
+    def __init__(self, upstream=None):
+        self.faults = {}
+        self.methods = []
+        self.last_request = None
+        self._upstream = upstream
+        self._pool = urllib3.PoolManager(retries=False, maxsize=8)
+        self._server = ThreadingHTTPServer(("127.0.0.1", 0), _Handler)
+        self._server.proxy = self
+        self.url = f"http://127.0.0.1:{self._server.server_port}"
+
+    def __enter__(self):
+        threading.Thread(target=self._server.serve_forever, args=(0.01,)).start()
+        return self
+
+    def __exit__(self, *_):
+        self._server.shutdown()
+        self._server.server_close()
+
+    def fail(self, method, answer, *, times=1, after_forwarding=False):
+        left = iter(range(times))
+
+        def fault(params, forward):
+            if next(left, None) is None:
+                return forward()
+            if after_forwarding:
+                forward()
+            return answer
+
+        self.faults[method] = fault
+
+    def answer(self, request):
+        def forward():
+            try:
+                return self._pool.request("POST", self._upstream, json=request).json()
+            except urllib3.exceptions.HTTPError:
+                return 502
+
+        self.methods.append(request["method"])
+        fault = self.faults.get(request["method"])
+        return fault(request["params"], forward) if fault else forward()
+
+
+def error(message, code=-32000, **extra):
+    return {"error": {"code": code, "message": message, **extra}}
+
+
+class _Handler(BaseHTTPRequestHandler):
+    protocol_version = "HTTP/1.1"
+    disable_nagle_algorithm = True
+
+    def do_POST(self):
+        request = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+        self.server.proxy.last_request = (self.path, self.headers, self.client_address)
+        answer = self.server.proxy.answer(request)
+        if answer is None:
+            self.close_connection = True
+            return
+        status, body = (answer, "<html>") if isinstance(answer, int) else (200, json.dumps(answer))
+        self.send_response(status)
+        self.send_header("Content-Length", str(len(body)))
+        self.end_headers()
+        self.wfile.write(body.encode())
+
+    def log_message(self, *_):
+        pass

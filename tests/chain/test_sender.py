@@ -1,0 +1,210 @@
+import multiprocessing
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+from eth_account import Account
+
+from tdml.chain.connection import ChainError, Connection, RevertError, UnreachableError
+from tdml.chain.dev import fund
+from tdml.chain.outstanding import Call, Fees, Outstanding
+from tdml.chain.sender import InsufficientFundsError, Sender
+from tdml.errors import StorageError
+from tdml.wallet import Wallet
+from tests.chain.counter import Counter, counts, rich_wallet
+from tests.chain.devchain import DevChain
+from tests.chain.fixtures import eventually
+from tests.chain.proxy import Proxy, error
+
+
+def broadcast_method(chain):
+    return "tdml_mineIfSuccessful" if chain.is_dev_chain else "eth_sendRawTransaction"
+
+
+def pooled(anvil):
+    return int(anvil.request("txpool_status")["pending"], 16)
+
+
+def test_transactions_are_the_bytes_that_eth_account_would_sign():
+    wallet, to = Wallet(), Wallet().address
+    ours = Outstanding(5, wallet.address, Call(to, b"hi", 9), 0, 50_000, (Fees(0, 300),), 0)
+    fields = {"chainId": 5, "nonce": 0, "gas": 50_000, "to": to, "data": b"hi", "value": 9}
+    fees = {"maxPriorityFeePerGas": 0, "maxFeePerGas": 300}
+    theirs = Account.sign_transaction(fields | fees, wallet.secret)
+    assert ours.signed(wallet) == theirs.raw_transaction.to_0x_hex()
+    assert ours.hashes(wallet) == [theirs.hash.to_0x_hex()]
+
+
+def test_a_call_that_would_revert_costs_nothing(chain):
+    counter = Counter(chain)
+    block, balance = counter.add().block, chain.balance(counter.sender.address)
+    with pytest.raises(RevertError) as caught:
+        counter.sender.send(counter.address, b"why")
+    assert caught.value.data == b"why"
+    assert (chain.head().number, chain.balance(counter.sender.address)) == (block, balance)
+    assert counts(counter.add().logs) == [2]
+
+
+def test_a_call_that_reverts_once_mined_raises_with_its_data(anvil):
+    def overtaken(params, forward):
+        counter.add()
+        return forward()
+
+    counter = Counter(anvil)
+    with Proxy(anvil.origin) as proxy:
+        proxy.faults["eth_sendRawTransaction"] = overtaken
+        with pytest.raises(RevertError, match="was mined") as caught:
+            Sender(Connection(proxy.url), rich_wallet(anvil)).send(counter.address, b"late")
+    assert caught.value.data == b"late"
+
+
+@pytest.mark.parametrize("value", [10**15, 2 * 10**18])
+def test_too_little_money_is_explained_with_the_amounts(chain, value):
+    sender = Sender(chain, Wallet())
+    fund(chain, sender.address, 10**15)
+    with pytest.raises(
+        InsufficientFundsError, match=rf"holds 0.001 ether.* {value / 1e18:g} ether"
+    ):
+        sender.send(Wallet().address, b"", value)
+    assert sender.send(Wallet().address, b"", 1).gas_used == 21_000
+
+
+def test_eight_threads_on_one_key_land_each_call_once_while_mining_is_delayed(anvil):
+    counter = Counter(anvil)
+    anvil.request("evm_setAutomine", [False])
+    with ThreadPoolExecutor(8) as pool:
+        calls = [pool.submit(counter.add) for _ in range(8)]
+        for _ in calls:
+            eventually(lambda: pooled(anvil))
+            anvil.request("evm_mine")
+    assert sorted(counts(call.result().logs)[0] for call in calls) == list(range(1, 9))
+    assert (counter.count(), pooled(anvil)) == (8, 0)
+
+
+def test_a_call_whose_nonce_is_taken_by_an_equal_call_still_lands(chain):
+    def raced(params, forward):
+        proxy.faults.clear()
+        Sender(chain, wallet).send(counter.address, b"")
+        return forward()
+
+    counter, wallet = Counter(chain), rich_wallet(chain)
+    with Proxy(chain.origin) as proxy:
+        proxy.faults[broadcast_method(chain)] = raced
+        receipt = Sender(Connection(proxy.url), wallet).send(counter.address, b"")
+    assert counts(receipt.logs) == [counter.count()] == [2]
+
+
+def test_a_stuck_transaction_is_replaced_by_a_dearer_one(anvil):
+    def offer():
+        waiting = anvil.request("txpool_content")["pending"].get(sender.address.lower(), {})
+        return int(waiting["0"]["maxFeePerGas"], 16) if waiting else 0
+
+    def mine_at(base_fee):
+        anvil.request("anvil_setNextBlockBaseFeePerGas", [hex(base_fee)])
+        anvil.request("evm_mine")
+        anvil.request("anvil_setNextBlockBaseFeePerGas", [hex(base_fee)])
+
+    counter = Counter(anvil)
+    sender = Sender(anvil, rich_wallet(anvil), bump_seconds=0.1)
+    anvil.request("evm_setAutomine", [False])
+    with ThreadPoolExecutor() as pool:
+        call = pool.submit(sender.send, counter.address, b"")
+        first = eventually(offer)
+        eventually(lambda: offer() > first)
+        eventually(lambda: mine_at(50 * first) or call.done())
+    assert counts(call.result().logs) == [counter.count()] == [1]
+
+
+@pytest.mark.parametrize("fault", [None, 502, error("upstream said something odd")])
+def test_a_node_that_errs_after_taking_a_deposit_gets_it_once(chain, fault):
+    counter = Counter(chain)
+    with Proxy(chain.origin) as proxy:
+        proxy.fail(broadcast_method(chain), fault, after_forwarding=True)
+        if not chain.is_dev_chain:
+            proxy.fail("eth_getTransactionReceipt", fault, times=2)
+        receipt = Sender(Connection(proxy.url), rich_wallet(chain)).send(counter.address, b"", 7)
+    assert (counts(receipt.logs), chain.balance(counter.address)) == ([1], 7)
+
+
+def test_a_late_receipt_is_not_mistaken_for_a_lost_nonce(anvil):
+    counter = Counter(anvil)
+    with Proxy(anvil.origin) as proxy:
+        proxy.fail("eth_getTransactionReceipt", {"result": None}, times=4)
+        Sender(Connection(proxy.url), rich_wallet(anvil)).send(counter.address, b"")
+    assert counter.count() == 1
+
+
+def test_repeating_a_call_that_timed_out_does_not_send_it_again(anvil):
+    counter = Counter(anvil)
+    sender = Sender(anvil, rich_wallet(anvil), timeout_seconds=0)
+    anvil.request("evm_setAutomine", [False])
+    with pytest.raises(UnreachableError, match="may still land"):
+        sender.send(counter.address, b"")
+    anvil.request("evm_mine")
+    assert counts(sender.send(counter.address, b"").logs) == [1]
+    assert pooled(anvil) == 0
+
+
+def crash_while_sending(chain, wallet, journal, to, *, delivered):
+    """Kills a sending process as its broadcast is on the wire."""
+    arrived, killed = threading.Event(), threading.Event()
+
+    def hold(params, forward):
+        if delivered:
+            forward()
+        arrived.set()
+        killed.wait()
+
+    with Proxy(chain.origin) as proxy:
+        proxy.faults[broadcast_method(chain)] = hold
+        sender = Sender(Connection(proxy.url), wallet, journal)
+        process = multiprocessing.get_context("fork").Process(target=sender.send, args=(to, b""))
+        process.start()
+        reached = arrived.wait(20)
+        process.kill()
+        process.join()
+        killed.set()
+    assert reached
+
+
+@pytest.mark.parametrize("delivered", [True, False])
+@pytest.mark.parametrize("resume", ["recover", "send"])
+def test_a_sender_killed_before_its_receipt_lands_the_call_once(chain, tmp_path, delivered, resume):
+    counter, wallet, journal = Counter(chain), rich_wallet(chain), tmp_path / "journal"
+    crash_while_sending(chain, wallet, journal, counter.address, delivered=delivered)
+    sender = Sender(chain, wallet, journal)
+    receipt = sender.recover() if resume == "recover" else sender.send(counter.address, b"")
+    assert counts(receipt.logs) == [counter.count()] == [1]
+    assert Sender(chain, wallet, journal).recover() is None
+    assert counts(sender.send(counter.address, b"").logs) == [2]
+
+
+def test_a_journal_is_not_replayed_by_another_account(dev, tmp_path):
+    crash_while_sending(dev, rich_wallet(dev), tmp_path / "j", Wallet().address, delivered=False)
+    with pytest.raises(ChainError, match="folder of its own"):
+        Sender(dev, rich_wallet(dev), tmp_path / "j").recover()
+
+
+def test_nothing_is_sent_that_cannot_be_journalled(dev, tmp_path):
+    counter = Counter(dev)
+    (tmp_path / "file").touch()
+    with pytest.raises(StorageError):
+        Sender(dev, rich_wallet(dev), tmp_path / "file" / "journal").send(counter.address, b"")
+    assert counter.count() == 0
+
+
+def test_a_call_outlasts_a_restart_of_the_chain(tmp_path):
+    def die(params, forward):
+        proxy.faults.clear()
+        forward()
+        chain.kill()
+        killed.set()
+
+    killed = threading.Event()
+    with DevChain(tmp_path) as chain, Proxy(chain.url) as proxy, ThreadPoolExecutor() as pool:
+        counter = Counter(Connection(proxy.url))
+        proxy.faults["tdml_mineIfSuccessful"] = die
+        call = pool.submit(counter.add)
+        assert killed.wait(20)
+        chain.start()
+        assert counts(call.result().logs) == [counter.count()] == [1]

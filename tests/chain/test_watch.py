@@ -1,0 +1,95 @@
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from tdml.chain.connection import Connection
+from tdml.chain.watch import StoppedError, Watch
+from tests.chain.counter import Counter, counts
+from tests.chain.proxy import Proxy
+
+
+class Tally(list):
+    """A ledger for the counter contract."""
+
+    apply = list.append
+
+
+@pytest.fixture(autouse=True)
+def tally(monkeypatch):
+    monkeypatch.setattr("tdml.chain.watch.Ledger", Tally)
+
+
+def test_the_ledger_is_current_after_start_and_after_catching_up(chain):
+    counter = Counter(chain)
+    counter.add(2)
+    with Watch(chain, counter) as watch:
+        assert counts(watch.ledger) == [1, 2]
+        watch.catch_up(counter.add().block)
+        assert counts(watch.ledger) == [1, 2, 3]
+        counter.add()
+        watch.catch_up()
+        assert counts(watch.ledger) == [1, 2, 3, 4]
+
+
+def test_a_wait_ends_on_a_log_a_poke_or_a_stop(dev):
+    def waiting(predicate):
+        looked = threading.Event()
+        future = pool.submit(watch.wait, lambda: looked.set() or predicate())
+        assert looked.wait(5)
+        return future
+
+    counter, mail = Counter(dev), []
+    with ThreadPoolExecutor() as pool, Watch(dev, counter) as watch:
+        logged = waiting(lambda: counts(watch.ledger))
+        counter.add()
+        assert logged.result(timeout=5) == [1]
+        poked, endless = waiting(lambda: mail), waiting(lambda: None)
+        mail.append("letter")
+        watch.poke()
+        assert poked.result(timeout=1) == ["letter"]
+    assert isinstance(endless.exception(), StoppedError)
+
+
+def test_time_is_the_chains_and_runs_between_blocks(chain):
+    counter = Counter(chain)
+    with Watch(chain, counter) as watch:
+        assert watch.wait(lambda: False, timeout=0.01) is None
+        before = watch.now()
+        chain.request("evm_increaseTime", [1000])
+        chain.request("evm_mine")
+        assert watch.wait(lambda: False, until=before + 990) is None
+        assert 998 < watch.now() - before < 1020
+        deadline, began = watch.now() + 0.1, time.monotonic()
+        assert watch.wait(lambda: False, timeout=20, until=deadline) is None
+        assert watch.now() >= deadline and time.monotonic() - began < 10
+
+
+def test_a_reorg_rebuilds_the_ledger(anvil):
+    counter = Counter(anvil)
+    counter.add(3)
+    with Watch(anvil, counter) as watch:
+        anvil.request("anvil_reorg", [2, []])
+        receipt = counter.add()
+        assert watch.wait(lambda: counts(watch.ledger) == [1, 2], timeout=20)
+        assert watch.ledger[-1] == receipt.logs[0]
+
+
+def test_an_outage_is_ridden_out(dev):
+    counter = Counter(dev)
+    with Proxy(dev.origin) as proxy, Watch(Connection(proxy.url), counter) as watch:
+        proxy.faults["tdml_awaitLogs"] = lambda *_: 503
+        counter.add(2)
+        assert watch.wait(lambda: watch.outage_seconds > 0, timeout=20)
+        proxy.faults.clear()
+        watch.catch_up(counter.add().block)
+        assert (counts(watch.ledger), watch.outage_seconds) == ([1, 2, 3], 0)
+
+
+def test_a_ledger_that_cannot_apply_a_log_ends_every_wait(dev, monkeypatch):
+    counter = Counter(dev)
+    with Watch(dev, counter) as watch:
+        monkeypatch.setattr(Tally, "apply", lambda *_: 1 / 0)
+        with pytest.raises(StoppedError, match="division by zero"):
+            watch.catch_up(counter.add().block)
