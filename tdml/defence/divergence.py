@@ -25,10 +25,10 @@ MAX_DIVERGENCE = 1000.0
 
 _CHUNK_SIZE = 1 << 17
 _MAD_TO_DEVIATION = 1.4826
-# Floors of the spread. Norm, distance and density are compared as natural logarithms.
+# Floors of the spread. Norm and distance are compared as natural logarithms.
 _NORM_FLOOR = 0.08
 _DISTANCE_FLOOR = 0.07
-_DENSITY_FLOOR = 0.015
+_DENSITY_FLOOR = 0.011
 _OFFSET_FLOOR = 0.045
 _DIRECTION_FLOOR = 0.06
 # Late in training honest cosines shrink toward zero, but rarely pass it.
@@ -189,7 +189,7 @@ class _Comparison:
             _Measure("distance to the median", distances, log_distances, _DISTANCE_FLOOR),
             _Measure("cosine", cosines, -cosines, _DIRECTION_FLOOR, positive_floor=_OPPOSED_FLOOR),
             _Measure("mean over RMS", offsets, offsets, _OFFSET_FLOOR, two_sided=True),
-            _Measure("density", densities, np.log(densities + 0.01), _DENSITY_FLOOR),
+            _Measure("density", densities, densities, _DENSITY_FLOOR),
         )
 
     def judge(self, row: int, layers: Sequence[str]) -> _Finding:
