@@ -11,8 +11,8 @@ _BYTES = {"": 1, "b": 1}
 _BYTES |= {f"{prefix}b": 1000**power for power, prefix in enumerate("kmgt", 1)}
 _BYTES |= {f"{prefix}ib": 1024**power for power, prefix in enumerate("kmgt", 1)}
 _BYTES |= {prefix: 1024**power for power, prefix in enumerate("kmgt", 1)}  # as in Docker and Slurm
-_SECONDS: dict[str, int | Fraction] = {"": 1, "ms": Fraction(1, 1000)} | {
-    name: seconds
+_SECONDS = {"": Fraction(1), "ms": Fraction(1, 1000)} | {
+    name: Fraction(seconds)
     for seconds, names in [
         (1, "s sec second seconds"),
         (60, "m min minute minutes"),

@@ -62,6 +62,7 @@ class Listener:
     def start(self) -> int:
         """Begin to answer, and return the port."""
         server, port = open_server(self._identity, self._bind)
+        calls: dict[str, grpc.RpcMethodHandler[bytes, bytes]]
         calls = {"Call": grpc.stream_stream_rpc_method_handler(self._answer)}
         server.add_generic_rpc_handlers(
             [grpc.method_handlers_generic_handler(frames.SERVICE, calls)]

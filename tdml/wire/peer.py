@@ -115,7 +115,9 @@ class Peer:
         call = None
         opened = False
         try:
-            call = self._channel.stream_stream(frames.PATH)(sender.messages())
+            start: grpc.StreamStreamMultiCallable[bytes, bytes]
+            start = self._channel.stream_stream(frames.PATH)
+            call = start(sender.messages())
             while True:
                 with self._watchdog.waiting(sender.silence, call.cancel):
                     message = next(call, None)

@@ -6,6 +6,8 @@ from tdml.digests import Bytes
 from tdml.errors import FormatError
 from tdml.wire.limits import PIECE_BYTES
 
+_EMPTY = memoryview(b"")
+
 
 def split(pieces: Bytes | Iterable[Bytes]) -> Iterator[memoryview]:
     """The same bytes, uncopied, in pieces that are neither empty nor over `PIECE_BYTES`."""
@@ -45,18 +47,18 @@ class PieceReader:
 
     def __init__(self, pieces: Iterable[Bytes]) -> None:
         self._pieces = split(pieces)
-        self._held = memoryview(b"")
+        self._held = _EMPTY
 
     def take(self, size_bytes: int) -> Iterator[memoryview]:
         """The next `size_bytes`. Use them all before taking more."""
         while size_bytes > 0:
-            view = self._held or next(self._pieces, None)
-            if view is None:
+            view = self._held or next(self._pieces, _EMPTY)
+            if not view:
                 raise FormatError(f"This payload ended {size_bytes:,} bytes early.")
             view, self._held = view[:size_bytes], view[size_bytes:]
             size_bytes -= len(view)
             yield view
 
     def finish(self) -> None:
-        if self._held or next(self._pieces, None):
+        if self._held or next(self._pieces, _EMPTY):
             raise FormatError("This payload is longer than its sender declared.")

@@ -1,0 +1,45 @@
+import pytest
+
+from tdml.digests import Digest
+from tdml.errors import FormatError
+from tdml.records import Record, decode, digest_record, encode
+
+
+class Payout(Record, frozen=True):
+    wei: dict[str, int]
+    model: Digest | None = None
+
+
+def test_equal_records_give_equal_bytes_and_defaults_add_none():
+    expected = b'{"version":1,"body":{"wei":{"a":1,"b":2}}}'
+    assert encode(Payout({"b": 2, "a": 1})) == encode(Payout({"a": 1, "b": 2})) == expected
+    assert digest_record(Payout({"a": 1})) != digest_record(Payout({"a": 2}))
+
+
+def test_a_record_comes_back_with_every_wei():
+    payout = Payout({"a": 2**256 - 1}, "ab" * 32)
+    assert decode(encode(payout), Payout) == payout
+
+
+def test_an_unknown_version_gets_a_clear_message():
+    with pytest.raises(FormatError, match=r"Payout has format version 2.*Upgrade"):
+        decode(b'{"version":2,"body":[]}', Payout)
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        b"",
+        b"{}",
+        b'{"wei":{"a":"1"}}',
+        b'{"wei":{"a":1.5}}',
+        b'{"wei":{"\xff":1}}',
+        b'{"wei":{"a":' + b"9" * 5000 + b"}}",
+        b'{"wei":{},"model":"' + b"a" * 64 + b'\\n"}',
+        b"[" * 100_000,
+    ],
+    ids=lambda body: repr(body[:24]),
+)
+def test_malformed_bytes_are_a_format_error(body):
+    with pytest.raises(FormatError, match="Not a valid Payout"):
+        decode(b'{"version":1,"body":' + body + b"}", Payout)
