@@ -28,6 +28,7 @@ _SYMPY: dict[str, Any] = {
     "FloatTrueDiv": "div",
     "FloatPow": "pow",
 }
+_GRAD_REGION, _AUTOCAST_REGION = "wrap_with_set_grad_enabled", "wrap_with_autocast"
 _ASSERTIONS = ("_assert", "sym_constrain_range")
 # Autocast has no rule for these, but has for the kernels that they come down to.
 _CAST_INSIDE = frozenset({"einsum", "tensordot", "cross_entropy_loss", "nll_loss_nd"})
@@ -81,18 +82,18 @@ class _Converter:
             return _formula(example.node.expr)
         if isinstance(example, int | float):
             return example
-        args = [_argument(argument, known) for argument in node.args]
-        if name == "wrap_with_set_grad_enabled":
-            return self.inline(args[1], args[2:], no_grad=not args[0], autocast=autocast)
-        if name == "wrap_with_autocast":
-            return self.inline(args[4], args[5:], no_grad=no_grad, autocast=args[2])
-        if node.target is python.getitem:
-            if isinstance(args[0], list):
-                return args[0][args[1]]
-            return self._add(Node(GETITEM, {"self": args[0], "index": args[1]}, _layer(node)))
         if isinstance(example, Tensor) and _depends_on_data(example):
             raise FormatError(f"The shape that {name} returns depends on the data. {_FIXED_SHAPES}")
-        return self._aten(node, known, no_grad, autocast)
+        if node.target is not python.getitem and name not in (_GRAD_REGION, _AUTOCAST_REGION):
+            return self._aten(node, known, no_grad, autocast)
+        args = [_argument(argument, known) for argument in node.args]
+        if name == _GRAD_REGION:
+            return self.inline(args[1], args[2:], no_grad=not args[0], autocast=autocast)
+        if name == _AUTOCAST_REGION:
+            return self.inline(args[4], args[5:], no_grad=no_grad, autocast=args[2])
+        if isinstance(args[0], list):
+            return args[0][args[1]]
+        return self._add(Node(GETITEM, {"self": args[0], "index": args[1]}, _layer(node)))
 
     def _aten(self, node: fx.Node, known: dict[fx.Node, Any], no_grad: bool, cast: bool) -> Result:
         name = str(node.target).removeprefix("aten.")

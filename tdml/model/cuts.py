@@ -1,6 +1,6 @@
 """Chooses the narrow points at which a graph may be cut into stages."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from itertools import accumulate, pairwise
 
 from tdml.model.dry_run import dry_run
@@ -41,7 +41,10 @@ def choose_cuts(program: Program, graph: Graph, rows: int) -> tuple[int, ...]:
         if options := legal.intersection(range(before + 1, first + 1)):
             cuts.append(min(options, key=lambda cut: (raw[cut], width_bytes[cut], -cut)))
 
-    narrow = _without_bumps(cuts, tensors)
+    # Masks and positions accompany every layer alike, so only activations make a cut wide.
+    learnt = _downstream(flow, weights)
+    activations = _totals(count, [(span, value in learnt) for value, span in spans.items()])
+    narrow = _without_bumps(cuts, activations)
     flops = [cost.flops for cost in costs]
     held = [sum(weights.get(v, 0) for v in values if isinstance(v, State)) for values in flow.reads]
     all_flops, all_held = max(sum(flops), 1), max(sum(held), 1)
@@ -52,20 +55,25 @@ def choose_cuts(program: Program, graph: Graph, rows: int) -> tuple[int, ...]:
     return _thinned(narrow if len(narrow) >= _ENOUGH_CUTS else cuts, load, width_bytes)
 
 
-def _anchors(flow: Flow, weights: dict[State, int]) -> list[int]:
-    """The model's nodes at which a weight, or something made from weights alone, meets the data."""
-    from_data: set[Value] = {value for value in flow.uses if isinstance(value, Input)}
-    from_weights: set[Value] = set(weights)
-    anchors = []
+def _downstream(flow: Flow, sources: Iterable[Value]) -> set[Value]:
+    reached = set(sources)
     for index, values in enumerate(flow.reads):
-        weighted = not from_weights.isdisjoint(values)
-        if not from_data.isdisjoint(values):
-            from_data.add(Result(index))
-            if weighted and flow.graph.nodes[index].layer != LOSS_LAYER:
-                anchors.append(index)
-        elif weighted:
-            from_weights.add(Result(index))
-    return anchors
+        if not reached.isdisjoint(values):
+            reached.add(Result(index))
+    return reached
+
+
+def _anchors(flow: Flow, weights: Iterable[State]) -> list[int]:
+    """The model's nodes at which a weight, or something made from weights alone, meets the data."""
+    from_data = _downstream(flow, (value for value in flow.uses if isinstance(value, Input)))
+    from_weights = _downstream(flow, weights) - from_data
+    return [
+        index
+        for index, node in enumerate(flow.graph.nodes)
+        if Result(index) in from_data
+        and node.layer != LOSS_LAYER
+        and not from_weights.isdisjoint(flow.reads[index])
+    ]
 
 
 def _totals(count: int, amounts: list[tuple[range, int]]) -> list[int]:
