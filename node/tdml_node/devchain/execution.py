@@ -84,7 +84,9 @@ def execute(accounts: Accounts, context: ExecutionContext, call: Call, price_wei
     require_funds(accounts, call, price_wei)
     state: Any = _State(accounts, context)
     sender: Any = call.sender
-    created = None if call.to else generate_contract_address(sender, accounts.get_nonce(sender))
+    created: Any = (
+        None if call.to else generate_contract_address(sender, accounts.get_nonce(sender))
+    )
     state.delta_balance(sender, -call.gas * price_wei)
     accounts.increment_nonce(sender)
     for address, slots in ((sender, ()), (created or call.to, ()), *call.access_list):

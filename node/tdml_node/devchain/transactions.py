@@ -63,8 +63,11 @@ def parse_transaction(raw: bytes) -> Transaction:
         raise RejectedError("transaction type not supported: send type 0, 1 or 2")
     kind, prefix = (raw[0], raw[:1]) if raw[0] < 0xC0 else (0, b"")
     try:
-        *fields, v, r, s = rlp.decode(raw[len(prefix) :], _LAYOUTS[kind])
-    except (rlp.RLPException, TypeError, RecursionError):
+        # Lazily, because an eager parse takes seconds to descend a deeply nested list.
+        *fields, v, r, s = _LAYOUTS[kind].deserialize(rlp.decode_lazy(raw[len(prefix) :]))
+        if prefix + rlp.encode([*fields, v, r, s], _LAYOUTS[kind]) != raw:
+            raise ValueError  # A second spelling would give one transaction two hashes.
+    except (rlp.RLPException, TypeError, ValueError, IndexError):
         raise RejectedError("invalid transaction: it is not well-formed RLP") from None
     access: Any = ()
     if kind == 0:

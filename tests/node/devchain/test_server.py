@@ -19,7 +19,7 @@ from tdml_node.devchain import serve
 from tdml_node.devchain.chain import Chain
 from tdml_node.devchain.database import Database
 from tdml_node.devchain.server import MAX_REQUEST_BYTES
-from tdml_node.devchain.transactions import Call
+from tdml_node.devchain.transactions import Call, RejectedError, parse_transaction
 from tests.chain.counter import Counter, assemble, counts, deployment, rich_wallet
 from tests.chain.devchain import DevChain
 from tests.chain.fixtures import eventually
@@ -128,6 +128,22 @@ def test_an_invalid_transaction_is_refused_and_mines_nothing(dev, change, reason
     with pytest.raises(RefusedError, match=reason):
         dev.request("eth_sendRawTransaction", [signed.raw_transaction.to_0x_hex()])
     assert dev.head() == head
+
+
+def test_truncated_padded_and_deeply_nested_transactions_are_refused_at_once():
+    fields = {"chainId": DEV_CHAIN_ID, "nonce": 0, "gas": 60_000, "gasPrice": 10**9}
+    raw = bytes(Account.sign_transaction(fields, dev_wallet(2).secret).raw_transaction)
+    assert parse_transaction(raw).call.sender.hex() == dev_wallet(2).address[2:].lower()
+    respelt = raw[:2] + b"\xc0" + raw[3:]  # The nonce as an empty list.
+    nested = bytes(300)
+    while len(nested) < 130_000:
+        size = len(nested).to_bytes(3).lstrip(b"\0")
+        nested = bytes([0xF7 + len(size)]) + size + nested
+    began = time.process_time()
+    for bad in [nested, respelt, raw + b"\0", *(raw[:end] for end in range(len(raw)))]:
+        with pytest.raises(RejectedError):
+            parse_transaction(bad)
+    assert time.process_time() - began < 1
 
 
 def post(connection, body, **headers):
