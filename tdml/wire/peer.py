@@ -130,14 +130,16 @@ class Peer:
                         continue
                 yield message
         except (grpc.RpcError, ValueError) as error:
+            # gRPC raises the call itself, a cycle that would keep the caller's frames alive, and
+            # with them a later attempt's reply, which is cancelled only when it is freed.
+            error.__traceback__ = None
             if sender.failure is not None:
                 raise sender.failure from None
             if sender.silence.expired:
                 raise _too_slow(self.endpoint, sender.silence.limit_seconds) from None
-            failure = _explain(error, self.endpoint, sender.silence.limit_seconds)
-            if opened and isinstance(failure, StaleChallengeError):
+            if opened and _is_stale(error):  # to sign again now could run the call twice
                 raise RefusedError(f"{self.endpoint} disowned a call in progress.") from None
-            raise failure from None
+            raise _explain(error, self.endpoint, sender.silence.limit_seconds) from None
         finally:
             if not opened:
                 sender.accepted.set_result(None)
@@ -201,6 +203,10 @@ def _explain(error: Exception, endpoint: str, timeout: float) -> Exception:
             "Check the endpoint that the node registered."
         )
     return PeerUnreachableError(f"Cannot reach {endpoint}: {text.rpartition('last error: ')[2]}")
+
+
+def _is_stale(error: Exception) -> bool:
+    return isinstance(error, grpc.RpcError) and error.code() is grpc.StatusCode.UNAUTHENTICATED
 
 
 def _too_slow(endpoint: str, timeout: float) -> PeerUnreachableError:
