@@ -34,12 +34,15 @@ _LINEAR_ALGEBRA = """
     linalg_cross linalg_matmul linalg_vecdot linear matmul mm mv outer pairwise_distance tensordot
     vdot complex conj fft_fft fft_fft2 fft_fftn fft_ifft fft_ifft2 fft_ifftn fft_irfft fft_irfft2
     fft_irfftn fft_rfft fft_rfft2 fft_rfftn imag polar real view_as_complex view_as_real
+    cholesky_solve det inverse linalg_cholesky linalg_det linalg_eigh linalg_eigvalsh linalg_inv
+    linalg_qr linalg_slogdet linalg_solve linalg_solve_triangular linalg_svd linalg_svdvals logdet
 """
 _LAYERS = """
     adaptive_avg_pool1d adaptive_avg_pool2d adaptive_avg_pool3d adaptive_max_pool1d
     adaptive_max_pool2d adaptive_max_pool3d affine_grid_generator alpha_dropout avg_pool1d
     avg_pool2d avg_pool3d batch_norm channel_shuffle col2im constant_pad_nd conv1d conv2d conv3d
     conv_transpose1d conv_transpose2d conv_transpose3d convolution dropout embedding
+    embedding_bag
     feature_alpha_dropout feature_dropout grid_sampler group_norm gru gru_cell im2col instance_norm
     layer_norm lstm lstm_cell max_pool1d max_pool1d_with_indices max_pool2d max_pool2d_with_indices
     max_pool3d max_pool3d_with_indices one_hot pad pixel_shuffle pixel_unshuffle rms_norm rnn_relu
@@ -61,6 +64,7 @@ _REARRANGING = """
     scatter_add scatter_reduce select select_scatter slice slice_scatter split split_with_sizes
     squeeze stack swapaxes swapdims t take_along_dim tensor_split tile to transpose tril triu
     type_as unbind unflatten unfold unsafe_chunk unsqueeze view view_as vstack zero _to_copy
+    adjoint matrix_H
 """
 _FACTORIES = """
     arange bernoulli empty empty_like exponential eye full full_like hann_window linspace logspace

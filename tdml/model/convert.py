@@ -1,4 +1,4 @@
-"""Rewrites what `torch.export` traced as a `Graph`."""
+"""Rewrites what `torch.export` traced as the nodes of a graph."""
 
 import math
 import operator as python
@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, fx
 
 from tdml.errors import FormatError, JobError
-from tdml.model.graph import Formula, Graph, Node, Result, Symbol, Value
+from tdml.model.graph import Formula, Node, Result, Symbol, Value
 from tdml.model.objective import LOSS_LAYER
 from tdml.model.operators import GETITEM, LOCAL_PARAMETERS, SYMBOLS, operator
 
@@ -38,15 +38,14 @@ _FIXED_SHAPES = (
 )
 
 
-def convert(module: fx.GraphModule, inputs: Sequence[Value], outputs: Sequence[str]) -> Graph:
-    """`inputs` stand for the traced module's placeholders, and `outputs` name its results."""
+def convert(
+    module: fx.GraphModule, inputs: Sequence[Value]
+) -> tuple[tuple[Node, ...], list[Result]]:
+    """The traced module's nodes and its results. `inputs` stand for its placeholders."""
     converter = _Converter()
-    results = converter.inline(module, inputs, no_grad=False, autocast=False)
-    named = {
-        name: result if isinstance(result, Result) else converter.copy(result)
-        for name, result in zip(outputs, results, strict=True)
-    }
-    return Graph(tuple(converter.nodes), named)
+    returned = converter.inline(module, inputs, no_grad=False, autocast=False)
+    results = [item if isinstance(item, Result) else converter.copy(item) for item in returned]
+    return tuple(converter.nodes), results
 
 
 class _Converter:
@@ -96,7 +95,7 @@ class _Converter:
         return self._add(Node(GETITEM, {"self": args[0], "index": args[1]}, _layer(node)))
 
     def _aten(self, node: fx.Node, known: dict[fx.Node, Any], no_grad: bool, cast: bool) -> Result:
-        name = str(node.target).removeprefix("aten.")
+        name = str(_without_out(node.target)).removeprefix("aten.")
         try:
             op = operator(name)
         except FormatError as error:
@@ -106,7 +105,11 @@ class _Converter:
             known = {source: known[source] for source in node.all_input_nodes}
             known |= self._casts(node, known, no_grad)
         args = {k: _argument(v, known) for k, v in given.items() if k not in LOCAL_PARAMETERS}
-        return self._add(Node(name, args, _layer(node), no_grad))
+        out = args.pop("out", None)
+        result = self._add(Node(name, args, _layer(node), no_grad))
+        if out is None:
+            return result
+        return self._add(Node("copy_.default", {"self": out, "src": result}, _layer(node), no_grad))
 
     def _casts(self, node: fx.Node, known: dict[fx.Node, Any], no_grad: bool) -> dict[fx.Node, Any]:
         """Spell out what autocast would do, so that every device does the same."""
@@ -126,6 +129,18 @@ class _Converter:
 
 def _listed(items: Any) -> list[Any]:
     return list(items) if isinstance(items, tuple | list) else [items]
+
+
+def _without_out(target: Any) -> Any:
+    """The overload that returns its result, if `target` is one that writes it to `out`."""
+
+    def signature(overload: Any) -> list[tuple[str, str]]:
+        return [(argument.name, str(argument.type)) for argument in overload._schema.arguments]
+
+    if not hasattr(target, "overloadpacket") or signature(target)[-1:] != [("out", "Tensor")]:
+        return target
+    overloads = (getattr(target.overloadpacket, name) for name in target.overloadpacket.overloads())
+    return next((o for o in overloads if signature(o) == signature(target)[:-1]), target)
 
 
 def _has_autocast_rule(overload: Any) -> bool:
@@ -154,7 +169,7 @@ def _argument(argument: Any, known: Mapping[fx.Node, Any]) -> Any:
     return Symbol(_SYMBOL_NAMES[argument])
 
 
-def _depends_on_data(example: Tensor) -> bool:
+def _depends_on_data(example: Any) -> bool:
     sizes = [size.node.expr for size in example.shape if isinstance(size, torch.SymInt)]
     return any(not _is_rows(symbol) for size in sizes for symbol in size.free_symbols)
 

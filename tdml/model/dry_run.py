@@ -45,6 +45,7 @@ class DryRun:
     """The nodes whose results are of a type that cannot travel, such as complex numbers."""
 
 
+@torch.inference_mode(False)
 def dry_run(program: Program, graph: Graph, rows: int) -> DryRun:
     """Raises `FormatError`, naming the layer, if a node cannot run or is over a limit."""
     flow, training = Flow(graph), graph == program.train
@@ -74,6 +75,7 @@ def dry_run(program: Program, graph: Graph, rows: int) -> DryRun:
     _check_state(program, state, given)
     outputs = {name: values[name_of(result)] for name, result in graph.outputs.items()}
     reached = _reached_by_gradient(_check_outputs(outputs))
+    meter.check_saved(reached)
     leaves = {id(step.variable) for step in reached if hasattr(step, "variable")}
     return DryRun(
         costs=tuple(costs),
@@ -164,9 +166,11 @@ class _Meter(TorchDispatchMode):
     """Counts the arithmetic and memory of the kernels that each node comes down to."""
 
     def __init__(self, given: dict[str, Tensor]) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self._kept = {tensor.untyped_storage() for tensor in given.values()}
         self.unsendable: set[int] = set()
+        self._saved: list[tuple[Tensor, int]] = []
+        self._saved_by: list[tuple[Node, Any, list[tuple[Tensor, int]]]] = []
         self._alive: dict[str, int] = {}
         self._alive_bytes = self._flops = self._saved_bytes = self._allocated_bytes = 0
 
@@ -186,6 +190,7 @@ class _Meter(TorchDispatchMode):
         return result
 
     def save(self, tensor: Tensor) -> None:
+        self._saved.append((tensor, tensor._version))
         storage = tensor.untyped_storage()
         if storage not in self._kept:
             self._kept.add(storage)
@@ -202,6 +207,8 @@ class _Meter(TorchDispatchMode):
         if isinstance(result, Tensor) and result.dtype not in DTYPES.values():
             self.unsendable.add(call.index)
         values[call.name] = result
+        self._saved_by += [(node, tensor.grad_fn, self._saved) for tensor in _tensors(result)]
+        self._saved = []
         cost = NodeCost(
             # The backward pass costs about twice the forward.
             flops=self._flops * (3 if any(t.requires_grad for t in _tensors(result)) else 1),
@@ -215,6 +222,16 @@ class _Meter(TorchDispatchMode):
             del values[name]
             self._alive_bytes -= self._alive.pop(name, 0)
         return cost
+
+    def check_saved(self, reached: set[Any]) -> None:
+        """Autograd would refuse this too, but only in the first backward pass of a paid job."""
+        for node, step, saved in self._saved_by:
+            if step in reached and any(tensor._version != version for tensor, version in saved):
+                raise FormatError(
+                    f"Layer {node.layer or 'model'!r} needs a tensor for the gradient of "
+                    f"{node.op}, and a later operation changes it in place. Make that one return "
+                    "a new tensor."
+                )
 
     def _recur(self, node: Node, call: Call, values: dict[str, Any]) -> tuple[Tensor, ...]:
         """Run one time step and scale it up: meta kernels would loop over the sequence."""

@@ -1,28 +1,27 @@
 """Turns a PyTorch model and its loss into a `Program`, and checks that the two agree."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 import torch
 from msgspec.structs import replace
 from torch import Tensor, nn
+from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind, OutputKind
 
 from tdml.errors import FormatError, JobError
-from tdml.model.calls import Call
 from tdml.model.check import check_program
+from tdml.model.compare import compare
 from tdml.model.convert import convert
 from tdml.model.cuts import choose_cuts
 from tdml.model.dry_run import dry_run
-from tdml.model.flow import Flow, name_of
+from tdml.model.flow import Flow
 from tdml.model.graph import Column, Graph, Input, Program, Role, State, StateTensor, Value
+from tdml.model.inventory import Inventory, check_portable
 from tdml.model.objective import Loss, Objective
-from tdml.model.rewrite import without_dead_nodes, writing_to_copies
-from tdml.model.tracing import CHECK_SEED, run_eagerly, trace
-from tdml.tensors import DTYPES, TensorSpec
-
-_CPU = torch.device("cpu")
-_HALF = ("float16", "bfloat16")
+from tdml.model.rewrite import assigning, without_dead_nodes, writing_to_copies
+from tdml.model.tracing import doubtful_rows, run_eagerly, trace
+from tdml.tensors import TensorSpec
 
 
 def export(
@@ -43,10 +42,17 @@ def export(
     sample = _sample(batch)
     scored = train or loss is not None
     objective = Objective(model, loss, list(sample), keywords=keywords, scored=scored)
-    state = _State(objective)
+    state = Inventory(objective)
     rows = len(next(iter(sample.values())))
+    training = trace(objective, list(sample.values()), True) if train else None
+    evaluation = trace(objective, list(sample.values()), False)
     try:
-        program = _assemble(objective, state, sample, train)
+        program = _assemble(
+            None if training is None else _graph(training, state, sample, True),
+            _graph(evaluation, state, sample, False),
+            state,
+            sample,
+        )
         check_program(program)
         if program.train is not None:
             program = _freeze_untrained(program, dry_run(program, program.train, rows).trained)
@@ -58,11 +64,10 @@ def export(
     except FormatError as error:
         run_eagerly(objective, list(sample.values()), train)
         raise JobError(f"Cannot export the model. {error}") from None
-    tensors = {tensor.name: state.tensors[tensor.name].detach() for tensor in program.tensors}
-    if program.train is not None:
-        _compare(objective, program, program.train, tensors, sample)
-    _compare(objective, program, program.eval, tensors, sample)
-    return program, tensors
+    if training is not None and program.train is not None:
+        compare(objective, state, program, program.train, sample, doubtful_rows(training))
+    compare(objective, state, program, program.eval, sample, {1} | doubtful_rows(evaluation))
+    return program, {tensor.name: state.tensors[tensor.name].detach() for tensor in program.tensors}
 
 
 def _sample(batch: Mapping[str, Tensor]) -> dict[str, Tensor]:
@@ -71,64 +76,14 @@ def _sample(batch: Mapping[str, Tensor]) -> dict[str, Tensor]:
         shapes = {name: tuple(column.shape) for name, column in batch.items()}
         raise JobError(f"Each column needs the same number of rows, at least one. Got {shapes}.")
     for name, column in batch.items():
-        _check_portable(f"Column {name!r}", column)
+        check_portable(f"Column {name!r}", column)
     # The tracer takes a size of one for a constant.
     return {name: torch.cat([c.detach()] * (2 if len(c) == 1 else 1)) for name, c in batch.items()}
 
 
-def _check_portable(what: str, tensor: object) -> None:
-    if isinstance(tensor, nn.parameter.UninitializedTensorMixin):
-        raise JobError(f"{what} is lazy and has no shape yet. Run the model once first.")
-    if not isinstance(tensor, Tensor):
-        raise JobError(f"{what} is a {type(tensor).__name__}, and only tensors can travel.")
-    if tensor.device != _CPU:
-        raise JobError(f"{what} is on {tensor.device}. Move it to the CPU with `.cpu()`.")
-    if tensor.dtype not in DTYPES.values() or tensor.layout != torch.strided:
-        raise JobError(
-            f"{what} is a {tensor.layout} tensor of {tensor.dtype}, and only dense tensors of "
-            f"{', '.join(DTYPES)} can travel."
-        )
-
-
-class _State:
-    """Gives each distinct tensor one name, however many paths lead to it."""
-
-    def __init__(self, objective: Objective) -> None:
-        self.tensors: dict[str, Tensor] = {}
-        self.keys: dict[str, list[str]] = {}
-        self._names: dict[int, str] = {}
-        model = objective.model
-        for name, tensor in (*model.named_parameters(), *model.named_buffers()):
-            self._add(name, tensor)
-        self.parameters = {name for name, _ in model.named_parameters()}
-        for key, tensor in model.state_dict(keep_vars=True).items():
-            self.keys[self._add(key, tensor)].append(key)
-        for path, parameter in objective.named_parameters():
-            if parameter.requires_grad and id(parameter) not in self._names:
-                raise JobError(
-                    f"The loss has a trainable parameter, {path!r}, and only the model is trained. "
-                    "Move it into the model, or freeze it."
-                )
-        paths = (
-            *objective.named_parameters(remove_duplicate=False),
-            *objective.named_buffers(remove_duplicate=False),
-        )
-        self.by_path = {path: self._add(path, tensor) for path, tensor in paths}
-
-    def constant(self, path: str, tensor: Tensor) -> str:
-        return self._add(path.removeprefix("model."), tensor)
-
-    def _add(self, name: str, tensor: Tensor) -> str:
-        if id(tensor) not in self._names:
-            _check_portable(f"The model's {name!r}", tensor)
-            while name in self.tensors:
-                name += "_"
-            self._names[id(tensor)], self.tensors[name], self.keys[name] = name, tensor, []
-        return self._names[id(tensor)]
-
-
-def _graph(objective: Objective, state: _State, sample: dict[str, Tensor], train: bool) -> Graph:
-    traced = trace(objective, list(sample.values()), train)
+def _graph(
+    traced: ExportedProgram, state: Inventory, sample: dict[str, Tensor], train: bool
+) -> Graph:
     columns = iter(sample)
     inputs: list[Value] = []
     for spec in traced.graph_signature.input_specs:
@@ -142,17 +97,20 @@ def _graph(objective: Objective, state: _State, sample: dict[str, Tensor], train
             inputs.append(State(state.constant(path, constant)))
     if any(spec.kind != OutputKind.USER_OUTPUT for spec in traced.graph_signature.output_specs):
         raise JobError("Cannot export layer 'model': it has effects besides its result.")
-    graph = convert(traced.graph_module, inputs, traced.call_spec.out_spec.context)
+    layout = traced.call_spec.out_spec
+    outputs, assigned = layout.unflatten(range(layout.num_leaves))
+    nodes, results = convert(traced.graph_module, inputs)
+    graph = Graph(nodes, {name: results[place] for name, place in outputs.items()})
+    if train:
+        graph = assigning(graph, {State(state.by_path[p]): results[i] for p, i in assigned.items()})
     # Rows are never changed, and evaluating changes nothing at all.
     protected = [value for value in dict.fromkeys(inputs) if isinstance(value, Input) or not train]
     return writing_to_copies(without_dead_nodes(graph), protected)
 
 
 def _assemble(
-    objective: Objective, state: _State, sample: dict[str, Tensor], train: bool
+    training: Graph | None, evaluation: Graph, state: Inventory, sample: dict[str, Tensor]
 ) -> Program:
-    training = _graph(objective, state, sample, True) if train else None
-    evaluation = _graph(objective, state, sample, False)
     flow = None if training is None else Flow(training)
     used = {*Flow(evaluation).uses, *(flow.uses if flow else ())}
 
@@ -194,46 +152,3 @@ def _freeze_untrained(program: Program, trained: frozenset[str]) -> Program:
 
 def _with_cuts(program: Program, graph: Graph, rows: int) -> Graph:
     return replace(graph, cuts=choose_cuts(program, graph, rows))
-
-
-def _compare(
-    objective: Objective,
-    program: Program,
-    graph: Graph,
-    state: Mapping[str, Tensor],
-    sample: Mapping[str, Tensor],
-) -> None:
-    columns: Sequence[Tensor] = list(sample.values())
-    expected = run_eagerly(objective, columns, train=graph is program.train)
-    values: dict[str, Any] = {name_of(Input(name)): column for name, column in sample.items()}
-    for tensor in program.tensors:
-        shared = state[tensor.name]
-        values[name_of(State(tensor.name))] = shared.clone() if tensor.role == "buffer" else shared
-    flow = Flow(graph)
-    with torch.random.fork_rng(devices=[]), torch.no_grad():
-        torch.default_generator.manual_seed(CHECK_SEED)
-        for index in range(len(graph.nodes)):
-            call = Call(flow, index, len(columns[0]), _CPU)
-            values[call.name] = call(values)
-            for name in call.dead:
-                del values[name]
-    coarse = any(
-        getattr(a, "name", "") in _HALF for node in graph.nodes for a in node.args.values()
-    )
-    coarse |= any(tensor.spec.dtype in _HALF for tensor in program.tensors)
-    for name, result in graph.outputs.items():
-        if not _agree(values[name_of(result)], expected[name], 2e-2 if coarse else 1e-4):
-            raise JobError(
-                f"Cannot export layer 'model': the traced graph's {name} differs from the model's "
-                "own on the same rows. The model seems to depend on something besides its tensors, "
-                "such as a Python counter, or random numbers from Python or NumPy."
-            )
-
-
-def _agree(got: Tensor, expected: Tensor, tolerance: float) -> bool:
-    if got.shape != expected.shape or got.dtype != expected.dtype:
-        return False
-    if not expected.is_floating_point() or not expected.numel():
-        return torch.equal(got, expected)
-    scale = float(expected.nan_to_num(0, 0, 0).abs().max())
-    return torch.allclose(got, expected, rtol=0, atol=tolerance * scale, equal_nan=True)

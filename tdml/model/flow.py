@@ -22,7 +22,8 @@ class Flow:
         self.graph = graph
         self.reads = [reads(node) for node in graph.nodes]
         self.uses: dict[Value, list[int]] = defaultdict(list)
-        for index, values in enumerate([*self.reads, list(graph.outputs.values())]):
+        outputs: list[Value] = list(graph.outputs.values())
+        for index, values in enumerate([*self.reads, outputs]):
             for value in values:
                 self.uses[value].append(index)
         self._parent: dict[Value, Value] = {}

@@ -15,7 +15,7 @@ _PREDICTION_NAMES = ("logits", "output", "prediction", "sample", "last_hidden_st
 
 
 class Objective(nn.Module):
-    """Returns "loss" if `scored`, and in eval mode also "output", if there is a prediction."""
+    """Gives "loss" if `scored`, and in eval mode also "output", if there is a prediction."""
 
     def __init__(
         self,
@@ -31,7 +31,18 @@ class Objective(nn.Module):
         self.columns, self.keywords, self.scored = tuple(columns), keywords, scored
         self.target = None if loss is None else _target(self.columns, keywords)
 
-    def forward(self, *columns: Tensor) -> dict[str, Tensor]:
+    def forward(self, *columns: Tensor) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
+        """The outputs, and the buffers that were assigned to, which a trace alone would lose."""
+        before = dict(self.named_buffers())
+        outputs = self._outputs(columns)
+        assigned = {
+            path: new
+            for path, new in self.named_buffers()
+            if (old := before.get(path, new)) is not new and old.shape == new.shape
+        }
+        return outputs, assigned
+
+    def _outputs(self, columns: Sequence[Tensor]) -> dict[str, Tensor]:
         inputs = dict(zip(self.columns, columns, strict=True))
         target = None if self.target is None else inputs.pop(self.target)
         output = self.model(**inputs) if self.keywords else self.model(*inputs.values())

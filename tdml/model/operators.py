@@ -81,11 +81,21 @@ def operator(name: str) -> Operator:
     )
     return Operator(
         family=family,
-        call=(lambda *a, **k: call(*a, **k).zero_()) if family in _UNINITIALISED else call,
+        call=_initialised(family, call),
         parameters=parameters_of_schema,
         returns_tuple=[str(result.type) for result in schema.returns] != ["Tensor"],
         random=torch.Tag.nondeterministic_seeded in overload.tags,
     )
+
+
+def _initialised(family: str, call: Callable[..., Any]) -> Callable[..., Any]:
+    """Whatever was left in memory must not reach a result, or a replay would differ."""
+    if family in _UNINITIALISED:
+        return lambda *args, **kwargs: call(*args, **kwargs).zero_()
+    if family == "embedding_bag":
+        # Its other results are scratch space for the backward pass.
+        return lambda *args, **kwargs: call(*args, **kwargs)[:1]
+    return call
 
 
 def _find_overload(name: str) -> Any:

@@ -84,12 +84,12 @@ class Stage:
         for name in self._received:
             values[name] = arrange(boundary[name].to(device), name in channels_last, pins[name])
         for call in self._calls.get(rows) or self._bind(rows):
-            if call.random:
-                with _GENERATOR_LOCK:
-                    self._generator().manual_seed(_node_seed(seed, call.index))
-                    result = call(values)
-            else:
-                result = call(values)
+            try:
+                result = self._draw(call, values, seed) if call.random else call(values)
+            except Exception as error:
+                node = self._graph.nodes[call.index]
+                error.add_note(f"Raised by {node.op} in layer {node.layer or 'model'!r}.")
+                raise
             if call.name in pins:
                 result = pin(result, call.name in channels_last, pins[call.name])
             values[call.name] = result
@@ -133,6 +133,11 @@ class Stage:
         indices = range(self.start, self.stop)
         self._calls[rows] = [Call(self._flow, index, rows, self._device) for index in indices]
         return self._calls[rows]
+
+    def _draw(self, call: Call, values: dict[str, Any], seed: int) -> Any:
+        with _GENERATOR_LOCK:
+            self._generator().manual_seed(_node_seed(seed, call.index))
+            return call(values)
 
     def _generator(self) -> torch.Generator:
         if self._device.type != "cuda":
