@@ -1,6 +1,8 @@
 // SPDX-License-Identifier: MIT
 pragma solidity 0.8.30;
 
+import {BitMaps} from "@openzeppelin/contracts/utils/structs/BitMaps.sol";
+
 import "./Errors.sol";
 import "./Events.sol";
 import {Lifecycle} from "./Lifecycle.sol";
@@ -11,30 +13,35 @@ import "./Types.sol";
 /// @dev An appeal's bond is held apart from the budget. Nobody gains from another's loss: what is
 /// lost is burnt, and a vote earns the same fee whichever way it goes.
 library Appeals {
+    using BitMaps for BitMaps.BitMap;
     using Rules for Job;
     using Rules for Seat;
 
+    // A library cannot say `payable`; it sees the value that was sent to `Jobs.appeal`.
+    // slither-disable-next-line msg-value-in-nonpayable
     function file(Job storage job, uint32 round, uint8 attempt, address subject) external {
         if (job.status == Status.Settled) revert WrongStatus(job.status);
         require(job.isRunning() || !Rules.hasPassed(job.deadline), TooLate(job.deadline));
-        Decision storage decision = job.decisions[Rules.decisionKey(round, attempt, subject)];
-        require(decision.recourse != Recourse.Used, AlreadyAppealed());
-        bool byClient = decision.recourse == Recourse.Client;
+        Decision storage decision = job.decisions[subject][Rules.attemptKey(round, attempt)];
+        require(!decision.appealed, AlreadyAppealed());
+        bool byClient = msg.sender == job.client;
         require(
-            decision.recourse != Recourse.Nobody && msg.sender == (byClient ? job.client : subject),
+            byClient
+                ? job.accepted[subject].get(Rules.attemptKey(round, attempt))
+                : msg.sender == subject && decision.seatMayAppeal,
             NotAppealable()
         );
         uint256 bond = job.terms.appealBond;
         require(msg.value == bond, WrongAppealBond(msg.value, bond));
 
-        decision.recourse = Recourse.Used;
+        decision.appealed = true;
         ++job.openAppeals;
         Appeal storage appeal = job.appeals[++job.appealCount];
         appeal.subject = subject;
         appeal.deadline = Rules.fromNow(job.terms.hearingTimeout);
         appeal.byClient = byClient;
         appeal.open = true;
-        appeal.againstFraud = decision.verdict == Verdict.Fraud;
+        appeal.againstFraud = decision.fraud;
         appeal.withheld = decision.withheld;
         emit AppealFiled(
             job.id, job.appealCount, msg.sender, round, attempt, subject, appeal.deadline

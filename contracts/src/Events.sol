@@ -2,7 +2,16 @@
 pragma solidity 0.8.30;
 
 import {
-    EndReason, Hire, Judgement, LineUp, Outcome, Payout, Role, Ruling, SignedCommitment, Terms
+    EndReason,
+    Hire,
+    Judgement,
+    LineUp,
+    Outcome,
+    Payout,
+    Role,
+    Ruling,
+    SignedCommitment,
+    Terms
 } from "./Types.sol";
 
 // These events carry all that is needed to rebuild the contracts' state without a call.

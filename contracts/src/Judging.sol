@@ -1,6 +1,8 @@
 // SPDX-License-Identifier: MIT
 pragma solidity 0.8.30;
 
+import {BitMaps} from "@openzeppelin/contracts/utils/structs/BitMaps.sol";
+
 import "./Errors.sol";
 import "./Events.sol";
 import {Lifecycle} from "./Lifecycle.sol";
@@ -9,6 +11,7 @@ import "./Types.sol";
 
 /// @title Challenges, verdicts and wages in a sealed round
 library Judging {
+    using BitMaps for BitMaps.BitMap;
     using Rules for Job;
     using Rules for Seat;
 
@@ -89,10 +92,15 @@ library Judging {
         if (verdict <= Verdict.Outranked) {
             paid = wage;
             seat.earned += wage;
-            if (verdict == Verdict.Accepted) _keep(job, holder, Recourse.Client, verdict, 0);
+            if (verdict == Verdict.Accepted) _letClientAppeal(job, holder);
         } else if (job.appealable && !seat.equivocated && (committed || verdict == Verdict.Fraud)) {
             withheld = wage;
-            _keep(job, holder, Recourse.Seat, verdict, wage);
+            job.decisions[holder][_attemptKey(job)] = Decision({
+                seatMayAppeal: true,
+                appealed: false,
+                fraud: verdict == Verdict.Fraud,
+                withheld: wage
+            });
         }
         if (verdict == Verdict.Fraud) seat.accused = true;
         // This also removes a seat that the panel convicted while the round was open.
@@ -101,7 +109,7 @@ library Judging {
 
     /// @dev What the round's own allotment did not pay for joins the reserve.
     function _advance(Job storage job, bytes32 model, uint256 cost) private returns (EndReason) {
-        _keep(job, address(0), Recourse.Client, Verdict.Accepted, 0);
+        _letClientAppeal(job, address(0));
         job.model = model;
         job.attempt = 0;
         job.reserve += uint96(job.roundCost() - job.terms.validatorFee - cost);
@@ -117,12 +125,12 @@ library Judging {
         return attemptsLeft ? EndReason.OutOfReserve : EndReason.OutOfAttempts;
     }
 
-    function _keep(Job storage job, address subject, Recourse who, Verdict verdict, uint96 withheld)
-        private
-    {
-        if (!job.appealable) return;
-        uint256 key = Rules.decisionKey(job.roundsDone + 1, job.attempt, subject);
-        job.decisions[key] = Decision(who, verdict, withheld);
+    function _letClientAppeal(Job storage job, address subject) private {
+        if (job.appealable) job.accepted[subject].set(_attemptKey(job));
+    }
+
+    function _attemptKey(Job storage job) private view returns (uint256) {
+        return Rules.attemptKey(job.roundsDone + 1, job.attempt);
     }
 
     function _allows(Job storage job, address holder, bool committed, Verdict verdict)

@@ -15,6 +15,8 @@ library Lifecycle {
     using Rules for Seat;
 
     /// @dev The caller has set the job's id and registry.
+    // A library cannot say `payable`; it sees the value that was sent to `Jobs.post`.
+    // slither-disable-next-line msg-value-in-nonpayable
     function post(
         Job storage job,
         Terms calldata terms,
@@ -31,7 +33,7 @@ library Lifecycle {
         job.terms = terms;
         job.model = terms.model;
         job.deadline = Rules.fromNow(terms.hireTimeout);
-        _fund(job);
+        _fund(job, msg.value);
         _seatPanel(job, panel);
         job.restricted = allow.length != 0;
         for (uint256 i = 0; i < allow.length; ++i) {
@@ -122,11 +124,11 @@ library Lifecycle {
         job.registry.settle{value: job.budget}(payouts, job.client);
     }
 
-    function _fund(Job storage job) private {
+    function _fund(Job storage job, uint256 budget) private {
         uint256 needed = job.terms.rounds * job.roundCost();
-        require(msg.value >= needed, BudgetTooSmall(msg.value, needed));
-        job.budget = uint96(msg.value);
-        job.reserve = uint96(msg.value - needed);
+        require(budget >= needed, BudgetTooSmall(budget, needed));
+        job.budget = uint96(budget);
+        job.reserve = uint96(budget - needed);
     }
 
     function _seatPanel(Job storage job, address[] calldata panel) private {

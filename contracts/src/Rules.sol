@@ -83,11 +83,8 @@ library Rules {
         require(length <= limit, TooLong(length, limit));
     }
 
-    function decisionKey(uint32 round, uint8 attempt, address subject)
-        internal
-        pure
-        returns (uint256)
-    {
-        return (uint256(round) << 168) | (uint256(attempt) << 160) | uint160(subject);
+    /// @dev First attempts get neighbouring keys, so 256 rounds share one word of a bitmap.
+    function attemptKey(uint32 round, uint8 attempt) internal pure returns (uint256) {
+        return (uint256(attempt) << 32) | round;
     }
 }

@@ -1,6 +1,8 @@
 // SPDX-License-Identifier: MIT
 pragma solidity 0.8.30;
 
+import {BitMaps} from "@openzeppelin/contracts/utils/structs/BitMaps.sol";
+
 import {Registry} from "./Registry.sol";
 
 uint256 constant BPS = 10_000;
@@ -20,14 +22,36 @@ uint256 constant MAX_PLAN_BYTES = 1024;
 uint256 constant MAX_TEXT_BYTES = 512;
 uint256 constant MAX_BITMAP_BYTES = 4096;
 
-enum Role { Trainer, Server, Validator }
+enum Role {
+    Trainer,
+    Server,
+    Validator
+}
 
-enum Verdict { Accepted, Outranked, Unverified, Absent, Fraud }
+enum Verdict {
+    Accepted,
+    Outranked,
+    Unverified,
+    Absent,
+    Fraud
+}
 
 /// @dev `Dismissed` is never a vote: it ends a client's appeal that finds no majority.
-enum Ruling { Upheld, Restored, Overturned, Dismissed }
+enum Ruling {
+    Upheld,
+    Restored,
+    Overturned,
+    Dismissed
+}
 
-enum Status { Posted, Hiring, Training, Judging, Ended, Settled }
+enum Status {
+    Posted,
+    Hiring,
+    Training,
+    Judging,
+    Ended,
+    Settled
+}
 
 enum EndReason {
     Completed,
@@ -41,10 +65,12 @@ enum EndReason {
     None
 }
 
-enum Standing { Outside, Applied, Seated, Barred }
-
-/// @dev Who may dispute a verdict or an aggregate.
-enum Recourse { Nobody, Seat, Client, Used }
+enum Standing {
+    Outside,
+    Applied,
+    Seated,
+    Barred
+}
 
 /// @dev Amounts are in wei and timeouts in seconds. The order packs what one call reads together.
 struct Terms {
@@ -99,10 +125,11 @@ struct Pipeline {
     mapping(uint256 stage => address) trainers;
 }
 
-/// @dev What is kept of a verdict or an aggregate, so that it can be appealed.
+/// @dev What is kept of a verdict that cost a seat money, and of anything that was appealed.
 struct Decision {
-    Recourse recourse;
-    Verdict verdict;
+    bool seatMayAppeal;
+    bool appealed;
+    bool fraud;
     uint96 withheld;
 }
 
@@ -146,7 +173,10 @@ struct Job {
     mapping(address node => bool) allowed;
     mapping(address node => Seat) seats;
     mapping(uint256 index => Pipeline) pipelines;
-    mapping(uint256 key => Decision) decisions;
+    // What the client may appeal: accepted seats, and under the zero address the aggregates. These
+    // are the usual case, and a bit costs a quarter of the gas of a new slot.
+    mapping(address subject => BitMaps.BitMap attempts) accepted;
+    mapping(address subject => mapping(uint256 attempt => Decision)) decisions;
     mapping(uint256 id => Appeal) appeals;
 }
 

@@ -81,8 +81,9 @@ class Function:
 
 
 @cache
-def function(name: str) -> Function:
-    for contract in ("Jobs", "Registry"):
+def function(name: str, contracts: tuple[str, ...] = ("Jobs", "Registry")) -> Function:
+    """From the first of `contracts` that has it."""
+    for contract in contracts:
         for entry in _artifact(contract)["abi"]:
             if entry["type"] == "function" and entry["name"] == name:
                 return Function(contract, entry)

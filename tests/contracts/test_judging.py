@@ -1,0 +1,177 @@
+import math
+
+import pytest
+
+from tdml.chain import abi
+from tdml.chain.connection import RevertError
+from tdml.chain.refusals import ContractError, explain
+from tdml.digests import digest_of
+from tdml.protocol.state import EndReason, JobStatus
+from tdml.protocol.terms import MAX_SEGMENTS, Verdict
+from tests.contracts.world import (
+    ADDRESS,
+    CLOSED,
+    JOB,
+    OPENED,
+    REPORT,
+    RESERVE,
+    SEALED,
+    SECRET,
+    STAKE,
+    WAGE,
+    addresses,
+    by_address,
+    refused,
+)
+
+MODEL = digest_of(b"next model")
+ALL_ACCEPTED = by_address(**dict.fromkeys(WAGE, Verdict.ACCEPTED))
+
+
+def test_closing_records_the_outcome_and_pays_sound_seats(world):
+    world.go_to(*SEALED)
+    verdicts = ALL_ACCEPTED | by_address(t0=Verdict.OUTRANKED, t1=Verdict.UNVERIFIED)
+    world.validator.close_round(JOB, SECRET, MODEL, REPORT, True, 0.1, verdicts, by_address(t1=7))
+    attempt = world.job.attempts[0]
+    outcome = attempt.outcome
+    assert (outcome.secret, outcome.model, outcome.report) == (SECRET, MODEL, REPORT)
+    assert (outcome.loss, outcome.verdicts) == (0.1, verdicts)
+    assert outcome.reasons == by_address(s0=0, t0=0, t1=7, s1=0, t2=0)
+    assert attempt.wages == by_address(**{name: WAGE[name] for name in WAGE if name != "t1"})
+    assert (world.job.model, world.job.next_attempt) == (MODEL, (2, 1))
+    assert world.job.reserve == RESERVE + WAGE["t1"] + 1
+
+
+def test_a_close_needs_the_secret_and_one_verdict_for_each_seat(world):
+    def close(secret=SECRET, verdicts=ALL_ACCEPTED, caller="validator"):
+        world[caller].close_round(JOB, secret, MODEL, REPORT, True, None, verdicts)
+
+    world.go_to(*OPENED)
+    with refused("WrongStatus"):
+        close()
+    world.go_to(*SEALED)
+    with refused("NotValidator"):
+        close(caller="client")
+    with refused("WrongSecret"):
+        close(secret=bytes(32))
+    fewer = dict(list(ALL_ACCEPTED.items())[1:])
+    with refused("WrongVerdictCount"):
+        close(verdicts=fewer)
+    with refused("NotInRound"):
+        close(verdicts=fewer | by_address(spare=Verdict.FRAUD))
+
+    five_wages = [(ADDRESS["t2"], Verdict.ACCEPTED, 0)] * 5
+    call = abi.function("closeRound").encode((JOB, (SECRET, MODEL, REPORT, True, 0), five_wages))
+    with pytest.raises(RevertError) as caught:
+        world.validator.sender.send(world.reader.address, call)
+    assert explain("closeRound", caught.value).name == "VerdictsOutOfOrder"
+
+
+@pytest.mark.parametrize(
+    ("name", "allowed"),
+    [
+        ("t2", {"accepted", "outranked", "unverified", "absent", "fraud"}),
+        ("s1", {"accepted", "outranked", "fraud"}),
+        ("t0", {"absent"}),
+        ("s0", {"absent", "fraud"}),
+    ],
+    ids=["committed trainer", "delivered server", "idle trainer", "idle server"],
+)
+def test_the_chain_limits_verdicts_as_python_predicts(world, name, allowed):
+    world.go_to(*OPENED).s1.commit(JOB, [world.signed("t2")])
+    world.seal()
+    attempt, sealed = world.job.current, world.chain.snapshot()
+    assert attempt.allowed_verdicts(attempt.seat(ADDRESS[name]), world.chain.now) == allowed
+    errors = {}
+    for verdict in Verdict:
+        try:
+            world.close(**{name: verdict})
+        except ContractError as error:
+            errors[verdict] = error.name
+        world.chain.restore(sealed)
+    assert errors == dict.fromkeys(set(Verdict) - allowed, "VerdictNotAllowed")
+
+
+def test_fraud_costs_the_seat_its_place_its_wages_and_its_bond(world):
+    world.go_to(*CLOSED).play_round(t2="fraud")
+    job = world.job
+    assert job.pipelines[1].trainers == (None,)
+    assert ADDRESS["t2"] not in job.payouts
+    assert job.refund == RESERVE + 2 + 2 * WAGE["t2"]
+    assert job.slashed == by_address(t2=job.terms.bond)
+    assert world.reader.funds(ADDRESS["t2"]) == (STAKE - job.terms.bond, 0, 0)
+    assert world.ledger.burnt == job.terms.bond
+
+
+def test_a_retry_keeps_the_model_and_is_paid_from_the_reserve(world):
+    world.go_to(*SEALED).close(advance=False, loss=math.inf)
+    job = world.job
+    assert (job.model, job.next_attempt) == (job.terms.model, (1, 2))
+    assert job.attempts[0].outcome.loss is None
+    assert job.reserve == RESERVE - sum(WAGE.values())
+    assert ADDRESS["validator"] not in job.earned
+    world.play_round()
+    assert world.job.attempt(1, 2).outcome.advanced
+
+
+@pytest.mark.parametrize(
+    ("terms", "reason"),
+    [({"max_attempts": 1}, EndReason.OUT_OF_ATTEMPTS), ({"reserve": 0}, EndReason.OUT_OF_RESERVE)],
+)
+def test_a_job_that_cannot_retry_ends_with_its_last_good_model(world, terms, reason):
+    good = world.go_to(*CLOSED, **terms).job.model
+    world.play_round(advance=False)
+    job = world.job
+    assert (job.status, job.end_reason, job.model) == (JobStatus.SETTLED, reason, good)
+    assert job.payouts == by_address(validator=500, **{n: 2 * wage for n, wage in WAGE.items()})
+
+
+def test_only_the_validator_challenges_a_committed_seat_once_after_sealing(world):
+    world.go_to(*OPENED).s1.commit(JOB, [world.signed("t2")])
+    with refused("WrongStatus"):
+        world.validator.challenge(JOB, ADDRESS["t2"], [0])
+    world.seal()
+    with refused("NotValidator"):
+        world.s1.challenge(JOB, ADDRESS["t2"], [0])
+    with refused("NotCommitted"):
+        world.validator.challenge(JOB, ADDRESS["t0"], [0])
+    world.validator.challenge(JOB, ADDRESS["t2"], [9, 0, MAX_SEGMENTS - 1])
+    with refused("AlreadyChallenged"):
+        world.validator.challenge(JOB, ADDRESS["t2"], [1])
+    challenge = world.job.current.challenges[ADDRESS["t2"]]
+    assert challenge.segments == (0, 9, MAX_SEGMENTS - 1)
+    assert world.job.deadline == challenge.deadline + world.job.terms.judge_timeout
+
+
+def test_an_answer_in_time_lifts_the_challenge_for_that_attempt_alone(world):
+    world.go_to(*SEALED).validator.challenge(JOB, ADDRESS["t0"], [3])
+    world.chain.now = world.job.current.challenges[ADDRESS["t0"]].deadline
+    with refused("ChallengePending"):
+        world.close(t0="fraud")
+    with refused("NotChallenged"):
+        world.t1.answer(JOB, REPORT)
+    world.t0.answer(JOB, REPORT)
+    with refused("NotChallenged"):
+        world.t0.answer(JOB, MODEL)
+    assert world.job.current.challenges[ADDRESS["t0"]].answer == REPORT
+    world.close()
+    world.open()
+    world.commit()
+    world.validator.challenge(JOB, ADDRESS["t0"], [3])
+    with refused("ChallengePending"):
+        world.close()
+
+
+def test_a_missed_challenge_forces_fraud(world):
+    world.go_to(*SEALED).validator.challenge(JOB, ADDRESS["t0"], [3])
+    attempt = world.job.current
+    seat, deadline = attempt.seat(ADDRESS["t0"]), attempt.challenges[ADDRESS["t0"]].deadline
+    assert attempt.allowed_verdicts(seat, deadline) == set()
+    assert attempt.allowed_verdicts(seat, deadline + 1) == {Verdict.FRAUD}
+    world.pass_deadline(deadline)
+    with refused("TooLate"):
+        world.t0.answer(JOB, REPORT)
+    with refused("VerdictNotAllowed"):
+        world.close(t0="absent")
+    world.close(t0="fraud")
+    assert world.job.convicted == world.job.barred == set(addresses("t0"))
