@@ -8,7 +8,7 @@ SOLCX := $(TOOLS)/solcx/.installed
 SLITHER := $(TOOLS)/slither/.installed
 
 # The native binary, since npm's `forge` wrapper exits 0 when tests fail.
-FORGE = $$(echo "$$PWD"/node_modules/@foundry-rs/forge-*/bin/forge)
+FORGE_BIN := node_modules/@foundry-rs/forge-*/bin
 
 .PHONY: artifacts check forge slither match lint
 
@@ -19,17 +19,17 @@ check: $(NODE)
 	$(MAKE) --no-print-directory -j2 forge slither match lint
 
 forge: $(NODE)
-	"$(FORGE)" test -vv
+	$(FORGE_BIN)/forge test -vv
 
 slither: $(NODE) $(SLITHER)
-	PATH="$$(dirname "$(FORGE)"):$$PATH" $(TOOLS)/slither/bin/slither slither.input.json
+	PATH="$$(cd $(FORGE_BIN) && pwd):$$PATH" $(TOOLS)/slither/bin/slither slither.input.json
 
 match: $(NODE) $(SOLCX)
 	$(TOOLS)/solcx/bin/python build.py --check
 
 lint: $(NODE)
 	node_modules/.bin/solhint --disc --noPoster --max-warnings 0 'src/*.sol'
-	"$(FORGE)" fmt --check
+	$(FORGE_BIN)/forge fmt --check
 
 $(NODE): package.json package-lock.json
 	npm ci --ignore-scripts
