@@ -4,7 +4,7 @@ import inspect
 import io
 import logging
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, redirect_stderr
 from typing import Any
 
@@ -33,6 +33,50 @@ def borrowed(objective: Objective, train: bool) -> Iterator[None]:
         _override(stack, nn.modules.transformer, "_detect_is_causal_mask", _causal_if_told)
         _override(stack, torch.distributions.Distribution, "_validate_args", False)
         _keep_len_symbolic(stack, objective)
+        yield
+
+
+@contextmanager
+def recurrent_shapes_only() -> Iterator[None]:
+    """The tracer records a recurrent layer as one node, but walks every time step for its shape."""
+    aten, key = torch.ops.aten, torch._C.DispatchKey
+    with ExitStack() as stack:
+        for op in (aten.lstm.input, aten.gru.input, aten.rnn_tanh.input, aten.rnn_relu.input):
+            kernels = dict.fromkeys(
+                (key.CompositeImplicitAutograd, key.Autograd), _recurrent_shapes
+            )
+            stack.callback(op._dispatch_cache.clear)
+            _override(stack, op, "py_kernels", op.py_kernels | kernels)
+            op._dispatch_cache.clear()
+        yield
+
+
+def _recurrent_shapes(
+    sequence: Tensor, hidden: Tensor | list[Tensor], *settings: Any
+) -> tuple[Tensor, ...]:
+    *_, bidirectional, _batch_first = settings
+    states = [hidden] if isinstance(hidden, Tensor) else hidden
+    width = states[0].shape[-1] * (2 if bidirectional else 1)
+    return sequence.new_empty(*sequence.shape[:-1], width), *map(torch.empty_like, states)
+
+
+@contextmanager
+def watching_custom_gradients(notice: Callable[[], None]) -> Iterator[None]:
+    """Calls `notice` whenever Python code is attached to the backward pass. A trace drops it."""
+
+    def noticing(original: Callable[..., Any]) -> Callable[..., Any]:
+        def call(*args: Any, **kwargs: Any) -> Any:
+            notice()
+            return original(*args, **kwargs)
+
+        return call
+
+    function = torch.autograd.Function
+    apply = vars(function)["apply"]
+    with ExitStack() as stack:
+        stack.callback(setattr, function, "apply", apply)
+        setattr(function, "apply", classmethod(noticing(apply.__func__)))  # noqa: B010
+        _override(stack, Tensor, "register_hook", noticing(Tensor.register_hook))
         yield
 
 

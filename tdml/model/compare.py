@@ -12,7 +12,14 @@ from tdml.model.flow import Flow, name_of
 from tdml.model.graph import Graph, Input, Program, State, Symbol
 from tdml.model.inventory import Inventory
 from tdml.model.objective import Objective
-from tdml.model.tracing import CHECK_SEED, EagerRun, batch_size_refusal, run_eagerly
+from tdml.model.tracing import (
+    CHECK_SEED,
+    EagerRun,
+    batch_size_refusal,
+    eager_gradients,
+    gradients,
+    run_eagerly,
+)
 
 _HALF = ("float16", "bfloat16")
 
@@ -48,6 +55,36 @@ def compare(
             raise batch_size_refusal(rows)
 
 
+def compare_gradients(
+    objective: Objective,
+    inventory: Inventory,
+    program: Program,
+    graph: Graph,
+    sample: Mapping[str, Tensor],
+    layer: str,
+) -> None:
+    """`layer` has a backward pass of its own, which is harmless only if it is the true gradient."""
+    refusal = JobError(
+        f"Cannot export layer {layer!r}: it changes gradients with a hook or a custom autograd "
+        "Function, and Python code cannot travel. Use `detach`: `x + (f(x) - x).detach()` passes "
+        "a gradient straight through f, and `2 * x.detach() - x` reverses it."
+    )
+    own = {
+        n: t for n, t in inventory.tensors.items() if n in inventory.parameters and t.requires_grad
+    }
+    state = _fresh_state(inventory, program)
+    try:
+        expected = eager_gradients(objective, list(sample.values()), own)
+        with torch.enable_grad():
+            leaves = {name: state[name].requires_grad_() for name in own}
+            found = gradients(_run(graph, state, sample)["loss"], leaves)
+    except RuntimeError as error:
+        raise refusal from error
+    tolerance = _tolerance(program, graph)
+    if not all(_agree(found[name], expected[name], tolerance) for name in own):
+        raise refusal
+
+
 def _difference(
     inventory: Inventory,
     program: Program,
@@ -56,23 +93,29 @@ def _difference(
     expected: EagerRun,
 ) -> str | None:
     """The name of the first output or buffer on which the graph and the model disagree."""
-    state = {
-        t.name: inventory.tensors[t.name].clone()
-        if t.role == "buffer"
-        else inventory.tensors[t.name]
-        for t in program.tensors
-    }
-    outputs = _run(graph, state, batch)
+    state = _fresh_state(inventory, program)
+    with torch.no_grad():
+        outputs = _run(graph, state, batch)
     pairs = {name: (outputs[name], expected.outputs[name]) for name in outputs}
     if graph is program.train:
         for path, buffer in expected.buffers.items():
             name = inventory.by_path.get(path, "")
             if name in state and state[name].shape == buffer.shape:
                 pairs[f"buffer {name!r}"] = (state[name], buffer)
+    tolerance = _tolerance(program, graph)
+    return next((name for name, pair in pairs.items() if not _agree(*pair, tolerance)), None)
+
+
+def _tolerance(program: Program, graph: Graph) -> float:
     dtypes = {a.name for node in graph.nodes for a in node.args.values() if isinstance(a, Symbol)}
     dtypes |= {tensor.spec.dtype for tensor in program.tensors}
-    tolerance = 1e-4 if dtypes.isdisjoint(_HALF) else 2e-2
-    return next((name for name, pair in pairs.items() if not _agree(*pair, tolerance)), None)
+    return 1e-4 if dtypes.isdisjoint(_HALF) else 2e-2
+
+
+def _fresh_state(inventory: Inventory, program: Program) -> dict[str, Tensor]:
+    """Buffers are copied, and the rest shares memory with the model."""
+    state = {tensor.name: inventory.tensors[tensor.name].detach() for tensor in program.tensors}
+    return state | {t.name: state[t.name].clone() for t in program.tensors if t.role == "buffer"}
 
 
 def _run(graph: Graph, state: Mapping[str, Tensor], batch: Mapping[str, Tensor]) -> dict[str, Any]:
@@ -80,7 +123,7 @@ def _run(graph: Graph, state: Mapping[str, Tensor], batch: Mapping[str, Tensor])
     values: dict[str, Any] = {name_of(Input(name)): column for name, column in batch.items()}
     values |= {name_of(State(name)): tensor for name, tensor in state.items()}
     flow, rows = Flow(graph), len(next(iter(batch.values())))
-    with torch.random.fork_rng(devices=[]), torch.no_grad():
+    with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(CHECK_SEED)
         for index in range(len(graph.nodes)):
             call = Call(flow, index, rows, torch.device("cpu"))

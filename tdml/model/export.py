@@ -11,7 +11,7 @@ from torch.export.graph_signature import InputKind, OutputKind
 
 from tdml.errors import FormatError, JobError
 from tdml.model.check import check_program
-from tdml.model.compare import compare
+from tdml.model.compare import compare, compare_gradients
 from tdml.model.convert import convert
 from tdml.model.cuts import choose_cuts
 from tdml.model.dry_run import dry_run
@@ -20,7 +20,7 @@ from tdml.model.graph import Column, Graph, Input, Program, Role, State, StateTe
 from tdml.model.inventory import Inventory, check_portable
 from tdml.model.objective import Loss, Objective
 from tdml.model.rewrite import assigning, without_dead_nodes, writing_to_copies
-from tdml.model.tracing import doubtful_rows, run_eagerly, trace
+from tdml.model.tracing import run_eagerly, trace
 from tdml.tensors import TensorSpec
 
 
@@ -48,8 +48,8 @@ def export(
     evaluation = trace(objective, list(sample.values()), False)
     try:
         program = _assemble(
-            None if training is None else _graph(training, state, sample, True),
-            _graph(evaluation, state, sample, False),
+            None if training is None else _graph(training.exported, state, sample, True),
+            _graph(evaluation.exported, state, sample, False),
             state,
             sample,
         )
@@ -65,8 +65,10 @@ def export(
         run_eagerly(objective, list(sample.values()), train)
         raise JobError(f"Cannot export the model. {error}") from None
     if training is not None and program.train is not None:
-        compare(objective, state, program, program.train, sample, doubtful_rows(training))
-    compare(objective, state, program, program.eval, sample, {1} | doubtful_rows(evaluation))
+        compare(objective, state, program, program.train, sample, training.doubtful_rows)
+        if layers := training.custom_gradient_layers:
+            compare_gradients(objective, state, program, program.train, sample, layers[0])
+    compare(objective, state, program, program.eval, sample, {1} | evaluation.doubtful_rows)
     return program, {tensor.name: state.tensors[tensor.name].detach() for tensor in program.tensors}
 
 

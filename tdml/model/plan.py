@@ -197,14 +197,30 @@ class _Search:
         ]
 
     def fastest(self) -> _Route | None:
-        if self._route(math.inf) is None:
+        if not self._order(math.inf):
             return None
         before = self._planner.flops_before
         spans = {before[stop] - before[start] for start, stop in self._planner.needs}
         speeds = {self._machines[index].gflops for index in self._candidates}
         times = sorted({flops / speed for flops in spans for speed in speeds})
-        least = bisect_left(times, True, key=lambda time: self._route(time) is not None)
-        return self._route(times[least])
+        least = bisect_left(times, True, key=lambda time: bool(self._order(time)))
+        return self._evened(self._order(times[least]), times[least])
+
+    def _evened(self, order: list[int], time: float) -> _Route:
+        """Of the cuts that keep within `time`, the most even, and then the narrowest."""
+        before, blocks = self._planner.flops_before, self._planner.blocks
+        best: dict[int, tuple[float, int, _Route]] = {0: (0.0, 0, [])}
+        for place, index in enumerate(order):
+            machine, previous, best = self._machines[index], best, {}
+            for start, (spread, sent_bytes, route) in previous.items():
+                for stop in _members(self._stops_from(machine, start, len(order) - place, time)):
+                    option = (
+                        spread + (before[stop] - before[start]) ** 2 / machine.gflops,
+                        sent_bytes + blocks[stop - 1].crossing_bytes,
+                        [*route, (index, start, stop)],
+                    )
+                    best[stop] = min(best.get(stop, option), option)
+        return best[self._end][2]
 
     def _stops_from(self, machine: Machine, start: int, stages_left: int, time: float) -> int:
         """Where a stage that begins at `start` can end, within the memory and the time."""
@@ -219,25 +235,26 @@ class _Search:
         late = bisect_right(before, time, key=lambda done: (done - before[start]) / machine.gflops)
         return self._fitting[key] & ((1 << late) - 1)
 
-    def _route(self, time: float) -> _Route | None:
+    def _order(self, time: float) -> list[int]:
+        """Machines that can, in this order, each run a stage within `time`; empty if none can."""
         # For each number of stages: the blocks at which each team of machines can have stopped.
         depths: list[dict[frozenset[int], int]] = [{frozenset(): 1}]
         for left in range(self._count, 0, -1):
             depths.append(self._extend(depths[-1], left, time))
         teams = [team for team, stops in depths[-1].items() if stops >> self._end]
         if not teams:
-            return None
-        team, stop, route = min(teams, key=sorted), self._end, []
+            return []
+        team, stop, order = min(teams, key=sorted), self._end, []
         for left, depth in enumerate(reversed(depths[:-1]), 1):
-            index, _, start = max(
-                (index, -self._planner.blocks[start - 1].crossing_bytes, start)
+            index, start = max(
+                (index, start)
                 for index in team
                 for start in _members(depth.get(team - {index}, 0) & ((1 << stop) - 1))
                 if self._stops_from(self._machines[index], start, left, time) >> stop & 1
             )
-            route.append((index, start, stop))
+            order.append(index)
             team, stop = team - {index}, start
-        return route[::-1]
+        return order[::-1]
 
     def _extend(
         self, teams: dict[frozenset[int], int], left: int, time: float

@@ -1,8 +1,9 @@
 """Runs a user's model, eagerly or under `torch.export`, and says which layer fails if one does."""
 
 import traceback
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from types import FrameType
 from typing import Any
 
 import torch
@@ -10,7 +11,7 @@ from torch import Tensor
 from torch.export import Dim, ExportedProgram
 
 from tdml.errors import JobError
-from tdml.model.borrow import borrowed
+from tdml.model.borrow import borrowed, recurrent_shapes_only, watching_custom_gradients
 from tdml.model.objective import LOSS_LAYER, Objective
 
 CHECK_SEED = 0
@@ -34,6 +35,27 @@ class EagerRun:
     outputs: dict[str, Tensor]
     buffers: dict[str, Tensor]
     """As the run left them, by their paths in the objective."""
+
+
+@dataclass(frozen=True)
+class Trace:
+    exported: ExportedProgram
+    doubtful_rows: set[int]
+    """For each thing that the tracer assumed of the batch size, a size for which it is untrue."""
+    custom_gradient_layers: list[str]
+    """The layers that attach Python code to the backward pass."""
+
+
+def eager_gradients(
+    objective: Objective, columns: Sequence[Tensor], parameters: Mapping[str, Tensor]
+) -> dict[str, Tensor]:
+    with borrowed(objective, train=True), torch.enable_grad():
+        return gradients(_call(objective, columns)["loss"], parameters)
+
+
+def gradients(loss: Tensor, parameters: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    found = torch.autograd.grad(loss, list(parameters.values()), materialize_grads=True)
+    return dict(zip(parameters, found, strict=True))
 
 
 def run_eagerly(objective: Objective, columns: Sequence[Tensor], train: bool) -> EagerRun:
@@ -71,10 +93,22 @@ def _call(objective: Objective, columns: Sequence[Tensor]) -> dict[str, Tensor]:
     return outputs
 
 
-def trace(objective: Objective, columns: Sequence[Tensor], train: bool) -> ExportedProgram:
+def trace(objective: Objective, columns: Sequence[Tensor], train: bool) -> Trace:
     shapes = (tuple({0: Dim.AUTO} for _ in columns),)
+    model = objective.model
+    custom = [name or "model" for name, module in model.named_modules() if module._backward_hooks]
+    custom += [name for name, parameter in model.named_parameters() if parameter._backward_hooks]
+
+    def notice() -> None:
+        custom.append(_layer(objective, reversed(list(traceback.walk_stack(None)))))
+
     try:
-        with borrowed(objective, train), torch.enable_grad():
+        with (
+            borrowed(objective, train),
+            recurrent_shapes_only(),
+            watching_custom_gradients(notice),
+            torch.enable_grad(),
+        ):
             copies = tuple(c.clone(memory_format=torch.contiguous_format) for c in columns)
             traced = torch.export.export(objective, copies, dynamic_shapes=shapes, strict=False)
     except JobError:
@@ -87,7 +121,7 @@ def trace(objective: Objective, columns: Sequence[Tensor], train: bool) -> Expor
         raise JobError(f"Cannot export layer {layer!r}: {cause}") from error
     if not all(map(_is_open_ended, _batch_sizes(traced))):
         raise batch_size_refusal(len(columns[0]))
-    return traced
+    return Trace(traced, _doubtful_rows(traced), custom)
 
 
 def batch_size_refusal(rows: int) -> JobError:
@@ -98,8 +132,7 @@ def batch_size_refusal(rows: int) -> JobError:
     )
 
 
-def doubtful_rows(traced: ExportedProgram) -> set[int]:
-    """For each thing that the tracer assumed of the batch size, a size for which it is untrue."""
+def _doubtful_rows(traced: ExportedProgram) -> set[int]:
     guards = {guard.expr for guard in _batch_sizes(traced)[0].node.shape_env.guards}
     failing = (
         next((n for n in _PROBED_ROWS if not guard.subs(dict.fromkeys(guard.free_symbols, n))), 0)
@@ -122,10 +155,14 @@ def _is_open_ended(size: Any) -> bool:
 
 
 def _failing_layer(objective: Objective, error: BaseException) -> str:
-    """The innermost of the user's modules that was running when `error` was raised."""
+    return _layer(objective, traceback.walk_tb(error.__traceback__))
+
+
+def _layer(objective: Objective, frames: Iterable[tuple[FrameType, int]]) -> str:
+    """The innermost of the user's modules in a call stack, which is given outermost first."""
     names = {id(module): name or "model" for name, module in objective.model.named_modules()}
     layer = "model"
-    for frame, _ in traceback.walk_tb(error.__traceback__):
+    for frame, _ in frames:
         if frame.f_code is Objective._score.__code__:
             layer = LOSS_LAYER
         layer = names.get(id(frame.f_locals.get("self")), layer)

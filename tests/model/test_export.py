@@ -153,7 +153,29 @@ def overwrites_a_saved_tensor(self, x):
     return x.exp().add_(1)
 
 
+class Square(torch.autograd.Function):
+    """Its backward pass is the true one only for a `slope` of two."""
+
+    @staticmethod
+    def forward(context, x, slope):
+        context.save_for_backward(x)
+        context.slope = slope
+        return x * x
+
+    @staticmethod
+    def backward(context, gradient):
+        return context.slope * context.saved_tensors[0] * gradient, None
+
+
+def reverses_with_a_hook(self, x):
+    if x.requires_grad:
+        x.register_hook(torch.neg)
+    return x
+
+
 IDIOMS = {
+    "custom function with the true gradient": lambda: around(lambda _, x: Square.apply(x, 2)),
+    "reversal by detach": lambda: around(lambda _, x: 2 * x.detach() - x),
     "buffer assignment": lambda: around(assigns_to_a_buffer),
     "writes through views": lambda: around(writes_through_views),
     "batch size arithmetic": lambda: around(lambda _, x: x.view(len(x), -1) / x.size(0) ** 0.5),
@@ -189,6 +211,8 @@ def frozen():
 
 
 REFUSALS = {
+    "layer '1': it changes gradients": lambda: around(lambda _, x: Square.apply(x, -2)),
+    "layer '1': it changes gradients with a hook": lambda: around(reverses_with_a_hook),
     "layer '1': its control flow": lambda: around(lambda _, x: x if x.sum() > 0 else -x),
     "layer '1'. It reads a number": lambda: around(lambda _, x: x * x.max().item()),
     "layer '1'. The shape that index": lambda: around(lambda _, x: x + x[x > 0].mean()),

@@ -64,6 +64,11 @@ def test_required_machines_are_used_however_slow():
     assert len(plan(model([100] * 8), machines, None, required=[1, 2])) == 2
 
 
+def test_stages_besides_the_slowest_are_even_too():
+    stages = plan(model([10] * 6 + [100]), [LARGE] * 4, 4)
+    assert [stage.flops for stage in stages] == [20, 20, 20, 100]
+
+
 def test_a_tiny_stage_still_has_a_share():
     assert [s.share_bps for s in plan(model([0, 10**15]), [LARGE] * 2, 2)] == [1, 9999]
 
