@@ -36,3 +36,16 @@ class MemoryBlobs:
 
     def __contains__(self, digest: Digest) -> bool:
         return digest in self._blobs
+
+
+class DiscardedBlobs:
+    """Names what it is given and keeps nothing, for when only the digests matter."""
+
+    def put(self, pieces: Bytes | Iterable[Bytes]) -> Digest:
+        return digest_of(pieces)
+
+    def get(self, digest: Digest) -> bytearray:
+        raise MissingBlobError(f"No blob has the digest {digest}.")
+
+    def __contains__(self, digest: Digest) -> bool:
+        return False

@@ -19,3 +19,7 @@ class MissingBlobError(TdmlError):
 
 class StorageError(TdmlError):
     """The disk or bucket is full, or cannot be written."""
+
+
+class AbandonedError(TdmlError):
+    """Work was given up, because its result is no longer wanted."""

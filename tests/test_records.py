@@ -43,3 +43,12 @@ def test_an_unknown_version_gets_a_clear_message():
 def test_malformed_bytes_are_a_format_error(body):
     with pytest.raises(FormatError, match="Not a valid Payout"):
         decode(b'{"version":1,"body":' + body + b"}", Payout)
+
+
+def test_deep_nesting_is_refused_even_when_a_library_lifts_the_recursion_limit():
+    import eth_account  # noqa: F401
+
+    hidden = b'["\\\\","]]]\\"]]]",'
+    with pytest.raises(FormatError, match="nests more than"):
+        decode(b'{"version":1,"body":' + hidden * 90_000, list)
+    assert decode(encode(["[" * 500]), list) == ["[" * 500]
