@@ -1,0 +1,1 @@
+"""A round of training as a pure function: its data, its optimizer and its arithmetic."""

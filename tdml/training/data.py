@@ -1,0 +1,161 @@
+"""Rows stored as chunks, and the order in which a pipeline reads them."""
+
+from collections.abc import Iterator, Mapping
+from typing import Annotated
+
+import numpy as np
+import torch
+from msgspec import Meta
+from torch import Tensor
+
+from tdml.blobs import Blobs
+from tdml.digests import Digest, derive_seed
+from tdml.errors import FormatError
+from tdml.records import Record
+from tdml.tensors import pack, unpack
+
+CHUNK_BYTES = 2 * 2**20
+WINDOW_CHUNKS = 16
+"""Rows are shuffled within a window of this many chunks, which bounds a reader's memory."""
+
+Batch = dict[str, Tensor]
+
+
+class Chunk(Record, frozen=True, array_like=True):
+    digest: Digest
+    rows: Annotated[int, Meta(ge=1, le=2**31)]
+
+
+class Shard(Record, frozen=True):
+    """One pipeline's training rows, or one fold of the validation set."""
+
+    chunks: Annotated[tuple[Chunk, ...], Meta(min_length=1)]
+
+    @property
+    def rows(self) -> int:
+        return sum(chunk.rows for chunk in self.chunks)
+
+    @property
+    def digests(self) -> list[Digest]:
+        return [chunk.digest for chunk in self.chunks]
+
+
+def rows_in(batch: Mapping[str, Tensor]) -> int:
+    return len(next(iter(batch.values())))
+
+
+def join(batches: list[Batch]) -> Batch:
+    if len(batches) == 1:
+        return batches[0]
+    return {name: torch.cat([batch[name] for batch in batches]) for name in batches[0]}
+
+
+class ShardWriter:
+    """Turns a stream of rows into chunks, holding about one chunk at a time."""
+
+    def __init__(self, blobs: Blobs) -> None:
+        self._blobs = blobs
+        self._chunks: list[Chunk] = []
+        self._pending: list[Batch] = []
+        self._pending_bytes = 0
+
+    def add(self, batch: Batch) -> None:
+        if rows_in(batch):
+            self._pending.append(batch)
+            self._pending_bytes += sum(column.nbytes for column in batch.values())
+        if self._pending_bytes >= CHUNK_BYTES:
+            self._flush()
+
+    def finish(self) -> Shard:
+        self._flush()
+        return Shard(tuple(self._chunks))
+
+    def _flush(self) -> None:
+        if self._pending:
+            batch = join(self._pending)
+            self._chunks.append(Chunk(self._blobs.put(pack(batch)), rows_in(batch)))
+            self._pending, self._pending_bytes = [], 0
+
+
+def read_chunk(chunk: Chunk, blobs: Blobs) -> Batch:
+    batch = unpack(blobs.get(chunk.digest))
+    if not batch or any(column.shape[:1] != (chunk.rows,) for column in batch.values()):
+        raise FormatError(f"Chunk {chunk.digest} does not hold the {chunk.rows} rows it lists.")
+    return batch
+
+
+def read_in_order(shard: Shard, blobs: Blobs, batch_size: int) -> Iterator[Batch]:
+    for chunk in shard.chunks:
+        rows = read_chunk(chunk, blobs)
+        for first in range(0, chunk.rows, batch_size):
+            yield {
+                name: column[first : first + batch_size].clone() for name, column in rows.items()
+            }
+
+
+def epoch_sizes(rows: int, batch_size: int) -> tuple[int, int]:
+    """The batches in an epoch, and the rows in its last."""
+    full, left = divmod(rows, batch_size)
+    # One leftover row sits the epoch out: BatchNorm cannot train on it alone.
+    if left == 0 or (left == 1 and full):
+        return full, batch_size
+    return full + 1, left
+
+
+class Batches:
+    """A shard as an endless run of shuffled epochs. Any step's batch can be read directly."""
+
+    def __init__(self, shard: Shard, blobs: Blobs, batch_size: int, seed: int) -> None:
+        self._shard, self._blobs, self._batch_size, self._seed = shard, blobs, batch_size, seed
+        self._per_epoch, self._last_rows = epoch_sizes(shard.rows, batch_size)
+        self._epoch = -1
+        self._windows: list[tuple[Chunk, ...]] = []
+        self._held: tuple[tuple[Chunk, ...], Batch] = ((), {})
+        self._order: tuple[tuple[int, int], Tensor] = ((-1, -1), torch.empty(0))
+
+    def rows(self, step: int) -> int:
+        last = step % self._per_epoch == self._per_epoch - 1
+        return self._last_rows if last else self._batch_size
+
+    def batch(self, step: int) -> Batch:
+        epoch, position = divmod(step, self._per_epoch)
+        first = position * self._batch_size
+        stop = first + self.rows(step)
+        pieces, offset = [], 0
+        for number, window in enumerate(self._windows_of(epoch)):
+            size = sum(chunk.rows for chunk in window)
+            if offset < stop and first < offset + size:
+                order = self._order_of(epoch, number, size)
+                picked = order[max(first - offset, 0) : stop - offset]
+                rows = self._read(window)
+                pieces.append({name: rows[name].index_select(0, picked) for name in rows})
+            offset += size
+        return join(pieces)
+
+    def _windows_of(self, epoch: int) -> list[tuple[Chunk, ...]]:
+        if epoch != self._epoch:
+            chunks = self._shard.chunks
+            order = self._permutation(len(chunks), epoch).tolist()
+            self._epoch, self._windows = (
+                epoch,
+                [
+                    tuple(chunks[index] for index in sorted(order[first : first + WINDOW_CHUNKS]))
+                    for first in range(0, len(chunks), WINDOW_CHUNKS)
+                ],
+            )
+        return self._windows
+
+    def _order_of(self, epoch: int, window: int, size: int) -> Tensor:
+        if self._order[0] != (epoch, window):
+            self._order = (epoch, window), self._permutation(size, epoch, window)
+        return self._order[1]
+
+    def _read(self, window: tuple[Chunk, ...]) -> Batch:
+        if self._held[0] != window:
+            self._held = window, join([read_chunk(chunk, self._blobs) for chunk in window])
+        return self._held[1]
+
+    def _permutation(self, size: int, *path: int) -> Tensor:
+        # RandomState, because NumPy promises that its stream never changes.
+        generator = np.random.RandomState(derive_seed(self._seed, *path) % 2**32)
+        return torch.from_numpy(generator.permutation(size))

@@ -1,0 +1,148 @@
+"""`torch.optim` optimizers as data: described by name, rebuilt for a stage, saved and restored."""
+
+import copy
+import inspect
+import warnings
+from collections.abc import Mapping
+
+import torch
+from torch import Tensor, nn
+from torch.optim.lr_scheduler import LRScheduler
+
+from tdml.errors import FormatError, JobError
+from tdml.training.recipe import ParameterGroup, Recipe, Setting
+
+STATE_SLOTS = {
+    "SGD": 1,
+    "Adam": 2,
+    "AdamW": 2,
+    "Adamax": 2,
+    "NAdam": 2,
+    "RAdam": 2,
+    "Adadelta": 2,
+    "Adagrad": 1,
+    "Adafactor": 1,
+    "RMSprop": 3,
+}
+"""The optimizers that a job may name, and the parameter-sized tensors that each keeps."""
+
+# These choose a kernel, not a result; a stage always takes the same, plain one.
+_KERNEL_SETTINGS = {"foreach", "fused", "capturable", "differentiable"}
+
+
+def describe_optimizer(
+    optimizer: torch.optim.Optimizer,
+    model: nn.Module,
+    scheduler: LRScheduler | None = None,
+    steps: int = 0,
+) -> tuple[str, tuple[ParameterGroup, ...]]:
+    """The name and parameter groups of a user's optimizer. Neither argument is changed."""
+    name = type(optimizer).__name__
+    if name not in STATE_SLOTS or type(optimizer) is not getattr(torch.optim, name):
+        raise JobError(
+            f"The optimizer {type(optimizer).__module__}.{name} cannot travel as data. "
+            f"Use one of these from torch.optim: {', '.join(STATE_SLOTS)}."
+        )
+    names = {id(parameter): key for key, parameter in model.named_parameters()}
+    if any(id(p) not in names for group in optimizer.param_groups for p in group["params"]):
+        raise JobError(
+            "The optimizer holds a parameter that is not in the model. "
+            "Build it from this model's parameters()."
+        )
+    rates = _tabulate(scheduler, steps) if scheduler else [()] * len(optimizer.param_groups)
+    return name, tuple(
+        ParameterGroup(
+            names=tuple(names[id(p)] for p in group["params"] if p.requires_grad),
+            lr=float(group["lr"]),
+            settings={key: _plain(group[key]) for key in _settings_of(name) if key in group},
+            rates=table,
+        )
+        for group, table in zip(optimizer.param_groups, rates, strict=True)
+    )
+
+
+def _settings_of(name: str) -> set[str]:
+    arguments = inspect.signature(getattr(torch.optim, name)).parameters
+    return set(arguments) - _KERNEL_SETTINGS - {"params", "lr"}
+
+
+def _plain(value: object) -> Setting:
+    if isinstance(value, tuple | list):
+        return tuple(None if item is None else float(item) for item in value)
+    if value is None or isinstance(value, bool | int | str):
+        return value
+    return float(value)  # type: ignore[arg-type]
+
+
+def _tabulate(scheduler: LRScheduler, steps: int) -> list[tuple[float, ...]]:
+    """Step a copy of the scheduler through the job, so that its rates travel and its code stays."""
+    if isinstance(scheduler, torch.optim.lr_scheduler.ReduceLROnPlateau):
+        raise JobError(
+            "ReduceLROnPlateau depends on results, but a job fixes its rates in advance. "
+            'Use lr_schedule="cosine" or a scheduler that depends on the step alone.'
+        )
+    shared = {id(p): p for group in scheduler.optimizer.param_groups for p in group["params"]}
+    twin = copy.deepcopy(scheduler, shared)
+    rows = []
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # it expects optimizer.step() in between
+        for step in range(steps):
+            try:
+                if step:
+                    twin.step()
+            except ValueError as error:
+                raise JobError(f"The scheduler fails at step {step} of {steps}: {error}") from None
+            rows.append([float(group["lr"]) for group in twin.optimizer.param_groups])
+    return list(zip(*rows, strict=True))
+
+
+class StageOptimizer:
+    """The job's optimizer over the parameters that one stage holds."""
+
+    def __init__(self, recipe: Recipe, parameters: Mapping[str, Tensor]) -> None:
+        if recipe.optimizer not in STATE_SLOTS:
+            raise FormatError(f"The job names an unknown optimizer, {recipe.optimizer[:40]!r}.")
+        self._recipe = recipe
+        self._parameters = parameters
+        self._groups = [g for g in recipe.groups if any(name in parameters for name in g.names)]
+        known = _settings_of(recipe.optimizer)
+        if any(set(group.settings) - known for group in self._groups):
+            raise FormatError(f"The job gives {recipe.optimizer} a setting that it does not have.")
+        groups = [
+            {"params": [parameters[n] for n in g.names if n in parameters], "lr": g.lr} | g.settings
+            for g in self._groups
+        ]
+        self._optimizer: torch.optim.Optimizer | None = (
+            getattr(torch.optim, recipe.optimizer)(groups) if groups else None
+        )
+
+    def step(self, step: int) -> None:
+        if self._optimizer:
+            for live, group in zip(self._optimizer.param_groups, self._groups, strict=True):
+                live["lr"] = self._recipe.learning_rate(group, step)
+            self._optimizer.step()
+        for parameter in self._parameters.values():
+            parameter.grad = None
+
+    def state(self) -> dict[str, Tensor]:
+        return {
+            f"{slot}/{name}": value
+            for name, parameter in self._parameters.items()
+            if self._optimizer
+            for slot, value in self._optimizer.state.get(parameter, {}).items()
+            if isinstance(value, Tensor)
+        }
+
+    def restore(self, state: Mapping[str, Tensor]) -> None:
+        for key, value in state.items():
+            slot, _, name = key.partition("/")
+            if not self._optimizer or name not in self._parameters:
+                raise FormatError(f"Optimizer state {key[:80]!r} belongs to no parameter here.")
+            parameter = self._parameters[name]
+            if slot in ("step", "mu_product"):  # scalars that torch keeps on the CPU
+                restored = value.clone()
+            elif value.shape == parameter.shape:
+                restored = torch.empty_like(parameter, dtype=value.dtype).copy_(value)
+            else:
+                restored = value.to(parameter.device, copy=True)
+            self._optimizer.state[parameter][slot] = restored

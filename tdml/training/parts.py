@@ -1,0 +1,86 @@
+"""A model stored as parts: groups of tensors that always travel together.
+
+A stage fetches only the parts that it uses, a frozen part travels once, and aggregation holds
+one part at a time.
+"""
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+
+from torch import Tensor
+
+from tdml.blobs import Blobs
+from tdml.digests import Digest
+from tdml.model.costs import Block
+from tdml.model.graph import StateTensor
+from tdml.records import Record, decode, encode
+from tdml.tensors import pack, unpack
+
+PART_BYTES = 8 * 2**20
+
+
+class Part(Record, frozen=True):
+    tensors: tuple[StateTensor, ...]
+    blocks: tuple[int, ...]
+    """The last nodes of the blocks that use it."""
+
+    @property
+    def mutable(self) -> bool:
+        return self.tensors[0].role != "frozen"
+
+    @property
+    def size_bytes(self) -> int:
+        return sum(tensor.spec.size_bytes for tensor in self.tensors)
+
+    def used_in(self, start: int, stop: int) -> bool:
+        return any(start < block <= stop for block in self.blocks)
+
+    def read(self, digest: Digest, blobs: Blobs) -> dict[str, Tensor]:
+        return unpack(blobs.get(digest), {tensor.name: tensor.spec for tensor in self.tensors})
+
+
+class Snapshot(Record, frozen=True):
+    """All that carries over from one round to the next. Its digest is the model's digest."""
+
+    parts: tuple[Digest, ...]
+    velocity: dict[int, Digest] = {}  # noqa: RUF012
+    """The outer optimizer's state, by part."""
+
+    @staticmethod
+    def read(digest: Digest, blobs: Blobs) -> "Snapshot":
+        return decode(blobs.get(digest), Snapshot)
+
+    def write(self, blobs: Blobs) -> Digest:
+        return blobs.put(encode(self))
+
+    @property
+    def digests(self) -> list[Digest]:
+        return [*self.parts, *self.velocity.values()]
+
+
+def lay_out(tensors: Sequence[StateTensor], blocks: Sequence[Block]) -> tuple[Part, ...]:
+    users = defaultdict(list)
+    for block in blocks:
+        for name in block.tensors:
+            users[name].append(block.stop)
+    groups: dict[tuple[tuple[int, ...], bool], list[list[StateTensor]]] = defaultdict(lambda: [[]])
+    for tensor in tensors:
+        runs = groups[tuple(users[tensor.name]), tensor.role == "frozen"]
+        if runs[-1] and sum(t.spec.size_bytes for t in [*runs[-1], tensor]) > PART_BYTES:
+            runs.append([])
+        runs[-1].append(tensor)
+    return tuple(Part(tuple(run), used) for (used, _), runs in groups.items() for run in runs)
+
+
+def write_parts(
+    parts: Sequence[Part], tensors: Mapping[str, Tensor], blobs: Blobs
+) -> tuple[Digest, ...]:
+    return tuple(blobs.put(pack({t.name: tensors[t.name] for t in part.tensors})) for part in parts)
+
+
+def read_parts(parts: Sequence[Part], snapshot: Snapshot, blobs: Blobs) -> dict[str, Tensor]:
+    return {
+        name: tensor
+        for part, digest in zip(parts, snapshot.parts, strict=True)
+        for name, tensor in part.read(digest, blobs).items()
+    }

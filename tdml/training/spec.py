@@ -1,0 +1,98 @@
+"""A job as data, and one stage's share of one round of it."""
+
+from dataclasses import dataclass
+
+from tdml.blobs import Blobs
+from tdml.digests import Digest
+from tdml.errors import FormatError
+from tdml.model.costs import Block
+from tdml.model.graph import Program
+from tdml.records import Record
+from tdml.training.data import Shard
+from tdml.training.parts import Part, Snapshot
+from tdml.training.recipe import Recipe
+
+MAX_SPEC_BYTES = 64 * 2**20
+
+Cuts = tuple[int, ...]
+"""Where each stage of a pipeline stops, as an index into the training graph's nodes."""
+
+
+class JobSpec(Record, frozen=True):
+    """Everything about a job that stays off the chain. The terms hold its digest."""
+
+    program: Program
+    recipe: Recipe
+    blocks: tuple[Block, ...]
+    eval_blocks: tuple[Block, ...]
+    parts: tuple[Part, ...]
+    shards: tuple[Shard, ...]
+    folds: tuple[Shard, ...]
+    salt: str
+    """Keeps two jobs apart, and keeps the public digest from confirming a guess."""
+
+    @property
+    def blob_limit_bytes(self) -> int:
+        """No honest blob is larger: a checkpoint of the whole model, a boundary, or some rows."""
+        state = sum(tensor.spec.size_bytes + 2048 for tensor in self.program.tensors)
+        boundary = max(block.crossing_bytes for block in self.blocks)
+        row = sum(column.spec.size_bytes for column in self.program.columns)
+        rows = max(chunk.rows for shard in (*self.shards, *self.folds) for chunk in shard.chunks)
+        return max(4 * state, 2 * boundary, row * rows) + 2**20
+
+    def check_cuts(self, cuts: Cuts) -> None:
+        stops = [block.stop for block in self.blocks]
+        if (
+            not cuts
+            or list(cuts) != [stop for stop in stops if stop in cuts]
+            or cuts[-1] != stops[-1]
+        ):
+            raise FormatError("The stage plan does not cut the model between its blocks.")
+
+    def holders(self, part: Part, cuts: Cuts) -> list[int]:
+        """The stages that hold a part: more than one when a weight is tied."""
+        return [stage for stage in range(len(cuts)) if part.used_in(*span_of(cuts, stage))]
+
+    def held_parts(self, cuts: Cuts, stage: int) -> list[int]:
+        return [n for n, part in enumerate(self.parts) if part.used_in(*span_of(cuts, stage))]
+
+    def owned_parts(self, cuts: Cuts, stage: int) -> list[int]:
+        """The parts in a stage's update. A tied weight is reported by its first holder."""
+        return [
+            number
+            for number, part in enumerate(self.parts)
+            if part.mutable and self.holders(part, cuts)[:1] == [stage]
+        ]
+
+
+def span_of(cuts: Cuts, stage: int) -> tuple[int, int]:
+    return (cuts[stage - 1] if stage else 0), cuts[stage]
+
+
+def reads_rows(cuts: Cuts, stage: int) -> bool:
+    return stage in (0, len(cuts) - 1)
+
+
+class Assignment(Record, frozen=True):
+    """With the job, all that decides a stage's result."""
+
+    round: int
+    pipeline: int
+    stage: int
+    cuts: Cuts
+    model: Digest
+
+
+@dataclass(frozen=True)
+class Task:
+    """An assignment, with the stores that it reads and writes."""
+
+    spec: JobSpec
+    assignment: Assignment
+    models: Blobs
+    data: Blobs
+    work: Blobs
+    """Checkpoints, boundary tensors and updates."""
+
+    def snapshot(self) -> Snapshot:
+        return Snapshot.read(self.assignment.model, self.models)
