@@ -1,0 +1,1 @@
+"""Proof of training: traces, the draw of segments to audit, and exact replay."""

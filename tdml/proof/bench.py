@@ -1,0 +1,61 @@
+"""Where heavy work runs. A daemon's bench is its worker processes; a tool's is its own process."""
+
+import threading
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from typing import TypeVar, TypeVarTuple
+
+from tdml.digests import Digest
+from tdml.proof.probe import Probe, run_probe
+from tdml.proof.profile import Profile, detect_profile, pin_numerics
+from tdml.proof.trace import Numerics
+from tdml.training.spec import JobSpec
+
+T = TypeVar("T")
+Arguments = TypeVarTuple("Arguments")
+
+_REMEMBERED_PROBES = 1024
+
+
+class Bench(ABC):
+    """Safe to call from many threads."""
+
+    def __init__(self, device: str, profile: Profile) -> None:
+        self.device, self.profile = device, profile
+        self._probes: dict[tuple[str, Probe, int], Digest] = {}
+        self._probing = threading.Lock()
+
+    @abstractmethod
+    def run(
+        self, function: Callable[[*Arguments], T], *arguments: *Arguments, threads: int = 0
+    ) -> T:
+        """Call `function` with pinned numerics, on `threads` threads or the bench's own number."""
+
+    def obstacle(self, spec: JobSpec, probe: Probe, numerics: Numerics) -> str | None:
+        """What keeps this bench from reproducing a trainer's bits, if anything does."""
+        profile = numerics.profile
+        if unlike := profile.unlike(self.profile):
+            return unlike
+        key = spec.salt, probe, profile.threads
+        with self._probing:
+            if key not in self._probes:
+                if len(self._probes) == _REMEMBERED_PROBES:
+                    self._probes.clear()
+                digest = self.run(run_probe, spec, probe, self.device, threads=profile.threads)
+                self._probes[key] = digest
+            if self._probes[key] == numerics.probe:
+                return None
+        return f"its probe differs from the one computed under its declared profile, {profile}"
+
+
+class InlineBench(Bench):
+    def __init__(self, device: str = "cpu", threads: int = 1) -> None:
+        super().__init__(device, detect_profile(device, threads))
+        self._turn = threading.Lock()
+
+    def run(
+        self, function: Callable[[*Arguments], T], *arguments: *Arguments, threads: int = 0
+    ) -> T:
+        with self._turn:
+            pin_numerics(threads or self.profile.threads)
+            return function(*arguments)

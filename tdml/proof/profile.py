@@ -1,0 +1,60 @@
+"""The numeric profile: what must be equal on two machines for their bits to be equal."""
+
+import os
+import platform
+from typing import Annotated
+
+import torch
+from msgspec import Meta
+
+from tdml.digests import digest_of
+from tdml.errors import TdmlError
+from tdml.records import Record
+
+Label = Annotated[str, Meta(max_length=120)]
+
+
+class Profile(Record, frozen=True):
+    build: Label
+    device: Label
+    """`cpu`, or `cuda` and the card's name."""
+    instructions: Label
+    threads: Annotated[int, Meta(ge=1, le=256)]
+
+    def __str__(self) -> str:
+        return f"torch {self.build} on {self.device} ({self.instructions}), threads={self.threads}"
+
+    def unlike(self, own: "Profile") -> str | None:
+        """Why a machine with the profile `own` cannot compute under this one, if it cannot."""
+        if (self.build, self.device, self.instructions) == (
+            own.build,
+            own.device,
+            own.instructions,
+        ):
+            return None
+        return f"it runs {self}, which cannot be reproduced with {own}"
+
+
+def detect_profile(device: str, threads: int) -> Profile:
+    """This machine's profile. On a GPU this starts CUDA, so call it in a worker."""
+    name = "cpu"
+    if device != "cpu":
+        if not torch.cuda.is_available():
+            raise TdmlError(f"PyTorch finds no {device} device here. Use --device cpu.")
+        name = f"cuda {torch.cuda.get_device_name(device)}"
+    return Profile(
+        build=f"{torch.__version__} {digest_of(torch.version.git_version.encode())[:8]}",
+        device=name,
+        instructions=f"{platform.machine()} {torch.backends.cpu.get_cpu_capability()}",
+        threads=threads,
+    )
+
+
+def pin_numerics(threads: int) -> None:
+    """Make this process repeat its results, whatever the job's graph asks for."""
+    os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+    torch.set_num_threads(threads)
+    torch.use_deterministic_algorithms(True)
+    # A stage zeroes what its graph leaves uninitialised; filling every buffer costs a pass more.
+    torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
+    torch.backends.cudnn.benchmark = False

@@ -1,0 +1,123 @@
+"""Running a trainer's segments again, and comparing the result with its trace."""
+
+import math
+from collections.abc import Mapping
+from itertools import chain
+
+import torch
+from torch import Tensor
+
+from tdml.blobs import DiscardedBlobs, MemoryBlobs
+from tdml.digests import Digest
+from tdml.proof.recording import Recorder
+from tdml.proof.trace import Delivery, Envelope, Leaf, Message
+from tdml.records import Record, digest_record
+from tdml.tensors import unpack
+from tdml.training.round import StageRound
+from tdml.training.spec import Task
+from tdml.training.updates import decode_part
+
+
+class Mismatch(Record, frozen=True):
+    segment: int
+    replayed: Digest
+    """Identifies what the replay produced instead, so that two replays can be compared."""
+
+
+class _DivergedError(Exception):
+    pass
+
+
+class _Transcript:
+    """Plays one segment's inputs back to a stage."""
+
+    def __init__(self, *, strict: bool) -> None:
+        self.leaf = Leaf("")
+        self._strict = strict
+
+    def send(self, message: Message) -> None:
+        # Stopping at once matters: later inputs may be tainted by this very message.
+        if self._strict and message not in self.leaf.sent:
+            raise _DivergedError(message)
+
+    def receive(self, sender: int, sequence: int) -> Envelope:
+        for envelope in self.leaf.received:
+            if (envelope.message.sender, envelope.message.sequence) == (sender, sequence):
+                return envelope
+        raise _DivergedError((sender, sequence))
+
+
+def replay(task: Task, delivery: Delivery, segments: range, device: str) -> Mismatch | None:
+    """The first of a run of segments that does not end as the trace says, to the bit.
+
+    Raises `MissingBlobError` when it needs a checkpoint or an input that was not handed over.
+    """
+    work = _resume(task, delivery, segments.start, device)
+    transcript = _Transcript(strict=True)
+    recorder = Recorder(work, transcript, DiscardedBlobs(), delivery.leaves[: segments.start + 1])
+    for segment in segments:
+        transcript.leaf = delivery.leaves[segment + 1]
+        try:
+            leaf = recorder.run(segment)
+        except _DivergedError as divergence:
+            return Mismatch(segment, digest_record(divergence.args))
+        if leaf != transcript.leaf:
+            return Mismatch(segment, digest_record(leaf))
+    return None
+
+
+def drift(task: Task, delivery: Delivery, segment: int, device: str) -> float:
+    """How far from its replay a segment claims to end, over how far the replay moved.
+
+    It serves where bits cannot be reproduced. Honest drift overlaps with cheating, so this can
+    exclude an update but never convict.
+    """
+    work, scratch = _resume(task, delivery, segment, device), MemoryBlobs()
+    before = {name: value.detach().cpu().clone() for name, value in _parameters(work).items()}
+    transcript = _Transcript(strict=False)
+    transcript.leaf = delivery.leaves[segment + 1]
+    recorder = Recorder(work, transcript, scratch, delivery.leaves[: segment + 1])
+    try:
+        recorder.run(segment)
+    except _DivergedError:
+        return math.inf
+    if segment < task.spec.recipe.segments - 1:
+        ended = unpack(task.work.get(transcript.leaf.state))
+        moved = {n: value.detach().cpu() - before[n] for n, value in _parameters(work).items()}
+        return _distance({name: ended[f"w/{name}"] - before[name] for name in before}, moved)
+    parts, compression = task.spec.parts, task.spec.recipe.compression
+    claimed, replayed = (
+        dict(
+            chain.from_iterable(
+                decode_part(parts[number], update.parts[number], blobs, compression).items()
+                for number in recorder.update.parts
+            )
+        )
+        for update, blobs in ((delivery.update, task.work), (recorder.update, scratch))
+    )
+    return _distance(claimed, {name: replayed[name] for name in before if name in replayed})
+
+
+def _resume(task: Task, delivery: Delivery, segment: int, device: str) -> StageRound:
+    work = StageRound(task, device)
+    if segment:
+        work.restore(unpack(task.work.get(delivery.leaves[segment].state)))
+    else:
+        work.begin()
+    return work
+
+
+def _parameters(work: StageRound) -> dict[str, Tensor]:
+    return {name: value for name, value in work.state.items() if value.requires_grad}
+
+
+def _distance(claimed: Mapping[str, Tensor], replayed: Mapping[str, Tensor]) -> float:
+    gap = math.hypot(*(_length(claimed[name] - value) for name, value in replayed.items()))
+    length = math.hypot(*map(_length, replayed.values()))
+    if gap == 0:
+        return 0.0
+    return gap / length if length and math.isfinite(gap / length) else math.inf
+
+
+def _length(tensor: Tensor) -> float:
+    return float(torch.linalg.vector_norm(tensor, dtype=torch.float64))
