@@ -1,0 +1,200 @@
+"""Judging an attempt: score, suspect, audit, aggregate, and give each seat its verdict."""
+
+import math
+from collections.abc import Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import replace
+
+from msgspec import structs
+
+from tdml.defence.divergence import Suspicion, divergence, find_suspects
+from tdml.digests import Digest, derive_seed
+from tdml.errors import TdmlError
+from tdml.proof.bench import Bench
+from tdml.protocol.aggregate import aggregate, update_of
+from tdml.protocol.audit import Auditor, Witnesses
+from tdml.protocol.case import Case, Deliveries
+from tdml.protocol.reasons import Reason
+from tdml.protocol.report import Audit, Enrolment, Finding, Report
+from tdml.protocol.scoring import MONITOR_FOLDS, Inspection, inspect_update, score_model
+from tdml.protocol.state import AttemptState, Seat
+from tdml.protocol.terms import Role
+from tdml.records import encode
+from tdml.training.evaluation import Score
+from tdml.wallet import Address
+
+
+class Judge:
+    """Show it deliveries with `look_at` as they arrive, then `decide` once the round is sealed."""
+
+    def __init__(self, case: Case, secret: bytes, bench: Bench) -> None:
+        self._case, self._secret, self._bench = case, secret, bench
+        self._fold = (case.attempt.round - 1) % len(case.spec.folds)
+        self._threads = ThreadPoolExecutor(len(case.attempt.seats) + 1, "judge")
+        self._inspections: dict[int, Future[Inspection]] = {}
+        self._start_score = self._threads.submit(
+            self._score, case.attempt.start_model, [self._fold]
+        )
+
+    def close(self) -> None:
+        self._threads.shutdown(wait=False, cancel_futures=True)
+
+    def look_at(self, deliveries: Deliveries) -> None:
+        """Start scoring the pipelines that are whole, while the others still train."""
+        for pipeline in (each.index for each in self._case.attempt.pipelines):
+            whole = all(seat.address in deliveries for seat in self._case.crew(pipeline))
+            if whole and pipeline not in self._inspections:
+                update = update_of(self._case, deliveries, pipeline)
+                self._inspections[pipeline] = self._threads.submit(self._inspect, update)
+
+    def decide(
+        self,
+        sealed: AttemptState,
+        deliveries: Deliveries,
+        witnesses: Witnesses,
+        enrolments: Mapping[Address, Enrolment],
+    ) -> Report:
+        self._case = case = replace(self._case, attempt=sealed)
+        self.look_at(deliveries)
+        inspections = {pipeline: each.result() for pipeline, each in self._inspections.items()}
+        scores = {pipeline: inspections[pipeline].score for pipeline in sorted(inspections)}
+        suspicions, figures = self._compare(inspections)
+        audits = self._audit(deliveries, {each.pipeline for each in suspicions}, witnesses)
+        losses = {
+            pipeline: score.loss
+            for pipeline, score in scores.items()
+            if score.loss is not None
+            and not any(audits[seat.address].failure for seat in case.crew(pipeline))
+        }
+        aggregated, model, score = self._advance(losses, deliveries)
+        report = Report(model, score, self._fold, scores, tuple(losses), aggregated, ())
+        findings = []
+        for seat in sealed.seats:
+            audit, delivery = audits.get(seat.address, Audit()), deliveries.get(seat.address)
+            suspicion = _suspicion_of(seat, suspicions)
+            finding = Finding(
+                seat.address,
+                self._reason(seat, audit, report, delivery is not None, bool(suspicion)),
+                audit,
+                sampled=case.sample(self._secret, seat) if delivery else (),
+                suspicion=suspicion,
+                divergence=figures.get(seat.pipeline, {}).get(seat.stage),
+                delivery=case.stores.work.put(encode(delivery)) if delivery else None,
+                enrolment=None if delivery else enrolments.get(seat.address),
+            )
+            findings.append(finding)
+        return structs.replace(report, findings=tuple(findings))
+
+    def _inspect(self, update: Mapping[int, Digest]) -> Inspection:
+        case, bench = self._case, self._bench
+        seed = derive_seed("sketch", self._secret.hex())
+        start, stores = case.attempt.start_model, case.stores
+        try:
+            return bench.run(
+                inspect_update, case.spec, start, update, self._fold, seed, stores, bench.device
+            )
+        except TdmlError:  # hostile weights can make an operator raise; the audit says whose fault
+            return Inspection(Score())
+
+    def _score(self, model: Digest, folds: list[int]) -> Score:
+        case, bench = self._case, self._bench
+        return bench.run(score_model, case.spec, model, folds, case.stores, bench.device)
+
+    def _compare(
+        self, inspections: Mapping[int, Inspection]
+    ) -> tuple[tuple[Suspicion, ...], dict[int, dict[int, float]]]:
+        spec = self._case.spec
+        sketches = {
+            pipeline: each.sketches for pipeline, each in inspections.items() if each.sketches
+        }
+        owners = {
+            pipeline: {
+                tensor.name: spec.holders(part, self._case.cuts(pipeline))[0]
+                for part in spec.parts
+                for tensor in part.tensors
+                if tensor.role == "trainable"
+            }
+            for pipeline in sketches
+        }
+        losses = {pipeline: _loss(each.score) for pipeline, each in inspections.items()}
+        start_loss = _loss(self._start_score.result())
+        suspicions = find_suspects(losses, sketches, owners, start_loss=start_loss)
+        return suspicions, divergence(sketches, owners)
+
+    def _audit(
+        self, deliveries: Deliveries, suspects: set[int], witnesses: Witnesses
+    ) -> dict[Address, Audit]:
+        """Every stage of a suspect pipeline is replayed in full: the odd one may be the victim."""
+        case = self._case
+        auditor = Auditor(case, deliveries, self._bench, witnesses)
+
+        def audit(seat: Seat) -> Audit:
+            if seat.address in case.attempt.equivocated:
+                return Audit(Reason.EQUIVOCATION)
+            if seat.address not in deliveries:
+                return Audit()
+            found = auditor.audit(
+                seat,
+                range(case.spec.recipe.segments)
+                if seat.pipeline in suspects
+                else case.sample(self._secret, seat),
+            )
+            # A challenge from before a restart binds the verdict, whatever this audit found.
+            if seat.address in case.attempt.challenges and not witnesses.challenge(seat, ()):
+                return Audit(Reason.MISSED_CHALLENGE)
+            return found
+
+        audits = self._threads.map(audit, case.workers)
+        return {seat.address: found for seat, found in zip(case.workers, audits, strict=True)}
+
+    def _advance(
+        self, losses: Mapping[int, float], deliveries: Deliveries
+    ) -> tuple[tuple[int, ...], Digest, Score | None]:
+        case, start = self._case, self._case.attempt.start_model
+        if not losses:
+            return (), start, None
+        updates = {pipeline: update_of(case, deliveries, pipeline) for pipeline in losses}
+        aggregated, model = self._bench.run(
+            aggregate,
+            case.spec,
+            case.notice,
+            start,
+            losses,
+            updates,
+            case.stores,
+            case.stores.models,
+        )
+        folds = list(range(len(case.spec.folds)))
+        last = case.attempt.round == case.spec.recipe.rounds
+        score = self._score(model, folds if last else folds[:MONITOR_FOLDS])
+        return ((), start, None) if score.loss is None else (aggregated, model, score)
+
+    def _reason(
+        self, seat: Seat, audit: Audit, report: Report, delivered: bool, suspected: bool
+    ) -> Reason:
+        if audit.failure:
+            return audit.failure
+        if not self._case.attempt.has_committed(seat.address):
+            return Reason.NO_COMMITMENT
+        if seat.role is Role.TRAINER and not delivered:
+            return Reason.NOT_DELIVERED
+        if seat.pipeline in report.aggregated:
+            return Reason.CLEARED if suspected else Reason.AGGREGATED
+        if seat.pipeline in report.eligible:
+            return Reason.NOT_SELECTED if report.advanced else Reason.NON_FINITE
+        score = report.scores.get(seat.pipeline)
+        return Reason.NON_FINITE if score and score.loss is None else Reason.PIPELINE_SPOILT
+
+
+def _loss(score: Score) -> float:
+    return math.nan if score.loss is None else score.loss
+
+
+def _suspicion_of(seat: Seat, suspicions: tuple[Suspicion, ...]) -> str:
+    if seat.role is Role.SERVER:
+        return ""
+    return "; ".join(
+        each.reason
+        for each in suspicions
+        if each.pipeline == seat.pipeline and each.stage in (None, seat.stage)
+    )

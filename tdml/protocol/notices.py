@@ -1,0 +1,72 @@
+"""The three records that the contracts carry as plain bytes. All of them are public."""
+
+from typing import Annotated, Literal, TypeVar
+
+from msgspec import Meta
+
+from tdml.errors import FormatError
+from tdml.protocol.state import JobState, NodeState, PipelineState
+from tdml.records import Record, decode
+
+T = TypeVar("T")
+
+Size = Annotated[int, Meta(ge=0, le=2**60)]
+Replay = Literal["exact", "screen"]
+
+
+class Hardware(Record, frozen=True):
+    device: Annotated[str, Meta(max_length=120)]
+    memory_bytes: Size
+    """What one seat may use."""
+    threads: Annotated[int, Meta(ge=1, le=256)]
+    gflops: Annotated[float, Meta(gt=0, le=1e9)]
+
+
+class Listing(Record, frozen=True):
+    """How to reach a node and what it offers. A trainer has no endpoint: it only dials out."""
+
+    sealing_key: bytes
+    hardware: Hardware
+    endpoint: Annotated[str, Meta(max_length=260)] = ""
+    certificate: bytes = b""
+
+
+class Notice(Record, frozen=True, kw_only=True):
+    """What applicants know of a job before they are hired, and the rules that it is judged by."""
+
+    name: Annotated[str, Meta(max_length=100)]
+    stages: Annotated[int, Meta(ge=1)] | None
+    """None for the fewest that fit."""
+    memory_bytes: Size
+    """The least that any stage needs."""
+    replay: Replay
+    audit_rate: Annotated[float, Meta(ge=0, le=1)]
+    aggregator: str
+    top_k: Annotated[int, Meta(ge=1)]
+    outer_momentum: Annotated[float, Meta(ge=0, lt=1)]
+
+
+class StagePlan(Record, frozen=True):
+    cuts: tuple[int, ...]
+
+
+def listing_of(node: NodeState) -> Listing | None:
+    return _read(node.listing, Listing)
+
+
+def notice_of(job: JobState) -> Notice | None:
+    return _read(job.notice, Notice)
+
+
+def cuts_of(pipeline: PipelineState) -> tuple[int, ...]:
+    """Empty unless the server posted a plan with one stage for each trainer."""
+    plan = _read(pipeline.plan, StagePlan)
+    return plan.cuts if plan and len(plan.cuts) == len(pipeline.trainers) else ()
+
+
+def _read(data: bytes, kind: type[T]) -> T | None:
+    """Anyone can put any bytes on the chain, so a bad record is no error: it is passed over."""
+    try:
+        return decode(data, kind)
+    except FormatError:
+        return None

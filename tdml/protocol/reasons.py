@@ -1,0 +1,53 @@
+"""Why a seat got its verdict. The number goes on the chain, so a number is never reused."""
+
+from enum import IntEnum
+
+from tdml.protocol.terms import Verdict
+
+
+class Reason(IntEnum):
+    AGGREGATED = 1
+    CLEARED = 2
+    NOT_SELECTED = 3
+    PIPELINE_SPOILT = 4
+    NON_FINITE = 5
+    NO_EXACT_REPLAY = 6
+    NO_COMMITMENT = 7
+    NOT_DELIVERED = 8
+    REPLAY_MISMATCH = 9
+    MALFORMED_TRACE = 10
+    FORGED_INPUT = 11
+    FALSE_MESSAGE = 12
+    EQUIVOCATION = 13
+    MISSED_CHALLENGE = 14
+
+    @property
+    def verdict(self) -> Verdict:
+        return _MEANINGS[self][0]
+
+    @property
+    def text(self) -> str:
+        return _MEANINGS[self][1]
+
+
+_MEANINGS = {
+    Reason.AGGREGATED: (Verdict.ACCEPTED, "in the aggregate"),
+    Reason.CLEARED: (Verdict.ACCEPTED, "suspected, cleared by replay, and in the aggregate"),
+    Reason.NOT_SELECTED: (Verdict.OUTRANKED, "sound, but outside the top k"),
+    Reason.PIPELINE_SPOILT: (Verdict.OUTRANKED, "sound, but another seat spoilt its pipeline"),
+    Reason.NON_FINITE: (Verdict.OUTRANKED, "trained faithfully to a result that is not finite"),
+    Reason.NO_EXACT_REPLAY: (Verdict.UNVERIFIED, "suspect, and no exact replay is possible"),
+    Reason.NO_COMMITMENT: (Verdict.ABSENT, "no commitment by the deadline"),
+    Reason.NOT_DELIVERED: (Verdict.ABSENT, "committed, but did not hand in its update"),
+    Reason.REPLAY_MISMATCH: (Verdict.FRAUD, "exact replay contradicts its trace"),
+    Reason.MALFORMED_TRACE: (Verdict.FRAUD, "signed a trace that no honest run gives"),
+    Reason.FORGED_INPUT: (Verdict.FRAUD, "its trace lists an input that nobody sent"),
+    Reason.FALSE_MESSAGE: (Verdict.FRAUD, "sent a neighbour what its own trace denies"),
+    Reason.EQUIVOCATION: (Verdict.FRAUD, "signed two commitments for one attempt"),
+    Reason.MISSED_CHALLENGE: (Verdict.FRAUD, "did not answer a challenge in time"),
+}
+
+
+def explain(code: int) -> str:
+    """The words for a number from the chain, where a validator may have put any number."""
+    return Reason(code).text if code in _MEANINGS else "no reason given"

@@ -1,0 +1,85 @@
+"""The validator's account of one attempt at a round. The chain holds its digest."""
+
+from tdml.digests import Digest
+from tdml.proof.trace import Delivery, Numerics
+from tdml.protocol.commitment import Domain
+from tdml.protocol.reasons import Reason
+from tdml.protocol.terms import Verdict
+from tdml.records import Record, encode
+from tdml.training.evaluation import Score
+from tdml.wallet import Address, Wallet, recover
+
+
+class Enrolment(Record, frozen=True):
+    """A trainer's signed word on its arithmetic in one job."""
+
+    numerics: Numerics
+    signature: bytes
+
+    @staticmethod
+    def sign(numerics: Numerics, domain: Domain, job: int, wallet: Wallet) -> "Enrolment":
+        return Enrolment(numerics, wallet.sign("enrolment", encode((domain, job, numerics))))
+
+    def signer(self, domain: Domain, job: int) -> Address | None:
+        return recover("enrolment", encode((domain, job, self.numerics)), self.signature)
+
+
+class Exhibit(Record, frozen=True):
+    """The leaf that a replay contradicts, with proof that the seat's commitment covers it."""
+
+    segment: int
+    claimed: Digest
+    proof: tuple[Digest, ...]
+    inputs: tuple[Digest, ...] = ()
+    """The boundary tensors that the replay had, up to the end of that segment."""
+
+
+class Audit(Record, frozen=True):
+    failure: Reason | None = None
+    detail: str = ""
+    replayed: tuple[int, ...] = ()
+    exact: bool = False
+    """Whether those segments were compared to the bit."""
+    exhibit: Exhibit | None = None
+
+
+class Finding(Record, frozen=True):
+    address: Address
+    reason: Reason
+    audit: Audit = Audit()
+    sampled: tuple[int, ...] = ()
+    suspicion: str = ""
+    divergence: float | None = None
+    delivery: Digest | None = None
+    enrolment: Enrolment | None = None
+    """For a seat that committed and did not deliver, so that a panel can redo its work."""
+
+    @property
+    def verdict(self) -> Verdict:
+        return self.reason.verdict
+
+    def evidence(self, delivery: Delivery) -> list[Digest]:
+        """The blobs that a validator must keep: the update, and the inputs that convicted."""
+        inputs = self.audit.exhibit.inputs if self.audit.exhibit else ()
+        return [*delivery.update.parts.values(), *inputs]
+
+
+class Report(Record, frozen=True):
+    model: Digest
+    """The starting model again, if the round did not advance."""
+    score: Score | None
+    """The new model's, or None if the round did not advance."""
+    fold: int
+    scores: dict[int, Score]
+    """By pipeline, on that fold."""
+    eligible: tuple[int, ...]
+    """The pipelines that were whole, finite and passed their audits."""
+    aggregated: tuple[int, ...]
+    findings: tuple[Finding, ...]
+
+    @property
+    def advanced(self) -> bool:
+        return self.score is not None
+
+    def finding(self, address: Address) -> Finding | None:
+        return next((finding for finding in self.findings if finding.address == address), None)

@@ -1,0 +1,127 @@
+"""A second look at a closed attempt, by someone who does not trust its validator."""
+
+from tdml.blobs import DiscardedBlobs
+from tdml.digests import Digest
+from tdml.errors import FormatError, TdmlError
+from tdml.proof.bench import Bench
+from tdml.proof.pipeline import rerun_pipeline
+from tdml.proof.trace import Delivery
+from tdml.protocol.aggregate import aggregate, update_of
+from tdml.protocol.audit import Auditor, NoWitnesses
+from tdml.protocol.case import Case
+from tdml.protocol.reasons import Reason
+from tdml.protocol.report import Audit, Report
+from tdml.protocol.state import AppealState, Seat
+from tdml.protocol.terms import Ruling, Verdict
+from tdml.records import decode
+from tdml.wallet import Address
+
+
+class Review:
+    """Raises a `TdmlError` wherever evidence is missing or is not what the chain says."""
+
+    def __init__(self, case: Case, report: Report, bench: Bench) -> None:
+        if case.attempt.outcome is None:
+            raise FormatError("The attempt was never closed.")
+        self.case, self.report, self.outcome = case, report, case.attempt.outcome
+        self._bench = bench
+        self.deliveries: dict[Address, Delivery] = {}
+        for seat in case.workers:
+            finding = report.finding(seat.address)
+            if finding and finding.delivery:
+                delivery = decode(case.stores.work.get(finding.delivery), Delivery)
+                if not case.has_committed_to(seat, delivery):
+                    raise FormatError(
+                        f"The update shown for {seat.address} is not the one it signed."
+                    )
+                self.deliveries[seat.address] = delivery
+        self.auditor = Auditor(case, self.deliveries, bench, NoWitnesses())
+
+    def aggregate_flaw(self) -> str | None:
+        """Why the published model does not follow from the updates and scores, if it does not."""
+        case, report, outcome = self.case, self.report, self.outcome
+        accepted = {
+            s.pipeline for s in case.workers if outcome.verdicts[s.address] is Verdict.ACCEPTED
+        }
+        if accepted != set(report.aggregated):
+            return "the accepted seats are not those of the aggregated pipelines"
+        if not outcome.advanced:
+            return None
+        losses = {}
+        for pipeline in report.eligible:
+            crew, score = case.crew(pipeline), report.scores.get(pipeline)
+            sound = all(
+                s.address in self.deliveries and outcome.verdicts[s.address].paid for s in crew
+            )
+            if not (crew and sound and score and score.loss is not None):
+                return f"pipeline {pipeline} is listed as eligible, and is not"
+            losses[pipeline] = score.loss
+        if not losses:
+            return "the round advanced with no eligible pipeline"
+        updates = {pipeline: update_of(case, self.deliveries, pipeline) for pipeline in losses}
+        start, sink = case.attempt.start_model, DiscardedBlobs()
+        selected, model = self._bench.run(
+            aggregate, case.spec, case.notice, start, losses, updates, case.stores, sink
+        )
+        if selected != report.aggregated:
+            return f"the rule selects pipelines {list(selected)}, not {list(report.aggregated)}"
+        if model != outcome.model:
+            return "the published model is not the aggregate of the selected updates"
+        return None
+
+    def replay(self, seat: Seat) -> Audit:
+        """Audit a seat in full, and only to the bit."""
+        if fault := self.auditor.check_on_paper(seat):
+            return fault
+        if obstacle := self.auditor.obstacle(seat):
+            return Audit(Reason.NO_EXACT_REPLAY, obstacle)
+        return self.auditor.audit(seat, range(self.case.spec.recipe.segments))
+
+    def recompute(self, seat: Seat) -> Digest | None:
+        """The gradient hash that a seat should have committed, if it alone decides that."""
+        case, bench, finding = self.case, self._bench, self.report.finding(seat.address)
+        enrolment = finding.enrolment if finding else None
+        if not enrolment or enrolment.signer(case.domain, case.job) != seat.address:
+            return None
+        numerics = enrolment.numerics
+        if len(case.crew(seat.pipeline)) > 1 or bench.obstacle(
+            case.spec, case.probe(seat), numerics
+        ):
+            return None
+        threads = numerics.profile.threads
+        (honest,) = bench.run(
+            rerun_pipeline, [case.task(seat)], numerics, bench.device, threads=threads
+        )
+        return honest.gradient_hash
+
+
+def hear(case: Case, appeal: AppealState, report: Report, bench: Bench) -> Ruling:
+    """A panel member's vote. The burden is the validator's: what cannot be shown is restored."""
+    try:
+        review = Review(case, report, bench)
+        if appeal.subject is None:
+            return Ruling.OVERTURNED if review.aggregate_flaw() else Ruling.UPHELD
+        seat = case.attempt.seat(appeal.subject)
+        return _hear_seat(review, seat) if seat else Ruling.UPHELD
+    except TdmlError:
+        return Ruling.RESTORED
+
+
+def _hear_seat(review: Review, seat: Seat) -> Ruling:
+    attempt, verdict = review.case.attempt, review.outcome.verdicts[seat.address]
+    challenge = attempt.challenges.get(seat.address)
+    if challenge and challenge.answer is None:
+        return Ruling.UPHELD
+    if seat not in review.case.workers:  # it computed nothing, so nothing can be proved against it
+        return Ruling.OVERTURNED if verdict is Verdict.FRAUD else Ruling.UPHELD
+    if seat.address not in review.deliveries:
+        due = review.recompute(seat) if verdict is Verdict.ABSENT else None
+        false = due and due != attempt.commitments[seat.address].commitment.update
+        return Ruling.UPHELD if false else Ruling.RESTORED
+    failure = review.replay(seat).failure
+    guilty = failure is not None and failure.verdict is Verdict.FRAUD
+    if verdict is Verdict.ACCEPTED:  # the client's appeal
+        return Ruling.OVERTURNED if guilty else Ruling.RESTORED if failure else Ruling.UPHELD
+    if guilty:
+        return Ruling.UPHELD
+    return Ruling.OVERTURNED if verdict is Verdict.FRAUD and not failure else Ruling.RESTORED

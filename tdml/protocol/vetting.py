@@ -1,0 +1,47 @@
+"""What a node checks before it runs a stranger's job. It is meant for a worker with a cap."""
+
+from tdml.compression import codec
+from tdml.defence.aggregation import RULES
+from tdml.errors import FormatError
+from tdml.model.check import check_program
+from tdml.model.costs import measure
+from tdml.protocol.notices import Notice
+from tdml.protocol.terms import Terms
+from tdml.training.optimizers import STATE_SLOTS
+from tdml.training.parts import lay_out
+from tdml.training.spec import JobSpec
+from tdml.units import format_bytes
+
+
+def vet_job(spec: JobSpec, terms: Terms, notice: Notice, memory_bytes: int) -> None:
+    """Raise a `TdmlError` unless the job is consistent and each block of it fits in memory."""
+    program, recipe = spec.program, spec.recipe
+    check_program(program)
+    codec(recipe.compression)
+    steps = recipe.rounds * recipe.steps_per_round
+    rules = {
+        "has no training graph": program.train is not None,
+        "names an unknown optimizer": recipe.optimizer in STATE_SLOTS,
+        "names an unknown aggregator": notice.aggregator in RULES,
+        "has another number of rounds than its terms": recipe.rounds == terms.rounds,
+        "has another number of shards than of pipelines": len(spec.shards) == terms.pipelines,
+        "has no validation set": bool(spec.folds),
+        "has more segments than steps": recipe.segments <= recipe.steps_per_round,
+        "lacks a rate for some step": all(len(g.rates) in (0, steps) for g in recipe.groups),
+        "has parts that do not follow its blocks": spec.parts
+        == lay_out(program.tensors, spec.blocks),
+        "trains a weight that no block uses": all(p.blocks for p in spec.parts if p.mutable),
+    }
+    if broken := next((flaw for flaw, holds in rules.items() if not holds), None):
+        raise FormatError(f"The job {broken}.")
+    rows = recipe.micro_sizes(recipe.batch_size)[0]
+    for graph, claimed in ((program.train, spec.blocks), (program.eval, spec.eval_blocks)):
+        blocks = measure(program, graph or program.eval, rows, cuttable=len(claimed) > 1)
+        if [(b.stop, b.tensors) for b in blocks] != [(b.stop, b.tensors) for b in claimed]:
+            raise FormatError("The job lists blocks that its graph does not have.")
+        largest = max(blocks, key=lambda block: block.activation_bytes + block.working_bytes)
+        if (needed := largest.activation_bytes + largest.working_bytes) > memory_bytes:
+            raise FormatError(
+                f"The job needs {format_bytes(needed)} at {largest.layer or 'its first layer'}, "
+                f"and this node offers {format_bytes(memory_bytes)}. Raise micro_batches."
+            )

@@ -1,0 +1,91 @@
+"""From a budget and a few choices to a job's full terms."""
+
+import math
+from dataclasses import dataclass
+from fractions import Fraction
+
+from tdml.digests import Digest
+from tdml.errors import JobError
+from tdml.protocol.terms import BPS, MAX_PANEL, MAX_TIMEOUT_SECONDS, Terms
+from tdml.units import format_wei
+from tdml.wallet import Address
+
+VALIDATOR_BPS = 1_000
+"""The validator's part of what a round costs."""
+SERVER_BPS = 500
+"""The server's part of its pipeline's wage."""
+APPEALS_BPS = 500
+"""The part of the budget that is kept for panel fees. One round's cost is kept for retries."""
+MAX_ATTEMPTS = 5
+_LOWEST_PRICED_RATE = 0.01
+
+
+@dataclass(frozen=True)
+class Price:
+    """Amounts in wei."""
+
+    validator_fee: int
+    pipeline_wage: int
+    bond: int
+    panel_fee: int
+    reserve: int
+
+
+def price(budget: int, rounds: int, pipelines: int, audit_rate: float, bond: int | None) -> Price:
+    for_appeals = budget * APPEALS_BPS // BPS
+    round_cost = (budget - for_appeals) // (rounds + 1)
+    fee = round_cost * VALIDATOR_BPS // BPS
+    wage = (round_cost - fee) // pipelines
+    if wage < BPS:
+        raise JobError(
+            f"A budget of {format_wei(budget)} is too small to divide over {rounds} rounds and "
+            f'{pipelines} pipelines. A bare number is wei: write, say, budget="1 ether".'
+        )
+    if bond is None:
+        # So that a round's wage never outweighs the bond times the chance of being caught.
+        bond = math.ceil(wage / Fraction(str(audit_rate or _LOWEST_PRICED_RATE)))
+    reserve = budget - rounds * (fee + pipelines * wage)
+    return Price(fee, wage, bond, min(wage, for_appeals // (2 * MAX_PANEL)), reserve)
+
+
+def draw_up(
+    cost: Price,
+    *,
+    validator: Address,
+    panel: tuple[Address, ...],
+    allow: tuple[Address, ...],
+    spec: Digest,
+    model: Digest,
+    rounds: int,
+    pipelines: int,
+    max_trainers: int,
+    round_timeout: int,
+    hire_timeout: int,
+    appeal_window: int,
+) -> Terms:
+    # At worst the validator waits for an upload, two openings and a challenge, and replays all.
+    judge_timeout = min(max(60, (4 + pipelines) * round_timeout), MAX_TIMEOUT_SECONDS)
+    return Terms(
+        validator=validator,
+        panel=panel,
+        allow=allow,
+        spec=spec,
+        model=model,
+        rounds=rounds,
+        pipelines=pipelines,
+        max_trainers=max_trainers,
+        bond=cost.bond,
+        validator_bond=max(cost.bond, rounds * cost.validator_fee),
+        validator_fee=cost.validator_fee,
+        pipeline_wage=cost.pipeline_wage,
+        server_share_bps=SERVER_BPS,
+        panel_fee=cost.panel_fee,
+        appeal_bond=cost.panel_fee * max(1, len(panel)),
+        max_attempts=MAX_ATTEMPTS,
+        hire_timeout=hire_timeout,
+        round_timeout=round_timeout,
+        judge_timeout=judge_timeout,
+        challenge_timeout=max(10, round_timeout),
+        appeal_window=appeal_window,
+        hearing_timeout=judge_timeout,
+    )
