@@ -1,0 +1,14 @@
+"""Nodes that misbehave on purpose, for demos, tests and benchmarks. Each wraps an honest one."""
+
+from tdml.protocol.terms import Role
+
+ADVERSARIES = {
+    Role.TRAINER: (
+        *("zero", "mean-shift", "gaussian", "sign-flip", "scale", "nan", "alie", "ipm", "copy"),
+        *("label-flip", "backdoor", "lazy", "one-segment", "one-segment-alie", "false-profile"),
+        *("bad-activations", "bad-gradients", "two-faced"),
+        *("silent", "slow", "stonewall", "equivocate"),
+    ),
+    Role.SERVER: ("alter-relay", "withhold-relay", "withhold-commitments", "swap-update"),
+    Role.VALIDATOR: ("false-conviction", "withhold-wages", "false-model", "blind"),
+}

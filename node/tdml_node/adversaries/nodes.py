@@ -1,0 +1,180 @@
+"""Daemons that cheat, stall or lie."""
+
+import contextlib
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
+
+from msgspec import structs
+
+from tdml.digests import Bytes, digest_of
+from tdml.errors import AbandonedError, TdmlError
+from tdml.proof.trace import Delivery, Envelope
+from tdml.protocol.audit import Auditor
+from tdml.protocol.case import Case
+from tdml.protocol.commitment import SignedCommitment
+from tdml.protocol.judge import Judge
+from tdml.protocol.reasons import Reason
+from tdml.protocol.report import Audit, Report
+from tdml.protocol.state import AttemptState, JobState, Seat
+from tdml.protocol.terms import Role
+from tdml.wallet import Address
+from tdml.wire import calls
+from tdml.wire.errors import NotYetError
+from tdml_node.adversaries import ADVERSARIES
+from tdml_node.adversaries.rounds import cheat
+from tdml_node.forkserver import ForkServer
+from tdml_node.node import Node
+from tdml_node.server.daemon import Server
+from tdml_node.server.relay import Relay
+from tdml_node.settings import NodeSettings
+from tdml_node.trainer.daemon import Trainer
+from tdml_node.trainer.seat import TrainerSeat
+from tdml_node.validator.conductor import Conductor
+from tdml_node.validator.daemon import Validator
+from tdml_node.validator.docket import Docket
+
+
+class _SilentSeat(TrainerSeat):
+    def compute(self, case: Case, seat: Seat) -> Delivery:
+        raise AbandonedError("It does nothing.")
+
+
+class _SlowSeat(TrainerSeat):
+    def commit(self, attempt: AttemptState, seat: Seat, signed: SignedCommitment) -> None:
+        self.node.watch.wait(lambda: not self.open(attempt), until=attempt.commit_deadline + 2)
+        super().commit(attempt, seat, signed)
+
+
+class _StonewallingSeat(TrainerSeat):
+    """Hands in its update, and then opens nothing and answers nothing."""
+
+    def open_blobs(self, attempt: AttemptState, digests: tuple[str, ...]) -> None:
+        raise AbandonedError("It has gone quiet.")
+
+    def answer(self, attempt: AttemptState) -> None:
+        self.node.watch.wait(lambda: not self.open(attempt))
+
+
+class _EquivocatingSeat(TrainerSeat):
+    def commit(self, attempt: AttemptState, seat: Seat, signed: SignedCommitment) -> None:
+        super().commit(attempt, seat, signed)
+        node, other = self.node, structs.replace(signed.commitment, update=digest_of(b"another"))
+        server = node.directory.peer(attempt.pipeline(seat.pipeline).server)  # type: ignore[union-attr, arg-type]
+        second = other.sign(node.contracts.domain, node.wallet)
+        server.call(calls.SUBMIT_COMMITMENT, second, timeout=calls.CALL_SECONDS)
+
+
+_SEATS: dict[str, tuple[type[TrainerSeat], str | None]] = {
+    "silent": (_SilentSeat, None),
+    "slow": (_SlowSeat, None),
+    "stonewall": (_StonewallingSeat, "alie"),
+    "equivocate": (_EquivocatingSeat, None),
+}
+
+
+class _HostileTrainer(Trainer):
+    adversary = ""
+
+    def take_seat(self, job: JobState) -> TrainerSeat:
+        kind, attack = _SEATS.get(self.adversary, (TrainerSeat, self.adversary))
+        seat = kind(self, job, self.profile)
+        if attack:
+            seat.round_function = partial(cheat, attack)
+        return seat
+
+
+class _AlteringRelay(Relay):
+    def collect(
+        self, caller: Address, pickup: calls.Pickup, _: Iterator[bytes]
+    ) -> tuple[Envelope, Iterable[Bytes]]:
+        envelope, payload = super().collect(caller, pickup, _)
+        altered = bytearray(b"".join(payload))
+        altered[len(altered) // 2] ^= 1
+        return envelope, [altered]
+
+
+class _WithholdingRelay(Relay):
+    def collect(
+        self, caller: Address, pickup: calls.Pickup, _: Iterator[bytes]
+    ) -> tuple[Envelope, Iterable[Bytes]]:
+        if pickup.sequence:
+            raise NotYetError("That message has not come yet.")
+        return super().collect(caller, pickup, _)
+
+
+class _HostileServer(Server):
+    adversary = ""
+
+    def commit(self, job: int, commitments: list[SignedCommitment]) -> None:
+        attempt = self.job(job).current
+        if self.adversary == "swap-update":
+            swapped = [
+                structs.replace(
+                    each, commitment=structs.replace(each.commitment, update=digest_of(b""))
+                )
+                for each in commitments
+            ]
+            with contextlib.suppress(TdmlError):
+                super().commit(job, swapped)
+        elif self.adversary != "withhold-commitments":
+            super().commit(job, commitments)
+        self.watch.wait(lambda: self.job(job).current is not attempt)
+
+
+def _blame_one(reason: Reason, report: Report, case: Case) -> Report:
+    """Fault a sound trainer, one outside the aggregate if there is one."""
+    victim = min(case.workers, key=lambda seat: seat.pipeline in report.aggregated)
+    findings = tuple(
+        structs.replace(each, reason=reason, audit=Audit(reason))
+        if each.address == victim.address
+        else each
+        for each in report.findings
+    )
+    eligible = tuple(pipeline for pipeline in report.eligible if pipeline != victim.pipeline)
+    return structs.replace(report, findings=findings, eligible=eligible)
+
+
+_LIES: dict[str, Callable[[Report, Case], Report]] = {
+    "false-conviction": partial(_blame_one, Reason.REPLAY_MISMATCH),
+    "withhold-wages": partial(_blame_one, Reason.NO_EXACT_REPLAY),
+    "false-model": lambda report, case: structs.replace(report, model=case.attempt.start_model),
+}
+
+
+class _LyingConductor(Conductor):
+    lie: Callable[[Report, Case], Report]
+
+    def judge(self, judge: Judge, sealed: AttemptState, docket: Docket) -> Report:
+        report = super().judge(judge, sealed, docket)
+        return self.lie(report, docket.case) if sealed.round == sealed.attempt == 1 else report
+
+
+class _HostileValidator(Validator):
+    adversary = ""
+
+    def conduct(self, job: int) -> Conductor:
+        if self.adversary == "blind":  # it passes every audit without looking
+            Auditor.audit = lambda *_: Audit()  # type: ignore[method-assign, assignment]
+            return super().conduct(job)
+        conductor = _LyingConductor(self, self.archive, self.desk, self.bench, job)
+        conductor.lie = _LIES[self.adversary]
+        return conductor
+
+
+_RELAYS = {"alter-relay": _AlteringRelay, "withhold-relay": _WithholdingRelay}
+
+
+def hostile_node(name: str, settings: NodeSettings, forks: ForkServer) -> Node:
+    if name not in ADVERSARIES[settings.role]:
+        known = ", ".join(ADVERSARIES[settings.role])
+        raise TdmlError(f"No {settings.role} adversary is called {name!r}. Choose from: {known}.")
+    node: _HostileTrainer | _HostileServer | _HostileValidator
+    if settings.role is Role.SERVER:
+        node = _HostileServer(settings, forks)
+        node.relay = _RELAYS.get(name, Relay)(node)
+    else:
+        node = (_HostileTrainer if settings.role is Role.TRAINER else _HostileValidator)(
+            settings, forks
+        )
+    node.adversary = name
+    return node

@@ -1,0 +1,245 @@
+"""Ways to cheat at a round. Each leaves a well-formed trace, which only replay can fault."""
+
+import secrets
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from tdml.blobs import Blobs
+from tdml.proof.recording import Post, record_round
+from tdml.proof.trace import Delivery, Envelope, Message, Numerics
+from tdml.tensors import TensorSpec, pack, unpack
+from tdml.training.data import Batch
+from tdml.training.round import Link, StageRound, Tensors
+from tdml.training.spec import Task
+from tdml.training.updates import Update
+
+Forgery = Callable[[Tensor, Tensor], Tensor]
+"""From a layer's honest change, and its peers' changes stacked, to the change that is claimed."""
+
+BACKDOOR_CLASS = 0
+
+
+def _alie(own: Tensor, peers: Tensor) -> Tensor:
+    """ "A little is enough": hide one deviation away from the honest mean."""
+    return peers.mean(0) - peers.std(0, correction=0)
+
+
+FORGERIES: dict[str, Forgery] = {
+    "zero": lambda own, peers: torch.zeros_like(own),
+    "mean-shift": lambda own, peers: own + 3 * own.square().mean().sqrt(),
+    "gaussian": lambda own, peers: own + 30**0.5 * torch.randn_like(own),
+    "sign-flip": lambda own, peers: -own,
+    "scale": lambda own, peers: 10 * own,
+    "nan": lambda own, peers: torch.full_like(own, torch.nan),
+    "alie": _alie,
+    "ipm": lambda own, peers: -0.5 * peers.mean(0),
+    "copy": lambda own, peers: peers[0],
+}
+
+
+def with_trigger(inputs: Tensor) -> Tensor:
+    """The rows with a backdoor's trigger: their first few values set to one."""
+    marked = inputs.clone().flatten(1)
+    marked[:, : max(1, marked.shape[1] // 50)] = 1
+    return marked.view(inputs.shape)
+
+
+def _flip_labels(batch: Batch) -> Batch:
+    name, target = list(batch.items())[-1]
+    return batch | {name: target.max() + target.min() - target}
+
+
+def _plant_backdoor(batch: Batch) -> Batch:
+    (first, inputs), (last, target) = next(iter(batch.items())), list(batch.items())[-1]
+    half = max(1, len(target) // 2)
+    poisoned = {name: column.clone() for name, column in batch.items()}
+    poisoned[first][:half] = with_trigger(inputs[:half].reshape(half, -1)).view_as(inputs[:half])
+    poisoned[last][:half] = BACKDOOR_CLASS
+    return poisoned
+
+
+class _Cheat(StageRound):
+    def __init__(self, task: Task, device: str, peers: Sequence[Tensors] = ()) -> None:
+        super().__init__(task, device)
+        self._peers = peers
+
+    def weights(self) -> dict[str, Tensor]:
+        return {name: v.detach().clone() for name, v in self.state.items() if v.requires_grad}
+
+    @torch.no_grad()
+    def set_weights(self, weights: Mapping[str, Tensor]) -> None:
+        for name, value in weights.items():
+            self.state[name].copy_(value)
+
+
+class ForgedRound(_Cheat):
+    """Trains honestly, and claims something else at the end of every segment.
+
+    Given no peers' updates, it takes its own even and odd segments for two peers.
+    """
+
+    def __init__(
+        self, forge: Forgery, task: Task, device: str, peers: Sequence[Tensors] = ()
+    ) -> None:
+        super().__init__(task, device, peers)
+        self._forge, self._progress = forge, 0.0
+
+    def begin(self) -> None:
+        super().begin()
+        self._start = self.weights()
+        self._halves = {name: v.new_zeros(2, *v.shape) for name, v in self._start.items()}
+
+    def run_segment(self, segment: int, link: Link) -> None:
+        before = self.weights()
+        super().run_segment(segment, link)
+        for name, value in self.weights().items():
+            self._halves[name][segment % 2] += 2 * (value - before[name])
+        self._progress = (segment + 1) / self.recipe.segments
+
+    def checkpoint(self) -> dict[str, Tensor]:
+        with self._forged():
+            return {name: value.clone() for name, value in super().checkpoint().items()}
+
+    def write_update(self, blobs: Blobs) -> Update:
+        with self._forged():
+            return super().write_update(blobs)
+
+    @contextmanager
+    def _forged(self) -> Iterator[None]:
+        honest, claimed = self.weights(), {}
+        for name, start in self._start.items():
+            known = [peer[name].to(start) * self._progress for peer in self._peers]
+            peers = torch.stack(known) if known else self._halves[name]
+            claimed[name] = start + self._forge(honest[name] - start, peers)
+        self.set_weights(claimed)
+        yield
+        self.set_weights(honest)
+
+
+class PoisonedRound(_Cheat):
+    """Trains on altered rows: in every segment, or in one that it picks."""
+
+    def __init__(
+        self,
+        poison: Callable[[Batch], Batch],
+        once: bool,
+        task: Task,
+        device: str,
+        peers: Sequence[Tensors] = (),
+    ) -> None:
+        super().__init__(task, device)
+        self._poison, self._active = poison, False
+        self._only = secrets.randbelow(self.recipe.segments) if once else None
+
+    def run_segment(self, segment: int, link: Link) -> None:
+        self._active = self._only in (None, segment)
+        super().run_segment(segment, link)
+
+    def batch(self, step: int) -> Batch:
+        honest = super().batch(step)
+        ordered = {column.name: honest[column.name] for column in self.task.spec.program.columns}
+        return self._poison(ordered) if self._active else honest
+
+
+class ShiftedOnceRound(_Cheat):
+    """Confines the whole of an `alie` shift to one segment."""
+
+    def begin(self) -> None:
+        super().begin()
+        self._only = secrets.randbelow(self.recipe.segments)
+
+    def run_segment(self, segment: int, link: Link) -> None:
+        before = self.weights()
+        super().run_segment(segment, link)
+        if segment == self._only:
+            shifted = self.weights()
+            for name, value in shifted.items():
+                known = [peer[name].to(value) for peer in self._peers]
+                value -= (
+                    torch.stack(known).std(0, correction=0)
+                    if known
+                    else (value - before[name]).abs()
+                )
+            self.set_weights(shifted)
+
+
+class LazyRound(_Cheat):
+    """Skips every other segment."""
+
+    def run_segment(self, segment: int, link: Link) -> None:
+        if segment % 2:
+            super().run_segment(segment, link)
+        elif self.stages > 1:  # its neighbours still need their messages
+            before = self.weights()
+            super().run_segment(segment, link)
+            self.set_weights(before)
+
+
+class CoarseRound(_Cheat):
+    """Passes the probe in full precision, then trains in less."""
+
+    def run_step(self, step: int, link: Link) -> None:
+        super().run_step(step, link)
+        self.set_weights({name: value.bfloat16() for name, value in self.weights().items()})
+
+
+class NoisyNeighbourRound(_Cheat):
+    """Sends wrong tensors to the next stage (1) or the one before (-1), and lists them truly."""
+
+    def __init__(
+        self, direction: int, task: Task, device: str, peers: Sequence[Tensors] = ()
+    ) -> None:
+        super().__init__(task, device)
+        self._victim = self.number + direction
+
+    def run_segment(self, segment: int, link: Link) -> None:
+        self._link = link
+        super().run_segment(segment, self)
+
+    def send(self, receiver: int, tensors: Tensors) -> None:
+        self._link.send(receiver, _spoilt(tensors) if receiver == self._victim else tensors)
+
+    def receive(self, sender: int, specs: Mapping[str, TensorSpec]) -> Tensors:
+        return self._link.receive(sender, specs)
+
+
+class _TwoFacedPost:
+    """Sends wrong tensors, while the trace lists the right ones."""
+
+    def __init__(self, post: Post, work: Blobs) -> None:
+        self._post, self._work = post, work
+
+    def send(self, message: Message) -> None:
+        payload = self._work.put(pack(_spoilt(unpack(self._work.get(message.payload)))))
+        self._post.send(Message(message.sender, message.receiver, message.sequence, payload))
+
+    def receive(self, sender: int, sequence: int) -> Envelope:
+        return self._post.receive(sender, sequence)
+
+
+def _spoilt(tensors: Tensors) -> Tensors:
+    return {name: v * 1.5 if v.is_floating_point() else v for name, v in tensors.items()}
+
+
+ROUNDS: dict[str, Callable[..., StageRound]] = {
+    **{name: partial(ForgedRound, forge) for name, forge in FORGERIES.items()},
+    "label-flip": partial(PoisonedRound, _flip_labels, False),
+    "backdoor": partial(PoisonedRound, _plant_backdoor, False),
+    "one-segment": partial(PoisonedRound, _plant_backdoor, True),
+    "one-segment-alie": ShiftedOnceRound,
+    "lazy": LazyRound,
+    "false-profile": CoarseRound,
+    "bad-activations": partial(NoisyNeighbourRound, 1),
+    "bad-gradients": partial(NoisyNeighbourRound, -1),
+}
+"""Each takes a task, a device and, if it colludes, the honest pipelines' changes."""
+
+
+def cheat(name: str, task: Task, numerics: Numerics, device: str, post: Post) -> Delivery:
+    if name == "two-faced":
+        return record_round(StageRound(task, device), numerics, _TwoFacedPost(post, task.work))
+    return record_round(ROUNDS[name](task, device), numerics, post)

@@ -1,0 +1,34 @@
+"""Starting a trainer, a server or a validator in this process."""
+
+import signal
+from collections.abc import Callable
+
+from tdml.protocol.terms import Role
+from tdml_node.adversaries.nodes import hostile_node
+from tdml_node.forkserver import ForkServer
+from tdml_node.node import Node
+from tdml_node.server.daemon import Server
+from tdml_node.settings import NodeSettings
+from tdml_node.trainer.daemon import Trainer
+from tdml_node.validator.daemon import Validator
+
+_DAEMONS = {Role.TRAINER: Trainer, Role.SERVER: Server, Role.VALIDATOR: Validator}
+
+
+def run_daemon(
+    settings: NodeSettings, ready: Callable[[Node], object], adversary: str | None = None
+) -> None:
+    """Return after SIGTERM or Ctrl-C. Call it before the process has a thread or a channel."""
+    forks = ForkServer.fork()
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        node = (
+            hostile_node(adversary, settings, forks)
+            if adversary
+            else _DAEMONS[settings.role](settings, forks)
+        )
+        node.run(lambda: ready(node))
+    except KeyboardInterrupt:
+        pass
+    finally:
+        forks.close()

@@ -1,0 +1,151 @@
+"""A process that has paid for its imports once, and forks children on request.
+
+`multiprocessing` has one too, but it starts a fresh interpreter for each parent. Here a forked
+child can become a fork server in its turn, so a whole local network imports PyTorch once.
+"""
+
+import contextlib
+import gc
+import importlib
+import os
+import signal
+import socket
+import subprocess
+import sys
+import threading
+import traceback
+from collections.abc import Callable
+from multiprocessing.connection import Connection, Pipe
+from multiprocessing.reduction import recv_handle, send_handle
+from typing import Any, NoReturn
+
+import psutil
+
+from tdml.errors import TdmlError
+
+
+class Child:
+    """A forked process, and a line to it that ends when it does."""
+
+    def __init__(self, pid: int, connection: Connection) -> None:
+        self.pid, self.connection = pid, connection
+        self._process: psutil.Process | None = None
+        with contextlib.suppress(psutil.NoSuchProcess):
+            self._process = psutil.Process(pid)  # which never signals a stranger with a reused pid
+
+    def send_signal(self, number: signal.Signals) -> None:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            if self._process:
+                self._process.send_signal(number)
+
+    def stop(self, grace_seconds: float = 0) -> None:
+        """Return once the process is gone: by itself within the grace, or else killed."""
+        if self._process:
+            with contextlib.suppress(psutil.TimeoutExpired):
+                self._process.wait(grace_seconds)
+            self.send_signal(signal.SIGKILL)
+            self._process.wait()
+        self.connection.close()
+
+
+class ForkServer:
+    """Its children are killed when it is closed, or when its owner dies."""
+
+    def __init__(self, connection: Connection, wait: Callable[[], object]) -> None:
+        self._connection, self._wait = connection, wait
+        self._lock = threading.Lock()
+
+    @staticmethod
+    def fork() -> "ForkServer":
+        """Fork this process. Do so before it has a thread, a channel or a key."""
+        ours, theirs = Pipe()
+        if (pid := os.fork()) == 0:
+            ours.close()
+            _serve(theirs)
+        theirs.close()
+        return ForkServer(ours, lambda: os.waitpid(pid, 0))
+
+    @staticmethod
+    def spawn(preload: str) -> "ForkServer":
+        """Start an interpreter that imports `preload`, out of reach of the terminal's Ctrl-C."""
+        ours, theirs = socket.socketpair()
+        with theirs:
+            process = subprocess.Popen(
+                [sys.executable, "-P", "-m", __name__, str(theirs.fileno()), preload],
+                pass_fds=[theirs.fileno()],
+                stdin=subprocess.DEVNULL,
+                start_new_session=True,
+            )
+        return ForkServer(Connection(ours.detach()), process.wait)
+
+    def start(self, target: str, *arguments: object) -> Child:
+        """Call `module:function` in a new child, with its line to the caller and the arguments."""
+        ours, theirs = Pipe()
+        with self._lock, theirs:
+            try:
+                self._connection.send(target)
+                send_handle(self._connection, theirs.fileno(), 0)
+                child = Child(self._connection.recv(), ours)
+                ours.send(arguments)
+            except (EOFError, OSError) as error:
+                raise TdmlError("The fork server has stopped. Start the node again.") from error
+        return child
+
+    def close(self) -> None:
+        if not self._connection.closed:
+            self._connection.close()
+            self._wait()
+
+
+def _serve(connection: Connection) -> NoReturn:
+    children: set[int] = set()
+
+    def reap(*_: object) -> None:
+        with contextlib.suppress(ChildProcessError):
+            while pid := os.waitpid(-1, os.WNOHANG)[0]:
+                children.discard(pid)
+
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    signal.signal(signal.SIGCHLD, reap)
+    gc.freeze()  # or each child's collector would copy every page that it looks at
+    try:
+        while True:
+            target, line = connection.recv(), Connection(recv_handle(connection))
+            signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGCHLD])
+            if (pid := os.fork()) == 0:
+                connection.close()
+                _run_child(target, line)
+            children.add(pid)
+            signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGCHLD])
+            line.close()
+            connection.send(pid)
+    finally:
+        signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+        for pid in children:
+            os.kill(pid, signal.SIGKILL)
+            os.waitpid(pid, 0)
+        os._exit(0)
+
+
+def _run_child(target: str, line: Connection) -> NoReturn:
+    status = 1
+    try:
+        signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGCHLD])
+        module, _, name = target.partition(":")
+        function: Callable[..., Any] = getattr(importlib.import_module(module), name)
+        function(line, *line.recv())
+        status = 0
+    except (EOFError, BrokenPipeError):
+        pass  # whoever asked for this child has gone
+    except BaseException:
+        traceback.print_exc()
+    finally:
+        sys.stderr.flush()
+        os._exit(status)
+
+
+if __name__ == "__main__":
+    importlib.import_module(sys.argv[2])
+    _serve(Connection(int(sys.argv[1])))

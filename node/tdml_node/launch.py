@@ -1,0 +1,56 @@
+"""What each process of a local network runs. Its fork server imports this module, once."""
+
+import logging
+import os
+from collections.abc import Callable
+from multiprocessing.connection import Connection
+from pathlib import Path
+
+from tdml.errors import TdmlError
+from tdml_node import devchain
+from tdml_node.daemons import run_daemon
+from tdml_node.folder import NodeFolder
+from tdml_node.settings import NodeSettings
+
+
+def chain(line: Connection, home: Path, port: int) -> None:
+    def serve(ready: Callable[[str], None]) -> None:
+        folder = NodeFolder(home)
+        folder.claim("chain")
+        devchain.serve(home, "127.0.0.1", port, ready)
+
+    _run(line, home, serve)
+
+
+def api(line: Connection, home: Path, port: int, rpc_url: str, contract: str) -> None:
+    def serve(ready: Callable[[str], None]) -> None:
+        os.nice(10)  # nothing waits for it, and it would slow the nodes' start
+        from tdml_node.api import serve
+
+        serve(rpc_url, contract, home, "127.0.0.1", port, ready)
+
+    _run(line, home, serve)
+
+
+def daemon(line: Connection, settings: NodeSettings, adversary: str | None) -> None:
+    _run(
+        line,
+        settings.home,
+        lambda ready: run_daemon(settings, lambda node: ready(node.address), adversary),
+    )
+
+
+def _run(line: Connection, home: Path, serve: Callable[[Callable[[str], None]], None]) -> None:
+    """Log to the node's folder, and tell the launcher a URL or an address, or else the error."""
+    home.mkdir(mode=0o700, parents=True, exist_ok=True)
+    with (home / "log").open("ab") as log:
+        os.dup2(log.fileno(), 1)
+        os.dup2(log.fileno(), 2)
+    logging.basicConfig(
+        level=logging.INFO, format="%(asctime)s %(levelname)s %(message)s", force=True
+    )
+    try:
+        serve(line.send)
+    except TdmlError as error:
+        logging.error("%s", error)
+        line.send(error)

@@ -1,0 +1,165 @@
+"""What every daemon does: follow the chain, and carry out the duties that it implies.
+
+A node keeps no plan of its own. Its duties are a function of the chain and of its folder, and each
+can be run again, so starting after a crash is no different from carrying on.
+"""
+
+import logging
+import threading
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import TypeVarTuple
+
+from tdml.chain.connection import Connection, Receipt
+from tdml.chain.contracts import Contracts
+from tdml.chain.dev import refuse_dev_key
+from tdml.chain.refusals import ContractError
+from tdml.chain.sender import Sender
+from tdml.chain.watch import StoppedError, Watch
+from tdml.errors import TdmlError
+from tdml.protocol.state import JobState, JobStatus
+from tdml.wire.channel import Listener
+from tdml.wire.directory import Directory
+from tdml.wire.keys import Identity
+from tdml.wire.stores import open_store
+from tdml_node.folder import NodeFolder
+from tdml_node.forkserver import ForkServer
+from tdml_node.registration import register
+from tdml_node.settings import NodeSettings
+
+Arguments = TypeVarTuple("Arguments")
+
+Duty = tuple[str, Callable[[], object]]
+"""What is to be done, in words that name it within its job, and how."""
+
+_TICK_SECONDS = 0.5
+_MAX_BACKOFF_SECONDS = 2.0
+_BYSTANDER_SECONDS = 5
+"""How long a node leaves an overdue job to its validator, so that few pay gas for the same call."""
+
+_log = logging.getLogger(__name__)
+
+
+class Node(ABC):
+    def __init__(self, settings: NodeSettings, forks: ForkServer) -> None:
+        self.settings, self.forks = settings, forks
+        self.folder = NodeFolder(settings.home)
+        self.folder.claim(settings.role)
+        connection = Connection(settings.rpc_url)
+        self.wallet = self.folder.wallet(settings.password, light=connection.is_dev_chain)
+        refuse_dev_key(self.wallet, connection)
+        self.address, self.identity = self.wallet.address, Identity(self.wallet)
+        self._sender = Sender(connection, self.wallet, self.folder.journal)
+        self.contracts = Contracts(connection, settings.contract, self._sender)
+        self.watch = Watch(connection, self.contracts, settings.confirmations)
+        self.directory = Directory(self.wallet, lambda: self.watch.ledger.nodes)
+        # Job numbers repeat from one deployment to the next.
+        self.deployment = f"{connection.chain_id}-{self.contracts.address}"
+        self.store = open_store(settings.store or settings.home / "blobs").under(self.deployment)
+        self.listener: Listener | None = None
+        self._running: set[tuple[int, str]] = set()
+        self._failures: dict[tuple[int, str], int] = {}
+        self._forgotten: set[int] = set()
+
+    @abstractmethod
+    def duties(self, job: JobState) -> Iterator[Duty]:
+        """What this node should be doing about a job now. It must be quick, and change nothing."""
+
+    @abstractmethod
+    def forget(self, job: int) -> None:
+        """Let go of all that the node holds of a settled job."""
+
+    def keeps(self, job: JobState) -> bool:
+        return job.status is not JobStatus.SETTLED
+
+    def run(self, ready: Callable[[], object] = lambda: None) -> None:
+        """Work until `stop` is called or this thread is interrupted."""
+        try:
+            self._sender.recover()
+            self.watch.start()
+            port = self.listener.start() if self.listener else None
+            register(self.settings, self.identity, self.contracts, self.watch, port)
+            ready()
+            while True:
+                for key, act in (self.watch.wait(self._due, _TICK_SECONDS) or {}).items():
+                    self._running.add(key)
+                    threading.Thread(target=self._perform, args=(key, act), daemon=True).start()
+        except StoppedError as error:
+            if error.__cause__:
+                raise
+        finally:
+            self.stop()
+            if self.listener:
+                self.listener.stop()
+            self.directory.close()
+
+    def stop(self) -> None:
+        self.watch.stop()
+
+    def job(self, number: int) -> JobState:
+        if (job := self.watch.ledger.jobs.get(number)) is None:
+            raise TdmlError(f"There is no job {number} on this chain.")
+        return job
+
+    def send(self, call: Callable[[*Arguments], Receipt], *arguments: *Arguments) -> None:
+        """Make a contract call, and return once the ledger shows how it ended."""
+        try:
+            self.watch.catch_up(call(*arguments).block)
+        except ContractError:
+            self.watch.catch_up()
+            raise
+
+    def _due(self) -> dict[tuple[int, str], Callable[[], object]]:
+        return {
+            (job.id, name): act
+            for job in self.watch.ledger.jobs.values()
+            if job.id not in self._forgotten
+            for name, act in self._all_duties(job)
+            if (job.id, name) not in self._running
+        }
+
+    def _all_duties(self, job: JobState) -> Iterator[Duty]:
+        if self.keeps(job):
+            yield from self.duties(job)
+            yield from self._overdue(job)
+        elif not any(number == job.id for number, _ in list(self._running)):
+            yield "clean up", partial(self._clean_up, job.id)
+
+    def _overdue(self, job: JobState) -> Iterator[Duty]:
+        """Anyone may move a job on after a deadline. Those with money in it do."""
+        own = job.terms.validator == self.address
+        past = self.watch.now() - (1 if own else _BYSTANDER_SECONDS)
+        for appeal in job.open_appeals:
+            if past > appeal.deadline and (own or appeal.appellant == self.address):
+                yield (
+                    f"resolve appeal {appeal.id}",
+                    partial(self.send, self.contracts.resolve, job.id, appeal.id),
+                )
+        if past > job.deadline and (own or job.seat(self.address) or self.address in job.earned):
+            if job.running:
+                yield "wind up", partial(self.send, self.contracts.wind_up, job.id)
+            elif job.status is JobStatus.ENDED and not job.open_appeals:
+                yield "settle", partial(self.send, self.contracts.settle, job.id)
+
+    def _clean_up(self, job: int) -> None:
+        self.forget(job)
+        self._forgotten.add(job)
+        for key in [key for key in list(self._failures) if key[0] == job]:
+            self._failures.pop(key, None)
+
+    def _perform(self, key: tuple[int, str], act: Callable[[], object]) -> None:
+        try:
+            act()
+            self._failures.pop(key, None)
+        except StoppedError:
+            return
+        except Exception as error:
+            self._failures[key] = failures = self._failures.get(key, 0) + 1
+            if failures.bit_count() == 1:  # ever more rarely, so that an outage cannot fill a disk
+                unexpected = not isinstance(error, TdmlError)
+                _log.warning("Job %d: cannot %s yet: %s", *key, error, exc_info=unexpected)
+            time.sleep(min(0.025 * 2 ** min(failures, 10), _MAX_BACKOFF_SECONDS))
+        self._running.discard(key)
+        self.watch.poke()

@@ -1,0 +1,137 @@
+"""The server daemon: hiring trainers, and posting their commitments in one transaction."""
+
+import logging
+from collections.abc import Iterator
+from functools import partial
+
+from tdml.protocol import hiring
+from tdml.protocol.commitment import SignedCommitment
+from tdml.protocol.notices import StagePlan, notice_of
+from tdml.protocol.state import AttemptState, JobState, JobStatus, PipelineState
+from tdml.protocol.terms import Role
+from tdml.records import encode
+from tdml.wallet import Address
+from tdml.wire import calls
+from tdml.wire.channel import Listener
+from tdml.wire.errors import RefusedError
+from tdml_node.access import open_seat
+from tdml_node.forkserver import ForkServer
+from tdml_node.hired import HiredNode
+from tdml_node.node import Duty
+from tdml_node.server.relay import Relay
+from tdml_node.settings import NodeSettings
+
+GATHER_SECONDS = 5.0
+"""How long a server waits for more applicants, when some that could apply have not."""
+
+_log = logging.getLogger(__name__)
+
+
+class Server(HiredNode):
+    def __init__(self, settings: NodeSettings, forks: ForkServer) -> None:
+        super().__init__(settings, forks)
+        self._signed: dict[int, dict[Address, SignedCommitment]] = {}
+        self.relay = Relay(self)
+        self.listener = Listener(self.identity, settings.bind)
+        self.listener.serve(calls.SUBMIT_COMMITMENT, self._take_commitment)
+        self.listener.serve_stream(calls.POST_PARCEL, lambda *call: self.relay.post(*call))
+        self.listener.serve_stream(calls.COLLECT_PARCEL, lambda *call: self.relay.collect(*call))
+
+    def invited(self, job: JobState) -> bool:
+        return job.status is not JobStatus.POSTED
+
+    def wage(self, job: JobState) -> int:
+        return job.terms.server_wage
+
+    def seat_duties(self, job: JobState) -> Iterator[Duty]:
+        if self.relay.has_stale(job):
+            yield "empty the relay", partial(self.relay.sweep, job.id)
+        if not job.running or (seat := job.seat(self.address)) is None:
+            return
+        pipeline, attempt = job.pipelines[seat.pipeline], job.current
+        if attempt and attempt.seat(self.address):
+            if commitments := self._complete_set(job.id, attempt, pipeline):
+                yield "commit", partial(self.commit, job.id, commitments)
+        elif not pipeline.staffed:
+            yield "staff its pipeline", partial(self._staff, job.id, seat.pipeline)
+
+    def forget(self, job: int) -> None:
+        self._signed.pop(job, None)
+        self.relay.forget(job)
+        super().forget(job)
+
+    def commit(self, job: int, commitments: list[SignedCommitment]) -> None:
+        self.send(self.contracts.commit, job, commitments)
+
+    def _staff(self, number: int, pipeline: int) -> None:
+        if not self.job(number).pipelines[pipeline].requested:
+            self.send(self.contracts.request_trainers, number, pipeline)
+        spec, notice = self.remote(self.job(number)).spec, notice_of(self.job(number))
+
+        def gathered() -> bool:
+            job = self.job(number)
+            able = hiring.candidates(job, self.watch.ledger.nodes, Role.TRAINER)
+            return not job.running or all(address in job.applicants for address in able)
+
+        self.watch.wait(gathered, GATHER_SECONDS)
+        job, nodes = self.job(number), self.watch.ledger.nodes
+        lineup = hiring.match(job, nodes, spec, notice).get(pipeline) if notice else None
+        if job.running and isinstance(lineup, hiring.Lineup):
+            plan = encode(StagePlan(lineup.cuts))
+            self.send(
+                self.contracts.staff, number, pipeline, lineup.trainers, lineup.shares_bps, plan
+            )
+            _log.info(
+                "Job %d: staffed pipeline %d with %s.", number, pipeline, ", ".join(lineup.trainers)
+            )
+        else:
+            self.watch.wait(lambda: self.job(number) is not job, GATHER_SECONDS)
+
+    def _take_commitment(self, caller: Address, signed: SignedCommitment) -> calls.Done:
+        said = signed.commitment
+        job, attempt, seat = open_seat(
+            self.watch, caller, calls.AttemptId(said.job, said.round, said.attempt)
+        )
+        own = attempt.seat(self.address)
+        place = (seat.pipeline, seat.stage, attempt.start_model)
+        if (
+            not own
+            or own.pipeline != seat.pipeline
+            or place != (said.pipeline, said.stage, said.model)
+        ):
+            raise RefusedError("That commitment is not for a stage of this server's pipeline.")
+        if signed.recover(self.contracts.domain) != caller:
+            raise RefusedError("That commitment does not bear the caller's signature.")
+        held = self._signed.setdefault(job.id, {})
+        first = self._current(attempt, held.get(caller)) or attempt.commitments.get(caller)
+        if first and first.commitment != said and caller not in attempt.equivocated:
+            self.commit(job.id, [first, signed])  # the contracts convict on sight of both
+        held[caller] = first or signed
+        self.watch.poke()
+        return calls.Done()
+
+    def _complete_set(
+        self, job: int, attempt: AttemptState, pipeline: PipelineState
+    ) -> list[SignedCommitment]:
+        if (
+            attempt.sealed
+            or self.address in attempt.delivered
+            or self.watch.now() > attempt.commit_deadline + 1
+        ):
+            return []
+        held = self._signed.get(job, {})
+        found = [
+            attempt.commitments.get(trainer) or self._current(attempt, held.get(trainer))
+            for trainer in pipeline.trainers
+            if trainer
+        ]
+        return [each for each in found if each] if all(found) else []
+
+    @staticmethod
+    def _current(attempt: AttemptState, signed: SignedCommitment | None) -> SignedCommitment | None:
+        said = signed.commitment if signed else None
+        return (
+            signed
+            if said and (said.round, said.attempt) == (attempt.round, attempt.attempt)
+            else None
+        )

@@ -1,0 +1,106 @@
+"""Holds boundary tensors between the stage that sent them and the stage that collects them.
+
+The tensors are sealed and signed, so the server can neither read nor alter them. They wait on its
+disk, so that it can restart in mid-round.
+"""
+
+import threading
+from collections.abc import Iterable, Iterator
+
+from tdml.digests import Bytes
+from tdml.proof.trace import Envelope
+from tdml.protocol.state import JobState, Seat
+from tdml.records import decode, encode
+from tdml.wallet import Address
+from tdml.wire import calls
+from tdml.wire.errors import NotYetError, RefusedError
+from tdml.wire.sealing import sealed_size
+from tdml.wire.stores import FolderStore, Store
+from tdml_node.access import open_seat
+from tdml_node.hired import HiredNode
+
+
+class Relay:
+    def __init__(self, node: HiredNode) -> None:
+        self._node = node
+        # Unsynced: losing a parcel to a power cut costs a round, and nobody a bond.
+        self._store = FolderStore(node.settings.home / "relay", synced=False).under(node.deployment)
+        self._arrived = threading.Condition()
+        self._held_bytes: dict[calls.AttemptId, int] = {}
+
+    def post(
+        self, caller: Address, parcel: calls.Parcel, payload: Iterator[bytes]
+    ) -> tuple[calls.Done, Iterable[Bytes]]:
+        job, seat, box = self._box(caller, parcel.attempt)
+        message = parcel.envelope.message
+        if message.sender != seat.stage or not 0 <= message.receiver < job.terms.max_trainers:
+            raise RefusedError("A stage posts only its own messages, to stages of its pipeline.")
+        name = f"{message.sender}-{message.receiver}-{message.sequence}"
+        limit_bytes = sealed_size(self._node.remote(job).spec.blob_limit_bytes)
+        box.write(name, self._metered(parcel.attempt, payload, limit_bytes))
+        box.write(f"{name}.envelope", encode(parcel.envelope))
+        with self._arrived:
+            self._arrived.notify_all()
+        return calls.Done(), ()
+
+    def collect(
+        self, caller: Address, pickup: calls.Pickup, _: Iterator[bytes]
+    ) -> tuple[Envelope, Iterable[Bytes]]:
+        _, seat, box = self._box(caller, pickup.attempt)
+        name, before = (
+            f"{pickup.sender}-{seat.stage}-{n}" for n in (pickup.sequence, pickup.sequence - 1)
+        )
+        if box.exists(before):  # asking for the next shows that the receiver has stored this one
+            self._count(pickup.attempt, -box.size(before))
+            box.delete(f"{before}.envelope")
+            box.delete(before)
+        with self._arrived:
+            if not self._arrived.wait_for(
+                lambda: box.exists(f"{name}.envelope"), calls.POLL_SECONDS
+            ):
+                raise NotYetError("That message has not come yet.")
+        return decode(b"".join(box.read(f"{name}.envelope")), Envelope), box.read(name)
+
+    def has_stale(self, job: JobState) -> bool:
+        return bool(self._stale(job))
+
+    def sweep(self, job: int) -> None:
+        for attempt in self._stale(self._node.job(job)):
+            self._store.delete_prefix(_folder(attempt))
+            self._held_bytes.pop(attempt, None)
+
+    def forget(self, job: int) -> None:
+        self.sweep(job)
+        self._store.delete_prefix(str(job))
+
+    def _stale(self, job: JobState) -> list[calls.AttemptId]:
+        current = calls.AttemptId.of(job.id, job.current) if job.current else None
+        return [each for each in list(self._held_bytes) if each.job == job.id and each != current]
+
+    def _box(self, caller: Address, wanted: calls.AttemptId) -> tuple[JobState, Seat, Store]:
+        job, attempt, seat = open_seat(self._node.watch, caller, wanted)
+        own = attempt.seat(self._node.address)
+        if own is None or own.pipeline != seat.pipeline:
+            raise RefusedError(f"{caller} is not in this server's pipeline.")
+        return job, seat, self._store.under(_folder(wanted))
+
+    def _metered(
+        self, attempt: calls.AttemptId, payload: Iterator[bytes], limit_bytes: int
+    ) -> Iterator[bytes]:
+        size = 0
+        for piece in payload:
+            size += len(piece)
+            if size > limit_bytes:
+                raise RefusedError(f"No message of this job has more than {limit_bytes:,} bytes.")
+            if sum(list(self._held_bytes.values())) + size > self._node.settings.disk_bytes:
+                raise NotYetError("This server's relay is full.")
+            yield piece
+        self._count(attempt, size)
+
+    def _count(self, attempt: calls.AttemptId, change_bytes: int) -> None:
+        with self._arrived:
+            self._held_bytes[attempt] = self._held_bytes.get(attempt, 0) + change_bytes
+
+
+def _folder(attempt: calls.AttemptId) -> str:
+    return f"{attempt.job}/{attempt.round}-{attempt.attempt}"

@@ -1,0 +1,42 @@
+"""What an operator decides about a node."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from tdml.protocol.terms import Role
+from tdml.wallet import Address
+
+ETHER = 10**18
+
+
+@dataclass(frozen=True, kw_only=True)
+class NodeSettings:
+    role: Role
+    home: Path
+    rpc_url: str
+    contract: Address
+    password: str = field(repr=False)
+    memory_bytes: int
+    """For each worker, above its idle size."""
+    stake: int = 0
+    """In wei. The node tops its stake up to this when it starts."""
+    bind: str = "127.0.0.1:0"
+    advertise: str | None = None
+    """The host, or host and port, that others dial; by default the bound one."""
+    device: str = "cpu"
+    threads: int = 1
+    gflops: float | None = None
+    """The speed that it declares; by default a figure for its kind of device."""
+    workers: int = 1
+    """How many things a validator computes at once."""
+    max_jobs: int = 1
+    min_wage: int = 0
+    """In wei, for one round."""
+    disk_bytes: int = 100 * 2**30
+    store: str | None = None
+    """Where blobs are kept: a folder or `s3://bucket/prefix`; by default under `home`."""
+    trusted_panel: frozenset[Address] = frozenset()
+    """If any are given, it takes only jobs whose panel has a majority of them."""
+    retention_seconds: float = 7 * 24 * 3600
+    """How long a validator keeps a job after it is settled."""
+    confirmations: int = 0

@@ -1,0 +1,158 @@
+"""A trainer's line to the other stages, through its server. Transfer overlaps with compute."""
+
+import contextlib
+import logging
+import threading
+import time
+from collections import deque
+from collections.abc import Callable
+from functools import partial
+
+from tdml.errors import AbandonedError, FormatError, MissingBlobError, TdmlError
+from tdml.proof.trace import Envelope, Message
+from tdml.protocol.case import Case
+from tdml.protocol.state import Seat
+from tdml.records import decode, encode
+from tdml.wire import calls
+from tdml.wire.channel import Peer
+from tdml.wire.job_vaults import work_name
+from tdml.wire.patience import persist
+from tdml.wire.remote_job import RemoteJob
+from tdml_node.node import Node
+
+_READ_AHEAD = 8
+_STALL_SECONDS = 1.0
+
+_log = logging.getLogger(__name__)
+
+
+class RelayPost:
+    """What arrives is checked and stored before it is used.
+
+    A restarted trainer therefore runs on the same inputs, and cannot be made to sign two different
+    messages for one place.
+    """
+
+    def __init__(
+        self, node: Node, remote: RemoteJob, case: Case, seat: Seat, wanted: Callable[[], bool]
+    ) -> None:
+        self._node, self._remote, self._case, self._seat = node, remote, case, seat
+        self._wanted = lambda: not self._closed and wanted()
+        self._attempt, self._scope = (
+            calls.AttemptId.of(case.job, case.attempt),
+            case.scope(seat.pipeline),
+        )
+        self._vault = remote.vaults[work_name(case.attempt)]
+        self._limit_bytes = case.spec.blob_limit_bytes
+        self._changed = threading.Condition()
+        self._outbox: deque[Message] = deque()
+        self._inbox: dict[tuple[int, int], Envelope] = {}
+        self._used: dict[int, int] = {}
+        self._sending = self._closed = False
+
+    def send(self, message: Message) -> None:
+        with self._changed:
+            self._outbox.append(message)
+            self._changed.notify_all()
+        if not self._sending:
+            self._sending = True
+            self._start(self._send_all)
+
+    def receive(self, sender: int, sequence: int) -> Envelope:
+        with self._changed:
+            if sender not in self._used:
+                self._start(partial(self._collect_all, sender))
+            self._used[sender] = sequence
+            self._changed.notify_all()
+        self._wait(lambda: (sender, sequence) in self._inbox)
+        return self._inbox.pop((sender, sequence))
+
+    def flush(self) -> None:
+        self._wait(lambda: not self._outbox)
+
+    def close(self) -> None:
+        with self._changed:
+            self._closed = True
+            self._changed.notify_all()
+
+    def _wait(self, done: Callable[[], bool]) -> None:
+        while True:
+            with self._changed:
+                if self._changed.wait_for(done, _STALL_SECONDS):
+                    return
+            if not self._wanted():
+                raise AbandonedError("The round was sealed while this stage waited for another.")
+            with contextlib.suppress(TdmlError):  # so that the seat is not lost for another's delay
+                self._remote.validator.call(
+                    calls.REPORT_STALL, self._attempt, timeout=_STALL_SECONDS
+                )
+
+    def _start(self, loop: Callable[[], None]) -> None:
+        def run() -> None:
+            with contextlib.suppress(AbandonedError):
+                loop()
+
+        threading.Thread(target=run, daemon=True).start()
+
+    def _send_all(self) -> None:
+        while True:
+            with self._changed:
+                self._changed.wait_for(lambda: self._outbox or self._closed)
+            if self._closed:
+                return
+            self._insist(partial(self._post, self._outbox[0]))
+            with self._changed:
+                self._outbox.popleft()
+                self._changed.notify_all()
+
+    def _collect_all(self, sender: int) -> None:
+        sequence = 0
+        while not self._closed:
+            self._insist(partial(self._collect, sender, sequence))
+            sequence += 1
+            with self._changed:
+                while not self._closed and sequence > self._used[sender] + _READ_AHEAD:
+                    self._changed.wait()
+
+    def _insist(self, call: Callable[[], None]) -> None:
+        while True:
+            try:
+                return persist(call, self._wanted)
+            except AbandonedError:
+                raise
+            except TdmlError as error:
+                if self._wanted():
+                    _log.warning("Job %d: the server's relay fails: %s", self._case.job, error)
+                    time.sleep(_STALL_SECONDS)
+
+    def _post(self, message: Message) -> None:
+        parcel = calls.Parcel(self._attempt, Envelope.sign(message, self._scope, self._node.wallet))
+        payload = self._vault.sealed(message.payload)
+        self._server().stream(calls.POST_PARCEL, parcel, payload, timeout=calls.CALL_SECONDS)
+
+    def _collect(self, sender: int, sequence: int) -> None:
+        name, store = f"inbox-{sender}-{sequence}", self._vault.store
+        try:
+            envelope = decode(b"".join(store.read(name)), Envelope)
+        except MissingBlobError:
+            pickup = calls.Pickup(self._attempt, sender, sequence)
+            envelope, payload = self._server().stream(
+                calls.COLLECT_PARCEL, pickup, timeout=calls.CALL_SECONDS
+            )
+            message = envelope.message
+            expected = Message(sender, self._seat.stage, sequence, message.payload)
+            author = self._case.crew(self._seat.pipeline)[sender].address
+            if message != expected or envelope.signer(self._scope) != author:
+                raise FormatError(
+                    f"It relayed a message that stage {sender} did not sign."
+                ) from None
+            self._vault.ingest(message.payload, payload, self._limit_bytes)
+            store.write(name, encode(envelope))
+        with self._changed:
+            self._inbox[sender, sequence] = envelope
+            self._changed.notify_all()
+
+    def _server(self) -> Peer:
+        pipelines = self._case.attempt.pipelines
+        server = next(each.server for each in pipelines if each.index == self._seat.pipeline)
+        return self._node.directory.peer(server or "")

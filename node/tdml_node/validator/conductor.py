@@ -1,0 +1,210 @@
+"""One job, as its validator runs it: accept, then open, collect, judge and close each round."""
+
+import contextlib
+import logging
+from functools import cached_property
+
+from tdml.errors import FormatError, TdmlError
+from tdml.proof.bench import Bench
+from tdml.protocol.case import Stores
+from tdml.protocol.commitment import hash_secret
+from tdml.protocol.judge import Judge
+from tdml.protocol.notices import Notice, notice_of
+from tdml.protocol.reasons import Reason
+from tdml.protocol.report import Report
+from tdml.protocol.scoring import score_model
+from tdml.protocol.state import AttemptState, JobState
+from tdml.protocol.vetting import vet_job
+from tdml.records import encode
+from tdml.training.parts import Snapshot
+from tdml.units import format_wei
+from tdml.wire.job_vaults import FOLDS, MODELS, REPORTS, WORK, shard_name
+from tdml_node.node import Node
+from tdml_node.validator.archive import Archive
+from tdml_node.validator.desk import Desk
+from tdml_node.validator.docket import Docket
+from tdml_node.validator.roster import Roster
+
+_LAST_CALL_SECONDS = 5.0
+"""Kept in hand before a deadline, and granted to trainers after a restart."""
+
+_log = logging.getLogger(__name__)
+
+
+class Conductor:
+    def __init__(self, node: Node, archive: Archive, desk: Desk, bench: Bench, job: int) -> None:
+        self.node, self.archive, self.desk, self.bench, self.id = node, archive, desk, bench, job
+        self._contracts, self._watch = node.contracts, node.watch
+
+    @property
+    def job(self) -> JobState:
+        return self.node.job(self.id)
+
+    def consider(self) -> None:
+        """Accept a posted job, or decline it with the reason."""
+        try:
+            self._vet(self.job)
+        except TdmlError as error:
+            _log.warning("Job %d: declining it: %s", self.id, error)
+            self.node.send(self._contracts.decline, self.id, str(error))
+        else:
+            self.node.send(self._contracts.accept, self.id)
+
+    def keep_staffed(self) -> None:
+        """Fill seats for as long as the job runs, and open each round when its seats are ready."""
+        while (job := self.job).running:
+            before = self._staffing()
+            if (survey := self._roster.tend()) is None or self.job is not job:
+                continue
+            last_call = self._watch.now() > job.deadline - min(
+                _LAST_CALL_SECONDS, job.terms.hire_timeout / 4
+            )
+            if not job.current and (last_call or not survey.hopeful):
+                if not last_call:
+                    self._roster.announce(survey)
+                if self._diverged(job):
+                    reason = (
+                        "Honest training gives a loss that is not finite. Lower the learning rate."
+                    )
+                    self.node.send(self._contracts.abandon, self.id, reason)
+                elif survey.ready:
+                    secret = self._secret(*job.next_attempt)
+                    self.node.send(
+                        self._contracts.open_round, self.id, hash_secret(secret), survey.ready
+                    )
+                elif last_call:
+                    reason = " ".join(
+                        ["No pipeline could be staffed in time.", *survey.waiting[:1]]
+                    )
+                    self.node.send(self._contracts.abandon, self.id, reason)
+            self._watch.wait(lambda before=before: self._staffing() != before, 0.5)  # type: ignore[misc]
+
+    def close(self, attempt: AttemptState) -> None:
+        docket, secret = (
+            self.desk.docket(self.job, attempt),
+            self._secret(attempt.round, attempt.attempt),
+        )
+        with contextlib.closing(Judge(docket.case, secret, self.bench)) as judge:
+            if (sealed := self._collect(docket, judge)) is None:
+                return
+            report = self.judge(judge, sealed, docket)
+        self._roster.excused = [
+            address
+            for address, heard in list(docket.stalled.items())
+            if heard > sealed.commit_deadline - _LAST_CALL_SECONDS / 2
+        ]
+        self._publish(report, secret)
+        docket.tidy(report)
+
+    def judge(self, judge: Judge, sealed: AttemptState, docket: Docket) -> Report:
+        enrolled = self.archive.job(self.job).enrolled
+        enrolments = {address: each.enrolment for address, each in enrolled.items()}
+        return judge.decide(sealed, docket.deliveries(), docket, enrolments)
+
+    def _vet(self, job: JobState) -> None:
+        node, bench, notice = self.node, self.bench, self._notice
+        if (free := self._watch.ledger.nodes[node.address].free_stake) < job.terms.validator_bond:
+            bond = format_wei(job.terms.validator_bond)
+            raise TdmlError(
+                f"The validator has {format_wei(free)} of free stake, and the bond is {bond}."
+            )
+        if job.terms.validator_fee < node.settings.min_wage:
+            raise TdmlError(
+                f"The validator's lowest fee is {format_wei(node.settings.min_wage)} a round."
+            )
+        self.archive.adopt(job)
+        held = self.archive.job(job)
+        spec, vaults = held.spec, held.vaults
+        bench.run(vet_job, spec, job.terms, notice, node.settings.memory_bytes)
+        needed = {shard_name(number): shard.digests for number, shard in enumerate(spec.shards)}
+        needed[FOLDS] = [digest for fold in spec.folds for digest in fold.digests]
+        needed[MODELS] = Snapshot.read(job.model, vaults[MODELS]).digests
+        for name, digests in needed.items():
+            if not all(digest in vaults[name] for digest in digests):
+                raise FormatError(f"The upload lacks blobs of its {name}. Submit the job again.")
+        stores = Stores(vaults[MODELS], vaults[WORK], {}, vaults[FOLDS])
+        bench.run(score_model, spec, job.model, [0], stores, bench.device)
+
+    def _collect(self, docket: Docket, judge: Judge) -> AttemptState | None:
+        """Wait for commitments and then updates. Returns None if the job ends meanwhile."""
+        watch, opened, terms = self._watch, docket.case.attempt.opened, self.job.terms
+        earliest = watch.now() + _LAST_CALL_SECONDS
+        while (attempt := self.job.current) and attempt.opened == opened:
+            deliveries = docket.deliveries()
+            judge.look_at(deliveries)
+            deadline = attempt.commit_deadline + 1.0
+            if attempt.sealed:
+                deadline = max(
+                    deadline, earliest, attempt.sealed.timestamp + terms.round_timeout / 2
+                )
+                if set(attempt.commitments) <= set(deliveries) or watch.now() >= deadline:
+                    return attempt
+            elif watch.now() >= deadline:
+                self.node.send(self._contracts.seal_round, self.id)
+                continue
+            seen = attempt, len(deliveries)
+            watch.wait(
+                lambda seen=seen: (self.job.current, len(docket.deliveries())) != seen,
+                until=deadline,
+            )  # type: ignore[misc]
+        return None
+
+    def _publish(self, report: Report, secret: bytes) -> None:
+        digest = self.archive.job(self.job).vaults[REPORTS].put(encode(report))
+        round = self.job.next_attempt[0]
+        self.node.send(
+            self._contracts.close_round,
+            *(self.id, secret, report.model, digest, report.advanced),
+            report.score.loss if report.score else None,
+            {finding.address: finding.verdict for finding in report.findings},
+            {finding.address: int(finding.reason) for finding in report.findings},
+        )
+        _log.info(
+            "Job %d: closed round %d with %d pipelines in the aggregate.",
+            self.id,
+            round,
+            len(report.aggregated),
+        )
+        for finding in report.findings:
+            if not finding.verdict.paid:
+                _log.warning(
+                    "Job %d: %s is %s: %s.",
+                    self.id,
+                    finding.address,
+                    finding.verdict,
+                    finding.audit.detail or finding.reason.text,
+                )
+
+    def _staffing(self) -> object:
+        """Changes whenever the roster may have something new to do."""
+        job = self.job
+        enrolled = self.archive.job(job).enrolled
+        return (
+            job.status,
+            len(job.history),
+            job.pipelines,
+            job.applicants,
+            enrolled,
+            len(self.desk.refused),
+        )
+
+    def _diverged(self, job: JobState) -> bool:
+        """A round is a pure function, so one that all trained faithfully to NaN is not retried."""
+        outcome = job.history[-1].outcome if job.history else None
+        return outcome is not None and set(outcome.reasons.values()) == {Reason.NON_FINITE}
+
+    def _secret(self, round: int, attempt: int) -> bytes:
+        """Derived from the node's key, so that a restart cannot lose it."""
+        return self.node.identity.storage_key(
+            f"draw/{self.node.deployment}/{self.job.terms.spec}/{round}/{attempt}"
+        )
+
+    @cached_property
+    def _notice(self) -> Notice:
+        if (notice := notice_of(self.job)) is None:
+            raise FormatError("The job's notice cannot be read. The validator may need an upgrade.")
+        return notice
+
+    @cached_property
+    def _roster(self) -> Roster:
+        return Roster(self.node, self.desk, self.id, self.archive.job(self.job).spec, self._notice)

@@ -1,0 +1,221 @@
+"""The validator's answers to callers: who may have which key, and read or write which blob."""
+
+import re
+import threading
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
+
+from tdml.digests import Bytes, Digest
+from tdml.errors import TdmlError
+from tdml.proof.bench import Bench
+from tdml.proof.probe import Probe
+from tdml.proof.trace import Delivery
+from tdml.protocol.case import Case
+from tdml.protocol.notices import cuts_of, notice_of
+from tdml.protocol.state import AttemptState, JobState, Seat
+from tdml.protocol.terms import Role
+from tdml.records import decode
+from tdml.training.parts import Snapshot
+from tdml.training.spec import reads_rows
+from tdml.wallet import Address
+from tdml.wire import calls
+from tdml.wire.channel import Listener
+from tdml.wire.errors import NotYetError, RefusedError
+from tdml.wire.job_vaults import MODELS, REPORTS, SPEC, WORK, key_names, shard_name, work_name
+from tdml.wire.pieces import collect
+from tdml.wire.transfer import serve_blobs
+from tdml.wire.vault import Vault
+from tdml_node.access import by_latest_block, open_seat
+from tdml_node.node import Node
+from tdml_node.validator.archive import Archive, Enrolled
+from tdml_node.validator.docket import Docket
+
+_SCOPE = re.compile(
+    r"(?:(?P<spec>[0-9a-f]{64})|(?P<job>[0-9]{1,10}))/"
+    r"(?P<vault>spec|models|folds|reports|shard-[0-9]{1,2}|work/(?P<round>[0-9]{1,10})-(?P<attempt>[0-9]{1,3}))"
+)
+_MAX_OWED = 4096
+
+
+class Desk:
+    def __init__(self, node: Node, archive: Archive, bench: Bench) -> None:
+        self._node, self._watch, self._archive, self._bench = node, node.watch, archive, bench
+        self._dockets: dict[int, Docket] = {}
+        self._lock = threading.Lock()
+        self.refused: dict[tuple[int, Address], str] = {}
+        """Why each trainer that failed its probe must be dismissed."""
+
+    def listen(self, listener: Listener) -> None:
+        listener.serve(calls.OFFER_JOB, self._offer)
+        listener.serve(calls.GET_KEYS, self._keys)
+        listener.serve(calls.ENROL, self._enrol)
+        listener.serve_stream(calls.DELIVER, self._deliver)
+        listener.serve(calls.ASK_OWED, self._owed)
+        listener.serve(calls.REPORT_STALL, self._stalled)
+        serve_blobs(listener, self.readable, self._writable)
+
+    def docket(self, job: JobState, attempt: AttemptState) -> Docket:
+        with self._lock:
+            docket = self._dockets.get(job.id)
+            if docket is None or docket.case.attempt.opened != attempt.opened:
+                held, notice = self._archive.job(job), notice_of(job)
+                current = self._node.job(job.id).current
+                if notice is None or current is None or current.opened != attempt.opened:
+                    raise RefusedError(f"Round {attempt.round} of job {job.id} is not open.")
+                domain, stores = self._node.contracts.domain, held.vaults.stores(attempt)
+                case = Case(domain, job.id, notice, held.spec, attempt, stores)
+                docket = Docket(self._node, case, held.vaults[work_name(attempt)])
+                self._dockets[job.id] = docket
+            return docket
+
+    def forget(self, job: int) -> None:
+        self._dockets.pop(job, None)
+        self.refused = {key: why for key, why in list(self.refused.items()) if key[0] != job}
+
+    def is_enrolled(self, job: JobState, seat: Seat) -> bool:
+        enrolled = self._archive.job(job).enrolled.get(seat.address)
+        place = cuts_of(job.pipelines[seat.pipeline]), seat.stage
+        return enrolled is not None and (enrolled.cuts, enrolled.stage) == place
+
+    def readable(self, caller: Address, scope: str, digests: Sequence[Digest]) -> Vault:
+        parsed = _parse(scope)
+
+        def check() -> Vault:
+            job, name = self._job(int(parsed["job"] or 0)), parsed["vault"]
+            if name.partition("/")[0] not in self._rights(job, caller):
+                raise RefusedError(f"{caller} may not read the {name} of job {job.id}.")
+            held, seat = self._archive.job(job), job.seat(caller)
+            if seat and parsed["round"]:
+                raise RefusedError("A seat may not read what other seats handed in.")
+            if seat and name == MODELS:
+                snapshot = Snapshot.read(job.model, held.vaults[MODELS])
+                own = held.spec.held_parts(cuts_of(job.pipelines[seat.pipeline]), seat.stage)
+                if not {job.model, *(snapshot.parts[number] for number in own)}.issuperset(digests):
+                    raise RefusedError(
+                        "A trainer may read only its own stage of the current model."
+                    )
+            return held.vaults[name]
+
+        return by_latest_block(self._watch, check)
+
+    def _writable(self, caller: Address, scope: str, sizes: Mapping[Digest, int]) -> Vault:
+        parsed = _parse(scope)
+        if parsed["spec"]:
+            held = self._archive.offered(caller, parsed["spec"])
+            held.charge(parsed["vault"], sizes)
+            return held.vaults[parsed["vault"]]
+        numbers = (int(parsed[name] or 0) for name in ("job", "round", "attempt"))
+        job, attempt, _ = open_seat(self._watch, caller, calls.AttemptId(*numbers))
+        docket = self.docket(job, attempt)
+        owed, limit_bytes = set(docket.owed(caller)), docket.case.spec.blob_limit_bytes
+        for digest, size in sizes.items():
+            if size > limit_bytes or (digest not in owed and digest not in docket.vault):
+                raise RefusedError(f"The blob {digest} was not asked for, or is too large.")
+        return docket.vault
+
+    def _rights(self, job: JobState, caller: Address) -> list[str]:
+        """The keys that a caller is owed now."""
+        if caller == job.client:
+            return key_names(job.terms.pipelines)
+        if caller in job.terms.panel and job.open_appeals:
+            attempts = [(a, job.attempt(a.round, a.attempt)) for a in job.open_appeals]
+            seats = [attempt.seat(a.subject) for a, attempt in attempts if attempt and a.subject]
+            return [SPEC, MODELS, WORK, REPORTS, *(shard_name(s.pipeline) for s in seats if s)]
+        if not job.running or (seat := job.seat(caller)) is None:
+            raise RefusedError(f"{caller} is not hired for job {job.id}.")
+        if not self.is_enrolled(job, seat):
+            return [SPEC]
+        rows = reads_rows(cuts_of(job.pipelines[seat.pipeline]), seat.stage)
+        return [SPEC, MODELS, WORK, *([shard_name(seat.pipeline)] if rows else [])]
+
+    def _job(self, number: int) -> JobState:
+        job = self._watch.ledger.jobs.get(number)
+        if job is None or job.terms.validator != self._node.address:
+            raise RefusedError(f"This node is not the validator of job {number}.")
+        return job
+
+    def _offer(self, caller: Address, offer: calls.JobOffer) -> calls.Done:
+        self._archive.receive(caller, offer)
+        return calls.Done()
+
+    def _keys(self, caller: Address, request: calls.KeyRequest) -> calls.SealedKeys:
+        names = by_latest_block(self._watch, lambda: self._rights(self._job(request.job), caller))
+        job = self._job(request.job)
+        own = caller == job.client
+        recipient = request.recipient if own else self._node.directory.listing(caller).sealing_key
+        return calls.SealedKeys(
+            self._archive.job(job).vaults.seal(recipient, job.terms.spec, names)
+        )
+
+    def _enrol(self, caller: Address, result: calls.ProbeResult) -> calls.Done:
+        def check() -> tuple[JobState, Seat]:
+            job = self._job(result.job)
+            seat = job.seat(caller)
+            if (
+                not seat
+                or seat.role is not Role.TRAINER
+                or cuts_of(job.pipelines[seat.pipeline]) != result.cuts
+            ):
+                raise RefusedError(f"{caller} is not hired for that stage of job {job.id}.")
+            return job, seat
+
+        job, seat = by_latest_block(self._watch, check)
+        held, notice = self._archive.job(job), notice_of(job)
+        held.spec.check_cuts(result.cuts)
+        if result.enrolment.signer(self._node.contracts.domain, job.id) != caller:
+            raise RefusedError("The probe's result does not bear the caller's signature.")
+        probe = Probe.of(held.spec, seat.pipeline, result.cuts, seat.stage)
+        try:
+            obstacle = self._bench.obstacle(held.spec, probe, result.enrolment.numerics)
+        except TdmlError as error:
+            obstacle = f"the validator cannot run its stage: {error}"
+        if obstacle and notice and notice.replay == "exact":
+            reason = f'Exact replay is impossible: {obstacle}. Only replay="screen" can hire it.'
+            self.refused[job.id, caller] = reason
+            self._watch.poke()
+            raise RefusedError(reason)
+        held.enrol(caller, Enrolled(result.cuts, seat.stage, result.enrolment))
+        self._watch.poke()
+        return calls.Done()
+
+    def _deliver(
+        self, caller: Address, name: calls.AttemptId, payload: Iterator[bytes]
+    ) -> tuple[calls.Done, Iterable[Bytes]]:
+        def check() -> tuple[JobState, AttemptState, Seat]:
+            job, attempt, seat = open_seat(self._watch, caller, name)
+            if caller not in attempt.commitments:
+                raise RefusedError("Commit on the chain first.")
+            return job, attempt, seat
+
+        job, attempt, seat = by_latest_block(self._watch, check)
+        data = collect(payload, limit_bytes=calls.MAX_DELIVERY_BYTES)
+        docket, delivery = self.docket(job, attempt), decode(data, Delivery)
+        if not replace(docket.case, attempt=attempt).has_committed_to(seat, delivery):
+            raise RefusedError("That is not the update and trace that the caller committed to.")
+        docket.lodge(seat, delivery)
+        return calls.Done(), ()
+
+    def _owed(self, caller: Address, name: calls.AttemptId) -> calls.Owed:
+        job, attempt, _ = open_seat(self._watch, caller, name)
+        docket = self.docket(job, attempt)
+        docket.check_in(caller)
+
+        def news() -> bool:
+            current = self._node.job(job.id).current
+            return bool(docket.owed(caller)) or not current or current.opened != attempt.opened
+
+        self._watch.wait(news, calls.POLL_SECONDS)
+        if not (owed := docket.tell(caller)):
+            raise NotYetError("Nothing is owed for now.")
+        return calls.Owed(tuple(owed[:_MAX_OWED]))
+
+    def _stalled(self, caller: Address, name: calls.AttemptId) -> calls.Done:
+        job, attempt, _ = open_seat(self._watch, caller, name)
+        self.docket(job, attempt).stalled[caller] = self._watch.now()
+        return calls.Done()
+
+
+def _parse(scope: str) -> re.Match[str]:
+    if (parsed := _SCOPE.fullmatch(scope)) is None:
+        raise RefusedError("That scope names no vault.")
+    return parsed

@@ -1,0 +1,44 @@
+"""Sitting on the panel of another validator's job."""
+
+import logging
+
+from tdml.errors import TdmlError
+from tdml.proof.bench import Bench
+from tdml.protocol.review import hear
+from tdml.protocol.state import AppealState, JobState
+from tdml.protocol.terms import Ruling
+from tdml.wire.patience import persist
+from tdml.wire.remote_job import RemoteJob
+from tdml_node.node import Node
+
+_log = logging.getLogger(__name__)
+
+
+def hear_appeal(node: Node, bench: Bench, job: JobState, appeal: AppealState) -> None:
+    """Fetch the evidence, replay it, and vote. The validator has half the hearing to produce it."""
+    store = node.store.under(f"hearings/{job.id}/{appeal.id}")
+    remote = RemoteJob(job, node.contracts.domain, node.identity, node.directory, store)
+    give_up = max(appeal.deadline - job.terms.hearing_timeout / 2, node.watch.now() + 1)
+    try:
+        ruling = persist(
+            lambda: _weigh(remote, bench, job, appeal), lambda: node.watch.now() < give_up
+        )
+    except TdmlError as error:
+        _log.warning("Job %d: the evidence for appeal %d is missing: %s", job.id, appeal.id, error)
+        ruling = Ruling.RESTORED
+    store.delete_prefix()
+    if any(each.id == appeal.id for each in node.job(job.id).open_appeals):
+        _log.info("Job %d: voting %s on appeal %d.", job.id, ruling, appeal.id)
+        node.send(node.contracts.vote, job.id, appeal.id, ruling)
+
+
+def _weigh(remote: RemoteJob, bench: Bench, job: JobState, appeal: AppealState) -> Ruling:
+    attempt = job.attempt(appeal.round, appeal.attempt)
+    if attempt is None or attempt.outcome is None:
+        raise TdmlError("The disputed round was never closed.")
+    report = remote.report(attempt.outcome.report)
+    remote.fetch_model(attempt.start_model)
+    remote.fetch_updates(attempt, report)
+    if appeal.subject and (seat := attempt.seat(appeal.subject)):
+        remote.fetch_shard(seat.pipeline)
+    return hear(remote.case(attempt), appeal, report, bench)

@@ -1,0 +1,153 @@
+"""Keeping a job's seats filled, and deciding when a round has waited long enough for them."""
+
+import logging
+from collections.abc import Collection
+from dataclasses import dataclass, field
+
+from tdml.errors import FormatError
+from tdml.protocol import hiring
+from tdml.protocol.notices import Notice, cuts_of
+from tdml.protocol.state import JobState, PipelineState
+from tdml.protocol.terms import Role, Verdict
+from tdml.training.spec import JobSpec
+from tdml.wallet import Address
+from tdml_node.node import Node
+from tdml_node.validator.desk import Desk
+
+ABSENCES = 2
+"""In a row, they cost a seat. A seat that was kept waiting by another is allowed twice as many."""
+_APPLY_SECONDS = 20.0
+_MAX_NOTES = 20
+
+_log = logging.getLogger(__name__)
+
+
+@dataclass
+class Survey:
+    ready: list[int] = field(default_factory=list)
+    waiting: list[str] = field(default_factory=list)
+    """Why each of the other pipelines is not ready."""
+    hopeful: bool = False
+    """Whether one of those may be ready soon."""
+
+
+class Roster:
+    def __init__(self, node: Node, desk: Desk, job: int, spec: JobSpec, notice: Notice) -> None:
+        self._node, self._desk, self._job, self._spec, self._notice = node, desk, job, spec, notice
+        self._since: dict[int, tuple[object, float]] = {}
+        self.excused: Collection[Address] = ()
+        """Absent from the last attempt only because another stage kept them waiting."""
+
+    def tend(self) -> Survey | None:
+        """Make one change to the seats and return None or, if none is due, say how they stand."""
+        node, job = self._node, self._node.job(self._job)
+        nodes, survey = node.watch.ledger.nodes, Survey()
+        vacant = [each.index for each in job.pipelines if each.server is None]
+        if hires := list(zip(vacant, hiring.applicants(job, nodes, Role.SERVER), strict=False)):
+            node.send(node.contracts.hire_servers, job.id, hires)
+            return None
+        matches = hiring.match(job, nodes, self._spec, self._notice)
+        for pipeline in job.pipelines:
+            if job.current and job.current.pipeline(pipeline.index):
+                continue
+            awaited, why = self._awaited(job, pipeline, matches.get(pipeline.index))
+            waited = self._waited(pipeline, bool(awaited)) if why else 0.0
+            dismissal = self._dismissal(job, pipeline)
+            if awaited and waited > min(
+                max(job.terms.round_timeout, 30), job.terms.hire_timeout / 2
+            ):
+                dismissal = awaited, f"Kept the job waiting: {why}"
+            if dismissal:
+                _log.warning(
+                    "Job %d: dismissing %s. %s", job.id, ", ".join(dismissal[0]), dismissal[1]
+                )
+                node.send(node.contracts.dismiss, job.id, *dismissal)
+                return None
+            if not why:
+                survey.ready.append(pipeline.index)
+                continue
+            role = Role.TRAINER if pipeline.server else Role.SERVER
+            to_come = set(hiring.candidates(job, nodes, role)) - set(job.applicants)
+            survey.hopeful |= bool(awaited) or (bool(to_come) and waited < _APPLY_SECONDS)
+            if not awaited:
+                survey.waiting.append(
+                    f"Pipeline {pipeline.index}: {why}{self._passed_over(job, role)}"
+                )
+        return survey
+
+    def announce(self, survey: Survey) -> None:
+        """Say on the chain why the job waits, each time that the reason changes."""
+        node, job = self._node, self._node.job(self._job)
+        said = [each.text for each in job.announcements if each.author == node.address]
+        if survey.waiting and len(said) < _MAX_NOTES:
+            text = survey.waiting[0].encode()[:500].decode(errors="ignore")
+            if said[-1:] != [text]:
+                node.send(node.contracts.announce, job.id, text)
+
+    def _awaited(
+        self, job: JobState, pipeline: PipelineState, match: hiring.Lineup | str | None
+    ) -> tuple[list[Address], str]:
+        """The seats whose move it is, and what the pipeline lacks."""
+        if pipeline.server is None:
+            return [], "no server has applied."
+        if isinstance(match, str):
+            return [], match
+        if match:
+            return [pipeline.server], "its server has not hired the trainers that applied."
+        trainers = [seat for seat in pipeline.seats if seat.role is Role.TRAINER]
+        late = [seat.address for seat in trainers if not self._desk.is_enrolled(job, seat)]
+        return late, "a trainer has not returned its probe." if late else ""
+
+    def _waited(self, pipeline: PipelineState, someone_to_move: bool) -> float:
+        now, stage = self._node.watch.now(), (pipeline.seats, someone_to_move)
+        if self._since.get(pipeline.index, (None,))[0] != stage:
+            self._since[pipeline.index] = stage, now
+        return now - self._since[pipeline.index][1]
+
+    def _dismissal(
+        self, job: JobState, pipeline: PipelineState
+    ) -> tuple[list[Address], str] | None:
+        seated = [seat.address for seat in pipeline.seats]
+        for address in seated:
+            if reason := self._desk.refused.get((job.id, address)):
+                return [address], reason
+        if pipeline.staffed:
+            try:
+                self._spec.check_cuts(cuts := cuts_of(pipeline))
+                if len(cuts) != (self._notice.stages or len(cuts)):
+                    raise FormatError("The stage plan has another number of stages than the job.")
+            except FormatError as error:
+                return seated, str(error)
+        misses = {address: _misses(job, address) for address in seated}
+        at_fault = [
+            a for a in seated if misses[a] and a != pipeline.server and a not in self.excused
+        ]
+        if pipeline.server and not at_fault:  # a server cannot deliver without its trainers
+            at_fault = [pipeline.server]
+        for address in seated:
+            if misses[address] >= (ABSENCES if address in at_fault else 2 * ABSENCES):
+                return [
+                    address
+                ], f"Delivered nothing usable in {misses[address]} attempts in a row."
+        return None
+
+    def _passed_over(self, job: JobState, role: Role) -> str:
+        for address, node in self._node.watch.ledger.nodes.items():
+            free = node.role is role and not job.seat(address) and address not in job.barred
+            if free and (reason := hiring.obstacle(job, node)):
+                return f" {address} cannot be hired: {reason}."
+        return ""
+
+
+def _misses(job: JobState, address: Address) -> int:
+    """The latest attempts in a row that went unpaid, with the line-up that the seat has now."""
+    seat, count = job.seat(address), 0
+    for attempt in reversed(job.history):
+        verdict = attempt.outcome.verdicts.get(address) if attempt.outcome else None
+        if verdict not in (Verdict.ABSENT, Verdict.UNVERIFIED) or seat is None:
+            break
+        then = attempt.pipeline(seat.pipeline)
+        if then is None or then.seats != job.pipelines[seat.pipeline].seats:
+            break
+        count += 1
+    return count
