@@ -1,1 +1,31 @@
-"""The TDML SDK."""
+"""The TDML SDK: describe a `Job`, and have a `Client` submit it to a network."""
+
+import importlib
+from typing import TYPE_CHECKING
+
+from tdml.errors import JobError, TdmlError
+
+if TYPE_CHECKING:
+    from tdml_client.client import Client
+    from tdml_client.job import Job
+    from tdml_client.local import LocalNetwork
+    from tdml_client.results import Result, Round
+    from tdml_client.run import Run
+
+__all__ = ["Client", "Job", "JobError", "LocalNetwork", "Result", "Round", "Run", "TdmlError"]
+
+# Imported on first use, so that `tdml --help` does not wait for PyTorch.
+_MODULES = {
+    "Client": "client",
+    "Job": "job",
+    "LocalNetwork": "local",
+    "Result": "results",
+    "Round": "results",
+    "Run": "run",
+}
+
+
+def __getattr__(name: str) -> object:
+    if name not in _MODULES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(importlib.import_module(f"{__name__}.{_MODULES[name]}"), name)

@@ -1,0 +1,47 @@
+"""The way in to a network."""
+
+from typing import TYPE_CHECKING, Self
+
+from tdml.errors import TdmlError
+from tdml_client.run import Run
+from tdml_client.session import Account, Session
+
+if TYPE_CHECKING:
+    from tdml_client.job import Job
+
+
+class Client:
+    """`account` is a private key, an `eth_account` account, or a keystore's path with `password`.
+
+    On the dev chain it may be left out.
+    """
+
+    def __init__(
+        self, rpc_url: str, contract: str, account: Account = None, *, password: str | None = None
+    ) -> None:
+        self._session = Session(rpc_url, contract, account, password)
+        self.address = self._session.address
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def submit(self, job: "Job") -> Run:
+        """Check and upload the job, then post it and pay. It runs on if this process ends."""
+        from tdml_client.submission import submit
+
+        return Run(self._session, submit(self._session, job))
+
+    def attach(self, job_id: int) -> Run:
+        """A job that was submitted before, from this machine or another."""
+        self._session.watch.catch_up()
+        if job_id not in (jobs := self._session.watch.ledger.jobs):
+            known = f"Its jobs run from 1 to {len(jobs)}." if jobs else "It has none yet."
+            raise TdmlError(f"There is no job {job_id!r} on this network. {known}")
+        return Run(self._session, job_id)
+
+    def close(self) -> None:
+        """Drop the connections. Jobs are not affected."""
+        self._session.close()

@@ -1,0 +1,160 @@
+"""What to train, on what, how, and for how much."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import KW_ONLY, dataclass, field
+from numbers import Integral, Real
+from typing import Literal, get_args
+
+import torch
+from torch import Tensor, nn
+from torch.optim.lr_scheduler import LRScheduler
+
+from tdml.compression import codec
+from tdml.defence.aggregation import RULES
+from tdml.errors import JobError, TdmlError
+from tdml.protocol import terms
+from tdml.protocol.notices import Replay
+from tdml.training.recipe import Schedule
+from tdml.units import parse_wei
+from tdml.wallet import parse_address
+from tdml_client.rows import Data
+
+
+@dataclass(frozen=True, eq=False)
+class Job:
+    """A training job. docs/sdk.md describes each setting.
+
+    Settings are checked here; the model and the data are read and checked by `Client.submit`,
+    before any money moves. Either raises `JobError`.
+    """
+
+    model: nn.Module = field(repr=False)
+    _: KW_ONLY
+    train: Data = field(repr=False)
+    loss: Callable[..., Tensor] | None = field(repr=False)
+    validation: Data = field(default=None, repr=False)
+    optimizer: torch.optim.Optimizer | None = field(default=None, repr=False)
+    name: str | None = None
+
+    batch_size: int = 64
+    rounds: int = 10
+    steps_per_round: int | None = None
+    micro_batches: int = 1
+    lr_schedule: Schedule | LRScheduler | None = None
+    warmup_steps: int = 0
+    clip_norm: float | None = None
+    seed: int = 0
+
+    pipelines: int | None = None
+    stages: int | Literal["auto"] = 1
+    aggregator: str = "top-k"
+    top_k: int | None = None
+    outer_momentum: float = 0.0
+    compression: str | None = None
+
+    audit_rate: float = 0.1
+    replay: Replay = "exact"
+    validator: str | None = None
+    panel: Sequence[str] | None = None
+    allow: Sequence[str] | None = None
+
+    budget: int | str = "1 ether"
+    bond: int | str | None = None
+    round_timeout: float = 600
+    hire_timeout: float | None = None
+    appeal_window: float | None = None
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.model, nn.Module):
+            raise JobError(f"model is a {type(self.model).__name__}. Give a torch.nn.Module.")
+        if self.loss is not None and not callable(self.loss):
+            raise JobError("loss must be callable, or None if the model's output carries its own.")
+        if not isinstance(self.optimizer, torch.optim.Optimizer | None):
+            raise JobError(
+                "optimizer must be an instance, such as torch.optim.SGD(model.parameters())."
+            )
+        self._check_numbers()
+        self._check_choices()
+        try:
+            self._check_money_and_addresses()
+        except TdmlError as error:
+            raise JobError(str(error)) from None
+
+    def _check_numbers(self) -> None:
+        most, forever = 2**31 - 1, terms.MAX_TIMEOUT_SECONDS
+        self._check(Integral, 1, most, "batch_size", "rounds", "micro_batches")
+        self._check(Integral, 1, most, "steps_per_round", "top_k", optional=True)
+        self._check(Integral, 0, most, "warmup_steps")
+        self._check(Integral, -(2**63), 2**63 - 1, "seed")
+        self._check(Integral, 1, terms.MAX_PIPELINES, "pipelines", optional=True)
+        if self.stages != "auto":
+            self._check(Integral, 1, terms.MAX_TRAINERS, "stages")
+        self._check(Real, 0, 1, "audit_rate")
+        self._check(Real, 0, 0.999, "outer_momentum")
+        self._check(Real, 1e-12, 1e30, "clip_norm", optional=True)
+        self._check(Real, 1, forever, "round_timeout")
+        self._check(Real, 1, forever, "hire_timeout", "appeal_window", optional=True)
+        if self.top_k and self.pipelines and self.top_k > self.pipelines:
+            raise JobError(
+                f"top_k is {self.top_k}, and there are only {self.pipelines} pipelines. "
+                "Lower top_k or raise pipelines."
+            )
+        seats = (self.pipelines or 1) * (1 + (1 if self.stages == "auto" else self.stages))
+        if seats > terms.MAX_SEATS:
+            raise JobError(
+                f"The job needs {seats} seats, and a job can have {terms.MAX_SEATS}. "
+                "Lower pipelines or stages."
+            )
+        if self.micro_batches > self.batch_size:
+            raise JobError(
+                f"A batch of {self.batch_size} rows cannot make {self.micro_batches} "
+                "micro-batches. Lower micro_batches or raise batch_size."
+            )
+
+    def _check(
+        self, kind: type, low: float, high: float, *names: str, optional: bool = False
+    ) -> None:
+        for name in names:
+            if (value := getattr(self, name)) is None and optional:
+                continue
+            number = isinstance(value, kind) and not isinstance(value, bool)
+            if not number or math.isnan(value) or not low <= value <= high:
+                wanted = "a whole number" if kind is Integral else "a number"
+                raise JobError(f"{name} is {value!r}. Give {wanted} from {low:,} to {high:,}.")
+            object.__setattr__(self, name, int(value) if kind is Integral else float(value))
+
+    def _check_choices(self) -> None:
+        choices = {"aggregator": RULES, "replay": get_args(Replay)}
+        if isinstance(self.lr_schedule, LRScheduler):
+            if self.lr_schedule.optimizer is not self.optimizer or self.warmup_steps:
+                raise JobError(
+                    "A scheduler must be built on the job's optimizer, and do its own warm-up."
+                )
+        elif self.lr_schedule is not None:
+            choices["lr_schedule"] = get_args(Schedule)
+        for name, known in choices.items():
+            if getattr(self, name) not in known:
+                raise JobError(
+                    f"{name} is {getattr(self, name)!r}. Choose from: {', '.join(known)}."
+                )
+        codec(self.compression)
+        if self.name is not None and not (isinstance(self.name, str) and len(self.name) <= 100):
+            raise JobError("name must be text of at most 100 characters. It is public.")
+
+    def _check_money_and_addresses(self) -> None:
+        parse_wei(self.budget)
+        if self.bond is not None:
+            parse_wei(self.bond)
+        if self.validator is not None:
+            parse_address(self.validator)
+        for name, most in (("panel", terms.MAX_PANEL), ("allow", terms.MAX_ALLOW)):
+            addresses = getattr(self, name)
+            if isinstance(addresses, str) or len(addresses or ()) > most:
+                raise JobError(f"{name} must be a list of at most {most} addresses.")
+            for address in addresses or ():
+                parse_address(address)
+        if self.allow is not None and not self.allow:
+            raise JobError(
+                "allow is empty, so nobody could be hired. Leave it out to allow anyone."
+            )

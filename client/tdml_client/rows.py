@@ -1,0 +1,146 @@
+"""A user's data, in any of the usual shapes, as a stream of column batches."""
+
+from collections.abc import Iterator, Mapping, Sequence, Sized
+from itertools import islice
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils.data import IterableDataset, TensorDataset
+
+from tdml.errors import JobError
+from tdml.tensors import TensorSpec
+from tdml.training.data import Batch
+
+Data = Any
+"""A `Dataset`, or a tuple or dict of tensors or arrays that have one row for each example."""
+
+_BLOCK_BYTES = 2**20
+
+
+class Rows:
+    """Reads a block at a time, so that a data set need not fit in memory."""
+
+    def __init__(self, data: Data, label: str, *, keep_doubles: bool) -> None:
+        self.label, self._keep_doubles = label, keep_doubles
+        data = data.tensors if isinstance(data, TensorDataset) else data
+        data = (data,) if isinstance(data, Tensor | np.ndarray) else data
+        self._data, self._columns = data, _as_columns(data)
+        if self._columns is not None:
+            self.keywords, lengths = (
+                isinstance(data, Mapping),
+                set(map(len, self._columns.values())),
+            )
+            if len(lengths) > 1:
+                raise JobError(f"The columns of {label} differ in length: {sorted(lengths)}.")
+            self.count = lengths.pop() if lengths else 0
+        elif isinstance(data, IterableDataset):
+            self.count = sum(1 for _ in data)
+        elif isinstance(data, Sized) and hasattr(data, "__getitem__") and not isinstance(data, str):
+            self.count = len(data)
+        else:
+            raise JobError(
+                f"{label} is a {type(data).__name__}. Give a Dataset (for a DataLoader, its "
+                ".dataset), or a tuple of tensors with the target last."
+            )
+        if not self.count:
+            raise JobError(f"{label} has no rows.")
+        if self._columns is None:
+            first = next(iter(data)) if isinstance(data, IterableDataset) else data[0]
+            self.keywords = isinstance(first, Mapping)
+        self.specs: dict[str, TensorSpec] = {}
+        self.sample = next(self._read(np.arange(min(self.count, 4)), 4))[1]
+        self.specs = _row_specs(self.sample)
+
+    def blocks(self, seed: int | None) -> Iterator[tuple[np.ndarray, Batch]]:
+        """Every row once, with its index: shuffled by `seed` if the data allows that."""
+        order = np.arange(self.count)
+        if seed is not None and not isinstance(self._data, IterableDataset):
+            order = np.random.RandomState(seed % 2**32).permutation(self.count)
+        row_bytes = sum(spec.size_bytes for spec in self.specs.values())
+        return self._read(order, min(max(1, _BLOCK_BYTES // max(1, row_bytes)), 4096))
+
+    def _read(self, order: np.ndarray, size: int) -> Iterator[tuple[np.ndarray, Batch]]:
+        stream = iter(self._data) if isinstance(self._data, IterableDataset) else None
+        for first in range(0, len(order), size):
+            indices = order[first : first + size]
+            if self._columns is not None:
+                yield (
+                    indices,
+                    {name: self._tensor(c[indices], name) for name, c in self._columns.items()},
+                )
+                continue
+            items = (
+                list(islice(stream, len(indices)))
+                if stream
+                else [self._data[int(i)] for i in indices]
+            )
+            if len(items) != len(indices):
+                raise JobError(
+                    f"{self.label} gave fewer rows on its second pass. It must be repeatable."
+                )
+            yield indices, self._collate(indices, items)
+
+    def _collate(self, indices: np.ndarray, items: Sequence[Any]) -> Batch:
+        rows = [{name: self._tensor(value, name) for name, value in _named(item)} for item in items]
+        expected = self.specs or {name: TensorSpec.of(value) for name, value in rows[0].items()}
+        for index, row in zip(indices, rows, strict=True):
+            if (found := {name: TensorSpec.of(value) for name, value in row.items()}) != expected:
+                raise JobError(
+                    f"Row {index} of {self.label} is {describe(found)}, and the first row is "
+                    f"{describe(expected)}. Pad or resize the rows to one shape and type."
+                )
+        return {name: torch.stack([row[name] for row in rows]) for name in expected}
+
+    def _tensor(self, value: Any, column: str) -> Tensor:
+        try:
+            tensor = (
+                value.detach().cpu()
+                if isinstance(value, Tensor)
+                else torch.tensor(np.asarray(value))
+            )
+        except (TypeError, ValueError, RuntimeError):
+            raise JobError(
+                f"Column {column} of {self.label} holds a {type(value).__name__} that is not "
+                "numbers. Convert it to tensors first, or drop it."
+            ) from None
+        # NumPy makes doubles by default, which a float32 model would refuse.
+        return (
+            tensor.float() if tensor.dtype == torch.float64 and not self._keep_doubles else tensor
+        )
+
+
+def describe(specs: Mapping[str, TensorSpec]) -> str:
+    return ", ".join(f"{name}: {spec.dtype}{list(spec.shape)}" for name, spec in specs.items())
+
+
+def _row_specs(batch: Batch) -> dict[str, TensorSpec]:
+    return {name: TensorSpec.of(column[0]) for name, column in batch.items()}
+
+
+def _named(item: Any) -> list[tuple[str, Any]]:
+    if isinstance(item, Mapping):
+        return [(str(name), value) for name, value in item.items()]
+    values = item if isinstance(item, tuple | list) else [item]
+    return [(str(number), value) for number, value in enumerate(values)]
+
+
+def _as_columns(data: Data) -> dict[str, Any] | None:
+    """The data by column if it was given so, and None if it was given by row."""
+    by_column = isinstance(data, tuple | Mapping) or (
+        isinstance(data, list)
+        and len(data) > 0
+        and all(isinstance(each, Tensor | np.ndarray) for each in data)
+    )
+    if not by_column:
+        return None
+    try:
+        columns = {
+            n: c if isinstance(c, Tensor | np.ndarray) else np.asarray(c) for n, c in _named(data)
+        }
+    except ValueError:
+        raise JobError("The rows of a column differ in shape. Pad them to one shape.") from None
+    if any(column.ndim == 0 for column in columns.values()):
+        raise JobError("Each column needs one row for each example, and one is a single value.")
+    return columns

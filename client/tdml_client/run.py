@@ -1,0 +1,196 @@
+"""A submitted job: following it, ending it, disputing it, and collecting its model."""
+
+import contextlib
+import logging
+import math
+import os
+import time
+from collections.abc import Callable, Iterator
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from tdml.chain.connection import Receipt
+from tdml.chain.refusals import ContractError
+from tdml.errors import JobError, TdmlError
+from tdml.protocol.state import EndReason, JobState, JobStatus
+from tdml.units import format_wei
+from tdml.wallet import parse_address
+from tdml_client.results import Result, Round, describe_round
+from tdml_client.session import Session
+
+if TYPE_CHECKING:
+    from tdml_client.downloads import Downloads
+
+_OUTAGE_SECONDS = 300
+_TICK_SECONDS = 0.5
+
+_log = logging.getLogger("tdml")
+
+
+class Run:
+    def __init__(self, session: Session, job_id: int) -> None:
+        self.id = job_id
+        self._session = session
+        self._rounds: list[Round] = []
+        self._told: set[object] = set()
+
+    def __repr__(self) -> str:
+        return f"Run(id={self.id}, status={self._job.status.value!r})"
+
+    def follow(self, *, retries: bool = False) -> Iterator[Round]:
+        """Each round as it closes, from the first. With `retries`, failed attempts too."""
+        position = 0
+        while True:
+            self._until(lambda job: len(job.history) > position or not job.running)  # noqa: B023
+            running = self._job.running
+            for each in self._closed()[position:]:
+                position += 1
+                if each.advanced or retries:
+                    yield each
+            if not running:
+                return
+
+    def wait(self, timeout: float | None = None) -> Result:
+        """Wait until the job is settled, collect the refund, and return the model.
+
+        A job that ended early gives its last good model. If it never had one and was not
+        cancelled, this raises `JobError`. After `timeout` seconds it raises `TimeoutError`.
+        """
+        job = self._until(lambda job: job.status is JobStatus.SETTLED, timeout)
+        self._collect_refund()
+        status = job.end_reason.value if job.end_reason else ""
+        if job.end_reason not in (EndReason.COMPLETED, EndReason.CANCELLED):
+            text = (
+                f"Job {self.id} ended after {job.rounds_done} of {job.terms.rounds} rounds "
+                f"({status}), and {format_wei(job.refund)} was refunded. {_printable(job.end_note)}"
+            ).strip()
+            if not job.rounds_done:
+                raise JobError(text)
+            _log.warning("%s", text)
+        rounds = tuple(each for each in self._closed() if each.advanced)
+        state_dict = self._downloads.state_dict(job.model)
+        return Result(
+            state_dict,
+            job.model,
+            status,
+            rounds,
+            job.budget,
+            dict(job.payouts),
+            dict(job.slashed),
+            job.refund,
+        )
+
+    def cancel(self) -> None:
+        """End the job now. Work already committed is paid, and the rest is refunded."""
+        self._session.watch.catch_up()
+        if self._job.running:
+            self._send(self._session.contracts.cancel)
+        self._collect_refund()
+
+    def appeal(self, round: int, seat: str | None = None) -> str:
+        """Dispute a seat's `accepted` verdict, or else the round's aggregate, before the panel.
+
+        It waits for the ruling: `upheld` (which costs the appeal bond), `overturned`, `restored`
+        (the validator could not produce the evidence) or `dismissed` (no majority).
+        """
+        self._session.watch.catch_up()
+        closed = [each for each in self._job.history if each.round == round and each.outcome]
+        if not closed:
+            raise TdmlError(f"Round {round} of job {self.id} has not closed.")
+        disputed = (round, closed[-1].attempt, parse_address(seat) if seat else None)
+        self._send(lambda job: self._session.contracts.appeal(job, *disputed))
+
+        def ruling(job: JobState) -> str:
+            found = [a.ruling for a in job.appeals if (a.round, a.attempt, a.subject) == disputed]
+            return found[0].value if found and found[0] else ""
+
+        return ruling(self._until(ruling))
+
+    def fetch(self, folder: str | os.PathLike[str], *, evidence: bool = False) -> Path:
+        """Write the latest model to `model.safetensors` in `folder`, with its receipt.
+
+        With `evidence`, also what is needed to check every round again without the validator.
+        """
+        self._session.watch.catch_up()
+        self._downloads.write(self._job, Path(folder), evidence=evidence)
+        return Path(folder)
+
+    @property
+    def _job(self) -> JobState:
+        return self._session.watch.ledger.jobs[self.id]
+
+    @cached_property
+    def _downloads(self) -> "Downloads":
+        from tdml_client.downloads import Downloads  # this brings in PyTorch
+
+        return Downloads(self._session, self._job)
+
+    def _closed(self) -> list[Round]:
+        own = self._job.client == self._session.address
+        for attempt in self._job.history[len(self._rounds) :]:
+            if attempt.outcome:
+                report = self._downloads.report_if_at_hand(attempt.outcome.report) if own else None
+                self._rounds.append(
+                    describe_round(attempt, report, self._rounds[-1] if self._rounds else None)
+                )
+        return self._rounds
+
+    def _until(
+        self, reached: Callable[[JobState], object], timeout: float | None = None
+    ) -> JobState:
+        """Wait, say why the job waits, and move it on if its validator lets a deadline pass."""
+        watch, give_up = (
+            self._session.watch,
+            time.monotonic() + (math.inf if timeout is None else timeout),
+        )
+        while not watch.wait(
+            lambda: reached(self._job), min(_TICK_SECONDS, give_up - time.monotonic())
+        ):
+            self._tell()
+            if time.monotonic() >= give_up:
+                raise TimeoutError(f"Job {self.id} is still {self._job.status} after {timeout} s.")
+            if watch.outage_seconds > _OUTAGE_SECONDS:
+                raise TdmlError(
+                    f"The chain has been out of reach for {_OUTAGE_SECONDS} s. "
+                    f"Attach to job {self.id} again when it is back."
+                )
+            if not watch.outage_seconds:
+                with contextlib.suppress(ContractError):  # someone else got there first
+                    self._move_on(self._job, watch.now() - 2)
+        self._tell()
+        return self._job
+
+    def _move_on(self, job: JobState, past: float) -> None:
+        contracts = self._session.contracts
+        if late := [appeal.id for appeal in job.open_appeals if past > appeal.deadline]:
+            self._send(lambda number: contracts.resolve(number, late[0]))
+        elif past > job.deadline and job.running:
+            self._send(contracts.wind_up)
+        elif past > job.deadline and job.status is JobStatus.ENDED and not job.open_appeals:
+            self._send(contracts.settle)
+
+    def _tell(self) -> None:
+        job = self._job
+        news = [(each, f"waits: {each.text}") for each in job.announcements]
+        news += [(each, f"dismissed {each.address}: {each.reason}") for each in job.dismissals]  # type: ignore[misc]
+        for item, text in news:
+            if item not in self._told:
+                self._told.add(item)
+                _log.warning("Job %d %s", self.id, _printable(text))
+
+    def _collect_refund(self) -> None:
+        session = self._session
+        if self._job.client == session.address and session.watch.ledger.balances.get(
+            session.address
+        ):
+            with contextlib.suppress(ContractError):  # another run of this account has just done it
+                self._send(lambda _: session.contracts.withdraw())
+
+    def _send(self, call: Callable[[int], Receipt]) -> None:
+        self._session.watch.catch_up(call(self.id).block)
+
+
+def _printable(text: str) -> str:
+    """Text from the chain is a stranger's, and must not steer the terminal."""
+    return "".join(each if each.isprintable() else " " for each in text)

@@ -1,0 +1,54 @@
+"""A client's standing connections: to the chain, and to the validators that it deals with."""
+
+import os
+import re
+from pathlib import Path
+from typing import Any
+
+from tdml.chain.connection import Connection
+from tdml.chain.contracts import Contracts
+from tdml.chain.dev import dev_wallet, refuse_dev_key
+from tdml.chain.sender import Sender
+from tdml.chain.watch import Watch
+from tdml.errors import TdmlError
+from tdml.wallet import Wallet
+from tdml.wire.directory import Directory
+from tdml.wire.keys import Identity, load_keystore
+
+Account = Any
+"""A private key as hex or bytes, an `eth_account` account, or the path of a keystore."""
+
+
+class Session:
+    def __init__(self, rpc_url: str, contract: str, account: Account, password: str | None) -> None:
+        self.connection = Connection(rpc_url)
+        self.wallet = _wallet(account, password, self.connection)
+        refuse_dev_key(self.wallet, self.connection)
+        self.address, self.identity = self.wallet.address, Identity(self.wallet)
+        self.contracts = Contracts(self.connection, contract, Sender(self.connection, self.wallet))
+        self.watch = Watch(self.connection, self.contracts).start()
+        self.directory = Directory(self.wallet, lambda: self.watch.ledger.nodes)
+
+    def close(self) -> None:
+        self.watch.stop()
+        self.directory.close()
+
+
+def _wallet(account: Account, password: str | None, connection: Connection) -> Wallet:
+    if account is None:
+        if connection.is_dev_chain:
+            return dev_wallet(1)
+        raise TdmlError("Give an account. Only the dev chain has one by default.")
+    key = getattr(account, "key", account)
+    if isinstance(key, str) and re.fullmatch(r"(0x)?[0-9a-fA-F]{64}", key.strip()):
+        key = bytes.fromhex(key.strip()[-64:])
+    if isinstance(key, Wallet):
+        return key
+    if isinstance(key, bytes) and len(key) == 32:
+        return Wallet(bytes(key))
+    if isinstance(key, str | os.PathLike) and Path(key).is_file():
+        return load_keystore(Path(key), password or "")
+    # The value is not repeated: it may be a key with one digit missing.
+    raise TdmlError(
+        "The account is neither a private key of 32 bytes nor an existing keystore file."
+    )

@@ -1,0 +1,127 @@
+"""Submitting a job: choose its validator, check that it can run, upload it, and only then pay."""
+
+import math
+import tempfile
+from pathlib import Path
+
+from tdml.errors import JobError, TdmlError
+from tdml.protocol import hiring
+from tdml.protocol.state import NodeState
+from tdml.protocol.terms import MAX_TRAINERS, Role
+from tdml.protocol.wages import draw_up, price
+from tdml.records import encode
+from tdml.units import format_wei, parse_wei
+from tdml.wallet import Address, parse_address
+from tdml.wire import calls
+from tdml.wire.job_vaults import JobVaults
+from tdml.wire.stores import FolderStore
+from tdml.wire.transfer import upload
+from tdml_client.job import Job
+from tdml_client.preparation import Prepared, prepare
+from tdml_client.session import Session
+
+DEFAULT_PIPELINES = 4
+DEFAULT_PANEL = 3
+_APPEAL_SECONDS, _DEV_APPEAL_SECONDS = 3600, 15
+_BLOB_OVERHEAD_BYTES = 8192
+
+
+def submit(session: Session, job: Job) -> int:
+    session.watch.catch_up()
+    budget = parse_wei(job.budget)
+    _check_funds(session, budget)
+    validator, panel = _judges(session, job)
+    allow = tuple(dict.fromkeys(map(parse_address, job.allow or ())))
+    trainers = _registered(session, Role.TRAINER, allow)
+    pipelines = job.pipelines or _default_pipelines(session, job, allow)
+    bond = None if job.bond is None else parse_wei(job.bond)
+    cost = price(budget, job.rounds, pipelines, job.audit_rate, bond)
+    with tempfile.TemporaryDirectory(prefix="tdml-upload-") as folder:
+        vaults = JobVaults.create(FolderStore(Path(folder), synced=False), pipelines)
+        prepared = prepare(job, pipelines, vaults.__getitem__)
+        if len(trainers) >= (prepared.notice.stages or 1):  # with fewer, more may yet register
+            hiring.plan_for(
+                prepared.spec, prepared.notice.stages, list(map(hiring.machine_of, trainers))
+            )
+        _upload(session, validator, vaults, prepared)
+    dev = session.connection.is_dev_chain
+    terms = draw_up(
+        cost,
+        validator=validator,
+        panel=panel,
+        allow=allow,
+        spec=prepared.spec_digest,
+        model=prepared.model_digest,
+        rounds=job.rounds,
+        pipelines=pipelines,
+        max_trainers=prepared.notice.stages or MAX_TRAINERS,
+        round_timeout=math.ceil(job.round_timeout),
+        hire_timeout=math.ceil(job.hire_timeout or max(job.round_timeout, 60)),
+        appeal_window=math.ceil(
+            job.appeal_window or (_DEV_APPEAL_SECONDS if dev else _APPEAL_SECONDS)
+        ),
+    )
+    number, receipt = session.contracts.post(terms, budget, encode(prepared.notice))
+    session.watch.catch_up(receipt.block)
+    return number
+
+
+def _check_funds(session: Session, budget: int) -> None:
+    if (held := session.connection.balance(session.address)) <= budget:
+        raise JobError(
+            f"The budget is {format_wei(budget)} plus gas, and {session.address} holds "
+            f"{format_wei(held)}. Lower the budget or fund the account."
+        )
+
+
+def _registered(session: Session, role: Role, allow: tuple[Address, ...] = ()) -> list[NodeState]:
+    return [
+        node
+        for node in session.watch.ledger.nodes.values()
+        if node.role is role and node.stake and (not allow or node.address in allow)
+    ]
+
+
+def _default_pipelines(session: Session, job: Job, allow: tuple[Address, ...]) -> int:
+    """As many as the network can staff, up to a few."""
+    servers, trainers = (
+        len(_registered(session, role, allow)) for role in (Role.SERVER, Role.TRAINER)
+    )
+    staffed = 1 if job.stages == "auto" else min(servers, trainers // job.stages)
+    return max(1, min(max(DEFAULT_PIPELINES, job.top_k or 0), staffed))
+
+
+def _judges(session: Session, job: Job) -> tuple[Address, tuple[Address, ...]]:
+    admitted = [node.address for node in _registered(session, Role.VALIDATOR) if node.admitted]
+    if not admitted:
+        raise JobError(
+            "This network has no admitted validator. Start one with `tdml-node validator`."
+        )
+    named = tuple(dict.fromkeys(map(parse_address, job.panel or ())))
+    free = [address for address in admitted if address not in named] or admitted
+    validator = parse_address(job.validator) if job.validator else free[0]
+    others = [address for address in admitted if address != validator]
+    if validator in named:
+        raise JobError(f"{validator} is the job's validator, so it cannot sit on its panel.")
+    for address in (validator, *named):
+        if address not in admitted:
+            raise JobError(
+                f"{address} is not an admitted validator. Choose from: {', '.join(admitted)}."
+            )
+    return validator, tuple(others[:DEFAULT_PANEL]) if job.panel is None else named
+
+
+def _upload(session: Session, validator: Address, vaults: JobVaults, prepared: Prepared) -> None:
+    spec = prepared.spec_digest
+    count = sum(map(len, prepared.blobs.values())) + len(prepared.blobs)
+    try:
+        keys = vaults.seal(session.directory.listing(validator).sealing_key, spec)
+        offer = calls.JobOffer(spec, keys, vaults.store.used_bytes() + count * _BLOB_OVERHEAD_BYTES)
+        peer = session.directory.peer(validator)
+        peer.call(calls.OFFER_JOB, offer, timeout=calls.CALL_SECONDS)
+        for name, digests in prepared.blobs.items():
+            upload(peer, f"{spec}/{name}", digests, vaults[name], patience_seconds=30)
+    except TdmlError as error:
+        raise JobError(
+            f"Cannot upload the job to the validator {validator}; nothing was paid. {error}"
+        ) from None
