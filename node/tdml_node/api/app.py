@@ -1,0 +1,104 @@
+"""Puts the routes, the dashboard and the headers that every answer carries into one application."""
+
+import time
+from pathlib import Path
+from typing import Any
+
+from fastapi import FastAPI, Response
+from fastapi.exceptions import RequestValidationError
+from fastapi.responses import FileResponse
+from fastapi.staticfiles import StaticFiles
+from starlette.exceptions import HTTPException
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from tdml_node.api import routes
+from tdml_node.api.feed import Feed
+from tdml_node.api.indexer import Indexer
+from tdml_node.api.metrics import CONTENT_TYPE, Metrics
+from tdml_node.api.responses import answer, describe, documented, explain_refusal
+from tdml_node.api.schemas import Status
+
+_STATIC = Path(__file__).parent / "static"
+_POLICY = (
+    "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; connect-src 'self'; "
+    "base-uri 'none'; form-action 'none'; frame-ancestors 'none'; "
+    "require-trusted-types-for 'script'; trusted-types 'none'"
+)
+_HEADERS = [
+    (b"content-security-policy", _POLICY.encode()),
+    (b"x-content-type-options", b"nosniff"),
+    (b"referrer-policy", b"no-referrer"),
+    (b"cache-control", b"no-cache"),
+]
+
+
+class _Api(FastAPI):
+    def openapi(self) -> dict[str, Any]:
+        if self.openapi_schema is None:
+            describe(super().openapi(), routes.ANSWERS)
+        return super().openapi()
+
+
+def build_app(indexer: Indexer, feed: Feed) -> ASGIApp:
+    # FastAPI's own pages for /docs load their scripts from a CDN.
+    app = _Api(
+        title="TDML",
+        version="1",
+        description="A read-only view of one TDML deployment. Wei are decimal strings.",
+        docs_url=None,
+        redoc_url=None,
+        generate_unique_id_function=lambda route: route.name,
+    )
+    metrics = Metrics(indexer, feed)
+    for kind in (HTTPException, RequestValidationError, Exception):
+        app.add_exception_handler(kind, explain_refusal)
+    routes.add_job_routes(app, indexer)
+    routes.add_node_routes(app, indexer)
+    routes.add_ledger_routes(app, feed)
+
+    @app.get(
+        "/healthz",
+        responses=documented(200, Status, "In step with the chain.")
+        | documented(503, Status, "Catching up, or unable to follow the chain."),
+    )
+    async def health() -> Response:
+        """Whether the other routes' answers are current."""
+        status = feed.status()
+        return answer(status, 200 if status.health == "live" else 503)
+
+    @app.get(
+        "/metrics",
+        response_class=Response,
+        responses={200: {"description": "Metrics.", "content": {"text/plain": {}}}},
+    )
+    async def prometheus() -> Response:
+        """Metrics in Prometheus's text format."""
+        return Response(metrics.render(), media_type=CONTENT_TYPE)
+
+    @app.get("/", include_in_schema=False)
+    async def dashboard() -> Response:
+        return FileResponse(_STATIC / "index.html")
+
+    @app.get("/docs", include_in_schema=False)
+    async def reference() -> Response:
+        return FileResponse(_STATIC / "docs.html")
+
+    app.mount("/static", StaticFiles(directory=_STATIC))
+    return _finished(app, metrics)
+
+
+def _finished(app: ASGIApp, metrics: Metrics) -> ASGIApp:
+    async def respond(scope: Scope, receive: Receive, send: Send) -> None:
+        began = time.perf_counter()
+
+        async def finish(message: Message) -> None:
+            if message["type"] == "http.response.start":
+                message["headers"] = [*message["headers"], *_HEADERS]
+                # The template and never the path, or any caller could mint labels.
+                route = getattr(scope.get("route"), "path", "other")
+                metrics.observe(route, message["status"], time.perf_counter() - began)
+            await send(message)
+
+        await app(scope, receive, finish)
+
+    return respond

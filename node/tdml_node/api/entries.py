@@ -1,0 +1,120 @@
+"""An event as a row of the index, and as an entry of the ledger."""
+
+import math
+import struct
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from msgspec import Struct
+from msgspec.structs import asdict
+
+from tdml.chain import events
+from tdml.chain.abi import NOBODY
+from tdml.chain.connection import Log
+from tdml.errors import FormatError
+from tdml.protocol.state import JobState, Stamp
+from tdml.wallet import Address
+from tdml_node.api import schemas
+from tdml_node.api.store import Row
+
+KINDS = tuple(
+    kind.__name__
+    for kind in (*events.Event.__subclasses__(), *events.JobEvent.__subclasses__())
+    if kind is not events.JobEvent
+)
+
+_WEI_FIELDS = {"amount", "balance", "budget", "locked", "refund", "reserve", "stake"}
+_WEI_FIELDS |= {"wage", "wages", "wage_restored", "pipeline_wage"}
+_WEI_FIELDS |= {"bond", "appeal_bond", "validator_bond", "fee", "panel_fee", "validator_fee"}
+# Found by name and not by shape, since a user's text may look like an address.
+_ADDRESS_FIELDS = {"node", "nodes", "to", "client", "validator", "panel", "server", "trainers"}
+_ADDRESS_FIELDS |= {"seat", "author", "account", "appellant", "subject", "voter"}
+_OF_AN_ATTEMPT = (
+    events.RoundOpened,
+    events.Committed,
+    events.Equivocated,
+    events.Delivered,
+    events.RoundSealed,
+    events.Challenged,
+    events.Answered,
+    events.RoundClosed,
+    events.WagePaid,
+)
+
+
+def row_of(log: Log, event: events.Event, jobs: Mapping[int, JobState]) -> Row:
+    """`jobs` is the state just after the event."""
+    if not isinstance(event, events.JobEvent):
+        return Row(log, type(event).__name__, None, None)
+    job, round = jobs[event.job], None
+    if isinstance(event, _OF_AN_ATTEMPT):
+        round = (job.current or job.history[-1]).round
+    elif isinstance(event, events.AppealFiled | events.Voted | events.AppealResolved):
+        round = job.appeals[event.appeal - 1].round
+    return Row(log, type(event).__name__, job.id, round)
+
+
+def addresses_in(event: events.Event) -> list[Address]:
+    return list(dict.fromkeys(_addresses("", event)))
+
+
+def entry_id(log: Log) -> str:
+    """Holds part of the block's hash, so that an id from an abandoned branch is known as one."""
+    return f"{log.block}-{log.index}-{log.block_hash[2:10]}"
+
+
+def entry(row: Row) -> schemas.Entry:
+    log = row.log
+    event = events.decode_event(log)
+    if event is None:
+        raise FormatError(f"The index holds an unknown event, {row.kind}. Delete it to rebuild it.")
+    return schemas.Entry(
+        id=entry_id(log),
+        kind=row.kind,
+        job=row.job,
+        round=row.round,
+        addresses=addresses_in(event),
+        details=_details(event),
+        source=source(Stamp(log.block, log.timestamp, log.transaction)),
+    )
+
+
+def source(at: Stamp) -> schemas.Source:
+    link = f"/v1/ledger?transaction={at.transaction}"
+    return schemas.Source(at.block, at.timestamp, at.transaction, link)
+
+
+def _addresses(name: str, value: object) -> Iterator[Address]:
+    if isinstance(value, Struct):
+        for field, item in asdict(value).items():
+            yield from _addresses(field, item)
+    elif isinstance(value, tuple):
+        for item in value:
+            yield from _addresses(name, item)
+    elif name in _ADDRESS_FIELDS and isinstance(value, str) and value != NOBODY:
+        yield value
+
+
+def _details(event: events.Event) -> dict[str, Any]:
+    details: dict[str, Any] = _plain("", event)
+    details.pop("job", None)
+    # These two take 64 bits, which JavaScript's numbers would round.
+    if isinstance(event, events.RoundOpened):
+        bits = event.pipelines
+        details["pipelines"] = [index for index in range(bits.bit_length()) if bits >> index & 1]
+    elif isinstance(event, events.RoundClosed):
+        (loss,) = struct.unpack(">d", details["outcome"].pop("loss_bits").to_bytes(8))
+        details["outcome"]["loss"] = loss if math.isfinite(loss) else None
+    return details
+
+
+def _plain(name: str, value: object) -> Any:
+    if isinstance(value, Struct):
+        return {field: _plain(field, item) for field, item in asdict(value).items()}
+    if isinstance(value, tuple):
+        return [_plain(name, item) for item in value]
+    if isinstance(value, bytes):
+        return "0x" + value.hex()
+    if name in _ADDRESS_FIELDS and value == NOBODY:
+        return None
+    return str(value) if name in _WEI_FIELDS else value

@@ -1,0 +1,64 @@
+"""Prometheus metrics. The chain's figures are read from the books when they are asked for."""
+
+from collections.abc import Iterator, Mapping
+
+from prometheus_client import CollectorRegistry, Histogram, ProcessCollector, generate_latest
+from prometheus_client.metrics_core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.registry import Collector
+
+from tdml.protocol.terms import Verdict
+from tdml_node.api import views
+from tdml_node.api.feed import Feed
+from tdml_node.api.indexer import Indexer
+
+CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
+
+
+class Metrics(Collector):
+    def __init__(self, indexer: Indexer, feed: Feed) -> None:
+        self._indexer = indexer
+        self._feed = feed
+        self._registry = CollectorRegistry()
+        self._registry.register(self)
+        ProcessCollector(registry=self._registry)
+        self._requests = Histogram(
+            "tdml_api_request_seconds",
+            "Time until an answer began.",
+            ["route", "status"],
+            buckets=(0.005, 0.025, 0.1, 0.5, 2.5),
+            registry=self._registry,
+        )
+
+    def observe(self, route: str, status: int, seconds: float) -> None:
+        self._requests.labels(route, status).observe(seconds)
+
+    def render(self) -> bytes:
+        return generate_latest(self._registry)
+
+    def collect(self) -> Iterator[Metric]:
+        books = self._indexer.snapshot
+        totals, live = views.overview(books), self._feed.status().health == "live"
+        verdicts = {
+            verdict.value: sum(tally.verdicts.get(verdict, 0) for tally in books.tallies.values())
+            for verdict in Verdict
+        }
+        yield GaugeMetricFamily("tdml_index_live", "1 while in step with the chain.", int(live))
+        yield GaugeMetricFamily("tdml_index_block", "The last block indexed.", books.block)
+        yield CounterMetricFamily("tdml_index_reorgs", "Reorgs followed.", self._indexer.reorgs)
+        yield GaugeMetricFamily("tdml_api_streams", "Open event streams.", self._feed.streams)
+        # Gauges, since a reorg can lower any of them.
+        yield _by("tdml_jobs", "Jobs.", "status", totals.jobs)
+        yield _by("tdml_nodes", "Registered nodes.", "role", totals.nodes)
+        yield _by("tdml_events", "Ledger entries.", "kind", totals.events)
+        yield _by("tdml_verdicts", "Verdicts, before any appeal.", "verdict", verdicts)
+        yield GaugeMetricFamily("tdml_staked_wei", "All stake.", float(totals.staked))
+        yield GaugeMetricFamily("tdml_escrow_wei", "Unsettled budgets.", float(totals.escrow))
+        yield GaugeMetricFamily("tdml_paid_wei", "Settled wages and fees.", float(totals.paid))
+        yield GaugeMetricFamily("tdml_burnt_wei", "Bonds burnt.", float(totals.burnt))
+
+
+def _by(name: str, description: str, label: str, counts: Mapping[str, int]) -> Metric:
+    family = GaugeMetricFamily(name, description, labels=[label])
+    for value, count in counts.items():
+        family.add_metric([value], count)
+    return family

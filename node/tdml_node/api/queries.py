@@ -1,0 +1,94 @@
+"""What each route accepts. A misspelt filter is refused, since ignoring it would return more."""
+
+from enum import StrEnum
+from typing import Annotated, Literal
+
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field
+
+from tdml.protocol.state import JobStatus
+from tdml.protocol.terms import Role
+from tdml.wallet import parse_address
+from tdml_node.api.entries import KINDS
+from tdml_node.api.schemas import RewardStatus
+
+MAX_LIMIT = 500
+MAX_JOB = 2**53 - 1
+
+ADDRESS = "^(0[xX])?[0-9a-fA-F]{40}$"
+ENTRY_ID = "^[0-9]{1,11}-[0-9]{1,7}-[0-9a-f]{8}$"
+_TRANSACTION = "^0[xX][0-9a-fA-F]{64}$"
+_PLACE = "^[0-9]{1,15}$"
+_TWO_PLACES = "^[0-9]{1,15}-[0-9]{1,4}$"
+
+_A_CURSOR = "give a `next_cursor` from this route"
+PATTERN_HINTS = {
+    ADDRESS: "give 0x and 40 hex digits",
+    ENTRY_ID: "give the `id` of a ledger entry",
+    _TRANSACTION: "give 0x and 64 hex digits",
+    _PLACE: _A_CURSOR,
+    _TWO_PLACES: _A_CURSOR,
+}
+
+AnyAddress = Annotated[str, Field(pattern=ADDRESS), AfterValidator(parse_address)]
+JobId = Annotated[int, Field(ge=1, le=MAX_JOB)]
+Order = Literal["asc", "desc"]
+
+_CURSOR = "The `next_cursor` of the page before."
+_ORDER = "`asc` for oldest first, `desc` for newest first."
+
+
+class _Query(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True)
+
+
+class _Paged(_Query):
+    limit: int = Field(100, ge=1, le=MAX_LIMIT, description="The most items in the page.")
+
+
+class JobsQuery(_Paged):
+    cursor: str | None = Field(None, pattern=_PLACE, description=_CURSOR)
+    status: JobStatus | None = None
+    client: AnyAddress | None = Field(None, description="Jobs that this address posted.")
+    validator: AnyAddress | None = Field(None, description="Jobs that name this validator.")
+
+
+class RoundsQuery(_Paged):
+    cursor: str | None = Field(None, pattern=_PLACE, description=_CURSOR)
+    order: Order = Field("asc", description=_ORDER)
+
+
+class LossesQuery(_Query):
+    points: int = Field(500, ge=2, le=5000, description="Longer curves are thinned evenly.")
+
+
+class NodesQuery(_Paged):
+    cursor: str | None = Field(None, pattern=_PLACE, description=_CURSOR)
+    role: Role | None = None
+
+
+class RewardsQuery(_Paged):
+    cursor: str | None = Field(None, pattern=_TWO_PLACES, description=_CURSOR)
+    job: JobId | None = None
+    address: AnyAddress | None = Field(None, description="In any letter case.")
+    status: RewardStatus | None = None
+
+
+Kind = StrEnum("Kind", {kind: kind for kind in KINDS})  # type: ignore[misc]
+
+
+class _EntryFilters(_Query):
+    job: JobId | None = None
+    kind: Kind | None = Field(None, description="The event's name in the contracts.")
+    address: AnyAddress | None = Field(None, description="Entries that name this address.")
+
+
+class LedgerQuery(_EntryFilters, _Paged):
+    transaction: str | None = Field(None, pattern=_TRANSACTION, description="Its hash.")
+    cursor: str | None = Field(None, pattern=ENTRY_ID, description="The `id` to go on from.")
+    order: Order = Field("desc", description=_ORDER)
+
+
+class StreamQuery(_EntryFilters):
+    cursor: str | None = Field(
+        None, pattern=ENTRY_ID, description="The `id` to go on from. By default, the present."
+    )

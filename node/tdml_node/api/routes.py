@@ -1,0 +1,200 @@
+"""The routes under /v1. Each reads one snapshot, so an answer is true of one block.
+
+Handlers are `async` though they never wait: they are brief, and a thread would cost more.
+"""
+
+from collections.abc import Callable, Iterable, Iterator
+from itertools import islice
+from typing import Annotated, TypeVar
+
+from fastapi import FastAPI, Header, HTTPException, Path, Query, Response
+from fastapi.responses import StreamingResponse
+
+from tdml.protocol.state import JobState
+from tdml.wallet import Address, parse_address
+from tdml_node.api import queries, schemas, views
+from tdml_node.api.books import Snapshot
+from tdml_node.api.feed import MAX_STREAMS, Feed, StaleCursorError
+from tdml_node.api.indexer import Indexer
+from tdml_node.api.responses import answer, documented
+from tdml_node.api.schemas import Page, Problem
+from tdml_node.api.store import Filter
+
+S = TypeVar("S")
+T = TypeVar("T")
+
+JobPath = Annotated[int, Path(ge=1, le=queries.MAX_JOB)]
+AddressPath = Annotated[str, Path(pattern=queries.ADDRESS, description="In any letter case.")]
+
+ANSWERS = (
+    Problem,
+    schemas.Status,
+    schemas.Overview,
+    schemas.JobDetail,
+    Page[schemas.Job],
+    Page[schemas.Round],
+    Page[schemas.Loss],
+    Page[schemas.Node],
+    Page[schemas.Reward],
+    Page[schemas.Entry],
+)
+
+_INVALID = documented(422, Problem, "A parameter is malformed or unknown.")
+_MISSING = documented(404, Problem, "The index holds no such thing.") | _INVALID
+
+
+def add_job_routes(app: FastAPI, indexer: Indexer) -> None:
+    def find(books: Snapshot, id: int) -> JobState:
+        if id not in books.jobs:
+            raise HTTPException(
+                404, f"There is no job {id}: {len(books.jobs)} were posted by block {books.block}."
+            )
+        return books.jobs[id]
+
+    @app.get("/v1/overview", responses=documented(200, schemas.Overview, "The totals."))
+    async def overview() -> Response:
+        """Counts and sums over the whole deployment."""
+        return answer(views.overview(indexer.snapshot))
+
+    @app.get("/v1/jobs", responses=documented(200, Page[schemas.Job], "Jobs.") | _INVALID)
+    async def jobs(query: Annotated[queries.JobsQuery, Query()]) -> Response:
+        """Jobs, newest first."""
+        books = indexer.snapshot
+        found = (
+            (str(job.id), job)
+            for job in _jobs_from(books, int(query.cursor) - 1 if query.cursor else None)
+            if query.status in (None, job.status)
+            and query.client in (None, job.client)
+            and query.validator in (None, job.terms.validator)
+        )
+        return answer(_page(found, query.limit, lambda job: views.job_summary(books, job)))
+
+    @app.get("/v1/jobs/{id}", responses=documented(200, schemas.JobDetail, "The job.") | _MISSING)
+    async def job(id: JobPath) -> Response:
+        """One job: its terms, pipelines, announcements, dismissals, appeals and settlement."""
+        books = indexer.snapshot
+        return answer(views.job_detail(books, find(books, id)))
+
+    @app.get(
+        "/v1/jobs/{id}/rounds",
+        responses=documented(200, Page[schemas.Round], "Attempts.") | _MISSING,
+    )
+    async def rounds(id: JobPath, query: Annotated[queries.RoundsQuery, Query()]) -> Response:
+        """Every attempt at a round, with each seat's verdict, reason, wage and challenge."""
+        job = find(indexer.snapshot, id)
+        attempts, last = job.attempts, int(query.cursor) if query.cursor else None
+        places = range(len(attempts))
+        if query.order == "desc":
+            places = places[:last][::-1]
+        elif last is not None:
+            places = places[last + 1 :]
+        found = ((str(place), attempts[place]) for place in places)
+        return answer(_page(found, query.limit, lambda attempt: views.round_of(job, attempt)))
+
+    @app.get(
+        "/v1/jobs/{id}/losses",
+        responses=documented(200, Page[schemas.Loss], "The curve, in one page.") | _MISSING,
+    )
+    async def losses(id: JobPath, query: Annotated[queries.LossesQuery, Query()]) -> Response:
+        """The loss after each round that advanced the model."""
+        return answer(Page(views.losses(find(indexer.snapshot, id), query.points), None))
+
+
+def add_node_routes(app: FastAPI, indexer: Indexer) -> None:
+    @app.get("/v1/nodes", responses=documented(200, Page[schemas.Node], "Nodes.") | _INVALID)
+    async def nodes(query: Annotated[queries.NodesQuery, Query()]) -> Response:
+        """Nodes, in the order in which they registered."""
+        books, first = indexer.snapshot, int(query.cursor) + 1 if query.cursor else 0
+        found = (
+            (str(place), node)
+            for place, node in islice(enumerate(books.nodes.values()), first, None)
+            if query.role in (None, node.role)
+        )
+        return answer(_page(found, query.limit, lambda node: views.node_of(books, node)))
+
+    @app.get("/v1/nodes/{address}", responses=documented(200, schemas.Node, "The node.") | _MISSING)
+    async def node(address: AddressPath) -> Response:
+        """One node: its hardware, stake, earnings and record of verdicts."""
+        books, address = indexer.snapshot, parse_address(address)
+        if address not in books.nodes:
+            raise HTTPException(
+                404, f"{address} had not registered as a node by block {books.block}."
+            )
+        return answer(views.node_of(books, books.nodes[address]))
+
+    @app.get("/v1/rewards", responses=documented(200, Page[schemas.Reward], "Lines.") | _INVALID)
+    async def rewards(query: Annotated[queries.RewardsQuery, Query()]) -> Response:
+        """One line for each job and address that earned or was convicted in it, newest first."""
+        books = indexer.snapshot
+        return answer(_page(_claims(books, query), query.limit, lambda c: views.reward(books, *c)))
+
+
+def add_ledger_routes(app: FastAPI, feed: Feed) -> None:
+    @app.get(
+        "/v1/ledger",
+        responses=documented(200, Page[schemas.Entry], "Entries.")
+        | documented(409, Problem, "The cursor's entry is not on the chain, as after a reorg.")
+        | _INVALID,
+    )
+    async def ledger(query: Annotated[queries.LedgerQuery, Query()]) -> Response:
+        """Every event of the contracts."""
+        only = Filter(query.kind, query.job, query.address, query.transaction)
+        try:
+            return answer(feed.page(only, query.cursor, query.limit, newest=query.order == "desc"))
+        except StaleCursorError as error:
+            raise HTTPException(409, str(error)) from None
+
+    @app.get(
+        "/v1/stream",
+        response_class=StreamingResponse,
+        responses={200: {"description": "Events.", "content": {"text/event-stream": {}}}}
+        | documented(429, Problem, "Too many streams are open.")
+        | _INVALID,
+    )
+    async def stream(
+        query: Annotated[queries.StreamQuery, Query()],
+        last_event_id: Annotated[str | None, Header(pattern=queries.ENTRY_ID)] = None,
+    ) -> Response:
+        """Server-sent events: `entry` for each new entry, `status` when health changes, and
+        `reset` when the chain has dropped an entry that was sent. `Last-Event-ID` resumes."""
+        if feed.streams >= MAX_STREAMS:
+            raise HTTPException(429, f"{MAX_STREAMS} streams are open. Poll /v1/ledger instead.")
+        return StreamingResponse(
+            feed.stream(
+                Filter(query.kind, query.job, query.address), last_event_id or query.cursor
+            ),
+            media_type="text/event-stream",
+            headers={"X-Accel-Buffering": "no"},
+        )
+
+
+def _page(found: Iterable[tuple[str, S]], limit: int, view: Callable[[S], T]) -> Page[T]:
+    """`found` pairs each item with the cursor that goes on after it."""
+    taken = list(islice(found, limit + 1))
+    cursor = taken[limit - 1][0] if len(taken) > limit else None
+    return Page([view(item) for _, item in taken[:limit]], cursor)
+
+
+def _jobs_from(books: Snapshot, newest: int | None) -> Iterator[JobState]:
+    count = len(books.jobs)
+    return (books.jobs[id] for id in range(count if newest is None else min(newest, count), 0, -1))
+
+
+def _claims(
+    books: Snapshot, query: queries.RewardsQuery
+) -> Iterator[tuple[str, tuple[JobState, Address]]]:
+    last_job, last_place = map(int, (query.cursor or f"{queries.MAX_JOB}-0").split("-"))
+    newest = min(last_job, query.job or last_job)
+    for job in _jobs_from(books, newest):
+        if query.job not in (None, job.id):
+            return
+        claims = books.trails[job.id].claims
+        if query.address is not None and query.address not in claims:
+            continue
+        for place, address in enumerate(claims):
+            if (
+                (job.id != last_job or place > last_place)
+                and query.address in (None, address)
+                and query.status in (None, views.reward_status(job, address))
+            ):
+                yield f"{job.id}-{place}", (job, address)

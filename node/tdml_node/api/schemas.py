@@ -1,0 +1,309 @@
+"""The records that the API answers with. Their docstrings and notes become its OpenAPI text."""
+
+from typing import Annotated, Any, Generic, Literal, TypeVar
+
+from msgspec import Meta
+
+from tdml.protocol.state import EndReason, JobStatus
+from tdml.protocol.terms import Role, Ruling, Verdict
+from tdml.records import Record
+
+T = TypeVar("T")
+
+Wei = Annotated[str, Meta(pattern="^[0-9]+$", description="Wei, as a decimal string.")]
+Account = Annotated[str, Meta(pattern="^0x[0-9a-fA-F]{40}$", description="A checksummed address.")]
+Hash = Annotated[str, Meta(pattern="^[0-9a-f]{64}$", description="A digest, in hex.")]
+Time = Annotated[int, Meta(description="Unix seconds by the chain's clock.")]
+Text = Annotated[str, Meta(description="Written by a user of the chain. Show it as text.")]
+Link = Annotated[str, Meta(description="A path on this server.")]
+Health = Literal["live", "syncing", "stalled"]
+RoundStatus = Literal["training", "judging", "advanced", "failed", "cut-short"]
+RewardStatus = Literal["accruing", "paid", "forfeited"]
+
+
+class Problem(Record, frozen=True):
+    """Why a request failed."""
+
+    detail: str
+
+
+class Page(Record, Generic[T], frozen=True):
+    """Pass `next_cursor` as `cursor` for the next page. It is null on the last."""
+
+    items: list[T]
+    next_cursor: str | None
+
+
+class Source(Record, frozen=True):
+    """The transaction behind a figure. `link` lists its events."""
+
+    block: int
+    time: Time
+    transaction: str
+    link: Link
+
+
+class Status(Record, frozen=True):
+    """How fresh the index is. `block` is the last that it holds, or -1."""
+
+    health: Health
+    problem: str | None
+    chain_id: int | None
+    contract: Account
+    block: int
+    confirmations: int
+    time: Time
+
+
+class Overview(Record, frozen=True):
+    """Totals over the deployment. `paid` counts settled jobs; `escrow`, the budgets of the rest."""
+
+    jobs: dict[str, int]
+    nodes: dict[str, int]
+    events: dict[str, int]
+    staked: Wei
+    escrow: Wei
+    paid: Wei
+    burnt: Wei
+
+
+class Job(Record, frozen=True):
+    """`name` is null if the job's notice cannot be read. `loss` is the current model's."""
+
+    id: int
+    name: Text | None
+    status: JobStatus
+    end_reason: EndReason | None
+    client: Account
+    validator: Account
+    rounds: int
+    rounds_done: int
+    loss: float | None
+    budget: Wei
+    convicted: list[Account]
+    posted: Source
+    updated: Source
+
+
+class Terms(Record, frozen=True):
+    """What the client posted. An empty `allow` means that anyone may be hired."""
+
+    panel: list[Account]
+    allow: list[Account]
+    spec: Hash
+    model: Hash
+    pipelines: int
+    max_trainers: int
+    max_attempts: int
+    servers_commit: bool
+    bond: Wei
+    validator_bond: Wei
+    validator_fee: Wei
+    pipeline_wage: Wei
+    server_share_bps: int
+    panel_fee: Wei
+    appeal_bond: Wei
+    hire_timeout_seconds: int
+    round_timeout_seconds: int
+    judge_timeout_seconds: int
+    challenge_timeout_seconds: int
+    appeal_window_seconds: int
+    hearing_timeout_seconds: int
+
+
+class Notice(Record, frozen=True):
+    """What the client says of its job. `stages` is null for the fewest that fit."""
+
+    stages: int | None
+    memory_bytes: int
+    replay: str
+    audit_rate: float
+    aggregator: Text
+    top_k: int
+    outer_momentum: float
+
+
+class Stage(Record, frozen=True):
+    """`trainer` is null for a vacancy. `share_bps` is its part of the trainers' wage."""
+
+    stage: int
+    trainer: Account | None
+    device: Text | None
+    share_bps: int
+
+
+class Pipeline(Record, frozen=True):
+    """`hiring` means that the server has asked for trainers."""
+
+    pipeline: int
+    server: Account | None
+    hiring: bool
+    stages: list[Stage]
+
+
+class Applicant(Record, frozen=True):
+    address: Account
+    role: Role
+
+
+class Remark(Record, frozen=True):
+    """An announcement by `address`, or the reason that it was dismissed."""
+
+    address: Account
+    text: Text
+    source: Source
+
+
+class Appeal(Record, frozen=True):
+    """`subject` is the seat whose verdict is disputed, or null for the round's aggregate."""
+
+    id: int
+    appellant: Account
+    round: int
+    attempt: int
+    subject: Account | None
+    bond: Wei
+    deadline: Time
+    votes: dict[str, Ruling]
+    ruling: Ruling | None
+    wage_restored: Wei
+    filed: Source
+    resolved: Source | None
+
+
+class JobDetail(Job, frozen=True):
+    """`payouts`, `slashed` and `refund` are filled at settlement.
+
+    `announcements` holds the latest 100, and the ledger has them all.
+    """
+
+    model: Hash
+    deadline: Time | None
+    reserve: Wei
+    terms: Terms
+    notice: Notice | None
+    pipelines: list[Pipeline]
+    applicants: list[Applicant]
+    announcements: list[Remark]
+    dismissals: list[Remark]
+    appeals: list[Appeal]
+    end_note: Text
+    payouts: dict[str, Wei]
+    slashed: dict[str, Wei]
+    refund: Wei | None
+    accepted: Source | None
+    ended: Source | None
+    settled: Source | None
+
+
+class Challenge(Record, frozen=True):
+    """The validator's demand that a seat open some segments. `answer` is null until it does."""
+
+    segments: int
+    deadline: Time
+    answer: Hash | None
+    source: Source
+
+
+class Seat(Record, frozen=True):
+    """One node's part in an attempt. A server has no `stage`. An appeal can undo `verdict`."""
+
+    address: Account
+    role: Role
+    pipeline: int
+    stage: int | None
+    committed: bool
+    update: Hash | None
+    verdict: Verdict | None
+    reason: str | None
+    reason_code: int | None
+    wage: Wei
+    challenge: Challenge | None
+    appeals: list[Appeal]
+
+
+class Round(Record, frozen=True):
+    """One attempt at a round. `failed` left the model as it was; `cut-short` was never judged."""
+
+    round: int
+    attempt: int
+    status: RoundStatus
+    loss: float | None
+    start_model: Hash
+    model: Hash | None
+    report: Hash | None
+    seats: list[Seat]
+    opened: Source
+    sealed: Source | None
+    closed: Source | None
+
+
+class Loss(Record, frozen=True):
+    """The validation loss after a round."""
+
+    round: int
+    loss: float
+    source: Source
+
+
+class Hardware(Record, frozen=True):
+    """What a node says of itself. Nobody has checked it."""
+
+    device: Text
+    memory_bytes: int
+    threads: int
+    gflops: float
+
+
+class Node(Record, frozen=True):
+    """`stake` includes `locked`. `balance` can be withdrawn. `funds_changed` last set all three.
+
+    `paid` and `slashed` sum the settled jobs, which `rewards` lists. `verdicts` counts them as
+    they were given, before any appeal. `hardware` is null if the listing cannot be read.
+    """
+
+    address: Account
+    role: Role
+    admitted: bool
+    hardware: Hardware | None
+    endpoint: Text | None
+    stake: Wei
+    locked: Wei
+    balance: Wei
+    paid: Wei
+    slashed: Wei
+    verdicts: dict[str, int]
+    registered: Source
+    funds_changed: Source | None
+    rewards: Link
+
+
+class Reward(Record, frozen=True):
+    """What one job owes one address. `earned` is before any forfeit.
+
+    `paid` and `slashed` are 0 until `settled`. Until then `forfeited` and `bond_at_risk` say how
+    things stand, and an appeal can change them.
+    """
+
+    job: int
+    address: Account
+    role: Role
+    status: RewardStatus
+    settled: bool
+    earned: Wei
+    paid: Wei
+    bond_at_risk: Wei
+    slashed: Wei
+    source: Source
+
+
+class Entry(Record, frozen=True):
+    """One event of the contracts. `details` has its fields, with wei as decimal strings."""
+
+    id: str
+    kind: str
+    job: int | None
+    round: int | None
+    addresses: list[Account]
+    details: dict[str, Any]
+    source: Source

@@ -1,0 +1,268 @@
+"""The API's records, as pure functions of a snapshot."""
+
+from collections import Counter
+from collections.abc import Mapping
+
+from msgspec.structs import asdict
+
+from tdml.protocol import state
+from tdml.protocol.notices import listing_of, notice_of
+from tdml.protocol.reasons import explain
+from tdml.protocol.state import AttemptState, JobState, JobStatus, Stamp
+from tdml.protocol.terms import Role, Terms, Verdict
+from tdml.wallet import Address
+from tdml_node.api import schemas
+from tdml_node.api.books import Snapshot, Tally
+from tdml_node.api.entries import KINDS, source
+
+MAX_ANNOUNCEMENTS = 100
+
+
+def overview(books: Snapshot) -> schemas.Overview:
+    jobs, nodes = books.jobs.values(), books.nodes.values()
+    statuses, roles = Counter(job.status for job in jobs), Counter(node.role for node in nodes)
+    return schemas.Overview(
+        jobs={status.value: statuses[status] for status in JobStatus},
+        nodes={role.value: roles[role] for role in Role},
+        events={kind: books.events.get(kind, 0) for kind in KINDS},
+        staked=str(sum(node.stake for node in nodes)),
+        escrow=str(sum(job.budget for job in jobs if job.settled is None)),
+        paid=str(books.paid),
+        burnt=str(books.burnt),
+    )
+
+
+def job_summary(books: Snapshot, job: JobState) -> schemas.Job:
+    notice = notice_of(job)
+    outcomes = (attempt.outcome for attempt in reversed(job.history))
+    return schemas.Job(
+        id=job.id,
+        name=notice.name if notice else None,
+        status=job.status,
+        end_reason=job.end_reason,
+        client=job.client,
+        validator=job.terms.validator,
+        rounds=job.terms.rounds,
+        rounds_done=job.rounds_done,
+        loss=next((outcome.loss for outcome in outcomes if outcome and outcome.advanced), None),
+        budget=str(job.budget),
+        convicted=sorted(job.convicted),
+        posted=source(job.posted),
+        updated=source(books.trails[job.id].updated),
+    )
+
+
+def job_detail(books: Snapshot, job: JobState) -> schemas.JobDetail:
+    return schemas.JobDetail(
+        **asdict(job_summary(books, job)),
+        model=job.model,
+        deadline=None if job.settled else job.deadline,
+        reserve=str(job.reserve),
+        terms=_terms(job.terms),
+        notice=_notice(job),
+        pipelines=[_pipeline(books, pipeline) for pipeline in job.pipelines],
+        applicants=[schemas.Applicant(*each) for each in job.applicants.items()],
+        announcements=[
+            schemas.Remark(each.author, each.text, source(each.at))
+            for each in job.announcements[-MAX_ANNOUNCEMENTS:]
+        ],
+        dismissals=[
+            schemas.Remark(each.address, each.reason, source(each.at)) for each in job.dismissals
+        ],
+        appeals=[_appeal(appeal) for appeal in job.appeals],
+        end_note=job.end_note,
+        payouts=_amounts(job.payouts),
+        slashed=_amounts(job.slashed),
+        refund=str(job.refund) if job.settled else None,
+        accepted=_source(job.accepted),
+        ended=_source(job.ended),
+        settled=_source(job.settled),
+    )
+
+
+def round_of(job: JobState, attempt: AttemptState) -> schemas.Round:
+    outcome, key = attempt.outcome, (attempt.round, attempt.attempt)
+    appeals = [appeal for appeal in job.appeals if (appeal.round, appeal.attempt) == key]
+    return schemas.Round(
+        round=attempt.round,
+        attempt=attempt.attempt,
+        status=_round_status(job, attempt),
+        loss=outcome.loss if outcome else None,
+        start_model=attempt.start_model,
+        model=outcome.model if outcome else None,
+        report=outcome.report if outcome else None,
+        seats=[_seat(attempt, seat, appeals) for seat in attempt.seats],
+        opened=source(attempt.opened),
+        sealed=_source(attempt.sealed),
+        closed=_source(outcome.at if outcome else None if attempt is job.current else job.ended),
+    )
+
+
+def losses(job: JobState, points: int) -> list[schemas.Loss]:
+    """At most `points`, evenly spaced, with the first and the last among them."""
+    known = [
+        (attempt.round, outcome.loss, outcome.at)
+        for attempt in job.history
+        if (outcome := attempt.outcome) and outcome.advanced and outcome.loss is not None
+    ]
+    if len(known) > points:
+        known = [known[step * (len(known) - 1) // (points - 1)] for step in range(points)]
+    return [schemas.Loss(round, loss, source(at)) for round, loss, at in known]
+
+
+def node_of(books: Snapshot, node: state.NodeState) -> schemas.Node:
+    listing, tally = listing_of(node), books.tallies.get(node.address) or Tally()
+    return schemas.Node(
+        address=node.address,
+        role=node.role,
+        admitted=node.admitted,
+        hardware=_hardware(node),
+        endpoint=(listing.endpoint or None) if listing else None,
+        stake=str(node.stake),
+        locked=str(node.locked),
+        balance=str(node.balance),
+        paid=str(tally.paid),
+        slashed=str(tally.slashed),
+        verdicts={verdict.value: tally.verdicts.get(verdict, 0) for verdict in Verdict},
+        registered=source(node.registered),
+        funds_changed=_source(tally.funds_changed),
+        rewards=f"/v1/rewards?address={node.address}",
+    )
+
+
+def reward_status(job: JobState, address: Address) -> schemas.RewardStatus:
+    validator = address == job.terms.validator
+    if job.fees_forfeited if validator else address in job.convicted:
+        return "forfeited"
+    return "paid" if job.settled else "accruing"
+
+
+def reward(books: Snapshot, job: JobState, address: Address) -> schemas.Reward:
+    claim = books.trails[job.id].claims[address]
+    bond = job.terms.validator_bond if address == job.terms.validator else job.terms.bond
+    return schemas.Reward(
+        job=job.id,
+        address=address,
+        role=claim.role,
+        status=reward_status(job, address),
+        settled=job.settled is not None,
+        earned=str(job.earned.get(address, 0)),
+        paid=str(job.payouts.get(address, 0)),
+        bond_at_risk=str(bond if address in job.convicted and not job.settled else 0),
+        slashed=str(job.slashed.get(address, 0)),
+        source=source(job.settled or claim.changed),
+    )
+
+
+def _round_status(job: JobState, attempt: AttemptState) -> schemas.RoundStatus:
+    if attempt.outcome:
+        return "advanced" if attempt.outcome.advanced else "failed"
+    if attempt is job.current:
+        return "judging" if attempt.sealed else "training"
+    return "cut-short"
+
+
+def _seat(
+    attempt: AttemptState, seat: state.Seat, appeals: list[state.AppealState]
+) -> schemas.Seat:
+    address, outcome = seat.address, attempt.outcome
+    signed, asked = attempt.commitments.get(address), attempt.challenges.get(address)
+    return schemas.Seat(
+        address=address,
+        role=seat.role,
+        pipeline=seat.pipeline,
+        stage=None if seat.role is Role.SERVER else seat.stage,
+        committed=attempt.has_committed(address),
+        update=signed.commitment.update if signed else None,
+        verdict=outcome.verdicts[address] if outcome else None,
+        reason=explain(outcome.reasons[address]) if outcome else None,
+        reason_code=outcome.reasons[address] if outcome else None,
+        wage=str(attempt.wages.get(address, 0)),
+        challenge=_challenge(asked) if asked else None,
+        appeals=[_appeal(appeal) for appeal in appeals if appeal.subject == address],
+    )
+
+
+def _challenge(asked: state.Challenge) -> schemas.Challenge:
+    return schemas.Challenge(len(asked.segments), asked.deadline, asked.answer, source(asked.at))
+
+
+def _appeal(appeal: state.AppealState) -> schemas.Appeal:
+    return schemas.Appeal(
+        id=appeal.id,
+        appellant=appeal.appellant,
+        round=appeal.round,
+        attempt=appeal.attempt,
+        subject=appeal.subject,
+        bond=str(appeal.bond),
+        deadline=appeal.deadline,
+        votes=appeal.votes,
+        ruling=appeal.ruling,
+        wage_restored=str(appeal.wage_restored),
+        filed=source(appeal.filed),
+        resolved=_source(appeal.resolved),
+    )
+
+
+def _pipeline(books: Snapshot, pipeline: state.PipelineState) -> schemas.Pipeline:
+    stages = []
+    for stage, trainer in enumerate(pipeline.trainers):
+        hardware = _hardware(books.nodes[trainer]) if trainer else None
+        device = hardware.device if hardware else None
+        stages.append(schemas.Stage(stage, trainer, device, pipeline.shares_bps[stage]))
+    return schemas.Pipeline(pipeline.index, pipeline.server, pipeline.requested, stages)
+
+
+def _hardware(node: state.NodeState) -> schemas.Hardware | None:
+    if (listing := listing_of(node)) is None:
+        return None
+    said = listing.hardware
+    return schemas.Hardware(said.device, said.memory_bytes, said.threads, said.gflops)
+
+
+def _notice(job: JobState) -> schemas.Notice | None:
+    if (notice := notice_of(job)) is None:
+        return None
+    return schemas.Notice(
+        stages=notice.stages,
+        memory_bytes=notice.memory_bytes,
+        replay=notice.replay,
+        audit_rate=notice.audit_rate,
+        aggregator=notice.aggregator,
+        top_k=notice.top_k,
+        outer_momentum=notice.outer_momentum,
+    )
+
+
+def _terms(terms: Terms) -> schemas.Terms:
+    return schemas.Terms(
+        panel=list(terms.panel),
+        allow=list(terms.allow),
+        spec=terms.spec,
+        model=terms.model,
+        pipelines=terms.pipelines,
+        max_trainers=terms.max_trainers,
+        max_attempts=terms.max_attempts,
+        servers_commit=terms.servers_commit,
+        bond=str(terms.bond),
+        validator_bond=str(terms.validator_bond),
+        validator_fee=str(terms.validator_fee),
+        pipeline_wage=str(terms.pipeline_wage),
+        server_share_bps=terms.server_share_bps,
+        panel_fee=str(terms.panel_fee),
+        appeal_bond=str(terms.appeal_bond),
+        hire_timeout_seconds=terms.hire_timeout,
+        round_timeout_seconds=terms.round_timeout,
+        judge_timeout_seconds=terms.judge_timeout,
+        challenge_timeout_seconds=terms.challenge_timeout,
+        appeal_window_seconds=terms.appeal_window,
+        hearing_timeout_seconds=terms.hearing_timeout,
+    )
+
+
+def _amounts(amounts: Mapping[Address, int]) -> dict[str, str]:
+    return {address: str(wei) for address, wei in amounts.items()}
+
+
+def _source(at: Stamp | None) -> schemas.Source | None:
+    return source(at) if at else None
