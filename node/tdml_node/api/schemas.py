@@ -174,6 +174,7 @@ class Appeal(Record, frozen=True):
 class JobDetail(Job, frozen=True):
     """`payouts`, `slashed` and `refund` are filled at settlement.
 
+    `waiting` is the latest announcement, while the job has opened no round since it was made.
     `announcements` holds the latest 100, and the ledger has them all.
     """
 
@@ -184,6 +185,7 @@ class JobDetail(Job, frozen=True):
     notice: Notice | None
     pipelines: list[Pipeline]
     applicants: list[Applicant]
+    waiting: Remark | None
     announcements: list[Remark]
     dismissals: list[Remark]
     appeals: list[Appeal]

@@ -53,6 +53,10 @@ def job_summary(books: Snapshot, job: JobState) -> schemas.Job:
 
 
 def job_detail(books: Snapshot, job: JobState) -> schemas.JobDetail:
+    said = [
+        schemas.Remark(each.author, each.text, source(each.at))
+        for each in job.announcements[-MAX_ANNOUNCEMENTS:]
+    ]
     return schemas.JobDetail(
         **asdict(job_summary(books, job)),
         model=job.model,
@@ -62,10 +66,8 @@ def job_detail(books: Snapshot, job: JobState) -> schemas.JobDetail:
         notice=_notice(job),
         pipelines=[_pipeline(books, pipeline) for pipeline in job.pipelines],
         applicants=[schemas.Applicant(*each) for each in job.applicants.items()],
-        announcements=[
-            schemas.Remark(each.author, each.text, source(each.at))
-            for each in job.announcements[-MAX_ANNOUNCEMENTS:]
-        ],
+        waiting=said[-1] if said and _still_waits(job) else None,
+        announcements=said,
         dismissals=[
             schemas.Remark(each.address, each.reason, source(each.at)) for each in job.dismissals
         ],
@@ -152,6 +154,12 @@ def reward(books: Snapshot, job: JobState, address: Address) -> schemas.Reward:
         slashed=str(job.slashed.get(address, 0)),
         source=source(job.settled or claim.changed),
     )
+
+
+def _still_waits(job: JobState) -> bool:
+    """Whether the latest announcement is news. There must be one."""
+    opened = job.history[-1].opened if job.history else job.posted
+    return job.status is JobStatus.HIRING and job.announcements[-1].at.block >= opened.block
 
 
 def _round_status(job: JobState, attempt: AttemptState) -> schemas.RoundStatus:

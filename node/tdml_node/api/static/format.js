@@ -1,0 +1,59 @@
+// Figures as people read them. Wei stay BigInt, since a Number would round them.
+
+const UNITS = [
+  [10n ** 13n, 18, "ETH"],
+  [10n ** 6n, 9, "gwei"],
+  [0n, 0, "wei"],
+];
+
+/** The number and its unit, cut (never rounded up) to four figures after the first. */
+export function ether(wei) {
+  const amount = BigInt(wei);
+  if (amount === 0n) return ["0", "ETH"];
+  const [, places, unit] = UNITS.find(([least]) => amount >= least);
+  const digits = amount.toString().padStart(places + 1, "0");
+  const whole = BigInt(digits.slice(0, digits.length - places));
+  const fraction = digits.slice(digits.length - places);
+  const shown = whole ? 4 : fraction.search(/[1-9]/) + 4;
+  const decimals = fraction.slice(0, shown).replace(/0+$/, "");
+  return [whole.toLocaleString("en") + (decimals && `.${decimals}`), unit];
+}
+
+export function sum(amounts) {
+  return amounts.reduce((total, wei) => total + BigInt(wei), 0n);
+}
+
+export function decimal(value) {
+  const size = Math.abs(value);
+  return size >= 1e5 || (size && size < 1e-3) ? value.toExponential(2) : value.toPrecision(4);
+}
+
+export function bytes(count) {
+  const power = Math.min(4, Math.floor(Math.log2(Math.max(count, 1)) / 10));
+  return `${+(count / 1024 ** power).toFixed(1)} ${["B", "KiB", "MiB", "GiB", "TiB"][power]}`;
+}
+
+export function duration(seconds) {
+  const units = [[86400, "d"], [3600, "h"], [60, "min"]];
+  const [size, unit] = units.find(([size]) => seconds >= 2 * size) ?? [1, "s"];
+  return `${Math.round(seconds / size)} ${unit}`;
+}
+
+export function clock(seconds) {
+  const date = new Date(seconds * 1000);
+  const time = date.toLocaleTimeString("en-GB");
+  if (date.toDateString() === new Date().toDateString()) return time;
+  return `${date.toLocaleDateString("en-GB", { day: "numeric", month: "short" })} ${time}`;
+}
+
+export function short(hex) {
+  return `${hex.slice(0, 6)}…${hex.slice(-4)}`;
+}
+
+export function count(number, noun) {
+  return `${number.toLocaleString("en")} ${noun}${number === 1 ? "" : "s"}`;
+}
+
+export function capital(text) {
+  return text[0].toUpperCase() + text.slice(1);
+}

@@ -1,0 +1,212 @@
+// The list of jobs, and one job in full beside it.
+
+import { get } from "./api.js";
+import { lossChart } from "./chart.js";
+import { h, joined } from "./dom.js";
+import { bytes, capital, clock, count, decimal, duration, short, sum } from "./format.js";
+import { ATTEMPTS_SHOWN, legend, verdictGrid } from "./grid.js";
+import { entryTable } from "./ledger.js";
+import { notices, waiting } from "./notices.js";
+import {
+  account, empty, facts, figures, glyph, href, money, node, pager, section, theirs, traced, when,
+} from "./parts.js";
+import { rewardTable } from "./rewards.js";
+
+export async function load(id, query) {
+  const [overview, jobs] = await Promise.all([
+    get("v1/overview"),
+    get("v1/jobs", { limit: 12, cursor: query.jobs }),
+  ]);
+  id ||= jobs.items[0]?.id;
+  if (!id) return { overview, jobs };
+  const job = await get(`v1/jobs/${id}`);
+  const [rounds, losses, rewards, entries] = await Promise.all([
+    get(`v1/jobs/${id}/rounds`, { order: "desc", limit: ATTEMPTS_SHOWN, cursor: query.rounds }),
+    get(`v1/jobs/${id}/losses`),
+    get("v1/rewards", { job: id, limit: 500 }),
+    get("v1/ledger", { job: id, limit: 6 }),
+  ]);
+  return { overview, jobs, job, rounds, losses, rewards, entries };
+}
+
+export function draw(data, query) {
+  return h("div.split", rail(data, query), data.job ? article(data, query) : welcome(data));
+}
+
+function nameOf(job) {
+  return job.name?.trim() ? theirs(job.name) : `Job ${job.id}`;
+}
+
+function stateOf(job) {
+  return job.end_reason?.replaceAll("-", " ") ?? job.status;
+}
+
+function progress(job) {
+  return h("progress", { max: job.rounds, value: job.rounds_done, "aria-label": "Rounds done" });
+}
+
+function rail({ overview, jobs, job }, query) {
+  const item = (each) =>
+    h(
+      "a.job",
+      { href: href(`/jobs/${each.id}`, { jobs: query.jobs }) },
+      { "aria-current": each.id === job.id ? "true" : null },
+      h("span.name", nameOf(each)),
+      each.convicted.length > 0 && h("span", { title: "Has a conviction" }, glyph("fraud")),
+      h("span.state", `#${each.id} · ${stateOf(each)}`),
+      h("span.state.done", `${each.rounds_done}/${each.rounds}`),
+      progress(each),
+    );
+  const link = (path, filter, content) => h("a.traced", { href: href(path, filter) }, content);
+  const role = (role) => [`${capital(role)}s`, link("/nodes", { role }, overview.nodes[role])];
+  const totals = facts([
+    ...["trainer", "server", "validator"].map(role),
+    ["Staked", link("/nodes", {}, money(overview.staked))],
+    ["In escrow", link("/ledger", { kind: "JobPosted" }, money(overview.escrow))],
+    ["Paid", link("/rewards", { status: "paid" }, money(overview.paid))],
+    ["Burnt", link("/ledger", { kind: "Burnt" }, money(overview.burnt))],
+  ]);
+  return h(
+    "aside.rail",
+    job &&
+      section(
+        "Jobs",
+        null,
+        h("div.jobs", { "data-key": "jobs" }, jobs.items.map(item)),
+        pager(jobs, `/jobs/${job.id}`, query, ["Newest", "Older"], "jobs"),
+      ),
+    section("Network", null, totals),
+  );
+}
+
+function welcome({ overview }) {
+  const nodes = Object.values(overview.nodes).reduce((a, b) => a + b);
+  return h(
+    "div.blank",
+    h("h1", "No jobs yet"),
+    h("p", `${count(nodes, "node")} registered so far. A job shows here as soon as it is posted:`),
+    h("code", "tdml submit job.py"),
+  );
+}
+
+function article({ job, rounds, losses, rewards, entries }, query) {
+  const attempts = rounds.items.toReversed();
+  const all = h("a", { href: href("/ledger", { job: job.id }) }, "All entries");
+  const curve = losses.items.length
+    ? h("div.plot", lossChart(losses.items, job.rounds))
+    : empty(job.ended ? "No round reported a loss." : "The curve starts when a round closes.");
+  return h(
+    "article",
+    heading(job),
+    waiting(job),
+    headline(job, losses.items, rewards.items),
+    h(
+      "div.pair",
+      section("Validation loss", "by round", curve),
+      section("Pipelines", job.notice && `top ${job.notice.top_k} aggregated`, layout(job)),
+    ),
+    section(
+      "Verdicts",
+      legend(),
+      attempts.length ? verdictGrid(job, attempts, !query.rounds) : empty("No round has opened."),
+      pager(rounds, `/jobs/${job.id}`, query, ["Latest rounds", "Earlier rounds"], "rounds"),
+    ),
+    notices(job),
+    section("Rewards", job.settled ? "settled" : "released at settlement", rewardTable(rewards.items, "job")),
+    section("Ledger", all, entryTable(entries.items, "job")),
+    section("Terms", traced(job.posted, "as posted"), terms(job)),
+  );
+}
+
+function heading(job) {
+  const mood = !job.end_reason ? ".running" : job.end_reason === "completed" ? "" : ".stopped";
+  const about = [
+    `Job ${job.id}`,
+    ["posted ", when(job.posted), " by ", account(job.client)],
+    ["validator ", node(job.validator)],
+  ];
+  return h(
+    "header.title",
+    h("div", h("h1", nameOf(job)), traced(job.updated, h(`span.badge${mood}`, stateOf(job)))),
+    h("p.lede", joined(about, " · ")),
+  );
+}
+
+function headline(job, losses, rewards) {
+  const [first, last] = [losses[0], losses.at(-1)];
+  const lost = sum(rewards.map((line) => (job.settled ? line.slashed : line.bond_at_risk)));
+  const due = job.ended ? "settles after" : "deadline";
+  const timing = job.settled ? ["settled ", when(job.settled)] : `${due} ${clock(job.deadline)}`;
+  const loss = job.loss === null ? h("span.faint", "–") : traced(last?.source, decimal(job.loss));
+  const lines = h("a.traced", { href: href("/rewards", { job: job.id }) }, money(lost));
+  return figures([
+    ["Rounds", traced(job.updated, job.rounds_done, h("span.unit", ` of ${job.rounds}`)), timing],
+    ["Loss", loss, first !== last && ["from ", traced(first.source, decimal(first.loss))]],
+    [
+      "Budget",
+      money(job.budget, job.posted),
+      job.settled
+        ? [money(job.refund, job.settled), " refunded"]
+        : [money(job.reserve, job.updated), " in reserve"],
+    ],
+    [
+      job.settled ? "Slashed" : "To be slashed",
+      h(`span${job.convicted.length ? ".fraud" : ""}`, job.settled ? money(lost, job.settled) : lines),
+      job.convicted.length ? count(job.convicted.length, "conviction") : "no convictions",
+    ],
+  ]);
+}
+
+function layout(job) {
+  const seat = (address, label, title) =>
+    h(
+      `li${address ? "" : ".vacant"}`,
+      { title },
+      h("span.faint", label),
+      address ? node(address) : h("span", "vacant"),
+    );
+  const stage = ({ stage, trainer, device, share_bps }, _, stages) =>
+    seat(trainer, `stage ${stage}${stages.length > 1 ? ` · ${Math.round(share_bps / 100)}%` : ""}`, device);
+  const line = ({ pipeline, server, stages, hiring }) =>
+    h(
+      "div.pipeline-row",
+      h("span.pipeline", `P${pipeline}`),
+      h(
+        "ol",
+        seat(server, "server"),
+        stages.length ? stages.map(stage) : seat(null, hiring ? "hiring trainers" : "trainers"),
+      ),
+    );
+  const applicants = job.ended ? [] : job.applicants.map((each) => node(each.address));
+  return [
+    h("div.pipelines", { "data-key": `pipelines ${job.id}` }, job.pipelines.map(line)),
+    applicants.length > 0 && h("p.faint.applicants", "Waiting for a seat: ", joined(applicants, ", ")),
+  ];
+}
+
+function terms({ terms, notice, model }) {
+  const digest = (hex) => h("span.hex", { title: hex }, short(hex));
+  const told = notice && [
+    ["Replay", notice.replay],
+    ["Audit rate", `${+(100 * notice.audit_rate).toFixed(2)}%`],
+    ["Aggregator", theirs(notice.aggregator)],
+    ["Least memory", bytes(notice.memory_bytes)],
+  ];
+  return h(
+    "div.columns",
+    facts([
+      ["Pipeline wage", money(terms.pipeline_wage)],
+      ["Server's share", `${terms.server_share_bps / 100}%`],
+      ["Validator's fee", money(terms.validator_fee)],
+      ["Bond", money(terms.bond)],
+      ["Validator's bond", money(terms.validator_bond)],
+      ["Round timeout", duration(terms.round_timeout_seconds)],
+      ["Panel", terms.panel.length ? joined(terms.panel.map(node), " ") : "none"],
+      terms.panel.length > 0 && ["Appeal window", duration(terms.appeal_window_seconds)],
+      ["Open to", terms.allow.length ? count(terms.allow.length, "named node") : "anyone"],
+      ...(told ?? [["Notice", "unreadable"]]),
+      ["First model", digest(terms.model)],
+      ["Current model", digest(model)],
+    ]),
+  );
+}

@@ -1,0 +1,131 @@
+// The ledger: every event of the contracts, in words.
+
+import { get } from "./api.js";
+import { h, joined } from "./dom.js";
+import { count, decimal, short, sum } from "./format.js";
+import { quote } from "./notices.js";
+import { account, empty, href, money, node, pager, table, traced, VERDICTS, when } from "./parts.js";
+
+const nodes = (addresses) => joined(addresses.map(node), ", ");
+const digest = (hex) => h("span.hex", { title: hex }, short(hex));
+
+function closed({ outcome, judgements }, round) {
+  const counts = VERDICTS.map((verdict) => {
+    const given = judgements.filter((each) => each.verdict === verdict).length;
+    return given && `${given} ${verdict}`;
+  });
+  const loss = outcome.loss === null ? "" : ` at loss ${decimal(outcome.loss)}`;
+  return [`Round ${round} ${outcome.advance ? `closed${loss}` : "failed"}: `, joined(counts, ", ")];
+}
+
+function settled({ payouts, refund }) {
+  const lost = payouts.filter((line) => line.slashed).map((line) => line.account);
+  return [
+    money(sum(payouts.map((line) => line.amount))), " paid, ", money(refund), " refunded",
+    lost.length > 0 && ["; slashed ", nodes(lost)],
+  ];
+}
+
+const SENTENCES = {
+  Registered: (e) => [node(e.node), ` registered as a ${e.role}`],
+  Admitted: (e) => [account(e.node), " may now validate"],
+  FundsChanged: (e) => [
+    account(e.node), " has ", money(e.stake), " staked, ", money(e.locked), " locked, ",
+    money(e.balance), " to withdraw",
+  ],
+  Withdrawn: (e) => [account(e.node), " withdrew ", money(e.amount), " to ", account(e.to)],
+  Burnt: (e) => [money(e.amount), " burnt"],
+  JobPosted: (e) => [account(e.client), ` posted ${count(e.terms.rounds, "round")} for `, money(e.budget)],
+  JobAccepted: () => "The validator accepted the job",
+  WagePaid: (e) => [node(e.seat), " earned ", money(e.wage), " for a round that was never closed"],
+  JobEnded: (e) => [`The job ended: ${e.reason.replaceAll("-", " ")} `, e.note && quote(e.note)],
+  JobSettled: settled,
+  Applied: (e) => [node(e.node), ` applied as a ${e.role}`],
+  ApplicationWithdrawn: (e) => [node(e.node), " withdrew its application"],
+  ServersHired: (e) => ["Hired ", nodes(e.hires.map((hire) => hire.server))],
+  TrainersRequested: (e) => `Pipeline ${e.pipeline} asked for trainers`,
+  Staffed: (e) => [`Pipeline ${e.line_up.pipeline} is staffed by `, nodes(e.line_up.trainers)],
+  Dismissed: (e) => ["Dismissed ", nodes(e.nodes), ": ", quote(e.reason)],
+  Announced: (e) => [account(e.author), " says: ", quote(e.text)],
+  RoundOpened: (e) =>
+    `Round ${e.round}${e.attempt > 1 ? `, attempt ${e.attempt},` : ""} opened with ${count(e.pipelines.length, "pipeline")}`,
+  Committed: (e, round) => [node(e.seat), " committed to update ", digest(e.signed.update), ` in round ${round}`],
+  Equivocated: (e, round) => [node(e.seat), ` signed a second commitment in round ${round}`],
+  Delivered: (e, round) => [node(e.server), ` delivered its pipeline's commitments in round ${round}`],
+  RoundSealed: (_, round) => `Round ${round} takes no more commitments`,
+  Challenged: (e, round) => [node(e.seat), ` must open segments of round ${round}`],
+  Answered: (e) => [node(e.seat), " answered its challenge with ", digest(e.digest)],
+  RoundClosed: closed,
+  AppealFiled: (e) => [account(e.appellant), ` filed appeal ${e.appeal}, on round ${e.round}`],
+  Voted: (e) => [node(e.voter), ` voted ${e.ruling} on appeal ${e.appeal}`],
+  AppealResolved: (e) => `Appeal ${e.appeal}: ${e.ruling}`,
+};
+
+export function entryTable(entries, scope) {
+  if (!entries.length) return empty("No entries match.");
+  const job = ({ job }) => job && h("a", { href: `#/jobs/${job}` }, `#${job}`);
+  const sentence = ({ id, kind, details, round }) => [
+    SENTENCES[kind](details, round),
+    scope === "transaction" &&
+      h("details", { "data-key": id }, h("summary", "Fields"), h("pre", JSON.stringify(details, null, 2))),
+  ];
+  const transaction = ({ source }) => traced(source, h("span.hex", short(source.transaction)));
+  const columns = [
+    ["Time", (entry) => when(entry.source), ".time.bare"],
+    ["Event", (entry) => entry.kind, ".kind.bare"],
+    scope !== "job" && ["Job", job, ".bare"],
+    ["What", sentence, ".prose"],
+    ["Block", (entry) => entry.source.block, ".number.minor"],
+    ["Transaction", transaction, ".number.minor"],
+  ];
+  return table("entries", columns, entries);
+}
+
+export async function load(_, { job, kind, address, transaction, cursor }) {
+  return get("v1/ledger", { job, kind, address, transaction, cursor, limit: 50 });
+}
+
+function filters(query) {
+  const go = (changes) => {
+    document.activeElement.blur();
+    location.hash = href("/ledger", { ...query, cursor: null, ...changes });
+  };
+  const search = ({ target }) => {
+    const text = target.value.trim().replace(/^#/, "");
+    const name = text.length > 50 ? "transaction" : /^\d{1,15}$/.test(text) ? "job" : "address";
+    go({ [name]: text });
+  };
+  const option = (kind) => h("option", { selected: kind === query.kind ? "" : null }, kind);
+  const chip = (name) =>
+    query[name] &&
+    h(
+      "a.chip",
+      { href: href("/ledger", { ...query, cursor: null, [name]: null }), title: "Remove this filter" },
+      `${name} ${name === "job" ? query[name] : short(query[name])} ×`,
+    );
+  const hint = "Address, transaction or job number";
+  return h(
+    "div.filters",
+    h("input", { type: "search", placeholder: hint, "aria-label": hint, change: search }),
+    h(
+      "select",
+      { "aria-label": "Event", change: ({ target }) => go({ kind: target.value }) },
+      h("option", { value: "" }, "All events"),
+      Object.keys(SENTENCES).toSorted().map(option),
+    ),
+    ["job", "address", "transaction"].map(chip),
+  );
+}
+
+export function draw(page, query) {
+  const lede = query.transaction
+    ? ["Transaction ", h("span.hex.whole", query.transaction)]
+    : "Every event of the contracts, newest first.";
+  return h(
+    "article",
+    h("header.title", h("h1", "Ledger"), h("p.lede", lede)),
+    filters(query),
+    entryTable(page.items, query.transaction && "transaction"),
+    pager(page, "/ledger", query, ["Newest", "Older"]),
+  );
+}

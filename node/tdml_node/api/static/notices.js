@@ -1,0 +1,59 @@
+// What a job's parties have said and disputed: announcements, dismissals and appeals.
+
+import { h, joined } from "./dom.js";
+import { clock } from "./format.js";
+import { account, money, node, section, table, theirs, when } from "./parts.js";
+
+const RULINGS = {
+  upheld: "upheld: the validator was right",
+  restored: "restored: the validator did not prove its case",
+  overturned: "overturned: the validator was shown wrong",
+  dismissed: "dismissed: the panel found no majority",
+};
+
+export const quote = (text) => h("q", theirs(text));
+
+/** Why the job is not training, if that needs saying. */
+export function waiting(job) {
+  const said = job.waiting;
+  if (job.end_note) return h("p.callout", "The validator ended this job: ", quote(job.end_note));
+  if (job.status === "posted") return h("p.callout", "Waiting for the validator to accept.");
+  if (!said) return null;
+  return h("p.callout", "Waiting. ", account(said.address), " says: ", quote(said.text));
+}
+
+function appealLines(appeal) {
+  const about = appeal.subject ? ["the verdict on ", node(appeal.subject)] : "the aggregate";
+  const votes = Object.entries(appeal.votes).map(([voter, vote]) => [node(voter), ` ${vote}`]);
+  const tally = votes.length > 0 && [" Votes: ", joined(votes, ", "), "."];
+  const filed = [
+    account(appeal.appellant), " disputes ", about, ` in round ${appeal.round}.`,
+    !appeal.resolved && [` The panel has until ${clock(appeal.deadline)}.`, tally],
+  ];
+  const restored = BigInt(appeal.wage_restored) > 0n && [" Wage of ", money(appeal.wage_restored), " restored."];
+  const ruled = [`Appeal ${appeal.id} ${RULINGS[appeal.ruling]}.`, restored, tally];
+  return [
+    { source: appeal.filed, kind: `Appeal ${appeal.id}`, text: filed },
+    ...(appeal.resolved ? [{ source: appeal.resolved, kind: "Ruling", text: ruled }] : []),
+  ];
+}
+
+export function notices(job) {
+  const lines = [
+    ...job.announcements.map(({ address, text, source }) => ({
+      source, kind: "Announcement", text: [account(address), " says: ", quote(text)],
+    })),
+    ...job.dismissals.map(({ address, text, source }) => ({
+      source, kind: "Dismissal", text: [node(address), " lost its seat: ", quote(text)],
+    })),
+    ...job.appeals.flatMap(appealLines),
+  ];
+  if (!lines.length) return null;
+  const columns = [
+    ["Time", (line) => when(line.source), ".time.bare"],
+    ["Kind", (line) => line.kind, ".kind.bare"],
+    ["What", (line) => line.text, ".prose"],
+  ];
+  lines.sort((a, b) => b.source.block - a.source.block);
+  return section("Notices", null, h("div.capped", table(`notices ${job.id}`, columns, lines)));
+}

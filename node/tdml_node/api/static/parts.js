@@ -1,0 +1,114 @@
+// The pieces that every view is made of.
+
+import { h, svg } from "./dom.js";
+import { clock, ether, short } from "./format.js";
+
+export const VERDICTS = ["accepted", "outranked", "unverified", "absent", "fraud"];
+
+// Each has a shape of its own, so that colour is never the only sign.
+const SHAPES = {
+  accepted: "M8 2.5a5.5 5.5 0 1 0 0 11a5.5 5.5 0 0 0 0-11",
+  outranked: "M8 3.2a4.8 4.8 0 1 0 0 9.6a4.8 4.8 0 0 0 0-9.6",
+  unverified: "M8 2.5 14 13H2z",
+  absent: "M3.5 8h9",
+  fraud: "m3.5 3.5 9 9m0-9-9 9",
+  working: "M8 6.5a1.5 1.5 0 1 0 0 3a1.5 1.5 0 0 0 0-3",
+  committed: "M5 5h6v6H5z",
+};
+
+export function glyph(state) {
+  const box = { viewBox: "0 0 16 16", "aria-hidden": "true" };
+  return svg(`svg.glyph.${state}`, box, svg("path", { d: SHAPES[state] }));
+}
+
+/** The address of a view, without the parameters that are not set. */
+export function href(path, parameters = {}) {
+  const set = Object.entries(parameters).filter(([, value]) => value);
+  return `#${path}${set.length ? `?${new URLSearchParams(set)}` : ""}`;
+}
+
+/** Words that a user of the chain chose. `bdi` keeps their direction from spilling out. */
+export function theirs(text) {
+  return h("bdi.theirs", text);
+}
+
+export function node(address) {
+  return h("a.hex", { href: `#/nodes/${address}`, title: address }, short(address));
+}
+
+/** For an address that need not be a node, such as a client's. */
+export function account(address) {
+  return h("a.hex", { href: href("/ledger", { address }), title: address }, short(address));
+}
+
+export function traced(source, ...content) {
+  if (!source) return content;
+  const { transaction, block } = source;
+  const title = `Transaction ${transaction}, block ${block}`;
+  return h("a.traced", { href: href("/ledger", { transaction }), title }, content);
+}
+
+export function money(wei, source) {
+  const [number, unit] = ether(wei);
+  const shown = h("span.money", { title: `${wei} wei` }, number, " ", h("span.unit", unit));
+  return traced(source, shown);
+}
+
+export function moneyOrDash(wei, source) {
+  return BigInt(wei) ? money(wei, source) : h("span.faint", "–");
+}
+
+export function when(source) {
+  return traced(source, h("time", clock(source.time)));
+}
+
+export function section(title, aside, ...content) {
+  const heading = h("header", h("h2", title), aside && h("div.aside", aside));
+  return h("section", { "aria-label": title }, heading, content);
+}
+
+export function empty(...content) {
+  return h("p.empty", content);
+}
+
+/** Each figure is [label, value, note]. */
+export function figures(list) {
+  const one = ([label, value, note]) =>
+    h("div", h("dt", label), h("dd.value", value), note && h("dd.note", note));
+  return h("dl.figures", list.map(one));
+}
+
+export function facts(pairs) {
+  return h("dl.facts", pairs.filter(Boolean).map(([k, v]) => h("div", h("dt", k), h("dd", v))));
+}
+
+/** Each column is [heading, cell, classes]. On a narrow screen rows stack, under their labels. */
+export function table(key, columns, rows) {
+  const used = columns.filter(Boolean);
+  const head = used.map(([label, , classes = ""]) => h(`th${classes}`, { scope: "col" }, label));
+  const line = (row) =>
+    used.map(([label, cell, classes = ""]) => h(`td${classes}`, { "data-label": label }, cell(row)));
+  const body = h("tbody", rows.map((row) => h("tr", line(row))));
+  return h("div.scroll", { "data-key": key }, h("table.list", h("thead", h("tr", head)), body));
+}
+
+/** Links to the first page and the next, where there is one. `name` is the cursor's parameter. */
+export function pager(page, path, query, [first, next], name = "cursor") {
+  if (!page.next_cursor && !query[name]) return null;
+  const link = (cursor, label) => h("a", { href: href(path, { ...query, [name]: cursor }) }, label);
+  return h(
+    "nav.pager",
+    { "aria-label": "Pages" },
+    query[name] && link(null, first),
+    page.next_cursor && link(page.next_cursor, next),
+  );
+}
+
+export function choices(path, query, name, values) {
+  const link = (value) => {
+    const current = (query[name] ?? null) === value ? "true" : null;
+    const target = href(path, { ...query, cursor: null, [name]: value });
+    return h("a", { href: target, "aria-current": current }, value ?? "all");
+  };
+  return h("nav.choices", { "aria-label": name }, [null, ...values].map(link));
+}
