@@ -24,7 +24,7 @@ import torch
 from tdml.digests import digest_of
 from tdml.errors import FormatError
 from tdml.model.costs import Block
-from tdml.model.graph import Graph, Program
+from tdml.model.graph import Column, Graph, Input, Node, Program, Result, StateTensor
 from tdml.records import encode
 from tdml.tensors import TensorSpec, pack
 from tests.model import chain, mutations, zoo
@@ -35,6 +35,18 @@ CASE_CPU_LIMIT_S = 5
 RUNNABLE_BYTES = 2**24
 RUNNABLE_FLOPS = 10**9
 CASE, REFUSED, ACCEPTED, RAN = range(4)
+
+
+def assorted_tensors() -> Program:
+    """Next to no graph, but tensors of many kinds: a quick way into every kernel."""
+    shapes = [(), (0,), (1,), (2,), (3,), (2, 2), (2, 3), (2, 0), (2, 2, 3), (2, 2, 3, 3)]
+    specs = [TensorSpec("float32", shape) for shape in [*shapes, (2, 2, 2, 2, 2)]]
+    specs += [TensorSpec("int64", shape) for shape in [(), (2,), (2, 2)]]
+    specs += [TensorSpec(dtype, (2, 2)) for dtype in ("bool", "bfloat16")]
+    tensors = [StateTensor(str(i), spec, "frozen", ()) for i, spec in enumerate(specs)]
+    nodes = (Node("clone.default", {"self": Input("x")}), Node("sum.default", {"self": Result(0)}))
+    graph = Graph(nodes, {"loss": Result(1)})
+    return Program(graph, graph, tuple(tensors), (Column("x", TensorSpec("float32", (2,))),))
 
 
 def make_case(seeds: list[bytes], number: int) -> bytes:
@@ -102,6 +114,7 @@ def main() -> int:
     torch.set_num_threads(1)
     torch.use_deterministic_algorithms(True)
     seeds = [encode(zoo.exported(name)[1]) for name in MODELS]
+    seeds += [encode(assorted_tensors())] * len(MODELS)
     mutations.operator_names()
     context = multiprocessing.get_context("fork")
     counts = context.RawArray("q", [options.first_case, 0, 0, 0])

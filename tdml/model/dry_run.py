@@ -1,5 +1,6 @@
 """Runs a graph on meta tensors, which have shapes and no memory, to learn what a real run needs."""
 
+import weakref
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -58,7 +59,10 @@ def dry_run(program: Program, graph: Graph, rows: int) -> DryRun:
     values: dict[str, Any] = dict(given)
     costs, boundaries, joints = [], {}, {}
     meter = _Meter(given)
-    with torch.enable_grad(), torch.autograd.graph.saved_tensors_hooks(meter.save, _never), meter:
+    # Autograd keeps the hook and the meter keeps autograd's nodes: a cycle that is never collected.
+    weak_meter = weakref.proxy(meter)
+    saving = torch.autograd.graph.saved_tensors_hooks(lambda saved: weak_meter.save(saved), _never)
+    with torch.enable_grad(), saving, meter:
         for index, node in enumerate(graph.nodes):
             try:
                 if index in graph.cuts:

@@ -104,7 +104,7 @@ def _argument(kind, body, index, draw):
             _argument(kind[5:-1], body, index, draw) for _ in range(draw.choice([0, 1, 2, 2, 3]))
         ]
     if kind in ("Tensor", "Tuple") and draw.random() < 0.97:
-        source = draw.choice(["result", "result", "result", "state", "input"])
+        source = draw.choice(["result"] * min(index // 2, 6) + ["state"] * 5 + ["input"])
         if source == "result":
             return {"type": source, "node": draw.randrange(max(index, 1))}
         named = body["tensors" if source == "state" else "columns"]

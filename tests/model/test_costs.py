@@ -1,3 +1,5 @@
+import gc
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -71,3 +73,14 @@ def test_a_deep_model_has_a_bounded_number_of_even_blocks():
     blocks = measure(program, program.eval, 2)
     assert len(blocks) == MAX_CUTS + 1
     assert max(len(block.tensors) for block in blocks) == 2
+
+
+def test_measuring_leaves_nothing_behind():
+    def meta_tensors():
+        gc.collect()
+        return sum(type(item) is torch.Tensor and item.is_meta for item in gc.get_objects())
+
+    _, program, _ = zoo.exported("cnn")
+    before = meta_tensors()
+    measure(program, program.train, 3)
+    assert meta_tensors() <= before
