@@ -12,7 +12,11 @@ from tdml_node.settings import NodeSettings
 from tdml_node.trainer.daemon import Trainer
 from tdml_node.validator.daemon import Validator
 
-_DAEMONS = {Role.TRAINER: Trainer, Role.SERVER: Server, Role.VALIDATOR: Validator}
+_DAEMONS: dict[Role, Callable[[NodeSettings, ForkServer], Node]] = {
+    Role.TRAINER: Trainer,
+    Role.SERVER: Server,
+    Role.VALIDATOR: Validator,
+}
 
 
 def run_daemon(

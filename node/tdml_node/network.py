@@ -152,7 +152,7 @@ class Network:
         self.home = self._kept or Path(tempfile.mkdtemp(prefix="tdml-"))
         if self._kept is None:
             self._cleanup.callback(shutil.rmtree, self.home, ignore_errors=True)
-        self._forks = ForkServer.spawn(_LAUNCH)
+        self._forks = self._fork_server()
         self._cleanup.callback(self._stop)
         self.nodes = [
             LocalNode(self._forks, "chain", self.home / "chain", None, self.home / "chain", 0)
@@ -170,6 +170,9 @@ class Network:
         self.nodes.append(
             LocalNode(self._forks, "api", home, None, home, 0, self.rpc_url, self.contract)
         )
+
+    def _fork_server(self) -> ForkServer:
+        return self._cleanup.enter_context(contextlib.closing(ForkServer.spawn(_LAUNCH)))
 
     def _deployment(self) -> Address:
         path, connection = self.home / "network.json", Connection(self.rpc_url)
@@ -203,7 +206,8 @@ class Network:
                 if (process := node._child._process) and process.is_running():
                     family += process.children(recursive=True)
             node._child.send_signal(signal.SIGKILL)
-        self._forks.close()
+        for node in self.nodes:
+            node._child.stop()
         for process in family:  # a node's fork server would do this, a moment later
             with contextlib.suppress(psutil.NoSuchProcess):
                 process.kill()

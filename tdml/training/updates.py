@@ -25,7 +25,7 @@ def _delta_spec(spec: TensorSpec) -> TensorSpec:
 
 
 def update_specs(part: Part, compression: str | None) -> dict[str, TensorSpec]:
-    specs = {}
+    specs: dict[str, TensorSpec] = {}
     for tensor in part.tensors:
         if tensor.role == "trainable":
             specs |= codec(compression).specs(tensor.name, _delta_spec(tensor.spec))
@@ -39,7 +39,7 @@ def encode_part(
     part: Part, start: Mapping[str, Tensor], final: Mapping[str, Tensor], compression: str | None
 ) -> dict[str, Tensor]:
     """Encode one part of an update. `start` is used up: it is overwritten to save a copy."""
-    encoded = {}
+    encoded: dict[str, Tensor] = {}
     for tensor in part.tensors:
         value = final[tensor.name].detach().cpu()
         if tensor.role == "trainable":

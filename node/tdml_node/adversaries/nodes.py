@@ -85,21 +85,21 @@ class _HostileTrainer(Trainer):
 
 class _AlteringRelay(Relay):
     def collect(
-        self, caller: Address, pickup: calls.Pickup, _: Iterator[bytes]
+        self, caller: Address, pickup: calls.Pickup, payload: Iterator[bytes]
     ) -> tuple[Envelope, Iterable[Bytes]]:
-        envelope, payload = super().collect(caller, pickup, _)
-        altered = bytearray(b"".join(payload))
+        envelope, pieces = super().collect(caller, pickup, payload)
+        altered = bytearray(b"".join(pieces))
         altered[len(altered) // 2] ^= 1
         return envelope, [altered]
 
 
 class _WithholdingRelay(Relay):
     def collect(
-        self, caller: Address, pickup: calls.Pickup, _: Iterator[bytes]
+        self, caller: Address, pickup: calls.Pickup, payload: Iterator[bytes]
     ) -> tuple[Envelope, Iterable[Bytes]]:
         if pickup.sequence:
             raise NotYetError("That message has not come yet.")
-        return super().collect(caller, pickup, _)
+        return super().collect(caller, pickup, payload)
 
 
 class _HostileServer(Server):
@@ -154,7 +154,7 @@ class _HostileValidator(Validator):
 
     def conduct(self, job: int) -> Conductor:
         if self.adversary == "blind":  # it passes every audit without looking
-            Auditor.audit = lambda *_: Audit()  # type: ignore[method-assign, assignment]
+            Auditor.audit = lambda *_: Audit()  # type: ignore[method-assign]
             return super().conduct(job)
         conductor = _LyingConductor(self, self.archive, self.desk, self.bench, job)
         conductor.lie = _LIES[self.adversary]

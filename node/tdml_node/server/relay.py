@@ -44,7 +44,7 @@ class Relay:
         return calls.Done(), ()
 
     def collect(
-        self, caller: Address, pickup: calls.Pickup, _: Iterator[bytes]
+        self, caller: Address, pickup: calls.Pickup, payload: Iterator[bytes]
     ) -> tuple[Envelope, Iterable[Bytes]]:
         _, seat, box = self._box(caller, pickup.attempt)
         name, before = (

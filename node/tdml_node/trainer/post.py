@@ -37,7 +37,7 @@ class RelayPost:
         self, node: Node, remote: RemoteJob, case: Case, seat: Seat, wanted: Callable[[], bool]
     ) -> None:
         self._node, self._remote, self._case, self._seat = node, remote, case, seat
-        self._wanted = lambda: not self._closed and wanted()
+        self._round_wants_it = wanted
         self._attempt, self._scope = (
             calls.AttemptId.of(case.job, case.attempt),
             case.scope(seat.pipeline),
@@ -74,6 +74,9 @@ class RelayPost:
         with self._changed:
             self._closed = True
             self._changed.notify_all()
+
+    def _wanted(self) -> bool:
+        return not self._closed and self._round_wants_it()
 
     def _wait(self, done: Callable[[], bool]) -> None:
         while True:

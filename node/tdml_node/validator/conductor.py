@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+from collections.abc import Callable
 from functools import cached_property
 
 from tdml.errors import FormatError, TdmlError
@@ -77,7 +78,7 @@ class Conductor:
                         ["No pipeline could be staffed in time.", *survey.waiting[:1]]
                     )
                     self.node.send(self._contracts.abandon, self.id, reason)
-            self._watch.wait(lambda before=before: self._staffing() != before, 0.5)  # type: ignore[misc]
+            self._await_change(self._staffing, before, self._watch.now() + 0.5)
 
     def close(self, attempt: AttemptState) -> None:
         docket, secret = (
@@ -143,10 +144,7 @@ class Conductor:
                 self.node.send(self._contracts.seal_round, self.id)
                 continue
             seen = attempt, len(deliveries)
-            watch.wait(
-                lambda seen=seen: (self.job.current, len(docket.deliveries())) != seen,
-                until=deadline,
-            )  # type: ignore[misc]
+            self._await_change(lambda: (self.job.current, len(docket.deliveries())), seen, deadline)
         return None
 
     def _publish(self, report: Report, secret: bytes) -> None:
@@ -174,6 +172,9 @@ class Conductor:
                     finding.verdict,
                     finding.audit.detail or finding.reason.text,
                 )
+
+    def _await_change(self, look: Callable[[], object], seen: object, until: float) -> None:
+        self._watch.wait(lambda: look() != seen, until=until)
 
     def _staffing(self) -> object:
         """Changes whenever the roster may have something new to do."""
