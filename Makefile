@@ -1,0 +1,48 @@
+PYTHON ?= python3
+BIN := .venv/bin
+ANVIL := .tools/node_modules/@foundry-rs/anvil
+
+.PHONY: demo test test-all chaos check bench artifacts tools clean
+
+demo: .venv/.installed  ## Train on a local network with one cheat in it
+	$(BIN)/tdml demo
+
+test: .venv/.installed-dev  ## The tests that CI runs
+	$(BIN)/pytest -n 2 --dist loadfile
+
+test-all: .venv/.installed-dev  ## Those, and the slow ones
+	$(BIN)/pytest -m ""
+
+chaos: .venv/.installed-dev  ## Kill, pause and cut off every role in every phase
+	$(BIN)/pytest -m "" tests/end_to_end/test_chaos.py
+
+check: .venv/.installed-dev  ## Lint, types, layers and contracts; needs Node.js
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache
+	$(MAKE) -C contracts check
+
+bench: .venv/.installed-dev  ## Compare speed with Flower and plain PyTorch
+	$(BIN)/python -m benchmarks.speed
+
+artifacts:  ## Compile the contracts into tdml/chain/artifacts
+	$(MAKE) -C contracts artifacts
+
+tools: $(ANVIL)  ## anvil, for the tests that run against a second kind of chain
+
+clean:
+	rm -rf .venv .tools contracts/node_modules
+
+$(ANVIL):
+	npm install --prefix .tools --no-audit --no-fund @foundry-rs/anvil@1.7.1
+
+.venv/.installed: pyproject.toml constraints.txt
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable .
+	touch $@
+
+.venv/.installed-dev: pyproject.toml constraints.txt
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable ".[dev]"
+	touch $@ .venv/.installed
