@@ -90,6 +90,8 @@ def build_app(indexer: Indexer, feed: Feed) -> ASGIApp:
 def _finished(app: ASGIApp, metrics: Metrics) -> ASGIApp:
     async def respond(scope: Scope, receive: Receive, send: Send) -> None:
         began = time.perf_counter()
+        if scope["method"] == "HEAD":  # Health checkers send it. The server drops the body.
+            scope = {**scope, "method": "GET"}
 
         async def finish(message: Message) -> None:
             if message["type"] == "http.response.start":

@@ -142,8 +142,9 @@ class Indexer:
                 _log.warning("The chain reorganised after block %d.", batch.cursor.block)
                 self.caught_up = False
                 self.reorgs += 1
-                self.store.rewind(batch.cursor)
-                self.reload()
+                if self.store.rewind(batch.cursor):
+                    self.reload()
+                self.snapshot = replace(self.snapshot, block=batch.cursor.block)
                 if batch.cursor.hash is None:  # The deployment itself may be gone, or have moved.
                     self._follower = None
             elif batch.cursor != self.store.cursor:

@@ -123,15 +123,16 @@ class Store:
             self._mark("cursor", cursor)
         self.cursor = cursor
 
-    def rewind(self, cursor: Cursor) -> None:
-        """Forget all that came after `cursor`."""
+    def rewind(self, cursor: Cursor) -> int:
+        """Forget all that came after `cursor`. Returns how many events that was."""
+        first = [position(cursor.block + 1)]
         with self._explained(), self._writer:
-            for table in ("events", "mentions"):
-                self._writer.execute(
-                    f"DELETE FROM {table} WHERE position >= ?", [position(cursor.block + 1)]
-                )
+            lost = self._writer.execute("DELETE FROM events WHERE position >= ?", first).rowcount
+            if lost:
+                self._writer.execute("DELETE FROM mentions WHERE position >= ?", first)
             self._mark("cursor", cursor)
         self.cursor = cursor
+        return lost
 
     def replay(self) -> Iterator[Log]:
         with self._explained():

@@ -6,17 +6,15 @@ const UNITS = [
   [0n, 0, "wei"],
 ];
 
-/** The number and its unit, cut (never rounded up) to four figures after the first. */
+/** The number and its unit, rounded to four decimals or, below 1, four figures. */
 export function ether(wei) {
   const amount = BigInt(wei);
   if (amount === 0n) return ["0", "ETH"];
   const [, places, unit] = UNITS.find(([least]) => amount >= least);
-  const digits = amount.toString().padStart(places + 1, "0");
-  const whole = BigInt(digits.slice(0, digits.length - places));
-  const fraction = digits.slice(digits.length - places);
-  const shown = whole ? 4 : fraction.search(/[1-9]/) + 4;
-  const decimals = fraction.slice(0, shown).replace(/0+$/, "");
-  return [whole.toLocaleString("en") + (decimals && `.${decimals}`), unit];
+  const step = 10n ** BigInt(Math.max(0, Math.min(places, `${amount}`.length) - 4));
+  const [rounded, one] = [((amount + step / 2n) / step) * step, 10n ** BigInt(places)];
+  const decimals = `${rounded % one}`.padStart(places, "0").replace(/0+$/, "");
+  return [(rounded / one).toLocaleString("en") + (decimals && `.${decimals}`), unit];
 }
 
 export function sum(amounts) {

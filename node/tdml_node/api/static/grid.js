@@ -6,11 +6,12 @@ import { glyph, money, node, traced, VERDICTS } from "./parts.js";
 
 const ARROWS = { ArrowLeft: [0, -1], ArrowRight: [0, 1], ArrowUp: [-1, 0], ArrowDown: [1, 0] };
 
-export const ATTEMPTS_SHOWN = 24;
+export const ATTEMPTS_SHOWN = 20;
 
 let chosen = null;
 
 const stateOf = (seat) => seat.verdict ?? (seat.committed ? "committed" : "working");
+const disputed = (seat) => seat.challenge !== null || seat.appeals.length > 0;
 const gravity = (cell) => VERDICTS.indexOf(cell.seat.verdict);
 const gravest = (cells) => cells.reduce((a, b) => (gravity(b) >= gravity(a) ? b : a));
 const placeOf = (seat) => (seat.stage === null ? "server" : `stage ${seat.stage}`);
@@ -71,11 +72,18 @@ function remark(cells) {
   if (gravity(worst) < VERDICTS.indexOf("unverified")) return h("td.remark");
   const ruling = worst.seat.appeals.at(-1)?.ruling;
   const text = `Round ${worst.attempt.round}: ${worst.seat.reason}${ruling ? ` (${ruling} on appeal)` : ""}`;
-  return h(`td.remark.${worst.seat.verdict}`, text);
+  return h(`td.remark.${worst.seat.verdict}`, { title: text }, text);
 }
 
-export function legend() {
-  return h("ul.legend", VERDICTS.map((verdict) => h("li", glyph(verdict), verdict)));
+/** The five verdicts, and any other mark that `attempts` need. */
+export function legend(attempts = []) {
+  const seats = attempts.flatMap((attempt) => attempt.seats);
+  const states = new Set([...VERDICTS, ...seats.map(stateOf)]);
+  return h(
+    "ul.legend",
+    [...states].map((state) => h("li", glyph(state), state)),
+    seats.some(disputed) && h("li", "* disputed"),
+  );
 }
 
 /** `attempts` are oldest first. With `latest`, the rounds still to come get empty columns. */
@@ -118,7 +126,7 @@ export function verdictGrid(job, attempts, latest) {
     const { seat } = cell;
     const label = `${short(seat.address)}, ${nameOf(cell.attempt)}: ${stateOf(seat)}, ${reasonOf(cell)}`;
     cell.button = h(
-      `button${seat.challenge || seat.appeals.length ? ".disputed" : ""}`,
+      `button${disputed(seat) ? ".disputed" : ""}`,
       { "data-key": cell.key, "aria-label": label, "aria-pressed": "false", title: label },
       { tabindex: -1, click: () => choose(cell), keydown: (event) => move(event, row, column) },
       glyph(stateOf(seat)),

@@ -107,7 +107,7 @@ function article({ job, rounds, losses, rewards, entries }, query) {
     ),
     section(
       "Verdicts",
-      legend(),
+      legend(attempts),
       attempts.length ? verdictGrid(job, attempts, !query.rounds) : empty("No round has opened."),
       pager(rounds, `/jobs/${job.id}`, query, ["Latest rounds", "Earlier rounds"], "rounds"),
     ),

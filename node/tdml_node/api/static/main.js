@@ -8,7 +8,7 @@ import * as nodes from "./nodes.js";
 import * as rewards from "./rewards.js";
 
 const PAUSE_MS = 700;
-const RECONNECT_MS = 3000;
+const RECONNECT_MS = 1500;
 const VIEWS = { jobs: job, nodes, rewards, ledger };
 const UNREACHABLE = "Cannot reach the API, so these figures may be out of date. Trying again.";
 

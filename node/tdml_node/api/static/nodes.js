@@ -32,12 +32,12 @@ function roleOf({ role, admitted }) {
 function hardware({ hardware }) {
   if (!hardware) return h("span.faint", "unreadable listing");
   const rest = `${count(hardware.threads, "thread")} · ${bytes(hardware.memory_bytes)}`;
-  return [theirs(hardware.device), " ", h("span.faint.together", rest)];
+  return [theirs(hardware.device), " ", h("span.faint.together", `· ${rest}`)];
 }
 
 function record({ address, verdicts }) {
   const given = VERDICTS.filter((verdict) => verdicts[verdict]);
-  if (!given.length) return h("span.faint", "–");
+  if (!given.length) return h("span.faint.none", "–");
   const one = (verdict) =>
     h("span", { role: "img", "aria-label": `${verdicts[verdict]} ${verdict}` }, glyph(verdict), verdicts[verdict]);
   return h("a.record.traced", { href: href("/ledger", { address, kind: "RoundClosed" }) }, given.map(one));

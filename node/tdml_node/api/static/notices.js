@@ -23,11 +23,11 @@ export function waiting(job) {
 }
 
 function appealLines(appeal) {
-  const about = appeal.subject ? ["the verdict on ", node(appeal.subject)] : "the aggregate";
+  const seat = appeal.subject === appeal.appellant ? "its verdict" : appeal.subject && ["the verdict on ", node(appeal.subject)];
   const votes = Object.entries(appeal.votes).map(([voter, vote]) => [node(voter), ` ${vote}`]);
   const tally = votes.length > 0 && [" Votes: ", joined(votes, ", "), "."];
   const filed = [
-    account(appeal.appellant), " disputes ", about, ` in round ${appeal.round}.`,
+    account(appeal.appellant), " disputes ", seat ?? "the aggregate", ` in round ${appeal.round}.`,
     !appeal.resolved && [` The panel has until ${clock(appeal.deadline)}.`, tally],
   ];
   const restored = BigInt(appeal.wage_restored) > 0n && [" Wage of ", money(appeal.wage_restored), " restored."];

@@ -55,7 +55,7 @@ export function money(wei, source) {
 }
 
 export function moneyOrDash(wei, source) {
-  return BigInt(wei) ? money(wei, source) : h("span.faint", "–");
+  return BigInt(wei) ? money(wei, source) : h("span.faint.none", "–");
 }
 
 export function when(source) {

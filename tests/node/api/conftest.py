@@ -1,0 +1,24 @@
+import pytest
+
+from tests.chain.devchain import DevChain
+from tests.node.api.live import Api, LiveWorld
+
+
+@pytest.fixture(scope="session")
+def history(tmp_path_factory):
+    """Shared, so a test may add to it only what no other test counts: an owner's `admit`."""
+    with DevChain(tmp_path_factory.mktemp("chain")) as chain:
+        world = LiveWorld(chain.url)
+        world.play_history()
+        yield world
+
+
+@pytest.fixture(scope="session")
+def shared_api(history, tmp_path_factory):
+    with Api(history, tmp_path_factory.mktemp("api")) as api:
+        yield api
+
+
+@pytest.fixture
+def api(shared_api):
+    return shared_api.synced()
