@@ -80,7 +80,9 @@ def describe_round(attempt: AttemptState, report: "Report | None", before: Round
                 seat.pipeline,
                 None if seat.role is Role.SERVER else seat.stage,
                 outcome.verdicts[seat.address].value,
-                "; ".join(filter(None, [explain(outcome.reasons[seat.address]), *details])),
+                printable(
+                    "; ".join(filter(None, [explain(outcome.reasons[seat.address]), *details]))
+                ),
                 attempt.wages.get(seat.address, 0),
                 score.loss if score else None,
                 finding.divergence if finding else None,
@@ -96,3 +98,8 @@ def describe_round(attempt: AttemptState, report: "Report | None", before: Round
         outcome.model,
         tuple(seats),
     )
+
+
+def printable(text: str) -> str:
+    """Text from the chain or a node is a stranger's, and must not steer the terminal."""
+    return "".join(each if each.isprintable() else " " for each in text)

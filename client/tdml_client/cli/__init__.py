@@ -1,0 +1,19 @@
+"""The `tdml` command. Each command imports what it needs when it runs, so `--help` is instant."""
+
+import click
+
+from tdml.commandline import Commands
+from tdml_client.cli import local, remote
+
+
+@click.group(cls=Commands, context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(package_name="tdml")
+def main() -> None:
+    """Train PyTorch models on machines you don't trust, and prove who cheated.
+
+    Start with `tdml demo`. Every option is also a TDML_ variable, which a .env file may set.
+    """
+
+
+for _command in (*local.COMMANDS, *remote.COMMANDS):
+    main.add_command(_command)

@@ -1,0 +1,3 @@
+from tdml_client.cli import main
+
+main(prog_name="tdml")

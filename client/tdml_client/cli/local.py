@@ -1,0 +1,197 @@
+"""The commands that need nothing but this machine: `demo`, `plan` and `run`."""
+
+import dataclasses
+import importlib
+import signal
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import click
+
+from tdml.commandline import BYTES, json_option, option
+from tdml_client.cli import job_file as job_files
+
+if TYPE_CHECKING:
+    from tdml_client.cli.screen import Screen
+    from tdml_client.job import Job
+    from tdml_client.local import LocalNetwork
+    from tdml_client.run import Run
+
+_DEMO_PIPELINES = 4
+_FOLDER = click.Path(file_okay=False, path_type=Path)
+
+_home_option = option("--home", type=_FOLDER, help="Keep the network's chain and logs here.")
+
+
+@click.command()
+@option("--adversary", default="sign-flip", help="How the hostile node cheats.")
+@_home_option
+@json_option
+def demo(adversary: str, home: Path | None, as_json: bool) -> None:
+    """Train on a local network with one cheat, and watch it get caught."""
+    from concurrent.futures import ThreadPoolExecutor
+
+    from tdml_client.cli import progress
+    from tdml_client.cli.screen import Screen
+
+    screen, started = Screen(as_json), time.monotonic()
+    network = _sized_network(_DEMO_PIPELINES, 1, [adversary], home)
+    with ThreadPoolExecutor(1) as pool:
+        # PyTorch loads here while the network's own interpreter loads it too.
+        loading = pool.submit(
+            lambda: importlib.import_module("tdml_client.demo").Digits(_DEMO_PIPELINES)
+        )
+        with _running(screen, network):
+            digits = loading.result()
+            from tdml_client.demo import CREDIT
+
+            screen.say((f"Data: {CREDIT}.", "dim"))
+            run = _submit(screen, network, digits.job)
+            result = progress.follow(screen, run)
+            hostile = _hostile(network)
+    accuracy, seconds = digits.test_accuracy(result.state_dict), time.monotonic() - started
+    screen.say()
+    screen.say(
+        (f"Test accuracy {accuracy:.1%}", "bold green"),
+        f" on {len(digits.test[1])} digits that no node saw. The demo took {seconds:.0f} s.",
+    )
+    screen.answer(
+        progress.result_document(run.id, result)
+        | {"adversaries": hostile, "accuracy": accuracy, "seconds": seconds}
+    )
+
+
+@click.command()
+@job_files.argument
+@option(
+    "--trainer-memory",
+    type=BYTES,
+    multiple=True,
+    help="What each trainer offers, such as 8GiB. Repeat it for unequal trainers.",
+)
+@json_option
+def plan(job_file: Path, trainer_memory: tuple[int, ...], as_json: bool) -> None:
+    """Check JOB_FILE's `job`, and print its split and cost. Nothing is paid."""
+    from tdml_client.cli import planning
+    from tdml_client.cli.screen import Screen
+
+    screen, job = Screen(as_json), job_files.load(job_file)
+    with screen.busy("Exporting the model and reading the data"):
+        found = planning.estimate(job, trainer_memory)
+    planning.show(screen, found)
+
+
+@click.command()
+@job_files.argument
+@option("--output", "-o", type=_FOLDER, default="tdml-output", help="Where the model goes.")
+@option("--adversary", multiple=True, help="Add a node that cheats in this way. Repeatable.")
+@option("--trainer-memory", type=BYTES, help="What each trainer offers, such as 2GiB.")
+@_home_option
+@json_option
+def run(
+    job_file: Path,
+    output: Path,
+    adversary: tuple[str, ...],
+    trainer_memory: int | None,
+    home: Path | None,
+    as_json: bool,
+) -> None:
+    """Train JOB_FILE's `job` on a local network, and write the model."""
+    from tdml_client.cli import planning, progress
+    from tdml_client.cli.screen import Screen
+
+    screen, job = Screen(as_json), job_files.load(job_file)
+    if job.validator or job.panel or job.allow:
+        screen.say(
+            ("A local network has its own nodes: ignoring validator, panel and allow.", "dim")
+        )
+        job = dataclasses.replace(job, validator=None, panel=None, allow=None)
+    job = dataclasses.replace(job, pipelines=(pipelines := planning.pipelines_for(job)))
+    if job.stages != "auto":
+        stages = job.stages
+    else:
+        stages = len(planning.estimate(job, [trainer_memory]).plan.stages) if trainer_memory else 1
+    network = _sized_network(pipelines, stages, list(adversary), home, trainer_memory)
+    _check_writable(output)
+    with _running(screen, network):
+        submitted = _submit(screen, network, job)
+        result = progress.follow(screen, submitted)
+        model = submitted.fetch(output) / "model.safetensors"
+        hostile = _hostile(network)
+    screen.say()
+    screen.say("Wrote ", (str(model), "bold"))
+    screen.answer(
+        progress.result_document(submitted.id, result)
+        | {"adversaries": hostile, "model": str(model)}
+    )
+    if result.status != "completed":
+        raise SystemExit(1)
+
+
+def _check_writable(folder: Path) -> None:
+    """The model goes when the network does, so a bad folder must show before training."""
+    import tempfile
+
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=folder).close()
+    except OSError as error:
+        raise click.ClickException(
+            f"Cannot write to {folder}: {error.strerror}. Choose another with --output."
+        ) from None
+
+
+def _sized_network(
+    pipelines: int,
+    stages: int,
+    adversaries: list[str],
+    home: Path | None,
+    trainer_memory: int | None = None,
+) -> "LocalNetwork":
+    """Enough nodes for every seat, and a spare for each cheat."""
+    from tdml.protocol.terms import Role
+    from tdml_client.local import LocalNetwork
+    from tdml_node.adversaries import ADVERSARIES
+
+    spares = {role: sum(n in names for n in adversaries) for role, names in ADVERSARIES.items()}
+    return LocalNetwork(
+        servers=pipelines + spares[Role.SERVER],
+        trainers=pipelines * stages + spares[Role.TRAINER],
+        adversaries=adversaries,
+        home=home,
+        trainer_memory=trainer_memory,
+    )
+
+
+@contextmanager
+def _running(screen: "Screen", network: "LocalNetwork") -> Iterator[None]:
+    from tdml_client.cli.screen import count
+
+    with ExitStack() as stack:
+        # So that `kill` clears the network's folder away, as Ctrl-C does.
+        before = signal.signal(signal.SIGTERM, signal.default_int_handler)
+        stack.callback(signal.signal, signal.SIGTERM, before)
+        with screen.busy("Starting a chain and its nodes, each in its own process"):
+            stack.enter_context(network)
+        roles = [node.role for node in network.nodes]
+        nodes = (count(roles.count(role), role) for role in ("validator", "server", "trainer"))
+        screen.say(("Local network", "bold"), f"  {', '.join(nodes)}; chain at {network.rpc_url}")
+        for address, name in _hostile(network).items():
+            screen.say(f"{address} will cheat ", (f"({name})", "red"), ". No other node is told.")
+        yield
+
+
+def _submit(screen: "Screen", network: "LocalNetwork", job: "Job") -> "Run":
+    from tdml_client.cli.remote import post
+
+    return post(screen, network.client(), job)
+
+
+def _hostile(network: "LocalNetwork") -> dict[str, str]:
+    return {str(node.address): node.adversary for node in network.nodes if node.adversary}
+
+
+COMMANDS = (demo, plan, run)

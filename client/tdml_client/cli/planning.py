@@ -1,0 +1,101 @@
+"""A job's split and cost, worked out on this machine by the rules that the network applies."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from tdml.blobs import DiscardedBlobs
+from tdml.model.plan import Machine, Plan
+from tdml.protocol.hiring import plan_for
+from tdml.protocol.terms import BPS, MAX_TRAINERS
+from tdml.protocol.wages import SERVER_BPS, Price, price
+from tdml.units import format_bytes, parse_wei
+from tdml_client.cli.screen import Screen, count, money, table
+from tdml_client.job import Job
+from tdml_client.preparation import Prepared, prepare
+from tdml_client.submission import DEFAULT_PIPELINES
+
+_UNLIMITED_BYTES = 2**60
+
+
+@dataclass(frozen=True)
+class Estimate:
+    job: Job
+    prepared: Prepared
+    plan: Plan
+    price: Price
+
+
+def pipelines_for(job: Job) -> int:
+    """What the job would get from a network with nodes to spare."""
+    return job.pipelines or (1 if job.stages == "auto" else max(DEFAULT_PIPELINES, job.top_k or 0))
+
+
+def estimate(job: Job, memory_bytes: Sequence[int]) -> Estimate:
+    """One size stands for every trainer; several are the trainers of one pipeline."""
+    pipelines = pipelines_for(job)
+    bond = None if job.bond is None else parse_wei(job.bond)
+    cost = price(parse_wei(job.budget), job.rounds, pipelines, job.audit_rate, bond)
+    prepared = prepare(job, pipelines, lambda _: DiscardedBlobs())
+    stages, sizes = prepared.notice.stages, list(memory_bytes) or [_UNLIMITED_BYTES]
+    if len(sizes) == 1:
+        sizes *= stages or MAX_TRAINERS
+    plan = plan_for(prepared.spec, stages, [Machine(size, 1) for size in sizes])
+    return Estimate(job, prepared, plan, cost)
+
+
+def show(screen: Screen, found: Estimate) -> None:
+    spec, notice, cost = found.prepared.spec, found.prepared.notice, found.price
+    recipe, pipelines, budget = spec.recipe, len(spec.shards), parse_wei(found.job.budget)
+    rows = sum(chunk.rows for shard in spec.shards for chunk in shard.chunks)
+    server_wage = cost.pipeline_wage * SERVER_BPS // BPS
+    wages = [(cost.pipeline_wage - server_wage) * s.share_bps // BPS for s in found.plan.stages]
+    screen.say(
+        (notice.name, "bold"),
+        f"  {count(pipelines, 'pipeline')} of {count(len(wages), 'stage')}, "
+        f"{count(recipe.rounds, 'round')} of {count(recipe.steps_per_round, 'step')}, "
+        f"{count(rows, 'row')} in batches of {recipe.batch_size}",
+    )
+    split = table(">stage", "layers", ">memory", ">work", ">wage a round")
+    stages = []
+    for number, (stage, wage) in enumerate(zip(found.plan.stages, wages, strict=True)):
+        layers = " to ".join(dict.fromkeys(filter(None, [stage.first_layer, stage.last_layer])))
+        memory, share = format_bytes(stage.memory_bytes), f"{stage.share_bps / BPS:.1%}"
+        split.add_row(str(number), layers, memory, share, money(wage))
+        stages.append(
+            {
+                "first_layer": stage.first_layer,
+                "last_layer": stage.last_layer,
+                "memory_bytes": stage.memory_bytes,
+                "flops": stage.flops,
+                "share_bps": stage.share_bps,
+                "wage": str(wage),
+            }
+        )
+    totals = {
+        "trainers": recipe.rounds * pipelines * sum(wages),
+        "servers": recipe.rounds * pipelines * server_wage,
+        "validator": recipe.rounds * cost.validator_fee,
+    }
+    totals |= {"reserve": budget - sum(totals.values()), "budget": budget, "bond": cost.bond}
+    remarks = {
+        "reserve": "for retries and appeals; refunded if unused",
+        "budget": "plus gas",
+        "bond": "what each hired node stands to lose",
+    }
+    costs = table("cost", ">in all", "")
+    for name, wei in totals.items():
+        costs.add_row(name, money(wei), remarks.get(name, ""))
+    for block in (split, costs):
+        screen.say()
+        screen.show(block)
+    screen.answer(
+        {
+            "name": notice.name,
+            "pipelines": pipelines,
+            "rounds": recipe.rounds,
+            "steps_per_round": recipe.steps_per_round,
+            "rows": rows,
+            "stages": stages,
+            "cost": {name: str(wei) for name, wei in totals.items()},
+        }
+    )

@@ -1,0 +1,112 @@
+"""Telling a job's story: each round as it closes, who cheated, and where the money went."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import asdict
+
+from rich.text import Text
+
+from tdml.units import format_wei
+from tdml_client.cli.screen import Screen, count, money, short, table
+from tdml_client.results import Result, Round, SeatResult
+from tdml_client.run import Run
+
+_STYLES = {"accepted": "green", "outranked": "cyan", "fraud": "bold red"}
+_ROUTINE = ("accepted", "outranked")
+
+
+def follow(screen: Screen, run: Run) -> Result:
+    rounds: list[Round] = []
+    with screen.busy("Training"):
+        for each in run.follow(retries=True):
+            show_round(screen, each)
+            rounds.append(each)
+    with screen.busy("Settling, once the time for appeals is over"):
+        result = run.wait()
+    _show_books(screen, result, rounds)
+    return result
+
+
+def show_round(screen: Screen, each: Round) -> None:
+    attempt = f", attempt {each.attempt}" if each.attempt > 1 else ""
+    scores = "" if each.loss is None else f"  validation loss {each.loss:.4f}"
+    scores += "" if each.accuracy is None else f"  accuracy {each.accuracy:.1%}"
+    screen.say()
+    screen.say(
+        (f"Round {each.number}{attempt}", "bold"),
+        scores if each.advanced else ("  gave no usable update; the model is unchanged", "yellow"),
+    )
+    staged = any(seat.stage for seat in each.seats)
+    seats = table(">pipeline", "seat", "node", ">loss", ">divergence", "verdict")
+    notable = []
+    for seat in each.seats:
+        if seat.verdict not in _ROUTINE:
+            notable.append(seat)
+        elif seat.stage is None:
+            continue  # a server that did its job has nothing to show
+        seats.add_row(
+            str(seat.pipeline),
+            f"stage {seat.stage}" if staged and seat.stage is not None else seat.role,
+            short(seat.address),
+            "" if seat.score is None else f"{seat.score:#.4g}",
+            "" if seat.divergence is None else f"{seat.divergence:.1f}",
+            Text(seat.verdict, _STYLES.get(seat.verdict, "yellow")),
+        )
+    screen.show(seats)
+    for seat in notable:
+        style = _STYLES.get(seat.verdict, "yellow")
+        screen.say(f"  {short(seat.address)} ", (seat.verdict, style), f": {seat.reason}")
+
+
+def _show_books(screen: Screen, result: Result, rounds: Sequence[Round]) -> None:
+    seats: dict[str, list[SeatResult]] = {}
+    for each in {each.number: each for each in rounds}.values():  # a round's last attempt has all
+        for seat in each.seats:
+            seats.setdefault(seat.address, []).append(seat)
+    roles = {address: held[0].role for address, held in seats.items()}
+    roles |= {who: "validator" for who in (*result.payouts, *result.slashed) if who not in roles}
+    books = table("node", "role", ">paid", "verdicts")
+    for address in sorted(roles, key=lambda address: roles[address]):
+        verdicts = Counter(seat.verdict for seat in seats.get(address, ()))
+        books.add_row(
+            short(address),
+            roles[address],
+            money(result.payouts.get(address, 0)),
+            ", ".join(f"{times} {verdict}" for verdict, times in verdicts.items()),
+            style="red" if address in result.slashed else None,
+        )
+    screen.say()
+    screen.say(("The books", "bold"), f"  {result.status}, {count(len(result.rounds), 'round')}")
+    screen.show(books)
+    paid = sum(result.payouts.values())
+    screen.say()
+    for label, wei in (("  paid", paid), ("+ refund", result.refund), ("  budget", result.budget)):
+        screen.say(f"  {label:9}{wei:>32,} wei")
+    if gap := result.budget - paid - result.refund:
+        screen.say((f"The books are out by {gap:,} wei.", "bold red"))
+    else:
+        screen.say(("The books balance to the wei.", "green"))
+    for address, wei in result.slashed.items():
+        screen.say(
+            (f"Slashed: {roles[address]} {address}", "bold red"),
+            f". Its bond of {format_wei(wei)} is burnt.",
+        )
+
+
+def round_document(each: Round) -> dict[str, object]:
+    """Wei are decimal strings, here and below: a JSON reader may round a large number."""
+    seats = [asdict(seat) | {"wage": str(seat.wage)} for seat in each.seats]
+    return asdict(each) | {"seats": seats, "verdicts": each.verdicts}
+
+
+def result_document(job_id: int, result: Result) -> dict[str, object]:
+    return {
+        "job": job_id,
+        "status": result.status,
+        "digest": result.digest,
+        "rounds": [round_document(each) for each in result.rounds],
+        "budget": str(result.budget),
+        "payouts": {address: str(wei) for address, wei in result.payouts.items()},
+        "slashed": {address: str(wei) for address, wei in result.slashed.items()},
+        "refund": str(result.refund),
+    }

@@ -1,0 +1,201 @@
+"""The commands that act on a running network, named by `--rpc-url` and `--contract`."""
+
+import functools
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from tdml.commandline import ADDRESS, contract_option, json_option, option, rpc_url_option
+from tdml.units import format_wei, parse_wei
+from tdml_client.cli import job_file as job_files
+
+if TYPE_CHECKING:
+    from tdml_client.cli.screen import Screen
+    from tdml_client.client import Client
+    from tdml_client.job import Job
+    from tdml_client.run import Run
+
+_FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
+
+_job_argument = click.argument("job_id", metavar="JOB", type=int)
+_follow_option = option("--follow", "-f", is_flag=True, help="Show each round, to the end.")
+
+
+@dataclass(frozen=True)
+class _Target:
+    rpc_url: str
+    contract: str
+    keystore: Path | None
+    password_file: Path | None
+
+    def connect(self) -> "Client":
+        """The client is closed when the command ends."""
+        from tdml.wire.keys import read_password
+        from tdml_client.client import Client
+
+        password = read_password(self.password_file) if self.password_file else None
+        if self.keystore and password is None and sys.stdin.isatty():
+            password = click.prompt(f"Password for {self.keystore}", hide_input=True, err=True)
+        client = Client(self.rpc_url, self.contract, self.keystore, password=password)
+        return click.get_current_context().with_resource(client)
+
+
+def _on_a_network(command: Callable[..., None]) -> Callable[..., None]:
+    """Turn the options that these commands share into their first two arguments."""
+
+    @rpc_url_option
+    @contract_option
+    @option("--keystore", type=_FILE, help="Your account. The dev chain has one by default.")
+    @option("--password-file", type=_FILE, help="Holds the keystore's password.")
+    @json_option
+    @functools.wraps(command)
+    def call(as_json: bool, **options: Any) -> None:
+        from tdml_client.cli.screen import Screen
+
+        names = ("rpc_url", "contract", "keystore", "password_file")
+        target = _Target(*(options.pop(name) for name in names))
+        command(Screen(as_json), target, **options)
+
+    return call
+
+
+def post(screen: "Screen", client: "Client", job: "Job") -> "Run":
+    with screen.busy("Exporting the model, then encrypting and uploading it with the data"):
+        run = client.submit(job)
+    screen.say(
+        (f"Job {run.id}", "bold"), f"  posted, {format_wei(parse_wei(job.budget))} in escrow"
+    )
+    return run
+
+
+def _follow(screen: "Screen", run: "Run") -> None:
+    from tdml_client.cli import progress
+
+    try:
+        result = progress.follow(screen, run)
+    except KeyboardInterrupt:
+        screen.say(f"Job {run.id} goes on without you. `tdml cancel {run.id}` ends it.")
+        raise
+    screen.say(f"`tdml fetch {run.id}` writes the model.")
+    screen.answer(progress.result_document(run.id, result))
+    if result.status != "completed":
+        raise SystemExit(1)
+
+
+@click.command()
+@job_files.argument
+@_follow_option
+@_on_a_network
+def submit(screen: "Screen", target: _Target, job_file: Path, follow: bool) -> None:
+    """Send JOB_FILE's `job` to a network, and put its budget in escrow."""
+    client = target.connect()
+    run = post(screen, client, job_files.load(job_file))
+    if follow:
+        _follow(screen, run)
+    else:
+        screen.say(f"`tdml status {run.id} --follow` shows its progress.")
+        screen.answer({"job": run.id})
+
+
+@click.command()
+@click.argument("job_id", metavar="[JOB]", type=int, required=False)
+@_follow_option
+@_on_a_network
+def status(screen: "Screen", target: _Target, job_id: int | None, follow: bool) -> None:
+    """Show how JOB stands, or list the network's jobs."""
+    from tdml_client.cli.status import read_job, read_jobs, show_job, show_jobs
+
+    if job_id is None:
+        if follow:
+            raise click.UsageError("Say which job to follow: tdml status JOB --follow")
+        show_jobs(screen, read_jobs(target.rpc_url, target.contract).values())
+    elif follow:
+        _follow(screen, target.connect().attach(job_id))
+    else:
+        show_job(screen, read_job(target.rpc_url, target.contract, job_id))
+
+
+@click.command()
+@_job_argument
+@option(
+    "--output",
+    "-o",
+    type=click.Path(file_okay=False, path_type=Path),
+    help="The folder to write.  [default: tdml-job-JOB]",
+)
+@option("--evidence", is_flag=True, help="Add what `tdml verify --replay` needs.")
+@_on_a_network
+def fetch(
+    screen: "Screen", target: _Target, job_id: int, output: Path | None, evidence: bool
+) -> None:
+    """Write JOB's latest model as safetensors, with its receipt."""
+    run = target.connect().attach(job_id)
+    with screen.busy("Downloading"):
+        folder = run.fetch(output or f"tdml-job-{job_id}", evidence=evidence)
+    model = str(folder / "model.safetensors")
+    screen.say("Wrote ", (model, "bold"), f". `tdml verify {folder}` checks it against the chain.")
+    screen.answer({"job": job_id, "folder": str(folder), "model": model})
+
+
+@click.command()
+@_job_argument
+@_on_a_network
+def cancel(screen: "Screen", target: _Target, job_id: int) -> None:
+    """End JOB now. Committed work is paid, and the rest is refunded."""
+    from tdml_client.cli.status import read_job, show_job
+
+    target.connect().attach(job_id).cancel()
+    show_job(screen, job := read_job(target.rpc_url, target.contract, job_id))
+    if not job.settled:
+        screen.say(f"`tdml status {job_id} --follow` collects the refund after the appeal window.")
+
+
+@click.command()
+@_job_argument
+@click.argument("round", type=click.IntRange(1))
+@option("--seat", type=ADDRESS, help="Dispute this node's verdict, and not the aggregate.")
+@_on_a_network
+def appeal(screen: "Screen", target: _Target, job_id: int, round: int, seat: str | None) -> None:
+    """Dispute a ROUND of JOB before its panel. Losing costs the appeal bond."""
+    run = target.connect().attach(job_id)
+    with screen.busy("The panel is replaying the evidence"):
+        ruling = run.appeal(round, seat)
+    meanings = {
+        "upheld": "the validator was right, and the appeal bond is burnt",
+        "overturned": "the validator was wrong, and loses its bond",
+        "restored": "the validator could not produce the evidence",
+        "dismissed": "the panel found no majority",
+    }
+    screen.say((ruling.capitalize(), "bold"), f": {meanings[ruling]}.")
+    screen.answer({"job": job_id, "round": round, "seat": seat, "ruling": ruling})
+
+
+@click.command()
+@click.argument("folder", type=click.Path(exists=True, file_okay=False, path_type=Path))
+@option("--replay", is_flag=True, help="Run the audits again. It needs `fetch --evidence`.")
+@rpc_url_option
+@option("--contract", type=ADDRESS, help="The jobs contract.  [default: the receipt's]")
+@json_option
+def verify(folder: Path, replay: bool, rpc_url: str, contract: str | None, as_json: bool) -> None:
+    """Check a fetched FOLDER against the chain. Exits with 1 if it fails."""
+    from tdml_client import verification
+    from tdml_client.cli.screen import Screen
+
+    screen = Screen(as_json)
+    with screen.busy("Verifying"):
+        found = verification.verify(folder, rpc_url, contract, replay=replay)
+    for note in found.notes:
+        screen.say(note)
+    for problem in found.problems:
+        screen.say((problem, "red"))
+    screen.say(("Verified.", "bold green") if found.ok else ("Not verified.", "bold red"))
+    screen.answer({"ok": found.ok, "problems": found.problems, "notes": found.notes})
+    if not found.ok:
+        raise SystemExit(1)
+
+
+COMMANDS = (submit, status, fetch, cancel, appeal, verify)

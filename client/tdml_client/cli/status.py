@@ -1,0 +1,99 @@
+"""How jobs stand, read from the chain alone. It takes no key."""
+
+from collections.abc import Iterable
+
+from tdml.chain.connection import Connection
+from tdml.chain.contracts import Contracts
+from tdml.chain.watch import Watch
+from tdml.errors import TdmlError
+from tdml.protocol.notices import notice_of
+from tdml.protocol.state import JobState, JobStatus
+from tdml_client.cli.progress import round_document, show_round
+from tdml_client.cli.screen import Screen, money, short, table
+from tdml_client.results import Round, describe_round, printable
+
+
+def read_jobs(rpc_url: str, contract: str) -> dict[int, JobState]:
+    connection = Connection(rpc_url)
+    with Watch(connection, Contracts(connection, contract)) as watch:
+        watch.catch_up()
+        return watch.ledger.jobs
+
+
+def read_job(rpc_url: str, contract: str, job_id: int) -> JobState:
+    if job_id not in (jobs := read_jobs(rpc_url, contract)):
+        raise TdmlError(f"There is no job {job_id} on this network. `tdml status` lists them.")
+    return jobs[job_id]
+
+
+def show_jobs(screen: Screen, jobs: Iterable[JobState]) -> None:
+    rows, documents = table(">job", "name", "status", ">rounds", ">budget", "client"), []
+    for job in jobs:
+        progress = f"{job.rounds_done}/{job.terms.rounds}"
+        name, budget = printable(_name(job)), money(job.budget)
+        rows.add_row(str(job.id), name, _standing(job), progress, budget, short(job.client))
+        documents.append(_summary(job))
+    screen.show(rows if documents else "This network has had no job yet.")
+    screen.answer({"jobs": documents})
+
+
+def show_job(screen: Screen, job: JobState) -> None:
+    rounds: list[Round] = []
+    for attempt in job.history:
+        if attempt.outcome:
+            rounds.append(describe_round(attempt, None, rounds[-1] if rounds else None))
+    notes = [each.text for each in job.announcements] if job.running else [job.end_note]
+    notes += [f"Dismissed {each.address}: {each.reason}" for each in job.dismissals]
+    screen.say((f"Job {job.id}", "bold"), f"  {_name(job)}")
+    staffed = sum(pipeline.staffed for pipeline in job.pipelines)
+    facts = {
+        "status": _standing(job),
+        "rounds": f"{job.rounds_done} of {job.terms.rounds}",
+        "pipelines": f"{staffed} of {job.terms.pipelines} staffed" if job.running else "",
+        "budget": money(job.budget),
+        "refund": money(job.refund) if job.status is JobStatus.SETTLED else "",
+        "validator": job.terms.validator,
+        "convicted": ", ".join(sorted(job.convicted)),
+        "model": job.model,
+    }
+    for label, fact in facts.items():
+        if fact:
+            screen.say((f"  {label:11}", "dim"), fact)
+    for note in filter(None, notes):
+        screen.say((f"  {note}", "yellow"))
+    if rounds:
+        show_round(screen, rounds[-1])
+    screen.answer(
+        _summary(job)
+        | {
+            "rounds": [round_document(each) for each in rounds],
+            "notes": list(filter(None, notes)),
+            "convicted": sorted(job.convicted),
+            "payouts": {address: str(wei) for address, wei in job.payouts.items()},
+            "slashed": {address: str(wei) for address, wei in job.slashed.items()},
+            "refund": str(job.refund),
+        }
+    )
+
+
+def _name(job: JobState) -> str:
+    return notice.name if (notice := notice_of(job)) else ""
+
+
+def _standing(job: JobState) -> str:
+    return f"{job.status} ({job.end_reason})" if job.end_reason else job.status.value
+
+
+def _summary(job: JobState) -> dict[str, object]:
+    return {
+        "job": job.id,
+        "name": _name(job),
+        "phase": job.status,
+        "status": job.end_reason or "running",
+        "rounds_done": job.rounds_done,
+        "rounds_total": job.terms.rounds,
+        "client": job.client,
+        "validator": job.terms.validator,
+        "digest": job.model,
+        "budget": str(job.budget),
+    }
