@@ -1,8 +1,8 @@
 """Fuzzes the graph loader under a memory cap: `python -m benchmarks.fuzz_graph --minutes 10`.
 
 Each case is a small exported model with a few changes. The loader must refuse it with a
-`FormatError` or accept it, in good time. An accepted case that is small enough is then run, twice
-whole and once cut: it may raise, but it may not crash the process or give different bits.
+`FormatError` or accept it, in good time. An accepted case that is small enough is then run,
+whole and cut: it may raise, but it may not crash the process or give different bits.
 """
 
 import argparse
@@ -68,12 +68,15 @@ def is_small(program: Program, measured: list[tuple[Block, ...]]) -> bool:
     return size_bytes < RUNNABLE_BYTES and sum(block.flops for block in blocks) < RUNNABLE_FLOPS
 
 
-def run_digest(program: Program, graph: Graph, cuts: tuple[int, ...]) -> str | None:
+def run_digest(
+    program: Program, graph: Graph, cuts: tuple[int, ...], gradients: bool
+) -> str | None:
     state = {tensor.name: synthetic(tensor.spec) for tensor in program.tensors}
     batch = {column.name: synthetic(column.spec, mutations.ROWS) for column in program.columns}
     with suppress(Exception):
         result = chain.run(program, graph, state, batch, cuts)
-        tensors = result.outputs | result.buffers
+        # Stages sum a shared weight's gradient in another order, so it is compared uncut only.
+        tensors = result.outputs | result.buffers | (result.gradients if gradients else {})
         return digest_of(pack({name: tensor.detach() for name, tensor in tensors.items()}))
     return None
 
@@ -89,9 +92,12 @@ def try_case(data: bytes, counts: MutableSequence[int]) -> None:
         return
     counts[RAN] += 1
     for graph in filter(None, (program.train, program.eval)):
-        whole, again, cut = (run_digest(program, graph, cuts) for cuts in ((), (), graph.cuts))
-        if whole != again or (whole and cut and whole != cut):
-            raise AssertionError("Runs of one graph gave different bits.")
+        if run_digest(program, graph, (), True) != run_digest(program, graph, (), True):
+            raise AssertionError("Two runs of one graph gave different bits.")
+        if graph.cuts:
+            whole, cut = (run_digest(program, graph, cuts, False) for cuts in ((), graph.cuts))
+            if whole and cut and whole != cut:
+                raise AssertionError("Cutting a graph changed its bits.")
 
 
 def work(seeds: list[bytes], counts: MutableSequence[int], deadline: float) -> None:

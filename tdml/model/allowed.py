@@ -1,8 +1,8 @@
 """The ATen operators that a graph may name. An entry also admits its in-place form.
 
 Left out on purpose: files, printing and collectives; `as_strided`, `set_` and `resize_`, which
-reach raw storage; private kernels, which trust their callers to check bounds; and operators whose
-result's shape depends on the data, since their memory cannot be known before they run.
+reach raw storage; kernels that trust their callers to check bounds; and operators whose result's
+shape depends on the data, since their memory cannot be known before they run.
 """
 
 _ELEMENTWISE = """

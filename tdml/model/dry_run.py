@@ -14,12 +14,12 @@ from tdml.errors import FormatError
 from tdml.model.calls import Call, evaluate
 from tdml.model.flow import Flow, name_of
 from tdml.model.graph import Formula, Graph, Input, Node, Program, State, Value
+from tdml.model.guards import RECURRENT_GATES
 from tdml.model.limits import MAX_PIECES, MAX_RANK, MAX_TENSOR_BYTES
 from tdml.model.operators import operator, values_in
 from tdml.tensors import DTYPES, TensorSpec
 
 _META = torch.device("meta")
-_RECURRENT = frozenset({"lstm", "gru", "rnn_tanh", "rnn_relu"})
 _SPLITS = frozenset({"unbind", "split", "chunk", "unsafe_chunk", "tensor_split"})
 
 
@@ -205,7 +205,7 @@ class _Meter(TorchDispatchMode):
         family = operator(node.op).family
         if family in _SPLITS:
             _check_pieces(node, values, rows)
-        result = self._recur(node, call, values) if family in _RECURRENT else call(values)
+        result = self._recur(node, call, values) if family in RECURRENT_GATES else call(values)
         if not all(tensor.is_meta for tensor in _tensors(result)):
             raise FormatError("it is given no tensor to work on.")
         if isinstance(result, Tensor) and result.dtype not in DTYPES.values():

@@ -11,6 +11,7 @@ import torch
 from tdml.errors import FormatError
 from tdml.model.allowed import ALLOWED, REFUSED
 from tdml.model.graph import Argument, Node, Value
+from tdml.model.guards import guarded
 from tdml.tensors import DTYPES
 
 GETITEM = "getitem"
@@ -25,7 +26,6 @@ SYMBOLS: dict[str, object] = {**DTYPES, **MEMORY_FORMATS, **NON_FINITE}
 # Where a tensor lives and which generator feeds it are for the machine to say, not the graph.
 LOCAL_PARAMETERS = frozenset({"device", "layout", "pin_memory", "generator", "non_blocking"})
 
-_UNINITIALISED = frozenset({"empty", "empty_like", "new_empty"})
 # `view` fails on a layout that it was not traced with; `reshape` is a view wherever one exists.
 _RUN_AS = {"view.default": "reshape.default", "view_as.default": "reshape_as.default"}
 # These may return an argument, or a view of one, though their schemas do not say so.
@@ -81,21 +81,11 @@ def operator(name: str) -> Operator:
     )
     return Operator(
         family=family,
-        call=_initialised(family, call),
+        call=guarded(family, call),
         parameters=parameters_of_schema,
         returns_tuple=[str(result.type) for result in schema.returns] != ["Tensor"],
         random=torch.Tag.nondeterministic_seeded in overload.tags,
     )
-
-
-def _initialised(family: str, call: Callable[..., Any]) -> Callable[..., Any]:
-    """Whatever was left in memory must not reach a result, or a replay would differ."""
-    if family in _UNINITIALISED:
-        return lambda *args, **kwargs: call(*args, **kwargs).zero_()
-    if family == "embedding_bag":
-        # Its other results are scratch space for the backward pass.
-        return lambda *args, **kwargs: call(*args, **kwargs)[:1]
-    return call
 
 
 def _find_overload(name: str) -> Any:

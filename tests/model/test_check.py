@@ -103,6 +103,10 @@ HOSTILE = {
     "unknown symbol": (program(call("_to_copy.default", X, dtype=Symbol("load"))), "ScalarType"),
     "missing argument": (program(call("mul.Tensor", X)), "needs"),
     "wrong shapes": (program(call("mm.default", X, mat2=X)), "cannot run mm.default"),
+    "reads out of bounds": (
+        program(call("sum.default", W), call("_weight_norm.default", v=X, g=FIRST)),
+        "1 gains do not fit",
+    ),
     "writes rows": (program(call("relu_.default", X)), "may only read"),
     "writes a weight through a view": (
         program(call("type_as.default", W, other=X), call("zero_.default", FIRST)),
@@ -135,6 +139,14 @@ def test_a_cut_cannot_part_the_uses_of_a_buffer():
     update = next(i for i, node in enumerate(regions.train.nodes) if node.op == "lerp_.Scalar")
     with pytest.raises(FormatError, match="belong together"):
         load(encode(replace(regions, train=replace(regions.train, cuts=(update + 1,)))))
+
+
+def test_a_recurrent_layer_must_have_weights_of_the_size_that_its_kernel_reads():
+    _, lstm, _ = zoo.exported("lstm")
+    short = TensorSpec("float32", (1,))
+    tensors = [replace(t, spec=short) if t.name == "lstm.bias_hh_l1" else t for t in lstm.tensors]
+    with pytest.raises(FormatError, match="do not fit each other"):
+        load(encode(replace(lstm, tensors=tuple(tensors))))
 
 
 def test_uninitialised_tensors_are_zeros():

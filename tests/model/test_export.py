@@ -175,6 +175,10 @@ def reverses_with_a_hook(self, x):
 
 IDIOMS = {
     "custom function with the true gradient": lambda: around(lambda _, x: Square.apply(x, 2)),
+    "projected LSTM": lambda: around(
+        lambda self, x: self.inner(x.T[..., None])[0][-1], nn.LSTM(1, 9, 2, False, proj_size=8)
+    ),
+    "GRU": lambda: around(lambda self, x: self.inner(x.T[..., None])[1][0], nn.GRU(1, 8)),
     "reversal by detach": lambda: around(lambda _, x: 2 * x.detach() - x),
     "buffer assignment": lambda: around(assigns_to_a_buffer),
     "writes through views": lambda: around(writes_through_views),
