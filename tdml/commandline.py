@@ -1,8 +1,8 @@
 """What the `tdml` and `tdml-node` commands share: option types, variables, and how they fail."""
 
-import codecs
 import io
 import os
+import re
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeVar
@@ -11,8 +11,11 @@ import click
 
 from tdml import units
 from tdml.errors import TdmlError
+from tdml.text import read_text
 
 F = TypeVar("F", bound=Callable[..., Any])
+
+_MEANT_FOR_US = re.compile(r"\s*(?:export\s+|set\s+|\$env:)?(TDML_\w+)", re.IGNORECASE)
 
 
 class _Parsed(click.ParamType):  # type: ignore[type-arg]
@@ -32,10 +35,24 @@ def _parse_address(text: str) -> str:
     return parse_address(text)
 
 
+def _parse_addresses(text: str) -> frozenset[str]:
+    return frozenset(map(_parse_address, text.replace(",", " ").split()))
+
+
+def _contract_or_default(ctx: click.Context, _: click.Parameter, given: str | None) -> str | None:
+    if given or ctx.resilient_parsing:
+        return given
+    from tdml.chain.connection import Connection
+    from tdml.chain.discovery import default_contract
+
+    return default_contract(Connection(ctx.params["rpc_url"]))
+
+
 WEI = _Parsed("amount", units.parse_wei)
 BYTES = _Parsed("size", units.parse_bytes)
 SECONDS = _Parsed("duration", units.parse_seconds)
 ADDRESS = _Parsed("address", _parse_address)
+ADDRESSES = _Parsed("addresses", _parse_addresses)
 
 
 def option(flag: str, *names: str, **settings: Any) -> Callable[[F], F]:
@@ -45,8 +62,15 @@ def option(flag: str, *names: str, **settings: Any) -> Callable[[F], F]:
     return click.option(flag, *names, envvar=variable, show_envvar=True, **settings)
 
 
-rpc_url_option = option("--rpc-url", default="http://127.0.0.1:8545", help="An Ethereum node.")
-contract_option = option("--contract", type=ADDRESS, required=True, help="The jobs contract.")
+rpc_url_option = option(
+    "--rpc-url", default="http://127.0.0.1:8545", is_eager=True, help="An Ethereum node."
+)
+contract_option = option(
+    "--contract",
+    type=ADDRESS,
+    callback=_contract_or_default,
+    help="The jobs contract. On a dev chain it is found by itself.",
+)
 json_option = option("--json", "as_json", is_flag=True, help="Print JSON.")
 
 
@@ -67,15 +91,19 @@ def load_env_file(path: Path) -> None:
     """Set the `TDML_` variables that the file has and the environment lacks."""
     if not path.is_file():
         return
-    from dotenv import dotenv_values
+    from dotenv.parser import parse_stream
 
-    try:
-        data = path.read_bytes()
-        wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-        text = data.decode("utf-16" if wide else "utf-8-sig")
-    except (OSError, UnicodeDecodeError) as error:
-        raise TdmlError(f"Cannot read {path}: {error}. Save it as UTF-8.") from None
-    values = dotenv_values(stream=io.StringIO(text, newline=None), interpolate=False)
+    values = {}
+    for entry in parse_stream(io.StringIO(read_text(path, "settings file"))):
+        text = entry.original.string
+        if entry.key and entry.value is not None and re.fullmatch(r"TDML_\w+", entry.key):
+            values[entry.key] = entry.value
+        elif meant := _MEANT_FOR_US.match(text):  # skipping it would silently lift a limit
+            line = entry.original.line + text.count("\n", 0, meant.start(1))
+            # The value is not repeated: it may be a password.
+            raise TdmlError(
+                f"Cannot read line {line} of {path}. Write {meant[1].upper()}=value, "
+                "and close any quote."
+            )
     for name, value in values.items():
-        if name.startswith("TDML_") and value is not None:
-            os.environ.setdefault(name, value)
+        os.environ.setdefault(name, value)

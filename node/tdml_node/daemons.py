@@ -6,6 +6,7 @@ from collections.abc import Callable
 from tdml.protocol.terms import Role
 from tdml_node.adversaries.nodes import hostile_node
 from tdml_node.forkserver import ForkServer
+from tdml_node.metrics import Monitor
 from tdml_node.node import Node
 from tdml_node.server.daemon import Server
 from tdml_node.settings import NodeSettings
@@ -25,14 +26,23 @@ def run_daemon(
     """Return after SIGTERM or Ctrl-C. Call it before the process has a thread or a channel."""
     forks = ForkServer.fork()
     signal.signal(signal.SIGTERM, signal.default_int_handler)
+    monitor = Monitor()
+
+    def started() -> None:
+        monitor.node = node
+        ready(node)
+
     try:
+        if settings.metrics:
+            monitor.listen(settings.metrics)
         node = (
             hostile_node(adversary, settings, forks)
             if adversary
             else _DAEMONS[settings.role](settings, forks)
         )
-        node.run(lambda: ready(node))
+        node.run(started)
     except KeyboardInterrupt:
         pass
     finally:
+        monitor.close()
         forks.close()

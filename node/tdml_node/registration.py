@@ -3,15 +3,16 @@
 import logging
 
 from tdml.chain.contracts import Contracts
-from tdml.chain.dev import ANVIL_CHAIN_ID, dev_wallet, fund
+from tdml.chain.dev import dev_wallet, fund
+from tdml.chain.discovery import has_play_money
 from tdml.chain.sender import InsufficientFundsError, Sender
 from tdml.chain.watch import Watch
-from tdml.errors import TdmlError
 from tdml.protocol.notices import Hardware, Listing
 from tdml.protocol.terms import Role
 from tdml.records import encode
 from tdml.units import format_wei
 from tdml.wire.keys import Identity
+from tdml_node.endpoints import advertised_endpoint
 from tdml_node.settings import ETHER, NodeSettings
 
 _GAS_MONEY = ETHER // 100
@@ -28,7 +29,7 @@ def register(
     listing = encode(_listing(settings, identity, port))
     node = watch.ledger.nodes.get(address)
     top_up = max(0, settings.stake - (node.stake if node else 0))
-    play_money = connection.is_dev_chain or connection.chain_id == ANVIL_CHAIN_ID
+    play_money = has_play_money(connection)
     if node is None or node.listing != listing or top_up:
         if play_money:
             fund(connection, address, top_up + 100 * ETHER)
@@ -55,9 +56,5 @@ def _listing(settings: NodeSettings, identity: Identity, port: int | None) -> Li
     )
     if port is None:
         return Listing(identity.sealing_key, hardware)
-    endpoint = settings.advertise or settings.bind.rpartition(":")[0]
-    if endpoint in ("0.0.0.0", "[::]"):
-        raise TdmlError(f"Nobody can dial {endpoint}. Give --advertise with this machine's name.")
-    if not endpoint.rpartition(":")[2].isdigit():
-        endpoint = f"{endpoint}:{port}"
+    endpoint = advertised_endpoint(settings.bind, settings.advertise, port)
     return Listing(identity.sealing_key, hardware, endpoint, identity.certificate)

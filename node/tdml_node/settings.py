@@ -7,6 +7,9 @@ from tdml.protocol.terms import Role
 from tdml.wallet import Address
 
 ETHER = 10**18
+DEV_STAKE = 100_000 * ETHER
+DEV_PASSWORD = "local"
+"""For keys that hold play money only."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -40,3 +43,5 @@ class NodeSettings:
     retention_seconds: float = 7 * 24 * 3600
     """How long a validator keeps a job after it is settled."""
     confirmations: int = 0
+    metrics: str | None = None
+    """The host and port for /metrics and /healthz, if they are wanted."""

@@ -1,6 +1,5 @@
 """A node's one secret on disk, its keystore, and the keys that are derived from it."""
 
-import codecs
 import json
 from datetime import UTC, datetime
 from functools import cached_property
@@ -15,7 +14,8 @@ from eth_account import Account
 from tdml.digests import Bytes
 from tdml.errors import FormatError, TdmlError
 from tdml.files import write_atomically
-from tdml.wallet import Wallet
+from tdml.text import read_text
+from tdml.wallet import Address, Wallet, parse_address
 from tdml.wire.sealing import derive_key, unseal_with
 
 CERTIFICATE_NAME = "tdml"
@@ -33,7 +33,7 @@ def save_keystore(path: str | Path, wallet: Wallet, password: str, *, light: boo
 
 
 def load_keystore(path: str | Path, password: str) -> Wallet:
-    text = _read_text(Path(path), "keystore")
+    text = read_text(Path(path), "keystore")
     try:
         secret = bytes(Account.decrypt(json.loads(text), password))
     except (ValueError, LookupError, TypeError, AttributeError, NotImplementedError) as error:
@@ -43,26 +43,37 @@ def load_keystore(path: str | Path, password: str) -> Wallet:
             ) from None
         secret = b""
     if len(secret) != 32:
-        raise FormatError(
-            f"{path} is not an Ethereum keystore. Give an encrypted JSON key file of version 3."
-        )
+        raise _no_keystore(path)
     return Wallet(secret)
+
+
+def keystore_address(path: Path) -> Address:
+    """The address that a keystore claims to hold. It takes no password."""
+    text = read_text(path, "keystore")
+    try:
+        return parse_address(json.loads(text)["address"])
+    except (ValueError, LookupError, TypeError, AttributeError, TdmlError):
+        raise _no_keystore(path) from None
+
+
+def is_throwaway(path: Path) -> bool:
+    """Whether the keystore was saved `light`."""
+    try:
+        cost = json.loads(read_text(path, "keystore"))["crypto"]["kdfparams"]["n"]
+    except (ValueError, LookupError, TypeError):
+        return False
+    return bool(cost == _LIGHT_SCRYPT_COST)
 
 
 def read_password(path: str | Path) -> str:
     """The file's first line. Spaces are part of the password; the line ending is not."""
-    return _read_text(Path(path), "password file").partition("\n")[0].removesuffix("\r")
+    return read_text(Path(path), "password file").partition("\n")[0]
 
 
-def _read_text(path: Path, kind: str) -> str:
-    try:
-        data = path.read_bytes()
-        wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-        return data.decode("utf-16" if wide else "utf-8-sig")
-    except OSError as error:
-        raise TdmlError(f"Cannot read the {kind} {path}: {error.strerror}.") from None
-    except UnicodeDecodeError:
-        raise FormatError(f"The {kind} {path} is not Unicode text. Save it as UTF-8.") from None
+def _no_keystore(path: str | Path) -> FormatError:
+    return FormatError(
+        f"{path} is not an Ethereum keystore. Give an encrypted JSON key file of version 3."
+    )
 
 
 class Identity:

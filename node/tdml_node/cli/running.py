@@ -1,0 +1,97 @@
+"""What the long-running commands share: their folder, their log, and how they stop."""
+
+import functools
+import itertools
+import logging
+import os
+import signal
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import click
+
+from tdml.commandline import option
+from tdml.errors import StorageError, TdmlError
+from tdml_node import logs
+
+_log = logging.getLogger("tdml_node")
+
+
+class UserPath(click.Path):
+    """Expands `~`, which no shell has done for a value from a .env file."""
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
+        return super().convert(os.path.expanduser(value), param, ctx)  # noqa: PTH111
+
+
+FOLDER = UserPath(file_okay=False, path_type=Path)
+FILE = UserPath(dir_okay=False, path_type=Path)
+
+home_option = option("--home", type=FOLDER, help="Its folder; by default in ~/.local/share/tdml.")
+confirmations_option = option(
+    "--confirmations",
+    type=click.IntRange(min=0),
+    default=0,
+    help="Blocks to wait before acting on an event.",
+)
+
+
+def data_folder() -> Path:
+    return Path(os.environ.get("XDG_DATA_HOME") or Path.home() / ".local/share") / "tdml"
+
+
+def default_home(chain_id: int, role: str) -> Path:
+    """One for each chain, so that a key made for play money never meets real money."""
+    return data_folder() / f"chain-{chain_id}" / role
+
+
+def take_replica(home: Path) -> Path:
+    """The first numbered folder in `home` that no other process has taken."""
+    from filelock import FileLock, Timeout
+
+    numbers = itertools.count(1)
+    while True:
+        number = next(numbers)
+        try:
+            home.mkdir(mode=0o700, parents=True, exist_ok=True)
+            click.get_current_context().with_resource(FileLock(home / f"{number}.lock", timeout=0))
+        except Timeout:
+            continue
+        except OSError as error:
+            raise StorageError(
+                f"Cannot use {home}: {error.strerror}. Give another --home."
+            ) from None
+        return home / str(number)
+
+
+def service(command: Callable[..., None]) -> Callable[..., None]:
+    """Give a command the log options. SIGTERM ends it with 0, and an error with 1."""
+
+    @option(
+        "--log-level",
+        type=click.Choice(["debug", "info", "warning", "error"], case_sensitive=False),
+        default="info",
+    )
+    @option(
+        "--log-format",
+        type=click.Choice(["text", "json"], case_sensitive=False),
+        default="text",
+        help="Logs go to standard error, one entry to a line.",
+    )
+    @functools.wraps(command)
+    def run(log_level: str, log_format: str, **options: Any) -> None:
+        logs.configure(log_level, as_json=log_format == "json")
+        # Until a service sets its own handler it has nothing to clean up, and an exception
+        # cannot safely interrupt the import of PyTorch.
+        signal.signal(signal.SIGTERM, lambda *_: os._exit(0))
+        try:
+            command(**options)
+        except click.Abort:
+            raise
+        except Exception as error:
+            _log.error("%s", error, exc_info=not isinstance(error, TdmlError))
+            raise SystemExit(1) from None
+        _log.info("Stopped.")
+
+    return run

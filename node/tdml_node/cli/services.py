@@ -1,0 +1,171 @@
+"""`tdml-node up`, `chain`, `deploy` and `api`."""
+
+import contextlib
+import json
+import logging
+import signal
+import time
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import click
+
+from tdml.commandline import contract_option, json_option, option, rpc_url_option
+from tdml.errors import TdmlError
+from tdml_node.cli.account import owner_wallet
+from tdml_node.cli.passwords import password_option
+from tdml_node.cli.running import (
+    FILE,
+    confirmations_option,
+    data_folder,
+    default_home,
+    home_option,
+    service,
+)
+
+if TYPE_CHECKING:
+    from tdml_node.network import Network
+
+_PORT = click.IntRange(0, 65535)
+_COUNT = click.IntRange(min=0)
+
+_host_option = option("--host", default="127.0.0.1", help="The address to listen on.")
+_chain_port_option = option("--chain-port", type=_PORT, default=8545, help="0 for any free one.")
+_api_port_option = option("--api-port", type=_PORT, default=8000, help="0 for any free one.")
+
+_log = logging.getLogger(__name__)
+
+
+@click.command()
+@option("--servers", type=_COUNT, default=4)
+@option("--trainers", type=_COUNT, default=4)
+@option("--validators", type=_COUNT, default=1)
+@option("--adversary", "adversaries", metavar="NAME", multiple=True, help="Turn a node hostile.")
+@home_option
+@json_option
+@service
+def up(
+    servers: int,
+    trainers: int,
+    validators: int,
+    adversaries: tuple[str, ...],
+    home: Path | None,
+    as_json: bool,
+) -> None:
+    """Run a whole test network on this machine, until Ctrl-C."""
+    from tdml_node.network import Network
+
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    network = Network(servers, trainers, validators, adversaries, home or data_folder() / "network")
+    _log.info("Starting a chain, %d nodes and the API.", servers + trainers + validators)
+    with contextlib.suppress(KeyboardInterrupt), network:
+        click.echo(_as_json(network) if as_json else _directions(network))
+        _watch_over(network)
+
+
+def _directions(network: "Network") -> str:
+    return (
+        "The network is up. To use it from another terminal:\n\n"
+        f"  export TDML_RPC_URL={network.rpc_url}\n"
+        f"  export TDML_CONTRACT={network.contract}\n"
+        "  tdml submit job.py\n\n"
+        f"Dashboard: {network.api_url}\n"
+        f"Keys, logs and the chain: {network.home}\n"
+        "Ctrl-C stops it."
+    )
+
+
+def _as_json(network: "Network") -> str:
+    nodes = [
+        {"role": node.role, "address": node.address, "pid": node.pid, "adversary": node.adversary}
+        for node in network.nodes
+    ]
+    urls = {"rpc_url": network.rpc_url, "api_url": network.api_url}
+    facts = {"contract": network.contract, "home": str(network.home), "nodes": nodes}
+    return json.dumps(urls | facts)
+
+
+def _watch_over(network: "Network") -> None:
+    """A lost node is the protocol's business, and may be an experiment. A lost chain is the end."""
+    import psutil
+
+    running = list(network.nodes)
+    while True:
+        time.sleep(0.5)
+        for node in [node for node in running if not psutil.pid_exists(node.pid)]:
+            news = f"The {node.home.name} process has ended. Its log is {node.home / 'log'}."
+            if node.role == "chain":
+                raise TdmlError(news)
+            _log.warning("%s", news)
+            running.remove(node)
+
+
+@click.command()
+@home_option
+@_host_option
+@_chain_port_option
+@service
+def chain(home: Path | None, host: str, chain_port: int) -> None:
+    """Run a dev chain: durable, on one machine, with play money for whoever can reach it."""
+    from tdml_node import devchain
+    from tdml_node.folder import NodeFolder
+
+    folder = NodeFolder(home or data_folder() / "devchain")
+    folder.claim("chain")
+    devchain.serve(
+        folder.path,
+        host,
+        chain_port,
+        lambda url: _log.info("The dev chain is at %s and is kept in %s", url, folder.path),
+    )
+
+
+@click.command()
+@rpc_url_option
+@option("--keystore", type=FILE, help="The owner's key. A dev chain has one by default.")
+@password_option
+@json_option
+def deploy(rpc_url: str, keystore: Path | None, password_file: Path | None, as_json: bool) -> None:
+    """Put the contracts on a chain. With a dev chain's own key, it does so only once."""
+    from tdml.chain import contracts
+    from tdml.chain.connection import Connection
+    from tdml.chain.discovery import find_dev_deployment
+    from tdml.chain.sender import Sender
+
+    connection = Connection(rpc_url)
+    owner = owner_wallet(connection, keystore, password_file)
+    found = None if keystore else find_dev_deployment(connection)
+    address = found or contracts.deploy(Sender(connection, owner))
+    if as_json:
+        facts = {"chain_id": connection.chain_id, "owner": owner.address, "new": found is None}
+        click.echo(json.dumps({"contract": address} | facts))
+    else:
+        done = "were already" if found else "are now"
+        click.echo(f"The contracts {done} on chain {connection.chain_id}.", err=True)
+        click.echo(f"TDML_CONTRACT={address}")
+
+
+@click.command()
+@rpc_url_option
+@contract_option
+@home_option
+@_host_option
+@_api_port_option
+@confirmations_option
+@service
+def api(
+    rpc_url: str, contract: str, home: Path | None, host: str, api_port: int, confirmations: int
+) -> None:
+    """Serve the read-only REST API and the dashboard. It holds no key."""
+    from tdml.chain.connection import Connection
+    from tdml_node.api import serve
+
+    serve(
+        rpc_url,
+        contract,
+        home or default_home(Connection(rpc_url).chain_id, "api"),
+        host,
+        api_port,
+        lambda url: _log.info("The dashboard is at %s and the API under /v1.", url),
+        confirmations=confirmations,
+    )

@@ -1,0 +1,84 @@
+"""Where a node listens, and what it tells others to dial."""
+
+import ipaddress
+import re
+import socket
+
+from tdml.errors import TdmlError
+
+_ENDPOINT = re.compile(r"([\w.-]{1,253}|\[[0-9a-fA-F:.]{2,45}\])(?::(\d{1,5}))?", re.ASCII)
+
+
+def split_endpoint(text: str, flag: str) -> tuple[str, int | None]:
+    """A host, with its brackets if it is an IPv6 address, and the port if there is one."""
+    match = _ENDPOINT.fullmatch(text.strip())
+    if not match or match[1].isdigit() or int(match[2] or 0) > 65535:
+        raise TdmlError(
+            f"{flag} cannot be {text[:80]!r}. Write a host and a port up to 65535, with no scheme "
+            "or path, such as 127.0.0.1:7000 or [::1]:7000."
+        )
+    return match[1], int(match[2]) if match[2] else None
+
+
+def choose_bind(bind: str | None, advertise: str | None) -> str:
+    """The address to listen on. Raises if nobody could reach it under the advertised one."""
+    named, named_port = split_endpoint(advertise, "--advertise") if advertise else (None, None)
+    if bind:
+        host, port = split_endpoint(bind, "--bind")
+    elif named is None:
+        host, port = "127.0.0.1", None
+    else:
+        everywhere = "[::]" if named.startswith("[") else "0.0.0.0"
+        host, port = named if _is_loopback(named) else everywhere, None
+    if _is_wildcard(named or host):
+        raise TdmlError(
+            f"Nobody can dial {named or host}. Give --advertise with this machine's name."
+        )
+    if named_port == 0:
+        raise TdmlError("Nobody can dial port 0. Leave the port out of --advertise.")
+    if named_port and port == 0:
+        raise TdmlError(
+            f"--advertise names port {named_port}, and --bind would pick one at random. "
+            "Give --bind the port that it leads to."
+        )
+    if named:
+        # With a port of its own, the name may lead to a proxy or a tunnel on this machine.
+        if not named_port and _is_loopback(host) and not _is_loopback(named):
+            raise TdmlError(
+                f"Others cannot reach {named} while the node listens on {host} alone. "
+                "Give --bind 0.0.0.0."
+            )
+        _require_known(named)
+    return f"{host}:{port or named_port or 0}"
+
+
+def advertised_endpoint(bind: str, advertise: str | None, bound_port: int) -> str:
+    if advertise:
+        host, port = split_endpoint(advertise, "--advertise")
+        return f"{host}:{port or bound_port}"
+    return f"{split_endpoint(bind, '--bind')[0]}:{bound_port}"
+
+
+def _require_known(host: str) -> None:
+    try:
+        socket.getaddrinfo(host.strip("[]"), None)
+    except (OSError, UnicodeError):
+        raise TdmlError(
+            f"--advertise names {host}, which does not resolve. Give a name or an IP address "
+            "that leads to this machine."
+        ) from None
+
+
+def _ip(host: str) -> ipaddress.IPv4Address | ipaddress.IPv6Address | None:
+    try:
+        return ipaddress.ip_address(host.strip("[]"))
+    except ValueError:
+        return None
+
+
+def _is_loopback(host: str) -> bool:
+    return ip.is_loopback if (ip := _ip(host)) else host.lower() == "localhost"
+
+
+def _is_wildcard(host: str) -> bool:
+    return (ip := _ip(host)) is not None and ip.is_unspecified

@@ -1,0 +1,45 @@
+"""Finding the contracts on a chain of play money, so that nobody has to copy their address."""
+
+import rlp  # type: ignore[import-untyped]
+from eth_utils.crypto import keccak
+
+from tdml.chain.abi import DEPLOY_ORDER
+from tdml.chain.connection import ChainError, Connection, UnreachableError
+from tdml.chain.contracts import Contracts
+from tdml.chain.dev import ANVIL_CHAIN_ID, dev_wallet
+from tdml.wallet import Address, parse_address
+
+_MAX_NONCES = 64
+
+
+def has_play_money(connection: Connection) -> bool:
+    return connection.is_dev_chain or connection.chain_id == ANVIL_CHAIN_ID
+
+
+def find_dev_deployment(connection: Connection) -> Address | None:
+    """The first jobs contract that the dev owner deployed. An interrupted try moves it along."""
+    owner = dev_wallet(0).address
+    sent = int(connection.request("eth_getTransactionCount", [owner, "latest"]), 16)
+    for nonce in range(len(DEPLOY_ORDER) - 1, min(sent, _MAX_NONCES)):
+        created = parse_address(keccak(rlp.encode([bytes.fromhex(owner[2:]), nonce]))[12:].hex())
+        try:
+            return Contracts(connection, created).address
+        except UnreachableError:
+            raise
+        except ChainError:
+            continue
+    return None
+
+
+def default_contract(connection: Connection) -> Address:
+    if not has_play_money(connection):
+        raise ChainError(
+            f"Give --contract, the address of the jobs contract on chain {connection.chain_id}. "
+            "Only a dev chain has a default."
+        )
+    if (found := find_dev_deployment(connection)) is None:
+        raise ChainError(
+            f"The dev chain at {connection.origin} has no contracts yet. "
+            "Run `tdml-node deploy`, or give --contract."
+        )
+    return found
