@@ -215,6 +215,7 @@ class Seat(Record, frozen=True):
     pipeline: int
     stage: int | None
     committed: bool
+    equivocated: bool
     update: Hash | None
     verdict: Verdict | None
     reason: str | None

@@ -181,6 +181,7 @@ def _seat(
         pipeline=seat.pipeline,
         stage=None if seat.role is Role.SERVER else seat.stage,
         committed=attempt.has_committed(address),
+        equivocated=address in attempt.equivocated,
         update=signed.commitment.update if signed else None,
         verdict=outcome.verdicts[address] if outcome else None,
         reason=explain(outcome.reasons[address]) if outcome else None,

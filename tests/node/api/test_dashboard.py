@@ -61,7 +61,8 @@ def test_every_page_fits_a_phone_keeps_markup_as_text_and_calls_no_other_host(pa
 def test_a_job_shows_its_verdicts_by_shape_and_traces_them_to_a_transaction(page, api):
     page.goto(api.url + "/#/jobs/1")
     inspector = page.locator(".inspector")
-    expect(inspector).to_contain_text("Fraud: exact replay contradicts its trace.")
+    expect(inspector).to_contain_text("Fraud: signed two commitments")
+    expect(page.locator(".grid")).to_contain_text("Round 1: exact replay contradicts its trace")
     shapes = page.locator(".grid path").evaluate_all("all => all.map(p => p.getAttribute('d'))")
     assert len(set(shapes)) == 6, "five verdicts, and a commitment that was never judged"
     assert page.locator(".chart circle").count() == 2

@@ -56,7 +56,11 @@ export function lossChart(points, rounds) {
     { role: "group", "aria-label": summary },
     ticks.map(rule),
     marks.map((round) => svg("text.mark", { x: `${x(round)}%`, y: "100%", dy: 20 }, round)),
-    svg("svg", { viewBox: "0 0 100 100", preserveAspectRatio: "none" }, svg("polyline", { points: line })),
+    svg(
+      "svg",
+      { viewBox: "0 0 100 100", preserveAspectRatio: "none" },
+      svg("polyline", { points: line }),
+    ),
     points.map(dot),
   );
 }

@@ -10,15 +10,17 @@ export const ATTEMPTS_SHOWN = 20;
 
 let chosen = null;
 
-const stateOf = (seat) => seat.verdict ?? (seat.committed ? "committed" : "working");
+const stateOf = (seat) =>
+  seat.verdict ?? (seat.equivocated ? "fraud" : seat.committed ? "committed" : "working");
 const disputed = (seat) => seat.challenge !== null || seat.appeals.length > 0;
-const gravity = (cell) => VERDICTS.indexOf(cell.seat.verdict);
+const gravity = (cell) => VERDICTS.indexOf(stateOf(cell.seat));
 const gravest = (cells) => cells.reduce((a, b) => (gravity(b) >= gravity(a) ? b : a));
 const placeOf = (seat) => (seat.stage === null ? "server" : `stage ${seat.stage}`);
 const nameOf = ({ round, attempt }) => `round ${round}${attempt > 1 ? `, attempt ${attempt}` : ""}`;
 
 function reasonOf({ seat, attempt }) {
   if (seat.verdict) return seat.reason;
+  if (seat.equivocated) return "signed two commitments for one attempt, which convicts it";
   if (attempt.status === "cut-short") return "the job ended before a verdict";
   return seat.committed ? "awaiting a verdict" : "no commitment yet";
 }
@@ -71,8 +73,8 @@ function remark(cells) {
   const worst = gravest(cells);
   if (gravity(worst) < VERDICTS.indexOf("unverified")) return h("td.remark");
   const ruling = worst.seat.appeals.at(-1)?.ruling;
-  const text = `Round ${worst.attempt.round}: ${worst.seat.reason}${ruling ? ` (${ruling} on appeal)` : ""}`;
-  return h(`td.remark.${worst.seat.verdict}`, { title: text }, text);
+  const text = `Round ${worst.attempt.round}: ${reasonOf(worst)}${ruling ? ` (${ruling} on appeal)` : ""}`;
+  return h(`td.remark.${stateOf(worst.seat)}`, { title: text }, text);
 }
 
 /** The five verdicts, and any other mark that `attempts` need. */
@@ -136,7 +138,10 @@ export function verdictGrid(job, attempts, latest) {
 
   function line({ seat, cells }, row) {
     const first = rows[row - 1]?.seat.pipeline !== seat.pipeline;
-    const place = [h("span.pipeline", first ? `P${seat.pipeline}` : ""), h("span.place", placeOf(seat))];
+    const place = [
+      h("span.pipeline", first ? `P${seat.pipeline}` : ""),
+      h("span.place", placeOf(seat)),
+    ];
     return h(
       `tr${first ? ".first" : ""}`,
       h("th", { scope: "row" }, place, node(seat.address)),

@@ -8,7 +8,19 @@ import { ATTEMPTS_SHOWN, legend, verdictGrid } from "./grid.js";
 import { entryTable } from "./ledger.js";
 import { notices, waiting } from "./notices.js";
 import {
-  account, empty, facts, figures, glyph, href, money, node, pager, section, theirs, traced, when,
+  account,
+  empty,
+  facts,
+  figures,
+  glyph,
+  href,
+  money,
+  node,
+  pager,
+  section,
+  theirs,
+  traced,
+  when,
 } from "./parts.js";
 import { rewardTable } from "./rewards.js";
 
@@ -26,6 +38,8 @@ export async function load(id, query) {
     get("v1/rewards", { job: id, limit: 500 }),
     get("v1/ledger", { job: id, limit: 6 }),
   ]);
+  // The job was read after the list, and may have moved on.
+  jobs.items = jobs.items.map((each) => (each.id === job.id ? job : each));
   return { overview, jobs, job, rounds, losses, rewards, entries };
 }
 
@@ -112,7 +126,11 @@ function article({ job, rounds, losses, rewards, entries }, query) {
       pager(rounds, `/jobs/${job.id}`, query, ["Latest rounds", "Earlier rounds"], "rounds"),
     ),
     notices(job),
-    section("Rewards", job.settled ? "settled" : "released at settlement", rewardTable(rewards.items, "job")),
+    section(
+      "Rewards",
+      job.settled ? "settled" : "released at settlement",
+      rewardTable(rewards.items, "job"),
+    ),
     section("Ledger", all, entryTable(entries.items, "job")),
     section("Terms", traced(job.posted, "as posted"), terms(job)),
   );
@@ -151,7 +169,10 @@ function headline(job, losses, rewards) {
     ],
     [
       job.settled ? "Slashed" : "To be slashed",
-      h(`span${job.convicted.length ? ".fraud" : ""}`, job.settled ? money(lost, job.settled) : lines),
+      h(
+        `span${job.convicted.length ? ".fraud" : ""}`,
+        job.settled ? money(lost, job.settled) : lines,
+      ),
       job.convicted.length ? count(job.convicted.length, "conviction") : "no convictions",
     ],
   ]);
@@ -166,7 +187,11 @@ function layout(job) {
       address ? node(address) : h("span", "vacant"),
     );
   const stage = ({ stage, trainer, device, share_bps }, _, stages) =>
-    seat(trainer, `stage ${stage}${stages.length > 1 ? ` · ${Math.round(share_bps / 100)}%` : ""}`, device);
+    seat(
+      trainer,
+      `stage ${stage}${stages.length > 1 ? ` · ${Math.round(share_bps / 100)}%` : ""}`,
+      device,
+    );
   const line = ({ pipeline, server, stages, hiring }) =>
     h(
       "div.pipeline-row",
@@ -180,7 +205,8 @@ function layout(job) {
   const applicants = job.ended ? [] : job.applicants.map((each) => node(each.address));
   return [
     h("div.pipelines", { "data-key": `pipelines ${job.id}` }, job.pipelines.map(line)),
-    applicants.length > 0 && h("p.faint.applicants", "Waiting for a seat: ", joined(applicants, ", ")),
+    applicants.length > 0 &&
+      h("p.faint.applicants", "Waiting for a seat: ", joined(applicants, ", ")),
   ];
 }
 

@@ -4,7 +4,18 @@ import { get } from "./api.js";
 import { h, joined } from "./dom.js";
 import { count, decimal, short, sum } from "./format.js";
 import { quote } from "./notices.js";
-import { account, empty, href, money, node, pager, table, traced, VERDICTS, when } from "./parts.js";
+import {
+  account,
+  empty,
+  href,
+  money,
+  node,
+  pager,
+  table,
+  traced,
+  VERDICTS,
+  when,
+} from "./parts.js";
 
 const nodes = (addresses) => joined(addresses.map(node), ", ");
 const digest = (hex) => h("span.hex", { title: hex }, short(hex));
@@ -21,7 +32,10 @@ function closed({ outcome, judgements }, round) {
 function settled({ payouts, refund }) {
   const lost = payouts.filter((line) => line.slashed).map((line) => line.account);
   return [
-    money(sum(payouts.map((line) => line.amount))), " paid, ", money(refund), " refunded",
+    money(sum(payouts.map((line) => line.amount))),
+    " paid, ",
+    money(refund),
+    " refunded",
     lost.length > 0 && ["; slashed ", nodes(lost)],
   ];
 }
@@ -30,12 +44,22 @@ const SENTENCES = {
   Registered: (e) => [node(e.node), ` registered as a ${e.role}`],
   Admitted: (e) => [account(e.node), " may now validate"],
   FundsChanged: (e) => [
-    account(e.node), " has ", money(e.stake), " staked, ", money(e.locked), " locked, ",
-    money(e.balance), " to withdraw",
+    account(e.node),
+    " has ",
+    money(e.stake),
+    " staked, ",
+    money(e.locked),
+    " locked, ",
+    money(e.balance),
+    " to withdraw",
   ],
   Withdrawn: (e) => [account(e.node), " withdrew ", money(e.amount), " to ", account(e.to)],
   Burnt: (e) => [money(e.amount), " burnt"],
-  JobPosted: (e) => [account(e.client), ` posted ${count(e.terms.rounds, "round")} for `, money(e.budget)],
+  JobPosted: (e) => [
+    account(e.client),
+    ` posted ${count(e.terms.rounds, "round")} for `,
+    money(e.budget),
+  ],
   JobAccepted: () => "The validator accepted the job",
   WagePaid: (e) => [node(e.seat), " earned ", money(e.wage), " for a round that was never closed"],
   JobEnded: (e) => [`The job ended: ${e.reason.replaceAll("-", " ")} `, e.note && quote(e.note)],
@@ -49,9 +73,17 @@ const SENTENCES = {
   Announced: (e) => [account(e.author), " says: ", quote(e.text)],
   RoundOpened: (e) =>
     `Round ${e.round}${e.attempt > 1 ? `, attempt ${e.attempt},` : ""} opened with ${count(e.pipelines.length, "pipeline")}`,
-  Committed: (e, round) => [node(e.seat), " committed to update ", digest(e.signed.update), ` in round ${round}`],
+  Committed: (e, round) => [
+    node(e.seat),
+    " committed to update ",
+    digest(e.signed.update),
+    ` in round ${round}`,
+  ],
   Equivocated: (e, round) => [node(e.seat), ` signed a second commitment in round ${round}`],
-  Delivered: (e, round) => [node(e.server), ` delivered its pipeline's commitments in round ${round}`],
+  Delivered: (e, round) => [
+    node(e.server),
+    ` delivered its pipeline's commitments in round ${round}`,
+  ],
   RoundSealed: (_, round) => `Round ${round} takes no more commitments`,
   Challenged: (e, round) => [node(e.seat), ` must open segments of round ${round}`],
   Answered: (e) => [node(e.seat), " answered its challenge with ", digest(e.digest)],
@@ -67,7 +99,12 @@ export function entryTable(entries, scope) {
   const sentence = ({ id, kind, details, round }) => [
     SENTENCES[kind](details, round),
     scope === "transaction" &&
-      h("details", { "data-key": id }, h("summary", "Fields"), h("pre", JSON.stringify(details, null, 2))),
+      h(
+        "details",
+        { "data-key": id },
+        h("summary", "Fields"),
+        h("pre", JSON.stringify(details, null, 2)),
+      ),
   ];
   const transaction = ({ source }) => traced(source, h("span.hex", short(source.transaction)));
   const columns = [
@@ -100,7 +137,10 @@ function filters(query) {
     query[name] &&
     h(
       "a.chip",
-      { href: href("/ledger", { ...query, cursor: null, [name]: null }), title: "Remove this filter" },
+      {
+        href: href("/ledger", { ...query, cursor: null, [name]: null }),
+        title: "Remove this filter",
+      },
       `${name} ${name === "job" ? query[name] : short(query[name])} ×`,
     );
   const hint = "Address, transaction or job number";

@@ -41,7 +41,11 @@ async function load() {
       setOffline();
       if (state.drawn?.hash === hash) return;
     }
-    const title = { 404: "Not found", 409: "The chain has changed", 422: "That filter is not valid" };
+    const title = {
+      404: "Not found",
+      409: "The chain has changed",
+      422: "That filter is not valid",
+    };
     data = error instanceof Refusal ? error.message : "The API did not answer.";
     draw = () => failure(title[error.status] ?? "No connection", data);
   }
@@ -67,7 +71,8 @@ async function refresh() {
     while (stale) {
       stale = false;
       // A redraw would close a menu, or drop what the reader is typing or copying.
-      const occupied = document.activeElement.matches("input") || document.querySelector("select:focus");
+      const occupied =
+        document.activeElement.matches("input") || document.querySelector("select:focus");
       if (occupied || !getSelection().isCollapsed) stale = true;
       else await load();
       await new Promise((resolve) => setTimeout(resolve, PAUSE_MS));
@@ -87,7 +92,8 @@ function showHealth() {
   label.replaceChildren(h("span", words[health], where));
   label.title = status ? `Contract ${status.contract}` : "";
   const trouble = document.getElementById("trouble");
-  const behind = health === "stalled" && `These figures stop at block ${status.block}. ${status.problem}`;
+  const behind =
+    health === "stalled" && `These figures stop at block ${status.block}. ${status.problem}`;
   trouble.textContent = offline ? UNREACHABLE : behind || "";
   trouble.hidden = !trouble.textContent;
 }

@@ -6,8 +6,20 @@ import { bytes, capital, count, short } from "./format.js";
 import { legend } from "./grid.js";
 import { entryTable } from "./ledger.js";
 import {
-  choices, empty, figures, glyph, href, money, moneyOrDash, node, pager, section, table, theirs,
-  VERDICTS, when,
+  choices,
+  empty,
+  figures,
+  glyph,
+  href,
+  money,
+  moneyOrDash,
+  node,
+  pager,
+  section,
+  table,
+  theirs,
+  VERDICTS,
+  when,
 } from "./parts.js";
 import { rewardTable } from "./rewards.js";
 
@@ -39,8 +51,17 @@ function record({ address, verdicts }) {
   const given = VERDICTS.filter((verdict) => verdicts[verdict]);
   if (!given.length) return h("span.faint.none", "–");
   const one = (verdict) =>
-    h("span", { role: "img", "aria-label": `${verdicts[verdict]} ${verdict}` }, glyph(verdict), verdicts[verdict]);
-  return h("a.record.traced", { href: href("/ledger", { address, kind: "RoundClosed" }) }, given.map(one));
+    h(
+      "span",
+      { role: "img", "aria-label": `${verdicts[verdict]} ${verdict}` },
+      glyph(verdict),
+      verdicts[verdict],
+    );
+  return h(
+    "a.record.traced",
+    { href: href("/ledger", { address, kind: "RoundClosed" }) },
+    given.map(one),
+  );
 }
 
 function total({ address }, wei) {
@@ -65,14 +86,22 @@ function list(page, query) {
     h("div.spread", choices("/nodes", query, "role", ["trainer", "server", "validator"]), legend()),
     page.items.length
       ? table("nodes", columns, page.items)
-      : empty("No such node has registered. Start one with ", h("code", `tdml-node ${query.role ?? "trainer"}`), "."),
+      : empty(
+          "No such node has registered. Start one with ",
+          h("code", `tdml-node ${query.role ?? "trainer"}`),
+          ".",
+        ),
     pager(page, "/nodes", query, ["First", "More"]),
   );
 }
 
 function profile({ one, rewards, entries }) {
   const { address, funds_changed: changed } = one;
-  const about = [hardware(one), one.endpoint && theirs(one.endpoint), ["registered ", when(one.registered)]];
+  const about = [
+    hardware(one),
+    one.endpoint && theirs(one.endpoint),
+    ["registered ", when(one.registered)],
+  ];
   const all = (path, label) => h("a", { href: href(path, { address }) }, label);
   return h(
     "article",

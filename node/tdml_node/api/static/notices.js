@@ -23,14 +23,24 @@ export function waiting(job) {
 }
 
 function appealLines(appeal) {
-  const seat = appeal.subject === appeal.appellant ? "its verdict" : appeal.subject && ["the verdict on ", node(appeal.subject)];
+  const seat =
+    appeal.subject === appeal.appellant
+      ? "its verdict"
+      : appeal.subject && ["the verdict on ", node(appeal.subject)];
   const votes = Object.entries(appeal.votes).map(([voter, vote]) => [node(voter), ` ${vote}`]);
   const tally = votes.length > 0 && [" Votes: ", joined(votes, ", "), "."];
   const filed = [
-    account(appeal.appellant), " disputes ", seat ?? "the aggregate", ` in round ${appeal.round}.`,
+    account(appeal.appellant),
+    " disputes ",
+    seat ?? "the aggregate",
+    ` in round ${appeal.round}.`,
     !appeal.resolved && [` The panel has until ${clock(appeal.deadline)}.`, tally],
   ];
-  const restored = BigInt(appeal.wage_restored) > 0n && [" Wage of ", money(appeal.wage_restored), " restored."];
+  const restored = BigInt(appeal.wage_restored) > 0n && [
+    " Wage of ",
+    money(appeal.wage_restored),
+    " restored.",
+  ];
   const ruled = [`Appeal ${appeal.id} ${RULINGS[appeal.ruling]}.`, restored, tally];
   return [
     { source: appeal.filed, kind: `Appeal ${appeal.id}`, text: filed },
@@ -41,10 +51,14 @@ function appealLines(appeal) {
 export function notices(job) {
   const lines = [
     ...job.announcements.map(({ address, text, source }) => ({
-      source, kind: "Announcement", text: [account(address), " says: ", quote(text)],
+      source,
+      kind: "Announcement",
+      text: [account(address), " says: ", quote(text)],
     })),
     ...job.dismissals.map(({ address, text, source }) => ({
-      source, kind: "Dismissal", text: [node(address), " lost its seat: ", quote(text)],
+      source,
+      kind: "Dismissal",
+      text: [node(address), " lost its seat: ", quote(text)],
     })),
     ...job.appeals.flatMap(appealLines),
   ];

@@ -79,7 +79,10 @@ export function figures(list) {
 }
 
 export function facts(pairs) {
-  return h("dl.facts", pairs.filter(Boolean).map(([k, v]) => h("div", h("dt", k), h("dd", v))));
+  return h(
+    "dl.facts",
+    pairs.filter(Boolean).map(([k, v]) => h("div", h("dt", k), h("dd", v))),
+  );
 }
 
 /** Each column is [heading, cell, classes]. On a narrow screen rows stack, under their labels. */
@@ -87,8 +90,13 @@ export function table(key, columns, rows) {
   const used = columns.filter(Boolean);
   const head = used.map(([label, , classes = ""]) => h(`th${classes}`, { scope: "col" }, label));
   const line = (row) =>
-    used.map(([label, cell, classes = ""]) => h(`td${classes}`, { "data-label": label }, cell(row)));
-  const body = h("tbody", rows.map((row) => h("tr", line(row))));
+    used.map(([label, cell, classes = ""]) =>
+      h(`td${classes}`, { "data-label": label }, cell(row)),
+    );
+  const body = h(
+    "tbody",
+    rows.map((row) => h("tr", line(row))),
+  );
   return h("div.scroll", { "data-key": key }, h("table.list", h("thead", h("tr", head)), body));
 }
 

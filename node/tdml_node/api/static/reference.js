@@ -17,26 +17,48 @@ function typeOf(schema, named) {
     return h("a", { href: `#${name}` }, named[name].title);
   }
   if (schema.anyOf) {
-    const [nulls, rest] = [true, false].map((is) => schema.anyOf.filter((s) => (s.type === "null") === is));
-    return joined([...rest, ...nulls].map((each) => typeOf(each, named)), " or ");
+    const [nulls, rest] = [true, false].map((is) =>
+      schema.anyOf.filter((s) => (s.type === "null") === is),
+    );
+    return joined(
+      [...rest, ...nulls].map((each) => typeOf(each, named)),
+      " or ",
+    );
   }
-  if (schema.enum) return joined(schema.enum.map((value) => h("code", value)), " ");
+  if (schema.enum)
+    return joined(
+      schema.enum.map((value) => h("code", value)),
+      " ",
+    );
   if (schema.items) return ["list of ", typeOf(schema.items, named)];
   if (schema.additionalProperties) return ["map of ", typeOf(schema.additionalProperties, named)];
   return schema.type;
 }
 
 function fields(key, rows, named) {
-  const note = ({ description, anyOf }) => description ?? anyOf?.find((s) => s.description)?.description;
+  const note = ({ description, anyOf }) =>
+    description ?? anyOf?.find((s) => s.description)?.description;
   const columns = [
     ["Name", ([name]) => h("span.hex", name), ".field.bare"],
     ["Type", ([, schema]) => typeOf(schema, named), ".type.bare"],
-    ["Notes", ([, schema]) => [prose(note(schema)), "default" in schema && ` Default: ${schema.default}.`], ".prose"],
+    [
+      "Notes",
+      ([, schema]) => [prose(note(schema)), "default" in schema && ` Default: ${schema.default}.`],
+      ".prose",
+    ],
   ];
   return rows.length > 0 && table(key, columns, rows);
 }
 
-function route([path, { get: { description, parameters = [], responses } }], named) {
+function route(
+  [
+    path,
+    {
+      get: { description, parameters = [], responses },
+    },
+  ],
+  named,
+) {
   const outcome = ([status, { description, content }]) => {
     const schema = content?.["application/json"]?.schema;
     return h("li", h("span.hex", status), ` ${description} `, schema && typeOf(schema, named));
@@ -45,7 +67,11 @@ function route([path, { get: { description, parameters = [], responses } }], nam
     `GET ${path}`,
     h("a", { href: `.${path.replace("{id}", "1").replace("/{address}", "")}` }, "Try it"),
     h("p", prose(description)),
-    fields(path, parameters.map(({ name, schema }) => [name, schema]), named),
+    fields(
+      path,
+      parameters.map(({ name, schema }) => [name, schema]),
+      named,
+    ),
     h("ul.faint", Object.entries(responses).map(outcome)),
   );
 }

@@ -33,7 +33,10 @@ export async function load(_, { job, address, status, cursor }) {
 }
 
 export function draw(page, query) {
-  const only = [query.job && ` Job ${query.job} only.`, query.address && [" ", node(query.address), " only."]];
+  const only = [
+    query.job && ` Job ${query.job} only.`,
+    query.address && [" ", node(query.address), " only."],
+  ];
   return h(
     "article",
     h(
