@@ -4,6 +4,7 @@ import copy
 import inspect
 import warnings
 from collections.abc import Mapping
+from functools import cache
 
 import torch
 from torch import Tensor, nn
@@ -54,13 +55,16 @@ def describe_optimizer(
         ParameterGroup(
             names=tuple(names[id(p)] for p in group["params"] if p.requires_grad),
             lr=float(group["lr"]),
-            settings={key: _plain(group[key]) for key in _settings_of(name) if key in group},
+            settings=settings,
             rates=table,
         )
-        for group, table in zip(optimizer.param_groups, rates, strict=True)
+        for group, settings, table in zip(
+            optimizer.param_groups, _group_settings(optimizer), rates, strict=True
+        )
     )
 
 
+@cache
 def _settings_of(name: str) -> set[str]:
     arguments = inspect.signature(getattr(torch.optim, name)).parameters
     return set(arguments) - _KERNEL_SETTINGS - {"params", "lr"}
@@ -83,7 +87,7 @@ def _tabulate(scheduler: LRScheduler, steps: int) -> list[tuple[float, ...]]:
         )
     shared = {id(p): p for group in scheduler.optimizer.param_groups for p in group["params"]}
     twin = copy.deepcopy(scheduler, shared)
-    rows = []
+    rows, fixed = [], _group_settings(scheduler.optimizer)
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # it expects optimizer.step() in between
         for step in range(steps):
@@ -92,8 +96,19 @@ def _tabulate(scheduler: LRScheduler, steps: int) -> list[tuple[float, ...]]:
                     twin.step()
             except ValueError as error:
                 raise JobError(f"The scheduler fails at step {step} of {steps}: {error}") from None
+            if _group_settings(twin.optimizer) != fixed:
+                raise JobError(
+                    "The scheduler changes more than the learning rate, and only rates travel. "
+                    "Build it with cycle_momentum=False."
+                )
             rows.append([float(group["lr"]) for group in twin.optimizer.param_groups])
     return list(zip(*rows, strict=True))
+
+
+def _group_settings(optimizer: torch.optim.Optimizer) -> list[dict[str, Setting]]:
+    """All but the learning rate."""
+    keys = sorted(_settings_of(type(optimizer).__name__))
+    return [{k: _plain(group[k]) for k in keys if k in group} for group in optimizer.param_groups]
 
 
 class StageOptimizer:

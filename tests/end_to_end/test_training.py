@@ -1,9 +1,21 @@
+import torch
+
 from tests.end_to_end.jobs import small_job
 from tests.end_to_end.networks import assert_books_balance
+from tests.training.harness import Trial, largest_gap, largest_move
 
 
 def test_two_runs_of_one_job_give_one_digest(client):
-    first, second = (run.wait() for run in [client.submit(small_job()) for _ in range(2)])
-    assert first.digest == second.digest
+    jobs = [small_job(), small_job(), small_job(seed=1)]
+    first, second, reseeded = (run.wait() for run in [client.submit(job) for job in jobs])
+    assert first.digest == second.digest != reseeded.digest
     assert first.rounds[-1].loss < first.rounds[0].loss
     assert_books_balance(first)
+
+
+def test_one_round_of_one_pipeline_is_a_plain_loop(client):
+    job = small_job(pipelines=1, rounds=1, steps_per_round=20)
+    trained, trial = client.submit(job).wait().state_dict, Trial(job)
+    assert largest_move(trial, trained) > 0.1
+    torch.testing.assert_close(trained, dict(trial.plain_loop()), rtol=0, atol=1e-5)
+    assert largest_gap(trained, trial.train()) == 0

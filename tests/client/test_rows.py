@@ -1,0 +1,124 @@
+"""Data in any of the usual shapes becomes the same shards, and is read as a stream."""
+
+import numpy as np
+import pytest
+import torch
+from torch.utils.data import DataLoader, Dataset, IterableDataset, TensorDataset
+
+from tdml.blobs import MemoryBlobs
+from tdml.training.data import join, read_chunk
+from tdml_client import JobError
+from tdml_client.rows import Rows
+from tdml_client.sharding import deal
+
+LABELS = torch.arange(103)
+INPUTS = LABELS[:, None] + torch.tensor([0.0, 0.5])
+
+
+class Stream(IterableDataset):
+    def __init__(self, make):
+        self.make = make
+
+    def __iter__(self):
+        return iter(self.make())
+
+
+def rows_of(data, label="train"):
+    return Rows(data, label, keep_doubles=False)
+
+
+def dealt(train, validation=None, seed=0):
+    blobs = MemoryBlobs()
+    held = validation and rows_of(validation, "validation")
+    return [
+        [join([read_chunk(chunk, blobs) for chunk in shard.chunks]) for shard in kind]
+        for kind in deal(rows_of(train), held, [blobs] * 4, blobs, seed, lambda row: None)
+    ]
+
+
+def labels(shards):
+    return [shard["1"].tolist() for shard in shards]
+
+
+@pytest.mark.parametrize(
+    "data",
+    [
+        (INPUTS, LABELS),
+        (INPUTS.double().numpy(), LABELS.numpy()),
+        (INPUTS.tolist(), LABELS.tolist()),
+        TensorDataset(INPUTS, LABELS),
+        list(zip(INPUTS, LABELS.tolist(), strict=True)),
+        {"0": INPUTS, "1": LABELS},
+        [{"0": x, "1": y} for x, y in zip(INPUTS, LABELS, strict=True)],
+        Stream(lambda: zip(INPUTS, LABELS, strict=True)),
+    ],
+    ids=["tensors", "arrays", "lists", "dataset", "rows", "dict", "dict-rows", "stream"],
+)
+def test_every_row_lands_whole_in_one_shard_or_fold(data):
+    shards, folds = dealt(data)
+    everything = join([*shards, *folds])
+    assert sorted(everything["1"].tolist()) == LABELS.tolist()
+    assert everything["0"].dtype == torch.float32
+    assert torch.equal(everything["0"], INPUTS[everything["1"]])
+    assert list(map(len, labels(shards))) == [24, 23, 23, 23]
+    assert list(map(len, labels(folds))) == [5, 5]
+
+
+def test_the_seed_alone_decides_the_deal():
+    first, again, other = (labels(dealt((INPUTS, LABELS), seed=seed)[0]) for seed in (0, 0, 1))
+    assert first == again != other
+
+
+def test_a_given_validation_set_stays_apart_from_the_shards():
+    shards, folds = dealt((INPUTS[:80], LABELS[:80]), (INPUTS[80:], LABELS[80:]))
+    assert sorted(join(shards)["1"].tolist()) == list(range(80))
+    assert sorted(join(folds)["1"].tolist()) == list(range(80, 103))
+
+
+def test_a_data_set_is_written_as_it_is_read():
+    row_bytes, count = 2**16, 640
+
+    class Wide(Dataset):
+        read = 0
+
+        def __len__(self):
+            return count
+
+        def __getitem__(self, index):
+            self.read += 1
+            return torch.zeros(row_bytes // 4), index
+
+    class Sink:
+        written_bytes = most_held_bytes = 0
+
+        def put(self, pieces):
+            held = source.read * row_bytes - self.written_bytes
+            self.most_held_bytes = max(self.most_held_bytes, held)
+            self.written_bytes += len(b"".join(pieces))
+            return "0" * 64
+
+    source, sink = Wide(), Sink()
+    deal(rows_of(source), None, [sink] * 2, sink, 0, lambda row: None)
+    assert sink.written_bytes >= count * row_bytes > 4 * sink.most_held_bytes
+
+
+def one_pass():
+    rows = zip(INPUTS, LABELS, strict=True)
+    return Stream(lambda: rows)
+
+
+@pytest.mark.parametrize(
+    ("data", "message"),
+    [
+        ((INPUTS, LABELS[:5]), r"differ in length: \[5, 103\]"),
+        (DataLoader(TensorDataset(INPUTS, LABELS)), "its .dataset"),
+        ("train.csv", "train is a str"),
+        ([(INPUTS[0], 0)] * 9 + [(torch.zeros(3), 0)], r"Row 9 of train is .*\[3\]"),
+        ((INPUTS[:2], np.array(["cat", "dog"])), "Column 1 of train .* not numbers"),
+        ((INPUTS.index_fill(0, torch.tensor(7), torch.inf), LABELS), "Row 7 of train has NaN or"),
+        (one_pass(), "must be repeatable"),
+    ],
+)
+def test_bad_data_is_refused_with_the_place_of_the_fault(data, message):
+    with pytest.raises(JobError, match=message):
+        dealt(data)

@@ -1,0 +1,68 @@
+"""One stage can be replayed alone, from a checkpoint and the inputs that its trace lists."""
+
+import pytest
+import torch
+from msgspec.structs import replace
+
+from tdml.digests import digest_of
+from tdml.proof.pipeline import record_pipeline
+from tdml.proof.replay import drift, replay
+from tdml.proof.sampling import draw_segments
+from tdml.training.round import StageRound
+from tests.model import zoo
+from tests.training.harness import NUMERICS, Trial, job_for
+
+STAGES, SEGMENTS = 3, 4
+
+
+@pytest.fixture(scope="module")
+def trial():
+    torch.manual_seed(0)
+    case = zoo.cnn()
+    adam = torch.optim.Adam(case.model.parameters())
+    settings = {"steps_per_round": SEGMENTS, "micro_batches": 2, "clip_norm": 1.0}
+    return Trial(job_for(case, optimizer=adam, stages=STAGES, **settings))
+
+
+class OffByOneBit(StageRound):
+    def run_segment(self, segment, link):
+        super().run_segment(segment, link)
+        if segment == 2:
+            weight = next(each for each in self.state.values() if each.requires_grad).detach()
+            weight.copy_(weight.nextafter(weight + 1))
+
+
+def test_every_segment_of_an_honest_stage_replays_alone(trial):
+    for task, delivery in zip(trial.tasks(STAGES), trial.deliveries(STAGES), strict=True):
+        assert delivery.flaw(task.assignment, SEGMENTS) is None
+        for segment in range(SEGMENTS):
+            assert replay(task, delivery, range(segment, segment + 1), "cpu") is None
+        assert drift(task, delivery, SEGMENTS - 1, "cpu") == 0
+
+
+@pytest.mark.parametrize("cheat", range(STAGES))
+def test_a_change_in_the_last_bit_is_pinned_on_its_stage_and_segment(trial, cheat):
+    tasks = trial.tasks(STAGES)
+    work = [(OffByOneBit if n == cheat else StageRound)(task) for n, task in enumerate(tasks)]
+    deliveries = record_pipeline(work, [NUMERICS] * STAGES)
+    found = [replay(t, d, range(SEGMENTS), "cpu") for t, d in zip(tasks, deliveries, strict=True)]
+    assert {stage: each.segment for stage, each in enumerate(found) if each} == {cheat: 2}
+
+
+def test_a_trace_is_anchored_at_both_ends(trial):
+    assignment, honest = trial.tasks(STAGES)[1].assignment, trial.deliveries(STAGES)[1]
+    first, *middle, last = honest.leaves
+    other = digest_of(b"other")
+    for leaves, flaw in [
+        ((first, *middle[1:], last), "the job fixes 5"),
+        ((replace(first, state=other), *middle, last), "does not start from the round's model"),
+        ((first, *middle, replace(last, state=other)), "does not end in its update"),
+        ((first, *reversed(middle), last), "out of order"),
+    ]:
+        assert flaw in replace(honest, leaves=leaves).flaw(assignment, SEGMENTS)
+
+
+def test_every_segment_is_about_as_likely_to_be_audited():
+    draws = [draw_segments(digest_of(b"%d" % n), "0xSeat", 10, 0.25) for n in range(1000)]
+    assert {len(set(draw)) for draw in draws} == {3}
+    assert all(250 < sum(segment in draw for draw in draws) < 350 for segment in range(10))
