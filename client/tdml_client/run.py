@@ -10,13 +10,15 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from tdml.chain.connection import Receipt
+from tdml.chain.connection import Receipt, UnreachableError
 from tdml.chain.refusals import ContractError
+from tdml.chain.watch import GRACE_SECONDS
 from tdml.errors import JobError, TdmlError
+from tdml.protocol.standing import discredited, good_model
 from tdml.protocol.state import EndReason, JobState, JobStatus
 from tdml.units import format_wei
 from tdml.wallet import parse_address
-from tdml_client.results import Result, Round, describe_round
+from tdml_client.results import Result, Round, describe_round, printable
 from tdml_client.session import Session
 
 if TYPE_CHECKING:
@@ -63,16 +65,23 @@ class Run:
         if job.end_reason not in (EndReason.COMPLETED, EndReason.CANCELLED):
             text = (
                 f"Job {self.id} ended after {job.rounds_done} of {job.terms.rounds} rounds "
-                f"({status}), and {format_wei(job.refund)} was refunded. {_printable(job.end_note)}"
+                f"({status}), and {format_wei(job.refund)} was refunded. {printable(job.end_note)}"
             ).strip()
             if not job.rounds_done:
                 raise JobError(text)
             _log.warning("%s", text)
-        rounds = tuple(each for each in self._closed() if each.advanced)
-        state_dict = self._downloads.state_dict(job.model)
+        model, last_round = good_model(job), job.rounds_done
+        if fallen := discredited(job):  # the appeal may have come after the job completed
+            status, last_round = EndReason.OVERTURNED.value, fallen.round - 1
+            _log.warning(
+                "Job %d: the aggregate of round %d fell on appeal. This is the model before it.",
+                *(self.id, fallen.round),
+            )
+        state_dict = self._downloads.state_dict(model)  # this waits for the validator
+        rounds = tuple(r for r in self._closed() if r.advanced and r.number <= last_round)
         return Result(
             state_dict,
-            job.model,
+            model,
             status,
             rounds,
             job.budget,
@@ -84,8 +93,13 @@ class Run:
     def cancel(self) -> None:
         """End the job now. Work already committed is paid, and the rest is refunded."""
         self._session.watch.catch_up()
-        if self._job.running:
-            self._send(self._session.contracts.cancel)
+        try:
+            if self._job.running:
+                self._send(self._session.contracts.cancel)
+        except ContractError:
+            self._session.watch.catch_up()
+            if self._job.running or self._job.client != self._session.address:
+                raise
         self._collect_refund()
 
     def appeal(self, round: int, seat: str | None = None) -> str:
@@ -111,6 +125,7 @@ class Run:
         """Write the latest model to `model.safetensors` in `folder`, with its receipt.
 
         With `evidence`, also what is needed to check every round again without the validator.
+        That includes the rows, so the folder is then as private as the data.
         """
         self._session.watch.catch_up()
         self._downloads.write(self._job, Path(folder), evidence=evidence)
@@ -118,7 +133,12 @@ class Run:
 
     @property
     def _job(self) -> JobState:
-        return self._session.watch.ledger.jobs[self.id]
+        if (job := self._session.watch.ledger.jobs.get(self.id)) is None:
+            raise TdmlError(
+                f"The chain has reorganised, and job {self.id} is not on it for now. "
+                "Attach to it again once its transaction is mined."
+            )
+        return job
 
     @cached_property
     def _downloads(self) -> "Downloads":
@@ -127,10 +147,12 @@ class Run:
         return Downloads(self._session, self._job)
 
     def _closed(self) -> list[Round]:
-        own = self._job.client == self._session.address
+        at_hand = self._job.client == self._session.address
         for attempt in self._job.history[len(self._rounds) :]:
             if attempt.outcome:
-                report = self._downloads.report_if_at_hand(attempt.outcome.report) if own else None
+                digest = attempt.outcome.report
+                report = self._downloads.report_if_at_hand(digest) if at_hand else None
+                at_hand = report is not None  # or a validator that is down costs a wait a round
                 self._rounds.append(
                     describe_round(attempt, report, self._rounds[-1] if self._rounds else None)
                 )
@@ -156,7 +178,7 @@ class Run:
                     f"Attach to job {self.id} again when it is back."
                 )
             if not watch.outage_seconds:
-                with contextlib.suppress(ContractError):  # someone else got there first
+                with contextlib.suppress(ContractError, UnreachableError):  # the next tick tells
                     self._move_on(self._job, watch.now() - 2)
         self._tell()
         return self._job
@@ -166,7 +188,9 @@ class Run:
         if late := [appeal.id for appeal in job.open_appeals if past > appeal.deadline]:
             self._send(lambda number: contracts.resolve(number, late[0]))
         elif past > job.deadline and job.running:
-            self._send(contracts.wind_up)
+            # After an outage the validator grants one grace, and must then have time to act.
+            if self._session.watch.passed(job.deadline, 2 * GRACE_SECONDS):
+                self._send(contracts.wind_up)
         elif past > job.deadline and job.status is JobStatus.ENDED and not job.open_appeals:
             self._send(contracts.settle)
 
@@ -177,7 +201,7 @@ class Run:
         for item, text in news:
             if item not in self._told:
                 self._told.add(item)
-                _log.warning("Job %d %s", self.id, _printable(text))
+                _log.warning("Job %d %s", self.id, printable(text))
 
     def _collect_refund(self) -> None:
         session = self._session
@@ -189,8 +213,3 @@ class Run:
 
     def _send(self, call: Callable[[int], Receipt]) -> None:
         self._session.watch.catch_up(call(self.id).block)
-
-
-def _printable(text: str) -> str:
-    """Text from the chain is a stranger's, and must not steer the terminal."""
-    return "".join(each if each.isprintable() else " " for each in text)

@@ -14,6 +14,10 @@ from tdml_node.forkserver import ForkServer
 from tdml_node.node import Duty, Node
 from tdml_node.settings import NodeSettings
 
+MIN_CHALLENGE_SECONDS = 10
+"""With less time than this to answer a challenge, a short delay would cost an honest bond."""
+_DISK_CHECK_SECONDS = 10.0
+
 _log = logging.getLogger(__name__)
 
 
@@ -22,7 +26,8 @@ class HiredNode(Node):
         super().__init__(settings, forks)
         self._remotes: dict[int, RemoteJob] = {}
         self._told: dict[int, str] = {}
-        self._declined: dict[int, str] = {}
+        self._crowded = (0.0, 0)
+        """Until when the store counts as over its limit, and the bytes that it held."""
         self._settled_attempts: dict[int, int] = {}
 
     @abstractmethod
@@ -38,6 +43,8 @@ class HiredNode(Node):
         """What a seat can expect for a round."""
 
     def remote(self, job: JobState) -> RemoteJob:
+        if job.id in self._remotes:
+            return self._remotes[job.id]
         store = self.store.under(f"jobs/{job.id}")
         fresh = RemoteJob(job, self.contracts.domain, self.identity, self.directory, store)
         return self._remotes.setdefault(job.id, fresh)
@@ -49,7 +56,7 @@ class HiredNode(Node):
             yield from self._appeals(job)
 
     def forget(self, job: int) -> None:
-        for held in (self._remotes, self._told, self._declined, self._settled_attempts):
+        for held in (self._remotes, self._told, self._settled_attempts):
             held.pop(job, None)
         self.store.delete_prefix(f"jobs/{job}")
 
@@ -59,7 +66,7 @@ class HiredNode(Node):
         if self.address in job.applicants:
             if self._full():
                 yield "withdraw", partial(self.send, self.contracts.withdraw_application, job.id)
-        elif self.invited(job):
+        elif self.invited(job) and self.watch.now() <= job.deadline:
             if (reason := self._objection(job)) is None:
                 yield "apply", partial(self._apply, job.id)
             elif reason != self._told.get(job.id):
@@ -72,16 +79,20 @@ class HiredNode(Node):
                 return f"the validator refused it: {dismissal.reason!r}"
         if reason := hiring.obstacle(job, self.watch.ledger.nodes[self.address]):
             return reason
+        if job.terms.challenge_timeout < MIN_CHALLENGE_SECONDS:
+            return f"it gives less than {MIN_CHALLENGE_SECONDS} s to answer a challenge"
         if self.wage(job) < settings.min_wage:
             return f"it pays {format_wei(self.wage(job))} a round, below --min-wage"
         if settings.trusted_panel and 2 * len(settings.trusted_panel & set(panel)) <= len(panel):
             return "its panel has no majority from --trusted-panel"
         if self._full():
             return f"this node has its {settings.max_jobs} job(s) already (--max-jobs)"
-        return self._declined.get(job.id)
+        if self.watch.now() < self._crowded[0]:
+            return f"this node holds {format_bytes(self._crowded[1])} already (--disk)"
+        return None
 
     def _full(self) -> bool:
-        jobs = self.watch.ledger.jobs.values()
+        jobs = self.live_jobs()
         return (
             sum(job.running and job.seat(self.address) is not None for job in jobs)
             >= self.settings.max_jobs
@@ -89,7 +100,7 @@ class HiredNode(Node):
 
     def _apply(self, job: int) -> None:
         if (used := self.store.used_bytes()) >= self.settings.disk_bytes:
-            self._declined[job] = f"this node holds {format_bytes(used)} already (--disk)"
+            self._crowded = self.watch.now() + _DISK_CHECK_SECONDS, used
         else:
             self.send(self.contracts.apply, job)
 

@@ -8,6 +8,7 @@ import logging
 import threading
 import time
 from abc import ABC, abstractmethod
+from collections import deque
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import TypeVarTuple
@@ -17,17 +18,18 @@ from tdml.chain.contracts import Contracts
 from tdml.chain.dev import refuse_dev_key
 from tdml.chain.refusals import ContractError
 from tdml.chain.sender import Sender
-from tdml.chain.watch import StoppedError, Watch
+from tdml.chain.watch import GRACE_SECONDS, StoppedError, Watch
 from tdml.errors import TdmlError
 from tdml.protocol.state import JobState, JobStatus
 from tdml.wire.channel import Listener
 from tdml.wire.directory import Directory
 from tdml.wire.keys import Identity
 from tdml.wire.stores import open_store
+from tdml_node.agenda import Agenda
 from tdml_node.folder import NodeFolder
 from tdml_node.forkserver import ForkServer
 from tdml_node.registration import register
-from tdml_node.settings import NodeSettings
+from tdml_node.settings import DEV_PASSWORD, NodeSettings
 
 Arguments = TypeVarTuple("Arguments")
 
@@ -48,7 +50,7 @@ class Node(ABC):
         self.folder = NodeFolder(settings.home)
         self.folder.claim(settings.role)
         connection = Connection(settings.rpc_url)
-        self.wallet = self.folder.wallet(settings.password, light=connection.is_dev_chain)
+        self.wallet = self.folder.wallet(settings.password, light=settings.password == DEV_PASSWORD)
         refuse_dev_key(self.wallet, connection)
         self.address, self.identity = self.wallet.address, Identity(self.wallet)
         self._sender = Sender(connection, self.wallet, self.folder.journal)
@@ -61,7 +63,9 @@ class Node(ABC):
         self.listener: Listener | None = None
         self._running: set[tuple[int, str]] = set()
         self._failures: dict[tuple[int, str], int] = {}
-        self._forgotten: set[int] = set()
+        self._agenda = Agenda(self.watch.ledger, self.keeps)
+        self._busy: frozenset[tuple[int, str]] = frozenset()
+        self._unreadable: set[int] = set()
 
     @abstractmethod
     def duties(self, job: JobState) -> Iterator[Duty]:
@@ -103,8 +107,17 @@ class Node(ABC):
             raise TdmlError(f"There is no job {number} on this chain.")
         return job
 
+    def live_jobs(self) -> list[JobState]:
+        """Among them is every job that is not settled. For `duties` only."""
+        return self._agenda.live()
+
+    def idle(self, job: int) -> bool:
+        """Whether no duty of a job is under way. For `duties` only."""
+        return all(number != job for number, _ in self._busy)
+
     def send(self, call: Callable[[*Arguments], Receipt], *arguments: *Arguments) -> None:
         """Make a contract call, and return once the ledger shows how it ended."""
+        self.watch.wait(lambda: True)  # a node that is stopping acts on no half-done work
         try:
             self.watch.catch_up(call(*arguments).block)
         except ContractError:
@@ -112,20 +125,27 @@ class Node(ABC):
             raise
 
     def _due(self) -> dict[tuple[int, str], Callable[[], object]]:
-        return {
-            (job.id, name): act
-            for job in self.watch.ledger.jobs.values()
-            if job.id not in self._forgotten
-            for name, act in self._all_duties(job)
-            if (job.id, name) not in self._running
-        }
+        # Taken first: a duty that ends while its job is being read must not look undone and free.
+        self._busy = frozenset(self._running.copy())
+        if self._agenda.ledger is not self.watch.ledger:
+            self._agenda = Agenda(self.watch.ledger, self.keeps)
+        due = {(job.id, name): act for job in self.live_jobs() for name, act in self._duties(job)}
+        spent = self._agenda.spent
+        if spent and all(name != "clean up" for _, name in self._busy):
+            due[spent[0], "clean up"] = partial(self._clean_up, spent[0], spent)
+        return {key: act for key, act in due.items() if key not in self._busy}
 
-    def _all_duties(self, job: JobState) -> Iterator[Duty]:
-        if self.keeps(job):
-            yield from self.duties(job)
-            yield from self._overdue(job)
-        elif not any(number == job.id for number, _ in list(self._running)):
-            yield "clean up", partial(self._clean_up, job.id)
+    def _duties(self, job: JobState) -> list[Duty]:
+        try:
+            duties = [*self.duties(job), *self._overdue(job)]
+        except Exception:  # anyone can post a job, and one job must not stop the rest
+            if job.id not in self._unreadable:
+                self._unreadable.add(job.id)
+                _log.exception("Job %d: cannot tell what to do about it.", job.id)
+            duties = []
+        if job.status is JobStatus.SETTLED and not duties and self.idle(job.id):
+            self._agenda.retire(job)
+        return duties
 
     def _overdue(self, job: JobState) -> Iterator[Duty]:
         """Anyone may move a job on after a deadline. Those with money in it do."""
@@ -138,14 +158,18 @@ class Node(ABC):
                     partial(self.send, self.contracts.resolve, job.id, appeal.id),
                 )
         if past > job.deadline and (own or job.seat(self.address) or self.address in job.earned):
-            if job.running:
+            # After an outage the validator grants one grace, and must then have time to act.
+            if job.running and self.watch.passed(
+                job.deadline + _BYSTANDER_SECONDS, 2 * GRACE_SECONDS
+            ):
                 yield "wind up", partial(self.send, self.contracts.wind_up, job.id)
             elif job.status is JobStatus.ENDED and not job.open_appeals:
                 yield "settle", partial(self.send, self.contracts.settle, job.id)
 
-    def _clean_up(self, job: int) -> None:
+    def _clean_up(self, job: int, spent: deque[int]) -> None:
         self.forget(job)
-        self._forgotten.add(job)
+        spent.popleft()
+        self._unreadable.discard(job)
         for key in [key for key in list(self._failures) if key[0] == job]:
             self._failures.pop(key, None)
 

@@ -15,7 +15,11 @@ from tdml.wallet import Address
 
 T = TypeVar("T")
 
+GRACE_SECONDS = 5.0
+"""After a lapse of its own, a node gives others at least this long to meet a deadline."""
+
 _POLL_SECONDS = 2.0
+_LAPSE_SECONDS = 5.0
 _RETRY_SECONDS = 0.1
 
 _log = logging.getLogger(__name__)
@@ -51,6 +55,9 @@ class Watch:
         self._block = contracts.first_block - 1
         self._clock_offset = time.time() - time.monotonic()
         self._outage_began: float | None = None
+        self._heard = time.monotonic()
+        self._steady_since = math.inf
+        self._lapse_seconds = _LAPSE_SECONDS
         self._changed = threading.Condition()
         self._stopped = threading.Event()
         self._failure: Exception | None = None
@@ -67,6 +74,26 @@ class Watch:
         """How long the chain has been out of reach, or 0 while it answers."""
         began = self._outage_began
         return 0.0 if began is None else time.monotonic() - began
+
+    @property
+    def steady_seconds(self) -> float:
+        """The time since the last lapse: a start, an outage, or a pause of either side."""
+        return 0.0 if self._lapsing() else max(0.0, self.now() - self._steady_since)
+
+    def note_lapse(self) -> None:
+        """This node has just failed others, in a way that the watch cannot see."""
+        self._steady_since = self.now()
+
+    def passed(self, deadline: float, grace_seconds: float = GRACE_SECONDS) -> bool:
+        """Whether a deadline can fairly be held against others."""
+        return self.now() >= deadline and self.steady_seconds >= grace_seconds
+
+    def allow(self, predicate: Callable[[], T], until: float) -> T | None:
+        """Like `wait`, but it gives up only once `until` has `passed`."""
+        while True:
+            value = self.wait(predicate, until=max(until, self.now() + _RETRY_SECONDS))
+            if value or self.passed(until):
+                return value
 
     def start(self) -> Self:
         """Return once caught up. If the chain is down this raises, and can be called again."""
@@ -142,7 +169,7 @@ class Watch:
         with self._changed:
             if self._stopped.is_set():
                 return batch
-            self._clock_offset = batch.chain_time - time.monotonic()
+            self._note_answer(batch.chain_time)
             if self._outage_began is not None:
                 _log.info("The chain is back after %.0f s.", self.outage_seconds)
                 self._outage_began = None
@@ -153,6 +180,20 @@ class Watch:
                 self._fold(batch)
             self._changed.notify_all()
         return batch
+
+    def _lapsing(self) -> bool:
+        silent = time.monotonic() - self._heard > self._lapse_seconds
+        return silent or self._outage_began is not None
+
+    def _note_answer(self, chain_time: float) -> None:
+        now = time.monotonic()
+        if self._steady_since == math.inf:
+            self._steady_since = chain_time
+        elif self._lapsing():  # an answer that lay unread during a pause tells an old time
+            self._steady_since = max(chain_time, self.now())
+        # An RPC node that is always slow is no lapse, or no deadline would ever pass.
+        self._lapse_seconds = max(_LAPSE_SECONDS, 2 * (now - self._heard))
+        self._heard, self._clock_offset = now, chain_time - now
 
     def _fold(self, batch: Batch) -> None:
         ledger = self.ledger if self._rebuilding is None else self._rebuilding

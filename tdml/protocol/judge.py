@@ -37,7 +37,8 @@ class Judge:
         )
 
     def close(self) -> None:
-        self._threads.shutdown(wait=False, cancel_futures=True)
+        """Return once nothing of this judgement is running."""
+        self._threads.shutdown(cancel_futures=True)
 
     def look_at(self, deliveries: Deliveries) -> None:
         """Start scoring the pipelines that are whole, while the others still train."""

@@ -113,11 +113,10 @@ class Server(HiredNode):
     def _complete_set(
         self, job: int, attempt: AttemptState, pipeline: PipelineState
     ) -> list[SignedCommitment]:
-        if (
-            attempt.sealed
-            or self.address in attempt.delivered
-            or self.watch.now() > attempt.commit_deadline + 1
-        ):
+        if attempt.sealed or self.address in attempt.delivered:
+            return []
+        posted = all(trainer in attempt.commitments for trainer in pipeline.trainers)
+        if posted and self.job(job).terms.servers_commit:  # no delivery will ever be noted
             return []
         held = self._signed.get(job, {})
         found = [

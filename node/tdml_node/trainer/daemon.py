@@ -40,7 +40,7 @@ class Trainer(HiredNode):
                 yield from seat.duties(job)
             else:
                 yield "take a seat", partial(self._sit, job)
-        elif seat:
+        elif seat and self.idle(job.id):
             yield "leave the seat", partial(self._leave, job.id)
 
     def forget(self, job: int) -> None:

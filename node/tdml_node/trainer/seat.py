@@ -5,9 +5,12 @@ import logging
 import threading
 from collections.abc import Callable, Iterator
 from functools import partial
+from typing import TypeVar
 
+from tdml.chain.contracts import Contracts
+from tdml.chain.sender import Sender
 from tdml.digests import digest_of
-from tdml.errors import AbandonedError, MissingBlobError, TdmlError
+from tdml.errors import AbandonedError, MissingBlobError, StorageError, TdmlError
 from tdml.proof.probe import Probe, run_probe
 from tdml.proof.profile import Profile
 from tdml.proof.recording import Post, record_round
@@ -24,10 +27,13 @@ from tdml.training.spec import Cuts, Task, reads_rows
 from tdml.wire import calls
 from tdml.wire.job_vaults import MODELS, work_name
 from tdml.wire.patience import persist
+from tdml_node.failures import REPORT_FAILURE, Failure
 from tdml_node.hired import HiredNode
 from tdml_node.node import Duty
 from tdml_node.trainer.post import RelayPost
-from tdml_node.workers import Worker
+from tdml_node.workers import Worker, WorkerDiedError
+
+T = TypeVar("T")
 
 RoundFunction = Callable[[Task, Numerics, str, Post], Delivery]
 
@@ -51,6 +57,8 @@ class TrainerSeat:
         self._place: tuple[Cuts, int] | None = None
         self._numerics = Numerics(profile, "")
         self._held_parts: set[str] = set()
+        self._probed: tuple[Probe, Numerics] | None = None
+        self._swept_attempts = 0
 
     def duties(self, job: JobState) -> Iterator[Duty]:
         seat, attempt = job.seat(self.node.address), job.current
@@ -78,14 +86,19 @@ class TrainerSeat:
             self._worker.close()
 
     def _enrol(self, job: JobState, seat: Seat, cuts: Cuts) -> None:
-        node, spec, settings = self.node, self.remote.spec, self.node.settings
+        node, spec = self.node, self.remote.spec
         spec.check_cuts(cuts)
-        with self._busy:
-            self._worker.call(vet_job, spec, job.terms, notice_of(job), 2**63)
-            probe = Probe.of(spec, seat.pipeline, cuts, seat.stage)
-            numerics = Numerics(
-                self.profile, self._worker.call(run_probe, spec, probe, settings.device)
-            )
+
+        def wanted() -> bool:
+            now = node.job(job.id)
+            placed = now.seat(seat.address) == seat
+            return now.running and placed and cuts_of(now.pipelines[seat.pipeline]) == cuts
+
+        try:
+            numerics = self._probe(job, Probe.of(spec, seat.pipeline, cuts, seat.stage), wanted)
+        except AbandonedError:
+            node.watch.wait(lambda: not wanted())
+            return
         enrolment = Enrolment.sign(numerics, node.contracts.domain, job.id, node.wallet)
         result = calls.ProbeResult(job.id, cuts, enrolment)
         self.remote.validator.call(calls.ENROL, result, timeout=job.terms.hire_timeout)
@@ -95,8 +108,18 @@ class TrainerSeat:
         self._numerics, self._place = numerics, (cuts, seat.stage)
         _log.info("Job %d: hired for stage %d of pipeline %d.", job.id, seat.stage, seat.pipeline)
 
+    def _probe(self, job: JobState, probe: Probe, wanted: Callable[[], bool]) -> Numerics:
+        spec, device = self.remote.spec, self.node.settings.device
+        with self._busy:
+            if self._probed is None or self._probed[0] != probe:
+                self._call(vet_job, spec, job.terms, notice_of(job), 2**63, wanted=wanted)
+                digest = self._call(run_probe, spec, probe, device, wanted=wanted)
+                self._probed = probe, Numerics(self.profile, digest)
+            return self._probed[1]
+
     def _work(self, attempt: AttemptState, seat: Seat) -> None:
         case = self.remote.case(attempt)
+        self._sweep()
         try:
             delivery = self._stored_delivery(attempt) or self.compute(case, seat)
             # A reorg can reopen an attempt on other terms. Signing again would be equivocation.
@@ -122,7 +145,37 @@ class TrainerSeat:
                 attempt.round,
                 closed.outcome.verdicts[seat.address],
             )
-        self.remote.vaults.store.delete_prefix(work_name(attempt))
+        self._sweep()
+
+    def _sweep(self) -> None:
+        """Delete the work of attempts that the chain shows to be over, and of no other."""
+        history = self.node.job(self.job).history
+        for attempt in history[self._swept_attempts :]:
+            with contextlib.suppress(StorageError):  # what is left goes at settlement
+                self.remote.vaults.store.delete_prefix(work_name(attempt))
+        self._swept_attempts = len(history)
+
+    def _call(
+        self,
+        function: Callable[..., T],
+        *arguments: object,
+        wanted: Callable[[], bool],
+        post: Post | None = None,
+    ) -> T:
+        """Work is a pure function, so an error that it raises is reported, and not tried again."""
+        try:
+            return self._worker.call(function, *arguments, post=post, wanted=wanted)
+        except (AbandonedError, MissingBlobError, StorageError, WorkerDiedError):
+            raise
+        except TdmlError as error:
+            _log.warning("Job %d: the work fails: %s", self.job, error)
+            persist(
+                lambda: self.remote.validator.call(
+                    REPORT_FAILURE, Failure(self.job), timeout=calls.CALL_SECONDS
+                ),
+                wanted,
+            )
+            raise AbandonedError(str(error)) from error
 
     def open(self, attempt: AttemptState) -> AttemptState | None:
         """The attempt as it stands now, unless it is over."""
@@ -140,14 +193,16 @@ class TrainerSeat:
         parts = case.spec.held_parts(case.cuts(seat.pipeline), seat.stage)
         snapshot = persist(partial(self.remote.fetch_model, attempt.start_model, parts), wanted)
         needed = {attempt.start_model, *(snapshot.parts[number] for number in parts)}
-        for digest in self._held_parts - needed:
-            self.remote.vaults[MODELS].delete(digest)
-        self._held_parts = needed
         with (
             self._busy,
             contextlib.closing(RelayPost(node, self.remote, case, seat, wanted)) as post,
         ):
-            delivery = self._worker.call(
+            if not wanted():  # woken late, it would delete the next round's model
+                raise AbandonedError("The round was sealed first.")
+            for digest in self._held_parts - needed:
+                self.remote.vaults[MODELS].delete(digest)
+            self._held_parts = needed
+            delivery = self._call(
                 self.round_function,
                 *(case.task(seat), self._numerics, node.settings.device),
                 post=post,
@@ -204,13 +259,28 @@ class TrainerSeat:
         self.remote.hand_over(attempt, digests)
 
     def answer(self, attempt: AttemptState) -> None:
-        """The answer goes on the chain even if the validator will not take the blobs."""
-        delivery, inputs = None, []
-        with contextlib.suppress(TdmlError):
+        """The answer goes on the chain even if the validator stalls, or the disk is full."""
+        node, inputs = self.node, list[str]()
+        halfway = (node.watch.now() + attempt.challenges[node.address].deadline) / 2
+
+        def hand_over() -> None:
             if delivery := self._stored_delivery(attempt):
-                inputs = delivery.inputs(range(len(delivery.leaves) - 1))
+                inputs[:] = delivery.inputs(range(len(delivery.leaves) - 1))
                 self.remote.hand_over(attempt, inputs)
-        self.node.send(self.node.contracts.answer, self.job, digest_of(encode(inputs)))
+
+        def try_to() -> None:
+            with contextlib.suppress(TdmlError):
+                persist(hand_over, lambda: node.watch.now() < halfway)
+
+        handing = threading.Thread(target=try_to, daemon=True)
+        handing.start()
+        handing.join(halfway - node.watch.now())
+        try:
+            node.send(node.contracts.answer, self.job, digest_of(encode(inputs)))
+        except StorageError:  # no room for the journal; the contracts refuse a second answer
+            connection = node.contracts.connection
+            bare = Contracts(connection, node.contracts.address, Sender(connection, node.wallet))
+            node.send(bare.answer, self.job, digest_of(encode(inputs)))
 
     def _stored_delivery(self, attempt: AttemptState) -> Delivery | None:
         try:

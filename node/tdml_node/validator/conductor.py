@@ -5,7 +5,9 @@ import logging
 from collections.abc import Callable
 from functools import cached_property
 
-from tdml.errors import FormatError, TdmlError
+from tdml.chain.connection import ChainError
+from tdml.chain.watch import GRACE_SECONDS
+from tdml.errors import FormatError, StorageError, TdmlError
 from tdml.proof.bench import Bench
 from tdml.protocol.case import Stores
 from tdml.protocol.commitment import hash_secret
@@ -19,22 +21,28 @@ from tdml.protocol.vetting import vet_job
 from tdml.records import encode
 from tdml.training.parts import Snapshot
 from tdml.units import format_wei
+from tdml.wallet import Address
 from tdml.wire.job_vaults import FOLDS, MODELS, REPORTS, WORK, shard_name
 from tdml_node.node import Node
 from tdml_node.validator.archive import Archive
 from tdml_node.validator.desk import Desk
 from tdml_node.validator.docket import Docket
+from tdml_node.validator.inquest import reproduce_failure
+from tdml_node.validator.own_faults import CalledOffError, JobBench, outlast
 from tdml_node.validator.roster import Roster
 
 _LAST_CALL_SECONDS = 5.0
-"""Kept in hand before a deadline, and granted to trainers after a restart."""
+"""Kept in hand before a deadline."""
+_TICK_SECONDS = 0.5
 
 _log = logging.getLogger(__name__)
 
 
 class Conductor:
     def __init__(self, node: Node, archive: Archive, desk: Desk, bench: Bench, job: int) -> None:
-        self.node, self.archive, self.desk, self.bench, self.id = node, archive, desk, bench, job
+        self.node, self.archive, self.desk, self.id = node, archive, desk, job
+        self.bench = JobBench(node, bench, job)
+        self._investigated: dict[Address, int] = {}
         self._contracts, self._watch = node.contracts, node.watch
 
     @property
@@ -44,8 +52,10 @@ class Conductor:
     def consider(self) -> None:
         """Accept a posted job, or decline it with the reason."""
         try:
-            self._vet(self.job)
-        except TdmlError as error:
+            outlast(self.node, self.id, lambda: self._vet(self.job))
+        except CalledOffError:
+            return
+        except Exception as error:  # a stranger's job can be wrong in ways that nobody foresaw
             _log.warning("Job %d: declining it: %s", self.id, error)
             self.node.send(self._contracts.decline, self.id, str(error))
         else:
@@ -57,9 +67,8 @@ class Conductor:
             before = self._staffing()
             if (survey := self._roster.tend()) is None or self.job is not job:
                 continue
-            last_call = self._watch.now() > job.deadline - min(
-                _LAST_CALL_SECONDS, job.terms.hire_timeout / 4
-            )
+            in_hand = min(_LAST_CALL_SECONDS, job.terms.hire_timeout / 4)
+            last_call = self._watch.passed(job.deadline - in_hand)
             if not job.current and (last_call or not survey.hopeful):
                 if not last_call:
                     self._roster.announce(survey)
@@ -78,7 +87,7 @@ class Conductor:
                         ["No pipeline could be staffed in time.", *survey.waiting[:1]]
                     )
                     self.node.send(self._contracts.abandon, self.id, reason)
-            self._await_change(self._staffing, before, self._watch.now() + 0.5)
+            self._await_change(self._staffing, before, self._watch.now() + _TICK_SECONDS)
 
     def close(self, attempt: AttemptState) -> None:
         docket, secret = (
@@ -88,11 +97,12 @@ class Conductor:
         with contextlib.closing(Judge(docket.case, secret, self.bench)) as judge:
             if (sealed := self._collect(docket, judge)) is None:
                 return
-            report = self.judge(judge, sealed, docket)
+            if (report := self._decide(judge, sealed, docket)) is None:
+                return
         self._roster.excused = [
             address
             for address, heard in list(docket.stalled.items())
-            if heard > sealed.commit_deadline - _LAST_CALL_SECONDS / 2
+            if heard > sealed.commit_deadline - _LAST_CALL_SECONDS
         ]
         self._publish(report, secret)
         docket.tidy(report)
@@ -101,6 +111,34 @@ class Conductor:
         enrolled = self.archive.job(self.job).enrolled
         enrolments = {address: each.enrolment for address, each in enrolled.items()}
         return judge.decide(sealed, docket.deliveries(), docket, enrolments)
+
+    def investigate(self) -> None:
+        """End the job with the error that a trainer reported, if this node gets it too."""
+        address, job = self.desk.failed[self.id].pop(), self.job
+        seat = job.seat(address)
+        if seat is None or self._investigated.get(address) == len(job.history):
+            return
+        self._investigated[address] = len(job.history)
+        held, enrolled = self.archive.job(job), self.desk.is_enrolled(job, seat)
+        with contextlib.suppress(CalledOffError):
+            if reason := reproduce_failure(self.bench, held, job, seat, enrolled=enrolled):
+                outlast(self.node, self.id, lambda: self._abandon(reason))
+
+    def _decide(self, judge: Judge, sealed: AttemptState, docket: Docket) -> Report | None:
+        """None if the job ends instead. The contracts then pay every seat that has committed."""
+        try:
+            return self.judge(judge, sealed, docket)
+        except (StorageError, ChainError):
+            raise
+        except TdmlError as error:
+            self._abandon(f"The job fails as round {sealed.round} is scored. {error}")
+        except CalledOffError:
+            pass
+        return None
+
+    def _abandon(self, reason: str) -> None:
+        _log.warning("Job %d: ending it. %s", self.id, reason)
+        self.node.send(self._contracts.abandon, self.id, reason)
 
     def _vet(self, job: JobState) -> None:
         node, bench, notice = self.node, self.bench, self._notice
@@ -113,13 +151,15 @@ class Conductor:
             raise TdmlError(
                 f"The validator's lowest fee is {format_wei(node.settings.min_wage)} a round."
             )
+        if (notice.stages or 1) > job.terms.max_trainers:
+            raise FormatError("The job has more stages than its terms have seats for.")
         self.archive.adopt(job)
         held = self.archive.job(job)
         spec, vaults = held.spec, held.vaults
         bench.run(vet_job, spec, job.terms, notice, node.settings.memory_bytes)
         needed = {shard_name(number): shard.digests for number, shard in enumerate(spec.shards)}
         needed[FOLDS] = [digest for fold in spec.folds for digest in fold.digests]
-        needed[MODELS] = Snapshot.read(job.model, vaults[MODELS]).digests
+        needed[MODELS] = held.record(MODELS, job.model, Snapshot).digests
         for name, digests in needed.items():
             if not all(digest in vaults[name] for digest in digests):
                 raise FormatError(f"The upload lacks blobs of its {name}. Submit the job again.")
@@ -129,21 +169,24 @@ class Conductor:
     def _collect(self, docket: Docket, judge: Judge) -> AttemptState | None:
         """Wait for commitments and then updates. Returns None if the job ends meanwhile."""
         watch, opened, terms = self._watch, docket.case.attempt.opened, self.job.terms
-        earliest = watch.now() + _LAST_CALL_SECONDS
         while (attempt := self.job.current) and attempt.opened == opened:
             deliveries = docket.deliveries()
             judge.look_at(deliveries)
-            deadline = attempt.commit_deadline + 1.0
+            deadline, window = attempt.commit_deadline + 1.0, float(terms.round_timeout)
             if attempt.sealed:
-                deadline = max(
-                    deadline, earliest, attempt.sealed.timestamp + terms.round_timeout / 2
-                )
-                if set(attempt.commitments) <= set(deliveries) or watch.now() >= deadline:
+                window /= 2
+                deadline = max(deadline, attempt.sealed.timestamp + window)
+                if set(attempt.commitments) <= set(deliveries):
                     return attempt
-            elif watch.now() >= deadline:
+            # Seats can do nothing without this node, so after its lapse their time starts afresh.
+            pressed = watch.now() > attempt.judge_deadline - terms.judge_timeout / 2
+            if watch.passed(deadline, GRACE_SECONDS if pressed else window):
+                if attempt.sealed:
+                    docket.recount()
+                    return attempt
                 self.node.send(self._contracts.seal_round, self.id)
                 continue
-            seen = attempt, len(deliveries)
+            seen, deadline = (attempt, len(deliveries)), max(deadline, watch.now() + _TICK_SECONDS)
             self._await_change(lambda: (self.job.current, len(docket.deliveries())), seen, deadline)
         return None
 

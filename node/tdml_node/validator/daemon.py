@@ -3,14 +3,14 @@
 from collections.abc import Iterator
 from functools import partial
 
-from tdml.protocol.state import JobState, JobStatus
-from tdml.wire.channel import Listener
+from tdml.protocol.state import EndReason, JobState, JobStatus
 from tdml_node.forkserver import ForkServer
 from tdml_node.node import Duty, Node
 from tdml_node.settings import NodeSettings
 from tdml_node.validator.archive import Archive
 from tdml_node.validator.conductor import Conductor
 from tdml_node.validator.desk import Desk
+from tdml_node.validator.own_faults import IntakeListener
 from tdml_node.validator.panel import hear_appeal
 from tdml_node.workers import WorkerBench
 
@@ -21,7 +21,7 @@ class Validator(Node):
         self.bench = WorkerBench(forks, settings)
         self.archive = Archive(self.store, self.identity, settings.disk_bytes)
         self.desk = Desk(self, self.archive, self.bench)
-        self.listener = Listener(self.identity, settings.bind)
+        self.listener = IntakeListener(self)
         self.desk.listen(self.listener)
         self._conductors: dict[int, Conductor] = {}
 
@@ -40,7 +40,7 @@ class Validator(Node):
             return
         conductor = self._conductors.get(job.id)
         if not job.running:
-            if conductor:
+            if conductor and self.idle(job.id):
                 yield "stand down", partial(self._stand_down, job)
         elif conductor is None:
             yield "take up the job", lambda: self._conductors.update({job.id: self.conduct(job.id)})
@@ -48,6 +48,8 @@ class Validator(Node):
             yield "consider the job", conductor.consider
         else:
             yield "keep it staffed", conductor.keep_staffed
+            if self.desk.failed.get(job.id):
+                yield "look into a failure", conductor.investigate
             if attempt := job.current:
                 yield (
                     f"close round {attempt.round}.{attempt.attempt}",
@@ -55,7 +57,8 @@ class Validator(Node):
                 )
 
     def keeps(self, job: JobState) -> bool:
-        if job.settled and job.terms.validator == self.address:
+        taken = job.terms.validator == self.address and job.end_reason is not EndReason.DECLINED
+        if job.settled and taken:
             return self.watch.now() < job.settled.timestamp + self.settings.retention_seconds
         return super().keeps(job)
 

@@ -9,7 +9,7 @@ from tdml.digests import Bytes, Digest
 from tdml.errors import TdmlError
 from tdml.proof.bench import Bench
 from tdml.proof.probe import Probe
-from tdml.proof.trace import Delivery
+from tdml.proof.trace import Delivery, Numerics
 from tdml.protocol.case import Case
 from tdml.protocol.notices import cuts_of, notice_of
 from tdml.protocol.state import AttemptState, JobState, Seat
@@ -26,9 +26,11 @@ from tdml.wire.pieces import collect
 from tdml.wire.transfer import serve_blobs
 from tdml.wire.vault import Vault
 from tdml_node.access import by_latest_block, open_seat
+from tdml_node.failures import REPORT_FAILURE, Failure
 from tdml_node.node import Node
 from tdml_node.validator.archive import Archive, Enrolled
 from tdml_node.validator.docket import Docket
+from tdml_node.validator.own_faults import CalledOffError, JobBench
 
 _SCOPE = re.compile(
     r"(?:(?P<spec>[0-9a-f]{64})|(?P<job>[0-9]{1,10}))/"
@@ -44,6 +46,10 @@ class Desk:
         self._lock = threading.Lock()
         self.refused: dict[tuple[int, Address], str] = {}
         """Why each trainer that failed its probe must be dismissed."""
+        self.probing: set[tuple[int, Address]] = set()
+        """Trainers that have returned their probe, and wait for this node to repeat it."""
+        self.failed: dict[int, set[Address]] = {}
+        """By job, the trainers whose reports of an error have not been looked into."""
 
     def listen(self, listener: Listener) -> None:
         listener.serve(calls.OFFER_JOB, self._offer)
@@ -52,6 +58,7 @@ class Desk:
         listener.serve_stream(calls.DELIVER, self._deliver)
         listener.serve(calls.ASK_OWED, self._owed)
         listener.serve(calls.REPORT_STALL, self._stalled)
+        listener.serve(REPORT_FAILURE, self._failed)
         serve_blobs(listener, self.readable, self._writable)
 
     def docket(self, job: JobState, attempt: AttemptState) -> Docket:
@@ -70,7 +77,9 @@ class Desk:
 
     def forget(self, job: int) -> None:
         self._dockets.pop(job, None)
-        self.refused = {key: why for key, why in list(self.refused.items()) if key[0] != job}
+        self.failed.pop(job, None)
+        for key in [key for key in list(self.refused) if key[0] == job]:
+            self.refused.pop(key, None)
 
     def is_enrolled(self, job: JobState, seat: Seat) -> bool:
         enrolled = self._archive.job(job).enrolled.get(seat.address)
@@ -153,6 +162,7 @@ class Desk:
             seat = job.seat(caller)
             if (
                 not seat
+                or not job.running
                 or seat.role is not Role.TRAINER
                 or cuts_of(job.pipelines[seat.pipeline]) != result.cuts
             ):
@@ -165,16 +175,38 @@ class Desk:
         if result.enrolment.signer(self._node.contracts.domain, job.id) != caller:
             raise RefusedError("The probe's result does not bear the caller's signature.")
         probe = Probe.of(held.spec, seat.pipeline, result.cuts, seat.stage)
-        try:
-            obstacle = self._bench.obstacle(held.spec, probe, result.enrolment.numerics)
-        except TdmlError as error:
-            obstacle = f"the validator cannot run its stage: {error}"
+        obstacle = self._obstacle(job, caller, probe, result.enrolment.numerics)
         if obstacle and notice and notice.replay == "exact":
             reason = f'Exact replay is impossible: {obstacle}. Only replay="screen" can hire it.'
             self.refused[job.id, caller] = reason
             self._watch.poke()
             raise RefusedError(reason)
         held.enrol(caller, Enrolled(result.cuts, seat.stage, result.enrolment))
+        self._watch.poke()
+        return calls.Done()
+
+    def _obstacle(
+        self, job: JobState, caller: Address, probe: Probe, numerics: Numerics
+    ) -> str | None:
+        spec = self._archive.job(job).spec
+        self.probing.add((job.id, caller))
+        try:
+            return JobBench(self._node, self._bench, job.id).obstacle(spec, probe, numerics)
+        except CalledOffError:
+            raise NotYetError("The job has ended, or the validator is stopping.") from None
+        except TdmlError as error:
+            return f"the validator cannot run its stage: {error}"
+        finally:
+            self.probing.discard((job.id, caller))
+
+    def _failed(self, caller: Address, failure: Failure) -> calls.Done:
+        def check() -> None:
+            job = self._job(failure.job)
+            if not job.running or not (seat := job.seat(caller)) or seat.role is not Role.TRAINER:
+                raise RefusedError(f"{caller} is no trainer of job {job.id}.")
+
+        by_latest_block(self._watch, check)
+        self.failed.setdefault(failure.job, set()).add(caller)
         self._watch.poke()
         return calls.Done()
 
@@ -192,6 +224,9 @@ class Desk:
         docket, delivery = self.docket(job, attempt), decode(data, Delivery)
         if not replace(docket.case, attempt=attempt).has_committed_to(seat, delivery):
             raise RefusedError("That is not the update and trace that the caller committed to.")
+        enrolled = self._archive.job(job).enrolled.get(caller)
+        if not enrolled or enrolled.enrolment.numerics != delivery.numerics:
+            raise RefusedError("That trace names another profile than the one that was probed.")
         docket.lodge(seat, delivery)
         return calls.Done(), ()
 

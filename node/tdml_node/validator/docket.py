@@ -1,6 +1,7 @@
 """What the seats of an open attempt have handed in, and what the validator still wants of them."""
 
 import logging
+import threading
 from collections.abc import Collection
 
 from tdml.digests import Digest
@@ -14,6 +15,7 @@ from tdml.wallet import Address
 from tdml.wire.errors import RefusedError
 from tdml.wire.vault import Vault
 from tdml_node.node import Node
+from tdml_node.validator.own_faults import outlast
 
 _PICK_UP_SECONDS = 5.0
 """A trainer that has not even asked what it owes in this time is taken to be silent."""
@@ -33,6 +35,7 @@ class Docket:
         self._owed: dict[Address, list[Digest]] = {}
         self._told: set[Address] = set()
         self._arrived: dict[Address, Delivery] = {}
+        self._lock = threading.Lock()
         for seat in case.workers:
             try:
                 stored = b"".join(vault.store.read(f"from-{seat.address}"))
@@ -58,12 +61,19 @@ class Docket:
             raise RefusedError("Deliver the trace first.")
         before = self.owed(address)
         left = [digest for digest in before if digest not in self.vault]
-        if left != before and self.owed(address) is before:
-            self._owed[address] = left
+        with self._lock:
+            news = left != before or (not left and address not in self._arrived)
+            if self.owed(address) is before:
+                self._owed[address] = left
+            if not left:
+                self._arrived.setdefault(address, self._lodged[address])
+        if news:
             self._node.watch.poke()
-        if not left and address not in self._arrived:
-            self._arrived[address] = self._lodged[address]
-            self._node.watch.poke()
+
+    def recount(self) -> None:
+        """A seat that fell silent just after its upload has still delivered."""
+        for address in list(self._lodged):
+            self.check_in(address)
 
     def tell(self, address: Address) -> list[Digest]:
         if owed := self.owed(address):
@@ -75,17 +85,23 @@ class Docket:
         return dict(self._arrived)
 
     def request(self, seat: Seat, digests: Collection[Digest]) -> bool:
+        return outlast(self._node, self.case.job, lambda: self._request(seat, digests))
+
+    def challenge(self, seat: Seat, digests: Collection[Digest]) -> bool:
+        return outlast(self._node, self.case.job, lambda: self._challenge(seat, digests))
+
+    def _request(self, seat: Seat, digests: Collection[Digest]) -> bool:
         watch, address = self._node.watch, seat.address
         self._want(address, digests)
 
         def done() -> bool:
             return not self.owed(address) or self._current() is None
 
-        if not watch.wait(done, _PICK_UP_SECONDS) and address in self._told:
-            watch.wait(done, self._node.job(self.case.job).terms.challenge_timeout)
+        if not watch.allow(done, watch.now() + _PICK_UP_SECONDS) and address in self._told:
+            watch.allow(done, watch.now() + self._node.job(self.case.job).terms.challenge_timeout)
         return all(digest in self.vault for digest in digests)
 
-    def challenge(self, seat: Seat, digests: Collection[Digest]) -> bool:
+    def _challenge(self, seat: Seat, digests: Collection[Digest]) -> bool:
         node, address = self._node, seat.address
         self._want(address, digests)
         if (attempt := self._current()) and address not in attempt.challenges:
@@ -115,13 +131,15 @@ class Docket:
             self.vault.delete(digest)
 
     def _note(self, address: Address, delivery: Delivery) -> None:
-        self._owed[address] = list(delivery.update.parts.values())
-        self._lodged[address] = delivery
+        with self._lock:
+            self._owed.setdefault(address, list(delivery.update.parts.values()))
+            self._lodged[address] = delivery
         self.check_in(address)
 
     def _want(self, address: Address, digests: Collection[Digest]) -> None:
-        self._told.discard(address)
-        self._owed[address] = list(digests)
+        with self._lock:
+            self._told.discard(address)
+            self._owed[address] = list(digests)
         self._node.watch.poke()
 
     def _current(self) -> AttemptState | None:

@@ -53,10 +53,10 @@ class Roster:
             awaited, why = self._awaited(job, pipeline, matches.get(pipeline.index))
             waited = self._waited(pipeline, bool(awaited)) if why else 0.0
             dismissal = self._dismissal(job, pipeline)
-            if awaited and waited > min(
-                max(job.terms.round_timeout, 30), job.terms.hire_timeout / 2
-            ):
-                dismissal = awaited, f"Kept the job waiting: {why}"
+            patience = min(max(job.terms.round_timeout, 30), job.terms.hire_timeout / 2)
+            late = [each for each in awaited if (job.id, each) not in self._desk.probing]
+            if late and min(waited, node.watch.steady_seconds) > patience:
+                dismissal = late, f"Kept the job waiting: {why}"
             if dismissal:
                 _log.warning(
                     "Job %d: dismissing %s. %s", job.id, ", ".join(dismissal[0]), dismissal[1]
@@ -68,7 +68,8 @@ class Roster:
                 continue
             role = Role.TRAINER if pipeline.server else Role.SERVER
             to_come = set(hiring.candidates(job, nodes, role)) - set(job.applicants)
-            survey.hopeful |= bool(awaited) or (bool(to_come) and waited < _APPLY_SECONDS)
+            applications_closed = node.watch.passed(node.watch.now() - waited + _APPLY_SECONDS)
+            survey.hopeful |= bool(awaited) or (bool(to_come) and not applications_closed)
             if not awaited:
                 survey.waiting.append(
                     f"Pipeline {pipeline.index}: {why}{self._passed_over(job, role)}"

@@ -1,0 +1,43 @@
+"""Looking into a trainer's report that the job's own graph raises an error."""
+
+from functools import partial
+
+from tdml.errors import TdmlError
+from tdml.proof.bench import Bench
+from tdml.proof.pipeline import rerun_pipeline
+from tdml.proof.probe import Probe, run_probe
+from tdml.proof.trace import Numerics
+from tdml.protocol.notices import cuts_of
+from tdml.protocol.state import JobState, Seat
+from tdml.training.spec import Assignment, Task
+from tdml.wire.job_vaults import MODELS, WORK, shard_name
+from tdml_node.failures import error_of
+from tdml_node.validator.archive import HeldJob
+
+
+def reproduce_failure(
+    bench: Bench, held: HeldJob, job: JobState, seat: Seat, *, enrolled: bool
+) -> str | None:
+    """The reason to end the job, if the seat's probe or its pipeline's round fails here too."""
+    spec, vaults, cuts = held.spec, held.vaults, cuts_of(job.pipelines[seat.pipeline])
+    scratch, round = vaults[f"{WORK}/inquest"], job.next_attempt[0]
+    try:
+        spec.check_cuts(cuts)  # or a server's bad plan would pass for the job's fault
+        if not enrolled:
+            probe = Probe.of(spec, seat.pipeline, cuts, seat.stage)
+            error = bench.run(error_of, partial(run_probe, spec, probe, bench.device))
+            return error and f"The job's graph fails on the probe's made-up rows. {error}"
+        stores = vaults[MODELS], vaults[shard_name(seat.pipeline)], scratch
+        tasks = [
+            Task(spec, Assignment(round, seat.pipeline, stage, cuts, job.model), *stores)
+            for stage in range(len(cuts))
+        ]
+        rerun = partial(rerun_pipeline, tasks, Numerics(bench.profile, ""), bench.device)
+        error = bench.run(error_of, rerun)
+        return (
+            error and f"The job's graph fails in round {round}, on shard {seat.pipeline}. {error}"
+        )
+    except TdmlError:
+        return None
+    finally:
+        scratch.store.delete_prefix()
