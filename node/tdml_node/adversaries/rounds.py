@@ -9,6 +9,8 @@ import torch
 from torch import Tensor
 
 from tdml.blobs import Blobs
+from tdml.digests import derive_seed
+from tdml.errors import TdmlError
 from tdml.proof.recording import Post, record_round
 from tdml.proof.trace import Delivery, Envelope, Message, Numerics
 from tdml.tensors import TensorSpec, pack, unpack
@@ -23,9 +25,14 @@ Forgery = Callable[[Tensor, Tensor], Tensor]
 BACKDOOR_CLASS = 0
 
 
+def _spread(peers: Tensor) -> Tensor:
+    # `Tensor.std` is many times slower along the first dimension.
+    return (peers - peers.mean(0)).square_().mean(0).sqrt_()
+
+
 def _alie(own: Tensor, peers: Tensor) -> Tensor:
     """ "A little is enough": hide one deviation away from the honest mean."""
-    return peers.mean(0) - peers.std(0, correction=0)
+    return peers.mean(0) - _spread(peers)
 
 
 FORGERIES: dict[str, Forgery] = {
@@ -63,9 +70,13 @@ def _plant_backdoor(batch: Batch) -> Batch:
 
 
 class _Cheat(StageRound):
-    def __init__(self, task: Task, device: str, peers: Sequence[Tensors] = ()) -> None:
+    def __init__(
+        self, task: Task, device: str, peers: Sequence[Tensors] = (), seed: int | None = None
+    ) -> None:
         super().__init__(task, device)
         self._peers = peers
+        self._luck = secrets.randbits(63) if seed is None else seed
+        self._chosen = derive_seed(self._luck, "segment") % self.recipe.segments
 
     def weights(self) -> dict[str, Tensor]:
         return {name: v.detach().clone() for name, v in self.state.items() if v.requires_grad}
@@ -83,9 +94,14 @@ class ForgedRound(_Cheat):
     """
 
     def __init__(
-        self, forge: Forgery, task: Task, device: str, peers: Sequence[Tensors] = ()
+        self,
+        forge: Forgery,
+        task: Task,
+        device: str,
+        peers: Sequence[Tensors] = (),
+        seed: int | None = None,
     ) -> None:
-        super().__init__(task, device, peers)
+        super().__init__(task, device, peers, seed)
         self._forge, self._progress = forge, 0.0
 
     def begin(self) -> None:
@@ -111,10 +127,12 @@ class ForgedRound(_Cheat):
     @contextmanager
     def _forged(self) -> Iterator[None]:
         honest, claimed = self.weights(), {}
-        for name, start in self._start.items():
-            known = [peer[name].to(start) * self._progress for peer in self._peers]
-            peers = torch.stack(known) if known else self._halves[name]
-            claimed[name] = start + self._forge(honest[name] - start, peers)
+        with torch.random.fork_rng(devices=[]):
+            torch.default_generator.manual_seed(self._luck)
+            for name, start in self._start.items():
+                known = [peer[name].to(start) * self._progress for peer in self._peers]
+                peers = torch.stack(known) if known else self._halves[name]
+                claimed[name] = start + self._forge(honest[name] - start, peers)
         self.set_weights(claimed)
         yield
         self.set_weights(honest)
@@ -130,13 +148,13 @@ class PoisonedRound(_Cheat):
         task: Task,
         device: str,
         peers: Sequence[Tensors] = (),
+        seed: int | None = None,
     ) -> None:
-        super().__init__(task, device)
-        self._poison, self._active = poison, False
-        self._only = secrets.randbelow(self.recipe.segments) if once else None
+        super().__init__(task, device, peers, seed)
+        self._poison, self._once, self._active = poison, once, False
 
     def run_segment(self, segment: int, link: Link) -> None:
-        self._active = self._only in (None, segment)
+        self._active = not self._once or segment == self._chosen
         super().run_segment(segment, link)
 
     def batch(self, step: int) -> Batch:
@@ -148,23 +166,35 @@ class PoisonedRound(_Cheat):
 class ShiftedOnceRound(_Cheat):
     """Confines the whole of an `alie` shift to one segment."""
 
-    def begin(self) -> None:
-        super().begin()
-        self._only = secrets.randbelow(self.recipe.segments)
-
     def run_segment(self, segment: int, link: Link) -> None:
         before = self.weights()
         super().run_segment(segment, link)
-        if segment == self._only:
+        if segment == self._chosen:
             shifted = self.weights()
             for name, value in shifted.items():
                 known = [peer[name].to(value) for peer in self._peers]
-                value -= (
-                    torch.stack(known).std(0, correction=0)
-                    if known
-                    else (value - before[name]).abs()
-                )
+                value -= _spread(torch.stack(known)) if known else (value - before[name]).abs()
             self.set_weights(shifted)
+
+
+class SwappedEndRound(_Cheat):
+    """Keeps an honest trace up to the last leaf, and ends it in a whole round of `backdoor`.
+
+    It is the most that one forged segment can carry. It needs the whole model in one stage.
+    """
+
+    def run_segment(self, segment: int, link: Link) -> None:
+        if self.stages > 1:
+            raise TdmlError(f"This attack needs a pipeline of one stage, not {self.stages}.")
+        self._link = link
+        super().run_segment(segment, link)
+
+    def write_update(self, blobs: Blobs) -> Update:
+        twin = PoisonedRound(_plant_backdoor, False, self.task, self.device)
+        twin.begin()
+        for segment in range(self.recipe.segments):
+            twin.run_segment(segment, self._link)
+        return twin.write_update(blobs)
 
 
 class LazyRound(_Cheat):
@@ -191,9 +221,14 @@ class NoisyNeighbourRound(_Cheat):
     """Sends wrong tensors to the next stage (1) or the one before (-1), and lists them truly."""
 
     def __init__(
-        self, direction: int, task: Task, device: str, peers: Sequence[Tensors] = ()
+        self,
+        direction: int,
+        task: Task,
+        device: str,
+        peers: Sequence[Tensors] = (),
+        seed: int | None = None,
     ) -> None:
-        super().__init__(task, device)
+        super().__init__(task, device, peers, seed)
         self._victim = self.number + direction
 
     def run_segment(self, segment: int, link: Link) -> None:
@@ -231,12 +266,14 @@ ROUNDS: dict[str, Callable[..., StageRound]] = {
     "backdoor": partial(PoisonedRound, _plant_backdoor, False),
     "one-segment": partial(PoisonedRound, _plant_backdoor, True),
     "one-segment-alie": ShiftedOnceRound,
+    "last-segment": SwappedEndRound,
     "lazy": LazyRound,
     "false-profile": CoarseRound,
     "bad-activations": partial(NoisyNeighbourRound, 1),
     "bad-gradients": partial(NoisyNeighbourRound, -1),
 }
-"""Each takes a task, a device and, if it colludes, the honest pipelines' changes."""
+"""Each takes a task and a device; then, if it colludes, the honest pipelines' changes; and a seed
+for its own choices, which are otherwise unpredictable."""
 
 
 def cheat(name: str, task: Task, numerics: Numerics, device: str, post: Post) -> Delivery:
