@@ -1,0 +1,236 @@
+"""A job's rounds in memory: the product's round code and judge, with no chain and no sockets.
+
+The robustness benchmark and tests/protocol both play here. The judge gets what a validator gets:
+commitments, traces, updates, and through `Trainers` the blobs that it asks for.
+"""
+
+from collections import defaultdict
+from collections.abc import Callable, Collection, Mapping, Sequence
+from contextlib import closing
+from dataclasses import dataclass, replace
+from functools import cache
+
+from msgspec import structs
+from torch import Tensor
+
+from tdml.blobs import Blobs, MemoryBlobs
+from tdml.digests import Digest, derive_seed, digest_of
+from tdml.model.plan import Machine
+from tdml.proof.bench import InlineBench
+from tdml.proof.pipeline import record_pipeline
+from tdml.proof.probe import Probe, run_probe
+from tdml.proof.replay import Mismatch, drift, replay
+from tdml.proof.trace import Delivery, Envelope, Numerics
+from tdml.protocol.case import Case, Stores
+from tdml.protocol.commitment import Domain, SignedCommitment, hash_secret
+from tdml.protocol.hiring import plan_for
+from tdml.protocol.judge import Judge
+from tdml.protocol.notices import StagePlan
+from tdml.protocol.report import Report
+from tdml.protocol.state import AttemptState, PipelineState, Seat, Stamp
+from tdml.protocol.terms import split_shares
+from tdml.records import encode
+from tdml.training.data import ShardWriter
+from tdml.training.round import StageRound, Tensors
+from tdml.training.spec import Assignment, Task
+from tdml.training.updates import decode_part
+from tdml.wallet import Address, Wallet
+from tdml.wire.job_vaults import FOLDS, MODELS, shard_name
+from tdml_client import Job
+from tdml_client.preparation import prepare
+from tdml_node.adversaries.rounds import ROUNDS
+
+DOMAIN = Domain(1, "0x" + "11" * 20)
+STAMP = Stamp(0, 0, "")
+
+
+@cache
+def wallet_of(*name: int | str) -> Wallet:
+    return Wallet(bytes.fromhex(digest_of(repr(name).encode())))
+
+
+class MeteredBench(InlineBench):
+    """Counts the segments that audits run again, a second replay before a conviction included."""
+
+    segments = 0
+
+    def run(self, function: Callable, *arguments: object, threads: int = 0):
+        result = super().run(function, *arguments, threads=threads)
+        with self._turn:
+            if function is drift:
+                self.segments += 1
+            elif function is replay:
+                asked = arguments[2]
+                stop = result.segment + 1 if isinstance(result, Mismatch) else asked.stop
+                self.segments += stop - asked.start
+        return result
+
+
+@dataclass(frozen=True)
+class Work:
+    """What one pipeline's trainers hold at the end of a round."""
+
+    deliveries: Sequence[Delivery]
+    blobs: Blobs
+
+
+class Arena:
+    """One prepared job, and the validator's bench."""
+
+    def __init__(self, job: Job) -> None:
+        vaults: dict[str, MemoryBlobs] = defaultdict(MemoryBlobs)
+        prepared = prepare(job, job.pipelines, vaults.__getitem__)
+        self.spec, self.notice, self.start = prepared.spec, prepared.notice, prepared.model_digest
+        self.pipelines = range(job.pipelines)
+        self.models, self.folds = vaults[MODELS], vaults[FOLDS]
+        self.shards = {pipeline: vaults[shard_name(pipeline)] for pipeline in self.pipelines}
+        plan = plan_for(self.spec, job.stages, [Machine(2**60, 1)] * job.stages)
+        self.cuts = tuple(stage.stop for stage in plan.stages)
+        self.bench = MeteredBench()
+        self._numerics: dict[Probe, Numerics] = {}
+
+    def task(self, round: int, model: Digest, pipeline: int, stage: int, work: Blobs) -> Task:
+        assignment = Assignment(round, pipeline, stage, self.cuts, model)
+        return Task(self.spec, assignment, self.models, self.shards[pipeline], work)
+
+    def numerics(self, pipeline: int, stage: int) -> Numerics:
+        """What a trainer on this machine declares when it is hired."""
+        probe = Probe.of(self.spec, pipeline, self.cuts, stage)
+        if probe not in self._numerics:
+            digest = self.bench.run(run_probe, self.spec, probe, "cpu")
+            self._numerics[probe] = Numerics(self.bench.profile, digest)
+        return self._numerics[probe]
+
+    def change(self, parts: Mapping[int, Digest], blobs: Blobs) -> Tensors:
+        """An update's tensors."""
+        spec = self.spec
+        decoded = (
+            decode_part(spec.parts[number], digest, blobs, spec.recipe.compression)
+            for number, digest in parts.items()
+        )
+        return {name: tensor for part in decoded for name, tensor in part.items()}
+
+    def deal(self, rows: Sequence[Sequence[Tensor]]) -> None:
+        """Give each pipeline these columns, in place of its even share of the job's rows."""
+        names, shards = [column.name for column in self.spec.program.columns], []
+        self.shards = {pipeline: MemoryBlobs() for pipeline in self.pipelines}
+        for pipeline, columns in zip(self.pipelines, rows, strict=True):
+            writer = ShardWriter(self.shards[pipeline])
+            writer.add(dict(zip(names, columns, strict=True)))
+            shards.append(writer.finish())
+        self.spec = structs.replace(self.spec, shards=tuple(shards))
+
+
+class Trainers:
+    """The judge's `Witnesses`. A blob reaches the validator's store only when it is asked for."""
+
+    def __init__(self, inbox: Blobs) -> None:
+        self.held: dict[Address, Blobs] = {}
+        self.quiet: set[Address] = set()
+        """These open nothing and answer nothing."""
+        self.challenged: list[Address] = []
+        self._inbox = inbox
+
+    def request(self, seat: Seat, digests: Collection[Digest]) -> bool:
+        if seat.address not in self.quiet:
+            held = self.held[seat.address]
+            for digest in digests:
+                if digest in held:
+                    self._inbox.put(held.get(digest))
+        return all(digest in self._inbox for digest in digests)
+
+    def challenge(self, seat: Seat, digests: Collection[Digest]) -> bool:
+        self.challenged.append(seat.address)
+        self.request(seat, digests)
+        return seat.address not in self.quiet
+
+
+class Attempt:
+    """One attempt at a round: `train` each pipeline, `hand_in` its work, then `judge`.
+
+    `hires` counts how often each pipeline has been staffed anew, which gives it new addresses.
+    `seed` fixes the validator's secret and, apart from it, the cheats' own choices.
+    """
+
+    def __init__(
+        self,
+        arena: Arena,
+        round: int = 1,
+        model: Digest | None = None,
+        hires: Sequence[int] = (),
+        seed: int = 0,
+    ) -> None:
+        self.arena, self.seed = arena, seed
+        self.secret = bytes.fromhex(digest_of(f"secret {seed} {round}".encode()))
+        self.wallets: dict[Address, Wallet] = {}
+        self.deliveries: dict[Address, Delivery] = {}
+        pipelines = tuple(self._staff(p, hires[p] if hires else 0) for p in arena.pipelines)
+        model, promise = model or arena.start, hash_secret(self.secret)
+        state = AttemptState(round, 1, pipelines, model, promise, 0, 0, STAMP)
+        stores = Stores(arena.models, MemoryBlobs(), arena.shards, arena.folds)
+        self.case = Case(DOMAIN, 1, arena.notice, arena.spec, state, stores)
+        self.trainers = Trainers(stores.work)
+
+    def seat(self, pipeline: int, stage: int = 0) -> Seat:
+        return self.case.crew(pipeline)[stage]
+
+    def train(
+        self,
+        pipeline: int,
+        attack: str | None = None,
+        *,
+        stage: int = 0,
+        peers: Sequence[Tensors] = (),
+        numerics: Numerics | None = None,
+    ) -> Work:
+        """Run a pipeline, with the trainer of `stage` making `attack` if there is one."""
+        arena, state, blobs = self.arena, self.case.attempt, MemoryBlobs()
+        crew, scope = self.case.crew(pipeline), self.case.scope(pipeline)
+        luck = derive_seed("cheat", self.seed, state.round, pipeline)
+        rounds = []
+        for seat in crew:
+            task = arena.task(state.round, state.start_model, pipeline, seat.stage, blobs)
+            hostile = attack and seat.stage == stage
+            rounds.append(ROUNDS[attack](task, "cpu", peers, luck) if hostile else StageRound(task))
+        deliveries = record_pipeline(
+            rounds,
+            [numerics or arena.numerics(pipeline, seat.stage) for seat in crew],
+            lambda sent: Envelope.sign(sent, scope, self.wallets[crew[sent.sender].address]),
+        )
+        return Work(deliveries, blobs)
+
+    def hand_in(self, pipeline: int, work: Work) -> None:
+        """Commit to a pipeline's work and upload its update, as its server and trainers would."""
+        for seat, delivery in zip(self.case.crew(pipeline), work.deliveries, strict=True):
+            commitments = self.case.attempt.commitments | {seat.address: self.sign(seat, delivery)}
+            self.amend(commitments=commitments)
+            self.deliveries[seat.address] = delivery
+            self.trainers.held[seat.address] = work.blobs
+            for digest in delivery.update.parts.values():
+                self.case.stores.work.put(work.blobs.get(digest))
+        server = self.case.attempt.pipelines[pipeline].server
+        self.amend(delivered=self.case.attempt.delivered | {server})
+
+    def sign(self, seat: Seat, delivery: Delivery) -> SignedCommitment:
+        return self.case.commitment(seat, delivery).sign(DOMAIN, self.wallets[seat.address])
+
+    def amend(self, **changes: object) -> None:
+        """Change what the chain holds about the attempt."""
+        self.case = replace(self.case, attempt=structs.replace(self.case.attempt, **changes))
+
+    def judge(self) -> Report:
+        self.amend(sealed=STAMP)
+        with closing(Judge(self.case, self.secret, self.arena.bench)) as judge:
+            return judge.decide(self.case.attempt, self.deliveries, self.trainers, {})
+
+    def _staff(self, pipeline: int, hire: int) -> PipelineState:
+        cuts = self.arena.cuts
+        wallets = [wallet_of("trainer", pipeline, stage, hire) for stage in range(len(cuts))]
+        self.wallets |= {wallet.address: wallet for wallet in wallets}
+        return PipelineState(
+            pipeline,
+            server=wallet_of("server", pipeline).address,
+            trainers=tuple(wallet.address for wallet in wallets),
+            shares_bps=split_shares([1] * len(cuts)),
+            plan=encode(StagePlan(cuts)),
+        )
