@@ -1,0 +1,180 @@
+import codecs
+import json
+import socket
+import subprocess
+import sys
+
+import psutil
+import pytest
+import urllib3
+
+from tdml.chain.dev import dev_wallet
+from tdml.wallet import Wallet
+from tdml.wire.keys import keystore_address, save_keystore
+from tdml_node import hardware
+from tdml_node.settings import DEV_STAKE, ETHER
+from tests.node.commands import URL, Command
+
+GIB = 2**30
+
+
+@pytest.fixture
+def started(monkeypatch):
+    """The settings of each daemon that would have started, on a machine of a known size."""
+    settings = []
+    monkeypatch.setattr("tdml_node.daemons.run_daemon", lambda given, *_: settings.append(given))
+    monkeypatch.setattr(hardware, "memory_bytes", lambda: 16 * GIB)
+    monkeypatch.setattr(hardware, "cores", lambda: 6)
+    monkeypatch.setattr(hardware, "free_card_bytes", lambda _: None)
+    return settings
+
+
+def test_help_imports_nothing_heavy():
+    script = "import sys, tdml_node.cli; print(*sys.modules)"
+    loaded = subprocess.check_output([sys.executable, "-c", script], text=True).split()
+    assert not {"torch", "grpc", "eth_utils", "fastapi"} & set(loaded)
+
+
+def test_one_command_makes_a_key_stakes_reports_and_stops_cleanly(chain_url, tmp_path):
+    flags = ["--rpc-url", chain_url, "--metrics", "127.0.0.1:0", "--log-format", "json"]
+    with Command(tmp_path, "validator", *flags) as node:
+        address, url = node.address(), node.says(URL)
+        assert keystore_address(tmp_path / "tdml/chain-1337/validator/keystore.json") == address
+        assert urllib3.request("GET", f"{url}/healthz").json() == {"status": "ok"}
+        metrics = urllib3.request("GET", f"{url}/metrics").data.decode()
+        assert f"tdml_node_stake_wei {float(DEV_STAKE)}\n" in metrics
+        assert address in metrics
+        family = psutil.Process(node.process.pid).children(recursive=True)
+        assert node.terminate() == 0
+    assert family
+    assert not any(process.is_running() for process in family)
+    assert json.loads(node.log.splitlines()[-1])["message"] == "Stopped."
+
+
+def test_elsewhere_it_names_the_address_and_the_amount(real_url, contract, tmp_path):
+    flags = ["--rpc-url", real_url, "--contract", contract, "--stake", "0.5ether"]
+    with Command(tmp_path, "trainer", *flags, TDML_PASSWORD="hunter two") as node:
+        assert node.process.wait() == 1
+    address = keystore_address(tmp_path / "tdml/chain-4242/trainer/keystore.json")
+    assert f"Send 0.51 ether to {address}" in node.log
+    assert "hunter two" not in node.log
+
+
+def test_the_defaults_share_out_the_machine(tdml_node, started, contract, monkeypatch):
+    tdml_node("trainer", "--max-jobs", 2)
+    monkeypatch.setattr(hardware, "free_card_bytes", lambda _: 10 * GIB)
+    tdml_node("trainer")
+    tdml_node("trainer", "--device", "cpu")
+    assert [(each.device, each.memory_bytes, each.threads) for each in started] == [
+        ("cpu", 4 * GIB, 3),
+        ("cuda", 9 * GIB, 1),
+        ("cpu", 8 * GIB, 6),
+    ]
+    assert (started[0].contract, started[0].stake) == (contract, DEV_STAKE)
+
+
+def test_settings_work_as_people_type_them(tdml_node, started, chain_url, contract):
+    panel = [Wallet().address, Wallet().address]
+    result = tdml_node(
+        *("trainer", "--stake", "1 ETH", "--min-wage", "0.5ether", "--memory", "8GB"),
+        *("--disk", "8 GiB", "--contract", contract.lower(), "--rpc-url", f"{chain_url}/"),
+        TDML_TRUSTED_PANEL=", ".join(panel).lower(),
+    )
+    assert result.exit_code == 0, result.output
+    (got,) = started
+    assert (got.stake, got.min_wage) == (ETHER, ETHER // 2)
+    assert (got.memory_bytes, got.disk_bytes) == (8 * 10**9, 8 * GIB)
+    assert (got.contract, got.trusted_panel) == (contract, set(panel))
+
+
+@pytest.mark.parametrize(
+    ("mark", "encoding"),
+    [(b"", "utf-8"), (codecs.BOM_UTF8, "utf-8"), (codecs.BOM_UTF16_LE, "utf-16-le")],
+)
+def test_files_work_as_windows_saves_them(tdml_node, started, tmp_path, mark, encoding):
+    lines = "TDML_STAKE=2 ETH\r\n# mine\r\nTDML_PASSWORD_FILE=~/word\r\nTDML_THREADS=5\r\n"
+    (tmp_path / ".env").write_bytes(mark + lines.encode(encoding))
+    (tmp_path / "word").write_bytes(mark + "pä ss \r\n".encode(encoding))
+    result = tdml_node("trainer", TDML_THREADS="3", HOME=str(tmp_path))
+    assert result.exit_code == 0, result.output
+    assert (started[0].stake, started[0].password, started[0].threads) == (2 * ETHER, "pä ss ", 3)
+
+
+@pytest.mark.parametrize("line", ["TDML_STAKE: s3cret", 'TDML_STAKE="s3cret', "tdml_stake=s3cret"])
+def test_a_broken_setting_is_never_skipped_or_quoted(tdml_node, started, tmp_path, line):
+    (tmp_path / ".env").write_text(f"another tool's line\n\n{line}\n")
+    result = tdml_node("trainer")
+    assert (result.exit_code, started) == (1, [])
+    assert "line 3 of .env. Write TDML_STAKE=value" in result.output
+    assert "s3cret" not in result.output
+
+
+@pytest.mark.parametrize(
+    ("arguments", "code", "cause"),
+    [
+        (["trainer", "--stake", "0,5 ether"], 2, "a comma is ambiguous"),
+        (["trainer", "--memory", "8"], 1, "--memory is 8 B"),
+        (["trainer", "--memory", "17 GiB"], 1, "16.0 GiB that cpu has"),
+        (["trainer", "--device", "cuda:1"], 1, "no cuda:1 device"),
+        (["trainer", "--device", "tpu"], 1, "Give auto, cpu, cuda or cuda:N"),
+        (["trainer", "--contract", "0x" + "11" * 20], 1, "no TDML jobs contract"),
+        (["trainer", "--password-file", "absent"], 1, "Cannot read the password file absent"),
+        (["server", "--bind", "0.0.0.0:7000"], 1, "Nobody can dial 0.0.0.0"),
+    ],
+)
+def test_what_cannot_work_is_refused_with_its_cause(tdml_node, started, arguments, code, cause):
+    result = tdml_node(*arguments)
+    assert (result.exit_code, started) == (code, [])
+    assert cause in result.output
+
+
+def test_a_port_in_use_is_refused_before_any_stake_moves(chain_url, tmp_path, tdml_node):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        bind = f"127.0.0.1:{taken.getsockname()[1]}"
+        with Command(tmp_path, "server", "--rpc-url", chain_url, "--bind", bind) as node:
+            assert node.process.wait() == 1
+    assert f"Cannot listen on {bind}" in node.log
+    assert json.loads(tdml_node("account", "--role", "server", "--json").stdout)["stake"] == "0"
+
+
+def test_real_money_gets_none_of_the_dev_defaults(tdml_node, started, real_url, contract, tmp_path):
+    real = {"TDML_RPC_URL": real_url, "TDML_CONTRACT": contract, "TDML_PASSWORD": "secret"}
+    save_keystore(tmp_path / "dev/keystore.json", Wallet(), "secret", light=True)
+    for arguments, changed, cause in [
+        (["trainer"], {"TDML_CONTRACT": ""}, "Give --contract"),
+        (["trainer"], {"TDML_PASSWORD": ""}, "needs a password"),
+        (["trainer"], {"TDML_PASSWORD": "local"}, "everyone knows"),
+        (["trainer", "--home", "dev"], {}, "is a dev key"),
+        (["trainer", "--adversary", "zero"], {}, "would lose real stake"),
+        (["server"], {}, "Give --advertise"),
+        (["deploy"], {}, "give the owner's --keystore"),
+    ]:
+        result = tdml_node(*arguments, **real | changed)
+        assert (result.exit_code, started) == (1, [])
+        assert cause in result.output
+    assert tdml_node("trainer", **real).exit_code == 0
+    assert started[0].stake == ETHER
+
+
+def test_a_public_key_is_refused_where_money_is_real(tdml_node, real_url, tmp_path):
+    from eth_account import Account
+
+    keystore = Account.encrypt(dev_wallet(0).secret, "secret", kdf="pbkdf2", iterations=2)
+    (tmp_path / "key.json").write_text(json.dumps(keystore))
+    result = tdml_node(
+        "deploy", "--keystore", "key.json", TDML_RPC_URL=real_url, TDML_PASSWORD="secret"
+    )
+    assert result.exit_code == 1
+    assert "whose key is public" in result.output
+
+
+def test_replicas_take_folders_of_their_own_and_get_them_back(tdml_node, started, monkeypatch):
+    def start_another(settings, *_):
+        started.append(settings)
+        if len(started) < 3:
+            tdml_node("trainer", "--replica", "--home", "shared")
+
+    monkeypatch.setattr("tdml_node.daemons.run_daemon", start_another)
+    for _ in range(2):
+        tdml_node("trainer", "--replica", "--home", "shared")
+    assert [str(each.home) for each in started] == ["shared/1", "shared/2", "shared/3", "shared/1"]
