@@ -162,6 +162,6 @@ library Hiring {
                 if (trainers[i] == trainers[j]) revert ListedTwice(trainers[i]);
             }
         }
-        require(total == BPS, BadShares(total));
+        require(total <= BPS, BadShares(total));
     }
 }

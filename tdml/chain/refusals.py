@@ -42,7 +42,7 @@ MESSAGES = {
     "SeatTaken": "pipeline {pipeline} already has a server",
     "PipelineBusy": "pipeline {pipeline} is in the open round. Wait until that closes",
     "BadLineUp": "{trainers} trainers and {shares} shares were given; give 1 to {most} of each",
-    "BadShares": "the shares add up to {total} basis points, and must come to 10000",
+    "BadShares": "the shares add up to {total} basis points, and the most is 10000",
     "ListedTwice": "{node} is in the line-up twice",
     "TrainerLeftOut": "the line-up leaves out {missing} of the sitting trainers",
     "TooManySeats": "the job already holds the bonds of {limit} seats, which is the limit",

@@ -9,6 +9,7 @@ from tests.contracts.world import (
     JOB,
     OPENED,
     POSTED,
+    RESERVE,
     STAFFED,
     STAKE,
     WAGE,
@@ -134,6 +135,19 @@ def test_a_reordered_line_up_is_paid_by_its_new_shares(world):
         terms.server_wage,
         *map(terms.trainer_wage, [1111, 2222, 6667]),
     ]
+
+
+def test_a_share_that_a_line_up_leaves_unspent_joins_the_reserve_and_is_refunded(world):
+    world.go_to(*STAFFED).s1.staff(JOB, 1, addresses("t2"), [4000])
+    terms = world.job.terms
+    wages = WAGE | {"t2": terms.trainer_wage(4000)}
+    unspent = terms.pipelines * terms.pipeline_wage - sum(wages.values())
+    world.play_round()
+    assert world.job.attempts[0].wages == by_address(**wages)
+    assert world.job.reserve == RESERVE + unspent
+    world.play_round()
+    assert world.job.refund == RESERVE + 2 * unspent
+    world.check_books()
 
 
 def test_the_open_round_freezes_its_pipelines(world):
