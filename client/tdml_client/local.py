@@ -1,5 +1,7 @@
 """A network on this machine."""
 
+import contextlib
+import importlib
 from typing import TYPE_CHECKING
 
 from tdml.chain.dev import dev_wallet
@@ -17,3 +19,9 @@ class LocalNetwork(Network):
         from tdml_client.client import Client  # PyTorch can wait until the network is on its way
 
         return self._cleanup.enter_context(Client(self.rpc_url, self.contract, dev_wallet(1)))
+
+    def _meanwhile(self) -> None:
+        """Import what the first `submit` would."""
+        for module in ("tdml_client.submission", "tdml_client.downloads", "torch.export._trace"):
+            with contextlib.suppress(ImportError):
+                importlib.import_module(module)

@@ -78,6 +78,11 @@ class ForkServer:
             )
         return ForkServer(Connection(ours.detach()), process.wait)
 
+    def preload(self, module: str) -> None:
+        """Have `module` imported for the children to come. This does not wait for that."""
+        with self._lock, contextlib.suppress(OSError):  # `start` reports a server that has stopped
+            self._connection.send(module)
+
     def start(self, target: str, *arguments: object) -> Child:
         """Call `module:function` in a new child, with its line to the caller and the arguments."""
         ours, theirs = Pipe()
@@ -111,7 +116,10 @@ def _serve(connection: Connection) -> NoReturn:
     gc.freeze()  # or each child's collector would copy every page that it looks at
     try:
         while True:
-            target, line = connection.recv(), Connection(recv_handle(connection))
+            if ":" not in (target := connection.recv()):
+                _preload(target)
+                continue
+            line = Connection(recv_handle(connection))
             signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGCHLD])
             if (pid := os.fork()) == 0:
                 connection.close()
@@ -126,6 +134,17 @@ def _serve(connection: Connection) -> NoReturn:
             os.kill(pid, signal.SIGKILL)
             os.waitpid(pid, 0)
         os._exit(0)
+
+
+def _preload(module: str) -> None:
+    gc.disable()  # imports leave little garbage, and looking for it adds a third to their time
+    try:
+        importlib.import_module(module)
+    except Exception:
+        traceback.print_exc()
+        raise
+    gc.freeze()
+    gc.enable()
 
 
 def _run_child(target: str, line: Connection) -> NoReturn:
@@ -147,5 +166,5 @@ def _run_child(target: str, line: Connection) -> NoReturn:
 
 
 if __name__ == "__main__":
-    importlib.import_module(sys.argv[2])
+    _preload(sys.argv[2])
     _serve(Connection(int(sys.argv[1])))

@@ -1,4 +1,7 @@
-"""What each process of a local network runs. Its fork server imports this module, once."""
+"""What each process of a local network runs. Its fork server imports this module, once.
+
+It leaves PyTorch for later, so that the chain can start while the fork server imports that.
+"""
 
 import logging
 import os
@@ -7,8 +10,7 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 
 from tdml.errors import TdmlError
-from tdml_node import devchain
-from tdml_node.daemons import run_daemon
+from tdml_node import devchain, logs
 from tdml_node.folder import NodeFolder
 from tdml_node.settings import NodeSettings
 
@@ -33,6 +35,8 @@ def api(line: Connection, home: Path, port: int, rpc_url: str, contract: str) ->
 
 
 def daemon(line: Connection, settings: NodeSettings, adversary: str | None) -> None:
+    from tdml_node.daemons import run_daemon
+
     _run(
         line,
         settings.home,
@@ -46,9 +50,7 @@ def _run(line: Connection, home: Path, serve: Callable[[Callable[[str], None]], 
     with (home / "log").open("ab") as log:
         os.dup2(log.fileno(), 1)
         os.dup2(log.fileno(), 2)
-    logging.basicConfig(
-        level=logging.INFO, format="%(asctime)s %(levelname)s %(message)s", force=True
-    )
+    logs.configure()
     try:
         serve(line.send)
     except TdmlError as error:

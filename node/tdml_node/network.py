@@ -24,12 +24,10 @@ from tdml.units import parse_bytes
 from tdml.wallet import Address
 from tdml_node.adversaries import ADVERSARIES
 from tdml_node.forkserver import Child, ForkServer
-from tdml_node.settings import ETHER, NodeSettings
+from tdml_node.settings import DEV_PASSWORD, DEV_STAKE, NodeSettings
 
-_LAUNCH = "tdml_node.launch"
+_LAUNCH, _DAEMONS = "tdml_node.launch", "tdml_node.daemons"
 _START_SECONDS = 180
-_STAKE = 100_000 * ETHER
-_PASSWORD = "local"  # these keys hold play money only
 
 Size = int | str
 
@@ -104,6 +102,8 @@ class Network:
         home: str | os.PathLike[str] | None = None,
         *,
         trainer_memory: Size | Sequence[Size] | None = None,
+        chain_port: int = 0,
+        api_port: int = 0,
     ) -> None:
         self._counts = {Role.VALIDATOR: validators, Role.SERVER: servers, Role.TRAINER: trainers}
         self._adversaries = _by_role(adversaries, self._counts)
@@ -116,6 +116,7 @@ class Network:
                 f"trainer_memory has {len(self._memory)} sizes for {trainers} trainers."
             )
         self._kept = None if home is None else Path(home).expanduser().resolve()
+        self._chain_port, self._api_port = chain_port, api_port
         self._cleanup = contextlib.ExitStack()
         self.nodes: list[LocalNode] = []
         """Every process, the chain first."""
@@ -154,10 +155,11 @@ class Network:
             self._cleanup.callback(shutil.rmtree, self.home, ignore_errors=True)
         self._forks = self._fork_server()
         self._cleanup.callback(self._stop)
-        self.nodes = [
-            LocalNode(self._forks, "chain", self.home / "chain", None, self.home / "chain", 0)
-        ]
+        home = self.home / "chain"
+        self.nodes = [LocalNode(self._forks, "chain", home, None, home, self._chain_port)]
+        self._forks.preload(_DAEMONS)
         self.contract = self._deployment()
+        self._meanwhile()
         for role, count in self._counts.items():
             hostile = self._adversaries[role]
             for number in range(count):
@@ -167,9 +169,11 @@ class Network:
         for node in self.nodes:
             node._ready()
         home = self.home / "api"
-        self.nodes.append(
-            LocalNode(self._forks, "api", home, None, home, 0, self.rpc_url, self.contract)
-        )
+        arguments = home, self._api_port, self.rpc_url, self.contract
+        self.nodes.append(LocalNode(self._forks, "api", home, None, *arguments))
+
+    def _meanwhile(self) -> None:
+        """Runs while the fork server imports PyTorch, when this process would only wait."""
 
     def _fork_server(self) -> ForkServer:
         return self._cleanup.enter_context(contextlib.closing(ForkServer.spawn(_LAUNCH)))
@@ -181,22 +185,25 @@ class Network:
         return decode(path.read_bytes(), _Deployed).contract
 
     def _add(self, role: Role, number: int, adversary: str | None) -> LocalNode:
-        trains = role is Role.TRAINER
-        settings = NodeSettings(
-            role=role,
-            home=self.home / f"{role}-{number}",
-            rpc_url=self.rpc_url,
-            contract=self.contract,
-            password=_PASSWORD,
-            memory_bytes=self._memory[number] if trains else psutil.virtual_memory().total // 2,
-            stake=_STAKE,
-            workers=min(4, os.cpu_count() or 1),
-            max_jobs=16,
-        )
+        settings = self._settings(role, number)
         self.nodes.append(
             LocalNode(self._forks, role.value, settings.home, adversary, settings, adversary)
         )
         return self.nodes[-1]
+
+    def _settings(self, role: Role, number: int) -> NodeSettings:
+        trains = role is Role.TRAINER
+        return NodeSettings(
+            role=role,
+            home=self.home / f"{role}-{number}",
+            rpc_url=self.rpc_url,
+            contract=self.contract,
+            password=DEV_PASSWORD,
+            memory_bytes=self._memory[number] if trains else psutil.virtual_memory().total // 2,
+            stake=DEV_STAKE,
+            workers=min(4, os.cpu_count() or 1),
+            max_jobs=16,
+        )
 
     def _stop(self) -> None:
         """Kill outright: every node survives that, and a paused one heeds nothing else."""

@@ -18,6 +18,7 @@ from tdml.proof.profile import detect_profile, pin_numerics
 from tdml.proof.recording import Post
 from tdml.proof.trace import Envelope, Message
 from tdml.units import format_bytes
+from tdml_node.allocator import keep_freed_memory, release_freed_memory
 from tdml_node.forkserver import Child, ForkServer
 from tdml_node.settings import NodeSettings
 
@@ -25,6 +26,8 @@ T = TypeVar("T")
 Arguments = TypeVarTuple("Arguments")
 
 _LOOK_UP_SECONDS = 0.25
+_IDLE_SECONDS = 10.0
+_KEPT_BYTES = 256 * 2**20
 
 
 class WorkerError(TdmlError):
@@ -106,9 +109,8 @@ class WorkerBench(Bench):
         try:
             try:
                 return worker.call(function, *arguments, threads=threads)
-            except (
-                WorkerDiedError
-            ):  # perhaps through no fault of the work, and a wage may hang on it
+            except WorkerDiedError:
+                # Perhaps through no fault of the work, and a wage may hang on it.
                 return worker.call(function, *arguments, threads=threads)
         finally:
             self._idle.put(worker)
@@ -130,7 +132,11 @@ def serve(line: Connection, cap_bytes: int | None) -> None:
     """A worker's whole life."""
     if cap_bytes and (idle_bytes := getattr(psutil.Process().memory_info(), "data", 0)):
         resource.setrlimit(resource.RLIMIT_DATA, (idle_bytes + cap_bytes, resource.RLIM_INFINITY))
+    # What is kept counts against the cap.
+    keep_freed_memory(min(_KEPT_BYTES, cap_bytes // 8) if cap_bytes else _KEPT_BYTES)
     while True:
+        if not line.poll(_IDLE_SECONDS):
+            release_freed_memory()
         function, arguments, threads, with_post = line.recv()
         pin_numerics(threads)
         try:
