@@ -1,5 +1,7 @@
 """What a client fetches from its job's validator."""
 
+import contextlib
+import logging
 import shutil
 import tempfile
 import weakref
@@ -10,21 +12,29 @@ from typing import TypeVar
 from torch import Tensor
 
 from tdml.digests import Digest
-from tdml.errors import AbandonedError, TdmlError
+from tdml.errors import AbandonedError, FormatError, MissingBlobError, TdmlError
 from tdml.files import write_atomically
+from tdml.protocol.evidence import Piece, walk_evidence
+from tdml.protocol.receipt import Documents, draw_up_receipt, wanted_documents
 from tdml.protocol.report import Report
+from tdml.protocol.standing import discredited, good_model
 from tdml.protocol.state import JobState
 from tdml.tensors import pack
 from tdml.training.parts import read_parts
-from tdml.wire.job_vaults import MODELS
+from tdml.training.spec import MAX_SPEC_BYTES
+from tdml.wire.errors import RefusedError
+from tdml.wire.job_vaults import FOLDS, MODELS, REPORTS, SPEC, shard_name, work_name
 from tdml.wire.patience import persist_for
 from tdml.wire.remote_job import RemoteJob
 from tdml.wire.stores import FolderStore
+from tdml_client.evidence import EVIDENCE_FOLDER, MODEL_FILE, RECEIPT_FILE, PlainBlobs
 from tdml_client.session import Session
 
 T = TypeVar("T")
 
 _PATIENCE_SECONDS = 60
+
+_log = logging.getLogger("tdml")
 
 
 class Downloads:
@@ -35,7 +45,7 @@ class Downloads:
         self._remote = RemoteJob(
             job, session.contracts.domain, session.identity, session.directory, store
         )
-        self._job = job.id
+        self._job, self._domain = job.id, session.contracts.domain
 
     def report_if_at_hand(self, digest: Digest) -> Report | None:
         """Progress does not wait for a validator that is down: the chain has the verdicts."""
@@ -45,15 +55,83 @@ class Downloads:
             return None
 
     def state_dict(self, model: Digest) -> dict[str, Tensor]:
+        return self._tensors(model)[0]
+
+    def write(self, job: JobState, folder: Path, *, evidence: bool) -> None:
+        """Write the last good model and its receipt first, so that lost evidence costs neither."""
+        if fallen := discredited(job):
+            _log.warning(
+                "Job %d: the aggregate of round %d fell on appeal. Fetching the model before it.",
+                *(job.id, fallen.round),
+            )
+        state_dict, constants = self._tensors(good_model(job))
+        write_atomically(folder / MODEL_FILE, pack(state_dict), mode=0o644)
+        del state_dict
+        spec, documents = self._remote.spec, self._documents(job)
+        receipt = draw_up_receipt(
+            self._domain, job, spec, documents, b"".join(pack(constants)), evidence=evidence
+        )
+        write_atomically(folder / RECEIPT_FILE, receipt.to_bytes(), mode=0o644)
+        if evidence:
+            self._write_evidence(job, documents, PlainBlobs(folder / EVIDENCE_FOLDER))
+
+    def _tensors(self, model: Digest) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
+        """The state dict, and by name the tensors that it does not list."""
         remote = self._remote
         snapshot = self._patiently(lambda: remote.fetch_model(model))
         tensors = read_parts(remote.spec.parts, snapshot, remote.vaults[MODELS])
-        return {
-            key: tensors[each.name] for each in remote.spec.program.tensors for key in each.keys
-        }
+        every = remote.spec.program.tensors
+        return (
+            {key: tensors[each.name] for each in every for key in each.keys},
+            {each.name: tensors[each.name] for each in every if not each.keys},
+        )
 
-    def write(self, job: JobState, folder: Path, *, evidence: bool) -> None:
-        write_atomically(folder / "model.safetensors", pack(self.state_dict(job.model)), mode=0o644)
+    def _documents(self, job: JobState) -> Documents:
+        spec, model, *reports = wanted_documents(job)
+        documents = {}
+        for digest, vault in (
+            {spec: SPEC, model: MODELS} | dict.fromkeys(reports, REPORTS)
+        ).items():
+            if (data := self._blob(vault, digest)) is None:
+                _log.warning("Job %d: the validator withholds the report %s.", job.id, digest)
+            else:
+                documents[digest] = data.decode(errors="replace")
+        return documents
+
+    def _write_evidence(self, job: JobState, documents: Documents, kept: PlainBlobs) -> None:
+        withheld = []
+
+        def copy(piece: Piece) -> bytearray | None:
+            with contextlib.suppress(MissingBlobError):
+                return kept.get(piece.digest)
+            vault = _vault_of(piece)
+            if (data := self._blob(vault, piece.digest)) is None:
+                withheld.append(piece.label)
+            else:
+                kept.put(data)
+                self._remote.vaults[vault].delete(piece.digest)  # or it would be on the disk twice
+            return data
+
+        walk_evidence(job, self._remote.spec, documents, copy)
+        if withheld:
+            raise TdmlError(
+                f"The model and its receipt are written, but the validator withholds "
+                f"{len(withheld)} blob(s) of evidence. {withheld[0]} is the first. "
+                "Appeal that round's aggregate while the window is open."
+            )
+
+    def _blob(self, vault: str, digest: Digest) -> bytearray | None:
+        """None if the validator answers, and does not give it."""
+        remote = self._remote
+
+        def fetch() -> bytearray | None:
+            try:
+                remote.fetch(vault, [digest], max(MAX_SPEC_BYTES, remote.spec.blob_limit_bytes))
+                return remote.vaults[vault].get(digest)
+            except (RefusedError, MissingBlobError, FormatError):
+                return None
+
+        return self._patiently(fetch)
 
     def _patiently(self, fetch: Callable[[], T]) -> T:
         try:
@@ -63,3 +141,9 @@ class Downloads:
                 f"The validator that holds job {self._job} cannot be reached. "
                 f"Run `tdml fetch {self._job}` when it is back. {error}"
             ) from None
+
+
+def _vault_of(piece: Piece) -> str:
+    if piece.attempt:
+        return work_name(piece.attempt)
+    return {"model": MODELS, "fold": FOLDS, "shard": shard_name(piece.pipeline)}[piece.kind]

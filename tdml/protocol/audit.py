@@ -62,7 +62,10 @@ class Auditor:
         if not segments:
             return Audit()
         try:
-            if self.obstacle(seat):
+            if obstacle := self.obstacle(seat):
+                # Or a trainer could change profiles after its probe, and hide in the tolerance.
+                if self._case.notice.replay == "exact":
+                    return Audit(Reason.NO_EXACT_REPLAY, obstacle)
                 return self._screen(seat, segments)
             if len(segments) < len(self._segments) and self._sample_matches(seat, segments):
                 return Audit(replayed=tuple(segments), exact=True)

@@ -1,5 +1,7 @@
 """A second look at a closed attempt, by someone who does not trust its validator."""
 
+import math
+
 from tdml.blobs import DiscardedBlobs
 from tdml.digests import Digest
 from tdml.errors import FormatError, TdmlError
@@ -9,12 +11,18 @@ from tdml.proof.trace import Delivery
 from tdml.protocol.aggregate import aggregate, update_of
 from tdml.protocol.audit import Auditor, NoWitnesses
 from tdml.protocol.case import Case
+from tdml.protocol.consistency import eligible_losses, selection_flaw
 from tdml.protocol.reasons import Reason
 from tdml.protocol.report import Audit, Report
+from tdml.protocol.scoring import MONITOR_FOLDS, inspect_update, score_model
 from tdml.protocol.state import AppealState, Seat
 from tdml.protocol.terms import Ruling, Verdict
 from tdml.records import decode
+from tdml.training.evaluation import Score
 from tdml.wallet import Address
+
+SCORE_TOLERANCE, HALF_SCORE_TOLERANCE = 1e-3, 2e-2
+"""Relative, since another machine rounds a loss otherwise. The second is for 16-bit models."""
 
 
 class Review:
@@ -40,24 +48,9 @@ class Review:
     def aggregate_flaw(self) -> str | None:
         """Why the published model does not follow from the updates and scores, if it does not."""
         case, report, outcome = self.case, self.report, self.outcome
-        accepted = {
-            s.pipeline for s in case.workers if outcome.verdicts[s.address] is Verdict.ACCEPTED
-        }
-        if accepted != set(report.aggregated):
-            return "the accepted seats are not those of the aggregated pipelines"
-        if not outcome.advanced:
-            return None
-        losses = {}
-        for pipeline in report.eligible:
-            crew, score = case.crew(pipeline), report.scores.get(pipeline)
-            sound = all(
-                s.address in self.deliveries and outcome.verdicts[s.address].paid for s in crew
-            )
-            if not (crew and sound and score and score.loss is not None):
-                return f"pipeline {pipeline} is listed as eligible, and is not"
-            losses[pipeline] = score.loss
-        if not losses:
-            return "the round advanced with no eligible pipeline"
+        if (flaw := selection_flaw(case, outcome, report)) or not outcome.advanced:
+            return flaw
+        losses = eligible_losses(case, outcome, report)
         updates = {pipeline: update_of(case, self.deliveries, pipeline) for pipeline in losses}
         start, sink = case.attempt.start_model, DiscardedBlobs()
         selected, model = self._bench.run(
@@ -68,6 +61,37 @@ class Review:
         if model != outcome.model:
             return "the published model is not the aggregate of the selected updates"
         return None
+
+    def score_flaw(self) -> str | None:
+        """Which reported loss does not hold, if one does not. It needs the validation rows."""
+        case, report, bench = self.case, self.report, self._bench
+        spec, stores, start = case.spec, case.stores, case.attempt.start_model
+        folds = list(range(len(spec.folds)))
+        for pipeline in (each.index for each in case.attempt.pipelines):
+            if all(seat.address in self.deliveries for seat in case.crew(pipeline)):
+                update, fold = update_of(case, self.deliveries, pipeline), report.fold % len(folds)
+                try:
+                    found = bench.run(
+                        inspect_update, spec, start, update, fold, 0, stores, bench.device
+                    ).score
+                except TdmlError:  # hostile weights can make an operator raise
+                    found = Score()
+                said = report.scores.get(pipeline, Score())
+                if not self._agree(said, found):
+                    return f"pipeline {pipeline} has a loss of {found.loss}, not {said.loss}"
+        if report.score:
+            scored = folds if case.attempt.round == spec.recipe.rounds else folds[:MONITOR_FOLDS]
+            found = bench.run(score_model, spec, self.outcome.model, scored, stores, bench.device)
+            if not self._agree(report.score, found):
+                return f"the model has a loss of {found.loss}, not {report.score.loss}"
+        return None
+
+    def _agree(self, said: Score, found: Score) -> bool:
+        if said.loss is None or found.loss is None:
+            return said.loss is found.loss
+        dtypes = {tensor.spec.dtype for tensor in self.case.spec.program.tensors}
+        tolerance = HALF_SCORE_TOLERANCE if dtypes & {"float16", "bfloat16"} else SCORE_TOLERANCE
+        return math.isclose(said.loss, found.loss, rel_tol=tolerance, abs_tol=tolerance / 100)
 
     def replay(self, seat: Seat) -> Audit:
         """Audit a seat in full, and only to the bit."""

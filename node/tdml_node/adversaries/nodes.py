@@ -8,15 +8,17 @@ from msgspec import structs
 
 from tdml.digests import Bytes, digest_of
 from tdml.errors import AbandonedError, TdmlError
+from tdml.proof import merkle
 from tdml.proof.trace import Delivery, Envelope
 from tdml.protocol.audit import Auditor
 from tdml.protocol.case import Case
 from tdml.protocol.commitment import SignedCommitment
 from tdml.protocol.judge import Judge
 from tdml.protocol.reasons import Reason
-from tdml.protocol.report import Audit, Report
+from tdml.protocol.report import Audit, Exhibit, Finding, Report
 from tdml.protocol.state import AttemptState, JobState, Seat
 from tdml.protocol.terms import Role
+from tdml.records import decode
 from tdml.wallet import Address
 from tdml.wire import calls
 from tdml.wire.errors import NotYetError
@@ -121,11 +123,19 @@ class _HostileServer(Server):
         self.watch.wait(lambda: self.job(job).current is not attempt)
 
 
+def _frame(finding: Finding, case: Case) -> Exhibit | None:
+    """A true leaf with a true proof, so that only a replay can show the charge to be false."""
+    if finding.delivery is None:
+        return None
+    leaves = decode(case.stores.work.get(finding.delivery), Delivery).leaf_digests
+    return Exhibit(0, leaves[1], merkle.prove(leaves, 1))
+
+
 def _blame_one(reason: Reason, report: Report, case: Case) -> Report:
     """Fault a sound trainer, one outside the aggregate if there is one."""
     victim = min(case.workers, key=lambda seat: seat.pipeline in report.aggregated)
     findings = tuple(
-        structs.replace(each, reason=reason, audit=Audit(reason))
+        structs.replace(each, reason=reason, audit=Audit(reason, exhibit=_frame(each, case)))
         if each.address == victim.address
         else each
         for each in report.findings

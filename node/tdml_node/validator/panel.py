@@ -7,6 +7,7 @@ from tdml.proof.bench import Bench
 from tdml.protocol.review import hear
 from tdml.protocol.state import AppealState, JobState
 from tdml.protocol.terms import Ruling
+from tdml.protocol.vetting import vet_job
 from tdml.wire.patience import persist
 from tdml.wire.remote_job import RemoteJob
 from tdml_node.node import Node
@@ -21,7 +22,8 @@ def hear_appeal(node: Node, bench: Bench, job: JobState, appeal: AppealState) ->
     give_up = max(appeal.deadline - job.terms.hearing_timeout / 2, node.watch.now() + 1)
     try:
         ruling = persist(
-            lambda: _weigh(remote, bench, job, appeal), lambda: node.watch.now() < give_up
+            lambda: _weigh(remote, bench, job, appeal, node.settings.memory_bytes),
+            lambda: node.watch.now() < give_up,
         )
     except TdmlError as error:
         _log.warning("Job %d: the evidence for appeal %d is missing: %s", job.id, appeal.id, error)
@@ -32,13 +34,18 @@ def hear_appeal(node: Node, bench: Bench, job: JobState, appeal: AppealState) ->
         node.send(node.contracts.vote, job.id, appeal.id, ruling)
 
 
-def _weigh(remote: RemoteJob, bench: Bench, job: JobState, appeal: AppealState) -> Ruling:
+def _weigh(
+    remote: RemoteJob, bench: Bench, job: JobState, appeal: AppealState, memory_bytes: int
+) -> Ruling:
     attempt = job.attempt(appeal.round, appeal.attempt)
     if attempt is None or attempt.outcome is None:
         raise TdmlError("The disputed round was never closed.")
+    case = remote.case(attempt)
+    # The graph is a stranger's, and the validator that passed it is the one on trial.
+    bench.run(vet_job, case.spec, job.terms, case.notice, memory_bytes)
     report = remote.report(attempt.outcome.report)
     remote.fetch_model(attempt.start_model)
     remote.fetch_updates(attempt, report)
     if appeal.subject and (seat := attempt.seat(appeal.subject)):
         remote.fetch_shard(seat.pipeline)
-    return hear(remote.case(attempt), appeal, report, bench)
+    return hear(case, appeal, report, bench)

@@ -1,0 +1,115 @@
+"""Checking a fetched folder against the chain. It needs no key, and never calls the validator."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from pathlib import Path
+from typing import TypeVar, TypeVarTuple
+
+import torch
+from msgspec import structs
+
+from tdml.chain.connection import ChainError, Connection, UnreachableError
+from tdml.chain.contracts import Contracts
+from tdml.chain.follower import Follower
+from tdml.chain.ledger import Ledger
+from tdml.errors import FormatError, MissingBlobError, TdmlError
+from tdml.proof.bench import InlineBench
+from tdml.protocol.receipt import Receipt
+from tdml.protocol.state import JobState
+from tdml.protocol.verification import Folder, Verification, check_folder
+from tdml_client.evidence import MODEL_FILE, RECEIPT_FILE, open_evidence, read_whole
+
+__all__ = ["Verification", "verify"]
+
+T = TypeVar("T")
+Arguments = TypeVarTuple("Arguments")
+
+
+def verify(
+    folder: Path,
+    rpc_url: str,
+    contract: str | None = None,
+    *,
+    replay: bool = False,
+    device: str = "cpu",
+) -> Verification:
+    """Check what `Run.fetch` wrote. With `replay`, also train every round again on `device`.
+
+    Whatever is wrong with the folder or the job is in `problems`. It raises `TdmlError` only when
+    there is no receipt, no chain at `rpc_url`, or no contract at `contract`.
+    """
+    folder = Path(folder)
+    if not (folder / RECEIPT_FILE).is_file():
+        raise TdmlError(f"There is no {RECEIPT_FILE} in {folder}. `tdml fetch` writes one.")
+    try:
+        receipt = Receipt.read(read_whole(folder / RECEIPT_FILE))
+    except FormatError as error:
+        return Verification.failed(f"Cannot read {RECEIPT_FILE}. {error}")
+    connection = Connection(rpc_url)
+    try:
+        contracts = Contracts(connection, contract or receipt.domain.contract)
+    except ChainError as error:
+        if contract or isinstance(error, UnreachableError):
+            raise
+        return Verification.failed(f"The receipt is not from this chain. {error}")
+    if contracts.domain != (named := receipt.domain):
+        return Verification.failed(
+            f"The receipt is for the contract {named.contract} on chain {named.chain_id}, and "
+            f"this is {contracts.address} on chain {connection.chain_id}."
+        )
+    then, now = _read_job(contracts, receipt)
+    if then is None or now is None:
+        return Verification.failed(
+            f"The chain had no job {receipt.job} at block {receipt.as_of.block}."
+        )
+    try:
+        held = Folder(receipt, read_whole(folder / MODEL_FILE), partial(open_evidence, folder))
+    except MissingBlobError as error:
+        return Verification.failed(str(error))
+    with _torch_settings_kept():
+        found = check_folder(held, named, then, now, _GuardedBench(device), replay=replay)
+    if contract:
+        return found
+    caution = f"The contract {named.contract} is the receipt's own choice. Check that it is yours."
+    return structs.replace(found, notes=(*found.notes, caution))
+
+
+def _read_job(contracts: Contracts, receipt: Receipt) -> tuple[JobState | None, JobState | None]:
+    """The job as of the receipt's block, and as of now."""
+    ledger, then = Ledger(), None
+    follower = Follower(contracts.connection, contracts.addresses, contracts.first_block)
+    while True:
+        if (batch := follower.poll()).rewound:
+            return _read_job(contracts, receipt)
+        for log in batch.logs:
+            ledger.apply(log)
+            if log.block <= receipt.as_of.block:
+                then = ledger.jobs.get(receipt.job)
+        if batch.caught_up:
+            return then, ledger.jobs.get(receipt.job)
+
+
+class _GuardedBench(InlineBench):
+    def run(
+        self, function: Callable[[*Arguments], T], *arguments: *Arguments, threads: int = 0
+    ) -> T:
+        try:
+            return super().run(function, *arguments, threads=threads)
+        except (RuntimeError, ValueError, LookupError) as error:  # as hostile weights can cause
+            raise TdmlError(f"{type(error).__name__}: {str(error)[:400]}") from error
+
+
+@contextmanager
+def _torch_settings_kept() -> Iterator[None]:
+    """Replay pins threads and algorithms and seeds generators, and the process is the caller's."""
+    threads, strict = torch.get_num_threads(), torch.are_deterministic_algorithms_enabled()
+    lenient = torch.is_deterministic_algorithms_warn_only_enabled()
+    benchmark = torch.backends.cudnn.benchmark
+    try:
+        with torch.random.fork_rng(devices=[]):
+            yield
+    finally:
+        torch.set_num_threads(threads)
+        torch.use_deterministic_algorithms(strict, warn_only=lenient)
+        torch.backends.cudnn.benchmark = benchmark
