@@ -1,5 +1,6 @@
 """Casting chosen nodes in a job, and reading how it went. One network can hold many trials."""
 
+from tdml.chain.connection import Connection
 from tdml.protocol.reasons import Reason
 from tests.end_to_end.jobs import small_job
 
@@ -41,3 +42,8 @@ def reason_for(attempt, address):
 def said(lines, *words):
     """Whether one line has all the words."""
     return any(all(word in line for word in words) for line in lines)
+
+
+def skip_ahead(network, seconds):
+    """Put the chain's clock forward. Every running job of the network feels it."""
+    Connection(network.rpc_url).request("evm_increaseTime", [seconds])

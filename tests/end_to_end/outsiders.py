@@ -1,0 +1,110 @@
+"""Trainers that join a local network from an interpreter of their own."""
+
+import contextlib
+import logging
+import os
+import subprocess
+import sys
+from functools import cache, partial
+from pathlib import Path
+
+from msgspec import structs
+
+from tdml.errors import AbandonedError
+from tdml.protocol.terms import Role
+from tdml_node.adversaries.rounds import cheat
+from tdml_node.daemons import run_daemon
+from tdml_node.settings import DEV_PASSWORD, DEV_STAKE, NodeSettings
+from tdml_node.trainer.seat import TrainerSeat
+
+OLDER_CPU = {
+    "ATEN_CPU_CAPABILITY": "default",
+    "ONEDNN_MAX_CPU_ISA": "SSE41",
+    "MKL_CBWR": "COMPATIBLE",
+}
+
+
+@contextlib.contextmanager
+def outsider(network, name, conduct="honest", environment=()):
+    """Gives a function that waits for the trainer to register, and returns its address.
+
+    `conduct` is `honest`, `reticent`, `turncoat`, `hoarder` or the name of an adversary.
+    """
+    home = network.home / name
+    home.mkdir()
+    command = [sys.executable, "-P", __file__, home, network.rpc_url, network.contract, conduct]
+    variables = os.environ | dict(environment)
+    with subprocess.Popen(command, env=variables, stdout=subprocess.PIPE, text=True) as process:
+
+        @cache
+        def address():
+            line = process.stdout.readline().strip()
+            assert line, "The trainer did not start."
+            return line
+
+        try:
+            yield address
+        finally:
+            process.kill()
+
+
+def _refuse(*_):
+    raise AbandonedError("It will not.")
+
+
+def _be_reticent():
+    """Train honestly, and open nothing until challenged on the chain."""
+    TrainerSeat.open_blobs = _refuse
+
+
+def _turn_coat():
+    """Pass the probe, then deliver under a profile that nobody can replay."""
+    compute = TrainerSeat.compute
+
+    def disguised(*arguments):
+        delivery = compute(*arguments)
+        profile = structs.replace(delivery.numerics.profile, instructions="unheard of")
+        numerics = structs.replace(delivery.numerics, profile=profile)
+        return structs.replace(delivery, numerics=numerics)
+
+    TrainerSeat.compute = disguised
+
+
+def _hoard():
+    """Commit to a forgery, and hand in nothing that could be replayed."""
+    compute = TrainerSeat.compute
+
+    def forged(seat, *arguments):
+        seat.round_function = partial(cheat, "zero")
+        return compute(seat, *arguments)
+
+    TrainerSeat.compute = forged
+    TrainerSeat.deliver = _refuse
+
+
+def _main(home, rpc_url, contract, conduct):
+    logging.basicConfig(filename=Path(home) / "log", level=logging.INFO)
+    quirks = {
+        "honest": lambda: None,
+        "reticent": _be_reticent,
+        "turncoat": _turn_coat,
+        "hoarder": _hoard,
+    }
+    if conduct in quirks:
+        quirks[conduct]()
+    settings = NodeSettings(
+        role=Role.TRAINER,
+        home=Path(home),
+        rpc_url=rpc_url,
+        contract=contract,
+        password=DEV_PASSWORD,
+        memory_bytes=2 * 2**30,
+        stake=DEV_STAKE,
+        max_jobs=4,
+    )
+    adversary = None if conduct in quirks else conduct
+    run_daemon(settings, lambda node: print(node.address, flush=True), adversary)
+
+
+if __name__ == "__main__":
+    _main(*sys.argv[1:])
