@@ -20,7 +20,9 @@ library Judging {
         job.requireStatus(Status.Judging);
         Rules.requireWithin(segments.length, MAX_BITMAP_BYTES);
         Seat storage seat = job.seats[holder];
-        require(seat.committedIn == job.serial, NotCommitted(holder));
+        // A server that only delivered has no trace to open, and must not lose its bond over one.
+        bool signed = seat.stage != SERVER_STAGE || job.terms.serversCommit;
+        require(signed && seat.committedIn == job.serial, NotCommitted(holder));
         require(seat.challengedIn != job.serial, AlreadyChallenged(holder));
 
         seat.challengedIn = job.serial;

@@ -143,6 +143,14 @@ def test_only_the_validator_challenges_a_committed_seat_once_after_sealing(world
     assert world.job.deadline == challenge.deadline + world.job.terms.judge_timeout
 
 
+def test_a_server_can_be_challenged_only_over_a_commitment_of_its_own(world):
+    assert ADDRESS["s0"] in world.go_to(*SEALED).job.current.delivered
+    with refused("NotCommitted"):
+        world.validator.challenge(JOB, ADDRESS["s0"], [0])
+    world.go_to(*SEALED, servers_commit=True).validator.challenge(JOB, ADDRESS["s0"], [0])
+    assert set(world.job.current.challenges) == {ADDRESS["s0"]}
+
+
 def test_an_answer_in_time_lifts_the_challenge_for_that_attempt_alone(world):
     world.go_to(*SEALED).validator.challenge(JOB, ADDRESS["t0"], [3])
     world.chain.now = world.job.current.challenges[ADDRESS["t0"]].deadline
