@@ -47,7 +47,7 @@ class Rows:
         if not self.count:
             raise JobError(f"{label} has no rows.")
         if self._columns is None:
-            first = next(iter(data)) if isinstance(data, IterableDataset) else data[0]
+            first = next(iter(data), None) if isinstance(data, IterableDataset) else data[0]
             self.keywords = isinstance(first, Mapping)
         self.specs: dict[str, TensorSpec] = {}
         self.sample = next(self._read(np.arange(min(self.count, 4)), 4))[1]
