@@ -96,7 +96,22 @@ def test_ten_rows_in_batches_of_eight_and_three_micro_batches_match_whole_batche
     assert [StageRound(trial.tasks()[0]).rows(step) for step in range(4)] == [8, 2, 8, 2]
 
 
-WITHOUT_DROPOUT = zoo.ZOO | {"cnn": partial(zoo.cnn, 0.0), "gpt2": partial(zoo.gpt2, 0.0)}
+def resnet_in_doubles():
+    """In float32, a deep ReLU network magnifies the rounding of channels-last convolutions."""
+    case = zoo.resnet()
+
+    def batch(rows):
+        columns = case.batch(rows)
+        return columns | {"pixel_values": columns["pixel_values"].double()}
+
+    return zoo.Case(case.model.double(), case.loss, batch, keywords=True)
+
+
+WITHOUT_DROPOUT = zoo.ZOO | {
+    "cnn": partial(zoo.cnn, 0.0),
+    "gpt2": partial(zoo.gpt2, 0.0),
+    "resnet": resnet_in_doubles,
+}
 
 
 @pytest.mark.parametrize("name", WITHOUT_DROPOUT)
