@@ -38,7 +38,7 @@ def payer(network):
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
-        ({"model": nn.Sequential(nn.Linear(12, 3), Branching())}, r"(?s)Branching.*torch\.where"),
+        ({"model": nn.Sequential(nn.Linear(12, 3), Branching())}, r"layer '1'.*torch\.where"),
         ({"train": blobs(0)}, "train has no rows"),
         ({"train": spoilt(1, 3)}, "row 41 of train, which has 3 in column 1"),
         ({"train": spoilt(1, -1)}, "row 41 of train, which has -1 in column 1"),

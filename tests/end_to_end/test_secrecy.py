@@ -27,7 +27,7 @@ from tdml.wire.remote_job import RemoteJob
 from tdml.wire.stores import FolderStore
 from tdml.wire.transfer import download
 from tdml_client.session import Session
-from tdml_node.network import _PASSWORD
+from tdml_node.settings import DEV_PASSWORD
 from tests.end_to_end.jobs import blobs, small_job, small_model
 from tests.end_to_end.networks import QuickNetwork
 from tests.wire.proxy import Proxy
@@ -99,7 +99,7 @@ def scene(tmp_path_factory):
 
         def view(account):
             """The job as the holder of a key can fetch it."""
-            session = Session(network.rpc_url, network.contract, account, _PASSWORD)
+            session = Session(network.rpc_url, network.contract, account, DEV_PASSWORD)
             network._cleanup.callback(session.close)
             state, store = session.watch.ledger.jobs[run.id], tmp_path_factory.mktemp("blobs")
             peers = session.contracts.domain, session.identity, session.directory

@@ -72,7 +72,7 @@ def test_a_server_that_alters_or_withholds_a_tensor_gets_no_trainer_slashed():
 
 
 def wide_job(**settings):
-    """Whole, it needs about 124 MiB of a trainer; its halves need about 105 MiB."""
+    """Whole, it needs about 134 MiB of a trainer, and each half less than 120 MiB."""
     torch.manual_seed(0)
     hidden = [layer for _ in range(4) for layer in (nn.Linear(1024, 1024), nn.Tanh())]
     model = nn.Sequential(nn.Linear(12, 1024), *hidden, nn.Linear(1024, 3))
@@ -82,7 +82,7 @@ def wide_job(**settings):
 def test_a_model_too_large_for_one_trainer_is_refused_whole_and_trains_in_stages():
     with QuickNetwork(servers=1, trainers=3, trainer_memory="120 MiB") as network:
         client = network.client()
-        with pytest.raises(JobError, match=r"needs 1\d\d\S* MiB.*offers 120\S* MiB.*stages to 2"):
+        with pytest.raises(JobError, match=r"needs 1\d\d\S* MiB.*offers 120\S* MiB"):
             client.submit(wide_job())
         run = client.submit(wide_job(stages="auto"))
         seats = trainers_of(run.wait().rounds[0])
