@@ -127,7 +127,7 @@ def status(screen: "Screen", target: _Target, job_id: int | None, follow: bool) 
     type=click.Path(file_okay=False, path_type=Path),
     help="The folder to write.  [default: tdml-job-JOB]",
 )
-@option("--evidence", is_flag=True, help="Add what `tdml verify --replay` needs.")
+@option("--evidence", is_flag=True, help="Add what `tdml verify --replay` needs, rows included.")
 @_on_a_network
 def fetch(
     screen: "Screen", target: _Target, job_id: int, output: Path | None, evidence: bool
@@ -176,18 +176,21 @@ def appeal(screen: "Screen", target: _Target, job_id: int, round: int, seat: str
 
 @click.command()
 @click.argument("folder", type=click.Path(exists=True, file_okay=False, path_type=Path))
-@option("--replay", is_flag=True, help="Run the audits again. It needs `fetch --evidence`.")
+@option("--replay", is_flag=True, help="Train every round again. It needs `fetch --evidence`.")
+@option("--device", default="cpu", help="Where to replay: cpu or cuda.")
 @rpc_url_option
 @option("--contract", type=ADDRESS, help="The jobs contract.  [default: the receipt's]")
 @json_option
-def verify(folder: Path, replay: bool, rpc_url: str, contract: str | None, as_json: bool) -> None:
+def verify(
+    folder: Path, replay: bool, device: str, rpc_url: str, contract: str | None, as_json: bool
+) -> None:
     """Check a fetched FOLDER against the chain. Exits with 1 if it fails."""
     from tdml_client import verification
     from tdml_client.cli.screen import Screen
 
     screen = Screen(as_json)
     with screen.busy("Verifying"):
-        found = verification.verify(folder, rpc_url, contract, replay=replay)
+        found = verification.verify(folder, rpc_url, contract, replay=replay, device=device)
     for note in found.notes:
         screen.say(note)
     for problem in found.problems:
