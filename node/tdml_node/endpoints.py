@@ -52,6 +52,20 @@ def choose_bind(bind: str | None, advertise: str | None) -> str:
     return f"{host}:{port or named_port or 0}"
 
 
+def require_free(bind: str, flag: str) -> None:
+    """Fail now, with the system's reason, and not after a slow start."""
+    host, port = split_endpoint(bind, flag)
+    family = socket.AF_INET6 if host.startswith("[") else socket.AF_INET
+    try:
+        with socket.socket(family) as trial:
+            trial.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+            trial.bind((host.strip("[]"), port or 0))
+    except OSError as error:
+        raise TdmlError(
+            f"Cannot listen on {bind}: {error.strerror}. Give another {flag}."
+        ) from None
+
+
 def advertised_endpoint(bind: str, advertise: str | None, bound_port: int) -> str:
     if advertise:
         host, port = split_endpoint(advertise, "--advertise")

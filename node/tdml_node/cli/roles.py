@@ -47,7 +47,11 @@ _node_options = _together(
     home_option,
     option("--replica", is_flag=True, help="Use the first free numbered folder inside --home."),
     password_option,
-    option("--stake", type=WEI, help="Topped up to this at each start; by default 1 ether."),
+    option(
+        "--stake",
+        type=WEI,
+        help="Restored at each start; by default 1 ether, or plenty of play money.",
+    ),
     option("--min-wage", type=WEI, default="0", help="The least that a round must pay."),
     option("--disk", "disk_bytes", type=BYTES, default="100 GiB", help="The most that it stores."),
     option("--store", help="A folder or s3://bucket/prefix for blobs; by default in --home."),
@@ -146,7 +150,7 @@ def settings_for(
     from tdml.chain.contracts import Contracts
     from tdml.chain.discovery import has_play_money
     from tdml.protocol.terms import Role
-    from tdml_node.endpoints import choose_bind
+    from tdml_node.endpoints import choose_bind, require_free
     from tdml_node.folder import NodeFolder
     from tdml_node.settings import DEV_STAKE, ETHER, NodeSettings
 
@@ -159,6 +163,7 @@ def settings_for(
         if not (play_money or options["bind"] or options["advertise"]):
             raise TdmlError(f"Others must dial a {role}. Give --advertise with its host and port.")
         options["bind"] = choose_bind(options["bind"], options["advertise"])
+        require_free(options["bind"], "--bind")
     home = home or default_home(connection.chain_id, role)
     home = take_replica(home) if replica else home
     password = password_for(NodeFolder(home).keystore, password_file, play_money=play_money)

@@ -42,6 +42,8 @@ _log = logging.getLogger(__name__)
 @option("--validators", type=_COUNT, default=1)
 @option("--adversary", "adversaries", metavar="NAME", multiple=True, help="Turn a node hostile.")
 @home_option
+@_chain_port_option
+@_api_port_option
 @json_option
 @service
 def up(
@@ -50,13 +52,21 @@ def up(
     validators: int,
     adversaries: tuple[str, ...],
     home: Path | None,
+    chain_port: int,
+    api_port: int,
     as_json: bool,
 ) -> None:
     """Run a whole test network on this machine, until Ctrl-C."""
+    from tdml_node.endpoints import require_free
     from tdml_node.network import Network
 
     signal.signal(signal.SIGTERM, signal.default_int_handler)
-    network = Network(servers, trainers, validators, adversaries, home or data_folder() / "network")
+    require_free(f"127.0.0.1:{chain_port}", "--chain-port")
+    require_free(f"127.0.0.1:{api_port}", "--api-port")
+    home = home or data_folder() / "network"
+    network = Network(
+        servers, trainers, validators, adversaries, home, chain_port=chain_port, api_port=api_port
+    )
     _log.info("Starting a chain, %d nodes and the API.", servers + trainers + validators)
     with contextlib.suppress(KeyboardInterrupt), network:
         click.echo(_as_json(network) if as_json else _directions(network))

@@ -128,13 +128,14 @@ def test_what_cannot_work_is_refused_with_its_cause(tdml_node, started, argument
     assert cause in result.output
 
 
-def test_a_port_in_use_is_refused_before_any_stake_moves(chain_url, tmp_path, tdml_node):
+def test_a_port_in_use_is_refused_before_anything_starts(tdml_node, started):
     with socket.create_server(("127.0.0.1", 0)) as taken:
-        bind = f"127.0.0.1:{taken.getsockname()[1]}"
-        with Command(tmp_path, "server", "--rpc-url", chain_url, "--bind", bind) as node:
-            assert node.process.wait() == 1
-    assert f"Cannot listen on {bind}" in node.log
-    assert json.loads(tdml_node("account", "--role", "server", "--json").stdout)["stake"] == "0"
+        port = taken.getsockname()[1]
+        server = tdml_node("server", "--bind", f"127.0.0.1:{port}")
+        up = tdml_node("up", "--chain-port", 0, "--api-port", port)
+    assert (server.exit_code, up.exit_code, started) == (1, 1, [])
+    assert "already in use. Give another --bind" in server.output
+    assert "already in use. Give another --api-port" in up.output
 
 
 def test_real_money_gets_none_of_the_dev_defaults(tdml_node, started, real_url, contract, tmp_path):

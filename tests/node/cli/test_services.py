@@ -15,7 +15,7 @@ from tests.chain.anvil import running_anvil
 from tests.chain.fixtures import eventually
 from tests.node.commands import Command
 
-SMALL = ["--servers", 1, "--trainers", 1, "--json"]
+SMALL = ["--servers", 1, "--trainers", 1, "--chain-port", 0, "--api-port", 0, "--json"]
 
 
 def test_deploying_again_sends_nothing(tdml_node, chain_url, contract):
