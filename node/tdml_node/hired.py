@@ -12,10 +12,9 @@ from tdml.units import format_bytes, format_wei
 from tdml.wire.remote_job import RemoteJob
 from tdml_node.forkserver import ForkServer
 from tdml_node.node import Duty, Node
+from tdml_node.risk import risk_of
 from tdml_node.settings import NodeSettings
 
-MIN_CHALLENGE_SECONDS = 10
-"""With less time than this to answer a challenge, a short delay would cost an honest bond."""
 _DISK_CHECK_SECONDS = 10.0
 
 _log = logging.getLogger(__name__)
@@ -73,18 +72,16 @@ class HiredNode(Node):
                 yield "explain", partial(self._explain, job.id, reason)
 
     def _objection(self, job: JobState) -> str | None:
-        settings, panel = self.settings, job.terms.panel
+        settings = self.settings
         for dismissal in job.dismissals:
             if dismissal.address == self.address:
                 return f"the validator refused it: {dismissal.reason!r}"
         if reason := hiring.obstacle(job, self.watch.ledger.nodes[self.address]):
             return reason
-        if job.terms.challenge_timeout < MIN_CHALLENGE_SECONDS:
-            return f"it gives less than {MIN_CHALLENGE_SECONDS} s to answer a challenge"
+        if reason := risk_of(job.terms, settings.trusted_panel):
+            return reason
         if self.wage(job) < settings.min_wage:
             return f"it pays {format_wei(self.wage(job))} a round, below --min-wage"
-        if settings.trusted_panel and 2 * len(settings.trusted_panel & set(panel)) <= len(panel):
-            return "its panel has no majority from --trusted-panel"
         if self._full():
             return f"this node has its {settings.max_jobs} job(s) already (--max-jobs)"
         if self.watch.now() < self._crowded[0]:

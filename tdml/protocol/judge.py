@@ -1,5 +1,6 @@
 """Judging an attempt: score, suspect, audit, aggregate, and give each seat its verdict."""
 
+import contextlib
 import math
 from collections.abc import Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -60,15 +61,14 @@ class Judge:
         inspections = {pipeline: each.result() for pipeline, each in self._inspections.items()}
         scores = {pipeline: inspections[pipeline].score for pipeline in sorted(inspections)}
         suspicions, figures = self._compare(inspections)
-        audits = self._audit(deliveries, {each.pipeline for each in suspicions}, witnesses)
-        losses = {
-            pipeline: score.loss
-            for pipeline, score in scores.items()
-            if score.loss is not None
-            and not any(audits[seat.address].failure for seat in case.crew(pipeline))
-        }
-        aggregated, model, score = self._advance(losses, deliveries)
-        report = Report(model, score, self._fold, scores, tuple(losses), aggregated, ())
+        suspects = {each.pipeline for each in suspicions}
+        weighed = None
+        with contextlib.suppress(TdmlError):
+            weighed = self._weigh(deliveries, suspects, scores, witnesses)
+        # Sound updates that make a broken model may hide a forged segment that was not drawn.
+        if weighed is None or (weighed[1].eligible and not weighed[1].advanced):
+            weighed = self._weigh(deliveries, set(scores), scores, witnesses)
+        audits, report = weighed
         findings = []
         for seat in sealed.seats:
             audit, delivery = audits.get(seat.address, Audit()), deliveries.get(seat.address)
@@ -85,6 +85,24 @@ class Judge:
             )
             findings.append(finding)
         return structs.replace(report, findings=tuple(findings))
+
+    def _weigh(
+        self,
+        deliveries: Deliveries,
+        suspects: set[int],
+        scores: dict[int, Score],
+        witnesses: Witnesses,
+    ) -> tuple[dict[Address, Audit], Report]:
+        """The audits, and the report but for its findings."""
+        audits = self._audit(deliveries, suspects, witnesses)
+        losses = {
+            pipeline: score.loss
+            for pipeline, score in scores.items()
+            if score.loss is not None
+            and not any(audits[seat.address].failure for seat in self._case.crew(pipeline))
+        }
+        aggregated, model, score = self._advance(losses, deliveries)
+        return audits, Report(model, score, self._fold, scores, tuple(losses), aggregated, ())
 
     def _inspect(self, update: Mapping[int, Digest]) -> Inspection:
         case, bench = self._case, self._bench

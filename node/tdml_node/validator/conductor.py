@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+from collections import Counter
 from collections.abc import Callable
 from functools import cached_property
 
@@ -24,6 +25,7 @@ from tdml.units import format_wei
 from tdml.wallet import Address
 from tdml.wire.job_vaults import FOLDS, MODELS, REPORTS, WORK, shard_name
 from tdml_node.node import Node
+from tdml_node.risk import risk_of
 from tdml_node.validator.archive import Archive
 from tdml_node.validator.desk import Desk
 from tdml_node.validator.docket import Docket
@@ -34,6 +36,8 @@ from tdml_node.validator.roster import Roster
 _LAST_CALL_SECONDS = 5.0
 """Kept in hand before a deadline."""
 _TICK_SECONDS = 0.5
+_MAX_FALSE_ALARMS = 2
+"""Each costs the validator a run of a whole pipeline."""
 
 _log = logging.getLogger(__name__)
 
@@ -42,7 +46,8 @@ class Conductor:
     def __init__(self, node: Node, archive: Archive, desk: Desk, bench: Bench, job: int) -> None:
         self.node, self.archive, self.desk, self.id = node, archive, desk, job
         self.bench = JobBench(node, bench, job)
-        self._investigated: dict[Address, int] = {}
+        self._investigated: dict[int, object] = {}
+        self._false_alarms = Counter[Address]()
         self._contracts, self._watch = node.contracts, node.watch
 
     @property
@@ -115,14 +120,20 @@ class Conductor:
     def investigate(self) -> None:
         """End the job with the error that a trainer reported, if this node gets it too."""
         address, job = self.desk.failed[self.id].pop(), self.job
-        seat = job.seat(address)
-        if seat is None or self._investigated.get(address) == len(job.history):
+        if (seat := job.seat(address)) is None or self._false_alarms[address] >= _MAX_FALSE_ALARMS:
             return
-        self._investigated[address] = len(job.history)
         held, enrolled = self.archive.job(job), self.desk.is_enrolled(job, seat)
+        work = (
+            job.model if enrolled else seat
+        )  # a round is the whole pipeline's, a probe one seat's
+        if self._investigated.get(seat.pipeline) == work:
+            return
+        self._investigated[seat.pipeline] = work
         with contextlib.suppress(CalledOffError):
             if reason := reproduce_failure(self.bench, held, job, seat, enrolled=enrolled):
                 outlast(self.node, self.id, lambda: self._abandon(reason))
+            else:
+                self._false_alarms[address] += 1
 
     def _decide(self, judge: Judge, sealed: AttemptState, docket: Docket) -> Report | None:
         """None if the job ends instead. The contracts then pay every seat that has committed."""
@@ -151,6 +162,11 @@ class Conductor:
             raise TdmlError(
                 f"The validator's lowest fee is {format_wei(node.settings.min_wage)} a round."
             )
+        # With no panel, nobody can convict the validator.
+        if risk := risk_of(
+            job.terms, node.settings.trusted_panel if job.terms.panel else frozenset()
+        ):
+            raise TdmlError(f"The validator will not be bound by the job: {risk}.")
         if (notice.stages or 1) > job.terms.max_trainers:
             raise FormatError("The job has more stages than its terms have seats for.")
         self.archive.adopt(job)
@@ -240,7 +256,7 @@ class Conductor:
     def _secret(self, round: int, attempt: int) -> bytes:
         """Derived from the node's key, so that a restart cannot lose it."""
         return self.node.identity.storage_key(
-            f"draw/{self.node.deployment}/{self.job.terms.spec}/{round}/{attempt}"
+            f"draw/{self.node.deployment}/{self.id}/{self.job.terms.spec}/{round}/{attempt}"
         )
 
     @cached_property

@@ -245,8 +245,10 @@ class Desk:
         return calls.Owed(tuple(owed[:_MAX_OWED]))
 
     def _stalled(self, caller: Address, name: calls.AttemptId) -> calls.Done:
-        job, attempt, _ = open_seat(self._watch, caller, name)
-        self.docket(job, attempt).stalled[caller] = self._watch.now()
+        job, attempt, seat = open_seat(self._watch, caller, name)
+        docket = self.docket(job, attempt)
+        if len(docket.case.crew(seat.pipeline)) > 1:  # a lone stage waits for nobody
+            docket.stalled[caller] = self._watch.now()
         return calls.Done()
 
 

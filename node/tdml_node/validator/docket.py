@@ -36,6 +36,7 @@ class Docket:
         self._told: set[Address] = set()
         self._arrived: dict[Address, Delivery] = {}
         self._lock = threading.Lock()
+        self._asking = {seat.address: threading.Lock() for seat in case.workers}
         for seat in case.workers:
             try:
                 stored = b"".join(vault.store.read(f"from-{seat.address}"))
@@ -85,10 +86,12 @@ class Docket:
         return dict(self._arrived)
 
     def request(self, seat: Seat, digests: Collection[Digest]) -> bool:
-        return outlast(self._node, self.case.job, lambda: self._request(seat, digests))
+        with self._asking[seat.address]:
+            return outlast(self._node, self.case.job, lambda: self._request(seat, digests))
 
     def challenge(self, seat: Seat, digests: Collection[Digest]) -> bool:
-        return outlast(self._node, self.case.job, lambda: self._challenge(seat, digests))
+        with self._asking[seat.address]:
+            return outlast(self._node, self.case.job, lambda: self._challenge(seat, digests))
 
     def _request(self, seat: Seat, digests: Collection[Digest]) -> bool:
         watch, address = self._node.watch, seat.address

@@ -81,7 +81,9 @@ class JobBench(Bench):
                 return work()
             except TdmlError as error:
                 self._check_workers()
-                if isinstance(error, WorkerDiedError) and next(crashes) < _MAX_CRASHES:
+                # The plain kind is the fork server's, for a worker that died as it started.
+                died = isinstance(error, WorkerDiedError) or type(error) is TdmlError
+                if died and next(crashes) < _MAX_CRASHES:
                     raise _NoWorkerError(error) from error
                 raise
 

@@ -8,8 +8,8 @@ from tdml.errors import FormatError
 from tdml.protocol import hiring
 from tdml.protocol.notices import Notice, cuts_of
 from tdml.protocol.state import JobState, PipelineState
-from tdml.protocol.terms import Role, Verdict
-from tdml.training.spec import JobSpec
+from tdml.protocol.terms import BPS, Role, Verdict
+from tdml.training.spec import JobSpec, span_of
 from tdml.wallet import Address
 from tdml_node.node import Node
 from tdml_node.validator.desk import Desk
@@ -18,6 +18,7 @@ ABSENCES = 2
 """In a row, they cost a seat. A seat that was kept waiting by another is allowed twice as many."""
 _APPLY_SECONDS = 20.0
 _MAX_NOTES = 20
+_RECALLED_ATTEMPTS = 32
 
 _log = logging.getLogger(__name__)
 
@@ -42,6 +43,10 @@ class Roster:
         """Make one change to the seats and return None or, if none is due, say how they stand."""
         node, job = self._node, self._node.job(self._job)
         nodes, survey = node.watch.ledger.nodes, Survey()
+        # The contracts would refuse every hire that names one of these.
+        if turncoats := [a for a, role in job.applicants.items() if nodes[a].role is not role]:
+            node.send(node.contracts.dismiss, job.id, turncoats, "Changed its role after applying.")
+            return None
         vacant = [each.index for each in job.pipelines if each.server is None]
         if hires := list(zip(vacant, hiring.applicants(job, nodes, Role.SERVER), strict=False)):
             node.send(node.contracts.hire_servers, job.id, hires)
@@ -114,11 +119,15 @@ class Roster:
                 return [address], reason
         if pipeline.staffed:
             try:
-                self._spec.check_cuts(cuts := cuts_of(pipeline))
-                if len(cuts) != (self._notice.stages or len(cuts)):
-                    raise FormatError("The stage plan has another number of stages than the job.")
+                check_line_up(self._spec, self._notice, pipeline)
             except FormatError as error:
                 return seated, str(error)
+        # Neither an excuse, which is taken on trust, nor a new line-up clears this count.
+        for address in reversed(seated):
+            if _unpaid_throughout(
+                job, address, limit := 2 * ABSENCES + (address == pipeline.server)
+            ):
+                return [address], f"Delivered nothing usable in {limit} attempts in a row."
         misses = {address: _misses(job, address) for address in seated}
         at_fault = [
             a for a in seated if misses[a] and a != pipeline.server and a not in self.excused
@@ -126,10 +135,8 @@ class Roster:
         if pipeline.server and not at_fault:  # a server cannot deliver without its trainers
             at_fault = [pipeline.server]
         for address in seated:
-            if misses[address] >= (ABSENCES if address in at_fault else 2 * ABSENCES):
-                return [
-                    address
-                ], f"Delivered nothing usable in {misses[address]} attempts in a row."
+            if address in at_fault and (count := misses[address]) >= ABSENCES:
+                return [address], f"Delivered nothing usable in {count} attempts in a row."
         return None
 
     def _passed_over(self, job: JobState, role: Role) -> str:
@@ -138,6 +145,26 @@ class Roster:
             if free and (reason := hiring.obstacle(job, node)):
                 return f" {address} cannot be hired: {reason}."
         return ""
+
+
+def check_line_up(spec: JobSpec, notice: Notice, pipeline: PipelineState) -> None:
+    """A server chooses the cuts and the shares, and could short one trainer to pay another."""
+    spec.check_cuts(cuts := cuts_of(pipeline))
+    if len(cuts) != (notice.stages or len(cuts)):
+        raise FormatError("The stage plan has another number of stages than the job.")
+    flops = [
+        sum(max(block.flops, 1) for block in spec.blocks if start < block.stop <= stop)
+        for start, stop in (span_of(cuts, stage) for stage in range(len(cuts)))
+    ]
+    for share_bps, part in zip(pipeline.shares_bps, flops, strict=True):
+        if share_bps < (BPS - len(cuts)) * part // sum(flops):
+            raise FormatError("The line-up pays a stage less than its share of the work.")
+
+
+def _unpaid_throughout(job: JobState, address: Address, attempts: int) -> bool:
+    outcomes = [each.outcome for each in job.history[-_RECALLED_ATTEMPTS:] if each.outcome]
+    latest = [each.verdicts[address] for each in outcomes if address in each.verdicts][-attempts:]
+    return len(latest) == attempts and not any(verdict.paid for verdict in latest)
 
 
 def _misses(job: JobState, address: Address) -> int:
