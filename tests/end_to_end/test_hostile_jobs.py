@@ -1,0 +1,158 @@
+"""Jobs and listings that no honest client or node would make. The daemons go on to the next."""
+
+import psutil
+import pytest
+from msgspec import structs
+from torch import nn
+
+from tdml.chain.dev import dev_wallet
+from tdml.errors import JobError
+from tdml.model.graph import Node
+from tdml.protocol.notices import Hardware, Listing
+from tdml.protocol.terms import Role
+from tdml.records import encode
+from tdml.wire.job_vaults import SPEC
+from tdml_client import preparation, submission
+from tdml_node.settings import ETHER
+from tests.end_to_end.jobs import blobs, small_job
+from tests.end_to_end.rig import PATIENCE_SECONDS, Rig, assert_nobody_lost_anything
+
+
+@pytest.fixture(scope="module")
+def rig():
+    with Rig(servers=1, trainers=2) as running:
+        yield running
+
+
+def job(model=None, **settings):
+    return small_job(model, **{"pipelines": 1, "rounds": 1, "round_timeout": 240} | settings)
+
+
+def assert_the_next_job_runs(rig, **settings):
+    run = rig.user.submit(job(**settings))
+    assert_nobody_lost_anything(rig, run, run.wait(PATIENCE_SECONDS))
+    assert "Traceback" not in "".join(map(rig.log, rig.nodes))
+    return run
+
+
+def with_call(op, **args):
+    def tamper(spec):
+        train = spec.program.train
+        train = structs.replace(train, nodes=(*train.nodes, Node(op, args)))
+        return structs.replace(spec, program=structs.replace(spec.program, train=train))
+
+    return tamper
+
+
+def test_hostile_graphs_are_declined_with_the_reason_and_a_full_refund(rig, monkeypatch, tmp_path):
+    target = tmp_path / "written"
+    hostile = [
+        (with_call("from_file.default", filename=str(target), shared=True, size=8), "from_file"),
+        (with_call("os.system", command=f"touch {target}"), "os.system"),
+        (with_call("as_strided.default"), "as_strided"),
+        (with_call("zeros.default", size=(10**12,)), "4,000,000,000,000 bytes"),
+        (lambda spec: structs.replace(spec, folds=()), "no validation set"),
+    ]
+    for tamper, reason in hostile:
+
+        def prepare(job, pipelines, vault, tamper=tamper):
+            honest = preparation.prepare(job, pipelines, vault)
+            digest = vault(SPEC).put(encode(tamper(honest.spec)))
+            changes = {"spec_digest": digest, "blobs": honest.blobs | {SPEC: [digest]}}
+            return preparation.Prepared(**vars(honest) | changes)
+
+        with monkeypatch.context() as patch:
+            patch.setattr(submission, "prepare", prepare)
+            run = rig.user.submit(job())
+        with pytest.raises(JobError, match=rf"\(declined\).*{reason}"):
+            run.wait(PATIENCE_SECONDS)
+        assert rig.until(lambda run=run: rig.job(run).refund) == rig.job(run).budget
+    assert not target.exists()
+    rig.until(lambda: not rig.files(rig.validator, "blobs/*/jobs/**/*"))  # nobody paid for those
+    assert_the_next_job_runs(rig)
+
+
+class Lookup(nn.Module):
+    """Takes an index from the first feature, in training or in evaluation alone."""
+
+    def __init__(self, *, in_training):
+        super().__init__()
+        self.in_training = in_training
+        self.linear, self.table = nn.Linear(12, 3), nn.Embedding(50, 3)
+
+    def forward(self, rows):
+        index = rows[:, 0].abs().long()
+        index = index if self.training == self.in_training else index * 0
+        return self.linear(rows) + self.table(index)
+
+
+def with_one_wild_row(rows, position):
+    rows[0][position, 0] = 1000.0
+    return rows
+
+
+def test_an_error_on_a_training_row_reaches_the_client_as_the_reason(rig):
+    train = with_one_wild_row(blobs(64), 37)
+    run = rig.user.submit(job(Lookup(in_training=True), train=train))
+    with pytest.raises(JobError, match=r"fails in round 1, on shard 0.*out of range"):
+        run.wait(PATIENCE_SECONDS)
+    ended = rig.until(lambda: rig.job(run).settled and rig.job(run))
+    assert (ended.refund, ended.slashed, ended.dismissals) == (ended.budget, {}, ())
+
+
+@pytest.mark.parametrize("position", [37, 38])
+def test_an_error_on_a_validation_row_reaches_the_client_as_the_reason(rig, position):
+    validation = with_one_wild_row(blobs(64, seed=1), position)
+    run = rig.user.submit(job(Lookup(in_training=False), validation=validation))
+    with pytest.raises(JobError, match="out of range"):
+        run.wait(PATIENCE_SECONDS)
+    ended = rig.until(lambda: rig.job(run).settled and rig.job(run))
+    assert sum(ended.payouts.values()) == (ended.terms.pipeline_wage if ended.accepted else 0)
+
+
+def test_junk_jobs_are_declined_and_leave_the_daemons_idle(rig):
+    model = rig.job(assert_the_next_job_runs(rig))
+    stranger, terms = rig.contracts(), model.terms
+    junk = [
+        (terms, b""),
+        (terms, b"\xff" * 2048),
+        (terms, b"[" * 2048),
+        (terms, model.notice),  # another client's job, copied off the chain
+        (structs.replace(terms, validator_bond=2**95), model.notice),
+    ]
+    numbers = [stranger.post(each, model.budget, notice)[0] for each, notice in junk]
+    for number in numbers:
+        assert rig.until(lambda n=number: rig.user.attach(n)._job.end_reason) == "declined"
+    assert rig.user.attach(model.id).wait(PATIENCE_SECONDS).digest == model.model
+
+    daemons = [psutil.Process(node.pid) for node in rig.nodes[1:]]
+    before, head = [sum(each.cpu_times()[:2]) for each in daemons], rig.connection.head()
+    rig.watch.wait(lambda: False, 2)
+    assert max(sum(each.cpu_times()[:2]) - b for each, b in zip(daemons, before, strict=True)) < 0.2
+    assert rig.connection.head() == head
+
+
+def test_junk_listings_stop_no_job(rig):
+    def claiming(gflops):
+        return encode(Listing(b"", Hardware("cpu", 2**60, 256, gflops), "no endpoint", b"junk"))
+
+    listings = [b"", b"\xff" * 4096, b"[" * 4096, claiming(5e-324), claiming(1e9), claiming(1e9)]
+    roles = [Role.SERVER, *[Role.TRAINER] * 4, Role.SERVER]
+    strangers = [rig.contracts(dev_wallet(3 + number)) for number in range(len(listings))]
+    for stranger, role, listing in zip(strangers, roles, listings, strict=True):
+        stranger.register(role, listing, 10 * ETHER)
+    rig.gate.hold("hireServers")
+    run = rig.user.submit(job(stages=2, round_timeout=600, hire_timeout=3600))
+    rig.until(lambda: rig.gate.reached)
+    for stranger in strangers:
+        stranger.apply(run.id)
+    strangers[-1].register(Role.TRAINER, listings[-1])  # it applied as a server
+    rig.gate.hold(None)
+
+    braggart, turncoat = (each.sender.address for each in strangers[-2:])
+    rig.until(lambda: rig.job(run).seat(braggart))
+    rig.until(lambda: f"Job {run.id}: hired" in "".join(map(rig.log, rig.of_role("trainer"))))
+    rig.skip_to(rig.watch.now() + 610)  # it returns no probe
+    assert run.wait(PATIENCE_SECONDS).status == "completed"
+    assert [each.address for each in rig.job(run).dismissals] == [turncoat, braggart]
+    assert "Traceback" not in "".join(map(rig.log, rig.nodes))
