@@ -164,7 +164,7 @@ class Network:
             hostile = self._adversaries[role]
             for number in range(count):
                 node = self._add(role, number, hostile[number] if number < len(hostile) else None)
-                if number < len(hostile) or role is Role.VALIDATOR:
+                if number < len(hostile) or (role is Role.VALIDATOR and number < count - 1):
                     node._ready()  # so that it registers before the next one
         for node in self.nodes:
             node._ready()

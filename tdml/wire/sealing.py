@@ -88,15 +88,16 @@ class Unsealer:
         self._prefix = b""
 
     def update(self, piece: Bytes) -> bytes:
-        view = memoryview(piece)
-        if lacking := len(_PREFIX) - len(self._prefix):
-            self._prefix += view[:lacking]
-            view = view[lacking:]
-            if len(self._prefix) == len(_PREFIX):
-                _check_prefix(self._prefix)
         try:
-            return self._decryptor.update(view)
+            return self._decryptor.update(self._after_prefix(piece))
         except InvalidTag:
+            raise BrokenSealError from None
+
+    def update_into(self, piece: Bytes, room: memoryview) -> int:
+        """As `update`, with no copy. Plaintext that overflows `room` counts as damage."""
+        try:
+            return self._decryptor.update_into(self._after_prefix(piece), room)
+        except (InvalidTag, ValueError):
             raise BrokenSealError from None
 
     def finalize(self) -> bytes:
@@ -104,6 +105,15 @@ class Unsealer:
             return self._decryptor.finalize()
         except InvalidTag:
             raise BrokenSealError from None
+
+    def _after_prefix(self, piece: Bytes) -> memoryview:
+        view = memoryview(piece)
+        if lacking := len(_PREFIX) - len(self._prefix):
+            self._prefix += view[:lacking]
+            view = view[lacking:]
+            if len(self._prefix) == len(_PREFIX):
+                _check_prefix(self._prefix)
+        return view
 
 
 def sealed_size(plain_bytes: int) -> int:

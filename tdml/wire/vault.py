@@ -46,11 +46,11 @@ class Vault:
     def get(self, digest: Digest) -> bytearray:
         """A blob found damaged is deleted, so that it can be fetched or made again."""
         blob = bytearray(self.size(digest))
-        filled = 0
+        unsealer, filled = sealing.Unsealer(self._key, _CONTEXT), 0
         with self._reading(digest):
-            for piece in sealing.unseal_stream(self._key, self.sealed(digest), _CONTEXT):
-                blob[filled : filled + len(piece)] = piece
-                filled += len(piece)
+            for piece in self.sealed(digest):
+                filled += unsealer.update_into(piece, memoryview(blob)[filled:])
+            blob[filled:] = unsealer.finalize()
             if digest_of(blob) != digest:
                 raise sealing.BrokenSealError
         return blob

@@ -23,7 +23,7 @@ def other(tmp_path):
     return Vault(FolderStore(tmp_path / "other"), KEY)
 
 
-@pytest.mark.parametrize("size", [0, 1, 16384, 2**21 + 1])
+@pytest.mark.parametrize("size", [0, 1, 16383, 16384, 2**20 - 1085, 2**20, 2**21 + 1])
 def test_a_blob_is_named_by_its_plaintext(vault, size):
     data = os.urandom(size)
     digest = vault.put(iter([data[:5], data[5:]]))
