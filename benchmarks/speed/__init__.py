@@ -1,0 +1,1 @@
+"""Side-by-side benchmarks. docs/benchmarks.md describes each row."""

@@ -1,0 +1,58 @@
+"""What a row measured: its figures, and the raw runs behind them."""
+
+import statistics
+from collections.abc import Callable, Sequence
+
+from benchmarks.speed.harness import Timeline
+from tdml.records import Record
+
+
+class Figure(Record, frozen=True):
+    name: str
+    value: float
+    unit: str
+    at_most: float | None = None
+    at_least: float | None = None
+
+    def __str__(self) -> str:
+        value = f"{self.value:,.0f}" if abs(self.value) >= 1000 else f"{self.value:.2f}"
+        line = f"{self.name:<58}{value:>10} {self.unit:<7}"
+        if self.at_most is not None:
+            line += f"target <= {self.at_most:,}: {_verdict(self.value <= self.at_most)}"
+        if self.at_least is not None:
+            line += f"target >= {self.at_least:,}: {_verdict(self.value >= self.at_least)}"
+        return line.rstrip()
+
+
+class Point(Record, frozen=True):
+    """A model's score on the test set."""
+
+    epochs: float
+    loss: float
+    accuracy: float
+
+
+class Curve(Record, frozen=True):
+    arm: str
+    seed: int
+    points: tuple[Point, ...]
+
+
+class Outcome(Record, frozen=True):
+    figures: Sequence[Figure]
+    timelines: Sequence[Timeline] = ()
+    curves: Sequence[Curve] = ()
+
+
+def take_turns(repeats: int, *contenders: Callable[[], Timeline]) -> list[list[Timeline]]:
+    """Each contender's runs. They alternate, so that a machine that drifts favours none."""
+    turns = [[run() for run in contenders] for _ in range(repeats)]
+    return [list(runs) for runs in zip(*turns, strict=True)]
+
+
+def median(runs: Sequence[Timeline], measure: Callable[[Timeline], float]) -> float:
+    return statistics.median(map(measure, runs))
+
+
+def _verdict(met: bool) -> str:
+    return "met" if met else "MISSED"

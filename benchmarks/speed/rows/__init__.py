@@ -1,0 +1,1 @@
+"""Each row runs its contenders side by side, and yields its figures."""
