@@ -1,0 +1,125 @@
+# A test network with play money and one cheat in it. See docs/operators.md.
+#
+#   docker compose up --build -d
+#   docker compose logs -f demo                 the dashboard is at http://127.0.0.1:8000
+#   tdml submit examples/digits_job.py          from the host
+name: tdml
+
+x-service: &service
+  image: tdml
+  pull_policy: never
+  restart: unless-stopped
+  cap_drop: [ALL]
+  security_opt: ["no-new-privileges:true"]
+  logging:
+    options: { max-size: 10m, max-file: "3" }
+  environment:
+    TDML_RPC_URL: http://chain:8545
+    TDML_THREADS: 1
+    TDML_MEMORY: 1 GiB
+    TDML_MAX_JOBS: 4
+    TDML_WORKERS: 2
+    # A validator has one name for the host and for containers: validator-N.localhost. On the
+    # host, gRPC takes any such name for loopback, where the port is published. In here it must
+    # ask Docker's DNS, which knows the name as an alias.
+    GRPC_DNS_RESOLVER: native
+
+x-node: &node
+  <<: *service
+  depends_on:
+    deploy: { condition: service_completed_successfully }
+
+x-task: &task
+  <<: *service
+  restart: "no"
+  healthcheck: { disable: true }
+
+services:
+  chain:
+    <<: *service
+    build: .
+    command: chain --host 0.0.0.0
+    ports: ["127.0.0.1:${TDML_CHAIN_PORT:-8545}:8545"]
+    volumes: ["chain:/data"]
+    healthcheck:
+      test: [CMD, python, -S, /opt/tdml/source/docker/health.py, "8545", rpc]
+
+  deploy:
+    <<: *task
+    command: deploy
+    depends_on:
+      chain: { condition: service_healthy }
+
+  api:
+    <<: *node
+    command: api --host 0.0.0.0
+    ports: ["127.0.0.1:${TDML_API_PORT:-8000}:8000"]
+    volumes: ["api:/data"]
+    healthcheck:
+      test: [CMD, python, -S, /opt/tdml/source/docker/health.py, "8000"]
+
+  validator-1:
+    <<: *node
+    command: validator --bind 0.0.0.0 --advertise validator-1.localhost:7101
+    ports: ["127.0.0.1:7101:7101"]
+    volumes: ["validator-1:/data"]
+    networks:
+      default: { aliases: [validator-1.localhost] }
+
+  validator-2:
+    <<: *node
+    command: validator --bind 0.0.0.0 --advertise validator-2.localhost:7102
+    ports: ["127.0.0.1:7102:7102"]
+    volumes: ["validator-2:/data"]
+    networks:
+      default: { aliases: [validator-2.localhost] }
+
+  validator-3:
+    <<: *node
+    command: validator --bind 0.0.0.0 --advertise validator-3.localhost:7103
+    ports: ["127.0.0.1:7103:7103"]
+    volumes: ["validator-3:/data"]
+    networks:
+      default: { aliases: [validator-3.localhost] }
+
+  # Replicas share a volume. With --replica each takes a numbered folder in it, and so its own key.
+  server:
+    <<: *node
+    entrypoint: [sh, -c, 'exec tdml-node server --replica --advertise "$$HOSTNAME:7100"']
+    volumes: ["servers:/data"]
+    deploy: { replicas: 3 }
+
+  cheat:
+    <<: *node
+    command: trainer --adversary sign-flip
+    volumes: ["cheat:/data"]
+
+  trainer:
+    <<: *service
+    command: trainer --replica
+    volumes: ["trainers:/data"]
+    deploy: { replicas: 2 }
+    depends_on:
+      # Servers hire the longest registered first, and the demo needs the cheat hired.
+      cheat: { condition: service_healthy }
+
+  demo:
+    <<: *task
+    entrypoint: [tdml]
+    command: submit --follow /opt/tdml/source/examples/digits_job.py
+    depends_on:
+      validator-1: { condition: service_healthy }
+      validator-2: { condition: service_healthy }
+      validator-3: { condition: service_healthy }
+      server: { condition: service_healthy }
+      trainer: { condition: service_healthy }
+
+volumes:
+  chain:
+  api:
+  validator-1:
+  validator-2:
+  validator-3:
+  servers:
+  cheat:
+  trainers:
