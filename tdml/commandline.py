@@ -106,4 +106,9 @@ def load_env_file(path: Path) -> None:
                 "and close any quote."
             )
     for name, value in values.items():
-        os.environ.setdefault(name, value)
+        try:
+            os.environ.setdefault(name, value)
+        except UnicodeEncodeError:
+            raise TdmlError(
+                f"{name} in {path} has a character that this locale lacks. Set LC_ALL=C.UTF-8."
+            ) from None

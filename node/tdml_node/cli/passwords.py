@@ -35,7 +35,7 @@ def password_for(keystore: Path, password_file: Path | None, *, play_money: bool
         if not password and new:
             raise TdmlError(f"The first line of {password_file} is empty. Put the password there.")
     elif variable:
-        password = variable
+        password = variable.removesuffix("\r")  # as a shell leaves it from a file with CRLF
     elif play_money and (new or throwaway):
         password = DEV_PASSWORD
     elif sys.stdin and sys.stdin.isatty():
