@@ -4,7 +4,7 @@ import math
 
 from tdml.blobs import DiscardedBlobs
 from tdml.digests import Digest
-from tdml.errors import FormatError, TdmlError
+from tdml.errors import FormatError, StorageError, TdmlError
 from tdml.proof.bench import Bench
 from tdml.proof.pipeline import rerun_pipeline
 from tdml.proof.trace import Delivery
@@ -127,6 +127,8 @@ def hear(case: Case, appeal: AppealState, report: Report, bench: Bench) -> Rulin
             return Ruling.OVERTURNED if review.aggregate_flaw() else Ruling.UPHELD
         seat = case.attempt.seat(appeal.subject)
         return _hear_seat(review, seat) if seat else Ruling.UPHELD
+    except StorageError:
+        raise
     except TdmlError:
         return Ruling.RESTORED
 

@@ -2,7 +2,7 @@
 
 import logging
 
-from tdml.errors import TdmlError
+from tdml.errors import StorageError, TdmlError
 from tdml.proof.bench import Bench
 from tdml.protocol.review import hear
 from tdml.protocol.state import AppealState, JobState
@@ -25,6 +25,8 @@ def hear_appeal(node: Node, bench: Bench, job: JobState, appeal: AppealState) ->
             lambda: _weigh(remote, bench, job, appeal, node.settings.memory_bytes),
             lambda: node.watch.now() < give_up,
         )
+    except StorageError:  # this node's own trouble must not count against the validator
+        raise
     except TdmlError as error:
         _log.warning("Job %d: the evidence for appeal %d is missing: %s", job.id, appeal.id, error)
         ruling = Ruling.RESTORED
