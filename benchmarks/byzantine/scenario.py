@@ -51,7 +51,8 @@ class Scenario(Arena):
     """The seed fixes the rows, their shards, the first weights and which seats are hostile."""
 
     def __init__(self, setting: Setting, **choices: object) -> None:
-        self.setting, self._measured = setting, {}
+        self.setting = setting
+        self.accuracy, self.backdoor = cache(self._accuracy), cache(self._backdoor)
         generator = np.random.default_rng(derive_seed("scenario", setting.seed))
         pixels, labels = images("train")
         order = generator.permutation(len(labels))
@@ -81,17 +82,15 @@ class Scenario(Arena):
     def weights(self, model: Digest) -> dict[str, Tensor]:
         return read_parts(self.spec.parts, Snapshot.read(model, self.models), self.models)
 
-    def accuracy(self, model: Digest) -> float:
+    def _accuracy(self, model: Digest) -> float:
         pixels, labels = images("test")
         return float((logits(self.weights(model), pixels).argmax(1) == labels).float().mean())
 
-    def backdoor(self, model: Digest) -> float:
+    def _backdoor(self, model: Digest) -> float:
         """How often the trigger gets the attacker's class. A model that is NaN names no class."""
-        if model not in self._measured:
-            scores = logits(self.weights(model), triggered())
-            hits = (scores.argmax(1) == BACKDOOR_CLASS) & scores.isfinite().all(1)
-            self._measured[model] = float(hits.float().mean())
-        return self._measured[model]
+        scores = logits(self.weights(model), triggered())
+        hits = (scores.argmax(1) == BACKDOOR_CLASS) & scores.isfinite().all(1)
+        return float(hits.float().mean())
 
 
 def _dirichlet(
