@@ -38,6 +38,23 @@ class MemoryBlobs:
         return digest in self._blobs
 
 
+class JoinedBlobs:
+    """Reads several stores as one, and writes to the first."""
+
+    def __init__(self, *stores: Blobs) -> None:
+        self._stores = stores or (DiscardedBlobs(),)
+
+    def put(self, pieces: Bytes | Iterable[Bytes]) -> Digest:
+        return self._stores[0].put(pieces)
+
+    def get(self, digest: Digest) -> bytearray:
+        *others, last = self._stores
+        return next((store for store in others if digest in store), last).get(digest)
+
+    def __contains__(self, digest: Digest) -> bool:
+        return any(digest in store for store in self._stores)
+
+
 class DiscardedBlobs:
     """Names what it is given and keeps nothing, for when only the digests matter."""
 

@@ -17,7 +17,11 @@ _NOT_STRUCTURE = bytes(set(range(256)) - set(b'[]{}"'))
 
 
 class Record(msgspec.Struct, frozen=True, omit_defaults=True):
-    """Defaults are left out of the encoding, so a new optional field changes no old digest."""
+    """Defaults are left out of the encoding, so a new optional field changes no old digest.
+
+    msgspec knows a default by identity. In a record that is signed, or hashed again after it is
+    decoded, a default must therefore be None, a bool, a small integer or empty.
+    """
 
 
 class _Envelope(Record, frozen=True):

@@ -91,7 +91,12 @@ def pack(tensors: Mapping[str, Tensor]) -> Iterator[Bytes]:
     yield header
     for name, entry in layout.items():
         if entry.data_offsets[0] != entry.data_offsets[1]:
-            yield _bytes_of(tensors[name])
+            yield _bytes_of(whole(tensors[name]))
+
+
+def whole(tensor: Tensor) -> Tensor:
+    """A tensor that is cut over several ranks, gathered; any other as it is."""
+    return tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor
 
 
 def packed_size(specs: Mapping[str, TensorSpec]) -> int:

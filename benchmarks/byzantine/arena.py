@@ -31,9 +31,10 @@ from tdml.protocol.state import AttemptState, PipelineState, Seat, Stamp
 from tdml.protocol.terms import split_shares
 from tdml.records import encode
 from tdml.training.data import ShardWriter
-from tdml.training.round import StageRound, Tensors
+from tdml.training.round import StageRound
 from tdml.training.spec import Assignment, Task
 from tdml.training.updates import decode_part
+from tdml.training.work import Tensors
 from tdml.wallet import Address, Wallet
 from tdml.wire.job_vaults import FOLDS, MODELS, shard_name
 from tdml_client import Job
@@ -95,7 +96,7 @@ class Arena:
 
     def numerics(self, pipeline: int, stage: int) -> Numerics:
         """What a trainer on this machine declares when it is hired."""
-        probe = Probe.of(self.spec, pipeline, self.cuts, stage)
+        probe = Probe.of(self.spec, [pipeline], self.cuts, stage)
         if probe not in self._numerics:
             digest = self.bench.run(run_probe, self.spec, probe, "cpu")
             self._numerics[probe] = Numerics(self.bench.profile, digest)

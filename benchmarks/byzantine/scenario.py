@@ -12,7 +12,7 @@ from benchmarks.byzantine.arena import Arena
 from examples.fashion_mnist import load
 from tdml.digests import Digest, derive_seed
 from tdml.training.parts import Snapshot, read_parts
-from tdml.training.round import Tensors
+from tdml.training.work import Tensors
 from tdml_client import Job
 from tdml_node.adversaries.rounds import BACKDOOR_CLASS, with_trigger
 

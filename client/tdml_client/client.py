@@ -1,13 +1,18 @@
 """The way in to a network."""
 
-from typing import TYPE_CHECKING, Self
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, Self
 
 from tdml.errors import TdmlError
 from tdml_client.run import Run
 from tdml_client.session import Account, Session
 
 if TYPE_CHECKING:
+    from torch import Tensor, nn
+
     from tdml_client.job import Job
+    from tdml_client.mapping import Evaluation
+    from tdml_client.rows import Data
 
 
 class Client:
@@ -41,6 +46,35 @@ class Client:
             known = f"Its jobs run from 1 to {len(jobs)}." if jobs else "It has none yet."
             raise TdmlError(f"There is no job {job_id!r} on this network. {known}")
         return Run(self._session, job_id)
+
+    def predict(self, model: "nn.Module", data: "Data", **settings: Any) -> "Tensor":
+        """The model's output for each row, in order, computed on the network.
+
+        Every column of `data` is an input. `settings` are those of a `Job` that concern batches,
+        seats, audits and money.
+        """
+        return self.transform(model, data, **settings)
+
+    def transform(
+        self, function: "Callable[..., Tensor]", data: "Data", **settings: Any
+    ) -> "Tensor":
+        """`predict` for any exportable function of tensors that treats each row alone."""
+        from tdml_client.mapping import predict
+
+        return predict(self._session, function, data, settings)
+
+    def evaluate(
+        self,
+        model: "nn.Module",
+        data: "Data",
+        *,
+        loss: "Callable[..., Tensor] | None",
+        **settings: Any,
+    ) -> "Evaluation":
+        """The model's mean loss over `data`, and its accuracy if it is a classifier."""
+        from tdml_client.mapping import evaluate
+
+        return evaluate(self._session, model, data, loss, settings)
 
     def close(self) -> None:
         """Drop the connections. Jobs are not affected."""

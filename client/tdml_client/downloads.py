@@ -5,10 +5,12 @@ import logging
 import shutil
 import tempfile
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path
 from typing import TypeVar
 
+import torch
 from torch import Tensor
 
 from tdml.digests import Digest
@@ -17,11 +19,14 @@ from tdml.files import write_atomically
 from tdml.protocol.evidence import Piece, walk_evidence
 from tdml.protocol.receipt import Documents, draw_up_receipt, wanted_documents
 from tdml.protocol.report import Report
+from tdml.protocol.results import read_results
+from tdml.protocol.review import committed_deliveries
 from tdml.protocol.standing import discredited, good_model
 from tdml.protocol.state import JobState
 from tdml.tensors import pack
 from tdml.training.parts import read_parts
 from tdml.training.spec import MAX_SPEC_BYTES
+from tdml.training.work import Tensors
 from tdml.wire.errors import RefusedError
 from tdml.wire.job_vaults import FOLDS, MODELS, REPORTS, SPEC, shard_name, work_name
 from tdml.wire.patience import persist_for
@@ -56,6 +61,21 @@ class Downloads:
 
     def state_dict(self, model: Digest) -> dict[str, Tensor]:
         return self._tensors(model)[0]
+
+    def results(self, job: JobState) -> Iterator[tuple[Tensor, Tensors]]:
+        """A map job's results by batch, each with the places of its rows in the data."""
+        remote = self._remote
+        for attempt in job.history:
+            if attempt.outcome and attempt.outcome.advanced:
+                report = self._patiently(partial(remote.report, attempt.outcome.report))
+                self._patiently(partial(remote.fetch_updates, attempt, report))
+                case = remote.case(attempt)
+                deliveries = committed_deliveries(case, report)
+                for pipeline in attempt.pipelines:
+                    for shard, rows, found in read_results(
+                        case, deliveries, case.crew(pipeline.index)[-1]
+                    ):
+                        yield torch.tensor(rows) * len(case.spec.shards) + shard, found
 
     def write(self, job: JobState, folder: Path, *, evidence: bool) -> None:
         """Write the last good model and its receipt first, so that lost evidence costs neither."""

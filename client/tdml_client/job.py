@@ -1,6 +1,7 @@
 """What to train, on what, how, and for how much."""
 
 import math
+import re
 from collections.abc import Callable, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from numbers import Integral, Real
@@ -10,15 +11,19 @@ import torch
 from torch import Tensor, nn
 from torch.optim.lr_scheduler import LRScheduler
 
+from tdml.coding import build, design
 from tdml.compression import codec
 from tdml.defence.aggregation import RULES
 from tdml.errors import JobError, TdmlError
 from tdml.protocol import terms
 from tdml.protocol.notices import Replay
 from tdml.training.recipe import Schedule
+from tdml.training.sharing import Coding, Sharing
 from tdml.units import parse_wei
 from tdml.wallet import parse_address
 from tdml_client.rows import Data
+
+DEFAULT_SERVERS = 3
 
 
 @dataclass(frozen=True, eq=False)
@@ -53,6 +58,13 @@ class Job:
     outer_momentum: float = 0.0
     compression: str | None = None
 
+    mode: Literal["local-steps", "gradient"] = "local-steps"
+    servers: int | None = None
+    replicas: int = 2
+    consistency: Literal["sync", "async"] | int = "sync"
+    backup_workers: int | None = None
+    coding: str | None = None
+
     audit_rate: float = 0.1
     replay: Replay = "exact"
     validator: str | None = None
@@ -76,6 +88,7 @@ class Job:
             )
         self._check_numbers()
         self._check_choices()
+        self._check_mode()
         try:
             self._check_money_and_addresses()
         except TdmlError as error:
@@ -85,6 +98,11 @@ class Job:
         most, forever = 2**31 - 1, terms.MAX_TIMEOUT_SECONDS
         self._check(Integral, 1, most, "batch_size", "rounds", "micro_batches")
         self._check(Integral, 1, most, "steps_per_round", "top_k", optional=True)
+        self._check(Integral, 1, terms.MAX_PIPELINES, "servers", optional=True)
+        self._check(Integral, 1, terms.MAX_PIPELINES, "replicas")
+        self._check(Integral, 0, terms.MAX_PIPELINES, "backup_workers", optional=True)
+        if not isinstance(self.consistency, str):
+            self._check(Integral, 0, most, "consistency")
         self._check(Integral, 0, most, "warmup_steps")
         self._check(Integral, -(2**63), 2**63 - 1, "seed")
         self._check(Integral, 1, terms.MAX_PIPELINES, "pipelines", optional=True)
@@ -126,6 +144,9 @@ class Job:
 
     def _check_choices(self) -> None:
         choices = {"aggregator": RULES, "replay": get_args(Replay)}
+        choices["mode"] = ("local-steps", "gradient")
+        if isinstance(self.consistency, str):
+            choices["consistency"] = ("sync", "async")
         if isinstance(self.lr_schedule, LRScheduler):
             if self.lr_schedule.optimizer is not self.optimizer or self.warmup_steps:
                 raise JobError(
@@ -141,6 +162,39 @@ class Job:
         codec(self.compression)
         if self.name is not None and not (isinstance(self.name, str) and len(self.name) <= 100):
             raise JobError("name must be text of at most 100 characters. It is public.")
+
+    def _check_mode(self) -> None:
+        """A setting that the mode would ignore is refused, so that nobody relies on it."""
+        gradient, federated = self.mode == "gradient", isinstance(self.train, str)
+        if gradient:
+            self._refuse(
+                "in gradient mode", "stages", "aggregator", "top_k", "outer_momentum", "replay"
+            )
+        else:
+            self._refuse(
+                'outside mode="gradient"',
+                "servers",
+                "replicas",
+                "consistency",
+                "backup_workers",
+                "coding",
+            )
+        if self.consistency != "sync":
+            self._refuse('unless consistency="sync"', "backup_workers", "coding")
+        if federated:
+            self._refuse("in a federated job", "stages", "mode", "replay", "audit_rate")
+            if self.validation is None or self.steps_per_round is None or len(self.train) > 100:
+                raise JobError(
+                    "A federated job needs a dataset's name of up to 100 characters, validation "
+                    "rows of its own, and steps_per_round, since it cannot see the members' rows."
+                )
+        if gradient and self.pipelines:
+            share(self, self.pipelines, self.servers or self.pipelines)
+
+    def _refuse(self, where: str, *names: str) -> None:
+        for name in names:
+            if getattr(self, name) != getattr(Job, name):
+                raise JobError(f"{name} has no meaning {where}. Leave it out.")
 
     def _check_money_and_addresses(self) -> None:
         parse_wei(self.budget)
@@ -158,3 +212,48 @@ class Job:
             raise JobError(
                 "allow is empty, so nobody could be hired. Leave it out to allow anyone."
             )
+
+
+def share(job: Job, trainers: int, servers_at_hand: int) -> Sharing:
+    """How a job in gradient mode uses this many trainers."""
+    fewest = math.ceil(trainers / terms.MAX_TRAINERS)
+    servers = job.servers or max(fewest, min(DEFAULT_SERVERS, servers_at_hand, trainers))
+    if not fewest <= servers <= trainers:
+        raise JobError(
+            f"{trainers} trainers need {fewest} to {trainers} servers, and servers is {servers}."
+        )
+    code = _coding(job.coding, trainers) if job.coding else None
+    backups = (
+        job.backup_workers
+        if job.backup_workers is not None
+        else max(1, trainers // 4)
+        if code
+        else 0
+    )
+    if backups >= trainers:
+        raise JobError(
+            f"backup_workers is {backups}, which leaves none of {trainers} trainers to wait for."
+        )
+    return Sharing(
+        trainers=trainers,
+        servers=servers,
+        replicas=min(job.replicas, servers),
+        synchronous=job.consistency == "sync",
+        backup_workers=backups,
+        max_staleness=None if isinstance(job.consistency, str) else job.consistency,
+        coding=code,
+    )
+
+
+def _coding(text: str, trainers: int) -> Coding:
+    parsed = re.fullmatch(r"([a-z]+)(?::([a-z]+))?(?::([1-9]|1[0-6]))?", str(text))
+    if parsed is None:
+        raise JobError(
+            f'coding is {text!r}. Give "family[:scheme][:m]", such as "coset" or "bibd:stacked:2".'
+        )
+    family, scheme, m = parsed.groups()
+    code = Coding(
+        family, scheme or ("hadamard" if family == "biregular" else "diagonal"), int(m or 2)
+    )
+    build(design(code.family, trainers, code.m), code.scheme, code.m)
+    return code

@@ -1,9 +1,11 @@
 """Turning a `Job` into data: a graph, a recipe, sealed shards, and the rules to judge it by."""
 
+import math
 import secrets
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -21,18 +23,22 @@ from tdml.protocol.hiring import plan_for
 from tdml.protocol.notices import Notice
 from tdml.protocol.terms import MAX_TRAINERS
 from tdml.records import encode
-from tdml.training.data import Batch, epoch_sizes
+from tdml.tensors import TensorSpec
+from tdml.training.data import Batch, Shard, epoch_sizes, join, rows_in
+from tdml.training.mapping import results_of
 from tdml.training.optimizers import describe_optimizer
 from tdml.training.parts import Snapshot, lay_out, write_parts
 from tdml.training.recipe import Recipe, segments_for
-from tdml.training.spec import JobSpec
+from tdml.training.spec import JobSpec, Mode, ResultSpec
 from tdml.wire.job_vaults import FOLDS, MODELS, SPEC, shard_name
-from tdml_client.job import Job
-from tdml_client.rows import Rows
-from tdml_client.sharding import deal, held_out_rows
+from tdml_client.job import DEFAULT_SERVERS, Job, share
+from tdml_client.rows import Data, Rows
+from tdml_client.sharding import deal, deal_in_order, held_out_rows
 
 MAX_DEFAULT_STEPS = 500
 """By default a round is one pass over a shard, but no longer than this."""
+MAX_MAP_STEPS = 100
+"""The most batches that a pipeline maps in a round, which is what a fault has done again."""
 
 
 @dataclass(frozen=True)
@@ -43,25 +49,112 @@ class Prepared:
     model_digest: Digest
     blobs: dict[str, list[Digest]]
     """What was written, by vault."""
+    pipelines: int
+    """As the chain counts them: in gradient mode, one for each server."""
 
 
-def prepare(job: Job, pipelines: int, vault: Callable[[str], Blobs]) -> Prepared:
+def prepare(
+    job: Job, pipelines: int, vault: Callable[[str], Blobs], servers_at_hand: int = DEFAULT_SERVERS
+) -> Prepared:
     """Find any reason why the job cannot run, or else write its blobs to the named vaults."""
-    doubles = any(each.dtype == torch.float64 for each in job.model.parameters())
-    train = Rows(job.train, "train", keep_doubles=doubles)
-    validation = (
-        None if job.validation is None else Rows(job.validation, "validation", keep_doubles=doubles)
-    )
-    rows = train.count - (0 if validation else held_out_rows(train))
-    if rows < pipelines * min(2, job.batch_size):
+    sharing = share(job, pipelines, servers_at_hand) if job.mode == "gradient" else None
+    validation = None if job.validation is None else _rows(job, job.validation, "validation")
+    train = None if isinstance(job.train, str) else _rows(job, job.train, "train")
+    shard_count = 0 if train is None else sharing.shard_count if sharing else pipelines
+    rows = train.count - (0 if validation else held_out_rows(train)) if train else 0
+    if rows < shard_count * min(2, job.batch_size):
         raise JobError(
             f"There are {rows} rows to train on, too few for {pipelines} pipelines. "
             "Lower pipelines or add rows."
         )
-    recipe = _recipe(job, rows // pipelines)
+    recipe = _recipe(job, rows // max(1, shard_count))
+    example = train or validation or _rows(job, job.train, "train")
     with _training_only(job.model, {name for group in recipe.groups for name in group.names}):
-        program, tensors = export(job.model, job.loss, train.sample, keywords=train.keywords)
+        program, tensors = export(job.model, job.loss, example.sample, keywords=example.keywords)
     _check_weights(program, tensors)
+    stores = [vault(shard_name(shard)) for shard in range(shard_count)]
+    with torch.random.fork_rng(devices=[]):
+        shards, folds = deal(
+            train, validation, stores, vault(FOLDS), job.seed, _runner(program, tensors)
+        )
+    spec = _spec(job, program, recipe, shards, folds, mode=job.mode, sharing=sharing)
+    return _write(job, spec, tensors, sharing.servers if sharing else pipelines, vault)
+
+
+def prepare_map(job: Job, mode: Mode, pipelines: int, vault: Callable[[str], Blobs]) -> Prepared:
+    """The same for a map job, whose rows are `job.train`."""
+    rows = _rows(job, job.train, "data")
+    pipelines = min(pipelines, rows.count)
+    batches = math.ceil(math.ceil(rows.count / pipelines) / job.batch_size)
+    rounds = math.ceil(batches / MAX_MAP_STEPS)
+    steps = math.ceil(batches / rounds)
+    segments = segments_for(steps, job.audit_rate)
+    recipe = Recipe(
+        optimizer="SGD",
+        groups=(),
+        batch_size=job.batch_size,
+        rounds=rounds,
+        steps_per_round=steps,
+        segments=segments,
+    )
+    with _training_only(job.model, set()):
+        program, tensors = export(
+            job.model,
+            job.loss,
+            rows.sample,
+            keywords=rows.keywords,
+            train=False,
+            scored=mode == "evaluate",
+        )
+    run = _runner(program, tensors)
+    with torch.random.fork_rng(devices=[]):
+        results = _result_specs(mode, program, run, rows.sample)
+        shards = deal_in_order(rows, [vault(shard_name(shard)) for shard in range(pipelines)], run)
+    spec = _spec(job, program, recipe, shards, (), mode=mode, results=results)
+    return _write(job, spec, tensors, pipelines, vault)
+
+
+def _rows(job: Job, data: Data, label: str) -> Rows:
+    weights = list(job.model.parameters())
+    doubles = not weights or any(each.dtype == torch.float64 for each in weights)
+    return Rows(data, label, keep_doubles=doubles)
+
+
+def _runner(program: Program, tensors: Mapping[str, Tensor]) -> Callable[[Batch], Batch]:
+    stage = Stage(program, program.eval, 0, len(program.eval.nodes))
+
+    @torch.no_grad()
+    def run(batch: Batch) -> Batch:
+        state = {name: tensors[name].cpu() for name in stage.tensors}
+        return stage.forward(state, batch, {}, rows_in(batch), seed=0)
+
+    return run
+
+
+def _result_specs(
+    mode: Mode, program: Program, run: Callable[[Batch], Batch], sample: Batch
+) -> dict[str, ResultSpec]:
+    row = {name: column[:1] for name, column in sample.items()}
+    target, specs = program.columns[-1].name, {}
+    one, two = (results_of(mode, run(batch), batch, target) for batch in (row, join([row, row])))
+    for name, value in one.items():
+        if mode == "predict" and (value.shape[0], two[name].shape) != (1, (2, *value.shape[1:])):
+            raise JobError(
+                f"The output for 2 rows has the shape {list(two[name].shape)}. "
+                "A map job needs one entry for each row, along the first dimension."
+            )
+        specs[name] = ResultSpec(TensorSpec.of(value[0] if value.dim() else value), value.dim() > 0)
+    return specs
+
+
+def _spec(
+    job: Job,
+    program: Program,
+    recipe: Recipe,
+    shards: tuple[Shard, ...],
+    folds: tuple[Shard, ...],
+    **by_mode: Any,
+) -> JobSpec:
     micro_rows, cuttable = recipe.micro_sizes(recipe.batch_size)[0], job.stages != 1
     try:
         blocks, eval_blocks = (
@@ -70,32 +163,27 @@ def prepare(job: Job, pipelines: int, vault: Callable[[str], Blobs]) -> Prepared
         )
     except FormatError as error:
         raise JobError(str(error)) from None
-    whole = Stage(program, program.eval, 0, len(program.eval.nodes))
+    parts = lay_out(program.tensors, blocks, for_servers=job.mode == "gradient")
+    salt = secrets.token_hex(16)
+    return JobSpec(program, recipe, blocks, eval_blocks, parts, shards, folds, salt, **by_mode)
 
-    @torch.no_grad()
-    def try_row(row: Batch) -> object:
-        return whole.forward(
-            {name: tensors[name].cpu() for name in whole.tensors}, row, {}, 1, seed=0
-        )
 
-    names = [shard_name(pipeline) for pipeline in range(pipelines)]
-    with torch.random.fork_rng(devices=[]):
-        shards, folds = deal(
-            train, validation, [vault(name) for name in names], vault(FOLDS), job.seed, try_row
-        )
-    parts = lay_out(program.tensors, blocks)
-    spec = JobSpec(
-        program, recipe, blocks, eval_blocks, parts, shards, folds, secrets.token_hex(16)
-    )
-    notice = _notice(job, spec)
-    snapshot = Snapshot(write_parts(parts, tensors, vault(MODELS)))
+def _write(
+    job: Job,
+    spec: JobSpec,
+    tensors: Mapping[str, Tensor],
+    pipelines: int,
+    vault: Callable[[str], Blobs],
+) -> Prepared:
+    notice = _notice(job, spec, pipelines)
+    snapshot = Snapshot(write_parts(spec.parts, tensors, vault(MODELS)))
     spec_digest, model_digest = vault(SPEC).put(encode(spec)), snapshot.write(vault(MODELS))
-    blobs = {name: shard.digests for name, shard in zip(names, shards, strict=True)} | {
+    blobs = {shard_name(number): shard.digests for number, shard in enumerate(spec.shards)} | {
         SPEC: [spec_digest],
         MODELS: [model_digest, *snapshot.digests],
-        FOLDS: [digest for fold in folds for digest in fold.digests],
+        FOLDS: [digest for fold in spec.folds for digest in fold.digests],
     }
-    return Prepared(spec, notice, spec_digest, model_digest, blobs)
+    return Prepared(spec, notice, spec_digest, model_digest, blobs, pipelines)
 
 
 def _recipe(job: Job, shard_rows: int) -> Recipe:
@@ -150,8 +238,7 @@ def _check_weights(program: Program, tensors: Mapping[str, Tensor]) -> None:
             raise JobError(f"The parameter {name} holds NaN or infinity. Initialise it first.")
 
 
-def _notice(job: Job, spec: JobSpec) -> Notice:
-    pipelines = len(spec.shards)
+def _notice(job: Job, spec: JobSpec, pipelines: int) -> Notice:
     if job.top_k and job.top_k > pipelines:
         raise JobError(
             f"top_k is {job.top_k}, and the network can staff only {pipelines} pipelines. "
@@ -165,8 +252,9 @@ def _notice(job: Job, spec: JobSpec) -> Notice:
         stages=stages,
         memory_bytes=plan.stages[0].memory_bytes if stages == 1 else 0,
         replay=job.replay,
-        audit_rate=job.audit_rate,
+        audit_rate=0.0 if spec.federated else job.audit_rate,
         aggregator=job.aggregator,
         top_k=job.top_k or (pipelines if pipelines <= 2 else pipelines - round(0.3 * pipelines)),
         outer_momentum=job.outer_momentum,
+        dataset=job.train if spec.federated else None,
     )

@@ -10,11 +10,12 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from tdml.protocol.standing import discredited, good_model
+
 from tdml.chain.connection import Receipt, UnreachableError
 from tdml.chain.refusals import ContractError
 from tdml.chain.watch import GRACE_SECONDS
 from tdml.errors import JobError, TdmlError
-from tdml.protocol.standing import discredited, good_model
 from tdml.protocol.state import EndReason, JobState, JobStatus
 from tdml.units import format_wei
 from tdml.wallet import parse_address
@@ -59,14 +60,10 @@ class Run:
         A job that ended early gives its last good model. If it never had one and was not
         cancelled, this raises `JobError`. After `timeout` seconds it raises `TimeoutError`.
         """
-        job = self._until(lambda job: job.status is JobStatus.SETTLED, timeout)
-        self._collect_refund()
+        job = self._settled(timeout)
         status = job.end_reason.value if job.end_reason else ""
         if job.end_reason not in (EndReason.COMPLETED, EndReason.CANCELLED):
-            text = (
-                f"Job {self.id} ended after {job.rounds_done} of {job.terms.rounds} rounds "
-                f"({status}), and {format_wei(job.refund)} was refunded. {printable(job.end_note)}"
-            ).strip()
+            text = self._early_end(job)
             if not job.rounds_done:
                 raise JobError(text)
             _log.warning("%s", text)
@@ -145,6 +142,18 @@ class Run:
         from tdml_client.downloads import Downloads  # this brings in PyTorch
 
         return Downloads(self._session, self._job)
+
+    def _settled(self, timeout: float | None = None) -> JobState:
+        job = self._until(lambda job: job.status is JobStatus.SETTLED, timeout)
+        self._collect_refund()
+        return job
+
+    def _early_end(self, job: JobState) -> str:
+        return (
+            f"Job {self.id} ended after {job.rounds_done} of {job.terms.rounds} rounds "
+            f"({job.end_reason}), and {format_wei(job.refund)} was refunded. "
+            f"{printable(job.end_note)}"
+        ).strip()
 
     def _closed(self) -> list[Round]:
         at_hand = self._job.client == self._session.address

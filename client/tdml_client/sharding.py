@@ -27,20 +27,20 @@ def held_out_rows(train: Rows) -> int:
 
 
 def deal(
-    train: Rows,
+    train: Rows | None,
     validation: Rows | None,
     shard_blobs: Sequence[Blobs],
     fold_blobs: Blobs,
     seed: int,
     try_row: TryRow,
 ) -> tuple[tuple[Shard, ...], tuple[Shard, ...]]:
-    """The shards and the folds."""
-    if validation and validation.specs != train.specs:
+    """The shards and the folds. A federated job has only `validation`."""
+    if train and validation and validation.specs != train.specs:
         raise JobError(
             f"A row of validation is {describe(validation.specs)}, and a row of train is "
             f"{describe(train.specs)}. Make them alike."
         )
-    held = 0 if validation else held_out_rows(train)
+    held = held_out_rows(train) if train and not validation else 0
     scored = validation.count if validation else held
     fold_count = min(scored, max(2, min(5, scored // 128), math.ceil(scored / FOLD_ROWS)))
     shards, folds = _Dealer(shard_blobs), _Dealer([fold_blobs] * fold_count)
@@ -51,7 +51,7 @@ def deal(
             if rows is validation:
                 folds.add(batch)
             elif held:
-                places, stride = torch.arange(len(indices)) + position, train.count // held
+                places, stride = torch.arange(len(indices)) + position, rows.count // held
                 kept = (places % stride == 0) & (places < held * stride)
                 folds.add({name: column[kept] for name, column in batch.items()})
                 shards.add({name: column[~kept] for name, column in batch.items()})
@@ -60,6 +60,16 @@ def deal(
             position += len(indices)
         inspector.try_extremes(try_row)
     return shards.finish(), folds.finish()
+
+
+def deal_in_order(rows: Rows, shard_blobs: Sequence[Blobs], try_row: TryRow) -> tuple[Shard, ...]:
+    """For a map job: row i goes to shard i modulo their number, and may hold NaN."""
+    shards, inspector = _Dealer(shard_blobs), _Inspector(rows.label, finite=False)
+    for indices, batch in rows.blocks(None):
+        inspector.look_at(indices, batch)
+        shards.add(batch)
+    inspector.try_extremes(try_row)
+    return shards.finish()
 
 
 class _Dealer:
@@ -83,15 +93,16 @@ class _Dealer:
 class _Inspector:
     """Refuses values that are not finite, and keeps the rows whose integers are most extreme."""
 
-    def __init__(self, label: str) -> None:
-        self._label = label
+    def __init__(self, label: str, *, finite: bool = True) -> None:
+        self._label, self._finite = label, finite
         self._extremes: dict[tuple[str, int], tuple[int, int, Batch]] = {}
 
     def look_at(self, indices: np.ndarray, batch: Batch) -> None:
         for name, column in batch.items():
             flat = column.reshape(len(column), -1)
             if column.is_floating_point():
-                if not flat.sum().isfinite() and not (sound := flat.isfinite().all(1)).all():
+                suspect = self._finite and not flat.sum().isfinite()
+                if suspect and not (sound := flat.isfinite().all(1)).all():
                     raise JobError(
                         f"Row {indices[int(sound.byte().argmin())]} of {self._label} has NaN or "
                         f"infinity in column {name}. Drop or fill such values."

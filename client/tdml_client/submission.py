@@ -6,10 +6,12 @@ from pathlib import Path
 
 from tdml.errors import JobError, TdmlError
 from tdml.protocol import hiring
+from tdml.protocol.seating import trainers_due
 from tdml.protocol.state import NodeState
 from tdml.protocol.terms import MAX_TRAINERS, Role
-from tdml.protocol.wages import draw_up, price
+from tdml.protocol.wages import Price, draw_up, price
 from tdml.records import encode
+from tdml.training.spec import Mode
 from tdml.units import format_wei, parse_wei
 from tdml.wallet import Address, parse_address
 from tdml.wire import calls
@@ -17,16 +19,18 @@ from tdml.wire.job_vaults import JobVaults
 from tdml.wire.stores import FolderStore
 from tdml.wire.transfer import upload
 from tdml_client.job import Job
-from tdml_client.preparation import Prepared, prepare
+from tdml_client.preparation import Prepared, prepare, prepare_map
 from tdml_client.session import Session
 
 DEFAULT_PIPELINES = 4
 DEFAULT_PANEL = 3
+WHOLE_ROUND_RETRIES = 3
 _APPEAL_SECONDS, _DEV_APPEAL_SECONDS = 3600, 15
 _BLOB_OVERHEAD_BYTES = 8192
 
 
-def submit(session: Session, job: Job) -> int:
+def submit(session: Session, job: Job, mapping: Mode | None = None) -> int:
+    """The new job's id. With `mapping`, it maps the rows in `job.train` and trains nothing."""
     session.watch.catch_up()
     budget = parse_wei(job.budget)
     _check_funds(session, budget)
@@ -34,11 +38,14 @@ def submit(session: Session, job: Job) -> int:
     allow = tuple(dict.fromkeys(map(parse_address, job.allow or ())))
     trainers = _registered(session, Role.TRAINER, allow)
     pipelines = job.pipelines or _default_pipelines(session, job, allow)
-    bond = None if job.bond is None else parse_wei(job.bond)
-    cost = price(budget, job.rounds, pipelines, job.audit_rate, bond)
+    servers = len(_registered(session, Role.SERVER, allow))
     with tempfile.TemporaryDirectory(prefix="tdml-upload-") as folder:
         vaults = JobVaults.create(FolderStore(Path(folder), synced=False), pipelines)
-        prepared = prepare(job, pipelines, vaults.__getitem__)
+        if mapping:
+            prepared = prepare_map(job, mapping, pipelines, vaults.__getitem__)
+        else:
+            prepared = prepare(job, pipelines, vaults.__getitem__, servers)
+        spec, cost = prepared.spec, price_of(job, prepared)
         if len(trainers) >= (prepared.notice.stages or 1):  # with fewer, more may yet register
             hiring.plan_for(
                 prepared.spec, prepared.notice.stages, list(map(hiring.machine_of, trainers))
@@ -52,9 +59,10 @@ def submit(session: Session, job: Job) -> int:
         allow=allow,
         spec=prepared.spec_digest,
         model=prepared.model_digest,
-        rounds=job.rounds,
-        pipelines=pipelines,
-        max_trainers=prepared.notice.stages or MAX_TRAINERS,
+        rounds=spec.recipe.rounds,
+        pipelines=prepared.pipelines,
+        max_trainers=trainers_due(spec, prepared.notice.stages, 0) or MAX_TRAINERS,
+        servers_commit=spec.sharing is not None,
         round_timeout=math.ceil(job.round_timeout),
         hire_timeout=math.ceil(job.hire_timeout or max(job.round_timeout, 60)),
         appeal_window=math.ceil(
@@ -64,6 +72,15 @@ def submit(session: Session, job: Job) -> int:
     number, receipt = session.contracts.post(terms, budget, encode(prepared.notice))
     session.watch.catch_up(receipt.block)
     return number
+
+
+def price_of(job: Job, prepared: Prepared) -> Price:
+    spec, bond = prepared.spec, None if job.bond is None else parse_wei(job.bond)
+    # Outside local-steps mode, one seat's fault has the whole round run again.
+    retries = 1 if spec.mode == "local-steps" else WHOLE_ROUND_RETRIES
+    return price(
+        parse_wei(job.budget), spec.recipe.rounds, prepared.pipelines, job.audit_rate, bond, retries
+    )
 
 
 def _check_funds(session: Session, budget: int) -> None:
@@ -87,6 +104,8 @@ def _default_pipelines(session: Session, job: Job, allow: tuple[Address, ...]) -
     servers, trainers = (
         len(_registered(session, role, allow)) for role in (Role.SERVER, Role.TRAINER)
     )
+    if job.mode == "gradient":  # a server takes several trainers
+        servers = trainers
     staffed = 1 if job.stages == "auto" else min(servers, trainers // job.stages)
     return max(1, min(max(DEFAULT_PIPELINES, job.top_k or 0), staffed))
 

@@ -5,6 +5,7 @@ from collections.abc import Callable
 
 from tdml.protocol.terms import Role
 from tdml_node.adversaries.nodes import hostile_node
+from tdml_node.cluster import serve_rank
 from tdml_node.forkserver import ForkServer
 from tdml_node.metrics import Monitor
 from tdml_node.node import Node
@@ -18,6 +19,15 @@ _DAEMONS: dict[Role, Callable[[NodeSettings, ForkServer], Node]] = {
     Role.SERVER: Server,
     Role.VALIDATOR: Validator,
 }
+
+
+def run_rank(settings: NodeSettings, rank: int) -> None:
+    """Be a rank above 0 of a trainer under torchrun, until SIGTERM or Ctrl-C."""
+    forks = ForkServer.fork()
+    # The wait is inside PyTorch, where Python's handlers cannot run. The workers go with it.
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
+    serve_rank(forks, settings, rank)
 
 
 def run_daemon(

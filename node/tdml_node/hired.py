@@ -66,12 +66,12 @@ class HiredNode(Node):
             if self._full():
                 yield "withdraw", partial(self.send, self.contracts.withdraw_application, job.id)
         elif self.invited(job) and self.watch.now() <= job.deadline:
-            if (reason := self._objection(job)) is None:
+            if (reason := self.objection(job)) is None:
                 yield "apply", partial(self._apply, job.id)
             elif reason != self._told.get(job.id):
                 yield "explain", partial(self._explain, job.id, reason)
 
-    def _objection(self, job: JobState) -> str | None:
+    def objection(self, job: JobState) -> str | None:
         settings = self.settings
         for dismissal in job.dismissals:
             if dismissal.address == self.address:

@@ -5,7 +5,7 @@ import os
 import shutil
 import signal
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Self
 from urllib.parse import urlsplit
@@ -90,7 +90,8 @@ class Network:
 
     Each name in `adversaries` turns one node of the role that it belongs to hostile. Those register
     first, and so are hired first; a None among them holds a trainer's place for an honest one.
-    With `home`, the network is kept in that folder and can be started again.
+    With `home`, the network is kept in that folder and can be started again. `datasets` gives
+    each trainer in turn a file to offer to federated jobs under a name.
     """
 
     def __init__(
@@ -102,6 +103,7 @@ class Network:
         home: str | os.PathLike[str] | None = None,
         *,
         trainer_memory: Size | Sequence[Size] | None = None,
+        datasets: Mapping[str, Sequence[str | os.PathLike[str]]] | None = None,
         chain_port: int = 0,
         api_port: int = 0,
     ) -> None:
@@ -116,6 +118,7 @@ class Network:
                 f"trainer_memory has {len(self._memory)} sizes for {trainers} trainers."
             )
         self._kept = None if home is None else Path(home).expanduser().resolve()
+        self._datasets = datasets or {}
         self._chain_port, self._api_port = chain_port, api_port
         self._cleanup = contextlib.ExitStack()
         self.nodes: list[LocalNode] = []
@@ -203,6 +206,11 @@ class Network:
             stake=DEV_STAKE,
             workers=min(4, os.cpu_count() or 1),
             max_jobs=16,
+            datasets={
+                name: Path(files[number]).resolve()
+                for name, files in self._datasets.items()
+                if trains and number < len(files)
+            },
         )
 
     def _stop(self) -> None:

@@ -52,9 +52,12 @@ def register(
 def _listing(settings: NodeSettings, identity: Identity, port: int | None) -> Listing:
     nominal = _CORE_GFLOPS * settings.threads if settings.device == "cpu" else _CARD_GFLOPS
     hardware = Hardware(
-        settings.device, settings.memory_bytes, settings.threads, settings.gflops or nominal
+        settings.device,
+        settings.memory_bytes,
+        settings.threads,
+        settings.gflops or nominal * settings.ranks,
     )
     if port is None:
-        return Listing(identity.sealing_key, hardware)
+        return Listing(identity.sealing_key, hardware, datasets=tuple(sorted(settings.datasets)))
     endpoint = advertised_endpoint(settings.bind, settings.advertise, port)
     return Listing(identity.sealing_key, hardware, endpoint, identity.certificate)

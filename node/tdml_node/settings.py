@@ -1,7 +1,9 @@
 """What an operator decides about a node."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Literal
 
 from tdml.protocol.terms import Role
 from tdml.wallet import Address
@@ -42,6 +44,13 @@ class NodeSettings:
     """If any are given, it takes only jobs whose panel has a majority of them."""
     retention_seconds: float = 7 * 24 * 3600
     """How long a validator keeps a job after it is settled."""
+    datasets: Mapping[str, Path] = field(default_factory=dict)
+    """A trainer's own rows, by the names that federated jobs call them."""
+    dataset_clients: frozenset[Address] = frozenset()
+    """If any are given, only they may train on those rows."""
+    ranks: int = 1
+    """The processes that torchrun started for this trainer."""
+    parallelism: Literal["data", "tensor"] = "data"
     confirmations: int = 0
     metrics: str | None = None
     """The host and port for /metrics and /healthz, if they are wanted."""

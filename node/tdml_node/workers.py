@@ -5,7 +5,8 @@ They are forked before the node opens its keystore. That contains a crash; it is
 
 import queue
 import resource
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from multiprocessing.connection import Connection
 from typing import Any, TypeVar, TypeVarTuple, cast
 
@@ -87,7 +88,7 @@ def _converse(line: Connection, post: Post | None, wanted: Callable[[], bool]) -
         if kind == "send" and post:
             post.send(value)
         elif kind == "receive" and post:
-            line.send(post.receive(*value))
+            line.send(post.receive_any(value))
         else:
             return kind, value
 
@@ -105,13 +106,18 @@ class WorkerBench(Bench):
     def run(
         self, function: Callable[[*Arguments], T], *arguments: *Arguments, threads: int = 0
     ) -> T:
-        worker = self._idle.get()
-        try:
+        with self.borrowed() as worker:
             try:
                 return worker.call(function, *arguments, threads=threads)
             except WorkerDiedError:
                 # Perhaps through no fault of the work, and a wage may hang on it.
                 return worker.call(function, *arguments, threads=threads)
+
+    @contextmanager
+    def borrowed(self) -> Iterator[Worker]:
+        worker = self._idle.get()
+        try:
+            yield worker
         finally:
             self._idle.put(worker)
 
@@ -124,16 +130,23 @@ class _ParentPost:
         self._line.send(("send", message))
 
     def receive(self, sender: int, sequence: int) -> Envelope:
-        self._line.send(("receive", (sender, sequence)))
+        return self.receive_any({sender: sequence})
+
+    def receive_any(self, sequences: Mapping[int, int]) -> Envelope:
+        self._line.send(("receive", sequences))
         return cast(Envelope, self._line.recv())
 
 
-def serve(line: Connection, cap_bytes: int | None) -> None:
-    """A worker's whole life."""
+def cap_memory(cap_bytes: int | None) -> None:
     if cap_bytes and (idle_bytes := getattr(psutil.Process().memory_info(), "data", 0)):
         resource.setrlimit(resource.RLIMIT_DATA, (idle_bytes + cap_bytes, resource.RLIM_INFINITY))
     # What is kept counts against the cap.
     keep_freed_memory(min(_KEPT_BYTES, cap_bytes // 8) if cap_bytes else _KEPT_BYTES)
+
+
+def serve(line: Connection, cap_bytes: int | None) -> None:
+    """A worker's whole life."""
+    cap_memory(cap_bytes)
     while True:
         if not line.poll(_IDLE_SECONDS):
             release_freed_memory()

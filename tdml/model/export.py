@@ -31,16 +31,17 @@ def export(
     *,
     keywords: bool,
     train: bool = True,
+    scored: bool = False,
 ) -> tuple[Program, dict[str, Tensor]]:
     """The program for `model` under `loss`, and its state tensors by name.
 
     `batch` is a sample of the data. Its columns are passed by name if `keywords`, and otherwise in
     order, the target last. With no `loss`, the model's output must carry its own, unless
-    `train=False`, which exports the eval graph alone. The state shares memory with the model, which
-    is left as it was found. Every refusal is a `JobError`.
+    `train=False`, which exports the eval graph alone, and not `scored`. The state shares memory
+    with the model, which is left as it was found. Every refusal is a `JobError`.
     """
     sample = _sample(batch)
-    scored = train or loss is not None
+    scored = scored or train or loss is not None
     objective = Objective(model, loss, list(sample), keywords=keywords, scored=scored)
     state = Inventory(objective)
     rows = len(next(iter(sample.values())))

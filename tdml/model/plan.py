@@ -160,6 +160,8 @@ class _Planner:
                 ways.append(f"micro_batches to {self.micro_batches * split}")
                 break
         way_out = f"Raise {', or '.join(ways)}." if ways else "Find trainers with more memory."
+        if not ways and len(self.blocks) == 1:
+            way_out = 'Try stages="auto", or find trainers with more memory.'
         return f"{cause}the largest trainer offers {_size(offers[0])}. {way_out}"
 
 

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import TypeVar, TypeVarTuple
 
 from tdml.digests import Digest
+from tdml.errors import TdmlError
 from tdml.proof.probe import Probe, run_probe
 from tdml.proof.profile import Profile, detect_profile, pin_numerics
 from tdml.proof.trace import Numerics
@@ -20,9 +21,11 @@ _REMEMBERED_PROBES = 1024
 class Bench(ABC):
     """Safe to call from many threads."""
 
+    max_ranks = 1
+
     def __init__(self, device: str, profile: Profile) -> None:
         self.device, self.profile = device, profile
-        self._probes: dict[tuple[str, Probe, int], Digest] = {}
+        self._probes: dict[tuple[str, Probe, Profile], Digest] = {}
         self._probing = threading.Lock()
 
     @abstractmethod
@@ -31,18 +34,27 @@ class Bench(ABC):
     ) -> T:
         """Call `function` with pinned numerics, on `threads` threads or the bench's own number."""
 
+    def run_as(
+        self, profile: Profile, function: Callable[[*Arguments], T], *arguments: *Arguments
+    ) -> T:
+        """Call `function` as a trainer with that profile would."""
+        if profile.ranks > self.max_ranks:
+            raise TdmlError(f"This machine cannot run {profile.ranks} ranks.")
+        return self.run(function, *arguments, threads=profile.threads)
+
     def obstacle(self, spec: JobSpec, probe: Probe, numerics: Numerics) -> str | None:
         """What keeps this bench from reproducing a trainer's bits, if anything does."""
         profile = numerics.profile
         if unlike := profile.unlike(self.profile):
             return unlike
-        key = spec.salt, probe, profile.threads
+        if profile.ranks > self.max_ranks:
+            return f"it has {profile.ranks} ranks, and at most {self.max_ranks} can be run here"
+        key = spec.salt, probe, profile
         with self._probing:
             if key not in self._probes:
                 if len(self._probes) == _REMEMBERED_PROBES:
                     self._probes.clear()
-                digest = self.run(run_probe, spec, probe, self.device, threads=profile.threads)
-                self._probes[key] = digest
+                self._probes[key] = self.run_as(profile, run_probe, spec, probe, self.device)
             if self._probes[key] == numerics.probe:
                 return None
         return f"its probe differs from the one computed under its declared profile, {profile}"

@@ -1,16 +1,17 @@
 """A whole pipeline in one process, for when its trainers cannot be asked."""
 
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 
 import torch
 
 from tdml.errors import TdmlError
 from tdml.proof.recording import record_round
-from tdml.proof.trace import Delivery, Envelope, Message, Numerics
-from tdml.training.round import StageRound
+from tdml.proof.trace import SILENCE, Delivery, Envelope, Message, Numerics
+from tdml.training.modes import work_for
 from tdml.training.spec import Task
+from tdml.training.work import Work
 
 
 class _StalledError(TdmlError):
@@ -20,16 +21,23 @@ class _StalledError(TdmlError):
 class _Exchange:
     """Passes messages between stages that take turns, since they share one random generator."""
 
-    def __init__(self, seal: Callable[[Message], Envelope]) -> None:
+    def __init__(self, seal: Callable[[Message], Envelope], running: set[int]) -> None:
+        self.running = running
+        self.waiting: dict[int, Callable[[], object]] = {}
         self.turn = threading.Condition()
         self.failed = False
         self.seal = seal
         self.envelopes: dict[tuple[int, int, int], Envelope] = {}
 
+    def stuck(self) -> bool:
+        idle = self.running <= set(self.waiting)
+        return self.failed or (idle and not any(ready() for ready in self.waiting.values()))
+
 
 class _Pigeonhole:
-    def __init__(self, exchange: _Exchange, stage: int) -> None:
+    def __init__(self, exchange: _Exchange, stage: int, heard: Sequence[Envelope] | None) -> None:
         self._exchange, self._stage = exchange, stage
+        self._script = None if heard is None else iter(heard)
 
     def send(self, message: Message) -> None:
         key = message.sender, message.receiver, message.sequence
@@ -37,32 +45,53 @@ class _Pigeonhole:
         self._exchange.turn.notify_all()
 
     def receive(self, sender: int, sequence: int) -> Envelope:
-        exchange, key = self._exchange, (sender, self._stage, sequence)
-        exchange.turn.wait_for(lambda: exchange.failed or key in exchange.envelopes)
-        if exchange.failed:
-            raise _StalledError("Another stage of the pipeline failed.")
-        return exchange.envelopes.pop(key)
+        return self.receive_any({sender: sequence})
+
+    def receive_any(self, sequences: Mapping[int, int]) -> Envelope:
+        exchange = self._exchange
+        if self._script is not None:
+            if (due := next(self._script, None)) is None:
+                raise _StalledError("A stage wants more messages than its trace lists.")
+            if due.message.payload == SILENCE:
+                return due
+            sequences = {due.message.sender: due.message.sequence}
+        keys = [(sender, self._stage, sequence) for sender, sequence in sequences.items()]
+        exchange.waiting[self._stage] = lambda: any(key in exchange.envelopes for key in keys)
+        exchange.turn.wait_for(lambda: exchange.waiting[self._stage]() or exchange.stuck())
+        del exchange.waiting[self._stage]
+        for key in keys:
+            if key in exchange.envelopes and not exchange.failed:
+                return exchange.envelopes.pop(key)
+        raise _StalledError("Another stage of the pipeline failed, or never sent its message.")
 
 
 def record_pipeline(
-    stages: Sequence[StageRound],
+    stages: Sequence[Work],
     numerics: Sequence[Numerics],
     seal: Callable[[Message], Envelope] = lambda message: Envelope(message, b""),
+    scripts: Sequence[Sequence[Envelope]] | None = None,
 ) -> list[Delivery]:
-    """Run every stage of a pipeline. Their tasks must share one `work` store."""
-    exchange, threads = _Exchange(seal), torch.get_num_threads()
+    """Run every stage of a pipeline. Their tasks must share one `work` store.
+
+    With `scripts`, each hears its messages in the order given.
+    """
+    numbers = [work.task.assignment.stage for work in stages]
+    exchange, threads = _Exchange(seal, set(numbers)), torch.get_num_threads()
     failures: list[BaseException] = []
 
     def run(stage: int) -> Delivery:
         with exchange.turn:
             torch.set_num_threads(threads)  # OpenMP keeps this for each thread
             try:
-                return record_round(stages[stage], numerics[stage], _Pigeonhole(exchange, stage))
+                post = _Pigeonhole(exchange, numbers[stage], scripts[stage] if scripts else None)
+                return record_round(stages[stage], numerics[stage], post)
             except BaseException as error:
                 failures.append(error)
                 exchange.failed = True
-                exchange.turn.notify_all()
                 raise
+            finally:
+                exchange.running.discard(numbers[stage])
+                exchange.turn.notify_all()
 
     with ThreadPoolExecutor(len(stages)) as pool:
         futures = [pool.submit(run, stage) for stage in range(len(stages))]
@@ -71,6 +100,13 @@ def record_pipeline(
     return [future.result() for future in futures]
 
 
-def rerun_pipeline(tasks: Sequence[Task], numerics: Numerics, device: str) -> list[Delivery]:
-    """What honest trainers would have delivered. It leaves their messages in the `work` store."""
-    return record_pipeline([StageRound(task, device) for task in tasks], [numerics] * len(tasks))
+def rerun_pipeline(
+    tasks: Sequence[Task], numerics: Numerics, device: str, claims: Sequence[Delivery] = ()
+) -> list[Delivery]:
+    """What honest seats would have delivered. It leaves their messages in the `work` store.
+
+    Where the order of arrival matters, `claims` are the seats' own deliveries, which give it.
+    """
+    scripts = [[each for leaf in claim.leaves for each in leaf.received] for claim in claims]
+    stages = [work_for(task, device) for task in tasks]
+    return record_pipeline(stages, [numerics] * len(tasks), scripts=scripts)

@@ -5,7 +5,7 @@ to the data or the weights, so it runs before a trainer is trusted with either.
 """
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 
 import torch
 from torch import Tensor
@@ -15,8 +15,9 @@ from tdml.digests import Digest, digest_of
 from tdml.records import Record
 from tdml.tensors import TensorSpec, pack
 from tdml.training.data import Batch, epoch_sizes
-from tdml.training.round import StageRound, Tensors
+from tdml.training.round import StageRound
 from tdml.training.spec import Assignment, Cuts, JobSpec, Task
+from tdml.training.work import Tensors
 
 _NOISE_VALUES = 65_521  # a prime, so that tiling it lines up with no tensor's rows
 
@@ -27,10 +28,16 @@ class Probe(Record, frozen=True):
     batch_rows: tuple[int, ...]
 
     @staticmethod
-    def of(spec: JobSpec, pipeline: int, cuts: Cuts, stage: int) -> "Probe":
-        """The probe for a seat: it covers every size of batch that the seat will meet."""
-        rows, size = spec.shards[pipeline].rows, spec.recipe.batch_size
-        return Probe(cuts, stage, tuple(sorted({min(rows, size), epoch_sizes(rows, size)[1]})))
+    def of(spec: JobSpec, shards: Iterable[int], cuts: Cuts, stage: int) -> "Probe":
+        """It covers every size of batch that those shards give."""
+        size = spec.recipe.batch_size
+        sizes = {size} if spec.federated else set()
+        for rows in (spec.shards[shard].rows for shard in shards):
+            sizes |= {
+                min(rows, size),
+                (rows - 1) % size + 1 if spec.maps else epoch_sizes(rows, size)[1],
+            }
+        return Probe(cuts, stage, tuple(sorted(sizes)))
 
 
 def run_probe(spec: JobSpec, probe: Probe, device: str) -> Digest:
@@ -57,7 +64,10 @@ class _SyntheticRound(StageRound):
 
     def step_on(self, rows: int) -> None:
         self._rows = rows
-        self.run_step(0, self)
+        if self.task.spec.maps:
+            self.send(self.number, self.infer(self.batch(0), rows, self))
+        else:
+            self.run_step(0, self)
 
     def rows(self, step: int) -> int:
         return self._rows

@@ -10,6 +10,7 @@ from msgspec import Meta
 from tdml.digests import digest_of
 from tdml.errors import TdmlError
 from tdml.records import Record
+from tdml.training.cluster import Parallelism
 
 Label = Annotated[str, Meta(max_length=120)]
 
@@ -20,9 +21,14 @@ class Profile(Record, frozen=True):
     """`cpu`, or `cuda` and the card's name."""
     instructions: Label
     threads: Annotated[int, Meta(ge=1, le=256)]
+    ranks: Annotated[int, Meta(ge=1, le=64)] = 1
+    parallelism: Parallelism | None = None
+    """How a stage is spread, if there is more than one rank."""
 
     def __str__(self) -> str:
-        return f"torch {self.build} on {self.device} ({self.instructions}), threads={self.threads}"
+        spread = f", {self.ranks} {self.parallelism}-parallel ranks" if self.ranks > 1 else ""
+        machine = f"torch {self.build} on {self.device} ({self.instructions})"
+        return f"{machine}, threads={self.threads}{spread}"
 
     def unlike(self, own: "Profile") -> str | None:
         """Why a machine with the profile `own` cannot compute under this one, if it cannot."""

@@ -1,15 +1,17 @@
 """Running a stage while taking down its trace. Training and replay both go through here."""
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Protocol
 
 from tdml.blobs import Blobs
-from tdml.proof.trace import Delivery, Envelope, Leaf, Message, Numerics, first_leaf
+from tdml.digests import Digest
+from tdml.errors import FormatError
+from tdml.proof.trace import SILENCE, Delivery, Envelope, Leaf, Message, Numerics, first_leaf
 from tdml.records import digest_record
 from tdml.tensors import TensorSpec, pack, unpack
-from tdml.training.round import StageRound, Tensors
 from tdml.training.updates import Update
+from tdml.training.work import Tensors, Work
 
 
 class Post(Protocol):
@@ -19,13 +21,14 @@ class Post(Protocol):
 
     def receive(self, sender: int, sequence: int) -> Envelope: ...
 
+    def receive_any(self, sequences: Mapping[int, int]) -> Envelope:
+        """Whichever sender's next message comes first, or `SILENCE` from one that has gone."""
+
 
 class Recorder:
     """Runs segments of `work`, and is its link to the other stages."""
 
-    def __init__(
-        self, work: StageRound, post: Post, sink: Blobs, before: Sequence[Leaf] = ()
-    ) -> None:
+    def __init__(self, work: Work, post: Post, sink: Blobs, before: Sequence[Leaf] = ()) -> None:
         """What the stage produces goes to `sink`. `before` are the leaves already behind it."""
         self.update = Update({})
         self._work, self._post, self._sink = work, post, sink
@@ -37,7 +40,7 @@ class Recorder:
     def run(self, segment: int) -> Leaf:
         self._sent, self._received = [], []
         self._work.run_segment(segment, self)
-        if segment == self._work.recipe.segments - 1:
+        if segment == self._work.task.spec.recipe.segments - 1:
             self.update = self._work.write_update(self._sink)
             state = digest_record(self.update)
         else:
@@ -46,21 +49,39 @@ class Recorder:
 
     def send(self, receiver: int, tensors: Tensors) -> None:
         payload = self._sink.put(pack(tensors))
-        message = Message(self._work.number, receiver, self._sent_count[receiver], payload)
+        message = Message(
+            self._work.task.assignment.stage, receiver, self._sent_count[receiver], payload
+        )
         self._sent_count[receiver] += 1
         self._sent.append(message)
         self._post.send(message)
 
     def receive(self, sender: int, specs: Mapping[str, TensorSpec]) -> Tensors:
-        envelope = self._post.receive(sender, self._received_count[sender])
-        self._received_count[sender] += 1
+        message = self._note(self._post.receive(sender, self._received_count[sender]))
+        return unpack(self._work.task.work.get(message.payload), specs)
+
+    def receive_any(self, senders: Collection[int]) -> tuple[int, Tensors | None]:
+        message = self._note(self._post.receive_any({n: self._received_count[n] for n in senders}))
+        if message.payload == SILENCE:
+            return message.sender, None
+        data = self._work.task.work.get(message.payload)
+        try:
+            return message.sender, unpack(data)
+        except FormatError:
+            return message.sender, None
+
+    def keep(self, tensors: Tensors) -> Digest:
+        return self._sink.put(pack(tensors))
+
+    def _note(self, envelope: Envelope) -> Message:
+        self._received_count[envelope.message.sender] += 1
         self._received.append(envelope)
-        return unpack(self._work.task.work.get(envelope.message.payload), specs)
+        return envelope.message
 
 
-def record_round(work: StageRound, numerics: Numerics, post: Post) -> Delivery:
+def record_round(work: Work, numerics: Numerics, post: Post) -> Delivery:
     """Run a whole round, leaving its checkpoints and update in the task's `work` store."""
     work.begin()
     recorder = Recorder(work, post, work.task.work)
-    leaves = [recorder.run(segment) for segment in range(work.recipe.segments)]
+    leaves = [recorder.run(segment) for segment in range(work.task.spec.recipe.segments)]
     return Delivery(numerics, (first_leaf(work.task.assignment), *leaves), recorder.update)

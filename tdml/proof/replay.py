@@ -3,6 +3,7 @@
 import math
 from collections.abc import Mapping
 from itertools import chain
+from typing import TypeVar
 
 import torch
 from torch import Tensor
@@ -12,10 +13,14 @@ from tdml.digests import Digest
 from tdml.proof.recording import Recorder
 from tdml.proof.trace import Delivery, Envelope, Leaf, Message
 from tdml.records import Record, digest_record
-from tdml.tensors import unpack
+from tdml.tensors import unpack, whole
+from tdml.training.modes import work_for
 from tdml.training.round import StageRound
 from tdml.training.spec import Task
 from tdml.training.updates import decode_part
+from tdml.training.work import Work
+
+W = TypeVar("W", bound=Work)
 
 
 class Mismatch(Record, frozen=True):
@@ -34,6 +39,10 @@ class _Transcript:
     def __init__(self, *, strict: bool) -> None:
         self.leaf = Leaf("")
         self._strict = strict
+        self._heard: list[Envelope] = []
+
+    def play(self, leaf: Leaf) -> None:
+        self.leaf, self._heard = leaf, list(reversed(leaf.received))
 
     def send(self, message: Message) -> None:
         # Stopping at once matters: later inputs may be tainted by this very message.
@@ -41,10 +50,14 @@ class _Transcript:
             raise _DivergedError(message)
 
     def receive(self, sender: int, sequence: int) -> Envelope:
-        for envelope in self.leaf.received:
-            if (envelope.message.sender, envelope.message.sequence) == (sender, sequence):
-                return envelope
-        raise _DivergedError((sender, sequence))
+        return self.receive_any({sender: sequence})
+
+    def receive_any(self, sequences: Mapping[int, int]) -> Envelope:
+        """The order of arrival is the one choice that a seat has, and its trace records it."""
+        message = self._heard[-1].message if self._heard else None
+        if message is None or sequences.get(message.sender) != message.sequence:
+            raise _DivergedError(sorted(sequences.items()))
+        return self._heard.pop()
 
 
 def replay(task: Task, delivery: Delivery, segments: range, device: str) -> Mismatch | None:
@@ -52,11 +65,11 @@ def replay(task: Task, delivery: Delivery, segments: range, device: str) -> Mism
 
     Raises `MissingBlobError` when it needs a checkpoint or an input that was not handed over.
     """
-    work = _resume(task, delivery, segments.start, device)
+    work = _resume(work_for(task, device), delivery, segments.start)
     transcript = _Transcript(strict=True)
     recorder = Recorder(work, transcript, DiscardedBlobs(), delivery.leaves[: segments.start + 1])
     for segment in segments:
-        transcript.leaf = delivery.leaves[segment + 1]
+        transcript.play(delivery.leaves[segment + 1])
         try:
             leaf = recorder.run(segment)
         except _DivergedError as divergence:
@@ -72,10 +85,12 @@ def drift(task: Task, delivery: Delivery, segment: int, device: str) -> float:
     It serves where bits cannot be reproduced. Honest drift overlaps with cheating, so this can
     exclude an update but never convict.
     """
-    work, scratch = _resume(task, delivery, segment, device), MemoryBlobs()
-    before = {name: value.detach().cpu().clone() for name, value in _parameters(work).items()}
+    work, scratch = _resume(StageRound(task, device), delivery, segment), MemoryBlobs()
+    before = {
+        name: whole(value.detach()).cpu().clone() for name, value in _parameters(work).items()
+    }
     transcript = _Transcript(strict=False)
-    transcript.leaf = delivery.leaves[segment + 1]
+    transcript.play(delivery.leaves[segment + 1])
     recorder = Recorder(work, transcript, scratch, delivery.leaves[: segment + 1])
     try:
         recorder.run(segment)
@@ -83,7 +98,11 @@ def drift(task: Task, delivery: Delivery, segment: int, device: str) -> float:
         return math.inf
     if segment < task.spec.recipe.segments - 1:
         ended = unpack(task.work.get(transcript.leaf.state))
-        moved = {n: value.detach().cpu() - before[n] for n, value in _parameters(work).items()}
+        if any(getattr(ended.get(f"w/{n}"), "shape", None) != v.shape for n, v in before.items()):
+            return math.inf
+        moved = {
+            n: whole(value.detach()).cpu() - before[n] for n, value in _parameters(work).items()
+        }
         return _distance({name: ended[f"w/{name}"] - before[name] for name in before}, moved)
     parts, compression = task.spec.parts, task.spec.recipe.compression
     claimed, replayed = (
@@ -98,10 +117,9 @@ def drift(task: Task, delivery: Delivery, segment: int, device: str) -> float:
     return _distance(claimed, {name: replayed[name] for name in before if name in replayed})
 
 
-def _resume(task: Task, delivery: Delivery, segment: int, device: str) -> StageRound:
-    work = StageRound(task, device)
+def _resume(work: W, delivery: Delivery, segment: int) -> W:
     if segment:
-        work.restore(unpack(task.work.get(delivery.leaves[segment].state)))
+        work.restore(unpack(work.task.work.get(delivery.leaves[segment].state)))
     else:
         work.begin()
     return work

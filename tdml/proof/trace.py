@@ -11,6 +11,9 @@ from tdml.training.spec import Assignment
 from tdml.training.updates import Update
 from tdml.wallet import Address, Wallet, recover
 
+SILENCE: Digest = "0" * 64
+"""In gradient mode, stands in a trace for the payload of a peer that was given up for gone."""
+
 
 class Message(Record, frozen=True, array_like=True):
     """Boundary tensors on their way from one stage to another."""
@@ -77,10 +80,11 @@ class Delivery(Record, frozen=True):
 
     @property
     def received(self) -> list[Envelope]:
-        return [envelope for leaf in self.leaves for envelope in leaf.received]
+        return [e for leaf in self.leaves for e in leaf.received if e.message.payload != SILENCE]
 
     def inputs(self, segments: Iterable[int]) -> list[Digest]:
-        return [e.message.payload for s in segments for e in self.leaves[s + 1].received]
+        payloads = [e.message.payload for s in segments for e in self.leaves[s + 1].received]
+        return [payload for payload in payloads if payload != SILENCE]
 
     def checkpoints(self, leaves: Iterable[int]) -> list[Digest]:
         """The states at those leaves, less the two ends, which the validator has already."""
@@ -95,9 +99,12 @@ class Delivery(Record, frozen=True):
         if self.leaves[-1].state != self.gradient_hash:
             return "its trace does not end in its update"
         stage, seen = assignment.stage, Counter[tuple[int, int]]()
-        others = set(range(len(assignment.cuts))) - {stage}
+        others = set(assignment.peers or range(len(assignment.cuts))) - {stage}
         listed = [(m, m.sender, m.receiver) for m in self.sent]
-        listed += [(e.message, e.message.receiver, e.message.sender) for e in self.received]
+        heard = [envelope.message for leaf in self.leaves for envelope in leaf.received]
+        if not assignment.peers and len(heard) != len(self.received):
+            return "its trace goes on without an input that it needs"
+        listed += [(m, m.receiver, m.sender) for m in heard]
         for message, own, other in listed:
             pair = message.sender, message.receiver
             if own != stage or other not in others or message.sequence != seen[pair]:

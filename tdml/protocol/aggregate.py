@@ -1,8 +1,9 @@
 """From a round's updates to the next model, a part at a time and with the same bits anywhere."""
 
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from functools import cache
+from statistics import median_low
 
 from torch import Tensor
 
@@ -15,6 +16,8 @@ from tdml.tensors import pack, unpack
 from tdml.training.parts import Snapshot
 from tdml.training.spec import JobSpec
 from tdml.training.updates import decode_part
+
+MAX_WEIGHT = 2
 
 Updates = Mapping[int, Mapping[int, Digest]]
 """By pipeline, and then by part."""
@@ -30,6 +33,17 @@ def update_of(case: Case, deliveries: Deliveries, pipeline: int) -> dict[int, Di
     }
 
 
+def claimed_rows(case: Case, deliveries: Deliveries, pipelines: Iterable[int]) -> dict[int, float]:
+    """A federated job's weights. No claim can be checked, so none counts above twice the median."""
+    if not case.spec.federated:
+        return {}
+    claims = {
+        n: min(max(1, deliveries[case.crew(n)[0].address].update.rows), 2**53) for n in pipelines
+    }
+    limit = MAX_WEIGHT * median_low(claims.values())
+    return {pipeline: float(min(claim, limit)) for pipeline, claim in claims.items()}
+
+
 def aggregate(
     spec: JobSpec,
     notice: Notice,
@@ -38,11 +52,13 @@ def aggregate(
     updates: Updates,
     stores: Stores,
     sink: Blobs,
+    rows: Mapping[int, float] | None = None,
 ) -> tuple[tuple[int, ...], Digest]:
     """Select among the eligible pipelines and apply the result. The new model goes to `sink`."""
     rule = notice.aggregator
     selected = select(rule, losses, notice.top_k, lambda: _distances(spec, updates, stores.work))
     chosen = {pipeline: updates[pipeline] for pipeline in selected}
+    weights = [rows[pipeline] for pipeline in selected] if rows else None
     snapshot = Snapshot.read(start, stores.models)
     parts, velocities = list(snapshot.parts), {}
     for number, part in enumerate(spec.parts):
@@ -50,7 +66,9 @@ def aggregate(
             continue
         reader = _PartReader(spec, number, chosen, stores.work)
         merged = {
-            tensor.name: combine(rule, reader.layer(tensor.name), trim=len(chosen) - notice.top_k)
+            tensor.name: combine(
+                rule, reader.layer(tensor.name), trim=len(chosen) - notice.top_k, weights=weights
+            )
             for tensor in part.tensors
         }
         tensors = part.read(snapshot.parts[number], stores.models)

@@ -20,6 +20,8 @@ from tdml.protocol.state import Seat
 SCREEN_TOLERANCE = 0.25
 """The drift above which an inexact replay keeps an update out."""
 
+_FEDERATED = "its rows never leave it"
+
 _log = logging.getLogger(__name__)
 
 
@@ -61,6 +63,8 @@ class Auditor:
             return fault
         if not segments:
             return Audit()
+        if self._case.spec.federated:
+            return Audit(Reason.NO_EXACT_REPLAY, _FEDERATED)
         try:
             if obstacle := self.obstacle(seat):
                 # Or a trainer could change profiles after its probe, and hide in the tolerance.
@@ -74,6 +78,8 @@ class Auditor:
             return Audit(Reason.NO_EXACT_REPLAY, f"its replay failed: {error}")
 
     def obstacle(self, seat: Seat) -> str | None:
+        if self._case.spec.federated:
+            return _FEDERATED
         numerics = self._deliveries[seat.address].numerics
         return self._bench.obstacle(self._case.spec, self._case.probe(seat), numerics)
 
@@ -82,9 +88,9 @@ class Auditor:
         case, delivery = self._case, self._deliveries[seat.address]
         if flaw := delivery.flaw(case.assignment(seat), len(self._segments)):
             return Audit(Reason.MALFORMED_TRACE, flaw)
-        scope, crew = case.scope(seat.pipeline), case.crew(seat.pipeline)
+        scope, crew, place = case.scope(seat.pipeline), case.peers(seat), case.place(seat)
         theirs = {
-            s.stage: self._deliveries[s.address] for s in crew if s.address in self._deliveries
+            n: self._deliveries[s.address] for n, s in crew.items() if s.address in self._deliveries
         }
         sent = {stage: set(each.sent) for stage, each in theirs.items()}
         for envelope in delivery.received:
@@ -94,8 +100,8 @@ class Auditor:
                 return Audit(Reason.FORGED_INPUT, f"stage {sender} did not sign what it lists")
         for stage, other in theirs.items():
             for envelope in other.received:
-                denied = envelope.message not in sent[seat.stage]
-                own = envelope.message.sender == seat.stage
+                denied = envelope.message not in sent[place]
+                own = envelope.message.sender == place
                 if own and denied and envelope.signer(scope) == seat.address:
                     return Audit(Reason.FALSE_MESSAGE, f"stage {stage} holds the signed message")
         return None
@@ -135,14 +141,19 @@ class Auditor:
     def _rebuild_inputs(self, seat: Seat, delivery: Delivery) -> None:
         """Run the pipeline honestly: up to its first fault, that gives every stage's inputs."""
         with self._rebuilding:
-            if seat.pipeline in self._rebuilt:
+            case, bench, numerics = self._case, self._bench, delivery.numerics
+            crew, claims = case.crew(seat.pipeline), []
+            # Stages take turns as threads, in an order that several ranks would not agree on.
+            if crew[0].pipeline in self._rebuilt or numerics.profile.ranks > 1:
                 return
-            self._rebuilt.add(seat.pipeline)
-            tasks = [self._case.task(each) for each in self._case.crew(seat.pipeline)]
-            numerics, bench = delivery.numerics, self._bench
+            self._rebuilt.add(crew[0].pipeline)
+            if case.spec.sharing:
+                crew = [each for each in crew if each.address in self._deliveries]
+                claims = [self._deliveries[each.address] for each in crew]
             try:
-                bench.run(
-                    rerun_pipeline, tasks, numerics, bench.device, threads=numerics.profile.threads
+                tasks = [case.task(each) for each in crew]
+                bench.run_as(
+                    numerics.profile, rerun_pipeline, tasks, numerics, bench.device, claims
                 )
             except TdmlError as error:
                 _log.warning("Cannot run pipeline %d here as a whole: %s", seat.pipeline, error)
@@ -161,8 +172,8 @@ class Auditor:
 
     def _replay(self, seat: Seat, segments: range) -> Mismatch | None:
         delivery, bench = self._deliveries[seat.address], self._bench
-        task, threads = self._case.task(seat), delivery.numerics.profile.threads
-        return bench.run(replay, task, delivery, segments, bench.device, threads=threads)
+        task, profile = self._case.task(seat), delivery.numerics.profile
+        return bench.run_as(profile, replay, task, delivery, segments, bench.device)
 
     def _obtain(self, seat: Seat, digests: Collection[Digest]) -> bool:
         missing = self._missing(digests)

@@ -3,10 +3,11 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from tdml.blobs import Blobs, DiscardedBlobs
+from tdml.blobs import Blobs, JoinedBlobs
 from tdml.proof.probe import Probe
 from tdml.proof.sampling import draw_seed, draw_segments
 from tdml.proof.trace import Delivery
+from tdml.protocol import seating
 from tdml.protocol.commitment import Commitment, Domain
 from tdml.protocol.notices import Notice, cuts_of
 from tdml.protocol.state import AttemptState, Seat
@@ -39,31 +40,57 @@ class Case:
     @property
     def workers(self) -> list[Seat]:
         """The seats that compute, and so commit to a trace."""
-        return [seat for seat in self.attempt.seats if seat.role is Role.TRAINER]
+        return [s for s in self.attempt.seats if s.role is Role.TRAINER or self.spec.sharing]
+
+    @property
+    def fold(self) -> int:
+        """The one that this round's updates are scored on."""
+        return (self.attempt.round - 1) % max(1, len(self.spec.folds))
 
     def crew(self, pipeline: int) -> list[Seat]:
-        """A pipeline's workers, in stage order."""
-        return [seat for seat in self.workers if seat.pipeline == pipeline]
+        """The workers whose results hang together with a pipeline's, in their peers' numbering."""
+        together = [s for s in self.workers if s.pipeline == pipeline or self.spec.sharing]
+        return sorted(together, key=self.place)
+
+    def place(self, seat: Seat) -> int:
+        return seating.place_of(self.spec, seat)
+
+    def peers(self, seat: Seat) -> dict[int, Seat]:
+        """The seat's crew, by place."""
+        return {self.place(each): each for each in self.crew(seat.pipeline)}
 
     def cuts(self, pipeline: int) -> Cuts:
         return next(cuts_of(each) for each in self.attempt.pipelines if each.index == pipeline)
 
+    def shards(self, seat: Seat) -> tuple[int, ...]:
+        present = [each.index for each in self.attempt.pipelines]
+        return seating.shards_of(self.spec, seat, present)
+
     def assignment(self, seat: Seat) -> Assignment:
-        attempt, cuts = self.attempt, self.cuts(seat.pipeline)
-        return Assignment(attempt.round, seat.pipeline, seat.stage, cuts, attempt.start_model)
+        number, start = self.attempt.round, self.attempt.start_model
+        cuts, shards = self.cuts(seat.pipeline), self.shards(seat)
+        if self.spec.sharing:
+            peers = tuple(self.peers(seat))
+            return Assignment(
+                number, seat.pipeline, self.place(seat), cuts[:1], start, shards, peers
+            )
+        return Assignment(
+            number, seat.pipeline, seat.stage, cuts, start, shards if self.spec.maps else ()
+        )
 
     def task(self, seat: Seat) -> Task:
-        data = self.stores.shards.get(seat.pipeline, DiscardedBlobs())
+        held = self.stores.shards
+        data = JoinedBlobs(*(held[shard] for shard in self.shards(seat) if shard in held))
         return Task(self.spec, self.assignment(seat), self.stores.models, data, self.stores.work)
 
     def probe(self, seat: Seat) -> Probe:
-        return Probe.of(self.spec, seat.pipeline, self.cuts(seat.pipeline), seat.stage)
+        return seating.probe_of(self.spec, seat, self.cuts(seat.pipeline))
 
     def scope(self, pipeline: int) -> str:
-        """Binds a boundary message's signature to this attempt and pipeline."""
+        """Binds a boundary message's signature to this attempt and crew."""
         domain, attempt = self.domain, self.attempt
         place = (domain.chain_id, domain.contract, self.job, attempt.round, attempt.attempt)
-        return "/".join(map(str, (*place, pipeline)))
+        return "/".join(map(str, (*place, "all" if self.spec.sharing else pipeline)))
 
     def commitment(self, seat: Seat, delivery: Delivery) -> Commitment:
         attempt = self.attempt

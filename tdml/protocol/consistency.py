@@ -22,7 +22,7 @@ def report_flaws(case: Case, outcome: Outcome, report: Report) -> Iterator[str]:
     loss = report.score.loss if report.score else None
     if (report.model, report.advanced, loss) != (outcome.model, outcome.advanced, outcome.loss):
         yield "the report names another model or loss than the chain"
-    if report.fold != (attempt.round - 1) % len(case.spec.folds):
+    if report.fold != case.fold:
         yield f"the updates were scored on fold {report.fold}, which is not this round's"
     if sorted(finding.address for finding in report.findings) != sorted(outcome.verdicts):
         yield "the report does not have one finding for each seat"
@@ -35,6 +35,10 @@ def selection_flaw(case: Case, outcome: Outcome, report: Report) -> str | None:
         return "the accepted seats are not those of the aggregated pipelines"
     if not outcome.advanced:
         return None
+    if case.spec.mode != "local-steps":  # there, a round stands or falls as a whole
+        allowed = (Verdict.ACCEPTED, Verdict.ABSENT) if case.spec.sharing else (Verdict.ACCEPTED,)
+        faulty = [s.address for s in case.workers if outcome.verdicts[s.address] not in allowed]
+        return f"the round advanced in spite of {faulty[0]}" if faulty else None
     losses, notice = eligible_losses(case, outcome, report), case.notice
     if tuple(losses) != report.eligible:
         return f"pipelines {list(losses)} are eligible, not {list(report.eligible)}"

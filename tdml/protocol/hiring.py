@@ -2,18 +2,21 @@
 
 from collections.abc import Mapping, Sequence
 
-from tdml.errors import JobError
+from tdml.errors import FormatError, JobError
 from tdml.model.plan import Machine, Plan, plan_stages
-from tdml.protocol.notices import Notice, listing_of, notice_of
+from tdml.protocol.notices import Notice, cuts_of, listing_of, notice_of
+from tdml.protocol.seating import trainers_due
 from tdml.protocol.state import JobState, NodeState, PipelineState
-from tdml.protocol.terms import MAX_TRAINERS, Role
+from tdml.protocol.terms import BPS, MAX_TRAINERS, Role
 from tdml.records import Record
 from tdml.training.optimizers import STATE_SLOTS
-from tdml.training.spec import Cuts, JobSpec
+from tdml.training.spec import Cuts, JobSpec, span_of
 from tdml.units import format_bytes, format_wei
 from tdml.wallet import Address
 
 Nodes = Mapping[Address, NodeState]
+
+_ROUNDING_BPS = 100
 
 
 class Lineup(Record, frozen=True):
@@ -34,7 +37,10 @@ def obstacle(job: JobState, node: NodeState) -> str | None:
     if node.free_stake < job.terms.bond:
         free, bond = format_wei(node.free_stake), format_wei(job.terms.bond)
         return f"it has {free} of free stake, and the bond is {bond}"
-    if node.role is Role.TRAINER and listing.hardware.memory_bytes < notice.memory_bytes:
+    if node.role is Role.TRAINER and notice.dataset not in (None, *listing.datasets):
+        return f"it offers no dataset called {notice.dataset!r}"
+    computes = node.role is Role.TRAINER or job.terms.servers_commit
+    if computes and listing.hardware.memory_bytes < notice.memory_bytes:
         offered, needed = map(format_bytes, (listing.hardware.memory_bytes, notice.memory_bytes))
         return f"it offers {offered} of memory, and a stage needs at least {needed}"
     return None
@@ -72,7 +78,7 @@ def plan_for(
         machines,
         stages=stages,
         micro_batches=spec.recipe.micro_batches,
-        optimizer_slots=STATE_SLOTS[spec.recipe.optimizer],
+        optimizer_slots=0 if spec.maps else STATE_SLOTS[spec.recipe.optimizer],
         required=required,
     )
 
@@ -92,13 +98,41 @@ def match(job: JobState, nodes: Nodes, spec: JobSpec, notice: Notice) -> dict[in
     return matches
 
 
+def lineup_flaw(pipeline: PipelineState, spec: JobSpec, notice: Notice) -> str | None:
+    """What is wrong with the plan or the wages that a server posted, if anything is."""
+    try:
+        spec.check_cuts(cuts := cuts_of(pipeline))
+    except FormatError as error:
+        return str(error)
+    if len(cuts) != (trainers_due(spec, notice.stages, pipeline.index) or len(cuts)):
+        return "The stage plan has another number of stages than the job."
+    total = sum(max(block.flops, 1) for block in spec.blocks)
+    for stage, share in enumerate(pipeline.shares_bps):
+        start, stop = span_of(cuts, stage)
+        flops = sum(max(block.flops, 1) for block in spec.blocks if start < block.stop <= stop)
+        due = trainer_share_bps(spec) if spec.sharing else BPS * flops // total
+        if share < due - _ROUNDING_BPS:
+            return f"Stage {stage} is paid {share} basis points for {due} of the work."
+    return None
+
+
+def trainer_share_bps(spec: JobSpec) -> int:
+    """In gradient mode all trainers earn alike, so a server with fewer leaves shares unspent."""
+    return BPS // (trainers_due(spec, 1, 0) or 1)
+
+
 def _line_up(
     pipeline: PipelineState, pool: list[Address], nodes: Nodes, spec: JobSpec, notice: Notice
 ) -> Lineup | str:
     sitting = [address for address in pipeline.trainers if address]
     offered = sitting + pool
-    if len(offered) < (notice.stages or 1):
-        return f"it has {len(offered)} of the {notice.stages or 1} trainers that it needs."
+    due = trainers_due(spec, notice.stages, pipeline.index) or 1
+    if len(offered) < due:
+        return f"it has {len(offered)} of the {due} trainers that it needs."
+    if spec.sharing:  # each runs the whole model, and keeps its place and so its rows
+        newcomers = iter(pool)
+        trainers = tuple(each or next(newcomers) for each in pipeline.trainers or [None] * due)
+        return Lineup(trainers, (trainer_share_bps(spec),) * due, (spec.blocks[-1].stop,) * due)
     try:
         machines = [machine_of(nodes[address]) for address in offered]
         stages = plan_for(spec, notice.stages, machines, range(len(sitting))).stages

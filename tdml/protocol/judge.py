@@ -4,7 +4,7 @@ import contextlib
 import math
 from collections.abc import Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 
 from msgspec import structs
 
@@ -12,7 +12,7 @@ from tdml.defence.divergence import Suspicion, divergence, find_suspects
 from tdml.digests import Digest, derive_seed
 from tdml.errors import TdmlError
 from tdml.proof.bench import Bench
-from tdml.protocol.aggregate import aggregate, update_of
+from tdml.protocol.aggregate import aggregate, claimed_rows, update_of
 from tdml.protocol.audit import Auditor, Witnesses
 from tdml.protocol.case import Case, Deliveries
 from tdml.protocol.reasons import Reason
@@ -25,17 +25,27 @@ from tdml.training.evaluation import Score
 from tdml.wallet import Address
 
 
+@dataclass(frozen=True)
+class Assessment:
+    """What statistics say of an attempt, before any audit."""
+
+    scores: dict[int, Score] = field(default_factory=dict)
+    suspicions: tuple[Suspicion, ...] = ()
+    divergence: dict[int, dict[int, float]] = field(default_factory=dict)
+
+
 class Judge:
     """Show it deliveries with `look_at` as they arrive, then `decide` once the round is sealed."""
 
     def __init__(self, case: Case, secret: bytes, bench: Bench) -> None:
         self._case, self._secret, self._bench = case, secret, bench
-        self._fold = (case.attempt.round - 1) % len(case.spec.folds)
+        self._fold = case.fold
         self._threads = ThreadPoolExecutor(len(case.attempt.seats) + 1, "judge")
         self._inspections: dict[int, Future[Inspection]] = {}
-        self._start_score = self._threads.submit(
-            self._score, case.attempt.start_model, [self._fold]
-        )
+        if case.spec.folds:
+            self._start_score = self._threads.submit(
+                self._score, case.attempt.start_model, [self._fold]
+            )
 
     def close(self) -> None:
         """Return once nothing of this judgement is running."""
@@ -57,17 +67,19 @@ class Judge:
         enrolments: Mapping[Address, Enrolment],
     ) -> Report:
         self._case = case = replace(self._case, attempt=sealed)
-        self.look_at(deliveries)
-        inspections = {pipeline: each.result() for pipeline, each in self._inspections.items()}
-        scores = {pipeline: inspections[pipeline].score for pipeline in sorted(inspections)}
-        suspicions, figures = self._compare(inspections)
-        suspects = {each.pipeline for each in suspicions}
+        assessment = self._assess(deliveries)
+        suspicions, figures = assessment.suspicions, assessment.divergence
+
+        def weigh(suspects: set[int]) -> tuple[dict[Address, Audit], Report]:
+            audits = self._audit(deliveries, suspects, witnesses)
+            return audits, self._conclude(assessment, audits, deliveries)
+
         weighed = None
         with contextlib.suppress(TdmlError):
-            weighed = self._weigh(deliveries, suspects, scores, witnesses)
+            weighed = weigh({each.pipeline for each in suspicions})
         # Sound updates that make a broken model may hide a forged segment that was not drawn.
         if weighed is None or (weighed[1].eligible and not weighed[1].advanced):
-            weighed = self._weigh(deliveries, set(scores), scores, witnesses)
+            weighed = weigh({each.index for each in sealed.pipelines})
         audits, report = weighed
         findings = []
         for seat in sealed.seats:
@@ -86,23 +98,24 @@ class Judge:
             findings.append(finding)
         return structs.replace(report, findings=tuple(findings))
 
-    def _weigh(
-        self,
-        deliveries: Deliveries,
-        suspects: set[int],
-        scores: dict[int, Score],
-        witnesses: Witnesses,
-    ) -> tuple[dict[Address, Audit], Report]:
-        """The audits, and the report but for its findings."""
-        audits = self._audit(deliveries, suspects, witnesses)
+    def _assess(self, deliveries: Deliveries) -> Assessment:
+        self.look_at(deliveries)
+        inspections = {pipeline: each.result() for pipeline, each in self._inspections.items()}
+        scores = {pipeline: inspections[pipeline].score for pipeline in sorted(inspections)}
+        return Assessment(scores, *self._compare(inspections))
+
+    def _conclude(
+        self, assessment: Assessment, audits: Mapping[Address, Audit], deliveries: Deliveries
+    ) -> Report:
+        """The report, but for its findings."""
         losses = {
             pipeline: score.loss
-            for pipeline, score in scores.items()
+            for pipeline, score in assessment.scores.items()
             if score.loss is not None
             and not any(audits[seat.address].failure for seat in self._case.crew(pipeline))
         }
         aggregated, model, score = self._advance(losses, deliveries)
-        return audits, Report(model, score, self._fold, scores, tuple(losses), aggregated, ())
+        return Report(model, score, self._fold, assessment.scores, tuple(losses), aggregated, ())
 
     def _inspect(self, update: Mapping[int, Digest]) -> Inspection:
         case, bench = self._case, self._bench
@@ -118,6 +131,11 @@ class Judge:
     def _score(self, model: Digest, folds: list[int]) -> Score:
         case, bench = self._case, self._bench
         return bench.run(score_model, case.spec, model, folds, case.stores, bench.device)
+
+    def _score_for_report(self, model: Digest) -> Score:
+        spec = self._case.spec
+        folds, last = list(range(len(spec.folds))), self._case.attempt.round == spec.recipe.rounds
+        return self._score(model, folds if last else folds[:MONITOR_FOLDS])
 
     def _compare(
         self, inspections: Mapping[int, Inspection]
@@ -182,10 +200,9 @@ class Judge:
             updates,
             case.stores,
             case.stores.models,
+            claimed_rows(case, deliveries, losses),
         )
-        folds = list(range(len(case.spec.folds)))
-        last = case.attempt.round == case.spec.recipe.rounds
-        score = self._score(model, folds if last else folds[:MONITOR_FOLDS])
+        score = self._score_for_report(model)
         return ((), start, None) if score.loss is None else (aggregated, model, score)
 
     def _reason(
@@ -195,7 +212,7 @@ class Judge:
             return audit.failure
         if not self._case.attempt.has_committed(seat.address):
             return Reason.NO_COMMITMENT
-        if seat.role is Role.TRAINER and not delivered:
+        if seat in self._case.workers and not delivered:
             return Reason.NOT_DELIVERED
         if seat.pipeline in report.aggregated:
             return Reason.CLEARED if suspected else Reason.AGGREGATED

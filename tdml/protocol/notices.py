@@ -29,6 +29,8 @@ class Listing(Record, frozen=True):
     hardware: Hardware
     endpoint: Annotated[str, Meta(max_length=260)] = ""
     certificate: bytes = b""
+    datasets: tuple[str, ...] = ()
+    """The names under which a trainer offers its own rows to federated jobs."""
 
 
 class Notice(Record, frozen=True, kw_only=True):
@@ -44,6 +46,8 @@ class Notice(Record, frozen=True, kw_only=True):
     aggregator: str
     top_k: Annotated[int, Meta(ge=1)]
     outer_momentum: Annotated[float, Meta(ge=0, lt=1)]
+    dataset: Annotated[str, Meta(max_length=100)] | None = None
+    """For a federated job, which no replay can check."""
 
 
 class StagePlan(Record, frozen=True):

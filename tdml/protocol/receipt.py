@@ -27,6 +27,13 @@ Documents = Mapping[Digest, str]
 """Encoded records by digest. They stay text, since a digest holds for exact bytes only."""
 
 
+_FEDERATED = (
+    "This job was federated: the members' rows never left them, so nothing was or can be replayed. "
+    "Scores and divergence alone kept updates out, and nobody was slashed on them. Each member's "
+    "weight is the row count that it claimed, cut to twice the median claim."
+)
+
+
 class Coverage(Record, frozen=True):
     """How much of the work in the model the validator says that it checked, in segments."""
 
@@ -125,7 +132,7 @@ def draw_up_receipt(
         model=good_model(job),
         rounds=fallen.round - 1 if fallen else job.rounds_done,
         discredited_round=fallen.round if fallen else None,
-        summary=str(coverage),
+        summary=_FEDERATED if spec.federated else str(coverage),
         coverage=coverage,
         taints=taints(job),
         payouts={address: str(wei) for address, wei in job.payouts.items()},

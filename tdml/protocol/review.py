@@ -8,7 +8,8 @@ from tdml.errors import FormatError, StorageError, TdmlError
 from tdml.proof.bench import Bench
 from tdml.proof.pipeline import rerun_pipeline
 from tdml.proof.trace import Delivery
-from tdml.protocol.aggregate import aggregate, update_of
+from tdml.protocol.aggregate import aggregate, claimed_rows, update_of
+from tdml.protocol.assembly import assemble
 from tdml.protocol.audit import Auditor, NoWitnesses
 from tdml.protocol.case import Case
 from tdml.protocol.consistency import eligible_losses, selection_flaw
@@ -25,6 +26,17 @@ SCORE_TOLERANCE, HALF_SCORE_TOLERANCE = 1e-3, 2e-2
 """Relative, since another machine rounds a loss otherwise. The second is for 16-bit models."""
 
 
+def committed_deliveries(case: Case, report: Report) -> dict[Address, Delivery]:
+    """The deliveries that a report names, each checked against its seat's commitment."""
+    deliveries = {}
+    for seat in case.workers:
+        if (finding := report.finding(seat.address)) and finding.delivery:
+            deliveries[seat.address] = decode(case.stores.work.get(finding.delivery), Delivery)
+            if not case.has_committed_to(seat, deliveries[seat.address]):
+                raise FormatError(f"The update shown for {seat.address} is not the one it signed.")
+    return deliveries
+
+
 class Review:
     """Raises a `TdmlError` wherever evidence is missing or is not what the chain says."""
 
@@ -33,16 +45,7 @@ class Review:
             raise FormatError("The attempt was never closed.")
         self.case, self.report, self.outcome = case, report, case.attempt.outcome
         self._bench = bench
-        self.deliveries: dict[Address, Delivery] = {}
-        for seat in case.workers:
-            finding = report.finding(seat.address)
-            if finding and finding.delivery:
-                delivery = decode(case.stores.work.get(finding.delivery), Delivery)
-                if not case.has_committed_to(seat, delivery):
-                    raise FormatError(
-                        f"The update shown for {seat.address} is not the one it signed."
-                    )
-                self.deliveries[seat.address] = delivery
+        self.deliveries = committed_deliveries(case, report)
         self.auditor = Auditor(case, self.deliveries, bench, NoWitnesses())
 
     def aggregate_flaw(self) -> str | None:
@@ -50,11 +53,14 @@ class Review:
         case, report, outcome = self.case, self.report, self.outcome
         if (flaw := selection_flaw(case, outcome, report)) or not outcome.advanced:
             return flaw
+        if case.spec.mode != "local-steps":
+            return self._whole_round_flaw()
         losses = eligible_losses(case, outcome, report)
         updates = {pipeline: update_of(case, self.deliveries, pipeline) for pipeline in losses}
+        rows = claimed_rows(case, self.deliveries, losses)
         start, sink = case.attempt.start_model, DiscardedBlobs()
         selected, model = self._bench.run(
-            aggregate, case.spec, case.notice, start, losses, updates, case.stores, sink
+            aggregate, case.spec, case.notice, start, losses, updates, case.stores, sink, rows
         )
         if selected != report.aggregated:
             return f"the rule selects pipelines {list(selected)}, not {list(report.aggregated)}"
@@ -62,13 +68,23 @@ class Review:
             return "the published model is not the aggregate of the selected updates"
         return None
 
+    def _whole_round_flaw(self) -> str | None:
+        case, due = self.case, self.case.attempt.start_model
+        if case.spec.sharing:
+            built = self._bench.run(assemble, case, self.deliveries, DiscardedBlobs())
+            if not built.answered_for:
+                return "the model holds gradients from a trainer that left no trace"
+            due = built.model
+        return None if due == self.outcome.model else "the published model is not the servers'"
+
     def score_flaw(self) -> str | None:
         """Which reported loss does not hold, if one does not. It needs the validation rows."""
         case, report, bench = self.case, self.report, self._bench
         spec, stores, start = case.spec, case.stores, case.attempt.start_model
         folds = list(range(len(spec.folds)))
         for pipeline in (each.index for each in case.attempt.pipelines):
-            if all(seat.address in self.deliveries for seat in case.crew(pipeline)):
+            whole = all(seat.address in self.deliveries for seat in case.crew(pipeline))
+            if whole and spec.mode == "local-steps":
                 update, fold = update_of(case, self.deliveries, pipeline), report.fold % len(folds)
                 try:
                     found = bench.run(
@@ -79,7 +95,7 @@ class Review:
                 said = report.scores.get(pipeline, Score())
                 if not self._agree(said, found):
                     return f"pipeline {pipeline} has a loss of {found.loss}, not {said.loss}"
-        if report.score:
+        if report.score and folds:
             scored = folds if case.attempt.round == spec.recipe.rounds else folds[:MONITOR_FOLDS]
             found = bench.run(score_model, spec, self.outcome.model, scored, stores, bench.device)
             if not self._agree(report.score, found):
@@ -107,15 +123,15 @@ class Review:
         enrolment = finding.enrolment if finding else None
         if not enrolment or enrolment.signer(case.domain, case.job) != seat.address:
             return None
+        if case.spec.federated:
+            return None
         numerics = enrolment.numerics
         if len(case.crew(seat.pipeline)) > 1 or bench.obstacle(
             case.spec, case.probe(seat), numerics
         ):
             return None
-        threads = numerics.profile.threads
-        (honest,) = bench.run(
-            rerun_pipeline, [case.task(seat)], numerics, bench.device, threads=threads
-        )
+        tasks = [case.task(seat)]
+        (honest,) = bench.run_as(numerics.profile, rerun_pipeline, tasks, numerics, bench.device)
         return honest.gradient_hash
 
 

@@ -49,8 +49,9 @@ def good_model(job: JobState) -> Digest:
 
 def accepted_trainers(attempt: AttemptState) -> list[Address]:
     verdicts = attempt.outcome.verdicts if attempt.outcome else {}
-    trainers = [seat.address for seat in attempt.seats if seat.role is Role.TRAINER]
-    return [address for address in trainers if verdicts.get(address) is Verdict.ACCEPTED]
+    # In gradient mode that includes the servers, which commit to work of their own.
+    workers = [seat.address for seat in attempt.seats if seat.address in attempt.commitments]
+    return [address for address in workers if verdicts.get(address) is Verdict.ACCEPTED]
 
 
 def guilty_seats(job: JobState) -> set[Address]:

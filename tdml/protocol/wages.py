@@ -14,8 +14,10 @@ VALIDATOR_BPS = 1_000
 """The validator's part of what a round costs."""
 SERVER_BPS = 500
 """The server's part of its pipeline's wage."""
+COMPUTING_SERVER_BPS = 2_000
+"""The same in gradient mode, where it holds weights and runs the optimizer."""
 APPEALS_BPS = 500
-"""The part of the budget that is kept for panel fees. One round's cost is kept for retries."""
+"""The part of the budget that is kept for panel fees."""
 MAX_ATTEMPTS = 5
 _LOWEST_PRICED_RATE = 0.01
 
@@ -31,9 +33,12 @@ class Price:
     reserve: int
 
 
-def price(budget: int, rounds: int, pipelines: int, audit_rate: float, bond: int | None) -> Price:
+def price(
+    budget: int, rounds: int, pipelines: int, audit_rate: float, bond: int | None, retries: int = 1
+) -> Price:
+    """The cost of `retries` whole rounds is kept in reserve."""
     for_appeals = budget * APPEALS_BPS // BPS
-    round_cost = (budget - for_appeals) // (rounds + 1)
+    round_cost = (budget - for_appeals) // (rounds + retries)
     fee = round_cost * VALIDATOR_BPS // BPS
     wage = (round_cost - fee) // pipelines
     if wage < BPS:
@@ -62,6 +67,7 @@ def draw_up(
     round_timeout: int,
     hire_timeout: int,
     appeal_window: int,
+    servers_commit: bool = False,
 ) -> Terms:
     # At worst the validator waits for an upload, two openings and a challenge, and replays all.
     judge_timeout = min(max(60, (4 + pipelines) * round_timeout), MAX_TIMEOUT_SECONDS)
@@ -74,11 +80,12 @@ def draw_up(
         rounds=rounds,
         pipelines=pipelines,
         max_trainers=max_trainers,
+        servers_commit=servers_commit,
         bond=cost.bond,
         validator_bond=max(cost.bond, rounds * cost.validator_fee),
         validator_fee=cost.validator_fee,
         pipeline_wage=cost.pipeline_wage,
-        server_share_bps=SERVER_BPS,
+        server_share_bps=COMPUTING_SERVER_BPS if servers_commit else SERVER_BPS,
         panel_fee=cost.panel_fee,
         appeal_bond=cost.panel_fee * max(1, len(panel)),
         max_attempts=MAX_ATTEMPTS,

@@ -93,6 +93,16 @@ def read_in_order(shard: Shard, blobs: Blobs, batch_size: int) -> Iterator[Batch
             }
 
 
+def read_rows(shard: Shard, blobs: Blobs, rows: range) -> Batch:
+    pieces, offset = [], 0
+    for chunk in shard.chunks:
+        if offset < rows.stop and rows.start < offset + chunk.rows:
+            picked = slice(max(rows.start - offset, 0), rows.stop - offset)
+            pieces.append({name: c[picked].clone() for name, c in read_chunk(chunk, blobs).items()})
+        offset += chunk.rows
+    return join(pieces)
+
+
 def epoch_sizes(rows: int, batch_size: int) -> tuple[int, int]:
     """The batches in an epoch, and the rows in its last."""
     full, left = divmod(rows, batch_size)

@@ -48,23 +48,23 @@ def evaluate(
             columns = {name: batch[name].to(device) for name in stage.columns}
             outputs = stage.forward(state, columns, carried[number], rows_in(batch), seed=0)
             if stop == spec.eval_blocks[-1].stop:
-                outputs = _tally(outputs, batch[spec.program.columns[-1].name])
+                outputs = tally(outputs, batch[spec.program.columns[-1].name])
             carried[number] = outputs
         del state
     rows = sum(map(rows_in, batches))
     loss = sum(float(t["loss"]) * rows_in(b) for t, b in zip(carried, batches, strict=True)) / rows
-    correct = [int(tally["correct"]) for tally in carried if "correct" in tally]
+    correct = [int(each["correct"]) for each in carried if "correct" in each]
     return Score(loss if math.isfinite(loss) else None, sum(correct) / rows if correct else None)
 
 
-def _tally(outputs: dict[str, Tensor], target: Tensor) -> dict[str, Tensor]:
+def tally(outputs: dict[str, Tensor], target: Tensor) -> dict[str, Tensor]:
     """Keep the two numbers that a score needs, and let the predictions go."""
-    tally = {"loss": outputs["loss"]}
+    counts = {"loss": outputs["loss"]}
     scores = outputs.get("output")
     labelled = target.dim() == 1 and target.dtype == torch.int64
     if scores is not None and labelled and scores.dim() == 2 and scores.shape[1] > 1:
-        tally["correct"] = (scores.argmax(1).cpu() == target).sum()
-    return tally
+        counts["correct"] = (scores.argmax(1).cpu() == target).sum()
+    return counts
 
 
 def _stretches(spec: JobSpec) -> Iterator[tuple[int, int]]:

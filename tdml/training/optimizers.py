@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.optim.lr_scheduler import LRScheduler
 
 from tdml.errors import FormatError, JobError
+from tdml.training.cluster import laid_out_like
 from tdml.training.recipe import ParameterGroup, Recipe, Setting
 
 STATE_SLOTS = {
@@ -127,14 +128,16 @@ class StageOptimizer:
             {"params": [parameters[n] for n in g.names if n in parameters], "lr": g.lr} | g.settings
             for g in self._groups
         ]
+        if any(hasattr(each, "device_mesh") for each in parameters.values()):
+            groups = [group | {"foreach": False} for group in groups]  # it cannot mix the two kinds
         self._optimizer: torch.optim.Optimizer | None = (
             getattr(torch.optim, recipe.optimizer)(groups) if groups else None
         )
 
-    def step(self, step: int) -> None:
+    def step(self, step: int, rate_scale: float = 1.0) -> None:
         if self._optimizer:
             for live, group in zip(self._optimizer.param_groups, self._groups, strict=True):
-                live["lr"] = self._recipe.learning_rate(group, step)
+                live["lr"] = self._recipe.learning_rate(group, step) * rate_scale
             self._optimizer.step()
         for parameter in self._parameters.values():
             parameter.grad = None
@@ -157,7 +160,8 @@ class StageOptimizer:
             if slot in ("step", "mu_product"):  # scalars that torch keeps on the CPU
                 restored = value.clone()
             elif value.shape == parameter.shape:
-                restored = torch.empty_like(parameter, dtype=value.dtype).copy_(value)
+                restored = torch.empty_like(parameter, dtype=value.dtype)
+                restored.copy_(laid_out_like(parameter, value))
             else:
                 restored = value.to(parameter.device, copy=True)
             self._optimizer.state[parameter][slot] = restored

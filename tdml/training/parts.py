@@ -44,7 +44,7 @@ class Snapshot(Record, frozen=True):
 
     parts: tuple[Digest, ...]
     velocity: dict[int, Digest] = {}  # noqa: RUF012
-    """The outer optimizer's state, by part."""
+    """The state of the outer optimizer, or of the servers', by part."""
 
     @staticmethod
     def read(digest: Digest, blobs: Blobs) -> "Snapshot":
@@ -57,15 +57,25 @@ class Snapshot(Record, frozen=True):
     def digests(self) -> list[Digest]:
         return [*self.parts, *self.velocity.values()]
 
+    def digests_of(self, parts: Sequence[int], with_state: bool) -> list[Digest]:
+        states = [self.velocity[n] for n in parts if with_state and n in self.velocity]
+        return [self.parts[number] for number in parts] + states
 
-def lay_out(tensors: Sequence[StateTensor], blocks: Sequence[Block]) -> tuple[Part, ...]:
+
+def lay_out(
+    tensors: Sequence[StateTensor], blocks: Sequence[Block], *, for_servers: bool = False
+) -> tuple[Part, ...]:
+    """`for_servers` gives each trainable tensor a part of its own, for any server to hold."""
     users = defaultdict(list)
     for block in blocks:
         for name in block.tensors:
             users[name].append(block.stop)
-    groups: dict[tuple[tuple[int, ...], bool], list[list[StateTensor]]] = defaultdict(lambda: [[]])
+    groups: dict[tuple[tuple[int, ...], object], list[list[StateTensor]]] = defaultdict(
+        lambda: [[]]
+    )
     for tensor in tensors:
-        runs = groups[tuple(users[tensor.name]), tensor.role == "frozen"]
+        alone = for_servers and tensor.role == "trainable"
+        runs = groups[tuple(users[tensor.name]), tensor.name if alone else tensor.role == "frozen"]
         if runs[-1] and sum(t.spec.size_bytes for t in [*runs[-1], tensor]) > PART_BYTES:
             runs.append([])
         runs[-1].append(tensor)

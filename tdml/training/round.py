@@ -1,10 +1,9 @@
 """One stage's work in one round: micro-batches forwards and backwards, then the optimizer."""
 
 from collections import deque
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from functools import cached_property
 from itertools import accumulate
-from typing import Protocol
 
 import torch
 from torch import Tensor
@@ -12,36 +11,27 @@ from torch import Tensor
 from tdml.blobs import Blobs
 from tdml.digests import derive_seed
 from tdml.errors import FormatError
-from tdml.model.stage import Stage
-from tdml.tensors import TensorSpec, pack
+from tdml.tensors import TensorSpec, pack, whole
+from tdml.training.cluster import build_stage, laid_out_like
 from tdml.training.data import Batch, Batches
 from tdml.training.optimizers import StageOptimizer
 from tdml.training.spec import Task, span_of
 from tdml.training.updates import Update, encode_part
-
-Tensors = Mapping[str, Tensor]
-
-
-class Link(Protocol):
-    """A stage's line to the others. Messages between two stages arrive in the order sent."""
-
-    def send(self, receiver: int, tensors: Tensors) -> None: ...
-
-    def receive(self, sender: int, specs: Mapping[str, TensorSpec]) -> Tensors: ...
+from tdml.training.work import Link, Tensors, prefixed, under
 
 
 class StageRound:
-    """Call `begin` or `restore`, then `run_segment` in order, then `write_update`."""
+    """The `Work` of a stage in local-steps mode, on which the other modes build."""
 
     def __init__(self, task: Task, device: str = "cpu") -> None:
         spec, assignment = task.spec, task.assignment
-        if spec.program.train is None:
-            raise FormatError("The job has no training graph.")
         self.task, self.recipe, self.device = task, spec.recipe, device
         self.number, self.stages = assignment.stage, len(assignment.cuts)
-        self.stage = Stage(
-            spec.program, spec.program.train, *span_of(assignment.cuts, self.number), device
-        )
+        span = span_of(assignment.cuts, self.number)
+        self.stage = build_stage(spec.program, spec.graph, *span, device)
+        self.shard = assignment.pipeline
+        """Where its rows and its random numbers come from."""
+        self._readers: dict[int, Batches] = {}
         self.state: dict[str, Tensor] = {}
         self._described = {tensor.name: tensor for tensor in spec.program.tensors}
         self._holders = {
@@ -57,22 +47,26 @@ class StageRound:
 
     def restore(self, checkpoint: Tensors) -> None:
         """Carry on from what `checkpoint()` gave."""
-        weights = {k[2:]: v for k, v in checkpoint.items() if k.startswith("w/")}
+        weights = under("w/", checkpoint)
         expected = {name: self._described[name].spec for name in self._mutable}
         if {name: TensorSpec.of(tensor) for name, tensor in weights.items()} != expected:
             raise FormatError("The checkpoint does not hold this stage's weights.")
         self._load(weights)
-        self._optimizer.restore({k[2:]: v for k, v in checkpoint.items() if k.startswith("o/")})
+        self._optimizer.restore(under("o/", checkpoint))
 
     def checkpoint(self) -> dict[str, Tensor]:
         weights = {f"w/{name}": self.state[name].detach() for name in self._mutable}
-        return weights | {f"o/{key}": value for key, value in self._optimizer.state().items()}
+        return weights | prefixed("o/", self._optimizer.state())
 
     def run_segment(self, segment: int, link: Link) -> None:
         for step in self.recipe.steps_of(self.task.assignment.round, segment):
             self.run_step(step, link)
 
     def run_step(self, step: int, link: Link) -> None:
+        self.compute_gradients(step, link)
+        self._optimizer.step(step)
+
+    def compute_gradients(self, step: int, link: Link) -> None:
         rows = self.rows(step)
         sizes = self.recipe.micro_sizes(rows)
         batch = self.batch(step) if self.stage.columns else {}
@@ -89,10 +83,24 @@ class StageRound:
                 self._backward(*in_flight.popleft(), rows, link)
         while in_flight:
             self._backward(*in_flight.popleft(), rows, link)
+        self.stage.settle(self.state)
         self._sum_tied_gradients(link)
         if self.recipe.clip_norm is not None:
             self._clip(self.recipe.clip_norm, link)
-        self._optimizer.step(step)
+
+    @torch.no_grad()
+    def infer(self, batch: Batch, rows: int, link: Link) -> Tensors:
+        """Run a batch forwards only. The last stage gets the graph's outputs, and the rest none."""
+        columns = {name: batch[name].to(self.device) for name in self.stage.columns}
+        _, outputs = self._forward(columns, rows, 0, link)
+        return outputs if self.number == self.stages - 1 else {}
+
+    def take_gradients(self) -> dict[str, Tensor]:
+        """Hand the gradients over, in place of an optimizer's step."""
+        taken = {}
+        for name, parameter in self._parameters.items():
+            taken[name], parameter.grad = whole(_gradient_of(parameter)).cpu(), None
+        return taken
 
     def write_update(self, blobs: Blobs) -> Update:
         spec, assignment, snapshot = self.task.spec, self.task.assignment, self.task.snapshot()
@@ -102,7 +110,7 @@ class StageRound:
             start = part.read(snapshot.parts[number], self.task.models)
             encoded = encode_part(part, start, self.state, self.recipe.compression)
             digests[number] = blobs.put(pack(encoded))
-        return Update(digests)
+        return Update(digests, self.task.own_rows.rows if self.task.own_rows else 0)
 
     def rows(self, step: int) -> int:
         return self._batches.rows(step)
@@ -118,13 +126,13 @@ class StageRound:
             if part.tensors[0].name not in skip:
                 yield from part.read(snapshot.parts[number], self.task.models).items()
 
-    @cached_property
+    @property
     def _batches(self) -> Batches:
-        pipeline = self.task.assignment.pipeline
-        seed = derive_seed(self.recipe.seed, "order", pipeline)
-        return Batches(
-            self.task.spec.shards[pipeline], self.task.data, self.recipe.batch_size, seed
-        )
+        if self.shard not in self._readers:
+            rows = self.task.own_rows or self.task.spec.shards[self.shard]
+            seed = derive_seed(self.recipe.seed, "order", self.shard)
+            self._readers[self.shard] = Batches(rows, self.task.data, self.recipe.batch_size, seed)
+        return self._readers[self.shard]
 
     @cached_property
     def _mutable(self) -> list[str]:
@@ -132,7 +140,7 @@ class StageRound:
 
     def _seed(self, step: int, micro: int) -> int:
         assignment = self.task.assignment
-        return derive_seed(self.recipe.seed, assignment.round, assignment.pipeline, step, micro)
+        return derive_seed(self.recipe.seed, assignment.round, self.shard, step, micro)
 
     def _load(self, given: Tensors) -> None:
         self.state = {name: self.stage.prepare(name, tensor) for name, tensor in given.items()}
@@ -180,15 +188,15 @@ class StageRound:
         for name, parameter in self._parameters.items():
             holders = self._holders[name]
             if len(holders) > 1:
-                own = {name: _gradient_of(parameter)}
+                own = {name: whole(_gradient_of(parameter))}
                 spec = {name: self._described[name].spec}
                 for holder in set(holders) - {self.number}:
                     link.send(holder, own)
-                total = torch.zeros_like(parameter)
+                total = torch.zeros_like(whole(parameter))
                 for holder in holders:
                     share = own if holder == self.number else link.receive(holder, spec)
                     total += share[name].to(self.device)
-                parameter.grad = total
+                parameter.grad = laid_out_like(parameter, total)
 
     @torch.no_grad()
     def _clip(self, max_norm: float, link: Link) -> None:
@@ -224,4 +232,4 @@ def _norm(gradient: Tensor | None) -> float:
     if gradient is None:
         return 0.0
     wide = torch.promote_types(gradient.dtype, torch.float32)
-    return float(torch.linalg.vector_norm(gradient, dtype=wide))
+    return float(torch.linalg.vector_norm(whole(gradient), dtype=wide))

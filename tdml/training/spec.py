@@ -1,21 +1,34 @@
 """A job as data, and one stage's share of one round of it."""
 
 from dataclasses import dataclass
+from typing import Literal
 
 from tdml.blobs import Blobs
 from tdml.digests import Digest
 from tdml.errors import FormatError
 from tdml.model.costs import Block
-from tdml.model.graph import Program
+from tdml.model.graph import Graph, Program
 from tdml.records import Record
+from tdml.tensors import TensorSpec
 from tdml.training.data import Shard
 from tdml.training.parts import Part, Snapshot
 from tdml.training.recipe import Recipe
+from tdml.training.sharing import Sharing
 
 MAX_SPEC_BYTES = 64 * 2**20
 
+Mode = Literal["local-steps", "gradient", "predict", "evaluate"]
+
 Cuts = tuple[int, ...]
 """Where each stage of a pipeline stops, as an index into the training graph's nodes."""
+
+
+class ResultSpec(Record, frozen=True):
+    spec: TensorSpec
+    per_row: bool
+
+    def for_rows(self, rows: int) -> TensorSpec:
+        return TensorSpec(self.spec.dtype, (rows, *self.spec.shape)) if self.per_row else self.spec
 
 
 class JobSpec(Record, frozen=True):
@@ -30,6 +43,24 @@ class JobSpec(Record, frozen=True):
     folds: tuple[Shard, ...]
     salt: str
     """Keeps two jobs apart, and keeps the public digest from confirming a guess."""
+    mode: Mode = "local-steps"
+    sharing: Sharing | None = None
+    """Given in gradient mode, and only then."""
+    results: dict[str, ResultSpec] = {}  # noqa: RUF012
+    """What a map job gives for each batch."""
+
+    @property
+    def maps(self) -> bool:
+        return self.mode in ("predict", "evaluate")
+
+    @property
+    def federated(self) -> bool:
+        return not self.shards
+
+    @property
+    def graph(self) -> Graph:
+        """The one that trainers run."""
+        return self.program.train or self.program.eval
 
     @property
     def blob_limit_bytes(self) -> int:
@@ -38,10 +69,18 @@ class JobSpec(Record, frozen=True):
         boundary = max(block.crossing_bytes for block in self.blocks)
         row = sum(column.spec.size_bytes for column in self.program.columns)
         rows = max(chunk.rows for shard in (*self.shards, *self.folds) for chunk in shard.chunks)
-        return max(4 * state, 2 * boundary, row * rows) + 2**20
+        if self.maps:  # a segment's results, from every shard if one pipeline is left
+            batches = len(self.shards) * (self.recipe.steps_per_round // self.recipe.segments + 1)
+            sizes = [
+                each.for_rows(self.recipe.batch_size).size_bytes for each in self.results.values()
+            ]
+            boundary = max(boundary, batches * (sum(sizes) + 1024))
+        waiting = 4 * self.sharing.trainers if self.sharing else 0  # gradients in a server's queue
+        return max((4 + waiting) * state, 2 * boundary, row * rows) + 2**20
 
     def check_cuts(self, cuts: Cuts) -> None:
         stops = [block.stop for block in self.blocks]
+        cuts = tuple(set(cuts)) if self.sharing else cuts  # there, each trainer runs the whole
         if (
             not cuts
             or list(cuts) != [stop for stop in stops if stop in cuts]
@@ -69,10 +108,6 @@ def span_of(cuts: Cuts, stage: int) -> tuple[int, int]:
     return (cuts[stage - 1] if stage else 0), cuts[stage]
 
 
-def reads_rows(cuts: Cuts, stage: int) -> bool:
-    return stage in (0, len(cuts) - 1)
-
-
 class Assignment(Record, frozen=True):
     """With the job, all that decides a stage's result."""
 
@@ -81,6 +116,10 @@ class Assignment(Record, frozen=True):
     stage: int
     cuts: Cuts
     model: Digest
+    shards: tuple[int, ...] = ()
+    """Those that it works on, if not just its pipeline's."""
+    peers: tuple[int, ...] = ()
+    """In gradient mode, the round's trainers and servers; `stage` is then its own number."""
 
 
 @dataclass(frozen=True)
@@ -93,6 +132,8 @@ class Task:
     data: Blobs
     work: Blobs
     """Checkpoints, boundary tensors and updates."""
+    own_rows: Shard | None = None
+    """In a federated job, the trainer's own."""
 
     def snapshot(self) -> Snapshot:
         return Snapshot.read(self.assignment.model, self.models)

@@ -9,7 +9,7 @@ from tdml.blobs import Blobs
 from tdml.compression import codec
 from tdml.digests import Digest
 from tdml.records import Record
-from tdml.tensors import TensorSpec, unpack
+from tdml.tensors import TensorSpec, unpack, whole
 from tdml.training.parts import Part
 
 
@@ -17,6 +17,8 @@ class Update(Record, frozen=True):
     """Its digest is the gradient hash on the chain."""
 
     parts: dict[int, Digest]
+    rows: int = 0
+    """In a federated job, how many rows the trainer says that it has."""
 
 
 def _delta_spec(spec: TensorSpec) -> TensorSpec:
@@ -41,7 +43,7 @@ def encode_part(
     """Encode one part of an update. `start` is used up: it is overwritten to save a copy."""
     encoded: dict[str, Tensor] = {}
     for tensor in part.tensors:
-        value = final[tensor.name].detach().cpu()
+        value = whole(final[tensor.name].detach()).cpu()
         if tensor.role == "trainable":
             delta = start[tensor.name].to(_delta_spec(tensor.spec).torch_dtype)
             torch.sub(value.to(delta.dtype), delta, out=delta)

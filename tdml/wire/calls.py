@@ -75,6 +75,11 @@ class Pickup(Record, frozen=True):
     sequence: _Number
 
 
+class Presence(Record, frozen=True):
+    silent_seconds: dict[str, float]
+    """Since each seat's last pulse to this server, by address."""
+
+
 # To the validator.
 OFFER_JOB = Method("job.offer", JobOffer, Done)
 GET_KEYS = Method("job.keys", KeyRequest, SealedKeys)
@@ -86,4 +91,5 @@ REPORT_STALL = Method("seat.stalled", AttemptId, Done)
 # To a pipeline's server.
 POST_PARCEL = Method("relay.post", Parcel, Done)
 COLLECT_PARCEL = Method("relay.collect", Pickup, Envelope)
+PULSE = Method("relay.pulse", AttemptId, Presence)
 SUBMIT_COMMITMENT = Method("pipeline.commit", SignedCommitment, Done)

@@ -14,18 +14,19 @@ from tdml.wire.stores import Store
 from tdml.wire.vault import Vault
 
 SPEC, MODELS, FOLDS, REPORTS, WORK = "spec", "models", "folds", "reports", "work"
+_SHARD = "shard-"
 
 
-def shard_name(pipeline: int) -> str:
-    return f"shard-{pipeline}"
+def shard_name(shard: int) -> str:
+    return f"{_SHARD}{shard}"
 
 
 def work_name(attempt: AttemptState) -> str:
     return f"{WORK}/{attempt.round}-{attempt.attempt}"
 
 
-def key_names(pipelines: int) -> list[str]:
-    return [SPEC, MODELS, FOLDS, REPORTS, WORK, *map(shard_name, range(pipelines))]
+def _key_names(shards: int) -> list[str]:
+    return [SPEC, MODELS, FOLDS, REPORTS, WORK, *map(shard_name, range(shards))]
 
 
 class JobVaults:
@@ -33,8 +34,8 @@ class JobVaults:
         self.store, self._keys = store, dict(keys)
 
     @staticmethod
-    def create(store: Store, pipelines: int) -> "JobVaults":
-        return JobVaults(store, {name: new_key() for name in key_names(pipelines)})
+    def create(store: Store, shards: int) -> "JobVaults":
+        return JobVaults(store, {name: new_key() for name in _key_names(shards)})
 
     @staticmethod
     def unseal(store: Store, sealed_keys: bytes, spec: Digest, identity: Identity) -> "JobVaults":
@@ -47,6 +48,10 @@ class JobVaults:
         keys = self._keys if names is None else {name: self._keys[name] for name in names}
         return seal_to(recipient, encode(keys), spec.encode())
 
+    @property
+    def names(self) -> list[str]:
+        return list(self._keys)
+
     def __contains__(self, name: str) -> bool:
         return name.partition("/")[0] in self._keys
 
@@ -56,10 +61,10 @@ class JobVaults:
         return Vault(self.store.under(name), self._keys[name.partition("/")[0]])
 
     def stores(self, attempt: AttemptState) -> Stores:
-        names = {each.index: shard_name(each.index) for each in attempt.pipelines}
+        shards = [name for name in self._keys if name.startswith(_SHARD)]
         return Stores(
             models=self[MODELS],
             work=self[work_name(attempt)],
-            shards={pipeline: self[name] for pipeline, name in names.items() if name in self},
+            shards={int(name.removeprefix(_SHARD)): self[name] for name in shards},
             folds=self[FOLDS] if FOLDS in self else DiscardedBlobs(),
         )

@@ -1,6 +1,6 @@
 """A job's blobs as its validator holds them, copied into a local store as they are needed."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from functools import cached_property
 
 from tdml.digests import Digest
@@ -62,16 +62,18 @@ class RemoteJob:
     def report(self, digest: Digest) -> Report:
         return decode(self._record(REPORTS, digest), Report)
 
-    def fetch_model(self, digest: Digest, parts: Iterable[int] | None = None) -> Snapshot:
+    def fetch_model(
+        self, digest: Digest, parts: Sequence[int] | None = None, with_state: bool = False
+    ) -> Snapshot:
         """Copy the numbered parts, or else the whole snapshot."""
         snapshot = decode(self._record(MODELS, digest), Snapshot)
         self.fetch(
-            MODELS, snapshot.digests if parts is None else [snapshot.parts[n] for n in parts]
+            MODELS, snapshot.digests if parts is None else snapshot.digests_of(parts, with_state)
         )
         return snapshot
 
-    def fetch_shard(self, pipeline: int) -> None:
-        self.fetch(shard_name(pipeline), self.spec.shards[pipeline].digests)
+    def fetch_shard(self, shard: int) -> None:
+        self.fetch(shard_name(shard), self.spec.shards[shard].digests)
 
     def fetch_updates(self, attempt: AttemptState, report: Report) -> list[Digest]:
         """Copy what the seats handed in, and return the digests of all of it."""

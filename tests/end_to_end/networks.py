@@ -8,7 +8,7 @@ from tdml_node.forkserver import ForkServer
 
 
 @cache
-def _shared_fork_server():
+def shared_fork_server():
     forks = ForkServer.spawn("tdml_node.launch")
     atexit.register(forks.close)
     return forks
@@ -16,7 +16,21 @@ def _shared_fork_server():
 
 class QuickNetwork(LocalNetwork):
     def _fork_server(self):
-        return _shared_fork_server()
+        return shared_fork_server()
+
+    def __exit__(self, kind, *rest):
+        if kind:
+            print(self.complaints())
+        super().__exit__(kind, *rest)
+
+    def complaints(self):
+        """The last warnings in each node's log, which say why a test failed."""
+        logs = {node.home.name: (node.home / "log").read_text().splitlines() for node in self.nodes}
+        return "\n".join(
+            f"{name}: {line}"
+            for name, lines in logs.items()
+            for line in [each for each in lines if " INFO " not in each][-8:]
+        )
 
     def of_role(self, role):
         return [node for node in self.nodes if node.role == role]

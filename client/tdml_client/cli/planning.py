@@ -5,14 +5,14 @@ from dataclasses import dataclass
 
 from tdml.blobs import DiscardedBlobs
 from tdml.model.plan import Machine, Plan
-from tdml.protocol.hiring import plan_for
+from tdml.protocol.hiring import plan_for, trainer_share_bps
 from tdml.protocol.terms import BPS, MAX_TRAINERS
-from tdml.protocol.wages import SERVER_BPS, Price, price
+from tdml.protocol.wages import COMPUTING_SERVER_BPS, SERVER_BPS, Price
 from tdml.units import format_bytes, parse_wei
 from tdml_client.cli.screen import Screen, count, money, table
 from tdml_client.job import Job
 from tdml_client.preparation import Prepared, prepare
-from tdml_client.submission import DEFAULT_PIPELINES
+from tdml_client.submission import DEFAULT_PIPELINES, price_of
 
 _UNLIMITED_BYTES = 2**60
 
@@ -33,22 +33,22 @@ def pipelines_for(job: Job) -> int:
 def estimate(job: Job, memory_bytes: Sequence[int]) -> Estimate:
     """One size stands for every trainer; several are the trainers of one pipeline."""
     pipelines = pipelines_for(job)
-    bond = None if job.bond is None else parse_wei(job.bond)
-    cost = price(parse_wei(job.budget), job.rounds, pipelines, job.audit_rate, bond)
     prepared = prepare(job, pipelines, lambda _: DiscardedBlobs())
     stages, sizes = prepared.notice.stages, list(memory_bytes) or [_UNLIMITED_BYTES]
     if len(sizes) == 1:
         sizes *= stages or MAX_TRAINERS
     plan = plan_for(prepared.spec, stages, [Machine(size, 1) for size in sizes])
-    return Estimate(job, prepared, plan, cost)
+    return Estimate(job, prepared, plan, price_of(job, prepared))
 
 
 def show(screen: Screen, found: Estimate) -> None:
     spec, notice, cost = found.prepared.spec, found.prepared.notice, found.price
-    recipe, pipelines, budget = spec.recipe, len(spec.shards), parse_wei(found.job.budget)
+    pipelines = spec.sharing.trainers if spec.sharing else found.prepared.pipelines
+    recipe, budget = spec.recipe, parse_wei(found.job.budget)
     rows = sum(chunk.rows for shard in spec.shards for chunk in shard.chunks)
-    server_wage = cost.pipeline_wage * SERVER_BPS // BPS
-    wages = [(cost.pipeline_wage - server_wage) * s.share_bps // BPS for s in found.plan.stages]
+    server_wage = cost.pipeline_wage * (COMPUTING_SERVER_BPS if spec.sharing else SERVER_BPS) // BPS
+    shares = [trainer_share_bps(spec)] if spec.sharing else [s.share_bps for s in found.plan.stages]
+    wages = [(cost.pipeline_wage - server_wage) * share // BPS for share in shares]
     screen.say(
         (notice.name, "bold"),
         f"  {count(pipelines, 'pipeline')} of {count(len(wages), 'stage')}, "
@@ -73,7 +73,7 @@ def show(screen: Screen, found: Estimate) -> None:
         )
     totals = {
         "trainers": recipe.rounds * pipelines * sum(wages),
-        "servers": recipe.rounds * pipelines * server_wage,
+        "servers": recipe.rounds * found.prepared.pipelines * server_wage,
         "validator": recipe.rounds * cost.validator_fee,
     }
     totals |= {"reserve": budget - sum(totals.values()), "budget": budget, "bond": cost.bond}

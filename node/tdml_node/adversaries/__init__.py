@@ -9,6 +9,12 @@ ADVERSARIES = {
         *("bad-activations", "bad-gradients", "two-faced"),
         *("silent", "slow", "stonewall", "equivocate"),
     ),
-    Role.SERVER: ("alter-relay", "withhold-relay", "withhold-commitments", "swap-update"),
+    Role.SERVER: (
+        "alter-relay",
+        "withhold-relay",
+        "withhold-commitments",
+        "swap-update",
+        "bad-weights",
+    ),
     Role.VALIDATOR: ("false-conviction", "withhold-wages", "false-model", "blind"),
 }

@@ -79,7 +79,7 @@ class _HostileTrainer(Trainer):
 
     def take_seat(self, job: JobState) -> TrainerSeat:
         kind, attack = _SEATS.get(self.adversary, (TrainerSeat, self.adversary))
-        seat = kind(self, job, self.profile)
+        seat = kind(self, job, self.profile, self.new_worker())
         if attack:
             seat.round_function = partial(cheat, attack)
         return seat
@@ -106,6 +106,12 @@ class _WithholdingRelay(Relay):
 
 class _HostileServer(Server):
     adversary = ""
+
+    def take_seat(self, job: JobState) -> TrainerSeat:
+        seat = super().take_seat(job)
+        if self.adversary == "bad-weights":
+            seat.round_function = partial(cheat, self.adversary)
+        return seat
 
     def commit(self, job: int, commitments: list[SignedCommitment]) -> None:
         attempt = self.job(job).current

@@ -4,20 +4,23 @@ import secrets
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from tdml.blobs import Blobs
-from tdml.digests import derive_seed
+from tdml.digests import Digest, derive_seed
 from tdml.errors import TdmlError
 from tdml.proof.recording import Post, record_round
 from tdml.proof.trace import Delivery, Envelope, Message, Numerics
 from tdml.tensors import TensorSpec, pack, unpack
 from tdml.training.data import Batch
-from tdml.training.round import Link, StageRound, Tensors
+from tdml.training.modes import work_for
+from tdml.training.round import StageRound
 from tdml.training.spec import Task
 from tdml.training.updates import Update
+from tdml.training.work import Line, Link, Tensors, Work
 
 Forgery = Callable[[Tensor, Tensor], Tensor]
 """From a layer's honest change, and its peers' changes stacked, to the change that is claimed."""
@@ -255,6 +258,37 @@ class _TwoFacedPost:
     def receive(self, sender: int, sequence: int) -> Envelope:
         return self._post.receive(sender, sequence)
 
+    def receive_any(self, sequences: Mapping[int, int]) -> Envelope:
+        return self._post.receive_any(sequences)
+
+
+class _Tamperer:
+    """For gradient mode and map jobs: it alters honest gradients, weights or results."""
+
+    def __init__(self, name: str, honest: Work) -> None:
+        self._forge, self._honest = FORGERIES.get(name), honest
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._line if name.startswith("receive") else self._honest, name)
+
+    def run_segment(self, segment: int, link: Line) -> None:
+        self._line = link
+        self._honest.run_segment(segment, self)
+
+    def send(self, receiver: int, tensors: Tensors) -> None:
+        self._line.send(receiver, self._altered(tensors))
+
+    def keep(self, tensors: Tensors) -> Digest:
+        return self._line.keep(self._altered(tensors))
+
+    def _altered(self, tensors: Tensors) -> Tensors:
+        if (forge := self._forge) is None:
+            return _spoilt(tensors)
+        return {
+            name: forge(v, torch.stack([2 * v, 0 * v])) if v.is_floating_point() else v
+            for name, v in tensors.items()
+        }
+
 
 def _spoilt(tensors: Tensors) -> Tensors:
     return {name: v * 1.5 if v.is_floating_point() else v for name, v in tensors.items()}
@@ -277,6 +311,8 @@ for its own choices, which are otherwise unpredictable."""
 
 
 def cheat(name: str, task: Task, numerics: Numerics, device: str, post: Post) -> Delivery:
+    if task.spec.mode != "local-steps":
+        return record_round(_Tamperer(name, work_for(task, device)), numerics, post)
     if name == "two-faced":
         return record_round(StageRound(task, device), numerics, _TwoFacedPost(post, task.work))
     return record_round(ROUNDS[name](task, device), numerics, post)

@@ -1,6 +1,7 @@
 """`tdml-node trainer`, `server` and `validator`."""
 
 import logging
+import os
 from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -88,20 +89,59 @@ _listener_options = _together(
     type=click.FloatRange(0, 1e9, min_open=True),
     help="The speed that it declares; by default a figure for its kind of device.",
 )
+@option(
+    "--dataset",
+    "datasets",
+    metavar="NAME=FILE",
+    multiple=True,
+    help="Offer a safetensors file to federated jobs.",
+)
+@option(
+    "--dataset-clients",
+    type=ADDRESSES,
+    default="",
+    help="Who may train on those files, comma-separated; by default anyone.",
+)
+@option(
+    "--parallelism",
+    type=click.Choice(["data", "tensor"]),
+    default="data",
+    help="How to spread a stage over the ranks, under torchrun.",
+)
 @service
-def trainer(**options: Any) -> None:
-    """Train stages of other people's models for a wage. It needs no open port."""
-    _run("trainer", **options)
+def trainer(datasets: tuple[str, ...], **options: Any) -> None:
+    """Train stages of other people's models for a wage. It needs no open port.
+
+    Under torchrun, all the ranks together are one trainer.
+    """
+    offered = {
+        name: Path(file).expanduser() for name, _, file in (d.partition("=") for d in datasets)
+    }
+    if not all(offered) or not all(path.name for path in offered.values()):
+        raise TdmlError("Write --dataset as NAME=FILE, such as scans=/data/scans.safetensors.")
+    launched = "TORCHELASTIC_RUN_ID" in os.environ
+    ranks, rank = (int(os.environ[name]) for name in ("WORLD_SIZE", "RANK")) if launched else (1, 0)
+    if ranks > 1 and options["max_jobs"] > 1:
+        raise TdmlError("A trainer under torchrun takes one seat at a time. Leave out --max-jobs.")
+    if rank == 0:
+        return _run("trainer", datasets=offered, ranks=ranks, **options)
+    settings = _rank_settings(ranks, **options)
+    from tdml_node.daemons import run_rank
+
+    return run_rank(settings, rank)
 
 
 @click.command()
 @_node_options
 @_seat_options
+@option(
+    "--memory", type=BYTES, help="For a job in gradient mode; by default half of what there is."
+)
 @_listener_options
 @service
 def server(**options: Any) -> None:
     """Run pipelines for a wage: hire their trainers, and relay between them."""
-    _run("server", device="cpu", memory=None, threads=1, **options)
+    _run("server", device="cpu", threads=1, **options)
 
 
 @click.command()
@@ -186,6 +226,27 @@ def settings_for(
     )
 
 
+def _rank_settings(
+    ranks: int, *, device: str, memory: int | None, parallelism: Any, **_: Any
+) -> "NodeSettings":
+    """A rank above 0 only computes: it has no folder, no key and no chain."""
+    from tdml.protocol.terms import Role
+    from tdml_node.settings import NodeSettings
+
+    share = _share(device, 1)
+    return NodeSettings(
+        role=Role.TRAINER,
+        home=Path(),
+        rpc_url="",
+        contract="",
+        password="",
+        device=share.device,
+        memory_bytes=memory or share.memory_bytes,
+        ranks=ranks,
+        parallelism=parallelism,
+    )
+
+
 class _Share(NamedTuple):
     device: str
     most_bytes: int
@@ -207,6 +268,7 @@ def _share(device: str, workers: int) -> _Share:
         if device != "auto":
             raise TdmlError(f"PyTorch finds no {card} device here. Use --device cpu.")
     total_bytes = hardware.memory_bytes()
+    workers *= int(os.environ.get("LOCAL_WORLD_SIZE", 1))
     threads = min(max(1, hardware.cores() // workers), _MAX_DEFAULT_THREADS)
     return _Share("cpu", total_bytes, total_bytes // 2 // workers, threads)
 

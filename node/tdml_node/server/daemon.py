@@ -16,10 +16,10 @@ from tdml.wire.channel import Listener
 from tdml.wire.errors import RefusedError
 from tdml_node.access import open_seat
 from tdml_node.forkserver import ForkServer
-from tdml_node.hired import HiredNode
 from tdml_node.node import Duty
 from tdml_node.server.relay import Relay
 from tdml_node.settings import NodeSettings
+from tdml_node.trainer.holder import SeatHolder
 
 GATHER_SECONDS = 5.0
 """How long a server waits for more applicants, when some that could apply have not."""
@@ -27,13 +27,14 @@ GATHER_SECONDS = 5.0
 _log = logging.getLogger(__name__)
 
 
-class Server(HiredNode):
+class Server(SeatHolder):
     def __init__(self, settings: NodeSettings, forks: ForkServer) -> None:
         super().__init__(settings, forks)
         self._signed: dict[int, dict[Address, SignedCommitment]] = {}
         self.relay = Relay(self)
         self.listener = Listener(self.identity, settings.bind)
         self.listener.serve(calls.SUBMIT_COMMITMENT, self._take_commitment)
+        self.listener.serve(calls.PULSE, lambda *call: self.relay.pulse(*call))
         self.listener.serve_stream(calls.POST_PARCEL, lambda *call: self.relay.post(*call))
         self.listener.serve_stream(calls.COLLECT_PARCEL, lambda *call: self.relay.collect(*call))
 
@@ -44,6 +45,7 @@ class Server(HiredNode):
         return job.terms.server_wage
 
     def seat_duties(self, job: JobState) -> Iterator[Duty]:
+        yield from super().seat_duties(job)
         if self.relay.has_stale(job):
             yield "empty the relay", partial(self.relay.sweep, job.id)
         if not job.running or (seat := job.seat(self.address)) is None:

@@ -5,11 +5,14 @@ disk, so that it can restart in mid-round.
 """
 
 import threading
+import time
 from collections.abc import Iterable, Iterator
 
 from tdml.digests import Bytes
 from tdml.proof.trace import Envelope
-from tdml.protocol.state import JobState, Seat
+from tdml.protocol.seating import place_of
+from tdml.protocol.state import JobState
+from tdml.protocol.terms import MAX_SEATS
 from tdml.records import decode, encode
 from tdml.wallet import Address
 from tdml.wire import calls
@@ -27,13 +30,14 @@ class Relay:
         self._store = FolderStore(node.settings.home / "relay", synced=False).under(node.deployment)
         self._arrived = threading.Condition()
         self._held_bytes: dict[calls.AttemptId, int] = {}
+        self._pulses: dict[calls.AttemptId, dict[Address, float]] = {}
 
     def post(
         self, caller: Address, parcel: calls.Parcel, payload: Iterator[bytes]
     ) -> tuple[calls.Done, Iterable[Bytes]]:
-        job, seat, box = self._box(caller, parcel.attempt)
+        job, place, box = self._box(caller, parcel.attempt)
         message = parcel.envelope.message
-        if message.sender != seat.stage or not 0 <= message.receiver < job.terms.max_trainers:
+        if message.sender != place or not 0 <= message.receiver < MAX_SEATS:
             raise RefusedError("A stage posts only its own messages, to stages of its pipeline.")
         name = f"{message.sender}-{message.receiver}-{message.sequence}"
         limit_bytes = sealed_size(self._node.remote(job).spec.blob_limit_bytes)
@@ -46,9 +50,9 @@ class Relay:
     def collect(
         self, caller: Address, pickup: calls.Pickup, payload: Iterator[bytes]
     ) -> tuple[Envelope, Iterable[Bytes]]:
-        _, seat, box = self._box(caller, pickup.attempt)
+        _, place, box = self._box(caller, pickup.attempt)
         name, before = (
-            f"{pickup.sender}-{seat.stage}-{n}" for n in (pickup.sequence, pickup.sequence - 1)
+            f"{pickup.sender}-{place}-{n}" for n in (pickup.sequence, pickup.sequence - 1)
         )
         if box.exists(before):  # asking for the next shows that the receiver has stored this one
             self._count(pickup.attempt, -box.size(before))
@@ -61,6 +65,13 @@ class Relay:
                 raise NotYetError("That message has not come yet.")
         return decode(b"".join(box.read(f"{name}.envelope")), Envelope), box.read(name)
 
+    def pulse(self, caller: Address, attempt: calls.AttemptId) -> calls.Presence:
+        self._box(caller, attempt)
+        self._count(attempt, 0)  # so that it is swept
+        pulses, now = self._pulses.setdefault(attempt, {}), time.monotonic()
+        pulses[caller] = now
+        return calls.Presence({address: now - then for address, then in dict(pulses).items()})
+
     def has_stale(self, job: JobState) -> bool:
         return bool(self._stale(job))
 
@@ -68,6 +79,7 @@ class Relay:
         for attempt in self._stale(self._node.job(job)):
             self._store.delete_prefix(_folder(attempt))
             self._held_bytes.pop(attempt, None)
+            self._pulses.pop(attempt, None)
 
     def forget(self, job: int) -> None:
         self.sweep(job)
@@ -77,12 +89,12 @@ class Relay:
         current = calls.AttemptId.of(job.id, job.current) if job.current else None
         return [each for each in list(self._held_bytes) if each.job == job.id and each != current]
 
-    def _box(self, caller: Address, wanted: calls.AttemptId) -> tuple[JobState, Seat, Store]:
+    def _box(self, caller: Address, wanted: calls.AttemptId) -> tuple[JobState, int, Store]:
         job, attempt, seat = open_seat(self._node.watch, caller, wanted)
         own = attempt.seat(self._node.address)
-        if own is None or own.pipeline != seat.pipeline:
+        if own is None or (own.pipeline != seat.pipeline and not job.terms.servers_commit):
             raise RefusedError(f"{caller} is not in this server's pipeline.")
-        return job, seat, self._store.under(_folder(wanted))
+        return job, place_of(self._node.remote(job).spec, seat), self._store.under(_folder(wanted))
 
     def _metered(
         self, attempt: calls.AttemptId, payload: Iterator[bytes], limit_bytes: int

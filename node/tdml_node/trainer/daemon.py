@@ -1,55 +1,35 @@
-"""The trainer daemon: which seats it holds, and what each of them owes now."""
+"""The trainer daemon: which jobs it wants."""
 
-from collections.abc import Iterator
-from functools import partial
+import logging
 
-from tdml.proof.profile import detect_profile
 from tdml.protocol.notices import notice_of
 from tdml.protocol.state import JobState
 from tdml.protocol.terms import BPS
 from tdml_node.forkserver import ForkServer
-from tdml_node.hired import HiredNode
-from tdml_node.node import Duty
 from tdml_node.settings import NodeSettings
-from tdml_node.trainer.seat import TrainerSeat
-from tdml_node.workers import Worker
+from tdml_node.trainer.datasets import count_rows
+from tdml_node.trainer.holder import SeatHolder
+
+_log = logging.getLogger(__name__)
 
 
-class Trainer(HiredNode):
+class Trainer(SeatHolder):
     def __init__(self, settings: NodeSettings, forks: ForkServer) -> None:
         super().__init__(settings, forks)
-        worker = Worker(forks, settings)
-        self.profile = worker.call(detect_profile, settings.device, settings.threads)
-        worker.close()
-        self._seats: dict[int, TrainerSeat] = {}
+        _log.info("It computes with %s.", self.profile)
+        for name, path in settings.datasets.items():
+            _log.info("It offers %d rows as %r.", count_rows(path), name)
 
     def invited(self, job: JobState) -> bool:
         return any(pipeline.requested or pipeline.trainers for pipeline in job.pipelines)
 
     def wage(self, job: JobState) -> int:
-        notice = notice_of(job)
-        return job.terms.trainer_wage(BPS // (notice.stages or 1 if notice else 1))
+        notice, terms = notice_of(job), job.terms
+        stages = notice.stages or 1 if notice else 1
+        return terms.trainer_wage(BPS // (terms.max_trainers if terms.servers_commit else stages))
 
-    def take_seat(self, job: JobState) -> TrainerSeat:
-        return TrainerSeat(self, job, self.profile)
-
-    def seat_duties(self, job: JobState) -> Iterator[Duty]:
-        seat = self._seats.get(job.id)
-        if job.running and job.seat(self.address):
-            if seat:
-                yield from seat.duties(job)
-            else:
-                yield "take a seat", partial(self._sit, job)
-        elif seat and self.idle(job.id):
-            yield "leave the seat", partial(self._leave, job.id)
-
-    def forget(self, job: int) -> None:
-        self._leave(job)
-        super().forget(job)
-
-    def _sit(self, job: JobState) -> None:
-        self._seats[job.id] = self.take_seat(job)
-
-    def _leave(self, job: int) -> None:
-        if seat := self._seats.pop(job, None):
-            seat.close()
+    def objection(self, job: JobState) -> str | None:
+        notice, clients = notice_of(job), self.settings.dataset_clients
+        if notice and notice.dataset and clients and job.client not in clients:
+            return "its client is not among --dataset-clients"
+        return super().objection(job)

@@ -5,7 +5,7 @@ import logging
 import threading
 import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
 
 from tdml.errors import AbandonedError, FormatError, MissingBlobError, TdmlError
@@ -13,6 +13,7 @@ from tdml.proof.trace import Envelope, Message
 from tdml.protocol.case import Case
 from tdml.protocol.state import Seat
 from tdml.records import decode, encode
+from tdml.wallet import Address
 from tdml.wire import calls
 from tdml.wire.channel import Peer
 from tdml.wire.job_vaults import work_name
@@ -42,6 +43,7 @@ class RelayPost:
             calls.AttemptId.of(case.job, case.attempt),
             case.scope(seat.pipeline),
         )
+        self._place, self._peers = case.place(seat), case.peers(seat)
         self._vault = remote.vaults[work_name(case.attempt)]
         self._limit_bytes = case.spec.blob_limit_bytes
         self._changed = threading.Condition()
@@ -59,13 +61,20 @@ class RelayPost:
             self._start(self._send_all)
 
     def receive(self, sender: int, sequence: int) -> Envelope:
+        return self.receive_any({sender: sequence})
+
+    def receive_any(self, sequences: Mapping[int, int]) -> Envelope:
+        (key,) = sequences.items()  # a stage always knows whose turn it is
+        self._expect(*key)
+        self._wait(lambda: key in self._inbox)
+        return self._inbox.pop(key)
+
+    def _expect(self, sender: int, sequence: int) -> None:
         with self._changed:
             if sender not in self._used:
                 self._start(partial(self._collect_all, sender))
             self._used[sender] = sequence
             self._changed.notify_all()
-        self._wait(lambda: (sender, sequence) in self._inbox)
-        return self._inbox.pop((sender, sequence))
 
     def flush(self) -> None:
         self._wait(lambda: not self._outbox)
@@ -129,9 +138,13 @@ class RelayPost:
                     time.sleep(_STALL_SECONDS)
 
     def _post(self, message: Message) -> None:
+        if not self._worth_sending(message.receiver):
+            return
         parcel = calls.Parcel(self._attempt, Envelope.sign(message, self._scope, self._node.wallet))
         payload = self._vault.sealed(message.payload)
-        self._server().stream(calls.POST_PARCEL, parcel, payload, timeout=calls.CALL_SECONDS)
+        self._dial(self._host(message.receiver)).stream(
+            calls.POST_PARCEL, parcel, payload, timeout=calls.CALL_SECONDS
+        )
 
     def _collect(self, sender: int, sequence: int) -> None:
         name, store = f"inbox-{sender}-{sequence}", self._vault.store
@@ -139,12 +152,12 @@ class RelayPost:
             envelope = decode(b"".join(store.read(name)), Envelope)
         except MissingBlobError:
             pickup = calls.Pickup(self._attempt, sender, sequence)
-            envelope, payload = self._server().stream(
+            envelope, payload = self._dial(self._source(sender)).stream(
                 calls.COLLECT_PARCEL, pickup, timeout=calls.CALL_SECONDS
             )
             message = envelope.message
-            expected = Message(sender, self._seat.stage, sequence, message.payload)
-            author = self._case.crew(self._seat.pipeline)[sender].address
+            expected = Message(sender, self._place, sequence, message.payload)
+            author = self._peers[sender].address
             if message != expected or envelope.signer(self._scope) != author:
                 raise FormatError(
                     f"It relayed a message that stage {sender} did not sign."
@@ -155,7 +168,16 @@ class RelayPost:
             self._inbox[sender, sequence] = envelope
             self._changed.notify_all()
 
-    def _server(self) -> Peer:
+    def _host(self, other: int) -> Address:
+        """The server whose mailbox takes the messages for another seat."""
         pipelines = self._case.attempt.pipelines
-        server = next(each.server for each in pipelines if each.index == self._seat.pipeline)
-        return self._node.directory.peer(server or "")
+        return next(each.server or "" for each in pipelines if each.index == self._seat.pipeline)
+
+    def _source(self, sender: int) -> Address:
+        return self._host(sender)
+
+    def _worth_sending(self, receiver: int) -> bool:
+        return True
+
+    def _dial(self, server: Address) -> Peer:
+        return self._node.directory.peer(server)

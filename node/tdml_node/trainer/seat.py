@@ -3,7 +3,8 @@
 import contextlib
 import logging
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
+from dataclasses import replace
 from functools import partial
 from typing import TypeVar
 
@@ -15,6 +16,7 @@ from tdml.proof.probe import Probe, run_probe
 from tdml.proof.profile import Profile
 from tdml.proof.recording import Post, record_round
 from tdml.proof.trace import Delivery, Numerics, first_leaf
+from tdml.protocol import seating
 from tdml.protocol.case import Case
 from tdml.protocol.commitment import SignedCommitment
 from tdml.protocol.notices import cuts_of, notice_of
@@ -22,14 +24,18 @@ from tdml.protocol.report import Enrolment
 from tdml.protocol.state import AttemptState, JobState, Seat
 from tdml.protocol.vetting import vet_job
 from tdml.records import decode, encode
-from tdml.training.round import StageRound
-from tdml.training.spec import Cuts, Task, reads_rows
+from tdml.training.data import Shard
+from tdml.training.modes import needs_of, work_for
+from tdml.training.spec import Cuts, Task
 from tdml.wire import calls
-from tdml.wire.job_vaults import MODELS, work_name
+from tdml.wire.job_vaults import MODELS, shard_name, work_name
 from tdml.wire.patience import persist
+from tdml.wire.vault import Vault
 from tdml_node.failures import REPORT_FAILURE, Failure
 from tdml_node.hired import HiredNode
 from tdml_node.node import Duty
+from tdml_node.trainer.datasets import load_dataset
+from tdml_node.trainer.exchange import ExchangePost
 from tdml_node.trainer.post import RelayPost
 from tdml_node.workers import Worker, WorkerDiedError
 
@@ -44,21 +50,23 @@ _log = logging.getLogger(__name__)
 
 
 def train(task: Task, numerics: Numerics, device: str, post: Post) -> Delivery:
-    return record_round(StageRound(task, device), numerics, post)
+    return record_round(work_for(task, device), numerics, post)
 
 
 class TrainerSeat:
-    def __init__(self, node: HiredNode, job: JobState, profile: Profile) -> None:
+    def __init__(self, node: HiredNode, job: JobState, profile: Profile, worker: Worker) -> None:
         self.node, self.job, self.profile = node, job.id, profile
         self.remote = node.remote(job)
         self.round_function: RoundFunction = train
-        self._worker = Worker(node.forks, node.settings)
+        self._worker = worker
         self._busy = threading.Lock()
         self._place: tuple[Cuts, int] | None = None
         self._numerics = Numerics(profile, "")
         self._held_parts: set[str] = set()
         self._probed: tuple[Probe, Numerics] | None = None
         self._swept_attempts = 0
+        self._shards: set[int] = set()
+        self._own_rows: tuple[Shard, Vault] | None = None
 
     def duties(self, job: JobState) -> Iterator[Duty]:
         seat, attempt = job.seat(self.node.address), job.current
@@ -88,6 +96,7 @@ class TrainerSeat:
     def _enrol(self, job: JobState, seat: Seat, cuts: Cuts) -> None:
         node, spec = self.node, self.remote.spec
         spec.check_cuts(cuts)
+        self._load_own_rows(job)
 
         def wanted() -> bool:
             now = node.job(job.id)
@@ -95,7 +104,7 @@ class TrainerSeat:
             return now.running and placed and cuts_of(now.pipelines[seat.pipeline]) == cuts
 
         try:
-            numerics = self._probe(job, Probe.of(spec, seat.pipeline, cuts, seat.stage), wanted)
+            numerics = self._probe(job, seating.probe_of(spec, seat, cuts), wanted)
         except AbandonedError:
             node.watch.wait(lambda: not wanted())
             return
@@ -103,10 +112,24 @@ class TrainerSeat:
         result = calls.ProbeResult(job.id, cuts, enrolment)
         self.remote.validator.call(calls.ENROL, result, timeout=job.terms.hire_timeout)
         self.remote.fetch_keys()
-        if reads_rows(cuts, seat.stage):
-            self.remote.fetch_shard(seat.pipeline)
+        self._fetch_rows(seating.readable_shards(spec, seat, cuts))
         self._numerics, self._place = numerics, (cuts, seat.stage)
         _log.info("Job %d: hired for stage %d of pipeline %d.", job.id, seat.stage, seat.pipeline)
+
+    def _fetch_rows(self, shards: Collection[int]) -> None:
+        for shard in set(shards) - self._shards:
+            if shard_name(shard) not in self.remote.vaults:
+                self.remote.fetch_keys()
+            self.remote.fetch_shard(shard)
+            self._shards.add(shard)
+
+    def _load_own_rows(self, job: JobState) -> None:
+        """They are sealed with a key of this node's own, apart from all that it can hand over."""
+        node, notice = self.node, notice_of(job)
+        if notice and notice.dataset and self._own_rows is None:
+            vault = Vault(node.store.under(f"jobs/{job.id}/own"), node.identity.storage_key("rows"))
+            path, columns = node.settings.datasets[notice.dataset], self.remote.spec.program.columns
+            self._own_rows = load_dataset(path, columns, vault), vault
 
     def _probe(self, job: JobState, probe: Probe, wanted: Callable[[], bool]) -> Numerics:
         spec, device = self.remote.spec, self.node.settings.device
@@ -130,8 +153,9 @@ class TrainerSeat:
                     case.commitment(seat, delivery).sign(case.domain, self.node.wallet),
                 )
                 self.deliver(attempt, delivery)
-        except AbandonedError:
-            pass
+        except AbandonedError as error:
+            if self.open(attempt):
+                _log.warning("Job %d: giving round %d up: %s", self.job, attempt.round, error)
         except TdmlError:
             self.node.watch.catch_up()
             if self.open(attempt):
@@ -190,12 +214,25 @@ class TrainerSeat:
             current = self.open(attempt)
             return current is not None and not current.sealed
 
-        parts = case.spec.held_parts(case.cuts(seat.pipeline), seat.stage)
-        snapshot = persist(partial(self.remote.fetch_model, attempt.start_model, parts), wanted)
-        needed = {attempt.start_model, *(snapshot.parts[number] for number in parts)}
+        spec, cuts = case.spec, case.cuts(seat.pipeline)
+        present = [each.index for each in attempt.pipelines]
+        persist(
+            partial(self._fetch_rows, seating.readable_shards(spec, seat, cuts, present)), wanted
+        )
+        task = self.remote.case(attempt).task(seat)  # afresh, for it may have more keys now
+        if self._own_rows:
+            task = replace(task, own_rows=self._own_rows[0], data=self._own_rows[1])
+        parts, states = needs_of(task)
+        snapshot = persist(
+            partial(self.remote.fetch_model, attempt.start_model, parts, states), wanted
+        )
+        needed = {attempt.start_model, *snapshot.digests_of(parts, states)}
+        if spec.sharing:
+            self._start_once(attempt)
+        line = ExchangePost if spec.sharing else RelayPost
         with (
             self._busy,
-            contextlib.closing(RelayPost(node, self.remote, case, seat, wanted)) as post,
+            contextlib.closing(line(node, self.remote, case, seat, wanted)) as post,
         ):
             if not wanted():  # woken late, it would delete the next round's model
                 raise AbandonedError("The round was sealed first.")
@@ -204,7 +241,7 @@ class TrainerSeat:
             self._held_parts = needed
             delivery = self._call(
                 self.round_function,
-                *(case.task(seat), self._numerics, node.settings.device),
+                *(task, self._numerics, node.settings.device),
                 post=post,
                 wanted=wanted,
             )
@@ -212,6 +249,13 @@ class TrainerSeat:
         # On the disk before it is signed, so that a restart can only sign the same again.
         self.remote.vaults.store.write(self._delivery_name(attempt), encode(delivery))
         return delivery
+
+    def _start_once(self, attempt: AttemptState) -> None:
+        """Messages would come in another order, and a second run would contradict the first."""
+        store, name = self.remote.vaults.store, f"{work_name(attempt)}/started"
+        if store.exists(name):
+            raise AbandonedError("It was interrupted, and sits this attempt out.")
+        store.write(name, b"")
 
     def commit(self, attempt: AttemptState, seat: Seat, signed: SignedCommitment) -> None:
         """See the commitment onto the chain, by the server or not. Then it is safe to deliver."""
@@ -224,14 +268,15 @@ class TrainerSeat:
 
         patience = min(_SERVER_SECONDS, (attempt.commit_deadline - watch.now()) / 2)
         give_up = watch.now() + patience
-        while server and not settled() and watch.now() < give_up:
+        while server and server != seat.address and not settled() and watch.now() < give_up:
             with contextlib.suppress(TdmlError):
                 node.directory.peer(server).call(
                     calls.SUBMIT_COMMITMENT, signed, timeout=patience / 2
                 )
             watch.wait(settled, timeout=0.5, until=give_up)
         if not settled():
-            _log.warning("Job %d: the server has not posted the commitment; posting it.", self.job)
+            if server != seat.address:
+                _log.warning("Job %d: posting the commitment, as the server has not.", self.job)
             node.send(node.contracts.commit, self.job, [signed])
         if seat.address not in (self.open(attempt) or attempt).commitments:
             raise AbandonedError("The round was sealed first.")
@@ -249,6 +294,8 @@ class TrainerSeat:
 
         def attend() -> None:
             owed = self.remote.validator.call(calls.ASK_OWED, name, timeout=timeout)
+            if self._own_rows and not set(owed.digests) <= set(delivery.update.parts.values()):
+                raise AbandonedError("Checkpoints would tell more of its rows than the update.")
             self.open_blobs(attempt, owed.digests)
 
         persist(hand_in, wanted)

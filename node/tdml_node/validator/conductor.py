@@ -13,6 +13,7 @@ from tdml.proof.bench import Bench
 from tdml.protocol.case import Stores
 from tdml.protocol.commitment import hash_secret
 from tdml.protocol.judge import Judge
+from tdml.protocol.judges import judge_for
 from tdml.protocol.notices import Notice, notice_of
 from tdml.protocol.reasons import Reason
 from tdml.protocol.report import Report
@@ -99,7 +100,7 @@ class Conductor:
             self.desk.docket(self.job, attempt),
             self._secret(attempt.round, attempt.attempt),
         )
-        with contextlib.closing(Judge(docket.case, secret, self.bench)) as judge:
+        with contextlib.closing(judge_for(docket.case, secret, self.bench)) as judge:
             if (sealed := self._collect(docket, judge)) is None:
                 return
             if (report := self._decide(judge, sealed, docket)) is None:
@@ -180,7 +181,8 @@ class Conductor:
             if not all(digest in vaults[name] for digest in digests):
                 raise FormatError(f"The upload lacks blobs of its {name}. Submit the job again.")
         stores = Stores(vaults[MODELS], vaults[WORK], {}, vaults[FOLDS])
-        bench.run(score_model, spec, job.model, [0], stores, bench.device)
+        if spec.folds:
+            bench.run(score_model, spec, job.model, [0], stores, bench.device)
 
     def _collect(self, docket: Docket, judge: Judge) -> AttemptState | None:
         """Wait for commitments and then updates. Returns None if the job ends meanwhile."""

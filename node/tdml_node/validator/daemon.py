@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from functools import partial
 
 from tdml.protocol.state import EndReason, JobState, JobStatus
+from tdml_node.cluster import ClusterBench
 from tdml_node.forkserver import ForkServer
 from tdml_node.node import Duty, Node
 from tdml_node.settings import NodeSettings
@@ -12,13 +13,12 @@ from tdml_node.validator.conductor import Conductor
 from tdml_node.validator.desk import Desk
 from tdml_node.validator.own_faults import IntakeListener
 from tdml_node.validator.panel import hear_appeal
-from tdml_node.workers import WorkerBench
 
 
 class Validator(Node):
     def __init__(self, settings: NodeSettings, forks: ForkServer) -> None:
         super().__init__(settings, forks)
-        self.bench = WorkerBench(forks, settings)
+        self.bench = ClusterBench(forks, settings)
         self.archive = Archive(self.store, self.identity, settings.disk_bytes)
         self.desk = Desk(self, self.archive, self.bench)
         self.listener = IntakeListener(self)

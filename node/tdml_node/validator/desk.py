@@ -10,18 +10,17 @@ from tdml.errors import TdmlError
 from tdml.proof.bench import Bench
 from tdml.proof.probe import Probe
 from tdml.proof.trace import Delivery, Numerics
+from tdml.protocol import seating
 from tdml.protocol.case import Case
 from tdml.protocol.notices import cuts_of, notice_of
 from tdml.protocol.state import AttemptState, JobState, Seat
-from tdml.protocol.terms import Role
 from tdml.records import decode
 from tdml.training.parts import Snapshot
-from tdml.training.spec import reads_rows
 from tdml.wallet import Address
 from tdml.wire import calls
 from tdml.wire.channel import Listener
 from tdml.wire.errors import NotYetError, RefusedError
-from tdml.wire.job_vaults import MODELS, REPORTS, SPEC, WORK, key_names, shard_name, work_name
+from tdml.wire.job_vaults import MODELS, REPORTS, SPEC, WORK, shard_name, work_name
 from tdml.wire.pieces import collect
 from tdml.wire.transfer import serve_blobs
 from tdml.wire.vault import Vault
@@ -98,8 +97,9 @@ class Desk:
                 raise RefusedError("A seat may not read what other seats handed in.")
             if seat and name == MODELS:
                 snapshot = Snapshot.read(job.model, held.vaults[MODELS])
-                own = held.spec.held_parts(cuts_of(job.pipelines[seat.pipeline]), seat.stage)
-                if not {job.model, *(snapshot.parts[number] for number in own)}.issuperset(digests):
+                own = seating.readable_parts(held.spec, seat, cuts_of(job.pipelines[seat.pipeline]))
+                allowed = snapshot.digests_of(own, with_state=held.spec.sharing is not None)
+                if not {job.model, *allowed}.issuperset(digests):
                     raise RefusedError(
                         "A trainer may read only its own stage of the current model."
                     )
@@ -125,17 +125,25 @@ class Desk:
     def _rights(self, job: JobState, caller: Address) -> list[str]:
         """The keys that a caller is owed now."""
         if caller == job.client:
-            return key_names(job.terms.pipelines)
+            return self._archive.job(job).vaults.names
         if caller in job.terms.panel and job.open_appeals:
-            attempts = [(a, job.attempt(a.round, a.attempt)) for a in job.open_appeals]
-            seats = [attempt.seat(a.subject) for a, attempt in attempts if attempt and a.subject]
-            return [SPEC, MODELS, WORK, REPORTS, *(shard_name(s.pipeline) for s in seats if s)]
+            spec = self._archive.job(job).spec
+            shards = [
+                n for each in job.open_appeals for n in seating.disputed_shards(spec, job, each)
+            ]
+            return [SPEC, MODELS, WORK, REPORTS, *map(shard_name, shards)]
         if not job.running or (seat := job.seat(caller)) is None:
             raise RefusedError(f"{caller} is not hired for job {job.id}.")
         if not self.is_enrolled(job, seat):
             return [SPEC]
-        rows = reads_rows(cuts_of(job.pipelines[seat.pipeline]), seat.stage)
-        return [SPEC, MODELS, WORK, *([shard_name(seat.pipeline)] if rows else [])]
+        present = [each.index for each in job.current.pipelines] if job.current else []
+        spec, cuts = self._archive.job(job).spec, cuts_of(job.pipelines[seat.pipeline])
+        return [
+            SPEC,
+            MODELS,
+            WORK,
+            *map(shard_name, seating.readable_shards(spec, seat, cuts, present)),
+        ]
 
     def _job(self, number: int) -> JobState:
         job = self._watch.ledger.jobs.get(number)
@@ -163,7 +171,7 @@ class Desk:
             if (
                 not seat
                 or not job.running
-                or seat.role is not Role.TRAINER
+                or not seating.computes(job.terms, seat)
                 or cuts_of(job.pipelines[seat.pipeline]) != result.cuts
             ):
                 raise RefusedError(f"{caller} is not hired for that stage of job {job.id}.")
@@ -174,8 +182,9 @@ class Desk:
         held.spec.check_cuts(result.cuts)
         if result.enrolment.signer(self._node.contracts.domain, job.id) != caller:
             raise RefusedError("The probe's result does not bear the caller's signature.")
-        probe = Probe.of(held.spec, seat.pipeline, result.cuts, seat.stage)
-        obstacle = self._obstacle(job, caller, probe, result.enrolment.numerics)
+        probe = seating.probe_of(held.spec, seat, result.cuts)
+        numerics, replayable = result.enrolment.numerics, not held.spec.federated
+        obstacle = self._obstacle(job, caller, probe, numerics) if replayable else None
         if obstacle and notice and notice.replay == "exact":
             reason = f'Exact replay is impossible: {obstacle}. Only replay="screen" can hire it.'
             self.refused[job.id, caller] = reason
@@ -202,7 +211,11 @@ class Desk:
     def _failed(self, caller: Address, failure: Failure) -> calls.Done:
         def check() -> None:
             job = self._job(failure.job)
-            if not job.running or not (seat := job.seat(caller)) or seat.role is not Role.TRAINER:
+            if (
+                not job.running
+                or not (seat := job.seat(caller))
+                or not seating.computes(job.terms, seat)
+            ):
                 raise RefusedError(f"{caller} is no trainer of job {job.id}.")
 
         by_latest_block(self._watch, check)

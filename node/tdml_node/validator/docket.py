@@ -11,6 +11,7 @@ from tdml.protocol.case import Case
 from tdml.protocol.report import Report
 from tdml.protocol.state import AttemptState, Seat
 from tdml.records import decode, encode
+from tdml.training.modes import most_update_parts
 from tdml.wallet import Address
 from tdml.wire.errors import RefusedError
 from tdml.wire.vault import Vault
@@ -47,8 +48,7 @@ class Docket:
     def lodge(self, seat: Seat, delivery: Delivery) -> None:
         """Take a delivery that matches the seat's commitment."""
         if seat.address not in self._lodged:
-            due = self.case.spec.owned_parts(self.case.cuts(seat.pipeline), seat.stage)
-            if len(delivery.update.parts) > len(due):
+            if len(delivery.update.parts) > most_update_parts(self.case.task(seat)):
                 raise RefusedError("That update has more parts than its stage.")
             self.vault.store.write(f"from-{seat.address}", encode(delivery))
             self._note(seat.address, delivery)

@@ -5,9 +5,10 @@ from functools import partial
 from tdml.errors import TdmlError
 from tdml.proof.bench import Bench
 from tdml.proof.pipeline import rerun_pipeline
-from tdml.proof.probe import Probe, run_probe
+from tdml.proof.probe import run_probe
 from tdml.proof.trace import Numerics
 from tdml.protocol.notices import cuts_of
+from tdml.protocol.seating import probe_of
 from tdml.protocol.state import JobState, Seat
 from tdml.training.spec import Assignment, Task
 from tdml.wire.job_vaults import MODELS, WORK, shard_name
@@ -24,12 +25,18 @@ def reproduce_failure(
     try:
         spec.check_cuts(cuts)  # or a server's bad plan would pass for the job's fault
         if not enrolled:
-            probe = Probe.of(spec, seat.pipeline, cuts, seat.stage)
+            probe = probe_of(spec, seat, cuts)
             error = bench.run(error_of, partial(run_probe, spec, probe, bench.device))
             return error and f"The job's graph fails on the probe's made-up rows. {error}"
+        if spec.sharing or spec.federated:  # it needs peers, or rows that are not here
+            return None
         stores = vaults[MODELS], vaults[shard_name(seat.pipeline)], scratch
         tasks = [
-            Task(spec, Assignment(round, seat.pipeline, stage, cuts, job.model), *stores)
+            Task(
+                spec,
+                Assignment(round, seat.pipeline, stage, cuts, job.model, (seat.pipeline,)),
+                *stores,
+            )
             for stage in range(len(cuts))
         ]
         rerun = partial(rerun_pipeline, tasks, Numerics(bench.profile, ""), bench.device)

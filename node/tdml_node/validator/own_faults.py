@@ -12,6 +12,7 @@ from tdml.digests import Bytes
 from tdml.errors import StorageError, TdmlError
 from tdml.proof.bench import Bench
 from tdml.proof.probe import Probe
+from tdml.proof.profile import Profile
 from tdml.proof.trace import Numerics
 from tdml.training.spec import JobSpec
 from tdml.wallet import Address
@@ -69,6 +70,11 @@ class JobBench(Bench):
         self, function: Callable[[*Arguments], T], *arguments: *Arguments, threads: int = 0
     ) -> T:
         return self._insist(lambda: self._bench.run(function, *arguments, threads=threads))
+
+    def run_as(
+        self, profile: Profile, function: Callable[[*Arguments], T], *arguments: *Arguments
+    ) -> T:
+        return self._insist(lambda: self._bench.run_as(profile, function, *arguments))
 
     def obstacle(self, spec: JobSpec, probe: Probe, numerics: Numerics) -> str | None:
         return self._insist(partial(self._bench.obstacle, spec, probe, numerics))

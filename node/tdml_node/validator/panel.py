@@ -5,6 +5,7 @@ import logging
 from tdml.errors import StorageError, TdmlError
 from tdml.proof.bench import Bench
 from tdml.protocol.review import hear
+from tdml.protocol.seating import disputed_shards
 from tdml.protocol.state import AppealState, JobState
 from tdml.protocol.terms import Ruling
 from tdml.protocol.vetting import vet_job
@@ -48,6 +49,6 @@ def _weigh(
     report = remote.report(attempt.outcome.report)
     remote.fetch_model(attempt.start_model)
     remote.fetch_updates(attempt, report)
-    if appeal.subject and (seat := attempt.seat(appeal.subject)):
-        remote.fetch_shard(seat.pipeline)
+    for shard in disputed_shards(remote.spec, job, appeal):
+        remote.fetch_shard(shard)
     return hear(case, appeal, report, bench)

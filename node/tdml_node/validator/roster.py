@@ -4,12 +4,11 @@ import logging
 from collections.abc import Collection
 from dataclasses import dataclass, field
 
-from tdml.errors import FormatError
-from tdml.protocol import hiring
-from tdml.protocol.notices import Notice, cuts_of
+from tdml.protocol import hiring, seating
+from tdml.protocol.notices import Notice
 from tdml.protocol.state import JobState, PipelineState
-from tdml.protocol.terms import BPS, Role, Verdict
-from tdml.training.spec import JobSpec, span_of
+from tdml.protocol.terms import Role, Verdict
+from tdml.training.spec import JobSpec
 from tdml.wallet import Address
 from tdml_node.node import Node
 from tdml_node.validator.desk import Desk
@@ -100,7 +99,7 @@ class Roster:
             return [], match
         if match:
             return [pipeline.server], "its server has not hired the trainers that applied."
-        trainers = [seat for seat in pipeline.seats if seat.role is Role.TRAINER]
+        trainers = [seat for seat in pipeline.seats if seating.computes(job.terms, seat)]
         late = [seat.address for seat in trainers if not self._desk.is_enrolled(job, seat)]
         return late, "a trainer has not returned its probe." if late else ""
 
@@ -117,11 +116,8 @@ class Roster:
         for address in seated:
             if reason := self._desk.refused.get((job.id, address)):
                 return [address], reason
-        if pipeline.staffed:
-            try:
-                check_line_up(self._spec, self._notice, pipeline)
-            except FormatError as error:
-                return seated, str(error)
+        if pipeline.staffed and (flaw := hiring.lineup_flaw(pipeline, self._spec, self._notice)):
+            return seated, flaw
         # Neither an excuse, which is taken on trust, nor a new line-up clears this count.
         for address in reversed(seated):
             if _unpaid_throughout(
@@ -145,20 +141,6 @@ class Roster:
             if free and (reason := hiring.obstacle(job, node)):
                 return f" {address} cannot be hired: {reason}."
         return ""
-
-
-def check_line_up(spec: JobSpec, notice: Notice, pipeline: PipelineState) -> None:
-    """A server chooses the cuts and the shares, and could short one trainer to pay another."""
-    spec.check_cuts(cuts := cuts_of(pipeline))
-    if len(cuts) != (notice.stages or len(cuts)):
-        raise FormatError("The stage plan has another number of stages than the job.")
-    flops = [
-        sum(max(block.flops, 1) for block in spec.blocks if start < block.stop <= stop)
-        for start, stop in (span_of(cuts, stage) for stage in range(len(cuts)))
-    ]
-    for share_bps, part in zip(pipeline.shares_bps, flops, strict=True):
-        if share_bps < (BPS - len(cuts)) * part // sum(flops):
-            raise FormatError("The line-up pays a stage less than its share of the work.")
 
 
 def _unpaid_throughout(job: JobState, address: Address, attempts: int) -> bool:

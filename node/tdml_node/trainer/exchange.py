@@ -1,0 +1,97 @@
+"""A seat's line to its peers in gradient mode, where a round goes on without those that go."""
+
+import contextlib
+import time
+from collections.abc import Callable, Mapping
+from functools import partial
+
+from tdml.errors import TdmlError
+from tdml.proof.trace import SILENCE, Envelope, Message
+from tdml.protocol.case import Case
+from tdml.protocol.state import Seat
+from tdml.protocol.terms import Role
+from tdml.wallet import Address
+from tdml.wire import calls
+from tdml.wire.remote_job import RemoteJob
+from tdml_node.node import Node
+from tdml_node.trainer.post import RelayPost
+
+_PULSE_SECONDS = 2.0
+_MIN_SILENCE_SECONDS, _MAX_SILENCE_SECONDS = 10.0, 60.0
+
+
+class ExchangePost(RelayPost):
+    """Every seat at work sends each server a pulse, however long its step takes.
+
+    Messages leave in the order sent, across all receivers: the servers' log relies on that.
+    """
+
+    def __init__(
+        self, node: Node, remote: RemoteJob, case: Case, seat: Seat, wanted: Callable[[], bool]
+    ) -> None:
+        super().__init__(node, remote, case, seat, wanted)
+        timeout = node.job(case.job).terms.round_timeout
+        self._limit = min(max(timeout / 10, _MIN_SILENCE_SECONDS), _MAX_SILENCE_SECONDS)
+        # A peer may still be fetching the model, so its first pulse gets longer.
+        self._heard = dict.fromkeys(self._peers, time.monotonic() + timeout / 4)
+        self._gone: set[int] = set()
+        self._awaited_since: dict[int, tuple[int, float]] = {}
+        for place, peer in self._peers.items():
+            if peer.role is Role.SERVER:
+                self._start(partial(self._pulse, place))
+
+    def receive_any(self, sequences: Mapping[int, int]) -> Envelope:
+        for sender, sequence in sequences.items():
+            self._expect(sender, sequence)
+            if self._awaited_since.get(sender, (None,))[0] != sequence:
+                self._awaited_since[sender] = sequence, time.monotonic()
+
+        def arrived() -> tuple[int, int] | None:
+            return next((key for key in list(self._inbox) if sequences.get(key[0]) == key[1]), None)
+
+        def silent() -> list[int]:
+            # What a peer sent before it went may still be on its way from the mailbox.
+            waited = time.monotonic() - _MIN_SILENCE_SECONDS
+            return [
+                n
+                for n in sequences
+                if self._awaited_since[n][1] < waited and not self._reachable(n)
+            ]
+
+        self._wait(lambda: bool(arrived() or silent()))
+        if key := arrived():
+            return self._inbox.pop(key)
+        sender = silent()[0]
+        return Envelope(Message(sender, self._place, sequences[sender], SILENCE), b"")
+
+    def _host(self, other: int) -> Address:
+        """Mailboxes are on servers: the receiver's if it is one."""
+        peer = self._peers[other]
+        return peer.address if peer.role is Role.SERVER else self._seat.address
+
+    def _source(self, sender: int) -> Address:
+        return self._seat.address if self._seat.role is Role.SERVER else self._host(sender)
+
+    def _worth_sending(self, receiver: int) -> bool:
+        return self._host(receiver) == self._seat.address or self._reachable(receiver)
+
+    def _reachable(self, peer: int) -> bool:
+        """Once false it stays so, because messages to the peer have been dropped since."""
+        if time.monotonic() - self._heard[peer] > self._limit:
+            self._gone.add(peer)
+        return peer not in self._gone
+
+    def _pulse(self, server: int) -> None:
+        address = self._peers[server].address
+        while self._wanted() and (server == self._place or server not in self._gone):
+            with contextlib.suppress(TdmlError):
+                presence = self._node.directory.peer(address).call(
+                    calls.PULSE, self._attempt, timeout=self._limit
+                )
+                for place, peer in self._peers.items():
+                    own_trainer = server == self._place and peer.role is Role.TRAINER
+                    if (place == server or own_trainer) and peer.address in presence.silent_seconds:
+                        self._heard[place] = time.monotonic() - max(
+                            0, presence.silent_seconds[peer.address]
+                        )
+            time.sleep(_PULSE_SECONDS)

@@ -1,0 +1,1 @@
+"""Gradient mode: trainers push gradients and pull weights, and servers own the optimizer."""
