@@ -1,0 +1,54 @@
+import pytest
+import torch
+from safetensors.torch import save_file
+
+from tdml.tensors import pack
+from tdml.wire.job_vaults import JobVaults
+from tdml.wire.stores import FolderStore
+from tdml_client import JobError
+from tdml_client.verification import verify
+from tests.end_to_end.jobs import blobs, small_job
+from tests.end_to_end.networks import assert_books_balance
+from tests.end_to_end.test_secrecy import RecordedNetwork, contents, shows
+
+ROWS = 40_000
+
+
+def opened(validator, keys):
+    """Every blob that the validator holds, decrypted."""
+    (folder,) = validator.home.glob("blobs/*/jobs/*")
+    vaults = JobVaults(FolderStore(folder), keys)
+    blobs = [path for path in folder.rglob("*.*") if path.parent != folder]
+    return [vaults[str(path.parent.relative_to(folder))].get(path.stem) for path in blobs]
+
+
+def test_members_train_on_rows_that_never_leave_and_a_label_flipper_is_kept_out(tmp_path):
+    files, markers = [tmp_path / f"{member}.safetensors" for member in range(4)], []
+    for member, file in enumerate(files):
+        rows, labels = blobs(ROWS, seed=10 + member)
+        rows[:, :2] = marker = torch.tensor([0.31415927, -0.27182817]) * (member + 1)
+        markers.append(marker.numpy().tobytes())
+        save_file({"0": rows, "1": labels}, file)
+        assert shows(b"".join(pack({"0": rows[:1]})), markers[-1])
+    job = small_job(train="visits", pipelines=4, steps_per_round=20, batch_size=32)
+    with RecordedNetwork(4, 4, adversaries=["label-flip"], datasets={"visits": files}) as network:
+        run = network.client().submit(job)
+        result, (flipper,) = run.wait(), network.hostile()
+        checked = verify(run.fetch(tmp_path / "out", evidence=True), network.rpc_url)
+        held = opened(network.of_role("validator")[0], run._downloads._remote.vaults._keys)
+        seen = [*held, *contents(network.home).values(), network.chain_proxy.traffic]
+        sent_bytes = sum(len(proxy.traffic) for proxy in network.proxies.values())
+    assert [each.verdicts[flipper] for each in result.rounds] == ["unverified"] * 2
+    assert result.rounds[-1].accuracy > 0.8
+    assert not result.slashed
+    assert_books_balance(result)
+    assert checked.ok, checked.problems
+    assert "never left them" in checked.notes[0]
+    assert len(held) > 10
+    assert not any(shows(data, marker) for data in seen for marker in markers)
+    assert sent_bytes < files[0].stat().st_size
+
+
+def test_a_federated_job_needs_its_own_validation_rows():
+    with pytest.raises(JobError, match="validation"):
+        small_job(train="visits", validation=None)

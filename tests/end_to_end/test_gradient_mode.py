@@ -1,0 +1,68 @@
+import os
+import signal
+
+import pytest
+import torch
+from tdml_client.verification import verify
+from torch import nn
+
+from tests.end_to_end.jobs import small_job
+from tests.end_to_end.networks import QuickNetwork, assert_books_balance
+
+
+def gradient_job(model=None, **settings):
+    return small_job(model, **{"mode": "gradient", "pipelines": 4, "servers": 3} | settings)
+
+
+def wait_for_gradients(client, node):
+    """Return once the node has stored something of a round that it is working on."""
+    watch = client._session.watch
+    while not list(node.home.glob("blobs/*/jobs/*/work/*/inbox-*")):
+        watch.wait(lambda: False, 0.01)
+
+
+def test_a_job_trains_pays_alike_and_leaves_a_receipt_that_replays(network, client, tmp_path):
+    model = nn.Sequential(nn.Linear(12, 16), nn.BatchNorm1d(16), nn.Tanh(), nn.Linear(16, 3))
+    run = client.submit(gradient_job(model, consistency=3))
+    result = run.wait()
+    assert result.rounds[-1].loss < 0.8
+    assert set(result.rounds[-1].verdicts.values()) == {"accepted"}
+    assert len({result.payouts[node.address] for node in network.of_role("trainer")}) == 1
+    assert not torch.equal(result.state_dict["1.running_mean"], torch.zeros(16))
+    assert_books_balance(result)
+    checked = verify(run.fetch(tmp_path, evidence=True), network.rpc_url, replay=True)
+    assert checked.ok, checked.problems
+    assert checked.rerun == checked.segments > 0
+
+
+def test_killing_the_leading_server_in_mid_round_gives_the_same_digest(client):
+    settings = {"rounds": 1, "steps_per_round": 20}
+    undisturbed = client.submit(gradient_job(**settings)).wait()
+    with QuickNetwork(servers=3, trainers=4) as network:
+        own = network.client()
+        run = own.submit(gradient_job(round_timeout=45, **settings))
+        wait_for_gradients(own, network.of_role("trainer")[0])
+        leader = next(
+            n
+            for n in network.nodes
+            if n.role == "server" and n.address == run._job.pipelines[0].server
+        )
+        os.kill(leader.pid, signal.SIGKILL)
+        result = run.wait()
+        assert result.rounds[0].verdicts[leader.address] == "absent"
+    assert (result.digest, result.rounds[0].attempt) == (undisturbed.digest, 1)
+    assert not result.slashed
+
+
+@pytest.mark.parametrize("consistency", ["sync", "async"])
+def test_a_cheating_trainer_and_a_cheating_server_are_convicted_and_rolled_back(
+    client, consistency
+):
+    settings = {"pipelines": 2, "servers": 2, "rounds": 1, "consistency": consistency}
+    with QuickNetwork(servers=3, trainers=3, adversaries=["sign-flip", "bad-weights"]) as network:
+        result = network.client().submit(gradient_job(**settings | {"audit_rate": 1})).wait()
+        assert sorted(result.slashed) == sorted(network.hostile())
+    assert (result.status, result.rounds[0].attempt) == ("completed", 2)
+    assert_books_balance(result)
+    if consistency == "sync":
+        assert result.digest == client.submit(gradient_job(**settings)).wait().digest

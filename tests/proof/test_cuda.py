@@ -1,0 +1,25 @@
+import pytest
+import torch
+
+from tdml.proof.bench import InlineBench
+from tdml.proof.pipeline import rerun_pipeline
+from tdml.proof.probe import Probe, run_probe
+from tdml.proof.replay import drift, replay
+from tdml.proof.trace import Numerics
+from tests.end_to_end.jobs import small_job
+from tests.training.harness import Trial
+
+pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="This machine has no GPU.")
+
+
+@pytest.mark.parametrize("stages", [1, 2])
+def test_a_round_on_the_gpu_replays_to_the_bit_there_and_closely_on_the_cpu(stages):
+    bench, trial = InlineBench("cuda"), Trial(small_job(pipelines=1, stages=stages))
+    tasks, probe = trial.tasks(stages), Probe.of(trial.spec, [0], trial.cuts(stages), 0)
+    numerics = Numerics(bench.profile, bench.run(run_probe, trial.spec, probe, "cuda"))
+    assert bench.obstacle(trial.spec, probe, numerics) is None
+    for task, delivery in zip(
+        tasks, bench.run(rerun_pipeline, tasks, numerics, "cuda"), strict=True
+    ):
+        assert bench.run(replay, task, delivery, range(1, 4), "cuda") is None
+        assert drift(task, delivery, 1, "cpu") < 0.01
