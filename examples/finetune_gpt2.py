@@ -49,6 +49,7 @@ job = Job(
     steps_per_round=3,
     pipelines=1,
     stages=4,
+    round_timeout=1800,  # four trainers share this one machine
 )
 
 

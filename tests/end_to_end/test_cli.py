@@ -18,7 +18,7 @@ from tdml.chain.dev import fund
 from tdml.wallet import Wallet
 from tdml.wire.keys import save_keystore
 from tdml_client.cli import main
-from tests.end_to_end.jobs import small_model
+from tests.end_to_end.jobs import small_job, small_model
 from tests.end_to_end.networks import QuickNetwork
 
 ROOT = Path(__file__).parents[2]
@@ -88,9 +88,9 @@ def test_run_sizes_a_network_to_the_job_and_writes_a_model_that_loads():
     small_model().load_state_dict(load_file("out/model.safetensors"))
 
 
-def test_plan_gives_unequal_trainers_a_split_that_fits_and_a_cost_that_adds_up():
+def test_plan_gives_a_split_and_a_cost_that_add_up_or_says_what_does_not_fit():
     plan = answer("plan", job_file(stages=3))
-    assert [stage["first_layer"] for stage in plan["stages"]][:1] == ["0"]
+    assert plan["stages"][0]["first_layer"] == "0"
     assert len(plan["stages"]) == 3 and sum(s["share_bps"] for s in plan["stages"]) == 10_000
     cost = {name: int(wei) for name, wei in plan["cost"].items()}
     assert sum(cost[name] for name in ("trainers", "servers", "validator", "reserve")) == 10**18
@@ -117,7 +117,14 @@ def test_a_job_is_submitted_followed_fetched_and_verified_at_the_planned_cost(co
     assert answer("verify", fetched["folder"], "--replay")["ok"]
     model.write_bytes(model.read_bytes()[:-1] + b"\x7f")
     assert answer("verify", fetched["folder"], exit_code=1)["problems"]
-    assert "panel" in tdml("appeal", job, 1, exit_code=1).stderr
+    assert "settled" in tdml("appeal", job, 1, exit_code=1).stderr
+
+
+def test_an_appeal_against_an_honest_round_is_lost():
+    with QuickNetwork(servers=1, trainers=1, validators=2) as network:
+        run = network.client().submit(small_job(pipelines=1, rounds=1, appeal_window=600))
+        list(run.follow())
+        assert answer("appeal", run.id, 1, "--rpc-url", network.rpc_url)["ruling"] == "upheld"
 
 
 def test_only_a_jobs_owner_cancels_it_and_its_name_stays_text(configured, network):
