@@ -120,6 +120,8 @@ class Auditor:
         delivery = self._deliveries[seat.address]
         inputs = delivery.inputs(self._segments)
         if not self._obtain(seat, inputs):
+            self._ask_senders(seat, delivery)
+        if self._missing(inputs):
             self._rebuild_inputs(seat, delivery)
         try:
             mismatch = self._replay(seat, self._segments)
@@ -137,6 +139,13 @@ class Auditor:
         exhibit = Exhibit(mismatch.segment, leaves[index], merkle.prove(leaves, index), held)
         detail = f"segment {mismatch.segment} of {len(self._segments)} does not replay"
         return Audit(Reason.REPLAY_MISMATCH, detail, tuple(covered), True, exhibit)
+
+    def _ask_senders(self, seat: Seat, delivery: Delivery) -> None:
+        """Whoever sent a boundary tensor holds it too."""
+        listed = {envelope.message for envelope in delivery.received}
+        for sender in self._case.crew(seat.pipeline):
+            if theirs := self._deliveries.get(sender.address):
+                self._obtain(sender, [each.payload for each in theirs.sent if each in listed])
 
     def _rebuild_inputs(self, seat: Seat, delivery: Delivery) -> None:
         """Run the pipeline honestly: up to its first fault, that gives every stage's inputs."""

@@ -4,7 +4,7 @@ import math
 
 from tdml.blobs import DiscardedBlobs
 from tdml.digests import Digest
-from tdml.errors import FormatError, StorageError, TdmlError
+from tdml.errors import FormatError, MissingBlobError, TdmlError
 from tdml.proof.bench import Bench
 from tdml.proof.pipeline import rerun_pipeline
 from tdml.proof.trace import Delivery
@@ -143,9 +143,7 @@ def hear(case: Case, appeal: AppealState, report: Report, bench: Bench) -> Rulin
             return Ruling.OVERTURNED if review.aggregate_flaw() else Ruling.UPHELD
         seat = case.attempt.seat(appeal.subject)
         return _hear_seat(review, seat) if seat else Ruling.UPHELD
-    except StorageError:
-        raise
-    except TdmlError:
+    except (MissingBlobError, FormatError):  # any other failure is the hearer's own
         return Ruling.RESTORED
 
 

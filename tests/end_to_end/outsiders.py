@@ -28,7 +28,7 @@ OLDER_CPU = {
 def outsider(network, name, conduct="honest", environment=()):
     """Gives a function that waits for the trainer to register, and returns its address.
 
-    `conduct` is `honest`, `reticent`, `turncoat`, `hoarder` or the name of an adversary.
+    `conduct` is `honest`, `reticent`, `turncoat`, `hoarder`, `saboteur` or an adversary.
     """
     home = network.home / name
     home.mkdir()
@@ -70,16 +70,26 @@ def _turn_coat():
     TrainerSeat.compute = disguised
 
 
-def _hoard():
-    """Commit to a forgery, and hand in nothing that could be replayed."""
+def _cheat_by(name):
     compute = TrainerSeat.compute
 
     def forged(seat, *arguments):
-        seat.round_function = partial(cheat, "zero")
+        seat.round_function = partial(cheat, name)
         return compute(seat, *arguments)
 
     TrainerSeat.compute = forged
+
+
+def _hoard():
+    """Commit to a forgery, and hand in nothing that could be replayed."""
+    _cheat_by("zero")
     TrainerSeat.deliver = _refuse
+
+
+def _sabotage():
+    """Send wrong gradients back, and show them to nobody else."""
+    _cheat_by("bad-gradients")
+    _be_reticent()
 
 
 def _main(home, rpc_url, contract, conduct):
@@ -89,6 +99,7 @@ def _main(home, rpc_url, contract, conduct):
         "reticent": _be_reticent,
         "turncoat": _turn_coat,
         "hoarder": _hoard,
+        "saboteur": _sabotage,
     }
     if conduct in quirks:
         quirks[conduct]()

@@ -1,5 +1,7 @@
 """Cheating trainers and servers against an honest validator, over real processes."""
 
+import contextlib
+
 import pytest
 
 from tdml.compression.names import CODECS
@@ -52,16 +54,21 @@ def submit(arena):
 @pytest.fixture(scope="module")
 def timed(arena, submit):
     """The trials that wait out a deadline, all run at once, with the first attempt of each."""
-    with outsider(arena, "reticent", "reticent") as reticent:
+    with contextlib.ExitStack() as stack:
+        # One after the other, since stages are dealt in order of registration.
+        reticent, saboteur = (
+            stack.enter_context(outsider(arena, name, name))() for name in ("reticent", "saboteur")
+        )
         quick, chained = {"round_timeout": ROUND_SECONDS}, {"stages": 2, "audit_rate": 1}
         servers = [node_called(arena, name) for name in ("swap-update", "withhold-commitments")]
         runs = {
             "stonewall": submit(["stonewall"], 1, audit_rate=0.5, **quick),
             "servers": submit([], 2, servers, **quick),
-            "missed": submit(["bad-activations", "stonewall"], 0, **chained, **quick),
-            "answered": submit(["bad-activations", reticent()], 0, **chained, **quick),
+            "exposed": submit(["bad-activations", "stonewall"], 0, **chained, **quick),
+            "missed": submit(["stonewall", saboteur], 0, **chained, **quick),
+            "answered": submit([reticent, saboteur], 0, **chained, **quick),
         }
-        for name in ("stonewall", "servers", "answered"):
+        for name in ("stonewall", "servers", "exposed", "answered"):
             first_attempt(runs[name])
         on_chain(runs["missed"], lambda job: job.history or job.current.challenges)
         skip_ahead(arena, ROUND_SECONDS)
@@ -98,9 +105,15 @@ def test_silence_is_no_escape_from_a_replay(arena, timed):
     assert_only_these_lose(run, [cheat])
 
 
+def test_inputs_that_a_stage_withholds_are_had_from_their_sender(arena, timed):
+    attempt, _ = timed["exposed"]
+    assert reason_for(attempt, node_called(arena, "stonewall")) is Reason.REPLAY_MISMATCH
+    assert not attempt.challenges
+
+
 def test_a_missed_challenge_is_fraud(arena, timed, tmp_path):
     attempt, run = timed["missed"]
-    sender, quiet = (node_called(arena, name) for name in ("bad-activations", "stonewall"))
+    quiet, sender = attempt.pipelines[0].trainers
     assert list(attempt.challenges) == [quiet] and attempt.challenges[quiet].answer is None
     assert reason_for(attempt, quiet) is Reason.MISSED_CHALLENGE
     assert_only_these_lose(run, [sender, quiet])
@@ -111,7 +124,7 @@ def test_an_honest_stage_that_answers_its_challenge_is_paid(arena, timed, tmp_pa
     attempt, run = timed["answered"]
     ((challenged, challenge),) = attempt.challenges.items()
     assert challenge.answer and reason_for(attempt, challenged) is Reason.PIPELINE_SPOILT
-    assert_only_these_lose(run, [node_called(arena, "bad-activations")])
+    assert_only_these_lose(run, attempt.pipelines[0].trainers[1:])
     assert_verifies(arena, run, tmp_path)
 
 

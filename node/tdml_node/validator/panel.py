@@ -12,6 +12,7 @@ from tdml.protocol.vetting import vet_job
 from tdml.wire.patience import persist
 from tdml.wire.remote_job import RemoteJob
 from tdml_node.node import Node
+from tdml_node.workers import WorkerError
 
 _log = logging.getLogger(__name__)
 
@@ -23,10 +24,10 @@ def hear_appeal(node: Node, bench: Bench, job: JobState, appeal: AppealState) ->
     give_up = max(appeal.deadline - job.terms.hearing_timeout / 2, node.watch.now() + 1)
     try:
         ruling = persist(
-            lambda: _weigh(remote, bench, job, appeal, node.settings.memory_bytes),
+            lambda: _weigh(remote, bench, job, appeal),
             lambda: node.watch.now() < give_up,
         )
-    except StorageError:  # this node's own trouble must not count against the validator
+    except (StorageError, WorkerError):  # this node's own trouble is no vote: it tries again
         raise
     except TdmlError as error:
         _log.warning("Job %d: the evidence for appeal %d is missing: %s", job.id, appeal.id, error)
@@ -37,15 +38,13 @@ def hear_appeal(node: Node, bench: Bench, job: JobState, appeal: AppealState) ->
         node.send(node.contracts.vote, job.id, appeal.id, ruling)
 
 
-def _weigh(
-    remote: RemoteJob, bench: Bench, job: JobState, appeal: AppealState, memory_bytes: int
-) -> Ruling:
+def _weigh(remote: RemoteJob, bench: Bench, job: JobState, appeal: AppealState) -> Ruling:
     attempt = job.attempt(appeal.round, appeal.attempt)
     if attempt is None or attempt.outcome is None:
         raise TdmlError("The disputed round was never closed.")
     case = remote.case(attempt)
     # The graph is a stranger's, and the validator that passed it is the one on trial.
-    bench.run(vet_job, case.spec, job.terms, case.notice, memory_bytes)
+    bench.run(vet_job, case.spec, job.terms, case.notice, 2**63)
     report = remote.report(attempt.outcome.report)
     remote.fetch_model(attempt.start_model)
     remote.fetch_updates(attempt, report)
