@@ -2,6 +2,7 @@
 
 The caller sends an opening: its proof, a newline and the request. If the proof announces a
 payload, the pieces follow, and then `MARK`, without which a cut payload could pass for a whole one.
+A payload of one piece may instead follow the request, after another newline, in the same message.
 
 The listener acknowledges a payload's opening with `MARK`. Then it sends the reply and the pieces
 of its own payload, and ends with a gRPC status, which carries any refusal.
@@ -76,6 +77,16 @@ def read_opening(opening: bytes, listener: Digest) -> tuple[Proof, bytes]:
     if recover(_PURPOSE, _signed_text(proof, listener, request), proof.signature) != proof.caller:
         raise RefusedError(f"{proof.caller} did not sign this call for this node.")
     return proof, request
+
+
+def attach(opening: bytes, piece: bytes) -> bytes:
+    return b"\n".join([opening, piece]) if piece else opening
+
+
+def detach(message: bytes) -> tuple[bytes, bytes]:
+    """A call's first message as its opening, and the piece attached to it. JSON has no newline."""
+    end = message.find(b"\n", message.find(b"\n") + 1)
+    return (message, b"") if end < 0 else (message[:end], message[end + 1 :])
 
 
 def _signed_text(proof: Proof, listener: Digest, request: bytes) -> bytes:

@@ -98,7 +98,7 @@ class Listener:
                 except (StopIteration, grpc.RpcError):
                     raise PeerUnreachableError("The caller went away in mid-call.") from None
 
-        opening = receive(limits.OPENING_SECONDS)
+        opening, attached = frames.detach(receive(limits.OPENING_SECONDS))
         proof, request = frames.read_opening(opening, self._certificate_digest)
         self._challenges.admit(proof.challenge, proof.nonce)
         if proof.method not in self._routes:
@@ -108,7 +108,8 @@ class Listener:
         with self._counting(proof.caller):
             if proof.has_payload:
                 yield frames.MARK
-            payload = iter(receive, frames.MARK) if proof.has_payload else iter(())
+            following = iter(receive, frames.MARK) if proof.has_payload else ()
+            payload = chain([attached] if attached else [], following)
             reply, pieces = self._routes[proof.method](proof.caller, request, payload)
             yield from chain([frames.encode_record(reply)], regroup(pieces))
 

@@ -82,10 +82,13 @@ class Peer:
         # These go out before the listener has accepted the opening, which saves a round trip,
         # so they are kept in case it has to be signed again.
         eager = list(islice(messages, _EAGER_MESSAGES))
-        has_payload = eager != [frames.MARK]
+        # Each message costs both sides several thread switches, so a lone piece joins the opening.
+        room_bytes = limits.MAX_RECORD_BYTES - len(records.encode(request))
+        has_payload = eager[-1] != frames.MARK or len(eager[0]) > max(0, room_bytes)
 
         def attempt(opening: bytes) -> tuple[bytes, Iterator[bytes]]:
-            sender = _Sender([opening, *eager] if has_payload else [opening], messages, timeout)
+            first = [opening, *eager] if has_payload else [frames.attach(opening, eager[0])]
+            sender = _Sender(first, messages, timeout)
             replies = self._exchange(sender, has_payload)
             return next(replies, b""), replies
 
@@ -115,9 +118,14 @@ class Peer:
         call = None
         opened = False
         try:
-            start: grpc.StreamStreamMultiCallable[bytes, bytes]
-            start = self._channel.stream_stream(frames.PATH)
-            call = start(sender.messages())
+            if has_payload:
+                send_all: grpc.StreamStreamMultiCallable[bytes, bytes]
+                send_all = self._channel.stream_stream(frames.PATH)
+                call = send_all(sender.messages())
+            else:  # which needs no thread to send from
+                send_one: grpc.UnaryStreamMultiCallable[bytes, bytes]
+                send_one = self._channel.unary_stream(frames.PATH)
+                call = send_one(next(sender.messages()))
             while True:
                 with self._watchdog.waiting(sender.silence, call.cancel):
                     message = next(call, None)

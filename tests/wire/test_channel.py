@@ -36,6 +36,13 @@ def test_a_payload_that_can_be_read_only_once_comes_back_whole(node, size):
     assert len(node.heard) == 1
 
 
+@pytest.mark.parametrize("letters", [1, limits.MAX_RECORD_BYTES - 100])
+def test_a_lone_piece_is_told_apart_from_a_request_of_any_size(node, letters):
+    note, data = Note("\n" + "x" * letters), b"\n" * (MIB // 2)
+    reply, pieces = node.peer().stream(MIRROR, note, [data], timeout=30)
+    assert (reply, b"".join(pieces)) == (note, data)
+
+
 def test_a_tensor_larger_than_a_message_is_streamed(node):
     weight = torch.randn(2048, 1024).T
     assert weight.nbytes > limits.MAX_MESSAGE_BYTES
