@@ -21,7 +21,8 @@ from tdml.chain.sender import Sender
 from tdml.chain.watch import GRACE_SECONDS, StoppedError, Watch
 from tdml.errors import TdmlError
 from tdml.protocol.state import JobState, JobStatus
-from tdml.wire.channel import Listener
+from tdml.wallet import Address
+from tdml.wire.channel import Listener, Peer
 from tdml.wire.directory import Directory
 from tdml.wire.keys import Identity
 from tdml.wire.stores import open_store
@@ -101,6 +102,9 @@ class Node(ABC):
 
     def stop(self) -> None:
         self.watch.stop()
+
+    def relay_of(self, server: Address) -> Peer:
+        return self.directory.peer(server)
 
     def job(self, number: int) -> JobState:
         if (job := self.watch.ledger.jobs.get(number)) is None:

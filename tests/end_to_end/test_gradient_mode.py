@@ -3,22 +3,22 @@ import signal
 
 import pytest
 import torch
-from tdml_client.verification import verify
 from torch import nn
 
+from tdml_client.verification import verify
+from tests.chain.fixtures import eventually
 from tests.end_to_end.jobs import small_job
 from tests.end_to_end.networks import QuickNetwork, assert_books_balance
+from tests.end_to_end.test_secrecy import RecordedNetwork
 
 
 def gradient_job(model=None, **settings):
     return small_job(model, **{"mode": "gradient", "pipelines": 4, "servers": 3} | settings)
 
 
-def wait_for_gradients(client, node):
-    """Return once the node has stored something of a round that it is working on."""
-    watch = client._session.watch
-    while not list(node.home.glob("blobs/*/jobs/*/work/*/inbox-*")):
-        watch.wait(lambda: False, 0.01)
+def wait_for_weights(node, job):
+    """Return once the trainer has had an answer from a server, and so is in mid-round."""
+    eventually(lambda: list(node.home.glob(f"blobs/*/jobs/{job}/work/*/inbox-*")), 200)
 
 
 def test_a_job_trains_pays_alike_and_leaves_a_receipt_that_replays(network, client, tmp_path):
@@ -41,7 +41,7 @@ def test_killing_the_leading_server_in_mid_round_gives_the_same_digest(client):
     with QuickNetwork(servers=3, trainers=4) as network:
         own = network.client()
         run = own.submit(gradient_job(round_timeout=45, **settings))
-        wait_for_gradients(own, network.of_role("trainer")[0])
+        wait_for_weights(network.of_role("trainer")[0], run.id)
         leader = next(
             n
             for n in network.nodes
@@ -66,3 +66,43 @@ def test_a_cheating_trainer_and_a_cheating_server_are_convicted_and_rolled_back(
     assert_books_balance(result)
     if consistency == "sync":
         assert result.digest == client.submit(gradient_job(**settings)).wait().digest
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(600)
+def test_a_coded_job_trains_through_a_killed_and_a_slow_trainer_on_half_the_upload():
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Linear(12, 256), nn.Tanh(), nn.Linear(256, 256), nn.Linear(256, 3))
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.02)
+    settings = {
+        "pipelines": 6,
+        "servers": 1,
+        "rounds": 1,
+        "steps_per_round": 10,
+        "optimizer": optimizer,
+    }
+    with RecordedNetwork(servers=1, trainers=6) as network:
+        client, (server,) = network.client(), network.of_role("server")
+
+        def uploaded(**more):
+            proxy = network.proxies[server.home]
+            before = proxy.up.size_bytes
+            client.submit(gradient_job(model, **settings | more)).wait()
+            return proxy.up.size_bytes - before
+
+        plain, coded = uploaded(), uploaded(coding="coset", backup_workers=0)
+        assert 0.5 < coded / plain < 0.56
+
+        killed, slow = network.of_role("trainer")[:2]
+        harsh = {"coding": "coset", "backup_workers": 2, "rounds": 2, "round_timeout": 40}
+        run = client.submit(gradient_job(model, **settings | harsh))
+        wait_for_weights(killed, run.id)
+        os.kill(killed.pid, signal.SIGKILL)
+        os.kill(slow.pid, signal.SIGSTOP)
+        eventually(lambda: server.address in run._job.attempts[0].commitments, 200)
+        os.kill(slow.pid, signal.SIGCONT)
+        result = run.wait()
+    assert (result.status, result.slashed) == ("completed", {})
+    assert result.rounds[-1].loss < result.rounds[0].loss < 1.0
+    assert result.rounds[-1].verdicts[slow.address] == "accepted"
+    assert killed.address not in result.payouts

@@ -15,13 +15,13 @@ URL = r"http://127\.0\.0\.1:\d+"
 class Command:
     """Its variables and its data folder are its own, whatever the test run's are."""
 
-    def __init__(self, folder, *arguments, **variables):
+    def __init__(self, folder, *arguments, launcher=(), **variables):
         folder.mkdir(parents=True, exist_ok=True)
         self._output, self._log = folder / "output", folder / "log"
         inherited = {k: v for k, v in os.environ.items() if not k.startswith("TDML_")}
         with self._output.open("w") as output, self._log.open("w") as log:
             self.process = subprocess.Popen(
-                [sys.executable, "-m", "tdml_node.cli", *map(str, arguments)],
+                [*launcher, sys.executable, "-m", "tdml_node.cli", *map(str, arguments)],
                 cwd=folder,
                 env=inherited | {"XDG_DATA_HOME": str(folder)} | variables,
                 stdin=subprocess.DEVNULL,

@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Iterator
 from functools import partial
+from typing import cast
 
 from tdml.protocol import hiring
 from tdml.protocol.commitment import SignedCommitment
@@ -12,12 +13,12 @@ from tdml.protocol.terms import Role
 from tdml.records import encode
 from tdml.wallet import Address
 from tdml.wire import calls
-from tdml.wire.channel import Listener
+from tdml.wire.channel import Listener, Peer
 from tdml.wire.errors import RefusedError
 from tdml_node.access import open_seat
 from tdml_node.forkserver import ForkServer
 from tdml_node.node import Duty
-from tdml_node.server.relay import Relay
+from tdml_node.server.relay import OwnRelay, Relay
 from tdml_node.settings import NodeSettings
 from tdml_node.trainer.holder import SeatHolder
 
@@ -37,6 +38,11 @@ class Server(SeatHolder):
         self.listener.serve(calls.PULSE, lambda *call: self.relay.pulse(*call))
         self.listener.serve_stream(calls.POST_PARCEL, lambda *call: self.relay.post(*call))
         self.listener.serve_stream(calls.COLLECT_PARCEL, lambda *call: self.relay.collect(*call))
+
+    def relay_of(self, server: Address) -> Peer:
+        if server == self.address:  # a host often cannot dial the address that it advertises
+            return cast(Peer, OwnRelay(self.relay, server))
+        return super().relay_of(server)
 
     def invited(self, job: JobState) -> bool:
         return job.status is not JobStatus.POSTED

@@ -116,3 +116,25 @@ class Relay:
 
 def _folder(attempt: calls.AttemptId) -> str:
     return f"{attempt.job}/{attempt.round}-{attempt.attempt}"
+
+
+class OwnRelay:
+    """The relay as its own server calls it in gradient mode: like a `Peer`, with no network."""
+
+    def __init__(self, relay: Relay, address: Address) -> None:
+        self._relay, self._address = relay, address
+
+    def call(self, method: object, request: calls.AttemptId, *, timeout: float) -> calls.Presence:
+        return self._relay.pulse(self._address, request)
+
+    def stream(
+        self,
+        method: object,
+        request: calls.Parcel | calls.Pickup,
+        payload: Iterable[bytes] = (),
+        *,
+        timeout: float,
+    ) -> tuple[object, Iterable[Bytes]]:
+        if isinstance(request, calls.Parcel):
+            return self._relay.post(self._address, request, iter(payload))
+        return self._relay.collect(self._address, request, iter(payload))

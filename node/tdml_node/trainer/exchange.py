@@ -85,7 +85,7 @@ class ExchangePost(RelayPost):
         address = self._peers[server].address
         while self._wanted() and (server == self._place or server not in self._gone):
             with contextlib.suppress(TdmlError):
-                presence = self._node.directory.peer(address).call(
+                presence = self._node.relay_of(address).call(
                     calls.PULSE, self._attempt, timeout=self._limit
                 )
                 for place, peer in self._peers.items():

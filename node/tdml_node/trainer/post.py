@@ -15,7 +15,6 @@ from tdml.protocol.state import Seat
 from tdml.records import decode, encode
 from tdml.wallet import Address
 from tdml.wire import calls
-from tdml.wire.channel import Peer
 from tdml.wire.job_vaults import work_name
 from tdml.wire.patience import persist
 from tdml.wire.remote_job import RemoteJob
@@ -142,7 +141,7 @@ class RelayPost:
             return
         parcel = calls.Parcel(self._attempt, Envelope.sign(message, self._scope, self._node.wallet))
         payload = self._vault.sealed(message.payload)
-        self._dial(self._host(message.receiver)).stream(
+        self._node.relay_of(self._host(message.receiver)).stream(
             calls.POST_PARCEL, parcel, payload, timeout=calls.CALL_SECONDS
         )
 
@@ -152,7 +151,7 @@ class RelayPost:
             envelope = decode(b"".join(store.read(name)), Envelope)
         except MissingBlobError:
             pickup = calls.Pickup(self._attempt, sender, sequence)
-            envelope, payload = self._dial(self._source(sender)).stream(
+            envelope, payload = self._node.relay_of(self._source(sender)).stream(
                 calls.COLLECT_PARCEL, pickup, timeout=calls.CALL_SECONDS
             )
             message = envelope.message
@@ -178,6 +177,3 @@ class RelayPost:
 
     def _worth_sending(self, receiver: int) -> bool:
         return True
-
-    def _dial(self, server: Address) -> Peer:
-        return self._node.directory.peer(server)
