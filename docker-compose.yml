@@ -9,6 +9,7 @@ x-service: &service
   image: tdml
   pull_policy: never
   restart: unless-stopped
+  stop_grace_period: 1m # a dozen copies of PyTorch are slow to unload on a busy machine
   cap_drop: [ALL]
   security_opt: ["no-new-privileges:true"]
   logging:

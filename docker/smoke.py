@@ -103,7 +103,7 @@ def down_and_up_keeps_everything():
     nodes, ledger = addresses(), items("/v1/ledger")
     compose("stop")
     codes = {each["Name"]: each["State"]["ExitCode"] for each in containers()}
-    check(f"SIGTERM ends all {len(codes)} containers with 0", lambda: not any(codes.values()), 0)
+    check(f"SIGTERM ends each with 0: {codes}", lambda: not any(codes.values()), 0)
     compose("down")
     compose("up", "--detach", "--scale", "trainer=3", "--scale", "demo=0")
     check("every service is healthy again", all_healthy, 600)
