@@ -2,7 +2,7 @@
 
     python examples/federated.py
 
-Each honest member has mostly two or three kinds of garment. fashion_mnist.py credits the data.
+Each member has mostly two kinds of garment. fashion_mnist.py credits the data.
 """
 
 import tempfile
@@ -26,7 +26,7 @@ def network_of_784() -> nn.Module:
 
 def skewed_shares(labels: torch.Tensor) -> list[torch.Tensor]:
     """Row numbers by member. A member gets ten times as many of its own classes as of the rest."""
-    odds = 1 + 9 * F.one_hot(labels % (MEMBERS - 1) + 1, MEMBERS).float()
+    odds = 1 + 9 * F.one_hot(labels % MEMBERS, MEMBERS).float()
     owners = torch.multinomial(odds, 1, generator=torch.Generator().manual_seed(0)).flatten()
     return [(owners == member).nonzero().flatten() for member in range(MEMBERS)]
 
@@ -55,6 +55,8 @@ def main() -> None:
         optimizer=torch.optim.SGD(model.parameters(), lr=0.02, momentum=0.9),
         lr_schedule="cosine",
         pipelines=MEMBERS,
+        top_k=MEMBERS - 1,  # ranking out an honest member would lose its classes
+        outer_momentum=0.5,
         rounds=ROUNDS,
         steps_per_round=STEPS,
         batch_size=BATCH,

@@ -2,7 +2,7 @@
 
 import contextlib
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 
@@ -19,7 +19,7 @@ from tdml.protocol.reasons import Reason
 from tdml.protocol.report import Audit, Enrolment, Finding, Report
 from tdml.protocol.scoring import MONITOR_FOLDS, Inspection, inspect_update, score_model
 from tdml.protocol.state import AttemptState, Seat
-from tdml.protocol.terms import Role
+from tdml.protocol.terms import Role, Verdict
 from tdml.records import encode
 from tdml.training.evaluation import Score
 from tdml.wallet import Address
@@ -165,24 +165,33 @@ class Judge:
         case = self._case
         auditor = Auditor(case, deliveries, self._bench, witnesses)
 
-        def audit(seat: Seat) -> Audit:
+        every = range(case.spec.recipe.segments)
+
+        def audit(seat: Seat, in_full: bool) -> Audit:
             if seat.address in case.attempt.equivocated:
                 return Audit(Reason.EQUIVOCATION)
             if seat.address not in deliveries:
                 return Audit()
-            found = auditor.audit(
-                seat,
-                range(case.spec.recipe.segments)
-                if seat.pipeline in suspects
-                else case.sample(self._secret, seat),
-            )
+            found = auditor.audit(seat, every if in_full else case.sample(self._secret, seat))
             # A challenge from before a restart binds the verdict, whatever this audit found.
             if seat.address in case.attempt.challenges and not witnesses.challenge(seat, ()):
                 return Audit(Reason.MISSED_CHALLENGE)
             return found
 
-        audits = self._threads.map(audit, case.workers)
-        return {seat.address: found for seat, found in zip(case.workers, audits, strict=True)}
+        def audit_all(seats: list[Seat], in_full: Callable[[Seat], bool]) -> dict[Address, Audit]:
+            found = self._threads.map(lambda seat: audit(seat, in_full(seat)), seats)
+            return {seat.address: each for seat, each in zip(seats, found, strict=True)}
+
+        audits = audit_all(case.workers, lambda seat: seat.pipeline in suspects)
+        caught = any(a.failure and a.failure.verdict is Verdict.FRAUD for a in audits.values())
+        if caught and case.notice.audit_rate:
+            # Cheats come in company. Setting this off costs a bond, so it is no cheap way to stall.
+            passed = [(seat, audits[seat.address]) for seat in case.workers]
+            rest = [
+                s for s, a in passed if a.exact and not a.failure and len(a.replayed) < len(every)
+            ]
+            audits |= audit_all(rest, lambda seat: True)
+        return audits
 
     def _advance(
         self, losses: Mapping[int, float], deliveries: Deliveries

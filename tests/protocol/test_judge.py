@@ -165,9 +165,18 @@ def test_a_pipeline_that_opens_nothing_is_rebuilt_and_cleared():
     assert not attempt.trainers.challenged
 
 
+def test_a_silent_victim_is_cleared_by_the_inputs_that_their_sender_opens():
+    attempt = played(three_stages(), {0: "bad-activations"}, stage=0)
+    attempt.trainers.quiet.add(attempt.seat(0, 1).address)
+    assert reasons(attempt)[:2] == [Reason.REPLAY_MISMATCH, Reason.PIPELINE_SPOILT]
+    assert not attempt.trainers.challenged
+
+
 def test_silence_is_fraud_only_after_a_challenge():
     attempt = played(three_stages(), {0: "bad-activations"}, stage=0)
-    attempt.trainers.quiet.add(victim := attempt.seat(0, 1).address)
+    attempt.trainers.quiet.update(
+        [attempt.seat(0, 0).address, victim := attempt.seat(0, 1).address]
+    )
     assert reasons(attempt)[:2] == [Reason.REPLAY_MISMATCH, Reason.MISSED_CHALLENGE]
     assert attempt.trainers.challenged == [victim]
 
@@ -188,3 +197,12 @@ def test_a_seed_fixes_a_cheats_choices():
     for attack in ("gaussian", "one-segment"):
         assert root(attack, 0) == root(attack, 0)
         assert len({root(attack, seed) for seed in range(4)}) > 1
+
+
+def test_one_conviction_has_the_whole_round_replayed():
+    attempt = played(arena(), {0: "sign-flip", 1: "one-segment-alie"})
+    first, second, *honest = findings(attempt, attempt.judge())
+    assert first.verdict is second.verdict is Verdict.FRAUD
+    assert all(
+        each.verdict.paid and len(each.sampled) < len(each.audit.replayed) == 4 for each in honest
+    )
