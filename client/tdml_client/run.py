@@ -10,12 +10,11 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from tdml.protocol.standing import discredited, good_model
-
 from tdml.chain.connection import Receipt, UnreachableError
 from tdml.chain.refusals import ContractError
 from tdml.chain.watch import GRACE_SECONDS
 from tdml.errors import JobError, TdmlError
+from tdml.protocol.standing import discredited, good_model
 from tdml.protocol.state import EndReason, JobState, JobStatus
 from tdml.units import format_wei
 from tdml.wallet import parse_address
