@@ -1,0 +1,148 @@
+"""The computing side of a seat: its worker, and the rows and weights that the worker needs."""
+
+import contextlib
+import logging
+import threading
+from collections.abc import Callable, Collection
+from dataclasses import replace
+from functools import partial
+from typing import TypeVar
+
+from tdml.digests import Digest
+from tdml.errors import AbandonedError, MissingBlobError, StorageError, TdmlError
+from tdml.proof.probe import Probe, run_probe
+from tdml.proof.profile import Profile
+from tdml.proof.recording import Post, record_round
+from tdml.proof.trace import Delivery, Numerics
+from tdml.protocol import seating
+from tdml.protocol.case import Case
+from tdml.protocol.notices import notice_of
+from tdml.protocol.state import JobState, Seat
+from tdml.protocol.vetting import vet_job
+from tdml.training.data import Shard
+from tdml.training.modes import needs_of, work_for
+from tdml.training.spec import Task
+from tdml.wire import calls
+from tdml.wire.job_vaults import MODELS, shard_name, work_name
+from tdml.wire.patience import persist
+from tdml.wire.vault import Vault
+from tdml_node.failures import REPORT_FAILURE, Failure
+from tdml_node.hired import HiredNode
+from tdml_node.trainer.datasets import load_dataset
+from tdml_node.trainer.exchange import ExchangePost
+from tdml_node.trainer.post import RelayPost
+from tdml_node.workers import Worker, WorkerDiedError
+
+T = TypeVar("T")
+
+RoundFunction = Callable[[Task, Numerics, str, Post], Delivery]
+Wanted = Callable[[], bool]
+
+_log = logging.getLogger(__name__)
+
+
+def train(task: Task, numerics: Numerics, device: str, post: Post) -> Delivery:
+    return record_round(work_for(task, device), numerics, post)
+
+
+class Workshop:
+    """Call `probe` before `run`. Both raise `AbandonedError` once their result is not wanted."""
+
+    def __init__(self, node: HiredNode, job: JobState, profile: Profile, worker: Worker) -> None:
+        self._node, self._job, self._remote = node, job.id, node.remote(job)
+        self._worker, self._busy = worker, threading.Lock()
+        self._numerics = Numerics(profile, "")
+        self._probed: Probe | None = None
+        self._shards: set[int] = set()
+        self._own_rows: tuple[Shard, Vault] | None = None
+        self._held_parts: set[Digest] = set()
+
+    def close(self) -> None:
+        with self._busy:
+            self._worker.close()
+
+    def probe(self, job: JobState, probe: Probe, wanted: Wanted) -> Numerics:
+        spec, device = self._remote.spec, self._node.settings.device
+        with self._busy:
+            if self._probed != probe:
+                self._call(vet_job, spec, job.terms, notice_of(job), 2**63, wanted=wanted)
+                self._load_own_rows(job)
+                digest = self._call(run_probe, spec, probe, device, wanted=wanted)
+                self._probed, self._numerics = probe, Numerics(self._numerics.profile, digest)
+            return self._numerics
+
+    def fetch_rows(self, shards: Collection[int]) -> None:
+        if any(shard_name(shard) not in self._remote.vaults for shard in shards):
+            self._remote.fetch_keys()
+        for shard in set(shards) - self._shards:
+            self._remote.fetch_shard(shard)
+            self._shards.add(shard)
+
+    def run(self, function: RoundFunction, case: Case, seat: Seat, wanted: Wanted) -> Delivery:
+        node, remote = self._node, self._remote
+        task, parts_held = self._gather(case, seat, wanted)
+        if case.spec.sharing:
+            self._start_once(case)
+        line = ExchangePost if case.spec.sharing else RelayPost
+        with self._busy, contextlib.closing(line(node, remote, case, seat, wanted)) as post:
+            if not wanted():  # woken late, it would delete the next round's model
+                raise AbandonedError("The round was sealed first.")
+            for digest in self._held_parts - parts_held:
+                remote.vaults[MODELS].delete(digest)
+            self._held_parts = parts_held
+            arguments = task, self._numerics, node.settings.device
+            delivery = self._call(function, *arguments, post=post, wanted=wanted)
+            post.flush()
+        return delivery
+
+    def _gather(self, case: Case, seat: Seat, wanted: Wanted) -> tuple[Task, set[Digest]]:
+        """Fetch what the round reads. Returns its task, and the model's blobs that it holds."""
+        attempt, cuts = case.attempt, case.cuts(seat.pipeline)
+        present = [each.index for each in attempt.pipelines]
+        shards = seating.readable_shards(case.spec, seat, cuts, present)
+        persist(partial(self.fetch_rows, shards), wanted)
+        task = self._remote.case(attempt).task(seat)  # afresh, for it may have more keys now
+        if self._own_rows:
+            task = replace(task, own_rows=self._own_rows[0], data=self._own_rows[1])
+        needs = needs_of(task)
+        snapshot = persist(partial(self._remote.fetch_model, attempt.start_model, *needs), wanted)
+        return task, {attempt.start_model, *snapshot.digests_of(*needs)}
+
+    def _load_own_rows(self, job: JobState) -> None:
+        """They are sealed with a key of this node's own, apart from all that it can hand over."""
+        node, notice = self._node, notice_of(job)
+        if notice and notice.dataset and self._own_rows is None:
+            vault = Vault(node.store.under(f"jobs/{job.id}/own"), node.identity.storage_key("rows"))
+            path, columns = (
+                node.settings.datasets[notice.dataset],
+                self._remote.spec.program.columns,
+            )
+            self._own_rows = load_dataset(path, columns, vault), vault
+
+    def _start_once(self, case: Case) -> None:
+        """Messages would come in another order, and a second run would contradict the first."""
+        store, name = self._remote.vaults.store, f"{work_name(case.attempt)}/started"
+        if store.exists(name):
+            raise AbandonedError("It was interrupted, and sits this attempt out.")
+        store.write(name, b"")
+
+    def _call(
+        self,
+        function: Callable[..., T],
+        *arguments: object,
+        wanted: Wanted,
+        post: Post | None = None,
+    ) -> T:
+        """Work is a pure function, so an error that it raises is reported, and not tried again."""
+        try:
+            return self._worker.call(function, *arguments, post=post, wanted=wanted)
+        except (AbandonedError, MissingBlobError, StorageError, WorkerDiedError):
+            raise
+        except TdmlError as error:
+            _log.warning("Job %d: the work fails: %s", self._job, error)
+            failure, timeout = Failure(self._job), calls.CALL_SECONDS
+            persist(
+                lambda: self._remote.validator.call(REPORT_FAILURE, failure, timeout=timeout),
+                wanted,
+            )
+            raise AbandonedError(str(error)) from error
