@@ -1,5 +1,6 @@
 """Where heavy work runs. A daemon's bench is its worker processes; a tool's is its own process."""
 
+import os
 import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable
@@ -16,6 +17,7 @@ T = TypeVar("T")
 Arguments = TypeVarTuple("Arguments")
 
 _REMEMBERED_PROBES = 1024
+_MAX_THREADS = max(16, 4 * (os.cpu_count() or 1))
 
 
 class Bench(ABC):
@@ -49,6 +51,8 @@ class Bench(ABC):
             return unlike
         if profile.ranks > self.max_ranks:
             return f"it has {profile.ranks} ranks, and at most {self.max_ranks} can be run here"
+        if profile.threads > _MAX_THREADS:  # or a trainer could make every audit of it crawl
+            return f"it runs {profile.threads} threads, and at most {_MAX_THREADS} can be run here"
         key = spec.salt, probe, profile
         with self._probing:
             if key not in self._probes:

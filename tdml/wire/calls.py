@@ -58,6 +58,12 @@ class ProbeResult(Record, frozen=True):
     enrolment: Enrolment
 
 
+class Failure(Record, frozen=True):
+    """The caller's probe raised or, if it has passed that, its work on the open round."""
+
+    job: _Number
+
+
 class Owed(Record, frozen=True):
     digests: tuple[Digest, ...] = ()
 
@@ -86,6 +92,7 @@ GET_KEYS = Method("job.keys", KeyRequest, SealedKeys)
 ENROL = Method("seat.enrol", ProbeResult, Done)
 DELIVER = Method("seat.deliver", AttemptId, Done)  # the payload is an encoded `Delivery`
 ASK_OWED = Method("seat.owed", AttemptId, Owed)
+REPORT_FAILURE = Method("seat.failed", Failure, Done)
 REPORT_STALL = Method("seat.stalled", AttemptId, Done)
 
 # To a pipeline's server.

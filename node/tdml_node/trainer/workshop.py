@@ -26,7 +26,6 @@ from tdml.wire import calls
 from tdml.wire.job_vaults import MODELS, shard_name, work_name
 from tdml.wire.patience import persist
 from tdml.wire.vault import Vault
-from tdml_node.failures import REPORT_FAILURE, Failure
 from tdml_node.hired import HiredNode
 from tdml_node.trainer.datasets import load_dataset
 from tdml_node.trainer.exchange import ExchangePost
@@ -140,9 +139,9 @@ class Workshop:
             raise
         except TdmlError as error:
             _log.warning("Job %d: the work fails: %s", self._job, error)
-            failure, timeout = Failure(self._job), calls.CALL_SECONDS
+            failure, timeout = calls.Failure(self._job), calls.CALL_SECONDS
             persist(
-                lambda: self._remote.validator.call(REPORT_FAILURE, failure, timeout=timeout),
+                lambda: self._remote.validator.call(calls.REPORT_FAILURE, failure, timeout=timeout),
                 wanted,
             )
             raise AbandonedError(str(error)) from error

@@ -25,7 +25,6 @@ from tdml.wire.pieces import collect
 from tdml.wire.transfer import serve_blobs
 from tdml.wire.vault import Vault
 from tdml_node.access import by_latest_block, open_seat
-from tdml_node.failures import REPORT_FAILURE, Failure
 from tdml_node.node import Node
 from tdml_node.validator.archive import Archive, Enrolled
 from tdml_node.validator.docket import Docket
@@ -57,7 +56,7 @@ class Desk:
         listener.serve_stream(calls.DELIVER, self._deliver)
         listener.serve(calls.ASK_OWED, self._owed)
         listener.serve(calls.REPORT_STALL, self._stalled)
-        listener.serve(REPORT_FAILURE, self._failed)
+        listener.serve(calls.REPORT_FAILURE, self._failed)
         serve_blobs(listener, self.readable, self._writable)
 
     def docket(self, job: JobState, attempt: AttemptState) -> Docket:
@@ -208,7 +207,7 @@ class Desk:
         finally:
             self.probing.discard((job.id, caller))
 
-    def _failed(self, caller: Address, failure: Failure) -> calls.Done:
+    def _failed(self, caller: Address, failure: calls.Failure) -> calls.Done:
         def check() -> None:
             job = self._job(failure.job)
             if (

@@ -1,8 +1,9 @@
 """Looking into a trainer's report that the job's own graph raises an error."""
 
+from collections.abc import Callable
 from functools import partial
 
-from tdml.errors import TdmlError
+from tdml.errors import MissingBlobError, StorageError, TdmlError
 from tdml.proof.bench import Bench
 from tdml.proof.pipeline import rerun_pipeline
 from tdml.proof.probe import run_probe
@@ -12,7 +13,6 @@ from tdml.protocol.seating import probe_of
 from tdml.protocol.state import JobState, Seat
 from tdml.training.spec import Assignment, Task
 from tdml.wire.job_vaults import MODELS, WORK, shard_name
-from tdml_node.failures import error_of
 from tdml_node.validator.archive import HeldJob
 
 
@@ -48,3 +48,15 @@ def reproduce_failure(
         return None
     finally:
         scratch.store.delete_prefix()
+
+
+def error_of(work: Callable[[], object]) -> str | None:
+    """What `work` raises, unless that says more about this machine than about the job."""
+    try:
+        work()
+    except (MemoryError, MissingBlobError, StorageError):
+        return None
+    except Exception as error:
+        text = f"{type(error).__name__}: {error}"
+        return None if "allocate memory" in text or "out of memory" in text else text
+    return None
