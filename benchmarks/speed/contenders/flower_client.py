@@ -5,7 +5,7 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from flwr.client import NumPyClient, start_client
+from flwr.client import NumPyClient, start_client  # type: ignore[import-not-found]
 
 from benchmarks.speed.models import build_model, load_rows, train_one_pass
 from benchmarks.speed.workload import Workload

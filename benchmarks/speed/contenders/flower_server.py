@@ -15,8 +15,8 @@ def main(workload: Workload, port: str, folder: Path) -> None:
     clients = [subprocess.Popen([*command, str(shard)]) for shard in range(workload.pipelines)]
 
     # Imported only now, so that the clients start meanwhile.
-    from flwr.server import ServerConfig, start_server
-    from flwr.server.strategy import FedAvg
+    from flwr.server import ServerConfig, start_server  # type: ignore[import-not-found]
+    from flwr.server.strategy import FedAvg  # type: ignore[import-not-found]
 
     def mark_round(number: int, *_: object) -> None:
         if number:

@@ -4,9 +4,10 @@ import os
 import tempfile
 from pathlib import Path
 
+import torch
 import torch.distributed as dist
-import torch.multiprocessing
 from torch.distributed.pipelining import PipelineStage, Schedule1F1B
+from torch.multiprocessing.spawn import start_processes
 
 from benchmarks.speed.models import build_model, build_optimizer, load_rows, loss
 from benchmarks.speed.workload import Workload, finish, mark
@@ -39,6 +40,6 @@ if __name__ == "__main__":
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     with tempfile.TemporaryDirectory() as folder:
         arguments = Workload.from_command_line(), Path(folder) / "meeting"
-        torch.multiprocessing.start_processes(_run_stage, arguments, 2, start_method="fork")
+        start_processes(_run_stage, arguments, 2, start_method="fork")
     mark("model")
     finish()
