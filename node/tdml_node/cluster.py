@@ -13,10 +13,11 @@ from contextlib import ExitStack, closing
 from dataclasses import dataclass, replace
 from datetime import timedelta
 from multiprocessing.connection import Connection
-from typing import Any, TypeVar
+from typing import Any, TypeVar, TypeVarTuple, cast
 
 import torch
 import torch.distributed as dist
+from torch.distributed import FileStore, PrefixStore, Store, TCPStore  # type: ignore[attr-defined]
 
 from tdml.digests import Bytes, Digest, digest_of
 from tdml.errors import TdmlError
@@ -28,6 +29,7 @@ from tdml_node.settings import NodeSettings
 from tdml_node.workers import Worker, WorkerBench, cap_memory
 
 T = TypeVar("T")
+Arguments = TypeVarTuple("Arguments")
 
 MAX_AUDITED_RANKS = 8
 """The most ranks that a validator starts, on its own machine, to replay a cluster's work."""
@@ -47,12 +49,12 @@ class Meeting:
     rank: int = 0
 
     def join(self) -> None:
-        store: dist.Store
+        store: Store
         if self.place.startswith("/"):
             os.environ["GLOO_SOCKET_IFNAME"] = "lo" if os.uname().sysname == "Linux" else "lo0"
-            store = dist.FileStore(self.place, self.size)
+            store = FileStore(self.place, self.size)
         else:
-            store = dist.PrefixStore(self.place, _torchrun_store())
+            store = PrefixStore(self.place, _torchrun_store())
         store.set(f"here/{self.rank}", "")
         store.wait([f"here/{rank}" for rank in range(self.size)], _JOIN_TIME)
         if self.device != "cpu":  # so that "cuda" means each rank's own card
@@ -77,7 +79,7 @@ class ClusterWorker(Worker):
     def call(self, function: Callable[..., T], *arguments: object, **options: Any) -> T:
         self._meeting = self._meeting or self._summon()
         try:
-            return super().call(_lead, self._meeting, function, *arguments, **options)
+            return cast(T, super().call(_lead, self._meeting, function, *arguments, **options))
         except BaseException:
             self.close()  # the ranks may no longer be at the same collective
             raise
@@ -96,7 +98,9 @@ class ClusterBench(WorkerBench):
         super().__init__(forks, settings)
         self._forks, self._settings = forks, settings
 
-    def run_as(self, profile: Profile, function: Callable[..., T], *arguments: Any) -> T:
+    def run_as(
+        self, profile: Profile, function: Callable[[*Arguments], T], *arguments: *Arguments
+    ) -> T:
         if not 1 < profile.ranks <= self.max_ranks:
             return super().run_as(profile, function, *arguments)
         with self.borrowed(), ExitStack() as stack:
@@ -141,10 +145,8 @@ def _start_rank(forks: ForkServer, settings: NodeSettings, meeting: Meeting) -> 
     return forks.start(f"{__name__}:follow", meeting, cap)
 
 
-def _torchrun_store() -> dist.Store:
-    return dist.TCPStore(
-        os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"]), timeout=_JOIN_TIME
-    )
+def _torchrun_store() -> Store:
+    return TCPStore(os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"]), timeout=_JOIN_TIME)
 
 
 def _group_name(suffix: object) -> str:

@@ -5,7 +5,7 @@ Every rank sees whole inputs and whole outputs, so the round around the stage ne
 
 import math
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, Literal
+from typing import Any, Literal, cast
 
 import torch
 import torch.distributed as dist
@@ -20,6 +20,7 @@ from tdml.model.stage import Stage
 from tdml.tensors import whole
 
 Parallelism = Literal["data", "tensor"]
+_Move = Callable[[Tensor], Tensor]
 
 MIN_SHARDED_VALUES = 16_384
 """A smaller weight stays whole on every rank: gathering its result costs more than it saves."""
@@ -65,15 +66,18 @@ def _distribute(value: Tensor, mesh: Any, placements: Sequence[Any]) -> Tensor:
 
 class _Collective(torch.autograd.Function):
     @staticmethod
-    def forward(
-        ctx: Any, value: Tensor, there: Callable[[Tensor], Tensor], back: Callable[[Tensor], Tensor]
-    ) -> Tensor:
+    def forward(ctx: Any, value: Tensor, there: _Move, back: _Move) -> Tensor:
         ctx.back = back
         return there(value)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
         return ctx.back(gradient), None, None
+
+
+def _carry(value: Tensor, there: _Move, back: _Move) -> Tensor:
+    """Move a tensor between the ranks, and its gradient the other way."""
+    return cast(Tensor, _Collective.apply(value, there, back))  # type: ignore[no-untyped-call]
 
 
 def _summed(value: Tensor) -> Tensor:
@@ -95,7 +99,7 @@ class _Rows:
         self.own = self._sizes[dist.get_rank()]
 
     def take(self, value: Tensor) -> Tensor:
-        return value.split(self._sizes, self._dimension)[dist.get_rank()].clone()
+        return torch.split(value, self._sizes, self._dimension)[dist.get_rank()].clone()
 
     def gather(self, value: Tensor) -> Tensor:
         pieces = []
@@ -119,10 +123,12 @@ class DataParallelStage(SingleStage):
     ) -> dict[str, Tensor]:
         split = rows >= 2 * dist.get_world_size()  # else every rank does it all, and one counts
         dealt, inputs = _Rows(rows, 0), {}
+        there: _Move
+        back: _Move
         for name, value in boundary.items():
             deal = self._deal(self.inputs, name, rows) if split else None
             there, back = (deal.take, deal.gather) if deal else (torch.clone, _summed)
-            inputs[name] = _Collective.apply(value, there, back)
+            inputs[name] = _carry(value, there, back)
         if split:
             columns = {name: dealt.take(value) for name, value in columns.items()}
             seed = derive_seed(seed, dist.get_rank())
@@ -136,7 +142,7 @@ class DataParallelStage(SingleStage):
                 deal := dealt if name == "output" else self._deal(self.outputs, name, rows)
             ):
                 there, back = deal.gather, deal.take
-            outputs[name] = _Collective.apply(value, there, back)
+            outputs[name] = _carry(value, there, back)
         return outputs
 
     @torch.no_grad()

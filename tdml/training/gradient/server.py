@@ -49,7 +49,8 @@ class GradientServer:
 
     def begin(self) -> None:
         task, snapshot = self.task, self.task.snapshot()
-        weights, state = {}, {}
+        weights: dict[str, Tensor] = {}
+        state: dict[str, Tensor] = {}
         for name in self._held:
             number = self._exchange.part_of[name]
             weights |= task.spec.parts[number].read(snapshot.parts[number], task.models)
