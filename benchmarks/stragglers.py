@@ -53,8 +53,8 @@ def errors() -> None:
         axis.plot(counts, lower, "k:", label="lower bound, worst case")
         axis.plot(counts, [s / workers for s in counts], color="grey", label="no code")
         axis.set(title=f"{family}, {workers} workers", xlabel="stragglers")
-    axes[0].set(ylabel="mean error")
-    axes[-1].legend(fontsize=8)
+    axes[0].set(ylabel="mean error", ylim=(-0.02, 0.85))
+    axes[0].legend(fontsize=7, loc="upper left", ncols=2)
     figure.savefig(DOCS / "stragglers-error.png", dpi=80)
 
 

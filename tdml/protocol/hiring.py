@@ -104,7 +104,8 @@ def lineup_flaw(pipeline: PipelineState, spec: JobSpec, notice: Notice) -> str |
         spec.check_cuts(cuts := cuts_of(pipeline))
     except FormatError as error:
         return str(error)
-    if len(cuts) != (trainers_due(spec, notice.stages, pipeline.index) or len(cuts)):
+    wanted = trainers_due(spec, notice.stages, pipeline.index) or len(cuts)
+    if len(cuts) > wanted or (len(cuts) < wanted and not spec.sharing):
         return "The stage plan has another number of stages than the job."
     total = sum(max(block.flops, 1) for block in spec.blocks)
     for stage, share in enumerate(pipeline.shares_bps):
@@ -127,11 +128,14 @@ def _line_up(
     sitting = [address for address in pipeline.trainers if address]
     offered = sitting + pool
     due = trainers_due(spec, notice.stages, pipeline.index) or 1
+    if spec.sharing and pipeline.trainers and offered:  # the rest go on without one that is lost
+        due = min(due, len(offered))
     if len(offered) < due:
         return f"it has {len(offered)} of the {due} trainers that it needs."
     if spec.sharing:  # each runs the whole model, and keeps its place and so its rows
-        newcomers = iter(pool)
-        trainers = tuple(each or next(newcomers) for each in pipeline.trainers or [None] * due)
+        newcomers = iter(pool[: due - len(sitting)])
+        places = [*pipeline.trainers, *[None] * due]
+        trainers = tuple(filter(None, (each or next(newcomers, None) for each in places)))
         return Lineup(trainers, (trainer_share_bps(spec),) * due, (spec.blocks[-1].stop,) * due)
     try:
         machines = [machine_of(nodes[address]) for address in offered]

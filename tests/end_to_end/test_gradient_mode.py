@@ -92,7 +92,7 @@ def test_a_coded_job_trains_through_a_killed_and_a_slow_trainer_on_half_the_uplo
             return proxy.up.size_bytes - before
 
         plain, coded = uploaded(), uploaded(coding="coset", backup_workers=0)
-        assert 0.5 < coded / plain < 0.56
+        assert coded / plain == pytest.approx(1 / 2, abs=0.05)
 
         killed, slow = network.of_role("trainer")[:2]
         harsh = {"coding": "coset", "backup_workers": 2, "rounds": 2, "round_timeout": 40}

@@ -23,11 +23,15 @@ _PORT_OPTIONS = [
 ]
 
 
+def find_weed():
+    return shutil.which("weed", path=_TOOLS) or shutil.which("weed")
+
+
 @contextmanager
 def run_seaweed(folder, host="127.0.0.1"):
     """Serve an empty `BUCKET`, and give the variables that lead an `S3Store` to it."""
     pytest.importorskip("obstore")
-    weed = shutil.which("weed", path=_TOOLS) or shutil.which("weed")
+    weed = find_weed()
     if weed is None:
         pytest.skip("SeaweedFS is not installed; tests/wire/seaweed.py says how to get it")
     ports = dict(zip(_PORT_OPTIONS, _free_ports(host, len(_PORT_OPTIONS)), strict=True))
