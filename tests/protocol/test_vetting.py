@@ -28,7 +28,10 @@ def test_what_the_client_prepares_passes():
 @pytest.mark.parametrize(
     ("change", "why"),
     [
-        (lambda spec: replace(spec, program=replace(spec.program, train=None)), "graphs that do not suit its mode"),
+        (
+            lambda spec: replace(spec, program=replace(spec.program, train=None)),
+            "graphs that do not suit its mode",
+        ),
         (recipe(optimizer="LBFGS"), "unknown optimizer"),
         (recipe(compression="zip"), "zip"),
         (recipe(rounds=3), "number of rounds"),
