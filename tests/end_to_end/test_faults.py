@@ -271,7 +271,7 @@ def test_a_trainer_whose_disk_was_full_carries_on(rig):
         rig.gate.hold(None)
         open_attempt(rig, run, 1)
         rig.until(lambda: wire.down.size_bytes > before + 2000)  # it asks for the model repeatedly
-        assert not rig.files(trainer, f"blobs/*/jobs/{run.id}/models/*")
+        assert not rig.files(trainer, f"blobs/*/jobs/{run.id}/models/[!.]*")  # drafts aside
     finish_unharmed(rig, run)
 
 

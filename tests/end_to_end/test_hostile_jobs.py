@@ -55,8 +55,8 @@ def test_hostile_graphs_are_declined_with_the_reason_and_a_full_refund(rig, monk
     ]
     for tamper, reason in hostile:
 
-        def prepare(job, pipelines, vault, tamper=tamper):
-            honest = preparation.prepare(job, pipelines, vault)
+        def prepare(job, pipelines, vault, servers, tamper=tamper):
+            honest = preparation.prepare(job, pipelines, vault, servers)
             digest = vault(SPEC).put(encode(tamper(honest.spec)))
             changes = {"spec_digest": digest, "blobs": honest.blobs | {SPEC: [digest]}}
             return preparation.Prepared(**vars(honest) | changes)

@@ -10,7 +10,7 @@ from eth_account import Account
 from web3 import Web3
 from web3.exceptions import ContractLogicError
 
-from tdml.chain.connection import Connection, RefusedError
+from tdml.chain.connection import Connection, RefusedError, UnreachableError
 from tdml.chain.dev import DEV_CHAIN_ID, dev_wallet
 from tdml.chain.follower import Follower
 from tdml.errors import FormatError, StorageError, TdmlError
@@ -28,7 +28,8 @@ from tests.chain.fixtures import eventually
 def test_nothing_acknowledged_is_lost_to_kill_9_and_sigterm_is_a_clean_exit(tmp_path):
     def keep_adding():
         while len(receipts) < 40:
-            receipts.append(counter.add())
+            with contextlib.suppress(UnreachableError):  # the restart can outlast a call's patience
+                receipts.append(counter.add())
 
     receipts = []
     with DevChain(tmp_path) as chain, ThreadPoolExecutor() as pool:
