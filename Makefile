@@ -2,6 +2,9 @@ PYTHON ?= python3
 BIN := .venv/bin
 ANVIL := .tools/node_modules/@foundry-rs/anvil
 
+# The dev install skips compiling, which pays only if Python keeps what it compiles on first use.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: demo test test-all chaos check bench artifacts tools clean
 
 demo: .venv/.installed  ## Train on a local network with one cheat in it
