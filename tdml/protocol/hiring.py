@@ -16,8 +16,6 @@ from tdml.wallet import Address
 
 Nodes = Mapping[Address, NodeState]
 
-_ROUNDING_BPS = 100
-
 
 class Lineup(Record, frozen=True):
     trainers: tuple[Address, ...]
@@ -111,8 +109,8 @@ def lineup_flaw(pipeline: PipelineState, spec: JobSpec, notice: Notice) -> str |
     for stage, share in enumerate(pipeline.shares_bps):
         start, stop = span_of(cuts, stage)
         flops = sum(max(block.flops, 1) for block in spec.blocks if start < block.stop <= stop)
-        due = trainer_share_bps(spec) if spec.sharing else BPS * flops // total
-        if share < due - _ROUNDING_BPS:
+        due = trainer_share_bps(spec) if spec.sharing else (BPS - len(cuts)) * flops // total
+        if share < due:
             return f"Stage {stage} is paid {share} basis points for {due} of the work."
     return None
 

@@ -3,15 +3,14 @@ from types import SimpleNamespace
 import pytest
 
 from tdml.blobs import MemoryBlobs
-from tdml.errors import FormatError
 from tdml.model.plan import Machine
-from tdml.protocol.hiring import plan_for
+from tdml.protocol.hiring import lineup_flaw, plan_for
 from tdml.protocol.notices import StagePlan
 from tdml.protocol.state import PipelineState
 from tdml.protocol.terms import Verdict
 from tdml.records import encode
 from tdml_client.preparation import prepare
-from tdml_node.validator.roster import Roster, check_line_up
+from tdml_node.validator.roster import Roster
 from tests.end_to_end.jobs import small_job
 
 
@@ -28,9 +27,9 @@ def line_up(prepared, server="server", moved_bps=0):
 
 
 def test_a_server_cannot_short_one_stage_to_pay_another(prepared):
-    check_line_up(prepared.spec, prepared.notice, line_up(prepared))
-    with pytest.raises(FormatError, match="less than its share"):
-        check_line_up(prepared.spec, prepared.notice, line_up(prepared, moved_bps=10))
+    assert lineup_flaw(line_up(prepared), prepared.spec, prepared.notice) is None
+    short = line_up(prepared, moved_bps=10)
+    assert "Stage 1 is paid" in lineup_flaw(short, prepared.spec, prepared.notice)
 
 
 def test_trainers_who_always_blame_their_server_lose_their_seats_before_a_second_one(prepared):
