@@ -14,7 +14,7 @@ import psutil
 import torch._dynamo  # noqa: F401  # the first optimizer imports it: let every worker share that
 
 from tdml.errors import AbandonedError, TdmlError
-from tdml.proof.bench import Bench
+from tdml.proof.bench import Bench, WorkerError
 from tdml.proof.profile import detect_profile, pin_numerics
 from tdml.proof.recording import Post
 from tdml.proof.trace import Envelope, Message
@@ -29,10 +29,6 @@ Arguments = TypeVarTuple("Arguments")
 _LOOK_UP_SECONDS = 0.25
 _IDLE_SECONDS = 10.0
 _KEPT_BYTES = 256 * 2**20
-
-
-class WorkerError(TdmlError):
-    """The work raised an error."""
 
 
 class WorkerDiedError(WorkerError):
@@ -163,4 +159,4 @@ def serve(line: Connection, cap_bytes: int | None) -> None:
 def _explain(error: Exception, cap_bytes: int | None) -> WorkerError:
     if cap_bytes and (isinstance(error, MemoryError) or "allocate memory" in str(error)):
         return WorkerError(f"The work needs more than its memory cap of {format_bytes(cap_bytes)}.")
-    return WorkerError(f"{type(error).__name__}: {str(error)[:400]}")
+    return WorkerError.of(error)

@@ -20,6 +20,14 @@ _REMEMBERED_PROBES = 1024
 _MAX_THREADS = max(16, 4 * (os.cpu_count() or 1))
 
 
+class WorkerError(TdmlError):
+    """The work raised an error, as a stranger's graph or weights can make it."""
+
+    @staticmethod
+    def of(error: Exception) -> "WorkerError":
+        return WorkerError(f"{type(error).__name__}: {str(error)[:400]}")
+
+
 class Bench(ABC):
     """Safe to call from many threads."""
 
@@ -74,4 +82,9 @@ class InlineBench(Bench):
     ) -> T:
         with self._turn:
             pin_numerics(threads or self.profile.threads)
-            return function(*arguments)
+            try:
+                return function(*arguments)
+            except TdmlError:
+                raise
+            except Exception as error:
+                raise WorkerError.of(error) from error

@@ -21,8 +21,8 @@ class _StalledError(TdmlError):
 class _Exchange:
     """Passes messages between stages that take turns, since they share one random generator."""
 
-    def __init__(self, seal: Callable[[Message], Envelope], running: set[int]) -> None:
-        self.running = running
+    def __init__(self, seal: Callable[[Message], Envelope], stages: set[int]) -> None:
+        self.stages, self.running = stages, set(stages)
         self.waiting: dict[int, Callable[[], object]] = {}
         self.turn = threading.Condition()
         self.failed = False
@@ -52,7 +52,7 @@ class _Pigeonhole:
         if self._script is not None:
             if (due := next(self._script, None)) is None:
                 raise _StalledError("A stage wants more messages than its trace lists.")
-            if due.message.payload == SILENCE:
+            if due.message.payload == SILENCE or due.message.sender not in exchange.stages:
                 return due
             sequences = {due.message.sender: due.message.sequence}
         keys = [(sender, self._stage, sequence) for sender, sequence in sequences.items()]
@@ -73,7 +73,8 @@ def record_pipeline(
 ) -> list[Delivery]:
     """Run every stage of a pipeline. Their tasks must share one `work` store.
 
-    With `scripts`, each hears its messages in the order given.
+    With `scripts`, each hears its messages in the order given, and those from a peer that is
+    not here must be in the store already.
     """
     numbers = [work.task.assignment.stage for work in stages]
     exchange, threads = _Exchange(seal, set(numbers)), torch.get_num_threads()

@@ -1,7 +1,9 @@
 """Which segments are audited. Nobody can tell until the commitments are in; anybody can after."""
 
 import math
-from collections.abc import Iterable
+from bisect import bisect
+from collections.abc import Iterable, Sequence
+from itertools import accumulate
 
 from tdml.digests import Digest, derive_seed, digest_of
 from tdml.wallet import Address
@@ -19,3 +21,19 @@ def audit_count(audit_rate: float, segments: int) -> int:
 def draw_segments(seed: Digest, seat: Address, segments: int, audit_rate: float) -> tuple[int, ...]:
     ranked = sorted(range(segments), key=lambda segment: derive_seed(seed, seat, segment))
     return tuple(sorted(ranked[: audit_count(audit_rate, segments)]))
+
+
+def draw_by_weight(
+    seed: Digest, seat: Address, drawn: Iterable[int], weights: Sequence[int]
+) -> set[int]:
+    """A second draw, in which a segment's chance follows its weight.
+
+    It is tied to the first, so that with equal weights it names the same segments.
+    """
+    ends = list(accumulate(weights))
+    if not any(weights):
+        return set()
+    points = (
+        each * ends[-1] + derive_seed(seed, seat, each, "within") % ends[-1] for each in drawn
+    )
+    return {bisect(ends, point // len(weights)) for point in points}

@@ -4,6 +4,8 @@ from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+import torch
+
 from tdml.blobs import Blobs
 from tdml.defence.aggregation import combine
 from tdml.digests import Digest
@@ -14,8 +16,15 @@ from tdml.tensors import pack, unpack
 from tdml.training.gradient import log
 from tdml.training.gradient.exchange import Exchange, field
 from tdml.training.gradient.server import log_number, state_number
+from tdml.training.optimizers import StageOptimizer
 from tdml.training.parts import Snapshot
+from tdml.training.recipe import Recipe
 from tdml.training.updates import Update
+from tdml.training.work import Tensors
+
+
+class UncoveredError(FormatError):
+    """Honest servers leave this behind too, if others vanish."""
 
 
 @dataclass(frozen=True)
@@ -28,7 +37,7 @@ class Assembly:
 
 
 def assemble(case: Case, deliveries: Deliveries, sink: Blobs) -> Assembly:
-    """Raises `FormatError` unless servers with one log hold every parameter between them."""
+    """Raises `FormatError` unless servers with one log hold every parameter, in sound form."""
     spec, work = case.spec, case.stores.work
     delivered = [seat for seat in case.workers if seat.address in deliveries]
     by_log: dict[Digest, dict[int, Update]] = defaultdict(dict)
@@ -45,12 +54,15 @@ def assemble(case: Case, deliveries: Deliveries, sink: Blobs) -> Assembly:
         if all(copies.values()) and not any(log.LOST in entry for entry in entries):
             break
     else:
-        raise FormatError("No servers that share one whole log hold every parameter between them.")
+        raise UncoveredError(
+            "No servers that share one whole log hold every parameter between them."
+        )
     parts, states = list(Snapshot.read(case.attempt.start_model, case.stores.models).parts), {}
     for name, number in exchange.part_of.items():
         weights, state = copies[name][0]
-        parts[number] = sink.put(pack(spec.parts[number].read(weights, work)))
-        states[number] = sink.put(work.get(state))
+        tensors, packed_state = spec.parts[number].read(weights, work), work.get(state)
+        parts[number], states[number] = sink.put(pack(tensors)), sink.put(packed_state)
+        _try_a_step(spec.recipe, tensors, unpack(packed_state))
     trainers = [deliveries[s.address].update for s in delivered if s.role is Role.TRAINER]
     for number, part in enumerate(spec.parts):
         if part.tensors[0].role == "buffer" and trainers:
@@ -64,6 +76,20 @@ def assemble(case: Case, deliveries: Deliveries, sink: Blobs) -> Assembly:
     unanimous = len(by_log) == 1 and all(len(set(found)) == 1 for found in copies.values())
     answered_for = log.contributors(entries) <= set(map(case.place, delivered))
     return Assembly(Snapshot(tuple(parts), states).write(sink), answered_for, unanimous)
+
+
+def _try_a_step(recipe: Recipe, weights: Tensors, state: Tensors) -> None:
+    """No score looks at the optimizer's state, and a bad one would fail every later round."""
+    for weight in weights.values():
+        weight.grad = torch.zeros_like(weight)
+    try:
+        optimizer = StageOptimizer(recipe, weights)
+        optimizer.restore(state)
+        optimizer.step(0)
+    except Exception as error:  # whatever a stranger's tensors make PyTorch raise
+        raise FormatError(f"A server's optimizer state is unusable: {error!r:.200}") from None
+    if not all(weight.isfinite().all() for weight in weights.values()):
+        raise FormatError("A server's weights are not finite, or would not be a step later.")
 
 
 def _copies(

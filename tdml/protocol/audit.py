@@ -5,6 +5,8 @@ import threading
 from collections.abc import Collection
 from typing import Protocol
 
+from msgspec import structs
+
 from tdml.digests import Digest
 from tdml.errors import MissingBlobError, TdmlError
 from tdml.proof import merkle
@@ -61,6 +63,23 @@ class Auditor:
         """Check the trace's form and boundaries, then replay `segments` of it."""
         if fault := self.check_on_paper(seat):
             return fault
+        if not (orphans := self._orphans(seat)):
+            return self._audit_by_replay(seat, segments)
+        # Holding them back must not put a seat beyond the reach of a later replay.
+        found = self._audit_by_replay(
+            seat, segments if self._obtain(seat, orphans) else self._segments
+        )
+        return structs.replace(found, orphans=tuple(sorted(orphans - set(self._missing(orphans)))))
+
+    def _orphans(self, seat: Seat) -> set[Digest]:
+        """Only in gradient mode does a round stand without some of its seats."""
+        if not self._case.spec.sharing:
+            return set()
+        gone = {n for n, s in self._case.peers(seat).items() if s.address not in self._deliveries}
+        heard = (each.message for each in self._deliveries[seat.address].received)
+        return {message.payload for message in heard if message.sender in gone}
+
+    def _audit_by_replay(self, seat: Seat, segments: Collection[int]) -> Audit:
         if not segments:
             return Audit()
         if self._case.spec.federated:

@@ -4,8 +4,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from tdml.blobs import Blobs, JoinedBlobs
+from tdml.digests import Digest
 from tdml.proof.probe import Probe
-from tdml.proof.sampling import draw_seed, draw_segments
+from tdml.proof.sampling import draw_by_weight, draw_seed, draw_segments
 from tdml.proof.trace import Delivery
 from tdml.protocol import seating
 from tdml.protocol.commitment import Commitment, Domain
@@ -111,9 +112,22 @@ class Case:
 
     def sample(self, secret: bytes, seat: Seat) -> tuple[int, ...]:
         """The segments drawn for audit. The attempt must be sealed."""
+        seed = self._seed(secret)
+        return draw_segments(seed, seat.address, self.spec.recipe.segments, self.notice.audit_rate)
+
+    def segments_to_audit(self, secret: bytes, seat: Seat, delivery: Delivery) -> tuple[int, ...]:
+        """In gradient mode a seat could crowd all its forged messages into one segment."""
+        drawn = self.sample(secret, seat)
+        if not self.spec.sharing:
+            return drawn
+        sent = [len(leaf.sent) for leaf in delivery.leaves[1:]]
+        return tuple(
+            sorted({*drawn, *draw_by_weight(self._seed(secret), seat.address, drawn, sent)})
+        )
+
+    def _seed(self, secret: bytes) -> Digest:
         commitments = [
             (address, signed.commitment.update, signed.commitment.trace)
             for address, signed in self.attempt.commitments.items()
         ]
-        seed = draw_seed(secret.hex(), commitments)
-        return draw_segments(seed, seat.address, self.spec.recipe.segments, self.notice.audit_rate)
+        return draw_seed(secret.hex(), commitments)

@@ -172,7 +172,8 @@ class Judge:
                 return Audit(Reason.EQUIVOCATION)
             if seat.address not in deliveries:
                 return Audit()
-            found = auditor.audit(seat, every if in_full else case.sample(self._secret, seat))
+            drawn = case.segments_to_audit(self._secret, seat, deliveries[seat.address])
+            found = auditor.audit(seat, every if in_full else drawn)
             # A challenge from before a restart binds the verdict, whatever this audit found.
             if seat.address in case.attempt.challenges and not witnesses.challenge(seat, ()):
                 return Audit(Reason.MISSED_CHALLENGE)

@@ -4,9 +4,9 @@ from collections.abc import Mapping
 
 from tdml.defence.divergence import Suspicion
 from tdml.digests import Digest
-from tdml.errors import FormatError
+from tdml.errors import FormatError, TdmlError
 from tdml.proof.bench import Bench
-from tdml.protocol.assembly import assemble
+from tdml.protocol.assembly import UncoveredError, assemble
 from tdml.protocol.case import Case, Deliveries
 from tdml.protocol.judge import Assessment, Judge
 from tdml.protocol.report import Audit, Report
@@ -63,14 +63,15 @@ class GradientJudge(_WholeRoundJudge):
         try:
             built = self._bench.run(assemble, case, deliveries, case.stores.models)
         except FormatError as error:
-            return (
-                self._suspect_all(str(error))
-                if len(deliveries) == len(case.workers)
-                else Assessment()
-            )
+            excused = isinstance(error, UncoveredError) and len(deliveries) < len(case.workers)
+            return Assessment() if excused else self._suspect_all(str(error))
         if built.answered_for:
             self._model = built.model
-        before, after = self._start_score.result().loss, self._score(built.model, [self._fold]).loss
+        try:
+            after = self._score(built.model, [self._fold]).loss
+        except TdmlError:  # hostile weights can make an operator raise; the audit says whose fault
+            after = None
+        before = self._start_score.result().loss
         if after is None or (before is not None and after > before + REGRESSION * abs(before)):
             return self._suspect_all(f"the validation loss went from {before} to {after}")
         return Assessment() if built.unanimous else self._suspect_all("the replicas disagree")

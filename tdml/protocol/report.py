@@ -41,6 +41,8 @@ class Audit(Record, frozen=True):
     exact: bool = False
     """Whether those segments were compared to the bit."""
     exhibit: Exhibit | None = None
+    orphans: tuple[Digest, ...] = ()
+    """Inputs from peers that left no trace, which nobody could therefore rebuild."""
 
 
 class Finding(Record, frozen=True):
@@ -59,9 +61,9 @@ class Finding(Record, frozen=True):
         return self.reason.verdict
 
     def evidence(self, delivery: Delivery) -> list[Digest]:
-        """The blobs that a validator must keep: the update, and the inputs that convicted."""
+        """What a validator must keep: the update, and inputs that convicted or are orphans."""
         inputs = self.audit.exhibit.inputs if self.audit.exhibit else ()
-        return [*delivery.update.parts.values(), *inputs]
+        return [*delivery.update.parts.values(), *inputs, *self.audit.orphans]
 
 
 class Report(Record, frozen=True):

@@ -36,6 +36,7 @@ class ExchangePost(RelayPost):
         self._heard = dict.fromkeys(self._peers, time.monotonic() + timeout / 4)
         self._gone: set[int] = set()
         self._awaited_since: dict[int, tuple[int, float]] = {}
+        self._refusing_since: dict[int, float] = {}
         for place, peer in self._peers.items():
             if peer.role is Role.SERVER:
                 self._start(partial(self._pulse, place))
@@ -63,6 +64,18 @@ class ExchangePost(RelayPost):
             return self._inbox.pop(key)
         sender = silent()[0]
         return Envelope(Message(sender, self._place, sequences[sender], SILENCE), b"")
+
+    def _post(self, message: Message) -> None:
+        """A server that answers pulses and takes no message would hold up those for all others."""
+        try:
+            super()._post(message)
+        except TdmlError:
+            since = self._refusing_since.setdefault(message.receiver, time.monotonic())
+            remote = self._host(message.receiver) != self._seat.address
+            if remote and time.monotonic() - since > self._limit:
+                self._gone.add(message.receiver)
+            raise
+        self._refusing_since.pop(message.receiver, None)
 
     def _host(self, other: int) -> Address:
         """Mailboxes are on servers: the receiver's if it is one."""

@@ -3,7 +3,7 @@
 import logging
 
 from tdml.errors import StorageError, TdmlError
-from tdml.proof.bench import Bench
+from tdml.proof.bench import Bench, WorkerError
 from tdml.protocol.review import hear
 from tdml.protocol.seating import disputed_shards
 from tdml.protocol.state import AppealState, JobState
@@ -12,7 +12,6 @@ from tdml.protocol.vetting import vet_job
 from tdml.wire.patience import persist
 from tdml.wire.remote_job import RemoteJob
 from tdml_node.node import Node
-from tdml_node.workers import WorkerError
 
 _log = logging.getLogger(__name__)
 

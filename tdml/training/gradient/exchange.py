@@ -66,6 +66,7 @@ class Exchange:
         """The embedding tables of which only rows travel, with the columns that index them."""
         self.per_step = 1 if self.sharing.synchronous else len(self.trainers)
         """The versions in a step: an asynchronous job makes one for each gradient."""
+        self.final_version = self._recipe.steps_per_round * self.per_step
 
     def held_by(self, server: int) -> list[str]:
         return [name for name, holders in self.holders.items() if server in holders]

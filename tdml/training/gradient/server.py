@@ -2,7 +2,8 @@
 
 The first server that is still there leads: it alone decides the order of the gradients, and sends
 each decision to the others before it answers a trainer. So every replica goes through the same
-versions, and the next in line can take over with nothing that a trainer has seen lost.
+versions, and the next in line can take over with nothing that a trainer has seen lost. Each
+follower passes the decisions on, for a server that has lost the leader while the others have not.
 """
 
 import math
@@ -21,6 +22,9 @@ from tdml.training.optimizers import StageOptimizer
 from tdml.training.spec import JobSpec, Task
 from tdml.training.updates import Update
 from tdml.training.work import Line, Tensors, prefixed, under
+
+_QUEUED_PUSHES = 2
+"""For each trainer. Any more wait in the mailbox, so that no trainer can fill the memory."""
 
 
 def state_number(spec: JobSpec, part: int) -> int:
@@ -44,6 +48,8 @@ class GradientServer:
         self._gone: set[int] = set()
         self._resolved = [0] * exchange.sharing.trainers
         """How many of each trainer's gradients the log has dealt with."""
+        self._repeats = [0] * exchange.sharing.trainers
+        """How often each has asked for weights without a gradient, as it does after a failover."""
         self._pushes: dict[int, deque[Tensors]] = {each: deque() for each in exchange.trainers}
         self._pulls: dict[int, Tensors] = {}
 
@@ -61,6 +67,7 @@ class GradientServer:
     def restore(self, checkpoint: Tensors) -> None:
         self._load(under("w/", checkpoint), under("o/", checkpoint))
         self._log, self._resolved = checkpoint["log"].tolist(), checkpoint["resolved"].tolist()
+        self._repeats = checkpoint["repeats"].tolist()
         self._applied, self._version, *gone = checkpoint["progress"].tolist()
         self._gone = set(gone)
         for trainer, pushes in self._pushes.items():
@@ -76,8 +83,8 @@ class GradientServer:
             for place, push in enumerate(pushes):
                 state |= prefixed(f"push/{trainer}/{place}/", push)
         progress = torch.tensor([self._applied, self._version, *sorted(self._gone)])
-        resolved = torch.tensor(self._resolved)
-        return state | {"log": self._entries(0), "resolved": resolved, "progress": progress}
+        counts = {"resolved": torch.tensor(self._resolved), "repeats": torch.tensor(self._repeats)}
+        return state | counts | {"log": self._entries(0), "progress": progress}
 
     @torch.no_grad()
     def run_segment(self, segment: int, link: Line) -> None:
@@ -117,8 +124,9 @@ class GradientServer:
 
     def _publish(self, first: int, link: Line) -> None:
         """First to last, so that whoever leads next has heard the most."""
-        for server in self._live(self._exchange.servers)[1:]:
-            link.send(server, {"first": torch.tensor(first), "entries": self._entries(first)})
+        for server in self._live(self._exchange.servers):
+            if server > self._number:
+                link.send(server, {"first": torch.tensor(first), "entries": self._entries(first)})
 
     def _advance(self, link: Line) -> bool:
         """Carry out the next entry of the log, if there is one and its gradients are here."""
@@ -190,59 +198,70 @@ class GradientServer:
 
     def _listen(self, link: Line) -> None:
         leader = self._leader
-        senders = self._live(self._exchange.trainers) + [leader] * (leader != self._number)
+        senders = [n for n, queue in self._pushes.items() if len(queue) < _QUEUED_PUSHES]
+        senders = self._live(senders) + [leader] * (leader != self._number)
         if not senders:
             raise AbandonedError("Every trainer has gone.")
         sender, message = link.receive_any(senders)
         try:
             if message is None:
                 raise FormatError("It has gone.")
-            self._hear_leader(message) if sender == leader else self._hear_trainer(sender, message)
+            if sender == leader:
+                self._hear_leader(message, link)
+            else:
+                self._hear_trainer(sender, message)
         except FormatError:
             self._gone.add(sender)
             self._pulls.pop(sender, None)
             if sender == leader and self._leader == self._number:
                 self._publish(0, link)  # the others may have heard less of the old leader
 
-    def _hear_leader(self, message: Tensors) -> None:
+    def _hear_leader(self, message: Tensors, link: Line) -> None:
         first = int(field(message, "first", "int64"))
         entries = field(message, "entries", "int64", None, len(self._resolved))
-        if not 0 <= first <= len(self._log):
+        if not 0 <= first <= (known := len(self._log)):
             raise FormatError("The leader's log has a gap.")
-        self._log += entries[len(self._log) - first :].tolist()
+        if news := entries[known - first :].tolist():
+            self._log += news
+            self._publish(known, link)
 
     def _hear_trainer(self, trainer: int, message: Tensors) -> None:
-        field(message, "header", "int64", len(Header._fields))
-        field(message, "wants", "bool", len(self._exchange.specs))
-        if not set(wanted := self._wanted(message)) <= set(self._held):
+        """Only what has been checked is kept, since a checkpoint holds all that is."""
+        exchange = self._exchange
+        pull = {
+            "header": field(message, "header", "int64", len(Header._fields)),
+            "wants": field(message, "wants", "bool", len(exchange.specs)),
+        }
+        if not set(wanted := self._wanted(pull)) <= set(self._held):
             raise FormatError("The trainer asks for weights that another server holds.")
-        for name in under("rows/", message):
-            self._rows(message, "rows/", name)
-        if _header(message).pushes > self._resolved[trainer] + len(self._pushes[trainer]):
+        for name in wanted:
+            if name in exchange.tables:
+                pull[f"rows/{name}"] = self._rows(message, "rows/", name)
+        pushed = self._resolved[trainer] + len(self._pushes[trainer])
+        if pushed > exchange.final_version or self._repeats[trainer] > len(exchange.servers):
+            raise FormatError("The trainer sends more messages than a round has.")
+        if _header(pull).pushes > pushed:
+            push = {"header": pull["header"]}
             for name in self._held:
-                self._check_gradient(message, name)
-            self._pushes[trainer].append(message)
-        if wanted:
-            self._pulls[trainer] = {
-                k: v for k, v in message.items() if not k.startswith(("g/", "at/"))
-            }
-
-    def _check_gradient(self, message: Tensors, name: str) -> None:
-        spec = self._exchange.specs[name]
-        if name in self._exchange.tables:
-            field(
-                message,
-                f"g/{name}",
-                spec.dtype,
-                len(self._rows(message, "at/", name)),
-                *spec.shape[1:],
-            )
+                push |= self._checked_gradient(message, name)
+            self._pushes[trainer].append(push)
         else:
-            self._codec.decode(name, under("g/", message), self._exchange.pushed_spec(name))
+            self._repeats[trainer] += 1
+        if wanted:
+            self._pulls[trainer] = pull
+
+    def _checked_gradient(self, message: Tensors, name: str) -> Tensors:
+        if name in self._exchange.tables:
+            spec, rows = self._exchange.specs[name], self._rows(message, "at/", name)
+            values = field(message, f"g/{name}", spec.dtype, len(rows), *spec.shape[1:])
+            return {f"at/{name}": rows, f"g/{name}": values}
+        spec = self._exchange.pushed_spec(name)
+        self._codec.decode(name, under("g/", message), spec)
+        return {f"g/{key}": message[f"g/{key}"] for key in self._codec.specs(name, spec)}
 
     def _rows(self, message: Tensors, kind: str, name: str) -> Tensor:
         rows = field(message, kind + name, "int64", None)
-        size = self._exchange.specs[name].shape[0] if name in self._exchange.tables else 0
+        size = self._exchange.specs[name].shape[0]
         if not ((rows >= 0) & (rows < size)).all() or not (rows.diff() > 0).all():
             raise FormatError(f"The message names rows that {name} does not have, or one twice.")
         return rows

@@ -115,6 +115,8 @@ class GradientTrainer:
                 except FormatError:
                     self._gone.add(server)
                     lacking += names
+                if self._finished:  # or one server could keep it from committing
+                    break
         self._version = min(versions)
 
     def _sources(self, names: list[str]) -> dict[int, list[str]]:
@@ -136,7 +138,7 @@ class GradientTrainer:
         if reply is None:
             raise FormatError("The server has gone.")
         version = int(field(reply, "version", "int64"))
-        if version >= self._exchange.last_version(self.task.spec.recipe.segments - 1):
+        if version >= self._exchange.final_version:
             self._finished = True
             return version
         for name in names:
