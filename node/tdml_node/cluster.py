@@ -167,7 +167,7 @@ def _lead(meeting: Meeting, function: Callable[..., T], *arguments: object) -> T
             return len(held) - 1
 
     Packer(buffer).dump((function, arguments, torch.get_num_threads()))
-    return _run_call(_from_rank_0(buffer.getvalue), held)  # type: ignore[no-any-return]
+    return _run_call(_from_rank_0(buffer.getvalue, "call"), held)  # type: ignore[no-any-return]
 
 
 def follow(line: Connection, meeting: Meeting, cap_bytes: int | None) -> None:
@@ -176,7 +176,7 @@ def follow(line: Connection, meeting: Meeting, cap_bytes: int | None) -> None:
     meeting.join()
     try:
         while True:
-            _run_call(_from_rank_0(bytes), None)
+            _run_call(_from_rank_0(bytes, "call"), None)
     except (RuntimeError, TdmlError):
         return
 
@@ -191,15 +191,17 @@ def _run_call(packed: bytes, held: list[object] | None) -> Any:
     return function(*arguments)
 
 
-def _from_rank_0(call: Callable[[], T]) -> T:
+def _from_rank_0(call: Callable[[], T], purpose: str = "data") -> T:
     """What `call` returns or raises on rank 0, on every rank."""
-    outcome: list[Any] = [None, None]
+    outcome: list[Any] = [None, None, purpose]
     if dist.get_rank() == 0:
         try:
             outcome[0] = call()
         except TdmlError as error:
             outcome[1] = error
     dist.broadcast_object_list(outcome, 0)
+    if outcome[2] != purpose:  # or a rank could unpickle a peer's blob as its next call
+        raise RuntimeError("The ranks are out of step.")
     if outcome[1]:
         raise outcome[1]
     return outcome[0]  # type: ignore[no-any-return]

@@ -86,6 +86,13 @@ def _summed(value: Tensor) -> Tensor:
     return total
 
 
+def _first_ranks(value: Tensor) -> Tensor:
+    """Ranks that sent different bits would part ways in a replay."""
+    agreed = value.clone(memory_format=torch.contiguous_format)
+    dist.broadcast(agreed, 0)
+    return agreed
+
+
 def _counted_once(gradient: Tensor) -> Tensor:
     return gradient if dist.get_rank() == 0 else torch.zeros_like(gradient)
 
@@ -135,13 +142,15 @@ class DataParallelStage(SingleStage):
         own = dealt.own if split else rows
         outputs = super().forward(state, columns, inputs, own, seed)
         for name, value in outputs.items():
-            there, back = torch.clone, _counted_once
-            if split and name == "loss":
-                value, there, back = value * (own / rows), _summed, torch.clone
-            elif split and (
-                deal := dealt if name == "output" else self._deal(self.outputs, name, rows)
-            ):
+            deal = None
+            if split and name != "loss":
+                deal = dealt if name == "output" else self._deal(self.outputs, name, rows)
+            if deal:
                 there, back = deal.gather, deal.take
+            elif split and (name == "loss" or value.requires_grad):  # such as a mean KL term
+                value, there, back = value * (own / rows), _summed, torch.clone
+            else:
+                there, back = _first_ranks, _counted_once
             outputs[name] = _carry(value, there, back)
         return outputs
 
@@ -162,7 +171,7 @@ class DataParallelStage(SingleStage):
     def _deal(
         self, specs: Callable[[int], Mapping[str, Any]], name: str, rows: int
     ) -> _Rows | None:
-        """How to deal a boundary tensor, or None if it is the same whatever the rows."""
+        """How to deal a boundary tensor, or None if its shape is the same whatever the rows."""
         shape, other = specs(rows)[name].shape, specs(rows + 1)[name].shape
         varying = [
             n for n, sizes in enumerate(zip(shape, other, strict=True)) if len(set(sizes)) > 1

@@ -82,3 +82,32 @@ def test_a_middle_stage_over_two_ranks_gives_its_neighbours_what_one_would(
 def test_with_tensor_parallelism_each_rank_holds_half_of_the_large_weights(bench, pipeline):
     two = structs.replace(bench.profile, ranks=2, parallelism="tensor")
     assert bench.run_as(two, ranks.held_share, pipeline[1][0]) == {"0.weight": 0.5, "2.weight": 0.5}
+
+
+class Penalised(nn.Module):
+    """A mean over the rows crosses every cut, beside the activations."""
+
+    def __init__(self):
+        super().__init__()
+        self.first, self.second, self.last = nn.Linear(12, 16), nn.Linear(16, 16), nn.Linear(16, 3)
+
+    def forward(self, rows):
+        hidden = self.first(rows)
+        penalty = hidden.square().mean()
+        return self.last(self.second(hidden.tanh()).tanh()) * penalty
+
+
+def test_data_parallel_ranks_agree_on_a_value_that_is_reduced_over_rows(bench, tmp_path):
+    vault = Vault(FolderStore(tmp_path, synced=False), new_key())
+    torch.manual_seed(0)
+    prepared = prepare(small_job(Penalised(), stages=2), 1, lambda _: vault)
+    cuts = tuple(block.stop for block in prepared.spec.blocks[-2:])
+    places = [Assignment(1, 0, n, cuts, prepared.model_digest) for n in range(2)]
+    tasks = [Task(prepared.spec, place, vault, vault, vault) for place in places]
+    two = structs.replace(bench.profile, ranks=2, parallelism="data")
+    alone = bench.run(ranks.deliver, tasks, Numerics(bench.profile, "0" * 64))[0]
+    spread = bench.run_as(two, ranks.redo, tasks[0], alone)
+    sent = [unpack(vault.get(each.sent[-1].payload)) for each in (spread, alone)]
+    assert any(value.dim() == 0 for value in sent[0].values())
+    torch.testing.assert_close(*sent, atol=1e-5, rtol=1e-4)
+    assert bench.run_as(two, replay, tasks[0], spread, range(1, 3), "cpu") is None
