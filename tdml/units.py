@@ -6,6 +6,9 @@ from fractions import Fraction
 
 from tdml.errors import TdmlError
 
+UNLIMITED_BYTES = 2**60
+"""More memory than any machine has."""
+
 _WEI = {"": 1, "wei": 1, "gwei": 10**9, "eth": 10**18, "ether": 10**18}
 _BYTES = {"": 1, "b": 1}
 _BYTES |= {f"{prefix}b": 1000**power for power, prefix in enumerate("kmgt", 1)}

@@ -1,17 +1,18 @@
 """The way in to a network."""
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any, Self, cast
 
-from tdml.errors import TdmlError
+from tdml.errors import JobError, TdmlError
 from tdml_client.run import Run
 from tdml_client.session import Account, Session
 
 if TYPE_CHECKING:
     from torch import Tensor, nn
 
+    from tdml.training.spec import Mode
     from tdml_client.job import Job
-    from tdml_client.mapping import Evaluation
+    from tdml_client.results import Evaluation
     from tdml_client.rows import Data
 
 
@@ -59,9 +60,7 @@ class Client:
         self, function: "Callable[..., Tensor]", data: "Data", **settings: Any
     ) -> "Tensor":
         """`predict` for any exportable function of tensors that treats each row alone."""
-        from tdml_client.mapping import predict
-
-        return predict(self._session, function, data, settings)
+        return cast("Tensor", self._map("predict", function, data, None, settings))
 
     def evaluate(
         self,
@@ -72,10 +71,29 @@ class Client:
         **settings: Any,
     ) -> "Evaluation":
         """The model's mean loss over `data`, and its accuracy if it is a classifier."""
-        from tdml_client.mapping import evaluate
-
-        return evaluate(self._session, model, data, loss, settings)
+        return cast("Evaluation", self._map("evaluate", model, data, loss, settings))
 
     def close(self) -> None:
         """Drop the connections. Jobs are not affected."""
         self._session.close()
+
+    def _map(
+        self,
+        mode: "Mode",
+        model: Callable[..., Any],
+        data: "Data",
+        loss: "Callable[..., Tensor] | None",
+        settings: dict[str, Any],
+    ) -> "Tensor | Evaluation":
+        from tdml_client.mapping import submit_map
+
+        run = Run(self._session, submit_map(self._session, mode, model, data, loss, settings))
+        try:
+            return run.results()
+        except KeyboardInterrupt:  # nobody will come back for the results
+            run.cancel()
+            raise
+        except TdmlError as error:
+            if not isinstance(error, JobError):
+                error.add_note(f"`client.attach({run.id}).results()` picks the job up again.")
+            raise

@@ -25,7 +25,7 @@ from tdml.protocol.standing import discredited, good_model
 from tdml.protocol.state import JobState
 from tdml.tensors import pack
 from tdml.training.parts import read_parts
-from tdml.training.spec import MAX_SPEC_BYTES
+from tdml.training.spec import MAX_SPEC_BYTES, JobSpec
 from tdml.training.work import Tensors
 from tdml.wire.errors import RefusedError
 from tdml.wire.job_vaults import FOLDS, MODELS, REPORTS, SPEC, shard_name, work_name
@@ -51,6 +51,10 @@ class Downloads:
             job, session.contracts.domain, session.identity, session.directory, store
         )
         self._job, self._domain = job.id, session.contracts.domain
+
+    @property
+    def spec(self) -> JobSpec:
+        return self._patiently(lambda: self._remote.spec)
 
     def report_if_at_hand(self, digest: Digest) -> Report | None:
         """Progress does not wait for a validator that is down: the chain has the verdicts."""

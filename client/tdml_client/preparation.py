@@ -23,15 +23,15 @@ from tdml.protocol.hiring import plan_for
 from tdml.protocol.notices import Notice
 from tdml.protocol.terms import MAX_TRAINERS
 from tdml.records import encode
-from tdml.tensors import TensorSpec
-from tdml.training.data import Batch, Shard, epoch_sizes, join, rows_in
-from tdml.training.mapping import results_of
+from tdml.training.data import Batch, Shard, epoch_sizes, rows_in
 from tdml.training.optimizers import describe_optimizer
 from tdml.training.parts import Snapshot, lay_out, write_parts
 from tdml.training.recipe import Recipe, segments_for
-from tdml.training.spec import JobSpec, Mode, ResultSpec
+from tdml.training.spec import JobSpec, Mode
+from tdml.units import UNLIMITED_BYTES
 from tdml.wire.job_vaults import FOLDS, MODELS, SPEC, shard_name
 from tdml_client.job import DEFAULT_SERVERS, Job, share
+from tdml_client.outputs import result_specs
 from tdml_client.rows import Data, Rows
 from tdml_client.sharding import deal, deal_in_order, held_out_rows
 
@@ -96,6 +96,7 @@ def prepare_map(job: Job, mode: Mode, pipelines: int, vault: Callable[[str], Blo
         rounds=rounds,
         steps_per_round=steps,
         segments=segments,
+        seed=job.seed,
     )
     with _training_only(job.model, set()):
         program, tensors = export(
@@ -108,7 +109,7 @@ def prepare_map(job: Job, mode: Mode, pipelines: int, vault: Callable[[str], Blo
         )
     run = _runner(program, tensors)
     with torch.random.fork_rng(devices=[]):
-        results = _result_specs(mode, program, run, rows.sample)
+        results = result_specs(mode, program, run, rows.sample)
         shards = deal_in_order(rows, [vault(shard_name(shard)) for shard in range(pipelines)], run)
     spec = _spec(job, program, recipe, shards, (), mode=mode, results=results)
     return _write(job, spec, tensors, pipelines, vault)
@@ -129,22 +130,6 @@ def _runner(program: Program, tensors: Mapping[str, Tensor]) -> Callable[[Batch]
         return stage.forward(state, batch, {}, rows_in(batch), seed=0)
 
     return run
-
-
-def _result_specs(
-    mode: Mode, program: Program, run: Callable[[Batch], Batch], sample: Batch
-) -> dict[str, ResultSpec]:
-    row = {name: column[:1] for name, column in sample.items()}
-    target, specs = program.columns[-1].name, {}
-    one, two = (results_of(mode, run(batch), batch, target) for batch in (row, join([row, row])))
-    for name, value in one.items():
-        if mode == "predict" and (value.shape[0], two[name].shape) != (1, (2, *value.shape[1:])):
-            raise JobError(
-                f"The output for 2 rows has the shape {list(two[name].shape)}. "
-                "A map job needs one entry for each row, along the first dimension."
-            )
-        specs[name] = ResultSpec(TensorSpec.of(value[0] if value.dim() else value), value.dim() > 0)
-    return specs
 
 
 def _spec(
@@ -246,7 +231,7 @@ def _notice(job: Job, spec: JobSpec, pipelines: int) -> Notice:
         )
     stages = None if job.stages == "auto" else job.stages
     # This also refuses a model that has fewer cuts than the job wants stages.
-    plan = plan_for(spec, stages, [Machine(2**60, 1)] * (stages or MAX_TRAINERS))
+    plan = plan_for(spec, stages, [Machine(UNLIMITED_BYTES, 1)] * (stages or MAX_TRAINERS))
     return Notice(
         name=type(job.model).__name__[:100] if job.name is None else job.name,
         stages=stages,

@@ -63,6 +63,14 @@ class Result:
     refund: int
 
 
+@dataclass(frozen=True)
+class Evaluation:
+    loss: float
+    accuracy: float | None
+    """Only for a classifier."""
+    rows: int
+
+
 def describe_round(attempt: AttemptState, report: "Report | None", before: Round | None) -> Round:
     """`before` is the attempt that came just before. Without the report there are no scores."""
     if (outcome := attempt.outcome) is None:

@@ -14,14 +14,16 @@ from tdml.chain.connection import Receipt, UnreachableError
 from tdml.chain.refusals import ContractError
 from tdml.chain.watch import GRACE_SECONDS
 from tdml.errors import JobError, TdmlError
-from tdml.protocol.standing import discredited, good_model
+from tdml.protocol.standing import discredited, good_model, taints
 from tdml.protocol.state import EndReason, JobState, JobStatus
 from tdml.units import format_wei
 from tdml.wallet import parse_address
-from tdml_client.results import Result, Round, describe_round, printable
+from tdml_client.results import Evaluation, Result, Round, describe_round, printable
 from tdml_client.session import Session
 
 if TYPE_CHECKING:
+    from torch import Tensor
+
     from tdml_client.downloads import Downloads
 
 _OUTAGE_SECONDS = 300
@@ -85,6 +87,23 @@ class Run:
             dict(job.slashed),
             job.refund,
         )
+
+    def results(self) -> "Tensor | Evaluation":
+        """For a map job, wait and return what `predict`, `transform` or `evaluate` would have."""
+        from tdml_client.mapping import join_results
+
+        job = self._settled()
+        if job.end_reason is not EndReason.COMPLETED:
+            raise JobError(self._early_end(job))
+        if not (spec := self._downloads.spec).maps:
+            raise JobError(f"Job {self.id} trains a model. Call wait() for that.")
+        for taint in taints(job):
+            _log.warning(
+                "Job %d: the results of round %d include those of %s, who was convicted later. "
+                "Run the job again, with a higher audit_rate, if each row matters.",
+                *(self.id, taint.round, taint.seat),
+            )
+        return join_results(spec.mode, list(self._downloads.results(job)))
 
     def cancel(self) -> None:
         """End the job now. Work already committed is paid, and the rest is refunded."""

@@ -65,7 +65,7 @@ class _SyntheticRound(StageRound):
     def step_on(self, rows: int) -> None:
         self._rows = rows
         if self.task.spec.maps:
-            self.send(self.number, self.infer(self.batch(0), rows, self))
+            self.send(self.number, self.infer(self.batch(0), rows, 0, self))
         else:
             self.run_step(0, self)
 

@@ -17,6 +17,7 @@ from tdml.proof.trace import Delivery
 from tdml.protocol.case import Case, Deliveries
 from tdml.protocol.reasons import Reason
 from tdml.protocol.report import Audit, Exhibit
+from tdml.protocol.results import results_follow_trace
 from tdml.protocol.state import Seat
 
 SCREEN_TOLERANCE = 0.25
@@ -107,6 +108,8 @@ class Auditor:
         case, delivery = self._case, self._deliveries[seat.address]
         if flaw := delivery.flaw(case.assignment(seat), len(self._segments)):
             return Audit(Reason.MALFORMED_TRACE, flaw)
+        if case.spec.maps and not results_follow_trace(delivery):
+            return Audit(Reason.MALFORMED_TRACE, "its results are not those that its trace lists")
         scope, crew, place = case.scope(seat.pipeline), case.peers(seat), case.place(seat)
         theirs = {
             n: self._deliveries[s.address] for n, s in crew.items() if s.address in self._deliveries

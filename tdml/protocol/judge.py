@@ -155,7 +155,9 @@ class Judge:
         }
         losses = {pipeline: _loss(each.score) for pipeline, each in inspections.items()}
         start_loss = _loss(self._start_score.result())
-        suspicions = find_suspects(losses, sketches, owners, start_loss=start_loss)
+        # Two that differ are both suspect, and only a replay could clear the honest one.
+        compared = {} if spec.federated and len(sketches) == 2 else sketches
+        suspicions = find_suspects(losses, compared, owners, start_loss=start_loss)
         return suspicions, divergence(sketches, owners)
 
     def _audit(

@@ -2,11 +2,13 @@
 
 from collections.abc import Iterator
 
+from tdml.digests import digest_of
 from tdml.errors import FormatError
+from tdml.proof.trace import Delivery
 from tdml.protocol.case import Case, Deliveries
 from tdml.protocol.state import Seat
-from tdml.tensors import TensorSpec, unpack
-from tdml.training.mapping import batches_of, result_prefix
+from tdml.tensors import TensorSpec, pack, unpack
+from tdml.training.mapping import batches_of, checkpoint_of, result_prefix
 from tdml.training.work import Tensors, under
 
 
@@ -37,3 +39,12 @@ def results_flaw(case: Case, deliveries: Deliveries, seat: Seat) -> str | None:
     except FormatError as error:
         return str(error)
     return None
+
+
+def results_follow_trace(delivery: Delivery) -> bool:
+    """Or a trace could be honest up to its last segment, and swap every result there."""
+    kept = [digest for _, digest in sorted(delivery.update.parts.items())]
+    return all(
+        leaf.state == digest_of(pack(checkpoint_of(kept[:count])))
+        for count, leaf in enumerate(delivery.leaves[1:-1], 1)
+    )

@@ -81,7 +81,7 @@ def check_folder(
             raise FormatError("Its notice cannot be read.")
         spec = decode(receipt.documents[then.terms.spec].encode(), JobSpec)
         if receipt.evidence:  # its graph is about to run, and the folder may be a stranger's
-            bench.run(vet_job, spec, then.terms, notice, 2**63)
+            bench.run(vet_job, spec, then.terms, notice)
     except TdmlError as error:
         return Verification.failed(f"The job of the client {then.client} is not valid: {error}")
     return _Verifier(folder, domain, then, now, spec, notice, bench, replay).run()

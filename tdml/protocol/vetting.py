@@ -10,10 +10,12 @@ from tdml.protocol.terms import Terms
 from tdml.training.optimizers import STATE_SLOTS
 from tdml.training.parts import lay_out
 from tdml.training.spec import JobSpec
-from tdml.units import format_bytes
+from tdml.units import UNLIMITED_BYTES, format_bytes
 
 
-def vet_job(spec: JobSpec, terms: Terms, notice: Notice, memory_bytes: int) -> None:
+def vet_job(
+    spec: JobSpec, terms: Terms, notice: Notice, memory_bytes: int = UNLIMITED_BYTES
+) -> None:
     """Raise a `TdmlError` unless the job is consistent and each block of it fits in memory."""
     program, recipe = spec.program, spec.recipe
     check_program(program)

@@ -1,12 +1,12 @@
 """One stage's work in a map job: every row goes through the model once, forwards only."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import torch
 from torch import Tensor
 
 from tdml.blobs import Blobs
-from tdml.digests import Digest
+from tdml.digests import Digest, derive_seed
 from tdml.training.data import Batch, read_rows
 from tdml.training.evaluation import tally
 from tdml.training.round import StageRound
@@ -36,6 +36,12 @@ def result_prefix(shard: int, step: int) -> str:
     return f"{shard}/{step}/"
 
 
+def checkpoint_of(kept: Sequence[Digest]) -> dict[str, Tensor]:
+    """All that a stage carries from one segment to the next is the digests of its results."""
+    rows = [list(bytes.fromhex(digest)) for digest in kept]
+    return {"kept": torch.tensor(rows, dtype=torch.uint8).reshape(len(rows), 32)}
+
+
 class MapRound(StageRound):
     """Its update has one blob for each segment, with the results of that segment's batches."""
 
@@ -48,8 +54,7 @@ class MapRound(StageRound):
         self._kept = [bytes(row.tolist()).hex() for row in checkpoint["kept"]]
 
     def checkpoint(self) -> dict[str, Tensor]:
-        rows = [list(bytes.fromhex(digest)) for digest in self._kept]
-        return {"kept": torch.tensor(rows, dtype=torch.uint8).reshape(len(rows), 32)}
+        return checkpoint_of(self._kept)
 
     def run_segment(self, segment: int, link: Line) -> None:  # type: ignore[override]
         spec, last = self.task.spec, self.number == self.stages - 1
@@ -57,7 +62,8 @@ class MapRound(StageRound):
         for shard, step, rows in batches_of(spec, self.task.assignment, segment):
             at_an_end = last or self.number == 0
             batch = read_rows(spec.shards[shard], self.task.data, rows) if at_an_end else {}
-            if outputs := self.infer(batch, len(rows), link):
+            seed = derive_seed(self.recipe.seed, shard, step)
+            if outputs := self.infer(batch, len(rows), seed, link):
                 found = results_of(spec.mode, outputs, batch, spec.program.columns[-1].name)
                 results |= prefixed(result_prefix(shard, step), found)
         if last:

@@ -89,10 +89,10 @@ class StageRound:
             self._clip(self.recipe.clip_norm, link)
 
     @torch.no_grad()
-    def infer(self, batch: Batch, rows: int, link: Link) -> Tensors:
+    def infer(self, batch: Batch, rows: int, seed: int, link: Link) -> Tensors:
         """Run a batch forwards only. The last stage gets the graph's outputs, and the rest none."""
         columns = {name: batch[name].to(self.device) for name in self.stage.columns}
-        _, outputs = self._forward(columns, rows, 0, link)
+        _, outputs = self._forward(columns, rows, seed, link)
         return outputs if self.number == self.stages - 1 else {}
 
     def take_gradients(self) -> dict[str, Tensor]:

@@ -7,9 +7,10 @@ from tdml.wire.job_vaults import JobVaults
 from tdml.wire.stores import FolderStore
 from tdml_client import JobError
 from tdml_client.verification import verify
-from tests.end_to_end.jobs import blobs, small_job
-from tests.end_to_end.networks import assert_books_balance
+from tests.end_to_end.jobs import blobs, small_job, small_model
+from tests.end_to_end.networks import QuickNetwork, assert_books_balance
 from tests.end_to_end.test_secrecy import RecordedNetwork, contents, shows
+from tests.end_to_end.trials import on_chain
 
 ROWS = 40_000
 
@@ -47,6 +48,29 @@ def test_members_train_on_rows_that_never_leave_and_a_label_flipper_is_kept_out(
     assert len(held) > 10
     assert not any(shows(data, marker) for data in seen for marker in markers)
     assert sent_bytes < files[0].stat().st_size
+
+
+def test_mistakes_end_with_their_cause_and_one_bad_member_of_two_costs_the_other_nothing(tmp_path):
+    rows, labels = blobs(256)
+    files = [tmp_path / name for name in ("doubles", "narrow")]
+    save_file({"0": rows.double(), "1": labels}, files[0])
+    save_file({"0": rows[:, :5].contiguous(), "1": labels}, files[1])
+    offers = {"good": [files[0]] * 2, "narrow": [files[1]]}
+    with QuickNetwork(2, 2, adversaries=["zero"], datasets=offers) as network:
+        client, honest = network.client(), network.of_role("trainer")[1].address
+        assert (
+            client.submit(small_job(train="good")).wait().rounds[-1].verdicts[honest] == "accepted"
+        )
+
+        model = small_model()
+        wild = {"optimizer": torch.optim.SGD(model.parameters(), lr=1e38), "pipelines": 1}
+        allowed = [honest, *(node.address for node in network.of_role("server"))]
+        with pytest.raises(JobError, match="Lower the learning rate"):
+            client.submit(small_job(model, train="good", allow=allowed, **wild)).wait()
+
+        run = client.submit(small_job(train="narrow", pipelines=1, hire_timeout=600))
+        (dismissal,) = on_chain(run, lambda job: job.dismissals).dismissals
+        assert "columns, types and labels" in dismissal.reason
 
 
 def test_a_federated_job_needs_its_own_validation_rows():

@@ -37,6 +37,7 @@ def test_a_trainer_that_invents_outputs_is_convicted_and_the_other_does_its_rows
         outputs = client.predict(model, rows, batch_size=8, pipelines=2)
         result = client.attach(1).wait()
         assert list(result.slashed) == network.hostile()
+        assert torch.equal(network.client().attach(1).results(), outputs)
     torch.testing.assert_close(outputs, model(rows).detach())
     assert_books_balance(result)
 
@@ -47,3 +48,11 @@ def test_what_cannot_be_mapped_is_refused(client):
         client.transform(lambda x: x.T, rows)
     with pytest.raises(JobError, match="no setting 'rounds'"):
         client.predict(small_model(), rows, rounds=3)
+    for mixing in (lambda x: x - x.mean(0), lambda x: x / x.std(0), lambda x: x.cumsum(0)):
+        with pytest.raises(JobError, match="depends on the other rows"):
+            client.transform(mixing, rows)
+
+
+def test_each_batch_draws_its_own_random_numbers(client):
+    noise = client.transform(torch.randn_like, torch.zeros(32, 4), batch_size=8, pipelines=2)
+    assert len(noise.unique(dim=0)) == 32

@@ -8,13 +8,11 @@ from tdml.model.plan import Machine, Plan
 from tdml.protocol.hiring import plan_for, trainer_share_bps
 from tdml.protocol.terms import BPS, MAX_TRAINERS
 from tdml.protocol.wages import COMPUTING_SERVER_BPS, SERVER_BPS, Price
-from tdml.units import format_bytes, parse_wei
+from tdml.units import UNLIMITED_BYTES, format_bytes, parse_wei
 from tdml_client.cli.screen import Screen, count, money, table
 from tdml_client.job import Job
 from tdml_client.preparation import Prepared, prepare
 from tdml_client.submission import DEFAULT_PIPELINES, price_of
-
-_UNLIMITED_BYTES = 2**60
 
 
 @dataclass(frozen=True)
@@ -34,7 +32,7 @@ def estimate(job: Job, memory_bytes: Sequence[int]) -> Estimate:
     """One size stands for every trainer; several are the trainers of one pipeline."""
     pipelines = pipelines_for(job)
     prepared = prepare(job, pipelines, lambda _: DiscardedBlobs())
-    stages, sizes = prepared.notice.stages, list(memory_bytes) or [_UNLIMITED_BYTES]
+    stages, sizes = prepared.notice.stages, list(memory_bytes) or [UNLIMITED_BYTES]
     if len(sizes) == 1:
         sizes *= stages or MAX_TRAINERS
     plan = plan_for(prepared.spec, stages, [Machine(size, 1) for size in sizes])

@@ -2,8 +2,11 @@
 
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
+import torch
 from safetensors import SafetensorError, safe_open
+from torch import Tensor
 
 from tdml.blobs import Blobs
 from tdml.errors import TdmlError
@@ -32,7 +35,7 @@ def load_dataset(path: Path, columns: Sequence[Column], blobs: Blobs) -> Shard:
     with safe_open(path, "pt") as file:
         for column in columns:
             present = column.name in file.keys()  # noqa: SIM118
-            found = TensorSpec.of(file.get_slice(column.name)[:1][0]) if present else "missing"
+            found = TensorSpec.of(_read(file, column, 0, 1)[0]) if present else "missing"
             if found != column.spec:
                 raise TdmlError(
                     f"The job needs a column {column.name!r} with rows of {column.spec}, "
@@ -40,5 +43,11 @@ def load_dataset(path: Path, columns: Sequence[Column], blobs: Blobs) -> Shard:
                 )
         for first in range(0, count, step):
             stop = min(first + step, count)
-            writer.add({each.name: file.get_slice(each.name)[first:stop] for each in columns})
+            writer.add({each.name: _read(file, each, first, stop) for each in columns})
     return writer.finish()
+
+
+def _read(file: Any, column: Column, first: int, stop: int) -> Tensor:
+    """Doubles become float32 where the client's own did."""
+    rows: Tensor = file.get_slice(column.name)[first:stop]
+    return rows.float() if (rows.dtype, column.spec.dtype) == (torch.float64, "float32") else rows

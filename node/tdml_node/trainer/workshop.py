@@ -3,10 +3,9 @@
 import contextlib
 import logging
 import threading
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import replace
 from functools import partial
-from typing import TypeVar
 
 from tdml.digests import Digest
 from tdml.errors import AbandonedError, MissingBlobError, StorageError, TdmlError
@@ -31,8 +30,6 @@ from tdml_node.trainer.datasets import load_dataset
 from tdml_node.trainer.exchange import ExchangePost
 from tdml_node.trainer.post import RelayPost
 from tdml_node.workers import Worker, WorkerDiedError
-
-T = TypeVar("T")
 
 RoundFunction = Callable[[Task, Numerics, str, Post], Delivery]
 Wanted = Callable[[], bool]
@@ -64,9 +61,10 @@ class Workshop:
         spec, device = self._remote.spec, self._node.settings.device
         with self._busy:
             if self._probed != probe:
-                self._call(vet_job, spec, job.terms, notice_of(job), 2**63, wanted=wanted)
-                self._load_own_rows(job)
-                digest = self._call(run_probe, spec, probe, device, wanted=wanted)
+                with self._reporting_failure(wanted):
+                    self._worker.call(vet_job, spec, job.terms, notice_of(job), wanted=wanted)
+                    self._load_own_rows(job)
+                    digest = self._worker.call(run_probe, spec, probe, device, wanted=wanted)
                 self._probed, self._numerics = probe, Numerics(self._numerics.profile, digest)
             return self._numerics
 
@@ -90,7 +88,8 @@ class Workshop:
                 remote.vaults[MODELS].delete(digest)
             self._held_parts = parts_held
             arguments = task, self._numerics, node.settings.device
-            delivery = self._call(function, *arguments, post=post, wanted=wanted)
+            with self._reporting_failure(wanted):
+                delivery = self._worker.call(function, *arguments, post=post, wanted=wanted)
             post.flush()
         return delivery
 
@@ -125,16 +124,11 @@ class Workshop:
             raise AbandonedError("It was interrupted, and sits this attempt out.")
         store.write(name, b"")
 
-    def _call(
-        self,
-        function: Callable[..., T],
-        *arguments: object,
-        wanted: Wanted,
-        post: Post | None = None,
-    ) -> T:
+    @contextlib.contextmanager
+    def _reporting_failure(self, wanted: Wanted) -> Iterator[None]:
         """Work is a pure function, so an error that it raises is reported, and not tried again."""
         try:
-            return self._worker.call(function, *arguments, post=post, wanted=wanted)
+            yield
         except (AbandonedError, MissingBlobError, StorageError, WorkerDiedError):
             raise
         except TdmlError as error:

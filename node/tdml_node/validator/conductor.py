@@ -253,7 +253,12 @@ class Conductor:
     def _diverged(self, job: JobState) -> bool:
         """A round is a pure function, so one that all trained faithfully to NaN is not retried."""
         outcome = job.history[-1].outcome if job.history else None
-        return outcome is not None and set(outcome.reasons.values()) == {Reason.NON_FINITE}
+        if outcome is None or outcome.advanced:
+            return False
+        if (held := self.archive.job(job)).spec.federated:  # no replay can vouch for members
+            scores = held.record(REPORTS, outcome.report, Report).scores.values()
+            return len(scores) == len(job.pipelines) and all(s.loss is None for s in scores)
+        return set(outcome.reasons.values()) == {Reason.NON_FINITE}
 
     def _secret(self, round: int, attempt: int) -> bytes:
         """Derived from the node's key, so that a restart cannot lose it."""

@@ -35,6 +35,10 @@ _SCOPE = re.compile(
     r"(?P<vault>spec|models|folds|reports|shard-[0-9]{1,2}|work/(?P<round>[0-9]{1,10})-(?P<attempt>[0-9]{1,3}))"
 )
 _MAX_OWED = 4096
+_UNFIT_ROWS = (
+    "It cannot run the job on its own rows. They must have the columns, types and labels of the "
+    "validation rows. Its log has the cause."
+)
 
 
 class Desk:
@@ -219,6 +223,8 @@ class Desk:
 
         by_latest_block(self._watch, check)
         self.failed.setdefault(failure.job, set()).add(caller)
+        if self._archive.job(self._job(failure.job)).spec.federated:  # nobody can try it for them
+            self.refused[failure.job, caller] = _UNFIT_ROWS
         self._watch.poke()
         return calls.Done()
 

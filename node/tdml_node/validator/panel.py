@@ -43,7 +43,7 @@ def _weigh(remote: RemoteJob, bench: Bench, job: JobState, appeal: AppealState) 
         raise TdmlError("The disputed round was never closed.")
     case = remote.case(attempt)
     # The graph is a stranger's, and the validator that passed it is the one on trial.
-    bench.run(vet_job, case.spec, job.terms, case.notice, 2**63)
+    bench.run(vet_job, case.spec, job.terms, case.notice)
     report = remote.report(attempt.outcome.report)
     remote.fetch_model(attempt.start_model)
     remote.fetch_updates(attempt, report)
