@@ -29,6 +29,13 @@ class _Parsed(click.ParamType):  # type: ignore[type-arg]
             self.fail(str(error), param, ctx)
 
 
+class UserPath(click.Path):
+    """Expands `~`, which no shell has done for a value from a .env file."""
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
+        return super().convert(os.path.expanduser(value), param, ctx)  # noqa: PTH111
+
+
 def _parse_address(text: str) -> str:
     from tdml.wallet import parse_address  # too slow an import for --help
 

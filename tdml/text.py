@@ -1,4 +1,4 @@
-"""Text files as editors and shells save them."""
+"""Text from outside: files as editors and shells save them, and the words of strangers."""
 
 import codecs
 import contextlib
@@ -19,3 +19,8 @@ def read_text(path: Path, kind: str) -> str:
         if "\0" not in text:  # UTF-16 without its mark passes for UTF-8 but for these
             return text.replace("\r\n", "\n").replace("\r", "\n")
     raise FormatError(f"The {kind} {path} is not Unicode text. Save it as UTF-8.")
+
+
+def printable(text: str) -> str:
+    """Text from the chain or a node is a stranger's, and must not steer the terminal."""
+    return "".join(each if each.isprintable() else " " for each in text)

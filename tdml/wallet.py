@@ -2,6 +2,7 @@
 
 import re
 import secrets
+from functools import lru_cache
 from typing import Annotated
 
 from eth_keys.datatypes import PrivateKey, Signature
@@ -22,7 +23,12 @@ def parse_address(text: str) -> Address:
     """Accept an address in any letter case."""
     if not re.fullmatch(r"(0[xX])?[0-9a-fA-F]{40}", text.strip()):
         raise TdmlError(f"{text[:48]!r} is not an address: give 0x and 40 hex digits.")
-    return to_checksum_address("0x" + text.strip()[-40:].lower())
+    return checksummed("0x" + text.strip()[-40:].lower())
+
+
+@lru_cache(maxsize=4096)
+def checksummed(address: str) -> Address:
+    return to_checksum_address(address)
 
 
 class Wallet:
@@ -51,7 +57,7 @@ def recover_hash(message_hash: bytes, signature: bytes) -> Address | None:
         return None
     try:
         parsed = Signature(signature[:64] + bytes([signature[64] - 27]))
-        return parsed.recover_public_key_from_msg_hash(message_hash).to_checksum_address()
+        return checksummed(parsed.recover_public_key_from_msg_hash(message_hash).to_address())
     except (BadSignature, ValidationError, ValueError):
         return None
 

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from tdml.blobs import Blobs, MemoryBlobs
 from tdml.digests import Digest, derive_seed, digest_of
-from tdml.model.plan import Machine
+from tdml.model.plan import Machine, split_shares
 from tdml.proof.bench import InlineBench
 from tdml.proof.pipeline import record_pipeline
 from tdml.proof.probe import Probe, run_probe
@@ -28,7 +28,6 @@ from tdml.protocol.judge import Judge
 from tdml.protocol.notices import StagePlan
 from tdml.protocol.report import Report
 from tdml.protocol.state import AttemptState, PipelineState, Seat, Stamp
-from tdml.protocol.terms import split_shares
 from tdml.records import encode
 from tdml.training.data import ShardWriter
 from tdml.training.round import StageRound

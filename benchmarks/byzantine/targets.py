@@ -86,5 +86,5 @@ def _unharmed(results: Sequence[Result]) -> Iterator[Target]:
     )
     claim = "the backdoor works against plain averaging"
     yield Target(claim, min(plain) > REAL_BACKDOOR, f"at least {min(plain):.1%}")
-    claim = "it succeeds under 5% against TDML"
+    claim = "wholly forged by 3 seats, it succeeds under 5% against TDML"
     yield Target(claim, max(judged) < MOST_BACKDOOR, f"at most {max(judged):.1%}")

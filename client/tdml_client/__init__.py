@@ -9,19 +9,35 @@ if TYPE_CHECKING:
     from tdml_client.client import Client
     from tdml_client.job import Job
     from tdml_client.local import LocalNetwork
-    from tdml_client.results import Result, Round
+    from tdml_client.results import Evaluation, Result, Round, SeatResult
     from tdml_client.run import Run
+    from tdml_client.verification import verify
 
-__all__ = ["Client", "Job", "JobError", "LocalNetwork", "Result", "Round", "Run", "TdmlError"]
+__all__ = [
+    "Client",
+    "Evaluation",
+    "Job",
+    "JobError",
+    "LocalNetwork",
+    "Result",
+    "Round",
+    "Run",
+    "SeatResult",
+    "TdmlError",
+    "verify",
+]
 
 # Imported on first use, so that `tdml --help` does not wait for PyTorch.
 _MODULES = {
     "Client": "client",
+    "Evaluation": "results",
     "Job": "job",
     "LocalNetwork": "local",
     "Result": "results",
     "Round": "results",
     "Run": "run",
+    "SeatResult": "results",
+    "verify": "verification",
 }
 
 

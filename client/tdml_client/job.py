@@ -1,7 +1,6 @@
 """What to train, on what, how, and for how much."""
 
 import math
-import re
 from collections.abc import Callable, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from numbers import Integral, Real
@@ -11,19 +10,16 @@ import torch
 from torch import Tensor, nn
 from torch.optim.lr_scheduler import LRScheduler
 
-from tdml.coding import build, design
 from tdml.compression import codec
 from tdml.defence.aggregation import RULES
 from tdml.errors import JobError, TdmlError
 from tdml.protocol import terms
 from tdml.protocol.notices import Replay
 from tdml.training.recipe import Schedule
-from tdml.training.sharing import Coding, Sharing
 from tdml.units import parse_wei
 from tdml.wallet import parse_address
 from tdml_client.rows import Data
-
-DEFAULT_SERVERS = 3
+from tdml_client.sharing import share
 
 
 @dataclass(frozen=True, eq=False)
@@ -212,48 +208,3 @@ class Job:
             raise JobError(
                 "allow is empty, so nobody could be hired. Leave it out to allow anyone."
             )
-
-
-def share(job: Job, trainers: int, servers_at_hand: int) -> Sharing:
-    """How a job in gradient mode uses this many trainers."""
-    fewest = math.ceil(trainers / terms.MAX_TRAINERS)
-    servers = job.servers or max(fewest, min(DEFAULT_SERVERS, servers_at_hand, trainers))
-    if not fewest <= servers <= trainers:
-        raise JobError(
-            f"{trainers} trainers need {fewest} to {trainers} servers, and servers is {servers}."
-        )
-    code = _coding(job.coding, trainers) if job.coding else None
-    backups = (
-        job.backup_workers
-        if job.backup_workers is not None
-        else max(1, trainers // 4)
-        if code
-        else 0
-    )
-    if backups >= trainers:
-        raise JobError(
-            f"backup_workers is {backups}, which leaves none of {trainers} trainers to wait for."
-        )
-    return Sharing(
-        trainers=trainers,
-        servers=servers,
-        replicas=min(job.replicas, servers),
-        synchronous=job.consistency == "sync",
-        backup_workers=backups,
-        max_staleness=None if isinstance(job.consistency, str) else job.consistency,
-        coding=code,
-    )
-
-
-def _coding(text: str, trainers: int) -> Coding:
-    parsed = re.fullmatch(r"([a-z]+)(?::([a-z]+))?(?::([1-9]|1[0-6]))?", str(text))
-    if parsed is None:
-        raise JobError(
-            f'coding is {text!r}. Give "family[:scheme][:m]", such as "coset" or "bibd:stacked:2".'
-        )
-    family, scheme, m = parsed.groups()
-    code = Coding(
-        family, scheme or ("hadamard" if family == "biregular" else "diagonal"), int(m or 2)
-    )
-    build(design(code.family, trainers, code.m), code.scheme, code.m)
-    return code

@@ -30,10 +30,11 @@ from tdml.training.recipe import Recipe, segments_for
 from tdml.training.spec import JobSpec, Mode
 from tdml.units import UNLIMITED_BYTES
 from tdml.wire.job_vaults import FOLDS, MODELS, SPEC, shard_name
-from tdml_client.job import DEFAULT_SERVERS, Job, share
+from tdml_client.job import Job
 from tdml_client.outputs import result_specs
 from tdml_client.rows import Data, Rows
 from tdml_client.sharding import deal, deal_in_order, held_out_rows
+from tdml_client.sharing import DEFAULT_SERVERS, share
 
 MAX_DEFAULT_STEPS = 500
 """By default a round is one pass over a shard, but no longer than this."""

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 from tdml.protocol.reasons import explain
 from tdml.protocol.state import AttemptState
 from tdml.protocol.terms import Role
+from tdml.text import printable
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -106,8 +107,3 @@ def describe_round(attempt: AttemptState, report: "Report | None", before: Round
         outcome.model,
         tuple(seats),
     )
-
-
-def printable(text: str) -> str:
-    """Text from the chain or a node is a stranger's, and must not steer the terminal."""
-    return "".join(each if each.isprintable() else " " for each in text)

@@ -10,15 +10,16 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from tdml.chain.connection import Receipt, UnreachableError
+from tdml.chain.connection import TransactionReceipt, UnreachableError
 from tdml.chain.refusals import ContractError
 from tdml.chain.watch import GRACE_SECONDS
 from tdml.errors import JobError, TdmlError
 from tdml.protocol.standing import discredited, good_model, taints
 from tdml.protocol.state import EndReason, JobState, JobStatus
+from tdml.text import printable
 from tdml.units import format_wei
 from tdml.wallet import parse_address
-from tdml_client.results import Evaluation, Result, Round, describe_round, printable
+from tdml_client.results import Evaluation, Result, Round, describe_round
 from tdml_client.session import Session
 
 if TYPE_CHECKING:
@@ -238,5 +239,5 @@ class Run:
             with contextlib.suppress(ContractError):  # another run of this account has just done it
                 self._send(lambda _: session.contracts.withdraw())
 
-    def _send(self, call: Callable[[int], Receipt]) -> None:
+    def _send(self, call: Callable[[int], TransactionReceipt]) -> None:
         self._session.watch.catch_up(call(self.id).block)

@@ -1,15 +1,12 @@
 """Submitting a job: choose its validator, check that it can run, upload it, and only then pay."""
 
-import math
 import tempfile
 from pathlib import Path
 
 from tdml.errors import JobError, TdmlError
 from tdml.protocol import hiring
-from tdml.protocol.seating import trainers_due
 from tdml.protocol.state import NodeState
-from tdml.protocol.terms import MAX_TRAINERS, Role
-from tdml.protocol.wages import Price, draw_up, price
+from tdml.protocol.terms import Role
 from tdml.records import encode
 from tdml.training.spec import Mode
 from tdml.units import format_wei, parse_wei
@@ -21,11 +18,9 @@ from tdml.wire.transfer import upload
 from tdml_client.job import Job
 from tdml_client.preparation import Prepared, prepare, prepare_map
 from tdml_client.session import Session
+from tdml_client.terms import pipelines_for, terms_of
 
-DEFAULT_PIPELINES = 4
 DEFAULT_PANEL = 3
-WHOLE_ROUND_RETRIES = 3
-_APPEAL_SECONDS, _DEV_APPEAL_SECONDS = 3600, 15
 _BLOB_OVERHEAD_BYTES = 8192
 
 
@@ -37,50 +32,25 @@ def submit(session: Session, job: Job, mapping: Mode | None = None) -> int:
     validator, panel = _judges(session, job)
     allow = tuple(dict.fromkeys(map(parse_address, job.allow or ())))
     trainers = _registered(session, Role.TRAINER, allow)
-    pipelines = job.pipelines or _default_pipelines(session, job, allow)
     servers = len(_registered(session, Role.SERVER, allow))
+    pipelines = pipelines_for(job, servers, len(trainers))
     with tempfile.TemporaryDirectory(prefix="tdml-upload-") as folder:
         vaults = JobVaults.create(FolderStore(Path(folder), synced=False), pipelines)
         if mapping:
             prepared = prepare_map(job, mapping, pipelines, vaults.__getitem__)
         else:
             prepared = prepare(job, pipelines, vaults.__getitem__, servers)
-        spec, cost = prepared.spec, price_of(job, prepared)
+        terms = terms_of(
+            job, prepared, validator, panel, allow, dev=session.connection.is_dev_chain
+        )
         if len(trainers) >= (prepared.notice.stages or 1):  # with fewer, more may yet register
             hiring.plan_for(
                 prepared.spec, prepared.notice.stages, list(map(hiring.machine_of, trainers))
             )
         _upload(session, validator, vaults, prepared)
-    dev = session.connection.is_dev_chain
-    terms = draw_up(
-        cost,
-        validator=validator,
-        panel=panel,
-        allow=allow,
-        spec=prepared.spec_digest,
-        model=prepared.model_digest,
-        rounds=spec.recipe.rounds,
-        pipelines=prepared.pipelines,
-        max_trainers=trainers_due(spec, prepared.notice.stages, 0) or MAX_TRAINERS,
-        servers_commit=spec.sharing is not None,
-        round_timeout=math.ceil(job.round_timeout),
-        hire_timeout=math.ceil(job.hire_timeout or max(job.round_timeout, 60)),
-        appeal_window=math.ceil(
-            job.appeal_window or (_DEV_APPEAL_SECONDS if dev else _APPEAL_SECONDS)
-        ),
-    )
     number, receipt = session.contracts.post(terms, budget, encode(prepared.notice))
     session.watch.catch_up(receipt.block)
     return number
-
-
-def price_of(job: Job, prepared: Prepared) -> Price:
-    spec, bond = prepared.spec, None if job.bond is None else parse_wei(job.bond)
-    # Outside local-steps mode, one seat's fault has the whole round run again.
-    retries = 1 if spec.mode == "local-steps" else WHOLE_ROUND_RETRIES
-    return price(
-        parse_wei(job.budget), spec.recipe.rounds, prepared.pipelines, job.audit_rate, bond, retries
-    )
 
 
 def _check_funds(session: Session, budget: int) -> None:
@@ -97,17 +67,6 @@ def _registered(session: Session, role: Role, allow: tuple[Address, ...] = ()) -
         for node in session.watch.ledger.nodes.values()
         if node.role is role and node.stake and (not allow or node.address in allow)
     ]
-
-
-def _default_pipelines(session: Session, job: Job, allow: tuple[Address, ...]) -> int:
-    """As many as the network can staff, up to a few."""
-    servers, trainers = (
-        len(_registered(session, role, allow)) for role in (Role.SERVER, Role.TRAINER)
-    )
-    if job.mode == "gradient":  # a server takes several trainers
-        servers = trainers
-    staffed = 1 if job.stages == "auto" else min(servers, trainers // job.stages)
-    return max(1, min(max(DEFAULT_PIPELINES, job.top_k or 0), staffed))
 
 
 def _judges(session: Session, job: Job) -> tuple[Address, tuple[Address, ...]]:

@@ -6,13 +6,13 @@ from collections.abc import Iterator
 from functools import partial
 
 from tdml.protocol import hiring
+from tdml.protocol.risk import risk_of
 from tdml.protocol.state import AttemptState, JobState, JobStatus
 from tdml.protocol.terms import Verdict
 from tdml.units import format_bytes, format_wei
 from tdml.wire.remote_job import RemoteJob
 from tdml_node.forkserver import ForkServer
 from tdml_node.node import Duty, Node
-from tdml_node.risk import risk_of
 from tdml_node.settings import NodeSettings
 
 _DISK_CHECK_SECONDS = 10.0

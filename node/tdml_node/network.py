@@ -22,6 +22,7 @@ from tdml.protocol.terms import Role
 from tdml.records import Record, decode, encode
 from tdml.units import parse_bytes
 from tdml.wallet import Address
+from tdml_node import hardware
 from tdml_node.adversaries import ADVERSARIES
 from tdml_node.forkserver import Child, ForkServer
 from tdml_node.settings import DEV_PASSWORD, DEV_STAKE, NodeSettings
@@ -109,7 +110,7 @@ class Network:
     ) -> None:
         self._counts = {Role.VALIDATOR: validators, Role.SERVER: servers, Role.TRAINER: trainers}
         self._adversaries = _by_role(adversaries, self._counts)
-        sizes = trainer_memory or psutil.virtual_memory().total // 2
+        sizes = trainer_memory or hardware.memory_bytes() // 2
         self._memory = [
             parse_bytes(each) for each in ([sizes] * trainers if isinstance(sizes, Size) else sizes)
         ]
@@ -202,7 +203,7 @@ class Network:
             rpc_url=self.rpc_url,
             contract=self.contract,
             password=DEV_PASSWORD,
-            memory_bytes=self._memory[number] if trains else psutil.virtual_memory().total // 2,
+            memory_bytes=self._memory[number] if trains else hardware.memory_bytes() // 2,
             stake=DEV_STAKE,
             workers=min(4, os.cpu_count() or 1),
             max_jobs=16,

@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from typing import TypeVarTuple
 
-from tdml.chain.connection import Connection, Receipt
+from tdml.chain.connection import Connection, TransactionReceipt
 from tdml.chain.contracts import Contracts
 from tdml.chain.dev import refuse_dev_key
 from tdml.chain.refusals import ContractError
@@ -119,7 +119,9 @@ class Node(ABC):
         """Whether no duty of a job is under way. For `duties` only."""
         return all(number != job for number, _ in self._busy)
 
-    def send(self, call: Callable[[*Arguments], Receipt], *arguments: *Arguments) -> None:
+    def send(
+        self, call: Callable[[*Arguments], TransactionReceipt], *arguments: *Arguments
+    ) -> None:
         """Make a contract call, and return once the ledger shows how it ended."""
         self.watch.wait(lambda: True)  # a node that is stopping acts on no half-done work
         try:

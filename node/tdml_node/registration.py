@@ -3,8 +3,7 @@
 import logging
 
 from tdml.chain.contracts import Contracts
-from tdml.chain.dev import dev_wallet, fund
-from tdml.chain.discovery import has_play_money
+from tdml.chain.dev import dev_wallet, fund, has_play_money
 from tdml.chain.sender import InsufficientFundsError, Sender
 from tdml.chain.watch import Watch
 from tdml.protocol.notices import Hardware, Listing

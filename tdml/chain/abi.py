@@ -8,19 +8,18 @@ import json
 import re
 from collections.abc import Callable, Mapping, Sequence
 from enum import StrEnum
-from functools import cache, lru_cache
+from functools import cache
 from importlib.resources import files
 from typing import Any
 
 from eth_abi.abi import decode, encode
 from eth_abi.exceptions import EncodingError
 from eth_hash.auto import keccak
-from eth_utils.address import to_checksum_address
 
 from tdml.chain.connection import ChainError
 from tdml.protocol.state import EndReason, JobStatus
 from tdml.protocol.terms import Role, Ruling, Verdict
-from tdml.wallet import Address
+from tdml.wallet import Address, checksummed
 
 DEPLOY_ORDER = ("Lifecycle", "Hiring", "Rounds", "Judging", "Appeals", "Jobs")
 """Each links to some before it. `Jobs` creates the registry."""
@@ -150,7 +149,7 @@ def _reader(parameter: _Parameter) -> Callable[[Any], Any]:
         case "tuple":
             return Fields(parameter["components"]).read
         case "address":
-            return _checksummed
+            return checksummed
         case "bytes32":
             return bytes.hex
         case "string":
@@ -182,8 +181,3 @@ def _exactly(size: int, value: bytes) -> bytes:
     if len(value) != size:  # eth_abi would pad it.
         raise ValueError(f"expected {size} bytes, not {len(value)}.")
     return value
-
-
-@lru_cache(maxsize=4096)
-def _checksummed(address: str) -> Address:
-    return to_checksum_address(address)

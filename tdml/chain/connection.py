@@ -5,17 +5,16 @@ import os
 import re
 import time
 from collections.abc import Iterable, Iterator, Sequence
-from functools import cached_property, lru_cache
+from functools import cached_property
 from typing import Any
 from urllib.parse import unquote, urlsplit
 
 import msgspec
 import urllib3
-from eth_utils.address import to_checksum_address
 
 from tdml.errors import TdmlError
 from tdml.records import Record
-from tdml.wallet import Address
+from tdml.wallet import Address, checksummed
 
 DEV_CHAIN_CLIENT = "tdml-devchain/1"
 """The dev chain's `web3_clientVersion`. Its number is the version of the `tdml_` methods."""
@@ -44,7 +43,7 @@ class UnreachableError(ChainError):
     """The node gives no usable answer for now. Asking again later may work."""
 
 
-class RefusedError(ChainError):
+class RpcRefusedError(ChainError):
     """The node understood a request and refused it. `reason` is in the node's own words."""
 
     def __init__(self, message: str, reason: str = "") -> None:
@@ -73,7 +72,7 @@ class Log(Record, frozen=True):
     index: int
 
 
-class Receipt(Record, frozen=True):
+class TransactionReceipt(Record, frozen=True):
     transaction: str
     block: int
     gas_used: int
@@ -154,7 +153,7 @@ class Connection:
         """Whether this is TDML's own dev chain. Other tools use its chain id too."""
         try:
             return bool(self.request("web3_clientVersion") == DEV_CHAIN_CLIENT)
-        except RefusedError:
+        except RpcRefusedError:
             return False
 
     def request(self, method: str, params: Sequence[object] = ()) -> Any:
@@ -209,7 +208,7 @@ class Connection:
             blocks = {"fromBlock": hex(first_block), "toBlock": hex(first_block + span - 1)}
             try:
                 found += self.request("eth_getLogs", [{"address": wanted, **blocks}])
-            except RefusedError:
+            except RpcRefusedError:
                 # Every provider words its limit differently, so any refusal halves the range.
                 if span == 1:
                     self._log_span_blocks = None
@@ -232,7 +231,7 @@ class Connection:
                 times[block_hash] = stated or self._block_time(block_hash)
             logs.append(
                 Log(
-                    address=_checksummed(entry["address"]),
+                    address=checksummed(entry["address"]),
                     topics=tuple(map(_bytes, entry["topics"])),
                     data=_bytes(entry["data"]),
                     block=int(entry["blockNumber"], 16),
@@ -244,14 +243,14 @@ class Connection:
             )
         return sorted(logs, key=lambda log: (log.block, log.index))
 
-    def parse_receipt(self, entry: Any) -> Receipt:
+    def parse_receipt(self, entry: Any) -> TransactionReceipt:
         created = entry.get("contractAddress")
-        return Receipt(
+        return TransactionReceipt(
             transaction=entry["transactionHash"],
             block=int(entry["blockNumber"], 16),
             gas_used=int(entry["gasUsed"], 16),
             logs=tuple(self.parse_logs(entry["logs"])),
-            contract_address=_checksummed(created) if created else None,
+            contract_address=checksummed(created) if created else None,
         )
 
     def _block_time(self, block_hash: str) -> int:
@@ -280,7 +279,7 @@ class Connection:
                 content += piece
                 if len(content) > _MAX_ANSWER_BYTES:
                     response.close()
-                    raise RefusedError(f"{self.origin} sent over {_MAX_ANSWER_BYTES} bytes.")
+                    raise RpcRefusedError(f"{self.origin} sent over {_MAX_ANSWER_BYTES} bytes.")
         except urllib3.exceptions.ReadTimeoutError:
             raise _PassingError(f"no answer in {self._timeout.read_timeout:g} s") from None
         except urllib3.exceptions.SSLError as error:
@@ -296,7 +295,7 @@ class Connection:
             pass
         if response.status >= 500 or response.status in (408, 429):
             raise _PassingError(f"HTTP status {response.status}")
-        raise RefusedError(
+        raise RpcRefusedError(
             f"{self.origin} answered with HTTP status {response.status} and no JSON-RPC result. "
             "Check that the RPC URL names an Ethereum node, and any key in it."
         )
@@ -311,7 +310,7 @@ class Connection:
         passing = failure.code in _PASSING_CODES or _PASSING.search(reason)
         if passing and not _LASTING.search(reason):
             raise _PassingError(f"it keeps answering {method} with {reason!r}")
-        raise RefusedError(f"The chain at {self.origin} refused {method}: {reason}.", reason)
+        raise RpcRefusedError(f"The chain at {self.origin} refused {method}: {reason}.", reason)
 
     def _redact(self, text: str) -> str:
         for secret in self._secrets:
@@ -331,8 +330,3 @@ def _revert_data(failure: _Failure) -> bytes:
 
 def _bytes(text: str) -> bytes:
     return bytes.fromhex(text[2:])
-
-
-@lru_cache(maxsize=256)
-def _checksummed(address: str) -> Address:
-    return to_checksum_address(address)

@@ -9,15 +9,15 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from tdml.chain import abi
-from tdml.chain.connection import ChainError, Connection, Receipt, RevertError
+from tdml.chain.connection import ChainError, Connection, RevertError, TransactionReceipt
 from tdml.chain.events import JobPosted, decode_event
 from tdml.chain.refusals import explain
 from tdml.chain.sender import Sender
 from tdml.digests import Digest
 from tdml.protocol.commitment import Domain, SignedCommitment
 from tdml.protocol.terms import (
+    MAX_CHALLENGED_SEGMENTS,
     MAX_PIPELINES,
-    MAX_SEGMENTS,
     MAX_TEXT_BYTES,
     Role,
     Ruling,
@@ -62,22 +62,22 @@ class Contracts:
 
     # Nodes
 
-    def register(self, role: Role, listing: bytes, stake: int = 0) -> Receipt:
+    def register(self, role: Role, listing: bytes, stake: int = 0) -> TransactionReceipt:
         """Join, or replace the listing. `stake` is added to any that is there."""
         return self._send("register", role, listing, value=stake)
 
-    def stake(self, amount: int) -> Receipt:
+    def stake(self, amount: int) -> TransactionReceipt:
         return self._send("stake", value=amount)
 
-    def unstake(self, amount: int) -> Receipt:
+    def unstake(self, amount: int) -> TransactionReceipt:
         """Move free stake to the balance, from where `withdraw` takes it."""
         return self._send("unstake", amount)
 
-    def withdraw(self, to: Address | None = None) -> Receipt:
+    def withdraw(self, to: Address | None = None) -> TransactionReceipt:
         """Send the whole balance to `to`, by default the sender."""
         return self._send("withdraw", to or self._sender().address)
 
-    def admit(self, validator: Address) -> Receipt:
+    def admit(self, validator: Address) -> TransactionReceipt:
         return self._send("admit", validator)
 
     def funds(self, address: Address) -> Funds:
@@ -87,43 +87,45 @@ class Contracts:
 
     # A job's life
 
-    def post(self, terms: Terms, budget: int, notice: bytes = b"") -> tuple[int, Receipt]:
+    def post(
+        self, terms: Terms, budget: int, notice: bytes = b""
+    ) -> tuple[int, TransactionReceipt]:
         """Returns the job's id as well."""
         receipt = self._send("post", terms, terms.panel, terms.allow, notice, value=budget)
         events = map(decode_event, receipt.logs)
         return next(event.job for event in events if isinstance(event, JobPosted)), receipt
 
-    def accept(self, job: int) -> Receipt:
+    def accept(self, job: int) -> TransactionReceipt:
         return self._send("accept", job)
 
-    def decline(self, job: int, reason: str) -> Receipt:
+    def decline(self, job: int, reason: str) -> TransactionReceipt:
         return self._send("decline", job, _clip(reason))
 
-    def abandon(self, job: int, reason: str) -> Receipt:
+    def abandon(self, job: int, reason: str) -> TransactionReceipt:
         return self._send("abandon", job, _clip(reason))
 
-    def cancel(self, job: int) -> Receipt:
+    def cancel(self, job: int) -> TransactionReceipt:
         return self._send("cancel", job)
 
-    def wind_up(self, job: int) -> Receipt:
+    def wind_up(self, job: int) -> TransactionReceipt:
         return self._send("windUp", job)
 
-    def settle(self, job: int) -> Receipt:
+    def settle(self, job: int) -> TransactionReceipt:
         return self._send("settle", job)
 
     # Hiring
 
-    def apply(self, job: int) -> Receipt:
+    def apply(self, job: int) -> TransactionReceipt:
         return self._send("applyTo", job)
 
-    def withdraw_application(self, job: int) -> Receipt:
+    def withdraw_application(self, job: int) -> TransactionReceipt:
         return self._send("withdrawApplication", job)
 
-    def hire_servers(self, job: int, hires: Iterable[tuple[int, Address]]) -> Receipt:
+    def hire_servers(self, job: int, hires: Iterable[tuple[int, Address]]) -> TransactionReceipt:
         """Each hire is a pipeline and its server."""
         return self._send("hireServers", job, list(hires))
 
-    def request_trainers(self, job: int, pipeline: int) -> Receipt:
+    def request_trainers(self, job: int, pipeline: int) -> TransactionReceipt:
         return self._send("requestTrainers", job, pipeline)
 
     def staff(
@@ -133,37 +135,39 @@ class Contracts:
         trainers: Sequence[Address],
         shares_bps: Sequence[int],
         plan: bytes = b"",
-    ) -> Receipt:
+    ) -> TransactionReceipt:
         """Set the pipeline's whole line-up, in stage order."""
         return self._send("staff", job, (pipeline, trainers, shares_bps, plan))
 
-    def dismiss(self, job: int, addresses: Sequence[Address], reason: str) -> Receipt:
+    def dismiss(self, job: int, addresses: Sequence[Address], reason: str) -> TransactionReceipt:
         return self._send("dismiss", job, addresses, _clip(reason))
 
-    def announce(self, job: int, text: str) -> Receipt:
+    def announce(self, job: int, text: str) -> TransactionReceipt:
         return self._send("announce", job, _clip(text))
 
     # Rounds
 
-    def open_round(self, job: int, secret_hash: Digest, pipelines: Iterable[int]) -> Receipt:
+    def open_round(
+        self, job: int, secret_hash: Digest, pipelines: Iterable[int]
+    ) -> TransactionReceipt:
         return self._send("openRound", job, secret_hash, _bits(pipelines, MAX_PIPELINES))
 
-    def commit(self, job: int, commitments: Sequence[SignedCommitment]) -> Receipt:
+    def commit(self, job: int, commitments: Sequence[SignedCommitment]) -> TransactionReceipt:
         """Post commitments to one attempt. Posting one again is harmless."""
         attempts = {(each.commitment.round, each.commitment.attempt) for each in commitments}
         if len(attempts) != 1:
             raise ChainError(f"Give commitments to exactly one attempt, not {sorted(attempts)}.")
         return self._send("commit", job, *attempts.pop(), [_signed(each) for each in commitments])
 
-    def seal_round(self, job: int) -> Receipt:
+    def seal_round(self, job: int) -> TransactionReceipt:
         return self._send("sealRound", job)
 
-    def challenge(self, job: int, seat: Address, segments: Iterable[int]) -> Receipt:
-        bits = _bits(segments, MAX_SEGMENTS)
+    def challenge(self, job: int, seat: Address, segments: Iterable[int]) -> TransactionReceipt:
+        bits = _bits(segments, MAX_CHALLENGED_SEGMENTS)
         bitmap = bits.to_bytes((bits.bit_length() + 7) // 8, "little")
         return self._send("challenge", job, seat, bitmap)
 
-    def answer(self, job: int, digest: Digest) -> Receipt:
+    def answer(self, job: int, digest: Digest) -> TransactionReceipt:
         return self._send("answer", job, digest)
 
     def close_round(
@@ -176,7 +180,7 @@ class Contracts:
         loss: float | None,
         verdicts: Mapping[Address, Verdict],
         reasons: Mapping[Address, int] | None = None,
-    ) -> Receipt:
+    ) -> TransactionReceipt:
         """Give each seat of the round a verdict. `model` is ignored unless `advance`."""
         (loss_bits,) = struct.unpack(">Q", struct.pack(">d", math.nan if loss is None else loss))
         judged = [
@@ -187,15 +191,17 @@ class Contracts:
 
     # Appeals
 
-    def appeal(self, job: int, round: int, attempt: int, subject: Address | None) -> Receipt:
+    def appeal(
+        self, job: int, round: int, attempt: int, subject: Address | None
+    ) -> TransactionReceipt:
         """Dispute the verdict on `subject`, or with None the aggregate. Pays the appeal bond."""
         bond = self.read("terms", job)["appeal_bond"]
         return self._send("appeal", job, round, attempt, subject or abi.NOBODY, value=bond)
 
-    def vote(self, job: int, appeal: int, ruling: Ruling) -> Receipt:
+    def vote(self, job: int, appeal: int, ruling: Ruling) -> TransactionReceipt:
         return self._send("vote", job, appeal, ruling)
 
-    def resolve(self, job: int, appeal: int) -> Receipt:
+    def resolve(self, job: int, appeal: int) -> TransactionReceipt:
         """Close an appeal whose hearing has run out."""
         return self._send("resolve", job, appeal)
 
@@ -208,7 +214,7 @@ class Contracts:
             raise explain(getter, error) from None
         return function.decode(data)
 
-    def _send(self, name: str, *arguments: object, value: int = 0) -> Receipt:
+    def _send(self, name: str, *arguments: object, value: int = 0) -> TransactionReceipt:
         function = abi.function(name)
         try:
             return self._sender().send(self._target(function), function.encode(arguments), value)

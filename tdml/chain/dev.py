@@ -20,12 +20,13 @@ def dev_wallet(index: int) -> Wallet:
     return Wallet(_dev_secret(index))
 
 
+def has_play_money(connection: Connection) -> bool:
+    return connection.is_dev_chain or connection.chain_id == ANVIL_CHAIN_ID
+
+
 def refuse_dev_key(wallet: Wallet, connection: Connection) -> None:
     """Raise if a key that everyone knows is about to be used where money may be real."""
-    if (
-        connection.chain_id not in (DEV_CHAIN_ID, ANVIL_CHAIN_ID)
-        and wallet.secret in _dev_secrets()
-    ):
+    if not has_play_money(connection) and wallet.secret in _dev_secrets():
         raise ChainError(
             f"{wallet.address} is a development account whose key is public, and chain "
             f"{connection.chain_id} is no development chain. Make a key with `tdml-node account`."

@@ -6,14 +6,10 @@ from eth_utils.crypto import keccak
 from tdml.chain.abi import DEPLOY_ORDER
 from tdml.chain.connection import ChainError, Connection, UnreachableError
 from tdml.chain.contracts import Contracts
-from tdml.chain.dev import ANVIL_CHAIN_ID, dev_wallet
+from tdml.chain.dev import dev_wallet, has_play_money
 from tdml.wallet import Address, parse_address
 
 _MAX_NONCES = 64
-
-
-def has_play_money(connection: Connection) -> bool:
-    return connection.is_dev_chain or connection.chain_id == ANVIL_CHAIN_ID
 
 
 def find_dev_deployment(connection: Connection) -> Address | None:

@@ -5,13 +5,13 @@ The only state is a cursor on this side, so a node that restarts or forgets filt
 
 import time
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 
 from tdml.chain.connection import (
     Block,
     Connection,
     Log,
-    RefusedError,
+    RpcRefusedError,
     UnreachableError,
     expecting_answers,
 )
@@ -71,12 +71,6 @@ class Follower:
     @property
     def cursor(self) -> Cursor:
         return self._trail[-1] if self._trail else self._origin
-
-    def __iter__(self) -> Iterator[Batch]:
-        """Endless, and empty batches come every few seconds. After an error, iterate again."""
-        yield self.poll()
-        while True:
-            yield self.poll(wait_seconds=2.0)
 
     @expecting_answers()
     def poll(self, wait_seconds: float = 0.0) -> Batch:
@@ -144,7 +138,7 @@ class Follower:
             # The head of an idle chain is old, and the pending block of a busy one lies ahead.
             try:
                 pending = self._connection.request("eth_getBlockByNumber", ["pending", False])
-            except RefusedError:
+            except RpcRefusedError:
                 pending = None
             present = min(int(pending["timestamp"], 16), time.time()) if pending else 0
             self._clock_offset = max(head.timestamp, present) - time.monotonic()

@@ -17,9 +17,9 @@ from msgspec.structs import replace
 from tdml.chain.connection import (
     ChainError,
     Connection,
-    Receipt,
-    RefusedError,
     RevertError,
+    RpcRefusedError,
+    TransactionReceipt,
     UnreachableError,
     expecting_answers,
 )
@@ -41,7 +41,7 @@ class InsufficientFundsError(ChainError):
     """The account cannot pay for a transaction."""
 
 
-class _NotSentError(RefusedError):
+class _NotSentError(RpcRefusedError):
     """The node refused a transaction, and holds no earlier copy of it."""
 
 
@@ -50,7 +50,7 @@ class _Attempt:
 
     def __init__(self, outstanding: Outstanding) -> None:
         self.outstanding = outstanding
-        self.receipt: Receipt | None = None
+        self.receipt: TransactionReceipt | None = None
 
 
 class Sender:
@@ -82,7 +82,7 @@ class Sender:
             self._open = _Attempt(decode(journal.read_bytes(), Outstanding))
         self._inherited = self._open
 
-    def send(self, to: Address | None, data: bytes, value: int = 0) -> Receipt:
+    def send(self, to: Address | None, data: bytes, value: int = 0) -> TransactionReceipt:
         """Return once the call is mined. `to=None` deploys a contract.
 
         After `UnreachableError` or a crash the call may still land. If it is the next one that
@@ -103,7 +103,7 @@ class Sender:
             self._interrupted.attempt = None
             return attempt.receipt
 
-    def recover(self) -> Receipt | None:
+    def recover(self) -> TransactionReceipt | None:
         """See the outstanding transaction through, and give its receipt if it took effect.
 
         Call this at start-up, before reading the chain to decide what is left to do.
@@ -159,7 +159,7 @@ class Sender:
                 ),
                 16,
             )
-        except RefusedError as error:
+        except RpcRefusedError as error:
             if (
                 _NO_FUNDS.search(error.reason)
                 and self._connection.balance(self.address) <= call.value
@@ -173,7 +173,7 @@ class Sender:
         base_wei = int(head["baseFeePerGas"], 16)
         try:
             tip_wei = int(self._connection.request("eth_maxPriorityFeePerGas"), 16)
-        except RefusedError:
+        except RpcRefusedError:
             tip_wei = max(0, int(self._connection.request("eth_gasPrice"), 16) - base_wei)
         return Fees(tip_wei, 2 * base_wei + tip_wei)
 
@@ -201,7 +201,7 @@ class Sender:
         while True:
             try:
                 return self._connection.request("tdml_mineIfSuccessful", [signed])
-            except RefusedError as error:
+            except RpcRefusedError as error:
                 if "nonce too low" in error.reason:  # Our own would have got its receipt.
                     return None
                 # The refusal may be a gateway's, made after the chain took the transaction.
@@ -234,7 +234,7 @@ class Sender:
                 answered, cause = time.monotonic(), "The chain is slow to mine a transaction."
             except _NotSentError:
                 raise
-            except (UnreachableError, RefusedError) as error:
+            except (UnreachableError, RpcRefusedError) as error:
                 broadcast, cause = False, str(error)  # A restarted node has forgotten its pool.
             if time.monotonic() > min(deadline, answered + _OUTAGE_SECONDS):
                 raise _still_outstanding(attempt.outstanding, cause)
@@ -245,7 +245,7 @@ class Sender:
         signed = outstanding.signed(self._wallet)
         try:
             self._connection.request("eth_sendRawTransaction", [signed])
-        except RefusedError as error:
+        except RpcRefusedError as error:
             # The refusal may be of a repeat, whose first copy was taken.
             if (
                 _CONTESTED.search(error.reason)
@@ -295,7 +295,7 @@ class Sender:
             pass
         return RevertError(message)
 
-    def _refusal(self, outstanding: Outstanding, error: RefusedError) -> ChainError:
+    def _refusal(self, outstanding: Outstanding, error: RpcRefusedError) -> ChainError:
         if _NO_FUNDS.search(error.reason):
             gas_wei = outstanding.gas * outstanding.offers[-1].cap_wei
             return self._cannot_pay(outstanding.call, gas_wei)

@@ -87,6 +87,13 @@ def _check_request(
         raise JobError("Every trainer must declare a positive, finite speed.")
 
 
+def split_shares(work: Sequence[int]) -> tuple[int, ...]:
+    """Basis points in proportion to `work`, at least one each, which add up to exactly 10,000."""
+    shares = [1 + (WHOLE_BPS - len(work)) * part // sum(work) for part in work]
+    shares[work.index(max(work))] += WHOLE_BPS - sum(shares)
+    return tuple(shares)
+
+
 _Route = list[tuple[int, int, int]]
 """Each stage's machine, first block, and last block plus one."""
 
@@ -106,8 +113,7 @@ class _Planner:
 
     def describe(self, route: _Route) -> Plan:
         flops = [self.flops_before[stop] - self.flops_before[start] for _, start, stop in route]
-        shares = [1 + (WHOLE_BPS - len(route)) * part // sum(flops) for part in flops]
-        shares[flops.index(max(flops))] += WHOLE_BPS - sum(shares)
+        shares = split_shares(flops)
         return Plan(
             tuple(
                 PlannedStage(

@@ -17,7 +17,7 @@ from tdml.protocol.audit import Auditor, Witnesses
 from tdml.protocol.case import Case, Deliveries
 from tdml.protocol.reasons import Reason
 from tdml.protocol.report import Audit, Enrolment, Finding, Report
-from tdml.protocol.scoring import MONITOR_FOLDS, Inspection, inspect_update, score_model
+from tdml.protocol.scoring import Inspection, inspect_update, report_folds, score_model
 from tdml.protocol.state import AttemptState, Seat
 from tdml.protocol.terms import Role, Verdict
 from tdml.records import encode
@@ -133,9 +133,7 @@ class Judge:
         return bench.run(score_model, case.spec, model, folds, case.stores, bench.device)
 
     def _score_for_report(self, model: Digest) -> Score:
-        spec = self._case.spec
-        folds, last = list(range(len(spec.folds))), self._case.attempt.round == spec.recipe.rounds
-        return self._score(model, folds if last else folds[:MONITOR_FOLDS])
+        return self._score(model, report_folds(self._case.spec, self._case.attempt.round))
 
     def _compare(
         self, inspections: Mapping[int, Inspection]

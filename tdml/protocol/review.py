@@ -15,7 +15,7 @@ from tdml.protocol.case import Case
 from tdml.protocol.consistency import eligible_losses, selection_flaw
 from tdml.protocol.reasons import Reason
 from tdml.protocol.report import Audit, Report
-from tdml.protocol.scoring import MONITOR_FOLDS, inspect_update, score_model
+from tdml.protocol.scoring import inspect_update, report_folds, score_model
 from tdml.protocol.state import AppealState, Seat
 from tdml.protocol.terms import Ruling, Verdict
 from tdml.records import decode
@@ -96,7 +96,7 @@ class Review:
                 if not self._agree(said, found):
                     return f"pipeline {pipeline} has a loss of {found.loss}, not {said.loss}"
         if report.score and folds:
-            scored = folds if case.attempt.round == spec.recipe.rounds else folds[:MONITOR_FOLDS]
+            scored = report_folds(spec, case.attempt.round)
             found = bench.run(score_model, spec, self.outcome.model, scored, stores, bench.device)
             if not self._agree(report.score, found):
                 return f"the model has a loss of {found.loss}, not {report.score.loss}"

@@ -15,8 +15,7 @@ from tdml.training.parts import Snapshot
 from tdml.training.spec import JobSpec
 from tdml.training.updates import decode_part
 
-MONITOR_FOLDS = 4
-"""A round's reported score is on this many folds, the same each time; the last round's on all."""
+_MONITOR_FOLDS = 4
 
 
 @dataclass(frozen=True)
@@ -24,6 +23,12 @@ class Inspection:
     score: Score
     """Without a loss if the update is malformed or not finite."""
     sketches: dict[str, Sketch] = field(default_factory=dict)
+
+
+def report_folds(spec: JobSpec, round: int) -> list[int]:
+    """Those of a round's reported score: the same few each time, and all in the last round."""
+    folds = list(range(len(spec.folds)))
+    return folds if round == spec.recipe.rounds else folds[:_MONITOR_FOLDS]
 
 
 def score_model(

@@ -3,7 +3,6 @@
 Amounts are in wei and timeouts in seconds. Each enum lists its members in the contracts' order.
 """
 
-from collections.abc import Sequence
 from enum import StrEnum
 
 from tdml.digests import Digest
@@ -20,7 +19,7 @@ MAX_SEATS = 256
 MAX_PANEL = 7
 MAX_ALLOW = 256
 MAX_TIMEOUT_SECONDS = 365 * 24 * 3600
-MAX_SEGMENTS = 32_768
+MAX_CHALLENGED_SEGMENTS = 32_768
 """A challenge can name segments below this number."""
 
 MAX_LISTING_BYTES = 4096
@@ -112,13 +111,3 @@ class Terms(Record, frozen=True, kw_only=True):
 
     def allows(self, address: Address) -> bool:
         return not self.allow or address in self.allow
-
-
-def split_shares(weights: Sequence[float]) -> tuple[int, ...]:
-    """Basis points in proportion to `weights`, which add up to exactly 10,000."""
-    total = sum(weights)
-    if not total > 0 or min(weights) < 0:
-        raise ValueError(f"Weights must be non-negative with a positive sum, not {weights}.")
-    shares = [int(weight / total * BPS) for weight in weights]
-    shares[shares.index(max(shares))] += BPS - sum(shares)
-    return tuple(shares)

@@ -30,7 +30,6 @@ class Price:
     pipeline_wage: int
     bond: int
     panel_fee: int
-    reserve: int
 
 
 def price(
@@ -49,8 +48,7 @@ def price(
     if bond is None:
         # So that a round's wage never outweighs the bond times the chance of being caught.
         bond = math.ceil(wage / Fraction(str(audit_rate or _LOWEST_PRICED_RATE)))
-    reserve = budget - rounds * (fee + pipelines * wage)
-    return Price(fee, wage, bond, min(wage, for_appeals // (2 * MAX_PANEL)), reserve)
+    return Price(fee, wage, bond, min(wage, for_appeals // (2 * MAX_PANEL)))
 
 
 def draw_up(

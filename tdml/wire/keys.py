@@ -65,11 +65,6 @@ def is_throwaway(path: Path) -> bool:
     return bool(cost == _LIGHT_SCRYPT_COST)
 
 
-def read_password(path: str | Path) -> str:
-    """The file's first line. Spaces are part of the password; the line ending is not."""
-    return read_text(Path(path), "password file").partition("\n")[0]
-
-
 def _no_keystore(path: str | Path) -> FormatError:
     return FormatError(
         f"{path} is not an Ethereum keystore. Give an encrypted JSON key file of version 3."

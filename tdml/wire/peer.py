@@ -11,6 +11,7 @@ import grpc
 from tdml import records
 from tdml.digests import Bytes, digest_of
 from tdml.errors import MissingBlobError
+from tdml.text import printable
 from tdml.wallet import Wallet
 from tdml.wire import frames, limits
 from tdml.wire.errors import NotYetError, PeerUnreachableError, RefusedError
@@ -187,9 +188,7 @@ class _Sender:
 def _explain(error: Exception, endpoint: str, timeout: float) -> Exception:
     if not isinstance(error, grpc.RpcError):
         return PeerUnreachableError(f"The channel to {endpoint} has been closed.")
-    details = (error.details() or "")[: limits.MAX_REFUSAL_BYTES]
-    # A peer's words end up in terminals and logs.
-    text = "".join(letter if letter.isprintable() else " " for letter in details)
+    text = printable((error.details() or "")[: limits.MAX_REFUSAL_BYTES])
     match error.code():
         case grpc.StatusCode.UNAUTHENTICATED:
             return StaleChallengeError(text[:32])

@@ -1,25 +1,19 @@
-"""Named byte streams, kept in a folder or in an S3 bucket."""
+"""Named byte streams, and the store that keeps them in a folder."""
 
 import os
 import re
 import secrets
 import shutil
-import tempfile
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import KW_ONLY, dataclass, replace
-from datetime import timedelta
-from functools import cache
 from pathlib import Path
-from typing import TYPE_CHECKING, Protocol, Self
+from typing import Protocol, Self
 
 from tdml.digests import Bytes
-from tdml.errors import FormatError, MissingBlobError, StorageError, TdmlError
+from tdml.errors import FormatError, MissingBlobError, StorageError
 from tdml.wire.limits import PIECE_BYTES
 from tdml.wire.pieces import split
-
-if TYPE_CHECKING:
-    import obstore.store
 
 Name = str | Callable[[], str]
 """A name, or a function that gives it once the last piece has been read."""
@@ -56,6 +50,8 @@ class Store(Protocol):
 def open_store(location: str | Path) -> Store:
     """The store at `s3://bucket/prefix`, or in a folder."""
     if "://" in str(location):
+        from tdml.wire.s3 import S3Store
+
         return S3Store(str(location))
     return FolderStore(Path(location))
 
@@ -80,7 +76,7 @@ class FolderStore:
                 with os.fdopen(descriptor, "wb") as file:
                     file.writelines(split(pieces))
                 self._sync(draft)
-                target = self.path / _checked(name)
+                target = self.path / checked_name(name)
                 self._make_folder(target.parent)
                 draft.replace(target)
                 self._sync(target.parent)
@@ -90,22 +86,22 @@ class FolderStore:
             raise
 
     def read(self, name: str, offset: int = 0) -> Iterator[bytes]:
-        with self._errors("read", name), (self.path / _checked(name)).open("rb", 0) as file:
+        with self._errors("read", name), (self.path / checked_name(name)).open("rb", 0) as file:
             file.seek(offset)
             while piece := file.read(PIECE_BYTES):
                 yield piece
 
     def size(self, name: str) -> int:
         with self._errors("read", name):
-            return (self.path / _checked(name)).stat().st_size
+            return (self.path / checked_name(name)).stat().st_size
 
     def exists(self, name: str) -> bool:
         with self._errors("read"):
-            return (self.path / _checked(name)).is_file()
+            return (self.path / checked_name(name)).is_file()
 
     def delete(self, name: str) -> None:
         with self._errors("delete from"):
-            (self.path / _checked(name)).unlink(missing_ok=True)
+            (self.path / checked_name(name)).unlink(missing_ok=True)
 
     def delete_prefix(self, prefix: str = "") -> None:
         with self._errors("delete from"), suppress(FileNotFoundError):
@@ -121,7 +117,9 @@ class FolderStore:
 
     def under(self, prefix: str) -> Self:
         return (
-            replace(self, path=self.path / _checked(prefix.removesuffix("/"))) if prefix else self
+            replace(self, path=self.path / checked_name(prefix.removesuffix("/")))
+            if prefix
+            else self
         )
 
     def _make_folder(self, folder: Path) -> None:
@@ -144,145 +142,14 @@ class FolderStore:
             yield
         except OSError as error:
             if wanted and isinstance(error, FileNotFoundError):
-                raise _missing(wanted) from None
+                raise missing(wanted) from None
             raise StorageError(
                 f"Cannot {action} {self.path}: {error.strerror or error}. "
                 "Free some space or choose another folder."
             ) from error
 
 
-@dataclass(frozen=True)
-class S3Store:
-    """A prefix of a bucket. The usual `AWS_*` variables give the endpoint and the credentials."""
-
-    url: str
-
-    def __post_init__(self) -> None:
-        if not re.fullmatch(r"s3://[\w.-]+(/.*)?", self.url):
-            raise TdmlError(f"{self.url!r} is not a store. Give a folder, or s3://bucket/prefix.")
-        object.__setattr__(self, "url", self.url.rstrip("/"))
-        _check_s3_setup()
-
-    def write(self, name: Name, pieces: Bytes | Iterable[Bytes]) -> None:
-        # S3 wants the name before the first byte, and has no rename.
-        try:
-            with tempfile.SpooledTemporaryFile(8 * PIECE_BYTES) as spool:
-                for piece in split(pieces):
-                    spool.write(piece)
-                part_bytes = max(8 * PIECE_BYTES, spool.tell() // 9000)  # at most 10,000 parts
-                spool.seek(0)
-                key = self._key(_checked(name))
-                with self._bucket() as bucket:
-                    bucket.put(key, spool, chunk_size=part_bytes, max_concurrency=4)
-        except OSError as error:
-            raise StorageError(
-                f"Cannot stage an upload in {tempfile.gettempdir()}: {error.strerror or error}. "
-                "Free some space or set TMPDIR to another folder."
-            ) from error
-
-    def read(self, name: str, offset: int = 0) -> Iterator[bytes]:
-        if offset and offset >= self.size(name):
-            return
-        key = self._key(_checked(name))
-        with self._bucket(name) as bucket:
-            found = bucket.get(key, options={"range": {"offset": offset}} if offset else None)
-            for piece in found.stream(min_chunk_size=PIECE_BYTES):
-                yield bytes(piece)
-
-    def size(self, name: str) -> int:
-        with self._bucket(name) as bucket:
-            return bucket.head(self._key(_checked(name)))["size"]
-
-    def exists(self, name: str) -> bool:
-        try:
-            self.size(name)
-        except MissingBlobError:
-            return False
-        return True
-
-    def delete(self, name: str) -> None:
-        with suppress(MissingBlobError), self._bucket(name) as bucket:
-            bucket.delete(self._key(_checked(name)))
-
-    def delete_prefix(self, prefix: str = "") -> None:
-        with self._bucket() as bucket:
-            for page in bucket.list(self.under(prefix)._key(""), chunk_size=1000):
-                bucket.delete([found["path"] for found in page])
-
-    def used_bytes(self) -> int:
-        with self._bucket() as bucket:
-            return sum(found["size"] for page in bucket.list(self._key("")) for found in page)
-
-    def under(self, prefix: str) -> Self:
-        return (
-            replace(self, url=f"{self.url}/{_checked(prefix.removesuffix('/'))}")
-            if prefix
-            else self
-        )
-
-    def _key(self, name: str) -> str:
-        return "/".join([*self.url.split("/")[3:], name])
-
-    @contextmanager
-    def _bucket(self, wanted: str | None = None) -> Iterator["obstore.store.S3Store"]:
-        from obstore.exceptions import BaseError
-
-        try:
-            yield _connect(self.url.split("/")[2], _check_s3_setup())
-        except (BaseError, OSError, ValueError) as error:
-            if wanted and isinstance(error, FileNotFoundError):
-                raise _missing(wanted) from None
-            raise StorageError(
-                f"Cannot use {self.url}: {str(error).partition(chr(10))[0][:300]}. Check that the "
-                "bucket exists and has room, and check AWS_ENDPOINT_URL and the credentials."
-            ) from None
-
-
-_CREDENTIAL_VARIABLES = {
-    "AWS_ACCESS_KEY_ID",
-    "AWS_CONTAINER_CREDENTIALS_FULL_URI",
-    "AWS_CONTAINER_CREDENTIALS_RELATIVE_URI",
-    "AWS_METADATA_ENDPOINT",
-    "AWS_WEB_IDENTITY_TOKEN_FILE",
-}
-
-
-def _check_s3_setup() -> frozenset[tuple[str, str]]:
-    """The `AWS_*` settings, once it is clear that they and obstore are there."""
-    try:
-        import obstore  # noqa: F401
-    except ImportError:
-        raise TdmlError("An S3 store needs obstore. Run: pip install 'tdml[s3]'") from None
-    settings = {name: os.environ[name] for name in os.environ if name.startswith("AWS_")}
-    # Left to itself, obstore would borrow the machine's role, or stall where there is none.
-    if not any(settings.get(name) for name in _CREDENTIAL_VARIABLES):
-        raise TdmlError(
-            "An S3 store needs credentials. Set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, or "
-            "set AWS_METADATA_ENDPOINT to use this machine's role."
-        )
-    return frozenset(settings.items())
-
-
-@cache
-def _connect(bucket: str, settings: frozenset[tuple[str, str]]) -> "obstore.store.S3Store":
-    """One pool of connections for all the stores in a bucket."""
-    import obstore.store
-
-    variables = dict(settings)
-    endpoint = variables.get("AWS_ENDPOINT_URL") or variables.get("AWS_ENDPOINT", "")
-    return obstore.store.S3Store(
-        bucket,
-        # The default allows 30 s for a whole request, which a large blob overruns.
-        client_options={
-            "allow_http": endpoint.startswith("http://"),
-            "timeout": timedelta(days=1),
-            "read_timeout": timedelta(minutes=2),
-        },
-        retry_config={"max_retries": 5},
-    )
-
-
-def _checked(name: Name) -> str:
+def checked_name(name: Name) -> str:
     text = name() if callable(name) else name
     if not all(_NAME_PART.fullmatch(part) for part in text.split("/")):
         raise FormatError(
@@ -292,5 +159,5 @@ def _checked(name: Name) -> str:
     return text
 
 
-def _missing(name: str) -> MissingBlobError:
+def missing(name: str) -> MissingBlobError:
     return MissingBlobError(f"The store holds nothing named {name}.")

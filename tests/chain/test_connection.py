@@ -10,8 +10,8 @@ import pytest
 from tdml.chain.connection import (
     ChainError,
     Connection,
-    RefusedError,
     RevertError,
+    RpcRefusedError,
     UnreachableError,
 )
 from tdml.chain.dev import dev_wallet, fund, refuse_dev_key
@@ -35,7 +35,7 @@ def test_a_node_that_is_down_is_reported_quickly_and_without_the_urls_secrets():
 def test_credentials_reach_the_node_but_not_its_echo_of_them():
     with Proxy() as proxy:
         proxy.fail("eth_chainId", error("bad key SECRET2"))
-        with pytest.raises(RefusedError, match=r"bad key \*\*\*"):
+        with pytest.raises(RpcRefusedError, match=r"bad key \*\*\*"):
             Connection(proxy.url.replace("//", "//me:p%40ss@") + "/SECRET2/").request("eth_chainId")
         path, headers, _ = proxy.last_request
     assert path == "/SECRET2"
@@ -71,7 +71,7 @@ def test_a_silent_node_is_given_up_on():
 
 @pytest.mark.parametrize(
     ("answer", "kind"),
-    [(404, RefusedError), (200, RefusedError), ({"result": 7}, UnreachableError)],
+    [(404, RpcRefusedError), (200, RpcRefusedError), ({"result": 7}, UnreachableError)],
 )
 def test_something_other_than_a_node_gets_a_chain_error(answer, kind):
     with Proxy() as proxy:

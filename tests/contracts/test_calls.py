@@ -2,8 +2,6 @@ import re
 from pathlib import Path
 
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
 from msgspec.structs import replace
 
 from tdml.chain import abi
@@ -49,17 +47,8 @@ def test_python_lists_each_enum_in_solidity_order(name, members):
 def test_python_knows_the_contracts_limits():
     limits = {name: int(n) for name, n in re.findall(r"constant (MAX_\w+) = (\d+)", TYPES)}
     assert limits.pop("MAX_TIMEOUT") * 24 * 3600 == terms.MAX_TIMEOUT_SECONDS
-    assert limits.pop("MAX_BITMAP_BYTES") * 8 == terms.MAX_SEGMENTS
+    assert limits.pop("MAX_BITMAP_BYTES") * 8 == terms.MAX_CHALLENGED_SEGMENTS
     assert limits == {name: getattr(terms, name) for name in limits}
-
-
-@settings(derandomize=True, max_examples=50)
-@given(st.lists(st.floats(0, 1e18), min_size=1, max_size=32).filter(any))
-def test_shares_add_up_and_follow_their_weights(weights):
-    shares = terms.split_shares(weights)
-    assert sum(shares) == terms.BPS
-    for share, weight in zip(shares, weights, strict=True):
-        assert abs(share - weight / sum(weights) * terms.BPS) <= len(weights)
 
 
 def test_a_refusal_gives_the_cause_and_the_numbers(world):

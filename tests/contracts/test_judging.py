@@ -7,7 +7,7 @@ from tdml.chain.connection import RevertError
 from tdml.chain.refusals import ContractError, explain
 from tdml.digests import digest_of
 from tdml.protocol.state import EndReason, JobStatus
-from tdml.protocol.terms import MAX_SEGMENTS, Verdict
+from tdml.protocol.terms import MAX_CHALLENGED_SEGMENTS, Verdict
 from tests.contracts.world import (
     ADDRESS,
     CLOSED,
@@ -135,11 +135,11 @@ def test_only_the_validator_challenges_a_committed_seat_once_after_sealing(world
         world.s1.challenge(JOB, ADDRESS["t2"], [0])
     with refused("NotCommitted"):
         world.validator.challenge(JOB, ADDRESS["t0"], [0])
-    world.validator.challenge(JOB, ADDRESS["t2"], [9, 0, MAX_SEGMENTS - 1])
+    world.validator.challenge(JOB, ADDRESS["t2"], [9, 0, MAX_CHALLENGED_SEGMENTS - 1])
     with refused("AlreadyChallenged"):
         world.validator.challenge(JOB, ADDRESS["t2"], [1])
     challenge = world.job.current.challenges[ADDRESS["t2"]]
-    assert challenge.segments == (0, 9, MAX_SEGMENTS - 1)
+    assert challenge.segments == (0, 9, MAX_CHALLENGED_SEGMENTS - 1)
     assert world.job.deadline == challenge.deadline + world.job.terms.judge_timeout
 
 

@@ -6,7 +6,7 @@ from eth_keys.datatypes import PrivateKey
 from eth_tester import PyEVMBackend
 from eth_utils import to_checksum_address
 
-from tdml.chain.connection import Log, Receipt, RevertError
+from tdml.chain.connection import Log, RevertError, TransactionReceipt
 from tdml.wallet import Wallet
 
 GAS_LIMIT = 2**24  # EIP-7825: the most that one transaction may use.
@@ -73,7 +73,7 @@ class EthTesterChain:
         self.now += 1
         self.logs += logs
         created = None if to else to_checksum_address(computation.msg.storage_address)
-        return Receipt(transaction, block, receipt.gas_used, logs, created)
+        return TransactionReceipt(transaction, block, receipt.gas_used, logs, created)
 
     def _unsigned(self, vm, sender, to, data, value):
         return vm.create_unsigned_transaction(

@@ -38,6 +38,7 @@ def payer(network):
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
+        ({"round_timeout": 10 * 24 * 3600}, "the limit is 30 days"),
         ({"model": nn.Sequential(nn.Linear(12, 3), Branching())}, r"layer '1'.*torch\.where"),
         ({"train": blobs(0)}, "train has no rows"),
         ({"train": spoilt(1, 3)}, "row 41 of train, which has 3 in column 1"),

@@ -5,7 +5,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tdml.errors import JobError
-from tdml.protocol.terms import BPS, MAX_PANEL, MAX_PIPELINES, MAX_TRAINERS, split_shares
+from tdml.model.plan import split_shares
+from tdml.protocol.terms import BPS, MAX_PANEL, MAX_PIPELINES, MAX_TRAINERS
 from tdml.protocol.wages import price
 from tests.protocol.postings import ETHER, terms_for
 
@@ -14,13 +15,13 @@ budgets = st.integers(10**12, 10**27)
 rounds = st.integers(1, 10_000)
 pipelines = st.integers(1, MAX_PIPELINES)
 rates = st.integers(1, 1000).map(lambda thousandths: thousandths / 1000)
-weights = st.lists(st.floats(1e-6, 1e15), min_size=1, max_size=MAX_TRAINERS)
+weights = st.lists(st.integers(1, 10**15), min_size=1, max_size=MAX_TRAINERS)
 
 
 def test_a_worked_example():
     cost = price(20 * ETHER, rounds=18, pipelines=9, audit_rate=0.1, bond=None)
     assert (cost.validator_fee, cost.pipeline_wage) == (ETHER // 10, ETHER // 10)
-    assert (cost.bond, cost.reserve) == (ETHER, 2 * ETHER)
+    assert cost.bond == ETHER
     terms = terms_for(cost, rounds=18, pipelines=9)
     assert (terms.server_wage, terms.trainer_wage(BPS // 2)) == (5 * 10**15, 475 * 10**14)
 
@@ -30,8 +31,7 @@ def test_a_worked_example():
 def test_the_budget_covers_every_round_a_retry_and_two_hearings(budget, rounds, pipelines, rate):
     cost = price(budget, rounds, pipelines, rate, None)
     terms = terms_for(cost, rounds=rounds, pipelines=pipelines)
-    assert terms.min_budget + cost.reserve == budget
-    assert cost.reserve >= terms.round_cost + 2 * MAX_PANEL * terms.panel_fee
+    assert budget - terms.min_budget >= terms.round_cost + 2 * MAX_PANEL * terms.panel_fee
 
 
 @seeded
@@ -49,7 +49,7 @@ def test_a_pipelines_seats_share_its_wage_to_within_a_wei_each(budget, weights):
     terms, shares = terms_for(price(budget, 2, 1, 0.1, None)), split_shares(weights)
     assert sum(shares) == BPS
     for share, weight in zip(shares, weights, strict=True):
-        assert share >= 0 and abs(share - BPS * weight / sum(weights)) <= len(weights)
+        assert share >= 1 and abs(share - BPS * weight / sum(weights)) <= len(weights)
     paid = terms.server_wage + sum(map(terms.trainer_wage, shares))
     assert 0 <= terms.pipeline_wage - paid < len(shares)
 
@@ -63,9 +63,3 @@ def test_a_chosen_bond_stands_and_an_unaudited_job_still_has_one():
 def test_a_budget_of_a_few_wei_is_refused_with_the_likely_cause():
     with pytest.raises(JobError, match="A bare number is wei"):
         price(5, 10, 4, 0.1, None)
-
-
-@pytest.mark.parametrize("weights", [[], [0, 0], [2, -1], [float("nan")]])
-def test_weights_that_are_no_proportions_are_refused(weights):
-    with pytest.raises(ValueError, match="non-negative with a positive sum"):
-        split_shares(weights)

@@ -5,8 +5,9 @@ from eth_account import Account
 
 from tdml.digests import digest_of
 from tdml.errors import FormatError, TdmlError
+from tdml.passwords import read_password
 from tdml.wallet import Wallet
-from tdml.wire.keys import Identity, load_keystore, read_password, save_keystore
+from tdml.wire.keys import Identity, load_keystore, save_keystore
 
 
 @pytest.mark.parametrize("light", [True, pytest.param(False, marks=pytest.mark.slow)])

@@ -110,7 +110,7 @@ def test_s3_says_what_it_lacks(monkeypatch):
     with pytest.raises(TdmlError, match="needs credentials"):
         open_store("s3://bucket")
     monkeypatch.setitem(sys.modules, "obstore", None)
-    with pytest.raises(TdmlError, match=r"pip install 'tdml\[s3\]'"):
+    with pytest.raises(TdmlError, match=r"pip install obstore"):
         open_store("s3://bucket")
 
 

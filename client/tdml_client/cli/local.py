@@ -102,6 +102,7 @@ def run(
     """Train JOB_FILE's `job` on a local network, and write the model."""
     from tdml_client.cli import planning, progress
     from tdml_client.cli.screen import Screen
+    from tdml_client.terms import pipelines_for
 
     screen, job = Screen(as_json), job_files.load(job_file)
     if job.validator or job.panel or job.allow:
@@ -109,7 +110,7 @@ def run(
             ("A local network has its own nodes: ignoring validator, panel and allow.", "dim")
         )
         job = dataclasses.replace(job, validator=None, panel=None, allow=None)
-    job = dataclasses.replace(job, pipelines=(pipelines := planning.pipelines_for(job)))
+    job = dataclasses.replace(job, pipelines=(pipelines := pipelines_for(job)))
     if job.stages != "auto":
         stages = job.stages
     else:

@@ -6,13 +6,12 @@ from dataclasses import dataclass
 from tdml.blobs import DiscardedBlobs
 from tdml.model.plan import Machine, Plan
 from tdml.protocol.hiring import plan_for, trainer_share_bps
-from tdml.protocol.terms import BPS, MAX_TRAINERS
-from tdml.protocol.wages import COMPUTING_SERVER_BPS, SERVER_BPS, Price
+from tdml.protocol.terms import BPS, MAX_TRAINERS, Terms
 from tdml.units import UNLIMITED_BYTES, format_bytes, parse_wei
 from tdml_client.cli.screen import Screen, count, money, table
 from tdml_client.job import Job
 from tdml_client.preparation import Prepared, prepare
-from tdml_client.submission import DEFAULT_PIPELINES, price_of
+from tdml_client.terms import pipelines_for, terms_of
 
 
 @dataclass(frozen=True)
@@ -20,12 +19,7 @@ class Estimate:
     job: Job
     prepared: Prepared
     plan: Plan
-    price: Price
-
-
-def pipelines_for(job: Job) -> int:
-    """What the job would get from a network with nodes to spare."""
-    return job.pipelines or (1 if job.stages == "auto" else max(DEFAULT_PIPELINES, job.top_k or 0))
+    terms: Terms
 
 
 def estimate(job: Job, memory_bytes: Sequence[int]) -> Estimate:
@@ -36,17 +30,16 @@ def estimate(job: Job, memory_bytes: Sequence[int]) -> Estimate:
     if len(sizes) == 1:
         sizes *= stages or MAX_TRAINERS
     plan = plan_for(prepared.spec, stages, [Machine(size, 1) for size in sizes])
-    return Estimate(job, prepared, plan, price_of(job, prepared))
+    return Estimate(job, prepared, plan, terms_of(job, prepared))
 
 
 def show(screen: Screen, found: Estimate) -> None:
-    spec, notice, cost = found.prepared.spec, found.prepared.notice, found.price
+    spec, notice, terms = found.prepared.spec, found.prepared.notice, found.terms
     pipelines = spec.sharing.trainers if spec.sharing else found.prepared.pipelines
     recipe, budget = spec.recipe, parse_wei(found.job.budget)
     rows = sum(chunk.rows for shard in spec.shards for chunk in shard.chunks)
-    server_wage = cost.pipeline_wage * (COMPUTING_SERVER_BPS if spec.sharing else SERVER_BPS) // BPS
     shares = [trainer_share_bps(spec)] if spec.sharing else [s.share_bps for s in found.plan.stages]
-    wages = [(cost.pipeline_wage - server_wage) * share // BPS for share in shares]
+    wages = [terms.trainer_wage(share) for share in shares]
     screen.say(
         (notice.name, "bold"),
         f"  {count(pipelines, 'pipeline')} of {count(len(wages), 'stage')}, "
@@ -71,10 +64,10 @@ def show(screen: Screen, found: Estimate) -> None:
         )
     totals = {
         "trainers": recipe.rounds * pipelines * sum(wages),
-        "servers": recipe.rounds * found.prepared.pipelines * server_wage,
-        "validator": recipe.rounds * cost.validator_fee,
+        "servers": recipe.rounds * found.prepared.pipelines * terms.server_wage,
+        "validator": recipe.rounds * terms.validator_fee,
     }
-    totals |= {"reserve": budget - sum(totals.values()), "budget": budget, "bond": cost.bond}
+    totals |= {"reserve": budget - sum(totals.values()), "budget": budget, "bond": terms.bond}
     remarks = {
         "reserve": "for retries and appeals; refunded if unused",
         "budget": "plus gas",

@@ -1,7 +1,6 @@
 """The commands that act on a running network, named by `--rpc-url` and `--contract`."""
 
 import functools
-import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from tdml.commandline import ADDRESS, contract_option, json_option, option, rpc_url_option
+from tdml.passwords import ask_password, given_password, password_option
 from tdml.units import format_wei, parse_wei
 from tdml_client.cli import job_file as job_files
 
@@ -34,12 +34,11 @@ class _Target:
 
     def connect(self) -> "Client":
         """The client is closed when the command ends."""
-        from tdml.wire.keys import read_password
         from tdml_client.client import Client
 
-        password = read_password(self.password_file) if self.password_file else None
-        if self.keystore and password is None and sys.stdin.isatty():
-            password = click.prompt(f"Password for {self.keystore}", hide_input=True, err=True)
+        password = given_password(self.password_file)
+        if self.keystore and password is None:
+            password = ask_password(self.keystore)
         client = Client(self.rpc_url, self.contract, self.keystore, password=password)
         return click.get_current_context().with_resource(client)
 
@@ -50,7 +49,7 @@ def _on_a_network(command: Callable[..., None]) -> Callable[..., None]:
     @rpc_url_option
     @contract_option
     @option("--keystore", type=_FILE, help="Your account. The dev chain has one by default.")
-    @option("--password-file", type=_FILE, help="Holds the keystore's password.")
+    @password_option
     @json_option
     @functools.wraps(command)
     def call(as_json: bool, **options: Any) -> None:
@@ -185,6 +184,8 @@ def verify(
     folder: Path, replay: bool, device: str, rpc_url: str, contract: str | None, as_json: bool
 ) -> None:
     """Check a fetched FOLDER against the chain. Exits with 1 if it fails."""
+    from msgspec import structs
+
     from tdml_client import verification
     from tdml_client.cli.screen import Screen
 
@@ -196,7 +197,7 @@ def verify(
     for problem in found.problems:
         screen.say((problem, "red"))
     screen.say(("Verified.", "bold green") if found.ok else ("Not verified.", "bold red"))
-    screen.answer({"ok": found.ok, "problems": found.problems, "notes": found.notes})
+    screen.answer(structs.asdict(found))
     if not found.ok:
         raise SystemExit(1)
 

@@ -8,9 +8,10 @@ from tdml.chain.watch import Watch
 from tdml.errors import TdmlError
 from tdml.protocol.notices import notice_of
 from tdml.protocol.state import JobState, JobStatus
+from tdml.text import printable
 from tdml_client.cli.progress import round_document, show_round
 from tdml_client.cli.screen import Screen, money, short, table
-from tdml_client.results import Round, describe_round, printable
+from tdml_client.results import Round, describe_round
 
 
 def read_jobs(rpc_url: str, contract: str) -> dict[int, JobState]:

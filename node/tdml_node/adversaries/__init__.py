@@ -5,8 +5,8 @@ from tdml.protocol.terms import Role
 ADVERSARIES = {
     Role.TRAINER: (
         *("zero", "mean-shift", "gaussian", "sign-flip", "scale", "nan", "alie", "ipm", "copy"),
-        *("label-flip", "backdoor", "lazy", "one-segment", "one-segment-alie", "false-profile"),
-        *("bad-activations", "bad-gradients", "two-faced"),
+        *("label-flip", "backdoor", "lazy", "one-segment", "one-segment-alie", "last-segment"),
+        *("false-profile", "bad-activations", "bad-gradients", "two-faced"),
         *("silent", "slow", "stonewall", "equivocate"),
     ),
     Role.SERVER: (

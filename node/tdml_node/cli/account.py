@@ -10,12 +10,13 @@ import click
 
 from tdml.commandline import ADDRESS, WEI, contract_option, json_option, option, rpc_url_option
 from tdml.errors import TdmlError
+from tdml.passwords import password_option
 from tdml.units import format_wei
-from tdml_node.cli.passwords import password_for, password_option
+from tdml_node.cli.passwords import password_for
 from tdml_node.cli.running import FILE, default_home, home_option
 
 if TYPE_CHECKING:
-    from tdml.chain.connection import Connection, Receipt
+    from tdml.chain.connection import Connection, TransactionReceipt
     from tdml.chain.contracts import Contracts
     from tdml.wallet import Wallet
 
@@ -120,7 +121,7 @@ def show(
     click.echo(f"  {'jobs':9}{own.running_jobs} running\n  {'verdicts':9}{record_text or 'none'}")
 
 
-def _transacting(command: Callable[..., tuple[str, "Receipt"]]) -> Callable[..., None]:
+def _transacting(command: Callable[..., tuple[str, "TransactionReceipt"]]) -> Callable[..., None]:
     """The command gets the contracts and the key's address, and says what it did."""
 
     @_keyed
@@ -144,7 +145,9 @@ def _transacting(command: Callable[..., tuple[str, "Receipt"]]) -> Callable[...,
 @account.command()
 @option("--to", type=ADDRESS, help="Who gets it; by default the key's own wallet.")
 @_transacting
-def withdraw(contracts: "Contracts", address: str, to: str | None) -> tuple[str, "Receipt"]:
+def withdraw(
+    contracts: "Contracts", address: str, to: str | None
+) -> tuple[str, "TransactionReceipt"]:
     """Take out the whole balance: earnings, refunds and released stake."""
     from tdml.chain.events import Withdrawn, decode_event
 
@@ -158,7 +161,7 @@ def withdraw(contracts: "Contracts", address: str, to: str | None) -> tuple[str,
 @account.command()
 @click.argument("amount", type=WEI)
 @_transacting
-def stake(contracts: "Contracts", address: str, amount: int) -> tuple[str, "Receipt"]:
+def stake(contracts: "Contracts", address: str, amount: int) -> tuple[str, "TransactionReceipt"]:
     """Add AMOUNT, such as '0.5 ether', from the wallet to a registered node's stake."""
     _fund_if_play(contracts.connection, address, amount + _PLAY_GAS_MONEY)
     return f"Staked {format_wei(amount)}.", contracts.stake(amount)
@@ -167,7 +170,9 @@ def stake(contracts: "Contracts", address: str, amount: int) -> tuple[str, "Rece
 @account.command()
 @click.argument("amount", type=WEI, required=False)
 @_transacting
-def unstake(contracts: "Contracts", address: str, amount: int | None) -> tuple[str, "Receipt"]:
+def unstake(
+    contracts: "Contracts", address: str, amount: int | None
+) -> tuple[str, "TransactionReceipt"]:
     """Move AMOUNT of free stake, by default all of it, to the balance."""
     funds = contracts.funds(address)
     free = funds.stake - funds.locked
@@ -207,8 +212,7 @@ def admit(
 def owner_wallet(
     connection: "Connection", keystore: Path | None, password_file: Path | None
 ) -> "Wallet":
-    from tdml.chain.dev import dev_wallet
-    from tdml.chain.discovery import has_play_money
+    from tdml.chain.dev import dev_wallet, has_play_money
 
     if keystore:
         return _open(connection, keystore, password_file)
@@ -223,8 +227,7 @@ def owner_wallet(
 
 
 def _open(connection: "Connection", keystore: Path, password_file: Path | None) -> "Wallet":
-    from tdml.chain.dev import refuse_dev_key
-    from tdml.chain.discovery import has_play_money
+    from tdml.chain.dev import has_play_money, refuse_dev_key
     from tdml.wire.keys import load_keystore
 
     play_money = has_play_money(connection)
@@ -245,8 +248,7 @@ def _existing(keystore: Path) -> Path:
 
 
 def _fund_if_play(connection: "Connection", address: str, wei: int) -> None:
-    from tdml.chain.dev import fund
-    from tdml.chain.discovery import has_play_money
+    from tdml.chain.dev import fund, has_play_money
 
     if has_play_money(connection) and connection.balance(address) < wei:
         fund(connection, address, 10 * _PLAY_GAS_MONEY + wei)
@@ -259,6 +261,6 @@ def _signed(connection: "Connection", contract: str, wallet: "Wallet") -> "Contr
     return Contracts(connection, contract, Sender(connection, wallet))
 
 
-def _report(news: str, receipt: "Receipt", as_json: bool) -> None:
+def _report(news: str, receipt: "TransactionReceipt", as_json: bool) -> None:
     facts = {"message": news, "transaction": receipt.transaction, "block": receipt.block}
     click.echo(json.dumps(facts) if as_json else f"{news}\nTransaction {receipt.transaction}")

@@ -4,29 +4,23 @@ import logging
 import os
 from collections.abc import Callable
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
 import click
 
 from tdml.commandline import ADDRESSES, BYTES, SECONDS, WEI, contract_option, option, rpc_url_option
 from tdml.errors import TdmlError
+from tdml.passwords import password_option
 from tdml.units import format_bytes, format_wei
-from tdml_node.cli.passwords import password_for, password_option
+from tdml_node.cli.defaults import rank_settings, settings_for
 from tdml_node.cli.running import (
     confirmations_option,
-    default_home,
     home_option,
     service,
-    take_replica,
 )
 
 if TYPE_CHECKING:
     from tdml_node.node import Node
-    from tdml_node.settings import NodeSettings
-
-_MAX_DEFAULT_THREADS = 8
-"""A validator replays with the trainer's thread count, on whatever cores it has itself."""
-_LEAST_MEMORY_BYTES = 2**20
 
 _log = logging.getLogger(__name__)
 
@@ -125,7 +119,7 @@ def trainer(datasets: tuple[str, ...], **options: Any) -> None:
         raise TdmlError("A trainer under torchrun takes one seat at a time. Leave out --max-jobs.")
     if rank == 0:
         return _run("trainer", datasets=offered, ranks=ranks, **options)
-    settings = _rank_settings(ranks, **options)
+    settings = rank_settings(ranks, **options)
     from tdml_node.daemons import run_rank
 
     return run_rank(settings, rank)
@@ -169,108 +163,6 @@ def _run(role: str, adversary: str | None, **options: Any) -> None:
     from tdml_node.daemons import run_daemon
 
     run_daemon(settings, _announce, adversary)
-
-
-def settings_for(
-    role: str,
-    adversary: str | None,
-    *,
-    rpc_url: str,
-    home: Path | None,
-    replica: bool,
-    password_file: Path | None,
-    stake: int | None,
-    device: str,
-    memory: int | None,
-    threads: int | None,
-    **options: Any,
-) -> "NodeSettings":
-    """Fill in the defaults, and refuse what cannot work before any money moves."""
-    from tdml.chain.connection import Connection
-    from tdml.chain.contracts import Contracts
-    from tdml.chain.discovery import has_play_money
-    from tdml.protocol.terms import Role
-    from tdml_node.endpoints import choose_bind, require_free
-    from tdml_node.folder import NodeFolder
-    from tdml_node.settings import DEV_STAKE, ETHER, NodeSettings
-
-    connection = Connection(rpc_url)
-    play_money = has_play_money(connection)
-    Contracts(connection, options["contract"])  # a wrong address should not wait for PyTorch
-    if adversary and not play_money:
-        raise TdmlError(f"An adversary would lose real stake on chain {connection.chain_id}.")
-    if "bind" in options:
-        if not (play_money or options["bind"] or options["advertise"]):
-            raise TdmlError(f"Others must dial a {role}. Give --advertise with its host and port.")
-        options["bind"] = choose_bind(options["bind"], options["advertise"])
-        require_free(options["bind"], "--bind")
-    home = home or default_home(connection.chain_id, role)
-    home = take_replica(home) if replica else home
-    password = password_for(NodeFolder(home).keystore, password_file, play_money=play_money)
-    share = _share(device, options.get("workers") or options["max_jobs"])
-    if memory is not None and not _LEAST_MEMORY_BYTES <= memory <= share.most_bytes:
-        raise TdmlError(
-            f"--memory is {format_bytes(memory)}, and must be from 1 MiB to the "
-            f"{format_bytes(share.most_bytes)} that {share.device} has here. Write it like '2 GiB'."
-        )
-    return NodeSettings(
-        role=Role(role),
-        home=home,
-        rpc_url=rpc_url,
-        password=password,
-        stake=(DEV_STAKE if play_money else ETHER) if stake is None else stake,
-        device=share.device,
-        memory_bytes=memory or share.memory_bytes,
-        threads=threads or share.threads,
-        **options,
-    )
-
-
-def _rank_settings(
-    ranks: int, *, device: str, memory: int | None, parallelism: Any, **_: Any
-) -> "NodeSettings":
-    """A rank above 0 only computes: it has no folder, no key and no chain."""
-    from tdml.protocol.terms import Role
-    from tdml_node.settings import NodeSettings
-
-    share = _share(device, 1)
-    return NodeSettings(
-        role=Role.TRAINER,
-        home=Path(),
-        rpc_url="",
-        contract="",
-        password="",
-        device=share.device,
-        memory_bytes=memory or share.memory_bytes,
-        ranks=ranks,
-        parallelism=parallelism,
-    )
-
-
-class _Share(NamedTuple):
-    device: str
-    most_bytes: int
-    memory_bytes: int
-    threads: int
-
-
-def _share(device: str, workers: int) -> _Share:
-    """One worker's part of the machine."""
-    from tdml_node import hardware
-
-    device = device.strip().lower()
-    if device not in ("auto", "cpu", "cuda") and not device.removeprefix("cuda:").isdecimal():
-        raise TdmlError(f"--device cannot be {device!r}. Give auto, cpu, cuda or cuda:N.")
-    if device != "cpu":
-        card = "cuda" if device in ("auto", "cuda") else f"cuda:{device.removeprefix('cuda:')}"
-        if free_bytes := hardware.free_card_bytes(card):
-            return _Share(card, free_bytes, free_bytes * 9 // 10 // workers, 1)
-        if device != "auto":
-            raise TdmlError(f"PyTorch finds no {card} device here. Use --device cpu.")
-    total_bytes = hardware.memory_bytes()
-    workers *= int(os.environ.get("LOCAL_WORLD_SIZE", 1))
-    threads = min(max(1, hardware.cores() // workers), _MAX_DEFAULT_THREADS)
-    return _Share("cpu", total_bytes, total_bytes // 2 // workers, threads)
 
 
 def _announce(node: "Node") -> None:

@@ -11,18 +11,11 @@ from typing import Any
 
 import click
 
-from tdml.commandline import option
+from tdml.commandline import UserPath, option
 from tdml.errors import StorageError, TdmlError
 from tdml_node import logs
 
 _log = logging.getLogger("tdml_node")
-
-
-class UserPath(click.Path):
-    """Expands `~`, which no shell has done for a value from a .env file."""
-
-    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
-        return super().convert(os.path.expanduser(value), param, ctx)  # noqa: PTH111
 
 
 FOLDER = UserPath(file_okay=False, path_type=Path)

@@ -12,8 +12,8 @@ import click
 
 from tdml.commandline import contract_option, json_option, option, rpc_url_option
 from tdml.errors import TdmlError
+from tdml.passwords import password_option
 from tdml_node.cli.account import owner_wallet
-from tdml_node.cli.passwords import password_option
 from tdml_node.cli.running import (
     FILE,
     confirmations_option,

@@ -17,6 +17,7 @@ from tdml.protocol.judges import judge_for
 from tdml.protocol.notices import Notice, notice_of
 from tdml.protocol.reasons import Reason
 from tdml.protocol.report import Report
+from tdml.protocol.risk import risk_of
 from tdml.protocol.scoring import score_model
 from tdml.protocol.state import AttemptState, JobState
 from tdml.protocol.vetting import vet_job
@@ -26,7 +27,6 @@ from tdml.units import format_wei
 from tdml.wallet import Address
 from tdml.wire.job_vaults import FOLDS, MODELS, REPORTS, WORK, shard_name
 from tdml_node.node import Node
-from tdml_node.risk import risk_of
 from tdml_node.validator.archive import Archive
 from tdml_node.validator.desk import Desk
 from tdml_node.validator.docket import Docket
@@ -163,10 +163,7 @@ class Conductor:
             raise TdmlError(
                 f"The validator's lowest fee is {format_wei(node.settings.min_wage)} a round."
             )
-        # With no panel, nobody can convict the validator.
-        if risk := risk_of(
-            job.terms, node.settings.trusted_panel if job.terms.panel else frozenset()
-        ):
+        if risk := risk_of(job.terms):
             raise TdmlError(f"The validator will not be bound by the job: {risk}.")
         if (notice.stages or 1) > job.terms.max_trainers:
             raise FormatError("The job has more stages than its terms have seats for.")

@@ -11,7 +11,7 @@ from tdml_node.settings import NodeSettings
 from tdml_node.validator.archive import Archive
 from tdml_node.validator.conductor import Conductor
 from tdml_node.validator.desk import Desk
-from tdml_node.validator.own_faults import IntakeListener
+from tdml_node.validator.intake import IntakeListener
 from tdml_node.validator.panel import hear_appeal
 
 

@@ -1,29 +1,23 @@
 """A validator waits out its own troubles, so that none of them is held against a job or a seat."""
 
 import logging
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable
 from functools import partial
 from itertools import count
 from typing import TypeVar, TypeVarTuple
 
 from tdml.chain.connection import ChainError, RevertError
 from tdml.chain.watch import StoppedError
-from tdml.digests import Bytes
 from tdml.errors import StorageError, TdmlError
 from tdml.proof.bench import Bench
 from tdml.proof.probe import Probe
 from tdml.proof.profile import Profile
 from tdml.proof.trace import Numerics
 from tdml.training.spec import JobSpec
-from tdml.wallet import Address
-from tdml.wire.channel import Listener, Method
-from tdml.wire.errors import NotYetError
 from tdml_node.node import Node
 from tdml_node.workers import WorkerDiedError
 
 T = TypeVar("T")
-Q = TypeVar("Q")
-R = TypeVar("R")
 Arguments = TypeVarTuple("Arguments")
 
 _PAUSE_SECONDS = 1.0
@@ -100,29 +94,3 @@ class JobBench(Bench):
             self._bench.run(int)
         except TdmlError as error:
             raise _NoWorkerError(error) from error
-
-
-class IntakeListener(Listener):
-    """When the disk will not take what a caller brings, the caller's time starts afresh."""
-
-    def __init__(self, node: Node) -> None:
-        super().__init__(node.identity, node.settings.bind)
-        self._watch = node.watch
-
-    def serve_stream(
-        self,
-        method: Method[Q, R],
-        handler: Callable[[Address, Q, Iterator[bytes]], tuple[R, Iterable[Bytes]]],
-    ) -> None:
-        def guarded(
-            caller: Address, request: Q, payload: Iterator[bytes]
-        ) -> tuple[R, Iterable[Bytes]]:
-            try:
-                return handler(caller, request, payload)
-            except StorageError as error:
-                if self._watch.steady_seconds > _PAUSE_SECONDS:
-                    _log.error("%s", error)
-                self._watch.note_lapse()
-                raise NotYetError("The validator's disk is full or failing. Try later.") from error
-
-        super().serve_stream(method, guarded)

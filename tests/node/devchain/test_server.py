@@ -10,7 +10,7 @@ from eth_account import Account
 from web3 import Web3
 from web3.exceptions import ContractLogicError
 
-from tdml.chain.connection import Connection, RefusedError, UnreachableError
+from tdml.chain.connection import Connection, RpcRefusedError, UnreachableError
 from tdml.chain.dev import DEV_CHAIN_ID, dev_wallet
 from tdml.chain.follower import Follower
 from tdml.errors import FormatError, StorageError, TdmlError
@@ -126,7 +126,7 @@ def test_an_invalid_transaction_is_refused_and_mines_nothing(dev, change, reason
     fields |= {"to": Wallet().address} | change
     signed = Account.sign_transaction(fields, rich_wallet(dev).secret)
     head = dev.head()
-    with pytest.raises(RefusedError, match=reason):
+    with pytest.raises(RpcRefusedError, match=reason):
         dev.request("eth_sendRawTransaction", [signed.raw_transaction.to_0x_hex()])
     assert dev.head() == head
 

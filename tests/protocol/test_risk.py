@@ -1,9 +1,9 @@
 import pytest
 from msgspec import structs
 
+from tdml.protocol.risk import risk_of
 from tdml.protocol.wages import draw_up, price
 from tdml.wallet import Wallet
-from tdml_node.risk import risk_of
 
 VALIDATOR, *PANEL = (Wallet().address for _ in range(4))
 TRUSTED = frozenset(PANEL[:2])

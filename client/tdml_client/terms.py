@@ -1,0 +1,62 @@
+"""The terms that a job is offered on. `submit` posts them, and `tdml plan` prints them."""
+
+import math
+
+from tdml.errors import JobError
+from tdml.protocol.risk import risk_of
+from tdml.protocol.seating import trainers_due
+from tdml.protocol.terms import MAX_SEATS, MAX_TRAINERS, Terms
+from tdml.protocol.wages import draw_up, price
+from tdml.units import parse_wei
+from tdml.wallet import Address
+from tdml_client.job import Job
+from tdml_client.preparation import Prepared
+
+DEFAULT_PIPELINES = 4
+WHOLE_ROUND_RETRIES = 3
+_APPEAL_SECONDS, _DEV_APPEAL_SECONDS = 3600, 15
+
+
+def pipelines_for(job: Job, servers: int = MAX_SEATS, trainers: int = MAX_SEATS) -> int:
+    """Unless the job says, as many as those nodes can staff, up to a few."""
+    if job.mode == "gradient":  # a server takes several trainers
+        servers = trainers
+    staffed = 1 if job.stages == "auto" else min(servers, trainers // job.stages)
+    return job.pipelines or max(1, min(max(DEFAULT_PIPELINES, job.top_k or 0), staffed))
+
+
+def terms_of(
+    job: Job,
+    prepared: Prepared,
+    validator: Address = "",
+    panel: tuple[Address, ...] = (),
+    allow: tuple[Address, ...] = (),
+    *,
+    dev: bool = False,
+) -> Terms:
+    spec, bond = prepared.spec, None if job.bond is None else parse_wei(job.bond)
+    rounds, pipelines = spec.recipe.rounds, prepared.pipelines
+    # Outside local-steps mode, one seat's fault has the whole round run again.
+    retries = 1 if spec.mode == "local-steps" else WHOLE_ROUND_RETRIES
+    window = job.appeal_window or (_DEV_APPEAL_SECONDS if dev else _APPEAL_SECONDS)
+    terms = draw_up(
+        price(parse_wei(job.budget), rounds, pipelines, job.audit_rate, bond, retries),
+        validator=validator,
+        panel=panel,
+        allow=allow,
+        spec=prepared.spec_digest,
+        model=prepared.model_digest,
+        rounds=rounds,
+        pipelines=pipelines,
+        max_trainers=trainers_due(spec, prepared.notice.stages, 0) or MAX_TRAINERS,
+        servers_commit=spec.sharing is not None,
+        round_timeout=math.ceil(job.round_timeout),
+        hire_timeout=math.ceil(job.hire_timeout or max(job.round_timeout, 60)),
+        appeal_window=math.ceil(window),
+    )
+    if risk := risk_of(terms):
+        raise JobError(
+            f"No node would take the job: {risk}. Lower its timeouts. "
+            "Judging a round is allowed round_timeout times four more than the pipelines."
+        )
+    return terms
