@@ -22,7 +22,7 @@ def write_atomically(path: Path, pieces: Bytes | Iterable[Bytes], *, mode: int =
             file.flush()
             os.fsync(file.fileno())
         draft.replace(path)
-        _sync_folder(path.parent)
+        sync_path(path.parent)
     except OSError as error:
         raise StorageError(
             f"Cannot write {path}: {error.strerror}. Free some space or choose another folder."
@@ -32,8 +32,8 @@ def write_atomically(path: Path, pieces: Bytes | Iterable[Bytes], *, mode: int =
             draft.unlink()
 
 
-def _sync_folder(folder: Path) -> None:
-    descriptor = os.open(folder, os.O_RDONLY)
+def sync_path(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)
     finally:

@@ -5,6 +5,7 @@ import importlib
 import os
 import platform
 import subprocess
+import sysconfig
 from importlib.metadata import version
 from pathlib import Path
 
@@ -46,8 +47,9 @@ def _setting() -> dict[str, str]:
 )
 def main(rows: tuple[str, ...], repeats: int, out: Path) -> None:
     """Run the named rows, or all of them. Leave the machine idle meanwhile."""
-    for package in ("tdml", "node", "client"):  # as pip does on installing, and did for the peers
-        compileall.compile_dir(ROOT / package, quiet=1)
+    # As pip does on installing, and did for the peers. The dev install skips it.
+    for folder in (ROOT / "tdml", ROOT / "node", ROOT / "client", sysconfig.get_path("purelib")):
+        compileall.compile_dir(folder, quiet=2)
     setting = _setting()
     click.echo(", ".join(f"{name}: {value}" for name, value in setting.items()))
     for row in rows or ROWS:

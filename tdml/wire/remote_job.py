@@ -53,6 +53,10 @@ class RemoteJob:
     def spec(self) -> JobSpec:
         return decode(self._record(SPEC, self._terms.spec), JobSpec)
 
+    @cached_property
+    def blob_limit_bytes(self) -> int:
+        return self.spec.blob_limit_bytes
+
     def case(self, attempt: AttemptState) -> Case:
         if self._notice is None:
             raise FormatError(f"Job {self._id} has a notice that this release cannot read.")
@@ -86,7 +90,7 @@ class RemoteJob:
         return fetched
 
     def fetch(self, name: str, digests: Iterable[Digest], limit_bytes: int = 0) -> None:
-        limit_bytes = limit_bytes or self.spec.blob_limit_bytes
+        limit_bytes = limit_bytes or self.blob_limit_bytes
         download(
             self.validator, self._scope(name), digests, self.vaults[name], limit_bytes=limit_bytes
         )

@@ -89,6 +89,12 @@ class S3Store:
             else self
         )
 
+    def unsynced(self) -> Self:
+        return self
+
+    def sync(self, name: str) -> None:
+        """S3 acknowledges only what it has stored."""
+
     def _key(self, name: str) -> str:
         return "/".join([*self.url.split("/")[3:], name])
 

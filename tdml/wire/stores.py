@@ -12,6 +12,7 @@ from typing import Protocol, Self
 
 from tdml.digests import Bytes
 from tdml.errors import FormatError, MissingBlobError, StorageError
+from tdml.files import sync_path
 from tdml.wire.limits import PIECE_BYTES
 from tdml.wire.pieces import split
 
@@ -45,6 +46,11 @@ class Store(Protocol):
     def used_bytes(self) -> int: ...
 
     def under(self, prefix: str) -> "Store": ...
+
+    def unsynced(self) -> "Store":
+        """The same names, for writes that may be lost in a power cut until they are `sync`ed."""
+
+    def sync(self, name: str) -> None: ...
 
 
 def open_store(location: str | Path) -> Store:
@@ -122,19 +128,23 @@ class FolderStore:
             else self
         )
 
+    def unsynced(self) -> Self:
+        return replace(self, synced=False)
+
+    def sync(self, name: str) -> None:
+        with self._errors("write to", name):
+            for path in (target := self.path / checked_name(name), target.parent):
+                sync_path(path)
+
     def _make_folder(self, folder: Path) -> None:
         if not folder.is_dir():
             self._make_folder(folder.parent)
             folder.mkdir(exist_ok=True)
-            self._sync(folder.parent)
+            sync_path(folder.parent)  # whatever `synced` says: a synced write may follow
 
     def _sync(self, path: Path) -> None:
         if self.synced:
-            descriptor = os.open(path, os.O_RDONLY)
-            try:
-                os.fsync(descriptor)
-            finally:
-                os.close(descriptor)
+            sync_path(path)
 
     @contextmanager
     def _errors(self, action: str, wanted: str | None = None) -> Iterator[None]:

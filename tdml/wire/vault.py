@@ -60,6 +60,14 @@ class Vault:
         with self._reading(digest):
             return sealing.plain_size(self.store.size(self._name(digest)))
 
+    def unsynced(self) -> "Vault":
+        """The same blobs, for writes that a power cut may take unless they are `sync`ed."""
+        return Vault(self.store.unsynced(), self._key)
+
+    def sync(self, digests: Iterable[Digest]) -> None:
+        for digest in digests:
+            self.store.sync(self._name(digest))
+
     def delete(self, digest: Digest) -> None:
         self.store.delete(self._name(digest))
 

@@ -18,7 +18,9 @@ def gradient_job(model=None, **settings):
 
 def wait_for_weights(node, job):
     """Return once the trainer has had an answer from a server, and so is in mid-round."""
-    eventually(lambda: list(node.home.glob(f"blobs/*/jobs/{job}/work/*/inbox-*")), 200)
+    first_pushes = 3  # one to each server, at most
+    blobs = f"blobs/*/jobs/{job}/work/*/[0-9a-f]*.*"
+    eventually(lambda: len(list(node.home.glob(blobs))) > first_pushes, 200)
 
 
 def test_a_job_trains_pays_alike_and_leaves_a_receipt_that_replays(network, client, tmp_path):

@@ -40,7 +40,7 @@ class Relay:
         if message.sender != place or not 0 <= message.receiver < MAX_SEATS:
             raise RefusedError("A stage posts only its own messages, to stages of its pipeline.")
         name = f"{message.sender}-{message.receiver}-{message.sequence}"
-        limit_bytes = sealed_size(self._node.remote(job).spec.blob_limit_bytes)
+        limit_bytes = sealed_size(self._node.remote(job).blob_limit_bytes)
         box.write(name, self._metered(parcel.attempt, payload, limit_bytes))
         box.write(f"{name}.envelope", encode(parcel.envelope))
         with self._arrived:

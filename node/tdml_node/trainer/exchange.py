@@ -35,6 +35,7 @@ class ExchangePost(RelayPost):
         # A peer may still be fetching the model, so its first pulse gets longer.
         self._heard = dict.fromkeys(self._peers, time.monotonic() + timeout / 4)
         self._gone: set[int] = set()
+        self._unsynced = self._vault.unsynced()
         self._awaited_since: dict[int, tuple[int, float]] = {}
         self._refusing_since: dict[int, float] = {}
         for place, peer in self._peers.items():
@@ -76,6 +77,10 @@ class ExchangePost(RelayPost):
                 self._gone.add(message.receiver)
             raise
         self._refusing_since.pop(message.receiver, None)
+
+    def _take_in(self, sender: int, sequence: int) -> Envelope:
+        """A seat that restarts sits the attempt out, so nothing need wait for the disk."""
+        return self._fetch(sender, sequence, self._unsynced)
 
     def _host(self, other: int) -> Address:
         """Mailboxes are on servers: the receiver's if it is one."""

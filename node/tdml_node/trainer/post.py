@@ -18,6 +18,7 @@ from tdml.wire import calls
 from tdml.wire.job_vaults import work_name
 from tdml.wire.patience import persist
 from tdml.wire.remote_job import RemoteJob
+from tdml.wire.vault import Vault
 from tdml_node.node import Node
 
 _READ_AHEAD = 8
@@ -44,7 +45,7 @@ class RelayPost:
         )
         self._place, self._peers = case.place(seat), case.peers(seat)
         self._vault = remote.vaults[work_name(case.attempt)]
-        self._limit_bytes = case.spec.blob_limit_bytes
+        self._limit_bytes = remote.blob_limit_bytes
         self._changed = threading.Condition()
         self._outbox: deque[Message] = deque()
         self._inbox: dict[tuple[int, int], Envelope] = {}
@@ -146,26 +147,29 @@ class RelayPost:
         )
 
     def _collect(self, sender: int, sequence: int) -> None:
-        name, store = f"inbox-{sender}-{sequence}", self._vault.store
-        try:
-            envelope = decode(b"".join(store.read(name)), Envelope)
-        except MissingBlobError:
-            pickup = calls.Pickup(self._attempt, sender, sequence)
-            envelope, payload = self._node.relay_of(self._source(sender)).stream(
-                calls.COLLECT_PARCEL, pickup, timeout=calls.CALL_SECONDS
-            )
-            message = envelope.message
-            expected = Message(sender, self._place, sequence, message.payload)
-            author = self._peers[sender].address
-            if message != expected or envelope.signer(self._scope) != author:
-                raise FormatError(
-                    f"It relayed a message that stage {sender} did not sign."
-                ) from None
-            self._vault.ingest(message.payload, payload, self._limit_bytes)
-            store.write(name, encode(envelope))
+        envelope = self._take_in(sender, sequence)
         with self._changed:
             self._inbox[sender, sequence] = envelope
             self._changed.notify_all()
+
+    def _take_in(self, sender: int, sequence: int) -> Envelope:
+        name, store = f"inbox-{sender}-{sequence}", self._vault.store
+        with contextlib.suppress(MissingBlobError):
+            return decode(b"".join(store.read(name)), Envelope)
+        store.write(name, encode(envelope := self._fetch(sender, sequence, self._vault)))
+        return envelope
+
+    def _fetch(self, sender: int, sequence: int, vault: Vault) -> Envelope:
+        pickup = calls.Pickup(self._attempt, sender, sequence)
+        envelope, payload = self._node.relay_of(self._source(sender)).stream(
+            calls.COLLECT_PARCEL, pickup, timeout=calls.CALL_SECONDS
+        )
+        expected = Message(sender, self._place, sequence, envelope.message.payload)
+        author = self._peers[sender].address
+        if envelope.message != expected or envelope.signer(self._scope) != author:
+            raise FormatError(f"It relayed a message that stage {sender} did not sign.")
+        vault.ingest(expected.payload, payload, self._limit_bytes)
+        return envelope
 
     def _host(self, other: int) -> Address:
         """The server whose mailbox takes the messages for another seat."""

@@ -87,10 +87,13 @@ class Workshop:
             for digest in self._held_parts - parts_held:
                 remote.vaults[MODELS].delete(digest)
             self._held_parts = parts_held
-            arguments = task, self._numerics, node.settings.device
+            # Checkpoints and sent messages can be made again: only the update waits for the disk.
+            work = remote.vaults[work_name(case.attempt)].unsynced()
+            arguments = replace(task, work=work), self._numerics, node.settings.device
             with self._reporting_failure(wanted):
                 delivery = self._worker.call(function, *arguments, post=post, wanted=wanted)
             post.flush()
+        work.sync(delivery.update.parts.values())
         return delivery
 
     def _gather(self, case: Case, seat: Seat, wanted: Wanted) -> tuple[Task, set[Digest]]:
