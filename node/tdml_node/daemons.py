@@ -3,6 +3,8 @@
 import signal
 from collections.abc import Callable
 
+import eth_account  # noqa: F401  # every keystore needs it: let the daemons of a fork server share it
+
 from tdml.protocol.terms import Role
 from tdml_node.adversaries.nodes import hostile_node
 from tdml_node.cluster import serve_rank

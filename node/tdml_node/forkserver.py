@@ -51,8 +51,9 @@ class Child:
 class ForkServer:
     """Its children are killed when it is closed, or when its owner dies."""
 
-    def __init__(self, connection: Connection, wait: Callable[[], object]) -> None:
-        self._connection, self._wait = connection, wait
+    def __init__(self, connection: Connection, pid: int, wait: Callable[[], object]) -> None:
+        self._connection, self._pid, self._wait = connection, pid, wait
+        self._used = False
         self._lock = threading.Lock()
 
     @staticmethod
@@ -63,25 +64,20 @@ class ForkServer:
             ours.close()
             _serve(theirs)
         theirs.close()
-        return ForkServer(ours, lambda: os.waitpid(pid, 0))
+        return ForkServer(ours, pid, lambda: os.waitpid(pid, 0))
 
     @staticmethod
-    def spawn(preload: str) -> "ForkServer":
+    def spawn(*preload: str) -> "ForkServer":
         """Start an interpreter that imports `preload`, out of reach of the terminal's Ctrl-C."""
         ours, theirs = socket.socketpair()
         with theirs:
             process = subprocess.Popen(
-                [sys.executable, "-P", "-m", __name__, str(theirs.fileno()), preload],
+                [sys.executable, "-P", "-m", __name__, str(theirs.fileno()), *preload],
                 pass_fds=[theirs.fileno()],
                 stdin=subprocess.DEVNULL,
                 start_new_session=True,
             )
-        return ForkServer(Connection(ours.detach()), process.wait)
-
-    def preload(self, module: str) -> None:
-        """Have `module` imported for the children to come. This does not wait for that."""
-        with self._lock, contextlib.suppress(OSError):  # `start` reports a server that has stopped
-            self._connection.send(module)
+        return ForkServer(Connection(ours.detach()), process.pid, process.wait)
 
     def start(self, target: str, *arguments: object) -> Child:
         """Call `module:function` in a new child, with its line to the caller and the arguments."""
@@ -90,6 +86,7 @@ class ForkServer:
             try:
                 self._connection.send(target)
                 send_handle(self._connection, theirs.fileno(), 0)
+                self._used = True
                 child = Child(self._connection.recv(), ours)
                 ours.send(arguments)
             except (EOFError, OSError) as error:
@@ -99,6 +96,8 @@ class ForkServer:
     def close(self) -> None:
         if not self._connection.closed:
             self._connection.close()
+            if not self._used:  # it has no children to end, and may be deep in its imports
+                os.kill(self._pid, signal.SIGKILL)
             self._wait()
 
 
@@ -116,9 +115,7 @@ def _serve(connection: Connection) -> NoReturn:
     gc.freeze()  # or each child's collector would copy every page that it looks at
     try:
         while True:
-            if ":" not in (target := connection.recv()):
-                _preload(target)
-                continue
+            target = connection.recv()
             line = Connection(recv_handle(connection))
             signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGCHLD])
             if (pid := os.fork()) == 0:
@@ -134,17 +131,6 @@ def _serve(connection: Connection) -> NoReturn:
             os.kill(pid, signal.SIGKILL)
             os.waitpid(pid, 0)
         os._exit(0)
-
-
-def _preload(module: str) -> None:
-    gc.disable()  # imports leave little garbage, and looking for it adds a third to their time
-    try:
-        importlib.import_module(module)
-    except Exception:
-        traceback.print_exc()
-        raise
-    gc.freeze()
-    gc.enable()
 
 
 def _run_child(target: str, line: Connection) -> NoReturn:
@@ -166,5 +152,8 @@ def _run_child(target: str, line: Connection) -> NoReturn:
 
 
 if __name__ == "__main__":
-    _preload(sys.argv[2])
+    gc.disable()  # imports leave little garbage, and looking for it adds a third to their time
+    for name in sys.argv[2:]:
+        importlib.import_module(name)
+    gc.enable()
     _serve(Connection(int(sys.argv[1])))

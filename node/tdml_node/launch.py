@@ -1,6 +1,6 @@
-"""What each process of a local network runs. Its fork server imports this module, once.
+"""What each process of a local network runs.
 
-It leaves PyTorch for later, so that the chain can start while the fork server imports that.
+The chain's libraries and PyTorch are left to two fork servers, which import them side by side.
 """
 
 import logging
@@ -10,13 +10,15 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 
 from tdml.errors import TdmlError
-from tdml_node import devchain, logs
+from tdml_node import logs
 from tdml_node.folder import NodeFolder
 from tdml_node.settings import NodeSettings
 
 
 def chain(line: Connection, home: Path, port: int) -> None:
     def serve(ready: Callable[[str], None]) -> None:
+        from tdml_node import devchain
+
         folder = NodeFolder(home)
         folder.claim("chain")
         devchain.serve(home, "127.0.0.1", port, ready)

@@ -27,7 +27,7 @@ from tdml_node.adversaries import ADVERSARIES
 from tdml_node.forkserver import Child, ForkServer
 from tdml_node.settings import DEV_PASSWORD, DEV_STAKE, NodeSettings
 
-_LAUNCH, _DAEMONS = "tdml_node.launch", "tdml_node.daemons"
+_LAUNCH, _CHAIN, _DAEMONS = "tdml_node.launch", "tdml_node.devchain", "tdml_node.daemons"
 _START_SECONDS = 180
 
 Size = int | str
@@ -93,6 +93,8 @@ class Network:
     first, and so are hired first; a None among them holds a trainer's place for an honest one.
     With `home`, the network is kept in that folder and can be started again. `datasets` gives
     each trainer in turn a file to offer to federated jobs under a name.
+
+    It loads PyTorch for its nodes from the moment that it is made, so make it before the job.
     """
 
     def __init__(
@@ -108,22 +110,14 @@ class Network:
         chain_port: int = 0,
         api_port: int = 0,
     ) -> None:
-        self._counts = {Role.VALIDATOR: validators, Role.SERVER: servers, Role.TRAINER: trainers}
-        self._adversaries = _by_role(adversaries, self._counts)
-        sizes = trainer_memory or hardware.memory_bytes() // 2
-        self._memory = [
-            parse_bytes(each) for each in ([sizes] * trainers if isinstance(sizes, Size) else sizes)
-        ]
-        if len(self._memory) != trainers:
-            raise TdmlError(
-                f"trainer_memory has {len(self._memory)} sizes for {trainers} trainers."
-            )
+        self._arrange(servers, trainers, validators, adversaries, trainer_memory)
         self._kept = None if home is None else Path(home).expanduser().resolve()
         self._datasets = datasets or {}
         self._chain_port, self._api_port = chain_port, api_port
         self._cleanup = contextlib.ExitStack()
         self.nodes: list[LocalNode] = []
         """Every process, the chain first."""
+        self._warm: tuple[ForkServer, ForkServer] | None = self._fork_servers()
 
     def __enter__(self) -> Self:
         try:
@@ -148,6 +142,25 @@ class Network:
         """Stop every process, and wait until each is gone."""
         self._cleanup.close()
 
+    def _arrange(
+        self,
+        servers: int,
+        trainers: int,
+        validators: int,
+        adversaries: Sequence[str | None],
+        trainer_memory: Size | Sequence[Size] | None,
+    ) -> None:
+        self._counts = {Role.VALIDATOR: validators, Role.SERVER: servers, Role.TRAINER: trainers}
+        self._adversaries = _by_role(adversaries, self._counts)
+        sizes = trainer_memory or hardware.memory_bytes() // 2
+        self._memory = [
+            parse_bytes(each) for each in ([sizes] * trainers if isinstance(sizes, Size) else sizes)
+        ]
+        if len(self._memory) != trainers:
+            raise TdmlError(
+                f"trainer_memory has {len(self._memory)} sizes for {trainers} trainers."
+            )
+
     def _node(self, role: str) -> LocalNode:
         if not self.nodes:
             raise TdmlError("The network is not running. Use it in a `with` block.")
@@ -157,11 +170,10 @@ class Network:
         self.home = self._kept or Path(tempfile.mkdtemp(prefix="tdml-"))
         if self._kept is None:
             self._cleanup.callback(shutil.rmtree, self.home, ignore_errors=True)
-        self._forks = self._fork_server()
+        (light, self._forks), self._warm = self._warm or self._fork_servers(), None
         self._cleanup.callback(self._stop)
         home = self.home / "chain"
-        self.nodes = [LocalNode(self._forks, "chain", home, None, home, self._chain_port)]
-        self._forks.preload(_DAEMONS)
+        self.nodes = [LocalNode(light, "chain", home, None, home, self._chain_port)]
         self.contract = self._deployment()
         self._meanwhile()
         for role, count in self._counts.items():
@@ -174,13 +186,18 @@ class Network:
             node._ready()
         home = self.home / "api"
         arguments = home, self._api_port, self.rpc_url, self.contract
-        self.nodes.append(LocalNode(self._forks, "api", home, None, *arguments))
+        self.nodes.append(LocalNode(light, "api", home, None, *arguments))
 
     def _meanwhile(self) -> None:
         """Runs while the fork server imports PyTorch, when this process would only wait."""
 
-    def _fork_server(self) -> ForkServer:
-        return self._cleanup.enter_context(contextlib.closing(ForkServer.spawn(_LAUNCH)))
+    def _fork_servers(self) -> tuple[ForkServer, ForkServer]:
+        """One for the chain and the API, and one for the daemons."""
+        light, heavy = (
+            self._cleanup.enter_context(contextlib.closing(ForkServer.spawn(_LAUNCH, module)))
+            for module in (_CHAIN, _DAEMONS)
+        )
+        return light, heavy
 
     def _deployment(self) -> Address:
         path, connection = self.home / "network.json", Connection(self.rpc_url)

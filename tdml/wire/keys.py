@@ -9,7 +9,6 @@ from cryptography import x509
 from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey
-from eth_account import Account
 
 from tdml.digests import Bytes
 from tdml.errors import FormatError, TdmlError
@@ -27,12 +26,16 @@ _LIGHT_SCRYPT_COST = 2**4
 
 def save_keystore(path: str | Path, wallet: Wallet, password: str, *, light: bool = False) -> None:
     """Write a version 3 Ethereum keystore. `light` is quick to guess at: for throwaway keys."""
+    from eth_account import Account  # half a second, which a client with a bare key can skip
+
     cost = _LIGHT_SCRYPT_COST if light else _SCRYPT_COST
     keystore = Account.encrypt(wallet.secret, password, kdf="scrypt", iterations=cost)
     write_atomically(Path(path), json.dumps(keystore).encode())
 
 
 def load_keystore(path: str | Path, password: str) -> Wallet:
+    from eth_account import Account
+
     text = read_text(Path(path), "keystore")
     try:
         secret = bytes(Account.decrypt(json.loads(text), password))

@@ -9,14 +9,14 @@ from tdml_node.forkserver import ForkServer
 
 @cache
 def shared_fork_server():
-    forks = ForkServer.spawn("tdml_node.launch")
+    forks = ForkServer.spawn("tdml_node.launch", "tdml_node.devchain", "tdml_node.daemons")
     atexit.register(forks.close)
     return forks
 
 
 class QuickNetwork(LocalNetwork):
-    def _fork_server(self):
-        return shared_fork_server()
+    def _fork_servers(self):
+        return shared_fork_server(), shared_fork_server()
 
     def __exit__(self, kind, *rest):
         if kind:

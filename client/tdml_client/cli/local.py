@@ -1,7 +1,6 @@
 """The commands that need nothing but this machine: `demo`, `plan` and `run`."""
 
 import dataclasses
-import importlib
 import signal
 import time
 from collections.abc import Iterator
@@ -32,26 +31,21 @@ _home_option = option("--home", type=_FOLDER, help="Keep the network's chain and
 @json_option
 def demo(adversary: str, home: Path | None, as_json: bool) -> None:
     """Train on a local network with one cheat, and watch it get caught."""
-    from concurrent.futures import ThreadPoolExecutor
-
+    started, network = time.monotonic(), _new_network(home)
+    _size(network, _DEMO_PIPELINES, 1, [adversary])
     from tdml_client.cli import progress
     from tdml_client.cli.screen import Screen
 
-    screen, started = Screen(as_json), time.monotonic()
-    network = _sized_network(_DEMO_PIPELINES, 1, [adversary], home)
-    with ThreadPoolExecutor(1) as pool:
-        # PyTorch loads here while the network's own interpreter loads it too.
-        loading = pool.submit(
-            lambda: importlib.import_module("tdml_client.demo").Digits(_DEMO_PIPELINES)
-        )
-        with _running(screen, network):
-            digits = loading.result()
-            from tdml_client.demo import CREDIT
+    screen = Screen(as_json)
+    with screen.busy("Loading PyTorch and the digits"):
+        from tdml_client.demo import CREDIT, Digits
 
-            screen.say((f"Data: {CREDIT}.", "dim"))
-            run = _submit(screen, network, digits.job)
-            result = progress.follow(screen, run)
-            hostile = _hostile(network)
+        digits = Digits(_DEMO_PIPELINES)
+    with _running(screen, network):
+        screen.say((f"Data: {CREDIT}.", "dim"))
+        run = _submit(screen, network, digits.job)
+        result = progress.follow(screen, run)
+        hostile = _hostile(network)
     accuracy, seconds = digits.test_accuracy(result.state_dict), time.monotonic() - started
     screen.say()
     screen.say(
@@ -100,6 +94,7 @@ def run(
     as_json: bool,
 ) -> None:
     """Train JOB_FILE's `job` on a local network, and write the model."""
+    network = _new_network(home)
     from tdml_client.cli import planning, progress
     from tdml_client.cli.screen import Screen
     from tdml_client.terms import pipelines_for
@@ -115,7 +110,7 @@ def run(
         stages = job.stages
     else:
         stages = len(planning.estimate(job, [trainer_memory]).plan.stages) if trainer_memory else 1
-    network = _sized_network(pipelines, stages, list(adversary), home, trainer_memory)
+    _size(network, pipelines, stages, list(adversary), trainer_memory)
     _check_writable(output)
     with _running(screen, network):
         submitted = _submit(screen, network, job)
@@ -145,26 +140,29 @@ def _check_writable(folder: Path) -> None:
         ) from None
 
 
-def _sized_network(
+def _new_network(home: Path | None) -> "LocalNetwork":
+    """Call it before importing PyTorch, which the network then imports alongside."""
+    from tdml_client.local import LocalNetwork
+
+    network = LocalNetwork(home=home)
+    click.get_current_context().call_on_close(network.close)
+    return network
+
+
+def _size(
+    network: "LocalNetwork",
     pipelines: int,
     stages: int,
     adversaries: list[str],
-    home: Path | None,
     trainer_memory: int | None = None,
-) -> "LocalNetwork":
+) -> None:
     """Enough nodes for every seat, and a spare for each cheat."""
     from tdml.protocol.terms import Role
-    from tdml_client.local import LocalNetwork
     from tdml_node.adversaries import ADVERSARIES
 
     spares = {role: sum(n in names for n in adversaries) for role, names in ADVERSARIES.items()}
-    return LocalNetwork(
-        servers=pipelines + spares[Role.SERVER],
-        trainers=pipelines * stages + spares[Role.TRAINER],
-        adversaries=adversaries,
-        home=home,
-        trainer_memory=trainer_memory,
-    )
+    servers, trainers = pipelines + spares[Role.SERVER], pipelines * stages + spares[Role.TRAINER]
+    network._arrange(servers, trainers, 1, adversaries, trainer_memory)
 
 
 @contextmanager
