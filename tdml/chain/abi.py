@@ -6,20 +6,22 @@ dict with snake-case keys. Going in, a struct can also be a tuple or a record.
 
 import json
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from enum import StrEnum
 from functools import cache
 from importlib.resources import files
 from typing import Any
 
-from eth_abi.abi import decode, encode
+from eth_abi.abi import encode
 from eth_abi.exceptions import EncodingError
 from eth_hash.auto import keccak
 
+from tdml.chain import abi_reading
+from tdml.chain.abi_reading import Layout
 from tdml.chain.connection import ChainError
 from tdml.protocol.state import EndReason, JobStatus
 from tdml.protocol.terms import Role, Ruling, Verdict
-from tdml.wallet import Address, checksummed
+from tdml.wallet import Address
 
 DEPLOY_ORDER = ("Lifecycle", "Hiring", "Rounds", "Judging", "Appeals", "Jobs")
 """Each links to some before it. `Jobs` creates the registry."""
@@ -44,20 +46,15 @@ class Fields:
         self._parameters = parameters
         self.names = [_snake(parameter["name"]) for parameter in parameters]
         self.types = [_type(parameter) for parameter in parameters]
-        # Anyone can put invalid UTF-8 in a string, and that must not stop a reader of the chain.
-        self._raw_types = [kind.replace("string", "bytes") for kind in self.types]
-        self._readers = [_reader(parameter) for parameter in parameters]
+        self.layout = abi_reading.struct(zip(self.names, map(_layout, parameters), strict=True))
 
     def encode(self, values: Sequence[object]) -> bytes:
         pairs = zip(self._parameters, values, strict=True)
         return encode(self.types, [_write(parameter, value) for parameter, value in pairs])
 
     def decode(self, data: bytes) -> dict[str, Any]:
-        return self.read(decode(self._raw_types, data))
-
-    def read(self, values: Sequence[object]) -> dict[str, Any]:
-        triples = zip(self.names, self._readers, values, strict=True)
-        return {name: read(value) for name, read, value in triples}
+        values: dict[str, Any] = self.layout.read(data, 0)
+        return values
 
 
 class Function:
@@ -139,23 +136,15 @@ def _members(parameter: _Parameter) -> Sequence[StrEnum | None] | None:
     return _ENUMS.get(parameter["internalType"].removeprefix("enum "))
 
 
-def _reader(parameter: _Parameter) -> Callable[[Any], Any]:
+def _layout(parameter: _Parameter) -> Layout:
     if element := _element(parameter):
-        read = _reader(element)
-        return lambda values: tuple(map(read, values))
+        count = parameter["type"].rpartition("[")[2].removesuffix("]")
+        return abi_reading.array(_layout(element), int(count) if count else None)
     if members := _members(parameter):
-        return members.__getitem__
-    match parameter["type"]:
-        case "tuple":
-            return Fields(parameter["components"]).read
-        case "address":
-            return checksummed
-        case "bytes32":
-            return bytes.hex
-        case "string":
-            return lambda text: text.decode(errors="replace")
-        case _:
-            return lambda value: value
+        return abi_reading.word(lambda raw: members[int.from_bytes(raw)])
+    if parameter["type"] == "tuple":
+        return Fields(parameter["components"]).layout
+    return abi_reading.SCALARS[re.sub(r"(?<=int)\d+", "", parameter["type"])]
 
 
 def _write(parameter: _Parameter, value: Any) -> object:

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import cached_property
 
 from tdml.blobs import Blobs, JoinedBlobs
 from tdml.digests import Digest
@@ -38,7 +39,7 @@ class Case:
     attempt: AttemptState
     stores: Stores
 
-    @property
+    @cached_property
     def workers(self) -> list[Seat]:
         """The seats that compute, and so commit to a trace."""
         return [s for s in self.attempt.seats if s.role is Role.TRAINER or self.spec.sharing]

@@ -53,11 +53,11 @@ class Judge:
 
     def look_at(self, deliveries: Deliveries) -> None:
         """Start scoring the pipelines that are whole, while the others still train."""
-        for pipeline in (each.index for each in self._case.attempt.pipelines):
-            whole = all(seat.address in deliveries for seat in self._case.crew(pipeline))
-            if whole and pipeline not in self._inspections:
-                update = update_of(self._case, deliveries, pipeline)
-                self._inspections[pipeline] = self._threads.submit(self._inspect, update)
+        for pipeline in self._case.attempt.pipelines:
+            whole = all(trainer in deliveries for trainer in pipeline.trainers)
+            if whole and pipeline.index not in self._inspections:
+                update = update_of(self._case, deliveries, pipeline.index)
+                self._inspections[pipeline.index] = self._threads.submit(self._inspect, update)
 
     def decide(
         self,

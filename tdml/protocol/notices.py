@@ -1,14 +1,13 @@
 """The three records that the contracts carry as plain bytes. All of them are public."""
 
-from typing import Annotated, Literal, TypeVar
+from functools import lru_cache
+from typing import Annotated, Literal, cast
 
 from msgspec import Meta
 
 from tdml.errors import FormatError
 from tdml.protocol.state import JobState, NodeState, PipelineState
 from tdml.records import Record, decode
-
-T = TypeVar("T")
 
 Size = Annotated[int, Meta(ge=0, le=2**60)]
 Replay = Literal["exact", "screen"]
@@ -55,20 +54,21 @@ class StagePlan(Record, frozen=True):
 
 
 def listing_of(node: NodeState) -> Listing | None:
-    return _read(node.listing, Listing)
+    return cast(Listing | None, _read(node.listing, Listing))
 
 
 def notice_of(job: JobState) -> Notice | None:
-    return _read(job.notice, Notice)
+    return cast(Notice | None, _read(job.notice, Notice))
 
 
 def cuts_of(pipeline: PipelineState) -> tuple[int, ...]:
     """Empty unless the server posted a plan with one stage for each trainer."""
-    plan = _read(pipeline.plan, StagePlan)
+    plan = cast(StagePlan | None, _read(pipeline.plan, StagePlan))
     return plan.cuts if plan and len(plan.cuts) == len(pipeline.trainers) else ()
 
 
-def _read(data: bytes, kind: type[T]) -> T | None:
+@lru_cache(maxsize=1024)  # every node asks again at each event
+def _read(data: bytes, kind: type[Record]) -> Record | None:
     """Anyone can put any bytes on the chain, so a bad record is no error: it is passed over."""
     try:
         return decode(data, kind)

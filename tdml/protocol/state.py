@@ -6,6 +6,7 @@ The dicts in these records are never changed in place.
 """
 
 from enum import StrEnum
+from functools import cached_property
 
 from msgspec import field
 
@@ -77,7 +78,7 @@ class Seat(Record, frozen=True):
         return Role.SERVER if self.stage == SERVER_STAGE else Role.TRAINER
 
 
-class PipelineState(Record, frozen=True):
+class PipelineState(Record, frozen=True, dict=True):
     index: int
     server: Address | None = None
     requested: bool = False
@@ -91,11 +92,18 @@ class PipelineState(Record, frozen=True):
     def staffed(self) -> bool:
         return self.server is not None and bool(self.trainers) and None not in self.trainers
 
-    @property
+    @cached_property
     def seats(self) -> tuple[Seat, ...]:
         """The filled seats, the server's first."""
         places = [(SERVER_STAGE, self.server), *enumerate(self.trainers)]
         return tuple(Seat(who, self.index, stage) for stage, who in places if who is not None)
+
+
+def _seat_in(pipelines: tuple[PipelineState, ...], address: Address) -> Seat | None:
+    for pipeline in pipelines:
+        if address == pipeline.server or address in pipeline.trainers:
+            return next(seat for seat in pipeline.seats if seat.address == address)
+    return None
 
 
 class Dismissal(Record, frozen=True):
@@ -159,7 +167,7 @@ class AttemptState(Record, frozen=True):
         return tuple(seat for pipeline in self.pipelines for seat in pipeline.seats)
 
     def seat(self, address: Address) -> Seat | None:
-        return next((seat for seat in self.seats if seat.address == address), None)
+        return _seat_in(self.pipelines, address)
 
     def pipeline(self, index: int) -> PipelineState | None:
         return next((pipeline for pipeline in self.pipelines if pipeline.index == index), None)
@@ -267,7 +275,7 @@ class JobState(Record, frozen=True):
         return tuple(appeal for appeal in self.appeals if appeal.ruling is None)
 
     def seat(self, address: Address) -> Seat | None:
-        return next((seat for seat in self.seats if seat.address == address), None)
+        return _seat_in(self.pipelines, address)
 
     def attempt(self, round: int, attempt: int) -> AttemptState | None:
         wanted = (round, attempt)
