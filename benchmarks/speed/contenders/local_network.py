@@ -1,9 +1,13 @@
-"""TDML as the README runs it, with audits, encryption and the chain at their defaults."""
+"""TDML on a local network, with audits, encryption and the chain at their defaults.
+
+Like `tdml run`, it makes the network before it imports PyTorch, unless it is given `job-first`.
+"""
 
 import contextlib
+import sys
 from dataclasses import replace
+from typing import TYPE_CHECKING
 
-from benchmarks.speed import models
 from benchmarks.speed.meters import MemoryWatch
 from benchmarks.speed.throttle import Throttle
 from benchmarks.speed.workload import Workload, finish, mark
@@ -11,8 +15,11 @@ from tdml.chain.connection import Connection
 from tdml.chain.contracts import Contracts
 from tdml.chain.watch import Watch
 from tdml.protocol.terms import Role
-from tdml_client import Job, LocalNetwork, Run
+from tdml_client import LocalNetwork, Run
 from tdml_node.settings import NodeSettings
+
+if TYPE_CHECKING:
+    from tdml_client import Job
 
 _POOL_ROWS = 1024
 _CNN_VALIDATION_ROWS = 2048
@@ -28,7 +35,10 @@ class _Network(LocalNetwork):
         return settings
 
 
-def _job(workload: Workload) -> Job:
+def _job(workload: Workload) -> "Job":
+    from benchmarks.speed import models
+    from tdml_client import Job
+
     model = models.build_model(workload)
     held_out = _CNN_VALIDATION_ROWS if workload.model == "cnn" else 2 * workload.batch_size
     loaded = _POOL_ROWS if workload.model == "tiny" else workload.rows
@@ -75,8 +85,9 @@ def _gas_of_second_round(network: LocalNetwork, job: int) -> int:
 
 
 def main(workload: Workload) -> None:
-    job, facts = _job(workload), {}
+    job = _job(workload) if "job-first" in sys.argv else None
     network = _Network(servers=workload.pipelines, trainers=workload.pipelines * workload.stages)
+    job, facts = job or _job(workload), {}
     with contextlib.ExitStack() as stack:
         if workload.link_bits_per_second:
             network.throttle = stack.enter_context(contextlib.closing(Throttle()))

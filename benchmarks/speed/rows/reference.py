@@ -19,6 +19,7 @@ def measure(repeats: int) -> Outcome:
     contenders = {
         "TDML": partial(harness.run, "local_network", REFERENCE),
         "Flower": partial(flower.run, REFERENCE),
+        "TDML, job first": partial(harness.run, "local_network", REFERENCE, ["job-first"]),
         "tuned Flower": partial(flower.run, _BY_HAND, harness.TUNED_MALLOC),
         "plain loop": partial(harness.run, "plain_loop", _LOOP),
         "tuned loop": partial(harness.run, "plain_loop", _LOOP, variables=harness.TUNED_MALLOC),
@@ -33,6 +34,8 @@ def measure(repeats: int) -> Outcome:
         *(Figure(f"Cold start to model, {name}", cold[name], "s") for name in networks),
         Figure("  TDML / Flower", cold["TDML"] / cold["Flower"], "x", at_most=0.85),
         Figure("  TDML / tuned Flower", cold["TDML"] / cold["tuned Flower"], "x"),
+        Figure("Cold start to model, TDML, job first", cold["TDML, job first"], "s"),
+        Figure("  over Flower", cold["TDML, job first"] / cold["Flower"], "x"),
         *(Figure(f"A warm round, {name}", warm[name], "s") for name in networks),
         *(Figure(f"CPU of a warm round, {name}", cpu[name], "s") for name in networks + loops),
         Figure("  TDML / plain loop", cpu["TDML"] / cpu["plain loop"], "x", at_most=1.25),
