@@ -7,16 +7,22 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from tdml.digests import Digest
 from tdml.errors import FormatError
 from tdml.model.calls import Call
 from tdml.model.dry_run import DryRun, dry_run
 from tdml.model.flow import Flow, name_of
 from tdml.model.graph import Graph, Input, Program, State
 from tdml.model.layout import arrange, channels_last_values, pin
+from tdml.records import digest_record
 from tdml.tensors import TensorSpec
 
 # Kernels draw from the process's one generator, so seeding it and drawing must not be parted.
 _GENERATOR_LOCK = threading.Lock()
+
+_REMEMBERED_DRY_RUNS = 16
+_recent_dry_runs: dict[Digest, DryRun] = {}
+"""A worker builds its stage afresh for each round and each replay, and a dry run is slow."""
 
 
 class Stage:
@@ -126,7 +132,13 @@ class Stage:
 
     def _dry_run(self, rows: int) -> DryRun:
         if rows not in self._dry_runs:
-            self._dry_runs[rows] = dry_run(self._program, self._graph, rows)
+            program = self._program
+            key = digest_record((program, self._graph, rows))
+            if (run := _recent_dry_runs.get(key)) is None:
+                if len(_recent_dry_runs) >= _REMEMBERED_DRY_RUNS:
+                    _recent_dry_runs.clear()
+                run = _recent_dry_runs[key] = dry_run(program, self._graph, rows)
+            self._dry_runs[rows] = run
         return self._dry_runs[rows]
 
     def _bind(self, rows: int) -> list[Call]:
