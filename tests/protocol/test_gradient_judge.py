@@ -203,3 +203,21 @@ def test_a_server_keeps_nothing_of_a_message_that_it_has_not_checked():
     padded, plain = Round({0: PaddingTrainer}), Round()
     states = [[leaf.state for leaf in each.deliveries[-1].leaves[1:]] for each in (padded, plain)]
     assert states[0] == states[1]
+
+
+@pytest.mark.parametrize("pushes", [0, 10**6], ids=["pulls", "stale pushes"])
+def test_a_server_gives_up_on_a_trainer_that_floods_it(pushes):
+    class FloodingTrainer(GradientTrainer):
+        def run_segment(self, segment, link):
+            def send(receiver, message):
+                for _ in range(50):
+                    link.send(receiver, message | {"header": torch.tensor([pushes, -1, 1])})
+
+            if segment == 0:
+                with contextlib.suppress(StopIteration):
+                    super().run_segment(
+                        0, Tapped(link, send=send, receive_any=lambda _: next(iter(())))
+                    )
+
+    server = Round({0: FloodingTrainer}).deliveries[-1]
+    assert 0 < sum(each.message.sender == 0 for each in server.received) <= 6
