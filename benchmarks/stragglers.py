@@ -33,7 +33,9 @@ CONTENDERS = {
 
 
 def errors() -> None:
-    figure, axes = plt.subplots(1, len(DESIGNS), figsize=(15, 3.2), sharey=True, layout="tight")
+    figure, axes = plt.subplots(
+        1, len(DESIGNS), figsize=(15, 3.6), sharey=True, layout="constrained"
+    )
     dice = np.random.default_rng(0)
     for axis, (family, workers) in zip(axes, DESIGNS.items(), strict=True):
         assignment, counts = coding.design(family, workers), range(8)
@@ -54,7 +56,7 @@ def errors() -> None:
         axis.plot(counts, [s / workers for s in counts], color="grey", label="no code")
         axis.set(title=f"{family}, {workers} workers", xlabel="stragglers")
     axes[0].set(ylabel="mean error", ylim=(-0.02, 0.85))
-    axes[0].legend(fontsize=7, loc="upper left", ncols=2)
+    figure.legend(*axes[0].get_legend_handles_labels(), loc="outside lower center", ncols=5)
     figure.savefig(DOCS / "stragglers-error.png", dpi=80)
 
 
