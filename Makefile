@@ -5,13 +5,13 @@ ANVIL := .tools/node_modules/@foundry-rs/anvil
 # The dev install skips compiling, which pays only if Python keeps what it compiles on first use.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-all chaos check bench artifacts tools clean
+.PHONY: demo test test-all chaos check check-python check-contracts bench artifacts tools clean
 
 demo: .venv/.installed  ## Train on a local network with one cheat in it
 	$(BIN)/tdml demo
 
 test: .venv/.installed-dev  ## The tests that CI runs
-	$(BIN)/pytest -n 2 --dist loadfile
+	$(BIN)/pytest -n 2 --dist loadfile --no-loadscope-reorder
 
 test-all: .venv/.installed-dev  ## Those, and the slow ones
 	$(BIN)/pytest -m ""
@@ -19,11 +19,15 @@ test-all: .venv/.installed-dev  ## Those, and the slow ones
 chaos: .venv/.installed-dev  ## Kill, pause and cut off every role in every phase
 	$(BIN)/pytest -m "" tests/end_to_end/test_chaos.py
 
-check: .venv/.installed-dev  ## Lint, types, layers and contracts; needs Node.js
+check: check-python check-contracts  ## Lint, types, layers and contracts; needs Node.js
+
+check-python: .venv/.installed-dev
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache
+
+check-contracts:
 	$(MAKE) -C contracts check
 
 bench: .venv/.installed-dev  ## Compare speed with Flower and plain PyTorch

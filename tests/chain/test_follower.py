@@ -22,7 +22,7 @@ def test_each_log_comes_once_and_a_cursor_resumes(chain):
     assert counts(first.logs) == [1, 2] and first.caught_up
     assert follower.poll().logs == ()
     receipt = counter.add()
-    assert next(iter(follow(counter, cursor=first.cursor))).logs == receipt.logs
+    assert follow(counter, cursor=first.cursor).poll().logs == receipt.logs
 
 
 def test_the_dev_chain_delivers_a_log_to_a_request_that_was_already_waiting(dev):

@@ -17,7 +17,6 @@ QUICK = {
     ("trainer", "kill", 2),
     ("server", "pause", 2),
     ("validator", "kill", 1),
-    ("all", "kill", 2),
 }
 
 

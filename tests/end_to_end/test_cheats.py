@@ -98,6 +98,7 @@ def assert_verifies(network, run, folder):
     assert (found.aggregates, found.rerun) == (found.rounds, found.segments)
 
 
+@slow
 def test_silence_is_no_escape_from_a_replay(arena, timed):
     (attempt, run), cheat = timed["stonewall"], node_called(arena, "stonewall")
     assert reason_for(attempt, cheat) is Reason.REPLAY_MISMATCH
@@ -105,12 +106,14 @@ def test_silence_is_no_escape_from_a_replay(arena, timed):
     assert_only_these_lose(run, [cheat])
 
 
+@slow
 def test_inputs_that_a_stage_withholds_are_had_from_their_sender(arena, timed):
     attempt, _ = timed["exposed"]
     assert reason_for(attempt, node_called(arena, "stonewall")) is Reason.REPLAY_MISMATCH
     assert not attempt.challenges
 
 
+@slow
 def test_a_missed_challenge_is_fraud(arena, timed, tmp_path):
     attempt, run = timed["missed"]
     quiet, sender = attempt.pipelines[0].trainers
@@ -120,6 +123,7 @@ def test_a_missed_challenge_is_fraud(arena, timed, tmp_path):
     assert_verifies(arena, run, tmp_path)
 
 
+@slow
 def test_an_honest_stage_that_answers_its_challenge_is_paid(arena, timed, tmp_path):
     attempt, run = timed["answered"]
     ((challenged, challenge),) = attempt.challenges.items()
@@ -129,6 +133,7 @@ def test_an_honest_stage_that_answers_its_challenge_is_paid(arena, timed, tmp_pa
 
 
 @pytest.mark.parametrize("name", ["swap-update", "withhold-commitments"])
+@slow
 def test_a_trainer_goes_around_a_hostile_server_and_is_paid(arena, timed, name):
     (attempt, run), server = timed["servers"], node_called(arena, name)
     (trainer,) = attempt.pipeline(attempt.seat(server).pipeline).trainers

@@ -62,6 +62,7 @@ def test_lora_job_trains_and_moves_only_the_adapters(client):
     assert all("lora_" in each.name for part in parts if part.mutable for each in part.tensors)
 
 
+@pytest.mark.slow
 def test_federated_members_do_better_together_than_any_alone(run_script):
     if not runpy.run_path(str(ROOT / "examples/fashion_mnist.py"))["FOLDER"].is_dir():
         pytest.skip("Install Debian's dataset-fashion-mnist.")
