@@ -16,7 +16,6 @@ FAULT_SECONDS = {"kill": 0.0, "pause": 0.5, "cut": 2.0}
 QUICK = {
     ("trainer", "kill", 2),
     ("server", "pause", 2),
-    ("validator", "kill", 1),
 }
 
 

@@ -47,6 +47,7 @@ def test_gradient_job(client):
     assert client.submit(job_in("gradient_job.py")).wait().rounds[-1].accuracy > 0.8
 
 
+@pytest.mark.slow
 def test_lora_job_trains_and_moves_only_the_adapters(client):
     job = job_in("lora_job.py")
     before = {name: value.clone() for name, value in job.model.state_dict().items()}

@@ -24,7 +24,7 @@ def test_two_and_four_stages_give_the_bits_of_one(name, stages):
     )
 
 
-@pytest.mark.parametrize("name", zoo.ZOO)
+@pytest.mark.parametrize("name", zoo.marked(zoo.ZOO))
 def test_taking_every_cut_changes_no_bit(name):
     case, program, state = zoo.exported(name)
     for graph, rows in ((program.train, 3), (program.eval, 1)):

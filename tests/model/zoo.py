@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache
 
+import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
@@ -237,3 +238,8 @@ def exported(name):
         torch.manual_seed(0)
         case = ZOO[name]()
         return case, *case.export()
+
+
+def marked(names):
+    """For a test that exports afresh: the export tests run these two in CI, and they are slow."""
+    return [pytest.param(n, marks=pytest.mark.slow) if n in ("llama", "lora") else n for n in names]

@@ -114,7 +114,7 @@ WITHOUT_DROPOUT = zoo.ZOO | {
 }
 
 
-@pytest.mark.parametrize("name", WITHOUT_DROPOUT)
+@pytest.mark.parametrize("name", zoo.marked(WITHOUT_DROPOUT))
 def test_each_kind_of_model_trains_and_scores_as_in_plain_pytorch(name):
     job = job_for(WITHOUT_DROPOUT[name](), rows=13)
     trial, trained = assert_matches_plain_loop(job, tolerance=1e-5)
