@@ -1,0 +1,217 @@
+"""Play the stored jobs of an execution version through the round code and the judge.
+
+    python -m tests.saved.golden tests/saved/execution-1 [CASE ...]
+
+It prints what `results.json` in that folder must hold. Every input is stored, so neither the
+exporter nor the client has a say. Follow renames here, but never change what is computed.
+"""
+
+import hashlib
+import json
+import os
+import sys
+import tarfile
+import traceback
+from contextlib import closing
+from dataclasses import replace
+from pathlib import Path
+
+from msgspec import structs
+
+from tdml.blobs import MemoryBlobs
+from tdml.proof.bench import InlineBench
+from tdml.proof.pipeline import record_pipeline
+from tdml.proof.probe import run_probe
+from tdml.proof.profile import Profile
+from tdml.proof.trace import Envelope, Message, Numerics
+from tdml.protocol.case import Case, Stores
+from tdml.protocol.commitment import Domain, hash_secret
+from tdml.protocol.judges import judge_for
+from tdml.protocol.notices import Notice
+from tdml.protocol.state import AttemptState, PipelineState, Stamp
+from tdml.records import decode, digest_record
+from tdml.training.data import Shard
+from tdml.training.modes import work_for
+from tdml.training.spec import JobSpec
+from tdml.wallet import Wallet
+
+INPUTS, RESULTS, INDEX = "inputs.tar.xz", "results.json", "cases.json"
+TORCH = "2.13.0"
+PORTABLE = {
+    "ATEN_CPU_CAPABILITY": "default",
+    "ONEDNN_MAX_CPU_ISA": "SSE41",
+    "MKL_CBWR": "COMPATIBLE",
+    "OPENBLAS_CORETYPE": "Nehalem",
+    # NumPy 2.4 renamed its features, and each release passes over the names that it does not know.
+    "NPY_DISABLE_CPU_FEATURES": "X86_V3 X86_V4 AVX F16C FMA3 AVX2 AVX512F AVX512CD AVX512_KNL "
+    "AVX512_KNM AVX512_SKX AVX512_CLX AVX512_CNL AVX512_ICL AVX512_SPR",
+    "GLIBC_TUNABLES": "glibc.cpu.hwcaps=-FMA,-FMA4,-AVX2,-AVX",  # libm picks its kernels too
+    "OMP_NUM_THREADS": "1",
+    "MKL_NUM_THREADS": "1",
+    "OPENBLAS_NUM_THREADS": "1",
+    "CUDA_VISIBLE_DEVICES": "",
+}
+"""Arithmetic that any x86-64 host can imitate. It must be set before the process starts."""
+
+_DOMAIN = Domain(1, "0x" + "11" * 20)
+_STAMP = Stamp(0, 0, "")
+_ANY_PAYLOAD = "1" * 64
+
+
+def become_portable():
+    """Start this program again under `PORTABLE`, unless it already is."""
+    if not PORTABLE.items() <= os.environ.items():
+        os.execve(sys.executable, sys.orig_argv, os.environ | PORTABLE)
+
+
+def read_inputs(folder):
+    """The cases by name, and the blobs that they refer to."""
+    with tarfile.open(folder / INPUTS) as archive:
+        files = {entry.name: archive.extractfile(entry).read() for entry in archive}
+    return json.loads(files.pop(INDEX)), list(files.values())
+
+
+class _Witnesses:
+    """The judge shares the seats' store, so there is nothing to fetch."""
+
+    def request(self, seat, digests):
+        return True
+
+    challenge = request
+
+
+class Play:
+    """One stored case. The order in which its seats hear messages is noted if it is not given."""
+
+    def __init__(self, stored, blobs):
+        self._stored, self._store = stored, MemoryBlobs()
+        for blob in blobs:
+            self._store.put(blob)
+        self._spec = decode(self._store.get(stored["spec"]), JobSpec)
+        self._notice = decode(stored["notice"].encode(), Notice)
+        self._wallets, self._probes = {}, {}
+        self._pipelines = tuple(self._staff(*each) for each in enumerate(stored["pipelines"]))
+        self._bench = InlineBench()
+        # A trace's root covers the profile, which would otherwise name this machine's build.
+        self._bench.profile = decode(stored["profile"].encode(), Profile)
+
+    def results(self):
+        """Every field of every round, under a name that says where it is from."""
+        model, results = self._stored["model"], {}
+        for number in range(1, self._spec.recipe.rounds + 1):
+            fields = self._round(number, model)
+            results |= {f"round {number}: {name}": value for name, value in fields.items()}
+            model = fields["next model"]
+        return results
+
+    def _staff(self, index, stored):
+        addresses = []
+        for seat in range(1 + stored["trainers"]):
+            wallet = Wallet(_secret("seat", index, seat))
+            self._wallets[wallet.address] = wallet
+            addresses.append(wallet.address)
+        return PipelineState(
+            index,
+            server=addresses[0],
+            trainers=tuple(addresses[1:]),
+            shares_bps=(1,) * stored["trainers"],
+            plan=stored["plan"].encode(),
+        )
+
+    def _round(self, number, model):
+        secret, store = _secret("validator", number), self._store
+        attempt = AttemptState(number, 1, self._pipelines, model, hash_secret(secret), 0, 0, _STAMP)
+        stores = Stores(store, store, dict.fromkeys(range(len(self._spec.shards)), store), store)
+        case = Case(_DOMAIN, 1, self._notice, self._spec, attempt, stores)
+        deliveries = {}
+        for pipeline in self._pipelines:
+            if pipeline.trainers[0] not in deliveries:  # in gradient mode, all are one crew
+                deliveries |= self._work(case, pipeline.index)
+        commitments = {
+            seat.address: case.commitment(seat, deliveries[seat.address]).sign(
+                _DOMAIN, self._wallets[seat.address]
+            )
+            for seat in case.workers
+        }
+        servers = frozenset(pipeline.server for pipeline in self._pipelines)
+        sealed = structs.replace(attempt, commitments=commitments, delivered=servers, sealed=_STAMP)
+        case = replace(case, attempt=sealed)
+        with closing(judge_for(case, secret, self._bench)) as judge:
+            report = judge.decide(sealed, deliveries, _Witnesses(), {})
+        fields = {}
+        for seat in case.workers:
+            delivery, finding = deliveries[seat.address], report.finding(seat.address)
+            own = {
+                "probe": delivery.numerics.probe,
+                "leaves": delivery.leaf_digests,
+                "gradient hash": delivery.gradient_hash,
+                "root": delivery.root,
+                "audit": f"drew {list(finding.sampled)}, replayed {list(finding.audit.replayed)}, "
+                f"reason {int(finding.reason)}",
+            }
+            fields |= {f"{_name(case, seat)}: {key}": value for key, value in own.items()}
+        return fields | {
+            "advanced": report.advanced,
+            "aggregated": str(list(report.aggregated)),
+            "loss": report.score and report.score.loss,
+            "next model": report.model,
+            "report": digest_record(report),
+        }
+
+    def _work(self, case, pipeline):
+        seats, scope = case.peers(case.crew(pipeline)[0]), case.scope(pipeline)
+        numerics = [self._numerics(case.probe(seat)) for seat in seats.values()]
+        works = [work_for(self._task(case, seat), "cpu") for seat in seats.values()]
+        arrivals, key = self._stored["arrivals"], f"round {case.attempt.round}"
+        scripts = [_script(*each) for each in enumerate(arrivals[key])] if key in arrivals else None
+
+        def seal(message):
+            return Envelope.sign(message, scope, self._wallets[seats[message.sender].address])
+
+        deliveries = record_pipeline(works, numerics, seal, scripts)
+        if self._spec.sharing and scripts is None:
+            arrivals[key] = [[e.message.sender for e in each.received] for each in deliveries]
+        return {seat.address: each for seat, each in zip(seats.values(), deliveries, strict=True)}
+
+    def _task(self, case, seat):
+        task = case.task(seat)
+        if rows := self._stored["pipelines"][seat.pipeline].get("own rows"):
+            return replace(task, own_rows=decode(rows.encode(), Shard), data=self._store)
+        return task
+
+    def _numerics(self, probe):
+        if probe not in self._probes:
+            self._probes[probe] = self._bench.run(run_probe, self._spec, probe, "cpu")
+        return Numerics(self._bench.profile, self._probes[probe])
+
+
+def _secret(*name):
+    return hashlib.sha256(repr(name).encode()).digest()
+
+
+def _name(case, seat):
+    return f"pipeline {seat.pipeline} place {case.place(seat)}"
+
+
+def _script(receiver, senders):
+    """Only the order counts: each payload is whatever its sender now computes."""
+    return [
+        Envelope(Message(sender, receiver, senders[:at].count(sender), _ANY_PAYLOAD), b"")
+        for at, sender in enumerate(senders)
+    ]
+
+
+def main(folder, *names):
+    cases, blobs = read_inputs(Path(folder))
+    results = {}
+    for name in names or cases:
+        try:
+            results[name] = Play(cases[name], blobs).results()
+        except Exception:  # one broken case must not hide the others
+            results[name] = {"error": traceback.format_exc()}
+    print(json.dumps(results, indent=1))
+
+
+if __name__ == "__main__":
+    become_portable()
+    main(*sys.argv[1:])
