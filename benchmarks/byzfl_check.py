@@ -13,7 +13,7 @@ from types import ModuleType
 import numpy as np
 import torch
 
-from tdml.defence.aggregation import combine, select, squared_distances
+from tdml.aggregation.rules import combine, select, squared_distances
 
 COUNTS = (3, 4, 5, 7, 10, 16)
 SEEDS = range(5)

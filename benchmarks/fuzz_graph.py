@@ -23,11 +23,11 @@ import torch
 
 from tdml.digests import digest_of
 from tdml.errors import FormatError
-from tdml.model.costs import Block
-from tdml.model.graph import Column, Graph, Input, Node, Program, Result, StateTensor
+from tdml.graph.ir import Column, Graph, Input, Node, Program, Result, StateTensor
+from tdml.graph.planning.costs import Block
 from tdml.records import encode
 from tdml.tensors import TensorSpec, pack
-from tests.model import chain, mutations, zoo
+from tests.graph import chain, mutations, zoo
 
 MODELS = ("mlp", "cnn", "lstm", "regression", "regions", "encoder")
 MEMORY_CAP_BYTES = 2**30

@@ -26,15 +26,15 @@ import psutil
 import torch
 
 from tdml import records, tensors
+from tdml.crypto import encryption
+from tdml.crypto.keys import Identity
 from tdml.digests import digest_of
 from tdml.errors import TdmlError
+from tdml.rpc import Listener, Method, Peer, PeerUnreachableError, framing, transfer
+from tdml.rpc.transport import open_channel
+from tdml.storage.folder import FolderStore
+from tdml.storage.vault import Vault
 from tdml.wallet import Wallet
-from tdml.wire import frames, sealing, transfer
-from tdml.wire.channel import Listener, Method, Peer, PeerUnreachableError
-from tdml.wire.keys import Identity
-from tdml.wire.stores import FolderStore
-from tdml.wire.transport import open_channel
-from tdml.wire.vault import Vault
 
 NUMBERS = [-1, 0, 1, 2, 7, 255, 2**31, 2**32, 2**38, 2**40, 2**59, 2**63 - 1, 2**63, 2**64, 10**400]
 WORDS = ["", "F32", "BOOL", "U8", "BF16", "int8", "__metadata__", "../x", "\0", "\ud800", "0" * 64]
@@ -142,7 +142,7 @@ class Targets(logging.Handler):
                 transfer.Sizes((1, 2)),
                 transfer.Lacking(tuple(self.blobs)),
                 tensors.TensorSpec("float32", (2, 3)),
-                frames.Proof(self.identity.wallet.address, "m", "c", bytes(16), True, bytes(65)),
+                framing.Proof(self.identity.wallet.address, "m", "c", bytes(16), True, bytes(65)),
             ]
         )
         found = records.decode(mutate_json(random, records.encode(record)), type(record))
@@ -150,8 +150,8 @@ class Targets(logging.Handler):
 
     def fuzz_openings(self, random: Random) -> None:
         listener, request = digest_of(self.identity.certificate), records.encode(self.wanted)
-        opening = frames.write_opening(self.identity.wallet, listener, "m", request, "c", False)
-        proof, _ = frames.read_opening(opening, listener)
+        opening = framing.write_opening(self.identity.wallet, listener, "m", request, "c", False)
+        proof, _ = framing.read_opening(opening, listener)
         forged = msgspec.structs.replace(proof, signature=random.randbytes(64) + b"\x1b")
         altered = random.choice(
             [
@@ -160,7 +160,7 @@ class Targets(logging.Handler):
                 mutate_bytes(random, opening),
             ]
         )
-        require(frames.read_opening(altered, listener) == (proof, request), "openings are signed")
+        require(framing.read_opening(altered, listener) == (proof, request), "openings are signed")
 
     def fuzz_sealed_streams(self, random: Random) -> None:
         digest = random.choice(list(self.blobs))
@@ -169,8 +169,8 @@ class Targets(logging.Handler):
         require(altered == self.sealed[digest], "an altered blob is refused")
 
     def fuzz_sealed_keys(self, random: Random) -> None:
-        sealing.seal_to(random.randbytes(32), self.key, b"job")
-        sealed = sealing.seal_to(self.identity.sealing_key, self.key, b"job")
+        encryption.seal_to(random.randbytes(32), self.key, b"job")
+        sealed = encryption.seal_to(self.identity.sealing_key, self.key, b"job")
         altered = mutate_bytes(random, sealed)
         self.identity.unseal(altered, b"job")
         require(altered == sealed, "an altered key is refused")

@@ -26,7 +26,7 @@ from tdml.chain.connection import Connection
 from tdml.chain.contracts import Contracts
 from tdml.chain.watch import Watch
 from tdml_client import Client, Job, LocalNetwork
-from tdml_node.network import LocalNode
+from tdml_node.localnet.network import LocalNode
 
 AT_ONCE = 3
 SPARED = ("validator-0", "server-0", "trainer-0", "trainer-1")

@@ -15,27 +15,27 @@ from torch import Tensor
 
 from tdml.blobs import Blobs, MemoryBlobs
 from tdml.digests import Digest, derive_seed, digest_of
-from tdml.model.plan import Machine, split_shares
-from tdml.proof.bench import InlineBench
+from tdml.graph.planning.plan import Machine, split_shares
+from tdml.judging.context import Case, Stores
+from tdml.judging.judge import Judge
+from tdml.judging.report import Report
+from tdml.proof.executor import InlineBench
 from tdml.proof.pipeline import record_pipeline
 from tdml.proof.probe import Probe, run_probe
 from tdml.proof.replay import Mismatch, drift, replay
 from tdml.proof.trace import Delivery, Envelope, Numerics
-from tdml.protocol.case import Case, Stores
 from tdml.protocol.commitment import Domain, SignedCommitment, hash_secret
-from tdml.protocol.hiring import plan_for
-from tdml.protocol.judge import Judge
-from tdml.protocol.notices import StagePlan
-from tdml.protocol.report import Report
+from tdml.protocol.metadata import StagePlan
 from tdml.protocol.state import AttemptState, PipelineState, Seat, Stamp
 from tdml.records import encode
+from tdml.scheduling.hiring import plan_for
+from tdml.services.job_vaults import FOLDS, MODELS, shard_name
 from tdml.training.data import ShardWriter
-from tdml.training.round import StageRound
 from tdml.training.spec import Assignment, Task
+from tdml.training.stage_round import StageRound
 from tdml.training.updates import decode_part
 from tdml.training.work import Tensors
 from tdml.wallet import Address, Wallet
-from tdml.wire.job_vaults import FOLDS, MODELS, shard_name
 from tdml_client import Job
 from tdml_client.preparation import prepare
 from tdml_node.adversaries.rounds import ROUNDS

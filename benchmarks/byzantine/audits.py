@@ -9,8 +9,8 @@ from msgspec import structs
 from benchmarks.byzantine.league import PARTIAL, Tdml
 from benchmarks.byzantine.scenario import Scenario
 from tdml.digests import digest_of
+from tdml.judging.audit import Auditor
 from tdml.proof.sampling import audit_count
-from tdml.protocol.audit import Auditor
 from tdml.protocol.terms import Verdict
 from tdml.records import Record
 

@@ -11,13 +11,13 @@ from torch import Tensor
 from benchmarks.byzantine.arena import Attempt
 from benchmarks.byzantine.league import ABSENT, Defence, Outcome, Tenant
 from benchmarks.byzantine.scenario import MOMENTUM, STEPS, Scenario, logits
+from tdml.aggregation.rules import combine, select
 from tdml.blobs import DiscardedBlobs, MemoryBlobs
-from tdml.defence.aggregation import combine, select
 from tdml.digests import Digest, derive_seed
 from tdml.protocol.terms import Verdict
 from tdml.training.data import join, read_chunk
 from tdml.training.parts import Snapshot, write_parts
-from tdml.training.round import StageRound, Tensors
+from tdml.training.stage_round import StageRound, Tensors
 from tdml_node.adversaries.rounds import FORGERIES, ROUNDS
 
 LAYERS = (("0.weight", "0.bias"), ("2.weight", "2.bias"))

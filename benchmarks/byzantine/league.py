@@ -10,7 +10,7 @@ from tdml.digests import Digest
 from tdml.proof.trace import Numerics
 from tdml.protocol.terms import Verdict
 from tdml.records import Record
-from tdml_node.validator.roster import ABSENCES
+from tdml_node.validator.membership import ABSENCES
 
 WHOLE = (
     *("zero", "mean-shift", "gaussian", "sign-flip", "scale", "nan", "label-flip", "backdoor"),

@@ -18,21 +18,21 @@ from torch import Tensor, nn
 from benchmarks.speed.outcomes import Curve, Point
 from tdml.blobs import MemoryBlobs
 from tdml.digests import Digest
-from tdml.model.plan import Machine
+from tdml.graph.planning.plan import Machine
+from tdml.judging.context import Stores
+from tdml.judging.scoring import inspect_update
+from tdml.modes.local_sgd.aggregate import aggregate
 from tdml.proof.pipeline import rerun_pipeline
 from tdml.proof.profile import detect_profile, pin_numerics
 from tdml.proof.trace import Numerics
-from tdml.protocol.aggregate import aggregate
-from tdml.protocol.case import Stores
-from tdml.protocol.hiring import plan_for
-from tdml.protocol.scoring import inspect_update
 from tdml.records import Record
+from tdml.scheduling.hiring import plan_for
+from tdml.services.job_vaults import FOLDS, MODELS, shard_name
 from tdml.training.parts import Snapshot, read_parts
 from tdml.training.spec import Assignment, JobSpec, Task
-from tdml.wire.job_vaults import FOLDS, MODELS, shard_name
 from tdml_client import Job
 from tdml_client.preparation import prepare
-from tdml_node.allocator import keep_freed_memory
+from tdml_node.workers.allocator import keep_freed_memory
 
 Columns = tuple[Tensor, Tensor]
 

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from tdml.blobs import MemoryBlobs
-from tdml.training.modes import work_for
+from tdml.modes.work import work_for
 from tdml.training.spec import Assignment, Task
 from tdml.training.work import under
 from tdml_client import Job

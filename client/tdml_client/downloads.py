@@ -16,22 +16,22 @@ from torch import Tensor
 from tdml.digests import Digest
 from tdml.errors import AbandonedError, FormatError, MissingBlobError, TdmlError
 from tdml.files import write_atomically
-from tdml.protocol.evidence import Piece, walk_evidence
-from tdml.protocol.receipt import Documents, draw_up_receipt, wanted_documents
-from tdml.protocol.report import Report
-from tdml.protocol.results import read_results
-from tdml.protocol.review import committed_deliveries
-from tdml.protocol.standing import discredited, good_model
+from tdml.judging.report import Report
+from tdml.judging.review import committed_deliveries
+from tdml.modes.batch_inference.results import read_results
+from tdml.protocol.settlement import discredited, good_model
 from tdml.protocol.state import JobState
+from tdml.receipts.evidence import Piece, walk_evidence
+from tdml.receipts.receipt import Documents, draw_up_receipt, wanted_documents
+from tdml.rpc.errors import RefusedError
+from tdml.rpc.retry import persist_for
+from tdml.services.job_vaults import FOLDS, MODELS, REPORTS, SPEC, shard_name, work_name
+from tdml.services.remote_job import RemoteJob
+from tdml.storage.folder import FolderStore
 from tdml.tensors import pack
 from tdml.training.parts import read_parts
 from tdml.training.spec import MAX_SPEC_BYTES, JobSpec
 from tdml.training.work import Tensors
-from tdml.wire.errors import RefusedError
-from tdml.wire.job_vaults import FOLDS, MODELS, REPORTS, SPEC, shard_name, work_name
-from tdml.wire.patience import persist_for
-from tdml.wire.remote_job import RemoteJob
-from tdml.wire.stores import FolderStore
 from tdml_client.evidence import EVIDENCE_FOLDER, MODEL_FILE, RECEIPT_FILE, PlainBlobs
 from tdml_client.session import Session
 

@@ -10,11 +10,11 @@ import torch
 from torch import Tensor, nn
 from torch.optim.lr_scheduler import LRScheduler
 
+from tdml.aggregation.rules import RULES
 from tdml.compression import codec
-from tdml.defence.aggregation import RULES
 from tdml.errors import JobError, TdmlError
 from tdml.protocol import terms
-from tdml.protocol.notices import Replay
+from tdml.protocol.metadata import Replay
 from tdml.training.recipe import Schedule
 from tdml.units import parse_wei
 from tdml.wallet import parse_address

@@ -5,7 +5,7 @@ import importlib
 from typing import TYPE_CHECKING
 
 from tdml.chain.dev import dev_wallet
-from tdml_node.network import Network
+from tdml_node.localnet.network import Network
 
 if TYPE_CHECKING:
     from tdml_client.client import Client

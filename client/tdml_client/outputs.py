@@ -5,11 +5,11 @@ from collections.abc import Callable
 import torch
 
 from tdml.errors import JobError
-from tdml.model.graph import Program
-from tdml.model.operators import is_random
+from tdml.graph.ir import Program
+from tdml.graph.operators import is_random
+from tdml.modes.batch_inference.work import results_of
 from tdml.tensors import TensorSpec
 from tdml.training.data import Batch, join
-from tdml.training.mapping import results_of
 from tdml.training.spec import Mode, ResultSpec
 
 _ROUNDING = 0.05

@@ -14,22 +14,22 @@ from torch.optim.lr_scheduler import LRScheduler
 from tdml.blobs import Blobs
 from tdml.digests import Digest
 from tdml.errors import FormatError, JobError
-from tdml.model.costs import measure
-from tdml.model.export import export
-from tdml.model.graph import Program
-from tdml.model.plan import Machine
-from tdml.model.stage import Stage
-from tdml.protocol.hiring import plan_for
-from tdml.protocol.notices import Notice
+from tdml.graph.export.program import export
+from tdml.graph.ir import Program
+from tdml.graph.planning.costs import measure
+from tdml.graph.planning.plan import Machine
+from tdml.graph.runtime.stage import Stage
+from tdml.protocol.metadata import Notice
 from tdml.protocol.terms import MAX_TRAINERS
 from tdml.records import encode
+from tdml.scheduling.hiring import plan_for
+from tdml.services.job_vaults import FOLDS, MODELS, SPEC, shard_name
 from tdml.training.data import Batch, Shard, epoch_sizes, rows_in
 from tdml.training.optimizers import describe_optimizer
 from tdml.training.parts import Snapshot, lay_out, write_parts
 from tdml.training.recipe import Recipe, segments_for
 from tdml.training.spec import JobSpec, Mode
 from tdml.units import UNLIMITED_BYTES
-from tdml.wire.job_vaults import FOLDS, MODELS, SPEC, shard_name
 from tdml_client.job import Job
 from tdml_client.outputs import result_specs
 from tdml_client.rows import Data, Rows

@@ -11,7 +11,7 @@ from tdml.text import printable
 if TYPE_CHECKING:
     from torch import Tensor
 
-    from tdml.protocol.report import Report
+    from tdml.judging.report import Report
 
 
 @dataclass(frozen=True)

@@ -14,7 +14,7 @@ from tdml.chain.connection import TransactionReceipt, UnreachableError
 from tdml.chain.refusals import ContractError
 from tdml.chain.watch import GRACE_SECONDS
 from tdml.errors import JobError, TdmlError
-from tdml.protocol.standing import discredited, good_model, taints
+from tdml.protocol.settlement import discredited, good_model, taints
 from tdml.protocol.state import EndReason, JobState, JobStatus
 from tdml.text import printable
 from tdml.units import format_wei

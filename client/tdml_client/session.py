@@ -10,10 +10,10 @@ from tdml.chain.contracts import Contracts
 from tdml.chain.dev import dev_wallet, refuse_dev_key
 from tdml.chain.sender import Sender
 from tdml.chain.watch import Watch
+from tdml.crypto.keys import Identity, load_keystore
 from tdml.errors import TdmlError
+from tdml.services.directory import Directory
 from tdml.wallet import Wallet
-from tdml.wire.directory import Directory
-from tdml.wire.keys import Identity, load_keystore
 
 Account = Any
 """A private key as hex or bytes, an `eth_account` account, or the path of a keystore."""

@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING
 
 from tdml.coding import build, design
 from tdml.errors import JobError
+from tdml.modes.parameter_server.config import Coding, Sharing
 from tdml.protocol import terms
-from tdml.training.sharing import Coding, Sharing
 
 if TYPE_CHECKING:
     from tdml_client.job import Job

@@ -4,17 +4,17 @@ import tempfile
 from pathlib import Path
 
 from tdml.errors import JobError, TdmlError
-from tdml.protocol import hiring
 from tdml.protocol.state import NodeState
 from tdml.protocol.terms import Role
 from tdml.records import encode
+from tdml.rpc.transfer import upload
+from tdml.scheduling import hiring
+from tdml.services import messages
+from tdml.services.job_vaults import JobVaults
+from tdml.storage.folder import FolderStore
 from tdml.training.spec import Mode
 from tdml.units import format_wei, parse_wei
 from tdml.wallet import Address, parse_address
-from tdml.wire import calls
-from tdml.wire.job_vaults import JobVaults
-from tdml.wire.stores import FolderStore
-from tdml.wire.transfer import upload
 from tdml_client.job import Job
 from tdml_client.preparation import Prepared, prepare, prepare_map
 from tdml_client.session import Session
@@ -94,9 +94,11 @@ def _upload(session: Session, validator: Address, vaults: JobVaults, prepared: P
     count = sum(map(len, prepared.blobs.values())) + len(prepared.blobs)
     try:
         keys = vaults.seal(session.directory.listing(validator).sealing_key, spec)
-        offer = calls.JobOffer(spec, keys, vaults.store.used_bytes() + count * _BLOB_OVERHEAD_BYTES)
+        offer = messages.JobOffer(
+            spec, keys, vaults.store.used_bytes() + count * _BLOB_OVERHEAD_BYTES
+        )
         peer = session.directory.peer(validator)
-        peer.call(calls.OFFER_JOB, offer, timeout=calls.CALL_SECONDS)
+        peer.call(messages.OFFER_JOB, offer, timeout=messages.CALL_SECONDS)
         for name, digests in prepared.blobs.items():
             upload(peer, f"{spec}/{name}", digests, vaults[name], patience_seconds=30)
     except TdmlError as error:

@@ -3,10 +3,10 @@
 import math
 
 from tdml.errors import JobError
-from tdml.protocol.risk import risk_of
-from tdml.protocol.seating import trainers_due
+from tdml.modes.placement import trainers_due
 from tdml.protocol.terms import MAX_SEATS, MAX_TRAINERS, Terms
-from tdml.protocol.wages import draw_up, price
+from tdml.scheduling.admission import risk_of
+from tdml.scheduling.pricing import draw_up, price
 from tdml.units import parse_wei
 from tdml.wallet import Address
 from tdml_client.job import Job

@@ -14,10 +14,10 @@ from tdml.chain.contracts import Contracts
 from tdml.chain.follower import Follower
 from tdml.chain.ledger import Ledger
 from tdml.errors import FormatError, MissingBlobError, TdmlError
-from tdml.proof.bench import InlineBench
-from tdml.protocol.receipt import Receipt
+from tdml.proof.executor import InlineBench
 from tdml.protocol.state import JobState
-from tdml.protocol.verification import Folder, Verification, check_folder
+from tdml.receipts.receipt import Receipt
+from tdml.receipts.verification import Folder, Verification, check_folder
 from tdml_client.evidence import MODEL_FILE, RECEIPT_FILE, open_evidence, read_whole
 
 __all__ = ["Verification", "verify"]

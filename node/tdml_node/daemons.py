@@ -7,14 +7,14 @@ import eth_account  # noqa: F401  # every keystore needs it: let the daemons of 
 
 from tdml.protocol.terms import Role
 from tdml_node.adversaries.nodes import hostile_node
-from tdml_node.cluster import serve_rank
-from tdml_node.forkserver import ForkServer
-from tdml_node.metrics import Monitor
-from tdml_node.node import Node
+from tdml_node.observability.metrics import Monitor
+from tdml_node.runtime.node import Node
 from tdml_node.server.daemon import Server
 from tdml_node.settings import NodeSettings
 from tdml_node.trainer.daemon import Trainer
 from tdml_node.validator.daemon import Validator
+from tdml_node.workers.distributed import serve_rank
+from tdml_node.workers.forkserver import ForkServer
 
 _DAEMONS: dict[Role, Callable[[NodeSettings, ForkServer], Node]] = {
     Role.TRAINER: Trainer,

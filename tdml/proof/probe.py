@@ -15,8 +15,8 @@ from tdml.digests import Digest, digest_of
 from tdml.records import Record
 from tdml.tensors import TensorSpec, pack
 from tdml.training.data import Batch, epoch_sizes
-from tdml.training.round import StageRound
 from tdml.training.spec import Assignment, Cuts, JobSpec, Task
+from tdml.training.stage_round import StageRound
 from tdml.training.work import Tensors
 
 _NOISE_VALUES = 65_521  # a prime, so that tiling it lines up with no tensor's rows

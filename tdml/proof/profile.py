@@ -9,8 +9,8 @@ from msgspec import Meta
 
 from tdml.digests import digest_of
 from tdml.errors import TdmlError
+from tdml.graph.runtime.distributed import Parallelism
 from tdml.records import Record
-from tdml.training.cluster import Parallelism
 
 Label = Annotated[str, Meta(max_length=120)]
 

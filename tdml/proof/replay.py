@@ -10,13 +10,13 @@ from torch import Tensor
 
 from tdml.blobs import DiscardedBlobs, MemoryBlobs
 from tdml.digests import Digest
+from tdml.modes.work import work_for
 from tdml.proof.recording import Recorder
 from tdml.proof.trace import Delivery, Envelope, Leaf, Message
 from tdml.records import Record, digest_record
 from tdml.tensors import unpack, whole
-from tdml.training.modes import work_for
-from tdml.training.round import StageRound
 from tdml.training.spec import Task
+from tdml.training.stage_round import StageRound
 from tdml.training.updates import decode_part
 from tdml.training.work import Work
 

@@ -1,1 +1,1 @@
-"""The rules that the daemons and `tdml verify` share: terms, commitments and job state."""
+"""The chain's records: terms, commitments, job state and settlement. It needs no PyTorch."""

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from tdml.blobs import Blobs
-from tdml.model.stage import Stage
+from tdml.graph.runtime.stage import Stage
 from tdml.records import Record
 from tdml.training.data import Shard, read_in_order, rows_in
 from tdml.training.spec import JobSpec

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.optim.lr_scheduler import LRScheduler
 
 from tdml.errors import FormatError, JobError
-from tdml.training.cluster import laid_out_like
+from tdml.graph.runtime.distributed import laid_out_like
 from tdml.training.recipe import ParameterGroup, Recipe, Setting
 
 STATE_SLOTS = {

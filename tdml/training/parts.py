@@ -11,8 +11,8 @@ from torch import Tensor
 
 from tdml.blobs import Blobs
 from tdml.digests import Digest
-from tdml.model.costs import Block
-from tdml.model.graph import StateTensor
+from tdml.graph.ir import StateTensor
+from tdml.graph.planning.costs import Block
 from tdml.records import Record, decode, encode
 from tdml.tensors import pack, unpack
 

@@ -6,14 +6,14 @@ from typing import Literal
 from tdml.blobs import Blobs
 from tdml.digests import Digest
 from tdml.errors import FormatError
-from tdml.model.costs import Block
-from tdml.model.graph import Graph, Program
+from tdml.graph.ir import Graph, Program
+from tdml.graph.planning.costs import Block
+from tdml.modes.parameter_server.config import Sharing
 from tdml.records import Record
 from tdml.tensors import TensorSpec
 from tdml.training.data import Shard
 from tdml.training.parts import Part, Snapshot
 from tdml.training.recipe import Recipe
-from tdml.training.sharing import Sharing
 
 MAX_SPEC_BYTES = 64 * 2**20
 

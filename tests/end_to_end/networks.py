@@ -4,12 +4,14 @@ import atexit
 from functools import cache
 
 from tdml_client import LocalNetwork
-from tdml_node.forkserver import ForkServer
+from tdml_node.workers.forkserver import ForkServer
 
 
 @cache
 def shared_fork_server():
-    forks = ForkServer.spawn("tdml_node.launch", "tdml_node.devchain", "tdml_node.daemons")
+    forks = ForkServer.spawn(
+        "tdml_node.localnet.entrypoints", "tdml_node.devchain", "tdml_node.daemons"
+    )
     atexit.register(forks.close)
     return forks
 

@@ -13,9 +13,9 @@ from msgspec import structs
 from tdml.errors import AbandonedError
 from tdml.protocol.terms import Role
 from tdml_node.adversaries.rounds import cheat
+from tdml_node.compute.seat_session import TrainerSeat
 from tdml_node.daemons import run_daemon
 from tdml_node.settings import DEV_PASSWORD, DEV_STAKE, NodeSettings
-from tdml_node.trainer.seat import TrainerSeat
 
 OLDER_CPU = {
     "ATEN_CPU_CAPABILITY": "default",

@@ -16,7 +16,7 @@ from tdml.chain.sender import Sender
 from tdml.chain.watch import Watch
 from tests.chain import proxy as chain_proxy
 from tests.end_to_end.networks import QuickNetwork
-from tests.wire import proxy as wire_proxy
+from tests.rpc import proxy as wire_proxy
 
 PATIENCE_SECONDS = 120
 

@@ -8,9 +8,9 @@ import torch
 from safetensors.torch import load_file
 
 from tdml.errors import TdmlError
-from tdml.protocol.receipt import Receipt
-from tdml.protocol.standing import Taint
+from tdml.protocol.settlement import Taint
 from tdml.protocol.terms import Ruling, Verdict
+from tdml.receipts.receipt import Receipt
 from tdml_client.verification import verify
 from tdml_node.settings import DEV_STAKE
 from tests.end_to_end.jobs import small_model

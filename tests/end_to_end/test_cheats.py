@@ -4,8 +4,8 @@ import contextlib
 
 import pytest
 
+from tdml.aggregation.rules import RULES
 from tdml.compression.names import CODECS
-from tdml.defence.aggregation import RULES
 from tdml.protocol.reasons import Reason
 from tdml.protocol.terms import Verdict
 from tdml_client.verification import verify

@@ -15,8 +15,8 @@ from safetensors.torch import load_file
 
 from tdml.chain.connection import Connection
 from tdml.chain.dev import fund
+from tdml.crypto.keys import save_keystore
 from tdml.wallet import Wallet
-from tdml.wire.keys import save_keystore
 from tdml_client.cli import main
 from tests.end_to_end.jobs import small_job, small_model
 from tests.end_to_end.networks import QuickNetwork

@@ -10,9 +10,9 @@ from msgspec import structs
 from tdml.chain.watch import GRACE_SECONDS
 from tdml.digests import digest_of
 from tdml.errors import TdmlError
-from tdml.wire import limits
-from tdml_node.folder import NodeFolder
-from tdml_node.network import LocalNode
+from tdml.rpc import limits
+from tdml_node.localnet.network import LocalNode
+from tdml_node.runtime.folder import NodeFolder
 from tdml_node.settings import DEV_PASSWORD
 from tests.end_to_end.jobs import small_job, small_model
 from tests.end_to_end.networks import assert_books_balance

@@ -7,11 +7,11 @@ from torch import nn
 
 from tdml.chain.dev import dev_wallet
 from tdml.errors import JobError
-from tdml.model.graph import Node
-from tdml.protocol.notices import Hardware, Listing
+from tdml.graph.ir import Node
+from tdml.protocol.metadata import Hardware, Listing
 from tdml.protocol.terms import Role
 from tdml.records import encode
-from tdml.wire.job_vaults import SPEC
+from tdml.services.job_vaults import SPEC
 from tdml_client import preparation, submission
 from tdml_node.settings import ETHER
 from tests.end_to_end.jobs import blobs, small_job

@@ -10,16 +10,16 @@ from safetensors.torch import load_file
 from torch import nn
 
 from tdml.errors import TdmlError
-from tdml.proof.bench import InlineBench
-from tdml.protocol.case import Case, Stores
-from tdml.protocol.consistency import finding_flaw, report_flaws, selection_flaw
-from tdml.protocol.notices import notice_of
+from tdml.judging.consistency import finding_flaw, report_flaws, selection_flaw
+from tdml.judging.context import Case, Stores
+from tdml.judging.report import Audit, Exhibit
+from tdml.judging.review import Review
+from tdml.proof.executor import InlineBench
+from tdml.protocol.metadata import notice_of
 from tdml.protocol.reasons import Reason
-from tdml.protocol.receipt import Receipt, reports_of
-from tdml.protocol.report import Audit, Exhibit
-from tdml.protocol.review import Review
-from tdml.protocol.standing import settlement_due
+from tdml.protocol.settlement import settlement_due
 from tdml.protocol.terms import Verdict
+from tdml.receipts.receipt import Receipt, reports_of
 from tdml.records import decode
 from tdml.training.evaluation import Score
 from tdml.training.spec import JobSpec

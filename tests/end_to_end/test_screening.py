@@ -4,8 +4,8 @@ import pytest
 import torch
 
 from tdml.protocol.reasons import Reason
-from tdml.protocol.receipt import Receipt
 from tdml.protocol.terms import Verdict
+from tdml.receipts.receipt import Receipt
 from tdml_client.verification import verify
 from tests.end_to_end.networks import QuickNetwork
 from tests.end_to_end.outsiders import OLDER_CPU, outsider

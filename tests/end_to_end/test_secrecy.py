@@ -13,25 +13,25 @@ import pytest
 import torch
 
 from tdml import records
+from tdml.crypto.keys import Identity
 from tdml.digests import digest_of
-from tdml.protocol.notices import cuts_of
+from tdml.protocol.metadata import cuts_of
 from tdml.protocol.terms import Role
+from tdml.rpc import Peer, PeerUnreachableError, RefusedError, framing
+from tdml.rpc.transfer import download
+from tdml.services import messages
+from tdml.services.job_vaults import FOLDS, MODELS, shard_name
+from tdml.services.remote_job import RemoteJob
+from tdml.storage.folder import FolderStore
 from tdml.tensors import pack
 from tdml.training.parts import Snapshot
 from tdml.wallet import Wallet
-from tdml.wire import calls, frames
-from tdml.wire.channel import Peer, PeerUnreachableError, RefusedError
-from tdml.wire.job_vaults import FOLDS, MODELS, shard_name
-from tdml.wire.keys import Identity
-from tdml.wire.remote_job import RemoteJob
-from tdml.wire.stores import FolderStore
-from tdml.wire.transfer import download
 from tdml_client.session import Session
 from tdml_node.settings import DEV_PASSWORD
 from tests.end_to_end.jobs import blobs, small_job, small_model
 from tests.end_to_end.networks import QuickNetwork
-from tests.wire.proxy import Proxy
-from tests.wire.test_channel_security import OK, REFUSED, send
+from tests.rpc.proxy import Proxy
+from tests.rpc.test_channel_security import OK, REFUSED, send
 
 MARKER = torch.tensor([0.31415927, -0.27182817, 0.16180340, -0.14142136, 0.57721566, 0.69314718])
 PUBLIC_NAME = "a-public-job-name"
@@ -195,17 +195,17 @@ def test_a_listener_with_another_certificate_is_refused(scene):
         Peer(scene.session.wallet, scene.validator.endpoint, expected) as peer,
         pytest.raises(PeerUnreachableError, match="does not hold the expected certificate"),
     ):
-        peer.call(calls.GET_KEYS, calls.KeyRequest(scene.run.id), timeout=30)
+        peer.call(messages.GET_KEYS, messages.KeyRequest(scene.run.id), timeout=30)
 
 
 def test_an_altered_or_replayed_call_is_refused(scene):
     listing, session = scene.validator, scene.session
     validator = SimpleNamespace(endpoint=listing.endpoint, identity=listing)
-    request = records.encode(calls.KeyRequest(scene.run.id, session.identity.sealing_key))
+    request = records.encode(messages.KeyRequest(scene.run.id, session.identity.sealing_key))
 
     def signed(challenge):
-        listener, method = digest_of(listing.certificate), calls.GET_KEYS.name
-        return frames.write_opening(session.wallet, listener, method, request, challenge, False)
+        listener, method = digest_of(listing.certificate), messages.GET_KEYS.name
+        return framing.write_opening(session.wallet, listener, method, request, challenge, False)
 
     message = signed(send(validator, [signed("")])[1])
     code, text = send(validator, [message.replace(b'"job":1', b'"job":2')])

@@ -6,13 +6,13 @@ import subprocess
 import sys
 from pathlib import Path
 
-from tdml.wire.stores import open_store
+from tdml.storage.locations import open_store
 from tdml_client import Client
 from tests.chain.fixtures import eventually
 from tests.end_to_end.jobs import small_job
 from tests.end_to_end.networks import assert_books_balance
 from tests.node.commands import Command
-from tests.wire.seaweed import BUCKET, run_seaweed
+from tests.storage.seaweed import BUCKET, run_seaweed
 
 HUB, DELAY_MS, PARTITION_SECONDS = "10.77.0.1", 50, 20
 HOSTS = {"validator": "10.77.0.2", "server": "10.77.0.3", "first": "10.77.0.4", "last": "10.77.0.5"}

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.wire.seaweed import find_weed
+from tests.storage.seaweed import find_weed
 
 ROOT = Path(__file__).parents[2]
 TOOLS = ("unshare", "ip", "nft", "ping", "vde_switch", "wirefilter")

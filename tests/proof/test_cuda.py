@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from tdml.proof.bench import InlineBench
+from tdml.proof.executor import InlineBench
 from tdml.proof.pipeline import rerun_pipeline
 from tdml.proof.probe import Probe, run_probe
 from tdml.proof.replay import drift, replay

@@ -8,8 +8,8 @@ from tdml.digests import digest_of
 from tdml.proof.pipeline import record_pipeline
 from tdml.proof.replay import drift, replay
 from tdml.proof.sampling import draw_segments
-from tdml.training.round import StageRound
-from tests.model import zoo
+from tdml.training.stage_round import StageRound
+from tests.graph import zoo
 from tests.training.harness import NUMERICS, Trial, job_for
 
 STAGES, SEGMENTS = 3, 4

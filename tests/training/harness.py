@@ -3,16 +3,16 @@
 import torch
 
 from tdml.blobs import MemoryBlobs
-from tdml.model.plan import Machine
+from tdml.graph.planning.plan import Machine
+from tdml.judging.context import Stores
+from tdml.modes.local_sgd.aggregate import aggregate
 from tdml.proof.pipeline import record_pipeline
 from tdml.proof.profile import detect_profile
 from tdml.proof.trace import Numerics
-from tdml.protocol.aggregate import aggregate
-from tdml.protocol.case import Stores
-from tdml.protocol.hiring import plan_for
+from tdml.scheduling.hiring import plan_for
 from tdml.training.parts import Snapshot, read_parts
-from tdml.training.round import StageRound
 from tdml.training.spec import Assignment, Task
+from tdml.training.stage_round import StageRound
 from tdml_client import Job
 from tdml_client.preparation import prepare
 

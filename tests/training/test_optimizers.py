@@ -6,8 +6,8 @@ from torch.optim import SGD, lr_scheduler
 from tdml.errors import FormatError, JobError
 from tdml.tensors import pack, unpack
 from tdml.training.optimizers import STATE_SLOTS, describe_optimizer
-from tdml.training.round import StageRound
-from tests.model import zoo
+from tdml.training.stage_round import StageRound
+from tests.graph import zoo
 from tests.training.harness import Trial, job_for, largest_gap
 
 EXTRAS = {"SGD": {"momentum": 0.9}, "RMSprop": {"momentum": 0.9, "centered": True}}

@@ -6,8 +6,8 @@ import torch.nn.functional as F
 from torch import nn
 
 from tdml.proof.pipeline import record_pipeline
-from tdml.training.round import StageRound
-from tests.model import zoo
+from tdml.training.stage_round import StageRound
+from tests.graph import zoo
 from tests.training.harness import NUMERICS, Trial, job_for, largest_gap, largest_move
 
 

@@ -2,7 +2,7 @@
 
 import click
 
-from tdml.commandline import Commands
+from tdml.cli.options import Commands
 from tdml_client.cli import local, remote
 
 

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 
 import click
 
-from tdml.commandline import BYTES, json_option, option
+from tdml.cli.options import BYTES, json_option, option
 from tdml_client.cli import job_file as job_files
 
 if TYPE_CHECKING:

@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from tdml.blobs import DiscardedBlobs
-from tdml.model.plan import Machine, Plan
-from tdml.protocol.hiring import plan_for, trainer_share_bps
+from tdml.graph.planning.plan import Machine, Plan
 from tdml.protocol.terms import BPS, MAX_TRAINERS, Terms
+from tdml.scheduling.hiring import plan_for, trainer_share_bps
 from tdml.units import UNLIMITED_BYTES, format_bytes, parse_wei
 from tdml_client.cli.screen import Screen, count, money, table
 from tdml_client.job import Job

@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from tdml.commandline import ADDRESS, contract_option, json_option, option, rpc_url_option
-from tdml.passwords import ask_password, given_password, password_option
+from tdml.cli.options import ADDRESS, contract_option, json_option, option, rpc_url_option
+from tdml.cli.passwords import ask_password, given_password, password_option
 from tdml.units import format_wei, parse_wei
 from tdml_client.cli import job_file as job_files
 

@@ -6,7 +6,7 @@ from tdml.chain.connection import Connection
 from tdml.chain.contracts import Contracts
 from tdml.chain.watch import Watch
 from tdml.errors import TdmlError
-from tdml.protocol.notices import notice_of
+from tdml.protocol.metadata import notice_of
 from tdml.protocol.state import JobState, JobStatus
 from tdml.text import printable
 from tdml_client.cli.progress import round_document, show_round

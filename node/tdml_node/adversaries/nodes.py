@@ -8,32 +8,32 @@ from msgspec import structs
 
 from tdml.digests import Bytes, digest_of
 from tdml.errors import AbandonedError, TdmlError
+from tdml.judging.audit import Auditor
+from tdml.judging.context import Case
+from tdml.judging.judge import Judge
+from tdml.judging.report import Audit, Exhibit, Finding, Report
 from tdml.proof import merkle
 from tdml.proof.trace import Delivery, Envelope
-from tdml.protocol.audit import Auditor
-from tdml.protocol.case import Case
 from tdml.protocol.commitment import SignedCommitment
-from tdml.protocol.judge import Judge
 from tdml.protocol.reasons import Reason
-from tdml.protocol.report import Audit, Exhibit, Finding, Report
 from tdml.protocol.state import AttemptState, JobState, Seat
 from tdml.protocol.terms import Role
 from tdml.records import decode
+from tdml.rpc.errors import NotYetError
+from tdml.services import messages
 from tdml.wallet import Address
-from tdml.wire import calls
-from tdml.wire.errors import NotYetError
 from tdml_node.adversaries import ADVERSARIES
 from tdml_node.adversaries.rounds import cheat
-from tdml_node.forkserver import ForkServer
-from tdml_node.node import Node
+from tdml_node.compute.seat_session import TrainerSeat
+from tdml_node.runtime.node import Node
 from tdml_node.server.daemon import Server
 from tdml_node.server.relay import Relay
 from tdml_node.settings import NodeSettings
 from tdml_node.trainer.daemon import Trainer
-from tdml_node.trainer.seat import TrainerSeat
-from tdml_node.validator.conductor import Conductor
+from tdml_node.validator.coordinator import Conductor
 from tdml_node.validator.daemon import Validator
-from tdml_node.validator.docket import Docket
+from tdml_node.validator.uploads import Docket
+from tdml_node.workers.forkserver import ForkServer
 
 
 class _SilentSeat(TrainerSeat):
@@ -63,7 +63,7 @@ class _EquivocatingSeat(TrainerSeat):
         node, other = self.node, structs.replace(signed.commitment, update=digest_of(b"another"))
         server = node.directory.peer(attempt.pipeline(seat.pipeline).server)  # type: ignore[union-attr, arg-type]
         second = other.sign(node.contracts.domain, node.wallet)
-        server.call(calls.SUBMIT_COMMITMENT, second, timeout=calls.CALL_SECONDS)
+        server.call(messages.SUBMIT_COMMITMENT, second, timeout=messages.CALL_SECONDS)
 
 
 _SEATS: dict[str, tuple[type[TrainerSeat], str | None]] = {
@@ -87,7 +87,7 @@ class _HostileTrainer(Trainer):
 
 class _AlteringRelay(Relay):
     def collect(
-        self, caller: Address, pickup: calls.Pickup, payload: Iterator[bytes]
+        self, caller: Address, pickup: messages.Pickup, payload: Iterator[bytes]
     ) -> tuple[Envelope, Iterable[Bytes]]:
         envelope, pieces = super().collect(caller, pickup, payload)
         altered = bytearray(b"".join(pieces))
@@ -97,7 +97,7 @@ class _AlteringRelay(Relay):
 
 class _WithholdingRelay(Relay):
     def collect(
-        self, caller: Address, pickup: calls.Pickup, payload: Iterator[bytes]
+        self, caller: Address, pickup: messages.Pickup, payload: Iterator[bytes]
     ) -> tuple[Envelope, Iterable[Bytes]]:
         if pickup.sequence:
             raise NotYetError("That message has not come yet.")

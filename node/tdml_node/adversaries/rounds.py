@@ -12,13 +12,13 @@ from torch import Tensor
 from tdml.blobs import Blobs
 from tdml.digests import Digest, derive_seed
 from tdml.errors import TdmlError
+from tdml.modes.work import work_for
 from tdml.proof.recording import Post, record_round
 from tdml.proof.trace import Delivery, Envelope, Message, Numerics
 from tdml.tensors import TensorSpec, pack, unpack
 from tdml.training.data import Batch
-from tdml.training.modes import work_for
-from tdml.training.round import StageRound
 from tdml.training.spec import Task
+from tdml.training.stage_round import StageRound
 from tdml.training.updates import Update
 from tdml.training.work import Line, Link, Tensors, Work
 

@@ -12,8 +12,8 @@ from tdml.chain.contracts import Contracts
 from tdml.chain.follower import Cursor, Follower
 from tdml.errors import TdmlError
 from tdml.wallet import Address
-from tdml_node.api.books import Books
 from tdml_node.api.entries import addresses_in, row_of
+from tdml_node.api.read_model import Books
 from tdml_node.api.store import Origin, Store
 
 _WAIT_SECONDS = 5.0

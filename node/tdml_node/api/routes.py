@@ -13,9 +13,9 @@ from fastapi.responses import StreamingResponse
 from tdml.protocol.state import JobState
 from tdml.wallet import Address, parse_address
 from tdml_node.api import queries, schemas, views
-from tdml_node.api.books import Snapshot
 from tdml_node.api.feed import MAX_STREAMS, Feed, StaleCursorError
 from tdml_node.api.indexer import Indexer
+from tdml_node.api.read_model import Snapshot
 from tdml_node.api.responses import answer, documented
 from tdml_node.api.schemas import Page, Problem
 from tdml_node.api.store import Filter

@@ -6,14 +6,14 @@ from collections.abc import Mapping
 from msgspec.structs import asdict
 
 from tdml.protocol import state
-from tdml.protocol.notices import listing_of, notice_of
+from tdml.protocol.metadata import listing_of, notice_of
 from tdml.protocol.reasons import explain
 from tdml.protocol.state import AttemptState, JobState, JobStatus, Stamp
 from tdml.protocol.terms import Role, Terms, Verdict
 from tdml.wallet import Address
 from tdml_node.api import schemas
-from tdml_node.api.books import Snapshot, Tally
 from tdml_node.api.entries import KINDS, source
+from tdml_node.api.read_model import Snapshot, Tally
 
 MAX_ANNOUNCEMENTS = 100
 

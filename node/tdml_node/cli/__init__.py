@@ -2,7 +2,7 @@
 
 import click
 
-from tdml.commandline import Commands
+from tdml.cli.options import Commands
 from tdml_node.cli.account import account
 from tdml_node.cli.roles import server, trainer, validator
 from tdml_node.cli.services import api, chain, deploy, up

@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from tdml.commandline import ADDRESS, WEI, contract_option, json_option, option, rpc_url_option
+from tdml.cli.options import ADDRESS, WEI, contract_option, json_option, option, rpc_url_option
+from tdml.cli.passwords import password_option
 from tdml.errors import TdmlError
-from tdml.passwords import password_option
 from tdml.units import format_wei
 from tdml_node.cli.passwords import password_for
 from tdml_node.cli.running import FILE, default_home, home_option
@@ -53,7 +53,7 @@ def _keyed(command: Callable[..., None]) -> Callable[..., None]:
         rpc_url: str, role: str, home: Path | None, keystore: Path | None, **options: Any
     ) -> None:
         from tdml.chain.connection import Connection
-        from tdml_node.folder import NodeFolder
+        from tdml_node.runtime.folder import NodeFolder
 
         connection = Connection(rpc_url)
         keystore = keystore or NodeFolder(home or default_home(connection.chain_id, role)).keystore
@@ -69,8 +69,8 @@ def new(
     connection: "Connection", keystore: Path, password_file: Path | None, as_json: bool
 ) -> None:
     """Make a key. With --keystore or --home, this needs no chain."""
+    from tdml.crypto.keys import save_keystore
     from tdml.wallet import Wallet
-    from tdml.wire.keys import save_keystore
 
     if keystore.exists():
         raise TdmlError(f"{keystore} exists, and may hold money. Give another --keystore.")
@@ -92,8 +92,8 @@ def show(
     """Stake, earnings and record, of the key or of any ADDRESS. It takes no password."""
     from tdml.chain.contracts import Contracts
     from tdml.chain.watch import Watch
-    from tdml.wire.keys import keystore_address
-    from tdml_node.earnings import earnings_of
+    from tdml.crypto.keys import keystore_address
+    from tdml_node.observability.earnings import earnings_of
 
     address = address or keystore_address(_existing(keystore))
     with Watch(connection, Contracts(connection, contract)) as watch:
@@ -228,7 +228,7 @@ def owner_wallet(
 
 def _open(connection: "Connection", keystore: Path, password_file: Path | None) -> "Wallet":
     from tdml.chain.dev import has_play_money, refuse_dev_key
-    from tdml.wire.keys import load_keystore
+    from tdml.crypto.keys import load_keystore
 
     play_money = has_play_money(connection)
     password = password_for(_existing(keystore), password_file, play_money=play_money)

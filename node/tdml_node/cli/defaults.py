@@ -36,8 +36,8 @@ def settings_for(
     from tdml.chain.contracts import Contracts
     from tdml.chain.dev import has_play_money
     from tdml.protocol.terms import Role
-    from tdml_node.endpoints import choose_bind, require_free
-    from tdml_node.folder import NodeFolder
+    from tdml_node.runtime.endpoints import choose_bind, require_free
+    from tdml_node.runtime.folder import NodeFolder
     from tdml_node.settings import DEV_STAKE, ETHER, NodeSettings
 
     connection = Connection(rpc_url)
@@ -102,7 +102,7 @@ class _Share(NamedTuple):
 
 def _share(device: str, workers: int) -> _Share:
     """One worker's part of the machine."""
-    from tdml_node import hardware
+    from tdml_node.workers import hardware
 
     device = device.strip().lower()
     if device not in ("auto", "cpu", "cuda") and not device.removeprefix("cuda:").isdecimal():

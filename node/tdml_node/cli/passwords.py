@@ -2,13 +2,13 @@
 
 from pathlib import Path
 
+from tdml.cli.passwords import ask_password, given_password
 from tdml.errors import TdmlError
-from tdml.passwords import ask_password, given_password
 
 
 def password_for(keystore: Path, password_file: Path | None, *, play_money: bool) -> str:
     """The password that opens `keystore`, or that will protect it if it does not exist yet."""
-    from tdml.wire.keys import is_throwaway
+    from tdml.crypto.keys import is_throwaway
     from tdml_node.settings import DEV_PASSWORD
 
     new = not keystore.exists()

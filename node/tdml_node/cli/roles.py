@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from tdml.commandline import ADDRESSES, BYTES, SECONDS, WEI, contract_option, option, rpc_url_option
+from tdml.cli.options import ADDRESSES, BYTES, SECONDS, WEI, contract_option, option, rpc_url_option
+from tdml.cli.passwords import password_option
 from tdml.errors import TdmlError
-from tdml.passwords import password_option
 from tdml.units import format_bytes, format_wei
 from tdml_node.cli.defaults import rank_settings, settings_for
 from tdml_node.cli.running import (
@@ -20,7 +20,7 @@ from tdml_node.cli.running import (
 )
 
 if TYPE_CHECKING:
-    from tdml_node.node import Node
+    from tdml_node.runtime.node import Node
 
 _log = logging.getLogger(__name__)
 
@@ -153,7 +153,7 @@ def server(**options: Any) -> None:
 @service
 def validator(workers: int | None, **options: Any) -> None:
     """Hold jobs, audit their rounds and hear appeals, for a fee."""
-    from tdml_node import hardware
+    from tdml_node.workers import hardware
 
     _run("validator", workers=workers or min(4, hardware.cores()), **options)
 
@@ -166,7 +166,7 @@ def _run(role: str, adversary: str | None, **options: Any) -> None:
 
 
 def _announce(node: "Node") -> None:
-    from tdml.protocol.notices import listing_of
+    from tdml.protocol.metadata import listing_of
 
     settings, state = node.settings, node.watch.ledger.nodes[node.address]
     facts = [f"stake {format_wei(state.stake)}", f"folder {settings.home}"]

@@ -11,9 +11,9 @@ from typing import Any
 
 import click
 
-from tdml.commandline import UserPath, option
+from tdml.cli.options import UserPath, option
 from tdml.errors import StorageError, TdmlError
-from tdml_node import logs
+from tdml_node.observability import logs
 
 _log = logging.getLogger("tdml_node")
 

@@ -10,9 +10,9 @@ from typing import TYPE_CHECKING
 
 import click
 
-from tdml.commandline import contract_option, json_option, option, rpc_url_option
+from tdml.cli.options import contract_option, json_option, option, rpc_url_option
+from tdml.cli.passwords import password_option
 from tdml.errors import TdmlError
-from tdml.passwords import password_option
 from tdml_node.cli.account import owner_wallet
 from tdml_node.cli.running import (
     FILE,
@@ -24,7 +24,7 @@ from tdml_node.cli.running import (
 )
 
 if TYPE_CHECKING:
-    from tdml_node.network import Network
+    from tdml_node.localnet.network import Network
 
 _PORT = click.IntRange(0, 65535)
 _COUNT = click.IntRange(min=0)
@@ -57,8 +57,8 @@ def up(
     as_json: bool,
 ) -> None:
     """Run a whole test network on this machine, until Ctrl-C."""
-    from tdml_node.endpoints import require_free
-    from tdml_node.network import Network
+    from tdml_node.localnet.network import Network
+    from tdml_node.runtime.endpoints import require_free
 
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     require_free(f"127.0.0.1:{chain_port}", "--chain-port")
@@ -118,7 +118,7 @@ def _watch_over(network: "Network") -> None:
 def chain(home: Path | None, host: str, chain_port: int) -> None:
     """Run a dev chain: durable, on one machine, with play money for whoever can reach it."""
     from tdml_node import devchain
-    from tdml_node.folder import NodeFolder
+    from tdml_node.runtime.folder import NodeFolder
 
     folder = NodeFolder(home or data_folder() / "devchain")
     folder.claim("chain")

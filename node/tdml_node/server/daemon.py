@@ -5,22 +5,22 @@ from collections.abc import Iterator
 from functools import partial
 from typing import cast
 
-from tdml.protocol import hiring
 from tdml.protocol.commitment import SignedCommitment
-from tdml.protocol.notices import StagePlan, notice_of
+from tdml.protocol.metadata import StagePlan, notice_of
 from tdml.protocol.state import AttemptState, JobState, JobStatus, PipelineState
 from tdml.protocol.terms import Role
 from tdml.records import encode
+from tdml.rpc import Listener, Peer
+from tdml.rpc.errors import RefusedError
+from tdml.scheduling import hiring
+from tdml.services import messages
 from tdml.wallet import Address
-from tdml.wire import calls
-from tdml.wire.channel import Listener, Peer
-from tdml.wire.errors import RefusedError
-from tdml_node.access import open_seat
-from tdml_node.forkserver import ForkServer
-from tdml_node.node import Duty
+from tdml_node.compute.node import SeatHolder
+from tdml_node.runtime.access import open_seat
+from tdml_node.runtime.node import Duty
 from tdml_node.server.relay import OwnRelay, Relay
 from tdml_node.settings import NodeSettings
-from tdml_node.trainer.holder import SeatHolder
+from tdml_node.workers.forkserver import ForkServer
 
 GATHER_SECONDS = 5.0
 """How long a server waits for more applicants, when some that could apply have not."""
@@ -34,10 +34,10 @@ class Server(SeatHolder):
         self._signed: dict[int, dict[Address, SignedCommitment]] = {}
         self.relay = Relay(self)
         self.listener = Listener(self.identity, settings.bind)
-        self.listener.serve(calls.SUBMIT_COMMITMENT, self._take_commitment)
-        self.listener.serve(calls.PULSE, lambda *call: self.relay.pulse(*call))
-        self.listener.serve_stream(calls.POST_PARCEL, lambda *call: self.relay.post(*call))
-        self.listener.serve_stream(calls.COLLECT_PARCEL, lambda *call: self.relay.collect(*call))
+        self.listener.serve(messages.SUBMIT_COMMITMENT, self._take_commitment)
+        self.listener.serve(messages.PULSE, lambda *call: self.relay.pulse(*call))
+        self.listener.serve_stream(messages.POST_PARCEL, lambda *call: self.relay.post(*call))
+        self.listener.serve_stream(messages.COLLECT_PARCEL, lambda *call: self.relay.collect(*call))
 
     def relay_of(self, server: Address) -> Peer:
         if server == self.address:  # a host often cannot dial the address that it advertises
@@ -95,10 +95,10 @@ class Server(SeatHolder):
         else:
             self.watch.wait(lambda: self.job(number) is not job, GATHER_SECONDS)
 
-    def _take_commitment(self, caller: Address, signed: SignedCommitment) -> calls.Done:
+    def _take_commitment(self, caller: Address, signed: SignedCommitment) -> messages.Done:
         said = signed.commitment
         job, attempt, seat = open_seat(
-            self.watch, caller, calls.AttemptId(said.job, said.round, said.attempt)
+            self.watch, caller, messages.AttemptId(said.job, said.round, said.attempt)
         )
         own = attempt.seat(self.address)
         place = (seat.pipeline, seat.stage, attempt.start_model)
@@ -116,7 +116,7 @@ class Server(SeatHolder):
             self.commit(job.id, [first, signed])  # the contracts convict on sight of both
         held[caller] = first or signed
         self.watch.poke()
-        return calls.Done()
+        return messages.Done()
 
     def _complete_set(
         self, job: int, attempt: AttemptState, pipeline: PipelineState

@@ -8,19 +8,20 @@ import threading
 import time
 from collections.abc import Iterable, Iterator
 
+from tdml.crypto.encryption import sealed_size
 from tdml.digests import Bytes
+from tdml.modes.placement import place_of
 from tdml.proof.trace import Envelope
-from tdml.protocol.seating import place_of
 from tdml.protocol.state import JobState
 from tdml.protocol.terms import MAX_SEATS
 from tdml.records import decode, encode
+from tdml.rpc.errors import NotYetError, RefusedError
+from tdml.services import messages
+from tdml.storage.folder import FolderStore
+from tdml.storage.store import Store
 from tdml.wallet import Address
-from tdml.wire import calls
-from tdml.wire.errors import NotYetError, RefusedError
-from tdml.wire.sealing import sealed_size
-from tdml.wire.stores import FolderStore, Store
-from tdml_node.access import open_seat
-from tdml_node.hired import HiredNode
+from tdml_node.runtime.access import open_seat
+from tdml_node.runtime.provider import HiredNode
 
 
 class Relay:
@@ -29,12 +30,12 @@ class Relay:
         # Unsynced: losing a parcel to a power cut costs a round, and nobody a bond.
         self._store = FolderStore(node.settings.home / "relay", synced=False).under(node.deployment)
         self._arrived = threading.Condition()
-        self._held_bytes: dict[calls.AttemptId, int] = {}
-        self._pulses: dict[calls.AttemptId, dict[Address, float]] = {}
+        self._held_bytes: dict[messages.AttemptId, int] = {}
+        self._pulses: dict[messages.AttemptId, dict[Address, float]] = {}
 
     def post(
-        self, caller: Address, parcel: calls.Parcel, payload: Iterator[bytes]
-    ) -> tuple[calls.Done, Iterable[Bytes]]:
+        self, caller: Address, parcel: messages.Parcel, payload: Iterator[bytes]
+    ) -> tuple[messages.Done, Iterable[Bytes]]:
         job, place, box = self._box(caller, parcel.attempt)
         message = parcel.envelope.message
         if message.sender != place or not 0 <= message.receiver < MAX_SEATS:
@@ -45,10 +46,10 @@ class Relay:
         box.write(f"{name}.envelope", encode(parcel.envelope))
         with self._arrived:
             self._arrived.notify_all()
-        return calls.Done(), ()
+        return messages.Done(), ()
 
     def collect(
-        self, caller: Address, pickup: calls.Pickup, payload: Iterator[bytes]
+        self, caller: Address, pickup: messages.Pickup, payload: Iterator[bytes]
     ) -> tuple[Envelope, Iterable[Bytes]]:
         _, place, box = self._box(caller, pickup.attempt)
         name, before = (
@@ -60,17 +61,17 @@ class Relay:
             box.delete(before)
         with self._arrived:
             if not self._arrived.wait_for(
-                lambda: box.exists(f"{name}.envelope"), calls.POLL_SECONDS
+                lambda: box.exists(f"{name}.envelope"), messages.POLL_SECONDS
             ):
                 raise NotYetError("That message has not come yet.")
         return decode(b"".join(box.read(f"{name}.envelope")), Envelope), box.read(name)
 
-    def pulse(self, caller: Address, attempt: calls.AttemptId) -> calls.Presence:
+    def pulse(self, caller: Address, attempt: messages.AttemptId) -> messages.Presence:
         self._box(caller, attempt)
         self._count(attempt, 0)  # so that it is swept
         pulses, now = self._pulses.setdefault(attempt, {}), time.monotonic()
         pulses[caller] = now
-        return calls.Presence({address: now - then for address, then in dict(pulses).items()})
+        return messages.Presence({address: now - then for address, then in dict(pulses).items()})
 
     def has_stale(self, job: JobState) -> bool:
         return bool(self._stale(job))
@@ -85,11 +86,11 @@ class Relay:
         self.sweep(job)
         self._store.delete_prefix(str(job))
 
-    def _stale(self, job: JobState) -> list[calls.AttemptId]:
-        current = calls.AttemptId.of(job.id, job.current) if job.current else None
+    def _stale(self, job: JobState) -> list[messages.AttemptId]:
+        current = messages.AttemptId.of(job.id, job.current) if job.current else None
         return [each for each in list(self._held_bytes) if each.job == job.id and each != current]
 
-    def _box(self, caller: Address, wanted: calls.AttemptId) -> tuple[JobState, int, Store]:
+    def _box(self, caller: Address, wanted: messages.AttemptId) -> tuple[JobState, int, Store]:
         job, attempt, seat = open_seat(self._node.watch, caller, wanted)
         own = attempt.seat(self._node.address)
         if own is None or (own.pipeline != seat.pipeline and not job.terms.servers_commit):
@@ -97,7 +98,7 @@ class Relay:
         return job, place_of(self._node.remote(job).spec, seat), self._store.under(_folder(wanted))
 
     def _metered(
-        self, attempt: calls.AttemptId, payload: Iterator[bytes], limit_bytes: int
+        self, attempt: messages.AttemptId, payload: Iterator[bytes], limit_bytes: int
     ) -> Iterator[bytes]:
         size = 0
         for piece in payload:
@@ -109,12 +110,12 @@ class Relay:
             yield piece
         self._count(attempt, size)
 
-    def _count(self, attempt: calls.AttemptId, change_bytes: int) -> None:
+    def _count(self, attempt: messages.AttemptId, change_bytes: int) -> None:
         with self._arrived:
             self._held_bytes[attempt] = self._held_bytes.get(attempt, 0) + change_bytes
 
 
-def _folder(attempt: calls.AttemptId) -> str:
+def _folder(attempt: messages.AttemptId) -> str:
     return f"{attempt.job}/{attempt.round}-{attempt.attempt}"
 
 
@@ -124,17 +125,19 @@ class OwnRelay:
     def __init__(self, relay: Relay, address: Address) -> None:
         self._relay, self._address = relay, address
 
-    def call(self, method: object, request: calls.AttemptId, *, timeout: float) -> calls.Presence:
+    def call(
+        self, method: object, request: messages.AttemptId, *, timeout: float
+    ) -> messages.Presence:
         return self._relay.pulse(self._address, request)
 
     def stream(
         self,
         method: object,
-        request: calls.Parcel | calls.Pickup,
+        request: messages.Parcel | messages.Pickup,
         payload: Iterable[bytes] = (),
         *,
         timeout: float,
     ) -> tuple[object, Iterable[Bytes]]:
-        if isinstance(request, calls.Parcel):
+        if isinstance(request, messages.Parcel):
             return self._relay.post(self._address, request, iter(payload))
         return self._relay.collect(self._address, request, iter(payload))

@@ -2,13 +2,13 @@
 
 import logging
 
-from tdml.protocol.notices import notice_of
+from tdml.protocol.metadata import notice_of
 from tdml.protocol.state import JobState
 from tdml.protocol.terms import BPS
-from tdml_node.forkserver import ForkServer
+from tdml_node.compute.datasets import count_rows
+from tdml_node.compute.node import SeatHolder
 from tdml_node.settings import NodeSettings
-from tdml_node.trainer.datasets import count_rows
-from tdml_node.trainer.holder import SeatHolder
+from tdml_node.workers.forkserver import ForkServer
 
 _log = logging.getLogger(__name__)
 

@@ -4,15 +4,15 @@ from collections.abc import Iterator
 from functools import partial
 
 from tdml.protocol.state import EndReason, JobState, JobStatus
-from tdml_node.cluster import ClusterBench
-from tdml_node.forkserver import ForkServer
-from tdml_node.node import Duty, Node
+from tdml_node.runtime.node import Duty, Node
 from tdml_node.settings import NodeSettings
-from tdml_node.validator.archive import Archive
-from tdml_node.validator.conductor import Conductor
-from tdml_node.validator.desk import Desk
+from tdml_node.validator.coordinator import Conductor
 from tdml_node.validator.intake import IntakeListener
+from tdml_node.validator.job_store import Archive
 from tdml_node.validator.panel import hear_appeal
+from tdml_node.validator.service import Desk
+from tdml_node.workers.distributed import ClusterBench
+from tdml_node.workers.forkserver import ForkServer
 
 
 class Validator(Node):

@@ -5,11 +5,11 @@ from collections.abc import Callable, Iterable, Iterator
 
 from tdml.digests import Bytes
 from tdml.errors import StorageError
+from tdml.rpc import Listener, Method
+from tdml.rpc.errors import NotYetError
+from tdml.rpc.framing import Q, R
 from tdml.wallet import Address
-from tdml.wire.channel import Listener, Method
-from tdml.wire.errors import NotYetError
-from tdml.wire.frames import Q, R
-from tdml_node.node import Node
+from tdml_node.runtime.node import Node
 
 _QUIET_SECONDS = 1.0
 """A fault that comes sooner than this after the last one is not logged again."""

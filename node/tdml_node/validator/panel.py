@@ -3,15 +3,15 @@
 import logging
 
 from tdml.errors import StorageError, TdmlError
-from tdml.proof.bench import Bench, WorkerError
-from tdml.protocol.review import hear
-from tdml.protocol.seating import disputed_shards
+from tdml.judging.review import hear
+from tdml.modes.placement import disputed_shards
+from tdml.proof.executor import Bench, WorkerError
 from tdml.protocol.state import AppealState, JobState
 from tdml.protocol.terms import Ruling
-from tdml.protocol.vetting import vet_job
-from tdml.wire.patience import persist
-from tdml.wire.remote_job import RemoteJob
-from tdml_node.node import Node
+from tdml.rpc.retry import persist
+from tdml.scheduling.validation import vet_job
+from tdml.services.remote_job import RemoteJob
+from tdml_node.runtime.node import Node
 
 _log = logging.getLogger(__name__)
 

@@ -14,7 +14,7 @@ from tdml.chain.dev import fund
 from tdml.chain.ledger import Ledger
 from tdml.chain.sender import Sender
 from tdml.protocol.commitment import hash_secret
-from tdml.protocol.notices import Hardware, Listing, Notice
+from tdml.protocol.metadata import Hardware, Listing, Notice
 from tdml.protocol.reasons import Reason
 from tdml.protocol.terms import Role, Ruling
 from tdml.records import encode

@@ -6,10 +6,10 @@ from tdml.chain.connection import Connection
 from tdml.chain.contracts import Contracts
 from tdml.chain.dev import fund
 from tdml.chain.sender import Sender
+from tdml.crypto.keys import is_throwaway, load_keystore
 from tdml.protocol.terms import Role
 from tdml.wallet import Wallet
-from tdml.wire.keys import is_throwaway, load_keystore
-from tdml_node.folder import NodeFolder
+from tdml_node.runtime.folder import NodeFolder
 from tdml_node.settings import DEV_PASSWORD, ETHER
 
 

@@ -9,10 +9,10 @@ import pytest
 import urllib3
 
 from tdml.chain.dev import dev_wallet
+from tdml.crypto.keys import keystore_address, save_keystore
 from tdml.wallet import Wallet
-from tdml.wire.keys import keystore_address, save_keystore
-from tdml_node import hardware
 from tdml_node.settings import DEV_STAKE, ETHER
+from tdml_node.workers import hardware
 from tests.node.commands import URL, Command
 
 GIB = 2**30

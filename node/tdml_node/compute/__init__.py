@@ -1,0 +1,1 @@
+"""Computing in a seat: all that a trainer does, and a server in gradient mode."""

@@ -1,0 +1,59 @@
+"""The seats in which a node computes: all of a trainer's, and a server's in gradient mode."""
+
+from collections.abc import Iterator
+from functools import cached_property, partial
+
+from msgspec import structs
+
+from tdml.modes.placement import computes
+from tdml.proof.profile import Profile, detect_profile
+from tdml.protocol.state import JobState
+from tdml_node.compute.seat_session import TrainerSeat
+from tdml_node.runtime.node import Duty
+from tdml_node.runtime.provider import HiredNode
+from tdml_node.settings import NodeSettings
+from tdml_node.workers.distributed import torchrun_worker
+from tdml_node.workers.forkserver import ForkServer
+from tdml_node.workers.pool import Worker
+
+
+class SeatHolder(HiredNode):
+    def __init__(self, settings: NodeSettings, forks: ForkServer) -> None:
+        super().__init__(settings, forks)
+        self._seats: dict[int, TrainerSeat] = {}
+
+    @cached_property
+    def profile(self) -> Profile:
+        settings, worker = self.settings, Worker(self.forks, self.settings)
+        alone = worker.call(detect_profile, settings.device, settings.threads)
+        worker.close()
+        if settings.ranks == 1:
+            return alone
+        return structs.replace(alone, ranks=settings.ranks, parallelism=settings.parallelism)
+
+    def new_worker(self) -> Worker:
+        return (Worker if self.settings.ranks == 1 else torchrun_worker)(self.forks, self.settings)
+
+    def take_seat(self, job: JobState) -> TrainerSeat:
+        return TrainerSeat(self, job, self.profile, self.new_worker())
+
+    def seat_duties(self, job: JobState) -> Iterator[Duty]:
+        held, seat = self._seats.get(job.id), job.seat(self.address)
+        if job.running and seat and computes(job.terms, seat):
+            if held:
+                yield from held.duties(job)
+            else:
+                yield "take a seat", partial(self._sit, job)
+        elif held and self.idle(job.id):
+            yield "leave the seat", partial(self._leave, job.id)
+
+    def forget(self, job: int) -> None:
+        self._leave(job)
+        super().forget(job)
+
+    def _sit(self, job: JobState) -> None:
+        self._seats[job.id] = self.take_seat(job)
+
+    def _leave(self, job: int) -> None:
+        if seat := self._seats.pop(job, None):
+            seat.close()

@@ -1,0 +1,115 @@
+"""A seat's line to its peers in gradient mode, where a round goes on without those that go."""
+
+import contextlib
+import time
+from collections.abc import Callable, Mapping
+from functools import partial
+
+from tdml.errors import TdmlError
+from tdml.judging.context import Case
+from tdml.proof.trace import SILENCE, Envelope, Message
+from tdml.protocol.state import Seat
+from tdml.protocol.terms import Role
+from tdml.services import messages
+from tdml.services.remote_job import RemoteJob
+from tdml.wallet import Address
+from tdml_node.compute.relay_transport import RelayPost
+from tdml_node.runtime.node import Node
+
+_PULSE_SECONDS = 2.0
+_MIN_SILENCE_SECONDS, _MAX_SILENCE_SECONDS = 10.0, 60.0
+
+
+class ExchangePost(RelayPost):
+    """Every seat at work sends each server a pulse, however long its step takes.
+
+    Messages leave in the order sent, across all receivers: the servers' log relies on that.
+    """
+
+    def __init__(
+        self, node: Node, remote: RemoteJob, case: Case, seat: Seat, wanted: Callable[[], bool]
+    ) -> None:
+        super().__init__(node, remote, case, seat, wanted)
+        timeout = node.job(case.job).terms.round_timeout
+        self._limit = min(max(timeout / 10, _MIN_SILENCE_SECONDS), _MAX_SILENCE_SECONDS)
+        # A peer may still be fetching the model, so its first pulse gets longer.
+        self._heard = dict.fromkeys(self._peers, time.monotonic() + timeout / 4)
+        self._gone: set[int] = set()
+        self._unsynced = self._vault.unsynced()
+        self._awaited_since: dict[int, tuple[int, float]] = {}
+        self._refusing_since: dict[int, float] = {}
+        for place, peer in self._peers.items():
+            if peer.role is Role.SERVER:
+                self._start(partial(self._pulse, place))
+
+    def receive_any(self, sequences: Mapping[int, int]) -> Envelope:
+        for sender, sequence in sequences.items():
+            self._expect(sender, sequence)
+            if self._awaited_since.get(sender, (None,))[0] != sequence:
+                self._awaited_since[sender] = sequence, time.monotonic()
+
+        def arrived() -> tuple[int, int] | None:
+            return next((key for key in list(self._inbox) if sequences.get(key[0]) == key[1]), None)
+
+        def silent() -> list[int]:
+            # What a peer sent before it went may still be on its way from the mailbox.
+            waited = time.monotonic() - _MIN_SILENCE_SECONDS
+            return [
+                n
+                for n in sequences
+                if self._awaited_since[n][1] < waited and not self._reachable(n)
+            ]
+
+        self._wait(lambda: bool(arrived() or silent()))
+        if key := arrived():
+            return self._inbox.pop(key)
+        sender = silent()[0]
+        return Envelope(Message(sender, self._place, sequences[sender], SILENCE), b"")
+
+    def _post(self, message: Message) -> None:
+        """A server that answers pulses and takes no message would hold up those for all others."""
+        try:
+            super()._post(message)
+        except TdmlError:
+            since = self._refusing_since.setdefault(message.receiver, time.monotonic())
+            remote = self._host(message.receiver) != self._seat.address
+            if remote and time.monotonic() - since > self._limit:
+                self._gone.add(message.receiver)
+            raise
+        self._refusing_since.pop(message.receiver, None)
+
+    def _take_in(self, sender: int, sequence: int) -> Envelope:
+        """A seat that restarts sits the attempt out, so nothing need wait for the disk."""
+        return self._fetch(sender, sequence, self._unsynced)
+
+    def _host(self, other: int) -> Address:
+        """Mailboxes are on servers: the receiver's if it is one."""
+        peer = self._peers[other]
+        return peer.address if peer.role is Role.SERVER else self._seat.address
+
+    def _source(self, sender: int) -> Address:
+        return self._seat.address if self._seat.role is Role.SERVER else self._host(sender)
+
+    def _worth_sending(self, receiver: int) -> bool:
+        return self._host(receiver) == self._seat.address or self._reachable(receiver)
+
+    def _reachable(self, peer: int) -> bool:
+        """Once false it stays so, because messages to the peer have been dropped since."""
+        if time.monotonic() - self._heard[peer] > self._limit:
+            self._gone.add(peer)
+        return peer not in self._gone
+
+    def _pulse(self, server: int) -> None:
+        address = self._peers[server].address
+        while self._wanted() and (server == self._place or server not in self._gone):
+            with contextlib.suppress(TdmlError):
+                presence = self._node.relay_of(address).call(
+                    messages.PULSE, self._attempt, timeout=self._limit
+                )
+                for place, peer in self._peers.items():
+                    own_trainer = server == self._place and peer.role is Role.TRAINER
+                    if (place == server or own_trainer) and peer.address in presence.silent_seconds:
+                        self._heard[place] = time.monotonic() - max(
+                            0, presence.silent_seconds[peer.address]
+                        )
+            time.sleep(_PULSE_SECONDS)

@@ -1,0 +1,185 @@
+"""A trainer's line to the other stages, through its server. Transfer overlaps with compute."""
+
+import contextlib
+import logging
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Mapping
+from functools import partial
+
+from tdml.errors import AbandonedError, FormatError, MissingBlobError, TdmlError
+from tdml.judging.context import Case
+from tdml.proof.trace import Envelope, Message
+from tdml.protocol.state import Seat
+from tdml.records import decode, encode
+from tdml.rpc.retry import persist
+from tdml.services import messages
+from tdml.services.job_vaults import work_name
+from tdml.services.remote_job import RemoteJob
+from tdml.storage.vault import Vault
+from tdml.wallet import Address
+from tdml_node.runtime.node import Node
+
+_READ_AHEAD = 8
+_STALL_SECONDS = 1.0
+
+_log = logging.getLogger(__name__)
+
+
+class RelayPost:
+    """What arrives is checked and stored before it is used.
+
+    A restarted trainer therefore runs on the same inputs, and cannot be made to sign two different
+    messages for one place.
+    """
+
+    def __init__(
+        self, node: Node, remote: RemoteJob, case: Case, seat: Seat, wanted: Callable[[], bool]
+    ) -> None:
+        self._node, self._remote, self._case, self._seat = node, remote, case, seat
+        self._round_wants_it = wanted
+        self._attempt, self._scope = (
+            messages.AttemptId.of(case.job, case.attempt),
+            case.scope(seat.pipeline),
+        )
+        self._place, self._peers = case.place(seat), case.peers(seat)
+        self._vault = remote.vaults[work_name(case.attempt)]
+        self._limit_bytes = remote.blob_limit_bytes
+        self._changed = threading.Condition()
+        self._outbox: deque[Message] = deque()
+        self._inbox: dict[tuple[int, int], Envelope] = {}
+        self._used: dict[int, int] = {}
+        self._sending = self._closed = False
+
+    def send(self, message: Message) -> None:
+        with self._changed:
+            self._outbox.append(message)
+            self._changed.notify_all()
+        if not self._sending:
+            self._sending = True
+            self._start(self._send_all)
+
+    def receive(self, sender: int, sequence: int) -> Envelope:
+        return self.receive_any({sender: sequence})
+
+    def receive_any(self, sequences: Mapping[int, int]) -> Envelope:
+        (key,) = sequences.items()  # a stage always knows whose turn it is
+        self._expect(*key)
+        self._wait(lambda: key in self._inbox)
+        return self._inbox.pop(key)
+
+    def _expect(self, sender: int, sequence: int) -> None:
+        with self._changed:
+            if sender not in self._used:
+                self._start(partial(self._collect_all, sender))
+            self._used[sender] = sequence
+            self._changed.notify_all()
+
+    def flush(self) -> None:
+        self._wait(lambda: not self._outbox)
+
+    def close(self) -> None:
+        with self._changed:
+            self._closed = True
+            self._changed.notify_all()
+
+    def _wanted(self) -> bool:
+        return not self._closed and self._round_wants_it()
+
+    def _wait(self, done: Callable[[], bool]) -> None:
+        while True:
+            with self._changed:
+                if self._changed.wait_for(done, _STALL_SECONDS):
+                    return
+            if not self._wanted():
+                raise AbandonedError("The round was sealed while this stage waited for another.")
+            with contextlib.suppress(TdmlError):  # so that the seat is not lost for another's delay
+                self._remote.validator.call(
+                    messages.REPORT_STALL, self._attempt, timeout=_STALL_SECONDS
+                )
+
+    def _start(self, loop: Callable[[], None]) -> None:
+        def run() -> None:
+            with contextlib.suppress(AbandonedError):
+                loop()
+
+        threading.Thread(target=run, daemon=True).start()
+
+    def _send_all(self) -> None:
+        while True:
+            with self._changed:
+                self._changed.wait_for(lambda: self._outbox or self._closed)
+            if self._closed:
+                return
+            self._insist(partial(self._post, self._outbox[0]))
+            with self._changed:
+                self._outbox.popleft()
+                self._changed.notify_all()
+
+    def _collect_all(self, sender: int) -> None:
+        sequence = 0
+        while not self._closed:
+            self._insist(partial(self._collect, sender, sequence))
+            sequence += 1
+            with self._changed:
+                while not self._closed and sequence > self._used[sender] + _READ_AHEAD:
+                    self._changed.wait()
+
+    def _insist(self, call: Callable[[], None]) -> None:
+        while True:
+            try:
+                return persist(call, self._wanted)
+            except AbandonedError:
+                raise
+            except TdmlError as error:
+                if self._wanted():
+                    _log.warning("Job %d: the server's relay fails: %s", self._case.job, error)
+                    time.sleep(_STALL_SECONDS)
+
+    def _post(self, message: Message) -> None:
+        if not self._worth_sending(message.receiver):
+            return
+        parcel = messages.Parcel(
+            self._attempt, Envelope.sign(message, self._scope, self._node.wallet)
+        )
+        payload = self._vault.sealed(message.payload)
+        self._node.relay_of(self._host(message.receiver)).stream(
+            messages.POST_PARCEL, parcel, payload, timeout=messages.CALL_SECONDS
+        )
+
+    def _collect(self, sender: int, sequence: int) -> None:
+        envelope = self._take_in(sender, sequence)
+        with self._changed:
+            self._inbox[sender, sequence] = envelope
+            self._changed.notify_all()
+
+    def _take_in(self, sender: int, sequence: int) -> Envelope:
+        name, store = f"inbox-{sender}-{sequence}", self._vault.store
+        with contextlib.suppress(MissingBlobError):
+            return decode(b"".join(store.read(name)), Envelope)
+        store.write(name, encode(envelope := self._fetch(sender, sequence, self._vault)))
+        return envelope
+
+    def _fetch(self, sender: int, sequence: int, vault: Vault) -> Envelope:
+        pickup = messages.Pickup(self._attempt, sender, sequence)
+        envelope, payload = self._node.relay_of(self._source(sender)).stream(
+            messages.COLLECT_PARCEL, pickup, timeout=messages.CALL_SECONDS
+        )
+        expected = Message(sender, self._place, sequence, envelope.message.payload)
+        author = self._peers[sender].address
+        if envelope.message != expected or envelope.signer(self._scope) != author:
+            raise FormatError(f"It relayed a message that stage {sender} did not sign.")
+        vault.ingest(expected.payload, payload, self._limit_bytes)
+        return envelope
+
+    def _host(self, other: int) -> Address:
+        """The server whose mailbox takes the messages for another seat."""
+        pipelines = self._case.attempt.pipelines
+        return next(each.server or "" for each in pipelines if each.index == self._seat.pipeline)
+
+    def _source(self, sender: int) -> Address:
+        return self._host(sender)
+
+    def _worth_sending(self, receiver: int) -> bool:
+        return True

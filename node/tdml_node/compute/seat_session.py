@@ -1,0 +1,233 @@
+"""A trainer's life in one job: pass the probe, then train, commit and deliver each round."""
+
+import contextlib
+import logging
+import threading
+from collections.abc import Iterator
+from functools import partial
+
+from tdml.chain.contracts import Contracts
+from tdml.chain.sender import Sender
+from tdml.digests import digest_of
+from tdml.errors import AbandonedError, MissingBlobError, StorageError, TdmlError
+from tdml.judging.context import Case
+from tdml.judging.report import Enrolment
+from tdml.modes import placement
+from tdml.proof.profile import Profile
+from tdml.proof.trace import Delivery, first_leaf
+from tdml.protocol.commitment import SignedCommitment
+from tdml.protocol.metadata import cuts_of
+from tdml.protocol.state import AttemptState, JobState, Seat
+from tdml.records import decode, encode
+from tdml.rpc.retry import persist
+from tdml.services import messages
+from tdml.services.job_vaults import work_name
+from tdml.training.spec import Cuts
+from tdml_node.compute.round_runner import RoundFunction, Workshop, train
+from tdml_node.runtime.node import Duty
+from tdml_node.runtime.provider import HiredNode
+from tdml_node.workers.pool import Worker
+
+_SERVER_SECONDS = 10.0
+"""How long a trainer leaves its commitment to its server before it pays to post it itself."""
+
+_log = logging.getLogger(__name__)
+
+
+class TrainerSeat:
+    def __init__(self, node: HiredNode, job: JobState, profile: Profile, worker: Worker) -> None:
+        self.node, self.job = node, job.id
+        self.remote = node.remote(job)
+        self.round_function: RoundFunction = train
+        self._workshop = Workshop(node, job, profile, worker)
+        self._place: tuple[Cuts, int] | None = None
+        self._swept_attempts = 0
+
+    def duties(self, job: JobState) -> Iterator[Duty]:
+        seat, attempt = job.seat(self.node.address), job.current
+        if seat is None or not (cuts := cuts_of(job.pipelines[seat.pipeline])):
+            return
+        # Answering needs no probe, and a missed answer costs the bond.
+        challenge = attempt.challenges.get(seat.address) if attempt else None
+        if (
+            attempt
+            and challenge
+            and not challenge.answer
+            and self.node.watch.now() <= challenge.deadline
+        ):
+            yield "answer a challenge", partial(self.answer, attempt)
+        if self._place != (cuts, seat.stage):
+            yield "enrol", partial(self._enrol, job, seat, cuts)
+        elif attempt and attempt.seat(seat.address):
+            yield (
+                f"work on round {attempt.round}.{attempt.attempt}",
+                partial(self._work, attempt, seat),
+            )
+
+    def close(self) -> None:
+        self._workshop.close()
+
+    def _enrol(self, job: JobState, seat: Seat, cuts: Cuts) -> None:
+        node, spec = self.node, self.remote.spec
+        spec.check_cuts(cuts)
+
+        def wanted() -> bool:
+            now = node.job(job.id)
+            placed = now.seat(seat.address) == seat
+            return now.running and placed and cuts_of(now.pipelines[seat.pipeline]) == cuts
+
+        try:
+            numerics = self._workshop.probe(job, placement.probe_of(spec, seat, cuts), wanted)
+        except AbandonedError:
+            node.watch.wait(lambda: not wanted())
+            return
+        enrolment = Enrolment.sign(numerics, node.contracts.domain, job.id, node.wallet)
+        result = messages.ProbeResult(job.id, cuts, enrolment)
+        self.remote.validator.call(messages.ENROL, result, timeout=job.terms.hire_timeout)
+        self.remote.fetch_keys()
+        self._workshop.fetch_rows(placement.readable_shards(spec, seat, cuts))
+        self._place = cuts, seat.stage
+        _log.info("Job %d: hired for stage %d of pipeline %d.", job.id, seat.stage, seat.pipeline)
+
+    def _work(self, attempt: AttemptState, seat: Seat) -> None:
+        case = self.remote.case(attempt)
+        self._sweep()
+        try:
+            delivery = self._stored_delivery(attempt) or self.compute(case, seat)
+            # A reorg can reopen an attempt on other terms. Signing again would be equivocation.
+            if delivery.leaves[0] == first_leaf(case.assignment(seat)):
+                self.commit(
+                    attempt,
+                    seat,
+                    case.commitment(seat, delivery).sign(case.domain, self.node.wallet),
+                )
+                self.deliver(attempt, delivery)
+        except AbandonedError as error:
+            if self.open(attempt):
+                _log.warning("Job %d: giving round %d up: %s", self.job, attempt.round, error)
+        except TdmlError:
+            self.node.watch.catch_up()
+            if self.open(attempt):
+                raise
+        self.node.watch.wait(lambda: not self.open(attempt))
+        closed = self.node.job(self.job).attempt(attempt.round, attempt.attempt)
+        if closed and closed.outcome:
+            _log.info(
+                "Job %d, round %d: %s.",
+                self.job,
+                attempt.round,
+                closed.outcome.verdicts[seat.address],
+            )
+        self._sweep()
+
+    def _sweep(self) -> None:
+        """Delete the work of attempts that the chain shows to be over, and of no other."""
+        history = self.node.job(self.job).history
+        for attempt in history[self._swept_attempts :]:
+            with contextlib.suppress(StorageError):  # what is left goes at settlement
+                self.remote.vaults.store.delete_prefix(work_name(attempt))
+        self._swept_attempts = len(history)
+
+    def open(self, attempt: AttemptState) -> AttemptState | None:
+        """The attempt as it stands now, unless it is over."""
+        job = self.node.watch.ledger.jobs.get(self.job)
+        current = job.current if job else None
+        return current if current and current.opened == attempt.opened else None
+
+    def compute(self, case: Case, seat: Seat) -> Delivery:
+        attempt = case.attempt
+
+        def wanted() -> bool:
+            current = self.open(attempt)
+            return current is not None and not current.sealed
+
+        delivery = self._workshop.run(self.round_function, case, seat, wanted)
+        # On the disk before it is signed, so that a restart can only sign the same again.
+        self.remote.vaults.store.write(self._delivery_name(attempt), encode(delivery))
+        return delivery
+
+    def commit(self, attempt: AttemptState, seat: Seat, signed: SignedCommitment) -> None:
+        """See the commitment onto the chain, by the server or not. Then it is safe to deliver."""
+        node, watch = self.node, self.node.watch
+        server = next(each.server for each in attempt.pipelines if each.index == seat.pipeline)
+
+        def settled() -> bool:
+            current = self.open(attempt)
+            return not current or bool(current.sealed) or seat.address in current.commitments
+
+        patience = min(_SERVER_SECONDS, (attempt.commit_deadline - watch.now()) / 2)
+        give_up = watch.now() + patience
+        while server and server != seat.address and not settled() and watch.now() < give_up:
+            with contextlib.suppress(TdmlError):
+                node.directory.peer(server).call(
+                    messages.SUBMIT_COMMITMENT, signed, timeout=patience / 2
+                )
+            watch.wait(settled, timeout=0.5, until=give_up)
+        if not settled():
+            if server != seat.address:
+                _log.warning("Job %d: posting the commitment, as the server has not.", self.job)
+            node.send(node.contracts.commit, self.job, [signed])
+        if seat.address not in (self.open(attempt) or attempt).commitments:
+            raise AbandonedError("The round was sealed first.")
+
+    def deliver(self, attempt: AttemptState, delivery: Delivery) -> None:
+        """Hand in the trace, and then whatever the validator asks for, until the round closes."""
+        name, timeout = messages.AttemptId.of(self.job, attempt), messages.CALL_SECONDS
+
+        def wanted() -> bool:
+            return self.open(attempt) is not None
+
+        def hand_in() -> None:
+            self.remote.validator.stream(
+                messages.DELIVER, name, [encode(delivery)], timeout=timeout
+            )
+            self.remote.hand_over(attempt, delivery.update.parts.values())
+
+        def attend() -> None:
+            owed = self.remote.validator.call(messages.ASK_OWED, name, timeout=timeout)
+            beyond_update = set(owed.digests) - set(delivery.update.parts.values())
+            if beyond_update and self.remote.spec.federated:
+                raise AbandonedError("Checkpoints would tell more of its rows than the update.")
+            self.open_blobs(attempt, owed.digests)
+
+        persist(hand_in, wanted)
+        while True:
+            persist(attend, wanted)
+
+    def open_blobs(self, attempt: AttemptState, digests: tuple[str, ...]) -> None:
+        self.remote.hand_over(attempt, digests)
+
+    def answer(self, attempt: AttemptState) -> None:
+        """The answer goes on the chain even if the validator stalls, or the disk is full."""
+        node, inputs = self.node, list[str]()
+        halfway = (node.watch.now() + attempt.challenges[node.address].deadline) / 2
+
+        def hand_over() -> None:
+            if delivery := self._stored_delivery(attempt):
+                inputs[:] = delivery.inputs(range(len(delivery.leaves) - 1))
+                self.remote.hand_over(attempt, inputs)
+
+        def try_to() -> None:
+            with contextlib.suppress(TdmlError):
+                persist(hand_over, lambda: node.watch.now() < halfway)
+
+        handing = threading.Thread(target=try_to, daemon=True)
+        handing.start()
+        handing.join(halfway - node.watch.now())
+        try:
+            node.send(node.contracts.answer, self.job, digest_of(encode(inputs)))
+        except StorageError:  # no room for the journal; the contracts refuse a second answer
+            connection = node.contracts.connection
+            bare = Contracts(connection, node.contracts.address, Sender(connection, node.wallet))
+            node.send(bare.answer, self.job, digest_of(encode(inputs)))
+
+    def _stored_delivery(self, attempt: AttemptState) -> Delivery | None:
+        try:
+            return decode(
+                b"".join(self.remote.vaults.store.read(self._delivery_name(attempt))), Delivery
+            )
+        except MissingBlobError:
+            return None
+
+    def _delivery_name(self, attempt: AttemptState) -> str:
+        return f"{work_name(attempt)}/delivery"

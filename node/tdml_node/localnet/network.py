@@ -1,0 +1,267 @@
+"""A whole network as processes on this machine's loopback, for demos, tests and trying things."""
+
+import contextlib
+import os
+import shutil
+import signal
+import tempfile
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Self
+from urllib.parse import urlsplit
+
+import psutil
+
+from tdml.chain.connection import Connection
+from tdml.chain.contracts import deploy
+from tdml.chain.dev import dev_wallet
+from tdml.chain.sender import Sender
+from tdml.errors import TdmlError
+from tdml.files import write_atomically
+from tdml.protocol.terms import Role
+from tdml.records import Record, decode, encode
+from tdml.units import parse_bytes
+from tdml.wallet import Address
+from tdml_node.adversaries import ADVERSARIES
+from tdml_node.settings import DEV_PASSWORD, DEV_STAKE, NodeSettings
+from tdml_node.workers import hardware
+from tdml_node.workers.forkserver import Child, ForkServer
+
+_LAUNCH, _CHAIN, _DAEMONS = (
+    "tdml_node.localnet.entrypoints",
+    "tdml_node.devchain",
+    "tdml_node.daemons",
+)
+_START_SECONDS = 180
+
+Size = int | str
+
+
+class _Deployed(Record, frozen=True):
+    contract: Address
+
+
+class LocalNode:
+    """One process. `address` is None for the chain and the API, which hold no key."""
+
+    def __init__(
+        self, forks: ForkServer, role: str, home: Path, adversary: str | None, *arguments: object
+    ) -> None:
+        self.role, self.home, self.adversary = role, home, adversary
+        self._forks, self._arguments = forks, arguments
+        self._listens = role in ("chain", "api")
+        self._child = self._fork()
+
+    def __repr__(self) -> str:
+        return f"LocalNode({self.home.name}, pid={self.pid})"
+
+    @property
+    def pid(self) -> int:
+        return self._child.pid
+
+    @property
+    def address(self) -> Address | None:
+        return None if self._listens else self._ready()
+
+    def restart(self) -> None:
+        """Kill the process, if it still runs, and start it again from its folder."""
+        if self._listens and self._said:
+            self._arguments = (self.home, urlsplit(self._said).port, *self._arguments[2:])
+        self._child.stop()
+        self._child = self._fork()
+        self._ready()
+
+    def _fork(self) -> Child:
+        self._said: str | None = None
+        function = self.role if self._listens else "daemon"
+        return self._forks.start(f"{_LAUNCH}:{function}", *self._arguments)
+
+    def _ready(self) -> str:
+        """Wait for the process to start, and return its URL or its address."""
+        if self._said is None:
+            line, said = self._child.connection, None
+            with contextlib.suppress(EOFError, OSError):
+                said = line.recv() if line.poll(_START_SECONDS) else None
+            if not isinstance(said, str):
+                log = self.home / "log"
+                cause = said or (log.read_text(errors="replace")[-1000:] if log.exists() else "")
+                raise TdmlError(f"The local {self.home.name} did not start: {cause}")
+            self._said = said
+        return self._said
+
+
+class Network:
+    """A chain, contracts, validators, servers, trainers and the API. Use it in a `with` block.
+
+    Each name in `adversaries` turns one node of the role that it belongs to hostile. Those register
+    first, and so are hired first; a None among them holds a trainer's place for an honest one.
+    With `home`, the network is kept in that folder and can be started again. `datasets` gives
+    each trainer in turn a file to offer to federated jobs under a name.
+
+    It loads PyTorch for its nodes from the moment that it is made, so make it before the job.
+    """
+
+    def __init__(
+        self,
+        servers: int = 4,
+        trainers: int = 4,
+        validators: int = 1,
+        adversaries: Sequence[str | None] = (),
+        home: str | os.PathLike[str] | None = None,
+        *,
+        trainer_memory: Size | Sequence[Size] | None = None,
+        datasets: Mapping[str, Sequence[str | os.PathLike[str]]] | None = None,
+        chain_port: int = 0,
+        api_port: int = 0,
+    ) -> None:
+        self._arrange(servers, trainers, validators, adversaries, trainer_memory)
+        self._kept = None if home is None else Path(home).expanduser().resolve()
+        self._datasets = datasets or {}
+        self._chain_port, self._api_port = chain_port, api_port
+        self._cleanup = contextlib.ExitStack()
+        self.nodes: list[LocalNode] = []
+        """Every process, the chain first."""
+        self._warm: tuple[ForkServer, ForkServer] | None = self._fork_servers()
+
+    def __enter__(self) -> Self:
+        try:
+            self._start()
+        except BaseException:
+            self.close()
+            raise
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    @property
+    def rpc_url(self) -> str:
+        return self._node("chain")._ready()
+
+    @property
+    def api_url(self) -> str:
+        return self._node("api")._ready()
+
+    def close(self) -> None:
+        """Stop every process, and wait until each is gone."""
+        self._cleanup.close()
+
+    def _arrange(
+        self,
+        servers: int,
+        trainers: int,
+        validators: int,
+        adversaries: Sequence[str | None],
+        trainer_memory: Size | Sequence[Size] | None,
+    ) -> None:
+        self._counts = {Role.VALIDATOR: validators, Role.SERVER: servers, Role.TRAINER: trainers}
+        self._adversaries = _by_role(adversaries, self._counts)
+        sizes = trainer_memory or hardware.memory_bytes() // 2
+        self._memory = [
+            parse_bytes(each) for each in ([sizes] * trainers if isinstance(sizes, Size) else sizes)
+        ]
+        if len(self._memory) != trainers:
+            raise TdmlError(
+                f"trainer_memory has {len(self._memory)} sizes for {trainers} trainers."
+            )
+
+    def _node(self, role: str) -> LocalNode:
+        if not self.nodes:
+            raise TdmlError("The network is not running. Use it in a `with` block.")
+        return next(node for node in self.nodes if node.role == role)
+
+    def _start(self) -> None:
+        self.home = self._kept or Path(tempfile.mkdtemp(prefix="tdml-"))
+        if self._kept is None:
+            self._cleanup.callback(shutil.rmtree, self.home, ignore_errors=True)
+        (light, self._forks), self._warm = self._warm or self._fork_servers(), None
+        self._cleanup.callback(self._stop)
+        home = self.home / "chain"
+        self.nodes = [LocalNode(light, "chain", home, None, home, self._chain_port)]
+        self.contract = self._deployment()
+        self._meanwhile()
+        for role, count in self._counts.items():
+            hostile = self._adversaries[role]
+            for number in range(count):
+                node = self._add(role, number, hostile[number] if number < len(hostile) else None)
+                if number < len(hostile) or (role is Role.VALIDATOR and number < count - 1):
+                    node._ready()  # so that it registers before the next one
+        for node in self.nodes:
+            node._ready()
+        home = self.home / "api"
+        arguments = home, self._api_port, self.rpc_url, self.contract
+        self.nodes.append(LocalNode(light, "api", home, None, *arguments))
+
+    def _meanwhile(self) -> None:
+        """Runs while the fork server imports PyTorch, when this process would only wait."""
+
+    def _fork_servers(self) -> tuple[ForkServer, ForkServer]:
+        """One for the chain and the API, and one for the daemons."""
+        light, heavy = (
+            self._cleanup.enter_context(contextlib.closing(ForkServer.spawn(_LAUNCH, module)))
+            for module in (_CHAIN, _DAEMONS)
+        )
+        return light, heavy
+
+    def _deployment(self) -> Address:
+        path, connection = self.home / "network.json", Connection(self.rpc_url)
+        if not path.exists():
+            write_atomically(path, encode(_Deployed(deploy(Sender(connection, dev_wallet(0))))))
+        return decode(path.read_bytes(), _Deployed).contract
+
+    def _add(self, role: Role, number: int, adversary: str | None) -> LocalNode:
+        settings = self._settings(role, number)
+        self.nodes.append(
+            LocalNode(self._forks, role.value, settings.home, adversary, settings, adversary)
+        )
+        return self.nodes[-1]
+
+    def _settings(self, role: Role, number: int) -> NodeSettings:
+        trains = role is Role.TRAINER
+        return NodeSettings(
+            role=role,
+            home=self.home / f"{role}-{number}",
+            rpc_url=self.rpc_url,
+            contract=self.contract,
+            password=DEV_PASSWORD,
+            memory_bytes=self._memory[number] if trains else hardware.memory_bytes() // 2,
+            stake=DEV_STAKE,
+            workers=min(4, os.cpu_count() or 1),
+            max_jobs=16,
+            datasets={
+                name: Path(files[number]).resolve()
+                for name, files in self._datasets.items()
+                if trains and number < len(files)
+            },
+        )
+
+    def _stop(self) -> None:
+        """Kill outright: every node survives that, and a paused one heeds nothing else."""
+        family = []
+        for node in self.nodes:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                if (process := node._child._process) and process.is_running():
+                    family += process.children(recursive=True)
+            node._child.send_signal(signal.SIGKILL)
+        for node in self.nodes:
+            node._child.stop()
+        for process in family:  # a node's fork server would do this, a moment later
+            with contextlib.suppress(psutil.NoSuchProcess):
+                process.kill()
+                while process.status() != psutil.STATUS_ZOMBIE:
+                    os.sched_yield()
+
+
+def _by_role(names: Sequence[str | None], counts: dict[Role, int]) -> dict[Role, list[str | None]]:
+    roles = {name: role for role, known in ADVERSARIES.items() for name in known}
+    grouped: dict[Role, list[str | None]] = {role: [] for role in counts}
+    for name in [names] if isinstance(names, str) else names:
+        if name is not None and name not in roles:
+            raise TdmlError(f"No adversary is called {name!r}. Choose from: {', '.join(roles)}.")
+        grouped[roles[name] if name else Role.TRAINER].append(name)
+    for role, count in counts.items():
+        if not isinstance(count, int) or count < len(grouped[role]):
+            raise TdmlError(
+                f"There are {count!r} {role}s, and {len(grouped[role])} or more are needed."
+            )
+    return grouped

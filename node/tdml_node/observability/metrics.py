@@ -1,0 +1,145 @@
+"""A daemon's /metrics and /healthz. Each figure is read on demand from its ledger or process."""
+
+import contextlib
+import json
+import logging
+import socket
+import threading
+from collections.abc import Iterator
+from http import HTTPStatus
+from http.server import BaseHTTPRequestHandler
+from socketserver import ThreadingTCPServer
+from typing import TYPE_CHECKING, Any
+
+import psutil
+from prometheus_client import CONTENT_TYPE_LATEST, CollectorRegistry, Metric, generate_latest
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, InfoMetricFamily
+from prometheus_client.process_collector import ProcessCollector
+from prometheus_client.registry import Collector
+
+from tdml.errors import TdmlError
+from tdml_node.observability.earnings import earnings_of
+from tdml_node.runtime.endpoints import split_endpoint
+
+if TYPE_CHECKING:
+    from tdml_node.runtime.node import Node
+
+_TOLERATED_OUTAGE_SECONDS = 15
+
+_log = logging.getLogger(__name__)
+
+
+class Monitor(Collector):
+    """Set `node` once it has registered. Until then the daemon counts as starting."""
+
+    def __init__(self) -> None:
+        self.node: Node | None = None
+        self._server: _Server | None = None
+
+    def listen(self, bind: str) -> str:
+        """Begin to answer, and return the URL."""
+        host, port = split_endpoint(bind, "--metrics")
+        if port is None:
+            raise TdmlError(f"--metrics needs a port too, such as {host}:9100.")
+        try:
+            self._server = _Server(host.strip("[]"), port, self)
+        except OSError as error:
+            raise TdmlError(
+                f"Cannot serve metrics on {bind}: {error.strerror}. Give another --metrics."
+            ) from None
+        threading.Thread(target=self._server.serve_forever, args=(0.2,), daemon=True).start()
+        url = f"http://{host}:{self._server.server_address[1]}"
+        _log.info("Metrics are at %s/metrics.", url)
+        return url
+
+    def close(self) -> None:
+        if self._server:
+            self._server.shutdown()
+            self._server.server_close()
+
+    def status(self) -> str:
+        if self.node is None:
+            return "starting"
+        cut_off = self.node.watch.outage_seconds > _TOLERATED_OUTAGE_SECONDS
+        return "chain-unreachable" if cut_off else "ok"
+
+    def collect(self) -> Iterator[Metric]:
+        yield _gauge("healthy", "1 while /healthz answers 200.", self.status() == "ok")
+        yield from _children()
+        if self.node is None:
+            return
+        node = self.node
+        labels = {"address": node.address, "role": str(node.settings.role)}
+        yield InfoMetricFamily("tdml_node", "Which node this is.", labels)
+        outage = node.watch.outage_seconds
+        yield _gauge("chain_outage_seconds", "How long the chain has been out of reach.", outage)
+        own = earnings_of(node.watch.ledger, node.address)
+        yield _gauge("running_jobs", "Jobs in which it has a seat, or judges.", own.running_jobs)
+        yield _gauge("stake_wei", "Free and locked stake.", own.stake)
+        yield _gauge("locked_wei", "Stake that is held as bonds.", own.locked)
+        yield _gauge("balance_wei", "What can be withdrawn.", own.balance)
+        yield _gauge("earned_wei", "Wages and fees from settled jobs.", own.earned)
+        yield _gauge("pending_wei", "Wages and fees that await settlement.", own.pending)
+        yield _gauge("slashed_wei", "Bonds that were burnt.", own.slashed)
+        verdicts = CounterMetricFamily(
+            "tdml_node_verdicts", "Verdicts on its rounds.", labels=["verdict"]
+        )
+        for verdict, count in own.verdicts.items():
+            verdicts.add_metric([verdict.value], count)
+        yield verdicts
+
+
+def _gauge(name: str, meaning: str, value: float) -> Metric:
+    return GaugeMetricFamily(f"tdml_node_{name}", meaning, float(value))
+
+
+def _children() -> Iterator[Metric]:
+    """The arithmetic happens in workers, which the standard process figures leave out."""
+    resident_bytes, cpu_seconds = 0, 0.0
+    for child in psutil.Process().children(recursive=True):
+        with contextlib.suppress(psutil.Error):
+            resident_bytes += child.memory_info().rss
+            cpu_seconds += sum(child.cpu_times()[:4])  # its own, and those of workers that ended
+    yield _gauge("worker_memory_bytes", "Resident, summed over workers.", resident_bytes)
+    yield CounterMetricFamily("tdml_node_worker_cpu_seconds", "Spent by workers.", cpu_seconds)
+
+
+class _Server(ThreadingTCPServer):
+    allow_reuse_address = daemon_threads = True
+
+    def __init__(self, host: str, port: int, monitor: Monitor) -> None:
+        self.address_family = socket.AF_INET6 if ":" in host else socket.AF_INET
+        self.monitor, self.registry = monitor, CollectorRegistry()
+        self.registry.register(monitor)
+        ProcessCollector(registry=self.registry)
+        super().__init__((host, port), _Handler)
+
+    def handle_error(self, request: Any, client_address: Any) -> None:
+        _log.debug("A metrics request failed.", exc_info=True)
+
+
+class _Handler(BaseHTTPRequestHandler):
+    timeout = 10
+    server: _Server
+
+    def do_GET(self) -> None:
+        match self.path.partition("?")[0].rstrip("/"):
+            case "/metrics":
+                body = generate_latest(self.server.registry)
+                self._reply(HTTPStatus.OK, CONTENT_TYPE_LATEST, body)
+            case "/healthz":
+                status = self.server.monitor.status()
+                code = HTTPStatus.OK if status == "ok" else HTTPStatus.SERVICE_UNAVAILABLE
+                self._reply(code, "application/json", json.dumps({"status": status}).encode())
+            case _:
+                self._reply(HTTPStatus.NOT_FOUND, "text/plain", b"Try /metrics or /healthz.\n")
+
+    def log_message(self, format: str, *args: Any) -> None:
+        _log.debug(format, *args)
+
+    def _reply(self, status: HTTPStatus, kind: str, body: bytes) -> None:
+        self.send_response(status)
+        self.send_header("Content-Type", kind)
+        self.send_header("Content-Length", str(len(body)))
+        self.end_headers()
+        self.wfile.write(body)

@@ -1,0 +1,1 @@
+"""What every daemon has: a folder, a registration, and duties that follow from the chain."""

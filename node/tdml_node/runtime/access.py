@@ -1,0 +1,46 @@
+"""Deciding whether a caller has a seat, by a chain that it may have seen more of than this node."""
+
+from collections.abc import Callable
+from typing import TypeVar
+
+from tdml.chain.connection import ChainError
+from tdml.chain.watch import Watch
+from tdml.protocol.state import AttemptState, JobState, Seat
+from tdml.rpc.errors import NotYetError, RefusedError
+from tdml.services.messages import AttemptId
+from tdml.wallet import Address
+
+T = TypeVar("T")
+
+
+def by_latest_block(watch: Watch, check: Callable[[], T]) -> T:
+    """Run a check that raises `RefusedError`, and refuse only after catching up."""
+    try:
+        return check()
+    except RefusedError:
+        try:
+            watch.catch_up()
+        except ChainError as error:
+            raise NotYetError("This node cannot reach the chain.") from error
+        return check()
+
+
+def open_seat(
+    watch: Watch, caller: Address, wanted: AttemptId
+) -> tuple[JobState, AttemptState, Seat]:
+    """The caller's seat in an attempt that is still open."""
+
+    def check() -> tuple[JobState, AttemptState, Seat]:
+        job = watch.ledger.jobs.get(wanted.job)
+        attempt = job.current if job else None
+        if (
+            not job
+            or not attempt
+            or (attempt.round, attempt.attempt) != (wanted.round, wanted.attempt)
+        ):
+            raise RefusedError(f"Round {wanted.round} of job {wanted.job} is not open.")
+        if (seat := attempt.seat(caller)) is None:
+            raise RefusedError(f"{caller} has no seat in this round of job {job.id}.")
+        return job, attempt, seat
+
+    return by_latest_block(watch, check)

@@ -1,0 +1,129 @@
+"""What trainers and servers share: they apply for seats, and appeal what costs them money."""
+
+import logging
+from abc import abstractmethod
+from collections.abc import Iterator
+from functools import partial
+
+from tdml.protocol.state import AttemptState, JobState, JobStatus
+from tdml.protocol.terms import Verdict
+from tdml.scheduling import hiring
+from tdml.scheduling.admission import risk_of
+from tdml.services.remote_job import RemoteJob
+from tdml.units import format_bytes, format_wei
+from tdml_node.runtime.node import Duty, Node
+from tdml_node.settings import NodeSettings
+from tdml_node.workers.forkserver import ForkServer
+
+_DISK_CHECK_SECONDS = 10.0
+
+_log = logging.getLogger(__name__)
+
+
+class HiredNode(Node):
+    def __init__(self, settings: NodeSettings, forks: ForkServer) -> None:
+        super().__init__(settings, forks)
+        self._remotes: dict[int, RemoteJob] = {}
+        self._told: dict[int, str] = {}
+        self._crowded = (0.0, 0)
+        """Until when the store counts as over its limit, and the bytes that it held."""
+        self._settled_attempts: dict[int, int] = {}
+
+    @abstractmethod
+    def seat_duties(self, job: JobState) -> Iterator[Duty]:
+        """What the node does about a job, besides applying and appealing."""
+
+    @abstractmethod
+    def invited(self, job: JobState) -> bool:
+        """Whether the job is looking for nodes of this role."""
+
+    @abstractmethod
+    def wage(self, job: JobState) -> int:
+        """What a seat can expect for a round."""
+
+    def remote(self, job: JobState) -> RemoteJob:
+        if job.id in self._remotes:
+            return self._remotes[job.id]
+        store = self.store.under(f"jobs/{job.id}")
+        fresh = RemoteJob(job, self.contracts.domain, self.identity, self.directory, store)
+        return self._remotes.setdefault(job.id, fresh)
+
+    def duties(self, job: JobState) -> Iterator[Duty]:
+        yield from self._hiring_duties(job)
+        yield from self.seat_duties(job)
+        if job.terms.panel and job.status is not JobStatus.SETTLED:
+            yield from self._appeals(job)
+
+    def forget(self, job: int) -> None:
+        for held in (self._remotes, self._told, self._settled_attempts):
+            held.pop(job, None)
+        self.store.delete_prefix(f"jobs/{job}")
+
+    def _hiring_duties(self, job: JobState) -> Iterator[Duty]:
+        if not job.running or job.seat(self.address):
+            return
+        if self.address in job.applicants:
+            if self._full():
+                yield "withdraw", partial(self.send, self.contracts.withdraw_application, job.id)
+        elif self.invited(job) and self.watch.now() <= job.deadline:
+            if (reason := self.objection(job)) is None:
+                yield "apply", partial(self._apply, job.id)
+            elif reason != self._told.get(job.id):
+                yield "explain", partial(self._explain, job.id, reason)
+
+    def objection(self, job: JobState) -> str | None:
+        settings = self.settings
+        for dismissal in job.dismissals:
+            if dismissal.address == self.address:
+                return f"the validator refused it: {dismissal.reason!r}"
+        if reason := hiring.obstacle(job, self.watch.ledger.nodes[self.address]):
+            return reason
+        if reason := risk_of(job.terms, settings.trusted_panel):
+            return reason
+        if self.wage(job) < settings.min_wage:
+            return f"it pays {format_wei(self.wage(job))} a round, below --min-wage"
+        if self._full():
+            return f"this node has its {settings.max_jobs} job(s) already (--max-jobs)"
+        if self.watch.now() < self._crowded[0]:
+            return f"this node holds {format_bytes(self._crowded[1])} already (--disk)"
+        return None
+
+    def _full(self) -> bool:
+        jobs = self.live_jobs()
+        return (
+            sum(job.running and job.seat(self.address) is not None for job in jobs)
+            >= self.settings.max_jobs
+        )
+
+    def _apply(self, job: int) -> None:
+        if (used := self.store.used_bytes()) >= self.settings.disk_bytes:
+            self._crowded = self.watch.now() + _DISK_CHECK_SECONDS, used
+        else:
+            self.send(self.contracts.apply, job)
+
+    def _explain(self, job: int, reason: str) -> None:
+        _log.info("Job %d: no seat for this node: %s.", job, reason)
+        self._told[job] = reason
+
+    def _appeals(self, job: JobState) -> Iterator[Duty]:
+        if not job.running and self.watch.now() >= job.deadline:
+            return
+        for position in range(self._settled_attempts.get(job.id, 0), len(job.history)):
+            attempt = job.history[position]
+            if self._aggrieved(job, attempt):
+                yield "appeal", partial(self._appeal, job.id, attempt)
+                return
+            self._settled_attempts[job.id] = position + 1  # a cache, so that long jobs stay cheap
+
+    def _aggrieved(self, job: JobState, attempt: AttemptState) -> bool:
+        verdict = attempt.outcome.verdicts.get(self.address) if attempt.outcome else None
+        if verdict is None or verdict.paid or self.address in attempt.equivocated:
+            return False
+        if verdict is not Verdict.FRAUD and not attempt.has_committed(self.address):
+            return False
+        own = (attempt.round, attempt.attempt, self.address)
+        return all((each.round, each.attempt, each.subject) != own for each in job.appeals)
+
+    def _appeal(self, job: int, attempt: AttemptState) -> None:
+        _log.warning("Job %d: appealing the verdict of round %d.", job, attempt.round)
+        self.send(self.contracts.appeal, job, attempt.round, attempt.attempt, self.address)

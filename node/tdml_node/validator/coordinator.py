@@ -1,0 +1,274 @@
+"""One job, as its validator runs it: accept, then open, collect, judge and close each round."""
+
+import contextlib
+import logging
+from collections import Counter
+from collections.abc import Callable
+from functools import cached_property
+
+from tdml.chain.connection import ChainError
+from tdml.chain.watch import GRACE_SECONDS
+from tdml.errors import FormatError, StorageError, TdmlError
+from tdml.judging.context import Stores
+from tdml.judging.judge import Judge
+from tdml.judging.report import Report
+from tdml.judging.scoring import score_model
+from tdml.modes.judges import judge_for
+from tdml.proof.executor import Bench
+from tdml.protocol.commitment import hash_secret
+from tdml.protocol.metadata import Notice, notice_of
+from tdml.protocol.reasons import Reason
+from tdml.protocol.state import AttemptState, JobState
+from tdml.records import encode
+from tdml.scheduling.admission import risk_of
+from tdml.scheduling.validation import vet_job
+from tdml.services.job_vaults import FOLDS, MODELS, REPORTS, WORK, shard_name
+from tdml.training.parts import Snapshot
+from tdml.units import format_wei
+from tdml.wallet import Address
+from tdml_node.runtime.node import Node
+from tdml_node.validator.job_store import Archive
+from tdml_node.validator.local_faults import CalledOffError, JobBench, outlast
+from tdml_node.validator.membership import Roster
+from tdml_node.validator.reproduce_failure import reproduce_failure
+from tdml_node.validator.service import Desk
+from tdml_node.validator.uploads import Docket
+
+_LAST_CALL_SECONDS = 5.0
+"""Kept in hand before a deadline."""
+_TICK_SECONDS = 0.5
+_MAX_FALSE_ALARMS = 2
+"""Each costs the validator a run of a whole pipeline."""
+
+_log = logging.getLogger(__name__)
+
+
+class Conductor:
+    def __init__(self, node: Node, archive: Archive, desk: Desk, bench: Bench, job: int) -> None:
+        self.node, self.archive, self.desk, self.id = node, archive, desk, job
+        self.bench = JobBench(node, bench, job)
+        self._investigated: dict[int, object] = {}
+        self._false_alarms = Counter[Address]()
+        self._contracts, self._watch = node.contracts, node.watch
+
+    @property
+    def job(self) -> JobState:
+        return self.node.job(self.id)
+
+    def consider(self) -> None:
+        """Accept a posted job, or decline it with the reason."""
+        try:
+            outlast(self.node, self.id, lambda: self._vet(self.job))
+        except CalledOffError:
+            return
+        except Exception as error:  # a stranger's job can be wrong in ways that nobody foresaw
+            _log.warning("Job %d: declining it: %s", self.id, error)
+            self.node.send(self._contracts.decline, self.id, str(error))
+        else:
+            self.node.send(self._contracts.accept, self.id)
+
+    def keep_staffed(self) -> None:
+        """Fill seats for as long as the job runs, and open each round when its seats are ready."""
+        while (job := self.job).running:
+            before = self._staffing()
+            if (survey := self._roster.tend()) is None or self.job is not job:
+                continue
+            in_hand = min(_LAST_CALL_SECONDS, job.terms.hire_timeout / 4)
+            last_call = self._watch.passed(job.deadline - in_hand)
+            if not job.current and (last_call or not survey.hopeful):
+                if not last_call:
+                    self._roster.announce(survey)
+                if self._diverged(job):
+                    reason = (
+                        "Honest training gives a loss that is not finite. Lower the learning rate."
+                    )
+                    self.node.send(self._contracts.abandon, self.id, reason)
+                elif survey.ready:
+                    secret = self._secret(*job.next_attempt)
+                    self.node.send(
+                        self._contracts.open_round, self.id, hash_secret(secret), survey.ready
+                    )
+                elif last_call:
+                    reason = " ".join(
+                        ["No pipeline could be staffed in time.", *survey.waiting[:1]]
+                    )
+                    self.node.send(self._contracts.abandon, self.id, reason)
+            self._await_change(self._staffing, before, self._watch.now() + _TICK_SECONDS)
+
+    def close(self, attempt: AttemptState) -> None:
+        docket, secret = (
+            self.desk.docket(self.job, attempt),
+            self._secret(attempt.round, attempt.attempt),
+        )
+        with contextlib.closing(judge_for(docket.case, secret, self.bench)) as judge:
+            if (sealed := self._collect(docket, judge)) is None:
+                return
+            if (report := self._decide(judge, sealed, docket)) is None:
+                return
+        self._roster.excused = [
+            address
+            for address, heard in list(docket.stalled.items())
+            if heard > sealed.commit_deadline - _LAST_CALL_SECONDS
+        ]
+        self._publish(report, secret)
+        docket.tidy(report)
+
+    def judge(self, judge: Judge, sealed: AttemptState, docket: Docket) -> Report:
+        enrolled = self.archive.job(self.job).enrolled
+        enrolments = {address: each.enrolment for address, each in enrolled.items()}
+        return judge.decide(sealed, docket.deliveries(), docket, enrolments)
+
+    def investigate(self) -> None:
+        """End the job with the error that a trainer reported, if this node gets it too."""
+        address, job = self.desk.failed[self.id].pop(), self.job
+        if (seat := job.seat(address)) is None or self._false_alarms[address] >= _MAX_FALSE_ALARMS:
+            return
+        held, enrolled = self.archive.job(job), self.desk.is_enrolled(job, seat)
+        work = (
+            job.model if enrolled else seat
+        )  # a round is the whole pipeline's, a probe one seat's
+        if self._investigated.get(seat.pipeline) == work:
+            return
+        self._investigated[seat.pipeline] = work
+        with contextlib.suppress(CalledOffError):
+            if reason := reproduce_failure(self.bench, held, job, seat, enrolled=enrolled):
+                outlast(self.node, self.id, lambda: self._abandon(reason))
+            else:
+                self._false_alarms[address] += 1
+
+    def _decide(self, judge: Judge, sealed: AttemptState, docket: Docket) -> Report | None:
+        """None if the job ends instead. The contracts then pay every seat that has committed."""
+        try:
+            return self.judge(judge, sealed, docket)
+        except (StorageError, ChainError):
+            raise
+        except TdmlError as error:
+            self._abandon(f"The job fails as round {sealed.round} is scored. {error}")
+        except CalledOffError:
+            pass
+        return None
+
+    def _abandon(self, reason: str) -> None:
+        _log.warning("Job %d: ending it. %s", self.id, reason)
+        self.node.send(self._contracts.abandon, self.id, reason)
+
+    def _vet(self, job: JobState) -> None:
+        node, bench, notice = self.node, self.bench, self._notice
+        if (free := self._watch.ledger.nodes[node.address].free_stake) < job.terms.validator_bond:
+            bond = format_wei(job.terms.validator_bond)
+            raise TdmlError(
+                f"The validator has {format_wei(free)} of free stake, and the bond is {bond}."
+            )
+        if job.terms.validator_fee < node.settings.min_wage:
+            raise TdmlError(
+                f"The validator's lowest fee is {format_wei(node.settings.min_wage)} a round."
+            )
+        if risk := risk_of(job.terms):
+            raise TdmlError(f"The validator will not be bound by the job: {risk}.")
+        if (notice.stages or 1) > job.terms.max_trainers:
+            raise FormatError("The job has more stages than its terms have seats for.")
+        self.archive.adopt(job)
+        held = self.archive.job(job)
+        spec, vaults = held.spec, held.vaults
+        bench.run(vet_job, spec, job.terms, notice, node.settings.memory_bytes)
+        needed = {shard_name(number): shard.digests for number, shard in enumerate(spec.shards)}
+        needed[FOLDS] = [digest for fold in spec.folds for digest in fold.digests]
+        needed[MODELS] = held.record(MODELS, job.model, Snapshot).digests
+        for name, digests in needed.items():
+            if not all(digest in vaults[name] for digest in digests):
+                raise FormatError(f"The upload lacks blobs of its {name}. Submit the job again.")
+        stores = Stores(vaults[MODELS], vaults[WORK], {}, vaults[FOLDS])
+        if spec.folds:
+            bench.run(score_model, spec, job.model, [0], stores, bench.device)
+
+    def _collect(self, docket: Docket, judge: Judge) -> AttemptState | None:
+        """Wait for commitments and then updates. Returns None if the job ends meanwhile."""
+        watch, opened, terms = self._watch, docket.case.attempt.opened, self.job.terms
+        while (attempt := self.job.current) and attempt.opened == opened:
+            deliveries = docket.deliveries()
+            judge.look_at(deliveries)
+            deadline, window = attempt.commit_deadline + 1.0, float(terms.round_timeout)
+            if attempt.sealed:
+                window /= 2
+                deadline = max(deadline, attempt.sealed.timestamp + window)
+                if set(attempt.commitments) <= set(deliveries):
+                    return attempt
+            # Seats can do nothing without this node, so after its lapse their time starts afresh.
+            pressed = watch.now() > attempt.judge_deadline - terms.judge_timeout / 2
+            if watch.passed(deadline, GRACE_SECONDS if pressed else window):
+                if attempt.sealed:
+                    docket.recount()
+                    return attempt
+                self.node.send(self._contracts.seal_round, self.id)
+                continue
+            seen, deadline = (attempt, len(deliveries)), max(deadline, watch.now() + _TICK_SECONDS)
+            self._await_change(lambda: (self.job.current, len(docket.deliveries())), seen, deadline)
+        return None
+
+    def _publish(self, report: Report, secret: bytes) -> None:
+        digest = self.archive.job(self.job).vaults[REPORTS].put(encode(report))
+        round = self.job.next_attempt[0]
+        self.node.send(
+            self._contracts.close_round,
+            *(self.id, secret, report.model, digest, report.advanced),
+            report.score.loss if report.score else None,
+            {finding.address: finding.verdict for finding in report.findings},
+            {finding.address: int(finding.reason) for finding in report.findings},
+        )
+        _log.info(
+            "Job %d: closed round %d with %d pipelines in the aggregate.",
+            self.id,
+            round,
+            len(report.aggregated),
+        )
+        for finding in report.findings:
+            if not finding.verdict.paid:
+                _log.warning(
+                    "Job %d: %s is %s: %s.",
+                    self.id,
+                    finding.address,
+                    finding.verdict,
+                    finding.audit.detail or finding.reason.text,
+                )
+
+    def _await_change(self, look: Callable[[], object], seen: object, until: float) -> None:
+        self._watch.wait(lambda: look() != seen, until=until)
+
+    def _staffing(self) -> object:
+        """Changes whenever the roster may have something new to do."""
+        job = self.job
+        enrolled = self.archive.job(job).enrolled
+        return (
+            job.status,
+            len(job.history),
+            job.pipelines,
+            job.applicants,
+            enrolled,
+            len(self.desk.refused),
+        )
+
+    def _diverged(self, job: JobState) -> bool:
+        """A round is a pure function, so one that all trained faithfully to NaN is not retried."""
+        outcome = job.history[-1].outcome if job.history else None
+        if outcome is None or outcome.advanced:
+            return False
+        if (held := self.archive.job(job)).spec.federated:  # no replay can vouch for members
+            scores = held.record(REPORTS, outcome.report, Report).scores.values()
+            return len(scores) == len(job.pipelines) and all(s.loss is None for s in scores)
+        return set(outcome.reasons.values()) == {Reason.NON_FINITE}
+
+    def _secret(self, round: int, attempt: int) -> bytes:
+        """Derived from the node's key, so that a restart cannot lose it."""
+        return self.node.identity.storage_key(
+            f"draw/{self.node.deployment}/{self.id}/{self.job.terms.spec}/{round}/{attempt}"
+        )
+
+    @cached_property
+    def _notice(self) -> Notice:
+        if (notice := notice_of(self.job)) is None:
+            raise FormatError("The job's notice cannot be read. The validator may need an upgrade.")
+        return notice
+
+    @cached_property
+    def _roster(self) -> Roster:
+        return Roster(self.node, self.desk, self.id, self.archive.job(self.job).spec, self._notice)

@@ -1,0 +1,164 @@
+"""Keeping a job's seats filled, and deciding when a round has waited long enough for them."""
+
+import logging
+from collections.abc import Collection
+from dataclasses import dataclass, field
+
+from tdml.modes import placement
+from tdml.protocol.metadata import Notice
+from tdml.protocol.state import JobState, PipelineState
+from tdml.protocol.terms import Role, Verdict
+from tdml.scheduling import hiring
+from tdml.training.spec import JobSpec
+from tdml.wallet import Address
+from tdml_node.runtime.node import Node
+from tdml_node.validator.service import Desk
+
+ABSENCES = 2
+"""In a row, they cost a seat. A seat that was kept waiting by another is allowed twice as many."""
+_APPLY_SECONDS = 20.0
+_MAX_NOTES = 20
+_RECALLED_ATTEMPTS = 32
+
+_log = logging.getLogger(__name__)
+
+
+@dataclass
+class Survey:
+    ready: list[int] = field(default_factory=list)
+    waiting: list[str] = field(default_factory=list)
+    """Why each of the other pipelines is not ready."""
+    hopeful: bool = False
+    """Whether one of those may be ready soon."""
+
+
+class Roster:
+    def __init__(self, node: Node, desk: Desk, job: int, spec: JobSpec, notice: Notice) -> None:
+        self._node, self._desk, self._job, self._spec, self._notice = node, desk, job, spec, notice
+        self._since: dict[int, tuple[object, float]] = {}
+        self.excused: Collection[Address] = ()
+        """Absent from the last attempt only because another stage kept them waiting."""
+
+    def tend(self) -> Survey | None:
+        """Make one change to the seats and return None or, if none is due, say how they stand."""
+        node, job = self._node, self._node.job(self._job)
+        nodes, survey = node.watch.ledger.nodes, Survey()
+        # The contracts would refuse every hire that names one of these.
+        if turncoats := [a for a, role in job.applicants.items() if nodes[a].role is not role]:
+            node.send(node.contracts.dismiss, job.id, turncoats, "Changed its role after applying.")
+            return None
+        vacant = [each.index for each in job.pipelines if each.server is None]
+        if hires := list(zip(vacant, hiring.applicants(job, nodes, Role.SERVER), strict=False)):
+            node.send(node.contracts.hire_servers, job.id, hires)
+            return None
+        matches = hiring.match(job, nodes, self._spec, self._notice)
+        for pipeline in job.pipelines:
+            if job.current and job.current.pipeline(pipeline.index):
+                continue
+            awaited, why = self._awaited(job, pipeline, matches.get(pipeline.index))
+            waited = self._waited(pipeline, bool(awaited)) if why else 0.0
+            dismissal = self._dismissal(job, pipeline)
+            patience = min(max(job.terms.round_timeout, 30), job.terms.hire_timeout / 2)
+            late = [each for each in awaited if (job.id, each) not in self._desk.probing]
+            if late and min(waited, node.watch.steady_seconds) > patience:
+                dismissal = late, f"Kept the job waiting: {why}"
+            if dismissal:
+                _log.warning(
+                    "Job %d: dismissing %s. %s", job.id, ", ".join(dismissal[0]), dismissal[1]
+                )
+                node.send(node.contracts.dismiss, job.id, *dismissal)
+                return None
+            if not why:
+                survey.ready.append(pipeline.index)
+                continue
+            role = Role.TRAINER if pipeline.server else Role.SERVER
+            to_come = set(hiring.candidates(job, nodes, role)) - set(job.applicants)
+            applications_closed = node.watch.passed(node.watch.now() - waited + _APPLY_SECONDS)
+            survey.hopeful |= bool(awaited) or (bool(to_come) and not applications_closed)
+            if not awaited:
+                survey.waiting.append(
+                    f"Pipeline {pipeline.index}: {why}{self._passed_over(job, role)}"
+                )
+        return survey
+
+    def announce(self, survey: Survey) -> None:
+        """Say on the chain why the job waits, each time that the reason changes."""
+        node, job = self._node, self._node.job(self._job)
+        said = [each.text for each in job.announcements if each.author == node.address]
+        if survey.waiting and len(said) < _MAX_NOTES:
+            text = survey.waiting[0].encode()[:500].decode(errors="ignore")
+            if said[-1:] != [text]:
+                node.send(node.contracts.announce, job.id, text)
+
+    def _awaited(
+        self, job: JobState, pipeline: PipelineState, match: hiring.Lineup | str | None
+    ) -> tuple[list[Address], str]:
+        """The seats whose move it is, and what the pipeline lacks."""
+        if pipeline.server is None:
+            return [], "no server has applied."
+        if isinstance(match, str):
+            return [], match
+        if match:
+            return [pipeline.server], "its server has not hired the trainers that applied."
+        trainers = [seat for seat in pipeline.seats if placement.computes(job.terms, seat)]
+        late = [seat.address for seat in trainers if not self._desk.is_enrolled(job, seat)]
+        return late, "a trainer has not returned its probe." if late else ""
+
+    def _waited(self, pipeline: PipelineState, someone_to_move: bool) -> float:
+        now, stage = self._node.watch.now(), (pipeline.seats, someone_to_move)
+        if self._since.get(pipeline.index, (None,))[0] != stage:
+            self._since[pipeline.index] = stage, now
+        return now - self._since[pipeline.index][1]
+
+    def _dismissal(
+        self, job: JobState, pipeline: PipelineState
+    ) -> tuple[list[Address], str] | None:
+        seated = [seat.address for seat in pipeline.seats]
+        for address in seated:
+            if reason := self._desk.refused.get((job.id, address)):
+                return [address], reason
+        if pipeline.staffed and (flaw := hiring.lineup_flaw(pipeline, self._spec, self._notice)):
+            return seated, flaw
+        # Neither an excuse, which is taken on trust, nor a new line-up clears this count.
+        for address in reversed(seated):
+            if _unpaid_throughout(
+                job, address, limit := 2 * ABSENCES + (address == pipeline.server)
+            ):
+                return [address], f"Delivered nothing usable in {limit} attempts in a row."
+        misses = {address: _misses(job, address) for address in seated}
+        at_fault = [
+            a for a in seated if misses[a] and a != pipeline.server and a not in self.excused
+        ]
+        if pipeline.server and not at_fault:  # a server cannot deliver without its trainers
+            at_fault = [pipeline.server]
+        for address in seated:
+            if address in at_fault and (count := misses[address]) >= ABSENCES:
+                return [address], f"Delivered nothing usable in {count} attempts in a row."
+        return None
+
+    def _passed_over(self, job: JobState, role: Role) -> str:
+        for address, node in self._node.watch.ledger.nodes.items():
+            free = node.role is role and not job.seat(address) and address not in job.barred
+            if free and (reason := hiring.obstacle(job, node)):
+                return f" {address} cannot be hired: {reason}."
+        return ""
+
+
+def _unpaid_throughout(job: JobState, address: Address, attempts: int) -> bool:
+    outcomes = [each.outcome for each in job.history[-_RECALLED_ATTEMPTS:] if each.outcome]
+    latest = [each.verdicts[address] for each in outcomes if address in each.verdicts][-attempts:]
+    return len(latest) == attempts and not any(verdict.paid for verdict in latest)
+
+
+def _misses(job: JobState, address: Address) -> int:
+    """The latest attempts in a row that went unpaid, with the line-up that the seat has now."""
+    seat, count = job.seat(address), 0
+    for attempt in reversed(job.history):
+        verdict = attempt.outcome.verdicts.get(address) if attempt.outcome else None
+        if verdict not in (Verdict.ABSENT, Verdict.UNVERIFIED) or seat is None:
+            break
+        then = attempt.pipeline(seat.pipeline)
+        if then is None or then.seats != job.pipelines[seat.pipeline].seats:
+            break
+        count += 1
+    return count

@@ -1,0 +1,62 @@
+"""Looking into a trainer's report that the job's own graph raises an error."""
+
+from collections.abc import Callable
+from functools import partial
+
+from tdml.errors import MissingBlobError, StorageError, TdmlError
+from tdml.modes.placement import probe_of
+from tdml.proof.executor import Bench
+from tdml.proof.pipeline import rerun_pipeline
+from tdml.proof.probe import run_probe
+from tdml.proof.trace import Numerics
+from tdml.protocol.metadata import cuts_of
+from tdml.protocol.state import JobState, Seat
+from tdml.services.job_vaults import MODELS, WORK, shard_name
+from tdml.training.spec import Assignment, Task
+from tdml_node.validator.job_store import HeldJob
+
+
+def reproduce_failure(
+    bench: Bench, held: HeldJob, job: JobState, seat: Seat, *, enrolled: bool
+) -> str | None:
+    """The reason to end the job, if the seat's probe or its pipeline's round fails here too."""
+    spec, vaults, cuts = held.spec, held.vaults, cuts_of(job.pipelines[seat.pipeline])
+    scratch, round = vaults[f"{WORK}/inquest"], job.next_attempt[0]
+    try:
+        spec.check_cuts(cuts)  # or a server's bad plan would pass for the job's fault
+        if not enrolled:
+            probe = probe_of(spec, seat, cuts)
+            error = bench.run(error_of, partial(run_probe, spec, probe, bench.device))
+            return error and f"The job's graph fails on the probe's made-up rows. {error}"
+        if spec.sharing or spec.federated:  # it needs peers, or rows that are not here
+            return None
+        stores = vaults[MODELS], vaults[shard_name(seat.pipeline)], scratch
+        tasks = [
+            Task(
+                spec,
+                Assignment(round, seat.pipeline, stage, cuts, job.model, (seat.pipeline,)),
+                *stores,
+            )
+            for stage in range(len(cuts))
+        ]
+        rerun = partial(rerun_pipeline, tasks, Numerics(bench.profile, ""), bench.device)
+        error = bench.run(error_of, rerun)
+        return (
+            error and f"The job's graph fails in round {round}, on shard {seat.pipeline}. {error}"
+        )
+    except TdmlError:
+        return None
+    finally:
+        scratch.store.delete_prefix()
+
+
+def error_of(work: Callable[[], object]) -> str | None:
+    """What `work` raises, unless that says more about this machine than about the job."""
+    try:
+        work()
+    except (MemoryError, MissingBlobError, StorageError):
+        return None
+    except Exception as error:
+        text = f"{type(error).__name__}: {error}"
+        return None if "allocate memory" in text or "out of memory" in text else text
+    return None

@@ -1,0 +1,278 @@
+"""The validator's answers to callers: who may have which key, and read or write which blob."""
+
+import re
+import threading
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
+
+from tdml.digests import Bytes, Digest
+from tdml.errors import TdmlError
+from tdml.judging.context import Case
+from tdml.modes import placement
+from tdml.proof.executor import Bench
+from tdml.proof.probe import Probe
+from tdml.proof.trace import Delivery, Numerics
+from tdml.protocol.metadata import cuts_of, notice_of
+from tdml.protocol.state import AttemptState, JobState, Seat
+from tdml.records import decode
+from tdml.rpc import Listener
+from tdml.rpc.errors import NotYetError, RefusedError
+from tdml.rpc.transfer import serve_blobs
+from tdml.services import messages
+from tdml.services.job_vaults import MODELS, REPORTS, SPEC, WORK, shard_name, work_name
+from tdml.storage.vault import Vault
+from tdml.streams import collect
+from tdml.training.parts import Snapshot
+from tdml.wallet import Address
+from tdml_node.runtime.access import by_latest_block, open_seat
+from tdml_node.runtime.node import Node
+from tdml_node.validator.job_store import Archive, Enrolled
+from tdml_node.validator.local_faults import CalledOffError, JobBench
+from tdml_node.validator.uploads import Docket
+
+_SCOPE = re.compile(
+    r"(?:(?P<spec>[0-9a-f]{64})|(?P<job>[0-9]{1,10}))/"
+    r"(?P<vault>spec|models|folds|reports|shard-[0-9]{1,2}|work/(?P<round>[0-9]{1,10})-(?P<attempt>[0-9]{1,3}))"
+)
+_MAX_OWED = 4096
+_UNFIT_ROWS = (
+    "It cannot run the job on its own rows. They must have the columns, types and labels of the "
+    "validation rows. Its log has the cause."
+)
+
+
+class Desk:
+    def __init__(self, node: Node, archive: Archive, bench: Bench) -> None:
+        self._node, self._watch, self._archive, self._bench = node, node.watch, archive, bench
+        self._dockets: dict[int, Docket] = {}
+        self._lock = threading.Lock()
+        self.refused: dict[tuple[int, Address], str] = {}
+        """Why each trainer that failed its probe must be dismissed."""
+        self.probing: set[tuple[int, Address]] = set()
+        """Trainers that have returned their probe, and wait for this node to repeat it."""
+        self.failed: dict[int, set[Address]] = {}
+        """By job, the trainers whose reports of an error have not been looked into."""
+
+    def listen(self, listener: Listener) -> None:
+        listener.serve(messages.OFFER_JOB, self._offer)
+        listener.serve(messages.GET_KEYS, self._keys)
+        listener.serve(messages.ENROL, self._enrol)
+        listener.serve_stream(messages.DELIVER, self._deliver)
+        listener.serve(messages.ASK_OWED, self._owed)
+        listener.serve(messages.REPORT_STALL, self._stalled)
+        listener.serve(messages.REPORT_FAILURE, self._failed)
+        serve_blobs(listener, self.readable, self._writable)
+
+    def docket(self, job: JobState, attempt: AttemptState) -> Docket:
+        with self._lock:
+            docket = self._dockets.get(job.id)
+            if docket is None or docket.case.attempt.opened != attempt.opened:
+                held, notice = self._archive.job(job), notice_of(job)
+                current = self._node.job(job.id).current
+                if notice is None or current is None or current.opened != attempt.opened:
+                    raise RefusedError(f"Round {attempt.round} of job {job.id} is not open.")
+                domain, stores = self._node.contracts.domain, held.vaults.stores(attempt)
+                case = Case(domain, job.id, notice, held.spec, attempt, stores)
+                docket = Docket(self._node, case, held.vaults[work_name(attempt)])
+                self._dockets[job.id] = docket
+            return docket
+
+    def forget(self, job: int) -> None:
+        self._dockets.pop(job, None)
+        self.failed.pop(job, None)
+        for key in [key for key in list(self.refused) if key[0] == job]:
+            self.refused.pop(key, None)
+
+    def is_enrolled(self, job: JobState, seat: Seat) -> bool:
+        enrolled = self._archive.job(job).enrolled.get(seat.address)
+        place = cuts_of(job.pipelines[seat.pipeline]), seat.stage
+        return enrolled is not None and (enrolled.cuts, enrolled.stage) == place
+
+    def readable(self, caller: Address, scope: str, digests: Sequence[Digest]) -> Vault:
+        parsed = _parse(scope)
+
+        def check() -> Vault:
+            job, name = self._job(int(parsed["job"] or 0)), parsed["vault"]
+            if name.partition("/")[0] not in self._rights(job, caller):
+                raise RefusedError(f"{caller} may not read the {name} of job {job.id}.")
+            held, seat = self._archive.job(job), job.seat(caller)
+            if seat and parsed["round"]:
+                raise RefusedError("A seat may not read what other seats handed in.")
+            if seat and name == MODELS:
+                snapshot = Snapshot.read(job.model, held.vaults[MODELS])
+                own = placement.readable_parts(
+                    held.spec, seat, cuts_of(job.pipelines[seat.pipeline])
+                )
+                allowed = snapshot.digests_of(own, with_state=held.spec.sharing is not None)
+                if not {job.model, *allowed}.issuperset(digests):
+                    raise RefusedError(
+                        "A trainer may read only its own stage of the current model."
+                    )
+            return held.vaults[name]
+
+        return by_latest_block(self._watch, check)
+
+    def _writable(self, caller: Address, scope: str, sizes: Mapping[Digest, int]) -> Vault:
+        parsed = _parse(scope)
+        if parsed["spec"]:
+            held = self._archive.offered(caller, parsed["spec"])
+            held.charge(parsed["vault"], sizes)
+            return held.vaults[parsed["vault"]]
+        numbers = (int(parsed[name] or 0) for name in ("job", "round", "attempt"))
+        job, attempt, _ = open_seat(self._watch, caller, messages.AttemptId(*numbers))
+        docket = self.docket(job, attempt)
+        owed, limit_bytes = set(docket.owed(caller)), docket.case.spec.blob_limit_bytes
+        for digest, size in sizes.items():
+            if size > limit_bytes or (digest not in owed and digest not in docket.vault):
+                raise RefusedError(f"The blob {digest} was not asked for, or is too large.")
+        return docket.vault
+
+    def _rights(self, job: JobState, caller: Address) -> list[str]:
+        """The keys that a caller is owed now."""
+        if caller == job.client:
+            return self._archive.job(job).vaults.names
+        if caller in job.terms.panel and job.open_appeals:
+            spec = self._archive.job(job).spec
+            shards = [
+                n for each in job.open_appeals for n in placement.disputed_shards(spec, job, each)
+            ]
+            return [SPEC, MODELS, WORK, REPORTS, *map(shard_name, shards)]
+        if not job.running or (seat := job.seat(caller)) is None:
+            raise RefusedError(f"{caller} is not hired for job {job.id}.")
+        if not self.is_enrolled(job, seat):
+            return [SPEC]
+        present = [each.index for each in job.current.pipelines] if job.current else []
+        spec, cuts = self._archive.job(job).spec, cuts_of(job.pipelines[seat.pipeline])
+        return [
+            SPEC,
+            MODELS,
+            WORK,
+            *map(shard_name, placement.readable_shards(spec, seat, cuts, present)),
+        ]
+
+    def _job(self, number: int) -> JobState:
+        job = self._watch.ledger.jobs.get(number)
+        if job is None or job.terms.validator != self._node.address:
+            raise RefusedError(f"This node is not the validator of job {number}.")
+        return job
+
+    def _offer(self, caller: Address, offer: messages.JobOffer) -> messages.Done:
+        self._archive.receive(caller, offer)
+        return messages.Done()
+
+    def _keys(self, caller: Address, request: messages.KeyRequest) -> messages.SealedKeys:
+        names = by_latest_block(self._watch, lambda: self._rights(self._job(request.job), caller))
+        job = self._job(request.job)
+        own = caller == job.client
+        recipient = request.recipient if own else self._node.directory.listing(caller).sealing_key
+        return messages.SealedKeys(
+            self._archive.job(job).vaults.seal(recipient, job.terms.spec, names)
+        )
+
+    def _enrol(self, caller: Address, result: messages.ProbeResult) -> messages.Done:
+        def check() -> tuple[JobState, Seat]:
+            job = self._job(result.job)
+            seat = job.seat(caller)
+            if (
+                not seat
+                or not job.running
+                or not placement.computes(job.terms, seat)
+                or cuts_of(job.pipelines[seat.pipeline]) != result.cuts
+            ):
+                raise RefusedError(f"{caller} is not hired for that stage of job {job.id}.")
+            return job, seat
+
+        job, seat = by_latest_block(self._watch, check)
+        held, notice = self._archive.job(job), notice_of(job)
+        held.spec.check_cuts(result.cuts)
+        if result.enrolment.signer(self._node.contracts.domain, job.id) != caller:
+            raise RefusedError("The probe's result does not bear the caller's signature.")
+        probe = placement.probe_of(held.spec, seat, result.cuts)
+        numerics, replayable = result.enrolment.numerics, not held.spec.federated
+        obstacle = self._obstacle(job, caller, probe, numerics) if replayable else None
+        if obstacle and notice and notice.replay == "exact":
+            reason = f'Exact replay is impossible: {obstacle}. Only replay="screen" can hire it.'
+            self.refused[job.id, caller] = reason
+            self._watch.poke()
+            raise RefusedError(reason)
+        held.enrol(caller, Enrolled(result.cuts, seat.stage, result.enrolment))
+        self._watch.poke()
+        return messages.Done()
+
+    def _obstacle(
+        self, job: JobState, caller: Address, probe: Probe, numerics: Numerics
+    ) -> str | None:
+        spec = self._archive.job(job).spec
+        self.probing.add((job.id, caller))
+        try:
+            return JobBench(self._node, self._bench, job.id).obstacle(spec, probe, numerics)
+        except CalledOffError:
+            raise NotYetError("The job has ended, or the validator is stopping.") from None
+        except TdmlError as error:
+            return f"the validator cannot run its stage: {error}"
+        finally:
+            self.probing.discard((job.id, caller))
+
+    def _failed(self, caller: Address, failure: messages.Failure) -> messages.Done:
+        def check() -> None:
+            job = self._job(failure.job)
+            if (
+                not job.running
+                or not (seat := job.seat(caller))
+                or not placement.computes(job.terms, seat)
+            ):
+                raise RefusedError(f"{caller} is no trainer of job {job.id}.")
+
+        by_latest_block(self._watch, check)
+        self.failed.setdefault(failure.job, set()).add(caller)
+        if self._archive.job(self._job(failure.job)).spec.federated:  # nobody can try it for them
+            self.refused[failure.job, caller] = _UNFIT_ROWS
+        self._watch.poke()
+        return messages.Done()
+
+    def _deliver(
+        self, caller: Address, name: messages.AttemptId, payload: Iterator[bytes]
+    ) -> tuple[messages.Done, Iterable[Bytes]]:
+        def check() -> tuple[JobState, AttemptState, Seat]:
+            job, attempt, seat = open_seat(self._watch, caller, name)
+            if caller not in attempt.commitments:
+                raise RefusedError("Commit on the chain first.")
+            return job, attempt, seat
+
+        job, attempt, seat = by_latest_block(self._watch, check)
+        data = collect(payload, limit_bytes=messages.MAX_DELIVERY_BYTES)
+        docket, delivery = self.docket(job, attempt), decode(data, Delivery)
+        if not replace(docket.case, attempt=attempt).has_committed_to(seat, delivery):
+            raise RefusedError("That is not the update and trace that the caller committed to.")
+        enrolled = self._archive.job(job).enrolled.get(caller)
+        if not enrolled or enrolled.enrolment.numerics != delivery.numerics:
+            raise RefusedError("That trace names another profile than the one that was probed.")
+        docket.lodge(seat, delivery)
+        return messages.Done(), ()
+
+    def _owed(self, caller: Address, name: messages.AttemptId) -> messages.Owed:
+        job, attempt, _ = open_seat(self._watch, caller, name)
+        docket = self.docket(job, attempt)
+        docket.check_in(caller)
+
+        def news() -> bool:
+            current = self._node.job(job.id).current
+            return bool(docket.owed(caller)) or not current or current.opened != attempt.opened
+
+        self._watch.wait(news, messages.POLL_SECONDS)
+        if not (owed := docket.tell(caller)):
+            raise NotYetError("Nothing is owed for now.")
+        return messages.Owed(tuple(owed[:_MAX_OWED]))
+
+    def _stalled(self, caller: Address, name: messages.AttemptId) -> messages.Done:
+        job, attempt, seat = open_seat(self._watch, caller, name)
+        docket = self.docket(job, attempt)
+        if len(docket.case.crew(seat.pipeline)) > 1:  # a lone stage waits for nobody
+            docket.stalled[caller] = self._watch.now()
+        return messages.Done()
+
+
+def _parse(scope: str) -> re.Match[str]:
+    if (parsed := _SCOPE.fullmatch(scope)) is None:
+        raise RefusedError("That scope names no vault.")
+    return parsed

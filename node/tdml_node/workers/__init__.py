@@ -1,0 +1,1 @@
+"""The child processes that do a node's arithmetic."""

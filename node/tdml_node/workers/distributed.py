@@ -1,0 +1,233 @@
+"""Several ranks as one worker. Rank 0 has the files and the network, and all ranks run each call.
+
+`torch.distributed` has no authentication, and calls travel between ranks as pickles. So ranks
+belong on one owner's machines, on a network that nobody else can reach.
+"""
+
+import io
+import os
+import pickle
+import tempfile
+from collections.abc import Callable, Iterable
+from contextlib import ExitStack, closing
+from dataclasses import dataclass, replace
+from datetime import timedelta
+from multiprocessing.connection import Connection
+from typing import Any, TypeVar, TypeVarTuple, cast
+
+import torch
+import torch.distributed as dist
+from torch.distributed import FileStore, PrefixStore, Store, TCPStore  # type: ignore[attr-defined]
+
+from tdml.digests import Bytes, Digest, digest_of
+from tdml.errors import TdmlError
+from tdml.graph.runtime.distributed import Parallelism, spread_stages
+from tdml.proof.profile import Profile, pin_numerics
+from tdml.storage.vault import Vault
+from tdml_node.settings import NodeSettings
+from tdml_node.workers.forkserver import Child, ForkServer
+from tdml_node.workers.pool import Worker, WorkerBench, cap_memory
+
+T = TypeVar("T")
+Arguments = TypeVarTuple("Arguments")
+
+MAX_AUDITED_RANKS = 8
+"""The most ranks that a validator starts, on its own machine, to replay a cluster's work."""
+_JOIN_TIME = timedelta(minutes=2)
+_IDLE_TIME = timedelta(days=30)
+
+
+@dataclass(frozen=True)
+class Meeting:
+    """Where the ranks of one group find each other."""
+
+    place: str
+    """A file's path, or the name of the group in torchrun's store."""
+    size: int
+    parallelism: Parallelism
+    device: str
+    rank: int = 0
+
+    def join(self) -> None:
+        store: Store
+        if self.place.startswith("/"):
+            os.environ["GLOO_SOCKET_IFNAME"] = "lo" if os.uname().sysname == "Linux" else "lo0"
+            store = FileStore(self.place, self.size)
+        else:
+            store = PrefixStore(self.place, _torchrun_store())
+        store.set(f"here/{self.rank}", "")
+        store.wait([f"here/{rank}" for rank in range(self.size)], _JOIN_TIME)
+        if self.device != "cpu":  # so that "cuda" means each rank's own card
+            torch.cuda.set_device(int(os.environ.get("LOCAL_RANK", self.rank)))
+        backend = "gloo" if self.device == "cpu" else "cpu:gloo,cuda:nccl"
+        dist.init_process_group(
+            backend, store=store, rank=self.rank, world_size=self.size, timeout=_IDLE_TIME
+        )
+        spread_stages(self.parallelism)
+
+
+class ClusterWorker(Worker):
+    """A worker that is rank 0 of a group. After any failure the group is formed afresh."""
+
+    def __init__(
+        self, forks: ForkServer, settings: NodeSettings, summon: Callable[[], Meeting]
+    ) -> None:
+        super().__init__(forks, settings)
+        self._summon = summon
+        self._meeting: Meeting | None = None
+
+    def call(self, function: Callable[..., T], *arguments: object, **options: Any) -> T:
+        self._meeting = self._meeting or self._summon()
+        try:
+            return cast(T, super().call(_lead, self._meeting, function, *arguments, **options))
+        except BaseException:
+            self.close()  # the ranks may no longer be at the same collective
+            raise
+
+    def close(self) -> None:
+        self._meeting = None
+        super().close()
+
+
+class ClusterBench(WorkerBench):
+    """Replays a cluster's work with as many ranks, all on this machine."""
+
+    max_ranks = MAX_AUDITED_RANKS
+
+    def __init__(self, forks: ForkServer, settings: NodeSettings) -> None:
+        super().__init__(forks, settings)
+        self._forks, self._settings = forks, settings
+
+    def run_as(
+        self, profile: Profile, function: Callable[[*Arguments], T], *arguments: *Arguments
+    ) -> T:
+        if not 1 < profile.ranks <= self.max_ranks:
+            return super().run_as(profile, function, *arguments)
+        with self.borrowed(), ExitStack() as stack:
+            place = stack.enter_context(tempfile.TemporaryDirectory()) + "/meeting"
+            meeting = Meeting(place, profile.ranks, profile.parallelism or "data", self.device)
+            for rank in range(1, profile.ranks):
+                stack.callback(
+                    _start_rank(self._forks, self._settings, replace(meeting, rank=rank)).stop
+                )
+            worker = stack.enter_context(
+                closing(ClusterWorker(self._forks, self._settings, lambda: meeting))
+            )
+            return worker.call(function, *arguments, threads=profile.threads)
+
+
+def torchrun_worker(forks: ForkServer, settings: NodeSettings) -> ClusterWorker:
+    """A worker whose other ranks are the processes that torchrun started beside this one."""
+
+    def summon() -> Meeting:
+        store = _torchrun_store()
+        number = store.add(_group_name("count"), 1)
+        store.set(_group_name(f"{number}/called"), "")
+        return Meeting(_group_name(number), settings.ranks, settings.parallelism, settings.device)
+
+    return ClusterWorker(forks, settings, summon)
+
+
+def serve_rank(forks: ForkServer, settings: NodeSettings, rank: int) -> None:
+    """The life of a rank above 0: it has no key, and starts a worker whenever rank 0 calls."""
+    store, number = _torchrun_store(), 1
+    while True:
+        store.wait([_group_name(f"{number}/called")], _IDLE_TIME)
+        meeting = Meeting(
+            _group_name(number), settings.ranks, settings.parallelism, settings.device, rank
+        )
+        _start_rank(forks, settings, meeting).connection.close()  # it ends when its group does
+        number += 1
+
+
+def _start_rank(forks: ForkServer, settings: NodeSettings, meeting: Meeting) -> Child:
+    cap = settings.memory_bytes if settings.device == "cpu" else None
+    return forks.start(f"{__name__}:follow", meeting, cap)
+
+
+def _torchrun_store() -> Store:
+    return TCPStore(os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"]), timeout=_JOIN_TIME)
+
+
+def _group_name(suffix: object) -> str:
+    # torchrun keeps its store when it restarts the ranks.
+    return f"tdml/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}/{suffix}"
+
+
+def _lead(meeting: Meeting, function: Callable[..., T], *arguments: object) -> T:
+    if not dist.is_initialized():
+        meeting.join()
+    buffer, held = io.BytesIO(), []
+
+    class Packer(pickle.Pickler):
+        def persistent_id(self, value: object) -> int | None:
+            if not (isinstance(value, Vault) or hasattr(type(value), "receive_any")):
+                return None
+            held.append(value)
+            return len(held) - 1
+
+    Packer(buffer).dump((function, arguments, torch.get_num_threads()))
+    return _run_call(_from_rank_0(buffer.getvalue, "call"), held)  # type: ignore[no-any-return]
+
+
+def follow(line: Connection, meeting: Meeting, cap_bytes: int | None) -> None:
+    """A worker of a rank above 0. It ends when a collective fails, as all do without rank 0."""
+    cap_memory(cap_bytes)
+    meeting.join()
+    try:
+        while True:
+            _run_call(_from_rank_0(bytes, "call"), None)
+    except (RuntimeError, TdmlError):
+        return
+
+
+def _run_call(packed: bytes, held: list[object] | None) -> Any:
+    class Unpacker(pickle.Unpickler):
+        def persistent_load(self, number: int) -> object:
+            return _Shared(held[number] if held else None)
+
+    function, arguments, threads = Unpacker(io.BytesIO(packed)).load()
+    pin_numerics(threads)
+    return function(*arguments)
+
+
+def _from_rank_0(call: Callable[[], T], purpose: str = "data") -> T:
+    """What `call` returns or raises on rank 0, on every rank."""
+    outcome: list[Any] = [None, None, purpose]
+    if dist.get_rank() == 0:
+        try:
+            outcome[0] = call()
+        except TdmlError as error:
+            outcome[1] = error
+    dist.broadcast_object_list(outcome, 0)
+    if outcome[2] != purpose:  # or a rank could unpickle a peer's blob as its next call
+        raise RuntimeError("The ranks are out of step.")
+    if outcome[1]:
+        raise outcome[1]
+    return outcome[0]  # type: ignore[no-any-return]
+
+
+class _Shared:
+    """Stands for a vault or a post that only rank 0 has: it writes alone, and reads for all."""
+
+    def __init__(self, real: Any) -> None:
+        self._real = real
+
+    def put(self, pieces: Bytes | Iterable[Bytes]) -> Digest:
+        return digest_of(pieces) if self._real is None else self._real.put(pieces)
+
+    def send(self, message: object) -> None:
+        if self._real is not None:
+            self._real.send(message)
+
+    def get(self, digest: Digest) -> Any:
+        return _from_rank_0(lambda: self._real.get(digest))
+
+    def __contains__(self, digest: Digest) -> bool:
+        return _from_rank_0(lambda: digest in self._real)
+
+    def receive(self, sender: int, sequence: int) -> Any:
+        return _from_rank_0(lambda: self._real.receive(sender, sequence))
+
+    def receive_any(self, sequences: object) -> Any:
+        return _from_rank_0(lambda: self._real.receive_any(sequences))

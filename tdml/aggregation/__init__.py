@@ -1,0 +1,1 @@
+"""Robust aggregation rules, and the detection of divergent updates."""

@@ -1,0 +1,1 @@
+"""Keystores, the keys that a node derives from its wallet, and encryption."""

@@ -1,0 +1,126 @@
+"""A node's one secret on disk, its keystore, and the keys that are derived from it."""
+
+import json
+from datetime import UTC, datetime
+from functools import cached_property
+from pathlib import Path
+
+from cryptography import x509
+from cryptography.hazmat.primitives import hashes, serialization
+from cryptography.hazmat.primitives.asymmetric import ec
+from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey
+
+from tdml.crypto.encryption import derive_key, unseal_with
+from tdml.digests import Bytes
+from tdml.errors import FormatError, TdmlError
+from tdml.files import write_atomically
+from tdml.text import read_text
+from tdml.wallet import Address, Wallet, parse_address
+
+CERTIFICATE_NAME = "tdml"
+"""Every certificate bears this name: callers pin the certificate itself, not a host."""
+
+_SCRYPT_COST = 2**18
+_LIGHT_SCRYPT_COST = 2**4
+
+
+def save_keystore(path: str | Path, wallet: Wallet, password: str, *, light: bool = False) -> None:
+    """Write a version 3 Ethereum keystore. `light` is quick to guess at: for throwaway keys."""
+    from eth_account import Account  # half a second, which a client with a bare key can skip
+
+    cost = _LIGHT_SCRYPT_COST if light else _SCRYPT_COST
+    keystore = Account.encrypt(wallet.secret, password, kdf="scrypt", iterations=cost)
+    write_atomically(Path(path), json.dumps(keystore).encode())
+
+
+def load_keystore(path: str | Path, password: str) -> Wallet:
+    from eth_account import Account
+
+    text = read_text(Path(path), "keystore")
+    try:
+        secret = bytes(Account.decrypt(json.loads(text), password))
+    except (ValueError, LookupError, TypeError, AttributeError, NotImplementedError) as error:
+        if "MAC mismatch" in str(error):
+            raise TdmlError(
+                f"Wrong password for the keystore {path}. Give the one that it was saved with."
+            ) from None
+        secret = b""
+    if len(secret) != 32:
+        raise _no_keystore(path)
+    return Wallet(secret)
+
+
+def keystore_address(path: Path) -> Address:
+    """The address that a keystore claims to hold. It takes no password."""
+    text = read_text(path, "keystore")
+    try:
+        return parse_address(json.loads(text)["address"])
+    except (ValueError, LookupError, TypeError, AttributeError, TdmlError):
+        raise _no_keystore(path) from None
+
+
+def is_throwaway(path: Path) -> bool:
+    """Whether the keystore was saved `light`."""
+    try:
+        cost = json.loads(read_text(path, "keystore"))["crypto"]["kdfparams"]["n"]
+    except (ValueError, LookupError, TypeError):
+        return False
+    return bool(cost == _LIGHT_SCRYPT_COST)
+
+
+def _no_keystore(path: str | Path) -> FormatError:
+    return FormatError(
+        f"{path} is not an Ethereum keystore. Give an encrypted JSON key file of version 3."
+    )
+
+
+class Identity:
+    """Every key of a node. The same wallet always gives the same ones."""
+
+    def __init__(self, wallet: Wallet) -> None:
+        self.wallet = wallet
+        self._unsealing_key = X25519PrivateKey.from_private_bytes(self._derive("sealing"))
+        self.sealing_key = self._unsealing_key.public_key().public_bytes_raw()
+
+    def __repr__(self) -> str:
+        return f"Identity({self.wallet.address})"
+
+    def unseal(self, data: Bytes, context: bytes) -> bytes:
+        """Open what `seal_to` sealed to `sealing_key`."""
+        return unseal_with(self._unsealing_key, data, context)
+
+    def storage_key(self, label: str) -> bytes:
+        return self._derive(f"storage/{label}")
+
+    @cached_property
+    def certificate(self) -> bytes:
+        """Self-signed DER. The registry pins it, so nothing in it depends on chance or a clock."""
+        name = x509.Name([x509.NameAttribute(x509.NameOID.COMMON_NAME, CERTIFICATE_NAME)])
+        return (
+            x509.CertificateBuilder()
+            .subject_name(name)
+            .issuer_name(name)
+            .public_key(self._tls_key.public_key())
+            .serial_number(1)
+            .not_valid_before(datetime(1970, 1, 1, tzinfo=UTC))
+            .not_valid_after(datetime(9999, 12, 31, 23, 59, 59, tzinfo=UTC))
+            .add_extension(x509.SubjectAlternativeName([x509.DNSName(CERTIFICATE_NAME)]), False)
+            .sign(self._tls_key, hashes.SHA256(), ecdsa_deterministic=True)
+            .public_bytes(serialization.Encoding.DER)
+        )
+
+    def tls_key_pem(self) -> bytes:
+        return self._tls_key.private_bytes(
+            serialization.Encoding.PEM,
+            serialization.PrivateFormat.PKCS8,
+            serialization.NoEncryption(),
+        )
+
+    @cached_property
+    def _tls_key(self) -> ec.EllipticCurvePrivateKey:
+        curve = ec.SECP256R1()  # gRPC does not accept Ed25519 certificates
+        scalar = int.from_bytes(self._derive("tls")) % (curve.group_order - 1) + 1
+        return ec.derive_private_key(scalar, curve)
+
+    def _derive(self, label: str) -> bytes:
+        return derive_key(self.wallet.secret, label)

@@ -1,1 +1,0 @@
-"""Scoring, divergence and aggregation rules: tensors in, results out."""

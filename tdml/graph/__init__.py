@@ -1,0 +1,1 @@
+"""The model as data: a graph of ATen calls, and the checks on one from a stranger."""

@@ -1,0 +1,170 @@
+"""Decides, without running it, whether a program from a stranger is well formed and allowed."""
+
+import math
+from collections.abc import Collection, Sequence
+
+from tdml.errors import FormatError
+from tdml.graph import limits
+from tdml.graph.flow import Flow, name_of
+from tdml.graph.ir import (
+    Argument,
+    Formula,
+    Graph,
+    Input,
+    Item,
+    Node,
+    Program,
+    Result,
+    State,
+    Symbol,
+    Value,
+)
+from tdml.graph.operators import LOCAL_PARAMETERS, MEMORY_FORMATS, NON_FINITE, operator
+from tdml.tensors import DTYPES, TensorSpec
+
+_TERMS = {"rows": 0, "int": 1}
+
+
+def check_program(program: Program) -> None:
+    """Raises `FormatError` unless every operator, argument, reference and cut is sound.
+
+    The sizes of intermediate results depend on the batch: `costs.measure` checks those.
+    """
+    _at_most("state tensors", len(program.tensors), limits.MAX_TENSORS)
+    _at_most("columns", len(program.columns), limits.MAX_COLUMNS)
+    _check_names("state tensor", [tensor.name for tensor in program.tensors])
+    _check_names("state_dict key", [key for tensor in program.tensors for key in tensor.keys])
+    _check_names("column", [column.name for column in program.columns])
+    if not program.columns:
+        raise FormatError("The program reads no data column.")
+    for column in program.columns:
+        _check_spec(column.name, column.spec)
+    for tensor in program.tensors:
+        _check_spec(tensor.name, tensor.spec)
+        if tensor.role == "trainable" and not tensor.spec.torch_dtype.is_floating_point:
+            raise FormatError(f"{tensor.name!r} is {tensor.spec.dtype}, so it cannot be trained.")
+    if program.train is not None:
+        if set(program.train.outputs) != {"loss"} or "loss" not in program.eval.outputs:
+            raise FormatError("Both graphs must return a loss, and the train graph nothing else.")
+        buffers = {State(tensor.name) for tensor in program.tensors if tensor.role == "buffer"}
+        _check_graph(program, program.train, writable=buffers)
+    _check_graph(program, program.eval, writable=())
+
+
+def _at_most(what: str, count: int, limit: int) -> None:
+    if count > limit:
+        raise FormatError(f"The program has {count:,} {what}, and the limit is {limit:,}.")
+
+
+def _check_names(what: str, names: Sequence[str]) -> None:
+    _at_most("characters in a name", max(map(len, names), default=0), limits.MAX_NAME_LENGTH)
+    if not all(name.isprintable() for name in names):
+        raise FormatError(f"The name of a {what} has a character that cannot be printed.")
+    if len(set(names)) != len(names):
+        raise FormatError(f"The program gives the same name to more than one {what}.")
+
+
+def _check_spec(name: str, spec: TensorSpec) -> None:
+    _at_most(f"dimensions in {name!r}", len(spec.shape), limits.MAX_RANK)
+    if spec.dtype not in DTYPES or any(size < 0 for size in spec.shape):
+        raise FormatError(f"{name!r} has an unknown type or a negative size.")
+    # Zero sizes count as one, or an empty tensor could carry sizes whose product overflows.
+    extent_bytes = math.prod(max(size, 1) for size in spec.shape) * spec.torch_dtype.itemsize
+    _at_most(f"bytes in {name!r}", extent_bytes, limits.MAX_TENSOR_BYTES)
+
+
+def _check_graph(program: Program, graph: Graph, writable: Collection[Value]) -> None:
+    _at_most("nodes in a graph", len(graph.nodes), limits.MAX_NODES)
+    _at_most("cuts in a graph", len(graph.cuts), limits.MAX_CUTS)
+    _check_names("layer", list({node.layer for node in graph.nodes}))
+    given: list[Value] = [State(tensor.name) for tensor in program.tensors]
+    given += [Input(column.name) for column in program.columns]
+    scope = _Scope(given)
+    for index, node in enumerate(graph.nodes):
+        try:
+            scope.add(index, node)
+        except FormatError as error:
+            raise FormatError(
+                f"Node {index}, in layer {node.layer or 'model'!r}: {error}"
+            ) from None
+    if not graph.outputs or not set(graph.outputs) <= {"loss", "output"}:
+        raise FormatError("A graph must return a loss, an output or both, and nothing else.")
+    if not scope.tensors.issuperset(graph.outputs.values()):
+        raise FormatError("A graph returns something that is not one of its tensors.")
+    flow = Flow(graph)
+    for value in given:
+        if value not in writable and (writer := flow.writer(value)) is not None:
+            raise FormatError(f"Node {writer} changes {name_of(value)!r}, and may only read it.")
+    if list(graph.cuts) != sorted(flow.legal_cuts().intersection(graph.cuts)):
+        raise FormatError("A graph's cuts are out of order, or part nodes that belong together.")
+    for cut in graph.cuts:
+        _at_most("tensors crossing a cut", len(flow.crossing(cut)), limits.MAX_CROSSING)
+
+
+class _Scope:
+    """What the next node may refer to."""
+
+    def __init__(self, given: Collection[Value]) -> None:
+        self.tensors = set(given)
+        self._tuples: set[Value] = set()
+        self._items = 0
+
+    def add(self, index: int, node: Node) -> None:
+        op = operator(node.op)
+        parameters = {p.name: p for p in op.parameters if p.name not in LOCAL_PARAMETERS}
+        required = {name for name, parameter in parameters.items() if parameter.required}
+        if not required <= node.args.keys() <= parameters.keys():
+            raise FormatError(f"{node.op} takes {list(parameters)} and needs {sorted(required)}.")
+        for name, argument in node.args.items():
+            if not self._fits(argument, parameters[name].type):
+                raise FormatError(
+                    f"{node.op} needs a {parameters[name].type} for {name!r}, and is given "
+                    "something else, or a value that does not exist yet."
+                )
+        if node.args.get("sparse") or node.args.get("sparse_grad"):
+            raise FormatError("Sparse gradients cannot travel. Build the layer with sparse=False.")
+        (self._tuples if op.returns_tuple else self.tensors).add(Result(index))
+
+    def _fits(self, argument: Argument, kind: str) -> bool:
+        if kind.startswith("Optional["):
+            return argument is None or self._fits(argument, kind[len("Optional[") : -1])
+        if kind.startswith("List["):
+            items = argument if isinstance(argument, tuple) else (argument,)
+            _at_most("items in a list", len(items), limits.MAX_PIECES)
+            return all(self._fits(item, kind[len("List[") : -1]) for item in items)
+        return not isinstance(argument, tuple) and self._item_fits(argument, kind)
+
+    def _item_fits(self, item: Item, kind: str) -> bool:
+        self._count()
+        if isinstance(item, Value):
+            return item in {"Tensor": self.tensors, "Tuple": self._tuples}.get(kind, ())
+        match kind:
+            case "Tensor" | "number" | "float":
+                named = isinstance(item, Symbol) and item.name in NON_FINITE
+                return named or self._is_number(item)
+            case "int" | "SymInt":
+                return not isinstance(item, float) and self._is_number(item)
+            case "bool":
+                return isinstance(item, bool)
+            case "str":
+                return isinstance(item, str) and len(item) <= limits.MAX_NAME_LENGTH
+            case "ScalarType":
+                return isinstance(item, Symbol) and item.name in DTYPES
+            case "MemoryFormat":
+                return isinstance(item, Symbol) and item.name in MEMORY_FORMATS
+        return False
+
+    def _is_number(self, item: Item, depth: int = 1) -> bool:
+        if isinstance(item, Formula):
+            self._count()
+            _at_most("levels in a formula", depth, limits.MAX_NESTING)
+            return len(item.terms) == _TERMS.get(item.op, 2) and all(
+                self._is_number(term, depth + 1) for term in item.terms
+            )
+        if isinstance(item, int):
+            return -(2**63) <= item < 2**63
+        return isinstance(item, float) and math.isfinite(item)
+
+    def _count(self) -> None:
+        self._items += 1
+        _at_most("arguments in a graph", self._items, limits.MAX_ARGUMENTS)

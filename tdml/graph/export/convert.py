@@ -1,0 +1,200 @@
+"""Rewrites what `torch.export` traced as the nodes of a graph."""
+
+import math
+import operator as python
+from collections.abc import Mapping, Sequence
+from functools import reduce
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+
+from tdml.errors import FormatError, JobError
+from tdml.graph.export.objective import LOSS_LAYER
+from tdml.graph.ir import Formula, Node, Result, Symbol, Value
+from tdml.graph.operators import GETITEM, LOCAL_PARAMETERS, SYMBOLS, operator
+
+_SYMBOL_NAMES = {value: name for name, value in SYMBOLS.items()}
+_SYMPY: dict[str, Any] = {
+    "Add": "add",
+    "Mul": "mul",
+    "FloorDiv": "floordiv",
+    "CleanDiv": "floordiv",
+    "Mod": "mod",
+    "PythonMod": "mod",
+    "Min": "min",
+    "Max": "max",
+    "IntTrueDiv": "div",
+    "FloatTrueDiv": "div",
+    "FloatPow": "pow",
+}
+_GRAD_REGION, _AUTOCAST_REGION = "wrap_with_set_grad_enabled", "wrap_with_autocast"
+_ASSERTIONS = ("_assert", "sym_constrain_range")
+# Autocast has no rule for these, but has for the kernels that they come down to.
+_CAST_INSIDE = frozenset({"einsum", "tensordot", "cross_entropy_loss", "nll_loss_nd"})
+_FIXED_SHAPES = (
+    "TDML must know every shape before a job runs. Keep shapes fixed, and select with "
+    "torch.where, a mask that multiplies, or ignore_index."
+)
+
+
+def convert(
+    module: fx.GraphModule, inputs: Sequence[Value]
+) -> tuple[tuple[Node, ...], list[Result]]:
+    """The traced module's nodes and its results. `inputs` stand for its placeholders."""
+    converter = _Converter()
+    returned = converter.inline(module, inputs, no_grad=False, autocast=False)
+    results = [item if isinstance(item, Result) else converter.copy(item) for item in returned]
+    return tuple(converter.nodes), results
+
+
+class _Converter:
+    def __init__(self) -> None:
+        self.nodes: list[Node] = []
+
+    def copy(self, value: Value) -> Result:
+        return self._add(Node("clone.default", {"self": value}))
+
+    def inline(
+        self, module: fx.GraphModule, inputs: Sequence[Any], *, no_grad: bool, autocast: bool
+    ) -> list[Any]:
+        """Append the module's nodes, and those of its no_grad and autocast regions."""
+        placeholders = module.graph.find_nodes(op="placeholder")
+        known: dict[fx.Node, Any] = dict(zip(placeholders, inputs, strict=True))
+        for node in module.graph.nodes:
+            if node.op == "get_attr":
+                known[node] = getattr(module, node.target)
+            elif node.op == "call_function":
+                try:
+                    known[node] = self._call(node, known, no_grad, autocast)
+                except FormatError as error:
+                    layer = _layer(node) or "model"
+                    raise JobError(f"Cannot export layer {layer!r}. {error}") from None
+        (results,) = module.graph.output_node().args
+        return [_argument(result, known) for result in _listed(results)]
+
+    def _call(self, node: fx.Node, known: dict[fx.Node, Any], no_grad: bool, autocast: bool) -> Any:
+        name, example = getattr(node.target, "__name__", ""), node.meta.get("val")
+        if name.startswith(_ASSERTIONS) or isinstance(example, torch.SymBool | bool):
+            return None
+        if isinstance(example, torch.SymInt | torch.SymFloat):
+            return _formula(example.node.expr)
+        if isinstance(example, int | float):
+            return example
+        if isinstance(example, Tensor) and _depends_on_data(example):
+            raise FormatError(f"The shape that {name} returns depends on the data. {_FIXED_SHAPES}")
+        if node.target is not python.getitem and name not in (_GRAD_REGION, _AUTOCAST_REGION):
+            return self._aten(node, known, no_grad, autocast)
+        args = [_argument(argument, known) for argument in node.args]
+        if name == _GRAD_REGION:
+            return self.inline(args[1], args[2:], no_grad=not args[0], autocast=autocast)
+        if name == _AUTOCAST_REGION:
+            return self.inline(args[4], args[5:], no_grad=no_grad, autocast=args[2])
+        if isinstance(args[0], list):
+            return args[0][args[1]]
+        return self._add(Node(GETITEM, {"self": args[0], "index": args[1]}, _layer(node)))
+
+    def _aten(self, node: fx.Node, known: dict[fx.Node, Any], no_grad: bool, cast: bool) -> Result:
+        name = str(_without_out(node.target)).removeprefix("aten.")
+        try:
+            op = operator(name)
+        except FormatError as error:
+            raise FormatError(f"{error} Write the layer with standard PyTorch operators.") from None
+        given = dict(zip((p.name for p in op.parameters), node.args, strict=False)) | node.kwargs
+        if cast and (op.family in _CAST_INSIDE or _has_autocast_rule(node.target)):
+            known = {source: known[source] for source in node.all_input_nodes}
+            known |= self._casts(node, known, no_grad)
+        args = {k: _argument(v, known) for k, v in given.items() if k not in LOCAL_PARAMETERS}
+        out = args.pop("out", None)
+        result = self._add(Node(name, args, _layer(node), no_grad))
+        if out is None:
+            return result
+        return self._add(Node("copy_.default", {"self": out, "src": result}, _layer(node), no_grad))
+
+    def _casts(self, node: fx.Node, known: dict[fx.Node, Any], no_grad: bool) -> dict[fx.Node, Any]:
+        """Spell out what autocast would do, so that every device does the same."""
+        dtype = _listed(node.meta["val"])[0].dtype
+        casts = {}
+        for source in node.all_input_nodes:
+            found = getattr(source.meta.get("val"), "dtype", None)
+            if found != dtype and found in (torch.float32, torch.bfloat16, torch.float16):
+                args = {"self": known[source], "dtype": _argument(dtype, known)}
+                casts[source] = self._add(Node("_to_copy.default", args, _layer(node), no_grad))
+        return casts
+
+    def _add(self, node: Node) -> Result:
+        self.nodes.append(node)
+        return Result(len(self.nodes) - 1)
+
+
+def _listed(items: Any) -> list[Any]:
+    return list(items) if isinstance(items, tuple | list) else [items]
+
+
+def _without_out(target: Any) -> Any:
+    """The overload that returns its result, if `target` is one that writes it to `out`."""
+
+    def signature(overload: Any) -> list[tuple[str, str]]:
+        return [(argument.name, str(argument.type)) for argument in overload._schema.arguments]
+
+    if not hasattr(target, "overloadpacket") or signature(target)[-1:] != [("out", "Tensor")]:
+        return target
+    overloads = (getattr(target.overloadpacket, name) for name in target.overloadpacket.overloads())
+    return next((o for o in overloads if signature(o) == signature(target)[:-1]), target)
+
+
+def _has_autocast_rule(overload: Any) -> bool:
+    return torch._C._dispatch_has_kernel_for_dispatch_key(overload.name(), "AutocastCPU")
+
+
+def _layer(node: fx.Node) -> str:
+    paths = [path for path, _ in node.meta.get("nn_module_stack", {}).values()]
+    inside = [path for path in paths if path.partition(".")[0] == "model"]
+    if not inside:
+        return LOSS_LAYER if paths else ""
+    return str(inside[-1].partition(".")[2])
+
+
+def _argument(argument: Any, known: Mapping[fx.Node, Any]) -> Any:
+    if isinstance(argument, fx.Node):
+        return known[argument]
+    if isinstance(argument, tuple | list):
+        return tuple(_argument(item, known) for item in argument)
+    if isinstance(argument, float) and not math.isfinite(argument):
+        return Symbol(str(argument))
+    if argument is None or isinstance(argument, bool | int | float | str):
+        return argument
+    if argument not in _SYMBOL_NAMES:
+        raise FormatError(f"A graph cannot hold the constant {argument!r}.")
+    return Symbol(_SYMBOL_NAMES[argument])
+
+
+def _depends_on_data(example: Any) -> bool:
+    sizes = [size.node.expr for size in example.shape if isinstance(size, torch.SymInt)]
+    return any(not _is_rows(symbol) for size in sizes for symbol in size.free_symbols)
+
+
+def _is_rows(symbol: Any) -> bool:
+    # Only the batch dimension is dynamic, so each size symbol with a known origin is that one.
+    return bool(symbol.name.startswith("s"))
+
+
+def _formula(expression: Any) -> int | float | Formula:
+    if expression.is_Number:
+        return int(expression) if expression.is_Integer else float(expression)
+    if expression.is_Symbol:
+        if not _is_rows(expression):
+            raise FormatError(f"It reads a number or a size out of the data. {_FIXED_SHAPES}")
+        return Formula("rows")
+    kind, terms = type(expression).__name__, [_formula(term) for term in expression.args]
+    if kind == "ToFloat":
+        return Formula("mul", (terms[0], 1.0))
+    if kind == "OpaqueUnaryFn_sqrt":
+        return Formula("pow", (terms[0], 0.5))
+    if kind == "TruncToInt":
+        return Formula("int", (terms[0],))
+    if kind == "Pow" and isinstance(terms[1], int) and terms[1] > 0:
+        kind, terms = "Mul", [terms[0]] * terms[1]
+    if kind not in _SYMPY:
+        raise FormatError(f"It computes {expression} from the batch size, which a graph cannot.")
+    return reduce(lambda left, right: Formula(_SYMPY[kind], (left, right)), terms)

@@ -1,0 +1,59 @@
+"""Names the tensors of a user's model and loss."""
+
+import torch
+from torch import Tensor, nn
+
+from tdml.errors import JobError
+from tdml.graph.export.objective import Objective
+from tdml.tensors import DTYPES
+
+
+def check_portable(what: str, tensor: object) -> None:
+    if isinstance(tensor, nn.UninitializedParameter | nn.UninitializedBuffer):
+        raise JobError(f"{what} is lazy and has no shape yet. Run the model once first.")
+    if not isinstance(tensor, Tensor):
+        raise JobError(f"{what} is a {type(tensor).__name__}, and only tensors can travel.")
+    if tensor.device.type != "cpu":
+        raise JobError(f"{what} is on {tensor.device}. Move it to the CPU with `.cpu()`.")
+    if tensor.dtype not in DTYPES.values() or tensor.layout != torch.strided:
+        raise JobError(
+            f"{what} is a {tensor.layout} tensor of {tensor.dtype}, and only dense tensors of "
+            f"{', '.join(DTYPES)} can travel."
+        )
+
+
+class Inventory:
+    """Gives each distinct tensor one name, however many paths lead to it."""
+
+    def __init__(self, objective: Objective) -> None:
+        self.tensors: dict[str, Tensor] = {}
+        self.keys: dict[str, list[str]] = {}
+        self._names: dict[int, str] = {}
+        model = objective.model
+        for name, tensor in (*model.named_parameters(), *model.named_buffers()):
+            self._add(name, tensor)
+        self.parameters = {name for name, _ in model.named_parameters()}
+        for key, tensor in model.state_dict(keep_vars=True).items():
+            self.keys[self._add(key, tensor)].append(key)
+        for path, parameter in objective.named_parameters():
+            if parameter.requires_grad and id(parameter) not in self._names:
+                raise JobError(
+                    f"The loss has a trainable parameter, {path!r}, and only the model is trained. "
+                    "Move it into the model, or freeze it."
+                )
+        paths = (
+            *objective.named_parameters(remove_duplicate=False),
+            *objective.named_buffers(remove_duplicate=False),
+        )
+        self.by_path = {path: self._add(path, tensor) for path, tensor in paths}
+
+    def constant(self, path: str, tensor: Tensor) -> str:
+        return self._add(path.removeprefix("model."), tensor)
+
+    def _add(self, name: str, tensor: Tensor) -> str:
+        if id(tensor) not in self._names:
+            check_portable(f"The model's {name!r}", tensor)
+            while name in self.tensors:
+                name += "_"
+            self._names[id(tensor)], self.tensors[name], self.keys[name] = name, tensor, []
+        return self._names[id(tensor)]

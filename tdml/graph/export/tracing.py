@@ -1,0 +1,174 @@
+"""Runs a user's model, eagerly or under `torch.export`, and says which layer fails if one does."""
+
+import traceback
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from types import FrameType
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.export import Dim, ExportedProgram
+
+from tdml.errors import JobError
+from tdml.graph.export.objective import LOSS_LAYER, Objective
+from tdml.graph.export.patches import borrowed, recurrent_shapes_only, watching_custom_gradients
+
+CHECK_SEED = 0
+
+_LARGE_BATCH_ROWS = 4096
+_PROBED_ROWS = range(2, 66)
+_CAUSES = {
+    "data-dependent": (
+        "its control flow or its shapes depend on the values in a tensor. Use torch.where or a "
+        "mask in place of `if`, `.item()` and boolean indexing."
+    ),
+    "fake tensor in the exported program": (
+        "it reaches a tensor by a way that cannot be traced. Use `.detach()` or torch.no_grad() "
+        "in place of `.data`."
+    ),
+}
+
+
+@dataclass(frozen=True)
+class EagerRun:
+    outputs: dict[str, Tensor]
+    buffers: dict[str, Tensor]
+    """As the run left them, by their paths in the objective."""
+
+
+@dataclass(frozen=True)
+class Trace:
+    exported: ExportedProgram
+    doubtful_rows: set[int]
+    """For each thing that the tracer assumed of the batch size, a size for which it is untrue."""
+    custom_gradient_layers: list[str]
+    """The layers that attach Python code to the backward pass."""
+
+
+def eager_gradients(
+    objective: Objective, columns: Sequence[Tensor], parameters: Mapping[str, Tensor]
+) -> dict[str, Tensor]:
+    with borrowed(objective, train=True), torch.enable_grad():
+        return gradients(_call(objective, columns)["loss"], parameters)
+
+
+def gradients(loss: Tensor, parameters: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    found = torch.autograd.grad(loss, list(parameters.values()), materialize_grads=True)
+    return dict(zip(parameters, found, strict=True))
+
+
+def run_eagerly(objective: Objective, columns: Sequence[Tensor], train: bool) -> EagerRun:
+    with borrowed(objective, train), torch.no_grad():
+        modules = list(objective.modules())
+        for attributes in map(vars, modules):
+            attributes |= {k: v.clone() for k, v in attributes.items() if type(v) is Tensor}
+        before = _attribute_marks(modules)
+        saved = [{k: b if b is None else b.clone() for k, b in m._buffers.items()} for m in modules]
+        outputs = _call(objective, columns)
+        if _attribute_marks(modules) != before:
+            # A graph remembers only its buffers. If anything else matters, a second call differs.
+            for module, buffers in zip(modules, saved, strict=True):
+                module._buffers |= buffers
+            outputs = _call(objective, columns)
+        return EagerRun(outputs, dict(objective.named_buffers()))
+
+
+def _attribute_marks(modules: Sequence[torch.nn.Module]) -> list[tuple[int, int]]:
+    values = [value for module in modules for value in vars(module).values()]
+    return [(id(value), value._version if isinstance(value, Tensor) else 0) for value in values]
+
+
+def _call(objective: Objective, columns: Sequence[Tensor]) -> dict[str, Tensor]:
+    torch.default_generator.manual_seed(CHECK_SEED)
+    try:
+        outputs: dict[str, Tensor] = objective(*(column.clone() for column in columns))[0]
+    except JobError:
+        raise
+    except Exception as error:
+        raise JobError(
+            f"Layer {_failing_layer(objective, error)!r} fails on a sample of the data: "
+            f"{_summary(error)} Check the data's shapes, types and labels against the model."
+        ) from error
+    return outputs
+
+
+def trace(objective: Objective, columns: Sequence[Tensor], train: bool) -> Trace:
+    shapes = (tuple({0: Dim.AUTO} for _ in columns),)
+    model = objective.model
+    custom = [name or "model" for name, module in model.named_modules() if module._backward_hooks]
+    custom += [name for name, parameter in model.named_parameters() if parameter._backward_hooks]
+
+    def notice() -> None:
+        custom.append(_layer(objective, reversed(list(traceback.walk_stack(None)))))
+
+    try:
+        with (
+            borrowed(objective, train),
+            recurrent_shapes_only(),
+            watching_custom_gradients(notice),
+            torch.enable_grad(),
+        ):
+            copies = tuple(c.clone(memory_format=torch.contiguous_format) for c in columns)
+            traced = torch.export.export(objective, copies, dynamic_shapes=shapes, strict=False)
+    except JobError:
+        raise
+    except Exception as error:
+        # A model that cannot run at all has a plainer story to tell.
+        run_eagerly(objective, columns, train)
+        cause = next((v for k, v in _CAUSES.items() if k in str(error)), _summary(error))
+        layer = _failing_layer(objective, error)
+        raise JobError(f"Cannot export layer {layer!r}: {cause}") from error
+    if not all(map(_is_open_ended, _batch_sizes(traced))):
+        raise batch_size_refusal(len(columns[0]))
+    return Trace(traced, _doubtful_rows(traced), custom)
+
+
+def batch_size_refusal(rows: int) -> JobError:
+    return JobError(
+        f"Cannot export layer 'model': what it computes for {rows} rows does not hold for every "
+        "batch size. Take sizes from `x.shape[0]`, not from a constant, and neither loop over the "
+        "rows nor branch on their number."
+    )
+
+
+def _doubtful_rows(traced: ExportedProgram) -> set[int]:
+    guards = {guard.expr for guard in _batch_sizes(traced)[0].node.shape_env.guards}
+    failing = (
+        next((n for n in _PROBED_ROWS if not guard.subs(dict.fromkeys(guard.free_symbols, n))), 0)
+        for guard in guards
+    )
+    return set(failing) - {0}
+
+
+def _batch_sizes(traced: ExportedProgram) -> list[Any]:
+    names = traced.graph_signature.user_inputs
+    inputs = traced.graph.find_nodes(op="placeholder")
+    return [node.meta["val"].shape[0] for node in inputs if node.name in names]
+
+
+def _is_open_ended(size: Any) -> bool:
+    if not isinstance(size, torch.SymInt) or not size.node.expr.is_Symbol:
+        return False
+    bounds = size.node.shape_env.var_to_range[size.node.expr]
+    return bool(bounds.lower <= 2 and bounds.upper >= _LARGE_BATCH_ROWS)
+
+
+def _failing_layer(objective: Objective, error: BaseException) -> str:
+    return _layer(objective, traceback.walk_tb(error.__traceback__))
+
+
+def _layer(objective: Objective, frames: Iterable[tuple[FrameType, int]]) -> str:
+    """The innermost of the user's modules in a call stack, which is given outermost first."""
+    names = {id(module): name or "model" for name, module in objective.model.named_modules()}
+    layer = "model"
+    for frame, _ in frames:
+        if frame.f_code is Objective._score.__code__:
+            layer = LOSS_LAYER
+        layer = names.get(id(frame.f_locals.get("self")), layer)
+    return layer
+
+
+def _summary(error: Exception) -> str:
+    first_line = str(error).strip().partition("\n")[0][:400].rstrip(".")
+    return f"{type(error).__name__}: {first_line}."

@@ -1,0 +1,119 @@
+"""How values flow through a graph: how long each lives, what it aliases, and what crosses a cut."""
+
+from collections import defaultdict
+from functools import cached_property
+from itertools import accumulate
+
+from tdml.graph.ir import Graph, Input, Result, State, Value
+from tdml.graph.operators import aliases, operator, reads, writes
+
+
+def name_of(value: Value) -> str:
+    """The value's name among a stage's tensors, and so in a boundary."""
+    if isinstance(value, Result):
+        return f"node.{value.node}"
+    return f"{'state' if isinstance(value, State) else 'column'}.{value.name}"
+
+
+class Flow:
+    """Cut `k` lies between nodes `k - 1` and `k`. The graph's outputs are used at its end."""
+
+    def __init__(self, graph: Graph) -> None:
+        self.graph = graph
+        self.reads = [reads(node) for node in graph.nodes]
+        self.uses: dict[Value, list[int]] = defaultdict(list)
+        outputs: list[Value] = list(graph.outputs.values())
+        for index, values in enumerate([*self.reads, outputs]):
+            for value in values:
+                self.uses[value].append(index)
+        self._parent: dict[Value, Value] = {}
+        for index, node in enumerate(graph.nodes):
+            for value in aliases(node):
+                self._join(value, Result(index))
+        self._last_write = {
+            self._group(value): index
+            for index, node in enumerate(graph.nodes)
+            for value in writes(node)
+        }
+
+    def _group(self, value: Value) -> Value:
+        """One name for all the values that may share memory with this one."""
+        root = value
+        while root in self._parent:
+            root = self._parent[root]
+        while value != root:
+            self._parent[value], value = root, self._parent[value]
+        return root
+
+    def _join(self, old: Value, new: Value) -> None:
+        if self._group(old) != self._group(new):
+            self._parent[self._group(new)] = self._group(old)
+
+    def last_use(self, value: Value) -> int:
+        return self.uses[value][-1] if value in self.uses else -1
+
+    def writer(self, value: Value) -> int | None:
+        """The last node that may change `value` in place after it is made, if any does."""
+        index = self._last_write.get(self._group(value), -1)
+        return index if index > (value.node if isinstance(value, Result) else -1) else None
+
+    def is_raw(self, value: Value) -> bool:
+        """Whether `value` is a data column, or a view of one."""
+        return isinstance(self._group(value), Input)
+
+    def spans(self, tail: int) -> dict[Value, range]:
+        """The cuts that each value crosses, if nodes from `tail` on are in the last stage.
+
+        The last stage reads columns for itself, so a column travels only as far as its last use
+        before `tail`.
+        """
+        spans: dict[Value, range] = {}
+        for value, uses in self.uses.items():
+            if isinstance(value, Result):
+                spans[value] = range(value.node + 1, uses[-1] + 1)
+            elif isinstance(value, Input):
+                spans[value] = range(1, max((use for use in uses if use < tail), default=0) + 1)
+        return spans
+
+    @cached_property
+    def _spans(self) -> dict[Value, range]:
+        return self.spans(max(self.graph.cuts, default=0))
+
+    def crossing(self, cut: int) -> tuple[Value, ...]:
+        if cut == len(self.graph.nodes):
+            return ()
+        return tuple(value for value, span in self._spans.items() if cut in span)
+
+    def legal_cuts(self) -> set[int]:
+        """The cuts at which copying the crossing values changes no result."""
+        count = len(self.graph.nodes)
+        members: dict[Value, list[Value]] = defaultdict(list)
+        for value in self.uses:
+            members[self._group(value)].append(value)
+        barred = [
+            range(value.node + 1, uses[-1] + 1)
+            for value, uses in self.uses.items()
+            if isinstance(value, Result) and operator(self.graph.nodes[value.node].op).returns_tuple
+        ]
+        for group, last_write in self._last_write.items():
+            barred += self._entangled(members[group], last_write)
+        depth = [0] * (count + 2)
+        for span in barred:
+            if span:
+                depth[span.start] += 1
+                depth[span.stop] -= 1
+        return {cut for cut, bars in enumerate(accumulate(depth)) if 0 < cut < count and not bars}
+
+    def _entangled(self, members: list[Value], last_write: int) -> list[range]:
+        """The cuts that would part values which must see each other's in-place changes."""
+        results = sorted(value.node for value in members if isinstance(value, Result))
+        if len(results) < len(members):
+            uses = [use for value in members for use in self.uses[value]]
+            return [range(min(uses) + 1, max(uses) + 1)]
+        barred, alive_until = [], -1
+        for node in results:
+            last_use = self.last_use(Result(node))
+            if node < last_write and alive_until > node:
+                barred.append(range(node + 1, last_use + 1))
+            alive_until = max(alive_until, last_use)
+        return barred

@@ -1,0 +1,142 @@
+"""What is known of each allowed operator: its parameters, and what it aliases, writes or draws."""
+
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import cache
+from typing import Any
+
+import torch
+
+from tdml.errors import FormatError
+from tdml.graph.allowed import ALLOWED, REFUSED
+from tdml.graph.ir import Argument, Node, Value
+from tdml.graph.runtime.guards import guarded
+from tdml.tensors import DTYPES
+
+GETITEM = "getitem"
+
+MEMORY_FORMATS = {
+    name: getattr(torch, name)
+    for name in ("contiguous_format", "preserve_format", "channels_last", "channels_last_3d")
+}
+NON_FINITE = {"inf": math.inf, "-inf": -math.inf, "nan": math.nan}
+SYMBOLS: dict[str, object] = {**DTYPES, **MEMORY_FORMATS, **NON_FINITE}
+
+# Where a tensor lives and which generator feeds it are for the machine to say, not the graph.
+LOCAL_PARAMETERS = frozenset({"device", "layout", "pin_memory", "generator", "non_blocking"})
+
+# `view` fails on a layout that it was not traced with; `reshape` is a view wherever one exists.
+_RUN_AS = {"view.default": "reshape.default", "view_as.default": "reshape_as.default"}
+# These may return an argument, or a view of one, though their schemas do not say so.
+_UNDECLARED_VIEWS = frozenset(
+    {"type_as", "unsafe_chunk", "atleast_1d", "atleast_2d", "atleast_3d"}
+    | {"broadcast_tensors", "meshgrid"}
+)
+_DROPOUTS = frozenset({"dropout", "feature_dropout", "alpha_dropout", "feature_alpha_dropout"})
+# These update their running statistics, undeclared too, when the named flag is set.
+_NORMS = {"batch_norm": "training", "instance_norm": "use_input_stats"}
+
+
+@dataclass(frozen=True)
+class Parameter:
+    name: str
+    type: str
+    required: bool = True
+    keyword_only: bool = False
+    aliased: bool = False
+    written: bool = False
+
+
+@dataclass(frozen=True)
+class Operator:
+    family: str
+    call: Callable[..., Any]
+    parameters: tuple[Parameter, ...]
+    returns_tuple: bool = False
+    random: bool = False
+
+
+@cache
+def operator(name: str) -> Operator:
+    """The operator called `name`, such as `add.Tensor`, or a `FormatError` if it is not allowed."""
+    if name == GETITEM:
+        parameters = (Parameter("self", "Tuple", aliased=True), Parameter("index", "int"))
+        return Operator(GETITEM, lambda items, index: items[index], parameters)
+    overload = _find_overload(name)
+    if overload is None:
+        raise FormatError(f"The operator {name[:80]!r} is not one that TDML allows.")
+    family, schema = name.partition(".")[0], overload._schema
+    call = _find_overload(_RUN_AS.get(name, name))._op
+    parameters_of_schema = tuple(
+        Parameter(
+            name=argument.name,
+            type=str(argument.real_type),
+            required=not argument.has_default_value(),
+            keyword_only=argument.kwarg_only,
+            aliased=argument.alias_info is not None or (family in _UNDECLARED_VIEWS and not place),
+            written=argument.alias_info is not None and argument.alias_info.is_write,
+        )
+        for place, argument in enumerate(schema.arguments)
+    )
+    return Operator(
+        family=family,
+        call=guarded(family, call),
+        parameters=parameters_of_schema,
+        returns_tuple=[str(result.type) for result in schema.returns] != ["Tensor"],
+        random=torch.Tag.nondeterministic_seeded in overload.tags,
+    )
+
+
+def _find_overload(name: str) -> Any:
+    family, _, variant = name.partition(".")
+    if name in REFUSED or not (family in ALLOWED or family.removesuffix("_") in ALLOWED):
+        return None
+    packet = getattr(torch.ops.aten, family, None)
+    if packet is None or variant not in packet.overloads():
+        return None
+    overload = getattr(packet, variant)
+    schema = overload._schema
+    sound = (
+        torch._C._dispatch_has_kernel(overload.name())
+        and {str(result.type) for result in schema.returns} in ({"Tensor"}, {"List[Tensor]"})
+        and not any(argument.is_out for argument in schema.arguments)
+    )
+    return overload if sound else None
+
+
+def values_in(argument: Argument) -> Iterator[Value]:
+    for item in argument if isinstance(argument, tuple) else (argument,):
+        if isinstance(item, Value):
+            yield item
+
+
+def reads(node: Node) -> list[Value]:
+    return [value for name in sorted(node.args) for value in values_in(node.args[name])]
+
+
+def writes(node: Node) -> list[Value]:
+    """The values that the node changes in place."""
+    op = operator(node.op)
+    names = [parameter.name for parameter in op.parameters if parameter.written]
+    if op.family in _NORMS and node.args.get(_NORMS[op.family]):
+        names += ["running_mean", "running_var"]
+    return [value for name in names for value in values_in(node.args.get(name))]
+
+
+def aliases(node: Node) -> list[Value]:
+    """The values whose memory the node's result may share."""
+    op = operator(node.op)
+    names = [parameter.name for parameter in op.parameters if parameter.aliased]
+    if op.family in _DROPOUTS and not is_random(node):
+        names.append("input")
+    return [value for name in names for value in values_in(node.args.get(name))]
+
+
+def is_random(node: Node) -> bool:
+    op = operator(node.op)
+    if op.family.removesuffix("_") in _DROPOUTS:
+        return bool(node.args.get("train") and node.args.get("p"))
+    if op.family == "scaled_dot_product_attention":
+        return bool(node.args.get("dropout_p"))
+    return op.random

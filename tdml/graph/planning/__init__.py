@@ -1,0 +1,1 @@
+"""What a graph costs to run, and where to cut it into stages."""

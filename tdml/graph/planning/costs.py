@@ -1,0 +1,61 @@
+"""What each block of a graph, between one cut and the next, costs to run."""
+
+from itertools import pairwise
+
+from tdml.graph.flow import Flow
+from tdml.graph.ir import Graph, Program, State
+from tdml.graph.planning.dry_run import dry_run
+from tdml.records import Record
+
+
+class Block(Record, frozen=True):
+    """The nodes from the previous block's `stop` to this one's. Costs are for one micro-batch."""
+
+    stop: int
+    layer: str
+    tensors: tuple[str, ...]
+    activation_bytes: int
+    """Kept from the forward pass until the backward pass."""
+    flops: int
+    """Forwards and, where a gradient is needed, backwards."""
+    crossing_bytes: int
+    """Sent on, if a stage ends here."""
+    working_bytes: int = 0
+    """The most that one node needs while it runs."""
+    last_layer: str = ""
+    exposes_rows: bool = False
+    """Whether a data column itself is among what is sent on."""
+
+
+def measure(
+    program: Program, graph: Graph, rows: int, *, cuttable: bool = True
+) -> tuple[Block, ...]:
+    """The graph's blocks for a micro-batch of `rows`; one block in all if not `cuttable`.
+
+    No tensor is allocated. A node that cannot run, or is over a limit, raises `FormatError`.
+    """
+    run, flow = dry_run(program, graph, rows), Flow(graph)
+    saved = {State(tensor.name) for tensor in program.tensors if tensor.keys}
+    blocks = []
+    for start, stop in pairwise([0, *(graph.cuts if cuttable else ()), len(graph.nodes)]):
+        costs = run.costs[start:stop]
+        used = {value for values in flow.reads[start:stop] for value in values}
+        layers = [
+            graph.nodes[index].layer or next(v.name for v in flow.reads[index] if v in saved)
+            for index in range(start, stop)
+            if not saved.isdisjoint(flow.reads[index])
+        ] or ["model"]
+        blocks.append(
+            Block(
+                stop=stop,
+                layer=layers[0],
+                tensors=tuple(sorted(value.name for value in used if isinstance(value, State))),
+                activation_bytes=sum(cost.saved_bytes for cost in costs),
+                flops=sum(cost.flops for cost in costs),
+                crossing_bytes=sum(s.size_bytes for s in run.boundaries.get(stop, {}).values()),
+                working_bytes=max(cost.working_bytes for cost in costs),
+                last_layer=layers[-1],
+                exposes_rows=any(map(flow.is_raw, flow.crossing(stop))),
+            )
+        )
+    return tuple(blocks)

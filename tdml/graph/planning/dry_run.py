@@ -1,0 +1,267 @@
+"""Runs a graph on meta tensors, which have shapes and no memory, to learn what a real run needs."""
+
+import weakref
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.flop_counter import flop_registry
+
+from tdml.errors import FormatError
+from tdml.graph.flow import Flow, name_of
+from tdml.graph.ir import Formula, Graph, Input, Node, Program, State, Value
+from tdml.graph.limits import MAX_PIECES, MAX_RANK, MAX_TENSOR_BYTES
+from tdml.graph.operators import operator, values_in
+from tdml.graph.runtime.calls import Call, evaluate
+from tdml.graph.runtime.guards import RECURRENT_GATES
+from tdml.tensors import DTYPES, TensorSpec
+
+_META = torch.device("meta")
+_SPLITS = frozenset({"unbind", "split", "chunk", "unsafe_chunk", "tensor_split"})
+
+
+@dataclass(frozen=True)
+class NodeCost:
+    flops: int
+    result_bytes: int
+    saved_bytes: int
+    """What autograd keeps for the backward pass, and no earlier node had kept."""
+    working_bytes: int
+    """The values alive while the node runs, with its own temporaries."""
+
+
+@dataclass(frozen=True)
+class DryRun:
+    costs: tuple[NodeCost, ...]
+    boundaries: dict[int, dict[str, TensorSpec]]
+    """What crosses each of the graph's cuts."""
+    differentiable: dict[int, tuple[str, ...]]
+    """The part of each boundary through which a gradient returns."""
+    trained: frozenset[str]
+    """The trainable tensors that the loss has a gradient for."""
+    unsendable: frozenset[int]
+    """The nodes whose results are of a type that cannot travel, such as complex numbers."""
+
+
+@torch.inference_mode(False)
+def dry_run(program: Program, graph: Graph, rows: int) -> DryRun:
+    """Raises `FormatError`, naming the layer, if a node cannot run or is over a limit."""
+    flow, training = Flow(graph), graph == program.train
+    state = {
+        tensor.name: _blank(tensor.spec).requires_grad_(training and tensor.role == "trainable")
+        for tensor in program.tensors
+    }
+    given = {name_of(State(name)): tensor for name, tensor in state.items()}
+    given |= {name_of(Input(c.name)): _blank(c.spec, rows) for c in program.columns}
+    values: dict[str, Any] = dict(given)
+    costs, boundaries, joints = [], {}, {}
+    meter = _Meter(given)
+    # Autograd keeps the hook and the meter keeps autograd's nodes: a cycle that is never collected.
+    weak_meter = weakref.proxy(meter)
+    saving = torch.autograd.graph.saved_tensors_hooks(lambda saved: weak_meter.save(saved), _never)
+    with torch.enable_grad(), saving, meter:
+        for index, node in enumerate(graph.nodes):
+            try:
+                if index in graph.cuts:
+                    crossing = _rejoin(flow, index, values)
+                    boundaries[index] = {name: _spec(value) for name, value in crossing.items()}
+                    joints[index] = {name: value.grad_fn for name, value in crossing.items()}
+                costs.append(meter.run(node, Call(flow, index, rows, _META), values, rows))
+            except Exception as error:  # Kernels raise many kinds, and each means the same here.
+                reason = str(error).strip().partition("\n")[0][:300]
+                raise FormatError(
+                    f"Layer {node.layer or 'model'!r} cannot run {node.op} on a batch of "
+                    f"{rows} rows: {reason}"
+                ) from error
+    _check_state(program, state, given)
+    outputs = {name: values[name_of(result)] for name, result in graph.outputs.items()}
+    reached = _reached_by_gradient(_check_outputs(outputs))
+    meter.check_saved(reached)
+    leaves = {id(step.variable) for step in reached if hasattr(step, "variable")}
+    return DryRun(
+        costs=tuple(costs),
+        boundaries=boundaries,
+        differentiable={
+            cut: tuple(name for name, step in steps.items() if step in reached)
+            for cut, steps in joints.items()
+        },
+        trained=frozenset(name for name, tensor in state.items() if id(tensor) in leaves),
+        unsendable=frozenset(meter.unsendable),
+    )
+
+
+def _blank(spec: TensorSpec, *leading: int) -> Tensor:
+    shape = (*leading, *spec.shape)
+    if min(leading, default=1) < 1 or spec.size_bytes * max(leading, default=1) > MAX_TENSOR_BYTES:
+        raise FormatError(f"A tensor of shape {shape} is empty or over {MAX_TENSOR_BYTES:,} bytes.")
+    return torch.empty(shape, dtype=spec.torch_dtype, device=_META)
+
+
+def _spec(tensor: Tensor) -> TensorSpec:
+    if tensor.dtype not in DTYPES.values():
+        raise FormatError(f"a tensor of type {tensor.dtype} cannot travel between stages.")
+    return TensorSpec.of(tensor)
+
+
+def _never(_: object) -> Tensor:
+    raise RuntimeError("A dry run has no backward pass.")
+
+
+def _rejoin(flow: Flow, cut: int, values: dict[str, Any]) -> dict[str, Tensor]:
+    """Give each crossing value an autograd node of its own, which only later nodes can reach."""
+    crossing = {}
+    for value in flow.crossing(cut):
+        name = name_of(value)
+        if values[name].requires_grad:
+            written = flow.writer(value) is not None
+            values[name] = values[name].clone() if written else torch.ops.aten.alias(values[name])
+        crossing[name] = values[name]
+    return crossing
+
+
+def _check_state(program: Program, state: dict[str, Tensor], given: dict[str, Tensor]) -> None:
+    buffers = [tensor for tensor in program.tensors if tensor.role == "buffer"]
+    for buffer in buffers:
+        if state[buffer.name].requires_grad or TensorSpec.of(state[buffer.name]) != buffer.spec:
+            raise FormatError(
+                f"The buffer {buffer.name!r} changes shape or takes part in autograd. "
+                "Update it in place, under torch.no_grad()."
+            )
+    writable = {name_of(State(buffer.name)) for buffer in buffers}
+    for name, tensor in given.items():
+        if tensor._version and name not in writable:
+            raise FormatError(f"The graph changes {name!r} in place, and may only read it.")
+
+
+def _check_outputs(outputs: dict[str, Tensor]) -> Tensor | None:
+    for tensor in outputs.values():
+        _spec(tensor)
+    loss = outputs.get("loss")
+    if loss is not None and (loss.ndim or not loss.is_floating_point()):
+        raise FormatError(f"The loss must be one floating-point number, not {_spec(loss)}.")
+    return loss
+
+
+def _reached_by_gradient(loss: Tensor | None) -> set[Any]:
+    reached: set[Any] = set()
+    pending = [] if loss is None else [loss.grad_fn]
+    while pending:
+        step = pending.pop()
+        if step is not None and step not in reached:
+            reached.add(step)
+            pending += [earlier for earlier, _ in step.next_functions]
+    return reached
+
+
+def _tensors(result: Any) -> Iterator[Tensor]:
+    for item in result if isinstance(result, tuple | list) else (result,):
+        if isinstance(item, Tensor):
+            yield item
+
+
+def _size_bytes(result: Any) -> int:
+    return sum(tensor.numel() * tensor.element_size() for tensor in _tensors(result))
+
+
+class _Meter(TorchDispatchMode):
+    """Counts the arithmetic and memory of the kernels that each node comes down to."""
+
+    def __init__(self, given: dict[str, Tensor]) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self._kept = {tensor.untyped_storage() for tensor in given.values()}
+        self.unsendable: set[int] = set()
+        self._saved: list[tuple[Tensor, int]] = []
+        self._saved_by: list[tuple[Node, Any, list[tuple[Tensor, int]]]] = []
+        self._alive: dict[str, int] = {}
+        self._alive_bytes = self._flops = self._saved_bytes = self._allocated_bytes = 0
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        for tensor in _tensors(result):
+            if tensor.ndim > MAX_RANK or _size_bytes(tensor) > MAX_TENSOR_BYTES:
+                raise FormatError(
+                    f"it makes a tensor of {_size_bytes(tensor):,} bytes in {tensor.ndim} "
+                    f"dimensions, and the limits are {MAX_TENSOR_BYTES:,} and {MAX_RANK}."
+                )
+        if formula := flop_registry.get(func.overloadpacket):
+            self._flops += formula(*args, **(kwargs or {}), out_val=result)
+        if not func.is_view:
+            self._flops += sum(tensor.numel() for tensor in _tensors(result))
+            self._allocated_bytes += _size_bytes(result)
+        return result
+
+    def save(self, tensor: Tensor) -> None:
+        self._saved.append((tensor, tensor._version))
+        storage = tensor.untyped_storage()
+        if storage not in self._kept:
+            self._kept.add(storage)
+            self._saved_bytes += storage.nbytes()
+
+    def run(self, node: Node, call: Call, values: dict[str, Any], rows: int) -> NodeCost:
+        self._flops = self._saved_bytes = self._allocated_bytes = 0
+        family = operator(node.op).family
+        if family in _SPLITS:
+            _check_pieces(node, values, rows)
+        result = self._recur(node, call, values) if family in RECURRENT_GATES else call(values)
+        if not all(tensor.is_meta for tensor in _tensors(result)):
+            raise FormatError("it is given no tensor to work on.")
+        if isinstance(result, Tensor) and result.dtype not in DTYPES.values():
+            self.unsendable.add(call.index)
+        values[call.name] = result
+        self._saved_by += [(node, tensor.grad_fn, self._saved) for tensor in _tensors(result)]
+        self._saved = []
+        cost = NodeCost(
+            # The backward pass costs about twice the forward.
+            flops=self._flops * (3 if any(t.requires_grad for t in _tensors(result)) else 1),
+            result_bytes=_size_bytes(result),
+            saved_bytes=self._saved_bytes,
+            working_bytes=self._alive_bytes + self._allocated_bytes,
+        )
+        self._alive[call.name] = cost.result_bytes if self._allocated_bytes else 0
+        self._alive_bytes += self._alive[call.name]
+        for name in call.dead:
+            del values[name]
+            self._alive_bytes -= self._alive.pop(name, 0)
+        return cost
+
+    def check_saved(self, reached: set[Any]) -> None:
+        """Autograd would refuse this too, but only in the first backward pass of a paid job."""
+        for node, step, saved in self._saved_by:
+            if step in reached and any(tensor._version != version for tensor, version in saved):
+                raise FormatError(
+                    f"Layer {node.layer or 'model'!r} needs a tensor for the gradient of "
+                    f"{node.op}, and a later operation changes it in place. Make that one return "
+                    "a new tensor."
+                )
+
+    def _recur(self, node: Node, call: Call, values: dict[str, Any]) -> tuple[Tensor, ...]:
+        """Run one time step and scale it up: meta kernels would loop over the sequence."""
+        name, axis = name_of(_argument(node, "input")), 1 if node.args["batch_first"] else 0
+        steps = values[name].shape[axis]
+        first, *hidden = call(values | {name: values[name].narrow(axis, 0, 1).clone()})
+        self._flops *= steps
+        self._saved_bytes *= steps
+        self._allocated_bytes *= steps
+        return first.repeat([steps if dim == axis else 1 for dim in range(3)]), *hidden
+
+
+def _argument(node: Node, name: str) -> Value:
+    return next(values_in(node.args[name]))
+
+
+def _check_pieces(node: Node, values: dict[str, Any], rows: int) -> None:
+    """Each piece of a split is a real object, even when its memory is not."""
+
+    def number(name: str, default: int) -> int:
+        argument = node.args.get(name, default)
+        return int(evaluate(argument, rows)) if isinstance(argument, int | Formula) else default
+
+    pieces = max(number("chunks", 0), number("sections", 0))
+    if node.op in ("unbind.int", "split.Tensor"):
+        length = values[name_of(_argument(node, "self"))].shape[number("dim", 0)]
+        pieces = length // max(number("split_size", 1), 1)
+    if pieces > MAX_PIECES:
+        raise FormatError(f"it makes {pieces:,} pieces, and the limit is {MAX_PIECES:,}.")

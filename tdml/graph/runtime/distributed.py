@@ -1,0 +1,248 @@
+"""One stage spread over the ranks of a `torch.distributed` group, which all run the same calls.
+
+Every rank sees whole inputs and whole outputs, so the round around the stage needs no change.
+"""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Literal, cast
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from tdml.digests import derive_seed
+from tdml.errors import JobError
+from tdml.graph.ir import Graph, Program, State
+from tdml.graph.operators import reads
+from tdml.graph.runtime.stage import Stage
+from tdml.tensors import whole
+
+Parallelism = Literal["data", "tensor"]
+_Move = Callable[[Tensor], Tensor]
+
+MIN_SHARDED_VALUES = 16_384
+"""A smaller weight stays whole on every rank: gathering its result costs more than it saves."""
+
+_SHARDED_ARGUMENTS = {
+    ("linear.default", "weight"): 0,
+    ("addmm.default", "mat2"): 1,
+    ("embedding.default", "weight"): 1,
+}
+"""The dimension to cut, chosen so that each rank computes some of the output's features."""
+
+
+class SingleStage(Stage):
+    def settle(self, state: Mapping[str, Tensor]) -> None:
+        """After a step's backward passes, make the ranks agree on gradients and buffers."""
+
+
+_kind: type[SingleStage] = SingleStage
+
+
+def spread_stages(parallelism: Parallelism) -> None:
+    """From now on, spread this process's stages over its default process group."""
+    global _kind
+    _kind = DataParallelStage if parallelism == "data" else TensorParallelStage
+
+
+def build_stage(program: Program, graph: Graph, start: int, stop: int, device: str) -> SingleStage:
+    return _kind(program, graph, start, stop, device)
+
+
+def laid_out_like(model: Tensor, value: Tensor) -> Tensor:
+    """A whole tensor, cut over the ranks as `model` is."""
+    if not hasattr(model, "device_mesh"):
+        return value
+    return _distribute(whole(value), model.device_mesh, model.placements)  # type: ignore[attr-defined]
+
+
+def _distribute(value: Tensor, mesh: Any, placements: Sequence[Any]) -> Tensor:
+    from torch.distributed.tensor import distribute_tensor  # slow, and few workers need it
+
+    return distribute_tensor(value, mesh, placements, src_data_rank=None)
+
+
+class _Collective(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, value: Tensor, there: _Move, back: _Move) -> Tensor:
+        ctx.back = back
+        return there(value)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
+        return ctx.back(gradient), None, None
+
+
+def _carry(value: Tensor, there: _Move, back: _Move) -> Tensor:
+    """Move a tensor between the ranks, and its gradient the other way."""
+    return cast(Tensor, _Collective.apply(value, there, back))  # type: ignore[no-untyped-call]
+
+
+def _summed(value: Tensor) -> Tensor:
+    total = value.clone(memory_format=torch.contiguous_format)
+    dist.all_reduce(total)
+    return total
+
+
+def _first_ranks(value: Tensor) -> Tensor:
+    """Ranks that sent different bits would part ways in a replay."""
+    agreed = value.clone(memory_format=torch.contiguous_format)
+    dist.broadcast(agreed, 0)
+    return agreed
+
+
+def _counted_once(gradient: Tensor) -> Tensor:
+    return gradient if dist.get_rank() == 0 else torch.zeros_like(gradient)
+
+
+class _Rows:
+    """A batch dealt to the ranks, along one dimension of a tensor."""
+
+    def __init__(self, rows: int, dimension: int) -> None:
+        ranks, self._dimension = dist.get_world_size(), dimension
+        self._sizes = [rows // ranks + (rank < rows % ranks) for rank in range(ranks)]
+        self.own = self._sizes[dist.get_rank()]
+
+    def take(self, value: Tensor) -> Tensor:
+        return torch.split(value, self._sizes, self._dimension)[dist.get_rank()].clone()
+
+    def gather(self, value: Tensor) -> Tensor:
+        pieces = []
+        for rank, size in enumerate(self._sizes):
+            shape = [size if n == self._dimension else each for n, each in enumerate(value.shape)]
+            pieces.append(value.contiguous() if rank == dist.get_rank() else value.new_empty(shape))
+            dist.broadcast(pieces[-1], rank)
+        return torch.cat(pieces, self._dimension)
+
+
+class DataParallelStage(SingleStage):
+    """Each rank takes some rows. As in DDP, each normalises its own, and rank 0's buffers win."""
+
+    def forward(
+        self,
+        state: Mapping[str, Tensor],
+        columns: Mapping[str, Tensor],
+        boundary: Mapping[str, Tensor],
+        rows: int,
+        seed: int,
+    ) -> dict[str, Tensor]:
+        split = rows >= 2 * dist.get_world_size()  # else every rank does it all, and one counts
+        dealt, inputs = _Rows(rows, 0), {}
+        there: _Move
+        back: _Move
+        for name, value in boundary.items():
+            deal = self._deal(self.inputs, name, rows) if split else None
+            there, back = (deal.take, deal.gather) if deal else (torch.clone, _summed)
+            inputs[name] = _carry(value, there, back)
+        if split:
+            columns = {name: dealt.take(value) for name, value in columns.items()}
+            seed = derive_seed(seed, dist.get_rank())
+        own = dealt.own if split else rows
+        outputs = super().forward(state, columns, inputs, own, seed)
+        for name, value in outputs.items():
+            deal = None
+            if split and name != "loss":
+                deal = dealt if name == "output" else self._deal(self.outputs, name, rows)
+            if deal:
+                there, back = deal.gather, deal.take
+            elif split and (name == "loss" or value.requires_grad):  # such as a mean KL term
+                value, there, back = value * (own / rows), _summed, torch.clone
+            else:
+                there, back = _first_ranks, _counted_once
+            outputs[name] = _carry(value, there, back)
+        return outputs
+
+    @torch.no_grad()
+    def settle(self, state: Mapping[str, Tensor]) -> None:
+        gradients: dict[torch.dtype, list[Tensor]] = {}
+        for tensor in self._program.tensors:
+            value = state.get(tensor.name)
+            if value is not None and tensor.role == "buffer":
+                dist.broadcast(value, 0)
+            elif value is not None and value.grad is not None:
+                gradients.setdefault(value.dtype, []).append(value.grad)
+        for alike in gradients.values():
+            total = _summed(torch.cat([gradient.reshape(-1) for gradient in alike]))
+            for gradient, piece in zip(alike, total.split([g.numel() for g in alike]), strict=True):
+                gradient.copy_(piece.view(gradient.shape))
+
+    def _deal(
+        self, specs: Callable[[int], Mapping[str, Any]], name: str, rows: int
+    ) -> _Rows | None:
+        """How to deal a boundary tensor, or None if its shape is the same whatever the rows."""
+        shape, other = specs(rows)[name].shape, specs(rows + 1)[name].shape
+        varying = [
+            n for n, sizes in enumerate(zip(shape, other, strict=True)) if len(set(sizes)) > 1
+        ]
+        if varying and [shape[n] for n in varying] != [rows]:
+            raise JobError(
+                f"A tensor of shape {list(shape)} crosses this stage's boundary, and its rows "
+                'cannot be told apart. Use "tensor" parallelism for this job.'
+            )
+        return _Rows(rows, varying[0]) if varying else None
+
+
+class _Gathering(TorchFunctionMode):
+    """Runs a call on sharded weights across the ranks, and gives each the whole result."""
+
+    def __torch_function__(
+        self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        sharded = next((each for each in args if hasattr(each, "device_mesh")), None)
+        if sharded is None or not isinstance(func, torch._ops.OpOverload):
+            return func(*args, **kwargs)
+        from torch.distributed.tensor import DTensor
+
+        def replicated(value: Any) -> Any:
+            plain = isinstance(value, Tensor) and not isinstance(value, DTensor)
+            return (
+                DTensor.from_local(value, sharded.device_mesh, run_check=False) if plain else value
+            )
+
+        return whole(func(*map(replicated, args), **kwargs)).clone()
+
+
+class TensorParallelStage(SingleStage):
+    """Each rank holds a slice of every large linear and embedding weight, as a `DTensor`."""
+
+    def __init__(self, program: Program, graph: Graph, start: int, stop: int, device: str) -> None:
+        from torch.distributed.device_mesh import DeviceMesh
+
+        super().__init__(program, graph, start, stop, device)
+        self._mesh = DeviceMesh.from_group(dist.group.WORLD, torch.device(device).type)  # type: ignore[arg-type]
+        uses: dict[str, list[int | None]] = {}
+        for node in graph.nodes[start:stop]:
+            for value in reads(node):
+                if isinstance(value, State):
+                    argument = next((key for key, each in node.args.items() if each == value), "")
+                    uses.setdefault(value.name, []).append(
+                        _SHARDED_ARGUMENTS.get((node.op, argument))
+                    )
+        self.sharded = {
+            tensor.name: cuts[0]
+            for tensor in program.tensors
+            if None not in (cuts := uses.get(tensor.name, [None]))
+            and math.prod(tensor.spec.shape) >= MIN_SHARDED_VALUES
+        }
+
+    def prepare(self, name: str, tensor: Tensor) -> Tensor:
+        from torch.distributed.tensor import Shard
+
+        prepared = super().prepare(name, whole(tensor))
+        if (dimension := self.sharded.get(name)) is None:
+            return prepared
+        return _distribute(prepared, self._mesh, [Shard(dimension)]).clone()
+
+    def forward(self, *arguments: Any, **keywords: Any) -> dict[str, Tensor]:
+        with _Gathering():
+            return super().forward(*arguments, **keywords)
+
+    @torch.no_grad()
+    def settle(self, state: Mapping[str, Tensor]) -> None:
+        for name in self.sharded:
+            weight: Any = state[name]
+            if weight.grad is not None:
+                weight.grad = weight.grad.redistribute(placements=weight.placements)

@@ -1,0 +1,86 @@
+"""Memory layouts. Kernels round differently on different layouts, so a graph fixes its own.
+
+Every value that crosses one of the graph's cuts is *pinned*: it and its gradient are put in a known
+layout, whether or not a stage ends there. A tensor that travelled therefore looks exactly like one
+that did not, and the result cannot depend on which cuts were taken.
+"""
+
+from functools import lru_cache
+
+import torch
+from torch import Tensor
+
+from tdml.graph.flow import Flow
+from tdml.graph.ir import Result, State, Value
+from tdml.graph.operators import aliases, operator, values_in, writes
+
+_ALIGNMENT_BYTES = 64
+_CONVOLUTIONS = frozenset({"conv2d", "conv_transpose2d"})
+# Each is a view in one layout and a copy in another.
+_RESHAPES = frozenset({"view", "view_as", "reshape", "reshape_as", "flatten", "contiguous"})
+_NO_LONGER_IMAGES = _RESHAPES - {"contiguous"} | {"permute", "transpose", "unflatten", "movedim"}
+
+
+def channels_last_values(flow: Flow, device: torch.device) -> frozenset[Value]:
+    """The convolution kernels and feature maps to keep channels-last, which CPUs run faster."""
+    if device.type != "cpu":
+        return frozenset()
+    chosen: set[Value] = set()
+    for index, node in enumerate(flow.graph.nodes):
+        family = operator(node.op).family
+        if family == "view_as_complex" or (family in _RESHAPES and _shares_writes(flow, index)):
+            return frozenset()
+        if family in _CONVOLUTIONS:
+            chosen.update(v for v in values_in(node.args["weight"]) if isinstance(v, State))
+            chosen.add(Result(index))
+        elif family not in _NO_LONGER_IMAGES and not chosen.isdisjoint(flow.reads[index]):
+            chosen.add(Result(index))
+    return frozenset(chosen)
+
+
+def _shares_writes(flow: Flow, index: int) -> bool:
+    """Whether it could matter that node `index` copies its argument in place of viewing it."""
+    if flow.writer(Result(index)) is None:
+        return False
+    sources = aliases(flow.graph.nodes[index])
+    while sources:
+        source = sources.pop()
+        if not isinstance(source, Result) or flow.last_use(source) > index:
+            return True
+        node = flow.graph.nodes[source.node]
+        if aliases(node) and not writes(node):
+            return True
+    return False
+
+
+@lru_cache(maxsize=1024)
+def _strides(shape: torch.Size, layout: torch.memory_format) -> tuple[int, ...]:
+    return torch.empty(shape, device="meta", memory_format=layout).stride()
+
+
+def arrange(tensor: Tensor, channels_last: bool, copy: bool = False) -> Tensor:
+    """The tensor with exactly the strides and alignment of a fresh one in the given layout."""
+    layout = torch.channels_last if channels_last and tensor.ndim == 4 else torch.contiguous_format
+    if (
+        copy
+        or tensor.stride() != _strides(tensor.shape, layout)
+        or tensor.data_ptr() % _ALIGNMENT_BYTES
+    ):
+        return tensor.clone(memory_format=layout)
+    return tensor
+
+
+def pin(tensor: Tensor, channels_last: bool, copy: bool) -> Tensor:
+    """Arrange the tensor now, and its gradient when that arrives."""
+    tensor = arrange(tensor, channels_last, copy)
+    if tensor.grad_fn is not None:
+        tensor.register_hook(_channels_last_gradient if channels_last else _contiguous_gradient)
+    return tensor
+
+
+def _channels_last_gradient(gradient: Tensor | None) -> Tensor | None:
+    return None if gradient is None else arrange(gradient, True)
+
+
+def _contiguous_gradient(gradient: Tensor | None) -> Tensor | None:
+    return None if gradient is None else arrange(gradient, False)

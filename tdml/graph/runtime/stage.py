@@ -1,0 +1,166 @@
+"""Runs the nodes between two cuts of a graph, under ordinary autograd."""
+
+import threading
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tdml.digests import Digest
+from tdml.errors import FormatError
+from tdml.graph.flow import Flow, name_of
+from tdml.graph.ir import Graph, Input, Program, State
+from tdml.graph.planning.dry_run import DryRun, dry_run
+from tdml.graph.runtime.calls import Call
+from tdml.graph.runtime.layout import arrange, channels_last_values, pin
+from tdml.records import digest_record
+from tdml.tensors import TensorSpec
+
+# Kernels draw from the process's one generator, so seeding it and drawing must not be parted.
+_GENERATOR_LOCK = threading.Lock()
+
+_REMEMBERED_DRY_RUNS = 16
+_recent_dry_runs: dict[Digest, DryRun] = {}
+"""A worker builds its stage afresh for each round and each replay, and a dry run is slow."""
+
+
+class Stage:
+    """Nodes `[start, stop)` of a checked graph. Each end is one of its cuts, or one of its ends.
+
+    Chained stages give the same bits as a single one, forwards and backwards, provided that their
+    state comes from `prepare`.
+    """
+
+    def __init__(
+        self, program: Program, graph: Graph, start: int, stop: int, device: str = "cpu"
+    ) -> None:
+        count = len(graph.nodes)
+        if not (start < stop and {start, stop} <= {0, *graph.cuts, count}):
+            raise FormatError(
+                f"A stage cannot run nodes {start} to {stop}: this graph of {count} nodes can "
+                f"be cut only at {list(graph.cuts)}."
+            )
+        self.start, self.stop = start, stop
+        self._program, self._graph, self._device = program, graph, torch.device(device)
+        self._flow = flow = Flow(graph)
+        self._channels_last = {name_of(v) for v in channels_last_values(flow, self._device)}
+        # A hook on a view is lost if the view is changed in place, so such values are copied.
+        self._pins = {
+            name_of(value): flow.writer(value) is not None
+            for cut in graph.cuts
+            for value in flow.crossing(cut)
+        }
+        received, sent = flow.crossing(start), flow.crossing(stop)
+        self._received = [name_of(value) for value in received]
+        self._returned = {name_of(value): name_of(value) for value in sent}
+        if stop == count:
+            self._returned = {name: name_of(value) for name, value in graph.outputs.items()}
+        needed = {value for values in flow.reads[start:stop] for value in values}
+        needed = needed.union(sent).difference(received)
+        self.tensors = tuple(t.name for t in program.tensors if State(t.name) in needed)
+        self.columns = tuple(c.name for c in program.columns if Input(c.name) in needed)
+        self._state_names = [(name_of(State(name)), name) for name in self.tensors]
+        self._column_names = [(name_of(Input(name)), name) for name in self.columns]
+        self._calls: dict[int, list[Call]] = {}
+        self._dry_runs: dict[int, DryRun] = {}
+
+    def prepare(self, name: str, tensor: Tensor) -> Tensor:
+        """A fresh copy of a state tensor, on the stage's device and in the layout it runs in."""
+        channels_last = name_of(State(name)) in self._channels_last
+        return arrange(tensor.detach().to(self._device), channels_last, copy=True)
+
+    def forward(
+        self,
+        state: Mapping[str, Tensor],
+        columns: Mapping[str, Tensor],
+        boundary: Mapping[str, Tensor],
+        rows: int,
+        seed: int,
+    ) -> dict[str, Tensor]:
+        """The boundary for the next stage or, from the last stage, the graph's outputs.
+
+        Buffers in `state` change in place; `columns` and `boundary` never do. A random node
+        reseeds the process's generator from `seed` and its own index.
+        """
+        device, pins, channels_last = self._device, self._pins, self._channels_last
+        values: dict[str, Any] = {key: state[name] for key, name in self._state_names}
+        for key, name in self._column_names:
+            values[key] = arrange(columns[name].to(device), False)
+        for name in self._received:
+            values[name] = arrange(boundary[name].to(device), name in channels_last, pins[name])
+        for call in self._calls.get(rows) or self._bind(rows):
+            try:
+                result = self._draw(call, values, seed) if call.random else call(values)
+            except Exception as error:
+                node = self._graph.nodes[call.index]
+                error.add_note(f"Raised by {node.op} in layer {node.layer or 'model'!r}.")
+                raise
+            if call.name in pins:
+                result = pin(result, call.name in channels_last, pins[call.name])
+            values[call.name] = result
+            for name in call.dead:
+                if name not in self._returned:
+                    del values[name]
+        return {name: values[key] for name, key in self._returned.items()}
+
+    def inputs(self, rows: int) -> dict[str, TensorSpec]:
+        """The boundary that this stage receives. The first stage's is empty."""
+        return self._boundary(self.start, rows)
+
+    def outputs(self, rows: int) -> dict[str, TensorSpec]:
+        """The boundary that this stage sends on. The last stage's is empty."""
+        return self._boundary(self.stop, rows)
+
+    @property
+    def differentiable_inputs(self) -> tuple[str, ...]:
+        """The inputs that must require a gradient, which is then owed to the stage before."""
+        return self._differentiable(self.start)
+
+    @property
+    def differentiable_outputs(self) -> tuple[str, ...]:
+        return self._differentiable(self.stop)
+
+    def _boundary(self, cut: int, rows: int) -> dict[str, TensorSpec]:
+        return dict(self._dry_run(rows).boundaries[cut]) if cut in self._graph.cuts else {}
+
+    def _differentiable(self, cut: int) -> tuple[str, ...]:
+        if cut not in self._graph.cuts:
+            return ()
+        # Any batch size gives the same answer, and two is the least that every graph takes.
+        return self._dry_run(next(iter(self._dry_runs), 2)).differentiable[cut]
+
+    def _dry_run(self, rows: int) -> DryRun:
+        if rows not in self._dry_runs:
+            program = self._program
+            key = digest_record((program, self._graph, rows))
+            if (run := _recent_dry_runs.get(key)) is None:
+                if len(_recent_dry_runs) >= _REMEMBERED_DRY_RUNS:
+                    _recent_dry_runs.clear()
+                run = _recent_dry_runs[key] = dry_run(program, self._graph, rows)
+            self._dry_runs[rows] = run
+        return self._dry_runs[rows]
+
+    def _bind(self, rows: int) -> list[Call]:
+        indices = range(self.start, self.stop)
+        self._calls[rows] = [Call(self._flow, index, rows, self._device) for index in indices]
+        return self._calls[rows]
+
+    def _draw(self, call: Call, values: dict[str, Any], seed: int) -> Any:
+        with _GENERATOR_LOCK:
+            self._generator().manual_seed(_node_seed(seed, call.index))
+            return call(values)
+
+    def _generator(self) -> torch.Generator:
+        if self._device.type != "cuda":
+            return torch.default_generator
+        index = self._device.index
+        return torch.cuda.default_generators[
+            torch.cuda.current_device() if index is None else index
+        ]
+
+
+def _node_seed(seed: int, node: int) -> int:
+    # The CPU generator keeps only the low 32 bits of a seed, so the high ones are folded in.
+    mixed = (seed + (node + 1) * 0x9E3779B97F4A7C15) % 2**64
+    return mixed ^ (mixed >> 32)

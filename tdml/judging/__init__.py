@@ -1,0 +1,1 @@
+"""After a round runs: scores, audits and verdicts, and their review on appeal."""

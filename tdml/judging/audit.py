@@ -1,0 +1,214 @@
+"""Auditing one seat. Only what a third party can reproduce comes out as fraud."""
+
+import logging
+import threading
+from collections.abc import Collection
+from typing import Protocol
+
+from msgspec import structs
+
+from tdml.digests import Digest
+from tdml.errors import MissingBlobError, TdmlError
+from tdml.judging.context import Case, Deliveries
+from tdml.judging.report import Audit, Exhibit
+from tdml.modes.batch_inference.results import results_follow_trace
+from tdml.proof import merkle
+from tdml.proof.executor import Bench
+from tdml.proof.pipeline import rerun_pipeline
+from tdml.proof.replay import Mismatch, drift, replay
+from tdml.proof.trace import Delivery
+from tdml.protocol.reasons import Reason
+from tdml.protocol.state import Seat
+
+SCREEN_TOLERANCE = 0.25
+"""The drift above which an inexact replay keeps an update out."""
+
+_FEDERATED = "its rows never leave it"
+
+_log = logging.getLogger(__name__)
+
+
+class Witnesses(Protocol):
+    """The auditor's way to the trainers. Both calls block."""
+
+    def request(self, seat: Seat, digests: Collection[Digest]) -> bool:
+        """Ask for blobs, and say whether they are now in the `work` store."""
+
+    def challenge(self, seat: Seat, digests: Collection[Digest]) -> bool:
+        """Ask again on the chain, and say whether the seat answered there in time."""
+
+
+class NoWitnesses:
+    """For an audit after the fact, which has only what was stored."""
+
+    def request(self, seat: Seat, digests: Collection[Digest]) -> bool:
+        return not digests
+
+    def challenge(self, seat: Seat, digests: Collection[Digest]) -> bool:
+        return True
+
+
+class Auditor:
+    """Audits the seats of one attempt, from as many threads as there are seats."""
+
+    def __init__(
+        self, case: Case, deliveries: Deliveries, bench: Bench, witnesses: Witnesses
+    ) -> None:
+        self._case, self._deliveries = case, deliveries
+        self._bench, self._witnesses = bench, witnesses
+        self._segments = range(case.spec.recipe.segments)
+        self._rebuilt: set[int] = set()
+        self._rebuilding = threading.Lock()
+
+    def audit(self, seat: Seat, segments: Collection[int]) -> Audit:
+        """Check the trace's form and boundaries, then replay `segments` of it."""
+        if fault := self.check_on_paper(seat):
+            return fault
+        if not (orphans := self._orphans(seat)):
+            return self._audit_by_replay(seat, segments)
+        # Holding them back must not put a seat beyond the reach of a later replay.
+        found = self._audit_by_replay(
+            seat, segments if self._obtain(seat, orphans) else self._segments
+        )
+        return structs.replace(found, orphans=tuple(sorted(orphans - set(self._missing(orphans)))))
+
+    def _orphans(self, seat: Seat) -> set[Digest]:
+        """Only in gradient mode does a round stand without some of its seats."""
+        if not self._case.spec.sharing:
+            return set()
+        gone = {n for n, s in self._case.peers(seat).items() if s.address not in self._deliveries}
+        heard = (each.message for each in self._deliveries[seat.address].received)
+        return {message.payload for message in heard if message.sender in gone}
+
+    def _audit_by_replay(self, seat: Seat, segments: Collection[int]) -> Audit:
+        if not segments:
+            return Audit()
+        if self._case.spec.federated:
+            return Audit(Reason.NO_EXACT_REPLAY, _FEDERATED)
+        try:
+            if obstacle := self.obstacle(seat):
+                # Or a trainer could change profiles after its probe, and hide in the tolerance.
+                if self._case.notice.replay == "exact":
+                    return Audit(Reason.NO_EXACT_REPLAY, obstacle)
+                return self._screen(seat, segments)
+            if len(segments) < len(self._segments) and self._sample_matches(seat, segments):
+                return Audit(replayed=tuple(segments), exact=True)
+            return self._replay_all(seat)
+        except TdmlError as error:
+            return Audit(Reason.NO_EXACT_REPLAY, f"its replay failed: {error}")
+
+    def obstacle(self, seat: Seat) -> str | None:
+        if self._case.spec.federated:
+            return _FEDERATED
+        numerics = self._deliveries[seat.address].numerics
+        return self._bench.obstacle(self._case.spec, self._case.probe(seat), numerics)
+
+    def check_on_paper(self, seat: Seat) -> Audit | None:
+        """The faults that signatures alone prove, whatever the hardware."""
+        case, delivery = self._case, self._deliveries[seat.address]
+        if flaw := delivery.flaw(case.assignment(seat), len(self._segments)):
+            return Audit(Reason.MALFORMED_TRACE, flaw)
+        if case.spec.maps and not results_follow_trace(delivery):
+            return Audit(Reason.MALFORMED_TRACE, "its results are not those that its trace lists")
+        scope, crew, place = case.scope(seat.pipeline), case.peers(seat), case.place(seat)
+        theirs = {
+            n: self._deliveries[s.address] for n, s in crew.items() if s.address in self._deliveries
+        }
+        sent = {stage: set(each.sent) for stage, each in theirs.items()}
+        for envelope in delivery.received:
+            sender = envelope.message.sender
+            vouched = envelope.message in sent.get(sender, ())
+            if not vouched and envelope.signer(scope) != crew[sender].address:
+                return Audit(Reason.FORGED_INPUT, f"stage {sender} did not sign what it lists")
+        for stage, other in theirs.items():
+            for envelope in other.received:
+                denied = envelope.message not in sent[place]
+                own = envelope.message.sender == place
+                if own and denied and envelope.signer(scope) == seat.address:
+                    return Audit(Reason.FALSE_MESSAGE, f"stage {stage} holds the signed message")
+        return None
+
+    def _sample_matches(self, seat: Seat, segments: Collection[int]) -> bool:
+        delivery = self._deliveries[seat.address]
+        if not self._obtain(seat, delivery.checkpoints(segments) + delivery.inputs(segments)):
+            return False
+        try:
+            return not any(self._replay(seat, range(each, each + 1)) for each in segments)
+        except TdmlError:  # a hostile checkpoint; the replay from the start needs none
+            return False
+
+    def _replay_all(self, seat: Seat) -> Audit:
+        """Replay from the round's start, so that a conviction rests on nothing the seat chose."""
+        delivery = self._deliveries[seat.address]
+        inputs = delivery.inputs(self._segments)
+        if not self._obtain(seat, inputs):
+            self._ask_senders(seat, delivery)
+        if self._missing(inputs):
+            self._rebuild_inputs(seat, delivery)
+        try:
+            mismatch = self._replay(seat, self._segments)
+        except MissingBlobError:
+            if not self._witnesses.challenge(seat, self._missing(inputs)):
+                return Audit(Reason.MISSED_CHALLENGE)
+            mismatch = self._replay(seat, self._segments)
+        if mismatch is None:
+            return Audit(replayed=tuple(self._segments), exact=True)
+        covered = range(mismatch.segment + 1)
+        if self._replay(seat, covered) != mismatch:
+            return Audit(Reason.NO_EXACT_REPLAY, "two replays of it disagree with each other")
+        leaves, index = delivery.leaf_digests, mismatch.segment + 1
+        held = tuple(each for each in delivery.inputs(covered) if each in self._case.stores.work)
+        exhibit = Exhibit(mismatch.segment, leaves[index], merkle.prove(leaves, index), held)
+        detail = f"segment {mismatch.segment} of {len(self._segments)} does not replay"
+        return Audit(Reason.REPLAY_MISMATCH, detail, tuple(covered), True, exhibit)
+
+    def _ask_senders(self, seat: Seat, delivery: Delivery) -> None:
+        """Whoever sent a boundary tensor holds it too."""
+        listed = {envelope.message for envelope in delivery.received}
+        for sender in self._case.crew(seat.pipeline):
+            if theirs := self._deliveries.get(sender.address):
+                self._obtain(sender, [each.payload for each in theirs.sent if each in listed])
+
+    def _rebuild_inputs(self, seat: Seat, delivery: Delivery) -> None:
+        """Run the pipeline honestly: up to its first fault, that gives every stage's inputs."""
+        with self._rebuilding:
+            case, bench, numerics = self._case, self._bench, delivery.numerics
+            crew, claims = case.crew(seat.pipeline), []
+            # Stages take turns as threads, in an order that several ranks would not agree on.
+            if crew[0].pipeline in self._rebuilt or numerics.profile.ranks > 1:
+                return
+            self._rebuilt.add(crew[0].pipeline)
+            if case.spec.sharing:
+                crew = [each for each in crew if each.address in self._deliveries]
+                claims = [self._deliveries[each.address] for each in crew]
+            try:
+                tasks = [case.task(each) for each in crew]
+                bench.run_as(
+                    numerics.profile, rerun_pipeline, tasks, numerics, bench.device, claims
+                )
+            except TdmlError as error:
+                _log.warning("Cannot run pipeline %d here as a whole: %s", seat.pipeline, error)
+
+    def _screen(self, seat: Seat, segments: Collection[int]) -> Audit:
+        delivery, bench = self._deliveries[seat.address], self._bench
+        ends = {leaf for segment in segments for leaf in (segment, segment + 1)}
+        if not self._obtain(seat, delivery.checkpoints(ends) + delivery.inputs(segments)):
+            return Audit(Reason.NO_EXACT_REPLAY, "it did not open the segments asked for")
+        for count, segment in enumerate(segments, 1):
+            gap = bench.run(drift, self._case.task(seat), delivery, segment, bench.device)
+            if gap > SCREEN_TOLERANCE:
+                detail = f"segment {segment} ends {gap:.2g} of its length away from a replay"
+                return Audit(Reason.NO_EXACT_REPLAY, detail, tuple(segments)[:count])
+        return Audit(replayed=tuple(segments))
+
+    def _replay(self, seat: Seat, segments: range) -> Mismatch | None:
+        delivery, bench = self._deliveries[seat.address], self._bench
+        task, profile = self._case.task(seat), delivery.numerics.profile
+        return bench.run_as(profile, replay, task, delivery, segments, bench.device)
+
+    def _obtain(self, seat: Seat, digests: Collection[Digest]) -> bool:
+        missing = self._missing(digests)
+        return not missing or self._witnesses.request(seat, missing)
+
+    def _missing(self, digests: Collection[Digest]) -> list[Digest]:
+        return sorted(digest for digest in set(digests) if digest not in self._case.stores.work)

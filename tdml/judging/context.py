@@ -1,0 +1,134 @@
+"""One attempt at a round, with all that anyone needs in order to work on it or to judge it."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cached_property
+
+from tdml.blobs import Blobs, JoinedBlobs
+from tdml.digests import Digest
+from tdml.modes import placement
+from tdml.proof.probe import Probe
+from tdml.proof.sampling import draw_by_weight, draw_seed, draw_segments
+from tdml.proof.trace import Delivery
+from tdml.protocol.commitment import Commitment, Domain
+from tdml.protocol.metadata import Notice, cuts_of
+from tdml.protocol.state import AttemptState, Seat
+from tdml.protocol.terms import Role
+from tdml.training.spec import Assignment, Cuts, JobSpec, Task
+from tdml.wallet import Address
+
+Deliveries = Mapping[Address, Delivery]
+
+
+@dataclass(frozen=True)
+class Stores:
+    """Each party fills in those that it has the keys to."""
+
+    models: Blobs
+    work: Blobs
+    shards: Mapping[int, Blobs]
+    folds: Blobs
+
+
+@dataclass(frozen=True)
+class Case:
+    domain: Domain
+    job: int
+    notice: Notice
+    spec: JobSpec
+    attempt: AttemptState
+    stores: Stores
+
+    @cached_property
+    def workers(self) -> list[Seat]:
+        """The seats that compute, and so commit to a trace."""
+        return [s for s in self.attempt.seats if s.role is Role.TRAINER or self.spec.sharing]
+
+    @property
+    def fold(self) -> int:
+        """The one that this round's updates are scored on."""
+        return (self.attempt.round - 1) % max(1, len(self.spec.folds))
+
+    def crew(self, pipeline: int) -> list[Seat]:
+        """The workers whose results hang together with a pipeline's, in their peers' numbering."""
+        together = [s for s in self.workers if s.pipeline == pipeline or self.spec.sharing]
+        return sorted(together, key=self.place)
+
+    def place(self, seat: Seat) -> int:
+        return placement.place_of(self.spec, seat)
+
+    def peers(self, seat: Seat) -> dict[int, Seat]:
+        """The seat's crew, by place."""
+        return {self.place(each): each for each in self.crew(seat.pipeline)}
+
+    def cuts(self, pipeline: int) -> Cuts:
+        return next(cuts_of(each) for each in self.attempt.pipelines if each.index == pipeline)
+
+    def shards(self, seat: Seat) -> tuple[int, ...]:
+        present = [each.index for each in self.attempt.pipelines]
+        return placement.shards_of(self.spec, seat, present)
+
+    def assignment(self, seat: Seat) -> Assignment:
+        number, start = self.attempt.round, self.attempt.start_model
+        cuts, shards = self.cuts(seat.pipeline), self.shards(seat)
+        if self.spec.sharing:
+            peers = tuple(self.peers(seat))
+            return Assignment(
+                number, seat.pipeline, self.place(seat), cuts[:1], start, shards, peers
+            )
+        return Assignment(
+            number, seat.pipeline, seat.stage, cuts, start, shards if self.spec.maps else ()
+        )
+
+    def task(self, seat: Seat) -> Task:
+        held = self.stores.shards
+        data = JoinedBlobs(*(held[shard] for shard in self.shards(seat) if shard in held))
+        return Task(self.spec, self.assignment(seat), self.stores.models, data, self.stores.work)
+
+    def probe(self, seat: Seat) -> Probe:
+        return placement.probe_of(self.spec, seat, self.cuts(seat.pipeline))
+
+    def scope(self, pipeline: int) -> str:
+        """Binds a boundary message's signature to this attempt and crew."""
+        domain, attempt = self.domain, self.attempt
+        place = (domain.chain_id, domain.contract, self.job, attempt.round, attempt.attempt)
+        return "/".join(map(str, (*place, "all" if self.spec.sharing else pipeline)))
+
+    def commitment(self, seat: Seat, delivery: Delivery) -> Commitment:
+        attempt = self.attempt
+        return Commitment(
+            self.job,
+            attempt.round,
+            attempt.attempt,
+            seat.pipeline,
+            seat.stage,
+            attempt.start_model,
+            delivery.gradient_hash,
+            delivery.root,
+        )
+
+    def has_committed_to(self, seat: Seat, delivery: Delivery) -> bool:
+        signed = self.attempt.commitments.get(seat.address)
+        return signed is not None and signed.commitment == self.commitment(seat, delivery)
+
+    def sample(self, secret: bytes, seat: Seat) -> tuple[int, ...]:
+        """The segments drawn for audit. The attempt must be sealed."""
+        seed = self._seed(secret)
+        return draw_segments(seed, seat.address, self.spec.recipe.segments, self.notice.audit_rate)
+
+    def segments_to_audit(self, secret: bytes, seat: Seat, delivery: Delivery) -> tuple[int, ...]:
+        """In gradient mode a seat could crowd all its forged messages into one segment."""
+        drawn = self.sample(secret, seat)
+        if not self.spec.sharing:
+            return drawn
+        sent = [len(leaf.sent) for leaf in delivery.leaves[1:]]
+        return tuple(
+            sorted({*drawn, *draw_by_weight(self._seed(secret), seat.address, drawn, sent)})
+        )
+
+    def _seed(self, secret: bytes) -> Digest:
+        commitments = [
+            (address, signed.commitment.update, signed.commitment.trace)
+            for address, signed in self.attempt.commitments.items()
+        ]
+        return draw_seed(secret.hex(), commitments)

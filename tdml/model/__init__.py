@@ -1,1 +1,0 @@
-"""The model as data: export, the graph format, execution, and cutting into stages."""

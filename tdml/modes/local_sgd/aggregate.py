@@ -1,0 +1,116 @@
+"""From a round's updates to the next model, a part at a time and with the same bits anywhere."""
+
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping
+from functools import cache
+from statistics import median_low
+
+from torch import Tensor
+
+from tdml.aggregation.rules import Distances, combine, outer_step, select, squared_distances
+from tdml.blobs import Blobs
+from tdml.digests import Digest
+from tdml.judging.context import Case, Deliveries, Stores
+from tdml.protocol.metadata import Notice
+from tdml.tensors import pack, unpack
+from tdml.training.parts import Snapshot
+from tdml.training.spec import JobSpec
+from tdml.training.updates import decode_part
+
+MAX_WEIGHT = 2
+
+Updates = Mapping[int, Mapping[int, Digest]]
+"""By pipeline, and then by part."""
+
+
+def update_of(case: Case, deliveries: Deliveries, pipeline: int) -> dict[int, Digest]:
+    """A pipeline's update: of each part, the one that its owner handed in."""
+    return {
+        number: digest
+        for seat in case.crew(pipeline)
+        for number, digest in deliveries[seat.address].update.parts.items()
+        if number in case.spec.owned_parts(case.cuts(pipeline), seat.stage)
+    }
+
+
+def claimed_rows(case: Case, deliveries: Deliveries, pipelines: Iterable[int]) -> dict[int, float]:
+    """A federated job's weights. No claim can be checked, so none counts above twice the median."""
+    if not case.spec.federated:
+        return {}
+    claims = {
+        n: min(max(1, deliveries[case.crew(n)[0].address].update.rows), 2**53) for n in pipelines
+    }
+    limit = MAX_WEIGHT * median_low(claims.values())
+    return {pipeline: float(min(claim, limit)) for pipeline, claim in claims.items()}
+
+
+def aggregate(
+    spec: JobSpec,
+    notice: Notice,
+    start: Digest,
+    losses: Mapping[int, float],
+    updates: Updates,
+    stores: Stores,
+    sink: Blobs,
+    rows: Mapping[int, float] | None = None,
+) -> tuple[tuple[int, ...], Digest]:
+    """Select among the eligible pipelines and apply the result. The new model goes to `sink`."""
+    rule = notice.aggregator
+    selected = select(rule, losses, notice.top_k, lambda: _distances(spec, updates, stores.work))
+    chosen = {pipeline: updates[pipeline] for pipeline in selected}
+    weights = [rows[pipeline] for pipeline in selected] if rows else None
+    snapshot = Snapshot.read(start, stores.models)
+    parts, velocities = list(snapshot.parts), {}
+    for number, part in enumerate(spec.parts):
+        if not part.mutable:
+            continue
+        reader = _PartReader(spec, number, chosen, stores.work)
+        merged = {
+            tensor.name: combine(
+                rule, reader.layer(tensor.name), trim=len(chosen) - notice.top_k, weights=weights
+            )
+            for tensor in part.tensors
+        }
+        tensors = part.read(snapshot.parts[number], stores.models)
+        held = snapshot.velocity.get(number)
+        velocity = unpack(stores.models.get(held)) if held else {}
+        for tensor in part.tensors:
+            name = tensor.name
+            if tensor.role == "buffer":
+                tensors[name] = merged.pop(name)
+                continue
+            tensors[name], moving = outer_step(
+                tensors[name], merged.pop(name), velocity.get(name), notice.outer_momentum
+            )
+            if moving is not None:
+                velocity[name] = moving
+        parts[number] = sink.put(pack(tensors))
+        if velocity:
+            velocities[number] = sink.put(pack(velocity))
+    return selected, Snapshot(tuple(parts), velocities).write(sink)
+
+
+class _PartReader:
+    def __init__(self, spec: JobSpec, number: int, updates: Updates, work: Blobs) -> None:
+        part = spec.parts[number]
+
+        def read(pipeline: int) -> dict[str, Tensor]:
+            return decode_part(part, updates[pipeline][number], work, spec.recipe.compression)
+
+        self._pipelines = sorted(updates)
+        # A part of many tensors is small. A part of one may be huge, and is read one at a time.
+        self._read = cache(read) if len(part.tensors) > 1 else read
+
+    def layer(self, name: str) -> Iterator[Tensor]:
+        return (self._read(pipeline)[name] for pipeline in self._pipelines)
+
+
+def _distances(spec: JobSpec, updates: Updates, work: Blobs) -> Distances:
+    totals: Counter[tuple[int, int]] = Counter()
+    for number, part in enumerate(spec.parts):
+        reader = _PartReader(spec, number, updates, work)
+        for tensor in part.tensors:
+            if tensor.role == "trainable":
+                layers = dict(zip(sorted(updates), reader.layer(tensor.name), strict=True))
+                totals.update(squared_distances(layers))
+    return totals

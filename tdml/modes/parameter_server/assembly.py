@@ -1,0 +1,101 @@
+"""In gradient mode, the next model: each parameter as its servers left it, and the mean buffers."""
+
+from collections import defaultdict
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import torch
+
+from tdml.aggregation.rules import combine
+from tdml.blobs import Blobs
+from tdml.digests import Digest
+from tdml.errors import FormatError
+from tdml.judging.context import Case, Deliveries
+from tdml.modes.parameter_server import log
+from tdml.modes.parameter_server.exchange import Exchange, field
+from tdml.modes.parameter_server.server import log_number, state_number
+from tdml.protocol.terms import Role
+from tdml.tensors import pack, unpack
+from tdml.training.optimizers import StageOptimizer
+from tdml.training.parts import Snapshot
+from tdml.training.recipe import Recipe
+from tdml.training.updates import Update
+from tdml.training.work import Tensors
+
+
+class UncoveredError(FormatError):
+    """Honest servers leave this behind too, if others vanish."""
+
+
+@dataclass(frozen=True)
+class Assembly:
+    model: Digest
+    answered_for: bool
+    """Whether every trainer with a gradient in it has delivered a trace that can be audited."""
+    unanimous: bool
+    """Whether every server that delivered has the same log, and every replica the same weights."""
+
+
+def assemble(case: Case, deliveries: Deliveries, sink: Blobs) -> Assembly:
+    """Raises `FormatError` unless servers with one log hold every parameter, in sound form."""
+    spec, work = case.spec, case.stores.work
+    delivered = [seat for seat in case.workers if seat.address in deliveries]
+    by_log: dict[Digest, dict[int, Update]] = defaultdict(dict)
+    for seat in delivered:
+        update = deliveries[seat.address].update
+        if seat.role is Role.SERVER and log_number(spec) in update.parts:
+            by_log[update.parts[log_number(spec)]][case.place(seat)] = update
+    exchange = Exchange(spec, case.assignment(case.workers[0]))
+    for digest, updates in by_log.items():
+        entries = field(
+            unpack(work.get(digest)), "log", "int64", None, exchange.sharing.trainers
+        ).tolist()
+        copies = {name: _copies(case, exchange, name, updates) for name in exchange.specs}
+        if all(copies.values()) and not any(log.LOST in entry for entry in entries):
+            break
+    else:
+        raise UncoveredError(
+            "No servers that share one whole log hold every parameter between them."
+        )
+    parts, states = list(Snapshot.read(case.attempt.start_model, case.stores.models).parts), {}
+    for name, number in exchange.part_of.items():
+        weights, state = copies[name][0]
+        tensors, packed_state = spec.parts[number].read(weights, work), work.get(state)
+        parts[number], states[number] = sink.put(pack(tensors)), sink.put(packed_state)
+        _try_a_step(spec.recipe, tensors, unpack(packed_state))
+    trainers = [deliveries[s.address].update for s in delivered if s.role is Role.TRAINER]
+    for number, part in enumerate(spec.parts):
+        if part.tensors[0].role == "buffer" and trainers:
+            if not all(number in update.parts for update in trainers):
+                raise FormatError("A trainer's update lacks its buffers.")
+            held = [part.read(update.parts[number], work) for update in trainers]
+            means = {
+                name: combine("mean", (each[name] for each in held), trim=0) for name in held[0]
+            }
+            parts[number] = sink.put(pack(means))
+    unanimous = len(by_log) == 1 and all(len(set(found)) == 1 for found in copies.values())
+    answered_for = log.contributors(entries) <= set(map(case.place, delivered))
+    return Assembly(Snapshot(tuple(parts), states).write(sink), answered_for, unanimous)
+
+
+def _try_a_step(recipe: Recipe, weights: Tensors, state: Tensors) -> None:
+    """No score looks at the optimizer's state, and a bad one would fail every later round."""
+    for weight in weights.values():
+        weight.grad = torch.zeros_like(weight)
+    try:
+        optimizer = StageOptimizer(recipe, weights)
+        optimizer.restore(state)
+        optimizer.step(0)
+    except Exception as error:  # whatever a stranger's tensors make PyTorch raise
+        raise FormatError(f"A server's optimizer state is unusable: {error!r:.200}") from None
+    if not all(weight.isfinite().all() for weight in weights.values()):
+        raise FormatError("A server's weights are not finite, or would not be a step later.")
+
+
+def _copies(
+    case: Case, exchange: Exchange, name: str, updates: Mapping[int, Update]
+) -> list[tuple[Digest, Digest]]:
+    """A parameter's weights and optimizer state, from each of its holders that delivered them."""
+    numbers = exchange.part_of[name], state_number(case.spec, exchange.part_of[name])
+    held = [updates[server].parts for server in exchange.holders[name] if server in updates]
+    return [(parts[numbers[0]], parts[numbers[1]]) for parts in held if set(numbers) <= set(parts)]

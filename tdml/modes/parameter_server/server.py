@@ -1,0 +1,285 @@
+"""A server in gradient mode: it owns some parameters and their optimizer.
+
+The first server that is still there leads: it alone decides the order of the gradients, and sends
+each decision to the others before it answers a trainer. So every replica goes through the same
+versions, and the next in line can take over with nothing that a trainer has seen lost. Each
+follower passes the decisions on, for a server that has lost the leader while the others have not.
+"""
+
+import math
+from collections import deque
+
+import torch
+from torch import Tensor
+
+from tdml.blobs import Blobs
+from tdml.compression import codec
+from tdml.errors import AbandonedError, FormatError
+from tdml.modes.parameter_server import log
+from tdml.modes.parameter_server.exchange import Exchange, Header, field
+from tdml.tensors import pack, unpack
+from tdml.training.optimizers import StageOptimizer
+from tdml.training.spec import JobSpec, Task
+from tdml.training.updates import Update
+from tdml.training.work import Line, Tensors, prefixed, under
+
+_QUEUED_PUSHES = 2
+"""For each trainer. Any more wait in the mailbox, so that no trainer can fill the memory."""
+
+
+def state_number(spec: JobSpec, part: int) -> int:
+    """Where a server's update has a part's optimizer state. Its weights are under `part`."""
+    return len(spec.parts) + part
+
+
+def log_number(spec: JobSpec) -> int:
+    return 2 * len(spec.parts)
+
+
+class GradientServer:
+    def __init__(self, task: Task, device: str = "cpu") -> None:
+        self.task, self._device, self._recipe = task, device, task.spec.recipe
+        self._exchange = exchange = Exchange(task.spec, task.assignment)
+        self._number = task.assignment.stage
+        self._held = exchange.held_by(self._number)
+        self._codec = codec(self._recipe.compression)
+        self._log: list[log.Entry] = []
+        self._applied = self._version = 0
+        self._gone: set[int] = set()
+        self._resolved = [0] * exchange.sharing.trainers
+        """How many of each trainer's gradients the log has dealt with."""
+        self._repeats = [0] * exchange.sharing.trainers
+        """How often each has asked for weights without a gradient, as it does after a failover."""
+        self._pushes: dict[int, deque[Tensors]] = {each: deque() for each in exchange.trainers}
+        self._pulls: dict[int, Tensors] = {}
+
+    def begin(self) -> None:
+        task, snapshot = self.task, self.task.snapshot()
+        weights: dict[str, Tensor] = {}
+        state: dict[str, Tensor] = {}
+        for name in self._held:
+            number = self._exchange.part_of[name]
+            weights |= task.spec.parts[number].read(snapshot.parts[number], task.models)
+            if number in snapshot.velocity:
+                state |= unpack(task.models.get(snapshot.velocity[number]))
+        self._load(weights, state)
+
+    def restore(self, checkpoint: Tensors) -> None:
+        self._load(under("w/", checkpoint), under("o/", checkpoint))
+        self._log, self._resolved = checkpoint["log"].tolist(), checkpoint["resolved"].tolist()
+        self._repeats = checkpoint["repeats"].tolist()
+        self._applied, self._version, *gone = checkpoint["progress"].tolist()
+        self._gone = set(gone)
+        for trainer, pushes in self._pushes.items():
+            while push := under(f"push/{trainer}/{len(pushes)}/", checkpoint):
+                pushes.append(push)
+            if pull := under(f"pull/{trainer}/", checkpoint):
+                self._pulls[trainer] = pull
+
+    def checkpoint(self) -> dict[str, Tensor]:
+        state = prefixed("w/", self._weights) | prefixed("o/", self._optimizer.state())
+        for trainer, pushes in self._pushes.items():
+            state |= prefixed(f"pull/{trainer}/", self._pulls.get(trainer, {}))
+            for place, push in enumerate(pushes):
+                state |= prefixed(f"push/{trainer}/{place}/", push)
+        progress = torch.tensor([self._applied, self._version, *sorted(self._gone)])
+        counts = {"resolved": torch.tensor(self._resolved), "repeats": torch.tensor(self._repeats)}
+        return state | counts | {"log": self._entries(0), "progress": progress}
+
+    @torch.no_grad()
+    def run_segment(self, segment: int, link: Line) -> None:
+        while self._version < self._exchange.last_version(segment):
+            self._answer(link)
+            if not self._advance(link):
+                self._listen(link)
+        if segment == self._recipe.segments - 1:
+            for trainer in self._exchange.trainers:  # one that was given up on can still commit
+                link.send(trainer, {"version": torch.tensor(self._version)})
+
+    def write_update(self, blobs: Blobs) -> Update:
+        spec, state = self.task.spec, self._optimizer.state()
+        digests = {log_number(spec): blobs.put(pack({"log": self._entries(0)}))}
+        for name in self._held:
+            number = self._exchange.part_of[name]
+            digests[number] = blobs.put(pack({name: self._weights[name]}))
+            own = {key: value for key, value in state.items() if key.partition("/")[2] == name}
+            digests[state_number(spec, number)] = blobs.put(pack(own))
+        return Update(digests)
+
+    def _load(self, weights: Tensors, state: Tensors) -> None:
+        self._weights = {name: weights[name].to(self._device, copy=True) for name in self._held}
+        self._optimizer = StageOptimizer(self._recipe, self._weights)
+        self._optimizer.restore(state)
+
+    def _live(self, peers: list[int]) -> list[int]:
+        return [peer for peer in peers if peer not in self._gone]
+
+    @property
+    def _leader(self) -> int:
+        return self._live(self._exchange.servers)[0]
+
+    def _entries(self, first: int) -> Tensor:
+        entries = self._log[first:]
+        return torch.tensor(entries, dtype=torch.int64).reshape(len(entries), len(self._resolved))
+
+    def _publish(self, first: int, link: Line) -> None:
+        """First to last, so that whoever leads next has heard the most."""
+        for server in self._live(self._exchange.servers):
+            if server > self._number:
+                link.send(server, {"first": torch.tensor(first), "entries": self._entries(first)})
+
+    def _advance(self, link: Line) -> bool:
+        """Carry out the next entry of the log, if there is one and its gradients are here."""
+        if self._applied == len(self._log) and self._leader == self._number:
+            waiting = {n: _header(queue[0]).basis for n, queue in self._pushes.items() if queue}
+            live = len({*waiting, *self._live(self._exchange.trainers)})
+            if decided := log.next_entry(self._exchange.sharing, self._version, waiting, live):
+                self._log.append(decided)
+                self._publish(self._applied, link)
+        if self._applied == len(self._log):
+            return False
+        entry = self._log[self._applied]
+        named = [trainer for trainer in self._pushes if entry[trainer] != log.UNTOUCHED]
+        if any(not self._pushes[trainer] for trainer in self._live(named)):
+            return False
+        taken = {}
+        for trainer in named:
+            push = self._pushes[trainer].popleft() if self._pushes[trainer] else None
+            self._resolved[trainer] += 1
+            if entry[trainer] >= 0 and push:
+                taken[trainer] = push
+            elif entry[trainer] >= 0:
+                entry[trainer] = log.LOST
+        if taken:
+            self._step(taken)
+        self._applied, self._version = self._applied + 1, self._version + log.advances(entry)
+        return True
+
+    def _step(self, pushes: dict[int, Tensors]) -> None:
+        exchange, clip = self._exchange, self._recipe.clip_norm
+        code = exchange.code(self._version) if exchange.sharing.coding else None
+        rows = {
+            n: min(max(_header(push).rows, 1), self._recipe.batch_size)
+            for n, push in pushes.items()
+        }
+        for name, weight in self._weights.items():
+            gradients = {n: self._gradient(push, name) for n, push in pushes.items()}
+            if clip is not None:  # an honest trainer has clipped already, and passes unchanged
+                gains = {n: float(abs(code.matrix[:, n]).sum()) if code else 1.0 for n in pushes}
+                gradients = {n: _clipped(g, 1.01 * clip * gains[n]) for n, g in gradients.items()}
+            if code:
+                total = code.decode(gradients, weight.numel()) / len(code.assignment)
+            else:
+                total = torch.zeros_like(weight)
+                for trainer, gradient in gradients.items():
+                    total.add_(gradient, alpha=rows[trainer] / sum(rows.values()))
+            weight.grad = total.to(weight.dtype).view(weight.shape)
+        self._optimizer.step(
+            exchange.step(self._version // exchange.per_step), 1 / exchange.per_step
+        )
+
+    def _gradient(self, push: Tensors, name: str) -> Tensor:
+        if name in self._exchange.tables:
+            rows, values = (push[f"{kind}/{name}"].to(self._device) for kind in ("at", "g"))
+            return torch.zeros_like(self._weights[name]).index_copy_(0, rows, values)
+        decoded = self._codec.decode(name, under("g/", push), self._exchange.pushed_spec(name))
+        return decoded.to(self._device, copy=True)
+
+    def _answer(self, link: Line) -> None:
+        """Send weights to each trainer whose gradients have all been dealt with."""
+        for trainer, pull in sorted(self._pulls.items()):
+            if self._resolved[trainer] >= _header(pull).pushes:
+                reply = {"version": torch.tensor(self._version)}
+                for name in self._wanted(pull):
+                    rows, weight = pull.get(f"rows/{name}"), self._weights[name]
+                    reply[f"w/{name}"] = weight if rows is None else weight[rows.to(self._device)]
+                link.send(trainer, reply)
+                del self._pulls[trainer]
+
+    def _listen(self, link: Line) -> None:
+        leader = self._leader
+        senders = [n for n, queue in self._pushes.items() if len(queue) < _QUEUED_PUSHES]
+        senders = self._live(senders) + [leader] * (leader != self._number)
+        if not senders:
+            raise AbandonedError("Every trainer has gone.")
+        sender, message = link.receive_any(senders)
+        try:
+            if message is None:
+                raise FormatError("It has gone.")
+            if sender == leader:
+                self._hear_leader(message, link)
+            else:
+                self._hear_trainer(sender, message)
+        except FormatError:
+            self._gone.add(sender)
+            self._pulls.pop(sender, None)
+            if sender == leader and self._leader == self._number:
+                self._publish(0, link)  # the others may have heard less of the old leader
+
+    def _hear_leader(self, message: Tensors, link: Line) -> None:
+        first = int(field(message, "first", "int64"))
+        entries = field(message, "entries", "int64", None, len(self._resolved))
+        if not 0 <= first <= (known := len(self._log)):
+            raise FormatError("The leader's log has a gap.")
+        if news := entries[known - first :].tolist():
+            self._log += news
+            self._publish(known, link)
+
+    def _hear_trainer(self, trainer: int, message: Tensors) -> None:
+        """Only what has been checked is kept, since a checkpoint holds all that is."""
+        exchange = self._exchange
+        pull = {
+            "header": field(message, "header", "int64", len(Header._fields)),
+            "wants": field(message, "wants", "bool", len(exchange.specs)),
+        }
+        if not set(wanted := self._wanted(pull)) <= set(self._held):
+            raise FormatError("The trainer asks for weights that another server holds.")
+        for name in wanted:
+            if name in exchange.tables:
+                pull[f"rows/{name}"] = self._rows(message, "rows/", name)
+        pushed = self._resolved[trainer] + len(self._pushes[trainer])
+        if pushed > exchange.final_version or self._repeats[trainer] > len(exchange.servers):
+            raise FormatError("The trainer sends more messages than a round has.")
+        if _header(pull).pushes > pushed:
+            push = {"header": pull["header"]}
+            for name in self._held:
+                push |= self._checked_gradient(message, name)
+            self._pushes[trainer].append(push)
+        else:
+            self._repeats[trainer] += 1
+        if wanted:
+            self._pulls[trainer] = pull
+
+    def _checked_gradient(self, message: Tensors, name: str) -> Tensors:
+        if name in self._exchange.tables:
+            spec, rows = self._exchange.specs[name], self._rows(message, "at/", name)
+            values = field(message, f"g/{name}", spec.dtype, len(rows), *spec.shape[1:])
+            return {f"at/{name}": rows, f"g/{name}": values}
+        spec = self._exchange.pushed_spec(name)
+        self._codec.decode(name, under("g/", message), spec)
+        return {f"g/{key}": message[f"g/{key}"] for key in self._codec.specs(name, spec)}
+
+    def _rows(self, message: Tensors, kind: str, name: str) -> Tensor:
+        rows = field(message, kind + name, "int64", None)
+        size = self._exchange.specs[name].shape[0]
+        if not ((rows >= 0) & (rows < size)).all() or not (rows.diff() > 0).all():
+            raise FormatError(f"The message names rows that {name} does not have, or one twice.")
+        return rows
+
+    def _wanted(self, pull: Tensors) -> list[str]:
+        return [
+            n
+            for n, wants in zip(self._exchange.specs, pull["wants"].tolist(), strict=True)
+            if wants
+        ]
+
+
+def _header(message: Tensors) -> Header:
+    return Header(*message["header"].tolist())
+
+
+def _clipped(gradient: Tensor, limit: float) -> Tensor:
+    norm = float(torch.linalg.vector_norm(gradient, dtype=torch.float64))
+    if not math.isfinite(norm):
+        return torch.zeros_like(gradient)
+    return gradient * (limit / norm) if norm > limit else gradient

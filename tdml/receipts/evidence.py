@@ -1,0 +1,84 @@
+"""The blobs that let a job be checked again once its validator is gone, and whose each is."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, replace
+from typing import Literal, TypeVar
+
+from tdml.digests import Bytes, Digest
+from tdml.errors import FormatError
+from tdml.proof.trace import Delivery
+from tdml.protocol.state import AttemptState, JobState
+from tdml.receipts.receipt import Documents, reports_of
+from tdml.records import decode
+from tdml.training.parts import Snapshot
+from tdml.training.spec import JobSpec
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Piece:
+    label: str
+    """Names the round and the party."""
+    kind: Literal["model", "work", "shard", "fold"]
+    digest: Digest = ""
+    attempt: AttemptState | None = None
+    pipeline: int = 0
+
+
+Visit = Callable[[Piece], Bytes | None]
+"""Returns the blob, or None if it cannot be had. What that blob lists is then passed over."""
+
+
+def walk_evidence(job: JobState, spec: JobSpec, documents: Documents, visit: Visit) -> None:
+    """Visit each blob of the evidence once."""
+    walk, client, validator = _Walk(visit), job.client, job.terms.validator
+    walk.model(f"Round 1: the starting model from the client {client}", job.terms.model)
+    for attempt, report in reports_of(job, documents):
+        where = name_of(attempt)
+        for finding in report.findings if report else ():
+            label = f"{where}: the trace of the trainer {finding.address}"
+            trace = Piece(label, "work", finding.delivery or "", attempt)
+            if finding.delivery and (delivery := walk.record(trace, Delivery)):
+                label = f"{where}: the update or inputs of the trainer {finding.address}"
+                walk.blobs(replace(trace, label=label), finding.evidence(delivery))
+        if attempt.outcome:
+            walk.model(f"{where}: the model from the validator {validator}", attempt.outcome.model)
+    for pipeline, shard in enumerate(spec.shards):
+        label = f"Every round: the rows of pipeline {pipeline} from the client {client}"
+        walk.blobs(Piece(label, "shard", pipeline=pipeline), shard.digests)
+    for fold in spec.folds:
+        label = f"Every round: the validation rows from the client {client}"
+        walk.blobs(Piece(label, "fold"), fold.digests)
+
+
+def name_of(attempt: AttemptState) -> str:
+    return f"Round {attempt.round}" + (f", attempt {attempt.attempt}" * (attempt.attempt > 1))
+
+
+class _Walk:
+    def __init__(self, visit: Visit) -> None:
+        self._visit = visit
+        self._seen: set[Digest] = set()
+
+    def model(self, label: str, digest: Digest) -> None:
+        piece = Piece(label, "model", digest)
+        if snapshot := self.record(piece, Snapshot):
+            self.blobs(piece, snapshot.digests)
+
+    def record(self, piece: Piece, kind: type[T]) -> T | None:
+        data = self._first_visit(piece)
+        try:
+            return None if data is None else decode(data, kind)
+        except FormatError:  # the review of its round names that fault
+            return None
+
+    def blobs(self, like: Piece, digests: Iterable[Digest]) -> None:
+        for digest in digests:
+            self._first_visit(replace(like, digest=digest))
+
+    def _first_visit(self, piece: Piece) -> Bytes | None:
+        if piece.digest in self._seen:
+            return None
+        self._seen.add(piece.digest)
+        return self._visit(piece)

@@ -1,0 +1,173 @@
+"""The receipt that comes with a model. Each of its bytes follows from the chain, or from a digest
+on it, so it needs no signature and a checker can draw it up again."""
+
+from collections.abc import Iterator, Mapping
+
+import msgspec
+
+from tdml.digests import Bytes, Digest
+from tdml.errors import FormatError
+from tdml.judging.report import Report
+from tdml.protocol.commitment import Domain
+from tdml.protocol.settlement import (
+    Taint,
+    accepted_trainers,
+    discredited,
+    good_attempts,
+    good_model,
+    taints,
+)
+from tdml.protocol.state import AttemptState, JobState, Stamp
+from tdml.protocol.terms import Verdict
+from tdml.records import Record, decode, encode
+from tdml.training.spec import JobSpec
+from tdml.wallet import Address
+
+Documents = Mapping[Digest, str]
+"""Encoded records by digest. They stay text, since a digest holds for exact bytes only."""
+
+
+_FEDERATED = (
+    "This job was federated: the members' rows never left them, so nothing was or can be replayed. "
+    "Scores and divergence alone kept updates out, and nobody was slashed on them. Each member's "
+    "weight is the row count that it claimed, cut to twice the median claim."
+)
+
+
+class Coverage(Record, frozen=True):
+    """How much of the work in the model the validator says that it checked, in segments."""
+
+    segments: int
+    replayed: int
+    screened: int
+    """Those of the replayed that were only compared to a tolerance."""
+
+    def __str__(self) -> str:
+        if not self.segments:
+            return "The model holds no trainer's work."
+        return (
+            f"The validator reports replaying {self.replayed:,} of the {self.segments:,} segments "
+            f"in the model ({self.replayed / self.segments:.1%}): "
+            f"{self.replayed - self.screened:,} to the bit, and {self.screened:,} only screened."
+        )
+
+
+class ClosedAttempt(Record, frozen=True):
+    round: int
+    attempt: int
+    model: Digest
+    loss: float | None
+    verdicts: dict[Address, Verdict]
+    report: Digest
+
+
+class Receipt(Record, frozen=True, kw_only=True):
+    domain: Domain
+    job: int
+    as_of: Stamp
+    """The last event on the chain that it takes into account."""
+    status: str
+    validator: Address
+    model: Digest
+    rounds: int
+    """Those in the model."""
+    discredited_round: int | None
+    """The round whose aggregate fell on appeal. The model is the one from before it."""
+    summary: str
+    coverage: Coverage
+    taints: tuple[Taint, ...]
+    payouts: dict[Address, str]
+    """In wei, as decimal strings, like `slashed` and `refund`. Empty until the job is settled."""
+    slashed: dict[Address, str]
+    refund: str
+    attempts: tuple[ClosedAttempt, ...]
+    evidence: bool
+    documents: dict[Digest, str]
+    """The job's spec, the model's list of parts, and each attempt's report."""
+    constants: bytes
+    """The model's tensors that no state dict lists, such as buffers that are not persistent."""
+
+    @staticmethod
+    def read(data: Bytes) -> "Receipt":
+        receipt = decode(data, Receipt)
+        if receipt.to_bytes() != data:
+            raise FormatError("It is not laid out as TDML writes it, so it has been edited.")
+        return receipt
+
+    def to_bytes(self) -> bytes:
+        return msgspec.json.format(encode(self), indent=1) + b"\n"
+
+
+def wanted_documents(job: JobState) -> list[Digest]:
+    reports = [attempt.outcome.report for attempt in good_attempts(job) if attempt.outcome]
+    return [job.terms.spec, good_model(job), *reports]
+
+
+def reports_of(job: JobState, documents: Documents) -> Iterator[tuple[AttemptState, Report | None]]:
+    """Each attempt behind the model, with its report unless that is missing or unreadable."""
+    for attempt in good_attempts(job):
+        text = documents.get(attempt.outcome.report, "") if attempt.outcome else ""
+        try:
+            yield attempt, decode(text.encode(), Report)
+        except FormatError:
+            yield attempt, None
+
+
+def draw_up_receipt(
+    domain: Domain,
+    job: JobState,
+    spec: JobSpec,
+    documents: Documents,
+    constants: bytes,
+    *,
+    evidence: bool,
+) -> Receipt:
+    fallen, coverage = discredited(job), _coverage(job, spec, documents)
+    return Receipt(
+        domain=domain,
+        job=job.id,
+        as_of=_last_stamp(job),
+        status=job.end_reason.value if job.end_reason else "running",
+        validator=job.terms.validator,
+        model=good_model(job),
+        rounds=fallen.round - 1 if fallen else job.rounds_done,
+        discredited_round=fallen.round if fallen else None,
+        summary=_FEDERATED if spec.federated else str(coverage),
+        coverage=coverage,
+        taints=taints(job),
+        payouts={address: str(wei) for address, wei in job.payouts.items()},
+        slashed={address: str(wei) for address, wei in job.slashed.items()},
+        refund=str(job.refund),
+        attempts=tuple(
+            ClosedAttempt(a.round, a.attempt, o.model, o.loss, o.verdicts, o.report)
+            for a in good_attempts(job)
+            if (o := a.outcome)
+        ),
+        evidence=evidence,
+        documents={each: documents[each] for each in wanted_documents(job) if each in documents},
+        constants=constants,
+    )
+
+
+def _coverage(job: JobState, spec: JobSpec, documents: Documents) -> Coverage:
+    every = set(range(spec.recipe.segments))
+    segments = replayed = screened = 0
+    for attempt, report in reports_of(job, documents):
+        for address in accepted_trainers(attempt):
+            segments += len(every)
+            if finding := report and report.finding(address):
+                count = len(every.intersection(finding.audit.replayed))
+                replayed += count
+                screened += 0 if finding.audit.exact else count
+    return Coverage(segments, replayed, screened)
+
+
+def _last_stamp(job: JobState) -> Stamp:
+    stamps = [
+        job.posted,
+        *(attempt.outcome.at for attempt in job.history if attempt.outcome),
+        *(appeal.resolved for appeal in job.appeals),
+        job.ended,
+        job.settled,
+    ]
+    return max(filter(None, stamps), key=lambda stamp: stamp.block)

@@ -1,0 +1,322 @@
+"""Checking a model, its receipt and its evidence against the chain, trusting no validator."""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+
+from tdml.blobs import Blobs, DiscardedBlobs
+from tdml.digests import Bytes, Digest, digest_of
+from tdml.errors import FormatError, MissingBlobError, TdmlError
+from tdml.judging.consistency import finding_flaw, report_flaws, selection_flaw
+from tdml.judging.context import Case, Stores
+from tdml.judging.report import Finding, Report
+from tdml.judging.review import Review
+from tdml.proof.executor import Bench
+from tdml.protocol import settlement
+from tdml.protocol.commitment import Domain
+from tdml.protocol.metadata import Notice, notice_of
+from tdml.protocol.reasons import Reason
+from tdml.protocol.state import AttemptState, JobState, Seat
+from tdml.protocol.terms import Verdict
+from tdml.receipts.evidence import Piece, name_of, walk_evidence
+from tdml.receipts.receipt import Receipt, draw_up_receipt, reports_of
+from tdml.records import Record, decode
+from tdml.scheduling.validation import vet_job
+from tdml.tensors import pack, unpack
+from tdml.training.parts import Snapshot, write_parts
+from tdml.training.spec import JobSpec
+
+_ON_PAPER = (Reason.MALFORMED_TRACE, Reason.FORGED_INPUT, Reason.FALSE_MESSAGE)
+
+
+class Verification(Record, frozen=True, kw_only=True):
+    ok: bool
+    problems: tuple[str, ...]
+    notes: tuple[str, ...]
+    """What was not checked, and what else a reader should know."""
+    job: int | None
+    model: Digest | None
+    rounds: int
+    """Those in the model."""
+    aggregates: int
+    """How many of them were recomputed here, scores included, and hold."""
+    segments: int
+    """The work in the model."""
+    replayed: int
+    """The segments that the validator says it replayed."""
+    screened: int
+    """Those of `replayed` that it only compared to a tolerance."""
+    rerun: int
+    """The segments in the model that were replayed here, and match to the bit."""
+
+    @staticmethod
+    def failed(*problems: str) -> "Verification":
+        """For a receipt so far from the chain that nothing else can be checked."""
+        notes = ("Nothing else was checked.",)
+        figures = dict.fromkeys(("rounds", "aggregates", "segments", "replayed", "screened"), 0)
+        return Verification(
+            ok=False, problems=problems, notes=notes, job=None, model=None, rerun=0, **figures
+        )
+
+
+@dataclass(frozen=True)
+class Folder:
+    """What a client holds."""
+
+    receipt: Receipt
+    model: Bytes
+    evidence: Callable[[], AbstractContextManager[Blobs]]
+    """Opens the evidence. What is put there must be gone when the context ends."""
+
+
+def check_folder(
+    folder: Folder, domain: Domain, then: JobState, now: JobState, bench: Bench, *, replay: bool
+) -> Verification:
+    """`then` is the job as of the receipt's block, and `now` as of the chain's head."""
+    receipt, notice = folder.receipt, notice_of(then)
+    if altered := _altered_documents(receipt, then):
+        return Verification.failed(*altered)
+    try:
+        if notice is None:
+            raise FormatError("Its notice cannot be read.")
+        spec = decode(receipt.documents[then.terms.spec].encode(), JobSpec)
+        if receipt.evidence:  # its graph is about to run, and the folder may be a stranger's
+            bench.run(vet_job, spec, then.terms, notice)
+    except TdmlError as error:
+        return Verification.failed(f"The job of the client {then.client} is not valid: {error}")
+    return _Verifier(folder, domain, then, now, spec, notice, bench, replay).run()
+
+
+def _altered_documents(receipt: Receipt, job: JobState) -> list[str]:
+    validator = f"the validator {job.terms.validator}"
+    labels = {
+        job.terms.spec: f"Every round: the job from the client {job.client}",
+        settlement.good_model(job): f"The list of the model's parts from {validator}",
+    }
+    for attempt in settlement.good_attempts(job):
+        if attempt.outcome:
+            labels[attempt.outcome.report] = f"{name_of(attempt)}: the report of {validator}"
+    return [
+        f"{label} is missing from the receipt, or is not what the chain names."
+        for digest, label in labels.items()
+        if digest_of(receipt.documents.get(digest, "").encode()) != digest
+    ]
+
+
+@dataclass
+class _Verifier:
+    folder: Folder
+    domain: Domain
+    then: JobState
+    now: JobState
+    spec: JobSpec
+    notice: Notice
+    bench: Bench
+    replay: bool
+
+    def __post_init__(self) -> None:
+        self._problems: list[str] = []
+        self._notes: list[str] = []
+        self._aggregates = self._rerun = 0
+        self._validator = f"the validator {self.then.terms.validator}"
+
+    def run(self) -> Verification:
+        held = self.folder.receipt
+        due = draw_up_receipt(
+            self.domain,
+            *(self.then, self.spec, held.documents, held.constants),
+            evidence=held.evidence,
+        )
+        self._notes.append(due.summary)
+        self._check_receipt(due)
+        self._check_model(due)
+        self._check_standing(due)
+        self._check_settlement()
+        whole = held.evidence and self._check_evidence()
+        for attempt, report in reports_of(self.then, held.documents):
+            self._check_attempt(attempt, report, whole)
+        self._note_limits(due, whole)
+        return Verification(
+            ok=not self._problems,
+            problems=tuple(dict.fromkeys(self._problems)),
+            notes=tuple(self._notes),
+            job=due.job,
+            model=due.model,
+            rounds=due.rounds,
+            aggregates=self._aggregates,
+            segments=due.coverage.segments,
+            replayed=due.coverage.replayed,
+            screened=due.coverage.screened,
+            rerun=self._rerun,
+        )
+
+    def _check_receipt(self, due: Receipt) -> None:
+        held = self.folder.receipt
+        names = [n for n in due.__struct_fields__ if getattr(held, n) != getattr(due, n)]
+        self._problems += [f"The receipt and the chain differ on its {name}." for name in names]
+        self._problems += [
+            f"Round {true.round}: the receipt misstates what {self._validator} put on the chain."
+            for said, true in zip(held.attempts, due.attempts, strict=False)
+            if said != true
+        ]
+
+    def _check_model(self, due: Receipt) -> None:
+        try:
+            snapshot = decode(due.documents[due.model].encode(), Snapshot)
+            _match_model(self.spec, snapshot, self.folder.model, due.constants)
+        except FormatError as error:
+            author = self._validator if due.rounds else f"the client {self.then.client}"
+            self._problems.append(
+                f"Round {due.rounds}: the model is not the one that {author} put on the chain. "
+                f"{error}"
+            )
+
+    def _check_standing(self, due: Receipt) -> None:
+        job = self.now
+        if fallen := settlement.discredited(job):
+            text = f"{name_of(fallen)}: the aggregate of {self._validator} fell on appeal"
+            if fallen.round <= due.rounds:
+                self._problems.append(f"{text}, and this model holds it. Fetch the job again.")
+            else:
+                self._notes.append(f"{text}. This model is from before it.")
+        for taint in settlement.taints(job):
+            text = f"Round {taint.round}: the model holds an update from the trainer {taint.seat}"
+            if taint.round <= due.rounds and taint.proven:
+                self._problems.append(f"{text}, which the panel found to be fraud.")
+            elif taint.round <= due.rounds:
+                self._notes.append(f"{text}, who was convicted later.")
+        if (later := job.rounds_done - self.then.rounds_done) > 0:
+            self._notes.append(f"The job has run {later} more round(s) since this receipt.")
+
+    def _check_settlement(self) -> None:
+        job = self.now
+        if not job.settled:
+            self._notes.append("The job is not settled, so its payouts were not checked.")
+            return
+        payouts, slashed = settlement.settlement_due(job)
+        for verb, found, due in (
+            ("paid", job.payouts, payouts),
+            ("slashed", job.slashed, slashed),
+            (
+                "refunded",
+                {job.client: job.refund},
+                {job.client: job.budget - sum(payouts.values())},
+            ),
+        ):
+            self._problems += [
+                f"Settlement: {address} was {verb} {found.get(address, 0)} wei, and the verdicts "
+                f"give {due.get(address, 0)}."
+                for address in sorted({*found, *due})
+                if found.get(address, 0) != due.get(address, 0)
+            ]
+
+    def _check_evidence(self) -> bool:
+        faults = []
+        with self.folder.evidence() as blobs:
+
+            def read(piece: Piece) -> Bytes | None:
+                try:
+                    return blobs.get(piece.digest)
+                except MissingBlobError as error:
+                    faults.append(f"{piece.label}: {error}")
+                    return None
+
+            walk_evidence(self.then, self.spec, self.folder.receipt.documents, read)
+        self._problems += faults
+        return not faults
+
+    def _check_attempt(self, attempt: AttemptState, report: Report | None, whole: bool) -> None:
+        if report is None or (outcome := attempt.outcome) is None:
+            return self._fault(attempt, "the report cannot be read")
+        with self.folder.evidence() as blobs:
+            stores = Stores(blobs, blobs, dict.fromkeys(range(len(self.spec.shards)), blobs), blobs)
+            case = Case(self.domain, self.then.id, self.notice, self.spec, attempt, stores)
+            self._fault(attempt, *report_flaws(case, outcome, report))
+            self._fault(attempt, selection_flaw(case, outcome, report))
+            for seat, finding in self._standing_findings(attempt, report):
+                self._fault(attempt, finding_flaw(case, outcome, seat, finding))
+            try:
+                if whole:
+                    self._review(Review(case, report, self.bench))
+            except TdmlError as error:
+                self._fault(attempt, f"the evidence does not hold: {str(error).rstrip('.')}")
+
+    def _standing_findings(
+        self, attempt: AttemptState, report: Report
+    ) -> list[tuple[Seat, Finding]]:
+        """A verdict that a seat has had set aside is no longer held against the job."""
+        return [
+            (seat, finding)
+            for seat in attempt.seats
+            if (finding := report.finding(seat.address))
+            and (finding.verdict.paid or not self._set_aside(attempt, seat))
+        ]
+
+    def _set_aside(self, attempt: AttemptState, seat: Seat) -> bool:
+        return settlement.successful_appeal(self.now, attempt, seat.address) is not None
+
+    def _review(self, review: Review) -> None:
+        attempt = review.case.attempt
+        flaw = review.aggregate_flaw() or review.score_flaw()
+        self._fault(attempt, flaw)
+        self._aggregates += review.outcome.advanced and not flaw
+        for seat, finding in self._standing_findings(attempt, review.report):
+            if seat.address in review.deliveries:
+                self._review_seat(review, seat, finding)
+
+    def _review_seat(self, review: Review, seat: Seat, finding: Finding) -> None:
+        attempt, who = review.case.attempt, f"the trainer {seat.address}"
+        by_replay = self.replay and (finding.verdict.paid or finding.audit.exhibit is not None)
+        found = review.replay(seat) if by_replay else review.auditor.check_on_paper(seat)
+        failure = found.failure if found else None
+        if found and failure is Reason.NO_EXACT_REPLAY:
+            self._notes.append(f"{name_of(attempt)}: cannot replay {who} here: {found.detail}.")
+        elif found and failure and finding.verdict.paid:
+            self._fault(attempt, f"{who} was {finding.verdict}, but {found.detail}")
+        elif not failure and finding.verdict is Verdict.FRAUD:
+            if by_replay or finding.reason in _ON_PAPER:
+                self._fault(attempt, f"{who} was convicted, and its work is sound")
+        elif found and finding.verdict is Verdict.ACCEPTED:
+            self._rerun += len(found.replayed)
+
+    def _note_limits(self, due: Receipt, whole: bool) -> None:
+        for appeal in self.now.appeals:
+            self._notes.append(
+                f"Round {appeal.round}: the appeal on {appeal.subject or 'the aggregate'} "
+                + (f"ended as {appeal.ruling}." if appeal.ruling else "is still open.")
+            )
+        if not whole:
+            text = "Traces, aggregates and scores were not checked"
+            if due.evidence:
+                self._notes.append(f"{text}, since the evidence is not whole.")
+            else:
+                self._notes.append(f"{text}: that needs a fetch with evidence.")
+                if self.replay:
+                    self._problems.append("Replay needs evidence, and the folder has none.")
+        if whole and self.replay:
+            total = due.coverage.segments
+            self._notes.append(f"{self._rerun:,} of {total:,} segments replay here, to the bit.")
+        else:
+            self._notes.append("No training was replayed here: audits are the validator's word.")
+
+    def _fault(self, attempt: AttemptState, *flaws: str | None) -> None:
+        where = f"{name_of(attempt)}, closed by {self._validator}"
+        self._problems += [f"{where}: {flaw}." for flaw in flaws if flaw]
+
+
+def _match_model(spec: JobSpec, snapshot: Snapshot, model: Bytes, constants: Bytes) -> None:
+    """Raise `FormatError` unless the file and the constants are the snapshot's tensors."""
+    every = spec.program.tensors
+    listed = unpack(model, {key: each.spec for each in every for key in each.keys})
+    tensors = unpack(constants, {each.name: each.spec for each in every if not each.keys})
+    for each in every:
+        if len({digest_of(pack({"": listed[key]})) for key in each.keys}) > 1:
+            raise FormatError(f"The tied tensors {', '.join(each.keys)} differ.")
+        if each.keys:
+            tensors[each.name] = listed[each.keys[0]]
+    if len(snapshot.parts) != len(spec.parts):
+        raise FormatError("That one has another number of parts than the job.")
+    found = write_parts(spec.parts, tensors, DiscardedBlobs())
+    for part, digest, due in zip(spec.parts, found, snapshot.parts, strict=True):
+        if digest != due:
+            raise FormatError(f"They differ in the part that holds {part.tensors[0].name}.")

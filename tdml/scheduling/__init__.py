@@ -1,0 +1,1 @@
+"""Before a round runs: pricing a job, checking it, and hiring for it."""

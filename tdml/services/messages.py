@@ -1,0 +1,102 @@
+"""What nodes say to each other off the chain. Blobs travel apart, through `transfer`."""
+
+from typing import Annotated
+
+from msgspec import Meta
+
+from tdml.digests import Digest
+from tdml.judging.report import Enrolment
+from tdml.proof.trace import Envelope
+from tdml.protocol.commitment import SignedCommitment
+from tdml.protocol.state import AttemptState
+from tdml.records import Record
+from tdml.rpc import Method
+
+POLL_SECONDS = 2.0
+"""How long a listener holds a call that has nothing to say yet."""
+CALL_SECONDS = 60.0
+MAX_DELIVERY_BYTES = 64 * 2**20
+
+_Number = Annotated[int, Meta(ge=0, lt=2**40)]
+
+
+class Done(Record, frozen=True):
+    pass
+
+
+class AttemptId(Record, frozen=True):
+    job: _Number
+    round: _Number
+    attempt: _Number
+
+    @staticmethod
+    def of(job: int, attempt: AttemptState) -> "AttemptId":
+        return AttemptId(job, attempt.round, attempt.attempt)
+
+
+class JobOffer(Record, frozen=True):
+    """Comes before a job's blobs, which come before its terms are posted."""
+
+    spec: Digest
+    sealed_keys: bytes
+    size_bytes: Annotated[int, Meta(ge=0)]
+
+
+class KeyRequest(Record, frozen=True):
+    job: _Number
+    recipient: bytes = b""
+    """A client's sealing key. A node's is the one in the registry."""
+
+
+class SealedKeys(Record, frozen=True):
+    sealed_keys: bytes
+
+
+class ProbeResult(Record, frozen=True):
+    job: _Number
+    cuts: tuple[int, ...]
+    enrolment: Enrolment
+
+
+class Failure(Record, frozen=True):
+    """The caller's probe raised or, if it has passed that, its work on the open round."""
+
+    job: _Number
+
+
+class Owed(Record, frozen=True):
+    digests: tuple[Digest, ...] = ()
+
+
+class Parcel(Record, frozen=True):
+    """Its payload is the message's blob, sealed with a key that the server does not have."""
+
+    attempt: AttemptId
+    envelope: Envelope
+
+
+class Pickup(Record, frozen=True):
+    attempt: AttemptId
+    sender: _Number
+    sequence: _Number
+
+
+class Presence(Record, frozen=True):
+    silent_seconds: dict[str, float]
+    """Since each seat's last pulse to this server, by address."""
+
+
+# To the validator.
+OFFER_JOB = Method("job.offer", JobOffer, Done)
+GET_KEYS = Method("job.keys", KeyRequest, SealedKeys)
+ENROL = Method("seat.enrol", ProbeResult, Done)
+DELIVER = Method("seat.deliver", AttemptId, Done)  # the payload is an encoded `Delivery`
+ASK_OWED = Method("seat.owed", AttemptId, Owed)
+REPORT_FAILURE = Method("seat.failed", Failure, Done)
+REPORT_STALL = Method("seat.stalled", AttemptId, Done)
+
+# To a pipeline's server.
+POST_PARCEL = Method("relay.post", Parcel, Done)
+COLLECT_PARCEL = Method("relay.collect", Pickup, Envelope)
+PULSE = Method("relay.pulse", AttemptId, Presence)
+SUBMIT_COMMITMENT = Method("pipeline.commit", SignedCommitment, Done)

@@ -1,0 +1,107 @@
+"""A job's blobs as its validator holds them, copied into a local store as they are needed."""
+
+from collections.abc import Iterable, Sequence
+from functools import cached_property
+
+from tdml.crypto.keys import Identity
+from tdml.digests import Digest
+from tdml.errors import FormatError
+from tdml.judging.context import Case
+from tdml.judging.report import Report
+from tdml.proof.trace import Delivery
+from tdml.protocol.commitment import Domain
+from tdml.protocol.metadata import notice_of
+from tdml.protocol.state import AttemptState, JobState
+from tdml.records import decode
+from tdml.rpc import Peer
+from tdml.rpc.transfer import download, upload
+from tdml.services import messages
+from tdml.services.directory import Directory
+from tdml.services.job_vaults import MODELS, REPORTS, SPEC, JobVaults, shard_name, work_name
+from tdml.storage.store import Store
+from tdml.training.parts import Snapshot
+from tdml.training.spec import MAX_SPEC_BYTES, JobSpec
+
+
+class RemoteJob:
+    """The validator decides what the caller may read. Every blob is checked against its digest."""
+
+    def __init__(
+        self, job: JobState, domain: Domain, identity: Identity, directory: Directory, store: Store
+    ) -> None:
+        self._id, self._terms, self._notice = job.id, job.terms, notice_of(job)
+        self._domain, self._identity, self._directory = domain, identity, directory
+        self._store = store
+
+    @property
+    def validator(self) -> Peer:
+        return self._directory.peer(self._terms.validator)
+
+    @cached_property
+    def vaults(self) -> JobVaults:
+        return self.fetch_keys()
+
+    def fetch_keys(self) -> JobVaults:
+        """Ask for the keys afresh, since a seat is owed more once it has passed its probe."""
+        request = messages.KeyRequest(self._id, self._identity.sealing_key)
+        reply = self.validator.call(messages.GET_KEYS, request, timeout=messages.CALL_SECONDS)
+        spec = self._terms.spec
+        self.vaults = JobVaults.unseal(self._store, reply.sealed_keys, spec, self._identity)
+        return self.vaults
+
+    @cached_property
+    def spec(self) -> JobSpec:
+        return decode(self._record(SPEC, self._terms.spec), JobSpec)
+
+    @cached_property
+    def blob_limit_bytes(self) -> int:
+        return self.spec.blob_limit_bytes
+
+    def case(self, attempt: AttemptState) -> Case:
+        if self._notice is None:
+            raise FormatError(f"Job {self._id} has a notice that this release cannot read.")
+        stores = self.vaults.stores(attempt)
+        return Case(self._domain, self._id, self._notice, self.spec, attempt, stores)
+
+    def report(self, digest: Digest) -> Report:
+        return decode(self._record(REPORTS, digest), Report)
+
+    def fetch_model(
+        self, digest: Digest, parts: Sequence[int] | None = None, with_state: bool = False
+    ) -> Snapshot:
+        """Copy the numbered parts, or else the whole snapshot."""
+        snapshot = decode(self._record(MODELS, digest), Snapshot)
+        self.fetch(
+            MODELS, snapshot.digests if parts is None else snapshot.digests_of(parts, with_state)
+        )
+        return snapshot
+
+    def fetch_shard(self, shard: int) -> None:
+        self.fetch(shard_name(shard), self.spec.shards[shard].digests)
+
+    def fetch_updates(self, attempt: AttemptState, report: Report) -> list[Digest]:
+        """Copy what the seats handed in, and return the digests of all of it."""
+        name, fetched = work_name(attempt), []
+        for finding in report.findings:
+            if finding.delivery:
+                delivery = decode(self._record(name, finding.delivery), Delivery)
+                self.fetch(name, blobs := finding.evidence(delivery))
+                fetched += [finding.delivery, *blobs]
+        return fetched
+
+    def fetch(self, name: str, digests: Iterable[Digest], limit_bytes: int = 0) -> None:
+        limit_bytes = limit_bytes or self.blob_limit_bytes
+        download(
+            self.validator, self._scope(name), digests, self.vaults[name], limit_bytes=limit_bytes
+        )
+
+    def hand_over(self, attempt: AttemptState, digests: Iterable[Digest]) -> None:
+        name = work_name(attempt)
+        upload(self.validator, self._scope(name), digests, self.vaults[name])
+
+    def _record(self, name: str, digest: Digest) -> bytearray:
+        self.fetch(name, [digest], MAX_SPEC_BYTES)
+        return self.vaults[name].get(digest)
+
+    def _scope(self, name: str) -> str:
+        return f"{self._id}/{name}"

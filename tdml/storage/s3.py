@@ -1,0 +1,156 @@
+"""A store in an S3 bucket."""
+
+import os
+import re
+import tempfile
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, replace
+from datetime import timedelta
+from functools import cache
+from typing import TYPE_CHECKING, Self
+
+from tdml.digests import Bytes
+from tdml.errors import MissingBlobError, StorageError, TdmlError
+from tdml.storage.store import Name, checked_name, missing
+from tdml.streams import PIECE_BYTES, split
+
+if TYPE_CHECKING:
+    import obstore.store
+
+
+@dataclass(frozen=True)
+class S3Store:
+    """A prefix of a bucket. The usual `AWS_*` variables give the endpoint and the credentials."""
+
+    url: str
+
+    def __post_init__(self) -> None:
+        if not re.fullmatch(r"s3://[\w.-]+(/.*)?", self.url):
+            raise TdmlError(f"{self.url!r} is not a store. Give a folder, or s3://bucket/prefix.")
+        object.__setattr__(self, "url", self.url.rstrip("/"))
+        _check_s3_setup()
+
+    def write(self, name: Name, pieces: Bytes | Iterable[Bytes]) -> None:
+        # S3 wants the name before the first byte, and has no rename.
+        try:
+            with tempfile.SpooledTemporaryFile(8 * PIECE_BYTES) as spool:
+                for piece in split(pieces):
+                    spool.write(piece)
+                part_bytes = max(8 * PIECE_BYTES, spool.tell() // 9000)  # at most 10,000 parts
+                spool.seek(0)
+                key = self._key(checked_name(name))
+                with self._bucket() as bucket:
+                    bucket.put(key, spool, chunk_size=part_bytes, max_concurrency=4)
+        except OSError as error:
+            raise StorageError(
+                f"Cannot stage an upload in {tempfile.gettempdir()}: {error.strerror or error}. "
+                "Free some space or set TMPDIR to another folder."
+            ) from error
+
+    def read(self, name: str, offset: int = 0) -> Iterator[bytes]:
+        if offset and offset >= self.size(name):
+            return
+        key = self._key(checked_name(name))
+        with self._bucket(name) as bucket:
+            found = bucket.get(key, options={"range": {"offset": offset}} if offset else None)
+            for piece in found.stream(min_chunk_size=PIECE_BYTES):
+                yield bytes(piece)
+
+    def size(self, name: str) -> int:
+        with self._bucket(name) as bucket:
+            return bucket.head(self._key(checked_name(name)))["size"]
+
+    def exists(self, name: str) -> bool:
+        try:
+            self.size(name)
+        except MissingBlobError:
+            return False
+        return True
+
+    def delete(self, name: str) -> None:
+        with suppress(MissingBlobError), self._bucket(name) as bucket:
+            bucket.delete(self._key(checked_name(name)))
+
+    def delete_prefix(self, prefix: str = "") -> None:
+        with self._bucket() as bucket:
+            for page in bucket.list(self.under(prefix)._key(""), chunk_size=1000):
+                bucket.delete([found["path"] for found in page])
+
+    def used_bytes(self) -> int:
+        with self._bucket() as bucket:
+            return sum(found["size"] for page in bucket.list(self._key("")) for found in page)
+
+    def under(self, prefix: str) -> Self:
+        return (
+            replace(self, url=f"{self.url}/{checked_name(prefix.removesuffix('/'))}")
+            if prefix
+            else self
+        )
+
+    def unsynced(self) -> Self:
+        return self
+
+    def sync(self, name: str) -> None:
+        """S3 acknowledges only what it has stored."""
+
+    def _key(self, name: str) -> str:
+        return "/".join([*self.url.split("/")[3:], name])
+
+    @contextmanager
+    def _bucket(self, wanted: str | None = None) -> Iterator["obstore.store.S3Store"]:
+        from obstore.exceptions import BaseError
+
+        try:
+            yield _connect(self.url.split("/")[2], _check_s3_setup())
+        except (BaseError, OSError, ValueError) as error:
+            if wanted and isinstance(error, FileNotFoundError):
+                raise missing(wanted) from None
+            raise StorageError(
+                f"Cannot use {self.url}: {str(error).partition(chr(10))[0][:300]}. Check that the "
+                "bucket exists and has room, and check AWS_ENDPOINT_URL and the credentials."
+            ) from None
+
+
+_CREDENTIAL_VARIABLES = {
+    "AWS_ACCESS_KEY_ID",
+    "AWS_CONTAINER_CREDENTIALS_FULL_URI",
+    "AWS_CONTAINER_CREDENTIALS_RELATIVE_URI",
+    "AWS_METADATA_ENDPOINT",
+    "AWS_WEB_IDENTITY_TOKEN_FILE",
+}
+
+
+def _check_s3_setup() -> frozenset[tuple[str, str]]:
+    """The `AWS_*` settings, once it is clear that they and obstore are there."""
+    try:
+        import obstore  # noqa: F401
+    except ImportError:
+        raise TdmlError("An S3 store needs obstore. Run: pip install obstore") from None
+    settings = {name: os.environ[name] for name in os.environ if name.startswith("AWS_")}
+    # Left to itself, obstore would borrow the machine's role, or stall where there is none.
+    if not any(settings.get(name) for name in _CREDENTIAL_VARIABLES):
+        raise TdmlError(
+            "An S3 store needs credentials. Set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, or "
+            "set AWS_METADATA_ENDPOINT to use this machine's role."
+        )
+    return frozenset(settings.items())
+
+
+@cache
+def _connect(bucket: str, settings: frozenset[tuple[str, str]]) -> "obstore.store.S3Store":
+    """One pool of connections for all the stores in a bucket."""
+    import obstore.store
+
+    variables = dict(settings)
+    endpoint = variables.get("AWS_ENDPOINT_URL") or variables.get("AWS_ENDPOINT", "")
+    return obstore.store.S3Store(
+        bucket,
+        # The default allows 30 s for a whole request, which a large blob overruns.
+        client_options={
+            "allow_http": endpoint.startswith("http://"),
+            "timeout": timedelta(days=1),
+            "read_timeout": timedelta(minutes=2),
+        },
+        retry_config={"max_retries": 5},
+    )

@@ -1,0 +1,235 @@
+"""One stage's work in one round: micro-batches forwards and backwards, then the optimizer."""
+
+from collections import deque
+from collections.abc import Iterator
+from functools import cached_property
+from itertools import accumulate
+
+import torch
+from torch import Tensor
+
+from tdml.blobs import Blobs
+from tdml.digests import derive_seed
+from tdml.errors import FormatError
+from tdml.graph.runtime.distributed import build_stage, laid_out_like
+from tdml.tensors import TensorSpec, pack, whole
+from tdml.training.data import Batch, Batches
+from tdml.training.optimizers import StageOptimizer
+from tdml.training.spec import Task, span_of
+from tdml.training.updates import Update, encode_part
+from tdml.training.work import Link, Tensors, prefixed, under
+
+
+class StageRound:
+    """The `Work` of a stage in local-steps mode, on which the other modes build."""
+
+    def __init__(self, task: Task, device: str = "cpu") -> None:
+        spec, assignment = task.spec, task.assignment
+        self.task, self.recipe, self.device = task, spec.recipe, device
+        self.number, self.stages = assignment.stage, len(assignment.cuts)
+        span = span_of(assignment.cuts, self.number)
+        self.stage = build_stage(spec.program, spec.graph, *span, device)
+        self.shard = assignment.pipeline
+        """Where its rows and its random numbers come from."""
+        self._readers: dict[int, Batches] = {}
+        self.state: dict[str, Tensor] = {}
+        self._described = {tensor.name: tensor for tensor in spec.program.tensors}
+        self._holders = {
+            tensor.name: spec.holders(part, assignment.cuts)
+            for part in spec.parts
+            for tensor in part.tensors
+            if tensor.role == "trainable"
+        }
+
+    def begin(self) -> None:
+        """Start from the round's model, with a fresh optimizer."""
+        self._load({})
+
+    def restore(self, checkpoint: Tensors) -> None:
+        """Carry on from what `checkpoint()` gave."""
+        weights = under("w/", checkpoint)
+        expected = {name: self._described[name].spec for name in self._mutable}
+        if {name: TensorSpec.of(tensor) for name, tensor in weights.items()} != expected:
+            raise FormatError("The checkpoint does not hold this stage's weights.")
+        self._load(weights)
+        self._optimizer.restore(under("o/", checkpoint))
+
+    def checkpoint(self) -> dict[str, Tensor]:
+        weights = {f"w/{name}": self.state[name].detach() for name in self._mutable}
+        return weights | prefixed("o/", self._optimizer.state())
+
+    def run_segment(self, segment: int, link: Link) -> None:
+        for step in self.recipe.steps_of(self.task.assignment.round, segment):
+            self.run_step(step, link)
+
+    def run_step(self, step: int, link: Link) -> None:
+        self.compute_gradients(step, link)
+        self._optimizer.step(step)
+
+    def compute_gradients(self, step: int, link: Link) -> None:
+        rows = self.rows(step)
+        sizes = self.recipe.micro_sizes(rows)
+        batch = self.batch(step) if self.stage.columns else {}
+        in_flight: deque[tuple[Tensors, Tensors, int]] = deque()
+        # One forward, one backward: a stage holds only as many micro-batches as follow it.
+        depth = self.stages - self.number
+        for micro, (size, stop) in enumerate(zip(sizes, accumulate(sizes), strict=True)):
+            columns = {
+                name: batch[name][stop - size : stop].to(self.device, copy=len(sizes) > 1)
+                for name in self.stage.columns
+            }
+            in_flight.append((*self._forward(columns, size, self._seed(step, micro), link), size))
+            if len(in_flight) == depth:
+                self._backward(*in_flight.popleft(), rows, link)
+        while in_flight:
+            self._backward(*in_flight.popleft(), rows, link)
+        self.stage.settle(self.state)
+        self._sum_tied_gradients(link)
+        if self.recipe.clip_norm is not None:
+            self._clip(self.recipe.clip_norm, link)
+
+    @torch.no_grad()
+    def infer(self, batch: Batch, rows: int, seed: int, link: Link) -> Tensors:
+        """Run a batch forwards only. The last stage gets the graph's outputs, and the rest none."""
+        columns = {name: batch[name].to(self.device) for name in self.stage.columns}
+        _, outputs = self._forward(columns, rows, seed, link)
+        return outputs if self.number == self.stages - 1 else {}
+
+    def take_gradients(self) -> dict[str, Tensor]:
+        """Hand the gradients over, in place of an optimizer's step."""
+        taken = {}
+        for name, parameter in self._parameters.items():
+            taken[name], parameter.grad = whole(_gradient_of(parameter)).cpu(), None
+        return taken
+
+    def write_update(self, blobs: Blobs) -> Update:
+        spec, assignment, snapshot = self.task.spec, self.task.assignment, self.task.snapshot()
+        digests = {}
+        for number in spec.owned_parts(assignment.cuts, self.number):
+            part = spec.parts[number]
+            start = part.read(snapshot.parts[number], self.task.models)
+            encoded = encode_part(part, start, self.state, self.recipe.compression)
+            digests[number] = blobs.put(pack(encoded))
+        return Update(digests, self.task.own_rows.rows if self.task.own_rows else 0)
+
+    def rows(self, step: int) -> int:
+        return self._batches.rows(step)
+
+    def batch(self, step: int) -> Batch:
+        return self._batches.batch(step)
+
+    def starting_tensors(self, skip: Tensors) -> Iterator[tuple[str, Tensor]]:
+        """The stage's tensors in the round's model, a part at a time."""
+        spec, snapshot = self.task.spec, self.task.snapshot()
+        for number in spec.held_parts(self.task.assignment.cuts, self.number):
+            part = spec.parts[number]
+            if part.tensors[0].name not in skip:
+                yield from part.read(snapshot.parts[number], self.task.models).items()
+
+    @property
+    def _batches(self) -> Batches:
+        if self.shard not in self._readers:
+            rows = self.task.own_rows or self.task.spec.shards[self.shard]
+            seed = derive_seed(self.recipe.seed, "order", self.shard)
+            self._readers[self.shard] = Batches(rows, self.task.data, self.recipe.batch_size, seed)
+        return self._readers[self.shard]
+
+    @cached_property
+    def _mutable(self) -> list[str]:
+        return [name for name in self.stage.tensors if self._described[name].role != "frozen"]
+
+    def _seed(self, step: int, micro: int) -> int:
+        assignment = self.task.assignment
+        return derive_seed(self.recipe.seed, assignment.round, self.shard, step, micro)
+
+    def _load(self, given: Tensors) -> None:
+        self.state = {name: self.stage.prepare(name, tensor) for name, tensor in given.items()}
+        for name, tensor in self.starting_tensors(skip=given):
+            self.state[name] = self.stage.prepare(name, tensor)
+        self._parameters = {
+            name: self.state[name].requires_grad_() for name in self._holders if name in self.state
+        }
+        self._optimizer = StageOptimizer(self.recipe, self._parameters)
+
+    def _forward(self, columns: Batch, rows: int, seed: int, link: Link) -> tuple[Tensors, Tensors]:
+        inputs = {}
+        if self.number:
+            received = link.receive(self.number - 1, self.stage.inputs(rows))
+            # Copied, because kernels round differently when a buffer is aligned differently.
+            inputs = {name: value.to(self.device, copy=True) for name, value in received.items()}
+            for name in self.stage.differentiable_inputs:
+                inputs[name].requires_grad_()
+        outputs = self.stage.forward(self.state, columns, inputs, rows, seed)
+        if self.number < self.stages - 1:
+            link.send(self.number + 1, {name: value.detach() for name, value in outputs.items()})
+        return inputs, outputs
+
+    def _backward(
+        self, inputs: Tensors, outputs: Tensors, rows: int, batch_rows: int, link: Link
+    ) -> None:
+        if self.number == self.stages - 1:
+            loss = outputs["loss"]
+            if loss.requires_grad:
+                (loss if rows == batch_rows else loss * (rows / batch_rows)).backward()
+        elif names := self.stage.differentiable_outputs:
+            specs = self.stage.outputs(rows)
+            gradients = link.receive(self.number + 1, {name: specs[name] for name in names})
+            live = [name for name in names if outputs[name].requires_grad]
+            torch.autograd.backward(
+                [outputs[name] for name in live],
+                [gradients[name].to(self.device, copy=True) for name in live],
+            )
+        if self.number and (names := self.stage.differentiable_inputs):
+            link.send(self.number - 1, {name: _gradient_of(inputs[name]) for name in names})
+
+    @torch.no_grad()
+    def _sum_tied_gradients(self, link: Link) -> None:
+        """Give every holder of a tied weight the same sum, so that their copies never part."""
+        for name, parameter in self._parameters.items():
+            holders = self._holders[name]
+            if len(holders) > 1:
+                own = {name: whole(_gradient_of(parameter))}
+                spec = {name: self._described[name].spec}
+                for holder in set(holders) - {self.number}:
+                    link.send(holder, own)
+                total = torch.zeros_like(whole(parameter))
+                for holder in holders:
+                    share = own if holder == self.number else link.receive(holder, spec)
+                    total += share[name].to(self.device)
+                parameter.grad = laid_out_like(parameter, total)
+
+    @torch.no_grad()
+    def _clip(self, max_norm: float, link: Link) -> None:
+        """Clip by the norm over all stages, summed in one order wherever the model is cut."""
+        owned: list[list[str]] = [[] for _ in range(self.stages)]
+        for name, holders in self._holders.items():
+            if holders:
+                owned[holders[0]].append(name)
+        own = torch.tensor(
+            [_norm(self._parameters[name].grad) for name in owned[self.number]], dtype=torch.float64
+        )
+        for stage in range(self.stages):
+            if stage != self.number:
+                link.send(stage, {"norms": own})
+        norms: dict[str, float] = {}
+        for stage, names in enumerate(owned):
+            spec = {"norms": TensorSpec("float64", (len(names),))}
+            theirs = own if stage == self.number else link.receive(stage, spec)["norms"]
+            norms.update(zip(names, theirs.tolist(), strict=True))
+        total = sum(norms[name] * norms[name] for name in sorted(norms)) ** 0.5
+        scale = max_norm / (total + 1e-6)
+        if not scale >= 1:
+            for parameter in self._parameters.values():
+                if parameter.grad is not None:
+                    parameter.grad.mul_(scale)
+
+
+def _gradient_of(tensor: Tensor) -> Tensor:
+    return torch.zeros_like(tensor) if tensor.grad is None else tensor.grad
+
+
+def _norm(gradient: Tensor | None) -> float:
+    if gradient is None:
+        return 0.0
+    wide = torch.promote_types(gradient.dtype, torch.float32)
+    return float(torch.linalg.vector_norm(whole(gradient), dtype=wide))

@@ -1,1 +1,0 @@
-"""Keys, sealed blobs, and the authenticated channels between nodes."""

@@ -1,0 +1,26 @@
+import contextlib
+from types import SimpleNamespace
+
+import pytest
+import urllib3
+
+from tdml.errors import TdmlError
+from tdml_node.observability.metrics import Monitor
+
+
+def test_health_follows_the_start_and_the_chain():
+    with contextlib.closing(Monitor()) as monitor:
+        url = monitor.listen("127.0.0.1:0")
+
+        def health():
+            answer = urllib3.request("GET", f"{url}/healthz")
+            return answer.status, answer.json()["status"]
+
+        assert health() == (503, "starting")
+        assert b"tdml_node_healthy 0.0" in urllib3.request("GET", f"{url}/metrics").data
+        monitor.node = SimpleNamespace(watch=SimpleNamespace(outage_seconds=1))
+        assert health() == (200, "ok")
+        monitor.node.watch.outage_seconds = 60
+        assert health() == (503, "chain-unreachable")
+        with pytest.raises(TdmlError, match="Cannot serve metrics"):
+            Monitor().listen(url.removeprefix("http://"))

@@ -1,0 +1,26 @@
+from types import SimpleNamespace
+
+from tdml_node.runtime.active_jobs import Agenda
+
+
+def settled(number, timestamp):
+    return SimpleNamespace(id=number, settled=SimpleNamespace(timestamp=timestamp))
+
+
+def test_a_thousand_kept_jobs_cost_one_look_and_are_spent_in_order_of_settlement():
+    ledger = SimpleNamespace(jobs={n: settled(n, 5000 - n) for n in range(1, 1001)})
+    looks, kept_from = [], 0
+
+    def keeps(job):
+        looks.append(job.id)
+        return job.settled.timestamp >= kept_from
+
+    agenda = Agenda(ledger, keeps)
+    for job in agenda.live():
+        agenda.retire(job)
+    ledger.jobs[1001] = fresh = SimpleNamespace(id=1001, settled=None)
+    looks.clear()
+    assert (agenda.live(), looks, list(agenda.spent)) == ([fresh], [1000], [])
+
+    kept_from = 4003
+    assert (agenda.live(), list(agenda.spent)) == ([fresh], [1000, 999, 998])

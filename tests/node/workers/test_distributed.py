@@ -1,0 +1,113 @@
+"""A stage over two real ranks, as a validator runs it for an audit."""
+
+import pytest
+import torch
+from msgspec import structs
+from torch import nn
+
+from tdml.crypto.encryption import new_key
+from tdml.proof.replay import replay
+from tdml.proof.trace import Numerics
+from tdml.protocol.terms import Role
+from tdml.storage.folder import FolderStore
+from tdml.storage.vault import Vault
+from tdml.tensors import unpack
+from tdml.training.spec import Assignment, Task
+from tdml_client.preparation import prepare
+from tdml_node.settings import NodeSettings
+from tdml_node.workers.distributed import ClusterBench
+from tests.end_to_end.jobs import small_job
+from tests.end_to_end.networks import shared_fork_server
+from tests.node.workers import ranks
+
+
+@pytest.fixture(scope="module")
+def bench(tmp_path_factory):
+    nowhere = {
+        "home": tmp_path_factory.mktemp("bench"),
+        "rpc_url": "",
+        "contract": "",
+        "password": "",
+    }
+    settings = NodeSettings(role=Role.VALIDATOR, memory_bytes=2**31, **nowhere)
+    return ClusterBench(shared_fork_server(), settings)
+
+
+@pytest.fixture(scope="module")
+def pipeline(tmp_path_factory):
+    """Tasks for a model with a large embedding and a large linear layer, by number of stages."""
+    vault = Vault(FolderStore(tmp_path_factory.mktemp("blobs"), synced=False), new_key())
+    torch.manual_seed(0)
+    layers = [nn.Embedding(300, 64), nn.Flatten(), nn.Linear(256, 96), nn.Tanh(), nn.Linear(96, 3)]
+    model, rows = nn.Sequential(*layers), (torch.randint(300, (37, 4)), torch.randint(3, (37,)))
+    job = small_job(model, train=rows, validation=rows, stages=2, clip_norm=1.0, batch_size=17)
+    prepared = prepare(job, 1, lambda _: vault)
+    stops = tuple(block.stop for block in prepared.spec.blocks)
+
+    def tasks(cuts):
+        places = [Assignment(1, 0, n, cuts, prepared.model_digest) for n in range(len(cuts))]
+        return [Task(prepared.spec, place, vault, vault, vault) for place in places]
+
+    return {1: tasks(stops[-1:]), 3: tasks(stops)}
+
+
+def update_of(task, delivery):
+    return [unpack(task.work.get(digest)) for digest in delivery.update.parts.values()]
+
+
+@pytest.mark.parametrize("parallelism", ["data", "tensor"])
+def test_two_ranks_match_one_to_rounding_and_replay_to_the_bit(bench, pipeline, parallelism):
+    (task,), two = pipeline[1], structs.replace(bench.profile, ranks=2, parallelism=parallelism)
+    (alone,) = bench.run(ranks.deliver, [task], Numerics(bench.profile, "0" * 64))
+    (spread,) = bench.run_as(two, ranks.deliver, [task], Numerics(two, "0" * 64))
+    torch.testing.assert_close(
+        update_of(task, spread), update_of(task, alone), atol=1e-6, rtol=1e-4
+    )
+    assert spread.update != alone.update, "the ranks did not share the work"
+    assert bench.run_as(two, replay, task, spread, range(2, 4), "cpu") is None
+
+
+@pytest.mark.parametrize("parallelism", ["data", "tensor"])
+def test_a_middle_stage_over_two_ranks_gives_its_neighbours_what_one_would(
+    bench, pipeline, parallelism
+):
+    tasks, two = pipeline[3], structs.replace(bench.profile, ranks=2, parallelism=parallelism)
+    alone = bench.run(ranks.deliver, tasks, Numerics(bench.profile, "0" * 64))[1]
+    spread = bench.run_as(two, ranks.redo, tasks[1], alone)
+    for mine, theirs in zip(spread.sent, alone.sent, strict=True):
+        sent = [unpack(tasks[1].work.get(each.payload)) for each in (mine, theirs)]
+        torch.testing.assert_close(*sent, atol=1e-5, rtol=1e-4)
+
+
+def test_with_tensor_parallelism_each_rank_holds_half_of_the_large_weights(bench, pipeline):
+    two = structs.replace(bench.profile, ranks=2, parallelism="tensor")
+    assert bench.run_as(two, ranks.held_share, pipeline[1][0]) == {"0.weight": 0.5, "2.weight": 0.5}
+
+
+class Penalised(nn.Module):
+    """A mean over the rows crosses every cut, beside the activations."""
+
+    def __init__(self):
+        super().__init__()
+        self.first, self.second, self.last = nn.Linear(12, 16), nn.Linear(16, 16), nn.Linear(16, 3)
+
+    def forward(self, rows):
+        hidden = self.first(rows)
+        penalty = hidden.square().mean()
+        return self.last(self.second(hidden.tanh()).tanh()) * penalty
+
+
+def test_data_parallel_ranks_agree_on_a_value_that_is_reduced_over_rows(bench, tmp_path):
+    vault = Vault(FolderStore(tmp_path, synced=False), new_key())
+    torch.manual_seed(0)
+    prepared = prepare(small_job(Penalised(), stages=2), 1, lambda _: vault)
+    cuts = tuple(block.stop for block in prepared.spec.blocks[-2:])
+    places = [Assignment(1, 0, n, cuts, prepared.model_digest) for n in range(2)]
+    tasks = [Task(prepared.spec, place, vault, vault, vault) for place in places]
+    two = structs.replace(bench.profile, ranks=2, parallelism="data")
+    alone = bench.run(ranks.deliver, tasks, Numerics(bench.profile, "0" * 64))[0]
+    spread = bench.run_as(two, ranks.redo, tasks[0], alone)
+    sent = [unpack(vault.get(each.sent[-1].payload)) for each in (spread, alone)]
+    assert any(value.dim() == 0 for value in sent[0].values())
+    torch.testing.assert_close(*sent, atol=1e-5, rtol=1e-4)
+    assert bench.run_as(two, replay, tasks[0], spread, range(1, 3), "cpu") is None

@@ -1,0 +1,63 @@
+"""A listener on loopback, and ways to call it."""
+
+import time
+from contextlib import ExitStack
+
+from tdml.crypto.keys import Identity
+from tdml.records import Record
+from tdml.rpc import Listener, Method, Peer
+from tdml.wallet import Wallet
+from tests.rpc.proxy import Proxy
+
+MIB = 2**20
+
+
+class Note(Record, frozen=True):
+    text: str = ""
+
+
+ECHO = Method("echo", Note, Note)
+MIRROR = Method("mirror", Note, Note)
+CUSTOM = Method("custom", Note, Note)
+
+
+class Node(ExitStack):
+    """Serves `ECHO` and `MIRROR`, and keeps in `heard` each call that reached their handlers."""
+
+    def __init__(self):
+        super().__init__()
+        self.identity = Identity(Wallet())
+        self.wallet = Wallet()
+        self.heard = []
+        self.port = 0
+        self.start()
+
+    def start(self):
+        self.listener = Listener(self.identity, f"127.0.0.1:{self.port}")
+        self.listener.serve(ECHO, self._echo)
+        self.listener.serve_stream(MIRROR, self._mirror)
+        self.port = self.listener.start()
+        self.endpoint = f"127.0.0.1:{self.port}"
+        self.callback(self.listener.stop)
+
+    def peer(self, *, via=None, wallet=None):
+        endpoint = (via or self).endpoint
+        return self.enter_context(Peer(wallet or self.wallet, endpoint, self.identity.certificate))
+
+    def proxy(self):
+        return self.enter_context(Proxy(self.port))
+
+    def _echo(self, caller, note):
+        self.heard.append((caller, note))
+        return note
+
+    def _mirror(self, caller, note, payload):
+        pieces = list(payload)
+        return self._echo(caller, note), pieces
+
+
+def wait_until(condition, seconds=10):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline, "the condition never held"
+        time.sleep(0.005)

@@ -1,0 +1,52 @@
+"""Terms, nodes and jobs as the chain would hold them."""
+
+from benchmarks.byzantine.arena import STAMP, wallet_of
+from tdml.protocol.metadata import Hardware, Listing
+from tdml.protocol.state import JobState, JobStatus, NodeState
+from tdml.protocol.terms import Role
+from tdml.records import encode
+from tdml.scheduling.pricing import draw_up, price
+
+ETHER = 10**18
+
+
+def terms_for(cost=None, **changes):
+    choices = {
+        "validator": wallet_of("validator").address,
+        "panel": (),
+        "allow": (),
+        "spec": "00" * 32,
+        "model": "00" * 32,
+        "rounds": 2,
+        "pipelines": 1,
+        "max_trainers": 3,
+        "round_timeout": 60,
+        "hire_timeout": 60,
+        "appeal_window": 60,
+    } | changes
+    cost = cost or price(ETHER, choices["rounds"], choices["pipelines"], 0.1, ETHER)
+    return draw_up(cost, **choices)
+
+
+def trainer(name, memory_bytes=2**34, gflops=10.0, stake=ETHER, **changes):
+    listing = encode(Listing(b"", Hardware("cpu", memory_bytes, 1, gflops)))
+    fields = {"role": Role.TRAINER, "listing": listing, "registered": STAMP, "stake": stake}
+    return NodeState(wallet_of(name).address, **fields | changes)
+
+
+def job_for(notice, pipelines, applicants, **changes):
+    fields = {
+        "id": 1,
+        "client": wallet_of("client").address,
+        "terms": terms_for(pipelines=len(pipelines)),
+        "notice": encode(notice),
+        "budget": ETHER,
+        "reserve": 0,
+        "status": JobStatus.HIRING,
+        "deadline": 0,
+        "model": "00" * 32,
+        "posted": STAMP,
+        "pipelines": tuple(pipelines),
+        "applicants": {node.address: node.role for node in applicants},
+    }
+    return JobState(**fields | changes)

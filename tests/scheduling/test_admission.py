@@ -1,0 +1,41 @@
+import pytest
+from msgspec import structs
+
+from tdml.scheduling.admission import risk_of
+from tdml.scheduling.pricing import draw_up, price
+from tdml.wallet import Wallet
+
+VALIDATOR, *PANEL = (Wallet().address for _ in range(4))
+TRUSTED = frozenset(PANEL[:2])
+TERMS = draw_up(
+    price(10**18, rounds=1000, pipelines=64, audit_rate=0.1, bond=None),
+    validator=VALIDATOR,
+    panel=tuple(PANEL),
+    allow=(),
+    spec="0" * 64,
+    model="0" * 64,
+    rounds=1000,
+    pipelines=64,
+    max_trainers=1,
+    round_timeout=600,
+    hire_timeout=600,
+    appeal_window=3600,
+)
+
+
+def test_the_terms_that_the_client_draws_up_are_taken():
+    assert risk_of(TERMS, TRUSTED) is None
+
+
+@pytest.mark.parametrize(
+    ("change", "reason"),
+    [
+        ({"appeal_window": 365 * 24 * 3600}, "the limit is 30 days"),
+        ({"challenge_timeout": 1}, "to answer a challenge"),
+        ({"panel": tuple(PANEL[1:])}, "no majority"),
+        ({"appeal_window": 1}, "window too short"),
+        ({"appeal_bond": 2**90}, "too dear"),
+    ],
+)
+def test_terms_that_trap_a_bond_are_not(change, reason):
+    assert reason in risk_of(structs.replace(TERMS, **change), TRUSTED)

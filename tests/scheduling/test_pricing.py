@@ -1,0 +1,65 @@
+from fractions import Fraction
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from tdml.errors import JobError
+from tdml.graph.planning.plan import split_shares
+from tdml.protocol.terms import BPS, MAX_PANEL, MAX_PIPELINES, MAX_TRAINERS
+from tdml.scheduling.pricing import price
+from tests.scheduling.postings import ETHER, terms_for
+
+seeded = settings(derandomize=True, max_examples=100, deadline=None, database=None)
+budgets = st.integers(10**12, 10**27)
+rounds = st.integers(1, 10_000)
+pipelines = st.integers(1, MAX_PIPELINES)
+rates = st.integers(1, 1000).map(lambda thousandths: thousandths / 1000)
+weights = st.lists(st.integers(1, 10**15), min_size=1, max_size=MAX_TRAINERS)
+
+
+def test_a_worked_example():
+    cost = price(20 * ETHER, rounds=18, pipelines=9, audit_rate=0.1, bond=None)
+    assert (cost.validator_fee, cost.pipeline_wage) == (ETHER // 10, ETHER // 10)
+    assert cost.bond == ETHER
+    terms = terms_for(cost, rounds=18, pipelines=9)
+    assert (terms.server_wage, terms.trainer_wage(BPS // 2)) == (5 * 10**15, 475 * 10**14)
+
+
+@seeded
+@given(budgets, rounds, pipelines, rates)
+def test_the_budget_covers_every_round_a_retry_and_two_hearings(budget, rounds, pipelines, rate):
+    cost = price(budget, rounds, pipelines, rate, None)
+    terms = terms_for(cost, rounds=rounds, pipelines=pipelines)
+    assert budget - terms.min_budget >= terms.round_cost + 2 * MAX_PANEL * terms.panel_fee
+
+
+@seeded
+@given(budgets, rounds, pipelines, rates)
+def test_the_default_bond_is_the_least_that_makes_cheating_a_loss(budget, rounds, pipelines, rate):
+    cost, chance = price(budget, rounds, pipelines, rate, None), Fraction(round(rate * 1000), 1000)
+    assert (cost.bond - 1) * chance < cost.pipeline_wage <= cost.bond * chance
+    terms = terms_for(cost, rounds=rounds, pipelines=pipelines)
+    assert terms.validator_bond >= max(terms.bond, rounds * terms.validator_fee)
+
+
+@seeded
+@given(budgets, weights)
+def test_a_pipelines_seats_share_its_wage_to_within_a_wei_each(budget, weights):
+    terms, shares = terms_for(price(budget, 2, 1, 0.1, None)), split_shares(weights)
+    assert sum(shares) == BPS
+    for share, weight in zip(shares, weights, strict=True):
+        assert share >= 1 and abs(share - BPS * weight / sum(weights)) <= len(weights)
+    paid = terms.server_wage + sum(map(terms.trainer_wage, shares))
+    assert 0 <= terms.pipeline_wage - paid < len(shares)
+
+
+def test_a_chosen_bond_stands_and_an_unaudited_job_still_has_one():
+    assert price(ETHER, 2, 2, 0.1, 0).bond == 0
+    unaudited = price(ETHER, 2, 2, 0, None)
+    assert unaudited.bond == 100 * unaudited.pipeline_wage
+
+
+def test_a_budget_of_a_few_wei_is_refused_with_the_likely_cause():
+    with pytest.raises(JobError, match="A bare number is wei"):
+        price(5, 10, 4, 0.1, None)
