@@ -103,7 +103,7 @@ class Targets(logging.Handler):
         self.key = bytes(32)
         self.vault = Vault(store, self.key)
         self.blobs = {self.vault.put(bytes(size)): bytes(size) for size in (0, 9, 16384, 40000)}
-        self.sealed = {digest: b"".join(self.vault.sealed(digest)) for digest in self.blobs}
+        self.sealed = {digest: b"".join(self.vault.ciphertext(digest)) for digest in self.blobs}
         listener = Listener(self.identity, "127.0.0.1:0")
         transfer.serve_blobs(listener, lambda *_: self.vault, lambda *_: self.vault)
         self.endpoint = f"127.0.0.1:{listener.start()}"
@@ -169,10 +169,10 @@ class Targets(logging.Handler):
         require(altered == self.sealed[digest], "an altered blob is refused")
 
     def fuzz_sealed_keys(self, random: Random) -> None:
-        encryption.seal_to(random.randbytes(32), self.key, b"job")
-        sealed = encryption.seal_to(self.identity.sealing_key, self.key, b"job")
+        encryption.encrypt_to(random.randbytes(32), self.key, b"job")
+        sealed = encryption.encrypt_to(self.identity.sealing_key, self.key, b"job")
         altered = mutate_bytes(random, sealed)
-        self.identity.unseal(altered, b"job")
+        self.identity.decrypt(altered, b"job")
         require(altered == sealed, "an altered key is refused")
 
     def fuzz_certificates(self, random: Random) -> None:
@@ -211,10 +211,10 @@ def run(targets: dict[str, Callable[[Random], None]], seconds: float, seed: int)
     findings = set()
     while sum(spent.values()) < seconds:
         name = min(spent, key=spent.__getitem__)
-        case = f"{seed}/{name}/{outcomes[name].total()}"
+        context = f"{seed}/{name}/{outcomes[name].total()}"
         started = time.monotonic()
         try:
-            targets[name](Random(case))
+            targets[name](Random(context))
             outcomes[name]["accepted"] += 1
         except TdmlError:
             outcomes[name]["refused"] += 1
@@ -222,7 +222,7 @@ def run(targets: dict[str, Callable[[Random], None]], seconds: float, seed: int)
             outcomes[name]["failed"] += 1
             if (finding := (name, repr(error)[:40])) not in findings:
                 findings.add(finding)
-                logging.exception("Finding; repeat it with --case %s", case)
+                logging.exception("Finding; repeat it with --case %s", context)
         spent[name] += time.monotonic() - started
     print(f"{'target':16}{'accepted':>12}{'refused':>12}{'failed':>12}")
     for name, counts in outcomes.items():
@@ -245,8 +245,8 @@ def main() -> None:
         }
         cap_bytes = psutil.Process().memory_info().data + options.memory_mib * 2**20
         resource.setrlimit(resource.RLIMIT_DATA, (cap_bytes, cap_bytes))
-        if options.case:
-            targets[options.case.split("/")[1]](Random(options.case))
+        if options.context:
+            targets[options.context.split("/")[1]](Random(options.context))
             return
         findings = run(targets, options.seconds, options.seed)
     peak_mib = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss // 1024

@@ -16,10 +16,10 @@ from torch import Tensor
 from tdml.blobs import Blobs, MemoryBlobs
 from tdml.digests import Digest, derive_seed, digest_of
 from tdml.graph.planning.plan import Machine, split_shares
-from tdml.judging.context import Case, Stores
+from tdml.judging.context import RoundContext, Stores
 from tdml.judging.judge import Judge
 from tdml.judging.report import Report
-from tdml.proof.executor import InlineBench
+from tdml.proof.executor import InlineExecutor
 from tdml.proof.pipeline import record_pipeline
 from tdml.proof.probe import Probe, run_probe
 from tdml.proof.replay import Mismatch, drift, replay
@@ -49,7 +49,7 @@ def wallet_of(*name: int | str) -> Wallet:
     return Wallet(bytes.fromhex(digest_of(repr(name).encode())))
 
 
-class MeteredBench(InlineBench):
+class MeteredBench(InlineExecutor):
     """Counts the segments that audits run again, a second replay before a conviction included."""
 
     segments = 0
@@ -86,7 +86,7 @@ class Arena:
         self.shards = {pipeline: vaults[shard_name(pipeline)] for pipeline in self.pipelines}
         plan = plan_for(self.spec, job.stages, [Machine(2**60, 1)] * job.stages)
         self.cuts = tuple(stage.stop for stage in plan.stages)
-        self.bench = MeteredBench()
+        self.executor = MeteredBench()
         self._numerics: dict[Probe, Numerics] = {}
 
     def task(self, round: int, model: Digest, pipeline: int, stage: int, work: Blobs) -> Task:
@@ -97,8 +97,8 @@ class Arena:
         """What a trainer on this machine declares when it is hired."""
         probe = Probe.of(self.spec, [pipeline], self.cuts, stage)
         if probe not in self._numerics:
-            digest = self.bench.run(run_probe, self.spec, probe, "cpu")
-            self._numerics[probe] = Numerics(self.bench.profile, digest)
+            digest = self.executor.run(run_probe, self.spec, probe, "cpu")
+            self._numerics[probe] = Numerics(self.executor.profile, digest)
         return self._numerics[probe]
 
     def change(self, parts: Mapping[int, Digest], blobs: Blobs) -> Tensors:
@@ -122,7 +122,7 @@ class Arena:
 
 
 class Trainers:
-    """The judge's `Witnesses`. A blob reaches the validator's store only when it is asked for."""
+    """The judge's `EvidenceSource`. A blob reaches the validator only when it is asked for."""
 
     def __init__(self, inbox: Blobs) -> None:
         self.held: dict[Address, Blobs] = {}
@@ -168,11 +168,11 @@ class Attempt:
         model, promise = model or arena.start, hash_secret(self.secret)
         state = AttemptState(round, 1, pipelines, model, promise, 0, 0, STAMP)
         stores = Stores(arena.models, MemoryBlobs(), arena.shards, arena.folds)
-        self.case = Case(DOMAIN, 1, arena.notice, arena.spec, state, stores)
-        self.trainers = Trainers(stores.work)
+        self.context = RoundContext(DOMAIN, 1, arena.notice, arena.spec, state, stores)
+        self.trainers = Trainers(stores.artifacts)
 
     def seat(self, pipeline: int, stage: int = 0) -> Seat:
-        return self.case.crew(pipeline)[stage]
+        return self.context.group(pipeline)[stage]
 
     def train(
         self,
@@ -184,44 +184,48 @@ class Attempt:
         numerics: Numerics | None = None,
     ) -> Work:
         """Run a pipeline, with the trainer of `stage` making `attack` if there is one."""
-        arena, state, blobs = self.arena, self.case.attempt, MemoryBlobs()
-        crew, scope = self.case.crew(pipeline), self.case.scope(pipeline)
+        arena, state, blobs = self.arena, self.context.attempt, MemoryBlobs()
+        group, scope = self.context.group(pipeline), self.context.scope(pipeline)
         luck = derive_seed("cheat", self.seed, state.round, pipeline)
         rounds = []
-        for seat in crew:
+        for seat in group:
             task = arena.task(state.round, state.start_model, pipeline, seat.stage, blobs)
             hostile = attack and seat.stage == stage
             rounds.append(ROUNDS[attack](task, "cpu", peers, luck) if hostile else StageRound(task))
         deliveries = record_pipeline(
             rounds,
-            [numerics or arena.numerics(pipeline, seat.stage) for seat in crew],
-            lambda sent: Envelope.sign(sent, scope, self.wallets[crew[sent.sender].address]),
+            [numerics or arena.numerics(pipeline, seat.stage) for seat in group],
+            lambda sent: Envelope.sign(sent, scope, self.wallets[group[sent.sender].address]),
         )
         return Work(deliveries, blobs)
 
     def hand_in(self, pipeline: int, work: Work) -> None:
         """Commit to a pipeline's work and upload its update, as its server and trainers would."""
-        for seat, delivery in zip(self.case.crew(pipeline), work.deliveries, strict=True):
-            commitments = self.case.attempt.commitments | {seat.address: self.sign(seat, delivery)}
+        for seat, delivery in zip(self.context.group(pipeline), work.deliveries, strict=True):
+            commitments = self.context.attempt.commitments | {
+                seat.address: self.sign(seat, delivery)
+            }
             self.amend(commitments=commitments)
             self.deliveries[seat.address] = delivery
             self.trainers.held[seat.address] = work.blobs
             for digest in delivery.update.parts.values():
-                self.case.stores.work.put(work.blobs.get(digest))
-        server = self.case.attempt.pipelines[pipeline].server
-        self.amend(delivered=self.case.attempt.delivered | {server})
+                self.context.stores.artifacts.put(work.blobs.get(digest))
+        server = self.context.attempt.pipelines[pipeline].server
+        self.amend(delivered=self.context.attempt.delivered | {server})
 
     def sign(self, seat: Seat, delivery: Delivery) -> SignedCommitment:
-        return self.case.commitment(seat, delivery).sign(DOMAIN, self.wallets[seat.address])
+        return self.context.commitment(seat, delivery).sign(DOMAIN, self.wallets[seat.address])
 
     def amend(self, **changes: object) -> None:
         """Change what the chain holds about the attempt."""
-        self.case = replace(self.case, attempt=structs.replace(self.case.attempt, **changes))
+        self.context = replace(
+            self.context, attempt=structs.replace(self.context.attempt, **changes)
+        )
 
     def judge(self) -> Report:
         self.amend(sealed=STAMP)
-        with closing(Judge(self.case, self.secret, self.arena.bench)) as judge:
-            return judge.decide(self.case.attempt, self.deliveries, self.trainers, {})
+        with closing(Judge(self.context, self.secret, self.arena.executor)) as judge:
+            return judge.decide(self.context.attempt, self.deliveries, self.trainers, {})
 
     def _staff(self, pipeline: int, hire: int) -> PipelineState:
         cuts = self.arena.cuts

@@ -39,12 +39,14 @@ def by_draw(scenario: Scenario) -> Iterator[Catch]:
         attempt = defence.train(1, scenario.start, tenants)
         cheats = [attempt.seat(p) for p, tenant in enumerate(tenants) if tenant.attack]
         for rate, trials in TRIALS.items():
-            case = replace(attempt.case, notice=structs.replace(scenario.notice, audit_rate=rate))
-            auditor = Auditor(case, attempt.deliveries, scenario.bench, attempt.trainers)
+            context = replace(
+                attempt.context, notice=structs.replace(scenario.notice, audit_rate=rate)
+            )
+            auditor = Auditor(context, attempt.deliveries, scenario.executor, attempt.trainers)
             caught, verdicts = 0, {}
             for trial in range(trials):
                 seat, secret = cheats[trial % len(cheats)], digest_of(f"trial {trial}".encode())
-                drawn = case.sample(bytes.fromhex(secret), seat)
+                drawn = context.sample(bytes.fromhex(secret), seat)
                 if (seat, drawn) not in verdicts:  # an audit is a pure function of these two
                     failure = auditor.audit(seat, drawn).failure
                     verdicts[seat, drawn] = failure and failure.verdict

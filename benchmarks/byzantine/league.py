@@ -143,15 +143,15 @@ class Tdml(Defence):
         self._honest: dict[int, Work] = {}
 
     def round(self, number: int, model: Digest, tenants: Sequence[Tenant]) -> Outcome:
-        attempt, bench = self.train(number, model, tenants), self.scenario.bench
-        before = bench.segments
+        attempt, executor = self.train(number, model, tenants), self.scenario.executor
+        before = executor.segments
         report = attempt.judge()
-        findings = [report.finding(seat.address) for seat in attempt.case.workers]
+        findings = [report.finding(seat.address) for seat in attempt.context.workers]
         return Outcome(
             report.model,
             tuple(finding.verdict for finding in findings),
             frozenset(pipeline for pipeline, each in enumerate(findings) if each.suspicion),
-            bench.segments - before,
+            executor.segments - before,
         )
 
     def train(self, number: int, model: Digest, tenants: Sequence[Tenant]) -> Attempt:

@@ -75,7 +75,7 @@ class _Screen(Tdml):
         self._child = child
 
     def work_honestly(self, attempt: Attempt, pipeline: int) -> Work:
-        scenario, state = self.scenario, attempt.case.attempt
+        scenario, state = self.scenario, attempt.context.attempt
         model, models = state.start_model, scenario.models
         blobs = [models.get(each) for each in (model, *Snapshot.read(model, models).digests)]
         work = self._child.submit(
@@ -83,8 +83,8 @@ class _Screen(Tdml):
         ).result()
         [delivery] = work.deliveries
         self._foreign = delivery.numerics
-        if not scenario.bench.obstacle(
-            scenario.spec, attempt.case.probe(attempt.seat(pipeline)), delivery.numerics
+        if not scenario.executor.why_not_replayable(
+            scenario.spec, attempt.context.probe(attempt.seat(pipeline)), delivery.numerics
         ):
             raise RuntimeError(f"{OTHER_ARITHMETIC} does not change this machine's arithmetic.")
         task = scenario.task(state.round, model, pipeline, 0, work.blobs)

@@ -160,7 +160,7 @@ def simulate(job: Job, pipelines: int, device: str = "cpu") -> Iterator[dict[str
                 for stage in range(len(cuts))
             ]
             update = {
-                part: stores.work.put(scratch.get(digest))
+                part: stores.artifacts.put(scratch.get(digest))
                 for delivery in rerun_pipeline(tasks, numerics, device)
                 for part, digest in delivery.update.parts.items()
             }

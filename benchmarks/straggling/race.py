@@ -10,7 +10,7 @@ import torch
 from tdml.blobs import MemoryBlobs
 from tdml.modes.work import work_for
 from tdml.training.spec import Assignment, Task
-from tdml.training.work import under
+from tdml.training.work import strip_prefix
 from tdml_client import Job
 from tdml_client.preparation import prepare
 
@@ -90,7 +90,7 @@ def race(job: Job, rows: tuple[torch.Tensor, torch.Tensor]) -> list[tuple[float,
             for segment in range(spec.recipe.segments):
                 work.run_segment(segment, _Line(clock, peer))
                 if peer == clock.server:
-                    weights = under("w/", work.checkpoint())
+                    weights = strip_prefix("w/", work.checkpoint())
                     scores = torch.func.functional_call(job.model, weights, rows[0])
                     curve.append((clock.now[peer], float(job.loss(scores, rows[1]))))
             clock.turn.notify_all()

@@ -43,9 +43,9 @@ def ddp_seconds() -> float:
     return answers.get()
 
 
-def _rank(rank: int, meeting: str, answers) -> None:
+def _rank(rank: int, rendezvous: str, answers) -> None:
     torch.set_num_threads(1)
-    dist.init_process_group("gloo", init_method=meeting, rank=rank, world_size=TRAINERS)
+    dist.init_process_group("gloo", init_method=rendezvous, rank=rank, world_size=TRAINERS)
     images, labels = load("train")
     model = torch.nn.parallel.DistributedDataParallel(reference_cnn())
     optimizer, closes = torch.optim.SGD(model.parameters(), lr=0.02, momentum=0.9), []

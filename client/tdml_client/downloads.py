@@ -22,9 +22,9 @@ from tdml.modes.batch_inference.results import read_results
 from tdml.protocol.settlement import discredited, good_model
 from tdml.protocol.state import JobState
 from tdml.receipts.evidence import Piece, walk_evidence
-from tdml.receipts.receipt import Documents, draw_up_receipt, wanted_documents
+from tdml.receipts.receipt import Documents, build_receipt, wanted_documents
 from tdml.rpc.errors import RefusedError
-from tdml.rpc.retry import persist_for
+from tdml.rpc.retry import retry_for
 from tdml.services.job_vaults import FOLDS, MODELS, REPORTS, SPEC, shard_name, work_name
 from tdml.services.remote_job import RemoteJob
 from tdml.storage.folder import FolderStore
@@ -73,13 +73,13 @@ class Downloads:
             if attempt.outcome and attempt.outcome.advanced:
                 report = self._patiently(partial(remote.report, attempt.outcome.report))
                 self._patiently(partial(remote.fetch_updates, attempt, report))
-                case = remote.case(attempt)
-                deliveries = committed_deliveries(case, report)
+                context = remote.context(attempt)
+                deliveries = committed_deliveries(context, report)
                 for pipeline in attempt.pipelines:
                     for shard, rows, found in read_results(
-                        case, deliveries, case.crew(pipeline.index)[-1]
+                        context, deliveries, context.group(pipeline.index)[-1]
                     ):
-                        yield torch.tensor(rows) * len(case.spec.shards) + shard, found
+                        yield torch.tensor(rows) * len(context.spec.shards) + shard, found
 
     def write(self, job: JobState, folder: Path, *, evidence: bool) -> None:
         """Write the last good model and its receipt first, so that lost evidence costs neither."""
@@ -92,7 +92,7 @@ class Downloads:
         write_atomically(folder / MODEL_FILE, pack(state_dict), mode=0o644)
         del state_dict
         spec, documents = self._remote.spec, self._documents(job)
-        receipt = draw_up_receipt(
+        receipt = build_receipt(
             self._domain, job, spec, documents, b"".join(pack(constants)), evidence=evidence
         )
         write_atomically(folder / RECEIPT_FILE, receipt.to_bytes(), mode=0o644)
@@ -159,7 +159,7 @@ class Downloads:
 
     def _patiently(self, fetch: Callable[[], T]) -> T:
         try:
-            return persist_for(fetch, _PATIENCE_SECONDS)
+            return retry_for(fetch, _PATIENCE_SECONDS)
         except AbandonedError as error:
             raise TdmlError(
                 f"The validator that holds job {self._job} cannot be reached. "

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 from tdml.coding import build, design
 from tdml.errors import JobError
-from tdml.modes.parameter_server.config import Coding, Sharing
+from tdml.modes.parameter_server.config import Coding, ParameterServerConfig
 from tdml.protocol import terms
 
 if TYPE_CHECKING:
@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 DEFAULT_SERVERS = 3
 
 
-def share(job: "Job", trainers: int, servers_at_hand: int) -> Sharing:
+def share(job: "Job", trainers: int, servers_at_hand: int) -> ParameterServerConfig:
     fewest = math.ceil(trainers / terms.MAX_TRAINERS)
     servers = job.servers or max(fewest, min(DEFAULT_SERVERS, servers_at_hand, trainers))
     if not fewest <= servers <= trainers:
@@ -29,7 +29,7 @@ def share(job: "Job", trainers: int, servers_at_hand: int) -> Sharing:
         raise JobError(
             f"backup_workers is {backups}, which leaves none of {trainers} trainers to wait for."
         )
-    return Sharing(
+    return ParameterServerConfig(
         trainers=trainers,
         servers=servers,
         replicas=min(job.replicas, servers),

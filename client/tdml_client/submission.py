@@ -93,7 +93,7 @@ def _upload(session: Session, validator: Address, vaults: JobVaults, prepared: P
     spec = prepared.spec_digest
     count = sum(map(len, prepared.blobs.values())) + len(prepared.blobs)
     try:
-        keys = vaults.seal(session.directory.listing(validator).sealing_key, spec)
+        keys = vaults.encrypt(session.directory.listing(validator).sealing_key, spec)
         offer = messages.JobOffer(
             spec, keys, vaults.store.used_bytes() + count * _BLOB_OVERHEAD_BYTES
         )

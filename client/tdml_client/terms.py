@@ -5,8 +5,8 @@ import math
 from tdml.errors import JobError
 from tdml.modes.placement import trainers_due
 from tdml.protocol.terms import MAX_SEATS, MAX_TRAINERS, Terms
-from tdml.scheduling.admission import risk_of
-from tdml.scheduling.pricing import draw_up, price
+from tdml.scheduling.admission import why_too_risky
+from tdml.scheduling.pricing import build_terms, price
 from tdml.units import parse_wei
 from tdml.wallet import Address
 from tdml_client.job import Job
@@ -39,7 +39,7 @@ def terms_of(
     # Outside local-steps mode, one seat's fault has the whole round run again.
     retries = 1 if spec.mode == "local-steps" else WHOLE_ROUND_RETRIES
     window = job.appeal_window or (_DEV_APPEAL_SECONDS if dev else _APPEAL_SECONDS)
-    terms = draw_up(
+    terms = build_terms(
         price(parse_wei(job.budget), rounds, pipelines, job.audit_rate, bond, retries),
         validator=validator,
         panel=panel,
@@ -54,7 +54,7 @@ def terms_of(
         hire_timeout=math.ceil(job.hire_timeout or max(job.round_timeout, 60)),
         appeal_window=math.ceil(window),
     )
-    if risk := risk_of(terms):
+    if risk := why_too_risky(terms):
         raise JobError(
             f"No node would take the job: {risk}. Lower its timeouts. "
             "Judging a round is allowed round_timeout times four more than the pipelines."

@@ -14,7 +14,7 @@ from tdml.chain.contracts import Contracts
 from tdml.chain.follower import Follower
 from tdml.chain.ledger import Ledger
 from tdml.errors import FormatError, MissingBlobError, TdmlError
-from tdml.proof.executor import InlineBench
+from tdml.proof.executor import InlineExecutor
 from tdml.protocol.state import JobState
 from tdml.receipts.receipt import Receipt
 from tdml.receipts.verification import Folder, Verification, check_folder
@@ -68,7 +68,7 @@ def verify(
     except MissingBlobError as error:
         return Verification.failed(str(error))
     with _torch_settings_kept():
-        found = check_folder(held, named, then, now, _GuardedBench(device), replay=replay)
+        found = check_folder(held, named, then, now, _GuardedExecutor(device), replay=replay)
     if contract:
         return found
     caution = f"The contract {named.contract} is the receipt's own choice. Check that it is yours."
@@ -90,7 +90,7 @@ def _read_job(contracts: Contracts, receipt: Receipt) -> tuple[JobState | None, 
             return then, ledger.jobs.get(receipt.job)
 
 
-class _GuardedBench(InlineBench):
+class _GuardedExecutor(InlineExecutor):
     def run(
         self, function: Callable[[*Arguments], T], *arguments: *Arguments, threads: int = 0
     ) -> T:

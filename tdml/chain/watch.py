@@ -88,7 +88,7 @@ class Watch:
         """Whether a deadline can fairly be held against others."""
         return self.now() >= deadline and self.steady_seconds >= grace_seconds
 
-    def allow(self, predicate: Callable[[], T], until: float) -> T | None:
+    def wait_with_grace(self, predicate: Callable[[], T], until: float) -> T | None:
         """Like `wait`, but it gives up only once `until` has `passed`."""
         while True:
             value = self.wait(predicate, until=max(until, self.now() + _RETRY_SECONDS))
@@ -113,7 +113,7 @@ class Watch:
         """The chain's time in Unix seconds, carried forward from its last answer."""
         return time.monotonic() + self._clock_offset
 
-    def poke(self) -> None:
+    def notify(self) -> None:
         """Have every waiter look again, since something off the chain has changed."""
         with self._changed:
             self._changed.notify_all()
@@ -156,7 +156,7 @@ class Watch:
                 if self._outage_began is None and not self._stopped.is_set():
                     self._outage_began = time.monotonic()
                     _log.warning("%s Waiting for it.", error)
-                self.poke()
+                self.notify()
                 self._stopped.wait(_RETRY_SECONDS)
             except Exception as error:
                 # A ledger that has missed a log must not pass for a current one.

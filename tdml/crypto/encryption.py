@@ -27,7 +27,7 @@ _CHUNK_BYTES = 16 * 1024
 _TAG_BYTES = 16
 
 
-class BrokenSealError(FormatError):
+class DecryptionError(FormatError):
     """Sealed bytes were altered or cut short, or were sealed for another key or context."""
 
     def __init__(self, message: str = "") -> None:
@@ -45,7 +45,7 @@ def derive_key(secret: bytes, label: str) -> bytes:
     return HKDF(SHA256(), KEY_BYTES, salt=b"TDML keys 1", info=label.encode()).derive(secret)
 
 
-def seal_to(public_key: bytes, data: Bytes, context: bytes) -> bytes:
+def encrypt_to(public_key: bytes, data: Bytes, context: bytes) -> bytes:
     """Bytes that only the key's owner can open, under this context. They do not name a sender."""
     try:
         recipient = X25519PublicKey.from_public_bytes(public_key)
@@ -56,15 +56,15 @@ def seal_to(public_key: bytes, data: Bytes, context: bytes) -> bytes:
         ) from None
 
 
-def unseal_with(private_key: X25519PrivateKey, data: Bytes, context: bytes) -> bytes:
+def decrypt_with(private_key: X25519PrivateKey, data: Bytes, context: bytes) -> bytes:
     _check_prefix(bytes(data[: len(_PREFIX)]))
     try:
         return _SUITE.decrypt(data[len(_PREFIX) :], private_key, _PREFIX + context)
     except (InvalidTag, ValueError):
-        raise BrokenSealError from None
+        raise DecryptionError from None
 
 
-def seal_stream(key: bytes, pieces: Iterable[Bytes], context: bytes) -> Iterator[bytes]:
+def encrypt_stream(key: bytes, pieces: Iterable[Bytes], context: bytes) -> Iterator[bytes]:
     encryptor = Cobblestone256Encryptor(key, _PREFIX + context)
     yield _PREFIX
     for piece in split(pieces):
@@ -72,16 +72,16 @@ def seal_stream(key: bytes, pieces: Iterable[Bytes], context: bytes) -> Iterator
     yield encryptor.finalize()
 
 
-def unseal_stream(key: bytes, sealed: Iterable[Bytes], context: bytes) -> Iterator[bytes]:
+def decrypt_stream(key: bytes, sealed: Iterable[Bytes], context: bytes) -> Iterator[bytes]:
     """Each piece is authentic when given, but only the end shows that none is missing."""
-    unsealer = Unsealer(key, context)
+    decryptor = Decryptor(key, context)
     for piece in split(sealed):
-        yield unsealer.update(piece)
-    yield unsealer.finalize()
+        yield decryptor.update(piece)
+    yield decryptor.finalize()
 
 
-class Unsealer:
-    """Opens what `seal_stream` wrote, for a caller that needs the sealed pieces too."""
+class Decryptor:
+    """Opens what `encrypt_stream` wrote, for a caller that needs the sealed pieces too."""
 
     def __init__(self, key: bytes, context: bytes) -> None:
         self._decryptor = Cobblestone256Decryptor(key, _PREFIX + context)
@@ -91,20 +91,20 @@ class Unsealer:
         try:
             return self._decryptor.update(self._after_prefix(piece))
         except InvalidTag:
-            raise BrokenSealError from None
+            raise DecryptionError from None
 
     def update_into(self, piece: Bytes, room: memoryview) -> int:
         """As `update`, with no copy. Plaintext that overflows `room` counts as damage."""
         try:
             return self._decryptor.update_into(self._after_prefix(piece), room)
         except (InvalidTag, ValueError):
-            raise BrokenSealError from None
+            raise DecryptionError from None
 
     def finalize(self) -> bytes:
         try:
             return self._decryptor.finalize()
         except InvalidTag:
-            raise BrokenSealError from None
+            raise DecryptionError from None
 
     def _after_prefix(self, piece: Bytes) -> memoryview:
         view = memoryview(piece)
@@ -116,21 +116,21 @@ class Unsealer:
         return view
 
 
-def sealed_size(plain_bytes: int) -> int:
+def encrypted_size(plain_bytes: int) -> int:
     return _HEADER_BYTES + plain_bytes + _TAG_BYTES * (plain_bytes // _CHUNK_BYTES + 1)
 
 
 def plain_size(sealed_bytes: int) -> int:
-    """The inverse of `sealed_size`."""
+    """The inverse of `encrypted_size`."""
     chunks, rest = divmod(sealed_bytes - _HEADER_BYTES - _TAG_BYTES, _CHUNK_BYTES + _TAG_BYTES)
     if chunks < 0 or rest >= _CHUNK_BYTES:
-        raise BrokenSealError
+        raise DecryptionError
     return chunks * _CHUNK_BYTES + rest
 
 
 def _check_prefix(prefix: bytes) -> None:
     if prefix[:-1] != _MAGIC:
-        raise BrokenSealError
+        raise DecryptionError
     if prefix[-1] != _VERSION:
         raise FormatError(
             f"These sealed bytes have format version {prefix[-1]}, and this release of TDML reads "

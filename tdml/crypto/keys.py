@@ -10,7 +10,7 @@ from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey
 
-from tdml.crypto.encryption import derive_key, unseal_with
+from tdml.crypto.encryption import decrypt_with, derive_key
 from tdml.digests import Bytes
 from tdml.errors import FormatError, TdmlError
 from tdml.files import write_atomically
@@ -85,9 +85,9 @@ class Identity:
     def __repr__(self) -> str:
         return f"Identity({self.wallet.address})"
 
-    def unseal(self, data: Bytes, context: bytes) -> bytes:
-        """Open what `seal_to` sealed to `sealing_key`."""
-        return unseal_with(self._unsealing_key, data, context)
+    def decrypt(self, data: Bytes, context: bytes) -> bytes:
+        """Open what `encrypt_to` sealed to `sealing_key`."""
+        return decrypt_with(self._unsealing_key, data, context)
 
     def storage_key(self, label: str) -> bytes:
         return self._derive(f"storage/{label}")

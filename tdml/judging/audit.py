@@ -9,11 +9,11 @@ from msgspec import structs
 
 from tdml.digests import Digest
 from tdml.errors import MissingBlobError, TdmlError
-from tdml.judging.context import Case, Deliveries
-from tdml.judging.report import Audit, Exhibit
+from tdml.judging.context import Deliveries, RoundContext
+from tdml.judging.report import Audit, FraudProof
 from tdml.modes.batch_inference.results import results_follow_trace
 from tdml.proof import merkle
-from tdml.proof.executor import Bench
+from tdml.proof.executor import Executor
 from tdml.proof.pipeline import rerun_pipeline
 from tdml.proof.replay import Mismatch, drift, replay
 from tdml.proof.trace import Delivery
@@ -28,7 +28,7 @@ _FEDERATED = "its rows never leave it"
 _log = logging.getLogger(__name__)
 
 
-class Witnesses(Protocol):
+class EvidenceSource(Protocol):
     """The auditor's way to the trainers. Both calls block."""
 
     def request(self, seat: Seat, digests: Collection[Digest]) -> bool:
@@ -38,7 +38,7 @@ class Witnesses(Protocol):
         """Ask again on the chain, and say whether the seat answered there in time."""
 
 
-class NoWitnesses:
+class StoredEvidence:
     """For an audit after the fact, which has only what was stored."""
 
     def request(self, seat: Seat, digests: Collection[Digest]) -> bool:
@@ -52,17 +52,21 @@ class Auditor:
     """Audits the seats of one attempt, from as many threads as there are seats."""
 
     def __init__(
-        self, case: Case, deliveries: Deliveries, bench: Bench, witnesses: Witnesses
+        self,
+        context: RoundContext,
+        deliveries: Deliveries,
+        executor: Executor,
+        evidence_source: EvidenceSource,
     ) -> None:
-        self._case, self._deliveries = case, deliveries
-        self._bench, self._witnesses = bench, witnesses
-        self._segments = range(case.spec.recipe.segments)
+        self._context, self._deliveries = context, deliveries
+        self._executor, self._evidence_source = executor, evidence_source
+        self._segments = range(context.spec.recipe.segments)
         self._rebuilt: set[int] = set()
         self._rebuilding = threading.Lock()
 
     def audit(self, seat: Seat, segments: Collection[int]) -> Audit:
         """Check the trace's form and boundaries, then replay `segments` of it."""
-        if fault := self.check_on_paper(seat):
+        if fault := self.check_trace(seat):
             return fault
         if not (orphans := self._orphans(seat)):
             return self._audit_by_replay(seat, segments)
@@ -74,21 +78,23 @@ class Auditor:
 
     def _orphans(self, seat: Seat) -> set[Digest]:
         """Only in gradient mode does a round stand without some of its seats."""
-        if not self._case.spec.sharing:
+        if not self._context.spec.sharing:
             return set()
-        gone = {n for n, s in self._case.peers(seat).items() if s.address not in self._deliveries}
+        gone = {
+            n for n, s in self._context.peers(seat).items() if s.address not in self._deliveries
+        }
         heard = (each.message for each in self._deliveries[seat.address].received)
         return {message.payload for message in heard if message.sender in gone}
 
     def _audit_by_replay(self, seat: Seat, segments: Collection[int]) -> Audit:
         if not segments:
             return Audit()
-        if self._case.spec.federated:
+        if self._context.spec.federated:
             return Audit(Reason.NO_EXACT_REPLAY, _FEDERATED)
         try:
-            if obstacle := self.obstacle(seat):
+            if obstacle := self.why_not_replayable(seat):
                 # Or a trainer could change profiles after its probe, and hide in the tolerance.
-                if self._case.notice.replay == "exact":
+                if self._context.notice.replay == "exact":
                     return Audit(Reason.NO_EXACT_REPLAY, obstacle)
                 return self._screen(seat, segments)
             if len(segments) < len(self._segments) and self._sample_matches(seat, segments):
@@ -97,33 +103,37 @@ class Auditor:
         except TdmlError as error:
             return Audit(Reason.NO_EXACT_REPLAY, f"its replay failed: {error}")
 
-    def obstacle(self, seat: Seat) -> str | None:
-        if self._case.spec.federated:
+    def why_not_replayable(self, seat: Seat) -> str | None:
+        if self._context.spec.federated:
             return _FEDERATED
         numerics = self._deliveries[seat.address].numerics
-        return self._bench.obstacle(self._case.spec, self._case.probe(seat), numerics)
+        return self._executor.why_not_replayable(
+            self._context.spec, self._context.probe(seat), numerics
+        )
 
-    def check_on_paper(self, seat: Seat) -> Audit | None:
+    def check_trace(self, seat: Seat) -> Audit | None:
         """The faults that signatures alone prove, whatever the hardware."""
-        case, delivery = self._case, self._deliveries[seat.address]
-        if flaw := delivery.flaw(case.assignment(seat), len(self._segments)):
+        context, delivery = self._context, self._deliveries[seat.address]
+        if flaw := delivery.flaw(context.assignment(seat), len(self._segments)):
             return Audit(Reason.MALFORMED_TRACE, flaw)
-        if case.spec.maps and not results_follow_trace(delivery):
+        if context.spec.maps and not results_follow_trace(delivery):
             return Audit(Reason.MALFORMED_TRACE, "its results are not those that its trace lists")
-        scope, crew, place = case.scope(seat.pipeline), case.peers(seat), case.place(seat)
+        scope, group, rank = context.scope(seat.pipeline), context.peers(seat), context.rank(seat)
         theirs = {
-            n: self._deliveries[s.address] for n, s in crew.items() if s.address in self._deliveries
+            n: self._deliveries[s.address]
+            for n, s in group.items()
+            if s.address in self._deliveries
         }
         sent = {stage: set(each.sent) for stage, each in theirs.items()}
         for envelope in delivery.received:
             sender = envelope.message.sender
             vouched = envelope.message in sent.get(sender, ())
-            if not vouched and envelope.signer(scope) != crew[sender].address:
+            if not vouched and envelope.signer(scope) != group[sender].address:
                 return Audit(Reason.FORGED_INPUT, f"stage {sender} did not sign what it lists")
         for stage, other in theirs.items():
             for envelope in other.received:
-                denied = envelope.message not in sent[place]
-                own = envelope.message.sender == place
+                denied = envelope.message not in sent[rank]
+                own = envelope.message.sender == rank
                 if own and denied and envelope.signer(scope) == seat.address:
                     return Audit(Reason.FALSE_MESSAGE, f"stage {stage} holds the signed message")
         return None
@@ -148,7 +158,7 @@ class Auditor:
         try:
             mismatch = self._replay(seat, self._segments)
         except MissingBlobError:
-            if not self._witnesses.challenge(seat, self._missing(inputs)):
+            if not self._evidence_source.challenge(seat, self._missing(inputs)):
                 return Audit(Reason.MISSED_CHALLENGE)
             mismatch = self._replay(seat, self._segments)
         if mismatch is None:
@@ -157,58 +167,62 @@ class Auditor:
         if self._replay(seat, covered) != mismatch:
             return Audit(Reason.NO_EXACT_REPLAY, "two replays of it disagree with each other")
         leaves, index = delivery.leaf_digests, mismatch.segment + 1
-        held = tuple(each for each in delivery.inputs(covered) if each in self._case.stores.work)
-        exhibit = Exhibit(mismatch.segment, leaves[index], merkle.prove(leaves, index), held)
+        held = tuple(
+            each for each in delivery.inputs(covered) if each in self._context.stores.artifacts
+        )
+        exhibit = FraudProof(mismatch.segment, leaves[index], merkle.prove(leaves, index), held)
         detail = f"segment {mismatch.segment} of {len(self._segments)} does not replay"
         return Audit(Reason.REPLAY_MISMATCH, detail, tuple(covered), True, exhibit)
 
     def _ask_senders(self, seat: Seat, delivery: Delivery) -> None:
         """Whoever sent a boundary tensor holds it too."""
         listed = {envelope.message for envelope in delivery.received}
-        for sender in self._case.crew(seat.pipeline):
+        for sender in self._context.group(seat.pipeline):
             if theirs := self._deliveries.get(sender.address):
                 self._obtain(sender, [each.payload for each in theirs.sent if each in listed])
 
     def _rebuild_inputs(self, seat: Seat, delivery: Delivery) -> None:
         """Run the pipeline honestly: up to its first fault, that gives every stage's inputs."""
         with self._rebuilding:
-            case, bench, numerics = self._case, self._bench, delivery.numerics
-            crew, claims = case.crew(seat.pipeline), []
+            context, executor, numerics = self._context, self._executor, delivery.numerics
+            group, claims = context.group(seat.pipeline), []
             # Stages take turns as threads, in an order that several ranks would not agree on.
-            if crew[0].pipeline in self._rebuilt or numerics.profile.ranks > 1:
+            if group[0].pipeline in self._rebuilt or numerics.profile.ranks > 1:
                 return
-            self._rebuilt.add(crew[0].pipeline)
-            if case.spec.sharing:
-                crew = [each for each in crew if each.address in self._deliveries]
-                claims = [self._deliveries[each.address] for each in crew]
+            self._rebuilt.add(group[0].pipeline)
+            if context.spec.sharing:
+                group = [each for each in group if each.address in self._deliveries]
+                claims = [self._deliveries[each.address] for each in group]
             try:
-                tasks = [case.task(each) for each in crew]
-                bench.run_as(
-                    numerics.profile, rerun_pipeline, tasks, numerics, bench.device, claims
+                tasks = [context.task(each) for each in group]
+                executor.run_as(
+                    numerics.profile, rerun_pipeline, tasks, numerics, executor.device, claims
                 )
             except TdmlError as error:
                 _log.warning("Cannot run pipeline %d here as a whole: %s", seat.pipeline, error)
 
     def _screen(self, seat: Seat, segments: Collection[int]) -> Audit:
-        delivery, bench = self._deliveries[seat.address], self._bench
+        delivery, executor = self._deliveries[seat.address], self._executor
         ends = {leaf for segment in segments for leaf in (segment, segment + 1)}
         if not self._obtain(seat, delivery.checkpoints(ends) + delivery.inputs(segments)):
             return Audit(Reason.NO_EXACT_REPLAY, "it did not open the segments asked for")
         for count, segment in enumerate(segments, 1):
-            gap = bench.run(drift, self._case.task(seat), delivery, segment, bench.device)
+            gap = executor.run(drift, self._context.task(seat), delivery, segment, executor.device)
             if gap > SCREEN_TOLERANCE:
                 detail = f"segment {segment} ends {gap:.2g} of its length away from a replay"
                 return Audit(Reason.NO_EXACT_REPLAY, detail, tuple(segments)[:count])
         return Audit(replayed=tuple(segments))
 
     def _replay(self, seat: Seat, segments: range) -> Mismatch | None:
-        delivery, bench = self._deliveries[seat.address], self._bench
-        task, profile = self._case.task(seat), delivery.numerics.profile
-        return bench.run_as(profile, replay, task, delivery, segments, bench.device)
+        delivery, executor = self._deliveries[seat.address], self._executor
+        task, profile = self._context.task(seat), delivery.numerics.profile
+        return executor.run_as(profile, replay, task, delivery, segments, executor.device)
 
     def _obtain(self, seat: Seat, digests: Collection[Digest]) -> bool:
         missing = self._missing(digests)
-        return not missing or self._witnesses.request(seat, missing)
+        return not missing or self._evidence_source.request(seat, missing)
 
     def _missing(self, digests: Collection[Digest]) -> list[Digest]:
-        return sorted(digest for digest in set(digests) if digest not in self._case.stores.work)
+        return sorted(
+            digest for digest in set(digests) if digest not in self._context.stores.artifacts
+        )

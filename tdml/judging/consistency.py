@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from tdml.aggregation.rules import select
-from tdml.judging.context import Case
+from tdml.judging.context import RoundContext
 from tdml.judging.report import Finding, Report
 from tdml.proof import merkle
 from tdml.protocol.commitment import hash_secret
@@ -12,34 +12,38 @@ from tdml.protocol.state import Outcome, Seat
 from tdml.protocol.terms import Verdict
 
 
-def report_flaws(case: Case, outcome: Outcome, report: Report) -> Iterator[str]:
-    attempt = case.attempt
+def report_flaws(context: RoundContext, outcome: Outcome, report: Report) -> Iterator[str]:
+    attempt = context.attempt
     for address, signed in [*attempt.commitments.items(), *attempt.equivocated.items()]:
-        if signed.recover(case.domain) != address:
+        if signed.recover(context.domain) != address:
             yield f"a commitment of {address} does not bear its signature"
     if hash_secret(outcome.secret) != attempt.secret_hash:
         yield "the secret for the audit draw is not the one that was committed to"
     loss = report.score.loss if report.score else None
     if (report.model, report.advanced, loss) != (outcome.model, outcome.advanced, outcome.loss):
         yield "the report names another model or loss than the chain"
-    if report.fold != case.fold:
+    if report.fold != context.fold:
         yield f"the updates were scored on fold {report.fold}, which is not this round's"
     if sorted(finding.address for finding in report.findings) != sorted(outcome.verdicts):
         yield "the report does not have one finding for each seat"
 
 
-def selection_flaw(case: Case, outcome: Outcome, report: Report) -> str | None:
+def selection_flaw(context: RoundContext, outcome: Outcome, report: Report) -> str | None:
     """Why the aggregated pipelines do not follow from the verdicts and scores, if they do not."""
-    accepted = {s.pipeline for s in case.workers if outcome.verdicts[s.address] is Verdict.ACCEPTED}
+    accepted = {
+        s.pipeline for s in context.workers if outcome.verdicts[s.address] is Verdict.ACCEPTED
+    }
     if accepted != set(report.aggregated):
         return "the accepted seats are not those of the aggregated pipelines"
     if not outcome.advanced:
         return None
-    if case.spec.mode != "local-steps":  # there, a round stands or falls as a whole
-        allowed = (Verdict.ACCEPTED, Verdict.ABSENT) if case.spec.sharing else (Verdict.ACCEPTED,)
-        faulty = [s.address for s in case.workers if outcome.verdicts[s.address] not in allowed]
+    if context.spec.mode != "local-steps":  # there, a round stands or falls as a whole
+        allowed = (
+            (Verdict.ACCEPTED, Verdict.ABSENT) if context.spec.sharing else (Verdict.ACCEPTED,)
+        )
+        faulty = [s.address for s in context.workers if outcome.verdicts[s.address] not in allowed]
         return f"the round advanced in spite of {faulty[0]}" if faulty else None
-    losses, notice = eligible_losses(case, outcome, report), case.notice
+    losses, notice = eligible_losses(context, outcome, report), context.notice
     if tuple(losses) != report.eligible:
         return f"pipelines {list(losses)} are eligible, not {list(report.eligible)}"
     if not losses:
@@ -51,7 +55,7 @@ def selection_flaw(case: Case, outcome: Outcome, report: Report) -> str | None:
     return None
 
 
-def eligible_losses(case: Case, outcome: Outcome, report: Report) -> dict[int, float]:
+def eligible_losses(context: RoundContext, outcome: Outcome, report: Report) -> dict[int, float]:
     """The reported loss of each pipeline that was whole, finite and paid."""
 
     def sound(seat: Seat) -> bool:
@@ -60,35 +64,37 @@ def eligible_losses(case: Case, outcome: Outcome, report: Report) -> dict[int, f
 
     return {
         pipeline.index: score.loss
-        for pipeline in case.attempt.pipelines
+        for pipeline in context.attempt.pipelines
         if (score := report.scores.get(pipeline.index))
         and score.loss is not None
-        and all(map(sound, case.crew(pipeline.index)))
+        and all(map(sound, context.group(pipeline.index)))
     }
 
 
-def finding_flaw(case: Case, outcome: Outcome, seat: Seat, finding: Finding) -> str | None:
+def finding_flaw(
+    context: RoundContext, outcome: Outcome, seat: Seat, finding: Finding
+) -> str | None:
     """Why a finding does not bear out the seat's verdict, if it does not."""
     address, audit = seat.address, finding.audit
     if (finding.verdict, finding.reason) != (outcome.verdicts[address], outcome.reasons[address]):
         return f"the report's verdict on {address} is not the one on the chain"
-    drawn = case.sample(outcome.secret, seat)
+    drawn = context.sample(outcome.secret, seat)
     if finding.delivery and finding.sampled != drawn:
         return f"the draw for {address} is segments {list(drawn)}, not {list(finding.sampled)}"
-    if finding.verdict is Verdict.FRAUD and not _has_grounds(case, seat, finding):
+    if finding.verdict is Verdict.FRAUD and not _has_grounds(context, seat, finding):
         return f"{address} was convicted with no valid exhibit"
-    if finding.verdict.paid and seat in case.workers:
+    if finding.verdict.paid and seat in context.workers:
         if not finding.delivery:
             return f"{address} was paid with no update to show"
         if skipped := sorted(set(drawn) - set(audit.replayed)):
             return f"{address} was paid, and its drawn segments {skipped} were not replayed"
-        if audit.replayed and not audit.exact and case.notice.replay == "exact":
+        if audit.replayed and not audit.exact and context.notice.replay == "exact":
             return f"{address} was only screened, and the job demands exact replay"
     return None
 
 
-def _has_grounds(case: Case, seat: Seat, finding: Finding) -> bool:
-    attempt, exhibit = case.attempt, finding.audit.exhibit
+def _has_grounds(context: RoundContext, seat: Seat, finding: Finding) -> bool:
+    attempt, exhibit = context.attempt, finding.audit.exhibit
     if finding.reason is Reason.EQUIVOCATION:
         return seat.address in attempt.equivocated
     if finding.reason is Reason.MISSED_CHALLENGE:
@@ -99,7 +105,7 @@ def _has_grounds(case: Case, seat: Seat, finding: Finding) -> bool:
         return False
     if finding.reason is not Reason.REPLAY_MISMATCH:
         return True  # the trace itself is the proof, and a review reads it
-    leaves = case.spec.recipe.segments + 2  # the start, each segment's end, and the numerics
+    leaves = context.spec.recipe.segments + 2  # the start, each segment's end, and the numerics
     return exhibit is not None and merkle.includes(
         signed.commitment.trace, exhibit.claimed, exhibit.segment + 1, leaves, exhibit.proof
     )

@@ -25,13 +25,13 @@ class Stores:
     """Each party fills in those that it has the keys to."""
 
     models: Blobs
-    work: Blobs
+    artifacts: Blobs
     shards: Mapping[int, Blobs]
     folds: Blobs
 
 
 @dataclass(frozen=True)
-class Case:
+class RoundContext:
     domain: Domain
     job: int
     notice: Notice
@@ -49,17 +49,17 @@ class Case:
         """The one that this round's updates are scored on."""
         return (self.attempt.round - 1) % max(1, len(self.spec.folds))
 
-    def crew(self, pipeline: int) -> list[Seat]:
+    def group(self, pipeline: int) -> list[Seat]:
         """The workers whose results hang together with a pipeline's, in their peers' numbering."""
         together = [s for s in self.workers if s.pipeline == pipeline or self.spec.sharing]
-        return sorted(together, key=self.place)
+        return sorted(together, key=self.rank)
 
-    def place(self, seat: Seat) -> int:
-        return placement.place_of(self.spec, seat)
+    def rank(self, seat: Seat) -> int:
+        return placement.rank_of(self.spec, seat)
 
     def peers(self, seat: Seat) -> dict[int, Seat]:
         """The seat's crew, by place."""
-        return {self.place(each): each for each in self.crew(seat.pipeline)}
+        return {self.rank(each): each for each in self.group(seat.pipeline)}
 
     def cuts(self, pipeline: int) -> Cuts:
         return next(cuts_of(each) for each in self.attempt.pipelines if each.index == pipeline)
@@ -74,7 +74,7 @@ class Case:
         if self.spec.sharing:
             peers = tuple(self.peers(seat))
             return Assignment(
-                number, seat.pipeline, self.place(seat), cuts[:1], start, shards, peers
+                number, seat.pipeline, self.rank(seat), cuts[:1], start, shards, peers
             )
         return Assignment(
             number, seat.pipeline, seat.stage, cuts, start, shards if self.spec.maps else ()
@@ -83,7 +83,9 @@ class Case:
     def task(self, seat: Seat) -> Task:
         held = self.stores.shards
         data = JoinedBlobs(*(held[shard] for shard in self.shards(seat) if shard in held))
-        return Task(self.spec, self.assignment(seat), self.stores.models, data, self.stores.work)
+        return Task(
+            self.spec, self.assignment(seat), self.stores.models, data, self.stores.artifacts
+        )
 
     def probe(self, seat: Seat) -> Probe:
         return placement.probe_of(self.spec, seat, self.cuts(seat.pipeline))

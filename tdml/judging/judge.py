@@ -11,12 +11,12 @@ from msgspec import structs
 from tdml.aggregation.divergence import Suspicion, divergence, find_suspects
 from tdml.digests import Digest, derive_seed
 from tdml.errors import TdmlError
-from tdml.judging.audit import Auditor, Witnesses
-from tdml.judging.context import Case, Deliveries
+from tdml.judging.audit import Auditor, EvidenceSource
+from tdml.judging.context import Deliveries, RoundContext
 from tdml.judging.report import Audit, Enrolment, Finding, Report
 from tdml.judging.scoring import Inspection, inspect_update, report_folds, score_model
 from tdml.modes.local_sgd.aggregate import aggregate, claimed_rows, update_of
-from tdml.proof.executor import Bench
+from tdml.proof.executor import Executor
 from tdml.protocol.reasons import Reason
 from tdml.protocol.state import AttemptState, Seat
 from tdml.protocol.terms import Role, Verdict
@@ -37,14 +37,14 @@ class Assessment:
 class Judge:
     """Show it deliveries with `look_at` as they arrive, then `decide` once the round is sealed."""
 
-    def __init__(self, case: Case, secret: bytes, bench: Bench) -> None:
-        self._case, self._secret, self._bench = case, secret, bench
-        self._fold = case.fold
-        self._threads = ThreadPoolExecutor(len(case.attempt.seats) + 1, "judge")
+    def __init__(self, context: RoundContext, secret: bytes, executor: Executor) -> None:
+        self._context, self._secret, self._executor = context, secret, executor
+        self._fold = context.fold
+        self._threads = ThreadPoolExecutor(len(context.attempt.seats) + 1, "judge")
         self._inspections: dict[int, Future[Inspection]] = {}
-        if case.spec.folds:
+        if context.spec.folds:
             self._start_score = self._threads.submit(
-                self._score, case.attempt.start_model, [self._fold]
+                self._score, context.attempt.start_model, [self._fold]
             )
 
     def close(self) -> None:
@@ -53,25 +53,25 @@ class Judge:
 
     def look_at(self, deliveries: Deliveries) -> None:
         """Start scoring the pipelines that are whole, while the others still train."""
-        for pipeline in self._case.attempt.pipelines:
+        for pipeline in self._context.attempt.pipelines:
             whole = all(trainer in deliveries for trainer in pipeline.trainers)
             if whole and pipeline.index not in self._inspections:
-                update = update_of(self._case, deliveries, pipeline.index)
+                update = update_of(self._context, deliveries, pipeline.index)
                 self._inspections[pipeline.index] = self._threads.submit(self._inspect, update)
 
     def decide(
         self,
         sealed: AttemptState,
         deliveries: Deliveries,
-        witnesses: Witnesses,
+        evidence_source: EvidenceSource,
         enrolments: Mapping[Address, Enrolment],
     ) -> Report:
-        self._case = case = replace(self._case, attempt=sealed)
+        self._context = context = replace(self._context, attempt=sealed)
         assessment = self._assess(deliveries)
         suspicions, figures = assessment.suspicions, assessment.divergence
 
         def weigh(suspects: set[int]) -> tuple[dict[Address, Audit], Report]:
-            audits = self._audit(deliveries, suspects, witnesses)
+            audits = self._audit(deliveries, suspects, evidence_source)
             return audits, self._conclude(assessment, audits, deliveries)
 
         weighed = None
@@ -89,10 +89,10 @@ class Judge:
                 seat.address,
                 self._reason(seat, audit, report, delivery is not None, bool(suspicion)),
                 audit,
-                sampled=case.sample(self._secret, seat) if delivery else (),
+                sampled=context.sample(self._secret, seat) if delivery else (),
                 suspicion=suspicion,
                 divergence=figures.get(seat.pipeline, {}).get(seat.stage),
-                delivery=case.stores.work.put(encode(delivery)) if delivery else None,
+                delivery=context.stores.artifacts.put(encode(delivery)) if delivery else None,
                 enrolment=None if delivery else enrolments.get(seat.address),
             )
             findings.append(finding)
@@ -112,39 +112,48 @@ class Judge:
             pipeline: score.loss
             for pipeline, score in assessment.scores.items()
             if score.loss is not None
-            and not any(audits[seat.address].failure for seat in self._case.crew(pipeline))
+            and not any(audits[seat.address].failure for seat in self._context.group(pipeline))
         }
         aggregated, model, score = self._advance(losses, deliveries)
         return Report(model, score, self._fold, assessment.scores, tuple(losses), aggregated, ())
 
     def _inspect(self, update: Mapping[int, Digest]) -> Inspection:
-        case, bench = self._case, self._bench
+        context, executor = self._context, self._executor
         seed = derive_seed("sketch", self._secret.hex())
-        start, stores = case.attempt.start_model, case.stores
+        start, stores = context.attempt.start_model, context.stores
         try:
-            return bench.run(
-                inspect_update, case.spec, start, update, self._fold, seed, stores, bench.device
+            return executor.run(
+                inspect_update,
+                context.spec,
+                start,
+                update,
+                self._fold,
+                seed,
+                stores,
+                executor.device,
             )
         except TdmlError:  # hostile weights can make an operator raise; the audit says whose fault
             return Inspection(Score())
 
     def _score(self, model: Digest, folds: list[int]) -> Score:
-        case, bench = self._case, self._bench
-        return bench.run(score_model, case.spec, model, folds, case.stores, bench.device)
+        context, executor = self._context, self._executor
+        return executor.run(
+            score_model, context.spec, model, folds, context.stores, executor.device
+        )
 
     def _score_for_report(self, model: Digest) -> Score:
-        return self._score(model, report_folds(self._case.spec, self._case.attempt.round))
+        return self._score(model, report_folds(self._context.spec, self._context.attempt.round))
 
     def _compare(
         self, inspections: Mapping[int, Inspection]
     ) -> tuple[tuple[Suspicion, ...], dict[int, dict[int, float]]]:
-        spec = self._case.spec
+        spec = self._context.spec
         sketches = {
             pipeline: each.sketches for pipeline, each in inspections.items() if each.sketches
         }
         owners = {
             pipeline: {
-                tensor.name: spec.holders(part, self._case.cuts(pipeline))[0]
+                tensor.name: spec.holders(part, self._context.cuts(pipeline))[0]
                 for part in spec.parts
                 for tensor in part.tensors
                 if tensor.role == "trainable"
@@ -159,23 +168,25 @@ class Judge:
         return suspicions, divergence(sketches, owners)
 
     def _audit(
-        self, deliveries: Deliveries, suspects: set[int], witnesses: Witnesses
+        self, deliveries: Deliveries, suspects: set[int], evidence_source: EvidenceSource
     ) -> dict[Address, Audit]:
         """Every stage of a suspect pipeline is replayed in full: the odd one may be the victim."""
-        case = self._case
-        auditor = Auditor(case, deliveries, self._bench, witnesses)
+        context = self._context
+        auditor = Auditor(context, deliveries, self._executor, evidence_source)
 
-        every = range(case.spec.recipe.segments)
+        every = range(context.spec.recipe.segments)
 
         def audit(seat: Seat, in_full: bool) -> Audit:
-            if seat.address in case.attempt.equivocated:
+            if seat.address in context.attempt.equivocated:
                 return Audit(Reason.EQUIVOCATION)
             if seat.address not in deliveries:
                 return Audit()
-            drawn = case.segments_to_audit(self._secret, seat, deliveries[seat.address])
+            drawn = context.segments_to_audit(self._secret, seat, deliveries[seat.address])
             found = auditor.audit(seat, every if in_full else drawn)
             # A challenge from before a restart binds the verdict, whatever this audit found.
-            if seat.address in case.attempt.challenges and not witnesses.challenge(seat, ()):
+            if seat.address in context.attempt.challenges and not evidence_source.challenge(
+                seat, ()
+            ):
                 return Audit(Reason.MISSED_CHALLENGE)
             return found
 
@@ -183,11 +194,11 @@ class Judge:
             found = self._threads.map(lambda seat: audit(seat, in_full(seat)), seats)
             return {seat.address: each for seat, each in zip(seats, found, strict=True)}
 
-        audits = audit_all(case.workers, lambda seat: seat.pipeline in suspects)
+        audits = audit_all(context.workers, lambda seat: seat.pipeline in suspects)
         caught = any(a.failure and a.failure.verdict is Verdict.FRAUD for a in audits.values())
-        if caught and case.notice.audit_rate:
+        if caught and context.notice.audit_rate:
             # Cheats come in company. Setting this off costs a bond, so it is no cheap way to stall.
-            passed = [(seat, audits[seat.address]) for seat in case.workers]
+            passed = [(seat, audits[seat.address]) for seat in context.workers]
             rest = [
                 s for s, a in passed if a.exact and not a.failure and len(a.replayed) < len(every)
             ]
@@ -197,20 +208,20 @@ class Judge:
     def _advance(
         self, losses: Mapping[int, float], deliveries: Deliveries
     ) -> tuple[tuple[int, ...], Digest, Score | None]:
-        case, start = self._case, self._case.attempt.start_model
+        context, start = self._context, self._context.attempt.start_model
         if not losses:
             return (), start, None
-        updates = {pipeline: update_of(case, deliveries, pipeline) for pipeline in losses}
-        aggregated, model = self._bench.run(
+        updates = {pipeline: update_of(context, deliveries, pipeline) for pipeline in losses}
+        aggregated, model = self._executor.run(
             aggregate,
-            case.spec,
-            case.notice,
+            context.spec,
+            context.notice,
             start,
             losses,
             updates,
-            case.stores,
-            case.stores.models,
-            claimed_rows(case, deliveries, losses),
+            context.stores,
+            context.stores.models,
+            claimed_rows(context, deliveries, losses),
         )
         score = self._score_for_report(model)
         return ((), start, None) if score.loss is None else (aggregated, model, score)
@@ -220,9 +231,9 @@ class Judge:
     ) -> Reason:
         if audit.failure:
             return audit.failure
-        if not self._case.attempt.has_committed(seat.address):
+        if not self._context.attempt.has_committed(seat.address):
             return Reason.NO_COMMITMENT
-        if seat in self._case.workers and not delivered:
+        if seat in self._context.workers and not delivered:
             return Reason.NOT_DELIVERED
         if seat.pipeline in report.aggregated:
             return Reason.CLEARED if suspected else Reason.AGGREGATED

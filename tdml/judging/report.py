@@ -24,7 +24,7 @@ class Enrolment(Record, frozen=True):
         return recover("enrolment", encode((domain, job, self.numerics)), self.signature)
 
 
-class Exhibit(Record, frozen=True):
+class FraudProof(Record, frozen=True):
     """The leaf that a replay contradicts, with proof that the seat's commitment covers it."""
 
     segment: int
@@ -40,7 +40,7 @@ class Audit(Record, frozen=True):
     replayed: tuple[int, ...] = ()
     exact: bool = False
     """Whether those segments were compared to the bit."""
-    exhibit: Exhibit | None = None
+    exhibit: FraudProof | None = None
     orphans: tuple[Digest, ...] = ()
     """Inputs from peers that left no trace, which nobody could therefore rebuild."""
 

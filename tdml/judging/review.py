@@ -5,14 +5,14 @@ import math
 from tdml.blobs import DiscardedBlobs
 from tdml.digests import Digest
 from tdml.errors import FormatError, MissingBlobError, TdmlError
-from tdml.judging.audit import Auditor, NoWitnesses
+from tdml.judging.audit import Auditor, StoredEvidence
 from tdml.judging.consistency import eligible_losses, selection_flaw
-from tdml.judging.context import Case
+from tdml.judging.context import RoundContext
 from tdml.judging.report import Audit, Report
 from tdml.judging.scoring import inspect_update, report_folds, score_model
 from tdml.modes.local_sgd.aggregate import aggregate, claimed_rows, update_of
 from tdml.modes.parameter_server.assembly import assemble
-from tdml.proof.executor import Bench
+from tdml.proof.executor import Executor
 from tdml.proof.pipeline import rerun_pipeline
 from tdml.proof.trace import Delivery
 from tdml.protocol.reasons import Reason
@@ -26,13 +26,15 @@ SCORE_TOLERANCE, HALF_SCORE_TOLERANCE = 1e-3, 2e-2
 """Relative, since another machine rounds a loss otherwise. The second is for 16-bit models."""
 
 
-def committed_deliveries(case: Case, report: Report) -> dict[Address, Delivery]:
+def committed_deliveries(context: RoundContext, report: Report) -> dict[Address, Delivery]:
     """The deliveries that a report names, each checked against its seat's commitment."""
     deliveries = {}
-    for seat in case.workers:
+    for seat in context.workers:
         if (finding := report.finding(seat.address)) and finding.delivery:
-            deliveries[seat.address] = decode(case.stores.work.get(finding.delivery), Delivery)
-            if not case.has_committed_to(seat, deliveries[seat.address]):
+            deliveries[seat.address] = decode(
+                context.stores.artifacts.get(finding.delivery), Delivery
+            )
+            if not context.has_committed_to(seat, deliveries[seat.address]):
                 raise FormatError(f"The update shown for {seat.address} is not the one it signed.")
     return deliveries
 
@@ -40,27 +42,35 @@ def committed_deliveries(case: Case, report: Report) -> dict[Address, Delivery]:
 class Review:
     """Raises a `TdmlError` wherever evidence is missing or is not what the chain says."""
 
-    def __init__(self, case: Case, report: Report, bench: Bench) -> None:
-        if case.attempt.outcome is None:
+    def __init__(self, context: RoundContext, report: Report, executor: Executor) -> None:
+        if context.attempt.outcome is None:
             raise FormatError("The attempt was never closed.")
-        self.case, self.report, self.outcome = case, report, case.attempt.outcome
-        self._bench = bench
-        self.deliveries = committed_deliveries(case, report)
-        self.auditor = Auditor(case, self.deliveries, bench, NoWitnesses())
+        self.context, self.report, self.outcome = context, report, context.attempt.outcome
+        self._executor = executor
+        self.deliveries = committed_deliveries(context, report)
+        self.auditor = Auditor(context, self.deliveries, executor, StoredEvidence())
 
     def aggregate_flaw(self) -> str | None:
         """Why the published model does not follow from the updates and scores, if it does not."""
-        case, report, outcome = self.case, self.report, self.outcome
-        if (flaw := selection_flaw(case, outcome, report)) or not outcome.advanced:
+        context, report, outcome = self.context, self.report, self.outcome
+        if (flaw := selection_flaw(context, outcome, report)) or not outcome.advanced:
             return flaw
-        if case.spec.mode != "local-steps":
+        if context.spec.mode != "local-steps":
             return self._whole_round_flaw()
-        losses = eligible_losses(case, outcome, report)
-        updates = {pipeline: update_of(case, self.deliveries, pipeline) for pipeline in losses}
-        rows = claimed_rows(case, self.deliveries, losses)
-        start, sink = case.attempt.start_model, DiscardedBlobs()
-        selected, model = self._bench.run(
-            aggregate, case.spec, case.notice, start, losses, updates, case.stores, sink, rows
+        losses = eligible_losses(context, outcome, report)
+        updates = {pipeline: update_of(context, self.deliveries, pipeline) for pipeline in losses}
+        rows = claimed_rows(context, self.deliveries, losses)
+        start, sink = context.attempt.start_model, DiscardedBlobs()
+        selected, model = self._executor.run(
+            aggregate,
+            context.spec,
+            context.notice,
+            start,
+            losses,
+            updates,
+            context.stores,
+            sink,
+            rows,
         )
         if selected != report.aggregated:
             return f"the rule selects pipelines {list(selected)}, not {list(report.aggregated)}"
@@ -69,9 +79,9 @@ class Review:
         return None
 
     def _whole_round_flaw(self) -> str | None:
-        case, due = self.case, self.case.attempt.start_model
-        if case.spec.sharing:
-            built = self._bench.run(assemble, case, self.deliveries, DiscardedBlobs())
+        context, due = self.context, self.context.attempt.start_model
+        if context.spec.sharing:
+            built = self._executor.run(assemble, context, self.deliveries, DiscardedBlobs())
             if not built.answered_for:
                 return "the model holds gradients from a trainer that left no trace"
             due = built.model
@@ -79,16 +89,19 @@ class Review:
 
     def score_flaw(self) -> str | None:
         """Which reported loss does not hold, if one does not. It needs the validation rows."""
-        case, report, bench = self.case, self.report, self._bench
-        spec, stores, start = case.spec, case.stores, case.attempt.start_model
+        context, report, executor = self.context, self.report, self._executor
+        spec, stores, start = context.spec, context.stores, context.attempt.start_model
         folds = list(range(len(spec.folds)))
-        for pipeline in (each.index for each in case.attempt.pipelines):
-            whole = all(seat.address in self.deliveries for seat in case.crew(pipeline))
+        for pipeline in (each.index for each in context.attempt.pipelines):
+            whole = all(seat.address in self.deliveries for seat in context.group(pipeline))
             if whole and spec.mode == "local-steps":
-                update, fold = update_of(case, self.deliveries, pipeline), report.fold % len(folds)
+                update, fold = (
+                    update_of(context, self.deliveries, pipeline),
+                    report.fold % len(folds),
+                )
                 try:
-                    found = bench.run(
-                        inspect_update, spec, start, update, fold, 0, stores, bench.device
+                    found = executor.run(
+                        inspect_update, spec, start, update, fold, 0, stores, executor.device
                     ).score
                 except TdmlError:  # hostile weights can make an operator raise
                     found = Score()
@@ -96,8 +109,10 @@ class Review:
                 if not self._agree(said, found):
                     return f"pipeline {pipeline} has a loss of {found.loss}, not {said.loss}"
         if report.score and folds:
-            scored = report_folds(spec, case.attempt.round)
-            found = bench.run(score_model, spec, self.outcome.model, scored, stores, bench.device)
+            scored = report_folds(spec, context.attempt.round)
+            found = executor.run(
+                score_model, spec, self.outcome.model, scored, stores, executor.device
+            )
             if not self._agree(report.score, found):
                 return f"the model has a loss of {found.loss}, not {report.score.loss}"
         return None
@@ -105,54 +120,58 @@ class Review:
     def _agree(self, said: Score, found: Score) -> bool:
         if said.loss is None or found.loss is None:
             return said.loss is found.loss
-        dtypes = {tensor.spec.dtype for tensor in self.case.spec.program.tensors}
+        dtypes = {tensor.spec.dtype for tensor in self.context.spec.program.tensors}
         tolerance = HALF_SCORE_TOLERANCE if dtypes & {"float16", "bfloat16"} else SCORE_TOLERANCE
         return math.isclose(said.loss, found.loss, rel_tol=tolerance, abs_tol=tolerance / 100)
 
     def replay(self, seat: Seat) -> Audit:
         """Audit a seat in full, and only to the bit."""
-        if fault := self.auditor.check_on_paper(seat):
+        if fault := self.auditor.check_trace(seat):
             return fault
-        if obstacle := self.auditor.obstacle(seat):
+        if obstacle := self.auditor.why_not_replayable(seat):
             return Audit(Reason.NO_EXACT_REPLAY, obstacle)
-        return self.auditor.audit(seat, range(self.case.spec.recipe.segments))
+        return self.auditor.audit(seat, range(self.context.spec.recipe.segments))
 
     def recompute(self, seat: Seat) -> Digest | None:
         """The gradient hash that a seat should have committed, if it alone decides that."""
-        case, bench, finding = self.case, self._bench, self.report.finding(seat.address)
+        context, executor, finding = self.context, self._executor, self.report.finding(seat.address)
         enrolment = finding.enrolment if finding else None
-        if not enrolment or enrolment.signer(case.domain, case.job) != seat.address:
+        if not enrolment or enrolment.signer(context.domain, context.job) != seat.address:
             return None
-        if case.spec.federated:
+        if context.spec.federated:
             return None
         numerics = enrolment.numerics
-        if len(case.crew(seat.pipeline)) > 1 or bench.obstacle(
-            case.spec, case.probe(seat), numerics
+        if len(context.group(seat.pipeline)) > 1 or executor.why_not_replayable(
+            context.spec, context.probe(seat), numerics
         ):
             return None
-        tasks = [case.task(seat)]
-        (honest,) = bench.run_as(numerics.profile, rerun_pipeline, tasks, numerics, bench.device)
+        tasks = [context.task(seat)]
+        (honest,) = executor.run_as(
+            numerics.profile, rerun_pipeline, tasks, numerics, executor.device
+        )
         return honest.gradient_hash
 
 
-def hear(case: Case, appeal: AppealState, report: Report, bench: Bench) -> Ruling:
+def hear(context: RoundContext, appeal: AppealState, report: Report, executor: Executor) -> Ruling:
     """A panel member's vote. The burden is the validator's: what cannot be shown is restored."""
     try:
-        review = Review(case, report, bench)
+        review = Review(context, report, executor)
         if appeal.subject is None:
             return Ruling.OVERTURNED if review.aggregate_flaw() else Ruling.UPHELD
-        seat = case.attempt.seat(appeal.subject)
+        seat = context.attempt.seat(appeal.subject)
         return _hear_seat(review, seat) if seat else Ruling.UPHELD
     except (MissingBlobError, FormatError):  # any other failure is the hearer's own
         return Ruling.RESTORED
 
 
 def _hear_seat(review: Review, seat: Seat) -> Ruling:
-    attempt, verdict = review.case.attempt, review.outcome.verdicts[seat.address]
+    attempt, verdict = review.context.attempt, review.outcome.verdicts[seat.address]
     challenge = attempt.challenges.get(seat.address)
     if challenge and challenge.answer is None:
         return Ruling.UPHELD
-    if seat not in review.case.workers:  # it computed nothing, so nothing can be proved against it
+    if (
+        seat not in review.context.workers
+    ):  # it computed nothing, so nothing can be proved against it
         return Ruling.OVERTURNED if verdict is Verdict.FRAUD else Ruling.UPHELD
     if seat.address not in review.deliveries:
         due = review.recompute(seat) if verdict is Verdict.ABSENT else None

@@ -63,7 +63,7 @@ def inspect_update(
         tensors = part.read(snapshot.parts[number], stores.models)
         if part.mutable:
             unread.discard(number)
-            decoded = decode_part(part, update[number], stores.work, spec.recipe.compression)
+            decoded = decode_part(part, update[number], stores.artifacts, spec.recipe.compression)
             for tensor in part.tensors:
                 name, value = tensor.name, decoded.pop(tensor.name)
                 if tensor.role == "trainable":

@@ -5,12 +5,12 @@ from collections.abc import Mapping
 from tdml.aggregation.divergence import Suspicion
 from tdml.digests import Digest
 from tdml.errors import FormatError, TdmlError
-from tdml.judging.context import Case, Deliveries
+from tdml.judging.context import Deliveries, RoundContext
 from tdml.judging.judge import Assessment, Judge
 from tdml.judging.report import Audit, Report
 from tdml.modes.batch_inference.results import results_flaw
 from tdml.modes.parameter_server.assembly import UncoveredError, assemble
-from tdml.proof.executor import Bench
+from tdml.proof.executor import Executor
 from tdml.training.evaluation import Score
 from tdml.wallet import Address
 
@@ -24,8 +24,8 @@ class _WholeRoundJudge(Judge):
 
     def _report(self, deliveries: Deliveries, model: Digest | None, score: Score | None) -> Report:
         if model is None or score is None:
-            return Report(self._case.attempt.start_model, None, self._fold, {}, (), (), ())
-        used = tuple(sorted({s.pipeline for s in self._case.workers if s.address in deliveries}))
+            return Report(self._context.attempt.start_model, None, self._fold, {}, (), (), ())
+        used = tuple(sorted({s.pipeline for s in self._context.workers if s.address in deliveries}))
         return Report(model, score, self._fold, {}, used, used, ())
 
 
@@ -33,11 +33,11 @@ class MapJudge(_WholeRoundJudge):
     """Every row needs its result, so one missing or false result has the round run again."""
 
     def _assess(self, deliveries: Deliveries) -> Assessment:
-        case, suspicions = self._case, []
-        for pipeline in case.attempt.pipelines:
-            last = case.crew(pipeline.index)[-1]
+        context, suspicions = self._context, []
+        for pipeline in context.attempt.pipelines:
+            last = context.group(pipeline.index)[-1]
             if last.address in deliveries and (
-                flaw := self._bench.run(results_flaw, case, deliveries, last)
+                flaw := self._executor.run(results_flaw, context, deliveries, last)
             ):
                 suspicions.append(Suspicion(pipeline.index, last.stage, flaw))
         return Assessment(suspicions=tuple(suspicions))
@@ -46,11 +46,11 @@ class MapJudge(_WholeRoundJudge):
         self, assessment: Assessment, audits: Mapping[Address, Audit], deliveries: Deliveries
     ) -> Report:
         whole = all(
-            s.address in deliveries and not audits[s.address].failure for s in self._case.workers
+            s.address in deliveries and not audits[s.address].failure for s in self._context.workers
         )
         return self._report(
             deliveries,
-            self._case.attempt.start_model,
+            self._context.attempt.start_model,
             Score() if whole and not assessment.suspicions else None,
         )
 
@@ -59,11 +59,11 @@ class GradientJudge(_WholeRoundJudge):
     """A gradient cannot be taken back out, so a round with a fault in it is rolled back."""
 
     def _assess(self, deliveries: Deliveries) -> Assessment:
-        case, self._model = self._case, None
+        context, self._model = self._context, None
         try:
-            built = self._bench.run(assemble, case, deliveries, case.stores.models)
+            built = self._executor.run(assemble, context, deliveries, context.stores.models)
         except FormatError as error:
-            excused = isinstance(error, UncoveredError) and len(deliveries) < len(case.workers)
+            excused = isinstance(error, UncoveredError) and len(deliveries) < len(context.workers)
             return Assessment() if excused else self._suspect_all(str(error))
         if built.answered_for:
             self._model = built.model
@@ -85,10 +85,10 @@ class GradientJudge(_WholeRoundJudge):
         return self._report(deliveries, self._model, None if score.loss is None else score)
 
     def _suspect_all(self, reason: str) -> Assessment:
-        pipelines = self._case.attempt.pipelines
+        pipelines = self._context.attempt.pipelines
         return Assessment(suspicions=tuple(Suspicion(p.index, None, reason) for p in pipelines))
 
 
-def judge_for(case: Case, secret: bytes, bench: Bench) -> Judge:
-    kind = GradientJudge if case.spec.sharing else MapJudge if case.spec.maps else Judge
-    return kind(case, secret, bench)
+def judge_for(context: RoundContext, secret: bytes, executor: Executor) -> Judge:
+    kind = GradientJudge if context.spec.sharing else MapJudge if context.spec.maps else Judge
+    return kind(context, secret, executor)

@@ -12,7 +12,7 @@ def computes(terms: Terms, seat: Seat) -> bool:
     return seat.role is Role.TRAINER or terms.servers_commit
 
 
-def place_of(spec: JobSpec, seat: Seat) -> int:
+def rank_of(spec: JobSpec, seat: Seat) -> int:
     """The number by which a seat's peers know it.
 
     In gradient mode, a pipeline on the chain is a server and the trainers that it hired. Trainers
@@ -39,7 +39,7 @@ def shards_of(spec: JobSpec, seat: Seat, present: Sequence[int] = ()) -> tuple[i
     if spec.federated or seat.role is Role.SERVER:
         return ()
     if spec.sharing:
-        return spec.sharing.shards_of(place_of(spec, seat))
+        return spec.sharing.shards_of(rank_of(spec, seat))
     if spec.maps and seat.pipeline in present:  # no row may be left out, whoever is missing
         orphans = [shard for shard in range(len(spec.shards)) if shard not in present]
         return (seat.pipeline, *orphans[present.index(seat.pipeline) :: len(present)])

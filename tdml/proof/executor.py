@@ -28,7 +28,7 @@ class WorkerError(TdmlError):
         return WorkerError(f"{type(error).__name__}: {str(error)[:400]}")
 
 
-class Bench(ABC):
+class Executor(ABC):
     """Safe to call from many threads."""
 
     max_ranks = 1
@@ -52,7 +52,7 @@ class Bench(ABC):
             raise TdmlError(f"This machine cannot run {profile.ranks} ranks.")
         return self.run(function, *arguments, threads=profile.threads)
 
-    def obstacle(self, spec: JobSpec, probe: Probe, numerics: Numerics) -> str | None:
+    def why_not_replayable(self, spec: JobSpec, probe: Probe, numerics: Numerics) -> str | None:
         """What keeps this bench from reproducing a trainer's bits, if anything does."""
         profile = numerics.profile
         if unlike := profile.unlike(self.profile):
@@ -72,7 +72,7 @@ class Bench(ABC):
         return f"its probe differs from the one computed under its declared profile, {profile}"
 
 
-class InlineBench(Bench):
+class InlineExecutor(Executor):
     def __init__(self, device: str = "cpu", threads: int = 1) -> None:
         super().__init__(device, detect_profile(device, threads))
         self._turn = threading.Lock()

@@ -34,7 +34,7 @@ class _Exchange:
         return self.failed or (idle and not any(ready() for ready in self.waiting.values()))
 
 
-class _Pigeonhole:
+class _InProcessTransport:
     def __init__(self, exchange: _Exchange, stage: int, heard: Sequence[Envelope] | None) -> None:
         self._exchange, self._stage = exchange, stage
         self._script = None if heard is None else iter(heard)
@@ -84,8 +84,10 @@ def record_pipeline(
         with exchange.turn:
             torch.set_num_threads(threads)  # OpenMP keeps this for each thread
             try:
-                post = _Pigeonhole(exchange, numbers[stage], scripts[stage] if scripts else None)
-                return record_round(stages[stage], numerics[stage], post)
+                transport = _InProcessTransport(
+                    exchange, numbers[stage], scripts[stage] if scripts else None
+                )
+                return record_round(stages[stage], numerics[stage], transport)
             except BaseException as error:
                 failures.append(error)
                 exchange.failed = True

@@ -14,7 +14,7 @@ from tdml.training.updates import Update
 from tdml.training.work import Tensors, Work
 
 
-class Post(Protocol):
+class StageTransport(Protocol):
     """Carries messages between stages. Their payloads are in the task's `work` store."""
 
     def send(self, message: Message) -> None: ...
@@ -28,10 +28,12 @@ class Post(Protocol):
 class Recorder:
     """Runs segments of `work`, and is its link to the other stages."""
 
-    def __init__(self, work: Work, post: Post, sink: Blobs, before: Sequence[Leaf] = ()) -> None:
+    def __init__(
+        self, work: Work, transport: StageTransport, sink: Blobs, before: Sequence[Leaf] = ()
+    ) -> None:
         """What the stage produces goes to `sink`. `before` are the leaves already behind it."""
         self.update = Update({})
-        self._work, self._post, self._sink = work, post, sink
+        self._work, self._transport, self._sink = work, transport, sink
         self._sent_count = Counter(m.receiver for leaf in before for m in leaf.sent)
         self._received_count = Counter(e.message.sender for leaf in before for e in leaf.received)
         self._sent: list[Message] = []
@@ -54,17 +56,19 @@ class Recorder:
         )
         self._sent_count[receiver] += 1
         self._sent.append(message)
-        self._post.send(message)
+        self._transport.send(message)
 
     def receive(self, sender: int, specs: Mapping[str, TensorSpec]) -> Tensors:
-        message = self._note(self._post.receive(sender, self._received_count[sender]))
-        return unpack(self._work.task.work.get(message.payload), specs)
+        message = self._note(self._transport.receive(sender, self._received_count[sender]))
+        return unpack(self._work.task.artifacts.get(message.payload), specs)
 
     def receive_any(self, senders: Collection[int]) -> tuple[int, Tensors | None]:
-        message = self._note(self._post.receive_any({n: self._received_count[n] for n in senders}))
+        message = self._note(
+            self._transport.receive_any({n: self._received_count[n] for n in senders})
+        )
         if message.payload == SILENCE:
             return message.sender, None
-        data = self._work.task.work.get(message.payload)
+        data = self._work.task.artifacts.get(message.payload)
         try:
             return message.sender, unpack(data)
         except FormatError:
@@ -79,9 +83,9 @@ class Recorder:
         return envelope.message
 
 
-def record_round(work: Work, numerics: Numerics, post: Post) -> Delivery:
+def record_round(work: Work, numerics: Numerics, transport: StageTransport) -> Delivery:
     """Run a whole round, leaving its checkpoints and update in the task's `work` store."""
     work.begin()
-    recorder = Recorder(work, post, work.task.work)
+    recorder = Recorder(work, transport, work.task.artifacts)
     leaves = [recorder.run(segment) for segment in range(work.task.spec.recipe.segments)]
     return Delivery(numerics, (first_leaf(work.task.assignment), *leaves), recorder.update)

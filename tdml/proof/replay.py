@@ -33,7 +33,7 @@ class _DivergedError(Exception):
     pass
 
 
-class _Transcript:
+class _ReplayTransport:
     """Plays one segment's inputs back to a stage."""
 
     def __init__(self, *, strict: bool) -> None:
@@ -66,7 +66,7 @@ def replay(task: Task, delivery: Delivery, segments: range, device: str) -> Mism
     Raises `MissingBlobError` when it needs a checkpoint or an input that was not handed over.
     """
     work = _resume(work_for(task, device), delivery, segments.start)
-    transcript = _Transcript(strict=True)
+    transcript = _ReplayTransport(strict=True)
     recorder = Recorder(work, transcript, DiscardedBlobs(), delivery.leaves[: segments.start + 1])
     for segment in segments:
         transcript.play(delivery.leaves[segment + 1])
@@ -89,7 +89,7 @@ def drift(task: Task, delivery: Delivery, segment: int, device: str) -> float:
     before = {
         name: whole(value.detach()).cpu().clone() for name, value in _parameters(work).items()
     }
-    transcript = _Transcript(strict=False)
+    transcript = _ReplayTransport(strict=False)
     transcript.play(delivery.leaves[segment + 1])
     recorder = Recorder(work, transcript, scratch, delivery.leaves[: segment + 1])
     try:
@@ -97,7 +97,7 @@ def drift(task: Task, delivery: Delivery, segment: int, device: str) -> float:
     except _DivergedError:
         return math.inf
     if segment < task.spec.recipe.segments - 1:
-        ended = unpack(task.work.get(transcript.leaf.state))
+        ended = unpack(task.artifacts.get(transcript.leaf.state))
         if any(getattr(ended.get(f"w/{n}"), "shape", None) != v.shape for n, v in before.items()):
             return math.inf
         moved = {
@@ -112,14 +112,14 @@ def drift(task: Task, delivery: Delivery, segment: int, device: str) -> float:
                 for number in recorder.update.parts
             )
         )
-        for update, blobs in ((delivery.update, task.work), (recorder.update, scratch))
+        for update, blobs in ((delivery.update, task.artifacts), (recorder.update, scratch))
     )
     return _distance(claimed, {name: replayed[name] for name in before if name in replayed})
 
 
 def _resume(work: W, delivery: Delivery, segment: int) -> W:
     if segment:
-        work.restore(unpack(work.task.work.get(delivery.leaves[segment].state)))
+        work.restore(unpack(work.task.artifacts.get(delivery.leaves[segment].state)))
     else:
         work.begin()
     return work

@@ -113,7 +113,7 @@ def reports_of(job: JobState, documents: Documents) -> Iterator[tuple[AttemptSta
             yield attempt, None
 
 
-def draw_up_receipt(
+def build_receipt(
     domain: Domain,
     job: JobState,
     spec: JobSpec,

@@ -8,10 +8,10 @@ from tdml.blobs import Blobs, DiscardedBlobs
 from tdml.digests import Bytes, Digest, digest_of
 from tdml.errors import FormatError, MissingBlobError, TdmlError
 from tdml.judging.consistency import finding_flaw, report_flaws, selection_flaw
-from tdml.judging.context import Case, Stores
+from tdml.judging.context import RoundContext, Stores
 from tdml.judging.report import Finding, Report
 from tdml.judging.review import Review
-from tdml.proof.executor import Bench
+from tdml.proof.executor import Executor
 from tdml.protocol import settlement
 from tdml.protocol.commitment import Domain
 from tdml.protocol.metadata import Notice, notice_of
@@ -19,14 +19,14 @@ from tdml.protocol.reasons import Reason
 from tdml.protocol.state import AttemptState, JobState, Seat
 from tdml.protocol.terms import Verdict
 from tdml.receipts.evidence import Piece, name_of, walk_evidence
-from tdml.receipts.receipt import Receipt, draw_up_receipt, reports_of
+from tdml.receipts.receipt import Receipt, build_receipt, reports_of
 from tdml.records import Record, decode
-from tdml.scheduling.validation import vet_job
+from tdml.scheduling.validation import validate_spec
 from tdml.tensors import pack, unpack
 from tdml.training.parts import Snapshot, write_parts
 from tdml.training.spec import JobSpec
 
-_ON_PAPER = (Reason.MALFORMED_TRACE, Reason.FORGED_INPUT, Reason.FALSE_MESSAGE)
+_SHOWN_BY_TRACE = (Reason.MALFORMED_TRACE, Reason.FORGED_INPUT, Reason.FALSE_MESSAGE)
 
 
 class Verification(Record, frozen=True, kw_only=True):
@@ -70,7 +70,13 @@ class Folder:
 
 
 def check_folder(
-    folder: Folder, domain: Domain, then: JobState, now: JobState, bench: Bench, *, replay: bool
+    folder: Folder,
+    domain: Domain,
+    then: JobState,
+    now: JobState,
+    executor: Executor,
+    *,
+    replay: bool,
 ) -> Verification:
     """`then` is the job as of the receipt's block, and `now` as of the chain's head."""
     receipt, notice = folder.receipt, notice_of(then)
@@ -81,10 +87,10 @@ def check_folder(
             raise FormatError("Its notice cannot be read.")
         spec = decode(receipt.documents[then.terms.spec].encode(), JobSpec)
         if receipt.evidence:  # its graph is about to run, and the folder may be a stranger's
-            bench.run(vet_job, spec, then.terms, notice)
+            executor.run(validate_spec, spec, then.terms, notice)
     except TdmlError as error:
         return Verification.failed(f"The job of the client {then.client} is not valid: {error}")
-    return _Verifier(folder, domain, then, now, spec, notice, bench, replay).run()
+    return _Verifier(folder, domain, then, now, spec, notice, executor, replay).run()
 
 
 def _altered_documents(receipt: Receipt, job: JobState) -> list[str]:
@@ -111,7 +117,7 @@ class _Verifier:
     now: JobState
     spec: JobSpec
     notice: Notice
-    bench: Bench
+    executor: Executor
     replay: bool
 
     def __post_init__(self) -> None:
@@ -122,7 +128,7 @@ class _Verifier:
 
     def run(self) -> Verification:
         held = self.folder.receipt
-        due = draw_up_receipt(
+        due = build_receipt(
             self.domain,
             *(self.then, self.spec, held.documents, held.constants),
             evidence=held.evidence,
@@ -230,14 +236,16 @@ class _Verifier:
             return self._fault(attempt, "the report cannot be read")
         with self.folder.evidence() as blobs:
             stores = Stores(blobs, blobs, dict.fromkeys(range(len(self.spec.shards)), blobs), blobs)
-            case = Case(self.domain, self.then.id, self.notice, self.spec, attempt, stores)
-            self._fault(attempt, *report_flaws(case, outcome, report))
-            self._fault(attempt, selection_flaw(case, outcome, report))
+            context = RoundContext(
+                self.domain, self.then.id, self.notice, self.spec, attempt, stores
+            )
+            self._fault(attempt, *report_flaws(context, outcome, report))
+            self._fault(attempt, selection_flaw(context, outcome, report))
             for seat, finding in self._standing_findings(attempt, report):
-                self._fault(attempt, finding_flaw(case, outcome, seat, finding))
+                self._fault(attempt, finding_flaw(context, outcome, seat, finding))
             try:
                 if whole:
-                    self._review(Review(case, report, self.bench))
+                    self._review(Review(context, report, self.executor))
             except TdmlError as error:
                 self._fault(attempt, f"the evidence does not hold: {str(error).rstrip('.')}")
 
@@ -256,7 +264,7 @@ class _Verifier:
         return settlement.successful_appeal(self.now, attempt, seat.address) is not None
 
     def _review(self, review: Review) -> None:
-        attempt = review.case.attempt
+        attempt = review.context.attempt
         flaw = review.aggregate_flaw() or review.score_flaw()
         self._fault(attempt, flaw)
         self._aggregates += review.outcome.advanced and not flaw
@@ -265,16 +273,16 @@ class _Verifier:
                 self._review_seat(review, seat, finding)
 
     def _review_seat(self, review: Review, seat: Seat, finding: Finding) -> None:
-        attempt, who = review.case.attempt, f"the trainer {seat.address}"
+        attempt, who = review.context.attempt, f"the trainer {seat.address}"
         by_replay = self.replay and (finding.verdict.paid or finding.audit.exhibit is not None)
-        found = review.replay(seat) if by_replay else review.auditor.check_on_paper(seat)
+        found = review.replay(seat) if by_replay else review.auditor.check_trace(seat)
         failure = found.failure if found else None
         if found and failure is Reason.NO_EXACT_REPLAY:
             self._notes.append(f"{name_of(attempt)}: cannot replay {who} here: {found.detail}.")
         elif found and failure and finding.verdict.paid:
             self._fault(attempt, f"{who} was {finding.verdict}, but {found.detail}")
         elif not failure and finding.verdict is Verdict.FRAUD:
-            if by_replay or finding.reason in _ON_PAPER:
+            if by_replay or finding.reason in _SHOWN_BY_TRACE:
                 self._fault(attempt, f"{who} was convicted, and its work is sound")
         elif found and finding.verdict is Verdict.ACCEPTED:
             self._rerun += len(found.replayed)

@@ -14,7 +14,7 @@ from tdml.errors import MissingBlobError
 from tdml.rpc import framing, limits
 from tdml.rpc.errors import NotYetError, PeerUnreachableError, RefusedError
 from tdml.rpc.framing import Method, Q, R
-from tdml.rpc.idle_timeout import Silence, Watchdog
+from tdml.rpc.idle_timeout import IdleTimeout, Watchdog
 from tdml.rpc.nonces import StaleChallengeError
 from tdml.rpc.transport import open_channel
 from tdml.streams import regroup
@@ -160,7 +160,7 @@ class _Sender:
     """One attempt's outgoing messages, which gRPC reads from a thread of its own."""
 
     def __init__(self, eager: list[bytes], rest: Iterator[bytes], timeout: float) -> None:
-        self.silence = Silence(timeout)
+        self.silence = IdleTimeout(timeout)
         self.accepted: Future[Callable[[], object] | None] = Future()
         self.failure: Exception | None = None
         self._eager = eager

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 _TICK_SECONDS = 0.1
 
 
-class Silence:
+class IdleTimeout:
     """How long one call has been kept waiting by the other side."""
 
     def __init__(self, limit_seconds: float) -> None:
@@ -39,11 +39,11 @@ class Watchdog:
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
-        self._waiting: dict[Silence, Callable[[], object]] = {}
+        self._waiting: dict[IdleTimeout, Callable[[], object]] = {}
         self._running = False
 
     @contextmanager
-    def waiting(self, silence: Silence, cancel: Callable[[], object]) -> Iterator[None]:
+    def waiting(self, silence: IdleTimeout, cancel: Callable[[], object]) -> Iterator[None]:
         silence.reset()
         with self._lock:
             if not self._running:

@@ -12,7 +12,7 @@ T = TypeVar("T")
 _RETRY_SECONDS = 0.1
 
 
-def persist(call: Callable[[], T], wanted: Callable[[], bool]) -> T:
+def retry_while(call: Callable[[], T], wanted: Callable[[], bool]) -> T:
     """The call's result, or `AbandonedError` once that is no longer wanted."""
     last: Exception | None = None
     while wanted():
@@ -26,6 +26,6 @@ def persist(call: Callable[[], T], wanted: Callable[[], bool]) -> T:
     raise AbandonedError(str(last or "The time for it has passed.")) from last
 
 
-def persist_for(call: Callable[[], T], seconds: float) -> T:
+def retry_for(call: Callable[[], T], seconds: float) -> T:
     give_up = time.monotonic() + seconds
-    return persist(call, lambda: time.monotonic() < give_up)
+    return retry_while(call, lambda: time.monotonic() < give_up)

@@ -16,7 +16,7 @@ from tdml.errors import MissingBlobError, TdmlError
 from tdml.rpc import framing, limits
 from tdml.rpc.errors import NotYetError, PeerUnreachableError, RefusedError
 from tdml.rpc.framing import Method, Q, R
-from tdml.rpc.idle_timeout import Silence, Watchdog
+from tdml.rpc.idle_timeout import IdleTimeout, Watchdog
 from tdml.rpc.nonces import Challenges, StaleChallengeError
 from tdml.rpc.transport import open_server
 from tdml.streams import regroup
@@ -78,7 +78,7 @@ class Listener:
             server.stop(grace_seconds or None).wait()
 
     def _answer(self, messages: Iterator[bytes], context: grpc.ServicerContext) -> Iterator[bytes]:
-        silence = Silence(limits.SILENCE_SECONDS)
+        silence = IdleTimeout(limits.SILENCE_SECONDS)
         try:
             for message in self._run(messages, context):
                 with self._watchdog.waiting(silence, context.cancel):
@@ -92,7 +92,7 @@ class Listener:
 
     def _run(self, messages: Iterator[bytes], context: grpc.ServicerContext) -> Iterator[bytes]:
         def receive(limit_seconds: float = limits.SILENCE_SECONDS) -> bytes:
-            with self._watchdog.waiting(Silence(limit_seconds), context.cancel):
+            with self._watchdog.waiting(IdleTimeout(limit_seconds), context.cancel):
                 try:
                     return next(messages)
                 except (StopIteration, grpc.RpcError):

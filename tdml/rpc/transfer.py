@@ -7,7 +7,7 @@ from typing import Annotated
 
 from msgspec import Meta
 
-from tdml.crypto.encryption import BrokenSealError, sealed_size
+from tdml.crypto.encryption import DecryptionError, encrypted_size
 from tdml.digests import Bytes, Digest
 from tdml.errors import FormatError
 from tdml.records import Record
@@ -73,7 +73,7 @@ def serve_blobs(
         vault = writable(caller, offer.scope, offer.sizes)
         reader = PieceReader(payload)
         for digest, size in sorted(offer.sizes.items()):
-            vault.ingest(digest, reader.take(sealed_size(size)), size)
+            vault.ingest(digest, reader.take(encrypted_size(size)), size)
         reader.finish()
         return Lacking(), []
 
@@ -104,7 +104,7 @@ def download(
         for digest in batch:
             try:
                 vault.ingest(digest, source.read(digest), limit_bytes)
-            except BrokenSealError:
+            except DecryptionError:
                 if not source.spliced:
                     raise
                 # The peer may have sealed the blob afresh between the two halves.
@@ -190,7 +190,7 @@ class _Source:
         while True:
             try:
                 self._reader = self._reader or self._ask(digest, offset)
-                for piece in self._reader.take(sealed_size(self._sizes[digest]) - offset):
+                for piece in self._reader.take(encrypted_size(self._sizes[digest]) - offset):
                     offset += len(piece)
                     self._patience.note_progress()
                     yield piece
@@ -221,7 +221,7 @@ class _Source:
 
 def _sealed(vault: Vault, digests: Sequence[Digest], offset: int = 0) -> Iterator[bytes]:
     return chain.from_iterable(
-        vault.sealed(digest, 0 if place else offset) for place, digest in enumerate(digests)
+        vault.ciphertext(digest, 0 if place else offset) for place, digest in enumerate(digests)
     )
 
 

@@ -8,7 +8,7 @@ MIN_ANSWER_SECONDS = 10
 """With less time than this to answer or to appeal, a short delay would cost an honest bond."""
 
 
-def risk_of(terms: Terms, trusted_panel: frozenset[Address] = frozenset()) -> str | None:
+def why_too_risky(terms: Terms, trusted_panel: frozenset[Address] = frozenset()) -> str | None:
     """Why a node should stay out of a job, if it should."""
     waits = (
         *(terms.hire_timeout, terms.round_timeout, terms.judge_timeout),

@@ -23,7 +23,7 @@ class Lineup(Record, frozen=True):
     cuts: Cuts
 
 
-def obstacle(job: JobState, node: NodeState) -> str | None:
+def why_ineligible(job: JobState, node: NodeState) -> str | None:
     """Why a node could not take a seat in a job, if it could not."""
     listing, notice = listing_of(node), notice_of(job)
     if listing is None or notice is None:
@@ -50,7 +50,7 @@ def candidates(job: JobState, nodes: Nodes, role: Role) -> list[Address]:
     return [
         address
         for address, node in nodes.items()
-        if node.role is role and address not in seated and obstacle(job, node) is None
+        if node.role is role and address not in seated and why_ineligible(job, node) is None
     ]
 
 

@@ -51,7 +51,7 @@ def price(
     return Price(fee, wage, bond, min(wage, for_appeals // (2 * MAX_PANEL)))
 
 
-def draw_up(
+def build_terms(
     cost: Price,
     *,
     validator: Address,

@@ -13,7 +13,7 @@ from tdml.training.spec import JobSpec
 from tdml.units import UNLIMITED_BYTES, format_bytes
 
 
-def vet_job(
+def validate_spec(
     spec: JobSpec, terms: Terms, notice: Notice, memory_bytes: int = UNLIMITED_BYTES
 ) -> None:
     """Raise a `TdmlError` unless the job is consistent and each block of it fits in memory."""

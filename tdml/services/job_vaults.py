@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Mapping
 
 from tdml.blobs import DiscardedBlobs
-from tdml.crypto.encryption import new_key, seal_to
+from tdml.crypto.encryption import encrypt_to, new_key
 from tdml.crypto.keys import Identity
 from tdml.digests import Digest
 from tdml.judging.context import Stores
@@ -38,15 +38,15 @@ class JobVaults:
         return JobVaults(store, {name: new_key() for name in _key_names(shards)})
 
     @staticmethod
-    def unseal(store: Store, sealed_keys: bytes, spec: Digest, identity: Identity) -> "JobVaults":
+    def decrypt(store: Store, sealed_keys: bytes, spec: Digest, identity: Identity) -> "JobVaults":
         return JobVaults(
-            store, decode(identity.unseal(sealed_keys, spec.encode()), dict[str, bytes])
+            store, decode(identity.decrypt(sealed_keys, spec.encode()), dict[str, bytes])
         )
 
-    def seal(self, recipient: bytes, spec: Digest, names: Iterable[str] | None = None) -> bytes:
+    def encrypt(self, recipient: bytes, spec: Digest, names: Iterable[str] | None = None) -> bytes:
         """The named keys, or all of them, for the owner of the sealing key `recipient` alone."""
         keys = self._keys if names is None else {name: self._keys[name] for name in names}
-        return seal_to(recipient, encode(keys), spec.encode())
+        return encrypt_to(recipient, encode(keys), spec.encode())
 
     @property
     def names(self) -> list[str]:
@@ -64,7 +64,7 @@ class JobVaults:
         shards = [name for name in self._keys if name.startswith(_SHARD)]
         return Stores(
             models=self[MODELS],
-            work=self[work_name(attempt)],
+            artifacts=self[work_name(attempt)],
             shards={int(name.removeprefix(_SHARD)): self[name] for name in shards},
             folds=self[FOLDS] if FOLDS in self else DiscardedBlobs(),
         )

@@ -64,24 +64,24 @@ class Failure(Record, frozen=True):
     job: _Number
 
 
-class Owed(Record, frozen=True):
+class PendingBlobs(Record, frozen=True):
     digests: tuple[Digest, ...] = ()
 
 
-class Parcel(Record, frozen=True):
+class SendRequest(Record, frozen=True):
     """Its payload is the message's blob, sealed with a key that the server does not have."""
 
     attempt: AttemptId
     envelope: Envelope
 
 
-class Pickup(Record, frozen=True):
+class ReceiveRequest(Record, frozen=True):
     attempt: AttemptId
     sender: _Number
     sequence: _Number
 
 
-class Presence(Record, frozen=True):
+class HeartbeatAges(Record, frozen=True):
     silent_seconds: dict[str, float]
     """Since each seat's last pulse to this server, by address."""
 
@@ -91,12 +91,12 @@ OFFER_JOB = Method("job.offer", JobOffer, Done)
 GET_KEYS = Method("job.keys", KeyRequest, SealedKeys)
 ENROL = Method("seat.enrol", ProbeResult, Done)
 DELIVER = Method("seat.deliver", AttemptId, Done)  # the payload is an encoded `Delivery`
-ASK_OWED = Method("seat.owed", AttemptId, Owed)
+GET_PENDING_BLOBS = Method("seat.owed", AttemptId, PendingBlobs)
 REPORT_FAILURE = Method("seat.failed", Failure, Done)
 REPORT_STALL = Method("seat.stalled", AttemptId, Done)
 
 # To a pipeline's server.
-POST_PARCEL = Method("relay.post", Parcel, Done)
-COLLECT_PARCEL = Method("relay.collect", Pickup, Envelope)
-PULSE = Method("relay.pulse", AttemptId, Presence)
+SEND_MESSAGE = Method("relay.post", SendRequest, Done)
+RECEIVE_MESSAGE = Method("relay.collect", ReceiveRequest, Envelope)
+HEARTBEAT = Method("relay.pulse", AttemptId, HeartbeatAges)
 SUBMIT_COMMITMENT = Method("pipeline.commit", SignedCommitment, Done)

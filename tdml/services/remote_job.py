@@ -6,7 +6,7 @@ from functools import cached_property
 from tdml.crypto.keys import Identity
 from tdml.digests import Digest
 from tdml.errors import FormatError
-from tdml.judging.context import Case
+from tdml.judging.context import RoundContext
 from tdml.judging.report import Report
 from tdml.proof.trace import Delivery
 from tdml.protocol.commitment import Domain
@@ -46,7 +46,7 @@ class RemoteJob:
         request = messages.KeyRequest(self._id, self._identity.sealing_key)
         reply = self.validator.call(messages.GET_KEYS, request, timeout=messages.CALL_SECONDS)
         spec = self._terms.spec
-        self.vaults = JobVaults.unseal(self._store, reply.sealed_keys, spec, self._identity)
+        self.vaults = JobVaults.decrypt(self._store, reply.sealed_keys, spec, self._identity)
         return self.vaults
 
     @cached_property
@@ -57,11 +57,11 @@ class RemoteJob:
     def blob_limit_bytes(self) -> int:
         return self.spec.blob_limit_bytes
 
-    def case(self, attempt: AttemptState) -> Case:
+    def context(self, attempt: AttemptState) -> RoundContext:
         if self._notice is None:
             raise FormatError(f"Job {self._id} has a notice that this release cannot read.")
         stores = self.vaults.stores(attempt)
-        return Case(self._domain, self._id, self._notice, self.spec, attempt, stores)
+        return RoundContext(self._domain, self._id, self._notice, self.spec, attempt, stores)
 
     def report(self, digest: Digest) -> Report:
         return decode(self._record(REPORTS, digest), Report)
@@ -95,7 +95,7 @@ class RemoteJob:
             self.validator, self._scope(name), digests, self.vaults[name], limit_bytes=limit_bytes
         )
 
-    def hand_over(self, attempt: AttemptState, digests: Iterable[Digest]) -> None:
+    def upload(self, attempt: AttemptState, digests: Iterable[Digest]) -> None:
         name = work_name(attempt)
         upload(self.validator, self._scope(name), digests, self.vaults[name])
 

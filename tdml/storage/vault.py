@@ -39,20 +39,20 @@ class Vault:
                 hasher.update(piece)
                 yield piece
 
-        sealed = encryption.seal_stream(self._key, hashed(), _CONTEXT)
+        sealed = encryption.encrypt_stream(self._key, hashed(), _CONTEXT)
         self.store.write(lambda: self._name(hasher.hexdigest()), sealed)
         return hasher.hexdigest()
 
     def get(self, digest: Digest) -> bytearray:
         """A blob found damaged is deleted, so that it can be fetched or made again."""
         blob = bytearray(self.size(digest))
-        unsealer, filled = encryption.Unsealer(self._key, _CONTEXT), 0
+        decryptor, filled = encryption.Decryptor(self._key, _CONTEXT), 0
         with self._reading(digest):
-            for piece in self.sealed(digest):
-                filled += unsealer.update_into(piece, memoryview(blob)[filled:])
-            blob[filled:] = unsealer.finalize()
+            for piece in self.ciphertext(digest):
+                filled += decryptor.update_into(piece, memoryview(blob)[filled:])
+            blob[filled:] = decryptor.finalize()
             if digest_of(blob) != digest:
-                raise encryption.BrokenSealError
+                raise encryption.DecryptionError
         return blob
 
     def size(self, digest: Digest) -> int:
@@ -71,7 +71,7 @@ class Vault:
     def delete(self, digest: Digest) -> None:
         self.store.delete(self._name(digest))
 
-    def sealed(self, digest: Digest, offset: int = 0) -> Iterator[bytes]:
+    def ciphertext(self, digest: Digest, offset: int = 0) -> Iterator[bytes]:
         """The blob as it is stored, from byte `offset` of that, for another vault to `ingest`."""
         with self._reading(digest):
             yield from self.store.read(self._name(digest), offset)
@@ -83,16 +83,16 @@ class Vault:
         """
 
         def verified() -> Iterator[Bytes]:
-            unsealer = encryption.Unsealer(self._key, _CONTEXT)
+            decryptor = encryption.Decryptor(self._key, _CONTEXT)
             hasher = blake3()
-            room = encryption.sealed_size(limit_bytes)
+            room = encryption.encrypted_size(limit_bytes)
             for piece in split(sealed_pieces):
                 room -= len(piece)
                 if room < 0:
                     raise FormatError(f"The blob {digest} is over its {limit_bytes:,}-byte limit.")
-                hasher.update(unsealer.update(piece))
+                hasher.update(decryptor.update(piece))
                 yield piece
-            hasher.update(unsealer.finalize())
+            hasher.update(decryptor.finalize())
             if hasher.hexdigest() != digest:
                 raise FormatError(f"The blob sent as {digest} has another digest.")
 
@@ -109,7 +109,7 @@ class Vault:
             yield
         except MissingBlobError:
             raise MissingBlobError(f"No blob has the digest {digest}.") from None
-        except encryption.BrokenSealError:
+        except encryption.DecryptionError:
             self.delete(digest)
             raise MissingBlobError(
                 f"The stored blob {digest} was damaged, and has been deleted. Fetch it again."

@@ -8,7 +8,7 @@ from tdml.digests import Digest
 from tdml.errors import FormatError
 from tdml.graph.ir import Graph, Program
 from tdml.graph.planning.costs import Block
-from tdml.modes.parameter_server.config import Sharing
+from tdml.modes.parameter_server.config import ParameterServerConfig
 from tdml.records import Record
 from tdml.tensors import TensorSpec
 from tdml.training.data import Shard
@@ -44,7 +44,7 @@ class JobSpec(Record, frozen=True):
     salt: str
     """Keeps two jobs apart, and keeps the public digest from confirming a guess."""
     mode: Mode = "local-steps"
-    sharing: Sharing | None = None
+    sharing: ParameterServerConfig | None = None
     """Given in gradient mode, and only then."""
     results: dict[str, ResultSpec] = {}  # noqa: RUF012
     """What a map job gives for each batch."""
@@ -130,7 +130,7 @@ class Task:
     assignment: Assignment
     models: Blobs
     data: Blobs
-    work: Blobs
+    artifacts: Blobs
     """Checkpoints, boundary tensors and updates."""
     own_rows: Shard | None = None
     """In a federated job, the trainer's own."""

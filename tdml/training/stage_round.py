@@ -17,7 +17,7 @@ from tdml.training.data import Batch, Batches
 from tdml.training.optimizers import StageOptimizer
 from tdml.training.spec import Task, span_of
 from tdml.training.updates import Update, encode_part
-from tdml.training.work import Link, Tensors, prefixed, under
+from tdml.training.work import StageChannel, Tensors, strip_prefix, with_prefix
 
 
 class StageRound:
@@ -47,26 +47,26 @@ class StageRound:
 
     def restore(self, checkpoint: Tensors) -> None:
         """Carry on from what `checkpoint()` gave."""
-        weights = under("w/", checkpoint)
+        weights = strip_prefix("w/", checkpoint)
         expected = {name: self._described[name].spec for name in self._mutable}
         if {name: TensorSpec.of(tensor) for name, tensor in weights.items()} != expected:
             raise FormatError("The checkpoint does not hold this stage's weights.")
         self._load(weights)
-        self._optimizer.restore(under("o/", checkpoint))
+        self._optimizer.restore(strip_prefix("o/", checkpoint))
 
     def checkpoint(self) -> dict[str, Tensor]:
         weights = {f"w/{name}": self.state[name].detach() for name in self._mutable}
-        return weights | prefixed("o/", self._optimizer.state())
+        return weights | with_prefix("o/", self._optimizer.state())
 
-    def run_segment(self, segment: int, link: Link) -> None:
+    def run_segment(self, segment: int, channel: StageChannel) -> None:
         for step in self.recipe.steps_of(self.task.assignment.round, segment):
-            self.run_step(step, link)
+            self.run_step(step, channel)
 
-    def run_step(self, step: int, link: Link) -> None:
-        self.compute_gradients(step, link)
+    def run_step(self, step: int, channel: StageChannel) -> None:
+        self.compute_gradients(step, channel)
         self._optimizer.step(step)
 
-    def compute_gradients(self, step: int, link: Link) -> None:
+    def compute_gradients(self, step: int, channel: StageChannel) -> None:
         rows = self.rows(step)
         sizes = self.recipe.micro_sizes(rows)
         batch = self.batch(step) if self.stage.columns else {}
@@ -78,21 +78,23 @@ class StageRound:
                 name: batch[name][stop - size : stop].to(self.device, copy=len(sizes) > 1)
                 for name in self.stage.columns
             }
-            in_flight.append((*self._forward(columns, size, self._seed(step, micro), link), size))
+            in_flight.append(
+                (*self._forward(columns, size, self._seed(step, micro), channel), size)
+            )
             if len(in_flight) == depth:
-                self._backward(*in_flight.popleft(), rows, link)
+                self._backward(*in_flight.popleft(), rows, channel)
         while in_flight:
-            self._backward(*in_flight.popleft(), rows, link)
-        self.stage.settle(self.state)
-        self._sum_tied_gradients(link)
+            self._backward(*in_flight.popleft(), rows, channel)
+        self.stage.sync_gradients(self.state)
+        self._sum_tied_gradients(channel)
         if self.recipe.clip_norm is not None:
-            self._clip(self.recipe.clip_norm, link)
+            self._clip(self.recipe.clip_norm, channel)
 
     @torch.no_grad()
-    def infer(self, batch: Batch, rows: int, seed: int, link: Link) -> Tensors:
+    def infer(self, batch: Batch, rows: int, seed: int, channel: StageChannel) -> Tensors:
         """Run a batch forwards only. The last stage gets the graph's outputs, and the rest none."""
         columns = {name: batch[name].to(self.device) for name in self.stage.columns}
-        _, outputs = self._forward(columns, rows, seed, link)
+        _, outputs = self._forward(columns, rows, seed, channel)
         return outputs if self.number == self.stages - 1 else {}
 
     def take_gradients(self) -> dict[str, Tensor]:
@@ -151,21 +153,23 @@ class StageRound:
         }
         self._optimizer = StageOptimizer(self.recipe, self._parameters)
 
-    def _forward(self, columns: Batch, rows: int, seed: int, link: Link) -> tuple[Tensors, Tensors]:
+    def _forward(
+        self, columns: Batch, rows: int, seed: int, channel: StageChannel
+    ) -> tuple[Tensors, Tensors]:
         inputs = {}
         if self.number:
-            received = link.receive(self.number - 1, self.stage.inputs(rows))
+            received = channel.receive(self.number - 1, self.stage.inputs(rows))
             # Copied, because kernels round differently when a buffer is aligned differently.
             inputs = {name: value.to(self.device, copy=True) for name, value in received.items()}
             for name in self.stage.differentiable_inputs:
                 inputs[name].requires_grad_()
         outputs = self.stage.forward(self.state, columns, inputs, rows, seed)
         if self.number < self.stages - 1:
-            link.send(self.number + 1, {name: value.detach() for name, value in outputs.items()})
+            channel.send(self.number + 1, {name: value.detach() for name, value in outputs.items()})
         return inputs, outputs
 
     def _backward(
-        self, inputs: Tensors, outputs: Tensors, rows: int, batch_rows: int, link: Link
+        self, inputs: Tensors, outputs: Tensors, rows: int, batch_rows: int, channel: StageChannel
     ) -> None:
         if self.number == self.stages - 1:
             loss = outputs["loss"]
@@ -173,17 +177,17 @@ class StageRound:
                 (loss if rows == batch_rows else loss * (rows / batch_rows)).backward()
         elif names := self.stage.differentiable_outputs:
             specs = self.stage.outputs(rows)
-            gradients = link.receive(self.number + 1, {name: specs[name] for name in names})
+            gradients = channel.receive(self.number + 1, {name: specs[name] for name in names})
             live = [name for name in names if outputs[name].requires_grad]
             torch.autograd.backward(
                 [outputs[name] for name in live],
                 [gradients[name].to(self.device, copy=True) for name in live],
             )
         if self.number and (names := self.stage.differentiable_inputs):
-            link.send(self.number - 1, {name: _gradient_of(inputs[name]) for name in names})
+            channel.send(self.number - 1, {name: _gradient_of(inputs[name]) for name in names})
 
     @torch.no_grad()
-    def _sum_tied_gradients(self, link: Link) -> None:
+    def _sum_tied_gradients(self, channel: StageChannel) -> None:
         """Give every holder of a tied weight the same sum, so that their copies never part."""
         for name, parameter in self._parameters.items():
             holders = self._holders[name]
@@ -191,15 +195,15 @@ class StageRound:
                 own = {name: whole(_gradient_of(parameter))}
                 spec = {name: self._described[name].spec}
                 for holder in set(holders) - {self.number}:
-                    link.send(holder, own)
+                    channel.send(holder, own)
                 total = torch.zeros_like(whole(parameter))
                 for holder in holders:
-                    share = own if holder == self.number else link.receive(holder, spec)
+                    share = own if holder == self.number else channel.receive(holder, spec)
                     total += share[name].to(self.device)
                 parameter.grad = laid_out_like(parameter, total)
 
     @torch.no_grad()
-    def _clip(self, max_norm: float, link: Link) -> None:
+    def _clip(self, max_norm: float, channel: StageChannel) -> None:
         """Clip by the norm over all stages, summed in one order wherever the model is cut."""
         owned: list[list[str]] = [[] for _ in range(self.stages)]
         for name, holders in self._holders.items():
@@ -210,11 +214,11 @@ class StageRound:
         )
         for stage in range(self.stages):
             if stage != self.number:
-                link.send(stage, {"norms": own})
+                channel.send(stage, {"norms": own})
         norms: dict[str, float] = {}
         for stage, names in enumerate(owned):
             spec = {"norms": TensorSpec("float64", (len(names),))}
-            theirs = own if stage == self.number else link.receive(stage, spec)["norms"]
+            theirs = own if stage == self.number else channel.receive(stage, spec)["norms"]
             norms.update(zip(names, theirs.tolist(), strict=True))
         total = sum(norms[name] * norms[name] for name in sorted(norms)) ** 0.5
         scale = max_norm / (total + 1e-6)

@@ -14,7 +14,7 @@ from tdml.training.updates import Update
 Tensors = Mapping[str, Tensor]
 
 
-class Link(Protocol):
+class StageChannel(Protocol):
     """A stage's line to the others. Messages between two stages arrive in the order sent."""
 
     def send(self, receiver: int, tensors: Tensors) -> None: ...
@@ -22,7 +22,7 @@ class Link(Protocol):
     def receive(self, sender: int, specs: Mapping[str, TensorSpec]) -> Tensors: ...
 
 
-class Line(Link, Protocol):
+class Channel(StageChannel, Protocol):
     """A link that also takes messages as they come, and keeps results."""
 
     def receive_any(self, senders: Collection[int]) -> tuple[int, Tensors | None]:
@@ -45,15 +45,15 @@ class Work(Protocol):
 
     def checkpoint(self) -> dict[str, Tensor]: ...
 
-    def run_segment(self, segment: int, link: Line) -> None: ...
+    def run_segment(self, segment: int, channel: Channel) -> None: ...
 
     def write_update(self, blobs: Blobs) -> Update: ...
 
 
-def under(prefix: str, tensors: Tensors) -> dict[str, Tensor]:
+def strip_prefix(prefix: str, tensors: Tensors) -> dict[str, Tensor]:
     """The tensors whose names begin with `prefix`, by the rest of their names."""
     return {k.removeprefix(prefix): v for k, v in tensors.items() if k.startswith(prefix)}
 
 
-def prefixed(prefix: str, tensors: Tensors) -> dict[str, Tensor]:
+def with_prefix(prefix: str, tensors: Tensors) -> dict[str, Tensor]:
     return {prefix + name: value for name, value in tensors.items()}

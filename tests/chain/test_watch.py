@@ -47,7 +47,7 @@ def test_a_wait_ends_on_a_log_a_poke_or_a_stop(dev):
         assert logged.result(timeout=5) == [1]
         poked, endless = waiting(lambda: mail), waiting(lambda: None)
         mail.append("letter")
-        watch.poke()
+        watch.notify()
         assert poked.result(timeout=1) == ["letter"]
     assert isinstance(endless.exception(), StoppedError)
 

@@ -13,7 +13,7 @@ from msgspec import structs
 from tdml.errors import AbandonedError
 from tdml.protocol.terms import Role
 from tdml_node.adversaries.rounds import cheat
-from tdml_node.compute.seat_session import TrainerSeat
+from tdml_node.compute.seat_session import SeatSession
 from tdml_node.daemons import run_daemon
 from tdml_node.settings import DEV_PASSWORD, DEV_STAKE, NodeSettings
 
@@ -32,7 +32,15 @@ def outsider(network, name, conduct="honest", environment=()):
     """
     home = network.home / name
     home.mkdir()
-    command = [sys.executable, "-P", __file__, home, network.rpc_url, network.contract, conduct]
+    command = [
+        sys.executable,
+        "-P",
+        __file__,
+        home,
+        network.rpc_url,
+        network.contract,
+        conduct,
+    ]
     variables = os.environ | dict(environment)
     with subprocess.Popen(command, env=variables, stdout=subprocess.PIPE, text=True) as process:
 
@@ -54,12 +62,12 @@ def _refuse(*_):
 
 def _be_reticent():
     """Train honestly, and open nothing until challenged on the chain."""
-    TrainerSeat.open_blobs = _refuse
+    SeatSession.open_blobs = _refuse
 
 
 def _turn_coat():
     """Pass the probe, then deliver under a profile that nobody can replay."""
-    compute = TrainerSeat.compute
+    compute = SeatSession.compute
 
     def disguised(*arguments):
         delivery = compute(*arguments)
@@ -67,23 +75,23 @@ def _turn_coat():
         numerics = structs.replace(delivery.numerics, profile=profile)
         return structs.replace(delivery, numerics=numerics)
 
-    TrainerSeat.compute = disguised
+    SeatSession.compute = disguised
 
 
 def _cheat_by(name):
-    compute = TrainerSeat.compute
+    compute = SeatSession.compute
 
     def forged(seat, *arguments):
         seat.round_function = partial(cheat, name)
         return compute(seat, *arguments)
 
-    TrainerSeat.compute = forged
+    SeatSession.compute = forged
 
 
 def _hoard():
     """Commit to a forgery, and hand in nothing that could be replayed."""
     _cheat_by("zero")
-    TrainerSeat.deliver = _refuse
+    SeatSession.deliver = _refuse
 
 
 def _sabotage():

@@ -11,10 +11,10 @@ from torch import nn
 
 from tdml.errors import TdmlError
 from tdml.judging.consistency import finding_flaw, report_flaws, selection_flaw
-from tdml.judging.context import Case, Stores
-from tdml.judging.report import Audit, Exhibit
+from tdml.judging.context import RoundContext, Stores
+from tdml.judging.report import Audit, FraudProof
 from tdml.judging.review import Review
-from tdml.proof.executor import InlineBench
+from tdml.proof.executor import InlineExecutor
 from tdml.protocol.metadata import notice_of
 from tdml.protocol.reasons import Reason
 from tdml.protocol.settlement import settlement_due
@@ -91,8 +91,8 @@ def first_round(run, fetched):
     spec = decode(receipt.documents[job.terms.spec].encode(), JobSpec)
     with open_evidence(fetched) as blobs:
         stores = Stores(blobs, blobs, {}, blobs)
-        case = Case(receipt.domain, job.id, notice_of(job), spec, attempt, stores)
-        yield case, attempt.outcome, report
+        context = RoundContext(receipt.domain, job.id, notice_of(job), spec, attempt, stores)
+        yield context, attempt.outcome, report
 
 
 def test_an_honest_job_verifies_and_replays_in_full(fetched, check):
@@ -152,8 +152,8 @@ def test_a_changed_report_names_its_round_and_validator(folder, run, flipped):
 
 
 def test_a_changed_update_names_its_round_and_trainer(folder, first_round, check, flipped):
-    case, _, report = first_round
-    trainer, delivery = Review(case, report, InlineBench()).deliveries.popitem()
+    context, _, report = first_round
+    trainer, delivery = Review(context, report, InlineExecutor()).deliveries.popitem()
     path = folder / "evidence" / next(iter(delivery.update.parts.values()))
     assert said(flipped(folder, path, -1).problems, "Round 1", trainer, "changed")
     path.unlink()
@@ -188,47 +188,49 @@ def test_payouts_are_recomputed_from_the_verdicts(run):
 
 
 def test_a_report_cannot_bend_the_draw_or_the_verdicts(first_round):
-    case, outcome, report = first_round
-    seat = case.workers[0]
+    context, outcome, report = first_round
+    seat = context.workers[0]
     honest = report.finding(seat.address)
 
     def flaw(on_chain=honest.reason, **changes):
         verdicts, reasons = {seat.address: on_chain.verdict}, {seat.address: on_chain}
         closed = structs.replace(outcome, verdicts=verdicts, reasons=reasons)
-        return finding_flaw(case, closed, seat, structs.replace(honest, **changes))
+        return finding_flaw(context, closed, seat, structs.replace(honest, **changes))
 
     assert flaw() is None
     assert "the draw" in flaw(sampled=((honest.sampled[0] + 1) % 4,))
     assert "not replayed" in flaw(audit=Audit())
     assert "only screened" in flaw(audit=structs.replace(honest.audit, exact=False))
     assert "not the one on the chain" in flaw(reason=Reason.NO_EXACT_REPLAY)
-    invented = Audit(exhibit=Exhibit(0, "0" * 64, ("0" * 64,) * 3))
+    invented = Audit(exhibit=FraudProof(0, "0" * 64, ("0" * 64,) * 3))
     for reason in (Reason.REPLAY_MISMATCH, Reason.EQUIVOCATION, Reason.MISSED_CHALLENGE):
         assert "no valid exhibit" in flaw(reason, reason=reason, audit=invented)
 
 
 def test_a_chain_that_misquotes_a_signature_or_the_secret_is_noticed(first_round):
-    case, outcome, report = first_round
-    assert not list(report_flaws(case, outcome, report))
-    assert said(report_flaws(case, structs.replace(outcome, secret=bytes(32)), report), "secret")
-    one, other = list(case.attempt.commitments)[:2]
-    borrowed = structs.replace(case.attempt, commitments={one: case.attempt.commitments[other]})
-    assert said(report_flaws(replace(case, attempt=borrowed), outcome, report), one, "signature")
+    context, outcome, report = first_round
+    assert not list(report_flaws(context, outcome, report))
+    assert said(report_flaws(context, structs.replace(outcome, secret=bytes(32)), report), "secret")
+    one, other = list(context.attempt.commitments)[:2]
+    borrowed = structs.replace(
+        context.attempt, commitments={one: context.attempt.commitments[other]}
+    )
+    assert said(report_flaws(replace(context, attempt=borrowed), outcome, report), one, "signature")
 
 
 def test_a_report_cannot_bend_the_scores_or_the_selection(first_round):
-    case, outcome, report = first_round
+    context, outcome, report = first_round
     (loser,) = set(report.eligible) - set(report.aggregated)
 
     def scored(loss):
         return structs.replace(report, scores=report.scores | {loser: Score(loss)})
 
     def score_flaw(report):
-        return Review(case, report, InlineBench()).score_flaw()
+        return Review(context, report, InlineExecutor()).score_flaw()
 
-    assert "the rule selects" in selection_flaw(case, outcome, scored(0.0))
+    assert "the rule selects" in selection_flaw(context, outcome, scored(0.0))
     narrowed = structs.replace(report, eligible=report.aggregated)
-    assert "are eligible" in selection_flaw(case, outcome, narrowed)
+    assert "are eligible" in selection_flaw(context, outcome, narrowed)
     assert score_flaw(scored(report.scores[loser].loss * 1.00001)) is None
     assert f"pipeline {loser}" in score_flaw(scored(report.scores[loser].loss * 1.01))
     assert "the model" in score_flaw(structs.replace(report, score=Score(report.score.loss / 2)))

@@ -40,7 +40,7 @@ def played(where, attacks=None, *, stage=0, seed=0, absent=(), numerics=None):
 
 def findings(attempt, report):
     """The trainers', by pipeline and then stage."""
-    return [report.finding(seat.address) for seat in attempt.case.workers]
+    return [report.finding(seat.address) for seat in attempt.context.workers]
 
 
 def reasons(attempt, report=None):

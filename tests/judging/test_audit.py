@@ -87,7 +87,7 @@ def test_a_malformed_checkpoint_is_fraud_once_it_is_opened(flaw):
         return with_leaf(delivery, 2, state=blobs.put(BLOBS[flaw](tensors)))
 
     attempt = tampered(arena(), change)
-    auditor = Auditor(attempt.case, attempt.deliveries, attempt.arena.bench, attempt.trainers)
+    auditor = Auditor(attempt.context, attempt.deliveries, attempt.arena.executor, attempt.trainers)
     assert auditor.audit(attempt.seat(0), [1]).failure is Reason.REPLAY_MISMATCH
     if flaw != "a tensor over":  # which a restore passes over, so that the segment is sound
         assert auditor.audit(attempt.seat(0), [2]).failure is Reason.REPLAY_MISMATCH
@@ -123,7 +123,7 @@ def test_a_signed_message_that_the_trace_denies_convicts_its_sender():
 @pytest.mark.parametrize("attack", ["one-segment", "one-segment-alie", "last-segment"])
 def test_one_forged_segment_is_caught_exactly_when_it_is_drawn(attack):
     attempt = played(where := arena(), {0: attack})
-    auditor = Auditor(attempt.case, attempt.deliveries, where.bench, attempt.trainers)
+    auditor = Auditor(attempt.context, attempt.deliveries, where.executor, attempt.trainers)
     audits = [auditor.audit(attempt.seat(0), [segment]) for segment in range(4)]
     [(drawn, audit)] = [(n, each) for n, each in enumerate(audits) if each.failure]
     assert (audit.failure.verdict, audit.exhibit.segment) == (Verdict.FRAUD, drawn)
@@ -133,7 +133,9 @@ def test_a_sampled_audit_asks_for_one_checkpoint_at_most():
     attempt = played(arena())
     report = attempt.judge()
     for address, delivery in attempt.deliveries.items():
-        opened = [d for d in delivery.checkpoints(range(5)) if d in attempt.case.stores.work]
+        opened = [
+            d for d in delivery.checkpoints(range(5)) if d in attempt.context.stores.artifacts
+        ]
         assert opened == delivery.checkpoints(report.finding(address).sampled)
 
 

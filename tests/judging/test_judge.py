@@ -45,7 +45,7 @@ def test_an_honest_round_pays_everyone_and_averages_the_top_k():
         assert finding.audit.exact and finding.audit.replayed == finding.sampled
         assert len(finding.sampled) == 1
     kept = [attempt.deliveries[attempt.seat(p).address] for p in report.aggregated]
-    changes = [where.change(each.update.parts, attempt.case.stores.work) for each in kept]
+    changes = [where.change(each.update.parts, attempt.context.stores.artifacts) for each in kept]
     expected = {
         name: value + sum(change[name] for change in changes) / 3
         for name, value in weights(where, where.start).items()
@@ -60,7 +60,7 @@ def test_a_wholly_forged_trace_is_convicted_at_once_and_leaves_no_mark(attack):
     assert reasons(attempt, report) == [Reason.REPLAY_MISMATCH, *SOUND]
     assert report.model == played(arena(), absent=[0]).judge().model
     exhibit = findings(attempt, report)[0].audit.exhibit
-    root = attempt.case.attempt.commitments[attempt.seat(0).address].commitment.trace
+    root = attempt.context.attempt.commitments[attempt.seat(0).address].commitment.trace
     assert merkle.includes(root, exhibit.claimed, exhibit.segment + 1, 6, exhibit.proof)
 
 
@@ -124,8 +124,8 @@ def test_an_absent_seat_keeps_its_bond():
     del attempt.deliveries[attempt.seat(1).address]
     report = attempt.judge()
     assert reasons(attempt, report) == [Reason.NO_COMMITMENT, Reason.NOT_DELIVERED, *SOUND[:2]]
-    for seat in attempt.case.attempt.seats:
-        assert report.finding(seat.address).verdict in attempt.case.attempt.allowed_verdicts(
+    for seat in attempt.context.attempt.seats:
+        assert report.finding(seat.address).verdict in attempt.context.attempt.allowed_verdicts(
             seat, now=0
         )
 

@@ -11,6 +11,7 @@ def _unpin_numerics():
     torch.set_num_threads(threads)
     torch.use_deterministic_algorithms(pinned)
 
+
 @pytest.fixture(autouse=True)
 def seeded():
     torch.manual_seed(0)

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from tdml.proof.executor import InlineBench
+from tdml.proof.executor import InlineExecutor
 from tdml.proof.pipeline import rerun_pipeline
 from tdml.proof.probe import Probe, run_probe
 from tdml.proof.replay import drift, replay
@@ -14,7 +14,7 @@ pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="This mach
 
 @pytest.mark.parametrize("stages", [1, 2])
 def test_a_round_on_the_gpu_replays_to_the_bit_there_and_closely_on_the_cpu(stages):
-    bench, trial = InlineBench("cuda"), Trial(small_job(pipelines=1, stages=stages))
+    bench, trial = InlineExecutor("cuda"), Trial(small_job(pipelines=1, stages=stages))
     tasks, probe = trial.tasks(stages), Probe.of(trial.spec, [0], trial.cuts(stages), 0)
     numerics = Numerics(bench.profile, bench.run(run_probe, trial.spec, probe, "cuda"))
     assert bench.obstacle(trial.spec, probe, numerics) is None

@@ -76,7 +76,7 @@ def test_the_rules_decide_who_reads_and_writes(node, near, far):
             upload(peer, scope, [mine], near)
         with pytest.raises(RefusedError, match="Not yours"):
             peer.stream(
-                transfer.PUT, transfer.Offer(scope, {mine: 4}), near.sealed(mine), timeout=5
+                transfer.PUT, transfer.Offer(scope, {mine: 4}), near.ciphertext(mine), timeout=5
             )
         with pytest.raises(RefusedError, match="Not yours"):
             download(peer, scope, [theirs], near, limit_bytes=MIB)
@@ -97,7 +97,7 @@ def test_a_blob_unlike_its_offer_is_refused(node, near, far):
     for sizes in ({digest: 99}, {digest: 101}, {digest: 2**40}, {digest_of(b"else"): 100}):
         with pytest.raises(RefusedError):
             offer = transfer.Offer("job", sizes)
-            node.peer().stream(transfer.PUT, offer, near.sealed(digest), timeout=5)
+            node.peer().stream(transfer.PUT, offer, near.ciphertext(digest), timeout=5)
     assert far.store.used_bytes() == 0
 
 

@@ -5,7 +5,7 @@ from tdml.protocol.metadata import Hardware, Listing
 from tdml.protocol.state import JobState, JobStatus, NodeState
 from tdml.protocol.terms import Role
 from tdml.records import encode
-from tdml.scheduling.pricing import draw_up, price
+from tdml.scheduling.pricing import build_terms, price
 
 ETHER = 10**18
 
@@ -25,7 +25,7 @@ def terms_for(cost=None, **changes):
         "appeal_window": 60,
     } | changes
     cost = cost or price(ETHER, choices["rounds"], choices["pipelines"], 0.1, ETHER)
-    return draw_up(cost, **choices)
+    return build_terms(cost, **choices)
 
 
 def trainer(name, memory_bytes=2**34, gflops=10.0, stake=ETHER, **changes):

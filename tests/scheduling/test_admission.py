@@ -1,13 +1,13 @@
 import pytest
 from msgspec import structs
 
-from tdml.scheduling.admission import risk_of
-from tdml.scheduling.pricing import draw_up, price
+from tdml.scheduling.admission import why_too_risky
+from tdml.scheduling.pricing import build_terms, price
 from tdml.wallet import Wallet
 
 VALIDATOR, *PANEL = (Wallet().address for _ in range(4))
 TRUSTED = frozenset(PANEL[:2])
-TERMS = draw_up(
+TERMS = build_terms(
     price(10**18, rounds=1000, pipelines=64, audit_rate=0.1, bond=None),
     validator=VALIDATOR,
     panel=tuple(PANEL),
@@ -24,7 +24,7 @@ TERMS = draw_up(
 
 
 def test_the_terms_that_the_client_draws_up_are_taken():
-    assert risk_of(TERMS, TRUSTED) is None
+    assert why_too_risky(TERMS, TRUSTED) is None
 
 
 @pytest.mark.parametrize(
@@ -38,4 +38,4 @@ def test_the_terms_that_the_client_draws_up_are_taken():
     ],
 )
 def test_terms_that_trap_a_bond_are_not(change, reason):
-    assert reason in risk_of(structs.replace(TERMS, **change), TRUSTED)
+    assert reason in why_too_risky(structs.replace(TERMS, **change), TRUSTED)

@@ -3,7 +3,7 @@ import pytest
 from benchmarks.byzantine.arena import wallet_of
 from tdml.protocol.state import PipelineState
 from tdml.protocol.terms import BPS
-from tdml.scheduling.hiring import match, obstacle
+from tdml.scheduling.hiring import match, why_ineligible
 from tests.judging.arenas import arena, three_stages
 from tests.scheduling.postings import ETHER, job_for, terms_for, trainer
 
@@ -70,5 +70,5 @@ def test_applicants_too_small_for_any_split_get_a_reason():
     ],
 )
 def test_an_unfit_applicant_is_passed_over_with_the_reason(node, changes, why):
-    assert why in obstacle(job_for(arena().notice, [served(0)], [node], **changes), node)
+    assert why in why_ineligible(job_for(arena().notice, [served(0)], [node], **changes), node)
     assert "0 of the 1" in matched(arena(), [served(0)], [node], **changes)[0]

@@ -2,14 +2,14 @@ import pytest
 from msgspec.structs import replace
 
 from tdml.errors import FormatError, TdmlError
-from tdml.scheduling.validation import vet_job
+from tdml.scheduling.validation import validate_spec
 from tests.judging.arenas import arena, three_stages
 from tests.scheduling.postings import terms_for
 
 
 def vet(where, change=lambda spec: spec, memory_bytes=2**30):
     terms = terms_for(pipelines=len(where.pipelines))
-    vet_job(change(where.spec), terms, where.notice, memory_bytes)
+    validate_spec(change(where.spec), terms, where.notice, memory_bytes)
 
 
 def recipe(**changes):

@@ -4,7 +4,7 @@ from itertools import chain, repeat
 
 import pytest
 
-from tdml.crypto.encryption import new_key, seal_stream
+from tdml.crypto.encryption import encrypt_stream, new_key
 from tdml.digests import digest_of
 from tdml.errors import FormatError, MissingBlobError
 from tdml.storage.folder import FolderStore
@@ -31,7 +31,7 @@ def test_a_blob_is_named_by_its_plaintext(vault, size):
     assert (vault.get(digest), vault.size(digest)) == (data, size)
     vault.delete(digest)
     assert digest not in vault
-    for ask in (vault.get, vault.size, lambda digest: list(vault.sealed(digest))):
+    for ask in (vault.get, vault.size, lambda digest: list(vault.ciphertext(digest))):
         with pytest.raises(MissingBlobError, match=digest):
             ask(digest)
 
@@ -55,7 +55,7 @@ def test_vaults_with_different_keys_share_a_store_unaware(vault):
         lambda sealed: b"",
         lambda sealed: sealed[:-1],
         lambda sealed: sealed[:70] + bytes(20) + sealed[90:],
-        lambda sealed: b"".join(seal_stream(KEY, [b"another blob"], b"blob")),
+        lambda sealed: b"".join(encrypt_stream(KEY, [b"another blob"], b"blob")),
     ],
 )
 def test_a_damaged_blob_goes_missing_so_that_it_is_fetched_again(vault, damage):
@@ -78,19 +78,19 @@ def test_a_blob_from_a_later_release_is_kept(vault):
 
 def test_ingesting_keeps_the_sealed_bytes_unchanged(vault, other):
     digest = other.put(bytes(50_000))
-    vault.ingest(digest, other.sealed(digest), 50_000)
-    assert b"".join(vault.sealed(digest, 9)) == b"".join(other.sealed(digest))[9:]
+    vault.ingest(digest, other.ciphertext(digest), 50_000)
+    assert b"".join(vault.ciphertext(digest, 9)) == b"".join(other.ciphertext(digest))[9:]
 
 
 def test_a_blob_that_fails_a_check_never_appears(vault, other):
     digest, stranger = other.put(bytes(100)), Vault(other.store, new_key())
-    endless = seal_stream(KEY, repeat(bytes(1000)), b"blob")
+    endless = encrypt_stream(KEY, repeat(bytes(1000)), b"blob")
     for pieces, limit_bytes, cause in [
-        (other.sealed(digest), 99, "99-byte limit"),
+        (other.ciphertext(digest), 99, "99-byte limit"),
         (endless, 100_000, "100,000-byte limit"),
-        (other.sealed(other.put(b"else")), 100, "another digest"),
-        (stranger.sealed(stranger.put(bytes(100))), 100, "Cannot unseal"),
-        (chain(other.sealed(digest), [b"x"]), 200, "Cannot unseal"),
+        (other.ciphertext(other.put(b"else")), 100, "another digest"),
+        (stranger.ciphertext(stranger.put(bytes(100))), 100, "Cannot unseal"),
+        (chain(other.ciphertext(digest), [b"x"]), 200, "Cannot unseal"),
         ([], 100, "Cannot unseal"),
     ]:
         with pytest.raises(FormatError, match=cause):

@@ -70,7 +70,7 @@ class Trial:
                 place = {"round": round, "pipeline": pipeline, "model": model, "work": work}
                 handed_in = self.deliveries(stages, **place)
                 updates[pipeline] = {n: d for s in handed_in for n, d in s.update.parts.items()}
-            stores = Stores(models=self.blobs, work=work, shards={}, folds=self.blobs)
+            stores = Stores(models=self.blobs, artifacts=work, shards={}, folds=self.blobs)
             losses, notice = dict.fromkeys(updates, 0.0), self.prepared.notice
             _, model = aggregate(self.spec, notice, model, losses, updates, stores, self.blobs)
         return self.state_dict(model)

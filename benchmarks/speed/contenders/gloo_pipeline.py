@@ -15,8 +15,8 @@ from benchmarks.speed.workload import Workload, finish, mark
 _CUT = 3  # the embedding and two blocks; then two blocks and the head
 
 
-def _run_stage(rank: int, workload: Workload, meeting: Path) -> None:
-    dist.init_process_group("gloo", init_method=meeting.as_uri(), rank=rank, world_size=2)
+def _run_stage(rank: int, workload: Workload, rendezvous: Path) -> None:
+    dist.init_process_group("gloo", init_method=rendezvous.as_uri(), rank=rank, world_size=2)
     model = build_model(workload)[_CUT:] if rank else build_model(workload)[:_CUT]
     stage = PipelineStage(model, rank, 2, torch.device("cpu"))
     schedule = Schedule1F1B(stage, workload.micro_batches, loss_fn=loss)

@@ -9,9 +9,9 @@ from msgspec import structs
 from tdml.digests import Bytes, digest_of
 from tdml.errors import AbandonedError, TdmlError
 from tdml.judging.audit import Auditor
-from tdml.judging.context import Case
+from tdml.judging.context import RoundContext
 from tdml.judging.judge import Judge
-from tdml.judging.report import Audit, Exhibit, Finding, Report
+from tdml.judging.report import Audit, Finding, FraudProof, Report
 from tdml.proof import merkle
 from tdml.proof.trace import Delivery, Envelope
 from tdml.protocol.commitment import SignedCommitment
@@ -24,30 +24,30 @@ from tdml.services import messages
 from tdml.wallet import Address
 from tdml_node.adversaries import ADVERSARIES
 from tdml_node.adversaries.rounds import cheat
-from tdml_node.compute.seat_session import TrainerSeat
+from tdml_node.compute.seat_session import SeatSession
 from tdml_node.runtime.node import Node
 from tdml_node.server.daemon import Server
 from tdml_node.server.relay import Relay
 from tdml_node.settings import NodeSettings
 from tdml_node.trainer.daemon import Trainer
-from tdml_node.validator.coordinator import Conductor
+from tdml_node.validator.coordinator import JobCoordinator
 from tdml_node.validator.daemon import Validator
-from tdml_node.validator.uploads import Docket
+from tdml_node.validator.uploads import RoundUploads
 from tdml_node.workers.forkserver import ForkServer
 
 
-class _SilentSeat(TrainerSeat):
-    def compute(self, case: Case, seat: Seat) -> Delivery:
+class _SilentSeat(SeatSession):
+    def compute(self, context: RoundContext, seat: Seat) -> Delivery:
         raise AbandonedError("It does nothing.")
 
 
-class _SlowSeat(TrainerSeat):
+class _SlowSeat(SeatSession):
     def commit(self, attempt: AttemptState, seat: Seat, signed: SignedCommitment) -> None:
         self.node.watch.wait(lambda: not self.open(attempt), until=attempt.commit_deadline + 2)
         super().commit(attempt, seat, signed)
 
 
-class _StonewallingSeat(TrainerSeat):
+class _StonewallingSeat(SeatSession):
     """Hands in its update, and then opens nothing and answers nothing."""
 
     def open_blobs(self, attempt: AttemptState, digests: tuple[str, ...]) -> None:
@@ -57,7 +57,7 @@ class _StonewallingSeat(TrainerSeat):
         self.node.watch.wait(lambda: not self.open(attempt))
 
 
-class _EquivocatingSeat(TrainerSeat):
+class _EquivocatingSeat(SeatSession):
     def commit(self, attempt: AttemptState, seat: Seat, signed: SignedCommitment) -> None:
         super().commit(attempt, seat, signed)
         node, other = self.node, structs.replace(signed.commitment, update=digest_of(b"another"))
@@ -66,7 +66,7 @@ class _EquivocatingSeat(TrainerSeat):
         server.call(messages.SUBMIT_COMMITMENT, second, timeout=messages.CALL_SECONDS)
 
 
-_SEATS: dict[str, tuple[type[TrainerSeat], str | None]] = {
+_SEATS: dict[str, tuple[type[SeatSession], str | None]] = {
     "silent": (_SilentSeat, None),
     "slow": (_SlowSeat, None),
     "stonewall": (_StonewallingSeat, "alie"),
@@ -77,8 +77,8 @@ _SEATS: dict[str, tuple[type[TrainerSeat], str | None]] = {
 class _HostileTrainer(Trainer):
     adversary = ""
 
-    def take_seat(self, job: JobState) -> TrainerSeat:
-        kind, attack = _SEATS.get(self.adversary, (TrainerSeat, self.adversary))
+    def take_seat(self, job: JobState) -> SeatSession:
+        kind, attack = _SEATS.get(self.adversary, (SeatSession, self.adversary))
         seat = kind(self, job, self.profile, self.new_worker())
         if attack:
             seat.round_function = partial(cheat, attack)
@@ -87,9 +87,9 @@ class _HostileTrainer(Trainer):
 
 class _AlteringRelay(Relay):
     def collect(
-        self, caller: Address, pickup: messages.Pickup, payload: Iterator[bytes]
+        self, caller: Address, request: messages.ReceiveRequest, payload: Iterator[bytes]
     ) -> tuple[Envelope, Iterable[Bytes]]:
-        envelope, pieces = super().collect(caller, pickup, payload)
+        envelope, pieces = super().collect(caller, request, payload)
         altered = bytearray(b"".join(pieces))
         altered[len(altered) // 2] ^= 1
         return envelope, [altered]
@@ -97,17 +97,17 @@ class _AlteringRelay(Relay):
 
 class _WithholdingRelay(Relay):
     def collect(
-        self, caller: Address, pickup: messages.Pickup, payload: Iterator[bytes]
+        self, caller: Address, request: messages.ReceiveRequest, payload: Iterator[bytes]
     ) -> tuple[Envelope, Iterable[Bytes]]:
-        if pickup.sequence:
+        if request.sequence:
             raise NotYetError("That message has not come yet.")
-        return super().collect(caller, pickup, payload)
+        return super().collect(caller, request, payload)
 
 
 class _HostileServer(Server):
     adversary = ""
 
-    def take_seat(self, job: JobState) -> TrainerSeat:
+    def take_seat(self, job: JobState) -> SeatSession:
         seat = super().take_seat(job)
         if self.adversary == "bad-weights":
             seat.round_function = partial(cheat, self.adversary)
@@ -129,19 +129,19 @@ class _HostileServer(Server):
         self.watch.wait(lambda: self.job(job).current is not attempt)
 
 
-def _frame(finding: Finding, case: Case) -> Exhibit | None:
+def _frame(finding: Finding, context: RoundContext) -> FraudProof | None:
     """A true leaf with a true proof, so that only a replay can show the charge to be false."""
     if finding.delivery is None:
         return None
-    leaves = decode(case.stores.work.get(finding.delivery), Delivery).leaf_digests
-    return Exhibit(0, leaves[1], merkle.prove(leaves, 1))
+    leaves = decode(context.stores.artifacts.get(finding.delivery), Delivery).leaf_digests
+    return FraudProof(0, leaves[1], merkle.prove(leaves, 1))
 
 
-def _blame_one(reason: Reason, report: Report, case: Case) -> Report:
+def _blame_one(reason: Reason, report: Report, context: RoundContext) -> Report:
     """Fault a sound trainer, one outside the aggregate if there is one."""
-    victim = min(case.workers, key=lambda seat: seat.pipeline in report.aggregated)
+    victim = min(context.workers, key=lambda seat: seat.pipeline in report.aggregated)
     findings = tuple(
-        structs.replace(each, reason=reason, audit=Audit(reason, exhibit=_frame(each, case)))
+        structs.replace(each, reason=reason, audit=Audit(reason, exhibit=_frame(each, context)))
         if each.address == victim.address
         else each
         for each in report.findings
@@ -150,31 +150,33 @@ def _blame_one(reason: Reason, report: Report, case: Case) -> Report:
     return structs.replace(report, findings=findings, eligible=eligible)
 
 
-_LIES: dict[str, Callable[[Report, Case], Report]] = {
+_LIES: dict[str, Callable[[Report, RoundContext], Report]] = {
     "false-conviction": partial(_blame_one, Reason.REPLAY_MISMATCH),
     "withhold-wages": partial(_blame_one, Reason.NO_EXACT_REPLAY),
-    "false-model": lambda report, case: structs.replace(report, model=case.attempt.start_model),
+    "false-model": lambda report, context: structs.replace(
+        report, model=context.attempt.start_model
+    ),
 }
 
 
-class _LyingConductor(Conductor):
-    lie: Callable[[Report, Case], Report]
+class _LyingCoordinator(JobCoordinator):
+    lie: Callable[[Report, RoundContext], Report]
 
-    def judge(self, judge: Judge, sealed: AttemptState, docket: Docket) -> Report:
-        report = super().judge(judge, sealed, docket)
-        return self.lie(report, docket.case) if sealed.round == sealed.attempt == 1 else report
+    def judge(self, judge: Judge, sealed: AttemptState, uploads: RoundUploads) -> Report:
+        report = super().judge(judge, sealed, uploads)
+        return self.lie(report, uploads.context) if sealed.round == sealed.attempt == 1 else report
 
 
 class _HostileValidator(Validator):
     adversary = ""
 
-    def conduct(self, job: int) -> Conductor:
+    def new_coordinator(self, job: int) -> JobCoordinator:
         if self.adversary == "blind":  # it passes every audit without looking
             Auditor.audit = lambda *_: Audit()  # type: ignore[method-assign]
-            return super().conduct(job)
-        conductor = _LyingConductor(self, self.archive, self.desk, self.bench, job)
-        conductor.lie = _LIES[self.adversary]
-        return conductor
+            return super().new_coordinator(job)
+        coordinator = _LyingCoordinator(self, self.job_store, self.service, self.executor, job)
+        coordinator.lie = _LIES[self.adversary]
+        return coordinator
 
 
 _RELAYS = {"alter-relay": _AlteringRelay, "withhold-relay": _WithholdingRelay}

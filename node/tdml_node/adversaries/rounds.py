@@ -13,14 +13,14 @@ from tdml.blobs import Blobs
 from tdml.digests import Digest, derive_seed
 from tdml.errors import TdmlError
 from tdml.modes.work import work_for
-from tdml.proof.recording import Post, record_round
+from tdml.proof.recording import StageTransport, record_round
 from tdml.proof.trace import Delivery, Envelope, Message, Numerics
 from tdml.tensors import TensorSpec, pack, unpack
 from tdml.training.data import Batch
 from tdml.training.spec import Task
 from tdml.training.stage_round import StageRound
 from tdml.training.updates import Update
-from tdml.training.work import Line, Link, Tensors, Work
+from tdml.training.work import Channel, StageChannel, Tensors, Work
 
 Forgery = Callable[[Tensor, Tensor], Tensor]
 """From a layer's honest change, and its peers' changes stacked, to the change that is claimed."""
@@ -112,9 +112,9 @@ class ForgedRound(_Cheat):
         self._start = self.weights()
         self._halves = {name: v.new_zeros(2, *v.shape) for name, v in self._start.items()}
 
-    def run_segment(self, segment: int, link: Link) -> None:
+    def run_segment(self, segment: int, channel: StageChannel) -> None:
         before = self.weights()
-        super().run_segment(segment, link)
+        super().run_segment(segment, channel)
         for name, value in self.weights().items():
             self._halves[name][segment % 2] += 2 * (value - before[name])
         self._progress = (segment + 1) / self.recipe.segments
@@ -156,9 +156,9 @@ class PoisonedRound(_Cheat):
         super().__init__(task, device, peers, seed)
         self._poison, self._once, self._active = poison, once, False
 
-    def run_segment(self, segment: int, link: Link) -> None:
+    def run_segment(self, segment: int, channel: StageChannel) -> None:
         self._active = not self._once or segment == self._chosen
-        super().run_segment(segment, link)
+        super().run_segment(segment, channel)
 
     def batch(self, step: int) -> Batch:
         honest = super().batch(step)
@@ -169,9 +169,9 @@ class PoisonedRound(_Cheat):
 class ShiftedOnceRound(_Cheat):
     """Confines the whole of an `alie` shift to one segment."""
 
-    def run_segment(self, segment: int, link: Link) -> None:
+    def run_segment(self, segment: int, channel: StageChannel) -> None:
         before = self.weights()
-        super().run_segment(segment, link)
+        super().run_segment(segment, channel)
         if segment == self._chosen:
             shifted = self.weights()
             for name, value in shifted.items():
@@ -186,11 +186,11 @@ class SwappedEndRound(_Cheat):
     It is the most that one forged segment can carry. It needs the whole model in one stage.
     """
 
-    def run_segment(self, segment: int, link: Link) -> None:
+    def run_segment(self, segment: int, channel: StageChannel) -> None:
         if self.stages > 1:
             raise TdmlError(f"This attack needs a pipeline of one stage, not {self.stages}.")
-        self._link = link
-        super().run_segment(segment, link)
+        self._link = channel
+        super().run_segment(segment, channel)
 
     def write_update(self, blobs: Blobs) -> Update:
         twin = PoisonedRound(_plant_backdoor, False, self.task, self.device)
@@ -203,20 +203,20 @@ class SwappedEndRound(_Cheat):
 class LazyRound(_Cheat):
     """Skips every other segment."""
 
-    def run_segment(self, segment: int, link: Link) -> None:
+    def run_segment(self, segment: int, channel: StageChannel) -> None:
         if segment % 2:
-            super().run_segment(segment, link)
+            super().run_segment(segment, channel)
         elif self.stages > 1:  # its neighbours still need their messages
             before = self.weights()
-            super().run_segment(segment, link)
+            super().run_segment(segment, channel)
             self.set_weights(before)
 
 
 class CoarseRound(_Cheat):
     """Passes the probe in full precision, then trains in less."""
 
-    def run_step(self, step: int, link: Link) -> None:
-        super().run_step(step, link)
+    def run_step(self, step: int, channel: StageChannel) -> None:
+        super().run_step(step, channel)
         self.set_weights({name: value.bfloat16() for name, value in self.weights().items()})
 
 
@@ -234,8 +234,8 @@ class NoisyNeighbourRound(_Cheat):
         super().__init__(task, device, peers, seed)
         self._victim = self.number + direction
 
-    def run_segment(self, segment: int, link: Link) -> None:
-        self._link = link
+    def run_segment(self, segment: int, channel: StageChannel) -> None:
+        self._link = channel
         super().run_segment(segment, self)
 
     def send(self, receiver: int, tensors: Tensors) -> None:
@@ -248,18 +248,18 @@ class NoisyNeighbourRound(_Cheat):
 class _TwoFacedPost:
     """Sends wrong tensors, while the trace lists the right ones."""
 
-    def __init__(self, post: Post, work: Blobs) -> None:
-        self._post, self._work = post, work
+    def __init__(self, transport: StageTransport, work: Blobs) -> None:
+        self._transport, self._work = transport, work
 
     def send(self, message: Message) -> None:
         payload = self._work.put(pack(_spoilt(unpack(self._work.get(message.payload)))))
-        self._post.send(Message(message.sender, message.receiver, message.sequence, payload))
+        self._transport.send(Message(message.sender, message.receiver, message.sequence, payload))
 
     def receive(self, sender: int, sequence: int) -> Envelope:
-        return self._post.receive(sender, sequence)
+        return self._transport.receive(sender, sequence)
 
     def receive_any(self, sequences: Mapping[int, int]) -> Envelope:
-        return self._post.receive_any(sequences)
+        return self._transport.receive_any(sequences)
 
 
 class _Tamperer:
@@ -271,8 +271,8 @@ class _Tamperer:
     def __getattr__(self, name: str) -> Any:
         return getattr(self._line if name.startswith("receive") else self._honest, name)
 
-    def run_segment(self, segment: int, link: Line) -> None:
-        self._line = link
+    def run_segment(self, segment: int, channel: Channel) -> None:
+        self._line = channel
         self._honest.run_segment(segment, self)
 
     def send(self, receiver: int, tensors: Tensors) -> None:
@@ -310,9 +310,13 @@ ROUNDS: dict[str, Callable[..., StageRound]] = {
 for its own choices, which are otherwise unpredictable."""
 
 
-def cheat(name: str, task: Task, numerics: Numerics, device: str, post: Post) -> Delivery:
+def cheat(
+    name: str, task: Task, numerics: Numerics, device: str, transport: StageTransport
+) -> Delivery:
     if task.spec.mode != "local-steps":
-        return record_round(_Tamperer(name, work_for(task, device)), numerics, post)
+        return record_round(_Tamperer(name, work_for(task, device)), numerics, transport)
     if name == "two-faced":
-        return record_round(StageRound(task, device), numerics, _TwoFacedPost(post, task.work))
-    return record_round(ROUNDS[name](task, device), numerics, post)
+        return record_round(
+            StageRound(task, device), numerics, _TwoFacedPost(transport, task.artifacts)
+        )
+    return record_round(ROUNDS[name](task, device), numerics, transport)

@@ -13,7 +13,7 @@ from tdml.chain.follower import Cursor, Follower
 from tdml.errors import TdmlError
 from tdml.wallet import Address
 from tdml_node.api.entries import addresses_in, row_of
-from tdml_node.api.read_model import Books
+from tdml_node.api.read_model import IndexState
 from tdml_node.api.store import Origin, Store
 
 _WAIT_SECONDS = 5.0
@@ -40,7 +40,7 @@ class Indexer:
         self.on_change: Callable[[], None] = lambda: None
         """Called from the indexer's thread when there are new events, or its health changes."""
         self._connection = connection
-        self._books = Books()
+        self._books = IndexState()
         self.snapshot = self._books.snapshot(-1)
         self._follower: Follower | None = None
         self._clock_offset = time.time() - time.monotonic()
@@ -69,7 +69,7 @@ class Indexer:
 
     def reload(self) -> None:
         """Fold the books afresh from the logs on disk."""
-        books = Books()
+        books = IndexState()
         for log in self.store.replay():
             books.apply(log)
         self._books = books

@@ -15,7 +15,7 @@ from tdml.records import Record
 from tdml.wallet import Address
 
 
-class Tally(Record, frozen=True):
+class NodeTotals(Record, frozen=True):
     """One address's record over all jobs."""
 
     verdicts: dict[Verdict, int] = field(default_factory=dict)
@@ -30,7 +30,7 @@ class Claim(Record, frozen=True):
     changed: Stamp
 
 
-class Trail(Record, frozen=True):
+class JobProvenance(Record, frozen=True):
     """The transactions that last changed a job, and each claim on its budget or on a bond."""
 
     updated: Stamp
@@ -43,21 +43,21 @@ class Snapshot(Record, frozen=True):
 
     block: int
     jobs: Mapping[int, JobState]
-    trails: Mapping[int, Trail]
+    trails: Mapping[int, JobProvenance]
     nodes: Mapping[Address, NodeState]
-    tallies: Mapping[Address, Tally]
+    tallies: Mapping[Address, NodeTotals]
     events: Mapping[str, int]
     paid: int
     burnt: int
 
 
-class Books:
+class IndexState:
     """For one thread. Others read its snapshots, which never show half a transaction."""
 
     def __init__(self) -> None:
         self.ledger = Ledger()
-        self._trails: dict[int, Trail] = {}
-        self._tallies: dict[Address, Tally] = {}
+        self._trails: dict[int, JobProvenance] = {}
+        self._tallies: dict[Address, NodeTotals] = {}
         self._events: Counter[str] = Counter()
         self._paid = 0
 
@@ -98,15 +98,15 @@ class Books:
             burnt=self.ledger.burnt,
         )
 
-    def _tally(self, address: Address) -> Tally:
-        return self._tallies.get(address) or Tally()
+    def _tally(self, address: Address) -> NodeTotals:
+        return self._tallies.get(address) or NodeTotals()
 
     def _follow_claims(self, event: events.JobEvent, at: Stamp) -> None:
         job = self.ledger.jobs[event.job]
         claims = self._trails[job.id].claims if job.id in self._trails else {}
         if changed := _claimants(event, job):
             claims = claims | {who: Claim(self.ledger.nodes[who].role, at) for who in changed}
-        self._trails[job.id] = Trail(at, claims)
+        self._trails[job.id] = JobProvenance(at, claims)
 
 
 def _claimants(event: events.JobEvent, job: JobState) -> list[Address]:

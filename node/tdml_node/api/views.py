@@ -13,7 +13,7 @@ from tdml.protocol.terms import Role, Terms, Verdict
 from tdml.wallet import Address
 from tdml_node.api import schemas
 from tdml_node.api.entries import KINDS, source
-from tdml_node.api.read_model import Snapshot, Tally
+from tdml_node.api.read_model import NodeTotals, Snapshot
 
 MAX_ANNOUNCEMENTS = 100
 
@@ -113,7 +113,7 @@ def losses(job: JobState, points: int) -> list[schemas.Loss]:
 
 
 def node_of(books: Snapshot, node: state.NodeState) -> schemas.Node:
-    listing, tally = listing_of(node), books.tallies.get(node.address) or Tally()
+    listing, tally = listing_of(node), books.tallies.get(node.address) or NodeTotals()
     return schemas.Node(
         address=node.address,
         role=node.role,

@@ -8,19 +8,19 @@ from msgspec import structs
 from tdml.modes.placement import computes
 from tdml.proof.profile import Profile, detect_profile
 from tdml.protocol.state import JobState
-from tdml_node.compute.seat_session import TrainerSeat
+from tdml_node.compute.seat_session import SeatSession
 from tdml_node.runtime.node import Duty
-from tdml_node.runtime.provider import HiredNode
+from tdml_node.runtime.provider import ProviderNode
 from tdml_node.settings import NodeSettings
 from tdml_node.workers.distributed import torchrun_worker
 from tdml_node.workers.forkserver import ForkServer
 from tdml_node.workers.pool import Worker
 
 
-class SeatHolder(HiredNode):
+class ComputeNode(ProviderNode):
     def __init__(self, settings: NodeSettings, forks: ForkServer) -> None:
         super().__init__(settings, forks)
-        self._seats: dict[int, TrainerSeat] = {}
+        self._seats: dict[int, SeatSession] = {}
 
     @cached_property
     def profile(self) -> Profile:
@@ -34,8 +34,8 @@ class SeatHolder(HiredNode):
     def new_worker(self) -> Worker:
         return (Worker if self.settings.ranks == 1 else torchrun_worker)(self.forks, self.settings)
 
-    def take_seat(self, job: JobState) -> TrainerSeat:
-        return TrainerSeat(self, job, self.profile, self.new_worker())
+    def take_seat(self, job: JobState) -> SeatSession:
+        return SeatSession(self, job, self.profile, self.new_worker())
 
     def seat_duties(self, job: JobState) -> Iterator[Duty]:
         held, seat = self._seats.get(job.id), job.seat(self.address)

@@ -6,31 +6,36 @@ from collections.abc import Callable, Mapping
 from functools import partial
 
 from tdml.errors import TdmlError
-from tdml.judging.context import Case
+from tdml.judging.context import RoundContext
 from tdml.proof.trace import SILENCE, Envelope, Message
 from tdml.protocol.state import Seat
 from tdml.protocol.terms import Role
 from tdml.services import messages
 from tdml.services.remote_job import RemoteJob
 from tdml.wallet import Address
-from tdml_node.compute.relay_transport import RelayPost
+from tdml_node.compute.relay_transport import RelayTransport
 from tdml_node.runtime.node import Node
 
-_PULSE_SECONDS = 2.0
+_HEARTBEAT_SECONDS = 2.0
 _MIN_SILENCE_SECONDS, _MAX_SILENCE_SECONDS = 10.0, 60.0
 
 
-class ExchangePost(RelayPost):
+class ParameterServerTransport(RelayTransport):
     """Every seat at work sends each server a pulse, however long its step takes.
 
     Messages leave in the order sent, across all receivers: the servers' log relies on that.
     """
 
     def __init__(
-        self, node: Node, remote: RemoteJob, case: Case, seat: Seat, wanted: Callable[[], bool]
+        self,
+        node: Node,
+        remote: RemoteJob,
+        context: RoundContext,
+        seat: Seat,
+        wanted: Callable[[], bool],
     ) -> None:
-        super().__init__(node, remote, case, seat, wanted)
-        timeout = node.job(case.job).terms.round_timeout
+        super().__init__(node, remote, context, seat, wanted)
+        timeout = node.job(context.job).terms.round_timeout
         self._limit = min(max(timeout / 10, _MIN_SILENCE_SECONDS), _MAX_SILENCE_SECONDS)
         # A peer may still be fetching the model, so its first pulse gets longer.
         self._heard = dict.fromkeys(self._peers, time.monotonic() + timeout / 4)
@@ -40,7 +45,7 @@ class ExchangePost(RelayPost):
         self._refusing_since: dict[int, float] = {}
         for place, peer in self._peers.items():
             if peer.role is Role.SERVER:
-                self._start(partial(self._pulse, place))
+                self._start(partial(self._send_heartbeats, place))
 
     def receive_any(self, sequences: Mapping[int, int]) -> Envelope:
         for sender, sequence in sequences.items():
@@ -64,7 +69,7 @@ class ExchangePost(RelayPost):
         if key := arrived():
             return self._inbox.pop(key)
         sender = silent()[0]
-        return Envelope(Message(sender, self._place, sequences[sender], SILENCE), b"")
+        return Envelope(Message(sender, self._rank, sequences[sender], SILENCE), b"")
 
     def _post(self, message: Message) -> None:
         """A server that answers pulses and takes no message would hold up those for all others."""
@@ -99,17 +104,17 @@ class ExchangePost(RelayPost):
             self._gone.add(peer)
         return peer not in self._gone
 
-    def _pulse(self, server: int) -> None:
+    def _send_heartbeats(self, server: int) -> None:
         address = self._peers[server].address
-        while self._wanted() and (server == self._place or server not in self._gone):
+        while self._wanted() and (server == self._rank or server not in self._gone):
             with contextlib.suppress(TdmlError):
                 presence = self._node.relay_of(address).call(
-                    messages.PULSE, self._attempt, timeout=self._limit
+                    messages.HEARTBEAT, self._attempt, timeout=self._limit
                 )
                 for place, peer in self._peers.items():
-                    own_trainer = server == self._place and peer.role is Role.TRAINER
+                    own_trainer = server == self._rank and peer.role is Role.TRAINER
                     if (place == server or own_trainer) and peer.address in presence.silent_seconds:
                         self._heard[place] = time.monotonic() - max(
                             0, presence.silent_seconds[peer.address]
                         )
-            time.sleep(_PULSE_SECONDS)
+            time.sleep(_HEARTBEAT_SECONDS)

@@ -9,11 +9,11 @@ from collections.abc import Callable, Mapping
 from functools import partial
 
 from tdml.errors import AbandonedError, FormatError, MissingBlobError, TdmlError
-from tdml.judging.context import Case
+from tdml.judging.context import RoundContext
 from tdml.proof.trace import Envelope, Message
 from tdml.protocol.state import Seat
 from tdml.records import decode, encode
-from tdml.rpc.retry import persist
+from tdml.rpc.retry import retry_while
 from tdml.services import messages
 from tdml.services.job_vaults import work_name
 from tdml.services.remote_job import RemoteJob
@@ -27,7 +27,7 @@ _STALL_SECONDS = 1.0
 _log = logging.getLogger(__name__)
 
 
-class RelayPost:
+class RelayTransport:
     """What arrives is checked and stored before it is used.
 
     A restarted trainer therefore runs on the same inputs, and cannot be made to sign two different
@@ -35,16 +35,21 @@ class RelayPost:
     """
 
     def __init__(
-        self, node: Node, remote: RemoteJob, case: Case, seat: Seat, wanted: Callable[[], bool]
+        self,
+        node: Node,
+        remote: RemoteJob,
+        context: RoundContext,
+        seat: Seat,
+        wanted: Callable[[], bool],
     ) -> None:
-        self._node, self._remote, self._case, self._seat = node, remote, case, seat
+        self._node, self._remote, self._context, self._seat = node, remote, context, seat
         self._round_wants_it = wanted
         self._attempt, self._scope = (
-            messages.AttemptId.of(case.job, case.attempt),
-            case.scope(seat.pipeline),
+            messages.AttemptId.of(context.job, context.attempt),
+            context.scope(seat.pipeline),
         )
-        self._place, self._peers = case.place(seat), case.peers(seat)
-        self._vault = remote.vaults[work_name(case.attempt)]
+        self._rank, self._peers = context.rank(seat), context.peers(seat)
+        self._vault = remote.vaults[work_name(context.attempt)]
         self._limit_bytes = remote.blob_limit_bytes
         self._changed = threading.Condition()
         self._outbox: deque[Message] = deque()
@@ -129,23 +134,23 @@ class RelayPost:
     def _insist(self, call: Callable[[], None]) -> None:
         while True:
             try:
-                return persist(call, self._wanted)
+                return retry_while(call, self._wanted)
             except AbandonedError:
                 raise
             except TdmlError as error:
                 if self._wanted():
-                    _log.warning("Job %d: the server's relay fails: %s", self._case.job, error)
+                    _log.warning("Job %d: the server's relay fails: %s", self._context.job, error)
                     time.sleep(_STALL_SECONDS)
 
     def _post(self, message: Message) -> None:
         if not self._worth_sending(message.receiver):
             return
-        parcel = messages.Parcel(
+        request = messages.SendRequest(
             self._attempt, Envelope.sign(message, self._scope, self._node.wallet)
         )
-        payload = self._vault.sealed(message.payload)
+        payload = self._vault.ciphertext(message.payload)
         self._node.relay_of(self._host(message.receiver)).stream(
-            messages.POST_PARCEL, parcel, payload, timeout=messages.CALL_SECONDS
+            messages.SEND_MESSAGE, request, payload, timeout=messages.CALL_SECONDS
         )
 
     def _collect(self, sender: int, sequence: int) -> None:
@@ -162,11 +167,11 @@ class RelayPost:
         return envelope
 
     def _fetch(self, sender: int, sequence: int, vault: Vault) -> Envelope:
-        pickup = messages.Pickup(self._attempt, sender, sequence)
+        request = messages.ReceiveRequest(self._attempt, sender, sequence)
         envelope, payload = self._node.relay_of(self._source(sender)).stream(
-            messages.COLLECT_PARCEL, pickup, timeout=messages.CALL_SECONDS
+            messages.RECEIVE_MESSAGE, request, timeout=messages.CALL_SECONDS
         )
-        expected = Message(sender, self._place, sequence, envelope.message.payload)
+        expected = Message(sender, self._rank, sequence, envelope.message.payload)
         author = self._peers[sender].address
         if envelope.message != expected or envelope.signer(self._scope) != author:
             raise FormatError(f"It relayed a message that stage {sender} did not sign.")
@@ -175,7 +180,7 @@ class RelayPost:
 
     def _host(self, other: int) -> Address:
         """The server whose mailbox takes the messages for another seat."""
-        pipelines = self._case.attempt.pipelines
+        pipelines = self._context.attempt.pipelines
         return next(each.server or "" for each in pipelines if each.index == self._seat.pipeline)
 
     def _source(self, sender: int) -> Address:

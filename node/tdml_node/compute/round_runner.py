@@ -9,42 +9,42 @@ from functools import partial
 
 from tdml.digests import Digest
 from tdml.errors import AbandonedError, MissingBlobError, StorageError, TdmlError
-from tdml.judging.context import Case
+from tdml.judging.context import RoundContext
 from tdml.modes import placement
 from tdml.modes.work import needs_of, work_for
 from tdml.proof.probe import Probe, run_probe
 from tdml.proof.profile import Profile
-from tdml.proof.recording import Post, record_round
+from tdml.proof.recording import StageTransport, record_round
 from tdml.proof.trace import Delivery, Numerics
 from tdml.protocol.metadata import notice_of
 from tdml.protocol.state import JobState, Seat
-from tdml.rpc.retry import persist
-from tdml.scheduling.validation import vet_job
+from tdml.rpc.retry import retry_while
+from tdml.scheduling.validation import validate_spec
 from tdml.services import messages
 from tdml.services.job_vaults import MODELS, shard_name, work_name
 from tdml.storage.vault import Vault
 from tdml.training.data import Shard
 from tdml.training.spec import Task
 from tdml_node.compute.datasets import load_dataset
-from tdml_node.compute.parameter_server_transport import ExchangePost
-from tdml_node.compute.relay_transport import RelayPost
-from tdml_node.runtime.provider import HiredNode
+from tdml_node.compute.parameter_server_transport import ParameterServerTransport
+from tdml_node.compute.relay_transport import RelayTransport
+from tdml_node.runtime.provider import ProviderNode
 from tdml_node.workers.pool import Worker, WorkerDiedError
 
-RoundFunction = Callable[[Task, Numerics, str, Post], Delivery]
+RoundFunction = Callable[[Task, Numerics, str, StageTransport], Delivery]
 Wanted = Callable[[], bool]
 
 _log = logging.getLogger(__name__)
 
 
-def train(task: Task, numerics: Numerics, device: str, post: Post) -> Delivery:
-    return record_round(work_for(task, device), numerics, post)
+def train(task: Task, numerics: Numerics, device: str, transport: StageTransport) -> Delivery:
+    return record_round(work_for(task, device), numerics, transport)
 
 
-class Workshop:
+class RoundRunner:
     """Call `probe` before `run`. Both raise `AbandonedError` once their result is not wanted."""
 
-    def __init__(self, node: HiredNode, job: JobState, profile: Profile, worker: Worker) -> None:
+    def __init__(self, node: ProviderNode, job: JobState, profile: Profile, worker: Worker) -> None:
         self._node, self._job, self._remote = node, job.id, node.remote(job)
         self._worker, self._busy = worker, threading.Lock()
         self._numerics = Numerics(profile, "")
@@ -62,7 +62,7 @@ class Workshop:
         with self._busy:
             if self._probed != probe:
                 with self._reporting_failure(wanted):
-                    self._worker.call(vet_job, spec, job.terms, notice_of(job), wanted=wanted)
+                    self._worker.call(validate_spec, spec, job.terms, notice_of(job), wanted=wanted)
                     self._load_own_rows(job)
                     digest = self._worker.call(run_probe, spec, probe, device, wanted=wanted)
                 self._probed, self._numerics = probe, Numerics(self._numerics.profile, digest)
@@ -75,38 +75,46 @@ class Workshop:
             self._remote.fetch_shard(shard)
             self._shards.add(shard)
 
-    def run(self, function: RoundFunction, case: Case, seat: Seat, wanted: Wanted) -> Delivery:
+    def run(
+        self, function: RoundFunction, context: RoundContext, seat: Seat, wanted: Wanted
+    ) -> Delivery:
         node, remote = self._node, self._remote
-        task, parts_held = self._gather(case, seat, wanted)
-        if case.spec.sharing:
-            self._start_once(case)
-        line = ExchangePost if case.spec.sharing else RelayPost
-        with self._busy, contextlib.closing(line(node, remote, case, seat, wanted)) as post:
+        task, parts_held = self._gather(context, seat, wanted)
+        if context.spec.sharing:
+            self._start_once(context)
+        line = ParameterServerTransport if context.spec.sharing else RelayTransport
+        with self._busy, contextlib.closing(line(node, remote, context, seat, wanted)) as transport:
             if not wanted():  # woken late, it would delete the next round's model
                 raise AbandonedError("The round was sealed first.")
             for digest in self._held_parts - parts_held:
                 remote.vaults[MODELS].delete(digest)
             self._held_parts = parts_held
             # Checkpoints and sent messages can be made again: only the update waits for the disk.
-            work = remote.vaults[work_name(case.attempt)].unsynced()
-            arguments = replace(task, work=work), self._numerics, node.settings.device
+            work = remote.vaults[work_name(context.attempt)].unsynced()
+            arguments = replace(task, artifacts=work), self._numerics, node.settings.device
             with self._reporting_failure(wanted):
-                delivery = self._worker.call(function, *arguments, post=post, wanted=wanted)
-            post.flush()
+                delivery = self._worker.call(
+                    function, *arguments, transport=transport, wanted=wanted
+                )
+            transport.flush()
         work.sync(delivery.update.parts.values())
         return delivery
 
-    def _gather(self, case: Case, seat: Seat, wanted: Wanted) -> tuple[Task, set[Digest]]:
+    def _gather(
+        self, context: RoundContext, seat: Seat, wanted: Wanted
+    ) -> tuple[Task, set[Digest]]:
         """Fetch what the round reads. Returns its task, and the model's blobs that it holds."""
-        attempt, cuts = case.attempt, case.cuts(seat.pipeline)
+        attempt, cuts = context.attempt, context.cuts(seat.pipeline)
         present = [each.index for each in attempt.pipelines]
-        shards = placement.readable_shards(case.spec, seat, cuts, present)
-        persist(partial(self.fetch_rows, shards), wanted)
-        task = self._remote.case(attempt).task(seat)  # afresh, for it may have more keys now
+        shards = placement.readable_shards(context.spec, seat, cuts, present)
+        retry_while(partial(self.fetch_rows, shards), wanted)
+        task = self._remote.context(attempt).task(seat)  # afresh, for it may have more keys now
         if self._own_rows:
             task = replace(task, own_rows=self._own_rows[0], data=self._own_rows[1])
         needs = needs_of(task)
-        snapshot = persist(partial(self._remote.fetch_model, attempt.start_model, *needs), wanted)
+        snapshot = retry_while(
+            partial(self._remote.fetch_model, attempt.start_model, *needs), wanted
+        )
         return task, {attempt.start_model, *snapshot.digests_of(*needs)}
 
     def _load_own_rows(self, job: JobState) -> None:
@@ -120,9 +128,9 @@ class Workshop:
             )
             self._own_rows = load_dataset(path, columns, vault), vault
 
-    def _start_once(self, case: Case) -> None:
+    def _start_once(self, context: RoundContext) -> None:
         """Messages would come in another order, and a second run would contradict the first."""
-        store, name = self._remote.vaults.store, f"{work_name(case.attempt)}/started"
+        store, name = self._remote.vaults.store, f"{work_name(context.attempt)}/started"
         if store.exists(name):
             raise AbandonedError("It was interrupted, and sits this attempt out.")
         store.write(name, b"")
@@ -137,7 +145,7 @@ class Workshop:
         except TdmlError as error:
             _log.warning("Job %d: the work fails: %s", self._job, error)
             failure, timeout = messages.Failure(self._job), messages.CALL_SECONDS
-            persist(
+            retry_while(
                 lambda: self._remote.validator.call(
                     messages.REPORT_FAILURE, failure, timeout=timeout
                 ),

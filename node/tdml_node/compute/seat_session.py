@@ -10,7 +10,7 @@ from tdml.chain.contracts import Contracts
 from tdml.chain.sender import Sender
 from tdml.digests import digest_of
 from tdml.errors import AbandonedError, MissingBlobError, StorageError, TdmlError
-from tdml.judging.context import Case
+from tdml.judging.context import RoundContext
 from tdml.judging.report import Enrolment
 from tdml.modes import placement
 from tdml.proof.profile import Profile
@@ -19,13 +19,13 @@ from tdml.protocol.commitment import SignedCommitment
 from tdml.protocol.metadata import cuts_of
 from tdml.protocol.state import AttemptState, JobState, Seat
 from tdml.records import decode, encode
-from tdml.rpc.retry import persist
+from tdml.rpc.retry import retry_while
 from tdml.services import messages
 from tdml.services.job_vaults import work_name
 from tdml.training.spec import Cuts
-from tdml_node.compute.round_runner import RoundFunction, Workshop, train
+from tdml_node.compute.round_runner import RoundFunction, RoundRunner, train
 from tdml_node.runtime.node import Duty
-from tdml_node.runtime.provider import HiredNode
+from tdml_node.runtime.provider import ProviderNode
 from tdml_node.workers.pool import Worker
 
 _SERVER_SECONDS = 10.0
@@ -34,12 +34,12 @@ _SERVER_SECONDS = 10.0
 _log = logging.getLogger(__name__)
 
 
-class TrainerSeat:
-    def __init__(self, node: HiredNode, job: JobState, profile: Profile, worker: Worker) -> None:
+class SeatSession:
+    def __init__(self, node: ProviderNode, job: JobState, profile: Profile, worker: Worker) -> None:
         self.node, self.job = node, job.id
         self.remote = node.remote(job)
         self.round_function: RoundFunction = train
-        self._workshop = Workshop(node, job, profile, worker)
+        self._runner = RoundRunner(node, job, profile, worker)
         self._place: tuple[Cuts, int] | None = None
         self._swept_attempts = 0
 
@@ -65,7 +65,7 @@ class TrainerSeat:
             )
 
     def close(self) -> None:
-        self._workshop.close()
+        self._runner.close()
 
     def _enrol(self, job: JobState, seat: Seat, cuts: Cuts) -> None:
         node, spec = self.node, self.remote.spec
@@ -77,7 +77,7 @@ class TrainerSeat:
             return now.running and placed and cuts_of(now.pipelines[seat.pipeline]) == cuts
 
         try:
-            numerics = self._workshop.probe(job, placement.probe_of(spec, seat, cuts), wanted)
+            numerics = self._runner.probe(job, placement.probe_of(spec, seat, cuts), wanted)
         except AbandonedError:
             node.watch.wait(lambda: not wanted())
             return
@@ -85,21 +85,21 @@ class TrainerSeat:
         result = messages.ProbeResult(job.id, cuts, enrolment)
         self.remote.validator.call(messages.ENROL, result, timeout=job.terms.hire_timeout)
         self.remote.fetch_keys()
-        self._workshop.fetch_rows(placement.readable_shards(spec, seat, cuts))
+        self._runner.fetch_rows(placement.readable_shards(spec, seat, cuts))
         self._place = cuts, seat.stage
         _log.info("Job %d: hired for stage %d of pipeline %d.", job.id, seat.stage, seat.pipeline)
 
     def _work(self, attempt: AttemptState, seat: Seat) -> None:
-        case = self.remote.case(attempt)
+        context = self.remote.context(attempt)
         self._sweep()
         try:
-            delivery = self._stored_delivery(attempt) or self.compute(case, seat)
+            delivery = self._stored_delivery(attempt) or self.compute(context, seat)
             # A reorg can reopen an attempt on other terms. Signing again would be equivocation.
-            if delivery.leaves[0] == first_leaf(case.assignment(seat)):
+            if delivery.leaves[0] == first_leaf(context.assignment(seat)):
                 self.commit(
                     attempt,
                     seat,
-                    case.commitment(seat, delivery).sign(case.domain, self.node.wallet),
+                    context.commitment(seat, delivery).sign(context.domain, self.node.wallet),
                 )
                 self.deliver(attempt, delivery)
         except AbandonedError as error:
@@ -134,14 +134,14 @@ class TrainerSeat:
         current = job.current if job else None
         return current if current and current.opened == attempt.opened else None
 
-    def compute(self, case: Case, seat: Seat) -> Delivery:
-        attempt = case.attempt
+    def compute(self, context: RoundContext, seat: Seat) -> Delivery:
+        attempt = context.attempt
 
         def wanted() -> bool:
             current = self.open(attempt)
             return current is not None and not current.sealed
 
-        delivery = self._workshop.run(self.round_function, case, seat, wanted)
+        delivery = self._runner.run(self.round_function, context, seat, wanted)
         # On the disk before it is signed, so that a restart can only sign the same again.
         self.remote.vaults.store.write(self._delivery_name(attempt), encode(delivery))
         return delivery
@@ -181,35 +181,35 @@ class TrainerSeat:
             self.remote.validator.stream(
                 messages.DELIVER, name, [encode(delivery)], timeout=timeout
             )
-            self.remote.hand_over(attempt, delivery.update.parts.values())
+            self.remote.upload(attempt, delivery.update.parts.values())
 
         def attend() -> None:
-            owed = self.remote.validator.call(messages.ASK_OWED, name, timeout=timeout)
+            owed = self.remote.validator.call(messages.GET_PENDING_BLOBS, name, timeout=timeout)
             beyond_update = set(owed.digests) - set(delivery.update.parts.values())
             if beyond_update and self.remote.spec.federated:
                 raise AbandonedError("Checkpoints would tell more of its rows than the update.")
             self.open_blobs(attempt, owed.digests)
 
-        persist(hand_in, wanted)
+        retry_while(hand_in, wanted)
         while True:
-            persist(attend, wanted)
+            retry_while(attend, wanted)
 
     def open_blobs(self, attempt: AttemptState, digests: tuple[str, ...]) -> None:
-        self.remote.hand_over(attempt, digests)
+        self.remote.upload(attempt, digests)
 
     def answer(self, attempt: AttemptState) -> None:
         """The answer goes on the chain even if the validator stalls, or the disk is full."""
         node, inputs = self.node, list[str]()
         halfway = (node.watch.now() + attempt.challenges[node.address].deadline) / 2
 
-        def hand_over() -> None:
+        def upload() -> None:
             if delivery := self._stored_delivery(attempt):
                 inputs[:] = delivery.inputs(range(len(delivery.leaves) - 1))
-                self.remote.hand_over(attempt, inputs)
+                self.remote.upload(attempt, inputs)
 
         def try_to() -> None:
             with contextlib.suppress(TdmlError):
-                persist(hand_over, lambda: node.watch.now() < halfway)
+                retry_while(upload, lambda: node.watch.now() < halfway)
 
         handing = threading.Thread(target=try_to, daemon=True)
         handing.start()

@@ -8,7 +8,7 @@ from tdml.chain.ledger import Ledger
 from tdml.protocol.state import JobState
 
 
-class Agenda:
+class ActiveJobs:
     """A job is live until it is retired, then rests while the node `keeps` it, and is then spent.
 
     Jobs stop being kept in the order in which they were settled.

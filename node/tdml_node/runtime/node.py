@@ -26,7 +26,7 @@ from tdml.rpc import Listener, Peer
 from tdml.services.directory import Directory
 from tdml.storage.locations import open_store
 from tdml.wallet import Address
-from tdml_node.runtime.active_jobs import Agenda
+from tdml_node.runtime.active_jobs import ActiveJobs
 from tdml_node.runtime.folder import NodeFolder
 from tdml_node.runtime.registration import register
 from tdml_node.settings import DEV_PASSWORD, NodeSettings
@@ -64,7 +64,7 @@ class Node(ABC):
         self.listener: Listener | None = None
         self._running: set[tuple[int, str]] = set()
         self._failures: dict[tuple[int, str], int] = {}
-        self._agenda = Agenda(self.watch.ledger, self.keeps)
+        self._active_jobs = ActiveJobs(self.watch.ledger, self.keeps)
         self._busy: frozenset[tuple[int, str]] = frozenset()
         self._unreadable: set[int] = set()
 
@@ -113,7 +113,7 @@ class Node(ABC):
 
     def live_jobs(self) -> list[JobState]:
         """Among them is every job that is not settled. For `duties` only."""
-        return self._agenda.live()
+        return self._active_jobs.live()
 
     def idle(self, job: int) -> bool:
         """Whether no duty of a job is under way. For `duties` only."""
@@ -133,10 +133,10 @@ class Node(ABC):
     def _due(self) -> dict[tuple[int, str], Callable[[], object]]:
         # Taken first: a duty that ends while its job is being read must not look undone and free.
         self._busy = frozenset(self._running.copy())
-        if self._agenda.ledger is not self.watch.ledger:
-            self._agenda = Agenda(self.watch.ledger, self.keeps)
+        if self._active_jobs.ledger is not self.watch.ledger:
+            self._active_jobs = ActiveJobs(self.watch.ledger, self.keeps)
         due = {(job.id, name): act for job in self.live_jobs() for name, act in self._duties(job)}
-        spent = self._agenda.spent
+        spent = self._active_jobs.spent
         if spent and all(name != "clean up" for _, name in self._busy):
             due[spent[0], "clean up"] = partial(self._clean_up, spent[0], spent)
         return {key: act for key, act in due.items() if key not in self._busy}
@@ -150,7 +150,7 @@ class Node(ABC):
                 _log.exception("Job %d: cannot tell what to do about it.", job.id)
             duties = []
         if job.status is JobStatus.SETTLED and not duties and self.idle(job.id):
-            self._agenda.retire(job)
+            self._active_jobs.retire(job)
         return duties
 
     def _overdue(self, job: JobState) -> Iterator[Duty]:
@@ -192,4 +192,4 @@ class Node(ABC):
                 _log.warning("Job %d: cannot %s yet: %s", *key, error, exc_info=unexpected)
             time.sleep(min(0.025 * 2 ** min(failures, 10), _MAX_BACKOFF_SECONDS))
         self._running.discard(key)
-        self.watch.poke()
+        self.watch.notify()

@@ -8,7 +8,7 @@ from functools import partial
 from tdml.protocol.state import AttemptState, JobState, JobStatus
 from tdml.protocol.terms import Verdict
 from tdml.scheduling import hiring
-from tdml.scheduling.admission import risk_of
+from tdml.scheduling.admission import why_too_risky
 from tdml.services.remote_job import RemoteJob
 from tdml.units import format_bytes, format_wei
 from tdml_node.runtime.node import Duty, Node
@@ -20,7 +20,7 @@ _DISK_CHECK_SECONDS = 10.0
 _log = logging.getLogger(__name__)
 
 
-class HiredNode(Node):
+class ProviderNode(Node):
     def __init__(self, settings: NodeSettings, forks: ForkServer) -> None:
         super().__init__(settings, forks)
         self._remotes: dict[int, RemoteJob] = {}
@@ -66,19 +66,19 @@ class HiredNode(Node):
             if self._full():
                 yield "withdraw", partial(self.send, self.contracts.withdraw_application, job.id)
         elif self.invited(job) and self.watch.now() <= job.deadline:
-            if (reason := self.objection(job)) is None:
+            if (reason := self.why_not_apply(job)) is None:
                 yield "apply", partial(self._apply, job.id)
             elif reason != self._told.get(job.id):
                 yield "explain", partial(self._explain, job.id, reason)
 
-    def objection(self, job: JobState) -> str | None:
+    def why_not_apply(self, job: JobState) -> str | None:
         settings = self.settings
         for dismissal in job.dismissals:
             if dismissal.address == self.address:
                 return f"the validator refused it: {dismissal.reason!r}"
-        if reason := hiring.obstacle(job, self.watch.ledger.nodes[self.address]):
+        if reason := hiring.why_ineligible(job, self.watch.ledger.nodes[self.address]):
             return reason
-        if reason := risk_of(job.terms, settings.trusted_panel):
+        if reason := why_too_risky(job.terms, settings.trusted_panel):
             return reason
         if self.wage(job) < settings.min_wage:
             return f"it pays {format_wei(self.wage(job))} a round, below --min-wage"

@@ -15,7 +15,7 @@ from tdml.rpc.errors import RefusedError
 from tdml.scheduling import hiring
 from tdml.services import messages
 from tdml.wallet import Address
-from tdml_node.compute.node import SeatHolder
+from tdml_node.compute.node import ComputeNode
 from tdml_node.runtime.access import open_seat
 from tdml_node.runtime.node import Duty
 from tdml_node.server.relay import OwnRelay, Relay
@@ -28,16 +28,18 @@ GATHER_SECONDS = 5.0
 _log = logging.getLogger(__name__)
 
 
-class Server(SeatHolder):
+class Server(ComputeNode):
     def __init__(self, settings: NodeSettings, forks: ForkServer) -> None:
         super().__init__(settings, forks)
         self._signed: dict[int, dict[Address, SignedCommitment]] = {}
         self.relay = Relay(self)
         self.listener = Listener(self.identity, settings.bind)
         self.listener.serve(messages.SUBMIT_COMMITMENT, self._take_commitment)
-        self.listener.serve(messages.PULSE, lambda *call: self.relay.pulse(*call))
-        self.listener.serve_stream(messages.POST_PARCEL, lambda *call: self.relay.post(*call))
-        self.listener.serve_stream(messages.COLLECT_PARCEL, lambda *call: self.relay.collect(*call))
+        self.listener.serve(messages.HEARTBEAT, lambda *call: self.relay.heartbeat(*call))
+        self.listener.serve_stream(messages.SEND_MESSAGE, lambda *call: self.relay.post(*call))
+        self.listener.serve_stream(
+            messages.RECEIVE_MESSAGE, lambda *call: self.relay.collect(*call)
+        )
 
     def relay_of(self, server: Address) -> Peer:
         if server == self.address:  # a host often cannot dial the address that it advertises
@@ -115,7 +117,7 @@ class Server(SeatHolder):
         if first and first.commitment != said and caller not in attempt.equivocated:
             self.commit(job.id, [first, signed])  # the contracts convict on sight of both
         held[caller] = first or signed
-        self.watch.poke()
+        self.watch.notify()
         return messages.Done()
 
     def _complete_set(

@@ -8,9 +8,9 @@ import threading
 import time
 from collections.abc import Iterable, Iterator
 
-from tdml.crypto.encryption import sealed_size
+from tdml.crypto.encryption import encrypted_size
 from tdml.digests import Bytes
-from tdml.modes.placement import place_of
+from tdml.modes.placement import rank_of
 from tdml.proof.trace import Envelope
 from tdml.protocol.state import JobState
 from tdml.protocol.terms import MAX_SEATS
@@ -21,42 +21,42 @@ from tdml.storage.folder import FolderStore
 from tdml.storage.store import Store
 from tdml.wallet import Address
 from tdml_node.runtime.access import open_seat
-from tdml_node.runtime.provider import HiredNode
+from tdml_node.runtime.provider import ProviderNode
 
 
 class Relay:
-    def __init__(self, node: HiredNode) -> None:
+    def __init__(self, node: ProviderNode) -> None:
         self._node = node
         # Unsynced: losing a parcel to a power cut costs a round, and nobody a bond.
         self._store = FolderStore(node.settings.home / "relay", synced=False).under(node.deployment)
         self._arrived = threading.Condition()
         self._held_bytes: dict[messages.AttemptId, int] = {}
-        self._pulses: dict[messages.AttemptId, dict[Address, float]] = {}
+        self._heartbeats: dict[messages.AttemptId, dict[Address, float]] = {}
 
     def post(
-        self, caller: Address, parcel: messages.Parcel, payload: Iterator[bytes]
+        self, caller: Address, request: messages.SendRequest, payload: Iterator[bytes]
     ) -> tuple[messages.Done, Iterable[Bytes]]:
-        job, place, box = self._box(caller, parcel.attempt)
-        message = parcel.envelope.message
+        job, place, box = self._box(caller, request.attempt)
+        message = request.envelope.message
         if message.sender != place or not 0 <= message.receiver < MAX_SEATS:
             raise RefusedError("A stage posts only its own messages, to stages of its pipeline.")
         name = f"{message.sender}-{message.receiver}-{message.sequence}"
-        limit_bytes = sealed_size(self._node.remote(job).blob_limit_bytes)
-        box.write(name, self._metered(parcel.attempt, payload, limit_bytes))
-        box.write(f"{name}.envelope", encode(parcel.envelope))
+        limit_bytes = encrypted_size(self._node.remote(job).blob_limit_bytes)
+        box.write(name, self._metered(request.attempt, payload, limit_bytes))
+        box.write(f"{name}.envelope", encode(request.envelope))
         with self._arrived:
             self._arrived.notify_all()
         return messages.Done(), ()
 
     def collect(
-        self, caller: Address, pickup: messages.Pickup, payload: Iterator[bytes]
+        self, caller: Address, request: messages.ReceiveRequest, payload: Iterator[bytes]
     ) -> tuple[Envelope, Iterable[Bytes]]:
-        _, place, box = self._box(caller, pickup.attempt)
+        _, place, box = self._box(caller, request.attempt)
         name, before = (
-            f"{pickup.sender}-{place}-{n}" for n in (pickup.sequence, pickup.sequence - 1)
+            f"{request.sender}-{place}-{n}" for n in (request.sequence, request.sequence - 1)
         )
         if box.exists(before):  # asking for the next shows that the receiver has stored this one
-            self._count(pickup.attempt, -box.size(before))
+            self._count(request.attempt, -box.size(before))
             box.delete(f"{before}.envelope")
             box.delete(before)
         with self._arrived:
@@ -66,12 +66,14 @@ class Relay:
                 raise NotYetError("That message has not come yet.")
         return decode(b"".join(box.read(f"{name}.envelope")), Envelope), box.read(name)
 
-    def pulse(self, caller: Address, attempt: messages.AttemptId) -> messages.Presence:
+    def heartbeat(self, caller: Address, attempt: messages.AttemptId) -> messages.HeartbeatAges:
         self._box(caller, attempt)
         self._count(attempt, 0)  # so that it is swept
-        pulses, now = self._pulses.setdefault(attempt, {}), time.monotonic()
-        pulses[caller] = now
-        return messages.Presence({address: now - then for address, then in dict(pulses).items()})
+        heartbeats, now = self._heartbeats.setdefault(attempt, {}), time.monotonic()
+        heartbeats[caller] = now
+        return messages.HeartbeatAges(
+            {address: now - then for address, then in dict(heartbeats).items()}
+        )
 
     def has_stale(self, job: JobState) -> bool:
         return bool(self._stale(job))
@@ -80,7 +82,7 @@ class Relay:
         for attempt in self._stale(self._node.job(job)):
             self._store.delete_prefix(_folder(attempt))
             self._held_bytes.pop(attempt, None)
-            self._pulses.pop(attempt, None)
+            self._heartbeats.pop(attempt, None)
 
     def forget(self, job: int) -> None:
         self.sweep(job)
@@ -95,7 +97,7 @@ class Relay:
         own = attempt.seat(self._node.address)
         if own is None or (own.pipeline != seat.pipeline and not job.terms.servers_commit):
             raise RefusedError(f"{caller} is not in this server's pipeline.")
-        return job, place_of(self._node.remote(job).spec, seat), self._store.under(_folder(wanted))
+        return job, rank_of(self._node.remote(job).spec, seat), self._store.under(_folder(wanted))
 
     def _metered(
         self, attempt: messages.AttemptId, payload: Iterator[bytes], limit_bytes: int
@@ -127,17 +129,17 @@ class OwnRelay:
 
     def call(
         self, method: object, request: messages.AttemptId, *, timeout: float
-    ) -> messages.Presence:
-        return self._relay.pulse(self._address, request)
+    ) -> messages.HeartbeatAges:
+        return self._relay.heartbeat(self._address, request)
 
     def stream(
         self,
         method: object,
-        request: messages.Parcel | messages.Pickup,
+        request: messages.SendRequest | messages.ReceiveRequest,
         payload: Iterable[bytes] = (),
         *,
         timeout: float,
     ) -> tuple[object, Iterable[Bytes]]:
-        if isinstance(request, messages.Parcel):
+        if isinstance(request, messages.SendRequest):
             return self._relay.post(self._address, request, iter(payload))
         return self._relay.collect(self._address, request, iter(payload))

@@ -6,14 +6,14 @@ from tdml.protocol.metadata import notice_of
 from tdml.protocol.state import JobState
 from tdml.protocol.terms import BPS
 from tdml_node.compute.datasets import count_rows
-from tdml_node.compute.node import SeatHolder
+from tdml_node.compute.node import ComputeNode
 from tdml_node.settings import NodeSettings
 from tdml_node.workers.forkserver import ForkServer
 
 _log = logging.getLogger(__name__)
 
 
-class Trainer(SeatHolder):
+class Trainer(ComputeNode):
     def __init__(self, settings: NodeSettings, forks: ForkServer) -> None:
         super().__init__(settings, forks)
         _log.info("It computes with %s.", self.profile)
@@ -28,8 +28,8 @@ class Trainer(SeatHolder):
         stages = notice.stages or 1 if notice else 1
         return terms.trainer_wage(BPS // (terms.max_trainers if terms.servers_commit else stages))
 
-    def objection(self, job: JobState) -> str | None:
+    def why_not_apply(self, job: JobState) -> str | None:
         notice, clients = notice_of(job), self.settings.dataset_clients
         if notice and notice.dataset and clients and job.client not in clients:
             return "its client is not among --dataset-clients"
-        return super().objection(job)
+        return super().why_not_apply(job)

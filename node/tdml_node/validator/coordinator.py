@@ -14,25 +14,25 @@ from tdml.judging.judge import Judge
 from tdml.judging.report import Report
 from tdml.judging.scoring import score_model
 from tdml.modes.judges import judge_for
-from tdml.proof.executor import Bench
+from tdml.proof.executor import Executor
 from tdml.protocol.commitment import hash_secret
 from tdml.protocol.metadata import Notice, notice_of
 from tdml.protocol.reasons import Reason
 from tdml.protocol.state import AttemptState, JobState
 from tdml.records import encode
-from tdml.scheduling.admission import risk_of
-from tdml.scheduling.validation import vet_job
+from tdml.scheduling.admission import why_too_risky
+from tdml.scheduling.validation import validate_spec
 from tdml.services.job_vaults import FOLDS, MODELS, REPORTS, WORK, shard_name
 from tdml.training.parts import Snapshot
 from tdml.units import format_wei
 from tdml.wallet import Address
 from tdml_node.runtime.node import Node
-from tdml_node.validator.job_store import Archive
-from tdml_node.validator.local_faults import CalledOffError, JobBench, outlast
-from tdml_node.validator.membership import Roster
+from tdml_node.validator.job_store import JobStore
+from tdml_node.validator.local_faults import CancelledError, RetryingExecutor, retry_local_faults
+from tdml_node.validator.membership import Membership
 from tdml_node.validator.reproduce_failure import reproduce_failure
-from tdml_node.validator.service import Desk
-from tdml_node.validator.uploads import Docket
+from tdml_node.validator.service import ValidatorService
+from tdml_node.validator.uploads import RoundUploads
 
 _LAST_CALL_SECONDS = 5.0
 """Kept in hand before a deadline."""
@@ -43,10 +43,17 @@ _MAX_FALSE_ALARMS = 2
 _log = logging.getLogger(__name__)
 
 
-class Conductor:
-    def __init__(self, node: Node, archive: Archive, desk: Desk, bench: Bench, job: int) -> None:
-        self.node, self.archive, self.desk, self.id = node, archive, desk, job
-        self.bench = JobBench(node, bench, job)
+class JobCoordinator:
+    def __init__(
+        self,
+        node: Node,
+        job_store: JobStore,
+        service: ValidatorService,
+        executor: Executor,
+        job: int,
+    ) -> None:
+        self.node, self.job_store, self.service, self.id = node, job_store, service, job
+        self.executor = RetryingExecutor(node, executor, job)
         self._investigated: dict[int, object] = {}
         self._false_alarms = Counter[Address]()
         self._contracts, self._watch = node.contracts, node.watch
@@ -58,8 +65,8 @@ class Conductor:
     def consider(self) -> None:
         """Accept a posted job, or decline it with the reason."""
         try:
-            outlast(self.node, self.id, lambda: self._vet(self.job))
-        except CalledOffError:
+            retry_local_faults(self.node, self.id, lambda: self._vet(self.job))
+        except CancelledError:
             return
         except Exception as error:  # a stranger's job can be wrong in ways that nobody foresaw
             _log.warning("Job %d: declining it: %s", self.id, error)
@@ -71,80 +78,80 @@ class Conductor:
         """Fill seats for as long as the job runs, and open each round when its seats are ready."""
         while (job := self.job).running:
             before = self._staffing()
-            if (survey := self._roster.tend()) is None or self.job is not job:
+            if (readiness := self._membership.reconcile()) is None or self.job is not job:
                 continue
             in_hand = min(_LAST_CALL_SECONDS, job.terms.hire_timeout / 4)
             last_call = self._watch.passed(job.deadline - in_hand)
-            if not job.current and (last_call or not survey.hopeful):
+            if not job.current and (last_call or not readiness.may_become_ready):
                 if not last_call:
-                    self._roster.announce(survey)
+                    self._membership.announce(readiness)
                 if self._diverged(job):
                     reason = (
                         "Honest training gives a loss that is not finite. Lower the learning rate."
                     )
                     self.node.send(self._contracts.abandon, self.id, reason)
-                elif survey.ready:
+                elif readiness.ready:
                     secret = self._secret(*job.next_attempt)
                     self.node.send(
-                        self._contracts.open_round, self.id, hash_secret(secret), survey.ready
+                        self._contracts.open_round, self.id, hash_secret(secret), readiness.ready
                     )
                 elif last_call:
                     reason = " ".join(
-                        ["No pipeline could be staffed in time.", *survey.waiting[:1]]
+                        ["No pipeline could be staffed in time.", *readiness.waiting[:1]]
                     )
                     self.node.send(self._contracts.abandon, self.id, reason)
             self._await_change(self._staffing, before, self._watch.now() + _TICK_SECONDS)
 
     def close(self, attempt: AttemptState) -> None:
-        docket, secret = (
-            self.desk.docket(self.job, attempt),
+        uploads, secret = (
+            self.service.uploads(self.job, attempt),
             self._secret(attempt.round, attempt.attempt),
         )
-        with contextlib.closing(judge_for(docket.case, secret, self.bench)) as judge:
-            if (sealed := self._collect(docket, judge)) is None:
+        with contextlib.closing(judge_for(uploads.context, secret, self.executor)) as judge:
+            if (sealed := self._collect(uploads, judge)) is None:
                 return
-            if (report := self._decide(judge, sealed, docket)) is None:
+            if (report := self._decide(judge, sealed, uploads)) is None:
                 return
-        self._roster.excused = [
+        self._membership.excused = [
             address
-            for address, heard in list(docket.stalled.items())
+            for address, heard in list(uploads.stalled.items())
             if heard > sealed.commit_deadline - _LAST_CALL_SECONDS
         ]
         self._publish(report, secret)
-        docket.tidy(report)
+        uploads.prune(report)
 
-    def judge(self, judge: Judge, sealed: AttemptState, docket: Docket) -> Report:
-        enrolled = self.archive.job(self.job).enrolled
+    def judge(self, judge: Judge, sealed: AttemptState, uploads: RoundUploads) -> Report:
+        enrolled = self.job_store.job(self.job).enrolled
         enrolments = {address: each.enrolment for address, each in enrolled.items()}
-        return judge.decide(sealed, docket.deliveries(), docket, enrolments)
+        return judge.decide(sealed, uploads.deliveries(), uploads, enrolments)
 
     def investigate(self) -> None:
         """End the job with the error that a trainer reported, if this node gets it too."""
-        address, job = self.desk.failed[self.id].pop(), self.job
+        address, job = self.service.failed[self.id].pop(), self.job
         if (seat := job.seat(address)) is None or self._false_alarms[address] >= _MAX_FALSE_ALARMS:
             return
-        held, enrolled = self.archive.job(job), self.desk.is_enrolled(job, seat)
+        held, enrolled = self.job_store.job(job), self.service.is_enrolled(job, seat)
         work = (
             job.model if enrolled else seat
         )  # a round is the whole pipeline's, a probe one seat's
         if self._investigated.get(seat.pipeline) == work:
             return
         self._investigated[seat.pipeline] = work
-        with contextlib.suppress(CalledOffError):
-            if reason := reproduce_failure(self.bench, held, job, seat, enrolled=enrolled):
-                outlast(self.node, self.id, lambda: self._abandon(reason))
+        with contextlib.suppress(CancelledError):
+            if reason := reproduce_failure(self.executor, held, job, seat, enrolled=enrolled):
+                retry_local_faults(self.node, self.id, lambda: self._abandon(reason))
             else:
                 self._false_alarms[address] += 1
 
-    def _decide(self, judge: Judge, sealed: AttemptState, docket: Docket) -> Report | None:
+    def _decide(self, judge: Judge, sealed: AttemptState, uploads: RoundUploads) -> Report | None:
         """None if the job ends instead. The contracts then pay every seat that has committed."""
         try:
-            return self.judge(judge, sealed, docket)
+            return self.judge(judge, sealed, uploads)
         except (StorageError, ChainError):
             raise
         except TdmlError as error:
             self._abandon(f"The job fails as round {sealed.round} is scored. {error}")
-        except CalledOffError:
+        except CancelledError:
             pass
         return None
 
@@ -153,7 +160,7 @@ class Conductor:
         self.node.send(self._contracts.abandon, self.id, reason)
 
     def _vet(self, job: JobState) -> None:
-        node, bench, notice = self.node, self.bench, self._notice
+        node, executor, notice = self.node, self.executor, self._notice
         if (free := self._watch.ledger.nodes[node.address].free_stake) < job.terms.validator_bond:
             bond = format_wei(job.terms.validator_bond)
             raise TdmlError(
@@ -163,14 +170,14 @@ class Conductor:
             raise TdmlError(
                 f"The validator's lowest fee is {format_wei(node.settings.min_wage)} a round."
             )
-        if risk := risk_of(job.terms):
+        if risk := why_too_risky(job.terms):
             raise TdmlError(f"The validator will not be bound by the job: {risk}.")
         if (notice.stages or 1) > job.terms.max_trainers:
             raise FormatError("The job has more stages than its terms have seats for.")
-        self.archive.adopt(job)
-        held = self.archive.job(job)
+        self.job_store.adopt(job)
+        held = self.job_store.job(job)
         spec, vaults = held.spec, held.vaults
-        bench.run(vet_job, spec, job.terms, notice, node.settings.memory_bytes)
+        executor.run(validate_spec, spec, job.terms, notice, node.settings.memory_bytes)
         needed = {shard_name(number): shard.digests for number, shard in enumerate(spec.shards)}
         needed[FOLDS] = [digest for fold in spec.folds for digest in fold.digests]
         needed[MODELS] = held.record(MODELS, job.model, Snapshot).digests
@@ -179,13 +186,13 @@ class Conductor:
                 raise FormatError(f"The upload lacks blobs of its {name}. Submit the job again.")
         stores = Stores(vaults[MODELS], vaults[WORK], {}, vaults[FOLDS])
         if spec.folds:
-            bench.run(score_model, spec, job.model, [0], stores, bench.device)
+            executor.run(score_model, spec, job.model, [0], stores, executor.device)
 
-    def _collect(self, docket: Docket, judge: Judge) -> AttemptState | None:
+    def _collect(self, uploads: RoundUploads, judge: Judge) -> AttemptState | None:
         """Wait for commitments and then updates. Returns None if the job ends meanwhile."""
-        watch, opened, terms = self._watch, docket.case.attempt.opened, self.job.terms
+        watch, opened, terms = self._watch, uploads.context.attempt.opened, self.job.terms
         while (attempt := self.job.current) and attempt.opened == opened:
-            deliveries = docket.deliveries()
+            deliveries = uploads.deliveries()
             judge.look_at(deliveries)
             deadline, window = attempt.commit_deadline + 1.0, float(terms.round_timeout)
             if attempt.sealed:
@@ -197,16 +204,18 @@ class Conductor:
             pressed = watch.now() > attempt.judge_deadline - terms.judge_timeout / 2
             if watch.passed(deadline, GRACE_SECONDS if pressed else window):
                 if attempt.sealed:
-                    docket.recount()
+                    uploads.recount()
                     return attempt
                 self.node.send(self._contracts.seal_round, self.id)
                 continue
             seen, deadline = (attempt, len(deliveries)), max(deadline, watch.now() + _TICK_SECONDS)
-            self._await_change(lambda: (self.job.current, len(docket.deliveries())), seen, deadline)
+            self._await_change(
+                lambda: (self.job.current, len(uploads.deliveries())), seen, deadline
+            )
         return None
 
     def _publish(self, report: Report, secret: bytes) -> None:
-        digest = self.archive.job(self.job).vaults[REPORTS].put(encode(report))
+        digest = self.job_store.job(self.job).vaults[REPORTS].put(encode(report))
         round = self.job.next_attempt[0]
         self.node.send(
             self._contracts.close_round,
@@ -237,14 +246,14 @@ class Conductor:
     def _staffing(self) -> object:
         """Changes whenever the roster may have something new to do."""
         job = self.job
-        enrolled = self.archive.job(job).enrolled
+        enrolled = self.job_store.job(job).enrolled
         return (
             job.status,
             len(job.history),
             job.pipelines,
             job.applicants,
             enrolled,
-            len(self.desk.refused),
+            len(self.service.refused),
         )
 
     def _diverged(self, job: JobState) -> bool:
@@ -252,7 +261,7 @@ class Conductor:
         outcome = job.history[-1].outcome if job.history else None
         if outcome is None or outcome.advanced:
             return False
-        if (held := self.archive.job(job)).spec.federated:  # no replay can vouch for members
+        if (held := self.job_store.job(job)).spec.federated:  # no replay can vouch for members
             scores = held.record(REPORTS, outcome.report, Report).scores.values()
             return len(scores) == len(job.pipelines) and all(s.loss is None for s in scores)
         return set(outcome.reasons.values()) == {Reason.NON_FINITE}
@@ -270,5 +279,7 @@ class Conductor:
         return notice
 
     @cached_property
-    def _roster(self) -> Roster:
-        return Roster(self.node, self.desk, self.id, self.archive.job(self.job).spec, self._notice)
+    def _membership(self) -> Membership:
+        return Membership(
+            self.node, self.service, self.id, self.job_store.job(self.job).spec, self._notice
+        )

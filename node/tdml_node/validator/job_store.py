@@ -41,11 +41,11 @@ class _OpenOffer(Record, frozen=True):
     expires: float
 
 
-class HeldJob:
+class StoredJob:
     def __init__(self, store: Store, identity: Identity) -> None:
         self.store = store
         self.offer = decode(b"".join(store.read("offer")), JobOffer)
-        self.vaults = JobVaults.unseal(store, self.offer.sealed_keys, self.offer.spec, identity)
+        self.vaults = JobVaults.decrypt(store, self.offer.sealed_keys, self.offer.spec, identity)
         self.enrolled: dict[Address, Enrolled] = _read(store, "enrolled", dict[Address, Enrolled])
         self._charged: dict[tuple[str, Digest], int] = {}
         self._lock = threading.Lock()
@@ -81,12 +81,12 @@ class HeldJob:
             self.enrolled = updated
 
 
-class Archive:
+class JobStore:
     """A job is filed under its client too, since anyone can copy its digest off the chain."""
 
     def __init__(self, store: Store, identity: Identity, disk_bytes: int) -> None:
         self._store, self._identity, self._disk_bytes = store, identity, disk_bytes
-        self._held: dict[str, HeldJob] = {}
+        self._held: dict[str, StoredJob] = {}
         self._open: dict[str, _OpenOffer] = _read(store, "offers", dict[str, _OpenOffer])
         self._touched = dict.fromkeys(self._open, time.monotonic())
         self._lock = threading.RLock()
@@ -99,7 +99,7 @@ class Archive:
         with self._lock:
             if self._store.exists(f"{name}/offer"):
                 return
-            JobVaults.unseal(self._store, offer.sealed_keys, offer.spec, self._identity)
+            JobVaults.decrypt(self._store, offer.sealed_keys, offer.spec, self._identity)
             for stale in [key for key, each in self._open.items() if each.expires < time.time()]:
                 self._discard(stale)
             self._make_room(offer.size_bytes, capacity)
@@ -109,7 +109,7 @@ class Archive:
             )
             self._store.write(f"{name}/offer", encode(offer))
 
-    def offered(self, client: Address, spec: Digest) -> HeldJob:
+    def offered(self, client: Address, spec: Digest) -> StoredJob:
         """A job that is still being uploaded."""
         if _name(client, spec) not in self._open:
             raise RefusedError("No job of that caller is waiting for its blobs.")
@@ -127,13 +127,13 @@ class Archive:
                 raise RefusedError(f"Its blobs belong to job {first}. Submit it afresh.")
             self._save({key: each for key, each in self._open.items() if key != name})
 
-    def job(self, job: JobState) -> HeldJob:
+    def job(self, job: JobState) -> StoredJob:
         try:
             name = _name(job.client, job.terms.spec)
             # A finished job is read afresh each time, so that memory does not grow with them.
             if job.running:
                 return self._load(name)
-            return HeldJob(self._store.under(name), self._identity)
+            return StoredJob(self._store.under(name), self._identity)
         except MissingBlobError:
             raise RefusedError(
                 f"The validator does not hold job {job.id}: it was never uploaded, "
@@ -165,10 +165,10 @@ class Archive:
                 )
             self._discard(idle[0])
 
-    def _load(self, name: str) -> HeldJob:
+    def _load(self, name: str) -> StoredJob:
         with self._lock:
             if name not in self._held:
-                self._held[name] = HeldJob(self._store.under(name), self._identity)
+                self._held[name] = StoredJob(self._store.under(name), self._identity)
             return self._held[name]
 
     def _discard(self, name: str) -> None:

@@ -9,7 +9,7 @@ from typing import TypeVar, TypeVarTuple
 from tdml.chain.connection import ChainError, RevertError
 from tdml.chain.watch import StoppedError
 from tdml.errors import StorageError, TdmlError
-from tdml.proof.executor import Bench
+from tdml.proof.executor import Executor
 from tdml.proof.probe import Probe
 from tdml.proof.profile import Profile
 from tdml.proof.trace import Numerics
@@ -27,11 +27,11 @@ _MAX_CRASHES = 4
 _log = logging.getLogger(__name__)
 
 
-class CalledOffError(Exception):
+class CancelledError(Exception):
     """The job ended, or the node is stopping. It is no `TdmlError`, which an audit would report."""
 
 
-def outlast(node: Node, job: int, call: Callable[[], T]) -> T:
+def retry_local_faults(node: Node, job: int, call: Callable[[], T]) -> T:
     """Repeat `call` while this node's disk or chain is what fails it."""
     tries = count(1)
     try:
@@ -45,33 +45,33 @@ def outlast(node: Node, job: int, call: Callable[[], T]) -> T:
                     _log.warning("Job %d waits for this node: %s", job, error)
                 node.watch.wait(lambda: not node.job(job).running, _PAUSE_SECONDS)
     except StoppedError as error:
-        raise CalledOffError from error
-    raise CalledOffError
+        raise CancelledError from error
+    raise CancelledError
 
 
 class _NoWorkerError(Exception):
     pass
 
 
-class JobBench(Bench):
+class RetryingExecutor(Executor):
     """The node's bench, for one job. A `TdmlError` from it is the fault of the work."""
 
-    def __init__(self, node: Node, bench: Bench, job: int) -> None:
-        super().__init__(bench.device, bench.profile)
-        self._node, self._bench, self._job = node, bench, job
+    def __init__(self, node: Node, executor: Executor, job: int) -> None:
+        super().__init__(executor.device, executor.profile)
+        self._node, self._executor, self._job = node, executor, job
 
     def run(
         self, function: Callable[[*Arguments], T], *arguments: *Arguments, threads: int = 0
     ) -> T:
-        return self._insist(lambda: self._bench.run(function, *arguments, threads=threads))
+        return self._insist(lambda: self._executor.run(function, *arguments, threads=threads))
 
     def run_as(
         self, profile: Profile, function: Callable[[*Arguments], T], *arguments: *Arguments
     ) -> T:
-        return self._insist(lambda: self._bench.run_as(profile, function, *arguments))
+        return self._insist(lambda: self._executor.run_as(profile, function, *arguments))
 
-    def obstacle(self, spec: JobSpec, probe: Probe, numerics: Numerics) -> str | None:
-        return self._insist(partial(self._bench.obstacle, spec, probe, numerics))
+    def why_not_replayable(self, spec: JobSpec, probe: Probe, numerics: Numerics) -> str | None:
+        return self._insist(partial(self._executor.why_not_replayable, spec, probe, numerics))
 
     def _insist(self, work: Callable[[], T]) -> T:
         crashes = count(1)
@@ -87,10 +87,10 @@ class JobBench(Bench):
                     raise _NoWorkerError(error) from error
                 raise
 
-        return outlast(self._node, self._job, attempt)
+        return retry_local_faults(self._node, self._job, attempt)
 
     def _check_workers(self) -> None:
         try:
-            self._bench.run(int)
+            self._executor.run(int)
         except TdmlError as error:
             raise _NoWorkerError(error) from error

@@ -12,7 +12,7 @@ from tdml.scheduling import hiring
 from tdml.training.spec import JobSpec
 from tdml.wallet import Address
 from tdml_node.runtime.node import Node
-from tdml_node.validator.service import Desk
+from tdml_node.validator.service import ValidatorService
 
 ABSENCES = 2
 """In a row, they cost a seat. A seat that was kept waiting by another is allowed twice as many."""
@@ -24,25 +24,33 @@ _log = logging.getLogger(__name__)
 
 
 @dataclass
-class Survey:
+class Readiness:
     ready: list[int] = field(default_factory=list)
     waiting: list[str] = field(default_factory=list)
     """Why each of the other pipelines is not ready."""
-    hopeful: bool = False
+    may_become_ready: bool = False
     """Whether one of those may be ready soon."""
 
 
-class Roster:
-    def __init__(self, node: Node, desk: Desk, job: int, spec: JobSpec, notice: Notice) -> None:
-        self._node, self._desk, self._job, self._spec, self._notice = node, desk, job, spec, notice
+class Membership:
+    def __init__(
+        self, node: Node, service: ValidatorService, job: int, spec: JobSpec, notice: Notice
+    ) -> None:
+        self._node, self._service, self._job, self._spec, self._notice = (
+            node,
+            service,
+            job,
+            spec,
+            notice,
+        )
         self._since: dict[int, tuple[object, float]] = {}
         self.excused: Collection[Address] = ()
         """Absent from the last attempt only because another stage kept them waiting."""
 
-    def tend(self) -> Survey | None:
+    def reconcile(self) -> Readiness | None:
         """Make one change to the seats and return None or, if none is due, say how they stand."""
         node, job = self._node, self._node.job(self._job)
-        nodes, survey = node.watch.ledger.nodes, Survey()
+        nodes, readiness = node.watch.ledger.nodes, Readiness()
         # The contracts would refuse every hire that names one of these.
         if turncoats := [a for a, role in job.applicants.items() if nodes[a].role is not role]:
             node.send(node.contracts.dismiss, job.id, turncoats, "Changed its role after applying.")
@@ -59,7 +67,7 @@ class Roster:
             waited = self._waited(pipeline, bool(awaited)) if why else 0.0
             dismissal = self._dismissal(job, pipeline)
             patience = min(max(job.terms.round_timeout, 30), job.terms.hire_timeout / 2)
-            late = [each for each in awaited if (job.id, each) not in self._desk.probing]
+            late = [each for each in awaited if (job.id, each) not in self._service.probing]
             if late and min(waited, node.watch.steady_seconds) > patience:
                 dismissal = late, f"Kept the job waiting: {why}"
             if dismissal:
@@ -69,24 +77,26 @@ class Roster:
                 node.send(node.contracts.dismiss, job.id, *dismissal)
                 return None
             if not why:
-                survey.ready.append(pipeline.index)
+                readiness.ready.append(pipeline.index)
                 continue
             role = Role.TRAINER if pipeline.server else Role.SERVER
             to_come = set(hiring.candidates(job, nodes, role)) - set(job.applicants)
             applications_closed = node.watch.passed(node.watch.now() - waited + _APPLY_SECONDS)
-            survey.hopeful |= bool(awaited) or (bool(to_come) and not applications_closed)
+            readiness.may_become_ready |= bool(awaited) or (
+                bool(to_come) and not applications_closed
+            )
             if not awaited:
-                survey.waiting.append(
+                readiness.waiting.append(
                     f"Pipeline {pipeline.index}: {why}{self._passed_over(job, role)}"
                 )
-        return survey
+        return readiness
 
-    def announce(self, survey: Survey) -> None:
+    def announce(self, readiness: Readiness) -> None:
         """Say on the chain why the job waits, each time that the reason changes."""
         node, job = self._node, self._node.job(self._job)
         said = [each.text for each in job.announcements if each.author == node.address]
-        if survey.waiting and len(said) < _MAX_NOTES:
-            text = survey.waiting[0].encode()[:500].decode(errors="ignore")
+        if readiness.waiting and len(said) < _MAX_NOTES:
+            text = readiness.waiting[0].encode()[:500].decode(errors="ignore")
             if said[-1:] != [text]:
                 node.send(node.contracts.announce, job.id, text)
 
@@ -101,7 +111,7 @@ class Roster:
         if match:
             return [pipeline.server], "its server has not hired the trainers that applied."
         trainers = [seat for seat in pipeline.seats if placement.computes(job.terms, seat)]
-        late = [seat.address for seat in trainers if not self._desk.is_enrolled(job, seat)]
+        late = [seat.address for seat in trainers if not self._service.is_enrolled(job, seat)]
         return late, "a trainer has not returned its probe." if late else ""
 
     def _waited(self, pipeline: PipelineState, someone_to_move: bool) -> float:
@@ -115,7 +125,7 @@ class Roster:
     ) -> tuple[list[Address], str] | None:
         seated = [seat.address for seat in pipeline.seats]
         for address in seated:
-            if reason := self._desk.refused.get((job.id, address)):
+            if reason := self._service.refused.get((job.id, address)):
                 return [address], reason
         if pipeline.staffed and (flaw := hiring.lineup_flaw(pipeline, self._spec, self._notice)):
             return seated, flaw
@@ -139,7 +149,7 @@ class Roster:
     def _passed_over(self, job: JobState, role: Role) -> str:
         for address, node in self._node.watch.ledger.nodes.items():
             free = node.role is role and not job.seat(address) and address not in job.barred
-            if free and (reason := hiring.obstacle(job, node)):
+            if free and (reason := hiring.why_ineligible(job, node)):
                 return f" {address} cannot be hired: {reason}."
         return ""
 

@@ -5,25 +5,25 @@ import logging
 from tdml.errors import StorageError, TdmlError
 from tdml.judging.review import hear
 from tdml.modes.placement import disputed_shards
-from tdml.proof.executor import Bench, WorkerError
+from tdml.proof.executor import Executor, WorkerError
 from tdml.protocol.state import AppealState, JobState
 from tdml.protocol.terms import Ruling
-from tdml.rpc.retry import persist
-from tdml.scheduling.validation import vet_job
+from tdml.rpc.retry import retry_while
+from tdml.scheduling.validation import validate_spec
 from tdml.services.remote_job import RemoteJob
 from tdml_node.runtime.node import Node
 
 _log = logging.getLogger(__name__)
 
 
-def hear_appeal(node: Node, bench: Bench, job: JobState, appeal: AppealState) -> None:
+def hear_appeal(node: Node, executor: Executor, job: JobState, appeal: AppealState) -> None:
     """Fetch the evidence, replay it, and vote. The validator has half the hearing to produce it."""
     store = node.store.under(f"hearings/{job.id}/{appeal.id}")
     remote = RemoteJob(job, node.contracts.domain, node.identity, node.directory, store)
     give_up = max(appeal.deadline - job.terms.hearing_timeout / 2, node.watch.now() + 1)
     try:
-        ruling = persist(
-            lambda: _weigh(remote, bench, job, appeal),
+        ruling = retry_while(
+            lambda: _weigh(remote, executor, job, appeal),
             lambda: node.watch.now() < give_up,
         )
     except (StorageError, WorkerError):  # this node's own trouble is no vote: it tries again
@@ -37,16 +37,16 @@ def hear_appeal(node: Node, bench: Bench, job: JobState, appeal: AppealState) ->
         node.send(node.contracts.vote, job.id, appeal.id, ruling)
 
 
-def _weigh(remote: RemoteJob, bench: Bench, job: JobState, appeal: AppealState) -> Ruling:
+def _weigh(remote: RemoteJob, executor: Executor, job: JobState, appeal: AppealState) -> Ruling:
     attempt = job.attempt(appeal.round, appeal.attempt)
     if attempt is None or attempt.outcome is None:
         raise TdmlError("The disputed round was never closed.")
-    case = remote.case(attempt)
+    context = remote.context(attempt)
     # The graph is a stranger's, and the validator that passed it is the one on trial.
-    bench.run(vet_job, case.spec, job.terms, case.notice)
+    executor.run(validate_spec, context.spec, job.terms, context.notice)
     report = remote.report(attempt.outcome.report)
     remote.fetch_model(attempt.start_model)
     remote.fetch_updates(attempt, report)
     for shard in disputed_shards(remote.spec, job, appeal):
         remote.fetch_shard(shard)
-    return hear(case, appeal, report, bench)
+    return hear(context, appeal, report, executor)

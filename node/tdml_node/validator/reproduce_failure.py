@@ -5,7 +5,7 @@ from functools import partial
 
 from tdml.errors import MissingBlobError, StorageError, TdmlError
 from tdml.modes.placement import probe_of
-from tdml.proof.executor import Bench
+from tdml.proof.executor import Executor
 from tdml.proof.pipeline import rerun_pipeline
 from tdml.proof.probe import run_probe
 from tdml.proof.trace import Numerics
@@ -13,11 +13,11 @@ from tdml.protocol.metadata import cuts_of
 from tdml.protocol.state import JobState, Seat
 from tdml.services.job_vaults import MODELS, WORK, shard_name
 from tdml.training.spec import Assignment, Task
-from tdml_node.validator.job_store import HeldJob
+from tdml_node.validator.job_store import StoredJob
 
 
 def reproduce_failure(
-    bench: Bench, held: HeldJob, job: JobState, seat: Seat, *, enrolled: bool
+    executor: Executor, held: StoredJob, job: JobState, seat: Seat, *, enrolled: bool
 ) -> str | None:
     """The reason to end the job, if the seat's probe or its pipeline's round fails here too."""
     spec, vaults, cuts = held.spec, held.vaults, cuts_of(job.pipelines[seat.pipeline])
@@ -26,7 +26,7 @@ def reproduce_failure(
         spec.check_cuts(cuts)  # or a server's bad plan would pass for the job's fault
         if not enrolled:
             probe = probe_of(spec, seat, cuts)
-            error = bench.run(error_of, partial(run_probe, spec, probe, bench.device))
+            error = executor.run(error_of, partial(run_probe, spec, probe, executor.device))
             return error and f"The job's graph fails on the probe's made-up rows. {error}"
         if spec.sharing or spec.federated:  # it needs peers, or rows that are not here
             return None
@@ -39,8 +39,8 @@ def reproduce_failure(
             )
             for stage in range(len(cuts))
         ]
-        rerun = partial(rerun_pipeline, tasks, Numerics(bench.profile, ""), bench.device)
-        error = bench.run(error_of, rerun)
+        rerun = partial(rerun_pipeline, tasks, Numerics(executor.profile, ""), executor.device)
+        error = executor.run(error_of, rerun)
         return (
             error and f"The job's graph fails in round {round}, on shard {seat.pipeline}. {error}"
         )

@@ -7,9 +7,9 @@ from dataclasses import replace
 
 from tdml.digests import Bytes, Digest
 from tdml.errors import TdmlError
-from tdml.judging.context import Case
+from tdml.judging.context import RoundContext
 from tdml.modes import placement
-from tdml.proof.executor import Bench
+from tdml.proof.executor import Executor
 from tdml.proof.probe import Probe
 from tdml.proof.trace import Delivery, Numerics
 from tdml.protocol.metadata import cuts_of, notice_of
@@ -26,9 +26,9 @@ from tdml.training.parts import Snapshot
 from tdml.wallet import Address
 from tdml_node.runtime.access import by_latest_block, open_seat
 from tdml_node.runtime.node import Node
-from tdml_node.validator.job_store import Archive, Enrolled
-from tdml_node.validator.local_faults import CalledOffError, JobBench
-from tdml_node.validator.uploads import Docket
+from tdml_node.validator.job_store import Enrolled, JobStore
+from tdml_node.validator.local_faults import CancelledError, RetryingExecutor
+from tdml_node.validator.uploads import RoundUploads
 
 _SCOPE = re.compile(
     r"(?:(?P<spec>[0-9a-f]{64})|(?P<job>[0-9]{1,10}))/"
@@ -41,10 +41,15 @@ _UNFIT_ROWS = (
 )
 
 
-class Desk:
-    def __init__(self, node: Node, archive: Archive, bench: Bench) -> None:
-        self._node, self._watch, self._archive, self._bench = node, node.watch, archive, bench
-        self._dockets: dict[int, Docket] = {}
+class ValidatorService:
+    def __init__(self, node: Node, job_store: JobStore, executor: Executor) -> None:
+        self._node, self._watch, self._job_store, self._executor = (
+            node,
+            node.watch,
+            job_store,
+            executor,
+        )
+        self._uploads: dict[int, RoundUploads] = {}
         self._lock = threading.Lock()
         self.refused: dict[tuple[int, Address], str] = {}
         """Why each trainer that failed its probe must be dismissed."""
@@ -58,33 +63,33 @@ class Desk:
         listener.serve(messages.GET_KEYS, self._keys)
         listener.serve(messages.ENROL, self._enrol)
         listener.serve_stream(messages.DELIVER, self._deliver)
-        listener.serve(messages.ASK_OWED, self._owed)
+        listener.serve(messages.GET_PENDING_BLOBS, self._owed)
         listener.serve(messages.REPORT_STALL, self._stalled)
         listener.serve(messages.REPORT_FAILURE, self._failed)
         serve_blobs(listener, self.readable, self._writable)
 
-    def docket(self, job: JobState, attempt: AttemptState) -> Docket:
+    def uploads(self, job: JobState, attempt: AttemptState) -> RoundUploads:
         with self._lock:
-            docket = self._dockets.get(job.id)
-            if docket is None or docket.case.attempt.opened != attempt.opened:
-                held, notice = self._archive.job(job), notice_of(job)
+            uploads = self._uploads.get(job.id)
+            if uploads is None or uploads.context.attempt.opened != attempt.opened:
+                held, notice = self._job_store.job(job), notice_of(job)
                 current = self._node.job(job.id).current
                 if notice is None or current is None or current.opened != attempt.opened:
                     raise RefusedError(f"Round {attempt.round} of job {job.id} is not open.")
                 domain, stores = self._node.contracts.domain, held.vaults.stores(attempt)
-                case = Case(domain, job.id, notice, held.spec, attempt, stores)
-                docket = Docket(self._node, case, held.vaults[work_name(attempt)])
-                self._dockets[job.id] = docket
-            return docket
+                context = RoundContext(domain, job.id, notice, held.spec, attempt, stores)
+                uploads = RoundUploads(self._node, context, held.vaults[work_name(attempt)])
+                self._uploads[job.id] = uploads
+            return uploads
 
     def forget(self, job: int) -> None:
-        self._dockets.pop(job, None)
+        self._uploads.pop(job, None)
         self.failed.pop(job, None)
         for key in [key for key in list(self.refused) if key[0] == job]:
             self.refused.pop(key, None)
 
     def is_enrolled(self, job: JobState, seat: Seat) -> bool:
-        enrolled = self._archive.job(job).enrolled.get(seat.address)
+        enrolled = self._job_store.job(job).enrolled.get(seat.address)
         place = cuts_of(job.pipelines[seat.pipeline]), seat.stage
         return enrolled is not None and (enrolled.cuts, enrolled.stage) == place
 
@@ -95,7 +100,7 @@ class Desk:
             job, name = self._job(int(parsed["job"] or 0)), parsed["vault"]
             if name.partition("/")[0] not in self._rights(job, caller):
                 raise RefusedError(f"{caller} may not read the {name} of job {job.id}.")
-            held, seat = self._archive.job(job), job.seat(caller)
+            held, seat = self._job_store.job(job), job.seat(caller)
             if seat and parsed["round"]:
                 raise RefusedError("A seat may not read what other seats handed in.")
             if seat and name == MODELS:
@@ -115,24 +120,24 @@ class Desk:
     def _writable(self, caller: Address, scope: str, sizes: Mapping[Digest, int]) -> Vault:
         parsed = _parse(scope)
         if parsed["spec"]:
-            held = self._archive.offered(caller, parsed["spec"])
+            held = self._job_store.offered(caller, parsed["spec"])
             held.charge(parsed["vault"], sizes)
             return held.vaults[parsed["vault"]]
         numbers = (int(parsed[name] or 0) for name in ("job", "round", "attempt"))
         job, attempt, _ = open_seat(self._watch, caller, messages.AttemptId(*numbers))
-        docket = self.docket(job, attempt)
-        owed, limit_bytes = set(docket.owed(caller)), docket.case.spec.blob_limit_bytes
+        uploads = self.uploads(job, attempt)
+        owed, limit_bytes = set(uploads.owed(caller)), uploads.context.spec.blob_limit_bytes
         for digest, size in sizes.items():
-            if size > limit_bytes or (digest not in owed and digest not in docket.vault):
+            if size > limit_bytes or (digest not in owed and digest not in uploads.vault):
                 raise RefusedError(f"The blob {digest} was not asked for, or is too large.")
-        return docket.vault
+        return uploads.vault
 
     def _rights(self, job: JobState, caller: Address) -> list[str]:
         """The keys that a caller is owed now."""
         if caller == job.client:
-            return self._archive.job(job).vaults.names
+            return self._job_store.job(job).vaults.names
         if caller in job.terms.panel and job.open_appeals:
-            spec = self._archive.job(job).spec
+            spec = self._job_store.job(job).spec
             shards = [
                 n for each in job.open_appeals for n in placement.disputed_shards(spec, job, each)
             ]
@@ -142,7 +147,7 @@ class Desk:
         if not self.is_enrolled(job, seat):
             return [SPEC]
         present = [each.index for each in job.current.pipelines] if job.current else []
-        spec, cuts = self._archive.job(job).spec, cuts_of(job.pipelines[seat.pipeline])
+        spec, cuts = self._job_store.job(job).spec, cuts_of(job.pipelines[seat.pipeline])
         return [
             SPEC,
             MODELS,
@@ -157,7 +162,7 @@ class Desk:
         return job
 
     def _offer(self, caller: Address, offer: messages.JobOffer) -> messages.Done:
-        self._archive.receive(caller, offer)
+        self._job_store.receive(caller, offer)
         return messages.Done()
 
     def _keys(self, caller: Address, request: messages.KeyRequest) -> messages.SealedKeys:
@@ -166,7 +171,7 @@ class Desk:
         own = caller == job.client
         recipient = request.recipient if own else self._node.directory.listing(caller).sealing_key
         return messages.SealedKeys(
-            self._archive.job(job).vaults.seal(recipient, job.terms.spec, names)
+            self._job_store.job(job).vaults.encrypt(recipient, job.terms.spec, names)
         )
 
     def _enrol(self, caller: Address, result: messages.ProbeResult) -> messages.Done:
@@ -183,30 +188,32 @@ class Desk:
             return job, seat
 
         job, seat = by_latest_block(self._watch, check)
-        held, notice = self._archive.job(job), notice_of(job)
+        held, notice = self._job_store.job(job), notice_of(job)
         held.spec.check_cuts(result.cuts)
         if result.enrolment.signer(self._node.contracts.domain, job.id) != caller:
             raise RefusedError("The probe's result does not bear the caller's signature.")
         probe = placement.probe_of(held.spec, seat, result.cuts)
         numerics, replayable = result.enrolment.numerics, not held.spec.federated
-        obstacle = self._obstacle(job, caller, probe, numerics) if replayable else None
+        obstacle = self._why_not_replayable(job, caller, probe, numerics) if replayable else None
         if obstacle and notice and notice.replay == "exact":
             reason = f'Exact replay is impossible: {obstacle}. Only replay="screen" can hire it.'
             self.refused[job.id, caller] = reason
-            self._watch.poke()
+            self._watch.notify()
             raise RefusedError(reason)
         held.enrol(caller, Enrolled(result.cuts, seat.stage, result.enrolment))
-        self._watch.poke()
+        self._watch.notify()
         return messages.Done()
 
-    def _obstacle(
+    def _why_not_replayable(
         self, job: JobState, caller: Address, probe: Probe, numerics: Numerics
     ) -> str | None:
-        spec = self._archive.job(job).spec
+        spec = self._job_store.job(job).spec
         self.probing.add((job.id, caller))
         try:
-            return JobBench(self._node, self._bench, job.id).obstacle(spec, probe, numerics)
-        except CalledOffError:
+            return RetryingExecutor(self._node, self._executor, job.id).why_not_replayable(
+                spec, probe, numerics
+            )
+        except CancelledError:
             raise NotYetError("The job has ended, or the validator is stopping.") from None
         except TdmlError as error:
             return f"the validator cannot run its stage: {error}"
@@ -225,9 +232,9 @@ class Desk:
 
         by_latest_block(self._watch, check)
         self.failed.setdefault(failure.job, set()).add(caller)
-        if self._archive.job(self._job(failure.job)).spec.federated:  # nobody can try it for them
+        if self._job_store.job(self._job(failure.job)).spec.federated:  # nobody can try it for them
             self.refused[failure.job, caller] = _UNFIT_ROWS
-        self._watch.poke()
+        self._watch.notify()
         return messages.Done()
 
     def _deliver(
@@ -241,34 +248,34 @@ class Desk:
 
         job, attempt, seat = by_latest_block(self._watch, check)
         data = collect(payload, limit_bytes=messages.MAX_DELIVERY_BYTES)
-        docket, delivery = self.docket(job, attempt), decode(data, Delivery)
-        if not replace(docket.case, attempt=attempt).has_committed_to(seat, delivery):
+        uploads, delivery = self.uploads(job, attempt), decode(data, Delivery)
+        if not replace(uploads.context, attempt=attempt).has_committed_to(seat, delivery):
             raise RefusedError("That is not the update and trace that the caller committed to.")
-        enrolled = self._archive.job(job).enrolled.get(caller)
+        enrolled = self._job_store.job(job).enrolled.get(caller)
         if not enrolled or enrolled.enrolment.numerics != delivery.numerics:
             raise RefusedError("That trace names another profile than the one that was probed.")
-        docket.lodge(seat, delivery)
+        uploads.add(seat, delivery)
         return messages.Done(), ()
 
-    def _owed(self, caller: Address, name: messages.AttemptId) -> messages.Owed:
+    def _owed(self, caller: Address, name: messages.AttemptId) -> messages.PendingBlobs:
         job, attempt, _ = open_seat(self._watch, caller, name)
-        docket = self.docket(job, attempt)
-        docket.check_in(caller)
+        uploads = self.uploads(job, attempt)
+        uploads.refresh(caller)
 
         def news() -> bool:
             current = self._node.job(job.id).current
-            return bool(docket.owed(caller)) or not current or current.opened != attempt.opened
+            return bool(uploads.owed(caller)) or not current or current.opened != attempt.opened
 
         self._watch.wait(news, messages.POLL_SECONDS)
-        if not (owed := docket.tell(caller)):
+        if not (owed := uploads.tell(caller)):
             raise NotYetError("Nothing is owed for now.")
-        return messages.Owed(tuple(owed[:_MAX_OWED]))
+        return messages.PendingBlobs(tuple(owed[:_MAX_OWED]))
 
     def _stalled(self, caller: Address, name: messages.AttemptId) -> messages.Done:
         job, attempt, seat = open_seat(self._watch, caller, name)
-        docket = self.docket(job, attempt)
-        if len(docket.case.crew(seat.pipeline)) > 1:  # a lone stage waits for nobody
-            docket.stalled[caller] = self._watch.now()
+        uploads = self.uploads(job, attempt)
+        if len(uploads.context.group(seat.pipeline)) > 1:  # a lone stage waits for nobody
+            uploads.stalled[caller] = self._watch.now()
         return messages.Done()
 
 

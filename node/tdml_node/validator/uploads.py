@@ -6,7 +6,7 @@ from collections.abc import Collection
 
 from tdml.digests import Digest
 from tdml.errors import MissingBlobError
-from tdml.judging.context import Case
+from tdml.judging.context import RoundContext
 from tdml.judging.report import Report
 from tdml.modes.work import most_update_parts
 from tdml.proof.trace import Delivery
@@ -16,7 +16,7 @@ from tdml.rpc.errors import RefusedError
 from tdml.storage.vault import Vault
 from tdml.wallet import Address
 from tdml_node.runtime.node import Node
-from tdml_node.validator.local_faults import outlast
+from tdml_node.validator.local_faults import retry_local_faults
 
 _PICK_UP_SECONDS = 5.0
 """A trainer that has not even asked what it owes in this time is taken to be silent."""
@@ -24,11 +24,11 @@ _PICK_UP_SECONDS = 5.0
 _log = logging.getLogger(__name__)
 
 
-class Docket:
-    """It is the auditor's `Witnesses`. Deliveries are on the disk before they are acknowledged."""
+class RoundUploads:
+    """The auditor's `EvidenceSource`. A delivery is on the disk before it is acknowledged."""
 
-    def __init__(self, node: Node, case: Case, vault: Vault) -> None:
-        self.case, self.vault = case, vault
+    def __init__(self, node: Node, context: RoundContext, vault: Vault) -> None:
+        self.context, self.vault = context, vault
         self.stalled: dict[Address, float] = {}
         """When each trainer last said that it was waiting for another stage."""
         self._node = node
@@ -37,18 +37,18 @@ class Docket:
         self._told: set[Address] = set()
         self._arrived: dict[Address, Delivery] = {}
         self._lock = threading.Lock()
-        self._asking = {seat.address: threading.Lock() for seat in case.workers}
-        for seat in case.workers:
+        self._asking = {seat.address: threading.Lock() for seat in context.workers}
+        for seat in context.workers:
             try:
                 stored = b"".join(vault.store.read(f"from-{seat.address}"))
             except MissingBlobError:
                 continue
             self._note(seat.address, decode(stored, Delivery))
 
-    def lodge(self, seat: Seat, delivery: Delivery) -> None:
+    def add(self, seat: Seat, delivery: Delivery) -> None:
         """Take a delivery that matches the seat's commitment."""
         if seat.address not in self._lodged:
-            if len(delivery.update.parts) > most_update_parts(self.case.task(seat)):
+            if len(delivery.update.parts) > most_update_parts(self.context.task(seat)):
                 raise RefusedError("That update has more parts than its stage.")
             self.vault.store.write(f"from-{seat.address}", encode(delivery))
             self._note(seat.address, delivery)
@@ -56,7 +56,7 @@ class Docket:
     def owed(self, address: Address) -> list[Digest]:
         return self._owed.get(address, [])
 
-    def check_in(self, address: Address) -> None:
+    def refresh(self, address: Address) -> None:
         """Strike off what has arrived from a seat."""
         if address not in self._lodged:
             raise RefusedError("Deliver the trace first.")
@@ -69,12 +69,12 @@ class Docket:
             if not left:
                 self._arrived.setdefault(address, self._lodged[address])
         if news:
-            self._node.watch.poke()
+            self._node.watch.notify()
 
     def recount(self) -> None:
         """A seat that fell silent just after its upload has still delivered."""
         for address in list(self._lodged):
-            self.check_in(address)
+            self.refresh(address)
 
     def tell(self, address: Address) -> list[Digest]:
         if owed := self.owed(address):
@@ -87,11 +87,15 @@ class Docket:
 
     def request(self, seat: Seat, digests: Collection[Digest]) -> bool:
         with self._asking[seat.address]:
-            return outlast(self._node, self.case.job, lambda: self._request(seat, digests))
+            return retry_local_faults(
+                self._node, self.context.job, lambda: self._request(seat, digests)
+            )
 
     def challenge(self, seat: Seat, digests: Collection[Digest]) -> bool:
         with self._asking[seat.address]:
-            return outlast(self._node, self.case.job, lambda: self._challenge(seat, digests))
+            return retry_local_faults(
+                self._node, self.context.job, lambda: self._challenge(seat, digests)
+            )
 
     def _request(self, seat: Seat, digests: Collection[Digest]) -> bool:
         watch, address = self._node.watch, seat.address
@@ -100,17 +104,22 @@ class Docket:
         def done() -> bool:
             return not self.owed(address) or self._current() is None
 
-        if not watch.allow(done, watch.now() + _PICK_UP_SECONDS) and address in self._told:
-            watch.allow(done, watch.now() + self._node.job(self.case.job).terms.challenge_timeout)
+        if (
+            not watch.wait_with_grace(done, watch.now() + _PICK_UP_SECONDS)
+            and address in self._told
+        ):
+            watch.wait_with_grace(
+                done, watch.now() + self._node.job(self.context.job).terms.challenge_timeout
+            )
         return all(digest in self.vault for digest in digests)
 
     def _challenge(self, seat: Seat, digests: Collection[Digest]) -> bool:
         node, address = self._node, seat.address
         self._want(address, digests)
         if (attempt := self._current()) and address not in attempt.challenges:
-            _log.warning("Job %d: challenging %s.", self.case.job, address)
-            segments = range(self.case.spec.recipe.segments)
-            node.send(node.contracts.challenge, self.case.job, address, segments)
+            _log.warning("Job %d: challenging %s.", self.context.job, address)
+            segments = range(self.context.spec.recipe.segments)
+            node.send(node.contracts.challenge, self.context.job, address, segments)
 
         def answered() -> bool:
             attempt = self._current()
@@ -121,7 +130,7 @@ class Docket:
             node.watch.catch_up()
         return answered()
 
-    def tidy(self, report: Report) -> None:
+    def prune(self, report: Report) -> None:
         """Delete the checkpoints and inputs that no appeal or receipt can need."""
         kept, opened = set(), set()
         for finding in report.findings:
@@ -137,14 +146,14 @@ class Docket:
         with self._lock:
             self._owed.setdefault(address, list(delivery.update.parts.values()))
             self._lodged[address] = delivery
-        self.check_in(address)
+        self.refresh(address)
 
     def _want(self, address: Address, digests: Collection[Digest]) -> None:
         with self._lock:
             self._told.discard(address)
             self._owed[address] = list(digests)
-        self._node.watch.poke()
+        self._node.watch.notify()
 
     def _current(self) -> AttemptState | None:
-        current = self._node.job(self.case.job).current
-        return current if current and current.opened == self.case.attempt.opened else None
+        current = self._node.job(self.context.job).current
+        return current if current and current.opened == self.context.attempt.opened else None

@@ -26,7 +26,7 @@ from tdml.proof.profile import Profile, pin_numerics
 from tdml.storage.vault import Vault
 from tdml_node.settings import NodeSettings
 from tdml_node.workers.forkserver import Child, ForkServer
-from tdml_node.workers.pool import Worker, WorkerBench, cap_memory
+from tdml_node.workers.pool import ProcessPool, Worker, cap_memory
 
 T = TypeVar("T")
 Arguments = TypeVarTuple("Arguments")
@@ -38,7 +38,7 @@ _IDLE_TIME = timedelta(days=30)
 
 
 @dataclass(frozen=True)
-class Meeting:
+class Rendezvous:
     """Where the ranks of one group find each other."""
 
     place: str
@@ -66,30 +66,30 @@ class Meeting:
         spread_stages(self.parallelism)
 
 
-class ClusterWorker(Worker):
+class DistributedWorker(Worker):
     """A worker that is rank 0 of a group. After any failure the group is formed afresh."""
 
     def __init__(
-        self, forks: ForkServer, settings: NodeSettings, summon: Callable[[], Meeting]
+        self, forks: ForkServer, settings: NodeSettings, new_rendezvous: Callable[[], Rendezvous]
     ) -> None:
         super().__init__(forks, settings)
-        self._summon = summon
-        self._meeting: Meeting | None = None
+        self._new_rendezvous = new_rendezvous
+        self._rendezvous: Rendezvous | None = None
 
     def call(self, function: Callable[..., T], *arguments: object, **options: Any) -> T:
-        self._meeting = self._meeting or self._summon()
+        self._rendezvous = self._rendezvous or self._new_rendezvous()
         try:
-            return cast(T, super().call(_lead, self._meeting, function, *arguments, **options))
+            return cast(T, super().call(_lead, self._rendezvous, function, *arguments, **options))
         except BaseException:
             self.close()  # the ranks may no longer be at the same collective
             raise
 
     def close(self) -> None:
-        self._meeting = None
+        self._rendezvous = None
         super().close()
 
 
-class ClusterBench(WorkerBench):
+class DistributedExecutor(ProcessPool):
     """Replays a cluster's work with as many ranks, all on this machine."""
 
     max_ranks = MAX_AUDITED_RANKS
@@ -105,27 +105,31 @@ class ClusterBench(WorkerBench):
             return super().run_as(profile, function, *arguments)
         with self.borrowed(), ExitStack() as stack:
             place = stack.enter_context(tempfile.TemporaryDirectory()) + "/meeting"
-            meeting = Meeting(place, profile.ranks, profile.parallelism or "data", self.device)
+            rendezvous = Rendezvous(
+                place, profile.ranks, profile.parallelism or "data", self.device
+            )
             for rank in range(1, profile.ranks):
                 stack.callback(
-                    _start_rank(self._forks, self._settings, replace(meeting, rank=rank)).stop
+                    _start_rank(self._forks, self._settings, replace(rendezvous, rank=rank)).stop
                 )
             worker = stack.enter_context(
-                closing(ClusterWorker(self._forks, self._settings, lambda: meeting))
+                closing(DistributedWorker(self._forks, self._settings, lambda: rendezvous))
             )
             return worker.call(function, *arguments, threads=profile.threads)
 
 
-def torchrun_worker(forks: ForkServer, settings: NodeSettings) -> ClusterWorker:
+def torchrun_worker(forks: ForkServer, settings: NodeSettings) -> DistributedWorker:
     """A worker whose other ranks are the processes that torchrun started beside this one."""
 
-    def summon() -> Meeting:
+    def new_rendezvous() -> Rendezvous:
         store = _torchrun_store()
         number = store.add(_group_name("count"), 1)
         store.set(_group_name(f"{number}/called"), "")
-        return Meeting(_group_name(number), settings.ranks, settings.parallelism, settings.device)
+        return Rendezvous(
+            _group_name(number), settings.ranks, settings.parallelism, settings.device
+        )
 
-    return ClusterWorker(forks, settings, summon)
+    return DistributedWorker(forks, settings, new_rendezvous)
 
 
 def serve_rank(forks: ForkServer, settings: NodeSettings, rank: int) -> None:
@@ -133,16 +137,16 @@ def serve_rank(forks: ForkServer, settings: NodeSettings, rank: int) -> None:
     store, number = _torchrun_store(), 1
     while True:
         store.wait([_group_name(f"{number}/called")], _IDLE_TIME)
-        meeting = Meeting(
+        rendezvous = Rendezvous(
             _group_name(number), settings.ranks, settings.parallelism, settings.device, rank
         )
-        _start_rank(forks, settings, meeting).connection.close()  # it ends when its group does
+        _start_rank(forks, settings, rendezvous).connection.close()  # it ends when its group does
         number += 1
 
 
-def _start_rank(forks: ForkServer, settings: NodeSettings, meeting: Meeting) -> Child:
+def _start_rank(forks: ForkServer, settings: NodeSettings, rendezvous: Rendezvous) -> Child:
     cap = settings.memory_bytes if settings.device == "cpu" else None
-    return forks.start(f"{__name__}:follow", meeting, cap)
+    return forks.start(f"{__name__}:follow", rendezvous, cap)
 
 
 def _torchrun_store() -> Store:
@@ -154,9 +158,9 @@ def _group_name(suffix: object) -> str:
     return f"tdml/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}/{suffix}"
 
 
-def _lead(meeting: Meeting, function: Callable[..., T], *arguments: object) -> T:
+def _lead(rendezvous: Rendezvous, function: Callable[..., T], *arguments: object) -> T:
     if not dist.is_initialized():
-        meeting.join()
+        rendezvous.join()
     buffer, held = io.BytesIO(), []
 
     class Packer(pickle.Pickler):
@@ -170,10 +174,10 @@ def _lead(meeting: Meeting, function: Callable[..., T], *arguments: object) -> T
     return _run_call(_from_rank_0(buffer.getvalue, "call"), held)  # type: ignore[no-any-return]
 
 
-def follow(line: Connection, meeting: Meeting, cap_bytes: int | None) -> None:
+def follow(line: Connection, rendezvous: Rendezvous, cap_bytes: int | None) -> None:
     """A worker of a rank above 0. It ends when a collective fails, as all do without rank 0."""
     cap_memory(cap_bytes)
-    meeting.join()
+    rendezvous.join()
     try:
         while True:
             _run_call(_from_rank_0(bytes, "call"), None)

@@ -14,9 +14,9 @@ import psutil
 import torch._dynamo  # noqa: F401  # the first optimizer imports it: let every worker share that
 
 from tdml.errors import AbandonedError, TdmlError
-from tdml.proof.executor import Bench, WorkerError
+from tdml.proof.executor import Executor, WorkerError
 from tdml.proof.profile import detect_profile, pin_numerics
-from tdml.proof.recording import Post
+from tdml.proof.recording import StageTransport
 from tdml.proof.trace import Envelope, Message
 from tdml.units import format_bytes
 from tdml_node.settings import NodeSettings
@@ -47,18 +47,20 @@ class Worker:
         function: Callable[..., T],
         *arguments: object,
         threads: int = 0,
-        post: Post | None = None,
+        transport: StageTransport | None = None,
         wanted: Callable[[], bool] = lambda: True,
     ) -> T:
-        """With `post`, the function gets a stand-in for it as one more argument."""
+        """With `transport`, the function gets a stand-in for it as one more argument."""
         if self._child is None:
             # CUDA maps far more than it uses, so only the card itself can cap a GPU worker.
             cap = self._settings.memory_bytes if self._settings.device == "cpu" else None
             self._child = self._forks.start(f"{__name__}:serve", cap)
         line = self._child.connection
         try:
-            line.send((function, arguments, threads or self._settings.threads, post is not None))
-            kind, value = _converse(line, post, wanted)
+            line.send(
+                (function, arguments, threads or self._settings.threads, transport is not None)
+            )
+            kind, value = _converse(line, transport, wanted)
         except (EOFError, OSError):
             self.close()
             raise WorkerDiedError("The worker process died.") from None
@@ -75,21 +77,23 @@ class Worker:
             child.stop()
 
 
-def _converse(line: Connection, post: Post | None, wanted: Callable[[], bool]) -> tuple[str, Any]:
+def _converse(
+    line: Connection, transport: StageTransport | None, wanted: Callable[[], bool]
+) -> tuple[str, Any]:
     while True:
         while not line.poll(_LOOK_UP_SECONDS):
             if not wanted():
                 raise AbandonedError("The round closed before the work was done.")
         kind, value = line.recv()
-        if kind == "send" and post:
-            post.send(value)
-        elif kind == "receive" and post:
-            line.send(post.receive_any(value))
+        if kind == "send" and transport:
+            transport.send(value)
+        elif kind == "receive" and transport:
+            line.send(transport.receive_any(value))
         else:
             return kind, value
 
 
-class WorkerBench(Bench):
+class ProcessPool(Executor):
     def __init__(self, forks: ForkServer, settings: NodeSettings) -> None:
         self._workers = [Worker(forks, settings) for _ in range(settings.workers)]
         self._idle: queue.LifoQueue[Worker] = queue.LifoQueue()  # the warmest goes first
@@ -118,7 +122,7 @@ class WorkerBench(Bench):
             self._idle.put(worker)
 
 
-class _ParentPost:
+class _ParentTransport:
     def __init__(self, line: Connection) -> None:
         self._line = line
 
@@ -146,10 +150,10 @@ def serve(line: Connection, cap_bytes: int | None) -> None:
     while True:
         if not line.poll(_IDLE_SECONDS):
             release_freed_memory()
-        function, arguments, threads, with_post = line.recv()
+        function, arguments, threads, with_transport = line.recv()
         pin_numerics(threads)
         try:
-            line.send(("return", function(*arguments, *[_ParentPost(line)] * with_post)))
+            line.send(("return", function(*arguments, *[_ParentTransport(line)] * with_transport)))
         except TdmlError as error:
             line.send(("raise", error))
         except Exception as error:

@@ -15,7 +15,7 @@ from tdml.graph.export.objective import Objective
 
 
 @contextmanager
-def borrowed(objective: Objective, train: bool) -> Iterator[None]:
+def prepared_for_export(objective: Objective, train: bool) -> Iterator[None]:
     """Inside, the model is in the given mode and has copies for buffers."""
     with ExitStack() as stack:
         stack.enter_context(torch.random.fork_rng(devices=[]))

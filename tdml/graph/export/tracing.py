@@ -12,7 +12,11 @@ from torch.export import Dim, ExportedProgram
 
 from tdml.errors import JobError
 from tdml.graph.export.objective import LOSS_LAYER, Objective
-from tdml.graph.export.patches import borrowed, recurrent_shapes_only, watching_custom_gradients
+from tdml.graph.export.patches import (
+    prepared_for_export,
+    recurrent_shapes_only,
+    watching_custom_gradients,
+)
 
 CHECK_SEED = 0
 
@@ -49,7 +53,7 @@ class Trace:
 def eager_gradients(
     objective: Objective, columns: Sequence[Tensor], parameters: Mapping[str, Tensor]
 ) -> dict[str, Tensor]:
-    with borrowed(objective, train=True), torch.enable_grad():
+    with prepared_for_export(objective, train=True), torch.enable_grad():
         return gradients(_call(objective, columns)["loss"], parameters)
 
 
@@ -59,7 +63,7 @@ def gradients(loss: Tensor, parameters: Mapping[str, Tensor]) -> dict[str, Tenso
 
 
 def run_eagerly(objective: Objective, columns: Sequence[Tensor], train: bool) -> EagerRun:
-    with borrowed(objective, train), torch.no_grad():
+    with prepared_for_export(objective, train), torch.no_grad():
         modules = list(objective.modules())
         for attributes in map(vars, modules):
             attributes |= {k: v.clone() for k, v in attributes.items() if type(v) is Tensor}
@@ -104,7 +108,7 @@ def trace(objective: Objective, columns: Sequence[Tensor], train: bool) -> Trace
 
     try:
         with (
-            borrowed(objective, train),
+            prepared_for_export(objective, train),
             recurrent_shapes_only(),
             watching_custom_gradients(notice),
             torch.enable_grad(),

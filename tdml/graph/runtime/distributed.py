@@ -34,7 +34,7 @@ _SHARDED_ARGUMENTS = {
 
 
 class SingleStage(Stage):
-    def settle(self, state: Mapping[str, Tensor]) -> None:
+    def sync_gradients(self, state: Mapping[str, Tensor]) -> None:
         """After a step's backward passes, make the ranks agree on gradients and buffers."""
 
 
@@ -155,7 +155,7 @@ class DataParallelStage(SingleStage):
         return outputs
 
     @torch.no_grad()
-    def settle(self, state: Mapping[str, Tensor]) -> None:
+    def sync_gradients(self, state: Mapping[str, Tensor]) -> None:
         gradients: dict[torch.dtype, list[Tensor]] = {}
         for tensor in self._program.tensors:
             value = state.get(tensor.name)
@@ -241,7 +241,7 @@ class TensorParallelStage(SingleStage):
             return super().forward(*arguments, **keywords)
 
     @torch.no_grad()
-    def settle(self, state: Mapping[str, Tensor]) -> None:
+    def sync_gradients(self, state: Mapping[str, Tensor]) -> None:
         for name in self.sharded:
             weight: Any = state[name]
             if weight.grad is not None:

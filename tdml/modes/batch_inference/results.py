@@ -4,27 +4,27 @@ from collections.abc import Iterator
 
 from tdml.digests import digest_of
 from tdml.errors import FormatError
-from tdml.judging.context import Case, Deliveries
+from tdml.judging.context import Deliveries, RoundContext
 from tdml.modes.batch_inference.work import batches_of, checkpoint_of, result_prefix
 from tdml.proof.trace import Delivery
 from tdml.protocol.state import Seat
 from tdml.tensors import TensorSpec, pack, unpack
-from tdml.training.work import Tensors, under
+from tdml.training.work import Tensors, strip_prefix
 
 
 def read_results(
-    case: Case, deliveries: Deliveries, seat: Seat
+    context: RoundContext, deliveries: Deliveries, seat: Seat
 ) -> Iterator[tuple[int, range, Tensors]]:
     """Each batch's shard, rows and results. Raises `FormatError` if one is missing or misshapen."""
     if seat.address not in deliveries:
         raise FormatError(f"There are no results from {seat.address}.")
-    spec, parts = case.spec, deliveries[seat.address].update.parts
+    spec, parts = context.spec, deliveries[seat.address].update.parts
     for segment in range(spec.recipe.segments):
         if segment not in parts:
             raise FormatError(f"There are no results for segment {segment}.")
-        kept = unpack(case.stores.work.get(parts[segment]))
-        for shard, step, rows in batches_of(spec, case.assignment(seat), segment):
-            results = under(result_prefix(shard, step), kept)
+        kept = unpack(context.stores.artifacts.get(parts[segment]))
+        for shard, step, rows in batches_of(spec, context.assignment(seat), segment):
+            results = strip_prefix(result_prefix(shard, step), kept)
             found = {name: TensorSpec.of(value) for name, value in results.items()}
             due = {name: each.for_rows(len(rows)) for name, each in spec.results.items()}
             if found != due:
@@ -32,9 +32,9 @@ def read_results(
             yield shard, rows, results
 
 
-def results_flaw(case: Case, deliveries: Deliveries, seat: Seat) -> str | None:
+def results_flaw(context: RoundContext, deliveries: Deliveries, seat: Seat) -> str | None:
     try:
-        for _ in read_results(case, deliveries, seat):
+        for _ in read_results(context, deliveries, seat):
             pass
     except FormatError as error:
         return str(error)

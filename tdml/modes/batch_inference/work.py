@@ -12,7 +12,7 @@ from tdml.training.evaluation import tally
 from tdml.training.spec import Assignment, JobSpec, Mode, Task
 from tdml.training.stage_round import StageRound
 from tdml.training.updates import Update
-from tdml.training.work import Line, Tensors, prefixed
+from tdml.training.work import Channel, Tensors, with_prefix
 
 
 def batches_of(
@@ -56,18 +56,18 @@ class MapRound(StageRound):
     def checkpoint(self) -> dict[str, Tensor]:
         return checkpoint_of(self._kept)
 
-    def run_segment(self, segment: int, link: Line) -> None:  # type: ignore[override]
+    def run_segment(self, segment: int, channel: Channel) -> None:  # type: ignore[override]
         spec, last = self.task.spec, self.number == self.stages - 1
         results: dict[str, Tensor] = {}
         for shard, step, rows in batches_of(spec, self.task.assignment, segment):
             at_an_end = last or self.number == 0
             batch = read_rows(spec.shards[shard], self.task.data, rows) if at_an_end else {}
             seed = derive_seed(self.recipe.seed, shard, step)
-            if outputs := self.infer(batch, len(rows), seed, link):
+            if outputs := self.infer(batch, len(rows), seed, channel):
                 found = results_of(spec.mode, outputs, batch, spec.program.columns[-1].name)
-                results |= prefixed(result_prefix(shard, step), found)
+                results |= with_prefix(result_prefix(shard, step), found)
         if last:
-            self._kept.append(link.keep(results))
+            self._kept.append(channel.keep(results))
 
     def write_update(self, blobs: Blobs) -> Update:
         return Update(dict(enumerate(self._kept)))

@@ -10,7 +10,7 @@ from torch import Tensor
 from tdml.aggregation.rules import Distances, combine, outer_step, select, squared_distances
 from tdml.blobs import Blobs
 from tdml.digests import Digest
-from tdml.judging.context import Case, Deliveries, Stores
+from tdml.judging.context import Deliveries, RoundContext, Stores
 from tdml.protocol.metadata import Notice
 from tdml.tensors import pack, unpack
 from tdml.training.parts import Snapshot
@@ -23,22 +23,25 @@ Updates = Mapping[int, Mapping[int, Digest]]
 """By pipeline, and then by part."""
 
 
-def update_of(case: Case, deliveries: Deliveries, pipeline: int) -> dict[int, Digest]:
+def update_of(context: RoundContext, deliveries: Deliveries, pipeline: int) -> dict[int, Digest]:
     """A pipeline's update: of each part, the one that its owner handed in."""
     return {
         number: digest
-        for seat in case.crew(pipeline)
+        for seat in context.group(pipeline)
         for number, digest in deliveries[seat.address].update.parts.items()
-        if number in case.spec.owned_parts(case.cuts(pipeline), seat.stage)
+        if number in context.spec.owned_parts(context.cuts(pipeline), seat.stage)
     }
 
 
-def claimed_rows(case: Case, deliveries: Deliveries, pipelines: Iterable[int]) -> dict[int, float]:
+def claimed_rows(
+    context: RoundContext, deliveries: Deliveries, pipelines: Iterable[int]
+) -> dict[int, float]:
     """A federated job's weights. No claim can be checked, so none counts above twice the median."""
-    if not case.spec.federated:
+    if not context.spec.federated:
         return {}
     claims = {
-        n: min(max(1, deliveries[case.crew(n)[0].address].update.rows), 2**53) for n in pipelines
+        n: min(max(1, deliveries[context.group(n)[0].address].update.rows), 2**53)
+        for n in pipelines
     }
     limit = MAX_WEIGHT * median_low(claims.values())
     return {pipeline: float(min(claim, limit)) for pipeline, claim in claims.items()}
@@ -56,7 +59,9 @@ def aggregate(
 ) -> tuple[tuple[int, ...], Digest]:
     """Select among the eligible pipelines and apply the result. The new model goes to `sink`."""
     rule = notice.aggregator
-    selected = select(rule, losses, notice.top_k, lambda: _distances(spec, updates, stores.work))
+    selected = select(
+        rule, losses, notice.top_k, lambda: _distances(spec, updates, stores.artifacts)
+    )
     chosen = {pipeline: updates[pipeline] for pipeline in selected}
     weights = [rows[pipeline] for pipeline in selected] if rows else None
     snapshot = Snapshot.read(start, stores.models)
@@ -64,7 +69,7 @@ def aggregate(
     for number, part in enumerate(spec.parts):
         if not part.mutable:
             continue
-        reader = _PartReader(spec, number, chosen, stores.work)
+        reader = _PartReader(spec, number, chosen, stores.artifacts)
         merged = {
             tensor.name: combine(
                 rule, reader.layer(tensor.name), trim=len(chosen) - notice.top_k, weights=weights

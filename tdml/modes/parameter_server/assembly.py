@@ -10,7 +10,7 @@ from tdml.aggregation.rules import combine
 from tdml.blobs import Blobs
 from tdml.digests import Digest
 from tdml.errors import FormatError
-from tdml.judging.context import Case, Deliveries
+from tdml.judging.context import Deliveries, RoundContext
 from tdml.modes.parameter_server import log
 from tdml.modes.parameter_server.exchange import Exchange, field
 from tdml.modes.parameter_server.server import log_number, state_number
@@ -36,28 +36,31 @@ class Assembly:
     """Whether every server that delivered has the same log, and every replica the same weights."""
 
 
-def assemble(case: Case, deliveries: Deliveries, sink: Blobs) -> Assembly:
+def assemble(context: RoundContext, deliveries: Deliveries, sink: Blobs) -> Assembly:
     """Raises `FormatError` unless servers with one log hold every parameter, in sound form."""
-    spec, work = case.spec, case.stores.work
-    delivered = [seat for seat in case.workers if seat.address in deliveries]
+    spec, work = context.spec, context.stores.artifacts
+    delivered = [seat for seat in context.workers if seat.address in deliveries]
     by_log: dict[Digest, dict[int, Update]] = defaultdict(dict)
     for seat in delivered:
         update = deliveries[seat.address].update
         if seat.role is Role.SERVER and log_number(spec) in update.parts:
-            by_log[update.parts[log_number(spec)]][case.place(seat)] = update
-    exchange = Exchange(spec, case.assignment(case.workers[0]))
+            by_log[update.parts[log_number(spec)]][context.rank(seat)] = update
+    exchange = Exchange(spec, context.assignment(context.workers[0]))
     for digest, updates in by_log.items():
         entries = field(
             unpack(work.get(digest)), "log", "int64", None, exchange.sharing.trainers
         ).tolist()
-        copies = {name: _copies(case, exchange, name, updates) for name in exchange.specs}
+        copies = {name: _copies(context, exchange, name, updates) for name in exchange.specs}
         if all(copies.values()) and not any(log.LOST in entry for entry in entries):
             break
     else:
         raise UncoveredError(
             "No servers that share one whole log hold every parameter between them."
         )
-    parts, states = list(Snapshot.read(case.attempt.start_model, case.stores.models).parts), {}
+    parts, states = (
+        list(Snapshot.read(context.attempt.start_model, context.stores.models).parts),
+        {},
+    )
     for name, number in exchange.part_of.items():
         weights, state = copies[name][0]
         tensors, packed_state = spec.parts[number].read(weights, work), work.get(state)
@@ -74,7 +77,7 @@ def assemble(case: Case, deliveries: Deliveries, sink: Blobs) -> Assembly:
             }
             parts[number] = sink.put(pack(means))
     unanimous = len(by_log) == 1 and all(len(set(found)) == 1 for found in copies.values())
-    answered_for = log.contributors(entries) <= set(map(case.place, delivered))
+    answered_for = log.contributors(entries) <= set(map(context.rank, delivered))
     return Assembly(Snapshot(tuple(parts), states).write(sink), answered_for, unanimous)
 
 
@@ -93,9 +96,9 @@ def _try_a_step(recipe: Recipe, weights: Tensors, state: Tensors) -> None:
 
 
 def _copies(
-    case: Case, exchange: Exchange, name: str, updates: Mapping[int, Update]
+    context: RoundContext, exchange: Exchange, name: str, updates: Mapping[int, Update]
 ) -> list[tuple[Digest, Digest]]:
     """A parameter's weights and optimizer state, from each of its holders that delivered them."""
-    numbers = exchange.part_of[name], state_number(case.spec, exchange.part_of[name])
+    numbers = exchange.part_of[name], state_number(context.spec, exchange.part_of[name])
     held = [updates[server].parts for server in exchange.holders[name] if server in updates]
     return [(parts[numbers[0]], parts[numbers[1]]) for parts in held if set(numbers) <= set(parts)]

@@ -21,7 +21,7 @@ class Coding(Record, frozen=True):
     m: Annotated[int, Meta(ge=1, le=16)]
 
 
-class Sharing(Record, frozen=True, kw_only=True):
+class ParameterServerConfig(Record, frozen=True, kw_only=True):
     """Peers are numbered with the trainers first, and then the servers."""
 
     trainers: Annotated[int, Meta(ge=1, le=255)]

@@ -6,7 +6,7 @@ trainer had waiting. If it was applied, that is the version it was computed on.
 
 from collections.abc import Mapping, Sequence
 
-from tdml.modes.parameter_server.config import Sharing
+from tdml.modes.parameter_server.config import ParameterServerConfig
 
 UNTOUCHED, DROPPED, LOST = -1, -2, -3
 """`LOST` marks a gradient that the leader applied and this replica never had."""
@@ -15,7 +15,7 @@ Entry = list[int]
 
 
 def next_entry(
-    sharing: Sharing, version: int, waiting: Mapping[int, int], live: int
+    sharing: ParameterServerConfig, version: int, waiting: Mapping[int, int], live: int
 ) -> Entry | None:
     """The leader's decision, given the basis of each trainer's oldest gradient, if one is due."""
     limit = 0 if sharing.synchronous else sharing.max_staleness

@@ -21,7 +21,7 @@ from tdml.tensors import pack, unpack
 from tdml.training.optimizers import StageOptimizer
 from tdml.training.spec import JobSpec, Task
 from tdml.training.updates import Update
-from tdml.training.work import Line, Tensors, prefixed, under
+from tdml.training.work import Channel, Tensors, strip_prefix, with_prefix
 
 _QUEUED_PUSHES = 2
 """For each trainer. Any more wait in the mailbox, so that no trainer can fill the memory."""
@@ -65,36 +65,36 @@ class GradientServer:
         self._load(weights, state)
 
     def restore(self, checkpoint: Tensors) -> None:
-        self._load(under("w/", checkpoint), under("o/", checkpoint))
+        self._load(strip_prefix("w/", checkpoint), strip_prefix("o/", checkpoint))
         self._log, self._resolved = checkpoint["log"].tolist(), checkpoint["resolved"].tolist()
         self._repeats = checkpoint["repeats"].tolist()
         self._applied, self._version, *gone = checkpoint["progress"].tolist()
         self._gone = set(gone)
         for trainer, pushes in self._pushes.items():
-            while push := under(f"push/{trainer}/{len(pushes)}/", checkpoint):
+            while push := strip_prefix(f"push/{trainer}/{len(pushes)}/", checkpoint):
                 pushes.append(push)
-            if pull := under(f"pull/{trainer}/", checkpoint):
+            if pull := strip_prefix(f"pull/{trainer}/", checkpoint):
                 self._pulls[trainer] = pull
 
     def checkpoint(self) -> dict[str, Tensor]:
-        state = prefixed("w/", self._weights) | prefixed("o/", self._optimizer.state())
+        state = with_prefix("w/", self._weights) | with_prefix("o/", self._optimizer.state())
         for trainer, pushes in self._pushes.items():
-            state |= prefixed(f"pull/{trainer}/", self._pulls.get(trainer, {}))
+            state |= with_prefix(f"pull/{trainer}/", self._pulls.get(trainer, {}))
             for place, push in enumerate(pushes):
-                state |= prefixed(f"push/{trainer}/{place}/", push)
+                state |= with_prefix(f"push/{trainer}/{place}/", push)
         progress = torch.tensor([self._applied, self._version, *sorted(self._gone)])
         counts = {"resolved": torch.tensor(self._resolved), "repeats": torch.tensor(self._repeats)}
         return state | counts | {"log": self._entries(0), "progress": progress}
 
     @torch.no_grad()
-    def run_segment(self, segment: int, link: Line) -> None:
+    def run_segment(self, segment: int, channel: Channel) -> None:
         while self._version < self._exchange.last_version(segment):
-            self._answer(link)
-            if not self._advance(link):
-                self._listen(link)
+            self._answer(channel)
+            if not self._advance(channel):
+                self._listen(channel)
         if segment == self._recipe.segments - 1:
             for trainer in self._exchange.trainers:  # one that was given up on can still commit
-                link.send(trainer, {"version": torch.tensor(self._version)})
+                channel.send(trainer, {"version": torch.tensor(self._version)})
 
     def write_update(self, blobs: Blobs) -> Update:
         spec, state = self.task.spec, self._optimizer.state()
@@ -122,20 +122,22 @@ class GradientServer:
         entries = self._log[first:]
         return torch.tensor(entries, dtype=torch.int64).reshape(len(entries), len(self._resolved))
 
-    def _publish(self, first: int, link: Line) -> None:
+    def _publish(self, first: int, channel: Channel) -> None:
         """First to last, so that whoever leads next has heard the most."""
         for server in self._live(self._exchange.servers):
             if server > self._number:
-                link.send(server, {"first": torch.tensor(first), "entries": self._entries(first)})
+                channel.send(
+                    server, {"first": torch.tensor(first), "entries": self._entries(first)}
+                )
 
-    def _advance(self, link: Line) -> bool:
+    def _advance(self, channel: Channel) -> bool:
         """Carry out the next entry of the log, if there is one and its gradients are here."""
         if self._applied == len(self._log) and self._leader == self._number:
             waiting = {n: _header(queue[0]).basis for n, queue in self._pushes.items() if queue}
             live = len({*waiting, *self._live(self._exchange.trainers)})
             if decided := log.next_entry(self._exchange.sharing, self._version, waiting, live):
                 self._log.append(decided)
-                self._publish(self._applied, link)
+                self._publish(self._applied, channel)
         if self._applied == len(self._log):
             return False
         entry = self._log[self._applied]
@@ -182,10 +184,12 @@ class GradientServer:
         if name in self._exchange.tables:
             rows, values = (push[f"{kind}/{name}"].to(self._device) for kind in ("at", "g"))
             return torch.zeros_like(self._weights[name]).index_copy_(0, rows, values)
-        decoded = self._codec.decode(name, under("g/", push), self._exchange.pushed_spec(name))
+        decoded = self._codec.decode(
+            name, strip_prefix("g/", push), self._exchange.pushed_spec(name)
+        )
         return decoded.to(self._device, copy=True)
 
-    def _answer(self, link: Line) -> None:
+    def _answer(self, channel: Channel) -> None:
         """Send weights to each trainer whose gradients have all been dealt with."""
         for trainer, pull in sorted(self._pulls.items()):
             if self._resolved[trainer] >= _header(pull).pushes:
@@ -193,37 +197,37 @@ class GradientServer:
                 for name in self._wanted(pull):
                     rows, weight = pull.get(f"rows/{name}"), self._weights[name]
                     reply[f"w/{name}"] = weight if rows is None else weight[rows.to(self._device)]
-                link.send(trainer, reply)
+                channel.send(trainer, reply)
                 del self._pulls[trainer]
 
-    def _listen(self, link: Line) -> None:
+    def _listen(self, channel: Channel) -> None:
         leader = self._leader
         senders = [n for n, queue in self._pushes.items() if len(queue) < _QUEUED_PUSHES]
         senders = self._live(senders) + [leader] * (leader != self._number)
         if not senders:
             raise AbandonedError("Every trainer has gone.")
-        sender, message = link.receive_any(senders)
+        sender, message = channel.receive_any(senders)
         try:
             if message is None:
                 raise FormatError("It has gone.")
             if sender == leader:
-                self._hear_leader(message, link)
+                self._hear_leader(message, channel)
             else:
                 self._hear_trainer(sender, message)
         except FormatError:
             self._gone.add(sender)
             self._pulls.pop(sender, None)
             if sender == leader and self._leader == self._number:
-                self._publish(0, link)  # the others may have heard less of the old leader
+                self._publish(0, channel)  # the others may have heard less of the old leader
 
-    def _hear_leader(self, message: Tensors, link: Line) -> None:
+    def _hear_leader(self, message: Tensors, channel: Channel) -> None:
         first = int(field(message, "first", "int64"))
         entries = field(message, "entries", "int64", None, len(self._resolved))
         if not 0 <= first <= (known := len(self._log)):
             raise FormatError("The leader's log has a gap.")
         if news := entries[known - first :].tolist():
             self._log += news
-            self._publish(known, link)
+            self._publish(known, channel)
 
     def _hear_trainer(self, trainer: int, message: Tensors) -> None:
         """Only what has been checked is kept, since a checkpoint holds all that is."""
@@ -256,7 +260,7 @@ class GradientServer:
             values = field(message, f"g/{name}", spec.dtype, len(rows), *spec.shape[1:])
             return {f"at/{name}": rows, f"g/{name}": values}
         spec = self._exchange.pushed_spec(name)
-        self._codec.decode(name, under("g/", message), spec)
+        self._codec.decode(name, strip_prefix("g/", message), spec)
         return {f"g/{key}": message[f"g/{key}"] for key in self._codec.specs(name, spec)}
 
     def _rows(self, message: Tensors, kind: str, name: str) -> Tensor:

@@ -15,7 +15,7 @@ from tdml.tensors import pack, whole
 from tdml.training.spec import Task
 from tdml.training.stage_round import StageRound
 from tdml.training.updates import Update
-from tdml.training.work import Line, Tensors, prefixed, under
+from tdml.training.work import Channel, Tensors, strip_prefix, with_prefix
 
 
 class GradientTrainer:
@@ -36,24 +36,24 @@ class GradientTrainer:
 
     def restore(self, checkpoint: Tensors) -> None:
         self.round.restore(checkpoint)
-        self._feedback.restore(under("owed/", checkpoint))
+        self._feedback.restore(strip_prefix("owed/", checkpoint))
         self._version, self._pushes, finished, *gone = checkpoint["progress"].tolist()
         self._finished, self._gone = bool(finished), set(gone)
 
     def checkpoint(self) -> dict[str, Tensor]:
         progress = [self._version, self._pushes, self._finished, *sorted(self._gone)]
-        own = prefixed("owed/", self._feedback.residuals) | {"progress": torch.tensor(progress)}
+        own = with_prefix("owed/", self._feedback.residuals) | {"progress": torch.tensor(progress)}
         return self.round.checkpoint() | own
 
-    def run_segment(self, segment: int, link: Line) -> None:
+    def run_segment(self, segment: int, channel: Channel) -> None:
         while not self._finished and self._version < self._exchange.last_version(segment):
             # A code needs every trainer on one step. Otherwise a late one skips none of its rows.
             count = self._version if self._exchange.sharing.coding else self._pushes
             step = self._exchange.step(count)
-            gradients = self._encode(step, link)
+            gradients = self._encode(step, channel)
             self._pushes += 1
             header = Header(self._pushes, self._version, self.round.rows(step)).tensor()
-            self._push_and_pull(header, gradients, self._touched(step + 1), link)
+            self._push_and_pull(header, gradients, self._touched(step + 1), channel)
 
     def write_update(self, blobs: Blobs) -> Update:
         return Update(
@@ -64,12 +64,12 @@ class GradientTrainer:
             }
         )
 
-    def _encode(self, step: int, link: Line) -> dict[str, Tensors]:
+    def _encode(self, step: int, channel: Channel) -> dict[str, Tensors]:
         """What travels for each parameter."""
         exchange, by_shard = self._exchange, {}
         for shard in self._shards:
             self.round.shard = shard
-            self.round.compute_gradients(step, link)
+            self.round.compute_gradients(step, channel)
             by_shard[shard] = self.round.take_gradients()
         code = exchange.code(self._version) if exchange.sharing.coding else None
         touched, encoded = self._touched(step), {}
@@ -82,7 +82,7 @@ class GradientTrainer:
                 own = code.encode(
                     self._number, {n: g[name].reshape(-1) for n, g in by_shard.items()}
                 )
-            encoded[name] = prefixed("g/", self._feedback.encode(name, own))
+            encoded[name] = with_prefix("g/", self._feedback.encode(name, own))
         return dict(encoded)
 
     def _touched(self, step: int) -> dict[str, Tensor]:
@@ -94,7 +94,7 @@ class GradientTrainer:
         return touched
 
     def _push_and_pull(
-        self, header: Tensor, gradients: dict[str, Tensors], rows: Tensors, link: Line
+        self, header: Tensor, gradients: dict[str, Tensors], rows: Tensors, channel: Channel
     ) -> None:
         exchange, versions = self._exchange, []
         lacking = list(exchange.specs)
@@ -107,11 +107,13 @@ class GradientTrainer:
                 for name in exchange.held_by(server) if gradients else ():
                     message |= gradients[name]
                 if gradients or server in asked:
-                    link.send(server, message)
+                    channel.send(server, message)
             gradients, lacking = {}, []
             for server, names in asked.items():
                 try:
-                    versions.append(self._take_weights(link.receive_any([server])[1], names, rows))
+                    versions.append(
+                        self._take_weights(channel.receive_any([server])[1], names, rows)
+                    )
                 except FormatError:
                     self._gone.add(server)
                     lacking += names

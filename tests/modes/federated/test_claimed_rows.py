@@ -6,9 +6,9 @@ from tdml.training.updates import Update
 
 def test_a_claimed_row_count_buys_at_most_twice_the_median_weight():
     claims = {0: 100, 1: 150, 2: 10**30, 3: -5, 4: 120}
-    case = SimpleNamespace(
+    context = SimpleNamespace(
         spec=SimpleNamespace(federated=True),
-        crew=lambda pipeline: [SimpleNamespace(address=pipeline)],
+        group=lambda pipeline: [SimpleNamespace(address=pipeline)],
     )
     deliveries = {n: SimpleNamespace(update=Update({}, rows)) for n, rows in claims.items()}
-    assert claimed_rows(case, deliveries, claims) == {0: 100, 1: 150, 2: 240, 3: 1, 4: 120}
+    assert claimed_rows(context, deliveries, claims) == {0: 100, 1: 150, 2: 240, 3: 1, 4: 120}

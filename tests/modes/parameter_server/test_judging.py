@@ -9,13 +9,13 @@ from msgspec import structs
 
 from benchmarks.byzantine.arena import DOMAIN, STAMP, Trainers, wallet_of
 from tdml.blobs import MemoryBlobs
-from tdml.judging.audit import Auditor, NoWitnesses
-from tdml.judging.context import Case, Stores
+from tdml.judging.audit import Auditor, StoredEvidence
+from tdml.judging.context import RoundContext, Stores
 from tdml.modes.judges import judge_for
 from tdml.modes.parameter_server.server import GradientServer, state_number
 from tdml.modes.parameter_server.trainer import GradientTrainer
 from tdml.modes.work import work_for
-from tdml.proof.executor import InlineBench
+from tdml.proof.executor import InlineExecutor
 from tdml.proof.pipeline import record_pipeline
 from tdml.proof.probe import run_probe
 from tdml.proof.trace import Envelope, Numerics
@@ -36,7 +36,7 @@ class Round:
     """Three trainers, at places 0 to 2, and then the servers. `kinds` replaces some by place."""
 
     def __init__(self, kinds=None, servers=1, **settings):
-        self.held, self.bench = MemoryBlobs(), InlineBench()
+        self.held, self.executor = MemoryBlobs(), InlineExecutor()
         job = small_job(mode="gradient", pipelines=TRAINERS, servers=servers, **settings)
         shared = MemoryBlobs()
         prepared = prepare(job, TRAINERS, lambda _: shared)
@@ -46,16 +46,18 @@ class Round:
             1, 1, pipelines, prepared.model_digest, hash_secret(bytes(32)), 0, 0, STAMP
         )
         stores = Stores(shared, self.held, dict.fromkeys(range(TRAINERS), shared), shared)
-        self.case = case = Case(DOMAIN, 1, prepared.notice, prepared.spec, attempt, stores)
-        self.seats = case.crew(0)
-        probe = self.bench.run(run_probe, case.spec, case.probe(self.seats[0]), "cpu")
+        self.context = context = RoundContext(
+            DOMAIN, 1, prepared.notice, prepared.spec, attempt, stores
+        )
+        self.seats = context.group(0)
+        probe = self.executor.run(run_probe, context.spec, context.probe(self.seats[0]), "cpu")
         works = [
-            (kinds or {}).get(n, work_for)(case.task(s), "cpu") for n, s in enumerate(self.seats)
+            (kinds or {}).get(n, work_for)(context.task(s), "cpu") for n, s in enumerate(self.seats)
         ]
         self.deliveries = record_pipeline(
             works,
-            [Numerics(self.bench.profile, probe)] * len(works),
-            lambda sent: Envelope.sign(sent, case.scope(0), self.wallets[sent.sender]),
+            [Numerics(self.executor.profile, probe)] * len(works),
+            lambda sent: Envelope.sign(sent, context.scope(0), self.wallets[sent.sender]),
         )
 
     def _pipeline(self, number, servers, spec):
@@ -69,21 +71,21 @@ class Round:
         )
 
     def judge(self, absent=(), secret=bytes(32)):
-        case, inbox, commitments, self.handed_in = self.case, MemoryBlobs(), {}, {}
-        witnesses = Trainers(inbox)
+        context, inbox, commitments, self.handed_in = self.context, MemoryBlobs(), {}, {}
+        evidence_source = Trainers(inbox)
         for place, (seat, delivery) in enumerate(zip(self.seats, self.deliveries, strict=True)):
             if place not in absent:
-                signed = case.commitment(seat, delivery).sign(DOMAIN, self.wallets[place])
+                signed = context.commitment(seat, delivery).sign(DOMAIN, self.wallets[place])
                 commitments[seat.address], self.handed_in[seat.address] = signed, delivery
-                witnesses.held[seat.address] = self.held
-                witnesses.request(seat, list(delivery.update.parts.values()))
-        servers = frozenset(commitments) & {each.server for each in case.attempt.pipelines}
+                evidence_source.held[seat.address] = self.held
+                evidence_source.request(seat, list(delivery.update.parts.values()))
+        servers = frozenset(commitments) & {each.server for each in context.attempt.pipelines}
         sealed = structs.replace(
-            case.attempt, commitments=commitments, delivered=servers, sealed=STAMP
+            context.attempt, commitments=commitments, delivered=servers, sealed=STAMP
         )
-        case = replace(case, attempt=sealed, stores=replace(case.stores, work=inbox))
-        with contextlib.closing(judge_for(case, secret, self.bench)) as judge:
-            return judge.decide(sealed, self.handed_in, witnesses, {})
+        context = replace(context, attempt=sealed, stores=replace(context.stores, artifacts=inbox))
+        with contextlib.closing(judge_for(context, secret, self.executor)) as judge:
+            return judge.decide(sealed, self.handed_in, evidence_source, {})
 
     def reasons(self, report):
         return [report.finding(seat.address).reason for seat in self.seats]
@@ -130,7 +132,7 @@ def spoiling(spoil, number_of):
     class SpoilingServer(GradientServer):
         def write_update(self, blobs):
             parts, number = super().write_update(blobs).parts, number_of(self.task.spec)
-            honest = unpack(self.task.work.get(parts[number]))
+            honest = unpack(self.task.artifacts.get(parts[number]))
             return Update(parts | {number: blobs.put(pack(spoil(honest)))})
 
     return SpoilingServer
@@ -168,8 +170,8 @@ def test_a_round_that_lost_a_server_replays_from_its_evidence_alone():
     for address, delivery in played.handed_in.items():
         for digest in report.finding(address).evidence(delivery):
             kept.put(played.held.get(digest))
-    case = replace(played.case, stores=replace(played.case.stores, work=kept))
-    auditor = Auditor(case, played.handed_in, played.bench, NoWitnesses())
+    context = replace(played.context, stores=replace(played.context.stores, artifacts=kept))
+    auditor = Auditor(context, played.handed_in, played.executor, StoredEvidence())
     for seat in (played.seats[0], played.seats[-1]):
         found = auditor.audit(seat, range(4))
         assert (found.failure, found.replayed) == (None, (0, 1, 2, 3))

@@ -11,7 +11,7 @@ from tdml.blobs import MemoryBlobs
 from tdml.digests import derive_seed
 from tdml.errors import JobError
 from tdml.modes.parameter_server import log
-from tdml.modes.parameter_server.config import Sharing
+from tdml.modes.parameter_server.config import ParameterServerConfig
 from tdml.modes.parameter_server.server import log_number
 from tdml.modes.work import work_for
 from tdml.proof.pipeline import record_pipeline, rerun_pipeline
@@ -150,7 +150,7 @@ def test_every_segment_of_every_peer_replays_from_its_checkpoint(settings):
 
 
 def test_losing_a_server_moves_only_its_own_parameters():
-    sharing = Sharing(trainers=1, servers=5, replicas=2, synchronous=True)
+    sharing = ParameterServerConfig(trainers=1, servers=5, replicas=2, synchronous=True)
     names = [f"layer{n}.weight" for n in range(500)]
     before, after = ({n: sharing.holders(n, range(count)) for n in names} for count in (5, 4))
     assert all(before[name] == after[name] for name in names if 4 not in before[name])

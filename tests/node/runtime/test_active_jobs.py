@@ -1,6 +1,6 @@
 from types import SimpleNamespace
 
-from tdml_node.runtime.active_jobs import Agenda
+from tdml_node.runtime.active_jobs import ActiveJobs
 
 
 def settled(number, timestamp):
@@ -15,12 +15,12 @@ def test_a_thousand_kept_jobs_cost_one_look_and_are_spent_in_order_of_settlement
         looks.append(job.id)
         return job.settled.timestamp >= kept_from
 
-    agenda = Agenda(ledger, keeps)
-    for job in agenda.live():
-        agenda.retire(job)
+    active_jobs = ActiveJobs(ledger, keeps)
+    for job in active_jobs.live():
+        active_jobs.retire(job)
     ledger.jobs[1001] = fresh = SimpleNamespace(id=1001, settled=None)
     looks.clear()
-    assert (agenda.live(), looks, list(agenda.spent)) == ([fresh], [1000], [])
+    assert (active_jobs.live(), looks, list(active_jobs.spent)) == ([fresh], [1000], [])
 
     kept_from = 4003
-    assert (agenda.live(), list(agenda.spent)) == ([fresh], [1000, 999, 998])
+    assert (active_jobs.live(), list(active_jobs.spent)) == ([fresh], [1000, 999, 998])

@@ -19,12 +19,12 @@ def store(tmp_path):
 
 
 def offer(store, spec, size_bytes):
-    keys = JobVaults.create(store, 1).seal(VALIDATOR.sealing_key, digest_of(spec))
+    keys = JobVaults.create(store, 1).encrypt(VALIDATOR.sealing_key, digest_of(spec))
     return JobOffer(digest_of(spec), keys, size_bytes)
 
 
 def test_unpaid_uploads_get_half_the_disk_and_an_idle_one_gives_way(store, monkeypatch):
-    held = job_store.Archive(store, VALIDATOR, disk_bytes=2_000_000)
+    held = job_store.JobStore(store, VALIDATOR, disk_bytes=2_000_000)
     held.receive(CLIENT, first := offer(store, b"first", 900_000))
     with pytest.raises(RefusedError, match="has room for"):
         held.receive(CLIENT, offer(store, b"second", 200_000))
@@ -40,7 +40,7 @@ def test_unpaid_uploads_get_half_the_disk_and_an_idle_one_gives_way(store, monke
 
 def test_an_oversized_spec_is_refused_unread(store, monkeypatch):
     monkeypatch.setattr(job_store, "MAX_SPEC_BYTES", 1024)
-    held, spec = job_store.Archive(store, VALIDATOR, disk_bytes=2_000_000), bytes(2048)
+    held, spec = job_store.JobStore(store, VALIDATOR, disk_bytes=2_000_000), bytes(2048)
     held.receive(CLIENT, offer(store, spec, 100_000))
     job = held.offered(CLIENT, digest_of(spec))
     job.vaults[SPEC].put(spec)

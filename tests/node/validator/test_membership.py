@@ -10,7 +10,7 @@ from tdml.protocol.terms import Verdict
 from tdml.records import encode
 from tdml.scheduling.hiring import lineup_flaw, plan_for
 from tdml_client.preparation import prepare
-from tdml_node.validator.membership import Roster
+from tdml_node.validator.membership import Membership
 from tests.end_to_end.jobs import small_job
 
 
@@ -39,11 +39,11 @@ def test_trainers_who_always_blame_their_server_lose_their_seats_before_a_second
             outcome=SimpleNamespace(verdicts=verdicts), pipeline=lambda _: pipeline
         )
 
-    roster = Roster(None, SimpleNamespace(refused={}), 1, prepared.spec, prepared.notice)
-    roster.excused, history, dismissed = ["first", "second"], [], []
+    membership = Membership(None, SimpleNamespace(refused={}), 1, prepared.spec, prepared.notice)
+    membership.excused, history, dismissed = ["first", "second"], [], []
     for pipeline in (line_up(prepared, "server"), line_up(prepared, "successor")):
         history += [failed(pipeline)] * 2
         job = SimpleNamespace(id=1, history=history, pipelines=[pipeline])
         job.seat = {seat.address: seat for seat in pipeline.seats}.get
-        dismissed += roster._dismissal(job, pipeline)[0]
+        dismissed += membership._dismissal(job, pipeline)[0]
     assert dismissed == ["server", "second"]

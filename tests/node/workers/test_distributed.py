@@ -15,14 +15,14 @@ from tdml.tensors import unpack
 from tdml.training.spec import Assignment, Task
 from tdml_client.preparation import prepare
 from tdml_node.settings import NodeSettings
-from tdml_node.workers.distributed import ClusterBench
+from tdml_node.workers.distributed import DistributedExecutor
 from tests.end_to_end.jobs import small_job
 from tests.end_to_end.networks import shared_fork_server
 from tests.node.workers import ranks
 
 
 @pytest.fixture(scope="module")
-def bench(tmp_path_factory):
+def executor(tmp_path_factory):
     nowhere = {
         "home": tmp_path_factory.mktemp("bench"),
         "rpc_url": "",
@@ -30,7 +30,7 @@ def bench(tmp_path_factory):
         "password": "",
     }
     settings = NodeSettings(role=Role.VALIDATOR, memory_bytes=2**31, **nowhere)
-    return ClusterBench(shared_fork_server(), settings)
+    return DistributedExecutor(shared_fork_server(), settings)
 
 
 @pytest.fixture(scope="module")
@@ -52,36 +52,39 @@ def pipeline(tmp_path_factory):
 
 
 def update_of(task, delivery):
-    return [unpack(task.work.get(digest)) for digest in delivery.update.parts.values()]
+    return [unpack(task.artifacts.get(digest)) for digest in delivery.update.parts.values()]
 
 
 @pytest.mark.parametrize("parallelism", ["data", "tensor"])
-def test_two_ranks_match_one_to_rounding_and_replay_to_the_bit(bench, pipeline, parallelism):
-    (task,), two = pipeline[1], structs.replace(bench.profile, ranks=2, parallelism=parallelism)
-    (alone,) = bench.run(ranks.deliver, [task], Numerics(bench.profile, "0" * 64))
-    (spread,) = bench.run_as(two, ranks.deliver, [task], Numerics(two, "0" * 64))
+def test_two_ranks_match_one_to_rounding_and_replay_to_the_bit(executor, pipeline, parallelism):
+    (task,), two = pipeline[1], structs.replace(executor.profile, ranks=2, parallelism=parallelism)
+    (alone,) = executor.run(ranks.deliver, [task], Numerics(executor.profile, "0" * 64))
+    (spread,) = executor.run_as(two, ranks.deliver, [task], Numerics(two, "0" * 64))
     torch.testing.assert_close(
         update_of(task, spread), update_of(task, alone), atol=1e-6, rtol=1e-4
     )
     assert spread.update != alone.update, "the ranks did not share the work"
-    assert bench.run_as(two, replay, task, spread, range(2, 4), "cpu") is None
+    assert executor.run_as(two, replay, task, spread, range(2, 4), "cpu") is None
 
 
 @pytest.mark.parametrize("parallelism", ["data", "tensor"])
 def test_a_middle_stage_over_two_ranks_gives_its_neighbours_what_one_would(
-    bench, pipeline, parallelism
+    executor, pipeline, parallelism
 ):
-    tasks, two = pipeline[3], structs.replace(bench.profile, ranks=2, parallelism=parallelism)
-    alone = bench.run(ranks.deliver, tasks, Numerics(bench.profile, "0" * 64))[1]
-    spread = bench.run_as(two, ranks.redo, tasks[1], alone)
+    tasks, two = pipeline[3], structs.replace(executor.profile, ranks=2, parallelism=parallelism)
+    alone = executor.run(ranks.deliver, tasks, Numerics(executor.profile, "0" * 64))[1]
+    spread = executor.run_as(two, ranks.redo, tasks[1], alone)
     for mine, theirs in zip(spread.sent, alone.sent, strict=True):
-        sent = [unpack(tasks[1].work.get(each.payload)) for each in (mine, theirs)]
+        sent = [unpack(tasks[1].artifacts.get(each.payload)) for each in (mine, theirs)]
         torch.testing.assert_close(*sent, atol=1e-5, rtol=1e-4)
 
 
-def test_with_tensor_parallelism_each_rank_holds_half_of_the_large_weights(bench, pipeline):
-    two = structs.replace(bench.profile, ranks=2, parallelism="tensor")
-    assert bench.run_as(two, ranks.held_share, pipeline[1][0]) == {"0.weight": 0.5, "2.weight": 0.5}
+def test_with_tensor_parallelism_each_rank_holds_half_of_the_large_weights(executor, pipeline):
+    two = structs.replace(executor.profile, ranks=2, parallelism="tensor")
+    assert executor.run_as(two, ranks.held_share, pipeline[1][0]) == {
+        "0.weight": 0.5,
+        "2.weight": 0.5,
+    }
 
 
 class Penalised(nn.Module):
@@ -97,17 +100,17 @@ class Penalised(nn.Module):
         return self.last(self.second(hidden.tanh()).tanh()) * penalty
 
 
-def test_data_parallel_ranks_agree_on_a_value_that_is_reduced_over_rows(bench, tmp_path):
+def test_data_parallel_ranks_agree_on_a_value_that_is_reduced_over_rows(executor, tmp_path):
     vault = Vault(FolderStore(tmp_path, synced=False), new_key())
     torch.manual_seed(0)
     prepared = prepare(small_job(Penalised(), stages=2), 1, lambda _: vault)
     cuts = tuple(block.stop for block in prepared.spec.blocks[-2:])
     places = [Assignment(1, 0, n, cuts, prepared.model_digest) for n in range(2)]
     tasks = [Task(prepared.spec, place, vault, vault, vault) for place in places]
-    two = structs.replace(bench.profile, ranks=2, parallelism="data")
-    alone = bench.run(ranks.deliver, tasks, Numerics(bench.profile, "0" * 64))[0]
-    spread = bench.run_as(two, ranks.redo, tasks[0], alone)
+    two = structs.replace(executor.profile, ranks=2, parallelism="data")
+    alone = executor.run(ranks.deliver, tasks, Numerics(executor.profile, "0" * 64))[0]
+    spread = executor.run_as(two, ranks.redo, tasks[0], alone)
     sent = [unpack(vault.get(each.sent[-1].payload)) for each in (spread, alone)]
     assert any(value.dim() == 0 for value in sent[0].values())
     torch.testing.assert_close(*sent, atol=1e-5, rtol=1e-4)
-    assert bench.run_as(two, replay, tasks[0], spread, range(1, 3), "cpu") is None
+    assert executor.run_as(two, replay, tasks[0], spread, range(1, 3), "cpu") is None

@@ -1,0 +1,1 @@
+from tests.rpc.conftest import node  # noqa: F401
