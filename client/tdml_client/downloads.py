@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from tdml.digests import Digest
-from tdml.errors import AbandonedError, FormatError, MissingBlobError, TdmlError
+from tdml.errors import FormatError, MissingBlobError, TdmlError
 from tdml.files import write_atomically
 from tdml.judging.report import Report
 from tdml.judging.review import committed_deliveries
@@ -23,8 +23,8 @@ from tdml.protocol.settlement import discredited, good_model
 from tdml.protocol.state import JobState
 from tdml.receipts.evidence import Piece, walk_evidence
 from tdml.receipts.receipt import Documents, build_receipt, wanted_documents
-from tdml.rpc.errors import RefusedError
-from tdml.rpc.retry import retry_for
+from tdml.retry import retry
+from tdml.rpc.errors import PASSING_ERRORS, RefusedError
 from tdml.services.job_vaults import FOLDS, MODELS, REPORTS, SPEC, shard_name, work_name
 from tdml.services.remote_job import RemoteJob
 from tdml.storage.folder import FolderStore
@@ -159,8 +159,8 @@ class Downloads:
 
     def _patiently(self, fetch: Callable[[], T]) -> T:
         try:
-            return retry_for(fetch, _PATIENCE_SECONDS)
-        except AbandonedError as error:
+            return retry(fetch, on=PASSING_ERRORS, seconds=_PATIENCE_SECONDS)
+        except PASSING_ERRORS as error:
             raise TdmlError(
                 f"The validator that holds job {self._job} cannot be reached. "
                 f"Run `tdml fetch {self._job}` when it is back. {error}"

@@ -13,3 +13,7 @@ class NotYetError(TdmlError):
 
 class PeerUnreachableError(TdmlError):
     """The network failed, or the peer fell silent. The call may or may not have taken effect."""
+
+
+PASSING_ERRORS = (NotYetError, PeerUnreachableError)
+"""Those after which a call is worth making again."""

@@ -1,9 +1,9 @@
 """Moving blobs between vaults that share a key. They travel sealed, as they are stored."""
 
-import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from functools import partial
 from itertools import chain
-from typing import Annotated
+from typing import Annotated, TypeVar
 
 from msgspec import Meta
 
@@ -11,13 +11,14 @@ from tdml.crypto.encryption import DecryptionError, encrypted_size
 from tdml.digests import Bytes, Digest
 from tdml.errors import FormatError
 from tdml.records import Record
+from tdml.retry import retry
 from tdml.rpc import Listener, Method, Peer, PeerUnreachableError
 from tdml.rpc.limits import MAX_BLOB_BYTES, MAX_BLOBS_PER_CALL
 from tdml.storage.vault import Vault
 from tdml.streams import PieceReader
 from tdml.wallet import Address
 
-_RETRY_SECONDS = 0.1
+T = TypeVar("T")
 
 _Size = Annotated[int, Meta(ge=0, le=MAX_BLOB_BYTES)]
 _Scope = Annotated[str, Meta(max_length=1000)]
@@ -63,7 +64,7 @@ def serve_blobs(
     def get(caller: Address, wanted: Wanted, _: object) -> tuple[Sizes, Iterable[Bytes]]:
         vault = readable(caller, wanted.scope, wanted.digests)
         sizes = Sizes(tuple(map(vault.size, wanted.digests)))
-        return sizes, _sealed(vault, wanted.digests, wanted.offset)
+        return sizes, _ciphertext(vault, wanted.digests, wanted.offset)
 
     def consider(caller: Address, offer: Offer) -> Lacking:
         vault = writable(caller, offer.scope, offer.sizes)
@@ -98,9 +99,7 @@ def download(
     up once it has got no further for `patience_seconds`. Whole blobs are kept either way.
     """
     for batch in _batches(digest for digest in digests if digest not in vault):
-        source = _Source(
-            peer, scope, batch, limit_bytes, timeout, _Patience(peer, patience_seconds)
-        )
+        source = _Source(peer, scope, batch, limit_bytes, timeout, patience_seconds)
         for digest in batch:
             try:
                 vault.ingest(digest, source.read(digest), limit_bytes)
@@ -126,40 +125,25 @@ def upload(
     After a cut, or a silence of `timeout`, this goes on from the start of the unfinished blob. It
     gives up once no blob has got through for `patience_seconds`.
     """
+
+    def advance(sizes: dict[Digest, int]) -> dict[Digest, int]:
+        """What is left to send, as soon as that is less than it was."""
+        lacking = set(peer.call(OFFER, Offer(scope, sizes), timeout=timeout).digests)
+        if lacking.issuperset(sizes):
+            peer.stream(
+                PUT, Offer(scope, sizes), _ciphertext(vault, sorted(sizes)), timeout=timeout
+            )
+            return {}
+        return {digest: size for digest, size in sizes.items() if digest in lacking}
+
     for batch in _batches(digests):
-        sizes = {digest: vault.size(digest) for digest in batch}
-        patience = _Patience(peer, patience_seconds)
-        while sizes:
-            try:
-                lacking = set(peer.call(OFFER, Offer(scope, sizes), timeout=timeout).digests)
-                if not lacking.issuperset(sizes):
-                    patience.note_progress()
-                sizes = {digest: size for digest, size in sizes.items() if digest in lacking}
-                if sizes:
-                    payload = _sealed(vault, sorted(sizes))
-                    peer.stream(PUT, Offer(scope, sizes), payload, timeout=timeout)
-                break
-            except PeerUnreachableError as error:
-                patience.wait_or_raise(error)
+        left = {digest: vault.size(digest) for digest in batch}
+        while left:
+            left = _resume(peer, partial(advance, left), patience_seconds)
 
 
-class _Patience:
-    """Decides whether a transfer that was cut is worth another try."""
-
-    def __init__(self, peer: Peer, seconds: float) -> None:
-        self._peer = peer
-        self._seconds = seconds
-        self._deadline: float | None = None
-
-    def note_progress(self) -> None:
-        self._deadline = None
-
-    def wait_or_raise(self, error: PeerUnreachableError) -> None:
-        if self._deadline is None:
-            self._deadline = time.monotonic() + self._seconds
-        if self._peer.closed or time.monotonic() >= self._deadline:
-            raise error
-        time.sleep(_RETRY_SECONDS)
+def _resume(peer: Peer, step: Callable[[], T], seconds: float) -> T:
+    return retry(step, on=PeerUnreachableError, stop_if=lambda _: peer.closed, seconds=seconds)
 
 
 class _Source:
@@ -172,7 +156,7 @@ class _Source:
         digests: tuple[Digest, ...],
         limit_bytes: int,
         timeout: float,
-        patience: _Patience,
+        patience_seconds: float,
     ) -> None:
         self.spliced = False
         self._peer = peer
@@ -180,25 +164,28 @@ class _Source:
         self._digests = digests
         self._limit_bytes = limit_bytes
         self._timeout = timeout
-        self._patience = patience
+        self._patience_seconds = patience_seconds
         self._sizes: dict[Digest, int] = {}
         self._reader: PieceReader | None = None
 
     def read(self, digest: Digest) -> Iterator[Bytes]:
-        self.spliced = False
-        offset = 0
-        while True:
+        self.spliced, offset = False, 0
+        pieces: Iterator[Bytes] | None = None
+
+        def advance() -> Bytes:
+            nonlocal pieces
             try:
-                self._reader = self._reader or self._ask(digest, offset)
-                for piece in self._reader.take(encrypted_size(self._sizes[digest]) - offset):
-                    offset += len(piece)
-                    self._patience.note_progress()
-                    yield piece
-                return
-            except PeerUnreachableError as error:
-                self.hang_up()
-                self.spliced = offset > 0
-                self._patience.wait_or_raise(error)
+                if pieces is None:
+                    self._reader = self._reader or self._ask(digest, offset)
+                    pieces = self._reader.take(encrypted_size(self._sizes[digest]) - offset)
+                return next(pieces, b"")
+            except PeerUnreachableError:
+                self._reader, pieces, self.spliced = None, None, offset > 0
+                raise
+
+        while piece := _resume(self._peer, advance, self._patience_seconds):
+            offset += len(piece)
+            yield piece
 
     def hang_up(self) -> None:
         self._reader = None
@@ -219,7 +206,7 @@ class _Source:
         return PieceReader(payload)
 
 
-def _sealed(vault: Vault, digests: Sequence[Digest], offset: int = 0) -> Iterator[bytes]:
+def _ciphertext(vault: Vault, digests: Sequence[Digest], offset: int = 0) -> Iterator[bytes]:
     return chain.from_iterable(
         vault.ciphertext(digest, 0 if place else offset) for place, digest in enumerate(digests)
     )
