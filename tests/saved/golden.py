@@ -19,19 +19,19 @@ from pathlib import Path
 from msgspec import structs
 
 from tdml.blobs import MemoryBlobs
-from tdml.proof.bench import InlineBench
+from tdml.judging.context import RoundContext, Stores
+from tdml.modes.judges import judge_for
+from tdml.modes.work import work_for
+from tdml.proof.executor import InlineExecutor
 from tdml.proof.pipeline import record_pipeline
 from tdml.proof.probe import run_probe
 from tdml.proof.profile import Profile
 from tdml.proof.trace import Envelope, Message, Numerics
-from tdml.protocol.case import Case, Stores
 from tdml.protocol.commitment import Domain, hash_secret
-from tdml.protocol.judges import judge_for
-from tdml.protocol.notices import Notice
+from tdml.protocol.metadata import Notice
 from tdml.protocol.state import AttemptState, PipelineState, Stamp
 from tdml.records import decode, digest_record
 from tdml.training.data import Shard
-from tdml.training.modes import work_for
 from tdml.training.spec import JobSpec
 from tdml.wallet import Wallet
 
@@ -91,9 +91,9 @@ class Play:
         self._notice = decode(stored["notice"].encode(), Notice)
         self._wallets, self._probes = {}, {}
         self._pipelines = tuple(self._staff(*each) for each in enumerate(stored["pipelines"]))
-        self._bench = InlineBench()
+        self._executor = InlineExecutor()
         # A trace's root covers the profile, which would otherwise name this machine's build.
-        self._bench.profile = decode(stored["profile"].encode(), Profile)
+        self._executor.profile = decode(stored["profile"].encode(), Profile)
 
     def results(self):
         """Every field of every round, under a name that says where it is from."""
@@ -122,24 +122,24 @@ class Play:
         secret, store = _secret("validator", number), self._store
         attempt = AttemptState(number, 1, self._pipelines, model, hash_secret(secret), 0, 0, _STAMP)
         stores = Stores(store, store, dict.fromkeys(range(len(self._spec.shards)), store), store)
-        case = Case(_DOMAIN, 1, self._notice, self._spec, attempt, stores)
+        context = RoundContext(_DOMAIN, 1, self._notice, self._spec, attempt, stores)
         deliveries = {}
         for pipeline in self._pipelines:
             if pipeline.trainers[0] not in deliveries:  # in gradient mode, all are one crew
-                deliveries |= self._work(case, pipeline.index)
+                deliveries |= self._work(context, pipeline.index)
         commitments = {
-            seat.address: case.commitment(seat, deliveries[seat.address]).sign(
+            seat.address: context.commitment(seat, deliveries[seat.address]).sign(
                 _DOMAIN, self._wallets[seat.address]
             )
-            for seat in case.workers
+            for seat in context.workers
         }
         servers = frozenset(pipeline.server for pipeline in self._pipelines)
         sealed = structs.replace(attempt, commitments=commitments, delivered=servers, sealed=_STAMP)
-        case = replace(case, attempt=sealed)
-        with closing(judge_for(case, secret, self._bench)) as judge:
+        context = replace(context, attempt=sealed)
+        with closing(judge_for(context, secret, self._executor)) as judge:
             report = judge.decide(sealed, deliveries, _Witnesses(), {})
         fields = {}
-        for seat in case.workers:
+        for seat in context.workers:
             delivery, finding = deliveries[seat.address], report.finding(seat.address)
             own = {
                 "probe": delivery.numerics.probe,
@@ -149,7 +149,7 @@ class Play:
                 "audit": f"drew {list(finding.sampled)}, replayed {list(finding.audit.replayed)}, "
                 f"reason {int(finding.reason)}",
             }
-            fields |= {f"{_name(case, seat)}: {key}": value for key, value in own.items()}
+            fields |= {f"{_name(context, seat)}: {key}": value for key, value in own.items()}
         return fields | {
             "advanced": report.advanced,
             "aggregated": str(list(report.aggregated)),
@@ -158,11 +158,11 @@ class Play:
             "report": digest_record(report),
         }
 
-    def _work(self, case, pipeline):
-        seats, scope = case.peers(case.crew(pipeline)[0]), case.scope(pipeline)
-        numerics = [self._numerics(case.probe(seat)) for seat in seats.values()]
-        works = [work_for(self._task(case, seat), "cpu") for seat in seats.values()]
-        arrivals, key = self._stored["arrivals"], f"round {case.attempt.round}"
+    def _work(self, context, pipeline):
+        seats, scope = context.peers(context.group(pipeline)[0]), context.scope(pipeline)
+        numerics = [self._numerics(context.probe(seat)) for seat in seats.values()]
+        works = [work_for(self._task(context, seat), "cpu") for seat in seats.values()]
+        arrivals, key = self._stored["arrivals"], f"round {context.attempt.round}"
         scripts = [_script(*each) for each in enumerate(arrivals[key])] if key in arrivals else None
 
         def seal(message):
@@ -173,24 +173,24 @@ class Play:
             arrivals[key] = [[e.message.sender for e in each.received] for each in deliveries]
         return {seat.address: each for seat, each in zip(seats.values(), deliveries, strict=True)}
 
-    def _task(self, case, seat):
-        task = case.task(seat)
+    def _task(self, context, seat):
+        task = context.task(seat)
         if rows := self._stored["pipelines"][seat.pipeline].get("own rows"):
             return replace(task, own_rows=decode(rows.encode(), Shard), data=self._store)
         return task
 
     def _numerics(self, probe):
         if probe not in self._probes:
-            self._probes[probe] = self._bench.run(run_probe, self._spec, probe, "cpu")
-        return Numerics(self._bench.profile, self._probes[probe])
+            self._probes[probe] = self._executor.run(run_probe, self._spec, probe, "cpu")
+        return Numerics(self._executor.profile, self._probes[probe])
 
 
 def _secret(*name):
     return hashlib.sha256(repr(name).encode()).digest()
 
 
-def _name(case, seat):
-    return f"pipeline {seat.pipeline} place {case.place(seat)}"
+def _name(context, seat):
+    return f"pipeline {seat.pipeline} place {context.rank(seat)}"
 
 
 def _script(receiver, senders):

@@ -17,15 +17,15 @@ import torch.nn.functional as F
 from msgspec import structs
 from torch import nn
 
+from tdml.aggregation.rules import RULES
 from tdml.blobs import MemoryBlobs
 from tdml.compression import CODECS
-from tdml.defence.aggregation import RULES
-from tdml.model.plan import Machine
+from tdml.graph.planning.plan import Machine
+from tdml.modes.placement import trainers_due
 from tdml.proof.profile import detect_profile
-from tdml.protocol.hiring import plan_for
-from tdml.protocol.notices import StagePlan
-from tdml.protocol.seating import trainers_due
+from tdml.protocol.metadata import StagePlan
 from tdml.records import encode
+from tdml.scheduling.hiring import plan_for
 from tdml.training.data import ShardWriter
 from tdml.training.optimizers import STATE_SLOTS
 from tdml_client import Job
