@@ -12,10 +12,13 @@ import os
 import sys
 import tarfile
 import traceback
+import warnings
 from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
+import torch
 from msgspec import structs
 
 from tdml.blobs import MemoryBlobs
@@ -56,12 +59,26 @@ PORTABLE = {
 _DOMAIN = Domain(1, "0x" + "11" * 20)
 _STAMP = Stamp(0, 0, "")
 _ANY_PAYLOAD = "1" * 64
+_KERNELS = torch.library.Library("aten", "IMPL")
 
 
 def become_portable():
-    """Start this program again under `PORTABLE`, unless it already is."""
+    """Start this program again under `PORTABLE`, unless it already is, and pin the square root.
+
+    MKL's is not correctly rounded even in its compatible mode, and its last bit depends on the
+    processor. No setting avoids that, so IEEE 754's takes its place.
+    """
     if not PORTABLE.items() <= os.environ.items():
         os.execve(sys.executable, sys.orig_argv, os.environ | PORTABLE)
+    with warnings.catch_warnings(action="ignore"):  # torch warns of any kernel that is replaced
+        _KERNELS.impl("sqrt", _sqrt, "CPU")
+        _KERNELS.impl("sqrt_", lambda tensor: tensor.copy_(_sqrt(tensor)), "CPU")
+
+
+def _sqrt(tensor):
+    root = torch.empty_like(tensor)
+    np.sqrt(tensor.detach().numpy(), out=root.numpy())
+    return root
 
 
 def read_inputs(folder):
