@@ -77,7 +77,7 @@ def seal(
         _render({**place, **_receipt_fields(transaction, outcome), "logsBloom": bloom}),
     )
     place |= {"transactionHash": transaction.hash, "blockTimestamp": timestamp}
-    return block, _logs(outcome.events, place)
+    return block, _logs(number, outcome.events, place)
 
 
 def _transaction_fields(transaction: Transaction) -> Fields:
@@ -119,12 +119,12 @@ def _receipt_fields(transaction: Transaction, outcome: Outcome) -> Fields:
     }
 
 
-def _logs(events: Sequence[Event], place: Fields) -> list[StoredLog]:
+def _logs(number: int, events: Sequence[Event], place: Fields) -> list[StoredLog]:
     logs = []
     for index, event in enumerate(events):
         fields = {"address": event.address, "topics": event.topics, "data": event.data}
         entry = _render({**place, **fields, "logIndex": index, "removed": False})
-        logs.append(StoredLog(event.address, entry))
+        logs.append(StoredLog(number, event.address, entry))
     return logs
 
 

@@ -1,5 +1,6 @@
 """The chain's rules: a block for each transaction, at once, at the wall clock's time."""
 
+import asyncio
 import time
 from collections.abc import Iterator
 from functools import partial
@@ -28,10 +29,8 @@ class FailedError(RejectedError):
 
 
 class Chain:
-    """For one thread at a time."""
-
     def __init__(self, database: Database) -> None:
-        self.database = database
+        self.database, self._appended = database, asyncio.Event()
         if database.head is None:
             accounts = self.accounts(0)
             for index in range(GENESIS_WALLETS):
@@ -44,6 +43,11 @@ class Chain:
         head = self.database.head
         assert head is not None
         return head
+
+    async def wait_for_block(self, number: int) -> StoredBlock:
+        while (block := self.database.block(number)) is None:
+            await self._appended.wait()
+        return block
 
     def now(self) -> float:
         """Blocks may share a timestamp, so a busy chain never runs ahead of the clock."""
@@ -111,6 +115,8 @@ class Chain:
     ) -> StoredBlock:
         block, logs = seal(self.database.head, timestamp, accounts.changes, mined)
         self.database.append(block, logs, accounts.changes)
+        self._appended.set()
+        self._appended.clear()
         return block
 
     def _hashes_before(self, number: int) -> Iterator[bytes]:

@@ -2,6 +2,7 @@
 
 import sqlite3
 from collections.abc import Iterator, Mapping, Sequence
+from itertools import starmap
 from pathlib import Path
 
 from tdml.errors import FormatError, StorageError
@@ -41,19 +42,20 @@ class StoredBlock(Record, frozen=True):
 
 
 class StoredLog(Record, frozen=True):
+    block: int
     address: bytes
     entry: bytes
 
 
 class Database:
-    """For one thread at a time. State is a flat map with a row for each change, not a trie."""
+    """State is a flat map with a row for each change, not a trie."""
 
     def __init__(self, folder: Path) -> None:
         self._path = folder / "chain.sqlite"
         self._latest: dict[bytes, bytes] = {}
         try:
             folder.mkdir(parents=True, exist_ok=True)
-            self._sql = sqlite3.connect(self._path, check_same_thread=False)
+            self._sql = sqlite3.connect(self._path)
             (version,) = self._sql.execute("PRAGMA user_version").fetchone()
             if version not in (0, DATABASE_VERSION):
                 self._sql.close()
@@ -125,13 +127,10 @@ class Database:
     def block_with_transaction(self, transaction_hash: bytes) -> StoredBlock | None:
         return self._find("transaction_hash = ?", transaction_hash)
 
-    def logs(self, first_block: int, last_block: int) -> Iterator[tuple[int, bytes, bytes]]:
-        """The block, address and JSON of each log, in order."""
-        return self._sql.execute(
-            "SELECT block, address, entry FROM logs WHERE block BETWEEN ? AND ? "
-            "ORDER BY block, position",
-            (first_block, last_block),
-        )
+    def logs(self, first_block: int, last_block: int) -> Iterator[StoredLog]:
+        query = "SELECT block, address, entry FROM logs WHERE block BETWEEN ? AND ?"
+        rows = self._sql.execute(f"{query} ORDER BY block, position", (first_block, last_block))
+        return starmap(StoredLog, rows)
 
     def _find(self, condition: str, *values: object) -> StoredBlock | None:
         row = self._sql.execute(f"SELECT * FROM blocks WHERE {condition}", values).fetchone()

@@ -1,8 +1,7 @@
 """The JSON-RPC methods: the standard ones that wallets and libraries need, and three of TDML's."""
 
-import re
-import threading
-from collections.abc import Callable
+import asyncio
+import contextlib
 from typing import Any
 
 import msgspec
@@ -14,6 +13,8 @@ from tdml_node.devchain.accounts import Accounts
 from tdml_node.devchain.chain import Chain
 from tdml_node.devchain.database import StoredBlock
 from tdml_node.devchain.execution import Outcome
+from tdml_node.devchain.jsonrpc import Table
+from tdml_node.devchain.parameters import LogFilter, as_bytes, as_number
 from tdml_node.devchain.transactions import Call, RejectedError, parse_transaction
 
 MAX_LOGS = 10_000
@@ -24,18 +25,12 @@ _PRESENT = ("latest", "pending", "safe", "finalized", None)
 
 
 class Methods:
-    """`table` maps names to methods, which run with `turn` held.
-
-    They raise `ValueError` or `TypeError` at malformed parameters.
-    """
-
     def __init__(self, chain: Chain) -> None:
-        self.turn = threading.Condition()
         self._chain = chain
         self._database = database = chain.database
-        self.table: dict[str, Callable[..., object]] = {
+        self.table: Table = {
             "web3_clientVersion": lambda: DEV_CHAIN_CLIENT,
-            "web3_sha3": lambda data: _hex(keccak(_bytes(data))),
+            "web3_sha3": lambda data: _hex(keccak(as_bytes(data))),
             "net_version": lambda: str(DEV_CHAIN_ID),
             "net_listening": lambda: True,
             "eth_chainId": lambda: hex(DEV_CHAIN_ID),
@@ -45,22 +40,22 @@ class Methods:
             "eth_gasPrice": lambda: hex(DEV_GAS_PRICE_WEI),
             "eth_maxPriorityFeePerGas": lambda: "0x0",
             "eth_feeHistory": self._fee_history,
-            "eth_getBalance": lambda a, at=None: hex(self._state(at).get_balance(_bytes(a, 20))),
-            "eth_getCode": lambda a, at=None: _hex(self._state(at).get_code(_bytes(a, 20))),
+            "eth_getBalance": lambda a, at=None: hex(self._state(at).get_balance(as_bytes(a, 20))),
+            "eth_getCode": lambda a, at=None: _hex(self._state(at).get_code(as_bytes(a, 20))),
             "eth_getTransactionCount": lambda a, at=None: hex(
-                self._state(at).get_nonce(_bytes(a, 20))
+                self._state(at).get_nonce(as_bytes(a, 20))
             ),
             "eth_getStorageAt": lambda a, slot, at=None: _hex(
-                self._state(at).get_storage(_bytes(a, 20), _number(slot)).to_bytes(32)
+                self._state(at).get_storage(as_bytes(a, 20), as_number(slot)).to_bytes(32)
             ),
             "eth_getBlockByNumber": lambda at, full=False: _block(self._find(at), full),
             "eth_getBlockByHash": lambda h, full=False: _block(
-                database.block_with_hash(_bytes(h, 32)), full
+                database.block_with_hash(as_bytes(h, 32)), full
             ),
             "eth_getBlockReceipts": self._block_receipts,
             "eth_getTransactionByHash": self._transaction,
             "eth_getTransactionReceipt": lambda h: self._receipt(
-                database.block_with_transaction(_bytes(h, 32))
+                database.block_with_transaction(as_bytes(h, 32))
             ),
             "eth_getLogs": self._logs,
             "eth_call": lambda call, at=None: _hex(self._run(call, at).output),
@@ -78,11 +73,13 @@ class Methods:
             at = at.get("blockNumber")
         if isinstance(at, dict) or (isinstance(at, str) and len(at) == 66):
             block_hash = at["blockHash"] if isinstance(at, dict) else at
-            return self._database.block_with_hash(_bytes(block_hash, 32))
+            return self._database.block_with_hash(as_bytes(block_hash, 32))
         return self._database.block(self._height(at))
 
     def _height(self, at: Any) -> int:
-        return self._chain.head.number if at in _PRESENT else 0 if at == "earliest" else _number(at)
+        return (
+            self._chain.head.number if at in _PRESENT else 0 if at == "earliest" else as_number(at)
+        )
 
     def _require(self, at: Any) -> StoredBlock:
         if block := self._find(at):
@@ -95,45 +92,44 @@ class Methods:
     def _run(self, fields: Any, at: Any) -> Outcome:
         given = {name: value for name, value in dict(fields).items() if value is not None}
         call = Call(
-            sender=_bytes(given["from"], 20) if "from" in given else bytes(20),
-            to=_bytes(given["to"], 20) if "to" in given else b"",
-            value=_number(given.get("value", 0)),
-            data=_bytes(given.get("input") or given.get("data") or "0x"),
-            gas=min(_number(given.get("gas", 0)) or DEV_GAS_LIMIT, DEV_GAS_LIMIT),
+            sender=as_bytes(given["from"], 20) if "from" in given else bytes(20),
+            to=as_bytes(given["to"], 20) if "to" in given else b"",
+            value=as_number(given.get("value", 0)),
+            data=as_bytes(given.get("input") or given.get("data") or "0x"),
+            gas=min(as_number(given.get("gas", 0)) or DEV_GAS_LIMIT, DEV_GAS_LIMIT),
             access_list=tuple(
-                (_bytes(entry["address"], 20), tuple(_bytes(k, 32) for k in entry["storageKeys"]))
+                (
+                    as_bytes(entry["address"], 20),
+                    tuple(as_bytes(k, 32) for k in entry["storageKeys"]),
+                )
                 for entry in given.get("accessList", ())
             ),
         )
         return self._chain.call(call, None if at in _PRESENT else self._require(at))
 
     def _mine(self, raw: Any, only_if_successful: bool) -> StoredBlock:
-        transaction = parse_transaction(_bytes(raw))
-        block = self._chain.mine(transaction, only_if_successful=only_if_successful)
-        self.turn.notify_all()
-        return block
+        transaction = parse_transaction(as_bytes(raw))
+        return self._chain.mine(transaction, only_if_successful=only_if_successful)
 
     def _send(self, raw: Any) -> str:
         self._mine(raw, False)
-        return _hex(keccak(_bytes(raw)))
+        return _hex(keccak(as_bytes(raw)))
 
     def _fund(self, address: Any, wei: Any, ticket: Any) -> None:
-        self._chain.fund(_bytes(address, 20), _number(wei), _bytes(ticket, 32))
-        self.turn.notify_all()
+        self._chain.fund(as_bytes(address, 20), as_number(wei), as_bytes(ticket, 32))
 
     def _skip(self, seconds: Any) -> str:
-        self._chain.skip(_number(seconds))
-        self.turn.notify_all()
-        return hex(_number(seconds))
+        self._chain.skip(as_number(seconds))
+        return hex(as_number(seconds))
 
     def _transaction(self, transaction_hash: Any) -> msgspec.Raw | None:
-        block = self._database.block_with_transaction(_bytes(transaction_hash, 32))
+        block = self._database.block_with_transaction(as_bytes(transaction_hash, 32))
         return msgspec.Raw(block.transaction) if block and block.transaction else None
 
     def _receipt(self, block: StoredBlock | None) -> object:
         if block is None or block.receipt is None:
             return None
-        logs = [msgspec.Raw(log) for _, _, log in self._database.logs(block.number, block.number)]
+        logs = [msgspec.Raw(log.entry) for log in self._database.logs(block.number, block.number)]
         return {**msgspec.json.decode(block.receipt), "logs": logs}
 
     def _block_receipts(self, at: Any) -> object:
@@ -146,43 +142,36 @@ class Methods:
             first = last = self._require(query).number
         else:
             first, last = self._height(query.get("fromBlock")), self._height(query.get("toBlock"))
-        addresses = {_bytes(address, 20) for address in _listed(query.get("address"))}
-        topics = [
-            {_hex(_bytes(topic, 32)) for topic in _listed(choices)}
-            for choices in query.get("topics") or ()
-        ]
-        head = self._chain.head.number
-        found = []
-        for _, address, entry in self._database.logs(min(first, head + 1), min(last, head)):
-            if (not addresses or address in addresses) and _matches(entry, topics):
-                found.append(msgspec.Raw(entry))
+        head, wanted, found = self._chain.head.number, LogFilter(query), []
+        for log in self._database.logs(min(first, head + 1), min(last, head)):
+            if wanted(log):
+                found.append(msgspec.Raw(log.entry))
                 if len(found) > MAX_LOGS and first < last:
                     raise RejectedError(f"query returned more than {MAX_LOGS} results")
         return found
 
-    def _await_logs(self, addresses: Any, after: Any, after_hash: Any, wait_seconds: Any) -> object:
+    async def _await_logs(
+        self, addresses: Any, after: Any, after_hash: Any, seconds: Any
+    ) -> object:
         """The logs past block `after` as soon as there is such a block, or none after the wait."""
         chain = self._chain
-        wanted = {_bytes(address, 20) for address in addresses}
-        after = -1 if after == -1 else _number(after)
+        wanted = {as_bytes(address, 20) for address in addresses}
+        after = -1 if after == -1 else as_number(after)
         if after_hash is not None:
             known = self._database.block(after)
-            if known is None or known.hash != _bytes(after_hash, 32):
+            if known is None or known.hash != as_bytes(after_hash, 32):
                 return {"diverged": True, "time": chain.now()}
-        if wait_seconds > 0:
-            self.turn.wait_for(
-                lambda: chain.head.number > after, min(wait_seconds, _MAX_WAIT_SECONDS)
-            )
-        head = chain.head.number
-        last, reached = head, after
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(min(seconds, _MAX_WAIT_SECONDS)):
+                await chain.wait_for_block(after + 1)
+        last = head = chain.head.number
         logs: list[msgspec.Raw] = []
-        for number, address, entry in self._database.logs(min(after, head) + 1, head):
-            if len(logs) >= MAX_LOGS and number > reached:
-                last = number - 1
+        for log in self._database.logs(min(after, head) + 1, head):
+            if log.block > last:
                 break
-            reached = number
-            if address in wanted:
-                logs.append(msgspec.Raw(entry))
+            if log.address in wanted:
+                logs.append(msgspec.Raw(log.entry))
+                last = log.block if len(logs) >= MAX_LOGS else last
         if last > after:
             after, after_hash = last, _hex(self._require(last).hash)
         news = {"block": after, "hash": after_hash, "caughtUp": last == head, "logs": logs}
@@ -192,7 +181,7 @@ class Methods:
         if len(percentiles or ()) > 100:
             raise ValueError("at most 100 percentiles")
         last = self._require(newest).number
-        numbers = range(max(0, last + 1 - min(_number(count), _MAX_FEE_BLOCKS)), last + 1)
+        numbers = range(max(0, last + 1 - min(as_number(count), _MAX_FEE_BLOCKS)), last + 1)
         headers = [msgspec.json.decode(self._require(number).header) for number in numbers]
         return {
             "oldestBlock": hex(numbers.start),
@@ -212,35 +201,5 @@ def _block(block: StoredBlock | None, full: bool) -> object:
     return {**msgspec.json.decode(block.header), "transactions": transactions}
 
 
-def _matches(entry: bytes, wanted: list[set[str]]) -> bool:
-    if not wanted:
-        return True
-    topics = msgspec.json.decode(entry)["topics"]
-    return len(topics) >= len(wanted) and all(
-        not choices or topic in choices for topic, choices in zip(topics, wanted, strict=False)
-    )
-
-
-def _listed(value: Any) -> list[Any]:
-    return [] if value is None else value if isinstance(value, list) else [value]
-
-
 def _hex(data: bytes) -> str:
     return "0x" + data.hex()
-
-
-def _bytes(text: Any, size: int | None = None) -> bytes:
-    if not isinstance(text, str) or not text.startswith("0x"):
-        raise ValueError("expected 0x and hex digits")
-    data = bytes.fromhex(text[2:])
-    if size is not None and len(data) != size:
-        raise ValueError(f"expected {size} bytes, got {len(data)}")
-    return data
-
-
-def _number(value: Any) -> int:
-    if isinstance(value, str) and re.fullmatch("0x[0-9a-fA-F]{1,64}", value):
-        return int(value, 16)
-    if type(value) is int and 0 <= value < 2**256:
-        return value
-    raise ValueError("expected a number from 0 to 2**256 - 1, in hex")

@@ -1,41 +1,26 @@
-"""Serves the chain as JSON-RPC over HTTP, with a thread for each connection."""
+"""Serves the chain over HTTP and WebSocket on one port. One thread does everything, in turn."""
 
+import asyncio
 import contextlib
-import logging
 import signal
 import socket
-import sys
 import threading
 from collections.abc import Callable
-from http import HTTPStatus
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
-from socketserver import TCPServer
 from typing import Any
 
-import msgspec
+from aiohttp import WSMsgType, web
 
-from tdml.errors import StorageError, TdmlError
-from tdml.records import Record
-from tdml_node.devchain.chain import Chain, FailedError
+from tdml.errors import TdmlError
+from tdml_node.devchain import jsonrpc
+from tdml_node.devchain.chain import Chain
 from tdml_node.devchain.database import Database
 from tdml_node.devchain.methods import Methods
-from tdml_node.devchain.transactions import RejectedError
+from tdml_node.devchain.subscriptions import Subscriptions
 
 MAX_REQUEST_BYTES = 1 << 20
-MAX_BATCH_CALLS = 100
 MAX_CONNECTIONS = 512
-
-_MAX_BRACKETS = 4096
-_IDLE_SECONDS = 120
-
-_log = logging.getLogger(__name__)
-
-
-class _Request(Record, frozen=True):
-    method: str
-    params: list[Any] | None = None
-    id: int | str | None = None
+IDLE_SECONDS = 120.0
 
 
 def serve(folder: Path, host: str, port: int, ready: Callable[[str], None]) -> None:
@@ -43,134 +28,89 @@ def serve(folder: Path, host: str, port: int, ready: Callable[[str], None]) -> N
 
     `ready` gets the URL once requests are taken. The caller keeps other processes off the folder.
     """
-    database = Database(folder)
-    methods = Methods(Chain(database))
-    with contextlib.ExitStack() as cleanup:
-        cleanup.callback(_close, database, methods)
-        try:
-            server = cleanup.enter_context(_Server(host, port, methods))
-        except (OSError, OverflowError) as error:
-            raise TdmlError(
-                f"Cannot listen on {host}:{port}: {error}. Choose another port, or 0 for any."
-            ) from error
-        if threading.current_thread() is threading.main_thread():
-            previous = signal.signal(signal.SIGTERM, signal.default_int_handler)
-            cleanup.callback(signal.signal, signal.SIGTERM, previous)
+    with contextlib.closing(Database(folder)) as database, contextlib.suppress(KeyboardInterrupt):
+        asyncio.run(_serve(Chain(database), host, port, ready))
+
+
+async def _serve(chain: Chain, host: str, port: int, ready: Callable[[str], None]) -> None:
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    try:
+        listener = socket.create_server((host, port), family=family)
+    except (OSError, OverflowError) as error:
+        raise TdmlError(
+            f"Cannot listen on {host}:{port}: {error}. Choose another port, or 0 for any."
+        ) from error
+    stop, runner = asyncio.Event(), web.ServerRunner(_Server(chain), shutdown_timeout=0.01)
+    if threading.current_thread() is threading.main_thread():
+        asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, stop.set)
+    await runner.setup()
+    try:
+        await web.SockSite(runner, listener).start()
         shown = {"": "127.0.0.1", "0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
-        with contextlib.suppress(KeyboardInterrupt):
-            ready(f"http://{f'[{shown}]' if ':' in shown else shown}:{server.server_address[1]}")
-            server.serve_forever()
+        ready(f"http://{f'[{shown}]' if ':' in shown else shown}:{listener.getsockname()[1]}")
+        await stop.wait()
+    finally:
+        await runner.cleanup()
 
 
-def _close(database: Database, methods: Methods) -> None:
-    # The turn is never given back, so no request finds the database closed.
-    methods.turn.acquire()
-    database.close()
+class _Server(web.Server):
+    def __init__(self, chain: Chain) -> None:
+        super().__init__(
+            self._handle,
+            handler_cancellation=True,
+            keepalive_timeout=IDLE_SECONDS,
+            auto_decompress=False,
+            access_log=None,
+        )
+        self._chain, self._methods = chain, Methods(chain).table
+
+    def connection_made(self, handler: Any, transport: asyncio.Transport) -> None:
+        super().connection_made(handler, transport)
+        if len(self.connections) > MAX_CONNECTIONS:
+            transport.close()
+
+    async def _handle(self, request: web.BaseRequest) -> web.StreamResponse:
+        # No web page may drive the chain. A page cannot open a WebSocket without an Origin header,
+        # or post application/json to another site.
+        if request.method == "GET":
+            if "Origin" in request.headers:
+                return _refusal(403, "web pages may not connect: send no Origin header")
+            return await self._websocket(request)
+        if (size := request.content_length) is None:
+            return _refusal(411, "a request needs a Content-Length")
+        if size > MAX_REQUEST_BYTES:
+            return _refusal(413, f"request too large: {size} bytes, over {MAX_REQUEST_BYTES}")
+        if request.content_type != "application/json":
+            return _refusal(415, "send Content-Type: application/json")
+        async with asyncio.timeout(IDLE_SECONDS):
+            answer = await jsonrpc.answer(self._methods, await request.content.readexactly(size))
+            response = web.Response(body=answer, content_type="application/json")
+            with contextlib.suppress(ConnectionError):  # Clients may hang up at any time.
+                await response.prepare(request)
+                await response.write_eof()
+        return response
+
+    async def _websocket(self, request: web.BaseRequest) -> web.StreamResponse:
+        peer = web.WebSocketResponse(
+            heartbeat=IDLE_SECONDS, max_msg_size=MAX_REQUEST_BYTES, compress=False
+        )
+        await peer.prepare(request)
+        subscriptions = Subscriptions(self._chain)
+        methods = self._methods | subscriptions.table
+
+        async def notify() -> None:
+            with contextlib.suppress(ConnectionError):
+                async for notification in subscriptions.notifications():
+                    await peer.send_frame(notification, WSMsgType.TEXT)
+
+        notifying = asyncio.create_task(notify())
+        with contextlib.suppress(ConnectionError), contextlib.ExitStack() as cleanup:
+            cleanup.callback(notifying.cancel)
+            while (message := await peer.receive()).type in (WSMsgType.TEXT, WSMsgType.BINARY):
+                body = message.data.encode() if message.type is WSMsgType.TEXT else message.data
+                await peer.send_frame(await jsonrpc.answer(methods, body), WSMsgType.TEXT)
+        return peer
 
 
-def _answer(methods: Methods, body: bytes) -> object:
-    # py-evm lifts Python's recursion limit so far that deep nesting would overflow the C stack.
-    if body.count(b"[") + body.count(b"{") > _MAX_BRACKETS:
-        return _failure(None, -32600, f"request too large: over {_MAX_BRACKETS} lists and objects")
-    try:
-        parsed = msgspec.json.decode(body, type=_Request | list[_Request])
-    except msgspec.ValidationError as error:
-        return _failure(None, -32600, f"invalid request: {error}")
-    except (msgspec.DecodeError, UnicodeDecodeError):
-        return _failure(None, -32700, "parse error: the body is not JSON")
-    if isinstance(parsed, _Request):
-        return _dispatch(methods, parsed)
-    if not 0 < len(parsed) <= MAX_BATCH_CALLS:
-        return _failure(None, -32600, f"a batch holds 1 to {MAX_BATCH_CALLS} calls")
-    return [_dispatch(methods, request) for request in parsed]
-
-
-def _dispatch(methods: Methods, request: _Request) -> object:
-    method = methods.table.get(request.method)
-    if method is None:
-        return _failure(request.id, -32601, f"the method {request.method[:80]} does not exist")
-    try:
-        with methods.turn:
-            return {"jsonrpc": "2.0", "id": request.id, "result": method(*request.params or ())}
-    except FailedError as error:
-        if error.outcome.reverted:
-            return _failure(request.id, 3, str(error), data="0x" + error.outcome.output.hex())
-        return _failure(request.id, -32000, str(error))
-    except RejectedError as error:
-        return _failure(request.id, -32000, str(error))
-    except (TypeError, ValueError, KeyError) as error:
-        return _failure(request.id, -32602, f"invalid params: {error}")
-    except StorageError as error:
-        _log.error("%s.", error)
-        return _failure(request.id, -32603, str(error))
-    except Exception as error:
-        _log.exception("%s failed.", request.method)
-        return _failure(request.id, -32603, f"internal error: {type(error).__name__}")
-
-
-def _failure(request_id: int | str | None, code: int, message: str, **extra: str) -> object:
-    error = {"code": code, "message": message, **extra}
-    return {"jsonrpc": "2.0", "id": request_id, "error": error}
-
-
-class _Server(ThreadingHTTPServer):
-    request_queue_size = 128
-
-    def __init__(self, host: str, port: int, methods: Methods) -> None:
-        self.address_family = socket.AF_INET6 if ":" in host else socket.AF_INET
-        self.methods = methods
-        self._places = threading.BoundedSemaphore(MAX_CONNECTIONS)
-        super().__init__((host, port), _Handler)
-
-    def server_bind(self) -> None:
-        TCPServer.server_bind(self)  # HTTPServer's own waits on a DNS lookup.
-
-    def verify_request(self, request: Any, client_address: Any) -> bool:
-        return self._places.acquire(blocking=False)
-
-    def process_request_thread(self, request: Any, client_address: Any) -> None:
-        try:
-            super().process_request_thread(request, client_address)
-        finally:
-            self._places.release()
-
-    def handle_error(self, request: Any, client_address: Any) -> None:
-        if not isinstance(sys.exception(), OSError):  # Clients may hang up at any time.
-            _log.exception("A request failed.")
-
-
-class _Handler(BaseHTTPRequestHandler):
-    protocol_version = "HTTP/1.1"
-    disable_nagle_algorithm = True
-    timeout = _IDLE_SECONDS
-    server: _Server
-
-    def do_POST(self) -> None:
-        length = self.headers.get("Content-Length", "")
-        if not length.isdecimal() or len(length) > 18:
-            self._refuse(HTTPStatus.LENGTH_REQUIRED, "a request needs a Content-Length")
-        elif int(length) > MAX_REQUEST_BYTES:
-            self._refuse(
-                HTTPStatus.REQUEST_ENTITY_TOO_LARGE,
-                f"request too large: {length} bytes, and the limit is {MAX_REQUEST_BYTES}",
-            )
-        elif not self.headers.get("Content-Type", "").startswith("application/json"):
-            # A web page cannot send this type unasked, so none can drive the chain.
-            self._refuse(HTTPStatus.UNSUPPORTED_MEDIA_TYPE, "send Content-Type: application/json")
-        else:
-            self._reply(HTTPStatus.OK, _answer(self.server.methods, self.rfile.read(int(length))))
-
-    def log_message(self, format: str, *args: Any) -> None:
-        _log.debug(format, *args)
-
-    def _refuse(self, status: HTTPStatus, message: str) -> None:
-        self.close_connection = True
-        self._reply(status, _failure(None, -32600, message))
-
-    def _reply(self, status: HTTPStatus, answer: object) -> None:
-        body = msgspec.json.encode(answer)
-        head = (
-            f"HTTP/1.1 {status.value} {status.phrase}\r\nContent-Type: application/json\r\n"
-            f"Content-Length: {len(body)}\r\n"
-        ) + ("Connection: close\r\n\r\n" if self.close_connection else "\r\n")
-        self.wfile.write(head.encode() + body)
+def _refusal(status: int, message: str) -> web.Response:
+    return web.json_response(jsonrpc.failure(None, -32600, message), status=status)

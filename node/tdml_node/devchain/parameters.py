@@ -1,0 +1,47 @@
+"""Reads the parameters of JSON-RPC methods."""
+
+import re
+from typing import Any
+
+import msgspec
+
+from tdml_node.devchain.database import StoredLog
+
+
+class LogFilter:
+    """The `address` and `topics` of a query. Call it to learn whether a log matches."""
+
+    def __init__(self, query: Any) -> None:
+        self._addresses = _choices(dict(query).get("address"), 20)
+        self._topics = [_choices(topic, 32) for topic in dict(query).get("topics") or ()]
+
+    def __call__(self, log: StoredLog) -> bool:
+        if self._addresses and log.address not in self._addresses:
+            return False
+        topics = msgspec.json.decode(log.entry)["topics"] if self._topics else ()
+        return len(topics) >= len(self._topics) and all(
+            not choices or as_bytes(topic) in choices
+            for topic, choices in zip(topics, self._topics, strict=False)
+        )
+
+
+def as_bytes(text: Any, size: int | None = None) -> bytes:
+    if not isinstance(text, str) or not text.startswith("0x"):
+        raise ValueError("expected 0x and hex digits")
+    data = bytes.fromhex(text[2:])
+    if size is not None and len(data) != size:
+        raise ValueError(f"expected {size} bytes, got {len(data)}")
+    return data
+
+
+def as_number(value: Any) -> int:
+    if isinstance(value, str) and re.fullmatch("0x[0-9a-fA-F]{1,64}", value):
+        return int(value, 16)
+    if type(value) is int and 0 <= value < 2**256:
+        return value
+    raise ValueError("expected a number from 0 to 2**256 - 1, in hex")
+
+
+def _choices(value: Any, size: int) -> set[bytes]:
+    listed = [] if value is None else value if isinstance(value, list) else [value]
+    return {as_bytes(choice, size) for choice in listed}
