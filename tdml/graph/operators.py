@@ -12,6 +12,7 @@ from tdml.errors import FormatError
 from tdml.graph.allowed import ALLOWED, REFUSED
 from tdml.graph.ir import Argument, Node, Value
 from tdml.graph.runtime.guards import guarded
+from tdml.graph.torch_internals import has_kernel, native_call, schema_of
 from tdml.tensors import DTYPES
 
 GETITEM = "getitem"
@@ -66,8 +67,8 @@ def operator(name: str) -> Operator:
     overload = _find_overload(name)
     if overload is None:
         raise FormatError(f"The operator {name[:80]!r} is not one that TDML allows.")
-    family, schema = name.partition(".")[0], overload._schema
-    call = _find_overload(_RUN_AS.get(name, name))._op
+    family, schema = name.partition(".")[0], schema_of(overload)
+    call = native_call(_find_overload(_RUN_AS.get(name, name)))
     parameters_of_schema = tuple(
         Parameter(
             name=argument.name,
@@ -96,9 +97,9 @@ def _find_overload(name: str) -> Any:
     if packet is None or variant not in packet.overloads():
         return None
     overload = getattr(packet, variant)
-    schema = overload._schema
+    schema = schema_of(overload)
     sound = (
-        torch._C._dispatch_has_kernel(overload.name())
+        has_kernel(overload)
         and {str(result.type) for result in schema.returns} in ({"Tensor"}, {"List[Tensor]"})
         and not any(argument.is_out for argument in schema.arguments)
     )

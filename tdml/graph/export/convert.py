@@ -2,7 +2,7 @@
 
 import math
 import operator as python
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from functools import reduce
 from typing import Any
 
@@ -10,9 +10,11 @@ import torch
 from torch import Tensor, fx
 
 from tdml.errors import FormatError, JobError
+from tdml.graph import torch_internals as internals
 from tdml.graph.export.objective import LOSS_LAYER
 from tdml.graph.ir import Formula, Node, Result, Symbol, Value
 from tdml.graph.operators import GETITEM, LOCAL_PARAMETERS, SYMBOLS, operator
+from tdml.graph.torch_internals import ASSERTIONS, AUTOCAST_REGION, GRAD_REGION, expression_of
 
 _SYMBOL_NAMES = {value: name for name, value in SYMBOLS.items()}
 _SYMPY: dict[str, Any] = {
@@ -28,8 +30,6 @@ _SYMPY: dict[str, Any] = {
     "FloatTrueDiv": "div",
     "FloatPow": "pow",
 }
-_GRAD_REGION, _AUTOCAST_REGION = "wrap_with_set_grad_enabled", "wrap_with_autocast"
-_ASSERTIONS = ("_assert", "sym_constrain_range")
 # Autocast has no rule for these, but has for the kernels that they come down to.
 _CAST_INSIDE = frozenset({"einsum", "tensordot", "cross_entropy_loss", "nll_loss_nd"})
 _FIXED_SHAPES = (
@@ -39,17 +39,18 @@ _FIXED_SHAPES = (
 
 
 def convert(
-    module: fx.GraphModule, inputs: Sequence[Value]
+    module: fx.GraphModule, inputs: Sequence[Value], batch_sizes: Sequence[torch.SymInt]
 ) -> tuple[tuple[Node, ...], list[Result]]:
     """The traced module's nodes and its results. `inputs` stand for its placeholders."""
-    converter = _Converter()
+    converter = _Converter({expression_of(size) for size in batch_sizes})
     returned = converter.inline(module, inputs, no_grad=False, autocast=False)
     results = [item if isinstance(item, Result) else converter.copy(item) for item in returned]
     return tuple(converter.nodes), results
 
 
 class _Converter:
-    def __init__(self) -> None:
+    def __init__(self, rows: Collection[Any]) -> None:
+        self._rows = rows
         self.nodes: list[Node] = []
 
     def copy(self, value: Value) -> Result:
@@ -75,20 +76,20 @@ class _Converter:
 
     def _call(self, node: fx.Node, known: dict[fx.Node, Any], no_grad: bool, autocast: bool) -> Any:
         name, example = getattr(node.target, "__name__", ""), node.meta.get("val")
-        if name.startswith(_ASSERTIONS) or isinstance(example, torch.SymBool | bool):
+        if name.startswith(ASSERTIONS) or isinstance(example, torch.SymBool | bool):
             return None
         if isinstance(example, torch.SymInt | torch.SymFloat):
-            return _formula(example.node.expr)
+            return _formula(expression_of(example), self._rows)
         if isinstance(example, int | float):
             return example
-        if isinstance(example, Tensor) and _depends_on_data(example):
+        if isinstance(example, Tensor) and _depends_on_data(example, self._rows):
             raise FormatError(f"The shape that {name} returns depends on the data. {_FIXED_SHAPES}")
-        if node.target is not python.getitem and name not in (_GRAD_REGION, _AUTOCAST_REGION):
+        if node.target is not python.getitem and name not in (GRAD_REGION, AUTOCAST_REGION):
             return self._aten(node, known, no_grad, autocast)
         args = [_argument(argument, known) for argument in node.args]
-        if name == _GRAD_REGION:
+        if name == GRAD_REGION:
             return self.inline(args[1], args[2:], no_grad=not args[0], autocast=autocast)
-        if name == _AUTOCAST_REGION:
+        if name == AUTOCAST_REGION:
             return self.inline(args[4], args[5:], no_grad=no_grad, autocast=args[2])
         if isinstance(args[0], list):
             return args[0][args[1]]
@@ -101,7 +102,7 @@ class _Converter:
         except FormatError as error:
             raise FormatError(f"{error} Write the layer with standard PyTorch operators.") from None
         given = dict(zip((p.name for p in op.parameters), node.args, strict=False)) | node.kwargs
-        if cast and (op.family in _CAST_INSIDE or _has_autocast_rule(node.target)):
+        if cast and (op.family in _CAST_INSIDE or internals.has_autocast_rule(node.target)):
             known = {source: known[source] for source in node.all_input_nodes}
             known |= self._casts(node, known, no_grad)
         args = {k: _argument(v, known) for k, v in given.items() if k not in LOCAL_PARAMETERS}
@@ -135,16 +136,12 @@ def _without_out(target: Any) -> Any:
     """The overload that returns its result, if `target` is one that writes it to `out`."""
 
     def signature(overload: Any) -> list[tuple[str, str]]:
-        return [(argument.name, str(argument.type)) for argument in overload._schema.arguments]
+        return [(a.name, str(a.type)) for a in internals.schema_of(overload).arguments]
 
     if not hasattr(target, "overloadpacket") or signature(target)[-1:] != [("out", "Tensor")]:
         return target
     overloads = (getattr(target.overloadpacket, name) for name in target.overloadpacket.overloads())
     return next((o for o in overloads if signature(o) == signature(target)[:-1]), target)
-
-
-def _has_autocast_rule(overload: Any) -> bool:
-    return torch._C._dispatch_has_kernel_for_dispatch_key(overload.name(), "AutocastCPU")
 
 
 def _layer(node: fx.Node) -> str:
@@ -169,24 +166,20 @@ def _argument(argument: Any, known: Mapping[fx.Node, Any]) -> Any:
     return Symbol(_SYMBOL_NAMES[argument])
 
 
-def _depends_on_data(example: Any) -> bool:
-    sizes = [size.node.expr for size in example.shape if isinstance(size, torch.SymInt)]
-    return any(not _is_rows(symbol) for size in sizes for symbol in size.free_symbols)
+def _depends_on_data(example: Any, rows: Collection[Any]) -> bool:
+    sizes = [expression_of(size) for size in example.shape if isinstance(size, torch.SymInt)]
+    return any(symbol not in rows for size in sizes for symbol in size.free_symbols)
 
 
-def _is_rows(symbol: Any) -> bool:
-    # Only the batch dimension is dynamic, so each size symbol with a known origin is that one.
-    return bool(symbol.name.startswith("s"))
-
-
-def _formula(expression: Any) -> int | float | Formula:
+def _formula(expression: Any, rows: Collection[Any]) -> int | float | Formula:
+    """`rows` are the symbols that stand for the batch size: each column may have its own."""
     if expression.is_Number:
         return int(expression) if expression.is_Integer else float(expression)
     if expression.is_Symbol:
-        if not _is_rows(expression):
+        if expression not in rows:
             raise FormatError(f"It reads a number or a size out of the data. {_FIXED_SHAPES}")
         return Formula("rows")
-    kind, terms = type(expression).__name__, [_formula(term) for term in expression.args]
+    kind, terms = type(expression).__name__, [_formula(term, rows) for term in expression.args]
     if kind == "ToFloat":
         return Formula("mul", (terms[0], 1.0))
     if kind == "OpaqueUnaryFn_sqrt":

@@ -49,7 +49,7 @@ class Objective(nn.Module):
         prediction = _prediction(output)
         results = {}
         if self.scored:
-            results["loss"] = _scalar(self._score(output, prediction, target))
+            results["loss"] = _scalar(self.score(output, prediction, target))
         elif prediction is None:
             raise JobError(
                 f"The model returns a {type(output).__name__} with no tensor of predictions. "
@@ -59,7 +59,7 @@ class Objective(nn.Module):
             results["output"] = prediction
         return results
 
-    def _score(self, output: Any, prediction: Tensor | None, target: Tensor | None) -> object:
+    def score(self, output: Any, prediction: Tensor | None, target: Tensor | None) -> object:
         if self.loss is None:
             return _own_loss(output)
         try:

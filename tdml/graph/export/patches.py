@@ -7,11 +7,19 @@ import warnings
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, redirect_stderr
 from typing import Any
+from unittest.mock import patch
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
+from torch.autograd.function import BackwardCFunction
 
 from tdml.graph.export.objective import Objective
+from tdml.graph.torch_internals import (
+    buffers_of,
+    replace_buffers,
+    traced_with,
+    without_value_checks,
+)
 
 
 @contextmanager
@@ -22,16 +30,17 @@ def prepared_for_export(objective: Objective, train: bool) -> Iterator[None]:
         _silence(stack)
         copies = {id(buffer): buffer.clone() for buffer in objective.buffers()}
         for module in objective.modules():
-            stack.callback(_restore, module, dict(vars(module)))
-            module._buffers = {name: copies.get(id(b)) for name, b in module._buffers.items()}
+            stack.enter_context(patch.dict(vars(module)))
+            replace_buffers(module, {k: copies.get(id(b)) for k, b in buffers_of(module).items()})
             # A Hugging Face model would build a key-value cache that nothing reads.
             if getattr(getattr(module, "config", None), "use_cache", False):
-                _override(stack, module.config, "use_cache", False)
+                stack.enter_context(patch.object(module.config, "use_cache", False))
         objective.train(train)
-        # These look at a tensor's values only to pick a faster kernel, or to check them.
-        _override(stack, torch.backends.mha, "_is_fastpath_enabled", False)
-        _override(stack, nn.modules.transformer, "_detect_is_causal_mask", _causal_if_told)
-        _override(stack, torch.distributions.Distribution, "_validate_args", False)
+        # The fast path of attention looks at the values in its masks.
+        mha = torch.backends.mha
+        stack.callback(mha.set_fastpath_enabled, mha.get_fastpath_enabled())
+        mha.set_fastpath_enabled(False)
+        stack.enter_context(without_value_checks())
         _keep_len_symbolic(stack, objective)
         yield
 
@@ -39,15 +48,10 @@ def prepared_for_export(objective: Objective, train: bool) -> Iterator[None]:
 @contextmanager
 def recurrent_shapes_only() -> Iterator[None]:
     """The tracer records a recurrent layer as one node, but walks every time step for its shape."""
-    aten, key = torch.ops.aten, torch._C.DispatchKey
+    aten = torch.ops.aten
     with ExitStack() as stack:
         for op in (aten.lstm.input, aten.gru.input, aten.rnn_tanh.input, aten.rnn_relu.input):
-            kernels = dict.fromkeys(
-                (key.CompositeImplicitAutograd, key.Autograd), _recurrent_shapes
-            )
-            stack.callback(op._dispatch_cache.clear)
-            _override(stack, op, "py_kernels", op.py_kernels | kernels)
-            op._dispatch_cache.clear()
+            stack.enter_context(traced_with(op, _recurrent_shapes))
         yield
 
 
@@ -63,20 +67,15 @@ def _recurrent_shapes(
 @contextmanager
 def watching_custom_gradients(notice: Callable[[], None]) -> Iterator[None]:
     """Calls `notice` whenever Python code is attached to the backward pass. A trace drops it."""
+    register: Callable[..., Any] = Tensor.register_hook
 
-    def noticing(original: Callable[..., Any]) -> Callable[..., Any]:
-        def call(*args: Any, **kwargs: Any) -> Any:
-            notice()
-            return original(*args, **kwargs)
+    def register_hook(tensor: Tensor, hook: Callable[..., Any]) -> Any:
+        notice()
+        return register(tensor, hook)
 
-        return call
-
-    function = torch.autograd.Function
-    apply = vars(function)["apply"]
-    with ExitStack() as stack:
-        stack.callback(setattr, function, "apply", apply)
-        setattr(function, "apply", classmethod(noticing(apply.__func__)))  # noqa: B010
-        _override(stack, Tensor, "register_hook", noticing(Tensor.register_hook))
+    # Each call of a custom Function makes one of these, even through an alias of its `apply`.
+    context = patch.object(BackwardCFunction, "__init__", lambda _: notice())
+    with context, patch.object(Tensor, "register_hook", register_hook):
         yield
 
 
@@ -100,17 +99,3 @@ def _keep_len_symbolic(stack: ExitStack, objective: Objective) -> None:
 
 def _length(sized: Any) -> int:
     return sized.shape[0] if isinstance(sized, Tensor) and sized.ndim else len(sized)
-
-
-def _causal_if_told(mask: object, is_causal: bool | None = None, size: object = None) -> bool:
-    return is_causal is True
-
-
-def _override(stack: ExitStack, owner: object, name: str, value: object) -> None:
-    stack.callback(setattr, owner, name, getattr(owner, name))
-    setattr(owner, name, value)
-
-
-def _restore(module: nn.Module, attributes: dict[str, Any]) -> None:
-    vars(module).clear()
-    vars(module).update(attributes)

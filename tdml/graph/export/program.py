@@ -16,7 +16,7 @@ from tdml.graph.export.convert import convert
 from tdml.graph.export.inventory import Inventory, check_portable
 from tdml.graph.export.objective import Loss, Objective
 from tdml.graph.export.rewrite import assigning, without_dead_nodes, writing_to_copies
-from tdml.graph.export.tracing import run_eagerly, trace
+from tdml.graph.export.tracing import batch_sizes, run_eagerly, trace
 from tdml.graph.flow import Flow
 from tdml.graph.ir import Column, Graph, Input, Program, Role, State, StateTensor, Value
 from tdml.graph.planning.cuts import choose_cuts
@@ -102,7 +102,7 @@ def _graph(
         raise JobError("Cannot export layer 'model': it has effects besides its result.")
     layout = traced.call_spec.out_spec
     outputs, assigned = layout.unflatten(range(layout.num_leaves))
-    nodes, results = convert(traced.graph_module, inputs)
+    nodes, results = convert(traced.graph_module, inputs, batch_sizes(traced))
     graph = Graph(nodes, {name: results[place] for name, place in outputs.items()})
     if train:
         graph = assigning(graph, {State(state.by_path[p]): results[i] for p, i in assigned.items()})

@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.export import Dim, ExportedProgram
 
 from tdml.errors import JobError
+from tdml.graph import torch_internals as internals
 from tdml.graph.export.objective import LOSS_LAYER, Objective
 from tdml.graph.export.patches import (
     prepared_for_export,
@@ -68,19 +69,22 @@ def run_eagerly(objective: Objective, columns: Sequence[Tensor], train: bool) ->
         for attributes in map(vars, modules):
             attributes |= {k: v.clone() for k, v in attributes.items() if type(v) is Tensor}
         before = _attribute_marks(modules)
-        saved = [{k: b if b is None else b.clone() for k, b in m._buffers.items()} for m in modules]
+        saved = [
+            {k: b if b is None else b.clone() for k, b in internals.buffers_of(module).items()}
+            for module in modules
+        ]
         outputs = _call(objective, columns)
         if _attribute_marks(modules) != before:
             # A graph remembers only its buffers. If anything else matters, a second call differs.
             for module, buffers in zip(modules, saved, strict=True):
-                module._buffers |= buffers
+                internals.replace_buffers(module, internals.buffers_of(module) | buffers)
             outputs = _call(objective, columns)
         return EagerRun(outputs, dict(objective.named_buffers()))
 
 
 def _attribute_marks(modules: Sequence[torch.nn.Module]) -> list[tuple[int, int]]:
     values = [value for module in modules for value in vars(module).values()]
-    return [(id(value), value._version if isinstance(value, Tensor) else 0) for value in values]
+    return [(id(v), internals.write_count(v) if isinstance(v, Tensor) else 0) for v in values]
 
 
 def _call(objective: Objective, columns: Sequence[Tensor]) -> dict[str, Tensor]:
@@ -99,9 +103,8 @@ def _call(objective: Objective, columns: Sequence[Tensor]) -> dict[str, Tensor]:
 
 def trace(objective: Objective, columns: Sequence[Tensor], train: bool) -> Trace:
     shapes = (tuple({0: Dim.AUTO} for _ in columns),)
-    model = objective.model
-    custom = [name or "model" for name, module in model.named_modules() if module._backward_hooks]
-    custom += [name for name, parameter in model.named_parameters() if parameter._backward_hooks]
+    owners = (*objective.model.named_modules(), *objective.model.named_parameters())
+    custom = [name or "model" for name, owner in owners if internals.has_backward_hooks(owner)]
 
     def notice() -> None:
         custom.append(_layer(objective, reversed(list(traceback.walk_stack(None)))))
@@ -123,7 +126,7 @@ def trace(objective: Objective, columns: Sequence[Tensor], train: bool) -> Trace
         cause = next((v for k, v in _CAUSES.items() if k in str(error)), _summary(error))
         layer = _failing_layer(objective, error)
         raise JobError(f"Cannot export layer {layer!r}: {cause}") from error
-    if not all(map(_is_open_ended, _batch_sizes(traced))):
+    if not all(map(_is_open_ended, batch_sizes(traced))):
         raise batch_size_refusal(len(columns[0]))
     return Trace(traced, _doubtful_rows(traced), custom)
 
@@ -137,7 +140,7 @@ def batch_size_refusal(rows: int) -> JobError:
 
 
 def _doubtful_rows(traced: ExportedProgram) -> set[int]:
-    guards = {guard.expr for guard in _batch_sizes(traced)[0].node.shape_env.guards}
+    guards = internals.assumptions_of_trace(batch_sizes(traced)[0])
     failing = (
         next((n for n in _PROBED_ROWS if not guard.subs(dict.fromkeys(guard.free_symbols, n))), 0)
         for guard in guards
@@ -145,16 +148,16 @@ def _doubtful_rows(traced: ExportedProgram) -> set[int]:
     return set(failing) - {0}
 
 
-def _batch_sizes(traced: ExportedProgram) -> list[Any]:
+def batch_sizes(traced: ExportedProgram) -> list[Any]:
     names = traced.graph_signature.user_inputs
     inputs = traced.graph.find_nodes(op="placeholder")
     return [node.meta["val"].shape[0] for node in inputs if node.name in names]
 
 
 def _is_open_ended(size: Any) -> bool:
-    if not isinstance(size, torch.SymInt) or not size.node.expr.is_Symbol:
+    if not isinstance(size, torch.SymInt) or not internals.expression_of(size).is_Symbol:
         return False
-    bounds = size.node.shape_env.var_to_range[size.node.expr]
+    bounds = internals.bounds_of(size)
     return bool(bounds.lower <= 2 and bounds.upper >= _LARGE_BATCH_ROWS)
 
 
@@ -167,7 +170,7 @@ def _layer(objective: Objective, frames: Iterable[tuple[FrameType, int]]) -> str
     names = {id(module): name or "model" for name, module in objective.model.named_modules()}
     layer = "model"
     for frame, _ in frames:
-        if frame.f_code is Objective._score.__code__:
+        if frame.f_code is Objective.score.__code__:
             layer = LOSS_LAYER
         layer = names.get(id(frame.f_locals.get("self")), layer)
     return layer

@@ -7,8 +7,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils.flop_counter import flop_registry
 
 from tdml.errors import FormatError
 from tdml.graph.flow import Flow, name_of
@@ -17,6 +15,7 @@ from tdml.graph.limits import MAX_PIECES, MAX_RANK, MAX_TENSOR_BYTES
 from tdml.graph.operators import operator, values_in
 from tdml.graph.runtime.calls import Call, evaluate
 from tdml.graph.runtime.guards import RECURRENT_GATES
+from tdml.graph.torch_internals import TorchDispatchMode, flop_registry, write_count
 from tdml.tensors import DTYPES, TensorSpec
 
 _META = torch.device("meta")
@@ -132,7 +131,7 @@ def _check_state(program: Program, state: dict[str, Tensor], given: dict[str, Te
             )
     writable = {name_of(State(buffer.name)) for buffer in buffers}
     for name, tensor in given.items():
-        if tensor._version and name not in writable:
+        if write_count(tensor) and name not in writable:
             raise FormatError(f"The graph changes {name!r} in place, and may only read it.")
 
 
@@ -194,7 +193,7 @@ class _Meter(TorchDispatchMode):
         return result
 
     def save(self, tensor: Tensor) -> None:
-        self._saved.append((tensor, tensor._version))
+        self._saved.append((tensor, write_count(tensor)))
         storage = tensor.untyped_storage()
         if storage not in self._kept:
             self._kept.add(storage)
@@ -230,7 +229,7 @@ class _Meter(TorchDispatchMode):
     def check_saved(self, reached: set[Any]) -> None:
         """Autograd would refuse this too, but only in the first backward pass of a paid job."""
         for node, step, saved in self._saved_by:
-            if step in reached and any(tensor._version != version for tensor, version in saved):
+            if step in reached and any(write_count(tensor) != version for tensor, version in saved):
                 raise FormatError(
                     f"Layer {node.layer or 'model'!r} needs a tensor for the gradient of "
                     f"{node.op}, and a later operation changes it in place. Make that one return "

@@ -17,6 +17,7 @@ from tdml.errors import JobError
 from tdml.graph.ir import Graph, Program, State
 from tdml.graph.operators import reads
 from tdml.graph.runtime.stage import Stage
+from tdml.graph.torch_internals import OpOverload
 from tdml.tensors import whole
 
 Parallelism = Literal["data", "tensor"]
@@ -192,7 +193,7 @@ class _Gathering(TorchFunctionMode):
     ) -> Any:
         kwargs = kwargs or {}
         sharded = next((each for each in args if hasattr(each, "device_mesh")), None)
-        if sharded is None or not isinstance(func, torch._ops.OpOverload):
+        if sharded is None or not isinstance(func, OpOverload):
             return func(*args, **kwargs)
         from torch.distributed.tensor import DTensor
 

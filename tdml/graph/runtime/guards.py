@@ -4,7 +4,6 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-import torch
 from torch import Tensor
 
 RECURRENT_GATES = {"lstm": 4, "gru": 3, "rnn_tanh": 1, "rnn_relu": 1}
@@ -20,14 +19,14 @@ def guarded(family: str, call: Callable[..., Any]) -> Callable[..., Any]:
         return lambda *args, **kwargs: call(*args, **kwargs)[:1]
     if family in RECURRENT_GATES:
         return partial(_recurrent, call, RECURRENT_GATES[family])
-    return _weight_norm if family == "_weight_norm" else call
+    return partial(_weight_norm, call) if family == "_weight_norm" else call
 
 
-def _weight_norm(v: Tensor, g: Tensor, dim: int = 0) -> Tensor:
+def _weight_norm(call: Callable[..., Tensor], v: Tensor, g: Tensor, dim: int = 0) -> Tensor:
     # The fused kernel reads one gain for each slice, however few there are.
     if g.numel() != (1 if dim == -1 else v.shape[dim]) or not v.numel():
         raise ValueError(f"{g.numel()} gains do not fit weights of shape {tuple(v.shape)}.")
-    return torch._weight_norm(v, g, dim)
+    return call(v, g, dim)
 
 
 def _recurrent(

@@ -167,6 +167,9 @@ class Square(torch.autograd.Function):
         return context.slope * context.saved_tensors[0] * gradient, None
 
 
+square = Square.apply
+
+
 def reverses_with_a_hook(self, x):
     if x.requires_grad:
         x.register_hook(torch.neg)
@@ -216,6 +219,7 @@ def frozen():
 
 REFUSALS = {
     "layer '1': it changes gradients": lambda: around(lambda _, x: Square.apply(x, -2)),
+    "layer '1': it changes gradients with a hook or": lambda: around(lambda _, x: square(x, -2)),
     "layer '1': it changes gradients with a hook": lambda: around(reverses_with_a_hook),
     "layer '1': its control flow": lambda: around(lambda _, x: x if x.sum() > 0 else -x),
     "layer '1'. It reads a number": lambda: around(lambda _, x: x * x.max().item()),
