@@ -67,7 +67,7 @@ def parse_transaction(raw: bytes) -> Transaction:
         *fields, v, r, s = _LAYOUTS[kind].deserialize(rlp.decode_lazy(raw[len(prefix) :]))
         if prefix + rlp.encode([*fields, v, r, s], _LAYOUTS[kind]) != raw:
             raise ValueError  # A second spelling would give one transaction two hashes.
-    except (rlp.RLPException, TypeError, ValueError, IndexError):
+    except Exception:  # The lazy decoder raises many kinds, even AssertionError.
         raise RejectedError("invalid transaction: it is not well-formed RLP") from None
     access: Any = ()
     if kind == 0:

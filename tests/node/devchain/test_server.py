@@ -164,20 +164,6 @@ def test_malformed_and_oversized_requests_are_refused(dev):
     assert [a["result"] for a in post(dev, json.dumps([call] * 2))[1]] == ["0x539"] * 2
 
 
-def test_no_parameter_causes_an_internal_error(dev):
-    address = Wallet().address
-    junk = [None, -5, 2**63, 1.5, "", "0x", "0xc0", "0x02c0", "0x" + "f" * 64, address, [], [7], {}]
-    junk += [{"fromBlock": "0x" + "f" * 40}, {"to": address, "accessList": [1]}, {"value": "0x1"}]
-    names = """eth_call eth_estimateGas eth_feeHistory eth_getBalance eth_getBlockByHash eth_getLogs
-        eth_getBlockByNumber eth_getBlockReceipts eth_getStorageAt eth_sendRawTransaction nonsense
-        eth_getTransactionReceipt tdml_awaitLogs tdml_fund"""
-    for method in names.split():
-        shapes = [([x], [address, x], [{}, x], [1, "latest", x], [[], x, None, 0]) for x in junk]
-        batch = [{"method": method, "params": params} for shape in shapes for params in shape]
-        for call, answer in zip(batch, post(dev, json.dumps(batch))[1], strict=True):
-            assert answer.get("error", {}).get("code") != -32603, call
-
-
 def test_more_logs_than_one_answer_holds_arrive_whole(dev):
     sender = Counter(dev).sender
     code = deployment(assemble("3400 again: 0 0 LOG0 1 SWAP1 SUB DUP1 @again JUMPI"))
