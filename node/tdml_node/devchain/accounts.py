@@ -1,11 +1,12 @@
 """Accounts as py-evm sees them: undoable changes over the database's flat state."""
 
 from collections.abc import Callable
-from functools import lru_cache
 
+from eth.db.backends.memory import MemoryDB
+from eth.db.journal import JournalDB
 from eth_utils.crypto import keccak
 
-_BALANCE, _NONCE, _CODE, _STORAGE = b"b", b"n", b"c", b"s"
+_BALANCE, _NONCE, _CODE, _STORAGE, _WARM = b"b", b"n", b"c", b"s", b"w"
 
 
 class Accounts:
@@ -15,22 +16,22 @@ class Accounts:
     """
 
     def __init__(self, read: Callable[[bytes], bytes]) -> None:
-        self.changes: dict[bytes, bytes] = {}
-        self.state_root = b""
-        self._read = read
-        self._warm: dict[bytes, bytes] = {}
-        self._transient: dict[bytes, bytes] = {}
-        self._undo: list[tuple[dict[bytes, bytes], bytes, bytes | None]] = []
+        self.state_root, self._read, self._journal = b"", read, JournalDB(MemoryDB())
+        self.record, self.commit = self._journal.record, self._journal.commit
+        self.discard = self._journal.discard
+
+    def changes(self) -> dict[bytes, bytes]:
+        written = self._journal.diff().pending_items()
+        return {key: new for key, new in written if key[:1] != _WARM and new != self._read(key)}
 
     def get(self, key: bytes) -> bytes:
-        value = self.changes.get(key)
-        return self._read(key) if value is None else value
+        return self._journal[key] if key in self._journal else self._read(key)
 
     def get_number(self, key: bytes) -> int:
         return int.from_bytes(self.get(key))
 
     def set_number(self, key: bytes, value: int) -> None:
-        self._put(self.changes, key, value.to_bytes(32).lstrip(b"\0"))
+        self._journal[key] = value.to_bytes(32).lstrip(b"\0")
 
     def get_balance(self, address: bytes) -> int:
         return self.get_number(_BALANCE + address)
@@ -48,10 +49,10 @@ class Accounts:
         return self.get(_CODE + address)
 
     def set_code(self, address: bytes, code: bytes) -> None:
-        self._put(self.changes, _CODE + address, code)
+        self._journal[_CODE + address] = code
 
     def get_code_hash(self, address: bytes) -> bytes:
-        return _code_hash(self.get_code(address))
+        return keccak(self.get_code(address))
 
     def get_storage(self, address: bytes, slot: int, from_journal: bool = True) -> int:
         """Without `from_journal`, the value as the transaction found it."""
@@ -61,21 +62,16 @@ class Accounts:
     def set_storage(self, address: bytes, slot: int, value: int) -> None:
         self.set_number(_STORAGE + address + slot.to_bytes(32), value)
 
-    def get_transient(self, address: bytes, slot: int) -> bytes:
-        return self._transient.get(address + slot.to_bytes(32), b"")
-
-    def set_transient(self, address: bytes, slot: int, value: bytes) -> None:
-        self._put(self._transient, address + slot.to_bytes(32), value)
-
     def delete_storage(self, address: bytes) -> None:
         # Since Cancun only an account made in this transaction can go, so the disk has none of it.
-        for key in [key for key in self.changes if key.startswith(_STORAGE + address)]:
-            self._put(self.changes, key, b"")
+        for key in self._journal.diff().pending_keys():
+            if key.startswith(_STORAGE + address):
+                self._journal[key] = b""
 
     def delete_account(self, address: bytes) -> None:
         self.delete_storage(address)
         for kind in (_BALANCE, _NONCE, _CODE):
-            self._put(self.changes, kind + address, b"")
+            self._journal[kind + address] = b""
 
     def account_has_code_or_nonce(self, address: bytes) -> bool:
         return bool(self.get_nonce(address) or self.get_code(address))
@@ -90,33 +86,13 @@ class Accounts:
         """An empty account and a missing one are the same here, so there is nothing to note."""
 
     def is_address_warm(self, address: bytes) -> bool:
-        return address in self._warm
+        return _WARM + address in self._journal
 
     def mark_address_warm(self, address: bytes) -> None:
-        self._put(self._warm, address, b"")
+        self._journal[_WARM + address] = b""
 
     def is_storage_warm(self, address: bytes, slot: int) -> bool:
-        return address + slot.to_bytes(32) in self._warm
+        return _WARM + address + slot.to_bytes(32) in self._journal
 
     def mark_storage_warm(self, address: bytes, slot: int) -> None:
-        self._put(self._warm, address + slot.to_bytes(32), b"")
-
-    def record(self) -> int:
-        return len(self._undo)
-
-    def discard(self, checkpoint: int) -> None:
-        while len(self._undo) > checkpoint:
-            table, key, before = self._undo.pop()
-            if before is None:
-                del table[key]
-            else:
-                table[key] = before
-
-    def _put(self, table: dict[bytes, bytes], key: bytes, value: bytes) -> None:
-        self._undo.append((table, key, table.get(key)))
-        table[key] = value
-
-
-@lru_cache(maxsize=64)
-def _code_hash(code: bytes) -> bytes:
-    return keccak(code)
+        self._journal[_WARM + address + slot.to_bytes(32)] = b""

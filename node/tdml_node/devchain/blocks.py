@@ -1,149 +1,96 @@
-"""Seals a block, and renders it in the JSON that Ethereum clients expect."""
+"""Builds a block, and renders it in the JSON that Ethereum clients expect."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping
+from typing import Any
 
 import msgspec
 import rlp  # type: ignore[import-untyped]
+from eth.abc import ComputationAPI
+from eth.db.trie import make_trie_root_and_nodes
+from eth.vm.forks.cancun import CancunVM
+from eth.vm.forks.cancun.blocks import CancunBlockHeader
 from eth_utils.crypto import keccak
 
-from tdml.chain.dev import DEV_CHAIN_ID, DEV_GAS_LIMIT, DEV_GAS_PRICE_WEI
+from tdml.chain.dev import DEV_GAS_LIMIT, DEV_GAS_PRICE_WEI
 from tdml_node.devchain.database import StoredBlock, StoredLog
-from tdml_node.devchain.execution import COINBASE, Event, Outcome
 from tdml_node.devchain.transactions import Transaction
 
-_EMPTY_ROOT = keccak(b"\x80")
-_NO_UNCLES = keccak(b"\xc0")
+# What JSON-RPC calls the header's fields, in their order.
+_HEADER_NAMES = """parentHash sha3Uncles miner stateRoot transactionsRoot receiptsRoot logsBloom
+    difficulty number gasLimit gasUsed timestamp extraData mixHash nonce baseFeePerGas
+    withdrawalsRoot blobGasUsed excessBlobGas parentBeaconBlockRoot"""
 
-Fields = Mapping[str, object]
-
-
-def gas_price_wei(transaction: Transaction) -> int:
-    return min(transaction.cap_wei, DEV_GAS_PRICE_WEI + transaction.tip_wei)
+Mined = tuple[Transaction, ComputationAPI]
 
 
-def seal(
-    parent: StoredBlock | None,
-    timestamp: int,
-    changes: Mapping[bytes, bytes],
-    mined: tuple[Transaction, Outcome] | None,
+def build_header(number: Any, timestamp: int, **fields: Any) -> CancunBlockHeader:
+    fields |= {"difficulty": 0, "gas_limit": DEV_GAS_LIMIT, "base_fee_per_gas": DEV_GAS_PRICE_WEI}
+    return CancunBlockHeader(block_number=number, timestamp=timestamp, nonce=bytes(8), **fields)
+
+
+def build_block(
+    parent: StoredBlock | None, timestamp: int, changes: Mapping[bytes, bytes], mined: Mined | None
 ) -> tuple[StoredBlock, list[StoredLog]]:
     """The header is Cancun's, but its state root is only a digest of the block's changes."""
-    number = parent.number + 1 if parent else 0
-    bloom, gas_used, body_bytes = bytes(256), 0, 0
-    transactions_root = receipts_root = _EMPTY_ROOT
+    number, body_bytes = parent.number + 1 if parent else 0, 0
+    fields: dict[str, Any] = {"state_root": keccak(msgspec.msgpack.encode(sorted(changes.items())))}
+    fields["parent_hash"] = parent.hash if parent else bytes(32)
     if mined:
-        transaction, outcome = mined
-        bloom, gas_used, body_bytes = _bloom(outcome.events), outcome.gas_used, len(transaction.raw)
-        events = [(event.address, event.topics, event.data) for event in outcome.events]
-        receipt = rlp.encode([int(outcome.failure is None), gas_used, bloom, events])
-        transactions_root = _root_of_one(transaction.raw)
-        receipts_root = _root_of_one(bytes([transaction.kind]).lstrip(b"\0") + receipt)
-    header = {
-        "parentHash": parent.hash if parent else bytes(32),
-        "sha3Uncles": _NO_UNCLES,
-        "miner": COINBASE,
-        "stateRoot": keccak(msgspec.msgpack.encode(sorted(changes.items()))),
-        "transactionsRoot": transactions_root,
-        "receiptsRoot": receipts_root,
-        "logsBloom": bloom,
-        "difficulty": 0,
-        "number": number,
-        "gasLimit": DEV_GAS_LIMIT,
-        "gasUsed": gas_used,
-        "timestamp": timestamp,
-        "extraData": b"",
-        "mixHash": bytes(32),
-        "nonce": bytes(8),
-        "baseFeePerGas": DEV_GAS_PRICE_WEI,
-        "withdrawalsRoot": _EMPTY_ROOT,
-        "blobGasUsed": 0,
-        "excessBlobGas": 0,
-        "parentBeaconBlockRoot": bytes(32),
-    }
-    encoded = rlp.encode(list(header.values()))
-    block_hash = keccak(encoded)
-    extras = {"hash": block_hash, "size": len(encoded) + body_bytes, "totalDifficulty": 0}
-    rendered = _render({**header, **extras, "uncles": [], "withdrawals": []})
-    if mined is None:
-        return StoredBlock(number, block_hash, timestamp, rendered), []
-    place = {"blockHash": block_hash, "blockNumber": number, "transactionIndex": 0}
-    block = StoredBlock(
-        number,
-        block_hash,
-        timestamp,
-        rendered,
-        transaction.hash,
-        _render({**place, **_transaction_fields(transaction)}),
-        _render({**place, **_receipt_fields(transaction, outcome), "logsBloom": bloom}),
+        transaction, computation = mined
+        status, gas_used = b"\1" * computation.is_success, CancunVM.finalize_gas_used(*mined)
+        receipt = transaction.make_receipt(status, gas_used, computation.get_log_entries())
+        fields["transaction_root"], _ = make_trie_root_and_nodes([transaction])
+        fields["receipt_root"], _ = make_trie_root_and_nodes([receipt])
+        fields |= {"bloom": receipt.bloom, "gas_used": gas_used}
+        body_bytes = len(transaction.encode())
+    header = build_header(number, timestamp, **fields)
+    bloom = {"logsBloom": header.bloom.to_bytes(256)}
+    rendered = _render(
+        dict(zip(_HEADER_NAMES.split(), header, strict=True)) | bloom,
+        {"hash": header.hash, "size": len(rlp.encode(header)) + body_bytes, "totalDifficulty": 0},
+        {"uncles": [], "withdrawals": []},
     )
-    place |= {"transactionHash": transaction.hash, "blockTimestamp": timestamp}
-    return block, _logs(number, outcome.events, place)
+    stored = number, header.hash, timestamp, rendered
+    if not mined:
+        return StoredBlock(*stored), []
+
+    place = {"blockHash": header.hash, "blockNumber": number, "transactionIndex": 0}
+    both = place | {"type": transaction.type_id or 0, "from": transaction.sender}
+    both["to"], price_wei = transaction.to or None, computation.transaction_context.gas_price
+    transaction_json = _render(both, _transaction_fields(transaction), {"gasPrice": price_wei})
+    receipt_json = _render(
+        both | bloom | {"transactionHash": transaction.hash, "status": int(computation.is_success)},
+        {"gasUsed": gas_used, "cumulativeGasUsed": gas_used, "effectiveGasPrice": price_wei},
+        {"contractAddress": None if transaction.to else computation.msg.storage_address},
+    )
+    place |= {"transactionHash": transaction.hash, "blockTimestamp": timestamp, "removed": False}
+    logs = []
+    for index, log in enumerate(receipt.logs):
+        topics = [topic.to_bytes(32) for topic in log.topics]
+        fields = {"address": log.address, "topics": topics, "data": log.data, "logIndex": index}
+        logs.append(StoredLog(number, log.address, _render(place, fields)))
+    return StoredBlock(*stored, transaction.hash, transaction_json, receipt_json), logs
 
 
-def _transaction_fields(transaction: Transaction) -> Fields:
-    call = transaction.call
-    fields = {
-        "hash": transaction.hash,
-        "type": transaction.kind,
-        "chainId": DEV_CHAIN_ID,
-        "nonce": transaction.nonce,
-        "from": call.sender,
-        "to": call.to or None,
-        "value": call.value,
-        "input": call.data,
-        "gas": call.gas,
-        "gasPrice": gas_price_wei(transaction),
-        "v": transaction.v,
-        "r": transaction.r,
-        "s": transaction.s,
-    }
-    if transaction.kind >= 1:
-        access = [{"address": address, "storageKeys": slots} for address, slots in call.access_list]
-        fields |= {"accessList": access, "yParity": transaction.v}
-    if transaction.kind == 2:
-        fields |= {"maxFeePerGas": transaction.cap_wei, "maxPriorityFeePerGas": transaction.tip_wei}
+def _transaction_fields(transaction: Transaction) -> dict[str, Any]:
+    names = ("hash", "nonce", "value", "gas", "r", "s")
+    fields = {name: getattr(transaction, name) for name in names}
+    fields |= {"chainId": transaction.chain_id, "input": transaction.data}
+    if not transaction.type_id:
+        return fields | {"v": transaction.v}
+    fields["v"] = fields["yParity"] = transaction.y_parity
+    fields["accessList"] = [
+        {"address": address, "storageKeys": [slot.to_bytes(32) for slot in slots]}
+        for address, slots in transaction.access_list
+    ]
+    if transaction.type_id == 2:
+        fields["maxFeePerGas"] = transaction.max_fee_per_gas
+        fields["maxPriorityFeePerGas"] = transaction.max_priority_fee_per_gas
     return fields
 
 
-def _receipt_fields(transaction: Transaction, outcome: Outcome) -> Fields:
-    return {
-        "transactionHash": transaction.hash,
-        "type": transaction.kind,
-        "from": transaction.call.sender,
-        "to": transaction.call.to or None,
-        "contractAddress": outcome.created,
-        "status": int(outcome.failure is None),
-        "gasUsed": outcome.gas_used,
-        "cumulativeGasUsed": outcome.gas_used,
-        "effectiveGasPrice": gas_price_wei(transaction),
-    }
-
-
-def _logs(number: int, events: Sequence[Event], place: Fields) -> list[StoredLog]:
-    logs = []
-    for index, event in enumerate(events):
-        fields = {"address": event.address, "topics": event.topics, "data": event.data}
-        entry = _render({**place, **fields, "logIndex": index, "removed": False})
-        logs.append(StoredLog(number, event.address, entry))
-    return logs
-
-
-def _bloom(events: Iterable[Event]) -> bytes:
-    bits = 0
-    for item in {item for event in events for item in (event.address, *event.topics)}:
-        digest = keccak(item)
-        for start in (0, 2, 4):
-            bits |= 1 << (int.from_bytes(digest[start : start + 2]) & 2047)
-    return bits.to_bytes(256)
-
-
-def _root_of_one(item: bytes) -> bytes:
-    """A trie that holds `item` at index 0 is a single leaf."""
-    return keccak(rlp.encode([b"\x20\x80", item]))
-
-
-def _render(fields: Fields) -> bytes:
-    return msgspec.json.encode(_hexed(fields))
+def _render(*parts: dict[str, Any]) -> bytes:
+    return msgspec.json.encode({name: _hexed(part[name]) for part in parts for name in part})
 
 
 def _hexed(value: object) -> object:
@@ -153,4 +100,4 @@ def _hexed(value: object) -> object:
         return hex(value)
     if isinstance(value, dict):
         return {name: _hexed(item) for name, item in value.items()}
-    return [_hexed(item) for item in value] if isinstance(value, list | tuple) else value
+    return [_hexed(item) for item in value] if isinstance(value, list) else value

@@ -2,8 +2,11 @@
 
 import sqlite3
 from collections.abc import Iterator, Mapping, Sequence
+from functools import lru_cache
 from itertools import starmap
 from pathlib import Path
+
+from msgspec.structs import astuple
 
 from tdml.errors import FormatError, StorageError
 from tdml.records import Record
@@ -30,7 +33,7 @@ COMMIT;
 
 
 class StoredBlock(Record, frozen=True):
-    """A block holds one transaction at most. Its parts are kept as the JSON that is served."""
+    """A row of `blocks`: one transaction at most, and each part as the JSON that is served."""
 
     number: int
     hash: bytes
@@ -52,7 +55,7 @@ class Database:
 
     def __init__(self, folder: Path) -> None:
         self._path = folder / "chain.sqlite"
-        self._latest: dict[bytes, bytes] = {}
+        self.read = lru_cache(_CACHED_VALUES)(self._read)
         try:
             folder.mkdir(parents=True, exist_ok=True)
             self._sql = sqlite3.connect(self._path)
@@ -79,42 +82,23 @@ class Database:
         self, block: StoredBlock, logs: Sequence[StoredLog], changes: Mapping[bytes, bytes]
     ) -> None:
         """Return once the block is on the disk. If this raises, nothing has changed."""
-        number = block.number
-        row = (number, block.hash, block.timestamp, block.header)
+        log_rows = [(log.block, index, log.address, log.entry) for index, log in enumerate(logs)]
+        state_rows = [(key, block.number, value) for key, value in changes.items()]
         try:
             with self._sql as sql:
-                sql.execute(
-                    "INSERT INTO blocks VALUES (?, ?, ?, ?, ?, ?, ?)",
-                    (*row, block.transaction_hash, block.transaction, block.receipt),
-                )
-                sql.executemany(
-                    "INSERT INTO logs VALUES (?, ?, ?, ?)",
-                    [(number, index, log.address, log.entry) for index, log in enumerate(logs)],
-                )
-                sql.executemany(
-                    "INSERT INTO state VALUES (?, ?, ?)",
-                    [(key, number, value) for key, value in changes.items()],
-                )
+                sql.execute("INSERT INTO blocks VALUES (?, ?, ?, ?, ?, ?, ?)", astuple(block))
+                sql.executemany("INSERT INTO logs VALUES (?, ?, ?, ?)", log_rows)
+                sql.executemany("INSERT INTO state VALUES (?, ?, ?)", state_rows)
         except sqlite3.Error as error:
             raise StorageError(f"Cannot write {self._path}: {error}. Free some space") from error
         self.head = block
-        self._trim_cache()
-        self._latest.update(changes)
+        self.read.cache_clear()
 
-    def read(self, key: bytes, block: int) -> bytes:
+    def _read(self, key: bytes, block: int) -> bytes:
         """The value of `key` after `block`: empty if it was never set."""
-        is_latest = self.head is None or block >= self.head.number
-        if is_latest and (cached := self._latest.get(key)) is not None:
-            return cached
-        row = self._sql.execute(
-            "SELECT value FROM state WHERE key = ? AND block <= ? ORDER BY block DESC LIMIT 1",
-            (key, block),
-        ).fetchone()
-        value: bytes = row[0] if row else b""
-        if is_latest:
-            self._trim_cache()
-            self._latest[key] = value
-        return value
+        query = "SELECT value FROM state WHERE key = ? AND block <= ? ORDER BY block DESC LIMIT 1"
+        row = self._sql.execute(query, (key, block)).fetchone()
+        return bytes(row[0]) if row else b""
 
     def block(self, number: int) -> StoredBlock | None:
         if self.head is None or number > self.head.number:
@@ -135,7 +119,3 @@ class Database:
     def _find(self, condition: str, *values: object) -> StoredBlock | None:
         row = self._sql.execute(f"SELECT * FROM blocks WHERE {condition}", values).fetchone()
         return StoredBlock(*row) if row else None
-
-    def _trim_cache(self) -> None:
-        if len(self._latest) > _CACHED_VALUES:
-            self._latest.clear()

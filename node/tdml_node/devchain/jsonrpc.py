@@ -9,7 +9,6 @@ import msgspec
 
 from tdml.errors import StorageError
 from tdml.records import Record
-from tdml_node.devchain.chain import FailedError
 from tdml_node.devchain.transactions import RejectedError
 
 MAX_BATCH_CALLS = 100
@@ -28,9 +27,6 @@ class _Request(Record, frozen=True):
     id: int | str | None = None
 
 
-_DECODER = msgspec.json.Decoder(_Request | list[_Request])
-
-
 async def answer(methods: Table, body: bytes) -> bytes:
     return msgspec.json.encode(await _answer(methods, body))
 
@@ -45,10 +41,10 @@ async def _answer(methods: Table, body: bytes) -> object:
     if body.count(b"[") + body.count(b"{") > _MAX_BRACKETS:
         return failure(None, -32600, f"request too large: over {_MAX_BRACKETS} lists and objects")
     try:
-        parsed = _DECODER.decode(body)
+        parsed = msgspec.json.decode(body, type=_Request | list[_Request])
     except msgspec.ValidationError as error:
         return failure(None, -32600, f"invalid request: {error}")
-    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
+    except (msgspec.DecodeError, UnicodeDecodeError):
         return failure(None, -32700, "parse error: the body is not JSON")
     if isinstance(parsed, _Request):
         return await _dispatch(methods, parsed)
@@ -64,11 +60,9 @@ async def _dispatch(methods: Table, request: _Request) -> object:
         result = methods[request.method](*request.params or ())
         result = await result if asyncio.iscoroutine(result) else result
         return {"jsonrpc": "2.0", "id": request.id, "result": result}
-    except FailedError as error:
-        if error.outcome.reverted:
-            return failure(request.id, 3, str(error), data="0x" + error.outcome.output.hex())
-        return failure(request.id, -32000, str(error))
     except RejectedError as error:
+        if error.revert_data is not None:
+            return failure(request.id, 3, str(error), data="0x" + error.revert_data.hex())
         return failure(request.id, -32000, str(error))
     except (TypeError, ValueError, KeyError) as error:
         return failure(request.id, -32602, f"invalid params: {error}")

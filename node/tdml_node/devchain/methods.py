@@ -6,16 +6,16 @@ from typing import Any
 
 import msgspec
 from eth_utils.crypto import keccak
+from eth_utils.hexadecimal import encode_hex
 
 from tdml.chain.connection import DEV_CHAIN_CLIENT
 from tdml.chain.dev import DEV_CHAIN_ID, DEV_GAS_LIMIT, DEV_GAS_PRICE_WEI
-from tdml_node.devchain.accounts import Accounts
 from tdml_node.devchain.chain import Chain
 from tdml_node.devchain.database import StoredBlock
-from tdml_node.devchain.execution import Outcome
+from tdml_node.devchain.execution import State
 from tdml_node.devchain.jsonrpc import Table
-from tdml_node.devchain.parameters import LogFilter, as_bytes, as_number
-from tdml_node.devchain.transactions import Call, RejectedError, parse_transaction
+from tdml_node.devchain.parameters import LogFilter, as_address, as_bytes, as_call, as_number
+from tdml_node.devchain.transactions import RejectedError, parse_transaction
 
 MAX_LOGS = 10_000
 
@@ -26,11 +26,10 @@ _PRESENT = ("latest", "pending", "safe", "finalized", None)
 
 class Methods:
     def __init__(self, chain: Chain) -> None:
-        self._chain = chain
-        self._database = database = chain.database
+        self._chain, self._database, state = chain, chain.database, self._state
         self.table: Table = {
             "web3_clientVersion": lambda: DEV_CHAIN_CLIENT,
-            "web3_sha3": lambda data: _hex(keccak(as_bytes(data))),
+            "web3_sha3": lambda data: encode_hex(keccak(as_bytes(data))),
             "net_version": lambda: str(DEV_CHAIN_ID),
             "net_listening": lambda: True,
             "eth_chainId": lambda: hex(DEV_CHAIN_ID),
@@ -40,90 +39,76 @@ class Methods:
             "eth_gasPrice": lambda: hex(DEV_GAS_PRICE_WEI),
             "eth_maxPriorityFeePerGas": lambda: "0x0",
             "eth_feeHistory": self._fee_history,
-            "eth_getBalance": lambda a, at=None: hex(self._state(at).get_balance(as_bytes(a, 20))),
-            "eth_getCode": lambda a, at=None: _hex(self._state(at).get_code(as_bytes(a, 20))),
-            "eth_getTransactionCount": lambda a, at=None: hex(
-                self._state(at).get_nonce(as_bytes(a, 20))
+            "eth_getBalance": lambda a, at=None: hex(state(at).get_balance(as_address(a))),
+            "eth_getCode": lambda a, at=None: encode_hex(state(at).get_code(as_address(a))),
+            "eth_getTransactionCount": lambda a, at=None: hex(state(at).get_nonce(as_address(a))),
+            "eth_getStorageAt": lambda a, slot, at=None: encode_hex(
+                state(at).get_storage(as_address(a), as_number(slot)).to_bytes(32)
             ),
-            "eth_getStorageAt": lambda a, slot, at=None: _hex(
-                self._state(at).get_storage(as_bytes(a, 20), as_number(slot)).to_bytes(32)
-            ),
-            "eth_getBlockByNumber": lambda at, full=False: _block(self._find(at), full),
-            "eth_getBlockByHash": lambda h, full=False: _block(
-                database.block_with_hash(as_bytes(h, 32)), full
-            ),
+            "eth_getBlockByNumber": self._block,
+            "eth_getBlockByHash": lambda h, full=False: self._block({"blockHash": h}, full),
             "eth_getBlockReceipts": self._block_receipts,
             "eth_getTransactionByHash": self._transaction,
-            "eth_getTransactionReceipt": lambda h: self._receipt(
-                database.block_with_transaction(as_bytes(h, 32))
-            ),
+            "eth_getTransactionReceipt": lambda h: self._receipt(self._block_of(h)),
             "eth_getLogs": self._logs,
-            "eth_call": lambda call, at=None: _hex(self._run(call, at).output),
-            "eth_estimateGas": lambda call, at=None: hex(self._run(call, at).gas_needed),
+            "eth_call": lambda call, at=None: encode_hex(state(at).call(as_call(call)).output),
+            "eth_estimateGas": lambda call, at=None: hex(state(at).estimate_gas(as_call(call))),
             "eth_sendRawTransaction": self._send,
             "evm_mine": lambda: self._skip(0),
             "evm_increaseTime": self._skip,
-            "tdml_mineIfSuccessful": lambda raw: self._receipt(self._mine(raw, True)),
+            "tdml_mineIfSuccessful": self._mine_if_successful,
             "tdml_awaitLogs": self._await_logs,
             "tdml_fund": self._fund,
         }
 
     def _find(self, at: Any) -> StoredBlock | None:
-        if isinstance(at, dict) and "blockHash" not in at:
-            at = at.get("blockNumber")
-        if isinstance(at, dict) or (isinstance(at, str) and len(at) == 66):
-            block_hash = at["blockHash"] if isinstance(at, dict) else at
-            return self._database.block_with_hash(as_bytes(block_hash, 32))
+        if isinstance(at, dict) and "blockHash" in at:
+            return self._database.block_with_hash(as_bytes(at["blockHash"], 32))
+        at = at.get("blockNumber") if isinstance(at, dict) else at
+        if isinstance(at, str) and len(at) == 66:
+            return self._database.block_with_hash(as_bytes(at))
         return self._database.block(self._height(at))
 
     def _height(self, at: Any) -> int:
-        return (
-            self._chain.head.number if at in _PRESENT else 0 if at == "earliest" else as_number(at)
-        )
+        head = self._chain.head.number
+        return head if at in _PRESENT else 0 if at == "earliest" else as_number(at)
 
     def _require(self, at: Any) -> StoredBlock:
         if block := self._find(at):
             return block
         raise RejectedError(f"no such block: the head is {self._chain.head.number}")
 
-    def _state(self, at: Any) -> Accounts:
-        return self._chain.accounts(self._require(at).number)
+    def _block_of(self, transaction_hash: Any) -> StoredBlock | None:
+        return self._database.block_with_transaction(as_bytes(transaction_hash, 32))
 
-    def _run(self, fields: Any, at: Any) -> Outcome:
-        given = {name: value for name, value in dict(fields).items() if value is not None}
-        call = Call(
-            sender=as_bytes(given["from"], 20) if "from" in given else bytes(20),
-            to=as_bytes(given["to"], 20) if "to" in given else b"",
-            value=as_number(given.get("value", 0)),
-            data=as_bytes(given.get("input") or given.get("data") or "0x"),
-            gas=min(as_number(given.get("gas", 0)) or DEV_GAS_LIMIT, DEV_GAS_LIMIT),
-            access_list=tuple(
-                (
-                    as_bytes(entry["address"], 20),
-                    tuple(as_bytes(k, 32) for k in entry["storageKeys"]),
-                )
-                for entry in given.get("accessList", ())
-            ),
-        )
-        return self._chain.call(call, None if at in _PRESENT else self._require(at))
+    def _state(self, at: Any) -> State:
+        return self._chain.state(None if at in _PRESENT else self._require(at))
 
-    def _mine(self, raw: Any, only_if_successful: bool) -> StoredBlock:
-        transaction = parse_transaction(as_bytes(raw))
-        return self._chain.mine(transaction, only_if_successful=only_if_successful)
+    def _block(self, at: Any, full: Any = False) -> object:
+        if (block := self._find(at)) is None:
+            return None
+        held = []
+        if block.transaction and block.transaction_hash:
+            held = [msgspec.Raw(block.transaction) if full else encode_hex(block.transaction_hash)]
+        return {**msgspec.json.decode(block.header), "transactions": held}
 
     def _send(self, raw: Any) -> str:
-        self._mine(raw, False)
-        return _hex(keccak(as_bytes(raw)))
+        self._chain.mine(transaction := parse_transaction(as_bytes(raw)))
+        return encode_hex(transaction.hash)
+
+    def _mine_if_successful(self, raw: Any) -> object:
+        transaction = parse_transaction(as_bytes(raw))
+        return self._receipt(self._chain.mine(transaction, only_if_successful=True))
 
     def _fund(self, address: Any, wei: Any, ticket: Any) -> None:
-        self._chain.fund(as_bytes(address, 20), as_number(wei), as_bytes(ticket, 32))
+        self._chain.fund(as_address(address), as_number(wei), as_bytes(ticket, 32))
 
     def _skip(self, seconds: Any) -> str:
         self._chain.skip(as_number(seconds))
         return hex(as_number(seconds))
 
     def _transaction(self, transaction_hash: Any) -> msgspec.Raw | None:
-        block = self._database.block_with_transaction(as_bytes(transaction_hash, 32))
+        block = self._block_of(transaction_hash)
         return msgspec.Raw(block.transaction) if block and block.transaction else None
 
     def _receipt(self, block: StoredBlock | None) -> object:
@@ -137,8 +122,7 @@ class Methods:
         return block and ([self._receipt(block)] if block.receipt else [])
 
     def _logs(self, query: Any) -> list[msgspec.Raw]:
-        query = dict(query)
-        if query.get("blockHash"):
+        if (query := dict(query)).get("blockHash"):
             first = last = self._require(query).number
         else:
             first, last = self._height(query.get("fromBlock")), self._height(query.get("toBlock"))
@@ -150,19 +134,16 @@ class Methods:
                     raise RejectedError(f"query returned more than {MAX_LOGS} results")
         return found
 
-    async def _await_logs(
-        self, addresses: Any, after: Any, after_hash: Any, seconds: Any
-    ) -> object:
+    async def _await_logs(self, addresses: Any, after: Any, after_hash: Any, wait: Any) -> object:
         """The logs past block `after` as soon as there is such a block, or none after the wait."""
-        chain = self._chain
-        wanted = {as_bytes(address, 20) for address in addresses}
+        chain, wanted = self._chain, {as_address(address) for address in addresses}
         after = -1 if after == -1 else as_number(after)
         if after_hash is not None:
             known = self._database.block(after)
             if known is None or known.hash != as_bytes(after_hash, 32):
                 return {"diverged": True, "time": chain.now()}
         with contextlib.suppress(TimeoutError):
-            async with asyncio.timeout(min(seconds, _MAX_WAIT_SECONDS)):
+            async with asyncio.timeout(min(wait, _MAX_WAIT_SECONDS)):
                 await chain.wait_for_block(after + 1)
         last = head = chain.head.number
         logs: list[msgspec.Raw] = []
@@ -173,7 +154,7 @@ class Methods:
                 logs.append(msgspec.Raw(log.entry))
                 last = log.block if len(logs) >= MAX_LOGS else last
         if last > after:
-            after, after_hash = last, _hex(self._require(last).hash)
+            after, after_hash = last, encode_hex(self._require(last).hash)
         news = {"block": after, "hash": after_hash, "caughtUp": last == head, "logs": logs}
         return {"diverged": False, "time": chain.now(), **news}
 
@@ -190,16 +171,3 @@ class Methods:
             # No tip is ever needed, which is what callers ask this to learn.
             "reward": [["0x0"] * len(percentiles or ())] * len(numbers),
         }
-
-
-def _block(block: StoredBlock | None, full: bool) -> object:
-    if block is None:
-        return None
-    transactions = []
-    if block.transaction and block.transaction_hash:
-        transactions = [msgspec.Raw(block.transaction) if full else _hex(block.transaction_hash)]
-    return {**msgspec.json.decode(block.header), "transactions": transactions}
-
-
-def _hex(data: bytes) -> str:
-    return "0x" + data.hex()

@@ -4,8 +4,13 @@ import re
 from typing import Any
 
 import msgspec
+from eth.vm.forks.london.transactions import UnsignedDynamicFeeTransaction
+from eth.vm.spoof import SpoofTransaction
+from eth_typing import Address
 
+from tdml.chain.dev import DEV_CHAIN_ID, DEV_GAS_LIMIT
 from tdml_node.devchain.database import StoredLog
+from tdml_node.devchain.transactions import Transaction
 
 
 class LogFilter:
@@ -25,6 +30,21 @@ class LogFilter:
         )
 
 
+def as_call(fields: Any) -> Transaction:
+    """A call pays no fee, so its prices are ignored."""
+    given = {name: value for name, value in dict(fields).items() if value is not None}
+    gas = min(as_number(given.get("gas", 0)) or DEV_GAS_LIMIT, DEV_GAS_LIMIT)
+    to = as_address(given["to"]) if "to" in given else b""
+    value = as_number(given.get("value", 0))
+    data = as_bytes(given.get("input") or given.get("data") or "0x")
+    access = [
+        (as_address(entry["address"]), [as_number(slot) for slot in entry["storageKeys"]])
+        for entry in given.get("accessList", ())
+    ]
+    call = UnsignedDynamicFeeTransaction(DEV_CHAIN_ID, 0, 0, 0, gas, to, value, data, access)
+    return SpoofTransaction(call, from_=as_address(given.get("from", "0x" + "00" * 20)))
+
+
 def as_bytes(text: Any, size: int | None = None) -> bytes:
     if not isinstance(text, str) or not text.startswith("0x"):
         raise ValueError("expected 0x and hex digits")
@@ -32,6 +52,10 @@ def as_bytes(text: Any, size: int | None = None) -> bytes:
     if size is not None and len(data) != size:
         raise ValueError(f"expected {size} bytes, got {len(data)}")
     return data
+
+
+def as_address(text: Any) -> Address:
+    return Address(as_bytes(text, 20))
 
 
 def as_number(value: Any) -> int:

@@ -4,8 +4,8 @@ import asyncio
 import contextlib
 import signal
 import socket
-import threading
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -41,7 +41,7 @@ async def _serve(chain: Chain, host: str, port: int, ready: Callable[[str], None
             f"Cannot listen on {host}:{port}: {error}. Choose another port, or 0 for any."
         ) from error
     stop, runner = asyncio.Event(), web.ServerRunner(_Server(chain), shutdown_timeout=0.01)
-    if threading.current_thread() is threading.main_thread():
+    with contextlib.suppress(RuntimeError):  # Only the main thread can take signals.
         asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, stop.set)
     await runner.setup()
     try:
@@ -96,19 +96,16 @@ class _Server(web.Server):
         )
         await peer.prepare(request)
         subscriptions = Subscriptions(self._chain)
-        methods = self._methods | subscriptions.table
-
-        async def notify() -> None:
-            with contextlib.suppress(ConnectionError):
-                async for notification in subscriptions.notifications():
-                    await peer.send_frame(notification, WSMsgType.TEXT)
-
-        notifying = asyncio.create_task(notify())
-        with contextlib.suppress(ConnectionError), contextlib.ExitStack() as cleanup:
-            cleanup.callback(notifying.cancel)
-            while (message := await peer.receive()).type in (WSMsgType.TEXT, WSMsgType.BINARY):
-                body = message.data.encode() if message.type is WSMsgType.TEXT else message.data
-                await peer.send_frame(await jsonrpc.answer(methods, body), WSMsgType.TEXT)
+        send = partial(peer.send_frame, opcode=WSMsgType.TEXT)
+        try:
+            async with asyncio.TaskGroup() as tasks:
+                notifying = tasks.create_task(subscriptions.notify(send))
+                while (message := await peer.receive()).type in (WSMsgType.TEXT, WSMsgType.BINARY):
+                    body = message.data.encode() if message.type is WSMsgType.TEXT else message.data
+                    await send(await jsonrpc.answer(self._methods | subscriptions.table, body))
+                notifying.cancel()
+        except* ConnectionError:
+            pass
         return peer
 
 

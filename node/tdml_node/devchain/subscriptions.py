@@ -1,7 +1,7 @@
 """One connection's `eth_subscribe` subscriptions."""
 
 import itertools
-from collections.abc import AsyncIterator
+from collections.abc import Awaitable, Callable
 from typing import Any
 
 import msgspec
@@ -26,7 +26,7 @@ class Subscriptions:
         self._names = map("0x{:032x}".format, itertools.count(1))
         self._open: dict[str, tuple[int, LogFilter | None]] = {}
 
-    async def notifications(self) -> AsyncIterator[bytes]:
+    async def notify(self, send: Callable[[bytes], Awaitable[None]]) -> None:
         for number in self._blocks:
             block = await self._chain.wait_for_block(number)
             for name, (after, wanted) in list(self._open.items()):
@@ -35,9 +35,8 @@ class Subscriptions:
                 for result in found:
                     if number > after and name in self._open:
                         params = {"subscription": name, "result": msgspec.Raw(result)}
-                        yield msgspec.json.encode(
-                            {"jsonrpc": "2.0", "method": "eth_subscription", "params": params}
-                        )
+                        message = {"jsonrpc": "2.0", "method": "eth_subscription", "params": params}
+                        await send(msgspec.json.encode(message))
 
     def _subscribe(self, kind: Any, query: Any = None) -> str:
         if kind not in ("newHeads", "logs"):

@@ -1,6 +1,6 @@
 import pytest
 
-from tests.chain.fixtures import anvil, anvil_url, chain, dev, dev_url  # noqa: F401
+from tests.chain.fixtures import dev_url  # noqa: F401
 from tests.node.devchain.wallets import User
 
 

@@ -85,6 +85,7 @@ def test_no_damaged_transaction_causes_an_internal_error(ask, seed):
 
 
 @pytest.mark.parametrize("seed", SEEDS)
+@pytest.mark.filterwarnings("ignore:SELFDESTRUCT")
 def test_no_program_causes_an_internal_error(ask, seed):
     draw = random.Random(seed)
     for opcode in [*range(256), *[0xF0, 0xF1, 0xF2, 0xF4, 0xF5, 0xFA] * 10]:

@@ -34,8 +34,9 @@ class User:
 
     def sign(self, **fields):
         fees = {} if "gasPrice" in fields else {"maxFeePerGas": 10**10, "maxPriorityFeePerGas": 1}
-        nonce = self.eth.get_transaction_count(self.address)
-        fields = {"chainId": DEV_CHAIN_ID, "nonce": nonce, "gas": 3 * 10**6, **fees, **fields}
+        if "nonce" not in fields:
+            fields["nonce"] = self.eth.get_transaction_count(self.address)
+        fields = {"chainId": DEV_CHAIN_ID, "gas": 3 * 10**6, **fees, **fields}
         return Account.sign_transaction(fields, self.wallet.secret).raw_transaction.to_0x_hex()
 
     def transact(self, **fields):

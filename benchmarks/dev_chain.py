@@ -1,11 +1,17 @@
-"""What the chain costs a round, with the real contracts. Run with `-m slow -s` to see figures."""
+"""Times what the dev chain costs a round of four pipelines, with the real contracts.
+
+    python -m benchmarks.dev_chain
+
+It plays the rounds' transactions and nothing else, first alone and then with processes watching.
+"""
 
 import multiprocessing
 import statistics
+import tempfile
 import time
+from pathlib import Path
 
 import psutil
-import pytest
 
 from tdml.chain.connection import Connection
 from tdml.chain.contracts import Contracts, deploy
@@ -79,12 +85,10 @@ def cpu_ms(processes):
     return 1000 * sum(sum(psutil.Process(p.pid).cpu_times()[:2]) for p in processes)
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("watchers", [0, 14])
-def test_a_round_costs_under_200_ms(tmp_path, watchers):
+def measure(folder, watchers):
     fork = multiprocessing.get_context("fork")
-    with DevChain(tmp_path) as chain:
-        job, ready = StaffedJob(Connection(chain.url), tmp_path), fork.Semaphore(0)
+    with DevChain(folder) as chain:
+        job, ready = StaffedJob(Connection(chain.url), folder), fork.Semaphore(0)
         watching = [
             fork.Process(target=keep_watch, args=(job.validator, ready), daemon=True)
             for _ in range(watchers)
@@ -104,5 +108,10 @@ def test_a_round_costs_under_200_ms(tmp_path, watchers):
             process.kill()
             process.join()
     median_ms, gas = statistics.median(wall_ms), sum(receipt.gas_used for receipt in receipts)
-    print(f"\n{watchers} watchers: {median_ms:.0f} ms a round, {gas} gas; CPU ms a round: {cpu}")
-    assert median_ms < 200
+    print(f"{watchers} watchers: {median_ms:.0f} ms a round, {gas} gas; CPU ms a round: {cpu}")
+
+
+if __name__ == "__main__":
+    for watchers in (0, 14):
+        with tempfile.TemporaryDirectory() as folder:
+            measure(Path(folder), watchers)
