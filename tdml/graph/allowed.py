@@ -41,8 +41,7 @@ _LAYERS = """
     adaptive_avg_pool1d adaptive_avg_pool2d adaptive_avg_pool3d adaptive_max_pool1d
     adaptive_max_pool2d adaptive_max_pool3d affine_grid_generator alpha_dropout avg_pool1d
     avg_pool2d avg_pool3d batch_norm channel_shuffle col2im constant_pad_nd conv1d conv2d conv3d
-    conv_transpose1d conv_transpose2d conv_transpose3d convolution dropout embedding
-    embedding_bag
+    conv_transpose1d conv_transpose2d conv_transpose3d convolution dropout embedding embedding_bag
     feature_alpha_dropout feature_dropout grid_sampler group_norm gru gru_cell im2col instance_norm
     layer_norm lstm lstm_cell max_pool1d max_pool1d_with_indices max_pool2d max_pool2d_with_indices
     max_pool3d max_pool3d_with_indices one_hot pad pixel_shuffle pixel_unshuffle rms_norm rnn_relu
@@ -72,18 +71,8 @@ _FACTORIES = """
     randint_like randn randn_like randperm scalar_tensor uniform zeros zeros_like
 """
 
-ALLOWED = frozenset(
-    (
-        _ELEMENTWISE
-        + _ACTIVATIONS
-        + _REDUCTIONS
-        + _LINEAR_ALGEBRA
-        + _LAYERS
-        + _LOSSES
-        + _REARRANGING
-        + _FACTORIES
-    ).split()
-)
+_ARITHMETIC = _ELEMENTWISE + _ACTIVATIONS + _REDUCTIONS + _LINEAR_ALGEBRA
+ALLOWED = frozenset((_ARITHMETIC + _LAYERS + _LOSSES + _REARRANGING + _FACTORIES).split())
 
 # Overloads that reinterpret bytes, or whose result's shape depends on the data.
 REFUSED = frozenset(

@@ -15,6 +15,16 @@ def name_of(value: Value) -> str:
     return f"{'state' if isinstance(value, State) else 'column'}.{value.name}"
 
 
+def totals_by_cut(nodes: int, amounts: list[tuple[range, int]]) -> list[int]:
+    """For each cut, the sum of the amounts whose spans include it."""
+    steps = [0] * (nodes + 2)
+    for span, amount in amounts:
+        if span:
+            steps[span.start] += amount
+            steps[span.stop] -= amount
+    return list(accumulate(steps))
+
+
 class Flow:
     """Cut `k` lies between nodes `k - 1` and `k`. The graph's outputs are used at its end."""
 
@@ -29,7 +39,8 @@ class Flow:
         self._parent: dict[Value, Value] = {}
         for index, node in enumerate(graph.nodes):
             for value in aliases(node):
-                self._join(value, Result(index))
+                if (old := self._group(value)) != (new := self._group(Result(index))):
+                    self._parent[new] = old
         self._last_write = {
             self._group(value): index
             for index, node in enumerate(graph.nodes)
@@ -44,10 +55,6 @@ class Flow:
         while value != root:
             self._parent[value], value = root, self._parent[value]
         return root
-
-    def _join(self, old: Value, new: Value) -> None:
-        if self._group(old) != self._group(new):
-            self._parent[self._group(new)] = self._group(old)
 
     def last_use(self, value: Value) -> int:
         return self.uses[value][-1] if value in self.uses else -1
@@ -97,12 +104,8 @@ class Flow:
         ]
         for group, last_write in self._last_write.items():
             barred += self._entangled(members[group], last_write)
-        depth = [0] * (count + 2)
-        for span in barred:
-            if span:
-                depth[span.start] += 1
-                depth[span.stop] -= 1
-        return {cut for cut, bars in enumerate(accumulate(depth)) if 0 < cut < count and not bars}
+        bars = totals_by_cut(count, [(span, 1) for span in barred])
+        return {cut for cut in range(1, count) if not bars[cut]}
 
     def _entangled(self, members: list[Value], last_write: int) -> list[range]:
         """The cuts that would part values which must see each other's in-place changes."""

@@ -1,8 +1,8 @@
 """Every use of PyTorch's private names, which any release of it may change."""
 
 import importlib
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
+from contextlib import ExitStack
 from typing import Any
 from unittest.mock import patch
 
@@ -53,20 +53,17 @@ def has_backward_hooks(owner: nn.Module | Tensor) -> bool:
     return bool(owner._backward_hooks)
 
 
-def buffers_of(module: nn.Module) -> dict[str, Tensor | None]:
-    return dict(module._buffers.items())
+def copy_buffers(module: nn.Module, copy: Callable[[Tensor], Tensor]) -> dict[str, Tensor | None]:
+    return {name: b if b is None else copy(b) for name, b in module._buffers.items()}
 
 
-def replace_buffers(module: nn.Module, buffers: dict[str, Tensor | None]) -> None:
-    module._buffers = buffers
+def set_buffers(module: nn.Module, buffers: dict[str, Tensor | None]) -> None:
+    """The module gets a new table, so that the old one can be put back."""
+    module._buffers = dict(module._buffers.items()) | buffers
 
 
 def expression_of(size: torch.SymInt | torch.SymFloat) -> Any:
     return size.node.expr
-
-
-def bounds_of(size: torch.SymInt) -> Any:
-    return size.node.shape_env.var_to_range[size.node.expr]
 
 
 def assumptions_of_trace(size: torch.SymInt) -> set[Any]:
@@ -74,30 +71,23 @@ def assumptions_of_trace(size: torch.SymInt) -> set[Any]:
     return {guard.expr for guard in size.node.shape_env.guards}
 
 
-@contextmanager
-def without_value_checks() -> Iterator[None]:
-    """These look at a tensor's values only to check them, or to pick a faster kernel."""
-
-    def causal_if_told(mask: object, is_causal: bool | None = None, size: object = None) -> bool:
-        return is_causal is True
-
-    distribution = torch.distributions.Distribution
-    validated = distribution._validate_args  # It has a setter, and no getter.
+def skip_value_checks(stack: ExitStack) -> None:
+    """These look at a tensor's values only to pick a faster kernel, or to check them."""
+    mha, distribution = torch.backends.mha, torch.distributions.Distribution
+    stack.callback(mha.set_fastpath_enabled, mha.get_fastpath_enabled())
+    mha.set_fastpath_enabled(False)
+    stack.callback(distribution.set_default_validate_args, distribution._validate_args)
     distribution.set_default_validate_args(False)
-    try:
-        with patch.object(nn.modules.transformer, "_detect_is_causal_mask", causal_if_told):
-            yield
-    finally:
-        distribution.set_default_validate_args(validated)
+    stack.enter_context(patch.object(nn.modules.transformer, "_detect_is_causal_mask", _if_told))
 
 
-@contextmanager
-def traced_with(overload: Any, kernel: Callable[..., Any]) -> Iterator[None]:
-    """Inside, the tracer gets the operator's results from `kernel`."""
+def _if_told(mask: object, is_causal: bool | None = None, size: object = None) -> bool:
+    return is_causal is True
+
+
+def replace_kernel(stack: ExitStack, overload: Any, kernel: Callable[..., Any]) -> None:
+    """Until `stack` closes, the tracer gets the operator's results from `kernel`."""
     keys = (torch._C.DispatchKey.CompositeImplicitAutograd, torch._C.DispatchKey.Autograd)
+    stack.callback(overload._dispatch_cache.clear)
+    stack.enter_context(patch.dict(overload.py_kernels, dict.fromkeys(keys, kernel)))
     overload._dispatch_cache.clear()
-    try:
-        with patch.dict(overload.py_kernels, dict.fromkeys(keys, kernel)):
-            yield
-    finally:
-        overload._dispatch_cache.clear()

@@ -14,7 +14,7 @@ from tdml.graph import torch_internals as internals
 from tdml.graph.export.objective import LOSS_LAYER
 from tdml.graph.ir import Formula, Node, Result, Symbol, Value
 from tdml.graph.operators import GETITEM, LOCAL_PARAMETERS, SYMBOLS, operator
-from tdml.graph.torch_internals import ASSERTIONS, AUTOCAST_REGION, GRAD_REGION, expression_of
+from tdml.graph.torch_internals import ASSERTIONS, AUTOCAST_REGION, GRAD_REGION
 
 _SYMBOL_NAMES = {value: name for name, value in SYMBOLS.items()}
 _SYMPY: dict[str, Any] = {
@@ -39,18 +39,18 @@ _FIXED_SHAPES = (
 
 
 def convert(
-    module: fx.GraphModule, inputs: Sequence[Value], batch_sizes: Sequence[torch.SymInt]
+    module: fx.GraphModule, inputs: Sequence[Value], row_symbols: Collection[Any]
 ) -> tuple[tuple[Node, ...], list[Result]]:
     """The traced module's nodes and its results. `inputs` stand for its placeholders."""
-    converter = _Converter({expression_of(size) for size in batch_sizes})
+    converter = _Converter(row_symbols)
     returned = converter.inline(module, inputs, no_grad=False, autocast=False)
     results = [item if isinstance(item, Result) else converter.copy(item) for item in returned]
     return tuple(converter.nodes), results
 
 
 class _Converter:
-    def __init__(self, rows: Collection[Any]) -> None:
-        self._rows = rows
+    def __init__(self, row_symbols: Collection[Any]) -> None:
+        self._row_symbols = row_symbols
         self.nodes: list[Node] = []
 
     def copy(self, value: Value) -> Result:
@@ -79,10 +79,10 @@ class _Converter:
         if name.startswith(ASSERTIONS) or isinstance(example, torch.SymBool | bool):
             return None
         if isinstance(example, torch.SymInt | torch.SymFloat):
-            return _formula(expression_of(example), self._rows)
+            return _formula(internals.expression_of(example), self._row_symbols)
         if isinstance(example, int | float):
             return example
-        if isinstance(example, Tensor) and _depends_on_data(example, self._rows):
+        if isinstance(example, Tensor) and _depends_on_data(example, self._row_symbols):
             raise FormatError(f"The shape that {name} returns depends on the data. {_FIXED_SHAPES}")
         if node.target is not python.getitem and name not in (GRAD_REGION, AUTOCAST_REGION):
             return self._aten(node, known, no_grad, autocast)
@@ -166,20 +166,24 @@ def _argument(argument: Any, known: Mapping[fx.Node, Any]) -> Any:
     return Symbol(_SYMBOL_NAMES[argument])
 
 
-def _depends_on_data(example: Any, rows: Collection[Any]) -> bool:
-    sizes = [expression_of(size) for size in example.shape if isinstance(size, torch.SymInt)]
-    return any(symbol not in rows for size in sizes for symbol in size.free_symbols)
+def _depends_on_data(example: Any, row_symbols: Collection[Any]) -> bool:
+    sizes = [
+        internals.expression_of(size) for size in example.shape if isinstance(size, torch.SymInt)
+    ]
+    return any(symbol not in row_symbols for size in sizes for symbol in size.free_symbols)
 
 
-def _formula(expression: Any, rows: Collection[Any]) -> int | float | Formula:
-    """`rows` are the symbols that stand for the batch size: each column may have its own."""
+def _formula(expression: Any, row_symbols: Collection[Any]) -> int | float | Formula:
     if expression.is_Number:
         return int(expression) if expression.is_Integer else float(expression)
     if expression.is_Symbol:
-        if expression not in rows:
+        if expression not in row_symbols:
             raise FormatError(f"It reads a number or a size out of the data. {_FIXED_SHAPES}")
         return Formula("rows")
-    kind, terms = type(expression).__name__, [_formula(term, rows) for term in expression.args]
+    kind, terms = (
+        type(expression).__name__,
+        [_formula(term, row_symbols) for term in expression.args],
+    )
     if kind == "ToFloat":
         return Formula("mul", (terms[0], 1.0))
     if kind == "OpaqueUnaryFn_sqrt":

@@ -31,10 +31,10 @@ class Inventory:
         self._names: dict[int, str] = {}
         model = objective.model
         for name, tensor in (*model.named_parameters(), *model.named_buffers()):
-            self._add(name, tensor)
+            self.add(name, tensor)
         self.parameters = {name for name, _ in model.named_parameters()}
         for key, tensor in model.state_dict(keep_vars=True).items():
-            self.keys[self._add(key, tensor)].append(key)
+            self.keys[self.add(key, tensor)].append(key)
         for path, parameter in objective.named_parameters():
             if parameter.requires_grad and id(parameter) not in self._names:
                 raise JobError(
@@ -45,12 +45,9 @@ class Inventory:
             *objective.named_parameters(remove_duplicate=False),
             *objective.named_buffers(remove_duplicate=False),
         )
-        self.by_path = {path: self._add(path, tensor) for path, tensor in paths}
+        self.by_path = {path: self.add(path, tensor) for path, tensor in paths}
 
-    def constant(self, path: str, tensor: Tensor) -> str:
-        return self._add(path.removeprefix("model."), tensor)
-
-    def _add(self, name: str, tensor: Tensor) -> str:
+    def add(self, name: str, tensor: Tensor) -> str:
         if id(tensor) not in self._names:
             check_portable(f"The model's {name!r}", tensor)
             while name in self.tensors:

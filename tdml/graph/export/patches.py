@@ -14,12 +14,7 @@ from torch import Tensor
 from torch.autograd.function import BackwardCFunction
 
 from tdml.graph.export.objective import Objective
-from tdml.graph.torch_internals import (
-    buffers_of,
-    replace_buffers,
-    traced_with,
-    without_value_checks,
-)
+from tdml.graph.torch_internals import copy_buffers, replace_kernel, set_buffers, skip_value_checks
 
 
 @contextmanager
@@ -31,27 +26,33 @@ def prepared_for_export(objective: Objective, train: bool) -> Iterator[None]:
         copies = {id(buffer): buffer.clone() for buffer in objective.buffers()}
         for module in objective.modules():
             stack.enter_context(patch.dict(vars(module)))
-            replace_buffers(module, {k: copies.get(id(b)) for k, b in buffers_of(module).items()})
+            set_buffers(module, copy_buffers(module, lambda buffer: copies[id(buffer)]))
             # A Hugging Face model would build a key-value cache that nothing reads.
             if getattr(getattr(module, "config", None), "use_cache", False):
                 stack.enter_context(patch.object(module.config, "use_cache", False))
         objective.train(train)
-        # The fast path of attention looks at the values in its masks.
-        mha = torch.backends.mha
-        stack.callback(mha.set_fastpath_enabled, mha.get_fastpath_enabled())
-        mha.set_fastpath_enabled(False)
-        stack.enter_context(without_value_checks())
+        skip_value_checks(stack)
         _keep_len_symbolic(stack, objective)
         yield
 
 
 @contextmanager
-def recurrent_shapes_only() -> Iterator[None]:
-    """The tracer records a recurrent layer as one node, but walks every time step for its shape."""
+def prepared_for_tracer(notice: Callable[[], None]) -> Iterator[None]:
+    """Calls `notice` whenever Python code is attached to the backward pass. A trace drops it."""
     aten = torch.ops.aten
-    with ExitStack() as stack:
+    register: Callable[..., Any] = Tensor.register_hook
+
+    def register_hook(tensor: Tensor, hook: Callable[..., Any]) -> Any:
+        notice()
+        return register(tensor, hook)
+
+    with ExitStack() as stack, torch.enable_grad():
+        stack.enter_context(patch.object(Tensor, "register_hook", register_hook))
+        # Each call of a custom Function makes one of these, even through an alias of its `apply`.
+        stack.enter_context(patch.object(BackwardCFunction, "__init__", lambda _: notice()))
+        # The tracer records a recurrent layer as one node, but walks every time step for its shape.
         for op in (aten.lstm.input, aten.gru.input, aten.rnn_tanh.input, aten.rnn_relu.input):
-            stack.enter_context(traced_with(op, _recurrent_shapes))
+            replace_kernel(stack, op, _recurrent_shapes)
         yield
 
 
@@ -62,21 +63,6 @@ def _recurrent_shapes(
     states = [hidden] if isinstance(hidden, Tensor) else hidden
     width = states[0].shape[-1] * (2 if bidirectional else 1)
     return sequence.new_empty(*sequence.shape[:-1], width), *map(torch.empty_like, states)
-
-
-@contextmanager
-def watching_custom_gradients(notice: Callable[[], None]) -> Iterator[None]:
-    """Calls `notice` whenever Python code is attached to the backward pass. A trace drops it."""
-    register: Callable[..., Any] = Tensor.register_hook
-
-    def register_hook(tensor: Tensor, hook: Callable[..., Any]) -> Any:
-        notice()
-        return register(tensor, hook)
-
-    # Each call of a custom Function makes one of these, even through an alias of its `apply`.
-    context = patch.object(BackwardCFunction, "__init__", lambda _: notice())
-    with context, patch.object(Tensor, "register_hook", register_hook):
-        yield
 
 
 def _silence(stack: ExitStack) -> None:

@@ -6,17 +6,16 @@ from typing import Any
 import torch
 from msgspec.structs import replace
 from torch import Tensor, nn
-from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind, OutputKind
 
 from tdml.errors import FormatError, JobError
 from tdml.graph.check import check_program
-from tdml.graph.export.compare import compare, compare_gradients
+from tdml.graph.export.compare import Comparison
 from tdml.graph.export.convert import convert
 from tdml.graph.export.inventory import Inventory, check_portable
 from tdml.graph.export.objective import Loss, Objective
 from tdml.graph.export.rewrite import assigning, without_dead_nodes, writing_to_copies
-from tdml.graph.export.tracing import batch_sizes, run_eagerly, trace
+from tdml.graph.export.tracing import Trace, run_eagerly, trace
 from tdml.graph.flow import Flow
 from tdml.graph.ir import Column, Graph, Input, Program, Role, State, StateTensor, Value
 from tdml.graph.planning.cuts import choose_cuts
@@ -49,8 +48,8 @@ def export(
     evaluation = trace(objective, list(sample.values()), False)
     try:
         program = _assemble(
-            None if training is None else _graph(training.exported, state, sample, True),
-            _graph(evaluation.exported, state, sample, False),
+            None if training is None else _graph(training, state, sample, True),
+            _graph(evaluation, state, sample, False),
             state,
             sample,
         )
@@ -65,11 +64,12 @@ def export(
     except FormatError as error:
         run_eagerly(objective, list(sample.values()), train)
         raise JobError(f"Cannot export the model. {error}") from None
+    comparison = Comparison(objective, state, program, sample)
     if training is not None and program.train is not None:
-        compare(objective, state, program, program.train, sample, training.doubtful_rows)
+        comparison.check_outputs(program.train, training.doubtful_rows)
         if layers := training.custom_gradient_layers:
-            compare_gradients(objective, state, program, program.train, sample, layers[0])
-    compare(objective, state, program, program.eval, sample, {1} | evaluation.doubtful_rows)
+            comparison.check_gradients(program.train, layers[0])
+    comparison.check_outputs(program.eval, {1} | evaluation.doubtful_rows)
     return program, {tensor.name: state.tensors[tensor.name].detach() for tensor in program.tensors}
 
 
@@ -84,10 +84,8 @@ def _sample(batch: Mapping[str, Tensor]) -> dict[str, Tensor]:
     return {name: torch.cat([c.detach()] * (2 if len(c) == 1 else 1)) for name, c in batch.items()}
 
 
-def _graph(
-    traced: ExportedProgram, state: Inventory, sample: dict[str, Tensor], train: bool
-) -> Graph:
-    columns = iter(sample)
+def _graph(found: Trace, state: Inventory, sample: dict[str, Tensor], train: bool) -> Graph:
+    traced, columns = found.exported, iter(sample)
     inputs: list[Value] = []
     for spec in traced.graph_signature.input_specs:
         path = spec.target or ""
@@ -97,12 +95,12 @@ def _graph(
             inputs.append(State(state.by_path[path]))
         else:
             constant: Any = traced.constants.get(path)
-            inputs.append(State(state.constant(path, constant)))
+            inputs.append(State(state.add(path.removeprefix("model."), constant)))
     if any(spec.kind != OutputKind.USER_OUTPUT for spec in traced.graph_signature.output_specs):
         raise JobError("Cannot export layer 'model': it has effects besides its result.")
     layout = traced.call_spec.out_spec
     outputs, assigned = layout.unflatten(range(layout.num_leaves))
-    nodes, results = convert(traced.graph_module, inputs, batch_sizes(traced))
+    nodes, results = convert(traced.graph_module, inputs, found.row_symbols)
     graph = Graph(nodes, {name: results[place] for name, place in outputs.items()})
     if train:
         graph = assigning(graph, {State(state.by_path[p]): results[i] for p, i in assigned.items()})

@@ -13,11 +13,7 @@ from torch.export import Dim, ExportedProgram
 from tdml.errors import JobError
 from tdml.graph import torch_internals as internals
 from tdml.graph.export.objective import LOSS_LAYER, Objective
-from tdml.graph.export.patches import (
-    prepared_for_export,
-    recurrent_shapes_only,
-    watching_custom_gradients,
-)
+from tdml.graph.export.patches import prepared_for_export, prepared_for_tracer
 
 CHECK_SEED = 0
 
@@ -45,6 +41,8 @@ class EagerRun:
 @dataclass(frozen=True)
 class Trace:
     exported: ExportedProgram
+    row_symbols: set[Any]
+    """The SymPy symbols that stand for the batch size. Each column may have its own."""
     doubtful_rows: set[int]
     """For each thing that the tracer assumed of the batch size, a size for which it is untrue."""
     custom_gradient_layers: list[str]
@@ -69,15 +67,12 @@ def run_eagerly(objective: Objective, columns: Sequence[Tensor], train: bool) ->
         for attributes in map(vars, modules):
             attributes |= {k: v.clone() for k, v in attributes.items() if type(v) is Tensor}
         before = _attribute_marks(modules)
-        saved = [
-            {k: b if b is None else b.clone() for k, b in internals.buffers_of(module).items()}
-            for module in modules
-        ]
+        saved = [internals.copy_buffers(module, Tensor.clone) for module in modules]
         outputs = _call(objective, columns)
         if _attribute_marks(modules) != before:
             # A graph remembers only its buffers. If anything else matters, a second call differs.
             for module, buffers in zip(modules, saved, strict=True):
-                internals.replace_buffers(module, internals.buffers_of(module) | buffers)
+                internals.set_buffers(module, buffers)
             outputs = _call(objective, columns)
         return EagerRun(outputs, dict(objective.named_buffers()))
 
@@ -110,12 +105,7 @@ def trace(objective: Objective, columns: Sequence[Tensor], train: bool) -> Trace
         custom.append(_layer(objective, reversed(list(traceback.walk_stack(None)))))
 
     try:
-        with (
-            prepared_for_export(objective, train),
-            recurrent_shapes_only(),
-            watching_custom_gradients(notice),
-            torch.enable_grad(),
-        ):
+        with prepared_for_export(objective, train), prepared_for_tracer(notice):
             copies = tuple(c.clone(memory_format=torch.contiguous_format) for c in columns)
             traced = torch.export.export(objective, copies, dynamic_shapes=shapes, strict=False)
     except JobError:
@@ -126,9 +116,11 @@ def trace(objective: Objective, columns: Sequence[Tensor], train: bool) -> Trace
         cause = next((v for k, v in _CAUSES.items() if k in str(error)), _summary(error))
         layer = _failing_layer(objective, error)
         raise JobError(f"Cannot export layer {layer!r}: {cause}") from error
-    if not all(map(_is_open_ended, batch_sizes(traced))):
+    names, inputs = traced.graph_signature.user_inputs, traced.graph.find_nodes(op="placeholder")
+    sizes = [node.meta["val"].shape[0] for node in inputs if node.name in names]
+    if not all(_is_open_ended(traced, size) for size in sizes):
         raise batch_size_refusal(len(columns[0]))
-    return Trace(traced, _doubtful_rows(traced), custom)
+    return Trace(traced, set(map(internals.expression_of, sizes)), _doubtful_rows(sizes[0]), custom)
 
 
 def batch_size_refusal(rows: int) -> JobError:
@@ -139,25 +131,18 @@ def batch_size_refusal(rows: int) -> JobError:
     )
 
 
-def _doubtful_rows(traced: ExportedProgram) -> set[int]:
-    guards = internals.assumptions_of_trace(batch_sizes(traced)[0])
+def _doubtful_rows(size: torch.SymInt) -> set[int]:
     failing = (
         next((n for n in _PROBED_ROWS if not guard.subs(dict.fromkeys(guard.free_symbols, n))), 0)
-        for guard in guards
+        for guard in internals.assumptions_of_trace(size)
     )
     return set(failing) - {0}
 
 
-def batch_sizes(traced: ExportedProgram) -> list[Any]:
-    names = traced.graph_signature.user_inputs
-    inputs = traced.graph.find_nodes(op="placeholder")
-    return [node.meta["val"].shape[0] for node in inputs if node.name in names]
-
-
-def _is_open_ended(size: Any) -> bool:
+def _is_open_ended(traced: ExportedProgram, size: Any) -> bool:
     if not isinstance(size, torch.SymInt) or not internals.expression_of(size).is_Symbol:
         return False
-    bounds = internals.bounds_of(size)
+    bounds = traced.range_constraints[internals.expression_of(size)]
     return bool(bounds.lower <= 2 and bounds.upper >= _LARGE_BATCH_ROWS)
 
 

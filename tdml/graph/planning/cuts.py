@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 from itertools import accumulate, pairwise
 
 from tdml.graph.export.objective import LOSS_LAYER
-from tdml.graph.flow import Flow
+from tdml.graph.flow import Flow, totals_by_cut
 from tdml.graph.ir import Graph, Input, Program, Result, State, Value
 from tdml.graph.limits import MAX_CROSSING, MAX_CUTS
 from tdml.graph.planning.dry_run import dry_run
@@ -24,9 +24,9 @@ def choose_cuts(program: Program, graph: Graph, rows: int) -> tuple[int, ...]:
     sizes: dict[Value, int] = {Input(c.name): rows * c.spec.size_bytes for c in program.columns}
     sizes |= {Result(index): cost.result_bytes for index, cost in enumerate(costs)}
     spans, count = flow.spans(tail=anchors[-1]), len(graph.nodes)
-    width_bytes = _totals(count, [(span, sizes[value]) for value, span in spans.items()])
-    tensors = _totals(count, [(span, 1) for span in spans.values()])
-    raw = _totals(count, [(span, flow.is_raw(value)) for value, span in spans.items()])
+    width_bytes = totals_by_cut(count, [(span, sizes[value]) for value, span in spans.items()])
+    tensors = totals_by_cut(count, [(span, 1) for span in spans.values()])
+    raw = totals_by_cut(count, [(span, flow.is_raw(value)) for value, span in spans.items()])
     stranded = {cut for node in run.unsendable for cut in spans.get(Result(node), ())}
     legal = {cut for cut in flow.legal_cuts() - stranded if 0 < tensors[cut] <= MAX_CROSSING}
 
@@ -43,15 +43,13 @@ def choose_cuts(program: Program, graph: Graph, rows: int) -> tuple[int, ...]:
 
     # Masks and positions accompany every layer alike, so only activations make a cut wide.
     learnt = _downstream(flow, weights)
-    activations = _totals(count, [(span, value in learnt) for value, span in spans.items()])
+    activations = totals_by_cut(count, [(span, value in learnt) for value, span in spans.items()])
     narrow = _without_bumps(cuts, activations)
     flops = [cost.flops for cost in costs]
     held = [sum(weights.get(v, 0) for v in values if isinstance(v, State)) for values in flow.reads]
     all_flops, all_held = max(sum(flops), 1), max(sum(held), 1)
-    load = [
-        0.0,
-        *accumulate(f / all_flops + h / all_held for f, h in zip(flops, held, strict=True)),
-    ]
+    shares = (f / all_flops + h / all_held for f, h in zip(flops, held, strict=True))
+    load = list(accumulate(shares, initial=0.0))
     return _thinned(narrow if len(narrow) >= _ENOUGH_CUTS else cuts, load, width_bytes)
 
 
@@ -76,15 +74,6 @@ def _anchors(flow: Flow, weights: Iterable[State]) -> list[int]:
     ]
 
 
-def _totals(count: int, amounts: list[tuple[range, int]]) -> list[int]:
-    steps = [0] * (count + 2)
-    for span, amount in amounts:
-        if span:
-            steps[span.start] += amount
-            steps[span.stop] -= amount
-    return list(accumulate(steps))
-
-
 def _without_bumps(cuts: list[int], tensors: Sequence[int]) -> list[int]:
     """Drop the cuts that have a narrower one close by on each side, as in a residual block."""
 
@@ -103,10 +92,7 @@ def _thinned(cuts: list[int], load: Sequence[float], width_bytes: Sequence[int])
     """Merge the lightest neighbouring blocks, and on a tie those joined widest."""
     ends = [0, *cuts, len(load) - 1]
     while len(ends) - 2 > MAX_CUTS:
-        del ends[
-            min(
-                range(1, len(ends) - 1),
-                key=lambda i: (load[ends[i + 1]] - load[ends[i - 1]], -width_bytes[ends[i]]),
-            )
-        ]
+        triples = zip(ends, ends[1:], ends[2:], strict=False)
+        _, _, cut = min((load[b] - load[a], -width_bytes[cut], cut) for a, cut, b in triples)
+        ends.remove(cut)
     return tuple(ends[1:-1])

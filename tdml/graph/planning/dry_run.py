@@ -13,8 +13,8 @@ from tdml.graph.flow import Flow, name_of
 from tdml.graph.ir import Formula, Graph, Input, Node, Program, State, Value
 from tdml.graph.limits import MAX_PIECES, MAX_RANK, MAX_TENSOR_BYTES
 from tdml.graph.operators import operator, values_in
-from tdml.graph.runtime.calls import Call, evaluate
 from tdml.graph.runtime.guards import RECURRENT_GATES
+from tdml.graph.runtime.interpreter import Call, Values, bind, evaluate, interpret
 from tdml.graph.torch_internals import TorchDispatchMode, flop_registry, write_count
 from tdml.tensors import DTYPES, TensorSpec
 
@@ -55,33 +55,36 @@ def dry_run(program: Program, graph: Graph, rows: int) -> DryRun:
     }
     given = {name_of(State(name)): tensor for name, tensor in state.items()}
     given |= {name_of(Input(c.name)): _blank(c.spec, rows) for c in program.columns}
-    values: dict[str, Any] = dict(given)
-    costs, boundaries, joints = [], {}, {}
+    values: Values = dict(given)
+    boundaries, joints = {}, {}
     meter = _Meter(given)
     # Autograd keeps the hook and the meter keeps autograd's nodes: a cycle that is never collected.
     weak_meter = weakref.proxy(meter)
     saving = torch.autograd.graph.saved_tensors_hooks(lambda saved: weak_meter.save(saved), _never)
+
+    def run(call: Call, values: Values) -> Any:
+        try:
+            if call.index in graph.cuts:
+                crossing = _rejoin(flow, call.index, values)
+                boundaries[call.index] = {name: _spec(value) for name, value in crossing.items()}
+                joints[call.index] = {name: value.grad_fn for name, value in crossing.items()}
+            return meter.run(call, values, rows)
+        except Exception as error:  # Kernels raise many kinds, and each means the same here.
+            reason = str(error).strip().partition("\n")[0][:300]
+            raise FormatError(
+                f"Layer {call.node.layer or 'model'!r} cannot run {call.node.op} on a batch of "
+                f"{rows} rows: {reason}"
+            ) from error
+
     with torch.enable_grad(), saving, meter:
-        for index, node in enumerate(graph.nodes):
-            try:
-                if index in graph.cuts:
-                    crossing = _rejoin(flow, index, values)
-                    boundaries[index] = {name: _spec(value) for name, value in crossing.items()}
-                    joints[index] = {name: value.grad_fn for name, value in crossing.items()}
-                costs.append(meter.run(node, Call(flow, index, rows, _META), values, rows))
-            except Exception as error:  # Kernels raise many kinds, and each means the same here.
-                reason = str(error).strip().partition("\n")[0][:300]
-                raise FormatError(
-                    f"Layer {node.layer or 'model'!r} cannot run {node.op} on a batch of "
-                    f"{rows} rows: {reason}"
-                ) from error
+        interpret(bind(flow, rows, _META), values, run)
     _check_state(program, state, given)
     outputs = {name: values[name_of(result)] for name, result in graph.outputs.items()}
     reached = _reached_by_gradient(_check_outputs(outputs))
     meter.check_saved(reached)
     leaves = {id(step.variable) for step in reached if hasattr(step, "variable")}
     return DryRun(
-        costs=tuple(costs),
+        costs=tuple(meter.costs),
         boundaries=boundaries,
         differentiable={
             cut: tuple(name for name, step in steps.items() if step in reached)
@@ -109,7 +112,7 @@ def _never(_: object) -> Tensor:
     raise RuntimeError("A dry run has no backward pass.")
 
 
-def _rejoin(flow: Flow, cut: int, values: dict[str, Any]) -> dict[str, Tensor]:
+def _rejoin(flow: Flow, cut: int, values: Values) -> dict[str, Tensor]:
     """Give each crossing value an autograd node of its own, which only later nodes can reach."""
     crossing = {}
     for value in flow.crossing(cut):
@@ -171,6 +174,7 @@ class _Meter(TorchDispatchMode):
     def __init__(self, given: dict[str, Tensor]) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self._kept = {tensor.untyped_storage() for tensor in given.values()}
+        self.costs: list[NodeCost] = []
         self.unsendable: set[int] = set()
         self._saved: list[tuple[Tensor, int]] = []
         self._saved_by: list[tuple[Node, Any, list[tuple[Tensor, int]]]] = []
@@ -199,17 +203,16 @@ class _Meter(TorchDispatchMode):
             self._kept.add(storage)
             self._saved_bytes += storage.nbytes()
 
-    def run(self, node: Node, call: Call, values: dict[str, Any], rows: int) -> NodeCost:
+    def run(self, call: Call, values: Values, rows: int) -> Any:
         self._flops = self._saved_bytes = self._allocated_bytes = 0
-        family = operator(node.op).family
+        node, family = call.node, operator(call.node.op).family
         if family in _SPLITS:
             _check_pieces(node, values, rows)
-        result = self._recur(node, call, values) if family in RECURRENT_GATES else call(values)
+        result = self._recur(node, call, values) if family in RECURRENT_GATES else call.run(values)
         if not all(tensor.is_meta for tensor in _tensors(result)):
             raise FormatError("it is given no tensor to work on.")
         if isinstance(result, Tensor) and result.dtype not in DTYPES.values():
             self.unsendable.add(call.index)
-        values[call.name] = result
         self._saved_by += [(node, tensor.grad_fn, self._saved) for tensor in _tensors(result)]
         self._saved = []
         cost = NodeCost(
@@ -221,10 +224,9 @@ class _Meter(TorchDispatchMode):
         )
         self._alive[call.name] = cost.result_bytes if self._allocated_bytes else 0
         self._alive_bytes += self._alive[call.name]
-        for name in call.dead:
-            del values[name]
-            self._alive_bytes -= self._alive.pop(name, 0)
-        return cost
+        self._alive_bytes -= sum(self._alive.pop(name, 0) for name in call.dead)
+        self.costs.append(cost)
+        return result
 
     def check_saved(self, reached: set[Any]) -> None:
         """Autograd would refuse this too, but only in the first backward pass of a paid job."""
@@ -236,11 +238,11 @@ class _Meter(TorchDispatchMode):
                     "a new tensor."
                 )
 
-    def _recur(self, node: Node, call: Call, values: dict[str, Any]) -> tuple[Tensor, ...]:
+    def _recur(self, node: Node, call: Call, values: Values) -> tuple[Tensor, ...]:
         """Run one time step and scale it up: meta kernels would loop over the sequence."""
         name, axis = name_of(_argument(node, "input")), 1 if node.args["batch_first"] else 0
         steps = values[name].shape[axis]
-        first, *hidden = call(values | {name: values[name].narrow(axis, 0, 1).clone()})
+        first, *hidden = call.run(values | {name: values[name].narrow(axis, 0, 1).clone()})
         self._flops *= steps
         self._saved_bytes *= steps
         self._allocated_bytes *= steps
@@ -251,7 +253,7 @@ def _argument(node: Node, name: str) -> Value:
     return next(values_in(node.args[name]))
 
 
-def _check_pieces(node: Node, values: dict[str, Any], rows: int) -> None:
+def _check_pieces(node: Node, values: Values, rows: int) -> None:
     """Each piece of a split is a real object, even when its memory is not."""
 
     def number(name: str, default: int) -> int:

@@ -11,8 +11,9 @@ from tdml.graph.ir import StateTensor
 from tdml.graph.planning.costs import Block
 from tdml.graph.planning.memory import needs_by_span
 from tdml.records import Record
+from tdml.units import format_bytes
 
-WHOLE_BPS = 10_000
+BPS = 10_000
 
 # Teams of machines followed at each depth. Up to ten machines, that is all of them.
 _BEAM = 252
@@ -89,8 +90,8 @@ def _check_request(
 
 def split_shares(work: Sequence[int]) -> tuple[int, ...]:
     """Basis points in proportion to `work`, at least one each, which add up to exactly 10,000."""
-    shares = [1 + (WHOLE_BPS - len(work)) * part // sum(work) for part in work]
-    shares[work.index(max(work))] += WHOLE_BPS - sum(shares)
+    shares = [1 + (BPS - len(work)) * part // sum(work) for part in work]
+    shares[work.index(max(work))] += BPS - sum(shares)
     return tuple(shares)
 
 
@@ -147,28 +148,24 @@ class _Planner:
     def explain(self, machines: Sequence[Machine], count: int, required: bool) -> str:
         offers = sorted((machine.memory_bytes for machine in machines), reverse=True)
         peaks = list(self._least_peaks(len(self.blocks)))
-        peak = peaks[count - 1]
-        cause = (
-            f"Cannot fit the model in {_stages(count)}: its best split needs {_size(peak)} in one "
-            "stage, and "
-        )
+        peak = int(peaks[count - 1])
+        stages, need = _stages(count), format_bytes(peak)
+        cause = f"Cannot fit the model in {stages}: its best split needs {need} in one stage"
         if peak <= offers[0]:
             return (
-                f"{cause}the {'trainers' if required else f'{count} largest trainers'} offer "
-                f"{', '.join(map(_size, offers if required else offers[:count]))}. "
-                f"Find {count} trainers with {_size(peak)} each, or raise stages."
+                f"{cause}, and the {'trainers' if required else f'{count} largest trainers'} offer "
+                f"{', '.join(map(format_bytes, offers if required else offers[:count]))}. "
+                f"Find {count} trainers with {need} each, or raise stages."
             )
-        ways = [f"stages to {n}" for n, p in enumerate(peaks, 1) if n > count and p <= offers[0]][
-            :1
-        ]
+        enough = [n for n, least in enumerate(peaks, 1) if n > count and least <= offers[0]]
+        ways = [f"stages to {enough[0]}"] if enough else []
         for split in (2, 4, 8, 16):
             if list(self._least_peaks(count, split))[-1] <= offers[0]:
                 ways.append(f"micro_batches to {self.micro_batches * split}")
                 break
-        way_out = f"Raise {', or '.join(ways)}." if ways else "Find trainers with more memory."
-        if not ways and len(self.blocks) == 1:
-            way_out = 'Try stages="auto", or find trainers with more memory.'
-        return f"{cause}the largest trainer offers {_size(offers[0])}. {way_out}"
+        staging = 'Try stages="auto", or find' if len(self.blocks) == 1 else "Find"
+        way_out = f"Raise {', or '.join(ways)}" if ways else f"{staging} trainers with more memory"
+        return f"{cause}, and the largest trainer offers {format_bytes(offers[0])}. {way_out}."
 
 
 class _Search:
@@ -303,9 +300,3 @@ def _members(bits: int) -> Iterator[int]:
 
 def _stages(count: int) -> str:
     return "1 stage" if count == 1 else f"{count} stages"
-
-
-def _size(size_bytes: float) -> str:
-    return (
-        f"{size_bytes / 2**30:.2f} GiB" if size_bytes >= 2**30 else f"{size_bytes / 2**20:.1f} MiB"
-    )

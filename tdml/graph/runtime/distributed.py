@@ -14,8 +14,8 @@ from torch.overrides import TorchFunctionMode
 
 from tdml.digests import derive_seed
 from tdml.errors import JobError
-from tdml.graph.ir import Graph, Program, State
-from tdml.graph.operators import reads
+from tdml.graph.ir import Graph, Program, State, Value
+from tdml.graph.operators import values_in
 from tdml.graph.runtime.stage import Stage
 from tdml.graph.torch_internals import OpOverload
 from tdml.tensors import whole
@@ -34,12 +34,7 @@ _SHARDED_ARGUMENTS = {
 """The dimension to cut, chosen so that each rank computes some of the output's features."""
 
 
-class SingleStage(Stage):
-    def sync_gradients(self, state: Mapping[str, Tensor]) -> None:
-        """After a step's backward passes, make the ranks agree on gradients and buffers."""
-
-
-_kind: type[SingleStage] = SingleStage
+_kind: type[Stage] = Stage
 
 
 def spread_stages(parallelism: Parallelism) -> None:
@@ -48,7 +43,7 @@ def spread_stages(parallelism: Parallelism) -> None:
     _kind = DataParallelStage if parallelism == "data" else TensorParallelStage
 
 
-def build_stage(program: Program, graph: Graph, start: int, stop: int, device: str) -> SingleStage:
+def build_stage(program: Program, graph: Graph, start: int, stop: int, device: str) -> Stage:
     return _kind(program, graph, start, stop, device)
 
 
@@ -76,7 +71,7 @@ class _Collective(torch.autograd.Function):
         return ctx.back(gradient), None, None
 
 
-def _carry(value: Tensor, there: _Move, back: _Move) -> Tensor:
+def _communicate(value: Tensor, there: _Move, back: _Move) -> Tensor:
     """Move a tensor between the ranks, and its gradient the other way."""
     return cast(Tensor, _Collective.apply(value, there, back))  # type: ignore[no-untyped-call]
 
@@ -87,7 +82,7 @@ def _summed(value: Tensor) -> Tensor:
     return total
 
 
-def _first_ranks(value: Tensor) -> Tensor:
+def _from_first_rank(value: Tensor) -> Tensor:
     """Ranks that sent different bits would part ways in a replay."""
     agreed = value.clone(memory_format=torch.contiguous_format)
     dist.broadcast(agreed, 0)
@@ -98,8 +93,8 @@ def _counted_once(gradient: Tensor) -> Tensor:
     return gradient if dist.get_rank() == 0 else torch.zeros_like(gradient)
 
 
-class _Rows:
-    """A batch dealt to the ranks, along one dimension of a tensor."""
+class _RowSplit:
+    """A batch split over the ranks, along one dimension of a tensor."""
 
     def __init__(self, rows: int, dimension: int) -> None:
         ranks, self._dimension = dist.get_world_size(), dimension
@@ -110,15 +105,15 @@ class _Rows:
         return torch.split(value, self._sizes, self._dimension)[dist.get_rank()].clone()
 
     def gather(self, value: Tensor) -> Tensor:
-        pieces = []
+        pieces, shape = [], list(value.shape)
         for rank, size in enumerate(self._sizes):
-            shape = [size if n == self._dimension else each for n, each in enumerate(value.shape)]
+            shape[self._dimension] = size
             pieces.append(value.contiguous() if rank == dist.get_rank() else value.new_empty(shape))
             dist.broadcast(pieces[-1], rank)
         return torch.cat(pieces, self._dimension)
 
 
-class DataParallelStage(SingleStage):
+class DataParallelStage(Stage):
     """Each rank takes some rows. As in DDP, each normalises its own, and rank 0's buffers win."""
 
     def forward(
@@ -129,30 +124,28 @@ class DataParallelStage(SingleStage):
         rows: int,
         seed: int,
     ) -> dict[str, Tensor]:
-        split = rows >= 2 * dist.get_world_size()  # else every rank does it all, and one counts
-        dealt, inputs = _Rows(rows, 0), {}
-        there: _Move
-        back: _Move
+        parallel = rows >= 2 * dist.get_world_size()  # else every rank does it all, and one counts
+        batch, inputs = _RowSplit(rows, 0), {}
         for name, value in boundary.items():
-            deal = self._deal(self.inputs, name, rows) if split else None
-            there, back = (deal.take, deal.gather) if deal else (torch.clone, _summed)
-            inputs[name] = _carry(value, there, back)
-        if split:
-            columns = {name: dealt.take(value) for name, value in columns.items()}
+            if parallel and (split := self._row_split(self.inputs, name, rows)):
+                inputs[name] = _communicate(value, split.take, split.gather)
+            else:
+                inputs[name] = _communicate(value, torch.clone, _summed)
+        if parallel:
+            columns = {name: batch.take(value) for name, value in columns.items()}
             seed = derive_seed(seed, dist.get_rank())
-        own = dealt.own if split else rows
+        own = batch.own if parallel else rows
         outputs = super().forward(state, columns, inputs, own, seed)
         for name, value in outputs.items():
-            deal = None
-            if split and name != "loss":
-                deal = dealt if name == "output" else self._deal(self.outputs, name, rows)
-            if deal:
-                there, back = deal.gather, deal.take
-            elif split and (name == "loss" or value.requires_grad):  # such as a mean KL term
-                value, there, back = value * (own / rows), _summed, torch.clone
+            split = None
+            if parallel and name != "loss":
+                split = batch if name == "output" else self._row_split(self.outputs, name, rows)
+            if split:
+                outputs[name] = _communicate(value, split.gather, split.take)
+            elif parallel and (name == "loss" or value.requires_grad):  # such as a mean KL term
+                outputs[name] = _communicate(value * (own / rows), _summed, torch.clone)
             else:
-                there, back = _first_ranks, _counted_once
-            outputs[name] = _carry(value, there, back)
+                outputs[name] = _communicate(value, _from_first_rank, _counted_once)
         return outputs
 
     @torch.no_grad()
@@ -169,20 +162,18 @@ class DataParallelStage(SingleStage):
             for gradient, piece in zip(alike, total.split([g.numel() for g in alike]), strict=True):
                 gradient.copy_(piece.view(gradient.shape))
 
-    def _deal(
+    def _row_split(
         self, specs: Callable[[int], Mapping[str, Any]], name: str, rows: int
-    ) -> _Rows | None:
-        """How to deal a boundary tensor, or None if its shape is the same whatever the rows."""
+    ) -> _RowSplit | None:
+        """How to split a boundary tensor, or None if its shape is the same whatever the rows."""
         shape, other = specs(rows)[name].shape, specs(rows + 1)[name].shape
-        varying = [
-            n for n, sizes in enumerate(zip(shape, other, strict=True)) if len(set(sizes)) > 1
-        ]
+        varying = [n for n, size in enumerate(shape) if size != other[n]]
         if varying and [shape[n] for n in varying] != [rows]:
             raise JobError(
                 f"A tensor of shape {list(shape)} crosses this stage's boundary, and its rows "
                 'cannot be told apart. Use "tensor" parallelism for this job.'
             )
-        return _Rows(rows, varying[0]) if varying else None
+        return _RowSplit(rows, varying[0]) if varying else None
 
 
 class _Gathering(TorchFunctionMode):
@@ -198,15 +189,14 @@ class _Gathering(TorchFunctionMode):
         from torch.distributed.tensor import DTensor
 
         def replicated(value: Any) -> Any:
-            plain = isinstance(value, Tensor) and not isinstance(value, DTensor)
-            return (
-                DTensor.from_local(value, sharded.device_mesh, run_check=False) if plain else value
-            )
+            if isinstance(value, DTensor) or not isinstance(value, Tensor):
+                return value
+            return DTensor.from_local(value, sharded.device_mesh, run_check=False)
 
         return whole(func(*map(replicated, args), **kwargs)).clone()
 
 
-class TensorParallelStage(SingleStage):
+class TensorParallelStage(Stage):
     """Each rank holds a slice of every large linear and embedding weight, as a `DTensor`."""
 
     def __init__(self, program: Program, graph: Graph, start: int, stop: int, device: str) -> None:
@@ -214,18 +204,15 @@ class TensorParallelStage(SingleStage):
 
         super().__init__(program, graph, start, stop, device)
         self._mesh = DeviceMesh.from_group(dist.group.WORLD, torch.device(device).type)  # type: ignore[arg-type]
-        uses: dict[str, list[int | None]] = {}
+        uses: dict[Value, list[int | None]] = {}
         for node in graph.nodes[start:stop]:
-            for value in reads(node):
-                if isinstance(value, State):
-                    argument = next((key for key, each in node.args.items() if each == value), "")
-                    uses.setdefault(value.name, []).append(
-                        _SHARDED_ARGUMENTS.get((node.op, argument))
-                    )
+            for name, argument in node.args.items():
+                for value in values_in(argument):
+                    uses.setdefault(value, []).append(_SHARDED_ARGUMENTS.get((node.op, name)))
         self.sharded = {
             tensor.name: cuts[0]
             for tensor in program.tensors
-            if None not in (cuts := uses.get(tensor.name, [None]))
+            if None not in (cuts := uses.get(State(tensor.name), [None]))
             and math.prod(tensor.spec.shape) >= MIN_SHARDED_VALUES
         }
 

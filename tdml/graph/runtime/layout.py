@@ -74,13 +74,5 @@ def pin(tensor: Tensor, channels_last: bool, copy: bool) -> Tensor:
     """Arrange the tensor now, and its gradient when that arrives."""
     tensor = arrange(tensor, channels_last, copy)
     if tensor.grad_fn is not None:
-        tensor.register_hook(_channels_last_gradient if channels_last else _contiguous_gradient)
+        tensor.register_hook(lambda grad: None if grad is None else arrange(grad, channels_last))
     return tensor
-
-
-def _channels_last_gradient(gradient: Tensor | None) -> Tensor | None:
-    return None if gradient is None else arrange(gradient, True)
-
-
-def _contiguous_gradient(gradient: Tensor | None) -> Tensor | None:
-    return None if gradient is None else arrange(gradient, False)

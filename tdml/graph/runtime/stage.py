@@ -2,27 +2,23 @@
 
 import threading
 from collections.abc import Mapping
+from functools import lru_cache
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from tdml.digests import Digest
 from tdml.errors import FormatError
 from tdml.graph.flow import Flow, name_of
 from tdml.graph.ir import Graph, Input, Program, State
 from tdml.graph.planning.dry_run import DryRun, dry_run
-from tdml.graph.runtime.calls import Call
+from tdml.graph.runtime.interpreter import Call, Values, bind, interpret
 from tdml.graph.runtime.layout import arrange, channels_last_values, pin
-from tdml.records import digest_record
+from tdml.records import decode, encode
 from tdml.tensors import TensorSpec
 
 # Kernels draw from the process's one generator, so seeding it and drawing must not be parted.
 _GENERATOR_LOCK = threading.Lock()
-
-_REMEMBERED_DRY_RUNS = 16
-_recent_dry_runs: dict[Digest, DryRun] = {}
-"""A worker builds its stage afresh for each round and each replay, and a dry run is slow."""
 
 
 class Stage:
@@ -84,25 +80,25 @@ class Stage:
         reseeds the process's generator from `seed` and its own index.
         """
         device, pins, channels_last = self._device, self._pins, self._channels_last
-        values: dict[str, Any] = {key: state[name] for key, name in self._state_names}
+        values: Values = {key: state[name] for key, name in self._state_names}
         for key, name in self._column_names:
             values[key] = arrange(columns[name].to(device), False)
         for name in self._received:
             values[name] = arrange(boundary[name].to(device), name in channels_last, pins[name])
-        for call in self._calls.get(rows) or self._bind(rows):
-            try:
-                result = self._draw(call, values, seed) if call.random else call(values)
-            except Exception as error:
-                node = self._graph.nodes[call.index]
-                error.add_note(f"Raised by {node.op} in layer {node.layer or 'model'!r}.")
-                raise
+
+        def run(call: Call, values: Values) -> Any:
+            result = self._draw(call, values, seed) if call.random else call.run(values)
             if call.name in pins:
-                result = pin(result, call.name in channels_last, pins[call.name])
-            values[call.name] = result
-            for name in call.dead:
-                if name not in self._returned:
-                    del values[name]
+                return pin(result, call.name in channels_last, pins[call.name])
+            return result
+
+        if rows not in self._calls:
+            self._calls[rows] = bind(self._flow, rows, device, slice(self.start, self.stop))
+        interpret(self._calls[rows], values, run)
         return {name: values[key] for name, key in self._returned.items()}
+
+    def sync_gradients(self, state: Mapping[str, Tensor]) -> None:
+        """Call after a step's backward passes: a stage's ranks, if several, then agree on state."""
 
     def inputs(self, rows: int) -> dict[str, TensorSpec]:
         """The boundary that this stage receives. The first stage's is empty."""
@@ -132,32 +128,23 @@ class Stage:
 
     def _dry_run(self, rows: int) -> DryRun:
         if rows not in self._dry_runs:
-            program = self._program
-            key = digest_record((program, self._graph, rows))
-            if (run := _recent_dry_runs.get(key)) is None:
-                if len(_recent_dry_runs) >= _REMEMBERED_DRY_RUNS:
-                    _recent_dry_runs.clear()
-                run = _recent_dry_runs[key] = dry_run(program, self._graph, rows)
-            self._dry_runs[rows] = run
+            self._dry_runs[rows] = _shared_dry_run(encode((self._program, self._graph)), rows)
         return self._dry_runs[rows]
 
-    def _bind(self, rows: int) -> list[Call]:
-        indices = range(self.start, self.stop)
-        self._calls[rows] = [Call(self._flow, index, rows, self._device) for index in indices]
-        return self._calls[rows]
-
-    def _draw(self, call: Call, values: dict[str, Any], seed: int) -> Any:
+    def _draw(self, call: Call, values: Values, seed: int) -> Any:
+        generator, index = torch.default_generator, self._device.index
+        if self._device.type == "cuda":
+            card = torch.cuda.current_device() if index is None else index
+            generator = torch.cuda.default_generators[card]
         with _GENERATOR_LOCK:
-            self._generator().manual_seed(_node_seed(seed, call.index))
-            return call(values)
+            generator.manual_seed(_node_seed(seed, call.index))
+            return call.run(values)
 
-    def _generator(self) -> torch.Generator:
-        if self._device.type != "cuda":
-            return torch.default_generator
-        index = self._device.index
-        return torch.cuda.default_generators[
-            torch.cuda.current_device() if index is None else index
-        ]
+
+@lru_cache(maxsize=16)
+def _shared_dry_run(encoded: bytes, rows: int) -> DryRun:
+    """A worker builds its stage afresh for each round and each replay, and a dry run is slow."""
+    return dry_run(*decode(encoded, tuple[Program, Graph]), rows)
 
 
 def _node_seed(seed: int, node: int) -> int:

@@ -43,6 +43,7 @@ def assert_trains_like_eager(case, program, state, tolerance=1e-6):
 @pytest.fixture(autouse=True)
 def seeded():
     torch.manual_seed(0)
+    random.seed(0)
 
 
 @pytest.mark.parametrize("name", zoo.ZOO)
@@ -105,6 +106,25 @@ def test_export_leaves_the_model_and_the_generator_alone():
     torch.testing.assert_close(case.model.state_dict(), before.state_dict(), rtol=0, atol=0)
     assert "len" not in vars(zoo)
     assert zoo.exported("gpt2")[0].model.config.use_cache
+
+
+def test_export_leaves_pytorch_as_it_was():
+    def settings():
+        owners = (torch.Tensor, torch.autograd.function.BackwardCFunction)
+        return (
+            [dict(vars(owner)) for owner in owners],
+            dict(torch.ops.aten.lstm.input.py_kernels),
+            torch.backends.mha.get_fastpath_enabled(),
+            torch.distributions.Distribution._validate_args,
+            nn.modules.transformer._detect_is_causal_mask,
+        )
+
+    zoo.mlp().export()  # The first export imports modules that register kernels.
+    before = settings()
+    zoo.mlp().export()
+    with pytest.raises(JobError, match="control flow"):
+        around(lambda _, x: x if x.sum() > 0 else -x).export()
+    assert settings() == before
 
 
 def test_inference_needs_no_loss():

@@ -99,8 +99,8 @@ def test_a_refusal_gives_the_numbers_and_ways_out_that_work():
     with pytest.raises(JobError) as refusal:
         plan(model([1] * 8, activation_bytes=GIB // 2), machines, 2)
     assert str(refusal.value) == (
-        "Cannot fit the model in 2 stages: its best split needs 9.55 GiB in one stage, and the "
-        "largest trainer offers 8.00 GiB. Raise stages to 3, or micro_batches to 8."
+        "Cannot fit the model in 2 stages: its best split needs 9.5 GiB in one stage, and the "
+        "largest trainer offers 8.0 GiB. Raise stages to 3, or micro_batches to 8."
     )
     assert plan(model([1] * 8, activation_bytes=GIB // 2), machines, 3)
     assert plan(model([1] * 8, activation_bytes=GIB // 4), machines, 2, micro_batches=8)
@@ -114,7 +114,7 @@ def test_a_refusal_gives_the_numbers_and_ways_out_that_work():
         ([LARGE], 2, "2 stages on 1 trainers"),
         ([], None, "on 0 trainers"),
         ([Machine(GIB, 1.0)] * 8, None, "more memory"),
-        ([LARGE, Machine(GIB, 1.0)], 2, "offer 1000.00 GiB, 1.00 GiB"),
+        ([LARGE, Machine(GIB, 1.0)], 2, "offer 1000.0 GiB, 1.0 GiB"),
         ([Machine(GIB, float("nan"))], 1, "finite speed"),
     ],
 )

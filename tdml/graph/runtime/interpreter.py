@@ -1,7 +1,7 @@
-"""Turns nodes into calls whose constant arguments are worked out once for each batch size."""
+"""The one loop that runs a graph: in training, in the check of an export, and in a dry run."""
 
 import operator as arithmetic
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -10,6 +10,9 @@ from tdml.errors import FormatError
 from tdml.graph.flow import Flow, name_of
 from tdml.graph.ir import Argument, Formula, Node, Result, Symbol, Value
 from tdml.graph.operators import LOCAL_PARAMETERS, SYMBOLS, is_random, operator
+
+Values = dict[str, Any]
+"""What a graph has computed or been given, keyed by `name_of`."""
 
 _ARITHMETIC: dict[str, Callable[..., int | float]] = {
     "add": arithmetic.add,
@@ -44,13 +47,11 @@ class _Slot(str):
 
 
 class Call:
-    """One node, ready to run on a table of values keyed by `name_of`."""
-
-    __slots__ = ("_args", "_call", "_kwargs", "_late", "_slots", "dead", "index", "name", "random")
+    """One node, with its constant arguments worked out for one batch size."""
 
     def __init__(self, flow: Flow, index: int, rows: int, device: torch.device) -> None:
         node, result = flow.graph.nodes[index], Result(index)
-        self.index = index
+        self.node, self.index = node, index
         self.name = name_of(result)
         self.random = is_random(node)
         self.dead = tuple(
@@ -58,13 +59,12 @@ class Call:
         )
         call = operator(node.op).call
         self._call = torch.no_grad()(call) if node.no_grad else call
-        self._args, self._kwargs = _bind(node, rows, device)
+        self._args, self._kwargs = _arguments(node, rows, device)
         self._slots = [(i, str(a)) for i, a in enumerate(self._args) if isinstance(a, _Slot)]
-        self._late = any(map(_holds_slot, self._kwargs.values())) or any(
-            isinstance(argument, list) and _holds_slot(argument) for argument in self._args
-        )
+        lists = [argument for argument in self._args if isinstance(argument, list)]
+        self._late = _holds_slot([*lists, *self._kwargs.values()])
 
-    def __call__(self, values: dict[str, Any]) -> Any:
+    def run(self, values: Values) -> Any:
         if self._late:
             kwargs = {name: _fill(argument, values) for name, argument in self._kwargs.items()}
             return self._call(*_fill(self._args, values), **kwargs)
@@ -74,7 +74,28 @@ class Call:
         return self._call(*args, **self._kwargs)
 
 
-def _bind(node: Node, rows: int, device: torch.device) -> tuple[list[Any], dict[str, Any]]:
+def interpret(
+    calls: Iterable[Call], values: Values, run: Callable[[Call, Values], Any] = Call.run
+) -> None:
+    """Add each call's result to `values`, and drop each value after its last use.
+
+    To observe or wrap the nodes, pass a `run` that calls `Call.run` and returns the result.
+    """
+    for call in calls:
+        try:
+            values[call.name] = run(call, values)
+        except Exception as error:
+            error.add_note(f"Raised by {call.node.op} in layer {call.node.layer or 'model'!r}.")
+            raise
+        for name in call.dead:
+            del values[name]
+
+
+def bind(flow: Flow, rows: int, device: torch.device, nodes: slice = slice(None)) -> list[Call]:
+    return [Call(flow, index, rows, device) for index in range(len(flow.graph.nodes))[nodes]]
+
+
+def _arguments(node: Node, rows: int, device: torch.device) -> tuple[list[Any], dict[str, Any]]:
     args: list[Any] = []
     kwargs: dict[str, Any] = {}
     for place, parameter in enumerate(operator(node.op).parameters):
@@ -105,11 +126,11 @@ def _resolve(argument: Argument, rows: int) -> Any:
 
 def _holds_slot(argument: Any) -> bool:
     if isinstance(argument, list):
-        return any(isinstance(item, _Slot) for item in argument)
+        return any(map(_holds_slot, argument))
     return isinstance(argument, _Slot)
 
 
-def _fill(argument: Any, values: dict[str, Any]) -> Any:
+def _fill(argument: Any, values: Values) -> Any:
     if isinstance(argument, list):
         return [_fill(item, values) for item in argument]
     return values[argument] if isinstance(argument, _Slot) else argument
