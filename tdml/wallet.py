@@ -3,9 +3,11 @@
 import re
 import secrets
 from functools import lru_cache
+from importlib.util import find_spec
 from typing import Annotated
 
-from eth_keys.datatypes import PrivateKey, Signature
+from eth_keys.backends.base import BaseECCBackend
+from eth_keys.datatypes import PrivateKey, PublicKey, Signature
 from eth_keys.exceptions import BadSignature
 from eth_utils.address import to_checksum_address
 from eth_utils.crypto import keccak
@@ -31,19 +33,46 @@ def checksummed(address: str) -> Address:
     return to_checksum_address(address)
 
 
+class BtclibBackend(BaseECCBackend):
+    """libsecp256k1 for the Pythons that coincurve has no wheel for.
+
+    eth-keys would fall back on pure Python there, which is slow and not constant-time.
+    """
+
+    def __init__(self) -> None:
+        from btclib_secp256k1 import keys, recovery
+
+        self._keys, self._recovery = keys, recovery
+
+    def private_key_to_public_key(self, private_key: PrivateKey) -> PublicKey:
+        return PublicKey(self._keys.pubkey_from_prvkey(private_key.to_bytes(), False)[1:], self)
+
+    def ecdsa_sign(self, msg_hash: bytes, private_key: PrivateKey) -> Signature:
+        r_and_s, v = self._recovery.sign(msg_hash, private_key.to_bytes())
+        return Signature(r_and_s + bytes([v]), backend=self)
+
+    def ecdsa_recover(self, msg_hash: bytes, signature: Signature) -> PublicKey:
+        r_and_s, v = signature.to_bytes()[:64], signature.v
+        return PublicKey(self._recovery.recover(msg_hash, r_and_s, v, False)[1:], self)
+
+
+_BACKEND = None if find_spec("coincurve") else BtclibBackend()
+
+
 class Wallet:
     def __init__(self, secret: bytes | None = None) -> None:
         """Wrap a 32-byte private key, or make a new one."""
         self.secret = secret or secrets.token_bytes(32)
-        self._key = PrivateKey(self.secret)
-        self.address: Address = self._key.public_key.to_checksum_address()
+        self.key = PrivateKey(self.secret, _BACKEND)
+        """Give eth-account this and not `secret`, so that it signs with the same backend."""
+        self.address: Address = self.key.public_key.to_checksum_address()
 
     def __repr__(self) -> str:
         return f"Wallet({self.address})"
 
     def sign_hash(self, message_hash: bytes) -> bytes:
         """65 bytes (r, s, v) with v of 27 or 28, as contracts expect."""
-        signature = self._key.sign_msg_hash(message_hash).to_bytes()
+        signature = self.key.sign_msg_hash(message_hash).to_bytes()
         return signature[:64] + bytes([signature[64] + 27])
 
     def sign(self, purpose: str, message: bytes) -> bytes:
@@ -56,7 +85,7 @@ def recover_hash(message_hash: bytes, signature: bytes) -> Address | None:
     if len(signature) != 65 or signature[64] not in (27, 28):
         return None
     try:
-        parsed = Signature(signature[:64] + bytes([signature[64] - 27]))
+        parsed = Signature(signature[:64] + bytes([signature[64] - 27]), backend=_BACKEND)
         return checksummed(parsed.recover_public_key_from_msg_hash(message_hash).to_address())
     except (BadSignature, ValidationError, ValueError):
         return None
