@@ -1,14 +1,13 @@
-"""Frozen typed records, and the one versioned encoding in which they are stored and sent."""
+"""Frozen typed records, and the one encoding in which they are stored and sent."""
 
 from itertools import accumulate
-from typing import TypeVar
+from typing import Any, ClassVar, Self, TypeVar
 
 import msgspec
 
 from tdml.digests import Bytes, Digest, digest_of
 from tdml.errors import FormatError
 
-FORMAT_VERSION = 1
 MAX_DEPTH = 200
 
 T = TypeVar("T")
@@ -16,12 +15,33 @@ T = TypeVar("T")
 _NOT_STRUCTURE = bytes(set(range(256)) - set(b'[]{}"'))
 
 
-class Record(msgspec.Struct, frozen=True, omit_defaults=True):
-    """Defaults are left out of the encoding, so a new optional field changes no old digest.
+class Record(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
+    """Refuses a field that it does not know, which might have changed a result or a payment.
 
-    msgspec knows a default by identity. In a record that is signed, or hashed again after it is
-    decoded, a default must therefore be None, a bool, a small integer or empty.
+    Each kind has format versions of its own, and a record is written in the oldest that can hold
+    it. An earlier release therefore reads it whole, or is told to upgrade.
+
+    Defaults are left out of the encoding, so a new optional field changes no old digest. msgspec
+    knows a default by identity. In a record that is signed, or hashed again after it is decoded,
+    a default must therefore be None, a bool, a small integer or empty.
     """
+
+    LATEST_FORMAT: ClassVar[int] = 1
+
+    def format_version(self) -> int:
+        return 1
+
+    def to_stored(self) -> "Record":
+        """The record as its format version lays it out."""
+        return self
+
+    @classmethod
+    def from_stored(cls, version: int, body: msgspec.Raw) -> Self:
+        return msgspec.json.decode(body, type=cls)
+
+
+class OpenRecord(Record, frozen=True, forbid_unknown_fields=False):
+    """Passes over fields that a later release has added. It decides no arithmetic or money."""
 
 
 class _Envelope(Record, frozen=True):
@@ -31,8 +51,11 @@ class _Envelope(Record, frozen=True):
 
 def encode(record: object) -> bytes:
     """Canonical JSON: equal records give equal bytes. Floats must be finite."""
+    version = 1
+    if isinstance(record, Record):
+        version, record = record.format_version(), record.to_stored()
     body = msgspec.json.encode(msgspec.to_builtins(record, str_keys=True), order="deterministic")
-    return msgspec.json.encode(_Envelope(FORMAT_VERSION, msgspec.Raw(body)))
+    return msgspec.json.encode(_Envelope(version, msgspec.Raw(body)))
 
 
 def decode(data: Bytes, kind: type[T]) -> T:
@@ -42,14 +65,21 @@ def decode(data: Bytes, kind: type[T]) -> T:
         raise FormatError(f"Not a valid {name}: it nests more than {MAX_DEPTH} levels deep.")
     try:
         envelope = msgspec.json.decode(data, type=_Envelope)
-        if envelope.version != FORMAT_VERSION:
+        version, latest = envelope.version, getattr(kind, "LATEST_FORMAT", 1)
+        if not 1 <= version <= latest:
             raise FormatError(
-                f"This {name} has format version {envelope.version}, and this release of TDML "
-                f"reads version {FORMAT_VERSION}. Upgrade TDML to open it."
+                f"This {name} has format version {version}, and this release of TDML "
+                f"reads up to version {latest}. Upgrade TDML to open it."
             )
-        return msgspec.json.decode(envelope.body, type=kind)
+        if latest == 1:
+            return msgspec.json.decode(envelope.body, type=kind)
+        record: Any = kind.from_stored(version, envelope.body)  # type: ignore[attr-defined]
     except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
         raise FormatError(f"Not a valid {name}: {error}") from None
+    # Or a new field under an old number would mean one thing here, and another to an old node.
+    if record.format_version() != version:
+        raise FormatError(f"Not a valid {name}: its fields are not those of version {version}.")
+    return record  # type: ignore[no-any-return]
 
 
 def _too_deep(data: bytes) -> bool:

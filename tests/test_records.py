@@ -2,7 +2,7 @@ import pytest
 
 from tdml.digests import Digest
 from tdml.errors import FormatError
-from tdml.records import Record, decode, digest_record, encode
+from tdml.records import OpenRecord, Record, decode, digest_record, encode
 
 
 class Payout(Record, frozen=True):
@@ -24,6 +24,16 @@ def test_a_record_comes_back_with_every_wei():
 def test_an_unknown_version_gets_a_clear_message():
     with pytest.raises(FormatError, match=r"Payout has format version 2.*Upgrade"):
         decode(b'{"version":2,"body":[]}', Payout)
+
+
+def test_a_field_from_a_later_release_is_refused_unless_the_record_is_open():
+    class Advert(OpenRecord, frozen=True):
+        wei: dict[str, int]
+
+    later = b'{"version":1,"body":{"wei":{},"bonus":1}}'
+    assert decode(later, Advert) == Advert({})
+    with pytest.raises(FormatError, match="unknown field `bonus`"):
+        decode(later, Payout)
 
 
 @pytest.mark.parametrize(

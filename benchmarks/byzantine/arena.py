@@ -1,6 +1,6 @@
 """A job's rounds in memory: the product's round code and judge, with no chain and no sockets.
 
-The robustness benchmark and tests/protocol both play here. The judge gets what a validator gets:
+The robustness benchmark and tests/judging both play here. The judge gets what a validator gets:
 commitments, traces, updates, and through `Trainers` the blobs that it asks for.
 """
 
@@ -19,6 +19,8 @@ from tdml.graph.planning.plan import Machine, split_shares
 from tdml.judging.context import RoundContext, Stores
 from tdml.judging.judge import Judge
 from tdml.judging.report import Report
+from tdml.modes import mode_of
+from tdml.modes.placement import plan_for
 from tdml.proof.executor import InlineExecutor
 from tdml.proof.pipeline import record_pipeline
 from tdml.proof.probe import Probe, run_probe
@@ -28,7 +30,6 @@ from tdml.protocol.commitment import Domain, SignedCommitment, hash_secret
 from tdml.protocol.metadata import StagePlan
 from tdml.protocol.state import AttemptState, PipelineState, Seat, Stamp
 from tdml.records import encode
-from tdml.scheduling.hiring import plan_for
 from tdml.services.job_vaults import FOLDS, MODELS, shard_name
 from tdml.training.data import ShardWriter
 from tdml.training.spec import Assignment, Task
@@ -37,7 +38,7 @@ from tdml.training.updates import decode_part
 from tdml.training.work import Tensors
 from tdml.wallet import Address, Wallet
 from tdml_client import Job
-from tdml_client.preparation import prepare
+from tdml_client.preparation import Target, prepare
 from tdml_node.adversaries.rounds import ROUNDS
 
 DOMAIN = Domain(1, "0x" + "11" * 20)
@@ -49,7 +50,7 @@ def wallet_of(*name: int | str) -> Wallet:
     return Wallet(bytes.fromhex(digest_of(repr(name).encode())))
 
 
-class MeteredBench(InlineExecutor):
+class MeteredExecutor(InlineExecutor):
     """Counts the segments that audits run again, a second replay before a conviction included."""
 
     segments = 0
@@ -79,14 +80,14 @@ class Arena:
 
     def __init__(self, job: Job) -> None:
         vaults: dict[str, MemoryBlobs] = defaultdict(MemoryBlobs)
-        prepared = prepare(job, job.pipelines, vaults.__getitem__)
+        prepared = prepare(job, Target(job.pipelines), vaults.__getitem__)
         self.spec, self.notice, self.start = prepared.spec, prepared.notice, prepared.model_digest
         self.pipelines = range(job.pipelines)
         self.models, self.folds = vaults[MODELS], vaults[FOLDS]
         self.shards = {pipeline: vaults[shard_name(pipeline)] for pipeline in self.pipelines}
         plan = plan_for(self.spec, job.stages, [Machine(2**60, 1)] * job.stages)
         self.cuts = tuple(stage.stop for stage in plan.stages)
-        self.executor = MeteredBench()
+        self.executor = MeteredExecutor()
         self._numerics: dict[Probe, Numerics] = {}
 
     def task(self, round: int, model: Digest, pipeline: int, stage: int, work: Blobs) -> Task:
@@ -95,7 +96,7 @@ class Arena:
 
     def numerics(self, pipeline: int, stage: int) -> Numerics:
         """What a trainer on this machine declares when it is hired."""
-        probe = Probe.of(self.spec, [pipeline], self.cuts, stage)
+        probe = mode_of(self.spec).placement.probe(Seat("", pipeline, stage), self.cuts)
         if probe not in self._numerics:
             digest = self.executor.run(run_probe, self.spec, probe, "cpu")
             self._numerics[probe] = Numerics(self.executor.profile, digest)

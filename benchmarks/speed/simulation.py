@@ -22,16 +22,16 @@ from tdml.graph.planning.plan import Machine
 from tdml.judging.context import Stores
 from tdml.judging.scoring import inspect_update
 from tdml.modes.local_sgd.aggregate import aggregate
+from tdml.modes.placement import plan_for
 from tdml.proof.pipeline import rerun_pipeline
 from tdml.proof.profile import detect_profile, pin_numerics
 from tdml.proof.trace import Numerics
 from tdml.records import Record
-from tdml.scheduling.hiring import plan_for
 from tdml.services.job_vaults import FOLDS, MODELS, shard_name
 from tdml.training.parts import Snapshot, read_parts
 from tdml.training.spec import Assignment, JobSpec, Task
 from tdml_client import Job
-from tdml_client.preparation import prepare
+from tdml_client.preparation import Target, prepare
 from tdml_node.workers.allocator import keep_freed_memory
 
 Columns = tuple[Tensor, Tensor]
@@ -142,7 +142,7 @@ class Problem:
 def simulate(job: Job, pipelines: int, device: str = "cpu") -> Iterator[dict[str, Tensor]]:
     """The `state_dict` after each round."""
     vaults: dict[str, MemoryBlobs] = defaultdict(MemoryBlobs)
-    prepared = prepare(job, pipelines, vaults.__getitem__)
+    prepared = prepare(job, Target(pipelines), vaults.__getitem__)
     spec, notice, model = prepared.spec, prepared.notice, prepared.model_digest
     plan = plan_for(spec, notice.stages, [Machine(2**60, 1)] * (notice.stages or 1))
     cuts, models = tuple(stage.stop for stage in plan.stages), vaults[MODELS]

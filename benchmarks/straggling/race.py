@@ -8,11 +8,12 @@ import numpy as np
 import torch
 
 from tdml.blobs import MemoryBlobs
-from tdml.modes.work import work_for
+from tdml.modes import work_for
+from tdml.modes.parameter_server.config import ParameterServerConfig
 from tdml.training.spec import Assignment, Task
 from tdml.training.work import strip_prefix
 from tdml_client import Job
-from tdml_client.preparation import prepare
+from tdml_client.preparation import Target, prepare
 
 GRADIENT_SECONDS = 0.01
 UPLOAD_SECONDS = 0.02
@@ -71,15 +72,15 @@ class _Line:
 def race(job: Job, rows: tuple[torch.Tensor, torch.Tensor]) -> list[tuple[float, float]]:
     """The simulated time and the loss on `rows` at the end of each segment of a one-round job."""
     blobs = MemoryBlobs()
-    prepared = prepare(job, job.pipelines, lambda _: blobs)
-    spec, sharing = prepared.spec, prepared.spec.sharing
-    m = sharing.coding.m if sharing.coding else 1
-    step_seconds = len(sharing.shards_of(0)) * GRADIENT_SECONDS + UPLOAD_SECONDS / m
-    clock, curve = _Clock(sharing.trainers, step_seconds, job.seed), []
-    peers = tuple(range(sharing.trainers + 1))
+    prepared = prepare(job, Target(job.pipelines), lambda _: blobs)
+    spec, config = prepared.spec, prepared.spec.read_config(ParameterServerConfig)
+    m = config.coding.m if config.coding else 1
+    step_seconds = len(config.shards_of(0)) * GRADIENT_SECONDS + UPLOAD_SECONDS / m
+    clock, curve = _Clock(config.trainers, step_seconds, job.seed), []
+    peers = tuple(range(config.trainers + 1))
 
     def run(peer: int) -> None:
-        shards = sharing.shards_of(peer) if peer != clock.server else ()
+        shards = config.shards_of(peer) if peer != clock.server else ()
         place = Assignment(
             1, 0, peer, (spec.blocks[-1].stop,), prepared.model_digest, shards, peers
         )

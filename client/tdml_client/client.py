@@ -10,7 +10,6 @@ from tdml_client.session import Account, Session
 if TYPE_CHECKING:
     from torch import Tensor, nn
 
-    from tdml.training.spec import Mode
     from tdml_client.job import Job
     from tdml_client.results import Evaluation
     from tdml_client.rows import Data
@@ -36,9 +35,11 @@ class Client:
 
     def submit(self, job: "Job") -> Run:
         """Check and upload the job, then post it and pay. It runs on if this process ends."""
+        from tdml_client.job import mode_name
+        from tdml_client.preparation import prepare
         from tdml_client.submission import submit
 
-        return Run(self._session, submit(self._session, job))
+        return Run(self._session, submit(self._session, job, mode_name(job), prepare))
 
     def attach(self, job_id: int) -> Run:
         """A job that was submitted before, from this machine or another."""
@@ -79,13 +80,13 @@ class Client:
 
     def _map(
         self,
-        mode: "Mode",
+        mode: str,
         model: Callable[..., Any],
         data: "Data",
         loss: "Callable[..., Tensor] | None",
         settings: dict[str, Any],
     ) -> "Tensor | Evaluation":
-        from tdml_client.mapping import submit_map
+        from tdml_client.map_jobs import submit_map
 
         run = Run(self._session, submit_map(self._session, mode, model, data, loss, settings))
         try:

@@ -10,15 +10,14 @@ from functools import partial
 from pathlib import Path
 from typing import TypeVar
 
-import torch
 from torch import Tensor
 
 from tdml.digests import Digest
 from tdml.errors import FormatError, MissingBlobError, TdmlError
 from tdml.files import write_atomically
+from tdml.judging.context import Deliveries, RoundContext
 from tdml.judging.report import Report
 from tdml.judging.review import committed_deliveries
-from tdml.modes.batch_inference.results import read_results
 from tdml.protocol.settlement import discredited, good_model
 from tdml.protocol.state import JobState
 from tdml.receipts.evidence import Piece, walk_evidence
@@ -31,7 +30,6 @@ from tdml.storage.folder import FolderStore
 from tdml.tensors import pack
 from tdml.training.parts import read_parts
 from tdml.training.spec import MAX_SPEC_BYTES, JobSpec
-from tdml.training.work import Tensors
 from tdml_client.evidence import EVIDENCE_FOLDER, MODEL_FILE, RECEIPT_FILE, PlainBlobs
 from tdml_client.session import Session
 
@@ -66,20 +64,15 @@ class Downloads:
     def state_dict(self, model: Digest) -> dict[str, Tensor]:
         return self._tensors(model)[0]
 
-    def results(self, job: JobState) -> Iterator[tuple[Tensor, Tensors]]:
-        """A map job's results by batch, each with the places of its rows in the data."""
+    def rounds(self, job: JobState) -> Iterator[tuple[RoundContext, Deliveries]]:
+        """Each round that advanced, with what its seats handed in."""
         remote = self._remote
         for attempt in job.history:
             if attempt.outcome and attempt.outcome.advanced:
                 report = self._patiently(partial(remote.report, attempt.outcome.report))
                 self._patiently(partial(remote.fetch_updates, attempt, report))
                 context = remote.context(attempt)
-                deliveries = committed_deliveries(context, report)
-                for pipeline in attempt.pipelines:
-                    for shard, rows, found in read_results(
-                        context, deliveries, context.group(pipeline.index)[-1]
-                    ):
-                        yield torch.tensor(rows) * len(context.spec.shards) + shard, found
+                yield context, committed_deliveries(context, report)
 
     def write(self, job: JobState, folder: Path, *, evidence: bool) -> None:
         """Write the last good model and its receipt first, so that lost evidence costs neither."""
@@ -150,7 +143,7 @@ class Downloads:
 
         def fetch() -> bytearray | None:
             try:
-                remote.fetch(vault, [digest], max(MAX_SPEC_BYTES, remote.spec.blob_limit_bytes))
+                remote.fetch(vault, [digest], max(MAX_SPEC_BYTES, remote.blob_limit_bytes))
                 return remote.vaults[vault].get(digest)
             except (RefusedError, MissingBlobError, FormatError):
                 return None

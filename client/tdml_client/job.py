@@ -13,13 +13,13 @@ from torch.optim.lr_scheduler import LRScheduler
 from tdml.aggregation.rules import RULES
 from tdml.compression import codec
 from tdml.errors import JobError, TdmlError
+from tdml.modes import MODES, mode_named
 from tdml.protocol import terms
 from tdml.protocol.metadata import Replay
 from tdml.training.recipe import Schedule
 from tdml.units import parse_wei
 from tdml.wallet import parse_address
 from tdml_client.rows import Data
-from tdml_client.sharing import share
 
 
 @dataclass(frozen=True, eq=False)
@@ -54,7 +54,7 @@ class Job:
     outer_momentum: float = 0.0
     compression: str | None = None
 
-    mode: Literal["local-steps", "gradient"] = "local-steps"
+    mode: str = "local-steps"
     servers: int | None = None
     replicas: int = 2
     consistency: Literal["sync", "async"] | int = "sync"
@@ -140,7 +140,7 @@ class Job:
 
     def _check_choices(self) -> None:
         choices = {"aggregator": RULES, "replay": get_args(Replay)}
-        choices["mode"] = ("local-steps", "gradient")
+        choices["mode"] = tuple(name for name in MODES if "mode" in mode_named(name).settings)
         if isinstance(self.consistency, str):
             choices["consistency"] = ("sync", "async")
         if isinstance(self.lr_schedule, LRScheduler):
@@ -161,36 +161,13 @@ class Job:
 
     def _check_mode(self) -> None:
         """A setting that the mode would ignore is refused, so that nobody relies on it."""
-        gradient, federated = self.mode == "gradient", isinstance(self.train, str)
-        if gradient:
-            self._refuse(
-                "in gradient mode", "stages", "aggregator", "top_k", "outer_momentum", "replay"
-            )
-        else:
-            self._refuse(
-                'outside mode="gradient"',
-                "servers",
-                "replicas",
-                "consistency",
-                "backup_workers",
-                "coding",
-            )
-        if self.consistency != "sync":
-            self._refuse('unless consistency="sync"', "backup_workers", "coding")
-        if federated:
-            self._refuse("in a federated job", "stages", "mode", "replay", "audit_rate")
-            if self.validation is None or self.steps_per_round is None or len(self.train) > 100:
-                raise JobError(
-                    "A federated job needs a dataset's name of up to 100 characters, validation "
-                    "rows of its own, and steps_per_round, since it cannot see the members' rows."
-                )
-        if gradient and self.pipelines:
-            share(self, self.pipelines, self.servers or self.pipelines)
-
-    def _refuse(self, where: str, *names: str) -> None:
-        for name in names:
-            if getattr(self, name) != getattr(Job, name):
-                raise JobError(f"{name} has no meaning {where}. Leave it out.")
+        mode = mode_named(mode_name(self))
+        for other in MODES:
+            for name in sorted(mode_named(other).settings - mode.settings):
+                if getattr(self, name) != getattr(Job, name):
+                    way_out = f', or set mode="{other}"' * ("mode" in mode.settings)
+                    raise JobError(f"{name} has no meaning in {mode.label}. Leave it out{way_out}.")
+        mode.check_settings(self)
 
     def _check_money_and_addresses(self) -> None:
         parse_wei(self.budget)
@@ -208,3 +185,8 @@ class Job:
             raise JobError(
                 "allow is empty, so nobody could be hired. Leave it out to allow anyone."
             )
+
+
+def mode_name(job: Job) -> str:
+    """A dataset's name in place of rows is what makes a job federated."""
+    return "federated" if isinstance(job.train, str) else job.mode

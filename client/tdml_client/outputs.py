@@ -7,29 +7,29 @@ import torch
 from tdml.errors import JobError
 from tdml.graph.ir import Program
 from tdml.graph.operators import is_random
-from tdml.modes.batch_inference.work import results_of
+from tdml.modes.batch_inference.mode import BatchInference, Predict
+from tdml.modes.batch_inference.results import ResultSpec
 from tdml.tensors import TensorSpec
 from tdml.training.data import Batch, join
-from tdml.training.spec import Mode, ResultSpec
 
 _ROUNDING = 0.05
 """The share of an output's norm that may change with the batch's size, as in 16-bit kernels."""
 
 
 def result_specs(
-    mode: Mode, program: Program, run: Callable[[Batch], Batch], sample: Batch
+    mode: type[BatchInference], program: Program, run: Callable[[Batch], Batch], sample: Batch
 ) -> dict[str, ResultSpec]:
     row = {name: column[:1] for name, column in sample.items()}
-    target, specs = program.columns[-1].name, {}
-    one, two = (results_of(mode, run(batch), batch, target) for batch in (row, join([row, row])))
+    specs = {}
+    one, two = (mode.results(program, run(batch), batch) for batch in (row, join([row, row])))
     for name, value in one.items():
-        if mode == "predict" and (value.shape[0], two[name].shape) != (1, (2, *value.shape[1:])):
+        if mode is Predict and (value.shape[0], two[name].shape) != (1, (2, *value.shape[1:])):
             raise JobError(
                 f"The output for 2 rows has the shape {list(two[name].shape)}. "
                 "A map job needs one entry for each row, along the first dimension."
             )
         specs[name] = ResultSpec(TensorSpec.of(value[0] if value.dim() else value), value.dim() > 0)
-    if mode == "predict" and not any(map(is_random, program.eval.nodes)):
+    if mode is Predict and not any(map(is_random, program.eval.nodes)):
         _check_rows_stay_apart(run, sample)
     return specs
 

@@ -1,12 +1,11 @@
 """Turning a `Job` into data: a graph, a recipe, sealed shards, and the rules to judge it by."""
 
-import math
 import secrets
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any
 
+import msgspec
 import torch
 from torch import Tensor, nn
 from torch.optim.lr_scheduler import LRScheduler
@@ -19,27 +18,25 @@ from tdml.graph.ir import Program
 from tdml.graph.planning.costs import measure
 from tdml.graph.planning.plan import Machine
 from tdml.graph.runtime.stage import Stage
+from tdml.modes import mode_named
+from tdml.modes.placement import plan_for
 from tdml.protocol.metadata import Notice
-from tdml.protocol.terms import MAX_TRAINERS
-from tdml.records import encode
-from tdml.scheduling.hiring import plan_for
+from tdml.protocol.terms import MAX_PIPELINES, MAX_TRAINERS
+from tdml.records import Record, encode
 from tdml.services.job_vaults import FOLDS, MODELS, SPEC, shard_name
 from tdml.training.data import Batch, Shard, epoch_sizes, rows_in
 from tdml.training.optimizers import describe_optimizer
 from tdml.training.parts import Snapshot, lay_out, write_parts
 from tdml.training.recipe import Recipe, segments_for
-from tdml.training.spec import JobSpec, Mode
+from tdml.training.spec import JobSpec
 from tdml.units import UNLIMITED_BYTES
-from tdml_client.job import Job
-from tdml_client.outputs import result_specs
+from tdml.versions import EXECUTION_VERSIONS
+from tdml_client.job import Job, mode_name
 from tdml_client.rows import Data, Rows
-from tdml_client.sharding import deal, deal_in_order, held_out_rows
-from tdml_client.sharing import DEFAULT_SERVERS, share
+from tdml_client.sharding import deal, held_out_rows
 
 MAX_DEFAULT_STEPS = 500
 """By default a round is one pass over a shard, but no longer than this."""
-MAX_MAP_STEPS = 100
-"""The most batches that a pipeline maps in a round, which is what a fault has done again."""
 
 
 @dataclass(frozen=True)
@@ -54,75 +51,53 @@ class Prepared:
     """As the chain counts them: in gradient mode, one for each server."""
 
 
-def prepare(
-    job: Job, pipelines: int, vault: Callable[[str], Blobs], servers_at_hand: int = DEFAULT_SERVERS
-) -> Prepared:
+@dataclass(frozen=True)
+class Target:
+    """What the network allows a job."""
+
+    pipelines: int
+    """As `Job` counts them."""
+    servers: int = MAX_PIPELINES
+    """How many could be hired."""
+    execution_version: int = EXECUTION_VERSIONS[-1]
+
+
+Vaults = Callable[[str], Blobs]
+
+
+def prepare(job: Job, target: Target, vault: Vaults) -> Prepared:
     """Find any reason why the job cannot run, or else write its blobs to the named vaults."""
-    sharing = share(job, pipelines, servers_at_hand) if job.mode == "gradient" else None
-    validation = None if job.validation is None else _rows(job, job.validation, "validation")
-    train = None if isinstance(job.train, str) else _rows(job, job.train, "train")
-    shard_count = 0 if train is None else sharing.shard_count if sharing else pipelines
+    name, pipelines = mode_name(job), target.pipelines
+    layout = mode_named(name).lay_out(job, pipelines, target.servers)
+    validation = None if job.validation is None else read_rows(job, job.validation, "validation")
+    train = None if isinstance(job.train, str) else read_rows(job, job.train, "train")
     rows = train.count - (0 if validation else held_out_rows(train)) if train else 0
-    if rows < shard_count * min(2, job.batch_size):
+    if rows < layout.shards * min(2, job.batch_size):
         raise JobError(
             f"There are {rows} rows to train on, too few for {pipelines} pipelines. "
             "Lower pipelines or add rows."
         )
-    recipe = _recipe(job, rows // max(1, shard_count))
-    example = train or validation or _rows(job, job.train, "train")
-    with _training_only(job.model, {name for group in recipe.groups for name in group.names}):
+    recipe = _recipe(job, rows // max(1, layout.shards))
+    example = train or validation or read_rows(job, job.train, "train")
+    with training_only(job.model, {name for group in recipe.groups for name in group.names}):
         program, tensors = export(job.model, job.loss, example.sample, keywords=example.keywords)
     _check_weights(program, tensors)
-    stores = [vault(shard_name(shard)) for shard in range(shard_count)]
+    stores = [vault(shard_name(shard)) for shard in range(layout.shards)]
     with torch.random.fork_rng(devices=[]):
         shards, folds = deal(
-            train, validation, stores, vault(FOLDS), job.seed, _runner(program, tensors)
+            train, validation, stores, vault(FOLDS), job.seed, runner_of(program, tensors)
         )
-    spec = _spec(job, program, recipe, shards, folds, mode=job.mode, sharing=sharing)
-    return _write(job, spec, tensors, sharing.servers if sharing else pipelines, vault)
+    spec = build_spec(job, program, recipe, shards, folds, target, name, layout.config)
+    return write_job(job, spec, tensors, layout.pipelines, vault)
 
 
-def prepare_map(job: Job, mode: Mode, pipelines: int, vault: Callable[[str], Blobs]) -> Prepared:
-    """The same for a map job, whose rows are `job.train`."""
-    rows = _rows(job, job.train, "data")
-    pipelines = min(pipelines, rows.count)
-    batches = math.ceil(math.ceil(rows.count / pipelines) / job.batch_size)
-    rounds = math.ceil(batches / MAX_MAP_STEPS)
-    steps = math.ceil(batches / rounds)
-    segments = segments_for(steps, job.audit_rate)
-    recipe = Recipe(
-        optimizer="SGD",
-        groups=(),
-        batch_size=job.batch_size,
-        rounds=rounds,
-        steps_per_round=steps,
-        segments=segments,
-        seed=job.seed,
-    )
-    with _training_only(job.model, set()):
-        program, tensors = export(
-            job.model,
-            job.loss,
-            rows.sample,
-            keywords=rows.keywords,
-            train=False,
-            scored=mode == "evaluate",
-        )
-    run = _runner(program, tensors)
-    with torch.random.fork_rng(devices=[]):
-        results = result_specs(mode, program, run, rows.sample)
-        shards = deal_in_order(rows, [vault(shard_name(shard)) for shard in range(pipelines)], run)
-    spec = _spec(job, program, recipe, shards, (), mode=mode, results=results)
-    return _write(job, spec, tensors, pipelines, vault)
-
-
-def _rows(job: Job, data: Data, label: str) -> Rows:
+def read_rows(job: Job, data: Data, label: str) -> Rows:
     weights = list(job.model.parameters())
     doubles = not weights or any(each.dtype == torch.float64 for each in weights)
     return Rows(data, label, keep_doubles=doubles)
 
 
-def _runner(program: Program, tensors: Mapping[str, Tensor]) -> Callable[[Batch], Batch]:
+def runner_of(program: Program, tensors: Mapping[str, Tensor]) -> Callable[[Batch], Batch]:
     stage = Stage(program, program.eval, 0, len(program.eval.nodes))
 
     @torch.no_grad()
@@ -133,13 +108,15 @@ def _runner(program: Program, tensors: Mapping[str, Tensor]) -> Callable[[Batch]
     return run
 
 
-def _spec(
+def build_spec(
     job: Job,
     program: Program,
     recipe: Recipe,
     shards: tuple[Shard, ...],
     folds: tuple[Shard, ...],
-    **by_mode: Any,
+    target: Target,
+    mode: str,
+    config: Record | None,
 ) -> JobSpec:
     micro_rows, cuttable = recipe.micro_sizes(recipe.batch_size)[0], job.stages != 1
     try:
@@ -149,17 +126,23 @@ def _spec(
         )
     except FormatError as error:
         raise JobError(str(error)) from None
-    parts = lay_out(program.tensors, blocks, for_servers=job.mode == "gradient")
-    salt = secrets.token_hex(16)
-    return JobSpec(program, recipe, blocks, eval_blocks, parts, shards, folds, salt, **by_mode)
+    one_each = mode_named(mode).placement_type.servers_compute
+    return JobSpec(
+        *(program, recipe, blocks, eval_blocks),
+        *(lay_out(program.tensors, blocks, one_each=one_each), shards, folds),
+        salt=secrets.token_hex(16),
+        execution_version=target.execution_version,
+        mode=mode,
+        config=msgspec.to_builtins(config) if config else {},
+    )
 
 
-def _write(
+def write_job(
     job: Job,
     spec: JobSpec,
     tensors: Mapping[str, Tensor],
     pipelines: int,
-    vault: Callable[[str], Blobs],
+    vault: Vaults,
 ) -> Prepared:
     notice = _notice(job, spec, pipelines)
     snapshot = Snapshot(write_parts(spec.parts, tensors, vault(MODELS)))
@@ -203,7 +186,7 @@ def _recipe(job: Job, shard_rows: int) -> Recipe:
 
 
 @contextmanager
-def _training_only(model: nn.Module, names: set[str]) -> Iterator[None]:
+def training_only(model: nn.Module, names: set[str]) -> Iterator[None]:
     """A parameter that the optimizer does not hold is as good as frozen, and travels once."""
     idle = [p for name, p in model.named_parameters() if p.requires_grad and name not in names]
     for parameter in idle:
@@ -230,6 +213,7 @@ def _notice(job: Job, spec: JobSpec, pipelines: int) -> Notice:
             f"top_k is {job.top_k}, and the network can staff only {pipelines} pipelines. "
             "Lower top_k, or set pipelines to wait for more."
         )
+    private = mode_named(spec.mode).private_rows
     stages = None if job.stages == "auto" else job.stages
     # This also refuses a model that has fewer cuts than the job wants stages.
     plan = plan_for(spec, stages, [Machine(UNLIMITED_BYTES, 1)] * (stages or MAX_TRAINERS))
@@ -238,9 +222,10 @@ def _notice(job: Job, spec: JobSpec, pipelines: int) -> Notice:
         stages=stages,
         memory_bytes=plan.stages[0].memory_bytes if stages == 1 else 0,
         replay=job.replay,
-        audit_rate=0.0 if spec.federated else job.audit_rate,
+        audit_rate=0.0 if private else job.audit_rate,
         aggregator=job.aggregator,
         top_k=job.top_k or (pipelines if pipelines <= 2 else pipelines - round(0.3 * pipelines)),
         outer_momentum=job.outer_momentum,
-        dataset=job.train if spec.federated else None,
+        dataset=job.train if private else None,
+        execution_version=spec.execution_version,
     )

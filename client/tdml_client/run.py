@@ -91,20 +91,19 @@ class Run:
 
     def results(self) -> "Tensor | Evaluation":
         """For a map job, wait and return what `predict`, `transform` or `evaluate` would have."""
-        from tdml_client.mapping import join_results
+        from tdml_client.map_jobs import collect_results
 
         job = self._settled()
         if job.end_reason is not EndReason.COMPLETED:
             raise JobError(self._early_end(job))
-        if not (spec := self._downloads.spec).maps:
-            raise JobError(f"Job {self.id} trains a model. Call wait() for that.")
+        results = collect_results(job, self._downloads)
         for taint in taints(job):
             _log.warning(
                 "Job %d: the results of round %d include those of %s, who was convicted later. "
                 "Run the job again, with a higher audit_rate, if each row matters.",
                 *(self.id, taint.round, taint.seat),
             )
-        return join_results(spec.mode, list(self._downloads.results(job)))
+        return results
 
     def cancel(self) -> None:
         """End the job now. Work already committed is paid, and the rest is refunded."""

@@ -3,25 +3,23 @@
 import math
 
 from tdml.errors import JobError
-from tdml.modes.placement import trainers_due
+from tdml.modes import mode_named, mode_of
 from tdml.protocol.terms import MAX_SEATS, MAX_TRAINERS, Terms
 from tdml.scheduling.admission import why_too_risky
 from tdml.scheduling.pricing import build_terms, price
 from tdml.units import parse_wei
 from tdml.wallet import Address
-from tdml_client.job import Job
+from tdml_client.job import Job, mode_name
 from tdml_client.preparation import Prepared
 
 DEFAULT_PIPELINES = 4
-WHOLE_ROUND_RETRIES = 3
 _APPEAL_SECONDS, _DEV_APPEAL_SECONDS = 3600, 15
 
 
 def pipelines_for(job: Job, servers: int = MAX_SEATS, trainers: int = MAX_SEATS) -> int:
     """Unless the job says, as many as those nodes can staff, up to a few."""
-    if job.mode == "gradient":  # a server takes several trainers
-        servers = trainers
-    staffed = 1 if job.stages == "auto" else min(servers, trainers // job.stages)
+    most = mode_named(mode_name(job)).most_pipelines
+    staffed = 1 if job.stages == "auto" else most(servers, trainers, job.stages)
     return job.pipelines or max(1, min(max(DEFAULT_PIPELINES, job.top_k or 0), staffed))
 
 
@@ -36,11 +34,10 @@ def terms_of(
 ) -> Terms:
     spec, bond = prepared.spec, None if job.bond is None else parse_wei(job.bond)
     rounds, pipelines = spec.recipe.rounds, prepared.pipelines
-    # Outside local-steps mode, one seat's fault has the whole round run again.
-    retries = 1 if spec.mode == "local-steps" else WHOLE_ROUND_RETRIES
+    mode = mode_of(spec)
     window = job.appeal_window or (_DEV_APPEAL_SECONDS if dev else _APPEAL_SECONDS)
     terms = build_terms(
-        price(parse_wei(job.budget), rounds, pipelines, job.audit_rate, bond, retries),
+        price(parse_wei(job.budget), rounds, pipelines, job.audit_rate, bond, mode.retries),
         validator=validator,
         panel=panel,
         allow=allow,
@@ -48,8 +45,8 @@ def terms_of(
         model=prepared.model_digest,
         rounds=rounds,
         pipelines=pipelines,
-        max_trainers=trainers_due(spec, prepared.notice.stages, 0) or MAX_TRAINERS,
-        servers_commit=spec.sharing is not None,
+        max_trainers=mode.placement.trainers_due(prepared.notice.stages, 0) or MAX_TRAINERS,
+        servers_commit=mode.placement.servers_compute,
         round_timeout=math.ceil(job.round_timeout),
         hire_timeout=math.ceil(job.hire_timeout or max(job.round_timeout, 60)),
         appeal_window=math.ceil(window),
@@ -57,6 +54,6 @@ def terms_of(
     if risk := why_too_risky(terms):
         raise JobError(
             f"No node would take the job: {risk}. Lower its timeouts. "
-            "Judging a round is allowed round_timeout times four more than the pipelines."
+            "The deadline for judging a round is round_timeout * (pipelines + 4)."
         )
     return terms

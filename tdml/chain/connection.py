@@ -13,7 +13,7 @@ import msgspec
 import urllib3
 
 from tdml.errors import TdmlError
-from tdml.records import Record
+from tdml.records import OpenRecord, Record
 from tdml.wallet import Address, checksummed
 
 DEV_CHAIN_CLIENT = "tdml-devchain/1"
@@ -86,13 +86,13 @@ class Block(Record, frozen=True):
     timestamp: int
 
 
-class _Failure(Record, frozen=True):
+class _Failure(OpenRecord, frozen=True):
     code: int = 0
     message: str = ""
     data: Any = None
 
 
-class _Answer(Record, frozen=True):
+class _Answer(OpenRecord, frozen=True):
     result: Any = msgspec.UNSET
     error: _Failure | None = None
 

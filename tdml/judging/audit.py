@@ -11,7 +11,6 @@ from tdml.digests import Digest
 from tdml.errors import MissingBlobError, TdmlError
 from tdml.judging.context import Deliveries, RoundContext
 from tdml.judging.report import Audit, FraudProof
-from tdml.modes.batch_inference.results import results_follow_trace
 from tdml.proof import merkle
 from tdml.proof.executor import Executor
 from tdml.proof.pipeline import rerun_pipeline
@@ -23,7 +22,7 @@ from tdml.protocol.state import Seat
 SCREEN_TOLERANCE = 0.25
 """The drift above which an inexact replay keeps an update out."""
 
-_FEDERATED = "its rows never leave it"
+_PRIVATE_ROWS = "its rows never leave it"
 
 _log = logging.getLogger(__name__)
 
@@ -77,8 +76,8 @@ class Auditor:
         return structs.replace(found, orphans=tuple(sorted(orphans - set(self._missing(orphans)))))
 
     def _orphans(self, seat: Seat) -> set[Digest]:
-        """Only in gradient mode does a round stand without some of its seats."""
-        if not self._context.spec.sharing:
+        """Only in an elastic mode does a round stand without some of its seats."""
+        if not self._context.mode.elastic:
             return set()
         gone = {
             n for n, s in self._context.peers(seat).items() if s.address not in self._deliveries
@@ -89,8 +88,8 @@ class Auditor:
     def _audit_by_replay(self, seat: Seat, segments: Collection[int]) -> Audit:
         if not segments:
             return Audit()
-        if self._context.spec.federated:
-            return Audit(Reason.NO_EXACT_REPLAY, _FEDERATED)
+        if self._context.mode.private_rows:
+            return Audit(Reason.NO_EXACT_REPLAY, _PRIVATE_ROWS)
         try:
             if obstacle := self.why_not_replayable(seat):
                 # Or a trainer could change profiles after its probe, and hide in the tolerance.
@@ -104,8 +103,8 @@ class Auditor:
             return Audit(Reason.NO_EXACT_REPLAY, f"its replay failed: {error}")
 
     def why_not_replayable(self, seat: Seat) -> str | None:
-        if self._context.spec.federated:
-            return _FEDERATED
+        if self._context.mode.private_rows:
+            return _PRIVATE_ROWS
         numerics = self._deliveries[seat.address].numerics
         return self._executor.why_not_replayable(
             self._context.spec, self._context.probe(seat), numerics
@@ -114,10 +113,9 @@ class Auditor:
     def check_trace(self, seat: Seat) -> Audit | None:
         """The faults that signatures alone prove, whatever the hardware."""
         context, delivery = self._context, self._deliveries[seat.address]
-        if flaw := delivery.flaw(context.assignment(seat), len(self._segments)):
+        flaw = delivery.flaw(context.assignment(seat), len(self._segments))
+        if flaw := flaw or context.mode.trace_flaw(delivery):
             return Audit(Reason.MALFORMED_TRACE, flaw)
-        if context.spec.maps and not results_follow_trace(delivery):
-            return Audit(Reason.MALFORMED_TRACE, "its results are not those that its trace lists")
         scope, group, rank = context.scope(seat.pipeline), context.peers(seat), context.rank(seat)
         theirs = {
             n: self._deliveries[s.address]
@@ -190,7 +188,7 @@ class Auditor:
             if group[0].pipeline in self._rebuilt or numerics.profile.ranks > 1:
                 return
             self._rebuilt.add(group[0].pipeline)
-            if context.spec.sharing:
+            if context.mode.elastic:
                 group = [each for each in group if each.address in self._deliveries]
                 claims = [self._deliveries[each.address] for each in group]
             try:

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from tdml.aggregation.rules import select
+from tdml.judging.combiner import Combiner
 from tdml.judging.context import RoundContext
 from tdml.judging.report import Finding, Report
 from tdml.proof import merkle
@@ -28,31 +28,16 @@ def report_flaws(context: RoundContext, outcome: Outcome, report: Report) -> Ite
         yield "the report does not have one finding for each seat"
 
 
-def selection_flaw(context: RoundContext, outcome: Outcome, report: Report) -> str | None:
+def selection_flaw(combiner: Combiner, outcome: Outcome, report: Report) -> str | None:
     """Why the aggregated pipelines do not follow from the verdicts and scores, if they do not."""
     accepted = {
-        s.pipeline for s in context.workers if outcome.verdicts[s.address] is Verdict.ACCEPTED
+        s.pipeline
+        for s in combiner.context.workers
+        if outcome.verdicts[s.address] is Verdict.ACCEPTED
     }
     if accepted != set(report.aggregated):
         return "the accepted seats are not those of the aggregated pipelines"
-    if not outcome.advanced:
-        return None
-    if context.spec.mode != "local-steps":  # there, a round stands or falls as a whole
-        allowed = (
-            (Verdict.ACCEPTED, Verdict.ABSENT) if context.spec.sharing else (Verdict.ACCEPTED,)
-        )
-        faulty = [s.address for s in context.workers if outcome.verdicts[s.address] not in allowed]
-        return f"the round advanced in spite of {faulty[0]}" if faulty else None
-    losses, notice = eligible_losses(context, outcome, report), context.notice
-    if tuple(losses) != report.eligible:
-        return f"pipelines {list(losses)} are eligible, not {list(report.eligible)}"
-    if not losses:
-        return "the round advanced with no eligible pipeline"
-    if notice.aggregator != "multi-krum":  # which chooses by the updates themselves
-        selected = select(notice.aggregator, losses, notice.top_k, dict)
-        if selected != report.aggregated:
-            return f"the rule selects pipelines {list(selected)}, not {list(report.aggregated)}"
-    return None
+    return combiner.selection_flaw(outcome, report) if outcome.advanced else None
 
 
 def eligible_losses(context: RoundContext, outcome: Outcome, report: Report) -> dict[int, float]:
@@ -82,7 +67,7 @@ def finding_flaw(
     if finding.delivery and finding.sampled != drawn:
         return f"the draw for {address} is segments {list(drawn)}, not {list(finding.sampled)}"
     if finding.verdict is Verdict.FRAUD and not _has_grounds(context, seat, finding):
-        return f"{address} was convicted with no valid exhibit"
+        return f"{address} was convicted with no valid fraud proof"
     if finding.verdict.paid and seat in context.workers:
         if not finding.delivery:
             return f"{address} was paid with no update to show"

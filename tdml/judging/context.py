@@ -3,10 +3,11 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
+from typing import TYPE_CHECKING
 
 from tdml.blobs import Blobs, JoinedBlobs
 from tdml.digests import Digest
-from tdml.modes import placement
+from tdml.modes import mode_of
 from tdml.proof.probe import Probe
 from tdml.proof.sampling import draw_by_weight, draw_seed, draw_segments
 from tdml.proof.trace import Delivery
@@ -16,6 +17,9 @@ from tdml.protocol.state import AttemptState, Seat
 from tdml.protocol.terms import Role
 from tdml.training.spec import Assignment, Cuts, JobSpec, Task
 from tdml.wallet import Address
+
+if TYPE_CHECKING:
+    from tdml.modes.base import Mode
 
 Deliveries = Mapping[Address, Delivery]
 
@@ -40,9 +44,14 @@ class RoundContext:
     stores: Stores
 
     @cached_property
+    def mode(self) -> "Mode":
+        return mode_of(self.spec)
+
+    @cached_property
     def workers(self) -> list[Seat]:
         """The seats that compute, and so commit to a trace."""
-        return [s for s in self.attempt.seats if s.role is Role.TRAINER or self.spec.sharing]
+        servers_too = self.mode.placement.servers_compute
+        return [s for s in self.attempt.seats if s.role is Role.TRAINER or servers_too]
 
     @property
     def fold(self) -> int:
@@ -50,51 +59,43 @@ class RoundContext:
         return (self.attempt.round - 1) % max(1, len(self.spec.folds))
 
     def group(self, pipeline: int) -> list[Seat]:
-        """The workers whose results hang together with a pipeline's, in their peers' numbering."""
-        together = [s for s in self.workers if s.pipeline == pipeline or self.spec.sharing]
-        return sorted(together, key=self.rank)
+        """The workers whose results hang together with a pipeline's, by rank."""
+        name = self.mode.placement.group
+        return sorted(
+            (s for s in self.workers if name(s.pipeline) == name(pipeline)), key=self.rank
+        )
 
     def rank(self, seat: Seat) -> int:
-        return placement.rank_of(self.spec, seat)
+        return self.mode.placement.rank(seat)
 
     def peers(self, seat: Seat) -> dict[int, Seat]:
-        """The seat's crew, by place."""
+        """The seat's group, by rank."""
         return {self.rank(each): each for each in self.group(seat.pipeline)}
 
     def cuts(self, pipeline: int) -> Cuts:
         return next(cuts_of(each) for each in self.attempt.pipelines if each.index == pipeline)
 
-    def shards(self, seat: Seat) -> tuple[int, ...]:
-        present = [each.index for each in self.attempt.pipelines]
-        return placement.shards_of(self.spec, seat, present)
-
     def assignment(self, seat: Seat) -> Assignment:
-        number, start = self.attempt.round, self.attempt.start_model
-        cuts, shards = self.cuts(seat.pipeline), self.shards(seat)
-        if self.spec.sharing:
-            peers = tuple(self.peers(seat))
-            return Assignment(
-                number, seat.pipeline, self.rank(seat), cuts[:1], start, shards, peers
-            )
-        return Assignment(
-            number, seat.pipeline, seat.stage, cuts, start, shards if self.spec.maps else ()
+        attempt = self.attempt
+        return self.mode.placement.assignment(
+            seat, self.cuts(seat.pipeline), attempt.pipelines, attempt.round, attempt.start_model
         )
 
     def task(self, seat: Seat) -> Task:
-        held = self.stores.shards
-        data = JoinedBlobs(*(held[shard] for shard in self.shards(seat) if shard in held))
+        held, shards = self.stores.shards, self.mode.placement.shards(seat, self.attempt.pipelines)
+        data = JoinedBlobs(*(held[shard] for shard in shards if shard in held))
         return Task(
             self.spec, self.assignment(seat), self.stores.models, data, self.stores.artifacts
         )
 
     def probe(self, seat: Seat) -> Probe:
-        return placement.probe_of(self.spec, seat, self.cuts(seat.pipeline))
+        return self.mode.placement.probe(seat, self.cuts(seat.pipeline))
 
     def scope(self, pipeline: int) -> str:
-        """Binds a boundary message's signature to this attempt and crew."""
+        """Binds a boundary message's signature to this attempt and group."""
         domain, attempt = self.domain, self.attempt
         place = (domain.chain_id, domain.contract, self.job, attempt.round, attempt.attempt)
-        return "/".join(map(str, (*place, "all" if self.spec.sharing else pipeline)))
+        return "/".join(map(str, (*place, self.mode.placement.group(pipeline))))
 
     def commitment(self, seat: Seat, delivery: Delivery) -> Commitment:
         attempt = self.attempt
@@ -119,9 +120,9 @@ class RoundContext:
         return draw_segments(seed, seat.address, self.spec.recipe.segments, self.notice.audit_rate)
 
     def segments_to_audit(self, secret: bytes, seat: Seat, delivery: Delivery) -> tuple[int, ...]:
-        """In gradient mode a seat could crowd all its forged messages into one segment."""
+        """In an elastic mode a seat could crowd all its forged messages into one segment."""
         drawn = self.sample(secret, seat)
-        if not self.spec.sharing:
+        if not self.mode.elastic:
             return drawn
         sent = [len(leaf.sent) for leaf in delivery.leaves[1:]]
         return tuple(

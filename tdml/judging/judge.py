@@ -1,37 +1,25 @@
 """Judging an attempt: score, suspect, audit, aggregate, and give each seat its verdict."""
 
 import contextlib
-import math
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 
 from msgspec import structs
 
-from tdml.aggregation.divergence import Suspicion, divergence, find_suspects
-from tdml.digests import Digest, derive_seed
+from tdml.aggregation.divergence import Suspicion
+from tdml.digests import derive_seed
 from tdml.errors import TdmlError
 from tdml.judging.audit import Auditor, EvidenceSource
+from tdml.judging.combiner import Assessment, Inspection
 from tdml.judging.context import Deliveries, RoundContext
 from tdml.judging.report import Audit, Enrolment, Finding, Report
-from tdml.judging.scoring import Inspection, inspect_update, report_folds, score_model
-from tdml.modes.local_sgd.aggregate import aggregate, claimed_rows, update_of
 from tdml.proof.executor import Executor
 from tdml.protocol.reasons import Reason
 from tdml.protocol.state import AttemptState, Seat
 from tdml.protocol.terms import Role, Verdict
 from tdml.records import encode
-from tdml.training.evaluation import Score
 from tdml.wallet import Address
-
-
-@dataclass(frozen=True)
-class Assessment:
-    """What statistics say of an attempt, before any audit."""
-
-    scores: dict[int, Score] = field(default_factory=dict)
-    suspicions: tuple[Suspicion, ...] = ()
-    divergence: dict[int, dict[int, float]] = field(default_factory=dict)
 
 
 class Judge:
@@ -39,13 +27,12 @@ class Judge:
 
     def __init__(self, context: RoundContext, secret: bytes, executor: Executor) -> None:
         self._context, self._secret, self._executor = context, secret, executor
-        self._fold = context.fold
+        self._combiner = context.mode.combiner_type(context, executor)
         self._threads = ThreadPoolExecutor(len(context.attempt.seats) + 1, "judge")
-        self._inspections: dict[int, Future[Inspection]] = {}
-        if context.spec.folds:
-            self._start_score = self._threads.submit(
-                self._score, context.attempt.start_model, [self._fold]
-            )
+        self._inspections: dict[int, Future[Inspection | None]] = {}
+        self._start_score = self._threads.submit(
+            self._combiner.score, context.attempt.start_model, [context.fold]
+        )
 
     def close(self) -> None:
         """Return once nothing of this judgement is running."""
@@ -56,8 +43,10 @@ class Judge:
         for pipeline in self._context.attempt.pipelines:
             whole = all(trainer in deliveries for trainer in pipeline.trainers)
             if whole and pipeline.index not in self._inspections:
-                update = update_of(self._context, deliveries, pipeline.index)
-                self._inspections[pipeline.index] = self._threads.submit(self._inspect, update)
+                self._inspections[pipeline.index] = self._threads.submit(
+                    self._combiner.inspect,
+                    *(deliveries, pipeline.index, derive_seed("sketch", self._secret.hex())),
+                )
 
     def decide(
         self,
@@ -66,13 +55,14 @@ class Judge:
         evidence_source: EvidenceSource,
         enrolments: Mapping[Address, Enrolment],
     ) -> Report:
-        self._context = context = replace(self._context, attempt=sealed)
+        context = replace(self._context, attempt=sealed)
         assessment = self._assess(deliveries)
         suspicions, figures = assessment.suspicions, assessment.divergence
 
         def weigh(suspects: set[int]) -> tuple[dict[Address, Audit], Report]:
-            audits = self._audit(deliveries, suspects, evidence_source)
-            return audits, self._conclude(assessment, audits, deliveries)
+            audits = self._audit(context, deliveries, suspects, evidence_source)
+            failed = {address for address, audit in audits.items() if audit.failure}
+            return audits, self._combiner.conclude(deliveries, assessment, failed)
 
         weighed = None
         with contextlib.suppress(TdmlError):
@@ -87,7 +77,7 @@ class Judge:
             suspicion = _suspicion_of(seat, suspicions)
             finding = Finding(
                 seat.address,
-                self._reason(seat, audit, report, delivery is not None, bool(suspicion)),
+                _reason(context, seat, audit, report, delivery is not None, bool(suspicion)),
                 audit,
                 sampled=context.sample(self._secret, seat) if delivery else (),
                 suspicion=suspicion,
@@ -100,78 +90,18 @@ class Judge:
 
     def _assess(self, deliveries: Deliveries) -> Assessment:
         self.look_at(deliveries)
-        inspections = {pipeline: each.result() for pipeline, each in self._inspections.items()}
-        scores = {pipeline: inspections[pipeline].score for pipeline in sorted(inspections)}
-        return Assessment(scores, *self._compare(inspections))
-
-    def _conclude(
-        self, assessment: Assessment, audits: Mapping[Address, Audit], deliveries: Deliveries
-    ) -> Report:
-        """The report, but for its findings."""
-        losses = {
-            pipeline: score.loss
-            for pipeline, score in assessment.scores.items()
-            if score.loss is not None
-            and not any(audits[seat.address].failure for seat in self._context.group(pipeline))
-        }
-        aggregated, model, score = self._advance(losses, deliveries)
-        return Report(model, score, self._fold, assessment.scores, tuple(losses), aggregated, ())
-
-    def _inspect(self, update: Mapping[int, Digest]) -> Inspection:
-        context, executor = self._context, self._executor
-        seed = derive_seed("sketch", self._secret.hex())
-        start, stores = context.attempt.start_model, context.stores
-        try:
-            return executor.run(
-                inspect_update,
-                context.spec,
-                start,
-                update,
-                self._fold,
-                seed,
-                stores,
-                executor.device,
-            )
-        except TdmlError:  # hostile weights can make an operator raise; the audit says whose fault
-            return Inspection(Score())
-
-    def _score(self, model: Digest, folds: list[int]) -> Score:
-        context, executor = self._context, self._executor
-        return executor.run(
-            score_model, context.spec, model, folds, context.stores, executor.device
-        )
-
-    def _score_for_report(self, model: Digest) -> Score:
-        return self._score(model, report_folds(self._context.spec, self._context.attempt.round))
-
-    def _compare(
-        self, inspections: Mapping[int, Inspection]
-    ) -> tuple[tuple[Suspicion, ...], dict[int, dict[int, float]]]:
-        spec = self._context.spec
-        sketches = {
-            pipeline: each.sketches for pipeline, each in inspections.items() if each.sketches
-        }
-        owners = {
-            pipeline: {
-                tensor.name: spec.holders(part, self._context.cuts(pipeline))[0]
-                for part in spec.parts
-                for tensor in part.tensors
-                if tensor.role == "trainable"
-            }
-            for pipeline in sketches
-        }
-        losses = {pipeline: _loss(each.score) for pipeline, each in inspections.items()}
-        start_loss = _loss(self._start_score.result())
-        # Two that differ are both suspect, and only a replay could clear the honest one.
-        compared = {} if spec.federated and len(sketches) == 2 else sketches
-        suspicions = find_suspects(losses, compared, owners, start_loss=start_loss)
-        return suspicions, divergence(sketches, owners)
+        found = {pipeline: each.result() for pipeline, each in self._inspections.items()}
+        inspections = {pipeline: each for pipeline, each in found.items() if each}
+        return self._combiner.assess(deliveries, inspections, self._start_score.result())
 
     def _audit(
-        self, deliveries: Deliveries, suspects: set[int], evidence_source: EvidenceSource
+        self,
+        context: RoundContext,
+        deliveries: Deliveries,
+        suspects: set[int],
+        evidence_source: EvidenceSource,
     ) -> dict[Address, Audit]:
         """Every stage of a suspect pipeline is replayed in full: the odd one may be the victim."""
-        context = self._context
         auditor = Auditor(context, deliveries, self._executor, evidence_source)
 
         every = range(context.spec.recipe.segments)
@@ -205,46 +135,27 @@ class Judge:
             audits |= audit_all(rest, lambda seat: True)
         return audits
 
-    def _advance(
-        self, losses: Mapping[int, float], deliveries: Deliveries
-    ) -> tuple[tuple[int, ...], Digest, Score | None]:
-        context, start = self._context, self._context.attempt.start_model
-        if not losses:
-            return (), start, None
-        updates = {pipeline: update_of(context, deliveries, pipeline) for pipeline in losses}
-        aggregated, model = self._executor.run(
-            aggregate,
-            context.spec,
-            context.notice,
-            start,
-            losses,
-            updates,
-            context.stores,
-            context.stores.models,
-            claimed_rows(context, deliveries, losses),
-        )
-        score = self._score_for_report(model)
-        return ((), start, None) if score.loss is None else (aggregated, model, score)
 
-    def _reason(
-        self, seat: Seat, audit: Audit, report: Report, delivered: bool, suspected: bool
-    ) -> Reason:
-        if audit.failure:
-            return audit.failure
-        if not self._context.attempt.has_committed(seat.address):
-            return Reason.NO_COMMITMENT
-        if seat in self._context.workers and not delivered:
-            return Reason.NOT_DELIVERED
-        if seat.pipeline in report.aggregated:
-            return Reason.CLEARED if suspected else Reason.AGGREGATED
-        if seat.pipeline in report.eligible:
-            return Reason.NOT_SELECTED if report.advanced else Reason.NON_FINITE
-        score = report.scores.get(seat.pipeline)
-        return Reason.NON_FINITE if score and score.loss is None else Reason.PIPELINE_SPOILT
-
-
-def _loss(score: Score) -> float:
-    return math.nan if score.loss is None else score.loss
+def _reason(
+    context: RoundContext,
+    seat: Seat,
+    audit: Audit,
+    report: Report,
+    delivered: bool,
+    suspected: bool,
+) -> Reason:
+    if audit.failure:
+        return audit.failure
+    if not context.attempt.has_committed(seat.address):
+        return Reason.NO_COMMITMENT
+    if seat in context.workers and not delivered:
+        return Reason.NOT_DELIVERED
+    if seat.pipeline in report.aggregated:
+        return Reason.CLEARED if suspected else Reason.AGGREGATED
+    if seat.pipeline in report.eligible:
+        return Reason.NOT_SELECTED if report.advanced else Reason.NON_FINITE
+    score = report.scores.get(seat.pipeline)
+    return Reason.NON_FINITE if score and score.loss is None else Reason.PIPELINE_SPOILT
 
 
 def _suspicion_of(seat: Seat, suspicions: tuple[Suspicion, ...]) -> str:

@@ -63,7 +63,7 @@ class Finding(Record, frozen=True):
     def evidence(self, delivery: Delivery) -> list[Digest]:
         """What a validator must keep: the update, and inputs that convicted or are orphans."""
         inputs = self.audit.exhibit.inputs if self.audit.exhibit else ()
-        return [*delivery.update.parts.values(), *inputs, *self.audit.orphans]
+        return [*delivery.update.digests, *inputs, *self.audit.orphans]
 
 
 class Report(Record, frozen=True):

@@ -4,22 +4,21 @@ import math
 
 from tdml.blobs import DiscardedBlobs
 from tdml.digests import Digest
-from tdml.errors import FormatError, MissingBlobError, TdmlError
+from tdml.errors import FormatError, MissingBlobError
 from tdml.judging.audit import Auditor, StoredEvidence
 from tdml.judging.consistency import eligible_losses, selection_flaw
 from tdml.judging.context import RoundContext
 from tdml.judging.report import Audit, Report
-from tdml.judging.scoring import inspect_update, report_folds, score_model
-from tdml.modes.local_sgd.aggregate import aggregate, claimed_rows, update_of
-from tdml.modes.parameter_server.assembly import assemble
+from tdml.modes import mode_of
 from tdml.proof.executor import Executor
 from tdml.proof.pipeline import rerun_pipeline
 from tdml.proof.trace import Delivery
 from tdml.protocol.reasons import Reason
-from tdml.protocol.state import AppealState, Seat
+from tdml.protocol.state import AppealState, JobState, Seat
 from tdml.protocol.terms import Ruling, Verdict
 from tdml.records import decode
 from tdml.training.evaluation import Score
+from tdml.training.spec import JobSpec
 from tdml.wallet import Address
 
 SCORE_TOLERANCE, HALF_SCORE_TOLERANCE = 1e-3, 2e-2
@@ -46,73 +45,38 @@ class Review:
         if context.attempt.outcome is None:
             raise FormatError("The attempt was never closed.")
         self.context, self.report, self.outcome = context, report, context.attempt.outcome
-        self._executor = executor
+        self._executor, self._combiner = executor, context.mode.combiner_type(context, executor)
         self.deliveries = committed_deliveries(context, report)
         self.auditor = Auditor(context, self.deliveries, executor, StoredEvidence())
 
     def aggregate_flaw(self) -> str | None:
         """Why the published model does not follow from the updates and scores, if it does not."""
         context, report, outcome = self.context, self.report, self.outcome
-        if (flaw := selection_flaw(context, outcome, report)) or not outcome.advanced:
+        if (flaw := selection_flaw(self._combiner, outcome, report)) or not outcome.advanced:
             return flaw
-        if context.spec.mode != "local-steps":
-            return self._whole_round_flaw()
         losses = eligible_losses(context, outcome, report)
-        updates = {pipeline: update_of(context, self.deliveries, pipeline) for pipeline in losses}
-        rows = claimed_rows(context, self.deliveries, losses)
-        start, sink = context.attempt.start_model, DiscardedBlobs()
-        selected, model = self._executor.run(
-            aggregate,
-            context.spec,
-            context.notice,
-            start,
-            losses,
-            updates,
-            context.stores,
-            sink,
-            rows,
-        )
-        if selected != report.aggregated:
-            return f"the rule selects pipelines {list(selected)}, not {list(report.aggregated)}"
-        if model != outcome.model:
+        due = self._combiner.combine(self.deliveries, losses, DiscardedBlobs())
+        if isinstance(due, str):
+            return due
+        if due.pipelines != report.aggregated:
+            return (
+                f"the rule selects pipelines {list(due.pipelines)}, not {list(report.aggregated)}"
+            )
+        if due.model != outcome.model:
             return "the published model is not the aggregate of the selected updates"
         return None
 
-    def _whole_round_flaw(self) -> str | None:
-        context, due = self.context, self.context.attempt.start_model
-        if context.spec.sharing:
-            built = self._executor.run(assemble, context, self.deliveries, DiscardedBlobs())
-            if not built.answered_for:
-                return "the model holds gradients from a trainer that left no trace"
-            due = built.model
-        return None if due == self.outcome.model else "the published model is not the servers'"
-
     def score_flaw(self) -> str | None:
         """Which reported loss does not hold, if one does not. It needs the validation rows."""
-        context, report, executor = self.context, self.report, self._executor
-        spec, stores, start = context.spec, context.stores, context.attempt.start_model
-        folds = list(range(len(spec.folds)))
+        context, report, combiner = self.context, self.report, self._combiner
         for pipeline in (each.index for each in context.attempt.pipelines):
             whole = all(seat.address in self.deliveries for seat in context.group(pipeline))
-            if whole and spec.mode == "local-steps":
-                update, fold = (
-                    update_of(context, self.deliveries, pipeline),
-                    report.fold % len(folds),
-                )
-                try:
-                    found = executor.run(
-                        inspect_update, spec, start, update, fold, 0, stores, executor.device
-                    ).score
-                except TdmlError:  # hostile weights can make an operator raise
-                    found = Score()
-                said = report.scores.get(pipeline, Score())
+            if whole and (inspection := combiner.inspect(self.deliveries, pipeline, 0)):
+                said, found = report.scores.get(pipeline, Score()), inspection.score
                 if not self._agree(said, found):
                     return f"pipeline {pipeline} has a loss of {found.loss}, not {said.loss}"
-        if report.score and folds:
-            scored = report_folds(spec, context.attempt.round)
-            found = executor.run(
-                score_model, spec, self.outcome.model, scored, stores, executor.device
-            )
+        if report.score:
+            found = combiner.score_for_report(self.outcome.model) or Score()
             if not self._agree(report.score, found):
                 return f"the model has a loss of {found.loss}, not {report.score.loss}"
         return None
@@ -138,7 +102,7 @@ class Review:
         enrolment = finding.enrolment if finding else None
         if not enrolment or enrolment.signer(context.domain, context.job) != seat.address:
             return None
-        if context.spec.federated:
+        if context.mode.private_rows:
             return None
         numerics = enrolment.numerics
         if len(context.group(seat.pipeline)) > 1 or executor.why_not_replayable(
@@ -150,6 +114,15 @@ class Review:
             numerics.profile, rerun_pipeline, tasks, numerics, executor.device
         )
         return honest.gradient_hash
+
+
+def disputed_shards(spec: JobSpec, job: JobState, appeal: AppealState) -> tuple[int, ...]:
+    """The rows that a panel must see to hear an appeal."""
+    attempt = job.attempt(appeal.round, appeal.attempt)
+    seat = attempt.seat(appeal.subject or "") if attempt else None
+    return (
+        mode_of(spec).placement.disputed_shards(seat, attempt.pipelines) if attempt and seat else ()
+    )
 
 
 def hear(context: RoundContext, appeal: AppealState, report: Report, executor: Executor) -> Ruling:

@@ -1,75 +1,132 @@
-"""What a seat does in each mode: whether it computes, on which rows, and with which weights."""
+"""Who sits where in a job, works on which rows, and may see which weights."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from typing import ClassVar
 
+from tdml.digests import Digest
+from tdml.errors import JobError
+from tdml.graph.planning.plan import Machine, Plan, plan_stages
 from tdml.proof.probe import Probe
-from tdml.protocol.state import AppealState, JobState, Seat
-from tdml.protocol.terms import Role, Terms
-from tdml.training.spec import Cuts, JobSpec
+from tdml.protocol.state import PipelineState, Seat
+from tdml.protocol.terms import BPS, MAX_TRAINERS, Role
+from tdml.records import Record
+from tdml.training.data import epoch_sizes
+from tdml.training.optimizers import STATE_SLOTS
+from tdml.training.parts import Snapshot
+from tdml.training.spec import Assignment, Cuts, JobSpec, span_of
+from tdml.wallet import Address
+
+Pipelines = Sequence[PipelineState]
+"""Those that take part in a round."""
 
 
-def computes(terms: Terms, seat: Seat) -> bool:
-    return seat.role is Role.TRAINER or terms.servers_commit
+class Lineup(Record, frozen=True):
+    trainers: tuple[Address, ...]
+    shares_bps: tuple[int, ...]
+    cuts: Cuts
 
 
-def rank_of(spec: JobSpec, seat: Seat) -> int:
-    """The number by which a seat's peers know it.
+class Placement:
+    """Pipelines of stages, each on a shard of its own. A mode overrides what differs."""
 
-    In gradient mode, a pipeline on the chain is a server and the trainers that it hired. Trainers
-    are dealt to the servers in turn, and all of them talk to all the servers.
-    """
-    if spec.sharing is None:
+    servers_compute: ClassVar[bool] = False
+
+    def __init__(self, spec: JobSpec) -> None:
+        self.spec = spec
+
+    def rank(self, seat: Seat) -> int:
+        """The number by which a seat's peers know it."""
         return seat.stage
-    if seat.role is Role.SERVER:
-        return spec.sharing.trainers + seat.pipeline
-    return seat.pipeline + spec.sharing.servers * seat.stage
+
+    def group(self, pipeline: int) -> str:
+        """Pipelines that give one name here exchange messages."""
+        return str(pipeline)
+
+    def replicas(self, pipelines: int) -> int:
+        """How many copies of the model compute, with so many pipelines on the chain."""
+        return pipelines
+
+    def shard_count(self, pipelines: int) -> int:
+        return pipelines
+
+    def shards(self, seat: Seat, present: Pipelines) -> tuple[int, ...]:
+        """Those that a seat works on."""
+        return (seat.pipeline,) if seat.role is Role.TRAINER else ()
+
+    def readable_shards(self, seat: Seat, cuts: Cuts, present: Pipelines) -> tuple[int, ...]:
+        """A middle stage sees no rows."""
+        return () if 0 < seat.stage < len(cuts) - 1 else self.shards(seat, present)
+
+    def disputed_shards(self, seat: Seat, present: Pipelines) -> tuple[int, ...]:
+        """What a panel must see to replay a seat."""
+        return self.shards(seat, present)
+
+    def readable_model(self, seat: Seat, cuts: Cuts, snapshot: Snapshot) -> list[Digest]:
+        return snapshot.digests_of(self.spec.held_parts(cuts, seat.stage), with_state=False)
+
+    def assignment(
+        self, seat: Seat, cuts: Cuts, present: Pipelines, round: int, model: Digest
+    ) -> Assignment:
+        return Assignment(round, seat.pipeline, seat.stage, cuts, model)
+
+    def probe(self, seat: Seat, cuts: Cuts) -> Probe:
+        return Probe(cuts, seat.stage, self._batch_rows([seat.pipeline]))
+
+    def trainers_due(self, stages: int | None, pipeline: int) -> int | None:
+        """How many trainers a pipeline takes, or None for the fewest that fit."""
+        return stages
+
+    def line_up(
+        self, pipeline: PipelineState, stages: int | None, offered: Mapping[Address, Machine]
+    ) -> Lineup | str:
+        """Or the reason for none. `offered` begins with the trainers that are seated already."""
+        if len(offered) < (stages or 1):
+            return f"it has {len(offered)} of the {stages or 1} trainers that it needs."
+        addresses, seated = list(offered), range(sum(map(bool, pipeline.trainers)))
+        try:
+            planned = plan_for(self.spec, stages, list(offered.values()), seated).stages
+        except JobError as error:
+            return str(error)
+        if len(planned) > MAX_TRAINERS:
+            return f"it needs {len(planned)} stages, and a pipeline can have {MAX_TRAINERS}."
+        return Lineup(
+            tuple(addresses[stage.machine] for stage in planned),
+            tuple(stage.share_bps for stage in planned),
+            tuple(stage.stop for stage in planned),
+        )
+
+    def check_cuts(self, cuts: Cuts) -> None:
+        self.spec.check_cuts(cuts)
+
+    def accepts_count(self, trainers: int, stages: int | None, pipeline: int) -> bool:
+        return stages in (None, trainers)
+
+    def least_share_bps(self, cuts: Cuts, stage: int) -> int:
+        """A trainer's part of the work, less what rounding can take from it."""
+        flops = {block.stop: max(block.flops, 1) for block in self.spec.blocks}
+        start, stop = span_of(cuts, stage)
+        own = sum(count for end, count in flops.items() if start < end <= stop)
+        return (BPS - len(cuts)) * own // sum(flops.values())
+
+    def _batch_rows(self, shards: Iterable[int]) -> tuple[int, ...]:
+        size, sizes = self.spec.recipe.batch_size, set[int]()
+        for rows in (self.spec.shards[shard].rows for shard in shards):
+            sizes |= {min(rows, size), self._last_batch_rows(rows)}
+        return tuple(sorted(sizes))
+
+    def _last_batch_rows(self, rows: int) -> int:
+        return epoch_sizes(rows, self.spec.recipe.batch_size)[1]
 
 
-def trainers_due(spec: JobSpec, stages: int | None, pipeline: int) -> int | None:
-    """How many trainers a pipeline takes, or None for the fewest that fit."""
-    return (
-        len(range(pipeline, spec.sharing.trainers, spec.sharing.servers))
-        if spec.sharing
-        else stages
+def plan_for(
+    spec: JobSpec, stages: int | None, machines: Sequence[Machine], required: Sequence[int] = ()
+) -> Plan:
+    return plan_stages(
+        spec.blocks,
+        spec.program.tensors,
+        machines,
+        stages=stages,
+        micro_batches=spec.recipe.micro_batches,
+        optimizer_slots=STATE_SLOTS[spec.recipe.optimizer] if spec.program.train else 0,
+        required=required,
     )
-
-
-def shards_of(spec: JobSpec, seat: Seat, present: Sequence[int] = ()) -> tuple[int, ...]:
-    """The shards that a seat works on, in a round with the pipelines `present`."""
-    if spec.federated or seat.role is Role.SERVER:
-        return ()
-    if spec.sharing:
-        return spec.sharing.shards_of(rank_of(spec, seat))
-    if spec.maps and seat.pipeline in present:  # no row may be left out, whoever is missing
-        orphans = [shard for shard in range(len(spec.shards)) if shard not in present]
-        return (seat.pipeline, *orphans[present.index(seat.pipeline) :: len(present)])
-    return (seat.pipeline,)
-
-
-def readable_shards(
-    spec: JobSpec, seat: Seat, cuts: Cuts, present: Sequence[int] = ()
-) -> tuple[int, ...]:
-    """A middle stage sees no rows."""
-    middle = spec.sharing is None and 0 < seat.stage < len(cuts) - 1
-    return () if middle else shards_of(spec, seat, present)
-
-
-def disputed_shards(spec: JobSpec, job: JobState, appeal: AppealState) -> tuple[int, ...]:
-    """What a panel must see to replay a seat. In gradient mode its inputs need every shard."""
-    attempt = job.attempt(appeal.round, appeal.attempt)
-    if attempt is None or not (seat := attempt.seat(appeal.subject or "")):
-        return ()
-    if spec.sharing:
-        return tuple(range(len(spec.shards)))
-    return shards_of(spec, seat, [each.index for each in attempt.pipelines])
-
-
-def readable_parts(spec: JobSpec, seat: Seat, cuts: Cuts) -> list[int]:
-    return list(range(len(spec.parts))) if spec.sharing else spec.held_parts(cuts, seat.stage)
-
-
-def probe_of(spec: JobSpec, seat: Seat, cuts: Cuts) -> Probe:
-    if spec.sharing:
-        return Probe.of(spec, range(len(spec.shards)), cuts[:1], 0)
-    shards = range(len(spec.shards)) if spec.maps or spec.federated else [seat.pipeline]
-    return Probe.of(spec, shards, cuts, seat.stage)

@@ -5,7 +5,7 @@ to the data or the weights, so it runs before a trainer is trusted with either.
 """
 
 import math
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 
 import torch
 from torch import Tensor
@@ -14,7 +14,7 @@ from tdml.blobs import DiscardedBlobs
 from tdml.digests import Digest, digest_of
 from tdml.records import Record
 from tdml.tensors import TensorSpec, pack
-from tdml.training.data import Batch, epoch_sizes
+from tdml.training.data import Batch
 from tdml.training.spec import Assignment, Cuts, JobSpec, Task
 from tdml.training.stage_round import StageRound
 from tdml.training.work import Tensors
@@ -26,18 +26,7 @@ class Probe(Record, frozen=True):
     cuts: Cuts
     stage: int
     batch_rows: tuple[int, ...]
-
-    @staticmethod
-    def of(spec: JobSpec, shards: Iterable[int], cuts: Cuts, stage: int) -> "Probe":
-        """It covers every size of batch that those shards give."""
-        size = spec.recipe.batch_size
-        sizes = {size} if spec.federated else set()
-        for rows in (spec.shards[shard].rows for shard in shards):
-            sizes |= {
-                min(rows, size),
-                (rows - 1) % size + 1 if spec.maps else epoch_sizes(rows, size)[1],
-            }
-        return Probe(cuts, stage, tuple(sorted(sizes)))
+    """Every size of batch that the stage will meet."""
 
 
 def run_probe(spec: JobSpec, probe: Probe, device: str) -> Digest:
@@ -64,7 +53,7 @@ class _SyntheticRound(StageRound):
 
     def step_on(self, rows: int) -> None:
         self._rows = rows
-        if self.task.spec.maps:
+        if self.task.spec.program.train is None:
             self.send(self.number, self.infer(self.batch(0), rows, 0, self))
         else:
             self.run_step(0, self)

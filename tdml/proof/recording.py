@@ -43,7 +43,7 @@ class Recorder:
         self._sent, self._received = [], []
         self._work.run_segment(segment, self)
         if segment == self._work.task.spec.recipe.segments - 1:
-            self.update = self._work.write_update(self._sink)
+            self.update = self._work.write_update(self._sink).as_committed(self._work.task.spec)
             state = digest_record(self.update)
         else:
             state = self._sink.put(pack(self._work.checkpoint()))

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from tdml.blobs import DiscardedBlobs, MemoryBlobs
 from tdml.digests import Digest
-from tdml.modes.work import work_for
+from tdml.modes import work_for
 from tdml.proof.recording import Recorder
 from tdml.proof.trace import Delivery, Envelope, Leaf, Message
 from tdml.records import Record, digest_record

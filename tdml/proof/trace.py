@@ -12,7 +12,7 @@ from tdml.training.updates import Update
 from tdml.wallet import Address, Wallet, recover
 
 SILENCE: Digest = "0" * 64
-"""In gradient mode, stands in a trace for the payload of a peer that was given up for gone."""
+"""In an elastic mode, stands in a trace for the payload of a peer that was given up for gone."""
 
 
 class Message(Record, frozen=True, array_like=True):
@@ -60,6 +60,11 @@ class Delivery(Record, frozen=True):
     numerics: Numerics
     leaves: tuple[Leaf, ...]
     update: Update
+
+    LATEST_FORMAT = Update.LATEST_FORMAT
+
+    def format_version(self) -> int:
+        return self.update.format_version()
 
     @property
     def gradient_hash(self) -> Digest:

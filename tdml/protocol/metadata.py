@@ -7,13 +7,13 @@ from msgspec import Meta
 
 from tdml.errors import FormatError
 from tdml.protocol.state import JobState, NodeState, PipelineState
-from tdml.records import Record, decode
+from tdml.records import OpenRecord, Record, decode
 
 Size = Annotated[int, Meta(ge=0, le=2**60)]
 Replay = Literal["exact", "screen"]
 
 
-class Hardware(Record, frozen=True):
+class Hardware(OpenRecord, frozen=True):
     device: Annotated[str, Meta(max_length=120)]
     memory_bytes: Size
     """What one seat may use."""
@@ -21,7 +21,7 @@ class Hardware(Record, frozen=True):
     gflops: Annotated[float, Meta(gt=0, le=1e9)]
 
 
-class Listing(Record, frozen=True):
+class Listing(OpenRecord, frozen=True):
     """How to reach a node and what it offers. A trainer has no endpoint: it only dials out."""
 
     sealing_key: bytes
@@ -30,6 +30,7 @@ class Listing(Record, frozen=True):
     certificate: bytes = b""
     datasets: tuple[str, ...] = ()
     """The names under which a trainer offers its own rows to federated jobs."""
+    execution_versions: tuple[int, ...] = (1,)
 
 
 class Notice(Record, frozen=True, kw_only=True):
@@ -47,6 +48,13 @@ class Notice(Record, frozen=True, kw_only=True):
     outer_momentum: Annotated[float, Meta(ge=0, lt=1)]
     dataset: Annotated[str, Meta(max_length=100)] | None = None
     """For a federated job, which no replay can check."""
+    execution_version: int = 1
+
+    LATEST_FORMAT = 2
+
+    def format_version(self) -> int:
+        """A node that reads only format 1 takes every job for execution version 1."""
+        return 1 if self.execution_version == 1 else 2
 
 
 class StagePlan(Record, frozen=True):
@@ -55,6 +63,11 @@ class StagePlan(Record, frozen=True):
 
 def listing_of(node: NodeState) -> Listing | None:
     return cast(Listing | None, _read(node.listing, Listing))
+
+
+def versions_of(node: NodeState) -> tuple[int, ...]:
+    """The execution versions that a node says it runs."""
+    return listing.execution_versions if (listing := listing_of(node)) else ()
 
 
 def notice_of(job: JobState) -> Notice | None:

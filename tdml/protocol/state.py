@@ -77,6 +77,9 @@ class Seat(Record, frozen=True):
     def role(self) -> Role:
         return Role.SERVER if self.stage == SERVER_STAGE else Role.TRAINER
 
+    def computes(self, terms: Terms) -> bool:
+        return self.role is Role.TRAINER or terms.servers_commit
+
 
 class PipelineState(Record, frozen=True, dict=True):
     index: int

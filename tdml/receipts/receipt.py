@@ -8,6 +8,7 @@ import msgspec
 from tdml.digests import Bytes, Digest
 from tdml.errors import FormatError
 from tdml.judging.report import Report
+from tdml.modes import mode_named
 from tdml.protocol.commitment import Domain
 from tdml.protocol.settlement import (
     Taint,
@@ -25,13 +26,6 @@ from tdml.wallet import Address
 
 Documents = Mapping[Digest, str]
 """Encoded records by digest. They stay text, since a digest holds for exact bytes only."""
-
-
-_FEDERATED = (
-    "This job was federated: the members' rows never left them, so nothing was or can be replayed. "
-    "Scores and divergence alone kept updates out, and nobody was slashed on them. Each member's "
-    "weight is the row count that it claimed, cut to twice the median claim."
-)
 
 
 class Coverage(Record, frozen=True):
@@ -132,7 +126,7 @@ def build_receipt(
         model=good_model(job),
         rounds=fallen.round - 1 if fallen else job.rounds_done,
         discredited_round=fallen.round if fallen else None,
-        summary=_FEDERATED if spec.federated else str(coverage),
+        summary=mode_named(spec.mode).receipt_summary or str(coverage),
         coverage=coverage,
         taints=taints(job),
         payouts={address: str(wei) for address, wei in job.payouts.items()},

@@ -11,6 +11,7 @@ from tdml.judging.consistency import finding_flaw, report_flaws, selection_flaw
 from tdml.judging.context import RoundContext, Stores
 from tdml.judging.report import Finding, Report
 from tdml.judging.review import Review
+from tdml.modes import mode_of
 from tdml.proof.executor import Executor
 from tdml.protocol import settlement
 from tdml.protocol.commitment import Domain
@@ -86,6 +87,7 @@ def check_folder(
         if notice is None:
             raise FormatError("Its notice cannot be read.")
         spec = decode(receipt.documents[then.terms.spec].encode(), JobSpec)
+        mode_of(spec)  # which refuses a mode that this release lacks
         if receipt.evidence:  # its graph is about to run, and the folder may be a stranger's
             executor.run(validate_spec, spec, then.terms, notice)
     except TdmlError as error:
@@ -240,7 +242,8 @@ class _Verifier:
                 self.domain, self.then.id, self.notice, self.spec, attempt, stores
             )
             self._fault(attempt, *report_flaws(context, outcome, report))
-            self._fault(attempt, selection_flaw(context, outcome, report))
+            combiner = context.mode.combiner_type(context, self.executor)
+            self._fault(attempt, selection_flaw(combiner, outcome, report))
             for seat, finding in self._standing_findings(attempt, report):
                 self._fault(attempt, finding_flaw(context, outcome, seat, finding))
             try:

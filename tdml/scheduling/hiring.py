@@ -1,26 +1,19 @@
 """Who may sit where. Servers staff by these rules, and the validator holds them to it."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 
-from tdml.errors import FormatError, JobError
-from tdml.graph.planning.plan import Machine, Plan, plan_stages
-from tdml.modes.placement import trainers_due
+from tdml.errors import FormatError
+from tdml.graph.planning.plan import Machine
+from tdml.modes import mode_of
+from tdml.modes.placement import Lineup
 from tdml.protocol.metadata import Notice, cuts_of, listing_of, notice_of
 from tdml.protocol.state import JobState, NodeState, PipelineState
-from tdml.protocol.terms import BPS, MAX_TRAINERS, Role
-from tdml.records import Record
-from tdml.training.optimizers import STATE_SLOTS
-from tdml.training.spec import Cuts, JobSpec, span_of
+from tdml.protocol.terms import Role
+from tdml.training.spec import JobSpec
 from tdml.units import format_bytes, format_wei
 from tdml.wallet import Address
 
 Nodes = Mapping[Address, NodeState]
-
-
-class Lineup(Record, frozen=True):
-    trainers: tuple[Address, ...]
-    shares_bps: tuple[int, ...]
-    cuts: Cuts
 
 
 def why_ineligible(job: JobState, node: NodeState) -> str | None:
@@ -28,6 +21,8 @@ def why_ineligible(job: JobState, node: NodeState) -> str | None:
     listing, notice = listing_of(node), notice_of(job)
     if listing is None or notice is None:
         return "its listing or the job's notice cannot be read"
+    if notice.execution_version not in listing.execution_versions:
+        return f"it does not run execution version {notice.execution_version}, and needs an upgrade"
     if node.address in job.barred or node.address == job.client:
         return "it is barred from the job"
     if not job.terms.allows(node.address):
@@ -67,30 +62,17 @@ def machine_of(node: NodeState) -> Machine:
     )
 
 
-def plan_for(
-    spec: JobSpec, stages: int | None, machines: Sequence[Machine], required: Sequence[int] = ()
-) -> Plan:
-    return plan_stages(
-        spec.blocks,
-        spec.program.tensors,
-        machines,
-        stages=stages,
-        micro_batches=spec.recipe.micro_batches,
-        optimizer_slots=0 if spec.maps else STATE_SLOTS[spec.recipe.optimizer],
-        required=required,
-    )
-
-
 def match(job: JobState, nodes: Nodes, spec: JobSpec, notice: Notice) -> dict[int, Lineup | str]:
     """A line-up for each pipeline that has a server and lacks trainers, or the reason for none.
 
     Pipelines choose in order, so servers that see the same chain never want the same trainer.
     """
     pool = applicants(job, nodes, Role.TRAINER)
-    matches: dict[int, Lineup | str] = {}
+    placement, matches = mode_of(spec).placement, dict[int, Lineup | str]()
     for pipeline in job.pipelines:
         if pipeline.server and not pipeline.staffed:
-            matches[pipeline.index] = lineup = _line_up(pipeline, pool, nodes, spec, notice)
+            offered = {a: machine_of(nodes[a]) for a in (*pipeline.trainers, *pool) if a}
+            matches[pipeline.index] = lineup = placement.line_up(pipeline, notice.stages, offered)
             if isinstance(lineup, Lineup):
                 pool = [address for address in pool if address not in lineup.trainers]
     return matches
@@ -98,52 +80,14 @@ def match(job: JobState, nodes: Nodes, spec: JobSpec, notice: Notice) -> dict[in
 
 def lineup_flaw(pipeline: PipelineState, spec: JobSpec, notice: Notice) -> str | None:
     """What is wrong with the plan or the wages that a server posted, if anything is."""
+    placement = mode_of(spec).placement
     try:
-        spec.check_cuts(cuts := cuts_of(pipeline))
+        placement.check_cuts(cuts := cuts_of(pipeline))
     except FormatError as error:
         return str(error)
-    wanted = trainers_due(spec, notice.stages, pipeline.index) or len(cuts)
-    if len(cuts) > wanted or (len(cuts) < wanted and not spec.sharing):
+    if not placement.accepts_count(len(cuts), notice.stages, pipeline.index):
         return "The stage plan has another number of stages than the job."
-    total = sum(max(block.flops, 1) for block in spec.blocks)
     for stage, share in enumerate(pipeline.shares_bps):
-        start, stop = span_of(cuts, stage)
-        flops = sum(max(block.flops, 1) for block in spec.blocks if start < block.stop <= stop)
-        due = trainer_share_bps(spec) if spec.sharing else (BPS - len(cuts)) * flops // total
-        if share < due:
+        if share < (due := placement.least_share_bps(cuts, stage)):
             return f"Stage {stage} is paid {share} basis points for {due} of the work."
     return None
-
-
-def trainer_share_bps(spec: JobSpec) -> int:
-    """In gradient mode all trainers earn alike, so a server with fewer leaves shares unspent."""
-    return BPS // (trainers_due(spec, 1, 0) or 1)
-
-
-def _line_up(
-    pipeline: PipelineState, pool: list[Address], nodes: Nodes, spec: JobSpec, notice: Notice
-) -> Lineup | str:
-    sitting = [address for address in pipeline.trainers if address]
-    offered = sitting + pool
-    due = trainers_due(spec, notice.stages, pipeline.index) or 1
-    if spec.sharing and pipeline.trainers and offered:  # the rest go on without one that is lost
-        due = min(due, len(offered))
-    if len(offered) < due:
-        return f"it has {len(offered)} of the {due} trainers that it needs."
-    if spec.sharing:  # each runs the whole model, and keeps its place and so its rows
-        newcomers = iter(pool[: due - len(sitting)])
-        places = [*pipeline.trainers, *[None] * due]
-        trainers = tuple(filter(None, (each or next(newcomers, None) for each in places)))
-        return Lineup(trainers, (trainer_share_bps(spec),) * due, (spec.blocks[-1].stop,) * due)
-    try:
-        machines = [machine_of(nodes[address]) for address in offered]
-        stages = plan_for(spec, notice.stages, machines, range(len(sitting))).stages
-    except JobError as error:
-        return str(error)
-    if len(stages) > MAX_TRAINERS:
-        return f"it needs {len(stages)} stages, and a pipeline can have {MAX_TRAINERS}."
-    return Lineup(
-        tuple(offered[stage.machine] for stage in stages),
-        tuple(stage.share_bps for stage in stages),
-        tuple(stage.stop for stage in stages),
-    )

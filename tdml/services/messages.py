@@ -9,7 +9,7 @@ from tdml.judging.report import Enrolment
 from tdml.proof.trace import Envelope
 from tdml.protocol.commitment import SignedCommitment
 from tdml.protocol.state import AttemptState
-from tdml.records import Record
+from tdml.records import OpenRecord
 from tdml.rpc import Method
 
 POLL_SECONDS = 2.0
@@ -20,11 +20,11 @@ MAX_DELIVERY_BYTES = 64 * 2**20
 _Number = Annotated[int, Meta(ge=0, lt=2**40)]
 
 
-class Done(Record, frozen=True):
+class Done(OpenRecord, frozen=True):
     pass
 
 
-class AttemptId(Record, frozen=True):
+class AttemptId(OpenRecord, frozen=True):
     job: _Number
     round: _Number
     attempt: _Number
@@ -34,7 +34,7 @@ class AttemptId(Record, frozen=True):
         return AttemptId(job, attempt.round, attempt.attempt)
 
 
-class JobOffer(Record, frozen=True):
+class JobOffer(OpenRecord, frozen=True):
     """Comes before a job's blobs, which come before its terms are posted."""
 
     spec: Digest
@@ -42,48 +42,48 @@ class JobOffer(Record, frozen=True):
     size_bytes: Annotated[int, Meta(ge=0)]
 
 
-class KeyRequest(Record, frozen=True):
+class KeyRequest(OpenRecord, frozen=True):
     job: _Number
     recipient: bytes = b""
     """A client's sealing key. A node's is the one in the registry."""
 
 
-class SealedKeys(Record, frozen=True):
+class SealedKeys(OpenRecord, frozen=True):
     sealed_keys: bytes
 
 
-class ProbeResult(Record, frozen=True):
+class ProbeResult(OpenRecord, frozen=True):
     job: _Number
     cuts: tuple[int, ...]
     enrolment: Enrolment
 
 
-class Failure(Record, frozen=True):
+class Failure(OpenRecord, frozen=True):
     """The caller's probe raised or, if it has passed that, its work on the open round."""
 
     job: _Number
 
 
-class PendingBlobs(Record, frozen=True):
+class PendingBlobs(OpenRecord, frozen=True):
     digests: tuple[Digest, ...] = ()
 
 
-class SendRequest(Record, frozen=True):
-    """Its payload is the message's blob, sealed with a key that the server does not have."""
+class SendRequest(OpenRecord, frozen=True):
+    """Its payload is the message's blob, encrypted with the key of the job's trainers."""
 
     attempt: AttemptId
     envelope: Envelope
 
 
-class ReceiveRequest(Record, frozen=True):
+class ReceiveRequest(OpenRecord, frozen=True):
     attempt: AttemptId
     sender: _Number
     sequence: _Number
 
 
-class HeartbeatAges(Record, frozen=True):
+class HeartbeatAges(OpenRecord, frozen=True):
     silent_seconds: dict[str, float]
-    """Since each seat's last pulse to this server, by address."""
+    """Since each seat's last heartbeat to this server, by address."""
 
 
 # To the validator.

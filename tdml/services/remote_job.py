@@ -1,6 +1,6 @@
 """A job's blobs as its validator holds them, copied into a local store as they are needed."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable
 from functools import cached_property
 
 from tdml.crypto.keys import Identity
@@ -8,6 +8,8 @@ from tdml.digests import Digest
 from tdml.errors import FormatError
 from tdml.judging.context import RoundContext
 from tdml.judging.report import Report
+from tdml.modes import mode_of
+from tdml.modes.base import Mode
 from tdml.proof.trace import Delivery
 from tdml.protocol.commitment import Domain
 from tdml.protocol.metadata import notice_of
@@ -54,8 +56,12 @@ class RemoteJob:
         return decode(self._record(SPEC, self._terms.spec), JobSpec)
 
     @cached_property
+    def mode(self) -> Mode:
+        return mode_of(self.spec)
+
+    @cached_property
     def blob_limit_bytes(self) -> int:
-        return self.spec.blob_limit_bytes
+        return self.mode.blob_limit_bytes()
 
     def context(self, attempt: AttemptState) -> RoundContext:
         if self._notice is None:
@@ -67,13 +73,12 @@ class RemoteJob:
         return decode(self._record(REPORTS, digest), Report)
 
     def fetch_model(
-        self, digest: Digest, parts: Sequence[int] | None = None, with_state: bool = False
+        self,
+        digest: Digest,
+        wanted: Callable[[Snapshot], list[Digest]] = lambda whole: whole.digests,
     ) -> Snapshot:
-        """Copy the numbered parts, or else the whole snapshot."""
         snapshot = decode(self._record(MODELS, digest), Snapshot)
-        self.fetch(
-            MODELS, snapshot.digests if parts is None else snapshot.digests_of(parts, with_state)
-        )
+        self.fetch(MODELS, wanted(snapshot))
         return snapshot
 
     def fetch_shard(self, shard: int) -> None:

@@ -7,6 +7,7 @@ one part at a time.
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 
+from msgspec import field
 from torch import Tensor
 
 from tdml.blobs import Blobs
@@ -43,8 +44,8 @@ class Snapshot(Record, frozen=True):
     """All that carries over from one round to the next. Its digest is the model's digest."""
 
     parts: tuple[Digest, ...]
-    velocity: dict[int, Digest] = {}  # noqa: RUF012
-    """The state of the outer optimizer, or of the servers', by part."""
+    optimizer_state: dict[int, Digest] = field(default_factory=dict, name="velocity")
+    """By part, the state of the optimizer that made this model from the one before."""
 
     @staticmethod
     def read(digest: Digest, blobs: Blobs) -> "Snapshot":
@@ -55,17 +56,19 @@ class Snapshot(Record, frozen=True):
 
     @property
     def digests(self) -> list[Digest]:
-        return [*self.parts, *self.velocity.values()]
+        return [*self.parts, *self.optimizer_state.values()]
 
     def digests_of(self, parts: Sequence[int], with_state: bool) -> list[Digest]:
-        states = [self.velocity[n] for n in parts if with_state and n in self.velocity]
+        states = [
+            self.optimizer_state[n] for n in parts if with_state and n in self.optimizer_state
+        ]
         return [self.parts[number] for number in parts] + states
 
 
 def lay_out(
-    tensors: Sequence[StateTensor], blocks: Sequence[Block], *, for_servers: bool = False
+    tensors: Sequence[StateTensor], blocks: Sequence[Block], *, one_each: bool = False
 ) -> tuple[Part, ...]:
-    """`for_servers` gives each trainable tensor a part of its own, for any server to hold."""
+    """`one_each` gives each trainable tensor a part of its own, for any server to hold."""
     users = defaultdict(list)
     for block in blocks:
         for name in block.tensors:
@@ -74,7 +77,7 @@ def lay_out(
         lambda: [[]]
     )
     for tensor in tensors:
-        alone = for_servers and tensor.role == "trainable"
+        alone = one_each and tensor.role == "trainable"
         runs = groups[tuple(users[tensor.name]), tensor.name if alone else tensor.role == "frozen"]
         if runs[-1] and sum(t.spec.size_bytes for t in [*runs[-1], tensor]) > PART_BYTES:
             runs.append([])

@@ -1,39 +1,29 @@
 """A job as data, and one stage's share of one round of it."""
 
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal, Self, TypeVar
+
+import msgspec
 
 from tdml.blobs import Blobs
 from tdml.digests import Digest
 from tdml.errors import FormatError
 from tdml.graph.ir import Graph, Program
 from tdml.graph.planning.costs import Block
-from tdml.modes.parameter_server.config import ParameterServerConfig
 from tdml.records import Record
-from tdml.tensors import TensorSpec
 from tdml.training.data import Shard
 from tdml.training.parts import Part, Snapshot
 from tdml.training.recipe import Recipe
 
 MAX_SPEC_BYTES = 64 * 2**20
 
-Mode = Literal["local-steps", "gradient", "predict", "evaluate"]
+R = TypeVar("R", bound=Record)
 
 Cuts = tuple[int, ...]
 """Where each stage of a pipeline stops, as an index into the training graph's nodes."""
 
 
-class ResultSpec(Record, frozen=True):
-    spec: TensorSpec
-    per_row: bool
-
-    def for_rows(self, rows: int) -> TensorSpec:
-        return TensorSpec(self.spec.dtype, (rows, *self.spec.shape)) if self.per_row else self.spec
-
-
-class JobSpec(Record, frozen=True):
-    """Everything about a job that stays off the chain. The terms hold its digest."""
-
+class _SpecFields(Record, frozen=True):
     program: Program
     recipe: Recipe
     blocks: tuple[Block, ...]
@@ -43,19 +33,57 @@ class JobSpec(Record, frozen=True):
     folds: tuple[Shard, ...]
     salt: str
     """Keeps two jobs apart, and keeps the public digest from confirming a guess."""
-    mode: Mode = "local-steps"
-    sharing: ParameterServerConfig | None = None
-    """Given in gradient mode, and only then."""
-    results: dict[str, ResultSpec] = {}  # noqa: RUF012
-    """What a map job gives for each batch."""
 
-    @property
-    def maps(self) -> bool:
-        return self.mode in ("predict", "evaluate")
+    def _shared_fields(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in _SpecFields.__struct_fields__}
 
-    @property
-    def federated(self) -> bool:
-        return not self.shards
+
+class _SpecFormat1(_SpecFields, frozen=True):
+    """A federated job is a local-steps job with no shards."""
+
+    mode: Literal["local-steps", "gradient", "predict", "evaluate"] = "local-steps"
+    sharing: dict[str, Any] = {}  # noqa: RUF012
+    results: dict[str, Any] = {}  # noqa: RUF012
+
+
+class JobSpec(_SpecFields, frozen=True, kw_only=True):
+    """Everything about a job that stays off the chain. The terms hold its digest."""
+
+    execution_version: int
+    mode: str
+    """Its name in `tdml.modes.MODES`."""
+    config: dict[str, Any]
+    """The mode's own settings."""
+
+    LATEST_FORMAT = 2
+
+    def format_version(self) -> int:
+        return 1 if self.execution_version == 1 else 2
+
+    def to_stored(self) -> Record:
+        if self.execution_version > 1:
+            return self
+        own: dict[str, Any] = {"sharing": self.config} if self.mode == "gradient" else self.config
+        named: dict[str, Any] = {"mode": self.mode} if self.config else {}
+        return _SpecFormat1(**self._shared_fields() | named | own)
+
+    @classmethod
+    def from_stored(cls, version: int, body: msgspec.Raw) -> Self:
+        if version > 1:
+            return super().from_stored(version, body)
+        old = msgspec.json.decode(body, type=_SpecFormat1)
+        return cls(
+            **old._shared_fields(),
+            execution_version=1,
+            mode="federated" if old.mode == "local-steps" and not old.shards else old.mode,
+            config=old.sharing | ({"results": old.results} if old.results else {}),
+        )
+
+    def read_config(self, kind: type[R]) -> R:
+        try:
+            return msgspec.convert(self.config, kind)
+        except msgspec.ValidationError as error:
+            raise FormatError(f"The job has settings that do not suit its mode: {error}") from None
 
     @property
     def graph(self) -> Graph:
@@ -63,24 +91,12 @@ class JobSpec(Record, frozen=True):
         return self.program.train or self.program.eval
 
     @property
-    def blob_limit_bytes(self) -> int:
-        """No honest blob is larger: a checkpoint of the whole model, a boundary, or some rows."""
-        state = sum(tensor.spec.size_bytes + 2048 for tensor in self.program.tensors)
-        boundary = max(block.crossing_bytes for block in self.blocks)
-        row = sum(column.spec.size_bytes for column in self.program.columns)
-        rows = max(chunk.rows for shard in (*self.shards, *self.folds) for chunk in shard.chunks)
-        if self.maps:  # a segment's results, from every shard if one pipeline is left
-            batches = len(self.shards) * (self.recipe.steps_per_round // self.recipe.segments + 1)
-            sizes = [
-                each.for_rows(self.recipe.batch_size).size_bytes for each in self.results.values()
-            ]
-            boundary = max(boundary, batches * (sum(sizes) + 1024))
-        waiting = 4 * self.sharing.trainers if self.sharing else 0  # gradients in a server's queue
-        return max((4 + waiting) * state, 2 * boundary, row * rows) + 2**20
+    def state_bytes(self) -> int:
+        """The most that the model takes as a blob."""
+        return sum(tensor.spec.size_bytes + 2048 for tensor in self.program.tensors)
 
     def check_cuts(self, cuts: Cuts) -> None:
         stops = [block.stop for block in self.blocks]
-        cuts = tuple(set(cuts)) if self.sharing else cuts  # there, each trainer runs the whole
         if (
             not cuts
             or list(cuts) != [stop for stop in stops if stop in cuts]
@@ -119,7 +135,7 @@ class Assignment(Record, frozen=True):
     shards: tuple[int, ...] = ()
     """Those that it works on, if not just its pipeline's."""
     peers: tuple[int, ...] = ()
-    """In gradient mode, the round's trainers and servers; `stage` is then its own number."""
+    """In an elastic mode, the ranks of the round's seats; `stage` is then its own rank."""
 
 
 @dataclass(frozen=True)

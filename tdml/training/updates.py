@@ -1,4 +1,4 @@
-"""What a stage hands in: the change in its parameters, and the final value of its buffers."""
+"""What a seat hands in, and how a change in the parameters is encoded."""
 
 from collections.abc import Mapping
 
@@ -11,14 +11,52 @@ from tdml.digests import Digest
 from tdml.records import Record
 from tdml.tensors import TensorSpec, unpack, whole
 from tdml.training.parts import Part
+from tdml.training.spec import JobSpec
 
 
 class Update(Record, frozen=True):
-    """Its digest is the gradient hash on the chain."""
+    """Its digest is the gradient hash on the chain. Each mode fills in the fields that it needs."""
 
     parts: dict[int, Digest]
+    """By part of the model, its change or its new value."""
     rows: int = 0
-    """In a federated job, how many rows the trainer says that it has."""
+    """How many rows of its own the trainer says that it has."""
+    optimizer_state: dict[int, Digest] = {}  # noqa: RUF012
+    """By part."""
+    log: Digest | None = None
+    """The order in which gradients were applied."""
+    results: dict[int, Digest] = {}  # noqa: RUF012
+    """By segment, the model's outputs."""
+
+    LATEST_FORMAT = 2
+
+    def format_version(self) -> int:
+        return 2 if self.optimizer_state or self.log or self.results else 1
+
+    @property
+    def digests(self) -> list[Digest]:
+        numbered = (*self.parts.values(), *self.optimizer_state.values(), *self.results.values())
+        return [*numbered, *filter(None, [self.log])]
+
+    def as_committed(self, spec: JobSpec) -> "Update":
+        """Execution version 1 has every blob in `parts`, numbered on from the model's own."""
+        if spec.execution_version > 1:
+            return self
+        count = len(spec.parts)
+        states = {count + part: digest for part, digest in self.optimizer_state.items()}
+        log = {2 * count: self.log} if self.log else {}
+        return Update(self.parts | states | log | self.results, self.rows)
+
+    def by_name(self, spec: JobSpec) -> "Update":
+        """Undoes `as_committed`."""
+        if spec.execution_version > 1:
+            return self
+        if spec.program.train is None:
+            return Update({}, results=self.parts)
+        count, numbered = len(spec.parts), self.parts.items()
+        parts = {n: digest for n, digest in numbered if n < count}
+        states = {n - count: digest for n, digest in numbered if count <= n < 2 * count}
+        return Update(parts, self.rows, states, self.parts.get(2 * count))
 
 
 def _delta_spec(spec: TensorSpec) -> TensorSpec:

@@ -9,7 +9,7 @@ import torch
 
 import tdml_client
 from tdml.blobs import MemoryBlobs
-from tdml_client.preparation import prepare
+from tdml_client.preparation import Target, prepare
 from tests.end_to_end.networks import QuickNetwork
 
 ROOT = Path(__file__).parents[2]
@@ -59,7 +59,7 @@ def test_lora_job_trains_and_moves_only_the_adapters(client):
     assert changed == {name for name in before if "lora_" in name}
     assert result.rounds[-1].loss < result.rounds[0].loss
     # A trainer fetches only the parts that it lacks, and only mutable ones ever change.
-    parts = prepare(job, 2, lambda _: MemoryBlobs()).spec.parts
+    parts = prepare(job, Target(2), lambda _: MemoryBlobs()).spec.parts
     assert all("lora_" in each.name for part in parts if part.mutable for each in part.tensors)
 
 

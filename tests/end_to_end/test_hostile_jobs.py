@@ -12,7 +12,7 @@ from tdml.protocol.metadata import Hardware, Listing
 from tdml.protocol.terms import Role
 from tdml.records import encode
 from tdml.services.job_vaults import SPEC
-from tdml_client import preparation, submission
+from tdml_client import preparation
 from tdml_node.settings import ETHER
 from tests.end_to_end.jobs import blobs, small_job
 from tests.end_to_end.rig import PATIENCE_SECONDS, Rig, assert_nobody_lost_anything
@@ -53,16 +53,17 @@ def test_hostile_graphs_are_declined_with_the_reason_and_a_full_refund(rig, monk
         (with_call("zeros.default", size=(10**12,)), "4,000,000,000,000 bytes"),
         (lambda spec: structs.replace(spec, folds=()), "no validation set"),
     ]
+    honestly = preparation.prepare
     for tamper, reason in hostile:
 
-        def prepare(job, pipelines, vault, servers, tamper=tamper):
-            honest = preparation.prepare(job, pipelines, vault, servers)
+        def prepare(job, target, vault, tamper=tamper):
+            honest = honestly(job, target, vault)
             digest = vault(SPEC).put(encode(tamper(honest.spec)))
             changes = {"spec_digest": digest, "blobs": honest.blobs | {SPEC: [digest]}}
             return preparation.Prepared(**vars(honest) | changes)
 
         with monkeypatch.context() as patch:
-            patch.setattr(submission, "prepare", prepare)
+            patch.setattr(preparation, "prepare", prepare)
             run = rig.user.submit(job())
         with pytest.raises(JobError, match=rf"\(declined\).*{reason}"):
             run.wait(PATIENCE_SECONDS)

@@ -23,8 +23,8 @@ from msgspec import structs
 
 from tdml.blobs import MemoryBlobs
 from tdml.judging.context import RoundContext, Stores
-from tdml.modes.judges import judge_for
-from tdml.modes.work import work_for
+from tdml.judging.judge import Judge
+from tdml.modes import work_for
 from tdml.proof.executor import InlineExecutor
 from tdml.proof.pipeline import record_pipeline
 from tdml.proof.probe import run_probe
@@ -153,7 +153,7 @@ class Play:
         servers = frozenset(pipeline.server for pipeline in self._pipelines)
         sealed = structs.replace(attempt, commitments=commitments, delivered=servers, sealed=_STAMP)
         context = replace(context, attempt=sealed)
-        with closing(judge_for(context, secret, self._executor)) as judge:
+        with closing(Judge(context, secret, self._executor)) as judge:
             report = judge.decide(sealed, deliveries, _Witnesses(), {})
         fields = {}
         for seat in context.workers:
@@ -186,7 +186,7 @@ class Play:
             return Envelope.sign(message, scope, self._wallets[seats[message.sender].address])
 
         deliveries = record_pipeline(works, numerics, seal, scripts)
-        if self._spec.sharing and scripts is None:
+        if context.mode.elastic and scripts is None:
             arrivals[key] = [[e.message.sender for e in each.received] for each in deliveries]
         return {seat.address: each for seat, each in zip(seats.values(), deliveries, strict=True)}
 

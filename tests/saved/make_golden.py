@@ -1,8 +1,8 @@
 """Record the inputs and results that an execution version is held to from then on.
 
-    python -m tests.saved.make_golden tests/saved/execution-1
+    python -m tests.saved.make_golden tests/saved/execution-2
 
-Run it once, when a version is released. Threads decide the order of arrival in gradient mode,
+Run it once for each released version. Threads decide the order of arrival in gradient mode,
 so that order is stored as an input; everything else is seeded.
 """
 
@@ -21,15 +21,16 @@ from tdml.aggregation.rules import RULES
 from tdml.blobs import MemoryBlobs
 from tdml.compression import CODECS
 from tdml.graph.planning.plan import Machine
-from tdml.modes.placement import trainers_due
+from tdml.modes import mode_of
+from tdml.modes.placement import plan_for
 from tdml.proof.profile import detect_profile
 from tdml.protocol.metadata import StagePlan
 from tdml.records import encode
-from tdml.scheduling.hiring import plan_for
 from tdml.training.data import ShardWriter
 from tdml.training.optimizers import STATE_SLOTS
 from tdml_client import Job
-from tdml_client.preparation import prepare, prepare_map
+from tdml_client.map_jobs import prepare_map
+from tdml_client.preparation import Target, prepare
 from tests.saved import golden
 
 
@@ -151,16 +152,16 @@ def build(name, shelf, model=dense, optimizer="SGD", maps=None, own_rows=(), **s
         defaults["train"] = "members"
     job = Job(module, **defaults | settings)
     if maps:
-        prepared = prepare_map(job, maps, job.pipelines, lambda _: shelf)
+        prepared = prepare_map(maps, job, Target(job.pipelines), lambda _: shelf)
     else:
-        prepared = prepare(job, job.pipelines, lambda _: shelf)
+        prepared = prepare(job, Target(job.pipelines), lambda _: shelf)
     shelf.written.remove(prepared.spec_digest)  # its salt is random
     spec = structs.replace(prepared.spec, salt=name)
     plan = plan_for(spec, job.stages, [Machine(2**60, 1)] * job.stages)
     cuts, pipelines = tuple(stage.stop for stage in plan.stages), []
     for index in range(prepared.pipelines):
-        trainers = trainers_due(spec, job.stages, index)
-        plan = StagePlan(cuts * trainers if spec.sharing else cuts)
+        trainers = mode_of(spec).placement.trainers_due(job.stages, index)
+        plan = StagePlan(cuts * (trainers // len(cuts)))
         pipelines.append({"trainers": trainers, "plan": encode(plan).decode()})
     for pipeline, count in zip(pipelines, own_rows, strict=False):
         writer, names = ShardWriter(shelf), [column.name for column in spec.program.columns]

@@ -6,6 +6,7 @@ from tdml.protocol.state import JobState, JobStatus, NodeState
 from tdml.protocol.terms import Role
 from tdml.records import encode
 from tdml.scheduling.pricing import build_terms, price
+from tdml.versions import EXECUTION_VERSIONS
 
 ETHER = 10**18
 
@@ -28,8 +29,12 @@ def terms_for(cost=None, **changes):
     return build_terms(cost, **choices)
 
 
-def trainer(name, memory_bytes=2**34, gflops=10.0, stake=ETHER, **changes):
-    listing = encode(Listing(b"", Hardware("cpu", memory_bytes, 1, gflops)))
+def trainer(
+    name, memory_bytes=2**34, gflops=10.0, stake=ETHER, versions=EXECUTION_VERSIONS, **changes
+):
+    listing = encode(
+        Listing(b"", Hardware("cpu", memory_bytes, 1, gflops), execution_versions=versions)
+    )
     fields = {"role": Role.TRAINER, "listing": listing, "registered": STAMP, "stake": stake}
     return NodeState(wallet_of(name).address, **fields | changes)
 

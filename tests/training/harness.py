@@ -6,15 +6,15 @@ from tdml.blobs import MemoryBlobs
 from tdml.graph.planning.plan import Machine
 from tdml.judging.context import Stores
 from tdml.modes.local_sgd.aggregate import aggregate
+from tdml.modes.placement import plan_for
 from tdml.proof.pipeline import record_pipeline
 from tdml.proof.profile import detect_profile
 from tdml.proof.trace import Numerics
-from tdml.scheduling.hiring import plan_for
 from tdml.training.parts import Snapshot, read_parts
 from tdml.training.spec import Assignment, Task
 from tdml.training.stage_round import StageRound
 from tdml_client import Job
-from tdml_client.preparation import prepare
+from tdml_client.preparation import Target, prepare
 
 NUMERICS = Numerics(detect_profile("cpu", 1), "")
 
@@ -42,7 +42,7 @@ def job_for(case, rows=16, **settings):
 class Trial:
     def __init__(self, job):
         self.job, self.blobs = job, MemoryBlobs()
-        self.prepared = prepare(job, job.pipelines, lambda _: self.blobs)
+        self.prepared = prepare(job, Target(job.pipelines), lambda _: self.blobs)
         self.spec = self.prepared.spec
 
     def cuts(self, stages):

@@ -5,12 +5,13 @@ from dataclasses import dataclass
 
 from tdml.blobs import DiscardedBlobs
 from tdml.graph.planning.plan import Machine, Plan
+from tdml.modes import mode_of
+from tdml.modes.placement import plan_for
 from tdml.protocol.terms import BPS, MAX_TRAINERS, Terms
-from tdml.scheduling.hiring import plan_for, trainer_share_bps
 from tdml.units import UNLIMITED_BYTES, format_bytes, parse_wei
 from tdml_client.cli.screen import Screen, count, money, table
 from tdml_client.job import Job
-from tdml_client.preparation import Prepared, prepare
+from tdml_client.preparation import Prepared, Target, prepare
 from tdml_client.terms import pipelines_for, terms_of
 
 
@@ -24,8 +25,7 @@ class Estimate:
 
 def estimate(job: Job, memory_bytes: Sequence[int]) -> Estimate:
     """One size stands for every trainer; several are the trainers of one pipeline."""
-    pipelines = pipelines_for(job)
-    prepared = prepare(job, pipelines, lambda _: DiscardedBlobs())
+    prepared = prepare(job, Target(pipelines_for(job)), lambda _: DiscardedBlobs())
     stages, sizes = prepared.notice.stages, list(memory_bytes) or [UNLIMITED_BYTES]
     if len(sizes) == 1:
         sizes *= stages or MAX_TRAINERS
@@ -35,11 +35,13 @@ def estimate(job: Job, memory_bytes: Sequence[int]) -> Estimate:
 
 def show(screen: Screen, found: Estimate) -> None:
     spec, notice, terms = found.prepared.spec, found.prepared.notice, found.terms
-    pipelines = spec.sharing.trainers if spec.sharing else found.prepared.pipelines
+    placement = mode_of(spec).placement
+    pipelines = placement.replicas(found.prepared.pipelines)
     recipe, budget = spec.recipe, parse_wei(found.job.budget)
     rows = sum(chunk.rows for shard in spec.shards for chunk in shard.chunks)
-    shares = [trainer_share_bps(spec)] if spec.sharing else [s.share_bps for s in found.plan.stages]
-    wages = [terms.trainer_wage(share) for share in shares]
+    # A pipeline's wage is shared by its stages, or by as many copies of them as its server hires.
+    copies = -(-pipelines // found.prepared.pipelines)
+    wages = [terms.trainer_wage(stage.share_bps // copies) for stage in found.plan.stages]
     screen.say(
         (notice.name, "bold"),
         f"  {count(pipelines, 'pipeline')} of {count(len(wages), 'stage')}, "

@@ -12,7 +12,7 @@ from torch import Tensor
 from tdml.blobs import Blobs
 from tdml.digests import Digest, derive_seed
 from tdml.errors import TdmlError
-from tdml.modes.work import work_for
+from tdml.modes import work_for
 from tdml.proof.recording import StageTransport, record_round
 from tdml.proof.trace import Delivery, Envelope, Message, Numerics
 from tdml.tensors import TensorSpec, pack, unpack
@@ -313,8 +313,8 @@ for its own choices, which are otherwise unpredictable."""
 def cheat(
     name: str, task: Task, numerics: Numerics, device: str, transport: StageTransport
 ) -> Delivery:
-    if task.spec.mode != "local-steps":
-        return record_round(_Tamperer(name, work_for(task, device)), numerics, transport)
+    if type(honest := work_for(task, device)) is not StageRound:
+        return record_round(_Tamperer(name, honest), numerics, transport)
     if name == "two-faced":
         return record_round(
             StageRound(task, device), numerics, _TwoFacedPost(transport, task.artifacts)

@@ -5,7 +5,6 @@ from functools import cached_property, partial
 
 from msgspec import structs
 
-from tdml.modes.placement import computes
 from tdml.proof.profile import Profile, detect_profile
 from tdml.protocol.state import JobState
 from tdml_node.compute.seat_session import SeatSession
@@ -39,7 +38,7 @@ class ComputeNode(ProviderNode):
 
     def seat_duties(self, job: JobState) -> Iterator[Duty]:
         held, seat = self._seats.get(job.id), job.seat(self.address)
-        if job.running and seat and computes(job.terms, seat):
+        if job.running and seat and seat.computes(job.terms):
             if held:
                 yield from held.duties(job)
             else:

@@ -10,8 +10,7 @@ from functools import partial
 from tdml.digests import Digest
 from tdml.errors import AbandonedError, MissingBlobError, StorageError, TdmlError
 from tdml.judging.context import RoundContext
-from tdml.modes import placement
-from tdml.modes.work import needs_of, work_for
+from tdml.modes import work_for
 from tdml.proof.probe import Probe, run_probe
 from tdml.proof.profile import Profile
 from tdml.proof.recording import StageTransport, record_round
@@ -80,9 +79,9 @@ class RoundRunner:
     ) -> Delivery:
         node, remote = self._node, self._remote
         task, parts_held = self._gather(context, seat, wanted)
-        if context.spec.sharing:
+        if context.mode.elastic:
             self._start_once(context)
-        line = ParameterServerTransport if context.spec.sharing else RelayTransport
+        line = ParameterServerTransport if context.mode.elastic else RelayTransport
         with self._busy, contextlib.closing(line(node, remote, context, seat, wanted)) as transport:
             if not wanted():  # woken late, it would delete the next round's model
                 raise AbandonedError("The round was sealed first.")
@@ -97,7 +96,7 @@ class RoundRunner:
                     function, *arguments, transport=transport, wanted=wanted
                 )
             transport.flush()
-        work.sync(delivery.update.parts.values())
+        work.sync(delivery.update.digests)
         return delivery
 
     def _gather(
@@ -105,17 +104,14 @@ class RoundRunner:
     ) -> tuple[Task, set[Digest]]:
         """Fetch what the round reads. Returns its task, and the model's blobs that it holds."""
         attempt, cuts = context.attempt, context.cuts(seat.pipeline)
-        present = [each.index for each in attempt.pipelines]
-        shards = placement.readable_shards(context.spec, seat, cuts, present)
+        shards = context.mode.placement.readable_shards(seat, cuts, attempt.pipelines)
         retry_while(partial(self.fetch_rows, shards), wanted)
         task = self._remote.context(attempt).task(seat)  # afresh, for it may have more keys now
         if self._own_rows:
             task = replace(task, own_rows=self._own_rows[0], data=self._own_rows[1])
-        needs = needs_of(task)
-        snapshot = retry_while(
-            partial(self._remote.fetch_model, attempt.start_model, *needs), wanted
-        )
-        return task, {attempt.start_model, *snapshot.digests_of(*needs)}
+        needs = partial(context.mode.model_blobs, task)
+        fetch = partial(self._remote.fetch_model, attempt.start_model, needs)
+        return task, {attempt.start_model, *needs(retry_while(fetch, wanted))}
 
     def _load_own_rows(self, job: JobState) -> None:
         """They are sealed with a key of this node's own, apart from all that it can hand over."""

@@ -12,7 +12,6 @@ from tdml.digests import digest_of
 from tdml.errors import AbandonedError, MissingBlobError, StorageError, TdmlError
 from tdml.judging.context import RoundContext
 from tdml.judging.report import Enrolment
-from tdml.modes import placement
 from tdml.proof.profile import Profile
 from tdml.proof.trace import Delivery, first_leaf
 from tdml.protocol.commitment import SignedCommitment
@@ -68,8 +67,8 @@ class SeatSession:
         self._runner.close()
 
     def _enrol(self, job: JobState, seat: Seat, cuts: Cuts) -> None:
-        node, spec = self.node, self.remote.spec
-        spec.check_cuts(cuts)
+        node, placement = self.node, self.remote.mode.placement
+        placement.check_cuts(cuts)
 
         def wanted() -> bool:
             now = node.job(job.id)
@@ -77,7 +76,7 @@ class SeatSession:
             return now.running and placed and cuts_of(now.pipelines[seat.pipeline]) == cuts
 
         try:
-            numerics = self._runner.probe(job, placement.probe_of(spec, seat, cuts), wanted)
+            numerics = self._runner.probe(job, placement.probe(seat, cuts), wanted)
         except AbandonedError:
             node.watch.wait(lambda: not wanted())
             return
@@ -85,7 +84,7 @@ class SeatSession:
         result = messages.ProbeResult(job.id, cuts, enrolment)
         self.remote.validator.call(messages.ENROL, result, timeout=job.terms.hire_timeout)
         self.remote.fetch_keys()
-        self._runner.fetch_rows(placement.readable_shards(spec, seat, cuts))
+        self._runner.fetch_rows(placement.readable_shards(seat, cuts, ()))
         self._place = cuts, seat.stage
         _log.info("Job %d: hired for stage %d of pipeline %d.", job.id, seat.stage, seat.pipeline)
 
@@ -181,12 +180,12 @@ class SeatSession:
             self.remote.validator.stream(
                 messages.DELIVER, name, [encode(delivery)], timeout=timeout
             )
-            self.remote.upload(attempt, delivery.update.parts.values())
+            self.remote.upload(attempt, delivery.update.digests)
 
         def attend() -> None:
             owed = self.remote.validator.call(messages.GET_PENDING_BLOBS, name, timeout=timeout)
-            beyond_update = set(owed.digests) - set(delivery.update.parts.values())
-            if beyond_update and self.remote.spec.federated:
+            beyond_update = set(owed.digests) - set(delivery.update.digests)
+            if beyond_update and self.remote.mode.private_rows:
                 raise AbandonedError("Checkpoints would tell more of its rows than the update.")
             self.open_blobs(attempt, owed.digests)
 

@@ -8,7 +8,7 @@ from typing import Any
 import msgspec
 
 from tdml.errors import StorageError
-from tdml.records import Record
+from tdml.records import OpenRecord
 from tdml_node.devchain.transactions import RejectedError
 
 MAX_BATCH_CALLS = 100
@@ -21,7 +21,7 @@ Table = dict[str, Callable[..., object]]
 """Methods by name. They raise `ValueError`, `TypeError` or `KeyError` at malformed parameters."""
 
 
-class _Request(Record, frozen=True):
+class _Request(OpenRecord, frozen=True):
     method: str
     params: list[Any] | None = None
     id: int | str | None = None

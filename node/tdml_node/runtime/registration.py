@@ -11,6 +11,7 @@ from tdml.protocol.metadata import Hardware, Listing
 from tdml.protocol.terms import Role
 from tdml.records import encode
 from tdml.units import format_wei
+from tdml.versions import EXECUTION_VERSIONS
 from tdml_node.runtime.endpoints import advertised_endpoint
 from tdml_node.settings import ETHER, NodeSettings
 
@@ -56,7 +57,11 @@ def _listing(settings: NodeSettings, identity: Identity, port: int | None) -> Li
         settings.threads,
         settings.gflops or nominal * settings.ranks,
     )
-    if port is None:
-        return Listing(identity.sealing_key, hardware, datasets=tuple(sorted(settings.datasets)))
-    endpoint = advertised_endpoint(settings.bind, settings.advertise, port)
-    return Listing(identity.sealing_key, hardware, endpoint, identity.certificate)
+    return Listing(
+        identity.sealing_key,
+        hardware,
+        "" if port is None else advertised_endpoint(settings.bind, settings.advertise, port),
+        b"" if port is None else identity.certificate,
+        tuple(sorted(settings.datasets)),
+        EXECUTION_VERSIONS,
+    )

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from functools import partial
 from typing import cast
 
+from tdml.modes.placement import Lineup
 from tdml.protocol.commitment import SignedCommitment
 from tdml.protocol.metadata import StagePlan, notice_of
 from tdml.protocol.state import AttemptState, JobState, JobStatus, PipelineState
@@ -86,7 +87,7 @@ class Server(ComputeNode):
         self.watch.wait(gathered, GATHER_SECONDS)
         job, nodes = self.job(number), self.watch.ledger.nodes
         lineup = hiring.match(job, nodes, spec, notice).get(pipeline) if notice else None
-        if job.running and isinstance(lineup, hiring.Lineup):
+        if job.running and isinstance(lineup, Lineup):
             plan = encode(StagePlan(lineup.cuts))
             self.send(
                 self.contracts.staff, number, pipeline, lineup.trainers, lineup.shares_bps, plan

@@ -10,7 +10,6 @@ from collections.abc import Iterable, Iterator
 
 from tdml.crypto.encryption import encrypted_size
 from tdml.digests import Bytes
-from tdml.modes.placement import rank_of
 from tdml.proof.trace import Envelope
 from tdml.protocol.state import JobState
 from tdml.protocol.terms import MAX_SEATS
@@ -97,7 +96,11 @@ class Relay:
         own = attempt.seat(self._node.address)
         if own is None or (own.pipeline != seat.pipeline and not job.terms.servers_commit):
             raise RefusedError(f"{caller} is not in this server's pipeline.")
-        return job, rank_of(self._node.remote(job).spec, seat), self._store.under(_folder(wanted))
+        return (
+            job,
+            self._node.remote(job).mode.placement.rank(seat),
+            self._store.under(_folder(wanted)),
+        )
 
     def _metered(
         self, attempt: messages.AttemptId, payload: Iterator[bytes], limit_bytes: int

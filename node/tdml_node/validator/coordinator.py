@@ -13,7 +13,6 @@ from tdml.judging.context import Stores
 from tdml.judging.judge import Judge
 from tdml.judging.report import Report
 from tdml.judging.scoring import score_model
-from tdml.modes.judges import judge_for
 from tdml.proof.executor import Executor
 from tdml.protocol.commitment import hash_secret
 from tdml.protocol.metadata import Notice, notice_of
@@ -107,7 +106,7 @@ class JobCoordinator:
             self.service.uploads(self.job, attempt),
             self._secret(attempt.round, attempt.attempt),
         )
-        with contextlib.closing(judge_for(uploads.context, secret, self.executor)) as judge:
+        with contextlib.closing(Judge(uploads.context, secret, self.executor)) as judge:
             if (sealed := self._collect(uploads, judge)) is None:
                 return
             if (report := self._decide(judge, sealed, uploads)) is None:
@@ -261,7 +260,7 @@ class JobCoordinator:
         outcome = job.history[-1].outcome if job.history else None
         if outcome is None or outcome.advanced:
             return False
-        if (held := self.job_store.job(job)).spec.federated:  # no replay can vouch for members
+        if (held := self.job_store.job(job)).mode.private_rows:  # no replay can vouch for members
             scores = held.record(REPORTS, outcome.report, Report).scores.values()
             return len(scores) == len(job.pipelines) and all(s.loss is None for s in scores)
         return set(outcome.reasons.values()) == {Reason.NON_FINITE}

@@ -10,6 +10,8 @@ from tdml.crypto.keys import Identity
 from tdml.digests import Digest, digest_of
 from tdml.errors import FormatError, MissingBlobError
 from tdml.judging.report import Enrolment
+from tdml.modes import mode_of
+from tdml.modes.base import Mode
 from tdml.protocol.state import JobState
 from tdml.records import Record, decode, encode
 from tdml.rpc.errors import RefusedError
@@ -53,6 +55,10 @@ class StoredJob:
     @cached_property
     def spec(self) -> JobSpec:
         return self.record(SPEC, self.offer.spec, JobSpec)
+
+    @cached_property
+    def mode(self) -> Mode:
+        return mode_of(self.spec)
 
     def record(self, vault: str, digest: Digest, kind: type[T]) -> T:
         """A record of the client's making. It is read in the daemon, which has no memory cap."""

@@ -4,7 +4,7 @@ import logging
 from collections.abc import Collection
 from dataclasses import dataclass, field
 
-from tdml.modes import placement
+from tdml.modes.placement import Lineup
 from tdml.protocol.metadata import Notice
 from tdml.protocol.state import JobState, PipelineState
 from tdml.protocol.terms import Role, Verdict
@@ -101,7 +101,7 @@ class Membership:
                 node.send(node.contracts.announce, job.id, text)
 
     def _awaited(
-        self, job: JobState, pipeline: PipelineState, match: hiring.Lineup | str | None
+        self, job: JobState, pipeline: PipelineState, match: Lineup | str | None
     ) -> tuple[list[Address], str]:
         """The seats whose move it is, and what the pipeline lacks."""
         if pipeline.server is None:
@@ -110,7 +110,7 @@ class Membership:
             return [], match
         if match:
             return [pipeline.server], "its server has not hired the trainers that applied."
-        trainers = [seat for seat in pipeline.seats if placement.computes(job.terms, seat)]
+        trainers = [seat for seat in pipeline.seats if seat.computes(job.terms)]
         late = [seat.address for seat in trainers if not self._service.is_enrolled(job, seat)]
         return late, "a trainer has not returned its probe." if late else ""
 

@@ -3,8 +3,7 @@
 import logging
 
 from tdml.errors import StorageError, TdmlError
-from tdml.judging.review import hear
-from tdml.modes.placement import disputed_shards
+from tdml.judging.review import disputed_shards, hear
 from tdml.proof.executor import Executor, WorkerError
 from tdml.protocol.state import AppealState, JobState
 from tdml.protocol.terms import Ruling

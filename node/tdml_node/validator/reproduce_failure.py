@@ -4,7 +4,6 @@ from collections.abc import Callable
 from functools import partial
 
 from tdml.errors import MissingBlobError, StorageError, TdmlError
-from tdml.modes.placement import probe_of
 from tdml.proof.executor import Executor
 from tdml.proof.pipeline import rerun_pipeline
 from tdml.proof.probe import run_probe
@@ -12,7 +11,7 @@ from tdml.proof.trace import Numerics
 from tdml.protocol.metadata import cuts_of
 from tdml.protocol.state import JobState, Seat
 from tdml.services.job_vaults import MODELS, WORK, shard_name
-from tdml.training.spec import Assignment, Task
+from tdml.training.spec import Task
 from tdml_node.validator.job_store import StoredJob
 
 
@@ -21,23 +20,21 @@ def reproduce_failure(
 ) -> str | None:
     """The reason to end the job, if the seat's probe or its pipeline's round fails here too."""
     spec, vaults, cuts = held.spec, held.vaults, cuts_of(job.pipelines[seat.pipeline])
-    scratch, round = vaults[f"{WORK}/inquest"], job.next_attempt[0]
+    scratch, round = vaults[f"{WORK}/scratch"], job.next_attempt[0]
+    mode, placement = held.mode, held.mode.placement
     try:
-        spec.check_cuts(cuts)  # or a server's bad plan would pass for the job's fault
+        placement.check_cuts(cuts)  # or a server's bad plan would pass for the job's fault
         if not enrolled:
-            probe = probe_of(spec, seat, cuts)
+            probe = placement.probe(seat, cuts)
             error = executor.run(error_of, partial(run_probe, spec, probe, executor.device))
             return error and f"The job's graph fails on the probe's made-up rows. {error}"
-        if spec.sharing or spec.federated:  # it needs peers, or rows that are not here
+        if mode.elastic or mode.private_rows:  # it needs peers, or rows that are not here
             return None
         stores = vaults[MODELS], vaults[shard_name(seat.pipeline)], scratch
+        stages = (Seat(seat.address, seat.pipeline, stage) for stage in range(len(cuts)))
         tasks = [
-            Task(
-                spec,
-                Assignment(round, seat.pipeline, stage, cuts, job.model, (seat.pipeline,)),
-                *stores,
-            )
-            for stage in range(len(cuts))
+            Task(spec, placement.assignment(each, cuts, job.pipelines, round, job.model), *stores)
+            for each in stages
         ]
         rerun = partial(rerun_pipeline, tasks, Numerics(executor.profile, ""), executor.device)
         error = executor.run(error_of, rerun)

@@ -8,7 +8,7 @@ from dataclasses import replace
 from tdml.digests import Bytes, Digest
 from tdml.errors import TdmlError
 from tdml.judging.context import RoundContext
-from tdml.modes import placement
+from tdml.judging.review import disputed_shards
 from tdml.proof.executor import Executor
 from tdml.proof.probe import Probe
 from tdml.proof.trace import Delivery, Numerics
@@ -105,10 +105,8 @@ class ValidatorService:
                 raise RefusedError("A seat may not read what other seats handed in.")
             if seat and name == MODELS:
                 snapshot = Snapshot.read(job.model, held.vaults[MODELS])
-                own = placement.readable_parts(
-                    held.spec, seat, cuts_of(job.pipelines[seat.pipeline])
-                )
-                allowed = snapshot.digests_of(own, with_state=held.spec.sharing is not None)
+                cuts = cuts_of(job.pipelines[seat.pipeline])
+                allowed = held.mode.placement.readable_model(seat, cuts, snapshot)
                 if not {job.model, *allowed}.issuperset(digests):
                     raise RefusedError(
                         "A trainer may read only its own stage of the current model."
@@ -126,7 +124,7 @@ class ValidatorService:
         numbers = (int(parsed[name] or 0) for name in ("job", "round", "attempt"))
         job, attempt, _ = open_seat(self._watch, caller, messages.AttemptId(*numbers))
         uploads = self.uploads(job, attempt)
-        owed, limit_bytes = set(uploads.owed(caller)), uploads.context.spec.blob_limit_bytes
+        owed, limit_bytes = set(uploads.owed(caller)), uploads.context.mode.blob_limit_bytes()
         for digest, size in sizes.items():
             if size > limit_bytes or (digest not in owed and digest not in uploads.vault):
                 raise RefusedError(f"The blob {digest} was not asked for, or is too large.")
@@ -138,22 +136,18 @@ class ValidatorService:
             return self._job_store.job(job).vaults.names
         if caller in job.terms.panel and job.open_appeals:
             spec = self._job_store.job(job).spec
-            shards = [
-                n for each in job.open_appeals for n in placement.disputed_shards(spec, job, each)
-            ]
-            return [SPEC, MODELS, WORK, REPORTS, *map(shard_name, shards)]
+            disputed = [n for each in job.open_appeals for n in disputed_shards(spec, job, each)]
+            return [SPEC, MODELS, WORK, REPORTS, *map(shard_name, disputed)]
         if not job.running or (seat := job.seat(caller)) is None:
             raise RefusedError(f"{caller} is not hired for job {job.id}.")
         if not self.is_enrolled(job, seat):
             return [SPEC]
-        present = [each.index for each in job.current.pipelines] if job.current else []
-        spec, cuts = self._job_store.job(job).spec, cuts_of(job.pipelines[seat.pipeline])
-        return [
-            SPEC,
-            MODELS,
-            WORK,
-            *map(shard_name, placement.readable_shards(spec, seat, cuts, present)),
-        ]
+        cuts, present = (
+            cuts_of(job.pipelines[seat.pipeline]),
+            job.current.pipelines if job.current else (),
+        )
+        shards = self._job_store.job(job).mode.placement.readable_shards(seat, cuts, present)
+        return [SPEC, MODELS, WORK, *map(shard_name, shards)]
 
     def _job(self, number: int) -> JobState:
         job = self._watch.ledger.jobs.get(number)
@@ -181,7 +175,7 @@ class ValidatorService:
             if (
                 not seat
                 or not job.running
-                or not placement.computes(job.terms, seat)
+                or not seat.computes(job.terms)
                 or cuts_of(job.pipelines[seat.pipeline]) != result.cuts
             ):
                 raise RefusedError(f"{caller} is not hired for that stage of job {job.id}.")
@@ -189,11 +183,11 @@ class ValidatorService:
 
         job, seat = by_latest_block(self._watch, check)
         held, notice = self._job_store.job(job), notice_of(job)
-        held.spec.check_cuts(result.cuts)
+        held.mode.placement.check_cuts(result.cuts)
         if result.enrolment.signer(self._node.contracts.domain, job.id) != caller:
             raise RefusedError("The probe's result does not bear the caller's signature.")
-        probe = placement.probe_of(held.spec, seat, result.cuts)
-        numerics, replayable = result.enrolment.numerics, not held.spec.federated
+        probe = held.mode.placement.probe(seat, result.cuts)
+        numerics, replayable = result.enrolment.numerics, not held.mode.private_rows
         obstacle = self._why_not_replayable(job, caller, probe, numerics) if replayable else None
         if obstacle and notice and notice.replay == "exact":
             reason = f'Exact replay is impossible: {obstacle}. Only replay="screen" can hire it.'
@@ -223,16 +217,14 @@ class ValidatorService:
     def _failed(self, caller: Address, failure: messages.Failure) -> messages.Done:
         def check() -> None:
             job = self._job(failure.job)
-            if (
-                not job.running
-                or not (seat := job.seat(caller))
-                or not placement.computes(job.terms, seat)
-            ):
+            if not job.running or not (seat := job.seat(caller)) or not seat.computes(job.terms):
                 raise RefusedError(f"{caller} is no trainer of job {job.id}.")
 
         by_latest_block(self._watch, check)
         self.failed.setdefault(failure.job, set()).add(caller)
-        if self._job_store.job(self._job(failure.job)).spec.federated:  # nobody can try it for them
+        if self._job_store.job(
+            self._job(failure.job)
+        ).mode.private_rows:  # nobody can try it for them
             self.refused[failure.job, caller] = _UNFIT_ROWS
         self._watch.notify()
         return messages.Done()

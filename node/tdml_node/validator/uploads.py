@@ -8,7 +8,6 @@ from tdml.digests import Digest
 from tdml.errors import MissingBlobError
 from tdml.judging.context import RoundContext
 from tdml.judging.report import Report
-from tdml.modes.work import most_update_parts
 from tdml.proof.trace import Delivery
 from tdml.protocol.state import AttemptState, Seat
 from tdml.records import decode, encode
@@ -48,8 +47,11 @@ class RoundUploads:
     def add(self, seat: Seat, delivery: Delivery) -> None:
         """Take a delivery that matches the seat's commitment."""
         if seat.address not in self._lodged:
-            if len(delivery.update.parts) > most_update_parts(self.context.task(seat)):
+            context, update = self.context, delivery.update
+            if len(update.digests) > context.mode.max_update_blobs(context.task(seat)):
                 raise RefusedError("That update has more parts than its stage.")
+            if update.format_version() > context.spec.execution_version:  # old panels must read it
+                raise RefusedError("That update is laid out for a later execution version.")
             self.vault.store.write(f"from-{seat.address}", encode(delivery))
             self._note(seat.address, delivery)
 
@@ -144,7 +146,7 @@ class RoundUploads:
 
     def _note(self, address: Address, delivery: Delivery) -> None:
         with self._lock:
-            self._owed.setdefault(address, list(delivery.update.parts.values()))
+            self._owed.setdefault(address, delivery.update.digests)
             self._lodged[address] = delivery
         self.refresh(address)
 

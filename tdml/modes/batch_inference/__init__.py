@@ -1,1 +1,1 @@
-"""Map jobs."""
+"""Map jobs: every row goes through the model once, forwards only."""

@@ -2,14 +2,26 @@
 
 from collections.abc import Iterator
 
-from tdml.digests import digest_of
 from tdml.errors import FormatError
 from tdml.judging.context import Deliveries, RoundContext
-from tdml.modes.batch_inference.work import batches_of, checkpoint_of, result_prefix
-from tdml.proof.trace import Delivery
+from tdml.modes.batch_inference.work import batches_of, result_prefix
 from tdml.protocol.state import Seat
-from tdml.tensors import TensorSpec, pack, unpack
+from tdml.records import Record
+from tdml.tensors import TensorSpec, unpack
 from tdml.training.work import Tensors, strip_prefix
+
+
+class ResultSpec(Record, frozen=True):
+    spec: TensorSpec
+    per_row: bool
+
+    def for_rows(self, rows: int) -> TensorSpec:
+        return TensorSpec(self.spec.dtype, (rows, *self.spec.shape)) if self.per_row else self.spec
+
+
+class MapConfig(Record, frozen=True):
+    results: dict[str, ResultSpec]
+    """What the job gives for each batch."""
 
 
 def read_results(
@@ -18,7 +30,8 @@ def read_results(
     """Each batch's shard, rows and results. Raises `FormatError` if one is missing or misshapen."""
     if seat.address not in deliveries:
         raise FormatError(f"There are no results from {seat.address}.")
-    spec, parts = context.spec, deliveries[seat.address].update.parts
+    spec, wanted = context.spec, context.spec.read_config(MapConfig).results
+    parts = deliveries[seat.address].update.by_name(spec).results
     for segment in range(spec.recipe.segments):
         if segment not in parts:
             raise FormatError(f"There are no results for segment {segment}.")
@@ -26,7 +39,7 @@ def read_results(
         for shard, step, rows in batches_of(spec, context.assignment(seat), segment):
             results = strip_prefix(result_prefix(shard, step), kept)
             found = {name: TensorSpec.of(value) for name, value in results.items()}
-            due = {name: each.for_rows(len(rows)) for name, each in spec.results.items()}
+            due = {name: each.for_rows(len(rows)) for name, each in wanted.items()}
             if found != due:
                 raise FormatError(f"The results for step {step} of shard {shard} are misshapen.")
             yield shard, rows, results
@@ -39,12 +52,3 @@ def results_flaw(context: RoundContext, deliveries: Deliveries, seat: Seat) -> s
     except FormatError as error:
         return str(error)
     return None
-
-
-def results_follow_trace(delivery: Delivery) -> bool:
-    """Or a trace could be honest up to its last segment, and swap every result there."""
-    kept = [digest for _, digest in sorted(delivery.update.parts.items())]
-    return all(
-        leaf.state == digest_of(pack(checkpoint_of(kept[:count])))
-        for count, leaf in enumerate(delivery.leaves[1:-1], 1)
-    )

@@ -1,6 +1,6 @@
-"""One stage's work in a map job: every row goes through the model once, forwards only."""
+"""One stage's work in a map job."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import torch
 from torch import Tensor
@@ -8,8 +8,7 @@ from torch import Tensor
 from tdml.blobs import Blobs
 from tdml.digests import Digest, derive_seed
 from tdml.training.data import Batch, read_rows
-from tdml.training.evaluation import tally
-from tdml.training.spec import Assignment, JobSpec, Mode, Task
+from tdml.training.spec import Assignment, JobSpec, Task
 from tdml.training.stage_round import StageRound
 from tdml.training.updates import Update
 from tdml.training.work import Channel, Tensors, with_prefix
@@ -26,12 +25,6 @@ def batches_of(
                 yield shard, step, rows
 
 
-def results_of(mode: Mode, outputs: Tensors, batch: Batch, target: str) -> Tensors:
-    return (
-        tally(dict(outputs), batch[target]) if mode == "evaluate" else {"output": outputs["output"]}
-    )
-
-
 def result_prefix(shard: int, step: int) -> str:
     return f"{shard}/{step}/"
 
@@ -45,8 +38,10 @@ def checkpoint_of(kept: Sequence[Digest]) -> dict[str, Tensor]:
 class MapRound(StageRound):
     """Its update has one blob for each segment, with the results of that segment's batches."""
 
-    def __init__(self, task: Task, device: str = "cpu") -> None:
+    def __init__(self, task: Task, device: str, keep: Callable[[Tensors, Batch], Tensors]) -> None:
+        """`keep` picks a batch's results from the graph's outputs."""
         super().__init__(task, device)
+        self._keep = keep
         self._kept: list[Digest] = []
 
     def restore(self, checkpoint: Tensors) -> None:
@@ -64,10 +59,9 @@ class MapRound(StageRound):
             batch = read_rows(spec.shards[shard], self.task.data, rows) if at_an_end else {}
             seed = derive_seed(self.recipe.seed, shard, step)
             if outputs := self.infer(batch, len(rows), seed, channel):
-                found = results_of(spec.mode, outputs, batch, spec.program.columns[-1].name)
-                results |= with_prefix(result_prefix(shard, step), found)
+                results |= with_prefix(result_prefix(shard, step), self._keep(outputs, batch))
         if last:
             self._kept.append(channel.keep(results))
 
     def write_update(self, blobs: Blobs) -> Update:
-        return Update(dict(enumerate(self._kept)))
+        return Update({}, results=dict(enumerate(self._kept)))

@@ -1,50 +1,23 @@
 """From a round's updates to the next model, a part at a time and with the same bits anywhere."""
 
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from functools import cache
-from statistics import median_low
 
 from torch import Tensor
 
 from tdml.aggregation.rules import Distances, combine, outer_step, select, squared_distances
 from tdml.blobs import Blobs
 from tdml.digests import Digest
-from tdml.judging.context import Deliveries, RoundContext, Stores
+from tdml.judging.context import Stores
 from tdml.protocol.metadata import Notice
 from tdml.tensors import pack, unpack
 from tdml.training.parts import Snapshot
 from tdml.training.spec import JobSpec
 from tdml.training.updates import decode_part
 
-MAX_WEIGHT = 2
-
 Updates = Mapping[int, Mapping[int, Digest]]
 """By pipeline, and then by part."""
-
-
-def update_of(context: RoundContext, deliveries: Deliveries, pipeline: int) -> dict[int, Digest]:
-    """A pipeline's update: of each part, the one that its owner handed in."""
-    return {
-        number: digest
-        for seat in context.group(pipeline)
-        for number, digest in deliveries[seat.address].update.parts.items()
-        if number in context.spec.owned_parts(context.cuts(pipeline), seat.stage)
-    }
-
-
-def claimed_rows(
-    context: RoundContext, deliveries: Deliveries, pipelines: Iterable[int]
-) -> dict[int, float]:
-    """A federated job's weights. No claim can be checked, so none counts above twice the median."""
-    if not context.spec.federated:
-        return {}
-    claims = {
-        n: min(max(1, deliveries[context.group(n)[0].address].update.rows), 2**53)
-        for n in pipelines
-    }
-    limit = MAX_WEIGHT * median_low(claims.values())
-    return {pipeline: float(min(claim, limit)) for pipeline, claim in claims.items()}
 
 
 def aggregate(
@@ -77,7 +50,7 @@ def aggregate(
             for tensor in part.tensors
         }
         tensors = part.read(snapshot.parts[number], stores.models)
-        held = snapshot.velocity.get(number)
+        held = snapshot.optimizer_state.get(number)
         velocity = unpack(stores.models.get(held)) if held else {}
         for tensor in part.tensors:
             name = tensor.name

@@ -13,7 +13,6 @@ from tdml.errors import FormatError
 from tdml.judging.context import Deliveries, RoundContext
 from tdml.modes.parameter_server import log
 from tdml.modes.parameter_server.exchange import Exchange, field
-from tdml.modes.parameter_server.server import log_number, state_number
 from tdml.protocol.terms import Role
 from tdml.tensors import pack, unpack
 from tdml.training.optimizers import StageOptimizer
@@ -42,15 +41,15 @@ def assemble(context: RoundContext, deliveries: Deliveries, sink: Blobs) -> Asse
     delivered = [seat for seat in context.workers if seat.address in deliveries]
     by_log: dict[Digest, dict[int, Update]] = defaultdict(dict)
     for seat in delivered:
-        update = deliveries[seat.address].update
-        if seat.role is Role.SERVER and log_number(spec) in update.parts:
-            by_log[update.parts[log_number(spec)]][context.rank(seat)] = update
+        update = deliveries[seat.address].update.by_name(spec)
+        if seat.role is Role.SERVER and update.log:
+            by_log[update.log][context.rank(seat)] = update
     exchange = Exchange(spec, context.assignment(context.workers[0]))
     for digest, updates in by_log.items():
         entries = field(
-            unpack(work.get(digest)), "log", "int64", None, exchange.sharing.trainers
+            unpack(work.get(digest)), "log", "int64", None, exchange.config.trainers
         ).tolist()
-        copies = {name: _copies(context, exchange, name, updates) for name in exchange.specs}
+        copies = {name: _copies(exchange, name, updates) for name in exchange.specs}
         if all(copies.values()) and not any(log.LOST in entry for entry in entries):
             break
     else:
@@ -96,9 +95,12 @@ def _try_a_step(recipe: Recipe, weights: Tensors, state: Tensors) -> None:
 
 
 def _copies(
-    context: RoundContext, exchange: Exchange, name: str, updates: Mapping[int, Update]
+    exchange: Exchange, name: str, updates: Mapping[int, Update]
 ) -> list[tuple[Digest, Digest]]:
     """A parameter's weights and optimizer state, from each of its holders that delivered them."""
-    numbers = exchange.part_of[name], state_number(context.spec, exchange.part_of[name])
-    held = [updates[server].parts for server in exchange.holders[name] if server in updates]
-    return [(parts[numbers[0]], parts[numbers[1]]) for parts in held if set(numbers) <= set(parts)]
+    number, held = exchange.part_of[name], map(updates.get, exchange.holders[name])
+    return [
+        (each.parts[number], each.optimizer_state[number])
+        for each in held
+        if each and number in each.parts and number in each.optimizer_state
+    ]

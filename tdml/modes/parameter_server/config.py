@@ -1,5 +1,7 @@
 """How a job in gradient mode shares its parameters among servers and its steps among trainers."""
 
+import math
+import re
 from bisect import bisect
 from collections.abc import Iterable
 from functools import lru_cache
@@ -10,8 +12,12 @@ from msgspec import Meta
 from tdml.coding import Code, build, design
 from tdml.coding.assignments import Assignment
 from tdml.digests import derive_seed
+from tdml.errors import JobError
+from tdml.modes.base import Settings
+from tdml.protocol.terms import MAX_TRAINERS
 from tdml.records import Record
 
+DEFAULT_SERVERS = 3
 _POINTS_PER_SERVER = 64
 
 
@@ -50,6 +56,45 @@ class ParameterServerConfig(Record, frozen=True, kw_only=True):
         start = bisect(ring, (derive_seed("parameter", name), 0))
         clockwise = dict.fromkeys(server for _, server in ring[start:] + ring[:start])
         return list(clockwise)[: self.replicas]
+
+
+def configure(job: Settings, trainers: int, servers_at_hand: int) -> ParameterServerConfig:
+    fewest = math.ceil(trainers / MAX_TRAINERS)
+    servers = job.servers or max(fewest, min(DEFAULT_SERVERS, servers_at_hand, trainers))
+    if not fewest <= servers <= trainers:
+        raise JobError(
+            f"{trainers} trainers need {fewest} to {trainers} servers, and servers is {servers}."
+        )
+    code = _coding(job.coding, trainers) if job.coding else None
+    if (backups := job.backup_workers) is None:
+        backups = max(1, trainers // 4) if code else 0
+    if backups >= trainers:
+        raise JobError(
+            f"backup_workers is {backups}, which leaves none of {trainers} trainers to wait for."
+        )
+    return ParameterServerConfig(
+        trainers=trainers,
+        servers=servers,
+        replicas=min(job.replicas, servers),
+        synchronous=job.consistency == "sync",
+        backup_workers=backups,
+        max_staleness=None if isinstance(job.consistency, str) else job.consistency,
+        coding=code,
+    )
+
+
+def _coding(text: str, trainers: int) -> Coding:
+    parsed = re.fullmatch(r"([a-z]+)(?::([a-z]+))?(?::([1-9]|1[0-6]))?", str(text))
+    if parsed is None:
+        raise JobError(
+            f'coding is {text!r}. Give "family[:scheme][:m]", such as "coset" or "bibd:stacked:2".'
+        )
+    family, scheme, m = parsed.groups()
+    code = Coding(
+        family, scheme or ("hadamard" if family == "biregular" else "diagonal"), int(m or 2)
+    )
+    build(design(code.family, trainers, code.m), code.scheme, code.m)
+    return code
 
 
 @lru_cache(maxsize=16)

@@ -16,6 +16,7 @@ from tdml.digests import derive_seed
 from tdml.errors import FormatError
 from tdml.graph.ir import Graph, Input, Result, State, Value
 from tdml.graph.operators import aliases, reads
+from tdml.modes.parameter_server.config import ParameterServerConfig
 from tdml.tensors import TensorSpec
 from tdml.training.spec import Assignment, JobSpec
 from tdml.training.work import Tensors
@@ -47,11 +48,12 @@ def field(message: Tensors, name: str, dtype: str, *shape: int | None) -> Tensor
 
 class Exchange:
     def __init__(self, spec: JobSpec, assignment: Assignment) -> None:
-        if spec.sharing is None or spec.program.train is None:
-            raise FormatError("The job is not in gradient mode.")
-        self.sharing, self._recipe, self._round = spec.sharing, spec.recipe, assignment.round
-        self.trainers = [peer for peer in assignment.peers if peer < self.sharing.trainers]
-        self.servers = [peer for peer in assignment.peers if peer >= self.sharing.trainers]
+        if spec.program.train is None:
+            raise FormatError("The job has no training graph.")
+        self.config, self._recipe = spec.read_config(ParameterServerConfig), spec.recipe
+        self._round = assignment.round
+        self.trainers = [peer for peer in assignment.peers if peer < self.config.trainers]
+        self.servers = [peer for peer in assignment.peers if peer >= self.config.trainers]
         self.part_of = {
             part.tensors[0].name: number
             for number, part in enumerate(spec.parts)
@@ -59,12 +61,12 @@ class Exchange:
         }
         """Each trainable tensor is a part of its own."""
         self.specs = {name: spec.parts[n].tensors[0].spec for name, n in self.part_of.items()}
-        self.holders = {name: self.sharing.holders(name, self.servers) for name in self.specs}
+        self.holders = {name: self.config.holders(name, self.servers) for name in self.specs}
         # A code mixes the gradients of several batches, so their rows would not line up.
-        tables = {} if self.sharing.coding else _sparse_tables(spec.program.train)
+        tables = {} if self.config.coding else _sparse_tables(spec.program.train)
         self.tables = {name: columns for name, columns in tables.items() if name in self.specs}
         """The embedding tables of which only rows travel, with the columns that index them."""
-        self.per_step = 1 if self.sharing.synchronous else len(self.trainers)
+        self.per_step = 1 if self.config.synchronous else len(self.trainers)
         """The versions in a step: an asynchronous job makes one for each gradient."""
         self.final_version = self._recipe.steps_per_round * self.per_step
 
@@ -80,11 +82,11 @@ class Exchange:
 
     def code(self, version: int) -> Code:
         """Drawn afresh for each step, which is what makes the estimate unbiased."""
-        return self.sharing.code(derive_seed(self._recipe.seed, "code", self.step(version)))
+        return self.config.code(derive_seed(self._recipe.seed, "code", self.step(version)))
 
     def pushed_spec(self, name: str) -> TensorSpec:
         """A dense gradient as it is before compression."""
-        spec, coding = self.specs[name], self.sharing.coding
+        spec, coding = self.specs[name], self.config.coding
         return TensorSpec(spec.dtype, (-(-math.prod(spec.shape) // coding.m),)) if coding else spec
 
 

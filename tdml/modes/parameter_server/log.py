@@ -15,21 +15,19 @@ Entry = list[int]
 
 
 def next_entry(
-    sharing: ParameterServerConfig, version: int, waiting: Mapping[int, int], live: int
+    config: ParameterServerConfig, version: int, waiting: Mapping[int, int], live: int
 ) -> Entry | None:
     """The leader's decision, given the basis of each trainer's oldest gradient, if one is due."""
-    limit = 0 if sharing.synchronous else sharing.max_staleness
+    limit = 0 if config.synchronous else config.max_staleness
     oldest = 0 if limit is None else max(0, version - limit)
     late = {
         trainer: DROPPED for trainer, basis in waiting.items() if not oldest <= basis <= version
     }
-    quorum = (
-        max(1, min(sharing.trainers - sharing.backup_workers, live)) if sharing.synchronous else 1
-    )
+    quorum = max(1, min(config.trainers - config.backup_workers, live)) if config.synchronous else 1
     if not late and len(waiting) < quorum:
         return None
-    chosen = late or dict(sorted(waiting.items())[: None if sharing.synchronous else 1])
-    return [chosen.get(trainer, UNTOUCHED) for trainer in range(sharing.trainers)]
+    chosen = late or dict(sorted(waiting.items())[: None if config.synchronous else 1])
+    return [chosen.get(trainer, UNTOUCHED) for trainer in range(config.trainers)]
 
 
 def advances(entry: Entry) -> bool:
@@ -38,11 +36,3 @@ def advances(entry: Entry) -> bool:
 
 def contributors(log: Sequence[Entry]) -> set[int]:
     return {trainer for entry in log for trainer, mark in enumerate(entry) if mark >= 0}
-
-
-def staleness(log: Sequence[Entry]) -> list[int]:
-    """For each gradient that was applied, how many versions old its weights were by then."""
-    applied = [entry for entry in log if advances(entry)]
-    return [
-        version - basis for version, entry in enumerate(applied) for basis in entry if basis >= 0
-    ]

@@ -19,21 +19,12 @@ from tdml.modes.parameter_server import log
 from tdml.modes.parameter_server.exchange import Exchange, Header, field
 from tdml.tensors import pack, unpack
 from tdml.training.optimizers import StageOptimizer
-from tdml.training.spec import JobSpec, Task
+from tdml.training.spec import Task
 from tdml.training.updates import Update
 from tdml.training.work import Channel, Tensors, strip_prefix, with_prefix
 
 _QUEUED_PUSHES = 2
 """For each trainer. Any more wait in the mailbox, so that no trainer can fill the memory."""
-
-
-def state_number(spec: JobSpec, part: int) -> int:
-    """Where a server's update has a part's optimizer state. Its weights are under `part`."""
-    return len(spec.parts) + part
-
-
-def log_number(spec: JobSpec) -> int:
-    return 2 * len(spec.parts)
 
 
 class GradientServer:
@@ -46,9 +37,9 @@ class GradientServer:
         self._log: list[log.Entry] = []
         self._applied = self._version = 0
         self._gone: set[int] = set()
-        self._resolved = [0] * exchange.sharing.trainers
+        self._resolved = [0] * exchange.config.trainers
         """How many of each trainer's gradients the log has dealt with."""
-        self._repeats = [0] * exchange.sharing.trainers
+        self._repeats = [0] * exchange.config.trainers
         """How often each has asked for weights without a gradient, as it does after a failover."""
         self._pushes: dict[int, deque[Tensors]] = {each: deque() for each in exchange.trainers}
         self._pulls: dict[int, Tensors] = {}
@@ -60,8 +51,8 @@ class GradientServer:
         for name in self._held:
             number = self._exchange.part_of[name]
             weights |= task.spec.parts[number].read(snapshot.parts[number], task.models)
-            if number in snapshot.velocity:
-                state |= unpack(task.models.get(snapshot.velocity[number]))
+            if number in snapshot.optimizer_state:
+                state |= unpack(task.models.get(snapshot.optimizer_state[number]))
         self._load(weights, state)
 
     def restore(self, checkpoint: Tensors) -> None:
@@ -97,14 +88,14 @@ class GradientServer:
                 channel.send(trainer, {"version": torch.tensor(self._version)})
 
     def write_update(self, blobs: Blobs) -> Update:
-        spec, state = self.task.spec, self._optimizer.state()
-        digests = {log_number(spec): blobs.put(pack({"log": self._entries(0)}))}
+        state, weights, states = self._optimizer.state(), {}, {}
         for name in self._held:
             number = self._exchange.part_of[name]
-            digests[number] = blobs.put(pack({name: self._weights[name]}))
+            weights[number] = blobs.put(pack({name: self._weights[name]}))
             own = {key: value for key, value in state.items() if key.partition("/")[2] == name}
-            digests[state_number(spec, number)] = blobs.put(pack(own))
-        return Update(digests)
+            states[number] = blobs.put(pack(own))
+        order = blobs.put(pack({"log": self._entries(0)}))
+        return Update(weights, optimizer_state=states, log=order)
 
     def _load(self, weights: Tensors, state: Tensors) -> None:
         self._weights = {name: weights[name].to(self._device, copy=True) for name in self._held}
@@ -135,7 +126,7 @@ class GradientServer:
         if self._applied == len(self._log) and self._leader == self._number:
             waiting = {n: _header(queue[0]).basis for n, queue in self._pushes.items() if queue}
             live = len({*waiting, *self._live(self._exchange.trainers)})
-            if decided := log.next_entry(self._exchange.sharing, self._version, waiting, live):
+            if decided := log.next_entry(self._exchange.config, self._version, waiting, live):
                 self._log.append(decided)
                 self._publish(self._applied, channel)
         if self._applied == len(self._log):
@@ -159,7 +150,7 @@ class GradientServer:
 
     def _step(self, pushes: dict[int, Tensors]) -> None:
         exchange, clip = self._exchange, self._recipe.clip_norm
-        code = exchange.code(self._version) if exchange.sharing.coding else None
+        code = exchange.code(self._version) if exchange.config.coding else None
         rows = {
             n: min(max(_header(push).rows, 1), self._recipe.batch_size)
             for n, push in pushes.items()

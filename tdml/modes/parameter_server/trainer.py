@@ -48,7 +48,7 @@ class GradientTrainer:
     def run_segment(self, segment: int, channel: Channel) -> None:
         while not self._finished and self._version < self._exchange.last_version(segment):
             # A code needs every trainer on one step. Otherwise a late one skips none of its rows.
-            count = self._version if self._exchange.sharing.coding else self._pushes
+            count = self._version if self._exchange.config.coding else self._pushes
             step = self._exchange.step(count)
             gradients = self._encode(step, channel)
             self._pushes += 1
@@ -71,7 +71,7 @@ class GradientTrainer:
             self.round.shard = shard
             self.round.compute_gradients(step, channel)
             by_shard[shard] = self.round.take_gradients()
-        code = exchange.code(self._version) if exchange.sharing.coding else None
+        code = exchange.code(self._version) if exchange.config.coding else None
         touched, encoded = self._touched(step), {}
         for name in exchange.specs:
             own = by_shard[self._shards[0]][name]

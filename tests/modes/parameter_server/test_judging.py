@@ -11,10 +11,10 @@ from benchmarks.byzantine.arena import DOMAIN, STAMP, Trainers, wallet_of
 from tdml.blobs import MemoryBlobs
 from tdml.judging.audit import Auditor, StoredEvidence
 from tdml.judging.context import RoundContext, Stores
-from tdml.modes.judges import judge_for
-from tdml.modes.parameter_server.server import GradientServer, state_number
+from tdml.judging.judge import Judge
+from tdml.modes import work_for
+from tdml.modes.parameter_server.server import GradientServer
 from tdml.modes.parameter_server.trainer import GradientTrainer
-from tdml.modes.work import work_for
 from tdml.proof.executor import InlineExecutor
 from tdml.proof.pipeline import record_pipeline
 from tdml.proof.probe import run_probe
@@ -25,8 +25,7 @@ from tdml.protocol.reasons import Reason
 from tdml.protocol.state import AttemptState, PipelineState
 from tdml.records import encode
 from tdml.tensors import pack, unpack
-from tdml.training.updates import Update
-from tdml_client.preparation import prepare
+from tdml_client.preparation import Target, prepare
 from tests.end_to_end.jobs import small_job
 
 TRAINERS = 3
@@ -39,7 +38,7 @@ class Round:
         self.held, self.executor = MemoryBlobs(), InlineExecutor()
         job = small_job(mode="gradient", pipelines=TRAINERS, servers=servers, **settings)
         shared = MemoryBlobs()
-        prepared = prepare(job, TRAINERS, lambda _: shared)
+        prepared = prepare(job, Target(TRAINERS), lambda _: shared)
         self.wallets = [wallet_of("peer", place) for place in range(TRAINERS + servers)]
         pipelines = tuple(self._pipeline(n, servers, prepared.spec) for n in range(servers))
         attempt = AttemptState(
@@ -78,13 +77,13 @@ class Round:
                 signed = context.commitment(seat, delivery).sign(DOMAIN, self.wallets[place])
                 commitments[seat.address], self.handed_in[seat.address] = signed, delivery
                 evidence_source.held[seat.address] = self.held
-                evidence_source.request(seat, list(delivery.update.parts.values()))
+                evidence_source.request(seat, delivery.update.digests)
         servers = frozenset(commitments) & {each.server for each in context.attempt.pipelines}
         sealed = structs.replace(
             context.attempt, commitments=commitments, delivered=servers, sealed=STAMP
         )
         context = replace(context, attempt=sealed, stores=replace(context.stores, artifacts=inbox))
-        with contextlib.closing(judge_for(context, secret, self.executor)) as judge:
+        with contextlib.closing(Judge(context, secret, self.executor)) as judge:
             return judge.decide(sealed, self.handed_in, evidence_source, {})
 
     def reasons(self, report):
@@ -128,12 +127,13 @@ def test_honest_trainers_have_no_more_replayed_than_was_drawn():
         assert len(finding.sampled) == 1 and finding.audit.replayed == finding.sampled
 
 
-def spoiling(spoil, number_of):
+def spoiling(spoil, field, part=0):
     class SpoilingServer(GradientServer):
         def write_update(self, blobs):
-            parts, number = super().write_update(blobs).parts, number_of(self.task.spec)
-            honest = unpack(self.task.artifacts.get(parts[number]))
-            return Update(parts | {number: blobs.put(pack(spoil(honest)))})
+            update = super().write_update(blobs)
+            honest, number = getattr(update, field), part % len(self.task.spec.parts)
+            spoilt = blobs.put(pack(spoil(unpack(self.task.artifacts.get(honest[number])))))
+            return structs.replace(update, **{field: honest | {number: spoilt}})
 
     return SpoilingServer
 
@@ -141,9 +141,9 @@ def spoiling(spoil, number_of):
 @pytest.mark.parametrize(
     "server",
     [
-        spoiling(lambda state: {k: v[:1] for k, v in state.items()}, lambda s: state_number(s, 0)),
-        spoiling(lambda state: {k: v / 0 for k, v in state.items()}, lambda s: state_number(s, 0)),
-        spoiling(lambda weights: {}, lambda spec: 0),
+        spoiling(lambda state: {k: v[:1] for k, v in state.items()}, "optimizer_state"),
+        spoiling(lambda state: {k: v / 0 for k, v in state.items()}, "optimizer_state"),
+        spoiling(lambda weights: {}, "parts"),
     ],
     ids=["misshapen state", "infinite state", "no weights"],
 )
@@ -158,7 +158,7 @@ def test_weights_that_make_scoring_raise_convict_their_server():
     def loss(scores, labels):
         return torch.nn.functional.binary_cross_entropy(scores[:, 0] / 100 + 0.5, labels / 2)
 
-    huge = spoiling(lambda held: {k: v + 1e6 for k, v in held.items()}, lambda s: len(s.parts) - 1)
+    huge = spoiling(lambda held: {k: v + 1e6 for k, v in held.items()}, "parts", part=-1)
     played = Round({TRAINERS: huge}, audit_rate=0, loss=loss)
     assert played.reasons(played.judge())[TRAINERS] is Reason.REPLAY_MISMATCH
 

@@ -10,10 +10,9 @@ from torch import nn
 from tdml.blobs import MemoryBlobs
 from tdml.digests import derive_seed
 from tdml.errors import JobError
+from tdml.modes import work_for
 from tdml.modes.parameter_server import log
 from tdml.modes.parameter_server.config import ParameterServerConfig
-from tdml.modes.parameter_server.server import log_number
-from tdml.modes.work import work_for
 from tdml.proof.pipeline import record_pipeline, rerun_pipeline
 from tdml.proof.profile import detect_profile
 from tdml.proof.replay import replay
@@ -21,10 +20,18 @@ from tdml.proof.trace import Numerics
 from tdml.tensors import unpack
 from tdml.training.data import Batches, join
 from tdml.training.spec import Assignment, Task
-from tdml_client.preparation import prepare
+from tdml_client.preparation import Target, prepare
 from tests.end_to_end.jobs import small_job, small_model
 
 NUMERICS = Numerics(detect_profile("cpu", 1), "0" * 64)
+
+
+def staleness(entries):
+    """For each gradient that was applied, how many versions old its weights were by then."""
+    applied = [entry for entry in entries if log.advances(entry)]
+    return [
+        version - basis for version, entry in enumerate(applied) for basis in entry if basis >= 0
+    ]
 
 
 class Exchange:
@@ -33,11 +40,11 @@ class Exchange:
     def __init__(self, model, **settings):
         self.model, self.blobs = model, MemoryBlobs()
         self.job = small_job(model, **{"mode": "gradient", "pipelines": 4, "servers": 3} | settings)
-        prepared = prepare(self.job, self.job.pipelines, lambda _: self.blobs)
-        self.spec, sharing = prepared.spec, prepared.spec.sharing
-        peers = tuple(range(sharing.trainers + sharing.servers))
+        prepared = prepare(self.job, Target(self.job.pipelines), lambda _: self.blobs)
+        self.spec, config = prepared.spec, prepared.spec.read_config(ParameterServerConfig)
+        peers = tuple(range(config.trainers + config.servers))
         cuts, start = (self.spec.blocks[-1].stop,), prepared.model_digest
-        shards = [sharing.shards_of(n) if n < sharing.trainers else () for n in peers]
+        shards = [config.shards_of(n) if n < config.trainers else () for n in peers]
         self.tasks = [
             Task(self.spec, Assignment(1, 0, n, cuts, start, shards[n], peers), *[self.blobs] * 3)
             for n in peers
@@ -45,22 +52,17 @@ class Exchange:
         works = [work_for(task, "cpu") for task in self.tasks]
         self.deliveries = record_pipeline(works, [NUMERICS] * len(peers))
         self.trainers, self.servers = (
-            self.deliveries[: sharing.trainers],
-            self.deliveries[sharing.trainers :],
+            self.deliveries[: config.trainers],
+            self.deliveries[config.trainers :],
         )
 
     def weights(self):
-        held = [
-            (n, d)
-            for s in self.servers
-            for n, d in s.update.parts.items()
-            if n < len(self.spec.parts)
-        ]
+        held = [each for server in self.servers for each in server.update.parts.items()]
         assert len(set(held)) == len(dict(held)), "replicas disagree"
         return {k: v for _, digest in held for k, v in unpack(self.blobs.get(digest)).items()}
 
     def log(self):
-        (digest,) = {server.update.parts[log_number(self.spec)] for server in self.servers}
+        (digest,) = {server.update.log for server in self.servers}
         return unpack(self.blobs.get(digest))["log"].tolist()
 
     def uploaded_bytes(self):
@@ -116,14 +118,14 @@ def test_only_the_touched_rows_of_an_embedding_table_travel():
 @pytest.mark.parametrize("bound", [0, 1, 2])
 def test_no_gradient_is_applied_beyond_the_staleness_bound(bound):
     entries = Exchange(small_model(), consistency=bound).log()
-    assert max(log.staleness(entries)) == bound
+    assert max(staleness(entries)) == bound
     assert any(log.DROPPED in entry for entry in entries), "the bound was never put to the test"
 
 
 def test_without_a_bound_every_gradient_is_applied_however_stale():
     entries = Exchange(small_model(), consistency="async").log()
-    assert len(log.staleness(entries)) == len(entries) == 4 * 4
-    assert max(log.staleness(entries)) >= 3
+    assert len(staleness(entries)) == len(entries) == 4 * 4
+    assert max(staleness(entries)) >= 3
 
 
 def test_a_step_with_backup_workers_goes_on_without_the_last():
@@ -150,9 +152,9 @@ def test_every_segment_of_every_peer_replays_from_its_checkpoint(settings):
 
 
 def test_losing_a_server_moves_only_its_own_parameters():
-    sharing = ParameterServerConfig(trainers=1, servers=5, replicas=2, synchronous=True)
+    config = ParameterServerConfig(trainers=1, servers=5, replicas=2, synchronous=True)
     names = [f"layer{n}.weight" for n in range(500)]
-    before, after = ({n: sharing.holders(n, range(count)) for n in names} for count in (5, 4))
+    before, after = ({n: config.holders(n, range(count)) for n in names} for count in (5, 4))
     assert all(before[name] == after[name] for name in names if 4 not in before[name])
     assert all(before[name][1] == after[name][0] for name in names if before[name][0] == 4)
     firsts = [holders[0] for holders in before.values()]

@@ -4,19 +4,20 @@ import pytest
 
 from tdml.blobs import MemoryBlobs
 from tdml.graph.planning.plan import Machine
+from tdml.modes.placement import plan_for
 from tdml.protocol.metadata import StagePlan
 from tdml.protocol.state import PipelineState
 from tdml.protocol.terms import Verdict
 from tdml.records import encode
-from tdml.scheduling.hiring import lineup_flaw, plan_for
-from tdml_client.preparation import prepare
+from tdml.scheduling.hiring import lineup_flaw
+from tdml_client.preparation import Target, prepare
 from tdml_node.validator.membership import Membership
 from tests.end_to_end.jobs import small_job
 
 
 @pytest.fixture(scope="module")
 def prepared():
-    return prepare(small_job(stages=2), 1, lambda _: MemoryBlobs())
+    return prepare(small_job(stages=2), Target(1), lambda _: MemoryBlobs())
 
 
 def line_up(prepared, server="server", moved_bps=0):

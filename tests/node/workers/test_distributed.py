@@ -13,7 +13,7 @@ from tdml.storage.folder import FolderStore
 from tdml.storage.vault import Vault
 from tdml.tensors import unpack
 from tdml.training.spec import Assignment, Task
-from tdml_client.preparation import prepare
+from tdml_client.preparation import Target, prepare
 from tdml_node.settings import NodeSettings
 from tdml_node.workers.distributed import DistributedExecutor
 from tests.end_to_end.jobs import small_job
@@ -41,7 +41,7 @@ def pipeline(tmp_path_factory):
     layers = [nn.Embedding(300, 64), nn.Flatten(), nn.Linear(256, 96), nn.Tanh(), nn.Linear(96, 3)]
     model, rows = nn.Sequential(*layers), (torch.randint(300, (37, 4)), torch.randint(3, (37,)))
     job = small_job(model, train=rows, validation=rows, stages=2, clip_norm=1.0, batch_size=17)
-    prepared = prepare(job, 1, lambda _: vault)
+    prepared = prepare(job, Target(1), lambda _: vault)
     stops = tuple(block.stop for block in prepared.spec.blocks)
 
     def tasks(cuts):
@@ -103,7 +103,7 @@ class Penalised(nn.Module):
 def test_data_parallel_ranks_agree_on_a_value_that_is_reduced_over_rows(executor, tmp_path):
     vault = Vault(FolderStore(tmp_path, synced=False), new_key())
     torch.manual_seed(0)
-    prepared = prepare(small_job(Penalised(), stages=2), 1, lambda _: vault)
+    prepared = prepare(small_job(Penalised(), stages=2), Target(1), lambda _: vault)
     cuts = tuple(block.stop for block in prepared.spec.blocks[-2:])
     places = [Assignment(1, 0, n, cuts, prepared.model_digest) for n in range(2)]
     tasks = [Task(prepared.spec, place, vault, vault, vault) for place in places]

@@ -1,0 +1,127 @@
+"""Map jobs: inference, validation and preprocessing, audited and paid as training is."""
+
+import math
+from collections.abc import Callable
+from functools import partial
+from typing import Any, cast
+
+import torch
+from torch import Tensor, nn
+
+from tdml.errors import JobError
+from tdml.graph.export.program import export
+from tdml.modes import mode_named
+from tdml.modes.batch_inference.mode import BatchInference, Evaluate, Predict
+from tdml.modes.batch_inference.results import MapConfig, read_results
+from tdml.protocol.state import JobState
+from tdml.services.job_vaults import shard_name
+from tdml.training.recipe import Recipe, segments_for
+from tdml_client.downloads import Downloads
+from tdml_client.job import Job
+from tdml_client.outputs import result_specs
+from tdml_client.preparation import (
+    Prepared,
+    Target,
+    Vaults,
+    build_spec,
+    read_rows,
+    runner_of,
+    training_only,
+    write_job,
+)
+from tdml_client.results import Evaluation
+from tdml_client.rows import Data
+from tdml_client.session import Session
+from tdml_client.sharding import deal_in_order
+from tdml_client.submission import submit
+
+SETTINGS = frozenset(
+    {"name", "batch_size", "pipelines", "stages", "audit_rate", "validator", "panel", "allow"}
+    | {"seed", "budget", "bond", "round_timeout", "hire_timeout", "appeal_window"}
+)
+"""Those of a `Job` that a map job takes."""
+MAX_MAP_STEPS = 100
+"""The most batches that a pipeline maps in a round, which is what a fault has done again."""
+
+
+class _Function(nn.Module):
+    def __init__(self, function: Callable[..., Tensor]) -> None:
+        super().__init__()
+        self._function = function
+
+    def forward(self, *columns: Tensor, **named: Tensor) -> Tensor:
+        return self._function(*columns, **named)
+
+
+def submit_map(
+    session: Session,
+    mode: str,
+    model: Callable[..., Any],
+    data: Data,
+    loss: Callable[..., Tensor] | None,
+    settings: dict[str, Any],
+) -> int:
+    if unknown := sorted(set(settings) - SETTINGS):
+        raise JobError(
+            f"A map job has no setting {unknown[0]!r}. It has: {', '.join(sorted(SETTINGS))}."
+        )
+    module = model if isinstance(model, nn.Module) or not callable(model) else _Function(model)
+    return submit(
+        session, Job(module, train=data, loss=loss, **settings), mode, partial(prepare_map, mode)
+    )
+
+
+def prepare_map(mode: str, job: Job, target: Target, vault: Vaults) -> Prepared:
+    """`prepare` for a map job, whose rows are `job.train`."""
+    kind, rows = cast(type[BatchInference], mode_named(mode)), read_rows(job, job.train, "data")
+    pipelines = min(target.pipelines, rows.count)
+    batches = math.ceil(math.ceil(rows.count / pipelines) / job.batch_size)
+    rounds = math.ceil(batches / MAX_MAP_STEPS)
+    steps = math.ceil(batches / rounds)
+    segments = segments_for(steps, job.audit_rate)
+    recipe = Recipe(
+        optimizer="SGD",
+        groups=(),
+        batch_size=job.batch_size,
+        rounds=rounds,
+        steps_per_round=steps,
+        segments=segments,
+        seed=job.seed,
+    )
+    with training_only(job.model, set()):
+        program, tensors = export(
+            job.model,
+            job.loss,
+            rows.sample,
+            keywords=rows.keywords,
+            train=False,
+            scored=kind is Evaluate,
+        )
+    run = runner_of(program, tensors)
+    with torch.random.fork_rng(devices=[]):
+        results = result_specs(kind, program, run, rows.sample)
+        shards = deal_in_order(rows, [vault(shard_name(shard)) for shard in range(pipelines)], run)
+    spec = build_spec(job, program, recipe, shards, (), target, mode, MapConfig(results))
+    return write_job(job, spec, tensors, pipelines, vault)
+
+
+def collect_results(job: JobState, downloads: Downloads) -> Tensor | Evaluation:
+    """What `predict`, `transform` or `evaluate` returns, for a job that has completed."""
+    mode = mode_named(downloads.spec.mode)
+    if not issubclass(mode, BatchInference):
+        raise JobError(f"Job {job.id} trains a model. Call wait() for that.")
+    batches = [
+        (torch.tensor(rows) * len(context.spec.shards) + shard, found)  # places in the data
+        for context, deliveries in downloads.rounds(job)
+        for pipeline in context.attempt.pipelines
+        for shard, rows, found in read_results(
+            context, deliveries, context.group(pipeline.index)[-1]
+        )
+    ]
+    if mode is Predict:
+        indices = torch.cat([rows for rows, _ in batches])
+        return torch.cat([results["output"] for _, results in batches])[indices.argsort()]
+    count = sum(len(rows) for rows, _ in batches)
+    correct = [int(results["correct"]) for _, results in batches if "correct" in results]
+    total = sum(float(results["loss"]) * len(rows) for rows, results in batches)
+    return Evaluation(total / count, sum(correct) / count if correct else None, count)

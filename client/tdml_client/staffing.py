@@ -1,0 +1,106 @@
+"""Choosing a job's validator, its panel and its execution version, from the registered nodes."""
+
+import contextlib
+import logging
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from tdml.errors import JobError
+from tdml.modes.base import Mode
+from tdml.protocol.metadata import listing_of, versions_of
+from tdml.protocol.state import NodeState
+from tdml.protocol.terms import Role
+from tdml.versions import EXECUTION_VERSIONS
+from tdml.wallet import Address, parse_address
+from tdml_client.job import Job
+from tdml_client.terms import pipelines_for
+
+DEFAULT_PANEL = 3
+_NAMED_NODES = 5
+
+_log = logging.getLogger("tdml")
+
+
+@dataclass(frozen=True)
+class Staff:
+    execution_version: int
+    validator: Address
+    panel: tuple[Address, ...]
+    servers: list[NodeState]
+    trainers: list[NodeState]
+    """Like `servers`, those that could be hired."""
+
+
+def allowed(job: Job) -> tuple[Address, ...]:
+    return tuple(dict.fromkeys(map(parse_address, job.allow or ())))
+
+
+def choose_staff(job: Job, mode: type[Mode], registered: Iterable[NodeState]) -> Staff:
+    """The newest execution version, unless the job cannot do without nodes that lack it."""
+    nodes, newest = [node for node in registered if node.stake], EXECUTION_VERSIONS[-1]
+    anyone = _staff(job, nodes, newest)
+    pipelines = pipelines_for(job, len(anyone.servers), len(anyone.trainers))
+    servers = mode.lay_out(job, pipelines, len(anyone.servers)).pipelines
+    trainers = pipelines * (1 if job.stages == "auto" else job.stages)
+
+    def seats(staff: Staff) -> tuple[int, bool]:
+        fit = [node for node in staff.trainers if not mode.private_rows or _has_rows(node, job)]
+        # A panel is worth an older version, unless the mode cannot run in that.
+        heard = bool(staff.panel) and staff.execution_version >= mode.first_version
+        return min(len(staff.servers), servers) + min(len(fit), trainers), heard
+
+    options = []
+    for version in reversed(EXECUTION_VERSIONS):
+        with contextlib.suppress(JobError):  # no validator runs it, or not the one that is named
+            options.append(_staff(job, [n for n in nodes if version in versions_of(n)], version))
+    chosen = max(options, key=seats, default=None)
+    if chosen and chosen.execution_version == newest:
+        return chosen
+    old = [f"the {node.role} {node.address}" for node in nodes if newest not in versions_of(node)]
+    named = ", ".join(old[:_NAMED_NODES]) + f" and {len(old) - _NAMED_NODES} more" * (
+        len(old) > _NAMED_NODES
+    )
+    if chosen is None or chosen.execution_version < mode.first_version:
+        raise JobError(
+            f"The job needs execution version {mode.first_version}, and too few nodes run that. "
+            f"Nothing was paid. These need a newer TDML: {named}."
+        )
+    _log.warning(
+        "The job will run as execution version %d, since it needs nodes that lack version %d. "
+        "Both versions train to the same model. These nodes need a newer TDML: %s.",
+        *(chosen.execution_version, newest, named),
+    )
+    return chosen
+
+
+def _staff(job: Job, nodes: list[NodeState], version: int) -> Staff:
+    admitted = [node.address for node in nodes if node.role is Role.VALIDATOR and node.admitted]
+    allow = allowed(job)
+    servers, trainers = (
+        [node for node in nodes if node.role is role and (not allow or node.address in allow)]
+        for role in (Role.SERVER, Role.TRAINER)
+    )
+    return Staff(version, *_judges(job, admitted), servers, trainers)
+
+
+def _has_rows(node: NodeState, job: Job) -> bool:
+    return (listing := listing_of(node)) is not None and job.train in listing.datasets
+
+
+def _judges(job: Job, admitted: list[Address]) -> tuple[Address, tuple[Address, ...]]:
+    if not admitted:
+        raise JobError(
+            "This network has no admitted validator. Start one with `tdml-node validator`."
+        )
+    named = tuple(dict.fromkeys(map(parse_address, job.panel or ())))
+    free = [address for address in admitted if address not in named] or admitted
+    validator = parse_address(job.validator) if job.validator else free[0]
+    others = [address for address in admitted if address != validator]
+    if validator in named:
+        raise JobError(f"{validator} is the job's validator, so it cannot sit on its panel.")
+    for address in (validator, *named):
+        if address not in admitted:
+            raise JobError(
+                f"{address} is not an admitted validator. Choose from: {', '.join(admitted)}."
+            )
+    return validator, tuple(others[:DEFAULT_PANEL]) if job.panel is None else named

@@ -1,0 +1,110 @@
+"""A mode's way from one attempt's updates to the next model. The judge and the review share it."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field
+
+from tdml.aggregation.divergence import Sketch, Suspicion
+from tdml.blobs import Blobs
+from tdml.digests import Digest
+from tdml.judging.context import Deliveries, RoundContext
+from tdml.judging.report import Report
+from tdml.judging.scoring import report_folds, score_model
+from tdml.proof.executor import Executor
+from tdml.protocol.state import Outcome
+from tdml.protocol.terms import Verdict
+from tdml.training.evaluation import Score
+from tdml.wallet import Address
+
+
+@dataclass(frozen=True)
+class Inspection:
+    score: Score
+    """Without a loss if the update is malformed or not finite."""
+    sketches: dict[str, Sketch] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Combination:
+    pipelines: tuple[int, ...]
+    model: Digest
+
+
+@dataclass(frozen=True)
+class Assessment:
+    """What statistics say of an attempt, before any audit."""
+
+    scores: dict[int, Score] = field(default_factory=dict)
+    suspicions: tuple[Suspicion, ...] = ()
+    divergence: dict[int, dict[int, float]] = field(default_factory=dict)
+    candidate: Combination | None = None
+    """The next model, if it is known already and only the audits stand in its way."""
+
+
+class Combiner(ABC):
+    """As it stands, a round holds or falls as a whole, and a mode need only write `combine`."""
+
+    def __init__(self, context: RoundContext, executor: Executor) -> None:
+        self.context, self.executor = context, executor
+
+    @abstractmethod
+    def combine(
+        self, deliveries: Deliveries, losses: Mapping[int, float], sink: Blobs
+    ) -> Combination | str:
+        """The next model, with the same bits anywhere, or why none follows. It goes to `sink`.
+
+        `losses` are those of the eligible pipelines, if `inspect` scores them.
+        """
+
+    def inspect(self, deliveries: Deliveries, pipeline: int, seed: int) -> Inspection | None:
+        """Score a whole pipeline's own model, if it has one."""
+        return None
+
+    def assess(
+        self, deliveries: Deliveries, inspections: Mapping[int, Inspection], start: Score
+    ) -> Assessment:
+        """`start` is the starting model's score on this round's fold."""
+        if any(seat.address not in deliveries for seat in self.context.workers):
+            return Assessment()
+        built = self.combine(deliveries, {}, self.context.stores.models)
+        return self.suspect_all(built) if isinstance(built, str) else Assessment(candidate=built)
+
+    def conclude(
+        self, deliveries: Deliveries, assessment: Assessment, failed: Collection[Address]
+    ) -> Report:
+        """The report, but for its findings. `failed` are the seats that failed their audits."""
+        context, built = self.context, None if failed else assessment.candidate
+        if built and (score := self.score_for_report(built.model)):
+            return Report(
+                built.model, score, context.fold, {}, built.pipelines, built.pipelines, ()
+            )
+        return Report(context.attempt.start_model, None, context.fold, {}, (), (), ())
+
+    def selection_flaw(self, outcome: Outcome, report: Report) -> str | None:
+        """Why a round that advanced should not have, or not so. It reads no tensor."""
+        allowed = [Verdict.ACCEPTED] + [Verdict.ABSENT] * self.context.mode.elastic
+        faulty = [
+            s.address for s in self.context.workers if outcome.verdicts[s.address] not in allowed
+        ]
+        return f"the round advanced in spite of {faulty[0]}" if faulty else None
+
+    def suspect_all(self, reason: str, candidate: Combination | None = None) -> Assessment:
+        pipelines = self.context.attempt.pipelines
+        suspicions = tuple(Suspicion(each.index, None, reason) for each in pipelines)
+        return Assessment(suspicions=suspicions, candidate=candidate)
+
+    def delivered_pipelines(self, deliveries: Deliveries) -> tuple[int, ...]:
+        return tuple(sorted({s.pipeline for s in self.context.workers if s.address in deliveries}))
+
+    def score(self, model: Digest, folds: Sequence[int]) -> Score:
+        """Without a loss if the job has no validation rows."""
+        spec, stores, executor = self.context.spec, self.context.stores, self.executor
+        if not spec.folds:
+            return Score()
+        return executor.run(score_model, spec, model, folds, stores, executor.device)
+
+    def score_for_report(self, model: Digest) -> Score | None:
+        """None for a model whose loss is not finite."""
+        spec = self.context.spec
+        score = self.score(model, report_folds(spec, self.context.attempt.round))
+        return None if spec.folds and score.loss is None else score

@@ -1,0 +1,69 @@
+"""What differs from local SGD when nobody else sees the rows."""
+
+from collections.abc import Collection
+from statistics import median_low
+
+from tdml.errors import JobError
+from tdml.judging.context import Deliveries
+from tdml.modes.base import Layout, Settings
+from tdml.modes.local_sgd.combiner import LocalSgdCombiner, Sketches
+from tdml.modes.local_sgd.mode import LocalSgd
+from tdml.modes.placement import Pipelines, Placement
+from tdml.proof.probe import Probe
+from tdml.protocol.metadata import Notice
+from tdml.protocol.state import Seat
+from tdml.protocol.terms import Terms
+from tdml.training.spec import Cuts
+
+MAX_WEIGHT = 2
+
+
+class _Placement(Placement):
+    def shard_count(self, pipelines: int) -> int:
+        return 0
+
+    def shards(self, seat: Seat, present: Pipelines) -> tuple[int, ...]:
+        return ()
+
+    def probe(self, seat: Seat, cuts: Cuts) -> Probe:
+        return Probe(cuts, seat.stage, (self.spec.recipe.batch_size,))
+
+
+class _Combiner(LocalSgdCombiner):
+    def weights(self, deliveries: Deliveries, pipelines: Collection[int]) -> dict[int, float]:
+        """No claim of rows can be checked, so none counts above twice the median."""
+        rows = {n: deliveries[self.context.group(n)[0].address].update.rows for n in pipelines}
+        claims = {pipeline: min(max(1, count), 2**53) for pipeline, count in rows.items()}
+        limit = MAX_WEIGHT * median_low(claims.values())
+        return {pipeline: float(min(claim, limit)) for pipeline, claim in claims.items()}
+
+    def comparable(self, sketches: Sketches) -> Sketches:
+        """Two that differ are both suspect, and only a replay could clear the honest one."""
+        return {} if len(sketches) == 2 else sketches
+
+
+class Federated(LocalSgd):
+    label, private_rows = "a federated job", True
+    settings = frozenset({"aggregator", "top_k", "outer_momentum"})
+    placement_type, combiner_type = _Placement, _Combiner
+    receipt_summary = (
+        "This job was federated: the members' rows never left them, so nothing was or can be "
+        "replayed. Scores and divergence alone kept updates out, and nobody was slashed on them. "
+        "Each member's weight is the row count that it claimed, cut to twice the median claim."
+    )
+
+    @classmethod
+    def check_settings(cls, job: Settings) -> None:
+        if job.validation is None or job.steps_per_round is None or len(job.train) > 100:
+            raise JobError(
+                "A federated job needs a dataset's name of up to 100 characters, validation "
+                "rows of its own, and steps_per_round, since it cannot see the members' rows."
+            )
+
+    @classmethod
+    def lay_out(cls, job: Settings, pipelines: int, servers: int) -> Layout:
+        return Layout(0, pipelines)
+
+    def rules(self, terms: Terms, notice: Notice) -> dict[str, bool]:
+        whole = {"is federated, yet split into stages": notice.stages == 1}
+        return super().rules(terms, notice) | whole

@@ -1,0 +1,71 @@
+"""`mode="gradient"`."""
+
+from tdml.digests import Digest
+from tdml.errors import JobError
+from tdml.modes.base import Layout, Mode, Settings
+from tdml.modes.parameter_server.combiner import ParameterServerCombiner
+from tdml.modes.parameter_server.config import ParameterServerConfig, configure
+from tdml.modes.parameter_server.exchange import Exchange
+from tdml.modes.parameter_server.placement import ParameterServerPlacement
+from tdml.modes.parameter_server.server import GradientServer
+from tdml.modes.parameter_server.trainer import GradientTrainer
+from tdml.protocol.metadata import Notice
+from tdml.protocol.terms import Terms
+from tdml.training.parts import Snapshot
+from tdml.training.spec import Task
+from tdml.training.work import Work
+
+
+class ParameterServer(Mode):
+    label, first_version, elastic = "gradient mode", 1, True
+    settings = frozenset(
+        {"mode", "servers", "replicas", "consistency", "backup_workers", "coding", "audit_rate"}
+    )
+    placement_type, combiner_type = ParameterServerPlacement, ParameterServerCombiner
+    config_type = ParameterServerConfig
+    config: ParameterServerConfig
+
+    @classmethod
+    def check_settings(cls, job: Settings) -> None:
+        for name in ("backup_workers", "coding"):
+            if job.consistency != "sync" and getattr(job, name) is not None:
+                raise JobError(f'{name} has no meaning unless consistency="sync". Leave it out.')
+        if job.pipelines:
+            configure(job, job.pipelines, job.servers or job.pipelines)
+
+    @classmethod
+    def most_pipelines(cls, servers: int, trainers: int, stages: int) -> int:
+        """A server takes several trainers."""
+        return trainers
+
+    @classmethod
+    def lay_out(cls, job: Settings, pipelines: int, servers: int) -> Layout:
+        config = configure(job, pipelines, servers)
+        return Layout(config.shard_count, config.servers, config)
+
+    def rules(self, terms: Terms, notice: Notice) -> dict[str, bool]:
+        seated = self.config.servers == terms.pipelines <= self.config.trainers
+        return super().rules(terms, notice) | {
+            "has another number of servers than its terms, or too few trainers": seated,
+            "is in gradient mode, yet has stages": notice.stages == len(self.spec.blocks) == 1,
+        }
+
+    def work(self, task: Task, device: str) -> Work:
+        serves = task.assignment.stage >= self.config.trainers
+        return (GradientServer if serves else GradientTrainer)(task, device)
+
+    def model_blobs(self, task: Task, snapshot: Snapshot) -> list[Digest]:
+        rank = task.assignment.stage
+        if rank < self.config.trainers:
+            return snapshot.digests_of(self.spec.held_parts(task.assignment.cuts, 0), False)
+        exchange = Exchange(self.spec, task.assignment)
+        held = [exchange.part_of[name] for name in exchange.held_by(rank)]
+        return snapshot.digests_of(held, with_state=True)
+
+    def max_update_blobs(self, task: Task) -> int:
+        return 2 * len(self.spec.parts) + 1
+
+    def blob_limit_bytes(self) -> int:
+        """A server's checkpoint also holds the gradients in its queue."""
+        queued = (4 + 4 * self.config.trainers) * self.spec.state_bytes + 2**20
+        return max(super().blob_limit_bytes(), queued)

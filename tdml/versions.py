@@ -1,0 +1,5 @@
+"""Execution versions. One stands for all that decides a job's bits: data order, seeds, kernels,
+codecs, and the layout of traces and updates. A released version never changes."""
+
+EXECUTION_VERSIONS = (1, 2)
+"""Those that this release runs and replays, oldest first."""

@@ -1,0 +1,96 @@
+"""A job of one execution version can never be read as a job of another."""
+
+import json
+from pathlib import Path
+
+import msgspec
+import pytest
+from msgspec import structs
+
+from tdml.blobs import MemoryBlobs
+from tdml.digests import digest_of
+from tdml.errors import FormatError
+from tdml.proof.trace import Delivery
+from tdml.protocol.metadata import Hardware, Listing, Notice
+from tdml.protocol.terms import Terms
+from tdml.records import decode, encode
+from tdml.training.spec import JobSpec
+from tdml.training.updates import Update
+from tdml_client.preparation import Target, prepare
+from tests.end_to_end.jobs import small_job
+from tests.saved import golden
+from tests.training.harness import NUMERICS
+
+A, B, C = (digest_of(each) for each in (b"a", b"b", b"c"))
+
+
+def prepared(version, **settings):
+    target = Target(2, execution_version=version)
+    return prepare(small_job(pipelines=2, **settings), target, lambda _: MemoryBlobs())
+
+
+def test_every_stored_version_1_job_is_read_and_written_again_in_its_own_layout():
+    cases, blobs = golden.read_inputs(Path(__file__).parent / "saved" / "execution-1")
+    by_digest, modes = {digest_of(blob): blob for blob in blobs}, set()
+    for case in cases.values():
+        spec = decode(stored := by_digest[case["spec"]], JobSpec)
+        assert (spec.execution_version, decode(encode(spec), JobSpec)) == (1, spec)
+        bodies = (json.loads(each)["body"] for each in (stored, encode(spec)))
+        was, now = ({"mode": "local-steps"} | body for body in bodies)
+        assert was.keys() == now.keys()
+        assert all(was.get(name) == now.get(name) for name in ("mode", "sharing", "results"))
+        assert encode(decode(notice := case["notice"].encode(), Notice)) == notice
+        modes.add(spec.mode)
+    assert modes == {"local-steps", "gradient", "federated", "predict", "evaluate"}
+
+
+@pytest.mark.parametrize("version", [1, 2])
+def test_the_envelope_tells_a_reader_of_format_1_which_jobs_are_not_for_it(version):
+    job = prepared(version, mode="gradient")
+    for record in (job.spec, job.notice):
+        assert json.loads(encode(record))["version"] == version
+        assert encode(decode(encode(record), type(record))) == encode(record)
+
+
+def test_a_later_job_cannot_hide_under_format_1_nor_an_old_one_under_format_2():
+    """An old trainer would pass over the field, compute other bits, and be slashed for them."""
+    new, old = prepared(2), prepared(1)
+    update = Update({}, log=A)
+    for record in (new.notice, new.spec, update, Delivery(NUMERICS, (), update)):
+        with pytest.raises(FormatError, match="Not a valid"):
+            decode(encode(record).replace(b'"version":2', b'"version":1', 1), type(record))
+    with pytest.raises(FormatError, match="not those of version 2"):
+        decode(encode(old.notice).replace(b'"version":1', b'"version":2', 1), Notice)
+
+
+def test_all_that_decides_arithmetic_or_money_refuses_unknown_fields():
+    def structs_in(node, seen):
+        if id(node) not in seen and isinstance(node, msgspec.Struct | tuple):
+            seen.add(id(node))
+            yield from [node] * isinstance(node, msgspec.inspect.StructType)
+            for child in (
+                node
+                if isinstance(node, tuple)
+                else [*map(node.__getattribute__, node.__struct_fields__)]
+            ):
+                yield from structs_in(child, seen)
+
+    found = list(
+        structs_in(msgspec.inspect.multi_type_info([JobSpec, Notice, Terms, Delivery]), set())
+    )
+    assert {"Recipe", "Node", "Update"} <= {each.cls.__name__ for each in found}
+    assert [each.cls for each in found if not each.forbid_unknown_fields] == []
+
+
+def test_a_listing_stays_readable_by_old_clients_and_an_old_one_means_version_1():
+    old = Listing(b"", Hardware("cpu", 1, 1, 1.0))
+    assert decode(encode(old), Listing).execution_versions == (1,)
+    assert json.loads(encode(structs.replace(old, execution_versions=(1, 2))))["version"] == 1
+
+
+def test_version_1_numbers_an_updates_named_fields_and_version_2_keeps_them():
+    named = Update({0: A}, optimizer_state={0: B}, log=C)
+    old, new = (prepared(version, mode="gradient").spec for version in (1, 2))
+    count = len(old.parts)
+    assert named.as_committed(old) == Update({0: A, count: B, 2 * count: C})
+    assert named.as_committed(old).by_name(old) == named == named.as_committed(new)
