@@ -63,16 +63,16 @@ class Wallet:
     def __init__(self, secret: bytes | None = None) -> None:
         """Wrap a 32-byte private key, or make a new one."""
         self.secret = secret or secrets.token_bytes(32)
-        self.key = PrivateKey(self.secret, _BACKEND)
+        self.signing_key = PrivateKey(self.secret, _BACKEND)
         """Give eth-account this and not `secret`, so that it signs with the same backend."""
-        self.address: Address = self.key.public_key.to_checksum_address()
+        self.address: Address = self.signing_key.public_key.to_checksum_address()
 
     def __repr__(self) -> str:
         return f"Wallet({self.address})"
 
     def sign_hash(self, message_hash: bytes) -> bytes:
         """65 bytes (r, s, v) with v of 27 or 28, as contracts expect."""
-        signature = self.key.sign_msg_hash(message_hash).to_bytes()
+        signature = self.signing_key.sign_msg_hash(message_hash).to_bytes()
         return signature[:64] + bytes([signature[64] + 27])
 
     def sign(self, purpose: str, message: bytes) -> bytes:

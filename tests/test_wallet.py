@@ -40,7 +40,7 @@ def test_every_backend_signs_and_recovers_alike(backend):
 def test_the_key_signs_transactions(backend):
     signer = Wallet(WALLET.secret)
     fields = {"nonce": 0, "gas": 21_000, "gasPrice": 1, "chainId": 1, "to": signer.address}
-    signed = Account.sign_transaction(fields, signer.key)
+    signed = Account.sign_transaction(fields, signer.signing_key)
     assert Account.recover_transaction(signed.raw_transaction) == WALLET.address
 
 
@@ -76,3 +76,8 @@ def test_an_address_is_read_in_any_case():
         assert parse_address(text) == WALLET.address
     with pytest.raises(TdmlError, match="40 hex digits"):
         parse_address(WALLET.address[:-1])
+
+
+def test_a_wallet_is_not_taken_for_an_eth_account():
+    """`Client` knows one of those by its `key`."""
+    assert not hasattr(WALLET, "key")
