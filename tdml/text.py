@@ -21,6 +21,6 @@ def read_text(path: Path, kind: str) -> str:
     raise FormatError(f"The {kind} {path} is not Unicode text. Save it as UTF-8.")
 
 
-def printable(text: str) -> str:
+def printable(text: str, *, spell_out: bool = False) -> str:
     """Text from the chain or a node is a stranger's, and must not steer the terminal."""
-    return "".join(each if each.isprintable() else " " for each in text)
+    return "".join(c if c.isprintable() else ascii(c)[1:-1] if spell_out else " " for c in text)

@@ -1,10 +1,9 @@
 """Checking a fetched folder against the chain. It needs no key, and never calls the validator."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
-from typing import TypeVar, TypeVarTuple
 
 import torch
 from msgspec import structs
@@ -21,9 +20,6 @@ from tdml.receipts.verification import Folder, Verification, check_folder
 from tdml_client.evidence import MODEL_FILE, RECEIPT_FILE, open_evidence, read_whole
 
 __all__ = ["Verification", "verify"]
-
-T = TypeVar("T")
-Arguments = TypeVarTuple("Arguments")
 
 
 def verify(
@@ -68,7 +64,7 @@ def verify(
     except MissingBlobError as error:
         return Verification.failed(str(error))
     with _torch_settings_kept():
-        found = check_folder(held, named, then, now, _GuardedExecutor(device), replay=replay)
+        found = check_folder(held, named, then, now, InlineExecutor(device), replay=replay)
     if contract:
         return found
     caution = f"The contract {named.contract} is the receipt's own choice. Check that it is yours."
@@ -88,16 +84,6 @@ def _read_job(contracts: Contracts, receipt: Receipt) -> tuple[JobState | None, 
                 then = ledger.jobs.get(receipt.job)
         if batch.caught_up:
             return then, ledger.jobs.get(receipt.job)
-
-
-class _GuardedExecutor(InlineExecutor):
-    def run(
-        self, function: Callable[[*Arguments], T], *arguments: *Arguments, threads: int = 0
-    ) -> T:
-        try:
-            return super().run(function, *arguments, threads=threads)
-        except (RuntimeError, ValueError, LookupError) as error:  # as hostile weights can cause
-            raise TdmlError(f"{type(error).__name__}: {str(error)[:400]}") from error
 
 
 @contextmanager

@@ -18,7 +18,7 @@ DEV_PASSWORD = "local"
 class NodeSettings:
     role: Role
     home: Path
-    rpc_url: str
+    rpc_url: str = field(repr=False)
     contract: Address
     password: str = field(repr=False)
     memory_bytes: int

@@ -53,11 +53,11 @@ class Sketch:
 
     norm: float
     size: int
-    sample: NDArray[np.float32]
+    sample: Tensor
 
     @property
     def finite(self) -> bool:
-        return math.isfinite(self.norm) and bool(np.isfinite(self.sample).all())
+        return math.isfinite(self.norm) and bool(np.isfinite(self.sample.numpy()).all())
 
 
 class Suspicion(Record, frozen=True):
@@ -77,7 +77,7 @@ def sketch(delta: Tensor, seed: int) -> Sketch:
     squares = sum(float(chunk.dot(chunk)) for chunk in map(Tensor.double, flat.split(_CHUNK_SIZE)))
     size = flat.numel()
     sample = flat if size <= SAMPLE_SIZE else flat[_sampled_coordinates(seed, size)]
-    return Sketch(math.sqrt(squares), size, sample.to("cpu", torch.float32, copy=True).numpy())
+    return Sketch(math.sqrt(squares), size, sample.to("cpu", torch.float32, copy=True))
 
 
 def find_suspects(
@@ -233,7 +233,7 @@ def _measure_layer(layer: Sequence[Sketch]) -> Floats:
     They are its distance to the median, its median cosine with the others, its mean over its RMS,
     and its density: the mean magnitude over the RMS, which added noise raises.
     """
-    samples = np.stack([each.sample for each in layer]).astype(np.float64)
+    samples = np.stack([each.sample.numpy() for each in layer]).astype(np.float64)
     count, sampled = samples.shape
     distances = np.linalg.norm(samples - np.median(samples, axis=0), axis=1)
     units = samples / (np.linalg.norm(samples, axis=1, keepdims=True) + _TINY)

@@ -1,4 +1,4 @@
-"""Where heavy work runs. A daemon's bench is its worker processes; a tool's is its own process."""
+"""Where a pure function runs: for a daemon in its worker processes, for a tool in its own."""
 
 import os
 import threading
@@ -25,11 +25,30 @@ class WorkerError(TdmlError):
 
     @staticmethod
     def of(error: Exception) -> "WorkerError":
-        return WorkerError(f"{type(error).__name__}: {str(error)[:400]}")
+        kind = OutOfMemoryError if is_out_of_memory(error) else WorkerError
+        return kind(f"{type(error).__name__}: {str(error)[:400]}")
+
+
+class OutOfMemoryError(WorkerError):
+    """The work needs more memory than this machine gives it."""
+
+
+class WorkerDiedError(WorkerError):
+    """The process ended in mid-work."""
+
+
+class WorkerStartError(WorkerDiedError):
+    """No process could be started, which is never the fault of the work."""
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """PyTorch's CPU allocator raises a plain `RuntimeError`, so only its text can tell."""
+    said = "allocate memory" in str(error) or "out of memory" in str(error)
+    return said or isinstance(error, MemoryError | OutOfMemoryError)
 
 
 class Executor(ABC):
-    """Safe to call from many threads."""
+    """Safe to call from many threads. A function's result must fit its return annotation."""
 
     max_ranks = 1
 
@@ -42,7 +61,7 @@ class Executor(ABC):
     def run(
         self, function: Callable[[*Arguments], T], *arguments: *Arguments, threads: int = 0
     ) -> T:
-        """Call `function` with pinned numerics, on `threads` threads or the bench's own number."""
+        """Call `function` with pinned numerics, on `threads` threads or the executor's number."""
 
     def run_as(
         self, profile: Profile, function: Callable[[*Arguments], T], *arguments: *Arguments
@@ -53,7 +72,7 @@ class Executor(ABC):
         return self.run(function, *arguments, threads=profile.threads)
 
     def why_not_replayable(self, spec: JobSpec, probe: Probe, numerics: Numerics) -> str | None:
-        """What keeps this bench from reproducing a trainer's bits, if anything does."""
+        """What keeps this executor from reproducing a trainer's bits, if anything does."""
         profile = numerics.profile
         if unlike := profile.unlike(self.profile):
             return unlike

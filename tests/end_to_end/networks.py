@@ -10,7 +10,7 @@ from tdml_node.workers.forkserver import ForkServer
 @cache
 def shared_fork_server():
     forks = ForkServer.spawn(
-        "tdml_node.localnet.entrypoints", "tdml_node.devchain", "tdml_node.daemons"
+        "tdml_node.localnet.entrypoints", "tdml_node.devchain", "tdml_node.daemons:preload"
     )
     atexit.register(forks.close)
     return forks

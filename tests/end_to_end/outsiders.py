@@ -15,7 +15,9 @@ from tdml.protocol.terms import Role
 from tdml_node.adversaries.rounds import cheat
 from tdml_node.compute.seat_session import SeatSession
 from tdml_node.daemons import run_daemon
+from tdml_node.localnet.entrypoints import hostile
 from tdml_node.settings import DEV_PASSWORD, DEV_STAKE, NodeSettings
+from tdml_node.workers.forkserver import ForkServer
 
 OLDER_CPU = {
     "ATEN_CPU_CAPABILITY": "default",
@@ -121,8 +123,8 @@ def _main(home, rpc_url, contract, conduct):
         stake=DEV_STAKE,
         max_jobs=4,
     )
-    adversary = None if conduct in quirks else conduct
-    run_daemon(settings, lambda node: print(node.address, flush=True), adversary)
+    factory = None if conduct in quirks else hostile(conduct)
+    run_daemon(settings, ForkServer.fork(), lambda node: print(node.address, flush=True), factory)
 
 
 if __name__ == "__main__":

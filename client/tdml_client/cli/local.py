@@ -32,7 +32,7 @@ _home_option = option("--home", type=_FOLDER, help="Keep the network's chain and
 def demo(adversary: str, home: Path | None, as_json: bool) -> None:
     """Train on a local network with one cheat, and watch it get caught."""
     started, network = time.monotonic(), _new_network(home)
-    _size(network, _DEMO_PIPELINES, 1, [adversary])
+    network._fit(_DEMO_PIPELINES, 1, [adversary], None)
     from tdml_client.cli import progress
     from tdml_client.cli.screen import Screen
 
@@ -110,7 +110,7 @@ def run(
         stages = job.stages
     else:
         stages = len(planning.estimate(job, [trainer_memory]).plan.stages) if trainer_memory else 1
-    _size(network, pipelines, stages, list(adversary), trainer_memory)
+    network._fit(pipelines, stages, adversary, trainer_memory)
     _check_writable(output)
     with _running(screen, network):
         submitted = _submit(screen, network, job)
@@ -147,22 +147,6 @@ def _new_network(home: Path | None) -> "LocalNetwork":
     network = LocalNetwork(home=home)
     click.get_current_context().call_on_close(network.close)
     return network
-
-
-def _size(
-    network: "LocalNetwork",
-    pipelines: int,
-    stages: int,
-    adversaries: list[str],
-    trainer_memory: int | None = None,
-) -> None:
-    """Enough nodes for every seat, and a spare for each cheat."""
-    from tdml.protocol.terms import Role
-    from tdml_node.adversaries import ADVERSARIES
-
-    spares = {role: sum(n in names for n in adversaries) for role, names in ADVERSARIES.items()}
-    servers, trainers = pipelines + spares[Role.SERVER], pipelines * stages + spares[Role.TRAINER]
-    network._arrange(servers, trainers, 1, adversaries, trainer_memory)
 
 
 @contextmanager

@@ -8,6 +8,8 @@ from tdml.errors import TdmlError
 from tdml.units import format_bytes
 from tdml_node.cli.passwords import password_for
 from tdml_node.cli.running import default_home, take_replica
+from tdml_node.workers import hardware
+from tdml_node.workers.forkserver import ForkServer
 
 if TYPE_CHECKING:
     from tdml_node.settings import NodeSettings
@@ -18,6 +20,7 @@ _LEAST_MEMORY_BYTES = 2**20
 
 
 def settings_for(
+    forks: ForkServer,
     role: str,
     adversary: str | None,
     *,
@@ -53,7 +56,7 @@ def settings_for(
     home = home or default_home(connection.chain_id, role)
     home = take_replica(home) if replica else home
     password = password_for(NodeFolder(home).keystore, password_file, play_money=play_money)
-    share = _share(device, options.get("workers") or options["max_jobs"])
+    share = _share(forks, device, options.get("workers") or options["max_jobs"])
     if memory is not None and not _LEAST_MEMORY_BYTES <= memory <= share.most_bytes:
         raise TdmlError(
             f"--memory is {format_bytes(memory)}, and must be from 1 MiB to the "
@@ -73,13 +76,13 @@ def settings_for(
 
 
 def rank_settings(
-    ranks: int, *, device: str, memory: int | None, parallelism: Any, **_: Any
+    forks: ForkServer, ranks: int, *, device: str, memory: int | None, parallelism: Any, **_: Any
 ) -> "NodeSettings":
     """A rank above 0 only computes: it has no folder, no key and no chain."""
     from tdml.protocol.terms import Role
     from tdml_node.settings import NodeSettings
 
-    share = _share(device, 1)
+    share = _share(forks, device, 1)
     return NodeSettings(
         role=Role.TRAINER,
         home=Path(),
@@ -100,16 +103,14 @@ class _Share(NamedTuple):
     threads: int
 
 
-def _share(device: str, workers: int) -> _Share:
+def _share(forks: ForkServer, device: str, workers: int) -> _Share:
     """One worker's part of the machine."""
-    from tdml_node.workers import hardware
-
     device = device.strip().lower()
     if device not in ("auto", "cpu", "cuda") and not device.removeprefix("cuda:").isdecimal():
         raise TdmlError(f"--device cannot be {device!r}. Give auto, cpu, cuda or cuda:N.")
     if device != "cpu":
         card = "cuda" if device in ("auto", "cuda") else f"cuda:{device.removeprefix('cuda:')}"
-        if free_bytes := hardware.free_card_bytes(card):
+        if free_bytes := hardware.free_card_bytes(forks, card):
             return _Share(card, free_bytes, free_bytes * 9 // 10 // workers, 1)
         if device != "auto":
             raise TdmlError(f"PyTorch finds no {card} device here. Use --device cpu.")

@@ -3,6 +3,7 @@
 import logging
 import os
 from collections.abc import Callable
+from functools import reduce
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -13,11 +14,8 @@ from tdml.cli.passwords import password_option
 from tdml.errors import TdmlError
 from tdml.units import format_bytes, format_wei
 from tdml_node.cli.defaults import rank_settings, settings_for
-from tdml_node.cli.running import (
-    confirmations_option,
-    home_option,
-    service,
-)
+from tdml_node.cli.running import confirmations_option, home_option, service, spawn_fork_server
+from tdml_node.workers import hardware
 
 if TYPE_CHECKING:
     from tdml_node.runtime.node import Node
@@ -28,12 +26,7 @@ Decorator = Callable[[Callable[..., Any]], Callable[..., Any]]
 
 
 def _together(*decorators: Decorator) -> Decorator:
-    def decorate(command: Callable[..., Any]) -> Callable[..., Any]:
-        for decorator in reversed(decorators):
-            command = decorator(command)
-        return command
-
-    return decorate
+    return lambda command: reduce(lambda inner, each: each(inner), reversed(decorators), command)
 
 
 _node_options = _together(
@@ -119,10 +112,11 @@ def trainer(datasets: tuple[str, ...], **options: Any) -> None:
         raise TdmlError("A trainer under torchrun takes one seat at a time. Leave out --max-jobs.")
     if rank == 0:
         return _run("trainer", datasets=offered, ranks=ranks, **options)
-    settings = rank_settings(ranks, **options)
-    from tdml_node.daemons import run_rank
+    forks = spawn_fork_server()
+    settings = rank_settings(forks, ranks, **options)
+    from tdml_node.workers.distributed import serve_rank
 
-    return run_rank(settings, rank)
+    return serve_rank(forks, settings, rank)
 
 
 @click.command()
@@ -153,16 +147,16 @@ def server(**options: Any) -> None:
 @service
 def validator(workers: int | None, **options: Any) -> None:
     """Hold jobs, audit their rounds and hear appeals, for a fee."""
-    from tdml_node.workers import hardware
-
     _run("validator", workers=workers or min(4, hardware.cores()), **options)
 
 
 def _run(role: str, adversary: str | None, **options: Any) -> None:
-    settings = settings_for(role, adversary, **options)
+    forks = spawn_fork_server(lazy=role == "server")  # which computes in gradient mode only
+    settings = settings_for(forks, role, adversary, **options)
     from tdml_node.daemons import run_daemon
+    from tdml_node.localnet.entrypoints import hostile
 
-    run_daemon(settings, _announce, adversary)
+    run_daemon(settings, forks, _announce, hostile(adversary) if adversary else None)
 
 
 def _announce(node: "Node") -> None:

@@ -1,5 +1,6 @@
 """What the long-running commands share: their folder, their log, and how they stop."""
 
+import contextlib
 import functools
 import itertools
 import logging
@@ -14,6 +15,7 @@ import click
 from tdml.cli.options import UserPath, option
 from tdml.errors import StorageError, TdmlError
 from tdml_node.observability import logs
+from tdml_node.workers.forkserver import ForkServer
 
 _log = logging.getLogger("tdml_node")
 
@@ -56,6 +58,16 @@ def take_replica(home: Path) -> Path:
                 f"Cannot use {home}: {error.strerror}. Give another --home."
             ) from None
         return home / str(number)
+
+
+def spawn_fork_server(*, lazy: bool = False) -> ForkServer:
+    """Where a daemon's workers come from. Call it first, so that both load PyTorch at once."""
+    context = click.get_current_context()
+    given, as_json = context.params, context.params["log_format"] == "json"
+    setup = functools.partial(logs.configure, given["log_level"], as_json=as_json)
+    s3 = "://" in (given["store"] or "")
+    forks = ForkServer.spawn("tdml_node.daemons:preload", setup=setup, lazy=lazy, s3=s3)
+    return context.with_resource(contextlib.closing(forks))
 
 
 def service(command: Callable[..., None]) -> Callable[..., None]:

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 import click
+import psutil
 
 from tdml.cli.options import contract_option, json_option, option, rpc_url_option
 from tdml.cli.passwords import password_option
@@ -58,15 +59,17 @@ def up(
 ) -> None:
     """Run a whole test network on this machine, until Ctrl-C."""
     from tdml_node.localnet.network import Network
-    from tdml_node.runtime.endpoints import require_free
 
     signal.signal(signal.SIGTERM, signal.default_int_handler)
-    require_free(f"127.0.0.1:{chain_port}", "--chain-port")
-    require_free(f"127.0.0.1:{api_port}", "--api-port")
     home = home or data_folder() / "network"
     network = Network(
         servers, trainers, validators, adversaries, home, chain_port=chain_port, api_port=api_port
     )
+    click.get_current_context().call_on_close(network.close)
+    from tdml_node.runtime.endpoints import require_free  # beside the fork servers' imports
+
+    require_free(f"127.0.0.1:{chain_port}", "--chain-port")
+    require_free(f"127.0.0.1:{api_port}", "--api-port")
     _log.info("Starting a chain, %d nodes and the API.", servers + trainers + validators)
     with contextlib.suppress(KeyboardInterrupt), network:
         click.echo(_as_json(network) if as_json else _directions(network))
@@ -97,8 +100,6 @@ def _as_json(network: "Network") -> str:
 
 def _watch_over(network: "Network") -> None:
     """A lost node is the protocol's business, and may be an experiment. A lost chain is the end."""
-    import psutil
-
     running = list(network.nodes)
     while True:
         time.sleep(0.5)

@@ -11,11 +11,8 @@ from typing import Self
 from urllib.parse import urlsplit
 
 import psutil
+from msgspec import msgpack
 
-from tdml.chain.connection import Connection
-from tdml.chain.contracts import deploy
-from tdml.chain.dev import dev_wallet
-from tdml.chain.sender import Sender
 from tdml.errors import TdmlError
 from tdml.files import write_atomically
 from tdml.protocol.terms import Role
@@ -27,11 +24,7 @@ from tdml_node.settings import DEV_PASSWORD, DEV_STAKE, NodeSettings
 from tdml_node.workers import hardware
 from tdml_node.workers.forkserver import Child, ForkServer
 
-_LAUNCH, _CHAIN, _DAEMONS = (
-    "tdml_node.localnet.entrypoints",
-    "tdml_node.devchain",
-    "tdml_node.daemons",
-)
+_LAUNCH = "tdml_node.localnet.entrypoints"
 _START_SECONDS = 180
 
 Size = int | str
@@ -79,10 +72,11 @@ class LocalNode:
     def _ready(self) -> str:
         """Wait for the process to start, and return its URL or its address."""
         if self._said is None:
-            line, said = self._child.connection, None
+            line, started, said = self._child.connection, False, ""
             with contextlib.suppress(EOFError, OSError):
-                said = line.recv() if line.poll(_START_SECONDS) else None
-            if not isinstance(said, str):
+                if line.poll(_START_SECONDS):
+                    started, said = msgpack.decode(line.recv_bytes(), type=tuple[bool, str])
+            if not started:
                 log = self.home / "log"
                 cause = said or (log.read_text(errors="replace")[-1000:] if log.exists() else "")
                 raise TdmlError(f"The local {self.home.name} did not start: {cause}")
@@ -165,6 +159,12 @@ class Network:
                 f"trainer_memory has {len(self._memory)} sizes for {trainers} trainers."
             )
 
+    def _fit(self, pipelines: int, stages: int, cheats: Sequence[str], memory: int | None) -> None:
+        """Enough nodes for every seat, and a spare for each cheat."""
+        spares = {role: sum(n in names for n in cheats) for role, names in ADVERSARIES.items()}
+        trainers = pipelines * stages + spares[Role.TRAINER]
+        self._arrange(pipelines + spares[Role.SERVER], trainers, 1, cheats, memory)
+
     def _node(self, role: str) -> LocalNode:
         if not self.nodes:
             raise TdmlError("The network is not running. Use it in a `with` block.")
@@ -199,11 +199,17 @@ class Network:
         """One for the chain and the API, and one for the daemons."""
         light, heavy = (
             self._cleanup.enter_context(contextlib.closing(ForkServer.spawn(_LAUNCH, module)))
-            for module in (_CHAIN, _DAEMONS)
+            for module in ("tdml_node.devchain", "tdml_node.daemons:preload")
         )
         return light, heavy
 
     def _deployment(self) -> Address:
+        # Slow imports, which can run beside those of the fork servers.
+        from tdml.chain.connection import Connection
+        from tdml.chain.contracts import deploy
+        from tdml.chain.dev import dev_wallet
+        from tdml.chain.sender import Sender
+
         path, connection = self.home / "network.json", Connection(self.rpc_url)
         if not path.exists():
             write_atomically(path, encode(_Deployed(deploy(Sender(connection, dev_wallet(0))))))

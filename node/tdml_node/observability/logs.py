@@ -4,6 +4,8 @@ import json
 import logging
 from datetime import UTC, datetime
 
+from tdml.text import printable
+
 
 def configure(level: str = "info", *, as_json: bool = False) -> None:
     """Send every log record and warning of this process to standard error."""
@@ -23,7 +25,7 @@ class TextFormatter(logging.Formatter):
         lines = [f"{_time(record)} {record.levelname} {record.getMessage()}"]
         if record.exc_info:
             lines += self.formatException(record.exc_info).split("\n")
-        return "\n  | ".join(map(_printable, lines))
+        return "\n  | ".join(printable(line, spell_out=True) for line in lines)
 
 
 class JsonFormatter(logging.Formatter):
@@ -42,8 +44,3 @@ class JsonFormatter(logging.Formatter):
 def _time(record: logging.LogRecord) -> str:
     moment = datetime.fromtimestamp(record.created, UTC)
     return moment.isoformat(timespec="milliseconds").replace("+00:00", "Z")
-
-
-def _printable(text: str) -> str:
-    """Line breaks, terminal escapes and direction marks are spelt out."""
-    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)

@@ -3,16 +3,18 @@
 import contextlib
 import json
 import logging
-import socket
-import threading
 from collections.abc import Iterator
-from http import HTTPStatus
-from http.server import BaseHTTPRequestHandler
-from socketserver import ThreadingTCPServer
 from typing import TYPE_CHECKING, Any
+from wsgiref.simple_server import WSGIRequestHandler, WSGIServer
 
 import psutil
-from prometheus_client import CONTENT_TYPE_LATEST, CollectorRegistry, Metric, generate_latest
+from prometheus_client import (
+    CONTENT_TYPE_LATEST,
+    CollectorRegistry,
+    Metric,
+    generate_latest,
+    start_http_server,
+)
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, InfoMetricFamily
 from prometheus_client.process_collector import ProcessCollector
 from prometheus_client.registry import Collector
@@ -34,7 +36,10 @@ class Monitor(Collector):
 
     def __init__(self) -> None:
         self.node: Node | None = None
-        self._server: _Server | None = None
+        self._server: WSGIServer | None = None
+        self._registry = CollectorRegistry()
+        self._registry.register(self)
+        ProcessCollector(registry=self._registry)
 
     def listen(self, bind: str) -> str:
         """Begin to answer, and return the URL."""
@@ -42,12 +47,13 @@ class Monitor(Collector):
         if port is None:
             raise TdmlError(f"--metrics needs a port too, such as {host}:9100.")
         try:
-            self._server = _Server(host.strip("[]"), port, self)
+            self._server, _ = start_http_server(port, host.strip("[]"), self._registry)
         except OSError as error:
             raise TdmlError(
                 f"Cannot serve metrics on {bind}: {error.strerror}. Give another --metrics."
             ) from None
-        threading.Thread(target=self._server.serve_forever, args=(0.2,), daemon=True).start()
+        self._server.RequestHandlerClass = _Handler
+        self._server.set_app(self._answer)
         url = f"http://{host}:{self._server.server_address[1]}"
         _log.info("Metrics are at %s/metrics.", url)
         return url
@@ -88,6 +94,29 @@ class Monitor(Collector):
             verdicts.add_metric([verdict.value], count)
         yield verdicts
 
+    def _answer(self, request: dict[str, Any], respond: Any) -> list[bytes]:
+        match request["PATH_INFO"].rstrip("/"):
+            case "/metrics":
+                code, kind, body = "200 OK", CONTENT_TYPE_LATEST, generate_latest(self._registry)
+            case "/healthz":
+                code = "200 OK" if (status := self.status()) == "ok" else "503 Service Unavailable"
+                kind, body = "application/json", json.dumps({"status": status}).encode()
+            case _:
+                code, kind, body = "404 Not Found", "text/plain", b"Try /metrics or /healthz.\n"
+        respond(code, [("Content-Type", kind)])
+        return [body]
+
+
+class _Handler(WSGIRequestHandler):
+    timeout = 10
+
+    def handle(self) -> None:
+        with contextlib.suppress(OSError):  # or each caller that falls silent prints a traceback
+            super().handle()
+
+    def log_message(self, format: str, *args: Any) -> None:
+        _log.debug(format, *args)
+
 
 def _gauge(name: str, meaning: str, value: float) -> Metric:
     return GaugeMetricFamily(f"tdml_node_{name}", meaning, float(value))
@@ -102,44 +131,3 @@ def _children() -> Iterator[Metric]:
             cpu_seconds += sum(child.cpu_times()[:4])  # its own, and those of workers that ended
     yield _gauge("worker_memory_bytes", "Resident, summed over workers.", resident_bytes)
     yield CounterMetricFamily("tdml_node_worker_cpu_seconds", "Spent by workers.", cpu_seconds)
-
-
-class _Server(ThreadingTCPServer):
-    allow_reuse_address = daemon_threads = True
-
-    def __init__(self, host: str, port: int, monitor: Monitor) -> None:
-        self.address_family = socket.AF_INET6 if ":" in host else socket.AF_INET
-        self.monitor, self.registry = monitor, CollectorRegistry()
-        self.registry.register(monitor)
-        ProcessCollector(registry=self.registry)
-        super().__init__((host, port), _Handler)
-
-    def handle_error(self, request: Any, client_address: Any) -> None:
-        _log.debug("A metrics request failed.", exc_info=True)
-
-
-class _Handler(BaseHTTPRequestHandler):
-    timeout = 10
-    server: _Server
-
-    def do_GET(self) -> None:
-        match self.path.partition("?")[0].rstrip("/"):
-            case "/metrics":
-                body = generate_latest(self.server.registry)
-                self._reply(HTTPStatus.OK, CONTENT_TYPE_LATEST, body)
-            case "/healthz":
-                status = self.server.monitor.status()
-                code = HTTPStatus.OK if status == "ok" else HTTPStatus.SERVICE_UNAVAILABLE
-                self._reply(code, "application/json", json.dumps({"status": status}).encode())
-            case _:
-                self._reply(HTTPStatus.NOT_FOUND, "text/plain", b"Try /metrics or /healthz.\n")
-
-    def log_message(self, format: str, *args: Any) -> None:
-        _log.debug(format, *args)
-
-    def _reply(self, status: HTTPStatus, kind: str, body: bytes) -> None:
-        self.send_response(status)
-        self.send_header("Content-Type", kind)
-        self.send_header("Content-Length", str(len(body)))
-        self.end_headers()
-        self.wfile.write(body)

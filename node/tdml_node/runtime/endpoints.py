@@ -1,23 +1,24 @@
 """Where a node listens, and what it tells others to dial."""
 
+import contextlib
 import ipaddress
-import re
 import socket
 
-from tdml.errors import TdmlError
-
-_ENDPOINT = re.compile(r"([\w.-]{1,253}|\[[0-9a-fA-F:.]{2,45}\])(?::(\d{1,5}))?", re.ASCII)
+from tdml.errors import FormatError, TdmlError
+from tdml.rpc.transport import parse_endpoint
 
 
 def split_endpoint(text: str, flag: str) -> tuple[str, int | None]:
     """A host, with its brackets if it is an IPv6 address, and the port if there is one."""
-    match = _ENDPOINT.fullmatch(text.strip())
-    if not match or match[1].isdigit() or int(match[2] or 0) > 65535:
-        raise TdmlError(
-            f"{flag} cannot be {text[:80]!r}. Write a host and a port up to 65535, with no scheme "
-            "or path, such as 127.0.0.1:7000 or [::1]:7000."
-        )
-    return match[1], int(match[2]) if match[2] else None
+    has_port = ":" in text.rpartition("]")[2]
+    with contextlib.suppress(FormatError):
+        host, port = parse_endpoint(text.strip() + ("" if has_port else ":0"))
+        if not host.isdigit():
+            return host, port if has_port else None
+    raise TdmlError(
+        f"{flag} cannot be {text[:80]!r}. Write a host and a port up to 65535, with no scheme "
+        "or path, such as 127.0.0.1:7000 or [::1]:7000."
+    )
 
 
 def choose_bind(bind: str | None, advertise: str | None) -> str:

@@ -4,6 +4,7 @@ A node keeps no plan of its own. Its duties are a function of the chain and of i
 can be run again, so starting after a crash is no different from carrying on.
 """
 
+import contextlib
 import logging
 import threading
 import time
@@ -22,6 +23,7 @@ from tdml.chain.watch import GRACE_SECONDS, StoppedError, Watch
 from tdml.crypto.keys import Identity
 from tdml.errors import TdmlError
 from tdml.protocol.state import JobState, JobStatus
+from tdml.retry import retry
 from tdml.rpc import Listener, Peer
 from tdml.services.directory import Directory
 from tdml.storage.locations import open_store
@@ -63,7 +65,6 @@ class Node(ABC):
         self.store = open_store(settings.store or settings.home / "blobs").under(self.deployment)
         self.listener: Listener | None = None
         self._running: set[tuple[int, str]] = set()
-        self._failures: dict[tuple[int, str], int] = {}
         self._active_jobs = ActiveJobs(self.watch.ledger, self.keeps)
         self._busy: frozenset[tuple[int, str]] = frozenset()
         self._unreadable: set[int] = set()
@@ -88,9 +89,7 @@ class Node(ABC):
             register(self.settings, self.identity, self.contracts, self.watch, port)
             ready()
             while True:
-                for key, act in (self.watch.wait(self._due, _TICK_SECONDS) or {}).items():
-                    self._running.add(key)
-                    threading.Thread(target=self._perform, args=(key, act), daemon=True).start()
+                self.watch.wait(self._start_duties, _TICK_SECONDS)
         except StoppedError as error:
             if error.__cause__:
                 raise
@@ -130,9 +129,17 @@ class Node(ABC):
             self.watch.catch_up()
             raise
 
-    def _due(self) -> dict[tuple[int, str], Callable[[], object]]:
+    def _start_duties(self, own: tuple[int, str] | None = None) -> Callable[[], object] | None:
+        """Start what is due, but for the caller's `own` duty, which it is given. A predicate."""
+        for key, act in (due := self._due(own)).items():
+            if key != own:
+                self._running.add(key)
+                threading.Thread(target=self._perform, args=(key, act), daemon=True).start()
+        return own and due.get(own)
+
+    def _due(self, own: tuple[int, str] | None) -> dict[tuple[int, str], Callable[[], object]]:
         # Taken first: a duty that ends while its job is being read must not look undone and free.
-        self._busy = frozenset(self._running.copy())
+        self._busy = frozenset(self._running.copy() - {own})
         if self._active_jobs.ledger is not self.watch.ledger:
             self._active_jobs = ActiveJobs(self.watch.ledger, self.keeps)
         due = {(job.id, name): act for job in self.live_jobs() for name, act in self._duties(job)}
@@ -176,20 +183,27 @@ class Node(ABC):
         self.forget(job)
         spent.popleft()
         self._unreadable.discard(job)
-        for key in [key for key in list(self._failures) if key[0] == job]:
-            self._failures.pop(key, None)
 
     def _perform(self, key: tuple[int, str], act: Callable[[], object]) -> None:
-        try:
-            act()
-            self._failures.pop(key, None)
-        except StoppedError:
-            return
-        except Exception as error:
-            self._failures[key] = failures = self._failures.get(key, 0) + 1
-            if failures.bit_count() == 1:  # ever more rarely, so that an outage cannot fill a disk
-                unexpected = not isinstance(error, TdmlError)
-                _log.warning("Job %d: cannot %s yet: %s", *key, error, exc_info=unexpected)
-            time.sleep(min(0.025 * 2 ** min(failures, 10), _MAX_BACKOFF_SECONDS))
+        def pause(seconds: float) -> None:
+            nonlocal act
+            time.sleep(seconds)
+            still_due = self.watch.wait(partial(self._start_duties, key), 0)
+            act = still_due or (lambda: None)
+
+        def warn(error: Exception) -> None:
+            unexpected = None if isinstance(error, TdmlError) else error
+            _log.warning("Job %d: cannot %s yet: %s", *key, error, exc_info=unexpected)
+
+        with contextlib.suppress(StoppedError):
+            retry(
+                lambda: act(),
+                on=Exception,
+                stop_if=lambda error: isinstance(error, StoppedError),
+                pause_seconds=0.05,
+                max_pause_seconds=_MAX_BACKOFF_SECONDS,
+                sleep=pause,
+                warn=warn,
+            )
         self._running.discard(key)
         self.watch.notify()

@@ -3,26 +3,23 @@
 import logging
 from collections.abc import Callable
 from functools import partial
-from itertools import count
 from typing import TypeVar, TypeVarTuple
 
 from tdml.chain.connection import ChainError, RevertError
 from tdml.chain.watch import StoppedError
-from tdml.errors import StorageError, TdmlError
-from tdml.proof.executor import Executor
+from tdml.errors import StorageError
+from tdml.proof.executor import Executor, WorkerStartError
 from tdml.proof.probe import Probe
 from tdml.proof.profile import Profile
 from tdml.proof.trace import Numerics
+from tdml.retry import retry
 from tdml.training.spec import JobSpec
 from tdml_node.runtime.node import Node
-from tdml_node.workers.pool import WorkerDiedError
 
 T = TypeVar("T")
 Arguments = TypeVarTuple("Arguments")
 
 _PAUSE_SECONDS = 1.0
-_MAX_CRASHES = 4
-"""Work that kills this many workers in a row, while others run well, is itself the cause."""
 
 _log = logging.getLogger(__name__)
 
@@ -32,29 +29,28 @@ class CancelledError(Exception):
 
 
 def retry_local_faults(node: Node, job: int, call: Callable[[], T]) -> T:
-    """Repeat `call` while this node's disk or chain is what fails it."""
-    tries = count(1)
+    """Repeat `call` while this node's disk, chain or workers are what fails it."""
+
+    def attempt() -> T:
+        if not node.job(job).running:
+            raise CancelledError
+        return call()
+
     try:
-        while node.job(job).running:
-            try:
-                return call()
-            except RevertError:
-                raise
-            except (StorageError, ChainError, _NoWorkerError) as error:
-                if next(tries).bit_count() == 1:
-                    _log.warning("Job %d waits for this node: %s", job, error)
-                node.watch.wait(lambda: not node.job(job).running, _PAUSE_SECONDS)
+        return retry(
+            attempt,
+            on=(StorageError, ChainError, WorkerStartError),
+            stop_if=lambda error: isinstance(error, RevertError),
+            pause_seconds=_PAUSE_SECONDS,
+            sleep=partial(node.watch.wait, lambda: not node.job(job).running),
+            warn=partial(_log.warning, "Job %d waits for this node: %s", job),
+        )
     except StoppedError as error:
         raise CancelledError from error
-    raise CancelledError
-
-
-class _NoWorkerError(Exception):
-    pass
 
 
 class RetryingExecutor(Executor):
-    """The node's bench, for one job. A `TdmlError` from it is the fault of the work."""
+    """The node's executor, for one job. A `TdmlError` from it is the fault of the work."""
 
     def __init__(self, node: Node, executor: Executor, job: int) -> None:
         super().__init__(executor.device, executor.profile)
@@ -63,34 +59,15 @@ class RetryingExecutor(Executor):
     def run(
         self, function: Callable[[*Arguments], T], *arguments: *Arguments, threads: int = 0
     ) -> T:
-        return self._insist(lambda: self._executor.run(function, *arguments, threads=threads))
+        work = partial(self._executor.run, function, *arguments, threads=threads)
+        return retry_local_faults(self._node, self._job, work)
 
     def run_as(
         self, profile: Profile, function: Callable[[*Arguments], T], *arguments: *Arguments
     ) -> T:
-        return self._insist(lambda: self._executor.run_as(profile, function, *arguments))
+        work = partial(self._executor.run_as, profile, function, *arguments)
+        return retry_local_faults(self._node, self._job, work)
 
     def why_not_replayable(self, spec: JobSpec, probe: Probe, numerics: Numerics) -> str | None:
-        return self._insist(partial(self._executor.why_not_replayable, spec, probe, numerics))
-
-    def _insist(self, work: Callable[[], T]) -> T:
-        crashes = count(1)
-
-        def attempt() -> T:
-            try:
-                return work()
-            except TdmlError as error:
-                self._check_workers()
-                # The plain kind is the fork server's, for a worker that died as it started.
-                died = isinstance(error, WorkerDiedError) or type(error) is TdmlError
-                if died and next(crashes) < _MAX_CRASHES:
-                    raise _NoWorkerError(error) from error
-                raise
-
-        return retry_local_faults(self._node, self._job, attempt)
-
-    def _check_workers(self) -> None:
-        try:
-            self._executor.run(int)
-        except TdmlError as error:
-            raise _NoWorkerError(error) from error
+        work = partial(self._executor.why_not_replayable, spec, probe, numerics)
+        return retry_local_faults(self._node, self._job, work)

@@ -5,15 +5,18 @@ belong on one owner's machines, on a network that nobody else can reach.
 """
 
 import io
+import itertools
 import os
 import pickle
+import signal
 import tempfile
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, replace
 from datetime import timedelta
+from functools import partial
 from multiprocessing.connection import Connection
-from typing import Any, TypeVar, TypeVarTuple, cast
+from typing import Any, TypeVar, TypeVarTuple
 
 import torch
 import torch.distributed as dist
@@ -25,14 +28,15 @@ from tdml.graph.runtime.distributed import Parallelism, spread_stages
 from tdml.proof.profile import Profile, pin_numerics
 from tdml.storage.vault import Vault
 from tdml_node.settings import NodeSettings
-from tdml_node.workers.forkserver import Child, ForkServer
-from tdml_node.workers.pool import ProcessPool, Worker, cap_memory
+from tdml_node.workers import pool
+from tdml_node.workers.forkserver import ForkServer
 
 T = TypeVar("T")
 Arguments = TypeVarTuple("Arguments")
 
 MAX_AUDITED_RANKS = 8
 """The most ranks that a validator starts, on its own machine, to replay a cluster's work."""
+_FOLLOW = f"{__name__}:follow"
 _JOIN_TIME = timedelta(minutes=2)
 _IDLE_TIME = timedelta(days=30)
 
@@ -66,7 +70,7 @@ class Rendezvous:
         spread_stages(self.parallelism)
 
 
-class DistributedWorker(Worker):
+class DistributedWorker(pool.Worker):
     """A worker that is rank 0 of a group. After any failure the group is formed afresh."""
 
     def __init__(
@@ -77,9 +81,8 @@ class DistributedWorker(Worker):
         self._rendezvous: Rendezvous | None = None
 
     def call(self, function: Callable[..., T], *arguments: object, **options: Any) -> T:
-        self._rendezvous = self._rendezvous or self._new_rendezvous()
         try:
-            return cast(T, super().call(_lead, self._rendezvous, function, *arguments, **options))
+            return super().call(function, *arguments, **options)
         except BaseException:
             self.close()  # the ranks may no longer be at the same collective
             raise
@@ -88,8 +91,12 @@ class DistributedWorker(Worker):
         self._rendezvous = None
         super().close()
 
+    def _wrap(self, function: Callable[..., T]) -> Callable[..., T]:
+        self._rendezvous = self._rendezvous or self._new_rendezvous()
+        return partial(_lead, self._rendezvous, function)
 
-class DistributedExecutor(ProcessPool):
+
+class DistributedExecutor(pool.ProcessPool):
     """Replays a cluster's work with as many ranks, all on this machine."""
 
     max_ranks = MAX_AUDITED_RANKS
@@ -103,18 +110,18 @@ class DistributedExecutor(ProcessPool):
     ) -> T:
         if not 1 < profile.ranks <= self.max_ranks:
             return super().run_as(profile, function, *arguments)
-        with self.borrowed(), ExitStack() as stack:
+        with self.borrowed():
+            return pool.retry_crashes(partial(self._run_on_ranks, profile, function, *arguments))
+
+    def _run_on_ranks(self, profile: Profile, function: Callable[..., T], *arguments: object) -> T:
+        forks, settings, parallelism = self._forks, self._settings, profile.parallelism or "data"
+        with ExitStack() as stack:
             place = stack.enter_context(tempfile.TemporaryDirectory()) + "/meeting"
-            rendezvous = Rendezvous(
-                place, profile.ranks, profile.parallelism or "data", self.device
-            )
+            first = Rendezvous(place, profile.ranks, parallelism, self.device)
             for rank in range(1, profile.ranks):
-                stack.callback(
-                    _start_rank(self._forks, self._settings, replace(rendezvous, rank=rank)).stop
-                )
-            worker = stack.enter_context(
-                closing(DistributedWorker(self._forks, self._settings, lambda: rendezvous))
-            )
+                follower = pool.start_worker(forks, settings, _FOLLOW, replace(first, rank=rank))
+                stack.callback(follower.stop)
+            worker = stack.enter_context(closing(DistributedWorker(forks, settings, lambda: first)))
             return worker.call(function, *arguments, threads=profile.threads)
 
 
@@ -134,19 +141,16 @@ def torchrun_worker(forks: ForkServer, settings: NodeSettings) -> DistributedWor
 
 def serve_rank(forks: ForkServer, settings: NodeSettings, rank: int) -> None:
     """The life of a rank above 0: it has no key, and starts a worker whenever rank 0 calls."""
-    store, number = _torchrun_store(), 1
-    while True:
+    for stop in (signal.SIGTERM, signal.SIGINT):  # Python's handlers cannot run in PyTorch's wait
+        signal.signal(stop, signal.SIG_DFL)
+    store = _torchrun_store()
+    for number in itertools.count(1):
         store.wait([_group_name(f"{number}/called")], _IDLE_TIME)
         rendezvous = Rendezvous(
             _group_name(number), settings.ranks, settings.parallelism, settings.device, rank
         )
-        _start_rank(forks, settings, rendezvous).connection.close()  # it ends when its group does
-        number += 1
-
-
-def _start_rank(forks: ForkServer, settings: NodeSettings, rendezvous: Rendezvous) -> Child:
-    cap = settings.memory_bytes if settings.device == "cpu" else None
-    return forks.start(f"{__name__}:follow", rendezvous, cap)
+        # It ends when its group does.
+        pool.start_worker(forks, settings, _FOLLOW, rendezvous).connection.close()
 
 
 def _torchrun_store() -> Store:
@@ -165,7 +169,7 @@ def _lead(rendezvous: Rendezvous, function: Callable[..., T], *arguments: object
 
     class Packer(pickle.Pickler):
         def persistent_id(self, value: object) -> int | None:
-            if not (isinstance(value, Vault) or hasattr(type(value), "receive_any")):
+            if not isinstance(value, Vault | pool.DaemonTransport):
                 return None
             held.append(value)
             return len(held) - 1
@@ -174,9 +178,9 @@ def _lead(rendezvous: Rendezvous, function: Callable[..., T], *arguments: object
     return _run_call(_from_rank_0(buffer.getvalue, "call"), held)  # type: ignore[no-any-return]
 
 
-def follow(line: Connection, rendezvous: Rendezvous, cap_bytes: int | None) -> None:
+def follow(line: Connection, cap_bytes: int | None, rendezvous: Rendezvous) -> None:
     """A worker of a rank above 0. It ends when a collective fails, as all do without rank 0."""
-    cap_memory(cap_bytes)
+    pool.cap_memory(cap_bytes)
     rendezvous.join()
     try:
         while True:
@@ -185,7 +189,7 @@ def follow(line: Connection, rendezvous: Rendezvous, cap_bytes: int | None) -> N
         return
 
 
-def _run_call(packed: bytes, held: list[object] | None) -> Any:
+def _run_call(packed: bytes, held: Sequence[object] | None) -> Any:
     class Unpacker(pickle.Unpickler):
         def persistent_load(self, number: int) -> object:
             return _Shared(held[number] if held else None)
@@ -212,7 +216,7 @@ def _from_rank_0(call: Callable[[], T], purpose: str = "data") -> T:
 
 
 class _Shared:
-    """Stands for a vault or a post that only rank 0 has: it writes alone, and reads for all."""
+    """A vault or a transport that only rank 0 has: it writes alone, and reads for all."""
 
     def __init__(self, real: Any) -> None:
         self._real = real

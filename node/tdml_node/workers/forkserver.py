@@ -6,10 +6,10 @@ child can become a fork server in its turn, so a whole local network imports PyT
 
 import contextlib
 import gc
-import importlib
 import os
+import pkgutil
+import re
 import signal
-import socket
 import subprocess
 import sys
 import threading
@@ -17,11 +17,20 @@ import traceback
 from collections.abc import Callable
 from multiprocessing.connection import Connection, Pipe
 from multiprocessing.reduction import recv_handle, send_handle
-from typing import Any, NoReturn
+from typing import NoReturn
 
 import psutil
+from msgspec import DecodeError, msgpack
 
 from tdml.errors import TdmlError
+
+_INHERITED = re.compile(
+    r"(PATH|HOME|USER|LOGNAME|LANG|TZ|TMPDIR|TMP|TEMP|LOCAL_RANK|MASTER_ADDR|MASTER_PORT)$"
+    r"|(LC|LD|DYLD|GLIBC|MALLOC|GRPC|ATEN|G?OMP|KMP|MKL|OPENBLAS|ONEDNN|DNNL)_|PYTHON|(PY)?TORCH"
+    r"|(CUDA|CUBLAS|CUDNN|NVIDIA|HIP|HSA|ROCR|NCCL|GLOO|FI|UCX)_"
+)
+"""The variables that Python, PyTorch and torchrun read. Any other may hold a secret."""
+_FOR_S3 = re.compile(r"AWS_|SSL_CERT_|(?i:(HTTPS?|ALL|NO)_PROXY$)")
 
 
 class Child:
@@ -58,7 +67,7 @@ class ForkServer:
 
     @staticmethod
     def fork() -> "ForkServer":
-        """Fork this process. Do so before it has a thread, a channel or a key."""
+        """Fork this process. Do so before it has a thread, a channel, a key or a password."""
         ours, theirs = Pipe()
         if (pid := os.fork()) == 0:
             ours.close()
@@ -67,17 +76,26 @@ class ForkServer:
         return ForkServer(ours, pid, lambda: os.waitpid(pid, 0))
 
     @staticmethod
-    def spawn(*preload: str) -> "ForkServer":
-        """Start an interpreter that imports `preload`, out of reach of the terminal's Ctrl-C."""
-        ours, theirs = socket.socketpair()
+    def spawn(
+        *preload: str, setup: Callable[[], object] = int, lazy: bool = False, s3: bool = False
+    ) -> "ForkServer":
+        """Start an interpreter that knows no secret of this one, out of reach of Ctrl-C.
+
+        It calls `setup`, and loads each `module` or calls each `module:function` of `preload`: at
+        once, or if `lazy` before its first child. With `s3` it has the store's credentials.
+        """
+        ours, theirs = Pipe()
+        kept = [n for n in os.environ if _INHERITED.match(n) or (s3 and _FOR_S3.match(n))]
         with theirs:
             process = subprocess.Popen(
-                [sys.executable, "-P", "-m", __name__, str(theirs.fileno()), *preload],
+                [sys.executable, "-P", "-m", __name__, str(theirs.fileno())],
+                env={name: os.environ[name] for name in kept},
                 pass_fds=[theirs.fileno()],
                 stdin=subprocess.DEVNULL,
                 start_new_session=True,
             )
-        return ForkServer(Connection(ours.detach()), process.pid, process.wait)
+            ours.send((preload, setup, lazy))
+        return ForkServer(ours, process.pid, process.wait)
 
     def start(self, target: str, *arguments: object) -> Child:
         """Call `module:function` in a new child, with its line to the caller and the arguments."""
@@ -87,9 +105,9 @@ class ForkServer:
                 self._connection.send(target)
                 send_handle(self._connection, theirs.fileno(), 0)
                 self._used = True
-                child = Child(self._connection.recv(), ours)
+                child = Child(msgpack.decode(self._connection.recv_bytes(9), type=int), ours)
                 ours.send(arguments)
-            except (EOFError, OSError) as error:
+            except (EOFError, OSError, DecodeError) as error:
                 raise TdmlError("The fork server has stopped. Start the node again.") from error
         return child
 
@@ -124,7 +142,7 @@ def _serve(connection: Connection) -> NoReturn:
             children.add(pid)
             signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGCHLD])
             line.close()
-            connection.send(pid)
+            connection.send_bytes(msgpack.encode(pid))
     finally:
         signal.signal(signal.SIGCHLD, signal.SIG_DFL)
         for pid in children:
@@ -138,9 +156,7 @@ def _run_child(target: str, line: Connection) -> NoReturn:
     try:
         signal.signal(signal.SIGCHLD, signal.SIG_DFL)
         signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGCHLD])
-        module, _, name = target.partition(":")
-        function: Callable[..., Any] = getattr(importlib.import_module(module), name)
-        function(line, *line.recv())
+        pkgutil.resolve_name(target)(line, *line.recv())
         status = 0
     except (EOFError, BrokenPipeError):
         pass  # whoever asked for this child has gone
@@ -152,8 +168,13 @@ def _run_child(target: str, line: Connection) -> NoReturn:
 
 
 if __name__ == "__main__":
+    connection = Connection(int(sys.argv[1]))
+    preload, setup, lazy = connection.recv()
+    setup()
+    connection.poll(None if lazy else 0)
     gc.disable()  # imports leave little garbage, and looking for it adds a third to their time
-    for name in sys.argv[2:]:
-        importlib.import_module(name)
+    for name in preload:
+        if callable(found := pkgutil.resolve_name(name)):
+            found()
     gc.enable()
-    _serve(Connection(int(sys.argv[1])))
+    _serve(connection)

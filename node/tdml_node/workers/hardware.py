@@ -7,6 +7,7 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 
 import psutil
+from msgspec import msgpack
 
 from tdml_node.workers.forkserver import ForkServer
 
@@ -29,16 +30,15 @@ def cores(root: Path = Path("/")) -> int:
     return max(1, min(counts))
 
 
-def free_card_bytes(device: str) -> int | None:
+def free_card_bytes(forks: ForkServer, device: str) -> int | None:
     """None if PyTorch cannot use the card. A child asks, since CUDA does not survive a fork."""
     import torch
 
     if not torch.backends.cuda.is_built():
         return None
-    with contextlib.closing(ForkServer.fork()) as forks:
-        child = forks.start(f"{__name__}:ask_card", device)
-        with child.connection as line, contextlib.suppress(EOFError):
-            return int(line.recv())
+    child = forks.start(f"{__name__}:ask_card", device)
+    with child.connection as line, contextlib.suppress(EOFError):
+        return msgpack.decode(line.recv_bytes(9), type=int)
     return None
 
 
@@ -46,7 +46,7 @@ def ask_card(line: Connection, device: str) -> None:
     import torch
 
     if torch.cuda.is_available() and (torch.device(device).index or 0) < torch.cuda.device_count():
-        line.send(torch.cuda.mem_get_info(device)[0])
+        line.send_bytes(msgpack.encode(torch.cuda.mem_get_info(device)[0]))
 
 
 def _cgroup_values(root: Path, controller: str, name: str) -> Iterator[str]:

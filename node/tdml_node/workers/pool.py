@@ -1,38 +1,46 @@
 """Long-lived children that do a node's arithmetic, with pinned threads and a memory cap.
 
-They are forked before the node opens its keystore. That contains a crash; it is no sandbox.
+They hold neither the wallet's key nor its password. That contains a crash; it is no sandbox.
 """
 
 import queue
 import resource
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from functools import partial
 from multiprocessing.connection import Connection
 from typing import Any, TypeVar, TypeVarTuple, cast
 
 import psutil
-import torch._dynamo  # noqa: F401  # the first optimizer imports it: let every worker share that
 
 from tdml.errors import AbandonedError, TdmlError
-from tdml.proof.executor import Executor, WorkerError
+from tdml.proof.executor import (
+    Executor,
+    OutOfMemoryError,
+    WorkerDiedError,
+    WorkerError,
+    WorkerStartError,
+)
 from tdml.proof.profile import detect_profile, pin_numerics
 from tdml.proof.recording import StageTransport
 from tdml.proof.trace import Envelope, Message
+from tdml.retry import retry
 from tdml.units import format_bytes
 from tdml_node.settings import NodeSettings
+from tdml_node.workers import replies
 from tdml_node.workers.allocator import keep_freed_memory, release_freed_memory
 from tdml_node.workers.forkserver import Child, ForkServer
+
+__all__ = ["ProcessPool", "Worker", "WorkerDiedError"]
 
 T = TypeVar("T")
 Arguments = TypeVarTuple("Arguments")
 
+MAX_CRASHES = 4
+"""Work that kills this many workers in a row, each of which started well, is itself the cause."""
 _LOOK_UP_SECONDS = 0.25
 _IDLE_SECONDS = 10.0
 _KEPT_BYTES = 256 * 2**20
-
-
-class WorkerDiedError(WorkerError):
-    """The process ended in mid-work."""
 
 
 class Worker:
@@ -51,46 +59,72 @@ class Worker:
         wanted: Callable[[], bool] = lambda: True,
     ) -> T:
         """With `transport`, the function gets a stand-in for it as one more argument."""
-        if self._child is None:
-            # CUDA maps far more than it uses, so only the card itself can cap a GPU worker.
-            cap = self._settings.memory_bytes if self._settings.device == "cpu" else None
-            self._child = self._forks.start(f"{__name__}:serve", cap)
-        line = self._child.connection
+        returns, threads = replies.return_type(function), threads or self._settings.threads
+        started = self._child is not None
         try:
-            line.send(
-                (function, arguments, threads or self._settings.threads, transport is not None)
-            )
-            kind, value = _converse(line, transport, wanted)
+            if self._child is None:
+                self._child = start_worker(self._forks, self._settings, f"{__name__}:serve")
+                _converse(self._child.connection, None, None, wanted)
+            line, started = self._child.connection, True
+            line.send((self._wrap(function), arguments, threads, transport is not None))
+            reply = _converse(line, returns, transport, wanted)
         except (EOFError, OSError):
             self.close()
-            raise WorkerDiedError("The worker process died.") from None
+            kind = WorkerDiedError if started else WorkerStartError
+            raise kind("The worker process died.") from None
         except BaseException:
             self.close()
             raise
-        if kind == "raise":
-            raise value
-        return cast(T, value)
+        if isinstance(reply, replies.Raised):
+            raise reply.error()
+        return cast(T, reply.value)
 
     def close(self) -> None:
         child, self._child = self._child, None
         if child:
             child.stop()
 
+    def _wrap(self, function: Callable[..., T]) -> Callable[..., T]:
+        return function
+
+
+def start_worker(forks: ForkServer, settings: NodeSettings, target: str, *rest: object) -> Child:
+    # CUDA maps far more than it uses, so only the card itself can cap a GPU worker.
+    cap_bytes = settings.memory_bytes if settings.device == "cpu" else None
+    try:
+        return forks.start(target, cap_bytes, *rest)
+    except TdmlError as error:
+        raise WorkerStartError(str(error)) from error
+
+
+def retry_crashes(call: Callable[[], T]) -> T:
+    """A crash may be no fault of the work, and a wage may hang on it."""
+    return retry(
+        call,
+        on=WorkerDiedError,
+        stop_if=lambda error: isinstance(error, WorkerStartError),
+        attempts=MAX_CRASHES,
+        pause_seconds=0.5,
+        max_pause_seconds=2,
+    )
+
 
 def _converse(
-    line: Connection, transport: StageTransport | None, wanted: Callable[[], bool]
-) -> tuple[str, Any]:
+    line: Connection, returns: Any, transport: StageTransport | None, wanted: Callable[[], bool]
+) -> replies.Returned[Any] | replies.Raised:
     while True:
         while not line.poll(_LOOK_UP_SECONDS):
             if not wanted():
                 raise AbandonedError("The round closed before the work was done.")
-        kind, value = line.recv()
-        if kind == "send" and transport:
-            transport.send(value)
-        elif kind == "receive" and transport:
-            line.send(transport.receive_any(value))
+        reply = replies.read_reply(line, returns)
+        if isinstance(reply, replies.Returned | replies.Raised):
+            return reply
+        if transport is None:
+            raise WorkerDiedError("The worker was ended for using a transport that it lacks.")
+        if isinstance(reply, replies.Sent):
+            transport.send(reply.message)
         else:
-            return kind, value
+            line.send(transport.receive_any(reply.sequences))
 
 
 class ProcessPool(Executor):
@@ -107,11 +141,7 @@ class ProcessPool(Executor):
         self, function: Callable[[*Arguments], T], *arguments: *Arguments, threads: int = 0
     ) -> T:
         with self.borrowed() as worker:
-            try:
-                return worker.call(function, *arguments, threads=threads)
-            except WorkerDiedError:
-                # Perhaps through no fault of the work, and a wage may hang on it.
-                return worker.call(function, *arguments, threads=threads)
+            return retry_crashes(partial(worker.call, function, *arguments, threads=threads))
 
     @contextmanager
     def borrowed(self) -> Iterator[Worker]:
@@ -122,18 +152,20 @@ class ProcessPool(Executor):
             self._idle.put(worker)
 
 
-class _ParentTransport:
+class DaemonTransport:
+    """In a worker, it stands for the transport that the daemon holds."""
+
     def __init__(self, line: Connection) -> None:
         self._line = line
 
     def send(self, message: Message) -> None:
-        self._line.send(("send", message))
+        replies.send_reply(self._line, replies.Sent(message))
 
     def receive(self, sender: int, sequence: int) -> Envelope:
         return self.receive_any({sender: sequence})
 
     def receive_any(self, sequences: Mapping[int, int]) -> Envelope:
-        self._line.send(("receive", sequences))
+        replies.send_reply(self._line, replies.Awaited(dict(sequences)))
         return cast(Envelope, self._line.recv())
 
 
@@ -147,20 +179,21 @@ def cap_memory(cap_bytes: int | None) -> None:
 def serve(line: Connection, cap_bytes: int | None) -> None:
     """A worker's whole life."""
     cap_memory(cap_bytes)
+    replies.send_reply(line, replies.Returned(None))  # from here on, a crash may be the work's
     while True:
         if not line.poll(_IDLE_SECONDS):
             release_freed_memory()
         function, arguments, threads, with_transport = line.recv()
         pin_numerics(threads)
         try:
-            line.send(("return", function(*arguments, *[_ParentTransport(line)] * with_transport)))
-        except TdmlError as error:
-            line.send(("raise", error))
+            stand_ins = [DaemonTransport(line)] * with_transport
+            replies.send_reply(line, replies.Returned(function(*arguments, *stand_ins)))
         except Exception as error:
-            line.send(("raise", _explain(error, cap_bytes)))
+            replies.send_reply(line, replies.Raised.of(_explain(error, cap_bytes)))
 
 
-def _explain(error: Exception, cap_bytes: int | None) -> WorkerError:
-    if cap_bytes and (isinstance(error, MemoryError) or "allocate memory" in str(error)):
-        return WorkerError(f"The work needs more than its memory cap of {format_bytes(cap_bytes)}.")
-    return WorkerError.of(error)
+def _explain(error: Exception, cap_bytes: int | None) -> TdmlError:
+    named = error if isinstance(error, TdmlError) else WorkerError.of(error)
+    if cap_bytes and isinstance(named, OutOfMemoryError):
+        named.args = (f"The work needs more than its memory cap of {format_bytes(cap_bytes)}.",)
+    return named

@@ -25,14 +25,20 @@ def started(monkeypatch):
     monkeypatch.setattr("tdml_node.daemons.run_daemon", lambda given, *_: settings.append(given))
     monkeypatch.setattr(hardware, "memory_bytes", lambda: 16 * GIB)
     monkeypatch.setattr(hardware, "cores", lambda: 6)
-    monkeypatch.setattr(hardware, "free_card_bytes", lambda _: None)
+    monkeypatch.setattr(hardware, "free_card_bytes", lambda *_: None)
     return settings
 
 
 def test_help_imports_nothing_heavy():
     script = "import sys, tdml_node.cli; print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", script], text=True).split()
-    assert not {"torch", "grpc", "eth_utils", "fastapi"} & set(loaded)
+    assert not {"torch", "grpc", "eth_utils", "web3", "fastapi"} & set(loaded)
+
+
+def test_a_local_network_starts_its_fork_servers_before_any_slow_import():
+    script = "import sys, tdml_client.local, tdml_node.localnet.entrypoints; print(*sys.modules)"
+    loaded = subprocess.check_output([sys.executable, "-c", script], text=True).split()
+    assert not {"torch", "grpc", "web3", "eth_account", "fastapi"} & set(loaded)
 
 
 def test_one_command_makes_a_key_stakes_reports_and_stops_cleanly(chain_url, tmp_path):
@@ -62,7 +68,7 @@ def test_elsewhere_it_names_the_address_and_the_amount(real_url, contract, tmp_p
 
 def test_the_defaults_share_out_the_machine(tdml_node, started, contract, monkeypatch):
     tdml_node("trainer", "--max-jobs", 2)
-    monkeypatch.setattr(hardware, "free_card_bytes", lambda _: 10 * GIB)
+    monkeypatch.setattr(hardware, "free_card_bytes", lambda *_: 10 * GIB)
     tdml_node("trainer")
     tdml_node("trainer", "--device", "cpu")
     assert [(each.device, each.memory_bytes, each.threads) for each in started] == [
@@ -74,7 +80,7 @@ def test_the_defaults_share_out_the_machine(tdml_node, started, contract, monkey
 
 
 def test_settings_work_as_people_type_them(tdml_node, started, chain_url, contract):
-    panel = [Wallet().address, Wallet().address]
+    panel = [dev_wallet(3).address, dev_wallet(4).address]
     result = tdml_node(
         *("trainer", "--stake", "1 ETH", "--min-wage", "0.5ether", "--memory", "8GB"),
         *("--disk", "8 GiB", "--contract", contract.lower(), "--rpc-url", f"{chain_url}/"),

@@ -1,15 +1,16 @@
-"""Work for `test_cluster.py` that a worker process must be able to import."""
+"""Work for `test_distributed.py` that a worker process must be able to import."""
 
 from tdml.proof.pipeline import rerun_pipeline
 from tdml.proof.recording import record_round
+from tdml.proof.trace import Delivery
 from tdml.training.stage_round import StageRound
 
 
-def deliver(tasks, numerics):
+def deliver(tasks, numerics) -> list[Delivery]:
     return rerun_pipeline(tasks, numerics, "cpu")
 
 
-def held_share(task):
+def held_share(task) -> dict[str, float]:
     """By weight that is cut over the ranks, the share of it that rank 0 holds."""
     work = StageRound(task)
     work.begin()
@@ -28,6 +29,6 @@ class _Recording:
         return next(self._heard)
 
 
-def redo(task, delivery):
+def redo(task, delivery) -> Delivery:
     """Run a stage on the inputs that `delivery` lists."""
     return record_round(StageRound(task), delivery.numerics, _Recording(delivery))
