@@ -1,10 +1,11 @@
 """Starting a trainer, a server or a validator in this process."""
 
-import importlib
 import signal
 from collections.abc import Callable
+from pkgutil import resolve_name
 
 from tdml.graph.torch_internals import preload_optimizer_imports
+from tdml.modes import MODES
 from tdml.protocol.terms import Role
 from tdml_node.observability.metrics import Monitor
 from tdml_node.runtime.node import Node
@@ -26,7 +27,8 @@ _DAEMONS: dict[Role, NodeFactory] = {
 def preload() -> None:
     """Load in a fork server what each of its children would otherwise load for itself."""
     preload_optimizer_imports()
-    importlib.import_module("eth_account")
+    for name in ("eth_account", *MODES.values()):
+        resolve_name(name)
 
 
 def run_daemon(
