@@ -3,7 +3,6 @@
 import contextlib
 import logging
 import threading
-import time
 from collections import deque
 from collections.abc import Callable, Mapping
 from functools import partial
@@ -13,6 +12,7 @@ from tdml.judging.context import RoundContext
 from tdml.proof.trace import Envelope, Message
 from tdml.protocol.state import Seat
 from tdml.records import decode, encode
+from tdml.retry import retry
 from tdml.rpc.retry import retry_while
 from tdml.services import messages
 from tdml.services.job_vaults import work_name
@@ -132,15 +132,18 @@ class RelayTransport:
                     self._changed.wait()
 
     def _insist(self, call: Callable[[], None]) -> None:
-        while True:
-            try:
-                return retry_while(call, self._wanted)
-            except AbandonedError:
-                raise
-            except TdmlError as error:
-                if self._wanted():
-                    _log.warning("Job %d: the server's relay fails: %s", self._context.job, error)
-                    time.sleep(_STALL_SECONDS)
+        """Whatever the server answers, until the round no longer wants it."""
+
+        def warn(error: Exception) -> None:
+            _log.warning("Job %d: the server's relay fails: %s", self._context.job, error)
+
+        retry(
+            partial(retry_while, call, self._wanted),
+            on=TdmlError,
+            stop_if=lambda error: isinstance(error, AbandonedError),
+            pause_seconds=_STALL_SECONDS,
+            warn=warn,
+        )
 
     def _post(self, message: Message) -> None:
         if not self._worth_sending(message.receiver):

@@ -53,6 +53,7 @@ class JobCoordinator:
     ) -> None:
         self.node, self.job_store, self.service, self.id = node, job_store, service, job
         self.executor = RetryingExecutor(node, executor, job)
+        self.reports = service.reports(job)
         self._investigated: dict[int, object] = {}
         self._false_alarms = Counter[Address]()
         self._contracts, self._watch = node.contracts, node.watch
@@ -111,11 +112,8 @@ class JobCoordinator:
                 return
             if (report := self._decide(judge, sealed, uploads)) is None:
                 return
-        self._membership.excused = [
-            address
-            for address, heard in list(uploads.stalled.items())
-            if heard > sealed.commit_deadline - _LAST_CALL_SECONDS
-        ]
+        since, stalls = sealed.commit_deadline - _LAST_CALL_SECONDS, uploads.stalled.copy()
+        self.reports.excuse(frozenset(address for address in stalls if stalls[address] > since))
         self._publish(report, secret)
         uploads.prune(report)
 
@@ -126,13 +124,12 @@ class JobCoordinator:
 
     def investigate(self) -> None:
         """End the job with the error that a trainer reported, if this node gets it too."""
-        address, job = self.service.failed[self.id].pop(), self.job
+        address, job = self.reports.take_failure() or "", self.job
         if (seat := job.seat(address)) is None or self._false_alarms[address] >= _MAX_FALSE_ALARMS:
             return
-        held, enrolled = self.job_store.job(job), self.service.is_enrolled(job, seat)
-        work = (
-            job.model if enrolled else seat
-        )  # a round is the whole pipeline's, a probe one seat's
+        enrolled = (held := self.job_store.job(job)).is_enrolled(job, seat)
+        # A round is the whole pipeline's, and a probe one seat's.
+        work = job.model if enrolled else seat
         if self._investigated.get(seat.pipeline) == work:
             return
         self._investigated[seat.pipeline] = work
@@ -243,17 +240,9 @@ class JobCoordinator:
         self._watch.wait(lambda: look() != seen, until=until)
 
     def _staffing(self) -> object:
-        """Changes whenever the roster may have something new to do."""
+        """Changes whenever the seats may. It runs under the ledger's lock, so it reads no store."""
         job = self.job
-        enrolled = self.job_store.job(job).enrolled
-        return (
-            job.status,
-            len(job.history),
-            job.pipelines,
-            job.applicants,
-            enrolled,
-            len(self.service.refused),
-        )
+        return job.status, len(job.history), job.pipelines, job.applicants, self.reports.changes
 
     def _diverged(self, job: JobState) -> bool:
         """A round is a pure function, so one that all trained faithfully to NaN is not retried."""
@@ -279,6 +268,5 @@ class JobCoordinator:
 
     @cached_property
     def _membership(self) -> Membership:
-        return Membership(
-            self.node, self.service, self.id, self.job_store.job(self.job).spec, self._notice
-        )
+        held = self.job_store.job(self.job)
+        return Membership(self.node, self.reports, held, self.id, self._notice)

@@ -51,7 +51,7 @@ class Validator(Node):
             yield "consider the job", coordinator.consider
         else:
             yield "keep it staffed", coordinator.keep_staffed
-            if self.service.failed.get(job.id):
+            if coordinator.reports.has_failures():
                 yield "look into a failure", coordinator.investigate
             if attempt := job.current:
                 yield (

@@ -12,9 +12,10 @@ from tdml.errors import FormatError, MissingBlobError
 from tdml.judging.report import Enrolment
 from tdml.modes import mode_of
 from tdml.modes.base import Mode
-from tdml.protocol.state import JobState
+from tdml.protocol.metadata import cuts_of
+from tdml.protocol.state import JobState, Seat
 from tdml.records import Record, decode, encode
-from tdml.rpc.errors import RefusedError
+from tdml.rpc.errors import NotYetError, RefusedError
 from tdml.services.job_vaults import SPEC, JobVaults
 from tdml.services.messages import JobOffer
 from tdml.storage.store import Store
@@ -80,6 +81,11 @@ class StoredJob:
                 raise RefusedError("That is more than the offer declared.")
             self._charged = charged
 
+    def is_enrolled(self, job: JobState, seat: Seat) -> bool:
+        enrolled = self.enrolled.get(seat.address)
+        place = cuts_of(job.pipelines[seat.pipeline]), seat.stage
+        return enrolled is not None and (enrolled.cuts, enrolled.stage) == place
+
     def enrol(self, address: Address, enrolled: Enrolled) -> None:
         with self._lock:
             updated = self.enrolled | {address: enrolled}
@@ -88,44 +94,39 @@ class StoredJob:
 
 
 class JobStore:
-    """A job is filed under its client too, since anyone can copy its digest off the chain."""
+    """A job is filed under its client too, since anyone can copy its digest off the chain.
+
+    Deleting a job can take minutes, so it holds no lock. Finding a job takes none.
+    """
 
     def __init__(self, store: Store, identity: Identity, disk_bytes: int) -> None:
         self._store, self._identity, self._disk_bytes = store, identity, disk_bytes
         self._held: dict[str, StoredJob] = {}
         self._open: dict[str, _OpenOffer] = _read(store, "offers", dict[str, _OpenOffer])
         self._touched = dict.fromkeys(self._open, time.monotonic())
-        self._lock = threading.RLock()
+        self._deleting: set[str] = set()
+        self._lock = threading.Lock()
 
     def receive(self, client: Address, offer: JobOffer) -> None:
         """Make room for a job's blobs. Those not yet paid for may take half of the disk limit."""
-        name = _name(client, offer.spec)
-        # Counted outside the lock, which running jobs need.
+        JobVaults.decrypt(self._store, offer.sealed_keys, offer.spec, self._identity)
         capacity = min(self._disk_bytes // 2, self._disk_bytes - self._store.used_bytes())
-        with self._lock:
-            if self._store.exists(f"{name}/offer"):
-                return
-            JobVaults.decrypt(self._store, offer.sealed_keys, offer.spec, self._identity)
-            for stale in [key for key, each in self._open.items() if each.expires < time.time()]:
-                self._discard(stale)
-            self._make_room(offer.size_bytes, capacity)
-            self._touched[name] = time.monotonic()
-            self._save(
-                self._open | {name: _OpenOffer(offer.size_bytes, time.time() + OFFER_SECONDS)}
-            )
-            self._store.write(f"{name}/offer", encode(offer))
+        while in_the_way := self._admit(_name(client, offer.spec), offer, capacity):
+            self._delete(in_the_way)
 
     def offered(self, client: Address, spec: Digest) -> StoredJob:
         """A job that is still being uploaded."""
-        if _name(client, spec) not in self._open:
+        if (name := _name(client, spec)) not in self._open or name in self._deleting:
             raise RefusedError("No job of that caller is waiting for its blobs.")
-        self._touched[_name(client, spec)] = time.monotonic()
-        return self._load(_name(client, spec))
+        self._touched[name] = time.monotonic()
+        return self._load(name)
 
     def adopt(self, job: JobState) -> None:
         """Keep a job's blobs from now on. One upload serves one job."""
         name = _name(job.client, job.terms.spec)
         with self._lock:
+            if name in self._deleting:
+                raise RefusedError("Its upload has expired. Submit it afresh.")
             store = self.job(job).store
             if not store.exists("job"):
                 store.write("job", encode(job.id))
@@ -149,38 +150,56 @@ class JobStore:
     def discard(self, job: JobState) -> None:
         name = _name(job.client, job.terms.spec)
         with self._lock:
-            if _read(self._store, f"{name}/job", int) in (0, job.id):
-                self._discard(name)
+            if _read(self._store, f"{name}/job", int) not in (0, job.id):
+                return
+            self._deleting.add(name)
+        self._delete(name)
 
     def release(self, job: JobState) -> None:
         """Free a job's memory. It is read again if anyone asks for it."""
         self._held.pop(_name(job.client, job.terms.spec), None)
 
-    def _make_room(self, size_bytes: int, capacity_bytes: int) -> None:
-        while True:
-            room = capacity_bytes - sum(each.size_bytes for each in self._open.values())
-            if size_bytes <= room and len(self._open) < MAX_OPEN_OFFERS:
-                return
-            idle_since = time.monotonic() - IDLE_OFFER_SECONDS
-            idle = [name for name in self._open if self._touched[name] < idle_since]
-            if not idle or size_bytes > capacity_bytes:
-                raise RefusedError(
-                    f"The job takes {format_bytes(size_bytes)}, and the validator has room "
-                    f"for {format_bytes(max(room, 0))} in {MAX_OPEN_OFFERS - len(self._open)} "
-                    "more jobs. Choose another validator, or try later."
-                )
-            self._discard(idle[0])
+    def _admit(self, name: str, offer: JobOffer, capacity_bytes: int) -> str | None:
+        """Take the offer, or else name another that must be deleted first."""
+        with self._lock:
+            if name in self._deleting:
+                raise NotYetError("An earlier upload of this job is being deleted.")
+            if self._store.exists(f"{name}/offer"):
+                return None
+            kept = {key: each for key, each in self._open.items() if key not in self._deleting}
+            room = capacity_bytes - sum(each.size_bytes for each in kept.values())
+            doomed = [key for key, each in kept.items() if each.expires < time.time()]
+            if not doomed and (offer.size_bytes > room or len(kept) >= MAX_OPEN_OFFERS):
+                idle_since = time.monotonic() - IDLE_OFFER_SECONDS
+                doomed = [key for key in kept if self._touched[key] < idle_since]
+                if not doomed or offer.size_bytes > capacity_bytes:
+                    raise RefusedError(
+                        f"The job takes {format_bytes(offer.size_bytes)}, and the validator has "
+                        f"room for {format_bytes(max(room, 0))} in {MAX_OPEN_OFFERS - len(kept)} "
+                        "more jobs. Choose another validator, or try later."
+                    )
+            if doomed:
+                self._deleting.add(doomed[0])
+                return doomed[0]
+            self._touched[name], expires = time.monotonic(), time.time() + OFFER_SECONDS
+            self._save(self._open | {name: _OpenOffer(offer.size_bytes, expires)})
+            self._store.write(f"{name}/offer", encode(offer))
+            return None
 
     def _load(self, name: str) -> StoredJob:
-        with self._lock:
-            if name not in self._held:
-                self._held[name] = StoredJob(self._store.under(name), self._identity)
-            return self._held[name]
+        if held := self._held.get(name):
+            return held
+        return self._held.setdefault(name, StoredJob(self._store.under(name), self._identity))
 
-    def _discard(self, name: str) -> None:
-        self._held.pop(name, None)
-        self._store.delete_prefix(name)
-        self._save({key: each for key, each in self._open.items() if key != name})
+    def _delete(self, name: str) -> None:
+        """The blobs go before their entry, so that a crash leaves none that nothing lists."""
+        try:
+            self._store.delete_prefix(name)
+            with self._lock:
+                self._save({key: each for key, each in self._open.items() if key != name})
+        finally:
+            self._held.pop(name, None)
+            self._deleting.discard(name)
 
     def _save(self, offers: dict[str, _OpenOffer]) -> None:
         if offers != self._open:

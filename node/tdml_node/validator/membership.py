@@ -1,7 +1,6 @@
 """Keeping a job's seats filled, and deciding when a round has waited long enough for them."""
 
 import logging
-from collections.abc import Collection
 from dataclasses import dataclass, field
 
 from tdml.modes.placement import Lineup
@@ -9,10 +8,10 @@ from tdml.protocol.metadata import Notice
 from tdml.protocol.state import JobState, PipelineState
 from tdml.protocol.terms import Role, Verdict
 from tdml.scheduling import hiring
-from tdml.training.spec import JobSpec
 from tdml.wallet import Address
 from tdml_node.runtime.node import Node
-from tdml_node.validator.service import ValidatorService
+from tdml_node.validator.job_store import StoredJob
+from tdml_node.validator.seat_reports import SeatReports
 
 ABSENCES = 2
 """In a row, they cost a seat. A seat that was kept waiting by another is allowed twice as many."""
@@ -34,18 +33,11 @@ class Readiness:
 
 class Membership:
     def __init__(
-        self, node: Node, service: ValidatorService, job: int, spec: JobSpec, notice: Notice
+        self, node: Node, reports: SeatReports, held: StoredJob, job: int, notice: Notice
     ) -> None:
-        self._node, self._service, self._job, self._spec, self._notice = (
-            node,
-            service,
-            job,
-            spec,
-            notice,
-        )
+        self._node, self._reports, self._held = node, reports, held
+        self._job, self._spec, self._notice = job, held.spec, notice
         self._since: dict[int, tuple[object, float]] = {}
-        self.excused: Collection[Address] = ()
-        """Absent from the last attempt only because another stage kept them waiting."""
 
     def reconcile(self) -> Readiness | None:
         """Make one change to the seats and return None or, if none is due, say how they stand."""
@@ -67,7 +59,7 @@ class Membership:
             waited = self._waited(pipeline, bool(awaited)) if why else 0.0
             dismissal = self._dismissal(job, pipeline)
             patience = min(max(job.terms.round_timeout, 30), job.terms.hire_timeout / 2)
-            late = [each for each in awaited if (job.id, each) not in self._service.probing]
+            late = [each for each in awaited if not self._reports.is_probing(each)]
             if late and min(waited, node.watch.steady_seconds) > patience:
                 dismissal = late, f"Kept the job waiting: {why}"
             if dismissal:
@@ -111,7 +103,7 @@ class Membership:
         if match:
             return [pipeline.server], "its server has not hired the trainers that applied."
         trainers = [seat for seat in pipeline.seats if seat.computes(job.terms)]
-        late = [seat.address for seat in trainers if not self._service.is_enrolled(job, seat)]
+        late = [seat.address for seat in trainers if not self._held.is_enrolled(job, seat)]
         return late, "a trainer has not returned its probe." if late else ""
 
     def _waited(self, pipeline: PipelineState, someone_to_move: bool) -> float:
@@ -125,7 +117,7 @@ class Membership:
     ) -> tuple[list[Address], str] | None:
         seated = [seat.address for seat in pipeline.seats]
         for address in seated:
-            if reason := self._service.refused.get((job.id, address)):
+            if reason := self._reports.refusal(address):
                 return [address], reason
         if pipeline.staffed and (flaw := hiring.lineup_flaw(pipeline, self._spec, self._notice)):
             return seated, flaw
@@ -137,7 +129,9 @@ class Membership:
                 return [address], f"Delivered nothing usable in {limit} attempts in a row."
         misses = {address: _misses(job, address) for address in seated}
         at_fault = [
-            a for a in seated if misses[a] and a != pipeline.server and a not in self.excused
+            a
+            for a in seated
+            if misses[a] and a != pipeline.server and not self._reports.is_excused(a)
         ]
         if pipeline.server and not at_fault:  # a server cannot deliver without its trainers
             at_fault = [pipeline.server]

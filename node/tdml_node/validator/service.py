@@ -1,14 +1,13 @@
-"""The validator's answers to callers: who may have which key, and read or write which blob."""
+"""The validator's answers to clients, seats and panels."""
 
-import re
 import threading
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
+from functools import partial
 
 from tdml.digests import Bytes, Digest
 from tdml.errors import TdmlError
 from tdml.judging.context import RoundContext
-from tdml.judging.review import disputed_shards
 from tdml.proof.executor import Executor
 from tdml.proof.probe import Probe
 from tdml.proof.trace import Delivery, Numerics
@@ -19,21 +18,18 @@ from tdml.rpc import Listener
 from tdml.rpc.errors import NotYetError, RefusedError
 from tdml.rpc.transfer import serve_blobs
 from tdml.services import messages
-from tdml.services.job_vaults import MODELS, REPORTS, SPEC, WORK, shard_name, work_name
+from tdml.services.job_vaults import work_name
 from tdml.storage.vault import Vault
 from tdml.streams import collect
-from tdml.training.parts import Snapshot
 from tdml.wallet import Address
 from tdml_node.runtime.access import by_latest_block, open_seat
 from tdml_node.runtime.node import Node
+from tdml_node.validator.access import AccessPolicy, parse_scope
 from tdml_node.validator.job_store import Enrolled, JobStore
 from tdml_node.validator.local_faults import CancelledError, RetryingExecutor
+from tdml_node.validator.seat_reports import SeatReports
 from tdml_node.validator.uploads import RoundUploads
 
-_SCOPE = re.compile(
-    r"(?:(?P<spec>[0-9a-f]{64})|(?P<job>[0-9]{1,10}))/"
-    r"(?P<vault>spec|models|folds|reports|shard-[0-9]{1,2}|work/(?P<round>[0-9]{1,10})-(?P<attempt>[0-9]{1,3}))"
-)
 _MAX_OWED = 4096
 _UNFIT_ROWS = (
     "It cannot run the job on its own rows. They must have the columns, types and labels of the "
@@ -43,20 +39,12 @@ _UNFIT_ROWS = (
 
 class ValidatorService:
     def __init__(self, node: Node, job_store: JobStore, executor: Executor) -> None:
-        self._node, self._watch, self._job_store, self._executor = (
-            node,
-            node.watch,
-            job_store,
-            executor,
-        )
+        self._node, self._watch = node, node.watch
+        self._job_store, self._executor = job_store, executor
+        self._access = AccessPolicy(node.address, node.watch, job_store)
         self._uploads: dict[int, RoundUploads] = {}
-        self._lock = threading.Lock()
-        self.refused: dict[tuple[int, Address], str] = {}
-        """Why each trainer that failed its probe must be dismissed."""
-        self.probing: set[tuple[int, Address]] = set()
-        """Trainers that have returned their probe, and wait for this node to repeat it."""
-        self.failed: dict[int, set[Address]] = {}
-        """By job, the trainers whose reports of an error have not been looked into."""
+        self._opening: dict[int, threading.Lock] = {}
+        self._reports: dict[int, SeatReports] = {}
 
     def listen(self, listener: Listener) -> None:
         listener.serve(messages.OFFER_JOB, self._offer)
@@ -66,10 +54,16 @@ class ValidatorService:
         listener.serve(messages.GET_PENDING_BLOBS, self._owed)
         listener.serve(messages.REPORT_STALL, self._stalled)
         listener.serve(messages.REPORT_FAILURE, self._failed)
-        serve_blobs(listener, self.readable, self._writable)
+        serve_blobs(listener, self._access.readable, self._writable)
+
+    def reports(self, job: int) -> SeatReports:
+        return self._reports.get(job) or self._reports.setdefault(
+            job, SeatReports(self._watch.notify)
+        )
 
     def uploads(self, job: JobState, attempt: AttemptState) -> RoundUploads:
-        with self._lock:
+        # A lock for each job, since this reads from storage, which may be slow.
+        with self._opening.setdefault(job.id, threading.Lock()):
             uploads = self._uploads.get(job.id)
             if uploads is None or uploads.context.attempt.opened != attempt.opened:
                 held, notice = self._job_store.job(job), notice_of(job)
@@ -83,40 +77,11 @@ class ValidatorService:
             return uploads
 
     def forget(self, job: int) -> None:
-        self._uploads.pop(job, None)
-        self.failed.pop(job, None)
-        for key in [key for key in list(self.refused) if key[0] == job]:
-            self.refused.pop(key, None)
-
-    def is_enrolled(self, job: JobState, seat: Seat) -> bool:
-        enrolled = self._job_store.job(job).enrolled.get(seat.address)
-        place = cuts_of(job.pipelines[seat.pipeline]), seat.stage
-        return enrolled is not None and (enrolled.cuts, enrolled.stage) == place
-
-    def readable(self, caller: Address, scope: str, digests: Sequence[Digest]) -> Vault:
-        parsed = _parse(scope)
-
-        def check() -> Vault:
-            job, name = self._job(int(parsed["job"] or 0)), parsed["vault"]
-            if name.partition("/")[0] not in self._rights(job, caller):
-                raise RefusedError(f"{caller} may not read the {name} of job {job.id}.")
-            held, seat = self._job_store.job(job), job.seat(caller)
-            if seat and parsed["round"]:
-                raise RefusedError("A seat may not read what other seats handed in.")
-            if seat and name == MODELS:
-                snapshot = Snapshot.read(job.model, held.vaults[MODELS])
-                cuts = cuts_of(job.pipelines[seat.pipeline])
-                allowed = held.mode.placement.readable_model(seat, cuts, snapshot)
-                if not {job.model, *allowed}.issuperset(digests):
-                    raise RefusedError(
-                        "A trainer may read only its own stage of the current model."
-                    )
-            return held.vaults[name]
-
-        return by_latest_block(self._watch, check)
+        for held in (self._uploads, self._opening, self._reports):
+            held.pop(job, None)
 
     def _writable(self, caller: Address, scope: str, sizes: Mapping[Digest, int]) -> Vault:
-        parsed = _parse(scope)
+        parsed = parse_scope(scope)
         if parsed["spec"]:
             held = self._job_store.offered(caller, parsed["spec"])
             held.charge(parsed["vault"], sizes)
@@ -130,38 +95,16 @@ class ValidatorService:
                 raise RefusedError(f"The blob {digest} was not asked for, or is too large.")
         return uploads.vault
 
-    def _rights(self, job: JobState, caller: Address) -> list[str]:
-        """The keys that a caller is owed now."""
-        if caller == job.client:
-            return self._job_store.job(job).vaults.names
-        if caller in job.terms.panel and job.open_appeals:
-            spec = self._job_store.job(job).spec
-            disputed = [n for each in job.open_appeals for n in disputed_shards(spec, job, each)]
-            return [SPEC, MODELS, WORK, REPORTS, *map(shard_name, disputed)]
-        if not job.running or (seat := job.seat(caller)) is None:
-            raise RefusedError(f"{caller} is not hired for job {job.id}.")
-        if not self.is_enrolled(job, seat):
-            return [SPEC]
-        cuts, present = (
-            cuts_of(job.pipelines[seat.pipeline]),
-            job.current.pipelines if job.current else (),
-        )
-        shards = self._job_store.job(job).mode.placement.readable_shards(seat, cuts, present)
-        return [SPEC, MODELS, WORK, *map(shard_name, shards)]
-
-    def _job(self, number: int) -> JobState:
-        job = self._watch.ledger.jobs.get(number)
-        if job is None or job.terms.validator != self._node.address:
-            raise RefusedError(f"This node is not the validator of job {number}.")
-        return job
-
     def _offer(self, caller: Address, offer: messages.JobOffer) -> messages.Done:
         self._job_store.receive(caller, offer)
         return messages.Done()
 
     def _keys(self, caller: Address, request: messages.KeyRequest) -> messages.SealedKeys:
-        names = by_latest_block(self._watch, lambda: self._rights(self._job(request.job), caller))
-        job = self._job(request.job)
+        access = self._access
+        names = by_latest_block(
+            self._watch, lambda: access.keys_due(access.job(request.job), caller)
+        )
+        job = access.job(request.job)
         own = caller == job.client
         recipient = request.recipient if own else self._node.directory.listing(caller).sealing_key
         return messages.SealedKeys(
@@ -170,14 +113,8 @@ class ValidatorService:
 
     def _enrol(self, caller: Address, result: messages.ProbeResult) -> messages.Done:
         def check() -> tuple[JobState, Seat]:
-            job = self._job(result.job)
-            seat = job.seat(caller)
-            if (
-                not seat
-                or not job.running
-                or not seat.computes(job.terms)
-                or cuts_of(job.pipelines[seat.pipeline]) != result.cuts
-            ):
+            job, seat = self._access.computing_seat(result.job, caller)
+            if cuts_of(job.pipelines[seat.pipeline]) != result.cuts:
                 raise RefusedError(f"{caller} is not hired for that stage of job {job.id}.")
             return job, seat
 
@@ -191,42 +128,31 @@ class ValidatorService:
         obstacle = self._why_not_replayable(job, caller, probe, numerics) if replayable else None
         if obstacle and notice and notice.replay == "exact":
             reason = f'Exact replay is impossible: {obstacle}. Only replay="screen" can hire it.'
-            self.refused[job.id, caller] = reason
-            self._watch.notify()
+            self.reports(job.id).refuse(caller, reason)
             raise RefusedError(reason)
         held.enrol(caller, Enrolled(result.cuts, seat.stage, result.enrolment))
-        self._watch.notify()
+        self.reports(job.id).note_enrolment()
         return messages.Done()
 
     def _why_not_replayable(
         self, job: JobState, caller: Address, probe: Probe, numerics: Numerics
     ) -> str | None:
-        spec = self._job_store.job(job).spec
-        self.probing.add((job.id, caller))
+        executor = RetryingExecutor(self._node, self._executor, job.id)
         try:
-            return RetryingExecutor(self._node, self._executor, job.id).why_not_replayable(
-                spec, probe, numerics
-            )
+            with self.reports(job.id).probing(caller):
+                return executor.why_not_replayable(self._job_store.job(job).spec, probe, numerics)
         except CancelledError:
             raise NotYetError("The job has ended, or the validator is stopping.") from None
         except TdmlError as error:
             return f"the validator cannot run its stage: {error}"
-        finally:
-            self.probing.discard((job.id, caller))
 
     def _failed(self, caller: Address, failure: messages.Failure) -> messages.Done:
-        def check() -> None:
-            job = self._job(failure.job)
-            if not job.running or not (seat := job.seat(caller)) or not seat.computes(job.terms):
-                raise RefusedError(f"{caller} is no trainer of job {job.id}.")
-
-        by_latest_block(self._watch, check)
-        self.failed.setdefault(failure.job, set()).add(caller)
-        if self._job_store.job(
-            self._job(failure.job)
-        ).mode.private_rows:  # nobody can try it for them
-            self.refused[failure.job, caller] = _UNFIT_ROWS
-        self._watch.notify()
+        job, _ = by_latest_block(
+            self._watch, partial(self._access.computing_seat, failure.job, caller)
+        )
+        if self._job_store.job(job).mode.private_rows:  # nobody can try it for them
+            self.reports(job.id).refuse(caller, _UNFIT_ROWS)
+        self.reports(job.id).report_failure(caller)
         return messages.Done()
 
     def _deliver(
@@ -269,9 +195,3 @@ class ValidatorService:
         if len(uploads.context.group(seat.pipeline)) > 1:  # a lone stage waits for nobody
             uploads.stalled[caller] = self._watch.now()
         return messages.Done()
-
-
-def _parse(scope: str) -> re.Match[str]:
-    if (parsed := _SCOPE.fullmatch(scope)) is None:
-        raise RefusedError("That scope names no vault.")
-    return parsed

@@ -1,16 +1,21 @@
+from concurrent.futures import ThreadPoolExecutor
+from threading import Event
+
 import pytest
 
+from benchmarks.byzantine.arena import wallet_of
 from tdml.crypto.keys import Identity
 from tdml.digests import digest_of
 from tdml.errors import FormatError
-from tdml.rpc.errors import RefusedError
+from tdml.protocol.state import PipelineState
+from tdml.rpc.errors import NotYetError, RefusedError
 from tdml.services.job_vaults import SPEC, JobVaults
 from tdml.services.messages import JobOffer
 from tdml.storage.folder import FolderStore
-from tdml.wallet import Wallet
 from tdml_node.validator import job_store
+from tests.scheduling.postings import job_for, terms_for
 
-VALIDATOR, CLIENT = Identity(Wallet()), Wallet().address
+VALIDATOR, CLIENT = Identity(wallet_of("validator")), wallet_of("client").address
 
 
 @pytest.fixture
@@ -46,3 +51,36 @@ def test_an_oversized_spec_is_refused_unread(store, monkeypatch):
     job.vaults[SPEC].put(spec)
     with pytest.raises(FormatError, match=r"JobSpec takes 2.* limit is 1"):
         _ = job.spec
+
+
+def test_a_slow_deletion_holds_up_no_other_job(store, monkeypatch):
+    held, began, release = job_store.JobStore(store, VALIDATOR, 2_000_000), Event(), Event()
+    jobs = []
+    for number in (1, 2):
+        held.receive(CLIENT, made := offer(store, b"job %d" % number, 1000))
+        jobs.append(
+            job_for(None, [PipelineState(0)], [], id=number, terms=terms_for(spec=made.spec))
+        )
+        held.adopt(jobs[-1])
+    delete = FolderStore.delete_prefix
+
+    def slowly(self, prefix):
+        began.set()
+        release.wait()
+        delete(self, prefix)
+
+    monkeypatch.setattr(FolderStore, "delete_prefix", slowly)
+    with ThreadPoolExecutor() as pool:
+        try:
+            deleting = pool.submit(held.discard, jobs[0])
+            assert began.wait(60)
+            held.release(jobs[1])
+            assert pool.submit(held.job, jobs[1]).result(60).offer.spec == jobs[1].terms.spec
+            pool.submit(held.receive, CLIENT, offer(store, b"third", 1000)).result(60)
+            with pytest.raises(NotYetError, match="being deleted"):
+                held.receive(CLIENT, offer(store, b"job 1", 1000))
+        finally:
+            release.set()
+        deleting.result(60)
+    with pytest.raises(RefusedError, match="does not hold job 1"):
+        held.job(jobs[0])

@@ -12,6 +12,7 @@ from tdml.records import encode
 from tdml.scheduling.hiring import lineup_flaw
 from tdml_client.preparation import Target, prepare
 from tdml_node.validator.membership import Membership
+from tdml_node.validator.seat_reports import SeatReports
 from tests.end_to_end.jobs import small_job
 
 
@@ -40,8 +41,8 @@ def test_trainers_who_always_blame_their_server_lose_their_seats_before_a_second
             outcome=SimpleNamespace(verdicts=verdicts), pipeline=lambda _: pipeline
         )
 
-    membership = Membership(None, SimpleNamespace(refused={}), 1, prepared.spec, prepared.notice)
-    membership.excused, history, dismissed = ["first", "second"], [], []
+    (reports := SeatReports(lambda: None)).excuse(frozenset(["first", "second"]))
+    membership, history, dismissed = Membership(None, reports, prepared, 1, prepared.notice), [], []
     for pipeline in (line_up(prepared, "server"), line_up(prepared, "successor")):
         history += [failed(pipeline)] * 2
         job = SimpleNamespace(id=1, history=history, pipelines=[pipeline])

@@ -1,0 +1,85 @@
+"""Who may have which of a job's keys, and read which of its blobs."""
+
+import re
+from collections.abc import Sequence
+
+from tdml.chain.watch import Watch
+from tdml.digests import Digest
+from tdml.judging.review import disputed_shards
+from tdml.protocol.metadata import cuts_of
+from tdml.protocol.state import JobState, Seat
+from tdml.rpc.errors import RefusedError
+from tdml.services.job_vaults import MODELS, REPORTS, SPEC, WORK, shard_name
+from tdml.storage.vault import Vault
+from tdml.training.parts import Snapshot
+from tdml.wallet import Address
+from tdml_node.runtime.access import by_latest_block
+from tdml_node.validator.job_store import JobStore
+
+_SCOPE = re.compile(
+    r"(?:(?P<spec>[0-9a-f]{64})|(?P<job>[0-9]{1,10}))/"
+    r"(?P<vault>spec|models|folds|reports|shard-[0-9]{1,2}|work/(?P<round>[0-9]{1,10})-(?P<attempt>[0-9]{1,3}))"
+)
+
+
+class AccessPolicy:
+    """Each method raises `RefusedError` for a caller that has no right."""
+
+    def __init__(self, validator: Address, watch: Watch, job_store: JobStore) -> None:
+        self._validator, self._watch, self._job_store = validator, watch, job_store
+
+    def readable(self, caller: Address, scope: str, digests: Sequence[Digest]) -> Vault:
+        parsed = parse_scope(scope)
+
+        def check() -> Vault:
+            job, name = self.job(int(parsed["job"] or 0)), parsed["vault"]
+            if name.partition("/")[0] not in self.keys_due(job, caller):
+                raise RefusedError(f"{caller} may not read the {name} of job {job.id}.")
+            held, seat = self._job_store.job(job), job.seat(caller)
+            if seat and parsed["round"]:
+                raise RefusedError("A seat may not read what other seats handed in.")
+            if seat and name == MODELS:
+                snapshot = Snapshot.read(job.model, held.vaults[MODELS])
+                cuts = cuts_of(job.pipelines[seat.pipeline])
+                allowed = held.mode.placement.readable_model(seat, cuts, snapshot)
+                if not {job.model, *allowed}.issuperset(digests):
+                    raise RefusedError(
+                        "A trainer may read only its own stage of the current model."
+                    )
+            return held.vaults[name]
+
+        return by_latest_block(self._watch, check)
+
+    def keys_due(self, job: JobState, caller: Address) -> list[str]:
+        if caller == job.client:
+            return self._job_store.job(job).vaults.names
+        if caller in job.terms.panel and job.open_appeals:
+            spec = self._job_store.job(job).spec
+            disputed = [n for each in job.open_appeals for n in disputed_shards(spec, job, each)]
+            return [SPEC, MODELS, WORK, REPORTS, *map(shard_name, disputed)]
+        if not job.running or (seat := job.seat(caller)) is None:
+            raise RefusedError(f"{caller} is not hired for job {job.id}.")
+        if not (held := self._job_store.job(job)).is_enrolled(job, seat):
+            return [SPEC]
+        cuts = cuts_of(job.pipelines[seat.pipeline])
+        present = job.current.pipelines if job.current else ()
+        shards = held.mode.placement.readable_shards(seat, cuts, present)
+        return [SPEC, MODELS, WORK, *map(shard_name, shards)]
+
+    def job(self, number: int) -> JobState:
+        job = self._watch.ledger.jobs.get(number)
+        if job is None or job.terms.validator != self._validator:
+            raise RefusedError(f"This node is not the validator of job {number}.")
+        return job
+
+    def computing_seat(self, number: int, caller: Address) -> tuple[JobState, Seat]:
+        job = self.job(number)
+        if not job.running or not (seat := job.seat(caller)) or not seat.computes(job.terms):
+            raise RefusedError(f"{caller} is not hired to compute for job {job.id}.")
+        return job, seat
+
+
+def parse_scope(scope: str) -> re.Match[str]:
+    if (parsed := _SCOPE.fullmatch(scope)) is None:
+        raise RefusedError("That scope names no vault.")
+    return parsed
