@@ -1,0 +1,102 @@
+"""Nodes and clients of the last release, on one network with today's."""
+
+import json
+
+import pytest
+import torch
+
+from tdml.chain.connection import Connection
+from tdml.protocol.metadata import notice_of
+from tdml_client import Client, verify
+from tests.end_to_end.jobs import blobs, small_job, small_model
+from tests.end_to_end.networks import QuickNetwork
+from tests.end_to_end.previous_release import PreviousRelease
+from tests.end_to_end.trials import PATIENCE_SECONDS, honest, on_chain, said
+
+OLD_CLIENT = """
+import json, sys, torch
+from tdml_client import Client, verify
+from tests.end_to_end.jobs import blobs, small_job, small_model
+rpc_url, contract, folder, later = sys.argv[1:]
+found = {}
+with Client(rpc_url, contract) as client:
+    for mode in ("local-steps", "gradient"):
+        run = client.submit(small_job(mode=mode))
+        result = run.wait(250)
+        checked = verify(run.fetch(f"{folder}/{mode}", evidence=True), rpc_url, replay=True)
+        found[mode] = [result.status, result.slashed, checked.problems, checked.rerun > 0]
+        found[f"{mode} model"] = result.state_dict["0.weight"].tolist()
+    model, rows = small_model(), blobs(40)[0]
+    found["predict"] = torch.allclose(client.predict(model, rows), model(rows), atol=1e-6)
+found["later receipt"] = verify(later, rpc_url).problems
+print(json.dumps(found))
+"""
+OLD_NETWORK = """
+import json, sys
+from tdml_client import LocalNetwork
+with LocalNetwork(servers=2, trainers=2) as network:
+    print(json.dumps([network.rpc_url, network.contract]), flush=True)
+    sys.stdin.read()
+"""
+
+
+@pytest.fixture(scope="module")
+def release(tmp_path_factory):
+    return PreviousRelease(tmp_path_factory.mktemp("release"))
+
+
+def test_an_old_trainer_is_never_hired_for_a_later_job_and_is_paid_for_one_that_needs_it(
+    release, caplog
+):
+    with QuickNetwork(servers=3, trainers=2) as network, release.daemon("trainer", network) as old:
+        client, chain = network.client(), Connection(network.rpc_url)
+        sent = chain.request("eth_getTransactionCount", [old, "latest"])
+
+        run = client.submit(small_job(pipelines=2, audit_rate=1))
+        result, job = run.wait(PATIENCE_SECONDS), on_chain(run)
+        assert (result.status, notice_of(job).execution_version) == ("completed", 2)
+        assert set(honest(network, "trainer")) < set(result.payouts)
+        assert old not in result.payouts and not result.slashed
+        assert chain.request("eth_getTransactionCount", [old, "latest"]) == sent  # it never applied
+        assert said((network.home / "old-trainer" / "log").read_text().splitlines(), "no seat")
+        assert not said(caplog.messages, "execution version")
+
+        for mode in ("local-steps", "gradient"):
+            run = client.submit(small_job(pipelines=3, audit_rate=1, mode=mode))
+            result = run.wait(PATIENCE_SECONDS)
+            assert (result.status, notice_of(on_chain(run)).execution_version) == ("completed", 1)
+            assert {each.verdicts[old] for each in result.rounds} <= {"accepted", "outranked"}
+            assert old in result.payouts and not result.slashed
+        assert said(caplog.messages, "execution version 1", f"trainer {old}")
+
+
+def test_an_old_client_trains_on_new_nodes_and_gets_what_a_new_one_gets(release, network, tmp_path):
+    results = {}
+    for mode in ("gradient", "local-steps"):
+        run = network.client().submit(small_job(mode=mode))
+        results[mode] = run.wait(PATIENCE_SECONDS)
+    later = run.fetch(tmp_path / "later")
+
+    found = release.answer(OLD_CLIENT, network.rpc_url, network.contract, tmp_path, later)
+    assert found["predict"]
+    assert said(found["later receipt"], "notice cannot be read")
+    for mode, result in results.items():
+        assert found[mode] == ["completed", {}, [], True]
+        assert found[f"{mode} model"] == result.state_dict["0.weight"].tolist()
+        checked = verify(tmp_path / mode, network.rpc_url, replay=True)
+        assert (checked.problems, checked.rerun) == ((), checked.segments)
+
+
+def test_a_new_client_trains_and_predicts_on_a_network_of_old_nodes(release, tmp_path, caplog):
+    with release.running(OLD_NETWORK) as network:
+        rpc_url, contract = json.loads(network.stdout.readline())
+        with Client(rpc_url, contract) as client:
+            run = client.submit(small_job())
+            assert run.wait(PATIENCE_SECONDS).status == "completed"
+            checked = verify(run.fetch(tmp_path, evidence=True), rpc_url, replay=True)
+            assert (checked.problems, checked.rerun) == ((), checked.segments)
+            model, rows = small_model(), blobs(40)[0]
+            torch.testing.assert_close(client.predict(model, rows), model(rows).detach())
+        network.stdin.close()
+        network.wait(PATIENCE_SECONDS)
+    assert said(caplog.messages, "execution version 1", "need a newer TDML")
