@@ -1,4 +1,4 @@
-"""Work for `test_pool.py`, which a worker process must be able to import."""
+"""Work that a worker process must be able to import."""
 
 import gc
 import math
@@ -6,6 +6,7 @@ import os
 import pickle
 import signal
 from pathlib import Path
+from unittest.mock import patch
 
 import torch
 from torch import Tensor
@@ -85,3 +86,18 @@ def echo(data) -> bytes:
 def overflow() -> bytes:
     replies.MAX_REPLY_BYTES = 1000
     return bytes(2000)
+
+
+def audits(line, blind):
+    from tdml.judging.audit import Auditor
+
+    honest = Auditor.audit
+    from tdml_node.adversaries import nodes
+
+    if blind:
+        validator = object.__new__(nodes._HostileValidator)
+        validator.adversary = "blind"
+        with patch.object(nodes.Validator, "new_coordinator"):
+            validator.new_coordinator(1)
+    sound = Auditor.audit is honest and honest.__module__ == Auditor.__module__
+    line.send_bytes(b"honest" if sound else b"blind")
