@@ -181,9 +181,13 @@ def test_silence_is_fraud_only_after_a_challenge():
     assert attempt.trainers.challenged == [victim]
 
 
-@pytest.mark.parametrize("attack", ["sign-flip", "alie", "nan", "zero"])
-def test_screening_keeps_a_forgery_out_and_slashes_nobody(attack):
-    where = arena(replay="screen")
+# The draw follows the machine's bits. ALIE is within the tolerance in the last of its four
+# segments, so one segment would catch it on some machines only, and two catch it on all.
+@pytest.mark.parametrize(
+    ("attack", "rate"), [("sign-flip", 0.25), ("alie", 0.5), ("nan", 0.25), ("zero", 0.25)]
+)
+def test_screening_keeps_a_forgery_out_and_slashes_nobody(attack, rate):
+    where = arena(replay="screen", audit_rate=rate)
     attempt = played(where, {0: attack}, numerics=foreign(where))
     report = attempt.judge()
     assert reasons(attempt, report) == [Reason.NO_EXACT_REPLAY, *SOUND]
