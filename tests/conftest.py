@@ -1,8 +1,34 @@
 import logging
+import random
+import sys
 
+import hypothesis
 import pytest
 
 pytest.register_assert_rewrite("tests.end_to_end.networks")
+hypothesis.settings.register_profile("seeded", derandomize=True, database=None, deadline=None)
+hypothesis.settings.load_profile("seeded")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--anvil", action="store_true", help="Run local networks on anvil.")
+
+
+def pytest_configure(config):
+    if config.getoption("--anvil"):
+        from tests.end_to_end.networks import QuickNetwork
+
+        QuickNetwork.on_anvil = True
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_runtest_setup():
+    """No test's inputs depend on chance, or on the tests before it."""
+    random.seed(0)
+    if numpy := sys.modules.get("numpy"):
+        numpy.random.seed(0)
+    if torch := sys.modules.get("torch"):
+        torch.manual_seed(0)
 
 
 @pytest.fixture(scope="session")

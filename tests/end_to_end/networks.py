@@ -1,10 +1,13 @@
 """Local networks for tests. They share one fork server, so each starts in about a second."""
 
 import atexit
-from functools import cache
+from functools import cache, cached_property
 
+from tdml.chain.connection import Connection
+from tdml.chain.dev import dev_wallet, fund
 from tdml_client import LocalNetwork
 from tdml_node.workers.forkserver import ForkServer
+from tests.chain.anvil import running_anvil
 
 
 @cache
@@ -17,6 +20,20 @@ def shared_fork_server():
 
 
 class QuickNetwork(LocalNetwork):
+    on_anvil = False
+    """Set by `pytest --anvil`. The dev chain's process then stands idle."""
+
+    @cached_property
+    def _anvil_url(self):
+        url = self._cleanup.enter_context(running_anvil("--block-time", "0.25"))
+        for index in range(3):
+            fund(Connection(url), dev_wallet(index).address, 10**9 * 10**18)
+        return url
+
+    @property
+    def rpc_url(self):
+        return self._anvil_url if self.on_anvil else super().rpc_url
+
     def _fork_servers(self):
         return shared_fork_server(), shared_fork_server()
 

@@ -4,7 +4,7 @@ import torch
 
 @pytest.fixture(scope="module", autouse=True)
 def _unpin_numerics():
-    """A bench in this process pins its threads and algorithms, which other tests must not see."""
+    """An inline executor pins threads and algorithms, which other tests must not see."""
     threads, pinned = torch.get_num_threads(), torch.are_deterministic_algorithms_enabled()
     torch.set_num_threads(1)
     yield

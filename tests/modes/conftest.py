@@ -1,17 +1,1 @@
-import pytest
-import torch
-
-
-@pytest.fixture(scope="module", autouse=True)
-def _unpin_numerics():
-    """A bench in this process pins its threads and algorithms, which other tests must not see."""
-    threads, pinned = torch.get_num_threads(), torch.are_deterministic_algorithms_enabled()
-    torch.set_num_threads(1)
-    yield
-    torch.set_num_threads(threads)
-    torch.use_deterministic_algorithms(pinned)
-
-
-@pytest.fixture(autouse=True)
-def seeded():
-    torch.manual_seed(0)
+from tests.judging.conftest import _unpin_numerics  # noqa: F401
