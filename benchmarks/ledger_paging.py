@@ -28,7 +28,7 @@ from tdml_node.api.app import build_app
 from tdml_node.api.entries import entry_id
 from tdml_node.api.feed import Feed
 from tdml_node.api.indexer import Indexer
-from tdml_node.api.store import Store
+from tdml_node.api.store import EventStore
 from tests.contracts.world import ADDRESS, STAFFED, shared_world
 
 SIZES = (10_000, 100_000)
@@ -55,7 +55,7 @@ def endless_logs() -> Iterator[Log]:
             yield replace(moved, topics=topics) if has_number else moved
 
 
-def indexed(logs: list[Log], store: Store) -> httpx.AsyncClient:
+def indexed(logs: list[Log], store: EventStore) -> httpx.AsyncClient:
     # The indexer is never started, so it is fed by hand and its connection is never used.
     indexer = Indexer(Connection("http://unused.invalid"), ADDRESS["owner"], store)
     began = time.process_time()
@@ -103,7 +103,7 @@ async def main() -> None:
         for size in SIZES:
             folder = Path(cleanup.enter_context(tempfile.TemporaryDirectory()))
             clients.append(
-                indexed(logs[:size], cleanup.enter_context(contextlib.closing(Store(folder))))
+                indexed(logs[:size], cleanup.enter_context(contextlib.closing(EventStore(folder))))
             )
             print(
                 f"  {sum(file.stat().st_size for file in folder.iterdir()) / 2**20:.0f} MiB on disk"

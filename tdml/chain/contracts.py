@@ -1,267 +1,54 @@
-"""One typed method for each call to the contracts. Each sends, waits and returns the receipt.
+"""Deploys the contracts, and finds out which version of them is at an address."""
 
-A refused call raises `ContractError`, a `RevertError` whose `name` is the contract's own.
-"""
+from eth_utils.abi import function_signature_to_4byte_selector
 
-import math
-import struct
-from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, NamedTuple
-
-from tdml.chain import abi
-from tdml.chain.connection import ChainError, Connection, RevertError, TransactionReceipt
-from tdml.chain.events import JobPosted, decode_event
-from tdml.chain.refusals import explain
+from tdml.chain import v1
+from tdml.chain.connection import ChainError, Connection, RevertError
+from tdml.chain.deployment import Deployment
 from tdml.chain.sender import Sender
-from tdml.digests import Digest
-from tdml.protocol.commitment import Domain, SignedCommitment
-from tdml.protocol.terms import (
-    MAX_CHALLENGED_SEGMENTS,
-    MAX_PIPELINES,
-    MAX_TEXT_BYTES,
-    Role,
-    Ruling,
-    Terms,
-    Verdict,
-)
+from tdml.chain.v1.calls import Calls
 from tdml.wallet import Address, parse_address
 
-CONTRACTS_VERSION = 1
-
-
-class Funds(NamedTuple):
-    stake: int
-    locked: int
-    balance: int
+DEPLOYMENTS = {1: v1.DEPLOYMENT}
+"""By the answer of the jobs contract's `VERSION()`."""
 
 
 def deploy(sender: Sender) -> Address:
-    """Deploy everything, with the sender as owner, and return the jobs contract's address."""
+    """Deploy the newest version, with the sender as owner. Returns the jobs contract's address."""
+    deployment = DEPLOYMENTS[max(DEPLOYMENTS)]
     deployed: dict[str, Address] = {}
-    for name in abi.DEPLOY_ORDER:
-        receipt = sender.send(None, abi.linked_bytecode(name, deployed))
+    for name in deployment.deploy_order:
+        receipt = sender.send(None, deployment.artifacts.linked_bytecode(name, deployed))
         if receipt.contract_address is None:
             raise ChainError(f"Deploying {name} created no contract. The chain must run Cancun.")
         deployed[name] = receipt.contract_address
     return deployed["Jobs"]
 
 
-class Contracts:
+class Contracts(Calls):
     """The deployment whose jobs contract is at `address`. Without a sender it can only read."""
 
     def __init__(self, connection: Connection, address: Address, sender: Sender | None = None):
-        self.connection = connection
-        self.sender = sender
-        self.address = parse_address(address)
-        self._check_version()
-        self.registry: Address = self.read("registry")
-        self.addresses = (self.address, self.registry)
-        """Every address that emits events."""
-        self.first_block: int = self.read("firstBlock")
-        self.domain = Domain(connection.chain_id, self.address)
-
-    # Nodes
-
-    def register(self, role: Role, listing: bytes, stake: int = 0) -> TransactionReceipt:
-        """Join, or replace the listing. `stake` is added to any that is there."""
-        return self._send("register", role, listing, value=stake)
-
-    def stake(self, amount: int) -> TransactionReceipt:
-        return self._send("stake", value=amount)
-
-    def unstake(self, amount: int) -> TransactionReceipt:
-        """Move free stake to the balance, from where `withdraw` takes it."""
-        return self._send("unstake", amount)
-
-    def withdraw(self, to: Address | None = None) -> TransactionReceipt:
-        """Send the whole balance to `to`, by default the sender."""
-        return self._send("withdraw", to or self._sender().address)
-
-    def admit(self, validator: Address) -> TransactionReceipt:
-        return self._send("admit", validator)
-
-    def funds(self, address: Address) -> Funds:
-        """Read from the chain's head. Clients have a balance too: their refunds."""
-        account = self.read("account", address)
-        return Funds(account["stake"], account["locked"], account["balance"])
-
-    # A job's life
-
-    def post(
-        self, terms: Terms, budget: int, notice: bytes = b""
-    ) -> tuple[int, TransactionReceipt]:
-        """Returns the job's id as well."""
-        receipt = self._send("post", terms, terms.panel, terms.allow, notice, value=budget)
-        events = map(decode_event, receipt.logs)
-        return next(event.job for event in events if isinstance(event, JobPosted)), receipt
-
-    def accept(self, job: int) -> TransactionReceipt:
-        return self._send("accept", job)
-
-    def decline(self, job: int, reason: str) -> TransactionReceipt:
-        return self._send("decline", job, _clip(reason))
-
-    def abandon(self, job: int, reason: str) -> TransactionReceipt:
-        return self._send("abandon", job, _clip(reason))
-
-    def cancel(self, job: int) -> TransactionReceipt:
-        return self._send("cancel", job)
-
-    def wind_up(self, job: int) -> TransactionReceipt:
-        return self._send("windUp", job)
-
-    def settle(self, job: int) -> TransactionReceipt:
-        return self._send("settle", job)
-
-    # Hiring
-
-    def apply(self, job: int) -> TransactionReceipt:
-        return self._send("applyTo", job)
-
-    def withdraw_application(self, job: int) -> TransactionReceipt:
-        return self._send("withdrawApplication", job)
-
-    def hire_servers(self, job: int, hires: Iterable[tuple[int, Address]]) -> TransactionReceipt:
-        """Each hire is a pipeline and its server."""
-        return self._send("hireServers", job, list(hires))
-
-    def request_trainers(self, job: int, pipeline: int) -> TransactionReceipt:
-        return self._send("requestTrainers", job, pipeline)
-
-    def staff(
-        self,
-        job: int,
-        pipeline: int,
-        trainers: Sequence[Address],
-        shares_bps: Sequence[int],
-        plan: bytes = b"",
-    ) -> TransactionReceipt:
-        """Set the pipeline's whole line-up, in stage order."""
-        return self._send("staff", job, (pipeline, trainers, shares_bps, plan))
-
-    def dismiss(self, job: int, addresses: Sequence[Address], reason: str) -> TransactionReceipt:
-        return self._send("dismiss", job, addresses, _clip(reason))
-
-    def announce(self, job: int, text: str) -> TransactionReceipt:
-        return self._send("announce", job, _clip(text))
-
-    # Rounds
-
-    def open_round(
-        self, job: int, secret_hash: Digest, pipelines: Iterable[int]
-    ) -> TransactionReceipt:
-        return self._send("openRound", job, secret_hash, _bits(pipelines, MAX_PIPELINES))
-
-    def commit(self, job: int, commitments: Sequence[SignedCommitment]) -> TransactionReceipt:
-        """Post commitments to one attempt. Posting one again is harmless."""
-        attempts = {(each.commitment.round, each.commitment.attempt) for each in commitments}
-        if len(attempts) != 1:
-            raise ChainError(f"Give commitments to exactly one attempt, not {sorted(attempts)}.")
-        return self._send("commit", job, *attempts.pop(), [_signed(each) for each in commitments])
-
-    def seal_round(self, job: int) -> TransactionReceipt:
-        return self._send("sealRound", job)
-
-    def challenge(self, job: int, seat: Address, segments: Iterable[int]) -> TransactionReceipt:
-        bits = _bits(segments, MAX_CHALLENGED_SEGMENTS)
-        bitmap = bits.to_bytes((bits.bit_length() + 7) // 8, "little")
-        return self._send("challenge", job, seat, bitmap)
-
-    def answer(self, job: int, digest: Digest) -> TransactionReceipt:
-        return self._send("answer", job, digest)
-
-    def close_round(
-        self,
-        job: int,
-        secret: bytes,
-        model: Digest,
-        report: Digest,
-        advance: bool,
-        loss: float | None,
-        verdicts: Mapping[Address, Verdict],
-        reasons: Mapping[Address, int] | None = None,
-    ) -> TransactionReceipt:
-        """Give each seat of the round a verdict. `model` is ignored unless `advance`."""
-        (loss_bits,) = struct.unpack(">Q", struct.pack(">d", math.nan if loss is None else loss))
-        judged = [
-            (seat, verdicts[seat], (reasons or {}).get(seat, 0))
-            for seat in sorted(verdicts, key=str.lower)
-        ]
-        return self._send("closeRound", job, (secret, model, report, advance, loss_bits), judged)
-
-    # Appeals
-
-    def appeal(
-        self, job: int, round: int, attempt: int, subject: Address | None
-    ) -> TransactionReceipt:
-        """Dispute the verdict on `subject`, or with None the aggregate. Pays the appeal bond."""
-        bond = self.read("terms", job)["appeal_bond"]
-        return self._send("appeal", job, round, attempt, subject or abi.NOBODY, value=bond)
-
-    def vote(self, job: int, appeal: int, ruling: Ruling) -> TransactionReceipt:
-        return self._send("vote", job, appeal, ruling)
-
-    def resolve(self, job: int, appeal: int) -> TransactionReceipt:
-        """Close an appeal whose hearing has run out."""
-        return self._send("resolve", job, appeal)
-
-    def read(self, getter: str, *arguments: object) -> Any:
-        """Call a getter by its Solidity name. A struct comes back as a dict."""
-        function = abi.function(getter)
-        try:
-            data = self.connection.call(self._target(function), function.encode(arguments))
-        except RevertError as error:
-            raise explain(getter, error) from None
-        return function.decode(data)
-
-    def _send(self, name: str, *arguments: object, value: int = 0) -> TransactionReceipt:
-        function = abi.function(name)
-        try:
-            return self._sender().send(self._target(function), function.encode(arguments), value)
-        except RevertError as error:
-            raise explain(name, error) from None
-
-    def _target(self, function: abi.Function) -> Address:
-        return self.registry if function.contract == "Registry" else self.address
-
-    def _sender(self) -> Sender:
-        if self.sender is None:
-            raise ChainError("This call sends a transaction, which needs an account.")
-        return self.sender
-
-    def _check_version(self) -> None:
-        getter = abi.function("VERSION")
-        try:
-            version = self.connection.call(self.address, getter.encode(()))
-        except RevertError:
-            version = b""
-        if len(version) != 32:
-            raise ChainError(
-                f"There is no TDML jobs contract at {self.address} on chain "
-                f"{self.connection.chain_id}. Check the address, or run `tdml-node deploy`."
-            )
-        if int.from_bytes(version) != CONTRACTS_VERSION:
-            raise ChainError(
-                f"The contracts at {self.address} are version {int.from_bytes(version)}, and this "
-                f"release of TDML speaks version {CONTRACTS_VERSION}. Use a matching release."
-            )
+        address = parse_address(address)
+        deployment = _deployment_at(connection, address)
+        if not isinstance(self, deployment.calls):  # A later version's calls extend the first's.
+            self.__class__ = type("Contracts", (type(self), deployment.calls), {})
+        super().__init__(deployment, connection, address, sender)
 
 
-def _clip(text: str) -> str:
-    """A long explanation must never be the reason that a call fails."""
-    return text.encode(errors="replace")[:MAX_TEXT_BYTES].decode(errors="ignore")
-
-
-def _bits(numbers: Iterable[int], limit: int) -> int:
-    chosen = set(numbers)
-    if outside := sorted(number for number in chosen if not 0 <= number < limit):
-        raise ChainError(f"{outside[0]} is out of range: the contracts take 0 to {limit - 1}.")
-    return sum(1 << number for number in chosen)
-
-
-def _signed(signed: SignedCommitment) -> tuple[object, ...]:
-    said, signature = signed.commitment, signed.signature
-    if len(signature) != 65:
-        raise ChainError(f"A signature has 65 bytes, and this one has {len(signature)}.")
-    r, s, v = signature[:32], signature[32:64], signature[64]
-    return (said.pipeline, said.stage, said.update, said.trace, r, s, v)
+def _deployment_at(connection: Connection, address: Address) -> Deployment:
+    try:
+        answer = connection.call(address, function_signature_to_4byte_selector("VERSION()"))
+    except RevertError:
+        answer = b""
+    if len(answer) != 32:
+        raise ChainError(
+            f"There is no TDML jobs contract at {address} on chain {connection.chain_id}. "
+            "Check the address, or run `tdml-node deploy`."
+        )
+    if (version := int.from_bytes(answer)) not in DEPLOYMENTS:
+        raise ChainError(
+            f"The contracts at {address} are version {version}, and this release of TDML knows "
+            f"only version {' and '.join(map(str, DEPLOYMENTS))}. Upgrade TDML."
+        )
+    return DEPLOYMENTS[version]

@@ -1,13 +1,11 @@
 """Finding the contracts on a chain of play money, so that nobody has to copy their address."""
 
-import rlp  # type: ignore[import-untyped]
-from eth_utils.crypto import keccak
+from web3.utils import get_create_address
 
-from tdml.chain.abi import DEPLOY_ORDER
 from tdml.chain.connection import ChainError, Connection, UnreachableError
-from tdml.chain.contracts import Contracts
+from tdml.chain.contracts import DEPLOYMENTS, Contracts
 from tdml.chain.dev import dev_wallet, has_play_money
-from tdml.wallet import Address, parse_address
+from tdml.wallet import Address
 
 _MAX_NONCES = 64
 
@@ -16,10 +14,10 @@ def find_dev_deployment(connection: Connection) -> Address | None:
     """The first jobs contract that the dev owner deployed. An interrupted try moves it along."""
     owner = dev_wallet(0).address
     sent = int(connection.request("eth_getTransactionCount", [owner, "latest"]), 16)
-    for nonce in range(len(DEPLOY_ORDER) - 1, min(sent, _MAX_NONCES)):
-        created = parse_address(keccak(rlp.encode([bytes.fromhex(owner[2:]), nonce]))[12:].hex())
+    earliest = min(len(each.deploy_order) for each in DEPLOYMENTS.values()) - 1
+    for nonce in range(earliest, min(sent, _MAX_NONCES)):
         try:
-            return Contracts(connection, created).address
+            return Contracts(connection, get_create_address(owner, nonce)).address  # type: ignore[arg-type]
         except UnreachableError:
             raise
         except ChainError:

@@ -3,12 +3,14 @@
 The only state is a cursor on this side, so a node that restarts or forgets filters loses nothing.
 """
 
+import contextlib
 import time
 from collections import deque
 from collections.abc import Iterable
 
+from tdml.chain.clock import ChainClock
 from tdml.chain.connection import (
-    Block,
+    BlockHeader,
     Connection,
     Log,
     RpcRefusedError,
@@ -19,6 +21,7 @@ from tdml.records import Record
 from tdml.wallet import Address
 
 _BATCH_BLOCKS = 10_000
+_CHECK_SECONDS = 2.0
 _REMEMBERED_CURSORS = 256
 
 
@@ -45,8 +48,8 @@ class Batch(Record, frozen=True):
 class Follower:
     """Reads from `first_block`, or resumes after `cursor`. For one thread at a time.
 
-    A block is read once `confirmations` more lie on top of it. The dev chain never reorganises
-    and mines only on demand, so its blocks are read at once.
+    A block is read once `confirmations` more lie on top of it, or the node calls it final. While
+    there is no subscription, or it lags, the head is asked for every `poll_seconds`.
     """
 
     def __init__(
@@ -65,8 +68,10 @@ class Follower:
         self._trail = deque([cursor] if cursor else [], maxlen=_REMEMBERED_CURSORS)
         self._confirmations = confirmations
         self._poll_seconds = poll_seconds
-        self._timed_head: Block | None = None
-        self._clock_offset = 0.0
+        self._clock = ChainClock(connection)
+        self._announced: object = None
+        self._subscription_lags = True
+        self._caught_up = False
 
     @property
     def cursor(self) -> Cursor:
@@ -77,29 +82,40 @@ class Follower:
         """The next batch: empty if no block comes in time. An error leaves the cursor in place."""
         deadline = time.monotonic() + wait_seconds
         while True:
-            batch = self._await(wait_seconds) if self._connection.is_dev_chain else self._read()
+            head = self._next_head(deadline - time.monotonic())
+            self._caught_up = False
+            batch = self._read(head)
+            self._caught_up = batch.caught_up
             if batch.cursor != self.cursor:
                 self._trail.append(batch.cursor)
                 return batch
-            if batch.rewound or self._connection.is_dev_chain or time.monotonic() >= deadline:
+            if batch.rewound or time.monotonic() >= deadline:
                 return batch
-            time.sleep(self._poll_seconds)
 
-    def _await(self, wait_seconds: float) -> Batch:
-        cursor = self.cursor
-        news = self._connection.request(
-            "tdml_awaitLogs", [self._addresses, cursor.block, cursor.hash, wait_seconds]
-        )
-        if news["diverged"]:  # Another chain has taken this one's URL.
-            return self._rewind(news["time"])
-        logs = tuple(self._connection.parse_logs(news["logs"]))
-        return Batch(logs, Cursor(news["block"], news["hash"]), news["caughtUp"], news["time"])
+    def _next_head(self, wait_seconds: float) -> BlockHeader:
+        heads = self._connection.heads
+        if self._caught_up and wait_seconds > 0:
+            pause_seconds = self._poll_seconds if self._subscription_lags else _CHECK_SECONDS
+            announced = heads.wait(self._announced, min(wait_seconds, pause_seconds))
+            seen, self._announced = self._announced, announced
+            if announced is not seen and announced:
+                head = BlockHeader.parse(announced)
+                if head.number > self.cursor.block:
+                    self._subscription_lags = False
+                    return head
+        head, latest = self._connection.head(), heads.latest
+        self._subscription_lags = not latest or latest["hash"] != head.hash
+        return head
 
-    def _read(self) -> Batch:
+    def _read(self, head: BlockHeader) -> Batch:
         connection, cursor = self._connection, self.cursor
-        head = connection.head()
-        now = self._chain_time(head)
-        confirmed = head.number - self._confirmations
+        now, confirmed = self._clock.read(head), self._confirmed(head)
+        if confirmed == head.number and head.parent_hash == cursor.hash:
+            # The usual case takes one call: logs that are asked for by hash are of that branch.
+            with contextlib.suppress(RpcRefusedError):
+                query = {"address": self._addresses, "blockHash": head.hash}
+                logs = connection.parse_logs(connection.request("eth_getLogs", [query]))
+                return Batch(tuple(logs), Cursor(head.number, head.hash), True, now)
         last = min(confirmed, cursor.block + _BATCH_BLOCKS)
         if last <= cursor.block:
             # A node that merely lags is waited for; one that contradicts what was read is not.
@@ -116,12 +132,19 @@ class Follower:
             return Batch((), cursor, False, now)
         return Batch(tuple(logs), end, last == confirmed, now)
 
+    def _confirmed(self, head: BlockHeader) -> int:
+        confirmed = head.number - self._confirmations
+        with contextlib.suppress(RpcRefusedError):
+            if self._confirmations and (final := self._connection.block("finalized")):
+                return max(confirmed, min(final.number, head.number))
+        return confirmed
+
     def _rewind(self, chain_time: float) -> Batch:
         height = self._connection.head().number
         trail = self._trail.copy()
         while trail and (trail[-1].block > height or not self._is_canonical(trail[-1])):
             trail.pop()
-        self._trail = trail
+        self._trail, self._clock = trail, ChainClock(self._connection)
         return Batch((), self.cursor, False, chain_time, rewound=True)
 
     def _is_canonical(self, cursor: Cursor) -> bool:
@@ -132,15 +155,3 @@ class Follower:
         if block is None:
             raise UnreachableError(f"{self._connection.origin} lacks block {number} for now.")
         return block.hash
-
-    def _chain_time(self, head: Block) -> float:
-        if head != self._timed_head:
-            # The head of an idle chain is old, and the pending block of a busy one lies ahead.
-            try:
-                pending = self._connection.request("eth_getBlockByNumber", ["pending", False])
-            except RpcRefusedError:
-                pending = None
-            present = min(int(pending["timestamp"], 16), time.time()) if pending else 0
-            self._clock_offset = max(head.timestamp, present) - time.monotonic()
-            self._timed_head = head
-        return time.monotonic() + self._clock_offset

@@ -23,10 +23,11 @@ from tdml.chain.connection import (
     UnreachableError,
     expecting_answers,
 )
-from tdml.chain.dev import DEV_GAS_LIMIT, DEV_GAS_PRICE_WEI
-from tdml.chain.outstanding import Call, Fees, Outstanding
+from tdml.chain.pending_tx import ContractCall, Fees, PendingTransaction
 from tdml.files import write_atomically
 from tdml.records import decode, encode
+from tdml.retry import retry
+from tdml.units import format_wei
 from tdml.wallet import Address, Wallet, parse_address
 
 _FREE_BUMPS = 8
@@ -45,19 +46,26 @@ class _NotSentError(RpcRefusedError):
     """The node refused a transaction, and holds no earlier copy of it."""
 
 
-class _Attempt:
-    """An outstanding call, and what became of it once that is known."""
+class _OutOfGasError(RevertError):
+    """A transaction was mined and failed, though the same call succeeds with more gas."""
 
-    def __init__(self, outstanding: Outstanding) -> None:
-        self.outstanding = outstanding
+
+class _Attempt:
+    """A pending transaction, and its receipt once that is known."""
+
+    def __init__(self, pending: PendingTransaction) -> None:
+        self.pending = pending
         self.receipt: TransactionReceipt | None = None
+        self.hashes: list[str] = []
+        """Of every offer, while the node is known to hold the last."""
+        self.offered = self.answered = time.monotonic()
 
 
 class Sender:
     """Safe to share between threads, whose calls take turns.
 
     A transaction that waits `bump_seconds` is replaced by a dearer one. After `timeout_seconds`
-    the caller gets `UnreachableError`, and the transaction stays outstanding.
+    the caller gets `UnreachableError`, and the transaction stays pending.
     """
 
     def __init__(
@@ -79,7 +87,7 @@ class Sender:
         self._interrupted = threading.local()
         self._open: _Attempt | None = None
         if journal and journal.exists():
-            self._open = _Attempt(decode(journal.read_bytes(), Outstanding))
+            self._open = _Attempt(decode(journal.read_bytes(), PendingTransaction))
         self._inherited = self._open
 
     def send(self, to: Address | None, data: bytes, value: int = 0) -> TransactionReceipt:
@@ -90,34 +98,38 @@ class Sender:
         """
         if not 0 <= value < 2**256:
             raise ChainError(f"Cannot send {value} wei: give an amount from 0 to 2**256 - 1.")
-        call = Call(to and parse_address(to), bytes(data), value)
+        call = ContractCall(to and parse_address(to), bytes(data), value)
         with self._turn:
-            self._settle_leftover()
+            self._finish_leftover()
             earlier = getattr(self._interrupted, "attempt", None) or self._inherited
-            attempt = earlier if earlier and earlier.outstanding.call == call else None
+            attempt = earlier if earlier and earlier.pending.call == call else None
             self._inherited = None
             while attempt is None or attempt.receipt is None:
-                attempt = self._interrupted.attempt = _Attempt(self._prepare(call))
-                self._record(attempt)
-                self._settle(attempt)
+                attempt = retry(lambda: self._send_anew(call), on=_OutOfGasError, attempts=3)
             self._interrupted.attempt = None
             return attempt.receipt
 
     def recover(self) -> TransactionReceipt | None:
-        """See the outstanding transaction through, and give its receipt if it took effect.
+        """See the pending transaction through, and give its receipt if it took effect.
 
-        Call this at start-up, before reading the chain to decide what is left to do.
+        ContractCall this at start-up, before reading the chain to decide what is left to do.
         """
         with self._turn:
             attempt = self._open
-            self._settle_leftover()
+            self._finish_leftover()
             self._inherited = self._interrupted.attempt = None
             return attempt.receipt if attempt else None
 
-    def _settle_leftover(self) -> None:
+    def _send_anew(self, call: ContractCall) -> _Attempt:
+        attempt = self._interrupted.attempt = _Attempt(self._prepare(call))
+        self._record(attempt)
+        self._see_through(attempt)
+        return attempt
+
+    def _finish_leftover(self) -> None:
         if self._open is None:
             return
-        left = self._open.outstanding
+        left = self._open.pending
         if (left.chain_id, left.address) != (self._connection.chain_id, self.address):
             raise ChainError(
                 f"{self._journal} holds a transaction of {left.address} on chain {left.chain_id}, "
@@ -125,45 +137,32 @@ class Sender:
                 "Give each account and chain a folder of its own."
             )
         with contextlib.suppress(RevertError, InsufficientFundsError, _NotSentError):
-            self._settle(self._open)
+            self._see_through(self._open)
 
     @expecting_answers()
-    def _prepare(self, call: Call) -> Outstanding:
+    def _prepare(self, call: ContractCall) -> PendingTransaction:
         connection = self._connection
-        if connection.is_dev_chain:
-            # It mines only what succeeds, so there is nothing to learn from an estimate.
-            after_block, gas, fees = 0, DEV_GAS_LIMIT, Fees(0, DEV_GAS_PRICE_WEI)
-        else:
-            head = connection.request("eth_getBlockByNumber", ["latest", False])
-            after_block, fees = int(head["number"], 16), self._market_fees(head)
-            needed = self._estimate(call)
-            # State can change before the call is mined, and take it down a longer path.
-            gas = max(needed, min(needed + needed // 4 + 25_000, int(head["gasLimit"], 16)))
+        head = connection.request("eth_getBlockByNumber", ["latest", False])
+        after_block, fees = int(head["number"], 16), self._market_fees(head)
+        needed = self._estimate(call)
+        # State can change before the call is mined, and take it down a longer path.
+        gas = max(needed, min(needed + needed // 4 + 25_000, int(head["gasLimit"], 16)))
         # Without the odd wei, equal calls from two holders of one key would be one transaction.
         fees = replace(fees, cap_wei=fees.cap_wei + secrets.randbelow(1 << 20))
-        balance = connection.balance(self.address)
-        if connection.is_dev_chain and balance < call.value + gas * fees.cap_wei:
-            gas = self._estimate(call)
-        if balance < call.value + gas * fees.cap_wei:
+        if connection.balance(self.address) < call.value + gas * fees.cap_wei:
             raise self._cannot_pay(call, gas * fees.cap_wei)
         nonce = self._count("pending")
-        return Outstanding(
+        return PendingTransaction(
             connection.chain_id, self.address, call, nonce, gas, (fees,), after_block
         )
 
-    def _estimate(self, call: Call) -> int:
+    def _estimate(self, call: ContractCall) -> int:
         try:
-            return int(
-                self._connection.request(
-                    "eth_estimateGas", [call.as_json(self.address), "pending"]
-                ),
-                16,
-            )
+            params = [call.as_json(self.address), "pending"]
+            return int(self._connection.request("eth_estimateGas", params), 16)
         except RpcRefusedError as error:
-            if (
-                _NO_FUNDS.search(error.reason)
-                and self._connection.balance(self.address) <= call.value
-            ):
+            no_funds = _NO_FUNDS.search(error.reason)
+            if no_funds and self._connection.balance(self.address) <= call.value:
                 raise self._cannot_pay(call, None) from None
             raise
 
@@ -178,85 +177,88 @@ class Sender:
         return Fees(tip_wei, 2 * base_wei + tip_wei)
 
     @expecting_answers()
-    def _settle(self, attempt: _Attempt) -> None:
+    def _see_through(self, attempt: _Attempt) -> None:
         """Close the attempt: with a receipt, with none if its nonce was taken, or by raising."""
-        deadline = time.monotonic() + self._timeout_seconds
         try:
-            if self._connection.is_dev_chain:
-                mined = self._mine_at_once(attempt.outstanding, deadline)
-            else:
-                mined = self._await_mining(attempt, deadline)
-            if mined is not None:
+            if (mined := self._await_mining(attempt)) is not None:
                 if int(mined["status"], 16) != 1:
-                    raise self._explain_revert(attempt.outstanding.call, mined)
+                    raise self._explain_revert(attempt.pending.call, mined)
                 attempt.receipt = self._connection.parse_receipt(mined)
         except (RevertError, InsufficientFundsError, _NotSentError):
             self._record(None)
             raise
         self._record(None)
 
-    def _mine_at_once(self, outstanding: Outstanding, deadline: float) -> Any:
-        deadline = min(deadline, time.monotonic() + _OUTAGE_SECONDS)
-        signed = outstanding.signed(self._wallet)
-        while True:
-            try:
-                return self._connection.request("tdml_mineIfSuccessful", [signed])
-            except RpcRefusedError as error:
-                if "nonce too low" in error.reason:  # Our own would have got its receipt.
-                    return None
-                # The refusal may be a gateway's, made after the chain took the transaction.
-                hashes = outstanding.hashes(self._wallet)
-                if mined := self._connection.request("eth_getTransactionReceipt", hashes):
-                    return mined
-                raise self._refusal(outstanding, error) from None
-            except UnreachableError as error:
-                if time.monotonic() > deadline:
-                    raise _still_outstanding(outstanding, str(error)) from None
+    def _await_mining(self, attempt: _Attempt) -> Any:
+        heads = self._connection.heads
+        attempt.answered, seen = time.monotonic(), heads.latest
+        deadline = attempt.answered + self._timeout_seconds
 
-    def _await_mining(self, attempt: _Attempt, deadline: float) -> Any:
-        answered = offered = time.monotonic()
-        broadcast, pause_seconds = False, 0.01
-        while True:
-            try:
-                if broadcast and time.monotonic() - offered > self._bump_seconds:
-                    self._bump(attempt)
-                    broadcast, offered = False, time.monotonic()
-                hashes = attempt.outstanding.hashes(self._wallet)
-                if not broadcast:
-                    self._broadcast(attempt.outstanding, hashes)
-                    broadcast = True
-                for transaction in reversed(hashes):
-                    mined = self._connection.request("eth_getTransactionReceipt", [transaction])
-                    if mined and mined.get("blockNumber"):
-                        return mined
-                if self._nonce_was_taken(attempt.outstanding, hashes):
-                    return None
-                answered, cause = time.monotonic(), "The chain is slow to mine a transaction."
-            except _NotSentError:
-                raise
-            except (UnreachableError, RpcRefusedError) as error:
-                broadcast, cause = False, str(error)  # A restarted node has forgotten its pool.
-            if time.monotonic() > min(deadline, answered + _OUTAGE_SECONDS):
-                raise _still_outstanding(attempt.outstanding, cause)
-            time.sleep(pause_seconds)
-            pause_seconds = min(1.5 * pause_seconds, 1.0)
+        def await_block(seconds: float) -> None:
+            nonlocal seen
+            seen = heads.wait(seen, seconds)
 
-    def _broadcast(self, outstanding: Outstanding, hashes: list[str]) -> None:
-        signed = outstanding.signed(self._wallet)
+        def given_up(error: Exception) -> bool:
+            late = time.monotonic() > min(deadline, attempt.answered + _OUTAGE_SECONDS)
+            return late or isinstance(error, _NotSentError)
+
         try:
-            self._connection.request("eth_sendRawTransaction", [signed])
+            return retry(
+                lambda: self._find_receipt(attempt),
+                on=(UnreachableError, RpcRefusedError),
+                stop_if=given_up,
+                pause_seconds=0.02,
+                max_pause_seconds=1.0,
+                sleep=await_block,
+            )
+        except _NotSentError:
+            raise
+        except (UnreachableError, RpcRefusedError) as error:
+            raise UnreachableError(
+                f"{error} Transaction {attempt.pending.nonce} of {self.address} may still land: "
+                "it is seen through before the next one is sent."
+            ) from None
+
+    def _find_receipt(self, attempt: _Attempt) -> Any:
+        """None if another transaction took the nonce."""
+        # After any fault it is broadcast again, since a restarted node has forgotten its pool.
+        hashes, attempt.hashes = attempt.hashes, []
+        if hashes and time.monotonic() - attempt.offered > self._bump_seconds:
+            self._bump(attempt)
+            hashes, attempt.offered = [], time.monotonic()
+        hashes = hashes or self._broadcast(attempt.pending)
+        for transaction in reversed(hashes):
+            mined = self._connection.request("eth_getTransactionReceipt", [transaction])
+            if mined and mined.get("blockNumber"):
+                return mined
+        if self._nonce_was_taken(attempt.pending, hashes):
+            return None
+        attempt.hashes, attempt.answered = hashes, time.monotonic()
+        raise UnreachableError("The chain is slow to mine a transaction.")
+
+    def _broadcast(self, pending: PendingTransaction) -> list[str]:
+        """Send the latest offer. Returns the hashes of all."""
+        signed = [pending.sign(self._wallet, fees) for fees in pending.offers]
+        hashes = [each.hash.to_0x_hex() for each in signed]
+        request = self._connection.request
+        try:
+            request("eth_sendRawTransaction", [signed[-1].raw_transaction.to_0x_hex()])
         except RpcRefusedError as error:
             # The refusal may be of a repeat, whose first copy was taken.
             if (
                 _CONTESTED.search(error.reason)
-                or any(self._connection.request("eth_getTransactionByHash", [h]) for h in hashes)
-                or self._count("latest") > outstanding.nonce
+                or any(request("eth_getTransactionByHash", [each]) for each in hashes)
+                or self._count("latest") > pending.nonce
             ):
-                return
-            raise self._refusal(outstanding, error) from None
+                return hashes
+            if _NO_FUNDS.search(error.reason):
+                gas_wei = pending.gas * pending.offers[-1].cap_wei
+                raise self._cannot_pay(pending.call, gas_wei) from None
+            raise _NotSentError(str(error), error.reason) from None
+        return hashes
 
     def _bump(self, attempt: _Attempt) -> None:
-        offers = attempt.outstanding.offers
+        offers = attempt.pending.offers
         head = self._connection.request("eth_getBlockByNumber", ["latest", False])
         market, last = self._market_fees(head), offers[-1]
         # A halted chain must not bid the account dry: past a few bumps, only follow the market.
@@ -266,67 +268,49 @@ class Sender:
             max(market.tip_wei, last.tip_wei * 5 // 4 + 1),
             max(market.cap_wei, last.cap_wei * 5 // 4 + 1),
         )
-        attempt.outstanding = replace(attempt.outstanding, offers=(*offers, dearer))
+        attempt.pending = replace(attempt.pending, offers=(*offers, dearer))
         self._record(attempt)
 
-    def _nonce_was_taken(self, outstanding: Outstanding, hashes: list[str]) -> bool:
+    def _nonce_was_taken(self, pending: PendingTransaction, hashes: list[str]) -> bool:
         """Read the blocks themselves: a missing receipt proves nothing, as nodes index late."""
-        head = int(self._connection.request("eth_blockNumber"), 16)
-        if self._count(hex(head)) <= outstanding.nonce:
+        if self._count("latest") <= pending.nonce:
             return False
-        for number in range(min(outstanding.after_block, head), head + 1):
+        head = int(self._connection.request("eth_blockNumber"), 16)
+        for number in range(min(pending.after_block, head), head + 1):
             block = self._connection.request("eth_getBlockByNumber", [hex(number), True])
             if block is None:
                 return False
             for entry in block["transactions"]:
                 ours = entry["from"].lower() == self.address.lower()
-                if ours and int(entry["nonce"], 16) == outstanding.nonce:
+                if ours and int(entry["nonce"], 16) == pending.nonce:
                     return entry["hash"] not in hashes
         # It was spent before this call was signed, unless a reorg is under way.
-        return self._count(hex(min(outstanding.after_block, head))) > outstanding.nonce
+        return self._count(hex(min(pending.after_block, head))) > pending.nonce
 
-    def _explain_revert(self, call: Call, mined: Any) -> RevertError:
+    def _explain_revert(self, call: ContractCall, mined: Any) -> RevertError:
         message = f"Transaction {mined['transactionHash']} was mined, and reverted."
         try:
             self._connection.request("eth_call", [call.as_json(self.address), mined["blockNumber"]])
         except RevertError as error:
             return RevertError(f"{message} {error}", error.data)
         except ChainError:
-            pass
-        return RevertError(message)
+            return RevertError(message)
+        return _OutOfGasError(f"{message} It needed more gas than the node estimated.")
 
-    def _refusal(self, outstanding: Outstanding, error: RpcRefusedError) -> ChainError:
-        if _NO_FUNDS.search(error.reason):
-            gas_wei = outstanding.gas * outstanding.offers[-1].cap_wei
-            return self._cannot_pay(outstanding.call, gas_wei)
-        return _NotSentError(str(error), error.reason)
-
-    def _cannot_pay(self, call: Call, gas_wei: int | None) -> InsufficientFundsError:
-        gas = "gas" if gas_wei is None else f"up to {_ether(gas_wei)} for gas"
+    def _cannot_pay(self, call: ContractCall, gas_wei: int | None) -> InsufficientFundsError:
+        gas = "gas" if gas_wei is None else f"up to {format_wei(gas_wei)} for gas"
         return InsufficientFundsError(
             f"Insufficient funds: {self.address} holds "
-            f"{_ether(self._connection.balance(self.address))}, and the transaction needs "
-            f"{_ether(call.value)} plus {gas}. Send the account more ether."
+            f"{format_wei(self._connection.balance(self.address))}, and the transaction needs "
+            f"{format_wei(call.value)} plus {gas}. Send the account more ether."
         )
 
     def _record(self, attempt: _Attempt | None) -> None:
         if self._journal and attempt:
-            write_atomically(self._journal, encode(attempt.outstanding))
+            write_atomically(self._journal, encode(attempt.pending))
         elif self._journal:
             self._journal.unlink(missing_ok=True)
         self._open = attempt
 
     def _count(self, block: str) -> int:
         return int(self._connection.request("eth_getTransactionCount", [self.address, block]), 16)
-
-
-def _still_outstanding(outstanding: Outstanding, cause: str) -> UnreachableError:
-    return UnreachableError(
-        f"{cause} Transaction {outstanding.nonce} of {outstanding.address} may still land: "
-        "it is settled before the next one is sent."
-    )
-
-
-def _ether(wei: int) -> str:
-    whole, fraction = divmod(wei, 10**18)
-    return f"{whole}.{fraction:018}".rstrip("0").rstrip(".") + " ether"

@@ -1,6 +1,9 @@
 """A tiny contract that shows how often it was called, and an assembler for others like it."""
 
+import itertools
+
 from eth.vm import opcode_values
+from eth_utils import keccak
 
 from tdml.chain.dev import fund
 from tdml.chain.sender import Sender
@@ -43,13 +46,23 @@ COUNTER = deployment(
 )
 
 
+_wallets_made = itertools.count()
+
+
+def new_wallet():
+    """Seeded, and never the same twice, since tests share a chain."""
+    return Wallet(keccak(b"test wallet %d" % next(_wallets_made)))
+
+
 def rich_wallet(connection):
-    wallet = Wallet()
+    wallet = new_wallet()
     fund(connection, wallet.address, 100 * 10**18)
     return wallet
 
 
 class Counter:
+    deployment = None
+
     def __init__(self, connection):
         self.connection = connection
         self.sender = Sender(connection, rich_wallet(connection))

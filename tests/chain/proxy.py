@@ -1,6 +1,9 @@
 """A loopback RPC node that stands in front of a real one and misbehaves to order."""
 
+import contextlib
 import json
+import select
+import socket
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
@@ -10,10 +13,12 @@ import urllib3
 class Proxy:
     """`faults` maps a method to `fault(params, forward)`.
 
-    A fault returns a JSON-RPC answer, an HTTP status, or None to hang up.
+    A fault returns a JSON-RPC answer, an HTTP status, or None to hang up. WebSocket is passed on
+    while `websocket` is "open", refused and cut while "closed", and swallowed while "silent".
     """
 
-    def __init__(self, upstream=None):
+    def __init__(self, upstream=None, websocket="open"):
+        self.websocket = websocket if upstream else "closed"
         self.faults = {}
         self.methods = []
         self.last_request = None
@@ -28,6 +33,7 @@ class Proxy:
         return self
 
     def __exit__(self, *_):
+        self.websocket = "closed"
         self._server.shutdown()
         self._server.server_close()
 
@@ -54,6 +60,18 @@ class Proxy:
         fault = self.faults.get(request["method"])
         return fault(request["params"], forward) if fault else forward()
 
+    def relay(self, client, handshake):
+        url = urllib3.util.parse_url(self._upstream)
+        with contextlib.suppress(OSError), socket.create_connection((url.host, url.port)) as node:
+            node.sendall(handshake)
+            node.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+            while self.websocket != "closed":
+                for source in select.select([client, node], [], [], 0.05)[0]:
+                    if not (data := source.recv(1 << 16)):
+                        return
+                    if self.websocket == "open":
+                        (node if source is client else client).sendall(data)
+
 
 def error(message, code=-32000, **extra):
     return {"error": {"code": code, "message": message, **extra}}
@@ -62,6 +80,14 @@ def error(message, code=-32000, **extra):
 class _Handler(BaseHTTPRequestHandler):
     protocol_version = "HTTP/1.1"
     disable_nagle_algorithm = True
+
+    def do_GET(self):
+        self.close_connection = True
+        if self.server.proxy.websocket == "closed":
+            self.send_error(405)
+        else:
+            lines = [self.requestline, *map(": ".join, self.headers.items()), "", ""]
+            self.server.proxy.relay(self.connection, "\r\n".join(lines).encode())
 
     def do_POST(self):
         request = json.loads(self.rfile.read(int(self.headers["Content-Length"])))

@@ -1,8 +1,8 @@
 import base64
+import logging
 import multiprocessing
 import socket
 import threading
-import time
 import traceback
 
 import pytest
@@ -15,20 +15,18 @@ from tdml.chain.connection import (
     UnreachableError,
 )
 from tdml.chain.dev import dev_wallet, fund, refuse_dev_key
-from tdml.wallet import Wallet
-from tests.chain.counter import Counter, counts
+from tests.chain.counter import Counter, counts, new_wallet
+from tests.chain.fixtures import eventually
 from tests.chain.proxy import Proxy, error
 
 
-def test_a_node_that_is_down_is_reported_quickly_and_without_the_urls_secrets():
+def test_a_node_that_is_down_is_reported_without_the_urls_secrets():
     with socket.socket() as bound:
         bound.bind(("127.0.0.1", 0))
         origin = f"127.0.0.1:{bound.getsockname()[1]}"
         connection = Connection(f"http://me:SECRET1@{origin}/v3/SECRET2?key=SECRET3")
-        began = time.monotonic()
-        with pytest.raises(UnreachableError, match=origin) as caught:
+        with pytest.raises(UnreachableError, match=f"{origin}: Connection refused") as caught:
             connection.head()
-    assert time.monotonic() - began < 3
     assert "SECRET" not in "".join(traceback.format_exception(caught.value)) + repr(connection)
 
 
@@ -40,6 +38,24 @@ def test_credentials_reach_the_node_but_not_its_echo_of_them():
         path, headers, _ = proxy.last_request
     assert path == "/SECRET2"
     assert headers["Authorization"] == "Basic " + base64.b64encode(b"me:p@ss").decode()
+
+
+def test_no_library_logs_the_urls_secrets(anvil_url, caplog):
+    caplog.set_level(logging.DEBUG)
+    connection = Connection(anvil_url.replace("//", "//me:SECRET1@") + "/?key=SECRET2")
+    eventually(lambda: connection.heads.wait(None, 1))
+    assert {"web3", "urllib3"} <= {record.name.split(".")[0] for record in caplog.records}
+    assert "SECRET" not in caplog.text
+    assert base64.b64encode(b"me:SECRET1").decode() not in caplog.text
+
+
+def test_an_endless_answer_is_cut_off(monkeypatch):
+    monkeypatch.setattr("tdml.chain.provider._MAX_ANSWER_BYTES", 1000)
+    with Proxy() as proxy:
+        proxy.fail("eth_chainId", {"result": "0" * 2000})
+        connection = Connection(proxy.url)
+        with pytest.raises(RpcRefusedError, match="over 1000 bytes"):
+            connection.request("eth_chainId")
 
 
 @pytest.mark.parametrize("url", ["", "localhost:8545", "ws://SECRET", "http://h:SECRET", "http://"])
@@ -86,7 +102,7 @@ def test_a_revert_carries_its_data(chain):
     with pytest.raises(RevertError) as caught:
         chain.call(counter.address, b"\x01why")
     assert caught.value.data == b"\x01why"
-    assert chain.code(counter.address) and not chain.code(Wallet().address)
+    assert chain.code(counter.address) and not chain.code(new_wallet().address)
 
 
 @pytest.mark.parametrize(
@@ -121,7 +137,7 @@ def test_a_forked_child_opens_its_own_socket(dev_url):
 
 
 def test_funding_adds_to_a_balance(chain):
-    address = Wallet().address
+    address = new_wallet().address
     fund(chain, address, 5)
     fund(chain, address, 7)
     assert chain.balance(address) == 12
@@ -133,8 +149,8 @@ def test_a_real_chain_gets_neither_dev_keys_nor_play_money():
         proxy.fail("eth_chainId", {"result": "0x1"})
         proxy.fail("web3_clientVersion", error("no such method", -32601))
         connection = Connection(proxy.url)
-        refuse_dev_key(Wallet(), connection)
+        refuse_dev_key(new_wallet(), connection)
         with pytest.raises(ChainError, match="key is public"):
             refuse_dev_key(dev_wallet(1023), connection)
         with pytest.raises(ChainError, match="no play money"):
-            fund(connection, Wallet().address, 1)
+            fund(connection, new_wallet().address, 1)

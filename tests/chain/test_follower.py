@@ -25,17 +25,54 @@ def test_each_log_comes_once_and_a_cursor_resumes(chain):
     assert follow(counter, cursor=first.cursor).poll().logs == receipt.logs
 
 
-def test_the_dev_chain_delivers_a_log_to_a_request_that_was_already_waiting(dev):
-    counter = Counter(dev)
-    with Proxy(dev.origin) as proxy, ThreadPoolExecutor() as pool:
-        follower = follow(counter, Connection(proxy.url))
-        follower.poll()
+def next_counts(follower):
+    """Polls as a watch does, so that no wait runs out before the test does."""
+    return counts(eventually(lambda: follower.poll(20).logs))
+
+
+def test_with_a_subscription_a_block_costs_one_call_and_no_polling(chain, monkeypatch):
+    monkeypatch.setattr("tdml.chain.follower._CHECK_SECONDS", 1000)
+    monkeypatch.setattr("tdml.chain.clock._ASK_SECONDS", 1000)
+    counter = Counter(chain)
+    with Proxy(chain.origin) as proxy, ThreadPoolExecutor() as pool:
+        connection = Connection(proxy.url)
+        eventually(lambda: connection.heads.wait(None, 1))
+        follower = follow(counter, connection)
+        follower.poll(), follower.poll(0.01)
         proxy.methods.clear()
-        batch = pool.submit(follower.poll, 10)
-        eventually(lambda: proxy.methods)
-        counter.add()
-        assert counts(batch.result(timeout=5).logs) == [1]
-        assert proxy.methods == ["tdml_awaitLogs"]
+        for count in range(1, 4):
+            waiting = pool.submit(next_counts, follower)
+            counter.add()
+            assert waiting.result(timeout=15) == [count]
+        assert proxy.methods == ["eth_getLogs"] * 3
+
+
+@pytest.mark.parametrize(
+    "states", [["closed"], ["open", "closed", "open"], ["open", "silent"]], ids="-".join
+)
+def test_a_missing_cut_or_silent_subscription_loses_no_log(chain, states):
+    counter, read = Counter(chain), []
+    with Proxy(chain.origin, states[0]) as proxy:
+        connection = Connection(proxy.url)
+        follower = follow(counter, connection)
+        follower.poll()
+        for state in states:
+            proxy.websocket = state
+            if state == "open":
+                eventually(lambda: connection.heads.wait(None, 1))
+            elif state == "closed":
+                eventually(lambda: connection.heads.latest is None)
+            for _ in range(2):
+                counter.add()
+                read += next_counts(follower)
+    assert read == list(range(1, 2 * len(states) + 1))
+    assert all(method.startswith("eth_") for method in proxy.methods)
+
+
+def test_a_final_block_needs_no_confirmations(dev):
+    counter = Counter(dev)
+    counter.add()
+    assert counts(follow(counter, confirmations=5).poll().logs) == [1]
 
 
 def test_a_log_waits_for_its_confirmations(anvil):

@@ -3,12 +3,13 @@ import time
 import pytest
 from msgspec.structs import replace
 
-from tdml.chain import abi, events
 from tdml.chain.connection import Connection
 from tdml.chain.contracts import Contracts, deploy
 from tdml.chain.dev import fund
+from tdml.chain.events import decode_event
 from tdml.chain.ledger import Ledger
 from tdml.chain.sender import Sender
+from tdml.chain.v1 import DEPLOYMENT, events
 from tdml.errors import FormatError
 from tdml.protocol.state import JobState, JobStatus
 from tdml.protocol.terms import Role, Ruling
@@ -56,14 +57,14 @@ def eventful_job(world):
 def test_the_ledger_equals_the_getters_after_every_step():
     world, seen = shared_world(), []
     for _ in eventful_job(world):
-        world.check_books()
+        world.check_ledger()
         seen.append((world.job, encode(world.job)))
     for address, node in world.ledger.nodes.items():
         account = world.reader.read("account", address)
         assert account.pop("registered")
         assert account == {name: getattr(node, name) for name in account}
-    emitted = {type(events.decode_event(log)).__name__ for log in world.chain.logs}
-    assert emitted == set(abi.entries("event")) - {"EIP712DomainChanged"}
+    emitted = {type(decode_event(log)).__name__ for log in world.chain.logs}
+    assert emitted == set(DEPLOYMENT.artifacts.entries("event")) - {"EIP712DomainChanged"}
     for job, encoded in seen:
         assert decode(encoded, JobState) == job, "a later event changed an earlier record"
 
@@ -90,14 +91,18 @@ def test_no_reader_ever_sees_a_round_to_open_after_the_last():
 
 def test_text_that_is_not_utf8_stops_no_reader():
     world = shared_world().go_to(*ACCEPTED)
-    call = abi.function("announce").encode((JOB, "abcd")).replace(b"abcd", b"ab\xff\xfe")
+    call = (
+        DEPLOYMENT.artifacts.function("announce")
+        .encode((JOB, "abcd"))
+        .replace(b"abcd", b"ab\xff\xfe")
+    )
     world.validator.sender.send(world.reader.address, call)
     assert world.job.announcements[0].text == "ab\ufffd\ufffd"
 
 
 def test_foreign_logs_are_skipped_and_lost_or_broken_ones_are_named():
     log = shared_world().go_to(*STAFFED).chain.logs[-2]
-    assert isinstance(events.decode_event(log), events.Staffed)
+    assert isinstance(decode_event(log), events.Staffed)
     assert Ledger().apply(replace(log, topics=())) is None
     assert Ledger().apply(replace(log, topics=(bytes(32),))) is None
     with pytest.raises(FormatError, match="never posted"):

@@ -3,36 +3,81 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from eth_account import Account
 
 from tdml.chain.connection import ChainError, Connection, RevertError, UnreachableError
-from tdml.chain.dev import fund
-from tdml.chain.outstanding import Call, Fees, Outstanding
+from tdml.chain.dev import dev_wallet, fund
 from tdml.chain.sender import InsufficientFundsError, Sender
 from tdml.errors import StorageError
-from tdml.wallet import Wallet
-from tests.chain.counter import Counter, counts, rich_wallet
+from tdml.retry import retry
+from tests.chain.counter import Counter, assemble, counts, deployment, new_wallet, rich_wallet
 from tests.chain.devchain import DevChain
 from tests.chain.fixtures import eventually
 from tests.chain.proxy import Proxy, error
 
-
-def broadcast_method(chain):
-    return "tdml_mineIfSuccessful" if chain.is_dev_chain else "eth_sendRawTransaction"
+RELEASED_JOURNAL = (
+    b'{"version":1,"body":{"address":"0x6C64616Eb8bC437014fcDCFEb562B64EE359e12e","after_block":0,'
+    b'"call":{"data":"aGk=","to":"0x467f47eF7C22C02a013b20Da966c0e5a63b1967C","value":9},'
+    b'"chain_id":1337,"gas":30000000,"nonce":0,"offers":[{"cap_wei":1000931562,"tip_wei":0}]}}'
+)
+RELEASED_HASH = "0x19460c27c9d42c568bcf7d359557d67712cab2cdacf52cf8c09a63f04b4e88ed"
 
 
 def pooled(anvil):
     return int(anvil.request("txpool_status")["pending"], 16)
 
 
-def test_transactions_are_the_bytes_that_eth_account_would_sign():
-    wallet, to = Wallet(), Wallet().address
-    ours = Outstanding(5, wallet.address, Call(to, b"hi", 9), 0, 50_000, (Fees(0, 300),), 0)
-    fields = {"chainId": 5, "nonce": 0, "gas": 50_000, "to": to, "data": b"hi", "value": 9}
-    fees = {"maxPriorityFeePerGas": 0, "maxFeePerGas": 300}
-    theirs = Account.sign_transaction(fields | fees, wallet.secret)
-    assert ours.signed(wallet) == theirs.raw_transaction.to_0x_hex()
-    assert ours.hashes(wallet) == [theirs.hash.to_0x_hex()]
+def test_a_journal_of_the_first_release_is_recovered_as_the_same_transaction(tmp_path):
+    journal = tmp_path / "outstanding.json"
+    with DevChain(tmp_path) as chain:
+        connection = Connection(chain.url)
+        for _ in ("before it was mined", "after"):
+            journal.write_bytes(RELEASED_JOURNAL)
+            receipt = Sender(connection, dev_wallet(7), journal).recover()
+            assert receipt.transaction == RELEASED_HASH and not journal.exists()
+            assert connection.balance(dev_wallet(500).address) == 9
+
+
+def test_a_send_takes_seven_standard_calls(dev):
+    counter = Counter(dev)
+    with Proxy(dev.origin) as proxy:
+        sender = Sender(Connection(proxy.url), rich_wallet(dev))
+        sender.send(counter.address, b"")
+        proxy.methods.clear()
+        sender.send(counter.address, b"")
+    assert len(proxy.methods) == 7
+    assert all(method.startswith("eth_") for method in proxy.methods)
+
+
+def test_a_new_block_ends_the_wait_for_a_receipt(anvil, monkeypatch):
+    def never_polling(call, **options):
+        return retry(call, **options | {"pause_seconds": 1000 if "sleep" in options else 0})
+
+    counter = Counter(anvil)
+    monkeypatch.setattr("tdml.chain.sender.retry", never_polling)
+    anvil.request("evm_setAutomine", [False])
+    with ThreadPoolExecutor() as pool:
+        call = pool.submit(counter.add)
+        eventually(lambda: pooled(anvil))
+        eventually(lambda: anvil.request("evm_mine") and call.done())
+    assert counts(call.result().logs) == [1]
+
+
+def test_a_call_that_is_overtaken_and_runs_out_of_gas_is_sent_again(chain):
+    def overtaken(params, forward):
+        proxy.faults.clear()
+        rival.send(address, b"")
+        return forward()
+
+    # The second call fills five new slots, which the first did not.
+    fill = "".join(f" 1 {slot} SSTORE" for slot in range(1, 6))
+    code = assemble(f"0 SLOAD @again JUMPI 1 0 SSTORE STOP again: {fill} STOP")
+    rival = Sender(chain, rich_wallet(chain))
+    address = rival.send(None, deployment(code)).contract_address
+    with Proxy(chain.origin) as proxy:
+        proxy.faults["eth_sendRawTransaction"] = overtaken
+        Sender(Connection(proxy.url), rich_wallet(chain)).send(address, b"")
+    assert proxy.methods.count("eth_sendRawTransaction") == 2
+    assert int(chain.request("eth_getStorageAt", [address, "0x5", "latest"]), 16) == 1
 
 
 def test_a_call_that_would_revert_costs_nothing(chain):
@@ -45,28 +90,28 @@ def test_a_call_that_would_revert_costs_nothing(chain):
     assert counts(counter.add().logs) == [2]
 
 
-def test_a_call_that_reverts_once_mined_raises_with_its_data(anvil):
+def test_a_call_that_reverts_once_mined_raises_with_its_data(chain):
     def overtaken(params, forward):
         counter.add()
         return forward()
 
-    counter = Counter(anvil)
-    with Proxy(anvil.origin) as proxy:
+    counter = Counter(chain)
+    with Proxy(chain.origin) as proxy:
         proxy.faults["eth_sendRawTransaction"] = overtaken
         with pytest.raises(RevertError, match="was mined") as caught:
-            Sender(Connection(proxy.url), rich_wallet(anvil)).send(counter.address, b"late")
+            Sender(Connection(proxy.url), rich_wallet(chain)).send(counter.address, b"late")
     assert caught.value.data == b"late"
 
 
 @pytest.mark.parametrize("value", [10**15, 2 * 10**18])
 def test_too_little_money_is_explained_with_the_amounts(chain, value):
-    sender = Sender(chain, Wallet())
+    sender = Sender(chain, new_wallet())
     fund(chain, sender.address, 10**15)
     with pytest.raises(
         InsufficientFundsError, match=rf"holds 0.001 ether.* {value / 1e18:g} ether"
     ):
-        sender.send(Wallet().address, b"", value)
-    assert sender.send(Wallet().address, b"", 1).gas_used == 21_000
+        sender.send(new_wallet().address, b"", value)
+    assert sender.send(new_wallet().address, b"", 1).gas_used == 21_000
 
 
 def test_eight_threads_on_one_key_land_each_call_once_while_mining_is_delayed(anvil):
@@ -89,7 +134,7 @@ def test_a_call_whose_nonce_is_taken_by_an_equal_call_still_lands(chain):
 
     counter, wallet = Counter(chain), rich_wallet(chain)
     with Proxy(chain.origin) as proxy:
-        proxy.faults[broadcast_method(chain)] = raced
+        proxy.faults["eth_sendRawTransaction"] = raced
         receipt = Sender(Connection(proxy.url), wallet).send(counter.address, b"")
     assert counts(receipt.logs) == [counter.count()] == [2]
 
@@ -119,9 +164,8 @@ def test_a_stuck_transaction_is_replaced_by_a_dearer_one(anvil):
 def test_a_node_that_errs_after_taking_a_deposit_gets_it_once(chain, fault):
     counter = Counter(chain)
     with Proxy(chain.origin) as proxy:
-        proxy.fail(broadcast_method(chain), fault, after_forwarding=True)
-        if not chain.is_dev_chain:
-            proxy.fail("eth_getTransactionReceipt", fault, times=2)
+        proxy.fail("eth_sendRawTransaction", fault, after_forwarding=True)
+        proxy.fail("eth_getTransactionReceipt", fault, times=2)
         receipt = Sender(Connection(proxy.url), rich_wallet(chain)).send(counter.address, b"", 7)
     assert (counts(receipt.logs), chain.balance(counter.address)) == ([1], 7)
 
@@ -156,7 +200,7 @@ def crash_while_sending(chain, wallet, journal, to, *, delivered):
         killed.wait()
 
     with Proxy(chain.origin) as proxy:
-        proxy.faults[broadcast_method(chain)] = hold
+        proxy.faults["eth_sendRawTransaction"] = hold
         sender = Sender(Connection(proxy.url), wallet, journal)
         process = multiprocessing.get_context("fork").Process(target=sender.send, args=(to, b""))
         process.start()
@@ -180,7 +224,9 @@ def test_a_sender_killed_before_its_receipt_lands_the_call_once(chain, tmp_path,
 
 
 def test_a_journal_is_not_replayed_by_another_account(dev, tmp_path):
-    crash_while_sending(dev, rich_wallet(dev), tmp_path / "j", Wallet().address, delivered=False)
+    crash_while_sending(
+        dev, rich_wallet(dev), tmp_path / "j", new_wallet().address, delivered=False
+    )
     with pytest.raises(ChainError, match="folder of its own"):
         Sender(dev, rich_wallet(dev), tmp_path / "j").recover()
 
@@ -203,7 +249,7 @@ def test_a_call_outlasts_a_restart_of_the_chain(tmp_path):
     killed = threading.Event()
     with DevChain(tmp_path) as chain, Proxy(chain.url) as proxy, ThreadPoolExecutor() as pool:
         counter = Counter(Connection(proxy.url))
-        proxy.faults["tdml_mineIfSuccessful"] = die
+        proxy.faults["eth_sendRawTransaction"] = die
         call = pool.submit(counter.add)
         assert killed.wait(20)
         chain.start()

@@ -1,8 +1,7 @@
 import pytest
 
-from tdml.chain import abi
 from tdml.chain.connection import RevertError
-from tdml.chain.refusals import explain
+from tdml.chain.v1 import DEPLOYMENT
 from tdml.protocol.state import EndReason, JobStatus
 from tdml.protocol.terms import Ruling
 from tests.contracts.world import (
@@ -168,10 +167,10 @@ def test_only_the_party_that_lost_can_appeal_and_only_once(world):
     ]:
         with refused("NotAppealable"):
             world[caller].appeal(JOB, 1, attempt, ADDRESS.get(subject))
-    call = abi.function("appeal").encode((JOB, 1, 1, ADDRESS["t2"]))
+    call = DEPLOYMENT.artifacts.function("appeal").encode((JOB, 1, 1, ADDRESS["t2"]))
     with pytest.raises(RevertError) as caught:
         world.t2.sender.send(world.reader.address, call, APPEAL_BOND - 1)
-    assert explain("appeal", caught.value).name == "WrongAppealBond"
+    assert DEPLOYMENT.explain("appeal", caught.value).name == "WrongAppealBond"
     world.t2.appeal(JOB, 1, 1, ADDRESS["t2"])
     with refused("AlreadyAppealed"):
         world.t2.appeal(JOB, 1, 1, ADDRESS["t2"])

@@ -2,12 +2,14 @@ import re
 from pathlib import Path
 
 import pytest
+from eth_utils import keccak
 from msgspec.structs import replace
 
 from tdml.chain import abi
 from tdml.chain.connection import ChainError, RevertError
 from tdml.chain.contracts import Contracts
-from tdml.chain.refusals import MESSAGES, explain
+from tdml.chain.v1 import DEPLOYMENT
+from tdml.chain.v1.errors import MESSAGES
 from tdml.protocol import terms
 from tdml.protocol.state import EndReason, JobStatus
 from tests.contracts.world import ADDRESS, JOB, OPENED, REPORT, refused
@@ -19,7 +21,7 @@ ERRORS = re.findall(r"^error (\w+)", (ROOT / "contracts/src/Errors.sol").read_te
 
 def test_every_error_has_a_message_that_uses_its_arguments():
     for name in {*ERRORS, *MESSAGES}:
-        arguments = abi.Fields(abi.entries("error")[name]["inputs"]).names
+        arguments = abi.Fields(DEPLOYMENT.artifacts.entries("error")[name]["inputs"], {}).names
         assert set(re.findall(r"{(\w+)", MESSAGES[name])) == set(arguments), name
 
 
@@ -60,9 +62,9 @@ def test_a_refusal_gives_the_cause_and_the_numbers(world):
     )
 
 
-@pytest.mark.parametrize("data", [b"", b"junk", abi.signature_hash(abi.entries("error")["Barred"])])
+@pytest.mark.parametrize("data", [b"", b"junk", keccak(text="Barred(address)")])
 def test_an_unknown_or_broken_revert_is_still_a_clear_error(data):
-    error = explain("post", RevertError("Reverted.", data[:5]))
+    error = DEPLOYMENT.explain("post", RevertError("Reverted.", data[:5]))
     assert (error.name, error.data) == ("", data[:5])
 
 

@@ -147,7 +147,7 @@ def test_a_share_that_a_line_up_leaves_unspent_joins_the_reserve_and_is_refunded
     assert world.job.reserve == RESERVE + unspent
     world.play_round()
     assert world.job.refund == RESERVE + 2 * unspent
-    world.check_books()
+    world.check_ledger()
 
 
 def test_the_open_round_freezes_its_pipelines(world):

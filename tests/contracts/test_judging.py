@@ -2,9 +2,9 @@ import math
 
 import pytest
 
-from tdml.chain import abi
 from tdml.chain.connection import RevertError
-from tdml.chain.refusals import ContractError, explain
+from tdml.chain.refusals import ContractError
+from tdml.chain.v1 import DEPLOYMENT
 from tdml.digests import digest_of
 from tdml.protocol.state import EndReason, JobStatus
 from tdml.protocol.terms import MAX_CHALLENGED_SEGMENTS, Verdict
@@ -61,10 +61,12 @@ def test_a_close_needs_the_secret_and_one_verdict_for_each_seat(world):
         close(verdicts=fewer | by_address(spare=Verdict.FRAUD))
 
     five_wages = [(ADDRESS["t2"], Verdict.ACCEPTED, 0)] * 5
-    call = abi.function("closeRound").encode((JOB, (SECRET, MODEL, REPORT, True, 0), five_wages))
+    call = DEPLOYMENT.artifacts.function("closeRound").encode(
+        (JOB, (SECRET, MODEL, REPORT, True, 0), five_wages)
+    )
     with pytest.raises(RevertError) as caught:
         world.validator.sender.send(world.reader.address, call)
-    assert explain("closeRound", caught.value).name == "VerdictsOutOfOrder"
+    assert DEPLOYMENT.explain("closeRound", caught.value).name == "VerdictsOutOfOrder"
 
 
 @pytest.mark.parametrize(

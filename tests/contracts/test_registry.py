@@ -2,7 +2,7 @@ import pytest
 
 from tdml.chain import abi
 from tdml.chain.connection import RevertError
-from tdml.chain.refusals import explain
+from tdml.chain.v1 import DEPLOYMENT
 from tdml.protocol.terms import MAX_LISTING_BYTES, Role
 from tests.contracts.world import ACCEPTED, ADDRESS, STAKE, refused
 
@@ -68,7 +68,7 @@ def test_only_the_owner_admits_before_or_after_registration(world):
     ],
 )
 def test_not_even_the_owner_can_move_a_bond(world, name, arguments):
-    call = abi.function(name, ("Registry",))
+    call = DEPLOYMENT.artifacts.function(name, ("Registry",))
     with pytest.raises(RevertError) as caught:
         world.owner.sender.send(world.reader.registry, call.encode(arguments))
-    assert explain(name, caught.value).name == "NotJobs"
+    assert DEPLOYMENT.explain(name, caught.value).name == "NotJobs"

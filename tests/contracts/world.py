@@ -196,7 +196,7 @@ class World:
         self.commit()
         self.close(advance, **verdicts)
 
-    def check_books(self):
+    def check_ledger(self):
         """The ledger equals the contracts' getters, and every wei is where it should be."""
         ledger, escrow = self.ledger, 0
         for job in ledger.jobs.values():

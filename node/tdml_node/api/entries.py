@@ -8,20 +8,19 @@ from typing import Any
 from msgspec import Struct
 from msgspec.structs import asdict
 
-from tdml.chain import events
 from tdml.chain.abi import NOBODY
 from tdml.chain.connection import Log
+from tdml.chain.contracts import DEPLOYMENTS
+from tdml.chain.deployment import Event
+from tdml.chain.events import decode_event
+from tdml.chain.v1 import events
 from tdml.errors import FormatError
 from tdml.protocol.state import JobState, Stamp
 from tdml.wallet import Address
 from tdml_node.api import schemas
 from tdml_node.api.store import Row
 
-KINDS = tuple(
-    kind.__name__
-    for kind in (*events.Event.__subclasses__(), *events.JobEvent.__subclasses__())
-    if kind is not events.JobEvent
-)
+KINDS = tuple({name: None for each in DEPLOYMENTS.values() for name in each.events})
 
 _WEI_FIELDS = {"amount", "balance", "budget", "locked", "refund", "reserve", "stake"}
 _WEI_FIELDS |= {"wage", "wages", "wage_restored", "pipeline_wage"}
@@ -42,7 +41,7 @@ _OF_AN_ATTEMPT = (
 )
 
 
-def row_of(log: Log, event: events.Event, jobs: Mapping[int, JobState]) -> Row:
+def row_of(log: Log, event: Event, jobs: Mapping[int, JobState]) -> Row:
     """`jobs` is the state just after the event."""
     if not isinstance(event, events.JobEvent):
         return Row(log, type(event).__name__, None, None)
@@ -54,7 +53,7 @@ def row_of(log: Log, event: events.Event, jobs: Mapping[int, JobState]) -> Row:
     return Row(log, type(event).__name__, job.id, round)
 
 
-def addresses_in(event: events.Event) -> list[Address]:
+def addresses_in(event: Event) -> list[Address]:
     return list(dict.fromkeys(_addresses("", event)))
 
 
@@ -65,7 +64,7 @@ def entry_id(log: Log) -> str:
 
 def entry(row: Row) -> schemas.Entry:
     log = row.log
-    event = events.decode_event(log)
+    event = decode_event(log)
     if event is None:
         raise FormatError(f"The index holds an unknown event, {row.kind}. Delete it to rebuild it.")
     return schemas.Entry(
@@ -95,7 +94,7 @@ def _addresses(name: str, value: object) -> Iterator[Address]:
         yield value
 
 
-def _details(event: events.Event) -> dict[str, Any]:
+def _details(event: Event) -> dict[str, Any]:
     details: dict[str, Any] = _plain("", event)
     details.pop("job", None)
     # These two take 64 bits, which JavaScript's numbers would round.

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import time
 from collections.abc import AsyncIterator
 
 import msgspec
@@ -47,7 +48,7 @@ class Feed:
             problem=problem,
             chain_id=indexer.store.origin.chain_id if indexer.store.origin else None,
             contract=indexer.contract,
-            block=indexer.snapshot.block,
+            block=indexer.read_model.block,
             confirmations=indexer.confirmations,
             time=int(indexer.now()),
         )
@@ -66,12 +67,13 @@ class Feed:
     async def stream(self, only: Filter, cursor: str | None) -> AsyncIterator[bytes]:
         self.streams += 1
         try:
-            cursor, told = cursor or self._latest(), None
+            cursor, told, heartbeat = cursor or self._latest(), None, 0.0
             yield b"retry: 1000\n\n"
             while not self._closed:
                 changed, status = self._changed, self.status()
-                if told != (status.health, status.problem):
+                if told != (status.health, status.problem) or time.monotonic() > heartbeat:
                     told = status.health, status.problem
+                    heartbeat = time.monotonic() + _HEARTBEAT_SECONDS
                     yield _message("status", status)
                 try:
                     page = self.page(only, cursor, _STREAM_PAGE, newest=False)
@@ -87,14 +89,12 @@ class Feed:
                     continue
                 with contextlib.suppress(TimeoutError):
                     await asyncio.wait_for(changed.wait(), _HEARTBEAT_SECONDS)
-                if not changed.is_set():
-                    told = None
         finally:
             self.streams -= 1
 
     def _end(self) -> int:
-        # The store runs ahead of the snapshot for a moment, and no entry may precede its effect.
-        return position(self._indexer.snapshot.block + 1)
+        # The store runs ahead of the read model for a moment, and no entry may precede its effect.
+        return position(self._indexer.read_model.block + 1)
 
     def _latest(self) -> str | None:
         rows = self._indexer.store.page(Filter(), -1, self._end(), 1, newest=True)

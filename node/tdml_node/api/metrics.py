@@ -1,4 +1,4 @@
-"""Prometheus metrics. The chain's figures are read from the books when they are asked for."""
+"""Prometheus metrics. The chain's figures come from the read model when they are asked for."""
 
 from collections.abc import Iterator, Mapping
 
@@ -36,14 +36,14 @@ class Metrics(Collector):
         return generate_latest(self._registry)
 
     def collect(self) -> Iterator[Metric]:
-        books = self._indexer.snapshot
-        totals, live = views.overview(books), self._feed.status().health == "live"
+        read_model = self._indexer.read_model
+        totals, live = views.overview(read_model), self._feed.status().health == "live"
         verdicts = {
-            verdict.value: sum(tally.verdicts.get(verdict, 0) for tally in books.tallies.values())
+            verdict.value: sum(each.verdicts[verdict] for each in read_model.totals.values())
             for verdict in Verdict
         }
         yield GaugeMetricFamily("tdml_index_live", "1 while in step with the chain.", int(live))
-        yield GaugeMetricFamily("tdml_index_block", "The last block indexed.", books.block)
+        yield GaugeMetricFamily("tdml_index_block", "The last block indexed.", read_model.block)
         yield CounterMetricFamily("tdml_index_reorgs", "Reorgs followed.", self._indexer.reorgs)
         yield GaugeMetricFamily("tdml_api_streams", "Open event streams.", self._feed.streams)
         # Gauges, since a reorg can lower any of them.

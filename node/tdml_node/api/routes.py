@@ -1,4 +1,4 @@
-"""The routes under /v1. Each reads one snapshot, so an answer is true of one block.
+"""The routes under /v1. Each reads one read model, so an answer is true of one block.
 
 Handlers are `async` though they never wait: they are brief, and a thread would cost more.
 """
@@ -15,7 +15,7 @@ from tdml.wallet import Address, parse_address
 from tdml_node.api import queries, schemas, views
 from tdml_node.api.feed import MAX_STREAMS, Feed, StaleCursorError
 from tdml_node.api.indexer import Indexer
-from tdml_node.api.read_model import Snapshot
+from tdml_node.api.read_model import ReadModel
 from tdml_node.api.responses import answer, documented
 from tdml_node.api.schemas import Page, Problem
 from tdml_node.api.store import Filter
@@ -44,36 +44,35 @@ _MISSING = documented(404, Problem, "The index holds no such thing.") | _INVALID
 
 
 def add_job_routes(app: FastAPI, indexer: Indexer) -> None:
-    def find(books: Snapshot, id: int) -> JobState:
-        if id not in books.jobs:
-            raise HTTPException(
-                404, f"There is no job {id}: {len(books.jobs)} were posted by block {books.block}."
-            )
-        return books.jobs[id]
+    def find(read_model: ReadModel, id: int) -> JobState:
+        if id not in read_model.jobs:
+            posted = f"{len(read_model.jobs)} were posted by block {read_model.block}"
+            raise HTTPException(404, f"There is no job {id}: {posted}.")
+        return read_model.jobs[id]
 
     @app.get("/v1/overview", responses=documented(200, schemas.Overview, "The totals."))
     async def overview() -> Response:
         """Counts and sums over the whole deployment."""
-        return answer(views.overview(indexer.snapshot))
+        return answer(views.overview(indexer.read_model))
 
     @app.get("/v1/jobs", responses=documented(200, Page[schemas.Job], "Jobs.") | _INVALID)
     async def jobs(query: Annotated[queries.JobsQuery, Query()]) -> Response:
         """Jobs, newest first."""
-        books = indexer.snapshot
+        read_model = indexer.read_model
         found = (
             (str(job.id), job)
-            for job in _jobs_from(books, int(query.cursor) - 1 if query.cursor else None)
+            for job in _jobs_from(read_model, int(query.cursor) - 1 if query.cursor else None)
             if query.status in (None, job.status)
             and query.client in (None, job.client)
             and query.validator in (None, job.terms.validator)
         )
-        return answer(_page(found, query.limit, lambda job: views.job_summary(books, job)))
+        return answer(_page(found, query.limit, lambda job: views.job_summary(read_model, job)))
 
     @app.get("/v1/jobs/{id}", responses=documented(200, schemas.JobDetail, "The job.") | _MISSING)
     async def job(id: JobPath) -> Response:
         """One job: its terms, pipelines, announcements, dismissals, appeals and settlement."""
-        books = indexer.snapshot
-        return answer(views.job_detail(books, find(books, id)))
+        read_model = indexer.read_model
+        return answer(views.job_detail(read_model, find(read_model, id)))
 
     @app.get(
         "/v1/jobs/{id}/rounds",
@@ -81,7 +80,7 @@ def add_job_routes(app: FastAPI, indexer: Indexer) -> None:
     )
     async def rounds(id: JobPath, query: Annotated[queries.RoundsQuery, Query()]) -> Response:
         """Every attempt at a round, with each seat's verdict, reason, wage and challenge."""
-        job = find(indexer.snapshot, id)
+        job = find(indexer.read_model, id)
         attempts, last = job.attempts, int(query.cursor) if query.cursor else None
         places = range(len(attempts))
         if query.order == "desc":
@@ -97,36 +96,38 @@ def add_job_routes(app: FastAPI, indexer: Indexer) -> None:
     )
     async def losses(id: JobPath, query: Annotated[queries.LossesQuery, Query()]) -> Response:
         """The loss after each round that advanced the model."""
-        return answer(Page(views.losses(find(indexer.snapshot, id), query.points), None))
+        return answer(Page(views.losses(find(indexer.read_model, id), query.points), None))
 
 
 def add_node_routes(app: FastAPI, indexer: Indexer) -> None:
     @app.get("/v1/nodes", responses=documented(200, Page[schemas.Node], "Nodes.") | _INVALID)
     async def nodes(query: Annotated[queries.NodesQuery, Query()]) -> Response:
         """Nodes, in the order in which they registered."""
-        books, first = indexer.snapshot, int(query.cursor) + 1 if query.cursor else 0
+        read_model, first = indexer.read_model, int(query.cursor) + 1 if query.cursor else 0
         found = (
             (str(place), node)
-            for place, node in islice(enumerate(books.nodes.values()), first, None)
+            for place, node in islice(enumerate(read_model.nodes.values()), first, None)
             if query.role in (None, node.role)
         )
-        return answer(_page(found, query.limit, lambda node: views.node_of(books, node)))
+        return answer(_page(found, query.limit, lambda node: views.node_of(read_model, node)))
 
     @app.get("/v1/nodes/{address}", responses=documented(200, schemas.Node, "The node.") | _MISSING)
     async def node(address: AddressPath) -> Response:
         """One node: its hardware, stake, earnings and record of verdicts."""
-        books, address = indexer.snapshot, parse_address(address)
-        if address not in books.nodes:
+        read_model, address = indexer.read_model, parse_address(address)
+        if address not in read_model.nodes:
             raise HTTPException(
-                404, f"{address} had not registered as a node by block {books.block}."
+                404, f"{address} had not registered as a node by block {read_model.block}."
             )
-        return answer(views.node_of(books, books.nodes[address]))
+        return answer(views.node_of(read_model, read_model.nodes[address]))
 
     @app.get("/v1/rewards", responses=documented(200, Page[schemas.Reward], "Lines.") | _INVALID)
     async def rewards(query: Annotated[queries.RewardsQuery, Query()]) -> Response:
         """One line for each job and address that earned or was convicted in it, newest first."""
-        books = indexer.snapshot
-        return answer(_page(_claims(books, query), query.limit, lambda c: views.reward(books, *c)))
+        read_model = indexer.read_model
+        return answer(
+            _page(_claims(read_model, query), query.limit, lambda c: views.reward(read_model, *c))
+        )
 
 
 def add_ledger_routes(app: FastAPI, feed: Feed) -> None:
@@ -175,20 +176,22 @@ def _page(found: Iterable[tuple[str, S]], limit: int, view: Callable[[S], T]) ->
     return Page([view(item) for _, item in taken[:limit]], cursor)
 
 
-def _jobs_from(books: Snapshot, newest: int | None) -> Iterator[JobState]:
-    count = len(books.jobs)
-    return (books.jobs[id] for id in range(count if newest is None else min(newest, count), 0, -1))
+def _jobs_from(read_model: ReadModel, newest: int | None) -> Iterator[JobState]:
+    count = len(read_model.jobs)
+    return (
+        read_model.jobs[id] for id in range(count if newest is None else min(newest, count), 0, -1)
+    )
 
 
 def _claims(
-    books: Snapshot, query: queries.RewardsQuery
+    read_model: ReadModel, query: queries.RewardsQuery
 ) -> Iterator[tuple[str, tuple[JobState, Address]]]:
     last_job, last_place = map(int, (query.cursor or f"{queries.MAX_JOB}-0").split("-"))
     newest = min(last_job, query.job or last_job)
-    for job in _jobs_from(books, newest):
+    for job in _jobs_from(read_model, newest):
         if query.job not in (None, job.id):
             return
-        claims = books.trails[job.id].claims
+        claims = read_model.provenance[job.id].claims
         if query.address is not None and query.address not in claims:
             continue
         for place, address in enumerate(claims):

@@ -17,7 +17,7 @@ from tdml.wallet import parse_address
 from tdml_node.api.app import build_app
 from tdml_node.api.feed import Feed
 from tdml_node.api.indexer import Indexer
-from tdml_node.api.store import Store
+from tdml_node.api.store import EventStore
 
 _GRACE_SECONDS = 2
 
@@ -49,7 +49,7 @@ def serve(
             cleanup.callback(signal.signal, signal.SIGTERM, previous)
         listener = cleanup.enter_context(_listen(host, port))
         cleanup.callback(_lock(folder).release)
-        store = cleanup.enter_context(contextlib.closing(Store(folder)))
+        store = cleanup.enter_context(contextlib.closing(EventStore(folder)))
         indexer = Indexer(connection, address, store, confirmations)
         cleanup.callback(indexer.stop)
         indexer.start()

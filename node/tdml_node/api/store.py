@@ -77,7 +77,7 @@ def position(block: int, index: int = 0) -> int:
     return block << LOG_INDEX_BITS | index
 
 
-class Store:
+class EventStore:
     """One thread writes and replays. One other may call `page` and `log_at`, and never waits."""
 
     def __init__(self, folder: Path) -> None:

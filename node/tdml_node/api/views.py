@@ -1,10 +1,11 @@
-"""The API's records, as pure functions of a snapshot."""
+"""The API's records, as pure functions of the read model."""
 
 from collections import Counter
 from collections.abc import Mapping
 
 from msgspec.structs import asdict
 
+from tdml.chain.ledger import Totals
 from tdml.protocol import state
 from tdml.protocol.metadata import listing_of, notice_of
 from tdml.protocol.reasons import explain
@@ -13,26 +14,27 @@ from tdml.protocol.terms import Role, Terms, Verdict
 from tdml.wallet import Address
 from tdml_node.api import schemas
 from tdml_node.api.entries import KINDS, source
-from tdml_node.api.read_model import NodeTotals, Snapshot
+from tdml_node.api.read_model import ReadModel
+from tdml_node.observability.earnings import forfeited
 
 MAX_ANNOUNCEMENTS = 100
 
 
-def overview(books: Snapshot) -> schemas.Overview:
-    jobs, nodes = books.jobs.values(), books.nodes.values()
+def overview(read_model: ReadModel) -> schemas.Overview:
+    jobs, nodes = read_model.jobs.values(), read_model.nodes.values()
     statuses, roles = Counter(job.status for job in jobs), Counter(node.role for node in nodes)
     return schemas.Overview(
         jobs={status.value: statuses[status] for status in JobStatus},
         nodes={role.value: roles[role] for role in Role},
-        events={kind: books.events.get(kind, 0) for kind in KINDS},
+        events={kind: read_model.events.get(kind, 0) for kind in KINDS},
         staked=str(sum(node.stake for node in nodes)),
         escrow=str(sum(job.budget for job in jobs if job.settled is None)),
-        paid=str(books.paid),
-        burnt=str(books.burnt),
+        paid=str(sum(each.paid for each in read_model.totals.values())),
+        burnt=str(read_model.burnt),
     )
 
 
-def job_summary(books: Snapshot, job: JobState) -> schemas.Job:
+def job_summary(read_model: ReadModel, job: JobState) -> schemas.Job:
     notice = notice_of(job)
     outcomes = (attempt.outcome for attempt in reversed(job.history))
     return schemas.Job(
@@ -48,23 +50,23 @@ def job_summary(books: Snapshot, job: JobState) -> schemas.Job:
         budget=str(job.budget),
         convicted=sorted(job.convicted),
         posted=source(job.posted),
-        updated=source(books.trails[job.id].updated),
+        updated=source(read_model.provenance[job.id].updated),
     )
 
 
-def job_detail(books: Snapshot, job: JobState) -> schemas.JobDetail:
+def job_detail(read_model: ReadModel, job: JobState) -> schemas.JobDetail:
     said = [
         schemas.Remark(each.author, each.text, source(each.at))
         for each in job.announcements[-MAX_ANNOUNCEMENTS:]
     ]
     return schemas.JobDetail(
-        **asdict(job_summary(books, job)),
+        **asdict(job_summary(read_model, job)),
         model=job.model,
         deadline=None if job.settled else job.deadline,
         reserve=str(job.reserve),
         terms=_terms(job.terms),
         notice=_notice(job),
-        pipelines=[_pipeline(books, pipeline) for pipeline in job.pipelines],
+        pipelines=[_pipeline(read_model, pipeline) for pipeline in job.pipelines],
         applicants=[schemas.Applicant(*each) for each in job.applicants.items()],
         waiting=said[-1] if said and _still_waits(job) else None,
         announcements=said,
@@ -112,8 +114,8 @@ def losses(job: JobState, points: int) -> list[schemas.Loss]:
     return [schemas.Loss(round, loss, source(at)) for round, loss, at in known]
 
 
-def node_of(books: Snapshot, node: state.NodeState) -> schemas.Node:
-    listing, tally = listing_of(node), books.tallies.get(node.address) or NodeTotals()
+def node_of(read_model: ReadModel, node: state.NodeState) -> schemas.Node:
+    listing, totals = listing_of(node), read_model.totals.get(node.address) or Totals()
     return schemas.Node(
         address=node.address,
         role=node.role,
@@ -123,24 +125,23 @@ def node_of(books: Snapshot, node: state.NodeState) -> schemas.Node:
         stake=str(node.stake),
         locked=str(node.locked),
         balance=str(node.balance),
-        paid=str(tally.paid),
-        slashed=str(tally.slashed),
-        verdicts={verdict.value: tally.verdicts.get(verdict, 0) for verdict in Verdict},
+        paid=str(totals.paid),
+        slashed=str(totals.slashed),
+        verdicts={verdict.value: totals.verdicts[verdict] for verdict in Verdict},
         registered=source(node.registered),
-        funds_changed=_source(tally.funds_changed),
+        funds_changed=_source(totals.funds_changed),
         rewards=f"/v1/rewards?address={node.address}",
     )
 
 
 def reward_status(job: JobState, address: Address) -> schemas.RewardStatus:
-    validator = address == job.terms.validator
-    if job.fees_forfeited if validator else address in job.convicted:
+    if forfeited(job, address):
         return "forfeited"
     return "paid" if job.settled else "accruing"
 
 
-def reward(books: Snapshot, job: JobState, address: Address) -> schemas.Reward:
-    claim = books.trails[job.id].claims[address]
+def reward(read_model: ReadModel, job: JobState, address: Address) -> schemas.Reward:
+    claim = read_model.provenance[job.id].claims[address]
     bond = job.terms.validator_bond if address == job.terms.validator else job.terms.bond
     return schemas.Reward(
         job=job.id,
@@ -213,10 +214,10 @@ def _appeal(appeal: state.AppealState) -> schemas.Appeal:
     )
 
 
-def _pipeline(books: Snapshot, pipeline: state.PipelineState) -> schemas.Pipeline:
+def _pipeline(read_model: ReadModel, pipeline: state.PipelineState) -> schemas.Pipeline:
     stages = []
     for stage, trainer in enumerate(pipeline.trainers):
-        hardware = _hardware(books.nodes[trainer]) if trainer else None
+        hardware = _hardware(read_model.nodes[trainer]) if trainer else None
         device = hardware.device if hardware else None
         stages.append(schemas.Stage(stage, trainer, device, pipeline.shares_bps[stage]))
     return schemas.Pipeline(pipeline.index, pipeline.server, pipeline.requested, stages)

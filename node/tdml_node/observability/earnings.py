@@ -1,8 +1,7 @@
 """What the ledger says of one address's money and record."""
 
-from collections import Counter
-
 from tdml.chain.ledger import Ledger
+from tdml.protocol.state import JobState
 from tdml.protocol.terms import Role, Verdict
 from tdml.records import Record
 from tdml.wallet import Address
@@ -27,30 +26,29 @@ class Earnings(Record, frozen=True, kw_only=True):
     verdicts: dict[Verdict, int]
 
 
+def forfeited(job: JobState, address: Address) -> bool:
+    return job.fees_forfeited if address == job.terms.validator else address in job.convicted
+
+
 def earnings_of(ledger: Ledger, address: Address) -> Earnings:
     node, jobs = ledger.nodes.get(address), list(ledger.jobs.values())
-    verdicts = Counter(
-        attempt.outcome.verdicts.get(address)
-        for job in jobs
-        for attempt in job.history
-        if attempt.outcome
-    )
+    totals = ledger.totals_of(address)
     return Earnings(
         role=node.role if node else None,
         admitted=bool(node and node.admitted),
         stake=node.stake if node else 0,
         locked=node.locked if node else 0,
         balance=ledger.balances.get(address, 0),
-        earned=sum(job.payouts.get(address, 0) for job in jobs),
+        earned=totals.paid,
         pending=sum(
             job.earned.get(address, 0)
             for job in jobs
-            if not job.settled and address not in job.convicted
+            if not job.settled and not forfeited(job, address)
         ),
-        slashed=sum(job.slashed.get(address, 0) for job in jobs),
+        slashed=totals.slashed,
         running_jobs=sum(
             job.running and (job.terms.validator == address or job.seat(address) is not None)
             for job in jobs
         ),
-        verdicts={verdict: verdicts[verdict] for verdict in Verdict},
+        verdicts={verdict: totals.verdicts[verdict] for verdict in Verdict},
     )

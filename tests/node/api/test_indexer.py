@@ -10,7 +10,7 @@ from tdml.chain.sender import Sender
 from tdml.errors import StorageError
 from tdml.protocol.terms import Role
 from tdml_node.api.indexer import Indexer
-from tdml_node.api.store import Store
+from tdml_node.api.store import EventStore
 from tests.chain.anvil import running_anvil
 from tests.chain.fixtures import eventually
 from tests.contracts.world import WALLETS
@@ -18,7 +18,7 @@ from tests.contracts.world import WALLETS
 
 @contextlib.contextmanager
 def indexing(contracts, folder, confirmations=0):
-    with contextlib.closing(Store(folder)) as store:
+    with contextlib.closing(EventStore(folder)) as store:
         connection = Connection(contracts.connection.origin)
         indexer = Indexer(connection, contracts.address, store, confirmations)
         indexer.start()
@@ -52,12 +52,12 @@ def from_another_release(path):
 
 
 @pytest.mark.parametrize("spoil", [overwrite, tear, from_another_release, lambda p: p.unlink()])
-def test_an_unusable_index_is_rebuilt_to_the_same_books(history, tmp_path, spoil):
+def test_an_unusable_index_is_rebuilt_to_the_same_read_model(history, tmp_path, spoil):
     with indexing(history.reader, tmp_path) as indexer:
-        books = indexer.snapshot
+        read_model = indexer.read_model
     spoil(tmp_path / "index.sqlite3")
     with indexing(history.reader, tmp_path) as indexer:
-        assert indexer.snapshot == books and len(books.jobs) == 3
+        assert indexer.read_model == read_model and len(read_model.jobs) == 3
 
 
 def test_another_deployment_replaces_the_index_and_waits_for_its_confirmations(history, tmp_path):
@@ -67,9 +67,9 @@ def test_another_deployment_replaces_the_index_and_waits_for_its_confirmations(h
         contracts = deployed(url)
         contracts.register(Role.TRAINER, b"", 5)
         with indexing(contracts, tmp_path, confirmations=1) as indexer:
-            assert (indexer.snapshot.jobs, indexer.snapshot.nodes) == ({}, {})
+            assert (indexer.read_model.jobs, indexer.read_model.nodes) == ({}, {})
             contracts.stake(2)
-            (node,) = eventually(lambda: indexer.snapshot.nodes).values()
+            (node,) = eventually(lambda: indexer.read_model.nodes).values()
             assert node.stake == 5
 
 
@@ -80,11 +80,11 @@ def test_a_failed_write_is_reported_and_no_event_is_lost_or_doubled(history, tmp
         raise StorageError("The disk is full.")
 
     with indexing(history.reader, tmp_path) as indexer:
-        before = indexer.snapshot.events["Admitted"]
+        before = indexer.read_model.events["Admitted"]
         indexer.store.append = full
         history.owner.admit(WALLETS["owner"].address)
         assert "disk is full" in eventually(lambda: indexer.problem)
-        assert indexer.snapshot.events["Admitted"] == before
+        assert indexer.read_model.events["Admitted"] == before
         del indexer.store.append
         eventually(lambda: indexer.caught_up)
-        assert indexer.snapshot.events["Admitted"] == before + 1
+        assert indexer.read_model.events["Admitted"] == before + 1

@@ -5,6 +5,7 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from tdml.chain import abi
+from tdml.chain.v1 import DEPLOYMENT
 from tdml.wallet import Wallet
 from tdml_node.api.entries import KINDS
 from tests.contracts.world import ADDRESS
@@ -88,9 +89,9 @@ def test_no_entry_has_a_number_that_javascript_would_round(api):
     entries = api.every("/v1/ledger")
     assert {entry["kind"] for entry in entries} == set(KINDS)
     wide = {
-        abi.Fields([field]).names[0]
+        abi.Fields([field], {}).names[0]
         for kind in KINDS
-        for _, field in walk(abi.entries("event")[kind]["inputs"])
+        for _, field in walk(DEPLOYMENT.artifacts.entries("event")[kind]["inputs"])
         if isinstance(field, dict)
         and (bits := re.match(r"uint(\d+)", field["type"]))
         and int(bits[1]) > 64

@@ -3,7 +3,7 @@ import itertools
 
 from tdml.chain.connection import Log
 from tdml.chain.follower import Cursor
-from tdml_node.api.store import Filter, Row, Store, position
+from tdml_node.api.store import EventStore, Filter, Row, position
 
 BUSY, IDLE = "0x" + "aa" * 20, "0x" + "bb" * 20
 
@@ -34,7 +34,7 @@ def test_no_mix_of_filters_costs_more_as_the_ledger_grows(tmp_path):
     costs = []
     for reach in (30, 3000):
         (folder := tmp_path / str(reach)).mkdir()
-        with contextlib.closing(Store(folder)) as store:
+        with contextlib.closing(EventStore(folder)) as store:
             blocks = [block for block in range(5000 - reach, 5000 + reach) if block != 5000]
             rows = [row(block, *near_misses[block * 3 // reach % 3]) for block in blocks]
             store.append([*rows, row(5000, "Burnt", 1, IDLE)], Cursor(9000))

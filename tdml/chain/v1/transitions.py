@@ -1,15 +1,17 @@
-"""What each event does to a job's state, as pure functions."""
+"""What each event does to the ledger. A job's transitions are pure functions."""
 
 import math
 import struct
+from collections import Counter
 from collections.abc import Collection, Mapping
 from functools import singledispatch
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from msgspec.structs import replace
 
-from tdml.chain import events
 from tdml.chain.abi import NOBODY
+from tdml.chain.deployment import Event
+from tdml.chain.v1 import events
 from tdml.errors import FormatError
 from tdml.protocol.commitment import Commitment, SignedCommitment
 from tdml.protocol.state import (
@@ -20,6 +22,7 @@ from tdml.protocol.state import (
     Dismissal,
     JobState,
     JobStatus,
+    NodeState,
     Outcome,
     PipelineState,
     Stamp,
@@ -27,8 +30,64 @@ from tdml.protocol.state import (
 from tdml.protocol.terms import Verdict
 from tdml.wallet import Address
 
+if TYPE_CHECKING:
+    from tdml.chain.ledger import Ledger
 
-def posted(event: events.JobPosted, at: Stamp) -> JobState:
+
+def apply(ledger: "Ledger", event: Event, at: Stamp) -> None:
+    match event:
+        case events.JobPosted():
+            ledger.jobs = ledger.jobs | {event.job: _posted(event, at)}
+        case events.JobEvent():
+            if event.job not in ledger.jobs:
+                raise FormatError(
+                    f"Block {at.block} has an event of job {event.job}, which was never "
+                    "posted. Read the logs from the deployment's first block."
+                )
+            ledger.jobs[event.job] = _step(event, ledger.jobs[event.job], at)
+        case events.Registered() if event.node in ledger.nodes:
+            _update_node(ledger, event.node, role=event.role, listing=event.listing)
+        case events.Registered():
+            admitted = event.node in ledger.admitted
+            node = NodeState(event.node, event.role, event.listing, at, admitted=admitted)
+            ledger.nodes = ledger.nodes | {event.node: node}
+        case events.Admitted():
+            ledger.admitted |= {event.node}
+            _update_node(ledger, event.node, admitted=True)
+        case events.FundsChanged(node=address, stake=stake, locked=locked, balance=balance):
+            ledger.balances = _setting(ledger.balances, address, balance)
+            _update_node(ledger, address, stake=stake, locked=locked, balance=balance)
+            _update_totals(ledger, address, funds_changed=at)
+        case events.Burnt():
+            ledger.burnt += event.amount
+    if isinstance(event, events.RoundClosed):
+        for each in event.judgements:
+            verdicts = ledger.totals_of(each.seat).verdicts + Counter([each.verdict])
+            _update_totals(ledger, each.seat, verdicts=verdicts)
+    elif isinstance(event, events.JobSettled):
+        for line in event.payouts:
+            old, lost = ledger.totals_of(line.account), line.bond if line.slashed else 0
+            paid, slashed = old.paid + line.amount, old.slashed + lost
+            _update_totals(ledger, line.account, paid=paid, slashed=slashed)
+
+
+def _update_node(ledger: "Ledger", address: Address, **changes: Any) -> None:
+    if node := ledger.nodes.get(address):
+        ledger.nodes[address] = replace(node, **changes)
+
+
+def _update_totals(ledger: "Ledger", address: Address, **changes: Any) -> None:
+    ledger.totals = _setting(ledger.totals, address, replace(ledger.totals_of(address), **changes))
+
+
+def _setting(values: dict[Address, Any], address: Address, value: object) -> dict[Address, Any]:
+    """A new dict for a new key, since a reader may be iterating over the old one."""
+    values = values if address in values else dict(values)
+    values[address] = value
+    return values
+
+
+def _posted(event: events.JobPosted, at: Stamp) -> JobState:
     terms = event.terms
     return JobState(
         id=event.job,
@@ -43,10 +102,6 @@ def posted(event: events.JobPosted, at: Stamp) -> JobState:
         posted=at,
         pipelines=tuple(map(PipelineState, range(terms.pipelines))),
     )
-
-
-def after(job: JobState, event: events.JobEvent, at: Stamp) -> JobState:
-    return _step(event, job, at)
 
 
 @singledispatch

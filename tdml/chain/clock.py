@@ -1,0 +1,40 @@
+"""The chain's time between its blocks."""
+
+import time
+
+from tdml.chain.connection import BlockHeader, Connection, RevertError, RpcRefusedError
+
+_ASK_SECONDS = 30.0
+_SLOT_SECONDS = 12
+_RETURN_TIMESTAMP = "0x425f5260205ff3"  # TIMESTAMP PUSH0 MSTORE PUSH1 32 PUSH0 RETURN
+
+
+class ChainClock:
+    """Runs on from the newest head. An idle chain's head is old, so the node is asked as well."""
+
+    def __init__(self, connection: Connection) -> None:
+        self._connection = connection
+        self._head: BlockHeader | None = None
+        self._offset = self._ask_after = 0.0
+
+    def read(self, head: BlockHeader) -> float:
+        if head != self._head:
+            if time.monotonic() >= self._ask_after:
+                self._offset = self._ask(head) - time.monotonic()
+                self._ask_after = time.monotonic() + _ASK_SECONDS
+            self._head, self._offset = head, max(self._offset, head.timestamp - time.monotonic())
+        return time.monotonic() + self._offset
+
+    def _ask(self, head: BlockHeader) -> float:
+        asked = time.time()
+        try:
+            answer = self._connection.request("eth_call", [{"data": _RETURN_TIMESTAMP}, "pending"])
+            pending = int(answer, 16)
+        except (RpcRefusedError, RevertError, ValueError):
+            return head.timestamp
+        # Our own clock is the better one where it agrees to the second, and where the chain is
+        # busy, since its pending block then lies up to a slot ahead.
+        ahead_or_level = pending >= int(asked)
+        if ahead_or_level and pending <= max(time.time(), head.timestamp + _SLOT_SECONDS):
+            return time.time()
+        return pending
