@@ -2,7 +2,7 @@
 
 import time
 
-from tdml.chain.connection import BlockHeader, Connection, RevertError, RpcRefusedError
+from tdml.chain.connection import BlockHeader, ChainError, Connection
 
 _ASK_SECONDS = 30.0
 _SLOT_SECONDS = 12
@@ -30,11 +30,11 @@ class ChainClock:
         try:
             answer = self._connection.request("eth_call", [{"data": _RETURN_TIMESTAMP}, "pending"])
             pending = int(answer, 16)
-        except (RpcRefusedError, RevertError, ValueError):
+        except (ChainError, TypeError, ValueError):
+            self._connection.head()  # Raises if it was an outage, and not a lack of pending state.
             return head.timestamp
         # Our own clock is the better one where it agrees to the second, and where the chain is
         # busy, since its pending block then lies up to a slot ahead.
-        ahead_or_level = pending >= int(asked)
-        if ahead_or_level and pending <= max(time.time(), head.timestamp + _SLOT_SECONDS):
+        if int(asked) <= pending <= max(time.time(), head.timestamp + _SLOT_SECONDS):
             return time.time()
         return pending

@@ -11,6 +11,7 @@ from collections.abc import Iterable
 from tdml.chain.clock import ChainClock
 from tdml.chain.connection import (
     BlockHeader,
+    ChainError,
     Connection,
     Log,
     RpcRefusedError,
@@ -134,7 +135,7 @@ class Follower:
 
     def _confirmed(self, head: BlockHeader) -> int:
         confirmed = head.number - self._confirmations
-        with contextlib.suppress(RpcRefusedError):
+        with contextlib.suppress(ChainError):  # Not every chain has finality.
             if self._confirmations and (final := self._connection.block("finalized")):
                 return max(confirmed, min(final.number, head.number))
         return confirmed

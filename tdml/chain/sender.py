@@ -112,7 +112,7 @@ class Sender:
     def recover(self) -> TransactionReceipt | None:
         """See the pending transaction through, and give its receipt if it took effect.
 
-        ContractCall this at start-up, before reading the chain to decide what is left to do.
+        Call this at start-up, before reading the chain to decide what is left to do.
         """
         with self._turn:
             attempt = self._open

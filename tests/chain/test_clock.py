@@ -29,6 +29,8 @@ def test_the_time_is_the_present_and_never_the_next_slot(monkeypatch, head, pend
     answer = error("no") if pending is None else {"result": hex(WALL + pending)}
     with Proxy() as proxy:
         proxy.fail("eth_call", answer)
+        block = {"number": "0x1", "hash": "0x01", "parentHash": "0x00", "timestamp": "0x0"}
+        proxy.fail("eth_getBlockByNumber", {"result": block})
         stopped = {"time": lambda: WALL + 0.5, "monotonic": lambda: 5.0}
         monkeypatch.setattr("tdml.chain.clock.time", type("Time", (), stopped))
         assert ChainClock(Connection(proxy.url)).read(head_at(WALL + head)) == WALL + due

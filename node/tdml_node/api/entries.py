@@ -95,7 +95,7 @@ def _addresses(name: str, value: object) -> Iterator[Address]:
 
 
 def _details(event: Event) -> dict[str, Any]:
-    details: dict[str, Any] = _plain("", event)
+    details: dict[str, Any] = as_json("", event)
     details.pop("job", None)
     # These two take 64 bits, which JavaScript's numbers would round.
     if isinstance(event, events.RoundOpened):
@@ -107,11 +107,12 @@ def _details(event: Event) -> dict[str, Any]:
     return details
 
 
-def _plain(name: str, value: object) -> Any:
+def as_json(name: str, value: object) -> Any:
+    """The value of a field called `name`, with wei as text."""
     if isinstance(value, Struct):
-        return {field: _plain(field, item) for field, item in asdict(value).items()}
+        return {field: as_json(field, item) for field, item in asdict(value).items()}
     if isinstance(value, tuple):
-        return [_plain(name, item) for item in value]
+        return [as_json(name, item) for item in value]
     if isinstance(value, bytes):
         return "0x" + value.hex()
     if name in _ADDRESS_FIELDS and value == NOBODY:

@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Mapping
 
+from msgspec import convert
 from msgspec.structs import asdict
 
 from tdml.chain.ledger import Totals
@@ -13,7 +14,7 @@ from tdml.protocol.state import AttemptState, JobState, JobStatus, Stamp
 from tdml.protocol.terms import Role, Terms, Verdict
 from tdml.wallet import Address
 from tdml_node.api import schemas
-from tdml_node.api.entries import KINDS, source
+from tdml_node.api.entries import KINDS, as_json, source
 from tdml_node.api.read_model import ReadModel
 from tdml_node.observability.earnings import forfeited
 
@@ -224,50 +225,20 @@ def _pipeline(read_model: ReadModel, pipeline: state.PipelineState) -> schemas.P
 
 
 def _hardware(node: state.NodeState) -> schemas.Hardware | None:
-    if (listing := listing_of(node)) is None:
-        return None
-    said = listing.hardware
-    return schemas.Hardware(said.device, said.memory_bytes, said.threads, said.gflops)
+    listing = listing_of(node)
+    return convert(listing.hardware, schemas.Hardware, from_attributes=True) if listing else None
 
 
 def _notice(job: JobState) -> schemas.Notice | None:
-    if (notice := notice_of(job)) is None:
-        return None
-    return schemas.Notice(
-        stages=notice.stages,
-        memory_bytes=notice.memory_bytes,
-        replay=notice.replay,
-        audit_rate=notice.audit_rate,
-        aggregator=notice.aggregator,
-        top_k=notice.top_k,
-        outer_momentum=notice.outer_momentum,
-    )
+    notice = notice_of(job)
+    return convert(notice, schemas.Notice, from_attributes=True) if notice else None
 
 
 def _terms(terms: Terms) -> schemas.Terms:
-    return schemas.Terms(
-        panel=list(terms.panel),
-        allow=list(terms.allow),
-        spec=terms.spec,
-        model=terms.model,
-        pipelines=terms.pipelines,
-        max_trainers=terms.max_trainers,
-        max_attempts=terms.max_attempts,
-        servers_commit=terms.servers_commit,
-        bond=str(terms.bond),
-        validator_bond=str(terms.validator_bond),
-        validator_fee=str(terms.validator_fee),
-        pipeline_wage=str(terms.pipeline_wage),
-        server_share_bps=terms.server_share_bps,
-        panel_fee=str(terms.panel_fee),
-        appeal_bond=str(terms.appeal_bond),
-        hire_timeout_seconds=terms.hire_timeout,
-        round_timeout_seconds=terms.round_timeout,
-        judge_timeout_seconds=terms.judge_timeout,
-        challenge_timeout_seconds=terms.challenge_timeout,
-        appeal_window_seconds=terms.appeal_window,
-        hearing_timeout_seconds=terms.hearing_timeout,
-    )
+    # Unlike an entry, this shows even the zero address as it was given.
+    fields = as_json("terms", terms) | {"panel": terms.panel, "allow": terms.allow}
+    names = schemas.Terms.__struct_fields__
+    return convert({name: fields[name.removesuffix("_seconds")] for name in names}, schemas.Terms)
 
 
 def _amounts(amounts: Mapping[Address, int]) -> dict[str, str]:

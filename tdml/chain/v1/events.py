@@ -99,8 +99,8 @@ class JobPosted(JobEvent, frozen=True):
 
     @classmethod
     def from_abi(cls, values: dict[str, Any]) -> Event:
-        terms = values["terms"] | {"panel": values["panel"], "allow": values["allow"]}
-        return super().from_abi(values | {"terms": terms})
+        values["terms"] |= {"panel": values.pop("panel"), "allow": values.pop("allow")}
+        return super().from_abi(values)
 
 
 class JobAccepted(JobEvent, frozen=True):

@@ -4,7 +4,6 @@ import math
 import struct
 from collections import Counter
 from collections.abc import Collection, Mapping
-from functools import singledispatch
 from typing import TYPE_CHECKING, Any
 
 from msgspec.structs import replace
@@ -104,27 +103,67 @@ def _posted(event: events.JobPosted, at: Stamp) -> JobState:
     )
 
 
-@singledispatch
 def _step(event: events.JobEvent, job: JobState, at: Stamp) -> JobState:
+    match event:
+        case events.JobAccepted():
+            return replace(job, status=JobStatus.HIRING, deadline=event.deadline, accepted=at)
+        case events.WagePaid():
+            wage = {event.seat: event.wage}
+            job = _with_current(job, wages=_current(job).wages | wage)
+            return replace(job, earned=_plus(job.earned, wage))
+        case events.JobEnded():
+            return _ended(event, job, at)
+        case events.JobSettled():
+            return _settled(event, job, at)
+        case events.Applied():
+            return replace(job, applicants=job.applicants | {event.node: event.role})
+        case events.ApplicationWithdrawn():
+            return _without_applicants(job, [event.node])
+        case events.ServersHired():
+            for hire in event.hires:
+                job = _with_pipeline(job, hire.pipeline, server=hire.server)
+            return _without_applicants(job, [hire.server for hire in event.hires])
+        case events.TrainersRequested():
+            return _with_pipeline(job, event.pipeline, requested=True)
+        case events.Staffed():
+            return _staffed(event, job)
+        case events.Dismissed():
+            dismissals = tuple(Dismissal(node, event.reason, at) for node in event.nodes)
+            return replace(_barring(job, event.nodes), dismissals=job.dismissals + dismissals)
+        case events.Announced():
+            announcement = Announcement(event.author, event.text, at)
+            return replace(job, announcements=(*job.announcements, announcement))
+        case events.RoundOpened():
+            return _opened(event, job, at)
+        case events.Committed():
+            first = {event.seat: _signed(job, event.signed)}
+            return _with_current(job, commitments=_current(job).commitments | first)
+        case events.Equivocated():
+            second = {event.seat: _signed(job, event.signed)}
+            job = _with_current(job, equivocated=_current(job).equivocated | second)
+            return replace(job, convicted=job.convicted | {event.seat})
+        case events.Delivered():
+            return _with_current(job, delivered=_current(job).delivered | {event.server})
+        case events.RoundSealed():
+            job = _with_current(job, sealed=at, judge_deadline=event.deadline)
+            return replace(job, status=JobStatus.JUDGING, deadline=event.deadline)
+        case events.Challenged():
+            return _challenged(event, job, at)
+        case events.Answered():
+            challenges = _current(job).challenges
+            answered = replace(challenges[event.seat], answer=event.digest)
+            return _with_current(job, challenges=challenges | {event.seat: answered})
+        case events.RoundClosed():
+            return _closed(event, job, at)
+        case events.AppealFiled():
+            return _filed(event, job, at)
+        case events.Voted():
+            return _voted(event, job)
+        case events.AppealResolved():
+            return _resolved(event, job, at)
     raise TypeError(f"No transition for {type(event).__name__}.")
 
 
-# A job's life
-
-
-@_step.register
-def _accepted(event: events.JobAccepted, job: JobState, at: Stamp) -> JobState:
-    return replace(job, status=JobStatus.HIRING, deadline=event.deadline, accepted=at)
-
-
-@_step.register
-def _wage_paid(event: events.WagePaid, job: JobState, at: Stamp) -> JobState:
-    wage = {event.seat: event.wage}
-    job = _with_current(job, wages=_current(job).wages | wage)
-    return replace(job, earned=_plus(job.earned, wage))
-
-
-@_step.register
 def _ended(event: events.JobEnded, job: JobState, at: Stamp) -> JobState:
     return replace(
         job,
@@ -139,7 +178,6 @@ def _ended(event: events.JobEnded, job: JobState, at: Stamp) -> JobState:
     )
 
 
-@_step.register
 def _settled(event: events.JobSettled, job: JobState, at: Stamp) -> JobState:
     return replace(
         job,
@@ -151,33 +189,7 @@ def _settled(event: events.JobSettled, job: JobState, at: Stamp) -> JobState:
     )
 
 
-# Hiring
-
-
-@_step.register
-def _applied(event: events.Applied, job: JobState, at: Stamp) -> JobState:
-    return replace(job, applicants=job.applicants | {event.node: event.role})
-
-
-@_step.register
-def _withdrawn(event: events.ApplicationWithdrawn, job: JobState, at: Stamp) -> JobState:
-    return _without_applicants(job, [event.node])
-
-
-@_step.register
-def _servers_hired(event: events.ServersHired, job: JobState, at: Stamp) -> JobState:
-    for hire in event.hires:
-        job = _with_pipeline(job, hire.pipeline, server=hire.server)
-    return _without_applicants(job, [hire.server for hire in event.hires])
-
-
-@_step.register
-def _requested(event: events.TrainersRequested, job: JobState, at: Stamp) -> JobState:
-    return _with_pipeline(job, event.pipeline, requested=True)
-
-
-@_step.register
-def _staffed(event: events.Staffed, job: JobState, at: Stamp) -> JobState:
+def _staffed(event: events.Staffed, job: JobState) -> JobState:
     line_up = event.line_up
     return _with_pipeline(
         _without_applicants(job, line_up.trainers),
@@ -189,22 +201,6 @@ def _staffed(event: events.Staffed, job: JobState, at: Stamp) -> JobState:
     )
 
 
-@_step.register
-def _dismissed(event: events.Dismissed, job: JobState, at: Stamp) -> JobState:
-    dismissals = tuple(Dismissal(node, event.reason, at) for node in event.nodes)
-    return replace(_barring(job, event.nodes), dismissals=job.dismissals + dismissals)
-
-
-@_step.register
-def _announced(event: events.Announced, job: JobState, at: Stamp) -> JobState:
-    announcement = Announcement(event.author, event.text, at)
-    return replace(job, announcements=(*job.announcements, announcement))
-
-
-# Rounds
-
-
-@_step.register
 def _opened(event: events.RoundOpened, job: JobState, at: Stamp) -> JobState:
     attempt = AttemptState(
         round=event.round,
@@ -219,31 +215,6 @@ def _opened(event: events.RoundOpened, job: JobState, at: Stamp) -> JobState:
     return replace(job, status=JobStatus.TRAINING, deadline=event.deadline, current=attempt)
 
 
-@_step.register
-def _committed(event: events.Committed, job: JobState, at: Stamp) -> JobState:
-    first = {event.seat: _signed(job, event.signed)}
-    return _with_current(job, commitments=_current(job).commitments | first)
-
-
-@_step.register
-def _equivocated(event: events.Equivocated, job: JobState, at: Stamp) -> JobState:
-    second = {event.seat: _signed(job, event.signed)}
-    job = _with_current(job, equivocated=_current(job).equivocated | second)
-    return replace(job, convicted=job.convicted | {event.seat})
-
-
-@_step.register
-def _delivered(event: events.Delivered, job: JobState, at: Stamp) -> JobState:
-    return _with_current(job, delivered=_current(job).delivered | {event.server})
-
-
-@_step.register
-def _sealed(event: events.RoundSealed, job: JobState, at: Stamp) -> JobState:
-    job = _with_current(job, sealed=at, judge_deadline=event.deadline)
-    return replace(job, status=JobStatus.JUDGING, deadline=event.deadline)
-
-
-@_step.register
 def _challenged(event: events.Challenged, job: JobState, at: Stamp) -> JobState:
     segments = _set_bits(int.from_bytes(event.segments, "little"))
     challenge = Challenge(segments, event.answer_deadline, at)
@@ -252,14 +223,6 @@ def _challenged(event: events.Challenged, job: JobState, at: Stamp) -> JobState:
     return replace(job, deadline=event.deadline)
 
 
-@_step.register
-def _answered(event: events.Answered, job: JobState, at: Stamp) -> JobState:
-    challenges = _current(job).challenges
-    answered = replace(challenges[event.seat], answer=event.digest)
-    return _with_current(job, challenges=challenges | {event.seat: answered})
-
-
-@_step.register
 def _closed(event: events.RoundClosed, job: JobState, at: Stamp) -> JobState:
     attempt, advanced = _current(job), event.outcome.advance
     judged = {judgement.seat: judgement for judgement in event.judgements}
@@ -296,10 +259,6 @@ def _closed(event: events.RoundClosed, job: JobState, at: Stamp) -> JobState:
     )
 
 
-# Appeals
-
-
-@_step.register
 def _filed(event: events.AppealFiled, job: JobState, at: Stamp) -> JobState:
     appeal = AppealState(
         id=event.appeal,
@@ -314,8 +273,7 @@ def _filed(event: events.AppealFiled, job: JobState, at: Stamp) -> JobState:
     return replace(job, appeals=(*job.appeals, appeal))
 
 
-@_step.register
-def _voted(event: events.Voted, job: JobState, at: Stamp) -> JobState:
+def _voted(event: events.Voted, job: JobState) -> JobState:
     votes = job.appeals[event.appeal - 1].votes | {event.voter: event.ruling}
     return replace(
         _with_appeal(job, event.appeal, votes=votes),
@@ -324,7 +282,6 @@ def _voted(event: events.Voted, job: JobState, at: Stamp) -> JobState:
     )
 
 
-@_step.register
 def _resolved(event: events.AppealResolved, job: JobState, at: Stamp) -> JobState:
     subject, restored = job.appeals[event.appeal - 1].subject, event.wage_restored
     job = _with_appeal(job, event.appeal, ruling=event.ruling, wage_restored=restored, resolved=at)
