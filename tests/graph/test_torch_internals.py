@@ -7,11 +7,7 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parents[2]
-EXEMPT = {
-    "tdml/graph/torch_internals.py",
-    "node/tdml_node/workers/pool.py",
-    "client/tdml_client/local.py",
-}
+INTERNALS = "tdml/graph/torch_internals.py"
 # Private, though their names do not say so.
 UNMARKED = {"py_kernels", "shape_env", "var_to_range", "flop_registry"}
 # The standard library's, for named tuples and for leaving a forked child.
@@ -52,8 +48,8 @@ def private_uses(source):
 def test_private_names_of_torch_are_used_in_one_module_only():
     files = [path for top in ("tdml", "node", "client") for path in (ROOT / top).rglob("*.py")]
     uses = {path.relative_to(ROOT).as_posix(): private_uses(path.read_text()) for path in files}
-    assert uses["tdml/graph/torch_internals.py"]
-    assert {name: found for name, found in uses.items() if found and name not in EXEMPT} == {}
+    assert uses.pop(INTERNALS)
+    assert {name: found for name, found in uses.items() if found} == {}
 
 
 @pytest.mark.parametrize(
