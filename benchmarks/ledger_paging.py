@@ -22,8 +22,9 @@ import httpx
 from msgspec.structs import replace
 
 from tdml.chain.connection import Connection, Log
-from tdml.chain.events import JobEvent, decode_event
+from tdml.chain.events import decode_event
 from tdml.chain.follower import Cursor
+from tdml.chain.v1.events import JobEvent
 from tdml_node.api.app import build_app
 from tdml_node.api.entries import entry_id
 from tdml_node.api.feed import Feed
