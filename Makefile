@@ -33,7 +33,7 @@ check-contracts:
 bench: .venv/.installed-dev  ## Compare speed with Flower and plain PyTorch
 	$(BIN)/python -m benchmarks.speed
 
-artifacts:  ## Compile the contracts into tdml/chain/artifacts
+artifacts:  ## Compile the contracts into tdml/chain/v1/artifacts
 	$(MAKE) -C contracts artifacts
 
 tools: $(ANVIL)  ## anvil, for the tests that run against a second kind of chain

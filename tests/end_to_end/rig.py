@@ -8,11 +8,11 @@ from dataclasses import replace
 
 import psutil
 
-from tdml.chain import abi
 from tdml.chain.connection import Connection
 from tdml.chain.contracts import Contracts
 from tdml.chain.dev import dev_wallet
 from tdml.chain.sender import Sender
+from tdml.chain.v1 import DEPLOYMENT
 from tdml.chain.watch import Watch
 from tests.chain import proxy as chain_proxy
 from tests.end_to_end.networks import QuickNetwork
@@ -32,8 +32,7 @@ class Gate:
     def hold(self, function, *, refusing=False):
         """Let go of what was held before. With None, hold nothing."""
         with self._changed:
-            entry = function and abi.entries("function")[function]
-            self._selector = entry and abi.signature_hash(entry)[:4].hex()
+            self._selector = function and DEPLOYMENT.artifacts.function(function).selector.hex()
             self._refusing, self.reached = refusing, 0
             self._changed.notify_all()
 
@@ -59,7 +58,7 @@ class _ChainLine(chain_proxy.Proxy):
         self.methods.clear()
         if self.down:
             return None
-        sends = request["method"] == "tdml_mineIfSuccessful"
+        sends = request["method"] == "eth_sendRawTransaction"
         if sends and not self._gate.admits(request["params"][0]):
             return chain_proxy.error("not today")
         answer = super().answer(request)
