@@ -2,11 +2,13 @@
 
 import os
 import secrets
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from contextlib import suppress
 from pathlib import Path
 
 from tdml.digests import Bytes
 from tdml.errors import StorageError
+from tdml.streams import split
 
 
 def write_atomically(path: Path, pieces: Bytes | Iterable[Bytes], *, mode: int = 0o600) -> None:
@@ -14,22 +16,45 @@ def write_atomically(path: Path, pieces: Bytes | Iterable[Bytes], *, mode: int =
 
     If `pieces` raises, the old content stays.
     """
-    draft = path.with_name(f".{path.name}.{secrets.token_hex(4)}.draft")
     try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with os.fdopen(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode), "wb") as file:
-            file.writelines([pieces] if isinstance(pieces, Bytes) else pieces)
-            file.flush()
-            os.fsync(file.fileno())
-        draft.replace(path)
-        sync_path(path.parent)
+        write_then_rename(path.parent, lambda: path, pieces, mode=mode)
     except OSError as error:
         raise StorageError(
             f"Cannot write {path}: {error.strerror}. Free some space or choose another folder."
         ) from error
-    finally:
-        if draft.exists():
+
+
+def write_then_rename(
+    folder: Path,
+    target: Callable[[], Path],
+    pieces: Bytes | Iterable[Bytes],
+    *,
+    mode: int = 0o600,
+    synced: bool = True,
+) -> None:
+    """Write a draft in `folder`, and only then ask `target` for its name. Raises `OSError`."""
+    draft = folder / f".{secrets.token_hex(8)}.draft"
+    try:
+        _make_folder(folder)
+        with os.fdopen(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode), "wb") as file:
+            file.writelines(split(pieces))
+        if synced:
+            sync_path(draft)
+        _make_folder((path := target()).parent)
+        draft.replace(path)
+        if synced:
+            sync_path(path.parent)
+    except BaseException:
+        with suppress(OSError):
             draft.unlink()
+        raise
+
+
+def _make_folder(folder: Path) -> None:
+    if not folder.is_dir():
+        _make_folder(folder.parent)
+        folder.mkdir(exist_ok=True)
+        sync_path(folder.parent)  # even for an unsynced write: a synced one may follow
 
 
 def sync_path(path: Path) -> None:

@@ -39,7 +39,7 @@ DTYPES: dict[str, torch.dtype] = {name: getattr(torch, name) for name in _CODES}
 
 _NAME_OF_DTYPE = {dtype: name for name, dtype in DTYPES.items()}
 _NAME_OF_CODE = {code: name for name, code in _CODES.items()}
-_PLACE = {name: place for place, name in enumerate(_CODES)}
+_ORDER = {name: index for index, name in enumerate(_CODES)}
 _WORD_BYTES = 8
 _RESERVED_NAME = "__metadata__"
 
@@ -52,7 +52,10 @@ class TensorSpec(Record, frozen=True):
 
     def __post_init__(self) -> None:
         if self.dtype not in DTYPES:
-            raise FormatError(_unknown_dtype(self.dtype))
+            raise FormatError(
+                f"TDML cannot carry tensors of dtype {self.dtype[:40]!r}. "
+                f"Use one of: {', '.join(DTYPES)}."
+            )
         # An empty tensor takes no bytes, but its strides must still fit in 64 bits.
         if math.prod(size or 1 for size in self.shape) >= 2**60:
             raise FormatError(f"No tensor can have the shape {str(self.shape)[:80]}.")
@@ -131,7 +134,7 @@ def _lay_out(specs: Mapping[str, TensorSpec]) -> tuple[bytes, dict[str, _Entry]]
         raise FormatError(f"safetensors reserves the name {_RESERVED_NAME}. Rename that tensor.")
     layout = {}
     start = 0
-    for name in sorted(specs, key=lambda name: (_PLACE[specs[name].dtype], name)):
+    for name in sorted(specs, key=lambda name: (_ORDER[specs[name].dtype], name)):
         spec = specs[name]
         end = start + spec.size_bytes
         layout[name] = _Entry(_CODES[spec.dtype], spec.shape, (start, end))
@@ -192,7 +195,3 @@ def _explain_header(found: Mapping[str, TensorSpec], expected: Mapping[str, Tens
     if extra := found.keys() - expected.keys():
         return f"The tensor {min(extra)[:80]!r} was not expected."
     return "These tensors are not in canonical form: their order, offsets or spacing differ."
-
-
-def _unknown_dtype(name: str) -> str:
-    return f"TDML cannot carry tensors of dtype {name[:40]!r}. Use one of: {', '.join(DTYPES)}."

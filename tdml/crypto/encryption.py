@@ -28,11 +28,11 @@ _TAG_BYTES = 16
 
 
 class DecryptionError(FormatError):
-    """Sealed bytes were altered or cut short, or were sealed for another key or context."""
+    """Ciphertext was altered or cut short, or was encrypted for another key or context."""
 
     def __init__(self, message: str = "") -> None:
         super().__init__(
-            message or "Cannot unseal these bytes: they are damaged, or meant for another key."
+            message or "Cannot decrypt these bytes: they are damaged, or meant for another key."
         )
 
 
@@ -52,7 +52,7 @@ def encrypt_to(public_key: bytes, data: Bytes, context: bytes) -> bytes:
         return _PREFIX + _SUITE.encrypt(data, recipient, _PREFIX + context)
     except ValueError:
         raise FormatError(
-            f"These {len(public_key)} bytes are not a sealing key. Its node must register again."
+            f"These {len(public_key)} bytes are no X25519 key. Its node must register again."
         ) from None
 
 
@@ -72,16 +72,8 @@ def encrypt_stream(key: bytes, pieces: Iterable[Bytes], context: bytes) -> Itera
     yield encryptor.finalize()
 
 
-def decrypt_stream(key: bytes, sealed: Iterable[Bytes], context: bytes) -> Iterator[bytes]:
-    """Each piece is authentic when given, but only the end shows that none is missing."""
-    decryptor = Decryptor(key, context)
-    for piece in split(sealed):
-        yield decryptor.update(piece)
-    yield decryptor.finalize()
-
-
 class Decryptor:
-    """Opens what `encrypt_stream` wrote, for a caller that needs the sealed pieces too."""
+    """Decrypts what `encrypt_stream` wrote. Only `finalize` shows that no piece is missing."""
 
     def __init__(self, key: bytes, context: bytes) -> None:
         self._decryptor = Cobblestone256Decryptor(key, _PREFIX + context)
@@ -120,9 +112,9 @@ def encrypted_size(plain_bytes: int) -> int:
     return _HEADER_BYTES + plain_bytes + _TAG_BYTES * (plain_bytes // _CHUNK_BYTES + 1)
 
 
-def plain_size(sealed_bytes: int) -> int:
+def plain_size(encrypted_bytes: int) -> int:
     """The inverse of `encrypted_size`."""
-    chunks, rest = divmod(sealed_bytes - _HEADER_BYTES - _TAG_BYTES, _CHUNK_BYTES + _TAG_BYTES)
+    chunks, rest = divmod(encrypted_bytes - _HEADER_BYTES - _TAG_BYTES, _CHUNK_BYTES + _TAG_BYTES)
     if chunks < 0 or rest >= _CHUNK_BYTES:
         raise DecryptionError
     return chunks * _CHUNK_BYTES + rest
@@ -133,6 +125,6 @@ def _check_prefix(prefix: bytes) -> None:
         raise DecryptionError
     if prefix[-1] != _VERSION:
         raise FormatError(
-            f"These sealed bytes have format version {prefix[-1]}, and this release of TDML reads "
-            f"version {_VERSION}. Upgrade TDML to open them."
+            f"This ciphertext has format version {prefix[-1]}, and this release of TDML reads "
+            f"version {_VERSION}. Upgrade TDML to open it."
         )

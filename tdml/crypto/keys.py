@@ -79,15 +79,15 @@ class Identity:
 
     def __init__(self, wallet: Wallet) -> None:
         self.wallet = wallet
-        self._unsealing_key = X25519PrivateKey.from_private_bytes(self._derive("sealing"))
-        self.sealing_key = self._unsealing_key.public_key().public_bytes_raw()
+        self._decryption_key = X25519PrivateKey.from_private_bytes(self._derive("sealing"))
+        self.sealing_key = self._decryption_key.public_key().public_bytes_raw()
 
     def __repr__(self) -> str:
         return f"Identity({self.wallet.address})"
 
     def decrypt(self, data: Bytes, context: bytes) -> bytes:
-        """Open what `encrypt_to` sealed to `sealing_key`."""
-        return decrypt_with(self._unsealing_key, data, context)
+        """Decrypt what `encrypt_to` encrypted to `sealing_key`."""
+        return decrypt_with(self._decryption_key, data, context)
 
     def storage_key(self, label: str) -> bytes:
         return self._derive(f"storage/{label}")

@@ -21,12 +21,12 @@ class _StalledError(TdmlError):
 class _Exchange:
     """Passes messages between stages that take turns, since they share one random generator."""
 
-    def __init__(self, seal: Callable[[Message], Envelope], stages: set[int]) -> None:
+    def __init__(self, sign: Callable[[Message], Envelope], stages: set[int]) -> None:
         self.stages, self.running = stages, set(stages)
         self.waiting: dict[int, Callable[[], object]] = {}
         self.turn = threading.Condition()
         self.failed = False
-        self.seal = seal
+        self.sign = sign
         self.envelopes: dict[tuple[int, int, int], Envelope] = {}
 
     def stuck(self) -> bool:
@@ -41,7 +41,7 @@ class _InProcessTransport:
 
     def send(self, message: Message) -> None:
         key = message.sender, message.receiver, message.sequence
-        self._exchange.envelopes[key] = self._exchange.seal(message)
+        self._exchange.envelopes[key] = self._exchange.sign(message)
         self._exchange.turn.notify_all()
 
     def receive(self, sender: int, sequence: int) -> Envelope:
@@ -68,16 +68,16 @@ class _InProcessTransport:
 def record_pipeline(
     stages: Sequence[Work],
     numerics: Sequence[Numerics],
-    seal: Callable[[Message], Envelope] = lambda message: Envelope(message, b""),
+    sign: Callable[[Message], Envelope] = lambda message: Envelope(message, b""),
     scripts: Sequence[Sequence[Envelope]] | None = None,
 ) -> list[Delivery]:
-    """Run every stage of a pipeline. Their tasks must share one `work` store.
+    """Run every stage of a pipeline. Their tasks must share one `artifacts` store.
 
     With `scripts`, each hears its messages in the order given, and those from a peer that is
     not here must be in the store already.
     """
     numbers = [work.task.assignment.stage for work in stages]
-    exchange, threads = _Exchange(seal, set(numbers)), torch.get_num_threads()
+    exchange, threads = _Exchange(sign, set(numbers)), torch.get_num_threads()
     failures: list[BaseException] = []
 
     def run(stage: int) -> Delivery:
@@ -106,7 +106,7 @@ def record_pipeline(
 def rerun_pipeline(
     tasks: Sequence[Task], numerics: Numerics, device: str, claims: Sequence[Delivery] = ()
 ) -> list[Delivery]:
-    """What honest seats would have delivered. It leaves their messages in the `work` store.
+    """What honest seats would have delivered. It leaves their messages in the `artifacts` store.
 
     Where the order of arrival matters, `claims` are the seats' own deliveries, which give it.
     """

@@ -63,10 +63,8 @@ class _SyntheticRound(StageRound):
 
     def batch(self, step: int) -> Batch:
         return {
-            column.name: self._made_up(
-                TensorSpec(column.spec.dtype, (self._rows, *column.spec.shape))
-            )
-            for column in self.task.spec.program.columns
+            each.name: self._made_up(TensorSpec(each.spec.dtype, (self._rows, *each.spec.shape)))
+            for each in self.task.spec.program.columns
         }
 
     def starting_tensors(self, skip: Tensors) -> Iterator[tuple[str, Tensor]]:

@@ -2,6 +2,7 @@
 
 import os
 import platform
+from operator import attrgetter
 from typing import Annotated
 
 import torch
@@ -32,11 +33,8 @@ class Profile(Record, frozen=True):
 
     def unlike(self, own: "Profile") -> str | None:
         """Why a machine with the profile `own` cannot compute under this one, if it cannot."""
-        if (self.build, self.device, self.instructions) == (
-            own.build,
-            own.device,
-            own.instructions,
-        ):
+        machine = attrgetter("build", "device", "instructions")
+        if machine(self) == machine(own):
             return None
         return f"it runs {self}, which cannot be reproduced with {own}"
 

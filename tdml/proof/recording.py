@@ -15,7 +15,7 @@ from tdml.training.work import Tensors, Work
 
 
 class StageTransport(Protocol):
-    """Carries messages between stages. Their payloads are in the task's `work` store."""
+    """Carries messages between stages. Their payloads are in the task's `artifacts`."""
 
     def send(self, message: Message) -> None: ...
 
@@ -26,7 +26,7 @@ class StageTransport(Protocol):
 
 
 class Recorder:
-    """Runs segments of `work`, and is its link to the other stages."""
+    """Runs segments of `work`, and is its channel to the other stages."""
 
     def __init__(
         self, work: Work, transport: StageTransport, sink: Blobs, before: Sequence[Leaf] = ()
@@ -46,14 +46,12 @@ class Recorder:
             self.update = self._work.write_update(self._sink).as_committed(self._work.task.spec)
             state = digest_record(self.update)
         else:
-            state = self._sink.put(pack(self._work.checkpoint()))
+            state = self.keep(self._work.checkpoint())
         return Leaf(state, tuple(self._sent), tuple(self._received))
 
     def send(self, receiver: int, tensors: Tensors) -> None:
-        payload = self._sink.put(pack(tensors))
-        message = Message(
-            self._work.task.assignment.stage, receiver, self._sent_count[receiver], payload
-        )
+        stage, payload = self._work.task.assignment.stage, self.keep(tensors)
+        message = Message(stage, receiver, self._sent_count[receiver], payload)
         self._sent_count[receiver] += 1
         self._sent.append(message)
         self._transport.send(message)
@@ -84,7 +82,7 @@ class Recorder:
 
 
 def record_round(work: Work, numerics: Numerics, transport: StageTransport) -> Delivery:
-    """Run a whole round, leaving its checkpoints and update in the task's `work` store."""
+    """Run a whole round, leaving its checkpoints and update in the task's `artifacts`."""
     work.begin()
     recorder = Recorder(work, transport, work.task.artifacts)
     leaves = [recorder.run(segment) for segment in range(work.task.spec.recipe.segments)]

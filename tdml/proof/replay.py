@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Mapping
-from itertools import chain
 from typing import TypeVar
 
 import torch
@@ -66,15 +65,15 @@ def replay(task: Task, delivery: Delivery, segments: range, device: str) -> Mism
     Raises `MissingBlobError` when it needs a checkpoint or an input that was not handed over.
     """
     work = _resume(work_for(task, device), delivery, segments.start)
-    transcript = _ReplayTransport(strict=True)
-    recorder = Recorder(work, transcript, DiscardedBlobs(), delivery.leaves[: segments.start + 1])
+    transport = _ReplayTransport(strict=True)
+    recorder = Recorder(work, transport, DiscardedBlobs(), delivery.leaves[: segments.start + 1])
     for segment in segments:
-        transcript.play(delivery.leaves[segment + 1])
+        transport.play(delivery.leaves[segment + 1])
         try:
             leaf = recorder.run(segment)
         except _DivergedError as divergence:
             return Mismatch(segment, digest_record(divergence.args))
-        if leaf != transcript.leaf:
+        if leaf != transport.leaf:
             return Mismatch(segment, digest_record(leaf))
     return None
 
@@ -86,32 +85,27 @@ def drift(task: Task, delivery: Delivery, segment: int, device: str) -> float:
     exclude an update but never convict.
     """
     work, scratch = _resume(StageRound(task, device), delivery, segment), MemoryBlobs()
-    before = {
-        name: whole(value.detach()).cpu().clone() for name, value in _parameters(work).items()
-    }
-    transcript = _ReplayTransport(strict=False)
-    transcript.play(delivery.leaves[segment + 1])
-    recorder = Recorder(work, transcript, scratch, delivery.leaves[: segment + 1])
+    before = _parameters(work)
+    transport = _ReplayTransport(strict=False)
+    transport.play(delivery.leaves[segment + 1])
+    recorder = Recorder(work, transport, scratch, delivery.leaves[: segment + 1])
     try:
         recorder.run(segment)
     except _DivergedError:
         return math.inf
     if segment < task.spec.recipe.segments - 1:
-        ended = unpack(task.artifacts.get(transcript.leaf.state))
+        ended = unpack(task.artifacts.get(transport.leaf.state))
         if any(getattr(ended.get(f"w/{n}"), "shape", None) != v.shape for n, v in before.items()):
             return math.inf
-        moved = {
-            n: whole(value.detach()).cpu() - before[n] for n, value in _parameters(work).items()
-        }
+        moved = {name: value - before[name] for name, value in _parameters(work).items()}
         return _distance({name: ended[f"w/{name}"] - before[name] for name in before}, moved)
     parts, compression = task.spec.parts, task.spec.recipe.compression
     claimed, replayed = (
-        dict(
-            chain.from_iterable(
-                decode_part(parts[number], update.parts[number], blobs, compression).items()
-                for number in recorder.update.parts
-            )
-        )
+        {
+            name: value
+            for n in recorder.update.parts
+            for name, value in decode_part(parts[n], update.parts[n], blobs, compression).items()
+        }
         for update, blobs in ((delivery.update, task.artifacts), (recorder.update, scratch))
     )
     return _distance(claimed, {name: replayed[name] for name in before if name in replayed})
@@ -126,7 +120,9 @@ def _resume(work: W, delivery: Delivery, segment: int) -> W:
 
 
 def _parameters(work: StageRound) -> dict[str, Tensor]:
-    return {name: value for name, value in work.state.items() if value.requires_grad}
+    """Whole copies, on the CPU."""
+    state = work.state.items()
+    return {name: whole(v.detach()).cpu().clone() for name, v in state if v.requires_grad}
 
 
 def _distance(claimed: Mapping[str, Tensor], replayed: Mapping[str, Tensor]) -> float:

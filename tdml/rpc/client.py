@@ -37,7 +37,7 @@ class Peer:
         self.endpoint = endpoint
         self.closed = False
         self._wallet = wallet
-        self._certificate_digest = digest_of(certificate)
+        self._listener = digest_of(certificate)
         self._channel = open_channel(endpoint, certificate)
         self._watchdog = Watchdog()
         self._challenge = ""
@@ -102,12 +102,7 @@ class Peer:
         encoded = framing.encode_record(request)
         for _ in range(_ATTEMPTS):
             opening = framing.write_opening(
-                self._wallet,
-                self._certificate_digest,
-                method.name,
-                encoded,
-                self._challenge,
-                has_payload,
+                self._wallet, self._listener, method.name, encoded, self._challenge, has_payload
             )
             try:
                 return attempt(opening)

@@ -1,6 +1,7 @@
-"""Moving blobs between vaults that share a key. They travel sealed, as they are stored."""
+"""Moving blobs between vaults that share a key. They travel encrypted, as they are stored."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from functools import partial
 from itertools import chain
 from typing import Annotated, TypeVar
@@ -29,7 +30,7 @@ class Wanted(Record, frozen=True):
     scope: _Scope
     digests: _Digests
     offset: _Size = 0
-    """How many sealed bytes of the first blob the caller already has."""
+    """How many bytes of the first blob's ciphertext the caller already has."""
 
 
 class Sizes(Record, frozen=True):
@@ -106,7 +107,7 @@ def download(
             except DecryptionError:
                 if not source.spliced:
                     raise
-                # The peer may have sealed the blob afresh between the two halves.
+                # The peer may have encrypted the blob afresh between the two halves.
                 source.hang_up()
                 vault.ingest(digest, source.read(digest), limit_bytes)
 
@@ -128,11 +129,10 @@ def upload(
 
     def advance(sizes: dict[Digest, int]) -> dict[Digest, int]:
         """What is left to send, as soon as that is less than it was."""
-        lacking = set(peer.call(OFFER, Offer(scope, sizes), timeout=timeout).digests)
+        offer = Offer(scope, sizes)
+        lacking = set(peer.call(OFFER, offer, timeout=timeout).digests)
         if lacking.issuperset(sizes):
-            peer.stream(
-                PUT, Offer(scope, sizes), _ciphertext(vault, sorted(sizes)), timeout=timeout
-            )
+            peer.stream(PUT, offer, _ciphertext(vault, sorted(sizes)), timeout=timeout)
             return {}
         return {digest: size for digest, size in sizes.items() if digest in lacking}
 
@@ -146,27 +146,19 @@ def _resume(peer: Peer, step: Callable[[], T], seconds: float) -> T:
     return retry(step, on=PeerUnreachableError, stop_if=lambda _: peer.closed, seconds=seconds)
 
 
+@dataclass
 class _Source:
-    """A peer's sealed blobs, read in order, over as many calls as it takes."""
+    """A peer's encrypted blobs, read in order, over as many calls as it takes."""
 
-    def __init__(
-        self,
-        peer: Peer,
-        scope: str,
-        digests: tuple[Digest, ...],
-        limit_bytes: int,
-        timeout: float,
-        patience_seconds: float,
-    ) -> None:
-        self.spliced = False
-        self._peer = peer
-        self._scope = scope
-        self._digests = digests
-        self._limit_bytes = limit_bytes
-        self._timeout = timeout
-        self._patience_seconds = patience_seconds
-        self._sizes: dict[Digest, int] = {}
-        self._reader: PieceReader | None = None
+    peer: Peer
+    scope: str
+    digests: tuple[Digest, ...]
+    limit_bytes: int
+    timeout: float
+    retry_seconds: float
+    spliced: bool = False
+    _sizes: dict[Digest, int] = field(default_factory=dict)
+    _reader: PieceReader | None = None
 
     def read(self, digest: Digest) -> Iterator[Bytes]:
         self.spliced, offset = False, 0
@@ -183,7 +175,7 @@ class _Source:
                 self._reader, pieces, self.spliced = None, None, offset > 0
                 raise
 
-        while piece := _resume(self._peer, advance, self._patience_seconds):
+        while piece := _resume(self.peer, advance, self.retry_seconds):
             offset += len(piece)
             yield piece
 
@@ -191,24 +183,23 @@ class _Source:
         self._reader = None
 
     def _ask(self, first: Digest, offset: int) -> PieceReader:
-        digests = self._digests[self._digests.index(first) :]
-        wanted = Wanted(self._scope, digests, offset)
-        reply, payload = self._peer.stream(GET, wanted, timeout=self._timeout)
+        digests = self.digests[self.digests.index(first) :]
+        wanted = Wanted(self.scope, digests, offset)
+        reply, payload = self.peer.stream(GET, wanted, timeout=self.timeout)
         if len(reply.sizes) != len(digests):
             raise FormatError(f"Asked for {len(digests)} blobs, a peer sent {len(reply.sizes)}.")
         self._sizes = dict(zip(digests, reply.sizes, strict=True))
         for digest, size in self._sizes.items():
-            if size > self._limit_bytes:
+            if size > self.limit_bytes:
                 raise FormatError(
-                    f"The blob {digest} has {size:,} bytes, over its limit of "
-                    f"{self._limit_bytes:,}."
+                    f"The blob {digest} has {size:,} bytes, over its limit of {self.limit_bytes:,}."
                 )
         return PieceReader(payload)
 
 
 def _ciphertext(vault: Vault, digests: Sequence[Digest], offset: int = 0) -> Iterator[bytes]:
     return chain.from_iterable(
-        vault.ciphertext(digest, 0 if place else offset) for place, digest in enumerate(digests)
+        vault.ciphertext(digest, 0 if index else offset) for index, digest in enumerate(digests)
     )
 
 

@@ -25,26 +25,21 @@ def work_name(attempt: AttemptState) -> str:
     return f"{WORK}/{attempt.round}-{attempt.attempt}"
 
 
-def _key_names(shards: int) -> list[str]:
-    return [SPEC, MODELS, FOLDS, REPORTS, WORK, *map(shard_name, range(shards))]
-
-
 class JobVaults:
     def __init__(self, store: Store, keys: Mapping[str, bytes]) -> None:
         self.store, self._keys = store, dict(keys)
 
     @staticmethod
     def create(store: Store, shards: int) -> "JobVaults":
-        return JobVaults(store, {name: new_key() for name in _key_names(shards)})
+        names = [SPEC, MODELS, FOLDS, REPORTS, WORK, *map(shard_name, range(shards))]
+        return JobVaults(store, {name: new_key() for name in names})
 
     @staticmethod
-    def decrypt(store: Store, sealed_keys: bytes, spec: Digest, identity: Identity) -> "JobVaults":
-        return JobVaults(
-            store, decode(identity.decrypt(sealed_keys, spec.encode()), dict[str, bytes])
-        )
+    def decrypt(store: Store, keys: bytes, spec: Digest, identity: Identity) -> "JobVaults":
+        return JobVaults(store, decode(identity.decrypt(keys, spec.encode()), dict[str, bytes]))
 
     def encrypt(self, recipient: bytes, spec: Digest, names: Iterable[str] | None = None) -> bytes:
-        """The named keys, or all of them, for the owner of the sealing key `recipient` alone."""
+        """The named keys, or all of them, for the owner of the public key `recipient` alone."""
         keys = self._keys if names is None else {name: self._keys[name] for name in names}
         return encrypt_to(recipient, encode(keys), spec.encode())
 

@@ -2,7 +2,7 @@
 
 from typing import Annotated
 
-from msgspec import Meta
+from msgspec import Meta, field
 
 from tdml.digests import Digest
 from tdml.judging.report import Enrolment
@@ -38,18 +38,18 @@ class JobOffer(OpenRecord, frozen=True):
     """Comes before a job's blobs, which come before its terms are posted."""
 
     spec: Digest
-    sealed_keys: bytes
+    encrypted_keys: bytes = field(name="sealed_keys")
     size_bytes: Annotated[int, Meta(ge=0)]
 
 
 class KeyRequest(OpenRecord, frozen=True):
     job: _Number
     recipient: bytes = b""
-    """A client's sealing key. A node's is the one in the registry."""
+    """A client's public key. A node's is the one in the registry."""
 
 
-class SealedKeys(OpenRecord, frozen=True):
-    sealed_keys: bytes
+class EncryptedKeys(OpenRecord, frozen=True):
+    encrypted_keys: bytes = field(name="sealed_keys")
 
 
 class ProbeResult(OpenRecord, frozen=True):
@@ -88,7 +88,7 @@ class HeartbeatAges(OpenRecord, frozen=True):
 
 # To the validator.
 OFFER_JOB = Method("job.offer", JobOffer, Done)
-GET_KEYS = Method("job.keys", KeyRequest, SealedKeys)
+GET_KEYS = Method("job.keys", KeyRequest, EncryptedKeys)
 ENROL = Method("seat.enrol", ProbeResult, Done)
 DELIVER = Method("seat.deliver", AttemptId, Done)  # the payload is an encoded `Delivery`
 GET_PENDING_BLOBS = Method("seat.owed", AttemptId, PendingBlobs)

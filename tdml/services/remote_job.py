@@ -44,11 +44,11 @@ class RemoteJob:
         return self.fetch_keys()
 
     def fetch_keys(self) -> JobVaults:
-        """Ask for the keys afresh, since a seat is owed more once it has passed its probe."""
+        """Ask for the keys afresh, since a seat may have more once it has passed its probe."""
         request = messages.KeyRequest(self._id, self._identity.sealing_key)
         reply = self.validator.call(messages.GET_KEYS, request, timeout=messages.CALL_SECONDS)
         spec = self._terms.spec
-        self.vaults = JobVaults.decrypt(self._store, reply.sealed_keys, spec, self._identity)
+        self.vaults = JobVaults.decrypt(self._store, reply.encrypted_keys, spec, self._identity)
         return self.vaults
 
     @cached_property
@@ -95,10 +95,8 @@ class RemoteJob:
         return fetched
 
     def fetch(self, name: str, digests: Iterable[Digest], limit_bytes: int = 0) -> None:
-        limit_bytes = limit_bytes or self.blob_limit_bytes
-        download(
-            self.validator, self._scope(name), digests, self.vaults[name], limit_bytes=limit_bytes
-        )
+        scope, limit_bytes = self._scope(name), limit_bytes or self.blob_limit_bytes
+        download(self.validator, scope, digests, self.vaults[name], limit_bytes=limit_bytes)
 
     def upload(self, attempt: AttemptState, digests: Iterable[Digest]) -> None:
         name = work_name(attempt)

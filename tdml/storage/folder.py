@@ -1,7 +1,6 @@
 """A store in a folder."""
 
 import os
-import secrets
 import shutil
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
@@ -11,9 +10,9 @@ from typing import Self
 
 from tdml.digests import Bytes
 from tdml.errors import StorageError
-from tdml.files import sync_path
+from tdml.files import sync_path, write_then_rename
 from tdml.storage.store import Name, checked_name, missing
-from tdml.streams import PIECE_BYTES, split
+from tdml.streams import PIECE_BYTES
 
 
 @dataclass(frozen=True)
@@ -28,40 +27,26 @@ class FolderStore:
         object.__setattr__(self, "path", Path(self.path).expanduser().absolute())
 
     def write(self, name: Name, pieces: Bytes | Iterable[Bytes]) -> None:
-        draft = self.path / f".{secrets.token_hex(8)}.draft"
-        try:
-            with self._errors("write to"):
-                self._make_folder(self.path)
-                descriptor = os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600)
-                with os.fdopen(descriptor, "wb") as file:
-                    file.writelines(split(pieces))
-                self._sync(draft)
-                target = self.path / checked_name(name)
-                self._make_folder(target.parent)
-                draft.replace(target)
-                self._sync(target.parent)
-        except BaseException:
-            with suppress(OSError):
-                draft.unlink()
-            raise
+        with self._errors("write to"):
+            write_then_rename(self.path, lambda: self._path_of(name), pieces, synced=self.synced)
 
     def read(self, name: str, offset: int = 0) -> Iterator[bytes]:
-        with self._errors("read", name), (self.path / checked_name(name)).open("rb", 0) as file:
+        with self._errors("read", name), self._path_of(name).open("rb", 0) as file:
             file.seek(offset)
             while piece := file.read(PIECE_BYTES):
                 yield piece
 
     def size(self, name: str) -> int:
         with self._errors("read", name):
-            return (self.path / checked_name(name)).stat().st_size
+            return self._path_of(name).stat().st_size
 
     def exists(self, name: str) -> bool:
         with self._errors("read"):
-            return (self.path / checked_name(name)).is_file()
+            return self._path_of(name).is_file()
 
     def delete(self, name: str) -> None:
         with self._errors("delete from"):
-            (self.path / checked_name(name)).unlink(missing_ok=True)
+            self._path_of(name).unlink(missing_ok=True)
 
     def delete_prefix(self, prefix: str = "") -> None:
         with self._errors("delete from"), suppress(FileNotFoundError):
@@ -76,29 +61,18 @@ class FolderStore:
         return total
 
     def under(self, prefix: str) -> Self:
-        return (
-            replace(self, path=self.path / checked_name(prefix.removesuffix("/")))
-            if prefix
-            else self
-        )
+        return replace(self, path=self._path_of(prefix.removesuffix("/"))) if prefix else self
 
     def unsynced(self) -> Self:
         return replace(self, synced=False)
 
     def sync(self, name: str) -> None:
         with self._errors("write to", name):
-            for path in (target := self.path / checked_name(name), target.parent):
+            for path in (target := self._path_of(name), target.parent):
                 sync_path(path)
 
-    def _make_folder(self, folder: Path) -> None:
-        if not folder.is_dir():
-            self._make_folder(folder.parent)
-            folder.mkdir(exist_ok=True)
-            sync_path(folder.parent)  # whatever `synced` says: a synced write may follow
-
-    def _sync(self, path: Path) -> None:
-        if self.synced:
-            sync_path(path)
+    def _path_of(self, name: Name) -> Path:
+        return self.path / checked_name(name)
 
     @contextmanager
     def _errors(self, action: str, wanted: str | None = None) -> Iterator[None]:

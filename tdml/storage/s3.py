@@ -82,11 +82,9 @@ class S3Store:
             return sum(found["size"] for page in bucket.list(self._key("")) for found in page)
 
     def under(self, prefix: str) -> Self:
-        return (
-            replace(self, url=f"{self.url}/{checked_name(prefix.removesuffix('/'))}")
-            if prefix
-            else self
-        )
+        if not prefix:
+            return self
+        return replace(self, url=f"{self.url}/{checked_name(prefix.removesuffix('/'))}")
 
     def unsynced(self) -> Self:
         return self

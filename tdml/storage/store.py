@@ -2,11 +2,13 @@
 
 import re
 from collections.abc import Callable, Iterable, Iterator
-from typing import Protocol
+from typing import Protocol, TypeVar
 
 from tdml.digests import Bytes
 from tdml.errors import FormatError, MissingBlobError
+from tdml.records import decode
 
+T = TypeVar("T")
 Name = str | Callable[[], str]
 """A name, or a function that gives it once the last piece has been read."""
 
@@ -42,6 +44,14 @@ class Store(Protocol):
         """The same names, for writes that may be lost in a power cut until they are `sync`ed."""
 
     def sync(self, name: str) -> None: ...
+
+
+def read_record(store: Store, name: str, kind: type[T]) -> T | None:
+    """The record that is stored under `name`, if there is one."""
+    try:
+        return decode(b"".join(store.read(name)), kind)
+    except MissingBlobError:
+        return None
 
 
 def checked_name(name: Name) -> str:

@@ -1,4 +1,4 @@
-"""Content-addressed blobs, sealed at rest."""
+"""Content-addressed blobs, encrypted at rest."""
 
 import re
 from collections.abc import Iterable, Iterator
@@ -39,8 +39,8 @@ class Vault:
                 hasher.update(piece)
                 yield piece
 
-        sealed = encryption.encrypt_stream(self._key, hashed(), _CONTEXT)
-        self.store.write(lambda: self._name(hasher.hexdigest()), sealed)
+        ciphertext = encryption.encrypt_stream(self._key, hashed(), _CONTEXT)
+        self.store.write(lambda: self._name(hasher.hexdigest()), ciphertext)
         return hasher.hexdigest()
 
     def get(self, digest: Digest) -> bytearray:
@@ -76,8 +76,8 @@ class Vault:
         with self._reading(digest):
             yield from self.store.read(self._name(digest), offset)
 
-    def ingest(self, digest: Digest, sealed_pieces: Iterable[Bytes], limit_bytes: int) -> None:
-        """Keep a peer's sealed bytes, if they open to `digest` within `limit_bytes` of plaintext.
+    def ingest(self, digest: Digest, ciphertext: Iterable[Bytes], limit_bytes: int) -> None:
+        """Keep a peer's ciphertext, if it decrypts to `digest` within `limit_bytes` of plaintext.
 
         Otherwise this raises `FormatError`, and the blob was never visible.
         """
@@ -86,7 +86,7 @@ class Vault:
             decryptor = encryption.Decryptor(self._key, _CONTEXT)
             hasher = blake3()
             room = encryption.encrypted_size(limit_bytes)
-            for piece in split(sealed_pieces):
+            for piece in split(ciphertext):
                 room -= len(piece)
                 if room < 0:
                     raise FormatError(f"The blob {digest} is over its {limit_bytes:,}-byte limit.")

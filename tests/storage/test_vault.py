@@ -89,9 +89,9 @@ def test_a_blob_that_fails_a_check_never_appears(vault, other):
         (other.ciphertext(digest), 99, "99-byte limit"),
         (endless, 100_000, "100,000-byte limit"),
         (other.ciphertext(other.put(b"else")), 100, "another digest"),
-        (stranger.ciphertext(stranger.put(bytes(100))), 100, "Cannot unseal"),
-        (chain(other.ciphertext(digest), [b"x"]), 200, "Cannot unseal"),
-        ([], 100, "Cannot unseal"),
+        (stranger.ciphertext(stranger.put(bytes(100))), 100, "Cannot decrypt"),
+        (chain(other.ciphertext(digest), [b"x"]), 200, "Cannot decrypt"),
+        ([], 100, "Cannot decrypt"),
     ]:
         with pytest.raises(FormatError, match=cause):
             vault.ingest(digest, pieces, limit_bytes)

@@ -24,6 +24,7 @@ from tdml.training.work import Channel, StageChannel, Tensors, Work
 
 Forgery = Callable[[Tensor, Tensor], Tensor]
 """From a layer's honest change, and its peers' changes stacked, to the change that is claimed."""
+Poison = Callable[[Batch], Batch]
 
 BACKDOOR_CLASS = 0
 
@@ -96,15 +97,8 @@ class ForgedRound(_Cheat):
     Given no peers' updates, it takes its own even and odd segments for two peers.
     """
 
-    def __init__(
-        self,
-        forge: Forgery,
-        task: Task,
-        device: str,
-        peers: Sequence[Tensors] = (),
-        seed: int | None = None,
-    ) -> None:
-        super().__init__(task, device, peers, seed)
+    def __init__(self, forge: Forgery, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
         self._forge, self._progress = forge, 0.0
 
     def begin(self) -> None:
@@ -144,16 +138,8 @@ class ForgedRound(_Cheat):
 class PoisonedRound(_Cheat):
     """Trains on altered rows: in every segment, or in one that it picks."""
 
-    def __init__(
-        self,
-        poison: Callable[[Batch], Batch],
-        once: bool,
-        task: Task,
-        device: str,
-        peers: Sequence[Tensors] = (),
-        seed: int | None = None,
-    ) -> None:
-        super().__init__(task, device, peers, seed)
+    def __init__(self, poison: Poison, once: bool, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
         self._poison, self._once, self._active = poison, once, False
 
     def run_segment(self, segment: int, channel: StageChannel) -> None:
@@ -189,14 +175,14 @@ class SwappedEndRound(_Cheat):
     def run_segment(self, segment: int, channel: StageChannel) -> None:
         if self.stages > 1:
             raise TdmlError(f"This attack needs a pipeline of one stage, not {self.stages}.")
-        self._link = channel
+        self._channel = channel
         super().run_segment(segment, channel)
 
     def write_update(self, blobs: Blobs) -> Update:
         twin = PoisonedRound(_plant_backdoor, False, self.task, self.device)
         twin.begin()
         for segment in range(self.recipe.segments):
-            twin.run_segment(segment, self._link)
+            twin.run_segment(segment, self._channel)
         return twin.write_update(blobs)
 
 
@@ -223,36 +209,29 @@ class CoarseRound(_Cheat):
 class NoisyNeighbourRound(_Cheat):
     """Sends wrong tensors to the next stage (1) or the one before (-1), and lists them truly."""
 
-    def __init__(
-        self,
-        direction: int,
-        task: Task,
-        device: str,
-        peers: Sequence[Tensors] = (),
-        seed: int | None = None,
-    ) -> None:
-        super().__init__(task, device, peers, seed)
+    def __init__(self, direction: int, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
         self._victim = self.number + direction
 
     def run_segment(self, segment: int, channel: StageChannel) -> None:
-        self._link = channel
+        self._channel = channel
         super().run_segment(segment, self)
 
     def send(self, receiver: int, tensors: Tensors) -> None:
-        self._link.send(receiver, _spoilt(tensors) if receiver == self._victim else tensors)
+        self._channel.send(receiver, _spoilt(tensors) if receiver == self._victim else tensors)
 
     def receive(self, sender: int, specs: Mapping[str, TensorSpec]) -> Tensors:
-        return self._link.receive(sender, specs)
+        return self._channel.receive(sender, specs)
 
 
-class _TwoFacedPost:
+class _TwoFacedTransport:
     """Sends wrong tensors, while the trace lists the right ones."""
 
-    def __init__(self, transport: StageTransport, work: Blobs) -> None:
-        self._transport, self._work = transport, work
+    def __init__(self, transport: StageTransport, blobs: Blobs) -> None:
+        self._transport, self._blobs = transport, blobs
 
     def send(self, message: Message) -> None:
-        payload = self._work.put(pack(_spoilt(unpack(self._work.get(message.payload)))))
+        payload = self._blobs.put(pack(_spoilt(unpack(self._blobs.get(message.payload)))))
         self._transport.send(Message(message.sender, message.receiver, message.sequence, payload))
 
     def receive(self, sender: int, sequence: int) -> Envelope:
@@ -269,17 +248,17 @@ class _Tamperer:
         self._forge, self._honest = FORGERIES.get(name), honest
 
     def __getattr__(self, name: str) -> Any:
-        return getattr(self._line if name.startswith("receive") else self._honest, name)
+        return getattr(self._channel if name.startswith("receive") else self._honest, name)
 
     def run_segment(self, segment: int, channel: Channel) -> None:
-        self._line = channel
+        self._channel = channel
         self._honest.run_segment(segment, self)
 
     def send(self, receiver: int, tensors: Tensors) -> None:
-        self._line.send(receiver, self._altered(tensors))
+        self._channel.send(receiver, self._altered(tensors))
 
     def keep(self, tensors: Tensors) -> Digest:
-        return self._line.keep(self._altered(tensors))
+        return self._channel.keep(self._altered(tensors))
 
     def _altered(self, tensors: Tensors) -> Tensors:
         if (forge := self._forge) is None:
@@ -316,7 +295,5 @@ def cheat(
     if type(honest := work_for(task, device)) is not StageRound:
         return record_round(_Tamperer(name, honest), numerics, transport)
     if name == "two-faced":
-        return record_round(
-            StageRound(task, device), numerics, _TwoFacedPost(transport, task.artifacts)
-        )
+        return record_round(honest, numerics, _TwoFacedTransport(transport, task.artifacts))
     return record_round(ROUNDS[name](task, device), numerics, transport)
