@@ -18,7 +18,7 @@ from tdml.records import Record, decode, encode
 from tdml.rpc.errors import NotYetError, RefusedError
 from tdml.services.job_vaults import SPEC, JobVaults
 from tdml.services.messages import JobOffer
-from tdml.storage.store import Store
+from tdml.storage.store import Store, read_record
 from tdml.training.spec import MAX_SPEC_BYTES, Cuts, JobSpec
 from tdml.units import format_bytes
 from tdml.wallet import Address
@@ -48,8 +48,8 @@ class StoredJob:
     def __init__(self, store: Store, identity: Identity) -> None:
         self.store = store
         self.offer = decode(b"".join(store.read("offer")), JobOffer)
-        self.vaults = JobVaults.decrypt(store, self.offer.sealed_keys, self.offer.spec, identity)
-        self.enrolled: dict[Address, Enrolled] = _read(store, "enrolled", dict[Address, Enrolled])
+        self.vaults = JobVaults.decrypt(store, self.offer.encrypted_keys, self.offer.spec, identity)
+        self.enrolled = read_record(store, "enrolled", dict[Address, Enrolled]) or {}
         self._charged: dict[tuple[str, Digest], int] = {}
         self._lock = threading.Lock()
 
@@ -83,8 +83,8 @@ class StoredJob:
 
     def is_enrolled(self, job: JobState, seat: Seat) -> bool:
         enrolled = self.enrolled.get(seat.address)
-        place = cuts_of(job.pipelines[seat.pipeline]), seat.stage
-        return enrolled is not None and (enrolled.cuts, enrolled.stage) == place
+        position = cuts_of(job.pipelines[seat.pipeline]), seat.stage
+        return enrolled is not None and (enrolled.cuts, enrolled.stage) == position
 
     def enrol(self, address: Address, enrolled: Enrolled) -> None:
         with self._lock:
@@ -102,14 +102,14 @@ class JobStore:
     def __init__(self, store: Store, identity: Identity, disk_bytes: int) -> None:
         self._store, self._identity, self._disk_bytes = store, identity, disk_bytes
         self._held: dict[str, StoredJob] = {}
-        self._open: dict[str, _OpenOffer] = _read(store, "offers", dict[str, _OpenOffer])
+        self._open = read_record(store, "offers", dict[str, _OpenOffer]) or {}
         self._touched = dict.fromkeys(self._open, time.monotonic())
         self._deleting: set[str] = set()
         self._lock = threading.Lock()
 
     def receive(self, client: Address, offer: JobOffer) -> None:
         """Make room for a job's blobs. Those not yet paid for may take half of the disk limit."""
-        JobVaults.decrypt(self._store, offer.sealed_keys, offer.spec, self._identity)
+        JobVaults.decrypt(self._store, offer.encrypted_keys, offer.spec, self._identity)
         capacity = min(self._disk_bytes // 2, self._disk_bytes - self._store.used_bytes())
         while in_the_way := self._admit(_name(client, offer.spec), offer, capacity):
             self._delete(in_the_way)
@@ -128,9 +128,9 @@ class JobStore:
             if name in self._deleting:
                 raise RefusedError("Its upload has expired. Submit it afresh.")
             store = self.job(job).store
-            if not store.exists("job"):
+            if (first := read_record(store, "job", int)) is None:
                 store.write("job", encode(job.id))
-            if (first := _read(store, "job", int)) != job.id:
+            elif first != job.id:
                 raise RefusedError(f"Its blobs belong to job {first}. Submit it afresh.")
             self._save({key: each for key, each in self._open.items() if key != name})
 
@@ -150,14 +150,19 @@ class JobStore:
     def discard(self, job: JobState) -> None:
         name = _name(job.client, job.terms.spec)
         with self._lock:
-            if _read(self._store, f"{name}/job", int) not in (0, job.id):
+            if name in self._deleting or self._serves_another(name, job):
                 return
             self._deleting.add(name)
         self._delete(name)
 
     def release(self, job: JobState) -> None:
         """Free a job's memory. It is read again if anyone asks for it."""
-        self._held.pop(_name(job.client, job.terms.spec), None)
+        if not self._serves_another(name := _name(job.client, job.terms.spec), job):
+            self._held.pop(name, None)
+
+    def _serves_another(self, name: str, job: JobState) -> bool:
+        """A client can post one spec twice, and the second job's end must not touch the first."""
+        return read_record(self._store, f"{name}/job", int) not in (None, job.id)
 
     def _admit(self, name: str, offer: JobOffer, capacity_bytes: int) -> str | None:
         """Take the offer, or else name another that must be deleted first."""
@@ -181,6 +186,7 @@ class JobStore:
             if doomed:
                 self._deleting.add(doomed[0])
                 return doomed[0]
+            self._held.pop(name, None)  # a reader may have loaded an earlier upload as it went
             self._touched[name], expires = time.monotonic(), time.time() + OFFER_SECONDS
             self._save(self._open | {name: _OpenOffer(offer.size_bytes, expires)})
             self._store.write(f"{name}/offer", encode(offer))
@@ -210,8 +216,3 @@ class JobStore:
 
 def _name(client: Address, spec: Digest) -> str:
     return "jobs/" + digest_of(f"{client}/{spec}".encode())[:32]
-
-
-def _read(store: Store, name: str, kind: type[T]) -> T:
-    """The record under `name`, or an empty one."""
-    return decode(b"".join(store.read(name)), kind) if store.exists(name) else kind()

@@ -150,9 +150,10 @@ class ValidatorService:
         job, _ = by_latest_block(
             self._watch, partial(self._access.computing_seat, failure.job, caller)
         )
+        # First, since a report is looked into only while its author has a seat.
+        self.reports(job.id).report_failure(caller)
         if self._job_store.job(job).mode.private_rows:  # nobody can try it for them
             self.reports(job.id).refuse(caller, _UNFIT_ROWS)
-        self.reports(job.id).report_failure(caller)
         return messages.Done()
 
     def _deliver(

@@ -84,3 +84,19 @@ def test_a_slow_deletion_holds_up_no_other_job(store, monkeypatch):
         deleting.result(60)
     with pytest.raises(RefusedError, match="does not hold job 1"):
         held.job(jobs[0])
+
+
+def test_the_end_of_a_second_job_with_the_same_spec_leaves_the_first_alone(store):
+    held = job_store.JobStore(store, VALIDATOR, 2_000_000)
+    held.receive(CLIENT, made := offer(store, b"job", 1000))
+    first, second = (
+        job_for(None, [PipelineState(0)], [], id=number, terms=terms_for(spec=made.spec))
+        for number in (1, 2)
+    )
+    held.adopt(first)
+    in_use = held.job(first)
+    with pytest.raises(RefusedError, match="belong to job 1"):
+        held.adopt(second)
+    held.release(second)
+    held.discard(second)
+    assert held.job(first) is in_use  # or its coordinator would miss every later enrolment
