@@ -4,7 +4,7 @@ import logging
 import threading
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from itertools import chain
 
 import grpc
@@ -24,6 +24,7 @@ from tdml.wallet import Address
 
 logger = logging.getLogger(__name__)
 
+_Guard = Callable[[], AbstractContextManager[None]]
 _Route = Callable[[Address, bytes, Iterator[bytes]], tuple[object, Iterable[Bytes]]]
 
 
@@ -31,11 +32,11 @@ class Listener:
     """Runs each call's handler in a thread of its own, once the caller has proved its address.
 
     Anyone can make an address: it is for the handler to refuse those that it does not know.
+    Every handler runs inside `guard`, which may change the errors that it raises.
     """
 
-    def __init__(self, identity: Identity, bind: str) -> None:
-        self._identity = identity
-        self._bind = bind
+    def __init__(self, identity: Identity, bind: str, guard: _Guard = nullcontext) -> None:
+        self._identity, self._bind, self._guard = identity, bind, guard
         self._certificate_digest = digest_of(identity.certificate)
         self._routes: dict[str, _Route] = {}
         self._challenges = Challenges()
@@ -110,7 +111,8 @@ class Listener:
                 yield framing.MARK
             following = iter(receive, framing.MARK) if proof.has_payload else ()
             payload = chain([attached] if attached else [], following)
-            reply, pieces = self._routes[proof.method](proof.caller, request, payload)
+            with self._guard():
+                reply, pieces = self._routes[proof.method](proof.caller, request, payload)
             yield from chain([framing.encode_record(reply)], regroup(pieces))
 
     @contextmanager

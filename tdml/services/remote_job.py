@@ -15,7 +15,8 @@ from tdml.protocol.commitment import Domain
 from tdml.protocol.metadata import notice_of
 from tdml.protocol.state import AttemptState, JobState
 from tdml.records import decode
-from tdml.rpc import Peer
+from tdml.rpc import Method, Peer
+from tdml.rpc.framing import Q, R
 from tdml.rpc.transfer import download, upload
 from tdml.services import messages
 from tdml.services.directory import Directory
@@ -39,6 +40,9 @@ class RemoteJob:
     def validator(self) -> Peer:
         return self._directory.peer(self._terms.validator)
 
+    def call(self, method: Method[Q, R], request: Q, timeout: float = messages.CALL_SECONDS) -> R:
+        return self.validator.call(method, request, timeout=timeout)
+
     @cached_property
     def vaults(self) -> JobVaults:
         return self.fetch_keys()
@@ -46,9 +50,8 @@ class RemoteJob:
     def fetch_keys(self) -> JobVaults:
         """Ask for the keys afresh, since a seat may have more once it has passed its probe."""
         request = messages.KeyRequest(self._id, self._identity.sealing_key)
-        reply = self.validator.call(messages.GET_KEYS, request, timeout=messages.CALL_SECONDS)
-        spec = self._terms.spec
-        self.vaults = JobVaults.decrypt(self._store, reply.encrypted_keys, spec, self._identity)
+        keys = self.call(messages.GET_KEYS, request).encrypted_keys
+        self.vaults = JobVaults.decrypt(self._store, keys, self._terms.spec, self._identity)
         return self.vaults
 
     @cached_property

@@ -1,4 +1,4 @@
-"""A seat's line to its peers in gradient mode, where a round goes on without those that go."""
+"""A seat's messages in gradient mode, where a round goes on without the peers that leave."""
 
 import contextlib
 import time
@@ -11,41 +11,35 @@ from tdml.proof.trace import SILENCE, Envelope, Message
 from tdml.protocol.state import Seat
 from tdml.protocol.terms import Role
 from tdml.services import messages
-from tdml.services.remote_job import RemoteJob
 from tdml.wallet import Address
 from tdml_node.compute.relay_transport import RelayTransport
-from tdml_node.runtime.node import Node
+from tdml_node.runtime.provider import ProviderNode
 
 _HEARTBEAT_SECONDS = 2.0
 _MIN_SILENCE_SECONDS, _MAX_SILENCE_SECONDS = 10.0, 60.0
 
 
 class ParameterServerTransport(RelayTransport):
-    """Every seat at work sends each server a pulse, however long its step takes.
+    """Every seat at work sends each server a heartbeat, however long its step takes.
 
     Messages leave in the order sent, across all receivers: the servers' log relies on that.
     """
 
     def __init__(
-        self,
-        node: Node,
-        remote: RemoteJob,
-        context: RoundContext,
-        seat: Seat,
-        wanted: Callable[[], bool],
+        self, node: ProviderNode, context: RoundContext, seat: Seat, wanted: Callable[[], bool]
     ) -> None:
-        super().__init__(node, remote, context, seat, wanted)
+        super().__init__(node, context, seat, wanted)
         timeout = node.job(context.job).terms.round_timeout
-        self._limit = min(max(timeout / 10, _MIN_SILENCE_SECONDS), _MAX_SILENCE_SECONDS)
-        # A peer may still be fetching the model, so its first pulse gets longer.
+        self._limit_seconds = min(max(timeout / 10, _MIN_SILENCE_SECONDS), _MAX_SILENCE_SECONDS)
+        # A peer may still be fetching the model, so its first heartbeat gets longer.
         self._heard = dict.fromkeys(self._peers, time.monotonic() + timeout / 4)
         self._gone: set[int] = set()
         self._unsynced = self._vault.unsynced()
         self._awaited_since: dict[int, tuple[int, float]] = {}
         self._refusing_since: dict[int, float] = {}
-        for place, peer in self._peers.items():
+        for rank, peer in self._peers.items():
             if peer.role is Role.SERVER:
-                self._start(partial(self._send_heartbeats, place))
+                self._start(partial(self._send_heartbeats, rank))
 
     def receive_any(self, sequences: Mapping[int, int]) -> Envelope:
         for sender, sequence in sequences.items():
@@ -57,13 +51,10 @@ class ParameterServerTransport(RelayTransport):
             return next((key for key in list(self._inbox) if sequences.get(key[0]) == key[1]), None)
 
         def silent() -> list[int]:
-            # What a peer sent before it went may still be on its way from the mailbox.
+            # What a peer sent before it went may still be on its way from the relay.
             waited = time.monotonic() - _MIN_SILENCE_SECONDS
-            return [
-                n
-                for n in sequences
-                if self._awaited_since[n][1] < waited and not self._reachable(n)
-            ]
+            overdue = (sender for sender in sequences if self._awaited_since[sender][1] < waited)
+            return [sender for sender in overdue if not self._reachable(sender)]
 
         self._wait(lambda: bool(arrived() or silent()))
         if key := arrived():
@@ -71,14 +62,14 @@ class ParameterServerTransport(RelayTransport):
         sender = silent()[0]
         return Envelope(Message(sender, self._rank, sequences[sender], SILENCE), b"")
 
-    def _post(self, message: Message) -> None:
-        """A server that answers pulses and takes no message would hold up those for all others."""
+    def _send(self, message: Message) -> None:
+        """A server that answers heartbeats and takes no message would hold up all the others."""
         try:
-            super()._post(message)
+            super()._send(message)
         except TdmlError:
             since = self._refusing_since.setdefault(message.receiver, time.monotonic())
             remote = self._host(message.receiver) != self._seat.address
-            if remote and time.monotonic() - since > self._limit:
+            if remote and time.monotonic() - since > self._limit_seconds:
                 self._gone.add(message.receiver)
             raise
         self._refusing_since.pop(message.receiver, None)
@@ -88,7 +79,7 @@ class ParameterServerTransport(RelayTransport):
         return self._fetch(sender, sequence, self._unsynced)
 
     def _host(self, other: int) -> Address:
-        """Mailboxes are on servers: the receiver's if it is one."""
+        """Messages wait on a server: the receiver, if it is one."""
         peer = self._peers[other]
         return peer.address if peer.role is Role.SERVER else self._seat.address
 
@@ -100,7 +91,7 @@ class ParameterServerTransport(RelayTransport):
 
     def _reachable(self, peer: int) -> bool:
         """Once false it stays so, because messages to the peer have been dropped since."""
-        if time.monotonic() - self._heard[peer] > self._limit:
+        if time.monotonic() - self._heard[peer] > self._limit_seconds:
             self._gone.add(peer)
         return peer not in self._gone
 
@@ -108,13 +99,11 @@ class ParameterServerTransport(RelayTransport):
         address = self._peers[server].address
         while self._wanted() and (server == self._rank or server not in self._gone):
             with contextlib.suppress(TdmlError):
-                presence = self._node.relay_of(address).call(
-                    messages.HEARTBEAT, self._attempt, timeout=self._limit
-                )
-                for place, peer in self._peers.items():
+                relay = self._node.relay_of(address)
+                ages = relay.call(messages.HEARTBEAT, self._attempt, timeout=self._limit_seconds)
+                for rank, peer in self._peers.items():
                     own_trainer = server == self._rank and peer.role is Role.TRAINER
-                    if (place == server or own_trainer) and peer.address in presence.silent_seconds:
-                        self._heard[place] = time.monotonic() - max(
-                            0, presence.silent_seconds[peer.address]
-                        )
+                    age_seconds = ages.silent_seconds.get(peer.address)
+                    if (rank == server or own_trainer) and age_seconds is not None:
+                        self._heard[rank] = time.monotonic() - max(0, age_seconds)
             time.sleep(_HEARTBEAT_SECONDS)

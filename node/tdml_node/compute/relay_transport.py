@@ -1,4 +1,4 @@
-"""A trainer's line to the other stages, through its server. Transfer overlaps with compute."""
+"""A trainer's messages to and from other stages, through its server. They move as it computes."""
 
 import contextlib
 import logging
@@ -7,19 +7,19 @@ from collections import deque
 from collections.abc import Callable, Mapping
 from functools import partial
 
-from tdml.errors import AbandonedError, FormatError, MissingBlobError, TdmlError
+from tdml.errors import AbandonedError, FormatError, TdmlError
 from tdml.judging.context import RoundContext
 from tdml.proof.trace import Envelope, Message
 from tdml.protocol.state import Seat
-from tdml.records import decode, encode
+from tdml.records import encode
 from tdml.retry import retry
 from tdml.rpc.retry import retry_while
 from tdml.services import messages
 from tdml.services.job_vaults import work_name
-from tdml.services.remote_job import RemoteJob
+from tdml.storage.store import read_record
 from tdml.storage.vault import Vault
 from tdml.wallet import Address
-from tdml_node.runtime.node import Node
+from tdml_node.runtime.provider import ProviderNode
 
 _READ_AHEAD = 8
 _STALL_SECONDS = 1.0
@@ -31,26 +31,18 @@ class RelayTransport:
     """What arrives is checked and stored before it is used.
 
     A restarted trainer therefore runs on the same inputs, and cannot be made to sign two different
-    messages for one place.
+    messages with one sequence number.
     """
 
     def __init__(
-        self,
-        node: Node,
-        remote: RemoteJob,
-        context: RoundContext,
-        seat: Seat,
-        wanted: Callable[[], bool],
+        self, node: ProviderNode, context: RoundContext, seat: Seat, wanted: Callable[[], bool]
     ) -> None:
-        self._node, self._remote, self._context, self._seat = node, remote, context, seat
-        self._round_wants_it = wanted
-        self._attempt, self._scope = (
-            messages.AttemptId.of(context.job, context.attempt),
-            context.scope(seat.pipeline),
-        )
+        self._node, self._context, self._seat, self._round_wants_it = node, context, seat, wanted
+        self._remote = node.remote(node.job(context.job))
+        self._attempt = messages.AttemptId.of(context.job, context.attempt)
+        self._scope = context.scope(seat.pipeline)
         self._rank, self._peers = context.rank(seat), context.peers(seat)
-        self._vault = remote.vaults[work_name(context.attempt)]
-        self._limit_bytes = remote.blob_limit_bytes
+        self._vault = self._remote.vaults[work_name(context.attempt)]
         self._changed = threading.Condition()
         self._outbox: deque[Message] = deque()
         self._inbox: dict[tuple[int, int], Envelope] = {}
@@ -77,7 +69,7 @@ class RelayTransport:
     def _expect(self, sender: int, sequence: int) -> None:
         with self._changed:
             if sender not in self._used:
-                self._start(partial(self._collect_all, sender))
+                self._start(partial(self._receive_all, sender))
             self._used[sender] = sequence
             self._changed.notify_all()
 
@@ -100,9 +92,7 @@ class RelayTransport:
             if not self._wanted():
                 raise AbandonedError("The round was sealed while this stage waited for another.")
             with contextlib.suppress(TdmlError):  # so that the seat is not lost for another's delay
-                self._remote.validator.call(
-                    messages.REPORT_STALL, self._attempt, timeout=_STALL_SECONDS
-                )
+                self._remote.call(messages.REPORT_STALL, self._attempt, _STALL_SECONDS)
 
     def _start(self, loop: Callable[[], None]) -> None:
         def run() -> None:
@@ -117,21 +107,21 @@ class RelayTransport:
                 self._changed.wait_for(lambda: self._outbox or self._closed)
             if self._closed:
                 return
-            self._insist(partial(self._post, self._outbox[0]))
+            self._retry(partial(self._send, self._outbox[0]))
             with self._changed:
                 self._outbox.popleft()
                 self._changed.notify_all()
 
-    def _collect_all(self, sender: int) -> None:
+    def _receive_all(self, sender: int) -> None:
         sequence = 0
         while not self._closed:
-            self._insist(partial(self._collect, sender, sequence))
+            self._retry(partial(self._receive, sender, sequence))
             sequence += 1
             with self._changed:
                 while not self._closed and sequence > self._used[sender] + _READ_AHEAD:
                     self._changed.wait()
 
-    def _insist(self, call: Callable[[], None]) -> None:
+    def _retry(self, call: Callable[[], None]) -> None:
         """Whatever the server answers, until the round no longer wants it."""
 
         def warn(error: Exception) -> None:
@@ -145,18 +135,17 @@ class RelayTransport:
             warn=warn,
         )
 
-    def _post(self, message: Message) -> None:
+    def _send(self, message: Message) -> None:
         if not self._worth_sending(message.receiver):
             return
-        request = messages.SendRequest(
-            self._attempt, Envelope.sign(message, self._scope, self._node.wallet)
-        )
+        envelope = Envelope.sign(message, self._scope, self._node.wallet)
+        request = messages.SendRequest(self._attempt, envelope)
         payload = self._vault.ciphertext(message.payload)
         self._node.relay_of(self._host(message.receiver)).stream(
             messages.SEND_MESSAGE, request, payload, timeout=messages.CALL_SECONDS
         )
 
-    def _collect(self, sender: int, sequence: int) -> None:
+    def _receive(self, sender: int, sequence: int) -> None:
         envelope = self._take_in(sender, sequence)
         with self._changed:
             self._inbox[sender, sequence] = envelope
@@ -164,9 +153,8 @@ class RelayTransport:
 
     def _take_in(self, sender: int, sequence: int) -> Envelope:
         name, store = f"inbox-{sender}-{sequence}", self._vault.store
-        with contextlib.suppress(MissingBlobError):
-            return decode(b"".join(store.read(name)), Envelope)
-        store.write(name, encode(envelope := self._fetch(sender, sequence, self._vault)))
+        if (envelope := read_record(store, name, Envelope)) is None:
+            store.write(name, encode(envelope := self._fetch(sender, sequence, self._vault)))
         return envelope
 
     def _fetch(self, sender: int, sequence: int, vault: Vault) -> Envelope:
@@ -178,11 +166,11 @@ class RelayTransport:
         author = self._peers[sender].address
         if envelope.message != expected or envelope.signer(self._scope) != author:
             raise FormatError(f"It relayed a message that stage {sender} did not sign.")
-        vault.ingest(expected.payload, payload, self._limit_bytes)
+        vault.ingest(expected.payload, payload, self._remote.blob_limit_bytes)
         return envelope
 
     def _host(self, other: int) -> Address:
-        """The server whose mailbox takes the messages for another seat."""
+        """The server whose relay takes the messages for another seat."""
         pipelines = self._context.attempt.pipelines
         return next(each.server or "" for each in pipelines if each.index == self._seat.pipeline)
 

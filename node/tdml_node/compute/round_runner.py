@@ -81,8 +81,8 @@ class RoundRunner:
         task, parts_held = self._gather(context, seat, wanted)
         if context.mode.elastic:
             self._start_once(context)
-        line = ParameterServerTransport if context.mode.elastic else RelayTransport
-        with self._busy, contextlib.closing(line(node, remote, context, seat, wanted)) as transport:
+        kind = ParameterServerTransport if context.mode.elastic else RelayTransport
+        with self._busy, contextlib.closing(kind(node, context, seat, wanted)) as transport:
             if not wanted():  # woken late, it would delete the next round's model
                 raise AbandonedError("The round was sealed first.")
             for digest in self._held_parts - parts_held:
@@ -114,15 +114,12 @@ class RoundRunner:
         return task, {attempt.start_model, *needs(retry_while(fetch, wanted))}
 
     def _load_own_rows(self, job: JobState) -> None:
-        """They are sealed with a key of this node's own, apart from all that it can hand over."""
+        """They are encrypted with a key of this node's own, apart from all that it can upload."""
         node, notice = self._node, notice_of(job)
         if notice and notice.dataset and self._own_rows is None:
             vault = Vault(node.store.under(f"jobs/{job.id}/own"), node.identity.storage_key("rows"))
-            path, columns = (
-                node.settings.datasets[notice.dataset],
-                self._remote.spec.program.columns,
-            )
-            self._own_rows = load_dataset(path, columns, vault), vault
+            path = node.settings.datasets[notice.dataset]
+            self._own_rows = load_dataset(path, self._remote.spec.program.columns, vault), vault
 
     def _start_once(self, context: RoundContext) -> None:
         """Messages would come in another order, and a second run would contradict the first."""
@@ -140,11 +137,6 @@ class RoundRunner:
             raise
         except TdmlError as error:
             _log.warning("Job %d: the work fails: %s", self._job, error)
-            failure, timeout = messages.Failure(self._job), messages.CALL_SECONDS
-            retry_while(
-                lambda: self._remote.validator.call(
-                    messages.REPORT_FAILURE, failure, timeout=timeout
-                ),
-                wanted,
-            )
+            failure = messages.Failure(self._job)
+            retry_while(partial(self._remote.call, messages.REPORT_FAILURE, failure), wanted)
             raise AbandonedError(str(error)) from error

@@ -9,7 +9,7 @@ from functools import partial
 from tdml.chain.contracts import Contracts
 from tdml.chain.sender import Sender
 from tdml.digests import digest_of
-from tdml.errors import AbandonedError, MissingBlobError, StorageError, TdmlError
+from tdml.errors import AbandonedError, StorageError, TdmlError
 from tdml.judging.context import RoundContext
 from tdml.judging.report import Enrolment
 from tdml.proof.profile import Profile
@@ -17,10 +17,11 @@ from tdml.proof.trace import Delivery, first_leaf
 from tdml.protocol.commitment import SignedCommitment
 from tdml.protocol.metadata import cuts_of
 from tdml.protocol.state import AttemptState, JobState, Seat
-from tdml.records import decode, encode
+from tdml.records import encode
 from tdml.rpc.retry import retry_while
 from tdml.services import messages
 from tdml.services.job_vaults import work_name
+from tdml.storage.store import read_record
 from tdml.training.spec import Cuts
 from tdml_node.compute.round_runner import RoundFunction, RoundRunner, train
 from tdml_node.runtime.node import Duty
@@ -39,7 +40,7 @@ class SeatSession:
         self.remote = node.remote(job)
         self.round_function: RoundFunction = train
         self._runner = RoundRunner(node, job, profile, worker)
-        self._place: tuple[Cuts, int] | None = None
+        self._enrolled_for: tuple[Cuts, int] | None = None
         self._swept_attempts = 0
 
     def duties(self, job: JobState) -> Iterator[Duty]:
@@ -48,20 +49,14 @@ class SeatSession:
             return
         # Answering needs no probe, and a missed answer costs the bond.
         challenge = attempt.challenges.get(seat.address) if attempt else None
-        if (
-            attempt
-            and challenge
-            and not challenge.answer
-            and self.node.watch.now() <= challenge.deadline
-        ):
+        in_time = challenge and not challenge.answer and self.node.watch.now() <= challenge.deadline
+        if attempt and in_time:
             yield "answer a challenge", partial(self.answer, attempt)
-        if self._place != (cuts, seat.stage):
+        if self._enrolled_for != (cuts, seat.stage):
             yield "enrol", partial(self._enrol, job, seat, cuts)
         elif attempt and attempt.seat(seat.address):
-            yield (
-                f"work on round {attempt.round}.{attempt.attempt}",
-                partial(self._work, attempt, seat),
-            )
+            work = partial(self._work, attempt, seat)
+            yield f"work on round {attempt.round}.{attempt.attempt}", work
 
     def close(self) -> None:
         self._runner.close()
@@ -72,8 +67,8 @@ class SeatSession:
 
         def wanted() -> bool:
             now = node.job(job.id)
-            placed = now.seat(seat.address) == seat
-            return now.running and placed and cuts_of(now.pipelines[seat.pipeline]) == cuts
+            seated = now.seat(seat.address) == seat
+            return now.running and seated and cuts_of(now.pipelines[seat.pipeline]) == cuts
 
         try:
             numerics = self._runner.probe(job, placement.probe(seat, cuts), wanted)
@@ -82,10 +77,10 @@ class SeatSession:
             return
         enrolment = Enrolment.sign(numerics, node.contracts.domain, job.id, node.wallet)
         result = messages.ProbeResult(job.id, cuts, enrolment)
-        self.remote.validator.call(messages.ENROL, result, timeout=job.terms.hire_timeout)
+        self.remote.call(messages.ENROL, result, job.terms.hire_timeout)
         self.remote.fetch_keys()
         self._runner.fetch_rows(placement.readable_shards(seat, cuts, ()))
-        self._place = cuts, seat.stage
+        self._enrolled_for = cuts, seat.stage
         _log.info("Job %d: hired for stage %d of pipeline %d.", job.id, seat.stage, seat.pipeline)
 
     def _work(self, attempt: AttemptState, seat: Seat) -> None:
@@ -95,11 +90,8 @@ class SeatSession:
             delivery = self._stored_delivery(attempt) or self.compute(context, seat)
             # A reorg can reopen an attempt on other terms. Signing again would be equivocation.
             if delivery.leaves[0] == first_leaf(context.assignment(seat)):
-                self.commit(
-                    attempt,
-                    seat,
-                    context.commitment(seat, delivery).sign(context.domain, self.node.wallet),
-                )
+                signed = context.commitment(seat, delivery).sign(context.domain, self.node.wallet)
+                self.commit(attempt, seat, signed)
                 self.deliver(attempt, delivery)
         except AbandonedError as error:
             if self.open(attempt):
@@ -111,12 +103,8 @@ class SeatSession:
         self.node.watch.wait(lambda: not self.open(attempt))
         closed = self.node.job(self.job).attempt(attempt.round, attempt.attempt)
         if closed and closed.outcome:
-            _log.info(
-                "Job %d, round %d: %s.",
-                self.job,
-                attempt.round,
-                closed.outcome.verdicts[seat.address],
-            )
+            verdict = closed.outcome.verdicts[seat.address]
+            _log.info("Job %d, round %d: %s.", self.job, attempt.round, verdict)
         self._sweep()
 
     def _sweep(self) -> None:
@@ -142,7 +130,7 @@ class SeatSession:
 
         delivery = self._runner.run(self.round_function, context, seat, wanted)
         # On the disk before it is signed, so that a restart can only sign the same again.
-        self.remote.vaults.store.write(self._delivery_name(attempt), encode(delivery))
+        self.remote.vaults.store.write(_delivery_name(attempt), encode(delivery))
         return delivery
 
     def commit(self, attempt: AttemptState, seat: Seat, signed: SignedCommitment) -> None:
@@ -154,12 +142,12 @@ class SeatSession:
             current = self.open(attempt)
             return not current or bool(current.sealed) or seat.address in current.commitments
 
-        patience = min(_SERVER_SECONDS, (attempt.commit_deadline - watch.now()) / 2)
-        give_up = watch.now() + patience
+        wait_seconds = min(_SERVER_SECONDS, (attempt.commit_deadline - watch.now()) / 2)
+        give_up = watch.now() + wait_seconds
         while server and server != seat.address and not settled() and watch.now() < give_up:
             with contextlib.suppress(TdmlError):
                 node.directory.peer(server).call(
-                    messages.SUBMIT_COMMITMENT, signed, timeout=patience / 2
+                    messages.SUBMIT_COMMITMENT, signed, timeout=wait_seconds / 2
                 )
             watch.wait(settled, timeout=0.5, until=give_up)
         if not settled():
@@ -171,23 +159,22 @@ class SeatSession:
 
     def deliver(self, attempt: AttemptState, delivery: Delivery) -> None:
         """Hand in the trace, and then whatever the validator asks for, until the round closes."""
-        name, timeout = messages.AttemptId.of(self.job, attempt), messages.CALL_SECONDS
+        name, remote = messages.AttemptId.of(self.job, attempt), self.remote
 
         def wanted() -> bool:
             return self.open(attempt) is not None
 
         def hand_in() -> None:
-            self.remote.validator.stream(
-                messages.DELIVER, name, [encode(delivery)], timeout=timeout
-            )
-            self.remote.upload(attempt, delivery.update.digests)
+            payload = [encode(delivery)]
+            remote.validator.stream(messages.DELIVER, name, payload, timeout=messages.CALL_SECONDS)
+            remote.upload(attempt, delivery.update.digests)
 
         def attend() -> None:
-            owed = self.remote.validator.call(messages.GET_PENDING_BLOBS, name, timeout=timeout)
-            beyond_update = set(owed.digests) - set(delivery.update.digests)
-            if beyond_update and self.remote.mode.private_rows:
+            pending = remote.call(messages.GET_PENDING_BLOBS, name)
+            beyond_update = set(pending.digests) - set(delivery.update.digests)
+            if beyond_update and remote.mode.private_rows:
                 raise AbandonedError("Checkpoints would tell more of its rows than the update.")
-            self.open_blobs(attempt, owed.digests)
+            self.open_blobs(attempt, pending.digests)
 
         retry_while(hand_in, wanted)
         while True:
@@ -210,9 +197,9 @@ class SeatSession:
             with contextlib.suppress(TdmlError):
                 retry_while(upload, lambda: node.watch.now() < halfway)
 
-        handing = threading.Thread(target=try_to, daemon=True)
-        handing.start()
-        handing.join(halfway - node.watch.now())
+        uploading = threading.Thread(target=try_to, daemon=True)
+        uploading.start()
+        uploading.join(halfway - node.watch.now())
         try:
             node.send(node.contracts.answer, self.job, digest_of(encode(inputs)))
         except StorageError:  # no room for the journal; the contracts refuse a second answer
@@ -221,12 +208,8 @@ class SeatSession:
             node.send(bare.answer, self.job, digest_of(encode(inputs)))
 
     def _stored_delivery(self, attempt: AttemptState) -> Delivery | None:
-        try:
-            return decode(
-                b"".join(self.remote.vaults.store.read(self._delivery_name(attempt))), Delivery
-            )
-        except MissingBlobError:
-            return None
+        return read_record(self.remote.vaults.store, _delivery_name(attempt), Delivery)
 
-    def _delivery_name(self, attempt: AttemptState) -> str:
-        return f"{work_name(attempt)}/delivery"
+
+def _delivery_name(attempt: AttemptState) -> str:
+    return f"{work_name(attempt)}/delivery"

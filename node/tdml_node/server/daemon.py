@@ -88,33 +88,24 @@ class Server(ComputeNode):
         job, nodes = self.job(number), self.watch.ledger.nodes
         lineup = hiring.match(job, nodes, spec, notice).get(pipeline) if notice else None
         if job.running and isinstance(lineup, Lineup):
-            plan = encode(StagePlan(lineup.cuts))
-            self.send(
-                self.contracts.staff, number, pipeline, lineup.trainers, lineup.shares_bps, plan
-            )
-            _log.info(
-                "Job %d: staffed pipeline %d with %s.", number, pipeline, ", ".join(lineup.trainers)
-            )
+            trainers, plan = lineup.trainers, encode(StagePlan(lineup.cuts))
+            self.send(self.contracts.staff, number, pipeline, trainers, lineup.shares_bps, plan)
+            _log.info("Job %d: staffed pipeline %d with %s.", number, pipeline, ", ".join(trainers))
         else:
             self.watch.wait(lambda: self.job(number) is not job, GATHER_SECONDS)
 
     def _take_commitment(self, caller: Address, signed: SignedCommitment) -> messages.Done:
         said = signed.commitment
-        job, attempt, seat = open_seat(
-            self.watch, caller, messages.AttemptId(said.job, said.round, said.attempt)
-        )
+        name = messages.AttemptId(said.job, said.round, said.attempt)
+        job, attempt, seat = open_seat(self.watch, caller, name)
         own = attempt.seat(self.address)
-        place = (seat.pipeline, seat.stage, attempt.start_model)
-        if (
-            not own
-            or own.pipeline != seat.pipeline
-            or place != (said.pipeline, said.stage, said.model)
-        ):
+        ours = own is not None and own.pipeline == seat.pipeline == said.pipeline
+        if not ours or (said.stage, said.model) != (seat.stage, attempt.start_model):
             raise RefusedError("That commitment is not for a stage of this server's pipeline.")
         if signed.recover(self.contracts.domain) != caller:
             raise RefusedError("That commitment does not bear the caller's signature.")
         held = self._signed.setdefault(job.id, {})
-        first = self._current(attempt, held.get(caller)) or attempt.commitments.get(caller)
+        first = _if_for(attempt, held.get(caller)) or attempt.commitments.get(caller)
         if first and first.commitment != said and caller not in attempt.equivocated:
             self.commit(job.id, [first, signed])  # the contracts convict on sight of both
         held[caller] = first or signed
@@ -131,17 +122,13 @@ class Server(ComputeNode):
             return []
         held = self._signed.get(job, {})
         found = [
-            attempt.commitments.get(trainer) or self._current(attempt, held.get(trainer))
+            attempt.commitments.get(trainer) or _if_for(attempt, held.get(trainer))
             for trainer in pipeline.trainers
             if trainer
         ]
         return [each for each in found if each] if all(found) else []
 
-    @staticmethod
-    def _current(attempt: AttemptState, signed: SignedCommitment | None) -> SignedCommitment | None:
-        said = signed.commitment if signed else None
-        return (
-            signed
-            if said and (said.round, said.attempt) == (attempt.round, attempt.attempt)
-            else None
-        )
+
+def _if_for(attempt: AttemptState, signed: SignedCommitment | None) -> SignedCommitment | None:
+    said = signed and (signed.commitment.round, signed.commitment.attempt)
+    return signed if said == (attempt.round, attempt.attempt) else None

@@ -1,23 +1,24 @@
-"""Holds boundary tensors between the stage that sent them and the stage that collects them.
+"""Holds boundary tensors between the stage that sent them and the stage that receives them.
 
-The tensors are sealed and signed, so the server can neither read nor alter them. They wait on its
-disk, so that it can restart in mid-round.
+The tensors are encrypted and signed, so the server can neither read nor alter them. They wait on
+its disk, so that it can restart in mid-round.
 """
 
 import threading
 import time
 from collections.abc import Iterable, Iterator
+from functools import partial
 
 from tdml.crypto.encryption import encrypted_size
 from tdml.digests import Bytes
 from tdml.proof.trace import Envelope
 from tdml.protocol.state import JobState
 from tdml.protocol.terms import MAX_SEATS
-from tdml.records import decode, encode
+from tdml.records import encode
 from tdml.rpc.errors import NotYetError, RefusedError
 from tdml.services import messages
 from tdml.storage.folder import FolderStore
-from tdml.storage.store import Store
+from tdml.storage.store import Store, read_record
 from tdml.wallet import Address
 from tdml_node.runtime.access import open_seat
 from tdml_node.runtime.provider import ProviderNode
@@ -26,7 +27,7 @@ from tdml_node.runtime.provider import ProviderNode
 class Relay:
     def __init__(self, node: ProviderNode) -> None:
         self._node = node
-        # Unsynced: losing a parcel to a power cut costs a round, and nobody a bond.
+        # Unsynced: losing a message to a power cut costs a round, and nobody a bond.
         self._store = FolderStore(node.settings.home / "relay", synced=False).under(node.deployment)
         self._arrived = threading.Condition()
         self._held_bytes: dict[messages.AttemptId, int] = {}
@@ -35,14 +36,14 @@ class Relay:
     def post(
         self, caller: Address, request: messages.SendRequest, payload: Iterator[bytes]
     ) -> tuple[messages.Done, Iterable[Bytes]]:
-        job, place, box = self._box(caller, request.attempt)
+        job, rank, folder = self._admit(caller, request.attempt)
         message = request.envelope.message
-        if message.sender != place or not 0 <= message.receiver < MAX_SEATS:
-            raise RefusedError("A stage posts only its own messages, to stages of its pipeline.")
+        if message.sender != rank or not 0 <= message.receiver < MAX_SEATS:
+            raise RefusedError("A stage sends only its own messages, to stages of its pipeline.")
         name = f"{message.sender}-{message.receiver}-{message.sequence}"
         limit_bytes = encrypted_size(self._node.remote(job).blob_limit_bytes)
-        box.write(name, self._metered(request.attempt, payload, limit_bytes))
-        box.write(f"{name}.envelope", encode(request.envelope))
+        folder.write(name, self._metered(request.attempt, payload, limit_bytes))
+        folder.write(f"{name}.envelope", encode(request.envelope))
         with self._arrived:
             self._arrived.notify_all()
         return messages.Done(), ()
@@ -50,36 +51,32 @@ class Relay:
     def collect(
         self, caller: Address, request: messages.ReceiveRequest, payload: Iterator[bytes]
     ) -> tuple[Envelope, Iterable[Bytes]]:
-        _, place, box = self._box(caller, request.attempt)
-        name, before = (
-            f"{request.sender}-{place}-{n}" for n in (request.sequence, request.sequence - 1)
-        )
-        if box.exists(before):  # asking for the next shows that the receiver has stored this one
-            self._count(request.attempt, -box.size(before))
-            box.delete(f"{before}.envelope")
-            box.delete(before)
+        _, rank, folder = self._admit(caller, request.attempt)
+        name = f"{request.sender}-{rank}-{request.sequence}"
+        before = f"{request.sender}-{rank}-{request.sequence - 1}"
+        if folder.exists(before):  # asking for the next shows that the receiver has stored this one
+            self._count(request.attempt, -folder.size(before))
+            folder.delete(f"{before}.envelope")
+            folder.delete(before)
+        find = partial(read_record, folder, f"{name}.envelope", Envelope)
         with self._arrived:
-            if not self._arrived.wait_for(
-                lambda: box.exists(f"{name}.envelope"), messages.POLL_SECONDS
-            ):
+            if not (envelope := self._arrived.wait_for(find, messages.POLL_SECONDS)):
                 raise NotYetError("That message has not come yet.")
-        return decode(b"".join(box.read(f"{name}.envelope")), Envelope), box.read(name)
+        return envelope, folder.read(name)
 
     def heartbeat(self, caller: Address, attempt: messages.AttemptId) -> messages.HeartbeatAges:
-        self._box(caller, attempt)
+        self._admit(caller, attempt)
         self._count(attempt, 0)  # so that it is swept
         heartbeats, now = self._heartbeats.setdefault(attempt, {}), time.monotonic()
         heartbeats[caller] = now
-        return messages.HeartbeatAges(
-            {address: now - then for address, then in dict(heartbeats).items()}
-        )
+        return messages.HeartbeatAges({seat: now - then for seat, then in dict(heartbeats).items()})
 
     def has_stale(self, job: JobState) -> bool:
         return bool(self._stale(job))
 
     def sweep(self, job: int) -> None:
         for attempt in self._stale(self._node.job(job)):
-            self._store.delete_prefix(_folder(attempt))
+            self._store.delete_prefix(_prefix(attempt))
             self._held_bytes.pop(attempt, None)
             self._heartbeats.pop(attempt, None)
 
@@ -91,16 +88,13 @@ class Relay:
         current = messages.AttemptId.of(job.id, job.current) if job.current else None
         return [each for each in list(self._held_bytes) if each.job == job.id and each != current]
 
-    def _box(self, caller: Address, wanted: messages.AttemptId) -> tuple[JobState, int, Store]:
+    def _admit(self, caller: Address, wanted: messages.AttemptId) -> tuple[JobState, int, Store]:
         job, attempt, seat = open_seat(self._node.watch, caller, wanted)
         own = attempt.seat(self._node.address)
         if own is None or (own.pipeline != seat.pipeline and not job.terms.servers_commit):
             raise RefusedError(f"{caller} is not in this server's pipeline.")
-        return (
-            job,
-            self._node.remote(job).mode.placement.rank(seat),
-            self._store.under(_folder(wanted)),
-        )
+        rank = self._node.remote(job).mode.placement.rank(seat)
+        return job, rank, self._store.under(_prefix(wanted))
 
     def _metered(
         self, attempt: messages.AttemptId, payload: Iterator[bytes], limit_bytes: int
@@ -120,7 +114,7 @@ class Relay:
             self._held_bytes[attempt] = self._held_bytes.get(attempt, 0) + change_bytes
 
 
-def _folder(attempt: messages.AttemptId) -> str:
+def _prefix(attempt: messages.AttemptId) -> str:
     return f"{attempt.job}/{attempt.round}-{attempt.attempt}"
 
 

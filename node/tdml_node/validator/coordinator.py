@@ -38,6 +38,7 @@ _LAST_CALL_SECONDS = 5.0
 _TICK_SECONDS = 0.5
 _MAX_FALSE_ALARMS = 2
 """Each costs the validator a run of a whole pipeline."""
+_DIVERGED = "Honest training gives a loss that is not finite. Lower the learning rate."
 
 _log = logging.getLogger(__name__)
 
@@ -65,7 +66,7 @@ class JobCoordinator:
     def consider(self) -> None:
         """Accept a posted job, or decline it with the reason."""
         try:
-            retry_local_faults(self.node, self.id, lambda: self._vet(self.job))
+            retry_local_faults(self.node, self.id, lambda: self._check(self.job))
         except CancelledError:
             return
         except Exception as error:  # a stranger's job can be wrong in ways that nobody foresaw
@@ -86,27 +87,18 @@ class JobCoordinator:
                 if not last_call:
                     self._membership.announce(readiness)
                 if self._diverged(job):
-                    reason = (
-                        "Honest training gives a loss that is not finite. Lower the learning rate."
-                    )
-                    self.node.send(self._contracts.abandon, self.id, reason)
+                    self.node.send(self._contracts.abandon, self.id, _DIVERGED)
                 elif readiness.ready:
-                    secret = self._secret(*job.next_attempt)
-                    self.node.send(
-                        self._contracts.open_round, self.id, hash_secret(secret), readiness.ready
-                    )
+                    hashed = hash_secret(self._secret(*job.next_attempt))
+                    self.node.send(self._contracts.open_round, self.id, hashed, readiness.ready)
                 elif last_call:
-                    reason = " ".join(
-                        ["No pipeline could be staffed in time.", *readiness.waiting[:1]]
-                    )
-                    self.node.send(self._contracts.abandon, self.id, reason)
+                    reasons = ["No pipeline could be staffed in time.", *readiness.waiting[:1]]
+                    self.node.send(self._contracts.abandon, self.id, " ".join(reasons))
             self._await_change(self._staffing, before, self._watch.now() + _TICK_SECONDS)
 
     def close(self, attempt: AttemptState) -> None:
-        uploads, secret = (
-            self.service.uploads(self.job, attempt),
-            self._secret(attempt.round, attempt.attempt),
-        )
+        uploads = self.service.uploads(self.job, attempt)
+        secret = self._secret(attempt.round, attempt.attempt)
         with contextlib.closing(Judge(uploads.context, secret, self.executor)) as judge:
             if (sealed := self._collect(uploads, judge)) is None:
                 return
@@ -155,17 +147,14 @@ class JobCoordinator:
         _log.warning("Job %d: ending it. %s", self.id, reason)
         self.node.send(self._contracts.abandon, self.id, reason)
 
-    def _vet(self, job: JobState) -> None:
+    def _check(self, job: JobState) -> None:
         node, executor, notice = self.node, self.executor, self._notice
         if (free := self._watch.ledger.nodes[node.address].free_stake) < job.terms.validator_bond:
-            bond = format_wei(job.terms.validator_bond)
-            raise TdmlError(
-                f"The validator has {format_wei(free)} of free stake, and the bond is {bond}."
-            )
+            has, bond = format_wei(free), format_wei(job.terms.validator_bond)
+            raise TdmlError(f"The validator has {has} of free stake, and the bond is {bond}.")
         if job.terms.validator_fee < node.settings.min_wage:
-            raise TdmlError(
-                f"The validator's lowest fee is {format_wei(node.settings.min_wage)} a round."
-            )
+            lowest = format_wei(node.settings.min_wage)
+            raise TdmlError(f"The validator's lowest fee is {lowest} a round.")
         if risk := why_too_risky(job.terms):
             raise TdmlError(f"The validator will not be bound by the job: {risk}.")
         if (notice.stages or 1) > job.terms.max_trainers:
@@ -186,8 +175,8 @@ class JobCoordinator:
 
     def _collect(self, uploads: RoundUploads, judge: Judge) -> AttemptState | None:
         """Wait for commitments and then updates. Returns None if the job ends meanwhile."""
-        watch, opened, terms = self._watch, uploads.context.attempt.opened, self.job.terms
-        while (attempt := self.job.current) and attempt.opened == opened:
+        watch, terms = self._watch, self.job.terms
+        while attempt := uploads.current():
             deliveries = uploads.deliveries()
             judge.look_at(deliveries)
             deadline, window = attempt.commit_deadline + 1.0, float(terms.round_timeout)
@@ -200,7 +189,7 @@ class JobCoordinator:
             pressed = watch.now() > attempt.judge_deadline - terms.judge_timeout / 2
             if watch.passed(deadline, GRACE_SECONDS if pressed else window):
                 if attempt.sealed:
-                    uploads.recount()
+                    uploads.refresh_all()
                     return attempt
                 self.node.send(self._contracts.seal_round, self.id)
                 continue
@@ -212,29 +201,20 @@ class JobCoordinator:
 
     def _publish(self, report: Report, secret: bytes) -> None:
         digest = self.job_store.job(self.job).vaults[REPORTS].put(encode(report))
-        round = self.job.next_attempt[0]
+        job, round = self.id, self.job.next_attempt[0]
         self.node.send(
             self._contracts.close_round,
-            *(self.id, secret, report.model, digest, report.advanced),
+            *(job, secret, report.model, digest, report.advanced),
             report.score.loss if report.score else None,
             {finding.address: finding.verdict for finding in report.findings},
             {finding.address: int(finding.reason) for finding in report.findings},
         )
-        _log.info(
-            "Job %d: closed round %d with %d pipelines in the aggregate.",
-            self.id,
-            round,
-            len(report.aggregated),
-        )
-        for finding in report.findings:
-            if not finding.verdict.paid:
-                _log.warning(
-                    "Job %d: %s is %s: %s.",
-                    self.id,
-                    finding.address,
-                    finding.verdict,
-                    finding.audit.detail or finding.reason.text,
-                )
+        used = len(report.aggregated)
+        _log.info("Job %d: closed round %d with %d pipelines in the aggregate.", job, round, used)
+        for each in report.findings:
+            if not each.verdict.paid:
+                why = each.audit.detail or each.reason.text
+                _log.warning("Job %d: %s is %s: %s.", job, each.address, each.verdict, why)
 
     def _await_change(self, look: Callable[[], object], seen: object, until: float) -> None:
         self._watch.wait(lambda: look() != seen, until=until)

@@ -7,7 +7,6 @@ from tdml.protocol.state import EndReason, JobState, JobStatus
 from tdml_node.runtime.node import Duty, Node
 from tdml_node.settings import NodeSettings
 from tdml_node.validator.coordinator import JobCoordinator
-from tdml_node.validator.intake import IntakeListener
 from tdml_node.validator.job_store import JobStore
 from tdml_node.validator.panel import hear_appeal
 from tdml_node.validator.service import ValidatorService
@@ -21,8 +20,7 @@ class Validator(Node):
         self.executor = DistributedExecutor(forks, settings)
         self.job_store = JobStore(self.store, self.identity, settings.disk_bytes)
         self.service = ValidatorService(self, self.job_store, self.executor)
-        self.listener = IntakeListener(self)
-        self.service.listen(self.listener)
+        self.listener = self.service.listener
         self._coordinators: dict[int, JobCoordinator] = {}
 
     def new_coordinator(self, job: int) -> JobCoordinator:
@@ -32,10 +30,8 @@ class Validator(Node):
         if self.address in job.terms.panel:
             for appeal in job.open_appeals:
                 if self.address not in appeal.votes and self.watch.now() < appeal.deadline:
-                    yield (
-                        f"hear appeal {appeal.id}",
-                        partial(hear_appeal, self, self.executor, job, appeal),
-                    )
+                    hear = partial(hear_appeal, self, self.executor, job, appeal)
+                    yield f"hear appeal {appeal.id}", hear
         if job.terms.validator != self.address:
             return
         coordinator = self._coordinators.get(job.id)
@@ -43,10 +39,7 @@ class Validator(Node):
             if coordinator and self.idle(job.id):
                 yield "stand down", partial(self._stand_down, job)
         elif coordinator is None:
-            yield (
-                "take up the job",
-                lambda: self._coordinators.update({job.id: self.new_coordinator(job.id)}),
-            )
+            yield "take up the job", partial(self._take_up, job.id)
         elif job.status is JobStatus.POSTED:
             yield "consider the job", coordinator.consider
         else:
@@ -54,10 +47,8 @@ class Validator(Node):
             if coordinator.reports.has_failures():
                 yield "look into a failure", coordinator.investigate
             if attempt := job.current:
-                yield (
-                    f"close round {attempt.round}.{attempt.attempt}",
-                    partial(coordinator.close, attempt),
-                )
+                close = partial(coordinator.close, attempt)
+                yield f"close round {attempt.round}.{attempt.attempt}", close
 
     def keeps(self, job: JobState) -> bool:
         taken = job.terms.validator == self.address and job.end_reason is not EndReason.DECLINED
@@ -70,6 +61,9 @@ class Validator(Node):
         if self.job(job).terms.validator == self.address:
             self._stand_down(self.job(job))
             self.job_store.discard(self.job(job))
+
+    def _take_up(self, job: int) -> None:
+        self._coordinators[job] = self.new_coordinator(job)
 
     def _stand_down(self, job: JobState) -> None:
         self._coordinators.pop(job.id, None)

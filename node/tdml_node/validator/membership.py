@@ -44,8 +44,8 @@ class Membership:
         node, job = self._node, self._node.job(self._job)
         nodes, readiness = node.watch.ledger.nodes, Readiness()
         # The contracts would refuse every hire that names one of these.
-        if turncoats := [a for a, role in job.applicants.items() if nodes[a].role is not role]:
-            node.send(node.contracts.dismiss, job.id, turncoats, "Changed its role after applying.")
+        if changed := [a for a, role in job.applicants.items() if nodes[a].role is not role]:
+            node.send(node.contracts.dismiss, job.id, changed, "Changed its role after applying.")
             return None
         vacant = [each.index for each in job.pipelines if each.server is None]
         if hires := list(zip(vacant, hiring.applicants(job, nodes, Role.SERVER), strict=False)):
@@ -58,15 +58,14 @@ class Membership:
             awaited, why = self._awaited(job, pipeline, matches.get(pipeline.index))
             waited = self._waited(pipeline, bool(awaited)) if why else 0.0
             dismissal = self._dismissal(job, pipeline)
-            patience = min(max(job.terms.round_timeout, 30), job.terms.hire_timeout / 2)
+            limit_seconds = min(max(job.terms.round_timeout, 30), job.terms.hire_timeout / 2)
             late = [each for each in awaited if not self._reports.is_probing(each)]
-            if late and min(waited, node.watch.steady_seconds) > patience:
+            if late and min(waited, node.watch.steady_seconds) > limit_seconds:
                 dismissal = late, f"Kept the job waiting: {why}"
             if dismissal:
-                _log.warning(
-                    "Job %d: dismissing %s. %s", job.id, ", ".join(dismissal[0]), dismissal[1]
-                )
-                node.send(node.contracts.dismiss, job.id, *dismissal)
+                addresses, reason = dismissal
+                _log.warning("Job %d: dismissing %s. %s", job.id, ", ".join(addresses), reason)
+                node.send(node.contracts.dismiss, job.id, addresses, reason)
                 return None
             if not why:
                 readiness.ready.append(pipeline.index)
@@ -74,13 +73,11 @@ class Membership:
             role = Role.TRAINER if pipeline.server else Role.SERVER
             to_come = set(hiring.candidates(job, nodes, role)) - set(job.applicants)
             applications_closed = node.watch.passed(node.watch.now() - waited + _APPLY_SECONDS)
-            readiness.may_become_ready |= bool(awaited) or (
-                bool(to_come) and not applications_closed
-            )
+            if awaited or (to_come and not applications_closed):
+                readiness.may_become_ready = True
             if not awaited:
-                readiness.waiting.append(
-                    f"Pipeline {pipeline.index}: {why}{self._passed_over(job, role)}"
-                )
+                passed_over = self._passed_over(job, role)
+                readiness.waiting.append(f"Pipeline {pipeline.index}: {why}{passed_over}")
         return readiness
 
     def announce(self, readiness: Readiness) -> None:
@@ -123,20 +120,16 @@ class Membership:
             return seated, flaw
         # Neither an excuse, which is taken on trust, nor a new line-up clears this count.
         for address in reversed(seated):
-            if _unpaid_throughout(
-                job, address, limit := 2 * ABSENCES + (address == pipeline.server)
-            ):
+            limit = 2 * ABSENCES + (address == pipeline.server)
+            if _unpaid_throughout(job, address, limit):
                 return [address], f"Delivered nothing usable in {limit} attempts in a row."
         misses = {address: _misses(job, address) for address in seated}
-        at_fault = [
-            a
-            for a in seated
-            if misses[a] and a != pipeline.server and not self._reports.is_excused(a)
-        ]
+        trainers = [address for address in seated if address != pipeline.server]
+        at_fault = [a for a in trainers if misses[a] and not self._reports.is_excused(a)]
         if pipeline.server and not at_fault:  # a server cannot deliver without its trainers
             at_fault = [pipeline.server]
-        for address in seated:
-            if address in at_fault and (count := misses[address]) >= ABSENCES:
+        for address in at_fault:
+            if (count := misses[address]) >= ABSENCES:
                 return [address], f"Delivered nothing usable in {count} attempts in a row."
         return None
 

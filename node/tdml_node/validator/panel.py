@@ -1,6 +1,7 @@
 """Sitting on the panel of another validator's job."""
 
 import logging
+from functools import partial
 
 from tdml.errors import StorageError, TdmlError
 from tdml.judging.review import disputed_shards, hear
@@ -20,11 +21,9 @@ def hear_appeal(node: Node, executor: Executor, job: JobState, appeal: AppealSta
     store = node.store.under(f"hearings/{job.id}/{appeal.id}")
     remote = RemoteJob(job, node.contracts.domain, node.identity, node.directory, store)
     give_up = max(appeal.deadline - job.terms.hearing_timeout / 2, node.watch.now() + 1)
+    weigh = partial(_weigh, remote, executor, job, appeal)
     try:
-        ruling = retry_while(
-            lambda: _weigh(remote, executor, job, appeal),
-            lambda: node.watch.now() < give_up,
-        )
+        ruling = retry_while(weigh, lambda: node.watch.now() < give_up)
     except (StorageError, WorkerError):  # this node's own trouble is no vote: it tries again
         raise
     except TdmlError as error:

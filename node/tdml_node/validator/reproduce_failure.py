@@ -4,7 +4,7 @@ from collections.abc import Callable
 from functools import partial
 
 from tdml.errors import MissingBlobError, StorageError, TdmlError
-from tdml.proof.executor import Executor
+from tdml.proof.executor import Executor, is_out_of_memory
 from tdml.proof.pipeline import rerun_pipeline
 from tdml.proof.probe import run_probe
 from tdml.proof.trace import Numerics
@@ -38,9 +38,8 @@ def reproduce_failure(
         ]
         rerun = partial(rerun_pipeline, tasks, Numerics(executor.profile, ""), executor.device)
         error = executor.run(error_of, rerun)
-        return (
-            error and f"The job's graph fails in round {round}, on shard {seat.pipeline}. {error}"
-        )
+        where = f"round {round}, on shard {seat.pipeline}"
+        return error and f"The job's graph fails in {where}. {error}"
     except TdmlError:
         return None
     finally:
@@ -51,9 +50,8 @@ def error_of(work: Callable[[], object]) -> str | None:
     """What `work` raises, unless that says more about this machine than about the job."""
     try:
         work()
-    except (MemoryError, MissingBlobError, StorageError):
+    except (MissingBlobError, StorageError):
         return None
     except Exception as error:
-        text = f"{type(error).__name__}: {error}"
-        return None if "allocate memory" in text or "out of memory" in text else text
+        return None if is_out_of_memory(error) else f"{type(error).__name__}: {error}"
     return None

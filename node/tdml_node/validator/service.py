@@ -1,12 +1,14 @@
 """The validator's answers to clients, seats and panels."""
 
+import logging
 import threading
 from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 
 from tdml.digests import Bytes, Digest
-from tdml.errors import TdmlError
+from tdml.errors import StorageError, TdmlError
 from tdml.judging.context import RoundContext
 from tdml.proof.executor import Executor
 from tdml.proof.probe import Probe
@@ -30,11 +32,15 @@ from tdml_node.validator.local_faults import CancelledError, RetryingExecutor
 from tdml_node.validator.seat_reports import SeatReports
 from tdml_node.validator.uploads import RoundUploads
 
-_MAX_OWED = 4096
+_MAX_PENDING = 4096
+_QUIET_SECONDS = 1.0
+"""A disk fault that comes sooner than this after the last one is not logged again."""
 _UNFIT_ROWS = (
     "It cannot run the job on its own rows. They must have the columns, types and labels of the "
     "validation rows. Its log has the cause."
 )
+
+_log = logging.getLogger(__name__)
 
 
 class ValidatorService:
@@ -45,21 +51,18 @@ class ValidatorService:
         self._uploads: dict[int, RoundUploads] = {}
         self._opening: dict[int, threading.Lock] = {}
         self._reports: dict[int, SeatReports] = {}
-
-    def listen(self, listener: Listener) -> None:
+        self.listener = listener = Listener(node.identity, node.settings.bind, self._disk_faults)
         listener.serve(messages.OFFER_JOB, self._offer)
         listener.serve(messages.GET_KEYS, self._keys)
         listener.serve(messages.ENROL, self._enrol)
         listener.serve_stream(messages.DELIVER, self._deliver)
-        listener.serve(messages.GET_PENDING_BLOBS, self._owed)
+        listener.serve(messages.GET_PENDING_BLOBS, self._pending)
         listener.serve(messages.REPORT_STALL, self._stalled)
         listener.serve(messages.REPORT_FAILURE, self._failed)
         serve_blobs(listener, self._access.readable, self._writable)
 
     def reports(self, job: int) -> SeatReports:
-        return self._reports.get(job) or self._reports.setdefault(
-            job, SeatReports(self._watch.notify)
-        )
+        return self._reports.setdefault(job, SeatReports(self._watch.notify))
 
     def uploads(self, job: JobState, attempt: AttemptState) -> RoundUploads:
         # A lock for each job, since this reads from storage, which may be slow.
@@ -80,6 +83,17 @@ class ValidatorService:
         for held in (self._uploads, self._opening, self._reports):
             held.pop(job, None)
 
+    @contextmanager
+    def _disk_faults(self) -> Iterator[None]:
+        """When the disk will not take what a caller brings, the caller's time starts afresh."""
+        try:
+            yield
+        except StorageError as error:
+            if self._watch.steady_seconds > _QUIET_SECONDS:
+                _log.error("%s", error)
+            self._watch.note_lapse()
+            raise NotYetError("The validator's disk is full or failing. Try later.") from error
+
     def _writable(self, caller: Address, scope: str, sizes: Mapping[Digest, int]) -> Vault:
         parsed = parse_scope(scope)
         if parsed["spec"]:
@@ -89,9 +103,9 @@ class ValidatorService:
         numbers = (int(parsed[name] or 0) for name in ("job", "round", "attempt"))
         job, attempt, _ = open_seat(self._watch, caller, messages.AttemptId(*numbers))
         uploads = self.uploads(job, attempt)
-        owed, limit_bytes = set(uploads.owed(caller)), uploads.context.mode.blob_limit_bytes()
+        asked, limit_bytes = set(uploads.pending(caller)), uploads.context.mode.blob_limit_bytes()
         for digest, size in sizes.items():
-            if size > limit_bytes or (digest not in owed and digest not in uploads.vault):
+            if size > limit_bytes or (digest not in asked and digest not in uploads.vault):
                 raise RefusedError(f"The blob {digest} was not asked for, or is too large.")
         return uploads.vault
 
@@ -99,17 +113,15 @@ class ValidatorService:
         self._job_store.receive(caller, offer)
         return messages.Done()
 
-    def _keys(self, caller: Address, request: messages.KeyRequest) -> messages.SealedKeys:
-        access = self._access
-        names = by_latest_block(
-            self._watch, lambda: access.keys_due(access.job(request.job), caller)
-        )
-        job = access.job(request.job)
-        own = caller == job.client
+    def _keys(self, caller: Address, request: messages.KeyRequest) -> messages.EncryptedKeys:
+        def check() -> tuple[JobState, list[str]]:
+            job = self._access.job(request.job)
+            return job, self._access.keys_due(job, caller)
+
+        job, names = by_latest_block(self._watch, check)
+        own, vaults = caller == job.client, self._job_store.job(job).vaults
         recipient = request.recipient if own else self._node.directory.listing(caller).sealing_key
-        return messages.SealedKeys(
-            self._job_store.job(job).vaults.encrypt(recipient, job.terms.spec, names)
-        )
+        return messages.EncryptedKeys(vaults.encrypt(recipient, job.terms.spec, names))
 
     def _enrol(self, caller: Address, result: messages.ProbeResult) -> messages.Done:
         def check() -> tuple[JobState, Seat]:
@@ -125,9 +137,9 @@ class ValidatorService:
             raise RefusedError("The probe's result does not bear the caller's signature.")
         probe = held.mode.placement.probe(seat, result.cuts)
         numerics, replayable = result.enrolment.numerics, not held.mode.private_rows
-        obstacle = self._why_not_replayable(job, caller, probe, numerics) if replayable else None
-        if obstacle and notice and notice.replay == "exact":
-            reason = f'Exact replay is impossible: {obstacle}. Only replay="screen" can hire it.'
+        why = self._why_not_replayable(job, caller, probe, numerics) if replayable else None
+        if why and notice and notice.replay == "exact":
+            reason = f'Exact replay is impossible: {why}. Only replay="screen" can hire it.'
             self.reports(job.id).refuse(caller, reason)
             raise RefusedError(reason)
         held.enrol(caller, Enrolled(result.cuts, seat.stage, result.enrolment))
@@ -147,9 +159,8 @@ class ValidatorService:
             return f"the validator cannot run its stage: {error}"
 
     def _failed(self, caller: Address, failure: messages.Failure) -> messages.Done:
-        job, _ = by_latest_block(
-            self._watch, partial(self._access.computing_seat, failure.job, caller)
-        )
+        check = partial(self._access.computing_seat, failure.job, caller)
+        job, _ = by_latest_block(self._watch, check)
         # First, since a report is looked into only while its author has a seat.
         self.reports(job.id).report_failure(caller)
         if self._job_store.job(job).mode.private_rows:  # nobody can try it for them
@@ -176,19 +187,16 @@ class ValidatorService:
         uploads.add(seat, delivery)
         return messages.Done(), ()
 
-    def _owed(self, caller: Address, name: messages.AttemptId) -> messages.PendingBlobs:
+    def _pending(self, caller: Address, name: messages.AttemptId) -> messages.PendingBlobs:
         job, attempt, _ = open_seat(self._watch, caller, name)
         uploads = self.uploads(job, attempt)
         uploads.refresh(caller)
-
-        def news() -> bool:
-            current = self._node.job(job.id).current
-            return bool(uploads.owed(caller)) or not current or current.opened != attempt.opened
-
-        self._watch.wait(news, messages.POLL_SECONDS)
-        if not (owed := uploads.tell(caller)):
-            raise NotYetError("Nothing is owed for now.")
-        return messages.PendingBlobs(tuple(owed[:_MAX_OWED]))
+        self._watch.wait(
+            lambda: uploads.pending(caller) or not uploads.current(), messages.POLL_SECONDS
+        )
+        if not (pending := uploads.take_request(caller)):
+            raise NotYetError("No blob is wanted for now.")
+        return messages.PendingBlobs(tuple(pending[:_MAX_PENDING]))
 
     def _stalled(self, caller: Address, name: messages.AttemptId) -> messages.Done:
         job, attempt, seat = open_seat(self._watch, caller, name)
