@@ -1,6 +1,7 @@
 """A job of one execution version can never be read as a job of another."""
 
 import json
+from dataclasses import replace
 from pathlib import Path
 
 import msgspec
@@ -10,14 +11,17 @@ from msgspec import structs
 from tdml.blobs import MemoryBlobs
 from tdml.digests import digest_of
 from tdml.errors import FormatError
+from tdml.modes import mode_of
 from tdml.proof.trace import Delivery
 from tdml.protocol.metadata import Hardware, Listing, Notice
 from tdml.protocol.terms import Terms
 from tdml.records import decode, encode
+from tdml.training.recipe import ParameterGroup, Recipe
 from tdml.training.spec import JobSpec
 from tdml.training.updates import Update
 from tdml_client.preparation import Target, prepare
 from tests.end_to_end.jobs import small_job
+from tests.judging.arenas import arena, played
 from tests.saved import golden
 from tests.training.harness import NUMERICS
 
@@ -94,3 +98,34 @@ def test_version_1_numbers_an_updates_named_fields_and_version_2_keeps_them():
     count = len(old.parts)
     assert named.as_committed(old) == Update({0: A, count: B, 2 * count: C})
     assert named.as_committed(old).by_name(old) == named == named.as_committed(new)
+
+
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_seat_cannot_hand_in_what_a_panel_of_the_jobs_version_could_not_read(version):
+    attempt = played(arena())
+    seat = attempt.seat(0)
+    honest = attempt.deliveries[seat.address]
+    named = structs.replace(honest, update=structs.replace(honest.update, log=A))
+    spec = structs.replace(attempt.context.spec, execution_version=version)
+    for delivery, taken in ((honest, True), (named, version > 1)):
+        attempt.amend(commitments={seat.address: attempt.sign(seat, delivery)})
+        assert replace(attempt.context, spec=spec).has_committed_to(seat, delivery) == taken
+
+
+def test_a_later_execution_version_is_never_judged_by_todays_rules():
+    later = decode(encode(structs.replace(prepared(2).spec, execution_version=3)), JobSpec)
+    with pytest.raises(FormatError, match="execution version 3"):
+        mode_of(later)
+
+
+def test_format_1_holds_no_setting_that_a_version_1_node_would_pass_over():
+    """Before listing a new field here, have a version 1 job that sets it refused."""
+    known = {
+        Recipe: "optimizer groups batch_size rounds steps_per_round segments micro_batches "
+        "lr_schedule warmup_steps clip_norm compression seed",
+        ParameterGroup: "names lr settings rates",
+        Notice: "name stages memory_bytes replay audit_rate aggregator top_k outer_momentum "
+        "dataset execution_version",
+    }
+    for kind, names in known.items():
+        assert set(kind.__struct_fields__) == set(names.split())

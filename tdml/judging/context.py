@@ -111,6 +111,9 @@ class RoundContext:
         )
 
     def has_committed_to(self, seat: Seat, delivery: Delivery) -> bool:
+        # Nodes of the job's own version could not read it, and every appeal would then succeed.
+        if delivery.update.as_committed(self.spec) != delivery.update:
+            return False
         signed = self.attempt.commitments.get(seat.address)
         return signed is not None and signed.commitment == self.commitment(seat, delivery)
 

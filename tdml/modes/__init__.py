@@ -4,6 +4,7 @@ from pkgutil import resolve_name
 from typing import TYPE_CHECKING, cast
 
 from tdml.errors import FormatError
+from tdml.versions import EXECUTION_VERSIONS
 
 if TYPE_CHECKING:
     from tdml.modes.base import Mode
@@ -27,6 +28,9 @@ def mode_named(name: str) -> "type[Mode]":
 
 
 def mode_of(spec: "JobSpec") -> "Mode":
+    """Raises `FormatError` for a job that this release cannot run, and so cannot judge."""
+    if (version := spec.execution_version) not in EXECUTION_VERSIONS:
+        raise FormatError(f"The job has execution version {version}. Upgrade TDML to run it.")
     return mode_named(spec.mode)(spec)
 
 

@@ -87,7 +87,7 @@ def check_folder(
         if notice is None:
             raise FormatError("Its notice cannot be read.")
         spec = decode(receipt.documents[then.terms.spec].encode(), JobSpec)
-        mode_of(spec)  # which refuses a mode that this release lacks
+        mode_of(spec)  # which refuses a mode or an execution version that this release lacks
         if receipt.evidence:  # its graph is about to run, and the folder may be a stranger's
             executor.run(validate_spec, spec, then.terms, notice)
     except TdmlError as error:

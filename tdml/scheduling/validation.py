@@ -12,7 +12,6 @@ from tdml.training.optimizers import STATE_SLOTS
 from tdml.training.parts import lay_out
 from tdml.training.spec import JobSpec
 from tdml.units import UNLIMITED_BYTES, format_bytes
-from tdml.versions import EXECUTION_VERSIONS
 
 
 def validate_spec(
@@ -20,8 +19,6 @@ def validate_spec(
 ) -> None:
     """Raise a `TdmlError` unless the job is consistent and each block of it fits in memory."""
     program, recipe, version = spec.program, spec.recipe, spec.execution_version
-    if version not in EXECUTION_VERSIONS:
-        raise FormatError(f"The job has execution version {version}. Upgrade TDML to run it.")
     mode = mode_of(spec)
     check_program(program)
     codec(recipe.compression)
