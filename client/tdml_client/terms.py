@@ -6,7 +6,7 @@ from tdml.errors import JobError
 from tdml.modes import mode_named, mode_of
 from tdml.protocol.terms import MAX_SEATS, MAX_TRAINERS, Terms
 from tdml.scheduling.admission import why_too_risky
-from tdml.scheduling.pricing import build_terms, price
+from tdml.scheduling.pricing import build_terms
 from tdml.units import parse_wei
 from tdml.wallet import Address
 from tdml_client.job import Job, mode_name
@@ -32,19 +32,20 @@ def terms_of(
     *,
     dev: bool = False,
 ) -> Terms:
-    spec, bond = prepared.spec, None if job.bond is None else parse_wei(job.bond)
-    rounds, pipelines = spec.recipe.rounds, prepared.pipelines
-    mode = mode_of(spec)
+    mode = mode_of(prepared.spec)
     window = job.appeal_window or (_DEV_APPEAL_SECONDS if dev else _APPEAL_SECONDS)
     terms = build_terms(
-        price(parse_wei(job.budget), rounds, pipelines, job.audit_rate, bond, mode.retries),
+        parse_wei(job.budget),
+        audit_rate=job.audit_rate,
+        bond=None if job.bond is None else parse_wei(job.bond),
+        retries=mode.retries,
         validator=validator,
         panel=panel,
         allow=allow,
         spec=prepared.spec_digest,
         model=prepared.model_digest,
-        rounds=rounds,
-        pipelines=pipelines,
+        rounds=prepared.spec.recipe.rounds,
+        pipelines=prepared.pipelines,
         max_trainers=mode.placement.trainers_due(prepared.notice.stages, 0) or MAX_TRAINERS,
         servers_commit=mode.placement.servers_compute,
         round_timeout=math.ceil(job.round_timeout),

@@ -1,10 +1,9 @@
 """From a budget and a few choices to a job's full terms."""
 
 import math
-from dataclasses import dataclass
 from fractions import Fraction
+from typing import Any
 
-from tdml.digests import Digest
 from tdml.errors import JobError
 from tdml.protocol.terms import BPS, MAX_PANEL, MAX_TIMEOUT_SECONDS, Terms
 from tdml.units import format_wei
@@ -22,20 +21,20 @@ MAX_ATTEMPTS = 5
 _LOWEST_PRICED_RATE = 0.01
 
 
-@dataclass(frozen=True)
-class Price:
-    """Amounts in wei."""
-
-    validator_fee: int
-    pipeline_wage: int
-    bond: int
-    panel_fee: int
-
-
-def price(
-    budget: int, rounds: int, pipelines: int, audit_rate: float, bond: int | None, retries: int = 1
-) -> Price:
-    """The cost of `retries` whole rounds is kept in reserve."""
+def build_terms(
+    budget: int,
+    *,
+    rounds: int,
+    pipelines: int,
+    audit_rate: float,
+    bond: int | None,
+    round_timeout: int,
+    retries: int = 1,
+    panel: tuple[Address, ...] = (),
+    servers_commit: bool = False,
+    **given: Any,
+) -> Terms:
+    """The cost of `retries` whole rounds is kept in reserve. `given` go in as they are."""
     for_appeals = budget * APPEALS_BPS // BPS
     round_cost = (budget - for_appeals) // (rounds + retries)
     fee = round_cost * VALIDATOR_BPS // BPS
@@ -48,49 +47,25 @@ def price(
     if bond is None:
         # So that a round's wage never outweighs the bond times the chance of being caught.
         bond = math.ceil(wage / Fraction(str(audit_rate or _LOWEST_PRICED_RATE)))
-    return Price(fee, wage, bond, min(wage, for_appeals // (2 * MAX_PANEL)))
-
-
-def build_terms(
-    cost: Price,
-    *,
-    validator: Address,
-    panel: tuple[Address, ...],
-    allow: tuple[Address, ...],
-    spec: Digest,
-    model: Digest,
-    rounds: int,
-    pipelines: int,
-    max_trainers: int,
-    round_timeout: int,
-    hire_timeout: int,
-    appeal_window: int,
-    servers_commit: bool = False,
-) -> Terms:
+    panel_fee = min(wage, for_appeals // (2 * MAX_PANEL))
     # At worst the validator waits for an upload, two openings and a challenge, and replays all.
     judge_timeout = min(max(60, (4 + pipelines) * round_timeout), MAX_TIMEOUT_SECONDS)
     return Terms(
-        validator=validator,
+        **given,
         panel=panel,
-        allow=allow,
-        spec=spec,
-        model=model,
         rounds=rounds,
         pipelines=pipelines,
-        max_trainers=max_trainers,
         servers_commit=servers_commit,
-        bond=cost.bond,
-        validator_bond=max(cost.bond, rounds * cost.validator_fee),
-        validator_fee=cost.validator_fee,
-        pipeline_wage=cost.pipeline_wage,
+        bond=bond,
+        validator_bond=max(bond, rounds * fee),
+        validator_fee=fee,
+        pipeline_wage=wage,
         server_share_bps=COMPUTING_SERVER_BPS if servers_commit else SERVER_BPS,
-        panel_fee=cost.panel_fee,
-        appeal_bond=cost.panel_fee * max(1, len(panel)),
+        panel_fee=panel_fee,
+        appeal_bond=panel_fee * max(1, len(panel)),
         max_attempts=MAX_ATTEMPTS,
-        hire_timeout=hire_timeout,
         round_timeout=round_timeout,
         judge_timeout=judge_timeout,
         challenge_timeout=max(10, round_timeout),
-        appeal_window=appeal_window,
         hearing_timeout=judge_timeout,
     )

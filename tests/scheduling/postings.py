@@ -5,19 +5,21 @@ from tdml.protocol.metadata import Hardware, Listing
 from tdml.protocol.state import JobState, JobStatus, NodeState
 from tdml.protocol.terms import Role
 from tdml.records import encode
-from tdml.scheduling.pricing import build_terms, price
+from tdml.scheduling.pricing import build_terms
 from tdml.versions import EXECUTION_VERSIONS
 
 ETHER = 10**18
 
 
-def terms_for(cost=None, **changes):
+def terms_for(budget=ETHER, **changes):
     choices = {
         "validator": wallet_of("validator").address,
         "panel": (),
         "allow": (),
         "spec": "00" * 32,
         "model": "00" * 32,
+        "audit_rate": 0.1,
+        "bond": ETHER,
         "rounds": 2,
         "pipelines": 1,
         "max_trainers": 3,
@@ -25,8 +27,7 @@ def terms_for(cost=None, **changes):
         "hire_timeout": 60,
         "appeal_window": 60,
     } | changes
-    cost = cost or price(ETHER, choices["rounds"], choices["pipelines"], 0.1, ETHER)
-    return build_terms(cost, **choices)
+    return build_terms(budget, **choices)
 
 
 def trainer(

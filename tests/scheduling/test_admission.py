@@ -1,19 +1,15 @@
 import pytest
 from msgspec import structs
 
+from benchmarks.byzantine.arena import wallet_of
 from tdml.scheduling.admission import why_too_risky
-from tdml.scheduling.pricing import build_terms, price
-from tdml.wallet import Wallet
+from tests.scheduling.postings import terms_for
 
-VALIDATOR, *PANEL = (Wallet().address for _ in range(4))
+PANEL = [wallet_of(number).address for number in range(3)]
 TRUSTED = frozenset(PANEL[:2])
-TERMS = build_terms(
-    price(10**18, rounds=1000, pipelines=64, audit_rate=0.1, bond=None),
-    validator=VALIDATOR,
+TERMS = terms_for(
+    bond=None,
     panel=tuple(PANEL),
-    allow=(),
-    spec="0" * 64,
-    model="0" * 64,
     rounds=1000,
     pipelines=64,
     max_trainers=1,

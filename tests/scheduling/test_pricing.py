@@ -7,7 +7,6 @@ from hypothesis import strategies as st
 from tdml.errors import JobError
 from tdml.graph.planning.plan import split_shares
 from tdml.protocol.terms import BPS, MAX_PANEL, MAX_PIPELINES, MAX_TRAINERS
-from tdml.scheduling.pricing import price
 from tests.scheduling.postings import ETHER, terms_for
 
 seeded = settings(derandomize=True, max_examples=100, deadline=None, database=None)
@@ -18,35 +17,36 @@ rates = st.integers(1, 1000).map(lambda thousandths: thousandths / 1000)
 weights = st.lists(st.integers(1, 10**15), min_size=1, max_size=MAX_TRAINERS)
 
 
+def price(budget, rounds, pipelines, audit_rate, bond):
+    return terms_for(budget, rounds=rounds, pipelines=pipelines, audit_rate=audit_rate, bond=bond)
+
+
 def test_a_worked_example():
-    cost = price(20 * ETHER, rounds=18, pipelines=9, audit_rate=0.1, bond=None)
-    assert (cost.validator_fee, cost.pipeline_wage) == (ETHER // 10, ETHER // 10)
-    assert cost.bond == ETHER
-    terms = terms_for(cost, rounds=18, pipelines=9)
+    terms = price(20 * ETHER, rounds=18, pipelines=9, audit_rate=0.1, bond=None)
+    assert (terms.validator_fee, terms.pipeline_wage) == (ETHER // 10, ETHER // 10)
+    assert terms.bond == ETHER
     assert (terms.server_wage, terms.trainer_wage(BPS // 2)) == (5 * 10**15, 475 * 10**14)
 
 
 @seeded
 @given(budgets, rounds, pipelines, rates)
 def test_the_budget_covers_every_round_a_retry_and_two_hearings(budget, rounds, pipelines, rate):
-    cost = price(budget, rounds, pipelines, rate, None)
-    terms = terms_for(cost, rounds=rounds, pipelines=pipelines)
+    terms = price(budget, rounds, pipelines, rate, None)
     assert budget - terms.min_budget >= terms.round_cost + 2 * MAX_PANEL * terms.panel_fee
 
 
 @seeded
 @given(budgets, rounds, pipelines, rates)
 def test_the_default_bond_is_the_least_that_makes_cheating_a_loss(budget, rounds, pipelines, rate):
-    cost, chance = price(budget, rounds, pipelines, rate, None), Fraction(round(rate * 1000), 1000)
-    assert (cost.bond - 1) * chance < cost.pipeline_wage <= cost.bond * chance
-    terms = terms_for(cost, rounds=rounds, pipelines=pipelines)
+    terms, chance = price(budget, rounds, pipelines, rate, None), Fraction(round(rate * 1000), 1000)
+    assert (terms.bond - 1) * chance < terms.pipeline_wage <= terms.bond * chance
     assert terms.validator_bond >= max(terms.bond, rounds * terms.validator_fee)
 
 
 @seeded
 @given(budgets, weights)
 def test_a_pipelines_seats_share_its_wage_to_within_a_wei_each(budget, weights):
-    terms, shares = terms_for(price(budget, 2, 1, 0.1, None)), split_shares(weights)
+    terms, shares = price(budget, 2, 1, 0.1, None), split_shares(weights)
     assert sum(shares) == BPS
     for share, weight in zip(shares, weights, strict=True):
         assert share >= 1 and abs(share - BPS * weight / sum(weights)) <= len(weights)
