@@ -11,26 +11,17 @@ from torch import Tensor, nn
 from tdml.errors import JobError
 from tdml.graph.export.program import export
 from tdml.modes import mode_named
+from tdml.modes.base import Layout
 from tdml.modes.batch_inference.mode import BatchInference, Evaluate, Predict
-from tdml.modes.batch_inference.results import MapConfig, read_results
+from tdml.modes.batch_inference.results import read_results
 from tdml.protocol.state import JobState
 from tdml.services.job_vaults import shard_name
 from tdml.training.recipe import Recipe, segments_for
 from tdml_client.downloads import Downloads
 from tdml_client.job import Job
-from tdml_client.outputs import result_specs
-from tdml_client.preparation import (
-    Prepared,
-    Target,
-    Vaults,
-    build_spec,
-    read_rows,
-    runner_of,
-    training_only,
-    write_job,
-)
+from tdml_client.preparation import Prepared, Target, Vaults, runner_of, training_only, write_job
 from tdml_client.results import Evaluation
-from tdml_client.rows import Data
+from tdml_client.rows import Data, Rows
 from tdml_client.session import Session
 from tdml_client.sharding import deal_in_order
 from tdml_client.submission import submit
@@ -66,43 +57,37 @@ def submit_map(
             f"A map job has no setting {unknown[0]!r}. It has: {', '.join(sorted(SETTINGS))}."
         )
     module = model if isinstance(model, nn.Module) or not callable(model) else _Function(model)
-    return submit(
-        session, Job(module, train=data, loss=loss, **settings), mode, partial(prepare_map, mode)
-    )
+    job = Job(module, train=data, loss=loss, **settings)
+    return submit(session, job, mode, partial(prepare_map, mode))
 
 
 def prepare_map(mode: str, job: Job, target: Target, vault: Vaults) -> Prepared:
     """`prepare` for a map job, whose rows are `job.train`."""
-    kind, rows = cast(type[BatchInference], mode_named(mode)), read_rows(job, job.train, "data")
+    kind = cast(type[BatchInference], mode_named(mode))
+    rows = Rows.for_model(job.model, job.train, "data")
     pipelines = min(target.pipelines, rows.count)
     batches = math.ceil(math.ceil(rows.count / pipelines) / job.batch_size)
     rounds = math.ceil(batches / MAX_MAP_STEPS)
     steps = math.ceil(batches / rounds)
-    segments = segments_for(steps, job.audit_rate)
     recipe = Recipe(
         optimizer="SGD",
         groups=(),
         batch_size=job.batch_size,
         rounds=rounds,
         steps_per_round=steps,
-        segments=segments,
+        segments=segments_for(steps, job.audit_rate),
         seed=job.seed,
     )
+    scored = kind is Evaluate
     with training_only(job.model, set()):
         program, tensors = export(
-            job.model,
-            job.loss,
-            rows.sample,
-            keywords=rows.keywords,
-            train=False,
-            scored=kind is Evaluate,
+            job.model, job.loss, rows.sample, keywords=rows.keywords, train=False, scored=scored
         )
     run = runner_of(program, tensors)
     with torch.random.fork_rng(devices=[]):
-        results = result_specs(kind, program, run, rows.sample)
+        layout = Layout(pipelines, pipelines, kind.configure(program, run, rows.sample))
         shards = deal_in_order(rows, [vault(shard_name(shard)) for shard in range(pipelines)], run)
-    spec = build_spec(job, program, recipe, shards, (), target, mode, MapConfig(results))
-    return write_job(job, spec, tensors, pipelines, vault)
+    return write_job(job, target, vault, mode, layout, program, tensors, recipe, shards)
 
 
 def collect_results(job: JobState, downloads: Downloads) -> Tensor | Evaluation:
@@ -111,7 +96,7 @@ def collect_results(job: JobState, downloads: Downloads) -> Tensor | Evaluation:
     if not issubclass(mode, BatchInference):
         raise JobError(f"Job {job.id} trains a model. Call wait() for that.")
     batches = [
-        (torch.tensor(rows) * len(context.spec.shards) + shard, found)  # places in the data
+        (torch.tensor(rows) * len(context.spec.shards) + shard, found)  # indices in the data
         for context, deliveries in downloads.rounds(job)
         for pipeline in context.attempt.pipelines
         for shard, rows, found in read_results(

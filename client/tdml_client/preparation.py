@@ -1,9 +1,10 @@
-"""Turning a `Job` into data: a graph, a recipe, sealed shards, and the rules to judge it by."""
+"""Turning a `Job` into data: a graph, a recipe, encrypted shards, and the rules to judge it by."""
 
 import secrets
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 
 import msgspec
 import torch
@@ -19,10 +20,11 @@ from tdml.graph.planning.costs import measure
 from tdml.graph.planning.plan import Machine
 from tdml.graph.runtime.stage import Stage
 from tdml.modes import mode_named
+from tdml.modes.base import Layout
 from tdml.modes.placement import plan_for
 from tdml.protocol.metadata import Notice
 from tdml.protocol.terms import MAX_PIPELINES, MAX_TRAINERS
-from tdml.records import Record, encode
+from tdml.records import encode
 from tdml.services.job_vaults import FOLDS, MODELS, SPEC, shard_name
 from tdml.training.data import Batch, Shard, epoch_sizes, rows_in
 from tdml.training.optimizers import describe_optimizer
@@ -32,7 +34,7 @@ from tdml.training.spec import JobSpec
 from tdml.units import UNLIMITED_BYTES
 from tdml.versions import EXECUTION_VERSIONS
 from tdml_client.job import Job, mode_name
-from tdml_client.rows import Data, Rows
+from tdml_client.rows import Rows
 from tdml_client.sharding import deal, held_out_rows
 
 MAX_DEFAULT_STEPS = 500
@@ -69,8 +71,9 @@ def prepare(job: Job, target: Target, vault: Vaults) -> Prepared:
     """Find any reason why the job cannot run, or else write its blobs to the named vaults."""
     name, pipelines = mode_name(job), target.pipelines
     layout = mode_named(name).lay_out(job, pipelines, target.servers)
-    validation = None if job.validation is None else read_rows(job, job.validation, "validation")
-    train = None if isinstance(job.train, str) else read_rows(job, job.train, "train")
+    read = partial(Rows.for_model, job.model)
+    validation = None if job.validation is None else read(job.validation, "validation")
+    train = None if isinstance(job.train, str) else read(job.train, "train")
     rows = train.count - (0 if validation else held_out_rows(train)) if train else 0
     if rows < layout.shards * min(2, job.batch_size):
         raise JobError(
@@ -78,23 +81,15 @@ def prepare(job: Job, target: Target, vault: Vaults) -> Prepared:
             "Lower pipelines or add rows."
         )
     recipe = _recipe(job, rows // max(1, layout.shards))
-    example = train or validation or read_rows(job, job.train, "train")
+    example = train or validation or read(job.train, "train")
     with training_only(job.model, {name for group in recipe.groups for name in group.names}):
         program, tensors = export(job.model, job.loss, example.sample, keywords=example.keywords)
     _check_weights(program, tensors)
     stores = [vault(shard_name(shard)) for shard in range(layout.shards)]
+    run = runner_of(program, tensors)
     with torch.random.fork_rng(devices=[]):
-        shards, folds = deal(
-            train, validation, stores, vault(FOLDS), job.seed, runner_of(program, tensors)
-        )
-    spec = build_spec(job, program, recipe, shards, folds, target, name, layout.config)
-    return write_job(job, spec, tensors, layout.pipelines, vault)
-
-
-def read_rows(job: Job, data: Data, label: str) -> Rows:
-    weights = list(job.model.parameters())
-    doubles = not weights or any(each.dtype == torch.float64 for each in weights)
-    return Rows(data, label, keep_doubles=doubles)
+        shards, folds = deal(train, validation, stores, vault(FOLDS), job.seed, run)
+    return write_job(job, target, vault, name, layout, program, tensors, recipe, shards, folds)
 
 
 def runner_of(program: Program, tensors: Mapping[str, Tensor]) -> Callable[[Batch], Batch]:
@@ -108,16 +103,19 @@ def runner_of(program: Program, tensors: Mapping[str, Tensor]) -> Callable[[Batc
     return run
 
 
-def build_spec(
+def write_job(
     job: Job,
+    target: Target,
+    vault: Vaults,
+    mode: str,
+    layout: Layout,
     program: Program,
+    tensors: Mapping[str, Tensor],
     recipe: Recipe,
     shards: tuple[Shard, ...],
-    folds: tuple[Shard, ...],
-    target: Target,
-    mode: str,
-    config: Record | None,
-) -> JobSpec:
+    folds: tuple[Shard, ...] = (),
+) -> Prepared:
+    """Write the spec and the model beside the rows, which are in their vaults already."""
     micro_rows, cuttable = recipe.micro_sizes(recipe.batch_size)[0], job.stages != 1
     try:
         blocks, eval_blocks = (
@@ -127,24 +125,15 @@ def build_spec(
     except FormatError as error:
         raise JobError(str(error)) from None
     one_each = mode_named(mode).placement_type.servers_compute
-    return JobSpec(
-        *(program, recipe, blocks, eval_blocks),
-        *(lay_out(program.tensors, blocks, one_each=one_each), shards, folds),
+    parts = lay_out(program.tensors, blocks, one_each=one_each)
+    spec = JobSpec(
+        *(program, recipe, blocks, eval_blocks, parts, shards, folds),
         salt=secrets.token_hex(16),
         execution_version=target.execution_version,
         mode=mode,
-        config=msgspec.to_builtins(config) if config else {},
+        config=msgspec.to_builtins(layout.config) if layout.config else {},
     )
-
-
-def write_job(
-    job: Job,
-    spec: JobSpec,
-    tensors: Mapping[str, Tensor],
-    pipelines: int,
-    vault: Vaults,
-) -> Prepared:
-    notice = _notice(job, spec, pipelines)
+    notice = _notice(job, spec, layout.pipelines)
     snapshot = Snapshot(write_parts(spec.parts, tensors, vault(MODELS)))
     spec_digest, model_digest = vault(SPEC).put(encode(spec)), snapshot.write(vault(MODELS))
     blobs = {shard_name(number): shard.digests for number, shard in enumerate(spec.shards)} | {
@@ -152,13 +141,12 @@ def write_job(
         MODELS: [model_digest, *snapshot.digests],
         FOLDS: [digest for fold in spec.folds for digest in fold.digests],
     }
-    return Prepared(spec, notice, spec_digest, model_digest, blobs, pipelines)
+    return Prepared(spec, notice, spec_digest, model_digest, blobs, layout.pipelines)
 
 
 def _recipe(job: Job, shard_rows: int) -> Recipe:
-    steps = job.steps_per_round or min(
-        epoch_sizes(shard_rows, job.batch_size)[0], MAX_DEFAULT_STEPS
-    )
+    one_pass, _ = epoch_sizes(shard_rows, job.batch_size)
+    steps = job.steps_per_round or min(one_pass, MAX_DEFAULT_STEPS)
     trainable = [each for each in job.model.parameters() if each.requires_grad]
     if not trainable:
         raise JobError("The model has nothing to train: no parameter requires a gradient.")

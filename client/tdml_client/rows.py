@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.utils.data import IterableDataset, TensorDataset
 
 from tdml.errors import JobError
@@ -28,10 +28,8 @@ class Rows:
         data = (data,) if isinstance(data, Tensor | np.ndarray) else data
         self._data, self._columns = data, _as_columns(data)
         if self._columns is not None:
-            self.keywords, lengths = (
-                isinstance(data, Mapping),
-                set(map(len, self._columns.values())),
-            )
+            self.keywords = isinstance(data, Mapping)
+            lengths = set(map(len, self._columns.values()))
             if len(lengths) > 1:
                 raise JobError(f"The columns of {label} differ in length: {sorted(lengths)}.")
             self.count = lengths.pop() if lengths else 0
@@ -51,7 +49,12 @@ class Rows:
             self.keywords = isinstance(first, Mapping)
         self.specs: dict[str, TensorSpec] = {}
         self.sample = next(self._read(np.arange(min(self.count, 4)), 4))[1]
-        self.specs = _row_specs(self.sample)
+        self.specs = {name: TensorSpec.of(column[0]) for name, column in self.sample.items()}
+
+    @staticmethod
+    def for_model(model: nn.Module, data: Data, label: str) -> "Rows":
+        dtypes = {each.dtype for each in model.parameters()}
+        return Rows(data, label, keep_doubles=not dtypes or torch.float64 in dtypes)
 
     def blocks(self, seed: int | None) -> Iterator[tuple[np.ndarray, Batch]]:
         """Every row once, with its index: shuffled by `seed` if the data allows that."""
@@ -66,16 +69,10 @@ class Rows:
         for first in range(0, len(order), size):
             indices = order[first : first + size]
             if self._columns is not None:
-                yield (
-                    indices,
-                    {name: self._tensor(c[indices], name) for name, c in self._columns.items()},
-                )
+                yield indices, {n: self._tensor(c[indices], n) for n, c in self._columns.items()}
                 continue
-            items = (
-                list(islice(stream, len(indices)))
-                if stream
-                else [self._data[int(i)] for i in indices]
-            )
+            source = stream or (self._data[int(index)] for index in indices)
+            items = list(islice(source, len(indices)))
             if len(items) != len(indices):
                 raise JobError(
                     f"{self.label} gave fewer rows on its second pass. It must be repeatable."
@@ -95,28 +92,19 @@ class Rows:
 
     def _tensor(self, value: Any, column: str) -> Tensor:
         try:
-            tensor = (
-                value.detach().cpu()
-                if isinstance(value, Tensor)
-                else torch.tensor(np.asarray(value))
-            )
+            tensor = value if isinstance(value, Tensor) else torch.tensor(np.asarray(value))
         except (TypeError, ValueError, RuntimeError):
             raise JobError(
                 f"Column {column} of {self.label} holds a {type(value).__name__} that is not "
                 "numbers. Convert it to tensors first, or drop it."
             ) from None
         # NumPy makes doubles by default, which a float32 model would refuse.
-        return (
-            tensor.float() if tensor.dtype == torch.float64 and not self._keep_doubles else tensor
-        )
+        narrow = tensor.dtype == torch.float64 and not self._keep_doubles
+        return (tensor.float() if narrow else tensor).detach().cpu()
 
 
 def describe(specs: Mapping[str, TensorSpec]) -> str:
     return ", ".join(f"{name}: {spec.dtype}{list(spec.shape)}" for name, spec in specs.items())
-
-
-def _row_specs(batch: Batch) -> dict[str, TensorSpec]:
-    return {name: TensorSpec.of(column[0]) for name, column in batch.items()}
 
 
 def _named(item: Any) -> list[tuple[str, Any]]:

@@ -1,19 +1,22 @@
 """The modes behind `Client.predict`, `transform` and `evaluate`."""
 
 from abc import abstractmethod
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import partial
 
+import torch
 from msgspec import structs
 
 from tdml.aggregation.divergence import Suspicion
 from tdml.blobs import Blobs
 from tdml.digests import Digest, digest_of
+from tdml.errors import JobError
 from tdml.graph.ir import Program
+from tdml.graph.operators import is_random
 from tdml.judging.combiner import Assessment, Combination, Combiner, Inspection
 from tdml.judging.context import Deliveries
 from tdml.modes.base import Mode
-from tdml.modes.batch_inference.results import MapConfig, results_flaw
+from tdml.modes.batch_inference.results import MapConfig, ResultSpec, results_flaw
 from tdml.modes.batch_inference.work import MapRound, checkpoint_of
 from tdml.modes.placement import Pipelines, Placement
 from tdml.proof.probe import Probe
@@ -22,10 +25,15 @@ from tdml.protocol.metadata import Notice
 from tdml.protocol.state import Seat
 from tdml.protocol.terms import Terms
 from tdml.tensors import pack
-from tdml.training.data import Batch
+from tdml.training.data import Batch, join
 from tdml.training.evaluation import Score, tally
 from tdml.training.spec import Assignment, Cuts, Task
 from tdml.training.work import Tensors, Work
+
+_ROUNDING = 0.05
+"""The share of an output's norm that may change with the batch's size, as in 16-bit kernels."""
+
+Forward = Callable[[Batch], Batch]
 
 
 class _Placement(Placement):
@@ -84,6 +92,13 @@ class BatchInference(Mode):
     def results(program: Program, outputs: Tensors, batch: Batch) -> Tensors:
         """What is kept of the graph's outputs for a batch."""
 
+    @classmethod
+    def configure(cls, program: Program, forward: Forward, sample: Batch) -> MapConfig:
+        """Try the model on a few rows, and raise `JobError` if it cannot be mapped."""
+        row = {name: column[:1] for name, column in sample.items()}
+        results = cls.results(program, forward(row), row)
+        return MapConfig({name: ResultSpec.of(value) for name, value in results.items()})
+
     def rules(self, terms: Terms, notice: Notice) -> dict[str, bool]:
         return super().rules(terms, notice) | {
             "has graphs that do not suit its mode": self.spec.program.train is None,
@@ -118,8 +133,36 @@ class Predict(BatchInference):
     def results(program: Program, outputs: Tensors, batch: Batch) -> Tensors:
         return {"output": outputs["output"]}
 
+    @classmethod
+    def configure(cls, program: Program, forward: Forward, sample: Batch) -> MapConfig:
+        row = {name: column[:1] for name, column in sample.items()}
+        one, two = (forward(batch)["output"].shape for batch in (row, join([row, row])))
+        if (one[0], two) != (1, (2, *one[1:])):
+            raise JobError(
+                f"The output for 2 rows has the shape {list(two)}. "
+                "A map job needs one entry for each row, along the first dimension."
+            )
+        if not any(map(is_random, program.eval.nodes)):
+            _check_rows_stay_apart(forward, sample)
+        return super().configure(program, forward, sample)
+
 
 class Evaluate(BatchInference):
     @staticmethod
     def results(program: Program, outputs: Tensors, batch: Batch) -> Tensors:
         return tally(dict(outputs), batch[program.columns[-1].name])
+
+
+def _check_rows_stay_apart(forward: Forward, sample: Batch) -> None:
+    together = forward(sample)["output"]
+    if not together.is_floating_point():  # rounding alone can change an index
+        return
+    rows = [{k: v[n : n + 1] for k, v in sample.items()} for n in range(len(together))]
+    apart = torch.cat([forward(row)["output"] for row in rows])
+    finite = together.isfinite()
+    first, second = together[finite].double(), apart[finite].double()
+    if not (first - second).norm() <= _ROUNDING * first.norm():
+        raise JobError(
+            "A row's output depends on the other rows in its batch, and a map job batches them "
+            "as it likes. Compute statistics such as a mean first, and close over them."
+        )

@@ -2,6 +2,8 @@
 
 from collections.abc import Iterator
 
+from torch import Tensor
+
 from tdml.errors import FormatError
 from tdml.judging.context import Deliveries, RoundContext
 from tdml.modes.batch_inference.work import batches_of, result_prefix
@@ -14,6 +16,10 @@ from tdml.training.work import Tensors, strip_prefix
 class ResultSpec(Record, frozen=True):
     spec: TensorSpec
     per_row: bool
+
+    @staticmethod
+    def of(result: Tensor) -> "ResultSpec":
+        return ResultSpec(TensorSpec.of(result[0] if result.dim() else result), result.dim() > 0)
 
     def for_rows(self, rows: int) -> TensorSpec:
         return TensorSpec(self.spec.dtype, (rows, *self.spec.shape)) if self.per_row else self.spec
