@@ -35,7 +35,7 @@ from tdml_client.session import Session
 
 T = TypeVar("T")
 
-_PATIENCE_SECONDS = 60
+_RETRY_SECONDS = 60
 
 _log = logging.getLogger("tdml")
 
@@ -52,7 +52,7 @@ class Downloads:
 
     @property
     def spec(self) -> JobSpec:
-        return self._patiently(lambda: self._remote.spec)
+        return self._with_retries(lambda: self._remote.spec)
 
     def report_if_at_hand(self, digest: Digest) -> Report | None:
         """Progress does not wait for a validator that is down: the chain has the verdicts."""
@@ -69,8 +69,8 @@ class Downloads:
         remote = self._remote
         for attempt in job.history:
             if attempt.outcome and attempt.outcome.advanced:
-                report = self._patiently(partial(remote.report, attempt.outcome.report))
-                self._patiently(partial(remote.fetch_updates, attempt, report))
+                report = self._with_retries(partial(remote.report, attempt.outcome.report))
+                self._with_retries(partial(remote.fetch_updates, attempt, report))
                 context = remote.context(attempt)
                 yield context, committed_deliveries(context, report)
 
@@ -95,7 +95,7 @@ class Downloads:
     def _tensors(self, model: Digest) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
         """The state dict, and by name the tensors that it does not list."""
         remote = self._remote
-        snapshot = self._patiently(lambda: remote.fetch_model(model))
+        snapshot = self._with_retries(lambda: remote.fetch_model(model))
         tensors = read_parts(remote.spec.parts, snapshot, remote.vaults[MODELS])
         every = remote.spec.program.tensors
         return (
@@ -105,10 +105,8 @@ class Downloads:
 
     def _documents(self, job: JobState) -> Documents:
         spec, model, *reports = wanted_documents(job)
-        documents = {}
-        for digest, vault in (
-            {spec: SPEC, model: MODELS} | dict.fromkeys(reports, REPORTS)
-        ).items():
+        documents, vaults = {}, {spec: SPEC, model: MODELS} | dict.fromkeys(reports, REPORTS)
+        for digest, vault in vaults.items():
             if (data := self._blob(vault, digest)) is None:
                 _log.warning("Job %d: the validator withholds the report %s.", job.id, digest)
             else:
@@ -148,11 +146,11 @@ class Downloads:
             except (RefusedError, MissingBlobError, FormatError):
                 return None
 
-        return self._patiently(fetch)
+        return self._with_retries(fetch)
 
-    def _patiently(self, fetch: Callable[[], T]) -> T:
+    def _with_retries(self, fetch: Callable[[], T]) -> T:
         try:
-            return retry(fetch, on=PASSING_ERRORS, seconds=_PATIENCE_SECONDS)
+            return retry(fetch, on=PASSING_ERRORS, seconds=_RETRY_SECONDS)
         except PASSING_ERRORS as error:
             raise TdmlError(
                 f"The validator that holds job {self._job} cannot be reached. "

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from tdml.blobs import Blobs, JoinedBlobs
 from tdml.digests import Bytes, Digest, digest_of
 from tdml.errors import MissingBlobError
 from tdml.files import write_atomically
@@ -13,38 +14,33 @@ MODEL_FILE, RECEIPT_FILE, EVIDENCE_FOLDER = "model.safetensors", "receipt.json",
 
 
 class PlainBlobs:
-    """Writes to the first of its folders, and reads from any."""
-
-    def __init__(self, *folders: Path) -> None:
-        self._folders = folders
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
 
     def put(self, pieces: Bytes | Iterable[Bytes]) -> Digest:
         data = pieces if isinstance(pieces, Bytes) else b"".join(pieces)
         digest = digest_of(data)
-        write_atomically(self._folders[0] / digest, data)
+        write_atomically(self._folder / digest, data)
         return digest
 
     def get(self, digest: Digest) -> bytearray:
         name = f"{EVIDENCE_FOLDER}/{digest}"
-        if (path := self._find(digest)) is None:
+        if digest not in self:
             raise MissingBlobError(f"{name} is missing.")
-        data = read_whole(path)
+        data = read_whole(self._folder / digest)
         if digest_of(data) != digest:
             raise MissingBlobError(f"{name} has been changed.")
         return data
 
     def __contains__(self, digest: Digest) -> bool:
-        return self._find(digest) is not None
-
-    def _find(self, digest: Digest) -> Path | None:
-        return next((each / digest for each in self._folders if (each / digest).is_file()), None)
+        return (self._folder / digest).is_file()
 
 
 @contextmanager
-def open_evidence(folder: Path) -> Iterator[PlainBlobs]:
+def open_evidence(folder: Path) -> Iterator[Blobs]:
     """A replay's by-products go elsewhere, so that checking a folder never changes it."""
     with tempfile.TemporaryDirectory(prefix="tdml-verify-") as scratch:
-        yield PlainBlobs(Path(scratch), folder / EVIDENCE_FOLDER)
+        yield JoinedBlobs(PlainBlobs(Path(scratch)), PlainBlobs(folder / EVIDENCE_FOLDER))
 
 
 def read_whole(path: Path) -> bytearray:

@@ -82,6 +82,7 @@ def describe_round(attempt: AttemptState, report: "Report | None", before: Round
         finding = report.finding(seat.address) if report else None
         score = report.scores.get(seat.pipeline) if report else None
         details = [finding.audit.detail, finding.suspicion] if finding else []
+        reason = "; ".join(filter(None, [explain(outcome.reasons[seat.address]), *details]))
         seats.append(
             SeatResult(
                 seat.address,
@@ -89,21 +90,12 @@ def describe_round(attempt: AttemptState, report: "Report | None", before: Round
                 seat.pipeline,
                 None if seat.role is Role.SERVER else seat.stage,
                 outcome.verdicts[seat.address].value,
-                printable(
-                    "; ".join(filter(None, [explain(outcome.reasons[seat.address]), *details]))
-                ),
+                printable(reason),
                 attempt.wages.get(seat.address, 0),
                 score.loss if score else None,
                 finding.divergence if finding else None,
             )
         )
     accuracy = report.score.accuracy if report and report.score else None
-    return Round(
-        attempt.round,
-        attempt.attempt,
-        outcome.advanced,
-        outcome.loss,
-        accuracy,
-        outcome.model,
-        tuple(seats),
-    )
+    number = attempt.round, attempt.attempt
+    return Round(*number, outcome.advanced, outcome.loss, accuracy, outcome.model, tuple(seats))

@@ -9,7 +9,7 @@ import torch
 from tdml.blobs import Blobs
 from tdml.digests import derive_seed
 from tdml.errors import JobError
-from tdml.training.data import Batch, Shard, ShardWriter
+from tdml.training.data import Batch, Shard, ShardWriter, rows_in
 from tdml_client.rows import Rows, describe
 
 FOLD_ROWS = 512
@@ -51,8 +51,8 @@ def deal(
             if rows is validation:
                 folds.add(batch)
             elif held:
-                places, stride = torch.arange(len(indices)) + position, rows.count // held
-                kept = (places % stride == 0) & (places < held * stride)
+                positions, stride = torch.arange(len(indices)) + position, rows.count // held
+                kept = (positions % stride == 0) & (positions < held * stride)
                 folds.add({name: column[kept] for name, column in batch.items()})
                 shards.add({name: column[~kept] for name, column in batch.items()})
             else:
@@ -84,7 +84,7 @@ class _Dealer:
         for number, writer in enumerate(self._writers):
             first = (number - self._dealt) % count
             writer.add({name: column[first::count].clone() for name, column in batch.items()})
-        self._dealt += len(next(iter(batch.values())))
+        self._dealt += rows_in(batch)
 
     def finish(self) -> tuple[Shard, ...]:
         return tuple(writer.finish() for writer in self._writers)

@@ -57,9 +57,8 @@ def choose_staff(job: Job, mode: type[Mode], registered: Iterable[NodeState]) ->
     if chosen and chosen.execution_version == newest:
         return chosen
     old = [f"the {node.role} {node.address}" for node in nodes if newest not in versions_of(node)]
-    named = ", ".join(old[:_NAMED_NODES]) + f" and {len(old) - _NAMED_NODES} more" * (
-        len(old) > _NAMED_NODES
-    )
+    unnamed = len(old) - _NAMED_NODES
+    named = ", ".join(old[:_NAMED_NODES]) + (f" and {unnamed} more" if unnamed > 0 else "")
     if chosen is None or chosen.execution_version < mode.first_version:
         raise JobError(
             f"The job needs execution version {mode.first_version}, and too few nodes run that. "

@@ -61,9 +61,8 @@ def _upload(session: Session, validator: Address, vaults: JobVaults, prepared: P
     count = sum(map(len, prepared.blobs.values())) + len(prepared.blobs)
     try:
         keys = vaults.encrypt(session.directory.listing(validator).sealing_key, spec)
-        offer = messages.JobOffer(
-            spec, keys, vaults.store.used_bytes() + count * _BLOB_OVERHEAD_BYTES
-        )
+        size_bytes = vaults.store.used_bytes() + count * _BLOB_OVERHEAD_BYTES
+        offer = messages.JobOffer(spec, keys, size_bytes)
         peer = session.directory.peer(validator)
         peer.call(messages.OFFER_JOB, offer, timeout=messages.CALL_SECONDS)
         for name, digests in prepared.blobs.items():

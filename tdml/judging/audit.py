@@ -31,7 +31,7 @@ class EvidenceSource(Protocol):
     """The auditor's way to the trainers. Both calls block."""
 
     def request(self, seat: Seat, digests: Collection[Digest]) -> bool:
-        """Ask for blobs, and say whether they are now in the `work` store."""
+        """Ask for blobs, and say whether they are now among the artifacts."""
 
     def challenge(self, seat: Seat, digests: Collection[Digest]) -> bool:
         """Ask again on the chain, and say whether the seat answered there in time."""
@@ -70,20 +70,22 @@ class Auditor:
         if not (orphans := self._orphans(seat)):
             return self._audit_by_replay(seat, segments)
         # Holding them back must not put a seat beyond the reach of a later replay.
-        found = self._audit_by_replay(
-            seat, segments if self._obtain(seat, orphans) else self._segments
-        )
+        due = segments if self._obtain(seat, orphans) else self._segments
+        found = self._audit_by_replay(seat, due)
         return structs.replace(found, orphans=tuple(sorted(orphans - set(self._missing(orphans)))))
 
     def _orphans(self, seat: Seat) -> set[Digest]:
         """Only in an elastic mode does a round stand without some of its seats."""
         if not self._context.mode.elastic:
             return set()
-        gone = {
-            n for n, s in self._context.peers(seat).items() if s.address not in self._deliveries
-        }
+        gone = self._context.peers(seat).keys() - self._peer_deliveries(seat).keys()
         heard = (each.message for each in self._deliveries[seat.address].received)
         return {message.payload for message in heard if message.sender in gone}
+
+    def _peer_deliveries(self, seat: Seat) -> dict[int, Delivery]:
+        """Those of the seat's group, by rank."""
+        peers, held = self._context.peers(seat), self._deliveries
+        return {rank: held[peer.address] for rank, peer in peers.items() if peer.address in held}
 
     def _audit_by_replay(self, seat: Seat, segments: Collection[int]) -> Audit:
         if not segments:
@@ -105,10 +107,8 @@ class Auditor:
     def why_not_replayable(self, seat: Seat) -> str | None:
         if self._context.mode.private_rows:
             return _PRIVATE_ROWS
-        numerics = self._deliveries[seat.address].numerics
-        return self._executor.why_not_replayable(
-            self._context.spec, self._context.probe(seat), numerics
-        )
+        context, numerics = self._context, self._deliveries[seat.address].numerics
+        return self._executor.why_not_replayable(context.spec, context.probe(seat), numerics)
 
     def check_trace(self, seat: Seat) -> Audit | None:
         """The faults that signatures alone prove, whatever the hardware."""
@@ -117,11 +117,7 @@ class Auditor:
         if flaw := flaw or context.mode.trace_flaw(delivery):
             return Audit(Reason.MALFORMED_TRACE, flaw)
         scope, group, rank = context.scope(seat.pipeline), context.peers(seat), context.rank(seat)
-        theirs = {
-            n: self._deliveries[s.address]
-            for n, s in group.items()
-            if s.address in self._deliveries
-        }
+        theirs = self._peer_deliveries(seat)
         sent = {stage: set(each.sent) for stage, each in theirs.items()}
         for envelope in delivery.received:
             sender = envelope.message.sender
@@ -165,12 +161,10 @@ class Auditor:
         if self._replay(seat, covered) != mismatch:
             return Audit(Reason.NO_EXACT_REPLAY, "two replays of it disagree with each other")
         leaves, index = delivery.leaf_digests, mismatch.segment + 1
-        held = tuple(
-            each for each in delivery.inputs(covered) if each in self._context.stores.artifacts
-        )
-        exhibit = FraudProof(mismatch.segment, leaves[index], merkle.prove(leaves, index), held)
+        held = tuple(d for d in delivery.inputs(covered) if d in self._context.stores.artifacts)
+        proof = FraudProof(mismatch.segment, leaves[index], merkle.prove(leaves, index), held)
         detail = f"segment {mismatch.segment} of {len(self._segments)} does not replay"
-        return Audit(Reason.REPLAY_MISMATCH, detail, tuple(covered), True, exhibit)
+        return Audit(Reason.REPLAY_MISMATCH, detail, tuple(covered), True, proof)
 
     def _ask_senders(self, seat: Seat, delivery: Delivery) -> None:
         """Whoever sent a boundary tensor holds it too."""
@@ -221,6 +215,4 @@ class Auditor:
         return not missing or self._evidence_source.request(seat, missing)
 
     def _missing(self, digests: Collection[Digest]) -> list[Digest]:
-        return sorted(
-            digest for digest in set(digests) if digest not in self._context.stores.artifacts
-        )
+        return sorted({each for each in digests if each not in self._context.stores.artifacts})

@@ -75,17 +75,15 @@ class Combiner(ABC):
         """The report, but for its findings. `failed` are the seats that failed their audits."""
         context, built = self.context, None if failed else assessment.candidate
         if built and (score := self.score_for_report(built.model)):
-            return Report(
-                built.model, score, context.fold, {}, built.pipelines, built.pipelines, ()
-            )
+            used = built.pipelines
+            return Report(built.model, score, context.fold, {}, used, used, ())
         return Report(context.attempt.start_model, None, context.fold, {}, (), (), ())
 
     def selection_flaw(self, outcome: Outcome, report: Report) -> str | None:
         """Why a round that advanced should not have, or not so. It reads no tensor."""
         allowed = [Verdict.ACCEPTED] + [Verdict.ABSENT] * self.context.mode.elastic
-        faulty = [
-            s.address for s in self.context.workers if outcome.verdicts[s.address] not in allowed
-        ]
+        workers = (seat.address for seat in self.context.workers)
+        faulty = [address for address in workers if outcome.verdicts[address] not in allowed]
         return f"the round advanced in spite of {faulty[0]}" if faulty else None
 
     def suspect_all(self, reason: str, candidate: Combination | None = None) -> Assessment:

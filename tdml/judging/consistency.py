@@ -30,11 +30,8 @@ def report_flaws(context: RoundContext, outcome: Outcome, report: Report) -> Ite
 
 def selection_flaw(combiner: Combiner, outcome: Outcome, report: Report) -> str | None:
     """Why the aggregated pipelines do not follow from the verdicts and scores, if they do not."""
-    accepted = {
-        s.pipeline
-        for s in combiner.context.workers
-        if outcome.verdicts[s.address] is Verdict.ACCEPTED
-    }
+    workers = combiner.context.workers
+    accepted = {s.pipeline for s in workers if outcome.verdicts[s.address] is Verdict.ACCEPTED}
     if accepted != set(report.aggregated):
         return "the accepted seats are not those of the aggregated pipelines"
     return combiner.selection_flaw(outcome, report) if outcome.advanced else None

@@ -61,9 +61,8 @@ class RoundContext:
     def group(self, pipeline: int) -> list[Seat]:
         """The workers whose results hang together with a pipeline's, by rank."""
         name = self.mode.placement.group
-        return sorted(
-            (s for s in self.workers if name(s.pipeline) == name(pipeline)), key=self.rank
-        )
+        together = [seat for seat in self.workers if name(seat.pipeline) == name(pipeline)]
+        return sorted(together, key=self.rank)
 
     def rank(self, seat: Seat) -> int:
         return self.mode.placement.rank(seat)
@@ -82,11 +81,9 @@ class RoundContext:
         )
 
     def task(self, seat: Seat) -> Task:
-        held, shards = self.stores.shards, self.mode.placement.shards(seat, self.attempt.pipelines)
-        data = JoinedBlobs(*(held[shard] for shard in shards if shard in held))
-        return Task(
-            self.spec, self.assignment(seat), self.stores.models, data, self.stores.artifacts
-        )
+        stores, shards = self.stores, self.mode.placement.shards(seat, self.attempt.pipelines)
+        data = JoinedBlobs(*(stores.shards[shard] for shard in shards if shard in stores.shards))
+        return Task(self.spec, self.assignment(seat), stores.models, data, stores.artifacts)
 
     def probe(self, seat: Seat) -> Probe:
         return self.mode.placement.probe(seat, self.cuts(seat.pipeline))
@@ -94,8 +91,8 @@ class RoundContext:
     def scope(self, pipeline: int) -> str:
         """Binds a boundary message's signature to this attempt and group."""
         domain, attempt = self.domain, self.attempt
-        place = (domain.chain_id, domain.contract, self.job, attempt.round, attempt.attempt)
-        return "/".join(map(str, (*place, self.mode.placement.group(pipeline))))
+        path = (domain.chain_id, domain.contract, self.job, attempt.round, attempt.attempt)
+        return "/".join(map(str, (*path, self.mode.placement.group(pipeline))))
 
     def commitment(self, seat: Seat, delivery: Delivery) -> Commitment:
         attempt = self.attempt
@@ -128,9 +125,8 @@ class RoundContext:
         if not self.mode.elastic:
             return drawn
         sent = [len(leaf.sent) for leaf in delivery.leaves[1:]]
-        return tuple(
-            sorted({*drawn, *draw_by_weight(self._seed(secret), seat.address, drawn, sent)})
-        )
+        by_weight = draw_by_weight(self._seed(secret), seat.address, drawn, sent)
+        return tuple(sorted({*drawn, *by_weight}))
 
     def _seed(self, secret: bytes) -> Digest:
         commitments = [

@@ -40,13 +40,11 @@ class Judge:
 
     def look_at(self, deliveries: Deliveries) -> None:
         """Start scoring the pipelines that are whole, while the others still train."""
+        inspect, seed = self._combiner.inspect, derive_seed("sketch", self._secret.hex())
         for pipeline in self._context.attempt.pipelines:
             whole = all(trainer in deliveries for trainer in pipeline.trainers)
-            if whole and pipeline.index not in self._inspections:
-                self._inspections[pipeline.index] = self._threads.submit(
-                    self._combiner.inspect,
-                    *(deliveries, pipeline.index, derive_seed("sketch", self._secret.hex())),
-                )
+            if whole and (index := pipeline.index) not in self._inspections:
+                self._inspections[index] = self._threads.submit(inspect, deliveries, index, seed)
 
     def decide(
         self,
@@ -103,7 +101,6 @@ class Judge:
     ) -> dict[Address, Audit]:
         """Every stage of a suspect pipeline is replayed in full: the odd one may be the victim."""
         auditor = Auditor(context, deliveries, self._executor, evidence_source)
-
         every = range(context.spec.recipe.segments)
 
         def audit(seat: Seat, in_full: bool) -> Audit:
@@ -114,9 +111,8 @@ class Judge:
             drawn = context.segments_to_audit(self._secret, seat, deliveries[seat.address])
             found = auditor.audit(seat, every if in_full else drawn)
             # A challenge from before a restart binds the verdict, whatever this audit found.
-            if seat.address in context.attempt.challenges and not evidence_source.challenge(
-                seat, ()
-            ):
+            challenged = seat.address in context.attempt.challenges
+            if challenged and not evidence_source.challenge(seat, ()):
                 return Audit(Reason.MISSED_CHALLENGE)
             return found
 
@@ -127,22 +123,16 @@ class Judge:
         audits = audit_all(context.workers, lambda seat: seat.pipeline in suspects)
         caught = any(a.failure and a.failure.verdict is Verdict.FRAUD for a in audits.values())
         if caught and context.notice.audit_rate:
-            # Cheats come in company. Setting this off costs a bond, so it is no cheap way to stall.
-            passed = [(seat, audits[seat.address]) for seat in context.workers]
-            rest = [
-                s for s, a in passed if a.exact and not a.failure and len(a.replayed) < len(every)
-            ]
+            # Cheats often collude. Setting this off costs a bond, so it is no cheap way to stall.
+            passed = {address for address, a in audits.items() if a.exact and not a.failure}
+            sampled = {address for address in passed if len(audits[address].replayed) < len(every)}
+            rest = [seat for seat in context.workers if seat.address in sampled]
             audits |= audit_all(rest, lambda seat: True)
         return audits
 
 
 def _reason(
-    context: RoundContext,
-    seat: Seat,
-    audit: Audit,
-    report: Report,
-    delivered: bool,
-    suspected: bool,
+    context: RoundContext, seat: Seat, audit: Audit, report: Report, delivered: bool, suspect: bool
 ) -> Reason:
     if audit.failure:
         return audit.failure
@@ -151,7 +141,7 @@ def _reason(
     if seat in context.workers and not delivered:
         return Reason.NOT_DELIVERED
     if seat.pipeline in report.aggregated:
-        return Reason.CLEARED if suspected else Reason.AGGREGATED
+        return Reason.CLEARED if suspect else Reason.AGGREGATED
     if seat.pipeline in report.eligible:
         return Reason.NOT_SELECTED if report.advanced else Reason.NON_FINITE
     score = report.scores.get(seat.pipeline)

@@ -30,11 +30,10 @@ def committed_deliveries(context: RoundContext, report: Report) -> dict[Address,
     deliveries = {}
     for seat in context.workers:
         if (finding := report.finding(seat.address)) and finding.delivery:
-            deliveries[seat.address] = decode(
-                context.stores.artifacts.get(finding.delivery), Delivery
-            )
-            if not context.has_committed_to(seat, deliveries[seat.address]):
+            delivery = decode(context.stores.artifacts.get(finding.delivery), Delivery)
+            if not context.has_committed_to(seat, delivery):
                 raise FormatError(f"The update shown for {seat.address} is not the one it signed.")
+            deliveries[seat.address] = delivery
     return deliveries
 
 
@@ -58,10 +57,8 @@ class Review:
         due = self._combiner.combine(self.deliveries, losses, DiscardedBlobs())
         if isinstance(due, str):
             return due
-        if due.pipelines != report.aggregated:
-            return (
-                f"the rule selects pipelines {list(due.pipelines)}, not {list(report.aggregated)}"
-            )
+        if (chosen := due.pipelines) != report.aggregated:
+            return f"the rule selects pipelines {list(chosen)}, not {list(report.aggregated)}"
         if due.model != outcome.model:
             return "the published model is not the aggregate of the selected updates"
         return None
@@ -102,12 +99,10 @@ class Review:
         enrolment = finding.enrolment if finding else None
         if not enrolment or enrolment.signer(context.domain, context.job) != seat.address:
             return None
-        if context.mode.private_rows:
+        if context.mode.private_rows or len(context.group(seat.pipeline)) > 1:
             return None
         numerics = enrolment.numerics
-        if len(context.group(seat.pipeline)) > 1 or executor.why_not_replayable(
-            context.spec, context.probe(seat), numerics
-        ):
+        if executor.why_not_replayable(context.spec, context.probe(seat), numerics):
             return None
         tasks = [context.task(seat)]
         (honest,) = executor.run_as(
@@ -119,10 +114,9 @@ class Review:
 def disputed_shards(spec: JobSpec, job: JobState, appeal: AppealState) -> tuple[int, ...]:
     """The rows that a panel must see to hear an appeal."""
     attempt = job.attempt(appeal.round, appeal.attempt)
-    seat = attempt.seat(appeal.subject or "") if attempt else None
-    return (
-        mode_of(spec).placement.disputed_shards(seat, attempt.pipelines) if attempt and seat else ()
-    )
+    if attempt is None or (seat := attempt.seat(appeal.subject or "")) is None:
+        return ()
+    return mode_of(spec).placement.disputed_shards(seat, attempt.pipelines)
 
 
 def hear(context: RoundContext, appeal: AppealState, report: Report, executor: Executor) -> Ruling:
@@ -133,7 +127,7 @@ def hear(context: RoundContext, appeal: AppealState, report: Report, executor: E
             return Ruling.OVERTURNED if review.aggregate_flaw() else Ruling.UPHELD
         seat = context.attempt.seat(appeal.subject)
         return _hear_seat(review, seat) if seat else Ruling.UPHELD
-    except (MissingBlobError, FormatError):  # any other failure is the hearer's own
+    except (MissingBlobError, FormatError):  # any other failure is the panel member's own
         return Ruling.RESTORED
 
 
@@ -142,9 +136,7 @@ def _hear_seat(review: Review, seat: Seat) -> Ruling:
     challenge = attempt.challenges.get(seat.address)
     if challenge and challenge.answer is None:
         return Ruling.UPHELD
-    if (
-        seat not in review.context.workers
-    ):  # it computed nothing, so nothing can be proved against it
+    if seat not in review.context.workers:  # nothing can be proved against what computed nothing
         return Ruling.OVERTURNED if verdict is Verdict.FRAUD else Ruling.UPHELD
     if seat.address not in review.deliveries:
         due = review.recompute(seat) if verdict is Verdict.ABSENT else None

@@ -76,8 +76,8 @@ def hash_secret(secret: bytes) -> Digest:
 
 @lru_cache(maxsize=16)
 def _separator(domain: Domain) -> bytes:
-    place = _words(domain.chain_id, int(domain.contract, 16))
-    return keccak(_DOMAIN_TYPE + keccak(b"TDML") + keccak(b"1") + place)
+    deployment = _words(domain.chain_id, int(domain.contract, 16))
+    return keccak(_DOMAIN_TYPE + keccak(b"TDML") + keccak(b"1") + deployment)
 
 
 def _words(*numbers: int) -> bytes:

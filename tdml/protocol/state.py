@@ -98,8 +98,8 @@ class PipelineState(Record, frozen=True, dict=True):
     @cached_property
     def seats(self) -> tuple[Seat, ...]:
         """The filled seats, the server's first."""
-        places = [(SERVER_STAGE, self.server), *enumerate(self.trainers)]
-        return tuple(Seat(who, self.index, stage) for stage, who in places if who is not None)
+        stages = [(SERVER_STAGE, self.server), *enumerate(self.trainers)]
+        return tuple(Seat(who, self.index, stage) for stage, who in stages if who is not None)
 
 
 def _seat_in(pipelines: tuple[PipelineState, ...], address: Address) -> Seat | None:

@@ -32,53 +32,47 @@ Visit = Callable[[Piece], Bytes | None]
 
 def walk_evidence(job: JobState, spec: JobSpec, documents: Documents, visit: Visit) -> None:
     """Visit each blob of the evidence once."""
-    walk, client, validator = _Walk(visit), job.client, job.terms.validator
-    walk.model(f"Round 1: the starting model from the client {client}", job.terms.model)
+    client, validator, seen = job.client, job.terms.validator, set[Digest]()
+
+    def visit_once(piece: Piece) -> Bytes | None:
+        if piece.digest in seen:
+            return None
+        seen.add(piece.digest)
+        return visit(piece)
+
+    def visit_all(like: Piece, digests: Iterable[Digest]) -> None:
+        for digest in digests:
+            visit_once(replace(like, digest=digest))
+
+    def visit_model(label: str, digest: Digest) -> None:
+        if snapshot := _read(visit_once(piece := Piece(label, "model", digest)), Snapshot):
+            visit_all(piece, snapshot.digests)
+
+    visit_model(f"Round 1: the starting model from the client {client}", job.terms.model)
     for attempt, report in reports_of(job, documents):
         where = name_of(attempt)
         for finding in report.findings if report else ():
             label = f"{where}: the trace of the trainer {finding.address}"
             trace = Piece(label, "work", finding.delivery or "", attempt)
-            if finding.delivery and (delivery := walk.record(trace, Delivery)):
+            if finding.delivery and (delivery := _read(visit_once(trace), Delivery)):
                 label = f"{where}: the update or inputs of the trainer {finding.address}"
-                walk.blobs(replace(trace, label=label), finding.evidence(delivery))
+                visit_all(replace(trace, label=label), finding.evidence(delivery))
         if attempt.outcome:
-            walk.model(f"{where}: the model from the validator {validator}", attempt.outcome.model)
+            visit_model(f"{where}: the model from the validator {validator}", attempt.outcome.model)
     for pipeline, shard in enumerate(spec.shards):
         label = f"Every round: the rows of pipeline {pipeline} from the client {client}"
-        walk.blobs(Piece(label, "shard", pipeline=pipeline), shard.digests)
+        visit_all(Piece(label, "shard", pipeline=pipeline), shard.digests)
     for fold in spec.folds:
         label = f"Every round: the validation rows from the client {client}"
-        walk.blobs(Piece(label, "fold"), fold.digests)
+        visit_all(Piece(label, "fold"), fold.digests)
 
 
 def name_of(attempt: AttemptState) -> str:
     return f"Round {attempt.round}" + (f", attempt {attempt.attempt}" * (attempt.attempt > 1))
 
 
-class _Walk:
-    def __init__(self, visit: Visit) -> None:
-        self._visit = visit
-        self._seen: set[Digest] = set()
-
-    def model(self, label: str, digest: Digest) -> None:
-        piece = Piece(label, "model", digest)
-        if snapshot := self.record(piece, Snapshot):
-            self.blobs(piece, snapshot.digests)
-
-    def record(self, piece: Piece, kind: type[T]) -> T | None:
-        data = self._first_visit(piece)
-        try:
-            return None if data is None else decode(data, kind)
-        except FormatError:  # the review of its round names that fault
-            return None
-
-    def blobs(self, like: Piece, digests: Iterable[Digest]) -> None:
-        for digest in digests:
-            self._first_visit(replace(like, digest=digest))
-
-    def _first_visit(self, piece: Piece) -> Bytes | None:
-        if piece.digest in self._seen:
-            return None
-        self._seen.add(piece.digest)
-        return self._visit(piece)
+def _read(data: Bytes | None, kind: type[T]) -> T | None:
+    try:
+        return None if data is None else decode(data, kind)
+    except FormatError:  # the review of its round names that fault
+        return None

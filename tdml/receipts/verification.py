@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
+from functools import partial
 
 from tdml.blobs import Blobs, DiscardedBlobs
 from tdml.digests import Bytes, Digest, digest_of
@@ -202,14 +203,11 @@ class _Verifier:
             self._notes.append("The job is not settled, so its payouts were not checked.")
             return
         payouts, slashed = settlement.settlement_due(job)
+        refund = job.budget - sum(payouts.values())
         for verb, found, due in (
             ("paid", job.payouts, payouts),
             ("slashed", job.slashed, slashed),
-            (
-                "refunded",
-                {job.client: job.refund},
-                {job.client: job.budget - sum(payouts.values())},
-            ),
+            ("refunded", {job.client: job.refund}, {job.client: refund}),
         ):
             self._problems += [
                 f"Settlement: {address} was {verb} {found.get(address, 0)} wei, and the verdicts "
@@ -256,15 +254,13 @@ class _Verifier:
         self, attempt: AttemptState, report: Report
     ) -> list[tuple[Seat, Finding]]:
         """A verdict that a seat has had set aside is no longer held against the job."""
+        set_aside = partial(settlement.successful_appeal, self.now, attempt)
         return [
             (seat, finding)
             for seat in attempt.seats
             if (finding := report.finding(seat.address))
-            and (finding.verdict.paid or not self._set_aside(attempt, seat))
+            and (finding.verdict.paid or not set_aside(seat.address))
         ]
-
-    def _set_aside(self, attempt: AttemptState, seat: Seat) -> bool:
-        return settlement.successful_appeal(self.now, attempt, seat.address) is not None
 
     def _review(self, review: Review) -> None:
         attempt = review.context.attempt

@@ -54,12 +54,9 @@ def applicants(job: JobState, nodes: Nodes, role: Role) -> list[Address]:
 
 
 def machine_of(node: NodeState) -> Machine:
-    listing = listing_of(node)
-    return (
-        Machine(listing.hardware.memory_bytes, listing.hardware.gflops)
-        if listing
-        else Machine(0, 1)
-    )
+    if listing := listing_of(node):
+        return Machine(listing.hardware.memory_bytes, listing.hardware.gflops)
+    return Machine(0, 1)
 
 
 def match(job: JobState, nodes: Nodes, spec: JobSpec, notice: Notice) -> dict[int, Lineup | str]:

@@ -88,9 +88,7 @@ def read_in_order(shard: Shard, blobs: Blobs, batch_size: int) -> Iterator[Batch
     for chunk in shard.chunks:
         rows = read_chunk(chunk, blobs)
         for first in range(0, chunk.rows, batch_size):
-            yield {
-                name: column[first : first + batch_size].clone() for name, column in rows.items()
-            }
+            yield {name: c[first : first + batch_size].clone() for name, c in rows.items()}
 
 
 def read_rows(shard: Shard, blobs: Blobs, rows: range) -> Batch:
@@ -146,13 +144,11 @@ class Batches:
         if epoch != self._epoch:
             chunks = self._shard.chunks
             order = self._permutation(len(chunks), epoch).tolist()
-            self._epoch, self._windows = (
-                epoch,
-                [
-                    tuple(chunks[index] for index in sorted(order[first : first + WINDOW_CHUNKS]))
-                    for first in range(0, len(chunks), WINDOW_CHUNKS)
-                ],
-            )
+            self._epoch = epoch
+            self._windows = [
+                tuple(chunks[index] for index in sorted(order[first : first + WINDOW_CHUNKS]))
+                for first in range(0, len(chunks), WINDOW_CHUNKS)
+            ]
         return self._windows
 
     def _order_of(self, epoch: int, window: int, size: int) -> Tensor:

@@ -52,6 +52,7 @@ def describe_optimizer(
             "Build it from this model's parameters()."
         )
     rates = _tabulate(scheduler, steps) if scheduler else [()] * len(optimizer.param_groups)
+    groups = zip(optimizer.param_groups, _group_settings(optimizer), rates, strict=True)
     return name, tuple(
         ParameterGroup(
             names=tuple(names[id(p)] for p in group["params"] if p.requires_grad),
@@ -59,9 +60,7 @@ def describe_optimizer(
             settings=settings,
             rates=table,
         )
-        for group, settings, table in zip(
-            optimizer.param_groups, _group_settings(optimizer), rates, strict=True
-        )
+        for group, settings, table in groups
     )
 
 

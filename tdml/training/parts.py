@@ -59,10 +59,8 @@ class Snapshot(Record, frozen=True):
         return [*self.parts, *self.optimizer_state.values()]
 
     def digests_of(self, parts: Sequence[int], with_state: bool) -> list[Digest]:
-        states = [
-            self.optimizer_state[n] for n in parts if with_state and n in self.optimizer_state
-        ]
-        return [self.parts[number] for number in parts] + states
+        held = self.optimizer_state if with_state else {}
+        return [self.parts[n] for n in parts] + [held[n] for n in parts if n in held]
 
 
 def lay_out(
@@ -73,12 +71,11 @@ def lay_out(
     for block in blocks:
         for name in block.tensors:
             users[name].append(block.stop)
-    groups: dict[tuple[tuple[int, ...], object], list[list[StateTensor]]] = defaultdict(
-        lambda: [[]]
-    )
+    groups: dict[tuple[tuple[int, ...], object], list[list[StateTensor]]] = {}
     for tensor in tensors:
         alone = one_each and tensor.role == "trainable"
-        runs = groups[tuple(users[tensor.name]), tensor.name if alone else tensor.role == "frozen"]
+        key = tuple(users[tensor.name]), tensor.name if alone else tensor.role == "frozen"
+        runs = groups.setdefault(key, [[]])
         if runs[-1] and sum(t.spec.size_bytes for t in [*runs[-1], tensor]) > PART_BYTES:
             runs.append([])
         runs[-1].append(tensor)

@@ -42,7 +42,7 @@ class _SpecFormat1(_SpecFields, frozen=True):
     """A federated job is a local-steps job with no shards."""
 
     mode: Literal["local-steps", "gradient", "predict", "evaluate"] = "local-steps"
-    sharing: dict[str, Any] = {}  # noqa: RUF012
+    server_config: dict[str, Any] = msgspec.field(default_factory=dict, name="sharing")
     results: dict[str, Any] = {}  # noqa: RUF012
 
 
@@ -63,7 +63,7 @@ class JobSpec(_SpecFields, frozen=True, kw_only=True):
     def to_stored(self) -> Record:
         if self.execution_version > 1:
             return self
-        own: dict[str, Any] = {"sharing": self.config} if self.mode == "gradient" else self.config
+        own = {"server_config": self.config} if self.mode == "gradient" else self.config
         named: dict[str, Any] = {"mode": self.mode} if self.config else {}
         return _SpecFormat1(**self._shared_fields() | named | own)
 
@@ -76,7 +76,7 @@ class JobSpec(_SpecFields, frozen=True, kw_only=True):
             **old._shared_fields(),
             execution_version=1,
             mode="federated" if old.mode == "local-steps" and not old.shards else old.mode,
-            config=old.sharing | ({"results": old.results} if old.results else {}),
+            config=old.server_config | ({"results": old.results} if old.results else {}),
         )
 
     def read_config(self, kind: type[R]) -> R:
@@ -97,11 +97,7 @@ class JobSpec(_SpecFields, frozen=True, kw_only=True):
 
     def check_cuts(self, cuts: Cuts) -> None:
         stops = [block.stop for block in self.blocks]
-        if (
-            not cuts
-            or list(cuts) != [stop for stop in stops if stop in cuts]
-            or cuts[-1] != stops[-1]
-        ):
+        if list(cuts) != [stop for stop in stops if stop in cuts] or stops[-1] not in cuts[-1:]:
             raise FormatError("The stage plan does not cut the model between its blocks.")
 
     def holders(self, part: Part, cuts: Cuts) -> list[int]:

@@ -78,9 +78,8 @@ class StageRound:
                 name: batch[name][stop - size : stop].to(self.device, copy=len(sizes) > 1)
                 for name in self.stage.columns
             }
-            in_flight.append(
-                (*self._forward(columns, size, self._seed(step, micro), channel), size)
-            )
+            inputs, outputs = self._forward(columns, size, self._seed(step, micro), channel)
+            in_flight.append((inputs, outputs, size))
             if len(in_flight) == depth:
                 self._backward(*in_flight.popleft(), rows, channel)
         while in_flight:

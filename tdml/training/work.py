@@ -15,7 +15,7 @@ Tensors = Mapping[str, Tensor]
 
 
 class StageChannel(Protocol):
-    """A stage's line to the others. Messages between two stages arrive in the order sent."""
+    """A stage's channel to the others. Messages between two stages arrive in the order sent."""
 
     def send(self, receiver: int, tensors: Tensors) -> None: ...
 
@@ -23,7 +23,7 @@ class StageChannel(Protocol):
 
 
 class Channel(StageChannel, Protocol):
-    """A link that also takes messages as they come, and keeps results."""
+    """A channel that also takes messages as they come, and keeps results."""
 
     def receive_any(self, senders: Collection[int]) -> tuple[int, Tensors | None]:
         """The next message from any of them; None if its sender is gone or talks nonsense."""
@@ -34,7 +34,7 @@ class Channel(StageChannel, Protocol):
 class Work(Protocol):
     """Call `begin` or `restore`, then `run_segment` in order, then `write_update`.
 
-    The result depends on nothing but the task and what comes down the line.
+    The result depends on nothing but the task and the messages that it receives.
     """
 
     task: Task

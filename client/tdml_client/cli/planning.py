@@ -14,6 +14,8 @@ from tdml_client.job import Job
 from tdml_client.preparation import Prepared, Target, prepare
 from tdml_client.terms import pipelines_for, terms_of
 
+_STAGE_FIELDS = ("first_layer", "last_layer", "memory_bytes", "flops", "share_bps")
+
 
 @dataclass(frozen=True)
 class Estimate:
@@ -35,12 +37,11 @@ def estimate(job: Job, memory_bytes: Sequence[int]) -> Estimate:
 
 def show(screen: Screen, found: Estimate) -> None:
     spec, notice, terms = found.prepared.spec, found.prepared.notice, found.terms
-    placement = mode_of(spec).placement
-    pipelines = placement.replicas(found.prepared.pipelines)
+    pipelines = mode_of(spec).placement.replicas(terms.pipelines)
     recipe, budget = spec.recipe, parse_wei(found.job.budget)
-    rows = sum(chunk.rows for shard in spec.shards for chunk in shard.chunks)
+    rows = sum(shard.rows for shard in spec.shards)
     # A pipeline's wage is shared by its stages, or by as many copies of them as its server hires.
-    copies = -(-pipelines // found.prepared.pipelines)
+    copies = -(-pipelines // terms.pipelines)
     wages = [terms.trainer_wage(stage.share_bps // copies) for stage in found.plan.stages]
     screen.say(
         (notice.name, "bold"),
@@ -54,19 +55,10 @@ def show(screen: Screen, found: Estimate) -> None:
         layers = " to ".join(dict.fromkeys(filter(None, [stage.first_layer, stage.last_layer])))
         memory, share = format_bytes(stage.memory_bytes), f"{stage.share_bps / BPS:.1%}"
         split.add_row(str(number), layers, memory, share, money(wage))
-        stages.append(
-            {
-                "first_layer": stage.first_layer,
-                "last_layer": stage.last_layer,
-                "memory_bytes": stage.memory_bytes,
-                "flops": stage.flops,
-                "share_bps": stage.share_bps,
-                "wage": str(wage),
-            }
-        )
+        stages.append({name: getattr(stage, name) for name in _STAGE_FIELDS} | {"wage": str(wage)})
     totals = {
         "trainers": recipe.rounds * pipelines * sum(wages),
-        "servers": recipe.rounds * found.prepared.pipelines * terms.server_wage,
+        "servers": recipe.rounds * terms.pipelines * terms.server_wage,
         "validator": recipe.rounds * terms.validator_fee,
     }
     totals |= {"reserve": budget - sum(totals.values()), "budget": budget, "bond": terms.bond}

@@ -64,17 +64,15 @@ def show_job(screen: Screen, job: JobState) -> None:
         screen.say((f"  {note}", "yellow"))
     if rounds:
         show_round(screen, rounds[-1])
-    screen.answer(
-        _summary(job)
-        | {
-            "rounds": [round_document(each) for each in rounds],
-            "notes": list(filter(None, notes)),
-            "convicted": sorted(job.convicted),
-            "payouts": {address: str(wei) for address, wei in job.payouts.items()},
-            "slashed": {address: str(wei) for address, wei in job.slashed.items()},
-            "refund": str(job.refund),
-        }
-    )
+    details = {
+        "rounds": [round_document(each) for each in rounds],
+        "notes": list(filter(None, notes)),
+        "convicted": sorted(job.convicted),
+        "payouts": {address: str(wei) for address, wei in job.payouts.items()},
+        "slashed": {address: str(wei) for address, wei in job.slashed.items()},
+        "refund": str(job.refund),
+    }
+    screen.answer(_summary(job) | details)
 
 
 def _name(job: JobState) -> str:

@@ -6,8 +6,7 @@ from statistics import median_low
 from tdml.errors import JobError
 from tdml.judging.context import Deliveries
 from tdml.modes.base import Layout, Settings
-from tdml.modes.local_sgd.combiner import LocalSgdCombiner, Sketches
-from tdml.modes.local_sgd.mode import LocalSgd
+from tdml.modes.local_sgd.mode import LocalSgd, LocalSgdCombiner, Sketches
 from tdml.modes.placement import Pipelines, Placement
 from tdml.proof.probe import Probe
 from tdml.protocol.metadata import Notice

@@ -1,7 +1,7 @@
 """From a round's updates to the next model, a part at a time and with the same bits anywhere."""
 
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from functools import cache
 
 from torch import Tensor
@@ -31,22 +31,19 @@ def aggregate(
     rows: Mapping[int, float] | None = None,
 ) -> tuple[tuple[int, ...], Digest]:
     """Select among the eligible pipelines and apply the result. The new model goes to `sink`."""
-    rule = notice.aggregator
-    selected = select(
-        rule, losses, notice.top_k, lambda: _distances(spec, updates, stores.artifacts)
-    )
+    rule, artifacts = notice.aggregator, stores.artifacts
+    selected = select(rule, losses, notice.top_k, lambda: _distances(spec, updates, artifacts))
     chosen = {pipeline: updates[pipeline] for pipeline in selected}
     weights = [rows[pipeline] for pipeline in selected] if rows else None
+    trim = len(chosen) - notice.top_k
     snapshot = Snapshot.read(start, stores.models)
     parts, velocities = list(snapshot.parts), {}
     for number, part in enumerate(spec.parts):
         if not part.mutable:
             continue
-        reader = _PartReader(spec, number, chosen, stores.artifacts)
+        layer = _layer_reader(spec, number, chosen, artifacts)
         merged = {
-            tensor.name: combine(
-                rule, reader.layer(tensor.name), trim=len(chosen) - notice.top_k, weights=weights
-            )
+            tensor.name: combine(rule, layer(tensor.name), trim=trim, weights=weights)
             for tensor in part.tensors
         }
         tensors = part.read(snapshot.parts[number], stores.models)
@@ -68,27 +65,26 @@ def aggregate(
     return selected, Snapshot(tuple(parts), velocities).write(sink)
 
 
-class _PartReader:
-    def __init__(self, spec: JobSpec, number: int, updates: Updates, work: Blobs) -> None:
-        part = spec.parts[number]
+def _layer_reader(
+    spec: JobSpec, number: int, updates: Updates, artifacts: Blobs
+) -> Callable[[str], Iterator[Tensor]]:
+    """Gives a tensor of that part from each update in turn."""
+    part = spec.parts[number]
 
-        def read(pipeline: int) -> dict[str, Tensor]:
-            return decode_part(part, updates[pipeline][number], work, spec.recipe.compression)
+    def decode(pipeline: int) -> dict[str, Tensor]:
+        return decode_part(part, updates[pipeline][number], artifacts, spec.recipe.compression)
 
-        self._pipelines = sorted(updates)
-        # A part of many tensors is small. A part of one may be huge, and is read one at a time.
-        self._read = cache(read) if len(part.tensors) > 1 else read
-
-    def layer(self, name: str) -> Iterator[Tensor]:
-        return (self._read(pipeline)[name] for pipeline in self._pipelines)
+    # A part of many tensors is small. A part of one may be huge, and is read one at a time.
+    read = cache(decode) if len(part.tensors) > 1 else decode
+    return lambda name: (read(pipeline)[name] for pipeline in sorted(updates))
 
 
-def _distances(spec: JobSpec, updates: Updates, work: Blobs) -> Distances:
+def _distances(spec: JobSpec, updates: Updates, artifacts: Blobs) -> Distances:
     totals: Counter[tuple[int, int]] = Counter()
     for number, part in enumerate(spec.parts):
-        reader = _PartReader(spec, number, updates, work)
+        layer = _layer_reader(spec, number, updates, artifacts)
         for tensor in part.tensors:
             if tensor.role == "trainable":
-                layers = dict(zip(sorted(updates), reader.layer(tensor.name), strict=True))
+                layers = dict(zip(sorted(updates), layer(tensor.name), strict=True))
                 totals.update(squared_distances(layers))
     return totals

@@ -37,7 +37,7 @@ class Assembly:
 
 def assemble(context: RoundContext, deliveries: Deliveries, sink: Blobs) -> Assembly:
     """Raises `FormatError` unless servers with one log hold every parameter, in sound form."""
-    spec, work = context.spec, context.stores.artifacts
+    spec, blobs = context.spec, context.stores.artifacts
     delivered = [seat for seat in context.workers if seat.address in deliveries]
     by_log: dict[Digest, dict[int, Update]] = defaultdict(dict)
     for seat in delivered:
@@ -46,9 +46,8 @@ def assemble(context: RoundContext, deliveries: Deliveries, sink: Blobs) -> Asse
             by_log[update.log][context.rank(seat)] = update
     exchange = Exchange(spec, context.assignment(context.workers[0]))
     for digest, updates in by_log.items():
-        entries = field(
-            unpack(work.get(digest)), "log", "int64", None, exchange.config.trainers
-        ).tolist()
+        stored = unpack(blobs.get(digest))
+        entries = field(stored, "log", "int64", None, exchange.config.trainers).tolist()
         copies = {name: _copies(exchange, name, updates) for name in exchange.specs}
         if all(copies.values()) and not any(log.LOST in entry for entry in entries):
             break
@@ -56,13 +55,11 @@ def assemble(context: RoundContext, deliveries: Deliveries, sink: Blobs) -> Asse
         raise UncoveredError(
             "No servers that share one whole log hold every parameter between them."
         )
-    parts, states = (
-        list(Snapshot.read(context.attempt.start_model, context.stores.models).parts),
-        {},
-    )
+    start = Snapshot.read(context.attempt.start_model, context.stores.models)
+    parts, states = list(start.parts), {}
     for name, number in exchange.part_of.items():
         weights, state = copies[name][0]
-        tensors, packed_state = spec.parts[number].read(weights, work), work.get(state)
+        tensors, packed_state = spec.parts[number].read(weights, blobs), blobs.get(state)
         parts[number], states[number] = sink.put(pack(tensors)), sink.put(packed_state)
         _try_a_step(spec.recipe, tensors, unpack(packed_state))
     trainers = [deliveries[s.address].update for s in delivered if s.role is Role.TRAINER]
@@ -70,10 +67,8 @@ def assemble(context: RoundContext, deliveries: Deliveries, sink: Blobs) -> Asse
         if part.tensors[0].role == "buffer" and trainers:
             if not all(number in update.parts for update in trainers):
                 raise FormatError("A trainer's update lacks its buffers.")
-            held = [part.read(update.parts[number], work) for update in trainers]
-            means = {
-                name: combine("mean", (each[name] for each in held), trim=0) for name in held[0]
-            }
+            held = [part.read(update.parts[number], blobs) for update in trainers]
+            means = {key: combine("mean", (each[key] for each in held), trim=0) for key in held[0]}
             parts[number] = sink.put(pack(means))
     unanimous = len(by_log) == 1 and all(len(set(found)) == 1 for found in copies.values())
     answered_for = log.contributors(entries) <= set(map(context.rank, delivered))

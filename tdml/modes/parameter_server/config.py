@@ -28,7 +28,7 @@ class Coding(Record, frozen=True):
 
 
 class ParameterServerConfig(Record, frozen=True, kw_only=True):
-    """Peers are numbered with the trainers first, and then the servers."""
+    """Ranks count the trainers first, and then the servers."""
 
     trainers: Annotated[int, Meta(ge=1, le=255)]
     servers: Annotated[int, Meta(ge=1, le=64)]
@@ -58,9 +58,9 @@ class ParameterServerConfig(Record, frozen=True, kw_only=True):
         return list(clockwise)[: self.replicas]
 
 
-def configure(job: Settings, trainers: int, servers_at_hand: int) -> ParameterServerConfig:
+def configure(job: Settings, trainers: int, servers_available: int) -> ParameterServerConfig:
     fewest = math.ceil(trainers / MAX_TRAINERS)
-    servers = job.servers or max(fewest, min(DEFAULT_SERVERS, servers_at_hand, trainers))
+    servers = job.servers or max(fewest, min(DEFAULT_SERVERS, servers_available, trainers))
     if not fewest <= servers <= trainers:
         raise JobError(
             f"{trainers} trainers need {fewest} to {trainers} servers, and servers is {servers}."
@@ -90,9 +90,8 @@ def _coding(text: str, trainers: int) -> Coding:
             f'coding is {text!r}. Give "family[:scheme][:m]", such as "coset" or "bibd:stacked:2".'
         )
     family, scheme, m = parsed.groups()
-    code = Coding(
-        family, scheme or ("hadamard" if family == "biregular" else "diagonal"), int(m or 2)
-    )
+    default = "hadamard" if family == "biregular" else "diagonal"
+    code = Coding(family, scheme or default, int(m or 2))
     build(design(code.family, trainers, code.m), code.scheme, code.m)
     return code
 

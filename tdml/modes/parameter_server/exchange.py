@@ -36,10 +36,11 @@ class Header(NamedTuple):
 def field(message: Tensors, name: str, dtype: str, *shape: int | None) -> Tensor:
     """A tensor of a peer's message, checked. None stands for a dimension of any size."""
     value = message.get(name)
-    sizes = (
-        None if value is None or value.dim() != len(shape) else zip(value.shape, shape, strict=True)
-    )
-    if value is None or sizes is None or any(wanted not in (None, size) for size, wanted in sizes):
+    if (
+        value is None
+        or value.dim() != len(shape)
+        or any(wanted not in (None, size) for size, wanted in zip(value.shape, shape, strict=True))
+    ):
         raise FormatError(f"The message has no {name} of the right shape.")
     if TensorSpec.of(value).dtype != dtype:
         raise FormatError(f"The {name} of the message is not {dtype}.")

@@ -20,9 +20,7 @@ def next_entry(
     """The leader's decision, given the basis of each trainer's oldest gradient, if one is due."""
     limit = 0 if config.synchronous else config.max_staleness
     oldest = 0 if limit is None else max(0, version - limit)
-    late = {
-        trainer: DROPPED for trainer, basis in waiting.items() if not oldest <= basis <= version
-    }
+    late = {rank: DROPPED for rank, basis in waiting.items() if not oldest <= basis <= version}
     quorum = max(1, min(config.trainers - config.backup_workers, live)) if config.synchronous else 1
     if not late and len(waiting) < quorum:
         return None

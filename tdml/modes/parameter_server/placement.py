@@ -67,15 +67,15 @@ class ParameterServerPlacement(Placement):
     def line_up(
         self, pipeline: PipelineState, stages: int | None, offered: Mapping[Address, Machine]
     ) -> Lineup | str:
-        """A trainer keeps its place, and so its rows. The rest go on without one that is lost."""
+        """A trainer keeps its rank, and so its rows. The rest go on without one that is lost."""
         due = self.trainers_due(stages, pipeline.index)
         if pipeline.trainers and offered:
             due = min(due, len(offered))
         if len(offered) < due:
             return f"it has {len(offered)} of the {due} trainers that it needs."
         newcomers = iter(list(offered)[sum(map(bool, pipeline.trainers)) : due])
-        places = [*pipeline.trainers, *[None] * due]
-        trainers = tuple(filter(None, (each or next(newcomers, None) for each in places)))
+        seats = [*pipeline.trainers, *[None] * due]
+        trainers = tuple(filter(None, (each or next(newcomers, None) for each in seats)))
         cuts = (self.spec.blocks[-1].stop,) * due
         return Lineup(trainers, (self.least_share_bps(cuts, 0),) * due, cuts)
 

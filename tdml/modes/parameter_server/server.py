@@ -8,6 +8,7 @@ follower passes the decisions on, for a server that has lost the leader while th
 
 import math
 from collections import deque
+from itertools import compress
 
 import torch
 from torch import Tensor
@@ -31,8 +32,8 @@ class GradientServer:
     def __init__(self, task: Task, device: str = "cpu") -> None:
         self.task, self._device, self._recipe = task, device, task.spec.recipe
         self._exchange = exchange = Exchange(task.spec, task.assignment)
-        self._number = task.assignment.stage
-        self._held = exchange.held_by(self._number)
+        self._rank = task.assignment.stage
+        self._held = exchange.held_by(self._rank)
         self._codec = codec(self._recipe.compression)
         self._log: list[log.Entry] = []
         self._applied = self._version = 0
@@ -71,8 +72,8 @@ class GradientServer:
         state = with_prefix("w/", self._weights) | with_prefix("o/", self._optimizer.state())
         for trainer, pushes in self._pushes.items():
             state |= with_prefix(f"pull/{trainer}/", self._pulls.get(trainer, {}))
-            for place, push in enumerate(pushes):
-                state |= with_prefix(f"push/{trainer}/{place}/", push)
+            for position, push in enumerate(pushes):
+                state |= with_prefix(f"push/{trainer}/{position}/", push)
         progress = torch.tensor([self._applied, self._version, *sorted(self._gone)])
         counts = {"resolved": torch.tensor(self._resolved), "repeats": torch.tensor(self._repeats)}
         return state | counts | {"log": self._entries(0), "progress": progress}
@@ -116,14 +117,13 @@ class GradientServer:
     def _publish(self, first: int, channel: Channel) -> None:
         """First to last, so that whoever leads next has heard the most."""
         for server in self._live(self._exchange.servers):
-            if server > self._number:
-                channel.send(
-                    server, {"first": torch.tensor(first), "entries": self._entries(first)}
-                )
+            if server > self._rank:
+                news = {"first": torch.tensor(first), "entries": self._entries(first)}
+                channel.send(server, news)
 
     def _advance(self, channel: Channel) -> bool:
         """Carry out the next entry of the log, if there is one and its gradients are here."""
-        if self._applied == len(self._log) and self._leader == self._number:
+        if self._applied == len(self._log) and self._leader == self._rank:
             waiting = {n: _header(queue[0]).basis for n, queue in self._pushes.items() if queue}
             live = len({*waiting, *self._live(self._exchange.trainers)})
             if decided := log.next_entry(self._exchange.config, self._version, waiting, live):
@@ -151,10 +151,8 @@ class GradientServer:
     def _step(self, pushes: dict[int, Tensors]) -> None:
         exchange, clip = self._exchange, self._recipe.clip_norm
         code = exchange.code(self._version) if exchange.config.coding else None
-        rows = {
-            n: min(max(_header(push).rows, 1), self._recipe.batch_size)
-            for n, push in pushes.items()
-        }
+        most = self._recipe.batch_size
+        rows = {n: min(max(_header(push).rows, 1), most) for n, push in pushes.items()}
         for name, weight in self._weights.items():
             gradients = {n: self._gradient(push, name) for n, push in pushes.items()}
             if clip is not None:  # an honest trainer has clipped already, and passes unchanged
@@ -167,18 +165,15 @@ class GradientServer:
                 for trainer, gradient in gradients.items():
                     total.add_(gradient, alpha=rows[trainer] / sum(rows.values()))
             weight.grad = total.to(weight.dtype).view(weight.shape)
-        self._optimizer.step(
-            exchange.step(self._version // exchange.per_step), 1 / exchange.per_step
-        )
+        step = exchange.step(self._version // exchange.per_step)
+        self._optimizer.step(step, 1 / exchange.per_step)
 
     def _gradient(self, push: Tensors, name: str) -> Tensor:
         if name in self._exchange.tables:
             rows, values = (push[f"{kind}/{name}"].to(self._device) for kind in ("at", "g"))
             return torch.zeros_like(self._weights[name]).index_copy_(0, rows, values)
-        decoded = self._codec.decode(
-            name, strip_prefix("g/", push), self._exchange.pushed_spec(name)
-        )
-        return decoded.to(self._device, copy=True)
+        spec, encoded = self._exchange.pushed_spec(name), strip_prefix("g/", push)
+        return self._codec.decode(name, encoded, spec).to(self._device, copy=True)
 
     def _answer(self, channel: Channel) -> None:
         """Send weights to each trainer whose gradients have all been dealt with."""
@@ -194,7 +189,7 @@ class GradientServer:
     def _listen(self, channel: Channel) -> None:
         leader = self._leader
         senders = [n for n, queue in self._pushes.items() if len(queue) < _QUEUED_PUSHES]
-        senders = self._live(senders) + [leader] * (leader != self._number)
+        senders = self._live(senders) + [leader] * (leader != self._rank)
         if not senders:
             raise AbandonedError("Every trainer has gone.")
         sender, message = channel.receive_any(senders)
@@ -208,7 +203,7 @@ class GradientServer:
         except FormatError:
             self._gone.add(sender)
             self._pulls.pop(sender, None)
-            if sender == leader and self._leader == self._number:
+            if sender == leader and self._leader == self._rank:
                 self._publish(0, channel)  # the others may have heard less of the old leader
 
     def _hear_leader(self, message: Tensors, channel: Channel) -> None:
@@ -262,11 +257,7 @@ class GradientServer:
         return rows
 
     def _wanted(self, pull: Tensors) -> list[str]:
-        return [
-            n
-            for n, wants in zip(self._exchange.specs, pull["wants"].tolist(), strict=True)
-            if wants
-        ]
+        return list(compress(self._exchange.specs, pull["wants"].tolist()))
 
 
 def _header(message: Tensors) -> Header:

@@ -23,7 +23,7 @@ class GradientTrainer:
 
     def __init__(self, task: Task, device: str = "cpu") -> None:
         self.task, self._exchange = task, Exchange(task.spec, task.assignment)
-        self._number, self._shards = task.assignment.stage, task.assignment.shards
+        self._rank, self._shards = task.assignment.stage, task.assignment.shards
         alone = structs.replace(task.assignment, stage=0, peers=())
         self.round = StageRound(replace(task, assignment=alone), device)
         self._feedback = ErrorFeedback(codec(task.spec.recipe.compression))
@@ -56,13 +56,12 @@ class GradientTrainer:
             self._push_and_pull(header, gradients, self._touched(step + 1), channel)
 
     def write_update(self, blobs: Blobs) -> Update:
-        return Update(
-            {
-                number: blobs.put(pack({t.name: self.round.state[t.name] for t in part.tensors}))
-                for number, part in enumerate(self.task.spec.parts)
-                if part.tensors[0].role == "buffer"
-            }
-        )
+        buffers = {
+            number: blobs.put(pack({t.name: self.round.state[t.name] for t in part.tensors}))
+            for number, part in enumerate(self.task.spec.parts)
+            if part.tensors[0].role == "buffer"
+        }
+        return Update(buffers)
 
     def _encode(self, step: int, channel: Channel) -> dict[str, Tensors]:
         """What travels for each parameter."""
@@ -79,9 +78,7 @@ class GradientTrainer:
                 encoded[name] = {f"at/{name}": touched[name], f"g/{name}": own[touched[name]]}
                 continue
             if code:
-                own = code.encode(
-                    self._number, {n: g[name].reshape(-1) for n, g in by_shard.items()}
-                )
+                own = code.encode(self._rank, {n: g[name].reshape(-1) for n, g in by_shard.items()})
             encoded[name] = with_prefix("g/", self._feedback.encode(name, own))
         return dict(encoded)
 
@@ -111,9 +108,8 @@ class GradientTrainer:
             gradients, lacking = {}, []
             for server, names in asked.items():
                 try:
-                    versions.append(
-                        self._take_weights(channel.receive_any([server])[1], names, rows)
-                    )
+                    _, reply = channel.receive_any([server])
+                    versions.append(self._take_weights(reply, names, rows))
                 except FormatError:
                     self._gone.add(server)
                     lacking += names
