@@ -1,20 +1,28 @@
 PYTHON ?= python3
 BIN := .venv/bin
+PYTEST := $(BIN)/pytest -n 2 --dist loadfile --no-loadscope-reorder
 ANVIL := .tools/node_modules/@foundry-rs/anvil
 
 # The dev install skips compiling, which pays only if Python keeps what it compiles on first use.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-all chaos check check-python check-contracts bench artifacts tools clean
+.PHONY: demo test test-slow test-anvil test-all chaos
+.PHONY: check check-python check-contracts bench artifacts tools clean
 
 demo: .venv/.installed  ## Train on a local network with one cheat in it
 	$(BIN)/tdml demo
 
-test: .venv/.installed-dev  ## The tests that CI runs
-	$(BIN)/pytest -n 2 --dist loadfile --no-loadscope-reorder
+test: .venv/.installed-dev  ## The quick tests
+	$(PYTEST)
 
-test-all: .venv/.installed-dev  ## Those, and the slow ones
-	$(BIN)/pytest -m ""
+test-slow: .venv/.installed-dev  ## Most end-to-end tests, and the demo from a wheel
+	$(PYTEST) -m "slow and not exhaustive"
+
+test-anvil: .venv/.installed-dev $(ANVIL)  ## The main end-to-end tests, on an independent chain
+	$(PYTEST) --anvil -m main_case tests/end_to_end
+
+test-all: test test-slow test-anvil  ## Those, and the exhaustive tests that CI leaves out
+	$(BIN)/pytest -m exhaustive
 
 chaos: .venv/.installed-dev  ## Kill, pause and cut off every role in every phase
 	$(BIN)/pytest -m "" tests/end_to_end/test_chaos.py

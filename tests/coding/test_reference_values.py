@@ -32,7 +32,7 @@ def errors(code, count):
 
 @pytest.mark.parametrize(
     ("name", "count"),
-    [pytest.param(*row, marks=[pytest.mark.slow] * (row[1] > 3)) for row in ROWS],
+    [pytest.param(*row, marks=[pytest.mark.exhaustive] * (row[1] > 3)) for row in ROWS],
 )
 def test_errors_over_all_straggler_sets_match_the_tables(name, count):
     assignment, row = DESIGNS[name], TABLES[name][count]
@@ -55,7 +55,7 @@ def test_bounds_match_the_tables():
         assert worst_case_lower_bound(DESIGNS[name], count) == TABLES[name][count].lower_bound
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("name", TABLES)
 def test_means_over_all_sign_patterns_match_the_tables(name):
     # With m = 2 the workers of each sign decode apart, as two codes with m = 1.
@@ -67,7 +67,7 @@ def test_means_over_all_sign_patterns_match_the_tables(name):
         assert 2 * np.mean([by_size[size] for size in splits]) == near(row.random_signs_mean)
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("name", TABLES)
 def test_random_diagonals_match_the_sampled_means(name):
     generator = np.random.default_rng(0)

@@ -2,6 +2,7 @@
 
 import contextlib
 
+import pytest
 import urllib3
 
 from tdml.chain.connection import Connection
@@ -13,6 +14,8 @@ from tests.chain.fixtures import eventually
 from tests.end_to_end.jobs import small_job
 from tests.end_to_end.networks import assert_books_balance
 from tests.node.commands import PATIENCE_SECONDS, URL, Command
+
+pytestmark = pytest.mark.slow
 
 AMOUNTS = ("stake", "locked", "balance")
 

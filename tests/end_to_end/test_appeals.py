@@ -26,6 +26,8 @@ from tests.end_to_end.trials import (
     submit_with,
 )
 
+pytestmark = pytest.mark.slow
+
 WINDOW_SECONDS = 3600
 LIARS = ["false-conviction", "withhold-wages", "false-model", "blind"]
 
@@ -89,6 +91,7 @@ def lose_the_updates(network, run):
     shutil.rmtree(stored.parent.parent / "work")
 
 
+@pytest.mark.main_case
 def test_a_false_conviction_is_overturned_at_the_validators_cost(court):
     run = court.runs["false-conviction"]
     result, job = run.wait(), on_chain(run)
@@ -191,7 +194,6 @@ def test_an_aggregate_without_evidence_costs_the_validator_its_fees(court):
     assert (found.problems, found.model) == ((), job.terms.model)
 
 
-@pytest.mark.slow
 def test_committing_to_a_forgery_and_delivering_nothing_wins_no_appeal():
     with (
         QuickNetwork(servers=2, trainers=1, validators=2) as network,

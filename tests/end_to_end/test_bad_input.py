@@ -12,6 +12,8 @@ from tdml.wallet import Wallet
 from tdml_client import Client, JobError, TdmlError
 from tests.end_to_end.jobs import blobs, small_job
 
+pytestmark = pytest.mark.slow
+
 ETHER = 10**18
 
 

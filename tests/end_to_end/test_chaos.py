@@ -9,13 +9,17 @@ import pytest
 from tests.end_to_end.jobs import small_job
 from tests.end_to_end.rig import PATIENCE_SECONDS, Rig, assert_nobody_lost_anything
 
+pytestmark = pytest.mark.slow
+
 ROLES = ("trainer", "server", "validator", "chain", "all")
 PHASES = ("hiring", "training", "committing", "between rounds", "delivering", "judging")
 FAULT_SECONDS = {"kill": 0.0, "pause": 0.5, "cut": 2.0}
 """How long each lasts. A cut outlasts the chain client's own retries."""
-QUICK = {
+IN_CI = {
     ("trainer", "kill", 2),
     ("server", "pause", 2),
+    ("validator", "kill", 1),
+    ("all", "kill", 2),
 }
 
 
@@ -115,7 +119,7 @@ def strike(rig, nodes, fault):
 @pytest.mark.parametrize(
     ("role", "fault", "stages"),
     [
-        pytest.param(*row, marks=() if row in QUICK else pytest.mark.slow)
+        pytest.param(*row, marks=() if row in IN_CI else pytest.mark.exhaustive)
         for row in product(ROLES, FAULT_SECONDS, (1, 2))
     ],
 )

@@ -21,13 +21,14 @@ from tests.end_to_end.trials import (
     submit_with,
 )
 
+pytestmark = pytest.mark.slow
+
 ROUND_SECONDS = 25
 WHOLLY_FORGED = [
     *("zero", "mean-shift", "gaussian", "sign-flip", "scale", "nan"),
     *("label-flip", "backdoor", "alie", "ipm", "copy"),
 ]
 PARTLY_FORGED = ["lazy", "one-segment", "one-segment-alie"]
-slow = pytest.mark.slow
 
 
 @pytest.fixture(scope="module")
@@ -98,7 +99,6 @@ def assert_verifies(network, run, folder):
     assert (found.aggregates, found.rerun) == (found.rounds, found.segments)
 
 
-@slow
 def test_silence_is_no_escape_from_a_replay(arena, timed):
     (attempt, run), cheat = timed["stonewall"], node_called(arena, "stonewall")
     assert reason_for(attempt, cheat) is Reason.REPLAY_MISMATCH
@@ -106,14 +106,12 @@ def test_silence_is_no_escape_from_a_replay(arena, timed):
     assert_only_these_lose(run, [cheat])
 
 
-@slow
 def test_inputs_that_a_stage_withholds_are_had_from_their_sender(arena, timed):
     attempt, _ = timed["exposed"]
     assert reason_for(attempt, node_called(arena, "stonewall")) is Reason.REPLAY_MISMATCH
     assert not attempt.challenges
 
 
-@slow
 def test_a_missed_challenge_is_fraud(arena, timed, tmp_path):
     attempt, run = timed["missed"]
     quiet, sender = attempt.pipelines[0].trainers
@@ -123,7 +121,6 @@ def test_a_missed_challenge_is_fraud(arena, timed, tmp_path):
     assert_verifies(arena, run, tmp_path)
 
 
-@slow
 def test_an_honest_stage_that_answers_its_challenge_is_paid(arena, timed, tmp_path):
     attempt, run = timed["answered"]
     ((challenged, challenge),) = attempt.challenges.items()
@@ -133,7 +130,6 @@ def test_an_honest_stage_that_answers_its_challenge_is_paid(arena, timed, tmp_pa
 
 
 @pytest.mark.parametrize("name", ["swap-update", "withhold-commitments"])
-@slow
 def test_a_trainer_goes_around_a_hostile_server_and_is_paid(arena, timed, name):
     (attempt, run), server = timed["servers"], node_called(arena, name)
     (trainer,) = attempt.pipeline(attempt.seat(server).pipeline).trainers
@@ -152,6 +148,7 @@ def test_a_trainer_goes_around_a_hostile_server_and_is_paid(arena, timed, name):
         ("two-faced", 2, Reason.FALSE_MESSAGE),
     ],
 )
+@pytest.mark.main_case
 def test_the_blame_lands_on_the_liar_alone(arena, submit, tmp_path, name, stages, reason):
     run, cheat = submit([name], 1, stages=stages), node_called(arena, name)
     assert reason_for(first_attempt(run), cheat) is reason
@@ -163,8 +160,8 @@ def test_the_blame_lands_on_the_liar_alone(arena, submit, tmp_path, name, stages
     "settings",
     [
         {"compression": "int8", "aggregator": "multi-krum"},
-        *(pytest.param({"compression": name}, marks=slow) for name in (*CODECS, "sparse:0.01")),
-        *(pytest.param({"aggregator": rule}, marks=slow) for rule in RULES),
+        *({"compression": name} for name in (*CODECS, "sparse:0.01")),
+        *({"aggregator": rule} for rule in RULES),
     ],
     ids=lambda settings: "-".join(settings.values()),
 )
@@ -175,7 +172,6 @@ def test_a_cheat_is_convicted_under_every_codec_and_rule(arena, submit, tmp_path
     assert_verifies(arena, run, tmp_path)
 
 
-@slow
 def test_a_profile_changed_after_the_probe_earns_nothing(arena, submit):
     with outsider(arena, "turncoat", "turncoat") as turncoat:
         run = submit([turncoat()], 1, round_timeout=ROUND_SECONDS)
@@ -184,7 +180,6 @@ def test_a_profile_changed_after_the_probe_earns_nothing(arena, submit):
     assert turncoat() not in settle(run).payouts
 
 
-@slow
 @pytest.mark.parametrize("name", WHOLLY_FORGED + PARTLY_FORGED)
 def test_a_forger_is_convicted_at_once_alone_or_in_a_hostile_majority(name):
     settings = {"audit_rate": 1} if name in PARTLY_FORGED else {}
@@ -198,7 +193,6 @@ def test_a_forger_is_convicted_at_once_alone_or_in_a_hostile_majority(name):
         assert all(run.wait().status == "completed" for run in (alone, colluding))
 
 
-@slow
 @pytest.mark.parametrize(
     "stages",
     [("bad-activations", "bad-gradients"), ("alie", "backdoor"), (None, "bad-gradients")],
@@ -211,7 +205,6 @@ def test_stages_of_one_pipeline_cannot_cover_for_each_other(stages):
         assert_only_these_lose(run, network.hostile())
 
 
-@slow
 def test_silent_and_slow_trainers_go_unpaid_and_keep_their_bonds():
     with QuickNetwork(servers=3, trainers=3, adversaries=["silent", "slow"]) as network:
         client, late, others = network.client(), network.hostile(), honest(network, "trainer")
@@ -227,7 +220,6 @@ def test_silent_and_slow_trainers_go_unpaid_and_keep_their_bonds():
             assert others[0] in result.payouts and not set(late) & set(result.payouts)
 
 
-@slow
 @pytest.mark.parametrize("name", ["alter-relay", "withhold-relay"])
 def test_a_server_that_spoils_its_relay_is_unpaid_and_frames_nobody(name):
     with QuickNetwork(servers=1, trainers=2, adversaries=[name]) as network:

@@ -21,6 +21,8 @@ from tdml_client.cli import main
 from tests.end_to_end.jobs import small_job, small_model
 from tests.end_to_end.networks import QuickNetwork
 
+pytestmark = pytest.mark.slow
+
 ROOT = Path(__file__).parents[2]
 COMMAND = [sys.executable, "-m", "tdml_client.cli"]
 

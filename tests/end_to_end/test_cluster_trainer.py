@@ -16,6 +16,8 @@ from tests.chain.fixtures import eventually
 from tests.end_to_end.jobs import small_job
 from tests.end_to_end.networks import QuickNetwork
 
+pytestmark = pytest.mark.slow
+
 SCRIPT = Path(__file__).parents[2] / "examples" / "cluster.sh"
 
 
@@ -42,7 +44,6 @@ def wide_job(**settings):
     return small_job(nn.Sequential(*layers), pipelines=1, audit_rate=1, **settings)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("parallelism", ["tensor", "data"])
 def test_two_ranks_pass_exact_audits_and_a_lost_rank_costs_no_bond(client, parallelism):
     alone = client.submit(wide_job(rounds=3)).wait()

@@ -12,6 +12,8 @@ from tdml.blobs import MemoryBlobs
 from tdml_client.preparation import Target, prepare
 from tests.end_to_end.networks import QuickNetwork
 
+pytestmark = pytest.mark.slow
+
 ROOT = Path(__file__).parents[2]
 
 
@@ -47,7 +49,6 @@ def test_gradient_job(client):
     assert client.submit(job_in("gradient_job.py")).wait().rounds[-1].accuracy > 0.8
 
 
-@pytest.mark.slow
 def test_lora_job_trains_and_moves_only_the_adapters(client):
     job = job_in("lora_job.py")
     before = {name: value.clone() for name, value in job.model.state_dict().items()}
@@ -63,7 +64,6 @@ def test_lora_job_trains_and_moves_only_the_adapters(client):
     assert all("lora_" in each.name for part in parts if part.mutable for each in part.tensors)
 
 
-@pytest.mark.slow
 def test_federated_members_do_better_together_than_any_alone(run_script):
     if not runpy.run_path(str(ROOT / "examples/fashion_mnist.py"))["FOLDER"].is_dir():
         pytest.skip("Install Debian's dataset-fashion-mnist.")

@@ -18,8 +18,9 @@ from tests.end_to_end.jobs import small_job, small_model
 from tests.end_to_end.networks import assert_books_balance
 from tests.end_to_end.rig import PATIENCE_SECONDS, Rig, assert_nobody_lost_anything
 
+pytestmark = pytest.mark.slow
+
 RETENTION_SECONDS = 30 * 24 * 3600
-slow = pytest.mark.slow
 
 
 @pytest.fixture(scope="module")
@@ -84,7 +85,6 @@ def stop_in_judgement(rig, training_job):
 # Seats that are lost
 
 
-@slow
 def test_a_stage_moves_to_a_new_trainer_under_adam_with_the_same_result(rig):
     def adam_job():
         model = small_model()
@@ -126,7 +126,6 @@ def test_a_server_that_stays_gone_is_replaced_and_its_trainer_loses_nothing(rig)
     assert_books_balance(result)
 
 
-@slow
 @pytest.mark.parametrize("adversary", ["slow", "silent"])
 def test_a_round_closes_without_a_late_trainer_who_keeps_its_bond(adversary):
     with Rig(trainers=2, adversaries=[adversary]) as rig:
@@ -203,7 +202,7 @@ def test_a_validator_restarted_after_round_2_of_4_gives_the_same_digest(rig):
     assert finish_unharmed(rig, run).digest == expected
 
 
-@slow
+@pytest.mark.exhaustive
 def test_a_step_longer_than_the_idle_timeout_keeps_its_seat(rig):
     run = submit_and_stop(rig, "openRound", job(stages=2, round_timeout=600))
     rig.pause_workers(rig.seated(run, "trainer")[0])

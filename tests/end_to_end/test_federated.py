@@ -12,6 +12,8 @@ from tests.end_to_end.networks import QuickNetwork, assert_books_balance
 from tests.end_to_end.test_secrecy import RecordedNetwork, contents, shows
 from tests.end_to_end.trials import on_chain
 
+pytestmark = pytest.mark.slow
+
 ROWS = 40_000
 
 
@@ -23,6 +25,7 @@ def opened(validator, keys):
     return [vaults[str(path.parent.relative_to(folder))].get(path.stem) for path in blobs]
 
 
+@pytest.mark.main_case
 def test_members_train_on_rows_that_never_leave_and_a_label_flipper_is_kept_out(tmp_path):
     files, markers = [tmp_path / f"{member}.safetensors" for member in range(4)], []
     for member, file in enumerate(files):

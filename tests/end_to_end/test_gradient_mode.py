@@ -11,6 +11,8 @@ from tests.end_to_end.jobs import small_job
 from tests.end_to_end.networks import QuickNetwork, assert_books_balance
 from tests.end_to_end.test_secrecy import RecordedNetwork
 
+pytestmark = pytest.mark.slow
+
 
 def gradient_job(model=None, **settings):
     return small_job(model, **{"mode": "gradient", "pipelines": 4, "servers": 3} | settings)
@@ -23,6 +25,7 @@ def wait_for_weights(node, job):
     eventually(lambda: len(list(node.home.glob(blobs))) > first_pushes, 200)
 
 
+@pytest.mark.main_case
 def test_a_job_trains_pays_alike_and_leaves_a_receipt_that_replays(network, client, tmp_path):
     model = nn.Sequential(nn.Linear(12, 16), nn.BatchNorm1d(16), nn.Tanh(), nn.Linear(16, 3))
     run = client.submit(gradient_job(model, consistency=3))
@@ -37,7 +40,6 @@ def test_a_job_trains_pays_alike_and_leaves_a_receipt_that_replays(network, clie
     assert checked.rerun == checked.segments > 0
 
 
-@pytest.mark.slow  # the round lasts until its deadline
 def test_killing_the_leading_server_in_mid_round_gives_the_same_digest(client):
     settings = {"rounds": 1, "steps_per_round": 20}
     undisturbed = client.submit(gradient_job(**settings)).wait()
@@ -57,7 +59,7 @@ def test_killing_the_leading_server_in_mid_round_gives_the_same_digest(client):
     assert not result.slashed
 
 
-@pytest.mark.parametrize("consistency", ["sync", pytest.param("async", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("consistency", ["sync", "async"])
 def test_a_cheating_trainer_and_a_cheating_server_are_convicted_and_rolled_back(
     client, consistency
 ):
@@ -71,7 +73,6 @@ def test_a_cheating_trainer_and_a_cheating_server_are_convicted_and_rolled_back(
         assert result.digest == client.submit(gradient_job(**settings)).wait().digest
 
 
-@pytest.mark.slow
 @pytest.mark.timeout(600)
 def test_a_coded_job_trains_through_a_killed_and_a_slow_trainer_on_half_the_upload():
     torch.manual_seed(0)

@@ -17,6 +17,8 @@ from tdml_node.settings import ETHER
 from tests.end_to_end.jobs import blobs, small_job
 from tests.end_to_end.rig import PATIENCE_SECONDS, Rig, assert_nobody_lost_anything
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def rig():

@@ -14,6 +14,7 @@ def test_predict_returns_the_local_outputs_in_order(client, settings):
     torch.testing.assert_close(outputs, model(rows).detach())
 
 
+@pytest.mark.main_case
 def test_evaluate_returns_the_local_loss_and_accuracy(client):
     model, (rows, labels) = small_model(), blobs(75)
     found = client.evaluate(model, (rows, labels), loss=F.cross_entropy, batch_size=16, pipelines=2)
@@ -30,6 +31,7 @@ def test_transform_takes_a_plain_function_and_rows_with_gaps(client):
     torch.testing.assert_close(client.transform(clean, rows, pipelines=1), clean(rows))
 
 
+@pytest.mark.main_case
 def test_a_trainer_that_invents_outputs_is_convicted_and_the_other_does_its_rows():
     model, (rows, _) = small_model(), blobs(101)
     with QuickNetwork(servers=2, trainers=2, adversaries=["gaussian"]) as network:

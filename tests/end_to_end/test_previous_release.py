@@ -13,6 +13,8 @@ from tests.end_to_end.networks import QuickNetwork
 from tests.end_to_end.previous_release import PreviousRelease
 from tests.end_to_end.trials import PATIENCE_SECONDS, honest, on_chain, said
 
+pytestmark = pytest.mark.slow
+
 OLD_CLIENT = """
 import json, sys, torch
 from tdml_client import Client, verify

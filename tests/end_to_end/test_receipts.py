@@ -28,6 +28,8 @@ from tdml_client.verification import verify
 from tests.end_to_end.jobs import small_job
 from tests.end_to_end.trials import on_chain, said
 
+pytestmark = pytest.mark.slow
+
 
 class Awkward(nn.Module):
     """With a tied weight, running statistics, and a buffer that its state dict leaves out."""
@@ -135,7 +137,7 @@ def test_one_changed_byte_in_the_receipt_fails(folder, flipped):
         flipped(folder, path, end - 3)  # the last character of most values
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_no_line_of_the_receipt_goes_unchecked(folder, flipped):
     path, start = folder / "receipt.json", 0
     for line in path.read_bytes().splitlines(keepends=True):
@@ -160,7 +162,7 @@ def test_a_changed_update_names_its_round_and_trainer(folder, first_round, check
     assert said(check(folder).problems, "Round 1", trainer, "missing")
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_no_stored_blob_goes_unchecked(folder, flipped):
     for path in (folder / "evidence").iterdir():
         assert said(flipped(folder, path, path.stat().st_size // 2).problems, path.name, "0x")

@@ -11,9 +11,12 @@ from tests.end_to_end.networks import QuickNetwork
 from tests.end_to_end.outsiders import OLDER_CPU, outsider
 from tests.end_to_end.trials import first_attempt, honest, on_chain, reason_for, said, submit_with
 
-pytestmark = pytest.mark.skipif(
-    torch.backends.cpu.get_cpu_capability() == "DEFAULT", reason="no older instruction set here"
-)
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.skipif(
+        torch.backends.cpu.get_cpu_capability() == "DEFAULT", reason="no older instruction set here"
+    ),
+]
 
 
 @pytest.fixture(scope="module")
@@ -58,7 +61,6 @@ def test_screening_pays_it_and_the_receipt_says_so(network, foreigner, submit, t
     assert said(found.notes, "Round 2", "cannot replay", foreigner)
 
 
-@pytest.mark.slow
 def test_screening_keeps_a_cheat_out_and_never_slashes(network, submit):
     with outsider(network, "foreign-cheat", "sign-flip", OLDER_CPU) as address:
         cheat = address()

@@ -33,6 +33,8 @@ from tests.end_to_end.networks import QuickNetwork
 from tests.rpc.proxy import Proxy
 from tests.rpc.test_channel_security import OK, REFUSED, send
 
+pytestmark = pytest.mark.slow
+
 MARKER = torch.tensor([0.31415927, -0.27182817, 0.16180340, -0.14142136, 0.57721566, 0.69314718])
 PUBLIC_NAME = "a-public-job-name"
 

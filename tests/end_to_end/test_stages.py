@@ -10,11 +10,14 @@ from tests.end_to_end.jobs import small_job
 from tests.end_to_end.networks import QuickNetwork, assert_books_balance
 from tests.training.harness import largest_gap
 
+pytestmark = pytest.mark.slow
+
 
 def trainers_of(round):
     return [seat for seat in round.seats if seat.role == "trainer"]
 
 
+@pytest.mark.main_case
 def test_two_pipelines_of_two_stages_give_the_weights_of_one_stage(client):
     jobs = [small_job(stages=stages, micro_batches=2, clip_norm=1.0) for stages in (1, 2)]
     whole, split = (run.wait() for run in [client.submit(job) for job in jobs])
@@ -31,16 +34,11 @@ def test_two_pipelines_of_two_stages_give_the_weights_of_one_stage(client):
         (0, "bad-activations"),
         (1, "sign-flip"),
         (2, "bad-gradients"),
-        *(
-            pytest.param(*case, marks=pytest.mark.slow)
-            for case in [
-                (0, "sign-flip"),
-                (1, "bad-activations"),
-                (1, "bad-gradients"),
-                (1, "two-faced"),
-                (2, "sign-flip"),
-            ]
-        ),
+        (0, "sign-flip"),
+        (1, "bad-activations"),
+        (1, "bad-gradients"),
+        (1, "two-faced"),
+        (2, "sign-flip"),
     ],
 )
 def test_a_cheat_in_any_stage_is_convicted_alone_and_its_neighbours_are_paid(stage, adversary):

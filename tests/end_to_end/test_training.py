@@ -1,3 +1,4 @@
+import pytest
 import torch
 
 from tests.end_to_end.jobs import small_job
@@ -5,6 +6,7 @@ from tests.end_to_end.networks import assert_books_balance
 from tests.training.harness import Trial, largest_gap, largest_move
 
 
+@pytest.mark.main_case
 def test_two_runs_of_one_job_give_one_digest(client):
     jobs = [small_job(), small_job(), small_job(seed=1)]
     first, second, reseeded = (run.wait() for run in [client.submit(job) for job in jobs])

@@ -7,6 +7,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 import tdml
 
 ROOT = Path(__file__).parents[2]
@@ -37,6 +39,7 @@ print(json.dumps({
 """
 
 
+@pytest.mark.slow
 def test_a_toy_mode_trains_convicts_and_verifies_on_a_real_network(tmp_path):
     library = shutil.copytree(Path(tdml.__file__).parent, tmp_path / "tdml")
     shutil.copytree(Path(__file__).parent / "toy", library / "modes" / "toy")

@@ -12,7 +12,7 @@ ROOT = Path(__file__).parents[2]
 TOOLS = ("unshare", "ip", "nft", "ping", "vde_switch", "wirefilter")
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 @pytest.mark.timeout(900)
 def test_a_job_crosses_firewalls_delay_and_a_partition_with_its_blobs_in_s3(tmp_path):
     if os.geteuid() or not all(map(shutil.which, TOOLS)) or not find_weed():

@@ -142,7 +142,7 @@ def test_a_transfer_that_gets_nowhere_gives_up(node, near, far):
         download(node.peer(), "job", [theirs], near, limit_bytes=MIB, patience_seconds=0.2)
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_a_tensor_over_2_gib_streams_in_little_memory(node, near, far):
     count = 2**28 + 1000
     weight, peer = torch.arange(count), node.peer()

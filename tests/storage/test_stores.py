@@ -15,7 +15,7 @@ from tests.rpc.calls import MIB
 from tests.storage.seaweed import forget_aws_variables, s3_url, seaweed  # noqa: F401
 
 
-@pytest.fixture(params=["folder", "unsynced", pytest.param("s3", marks=pytest.mark.slow)])
+@pytest.fixture(params=["folder", "unsynced", pytest.param("s3", marks=pytest.mark.exhaustive)])
 def store(request, tmp_path):
     if request.param == "unsynced":
         return FolderStore(tmp_path / "store", synced=False)
@@ -115,7 +115,7 @@ def test_s3_says_what_it_lacks(monkeypatch):
         open_store("s3://bucket")
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_wrong_s3_credentials_are_a_storage_error_that_does_not_quote_them(s3_url, monkeypatch):  # noqa: F811
     monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", "hunter2")
     store = open_store(s3_url)

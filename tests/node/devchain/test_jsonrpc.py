@@ -16,7 +16,7 @@ from tdml_node.devchain.methods import Methods
 from tdml_node.devchain.subscriptions import Subscriptions
 from tests.chain.counter import assemble
 
-SEEDS = [0, 1, 2, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(3, 20))]
+SEEDS = [0, 1, 2, *(pytest.param(seed, marks=pytest.mark.exhaustive) for seed in range(3, 20))]
 WORDS = [0, 0, 0, 1, 2, 3, 4, 5, 9, 10, 32, 64, 192, 1000, 2**64, 2**255, 2**256 - 1]
 
 
