@@ -76,7 +76,7 @@ def finding_flaw(
 
 
 def _has_grounds(context: RoundContext, seat: Seat, finding: Finding) -> bool:
-    attempt, exhibit = context.attempt, finding.audit.exhibit
+    attempt, leaf = context.attempt, finding.audit.fraud_proof
     if finding.reason is Reason.EQUIVOCATION:
         return seat.address in attempt.equivocated
     if finding.reason is Reason.MISSED_CHALLENGE:
@@ -88,6 +88,6 @@ def _has_grounds(context: RoundContext, seat: Seat, finding: Finding) -> bool:
     if finding.reason is not Reason.REPLAY_MISMATCH:
         return True  # the trace itself is the proof, and a review reads it
     leaves = context.spec.recipe.segments + 2  # the start, each segment's end, and the numerics
-    return exhibit is not None and merkle.includes(
-        signed.commitment.trace, exhibit.claimed, exhibit.segment + 1, leaves, exhibit.proof
+    return leaf is not None and merkle.includes(
+        signed.commitment.trace, leaf.claimed, leaf.segment + 1, leaves, leaf.proof
     )

@@ -1,5 +1,7 @@
 """The validator's account of one attempt at a round. The chain holds its digest."""
 
+from msgspec import field
+
 from tdml.digests import Digest
 from tdml.proof.trace import Delivery, Numerics
 from tdml.protocol.commitment import Domain
@@ -40,7 +42,7 @@ class Audit(Record, frozen=True):
     replayed: tuple[int, ...] = ()
     exact: bool = False
     """Whether those segments were compared to the bit."""
-    exhibit: FraudProof | None = None
+    fraud_proof: FraudProof | None = field(default=None, name="exhibit")
     orphans: tuple[Digest, ...] = ()
     """Inputs from peers that left no trace, which nobody could therefore rebuild."""
 
@@ -62,7 +64,7 @@ class Finding(Record, frozen=True):
 
     def evidence(self, delivery: Delivery) -> list[Digest]:
         """What a validator must keep: the update, and inputs that convicted or are orphans."""
-        inputs = self.audit.exhibit.inputs if self.audit.exhibit else ()
+        inputs = self.audit.fraud_proof.inputs if self.audit.fraud_proof else ()
         return [*delivery.update.digests, *inputs, *self.audit.orphans]
 
 

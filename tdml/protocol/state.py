@@ -178,21 +178,6 @@ class AttemptState(Record, frozen=True):
     def has_committed(self, address: Address) -> bool:
         return address in self.commitments or address in self.delivered
 
-    def allowed_verdicts(self, seat: Seat, now: int) -> frozenset[Verdict]:
-        """What the contracts let the validator say of `seat`: nothing while it may still answer."""
-        challenge = self.challenges.get(seat.address)
-        if challenge is not None and challenge.answer is None:
-            return frozenset([Verdict.FRAUD] if now > challenge.deadline else [])
-        if seat.address in self.equivocated:
-            return frozenset([Verdict.FRAUD])
-        if seat.address in self.delivered:
-            return frozenset([Verdict.ACCEPTED, Verdict.OUTRANKED, Verdict.FRAUD])
-        if seat.address in self.commitments:
-            return frozenset(Verdict)
-        if seat.role is Role.SERVER:
-            return frozenset([Verdict.ABSENT, Verdict.FRAUD])
-        return frozenset([Verdict.ABSENT])
-
 
 class AppealState(Record, frozen=True):
     id: int

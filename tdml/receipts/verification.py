@@ -273,7 +273,7 @@ class _Verifier:
 
     def _review_seat(self, review: Review, seat: Seat, finding: Finding) -> None:
         attempt, who = review.context.attempt, f"the trainer {seat.address}"
-        by_replay = self.replay and (finding.verdict.paid or finding.audit.exhibit is not None)
+        by_replay = self.replay and (finding.verdict.paid or finding.audit.fraud_proof is not None)
         found = review.replay(seat) if by_replay else review.auditor.check_trace(seat)
         failure = found.failure if found else None
         if found and failure is Reason.NO_EXACT_REPLAY:

@@ -8,6 +8,7 @@ from tdml.chain.v1 import DEPLOYMENT
 from tdml.digests import digest_of
 from tdml.protocol.state import EndReason, JobStatus
 from tdml.protocol.terms import MAX_CHALLENGED_SEGMENTS, Verdict
+from tests.contracts.verdicts import allowed_verdicts
 from tests.contracts.world import (
     ADDRESS,
     CLOSED,
@@ -83,7 +84,7 @@ def test_the_chain_limits_verdicts_as_python_predicts(world, name, allowed):
     world.go_to(*OPENED).s1.commit(JOB, [world.signed("t2")])
     world.seal()
     attempt, sealed = world.job.current, world.chain.snapshot()
-    assert attempt.allowed_verdicts(attempt.seat(ADDRESS[name]), world.chain.now) == allowed
+    assert allowed_verdicts(attempt, attempt.seat(ADDRESS[name]), world.chain.now) == allowed
     errors = {}
     for verdict in Verdict:
         try:
@@ -176,8 +177,8 @@ def test_a_missed_challenge_forces_fraud(world):
     world.go_to(*SEALED).validator.challenge(JOB, ADDRESS["t0"], [3])
     attempt = world.job.current
     seat, deadline = attempt.seat(ADDRESS["t0"]), attempt.challenges[ADDRESS["t0"]].deadline
-    assert attempt.allowed_verdicts(seat, deadline) == set()
-    assert attempt.allowed_verdicts(seat, deadline + 1) == {Verdict.FRAUD}
+    assert allowed_verdicts(attempt, seat, deadline) == set()
+    assert allowed_verdicts(attempt, seat, deadline + 1) == {Verdict.FRAUD}
     world.pass_deadline(deadline)
     with refused("TooLate"):
         world.t0.answer(JOB, REPORT)

@@ -204,7 +204,7 @@ def test_a_report_cannot_bend_the_draw_or_the_verdicts(first_round):
     assert "not replayed" in flaw(audit=Audit())
     assert "only screened" in flaw(audit=structs.replace(honest.audit, exact=False))
     assert "not the one on the chain" in flaw(reason=Reason.NO_EXACT_REPLAY)
-    invented = Audit(exhibit=FraudProof(0, "0" * 64, ("0" * 64,) * 3))
+    invented = Audit(fraud_proof=FraudProof(0, "0" * 64, ("0" * 64,) * 3))
     for reason in (Reason.REPLAY_MISMATCH, Reason.EQUIVOCATION, Reason.MISSED_CHALLENGE):
         assert "no valid fraud proof" in flaw(reason, reason=reason, audit=invented)
 

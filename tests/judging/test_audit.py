@@ -126,7 +126,7 @@ def test_one_forged_segment_is_caught_exactly_when_it_is_drawn(attack):
     auditor = Auditor(attempt.context, attempt.deliveries, where.executor, attempt.trainers)
     audits = [auditor.audit(attempt.seat(0), [segment]) for segment in range(4)]
     [(drawn, audit)] = [(n, each) for n, each in enumerate(audits) if each.failure]
-    assert (audit.failure.verdict, audit.exhibit.segment) == (Verdict.FRAUD, drawn)
+    assert (audit.failure.verdict, audit.fraud_proof.segment) == (Verdict.FRAUD, drawn)
 
 
 def test_a_sampled_audit_asks_for_one_checkpoint_at_most():

@@ -12,6 +12,7 @@ from tdml.protocol.reasons import Reason
 from tdml.protocol.terms import Verdict
 from tdml.training.data import join, read_chunk
 from tdml.training.parts import Snapshot, read_parts
+from tests.contracts.verdicts import allowed_verdicts
 from tests.judging.arenas import arena, findings, played, reasons, three_stages
 
 SOUND = [Reason.AGGREGATED] * 3
@@ -59,9 +60,9 @@ def test_a_wholly_forged_trace_is_convicted_at_once_and_leaves_no_mark(attack):
     report = attempt.judge()
     assert reasons(attempt, report) == [Reason.REPLAY_MISMATCH, *SOUND]
     assert report.model == played(arena(), absent=[0]).judge().model
-    exhibit = findings(attempt, report)[0].audit.exhibit
+    fraud_proof = findings(attempt, report)[0].audit.fraud_proof
     root = attempt.context.attempt.commitments[attempt.seat(0).address].commitment.trace
-    assert merkle.includes(root, exhibit.claimed, exhibit.segment + 1, 6, exhibit.proof)
+    assert merkle.includes(root, fraud_proof.claimed, fraud_proof.segment + 1, 6, fraud_proof.proof)
 
 
 @pytest.mark.parametrize("attack", ["lazy", "one-segment", "one-segment-alie", "last-segment"])
@@ -125,8 +126,8 @@ def test_an_absent_seat_keeps_its_bond():
     report = attempt.judge()
     assert reasons(attempt, report) == [Reason.NO_COMMITMENT, Reason.NOT_DELIVERED, *SOUND[:2]]
     for seat in attempt.context.attempt.seats:
-        assert report.finding(seat.address).verdict in attempt.context.attempt.allowed_verdicts(
-            seat, now=0
+        assert report.finding(seat.address).verdict in allowed_verdicts(
+            attempt.context.attempt, seat, now=0
         )
 
 

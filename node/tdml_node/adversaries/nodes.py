@@ -141,7 +141,7 @@ def _blame_one(reason: Reason, report: Report, context: RoundContext) -> Report:
     """Fault a sound trainer, one outside the aggregate if there is one."""
     victim = min(context.workers, key=lambda seat: seat.pipeline in report.aggregated)
     findings = tuple(
-        structs.replace(each, reason=reason, audit=Audit(reason, exhibit=_frame(each, context)))
+        structs.replace(each, reason=reason, audit=Audit(reason, fraud_proof=_frame(each, context)))
         if each.address == victim.address
         else each
         for each in report.findings
