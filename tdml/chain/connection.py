@@ -6,17 +6,15 @@ from collections.abc import Iterable, Iterator
 from functools import cached_property
 from typing import Any
 
-from tdml.chain.provider import ChainError as ChainError
+from tdml.chain.dev import DEV_CHAIN_CLIENT
+from tdml.chain.errors import ChainError as ChainError
+from tdml.chain.errors import RevertError as RevertError
+from tdml.chain.errors import RpcRefusedError as RpcRefusedError
+from tdml.chain.errors import UnreachableError as UnreachableError
 from tdml.chain.provider import Provider
-from tdml.chain.provider import RevertError as RevertError
-from tdml.chain.provider import RpcRefusedError as RpcRefusedError
-from tdml.chain.provider import UnreachableError as UnreachableError
 from tdml.chain.subscription import HeadSubscription
 from tdml.records import Record
 from tdml.wallet import Address, checksummed
-
-DEV_CHAIN_CLIENT = "tdml-devchain/1"
-"""The dev chain's `web3_clientVersion`. Its number is the version of the `tdml_` methods."""
 
 
 class Log(Record, frozen=True):
@@ -45,11 +43,6 @@ class BlockHeader(Record, frozen=True):
     hash: str
     timestamp: int
     parent_hash: str
-
-    @classmethod
-    def parse(cls, entry: Any) -> "BlockHeader":
-        number, timestamp = int(entry["number"], 16), int(entry["timestamp"], 16)
-        return cls(number, entry["hash"], timestamp, entry["parentHash"])
 
 
 @contextlib.contextmanager
@@ -112,11 +105,11 @@ class Connection(Provider):
         """The block at this height or tag, or None if the chain has none."""
         tag = hex(number) if isinstance(number, int) else number
         found = self.request("eth_getBlockByNumber", [tag, False])
-        return None if found is None else BlockHeader.parse(found)
+        return None if found is None else self.parse_header(found)
 
     @expecting_answers()
     def head(self) -> BlockHeader:
-        return BlockHeader.parse(self.request("eth_getBlockByNumber", ["latest", False]))
+        return self.parse_header(self.request("eth_getBlockByNumber", ["latest", False]))
 
     @expecting_answers()
     def logs(self, addresses: Iterable[Address], first_block: int, last_block: int) -> list[Log]:
@@ -140,6 +133,10 @@ class Connection(Provider):
             if span == self._log_span_blocks:  # One crowded stretch must not slow all the rest.
                 self._log_span_blocks = span + span // 8 + 1
         return self.parse_logs(found)
+
+    def parse_header(self, entry: Any) -> BlockHeader:
+        number, timestamp = int(entry["number"], 16), int(entry["timestamp"], 16)
+        return BlockHeader(number, entry["hash"], timestamp, entry["parentHash"])
 
     def parse_logs(self, entries: Iterable[Any]) -> list[Log]:
         """Logs from their JSON form, with block times fetched where the node leaves them out."""

@@ -2,12 +2,18 @@
 
 import secrets
 from functools import cache
+from typing import TYPE_CHECKING
 
 from eth_utils.crypto import keccak
 
-from tdml.chain.connection import ChainError, Connection
+from tdml.chain.errors import ChainError
 from tdml.wallet import Address, Wallet
 
+if TYPE_CHECKING:  # The dev chain reads these constants, and has no need of web3.
+    from tdml.chain.connection import Connection
+
+DEV_CHAIN_CLIENT = "tdml-devchain/1"
+"""The dev chain's `web3_clientVersion`. Its number is the version of the `tdml_` methods."""
 DEV_CHAIN_ID = 1337
 ANVIL_CHAIN_ID = 31337
 DEV_GAS_LIMIT = 30_000_000
@@ -20,11 +26,11 @@ def dev_wallet(index: int) -> Wallet:
     return Wallet(_dev_secret(index))
 
 
-def has_play_money(connection: Connection) -> bool:
+def has_play_money(connection: "Connection") -> bool:
     return connection.is_dev_chain or connection.chain_id == ANVIL_CHAIN_ID
 
 
-def refuse_dev_key(wallet: Wallet, connection: Connection) -> None:
+def refuse_dev_key(wallet: Wallet, connection: "Connection") -> None:
     """Raise if a key that everyone knows is about to be used where money may be real."""
     if not has_play_money(connection) and wallet.secret in _dev_secrets():
         raise ChainError(
@@ -33,7 +39,7 @@ def refuse_dev_key(wallet: Wallet, connection: Connection) -> None:
         )
 
 
-def fund(connection: Connection, address: Address, wei: int) -> None:
+def fund(connection: "Connection", address: Address, wei: int) -> None:
     """Add `wei` to an account, out of nothing. Only the dev chain and anvil can."""
     if connection.is_dev_chain:
         # The chain honours a ticket once, so a retry adds nothing.

@@ -99,13 +99,11 @@ class Follower:
             pause_seconds = self._poll_seconds if self._subscription_lags else _CHECK_SECONDS
             announced = heads.wait(self._announced, min(wait_seconds, pause_seconds))
             seen, self._announced = self._announced, announced
-            if announced is not seen and announced:
-                head = BlockHeader.parse(announced)
-                if head.number > self.cursor.block:
-                    self._subscription_lags = False
-                    return head
-        head, latest = self._connection.head(), heads.latest
-        self._subscription_lags = not latest or latest["hash"] != head.hash
+            if announced is not seen and announced and announced.number > self.cursor.block:
+                self._subscription_lags = False
+                return announced
+        head = self._connection.head()
+        self._subscription_lags = heads.latest != head
         return head
 
     def _read(self, head: BlockHeader) -> Batch:

@@ -4,6 +4,7 @@ import io
 import logging
 import os
 import re
+import ssl
 import time
 from collections.abc import Sequence
 from typing import Any
@@ -14,7 +15,7 @@ import urllib3
 from web3 import HTTPProvider
 from web3.types import RPCEndpoint
 
-from tdml.errors import TdmlError
+from tdml.chain.errors import ChainError, RevertError, RpcRefusedError, UnreachableError
 from tdml.retry import retry
 
 CONNECT_SECONDS = 2.0
@@ -32,31 +33,8 @@ _LASTING = re.compile(
     r"out ?of ?gas|evm error",
     re.IGNORECASE,
 )
+_ERROR_OBJECT = re.compile(rb'"error"\s*:\s*\{')
 _secrets: set[str] = set()
-
-
-class ChainError(TdmlError):
-    """The chain did not do what was asked."""
-
-
-class UnreachableError(ChainError):
-    """The node gives no usable answer for now. Asking again later may work."""
-
-
-class RpcRefusedError(ChainError):
-    """The node understood a request and refused it. `reason` is in the node's own words."""
-
-    def __init__(self, message: str, reason: str = "") -> None:
-        super().__init__(message)
-        self.reason = reason
-
-
-class RevertError(ChainError):
-    """A contract refused a call. `data` is its ABI-encoded error, and may be empty."""
-
-    def __init__(self, message: str, data: bytes = b"") -> None:
-        super().__init__(message)
-        self.data = data
 
 
 class Provider:
@@ -98,6 +76,8 @@ class Provider:
         if (provider := self._http.get(os.getpid())) is None:
             session = requests.Session()
             session.trust_env = False  # It would search for proxies and logins at every call.
+            trusted = ssl.get_default_verify_paths()  # The system's, which may add a private CA.
+            session.verify = trusted.cafile or trusted.capath or True
             session.headers.update(self.headers)
             session.hooks["response"].append(self._read_body)
             options = {"timeout": (CONNECT_SECONDS, self._answer_seconds), "allow_redirects": False}
@@ -111,7 +91,7 @@ class Provider:
             response.close()
             raise RpcRefusedError(f"{self.origin} sent over {_MAX_ANSWER_BYTES} bytes.")
         response.raw = io.BytesIO(body)
-        if response.status_code != 200 and b'"error"' in body and b'"jsonrpc"' in body:
+        if response.status_code != 200 and b'"jsonrpc"' in body and _ERROR_OBJECT.search(body):
             response.status_code = 200  # web3 would drop the node's own reason.
 
     def _post(self, method: str, params: Sequence[object]) -> Any:

@@ -5,12 +5,15 @@ import json
 import logging
 import threading
 import time
-from typing import Any
+from typing import TYPE_CHECKING
 
 from websockets.sync.client import connect
 
-from tdml.chain.provider import CONNECT_SECONDS, Provider
+from tdml.chain.provider import CONNECT_SECONDS
 from tdml.retry import retry
+
+if TYPE_CHECKING:
+    from tdml.chain.connection import BlockHeader, Connection
 
 _IDLE_SECONDS = 10.0
 _SUBSCRIBE = {"jsonrpc": "2.0", "id": 1, "method": "eth_subscribe", "params": ["newHeads"]}
@@ -23,15 +26,15 @@ class HeadSubscription:
     A thread opens the socket at the first wait, and closes it once nobody has waited for a while.
     """
 
-    def __init__(self, provider: Provider) -> None:
-        self.latest: Any = None
-        """The newest head as JSON, or None while there is no subscription."""
-        self._provider = provider
+    def __init__(self, connection: "Connection") -> None:
+        self.latest: BlockHeader | None = None
+        """The newest head, or None while there is no subscription."""
+        self._connection = connection
         self._changed = threading.Condition()
         self._wanted_until = 0.0
         self._thread = threading.Thread()
 
-    def wait(self, seen: object, seconds: float) -> Any:
+    def wait(self, seen: object, seconds: float) -> "BlockHeader | None":
         """`latest`, as soon as it is not `seen`, or else after `seconds`."""
         with self._changed:
             self._wanted_until = max(self._wanted_until, time.monotonic() + seconds + _IDLE_SECONDS)
@@ -54,8 +57,8 @@ class HeadSubscription:
 
     def _listen(self) -> None:
         with connect(
-            "ws" + self._provider.url.removeprefix("http"),
-            additional_headers=self._provider.headers,
+            "ws" + self._connection.url.removeprefix("http"),
+            additional_headers=self._connection.headers,
             compression=None,
             proxy=None,
             open_timeout=CONNECT_SECONDS,
@@ -66,14 +69,15 @@ class HeadSubscription:
                 raise ConnectionError("The node has no subscriptions.")
             try:
                 # The node announces only the blocks that come from now on.
-                self._publish(self._provider.request("eth_getBlockByNumber", ["latest", False]))
+                self._publish(self._connection.head())
                 while time.monotonic() < self._wanted_until:
                     with contextlib.suppress(TimeoutError):
-                        self._publish(json.loads(socket.recv(_IDLE_SECONDS))["params"]["result"])
+                        head = json.loads(socket.recv(_IDLE_SECONDS))["params"]["result"]
+                        self._publish(self._connection.parse_header(head))
             finally:
                 self._publish(None)
 
-    def _publish(self, head: object) -> None:
+    def _publish(self, head: "BlockHeader | None") -> None:
         with self._changed:
             self.latest = head
             self._changed.notify_all()

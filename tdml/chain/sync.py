@@ -68,12 +68,16 @@ class ChainSync(ABC):
                     on=ChainError,
                     stop_if=lambda _: self._stopped.is_set(),
                     max_pause_seconds=0.5,
-                    sleep=self._stopped.wait,
+                    sleep=self._pause,
                     warn=self._report,
                 )
             except Exception as error:
                 if not self._stopped.is_set():
                     self._fail(error)
+
+    def _pause(self, seconds: float) -> None:
+        self.notify()  # A waiter may be counting the outage, and `warn` hears of few failures.
+        self._stopped.wait(seconds)
 
     def _advance(self) -> None:
         self._follower = self._follower or self._follow()

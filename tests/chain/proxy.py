@@ -13,11 +13,12 @@ import urllib3
 class Proxy:
     """`faults` maps a method to `fault(params, forward)`.
 
-    A fault returns a JSON-RPC answer, an HTTP status, or None to hang up. WebSocket is passed on
-    while `websocket` is "open", refused and cut while "closed", and swallowed while "silent".
+    A fault returns a JSON-RPC answer, an HTTP status, a pair of status and answer, or None to hang
+    up. WebSocket is passed on while `websocket` is "open", refused and cut while "closed", and
+    swallowed while "silent". While "garbled", the node's heads lack their hash.
     """
 
-    def __init__(self, upstream=None, websocket="open"):
+    def __init__(self, upstream=None, websocket="open", tls=None):
         self.websocket = websocket if upstream else "closed"
         self.faults = {}
         self.methods = []
@@ -26,7 +27,9 @@ class Proxy:
         self._pool = urllib3.PoolManager(retries=False, maxsize=8)
         self._server = ThreadingHTTPServer(("127.0.0.1", 0), _Handler)
         self._server.proxy = self
-        self.url = f"http://127.0.0.1:{self._server.server_port}"
+        if tls:
+            self._server.socket = tls.wrap_socket(self._server.socket, server_side=True)
+        self.url = f"{'https' if tls else 'http'}://127.0.0.1:{self._server.server_port}"
 
     def __enter__(self):
         threading.Thread(target=self._server.serve_forever, args=(0.01,)).start()
@@ -69,7 +72,9 @@ class Proxy:
                 for source in select.select([client, node], [], [], 0.05)[0]:
                     if not (data := source.recv(1 << 16)):
                         return
-                    if self.websocket == "open":
+                    if self.websocket == "garbled":
+                        data = data.replace(b'"hash"', b'"HASH"')
+                    if self.websocket in ("open", "garbled"):
                         (node if source is client else client).sendall(data)
 
 
@@ -96,7 +101,11 @@ class _Handler(BaseHTTPRequestHandler):
         if answer is None:
             self.close_connection = True
             return
-        status, body = (answer, "<html>") if isinstance(answer, int) else (200, json.dumps(answer))
+        if isinstance(answer, int):
+            status, body = answer, "<html>"
+        else:
+            status, answer = answer if isinstance(answer, tuple) else (200, answer)
+            body = json.dumps(answer)
         self.send_response(status)
         self.send_header("Content-Length", str(len(body)))
         self.end_headers()

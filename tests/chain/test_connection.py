@@ -2,6 +2,8 @@ import base64
 import logging
 import multiprocessing
 import socket
+import ssl
+import subprocess
 import threading
 import traceback
 
@@ -74,6 +76,29 @@ def test_passing_errors_are_retried(dev_url, fault):
         connection = Connection(proxy.url + "/")
         assert connection.chain_id == connection.chain_id == 1337
         assert len(proxy.methods) == 3
+
+
+def test_a_gateways_own_error_is_retried(dev_url):
+    with Proxy(dev_url) as proxy:
+        proxy.fail("eth_chainId", (503, {"jsonrpc": "2.0", "error": "no upstream"}))
+        assert Connection(proxy.url).chain_id == 1337
+        proxy.fail("eth_call", (400, {"jsonrpc": "2.0"} | error("execution reverted", 3)))
+        with pytest.raises(RevertError):
+            Connection(proxy.url).request("eth_call")
+
+
+def test_https_trusts_the_systems_authorities_and_no_other(dev_url, tmp_path, monkeypatch):
+    certificate, key = tmp_path / "certificate.pem", tmp_path / "key.pem"
+    command = "openssl req -x509 -newkey ed25519 -nodes -subj /CN=node"
+    command += " -addext subjectAltName=IP:127.0.0.1"
+    subprocess.run([*command.split(), "-out", certificate, "-keyout", key], check=True)
+    tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    tls.load_cert_chain(certificate, key)
+    with Proxy(dev_url, tls=tls) as proxy:
+        with pytest.raises(UnreachableError, match="certificate verify failed"):
+            Connection(proxy.url).head()
+        monkeypatch.setenv("SSL_CERT_FILE", str(certificate))
+        assert Connection(proxy.url).chain_id == 1337
 
 
 def test_a_silent_node_is_given_up_on():

@@ -88,3 +88,8 @@ def test_help_does_not_import_web3(package):
         [sys.executable, "-X", "importtime", "-c", script], capture_output=True, text=True
     )
     assert "Usage" in done.stdout and "click" in done.stderr and "web3" not in done.stderr
+
+
+def test_the_dev_chain_does_not_import_web3():
+    script = "import sys, tdml_node.devchain; print({'web3', 'eth_account'} & set(sys.modules))"
+    assert subprocess.check_output([sys.executable, "-c", script], text=True).strip() == "set()"

@@ -48,9 +48,11 @@ def test_with_a_subscription_a_block_costs_one_call_and_no_polling(chain, monkey
 
 
 @pytest.mark.parametrize(
-    "states", [["closed"], ["open", "closed", "open"], ["open", "silent"]], ids="-".join
+    "states",
+    [["closed"], ["open", "closed", "open"], ["open", "silent"], ["open", "garbled"]],
+    ids="-".join,
 )
-def test_a_missing_cut_or_silent_subscription_loses_no_log(chain, states):
+def test_a_missing_cut_silent_or_garbled_subscription_loses_no_log(chain, states):
     counter, read = Counter(chain), []
     with Proxy(chain.origin, states[0]) as proxy:
         connection = Connection(proxy.url)

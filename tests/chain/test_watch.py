@@ -3,7 +3,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from tdml.chain.connection import Connection
+from tdml.chain.connection import Connection, UnreachableError
 from tdml.chain.watch import StoppedError, Watch
 from tests.chain.counter import Counter, counts
 from tests.chain.proxy import Proxy
@@ -87,6 +87,22 @@ def test_an_outage_is_ridden_out(dev):
         proxy.faults.clear()
         watch.catch_up(counter.add().block)
         assert (counts(watch.ledger), watch.outage_seconds) == ([1, 2, 3], 0)
+
+
+def test_waiters_look_again_at_every_failure_of_an_outage(dev, monkeypatch):
+    def poll(*_):
+        failures.append(None)
+        assert seen.wait(20)
+        if len(failures) >= 5:
+            seen.clear()  # The sixth try waits for the waiter, so no later failure can wake it.
+        raise UnreachableError("Down.")
+
+    failures, seen = [], threading.Event()
+    seen.set()
+    with Watch(dev, Counter(dev)) as watch:
+        monkeypatch.setattr("tdml.chain.follower.Follower.poll", poll)
+        assert watch.wait(lambda: len(failures) >= 5)
+    seen.set()
 
 
 def test_a_ledger_that_cannot_apply_a_log_ends_every_wait(dev, monkeypatch):

@@ -8,8 +8,7 @@ import msgspec
 from eth_utils.crypto import keccak
 from eth_utils.hexadecimal import encode_hex
 
-from tdml.chain.connection import DEV_CHAIN_CLIENT
-from tdml.chain.dev import DEV_CHAIN_ID, DEV_GAS_LIMIT, DEV_GAS_PRICE_WEI
+from tdml.chain.dev import DEV_CHAIN_CLIENT, DEV_CHAIN_ID, DEV_GAS_LIMIT, DEV_GAS_PRICE_WEI
 from tdml_node.devchain.chain import Chain
 from tdml_node.devchain.database import StoredBlock
 from tdml_node.devchain.execution import State
