@@ -1,16 +1,13 @@
-"""Deploys the contracts, and finds out which version of them is at an address."""
-
-from eth_utils.abi import function_signature_to_4byte_selector
+"""The versions of the contracts that this release knows, and deploying the newest."""
 
 from tdml.chain import v1
-from tdml.chain.connection import ChainError, Connection, RevertError
-from tdml.chain.deployment import Deployment
+from tdml.chain.deployment import DEPLOYMENTS as DEPLOYMENTS
+from tdml.chain.errors import ChainError
 from tdml.chain.sender import Sender
-from tdml.chain.v1.calls import Calls
-from tdml.wallet import Address, parse_address
+from tdml.chain.v1.calls import Contracts as Contracts
+from tdml.wallet import Address
 
-DEPLOYMENTS = {1: v1.DEPLOYMENT}
-"""By the answer of the jobs contract's `VERSION()`."""
+DEPLOYMENTS[1] = v1.DEPLOYMENT
 
 
 def deploy(sender: Sender) -> Address:
@@ -23,32 +20,3 @@ def deploy(sender: Sender) -> Address:
             raise ChainError(f"Deploying {name} created no contract. The chain must run Cancun.")
         deployed[name] = receipt.contract_address
     return deployed["Jobs"]
-
-
-class Contracts(Calls):
-    """The deployment whose jobs contract is at `address`. Without a sender it can only read."""
-
-    def __init__(self, connection: Connection, address: Address, sender: Sender | None = None):
-        address = parse_address(address)
-        deployment = _deployment_at(connection, address)
-        if not isinstance(self, deployment.calls):  # A later version's calls extend the first's.
-            self.__class__ = type("Contracts", (type(self), deployment.calls), {})
-        super().__init__(deployment, connection, address, sender)
-
-
-def _deployment_at(connection: Connection, address: Address) -> Deployment:
-    try:
-        answer = connection.call(address, function_signature_to_4byte_selector("VERSION()"))
-    except RevertError:
-        answer = b""
-    if len(answer) != 32:
-        raise ChainError(
-            f"There is no TDML jobs contract at {address} on chain {connection.chain_id}. "
-            "Check the address, or run `tdml-node deploy`."
-        )
-    if (version := int.from_bytes(answer)) not in DEPLOYMENTS:
-        raise ChainError(
-            f"The contracts at {address} are version {version}, and this release of TDML knows "
-            f"only version {' and '.join(map(str, DEPLOYMENTS))}. Upgrade TDML."
-        )
-    return DEPLOYMENTS[version]

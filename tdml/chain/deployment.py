@@ -1,19 +1,22 @@
 """One version of the contracts: its calls, its events and errors, and what each event changes."""
 
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from types import ModuleType
 from typing import Any
 
 import msgspec
 from eth_abi.exceptions import DecodingError
 from eth_utils.abi import event_abi_to_log_topic, function_abi_to_4byte_selector
+from eth_utils.crypto import keccak
 
 from tdml.chain.abi import Artifacts, Fields
-from tdml.chain.connection import Log, RevertError
+from tdml.chain.connection import ChainError, Connection, Log, RevertError
 from tdml.chain.refusals import ContractError
 from tdml.errors import FormatError
 from tdml.protocol.state import Stamp
 from tdml.records import Record
+from tdml.wallet import Address
 
 
 class Event(Record, frozen=True):
@@ -22,36 +25,31 @@ class Event(Record, frozen=True):
         return msgspec.convert(values, cls)
 
 
+@dataclass
 class Deployment:
     """`events` has a record for each event, under its Solidity name, and `messages` has a template
     for each custom error. `apply(ledger, event, at)` changes a ledger."""
 
-    def __init__(
-        self,
-        artifacts: Artifacts,
-        deploy_order: Sequence[str],
-        calls: type,
-        events: ModuleType,
-        messages: Mapping[str, str],
-        apply: Callable[[Any, Event, Stamp], None],
-    ) -> None:
-        self.artifacts = artifacts
-        self.deploy_order = deploy_order
-        self.calls = calls
-        self.apply = apply
-        declared, enums = artifacts.entries("event"), artifacts.enums
-        self.events = {name: kind for name, kind in vars(events).items() if name in declared}
+    artifacts: Artifacts
+    deploy_order: Sequence[str]
+    calls: type[Any]
+    events: ModuleType
+    messages: Mapping[str, str]
+    apply: Callable[[Any, Event, Stamp], None]
+
+    def __post_init__(self) -> None:
+        declared, enums = self.artifacts.entries("event"), self.artifacts.enums
+        self.kinds = {name: kind for name, kind in vars(self.events).items() if name in declared}
         self._decoders: dict[bytes, tuple[type[Event], Fields, Fields]] = {}
-        for name, kind in self.events.items():
+        for name, kind in self.kinds.items():
             inputs = declared[name]["inputs"]
             indexed = Fields([each for each in inputs if each["indexed"]], enums)
             plain = Fields([each for each in inputs if not each["indexed"]], enums)
             self._decoders[event_abi_to_log_topic(declared[name])] = (kind, indexed, plain)
-        self._messages = messages
         self._errors = {
             function_abi_to_4byte_selector(entry): (name, Fields(entry["inputs"], enums))
-            for name, entry in artifacts.entries("error").items()
-            if name in messages
+            for name, entry in self.artifacts.entries("error").items()
+            if name in self.messages
         }
 
     def decode_event(self, log: Log) -> Event | None:
@@ -73,6 +71,28 @@ class Deployment:
         except (LookupError, DecodingError):
             cause = f"0x{error.data[:68].hex()}" if error.data else str(error)
             return ContractError(f"`{call}` reverted with no known reason: {cause}", error.data)
-        reason = self._messages[name].format(**details)
+        reason = self.messages[name].format(**details)
         message = f"The contract refused `{call}` ({name}): {reason}."
-        return ContractError(message, error.data, name, details)
+        return ContractError(message, error.data, name, **details)
+
+
+DEPLOYMENTS: dict[int, Deployment] = {}
+"""By the answer of the jobs contract's `VERSION()`. `tdml.chain.contracts` lists them."""
+
+
+def deployment_at(connection: Connection, address: Address) -> Deployment:
+    try:
+        answer = connection.call(address, keccak(b"VERSION()")[:4])
+    except RevertError:
+        answer = b""
+    if len(answer) != 32:
+        raise ChainError(
+            f"There is no TDML jobs contract at {address} on chain {connection.chain_id}. "
+            "Check the address, or run `tdml-node deploy`."
+        )
+    if (version := int.from_bytes(answer)) not in DEPLOYMENTS:
+        raise ChainError(
+            f"The contracts at {address} are version {version}, and this release of TDML knows "
+            f"only version {' and '.join(map(str, DEPLOYMENTS))}. Upgrade TDML."
+        )
+    return DEPLOYMENTS[version]

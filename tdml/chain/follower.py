@@ -9,15 +9,8 @@ from collections import deque
 from collections.abc import Iterable
 
 from tdml.chain.clock import ChainClock
-from tdml.chain.connection import (
-    BlockHeader,
-    ChainError,
-    Connection,
-    Log,
-    RpcRefusedError,
-    UnreachableError,
-    expecting_answers,
-)
+from tdml.chain.connection import BlockHeader, Connection, Log, expecting_answers
+from tdml.chain.errors import ChainError, RpcRefusedError, UnreachableError
 from tdml.records import Record
 from tdml.wallet import Address
 

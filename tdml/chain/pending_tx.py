@@ -38,6 +38,5 @@ class PendingTransaction(Record, frozen=True):
     def sign(self, wallet: Wallet, fees: Fees) -> SignedTransaction:
         fields: dict[str, Any] = {"chainId": self.chain_id, "nonce": self.nonce, "gas": self.gas}
         fields |= {"maxPriorityFeePerGas": fees.tip_wei, "maxFeePerGas": fees.cap_wei}
-        return Account.sign_transaction(
-            fields | self.call.as_json(self.address), wallet.signing_key
-        )  # type: ignore[no-any-return]
+        fields |= self.call.as_json(self.address)
+        return Account.sign_transaction(fields, wallet.signing_key)  # type: ignore[no-any-return]

@@ -14,15 +14,8 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from tdml.chain.connection import (
-    ChainError,
-    Connection,
-    RevertError,
-    RpcRefusedError,
-    TransactionReceipt,
-    UnreachableError,
-    expecting_answers,
-)
+from tdml.chain.connection import Connection, TransactionReceipt, expecting_answers
+from tdml.chain.errors import ChainError, RevertError, RpcRefusedError, UnreachableError
 from tdml.chain.pending_tx import ContractCall, Fees, PendingTransaction
 from tdml.files import write_atomically
 from tdml.records import decode, encode

@@ -113,8 +113,16 @@ class Watch(ChainSync):
         self._note_answer(batch.chain_time)
         if batch.rewound:
             self._follower, self._rebuilding = None, Ledger(self._contracts.deployment)
-        else:
-            self._fold(batch)
+            return
+        ledger = self.ledger if self._rebuilding is None else self._rebuilding
+        try:
+            for log in batch.logs:
+                ledger.apply(log)
+        except ChainError as error:  # The cursor has moved on, so this is no outage to ride out.
+            raise StoppedError(str(error)) from error
+        self._block = batch.cursor.block
+        if batch.caught_up:  # Until then a rebuilt ledger would show the distant past.
+            self.ledger, self._rebuilding = ledger, None
 
     def _fail(self, error: Exception) -> None:
         # A ledger that has missed a log must not pass for a current one.
@@ -135,17 +143,6 @@ class Watch(ChainSync):
         # An RPC node that is always slow is no lapse, or no deadline would ever pass.
         self._lapse_seconds = max(_LAPSE_SECONDS, 2 * (now - self._heard))
         self._heard = now
-
-    def _fold(self, batch: Batch) -> None:
-        ledger = self.ledger if self._rebuilding is None else self._rebuilding
-        try:
-            for log in batch.logs:
-                ledger.apply(log)
-        except ChainError as error:  # The cursor has moved on, so this is no outage to ride out.
-            raise StoppedError(str(error)) from error
-        self._block = batch.cursor.block
-        if batch.caught_up:  # Until then a rebuilt ledger would show the distant past.
-            self.ledger, self._rebuilding = ledger, None
 
     def _raise_if_stopped(self) -> None:
         if self._failure is not None:

@@ -39,7 +39,7 @@ def test_an_unknown_version_is_named(owner, dev_url):
 
 
 def test_a_version_is_one_entry_that_brings_its_calls_and_events(owner, dev_url, monkeypatch):
-    class Calls(v1.calls.Calls):
+    class Calls(Contracts):
         def funds(self, address):
             return "the second version's"
 

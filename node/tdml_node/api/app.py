@@ -8,14 +8,15 @@ from fastapi import FastAPI, Response
 from fastapi.exceptions import RequestValidationError
 from fastapi.responses import FileResponse
 from fastapi.staticfiles import StaticFiles
+from prometheus_client import generate_latest
 from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from tdml_node.api import routes
 from tdml_node.api.feed import Feed
 from tdml_node.api.indexer import Indexer
-from tdml_node.api.metrics import CONTENT_TYPE, Metrics
-from tdml_node.api.responses import answer, describe, documented, explain_refusal
+from tdml_node.api.metrics import Metrics
+from tdml_node.api.responses import SCHEMAS, answer, documented, explain_refusal
 from tdml_node.api.schemas import Status
 
 _STATIC = Path(__file__).parent / "static"
@@ -34,9 +35,9 @@ _HEADERS = [
 
 class _Api(FastAPI):
     def openapi(self) -> dict[str, Any]:
-        if self.openapi_schema is None:
-            describe(super().openapi(), routes.ANSWERS)
-        return super().openapi()
+        document = super().openapi()
+        document["components"]["schemas"].update(SCHEMAS)
+        return document
 
 
 def build_app(indexer: Indexer, feed: Feed) -> ASGIApp:
@@ -73,7 +74,7 @@ def build_app(indexer: Indexer, feed: Feed) -> ASGIApp:
     )
     async def prometheus() -> Response:
         """Metrics in Prometheus's text format."""
-        return Response(metrics.render(), media_type=CONTENT_TYPE)
+        return Response(generate_latest(metrics.registry), media_type="text/plain; version=0.0.4")
 
     @app.get("/", include_in_schema=False)
     async def dashboard() -> Response:

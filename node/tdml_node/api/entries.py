@@ -1,7 +1,5 @@
 """An event as a row of the index, and as an entry of the ledger."""
 
-import math
-import struct
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -14,13 +12,14 @@ from tdml.chain.contracts import DEPLOYMENTS
 from tdml.chain.deployment import Event
 from tdml.chain.events import decode_event
 from tdml.chain.v1 import events
+from tdml.chain.v1.transitions import set_bits
 from tdml.errors import FormatError
 from tdml.protocol.state import JobState, Stamp
 from tdml.wallet import Address
 from tdml_node.api import schemas
 from tdml_node.api.store import Row
 
-KINDS = tuple({name: None for each in DEPLOYMENTS.values() for name in each.events})
+KINDS = tuple({name: None for each in DEPLOYMENTS.values() for name in each.kinds})
 
 _WEI_FIELDS = {"amount", "balance", "budget", "locked", "refund", "reserve", "stake"}
 _WEI_FIELDS |= {"wage", "wages", "wage_restored", "pipeline_wage"}
@@ -99,16 +98,17 @@ def _details(event: Event) -> dict[str, Any]:
     details.pop("job", None)
     # These two take 64 bits, which JavaScript's numbers would round.
     if isinstance(event, events.RoundOpened):
-        bits = event.pipelines
-        details["pipelines"] = [index for index in range(bits.bit_length()) if bits >> index & 1]
+        details["pipelines"] = list(set_bits(event.pipelines))
     elif isinstance(event, events.RoundClosed):
-        (loss,) = struct.unpack(">d", details["outcome"].pop("loss_bits").to_bytes(8))
-        details["outcome"]["loss"] = loss if math.isfinite(loss) else None
+        del details["outcome"]["loss_bits"]
+        details["outcome"]["loss"] = event.outcome.loss
     return details
 
 
 def as_json(name: str, value: object) -> Any:
-    """The value of a field called `name`, with wei as text."""
+    """The value of a field called `name`, with wei as text and a stamp as its source."""
+    if isinstance(value, Stamp):
+        return source(value)
     if isinstance(value, Struct):
         return {field: as_json(field, item) for field, item in asdict(value).items()}
     if isinstance(value, tuple):

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 
-from prometheus_client import CollectorRegistry, Histogram, ProcessCollector, generate_latest
+from prometheus_client import CollectorRegistry, Histogram, ProcessCollector
 from prometheus_client.metrics_core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
@@ -11,29 +11,24 @@ from tdml_node.api import views
 from tdml_node.api.feed import Feed
 from tdml_node.api.indexer import Indexer
 
-CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
-
 
 class Metrics(Collector):
     def __init__(self, indexer: Indexer, feed: Feed) -> None:
         self._indexer = indexer
         self._feed = feed
-        self._registry = CollectorRegistry()
-        self._registry.register(self)
-        ProcessCollector(registry=self._registry)
+        self.registry = CollectorRegistry()
+        self.registry.register(self)
+        ProcessCollector(registry=self.registry)
         self._requests = Histogram(
             "tdml_api_request_seconds",
             "Time until an answer began.",
             ["route", "status"],
             buckets=(0.005, 0.025, 0.1, 0.5, 2.5),
-            registry=self._registry,
+            registry=self.registry,
         )
 
     def observe(self, route: str, status: int, seconds: float) -> None:
         self._requests.labels(route, status).observe(seconds)
-
-    def render(self) -> bytes:
-        return generate_latest(self._registry)
 
     def collect(self) -> Iterator[Metric]:
         read_model = self._indexer.read_model

@@ -1,6 +1,6 @@
 """Joins FastAPI, which knows only pydantic's types, to TDML's records."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import msgspec
@@ -11,6 +11,9 @@ from starlette.exceptions import HTTPException
 from tdml_node.api.queries import PATTERN_HINTS
 from tdml_node.api.schemas import Problem
 
+SCHEMAS: dict[str, Any] = {}
+"""Of every documented answer and all that it holds, for the OpenAPI document."""
+
 _REFERENCE = "#/components/schemas/{name}"
 _MAX_FAULTS = 5
 
@@ -20,15 +23,11 @@ def answer(record: object, status: int = 200, headers: Mapping[str, str] | None 
 
 
 def documented(status: int, kind: object, description: str) -> dict[int | str, dict[str, Any]]:
-    """An entry for a route's `responses`. `describe` turns the type into its schema."""
-    content = {"application/json": {"schema": {"$ref": _REFERENCE.format(name=_name(kind))}}}
+    """An entry for a route's `responses`, with a reference to the schema of `kind`."""
+    (schema,), components = msgspec.json.schema_components([kind], ref_template=_REFERENCE)
+    SCHEMAS.update(components)
+    content = {"application/json": {"schema": schema}}
     return {status: {"description": description, "content": content}}
-
-
-def describe(document: dict[str, Any], kinds: Iterable[object]) -> None:
-    """Add the schemas of `kinds`, and of all that they hold, to an OpenAPI document."""
-    _, components = msgspec.json.schema_components(kinds, ref_template=_REFERENCE)
-    document.setdefault("components", {}).setdefault("schemas", {}).update(components)
 
 
 async def explain_refusal(request: Request, error: Exception) -> Response:
@@ -42,12 +41,6 @@ async def explain_refusal(request: Request, error: Exception) -> Response:
         "Method Not Allowed": "This API only reads. Use GET.",
     }.get(error.detail, error.detail)
     return answer(Problem(detail), error.status_code, error.headers)
-
-
-def _name(kind: Any) -> str:
-    """As msgspec names a schema: `Page[Job]` is `Page_Job_`."""
-    arguments = "".join(f"_{each.__name__}_" for each in getattr(kind, "__args__", ()))
-    return f"{kind.__name__}{arguments}"
 
 
 def _fault(error: Mapping[str, Any]) -> str:

@@ -21,23 +21,9 @@ from tdml_node.api.schemas import Page, Problem
 from tdml_node.api.store import Filter
 
 S = TypeVar("S")
-T = TypeVar("T")
 
 JobPath = Annotated[int, Path(ge=1, le=queries.MAX_JOB)]
 AddressPath = Annotated[str, Path(pattern=queries.ADDRESS, description="In any letter case.")]
-
-ANSWERS = (
-    Problem,
-    schemas.Status,
-    schemas.Overview,
-    schemas.JobDetail,
-    Page[schemas.Job],
-    Page[schemas.Round],
-    Page[schemas.Loss],
-    Page[schemas.Node],
-    Page[schemas.Reward],
-    Page[schemas.Entry],
-)
 
 _INVALID = documented(422, Problem, "A parameter is malformed or unknown.")
 _MISSING = documented(404, Problem, "The index holds no such thing.") | _INVALID
@@ -59,14 +45,15 @@ def add_job_routes(app: FastAPI, indexer: Indexer) -> None:
     async def jobs(query: Annotated[queries.JobsQuery, Query()]) -> Response:
         """Jobs, newest first."""
         read_model = indexer.read_model
+        newest = int(query.cursor) - 1 if query.cursor else queries.MAX_JOB
         found = (
             (str(job.id), job)
-            for job in _jobs_from(read_model, int(query.cursor) - 1 if query.cursor else None)
+            for job in _jobs_from(read_model, newest)
             if query.status in (None, job.status)
             and query.client in (None, job.client)
             and query.validator in (None, job.terms.validator)
         )
-        return answer(_page(found, query.limit, lambda job: views.job_summary(read_model, job)))
+        return _page(found, query.limit, lambda job: views.job_summary(read_model, job))
 
     @app.get("/v1/jobs/{id}", responses=documented(200, schemas.JobDetail, "The job.") | _MISSING)
     async def job(id: JobPath) -> Response:
@@ -88,7 +75,7 @@ def add_job_routes(app: FastAPI, indexer: Indexer) -> None:
         elif last is not None:
             places = places[last + 1 :]
         found = ((str(place), attempts[place]) for place in places)
-        return answer(_page(found, query.limit, lambda attempt: views.round_of(job, attempt)))
+        return _page(found, query.limit, lambda attempt: views.round_of(job, attempt))
 
     @app.get(
         "/v1/jobs/{id}/losses",
@@ -109,25 +96,23 @@ def add_node_routes(app: FastAPI, indexer: Indexer) -> None:
             for place, node in islice(enumerate(read_model.nodes.values()), first, None)
             if query.role in (None, node.role)
         )
-        return answer(_page(found, query.limit, lambda node: views.node_of(read_model, node)))
+        return _page(found, query.limit, lambda node: views.node_of(read_model, node))
 
     @app.get("/v1/nodes/{address}", responses=documented(200, schemas.Node, "The node.") | _MISSING)
     async def node(address: AddressPath) -> Response:
         """One node: its hardware, stake, earnings and record of verdicts."""
         read_model, address = indexer.read_model, parse_address(address)
         if address not in read_model.nodes:
-            raise HTTPException(
-                404, f"{address} had not registered as a node by block {read_model.block}."
-            )
+            cause = f"{address} had not registered as a node by block {read_model.block}."
+            raise HTTPException(404, cause)
         return answer(views.node_of(read_model, read_model.nodes[address]))
 
     @app.get("/v1/rewards", responses=documented(200, Page[schemas.Reward], "Lines.") | _INVALID)
     async def rewards(query: Annotated[queries.RewardsQuery, Query()]) -> Response:
         """One line for each job and address that earned or was convicted in it, newest first."""
         read_model = indexer.read_model
-        return answer(
-            _page(_claims(read_model, query), query.limit, lambda c: views.reward(read_model, *c))
-        )
+        found = _claims(read_model, query)
+        return _page(found, query.limit, lambda claim: views.reward(read_model, *claim))
 
 
 def add_ledger_routes(app: FastAPI, feed: Feed) -> None:
@@ -160,35 +145,27 @@ def add_ledger_routes(app: FastAPI, feed: Feed) -> None:
         `reset` when the chain has dropped an entry that was sent. `Last-Event-ID` resumes."""
         if feed.streams >= MAX_STREAMS:
             raise HTTPException(429, f"{MAX_STREAMS} streams are open. Poll /v1/ledger instead.")
-        return StreamingResponse(
-            feed.stream(
-                Filter(query.kind, query.job, query.address), last_event_id or query.cursor
-            ),
-            media_type="text/event-stream",
-            headers={"X-Accel-Buffering": "no"},
-        )
+        only, unbuffered = Filter(query.kind, query.job, query.address), {"X-Accel-Buffering": "no"}
+        events = feed.stream(only, last_event_id or query.cursor)
+        return StreamingResponse(events, media_type="text/event-stream", headers=unbuffered)
 
 
-def _page(found: Iterable[tuple[str, S]], limit: int, view: Callable[[S], T]) -> Page[T]:
+def _page(found: Iterable[tuple[str, S]], limit: int, view: Callable[[S], object]) -> Response:
     """`found` pairs each item with the cursor that goes on after it."""
     taken = list(islice(found, limit + 1))
     cursor = taken[limit - 1][0] if len(taken) > limit else None
-    return Page([view(item) for _, item in taken[:limit]], cursor)
+    return answer(Page([view(item) for _, item in taken[:limit]], cursor))
 
 
-def _jobs_from(read_model: ReadModel, newest: int | None) -> Iterator[JobState]:
-    count = len(read_model.jobs)
-    return (
-        read_model.jobs[id] for id in range(count if newest is None else min(newest, count), 0, -1)
-    )
+def _jobs_from(read_model: ReadModel, newest: int) -> Iterator[JobState]:
+    return (read_model.jobs[id] for id in range(min(newest, len(read_model.jobs)), 0, -1))
 
 
 def _claims(
     read_model: ReadModel, query: queries.RewardsQuery
 ) -> Iterator[tuple[str, tuple[JobState, Address]]]:
     last_job, last_place = map(int, (query.cursor or f"{queries.MAX_JOB}-0").split("-"))
-    newest = min(last_job, query.job or last_job)
-    for job in _jobs_from(read_model, newest):
+    for job in _jobs_from(read_model, min(last_job, query.job or last_job)):
         if query.job not in (None, job.id):
             return
         claims = read_model.provenance[job.id].claims

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Mapping
+from typing import TypeVar
 
 from msgspec import convert
 from msgspec.structs import asdict
@@ -12,11 +13,14 @@ from tdml.protocol.metadata import listing_of, notice_of
 from tdml.protocol.reasons import explain
 from tdml.protocol.state import AttemptState, JobState, JobStatus, Stamp
 from tdml.protocol.terms import Role, Terms, Verdict
+from tdml.records import Record
 from tdml.wallet import Address
 from tdml_node.api import schemas
 from tdml_node.api.entries import KINDS, as_json, source
 from tdml_node.api.read_model import ReadModel
 from tdml_node.observability.earnings import forfeited
+
+R = TypeVar("R", bound=Record)
 
 MAX_ANNOUNCEMENTS = 100
 
@@ -38,19 +42,14 @@ def overview(read_model: ReadModel) -> schemas.Overview:
 def job_summary(read_model: ReadModel, job: JobState) -> schemas.Job:
     notice = notice_of(job)
     outcomes = (attempt.outcome for attempt in reversed(job.history))
-    return schemas.Job(
-        id=job.id,
+    return _view(
+        schemas.Job,
+        job,
         name=notice.name if notice else None,
-        status=job.status,
-        end_reason=job.end_reason,
-        client=job.client,
         validator=job.terms.validator,
         rounds=job.terms.rounds,
-        rounds_done=job.rounds_done,
         loss=next((outcome.loss for outcome in outcomes if outcome and outcome.advanced), None),
-        budget=str(job.budget),
         convicted=sorted(job.convicted),
-        posted=source(job.posted),
         updated=source(read_model.provenance[job.id].updated),
     )
 
@@ -60,13 +59,13 @@ def job_detail(read_model: ReadModel, job: JobState) -> schemas.JobDetail:
         schemas.Remark(each.author, each.text, source(each.at))
         for each in job.announcements[-MAX_ANNOUNCEMENTS:]
     ]
-    return schemas.JobDetail(
+    return _view(
+        schemas.JobDetail,
+        job,
         **asdict(job_summary(read_model, job)),
-        model=job.model,
         deadline=None if job.settled else job.deadline,
-        reserve=str(job.reserve),
         terms=_terms(job.terms),
-        notice=_notice(job),
+        notice=_view(schemas.Notice, notice) if (notice := notice_of(job)) else None,
         pipelines=[_pipeline(read_model, pipeline) for pipeline in job.pipelines],
         applicants=[schemas.Applicant(*each) for each in job.applicants.items()],
         waiting=said[-1] if said and _still_waits(job) else None,
@@ -74,31 +73,24 @@ def job_detail(read_model: ReadModel, job: JobState) -> schemas.JobDetail:
         dismissals=[
             schemas.Remark(each.address, each.reason, source(each.at)) for each in job.dismissals
         ],
-        appeals=[_appeal(appeal) for appeal in job.appeals],
-        end_note=job.end_note,
+        appeals=[_view(schemas.Appeal, each) for each in job.appeals],
         payouts=_amounts(job.payouts),
         slashed=_amounts(job.slashed),
         refund=str(job.refund) if job.settled else None,
-        accepted=_source(job.accepted),
-        ended=_source(job.ended),
-        settled=_source(job.settled),
     )
 
 
 def round_of(job: JobState, attempt: AttemptState) -> schemas.Round:
     outcome, key = attempt.outcome, (attempt.round, attempt.attempt)
     appeals = [appeal for appeal in job.appeals if (appeal.round, appeal.attempt) == key]
-    return schemas.Round(
-        round=attempt.round,
-        attempt=attempt.attempt,
+    return _view(
+        schemas.Round,
+        attempt,
         status=_round_status(job, attempt),
         loss=outcome.loss if outcome else None,
-        start_model=attempt.start_model,
         model=outcome.model if outcome else None,
         report=outcome.report if outcome else None,
         seats=[_seat(attempt, seat, appeals) for seat in attempt.seats],
-        opened=source(attempt.opened),
-        sealed=_source(attempt.sealed),
         closed=_source(outcome.at if outcome else None if attempt is job.current else job.ended),
     )
 
@@ -117,19 +109,14 @@ def losses(job: JobState, points: int) -> list[schemas.Loss]:
 
 def node_of(read_model: ReadModel, node: state.NodeState) -> schemas.Node:
     listing, totals = listing_of(node), read_model.totals.get(node.address) or Totals()
-    return schemas.Node(
-        address=node.address,
-        role=node.role,
-        admitted=node.admitted,
+    return _view(
+        schemas.Node,
+        node,
         hardware=_hardware(node),
         endpoint=(listing.endpoint or None) if listing else None,
-        stake=str(node.stake),
-        locked=str(node.locked),
-        balance=str(node.balance),
         paid=str(totals.paid),
         slashed=str(totals.slashed),
         verdicts={verdict.value: totals.verdicts[verdict] for verdict in Verdict},
-        registered=source(node.registered),
         funds_changed=_source(totals.funds_changed),
         rewards=f"/v1/rewards?address={node.address}",
     )
@@ -158,6 +145,12 @@ def reward(read_model: ReadModel, job: JobState, address: Address) -> schemas.Re
     )
 
 
+def _view(kind: type[R], shown: object, **given: object) -> R:
+    """Each field of `kind` that is not given is `shown`'s of the same name."""
+    names = (name for name in kind.__struct_fields__ if name not in given)
+    return kind(**{name: as_json(name, getattr(shown, name)) for name in names}, **given)
+
+
 def _still_waits(job: JobState) -> bool:
     """Whether the latest announcement is news. There must be one."""
     opened = job.history[-1].opened if job.history else job.posted
@@ -177,10 +170,12 @@ def _seat(
 ) -> schemas.Seat:
     address, outcome = seat.address, attempt.outcome
     signed, asked = attempt.commitments.get(address), attempt.challenges.get(address)
-    return schemas.Seat(
-        address=address,
-        role=seat.role,
-        pipeline=seat.pipeline,
+    challenge = asked and _view(
+        schemas.Challenge, asked, segments=len(asked.segments), source=source(asked.at)
+    )
+    return _view(
+        schemas.Seat,
+        seat,
         stage=None if seat.role is Role.SERVER else seat.stage,
         committed=attempt.has_committed(address),
         equivocated=address in attempt.equivocated,
@@ -189,29 +184,8 @@ def _seat(
         reason=explain(outcome.reasons[address]) if outcome else None,
         reason_code=outcome.reasons[address] if outcome else None,
         wage=str(attempt.wages.get(address, 0)),
-        challenge=_challenge(asked) if asked else None,
-        appeals=[_appeal(appeal) for appeal in appeals if appeal.subject == address],
-    )
-
-
-def _challenge(asked: state.Challenge) -> schemas.Challenge:
-    return schemas.Challenge(len(asked.segments), asked.deadline, asked.answer, source(asked.at))
-
-
-def _appeal(appeal: state.AppealState) -> schemas.Appeal:
-    return schemas.Appeal(
-        id=appeal.id,
-        appellant=appeal.appellant,
-        round=appeal.round,
-        attempt=appeal.attempt,
-        subject=appeal.subject,
-        bond=str(appeal.bond),
-        deadline=appeal.deadline,
-        votes=appeal.votes,
-        ruling=appeal.ruling,
-        wage_restored=str(appeal.wage_restored),
-        filed=source(appeal.filed),
-        resolved=_source(appeal.resolved),
+        challenge=challenge,
+        appeals=[_view(schemas.Appeal, each) for each in appeals if each.subject == address],
     )
 
 
@@ -226,12 +200,7 @@ def _pipeline(read_model: ReadModel, pipeline: state.PipelineState) -> schemas.P
 
 def _hardware(node: state.NodeState) -> schemas.Hardware | None:
     listing = listing_of(node)
-    return convert(listing.hardware, schemas.Hardware, from_attributes=True) if listing else None
-
-
-def _notice(job: JobState) -> schemas.Notice | None:
-    notice = notice_of(job)
-    return convert(notice, schemas.Notice, from_attributes=True) if notice else None
+    return _view(schemas.Hardware, listing.hardware) if listing else None
 
 
 def _terms(terms: Terms) -> schemas.Terms:

@@ -16,11 +16,8 @@ _ENUMS: Enums = {
 # Each links to some before it. `Jobs` creates the registry.
 _DEPLOY_ORDER = ("Lifecycle", "Hiring", "Rounds", "Judging", "Appeals", "Jobs")
 
+_ARTIFACTS = Artifacts(__name__, _ENUMS)
+
 DEPLOYMENT = Deployment(
-    Artifacts(__name__, _ENUMS),
-    _DEPLOY_ORDER,
-    calls.Calls,
-    events,
-    errors.MESSAGES,
-    transitions.apply,
+    _ARTIFACTS, _DEPLOY_ORDER, calls.Contracts, events, errors.MESSAGES, transitions.apply
 )

@@ -6,11 +6,11 @@ A refused call raises `ContractError`, a `RevertError` whose `name` is the contr
 import math
 import struct
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 from tdml.chain.abi import NOBODY, Function
 from tdml.chain.connection import ChainError, Connection, RevertError, TransactionReceipt
-from tdml.chain.deployment import Deployment
+from tdml.chain.deployment import Deployment, deployment_at
 from tdml.chain.sender import Sender
 from tdml.chain.v1.events import JobPosted
 from tdml.digests import Digest
@@ -24,7 +24,7 @@ from tdml.protocol.terms import (
     Terms,
     Verdict,
 )
-from tdml.wallet import Address
+from tdml.wallet import Address, parse_address
 
 
 class Funds(NamedTuple):
@@ -33,23 +33,32 @@ class Funds(NamedTuple):
     balance: int
 
 
-class Calls:
-    def __init__(
-        self,
-        deployment: Deployment,
-        connection: Connection,
-        address: Address,
-        sender: Sender | None,
-    ):
-        self.deployment = deployment
+class Contracts:
+    """The deployment whose jobs contract is at `address`. Without a sender it can only read.
+
+    A later version's calls are a subclass, which is chosen here as `Path` chooses `PosixPath`.
+    """
+
+    deployment: Deployment
+
+    def __new__(cls, connection: Connection, address: Address, sender: object = None) -> Self:
+        deployment = deployment_at(connection, parse_address(address))
+        contracts = super().__new__(cls if issubclass(cls, deployment.calls) else deployment.calls)
+        contracts.deployment = deployment
+        return contracts
+
+    def __init__(self, connection: Connection, address: Address, sender: Sender | None = None):
         self.connection = connection
         self.sender = sender
-        self.address = address
+        self.address = parse_address(address)
         self.registry: Address = self.read("registry")
         self.addresses = (self.address, self.registry)
         """Every address that emits events."""
         self.first_block: int = self.read("firstBlock")
         self.domain = Domain(connection.chain_id, self.address)
+
+    def __getnewargs__(self) -> tuple[Connection, Address]:
+        return self.connection, self.address  # For `copy.copy`, which calls `__new__`.
 
     # Nodes
 

@@ -1,5 +1,7 @@
 """The contracts' events as typed records, with the names that they have in Solidity."""
 
+import math
+import struct
 from typing import Any
 
 from tdml.chain.deployment import Event
@@ -44,6 +46,11 @@ class PostedOutcome(Record, frozen=True):
     report: Digest
     advance: bool
     loss_bits: int
+
+    @property
+    def loss(self) -> float | None:
+        (loss,) = struct.unpack(">d", self.loss_bits.to_bytes(8))
+        return loss if math.isfinite(loss) else None
 
 
 class Judgement(Record, frozen=True):

@@ -1,12 +1,10 @@
 """What each event does to the ledger. A job's transitions are pure functions."""
 
-import math
-import struct
 from collections import Counter
 from collections.abc import Collection, Mapping
 from typing import TYPE_CHECKING, Any
 
-from msgspec.structs import replace
+from msgspec.structs import asdict, replace
 
 from tdml.chain.abi import NOBODY
 from tdml.chain.deployment import Event
@@ -126,7 +124,9 @@ def _step(event: events.JobEvent, job: JobState, at: Stamp) -> JobState:
         case events.TrainersRequested():
             return _with_pipeline(job, event.pipeline, requested=True)
         case events.Staffed():
-            return _staffed(event, job)
+            job = _without_applicants(job, event.line_up.trainers)
+            line_up = asdict(event.line_up)
+            return _with_pipeline(job, line_up.pop("pipeline"), requested=False, **line_up)
         case events.Dismissed():
             dismissals = tuple(Dismissal(node, event.reason, at) for node in event.nodes)
             return replace(_barring(job, event.nodes), dismissals=job.dismissals + dismissals)
@@ -189,23 +189,11 @@ def _settled(event: events.JobSettled, job: JobState, at: Stamp) -> JobState:
     )
 
 
-def _staffed(event: events.Staffed, job: JobState) -> JobState:
-    line_up = event.line_up
-    return _with_pipeline(
-        _without_applicants(job, line_up.trainers),
-        line_up.pipeline,
-        requested=False,
-        trainers=line_up.trainers,
-        shares_bps=line_up.shares_bps,
-        plan=line_up.plan,
-    )
-
-
 def _opened(event: events.RoundOpened, job: JobState, at: Stamp) -> JobState:
     attempt = AttemptState(
         round=event.round,
         attempt=event.attempt,
-        pipelines=tuple(job.pipelines[index] for index in _set_bits(event.pipelines)),
+        pipelines=tuple(job.pipelines[index] for index in set_bits(event.pipelines)),
         start_model=job.model,
         secret_hash=event.secret_hash,
         commit_deadline=event.commit_deadline,
@@ -216,7 +204,7 @@ def _opened(event: events.RoundOpened, job: JobState, at: Stamp) -> JobState:
 
 
 def _challenged(event: events.Challenged, job: JobState, at: Stamp) -> JobState:
-    segments = _set_bits(int.from_bytes(event.segments, "little"))
+    segments = set_bits(int.from_bytes(event.segments, "little"))
     challenge = Challenge(segments, event.answer_deadline, at)
     challenges = _current(job).challenges | {event.seat: challenge}
     job = _with_current(job, challenges=challenges, judge_deadline=event.deadline)
@@ -228,13 +216,12 @@ def _closed(event: events.RoundClosed, job: JobState, at: Stamp) -> JobState:
     judged = {judgement.seat: judgement for judgement in event.judgements}
     earned = dict(zip(judged, event.wages, strict=True))
     seats = [seat.address for seat in attempt.seats]
-    (loss,) = struct.unpack(">d", event.outcome.loss_bits.to_bytes(8))
     outcome = Outcome(
         secret=bytes.fromhex(event.outcome.secret),
         model=event.outcome.model if advanced else job.model,
         report=event.outcome.report,
         advanced=advanced,
-        loss=loss if math.isfinite(loss) else None,
+        loss=event.outcome.loss,
         verdicts={seat: judged[seat].verdict for seat in seats},
         reasons={seat: judged[seat].reason for seat in seats},
         at=at,
@@ -285,9 +272,7 @@ def _voted(event: events.Voted, job: JobState) -> JobState:
 def _resolved(event: events.AppealResolved, job: JobState, at: Stamp) -> JobState:
     subject, restored = job.appeals[event.appeal - 1].subject, event.wage_restored
     job = _with_appeal(job, event.appeal, ruling=event.ruling, wage_restored=restored, resolved=at)
-    convicted = (
-        job.convicted | {job.terms.validator} if event.validator_convicted else job.convicted
-    )
+    convicted = job.convicted.union([job.terms.validator] if event.validator_convicted else [])
     if subject is not None:
         convicted = convicted | {subject} if event.subject_guilty else convicted - {subject}
         job = _barring(job, [subject] if event.subject_barred else [])
@@ -350,5 +335,5 @@ def _plus(totals: Mapping[Address, int], amounts: Mapping[Address, int]) -> dict
     return {**totals, **added}
 
 
-def _set_bits(bits: int) -> tuple[int, ...]:
+def set_bits(bits: int) -> tuple[int, ...]:
     return tuple(index for index, bit in enumerate(reversed(f"{bits:b}")) if bit == "1")
