@@ -44,9 +44,6 @@ class _InProcessTransport:
         self._exchange.envelopes[key] = self._exchange.sign(message)
         self._exchange.turn.notify_all()
 
-    def receive(self, sender: int, sequence: int) -> Envelope:
-        return self.receive_any({sender: sequence})
-
     def receive_any(self, sequences: Mapping[int, int]) -> Envelope:
         exchange = self._exchange
         if self._script is not None:

@@ -19,8 +19,6 @@ class StageTransport(Protocol):
 
     def send(self, message: Message) -> None: ...
 
-    def receive(self, sender: int, sequence: int) -> Envelope: ...
-
     def receive_any(self, sequences: Mapping[int, int]) -> Envelope:
         """Whichever sender's next message comes first, or `SILENCE` from one that has gone."""
 
@@ -57,13 +55,10 @@ class Recorder:
         self._transport.send(message)
 
     def receive(self, sender: int, specs: Mapping[str, TensorSpec]) -> Tensors:
-        message = self._note(self._transport.receive(sender, self._received_count[sender]))
-        return unpack(self._work.task.artifacts.get(message.payload), specs)
+        return unpack(self._work.task.artifacts.get(self._next([sender]).payload), specs)
 
     def receive_any(self, senders: Collection[int]) -> tuple[int, Tensors | None]:
-        message = self._note(
-            self._transport.receive_any({n: self._received_count[n] for n in senders})
-        )
+        message = self._next(senders)
         if message.payload == SILENCE:
             return message.sender, None
         data = self._work.task.artifacts.get(message.payload)
@@ -75,7 +70,8 @@ class Recorder:
     def keep(self, tensors: Tensors) -> Digest:
         return self._sink.put(pack(tensors))
 
-    def _note(self, envelope: Envelope) -> Message:
+    def _next(self, senders: Collection[int]) -> Message:
+        envelope = self._transport.receive_any({n: self._received_count[n] for n in senders})
         self._received_count[envelope.message.sender] += 1
         self._received.append(envelope)
         return envelope.message

@@ -48,9 +48,6 @@ class _ReplayTransport:
         if self._strict and message not in self.leaf.sent:
             raise _DivergedError(message)
 
-    def receive(self, sender: int, sequence: int) -> Envelope:
-        return self.receive_any({sender: sequence})
-
     def receive_any(self, sequences: Mapping[int, int]) -> Envelope:
         """The order of arrival is the one choice that a seat has, and its trace records it."""
         message = self._heard[-1].message if self._heard else None

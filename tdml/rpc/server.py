@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from itertools import chain
+from typing import Any
 
 import grpc
 
@@ -25,7 +26,7 @@ from tdml.wallet import Address
 logger = logging.getLogger(__name__)
 
 _Guard = Callable[[], AbstractContextManager[None]]
-_Route = Callable[[Address, bytes, Iterator[bytes]], tuple[object, Iterable[Bytes]]]
+_Route = Callable[[Address, bytes, Iterator[bytes]], tuple[Any, Iterable[Bytes]]]
 
 
 class Listener:
@@ -77,6 +78,16 @@ class Listener:
         server, self._server = self._server, None
         if server is not None:
             server.stop(grace_seconds or None).wait()
+
+    def call(self, method: Method[Q, R], request: Q, *, timeout: float) -> R:
+        return self.stream(method, request, timeout=timeout)[0]
+
+    def stream(
+        self, method: Method[Q, R], request: Q, payload: Iterable[bytes] = (), *, timeout: float
+    ) -> tuple[R, Iterable[Bytes]]:
+        """As on a `Peer`, for a node that calls itself. With no network, nothing times out."""
+        caller = self._identity.wallet.address
+        return self._routes[method.name](caller, records.encode(request), iter(payload))
 
     def _answer(self, messages: Iterator[bytes], context: grpc.ServicerContext) -> Iterator[bytes]:
         silence = IdleTimeout(limits.SILENCE_SECONDS)

@@ -86,22 +86,22 @@ class _HostileTrainer(Trainer):
 
 
 class _AlteringRelay(Relay):
-    def collect(
+    def receive(
         self, caller: Address, request: messages.ReceiveRequest, payload: Iterator[bytes]
     ) -> tuple[Envelope, Iterable[Bytes]]:
-        envelope, pieces = super().collect(caller, request, payload)
+        envelope, pieces = super().receive(caller, request, payload)
         altered = bytearray(b"".join(pieces))
         altered[len(altered) // 2] ^= 1
         return envelope, [altered]
 
 
 class _WithholdingRelay(Relay):
-    def collect(
+    def receive(
         self, caller: Address, request: messages.ReceiveRequest, payload: Iterator[bytes]
     ) -> tuple[Envelope, Iterable[Bytes]]:
         if request.sequence:
             raise NotYetError("That message has not come yet.")
-        return super().collect(caller, request, payload)
+        return super().receive(caller, request, payload)
 
 
 class _HostileServer(Server):
@@ -174,7 +174,7 @@ class _HostileValidator(Validator):
         if self.adversary == "blind":  # it passes every audit without looking
             Auditor.audit = lambda *_: Audit()  # type: ignore[method-assign]
             return super().new_coordinator(job)
-        coordinator = _LyingCoordinator(self, self.job_store, self.service, self.executor, job)
+        coordinator = _LyingCoordinator(self.service, job)
         coordinator.lie = _LIES[self.adversary]
         return coordinator
 

@@ -234,9 +234,6 @@ class _TwoFacedTransport:
         payload = self._blobs.put(pack(_spoilt(unpack(self._blobs.get(message.payload)))))
         self._transport.send(Message(message.sender, message.receiver, message.sequence, payload))
 
-    def receive(self, sender: int, sequence: int) -> Envelope:
-        return self._transport.receive(sender, sequence)
-
     def receive_any(self, sequences: Mapping[int, int]) -> Envelope:
         return self._transport.receive_any(sequences)
 

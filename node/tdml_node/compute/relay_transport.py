@@ -57,9 +57,6 @@ class RelayTransport:
             self._sending = True
             self._start(self._send_all)
 
-    def receive(self, sender: int, sequence: int) -> Envelope:
-        return self.receive_any({sender: sequence})
-
     def receive_any(self, sequences: Mapping[int, int]) -> Envelope:
         (key,) = sequences.items()  # a stage always knows whose turn it is
         self._expect(*key)

@@ -33,11 +33,7 @@ def open_seat(
     def check() -> tuple[JobState, AttemptState, Seat]:
         job = watch.ledger.jobs.get(wanted.job)
         attempt = job.current if job else None
-        if (
-            not job
-            or not attempt
-            or (attempt.round, attempt.attempt) != (wanted.round, wanted.attempt)
-        ):
+        if not job or not attempt or AttemptId.of(job.id, attempt) != wanted:
             raise RefusedError(f"Round {wanted.round} of job {wanted.job} is not open.")
         if (seat := attempt.seat(caller)) is None:
             raise RefusedError(f"{caller} has no seat in this round of job {job.id}.")

@@ -102,8 +102,10 @@ class Node(ABC):
     def stop(self) -> None:
         self.watch.stop()
 
-    def relay_of(self, server: Address) -> Peer:
-        return self.directory.peer(server)
+    def relay_of(self, server: Address) -> Peer | Listener:
+        # A host often cannot dial the address that it advertises.
+        own = self.listener if server == self.address else None
+        return own or self.directory.peer(server)
 
     def job(self, number: int) -> JobState:
         if (job := self.watch.ledger.jobs.get(number)) is None:
@@ -166,10 +168,8 @@ class Node(ABC):
         past = self.watch.now() - (1 if own else _BYSTANDER_SECONDS)
         for appeal in job.open_appeals:
             if past > appeal.deadline and (own or appeal.appellant == self.address):
-                yield (
-                    f"resolve appeal {appeal.id}",
-                    partial(self.send, self.contracts.resolve, job.id, appeal.id),
-                )
+                resolve = partial(self.send, self.contracts.resolve, job.id, appeal.id)
+                yield f"resolve appeal {appeal.id}", resolve
         if past > job.deadline and (own or job.seat(self.address) or self.address in job.earned):
             # After an outage the validator grants one grace, and must then have time to act.
             if job.running and self.watch.passed(

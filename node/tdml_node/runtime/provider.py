@@ -24,7 +24,7 @@ class ProviderNode(Node):
     def __init__(self, settings: NodeSettings, forks: ForkServer) -> None:
         super().__init__(settings, forks)
         self._remotes: dict[int, RemoteJob] = {}
-        self._told: dict[int, str] = {}
+        self._explained: dict[int, str] = {}
         self._crowded = (0.0, 0)
         """Until when the store counts as over its limit, and the bytes that it held."""
         self._settled_attempts: dict[int, int] = {}
@@ -55,7 +55,7 @@ class ProviderNode(Node):
             yield from self._appeals(job)
 
     def forget(self, job: int) -> None:
-        for held in (self._remotes, self._told, self._settled_attempts):
+        for held in (self._remotes, self._explained, self._settled_attempts):
             held.pop(job, None)
         self.store.delete_prefix(f"jobs/{job}")
 
@@ -68,7 +68,7 @@ class ProviderNode(Node):
         elif self.invited(job) and self.watch.now() <= job.deadline:
             if (reason := self.why_not_apply(job)) is None:
                 yield "apply", partial(self._apply, job.id)
-            elif reason != self._told.get(job.id):
+            elif reason != self._explained.get(job.id):
                 yield "explain", partial(self._explain, job.id, reason)
 
     def why_not_apply(self, job: JobState) -> str | None:
@@ -89,11 +89,8 @@ class ProviderNode(Node):
         return None
 
     def _full(self) -> bool:
-        jobs = self.live_jobs()
-        return (
-            sum(job.running and job.seat(self.address) is not None for job in jobs)
-            >= self.settings.max_jobs
-        )
+        seats = [job for job in self.live_jobs() if job.running and job.seat(self.address)]
+        return len(seats) >= self.settings.max_jobs
 
     def _apply(self, job: int) -> None:
         if (used := self.store.used_bytes()) >= self.settings.disk_bytes:
@@ -103,7 +100,7 @@ class ProviderNode(Node):
 
     def _explain(self, job: int, reason: str) -> None:
         _log.info("Job %d: no seat for this node: %s.", job, reason)
-        self._told[job] = reason
+        self._explained[job] = reason
 
     def _appeals(self, job: JobState) -> Iterator[Duty]:
         if not job.running and self.watch.now() >= job.deadline:

@@ -3,7 +3,6 @@
 import logging
 from collections.abc import Iterator
 from functools import partial
-from typing import cast
 
 from tdml.modes.placement import Lineup
 from tdml.protocol.commitment import SignedCommitment
@@ -11,7 +10,7 @@ from tdml.protocol.metadata import StagePlan, notice_of
 from tdml.protocol.state import AttemptState, JobState, JobStatus, PipelineState
 from tdml.protocol.terms import Role
 from tdml.records import encode
-from tdml.rpc import Listener, Peer
+from tdml.rpc import Listener
 from tdml.rpc.errors import RefusedError
 from tdml.scheduling import hiring
 from tdml.services import messages
@@ -19,7 +18,7 @@ from tdml.wallet import Address
 from tdml_node.compute.node import ComputeNode
 from tdml_node.runtime.access import open_seat
 from tdml_node.runtime.node import Duty
-from tdml_node.server.relay import OwnRelay, Relay
+from tdml_node.server.relay import Relay
 from tdml_node.settings import NodeSettings
 from tdml_node.workers.forkserver import ForkServer
 
@@ -37,15 +36,10 @@ class Server(ComputeNode):
         self.listener = Listener(self.identity, settings.bind)
         self.listener.serve(messages.SUBMIT_COMMITMENT, self._take_commitment)
         self.listener.serve(messages.HEARTBEAT, lambda *call: self.relay.heartbeat(*call))
-        self.listener.serve_stream(messages.SEND_MESSAGE, lambda *call: self.relay.post(*call))
+        self.listener.serve_stream(messages.SEND_MESSAGE, lambda *call: self.relay.send(*call))
         self.listener.serve_stream(
-            messages.RECEIVE_MESSAGE, lambda *call: self.relay.collect(*call)
+            messages.RECEIVE_MESSAGE, lambda *call: self.relay.receive(*call)
         )
-
-    def relay_of(self, server: Address) -> Peer:
-        if server == self.address:  # a host often cannot dial the address that it advertises
-            return cast(Peer, OwnRelay(self.relay, server))
-        return super().relay_of(server)
 
     def invited(self, job: JobState) -> bool:
         return job.status is not JobStatus.POSTED

@@ -33,7 +33,7 @@ class Relay:
         self._held_bytes: dict[messages.AttemptId, int] = {}
         self._heartbeats: dict[messages.AttemptId, dict[Address, float]] = {}
 
-    def post(
+    def send(
         self, caller: Address, request: messages.SendRequest, payload: Iterator[bytes]
     ) -> tuple[messages.Done, Iterable[Bytes]]:
         job, rank, folder = self._admit(caller, request.attempt)
@@ -48,7 +48,7 @@ class Relay:
             self._arrived.notify_all()
         return messages.Done(), ()
 
-    def collect(
+    def receive(
         self, caller: Address, request: messages.ReceiveRequest, payload: Iterator[bytes]
     ) -> tuple[Envelope, Iterable[Bytes]]:
         _, rank, folder = self._admit(caller, request.attempt)
@@ -116,27 +116,3 @@ class Relay:
 
 def _prefix(attempt: messages.AttemptId) -> str:
     return f"{attempt.job}/{attempt.round}-{attempt.attempt}"
-
-
-class OwnRelay:
-    """The relay as its own server calls it in gradient mode: like a `Peer`, with no network."""
-
-    def __init__(self, relay: Relay, address: Address) -> None:
-        self._relay, self._address = relay, address
-
-    def call(
-        self, method: object, request: messages.AttemptId, *, timeout: float
-    ) -> messages.HeartbeatAges:
-        return self._relay.heartbeat(self._address, request)
-
-    def stream(
-        self,
-        method: object,
-        request: messages.SendRequest | messages.ReceiveRequest,
-        payload: Iterable[bytes] = (),
-        *,
-        timeout: float,
-    ) -> tuple[object, Iterable[Bytes]]:
-        if isinstance(request, messages.SendRequest):
-            return self._relay.post(self._address, request, iter(payload))
-        return self._relay.collect(self._address, request, iter(payload))

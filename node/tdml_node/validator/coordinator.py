@@ -13,7 +13,6 @@ from tdml.judging.context import Stores
 from tdml.judging.judge import Judge
 from tdml.judging.report import Report
 from tdml.judging.scoring import score_model
-from tdml.proof.executor import Executor
 from tdml.protocol.commitment import hash_secret
 from tdml.protocol.metadata import Notice, notice_of
 from tdml.protocol.reasons import Reason
@@ -25,8 +24,7 @@ from tdml.services.job_vaults import FOLDS, MODELS, REPORTS, WORK, shard_name
 from tdml.training.parts import Snapshot
 from tdml.units import format_wei
 from tdml.wallet import Address
-from tdml_node.runtime.node import Node
-from tdml_node.validator.job_store import JobStore
+from tdml_node.validator.job_store import StoredJob
 from tdml_node.validator.local_faults import CancelledError, RetryingExecutor, retry_local_faults
 from tdml_node.validator.membership import Membership
 from tdml_node.validator.reproduce_failure import reproduce_failure
@@ -44,24 +42,21 @@ _log = logging.getLogger(__name__)
 
 
 class JobCoordinator:
-    def __init__(
-        self,
-        node: Node,
-        job_store: JobStore,
-        service: ValidatorService,
-        executor: Executor,
-        job: int,
-    ) -> None:
-        self.node, self.job_store, self.service, self.id = node, job_store, service, job
-        self.executor = RetryingExecutor(node, executor, job)
+    def __init__(self, service: ValidatorService, job: int) -> None:
+        self.service, self.node, self.id = service, service.node, job
+        self.executor = RetryingExecutor(self.node, service.executor, job)
         self.reports = service.reports(job)
         self._investigated: dict[int, object] = {}
         self._false_alarms = Counter[Address]()
-        self._contracts, self._watch = node.contracts, node.watch
+        self._contracts, self._watch = self.node.contracts, self.node.watch
 
     @property
     def job(self) -> JobState:
         return self.node.job(self.id)
+
+    @property
+    def _held(self) -> StoredJob:
+        return self.service.job_store.job(self.job)
 
     def consider(self) -> None:
         """Accept a posted job, or decline it with the reason."""
@@ -110,8 +105,7 @@ class JobCoordinator:
         uploads.prune(report)
 
     def judge(self, judge: Judge, sealed: AttemptState, uploads: RoundUploads) -> Report:
-        enrolled = self.job_store.job(self.job).enrolled
-        enrolments = {address: each.enrolment for address, each in enrolled.items()}
+        enrolments = {address: each.enrolment for address, each in self._held.enrolled.items()}
         return judge.decide(sealed, uploads.deliveries(), uploads, enrolments)
 
     def investigate(self) -> None:
@@ -119,7 +113,7 @@ class JobCoordinator:
         address, job = self.reports.take_failure() or "", self.job
         if (seat := job.seat(address)) is None or self._false_alarms[address] >= _MAX_FALSE_ALARMS:
             return
-        enrolled = (held := self.job_store.job(job)).is_enrolled(job, seat)
+        enrolled = (held := self._held).is_enrolled(job, seat)
         # A round is the whole pipeline's, and a probe one seat's.
         work = job.model if enrolled else seat
         if self._investigated.get(seat.pipeline) == work:
@@ -159,8 +153,8 @@ class JobCoordinator:
             raise TdmlError(f"The validator will not be bound by the job: {risk}.")
         if (notice.stages or 1) > job.terms.max_trainers:
             raise FormatError("The job has more stages than its terms have seats for.")
-        self.job_store.adopt(job)
-        held = self.job_store.job(job)
+        self.service.job_store.adopt(job)
+        held = self._held
         spec, vaults = held.spec, held.vaults
         executor.run(validate_spec, spec, job.terms, notice, node.settings.memory_bytes)
         needed = {shard_name(number): shard.digests for number, shard in enumerate(spec.shards)}
@@ -200,7 +194,7 @@ class JobCoordinator:
         return None
 
     def _publish(self, report: Report, secret: bytes) -> None:
-        digest = self.job_store.job(self.job).vaults[REPORTS].put(encode(report))
+        digest = self._held.vaults[REPORTS].put(encode(report))
         job, round = self.id, self.job.next_attempt[0]
         self.node.send(
             self._contracts.close_round,
@@ -229,7 +223,7 @@ class JobCoordinator:
         outcome = job.history[-1].outcome if job.history else None
         if outcome is None or outcome.advanced:
             return False
-        if (held := self.job_store.job(job)).mode.private_rows:  # no replay can vouch for members
+        if (held := self._held).mode.private_rows:  # no replay can vouch for members
             scores = held.record(REPORTS, outcome.report, Report).scores.values()
             return len(scores) == len(job.pipelines) and all(s.loss is None for s in scores)
         return set(outcome.reasons.values()) == {Reason.NON_FINITE}
@@ -248,5 +242,4 @@ class JobCoordinator:
 
     @cached_property
     def _membership(self) -> Membership:
-        held = self.job_store.job(self.job)
-        return Membership(self.node, self.reports, held, self.id, self._notice)
+        return Membership(self.node, self.reports, self._held, self.id, self._notice)

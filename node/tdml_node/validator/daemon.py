@@ -24,7 +24,7 @@ class Validator(Node):
         self._coordinators: dict[int, JobCoordinator] = {}
 
     def new_coordinator(self, job: int) -> JobCoordinator:
-        return JobCoordinator(self, self.job_store, self.service, self.executor, job)
+        return JobCoordinator(self.service, job)
 
     def duties(self, job: JobState) -> Iterator[Duty]:
         if self.address in job.terms.panel:

@@ -45,8 +45,8 @@ _log = logging.getLogger(__name__)
 
 class ValidatorService:
     def __init__(self, node: Node, job_store: JobStore, executor: Executor) -> None:
-        self._node, self._watch = node, node.watch
-        self._job_store, self._executor = job_store, executor
+        self.node, self._watch = node, node.watch
+        self.job_store, self.executor = job_store, executor
         self._access = AccessPolicy(node.address, node.watch, job_store)
         self._uploads: dict[int, RoundUploads] = {}
         self._opening: dict[int, threading.Lock] = {}
@@ -69,13 +69,13 @@ class ValidatorService:
         with self._opening.setdefault(job.id, threading.Lock()):
             uploads = self._uploads.get(job.id)
             if uploads is None or uploads.context.attempt.opened != attempt.opened:
-                held, notice = self._job_store.job(job), notice_of(job)
-                current = self._node.job(job.id).current
+                held, notice = self.job_store.job(job), notice_of(job)
+                current = self.node.job(job.id).current
                 if notice is None or current is None or current.opened != attempt.opened:
                     raise RefusedError(f"Round {attempt.round} of job {job.id} is not open.")
-                domain, stores = self._node.contracts.domain, held.vaults.stores(attempt)
+                domain, stores = self.node.contracts.domain, held.vaults.stores(attempt)
                 context = RoundContext(domain, job.id, notice, held.spec, attempt, stores)
-                uploads = RoundUploads(self._node, context, held.vaults[work_name(attempt)])
+                uploads = RoundUploads(self.node, context, held.vaults[work_name(attempt)])
                 self._uploads[job.id] = uploads
             return uploads
 
@@ -97,7 +97,7 @@ class ValidatorService:
     def _writable(self, caller: Address, scope: str, sizes: Mapping[Digest, int]) -> Vault:
         parsed = parse_scope(scope)
         if parsed["spec"]:
-            held = self._job_store.offered(caller, parsed["spec"])
+            held = self.job_store.offered(caller, parsed["spec"])
             held.charge(parsed["vault"], sizes)
             return held.vaults[parsed["vault"]]
         numbers = (int(parsed[name] or 0) for name in ("job", "round", "attempt"))
@@ -110,7 +110,7 @@ class ValidatorService:
         return uploads.vault
 
     def _offer(self, caller: Address, offer: messages.JobOffer) -> messages.Done:
-        self._job_store.receive(caller, offer)
+        self.job_store.receive(caller, offer)
         return messages.Done()
 
     def _keys(self, caller: Address, request: messages.KeyRequest) -> messages.EncryptedKeys:
@@ -119,8 +119,8 @@ class ValidatorService:
             return job, self._access.keys_due(job, caller)
 
         job, names = by_latest_block(self._watch, check)
-        own, vaults = caller == job.client, self._job_store.job(job).vaults
-        recipient = request.recipient if own else self._node.directory.listing(caller).sealing_key
+        own, vaults = caller == job.client, self.job_store.job(job).vaults
+        recipient = request.recipient if own else self.node.directory.listing(caller).sealing_key
         return messages.EncryptedKeys(vaults.encrypt(recipient, job.terms.spec, names))
 
     def _enrol(self, caller: Address, result: messages.ProbeResult) -> messages.Done:
@@ -131,9 +131,9 @@ class ValidatorService:
             return job, seat
 
         job, seat = by_latest_block(self._watch, check)
-        held, notice = self._job_store.job(job), notice_of(job)
+        held, notice = self.job_store.job(job), notice_of(job)
         held.mode.placement.check_cuts(result.cuts)
-        if result.enrolment.signer(self._node.contracts.domain, job.id) != caller:
+        if result.enrolment.signer(self.node.contracts.domain, job.id) != caller:
             raise RefusedError("The probe's result does not bear the caller's signature.")
         probe = held.mode.placement.probe(seat, result.cuts)
         numerics, replayable = result.enrolment.numerics, not held.mode.private_rows
@@ -149,10 +149,10 @@ class ValidatorService:
     def _why_not_replayable(
         self, job: JobState, caller: Address, probe: Probe, numerics: Numerics
     ) -> str | None:
-        executor = RetryingExecutor(self._node, self._executor, job.id)
+        executor = RetryingExecutor(self.node, self.executor, job.id)
         try:
             with self.reports(job.id).probing(caller):
-                return executor.why_not_replayable(self._job_store.job(job).spec, probe, numerics)
+                return executor.why_not_replayable(self.job_store.job(job).spec, probe, numerics)
         except CancelledError:
             raise NotYetError("The job has ended, or the validator is stopping.") from None
         except TdmlError as error:
@@ -163,7 +163,7 @@ class ValidatorService:
         job, _ = by_latest_block(self._watch, check)
         # First, since a report is looked into only while its author has a seat.
         self.reports(job.id).report_failure(caller)
-        if self._job_store.job(job).mode.private_rows:  # nobody can try it for them
+        if self.job_store.job(job).mode.private_rows:  # nobody can try it for them
             self.reports(job.id).refuse(caller, _UNFIT_ROWS)
         return messages.Done()
 
@@ -181,7 +181,7 @@ class ValidatorService:
         uploads, delivery = self.uploads(job, attempt), decode(data, Delivery)
         if not replace(uploads.context, attempt=attempt).has_committed_to(seat, delivery):
             raise RefusedError("That is not the update and trace that the caller committed to.")
-        enrolled = self._job_store.job(job).enrolled.get(caller)
+        enrolled = self.job_store.job(job).enrolled.get(caller)
         if not enrolled or enrolled.enrolment.numerics != delivery.numerics:
             raise RefusedError("That trace names another profile than the one that was probed.")
         uploads.add(seat, delivery)

@@ -45,7 +45,7 @@ _IDLE_TIME = timedelta(days=30)
 class Rendezvous:
     """Where the ranks of one group find each other."""
 
-    place: str
+    location: str
     """A file's path, or the name of the group in torchrun's store."""
     size: int
     parallelism: Parallelism
@@ -54,11 +54,11 @@ class Rendezvous:
 
     def join(self) -> None:
         store: Store
-        if self.place.startswith("/"):
+        if self.location.startswith("/"):
             os.environ["GLOO_SOCKET_IFNAME"] = "lo" if os.uname().sysname == "Linux" else "lo0"
-            store = FileStore(self.place, self.size)
+            store = FileStore(self.location, self.size)
         else:
-            store = PrefixStore(self.place, _torchrun_store())
+            store = PrefixStore(self.location, _torchrun_store())
         store.set(f"here/{self.rank}", "")
         store.wait([f"here/{rank}" for rank in range(self.size)], _JOIN_TIME)
         if self.device != "cpu":  # so that "cuda" means each rank's own card
@@ -116,8 +116,8 @@ class DistributedExecutor(pool.ProcessPool):
     def _run_on_ranks(self, profile: Profile, function: Callable[..., T], *arguments: object) -> T:
         forks, settings, parallelism = self._forks, self._settings, profile.parallelism or "data"
         with ExitStack() as stack:
-            place = stack.enter_context(tempfile.TemporaryDirectory()) + "/meeting"
-            first = Rendezvous(place, profile.ranks, parallelism, self.device)
+            location = stack.enter_context(tempfile.TemporaryDirectory()) + "/rendezvous"
+            first = Rendezvous(location, profile.ranks, parallelism, self.device)
             for rank in range(1, profile.ranks):
                 follower = pool.start_worker(forks, settings, _FOLLOW, replace(first, rank=rank))
                 stack.callback(follower.stop)
@@ -178,7 +178,7 @@ def _lead(rendezvous: Rendezvous, function: Callable[..., T], *arguments: object
     return _run_call(_from_rank_0(buffer.getvalue, "call"), held)  # type: ignore[no-any-return]
 
 
-def follow(line: Connection, cap_bytes: int | None, rendezvous: Rendezvous) -> None:
+def follow(pipe: Connection, cap_bytes: int | None, rendezvous: Rendezvous) -> None:
     """A worker of a rank above 0. It ends when a collective fails, as all do without rank 0."""
     pool.cap_memory(cap_bytes)
     rendezvous.join()
@@ -233,9 +233,6 @@ class _Shared:
 
     def __contains__(self, digest: Digest) -> bool:
         return _from_rank_0(lambda: digest in self._real)
-
-    def receive(self, sender: int, sequence: int) -> Any:
-        return _from_rank_0(lambda: self._real.receive(sender, sequence))
 
     def receive_any(self, sequences: object) -> Any:
         return _from_rank_0(lambda: self._real.receive_any(sequences))

@@ -34,7 +34,7 @@ _FOR_S3 = re.compile(r"AWS_|SSL_CERT_|(?i:(HTTPS?|ALL|NO)_PROXY$)")
 
 
 class Child:
-    """A forked process, and a line to it that ends when it does."""
+    """A forked process, and a pipe to it that ends when it does."""
 
     def __init__(self, pid: int, connection: Connection) -> None:
         self.pid, self.connection = pid, connection
@@ -98,7 +98,7 @@ class ForkServer:
         return ForkServer(ours, process.pid, process.wait)
 
     def start(self, target: str, *arguments: object) -> Child:
-        """Call `module:function` in a new child, with its line to the caller and the arguments."""
+        """Call `module:function` in a new child, with its pipe to the caller and the arguments."""
         ours, theirs = Pipe()
         with self._lock, theirs:
             try:
@@ -134,14 +134,14 @@ def _serve(connection: Connection) -> NoReturn:
     try:
         while True:
             target = connection.recv()
-            line = Connection(recv_handle(connection))
+            pipe = Connection(recv_handle(connection))
             signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGCHLD])
             if (pid := os.fork()) == 0:
                 connection.close()
-                _run_child(target, line)
+                _run_child(target, pipe)
             children.add(pid)
             signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGCHLD])
-            line.close()
+            pipe.close()
             connection.send_bytes(msgpack.encode(pid))
     finally:
         signal.signal(signal.SIGCHLD, signal.SIG_DFL)
@@ -151,12 +151,12 @@ def _serve(connection: Connection) -> NoReturn:
         os._exit(0)
 
 
-def _run_child(target: str, line: Connection) -> NoReturn:
+def _run_child(target: str, pipe: Connection) -> NoReturn:
     status = 1
     try:
         signal.signal(signal.SIGCHLD, signal.SIG_DFL)
         signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGCHLD])
-        pkgutil.resolve_name(target)(line, *line.recv())
+        pkgutil.resolve_name(target)(pipe, *pipe.recv())
         status = 0
     except (EOFError, BrokenPipeError):
         pass  # whoever asked for this child has gone

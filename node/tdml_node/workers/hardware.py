@@ -37,16 +37,16 @@ def free_card_bytes(forks: ForkServer, device: str) -> int | None:
     if not torch.backends.cuda.is_built():
         return None
     child = forks.start(f"{__name__}:ask_card", device)
-    with child.connection as line, contextlib.suppress(EOFError):
-        return msgpack.decode(line.recv_bytes(9), type=int)
+    with child.connection as pipe, contextlib.suppress(EOFError):
+        return msgpack.decode(pipe.recv_bytes(9), type=int)
     return None
 
 
-def ask_card(line: Connection, device: str) -> None:
+def ask_card(pipe: Connection, device: str) -> None:
     import torch
 
     if torch.cuda.is_available() and (torch.device(device).index or 0) < torch.cuda.device_count():
-        line.send_bytes(msgpack.encode(torch.cuda.mem_get_info(device)[0]))
+        pipe.send_bytes(msgpack.encode(torch.cuda.mem_get_info(device)[0]))
 
 
 def _cgroup_values(root: Path, controller: str, name: str) -> Iterator[str]:

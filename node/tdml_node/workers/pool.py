@@ -65,9 +65,9 @@ class Worker:
             if self._child is None:
                 self._child = start_worker(self._forks, self._settings, f"{__name__}:serve")
                 _converse(self._child.connection, None, None, wanted)
-            line, started = self._child.connection, True
-            line.send((self._wrap(function), arguments, threads, transport is not None))
-            reply = _converse(line, returns, transport, wanted)
+            pipe, started = self._child.connection, True
+            pipe.send((self._wrap(function), arguments, threads, transport is not None))
+            reply = _converse(pipe, returns, transport, wanted)
         except (EOFError, OSError):
             self.close()
             kind = WorkerDiedError if started else WorkerStartError
@@ -110,13 +110,13 @@ def retry_crashes(call: Callable[[], T]) -> T:
 
 
 def _converse(
-    line: Connection, returns: Any, transport: StageTransport | None, wanted: Callable[[], bool]
+    pipe: Connection, returns: Any, transport: StageTransport | None, wanted: Callable[[], bool]
 ) -> replies.Returned[Any] | replies.Raised:
     while True:
-        while not line.poll(_LOOK_UP_SECONDS):
+        while not pipe.poll(_LOOK_UP_SECONDS):
             if not wanted():
                 raise AbandonedError("The round closed before the work was done.")
-        reply = replies.read_reply(line, returns)
+        reply = replies.read_reply(pipe, returns)
         if isinstance(reply, replies.Returned | replies.Raised):
             return reply
         if transport is None:
@@ -124,7 +124,7 @@ def _converse(
         if isinstance(reply, replies.Sent):
             transport.send(reply.message)
         else:
-            line.send(transport.receive_any(reply.sequences))
+            pipe.send(transport.receive_any(reply.sequences))
 
 
 class ProcessPool(Executor):
@@ -155,18 +155,15 @@ class ProcessPool(Executor):
 class DaemonTransport:
     """In a worker, it stands for the transport that the daemon holds."""
 
-    def __init__(self, line: Connection) -> None:
-        self._line = line
+    def __init__(self, pipe: Connection) -> None:
+        self._pipe = pipe
 
     def send(self, message: Message) -> None:
-        replies.send_reply(self._line, replies.Sent(message))
-
-    def receive(self, sender: int, sequence: int) -> Envelope:
-        return self.receive_any({sender: sequence})
+        replies.send_reply(self._pipe, replies.Sent(message))
 
     def receive_any(self, sequences: Mapping[int, int]) -> Envelope:
-        replies.send_reply(self._line, replies.Awaited(dict(sequences)))
-        return cast(Envelope, self._line.recv())
+        replies.send_reply(self._pipe, replies.Awaited(dict(sequences)))
+        return cast(Envelope, self._pipe.recv())
 
 
 def cap_memory(cap_bytes: int | None) -> None:
@@ -176,20 +173,20 @@ def cap_memory(cap_bytes: int | None) -> None:
     keep_freed_memory(min(_KEPT_BYTES, cap_bytes // 8) if cap_bytes else _KEPT_BYTES)
 
 
-def serve(line: Connection, cap_bytes: int | None) -> None:
+def serve(pipe: Connection, cap_bytes: int | None) -> None:
     """A worker's whole life."""
     cap_memory(cap_bytes)
-    replies.send_reply(line, replies.Returned(None))  # from here on, a crash may be the work's
+    replies.send_reply(pipe, replies.Returned(None))  # from here on, a crash may be the work's
     while True:
-        if not line.poll(_IDLE_SECONDS):
+        if not pipe.poll(_IDLE_SECONDS):
             release_freed_memory()
-        function, arguments, threads, with_transport = line.recv()
+        function, arguments, threads, with_transport = pipe.recv()
         pin_numerics(threads)
         try:
-            stand_ins = [DaemonTransport(line)] * with_transport
-            replies.send_reply(line, replies.Returned(function(*arguments, *stand_ins)))
+            stand_ins = [DaemonTransport(pipe)] * with_transport
+            replies.send_reply(pipe, replies.Returned(function(*arguments, *stand_ins)))
         except Exception as error:
-            replies.send_reply(line, replies.Raised.of(_explain(error, cap_bytes)))
+            replies.send_reply(pipe, replies.Raised.of(_explain(error, cap_bytes)))
 
 
 def _explain(error: Exception, cap_bytes: int | None) -> TdmlError:

@@ -58,17 +58,17 @@ def return_type(function: Callable[..., object]) -> Any:
     return inspect.signature(function, eval_str=True).return_annotation if quoted else kind
 
 
-def send_reply(line: Connection, reply: Returned[Any] | Raised | Sent | Awaited) -> None:
+def send_reply(pipe: Connection, reply: Returned[Any] | Raised | Sent | Awaited) -> None:
     data = msgpack.encode(reply, enc_hook=_encode_tensor)
     if len(data) > MAX_REPLY_BYTES:
         raise WorkerError(f"The result has {len(data):,} bytes, and may have {MAX_REPLY_BYTES:,}.")
-    line.send_bytes(data)
+    pipe.send_bytes(data)
 
 
-def read_reply(line: Connection, returns: Any) -> Returned[Any] | Raised | Sent | Awaited:
+def read_reply(pipe: Connection, returns: Any) -> Returned[Any] | Raised | Sent | Awaited:
     kinds = Returned[returns] | Raised | Sent | Awaited
     decoder = msgpack.Decoder(kinds, dec_hook=_decode_tensor)
-    data = line.recv_bytes(MAX_REPLY_BYTES)
+    data = pipe.recv_bytes(MAX_REPLY_BYTES)
     try:
         return decoder.decode(data)  # type: ignore[no-any-return]
     except Exception as error:

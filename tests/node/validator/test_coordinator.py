@@ -11,9 +11,9 @@ def test_waiting_for_seats_reads_no_storage_and_wakes_for_each_report():
     woken = []
     reports, job = SeatReports(lambda: woken.append(True)), job_for(None, [PipelineState(0)], [])
     node = SimpleNamespace(job=lambda _: job, contracts=None, watch=None)
-    service = SimpleNamespace(reports=lambda _: reports)
     executor = SimpleNamespace(device="cpu", profile=None, max_ranks=1)
-    coordinator = JobCoordinator(node, None, service, executor, job.id)
+    service = SimpleNamespace(node=node, executor=executor, reports=lambda _: reports)
+    coordinator = JobCoordinator(service, job.id)
 
     seen = [coordinator._staffing()]
     for report in (reports.note_enrolment, lambda: reports.refuse("trainer", "why")):

@@ -25,7 +25,7 @@ class _Recording:
     def send(self, message):
         pass
 
-    def receive(self, sender, sequence):
+    def receive_any(self, sequences):
         return next(self._heard)
 
 

@@ -42,7 +42,7 @@ def hoard() -> int:
 
 def exchange(transport) -> Envelope:
     transport.send(MESSAGE)
-    return transport.receive(1, 7)
+    return transport.receive_any({1: 7})
 
 
 def crash(tally: Path, times: int) -> str:
