@@ -29,7 +29,9 @@ def prepared_for_export(objective: Objective, train: bool) -> Iterator[None]:
             set_buffers(module, copy_buffers(module, lambda buffer: copies[id(buffer)]))
             # A Hugging Face model would build a key-value cache that nothing reads.
             if getattr(getattr(module, "config", None), "use_cache", False):
-                stack.enter_context(patch.object(module.config, "use_cache", False))
+                config: Any = module.config  # `patch.object` would fail on a property or a dict
+                stack.callback(setattr, config, "use_cache", config.use_cache)
+                config.use_cache = False
         objective.train(train)
         skip_value_checks(stack)
         _keep_len_symbolic(stack, objective)

@@ -59,7 +59,10 @@ class Call:
         )
         call = operator(node.op).call
         self._call = torch.no_grad()(call) if node.no_grad else call
-        self._args, self._kwargs = _arguments(node, rows, device)
+        try:
+            self._args, self._kwargs = _arguments(node, rows, device)
+        except FormatError as error:
+            raise FormatError(f"Layer {node.layer or 'model'!r} cannot run. {error}") from None
         self._slots = [(i, str(a)) for i, a in enumerate(self._args) if isinstance(a, _Slot)]
         lists = [argument for argument in self._args if isinstance(argument, list)]
         self._late = _holds_slot([*lists, *self._kwargs.values()])

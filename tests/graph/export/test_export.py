@@ -276,3 +276,20 @@ def test_a_refusal_names_the_layer_and_the_way_out(message, capfd):
     with pytest.raises(JobError, match=message):
         REFUSALS[message]().export()
     assert capfd.readouterr() == ("", "")
+
+
+class AttributeDict(dict):
+    __getattr__, __setattr__ = dict.get, dict.__setitem__
+
+
+class ConfigWithProperty:
+    cached = True
+    use_cache = property(lambda self: self.cached, lambda self, on: setattr(self, "cached", on))
+
+
+@pytest.mark.parametrize("make", [lambda: AttributeDict(use_cache=True), ConfigWithProperty])
+def test_any_kind_of_config_gets_its_use_cache_back(make):
+    case = around(inner=nn.Tanh())
+    case.model.config = make()
+    case.export()
+    assert case.model.config.use_cache is True

@@ -1,8 +1,9 @@
 import pytest
 import torch
 
+from tdml.errors import FormatError
 from tdml.graph.flow import Flow
-from tdml.graph.ir import Graph, Input, Node, Result
+from tdml.graph.ir import Formula, Graph, Input, Node, Result
 from tdml.graph.runtime.interpreter import bind, interpret
 
 NODES = (
@@ -34,3 +35,10 @@ def test_a_wrapper_sees_each_node_and_decides_its_result():
 def test_an_error_names_its_node():
     with pytest.raises(RuntimeError, match=r"Raised by mm\.default in layer 'square'"):
         interpret(CALLS, {"column.x": torch.ones(2, 3)})
+
+
+def test_a_size_without_a_value_names_its_layer():
+    size = Formula("floordiv", (Formula("rows"), 0))
+    graph = Graph((Node("ones.default", {"size": (size,)}, "mask"),), {"output": Result(0)})
+    with pytest.raises(FormatError, match=r"Layer 'mask'.*a batch of 2 rows"):
+        bind(Flow(graph), 2, torch.device("meta"))
