@@ -6,7 +6,7 @@ import logging
 import signal
 import time
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import click
 import psutil
@@ -47,31 +47,21 @@ _log = logging.getLogger(__name__)
 @_api_port_option
 @json_option
 @service
-def up(
-    servers: int,
-    trainers: int,
-    validators: int,
-    adversaries: tuple[str, ...],
-    home: Path | None,
-    chain_port: int,
-    api_port: int,
-    as_json: bool,
-) -> None:
+def up(home: Path | None, as_json: bool, **options: Any) -> None:
     """Run a whole test network on this machine, until Ctrl-C."""
     from tdml_node.localnet.network import Network
 
     signal.signal(signal.SIGTERM, signal.default_int_handler)
-    home = home or data_folder() / "network"
-    network = Network(
-        servers, trainers, validators, adversaries, home, chain_port=chain_port, api_port=api_port
-    )
-    click.get_current_context().call_on_close(network.close)
-    from tdml_node.runtime.endpoints import require_free  # beside the fork servers' imports
+    with contextlib.suppress(KeyboardInterrupt), contextlib.ExitStack() as stack:
+        network = Network(home=home or data_folder() / "network", **options)
+        stack.callback(network.close)
+        from tdml_node.runtime.endpoints import require_free  # beside the fork servers' imports
 
-    require_free(f"127.0.0.1:{chain_port}", "--chain-port")
-    require_free(f"127.0.0.1:{api_port}", "--api-port")
-    _log.info("Starting a chain, %d nodes and the API.", servers + trainers + validators)
-    with contextlib.suppress(KeyboardInterrupt), network:
+        require_free(f"127.0.0.1:{options['chain_port']}", "--chain-port")
+        require_free(f"127.0.0.1:{options['api_port']}", "--api-port")
+        count = options["servers"] + options["trainers"] + options["validators"]
+        _log.info("Starting a chain, %d nodes and the API.", count)
+        stack.enter_context(network)
         click.echo(_as_json(network) if as_json else _directions(network))
         _watch_over(network)
 

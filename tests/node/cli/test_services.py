@@ -52,6 +52,13 @@ def test_up_serves_what_it_prints_and_leaves_nothing_behind(tmp_path):
     assert not any(psutil.pid_exists(node["pid"]) for node in said["nodes"])
 
 
+def test_up_ends_with_0_when_it_is_stopped_before_its_chain_starts(tdml_node, monkeypatch):
+    monkeypatch.setattr(
+        "tdml_node.runtime.endpoints.require_free", lambda *_: signal.raise_signal(signal.SIGTERM)
+    )
+    assert tdml_node("up", *SMALL).exit_code == 0
+
+
 @pytest.mark.slow
 def test_up_outlives_a_trainer_and_fails_with_its_chain(tmp_path):
     with Command(tmp_path, "up", *SMALL) as up:
