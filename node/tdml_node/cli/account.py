@@ -9,10 +9,9 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from tdml.cli.options import ADDRESS, WEI, contract_option, json_option, option, rpc_url_option
-from tdml.cli.passwords import password_option
+from tdml.cli.passwords import ask_password, given_password, password_option
 from tdml.errors import TdmlError
 from tdml.units import format_wei
-from tdml_node.cli.passwords import password_for
 from tdml_node.cli.running import FILE, default_home, home_option
 
 if TYPE_CHECKING:
@@ -21,6 +20,7 @@ if TYPE_CHECKING:
     from tdml.wallet import Wallet
 
 _PLAY_GAS_MONEY = 10**18
+_Done = tuple[str, "TransactionReceipt"]
 
 
 class _ShowsByDefault(click.Group):
@@ -56,7 +56,7 @@ def _keyed(command: Callable[..., None]) -> Callable[..., None]:
         from tdml_node.runtime.folder import NodeFolder
 
         connection = Connection(rpc_url)
-        keystore = keystore or NodeFolder(home or default_home(connection.chain_id, role)).keystore
+        keystore = keystore or NodeFolder(home or default_home(role, connection.chain_id)).keystore
         command(connection=connection, keystore=keystore, **options)
 
     return run
@@ -121,7 +121,7 @@ def show(
     click.echo(f"  {'jobs':9}{own.running_jobs} running\n  {'verdicts':9}{record_text or 'none'}")
 
 
-def _transacting(command: Callable[..., tuple[str, "TransactionReceipt"]]) -> Callable[..., None]:
+def _transacting(command: Callable[..., _Done]) -> Callable[..., None]:
     """The command gets the contracts and the key's address, and says what it did."""
 
     @_keyed
@@ -145,9 +145,7 @@ def _transacting(command: Callable[..., tuple[str, "TransactionReceipt"]]) -> Ca
 @account.command()
 @option("--to", type=ADDRESS, help="Who gets it; by default the key's own wallet.")
 @_transacting
-def withdraw(
-    contracts: "Contracts", address: str, to: str | None
-) -> tuple[str, "TransactionReceipt"]:
+def withdraw(contracts: "Contracts", address: str, to: str | None) -> _Done:
     """Take out the whole balance: earnings, refunds and released stake."""
     from tdml.chain.events import Withdrawn, decode_event
 
@@ -161,7 +159,7 @@ def withdraw(
 @account.command()
 @click.argument("amount", type=WEI)
 @_transacting
-def stake(contracts: "Contracts", address: str, amount: int) -> tuple[str, "TransactionReceipt"]:
+def stake(contracts: "Contracts", address: str, amount: int) -> _Done:
     """Add AMOUNT, such as '0.5 ether', from the wallet to a registered node's stake."""
     _fund_if_play(contracts.connection, address, amount + _PLAY_GAS_MONEY)
     return f"Staked {format_wei(amount)}.", contracts.stake(amount)
@@ -170,9 +168,7 @@ def stake(contracts: "Contracts", address: str, amount: int) -> tuple[str, "Tran
 @account.command()
 @click.argument("amount", type=WEI, required=False)
 @_transacting
-def unstake(
-    contracts: "Contracts", address: str, amount: int | None
-) -> tuple[str, "TransactionReceipt"]:
+def unstake(contracts: "Contracts", address: str, amount: int | None) -> _Done:
     """Move AMOUNT of free stake, by default all of it, to the balance."""
     funds = contracts.funds(address)
     free = funds.stake - funds.locked
@@ -193,19 +189,12 @@ def unstake(
 @option("--keystore", type=FILE, help="The owner's key. A dev chain has one by default.")
 @password_option
 @json_option
-def admit(
-    validator: str,
-    rpc_url: str,
-    contract: str,
-    keystore: Path | None,
-    password_file: Path | None,
-    as_json: bool,
-) -> None:
+def admit(validator: str, rpc_url: str, contract: str, as_json: bool, **key: Path | None) -> None:
     """As the network's owner, let jobs name VALIDATOR. This cannot be undone."""
     from tdml.chain.connection import Connection
 
     connection = Connection(rpc_url)
-    contracts = _signed(connection, contract, owner_wallet(connection, keystore, password_file))
+    contracts = _signed(connection, contract, owner_wallet(connection, **key))
     _report(f"Admitted {validator}.", contracts.admit(validator), as_json)
 
 
@@ -236,6 +225,27 @@ def _open(connection: "Connection", keystore: Path, password_file: Path | None) 
     refuse_dev_key(wallet, connection)
     _fund_if_play(connection, wallet.address, _PLAY_GAS_MONEY)
     return wallet
+
+
+def password_for(keystore: Path, password_file: Path | None, *, play_money: bool) -> str:
+    """The password that opens `keystore`, or that will protect it if it does not exist yet."""
+    from tdml.crypto.keys import is_throwaway
+    from tdml_node.settings import DEV_PASSWORD
+
+    new = not keystore.exists()
+    throwaway = not new and is_throwaway(keystore)
+    if throwaway and not play_money:
+        raise TdmlError(
+            f"{keystore} is a dev key: it was made for play money, and its password protects "
+            "nothing. Give another --home, where a new key will be made."
+        )
+    if (password := given_password(password_file)) is None:
+        password = DEV_PASSWORD if play_money and (new or throwaway) else ask_password(keystore)
+    if not password and new:
+        raise TdmlError(f"The first line of {password_file} is empty. Put the password there.")
+    if password == DEV_PASSWORD and not play_money:
+        raise TdmlError("That is the dev chain's password, which everyone knows. Choose another.")
+    return password
 
 
 def _existing(keystore: Path) -> Path:

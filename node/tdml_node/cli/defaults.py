@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from tdml.errors import TdmlError
 from tdml.units import format_bytes
-from tdml_node.cli.passwords import password_for
+from tdml_node.cli.account import password_for
 from tdml_node.cli.running import default_home, take_replica
 from tdml_node.workers import hardware
 from tdml_node.workers.forkserver import ForkServer
@@ -53,7 +53,7 @@ def settings_for(
             raise TdmlError(f"Others must dial a {role}. Give --advertise with its host and port.")
         options["bind"] = choose_bind(options["bind"], options["advertise"])
         require_free(options["bind"], "--bind")
-    home = home or default_home(connection.chain_id, role)
+    home = home or default_home(role, connection.chain_id)
     home = take_replica(home) if replica else home
     password = password_for(NodeFolder(home).keystore, password_file, play_money=play_money)
     share = _share(forks, device, options.get("workers") or options["max_jobs"])

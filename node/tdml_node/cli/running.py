@@ -19,7 +19,6 @@ from tdml_node.workers.forkserver import ForkServer
 
 _log = logging.getLogger("tdml_node")
 
-
 FOLDER = UserPath(file_okay=False, path_type=Path)
 FILE = UserPath(dir_okay=False, path_type=Path)
 
@@ -32,13 +31,10 @@ confirmations_option = option(
 )
 
 
-def data_folder() -> Path:
-    return Path(os.environ.get("XDG_DATA_HOME") or Path.home() / ".local/share") / "tdml"
-
-
-def default_home(chain_id: int, role: str) -> Path:
-    """One for each chain, so that a key made for play money never meets real money."""
-    return data_folder() / f"chain-{chain_id}" / role
+def default_home(name: str, chain_id: int | None = None) -> Path:
+    """A node has one for each chain, so that a key made for play money never meets real money."""
+    folder = Path(os.environ.get("XDG_DATA_HOME") or Path.home() / ".local/share") / "tdml"
+    return folder / name if chain_id is None else folder / f"chain-{chain_id}" / name
 
 
 def take_replica(home: Path) -> Path:

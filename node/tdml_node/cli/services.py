@@ -15,14 +15,7 @@ from tdml.cli.options import contract_option, json_option, option, rpc_url_optio
 from tdml.cli.passwords import password_option
 from tdml.errors import TdmlError
 from tdml_node.cli.account import owner_wallet
-from tdml_node.cli.running import (
-    FILE,
-    confirmations_option,
-    data_folder,
-    default_home,
-    home_option,
-    service,
-)
+from tdml_node.cli.running import FILE, confirmations_option, default_home, home_option, service
 
 if TYPE_CHECKING:
     from tdml_node.localnet.network import Network
@@ -53,7 +46,7 @@ def up(home: Path | None, as_json: bool, **options: Any) -> None:
 
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     with contextlib.suppress(KeyboardInterrupt), contextlib.ExitStack() as stack:
-        network = Network(home=home or data_folder() / "network", **options)
+        network = Network(home=home or default_home("network"), **options)
         stack.callback(network.close)
         from tdml_node.runtime.endpoints import require_free  # beside the fork servers' imports
 
@@ -111,14 +104,13 @@ def chain(home: Path | None, host: str, chain_port: int) -> None:
     from tdml_node import devchain
     from tdml_node.runtime.folder import NodeFolder
 
-    folder = NodeFolder(home or data_folder() / "devchain")
+    folder = NodeFolder(home or default_home("devchain"))
     folder.claim("chain")
-    devchain.serve(
-        folder.path,
-        host,
-        chain_port,
-        lambda url: _log.info("The dev chain is at %s and is kept in %s", url, folder.path),
-    )
+
+    def ready(url: str) -> None:
+        _log.info("The dev chain is at %s and is kept in %s", url, folder.path)
+
+    devchain.serve(folder.path, host, chain_port, ready)
 
 
 @click.command()
@@ -161,12 +153,8 @@ def api(
     from tdml.chain.connection import Connection
     from tdml_node.api import serve
 
-    serve(
-        rpc_url,
-        contract,
-        home or default_home(Connection(rpc_url).chain_id, "api"),
-        host,
-        api_port,
-        lambda url: _log.info("The dashboard is at %s and the API under /v1.", url),
-        confirmations=confirmations,
-    )
+    def ready(url: str) -> None:
+        _log.info("The dashboard is at %s and the API under /v1.", url)
+
+    home = home or default_home("api", Connection(rpc_url).chain_id)
+    serve(rpc_url, contract, home, host, api_port, ready, confirmations=confirmations)
