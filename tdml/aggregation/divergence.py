@@ -238,14 +238,10 @@ def _measure_layer(layer: Sequence[Sketch]) -> Floats:
     distances = np.linalg.norm(samples - np.median(samples, axis=0), axis=1)
     units = samples / (np.linalg.norm(samples, axis=1, keepdims=True) + _TINY)
     cosines = (units @ units.T)[~np.eye(count, dtype=bool)].reshape(count, count - 1)
-    return np.stack(
-        [
-            distances * math.sqrt(layer[0].size / sampled),
-            np.median(cosines, axis=1),
-            units.sum(axis=1) / math.sqrt(sampled),
-            np.abs(units).sum(axis=1) / math.sqrt(sampled),
-        ]
-    )
+    offsets = units.sum(axis=1) / math.sqrt(sampled)
+    densities = np.abs(units).sum(axis=1) / math.sqrt(sampled)
+    distances *= math.sqrt(layer[0].size / sampled)
+    return np.stack([distances, np.median(cosines, axis=1), offsets, densities])
 
 
 def _findings(sketches: Sketches, owners: Owners) -> Iterator[tuple[int, int, _Finding]]:

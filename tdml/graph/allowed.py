@@ -75,17 +75,8 @@ _ARITHMETIC = _ELEMENTWISE + _ACTIVATIONS + _REDUCTIONS + _LINEAR_ALGEBRA
 ALLOWED = frozenset((_ARITHMETIC + _LAYERS + _LOSSES + _REARRANGING + _FACTORIES).split())
 
 # Overloads that reinterpret bytes, or whose result's shape depends on the data.
-REFUSED = frozenset(
-    {
-        "view.dtype",
-        "where.default",
-        "narrow.Tensor",
-        "repeat_interleave.Tensor",
-        "repeat_interleave.self_Tensor",
-        "tensor_split.tensor_indices_or_sections",
-        "lstm.data",
-        "gru.data",
-        "rnn_relu.data",
-        "rnn_tanh.data",
-    }
-)
+_UNSAFE_OVERLOADS = """
+    view.dtype where.default narrow.Tensor repeat_interleave.Tensor repeat_interleave.self_Tensor
+    tensor_split.tensor_indices_or_sections lstm.data gru.data rnn_relu.data rnn_tanh.data
+"""
+REFUSED = frozenset(_UNSAFE_OVERLOADS.split())

@@ -4,28 +4,15 @@ import math
 from collections.abc import Collection, Sequence
 
 from tdml.errors import FormatError
-from tdml.graph import limits
+from tdml.graph import ir, limits
 from tdml.graph.flow import Flow, name_of
-from tdml.graph.ir import (
-    Argument,
-    Formula,
-    Graph,
-    Input,
-    Item,
-    Node,
-    Program,
-    Result,
-    State,
-    Symbol,
-    Value,
-)
 from tdml.graph.operators import LOCAL_PARAMETERS, MEMORY_FORMATS, NON_FINITE, operator
 from tdml.tensors import DTYPES, TensorSpec
 
 _TERMS = {"rows": 0, "int": 1}
 
 
-def check_program(program: Program) -> None:
+def check_program(program: ir.Program) -> None:
     """Raises `FormatError` unless every operator, argument, reference and cut is sound.
 
     The sizes of intermediate results depend on the batch: `costs.measure` checks those.
@@ -46,7 +33,7 @@ def check_program(program: Program) -> None:
     if program.train is not None:
         if set(program.train.outputs) != {"loss"} or "loss" not in program.eval.outputs:
             raise FormatError("Both graphs must return a loss, and the train graph nothing else.")
-        buffers = {State(tensor.name) for tensor in program.tensors if tensor.role == "buffer"}
+        buffers = {ir.State(tensor.name) for tensor in program.tensors if tensor.role == "buffer"}
         _check_graph(program, program.train, writable=buffers)
     _check_graph(program, program.eval, writable=())
 
@@ -73,12 +60,12 @@ def _check_spec(name: str, spec: TensorSpec) -> None:
     _at_most(f"bytes in {name!r}", extent_bytes, limits.MAX_TENSOR_BYTES)
 
 
-def _check_graph(program: Program, graph: Graph, writable: Collection[Value]) -> None:
+def _check_graph(program: ir.Program, graph: ir.Graph, writable: Collection[ir.Value]) -> None:
     _at_most("nodes in a graph", len(graph.nodes), limits.MAX_NODES)
     _at_most("cuts in a graph", len(graph.cuts), limits.MAX_CUTS)
     _check_names("layer", list({node.layer for node in graph.nodes}))
-    given: list[Value] = [State(tensor.name) for tensor in program.tensors]
-    given += [Input(column.name) for column in program.columns]
+    given: list[ir.Value] = [ir.State(tensor.name) for tensor in program.tensors]
+    given += [ir.Input(column.name) for column in program.columns]
     scope = _Scope(given)
     for index, node in enumerate(graph.nodes):
         try:
@@ -104,12 +91,12 @@ def _check_graph(program: Program, graph: Graph, writable: Collection[Value]) ->
 class _Scope:
     """What the next node may refer to."""
 
-    def __init__(self, given: Collection[Value]) -> None:
+    def __init__(self, given: Collection[ir.Value]) -> None:
         self.tensors = set(given)
-        self._tuples: set[Value] = set()
+        self._tuples: set[ir.Value] = set()
         self._items = 0
 
-    def add(self, index: int, node: Node) -> None:
+    def add(self, index: int, node: ir.Node) -> None:
         op = operator(node.op)
         parameters = {p.name: p for p in op.parameters if p.name not in LOCAL_PARAMETERS}
         required = {name for name, parameter in parameters.items() if parameter.required}
@@ -123,9 +110,9 @@ class _Scope:
                 )
         if node.args.get("sparse") or node.args.get("sparse_grad"):
             raise FormatError("Sparse gradients cannot travel. Build the layer with sparse=False.")
-        (self._tuples if op.returns_tuple else self.tensors).add(Result(index))
+        (self._tuples if op.returns_tuple else self.tensors).add(ir.Result(index))
 
-    def _fits(self, argument: Argument, kind: str) -> bool:
+    def _fits(self, argument: ir.Argument, kind: str) -> bool:
         if kind.startswith("Optional["):
             return argument is None or self._fits(argument, kind[len("Optional[") : -1])
         if kind.startswith("List["):
@@ -134,13 +121,13 @@ class _Scope:
             return all(self._fits(item, kind[len("List[") : -1]) for item in items)
         return not isinstance(argument, tuple) and self._item_fits(argument, kind)
 
-    def _item_fits(self, item: Item, kind: str) -> bool:
+    def _item_fits(self, item: ir.Item, kind: str) -> bool:
         self._count()
-        if isinstance(item, Value):
+        if isinstance(item, ir.Value):
             return item in {"Tensor": self.tensors, "Tuple": self._tuples}.get(kind, ())
         match kind:
             case "Tensor" | "number" | "float":
-                named = isinstance(item, Symbol) and item.name in NON_FINITE
+                named = isinstance(item, ir.Symbol) and item.name in NON_FINITE
                 return named or self._is_number(item)
             case "int" | "SymInt":
                 return not isinstance(item, float) and self._is_number(item)
@@ -149,13 +136,13 @@ class _Scope:
             case "str":
                 return isinstance(item, str) and len(item) <= limits.MAX_NAME_LENGTH
             case "ScalarType":
-                return isinstance(item, Symbol) and item.name in DTYPES
+                return isinstance(item, ir.Symbol) and item.name in DTYPES
             case "MemoryFormat":
-                return isinstance(item, Symbol) and item.name in MEMORY_FORMATS
+                return isinstance(item, ir.Symbol) and item.name in MEMORY_FORMATS
         return False
 
-    def _is_number(self, item: Item, depth: int = 1) -> bool:
-        if isinstance(item, Formula):
+    def _is_number(self, item: ir.Item, depth: int = 1) -> bool:
+        if isinstance(item, ir.Formula):
             self._count()
             _at_most("levels in a formula", depth, limits.MAX_NESTING)
             return len(item.terms) == _TERMS.get(item.op, 2) and all(

@@ -1,6 +1,6 @@
 """Checks that an exported graph computes what the model itself does."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,6 +11,7 @@ from tdml.errors import FormatError, JobError
 from tdml.graph.export import tracing
 from tdml.graph.export.inventory import Inventory
 from tdml.graph.export.objective import Objective
+from tdml.graph.export.tracing import Named
 from tdml.graph.flow import Flow, name_of
 from tdml.graph.ir import Graph, Input, Program, State, Symbol
 from tdml.graph.runtime.interpreter import bind, interpret
@@ -23,7 +24,7 @@ class Comparison:
     objective: Objective
     inventory: Inventory
     program: Program
-    sample: Mapping[str, Tensor]
+    sample: Named
 
     def check_outputs(self, graph: Graph, other_rows: Iterable[int]) -> None:
         """Compare outputs and buffers on the sample, and on a batch of each of `other_rows`."""
@@ -55,7 +56,7 @@ class Comparison:
             "Function, and Python code cannot travel. Use `detach`: `x + (f(x) - x).detach()` "
             "passes a gradient straight through f, and `2 * x.detach() - x` reverses it."
         )
-        own = {name: p for name, p in self.objective.model.named_parameters() if p.requires_grad}
+        own: Named = {n: p for n, p in self.objective.model.named_parameters() if p.requires_grad}
         state = self._fresh_state()
         try:
             expected = tracing.eager_gradients(self.objective, list(self.sample.values()), own)
@@ -68,23 +69,22 @@ class Comparison:
         if not all(_agree(found[name], expected[name], tolerance) for name in own):
             raise refusal
 
-    def _difference(
-        self, graph: Graph, batch: Mapping[str, Tensor], expected: tracing.EagerRun
-    ) -> str | None:
+    def _difference(self, graph: Graph, batch: Named, eager: tuple[Named, Named]) -> str | None:
         """The name of the first output or buffer on which the graph and the model disagree."""
+        expected, buffers = eager
         state = self._fresh_state()
         with torch.no_grad():
             outputs = _run(graph, state, batch)
-        pairs = {name: (outputs[name], expected.outputs[name]) for name in outputs}
+        pairs = {name: (outputs[name], expected[name]) for name in outputs}
         if graph is self.program.train:
-            for path, buffer in expected.buffers.items():
+            for path, buffer in buffers.items():
                 name = self.inventory.by_path.get(path, "")
                 if name in state and state[name].shape == buffer.shape:
                     pairs[f"buffer {name!r}"] = (state[name], buffer)
         tolerance = _tolerance(self.program, graph)
         return next((name for name, pair in pairs.items() if not _agree(*pair, tolerance)), None)
 
-    def _fresh_state(self) -> dict[str, Tensor]:
+    def _fresh_state(self) -> Named:
         """Buffers are copied, and the rest shares memory with the model."""
         tensors = self.program.tensors
         state = {tensor.name: self.inventory.tensors[tensor.name].detach() for tensor in tensors}
@@ -97,7 +97,7 @@ def _tolerance(program: Program, graph: Graph) -> float:
     return 1e-4 if dtypes.isdisjoint(_HALF) else 2e-2
 
 
-def _run(graph: Graph, state: Mapping[str, Tensor], batch: Mapping[str, Tensor]) -> dict[str, Any]:
+def _run(graph: Graph, state: Named, batch: Named) -> dict[str, Any]:
     """Unlike a stage, this keeps the model's own layouts and its one stream of random numbers."""
     values: dict[str, Any] = {name_of(Input(name)): column for name, column in batch.items()}
     values |= {name_of(State(name)): tensor for name, tensor in state.items()}

@@ -44,7 +44,10 @@ def convert(
     """The traced module's nodes and its results. `inputs` stand for its placeholders."""
     converter = _Converter(row_symbols)
     returned = converter.inline(module, inputs, no_grad=False, autocast=False)
-    results = [item if isinstance(item, Result) else converter.copy(item) for item in returned]
+    results = [
+        item if isinstance(item, Result) else converter.add(Node("clone.default", {"self": item}))
+        for item in returned
+    ]
     return tuple(converter.nodes), results
 
 
@@ -52,9 +55,6 @@ class _Converter:
     def __init__(self, row_symbols: Collection[Any]) -> None:
         self._row_symbols = row_symbols
         self.nodes: list[Node] = []
-
-    def copy(self, value: Value) -> Result:
-        return self._add(Node("clone.default", {"self": value}))
 
     def inline(
         self, module: fx.GraphModule, inputs: Sequence[Any], *, no_grad: bool, autocast: bool
@@ -93,7 +93,7 @@ class _Converter:
             return self.inline(args[4], args[5:], no_grad=no_grad, autocast=args[2])
         if isinstance(args[0], list):
             return args[0][args[1]]
-        return self._add(Node(GETITEM, {"self": args[0], "index": args[1]}, _layer(node)))
+        return self.add(Node(GETITEM, {"self": args[0], "index": args[1]}, _layer(node)))
 
     def _aten(self, node: fx.Node, known: dict[fx.Node, Any], no_grad: bool, cast: bool) -> Result:
         name = str(_without_out(node.target)).removeprefix("aten.")
@@ -107,10 +107,10 @@ class _Converter:
             known |= self._casts(node, known, no_grad)
         args = {k: _argument(v, known) for k, v in given.items() if k not in LOCAL_PARAMETERS}
         out = args.pop("out", None)
-        result = self._add(Node(name, args, _layer(node), no_grad))
+        result = self.add(Node(name, args, _layer(node), no_grad))
         if out is None:
             return result
-        return self._add(Node("copy_.default", {"self": out, "src": result}, _layer(node), no_grad))
+        return self.add(Node("copy_.default", {"self": out, "src": result}, _layer(node), no_grad))
 
     def _casts(self, node: fx.Node, known: dict[fx.Node, Any], no_grad: bool) -> dict[fx.Node, Any]:
         """Spell out what autocast would do, so that every device does the same."""
@@ -120,10 +120,10 @@ class _Converter:
             found = getattr(source.meta.get("val"), "dtype", None)
             if found != dtype and found in (torch.float32, torch.bfloat16, torch.float16):
                 args = {"self": known[source], "dtype": _argument(dtype, known)}
-                casts[source] = self._add(Node("_to_copy.default", args, _layer(node), no_grad))
+                casts[source] = self.add(Node("_to_copy.default", args, _layer(node), no_grad))
         return casts
 
-    def _add(self, node: Node) -> Result:
+    def add(self, node: Node) -> Result:
         self.nodes.append(node)
         return Result(len(self.nodes) - 1)
 
@@ -167,9 +167,7 @@ def _argument(argument: Any, known: Mapping[fx.Node, Any]) -> Any:
 
 
 def _depends_on_data(example: Any, row_symbols: Collection[Any]) -> bool:
-    sizes = [
-        internals.expression_of(size) for size in example.shape if isinstance(size, torch.SymInt)
-    ]
+    sizes = [internals.expression_of(n) for n in example.shape if isinstance(n, torch.SymInt)]
     return any(symbol not in row_symbols for size in sizes for symbol in size.free_symbols)
 
 
@@ -180,10 +178,8 @@ def _formula(expression: Any, row_symbols: Collection[Any]) -> int | float | For
         if expression not in row_symbols:
             raise FormatError(f"It reads a number or a size out of the data. {_FIXED_SHAPES}")
         return Formula("rows")
-    kind, terms = (
-        type(expression).__name__,
-        [_formula(term, row_symbols) for term in expression.args],
-    )
+    kind = type(expression).__name__
+    terms = [_formula(term, row_symbols) for term in expression.args]
     if kind == "ToFloat":
         return Formula("mul", (terms[0], 1.0))
     if kind == "OpaqueUnaryFn_sqrt":

@@ -41,11 +41,9 @@ class Inventory:
                     f"The loss has a trainable parameter, {path!r}, and only the model is trained. "
                     "Move it into the model, or freeze it."
                 )
-        paths = (
-            *objective.named_parameters(remove_duplicate=False),
-            *objective.named_buffers(remove_duplicate=False),
-        )
-        self.by_path = {path: self.add(path, tensor) for path, tensor in paths}
+        paths: dict[str, Tensor] = dict(objective.named_parameters(remove_duplicate=False))
+        paths.update(objective.named_buffers(remove_duplicate=False))
+        self.by_path = {path: self.add(path, tensor) for path, tensor in paths.items()}
 
     def add(self, name: str, tensor: Tensor) -> str:
         if id(tensor) not in self._names:

@@ -18,13 +18,7 @@ class Objective(nn.Module):
     """Gives "loss" if `scored`, and in eval mode also "output", if there is a prediction."""
 
     def __init__(
-        self,
-        model: nn.Module,
-        loss: Loss | None,
-        columns: Sequence[str],
-        *,
-        keywords: bool,
-        scored: bool,
+        self, model: nn.Module, loss: Loss | None, columns: list[str], keywords: bool, scored: bool
     ) -> None:
         super().__init__()
         self.model, self.loss = model, loss

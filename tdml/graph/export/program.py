@@ -47,20 +47,13 @@ def export(
     training = trace(objective, list(sample.values()), True) if train else None
     evaluation = trace(objective, list(sample.values()), False)
     try:
-        program = _assemble(
-            None if training is None else _graph(training, state, sample, True),
-            _graph(evaluation, state, sample, False),
-            state,
-            sample,
-        )
+        train_graph = None if training is None else _graph(training, state, sample, True)
+        program = _assemble(train_graph, _graph(evaluation, state, sample, False), state, sample)
         check_program(program)
-        if program.train is not None:
-            program = _freeze_untrained(program, dry_run(program, program.train, rows).trained)
-        program = replace(
-            program,
-            train=program.train and _with_cuts(program, program.train, rows),
-            eval=_with_cuts(program, program.eval, rows),
-        )
+        if train_graph is not None:
+            program = _freeze_untrained(program, dry_run(program, train_graph, rows).trained)
+            train_graph = _with_cuts(program, train_graph, rows)
+        program = replace(program, train=train_graph, eval=_with_cuts(program, program.eval, rows))
     except FormatError as error:
         run_eagerly(objective, list(sample.values()), train)
         raise JobError(f"Cannot export the model. {error}") from None

@@ -8,6 +8,9 @@ from tdml.graph.flow import Flow
 from tdml.graph.ir import Argument, Graph, Item, Node, Result, Value
 from tdml.graph.operators import is_random, reads, writes
 
+_Stores = dict[int, list[tuple[Value, Result]]]
+"""The buffers to overwrite after a node, each with its new value."""
+
 
 def without_dead_nodes(graph: Graph) -> Graph:
     """Random nodes stay, so that the graph draws what the model draws and can be compared."""
@@ -17,17 +20,14 @@ def without_dead_nodes(graph: Graph) -> Graph:
         if Result(index) in live or writes(node) or is_random(node):
             live.update(reads(node))
             kept.append(index)
-    return _rebuild(graph, kept[::-1], {}, {})
+    return _rebuild(graph, kept[::-1], [], {})
 
 
 def writing_to_copies(graph: Graph, protected: Collection[Value]) -> Graph:
     """The graph, with each protected value that it would change copied before its first use."""
     flow = Flow(graph)
-    copies: dict[int, list[Value]] = {}
-    for value in protected:
-        if flow.writer(value) is not None:
-            copies.setdefault(flow.uses[value][0], []).append(value)
-    return _rebuild(graph, range(len(graph.nodes)), copies, {}) if copies else graph
+    changed = [value for value in protected if flow.writer(value) is not None]
+    return _rebuild(graph, range(len(graph.nodes)), changed, {})
 
 
 def assigning(graph: Graph, assigned: Mapping[Value, Result]) -> Graph:
@@ -36,23 +36,15 @@ def assigning(graph: Graph, assigned: Mapping[Value, Result]) -> Graph:
     Readers get a copy, because autograd may need the old value after it has been overwritten.
     """
     flow = Flow(graph)
-    copies: dict[int, list[Value]] = {}
-    stores: dict[int, list[tuple[Value, Result]]] = {}
+    stores: _Stores = {}
     for buffer, result in assigned.items():
-        if buffer in flow.uses:
-            copies.setdefault(flow.uses[buffer][0], []).append(buffer)
         ready = max(result.node, flow.last_use(buffer), flow.writer(result) or 0)
         stores.setdefault(ready, []).append((buffer, result))
-    return _rebuild(graph, range(len(graph.nodes)), copies, stores) if assigned else graph
+    return _rebuild(graph, range(len(graph.nodes)), list(assigned), stores)
 
 
-def _rebuild(
-    graph: Graph,
-    kept: Collection[int],
-    copies: Mapping[int, list[Value]],
-    stores: Mapping[int, list[tuple[Value, Result]]],
-) -> Graph:
-    """Keep the given nodes, with `copies` made before them and `stores` after."""
+def _rebuild(graph: Graph, kept: Collection[int], copied: list[Value], stores: _Stores) -> Graph:
+    """Keep the given nodes. Each of `copied` is cloned before its first use."""
     moved: dict[Value, Result] = {}
     nodes: list[Node] = []
 
@@ -64,7 +56,8 @@ def _rebuild(
 
     for index in kept:
         node = graph.nodes[index]
-        for value in copies.get(index, ()):
+        first_read = [value for value in reads(node) if value not in moved]
+        for value in [each for each in copied if each in first_read]:
             moved[value] = Result(len(nodes))
             nodes.append(Node("clone.default", {"self": value}, node.layer))
         moved[Result(index)] = Result(len(nodes))

@@ -1,7 +1,7 @@
 """Runs a user's model, eagerly or under `torch.export`, and says which layer fails if one does."""
 
 import traceback
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from types import FrameType
 from typing import Any
@@ -30,12 +30,7 @@ _CAUSES = {
     ),
 }
 
-
-@dataclass(frozen=True)
-class EagerRun:
-    outputs: dict[str, Tensor]
-    buffers: dict[str, Tensor]
-    """As the run left them, by their paths in the objective."""
+Named = dict[str, Tensor]
 
 
 @dataclass(frozen=True)
@@ -49,19 +44,18 @@ class Trace:
     """The layers that attach Python code to the backward pass."""
 
 
-def eager_gradients(
-    objective: Objective, columns: Sequence[Tensor], parameters: Mapping[str, Tensor]
-) -> dict[str, Tensor]:
+def eager_gradients(objective: Objective, columns: list[Tensor], parameters: Named) -> Named:
     with prepared_for_export(objective, train=True), torch.enable_grad():
         return gradients(_call(objective, columns)["loss"], parameters)
 
 
-def gradients(loss: Tensor, parameters: Mapping[str, Tensor]) -> dict[str, Tensor]:
+def gradients(loss: Tensor, parameters: Named) -> Named:
     found = torch.autograd.grad(loss, list(parameters.values()), materialize_grads=True)
     return dict(zip(parameters, found, strict=True))
 
 
-def run_eagerly(objective: Objective, columns: Sequence[Tensor], train: bool) -> EagerRun:
+def run_eagerly(objective: Objective, columns: list[Tensor], train: bool) -> tuple[Named, Named]:
+    """The outputs, and the buffers as the run left them, by their paths in the objective."""
     with prepared_for_export(objective, train), torch.no_grad():
         modules = list(objective.modules())
         for attributes in map(vars, modules):
@@ -74,7 +68,7 @@ def run_eagerly(objective: Objective, columns: Sequence[Tensor], train: bool) ->
             for module, buffers in zip(modules, saved, strict=True):
                 internals.set_buffers(module, buffers)
             outputs = _call(objective, columns)
-        return EagerRun(outputs, dict(objective.named_buffers()))
+        return outputs, dict(objective.named_buffers())
 
 
 def _attribute_marks(modules: Sequence[torch.nn.Module]) -> list[tuple[int, int]]:
@@ -82,10 +76,10 @@ def _attribute_marks(modules: Sequence[torch.nn.Module]) -> list[tuple[int, int]
     return [(id(v), internals.write_count(v) if isinstance(v, Tensor) else 0) for v in values]
 
 
-def _call(objective: Objective, columns: Sequence[Tensor]) -> dict[str, Tensor]:
+def _call(objective: Objective, columns: list[Tensor]) -> Named:
     torch.default_generator.manual_seed(CHECK_SEED)
     try:
-        outputs: dict[str, Tensor] = objective(*(column.clone() for column in columns))[0]
+        outputs: Named = objective(*(column.clone() for column in columns))[0]
     except JobError:
         raise
     except Exception as error:
@@ -96,7 +90,7 @@ def _call(objective: Objective, columns: Sequence[Tensor]) -> dict[str, Tensor]:
     return outputs
 
 
-def trace(objective: Objective, columns: Sequence[Tensor], train: bool) -> Trace:
+def trace(objective: Objective, columns: list[Tensor], train: bool) -> Trace:
     shapes = (tuple({0: Dim.AUTO} for _ in columns),)
     owners = (*objective.model.named_modules(), *objective.model.named_parameters())
     custom = [name or "model" for name, owner in owners if internals.has_backward_hooks(owner)]

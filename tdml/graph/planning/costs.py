@@ -27,9 +27,7 @@ class Block(Record, frozen=True):
     """Whether a data column itself is among what is sent on."""
 
 
-def measure(
-    program: Program, graph: Graph, rows: int, *, cuttable: bool = True
-) -> tuple[Block, ...]:
+def measure(program: Program, graph: Graph, rows: int, cuttable: bool = True) -> tuple[Block, ...]:
     """The graph's blocks for a micro-batch of `rows`; one block in all if not `cuttable`.
 
     No tensor is allocated. A node that cannot run, or is over a limit, raises `FormatError`.

@@ -115,21 +115,20 @@ class _Planner:
     def describe(self, route: _Route) -> Plan:
         flops = [self.flops_before[stop] - self.flops_before[start] for _, start, stop in route]
         shares = split_shares(flops)
-        return Plan(
-            tuple(
-                PlannedStage(
-                    machine=machine,
-                    start=self.blocks[start - 1].stop if start else 0,
-                    stop=self.blocks[stop - 1].stop,
-                    first_layer=self.blocks[start].layer,
-                    last_layer=self.blocks[stop - 1].last_layer or self.blocks[stop - 1].layer,
-                    memory_bytes=self.memory_bytes(start, stop, len(route) - place),
-                    flops=flops[place],
-                    share_bps=shares[place],
-                )
-                for place, (machine, start, stop) in enumerate(route)
+        stages = (
+            PlannedStage(
+                machine=machine,
+                start=self.blocks[start - 1].stop if start else 0,
+                stop=self.blocks[stop - 1].stop,
+                first_layer=self.blocks[start].layer,
+                last_layer=self.blocks[stop - 1].last_layer or self.blocks[stop - 1].layer,
+                memory_bytes=self.memory_bytes(start, stop, len(route) - place),
+                flops=flops[place],
+                share_bps=shares[place],
             )
+            for place, (machine, start, stop) in enumerate(route)
         )
+        return Plan(tuple(stages))
 
     def _least_peaks(self, most: int, split: int = 1) -> Iterator[float]:
         """For 1 to `most` stages, the largest stage's memory in the split that makes it least."""
