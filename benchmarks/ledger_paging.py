@@ -22,7 +22,7 @@ import httpx
 from msgspec.structs import replace
 
 from tdml.chain.connection import Connection, Log
-from tdml.chain.events import decode_event
+from tdml.chain.contracts import decode_event
 from tdml.chain.follower import Cursor
 from tdml.chain.v1.events import JobEvent
 from tdml_node.api.app import build_app

@@ -55,14 +55,8 @@ class JoinedBlobs:
         return any(digest in store for store in self._stores)
 
 
-class DiscardedBlobs:
+class DiscardedBlobs(MemoryBlobs):
     """Names what it is given and keeps nothing, for when only the digests matter."""
 
     def put(self, pieces: Bytes | Iterable[Bytes]) -> Digest:
         return digest_of(pieces)
-
-    def get(self, digest: Digest) -> bytearray:
-        raise MissingBlobError(f"No blob has the digest {digest}.")
-
-    def __contains__(self, digest: Digest) -> bool:
-        return False

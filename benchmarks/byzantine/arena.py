@@ -55,8 +55,8 @@ class MeteredExecutor(InlineExecutor):
 
     segments = 0
 
-    def run(self, function: Callable, *arguments: object, threads: int = 0):
-        result = super().run(function, *arguments, threads=threads)
+    def run(self, function: Callable, *arguments: object, **options: object):
+        result = super().run(function, *arguments, **options)
         with self._turn:
             if function is drift:
                 self.segments += 1

@@ -20,8 +20,8 @@ from tdml.blobs import MemoryBlobs
 from tdml.digests import Digest
 from tdml.graph.planning.plan import Machine
 from tdml.judging.context import Stores
-from tdml.judging.scoring import inspect_update
 from tdml.modes.local_sgd.aggregate import aggregate
+from tdml.modes.local_sgd.inspection import inspect_update
 from tdml.modes.placement import plan_for
 from tdml.proof.pipeline import rerun_pipeline
 from tdml.proof.profile import detect_profile, pin_numerics

@@ -64,7 +64,7 @@ def verify(
     except MissingBlobError as error:
         return Verification.failed(str(error))
     with _torch_settings_kept():
-        found = check_folder(held, named, then, now, InlineExecutor(device), replay=replay)
+        found = check_folder(held, then, now, InlineExecutor(device), replay=replay)
     if contract:
         return found
     caution = f"The contract {named.contract} is the receipt's own choice. Check that it is yours."

@@ -1,7 +1,9 @@
 """The versions of the contracts that this release knows, and deploying the newest."""
 
 from tdml.chain import v1
+from tdml.chain.connection import Log
 from tdml.chain.deployment import DEPLOYMENTS as DEPLOYMENTS
+from tdml.chain.deployment import Event
 from tdml.chain.errors import ChainError
 from tdml.chain.sender import Sender
 from tdml.chain.v1.calls import Contracts as Contracts
@@ -20,3 +22,8 @@ def deploy(sender: Sender) -> Address:
             raise ChainError(f"Deploying {name} created no contract. The chain must run Cancun.")
         deployed[name] = receipt.contract_address
     return deployed["Jobs"]
+
+
+def decode_event(log: Log) -> Event | None:
+    """By the oldest version that defines the event, or None if none does."""
+    return next(filter(None, (each.decode_event(log) for each in DEPLOYMENTS.values())), None)

@@ -1,7 +1,34 @@
 """Update codecs: deterministic and stateless, so that a compressed update can be audited."""
 
-from tdml.compression.base import Codec
+import math
+
+from tdml.compression.base import Codec, Identity
+from tdml.compression.dense import Bf16, Int8
 from tdml.compression.feedback import ErrorFeedback
-from tdml.compression.names import CODECS, codec
+from tdml.compression.sparse import Sparse
+from tdml.errors import JobError
 
 __all__ = ["CODECS", "Codec", "ErrorFeedback", "codec"]
+
+_BY_NAME: dict[str, Codec] = {"bf16": Bf16(), "int8": Int8(), "sparse": Sparse()}
+CODECS = tuple(_BY_NAME)
+
+
+def codec(name: str | None) -> Codec:
+    """None is the identity, and "sparse:0.01" keeps a hundredth of each large layer."""
+    if name is None:
+        return Identity()
+    if name in _BY_NAME:
+        return _BY_NAME[name]
+    if not name.startswith("sparse:"):
+        raise JobError(f"Unknown compression {name!r}. Choose None or one of: {', '.join(CODECS)}.")
+    try:
+        share = float(name.removeprefix("sparse:"))
+    except ValueError:
+        share = math.nan
+    if not 0 < share <= 1:
+        raise JobError(
+            f"Cannot use the compression {name!r}: the share to keep must be above 0 and at most "
+            "1, as in 'sparse:0.01'."
+        )
+    return Sparse(share)

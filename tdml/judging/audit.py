@@ -187,8 +187,13 @@ class Auditor:
                 claims = [self._deliveries[each.address] for each in group]
             try:
                 tasks = [context.task(each) for each in group]
-                executor.run_as(
-                    numerics.profile, rerun_pipeline, tasks, numerics, executor.device, claims
+                executor.run(
+                    rerun_pipeline,
+                    tasks,
+                    numerics,
+                    executor.device,
+                    claims,
+                    profile=numerics.profile,
                 )
             except TdmlError as error:
                 _log.warning("Cannot run pipeline %d here as a whole: %s", seat.pipeline, error)
@@ -208,7 +213,7 @@ class Auditor:
     def _replay(self, seat: Seat, segments: range) -> Mismatch | None:
         delivery, executor = self._deliveries[seat.address], self._executor
         task, profile = self._context.task(seat), delivery.numerics.profile
-        return executor.run_as(profile, replay, task, delivery, segments, executor.device)
+        return executor.run(replay, task, delivery, segments, executor.device, profile=profile)
 
     def _obtain(self, seat: Seat, digests: Collection[Digest]) -> bool:
         missing = self._missing(digests)

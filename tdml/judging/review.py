@@ -105,8 +105,8 @@ class Review:
         if executor.why_not_replayable(context.spec, context.probe(seat), numerics):
             return None
         tasks = [context.task(seat)]
-        (honest,) = executor.run_as(
-            numerics.profile, rerun_pipeline, tasks, numerics, executor.device
+        (honest,) = executor.run(
+            rerun_pipeline, tasks, numerics, executor.device, profile=numerics.profile
         )
         return honest.gradient_hash
 

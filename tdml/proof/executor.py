@@ -14,7 +14,7 @@ from tdml.proof.trace import Numerics
 from tdml.training.spec import JobSpec
 
 T = TypeVar("T")
-Arguments = TypeVarTuple("Arguments")
+Args = TypeVarTuple("Args")
 
 _REMEMBERED_PROBES = 1024
 _MAX_THREADS = max(16, 4 * (os.cpu_count() or 1))
@@ -51,6 +51,7 @@ class Executor(ABC):
     """Safe to call from many threads. A function's result must fit its return annotation."""
 
     max_ranks = 1
+    """Ask `why_not_replayable` before running under a stranger's profile."""
 
     def __init__(self, device: str, profile: Profile) -> None:
         self.device, self.profile = device, profile
@@ -59,17 +60,9 @@ class Executor(ABC):
 
     @abstractmethod
     def run(
-        self, function: Callable[[*Arguments], T], *arguments: *Arguments, threads: int = 0
+        self, function: Callable[[*Args], T], *arguments: *Args, profile: Profile | None = None
     ) -> T:
-        """Call `function` with pinned numerics, on `threads` threads or the executor's number."""
-
-    def run_as(
-        self, profile: Profile, function: Callable[[*Arguments], T], *arguments: *Arguments
-    ) -> T:
-        """Call `function` as a trainer with that profile would."""
-        if profile.ranks > self.max_ranks:
-            raise TdmlError(f"This machine cannot run {profile.ranks} ranks.")
-        return self.run(function, *arguments, threads=profile.threads)
+        """Call `function` with pinned numerics: as a trainer with `profile` would, if given."""
 
     def why_not_replayable(self, spec: JobSpec, probe: Probe, numerics: Numerics) -> str | None:
         """What keeps this executor from reproducing a trainer's bits, if anything does."""
@@ -85,7 +78,7 @@ class Executor(ABC):
             if key not in self._probes:
                 if len(self._probes) == _REMEMBERED_PROBES:
                     self._probes.clear()
-                self._probes[key] = self.run_as(profile, run_probe, spec, probe, self.device)
+                self._probes[key] = self.run(run_probe, spec, probe, self.device, profile=profile)
             if self._probes[key] == numerics.probe:
                 return None
         return f"its probe differs from the one computed under its declared profile, {profile}"
@@ -97,10 +90,10 @@ class InlineExecutor(Executor):
         self._turn = threading.Lock()
 
     def run(
-        self, function: Callable[[*Arguments], T], *arguments: *Arguments, threads: int = 0
+        self, function: Callable[[*Args], T], *arguments: *Args, profile: Profile | None = None
     ) -> T:
         with self._turn:
-            pin_numerics(threads or self.profile.threads)
+            pin_numerics((profile or self.profile).threads)
             try:
                 return function(*arguments)
             except TdmlError:

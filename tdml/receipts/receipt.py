@@ -9,15 +9,8 @@ from tdml.digests import Bytes, Digest
 from tdml.errors import FormatError
 from tdml.judging.report import Report
 from tdml.modes import mode_named
+from tdml.protocol import settlement
 from tdml.protocol.commitment import Domain
-from tdml.protocol.settlement import (
-    Taint,
-    accepted_trainers,
-    discredited,
-    good_attempts,
-    good_model,
-    taints,
-)
 from tdml.protocol.state import AttemptState, JobState, Stamp
 from tdml.protocol.terms import Verdict
 from tdml.records import Record, decode, encode
@@ -69,7 +62,7 @@ class Receipt(Record, frozen=True, kw_only=True):
     """The round whose aggregate fell on appeal. The model is the one from before it."""
     summary: str
     coverage: Coverage
-    taints: tuple[Taint, ...]
+    taints: tuple[settlement.Taint, ...]
     payouts: dict[Address, str]
     """In wei, as decimal strings, like `slashed` and `refund`. Empty until the job is settled."""
     slashed: dict[Address, str]
@@ -93,13 +86,15 @@ class Receipt(Record, frozen=True, kw_only=True):
 
 
 def wanted_documents(job: JobState) -> list[Digest]:
-    reports = [attempt.outcome.report for attempt in good_attempts(job) if attempt.outcome]
-    return [job.terms.spec, good_model(job), *reports]
+    reports = [
+        attempt.outcome.report for attempt in settlement.good_attempts(job) if attempt.outcome
+    ]
+    return [job.terms.spec, settlement.good_model(job), *reports]
 
 
 def reports_of(job: JobState, documents: Documents) -> Iterator[tuple[AttemptState, Report | None]]:
     """Each attempt behind the model, with its report unless that is missing or unreadable."""
-    for attempt in good_attempts(job):
+    for attempt in settlement.good_attempts(job):
         text = documents.get(attempt.outcome.report, "") if attempt.outcome else ""
         try:
             yield attempt, decode(text.encode(), Report)
@@ -116,25 +111,25 @@ def build_receipt(
     *,
     evidence: bool,
 ) -> Receipt:
-    fallen, coverage = discredited(job), _coverage(job, spec, documents)
+    fallen, coverage = settlement.discredited(job), _coverage(job, spec, documents)
     return Receipt(
         domain=domain,
         job=job.id,
         as_of=_last_stamp(job),
         status=job.end_reason.value if job.end_reason else "running",
         validator=job.terms.validator,
-        model=good_model(job),
+        model=settlement.good_model(job),
         rounds=fallen.round - 1 if fallen else job.rounds_done,
         discredited_round=fallen.round if fallen else None,
         summary=mode_named(spec.mode).receipt_summary or str(coverage),
         coverage=coverage,
-        taints=taints(job),
+        taints=settlement.taints(job),
         payouts={address: str(wei) for address, wei in job.payouts.items()},
         slashed={address: str(wei) for address, wei in job.slashed.items()},
         refund=str(job.refund),
         attempts=tuple(
             ClosedAttempt(a.round, a.attempt, o.model, o.loss, o.verdicts, o.report)
-            for a in good_attempts(job)
+            for a in settlement.good_attempts(job)
             if (o := a.outcome)
         ),
         evidence=evidence,
@@ -147,7 +142,7 @@ def _coverage(job: JobState, spec: JobSpec, documents: Documents) -> Coverage:
     every = set(range(spec.recipe.segments))
     segments = replayed = screened = 0
     for attempt, report in reports_of(job, documents):
-        for address in accepted_trainers(attempt):
+        for address in settlement.accepted_trainers(attempt):
             segments += len(every)
             if finding := report and report.finding(address):
                 count = len(every.intersection(finding.audit.replayed))

@@ -15,7 +15,6 @@ from tdml.judging.review import Review
 from tdml.modes import mode_of
 from tdml.proof.executor import Executor
 from tdml.protocol import settlement
-from tdml.protocol.commitment import Domain
 from tdml.protocol.metadata import Notice, notice_of
 from tdml.protocol.reasons import Reason
 from tdml.protocol.state import AttemptState, JobState, Seat
@@ -72,13 +71,7 @@ class Folder:
 
 
 def check_folder(
-    folder: Folder,
-    domain: Domain,
-    then: JobState,
-    now: JobState,
-    executor: Executor,
-    *,
-    replay: bool,
+    folder: Folder, then: JobState, now: JobState, executor: Executor, *, replay: bool
 ) -> Verification:
     """`then` is the job as of the receipt's block, and `now` as of the chain's head."""
     receipt, notice = folder.receipt, notice_of(then)
@@ -93,7 +86,7 @@ def check_folder(
             executor.run(validate_spec, spec, then.terms, notice)
     except TdmlError as error:
         return Verification.failed(f"The job of the client {then.client} is not valid: {error}")
-    return _Verifier(folder, domain, then, now, spec, notice, executor, replay).run()
+    return _Verifier(folder, then, now, spec, notice, executor, replay).run()
 
 
 def _altered_documents(receipt: Receipt, job: JobState) -> list[str]:
@@ -115,7 +108,6 @@ def _altered_documents(receipt: Receipt, job: JobState) -> list[str]:
 @dataclass
 class _Verifier:
     folder: Folder
-    domain: Domain
     then: JobState
     now: JobState
     spec: JobSpec
@@ -132,7 +124,7 @@ class _Verifier:
     def run(self) -> Verification:
         held = self.folder.receipt
         due = build_receipt(
-            self.domain,
+            self.folder.receipt.domain,
             *(self.then, self.spec, held.documents, held.constants),
             evidence=held.evidence,
         )
@@ -237,7 +229,7 @@ class _Verifier:
         with self.folder.evidence() as blobs:
             stores = Stores(blobs, blobs, dict.fromkeys(range(len(self.spec.shards)), blobs), blobs)
             context = RoundContext(
-                self.domain, self.then.id, self.notice, self.spec, attempt, stores
+                self.folder.receipt.domain, self.then.id, self.notice, self.spec, attempt, stores
             )
             self._fault(attempt, *report_flaws(context, outcome, report))
             combiner = context.mode.combiner_type(context, self.executor)

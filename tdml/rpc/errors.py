@@ -1,6 +1,12 @@
-"""The ways in which a call to a peer can fail."""
+"""The ways in which a call to a peer can fail, and waiting out those that pass."""
 
-from tdml.errors import TdmlError
+from collections.abc import Callable
+from typing import TypeVar
+
+from tdml.errors import AbandonedError, TdmlError
+from tdml.retry import retry
+
+T = TypeVar("T")
 
 
 class RefusedError(TdmlError):
@@ -17,3 +23,13 @@ class PeerUnreachableError(TdmlError):
 
 PASSING_ERRORS = (NotYetError, PeerUnreachableError)
 """Those after which a call is worth making again."""
+
+
+def retry_while(call: Callable[[], T], wanted: Callable[[], bool]) -> T:
+    """The call's result, or `AbandonedError` once that is no longer wanted."""
+    if not wanted():
+        raise AbandonedError("The time for it has passed.")
+    try:
+        return retry(call, on=PASSING_ERRORS, stop_if=lambda _: not wanted())
+    except PASSING_ERRORS as error:
+        raise AbandonedError(str(error)) from error

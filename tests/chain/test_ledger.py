@@ -4,9 +4,8 @@ import pytest
 from msgspec.structs import replace
 
 from tdml.chain.connection import Connection
-from tdml.chain.contracts import Contracts, deploy
+from tdml.chain.contracts import Contracts, decode_event, deploy
 from tdml.chain.dev import fund
-from tdml.chain.events import decode_event
 from tdml.chain.ledger import Ledger
 from tdml.chain.sender import Sender
 from tdml.chain.v1 import DEPLOYMENT, events

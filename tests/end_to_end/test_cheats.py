@@ -5,7 +5,7 @@ import contextlib
 import pytest
 
 from tdml.aggregation.rules import RULES
-from tdml.compression.names import CODECS
+from tdml.compression import CODECS
 from tdml.protocol.reasons import Reason
 from tdml.protocol.terms import Verdict
 from tdml_client.verification import verify

@@ -6,8 +6,7 @@ from benchmarks.speed import harness
 from benchmarks.speed.models import build_model
 from benchmarks.speed.outcomes import Figure, Outcome
 from benchmarks.speed.workload import Workload
-from tdml.compression import codec
-from tdml.compression.names import CODECS
+from tdml.compression import CODECS, codec
 from tdml.tensors import TensorSpec, packed_size
 
 _LINK_BITS_PER_SECOND = 10**7

@@ -8,9 +8,8 @@ from msgspec.structs import asdict
 
 from tdml.chain.abi import NOBODY
 from tdml.chain.connection import Log
-from tdml.chain.contracts import DEPLOYMENTS
+from tdml.chain.contracts import DEPLOYMENTS, decode_event
 from tdml.chain.deployment import Event
-from tdml.chain.events import decode_event
 from tdml.chain.v1 import events
 from tdml.chain.v1.transitions import set_bits
 from tdml.errors import FormatError

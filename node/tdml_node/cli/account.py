@@ -147,7 +147,8 @@ def _transacting(command: Callable[..., _Done]) -> Callable[..., None]:
 @_transacting
 def withdraw(contracts: "Contracts", address: str, to: str | None) -> _Done:
     """Take out the whole balance: earnings, refunds and released stake."""
-    from tdml.chain.events import Withdrawn, decode_event
+    from tdml.chain.contracts import decode_event
+    from tdml.chain.v1.events import Withdrawn
 
     if not contracts.funds(address).balance:
         raise TdmlError(f"{address} has nothing to withdraw. Wages come when a job is settled.")

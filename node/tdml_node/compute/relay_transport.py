@@ -13,7 +13,7 @@ from tdml.proof.trace import Envelope, Message
 from tdml.protocol.state import Seat
 from tdml.records import encode
 from tdml.retry import retry
-from tdml.rpc.retry import retry_while
+from tdml.rpc.errors import retry_while
 from tdml.services import messages
 from tdml.services.job_vaults import work_name
 from tdml.storage.store import read_record

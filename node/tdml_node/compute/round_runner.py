@@ -11,13 +11,14 @@ from tdml.digests import Digest
 from tdml.errors import AbandonedError, MissingBlobError, StorageError, TdmlError
 from tdml.judging.context import RoundContext
 from tdml.modes import work_for
+from tdml.proof.executor import WorkerDiedError
 from tdml.proof.probe import Probe, run_probe
 from tdml.proof.profile import Profile
 from tdml.proof.recording import StageTransport, record_round
 from tdml.proof.trace import Delivery, Numerics
 from tdml.protocol.metadata import notice_of
 from tdml.protocol.state import JobState, Seat
-from tdml.rpc.retry import retry_while
+from tdml.rpc.errors import retry_while
 from tdml.scheduling.validation import validate_spec
 from tdml.services import messages
 from tdml.services.job_vaults import MODELS, shard_name, work_name
@@ -28,7 +29,7 @@ from tdml_node.compute.datasets import load_dataset
 from tdml_node.compute.parameter_server_transport import ParameterServerTransport
 from tdml_node.compute.relay_transport import RelayTransport
 from tdml_node.runtime.provider import ProviderNode
-from tdml_node.workers.pool import Worker, WorkerDiedError
+from tdml_node.workers.pool import Worker
 
 RoundFunction = Callable[[Task, Numerics, str, StageTransport], Delivery]
 Wanted = Callable[[], bool]

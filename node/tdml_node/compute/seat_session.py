@@ -18,7 +18,7 @@ from tdml.protocol.commitment import SignedCommitment
 from tdml.protocol.metadata import cuts_of
 from tdml.protocol.state import AttemptState, JobState, Seat
 from tdml.records import encode
-from tdml.rpc.retry import retry_while
+from tdml.rpc.errors import retry_while
 from tdml.services import messages
 from tdml.services.job_vaults import work_name
 from tdml.storage.store import read_record

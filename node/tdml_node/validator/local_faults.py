@@ -17,7 +17,7 @@ from tdml.training.spec import JobSpec
 from tdml_node.runtime.node import Node
 
 T = TypeVar("T")
-Arguments = TypeVarTuple("Arguments")
+Args = TypeVarTuple("Args")
 
 _PAUSE_SECONDS = 1.0
 
@@ -57,15 +57,9 @@ class RetryingExecutor(Executor):
         self._node, self._executor, self._job = node, executor, job
 
     def run(
-        self, function: Callable[[*Arguments], T], *arguments: *Arguments, threads: int = 0
+        self, function: Callable[[*Args], T], *arguments: *Args, profile: Profile | None = None
     ) -> T:
-        work = partial(self._executor.run, function, *arguments, threads=threads)
-        return retry_local_faults(self._node, self._job, work)
-
-    def run_as(
-        self, profile: Profile, function: Callable[[*Arguments], T], *arguments: *Arguments
-    ) -> T:
-        work = partial(self._executor.run_as, profile, function, *arguments)
+        work = partial(self._executor.run, function, *arguments, profile=profile)
         return retry_local_faults(self._node, self._job, work)
 
     def why_not_replayable(self, spec: JobSpec, probe: Probe, numerics: Numerics) -> str | None:

@@ -8,7 +8,7 @@ from tdml.judging.review import disputed_shards, hear
 from tdml.proof.executor import Executor, WorkerError
 from tdml.protocol.state import AppealState, JobState
 from tdml.protocol.terms import Ruling
-from tdml.rpc.retry import retry_while
+from tdml.rpc.errors import retry_while
 from tdml.scheduling.validation import validate_spec
 from tdml.services.remote_job import RemoteJob
 from tdml_node.runtime.node import Node

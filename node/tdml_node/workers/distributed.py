@@ -32,7 +32,7 @@ from tdml_node.workers import pool
 from tdml_node.workers.forkserver import ForkServer
 
 T = TypeVar("T")
-Arguments = TypeVarTuple("Arguments")
+Args = TypeVarTuple("Args")
 
 MAX_AUDITED_RANKS = 8
 """The most ranks that a validator starts, on its own machine, to replay a cluster's work."""
@@ -105,11 +105,11 @@ class DistributedExecutor(pool.ProcessPool):
         super().__init__(forks, settings)
         self._forks, self._settings = forks, settings
 
-    def run_as(
-        self, profile: Profile, function: Callable[[*Arguments], T], *arguments: *Arguments
+    def run(
+        self, function: Callable[[*Args], T], *arguments: *Args, profile: Profile | None = None
     ) -> T:
-        if not 1 < profile.ranks <= self.max_ranks:
-            return super().run_as(profile, function, *arguments)
+        if profile is None or profile.ranks == 1:
+            return super().run(function, *arguments, profile=profile)
         with self.borrowed():
             return pool.retry_crashes(partial(self._run_on_ranks, profile, function, *arguments))
 

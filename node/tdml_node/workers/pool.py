@@ -21,7 +21,7 @@ from tdml.proof.executor import (
     WorkerError,
     WorkerStartError,
 )
-from tdml.proof.profile import detect_profile, pin_numerics
+from tdml.proof.profile import Profile, detect_profile, pin_numerics
 from tdml.proof.recording import StageTransport
 from tdml.proof.trace import Envelope, Message
 from tdml.retry import retry
@@ -31,10 +31,8 @@ from tdml_node.workers import replies
 from tdml_node.workers.allocator import keep_freed_memory, release_freed_memory
 from tdml_node.workers.forkserver import Child, ForkServer
 
-__all__ = ["ProcessPool", "Worker", "WorkerDiedError"]
-
 T = TypeVar("T")
-Arguments = TypeVarTuple("Arguments")
+Args = TypeVarTuple("Args")
 
 MAX_CRASHES = 4
 """Work that kills this many workers in a row, each of which started well, is itself the cause."""
@@ -138,8 +136,9 @@ class ProcessPool(Executor):
         )
 
     def run(
-        self, function: Callable[[*Arguments], T], *arguments: *Arguments, threads: int = 0
+        self, function: Callable[[*Args], T], *arguments: *Args, profile: Profile | None = None
     ) -> T:
+        threads = profile.threads if profile else 0
         with self.borrowed() as worker:
             return retry_crashes(partial(worker.call, function, *arguments, threads=threads))
 

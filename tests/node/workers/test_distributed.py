@@ -59,12 +59,12 @@ def update_of(task, delivery):
 def test_two_ranks_match_one_to_rounding_and_replay_to_the_bit(executor, pipeline, parallelism):
     (task,), two = pipeline[1], structs.replace(executor.profile, ranks=2, parallelism=parallelism)
     (alone,) = executor.run(ranks.deliver, [task], Numerics(executor.profile, "0" * 64))
-    (spread,) = executor.run_as(two, ranks.deliver, [task], Numerics(two, "0" * 64))
+    (spread,) = executor.run(ranks.deliver, [task], Numerics(two, "0" * 64), profile=two)
     torch.testing.assert_close(
         update_of(task, spread), update_of(task, alone), atol=1e-6, rtol=1e-4
     )
     assert spread.update != alone.update, "the ranks did not share the work"
-    assert executor.run_as(two, replay, task, spread, range(2, 4), "cpu") is None
+    assert executor.run(replay, task, spread, range(2, 4), "cpu", profile=two) is None
 
 
 @pytest.mark.parametrize("parallelism", ["data", "tensor"])
@@ -73,7 +73,7 @@ def test_a_middle_stage_over_two_ranks_gives_its_neighbours_what_one_would(
 ):
     tasks, two = pipeline[3], structs.replace(executor.profile, ranks=2, parallelism=parallelism)
     alone = executor.run(ranks.deliver, tasks, Numerics(executor.profile, "0" * 64))[1]
-    spread = executor.run_as(two, ranks.redo, tasks[1], alone)
+    spread = executor.run(ranks.redo, tasks[1], alone, profile=two)
     for mine, theirs in zip(spread.sent, alone.sent, strict=True):
         sent = [unpack(tasks[1].artifacts.get(each.payload)) for each in (mine, theirs)]
         torch.testing.assert_close(*sent, atol=1e-5, rtol=1e-4)
@@ -81,7 +81,7 @@ def test_a_middle_stage_over_two_ranks_gives_its_neighbours_what_one_would(
 
 def test_with_tensor_parallelism_each_rank_holds_half_of_the_large_weights(executor, pipeline):
     two = structs.replace(executor.profile, ranks=2, parallelism="tensor")
-    assert executor.run_as(two, ranks.held_share, pipeline[1][0]) == {
+    assert executor.run(ranks.held_share, pipeline[1][0], profile=two) == {
         "0.weight": 0.5,
         "2.weight": 0.5,
     }
@@ -109,8 +109,8 @@ def test_data_parallel_ranks_agree_on_a_value_that_is_reduced_over_rows(executor
     tasks = [Task(prepared.spec, place, vault, vault, vault) for place in places]
     two = structs.replace(executor.profile, ranks=2, parallelism="data")
     alone = executor.run(ranks.deliver, tasks, Numerics(executor.profile, "0" * 64))[0]
-    spread = executor.run_as(two, ranks.redo, tasks[0], alone)
+    spread = executor.run(ranks.redo, tasks[0], alone, profile=two)
     sent = [unpack(vault.get(each.sent[-1].payload)) for each in (spread, alone)]
     assert any(value.dim() == 0 for value in sent[0].values())
     torch.testing.assert_close(*sent, atol=1e-5, rtol=1e-4)
-    assert executor.run_as(two, replay, tasks[0], spread, range(1, 3), "cpu") is None
+    assert executor.run(replay, tasks[0], spread, range(1, 3), "cpu", profile=two) is None
