@@ -21,12 +21,10 @@ from pathlib import Path
 import psutil
 import torch
 
-from tdml.digests import digest_of
-from tdml.errors import FormatError
+from tdml.core import FormatError, digest_of, encode
+from tdml.core.tensors import TensorSpec, pack
 from tdml.graph.ir import Column, Graph, Input, Node, Program, Result, StateTensor
 from tdml.graph.planning.costs import Block
-from tdml.records import encode
-from tdml.tensors import TensorSpec, pack
 from tests.graph import chain, mutations, zoo
 
 MODELS = ("mlp", "cnn", "lstm", "regression", "regions", "encoder")

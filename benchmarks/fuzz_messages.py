@@ -25,11 +25,9 @@ import msgspec
 import psutil
 import torch
 
-from tdml import records, tensors
+from tdml.core import TdmlError, digest_of, records, tensors
 from tdml.crypto import encryption
 from tdml.crypto.keys import Identity
-from tdml.digests import digest_of
-from tdml.errors import TdmlError
 from tdml.rpc import Listener, Method, Peer, PeerUnreachableError, framing, transfer
 from tdml.rpc.transport import open_channel
 from tdml.storage.folder import FolderStore

@@ -22,8 +22,8 @@ from benchmarks.byzantine.league import ATTACKS, Defence, Run, Tdml
 from benchmarks.byzantine.scenario import SPLITS, Scenario, Setting
 from benchmarks.byzantine.tables import Result, print_tables
 from benchmarks.byzantine.targets import check_targets
+from tdml.core import decode, encode
 from tdml.proof.profile import pin_numerics
-from tdml.records import decode, encode
 
 HOSTILE_BY_SEED = {0: (3, 6), 1: (3,), 2: (3,)}
 

@@ -14,8 +14,7 @@ from eth_utils.crypto import keccak
 from eth_utils.exceptions import ValidationError
 from msgspec import Meta
 
-from tdml.digests import digest_of
-from tdml.errors import TdmlError
+from tdml.core import TdmlError, digest_of
 
 Address = Annotated[str, Meta(pattern=r"\A0x[0-9a-fA-F]{40}\Z")]
 """An Ethereum address, in its checksummed spelling."""

@@ -8,14 +8,12 @@ import msgspec
 import pytest
 from msgspec import structs
 
-from tdml.blobs import MemoryBlobs
-from tdml.digests import digest_of
-from tdml.errors import FormatError
+from tdml.core import FormatError, decode, digest_of, encode
+from tdml.core.blobs import MemoryBlobs
 from tdml.modes import mode_of
 from tdml.proof.trace import Delivery
 from tdml.protocol.metadata import Hardware, Listing, Notice
 from tdml.protocol.terms import Terms
-from tdml.records import decode, encode
 from tdml.training.recipe import ParameterGroup, Recipe
 from tdml.training.spec import JobSpec
 from tdml.training.updates import Update

@@ -8,8 +8,7 @@ from eth_keys.constants import SECPK1_N
 from eth_keys.datatypes import PrivateKey
 
 from tdml import wallet
-from tdml.digests import digest_of
-from tdml.errors import TdmlError
+from tdml.core import TdmlError, digest_of
 from tdml.wallet import BtclibBackend, Wallet, parse_address, recover, recover_hash
 
 WALLET = Wallet(bytes(range(1, 33)))

@@ -13,8 +13,8 @@ from functools import cache
 from msgspec import structs
 from torch import Tensor
 
-from tdml.blobs import Blobs, MemoryBlobs
-from tdml.digests import Digest, derive_seed, digest_of
+from tdml.core import Digest, derive_seed, digest_of, encode
+from tdml.core.blobs import Blobs, MemoryBlobs
 from tdml.graph.planning.plan import Machine, split_shares
 from tdml.judging.context import RoundContext, Stores
 from tdml.judging.judge import Judge
@@ -29,7 +29,6 @@ from tdml.proof.trace import Delivery, Envelope, Numerics
 from tdml.protocol.commitment import Domain, SignedCommitment, hash_secret
 from tdml.protocol.metadata import StagePlan
 from tdml.protocol.state import AttemptState, PipelineState, Seat, Stamp
-from tdml.records import encode
 from tdml.services.job_vaults import FOLDS, MODELS, shard_name
 from tdml.training.data import ShardWriter
 from tdml.training.spec import Assignment, Task

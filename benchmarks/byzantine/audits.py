@@ -8,11 +8,10 @@ from msgspec import structs
 
 from benchmarks.byzantine.league import PARTIAL, Tdml
 from benchmarks.byzantine.scenario import Scenario
-from tdml.digests import digest_of
+from tdml.core import Record, digest_of
 from tdml.judging.audit import Auditor
 from tdml.proof.sampling import audit_count
 from tdml.protocol.terms import Verdict
-from tdml.records import Record
 
 TRIALS = {0.1: 1000, 0.3: 300}
 """By audit rate."""

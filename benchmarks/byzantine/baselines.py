@@ -12,8 +12,8 @@ from benchmarks.byzantine.arena import Attempt
 from benchmarks.byzantine.league import ABSENT, Defence, Outcome, Tenant
 from benchmarks.byzantine.scenario import MOMENTUM, STEPS, Scenario, logits
 from tdml.aggregation.rules import combine, select
-from tdml.blobs import DiscardedBlobs, MemoryBlobs
-from tdml.digests import Digest, derive_seed
+from tdml.core import Digest, derive_seed
+from tdml.core.blobs import DiscardedBlobs, MemoryBlobs
 from tdml.protocol.terms import Verdict
 from tdml.training.data import join, read_chunk
 from tdml.training.parts import Snapshot, write_parts

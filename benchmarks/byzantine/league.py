@@ -6,10 +6,9 @@ from dataclasses import dataclass
 
 from benchmarks.byzantine.arena import Attempt, Work
 from benchmarks.byzantine.scenario import ROUNDS, Scenario
-from tdml.digests import Digest
+from tdml.core import Digest, Record
 from tdml.proof.trace import Numerics
 from tdml.protocol.terms import Verdict
-from tdml.records import Record
 from tdml_node.validator.membership import ABSENCES
 
 WHOLE = (

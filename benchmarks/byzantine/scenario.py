@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from benchmarks.byzantine.arena import Arena
 from examples.fashion_mnist import load
-from tdml.digests import Digest, derive_seed
+from tdml.core import Digest, derive_seed
 from tdml.training.parts import Snapshot, read_parts
 from tdml.training.work import Tensors
 from tdml_client import Job

@@ -11,11 +11,10 @@ from unittest.mock import patch
 from benchmarks.byzantine.arena import Attempt, Work
 from benchmarks.byzantine.league import PARTIAL, WHOLE, Tally, Tdml, tally
 from benchmarks.byzantine.scenario import ROUNDS, Scenario, Setting
-from tdml.digests import Digest
+from tdml.core import Digest, Record
 from tdml.proof.replay import drift
 from tdml.proof.trace import Numerics
 from tdml.protocol.terms import Verdict
-from tdml.records import Record
 from tdml.training.parts import Snapshot
 
 OTHER_ARITHMETIC = {

@@ -14,9 +14,8 @@ import msgspec
 import psutil
 
 from benchmarks.speed.workload import ROOT
-from tdml.errors import TdmlError
-from tdml.files import write_atomically
-from tdml.records import encode
+from tdml.core import TdmlError, encode
+from tdml.core.files import write_atomically
 
 ROWS = (
     *("reference", "large", "memory", "pipeline", "scaling", "gas"),

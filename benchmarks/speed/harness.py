@@ -14,8 +14,7 @@ import psutil
 
 from benchmarks.speed.meters import cpu_seconds
 from benchmarks.speed.workload import IMAGES, LABELS, ROOT, Workload
-from tdml.errors import TdmlError
-from tdml.records import Record
+from tdml.core import Record, TdmlError
 
 TUNED_MALLOC = {"MALLOC_MMAP_THRESHOLD_": str(2**25), "MALLOC_TRIM_THRESHOLD_": str(2**28)}
 """What TDML's workers set for themselves."""

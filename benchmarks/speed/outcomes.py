@@ -4,7 +4,7 @@ import statistics
 from collections.abc import Callable, Sequence
 
 from benchmarks.speed.harness import Timeline
-from tdml.records import Record
+from tdml.core import Record
 
 
 class Figure(Record, frozen=True):

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from tdml.errors import TdmlError
+from tdml.core import TdmlError
 
 _RECORD_BYTES = 1 + 3 * 32 * 32
 

@@ -16,8 +16,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from benchmarks.speed.outcomes import Curve, Point
-from tdml.blobs import MemoryBlobs
-from tdml.digests import Digest
+from tdml.core import Digest, Record
+from tdml.core.blobs import MemoryBlobs
 from tdml.graph.planning.plan import Machine
 from tdml.judging.context import Stores
 from tdml.modes.local_sgd.aggregate import aggregate
@@ -26,7 +26,6 @@ from tdml.modes.placement import plan_for
 from tdml.proof.pipeline import rerun_pipeline
 from tdml.proof.profile import detect_profile, pin_numerics
 from tdml.proof.trace import Numerics
-from tdml.records import Record
 from tdml.services.job_vaults import FOLDS, MODELS, shard_name
 from tdml.training.parts import Snapshot, read_parts
 from tdml.training.spec import Assignment, JobSpec, Task

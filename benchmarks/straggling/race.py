@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import torch
 
-from tdml.blobs import MemoryBlobs
+from tdml.core.blobs import MemoryBlobs
 from tdml.modes import work_for
 from tdml.modes.parameter_server.config import ParameterServerConfig
 from tdml.training.spec import Assignment, Task

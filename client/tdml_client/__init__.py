@@ -3,7 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING
 
-from tdml.errors import JobError, TdmlError
+from tdml.core import JobError, TdmlError
 
 if TYPE_CHECKING:
     from tdml_client.client import Client

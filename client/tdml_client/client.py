@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, Self, cast
 
-from tdml.errors import JobError, TdmlError
+from tdml.core import JobError, TdmlError
 from tdml_client.run import Run
 from tdml_client.session import Account, Session
 

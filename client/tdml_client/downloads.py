@@ -12,9 +12,10 @@ from typing import TypeVar
 
 from torch import Tensor
 
-from tdml.digests import Digest
-from tdml.errors import FormatError, MissingBlobError, TdmlError
-from tdml.files import write_atomically
+from tdml.core import Digest, FormatError, MissingBlobError, TdmlError
+from tdml.core.files import write_atomically
+from tdml.core.retry import retry
+from tdml.core.tensors import pack
 from tdml.judging.context import Deliveries, RoundContext
 from tdml.judging.report import Report
 from tdml.judging.review import committed_deliveries
@@ -22,12 +23,10 @@ from tdml.protocol.settlement import discredited, good_model
 from tdml.protocol.state import JobState
 from tdml.receipts.evidence import Piece, walk_evidence
 from tdml.receipts.receipt import Documents, build_receipt, wanted_documents
-from tdml.retry import retry
 from tdml.rpc.errors import PASSING_ERRORS, RefusedError
 from tdml.services.job_vaults import FOLDS, MODELS, REPORTS, SPEC, shard_name, work_name
 from tdml.services.remote_job import RemoteJob
 from tdml.storage.folder import FolderStore
-from tdml.tensors import pack
 from tdml.training.parts import read_parts
 from tdml.training.spec import MAX_SPEC_BYTES, JobSpec
 from tdml_client.evidence import EVIDENCE_FOLDER, MODEL_FILE, RECEIPT_FILE, PlainBlobs

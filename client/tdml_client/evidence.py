@@ -5,10 +5,9 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from tdml.blobs import Blobs, JoinedBlobs
-from tdml.digests import Bytes, Digest, digest_of
-from tdml.errors import MissingBlobError
-from tdml.files import write_atomically
+from tdml.core import Bytes, Digest, MissingBlobError, digest_of
+from tdml.core.blobs import Blobs, JoinedBlobs
+from tdml.core.files import write_atomically
 
 MODEL_FILE, RECEIPT_FILE, EVIDENCE_FOLDER = "model.safetensors", "receipt.json", "evidence"
 

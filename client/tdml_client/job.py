@@ -12,12 +12,12 @@ from torch.optim.lr_scheduler import LRScheduler
 
 from tdml.aggregation.rules import RULES
 from tdml.compression import codec
-from tdml.errors import JobError, TdmlError
+from tdml.core import JobError, TdmlError
+from tdml.core.units import parse_wei
 from tdml.modes import MODES, mode_named
 from tdml.protocol import terms
 from tdml.protocol.metadata import Replay
 from tdml.training.recipe import Schedule
-from tdml.units import parse_wei
 from tdml.wallet import parse_address
 from tdml_client.rows import Data
 

@@ -8,7 +8,7 @@ from typing import Any, cast
 import torch
 from torch import Tensor, nn
 
-from tdml.errors import JobError
+from tdml.core import JobError
 from tdml.graph.export.program import export
 from tdml.modes import mode_named
 from tdml.modes.base import Layout

@@ -11,9 +11,9 @@ import torch
 from torch import Tensor, nn
 from torch.optim.lr_scheduler import LRScheduler
 
-from tdml.blobs import Blobs
-from tdml.digests import Digest
-from tdml.errors import FormatError, JobError
+from tdml.core import Blobs, Digest, FormatError, JobError, encode
+from tdml.core.units import UNLIMITED_BYTES
+from tdml.core.versions import EXECUTION_VERSIONS
 from tdml.graph.export.program import export
 from tdml.graph.ir import Program
 from tdml.graph.planning.costs import measure
@@ -24,15 +24,12 @@ from tdml.modes.base import Layout
 from tdml.modes.placement import plan_for
 from tdml.protocol.metadata import Notice
 from tdml.protocol.terms import MAX_PIPELINES, MAX_TRAINERS
-from tdml.records import encode
 from tdml.services.job_vaults import FOLDS, MODELS, SPEC, shard_name
 from tdml.training.data import Batch, Shard, epoch_sizes, rows_in
 from tdml.training.optimizers import describe_optimizer
 from tdml.training.parts import Snapshot, lay_out, write_parts
 from tdml.training.recipe import Recipe, segments_for
 from tdml.training.spec import JobSpec
-from tdml.units import UNLIMITED_BYTES
-from tdml.versions import EXECUTION_VERSIONS
 from tdml_client.job import Job, mode_name
 from tdml_client.rows import Rows
 from tdml_client.sharding import deal, held_out_rows

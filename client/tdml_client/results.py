@@ -3,10 +3,10 @@
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
+from tdml.core.text import printable
 from tdml.protocol.reasons import explain
 from tdml.protocol.state import AttemptState
 from tdml.protocol.terms import Role
-from tdml.text import printable
 
 if TYPE_CHECKING:
     from torch import Tensor

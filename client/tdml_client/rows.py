@@ -9,8 +9,8 @@ import torch
 from torch import Tensor, nn
 from torch.utils.data import IterableDataset, TensorDataset
 
-from tdml.errors import JobError
-from tdml.tensors import TensorSpec
+from tdml.core import JobError
+from tdml.core.tensors import TensorSpec
 from tdml.training.data import Batch
 
 Data = Any

@@ -13,11 +13,11 @@ from typing import TYPE_CHECKING
 from tdml.chain.connection import TransactionReceipt, UnreachableError
 from tdml.chain.refusals import ContractError
 from tdml.chain.watch import GRACE_SECONDS
-from tdml.errors import JobError, TdmlError
+from tdml.core import JobError, TdmlError
+from tdml.core.text import printable
+from tdml.core.units import format_wei
 from tdml.protocol.settlement import discredited, good_model, taints
 from tdml.protocol.state import EndReason, JobState, JobStatus
-from tdml.text import printable
-from tdml.units import format_wei
 from tdml.wallet import parse_address
 from tdml_client.results import Evaluation, Result, Round, describe_round
 from tdml_client.session import Session

@@ -10,8 +10,8 @@ from tdml.chain.contracts import Contracts
 from tdml.chain.dev import dev_wallet, refuse_dev_key
 from tdml.chain.sender import Sender
 from tdml.chain.watch import Watch
+from tdml.core import TdmlError
 from tdml.crypto.keys import Identity, load_keystore
-from tdml.errors import TdmlError
 from tdml.services.directory import Directory
 from tdml.wallet import Wallet
 

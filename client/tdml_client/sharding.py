@@ -6,9 +6,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 import torch
 
-from tdml.blobs import Blobs
-from tdml.digests import derive_seed
-from tdml.errors import JobError
+from tdml.core import Blobs, JobError, derive_seed
 from tdml.training.data import Batch, Shard, ShardWriter, rows_in
 from tdml_client.rows import Rows, describe
 

@@ -5,12 +5,12 @@ import logging
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from tdml.errors import JobError
+from tdml.core import JobError
+from tdml.core.versions import EXECUTION_VERSIONS
 from tdml.modes.base import Mode
 from tdml.protocol.metadata import listing_of, versions_of
 from tdml.protocol.state import NodeState
 from tdml.protocol.terms import Role
-from tdml.versions import EXECUTION_VERSIONS
 from tdml.wallet import Address, parse_address
 from tdml_client.job import Job
 from tdml_client.terms import pipelines_for

@@ -4,16 +4,15 @@ import tempfile
 from collections.abc import Callable
 from pathlib import Path
 
-from tdml.errors import JobError, TdmlError
+from tdml.core import JobError, TdmlError, encode
+from tdml.core.units import format_wei, parse_wei
 from tdml.modes import mode_named
 from tdml.modes.placement import plan_for
-from tdml.records import encode
 from tdml.rpc.transfer import upload
 from tdml.scheduling.hiring import machine_of
 from tdml.services import messages
 from tdml.services.job_vaults import JobVaults
 from tdml.storage.folder import FolderStore
-from tdml.units import format_wei, parse_wei
 from tdml.wallet import Address
 from tdml_client.job import Job
 from tdml_client.preparation import Prepared, Target, Vaults

@@ -2,12 +2,12 @@
 
 import math
 
-from tdml.errors import JobError
+from tdml.core import JobError
+from tdml.core.units import parse_wei
 from tdml.modes import mode_named, mode_of
 from tdml.protocol.terms import MAX_SEATS, MAX_TRAINERS, Terms
 from tdml.scheduling.admission import why_too_risky
 from tdml.scheduling.pricing import build_terms
-from tdml.units import parse_wei
 from tdml.wallet import Address
 from tdml_client.job import Job, mode_name
 from tdml_client.preparation import Prepared

@@ -12,7 +12,7 @@ from tdml.chain.connection import ChainError, Connection, UnreachableError
 from tdml.chain.contracts import Contracts
 from tdml.chain.follower import Follower
 from tdml.chain.ledger import Ledger
-from tdml.errors import FormatError, MissingBlobError, TdmlError
+from tdml.core import FormatError, MissingBlobError, TdmlError
 from tdml.proof.executor import InlineExecutor
 from tdml.protocol.state import JobState
 from tdml.receipts.receipt import Receipt

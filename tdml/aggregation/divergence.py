@@ -15,8 +15,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from tdml.digests import derive_seed
-from tdml.records import Record
+from tdml.core import Record, derive_seed
 
 SAMPLE_SIZE = 4096
 THRESHOLD = 4.0

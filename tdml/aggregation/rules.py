@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tdml.errors import JobError
+from tdml.core import JobError
 
 RULES = ("top-k", "mean", "median", "trimmed-mean", "multi-krum")
 

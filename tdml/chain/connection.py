@@ -13,7 +13,7 @@ from tdml.chain.errors import RpcRefusedError as RpcRefusedError
 from tdml.chain.errors import UnreachableError as UnreachableError
 from tdml.chain.provider import Provider
 from tdml.chain.subscription import HeadSubscription
-from tdml.records import Record
+from tdml.core import Record
 from tdml.wallet import Address, checksummed
 
 

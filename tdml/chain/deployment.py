@@ -13,9 +13,8 @@ from eth_utils.crypto import keccak
 from tdml.chain.abi import Artifacts, Fields
 from tdml.chain.connection import ChainError, Connection, Log, RevertError
 from tdml.chain.refusals import ContractError
-from tdml.errors import FormatError
+from tdml.core import FormatError, Record
 from tdml.protocol.state import Stamp
-from tdml.records import Record
 from tdml.wallet import Address
 
 

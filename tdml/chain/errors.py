@@ -1,6 +1,6 @@
 """How a call to the chain can fail."""
 
-from tdml.errors import TdmlError
+from tdml.core import TdmlError
 
 
 class ChainError(TdmlError):

@@ -11,7 +11,7 @@ from collections.abc import Iterable
 from tdml.chain.clock import ChainClock
 from tdml.chain.connection import BlockHeader, Connection, Log, expecting_answers
 from tdml.chain.errors import ChainError, RpcRefusedError, UnreachableError
-from tdml.records import Record
+from tdml.core import Record
 from tdml.wallet import Address
 
 _BATCH_BLOCKS = 10_000

@@ -7,9 +7,9 @@ from msgspec import field
 from tdml.chain.connection import Log
 from tdml.chain.contracts import DEPLOYMENTS
 from tdml.chain.deployment import Deployment, Event
+from tdml.core import Record
 from tdml.protocol.state import JobState, NodeState, Stamp
 from tdml.protocol.terms import Verdict
-from tdml.records import Record
 from tdml.wallet import Address
 
 

@@ -5,7 +5,7 @@ from typing import Any
 from eth_account import Account
 from eth_account.datastructures import SignedTransaction
 
-from tdml.records import Record
+from tdml.core import Record
 from tdml.wallet import Address, Wallet
 
 

@@ -16,7 +16,7 @@ from web3 import HTTPProvider
 from web3.types import RPCEndpoint
 
 from tdml.chain.errors import ChainError, RevertError, RpcRefusedError, UnreachableError
-from tdml.retry import retry
+from tdml.core.retry import retry
 
 CONNECT_SECONDS = 2.0
 

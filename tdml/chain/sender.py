@@ -17,10 +17,10 @@ from msgspec.structs import replace
 from tdml.chain.connection import Connection, TransactionReceipt, expecting_answers
 from tdml.chain.errors import ChainError, RevertError, RpcRefusedError, UnreachableError
 from tdml.chain.pending_tx import ContractCall, Fees, PendingTransaction
-from tdml.files import write_atomically
-from tdml.records import decode, encode
-from tdml.retry import retry
-from tdml.units import format_wei
+from tdml.core import decode, encode
+from tdml.core.files import write_atomically
+from tdml.core.retry import retry
+from tdml.core.units import format_wei
 from tdml.wallet import Address, Wallet, parse_address
 
 _FREE_BUMPS = 8

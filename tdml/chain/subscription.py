@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 from websockets.sync.client import connect
 
 from tdml.chain.provider import CONNECT_SECONDS
-from tdml.retry import retry
+from tdml.core.retry import retry
 
 if TYPE_CHECKING:
     from tdml.chain.connection import BlockHeader, Connection

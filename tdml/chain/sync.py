@@ -7,7 +7,7 @@ from abc import ABC, abstractmethod
 
 from tdml.chain.connection import ChainError
 from tdml.chain.follower import Batch, Follower
-from tdml.retry import retry
+from tdml.core.retry import retry
 
 _POLL_SECONDS = 2.0
 

@@ -12,7 +12,7 @@ from tdml.chain.contracts import Contracts
 from tdml.chain.follower import Batch, Follower
 from tdml.chain.ledger import Ledger
 from tdml.chain.sync import ChainSync
-from tdml.errors import TdmlError
+from tdml.core import TdmlError
 
 T = TypeVar("T")
 

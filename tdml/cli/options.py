@@ -9,9 +9,8 @@ from typing import Any, TypeVar
 
 import click
 
-from tdml import units
-from tdml.errors import TdmlError
-from tdml.text import read_text
+from tdml.core import TdmlError, units
+from tdml.core.text import read_text
 
 F = TypeVar("F", bound=Callable[..., Any])
 

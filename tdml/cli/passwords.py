@@ -7,8 +7,8 @@ from pathlib import Path
 import click
 
 from tdml.cli.options import UserPath, option
-from tdml.errors import TdmlError
-from tdml.text import read_text
+from tdml.core import TdmlError
+from tdml.core.text import read_text
 
 password_option = option(
     "--password-file",

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Iterator
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from tdml.errors import JobError
+from tdml.core import JobError
 
 Assignment = NDArray[np.int64]
 

@@ -8,7 +8,7 @@ from numpy.typing import ArrayLike
 from tdml.coding.assignments import as_assignment
 from tdml.coding.code import RANK_TOLERANCE, Code, answering
 from tdml.coding.encoders import check_settings
-from tdml.errors import JobError
+from tdml.core import JobError
 
 
 def diagonal_bound(

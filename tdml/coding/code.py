@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from tdml.coding.assignments import Assignment
-from tdml.errors import FormatError
+from tdml.core import FormatError
 
 Floats = NDArray[np.float64]
 

@@ -6,8 +6,7 @@ from numpy.typing import ArrayLike
 
 from tdml.coding.assignments import Assignment, as_assignment
 from tdml.coding.code import RANK_TOLERANCE, Code, Floats
-from tdml.digests import derive_seed
-from tdml.errors import JobError
+from tdml.core import JobError, derive_seed
 
 SCHEMES = ("stacked", "diagonal", "hadamard")
 

@@ -6,7 +6,7 @@ from tdml.compression.base import Codec, Identity
 from tdml.compression.dense import Bf16, Int8
 from tdml.compression.feedback import ErrorFeedback
 from tdml.compression.sparse import Sparse
-from tdml.errors import JobError
+from tdml.core import JobError
 
 __all__ = ["CODECS", "Codec", "ErrorFeedback", "codec"]
 

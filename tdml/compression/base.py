@@ -7,8 +7,8 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
-from tdml.errors import FormatError
-from tdml.tensors import TensorSpec
+from tdml.core import FormatError
+from tdml.core.tensors import TensorSpec
 
 MAX_VECTOR_SIZE = 4096
 """Vectors up to this size, such as biases and running statistics, keep every entry."""

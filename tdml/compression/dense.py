@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from tdml.compression.base import Form, Lossy, Rounded, Verbatim
-from tdml.tensors import TensorSpec
+from tdml.core.tensors import TensorSpec
 
 _BLOCK_SIZE = 256
 _LEVELS = 127

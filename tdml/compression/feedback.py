@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from torch import Tensor
 
 from tdml.compression.base import Codec
-from tdml.tensors import TensorSpec
+from tdml.core.tensors import TensorSpec
 
 
 class ErrorFeedback:

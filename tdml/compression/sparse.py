@@ -15,8 +15,8 @@ from torch import Tensor
 
 from tdml.compression.base import Codec, Form, Lossy
 from tdml.compression.dense import Quantised
-from tdml.errors import FormatError
-from tdml.tensors import TensorSpec
+from tdml.core import FormatError
+from tdml.core.tensors import TensorSpec
 
 DEFAULT_SHARE = 1 / 16
 # Small layers cost little and matter much: they keep every entry, or more than their share.

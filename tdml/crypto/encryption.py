@@ -10,9 +10,8 @@ from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey, X
 from cryptography.hazmat.primitives.hashes import SHA256
 from cryptography.hazmat.primitives.kdf.hkdf import HKDF
 
-from tdml.digests import Bytes
-from tdml.errors import FormatError
-from tdml.streams import split
+from tdml.core import Bytes, FormatError
+from tdml.core.streams import split
 
 KEY_BYTES = 32
 

@@ -10,11 +10,10 @@ from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey
 
+from tdml.core import Bytes, FormatError, TdmlError
+from tdml.core.files import write_atomically
+from tdml.core.text import read_text
 from tdml.crypto.encryption import decrypt_with, derive_key
-from tdml.digests import Bytes
-from tdml.errors import FormatError, TdmlError
-from tdml.files import write_atomically
-from tdml.text import read_text
 from tdml.wallet import Address, Wallet, parse_address
 
 CERTIFICATE_NAME = "tdml"

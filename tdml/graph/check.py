@@ -3,11 +3,11 @@
 import math
 from collections.abc import Collection, Sequence
 
-from tdml.errors import FormatError
+from tdml.core import FormatError
+from tdml.core.tensors import DTYPES, TensorSpec
 from tdml.graph import ir, limits
 from tdml.graph.flow import Flow, name_of
 from tdml.graph.operators import LOCAL_PARAMETERS, MEMORY_FORMATS, NON_FINITE, operator
-from tdml.tensors import DTYPES, TensorSpec
 
 _TERMS = {"rows": 0, "int": 1}
 

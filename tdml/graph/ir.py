@@ -2,8 +2,8 @@
 
 from typing import Literal
 
-from tdml.records import Record
-from tdml.tensors import TensorSpec
+from tdml.core import Record
+from tdml.core.tensors import TensorSpec
 
 
 class Result(Record, frozen=True, tag="result"):

@@ -8,12 +8,12 @@ from typing import Any
 
 import torch
 
-from tdml.errors import FormatError
+from tdml.core import FormatError
+from tdml.core.tensors import DTYPES
 from tdml.graph.allowed import ALLOWED, REFUSED
 from tdml.graph.ir import Argument, Node, Value
 from tdml.graph.runtime.guards import guarded
 from tdml.graph.torch_internals import has_kernel, native_call, schema_of
-from tdml.tensors import DTYPES
 
 GETITEM = "getitem"
 

@@ -7,8 +7,7 @@ from typing import Protocol
 
 from msgspec import structs
 
-from tdml.digests import Digest
-from tdml.errors import MissingBlobError, TdmlError
+from tdml.core import Digest, MissingBlobError, TdmlError
 from tdml.judging.context import Deliveries, RoundContext
 from tdml.judging.report import Audit, FraudProof
 from tdml.proof import merkle

@@ -5,8 +5,7 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from tdml.aggregation.divergence import Sketch, Suspicion
-from tdml.blobs import Blobs
-from tdml.digests import Digest
+from tdml.core import Blobs, Digest
 from tdml.judging.context import Deliveries, RoundContext
 from tdml.judging.report import Report
 from tdml.judging.scoring import report_folds, score_model

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import TYPE_CHECKING
 
-from tdml.blobs import Blobs, JoinedBlobs
-from tdml.digests import Digest
+from tdml.core import Digest
+from tdml.core.blobs import Blobs, JoinedBlobs
 from tdml.modes import mode_of
 from tdml.proof.probe import Probe
 from tdml.proof.sampling import draw_by_weight, draw_seed, draw_segments

@@ -8,8 +8,7 @@ from dataclasses import replace
 from msgspec import structs
 
 from tdml.aggregation.divergence import Suspicion
-from tdml.digests import derive_seed
-from tdml.errors import TdmlError
+from tdml.core import TdmlError, derive_seed, encode
 from tdml.judging.audit import Auditor, EvidenceSource
 from tdml.judging.combiner import Assessment, Inspection
 from tdml.judging.context import Deliveries, RoundContext
@@ -18,7 +17,6 @@ from tdml.proof.executor import Executor
 from tdml.protocol.reasons import Reason
 from tdml.protocol.state import AttemptState, Seat
 from tdml.protocol.terms import Role, Verdict
-from tdml.records import encode
 from tdml.wallet import Address
 
 

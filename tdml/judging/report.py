@@ -2,12 +2,11 @@
 
 from msgspec import field
 
-from tdml.digests import Digest
+from tdml.core import Digest, Record, encode
 from tdml.proof.trace import Delivery, Numerics
 from tdml.protocol.commitment import Domain
 from tdml.protocol.reasons import Reason
 from tdml.protocol.terms import Verdict
-from tdml.records import Record, encode
 from tdml.training.evaluation import Score
 from tdml.wallet import Address, Wallet, recover
 

@@ -2,9 +2,8 @@
 
 import math
 
-from tdml.blobs import DiscardedBlobs
-from tdml.digests import Digest
-from tdml.errors import FormatError, MissingBlobError
+from tdml.core import Digest, FormatError, MissingBlobError, decode
+from tdml.core.blobs import DiscardedBlobs
 from tdml.judging.audit import Auditor, StoredEvidence
 from tdml.judging.consistency import eligible_losses, selection_flaw
 from tdml.judging.context import RoundContext
@@ -16,7 +15,6 @@ from tdml.proof.trace import Delivery
 from tdml.protocol.reasons import Reason
 from tdml.protocol.state import AppealState, JobState, Seat
 from tdml.protocol.terms import Ruling, Verdict
-from tdml.records import decode
 from tdml.training.evaluation import Score
 from tdml.training.spec import JobSpec
 from tdml.wallet import Address

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from tdml.digests import Digest
+from tdml.core import Digest
 from tdml.judging.context import Stores
 from tdml.training.evaluation import Score, evaluate
 from tdml.training.parts import Snapshot

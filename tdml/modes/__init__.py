@@ -3,8 +3,8 @@
 from pkgutil import resolve_name
 from typing import TYPE_CHECKING, cast
 
-from tdml.errors import FormatError
-from tdml.versions import EXECUTION_VERSIONS
+from tdml.core import FormatError
+from tdml.core.versions import EXECUTION_VERSIONS
 
 if TYPE_CHECKING:
     from tdml.modes.base import Mode

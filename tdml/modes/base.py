@@ -4,13 +4,12 @@ from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
-from tdml.digests import Digest
+from tdml.core import Digest, Record
 from tdml.judging.combiner import Combiner
 from tdml.modes.placement import Placement
 from tdml.proof.trace import Delivery
 from tdml.protocol.metadata import Notice
 from tdml.protocol.terms import Terms
-from tdml.records import Record
 from tdml.training.parts import Snapshot
 from tdml.training.spec import JobSpec, Task
 from tdml.training.work import Work

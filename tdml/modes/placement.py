@@ -3,13 +3,11 @@
 from collections.abc import Iterable, Mapping, Sequence
 from typing import ClassVar
 
-from tdml.digests import Digest
-from tdml.errors import JobError
+from tdml.core import Digest, JobError, Record
 from tdml.graph.planning.plan import Machine, Plan, plan_stages
 from tdml.proof.probe import Probe
 from tdml.protocol.state import PipelineState, Seat
 from tdml.protocol.terms import BPS, MAX_TRAINERS, Role
-from tdml.records import Record
 from tdml.training.data import epoch_sizes
 from tdml.training.optimizers import STATE_SLOTS
 from tdml.training.parts import Snapshot

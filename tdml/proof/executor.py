@@ -6,8 +6,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable
 from typing import TypeVar, TypeVarTuple
 
-from tdml.digests import Digest
-from tdml.errors import TdmlError
+from tdml.core import Digest, TdmlError
 from tdml.proof.probe import Probe, run_probe
 from tdml.proof.profile import Profile, detect_profile, pin_numerics
 from tdml.proof.trace import Numerics

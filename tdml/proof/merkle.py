@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from tdml.digests import Digest, digest_of
+from tdml.core import Digest, digest_of
 
 
 def root(leaves: Sequence[Digest]) -> Digest:

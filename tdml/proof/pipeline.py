@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import torch
 
-from tdml.errors import TdmlError
+from tdml.core import TdmlError
 from tdml.modes import work_for
 from tdml.proof.recording import record_round
 from tdml.proof.trace import SILENCE, Delivery, Envelope, Message, Numerics

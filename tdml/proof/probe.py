@@ -10,10 +10,9 @@ from collections.abc import Iterator, Mapping
 import torch
 from torch import Tensor
 
-from tdml.blobs import DiscardedBlobs
-from tdml.digests import Digest, digest_of
-from tdml.records import Record
-from tdml.tensors import TensorSpec, pack
+from tdml.core import Digest, Record, digest_of
+from tdml.core.blobs import DiscardedBlobs
+from tdml.core.tensors import TensorSpec, pack
 from tdml.training.data import Batch
 from tdml.training.spec import Assignment, Cuts, JobSpec, Task
 from tdml.training.stage_round import StageRound

@@ -8,10 +8,8 @@ from typing import Annotated
 import torch
 from msgspec import Meta
 
-from tdml.digests import digest_of
-from tdml.errors import TdmlError
+from tdml.core import Record, TdmlError, digest_of
 from tdml.graph.runtime.distributed import Parallelism
-from tdml.records import Record
 
 Label = Annotated[str, Meta(max_length=120)]
 

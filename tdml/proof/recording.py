@@ -4,12 +4,9 @@ from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 from typing import Protocol
 
-from tdml.blobs import Blobs
-from tdml.digests import Digest
-from tdml.errors import FormatError
+from tdml.core import Blobs, Digest, FormatError, digest_record
+from tdml.core.tensors import TensorSpec, pack, unpack
 from tdml.proof.trace import SILENCE, Delivery, Envelope, Leaf, Message, Numerics, first_leaf
-from tdml.records import digest_record
-from tdml.tensors import TensorSpec, pack, unpack
 from tdml.training.updates import Update
 from tdml.training.work import Tensors, Work
 

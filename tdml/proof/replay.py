@@ -7,13 +7,12 @@ from typing import TypeVar
 import torch
 from torch import Tensor
 
-from tdml.blobs import DiscardedBlobs, MemoryBlobs
-from tdml.digests import Digest
+from tdml.core import Digest, Record, digest_record
+from tdml.core.blobs import DiscardedBlobs, MemoryBlobs
+from tdml.core.tensors import unpack, whole
 from tdml.modes import work_for
 from tdml.proof.recording import Recorder
 from tdml.proof.trace import Delivery, Envelope, Leaf, Message
-from tdml.records import Record, digest_record
-from tdml.tensors import unpack, whole
 from tdml.training.spec import Task
 from tdml.training.stage_round import StageRound
 from tdml.training.updates import decode_part

@@ -5,7 +5,7 @@ from bisect import bisect
 from collections.abc import Iterable, Sequence
 from itertools import accumulate
 
-from tdml.digests import Digest, derive_seed, digest_of
+from tdml.core import Digest, derive_seed, digest_of
 from tdml.wallet import Address
 
 

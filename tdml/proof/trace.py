@@ -3,10 +3,9 @@
 from collections import Counter
 from collections.abc import Iterable
 
-from tdml.digests import Digest
+from tdml.core import Digest, Record, digest_record, encode
 from tdml.proof import merkle
 from tdml.proof.profile import Profile
-from tdml.records import Record, digest_record, encode
 from tdml.training.spec import Assignment
 from tdml.training.updates import Update
 from tdml.wallet import Address, Wallet, recover

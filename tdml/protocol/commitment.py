@@ -7,8 +7,7 @@ from eth_hash.auto import keccak
 from eth_keys.constants import SECPK1_N
 from msgspec import Meta
 
-from tdml.digests import Digest
-from tdml.records import Record
+from tdml.core import Digest, Record
 from tdml.wallet import Address, Wallet, recover_hash
 
 SERVER_STAGE = 255

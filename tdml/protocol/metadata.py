@@ -5,9 +5,9 @@ from typing import Annotated, Literal, cast
 
 from msgspec import Meta
 
-from tdml.errors import FormatError
+from tdml.core import FormatError
+from tdml.core.records import OpenRecord, Record, decode
 from tdml.protocol.state import JobState, NodeState, PipelineState
-from tdml.records import OpenRecord, Record, decode
 
 Size = Annotated[int, Meta(ge=0, le=2**60)]
 Replay = Literal["exact", "screen"]

@@ -2,10 +2,9 @@
 
 from collections import Counter
 
-from tdml.digests import Digest
+from tdml.core import Digest, Record
 from tdml.protocol.state import AppealState, AttemptState, JobState, Seat
 from tdml.protocol.terms import Role, Ruling, Terms, Verdict
-from tdml.records import Record
 from tdml.wallet import Address
 
 

@@ -10,10 +10,9 @@ from functools import cached_property
 
 from msgspec import field
 
-from tdml.digests import Digest
+from tdml.core import Digest, Record
 from tdml.protocol.commitment import SERVER_STAGE, SignedCommitment
 from tdml.protocol.terms import Role, Ruling, Terms, Verdict
-from tdml.records import Record
 from tdml.wallet import Address
 
 

@@ -5,8 +5,7 @@ Amounts are in wei and timeouts in seconds. Each enum lists its members in the c
 
 from enum import StrEnum
 
-from tdml.digests import Digest
-from tdml.records import Record
+from tdml.core import Digest, Record
 from tdml.wallet import Address
 
 BPS = 10_000

@@ -4,12 +4,10 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from typing import Literal, TypeVar
 
-from tdml.digests import Bytes, Digest
-from tdml.errors import FormatError
+from tdml.core import Bytes, Digest, FormatError, decode
 from tdml.proof.trace import Delivery
 from tdml.protocol.state import AttemptState, JobState
 from tdml.receipts.receipt import Documents, reports_of
-from tdml.records import decode
 from tdml.training.parts import Snapshot
 from tdml.training.spec import JobSpec
 

@@ -5,15 +5,13 @@ from collections.abc import Iterator, Mapping
 
 import msgspec
 
-from tdml.digests import Bytes, Digest
-from tdml.errors import FormatError
+from tdml.core import Bytes, Digest, FormatError, Record, decode, encode
 from tdml.judging.report import Report
 from tdml.modes import mode_named
 from tdml.protocol import settlement
 from tdml.protocol.commitment import Domain
 from tdml.protocol.state import AttemptState, JobState, Stamp
 from tdml.protocol.terms import Verdict
-from tdml.records import Record, decode, encode
 from tdml.training.spec import JobSpec
 from tdml.wallet import Address
 

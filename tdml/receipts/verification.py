@@ -5,9 +5,10 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from functools import partial
 
-from tdml.blobs import Blobs, DiscardedBlobs
-from tdml.digests import Bytes, Digest, digest_of
-from tdml.errors import FormatError, MissingBlobError, TdmlError
+from tdml.core import Bytes, Digest, Record, decode, digest_of
+from tdml.core.blobs import Blobs, DiscardedBlobs
+from tdml.core.errors import FormatError, MissingBlobError, TdmlError
+from tdml.core.tensors import pack, unpack
 from tdml.judging.consistency import finding_flaw, report_flaws, selection_flaw
 from tdml.judging.context import RoundContext, Stores
 from tdml.judging.report import Finding, Report
@@ -21,9 +22,7 @@ from tdml.protocol.state import AttemptState, JobState, Seat
 from tdml.protocol.terms import Verdict
 from tdml.receipts.evidence import Piece, name_of, walk_evidence
 from tdml.receipts.receipt import Receipt, build_receipt, reports_of
-from tdml.records import Record, decode
 from tdml.scheduling.validation import validate_spec
-from tdml.tensors import pack, unpack
 from tdml.training.parts import Snapshot, write_parts
 from tdml.training.spec import JobSpec
 

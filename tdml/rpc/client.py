@@ -8,17 +8,15 @@ from typing import Self, TypeVar
 
 import grpc
 
-from tdml import records
-from tdml.digests import Bytes, digest_of
-from tdml.errors import MissingBlobError
+from tdml.core import Bytes, MissingBlobError, digest_of, records
+from tdml.core.streams import regroup
+from tdml.core.text import printable
 from tdml.rpc import framing, limits
 from tdml.rpc.errors import NotYetError, PeerUnreachableError, RefusedError
 from tdml.rpc.framing import Method, Q, R
 from tdml.rpc.idle_timeout import IdleTimeout, Watchdog
 from tdml.rpc.nonces import StaleChallengeError
 from tdml.rpc.transport import open_channel
-from tdml.streams import regroup
-from tdml.text import printable
 from tdml.wallet import Wallet
 
 T = TypeVar("T")

@@ -3,8 +3,8 @@
 from collections.abc import Callable
 from typing import TypeVar
 
-from tdml.errors import AbandonedError, TdmlError
-from tdml.retry import retry
+from tdml.core import AbandonedError, TdmlError
+from tdml.core.retry import retry
 
 T = TypeVar("T")
 

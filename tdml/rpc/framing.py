@@ -15,10 +15,7 @@ from typing import Annotated, Generic, TypeVar
 from msgspec import Meta
 from msgspec.structs import replace
 
-from tdml import records
-from tdml.digests import Digest, digest_of
-from tdml.errors import FormatError
-from tdml.records import Record
+from tdml.core import Digest, FormatError, Record, digest_of, records
 from tdml.rpc.errors import RefusedError
 from tdml.rpc.limits import MAX_MESSAGE_BYTES, MAX_RECORD_BYTES
 from tdml.wallet import Address, Wallet, recover

@@ -10,17 +10,15 @@ from typing import Any
 
 import grpc
 
-from tdml import records
+from tdml.core import Bytes, MissingBlobError, TdmlError, digest_of, records
+from tdml.core.streams import regroup
 from tdml.crypto.keys import Identity
-from tdml.digests import Bytes, digest_of
-from tdml.errors import MissingBlobError, TdmlError
 from tdml.rpc import framing, limits
 from tdml.rpc.errors import NotYetError, PeerUnreachableError, RefusedError
 from tdml.rpc.framing import Method, Q, R
 from tdml.rpc.idle_timeout import IdleTimeout, Watchdog
 from tdml.rpc.nonces import Challenges, StaleChallengeError
 from tdml.rpc.transport import open_server
-from tdml.streams import regroup
 from tdml.wallet import Address
 
 logger = logging.getLogger(__name__)

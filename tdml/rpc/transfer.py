@@ -8,15 +8,13 @@ from typing import Annotated, TypeVar
 
 from msgspec import Meta
 
+from tdml.core import Bytes, Digest, FormatError, Record
+from tdml.core.retry import retry
+from tdml.core.streams import PieceReader
 from tdml.crypto.encryption import DecryptionError, encrypted_size
-from tdml.digests import Bytes, Digest
-from tdml.errors import FormatError
-from tdml.records import Record
-from tdml.retry import retry
 from tdml.rpc import Listener, Method, Peer, PeerUnreachableError
 from tdml.rpc.limits import MAX_BLOB_BYTES, MAX_BLOBS_PER_CALL
 from tdml.storage.vault import Vault
-from tdml.streams import PieceReader
 from tdml.wallet import Address
 
 T = TypeVar("T")

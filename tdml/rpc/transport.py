@@ -13,8 +13,8 @@ from cryptography import x509
 from cryptography.exceptions import UnsupportedAlgorithm
 from cryptography.hazmat.primitives.asymmetric import ec
 
+from tdml.core import FormatError, TdmlError
 from tdml.crypto.keys import CERTIFICATE_NAME, Identity
-from tdml.errors import FormatError, TdmlError
 from tdml.rpc import limits
 
 T = TypeVar("T")

@@ -2,7 +2,8 @@
 
 from collections.abc import Mapping
 
-from tdml.errors import FormatError
+from tdml.core import FormatError
+from tdml.core.units import format_bytes, format_wei
 from tdml.graph.planning.plan import Machine
 from tdml.modes import mode_of
 from tdml.modes.placement import Lineup
@@ -10,7 +11,6 @@ from tdml.protocol.metadata import Notice, cuts_of, listing_of, notice_of
 from tdml.protocol.state import JobState, NodeState, PipelineState
 from tdml.protocol.terms import Role
 from tdml.training.spec import JobSpec
-from tdml.units import format_bytes, format_wei
 from tdml.wallet import Address
 
 Nodes = Mapping[Address, NodeState]

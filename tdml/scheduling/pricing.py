@@ -4,9 +4,9 @@ import math
 from fractions import Fraction
 from typing import Any
 
-from tdml.errors import JobError
+from tdml.core import JobError
+from tdml.core.units import format_wei
 from tdml.protocol.terms import BPS, MAX_PANEL, MAX_TIMEOUT_SECONDS, Terms
-from tdml.units import format_wei
 from tdml.wallet import Address
 
 VALIDATOR_BPS = 1_000

@@ -2,7 +2,8 @@
 
 from tdml.aggregation.rules import RULES
 from tdml.compression import codec
-from tdml.errors import FormatError
+from tdml.core import FormatError
+from tdml.core.units import UNLIMITED_BYTES, format_bytes
 from tdml.graph.check import check_program
 from tdml.graph.planning.costs import measure
 from tdml.modes import mode_of
@@ -11,7 +12,6 @@ from tdml.protocol.terms import Terms
 from tdml.training.optimizers import STATE_SLOTS
 from tdml.training.parts import lay_out
 from tdml.training.spec import JobSpec
-from tdml.units import UNLIMITED_BYTES, format_bytes
 
 
 def validate_spec(

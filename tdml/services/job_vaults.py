@@ -2,13 +2,12 @@
 
 from collections.abc import Iterable, Mapping
 
-from tdml.blobs import DiscardedBlobs
+from tdml.core import Digest, decode, encode
+from tdml.core.blobs import DiscardedBlobs
 from tdml.crypto.encryption import encrypt_to, new_key
 from tdml.crypto.keys import Identity
-from tdml.digests import Digest
 from tdml.judging.context import Stores
 from tdml.protocol.state import AttemptState
-from tdml.records import decode, encode
 from tdml.rpc.errors import RefusedError
 from tdml.storage.store import Store
 from tdml.storage.vault import Vault

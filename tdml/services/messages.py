@@ -4,12 +4,12 @@ from typing import Annotated
 
 from msgspec import Meta, field
 
-from tdml.digests import Digest
+from tdml.core import Digest
+from tdml.core.records import OpenRecord
 from tdml.judging.report import Enrolment
 from tdml.proof.trace import Envelope
 from tdml.protocol.commitment import SignedCommitment
 from tdml.protocol.state import AttemptState
-from tdml.records import OpenRecord
 from tdml.rpc import Method
 
 POLL_SECONDS = 2.0

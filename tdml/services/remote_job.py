@@ -3,9 +3,8 @@
 from collections.abc import Callable, Iterable
 from functools import cached_property
 
+from tdml.core import Digest, FormatError, decode
 from tdml.crypto.keys import Identity
-from tdml.digests import Digest
-from tdml.errors import FormatError
 from tdml.judging.context import RoundContext
 from tdml.judging.report import Report
 from tdml.modes import mode_of
@@ -14,7 +13,6 @@ from tdml.proof.trace import Delivery
 from tdml.protocol.commitment import Domain
 from tdml.protocol.metadata import notice_of
 from tdml.protocol.state import AttemptState, JobState
-from tdml.records import decode
 from tdml.rpc import Method, Peer
 from tdml.rpc.framing import Q, R
 from tdml.rpc.transfer import download, upload

@@ -8,11 +8,10 @@ from dataclasses import KW_ONLY, dataclass, replace
 from pathlib import Path
 from typing import Self
 
-from tdml.digests import Bytes
-from tdml.errors import StorageError
-from tdml.files import sync_path, write_then_rename
+from tdml.core import Bytes, StorageError
+from tdml.core.files import sync_path, write_then_rename
+from tdml.core.streams import PIECE_BYTES
 from tdml.storage.store import Name, checked_name, missing
-from tdml.streams import PIECE_BYTES
 
 
 @dataclass(frozen=True)

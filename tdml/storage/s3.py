@@ -10,10 +10,9 @@ from datetime import timedelta
 from functools import cache
 from typing import TYPE_CHECKING, Self
 
-from tdml.digests import Bytes
-from tdml.errors import MissingBlobError, StorageError, TdmlError
+from tdml.core import Bytes, MissingBlobError, StorageError, TdmlError
+from tdml.core.streams import PIECE_BYTES, split
 from tdml.storage.store import Name, checked_name, missing
-from tdml.streams import PIECE_BYTES, split
 
 if TYPE_CHECKING:
     import obstore.store

@@ -4,9 +4,7 @@ import re
 from collections.abc import Callable, Iterable, Iterator
 from typing import Protocol, TypeVar
 
-from tdml.digests import Bytes
-from tdml.errors import FormatError, MissingBlobError
-from tdml.records import decode
+from tdml.core import Bytes, FormatError, MissingBlobError, decode
 
 T = TypeVar("T")
 Name = str | Callable[[], str]

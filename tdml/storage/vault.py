@@ -6,11 +6,10 @@ from contextlib import contextmanager
 
 from blake3 import blake3
 
+from tdml.core import Bytes, Digest, FormatError, MissingBlobError, TdmlError, digest_of
+from tdml.core.streams import split
 from tdml.crypto import encryption
-from tdml.digests import Bytes, Digest, digest_of
-from tdml.errors import FormatError, MissingBlobError, TdmlError
 from tdml.storage.store import Store
-from tdml.streams import split
 
 _CONTEXT = b"blob"
 

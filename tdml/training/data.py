@@ -8,11 +8,8 @@ import torch
 from msgspec import Meta
 from torch import Tensor
 
-from tdml.blobs import Blobs
-from tdml.digests import Digest, derive_seed
-from tdml.errors import FormatError
-from tdml.records import Record
-from tdml.tensors import pack, unpack
+from tdml.core import Blobs, Digest, FormatError, Record, derive_seed
+from tdml.core.tensors import pack, unpack
 
 CHUNK_BYTES = 2 * 2**20
 WINDOW_CHUNKS = 16

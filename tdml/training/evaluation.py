@@ -6,9 +6,8 @@ from collections.abc import Callable, Iterator, Sequence
 import torch
 from torch import Tensor
 
-from tdml.blobs import Blobs
+from tdml.core import Blobs, Record
 from tdml.graph.runtime.stage import Stage
-from tdml.records import Record
 from tdml.training.data import Shard, read_in_order, rows_in
 from tdml.training.spec import JobSpec
 

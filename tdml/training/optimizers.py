@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim.lr_scheduler import LRScheduler
 
-from tdml.errors import FormatError, JobError
+from tdml.core import FormatError, JobError
 from tdml.graph.runtime.distributed import laid_out_like
 from tdml.training.recipe import ParameterGroup, Recipe, Setting
 

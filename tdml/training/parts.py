@@ -10,12 +10,10 @@ from collections.abc import Mapping, Sequence
 from msgspec import field
 from torch import Tensor
 
-from tdml.blobs import Blobs
-from tdml.digests import Digest
+from tdml.core import Blobs, Digest, Record, decode, encode
+from tdml.core.tensors import pack, unpack
 from tdml.graph.ir import StateTensor
 from tdml.graph.planning.costs import Block
-from tdml.records import Record, decode, encode
-from tdml.tensors import pack, unpack
 
 PART_BYTES = 8 * 2**20
 

@@ -5,7 +5,7 @@ from typing import Annotated, Literal
 
 from msgspec import Meta
 
-from tdml.records import Record
+from tdml.core import Record
 
 MAX_SEGMENTS = 100
 

@@ -5,12 +5,9 @@ from typing import Any, Literal, Self, TypeVar
 
 import msgspec
 
-from tdml.blobs import Blobs
-from tdml.digests import Digest
-from tdml.errors import FormatError
+from tdml.core import Blobs, Digest, FormatError, Record
 from tdml.graph.ir import Graph, Program
 from tdml.graph.planning.costs import Block
-from tdml.records import Record
 from tdml.training.data import Shard
 from tdml.training.parts import Part, Snapshot
 from tdml.training.recipe import Recipe

@@ -8,11 +8,9 @@ from itertools import accumulate
 import torch
 from torch import Tensor
 
-from tdml.blobs import Blobs
-from tdml.digests import derive_seed
-from tdml.errors import FormatError
+from tdml.core import Blobs, FormatError, derive_seed
+from tdml.core.tensors import TensorSpec, pack, whole
 from tdml.graph.runtime.distributed import build_stage, laid_out_like
-from tdml.tensors import TensorSpec, pack, whole
 from tdml.training.data import Batch, Batches
 from tdml.training.optimizers import StageOptimizer
 from tdml.training.spec import Task, span_of

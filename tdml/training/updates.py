@@ -5,11 +5,9 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
-from tdml.blobs import Blobs
 from tdml.compression import codec
-from tdml.digests import Digest
-from tdml.records import Record
-from tdml.tensors import TensorSpec, unpack, whole
+from tdml.core import Blobs, Digest, Record
+from tdml.core.tensors import TensorSpec, unpack, whole
 from tdml.training.parts import Part
 from tdml.training.spec import JobSpec
 

@@ -5,9 +5,8 @@ from typing import Protocol
 
 from torch import Tensor
 
-from tdml.blobs import Blobs
-from tdml.digests import Digest
-from tdml.tensors import TensorSpec
+from tdml.core import Blobs, Digest
+from tdml.core.tensors import TensorSpec
 from tdml.training.spec import Task
 from tdml.training.updates import Update
 

@@ -9,9 +9,8 @@ import pytest
 import torch
 
 from tdml.aggregation.rules import RULES, combine, outer_step, select, squared_distances
-from tdml.digests import digest_of
-from tdml.errors import JobError
-from tdml.tensors import pack
+from tdml.core import JobError, digest_of
+from tdml.core.tensors import pack
 
 
 def never():

@@ -9,10 +9,9 @@ from tdml.chain.dev import fund
 from tdml.chain.ledger import Ledger
 from tdml.chain.sender import Sender
 from tdml.chain.v1 import DEPLOYMENT, events
-from tdml.errors import FormatError
+from tdml.core import FormatError, decode, encode
 from tdml.protocol.state import JobState, JobStatus
 from tdml.protocol.terms import Role, Ruling
-from tdml.records import decode, encode
 from tests.chain.devchain import DevChain
 from tests.contracts.world import (
     ACCEPTED,

@@ -7,8 +7,8 @@ import pytest
 from tdml.chain.connection import ChainError, Connection, RevertError, UnreachableError
 from tdml.chain.dev import dev_wallet, fund
 from tdml.chain.sender import InsufficientFundsError, Sender
-from tdml.errors import StorageError
-from tdml.retry import retry
+from tdml.core import StorageError
+from tdml.core.retry import retry
 from tests.chain.counter import Counter, assemble, counts, deployment, new_wallet, rich_wallet
 from tests.chain.devchain import DevChain
 from tests.chain.fixtures import eventually

@@ -5,7 +5,7 @@ import pytest
 import torch
 from torch.utils.data import DataLoader, Dataset, IterableDataset, TensorDataset
 
-from tdml.blobs import MemoryBlobs
+from tdml.core.blobs import MemoryBlobs
 from tdml.training.data import join, read_chunk
 from tdml_client import JobError
 from tdml_client.rows import Rows

@@ -2,10 +2,10 @@ import pytest
 from msgspec import structs
 
 from benchmarks.byzantine.arena import wallet_of
+from tdml.core import encode
 from tdml.modes import mode_named
 from tdml.protocol.metadata import listing_of
 from tdml.protocol.terms import Role
-from tdml.records import encode
 from tdml_client import JobError
 from tdml_client.job import mode_name
 from tdml_client.staffing import choose_staff

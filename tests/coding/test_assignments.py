@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from tdml.coding import FAMILIES, bibd, coset, design, paley
-from tdml.errors import JobError
+from tdml.core import JobError
 
 
 @pytest.mark.parametrize("workers", [7, 11, 13, 15, 21, 31, 57, 73, 91, 133])

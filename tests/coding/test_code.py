@@ -7,7 +7,7 @@ import torch
 from tdml import coding
 from tdml.coding import build, design
 from tdml.coding.encoders import diagonal_code
-from tdml.errors import FormatError, JobError
+from tdml.core import FormatError, JobError
 
 
 def gradients_for(code, length, dtype=torch.float32):

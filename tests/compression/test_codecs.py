@@ -5,8 +5,8 @@ import torch
 from torch import nn
 
 from tdml.compression import CODECS, ErrorFeedback, codec
-from tdml.errors import FormatError, JobError
-from tdml.tensors import TensorSpec, pack
+from tdml.core import FormatError, JobError
+from tdml.core.tensors import TensorSpec, pack
 
 NAMES = [None, *CODECS, "sparse:0.01", "sparse:1"]
 SHAPES = [(), (0, 3), (10,), (3, 5), (2049, 1), (5000,), (301, 77)]

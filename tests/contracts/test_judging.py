@@ -5,7 +5,7 @@ import pytest
 from tdml.chain.connection import RevertError
 from tdml.chain.refusals import ContractError
 from tdml.chain.v1 import DEPLOYMENT
-from tdml.digests import digest_of
+from tdml.core import digest_of
 from tdml.protocol.state import EndReason, JobStatus
 from tdml.protocol.terms import MAX_CHALLENGED_SEGMENTS, Verdict
 from tests.contracts.verdicts import allowed_verdicts

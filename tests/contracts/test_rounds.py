@@ -2,7 +2,7 @@ import pytest
 from eth_keys.constants import SECPK1_N
 from msgspec.structs import replace
 
-from tdml.digests import digest_of
+from tdml.core import digest_of
 from tdml.protocol.commitment import SERVER_STAGE, hash_secret
 from tdml.protocol.state import JobStatus
 from tests.contracts.world import (

@@ -10,7 +10,7 @@ from tdml.chain.abi import NOBODY
 from tdml.chain.contracts import Contracts, deploy
 from tdml.chain.ledger import Ledger
 from tdml.chain.refusals import ContractError
-from tdml.digests import digest_of
+from tdml.core import digest_of
 from tdml.protocol.commitment import SERVER_STAGE, Commitment, hash_secret
 from tdml.protocol.state import JobStatus
 from tdml.protocol.terms import Role, Terms, Verdict

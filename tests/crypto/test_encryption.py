@@ -4,6 +4,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from tdml.core import FormatError
 from tdml.crypto.encryption import (
     Decryptor,
     encrypt_stream,
@@ -13,7 +14,6 @@ from tdml.crypto.encryption import (
     plain_size,
 )
 from tdml.crypto.keys import Identity
-from tdml.errors import FormatError
 from tdml.wallet import Wallet
 
 KEY = bytes(range(32))

@@ -4,9 +4,8 @@ import pytest
 from eth_account import Account
 
 from tdml.cli.passwords import read_password
+from tdml.core import FormatError, TdmlError, digest_of
 from tdml.crypto.keys import Identity, load_keystore, save_keystore
-from tdml.digests import digest_of
-from tdml.errors import FormatError, TdmlError
 from tdml.wallet import Wallet
 
 

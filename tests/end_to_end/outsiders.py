@@ -10,7 +10,7 @@ from pathlib import Path
 
 from msgspec import structs
 
-from tdml.errors import AbandonedError
+from tdml.core import AbandonedError
 from tdml.protocol.terms import Role
 from tdml_node.adversaries.rounds import cheat
 from tdml_node.compute.seat_session import SeatSession

@@ -7,7 +7,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from tdml.errors import TdmlError
+from tdml.core import TdmlError
 from tdml.protocol.settlement import Taint
 from tdml.protocol.terms import Ruling, Verdict
 from tdml.receipts.receipt import Receipt

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import tdml_client
-from tdml.blobs import MemoryBlobs
+from tdml.core.blobs import MemoryBlobs
 from tdml_client.preparation import Target, prepare
 from tests.end_to_end.networks import QuickNetwork
 

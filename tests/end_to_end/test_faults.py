@@ -8,8 +8,7 @@ import torch
 from msgspec import structs
 
 from tdml.chain.watch import GRACE_SECONDS
-from tdml.digests import digest_of
-from tdml.errors import TdmlError
+from tdml.core import TdmlError, digest_of
 from tdml.rpc import limits
 from tdml_node.localnet.network import LocalNode
 from tdml_node.runtime.folder import NodeFolder

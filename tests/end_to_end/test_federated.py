@@ -2,9 +2,9 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
+from tdml.core.tensors import pack
 from tdml.services.job_vaults import JobVaults
 from tdml.storage.folder import FolderStore
-from tdml.tensors import pack
 from tdml_client import JobError
 from tdml_client.verification import verify
 from tests.end_to_end.jobs import blobs, small_job, small_model

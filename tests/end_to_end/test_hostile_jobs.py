@@ -6,11 +6,10 @@ from msgspec import structs
 from torch import nn
 
 from tdml.chain.dev import dev_wallet
-from tdml.errors import JobError
+from tdml.core import JobError, encode
 from tdml.graph.ir import Node
 from tdml.protocol.metadata import Hardware, Listing
 from tdml.protocol.terms import Role
-from tdml.records import encode
 from tdml.services.job_vaults import SPEC
 from tdml_client import preparation
 from tdml_node.settings import ETHER

@@ -9,7 +9,7 @@ from msgspec import structs
 from safetensors.torch import load_file
 from torch import nn
 
-from tdml.errors import TdmlError
+from tdml.core import TdmlError, decode
 from tdml.judging.consistency import finding_flaw, report_flaws, selection_flaw
 from tdml.judging.context import RoundContext, Stores
 from tdml.judging.report import Audit, FraudProof
@@ -20,7 +20,6 @@ from tdml.protocol.reasons import Reason
 from tdml.protocol.settlement import settlement_due
 from tdml.protocol.terms import Verdict
 from tdml.receipts.receipt import Receipt, reports_of
-from tdml.records import decode
 from tdml.training.evaluation import Score
 from tdml.training.spec import JobSpec
 from tdml_client.evidence import open_evidence

@@ -9,7 +9,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from tdml.errors import TdmlError
+from tdml.core import TdmlError
 from tdml_client.verification import verify
 from tests.end_to_end.networks import QuickNetwork
 from tests.saved.make import SIZE, saved_job

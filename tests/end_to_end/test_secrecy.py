@@ -12,9 +12,9 @@ import psutil
 import pytest
 import torch
 
-from tdml import records
+from tdml.core import digest_of, records
+from tdml.core.tensors import pack
 from tdml.crypto.keys import Identity
-from tdml.digests import digest_of
 from tdml.protocol.metadata import cuts_of
 from tdml.protocol.terms import Role
 from tdml.rpc import Peer, PeerUnreachableError, RefusedError, framing
@@ -23,7 +23,6 @@ from tdml.services import messages
 from tdml.services.job_vaults import FOLDS, MODELS, shard_name
 from tdml.services.remote_job import RemoteJob
 from tdml.storage.folder import FolderStore
-from tdml.tensors import pack
 from tdml.training.parts import Snapshot
 from tdml.wallet import Wallet
 from tdml_client.session import Session

@@ -5,8 +5,8 @@ from itertools import pairwise
 
 import torch
 
+from tdml.core.tensors import TensorSpec
 from tdml.graph.runtime.stage import Stage
-from tdml.tensors import TensorSpec
 
 
 @dataclass

@@ -5,13 +5,12 @@ from functools import cache
 
 import torch
 
-from tdml.errors import FormatError
+from tdml.core import FormatError, decode
 from tdml.graph.allowed import ALLOWED
 from tdml.graph.check import check_program
 from tdml.graph.ir import Program
 from tdml.graph.operators import LOCAL_PARAMETERS, SYMBOLS, operator
 from tdml.graph.planning.costs import measure
-from tdml.records import decode
 
 ROWS = 2
 EXTREMES = [-(2**63), -(2**31), -7, 64, 10**6, 2**31, 10**12, 2**62, 2**63 - 1, 2**63]

@@ -5,7 +5,8 @@ import pytest
 import torch
 from msgspec.structs import replace
 
-from tdml.errors import FormatError
+from tdml.core import FormatError, encode
+from tdml.core.tensors import TensorSpec
 from tdml.graph import limits
 from tdml.graph.allowed import ALLOWED
 from tdml.graph.ir import (
@@ -21,8 +22,6 @@ from tdml.graph.ir import (
     Symbol,
 )
 from tdml.graph.runtime.stage import Stage
-from tdml.records import encode
-from tdml.tensors import TensorSpec
 from tests.graph import zoo
 from tests.graph.mutations import load, mutate, operator_names
 

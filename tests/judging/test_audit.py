@@ -7,14 +7,13 @@ import torch
 from msgspec import structs
 
 from benchmarks.byzantine.arena import Attempt, Work
-from tdml.digests import digest_of
+from tdml.core import digest_of, digest_record
+from tdml.core.tensors import pack, unpack
 from tdml.judging.audit import Auditor
 from tdml.proof.sampling import audit_count, draw_seed, draw_segments
 from tdml.proof.trace import Envelope, Leaf
 from tdml.protocol.reasons import Reason
 from tdml.protocol.terms import Verdict
-from tdml.records import digest_record
-from tdml.tensors import pack, unpack
 from tdml.training.updates import Update
 from tests.judging.arenas import arena, played, reasons, three_stages
 

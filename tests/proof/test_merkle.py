@@ -1,7 +1,7 @@
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tdml.digests import digest_of
+from tdml.core import digest_of
 from tdml.proof import merkle
 
 quick = settings(derandomize=True, deadline=None, max_examples=60)

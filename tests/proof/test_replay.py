@@ -4,7 +4,7 @@ import pytest
 import torch
 from msgspec.structs import replace
 
-from tdml.digests import digest_of
+from tdml.core import digest_of
 from tdml.proof.pipeline import record_pipeline
 from tdml.proof.replay import drift, replay
 from tdml.proof.sampling import draw_segments

@@ -3,8 +3,8 @@
 import time
 from contextlib import ExitStack
 
+from tdml.core import Record
 from tdml.crypto.keys import Identity
-from tdml.records import Record
 from tdml.rpc import Listener, Method, Peer
 from tdml.wallet import Wallet
 from tests.rpc.proxy import Proxy

@@ -5,8 +5,8 @@ from itertools import repeat
 import pytest
 import torch
 
-from tdml import tensors
-from tdml.errors import FormatError, JobError, MissingBlobError
+from tdml.core import FormatError, JobError, MissingBlobError, tensors
+from tdml.core.streams import collect
 from tdml.rpc import (
     Method,
     NotYetError,
@@ -14,7 +14,6 @@ from tdml.rpc import (
     RefusedError,
     limits,
 )
-from tdml.streams import collect
 from tests.rpc.calls import CUSTOM, ECHO, MIB, MIRROR, Note, wait_until
 
 

@@ -10,7 +10,7 @@ from itertools import repeat
 import psutil
 import pytest
 
-from tdml.errors import FormatError, TdmlError
+from tdml.core import FormatError, TdmlError
 from tdml.rpc import (
     Listener,
     NotYetError,

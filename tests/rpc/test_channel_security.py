@@ -7,10 +7,8 @@ from contextlib import suppress
 import grpc
 import pytest
 
-from tdml import records
+from tdml.core import FormatError, digest_of, records
 from tdml.crypto.keys import CERTIFICATE_NAME, Identity
-from tdml.digests import digest_of
-from tdml.errors import FormatError
 from tdml.rpc import Peer, PeerUnreachableError, RefusedError, framing, limits
 from tdml.rpc.nonces import Challenges, StaleChallengeError
 from tdml.rpc.transport import open_channel

@@ -4,10 +4,8 @@ import tracemalloc
 import pytest
 import torch
 
-from tdml import tensors
+from tdml.core import FormatError, MissingBlobError, digest_of, tensors
 from tdml.crypto.encryption import new_key
-from tdml.digests import digest_of
-from tdml.errors import FormatError, MissingBlobError
 from tdml.rpc import PeerUnreachableError, RefusedError, transfer
 from tdml.rpc.transfer import download, serve_blobs, upload
 from tdml.storage.folder import FolderStore

@@ -21,7 +21,8 @@ import numpy as np
 import torch
 from msgspec import structs
 
-from tdml.blobs import MemoryBlobs
+from tdml.core import decode, digest_record
+from tdml.core.blobs import MemoryBlobs
 from tdml.judging.context import RoundContext, Stores
 from tdml.judging.judge import Judge
 from tdml.modes import work_for
@@ -33,7 +34,6 @@ from tdml.proof.trace import Envelope, Message, Numerics
 from tdml.protocol.commitment import Domain, hash_secret
 from tdml.protocol.metadata import Notice
 from tdml.protocol.state import AttemptState, PipelineState, Stamp
-from tdml.records import decode, digest_record
 from tdml.training.data import Shard
 from tdml.training.spec import JobSpec
 from tdml.wallet import Wallet

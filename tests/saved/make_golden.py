@@ -18,14 +18,14 @@ from msgspec import structs
 from torch import nn
 
 from tdml.aggregation.rules import RULES
-from tdml.blobs import MemoryBlobs
 from tdml.compression import CODECS
+from tdml.core import encode
+from tdml.core.blobs import MemoryBlobs
 from tdml.graph.planning.plan import Machine
 from tdml.modes import mode_of
 from tdml.modes.placement import plan_for
 from tdml.proof.profile import detect_profile
 from tdml.protocol.metadata import StagePlan
-from tdml.records import encode
 from tdml.training.data import ShardWriter
 from tdml.training.optimizers import STATE_SLOTS
 from tdml_client import Job

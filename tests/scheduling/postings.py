@@ -1,12 +1,12 @@
 """Terms, nodes and jobs as the chain would hold them."""
 
 from benchmarks.byzantine.arena import STAMP, wallet_of
+from tdml.core import encode
+from tdml.core.versions import EXECUTION_VERSIONS
 from tdml.protocol.metadata import Hardware, Listing
 from tdml.protocol.state import JobState, JobStatus, NodeState
 from tdml.protocol.terms import Role
-from tdml.records import encode
 from tdml.scheduling.pricing import build_terms
-from tdml.versions import EXECUTION_VERSIONS
 
 ETHER = 10**18
 

@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tdml.errors import JobError
+from tdml.core import JobError
 from tdml.graph.planning.plan import split_shares
 from tdml.protocol.terms import BPS, MAX_PANEL, MAX_PIPELINES, MAX_TRAINERS
 from tests.scheduling.postings import ETHER, terms_for

@@ -1,7 +1,7 @@
 import pytest
 from msgspec.structs import replace
 
-from tdml.errors import FormatError, TdmlError
+from tdml.core import FormatError, TdmlError
 from tdml.scheduling.validation import validate_spec
 from tests.judging.arenas import arena, three_stages
 from tests.scheduling.postings import terms_for

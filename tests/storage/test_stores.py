@@ -5,8 +5,8 @@ import sys
 
 import pytest
 
+from tdml.core import FormatError, MissingBlobError, StorageError, TdmlError
 from tdml.crypto.encryption import new_key
-from tdml.errors import FormatError, MissingBlobError, StorageError, TdmlError
 from tdml.rpc.transfer import download, serve_blobs, upload
 from tdml.storage.folder import FolderStore
 from tdml.storage.locations import open_store

@@ -4,9 +4,8 @@ from itertools import chain, repeat
 
 import pytest
 
+from tdml.core import FormatError, MissingBlobError, digest_of
 from tdml.crypto.encryption import encrypt_stream, new_key
-from tdml.digests import digest_of
-from tdml.errors import FormatError, MissingBlobError
 from tdml.storage.folder import FolderStore
 from tdml.storage.vault import Vault
 

@@ -2,7 +2,7 @@
 
 import torch
 
-from tdml.blobs import MemoryBlobs
+from tdml.core.blobs import MemoryBlobs
 from tdml.graph.planning.plan import Machine
 from tdml.judging.context import Stores
 from tdml.modes.local_sgd.aggregate import aggregate

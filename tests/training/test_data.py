@@ -5,7 +5,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tdml.blobs import MemoryBlobs
+from tdml.core.blobs import MemoryBlobs
 from tdml.training import data
 from tdml.training.data import WINDOW_CHUNKS, Batches, ShardWriter, epoch_sizes
 

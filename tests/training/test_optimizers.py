@@ -3,8 +3,8 @@ import torch
 from torch import nn
 from torch.optim import SGD, lr_scheduler
 
-from tdml.errors import FormatError, JobError
-from tdml.tensors import pack, unpack
+from tdml.core import FormatError, JobError
+from tdml.core.tensors import pack, unpack
 from tdml.training.optimizers import STATE_SLOTS, describe_optimizer
 from tdml.training.stage_round import StageRound
 from tests.graph import zoo

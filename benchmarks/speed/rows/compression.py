@@ -7,7 +7,7 @@ from benchmarks.speed.models import build_model
 from benchmarks.speed.outcomes import Figure, Outcome
 from benchmarks.speed.workload import Workload
 from tdml.compression import CODECS, codec
-from tdml.tensors import TensorSpec, packed_size
+from tdml.core.tensors import TensorSpec, packed_size
 
 _LINK_BITS_PER_SECOND = 10**7
 

@@ -16,7 +16,7 @@ from benchmarks.speed.resnet import load_cifar10, resnet50
 from benchmarks.speed.simulation import Arm, Columns, Problem
 from benchmarks.speed.workload import ROOT
 from examples import fashion_mnist
-from tdml.errors import TdmlError
+from tdml.core import TdmlError
 
 _SMALL_ROWS, _SMALL_EPOCHS = 16_640, 5
 _VALIDATION_ROWS = 1280

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 
 import click
 
-from tdml.errors import JobError
+from tdml.core import JobError
 
 if TYPE_CHECKING:
     from tdml_client.job import Job

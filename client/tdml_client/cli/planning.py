@@ -3,12 +3,12 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from tdml.blobs import DiscardedBlobs
+from tdml.core.blobs import DiscardedBlobs
+from tdml.core.units import UNLIMITED_BYTES, format_bytes, parse_wei
 from tdml.graph.planning.plan import Machine, Plan
 from tdml.modes import mode_of
 from tdml.modes.placement import plan_for
 from tdml.protocol.terms import BPS, MAX_TRAINERS, Terms
-from tdml.units import UNLIMITED_BYTES, format_bytes, parse_wei
 from tdml_client.cli.screen import Screen, count, money, table
 from tdml_client.job import Job
 from tdml_client.preparation import Prepared, Target, prepare

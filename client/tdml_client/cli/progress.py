@@ -6,7 +6,7 @@ from dataclasses import asdict
 
 from rich.text import Text
 
-from tdml.units import format_wei
+from tdml.core.units import format_wei
 from tdml_client.cli.screen import Screen, count, money, short, table
 from tdml_client.results import Result, Round, SeatResult
 from tdml_client.run import Run

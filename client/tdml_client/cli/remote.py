@@ -10,7 +10,7 @@ import click
 
 from tdml.cli.options import ADDRESS, contract_option, json_option, option, rpc_url_option
 from tdml.cli.passwords import ask_password, given_password, password_option
-from tdml.units import format_wei, parse_wei
+from tdml.core.units import format_wei, parse_wei
 from tdml_client.cli import job_file as job_files
 
 if TYPE_CHECKING:

@@ -13,8 +13,8 @@ from rich.padding import Padding
 from rich.table import Column, Table
 from rich.text import Text
 
-from tdml.text import printable
-from tdml.units import format_wei
+from tdml.core.text import printable
+from tdml.core.units import format_wei
 
 _PIPED_COLUMNS = 200
 

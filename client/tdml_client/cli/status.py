@@ -5,10 +5,10 @@ from collections.abc import Iterable
 from tdml.chain.connection import Connection
 from tdml.chain.contracts import Contracts
 from tdml.chain.watch import Watch
-from tdml.errors import TdmlError
+from tdml.core import TdmlError
+from tdml.core.text import printable
 from tdml.protocol.metadata import notice_of
 from tdml.protocol.state import JobState, JobStatus
-from tdml.text import printable
 from tdml_client.cli.progress import round_document, show_round
 from tdml_client.cli.screen import Screen, money, short, table
 from tdml_client.results import Round, describe_round

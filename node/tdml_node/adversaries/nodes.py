@@ -6,8 +6,7 @@ from functools import partial
 
 from msgspec import structs
 
-from tdml.digests import Bytes, digest_of
-from tdml.errors import AbandonedError, TdmlError
+from tdml.core import AbandonedError, Bytes, TdmlError, decode, digest_of
 from tdml.judging.audit import Auditor
 from tdml.judging.context import RoundContext
 from tdml.judging.judge import Judge
@@ -18,7 +17,6 @@ from tdml.protocol.commitment import SignedCommitment
 from tdml.protocol.reasons import Reason
 from tdml.protocol.state import AttemptState, JobState, Seat
 from tdml.protocol.terms import Role
-from tdml.records import decode
 from tdml.rpc.errors import NotYetError
 from tdml.services import messages
 from tdml.wallet import Address

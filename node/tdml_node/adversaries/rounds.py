@@ -9,13 +9,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tdml.blobs import Blobs
-from tdml.digests import Digest, derive_seed
-from tdml.errors import TdmlError
+from tdml.core import Blobs, Digest, TdmlError, derive_seed
+from tdml.core.tensors import TensorSpec, pack, unpack
 from tdml.modes import work_for
 from tdml.proof.recording import StageTransport, record_round
 from tdml.proof.trace import Delivery, Envelope, Message, Numerics
-from tdml.tensors import TensorSpec, pack, unpack
 from tdml.training.data import Batch
 from tdml.training.spec import Task
 from tdml.training.stage_round import StageRound

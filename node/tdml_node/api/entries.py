@@ -12,7 +12,7 @@ from tdml.chain.contracts import DEPLOYMENTS, decode_event
 from tdml.chain.deployment import Event
 from tdml.chain.v1 import events
 from tdml.chain.v1.transitions import set_bits
-from tdml.errors import FormatError
+from tdml.core import FormatError
 from tdml.protocol.state import JobState, Stamp
 from tdml.wallet import Address
 from tdml_node.api import schemas

@@ -7,7 +7,7 @@ from collections.abc import AsyncIterator
 
 import msgspec
 
-from tdml.errors import TdmlError
+from tdml.core import TdmlError
 from tdml_node.api import schemas
 from tdml_node.api.entries import entry, entry_id
 from tdml_node.api.indexer import Indexer

@@ -10,7 +10,7 @@ from tdml.chain.contracts import Contracts
 from tdml.chain.deployment import Deployment
 from tdml.chain.follower import Batch, Cursor, Follower
 from tdml.chain.sync import ChainSync
-from tdml.errors import TdmlError
+from tdml.core import TdmlError
 from tdml.wallet import Address
 from tdml_node.api.entries import addresses_in, row_of
 from tdml_node.api.read_model import ReadModelBuilder

@@ -7,9 +7,9 @@ from tdml.chain.connection import Log
 from tdml.chain.deployment import Deployment, Event
 from tdml.chain.ledger import Ledger, Totals
 from tdml.chain.v1 import events
+from tdml.core import Record
 from tdml.protocol.state import JobState, NodeState, Stamp
 from tdml.protocol.terms import Role, Verdict
-from tdml.records import Record
 from tdml.wallet import Address
 
 

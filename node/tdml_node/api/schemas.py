@@ -4,9 +4,9 @@ from typing import Annotated, Any, Generic, Literal, TypeVar
 
 from msgspec import Meta
 
+from tdml.core import Record
 from tdml.protocol.state import EndReason, JobStatus
 from tdml.protocol.terms import Role, Ruling, Verdict
-from tdml.records import Record
 
 T = TypeVar("T")
 

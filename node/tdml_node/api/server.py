@@ -12,7 +12,7 @@ import filelock
 import uvicorn
 
 from tdml.chain.connection import Connection
-from tdml.errors import StorageError, TdmlError
+from tdml.core import StorageError, TdmlError
 from tdml.wallet import parse_address
 from tdml_node.api.app import build_app
 from tdml_node.api.feed import Feed

@@ -14,8 +14,7 @@ import msgspec
 
 from tdml.chain.connection import Log
 from tdml.chain.follower import Cursor
-from tdml.errors import FormatError, StorageError
-from tdml.records import Record, decode, encode
+from tdml.core import FormatError, Record, StorageError, decode, encode
 from tdml.wallet import Address
 
 T = TypeVar("T")

@@ -8,12 +8,12 @@ from msgspec import convert
 from msgspec.structs import asdict
 
 from tdml.chain.ledger import Totals
+from tdml.core import Record
 from tdml.protocol import state
 from tdml.protocol.metadata import listing_of, notice_of
 from tdml.protocol.reasons import explain
 from tdml.protocol.state import AttemptState, JobState, JobStatus, Stamp
 from tdml.protocol.terms import Role, Terms, Verdict
-from tdml.records import Record
 from tdml.wallet import Address
 from tdml_node.api import schemas
 from tdml_node.api.entries import KINDS, as_json, source

@@ -10,8 +10,8 @@ import click
 
 from tdml.cli.options import ADDRESS, WEI, contract_option, json_option, option, rpc_url_option
 from tdml.cli.passwords import ask_password, given_password, password_option
-from tdml.errors import TdmlError
-from tdml.units import format_wei
+from tdml.core import TdmlError
+from tdml.core.units import format_wei
 from tdml_node.cli.running import FILE, default_home, home_option
 
 if TYPE_CHECKING:

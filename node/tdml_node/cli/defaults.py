@@ -4,8 +4,8 @@ import os
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from tdml.errors import TdmlError
-from tdml.units import format_bytes
+from tdml.core import TdmlError
+from tdml.core.units import format_bytes
 from tdml_node.cli.account import password_for
 from tdml_node.cli.running import default_home, take_replica
 from tdml_node.workers import hardware

@@ -11,8 +11,8 @@ import click
 
 from tdml.cli.options import ADDRESSES, BYTES, SECONDS, WEI, contract_option, option, rpc_url_option
 from tdml.cli.passwords import password_option
-from tdml.errors import TdmlError
-from tdml.units import format_bytes, format_wei
+from tdml.core import TdmlError
+from tdml.core.units import format_bytes, format_wei
 from tdml_node.cli.defaults import rank_settings, settings_for
 from tdml_node.cli.running import confirmations_option, home_option, service, spawn_fork_server
 from tdml_node.workers import hardware

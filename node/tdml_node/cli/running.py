@@ -13,7 +13,7 @@ from typing import Any
 import click
 
 from tdml.cli.options import UserPath, option
-from tdml.errors import StorageError, TdmlError
+from tdml.core import StorageError, TdmlError
 from tdml_node.observability import logs
 from tdml_node.workers.forkserver import ForkServer
 

@@ -13,7 +13,7 @@ import psutil
 
 from tdml.cli.options import contract_option, json_option, option, rpc_url_option
 from tdml.cli.passwords import password_option
-from tdml.errors import TdmlError
+from tdml.core import TdmlError
 from tdml_node.cli.account import owner_wallet
 from tdml_node.cli.running import FILE, confirmations_option, default_home, home_option, service
 

@@ -8,10 +8,9 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from tdml.blobs import Blobs
-from tdml.errors import TdmlError
+from tdml.core import Blobs, TdmlError
+from tdml.core.tensors import TensorSpec
 from tdml.graph.ir import Column
-from tdml.tensors import TensorSpec
 from tdml.training.data import CHUNK_BYTES, Shard, ShardWriter
 
 

@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable, Mapping
 from functools import partial
 
-from tdml.errors import TdmlError
+from tdml.core import TdmlError
 from tdml.judging.context import RoundContext
 from tdml.proof.trace import SILENCE, Envelope, Message
 from tdml.protocol.state import Seat

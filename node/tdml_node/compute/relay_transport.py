@@ -7,12 +7,11 @@ from collections import deque
 from collections.abc import Callable, Mapping
 from functools import partial
 
-from tdml.errors import AbandonedError, FormatError, TdmlError
+from tdml.core import AbandonedError, FormatError, TdmlError, encode
+from tdml.core.retry import retry
 from tdml.judging.context import RoundContext
 from tdml.proof.trace import Envelope, Message
 from tdml.protocol.state import Seat
-from tdml.records import encode
-from tdml.retry import retry
 from tdml.rpc.errors import retry_while
 from tdml.services import messages
 from tdml.services.job_vaults import work_name

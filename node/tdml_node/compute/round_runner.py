@@ -7,8 +7,7 @@ from collections.abc import Callable, Collection, Iterator
 from dataclasses import replace
 from functools import partial
 
-from tdml.digests import Digest
-from tdml.errors import AbandonedError, MissingBlobError, StorageError, TdmlError
+from tdml.core import AbandonedError, Digest, MissingBlobError, StorageError, TdmlError
 from tdml.judging.context import RoundContext
 from tdml.modes import work_for
 from tdml.proof.executor import WorkerDiedError

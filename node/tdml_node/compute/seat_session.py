@@ -8,8 +8,7 @@ from functools import partial
 
 from tdml.chain.contracts import Contracts
 from tdml.chain.sender import Sender
-from tdml.digests import digest_of
-from tdml.errors import AbandonedError, StorageError, TdmlError
+from tdml.core import AbandonedError, StorageError, TdmlError, digest_of, encode
 from tdml.judging.context import RoundContext
 from tdml.judging.report import Enrolment
 from tdml.proof.profile import Profile
@@ -17,7 +16,6 @@ from tdml.proof.trace import Delivery, first_leaf
 from tdml.protocol.commitment import SignedCommitment
 from tdml.protocol.metadata import cuts_of
 from tdml.protocol.state import AttemptState, JobState, Seat
-from tdml.records import encode
 from tdml.rpc.errors import retry_while
 from tdml.services import messages
 from tdml.services.job_vaults import work_name

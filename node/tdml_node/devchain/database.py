@@ -8,8 +8,7 @@ from pathlib import Path
 
 from msgspec.structs import astuple
 
-from tdml.errors import FormatError, StorageError
-from tdml.records import Record
+from tdml.core import FormatError, Record, StorageError
 
 DATABASE_VERSION = 1
 

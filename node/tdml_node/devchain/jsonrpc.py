@@ -7,8 +7,8 @@ from typing import Any
 
 import msgspec
 
-from tdml.errors import StorageError
-from tdml.records import OpenRecord
+from tdml.core import StorageError
+from tdml.core.records import OpenRecord
 from tdml_node.devchain.transactions import RejectedError
 
 MAX_BATCH_CALLS = 100

@@ -11,7 +11,7 @@ from typing import Any
 
 from aiohttp import WSMsgType, web
 
-from tdml.errors import TdmlError
+from tdml.core import TdmlError
 from tdml_node.devchain import jsonrpc
 from tdml_node.devchain.chain import Chain
 from tdml_node.devchain.database import Database

@@ -11,7 +11,7 @@ from eth_keys.exceptions import BadSignature
 from eth_utils.exceptions import ValidationError
 
 from tdml.chain.dev import DEV_CHAIN_ID
-from tdml.errors import TdmlError
+from tdml.core import TdmlError
 
 MAX_TRANSACTION_BYTES = 128 << 10
 

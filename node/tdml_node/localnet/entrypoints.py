@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING
 
 from msgspec import msgpack
 
-from tdml.errors import TdmlError
+from tdml.core import TdmlError
 from tdml_node.observability import logs
 from tdml_node.runtime.folder import NodeFolder
 from tdml_node.settings import NodeSettings

@@ -13,11 +13,10 @@ from urllib.parse import urlsplit
 import psutil
 from msgspec import msgpack
 
-from tdml.errors import TdmlError
-from tdml.files import write_atomically
+from tdml.core import Record, TdmlError, decode, encode
+from tdml.core.files import write_atomically
+from tdml.core.units import parse_bytes
 from tdml.protocol.terms import Role
-from tdml.records import Record, decode, encode
-from tdml.units import parse_bytes
 from tdml.wallet import Address
 from tdml_node.adversaries import ADVERSARIES
 from tdml_node.settings import DEV_PASSWORD, DEV_STAKE, NodeSettings

@@ -1,9 +1,9 @@
 """What the ledger says of one address's money and record."""
 
 from tdml.chain.ledger import Ledger
+from tdml.core import Record
 from tdml.protocol.state import JobState
 from tdml.protocol.terms import Role, Verdict
-from tdml.records import Record
 from tdml.wallet import Address
 
 

@@ -4,7 +4,7 @@ import json
 import logging
 from datetime import UTC, datetime
 
-from tdml.text import printable
+from tdml.core.text import printable
 
 
 def configure(level: str = "info", *, as_json: bool = False) -> None:

@@ -19,7 +19,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, InfoM
 from prometheus_client.process_collector import ProcessCollector
 from prometheus_client.registry import Collector
 
-from tdml.errors import TdmlError
+from tdml.core import TdmlError
 from tdml_node.observability.earnings import earnings_of
 from tdml_node.runtime.endpoints import split_endpoint
 

@@ -4,7 +4,7 @@ import contextlib
 import ipaddress
 import socket
 
-from tdml.errors import FormatError, TdmlError
+from tdml.core import FormatError, TdmlError
 from tdml.rpc.transport import parse_endpoint
 
 

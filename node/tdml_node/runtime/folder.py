@@ -4,10 +4,9 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
+from tdml.core import Record, StorageError, TdmlError, decode, encode
+from tdml.core.files import write_atomically
 from tdml.crypto.keys import load_keystore, save_keystore
-from tdml.errors import StorageError, TdmlError
-from tdml.files import write_atomically
-from tdml.records import Record, decode, encode
 from tdml.wallet import Wallet
 
 

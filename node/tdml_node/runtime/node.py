@@ -20,10 +20,10 @@ from tdml.chain.dev import refuse_dev_key
 from tdml.chain.refusals import ContractError
 from tdml.chain.sender import Sender
 from tdml.chain.watch import GRACE_SECONDS, StoppedError, Watch
+from tdml.core import TdmlError
+from tdml.core.retry import retry
 from tdml.crypto.keys import Identity
-from tdml.errors import TdmlError
 from tdml.protocol.state import JobState, JobStatus
-from tdml.retry import retry
 from tdml.rpc import Listener, Peer
 from tdml.services.directory import Directory
 from tdml.storage.locations import open_store

@@ -5,12 +5,12 @@ from abc import abstractmethod
 from collections.abc import Iterator
 from functools import partial
 
+from tdml.core.units import format_bytes, format_wei
 from tdml.protocol.state import AttemptState, JobState, JobStatus
 from tdml.protocol.terms import Verdict
 from tdml.scheduling import hiring
 from tdml.scheduling.admission import why_too_risky
 from tdml.services.remote_job import RemoteJob
-from tdml.units import format_bytes, format_wei
 from tdml_node.runtime.node import Duty, Node
 from tdml_node.settings import NodeSettings
 from tdml_node.workers.forkserver import ForkServer

@@ -6,12 +6,12 @@ from tdml.chain.contracts import Contracts
 from tdml.chain.dev import dev_wallet, fund, has_play_money
 from tdml.chain.sender import InsufficientFundsError, Sender
 from tdml.chain.watch import Watch
+from tdml.core import encode
+from tdml.core.units import format_wei
+from tdml.core.versions import EXECUTION_VERSIONS
 from tdml.crypto.keys import Identity
 from tdml.protocol.metadata import Hardware, Listing
 from tdml.protocol.terms import Role
-from tdml.records import encode
-from tdml.units import format_wei
-from tdml.versions import EXECUTION_VERSIONS
 from tdml_node.runtime.endpoints import advertised_endpoint
 from tdml_node.settings import ETHER, NodeSettings
 

@@ -4,12 +4,12 @@ import logging
 from collections.abc import Iterator
 from functools import partial
 
+from tdml.core import encode
 from tdml.modes.placement import Lineup
 from tdml.protocol.commitment import SignedCommitment
 from tdml.protocol.metadata import StagePlan, notice_of
 from tdml.protocol.state import AttemptState, JobState, JobStatus, PipelineState
 from tdml.protocol.terms import Role
-from tdml.records import encode
 from tdml.rpc import Listener
 from tdml.rpc.errors import RefusedError
 from tdml.scheduling import hiring

@@ -9,12 +9,11 @@ import time
 from collections.abc import Iterable, Iterator
 from functools import partial
 
+from tdml.core import Bytes, encode
 from tdml.crypto.encryption import encrypted_size
-from tdml.digests import Bytes
 from tdml.proof.trace import Envelope
 from tdml.protocol.state import JobState
 from tdml.protocol.terms import MAX_SEATS
-from tdml.records import encode
 from tdml.rpc.errors import NotYetError, RefusedError
 from tdml.services import messages
 from tdml.storage.folder import FolderStore

@@ -4,7 +4,7 @@ import re
 from collections.abc import Sequence
 
 from tdml.chain.watch import Watch
-from tdml.digests import Digest
+from tdml.core import Digest
 from tdml.judging.review import disputed_shards
 from tdml.protocol.metadata import cuts_of
 from tdml.protocol.state import JobState, Seat

@@ -8,7 +8,8 @@ from functools import cached_property
 
 from tdml.chain.connection import ChainError
 from tdml.chain.watch import GRACE_SECONDS
-from tdml.errors import FormatError, StorageError, TdmlError
+from tdml.core import FormatError, StorageError, TdmlError, encode
+from tdml.core.units import format_wei
 from tdml.judging.context import Stores
 from tdml.judging.judge import Judge
 from tdml.judging.report import Report
@@ -17,12 +18,10 @@ from tdml.protocol.commitment import hash_secret
 from tdml.protocol.metadata import Notice, notice_of
 from tdml.protocol.reasons import Reason
 from tdml.protocol.state import AttemptState, JobState
-from tdml.records import encode
 from tdml.scheduling.admission import why_too_risky
 from tdml.scheduling.validation import validate_spec
 from tdml.services.job_vaults import FOLDS, MODELS, REPORTS, WORK, shard_name
 from tdml.training.parts import Snapshot
-from tdml.units import format_wei
 from tdml.wallet import Address
 from tdml_node.validator.job_store import StoredJob
 from tdml_node.validator.local_faults import CancelledError, RetryingExecutor, retry_local_faults

@@ -6,21 +6,19 @@ from collections.abc import Mapping
 from functools import cached_property
 from typing import TypeVar
 
+from tdml.core import Digest, FormatError, MissingBlobError, Record, decode, digest_of, encode
+from tdml.core.units import format_bytes
 from tdml.crypto.keys import Identity
-from tdml.digests import Digest, digest_of
-from tdml.errors import FormatError, MissingBlobError
 from tdml.judging.report import Enrolment
 from tdml.modes import mode_of
 from tdml.modes.base import Mode
 from tdml.protocol.metadata import cuts_of
 from tdml.protocol.state import JobState, Seat
-from tdml.records import Record, decode, encode
 from tdml.rpc.errors import NotYetError, RefusedError
 from tdml.services.job_vaults import SPEC, JobVaults
 from tdml.services.messages import JobOffer
 from tdml.storage.store import Store, read_record
 from tdml.training.spec import MAX_SPEC_BYTES, Cuts, JobSpec
-from tdml.units import format_bytes
 from tdml.wallet import Address
 
 T = TypeVar("T")

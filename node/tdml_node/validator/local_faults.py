@@ -7,12 +7,12 @@ from typing import TypeVar, TypeVarTuple
 
 from tdml.chain.connection import ChainError, RevertError
 from tdml.chain.watch import StoppedError
-from tdml.errors import StorageError
+from tdml.core import StorageError
+from tdml.core.retry import retry
 from tdml.proof.executor import Executor, WorkerStartError
 from tdml.proof.probe import Probe
 from tdml.proof.profile import Profile
 from tdml.proof.trace import Numerics
-from tdml.retry import retry
 from tdml.training.spec import JobSpec
 from tdml_node.runtime.node import Node
 

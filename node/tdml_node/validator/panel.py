@@ -3,7 +3,7 @@
 import logging
 from functools import partial
 
-from tdml.errors import StorageError, TdmlError
+from tdml.core import StorageError, TdmlError
 from tdml.judging.review import disputed_shards, hear
 from tdml.proof.executor import Executor, WorkerError
 from tdml.protocol.state import AppealState, JobState

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from functools import partial
 
-from tdml.errors import MissingBlobError, StorageError, TdmlError
+from tdml.core import MissingBlobError, StorageError, TdmlError
 from tdml.proof.executor import Executor, is_out_of_memory
 from tdml.proof.pipeline import rerun_pipeline
 from tdml.proof.probe import run_probe

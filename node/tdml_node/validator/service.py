@@ -7,22 +7,20 @@ from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 
-from tdml.digests import Bytes, Digest
-from tdml.errors import StorageError, TdmlError
+from tdml.core import Bytes, Digest, StorageError, TdmlError, decode
+from tdml.core.streams import collect
 from tdml.judging.context import RoundContext
 from tdml.proof.executor import Executor
 from tdml.proof.probe import Probe
 from tdml.proof.trace import Delivery, Numerics
 from tdml.protocol.metadata import cuts_of, notice_of
 from tdml.protocol.state import AttemptState, JobState, Seat
-from tdml.records import decode
 from tdml.rpc import Listener
 from tdml.rpc.errors import NotYetError, RefusedError
 from tdml.rpc.transfer import serve_blobs
 from tdml.services import messages
 from tdml.services.job_vaults import work_name
 from tdml.storage.vault import Vault
-from tdml.streams import collect
 from tdml.wallet import Address
 from tdml_node.runtime.access import by_latest_block, open_seat
 from tdml_node.runtime.node import Node

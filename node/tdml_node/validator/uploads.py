@@ -5,12 +5,11 @@ import threading
 from collections.abc import Callable, Collection
 from functools import partial
 
-from tdml.digests import Digest
+from tdml.core import Digest, encode
 from tdml.judging.context import RoundContext
 from tdml.judging.report import Report
 from tdml.proof.trace import Delivery
 from tdml.protocol.state import AttemptState, Seat
-from tdml.records import encode
 from tdml.rpc.errors import RefusedError
 from tdml.storage.store import read_record
 from tdml.storage.vault import Vault

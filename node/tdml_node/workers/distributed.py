@@ -22,8 +22,7 @@ import torch
 import torch.distributed as dist
 from torch.distributed import FileStore, PrefixStore, Store, TCPStore  # type: ignore[attr-defined]
 
-from tdml.digests import Bytes, Digest, digest_of
-from tdml.errors import TdmlError
+from tdml.core import Bytes, Digest, TdmlError, digest_of
 from tdml.graph.runtime.distributed import Parallelism, spread_stages
 from tdml.proof.profile import Profile, pin_numerics
 from tdml.storage.vault import Vault

@@ -22,7 +22,7 @@ from typing import NoReturn
 import psutil
 from msgspec import DecodeError, msgpack
 
-from tdml.errors import TdmlError
+from tdml.core import TdmlError
 
 _INHERITED = re.compile(
     r"(PATH|HOME|USER|LOGNAME|LANG|TZ|TMPDIR|TMP|TEMP|LOCAL_RANK|MASTER_ADDR|MASTER_PORT)$"

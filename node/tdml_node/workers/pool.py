@@ -13,7 +13,9 @@ from typing import Any, TypeVar, TypeVarTuple, cast
 
 import psutil
 
-from tdml.errors import AbandonedError, TdmlError
+from tdml.core import AbandonedError, TdmlError
+from tdml.core.retry import retry
+from tdml.core.units import format_bytes
 from tdml.proof.executor import (
     Executor,
     OutOfMemoryError,
@@ -24,8 +26,6 @@ from tdml.proof.executor import (
 from tdml.proof.profile import Profile, detect_profile, pin_numerics
 from tdml.proof.recording import StageTransport
 from tdml.proof.trace import Envelope, Message
-from tdml.retry import retry
-from tdml.units import format_bytes
 from tdml_node.settings import NodeSettings
 from tdml_node.workers import replies
 from tdml_node.workers.allocator import keep_freed_memory, release_freed_memory

@@ -11,10 +11,10 @@ from typing import Any, Generic, TypeVar
 from msgspec import Struct, msgpack
 from torch import Tensor
 
-from tdml.errors import TdmlError
+from tdml.core import TdmlError
+from tdml.core.tensors import pack, unpack
 from tdml.proof.executor import WorkerDiedError, WorkerError
 from tdml.proof.trace import Message
-from tdml.tensors import pack, unpack
 
 T = TypeVar("T")
 

@@ -13,7 +13,7 @@ from tdml.chain.connection import ChainError, Connection, RevertError, Transacti
 from tdml.chain.deployment import Deployment, deployment_at
 from tdml.chain.sender import Sender
 from tdml.chain.v1.events import JobPosted
-from tdml.digests import Digest
+from tdml.core import Digest
 from tdml.protocol.commitment import Domain, SignedCommitment
 from tdml.protocol.terms import (
     MAX_CHALLENGED_SEGMENTS,

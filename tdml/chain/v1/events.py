@@ -5,10 +5,9 @@ import struct
 from typing import Any
 
 from tdml.chain.deployment import Event
-from tdml.digests import Digest
+from tdml.core import Digest, Record
 from tdml.protocol.state import EndReason
 from tdml.protocol.terms import Role, Ruling, Terms, Verdict
-from tdml.records import Record
 from tdml.wallet import Address
 
 

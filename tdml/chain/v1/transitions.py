@@ -9,7 +9,7 @@ from msgspec.structs import asdict, replace
 from tdml.chain.abi import NOBODY
 from tdml.chain.deployment import Event
 from tdml.chain.v1 import events
-from tdml.errors import FormatError
+from tdml.core import FormatError
 from tdml.protocol.commitment import Commitment, SignedCommitment
 from tdml.protocol.state import (
     Announcement,

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tdml.errors import FormatError, JobError
+from tdml.core import FormatError, JobError
 from tdml.graph.export import tracing
 from tdml.graph.export.inventory import Inventory
 from tdml.graph.export.objective import Objective

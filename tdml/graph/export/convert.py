@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from tdml.errors import FormatError, JobError
+from tdml.core import FormatError, JobError
 from tdml.graph import torch_internals as internals
 from tdml.graph.export.objective import LOSS_LAYER
 from tdml.graph.ir import Formula, Node, Result, Symbol, Value

@@ -3,9 +3,9 @@
 import torch
 from torch import Tensor, nn
 
-from tdml.errors import JobError
+from tdml.core import JobError
+from tdml.core.tensors import DTYPES
 from tdml.graph.export.objective import Objective
-from tdml.tensors import DTYPES
 
 
 def check_portable(what: str, tensor: object) -> None:

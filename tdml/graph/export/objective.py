@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from tdml.errors import JobError
+from tdml.core import JobError
 
 Loss = Callable[..., Tensor]
 

@@ -8,7 +8,8 @@ from msgspec.structs import replace
 from torch import Tensor, nn
 from torch.export.graph_signature import InputKind, OutputKind
 
-from tdml.errors import FormatError, JobError
+from tdml.core import FormatError, JobError
+from tdml.core.tensors import TensorSpec
 from tdml.graph.check import check_program
 from tdml.graph.export.compare import Comparison
 from tdml.graph.export.convert import convert
@@ -20,7 +21,6 @@ from tdml.graph.flow import Flow
 from tdml.graph.ir import Column, Graph, Input, Program, Role, State, StateTensor, Value
 from tdml.graph.planning.cuts import choose_cuts
 from tdml.graph.planning.dry_run import dry_run
-from tdml.tensors import TensorSpec
 
 
 def export(

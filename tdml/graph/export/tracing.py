@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.export import Dim, ExportedProgram
 
-from tdml.errors import JobError
+from tdml.core import JobError
 from tdml.graph import torch_internals as internals
 from tdml.graph.export.objective import LOSS_LAYER, Objective
 from tdml.graph.export.patches import prepared_for_export, prepared_for_tracer

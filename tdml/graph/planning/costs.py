@@ -2,10 +2,10 @@
 
 from itertools import pairwise
 
+from tdml.core import Record
 from tdml.graph.flow import Flow
 from tdml.graph.ir import Graph, Program, State
 from tdml.graph.planning.dry_run import dry_run
-from tdml.records import Record
 
 
 class Block(Record, frozen=True):

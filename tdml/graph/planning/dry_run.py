@@ -8,7 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tdml.errors import FormatError
+from tdml.core import FormatError
+from tdml.core.tensors import DTYPES, TensorSpec
 from tdml.graph.flow import Flow, name_of
 from tdml.graph.ir import Formula, Graph, Input, Node, Program, State, Value
 from tdml.graph.limits import MAX_PIECES, MAX_RANK, MAX_TENSOR_BYTES
@@ -16,7 +17,6 @@ from tdml.graph.operators import operator, values_in
 from tdml.graph.runtime.guards import RECURRENT_GATES
 from tdml.graph.runtime.interpreter import Call, Values, bind, evaluate, interpret
 from tdml.graph.torch_internals import TorchDispatchMode, flop_registry, write_count
-from tdml.tensors import DTYPES, TensorSpec
 
 _META = torch.device("meta")
 _SPLITS = frozenset({"unbind", "split", "chunk", "unsafe_chunk", "tensor_split"})

@@ -6,12 +6,11 @@ from bisect import bisect_left, bisect_right
 from collections.abc import Iterator, Sequence
 from itertools import accumulate
 
-from tdml.errors import JobError
+from tdml.core import JobError, Record
+from tdml.core.units import format_bytes
 from tdml.graph.ir import StateTensor
 from tdml.graph.planning.costs import Block
 from tdml.graph.planning.memory import needs_by_span
-from tdml.records import Record
-from tdml.units import format_bytes
 
 BPS = 10_000
 

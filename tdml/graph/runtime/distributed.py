@@ -12,13 +12,12 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from tdml.digests import derive_seed
-from tdml.errors import JobError
+from tdml.core import JobError, derive_seed
+from tdml.core.tensors import whole
 from tdml.graph.ir import Graph, Program, State, Value
 from tdml.graph.operators import values_in
 from tdml.graph.runtime.stage import Stage
 from tdml.graph.torch_internals import OpOverload
-from tdml.tensors import whole
 
 Parallelism = Literal["data", "tensor"]
 _Move = Callable[[Tensor], Tensor]

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from tdml.errors import FormatError
+from tdml.core import FormatError
 from tdml.graph.flow import Flow, name_of
 from tdml.graph.ir import Argument, Formula, Node, Result, Symbol, Value
 from tdml.graph.operators import LOCAL_PARAMETERS, SYMBOLS, is_random, operator

@@ -8,14 +8,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tdml.errors import FormatError
+from tdml.core import FormatError, decode, encode
+from tdml.core.tensors import TensorSpec
 from tdml.graph.flow import Flow, name_of
 from tdml.graph.ir import Graph, Input, Program, State
 from tdml.graph.planning.dry_run import DryRun, dry_run
 from tdml.graph.runtime.interpreter import Call, Values, bind, interpret
 from tdml.graph.runtime.layout import arrange, channels_last_values, pin
-from tdml.records import decode, encode
-from tdml.tensors import TensorSpec
 
 # Kernels draw from the process's one generator, so seeding it and drawing must not be parted.
 _GENERATOR_LOCK = threading.Lock()

@@ -8,9 +8,8 @@ import torch
 from msgspec import structs
 
 from tdml.aggregation.divergence import Suspicion
-from tdml.blobs import Blobs
-from tdml.digests import Digest, digest_of
-from tdml.errors import JobError
+from tdml.core import Blobs, Digest, JobError, digest_of
+from tdml.core.tensors import pack
 from tdml.graph.ir import Program
 from tdml.graph.operators import is_random
 from tdml.judging.combiner import Assessment, Combination, Combiner, Inspection
@@ -24,7 +23,6 @@ from tdml.proof.trace import Delivery
 from tdml.protocol.metadata import Notice
 from tdml.protocol.state import Seat
 from tdml.protocol.terms import Terms
-from tdml.tensors import pack
 from tdml.training.data import Batch, join
 from tdml.training.evaluation import Score, tally
 from tdml.training.spec import Assignment, Cuts, Task

@@ -4,12 +4,11 @@ from collections.abc import Iterator
 
 from torch import Tensor
 
-from tdml.errors import FormatError
+from tdml.core import FormatError, Record
+from tdml.core.tensors import TensorSpec, unpack
 from tdml.judging.context import Deliveries, RoundContext
 from tdml.modes.batch_inference.work import batches_of, result_prefix
 from tdml.protocol.state import Seat
-from tdml.records import Record
-from tdml.tensors import TensorSpec, unpack
 from tdml.training.work import Tensors, strip_prefix
 
 

@@ -5,8 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 import torch
 from torch import Tensor
 
-from tdml.blobs import Blobs
-from tdml.digests import Digest, derive_seed
+from tdml.core import Blobs, Digest, derive_seed
 from tdml.training.data import Batch, read_rows
 from tdml.training.spec import Assignment, JobSpec, Task
 from tdml.training.stage_round import StageRound

@@ -3,7 +3,7 @@
 from collections.abc import Collection
 from statistics import median_low
 
-from tdml.errors import JobError
+from tdml.core import JobError
 from tdml.judging.context import Deliveries
 from tdml.modes.base import Layout, Settings
 from tdml.modes.local_sgd.mode import LocalSgd, LocalSgdCombiner, Sketches

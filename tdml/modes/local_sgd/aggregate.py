@@ -7,11 +7,10 @@ from functools import cache
 from torch import Tensor
 
 from tdml.aggregation.rules import Distances, combine, outer_step, select, squared_distances
-from tdml.blobs import Blobs
-from tdml.digests import Digest
+from tdml.core import Blobs, Digest
+from tdml.core.tensors import pack, unpack
 from tdml.judging.context import Stores
 from tdml.protocol.metadata import Notice
-from tdml.tensors import pack, unpack
 from tdml.training.parts import Snapshot
 from tdml.training.spec import JobSpec
 from tdml.training.updates import decode_part

@@ -6,8 +6,7 @@ from torch import Tensor
 
 from tdml.aggregation.divergence import Sketch, sketch
 from tdml.aggregation.rules import outer_step
-from tdml.digests import Digest
-from tdml.errors import FormatError
+from tdml.core import Digest, FormatError
 from tdml.judging.combiner import Inspection
 from tdml.judging.context import Stores
 from tdml.training.evaluation import Score, evaluate

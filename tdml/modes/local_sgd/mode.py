@@ -5,9 +5,7 @@ from collections.abc import Collection, Mapping
 
 from tdml.aggregation.divergence import Sketch, divergence, find_suspects
 from tdml.aggregation.rules import select
-from tdml.blobs import Blobs
-from tdml.digests import Digest
-from tdml.errors import TdmlError
+from tdml.core import Blobs, Digest, TdmlError
 from tdml.judging.combiner import Assessment, Combination, Combiner, Inspection
 from tdml.judging.consistency import eligible_losses
 from tdml.judging.context import Deliveries

@@ -7,14 +7,12 @@ from dataclasses import dataclass
 import torch
 
 from tdml.aggregation.rules import combine
-from tdml.blobs import Blobs
-from tdml.digests import Digest
-from tdml.errors import FormatError
+from tdml.core import Blobs, Digest, FormatError
+from tdml.core.tensors import pack, unpack
 from tdml.judging.context import Deliveries, RoundContext
 from tdml.modes.parameter_server import log
 from tdml.modes.parameter_server.exchange import Exchange, field
 from tdml.protocol.terms import Role
-from tdml.tensors import pack, unpack
 from tdml.training.optimizers import StageOptimizer
 from tdml.training.parts import Snapshot
 from tdml.training.recipe import Recipe

@@ -11,11 +11,9 @@ from msgspec import Meta
 
 from tdml.coding import Code, build, design
 from tdml.coding.assignments import Assignment
-from tdml.digests import derive_seed
-from tdml.errors import JobError
+from tdml.core import JobError, Record, derive_seed
 from tdml.modes.base import Settings
 from tdml.protocol.terms import MAX_TRAINERS
-from tdml.records import Record
 
 DEFAULT_SERVERS = 3
 _POINTS_PER_SERVER = 64

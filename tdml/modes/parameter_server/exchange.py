@@ -12,12 +12,11 @@ import torch
 from torch import Tensor
 
 from tdml.coding import Code
-from tdml.digests import derive_seed
-from tdml.errors import FormatError
+from tdml.core import FormatError, derive_seed
+from tdml.core.tensors import TensorSpec
 from tdml.graph.ir import Graph, Input, Result, State, Value
 from tdml.graph.operators import aliases, reads
 from tdml.modes.parameter_server.config import ParameterServerConfig
-from tdml.tensors import TensorSpec
 from tdml.training.spec import Assignment, JobSpec
 from tdml.training.work import Tensors
 

@@ -2,9 +2,7 @@
 
 from collections.abc import Mapping
 
-from tdml.blobs import Blobs
-from tdml.digests import Digest
-from tdml.errors import FormatError, JobError, TdmlError
+from tdml.core import Blobs, Digest, FormatError, JobError, TdmlError
 from tdml.judging.combiner import Assessment, Combination, Combiner, Inspection
 from tdml.judging.context import Deliveries
 from tdml.modes.base import Layout, Mode, Settings

@@ -5,7 +5,7 @@ Trainers are dealt to the servers in turn. Each runs the whole model, and talks 
 
 from collections.abc import Mapping
 
-from tdml.digests import Digest
+from tdml.core import Digest
 from tdml.graph.planning.plan import Machine
 from tdml.modes.parameter_server.config import ParameterServerConfig
 from tdml.modes.placement import Lineup, Pipelines, Placement

@@ -13,12 +13,11 @@ from itertools import compress
 import torch
 from torch import Tensor
 
-from tdml.blobs import Blobs
 from tdml.compression import codec
-from tdml.errors import AbandonedError, FormatError
+from tdml.core import AbandonedError, Blobs, FormatError
+from tdml.core.tensors import pack, unpack
 from tdml.modes.parameter_server import log
 from tdml.modes.parameter_server.exchange import Exchange, Header, field
-from tdml.tensors import pack, unpack
 from tdml.training.optimizers import StageOptimizer
 from tdml.training.spec import Task
 from tdml.training.updates import Update

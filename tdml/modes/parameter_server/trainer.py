@@ -6,12 +6,11 @@ import torch
 from msgspec import structs
 from torch import Tensor
 
-from tdml.blobs import Blobs
 from tdml.compression import ErrorFeedback, codec
-from tdml.errors import AbandonedError, FormatError
+from tdml.core import AbandonedError, Blobs, FormatError
+from tdml.core.tensors import pack, whole
 from tdml.graph.runtime.distributed import laid_out_like
 from tdml.modes.parameter_server.exchange import Exchange, Header, field
-from tdml.tensors import pack, whole
 from tdml.training.spec import Task
 from tdml.training.stage_round import StageRound
 from tdml.training.updates import Update

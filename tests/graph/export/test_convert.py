@@ -3,7 +3,7 @@ import torch
 from torch import nn
 from torch.export import Dim
 
-from tdml.errors import JobError
+from tdml.core import JobError
 from tdml.graph.export.convert import convert
 from tdml.graph.ir import Formula, Input
 from tdml.graph.torch_internals import expression_of

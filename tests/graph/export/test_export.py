@@ -6,11 +6,10 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from tdml.errors import JobError
+from tdml.core import JobError, decode, encode
 from tdml.graph.check import check_program
 from tdml.graph.export.program import export
 from tdml.graph.ir import Program
-from tdml.records import decode, encode
 from tests.graph import zoo
 from tests.graph.chain import assert_same_bits, run
 

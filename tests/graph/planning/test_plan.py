@@ -3,12 +3,12 @@ import random
 
 import pytest
 
-from tdml.errors import JobError
+from tdml.core import JobError
+from tdml.core.tensors import TensorSpec
 from tdml.graph.ir import StateTensor
 from tdml.graph.planning.costs import Block
 from tdml.graph.planning.memory import needs_by_span
 from tdml.graph.planning.plan import Machine, plan_stages
-from tdml.tensors import TensorSpec
 
 GIB = 2**30
 LARGE = Machine(1000 * GIB, 1.0)

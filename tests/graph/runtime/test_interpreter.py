@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from tdml.errors import FormatError
+from tdml.core import FormatError
 from tdml.graph.flow import Flow
 from tdml.graph.ir import Formula, Graph, Input, Node, Result
 from tdml.graph.runtime.interpreter import bind, interpret

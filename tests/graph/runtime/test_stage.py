@@ -3,7 +3,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from tdml.errors import FormatError
+from tdml.core import FormatError
 from tdml.graph.runtime.stage import Stage
 from tests.graph import zoo
 from tests.graph.chain import assert_same_bits, run, specs, stages_of

@@ -1,13 +1,13 @@
 import pytest
 from msgspec import structs
 
-from tdml.blobs import MemoryBlobs
-from tdml.digests import digest_of
+from tdml.core import digest_of
+from tdml.core.blobs import MemoryBlobs
+from tdml.core.versions import EXECUTION_VERSIONS
 from tdml.modes import mode_of
 from tdml.proof.pipeline import rerun_pipeline
 from tdml.training.spec import Assignment, Task
 from tdml.training.updates import Update
-from tdml.versions import EXECUTION_VERSIONS
 from tdml_client import Job
 from tdml_client.map_jobs import prepare_map
 from tdml_client.preparation import Target

@@ -8,7 +8,9 @@ import torch
 from msgspec import structs
 
 from benchmarks.byzantine.arena import DOMAIN, STAMP, Trainers, wallet_of
-from tdml.blobs import MemoryBlobs
+from tdml.core import encode
+from tdml.core.blobs import MemoryBlobs
+from tdml.core.tensors import pack, unpack
 from tdml.judging.audit import Auditor, StoredEvidence
 from tdml.judging.context import RoundContext, Stores
 from tdml.judging.judge import Judge
@@ -23,8 +25,6 @@ from tdml.protocol.commitment import hash_secret
 from tdml.protocol.metadata import StagePlan
 from tdml.protocol.reasons import Reason
 from tdml.protocol.state import AttemptState, PipelineState
-from tdml.records import encode
-from tdml.tensors import pack, unpack
 from tdml_client.preparation import Target, prepare
 from tests.end_to_end.jobs import small_job
 

@@ -7,9 +7,9 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from tdml.blobs import MemoryBlobs
-from tdml.digests import derive_seed
-from tdml.errors import JobError
+from tdml.core import JobError, derive_seed
+from tdml.core.blobs import MemoryBlobs
+from tdml.core.tensors import unpack
 from tdml.modes import work_for
 from tdml.modes.parameter_server import log
 from tdml.modes.parameter_server.config import ParameterServerConfig
@@ -17,7 +17,6 @@ from tdml.proof.pipeline import record_pipeline, rerun_pipeline
 from tdml.proof.profile import detect_profile
 from tdml.proof.replay import replay
 from tdml.proof.trace import Numerics
-from tdml.tensors import unpack
 from tdml.training.data import Batches, join
 from tdml.training.spec import Assignment, Task
 from tdml_client.preparation import Target, prepare

@@ -1,10 +1,9 @@
 """A mode that no user needs: each weight moves a fixed step the way that most pipelines took it."""
 
-from tdml.digests import Digest
+from tdml.core import Digest, Record
+from tdml.core.tensors import pack
 from tdml.judging.combiner import Combination, Combiner
 from tdml.modes.base import Layout, Mode
-from tdml.records import Record
-from tdml.tensors import pack
 from tdml.training.parts import Snapshot
 from tdml.training.stage_round import StageRound
 from tdml.training.updates import decode_part

@@ -13,11 +13,11 @@ from tdml.chain.contracts import Contracts, deploy
 from tdml.chain.dev import fund
 from tdml.chain.ledger import Ledger
 from tdml.chain.sender import Sender
+from tdml.core import encode
 from tdml.protocol.commitment import hash_secret
 from tdml.protocol.metadata import Hardware, Listing, Notice
 from tdml.protocol.reasons import Reason
 from tdml.protocol.terms import Role, Ruling
-from tdml.records import encode
 from tests.chain.fixtures import eventually
 from tests.contracts.world import (
     ADDRESS,

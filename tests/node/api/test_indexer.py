@@ -7,7 +7,7 @@ from tdml.chain.connection import Connection
 from tdml.chain.contracts import Contracts, deploy
 from tdml.chain.dev import fund
 from tdml.chain.sender import Sender
-from tdml.errors import StorageError
+from tdml.core import StorageError
 from tdml.protocol.terms import Role
 from tdml_node.api.indexer import Indexer
 from tdml_node.api.store import EventStore

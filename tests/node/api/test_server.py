@@ -2,7 +2,7 @@ import socket
 
 import pytest
 
-from tdml.errors import TdmlError
+from tdml.core import TdmlError
 from tdml.protocol.reasons import Reason
 from tdml.protocol.terms import Role
 from tdml_node.api import serve

@@ -14,7 +14,7 @@ from eth_account import Account
 from web3.exceptions import ContractLogicError
 
 from tdml.chain.dev import DEV_CHAIN_ID, dev_wallet
-from tdml.errors import FormatError, StorageError, TdmlError
+from tdml.core import FormatError, StorageError, TdmlError
 from tdml_node.devchain import serve
 from tdml_node.devchain.chain import Chain
 from tdml_node.devchain.database import Database

@@ -4,7 +4,7 @@ from types import SimpleNamespace
 import pytest
 import urllib3
 
-from tdml.errors import TdmlError
+from tdml.core import TdmlError
 from tdml_node.observability.metrics import Monitor
 
 

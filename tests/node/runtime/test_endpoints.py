@@ -2,7 +2,7 @@ import socket
 
 import pytest
 
-from tdml.errors import TdmlError
+from tdml.core import TdmlError
 from tdml_node.runtime.endpoints import advertised_endpoint, choose_bind
 
 

@@ -5,7 +5,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from tdml.errors import TdmlError
+from tdml.core import TdmlError
 from tdml_node.runtime.node import Node
 
 

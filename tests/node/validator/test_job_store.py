@@ -4,9 +4,8 @@ from threading import Event
 import pytest
 
 from benchmarks.byzantine.arena import wallet_of
+from tdml.core import FormatError, digest_of
 from tdml.crypto.keys import Identity
-from tdml.digests import digest_of
-from tdml.errors import FormatError
 from tdml.protocol.state import PipelineState
 from tdml.rpc.errors import NotYetError, RefusedError
 from tdml.services.job_vaults import SPEC, JobVaults

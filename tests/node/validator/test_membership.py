@@ -2,13 +2,13 @@ from types import SimpleNamespace
 
 import pytest
 
-from tdml.blobs import MemoryBlobs
+from tdml.core import encode
+from tdml.core.blobs import MemoryBlobs
 from tdml.graph.planning.plan import Machine
 from tdml.modes.placement import plan_for
 from tdml.protocol.metadata import StagePlan
 from tdml.protocol.state import PipelineState
 from tdml.protocol.terms import Verdict
-from tdml.records import encode
 from tdml.scheduling.hiring import lineup_flaw
 from tdml_client.preparation import Target, prepare
 from tdml_node.validator.membership import Membership

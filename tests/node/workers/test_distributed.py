@@ -5,13 +5,13 @@ import torch
 from msgspec import structs
 from torch import nn
 
+from tdml.core.tensors import unpack
 from tdml.crypto.encryption import new_key
 from tdml.proof.replay import replay
 from tdml.proof.trace import Numerics
 from tdml.protocol.terms import Role
 from tdml.storage.folder import FolderStore
 from tdml.storage.vault import Vault
-from tdml.tensors import unpack
 from tdml.training.spec import Assignment, Task
 from tdml_client.preparation import Target, prepare
 from tdml_node.settings import NodeSettings

@@ -3,7 +3,7 @@ import os
 import psutil
 import pytest
 
-from tdml.files import write_atomically
+from tdml.core.files import write_atomically
 from tdml_node.workers import hardware
 
 VERSION_2 = {

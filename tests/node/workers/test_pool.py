@@ -12,8 +12,8 @@ import torch
 from msgspec import msgpack
 
 from tdml.chain.connection import ChainError
+from tdml.core import FormatError, StorageError, TdmlError
 from tdml.crypto.encryption import DecryptionError
-from tdml.errors import FormatError, StorageError, TdmlError
 from tdml.modes.parameter_server.assembly import UncoveredError
 from tdml.proof.executor import (
     InlineExecutor,

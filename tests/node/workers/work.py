@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from tdml.aggregation.divergence import Sketch, sketch
-from tdml.errors import FormatError
+from tdml.core import FormatError
 from tdml.proof.trace import Envelope, Message
 from tdml_node.workers import replies
 

@@ -6,8 +6,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tdml.errors import FormatError
-from tdml.streams import PieceReader, collect, regroup
+from tdml.core import FormatError
+from tdml.core.streams import PieceReader, collect, regroup
 from tests.rpc.calls import MIB
 
 DATA = os.urandom(2 * MIB + 5)

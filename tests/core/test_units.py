@@ -2,8 +2,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tdml.errors import TdmlError
-from tdml.units import format_bytes, format_wei, parse_bytes, parse_seconds, parse_wei
+from tdml.core import TdmlError
+from tdml.core.units import format_bytes, format_wei, parse_bytes, parse_seconds, parse_wei
 
 
 @pytest.mark.parametrize(

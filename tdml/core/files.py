@@ -6,9 +6,9 @@ from collections.abc import Callable, Iterable
 from contextlib import suppress
 from pathlib import Path
 
-from tdml.digests import Bytes
-from tdml.errors import StorageError
-from tdml.streams import split
+from tdml.core.digests import Bytes
+from tdml.core.errors import StorageError
+from tdml.core.streams import split
 
 
 def write_atomically(path: Path, pieces: Bytes | Iterable[Bytes], *, mode: int = 0o600) -> None:

@@ -1,6 +1,6 @@
 import pytest
 
-from tdml.retry import retry
+from tdml.core.retry import retry
 
 
 def failing(times, kind=OSError):

@@ -9,9 +9,9 @@ import torch
 from msgspec import Meta
 from torch import Tensor
 
-from tdml.digests import Bytes
-from tdml.errors import FormatError
-from tdml.records import Record
+from tdml.core.digests import Bytes
+from tdml.core.errors import FormatError
+from tdml.core.records import Record
 
 MAX_HEADER_BYTES = 32 * 2**20
 MAX_DIMENSIONS = 64

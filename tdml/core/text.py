@@ -4,7 +4,7 @@ import codecs
 import contextlib
 from pathlib import Path
 
-from tdml.errors import FormatError, TdmlError
+from tdml.core.errors import FormatError, TdmlError
 
 
 def read_text(path: Path, kind: str) -> str:

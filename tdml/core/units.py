@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping
 from fractions import Fraction
 
-from tdml.errors import TdmlError
+from tdml.core.errors import TdmlError
 
 UNLIMITED_BYTES = 2**60
 """More memory than any machine has."""

@@ -8,9 +8,8 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tdml import records
-from tdml.errors import FormatError
-from tdml.tensors import DTYPES, TensorSpec, pack, packed_size, unpack
+from tdml.core import FormatError, records
+from tdml.core.tensors import DTYPES, TensorSpec, pack, packed_size, unpack
 
 seeded = settings(derandomize=True, deadline=None, max_examples=60)
 

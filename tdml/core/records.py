@@ -5,8 +5,8 @@ from typing import Any, ClassVar, Self, TypeVar
 
 import msgspec
 
-from tdml.digests import Bytes, Digest, digest_of
-from tdml.errors import FormatError
+from tdml.core.digests import Bytes, Digest, digest_of
+from tdml.core.errors import FormatError
 
 MAX_DEPTH = 200
 

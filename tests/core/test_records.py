@@ -1,8 +1,7 @@
 import pytest
 
-from tdml.digests import Digest
-from tdml.errors import FormatError
-from tdml.records import OpenRecord, Record, decode, digest_record, encode
+from tdml.core import Digest, FormatError
+from tdml.core.records import OpenRecord, Record, decode, digest_record, encode
 
 
 class Payout(Record, frozen=True):

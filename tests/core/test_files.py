@@ -3,8 +3,8 @@ import os
 
 import pytest
 
-from tdml.errors import StorageError
-from tdml.files import write_atomically
+from tdml.core import StorageError
+from tdml.core.files import write_atomically
 
 
 def test_a_file_is_written_privately_with_its_folders(tmp_path):

@@ -3,8 +3,8 @@
 from collections.abc import Iterable
 from typing import Protocol
 
-from tdml.digests import Bytes, Digest, digest_of
-from tdml.errors import MissingBlobError
+from tdml.core.digests import Bytes, Digest, digest_of
+from tdml.core.errors import MissingBlobError
 
 
 class Blobs(Protocol):

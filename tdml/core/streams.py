@@ -2,8 +2,8 @@
 
 from collections.abc import Iterable, Iterator
 
-from tdml.digests import Bytes
-from tdml.errors import FormatError
+from tdml.core.digests import Bytes
+from tdml.core.errors import FormatError
 
 PIECE_BYTES = 2**20
 """Payloads travel, and blobs are read and encrypted, in pieces of this size."""

@@ -1,0 +1,31 @@
+"""What every layer shares: errors, digests, records, tensors as bytes, units and retries."""
+
+from tdml.core.blobs import Blobs
+from tdml.core.digests import Bytes, Digest, derive_seed, digest_of
+from tdml.core.errors import (
+    AbandonedError,
+    FormatError,
+    JobError,
+    MissingBlobError,
+    StorageError,
+    TdmlError,
+)
+from tdml.core.records import Record, decode, digest_record, encode
+
+__all__ = [
+    "AbandonedError",
+    "Blobs",
+    "Bytes",
+    "Digest",
+    "FormatError",
+    "JobError",
+    "MissingBlobError",
+    "Record",
+    "StorageError",
+    "TdmlError",
+    "decode",
+    "derive_seed",
+    "digest_of",
+    "digest_record",
+    "encode",
+]
