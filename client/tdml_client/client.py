@@ -1,6 +1,7 @@
 """The way in to a network."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import TYPE_CHECKING, Any, Self, cast
 
 from tdml.core import JobError, TdmlError
@@ -78,17 +79,12 @@ class Client:
         """Drop the connections. Jobs are not affected."""
         self._session.close()
 
-    def _map(
-        self,
-        mode: str,
-        model: Callable[..., Any],
-        data: "Data",
-        loss: "Callable[..., Tensor] | None",
-        settings: dict[str, Any],
-    ) -> "Tensor | Evaluation":
-        from tdml_client.map_jobs import submit_map
+    def _map(self, mode: str, *given: Any) -> "Tensor | Evaluation":
+        from tdml_client.map_jobs import map_job, prepare_map
+        from tdml_client.submission import submit
 
-        run = Run(self._session, submit_map(self._session, mode, model, data, loss, settings))
+        number = submit(self._session, map_job(*given), mode, partial(prepare_map, mode))
+        run = Run(self._session, number)
         try:
             return run.results()
         except KeyboardInterrupt:  # nobody will come back for the results

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable
-from functools import partial
 from typing import Any, cast
 
 import torch
@@ -22,9 +21,7 @@ from tdml_client.job import Job
 from tdml_client.preparation import Prepared, Target, Vaults, runner_of, training_only, write_job
 from tdml_client.results import Evaluation
 from tdml_client.rows import Data, Rows
-from tdml_client.session import Session
 from tdml_client.sharding import deal_in_order
-from tdml_client.submission import submit
 
 SETTINGS = frozenset(
     {"name", "batch_size", "pipelines", "stages", "audit_rate", "validator", "panel", "allow"}
@@ -44,21 +41,13 @@ class _Function(nn.Module):
         return self._function(*columns, **named)
 
 
-def submit_map(
-    session: Session,
-    mode: str,
-    model: Callable[..., Any],
-    data: Data,
-    loss: Callable[..., Tensor] | None,
-    settings: dict[str, Any],
-) -> int:
+def map_job(model: Callable[..., Any], data: Data, loss: Any, settings: dict[str, Any]) -> Job:
     if unknown := sorted(set(settings) - SETTINGS):
         raise JobError(
             f"A map job has no setting {unknown[0]!r}. It has: {', '.join(sorted(SETTINGS))}."
         )
     module = model if isinstance(model, nn.Module) or not callable(model) else _Function(model)
-    job = Job(module, train=data, loss=loss, **settings)
-    return submit(session, job, mode, partial(prepare_map, mode))
+    return Job(module, train=data, loss=loss, **settings)
 
 
 def prepare_map(mode: str, job: Job, target: Target, vault: Vaults) -> Prepared:

@@ -78,16 +78,8 @@ class Run:
             )
         state_dict = self._downloads.state_dict(model)  # this waits for the validator
         rounds = tuple(r for r in self._closed() if r.advanced and r.number <= last_round)
-        return Result(
-            state_dict,
-            model,
-            status,
-            rounds,
-            job.budget,
-            dict(job.payouts),
-            dict(job.slashed),
-            job.refund,
-        )
+        money = job.budget, dict(job.payouts), dict(job.slashed), job.refund
+        return Result(state_dict, model, status, rounds, *money)
 
     def results(self) -> "Tensor | Evaluation":
         """For a map job, wait and return what `predict`, `transform` or `evaluate` would have."""
@@ -189,10 +181,8 @@ class Run:
         self, reached: Callable[[JobState], object], timeout: float | None = None
     ) -> JobState:
         """Wait, say why the job waits, and move it on if its validator lets a deadline pass."""
-        watch, give_up = (
-            self._session.watch,
-            time.monotonic() + (math.inf if timeout is None else timeout),
-        )
+        watch = self._session.watch
+        give_up = time.monotonic() + (math.inf if timeout is None else timeout)
         while not watch.wait(
             lambda: reached(self._job), min(_TICK_SECONDS, give_up - time.monotonic())
         ):

@@ -102,11 +102,6 @@ def whole(tensor: Tensor) -> Tensor:
     return tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor
 
 
-def packed_size(specs: Mapping[str, TensorSpec]) -> int:
-    """How many bytes `pack` gives for tensors like these."""
-    return len(_lay_out(specs)[0]) + sum(spec.size_bytes for spec in specs.values())
-
-
 def unpack(buffer: Bytes, expected: Mapping[str, TensorSpec] | None = None) -> dict[str, Tensor]:
     """The tensors in untrusted bytes, which must be exactly what `pack` would give for them.
 

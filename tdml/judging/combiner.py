@@ -6,14 +6,17 @@ from dataclasses import dataclass, field
 
 from tdml.aggregation.divergence import Sketch, Suspicion
 from tdml.core import Blobs, Digest
-from tdml.judging.context import Deliveries, RoundContext
+from tdml.judging.context import Deliveries, RoundContext, Stores
 from tdml.judging.report import Report
-from tdml.judging.scoring import report_folds, score_model
 from tdml.proof.executor import Executor
 from tdml.protocol.state import Outcome
 from tdml.protocol.terms import Verdict
-from tdml.training.evaluation import Score
+from tdml.training.evaluation import Score, evaluate
+from tdml.training.parts import Snapshot
+from tdml.training.spec import JobSpec
 from tdml.wallet import Address
+
+_MONITOR_FOLDS = 4
 
 
 @dataclass(frozen=True)
@@ -101,7 +104,23 @@ class Combiner(ABC):
         return executor.run(score_model, spec, model, folds, stores, executor.device)
 
     def score_for_report(self, model: Digest) -> Score | None:
-        """None for a model whose loss is not finite."""
-        spec = self.context.spec
-        score = self.score(model, report_folds(spec, self.context.attempt.round))
+        """On the same few folds each round, and on all in the last. None if it is not finite."""
+        spec, last = (
+            self.context.spec,
+            self.context.attempt.round == self.context.spec.recipe.rounds,
+        )
+        score = self.score(model, range(len(spec.folds))[: None if last else _MONITOR_FOLDS])
         return None if spec.folds and score.loss is None else score
+
+
+def score_model(
+    spec: JobSpec, model: Digest, folds: Sequence[int], stores: Stores, device: str
+) -> Score:
+    snapshot = Snapshot.read(model, stores.models)
+    return evaluate(
+        spec,
+        lambda number: spec.parts[number].read(snapshot.parts[number], stores.models),
+        [spec.folds[fold] for fold in folds],
+        stores.folds,
+        device,
+    )

@@ -96,16 +96,8 @@ class RoundContext:
 
     def commitment(self, seat: Seat, delivery: Delivery) -> Commitment:
         attempt = self.attempt
-        return Commitment(
-            self.job,
-            attempt.round,
-            attempt.attempt,
-            seat.pipeline,
-            seat.stage,
-            attempt.start_model,
-            delivery.gradient_hash,
-            delivery.root,
-        )
+        where = self.job, attempt.round, attempt.attempt, seat.pipeline, seat.stage
+        return Commitment(*where, attempt.start_model, delivery.gradient_hash, delivery.root)
 
     def has_committed_to(self, seat: Seat, delivery: Delivery) -> bool:
         # Nodes of the job's own version could not read it, and every appeal would then succeed.

@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tdml.core import FormatError, records
-from tdml.core.tensors import DTYPES, TensorSpec, pack, packed_size, unpack
+from tdml.core.tensors import DTYPES, TensorSpec, pack, unpack
 
 seeded = settings(derandomize=True, deadline=None, max_examples=60)
 
@@ -65,7 +65,6 @@ any_tensors = st.dictionaries(st.text('ab.0"\\\né😀', max_size=4), any_tensor
 def test_the_same_bits_come_back(tensors):
     data, specs = packed(tensors), specs_of(tensors)
     assert bits(unpack(data)) == bits(unpack(bytes(data), specs)) == bits(tensors)
-    assert len(data) == packed_size(specs)
 
 
 @seeded

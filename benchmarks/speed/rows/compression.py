@@ -1,5 +1,6 @@
 """What each codec saves: bytes counted on the wire, and a round's time over slow links."""
 
+import torch
 from torch import nn
 
 from benchmarks.speed import harness
@@ -7,7 +8,7 @@ from benchmarks.speed.models import build_model
 from benchmarks.speed.outcomes import Figure, Outcome
 from benchmarks.speed.workload import Workload
 from tdml.compression import CODECS, codec
-from tdml.core.tensors import TensorSpec, packed_size
+from tdml.core.tensors import TensorSpec, pack
 
 _LINK_BITS_PER_SECOND = 10**7
 
@@ -44,4 +45,5 @@ def _update_bytes(model: nn.Module, compression: str | None) -> int:
     specs = {name: TensorSpec.of(buffer) for name, buffer in model.named_buffers()}
     for name, parameter in model.named_parameters():
         specs |= codec(compression).specs(name, TensorSpec.of(parameter))
-    return packed_size(specs)
+    blank = {name: torch.zeros(spec.shape, dtype=spec.torch_dtype) for name, spec in specs.items()}
+    return sum(map(len, pack(blank)))

@@ -10,10 +10,10 @@ from tdml.chain.connection import ChainError
 from tdml.chain.watch import GRACE_SECONDS
 from tdml.core import FormatError, StorageError, TdmlError, encode
 from tdml.core.units import format_wei
+from tdml.judging.combiner import score_model
 from tdml.judging.context import Stores
 from tdml.judging.judge import Judge
 from tdml.judging.report import Report
-from tdml.judging.scoring import score_model
 from tdml.protocol.commitment import hash_secret
 from tdml.protocol.metadata import Notice, notice_of
 from tdml.protocol.reasons import Reason
@@ -99,7 +99,7 @@ class JobCoordinator:
             if (report := self._decide(judge, sealed, uploads)) is None:
                 return
         since, stalls = sealed.commit_deadline - _LAST_CALL_SECONDS, uploads.stalled.copy()
-        self.reports.excuse(frozenset(address for address in stalls if stalls[address] > since))
+        self.reports.update(excused=lambda _: frozenset(a for a in stalls if stalls[a] > since))
         self._publish(report, secret)
         uploads.prune(report)
 
@@ -109,7 +109,8 @@ class JobCoordinator:
 
     def investigate(self) -> None:
         """End the job with the error that a trainer reported, if this node gets it too."""
-        address, job = self.reports.take_failure() or "", self.job
+        address, job = min(self.reports.now.failures, default=""), self.job
+        self.reports.update(failures=lambda held: held - {address})
         if (seat := job.seat(address)) is None or self._false_alarms[address] >= _MAX_FALSE_ALARMS:
             return
         enrolled = (held := self._held).is_enrolled(job, seat)
@@ -215,7 +216,7 @@ class JobCoordinator:
     def _staffing(self) -> object:
         """Changes whenever the seats may. It runs under the ledger's lock, so it reads no store."""
         job = self.job
-        return job.status, len(job.history), job.pipelines, job.applicants, self.reports.changes
+        return job.status, len(job.history), job.pipelines, job.applicants, self.reports.now
 
     def _diverged(self, job: JobState) -> bool:
         """A round is a pure function, so one that all trained faithfully to NaN is not retried."""

@@ -44,7 +44,7 @@ class Validator(Node):
             yield "consider the job", coordinator.consider
         else:
             yield "keep it staffed", coordinator.keep_staffed
-            if coordinator.reports.has_failures():
+            if coordinator.reports.now.failures:
                 yield "look into a failure", coordinator.investigate
             if attempt := job.current:
                 close = partial(coordinator.close, attempt)

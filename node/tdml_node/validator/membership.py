@@ -59,7 +59,7 @@ class Membership:
             waited = self._waited(pipeline, bool(awaited)) if why else 0.0
             dismissal = self._dismissal(job, pipeline)
             limit_seconds = min(max(job.terms.round_timeout, 30), job.terms.hire_timeout / 2)
-            late = [each for each in awaited if not self._reports.is_probing(each)]
+            late = [each for each in awaited if each not in self._reports.now.probing]
             if late and min(waited, node.watch.steady_seconds) > limit_seconds:
                 dismissal = late, f"Kept the job waiting: {why}"
             if dismissal:
@@ -114,7 +114,7 @@ class Membership:
     ) -> tuple[list[Address], str] | None:
         seated = [seat.address for seat in pipeline.seats]
         for address in seated:
-            if reason := self._reports.refusal(address):
+            if reason := self._reports.now.refusals.get(address):
                 return [address], reason
         if pipeline.staffed and (flaw := hiring.lineup_flaw(pipeline, self._spec, self._notice)):
             return seated, flaw
@@ -125,7 +125,7 @@ class Membership:
                 return [address], f"Delivered nothing usable in {limit} attempts in a row."
         misses = {address: _misses(job, address) for address in seated}
         trainers = [address for address in seated if address != pipeline.server]
-        at_fault = [a for a in trainers if misses[a] and not self._reports.is_excused(a)]
+        at_fault = [a for a in trainers if misses[a] and a not in self._reports.now.excused]
         if pipeline.server and not at_fault:  # a server cannot deliver without its trainers
             at_fault = [pipeline.server]
         for address in at_fault:

@@ -138,31 +138,33 @@ class ValidatorService:
         why = self._why_not_replayable(job, caller, probe, numerics) if replayable else None
         if why and notice and notice.replay == "exact":
             reason = f'Exact replay is impossible: {why}. Only replay="screen" can hire it.'
-            self.reports(job.id).refuse(caller, reason)
+            self.reports(job.id).update(refusals=lambda held: held | {caller: reason})
             raise RefusedError(reason)
         held.enrol(caller, Enrolled(result.cuts, seat.stage, result.enrolment))
-        self.reports(job.id).note_enrolment()
+        self.reports(job.id).update(enrolments=lambda count: count + 1)
         return messages.Done()
 
     def _why_not_replayable(
         self, job: JobState, caller: Address, probe: Probe, numerics: Numerics
     ) -> str | None:
         executor = RetryingExecutor(self.node, self.executor, job.id)
+        (reports := self.reports(job.id)).update(probing=lambda held: held | {caller})
         try:
-            with self.reports(job.id).probing(caller):
-                return executor.why_not_replayable(self.job_store.job(job).spec, probe, numerics)
+            return executor.why_not_replayable(self.job_store.job(job).spec, probe, numerics)
         except CancelledError:
             raise NotYetError("The job has ended, or the validator is stopping.") from None
         except TdmlError as error:
             return f"the validator cannot run its stage: {error}"
+        finally:
+            reports.update(probing=lambda held: held - {caller})
 
     def _failed(self, caller: Address, failure: messages.Failure) -> messages.Done:
         check = partial(self._access.computing_seat, failure.job, caller)
         job, _ = by_latest_block(self._watch, check)
         # First, since a report is looked into only while its author has a seat.
-        self.reports(job.id).report_failure(caller)
+        self.reports(job.id).update(failures=lambda held: held | {caller})
         if self.job_store.job(job).mode.private_rows:  # nobody can try it for them
-            self.reports(job.id).refuse(caller, _UNFIT_ROWS)
+            self.reports(job.id).update(refusals=lambda held: held | {caller: _UNFIT_ROWS})
         return messages.Done()
 
     def _deliver(

@@ -16,13 +16,7 @@ import psutil
 from tdml.core import AbandonedError, TdmlError
 from tdml.core.retry import retry
 from tdml.core.units import format_bytes
-from tdml.proof.executor import (
-    Executor,
-    OutOfMemoryError,
-    WorkerDiedError,
-    WorkerError,
-    WorkerStartError,
-)
+from tdml.proof import executor
 from tdml.proof.profile import Profile, detect_profile, pin_numerics
 from tdml.proof.recording import StageTransport
 from tdml.proof.trace import Envelope, Message
@@ -68,7 +62,7 @@ class Worker:
             reply = _converse(pipe, returns, transport, wanted)
         except (EOFError, OSError):
             self.close()
-            kind = WorkerDiedError if started else WorkerStartError
+            kind = executor.WorkerDiedError if started else executor.WorkerStartError
             raise kind("The worker process died.") from None
         except BaseException:
             self.close()
@@ -92,15 +86,15 @@ def start_worker(forks: ForkServer, settings: NodeSettings, target: str, *rest: 
     try:
         return forks.start(target, cap_bytes, *rest)
     except TdmlError as error:
-        raise WorkerStartError(str(error)) from error
+        raise executor.WorkerStartError(str(error)) from error
 
 
 def retry_crashes(call: Callable[[], T]) -> T:
     """A crash may be no fault of the work, and a wage may hang on it."""
     return retry(
         call,
-        on=WorkerDiedError,
-        stop_if=lambda error: isinstance(error, WorkerStartError),
+        on=executor.WorkerDiedError,
+        stop_if=lambda error: isinstance(error, executor.WorkerStartError),
         attempts=MAX_CRASHES,
         pause_seconds=0.5,
         max_pause_seconds=2,
@@ -118,14 +112,16 @@ def _converse(
         if isinstance(reply, replies.Returned | replies.Raised):
             return reply
         if transport is None:
-            raise WorkerDiedError("The worker was ended for using a transport that it lacks.")
+            raise executor.WorkerDiedError(
+                "The worker was ended for using a transport that it lacks."
+            )
         if isinstance(reply, replies.Sent):
             transport.send(reply.message)
         else:
             pipe.send(transport.receive_any(reply.sequences))
 
 
-class ProcessPool(Executor):
+class ProcessPool(executor.Executor):
     def __init__(self, forks: ForkServer, settings: NodeSettings) -> None:
         self._workers = [Worker(forks, settings) for _ in range(settings.workers)]
         self._idle: queue.LifoQueue[Worker] = queue.LifoQueue()  # the warmest goes first
@@ -189,7 +185,7 @@ def serve(pipe: Connection, cap_bytes: int | None) -> None:
 
 
 def _explain(error: Exception, cap_bytes: int | None) -> TdmlError:
-    named = error if isinstance(error, TdmlError) else WorkerError.of(error)
-    if cap_bytes and isinstance(named, OutOfMemoryError):
+    named = error if isinstance(error, TdmlError) else executor.WorkerError.of(error)
+    if cap_bytes and isinstance(named, executor.OutOfMemoryError):
         named.args = (f"The work needs more than its memory cap of {format_bytes(cap_bytes)}.",)
     return named

@@ -10,20 +10,8 @@ from tdml.chain.abi import NOBODY
 from tdml.chain.deployment import Event
 from tdml.chain.v1 import events
 from tdml.core import FormatError
+from tdml.protocol import state
 from tdml.protocol.commitment import Commitment, SignedCommitment
-from tdml.protocol.state import (
-    Announcement,
-    AppealState,
-    AttemptState,
-    Challenge,
-    Dismissal,
-    JobState,
-    JobStatus,
-    NodeState,
-    Outcome,
-    PipelineState,
-    Stamp,
-)
 from tdml.protocol.terms import Verdict
 from tdml.wallet import Address
 
@@ -31,7 +19,7 @@ if TYPE_CHECKING:
     from tdml.chain.ledger import Ledger
 
 
-def apply(ledger: "Ledger", event: Event, at: Stamp) -> None:
+def apply(ledger: "Ledger", event: Event, at: state.Stamp) -> None:
     match event:
         case events.JobPosted():
             ledger.jobs = ledger.jobs | {event.job: _posted(event, at)}
@@ -46,7 +34,7 @@ def apply(ledger: "Ledger", event: Event, at: Stamp) -> None:
             _update_node(ledger, event.node, role=event.role, listing=event.listing)
         case events.Registered():
             admitted = event.node in ledger.admitted
-            node = NodeState(event.node, event.role, event.listing, at, admitted=admitted)
+            node = state.NodeState(event.node, event.role, event.listing, at, admitted=admitted)
             ledger.nodes = ledger.nodes | {event.node: node}
         case events.Admitted():
             ledger.admitted |= {event.node}
@@ -84,27 +72,27 @@ def _setting(values: dict[Address, Any], address: Address, value: object) -> dic
     return values
 
 
-def _posted(event: events.JobPosted, at: Stamp) -> JobState:
+def _posted(event: events.JobPosted, at: state.Stamp) -> state.JobState:
     terms = event.terms
-    return JobState(
+    return state.JobState(
         id=event.job,
         client=event.client,
         terms=terms,
         notice=event.notice,
         budget=event.budget,
         reserve=event.budget - terms.min_budget,
-        status=JobStatus.POSTED,
+        status=state.JobStatus.POSTED,
         deadline=event.deadline,
         model=terms.model,
         posted=at,
-        pipelines=tuple(map(PipelineState, range(terms.pipelines))),
+        pipelines=tuple(map(state.PipelineState, range(terms.pipelines))),
     )
 
 
-def _step(event: events.JobEvent, job: JobState, at: Stamp) -> JobState:
+def _step(event: events.JobEvent, job: state.JobState, at: state.Stamp) -> state.JobState:
     match event:
         case events.JobAccepted():
-            return replace(job, status=JobStatus.HIRING, deadline=event.deadline, accepted=at)
+            return replace(job, status=state.JobStatus.HIRING, deadline=event.deadline, accepted=at)
         case events.WagePaid():
             wage = {event.seat: event.wage}
             job = _with_current(job, wages=_current(job).wages | wage)
@@ -128,10 +116,10 @@ def _step(event: events.JobEvent, job: JobState, at: Stamp) -> JobState:
             line_up = asdict(event.line_up)
             return _with_pipeline(job, line_up.pop("pipeline"), requested=False, **line_up)
         case events.Dismissed():
-            dismissals = tuple(Dismissal(node, event.reason, at) for node in event.nodes)
+            dismissals = tuple(state.Dismissal(node, event.reason, at) for node in event.nodes)
             return replace(_barring(job, event.nodes), dismissals=job.dismissals + dismissals)
         case events.Announced():
-            announcement = Announcement(event.author, event.text, at)
+            announcement = state.Announcement(event.author, event.text, at)
             return replace(job, announcements=(*job.announcements, announcement))
         case events.RoundOpened():
             return _opened(event, job, at)
@@ -146,7 +134,7 @@ def _step(event: events.JobEvent, job: JobState, at: Stamp) -> JobState:
             return _with_current(job, delivered=_current(job).delivered | {event.server})
         case events.RoundSealed():
             job = _with_current(job, sealed=at, judge_deadline=event.deadline)
-            return replace(job, status=JobStatus.JUDGING, deadline=event.deadline)
+            return replace(job, status=state.JobStatus.JUDGING, deadline=event.deadline)
         case events.Challenged():
             return _challenged(event, job, at)
         case events.Answered():
@@ -164,10 +152,10 @@ def _step(event: events.JobEvent, job: JobState, at: Stamp) -> JobState:
     raise TypeError(f"No transition for {type(event).__name__}.")
 
 
-def _ended(event: events.JobEnded, job: JobState, at: Stamp) -> JobState:
+def _ended(event: events.JobEnded, job: state.JobState, at: state.Stamp) -> state.JobState:
     return replace(
         job,
-        status=JobStatus.ENDED,
+        status=state.JobStatus.ENDED,
         deadline=event.deadline,
         reserve=event.reserve,
         history=job.attempts,
@@ -178,10 +166,10 @@ def _ended(event: events.JobEnded, job: JobState, at: Stamp) -> JobState:
     )
 
 
-def _settled(event: events.JobSettled, job: JobState, at: Stamp) -> JobState:
+def _settled(event: events.JobSettled, job: state.JobState, at: state.Stamp) -> state.JobState:
     return replace(
         job,
-        status=JobStatus.SETTLED,
+        status=state.JobStatus.SETTLED,
         payouts={line.account: line.amount for line in event.payouts if line.amount},
         slashed={line.account: line.bond for line in event.payouts if line.slashed},
         refund=event.refund,
@@ -189,8 +177,8 @@ def _settled(event: events.JobSettled, job: JobState, at: Stamp) -> JobState:
     )
 
 
-def _opened(event: events.RoundOpened, job: JobState, at: Stamp) -> JobState:
-    attempt = AttemptState(
+def _opened(event: events.RoundOpened, job: state.JobState, at: state.Stamp) -> state.JobState:
+    attempt = state.AttemptState(
         round=event.round,
         attempt=event.attempt,
         pipelines=tuple(job.pipelines[index] for index in set_bits(event.pipelines)),
@@ -200,23 +188,23 @@ def _opened(event: events.RoundOpened, job: JobState, at: Stamp) -> JobState:
         judge_deadline=event.deadline,
         opened=at,
     )
-    return replace(job, status=JobStatus.TRAINING, deadline=event.deadline, current=attempt)
+    return replace(job, status=state.JobStatus.TRAINING, deadline=event.deadline, current=attempt)
 
 
-def _challenged(event: events.Challenged, job: JobState, at: Stamp) -> JobState:
+def _challenged(event: events.Challenged, job: state.JobState, at: state.Stamp) -> state.JobState:
     segments = set_bits(int.from_bytes(event.segments, "little"))
-    challenge = Challenge(segments, event.answer_deadline, at)
+    challenge = state.Challenge(segments, event.answer_deadline, at)
     challenges = _current(job).challenges | {event.seat: challenge}
     job = _with_current(job, challenges=challenges, judge_deadline=event.deadline)
     return replace(job, deadline=event.deadline)
 
 
-def _closed(event: events.RoundClosed, job: JobState, at: Stamp) -> JobState:
+def _closed(event: events.RoundClosed, job: state.JobState, at: state.Stamp) -> state.JobState:
     attempt, advanced = _current(job), event.outcome.advance
     judged = {judgement.seat: judgement for judgement in event.judgements}
     earned = dict(zip(judged, event.wages, strict=True))
     seats = [seat.address for seat in attempt.seats]
-    outcome = Outcome(
+    outcome = state.Outcome(
         secret=bytes.fromhex(event.outcome.secret),
         model=event.outcome.model if advanced else job.model,
         report=event.outcome.report,
@@ -232,7 +220,7 @@ def _closed(event: events.RoundClosed, job: JobState, at: Stamp) -> JobState:
     return replace(
         _barring(job, convicted.intersection(seats)),
         # The end follows in the same transaction, but a reader in between must see no next round.
-        status=JobStatus.HIRING if event.ending is None else JobStatus.ENDED,
+        status=state.JobStatus.HIRING if event.ending is None else state.JobStatus.ENDED,
         end_reason=event.ending,
         ended=None if event.ending is None else at,
         deadline=event.deadline,
@@ -246,8 +234,8 @@ def _closed(event: events.RoundClosed, job: JobState, at: Stamp) -> JobState:
     )
 
 
-def _filed(event: events.AppealFiled, job: JobState, at: Stamp) -> JobState:
-    appeal = AppealState(
+def _filed(event: events.AppealFiled, job: state.JobState, at: state.Stamp) -> state.JobState:
+    appeal = state.AppealState(
         id=event.appeal,
         appellant=event.appellant,
         round=event.round,
@@ -260,7 +248,7 @@ def _filed(event: events.AppealFiled, job: JobState, at: Stamp) -> JobState:
     return replace(job, appeals=(*job.appeals, appeal))
 
 
-def _voted(event: events.Voted, job: JobState) -> JobState:
+def _voted(event: events.Voted, job: state.JobState) -> state.JobState:
     votes = job.appeals[event.appeal - 1].votes | {event.voter: event.ruling}
     return replace(
         _with_appeal(job, event.appeal, votes=votes),
@@ -269,7 +257,7 @@ def _voted(event: events.Voted, job: JobState) -> JobState:
     )
 
 
-def _resolved(event: events.AppealResolved, job: JobState, at: Stamp) -> JobState:
+def _resolved(event: events.AppealResolved, job: state.JobState, at: state.Stamp) -> state.JobState:
     subject, restored = job.appeals[event.appeal - 1].subject, event.wage_restored
     job = _with_appeal(job, event.appeal, ruling=event.ruling, wage_restored=restored, resolved=at)
     convicted = job.convicted.union([job.terms.validator] if event.validator_convicted else [])
@@ -280,34 +268,34 @@ def _resolved(event: events.AppealResolved, job: JobState, at: Stamp) -> JobStat
     return replace(job, convicted=convicted, fees_forfeited=event.fees_forfeited)
 
 
-def _current(job: JobState) -> AttemptState:
+def _current(job: state.JobState) -> state.AttemptState:
     if job.current is None:
         raise FormatError(f"Job {job.id} has an event of a round, and none is open: a log is lost.")
     return job.current
 
 
-def _with_current(job: JobState, **changes: Any) -> JobState:
+def _with_current(job: state.JobState, **changes: Any) -> state.JobState:
     return replace(job, current=replace(_current(job), **changes))
 
 
-def _with_pipeline(job: JobState, index: int, **changes: Any) -> JobState:
+def _with_pipeline(job: state.JobState, index: int, **changes: Any) -> state.JobState:
     pipelines = list(job.pipelines)
     pipelines[index] = replace(pipelines[index], **changes)
     return replace(job, pipelines=tuple(pipelines))
 
 
-def _with_appeal(job: JobState, appeal: int, **changes: Any) -> JobState:
+def _with_appeal(job: state.JobState, appeal: int, **changes: Any) -> state.JobState:
     appeals = list(job.appeals)
     appeals[appeal - 1] = replace(appeals[appeal - 1], **changes)
     return replace(job, appeals=tuple(appeals))
 
 
-def _without_applicants(job: JobState, gone: Collection[Address]) -> JobState:
+def _without_applicants(job: state.JobState, gone: Collection[Address]) -> state.JobState:
     waiting = {node: role for node, role in job.applicants.items() if node not in gone}
     return replace(job, applicants=waiting)
 
 
-def _barring(job: JobState, gone: Collection[Address]) -> JobState:
+def _barring(job: state.JobState, gone: Collection[Address]) -> state.JobState:
     if not gone:
         return job
     pipelines = tuple(
@@ -323,7 +311,7 @@ def _barring(job: JobState, gone: Collection[Address]) -> JobState:
     return replace(job, pipelines=pipelines, barred=job.barred.union(gone))
 
 
-def _signed(job: JobState, posted: events.PostedCommitment) -> SignedCommitment:
+def _signed(job: state.JobState, posted: events.PostedCommitment) -> SignedCommitment:
     attempt = _current(job)
     place = (job.id, attempt.round, attempt.attempt, posted.pipeline, posted.stage)
     commitment = Commitment(*place, attempt.start_model, posted.update, posted.trace)

@@ -16,8 +16,8 @@ def test_waiting_for_seats_reads_no_storage_and_wakes_for_each_report():
     coordinator = JobCoordinator(service, job.id)
 
     seen = [coordinator._staffing()]
-    for report in (reports.note_enrolment, lambda: reports.refuse("trainer", "why")):
-        report()
+    for news in ({"enrolments": lambda count: count + 1}, {"refusals": lambda _: {"it": "why"}}):
+        reports.update(**news)
         assert coordinator._staffing() not in seen
         seen.append(coordinator._staffing())
     assert len(woken) == 2

@@ -41,7 +41,7 @@ def test_trainers_who_always_blame_their_server_lose_their_seats_before_a_second
             outcome=SimpleNamespace(verdicts=verdicts), pipeline=lambda _: pipeline
         )
 
-    (reports := SeatReports(lambda: None)).excuse(frozenset(["first", "second"]))
+    (reports := SeatReports(lambda: None)).update(excused=lambda _: {"first", "second"})
     membership, history, dismissed = Membership(None, reports, prepared, 1, prepared.notice), [], []
     for pipeline in (line_up(prepared, "server"), line_up(prepared, "successor")):
         history += [failed(pipeline)] * 2
