@@ -189,13 +189,13 @@ class Network:
             node._ready()
         home = self.home / "api"
         arguments = home, self._api_port, self.rpc_url, self.contract
-        self.nodes.append(LocalNode(light, "api", home, None, *arguments))
+        self.nodes.append(LocalNode(self._forks, "api", home, None, *arguments))
 
     def _meanwhile(self) -> None:
         """Runs while the fork server imports PyTorch, when this process would only wait."""
 
     def _fork_servers(self) -> tuple[ForkServer, ForkServer]:
-        """One for the chain and the API, and one for the daemons."""
+        """One for the chain, and one for the daemons and the API, which share web3."""
         light, heavy = (
             self._cleanup.enter_context(contextlib.closing(ForkServer.spawn(_LAUNCH, module)))
             for module in ("tdml_node.devchain", "tdml_node.daemons:preload")
