@@ -65,7 +65,7 @@ def _upload(session: Session, validator: Address, vaults: JobVaults, prepared: P
         peer = session.directory.peer(validator)
         peer.call(messages.OFFER_JOB, offer, timeout=messages.CALL_SECONDS)
         for name, digests in prepared.blobs.items():
-            upload(peer, f"{spec}/{name}", digests, vaults[name], patience_seconds=30)
+            upload(peer, f"{spec}/{name}", digests, vaults[name], retry_seconds=30)
     except TdmlError as error:
         raise JobError(
             f"Cannot upload the job to the validator {validator}; nothing was paid. {error}"

@@ -90,15 +90,15 @@ def download(
     *,
     limit_bytes: int,
     timeout: float = 60,
-    patience_seconds: float = 3,
+    retry_seconds: float = 3,
 ) -> None:
     """Fetch the blobs that `vault` lacks, each of at most `limit_bytes`.
 
     After a cut, or a silence of `timeout`, this goes on from the byte where it stopped. It gives
-    up once it has got no further for `patience_seconds`. Whole blobs are kept either way.
+    up once it has got no further for `retry_seconds`. Whole blobs are kept either way.
     """
     for batch in _batches(digest for digest in digests if digest not in vault):
-        source = _Source(peer, scope, batch, limit_bytes, timeout, patience_seconds)
+        source = _Source(peer, scope, batch, limit_bytes, timeout, retry_seconds)
         for digest in batch:
             try:
                 vault.ingest(digest, source.read(digest), limit_bytes)
@@ -117,12 +117,12 @@ def upload(
     vault: Vault,
     *,
     timeout: float = 60,
-    patience_seconds: float = 3,
+    retry_seconds: float = 3,
 ) -> None:
     """Send the blobs that the peer lacks, and return once it has stored them all.
 
     After a cut, or a silence of `timeout`, this goes on from the start of the unfinished blob. It
-    gives up once no blob has got through for `patience_seconds`.
+    gives up once no blob has got through for `retry_seconds`.
     """
 
     def advance(sizes: dict[Digest, int]) -> dict[Digest, int]:
@@ -137,7 +137,7 @@ def upload(
     for batch in _batches(digests):
         left = {digest: vault.size(digest) for digest in batch}
         while left:
-            left = _resume(peer, partial(advance, left), patience_seconds)
+            left = _resume(peer, partial(advance, left), retry_seconds)
 
 
 def _resume(peer: Peer, step: Callable[[], T], seconds: float) -> T:

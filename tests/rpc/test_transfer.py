@@ -1,4 +1,4 @@
-import os
+import random
 import tracemalloc
 
 import pytest
@@ -10,8 +10,8 @@ from tdml.rpc import PeerUnreachableError, RefusedError, transfer
 from tdml.rpc.transfer import download, serve_blobs, upload
 from tdml.storage.folder import FolderStore
 from tdml.storage.vault import Vault
-from tdml.wallet import Wallet
 from tests.rpc.calls import MIB, wait_until
+from tests.wallets import seeded_wallet
 
 KEY = new_key()
 
@@ -37,7 +37,7 @@ def far(tmp_path, node):
 
 def test_many_blobs_move_in_few_calls(node, near, far, monkeypatch):
     monkeypatch.setattr(transfer, "MAX_BLOBS_PER_CALL", 60)
-    blobs = [os.urandom(size) for size in range(100)]
+    blobs = [random.randbytes(size) for size in range(100)]
     digests = [far.put(blob) for blob in blobs]
     download(node.peer(), "job", digests * 2, near, limit_bytes=99)
     assert [len(asked) for asked in node.heard] == [60, 40]
@@ -69,7 +69,7 @@ def test_a_marker_is_neither_in_the_traffic_nor_on_disk(node, near, far, tmp_pat
 
 def test_the_rules_decide_who_reads_and_writes(node, near, far):
     mine, theirs = near.put(b"mine"), far.put(b"theirs")
-    for peer, scope in [(node.peer(wallet=Wallet()), "job"), (node.peer(), "other job")]:
+    for peer, scope in [(node.peer(wallet=seeded_wallet()), "job"), (node.peer(), "other job")]:
         with pytest.raises(RefusedError, match="Not yours"):
             upload(peer, scope, [mine], near)
         with pytest.raises(RefusedError, match="Not yours"):
@@ -100,7 +100,7 @@ def test_a_blob_unlike_its_offer_is_refused(node, near, far):
 
 
 def test_a_download_resumes_inside_a_blob(node, near, far):
-    data, proxy = os.urandom(12 * MIB), node.proxy()
+    data, proxy = random.randbytes(12 * MIB), node.proxy()
     digests = [far.put(b"before"), far.put(data), far.put(b"after")]
     proxy.on_cut = lambda: proxy.down.cut_after(5 * MIB)  # so no one connection can carry it
     proxy.on_cut()
@@ -110,7 +110,7 @@ def test_a_download_resumes_inside_a_blob(node, near, far):
 
 
 def test_a_download_survives_the_blob_being_sealed_afresh_during_a_cut(node, near, far):
-    data, proxy = os.urandom(6 * MIB), node.proxy()
+    data, proxy = random.randbytes(6 * MIB), node.proxy()
     digest = far.put(data)
     proxy.on_cut = lambda: far.put(data)
     proxy.down.cut_after(4 * MIB)
@@ -119,7 +119,7 @@ def test_a_download_survives_the_blob_being_sealed_afresh_during_a_cut(node, nea
 
 
 def test_an_upload_resumes_with_the_unfinished_blob(node, near, far):
-    blobs, proxy = [os.urandom(MIB) for _ in range(10)], node.proxy()
+    blobs, proxy = [random.randbytes(MIB) for _ in range(10)], node.proxy()
     digests = [near.put(blob) for blob in blobs]
     proxy.bytes_per_second = 50 * MIB
     proxy.up.cut_after(7 * MIB)
@@ -134,10 +134,10 @@ def test_a_transfer_that_gets_nowhere_gives_up(node, near, far):
     proxy.on_cut = lambda: proxy.up.cut_after(MIB)
     proxy.on_cut()
     with pytest.raises(PeerUnreachableError):
-        upload(node.peer(via=proxy), "job", [mine], near, patience_seconds=0.2)
+        upload(node.peer(via=proxy), "job", [mine], near, retry_seconds=0.2)
     node.listener.stop()
     with pytest.raises(PeerUnreachableError):
-        download(node.peer(), "job", [theirs], near, limit_bytes=MIB, patience_seconds=0.2)
+        download(node.peer(), "job", [theirs], near, limit_bytes=MIB, retry_seconds=0.2)
 
 
 @pytest.mark.exhaustive
