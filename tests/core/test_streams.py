@@ -1,4 +1,4 @@
-import os
+import random
 from itertools import pairwise, repeat
 
 import numpy as np
@@ -10,7 +10,7 @@ from tdml.core import FormatError
 from tdml.core.streams import PieceReader, collect, regroup
 from tests.rpc.calls import MIB
 
-DATA = os.urandom(2 * MIB + 5)
+DATA = random.Random(0).randbytes(2 * MIB + 5)
 places = st.lists(st.integers(0, len(DATA)) | st.sampled_from([MIB, 2 * MIB]), max_size=6)
 
 

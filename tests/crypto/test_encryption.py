@@ -1,4 +1,4 @@
-import os
+import random
 
 import pytest
 from hypothesis import given, settings
@@ -14,7 +14,7 @@ from tdml.crypto.encryption import (
     plain_size,
 )
 from tdml.crypto.keys import Identity
-from tdml.wallet import Wallet
+from tests.wallets import seeded_wallet
 
 KEY = bytes(range(32))
 
@@ -29,11 +29,11 @@ def decrypt(*pieces, key=KEY, context=b"here"):
 
 
 def test_only_the_recipient_opens_an_encrypted_key_and_only_in_its_context():
-    recipient, key = Identity(Wallet()), new_key()
+    recipient, key = Identity(seeded_wallet()), new_key()
     ciphertext = encrypt_to(recipient.sealing_key, key, b"job 1")
     assert key not in ciphertext and recipient.decrypt(ciphertext, b"job 1") == key
     for identity, data, context in [
-        (Identity(Wallet()), ciphertext, b"job 1"),
+        (Identity(seeded_wallet()), ciphertext, b"job 1"),
         (recipient, ciphertext, b"job 2"),
         *((recipient, ciphertext[:size], b"job 1") for size in range(len(ciphertext))),
     ]:
@@ -49,7 +49,7 @@ def test_a_bad_public_key_is_a_format_error(public_key):
 
 @pytest.mark.parametrize("size", [0, 1, 16383, 16384, 16385, 32768, 2**20, 2**20 + 1])
 def test_a_stream_opens_however_it_is_cut_and_its_size_is_known_in_advance(size):
-    data = os.urandom(size)
+    data = random.randbytes(size)
     ciphertext = encrypt(data)
     assert decrypt(ciphertext[:2], b"", ciphertext[2:9], ciphertext[9:70], ciphertext[70:]) == data
     assert (len(ciphertext), size) == (encrypted_size(size), plain_size(len(ciphertext)))

@@ -7,11 +7,12 @@ from tdml.cli.passwords import read_password
 from tdml.core import FormatError, TdmlError, digest_of
 from tdml.crypto.keys import Identity, load_keystore, save_keystore
 from tdml.wallet import Wallet
+from tests.wallets import seeded_wallet
 
 
 @pytest.mark.parametrize("light", [True, pytest.param(False, marks=pytest.mark.slow)])
 def test_a_keystore_is_private_and_standard(tmp_path, light):
-    path, wallet = tmp_path / "key.json", Wallet()
+    path, wallet = tmp_path / "key.json", seeded_wallet()
     save_keystore(path, wallet, "pässword", light=light)
     keystore = json.loads(path.read_text())
     assert (keystore["crypto"]["kdfparams"]["n"] < 2**18) == light
@@ -22,7 +23,7 @@ def test_a_keystore_is_private_and_standard(tmp_path, light):
 
 
 def test_a_wrong_password_is_named_as_such(tmp_path):
-    save_keystore(tmp_path / "key.json", Wallet(), "right", light=True)
+    save_keystore(tmp_path / "key.json", seeded_wallet(), "right", light=True)
     with pytest.raises(TdmlError, match=r"Wrong password for the keystore .*key\.json"):
         load_keystore(tmp_path / "key.json", "wrong")
 
@@ -72,7 +73,7 @@ def test_derived_keys_never_change():
 
 
 def test_derived_keys_differ_by_wallet_and_label_and_stay_out_of_reprs():
-    identities = [Identity(Wallet()), Identity(Wallet())]
+    identities = [Identity(seeded_wallet()), Identity(seeded_wallet())]
     keys = {one.storage_key(label) for one in identities for label in ("a", "b", "")}
     assert len(keys) == 6
     assert identities[0].certificate != identities[1].certificate

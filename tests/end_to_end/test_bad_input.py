@@ -8,9 +8,9 @@ from torch import nn
 
 from tdml.chain.connection import Connection
 from tdml.chain.dev import fund
-from tdml.wallet import Wallet
 from tdml_client import Client, JobError, TdmlError
 from tests.end_to_end.jobs import blobs, small_job
+from tests.wallets import seeded_wallet
 
 pytestmark = pytest.mark.slow
 
@@ -31,7 +31,7 @@ def spoilt(column, value):
 @pytest.fixture
 def payer(network):
     """A client with two ether of its own, and a way to read its balance."""
-    connection, wallet = Connection(network.rpc_url), Wallet()
+    connection, wallet = Connection(network.rpc_url), seeded_wallet()
     fund(connection, wallet.address, 2 * ETHER)
     with Client(network.rpc_url, network.contract, wallet) as client:
         yield client, lambda: connection.balance(wallet.address)
@@ -72,7 +72,7 @@ def test_an_unreachable_chain_is_named(network):
 
 def test_a_job_that_nobody_takes_is_refunded_in_full(payer):
     client, balance = payer
-    run = client.submit(small_job(allow=[Wallet().address], hire_timeout=2))
+    run = client.submit(small_job(allow=[seeded_wallet().address], hire_timeout=2))
     assert balance() < ETHER
     with pytest.raises(JobError, match=r"after 0 of 2 rounds .* and 1 ether was refunded"):
         run.wait()

@@ -29,6 +29,7 @@ WHOLLY_FORGED = [
     *("label-flip", "backdoor", "alie", "ipm", "copy"),
 ]
 PARTLY_FORGED = ["lazy", "one-segment", "one-segment-alie"]
+FORGERS_IN_CI = {"nan", "backdoor", "alie", "copy", "one-segment"}
 
 
 @pytest.fixture(scope="module")
@@ -180,7 +181,13 @@ def test_a_profile_changed_after_the_probe_earns_nothing(arena, submit):
     assert turncoat() not in settle(run).payouts
 
 
-@pytest.mark.parametrize("name", WHOLLY_FORGED + PARTLY_FORGED)
+@pytest.mark.parametrize(
+    "name",
+    [
+        pytest.param(name, marks=() if name in FORGERS_IN_CI else pytest.mark.exhaustive)
+        for name in WHOLLY_FORGED + PARTLY_FORGED
+    ],
+)
 def test_a_forger_is_convicted_at_once_alone_or_in_a_hostile_majority(name):
     settings = {"audit_rate": 1} if name in PARTLY_FORGED else {}
     with QuickNetwork(servers=3, trainers=3, adversaries=[name, name]) as network:

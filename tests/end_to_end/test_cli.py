@@ -16,10 +16,10 @@ from safetensors.torch import load_file
 from tdml.chain.connection import Connection
 from tdml.chain.dev import fund
 from tdml.crypto.keys import save_keystore
-from tdml.wallet import Wallet
 from tdml_client.cli import main
 from tests.end_to_end.jobs import small_job, small_model
 from tests.end_to_end.networks import QuickNetwork
+from tests.wallets import seeded_wallet
 
 pytestmark = pytest.mark.slow
 
@@ -130,11 +130,11 @@ def test_an_appeal_against_an_honest_round_is_lost():
 
 
 def test_only_a_jobs_owner_cancels_it_and_its_name_stays_text(configured, network):
-    save_keystore("key.json", wallet := Wallet(), "secret", light=True)
+    save_keystore("key.json", wallet := seeded_wallet(), "secret", light=True)
     fund(Connection(network.rpc_url), wallet.address, 2 * 10**18)
     Path("password").write_text("secret\n")
     account = ["--keystore", "key.json", "--password-file", "password"]
-    path = job_file(name="[red]a[/b]:smile:\x1b[2J", allow=[Wallet().address])
+    path = job_file(name="[red]a[/b]:smile:\x1b[2J", allow=[seeded_wallet().address])
     job = answer("submit", path, *account)["job"]
     for shown in (tdml("status").stdout, tdml("status", job).stdout):
         assert "[red]a[/b]:smile: [2J" in shown

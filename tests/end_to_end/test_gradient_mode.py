@@ -74,6 +74,7 @@ def test_a_cheating_trainer_and_a_cheating_server_are_convicted_and_rolled_back(
 
 
 @pytest.mark.timeout(600)
+@pytest.mark.exhaustive
 def test_a_coded_job_trains_through_a_killed_and_a_slow_trainer_on_half_the_upload():
     torch.manual_seed(0)
     model = nn.Sequential(nn.Linear(12, 256), nn.Tanh(), nn.Linear(256, 256), nn.Linear(256, 3))

@@ -7,6 +7,7 @@ from torch import nn
 
 from tdml.chain.dev import dev_wallet
 from tdml.core import JobError, encode
+from tdml.core.versions import EXECUTION_VERSIONS
 from tdml.graph.ir import Node
 from tdml.protocol.metadata import Hardware, Listing
 from tdml.protocol.terms import Role
@@ -136,7 +137,9 @@ def test_junk_jobs_are_declined_and_leave_the_daemons_idle(rig):
 
 def test_junk_listings_stop_no_job(rig):
     def claiming(gflops):
-        return encode(Listing(b"", Hardware("cpu", 2**60, 256, gflops), "no endpoint", b"junk"))
+        hardware = Hardware("cpu", 2**60, 256, gflops)
+        junk = Listing(b"", hardware, "no endpoint", b"junk", execution_versions=EXECUTION_VERSIONS)
+        return encode(junk)
 
     listings = [b"", b"\xff" * 4096, b"[" * 4096, claiming(5e-324), claiming(1e9), claiming(1e9)]
     roles = [Role.SERVER, *[Role.TRAINER] * 4, Role.SERVER]

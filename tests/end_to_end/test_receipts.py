@@ -229,9 +229,10 @@ def test_a_report_cannot_bend_the_scores_or_the_selection(first_round):
     def score_flaw(report):
         return Review(context, report, InlineExecutor()).score_flaw()
 
-    assert "the rule selects" in selection_flaw(context, outcome, scored(0.0))
+    combiner = context.mode.combiner_type(context, InlineExecutor())
+    assert "the rule selects" in selection_flaw(combiner, outcome, scored(0.0))
     narrowed = structs.replace(report, eligible=report.aggregated)
-    assert "are eligible" in selection_flaw(context, outcome, narrowed)
+    assert "are eligible" in selection_flaw(combiner, outcome, narrowed)
     assert score_flaw(scored(report.scores[loser].loss * 1.00001)) is None
     assert f"pipeline {loser}" in score_flaw(scored(report.scores[loser].loss * 1.01))
     assert "the model" in score_flaw(structs.replace(report, score=Score(report.score.loss / 2)))

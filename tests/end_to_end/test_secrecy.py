@@ -24,13 +24,13 @@ from tdml.services.job_vaults import FOLDS, MODELS, shard_name
 from tdml.services.remote_job import RemoteJob
 from tdml.storage.folder import FolderStore
 from tdml.training.parts import Snapshot
-from tdml.wallet import Wallet
 from tdml_client.session import Session
 from tdml_node.settings import DEV_PASSWORD
 from tests.end_to_end.jobs import blobs, small_job, small_model
 from tests.end_to_end.networks import QuickNetwork
 from tests.rpc.proxy import Proxy
 from tests.rpc.test_channel_security import OK, REFUSED, send
+from tests.wallets import seeded_wallet
 
 pytestmark = pytest.mark.slow
 
@@ -181,7 +181,7 @@ def test_the_validator_gives_each_seat_only_what_its_stage_needs(scene):
 
 
 def test_an_unhired_caller_gets_no_key(scene):
-    for account in (Wallet(), scene.unhired.home / "keystore.json"):
+    for account in (seeded_wallet(), scene.unhired.home / "keystore.json"):
         with pytest.raises(RefusedError, match="is not hired"):
             scene.view(account)[1].fetch_keys()
 
@@ -191,7 +191,7 @@ def test_trainers_only_dial_out(scene):
 
 
 def test_a_listener_with_another_certificate_is_refused(scene):
-    expected = Identity(Wallet()).certificate
+    expected = Identity(seeded_wallet()).certificate
     with (
         Peer(scene.session.wallet, scene.validator.endpoint, expected) as peer,
         pytest.raises(PeerUnreachableError, match="does not hold the expected certificate"),

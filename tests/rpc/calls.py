@@ -6,8 +6,8 @@ from contextlib import ExitStack
 from tdml.core import Record
 from tdml.crypto.keys import Identity
 from tdml.rpc import Listener, Method, Peer
-from tdml.wallet import Wallet
 from tests.rpc.proxy import Proxy
+from tests.wallets import seeded_wallet
 
 MIB = 2**20
 
@@ -26,8 +26,8 @@ class Node(ExitStack):
 
     def __init__(self):
         super().__init__()
-        self.identity = Identity(Wallet())
-        self.wallet = Wallet()
+        self.identity = Identity(seeded_wallet())
+        self.wallet = seeded_wallet()
         self.heard = []
         self.port = 0
         self.start()

@@ -1,4 +1,4 @@
-import os
+import random
 import threading
 from itertools import repeat
 
@@ -28,7 +28,7 @@ def test_the_handler_learns_who_called(node):
 
 @pytest.mark.parametrize("size", [0, 1, MIB - 1, MIB, MIB + 1, 2 * MIB, 5 * MIB + 3])
 def test_a_payload_that_can_be_read_only_once_comes_back_whole(node, size):
-    data = os.urandom(size)
+    data = random.randbytes(size)
     payload = iter([data[:7], b"", memoryview(data)[7:]])
     reply, pieces = node.peer().stream(MIRROR, Note("hi"), payload, timeout=5)
     assert (reply, b"".join(pieces)) == (Note("hi"), data)

@@ -1,4 +1,4 @@
-import os
+import random
 import socket
 import ssl
 import threading
@@ -12,8 +12,8 @@ from tdml.crypto.keys import CERTIFICATE_NAME, Identity
 from tdml.rpc import Peer, PeerUnreachableError, RefusedError, framing, limits
 from tdml.rpc.nonces import Challenges, StaleChallengeError
 from tdml.rpc.transport import open_channel
-from tdml.wallet import Wallet
 from tests.rpc.calls import CUSTOM, ECHO, MIB, MIRROR, Note
+from tests.wallets import seeded_wallet
 
 OK = grpc.StatusCode.OK
 REFUSED = grpc.StatusCode.PERMISSION_DENIED
@@ -50,14 +50,14 @@ def test_a_handler_can_refuse_an_unknown_caller(node):
         return note
 
     node.listener.serve(CUSTOM, members_only)
-    stranger = Wallet()
+    stranger = seeded_wallet()
     assert node.peer().call(CUSTOM, Note(), timeout=5) == Note()
     with pytest.raises(RefusedError, match=f"{stranger.address} is not hired"):
         node.peer(wallet=stranger).call(CUSTOM, Note(), timeout=5)
 
 
 def test_a_caller_cannot_claim_another_address(node):
-    impostor = Wallet()
+    impostor = seeded_wallet()
     impostor.address = node.wallet.address
     with pytest.raises(RefusedError, match="did not sign"):
         node.peer(wallet=impostor).call(ECHO, Note(), timeout=5)
@@ -65,9 +65,9 @@ def test_a_caller_cannot_claim_another_address(node):
 
 
 def test_a_listener_with_the_wrong_certificate_hears_nothing(node):
-    expected = Identity(Wallet()).certificate
+    expected = Identity(seeded_wallet()).certificate
     with (
-        Peer(Wallet(), node.endpoint, expected) as peer,
+        Peer(seeded_wallet(), node.endpoint, expected) as peer,
         pytest.raises(PeerUnreachableError, match="does not hold the expected certificate"),
     ):
         peer.call(ECHO, Note(), timeout=5)
@@ -77,7 +77,7 @@ def test_a_listener_with_the_wrong_certificate_hears_nothing(node):
 @pytest.mark.parametrize("certificate", [b"", b"\x30\x03abc"])
 def test_a_malformed_certificate_is_refused_before_dialling(node, certificate):
     with pytest.raises(FormatError, match="not a node's certificate"):
-        Peer(Wallet(), node.endpoint, certificate)
+        Peer(seeded_wallet(), node.endpoint, certificate)
 
 
 @pytest.mark.parametrize("way", ["up", "down"])
@@ -100,7 +100,7 @@ def test_an_altered_opening_is_refused(node, signed, altered):
 
 
 def test_a_node_cannot_pass_on_a_call_that_was_made_to_it(node):
-    code, text = send(node, [opening(node, certificate=Identity(Wallet()).certificate)])
+    code, text = send(node, [opening(node, certificate=Identity(seeded_wallet()).certificate)])
     assert code == REFUSED and "did not sign" in text and node.heard == []
 
 
@@ -140,7 +140,7 @@ def test_a_nonce_is_remembered_for_as_long_as_its_challenge_is_accepted(monkeypa
 
 def test_callers_follow_a_changing_challenge_and_each_call_runs_once(node, monkeypatch):
     monkeypatch.setattr(limits, "MAX_NONCES_PER_CHALLENGE", 1)
-    peer, data = node.peer(), os.urandom(3 * MIB)
+    peer, data = node.peer(), random.randbytes(3 * MIB)
     for _ in range(6):
         assert b"".join(peer.stream(MIRROR, Note(), iter([data]), timeout=5)[1]) == data
     assert len(node.heard) == 6

@@ -1,5 +1,5 @@
-import os
 import pickle
+import random
 import resource
 import sys
 
@@ -28,7 +28,7 @@ def read(store, name, offset=0):
 
 @pytest.mark.parametrize("size", [0, 10, 9 * MIB])
 def test_what_was_written_reads_back_from_any_offset(store, size):
-    data = os.urandom(size)
+    data = random.randbytes(size)
     store.write("a/b", [data[:3], memoryview(data)[3:]])
     assert store.exists("a/b") and store.size("a/b") == store.used_bytes() == size
     for offset in (0, 1, size // 2, size, size + 1):
@@ -79,7 +79,7 @@ def test_no_name_leads_out_of_the_store(store, name):
 
 
 def test_blobs_move_in_and_out_of_any_store(store, node, tmp_path_factory):
-    key, blobs = new_key(), [b"", b"small", os.urandom(9 * MIB)]
+    key, blobs = new_key(), [b"", b"small", random.randbytes(9 * MIB)]
     source, target = (Vault(FolderStore(tmp_path_factory.mktemp("end")), key) for _ in range(2))
     middle = Vault(store, key)
     serve_blobs(node.listener, lambda *_: middle, lambda *_: middle)

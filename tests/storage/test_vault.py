@@ -1,5 +1,5 @@
-import os
 import pickle
+import random
 from itertools import chain, repeat
 
 import pytest
@@ -24,7 +24,7 @@ def other(tmp_path):
 
 @pytest.mark.parametrize("size", [0, 1, 16383, 16384, 2**20 - 1085, 2**20, 2**21 + 1])
 def test_a_blob_is_named_by_its_plaintext(vault, size):
-    data = os.urandom(size)
+    data = random.randbytes(size)
     digest = vault.put(iter([data[:5], data[5:]]))
     assert digest == digest_of(data) and digest in vault
     assert (vault.get(digest), vault.size(digest)) == (data, size)

@@ -19,7 +19,7 @@ def gaps_to_one_stage(case, **settings):
 
 
 @pytest.mark.parametrize(
-    "build", [zoo.resnet, zoo.vit, pytest.param(zoo.resnet50, marks=pytest.mark.slow)]
+    "build", [zoo.resnet, zoo.vit, pytest.param(zoo.resnet50, marks=pytest.mark.exhaustive)]
 )
 def test_two_and_four_stages_give_the_bits_of_one(build):
     assert gaps_to_one_stage(build(), steps_per_round=2, clip_norm=5.0) == [0, 0]

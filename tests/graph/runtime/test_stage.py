@@ -35,7 +35,7 @@ def test_taking_every_cut_changes_no_bit(name):
         )
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_resnet50_gives_the_same_bits_in_one_two_and_four_stages():
     case = zoo.resnet50()
     program, state = case.export(rows=2)

@@ -6,10 +6,10 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from tdml.chain import abi
 from tdml.chain.v1 import DEPLOYMENT
-from tdml.wallet import Wallet
 from tdml_node.api.entries import KINDS
 from tests.contracts.world import ADDRESS
 from tests.node.api.live import MARKUP, MONEY, WAITING
+from tests.wallets import seeded_wallet
 
 
 def walk(value, name=""):
@@ -187,7 +187,7 @@ def test_a_health_check_may_use_head_and_nothing_may_write(api):
 
 def test_the_stream_resumes_then_follows_the_chain(history, api):
     *_, before, last = api.every("/v1/ledger", kind="Admitted", order="asc")
-    newcomer = Wallet().address
+    newcomer = seeded_wallet().address
     with api.stream({"Last-Event-ID": before["id"]}, kind="Admitted") as messages:
         assert next(messages)[2]["health"] == "live"
         assert next(messages) == ("entry", last["id"], last)

@@ -8,9 +8,9 @@ from tdml.chain.dev import fund
 from tdml.chain.sender import Sender
 from tdml.crypto.keys import is_throwaway, load_keystore
 from tdml.protocol.terms import Role
-from tdml.wallet import Wallet
 from tdml_node.runtime.folder import NodeFolder
 from tdml_node.settings import DEV_PASSWORD, ETHER
+from tests.wallets import seeded_wallet
 
 
 @pytest.fixture
@@ -39,7 +39,7 @@ def test_stake_goes_in_and_comes_out_to_the_wei(account, node, chain_url):
     account("unstake", "0.5ether")
     assert (account()["stake"], account()["balance"]) == (str(25 * 10**17 + 1), str(ETHER // 2))
     account("unstake")
-    payee = Wallet().address
+    payee = seeded_wallet().address
     account("withdraw", "--to", payee.lower())
     assert Connection(chain_url).balance(payee) == 3 * ETHER + 1
     assert (account()["stake"], account()["balance"]) == ("0", "0")

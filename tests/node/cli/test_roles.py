@@ -10,10 +10,10 @@ import urllib3
 
 from tdml.chain.dev import dev_wallet
 from tdml.crypto.keys import keystore_address, save_keystore
-from tdml.wallet import Wallet
 from tdml_node.settings import DEV_STAKE, ETHER
 from tdml_node.workers import hardware
 from tests.node.commands import URL, Command
+from tests.wallets import seeded_wallet
 
 GIB = 2**30
 
@@ -146,7 +146,7 @@ def test_a_port_in_use_is_refused_before_anything_starts(tdml_node, started):
 
 def test_real_money_gets_none_of_the_dev_defaults(tdml_node, started, real_url, contract, tmp_path):
     real = {"TDML_RPC_URL": real_url, "TDML_CONTRACT": contract, "TDML_PASSWORD": "secret"}
-    save_keystore(tmp_path / "dev/keystore.json", Wallet(), "secret", light=True)
+    save_keystore(tmp_path / "dev/keystore.json", seeded_wallet(), "secret", light=True)
     for arguments, changed, cause in [
         (["trainer"], {"TDML_CONTRACT": ""}, "Give --contract"),
         (["trainer"], {"TDML_PASSWORD": ""}, "needs a password"),

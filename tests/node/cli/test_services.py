@@ -10,10 +10,10 @@ from tdml.chain.connection import Connection
 from tdml.chain.dev import dev_wallet, fund
 from tdml.chain.discovery import default_contract
 from tdml.chain.sender import Sender
-from tdml.wallet import Wallet
 from tests.chain.anvil import running_anvil
 from tests.chain.fixtures import eventually
 from tests.node.commands import Command
+from tests.wallets import seeded_wallet
 
 SMALL = ["--servers", 1, "--trainers", 1, "--chain-port", 0, "--api-port", 0, "--json"]
 
@@ -29,7 +29,7 @@ def test_a_deployment_is_found_after_an_interrupted_one(tdml_node, contract):
         assert "Run `tdml-node deploy`" in tdml_node("api", TDML_RPC_URL=url).output
         connection, owner = Connection(url), dev_wallet(0)
         fund(connection, owner.address, 10**18)
-        Sender(connection, owner).send(Wallet().address, b"")
+        Sender(connection, owner).send(seeded_wallet().address, b"")
         deployed = json.loads(tdml_node("deploy", "--json", TDML_RPC_URL=url).stdout)["contract"]
         assert default_contract(connection) == deployed != contract
 
