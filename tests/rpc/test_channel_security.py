@@ -83,9 +83,13 @@ def test_a_malformed_certificate_is_refused_before_dialling(node, certificate):
 @pytest.mark.parametrize("way", ["up", "down"])
 def test_a_byte_altered_on_the_way_ends_the_call(node, way):
     proxy = node.proxy()
+    peer = node.peer(via=proxy)
+    # A first call is sent twice, to learn the challenge, and damage to the first copy is harmless.
+    peer.call(ECHO, Note(), timeout=5)
+    node.heard.clear()
     getattr(proxy, way).flip_after(MIB)
     with pytest.raises(PeerUnreachableError):
-        list(node.peer(via=proxy).stream(MIRROR, Note(), [bytes(3 * MIB)], timeout=5)[1])
+        list(peer.stream(MIRROR, Note(), [bytes(3 * MIB)], timeout=5)[1])
     assert getattr(proxy, way).flip_at is None
     assert len(node.heard) == (way == "down")
 
