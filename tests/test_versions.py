@@ -10,20 +10,33 @@ from msgspec import structs
 
 from tdml.core import FormatError, decode, digest_of, encode
 from tdml.core.blobs import MemoryBlobs
+from tdml.graph.ir import Program, StateTensor
 from tdml.modes import mode_of
 from tdml.proof.trace import Delivery
 from tdml.protocol.metadata import Hardware, Listing, Notice
 from tdml.protocol.terms import Terms
+from tdml.scheduling.validation import validate_spec
 from tdml.training.recipe import ParameterGroup, Recipe
 from tdml.training.spec import JobSpec
 from tdml.training.updates import Update
 from tdml_client.preparation import Target, prepare
+from tdml_client.terms import terms_of
 from tests.end_to_end.jobs import small_job
 from tests.judging.arenas import arena, played
 from tests.saved import golden
 from tests.training.harness import NUMERICS
 
 A, B, C = (digest_of(each) for each in (b"a", b"b", b"c"))
+
+
+LATER_RECIPE = {
+    "carry_state": True,
+    "state_interval": 4,
+    "steps": 7,
+    "steps_per_epoch": 8,
+    "single_row_batches": True,
+    "batch_shares": 2,
+}
 
 
 def prepared(version, **settings):
@@ -103,6 +116,7 @@ def test_a_seat_cannot_hand_in_what_a_panel_of_the_jobs_version_could_not_read(v
     attempt = played(arena())
     seat = attempt.seat(0)
     honest = attempt.deliveries[seat.address]
+    honest = structs.replace(honest, update=Update(honest.update.parts))
     named = structs.replace(honest, update=structs.replace(honest.update, log=A))
     spec = structs.replace(attempt.context.spec, execution_version=version)
     for delivery, taken in ((honest, True), (named, version > 1)):
@@ -120,10 +134,30 @@ def test_format_1_holds_no_setting_that_a_version_1_node_would_pass_over():
     """Before listing a new field here, have a version 1 job that sets it refused."""
     known = {
         Recipe: "optimizer groups batch_size rounds steps_per_round segments micro_batches "
-        "lr_schedule warmup_steps clip_norm compression seed",
+        "lr_schedule warmup_steps clip_norm compression seed " + " ".join(LATER_RECIPE),
+        Program: "train eval tensors columns target coupled",
+        StateTensor: "name spec role keys merge",
         ParameterGroup: "names lr settings rates",
         Notice: "name stages memory_bytes replay audit_rate aggregator top_k outer_momentum "
         "dataset execution_version",
     }
     for kind, names in known.items():
         assert set(kind.__struct_fields__) == set(names.split())
+
+
+def test_a_version_1_job_that_uses_anything_later_is_refused():
+    old, new = prepared(1), prepared(2).spec
+    spec, terms = old.spec, terms_of(small_job(), old)
+    validate_spec(spec, terms, old.notice)
+    spare = StateTensor("spare", spec.program.tensors[0].spec, "buffer", (), merge="best")
+    merged = (*spec.program.tensors, spare)
+    programs = [{"target": ""}, {"coupled": True}, {"tensors": merged}, {"eval": new.program.eval}]
+    for change in (
+        *({"recipe": structs.replace(spec.recipe, **{k: v})} for k, v in LATER_RECIPE.items()),
+        *({"program": structs.replace(spec.program, **each)} for each in programs),
+        {"config": {"drop_worse": True}},
+    ):
+        with pytest.raises(
+            FormatError, match=r"its execution version lacks|optimizer state at another"
+        ):
+            validate_spec(structs.replace(spec, **change), terms, old.notice)

@@ -14,11 +14,12 @@ from msgspec import structs
 from torch import Tensor
 
 from tdml.core import Digest, derive_seed, digest_of, encode
-from tdml.core.blobs import Blobs, MemoryBlobs
+from tdml.core.blobs import Blobs, JoinedBlobs, MemoryBlobs
 from tdml.graph.planning.plan import Machine, split_shares
 from tdml.judging.context import RoundContext, Stores
 from tdml.judging.judge import Judge
 from tdml.judging.report import Report
+from tdml.judging.sources import ClosedRound
 from tdml.modes import mode_of
 from tdml.modes.placement import plan_for
 from tdml.proof.executor import InlineExecutor
@@ -27,8 +28,9 @@ from tdml.proof.probe import Probe, run_probe
 from tdml.proof.replay import Mismatch, drift, replay
 from tdml.proof.trace import Delivery, Envelope, Numerics
 from tdml.protocol.commitment import Domain, SignedCommitment, hash_secret
+from tdml.protocol.continuity import previous_updates
 from tdml.protocol.metadata import StagePlan
-from tdml.protocol.state import AttemptState, PipelineState, Seat, Stamp
+from tdml.protocol.state import AttemptState, Outcome, PipelineState, Seat, Stamp
 from tdml.services.job_vaults import FOLDS, MODELS, shard_name
 from tdml.training.data import ShardWriter
 from tdml.training.spec import Assignment, Task
@@ -90,6 +92,7 @@ class Arena:
         self._numerics: dict[Probe, Numerics] = {}
 
     def task(self, round: int, model: Digest, pipeline: int, stage: int, work: Blobs) -> Task:
+        """For a stage that starts the round with a fresh optimizer."""
         assignment = Assignment(round, pipeline, stage, self.cuts, model)
         return Task(self.spec, assignment, self.models, self.shards[pipeline], work)
 
@@ -129,6 +132,7 @@ class Trainers:
         self.quiet: set[Address] = set()
         """These open nothing and answer nothing."""
         self.challenged: list[Address] = []
+        self.closed: dict[int, ClosedRound] = {}
         self._inbox = inbox
 
     def request(self, seat: Seat, digests: Collection[Digest]) -> bool:
@@ -143,6 +147,9 @@ class Trainers:
         self.challenged.append(seat.address)
         self.request(seat, digests)
         return seat.address not in self.quiet
+
+    def earlier_round(self, number: int) -> ClosedRound | None:
+        return self.closed.get(number)
 
 
 class Attempt:
@@ -167,9 +174,29 @@ class Attempt:
         pipelines = tuple(self._staff(p, hires[p] if hires else 0) for p in arena.pipelines)
         model, promise = model or arena.start, hash_secret(self.secret)
         state = AttemptState(round, 1, pipelines, model, promise, 0, 0, STAMP)
-        stores = Stores(arena.models, MemoryBlobs(), arena.shards, arena.folds)
+        inbox = MemoryBlobs()
+        stores = Stores(
+            arena.models, inbox, arena.shards, arena.folds, JoinedBlobs(MemoryBlobs(), inbox)
+        )
         self.context = RoundContext(DOMAIN, 1, arena.notice, arena.spec, state, stores)
         self.trainers = Trainers(stores.artifacts)
+        self._kept: dict[int, list[Blobs]] = {}
+
+    def following(self, report: Report) -> "Attempt":
+        """The next round, with the same trainers and the state that they hold."""
+        closed, reasons = self.context, {each.address: each.reason for each in report.findings}
+        self.amend(outcome=Outcome(self.secret, report.model, "", True, None, {}, reasons, STAMP))
+        attempt = Attempt(self.arena, closed.attempt.round + 1, report.model, seed=self.seed)
+        carried = previous_updates(self.context.attempt, attempt.context.attempt.pipelines)
+        attempt.amend(previous_updates=carried)
+        earlier = {closed.attempt.round: (self.context, self.deliveries)}
+        attempt.trainers.closed = self.trainers.closed | earlier
+        attempt._kept = {
+            seat.pipeline: [self.trainers.held[seat.address]]
+            for seat in closed.workers
+            if seat.address in carried
+        }
+        return attempt
 
     def seat(self, pipeline: int, stage: int = 0) -> Seat:
         return self.context.group(pipeline)[stage]
@@ -184,12 +211,13 @@ class Attempt:
         numerics: Numerics | None = None,
     ) -> Work:
         """Run a pipeline, with the trainer of `stage` making `attack` if there is one."""
-        arena, state, blobs = self.arena, self.context.attempt, MemoryBlobs()
+        arena, state = self.arena, self.context.attempt
+        blobs = JoinedBlobs(MemoryBlobs(), *self._kept.get(pipeline, ()))
         group, scope = self.context.group(pipeline), self.context.scope(pipeline)
         luck = derive_seed("cheat", self.seed, state.round, pipeline)
         rounds = []
         for seat in group:
-            task = arena.task(state.round, state.start_model, pipeline, seat.stage, blobs)
+            task = replace(self.context.task(seat), artifacts=blobs, carried=blobs)
             hostile = attack and seat.stage == stage
             rounds.append(ROUNDS[attack](task, "cpu", peers, luck) if hostile else StageRound(task))
         deliveries = record_pipeline(
@@ -208,7 +236,7 @@ class Attempt:
             self.amend(commitments=commitments)
             self.deliveries[seat.address] = delivery
             self.trainers.held[seat.address] = work.blobs
-            for digest in delivery.update.parts.values():
+            for digest in delivery.update.digests:
                 self.context.stores.artifacts.put(work.blobs.get(digest))
         server = self.context.attempt.pipelines[pipeline].server
         self.amend(delivered=self.context.attempt.delivered | {server})

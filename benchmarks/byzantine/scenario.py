@@ -72,7 +72,7 @@ class Scenario(Arena):
             steps_per_round=STEPS,
             pipelines=PIPELINES,
             seed=setting.seed,
-            **choices,
+            **{"top_k": 7, "outer_momentum": 0, "optimizer_state": "reset"} | choices,
         )
         super().__init__(job)
         if setting.split == "skewed":

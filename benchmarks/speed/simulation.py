@@ -1,11 +1,7 @@
-"""Learning curves from one process: the product's rounds, scoring and aggregation, with no network.
-
-Honest seats give these same models over a network, since a round is a pure function of the job.
-"""
+"""Learning curves of an image classifier, trained in one process."""
 
 import math
 import os
-from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
@@ -15,22 +11,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from benchmarks.rounds import simulate
 from benchmarks.speed.outcomes import Curve, Point
-from tdml.core import Digest, Record
-from tdml.core.blobs import MemoryBlobs
-from tdml.graph.planning.plan import Machine
-from tdml.judging.context import Stores
-from tdml.modes.local_sgd.aggregate import aggregate
-from tdml.modes.local_sgd.inspection import inspect_update
-from tdml.modes.placement import plan_for
-from tdml.proof.pipeline import rerun_pipeline
-from tdml.proof.profile import detect_profile, pin_numerics
-from tdml.proof.trace import Numerics
-from tdml.services.job_vaults import FOLDS, MODELS, shard_name
-from tdml.training.parts import Snapshot, read_parts
-from tdml.training.spec import Assignment, JobSpec, Task
+from tdml.core import Record
+from tdml.proof.profile import pin_numerics
 from tdml_client import Job
-from tdml_client.preparation import Target, prepare
 from tdml_node.workers.allocator import keep_freed_memory
 
 Columns = tuple[Tensor, Tensor]
@@ -121,12 +106,14 @@ class Problem:
             pipelines=arm.pipelines,
             stages=arm.stages,
             aggregator=arm.aggregator,
+            top_k=arm.pipelines - round(0.3 * arm.pipelines) * (arm.pipelines > 2),
             outer_momentum=arm.outer_momentum,
+            optimizer_state="reset",
             compression=arm.compression,
             seed=seed,
         )
-        for number, state in enumerate(simulate(job, arm.pipelines, self.device), 1):
-            model.load_state_dict(state)
+        for number, closed in enumerate(simulate(job, self.device), 1):
+            model.load_state_dict(closed.state_dict)
             yield number
 
     @torch.no_grad()
@@ -136,45 +123,3 @@ class Problem:
         scores = torch.cat([model(x.to(self.device)).cpu() for x in images.split(_TEST_BATCH)])
         accuracy = (scores.argmax(1) == labels).double().mean()
         return Point(epochs, float(F.cross_entropy(scores, labels)), float(accuracy))
-
-
-def simulate(job: Job, pipelines: int, device: str = "cpu") -> Iterator[dict[str, Tensor]]:
-    """The `state_dict` after each round."""
-    vaults: dict[str, MemoryBlobs] = defaultdict(MemoryBlobs)
-    prepared = prepare(job, Target(pipelines), vaults.__getitem__)
-    spec, notice, model = prepared.spec, prepared.notice, prepared.model_digest
-    plan = plan_for(spec, notice.stages, [Machine(2**60, 1)] * (notice.stages or 1))
-    cuts, models = tuple(stage.stop for stage in plan.stages), vaults[MODELS]
-    numerics = Numerics(detect_profile(device, torch.get_num_threads()), "")
-    for number in range(1, job.rounds + 1):
-        stores, fold = (
-            Stores(models, MemoryBlobs(), {}, vaults[FOLDS]),
-            (number - 1) % len(spec.folds),
-        )
-        updates, losses = {}, {}
-        for pipeline in range(pipelines):
-            shard, scratch = vaults[shard_name(pipeline)], MemoryBlobs()
-            tasks = [
-                Task(spec, Assignment(number, pipeline, stage, cuts, model), models, shard, scratch)
-                for stage in range(len(cuts))
-            ]
-            update = {
-                part: stores.artifacts.put(scratch.get(digest))
-                for delivery in rerun_pipeline(tasks, numerics, device)
-                for part, digest in delivery.update.parts.items()
-            }
-            loss = inspect_update(spec, model, update, fold, 0, stores, device).score.loss
-            if loss is not None:
-                updates[pipeline], losses[pipeline] = update, loss
-        following = MemoryBlobs()
-        _, model = aggregate(spec, notice, model, losses, updates, stores, following)
-        for digest in Snapshot.read(model, following).parts:
-            if digest not in following:  # a frozen part
-                following.put(models.get(digest))
-        models = following
-        yield _state_dict(spec, model, models)
-
-
-def _state_dict(spec: JobSpec, model: Digest, models: MemoryBlobs) -> dict[str, Tensor]:
-    tensors = read_parts(spec.parts, Snapshot.read(model, models), models)
-    return {key: tensors[each.name] for each in spec.program.tensors for key in each.keys}

@@ -3,7 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING
 
-from tdml.core import JobError, TdmlError
+from tdml.core import JobError, JobWarning, TdmlError
 
 if TYPE_CHECKING:
     from tdml_client.client import Client
@@ -18,6 +18,7 @@ __all__ = [
     "Evaluation",
     "Job",
     "JobError",
+    "JobWarning",
     "LocalNetwork",
     "Result",
     "Round",

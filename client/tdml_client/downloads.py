@@ -30,6 +30,7 @@ from tdml.storage.folder import FolderStore
 from tdml.training.parts import read_parts
 from tdml.training.spec import MAX_SPEC_BYTES, JobSpec
 from tdml_client.evidence import EVIDENCE_FOLDER, MODEL_FILE, RECEIPT_FILE, PlainBlobs
+from tdml_client.gaps import Gaps, gaps_in
 from tdml_client.session import Session
 
 T = TypeVar("T")
@@ -62,6 +63,9 @@ class Downloads:
 
     def state_dict(self, model: Digest) -> dict[str, Tensor]:
         return self._tensors(model)[0]
+
+    def gaps(self, job: JobState, last_round: int) -> Gaps:
+        return gaps_in(job, self.spec, last_round)
 
     def rounds(self, job: JobState) -> Iterator[tuple[RoundContext, Deliveries]]:
         """Each round that advanced, with what its seats handed in."""

@@ -13,12 +13,14 @@ from torch.optim.lr_scheduler import LRScheduler
 from tdml.aggregation.rules import RULES
 from tdml.compression import codec
 from tdml.core import JobError, TdmlError
+from tdml.core.defaults import DefaultFloat, DefaultInt, DefaultStr, is_given
 from tdml.core.units import parse_wei
 from tdml.modes import MODES, mode_named
 from tdml.protocol import terms
 from tdml.protocol.metadata import Replay
 from tdml.training.recipe import Schedule
 from tdml.wallet import parse_address
+from tdml_client.differences import warn_of_autocast
 from tdml_client.rows import Data
 
 
@@ -38,20 +40,24 @@ class Job:
     optimizer: torch.optim.Optimizer | None = field(default=None, repr=False)
     name: str | None = None
 
-    batch_size: int = 64
-    rounds: int = 10
+    epochs: int | None = None
+    global_batch_size: int | None = None
+    batch_size: int = DefaultInt(64)
+    rounds: int = DefaultInt(10)
     steps_per_round: int | None = None
     micro_batches: int = 1
     lr_schedule: Schedule | LRScheduler | None = None
     warmup_steps: int = 0
     clip_norm: float | None = None
     seed: int = 0
+    optimizer_state: str = DefaultStr("keep")
 
     pipelines: int | None = None
     stages: int | Literal["auto"] = 1
-    aggregator: str = "top-k"
+    aggregator: str = DefaultStr("top-k")
     top_k: int | None = None
-    outer_momentum: float = 0.0
+    outer_lr: float | None = None
+    outer_momentum: float = DefaultFloat(0.0)
     compression: str | None = None
 
     mode: str = "local-steps"
@@ -83,17 +89,25 @@ class Job:
                 "optimizer must be an instance, such as torch.optim.SGD(model.parameters())."
             )
         self._check_numbers()
+        if self.global_batch_size and is_given(self.batch_size):
+            raise JobError(
+                "Give batch_size, the rows in one pipeline's step, or global_batch_size, those in "
+                "a step of all pipelines together, and not both."
+            )
         self._check_choices()
         self._check_mode()
         try:
             self._check_money_and_addresses()
         except TdmlError as error:
             raise JobError(str(error)) from None
+        warn_of_autocast()
 
     def _check_numbers(self) -> None:
         most, forever = 2**31 - 1, terms.MAX_TIMEOUT_SECONDS
         self._check(Integral, 1, most, "batch_size", "rounds", "micro_batches")
         self._check(Integral, 1, most, "steps_per_round", "top_k", optional=True)
+        self._check(Integral, 1, most, "epochs", "global_batch_size", optional=True)
+        self._check(Real, 1e-6, 100, "outer_lr", optional=True)
         self._check(Integral, 1, terms.MAX_PIPELINES, "servers", optional=True)
         self._check(Integral, 1, terms.MAX_PIPELINES, "replicas")
         self._check(Integral, 0, terms.MAX_PIPELINES, "backup_workers", optional=True)
@@ -120,9 +134,9 @@ class Job:
                 f"The job needs {seats} seats, and a job can have {terms.MAX_SEATS}. "
                 "Lower pipelines or stages."
             )
-        if self.micro_batches > self.batch_size:
+        if self.micro_batches > (rows := self.global_batch_size or self.batch_size):
             raise JobError(
-                f"A batch of {self.batch_size} rows cannot make {self.micro_batches} "
+                f"A batch of {rows} rows cannot make {self.micro_batches} "
                 "micro-batches. Lower micro_batches or raise batch_size."
             )
 
@@ -130,7 +144,7 @@ class Job:
         self, kind: type, low: float, high: float, *names: str, optional: bool = False
     ) -> None:
         for name in names:
-            if (value := getattr(self, name)) is None and optional:
+            if not is_given(value := getattr(self, name)) and (optional or value is not None):
                 continue
             number = isinstance(value, kind) and not isinstance(value, bool)
             if not number or math.isnan(value) or not low <= value <= high:
@@ -140,6 +154,7 @@ class Job:
 
     def _check_choices(self) -> None:
         choices = {"aggregator": RULES, "replay": get_args(Replay)}
+        choices["optimizer_state"] = ("keep", "reset")
         choices["mode"] = tuple(name for name in MODES if "mode" in mode_named(name).settings)
         if isinstance(self.consistency, str):
             choices["consistency"] = ("sync", "async")
@@ -190,3 +205,10 @@ class Job:
 def mode_name(job: Job) -> str:
     """A dataset's name in place of rows is what makes a job federated."""
     return "federated" if isinstance(job.train, str) else job.mode
+
+
+def later_settings(job: Job) -> list[str]:
+    """Those that were given, and that execution version 1 cannot honour."""
+    names = [name for name in ("epochs", "global_batch_size", "outer_lr") if getattr(job, name)]
+    keeps = is_given(job.optimizer_state) and job.optimizer_state == "keep"
+    return names + ["optimizer_state"] * keeps

@@ -7,18 +7,21 @@ from typing import Any, cast
 import torch
 from torch import Tensor, nn
 
-from tdml.core import JobError
+from tdml.core import JobError, warn
 from tdml.graph.export.program import export
+from tdml.graph.weighting import Piece, combined_loss
 from tdml.modes import mode_named
 from tdml.modes.base import Layout
 from tdml.modes.batch_inference.mode import BatchInference, Evaluate, Predict
 from tdml.modes.batch_inference.results import read_results
 from tdml.protocol.state import JobState
 from tdml.services.job_vaults import shard_name
+from tdml.training.evaluation import accuracy_of
 from tdml.training.recipe import Recipe, segments_for
 from tdml_client.downloads import Downloads
 from tdml_client.job import Job
-from tdml_client.preparation import Prepared, Target, Vaults, runner_of, training_only, write_job
+from tdml_client.preflight import runner_of
+from tdml_client.preparation import Prepared, Target, Vaults, training_only, write_job
 from tdml_client.results import Evaluation
 from tdml_client.rows import Data, Rows
 from tdml_client.sharding import deal_in_order
@@ -61,7 +64,7 @@ def prepare_map(mode: str, job: Job, target: Target, vault: Vaults) -> Prepared:
     recipe = Recipe(
         optimizer="SGD",
         groups=(),
-        batch_size=job.batch_size,
+        batch_size=int(job.batch_size),
         rounds=rounds,
         steps_per_round=steps,
         segments=segments_for(steps, job.audit_rate),
@@ -70,7 +73,16 @@ def prepare_map(mode: str, job: Job, target: Target, vault: Vaults) -> Prepared:
     scored = kind is Evaluate
     with training_only(job.model, set()):
         program, tensors = export(
-            job.model, job.loss, rows.sample, keywords=rows.keywords, train=False, scored=scored
+            *(job.model, job.loss, rows.sample),
+            keywords=rows.keywords,
+            train=False,
+            scored=scored,
+            execution_version=target.execution_version,
+        )
+    if program.coupled:
+        warn(
+            "The loss couples the rows of a batch, as a contrastive one does. The result is its "
+            f"mean over batches of {job.batch_size} rows, which need not be neighbours."
         )
     run = runner_of(program, tensors)
     with torch.random.fork_rng(devices=[]):
@@ -95,7 +107,5 @@ def collect_results(job: JobState, downloads: Downloads) -> Tensor | Evaluation:
     if mode is Predict:
         indices = torch.cat([rows for rows, _ in batches])
         return torch.cat([results["output"] for _, results in batches])[indices.argsort()]
-    count = sum(len(rows) for rows, _ in batches)
-    correct = [int(results["correct"]) for _, results in batches if "correct" in results]
-    total = sum(float(results["loss"]) * len(rows) for rows, results in batches)
-    return Evaluation(total / count, sum(correct) / count if correct else None, count)
+    pieces = [Piece(results, len(rows)) for rows, results in batches]
+    return Evaluation(combined_loss(pieces), accuracy_of(pieces), sum(p.rows for p in pieces))

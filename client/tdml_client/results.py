@@ -62,6 +62,8 @@ class Result:
     payouts: dict[str, int]
     slashed: dict[str, int]
     refund: int
+    unread_rows: int = 0
+    """Rows that were due and were not trained on, since their pipeline was lost or cheated."""
 
 
 @dataclass(frozen=True)
@@ -82,6 +84,7 @@ def describe_round(attempt: AttemptState, report: "Report | None", before: Round
         finding = report.finding(seat.address) if report else None
         score = report.scores.get(seat.pipeline) if report else None
         details = [finding.audit.detail, finding.suspicion] if finding else []
+        details += ["began with a fresh optimizer"] * bool(finding and finding.restarted)
         reason = "; ".join(filter(None, [explain(outcome.reasons[seat.address]), *details]))
         seats.append(
             SeatResult(

@@ -17,6 +17,8 @@ Data = Any
 """A `Dataset`, or a tuple or dict of tensors or arrays that have one row for each example."""
 
 _BLOCK_BYTES = 2**20
+_BARELY_SUPPORTED = (torch.uint16, torch.uint32, torch.uint64)
+"""PyTorch can hardly compute with these, so they become int64 where that is exact."""
 
 
 class Rows:
@@ -56,10 +58,14 @@ class Rows:
         dtypes = {each.dtype for each in model.parameters()}
         return Rows(data, label, keep_doubles=not dtypes or torch.float64 in dtypes)
 
+    @property
+    def shuffles(self) -> bool:
+        return not isinstance(self._data, IterableDataset)
+
     def blocks(self, seed: int | None) -> Iterator[tuple[np.ndarray, Batch]]:
         """Every row once, with its index: shuffled by `seed` if the data allows that."""
         order = np.arange(self.count)
-        if seed is not None and not isinstance(self._data, IterableDataset):
+        if seed is not None and self.shuffles:
             order = np.random.RandomState(seed % 2**32).permutation(self.count)
         row_bytes = sum(spec.size_bytes for spec in self.specs.values())
         return self._read(order, min(max(1, _BLOCK_BYTES // max(1, row_bytes)), 4096))
@@ -100,6 +106,9 @@ class Rows:
             ) from None
         # NumPy makes doubles by default, which a float32 model would refuse.
         narrow = tensor.dtype == torch.float64 and not self._keep_doubles
+        if tensor.dtype in _BARELY_SUPPORTED:
+            wide = tensor.long()
+            tensor = wide if not (wide < 0).any() else tensor
         return (tensor.float() if narrow else tensor).detach().cpu()
 
 

@@ -79,7 +79,10 @@ class Run:
         state_dict = self._downloads.state_dict(model)  # this waits for the validator
         rounds = tuple(r for r in self._closed() if r.advanced and r.number <= last_round)
         money = job.budget, dict(job.payouts), dict(job.slashed), job.refund
-        return Result(state_dict, model, status, rounds, *money)
+        gaps = self._downloads.gaps(job, last_round)
+        for text in gaps:
+            _log.warning("Job %d: %s", self.id, text)
+        return Result(state_dict, model, status, rounds, *money, gaps.unread_rows)
 
     def results(self) -> "Tensor | Evaluation":
         """For a map job, wait and return what `predict`, `transform` or `evaluate` would have."""

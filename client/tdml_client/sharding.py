@@ -31,8 +31,12 @@ def deal(
     fold_blobs: Blobs,
     seed: int,
     try_row: TryRow,
+    hold_out: bool = True,
 ) -> tuple[tuple[Shard, ...], tuple[Shard, ...]]:
-    """The shards and the folds. A federated job has only `validation`."""
+    """The shards and the folds. A federated job has only `validation`.
+
+    Without that, the folds are a sample of `train`, which the shards lack if `hold_out`.
+    """
     if train and validation and validation.specs != train.specs:
         raise JobError(
             f"A row of validation is {describe(validation.specs)}, and a row of train is "
@@ -41,7 +45,15 @@ def deal(
     held = held_out_rows(train) if train and not validation else 0
     scored = validation.count if validation else held
     fold_count = min(scored, max(2, min(5, scored // 128), math.ceil(scored / FOLD_ROWS)))
-    shards, folds = _Dealer(shard_blobs), _Dealer([fold_blobs] * fold_count)
+    # A stream cannot be shuffled. If its classes take turns, a fixed stride would pick out one.
+    shuffled = all(rows.shuffles for rows in (train, validation) if rows)
+
+    def turns(count: int, purpose: str) -> _Turns:
+        return _Turns(count, None if shuffled else derive_seed(seed, purpose))
+
+    shards = _Dealer(shard_blobs, turns(len(shard_blobs), "shards"))
+    folds = _Dealer([fold_blobs] * fold_count, turns(fold_count, "folds"))
+    sampled = turns(train.count // held if train and held else 1, "sample")
     for rows in filter(None, (train, validation)):
         inspector, position = _Inspector(rows.label), 0
         for indices, batch in rows.blocks(derive_seed(seed, rows.label)):
@@ -49,10 +61,10 @@ def deal(
             if rows is validation:
                 folds.add(batch)
             elif held:
-                positions, stride = torch.arange(len(indices)) + position, rows.count // held
-                kept = (positions % stride == 0) & (positions < held * stride)
+                positions = torch.arange(len(indices)) + position
+                kept = (sampled.take(len(indices)) == 0) & (positions < held * sampled.count)
                 folds.add({name: column[kept] for name, column in batch.items()})
-                shards.add({name: column[~kept] for name, column in batch.items()})
+                shards.add({name: c[~kept] for name, c in batch.items()} if hold_out else batch)
             else:
                 shards.add(batch)
             position += len(indices)
@@ -62,7 +74,8 @@ def deal(
 
 def deal_in_order(rows: Rows, shard_blobs: Sequence[Blobs], try_row: TryRow) -> tuple[Shard, ...]:
     """For a map job: row i goes to shard i modulo their number, and may hold NaN."""
-    shards, inspector = _Dealer(shard_blobs), _Inspector(rows.label, finite=False)
+    shards = _Dealer(shard_blobs, _Turns(len(shard_blobs), None))
+    inspector = _Inspector(rows.label, finite=False)
     for indices, batch in rows.blocks(None):
         inspector.look_at(indices, batch)
         shards.add(batch)
@@ -70,19 +83,32 @@ def deal_in_order(rows: Rows, shard_blobs: Sequence[Blobs], try_row: TryRow) -> 
     return shards.finish()
 
 
+class _Turns:
+    """The numbers below `count`, over and over: in order, or with a seed in a new one each time."""
+
+    def __init__(self, count: int, seed: int | None) -> None:
+        self.count, self._ahead = count, np.arange(0)
+        self._random = None if seed is None else np.random.RandomState(seed % 2**32)
+
+    def take(self, size: int) -> torch.Tensor:
+        shape = max(0, -((len(self._ahead) - size) // self.count)), self.count
+        keys = self._random.random_sample(shape) if self._random else np.zeros(shape)
+        turns = np.concatenate([self._ahead, keys.argsort(kind="stable").ravel()])
+        self._ahead = turns[size:]
+        return torch.from_numpy(turns[:size])
+
+
 class _Dealer:
     """One row to each in turn, so that their sizes differ by one at most."""
 
-    def __init__(self, stores: Sequence[Blobs]) -> None:
-        self._writers = [ShardWriter(blobs) for blobs in stores]
-        self._dealt = 0
+    def __init__(self, stores: Sequence[Blobs], turns: _Turns) -> None:
+        self._writers, self._turns = [ShardWriter(blobs) for blobs in stores], turns
 
     def add(self, batch: Batch) -> None:
-        count = len(self._writers)
+        turns = self._turns.take(rows_in(batch))
         for number, writer in enumerate(self._writers):
-            first = (number - self._dealt) % count
-            writer.add({name: column[first::count].clone() for name, column in batch.items()})
-        self._dealt += rows_in(batch)
+            own = (turns == number).nonzero()[:, 0]
+            writer.add({name: column.index_select(0, own) for name, column in batch.items()})
 
     def finish(self) -> tuple[Shard, ...]:
         return tuple(writer.finish() for writer in self._writers)

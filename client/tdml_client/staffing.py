@@ -1,24 +1,21 @@
 """Choosing a job's validator, its panel and its execution version, from the registered nodes."""
 
 import contextlib
-import logging
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from tdml.core import JobError
+from tdml.core import JobError, warn
 from tdml.core.versions import EXECUTION_VERSIONS
 from tdml.modes.base import Mode
 from tdml.protocol.metadata import listing_of, versions_of
 from tdml.protocol.state import NodeState
 from tdml.protocol.terms import Role
 from tdml.wallet import Address, parse_address
-from tdml_client.job import Job
+from tdml_client.job import Job, later_settings
 from tdml_client.terms import pipelines_for
 
 DEFAULT_PANEL = 3
 _NAMED_NODES = 5
-
-_log = logging.getLogger("tdml")
 
 
 @dataclass(frozen=True)
@@ -39,14 +36,16 @@ def choose_staff(job: Job, mode: type[Mode], registered: Iterable[NodeState]) ->
     """The newest execution version, unless the job cannot do without nodes that lack it."""
     nodes, newest = [node for node in registered if node.stake], EXECUTION_VERSIONS[-1]
     anyone = _staff(job, nodes, newest)
-    pipelines = pipelines_for(job, len(anyone.servers), len(anyone.trainers))
+    pipelines = pipelines_for(job, len(anyone.servers), len(anyone.trainers), mode)
+    settings = later_settings(job)
+    oldest = max(mode.first_version, 2 if settings else 1)
     servers = mode.lay_out(job, pipelines, len(anyone.servers)).pipelines
     trainers = pipelines * (1 if job.stages == "auto" else job.stages)
 
     def seats(staff: Staff) -> tuple[int, bool]:
         fit = [node for node in staff.trainers if not mode.private_rows or _has_rows(node, job)]
-        # A panel is worth an older version, unless the mode cannot run in that.
-        heard = bool(staff.panel) and staff.execution_version >= mode.first_version
+        # A panel is worth an older version, unless the job cannot run in that.
+        heard = bool(staff.panel) and staff.execution_version >= oldest
         return min(len(staff.servers), servers) + min(len(fit), trainers), heard
 
     options = []
@@ -59,15 +58,17 @@ def choose_staff(job: Job, mode: type[Mode], registered: Iterable[NodeState]) ->
     old = [f"the {node.role} {node.address}" for node in nodes if newest not in versions_of(node)]
     unnamed = len(old) - _NAMED_NODES
     named = ", ".join(old[:_NAMED_NODES]) + (f" and {unnamed} more" if unnamed > 0 else "")
-    if chosen is None or chosen.execution_version < mode.first_version:
+    if chosen is None or chosen.execution_version < oldest:
+        cause = f" for {' and '.join(settings)}" if settings else ""
         raise JobError(
-            f"The job needs execution version {mode.first_version}, and too few nodes run that. "
+            f"The job needs execution version {oldest}{cause}, and too few nodes run that. "
             f"Nothing was paid. These need a newer TDML: {named}."
         )
-    _log.warning(
-        "The job will run as execution version %d, since it needs nodes that lack version %d. "
-        "Both versions train to the same model. These nodes need a newer TDML: %s.",
-        *(chosen.execution_version, newest, named),
+    warn(
+        f"The job will run as execution version {chosen.execution_version}, since it needs nodes "
+        f"that lack version {newest}. It may give a worse model: optimizers ignore the state that "
+        "yours holds, a pipeline's own starts afresh each round, and losses are weighted by rows "
+        f"even where labels are masked. These nodes need a newer TDML: {named}."
     )
     return chosen
 

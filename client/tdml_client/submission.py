@@ -31,7 +31,7 @@ def submit(
     budget = parse_wei(job.budget)
     _check_funds(session, budget)
     staff = choose_staff(job, mode_named(mode), session.watch.ledger.nodes.values())
-    pipelines = pipelines_for(job, len(staff.servers), len(staff.trainers))
+    pipelines = pipelines_for(job, len(staff.servers), len(staff.trainers), mode_named(mode))
     target = Target(pipelines, len(staff.servers), staff.execution_version)
     shards = mode_named(mode).lay_out(job, pipelines, target.servers).shards
     with tempfile.TemporaryDirectory(prefix="tdml-upload-") as folder:

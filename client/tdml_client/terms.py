@@ -5,10 +5,12 @@ import math
 from tdml.core import JobError
 from tdml.core.units import parse_wei
 from tdml.modes import mode_named, mode_of
+from tdml.modes.base import Mode
 from tdml.protocol.terms import MAX_SEATS, MAX_TRAINERS, Terms
 from tdml.scheduling.admission import why_too_risky
 from tdml.scheduling.pricing import build_terms
 from tdml.wallet import Address
+from tdml_client.differences import why_several
 from tdml_client.job import Job, mode_name
 from tdml_client.preparation import Prepared
 
@@ -16,11 +18,15 @@ DEFAULT_PIPELINES = 4
 _APPEAL_SECONDS, _DEV_APPEAL_SECONDS = 3600, 15
 
 
-def pipelines_for(job: Job, servers: int = MAX_SEATS, trainers: int = MAX_SEATS) -> int:
-    """Unless the job says, as many as those nodes can staff, up to a few."""
-    most = mode_named(mode_name(job)).most_pipelines
-    staffed = 1 if job.stages == "auto" else most(servers, trainers, job.stages)
-    return job.pipelines or max(1, min(max(DEFAULT_PIPELINES, job.top_k or 0), staffed))
+def pipelines_for(
+    job: Job, servers: int = MAX_SEATS, trainers: int = MAX_SEATS, mode: type[Mode] | None = None
+) -> int:
+    """One, unless the job says or needs several: then as many as can be staffed, up to a few."""
+    mode = mode or mode_named(mode_name(job))
+    if job.pipelines or job.stages == "auto" or not why_several(job, mode):
+        return job.pipelines or 1
+    staffed = mode.most_pipelines(servers, trainers, job.stages)
+    return max(1, min(max(DEFAULT_PIPELINES, job.top_k or 0), staffed))
 
 
 def terms_of(

@@ -23,7 +23,7 @@ THRESHOLD = 4.0
 MAX_DIVERGENCE = 1000.0
 
 _CHUNK_SIZE = 1 << 17
-_MAD_TO_DEVIATION = 1.4826
+MAD_TO_DEVIATION = 1.4826
 # Floors of the spread. Norm and distance are compared as natural logarithms.
 _NORM_FLOOR = 0.08
 _DISTANCE_FLOOR = 0.07
@@ -138,7 +138,7 @@ def _z_scores(values: Floats, floor: float | Floats) -> Floats:
     offsets = values - np.median(values, axis=0)
     # The fewer the peers, the less their MAD says and the more the floor must cover.
     floor = floor * (1 + (_FEW_PEERS / len(values)) ** 2)
-    spread = np.maximum(_MAD_TO_DEVIATION * np.median(np.abs(offsets), axis=0), floor)
+    spread = np.maximum(MAD_TO_DEVIATION * np.median(np.abs(offsets), axis=0), floor)
     return np.asarray(offsets / spread)
 
 

@@ -72,7 +72,7 @@ def combine(
 
 
 def outer_step(
-    start: Tensor, delta: Tensor, velocity: Tensor | None, momentum: float
+    start: Tensor, delta: Tensor, velocity: Tensor | None, momentum: float, lr: float = 1
 ) -> tuple[Tensor, Tensor | None]:
     """Apply an aggregate with Nesterov momentum, and return the new tensor and its velocity.
 
@@ -84,7 +84,7 @@ def outer_step(
     if not _is_float(start):
         return start + delta, None
     working = _working_dtype(start)
-    step = delta.to(working)
+    step = delta.to(working) if lr == 1 else delta.to(working) * lr
     if momentum == 0:
         return (start.to(working) + step).to(start.dtype), None
     # Multiply and add apart: a fused kernel rounds differently from one CPU to the next.

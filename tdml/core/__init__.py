@@ -6,9 +6,11 @@ from tdml.core.errors import (
     AbandonedError,
     FormatError,
     JobError,
+    JobWarning,
     MissingBlobError,
     StorageError,
     TdmlError,
+    warn,
 )
 from tdml.core.records import Record, decode, digest_record, encode
 
@@ -19,6 +21,7 @@ __all__ = [
     "Digest",
     "FormatError",
     "JobError",
+    "JobWarning",
     "MissingBlobError",
     "Record",
     "StorageError",
@@ -28,4 +31,5 @@ __all__ = [
     "digest_of",
     "digest_record",
     "encode",
+    "warn",
 ]

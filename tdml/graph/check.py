@@ -24,18 +24,29 @@ def check_program(program: ir.Program) -> None:
     _check_names("column", [column.name for column in program.columns])
     if not program.columns:
         raise FormatError("The program reads no data column.")
+    if program.target and program.target not in {column.name for column in program.columns}:
+        raise FormatError("The program's target is none of its columns.")
     for column in program.columns:
         _check_spec(column.name, column.spec)
     for tensor in program.tensors:
         _check_spec(tensor.name, tensor.spec)
+        if tensor.merge and tensor.role != "buffer":
+            raise FormatError(f"{tensor.name!r} has a rule for merging, and is no buffer.")
         if tensor.role == "trainable" and not tensor.spec.torch_dtype.is_floating_point:
             raise FormatError(f"{tensor.name!r} is {tensor.spec.dtype}, so it cannot be trained.")
     if program.train is not None:
-        if set(program.train.outputs) != {"loss"} or "loss" not in program.eval.outputs:
+        if _results(program.train) != {"loss"} or "loss" not in program.eval.outputs:
             raise FormatError("Both graphs must return a loss, and the train graph nothing else.")
         buffers = {ir.State(tensor.name) for tensor in program.tensors if tensor.role == "buffer"}
         _check_graph(program, program.train, writable=buffers)
     _check_graph(program, program.eval, writable=())
+
+
+def _results(graph: ir.Graph) -> set[str]:
+    """The outputs, less the terms of the loss and their denominators."""
+    count = min(sum(name.startswith(ir.TERM) for name in graph.outputs), limits.MAX_TERMS)
+    kinds = ir.TERM, ir.COUNT, ir.FLOOR, ir.OFFSET
+    return set(graph.outputs) - {f"{kind}{n}" for n in range(count) for kind in kinds}
 
 
 def _at_most(what: str, count: int, limit: int) -> None:
@@ -74,7 +85,7 @@ def _check_graph(program: ir.Program, graph: ir.Graph, writable: Collection[ir.V
             raise FormatError(
                 f"Node {index}, in layer {node.layer or 'model'!r}: {error}"
             ) from None
-    if not graph.outputs or not set(graph.outputs) <= {"loss", "output"}:
+    if not _results(graph) or not _results(graph) <= {"loss", "output"}:
         raise FormatError("A graph must return a loss, an output or both, and nothing else.")
     if not scope.tensors.issuperset(graph.outputs.values()):
         raise FormatError("A graph returns something that is not one of its tensors.")

@@ -1,11 +1,12 @@
 """How values flow through a graph: how long each lives, what it aliases, and what crosses a cut."""
 
 from collections import defaultdict
+from collections.abc import Iterable
 from functools import cached_property
 from itertools import accumulate
 
 from tdml.graph.ir import Graph, Input, Result, State, Value
-from tdml.graph.operators import aliases, operator, reads, writes
+from tdml.graph.operators import aliases, operator, reads, reads_values_of, writes
 
 
 def name_of(value: Value) -> str:
@@ -63,6 +64,36 @@ class Flow:
         """The last node that may change `value` in place after it is made, if any does."""
         index = self._last_write.get(self._group(value), -1)
         return index if index > (value.node if isinstance(value, Result) else -1) else None
+
+    def sources(self, results: Iterable[Result]) -> list[int]:
+        """The nodes that must run to give `results`, in order, with those that write in place."""
+        needed: set[Value] = set(results)
+        groups, found = set[Value](), []
+        for index in reversed(range(len(self.graph.nodes))):
+            written = map(self._group, writes(self.graph.nodes[index]))
+            if Result(index) in needed or not groups.isdisjoint(written):
+                found.append(index)
+                needed.update(self.reads[index])
+                groups.update(map(self._group, self.reads[index]))
+        return found[::-1]
+
+    def downstream(self, sources: Iterable[Value]) -> set[Value]:
+        """`sources`, and every value that is computed from one."""
+        reached = set(sources)
+        for index, values in enumerate(self.reads):
+            if not reached.isdisjoint(values):
+                reached.add(Result(index))
+        return reached
+
+    def from_data(self) -> set[Value]:
+        """The values that depend on what the rows hold, and not only on their shape or type."""
+        reached: set[Value] = {value for value in self.uses if isinstance(value, Input)}
+        overwritten = set[Value]()
+        for index, node in enumerate(self.graph.nodes):
+            if any(v in reached or self._group(v) in overwritten for v in reads_values_of(node)):
+                reached.add(Result(index))
+                overwritten.update(map(self._group, writes(node)))
+        return reached | {value for value in self.uses if self._group(value) in overwritten}
 
     def is_raw(self, value: Value) -> bool:
         """Whether `value` is a data column, or a view of one."""

@@ -52,14 +52,23 @@ class Node(Record, frozen=True):
 
 
 class Graph(Record, frozen=True):
-    """Nodes in running order. A stage may start or stop at each node index in `cuts`."""
+    """Nodes in running order. A stage may start or stop at each node index in `cuts`.
+
+    The outputs are "loss", "output" or both. A loss that is not a plain mean over rows is also
+    given as a sum of terms: "term.0" and so on, each with its denominator "count.0" unless it is a
+    plain sum. A term that has "floor.0" and "offset.0" too is not divided yet: its divisor is
+    `max(count, floor) + offset`, with the count of the whole batch.
+    """
 
     nodes: tuple[Node, ...]
     outputs: dict[str, Result]
     cuts: tuple[int, ...] = ()
 
 
+TERM, COUNT, FLOOR, OFFSET = "term.", "count.", "floor.", "offset."
+
 Role = Literal["trainable", "buffer", "frozen"]
+Merge = Literal["best", "iterate"]
 
 
 class StateTensor(Record, frozen=True):
@@ -72,6 +81,8 @@ class StateTensor(Record, frozen=True):
     spec: TensorSpec
     role: Role
     keys: tuple[str, ...]
+    merge: Merge | None = None
+    """How several pipelines' values of a buffer become one. None is the mean."""
 
 
 class Column(Record, frozen=True):
@@ -86,3 +97,14 @@ class Program(Record, frozen=True):
     eval: Graph
     tensors: tuple[StateTensor, ...]
     columns: tuple[Column, ...]
+    target: str | None = None
+    """The column that accuracy is scored against: empty for none, and None for the last."""
+    coupled: bool = False
+    """Whether a row's loss depends on the other rows in its batch."""
+
+    @property
+    def least_version(self) -> int:
+        """The oldest execution version that has all of this."""
+        outputs = {*self.eval.outputs, *(self.train.outputs if self.train else ())}
+        later = self.target is not None, self.coupled, outputs - {"loss", "output"}
+        return 2 if any(later) or any(tensor.merge for tensor in self.tensors) else 1

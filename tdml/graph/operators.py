@@ -116,6 +116,16 @@ def reads(node: Node) -> list[Value]:
     return [value for name in sorted(node.args) for value in values_in(node.args[name])]
 
 
+def reads_values_of(node: Node) -> list[Value]:
+    """`reads`, less those that only lend their shape or type, as in `zeros_like` and `type_as`."""
+    family = operator(node.op).family
+    lender = "self" if family.startswith("new_") or family.endswith("_like") else None
+    lender = "other" if family.endswith("_as") else lender
+    return [
+        v for name, argument in node.args.items() if name != lender for v in values_in(argument)
+    ]
+
+
 def writes(node: Node) -> list[Value]:
     """The values that the node changes in place."""
     op = operator(node.op)

@@ -9,12 +9,14 @@ from unittest.mock import patch
 import torch
 from torch import Tensor, nn
 from torch._ops import OpOverload as OpOverload
+from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
 from torch.utils.flop_counter import flop_registry as flop_registry
 
 # What the tracer calls the nodes that hold a region, and those that only assert.
 GRAD_REGION, AUTOCAST_REGION = "wrap_with_set_grad_enabled", "wrap_with_autocast"
 ASSERTIONS = ("_assert", "sym_constrain_range")
+_MODULE_ATTRIBUTES = frozenset(vars(nn.Module()))
 
 
 def preload_optimizer_imports() -> None:
@@ -50,7 +52,40 @@ def write_count(tensor: Tensor) -> int:
 
 
 def has_backward_hooks(owner: nn.Module | Tensor) -> bool:
-    return bool(owner._backward_hooks)
+    return bool(owner._backward_hooks or getattr(owner, "_backward_pre_hooks", None))
+
+
+def has_global_backward_hooks() -> bool:
+    return bool(nn.modules.module._global_backward_hooks) or bool(
+        nn.modules.module._global_backward_pre_hooks
+    )
+
+
+def forward_hooks(module: nn.Module) -> list[Callable[..., Any]]:
+    return [*module._forward_pre_hooks.values(), *module._forward_hooks.values()]
+
+
+def accumulation_hooks(parameter: Tensor) -> list[Callable[..., Any]]:
+    return list((parameter._post_accumulate_grad_hooks or {}).values())
+
+
+def step_hooks(optimizer: torch.optim.Optimizer) -> list[Callable[..., Any]]:
+    tables = optimizer._optimizer_step_pre_hooks, optimizer._optimizer_step_post_hooks
+    shared = _global_optimizer_pre_hooks, _global_optimizer_post_hooks
+    return [hook for table in (*tables, *shared) for hook in table.values()]
+
+
+def is_bookkeeping(attribute: str) -> bool:
+    """Whether PyTorch itself keeps this attribute of a module."""
+    return attribute in _MODULE_ATTRIBUTES or attribute.startswith("_flat_weight")
+
+
+def parts_of(scheduler: Any) -> list[tuple[Any, int]]:
+    """The schedulers that go on to the end of a compound one, each with its first step."""
+    parts = list(getattr(scheduler, "_schedulers", ()))
+    if milestones := getattr(scheduler, "_milestones", None):
+        return [(parts[-1], milestones[-1])]
+    return [(part, 0) for part in parts]
 
 
 def copy_buffers(module: nn.Module, copy: Callable[[Tensor], Tensor]) -> dict[str, Tensor | None]:

@@ -3,13 +3,14 @@
 import logging
 import threading
 from collections.abc import Collection
-from typing import Protocol
 
 from msgspec import structs
 
 from tdml.core import Digest, MissingBlobError, TdmlError
+from tdml.judging.carried_state import CarriedState
 from tdml.judging.context import Deliveries, RoundContext
 from tdml.judging.report import Audit, FraudProof
+from tdml.judging.sources import EvidenceSource, StoredEvidence
 from tdml.proof import merkle
 from tdml.proof.executor import Executor
 from tdml.proof.pipeline import rerun_pipeline
@@ -24,26 +25,6 @@ SCREEN_TOLERANCE = 0.25
 _PRIVATE_ROWS = "its rows never leave it"
 
 _log = logging.getLogger(__name__)
-
-
-class EvidenceSource(Protocol):
-    """The auditor's way to the trainers. Both calls block."""
-
-    def request(self, seat: Seat, digests: Collection[Digest]) -> bool:
-        """Ask for blobs, and say whether they are now among the artifacts."""
-
-    def challenge(self, seat: Seat, digests: Collection[Digest]) -> bool:
-        """Ask again on the chain, and say whether the seat answered there in time."""
-
-
-class StoredEvidence:
-    """For an audit after the fact, which has only what was stored."""
-
-    def request(self, seat: Seat, digests: Collection[Digest]) -> bool:
-        return not digests
-
-    def challenge(self, seat: Seat, digests: Collection[Digest]) -> bool:
-        return True
 
 
 class Auditor:
@@ -61,6 +42,7 @@ class Auditor:
         self._segments = range(context.spec.recipe.segments)
         self._rebuilt: set[int] = set()
         self._rebuilding = threading.Lock()
+        self.state = CarriedState(context, evidence_source, self._replay_past)
 
     def audit(self, seat: Seat, segments: Collection[int]) -> Audit:
         """Check the trace's form and boundaries, then replay `segments` of it."""
@@ -72,6 +54,20 @@ class Auditor:
         due = segments if self._obtain(seat, orphans) else self._segments
         found = self._audit_by_replay(seat, due)
         return structs.replace(found, orphans=tuple(sorted(orphans - set(self._missing(orphans)))))
+
+    def audit_suspect(self, seat: Seat) -> Audit:
+        """Replay all of the round, and all of the one that made the state which it began with.
+
+        A forged state does its harm a round later, and that round replays faithfully from it.
+        """
+        found = self.audit(seat, self._segments)
+        if found.failure or not found.exact or self._context.notice.audit_rate == 1:
+            return found
+        return self.state.forgery(seat) or found
+
+    def _replay_past(self, context: RoundContext, deliveries: Deliveries, seat: Seat) -> Audit:
+        stored = StoredEvidence(self._evidence_source.earlier_round)
+        return Auditor(context, deliveries, self._executor, stored).audit(seat, self._segments)
 
     def _orphans(self, seat: Seat) -> set[Digest]:
         """Only in an elastic mode does a round stand without some of its seats."""
@@ -101,7 +97,9 @@ class Auditor:
                 return Audit(replayed=tuple(segments), exact=True)
             return self._replay_all(seat)
         except TdmlError as error:
-            return Audit(Reason.NO_EXACT_REPLAY, f"its replay failed: {error}")
+            # A forged state can be made to break the replay that starts from it.
+            failed = Audit(Reason.NO_EXACT_REPLAY, f"its replay failed: {error}")
+            return self.state.forgery(seat) or failed
 
     def why_not_replayable(self, seat: Seat) -> str | None:
         if self._context.mode.private_rows:
@@ -113,7 +111,7 @@ class Auditor:
         """The faults that signatures alone prove, whatever the hardware."""
         context, delivery = self._context, self._deliveries[seat.address]
         flaw = delivery.flaw(context.assignment(seat), len(self._segments))
-        if flaw := flaw or context.mode.trace_flaw(delivery):
+        if flaw := flaw or context.mode.trace_flaw(delivery, context.attempt.round):
             return Audit(Reason.MALFORMED_TRACE, flaw)
         scope, group, rank = context.scope(seat.pipeline), context.peers(seat), context.rank(seat)
         theirs = self._peer_deliveries(seat)
@@ -133,7 +131,7 @@ class Auditor:
 
     def _sample_matches(self, seat: Seat, segments: Collection[int]) -> bool:
         delivery = self._deliveries[seat.address]
-        if not self._obtain(seat, delivery.checkpoints(segments) + delivery.inputs(segments)):
+        if not self._open(seat, segments, delivery.checkpoints(segments)):
             return False
         try:
             return not any(self._replay(seat, range(each, each + 1)) for each in segments)
@@ -141,8 +139,10 @@ class Auditor:
             return False
 
     def _replay_all(self, seat: Seat) -> Audit:
-        """Replay from the round's start, so that a conviction rests on nothing the seat chose."""
+        """Replay from the round's start, so that a conviction rests on no checkpoint."""
         delivery = self._deliveries[seat.address]
+        if forgery := self.state.rebuild(seat):
+            return forgery
         inputs = delivery.inputs(self._segments)
         if not self._obtain(seat, inputs):
             self._ask_senders(seat, delivery)
@@ -151,8 +151,11 @@ class Auditor:
         try:
             mismatch = self._replay(seat, self._segments)
         except MissingBlobError:
-            if not self._evidence_source.challenge(seat, self._missing(inputs)):
+            if not self._evidence_source.challenge(
+                seat, self._missing(inputs) + self.state.missing(seat)
+            ):
                 return Audit(Reason.MISSED_CHALLENGE)
+            self.state.obtain(seat)  # it may be back, and the state is named only by now
             mismatch = self._replay(seat, self._segments)
         if mismatch is None:
             return Audit(replayed=tuple(self._segments), exact=True)
@@ -163,7 +166,14 @@ class Auditor:
         held = tuple(d for d in delivery.inputs(covered) if d in self._context.stores.artifacts)
         proof = FraudProof(mismatch.segment, leaves[index], merkle.prove(leaves, index), held)
         detail = f"segment {mismatch.segment} of {len(self._segments)} does not replay"
-        return Audit(Reason.REPLAY_MISMATCH, detail, tuple(covered), True, proof)
+        return Audit(
+            Reason.REPLAY_MISMATCH,
+            detail,
+            tuple(covered),
+            True,
+            proof,
+            carried=self.state.keep(seat),
+        )
 
     def _ask_senders(self, seat: Seat, delivery: Delivery) -> None:
         """Whoever sent a boundary tensor holds it too."""
@@ -185,6 +195,8 @@ class Auditor:
                 group = [each for each in group if each.address in self._deliveries]
                 claims = [self._deliveries[each.address] for each in group]
             try:
+                if any(self.state.rebuild(each) or self.state.missing(each) for each in group):
+                    return
                 tasks = [context.task(each) for each in group]
                 executor.run(
                     rerun_pipeline,
@@ -200,7 +212,7 @@ class Auditor:
     def _screen(self, seat: Seat, segments: Collection[int]) -> Audit:
         delivery, executor = self._deliveries[seat.address], self._executor
         ends = {leaf for segment in segments for leaf in (segment, segment + 1)}
-        if not self._obtain(seat, delivery.checkpoints(ends) + delivery.inputs(segments)):
+        if not self._open(seat, segments, delivery.checkpoints(ends)):
             return Audit(Reason.NO_EXACT_REPLAY, "it did not open the segments asked for")
         for count, segment in enumerate(segments, 1):
             gap = executor.run(drift, self._context.task(seat), delivery, segment, executor.device)
@@ -213,6 +225,12 @@ class Auditor:
         delivery, executor = self._deliveries[seat.address], self._executor
         task, profile = self._context.task(seat), delivery.numerics.profile
         return executor.run(replay, task, delivery, segments, executor.device, profile=profile)
+
+    def _open(self, seat: Seat, segments: Collection[int], checkpoints: list[Digest]) -> bool:
+        """Obtain all that it takes to run those segments alone."""
+        inputs = self._deliveries[seat.address].inputs(segments)
+        opened = self._obtain(seat, checkpoints + inputs)
+        return opened and (0 not in segments or self.state.obtain(seat))
 
     def _obtain(self, seat: Seat, digests: Collection[Digest]) -> bool:
         missing = self._missing(digests)

@@ -86,7 +86,7 @@ def _has_grounds(context: RoundContext, seat: Seat, finding: Finding) -> bool:
     if signed is None or finding.delivery is None:
         return False
     if finding.reason is not Reason.REPLAY_MISMATCH:
-        return True  # the trace itself is the proof, and a review reads it
+        return True  # its traces are the proof, and a review reads them
     leaves = context.spec.recipe.segments + 2  # the start, each segment's end, and the numerics
     return leaf is not None and merkle.includes(
         signed.commitment.trace, leaf.claimed, leaf.segment + 1, leaves, leaf.proof

@@ -1,12 +1,14 @@
 """One attempt at a round, with all that anyone needs in order to work on it or to judge it."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import TYPE_CHECKING
 
+from msgspec import structs
+
 from tdml.core import Digest
-from tdml.core.blobs import Blobs, JoinedBlobs
+from tdml.core.blobs import Blobs, DiscardedBlobs, JoinedBlobs
 from tdml.modes import mode_of
 from tdml.proof.probe import Probe
 from tdml.proof.sampling import draw_by_weight, draw_seed, draw_segments
@@ -32,6 +34,8 @@ class Stores:
     artifacts: Blobs
     shards: Mapping[int, Blobs]
     folds: Blobs
+    carried: Blobs = field(default_factory=DiscardedBlobs)
+    """Optimizer states. It writes apart from `artifacts`, and reads those too."""
 
 
 @dataclass(frozen=True)
@@ -76,14 +80,26 @@ class RoundContext:
 
     def assignment(self, seat: Seat) -> Assignment:
         attempt = self.attempt
-        return self.mode.placement.assignment(
+        placed = self.mode.placement.assignment(
             seat, self.cuts(seat.pipeline), attempt.pipelines, attempt.round, attempt.start_model
         )
+        return structs.replace(placed, previous_update=self.previous_update(seat))
+
+    def previous_update(self, seat: Seat) -> Digest | None:
+        """The gradient hash that binds the state which the seat starts from, if it carries any."""
+        carries = self.spec.recipe.carry_state
+        return self.attempt.previous_updates.get(seat.address) if carries else None
+
+    def restarts(self, seat: Seat) -> bool:
+        """Whether a trainer starts with a fresh optimizer, where it would have carried one."""
+        due = self.spec.recipe.carry_state and self.attempt.round > 1 and seat in self.workers
+        return due and not self.previous_update(seat)
 
     def task(self, seat: Seat) -> Task:
         stores, shards = self.stores, self.mode.placement.shards(seat, self.attempt.pipelines)
         data = JoinedBlobs(*(stores.shards[shard] for shard in shards if shard in stores.shards))
-        return Task(self.spec, self.assignment(seat), stores.models, data, stores.artifacts)
+        assignment, carried = self.assignment(seat), stores.carried
+        return Task(self.spec, assignment, stores.models, data, stores.artifacts, carried=carried)
 
     def probe(self, seat: Seat) -> Probe:
         return self.mode.placement.probe(seat, self.cuts(seat.pipeline))

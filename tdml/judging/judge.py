@@ -1,7 +1,7 @@
 """Judging an attempt: score, suspect, audit, aggregate, and give each seat its verdict."""
 
 import contextlib
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import replace
 
@@ -9,10 +9,11 @@ from msgspec import structs
 
 from tdml.aggregation.divergence import Suspicion
 from tdml.core import TdmlError, derive_seed, encode
-from tdml.judging.audit import Auditor, EvidenceSource
+from tdml.judging.audit import Auditor
 from tdml.judging.combiner import Assessment, Inspection
 from tdml.judging.context import Deliveries, RoundContext
 from tdml.judging.report import Audit, Enrolment, Finding, Report
+from tdml.judging.sources import EvidenceSource
 from tdml.proof.executor import Executor
 from tdml.protocol.reasons import Reason
 from tdml.protocol.state import AttemptState, Seat
@@ -80,6 +81,7 @@ class Judge:
                 divergence=figures.get(seat.pipeline, {}).get(seat.stage),
                 delivery=context.stores.artifacts.put(encode(delivery)) if delivery else None,
                 enrolment=None if delivery else enrolments.get(seat.address),
+                restarted=context.restarts(seat),
             )
             findings.append(finding)
         return structs.replace(report, findings=tuple(findings))
@@ -107,25 +109,28 @@ class Judge:
             if seat.address not in deliveries:
                 return Audit()
             drawn = context.segments_to_audit(self._secret, seat, deliveries[seat.address])
-            found = auditor.audit(seat, every if in_full else drawn)
+            if seat.pipeline in suspects:
+                found = auditor.audit_suspect(seat)
+            else:
+                found = auditor.audit(seat, every if in_full else drawn)
             # A challenge from before a restart binds the verdict, whatever this audit found.
             challenged = seat.address in context.attempt.challenges
             if challenged and not evidence_source.challenge(seat, ()):
                 return Audit(Reason.MISSED_CHALLENGE)
             return found
 
-        def audit_all(seats: list[Seat], in_full: Callable[[Seat], bool]) -> dict[Address, Audit]:
-            found = self._threads.map(lambda seat: audit(seat, in_full(seat)), seats)
+        def audit_all(seats: list[Seat], *, in_full: bool) -> dict[Address, Audit]:
+            found = self._threads.map(lambda seat: audit(seat, in_full), seats)
             return {seat.address: each for seat, each in zip(seats, found, strict=True)}
 
-        audits = audit_all(context.workers, lambda seat: seat.pipeline in suspects)
+        audits = audit_all(context.workers, in_full=False)
         caught = any(a.failure and a.failure.verdict is Verdict.FRAUD for a in audits.values())
         if caught and context.notice.audit_rate:
             # Cheats often collude. Setting this off costs a bond, so it is no cheap way to stall.
             passed = {address for address, a in audits.items() if a.exact and not a.failure}
             sampled = {address for address in passed if len(audits[address].replayed) < len(every)}
             rest = [seat for seat in context.workers if seat.address in sampled]
-            audits |= audit_all(rest, lambda seat: True)
+            audits |= audit_all(rest, in_full=True)
         return audits
 
 

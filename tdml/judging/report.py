@@ -44,6 +44,10 @@ class Audit(Record, frozen=True):
     fraud_proof: FraudProof | None = field(default=None, name="exhibit")
     orphans: tuple[Digest, ...] = ()
     """Inputs from peers that left no trace, which nobody could therefore rebuild."""
+    carried: tuple[Digest, ...] = ()
+    """For a conviction, the blobs of optimizer state that its replay started from."""
+    forged_round: int | None = None
+    """The earlier round that a conviction for a forged state rests on."""
 
 
 class Finding(Record, frozen=True):
@@ -56,15 +60,17 @@ class Finding(Record, frozen=True):
     delivery: Digest | None = None
     enrolment: Enrolment | None = None
     """For a seat that committed and did not deliver, so that a panel can redo its work."""
+    restarted: bool = False
+    """Whether it began the round with a fresh optimizer, in a job that carries state."""
 
     @property
     def verdict(self) -> Verdict:
         return self.reason.verdict
 
     def evidence(self, delivery: Delivery) -> list[Digest]:
-        """What a validator must keep: the update, and inputs that convicted or are orphans."""
+        """What a validator must keep: the update, and what a replay of it could not rebuild."""
         inputs = self.audit.fraud_proof.inputs if self.audit.fraud_proof else ()
-        return [*delivery.update.digests, *inputs, *self.audit.orphans]
+        return [*delivery.update.digests, *inputs, *self.audit.orphans, *self.audit.carried]
 
 
 class Report(Record, frozen=True):
@@ -79,6 +85,12 @@ class Report(Record, frozen=True):
     """The pipelines that were whole, finite and passed their audits."""
     aggregated: tuple[int, ...]
     findings: tuple[Finding, ...]
+
+    LATEST_FORMAT = 2
+
+    def format_version(self) -> int:
+        later = ((f.restarted, f.audit.carried, f.audit.forged_round) for f in self.findings)
+        return 2 if any(map(any, later)) else 1
 
     @property
     def advanced(self) -> bool:

@@ -1,19 +1,21 @@
 """A second look at a closed attempt, by someone who does not trust its validator."""
 
 import math
+from collections.abc import Callable
 
 from tdml.core import Digest, FormatError, MissingBlobError, decode
 from tdml.core.blobs import DiscardedBlobs
-from tdml.judging.audit import Auditor, StoredEvidence
+from tdml.judging.audit import Auditor
 from tdml.judging.consistency import eligible_losses, selection_flaw
 from tdml.judging.context import RoundContext
 from tdml.judging.report import Audit, Report
+from tdml.judging.sources import ClosedRound, OpenRound, StoredEvidence
 from tdml.modes import mode_of
 from tdml.proof.executor import Executor
 from tdml.proof.pipeline import rerun_pipeline
 from tdml.proof.trace import Delivery
 from tdml.protocol.reasons import Reason
-from tdml.protocol.state import AppealState, JobState, Seat
+from tdml.protocol.state import AppealState, AttemptState, JobState, Seat
 from tdml.protocol.terms import Ruling, Verdict
 from tdml.training.evaluation import Score
 from tdml.training.spec import JobSpec
@@ -35,16 +37,33 @@ def committed_deliveries(context: RoundContext, report: Report) -> dict[Address,
     return deliveries
 
 
+def reopen(
+    job: JobState, read: Callable[[AttemptState, Digest], tuple[RoundContext, Report]], number: int
+) -> ClosedRound | None:
+    """An earlier round as it advanced. `read` takes the attempt and its report's digest."""
+    if (attempt := job.completion_of(number)) is None or attempt.outcome is None:
+        return None
+    context, report = read(attempt, attempt.outcome.report)
+    return context, committed_deliveries(context, report)
+
+
 class Review:
     """Raises a `TdmlError` wherever evidence is missing or is not what the chain says."""
 
-    def __init__(self, context: RoundContext, report: Report, executor: Executor) -> None:
+    def __init__(
+        self,
+        context: RoundContext,
+        report: Report,
+        executor: Executor,
+        open_round: OpenRound | None = None,
+    ) -> None:
+        """With `open_round`, optimizer state that was not stored is rebuilt by replay."""
         if context.attempt.outcome is None:
             raise FormatError("The attempt was never closed.")
         self.context, self.report, self.outcome = context, report, context.attempt.outcome
         self._executor, self._combiner = executor, context.mode.combiner_type(context, executor)
         self.deliveries = committed_deliveries(context, report)
-        self.auditor = Auditor(context, self.deliveries, executor, StoredEvidence())
+        self.auditor = Auditor(context, self.deliveries, executor, StoredEvidence(open_round))
 
     def aggregate_flaw(self) -> str | None:
         """Why the published model does not follow from the updates and scores, if it does not."""
@@ -85,6 +104,10 @@ class Review:
 
     def replay(self, seat: Seat) -> Audit:
         """Audit a seat in full, and only to the bit."""
+        finding = self.report.finding(seat.address)
+        earlier = finding.audit.forged_round if finding else None
+        if earlier and (forgery := self.auditor.state.forgery_in(earlier, seat)):
+            return forgery
         if fault := self.auditor.check_trace(seat):
             return fault
         if obstacle := self.auditor.why_not_replayable(seat):
@@ -102,6 +125,8 @@ class Review:
         numerics = enrolment.numerics
         if executor.why_not_replayable(context.spec, context.probe(seat), numerics):
             return None
+        if self.auditor.state.rebuild(seat) or self.auditor.state.missing(seat):
+            return None
         tasks = [context.task(seat)]
         (honest,) = executor.run(
             rerun_pipeline, tasks, numerics, executor.device, profile=numerics.profile
@@ -117,10 +142,16 @@ def disputed_shards(spec: JobSpec, job: JobState, appeal: AppealState) -> tuple[
     return mode_of(spec).placement.disputed_shards(seat, attempt.pipelines)
 
 
-def hear(context: RoundContext, appeal: AppealState, report: Report, executor: Executor) -> Ruling:
+def hear(
+    context: RoundContext,
+    appeal: AppealState,
+    report: Report,
+    executor: Executor,
+    open_round: OpenRound | None = None,
+) -> Ruling:
     """A panel member's vote. The burden is the validator's: what cannot be shown is restored."""
     try:
-        review = Review(context, report, executor)
+        review = Review(context, report, executor, open_round)
         if appeal.subject is None:
             return Ruling.OVERTURNED if review.aggregate_flaw() else Ruling.UPHELD
         seat = context.attempt.seat(appeal.subject)
@@ -138,7 +169,9 @@ def _hear_seat(review: Review, seat: Seat) -> Ruling:
         return Ruling.OVERTURNED if verdict is Verdict.FRAUD else Ruling.UPHELD
     if seat.address not in review.deliveries:
         due = review.recompute(seat) if verdict is Verdict.ABSENT else None
-        false = due and due != attempt.commitments[seat.address].commitment.update
+        false = due is not None and due != attempt.commitments[seat.address].commitment.update
+        if verdict is Verdict.ABSENT and not due and not review.context.mode.private_rows:
+            false = review.auditor.state.rebuild(seat) is not None
         return Ruling.UPHELD if false else Ruling.RESTORED
     failure = review.replay(seat).failure
     guilty = failure is not None and failure.verdict is Verdict.FRAUD

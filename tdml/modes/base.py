@@ -11,8 +11,9 @@ from tdml.proof.trace import Delivery
 from tdml.protocol.metadata import Notice
 from tdml.protocol.terms import Terms
 from tdml.training.parts import Snapshot
+from tdml.training.recipe import Recipe
 from tdml.training.spec import JobSpec, Task
-from tdml.training.work import Work
+from tdml.training.work import Tensors, Work
 
 Settings = Any
 """The client's `Job`, which the library cannot import."""
@@ -44,6 +45,10 @@ class Mode(ABC):
     """Whether seats take messages as they come, and go on without a peer that has gone."""
     private_rows: ClassVar[bool] = False
     """Whether the rows never leave their trainer, so that nobody can replay it."""
+    state_interval: ClassVar[int | None] = None
+    """If its pipelines carry optimizer state, every how many rounds they hand that in."""
+    single_by_default: ClassVar[bool] = True
+    """Whether a job that does not say has one pipeline, and not as many as can be staffed."""
     receipt_summary: ClassVar[str] = ""
     """What a receipt says in place of how much was replayed."""
 
@@ -61,6 +66,18 @@ class Mode(ABC):
         """`servers` are those that could be hired."""
         return Layout(pipelines, pipelines)
 
+    @classmethod
+    def round_steps(cls, steps: int, pipelines: int) -> int | None:
+        """The least that a round should have, if its length matters to a job of so many steps."""
+        return None
+
+    @classmethod
+    def adapt(
+        cls, job: Settings, layout: Layout, recipe: Recipe, state: Tensors
+    ) -> tuple[Layout, Recipe, Tensors]:
+        """Fit the loop's recipe and optimizer state to the mode, from execution version 2 on."""
+        return layout, recipe, state
+
     def __init__(self, spec: JobSpec) -> None:
         self.spec, self.placement = spec, self.placement_type(spec)
         self.config: Any = spec.read_config(self.config_type)
@@ -77,8 +94,19 @@ class Mode(ABC):
             == self.placement.shard_count(terms.pipelines),
             "asks for screening, which its mode lacks": notice.replay == "exact"
             or "replay" in self.settings,
+            "carries optimizer state, which its mode does not": not spec.recipe.carry_state
+            or "optimizer_state" in self.settings,
+            "hands in optimizer state at another interval than its mode": spec.recipe.state_interval
+            == (self.state_interval if spec.recipe.carry_state else None),
             "has no validation set": bool(spec.folds),
         }
+
+    def default_top_k(self, pipelines: int) -> int:
+        return pipelines if pipelines <= 2 else pipelines - round(0.3 * pipelines)
+
+    def first_snapshot(self, parts: tuple[Digest, ...], state: dict[int, Digest]) -> Snapshot:
+        """`state` is, by part, what the user's optimizer holds."""
+        return Snapshot(parts, inner_state=state)
 
     @abstractmethod
     def work(self, task: Task, device: str) -> Work: ...
@@ -89,7 +117,10 @@ class Mode(ABC):
         return snapshot.digests_of(held, with_state=False)
 
     def max_update_blobs(self, task: Task) -> int:
-        return len(self.spec.owned_parts(task.assignment.cuts, task.assignment.stage))
+        spec, place = self.spec, task.assignment
+        return len(spec.owned_parts(place.cuts, place.stage)) + spec.recipe.hands_in_state(
+            place.round
+        )
 
     def blob_limit_bytes(self) -> int:
         """No honest blob is larger: a checkpoint of the whole model, a boundary, or some rows."""
@@ -99,6 +130,6 @@ class Mode(ABC):
         rows = max(chunk.rows for shard in (*spec.shards, *spec.folds) for chunk in shard.chunks)
         return max(4 * spec.state_bytes, 2 * boundary, row * rows) + 2**20
 
-    def trace_flaw(self, delivery: Delivery) -> str | None:
+    def trace_flaw(self, delivery: Delivery, round: int) -> str | None:
         """What no honest trace of this mode shows, if anyone can see it without a replay."""
         return None

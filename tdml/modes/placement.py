@@ -8,8 +8,8 @@ from tdml.graph.planning.plan import Machine, Plan, plan_stages
 from tdml.proof.probe import Probe
 from tdml.protocol.state import PipelineState, Seat
 from tdml.protocol.terms import BPS, MAX_TRAINERS, Role
-from tdml.training.data import epoch_sizes
 from tdml.training.optimizers import STATE_SLOTS
+from tdml.training.partition import Partition
 from tdml.training.parts import Snapshot
 from tdml.training.spec import Assignment, Cuts, JobSpec, span_of
 from tdml.wallet import Address
@@ -107,13 +107,11 @@ class Placement:
         return (BPS - len(cuts)) * own // sum(flops.values())
 
     def _batch_rows(self, shards: Iterable[int]) -> tuple[int, ...]:
-        size, sizes = self.spec.recipe.batch_size, set[int]()
-        for rows in (self.spec.shards[shard].rows for shard in shards):
-            sizes |= {min(rows, size), self._last_batch_rows(rows)}
-        return tuple(sorted(sizes))
+        epochs = (self._epoch(self.spec.shards[shard].rows) for shard in shards)
+        return tuple(sorted({size for epoch in epochs for size in epoch.sizes}))
 
-    def _last_batch_rows(self, rows: int) -> int:
-        return epoch_sizes(rows, self.spec.recipe.batch_size)[1]
+    def _epoch(self, rows: int) -> Partition:
+        return self.spec.recipe.epoch(rows)
 
 
 def plan_for(

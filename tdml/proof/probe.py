@@ -76,6 +76,9 @@ class _SyntheticRound(StageRound):
                     value.sub_(0.5).mul_(2 / math.sqrt(max(1, math.prod(value.shape[1:]))))
                 yield tensor.name, value
 
+    def starting_state(self) -> Tensors:
+        return {}
+
     def send(self, receiver: int, tensors: Tensors) -> None:
         self.outputs.append(digest_of(pack(tensors)))
 

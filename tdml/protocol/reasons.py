@@ -20,6 +20,7 @@ class Reason(IntEnum):
     FALSE_MESSAGE = 12
     EQUIVOCATION = 13
     MISSED_CHALLENGE = 14
+    FORGED_STATE = 15
 
     @property
     def verdict(self) -> Verdict:
@@ -45,6 +46,7 @@ _MEANINGS = {
     Reason.FALSE_MESSAGE: (Verdict.FRAUD, "sent a neighbour what its own trace denies"),
     Reason.EQUIVOCATION: (Verdict.FRAUD, "signed two commitments for one attempt"),
     Reason.MISSED_CHALLENGE: (Verdict.FRAUD, "did not answer a challenge in time"),
+    Reason.FORGED_STATE: (Verdict.FRAUD, "its optimizer state comes from a forged round"),
 }
 
 

@@ -163,6 +163,8 @@ class AttemptState(Record, frozen=True):
     """None while the attempt is open, and for good if the job ended under it."""
     wages: dict[Address, int] = field(default_factory=dict)
     """What the attempt paid. A conviction or an appeal can still change what a seat receives."""
+    previous_updates: dict[Address, Digest] = field(default_factory=dict)
+    """For each trainer whose pipeline goes on from the round before, its gradient hash then."""
 
     @property
     def seats(self) -> tuple[Seat, ...]:
@@ -263,6 +265,12 @@ class JobState(Record, frozen=True):
 
     def seat(self, address: Address) -> Seat | None:
         return _seat_in(self.pipelines, address)
+
+    def completion_of(self, round: int) -> AttemptState | None:
+        """The attempt with which a round advanced."""
+        attempts = (each for each in reversed(self.history) if each.round == round)
+        last = next(attempts, None)
+        return last if last and last.outcome and last.outcome.advanced else None
 
     def attempt(self, round: int, attempt: int) -> AttemptState | None:
         wanted = (round, attempt)

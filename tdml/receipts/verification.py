@@ -1,18 +1,18 @@
 """Checking a model, its receipt and its evidence against the chain, trusting no validator."""
 
 from collections.abc import Callable
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, ExitStack
 from dataclasses import dataclass
 from functools import partial
 
 from tdml.core import Bytes, Digest, Record, decode, digest_of
-from tdml.core.blobs import Blobs, DiscardedBlobs
+from tdml.core.blobs import Blobs, DiscardedBlobs, JoinedBlobs
 from tdml.core.errors import FormatError, MissingBlobError, TdmlError
 from tdml.core.tensors import pack, unpack
 from tdml.judging.consistency import finding_flaw, report_flaws, selection_flaw
 from tdml.judging.context import RoundContext, Stores
 from tdml.judging.report import Finding, Report
-from tdml.judging.review import Review
+from tdml.judging.review import Review, reopen
 from tdml.modes import mode_of
 from tdml.proof.executor import Executor
 from tdml.protocol import settlement
@@ -133,8 +133,14 @@ class _Verifier:
         self._check_standing(due)
         self._check_settlement()
         whole = held.evidence and self._check_evidence()
-        for attempt, report in reports_of(self.then, held.documents):
-            self._check_attempt(attempt, report, whole)
+        # What one round's replay leaves behind is kept through the next, which starts from it.
+        with ExitStack() as kept:
+            before: Blobs = DiscardedBlobs()
+            for attempt, report in reports_of(self.then, held.documents):
+                with kept.pop_all():
+                    blobs = kept.enter_context(self.folder.evidence())
+                    self._check_attempt(attempt, report, whole, blobs, before)
+                before = blobs
         self._note_limits(due, whole)
         return Verification(
             ok=not self._problems,
@@ -222,24 +228,34 @@ class _Verifier:
         self._problems += faults
         return not faults
 
-    def _check_attempt(self, attempt: AttemptState, report: Report | None, whole: bool) -> None:
+    def _check_attempt(
+        self, attempt: AttemptState, report: Report | None, whole: bool, blobs: Blobs, before: Blobs
+    ) -> None:
         if report is None or (outcome := attempt.outcome) is None:
             return self._fault(attempt, "the report cannot be read")
-        with self.folder.evidence() as blobs:
-            stores = Stores(blobs, blobs, dict.fromkeys(range(len(self.spec.shards)), blobs), blobs)
-            context = RoundContext(
-                self.folder.receipt.domain, self.then.id, self.notice, self.spec, attempt, stores
-            )
-            self._fault(attempt, *report_flaws(context, outcome, report))
-            combiner = context.mode.combiner_type(context, self.executor)
-            self._fault(attempt, selection_flaw(combiner, outcome, report))
-            for seat, finding in self._standing_findings(attempt, report):
-                self._fault(attempt, finding_flaw(context, outcome, seat, finding))
-            try:
-                if whole:
-                    self._review(Review(context, report, self.executor))
-            except TdmlError as error:
-                self._fault(attempt, f"the evidence does not hold: {str(error).rstrip('.')}")
+        context = self._context(attempt, blobs, JoinedBlobs(blobs, before))
+        self._fault(attempt, *report_flaws(context, outcome, report))
+        combiner = context.mode.combiner_type(context, self.executor)
+        self._fault(attempt, selection_flaw(combiner, outcome, report))
+        for seat, finding in self._standing_findings(attempt, report):
+            self._fault(attempt, finding_flaw(context, outcome, seat, finding))
+        try:
+            if whole:
+                open_round = partial(reopen, self.then, partial(self._read_round, blobs))
+                self._review(Review(context, report, self.executor, open_round))
+        except TdmlError as error:
+            self._fault(attempt, f"the evidence does not hold: {str(error).rstrip('.')}")
+
+    def _context(self, attempt: AttemptState, blobs: Blobs, carried: Blobs) -> RoundContext:
+        shards, domain = range(len(self.spec.shards)), self.folder.receipt.domain
+        stores = Stores(blobs, blobs, dict.fromkeys(shards, blobs), blobs, carried)
+        return RoundContext(domain, self.then.id, self.notice, self.spec, attempt, stores)
+
+    def _read_round(
+        self, blobs: Blobs, attempt: AttemptState, digest: Digest
+    ) -> tuple[RoundContext, Report]:
+        report = decode(self.folder.receipt.documents[digest].encode(), Report)
+        return self._context(attempt, blobs, blobs), report
 
     def _standing_findings(
         self, attempt: AttemptState, report: Report
@@ -264,7 +280,8 @@ class _Verifier:
 
     def _review_seat(self, review: Review, seat: Seat, finding: Finding) -> None:
         attempt, who = review.context.attempt, f"the trainer {seat.address}"
-        by_replay = self.replay and (finding.verdict.paid or finding.audit.fraud_proof is not None)
+        replayable = finding.audit.fraud_proof or finding.reason is Reason.FORGED_STATE
+        by_replay = self.replay and bool(finding.verdict.paid or replayable)
         found = review.replay(seat) if by_replay else review.auditor.check_trace(seat)
         failure = found.failure if found else None
         if found and failure is Reason.NO_EXACT_REPLAY:

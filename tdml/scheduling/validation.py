@@ -22,15 +22,20 @@ def validate_spec(
     mode = mode_of(spec)
     check_program(program)
     codec(recipe.compression)
-    steps = recipe.rounds * recipe.steps_per_round
+    steps, longest = recipe.total_steps, recipe.steps_per_round
+    batches = [size for shard in spec.shards for size in recipe.epoch(shard.rows).sizes]
     parts = lay_out(program.tensors, spec.blocks, one_each=mode.placement.servers_compute)
     rules = mode.rules(terms, notice) | {
         "has another execution version than its notice": version == notice.execution_version,
         "has a mode that its execution version lacks": version >= mode.first_version,
+        "has settings that its execution version lacks": version >= spec.least_version,
+        "has a round with no steps, or too many": recipe.rounds <= steps <= recipe.rounds * longest
+        and len(recipe.steps_in(recipe.rounds)) > 0,
+        "has a batch with no rows, or too many": all(0 < n <= recipe.batch_size for n in batches),
         "names an unknown optimizer": recipe.optimizer in STATE_SLOTS,
         "names an unknown aggregator": notice.aggregator in RULES,
         "has another number of rounds than its terms": recipe.rounds == terms.rounds,
-        "has more segments than steps": recipe.segments <= recipe.steps_per_round,
+        "has more segments than steps": recipe.segments <= longest,
         "lacks a rate for some step": all(len(g.rates) in (0, steps) for g in recipe.groups),
         "has parts that do not follow its blocks": spec.parts == parts,
         "trains a weight that no block uses": all(p.blocks for p in spec.parts if p.mutable),

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Mapping
 
 from tdml.core import Digest, decode, encode
-from tdml.core.blobs import DiscardedBlobs
+from tdml.core.blobs import DiscardedBlobs, JoinedBlobs
 from tdml.crypto.encryption import encrypt_to, new_key
 from tdml.crypto.keys import Identity
 from tdml.judging.context import Stores
@@ -22,6 +22,11 @@ def shard_name(shard: int) -> str:
 
 def work_name(attempt: AttemptState) -> str:
     return f"{WORK}/{attempt.round}-{attempt.attempt}"
+
+
+def state_name(round: int) -> str:
+    """Holds the optimizer states that a round ends with."""
+    return f"{WORK}/state-{round}"
 
 
 class JobVaults:
@@ -54,9 +59,19 @@ class JobVaults:
             raise RefusedError(f"There is no key here to the vault {name[:40]!r}.")
         return Vault(self.store.under(name), self._keys[name.partition("/")[0]])
 
+    def states(self, attempt: AttemptState) -> list[Vault]:
+        """Those that the round ends with, begins with, and that the round before began with."""
+        return [self[state_name(attempt.round - back)] for back in range(3) if back < attempt.round]
+
+    def drop_old_states(self, attempt: AttemptState) -> None:
+        """Once a round has advanced, delete those that the next one cannot need."""
+        if attempt.round > 2:
+            self.store.delete_prefix(state_name(attempt.round - 2))
+
     def stores(self, attempt: AttemptState) -> Stores:
         shards = [name for name in self._keys if name.startswith(_SHARD)]
         return Stores(
+            carried=JoinedBlobs(*self.states(attempt), self[work_name(attempt)]),
             models=self[MODELS],
             artifacts=self[work_name(attempt)],
             shards={int(name.removeprefix(_SHARD)): self[name] for name in shards},

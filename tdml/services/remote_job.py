@@ -95,13 +95,25 @@ class RemoteJob:
                 fetched += [finding.delivery, *blobs]
         return fetched
 
+    def fetch_round(self, attempt: AttemptState, digest: Digest) -> tuple[RoundContext, Report]:
+        """Copy what a replay of a closed attempt needs, but for rows. `digest` is its report's."""
+        report = self.report(digest)
+        self.fetch_model(attempt.start_model)
+        self.fetch_updates(attempt, report)
+        return self.context(attempt), report
+
     def fetch(self, name: str, digests: Iterable[Digest], limit_bytes: int = 0) -> None:
         scope, limit_bytes = self._scope(name), limit_bytes or self.blob_limit_bytes
         download(self.validator, scope, digests, self.vaults[name], limit_bytes=limit_bytes)
 
     def upload(self, attempt: AttemptState, digests: Iterable[Digest]) -> None:
-        name = work_name(attempt)
-        upload(self.validator, self._scope(name), digests, self.vaults[name])
+        """From the attempt's own vault, or else from those of optimizer states."""
+        name, left = work_name(attempt), list(digests)
+        for vault in self.vaults.states(attempt) if self.spec.recipe.carry_state else ():
+            states = [digest for digest in left if digest in vault]
+            upload(self.validator, self._scope(name), states, vault)
+            left = [digest for digest in left if digest not in states]
+        upload(self.validator, self._scope(name), left, self.vaults[name])
 
     def _record(self, name: str, digest: Digest) -> bytearray:
         self.fetch(name, [digest], MAX_SPEC_BYTES)

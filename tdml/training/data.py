@@ -10,6 +10,7 @@ from torch import Tensor
 
 from tdml.core import Blobs, Digest, FormatError, Record, derive_seed
 from tdml.core.tensors import pack, unpack
+from tdml.training.partition import Partition
 
 CHUNK_BYTES = 2 * 2**20
 WINDOW_CHUNKS = 16
@@ -98,34 +99,23 @@ def read_rows(shard: Shard, blobs: Blobs, rows: range) -> Batch:
     return join(pieces)
 
 
-def epoch_sizes(rows: int, batch_size: int) -> tuple[int, int]:
-    """The batches in an epoch, and the rows in its last."""
-    full, left = divmod(rows, batch_size)
-    # One leftover row sits the epoch out: BatchNorm cannot train on it alone.
-    if left == 0 or (left == 1 and full):
-        return full, batch_size
-    return full + 1, left
-
-
 class Batches:
     """A shard as an endless run of shuffled epochs. Any step's batch can be read directly."""
 
-    def __init__(self, shard: Shard, blobs: Blobs, batch_size: int, seed: int) -> None:
-        self._shard, self._blobs, self._batch_size, self._seed = shard, blobs, batch_size, seed
-        self._per_epoch, self._last_rows = epoch_sizes(shard.rows, batch_size)
+    def __init__(self, shard: Shard, blobs: Blobs, batches: Partition, seed: int) -> None:
+        """`batches` cuts each epoch."""
+        self._shard, self._blobs, self._batches, self._seed = shard, blobs, batches, seed
         self._epoch = -1
         self._windows: list[tuple[Chunk, ...]] = []
         self._held: tuple[tuple[Chunk, ...], Batch] = ((), {})
         self._order: tuple[tuple[int, int], Tensor] = ((-1, -1), torch.empty(0))
 
     def rows(self, step: int) -> int:
-        last = step % self._per_epoch == self._per_epoch - 1
-        return self._last_rows if last else self._batch_size
+        return len(self._batches[step % self._batches.count])
 
     def batch(self, step: int) -> Batch:
-        epoch, position = divmod(step, self._per_epoch)
-        first = position * self._batch_size
-        stop = first + self.rows(step)
+        epoch, position = divmod(step, self._batches.count)
+        first, stop = self._batches[position].start, self._batches[position].stop
         pieces, offset = [], 0
         for number, window in enumerate(self._windows_of(epoch)):
             size = sum(chunk.rows for chunk in window)

@@ -7,12 +7,15 @@ import torch
 from torch import Tensor
 
 from tdml.core import Blobs, Record
+from tdml.graph.ir import Program
 from tdml.graph.runtime.stage import Stage
-from tdml.training.data import Shard, read_in_order, rows_in
+from tdml.graph.weighting import Piece, Tensors, combined_loss
+from tdml.training.data import Batch, Shard, join, read_in_order, rows_in
 from tdml.training.spec import JobSpec
 
 STRETCH_BYTES = 128 * 2**20
 """A model with cuts is scored in stretches of about this many bytes of weights."""
+_LABEL_TYPES = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)
 
 
 class Score(Record, frozen=True):
@@ -30,8 +33,7 @@ def evaluate(
     blobs: Blobs,
     device: str = "cpu",
 ) -> Score:
-    size = spec.recipe.micro_sizes(spec.recipe.batch_size)[0]
-    batches = [batch for fold in folds for batch in read_in_order(fold, blobs, size)]
+    batches = _batches(spec, folds, blobs)
     carried: list[dict[str, Tensor]] = [{} for _ in batches]
     for start, stop in _stretches(spec):
         stage = Stage(spec.program, spec.program.eval, start, stop, device)
@@ -47,23 +49,49 @@ def evaluate(
             columns = {name: batch[name].to(device) for name in stage.columns}
             outputs = stage.forward(state, columns, carried[number], rows_in(batch), seed=0)
             if stop == spec.eval_blocks[-1].stop:
-                outputs = tally(outputs, batch[spec.program.columns[-1].name])
+                outputs = tally(spec.program, outputs, batch)
             carried[number] = outputs
         del state
-    rows = sum(map(rows_in, batches))
-    loss = sum(float(t["loss"]) * rows_in(b) for t, b in zip(carried, batches, strict=True)) / rows
-    correct = [int(each["correct"]) for each in carried if "correct" in each]
-    return Score(loss if math.isfinite(loss) else None, sum(correct) / rows if correct else None)
+    pieces = [Piece(each, rows_in(batch)) for each, batch in zip(carried, batches, strict=True)]
+    # A loss that is a sum is scaled up to the whole set, so that all scores can be compared.
+    scale = sum(fold.rows for fold in spec.folds) / sum(piece.rows for piece in pieces)
+    loss = combined_loss(pieces, scale)
+    return Score(loss if math.isfinite(loss) else None, accuracy_of(pieces))
 
 
-def tally(outputs: dict[str, Tensor], target: Tensor) -> dict[str, Tensor]:
-    """Keep the two numbers that a score needs, and let the predictions go."""
-    counts = {"loss": outputs["loss"]}
-    scores = outputs.get("output")
-    labelled = target.dim() == 1 and target.dtype == torch.int64
-    if scores is not None and labelled and scores.dim() == 2 and scores.shape[1] > 1:
-        counts["correct"] = (scores.argmax(1).cpu() == target).sum()
-    return counts
+def tally(program: Program, outputs: Tensors, batch: Batch) -> dict[str, Tensor]:
+    """Keep the few numbers that a score needs, and let the predictions go."""
+    kept, scores = dict(outputs), outputs.get("output")
+    kept.pop("output", None)
+    target = batch.get(program.columns[-1].name if program.target is None else program.target)
+    if scores is None or target is None or (scores.dim(), target.dim()) != (2, 1):
+        return kept
+    dtypes = (torch.int64,) if program.target is None else _LABEL_TYPES
+    if scores.shape[1] > 1 and target.dtype in dtypes:
+        kept["correct"] = (scores.argmax(1).cpu() == target).sum()
+        if program.target:  # a label that names no class is one that the loss ignores
+            kept["labelled"] = ((target >= 0) & (target.long() < scores.shape[1])).sum()
+    return kept
+
+
+def accuracy_of(pieces: Sequence[Piece]) -> float | None:
+    """From what `tally` kept."""
+    if "correct" not in pieces[0].outputs:
+        return None
+    labelled = sum(int(each.outputs.get("labelled", each.rows)) for each in pieces)
+    return sum(int(each.outputs["correct"]) for each in pieces) / labelled if labelled else None
+
+
+def _batches(spec: JobSpec, folds: Sequence[Shard], blobs: Blobs) -> list[Batch]:
+    """As small as in training, unless the loss depends on which rows share a batch."""
+    recipe = spec.recipe
+    size = recipe.micro_sizes(recipe.batch_size)[0]
+    batches = [batch for fold in folds for batch in read_in_order(fold, blobs, size)]
+    if not spec.program.coupled:
+        return batches
+    rows, size = join(batches), recipe.batch_size * recipe.batch_shares
+    firsts = range(0, rows_in(rows), size)
+    return [{name: c[first : first + size].clone() for name, c in rows.items()} for first in firsts]
 
 
 def _stretches(spec: JobSpec) -> Iterator[tuple[int, int]]:

@@ -64,6 +64,25 @@ def describe_optimizer(
     )
 
 
+def held_state(optimizer: torch.optim.Optimizer, model: nn.Module) -> dict[str, Tensor]:
+    """What a user's optimizer has learnt so far, named as `StageOptimizer.state` names it."""
+    named = model.named_parameters()  # Adagrad has state before its first step
+    return _named_state(
+        optimizer, {n: p for n, p in named if optimizer.state.get(p, {}).get("step", 1)}
+    )
+
+
+def _named_state(
+    optimizer: torch.optim.Optimizer, parameters: Mapping[str, Tensor]
+) -> dict[str, Tensor]:
+    return {
+        f"{slot}/{name}": value
+        for name, parameter in parameters.items()
+        for slot, value in optimizer.state.get(parameter, {}).items()
+        if isinstance(value, Tensor)
+    }
+
+
 @cache
 def _settings_of(name: str) -> set[str]:
     arguments = inspect.signature(getattr(torch.optim, name)).parameters
@@ -142,13 +161,7 @@ class StageOptimizer:
             parameter.grad = None
 
     def state(self) -> dict[str, Tensor]:
-        return {
-            f"{slot}/{name}": value
-            for name, parameter in self._parameters.items()
-            if self._optimizer
-            for slot, value in self._optimizer.state.get(parameter, {}).items()
-            if isinstance(value, Tensor)
-        }
+        return _named_state(self._optimizer, self._parameters) if self._optimizer else {}
 
     def restore(self, state: Mapping[str, Tensor]) -> None:
         for key, value in state.items():

@@ -39,11 +39,18 @@ class Part(Record, frozen=True):
 
 
 class Snapshot(Record, frozen=True):
-    """All that carries over from one round to the next. Its digest is the model's digest."""
+    """What every seat starts a round from. Its digest is the model's digest."""
 
     parts: tuple[Digest, ...]
     optimizer_state: dict[int, Digest] = field(default_factory=dict, name="velocity")
     """By part, the state of the optimizer that made this model from the one before."""
+    inner_state: dict[int, Digest] = field(default_factory=dict)
+    """By part, what the user's optimizer held. Only a job's first model has it."""
+
+    LATEST_FORMAT = 2
+
+    def format_version(self) -> int:
+        return 2 if self.inner_state else 1
 
     @staticmethod
     def read(digest: Digest, blobs: Blobs) -> "Snapshot":
@@ -54,10 +61,10 @@ class Snapshot(Record, frozen=True):
 
     @property
     def digests(self) -> list[Digest]:
-        return [*self.parts, *self.optimizer_state.values()]
+        return [*self.parts, *self.optimizer_state.values(), *self.inner_state.values()]
 
     def digests_of(self, parts: Sequence[int], with_state: bool) -> list[Digest]:
-        held = self.optimizer_state if with_state else {}
+        held = self.optimizer_state if with_state else self.inner_state
         return [self.parts[n] for n in parts] + [held[n] for n in parts if n in held]
 
 
@@ -84,6 +91,18 @@ def write_parts(
     parts: Sequence[Part], tensors: Mapping[str, Tensor], blobs: Blobs
 ) -> tuple[Digest, ...]:
     return tuple(blobs.put(pack({t.name: tensors[t.name] for t in part.tensors})) for part in parts)
+
+
+def write_optimizer_state(
+    parts: Sequence[Part], state: Mapping[str, Tensor], blobs: Blobs
+) -> dict[int, Digest]:
+    """By part. The keys of `state` are "slot/parameter"."""
+    part_of = {t.name: n for n, p in enumerate(parts) for t in p.tensors if t.role == "trainable"}
+    by_part: dict[int, dict[str, Tensor]] = defaultdict(dict)
+    for key, value in state.items():
+        if (number := part_of.get(key.partition("/")[2])) is not None:
+            by_part[number][key] = value
+    return {number: blobs.put(pack(own)) for number, own in sorted(by_part.items())}
 
 
 def read_parts(parts: Sequence[Part], snapshot: Snapshot, blobs: Blobs) -> dict[str, Tensor]:

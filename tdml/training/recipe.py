@@ -6,6 +6,7 @@ from typing import Annotated, Literal
 from msgspec import Meta
 
 from tdml.core import Record
+from tdml.training.partition import Partition
 
 MAX_SEGMENTS = 100
 
@@ -36,20 +37,62 @@ class Recipe(Record, frozen=True, kw_only=True):
     compression: str | None = None
     seed: int = 0
 
+    # From execution version 2 on.
+    carry_state: bool = False
+    """Whether a pipeline's optimizer goes on from round to round."""
+    state_interval: Count | None = None
+    """Every so many rounds that state is handed in, so that no audit has more to rebuild."""
+    steps: Count | None = None
+    """Those of the whole job, if some rounds have fewer than `steps_per_round`."""
+    steps_per_epoch: Count | None = None
+    """The same for every shard, so that the pipelines end an epoch together."""
+    single_row_batches: bool = False
+    """Whether such an epoch may end in a batch of one row."""
+    batch_shares: Count = 1
+    """Among how many pipelines one batch of the user's loop is dealt."""
+
+    @property
+    def least_version(self) -> int:
+        later = self.carry_state, self.steps, self.steps_per_epoch, self.single_row_batches
+        return 2 if any(later) or self.state_interval or self.batch_shares > 1 else 1
+
+    @property
+    def total_steps(self) -> int:
+        return self.steps or self.rounds * self.steps_per_round
+
+    def hands_in_state(self, round: int) -> bool:
+        interval = self.state_interval
+        return interval is not None and round % interval == 0 and 0 < round < self.rounds
+
+    def steps_in(self, round: int) -> range:
+        """The job-wide numbers of a round's steps. Rounds count from 1, the rest from 0."""
+        total, longest = self.total_steps, self.steps_per_round
+        if -(-total // self.rounds) == longest:
+            return Partition.even(total, self.rounds)[round - 1]
+        return Partition(total, self.rounds, longest)[round - 1]
+
     def steps_of(self, round: int, segment: int) -> range:
-        """The job-wide numbers of a segment's steps. Rounds count from 1, the rest from 0."""
-        first = (round - 1) * self.steps_per_round
-        return range(
-            first + segment * self.steps_per_round // self.segments,
-            first + (segment + 1) * self.steps_per_round // self.segments,
-        )
+        steps = self.steps_in(round)
+        within = Partition.even(len(steps), self.segments)[segment]
+        return steps[within.start : within.stop]
+
+    def epoch(self, rows: int) -> Partition:
+        """How one pass over a shard of so many rows is cut into batches."""
+        size, count = self.batch_size, self.steps_per_epoch
+        if count is None:
+            # One leftover row sits the epoch out: BatchNorm cannot train on it alone.
+            rows -= rows > size and rows % size == 1
+            return Partition(rows, -(-rows // size), size)
+        if (1 if self.single_row_batches else 2) <= rows - (count - 1) * size <= size:
+            return Partition(rows, count, size)
+        return Partition.even(rows, count)
 
     def learning_rate(self, group: ParameterGroup, step: int) -> float:
         if group.rates:
             return group.rates[step]
         if step < self.warmup_steps:
             return group.lr * (step + 1) / self.warmup_steps
-        span = self.rounds * self.steps_per_round - self.warmup_steps
+        span = self.total_steps - self.warmup_steps
         progress = (step - self.warmup_steps) / span
         match self.lr_schedule:
             case "constant":

@@ -1,11 +1,12 @@
 """A job as data, and one stage's share of one round of it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal, Self, TypeVar
 
 import msgspec
 
 from tdml.core import Blobs, Digest, FormatError, Record
+from tdml.core.blobs import DiscardedBlobs
 from tdml.graph.ir import Graph, Program
 from tdml.graph.planning.costs import Block
 from tdml.training.data import Shard
@@ -83,6 +84,11 @@ class JobSpec(_SpecFields, frozen=True, kw_only=True):
             raise FormatError(f"The job has settings that do not suit its mode: {error}") from None
 
     @property
+    def least_version(self) -> int:
+        """The oldest execution version that has all that the program and the recipe use."""
+        return max(self.program.least_version, self.recipe.least_version)
+
+    @property
     def graph(self) -> Graph:
         """The one that trainers run."""
         return self.program.train or self.program.eval
@@ -129,6 +135,8 @@ class Assignment(Record, frozen=True):
     """Those that it works on, if not just its pipeline's."""
     peers: tuple[int, ...] = ()
     """In an elastic mode, the ranks of the round's seats; `stage` is then its own rank."""
+    previous_update: Digest | None = None
+    """The gradient hash of the round before, if the stage goes on from the state that it binds."""
 
 
 @dataclass(frozen=True)
@@ -143,6 +151,8 @@ class Task:
     """Checkpoints, boundary tensors and updates."""
     own_rows: Shard | None = None
     """In a federated job, the trainer's own."""
+    carried: Blobs = field(default_factory=DiscardedBlobs)
+    """What outlives a round: optimizer states, and the updates that bind them."""
 
     def snapshot(self) -> Snapshot:
         return Snapshot.read(self.assignment.model, self.models)

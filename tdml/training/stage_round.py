@@ -1,20 +1,22 @@
 """One stage's work in one round: micro-batches forwards and backwards, then the optimizer."""
 
+import math
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from functools import cached_property
 from itertools import accumulate
 
 import torch
 from torch import Tensor
 
-from tdml.core import Blobs, FormatError, derive_seed
-from tdml.core.tensors import TensorSpec, pack, whole
+from tdml.core import Blobs, FormatError, derive_seed, encode
+from tdml.core.tensors import TensorSpec, pack, unpack, whole
 from tdml.graph.runtime.distributed import build_stage, laid_out_like
+from tdml.graph.weighting import Piece, counts_in, data_counts, totals_of
 from tdml.training.data import Batch, Batches
 from tdml.training.optimizers import StageOptimizer
 from tdml.training.spec import Task, span_of
-from tdml.training.updates import Update, encode_part
+from tdml.training.updates import Update, carried_by, encode_part
 from tdml.training.work import StageChannel, Tensors, strip_prefix, with_prefix
 
 
@@ -31,6 +33,12 @@ class StageRound:
         """Where its rows and its random numbers come from."""
         self._readers: dict[int, Batches] = {}
         self.state: dict[str, Tensor] = {}
+        self.last_count = 0.0
+        """In the last stage, the loss's denominator in the latest step, if the data decides it."""
+        self._round_count = 0.0
+        last = self.number == self.stages - 1
+        self._counts = counts_in(spec.graph) if last else []
+        self._weighed_by = next(iter(data_counts(spec.graph)), None) if last else None
         self._described = {tensor.name: tensor for tensor in spec.program.tensors}
         self._holders = {
             tensor.name: spec.holders(part, assignment.cuts)
@@ -40,8 +48,10 @@ class StageRound:
         }
 
     def begin(self) -> None:
-        """Start from the round's model, with a fresh optimizer."""
+        """Start from the round's model, and from the optimizer state that the stage carries."""
         self._load({})
+        if self.recipe.carry_state:
+            self._optimizer.restore(self.starting_state())
 
     def restore(self, checkpoint: Tensors) -> None:
         """Carry on from what `checkpoint()` gave."""
@@ -51,9 +61,12 @@ class StageRound:
             raise FormatError("The checkpoint does not hold this stage's weights.")
         self._load(weights)
         self._optimizer.restore(strip_prefix("o/", checkpoint))
+        self._round_count = float(checkpoint.get("count", 0))
 
     def checkpoint(self) -> dict[str, Tensor]:
         weights = {f"w/{name}": self.state[name].detach() for name in self._mutable}
+        if self._weighed_by:
+            weights["count"] = torch.tensor(self._round_count, dtype=torch.float64)
         return weights | with_prefix("o/", self._optimizer.state())
 
     def run_segment(self, segment: int, channel: StageChannel) -> None:
@@ -67,7 +80,8 @@ class StageRound:
     def compute_gradients(self, step: int, channel: StageChannel) -> None:
         rows = self.rows(step)
         sizes = self.recipe.micro_sizes(rows)
-        batch = self.batch(step) if self.stage.columns else {}
+        batch = self.batch(step) if self.stage.columns or self._counts else {}
+        totals = self._count(batch, sizes)
         in_flight: deque[tuple[Tensors, Tensors, int]] = deque()
         # One forward, one backward: a stage holds only as many micro-batches as follow it.
         depth = self.stages - self.number
@@ -79,9 +93,9 @@ class StageRound:
             inputs, outputs = self._forward(columns, size, self._seed(step, micro), channel)
             in_flight.append((inputs, outputs, size))
             if len(in_flight) == depth:
-                self._backward(*in_flight.popleft(), rows, channel)
+                self._backward(*in_flight.popleft(), totals, channel)
         while in_flight:
-            self._backward(*in_flight.popleft(), rows, channel)
+            self._backward(*in_flight.popleft(), totals, channel)
         self.stage.sync_gradients(self.state)
         self._sum_tied_gradients(channel)
         if self.recipe.clip_norm is not None:
@@ -109,7 +123,15 @@ class StageRound:
             start = part.read(snapshot.parts[number], self.task.models)
             encoded = encode_part(part, start, self.state, self.recipe.compression)
             digests[number] = blobs.put(pack(encoded))
-        return Update(digests, self.task.own_rows.rows if self.task.own_rows else 0)
+        carried, own_rows = self.task.carried, self.task.own_rows
+        state = carried.put(pack(self.ending_state())) if self.recipe.carry_state else None
+        if handed_in := self.recipe.hands_in_state(assignment.round):
+            blobs.put(pack(self.ending_state()))
+        rows, count = own_rows.rows if own_rows else 0, self._claimed_count()
+        update = Update(digests, rows, carried=state, state_handed_in=handed_in, count=count)
+        if state:
+            carried.put(encode(update))  # the chain has its digest, and so leads to the state
+        return update
 
     def rows(self, step: int) -> int:
         return self._batches.rows(step)
@@ -125,12 +147,25 @@ class StageRound:
             if part.tensors[0].name not in skip:
                 yield from part.read(snapshot.parts[number], self.task.models).items()
 
+    def starting_state(self) -> Tensors:
+        """The optimizer's: from the round before, or else whatever the user's optimizer held."""
+        task, place = self.task, self.task.assignment
+        if place.previous_update:
+            return unpack(task.carried.get(carried_by(place.previous_update, task.carried)))
+        given, held = task.snapshot().inner_state, task.spec.held_parts(place.cuts, self.number)
+        blobs = (task.models.get(given[number]) for number in held if number in given)
+        return {key: value for blob in blobs for key, value in unpack(blob).items()}
+
+    def ending_state(self) -> Tensors:
+        return self._optimizer.state()
+
     @property
     def _batches(self) -> Batches:
         if self.shard not in self._readers:
             rows = self.task.own_rows or self.task.spec.shards[self.shard]
             seed = derive_seed(self.recipe.seed, "order", self.shard)
-            self._readers[self.shard] = Batches(rows, self.task.data, self.recipe.batch_size, seed)
+            batches = self.recipe.epoch(rows.rows)
+            self._readers[self.shard] = Batches(rows, self.task.data, batches, seed)
         return self._readers[self.shard]
 
     @cached_property
@@ -150,6 +185,29 @@ class StageRound:
         }
         self._optimizer = StageOptimizer(self.recipe, self._parameters)
 
+    def _count(self, batch: Batch, sizes: list[int]) -> Mapping[str, float]:
+        """The batch's denominators, which are needed before its first piece goes backwards."""
+        if not self._counts:
+            return {"rows": sum(sizes)}
+        pieces = []
+        for size, stop in zip(sizes, accumulate(sizes), strict=True):
+            columns = {name: column[stop - size : stop] for name, column in batch.items()}
+            pieces.append(Piece(self.stage.peek(self._counts, self.state, columns), size))
+        totals = totals_of(pieces)
+        if self._weighed_by:
+            self.last_count = pieces[0].divisor(self._weighed_by, totals[self._weighed_by])
+            self._round_count += self.last_count
+        return totals
+
+    def _claimed_count(self) -> float | None:
+        """A trainer with rows of its own counts for all of them, however many it has read."""
+        if not self._weighed_by or not math.isfinite(self._round_count):
+            return None
+        if own_rows := self.task.own_rows:
+            steps = self.recipe.steps_in(self.task.assignment.round)
+            return self._round_count * own_rows.rows / sum(map(self.rows, steps))
+        return self._round_count
+
     def _forward(
         self, columns: Batch, rows: int, seed: int, channel: StageChannel
     ) -> tuple[Tensors, Tensors]:
@@ -166,12 +224,22 @@ class StageRound:
         return inputs, outputs
 
     def _backward(
-        self, inputs: Tensors, outputs: Tensors, rows: int, batch_rows: int, channel: StageChannel
+        self,
+        inputs: Tensors,
+        outputs: Tensors,
+        rows: int,
+        totals: Mapping[str, float],
+        channel: StageChannel,
     ) -> None:
         if self.number == self.stages - 1:
-            loss = outputs["loss"]
-            if loss.requires_grad:
-                (loss if rows == batch_rows else loss * (rows / batch_rows)).backward()
+            # Pipelines are averaged, so a plain sum makes up for having only a share of the batch.
+            shares = list(Piece(outputs, rows).shares(totals, self.recipe.batch_shares))
+            terms = [t if share == 1 else t * share for t, share in shares if t.requires_grad]
+            if terms:
+                torch.autograd.backward(terms)
+            if not shares:  # every label is masked, and PyTorch's own losses then give zeros
+                for parameter in self._parameters.values():
+                    parameter.grad = _gradient_of(parameter)
         elif names := self.stage.differentiable_outputs:
             specs = self.stage.outputs(rows)
             gradients = channel.receive(self.number + 1, {name: specs[name] for name in names})

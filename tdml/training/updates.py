@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from tdml.compression import codec
-from tdml.core import Blobs, Digest, Record
+from tdml.core import Blobs, Digest, FormatError, Record, decode
 from tdml.core.tensors import TensorSpec, unpack, whole
 from tdml.training.parts import Part
 from tdml.training.spec import JobSpec
@@ -25,16 +25,25 @@ class Update(Record, frozen=True):
     """The order in which gradients were applied."""
     results: dict[int, Digest] = {}  # noqa: RUF012
     """By segment, the model's outputs."""
+    carried: Digest | None = None
+    """The optimizer state that the stage ends with. As a rule it stays on the trainer."""
+    state_handed_in: bool = False
+    count: float | None = None
+    """The loss's denominator, summed over the round, if it depends on the data."""
 
     LATEST_FORMAT = 2
 
     def format_version(self) -> int:
-        return 2 if self.optimizer_state or self.log or self.results else 1
+        return 1 if self == Update(self.parts, self.rows) else 2
 
     @property
     def digests(self) -> list[Digest]:
+        """The blobs that are handed in."""
         numbered = (*self.parts.values(), *self.optimizer_state.values(), *self.results.values())
-        return [*numbered, *filter(None, [self.log])]
+        return [
+            *numbered,
+            *filter(None, [self.log, self.carried if self.state_handed_in else None]),
+        ]
 
     def as_committed(self, spec: JobSpec) -> "Update":
         """Execution version 1 has every blob in `parts`, numbered on from the model's own."""
@@ -55,6 +64,13 @@ class Update(Record, frozen=True):
         parts = {n: digest for n, digest in numbered if n < count}
         states = {n - count: digest for n, digest in numbered if count <= n < 2 * count}
         return Update(parts, self.rows, states, self.parts.get(2 * count))
+
+
+def carried_by(update: Digest, blobs: Blobs) -> Digest:
+    """The optimizer state that an earlier update binds."""
+    if (state := decode(blobs.get(update), Update).carried) is None:
+        raise FormatError("The update of the round before binds no optimizer state.")
+    return state
 
 
 def _delta_spec(spec: TensorSpec) -> TensorSpec:

@@ -32,4 +32,4 @@ def test_the_defaults_are_adamw_one_pass_a_round_and_a_tenth_held_out():
     recipe = prepared.spec.recipe
     assert (recipe.optimizer, recipe.groups[0].lr, recipe.steps_per_round) == ("AdamW", 1e-3, 4)
     assert sum(fold.rows for fold in prepared.spec.folds) == 25
-    assert prepared.notice.top_k == 3
+    assert prepared.notice.top_k == 4

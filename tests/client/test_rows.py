@@ -60,7 +60,7 @@ def test_every_row_lands_whole_in_one_shard_or_fold(data):
     assert sorted(everything["1"].tolist()) == LABELS.tolist()
     assert everything["0"].dtype == torch.float32
     assert torch.equal(everything["0"], INPUTS[everything["1"]])
-    assert list(map(len, labels(shards))) == [24, 23, 23, 23]
+    assert sorted(map(len, labels(shards))) == [23, 23, 23, 24]
     assert list(map(len, labels(folds))) == [5, 5]
 
 

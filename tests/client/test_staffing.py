@@ -46,13 +46,13 @@ def choose(nodes, mode=None, **settings):
         ("VsTT", {"mode": "gradient"}, 1),
     ],
 )
-def test_only_old_nodes_that_the_job_needs_force_version_1(nodes, settings, version, caplog):
+def test_only_old_nodes_that_the_job_needs_force_version_1(nodes, settings, version, recwarn):
     mode = mode_named(settings.get("mode", "local-steps"))
     job = small_job(**{"pipelines": 2} | settings)
     staff = choose_staff(job, mode, registered := network(nodes))
     assert staff.execution_version == version
     old = [n.address for n in registered if listing_of(n).execution_versions == (1,)]
-    assert (version == 1) == any(address in caplog.text for address in old)
+    assert (version == 1) == any(address in str(w.message) for address in old for w in recwarn)
     assert version == 1 or not {staff.validator, *staff.panel} & set(old)
 
 
@@ -72,3 +72,12 @@ def test_a_mode_that_old_nodes_lack_is_refused_with_the_nodes_to_upgrade():
     nodes = network("VSSTt")
     with pytest.raises(JobError, match=f"needs execution version 2.*trainer {nodes[4].address}"):
         choose(nodes, Later)
+
+
+@pytest.mark.parametrize(
+    "setting", [{"epochs": 1}, {"outer_lr": 0.5}, {"optimizer_state": "keep"}], ids=str
+)
+def test_a_setting_that_old_nodes_lack_is_refused_by_name(setting):
+    assert choose(network("VvSSTT"), **setting).execution_version == 2
+    with pytest.raises(JobError, match=f"needs execution version 2 for {next(iter(setting))}"):
+        choose(network("VSSTt"), **setting)

@@ -84,12 +84,13 @@ def stop_in_judgement(rig, training_job):
 # Seats that are lost
 
 
-def test_a_stage_moves_to_a_new_trainer_under_adam_with_the_same_result(rig):
-    def adam_job():
+def test_a_stage_moves_to_a_new_trainer_and_its_pipeline_begins_adam_afresh(rig, caplog):
+    def adam_job(**settings):
         model = small_model()
-        return job(model=model, stages=2, optimizer=torch.optim.Adam(model.parameters(), lr=0.01))
+        optimizer = torch.optim.Adam(model.parameters(), lr=0.01)
+        return job(model=model, stages=2, optimizer=optimizer, **settings)
 
-    expected = rig.user.submit(adam_job()).wait(PATIENCE_SECONDS).digest
+    expected = rig.user.submit(adam_job(optimizer_state="reset")).wait(PATIENCE_SECONDS).digest
     run = submit_and_stop(rig, "openRound", adam_job())
     stop_after_round(rig, run, 1)
     kept, gone = rig.seated(run, "trainer")
@@ -99,6 +100,8 @@ def test_a_stage_moves_to_a_new_trainer_under_adam_with_the_same_result(rig):
         run_out_the_clock(rig, run, 2, attempt, early_seconds=6)
     result = run.wait(PATIENCE_SECONDS)
     assert result.digest == expected
+    assert "the optimizer began afresh for pipeline 0 in round 2" in caplog.text
+    assert sum("fresh optimizer" in seat.reason for seat in result.rounds[-1].seats) == 2
     assert [each.address for each in rig.job(run).dismissals] == [gone.address]
     assert kept in rig.seated(run, "trainer")
     assert result.payouts[gone.address] == rig.job(run).history[0].wages[gone.address]

@@ -48,7 +48,7 @@ def release(tmp_path_factory):
 
 
 def test_an_old_trainer_is_never_hired_for_a_later_job_and_is_paid_for_one_that_needs_it(
-    release, caplog
+    release, recwarn
 ):
     with QuickNetwork(servers=3, trainers=2) as network, release.daemon("trainer", network) as old:
         client, chain = network.client(), Connection(network.rpc_url)
@@ -61,7 +61,7 @@ def test_an_old_trainer_is_never_hired_for_a_later_job_and_is_paid_for_one_that_
         assert old not in result.payouts and not result.slashed
         assert chain.request("eth_getTransactionCount", [old, "latest"]) == sent  # it never applied
         assert said((network.home / "old-trainer" / "log").read_text().splitlines(), "no seat")
-        assert not said(caplog.messages, "execution version")
+        assert not said([str(each.message) for each in recwarn], "execution version")
 
         for mode in ("local-steps", "gradient"):
             run = client.submit(small_job(pipelines=3, audit_rate=1, mode=mode))
@@ -69,13 +69,15 @@ def test_an_old_trainer_is_never_hired_for_a_later_job_and_is_paid_for_one_that_
             assert (result.status, notice_of(on_chain(run)).execution_version) == ("completed", 1)
             assert {each.verdicts[old] for each in result.rounds} <= {"accepted", "outranked"}
             assert old in result.payouts and not result.slashed
-        assert said(caplog.messages, "execution version 1", f"trainer {old}")
+        assert said(
+            [str(each.message) for each in recwarn], "execution version 1", f"trainer {old}"
+        )
 
 
 def test_an_old_client_trains_on_new_nodes_and_gets_what_a_new_one_gets(release, network, tmp_path):
     results = {}
-    for mode in ("gradient", "local-steps"):
-        run = network.client().submit(small_job(mode=mode))
+    for mode, settings in (("gradient", {}), ("local-steps", {"optimizer_state": "reset"})):
+        run = network.client().submit(small_job(mode=mode, **settings))
         results[mode] = run.wait(PATIENCE_SECONDS)
     later = run.fetch(tmp_path / "later")
 
@@ -89,7 +91,7 @@ def test_an_old_client_trains_on_new_nodes_and_gets_what_a_new_one_gets(release,
         assert (checked.problems, checked.rerun) == ((), checked.segments)
 
 
-def test_a_new_client_trains_and_predicts_on_a_network_of_old_nodes(release, tmp_path, caplog):
+def test_a_new_client_trains_and_predicts_on_a_network_of_old_nodes(release, tmp_path, recwarn):
     with release.running(OLD_NETWORK) as network:
         rpc_url, contract = json.loads(network.stdout.readline())
         with Client(rpc_url, contract) as client:
@@ -101,4 +103,4 @@ def test_a_new_client_trains_and_predicts_on_a_network_of_old_nodes(release, tmp
             torch.testing.assert_close(client.predict(model, rows), model(rows).detach())
         network.stdin.close()
         network.wait(PATIENCE_SECONDS)
-    assert said(caplog.messages, "execution version 1", "need a newer TDML")
+    assert said([str(each.message) for each in recwarn], "execution version 1", "need a newer TDML")

@@ -15,8 +15,8 @@ def test_two_runs_of_one_job_give_one_digest(client):
     assert_books_balance(first)
 
 
-def test_one_round_of_one_pipeline_is_a_plain_loop(client):
-    job = small_job(pipelines=1, rounds=1, steps_per_round=20)
+def test_a_job_that_does_not_say_how_many_pipelines_is_a_plain_loop(client):
+    job = small_job(pipelines=None, rounds=4, steps_per_round=5)
     trained, trial = client.submit(job).wait().state_dict, Trial(job)
     assert largest_move(trial, trained) > 0.1
     torch.testing.assert_close(trained, dict(trial.plain_loop()), rtol=0, atol=1e-5)

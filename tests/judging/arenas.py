@@ -11,7 +11,8 @@ from tests.end_to_end.jobs import small_job
 
 @cache
 def _prepared(stages, pipelines):
-    return Arena(small_job(stages=stages, pipelines=pipelines, audit_rate=0.25))
+    top_k = min(pipelines, 3)
+    return Arena(small_job(stages=stages, pipelines=pipelines, top_k=top_k, audit_rate=0.25))
 
 
 def arena(stages=1, pipelines=4, **notice):

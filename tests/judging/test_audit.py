@@ -14,7 +14,6 @@ from tdml.proof.sampling import audit_count, draw_seed, draw_segments
 from tdml.proof.trace import Envelope, Leaf
 from tdml.protocol.reasons import Reason
 from tdml.protocol.terms import Verdict
-from tdml.training.updates import Update
 from tests.judging.arenas import arena, played, reasons, three_stages
 
 SOUND = [Reason.AGGREGATED] * 3
@@ -32,7 +31,7 @@ BLOBS = {
     "not tensors": lambda tensors: b"not tensors",
     "no tensors": lambda tensors: pack({}),
     "a tensor over": lambda tensors: pack(tensors | {"extra": torch.zeros(1)}),
-    "other shapes": lambda tensors: pack({name: v[:1] for name, v in tensors.items()}),
+    "other shapes": lambda tensors: pack({name: v[None] for name, v in tensors.items()}),
     "other dtypes": lambda tensors: pack({name: v.double() for name, v in tensors.items()}),
     "infinite": lambda tensors: pack({name: v + torch.inf for name, v in tensors.items()}),
 }
@@ -49,7 +48,7 @@ def tampered(where, change, stage=0):
 
 
 def ending_in(delivery, parts):
-    update = Update(parts)
+    update = structs.replace(delivery.update, parts=parts)
     leaves = (*delivery.leaves[:-1], Leaf(digest_record(update)))
     return structs.replace(delivery, leaves=leaves, update=update)
 
@@ -90,6 +89,22 @@ def test_a_malformed_checkpoint_is_fraud_once_it_is_opened(flaw):
     assert auditor.audit(attempt.seat(0), [1]).failure is Reason.REPLAY_MISMATCH
     if flaw != "a tensor over":  # which a restore passes over, so that the segment is sound
         assert auditor.audit(attempt.seat(0), [2]).failure is Reason.REPLAY_MISMATCH
+
+
+def test_an_update_that_binds_no_state_is_a_malformed_trace():
+    def change(delivery, blobs):
+        bare = structs.replace(delivery, update=structs.replace(delivery.update, carried=None))
+        return ending_in(bare, delivery.update.parts)
+
+    assert reasons(tampered(arena(audit_rate=0), change)) == [Reason.MALFORMED_TRACE, *SOUND]
+
+
+def test_a_claim_to_outweigh_the_others_is_replayed_whatever_the_draw():
+    def change(delivery, blobs):
+        heavy = structs.replace(delivery.update, count=2 * delivery.update.count)
+        return ending_in(structs.replace(delivery, update=heavy), heavy.parts)
+
+    assert reasons(tampered(arena(audit_rate=0), change)) == [Reason.REPLAY_MISMATCH, *SOUND]
 
 
 def test_messages_out_of_order_are_a_malformed_trace():

@@ -4,6 +4,7 @@ import torch
 
 from tdml.core.blobs import MemoryBlobs
 from tdml.graph.planning.plan import Machine
+from tdml.judging.combiner import score_model
 from tdml.judging.context import Stores
 from tdml.modes.local_sgd.aggregate import aggregate
 from tdml.modes.placement import plan_for
@@ -40,22 +41,26 @@ def job_for(case, rows=16, **settings):
 
 
 class Trial:
-    def __init__(self, job):
+    def __init__(self, job, pipelines=1):
         self.job, self.blobs = job, MemoryBlobs()
-        self.prepared = prepare(job, Target(job.pipelines), lambda _: self.blobs)
+        self.prepared = prepare(job, Target(job.pipelines or pipelines), lambda _: self.blobs)
         self.spec = self.prepared.spec
 
     def cuts(self, stages):
         plan = plan_for(self.spec, stages, [Machine(2**60, 1)] * stages)
         return tuple(stage.stop for stage in plan.stages)
 
-    def tasks(self, stages=1, *, round=1, pipeline=0, model=None, work=None):
+    def tasks(self, stages=1, *, round=1, pipeline=0, model=None, work=None, before=()):
+        """`before` are the pipeline's deliveries in the round before."""
         model, cuts = model or self.prepared.model_digest, self.cuts(stages)
-        stores = (self.blobs, self.blobs, work or self.blobs)
-        return [
-            Task(self.spec, Assignment(round, pipeline, stage, cuts, model), *stores)
+        carries = before and self.spec.recipe.carry_state
+        previous = [each.gradient_hash for each in before] if carries else [None] * stages
+        places = (
+            Assignment(round, pipeline, stage, cuts, model, previous_update=previous[stage])
             for stage in range(stages)
-        ]
+        )
+        stores = (self.blobs, self.blobs, work or self.blobs)
+        return [Task(self.spec, place, *stores, carried=self.blobs) for place in places]
 
     def deliveries(self, stages=1, **place):
         work = [StageRound(task) for task in self.tasks(stages, **place)]
@@ -63,16 +68,20 @@ class Trial:
 
     def train(self, stages=1):
         """The state dict after every round of the job, with every pipeline accepted."""
-        model = self.prepared.model_digest
-        for round in range(1, self.job.rounds + 1):
+        model, last = self.prepared.model_digest, {}
+        for round in range(1, self.spec.recipe.rounds + 1):
             work, updates = MemoryBlobs(), {}
-            for pipeline in range(self.job.pipelines):
+            for pipeline in range(len(self.spec.shards)):
                 place = {"round": round, "pipeline": pipeline, "model": model, "work": work}
-                handed_in = self.deliveries(stages, **place)
+                handed_in = self.deliveries(stages, before=last.get(pipeline), **place)
                 updates[pipeline] = {n: d for s in handed_in for n, d in s.update.parts.items()}
+                last[pipeline] = handed_in
             stores = Stores(models=self.blobs, artifacts=work, shards={}, folds=self.blobs)
             losses, notice = dict.fromkeys(updates, 0.0), self.prepared.notice
-            _, model = aggregate(self.spec, notice, model, losses, updates, stores, self.blobs)
+            counts = {pipeline: each[-1].update.count or 0 for pipeline, each in last.items()}
+            counts = counts if len(set(counts.values())) > 1 else None
+            job = self.spec, notice, round, model
+            _, model = aggregate(*job, losses, updates, stores, self.blobs, counts)
         return self.state_dict(model)
 
     def state_dict(self, model=None):
@@ -80,12 +89,18 @@ class Trial:
         tensors = read_parts(self.spec.parts, snapshot, self.blobs)
         return {key: tensors[each.name] for each in self.spec.program.tensors for key in each.keys}
 
+    def score(self):
+        """The starting model's, on all of the validation rows."""
+        stores, folds = Stores(self.blobs, self.blobs, {}, self.blobs), range(len(self.spec.folds))
+        return score_model(self.spec, self.prepared.model_digest, folds, stores, "cpu")
+
     def plain_loop(self, scheduler=None):
         """Train the job's own model with its own optimizer, over pipeline 0's batches."""
         job, reader = self.job, StageRound(self.tasks()[0])
-        job.model.train()
-        for step in range(job.rounds * job.steps_per_round):
-            if step % job.steps_per_round == 0:
+        if not job.model.training:
+            job.model.train()
+        for step in range(self.spec.recipe.total_steps):
+            if job.optimizer_state == "reset" and step % job.steps_per_round == 0:
                 job.optimizer.state.clear()
             job.optimizer.zero_grad()
             self.plain_loss(reader.batch(step)).backward()

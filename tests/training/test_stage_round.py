@@ -7,7 +7,7 @@ import pytest
 import torch
 from torch.optim import SGD, Adam, AdamW, lr_scheduler
 
-from tdml.training.data import read_in_order
+from tdml.training.data import join, read_in_order
 from tdml.training.evaluation import evaluate
 from tdml.training.parts import Snapshot
 from tdml.training.stage_round import StageRound
@@ -126,9 +126,8 @@ def test_each_kind_of_model_trains_and_scores_as_in_plain_pytorch(name):
     parts = Snapshot.read(trial.prepared.model_digest, blobs).parts
     score = evaluate(spec, lambda n: spec.parts[n].read(parts[n], blobs), spec.folds, blobs)
     job.model.eval()
-    folds = [batch for fold in spec.folds for batch in read_in_order(fold, blobs, 8)]
-    losses = [trial.plain_loss(batch).item() for batch in folds]
-    assert score.loss == pytest.approx(sum(losses) / len(losses), rel=1e-5)
+    rows = join([batch for fold in spec.folds for batch in read_in_order(fold, blobs, 8)])
+    assert score.loss == pytest.approx(trial.plain_loss(rows).item(), rel=1e-5)
 
 
 @pytest.mark.parametrize("outer_momentum", [0, 0.9])

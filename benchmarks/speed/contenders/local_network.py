@@ -57,6 +57,7 @@ def _job(workload: Workload) -> "Job":
         pipelines=workload.pipelines,
         stages=workload.stages,
         compression=workload.compression,
+        optimizer_state="reset",  # as the peers do
     )
 
 

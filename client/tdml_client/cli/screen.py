@@ -3,6 +3,7 @@
 import json
 import logging
 import math
+import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from decimal import Decimal
@@ -30,6 +31,8 @@ class Screen:
         handler, log = _Warnings(self), logging.getLogger("tdml")
         log.addHandler(handler)
         click.get_current_context().call_on_close(lambda: log.removeHandler(handler))
+        click.get_current_context().with_resource(warnings.catch_warnings())
+        warnings.showwarning = lambda message, *_, **__: self.say((str(message), "yellow"))
 
     def say(self, *pieces: str | tuple[str, str]) -> None:
         """One line. A piece is text, or text and its style."""

@@ -6,7 +6,7 @@ ADVERSARIES = {
     Role.TRAINER: (
         *("zero", "mean-shift", "gaussian", "sign-flip", "scale", "nan", "alie", "ipm", "copy"),
         *("label-flip", "backdoor", "lazy", "one-segment", "one-segment-alie", "last-segment"),
-        *("false-profile", "bad-activations", "bad-gradients", "two-faced"),
+        *("false-profile", "bad-activations", "bad-gradients", "two-faced", "forged-state"),
         *("silent", "slow", "stonewall", "equivocate"),
     ),
     Role.SERVER: (

@@ -184,6 +184,20 @@ class SwappedEndRound(_Cheat):
         return twin.write_update(blobs)
 
 
+class ForgedStateRound(_Cheat):
+    """Hands in an honest update, and ends with an optimizer state that spoils the next one.
+
+    It does so once, so that the round which does the harm replays faithfully.
+    """
+
+    def ending_state(self) -> Tensors:
+        honest = super().ending_state()
+        if self.task.assignment.previous_update:
+            return honest
+        momenta = ("momentum_buffer/", "exp_avg/")
+        return {key: -100 * v if key.startswith(momenta) else v for key, v in honest.items()}
+
+
 class LazyRound(_Cheat):
     """Skips every other segment."""
 
@@ -275,6 +289,7 @@ ROUNDS: dict[str, Callable[..., StageRound]] = {
     "one-segment": partial(PoisonedRound, _plant_backdoor, True),
     "one-segment-alie": ShiftedOnceRound,
     "last-segment": SwappedEndRound,
+    "forged-state": ForgedStateRound,
     "lazy": LazyRound,
     "false-profile": CoarseRound,
     "bad-activations": partial(NoisyNeighbourRound, 1),

@@ -9,6 +9,7 @@ from functools import partial
 from tdml.chain.contracts import Contracts
 from tdml.chain.sender import Sender
 from tdml.core import AbandonedError, StorageError, TdmlError, digest_of, encode
+from tdml.judging.carried_state import starting_blobs
 from tdml.judging.context import RoundContext
 from tdml.judging.report import Enrolment
 from tdml.proof.profile import Profile
@@ -16,7 +17,7 @@ from tdml.proof.trace import Delivery, first_leaf
 from tdml.protocol.commitment import SignedCommitment
 from tdml.protocol.metadata import cuts_of
 from tdml.protocol.state import AttemptState, JobState, Seat
-from tdml.rpc.errors import retry_while
+from tdml.rpc.errors import RefusedError, retry_while
 from tdml.services import messages
 from tdml.services.job_vaults import work_name
 from tdml.storage.store import read_record
@@ -111,6 +112,8 @@ class SeatSession:
         for attempt in history[self._swept_attempts :]:
             with contextlib.suppress(StorageError):  # what is left goes at settlement
                 self.remote.vaults.store.delete_prefix(work_name(attempt))
+                if attempt.outcome and attempt.outcome.advanced:
+                    self.remote.vaults.drop_old_states(attempt)
         self._swept_attempts = len(history)
 
     def open(self, attempt: AttemptState) -> AttemptState | None:
@@ -190,6 +193,11 @@ class SeatSession:
             if delivery := self._stored_delivery(attempt):
                 inputs[:] = delivery.inputs(range(len(delivery.leaves) - 1))
                 self.remote.upload(attempt, inputs)
+                seat, context = attempt.seat(node.address), self.remote.context(attempt)
+                if seat and not context.mode.private_rows:  # the state would tell of its rows
+                    for digest in starting_blobs(context, seat):
+                        with contextlib.suppress(RefusedError):  # it was not asked for
+                            self.remote.upload(attempt, [digest])
 
         def try_to() -> None:
             with contextlib.suppress(TdmlError):

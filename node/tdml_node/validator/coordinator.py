@@ -159,7 +159,10 @@ class JobCoordinator:
         executor.run(validate_spec, spec, job.terms, notice, node.settings.memory_bytes)
         needed = {shard_name(number): shard.digests for number, shard in enumerate(spec.shards)}
         needed[FOLDS] = [digest for fold in spec.folds for digest in fold.digests]
-        needed[MODELS] = held.record(MODELS, job.model, Snapshot).digests
+        snapshot = held.record(MODELS, job.model, Snapshot)
+        if snapshot.format_version() > spec.execution_version:  # old trainers must read it
+            raise FormatError("The job's model is laid out for a later execution version.")
+        needed[MODELS] = snapshot.digests
         for name, digests in needed.items():
             if not all(digest in vaults[name] for digest in digests):
                 raise FormatError(f"The upload lacks blobs of its {name}. Submit the job again.")

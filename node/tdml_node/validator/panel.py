@@ -4,7 +4,7 @@ import logging
 from functools import partial
 
 from tdml.core import StorageError, TdmlError
-from tdml.judging.review import disputed_shards, hear
+from tdml.judging.review import disputed_shards, hear, reopen
 from tdml.proof.executor import Executor, WorkerError
 from tdml.protocol.state import AppealState, JobState
 from tdml.protocol.terms import Ruling
@@ -42,9 +42,7 @@ def _weigh(remote: RemoteJob, executor: Executor, job: JobState, appeal: AppealS
     context = remote.context(attempt)
     # The graph is a stranger's, and the validator that passed it is the one on trial.
     executor.run(validate_spec, context.spec, job.terms, context.notice)
-    report = remote.report(attempt.outcome.report)
-    remote.fetch_model(attempt.start_model)
-    remote.fetch_updates(attempt, report)
+    _, report = remote.fetch_round(attempt, attempt.outcome.report)
     for shard in disputed_shards(remote.spec, job, appeal):
         remote.fetch_shard(shard)
-    return hear(context, appeal, report, executor)
+    return hear(context, appeal, report, executor, partial(reopen, job, remote.fetch_round))

@@ -19,7 +19,6 @@ from tdml.rpc import Listener
 from tdml.rpc.errors import NotYetError, RefusedError
 from tdml.rpc.transfer import serve_blobs
 from tdml.services import messages
-from tdml.services.job_vaults import work_name
 from tdml.storage.vault import Vault
 from tdml.wallet import Address
 from tdml_node.runtime.access import by_latest_block, open_seat
@@ -73,7 +72,7 @@ class ValidatorService:
                     raise RefusedError(f"Round {attempt.round} of job {job.id} is not open.")
                 domain, stores = self.node.contracts.domain, held.vaults.stores(attempt)
                 context = RoundContext(domain, job.id, notice, held.spec, attempt, stores)
-                uploads = RoundUploads(self.node, context, held.vaults[work_name(attempt)])
+                uploads = RoundUploads(self.node, context, held.vaults)
                 self._uploads[job.id] = uploads
             return uploads
 

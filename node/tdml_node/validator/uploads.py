@@ -3,16 +3,20 @@
 import logging
 import threading
 from collections.abc import Callable, Collection
+from dataclasses import replace
 from functools import partial
 
-from tdml.core import Digest, encode
+from tdml.core import Digest, decode, encode
+from tdml.core.blobs import JoinedBlobs
 from tdml.judging.context import RoundContext
 from tdml.judging.report import Report
+from tdml.judging.review import reopen
+from tdml.judging.sources import ClosedRound
 from tdml.proof.trace import Delivery
 from tdml.protocol.state import AttemptState, Seat
 from tdml.rpc.errors import RefusedError
+from tdml.services.job_vaults import REPORTS, JobVaults, work_name
 from tdml.storage.store import read_record
-from tdml.storage.vault import Vault
 from tdml.wallet import Address
 from tdml_node.runtime.node import Node
 from tdml_node.validator.local_faults import retry_local_faults
@@ -28,8 +32,12 @@ _log = logging.getLogger(__name__)
 class RoundUploads:
     """The auditor's `EvidenceSource`. A delivery is on the disk before it is acknowledged."""
 
-    def __init__(self, node: Node, context: RoundContext, vault: Vault) -> None:
-        self.context, self.vault = context, vault
+    def __init__(self, node: Node, context: RoundContext, vaults: JobVaults) -> None:
+        self.context, self._vaults = context, vaults
+        self.vault = vault = vaults[work_name(context.attempt)]
+        self._scratch = vaults[f"{work_name(context.attempt)}/earlier"].unsynced()
+        """What replays of earlier rounds leave behind."""
+        self._requested: set[Digest] = set()
         self.stalled: dict[Address, float] = {}
         """When each trainer last said that it was waiting for another stage."""
         self._node = node
@@ -98,6 +106,15 @@ class RoundUploads:
     def challenge(self, seat: Seat, digests: Collection[Digest]) -> bool:
         return self._ask(self._challenge, seat.address, digests)
 
+    def earlier_round(self, number: int) -> ClosedRound | None:
+        return reopen(self._node.job(self.context.job), self._read_round, number)
+
+    def _read_round(self, attempt: AttemptState, report: Digest) -> tuple[RoundContext, Report]:
+        stores = self._vaults.stores(attempt)
+        stores = replace(stores, artifacts=JoinedBlobs(self._scratch, stores.artifacts))
+        context = replace(self.context, attempt=attempt, stores=stores)
+        return context, decode(self._vaults[REPORTS].get(report), Report)
+
     def _ask(self, how: _Asking, address: Address, digests: Collection[Digest]) -> bool:
         with self._asking[address]:
             return retry_local_faults(self._node, self.context.job, partial(how, address, digests))
@@ -132,8 +149,8 @@ class RoundUploads:
         return answered()
 
     def prune(self, report: Report) -> None:
-        """Delete the checkpoints and inputs that no appeal or receipt can need."""
-        kept, opened = set(), set()
+        """Delete the checkpoints, inputs and states that no appeal or receipt can need."""
+        kept, opened = set(), set(self._requested)
         for finding in report.findings:
             if finding.delivery and (delivery := self._complete.get(finding.address)):
                 kept |= {finding.delivery, *finding.evidence(delivery)}
@@ -142,6 +159,9 @@ class RoundUploads:
                 self.vault.store.delete(f"from-{finding.address}")
         for digest in opened - kept:
             self.vault.delete(digest)
+        self._scratch.store.delete_prefix()
+        if report.advanced:
+            self._vaults.drop_old_states(self.context.attempt)
 
     def _note(self, address: Address, delivery: Delivery) -> None:
         with self._lock:
@@ -153,4 +173,5 @@ class RoundUploads:
         with self._lock:
             self._heard_request.discard(address)
             self._pending[address] = list(digests)
+            self._requested.update(digests)
         self._node.watch.notify()

@@ -12,6 +12,7 @@ from tdml.chain.v1 import events
 from tdml.core import FormatError
 from tdml.protocol import state
 from tdml.protocol.commitment import Commitment, SignedCommitment
+from tdml.protocol.continuity import previous_updates
 from tdml.protocol.terms import Verdict
 from tdml.wallet import Address
 
@@ -178,15 +179,17 @@ def _settled(event: events.JobSettled, job: state.JobState, at: state.Stamp) -> 
 
 
 def _opened(event: events.RoundOpened, job: state.JobState, at: state.Stamp) -> state.JobState:
+    pipelines = tuple(job.pipelines[index] for index in set_bits(event.pipelines))
     attempt = state.AttemptState(
         round=event.round,
         attempt=event.attempt,
-        pipelines=tuple(job.pipelines[index] for index in set_bits(event.pipelines)),
+        pipelines=pipelines,
         start_model=job.model,
         secret_hash=event.secret_hash,
         commit_deadline=event.commit_deadline,
         judge_deadline=event.deadline,
         opened=at,
+        previous_updates=previous_updates(job.completion_of(event.round - 1), pipelines),
     )
     return replace(job, status=state.JobStatus.TRAINING, deadline=event.deadline, current=attempt)
 

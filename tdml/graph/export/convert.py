@@ -4,7 +4,7 @@ import math
 import operator as python
 from collections.abc import Collection, Mapping, Sequence
 from functools import reduce
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, fx
@@ -38,23 +38,34 @@ _FIXED_SHAPES = (
 )
 
 
+class Traced(NamedTuple):
+    """What the tracer knows of a tensor."""
+
+    dtype: torch.dtype
+    row_dimensions: int
+    """How many of its sizes follow the batch's."""
+    single: bool
+    """Whether it is one number."""
+
+
 def convert(
     module: fx.GraphModule, inputs: Sequence[Value], row_symbols: Collection[Any]
-) -> tuple[tuple[Node, ...], list[Result]]:
-    """The traced module's nodes and its results. `inputs` stand for its placeholders."""
+) -> tuple[tuple[Node, ...], list[Result], dict[Value, Traced]]:
+    """The traced module's nodes, results and tensors. `inputs` stand for its placeholders."""
     converter = _Converter(row_symbols)
     returned = converter.inline(module, inputs, no_grad=False, autocast=False)
     results = [
         item if isinstance(item, Result) else converter.add(Node("clone.default", {"self": item}))
         for item in returned
     ]
-    return tuple(converter.nodes), results
+    return tuple(converter.nodes), results, converter.tensors
 
 
 class _Converter:
     def __init__(self, row_symbols: Collection[Any]) -> None:
         self._row_symbols = row_symbols
         self.nodes: list[Node] = []
+        self.tensors: dict[Value, Traced] = {}
 
     def inline(
         self, module: fx.GraphModule, inputs: Sequence[Any], *, no_grad: bool, autocast: bool
@@ -71,6 +82,7 @@ class _Converter:
                 except FormatError as error:
                     layer = _layer(node) or "model"
                     raise JobError(f"Cannot export layer {layer!r}. {error}") from None
+            self._note(known.get(node), node.meta.get("val"))
         (results,) = module.graph.output_node().args
         return [_argument(result, known) for result in _listed(results)]
 
@@ -121,7 +133,16 @@ class _Converter:
             if found != dtype and found in (torch.float32, torch.bfloat16, torch.float16):
                 args = {"self": known[source], "dtype": _argument(dtype, known)}
                 casts[source] = self.add(Node("_to_copy.default", args, _layer(node), no_grad))
+                self._note(casts[source], source.meta["val"])
         return casts
+
+    def _note(self, value: object, example: Any) -> None:
+        if isinstance(value, Value) and isinstance(example, Tensor):
+            shape: Any = example.shape
+            sizes = (internals.expression_of(n) for n in shape if isinstance(n, torch.SymInt))
+            varying = sum(not size.is_Number for size in sizes)
+            single = not varying and example.numel() == 1
+            self.tensors[value] = Traced(example.dtype, varying, bool(single))
 
     def add(self, node: Node) -> Result:
         self.nodes.append(node)

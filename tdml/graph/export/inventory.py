@@ -33,6 +33,7 @@ class Inventory:
         for name, tensor in (*model.named_parameters(), *model.named_buffers()):
             self.add(name, tensor)
         self.parameters = {name for name, _ in model.named_parameters()}
+        self.buffers = {name for name, _ in model.named_buffers()}
         for key, tensor in model.state_dict(keep_vars=True).items():
             self.keys[self.add(key, tensor)].append(key)
         for path, parameter in objective.named_parameters():

@@ -3,15 +3,42 @@
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
 from tdml.core import JobError
 
 Loss = Callable[..., Tensor]
 
 LOSS_LAYER = "(loss)"
-_TARGET_NAMES = ("labels", "label", "target")
+TARGET_NAMES = ("labels", "label", "target")
 _PREDICTION_NAMES = ("logits", "output", "prediction", "sample", "last_hidden_state")
+_INDEX_ARGUMENTS: dict[Callable[..., Any], tuple[int, str]] = {
+    F.cross_entropy: (1, "target"),
+    F.nll_loss: (1, "target"),
+    F.multi_margin_loss: (1, "target"),
+    F.one_hot: (0, "tensor"),
+    F.embedding: (0, "input"),
+}
+_NARROW = (torch.uint8, torch.int8, torch.int16, torch.uint16, torch.int32, torch.uint32)
+
+
+class _WideLabels(TorchFunctionMode):
+    """Casts labels and indices to int64, which is exact, where PyTorch wants that."""
+
+    def __torch_function__(
+        self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
+    ) -> Any:
+        args, kwargs = list(args), dict(kwargs or {})
+        if func in _INDEX_ARGUMENTS:
+            place, name = _INDEX_ARGUMENTS[func]
+            given: Any = args if place < len(args) else kwargs
+            key = place if given is args else name
+            if getattr(given[key], "dtype", None) in _NARROW:
+                given[key] = given[key].long()
+        return func(*args, **kwargs)
 
 
 class Objective(nn.Module):
@@ -25,10 +52,19 @@ class Objective(nn.Module):
         self.columns, self.keywords, self.scored = tuple(columns), keywords, scored
         self.target = None if loss is None else _target(self.columns, keywords)
 
+    def left_in_eval(self) -> list[nn.Module]:
+        """The modules that stay in eval mode in training, as they would in the user's loop.
+
+        A model that is itself in eval mode, as `from_pretrained` gives it, is trained as a whole.
+        """
+        roots = [each for each in self.children() if each is not self.model or each.training]
+        return [module for root in roots for module in root.modules() if not module.training]
+
     def forward(self, *columns: Tensor) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
         """The outputs, and the buffers that were assigned to, which a trace alone would lose."""
         before = dict(self.named_buffers())
-        outputs = self._outputs(columns)
+        with _WideLabels():
+            outputs = self._outputs(columns)
         assigned = {
             path: new
             for path, new in self.named_buffers()
@@ -66,7 +102,7 @@ class Objective(nn.Module):
 
 
 def _target(columns: tuple[str, ...], keywords: bool) -> str:
-    targets = [name for name in _TARGET_NAMES if name in columns] if keywords else columns[-1:]
+    targets = [name for name in TARGET_NAMES if name in columns] if keywords else columns[-1:]
     if not targets or len(columns) < 2:
         raise JobError(
             f"A loss needs inputs and a target, and the data has only the columns {list(columns)}. "

@@ -23,6 +23,7 @@ def prepared_for_export(objective: Objective, train: bool) -> Iterator[None]:
     with ExitStack() as stack:
         stack.enter_context(torch.random.fork_rng(devices=[]))
         _silence(stack)
+        stack.enter_context(torch.autocast("cpu", enabled=False))  # the caller's is not the model's
         copies = {id(buffer): buffer.clone() for buffer in objective.buffers()}
         for module in objective.modules():
             stack.enter_context(patch.dict(vars(module)))
@@ -32,7 +33,10 @@ def prepared_for_export(objective: Objective, train: bool) -> Iterator[None]:
                 config: Any = module.config  # `patch.object` would fail on a property or a dict
                 stack.callback(setattr, config, "use_cache", config.use_cache)
                 config.use_cache = False
+        left_in_eval = objective.left_in_eval()
         objective.train(train)
+        for module in left_in_eval:
+            module.training = False
         skip_value_checks(stack)
         _keep_len_symbolic(stack, objective)
         yield

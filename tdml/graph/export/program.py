@@ -8,19 +8,25 @@ from msgspec.structs import replace
 from torch import Tensor, nn
 from torch.export.graph_signature import InputKind, OutputKind
 
-from tdml.core import FormatError, JobError
+from tdml.core import FormatError, JobError, warn
 from tdml.core.tensors import TensorSpec
+from tdml.core.versions import EXECUTION_VERSIONS
+from tdml.graph.buffers import merge_rule
 from tdml.graph.check import check_program
-from tdml.graph.export.compare import Comparison
+from tdml.graph.export.compare import Comparison, is_small
 from tdml.graph.export.convert import convert
 from tdml.graph.export.inventory import Inventory, check_portable
-from tdml.graph.export.objective import Loss, Objective
+from tdml.graph.export.loss_terms import LossTerms
+from tdml.graph.export.objective import TARGET_NAMES, Loss, Objective
+from tdml.graph.export.python_state import preserved, variables_of
 from tdml.graph.export.rewrite import assigning, without_dead_nodes, writing_to_copies
-from tdml.graph.export.tracing import Trace, run_eagerly, trace
+from tdml.graph.export.side_effects import check_side_effects
+from tdml.graph.export.tracing import Trace, trace
 from tdml.graph.flow import Flow
-from tdml.graph.ir import Column, Graph, Input, Program, Role, State, StateTensor, Value
+from tdml.graph.ir import Column, Graph, Input, Program, Result, Role, State, StateTensor, Value
 from tdml.graph.planning.cuts import choose_cuts
 from tdml.graph.planning.dry_run import dry_run
+from tdml.graph.weighting import counts_in
 
 
 def export(
@@ -31,6 +37,7 @@ def export(
     keywords: bool,
     train: bool = True,
     scored: bool = False,
+    execution_version: int = EXECUTION_VERSIONS[-1],
 ) -> tuple[Program, dict[str, Tensor]]:
     """The program for `model` under `loss`, and its state tensors by name.
 
@@ -42,28 +49,54 @@ def export(
     sample = _sample(batch)
     scored = scored or train or loss is not None
     objective = Objective(model, loss, list(sample), keywords=keywords, scored=scored)
-    state = Inventory(objective)
-    rows = len(next(iter(sample.values())))
-    training = trace(objective, list(sample.values()), True) if train else None
-    evaluation = trace(objective, list(sample.values()), False)
-    try:
-        train_graph = None if training is None else _graph(training, state, sample, True)
-        program = _assemble(train_graph, _graph(evaluation, state, sample, False), state, sample)
-        check_program(program)
-        if train_graph is not None:
-            program = _freeze_untrained(program, dry_run(program, train_graph, rows).trained)
-            train_graph = _with_cuts(program, train_graph, rows)
-        program = replace(program, train=train_graph, eval=_with_cuts(program, program.eval, rows))
-    except FormatError as error:
-        run_eagerly(objective, list(sample.values()), train)
-        raise JobError(f"Cannot export the model. {error}") from None
-    comparison = Comparison(objective, state, program, sample)
-    if training is not None and program.train is not None:
-        comparison.check_outputs(program.train, training.doubtful_rows)
-        if layers := training.custom_gradient_layers:
-            comparison.check_gradients(program.train, layers[0])
-    comparison.check_outputs(program.eval, {1} | evaluation.doubtful_rows)
+    state, modes = Inventory(objective), (True, False) if train else (False,)
+    with preserved(variables_of(objective)):
+        few = [column if is_small(objective) else column[:2] for column in sample.values()]
+        check_side_effects(objective, few, modes)
+        traces = {mode: trace(objective, list(sample.values()), mode) for mode in modes}
+        try:
+            program = _program(objective, traces, state, sample, execution_version)
+        except FormatError as error:
+            raise JobError(f"Cannot export the model. {error}") from None
+        comparison = Comparison(objective, state, program, sample)
+        if program.train is not None:
+            comparison.check_sizes(program.train, traces[True].doubtful_rows)
+            comparison.check_steps(program.train, traces[True].custom_gradient_layers)
+            _warn_of_eval_mode(objective)
+        comparison.check_sizes(program.eval, {1} | traces[False].doubtful_rows)
+        comparison.check_steps(program.eval, [])
+        if scored and execution_version > 1 and not program.coupled:
+            program = replace(program, coupled=comparison.couples_rows())
     return program, {tensor.name: state.tensors[tensor.name].detach() for tensor in program.tensors}
+
+
+def _program(
+    objective: Objective,
+    traces: Mapping[bool, Trace],
+    state: Inventory,
+    sample: dict[str, Tensor],
+    execution_version: int,
+) -> Program:
+    """`traces` are by whether they train."""
+    rows, weighted = len(next(iter(sample.values()))), objective.scored and execution_version > 1
+    made = {train: _graph(each, state, sample, train, weighted) for train, each in traces.items()}
+    training, (evaluation, terms) = made[True][0] if True in made else None, made[False]
+    program = _assemble(training, evaluation, state, sample)
+    check_program(program)
+    if training is not None:
+        program = _freeze_untrained(program, dry_run(program, training, rows).trained)
+        training = _with_cuts(program, training, rows)
+        _check_state_comes_back(program, state)
+    program = replace(program, train=training, eval=_with_cuts(program, evaluation, rows))
+    if terms is None:
+        return program
+    flow = Flow(training or evaluation)
+    return replace(
+        program,
+        tensors=tuple(replace(each, merge=merge_rule(flow, each.name)) for each in program.tensors),
+        target=_target(objective, terms, evaluation),
+        coupled=any(each.couples_rows for _, each in made.values() if each),
+    )
 
 
 def _sample(batch: Mapping[str, Tensor]) -> dict[str, Tensor]:
@@ -77,7 +110,9 @@ def _sample(batch: Mapping[str, Tensor]) -> dict[str, Tensor]:
     return {name: torch.cat([c.detach()] * (2 if len(c) == 1 else 1)) for name, c in batch.items()}
 
 
-def _graph(found: Trace, state: Inventory, sample: dict[str, Tensor], train: bool) -> Graph:
+def _graph(
+    found: Trace, state: Inventory, sample: dict[str, Tensor], train: bool, weighted: bool
+) -> tuple[Graph, LossTerms | None]:
     traced, columns = found.exported, iter(sample)
     inputs: list[Value] = []
     for spec in traced.graph_signature.input_specs:
@@ -93,13 +128,16 @@ def _graph(found: Trace, state: Inventory, sample: dict[str, Tensor], train: boo
         raise JobError("Cannot export layer 'model': it has effects besides its result.")
     layout = traced.call_spec.out_spec
     outputs, assigned = layout.unflatten(range(layout.num_leaves))
-    nodes, results = convert(traced.graph_module, inputs, found.row_symbols)
+    nodes, results, tensors = convert(traced.graph_module, inputs, found.row_symbols)
     graph = Graph(nodes, {name: results[place] for name, place in outputs.items()})
-    if train:
-        graph = assigning(graph, {State(state.by_path[p]): results[i] for p, i in assigned.items()})
+    stores: dict[Value, Result] = {State(state.by_path[p]): results[i] for p, i in assigned.items()}
+    learnt = [State(name) for name, tensor in state.tensors.items() if tensor.requires_grad]
+    terms = LossTerms(graph, tensors, {*learnt, *stores}) if weighted else None
+    graph, order = terms.with_terms() if terms else (graph, range(len(nodes)))
+    graph = assigning(graph, stores if train else {}, order)
     # Rows are never changed, and evaluating changes nothing at all.
     protected = [value for value in dict.fromkeys(inputs) if isinstance(value, Input) or not train]
-    return writing_to_copies(without_dead_nodes(graph), protected)
+    return writing_to_copies(without_dead_nodes(graph), protected), terms
 
 
 def _assemble(
@@ -145,4 +183,50 @@ def _freeze_untrained(program: Program, trained: frozenset[str]) -> Program:
 
 
 def _with_cuts(program: Program, graph: Graph, rows: int) -> Graph:
-    return replace(graph, cuts=choose_cuts(program, graph, rows))
+    """The last stage works out the loss's denominators ahead, so it holds the state behind them."""
+    flow = Flow(graph)
+    behind = flow.sources(graph.outputs[name] for name in counts_in(graph))
+    reading = (n for n in behind if any(isinstance(value, State) for value in flow.reads[n]))
+    last = next(reading, len(graph.nodes))
+    return replace(graph, cuts=tuple(c for c in choose_cuts(program, graph, rows) if c <= last))
+
+
+def _target(objective: Objective, terms: LossTerms, graph: Graph) -> str:
+    """The column that holds the labels, or an empty name."""
+    named = (name for name in TARGET_NAMES if objective.keywords and name in objective.columns)
+    uses = Flow(graph).uses
+    read = [name for name in objective.columns if Input(name) in uses]
+    last = read[-1] if len(read) > 1 and read[-1] == objective.columns[-1] else ""
+    return objective.target or next(named, None) or terms.label_column or last
+
+
+def _check_state_comes_back(program: Program, state: Inventory) -> None:
+    """Refuse what training would change, if the job or its result would then lose that."""
+    scored = Flow(program.eval).uses
+    learnt = (state.tensors[each.name] for each in program.tensors if each.role == "trainable")
+    addresses = {tensor.data_ptr() for tensor in learnt if tensor.numel()}
+    for each in program.tensors:
+        layer = each.name.rpartition(".")[0] or "model"
+        lost = each.role == "buffer" and not each.keys and each.name in state.buffers
+        if lost and State(each.name) in scored:
+            raise JobError(
+                f"Cannot export layer {layer!r}: training changes its buffer {each.name!r}, and a "
+                "state_dict would not bring that back. Register it with persistent=True."
+            )
+        if each.role != "trainable" and state.tensors[each.name].data_ptr() in addresses:
+            raise JobError(
+                f"Cannot export layer {layer!r}: {each.name!r} shares its memory with a parameter, "
+                "and would not follow it in a job. Read the parameter itself in forward."
+            )
+
+
+def _warn_of_eval_mode(objective: Objective) -> None:
+    left = set(objective.left_in_eval())
+    for name, module in objective.model.named_modules():
+        if module in left and any(each.requires_grad for each in module.parameters()):
+            return warn(
+                f"Layer {name!r} has weights to train, and is in eval mode. It will stay so, as it "
+                "would in your loop: no dropout, and no new BatchNorm statistics. If you did not "
+                "mean that, call model.train() first."
+            )
+    return None

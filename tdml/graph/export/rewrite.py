@@ -30,17 +30,18 @@ def writing_to_copies(graph: Graph, protected: Collection[Value]) -> Graph:
     return _rebuild(graph, range(len(graph.nodes)), changed, {})
 
 
-def assigning(graph: Graph, assigned: Mapping[Value, Result]) -> Graph:
+def assigning(graph: Graph, assigned: Mapping[Value, Result], order: Collection[int]) -> Graph:
     """The graph, with each new value stored in its buffer as soon as the old one has been read.
 
     Readers get a copy, because autograd may need the old value after it has been overwritten.
+    The nodes run in the given order.
     """
     flow = Flow(graph)
     stores: _Stores = {}
     for buffer, result in assigned.items():
         ready = max(result.node, flow.last_use(buffer), flow.writer(result) or 0)
         stores.setdefault(ready, []).append((buffer, result))
-    return _rebuild(graph, range(len(graph.nodes)), list(assigned), stores)
+    return _rebuild(graph, order, list(assigned), stores)
 
 
 def _rebuild(graph: Graph, kept: Collection[int], copied: list[Value], stores: _Stores) -> Graph:

@@ -1,7 +1,9 @@
 """Runs a user's model, eagerly or under `torch.export`, and says which layer fails if one does."""
 
+import inspect
 import traceback
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from types import FrameType
 from typing import Any
@@ -44,40 +46,20 @@ class Trace:
     """The layers that attach Python code to the backward pass."""
 
 
-def eager_gradients(objective: Objective, columns: list[Tensor], parameters: Named) -> Named:
-    with prepared_for_export(objective, train=True), torch.enable_grad():
-        return gradients(_call(objective, columns)["loss"], parameters)
+@contextmanager
+def eager(objective: Objective, train: bool) -> Iterator[None]:
+    """Inside, `call` runs the model step after step. None of that is left in the model."""
+    with prepared_for_export(objective, train):
+        with torch.enable_grad():
+            for attributes in map(vars, objective.modules()):
+                attributes |= {k: v.clone() for k, v in attributes.items() if type(v) is Tensor}
+        with torch.no_grad():
+            yield
 
 
-def gradients(loss: Tensor, parameters: Named) -> Named:
-    found = torch.autograd.grad(loss, list(parameters.values()), materialize_grads=True)
-    return dict(zip(parameters, found, strict=True))
-
-
-def run_eagerly(objective: Objective, columns: list[Tensor], train: bool) -> tuple[Named, Named]:
-    """The outputs, and the buffers as the run left them, by their paths in the objective."""
-    with prepared_for_export(objective, train), torch.no_grad():
-        modules = list(objective.modules())
-        for attributes in map(vars, modules):
-            attributes |= {k: v.clone() for k, v in attributes.items() if type(v) is Tensor}
-        before = _attribute_marks(modules)
-        saved = [internals.copy_buffers(module, Tensor.clone) for module in modules]
-        outputs = _call(objective, columns)
-        if _attribute_marks(modules) != before:
-            # A graph remembers only its buffers. If anything else matters, a second call differs.
-            for module, buffers in zip(modules, saved, strict=True):
-                internals.set_buffers(module, buffers)
-            outputs = _call(objective, columns)
-        return outputs, dict(objective.named_buffers())
-
-
-def _attribute_marks(modules: Sequence[torch.nn.Module]) -> list[tuple[int, int]]:
-    values = [value for module in modules for value in vars(module).values()]
-    return [(id(v), internals.write_count(v) if isinstance(v, Tensor) else 0) for v in values]
-
-
-def _call(objective: Objective, columns: list[Tensor]) -> Named:
+def call(objective: Objective, columns: Iterable[Tensor]) -> Named:
     torch.default_generator.manual_seed(CHECK_SEED)
+    torch.clear_autocast_cache()  # as leaving the outermost autocast would
     try:
         outputs: Named = objective(*(column.clone() for column in columns))[0]
     except JobError:
@@ -94,9 +76,10 @@ def trace(objective: Objective, columns: list[Tensor], train: bool) -> Trace:
     shapes = (tuple({0: Dim.AUTO} for _ in columns),)
     owners = (*objective.model.named_modules(), *objective.model.named_parameters())
     custom = [name or "model" for name, owner in owners if internals.has_backward_hooks(owner)]
+    custom += ["model"] * internals.has_global_backward_hooks()
 
     def notice() -> None:
-        custom.append(_layer(objective, reversed(list(traceback.walk_stack(None)))))
+        custom.append(layer_at(objective, inspect.currentframe()))
 
     try:
         with prepared_for_export(objective, train), prepared_for_tracer(notice):
@@ -105,8 +88,6 @@ def trace(objective: Objective, columns: list[Tensor], train: bool) -> Trace:
     except JobError:
         raise
     except Exception as error:
-        # A model that cannot run at all has a plainer story to tell.
-        run_eagerly(objective, columns, train)
         cause = next((v for k, v in _CAUSES.items() if k in str(error)), _summary(error))
         layer = _failing_layer(objective, error)
         raise JobError(f"Cannot export layer {layer!r}: {cause}") from error
@@ -138,6 +119,11 @@ def _is_open_ended(traced: ExportedProgram, size: Any) -> bool:
         return False
     bounds = traced.range_constraints[internals.expression_of(size)]
     return bool(bounds.lower <= 2 and bounds.upper >= _LARGE_BATCH_ROWS)
+
+
+def layer_at(objective: Objective, frame: FrameType | None) -> str:
+    """The innermost of the user's modules that is running at `frame`."""
+    return _layer(objective, reversed(list(traceback.walk_stack(frame))))
 
 
 def _failing_layer(objective: Objective, error: BaseException) -> str:

@@ -42,7 +42,7 @@ def choose_cuts(program: Program, graph: Graph, rows: int) -> tuple[int, ...]:
             cuts.append(min(options, key=lambda cut: (raw[cut], width_bytes[cut], -cut)))
 
     # Masks and positions accompany every layer alike, so only activations make a cut wide.
-    learnt = _downstream(flow, weights)
+    learnt = flow.downstream(weights)
     activations = totals_by_cut(count, [(span, value in learnt) for value, span in spans.items()])
     narrow = _without_bumps(cuts, activations)
     flops = [cost.flops for cost in costs]
@@ -53,18 +53,10 @@ def choose_cuts(program: Program, graph: Graph, rows: int) -> tuple[int, ...]:
     return _thinned(narrow if len(narrow) >= _ENOUGH_CUTS else cuts, load, width_bytes)
 
 
-def _downstream(flow: Flow, sources: Iterable[Value]) -> set[Value]:
-    reached = set(sources)
-    for index, values in enumerate(flow.reads):
-        if not reached.isdisjoint(values):
-            reached.add(Result(index))
-    return reached
-
-
 def _anchors(flow: Flow, weights: Iterable[State]) -> list[int]:
     """The model's nodes at which a weight, or something made from weights alone, meets the data."""
-    from_data = _downstream(flow, (value for value in flow.uses if isinstance(value, Input)))
-    from_weights = _downstream(flow, weights) - from_data
+    from_data = flow.downstream(value for value in flow.uses if isinstance(value, Input))
+    from_weights = flow.downstream(weights) - from_data
     return [
         index
         for index, node in enumerate(flow.graph.nodes)

@@ -14,7 +14,7 @@ from torch.overrides import TorchFunctionMode
 
 from tdml.core import JobError, derive_seed
 from tdml.core.tensors import whole
-from tdml.graph.ir import Graph, Program, State, Value
+from tdml.graph.ir import COUNT, FLOOR, TERM, Graph, Program, State, Value
 from tdml.graph.operators import values_in
 from tdml.graph.runtime.stage import Stage
 from tdml.graph.torch_internals import OpOverload
@@ -123,7 +123,21 @@ class DataParallelStage(Stage):
         rows: int,
         seed: int,
     ) -> dict[str, Tensor]:
-        parallel = rows >= 2 * dist.get_world_size()  # else every rank does it all, and one counts
+        arguments = state, columns, boundary, rows, seed
+        if rows >= 2 * dist.get_world_size() and (outputs := self._forward(*arguments, True)):
+            return outputs
+        return self._forward(*arguments, False)  # every rank does it all, and one counts
+
+    def _forward(
+        self,
+        state: Mapping[str, Tensor],
+        columns: Mapping[str, Tensor],
+        boundary: Mapping[str, Tensor],
+        rows: int,
+        seed: int,
+        parallel: bool,
+    ) -> dict[str, Tensor]:
+        """Nothing, if some rank's rows are all masked, so that its loss has no gradient."""
         batch, inputs = _RowSplit(rows, 0), {}
         for name, value in boundary.items():
             if parallel and (split := self._row_split(self.inputs, name, rows)):
@@ -135,7 +149,17 @@ class DataParallelStage(Stage):
             seed = derive_seed(seed, dist.get_rank())
         own = batch.own if parallel else rows
         outputs = super().forward(state, columns, inputs, own, seed)
+        counts = {n: value for n, value in outputs.items() if parallel and n.startswith(COUNT)}
+        if any(_summed((count == 0).long()) for count in counts.values()):
+            return {}
+        totals = {name: _summed(count) for name, count in counts.items()}
         for name, value in outputs.items():
+            if parallel and name.startswith((TERM, COUNT)):
+                count, floor = (kind + name.removeprefix(TERM) for kind in (COUNT, FLOOR))
+                divided = count in counts and floor not in outputs
+                share = float(counts[count] / totals[count]) if divided else 1
+                outputs[name] = _communicate(value * share, _summed, torch.clone)
+                continue
             split = None
             if parallel and name != "loss":
                 split = batch if name == "output" else self._row_split(self.outputs, name, rows)
@@ -226,6 +250,10 @@ class TensorParallelStage(Stage):
     def forward(self, *arguments: Any, **keywords: Any) -> dict[str, Tensor]:
         with _Gathering():
             return super().forward(*arguments, **keywords)
+
+    def peek(self, *arguments: Any, **keywords: Any) -> dict[str, Tensor]:
+        with _Gathering():
+            return super().peek(*arguments, **keywords)
 
     @torch.no_grad()
     def sync_gradients(self, state: Mapping[str, Tensor]) -> None:

@@ -1,7 +1,7 @@
 """Runs the nodes between two cuts of a graph, under ordinary autograd."""
 
 import threading
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import lru_cache
 from typing import Any
 
@@ -58,6 +58,7 @@ class Stage:
         self._state_names = [(name_of(State(name)), name) for name in self.tensors]
         self._column_names = [(name_of(Input(name)), name) for name in self.columns]
         self._calls: dict[int, list[Call]] = {}
+        self._peeks: dict[object, list[Call]] = {}
         self._dry_runs: dict[int, DryRun] = {}
 
     def prepare(self, name: str, tensor: Tensor) -> Tensor:
@@ -95,6 +96,20 @@ class Stage:
             self._calls[rows] = bind(self._flow, rows, device, slice(self.start, self.stop))
         interpret(self._calls[rows], values, run)
         return {name: values[key] for name, key in self._returned.items()}
+
+    @torch.no_grad()
+    def peek(
+        self, names: Sequence[str], state: Mapping[str, Tensor], batch: Mapping[str, Tensor]
+    ) -> dict[str, Tensor]:
+        """Some of the graph's outputs, from only the nodes behind them, in whichever stage."""
+        results, rows = [self._graph.outputs[n] for n in names], len(next(iter(batch.values())))
+        if (key := (rows, *names)) not in self._peeks:
+            nodes = self._flow.sources(results)
+            self._peeks[key] = [Call(self._flow, index, rows, self._device) for index in nodes]
+        values: Values = {name_of(State(name)): tensor for name, tensor in state.items()}
+        values |= {name_of(Input(name)): c.to(self._device) for name, c in batch.items()}
+        interpret(self._peeks[key], values)
+        return {name: values[name_of(result)] for name, result in zip(names, results, strict=True)}
 
     def sync_gradients(self, state: Mapping[str, Tensor]) -> None:
         """Call after a step's backward passes: a stage's ranks, if several, then agree on state."""

@@ -25,6 +25,7 @@ from tdml.protocol.state import Seat
 from tdml.protocol.terms import Terms
 from tdml.training.data import Batch, join
 from tdml.training.evaluation import Score, tally
+from tdml.training.partition import Partition
 from tdml.training.spec import Assignment, Cuts, Task
 from tdml.training.work import Tensors, Work
 
@@ -52,8 +53,9 @@ class _Placement(Placement):
     def probe(self, seat: Seat, cuts: Cuts) -> Probe:
         return Probe(cuts, seat.stage, self._batch_rows(range(len(self.spec.shards))))
 
-    def _last_batch_rows(self, rows: int) -> int:
-        return (rows - 1) % self.spec.recipe.batch_size + 1
+    def _epoch(self, rows: int) -> Partition:
+        size = self.spec.recipe.batch_size
+        return Partition(rows, -(-rows // size), size)
 
 
 class _Combiner(Combiner):
@@ -80,7 +82,7 @@ class _Combiner(Combiner):
 
 
 class BatchInference(Mode):
-    label, first_version = "a map job", 1
+    label, first_version, single_by_default = "a map job", 1, False
     settings = frozenset({"stages", "audit_rate"})
     placement_type, combiner_type, config_type = _Placement, _Combiner, MapConfig
     config: MapConfig
@@ -117,7 +119,7 @@ class BatchInference(Mode):
         size = sum(r.for_rows(recipe.batch_size).size_bytes for r in self.config.results.values())
         return max(super().blob_limit_bytes(), 2 * batches * (size + 1024) + 2**20)
 
-    def trace_flaw(self, delivery: Delivery) -> str | None:
+    def trace_flaw(self, delivery: Delivery, round: int) -> str | None:
         """Or a trace could be honest up to its last segment, and swap every result there."""
         kept = [digest for _, digest in sorted(delivery.update.by_name(self.spec).results.items())]
         for count, leaf in enumerate(delivery.leaves[1:-1], 1):
@@ -148,7 +150,7 @@ class Predict(BatchInference):
 class Evaluate(BatchInference):
     @staticmethod
     def results(program: Program, outputs: Tensors, batch: Batch) -> Tensors:
-        return tally(dict(outputs), batch[program.columns[-1].name])
+        return tally(program, outputs, batch)
 
 
 def _check_rows_stay_apart(forward: Forward, sample: Batch) -> None:

@@ -1,20 +1,19 @@
 """What differs from local SGD when nobody else sees the rows."""
 
 from collections.abc import Collection
-from statistics import median_low
 
+from tdml.aggregation.divergence import Suspicion
 from tdml.core import JobError
+from tdml.graph.weighting import data_counts
 from tdml.judging.context import Deliveries
 from tdml.modes.base import Layout, Settings
-from tdml.modes.local_sgd.mode import LocalSgd, LocalSgdCombiner, Sketches
+from tdml.modes.local_sgd.mode import LocalSgd, LocalSgdCombiner, Sketches, capped
 from tdml.modes.placement import Pipelines, Placement
 from tdml.proof.probe import Probe
 from tdml.protocol.metadata import Notice
 from tdml.protocol.state import Seat
 from tdml.protocol.terms import Terms
 from tdml.training.spec import Cuts
-
-MAX_WEIGHT = 2
 
 
 class _Placement(Placement):
@@ -31,10 +30,13 @@ class _Placement(Placement):
 class _Combiner(LocalSgdCombiner):
     def weights(self, deliveries: Deliveries, pipelines: Collection[int]) -> dict[int, float]:
         """No claim of rows can be checked, so none counts above twice the median."""
+        if data_counts(self.context.spec.graph):
+            return capped(self.claims(deliveries, pipelines))
         rows = {n: deliveries[self.context.group(n)[0].address].update.rows for n in pipelines}
-        claims = {pipeline: min(max(1, count), 2**53) for pipeline, count in rows.items()}
-        limit = MAX_WEIGHT * median_low(claims.values())
-        return {pipeline: float(min(claim, limit)) for pipeline, claim in claims.items()}
+        return capped({pipeline: min(max(1, count), 2**53) for pipeline, count in rows.items()})
+
+    def large_claims(self, deliveries: Deliveries, pipelines: Collection[int]) -> list[Suspicion]:
+        return []
 
     def comparable(self, sketches: Sketches) -> Sketches:
         """Two that differ are both suspect, and only a replay could clear the honest one."""
@@ -43,7 +45,8 @@ class _Combiner(LocalSgdCombiner):
 
 class Federated(LocalSgd):
     label, private_rows = "a federated job", True
-    settings = frozenset({"aggregator", "top_k", "outer_momentum"})
+    settings = frozenset({"aggregator", "top_k", "outer_momentum", "outer_lr", "optimizer_state"})
+    single_by_default, state_interval = False, None
     placement_type, combiner_type = _Placement, _Combiner
     receipt_summary = (
         "This job was federated: the members' rows never left them, so nothing was or can be "

@@ -2,14 +2,17 @@
 
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
-from functools import cache
+from functools import cache, partial
+from itertools import islice
 
 from torch import Tensor
 
 from tdml.aggregation.rules import Distances, combine, outer_step, select, squared_distances
 from tdml.core import Blobs, Digest
 from tdml.core.tensors import pack, unpack
+from tdml.graph.buffers import iterate
 from tdml.judging.context import Stores
+from tdml.modes.local_sgd.config import LocalSgdConfig
 from tdml.protocol.metadata import Notice
 from tdml.training.parts import Snapshot
 from tdml.training.spec import JobSpec
@@ -22,46 +25,58 @@ Updates = Mapping[int, Mapping[int, Digest]]
 def aggregate(
     spec: JobSpec,
     notice: Notice,
+    round: int,
     start: Digest,
     losses: Mapping[int, float],
     updates: Updates,
     stores: Stores,
     sink: Blobs,
-    rows: Mapping[int, float] | None = None,
+    counts: Mapping[int, float] | None = None,
 ) -> tuple[tuple[int, ...], Digest]:
     """Select among the eligible pipelines and apply the result. The new model goes to `sink`."""
-    rule, artifacts = notice.aggregator, stores.artifacts
-    selected = select(rule, losses, notice.top_k, lambda: _distances(spec, updates, artifacts))
+    rule, artifacts, config = notice.aggregator, stores.artifacts, spec.read_config(LocalSgdConfig)
+    distances = partial(_distances, spec, updates, artifacts)
+    selected = select(rule, config.candidates(losses), notice.top_k, distances)
     chosen = {pipeline: updates[pipeline] for pipeline in selected}
-    weights = [rows[pipeline] for pipeline in selected] if rows else None
-    trim = len(chosen) - notice.top_k
+    best = selected.index(min(selected, key=losses.__getitem__))
+    weights = [counts[pipeline] for pipeline in selected] if counts else []
+    trim, momentum = len(chosen) - notice.top_k, config.momentum(notice, round)
     snapshot = Snapshot.read(start, stores.models)
-    parts, velocities = list(snapshot.parts), {}
-    for number, part in enumerate(spec.parts):
-        if not part.mutable:
-            continue
-        layer = _layer_reader(spec, number, chosen, artifacts)
-        merged = {
-            tensor.name: combine(rule, layer(tensor.name), trim=trim, weights=weights)
-            for tensor in part.tensors
-        }
-        tensors = part.read(snapshot.parts[number], stores.models)
+
+    def merged_part(number: int) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
+        """Its tensors, and their velocities."""
+        part, layer = spec.parts[number], _layer_reader(spec, number, chosen, artifacts)
+        tensors, velocities = part.read(snapshot.parts[number], stores.models), {}
         held = snapshot.optimizer_state.get(number)
-        velocity = unpack(stores.models.get(held)) if held else {}
-        for tensor in part.tensors:
-            name = tensor.name
+        before = unpack(stores.models.get(held)) if held else {}
+        for tensor in part.tensors if part.mutable else ():
+            name, values = tensor.name, layer(tensor.name)
+            if tensor.merge:
+                tensors[name] = next(islice(values, best, None))
+                continue
+            merged = combine(rule, values, trim=trim, weights=weights if any(weights) else None)
             if tensor.role == "buffer":
-                tensors[name] = merged.pop(name)
+                tensors[name] = merged
                 continue
             tensors[name], moving = outer_step(
-                tensors[name], merged.pop(name), velocity.get(name), notice.outer_momentum
+                tensors[name], merged, before.pop(name, None), momentum, config.outer_lr or 1
             )
             if moving is not None:
-                velocity[name] = moving
-        parts[number] = sink.put(pack(tensors))
-        if velocity:
-            velocities[number] = sink.put(pack(velocity))
-    return selected, Snapshot(tuple(parts), velocities).write(sink)
+                velocities[name] = moving
+        return tensors, velocities
+
+    # One pipeline's own buffers fit its own weights.
+    own = len(selected) == 1 and not momentum and not config.outer_lr
+    part_of = {tensor.name: n for n, part in enumerate(spec.parts) for tensor in part.tensors}
+    derived = {} if own else iterate(spec.program, lambda name: merged_part(part_of[name])[0][name])
+    parts, states = list(snapshot.parts), {}
+    for number in (n for n, part in enumerate(spec.parts) if part.mutable):
+        tensors, velocities = merged_part(number)
+        parts[number] = sink.put(pack({name: derived.get(name, v) for name, v in tensors.items()}))
+        if velocities:
+            states[number] = sink.put(pack(velocities))
+        del tensors, velocities
+    return selected, Snapshot(tuple(parts), states).write(sink)
 
 
 def _layer_reader(

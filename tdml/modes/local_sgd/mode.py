@@ -2,25 +2,42 @@
 
 import math
 from collections.abc import Collection, Mapping
+from dataclasses import replace
+from statistics import median_low
+from typing import ClassVar
 
-from tdml.aggregation.divergence import Sketch, divergence, find_suspects
+from msgspec import structs
+
+from tdml.aggregation.divergence import Sketch, Suspicion, divergence, find_suspects
 from tdml.aggregation.rules import select
 from tdml.core import Blobs, Digest, TdmlError
+from tdml.core.defaults import is_given
 from tdml.judging.combiner import Assessment, Combination, Combiner, Inspection
 from tdml.judging.consistency import eligible_losses
 from tdml.judging.context import Deliveries
 from tdml.judging.report import Report
-from tdml.modes.base import Mode
+from tdml.modes.base import Layout, Mode, Settings
 from tdml.modes.local_sgd.aggregate import aggregate
+from tdml.modes.local_sgd.config import LocalSgdConfig, default_momenta, gain_of
 from tdml.modes.local_sgd.inspection import inspect_update
+from tdml.proof.trace import Delivery
+from tdml.protocol.metadata import Notice
 from tdml.protocol.state import Outcome
+from tdml.protocol.terms import Terms
+from tdml.training.batch_scaling import scaled_for_shares
 from tdml.training.evaluation import Score
+from tdml.training.recipe import Recipe
 from tdml.training.spec import Task
 from tdml.training.stage_round import StageRound
-from tdml.training.work import Work
+from tdml.training.work import Tensors, Work
 from tdml.wallet import Address
 
 Sketches = dict[int, dict[str, Sketch]]
+
+SUSPECT_WEIGHT, MAX_UNPROVEN_WEIGHT = 1.5, 2
+"""As multiples of the median pipeline's weight."""
+MIN_ROUND_STEPS, ROUNDS = 30, 100
+"""Pipelines drift apart in a long round. So rounds are short, until a job would have too many."""
 
 
 class LocalSgdCombiner(Combiner):
@@ -29,7 +46,7 @@ class LocalSgdCombiner(Combiner):
     ) -> Combination:
         context, weights = self.context, self.weights(deliveries, losses)
         updates = {pipeline: self._update(deliveries, pipeline) for pipeline in losses}
-        job = context.spec, context.notice, context.attempt.start_model
+        job = context.spec, context.notice, context.attempt.round, context.attempt.start_model
         return Combination(
             *self.executor.run(aggregate, *job, losses, updates, context.stores, sink, weights)
         )
@@ -55,9 +72,10 @@ class LocalSgdCombiner(Combiner):
             for pipeline in sketches
         }
         losses = {pipeline: _loss(each.score) for pipeline, each in inspections.items()}
+        odd = find_suspects(losses, self.comparable(sketches), owners, start_loss=_loss(start))
         return Assessment(
             {pipeline: inspections[pipeline].score for pipeline in sorted(inspections)},
-            find_suspects(losses, self.comparable(sketches), owners, start_loss=_loss(start)),
+            (*odd, *self.large_claims(deliveries, inspections)),
             divergence(sketches, owners),
         )
 
@@ -86,14 +104,36 @@ class LocalSgdCombiner(Combiner):
         if not losses:
             return "the round advanced with no eligible pipeline"
         if notice.aggregator != "multi-krum":  # which chooses by the updates themselves
-            selected = select(notice.aggregator, losses, notice.top_k, dict)
+            candidates = self.context.mode.config.candidates(losses)
+            selected = select(notice.aggregator, candidates, notice.top_k, dict)
             if selected != report.aggregated:
                 return f"the rule selects pipelines {list(selected)}, not {list(report.aggregated)}"
         return None
 
     def weights(self, deliveries: Deliveries, pipelines: Collection[int]) -> dict[int, float]:
         """What each pipeline counts for in the average; empty if all count alike."""
-        return {}
+        claims = self.claims(deliveries, pipelines)
+        if len(set(claims.values())) == 1:
+            return {}
+        return claims if self.context.notice.replay == "exact" else capped(claims)
+
+    def claims(self, deliveries: Deliveries, pipelines: Collection[int]) -> dict[int, float]:
+        """The loss's denominator over the round, as each last stage gives it."""
+        last = {number: self.context.group(number)[-1].address for number in pipelines}
+        counts = {number: deliveries[address].update.count for number, address in last.items()}
+        return {number: float(min(max(count or 0, 0), 2**53)) for number, count in counts.items()}
+
+    def large_claims(self, deliveries: Deliveries, pipelines: Collection[int]) -> list[Suspicion]:
+        """A pipeline that would outweigh the others is replayed, and that checks its claim."""
+        claims = self.claims(deliveries, pipelines)
+        usual = median_low(claims.values()) if claims else 0
+        return [
+            Suspicion(
+                pipeline, None, f"it claims a weight of {claim:.4g}; the median is {usual:.4g}"
+            )
+            for pipeline, claim in sorted(claims.items())
+            if claim > SUSPECT_WEIGHT * usual
+        ]
 
     def comparable(self, sketches: Sketches) -> Sketches:
         """The updates among which an outlier is sought."""
@@ -110,6 +150,12 @@ class LocalSgdCombiner(Combiner):
         }
 
 
+def capped(claims: Mapping[int, float]) -> dict[int, float]:
+    """For claims that no replay can check."""
+    limit = MAX_UNPROVEN_WEIGHT * median_low(claims.values())
+    return {pipeline: float(min(claim, limit)) for pipeline, claim in claims.items()}
+
+
 def _loss(score: Score) -> float:
     return math.nan if score.loss is None else score.loss
 
@@ -118,9 +164,52 @@ class LocalSgd(Mode):
     label, first_version = "local-steps mode", 1
     settings = frozenset(
         {"mode", "stages", "aggregator", "top_k", "outer_momentum", "replay", "audit_rate"}
+        | {"outer_lr", "optimizer_state", "epochs", "global_batch_size"}
     )
-    combiner_type = LocalSgdCombiner
+    combiner_type, config_type = LocalSgdCombiner, LocalSgdConfig
+    config: LocalSgdConfig
+    # A trainer that hides its state must not outlast the deadline for judging, which allows for
+    # replaying five rounds: three to rebuild the state, and its own round twice.
+    state_interval: ClassVar[int | None] = 4
     retries = 1  # a fault costs one pipeline its round, and the others go on
+
+    @classmethod
+    def round_steps(cls, steps: int, pipelines: int) -> int | None:
+        return max(MIN_ROUND_STEPS, steps // ROUNDS) if pipelines > 1 else None
+
+    @classmethod
+    def adapt(
+        cls, job: Settings, layout: Layout, recipe: Recipe, state: Tensors
+    ) -> tuple[Layout, Recipe, Tensors]:
+        chosen = layout.shards > 1 and job.outer_lr is None and not is_given(job.outer_momentum)
+        config = LocalSgdConfig(
+            outer_lr=None if job.outer_lr == 1 else job.outer_lr,
+            outer_momenta=default_momenta(recipe.rounds) if chosen else (),
+            drop_worse=job.aggregator == "top-k" and job.top_k is None,
+        )
+        if job.optimizer_state == "keep":
+            recipe = structs.replace(recipe, carry_state=True, state_interval=cls.state_interval)
+        scaled = scaled_for_shares(recipe, state, gain_of(config.outer_momenta))
+        return replace(layout, config=config), *scaled
+
+    def default_top_k(self, pipelines: int) -> int:
+        return pipelines if self.config.drop_worse else super().default_top_k(pipelines)
+
+    def rules(self, terms: Terms, notice: Notice) -> dict[str, bool]:
+        scheduled = len(self.config.outer_momenta) in (0, self.spec.recipe.rounds)
+        known = self.spec.execution_version > 1 or not self.spec.config
+        return super().rules(terms, notice) | {
+            "lacks an outer momentum for some round": scheduled,
+            "has an outer optimizer that its execution version lacks": known,
+        }
+
+    def trace_flaw(self, delivery: Delivery, round: int) -> str | None:
+        recipe, update = self.spec.recipe, delivery.update
+        if recipe.carry_state and update.carried is None:
+            return "its update binds no optimizer state"
+        if recipe.hands_in_state(round) and not update.state_handed_in:
+            return "its update lacks the optimizer state that was due"
+        return None
 
     def work(self, task: Task, device: str) -> Work:
         return StageRound(task, device)

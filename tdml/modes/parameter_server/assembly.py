@@ -67,7 +67,8 @@ def assemble(context: RoundContext, deliveries: Deliveries, sink: Blobs) -> Asse
                 raise FormatError("A trainer's update lacks its buffers.")
             held = [part.read(update.parts[number], blobs) for update in trainers]
             means = {key: combine("mean", (each[key] for each in held), trim=0) for key in held[0]}
-            parts[number] = sink.put(pack(means))
+            whole = {each.name: held[0][each.name] for each in part.tensors if each.merge}
+            parts[number] = sink.put(pack(means | whole))
     unanimous = len(by_log) == 1 and all(len(set(found)) == 1 for found in copies.values())
     answered_for = log.contributors(entries) <= set(map(context.rank, delivered))
     return Assembly(Snapshot(tuple(parts), states).write(sink), answered_for, unanimous)

@@ -16,6 +16,7 @@ from tdml.core import FormatError, derive_seed
 from tdml.core.tensors import TensorSpec
 from tdml.graph.ir import Graph, Input, Result, State, Value
 from tdml.graph.operators import aliases, reads
+from tdml.graph.weighting import data_counts
 from tdml.modes.parameter_server.config import ParameterServerConfig
 from tdml.training.spec import Assignment, JobSpec
 from tdml.training.work import Tensors
@@ -51,7 +52,7 @@ class Exchange:
         if spec.program.train is None:
             raise FormatError("The job has no training graph.")
         self.config, self._recipe = spec.read_config(ParameterServerConfig), spec.recipe
-        self._round = assignment.round
+        self._round, self._steps = assignment.round, spec.recipe.steps_in(assignment.round)
         self.trainers = [peer for peer in assignment.peers if peer < self.config.trainers]
         self.servers = [peer for peer in assignment.peers if peer >= self.config.trainers]
         self.part_of = {
@@ -66,19 +67,22 @@ class Exchange:
         tables = {} if self.config.coding else _sparse_tables(spec.program.train)
         self.tables = {name: columns for name, columns in tables.items() if name in self.specs}
         """The embedding tables of which only rows travel, with the columns that index them."""
+        self.counted = bool(data_counts(spec.graph)) and not self.config.coding
+        """Whether a gradient comes with the loss's denominator, by which it is then weighted."""
         self.per_step = 1 if self.config.synchronous else len(self.trainers)
         """The versions in a step: an asynchronous job makes one for each gradient."""
-        self.final_version = self._recipe.steps_per_round * self.per_step
+        self.final_version = len(self._steps) * self.per_step
 
     def held_by(self, server: int) -> list[str]:
         return [name for name, holders in self.holders.items() if server in holders]
 
     def last_version(self, segment: int) -> int:
-        return self._recipe.steps_of(1, segment).stop * self.per_step
+        stop = self._recipe.steps_of(self._round, segment).stop
+        return (stop - self._steps.start) * self.per_step
 
     def step(self, count: int) -> int:
         """The job-wide number of this round's step `count`."""
-        return (self._round - 1) * self._recipe.steps_per_round + count
+        return self._steps.start + count
 
     def code(self, version: int) -> Code:
         """Drawn afresh for each step, which is what makes the estimate unbiased."""

@@ -62,7 +62,9 @@ class ParameterServer(Mode):
     label, first_version, elastic = "gradient mode", 1, True
     settings = frozenset(
         {"mode", "servers", "replicas", "consistency", "backup_workers", "coding", "audit_rate"}
+        | {"epochs", "global_batch_size"}
     )
+    single_by_default = False
     placement_type, combiner_type = ParameterServerPlacement, _Combiner
     config_type = ParameterServerConfig
     config: ParameterServerConfig
@@ -91,6 +93,9 @@ class ParameterServer(Mode):
             "has another number of servers than its terms, or too few trainers": seated,
             "is in gradient mode, yet has stages": notice.stages == len(self.spec.blocks) == 1,
         }
+
+    def first_snapshot(self, parts: tuple[Digest, ...], state: dict[int, Digest]) -> Snapshot:
+        return Snapshot(parts, state)
 
     def work(self, task: Task, device: str) -> Work:
         serves = task.assignment.stage >= self.config.trainers

@@ -9,6 +9,7 @@ follower passes the decisions on, for a server that has lost the leader while th
 import math
 from collections import deque
 from itertools import compress
+from statistics import median_low
 
 import torch
 from torch import Tensor
@@ -23,6 +24,8 @@ from tdml.training.spec import Task
 from tdml.training.updates import Update
 from tdml.training.work import Channel, Tensors, strip_prefix, with_prefix
 
+MAX_CLIPPED_WEIGHT = 2
+"""With `clip_norm`, the most that a gradient counts for, over the median."""
 _QUEUED_PUSHES = 2
 """For each trainer. Any more wait in the mailbox, so that no trainer can fill the memory."""
 
@@ -150,8 +153,11 @@ class GradientServer:
     def _step(self, pushes: dict[int, Tensors]) -> None:
         exchange, clip = self._exchange, self._recipe.clip_norm
         code = exchange.code(self._version) if exchange.config.coding else None
-        most = self._recipe.batch_size
-        rows = {n: min(max(_header(push).rows, 1), most) for n, push in pushes.items()}
+        counts = {trainer: self._count(push) for trainer, push in pushes.items()}
+        if clip is not None and exchange.counted and any(counts.values()):
+            # Or one trainer could take the whole step, and undo the bound that clipping sets.
+            most = MAX_CLIPPED_WEIGHT * median_low(filter(None, counts.values()))
+            counts = {trainer: min(count, most) for trainer, count in counts.items()}
         for name, weight in self._weights.items():
             gradients = {n: self._gradient(push, name) for n, push in pushes.items()}
             if clip is not None:  # an honest trainer has clipped already, and passes unchanged
@@ -162,10 +168,16 @@ class GradientServer:
             else:
                 total = torch.zeros_like(weight)
                 for trainer, gradient in gradients.items():
-                    total.add_(gradient, alpha=rows[trainer] / sum(rows.values()))
+                    total.add_(gradient, alpha=counts[trainer] / (sum(counts.values()) or 1))
             weight.grad = total.to(weight.dtype).view(weight.shape)
         step = exchange.step(self._version // exchange.per_step)
         self._optimizer.step(step, 1 / exchange.per_step)
+
+    def _count(self, push: Tensors) -> float:
+        """What a gradient counts for in the mean."""
+        if self._exchange.counted:
+            return float(push["count"].nan_to_num(0).clamp(0, 2**53))
+        return min(max(_header(push).rows, 1), self._recipe.batch_size)
 
     def _gradient(self, push: Tensors, name: str) -> Tensor:
         if name in self._exchange.tables:
@@ -231,6 +243,8 @@ class GradientServer:
             raise FormatError("The trainer sends more messages than a round has.")
         if _header(pull).pushes > pushed:
             push = {"header": pull["header"]}
+            if exchange.counted:
+                push["count"] = field(message, "count", "float64")
             for name in self._held:
                 push |= self._checked_gradient(message, name)
             self._pushes[trainer].append(push)

@@ -51,7 +51,9 @@ class GradientTrainer:
             step = self._exchange.step(count)
             gradients = self._encode(step, channel)
             self._pushes += 1
-            header = Header(self._pushes, self._version, self.round.rows(step)).tensor()
+            header = {"header": Header(self._pushes, self._version, self.round.rows(step)).tensor()}
+            if self._exchange.counted:
+                header["count"] = torch.tensor(self.round.last_count, dtype=torch.float64)
             self._push_and_pull(header, gradients, self._touched(step + 1), channel)
 
     def write_update(self, blobs: Blobs) -> Update:
@@ -90,7 +92,7 @@ class GradientTrainer:
         return touched
 
     def _push_and_pull(
-        self, header: Tensor, gradients: dict[str, Tensors], rows: Tensors, channel: Channel
+        self, header: Tensors, gradients: dict[str, Tensors], rows: Tensors, channel: Channel
     ) -> None:
         exchange, versions = self._exchange, []
         lacking = list(exchange.specs)
@@ -98,7 +100,7 @@ class GradientTrainer:
             asked = self._sources(lacking)
             # Last to first: the leader is the first, so what it has seen, every replica has.
             for server in reversed([each for each in exchange.servers if each not in self._gone]):
-                message = {"header": header, "wants": self._mask(asked.get(server, []))}
+                message = {**header, "wants": self._mask(asked.get(server, []))}
                 message |= {f"rows/{n}": rows[n] for n in asked.get(server, []) if n in rows}
                 for name in exchange.held_by(server) if gradients else ():
                     message |= gradients[name]

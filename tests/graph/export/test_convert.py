@@ -27,7 +27,7 @@ def converted(dimension):
 
 
 def test_the_batch_size_becomes_a_formula():
-    nodes, _ = converted(0)
+    nodes, *_ = converted(0)
     assert nodes[-1].args["other"] == Formula("rows")
 
 

@@ -10,6 +10,7 @@ from tdml.core import JobError, decode, encode
 from tdml.graph.check import check_program
 from tdml.graph.export.program import export
 from tdml.graph.ir import Program
+from tdml.graph.weighting import Piece, combined_loss
 from tests.graph import zoo
 from tests.graph.chain import assert_same_bits, run
 
@@ -62,7 +63,9 @@ def test_predictions_are_those_of_the_model_at_any_batch_size(name):
         batch = case.batch(rows)
         _, output, loss = eager(case, batch, train=False)
         outputs = run(program, program.eval, state, batch).outputs
-        torch.testing.assert_close(outputs, {"loss": loss, "output": output})
+        whole = combined_loss([Piece(outputs, rows)])
+        found = outputs["loss"], outputs["output"], torch.tensor(whole, dtype=loss.dtype)
+        torch.testing.assert_close(found, (loss, output, loss))
 
 
 @pytest.mark.parametrize("name", zoo.ZOO)
@@ -252,7 +255,7 @@ REFUSALS = {
     "every batch size": lambda: around(lambda _, x: x if x.shape[0] > 3 else -x),
     "for every batch": lambda: around(lambda _, x: x if x.shape[0] % 2 else -x),
     "hold for every": lambda: around(lambda _, x: -x if x.shape[0] == 1 else x),
-    "Python counter": lambda: around(counts_calls),
+    "layer '1': it remembers something outside its buffers. 'calls'": lambda: around(counts_calls),
     "random numbers from Python": lambda: around(lambda _, x: x * (9 + 99 * random.random())),
     "changes the parameter '1.inner.bias'": lambda: around(
         lambda self, x: x + self.inner.bias.detach().mul_(0.5), nn.Linear(8, 8)

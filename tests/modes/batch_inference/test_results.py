@@ -22,8 +22,8 @@ def test_a_map_trace_cannot_swap_earlier_results_in_its_last_segment(version):
     place = Assignment(1, 0, 0, (prepared.spec.blocks[-1].stop,), prepared.model_digest, (0,))
     (honest,) = rerun_pipeline([Task(prepared.spec, place, store, store, store)], NUMERICS, "cpu")
     mode, results = mode_of(prepared.spec), honest.update.by_name(prepared.spec).results
-    assert mode.trace_flaw(honest) is None
+    assert mode.trace_flaw(honest, 1) is None
     for segment in range(3):
         swapped = Update({}, results=results | {segment: digest_of(b"invented")})
         forged = structs.replace(honest, update=swapped.as_committed(prepared.spec))
-        assert "results are not those" in mode.trace_flaw(forged)
+        assert "results are not those" in mode.trace_flaw(forged, 1)

@@ -71,7 +71,9 @@ class Exchange:
         model, recipe = copy.deepcopy(self.model), self.spec.recipe
         optimizer = optimizer(model.parameters())
         shards = [
-            Batches(shard, self.blobs, recipe.batch_size, derive_seed(recipe.seed, "order", n))
+            Batches(
+                shard, self.blobs, recipe.epoch(shard.rows), derive_seed(recipe.seed, "order", n)
+            )
             for n, shard in enumerate(self.spec.shards)
         ]
         for step in range(recipe.steps_per_round):

@@ -1,0 +1,1 @@
+"""How well a job trains, against the plain loop that it replaces."""

@@ -1,0 +1,63 @@
+"""Warnings, before anything is paid, of the ways in which a job would not match the user's loop."""
+
+from typing import TYPE_CHECKING
+
+import torch
+
+from tdml.core import warn
+from tdml.core.defaults import is_given
+from tdml.graph.ir import Program
+from tdml.graph.operators import operator
+from tdml.modes.base import Mode
+from tdml.training.recipe import Recipe
+
+if TYPE_CHECKING:
+    from tdml_client.job import Job
+
+
+def why_several(job: "Job", mode: type[Mode]) -> str | None:
+    """What makes a job take several pipelines, when it does not say how many."""
+    settings = (name for name in ("top_k", "aggregator") if is_given(getattr(job, name)))
+    return next(settings, None) if mode.single_by_default else mode.label
+
+
+def warn_of_chosen_pipelines(job: "Job", mode: type[Mode], pipelines: int) -> None:
+    if job.pipelines is None and (cause := why_several(job, mode)):
+        warn(
+            f"pipelines is left out, and {cause} calls for several, so the job takes as many as "
+            f"can be staffed now: {pipelines}. That number changes the model. "
+            "Set pipelines to choose it yourself."
+        )
+
+
+def warn_of_autocast() -> None:
+    if any(map(torch.is_autocast_enabled, ("cpu", "cuda"))):
+        warn(
+            "Autocast is on here, and the job will run without it. To keep it, put "
+            '`with torch.autocast("cpu", dtype=torch.bfloat16):` inside the model\'s forward.'
+        )
+
+
+def warn_of_split_batches(program: Program, recipe: Recipe) -> None:
+    """Of whatever looks across the rows of a batch, if a job would cut that batch up."""
+    pieces = len(recipe.micro_sizes(recipe.batch_size))
+    rows = f"{recipe.micro_sizes(recipe.batch_size)[0]} row(s) at a time"
+    if program.coupled and pieces * recipe.batch_shares > 1:
+        warn(
+            "The loss couples the rows of a batch, as a contrastive loss or mixup does, or is not "
+            "a sum of terms that are each divided by one count of the data. It will see "
+            f"{rows}, and so differ from your loop's. To match that, use one pipeline and one "
+            "micro-batch."
+        )
+    nodes = program.train.nodes if program.train and pieces > 1 else ()
+    norms = (n for n in nodes if operator(n.op).family == "batch_norm" and n.args.get("training"))
+    if norm := next(norms, None):
+        warn(
+            f"Layer {norm.layer or 'model'!r} takes statistics of the batch, and with "
+            f"micro_batches={recipe.micro_batches} it will see {rows}."
+        )
+    elif pieces > 1 and (changed := [t.name for t in program.tensors if t.role == "buffer"]):
+        warn(
+            f"The buffer {changed[0]!r} changes in each forward pass, and with "
+            f"micro_batches={recipe.micro_batches} a step has {pieces} of those."
+        )

@@ -1,0 +1,78 @@
+"""Trying an exported program on the client's machine, for what would end its job after payment."""
+
+from collections.abc import Callable, Mapping, Sequence
+
+import msgspec
+import torch
+from torch import Tensor
+
+from tdml.core import Blobs, FormatError, JobError
+from tdml.graph.ir import Program
+from tdml.graph.runtime.stage import Stage
+from tdml.training.data import Batch, Shard, read_in_order, rows_in
+from tdml.training.recipe import Recipe
+
+_TRIED_FOLDS = 8
+
+
+def runner_of(program: Program, tensors: Mapping[str, Tensor]) -> Callable[[Batch], Batch]:
+    stage = Stage(program, program.eval, 0, len(program.eval.nodes))
+
+    @torch.no_grad()
+    def run(batch: Batch) -> Batch:
+        state = {name: tensors[name].cpu() for name in stage.tensors}
+        with torch.autocast("cpu", enabled=False):  # the caller's is not the job's
+            return stage.forward(state, batch, {}, rows_in(batch), seed=0)
+
+    return run
+
+
+def check_weights(program: Program, tensors: Mapping[str, Tensor]) -> None:
+    trainable = [tensor.name for tensor in program.tensors if tensor.role == "trainable"]
+    if not trainable:
+        raise JobError("The loss depends on none of the parameters that the optimizer holds.")
+    for name in trainable:
+        if not tensors[name].isfinite().all():
+            raise JobError(f"The parameter {name} holds NaN or infinity. Initialise it first.")
+
+
+def check_scores(
+    run: Callable[[Batch], Batch], folds: Sequence[Shard], blobs: Blobs, batch_size: int
+) -> None:
+    """A loss that cannot be taken apart may have no value on a few rows, and would end the job."""
+    for fold in (each for each in folds[:_TRIED_FOLDS] if each.digests[0] in blobs):
+        batch = min(read_in_order(fold, blobs, batch_size), key=rows_in)
+        if not run(batch)["loss"].isfinite():
+            raise JobError(
+                f"The loss is not finite on a batch of {rows_in(batch)} validation rows, as "
+                "happens when a mask leaves nothing to divide by. Guard the division with "
+                "clamp(min=1), or give other validation rows."
+            )
+
+
+def allowing_single_rows(recipe: Recipe, shard_rows: set[int], works: Callable[[], bool]) -> Recipe:
+    """An epoch ends in a batch of one row, as the loop's would, if the model can train on that."""
+    allowing = msgspec.structs.replace(recipe, single_row_batches=True)
+    if not recipe.steps_per_epoch or all(1 not in allowing.epoch(n).sizes for n in shard_rows):
+        return recipe
+    if works():
+        return allowing
+    if any(1 in recipe.epoch(rows).sizes for rows in shard_rows):
+        raise JobError(
+            "A pipeline would get batches of one row, and the model cannot train on those, as "
+            "BatchNorm cannot. Raise global_batch_size or lower pipelines."
+        )
+    return recipe
+
+
+@torch.no_grad()
+def trains_on_one_row(program: Program, tensors: Mapping[str, Tensor], sample: Batch) -> bool:
+    graph = program.train or program.eval
+    stage, row = Stage(program, graph, 0, len(graph.nodes)), {k: c[:1] for k, c in sample.items()}
+    buffers = {t.name: tensors[t.name].clone() for t in program.tensors if t.role == "buffer"}
+    try:
+        with torch.random.fork_rng(devices=[]):
+            stage.forward({**tensors, **buffers}, row, {}, 1, seed=0)
+    except (FormatError, IndexError, RuntimeError, ValueError):
+        return False
+    return all(v.isnan().sum() <= tensors[name].isnan().sum() for name, v in buffers.items())

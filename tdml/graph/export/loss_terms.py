@@ -1,0 +1,373 @@
+"""Reads a loss's denominators off its graph, so that pieces of a batch can be weighted.
+
+The loss is followed backwards through sums and constant factors, to the nodes that reduce the rows
+to one number. Each of those is a term, and what it is divided by on the way is its denominator.
+"""
+
+import math
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, replace
+from functools import cache, reduce
+from typing import Any
+
+from tdml.core import FormatError
+from tdml.graph import limits
+from tdml.graph.export.convert import Traced
+from tdml.graph.export.objective import LOSS_LAYER
+from tdml.graph.flow import Flow
+from tdml.graph.ir import (
+    COUNT,
+    FLOOR,
+    OFFSET,
+    TERM,
+    Formula,
+    Graph,
+    Input,
+    Node,
+    Result,
+    State,
+    Symbol,
+    Value,
+)
+from tdml.graph.operators import is_random, operator, writes
+from tdml.graph.runtime.interpreter import evaluate
+
+_MEAN, _SUM, _IGNORED = 1, 2, -100
+_CLASS_LOSSES = frozenset({"cross_entropy_loss", "nll_loss", "nll_loss_nd"})
+_RESHAPES = frozenset(
+    {"to", "_to_copy", "type_as", "clone", "alias", "contiguous", "reshape", "view", "flatten"}
+    | {"squeeze", "unsqueeze"}
+)
+_DIVISIONS = frozenset({"div", "divide", "true_divide"})
+_PRODUCTS = frozenset({"mul", "multiply"})
+_SIGNS = {"add": (1, 1), "sub": (1, -1), "subtract": (1, -1), "rsub": (-1, 1)}
+_CLAMPS = frozenset({"clamp", "clamp_min", "clip", "maximum", "max"})
+_MAX_DEPTH = 200
+_DOUBLE = Symbol("float64")
+
+
+@dataclass(frozen=True)
+class _Labels:
+    """The denominator of a mean over class labels: the weights of those that are not ignored."""
+
+    target: Value
+    ignored: int
+    weight: Value | None
+
+
+@dataclass(frozen=True)
+class _Pending:
+    """A division by `max(count, floor) + offset` that the term has not had."""
+
+    count: Result | _Labels
+    floor: Any = -(2**62)
+    offset: Any = 0
+
+
+@dataclass(frozen=True)
+class _Denominator:
+    """The rows to a power, times some values. With neither, the term is a plain sum."""
+
+    power: int = 0
+    factors: tuple[Value | _Labels, ...] = ()
+    pending: _Pending | None = None
+
+    def __mul__(self, other: "_Denominator") -> "_Denominator":
+        return _Denominator(self.power + other.power, self.factors + other.factors, self.pending)
+
+
+_ROWS = _Denominator(1)
+
+
+@dataclass(frozen=True)
+class _Term:
+    value: Any
+    denominator: _Denominator
+    scales: tuple[tuple[str, Any], ...] = ()
+    """The products and divisions that lie between it and the loss."""
+
+
+class LossTerms:
+    """Works on a graph as it was converted. `learnt` is state that changes between steps."""
+
+    def __init__(
+        self, graph: Graph, tensors: Mapping[Value, Traced], learnt: Collection[Value]
+    ) -> None:
+        self._graph, self._tensors, self._flow = graph, tensors, Flow(graph)
+        self._nodes, self._from_data = list(graph.nodes), self._flow.from_data()
+        self._learnt, self._explained = learnt, set[Value]()
+        self._within = cache(self._divided_within)
+        self._unknown = False
+        self._after: dict[int, int] = {}
+        """The added nodes that must run early, each with the one that it follows."""
+        self._terms = self._split(graph.outputs["loss"], 0)
+        if len(self._terms) > limits.MAX_TERMS:
+            self._terms = self._give_up(graph.outputs["loss"])
+
+    @property
+    def couples_rows(self) -> bool:
+        """Whether the loss takes a statistic of the batch, or compares each row with the others."""
+        behind = set(map(Result, self._flow.sources([self._graph.outputs["loss"]])))
+        traced = map(self._tensors.get, (behind & self._from_data) - self._explained)
+        nodes = ((value, self._graph.nodes[value.node]) for value in behind)
+        mixes = any(self._has_rows(value) and _reorders_rows(node) for value, node in nodes)
+        return self._unknown or mixes or any(each and each.row_dimensions != 1 for each in traced)
+
+    @property
+    def label_column(self) -> str | None:
+        """The column that a loss over classes takes its labels from, if just one does."""
+        nodes = (node for node in self._graph.nodes if _family(node) in _CLASS_LOSSES)
+        targets = [node.args["target"] for node in nodes]
+        reads = [v for n in self._flow.sources(_results(targets)) for v in self._flow.reads[n]]
+        columns = {value.name for value in (*targets, *reads) if isinstance(value, Input)}
+        return columns.pop() if len(columns) == 1 else None
+
+    def with_terms(self) -> tuple[Graph, Collection[int]]:
+        """The graph with its terms and denominators as outputs, and the order to run it in.
+
+        Nothing is added for a plain mean over rows.
+        """
+        if {term.denominator for term in self._terms} == {_ROWS}:
+            return self._graph, range(len(self._nodes))
+        outputs = dict(self._graph.outputs)
+        for number, term in enumerate(self._terms):
+            value = self._tensor(self._as_made(term.value))
+            for op, factor in term.scales:
+                value = self._add(op, self=value, other=self._as_made(factor))
+            outputs[f"{TERM}{number}"] = self._add("sum.default", self=value)
+            if pending := term.denominator.pending:
+                outputs[f"{COUNT}{number}"] = self._total(pending.count)
+                outputs[f"{FLOOR}{number}"] = self._total(self._tensor(pending.floor))
+                outputs[f"{OFFSET}{number}"] = self._total(self._tensor(pending.offset))
+            elif term.denominator != _Denominator():
+                outputs[f"{COUNT}{number}"] = self._count(term.denominator)
+        order = sorted(range(len(self._nodes)), key=lambda index: self._after.get(index, index))
+        return Graph(tuple(self._nodes), outputs), order
+
+    def _split(self, value: Any, depth: int) -> list[_Term]:
+        """The terms that add up to a value from which the rows are gone."""
+        if not isinstance(value, Result) or value not in self._from_data:
+            # It is the same in every piece, so any shares that add up to one will do.
+            return [] if value == 0 else [_Term(value, _ROWS)]
+        terms = self._follow(value, depth + 1) if depth < _MAX_DEPTH else None
+        if terms is None or any(term.denominator.power < 0 for term in terms):
+            return self._give_up(value)
+        self._explained.add(value)
+        denominators = {term.denominator for term in terms}
+        if len(denominators) == 1 and not terms[0].denominator.pending:
+            return [_Term(value, denominators.pop())]
+        return terms if self._tensors[value].single else self._give_up(value)
+
+    def _follow(self, value: Result, depth: int) -> list[_Term] | None:
+        node = self._graph.nodes[value.node]
+        family, args = _family(node), node.args
+        first, other = args.get("self"), args.get("other")
+        if any(self._has_rows(each) for each in self._flow.reads[value.node]):
+            denominator = self._reduction(node)
+            return None if denominator is None else [self._leaf(value, denominator)]
+        if family in _RESHAPES | {"neg", "nan_to_num"}:
+            return _scaled(self._split(first, depth), -1 if family == "neg" else 1)
+        if family in _SIGNS:
+            left, right = _SIGNS[family]
+            if (alpha := args.get("alpha", 1)) != 1:
+                if family == "rsub" or not isinstance(alpha, int | float):
+                    return None
+                right *= alpha  # type: ignore[assignment]
+            terms = _scaled(self._split(first, depth), left)
+            return terms + _scaled(self._split(other, depth), right)
+        if family in _DIVISIONS and not args.get("rounding_mode"):
+            return self._scale(first, other, True, depth)
+        if family in _PRODUCTS:
+            if first not in self._from_data or self._inverse(first):
+                first, other = other, first
+            if divisor := self._inverse(other):
+                self._explained.update(map(Result, self._flow.sources(_results([other]))))
+            return self._scale(first, divisor or other, divisor is not None, depth)
+        return self._gathered(value, depth) if family in ("sum", "mean") else None
+
+    def _scale(self, value: Any, factor: Any, divides: bool, depth: int) -> list[_Term] | None:
+        if value not in self._from_data or (extra := self._factor(factor, divides)) is None:
+            return None
+        terms = []
+        for term in self._split(value, depth):
+            if extra.factors and term.denominator == _Denominator():
+                terms.append(replace(term, denominator=self._undivided(factor)))
+            elif term.denominator.pending and extra != _Denominator():
+                return None
+            else:
+                scale = "div.Tensor" if divides else "mul.Tensor", factor
+                terms.append(_Term(term.value, term.denominator * extra, (*term.scales, scale)))
+        return terms
+
+    def _gathered(self, value: Result, depth: int) -> list[_Term] | None:
+        """For the sum or mean of several numbers, from which the rows are gone already."""
+        node = self._graph.nodes[value.node]
+        (source,) = self._flow.reads[value.node]
+        if isinstance(source, Result) and _family(self._graph.nodes[source.node]) == "stack":
+            parts = self._flow.reads[source.node]
+            if all(self._tensors[part].single for part in parts):
+                self._explained.add(source)
+                terms = [term for part in parts for term in self._split(part, depth)]
+                return _scaled(terms, 1 / len(parts) if _family(node) == "mean" else 1)
+        (term, *others) = self._split(source, depth)
+        return None if others or term.denominator.pending else [_Term(value, term.denominator)]
+
+    def _leaf(self, value: Result, denominator: _Denominator) -> _Term:
+        """Where rows with nothing to count can still have a loss, the division is undone."""
+        node = self._graph.nodes[value.node]
+        match denominator:
+            case _Denominator(0, (_Labels() as labels,)):
+                # With smoothing, a label whose class has no weight still has a loss.
+                if labels.weight and node.args.get("label_smoothing"):
+                    summed = self._add(node.op, **node.args | {"reduction": _SUM})
+                    return _Term(summed, _Denominator(pending=_Pending(labels)))
+            case _Denominator(0, (Result() as divisor,)):
+                undivided = self._undivided(divisor)
+                if undivided.pending and undivided.pending != _Pending(undivided.pending.count):
+                    return _Term(value, undivided, (("mul.Tensor", divisor),))
+        return _Term(value, denominator)
+
+    def _reduction(self, node: Node) -> _Denominator | None:
+        """The denominator of the node that takes the rows away, if it only adds them up."""
+        family, args = _family(node), node.args
+        if family in ("sum", "mean"):
+            return _Denominator(int(family == "mean")) * self._within(args["self"], 0)
+        if not any(parameter.name == "reduction" for parameter in operator(node.op).parameters):
+            return None
+        if args.get("reduction", _MEAN) == _SUM:
+            return _Denominator()
+        target, weight = args.get("target"), args.get("weight")
+        if family not in _CLASS_LOSSES or not isinstance(target, Value):
+            return _ROWS
+        if self._tensors[target].dtype.is_floating_point:
+            return _ROWS
+        ignored: Any = args.get("ignore_index", _IGNORED)
+        labels = _Labels(target, ignored, weight if isinstance(weight, Value) else None)
+        if all(map(self._known_in_advance, filter(None, (target, labels.weight)))):
+            return _Denominator(0, (labels,))
+        return None if labels.weight else _ROWS
+
+    def _divided_within(self, value: Any, depth: int) -> _Denominator:
+        """What the rows were divided by before they were summed, as in `(x / mask.sum()).sum()`."""
+        if not isinstance(value, Result) or depth > _MAX_DEPTH:
+            return _Denominator()
+        node = self._graph.nodes[value.node]
+        family, total = _family(node), _Denominator()
+        if family in _RESHAPES | {"neg", "sum", "mean"}:
+            return self._within(node.args["self"], depth + 1)
+        for name in ("self", "other") if family in _PRODUCTS | _DIVISIONS else ():
+            operand, divides = node.args[name], family in _DIVISIONS and name == "other"
+            if not self._has_rows(operand):
+                total *= self._factor(operand, divides) or _Denominator()
+            elif not divides:
+                total *= self._within(operand, depth + 1)
+        return total
+
+    def _factor(self, operand: Any, divides: bool) -> _Denominator | None:
+        """What multiplying or dividing by something without rows does to a denominator."""
+        if isinstance(operand, Formula):
+            try:
+                power = round(math.log2(evaluate(operand, 2048) / evaluate(operand, 1024)))
+            except (FormatError, ValueError, ZeroDivisionError):
+                return None
+            return _Denominator(power if divides else -power)
+        if operand not in self._from_data:
+            return _Denominator()
+        if not divides or not self._tensors[operand].single or not self._known_in_advance(operand):
+            return None
+        self._explained.update(map(Result, self._flow.sources([operand])))
+        return _Denominator(0, (operand,))
+
+    def _undivided(self, divisor: Result) -> _Denominator:
+        """For a sum whose division is left until the whole batch's count is known."""
+        count, guards = divisor, dict[str, Any]()
+        while True:
+            node = self._graph.nodes[count.node]
+            family, args = _family(node), node.args
+            inner, bound = args.get("self"), args.get("min", args.get("other"))
+            fixed = bound is not None and bound not in self._from_data
+            if not isinstance(inner, Result) or writes(node) or isinstance(bound, Formula):
+                break
+            if family == "add" and fixed and not guards and args.get("alpha", 1) == 1:
+                guards["offset"] = bound
+            elif family in _CLAMPS and fixed and "floor" not in guards and not args.get("max"):
+                guards["floor"] = bound
+            elif family not in _RESHAPES:
+                break
+            count = inner
+        return _Denominator(pending=_Pending(count, **guards))
+
+    def _inverse(self, value: Any) -> Result | None:
+        """The `n` of a value that is `1 / n`."""
+        node = self._graph.nodes[value.node] if isinstance(value, Result) else None
+        if node and _family(node) in _PRODUCTS and node.args["other"] == 1:
+            return self._inverse(node.args["self"])
+        inner = node.args["self"] if node and _family(node) == "reciprocal" else None
+        return inner if isinstance(inner, Result) and inner in self._from_data else None
+
+    def _known_in_advance(self, value: Value) -> bool:
+        """Whether the rows alone give it, so that it can be had before any forward pass."""
+        nodes = self._flow.sources(_results([value]))
+        read = [value, *(each for index in nodes for each in self._flow.reads[index])]
+        states = [each for each in read if isinstance(each, State)]
+        changing = any(s in self._learnt or self._flow.writer(s) is not None for s in states)
+        return not changing and not any(is_random(self._graph.nodes[index]) for index in nodes)
+
+    def _as_made(self, value: Any) -> Any:
+        """The value before anything such as `loss += penalty` changes it in place."""
+        if not isinstance(value, Result) or self._flow.writer(value) is None:
+            return value
+        self._after[len(self._nodes)] = value.node
+        return self._add("clone.default", self=value)
+
+    def _has_rows(self, value: Any) -> bool:
+        return value in self._tensors and self._tensors[value].row_dimensions > 0
+
+    def _give_up(self, value: Result) -> list[_Term]:
+        self._unknown = True
+        return [_Term(value, _ROWS)]
+
+    def _count(self, denominator: _Denominator) -> Result:
+        factors = [self._total(factor) for factor in denominator.factors]
+        if denominator.power:
+            factors.append(self._tensor(Formula("pow", (Formula("rows"), denominator.power))))
+        return reduce(lambda a, b: self._add("mul.Tensor", self=a, other=b), factors)
+
+    def _total(self, factor: Value | _Labels) -> Result:
+        if isinstance(factor, _Labels):
+            labels = factor
+            factor = kept = self._add("ne.Scalar", self=labels.target, other=labels.ignored)
+            if labels.weight:
+                classes = self._add("mul.Tensor", self=labels.target, other=kept)
+                weights = self._add("index.Tensor", self=labels.weight, indices=(classes,))
+                factor = self._add("mul.Tensor", self=weights, other=kept)
+        return self._add("sum.default", self=factor, dtype=_DOUBLE)
+
+    def _tensor(self, number: Any) -> Any:
+        if isinstance(number, Value):
+            return number
+        return self._add("scalar_tensor.default", s=number, dtype=_DOUBLE)
+
+    def _add(self, op: str, /, **args: Any) -> Result:
+        self._nodes.append(Node(op, args, LOSS_LAYER))
+        return Result(len(self._nodes) - 1)
+
+
+def _family(node: Node) -> str:
+    return operator(node.op).family.removesuffix("_")
+
+
+def _reorders_rows(node: Node) -> bool:
+    """As mixup does, to pair each row with another."""
+    dimensions = node.args.get("dims")
+    first = dimensions == 0 or (isinstance(dimensions, tuple) and 0 in dimensions)
+    return _family(node) == "randperm" or (_family(node) in ("roll", "flip") and first)
+
+
+def _results(values: Collection[Any]) -> list[Result]:
+    return [value for value in values if isinstance(value, Result)]
+
+
+def _scaled(terms: list[_Term], factor: float) -> list[_Term]:
+    scale = (("mul.Tensor", factor),) * (factor != 1)
+    return [replace(term, scales=term.scales + scale) for term in terms]

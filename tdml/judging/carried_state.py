@@ -1,0 +1,134 @@
+"""Getting at the optimizer state that a pipeline began a round with, and checking its origin.
+
+Each round's gradient hash binds the state, so any copy with the right digest will do: one that was
+handed in, the trainer's own, or one that a replay of its earlier rounds leaves behind.
+"""
+
+import threading
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+
+from tdml.core import Digest, FormatError, MissingBlobError, encode
+from tdml.judging.context import Deliveries, RoundContext
+from tdml.judging.report import Audit
+from tdml.judging.sources import ClosedRound, EvidenceSource
+from tdml.protocol.reasons import Reason
+from tdml.protocol.state import Seat
+from tdml.protocol.terms import Verdict
+from tdml.training.updates import carried_by
+from tdml.wallet import Address
+
+ReplayInFull = Callable[[RoundContext, Deliveries, Seat], Audit]
+
+
+def starting_blobs(context: RoundContext, seat: Seat) -> list[Digest]:
+    """The update of the round before and, once that is at hand, the state that it binds."""
+    if (update := context.previous_update(seat)) is None:
+        return []
+    try:
+        return [update, carried_by(update, context.stores.carried)]
+    except (MissingBlobError, FormatError):
+        return [update]
+
+
+class CarriedState:
+    """Serves the audits of one attempt."""
+
+    def __init__(self, context: RoundContext, source: EvidenceSource, replay: ReplayInFull) -> None:
+        self._context, self._source, self._replay = context, source, replay
+        self._locks = {each.index: threading.Lock() for each in context.attempt.pipelines}
+        self._forgeries: dict[int, dict[Address, Audit]] = {}
+
+    def missing(self, seat: Seat) -> list[Digest]:
+        return self._missing(self._context, seat)
+
+    def obtain(self, seat: Seat) -> bool:
+        """Ask the seat for the state that it began with, unless that is here."""
+        return self._obtain(self._context, seat)
+
+    def rebuild(self, seat: Seat) -> Audit | None:
+        """Obtain the state, or else replay the rounds that made it, which may show a forgery."""
+        return None if self.obtain(seat) else self.forgery(seat)
+
+    def keep(self, seat: Seat) -> tuple[Digest, ...]:
+        """Put that state among the attempt's evidence."""
+        return self._keep(self._context, [seat])
+
+    def forgery(self, seat: Seat) -> Audit | None:
+        """Replay the round before, and as many more as it takes to reach a state that is here."""
+        if self._context.previous_update(seat) is None:
+            return None
+        with self._locks[seat.pipeline]:
+            if seat.pipeline not in self._forgeries:
+                self._forgeries[seat.pipeline] = self._replay_past(seat.pipeline)
+            return self._forgeries[seat.pipeline].get(seat.address)
+
+    def forgery_in(self, number: int, seat: Seat) -> Audit | None:
+        """Replay the one earlier round that a conviction names."""
+        closed = self._earlier(number) if number < self._context.attempt.round else None
+        if closed is None or seat not in closed[0].workers or seat.address not in closed[1]:
+            return None
+        return self._conviction(closed[0], seat, self._replay(*closed, seat))
+
+    def _replay_past(self, pipeline: int) -> dict[Address, Audit]:
+        for context, deliveries in reversed(list(self._past(pipeline))):
+            audits = {s: self._replay(context, deliveries, s) for s in context.group(pipeline)}
+            if any(audit.failure for audit in audits.values()):
+                found = {s.address: self._conviction(context, s, a) for s, a in audits.items()}
+                return {address: audit for address, audit in found.items() if audit}
+        return {}
+
+    def _conviction(self, context: RoundContext, seat: Seat, audit: Audit) -> Audit | None:
+        """What the audit of an earlier round means for this one."""
+        if not audit.failure or audit.failure.verdict is not Verdict.FRAUD:
+            return None
+        return Audit(
+            Reason.FORGED_STATE,
+            f"in round {context.attempt.round}, {audit.detail or audit.failure.text}",
+            carried=self._keep(context, context.group(seat.pipeline)),
+            forged_round=context.attempt.round,
+        )
+
+    def _past(self, pipeline: int) -> Iterator[ClosedRound]:
+        """The pipeline's earlier rounds, latest first, as far as one whose start is at hand."""
+        number, ask = self._context.attempt.round, True
+        while closed := self._earlier(number := number - 1):
+            yield closed
+            context = closed[0]
+            if all(self._obtain(context, seat, ask=ask) for seat in context.group(pipeline)):
+                return
+            if context.spec.recipe.hands_in_state(number - 1):  # its keeper has lost it
+                return
+            ask = False  # a trainer keeps the states of its last two rounds only
+
+    def _earlier(self, number: int) -> ClosedRound | None:
+        if (closed := self._source.earlier_round(number)) is None:
+            return None
+        stores = replace(closed[0].stores, carried=self._context.stores.carried)
+        return replace(closed[0], stores=stores), closed[1]
+
+    def _obtain(self, context: RoundContext, seat: Seat, *, ask: bool = True) -> bool:
+        before = context.attempt.round - 1
+        if self._missing(context, seat) and context.spec.recipe.hands_in_state(before):
+            self._copy_handed_in(before, seat)
+        while missing := self._missing(context, seat):
+            shown = ask and self._source.request(seat, missing)
+            if not shown or missing == self._missing(context, seat):
+                return False
+        return True
+
+    def _copy_handed_in(self, number: int, seat: Seat) -> None:
+        if (closed := self._earlier(number)) and (delivery := closed[1].get(seat.address)):
+            stores, state = closed[0].stores, delivery.update.carried
+            stores.carried.put(encode(delivery.update))
+            if state and state in stores.artifacts:
+                stores.carried.put(stores.artifacts.get(state))
+
+    def _missing(self, context: RoundContext, seat: Seat) -> list[Digest]:
+        return [d for d in starting_blobs(context, seat) if d not in context.stores.carried]
+
+    def _keep(self, context: RoundContext, seats: list[Seat]) -> tuple[Digest, ...]:
+        stores = self._context.stores
+        blobs = [digest for seat in seats for digest in starting_blobs(context, seat)]
+        held = (digest for digest in blobs if digest in stores.carried)
+        return tuple(stores.artifacts.put(stores.carried.get(digest)) for digest in held)
