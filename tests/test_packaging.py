@@ -16,6 +16,7 @@ PACKAGES = [
 ]
 EXTRAS = SETTINGS["project"]["optional-dependencies"]
 REQUIRED = [Requirement(line) for line in (*SETTINGS["project"]["dependencies"], *EXTRAS["s3"])]
+OPTIONAL = [Requirement(line) for name in EXTRAS.keys() - {"dev", "s3"} for line in EXTRAS[name]]
 
 
 def imported_modules():
@@ -33,7 +34,8 @@ def test_the_dependencies_are_what_the_source_imports():
     providers = packages_distributions()
     imported = {canonicalize_name(providers.get(name, [name])[0]) for name in imported_modules()}
     backends = {"coincurve"}  # eth-keys imports it
-    assert {canonicalize_name(each.name) for each in REQUIRED} == imported | backends
+    optional = {canonicalize_name(each.name) for each in OPTIONAL}
+    assert {canonicalize_name(each.name) for each in REQUIRED} == (imported | backends) - optional
 
 
 def test_every_python_gets_one_native_signing_library():
@@ -51,5 +53,5 @@ def test_the_pinned_versions_are_within_the_supported_ranges():
     lines = (ROOT / "constraints.txt").read_text().splitlines()
     pins = (line.split("==") for line in lines if not line.startswith("#"))
     pinned = {canonicalize_name(name): version for name, version in pins}
-    for each in (*REQUIRED, *map(Requirement, EXTRAS["dev"])):
+    for each in (*REQUIRED, *OPTIONAL, *map(Requirement, EXTRAS["dev"])):
         assert each.specifier.contains(pinned[canonicalize_name(each.name)], prereleases=True), each
