@@ -10,12 +10,13 @@ from msgspec import structs
 
 from tdml.core import FormatError, decode, digest_of, encode
 from tdml.core.blobs import MemoryBlobs
-from tdml.graph.ir import Program, StateTensor
+from tdml.graph.ir import Column, Program, StateTensor
 from tdml.modes import mode_of
 from tdml.proof.trace import Delivery
 from tdml.protocol.metadata import Hardware, Listing, Notice
 from tdml.protocol.terms import Terms
 from tdml.scheduling.validation import validate_spec
+from tdml.training.data import Shard
 from tdml.training.recipe import ParameterGroup, Recipe
 from tdml.training.spec import JobSpec
 from tdml.training.updates import Update
@@ -30,6 +31,9 @@ A, B, C = (digest_of(each) for each in (b"a", b"b", b"c"))
 
 
 LATER_RECIPE = {
+    "micro_weights": "equal",
+    "first_step": 1,
+    "scores_all": True,
     "carry_state": True,
     "state_interval": 4,
     "steps": 7,
@@ -139,7 +143,9 @@ def test_format_1_holds_no_setting_that_a_version_1_node_would_pass_over():
         StateTensor: "name spec role keys merge",
         ParameterGroup: "names lr settings rates",
         Notice: "name stages memory_bytes replay audit_rate aggregator top_k outer_momentum "
-        "dataset execution_version",
+        "dataset execution_version patience",
+        Column: "name spec lengths",
+        Shard: "chunks batches lengths",
     }
     for kind, names in known.items():
         assert set(kind.__struct_fields__) == set(names.split())
@@ -152,7 +158,10 @@ def test_a_version_1_job_that_uses_anything_later_is_refused():
     spare = StateTensor("spare", spec.program.tensors[0].spec, "buffer", (), merge="best")
     merged = (*spec.program.tensors, spare)
     programs = [{"target": ""}, {"coupled": True}, {"tensors": merged}, {"eval": new.program.eval}]
+    first, *others = spec.program.columns
+    programs.append({"columns": (structs.replace(first, lengths={0: 0}), *others)})
     for change in (
+        {"folds": tuple(structs.replace(fold, lengths=(1,)) for fold in spec.folds)},
         *({"recipe": structs.replace(spec.recipe, **{k: v})} for k, v in LATER_RECIPE.items()),
         *({"program": structs.replace(spec.program, **each)} for each in programs),
         {"config": {"drop_worse": True}},

@@ -38,9 +38,12 @@ def warn_of_autocast() -> None:
         )
 
 
-def warn_of_split_batches(program: Program, recipe: Recipe) -> None:
-    """Of whatever looks across the rows of a batch, if a job would cut that batch up."""
-    pieces = len(recipe.micro_sizes(recipe.batch_size))
+def warn_of_split_batches(program: Program, recipe: Recipe, asked: int) -> None:
+    """Of whatever looks across the rows of a batch, if a job would cut that batch up.
+
+    `asked` is the job's `micro_batches`, which leaves out the script's own accumulation.
+    """
+    pieces = min(asked, len(recipe.micro_sizes(recipe.batch_size)))
     rows = f"{recipe.micro_sizes(recipe.batch_size)[0]} row(s) at a time"
     if program.coupled and pieces * recipe.batch_shares > 1:
         warn(
@@ -54,10 +57,10 @@ def warn_of_split_batches(program: Program, recipe: Recipe) -> None:
     if norm := next(norms, None):
         warn(
             f"Layer {norm.layer or 'model'!r} takes statistics of the batch, and with "
-            f"micro_batches={recipe.micro_batches} it will see {rows}."
+            f"micro_batches={asked} it will see {rows}."
         )
     elif pieces > 1 and (changed := [t.name for t in program.tensors if t.role == "buffer"]):
         warn(
             f"The buffer {changed[0]!r} changes in each forward pass, and with "
-            f"micro_batches={recipe.micro_batches} a step has {pieces} of those."
+            f"micro_batches={asked} a step has {pieces} of those."
         )

@@ -7,6 +7,7 @@ from tdml.modes import mode_of
 from tdml.protocol.continuity import USABLE
 from tdml.protocol.state import JobState
 from tdml.protocol.terms import Role
+from tdml.training.batching import shapes_at
 from tdml.training.spec import JobSpec
 
 
@@ -41,8 +42,10 @@ def gaps_in(job: JobState, spec: JobSpec, last_round: int) -> Gaps:
         usable = [seat for seat in trainers if outcome.reasons[seat.address] in USABLE]
         read = {shard for seat in usable for shard in placement.shards(seat, attempt.pipelines)}
         for shard in sorted(set(range(len(spec.shards))) - read):
-            epoch = recipe.epoch(spec.shards[shard].rows)
-            rows += sum(len(epoch[step % epoch.count]) for step in recipe.steps_in(attempt.round))
+            steps = (
+                shapes_at(recipe, spec.shards[shard], n) for n in recipe.steps_in(attempt.round)
+            )
+            rows += sum(shape.rows for shapes in steps for shape in shapes)
             unread.setdefault(shard, []).append(attempt.round)
         if recipe.carry_state and attempt.round > 1:
             for index in {s.pipeline for s in usable if s.address not in attempt.previous_updates}:

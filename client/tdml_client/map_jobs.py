@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from tdml.core import JobError, warn
 from tdml.graph.export.program import export
+from tdml.graph.export.sample import Sample
 from tdml.graph.weighting import Piece, combined_loss
 from tdml.modes import mode_named
 from tdml.modes.base import Layout
@@ -71,10 +72,9 @@ def prepare_map(mode: str, job: Job, target: Target, vault: Vaults) -> Prepared:
         seed=job.seed,
     )
     scored = kind is Evaluate
-    with training_only(job.model, set()):
+    with training_only(job.model, ()):
         program, tensors = export(
-            *(job.model, job.loss, rows.sample),
-            keywords=rows.keywords,
+            *(job.model, job.loss, Sample(rows.sample, rows.structure)),
             train=False,
             scored=scored,
             execution_version=target.execution_version,

@@ -1,6 +1,6 @@
 """Trying an exported program on the client's machine, for what would end its job after payment."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 
 import msgspec
 import torch
@@ -9,10 +9,16 @@ from torch import Tensor
 from tdml.core import Blobs, FormatError, JobError
 from tdml.graph.ir import Program
 from tdml.graph.runtime.stage import Stage
-from tdml.training.data import Batch, Shard, read_in_order, rows_in
+from tdml.graph.shapes import BatchShape, shape_of
+from tdml.training.batching import validation_batches
+from tdml.training.data import Batch, Shard, rows_in
 from tdml.training.recipe import Recipe
 
 _TRIED_FOLDS = 8
+_SINGLE_ROWS = (
+    "A pipeline would get batches of one row, and the model cannot train on those, as BatchNorm "
+    "cannot."
+)
 
 
 def runner_of(program: Program, tensors: Mapping[str, Tensor]) -> Callable[[Batch], Batch]:
@@ -22,7 +28,7 @@ def runner_of(program: Program, tensors: Mapping[str, Tensor]) -> Callable[[Batc
     def run(batch: Batch) -> Batch:
         state = {name: tensors[name].cpu() for name in stage.tensors}
         with torch.autocast("cpu", enabled=False):  # the caller's is not the job's
-            return stage.forward(state, batch, {}, rows_in(batch), seed=0)
+            return stage.forward(state, batch, {}, shape_of(program.columns, batch), seed=0)
 
     return run
 
@@ -37,11 +43,15 @@ def check_weights(program: Program, tensors: Mapping[str, Tensor]) -> None:
 
 
 def check_scores(
-    run: Callable[[Batch], Batch], folds: Sequence[Shard], blobs: Blobs, batch_size: int
+    run: Callable[[Batch], Batch],
+    recipe: Recipe,
+    program: Program,
+    folds: Sequence[Shard],
+    blobs: Blobs,
 ) -> None:
     """A loss that cannot be taken apart may have no value on a few rows, and would end the job."""
     for fold in (each for each in folds[:_TRIED_FOLDS] if each.digests[0] in blobs):
-        batch = min(read_in_order(fold, blobs, batch_size), key=rows_in)
+        batch = min(validation_batches(recipe, program, [fold], blobs), key=rows_in)
         if not run(batch)["loss"].isfinite():
             raise JobError(
                 f"The loss is not finite on a batch of {rows_in(batch)} validation rows, as "
@@ -58,11 +68,17 @@ def allowing_single_rows(recipe: Recipe, shard_rows: set[int], works: Callable[[
     if works():
         return allowing
     if any(1 in recipe.epoch(rows).sizes for rows in shard_rows):
-        raise JobError(
-            "A pipeline would get batches of one row, and the model cannot train on those, as "
-            "BatchNorm cannot. Raise global_batch_size or lower pipelines."
-        )
+        raise JobError(f"{_SINGLE_ROWS} Raise global_batch_size or lower pipelines.")
     return recipe
+
+
+def check_single_rows(shapes: Iterable[BatchShape], works: Callable[[], bool]) -> None:
+    """For a loader's batches, which stay as they are."""
+    if any(shape.rows == 1 for shape in shapes) and not works():
+        raise JobError(
+            f"{_SINGLE_ROWS} Give the loader drop_last=True or a larger batch_size, or lower "
+            "pipelines or micro_batches."
+        )
 
 
 @torch.no_grad()
@@ -72,7 +88,7 @@ def trains_on_one_row(program: Program, tensors: Mapping[str, Tensor], sample: B
     buffers = {t.name: tensors[t.name].clone() for t in program.tensors if t.role == "buffer"}
     try:
         with torch.random.fork_rng(devices=[]):
-            stage.forward({**tensors, **buffers}, row, {}, 1, seed=0)
+            stage.forward({**tensors, **buffers}, row, {}, shape_of(program.columns, row), seed=0)
     except (FormatError, IndexError, RuntimeError, ValueError):
         return False
     return all(v.isnan().sum() <= tensors[name].isnan().sum() for name, v in buffers.items())

@@ -1,7 +1,7 @@
 """Turning a `Job` into data: a graph, a recipe, encrypted shards, and the rules to judge it by."""
 
 import secrets
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
@@ -9,12 +9,14 @@ from functools import partial
 import msgspec
 import torch
 from torch import Tensor, nn
+from torch.utils.data import DataLoader
 
 from tdml.core import Blobs, Digest, FormatError, JobError, encode
-from tdml.core.units import UNLIMITED_BYTES
+from tdml.core.units import UNLIMITED_BYTES, format_bytes
 from tdml.core.versions import EXECUTION_VERSIONS
 from tdml.graph.export.hooks import check_hooks
 from tdml.graph.export.program import export
+from tdml.graph.export.sample import Sample
 from tdml.graph.ir import Program
 from tdml.graph.planning.costs import measure
 from tdml.graph.planning.plan import Machine
@@ -24,12 +26,13 @@ from tdml.modes.placement import plan_for
 from tdml.protocol.metadata import Notice
 from tdml.protocol.terms import MAX_PIPELINES, MAX_TRAINERS
 from tdml.services.job_vaults import FOLDS, MODELS, SPEC, shard_name
+from tdml.training.batching import shapes_in
 from tdml.training.data import Shard
 from tdml.training.optimizers import held_state
 from tdml.training.partition import Partition
-from tdml.training.parts import lay_out, write_optimizer_state, write_parts
+from tdml.training.parts import Snapshot, lay_out, write_optimizer_state, write_parts
 from tdml.training.recipe import Recipe
-from tdml.training.spec import JobSpec
+from tdml.training.spec import MAX_SPEC_BYTES, JobSpec
 from tdml_client.differences import (
     warn_of_autocast,
     warn_of_chosen_pipelines,
@@ -39,14 +42,16 @@ from tdml_client.job import Job, mode_name
 from tdml_client.preflight import (
     allowing_single_rows,
     check_scores,
+    check_single_rows,
     check_weights,
     runner_of,
     trains_on_one_row,
 )
+from tdml_client.pretrained import attachment_of
 from tdml_client.recipe import recipe_for
-from tdml_client.rows import Rows
 from tdml_client.schedules import warn_of_schedule
-from tdml_client.sharding import deal, held_out_rows
+from tdml_client.settings import check_training_step
+from tdml_client.training_data import TrainingData
 
 
 @dataclass(frozen=True)
@@ -80,48 +85,51 @@ def prepare(job: Job, target: Target, vault: Vaults) -> Prepared:
     name, pipelines, version = mode_name(job), target.pipelines, target.execution_version
     mode = mode_named(name)
     layout = mode.lay_out(job, pipelines, target.servers)
-    read = partial(Rows.for_model, job.model)
-    validation = None if job.validation is None else read(job.validation, "validation")
-    train = None if isinstance(job.train, str) else read(job.train, "train")
-    hold_out = not validation and not job.epochs
-    rows = train.count - hold_out * held_out_rows(train) if train else 0
-    if rows < layout.shards * min(2, job.batch_size):
+    check_training_step(job)
+    check_hooks(job.model, job.optimizer)
+    stores = [vault(shard_name(shard)) for shard in range(layout.shards)]
+    data = TrainingData(job, stores, vault(FOLDS), partial(_export, job, version))
+    if mode.private_rows and data.sample.lengths:
+        raise JobError("A federated job's rows must all have one shape. Pad those of validation.")
+    if not data.listed and data.rows < layout.shards * min(2, job.batch_size):
         raise JobError(
-            f"There are {rows} rows to train on, too few for {pipelines} pipelines. "
+            f"There are {data.rows} rows to train on, too few for {pipelines} pipelines. "
             "Lower pipelines or add rows."
         )
-    recipe = recipe_for(job, mode, rows, layout.shards, pipelines)
+    recipe = recipe_for(job, mode, data.listed or data.rows, layout.shards, pipelines)
     warn_of_chosen_pipelines(job, mode, pipelines)
     warn_of_schedule(recipe, job.lr_schedule)
     warn_of_autocast()
-    check_hooks(job.model, job.optimizer)
-    example = train or validation or read(job.train, "train")
-    with training_only(job.model, {name for group in recipe.groups for name in group.names}):
-        program, tensors = export(
-            job.model,
-            job.loss,
-            example.sample,
-            keywords=example.keywords,
-            execution_version=version,
-        )
+    program, tensors = _export(job, version, data.sample)
     check_weights(program, tensors)
-    shard_rows = Partition.even(rows, max(1, layout.shards)).sizes
-    works = partial(trains_on_one_row, program, tensors, example.sample)
-    recipe = allowing_single_rows(recipe, shard_rows, works)
-    warn_of_split_batches(program, recipe)
+    works = partial(trains_on_one_row, program, tensors, data.sample.batch)
+    if data.listed:
+        check_single_rows(shapes_in(recipe, data.listed.shards), works)
+    else:
+        shard_rows = Partition.even(data.rows, max(1, layout.shards)).sizes
+        recipe = allowing_single_rows(recipe, shard_rows, works)
+    warn_of_split_batches(program, recipe, job.micro_batches)
     state: Mapping[str, Tensor] = {}
     if version > 1:
         if job.optimizer and job.optimizer_state == "keep":
             state = held_state(job.optimizer, job.model)
+        compared = job.patience or job.metrics or job.keep != "last"
+        scores_all = bool(compared) or isinstance(job.validation, DataLoader)
+        recipe = msgspec.structs.replace(recipe, scores_all=scores_all)
         layout, recipe, state = mode.adapt(job, layout, recipe, state)
-    stores = [vault(shard_name(shard)) for shard in range(layout.shards)]
     run = runner_of(program, tensors)
     with torch.random.fork_rng(devices=[]):
-        shards, folds = deal(train, validation, stores, vault(FOLDS), job.seed, run, hold_out)
+        shards, folds = data.finish(run)
     if program.coupled:
-        check_scores(run, folds, vault(FOLDS), recipe.batch_size * recipe.batch_shares)
+        check_scores(run, recipe, program, folds, vault(FOLDS))
     made = layout, program, tensors, recipe, shards, folds, state
     return write_job(job, target, vault, name, *made)
+
+
+def _export(job: Job, version: int, sample: Sample) -> tuple[Program, dict[str, Tensor]]:
+    groups = job.optimizer.param_groups if job.optimizer else [{"params": job.model.parameters()}]
+    with training_only(job.model, [each for group in groups for each in group["params"]]):
+        return export(job.model, job.loss, sample, execution_version=version)
 
 
 def write_job(
@@ -138,41 +146,55 @@ def write_job(
     optimizer_state: Mapping[str, Tensor] = {},
 ) -> Prepared:
     """Write the spec and the model beside the rows, which are in their vaults already."""
-    micro_rows, cuttable = recipe.micro_sizes(recipe.batch_size)[0], job.stages != 1
     try:
         blocks, eval_blocks = (
-            measure(program, graph, micro_rows, cuttable=cuttable)
-            for graph in (program.train or program.eval, program.eval)
+            measure(program, graph, shapes_in(recipe, rows), cuttable=job.stages != 1)
+            for graph, rows in ((program.train or program.eval, shards), (program.eval, folds))
         )
     except FormatError as error:
-        raise JobError(str(error)) from None
+        raise JobError(f"{error} Lower batch_size, or raise micro_batches.") from None
     one_each = mode_named(mode).placement_type.servers_compute
     parts = lay_out(program.tensors, blocks, one_each=one_each)
+    attachment = attachment_of(job) if folds and target.execution_version > 1 else None
     spec = JobSpec(
         *(program, recipe, blocks, eval_blocks, parts, shards, folds),
         salt=secrets.token_hex(16),
         execution_version=target.execution_version,
         mode=mode,
         config=msgspec.to_builtins(layout.config) if layout.config else {},
+        attachment=vault(FOLDS).put(attachment) if attachment else None,
     )
     notice = _notice(job, spec, layout.pipelines)
     snapshot = mode_of(spec).first_snapshot(
         write_parts(parts, tensors, vault(MODELS)),
         write_optimizer_state(parts, optimizer_state, vault(MODELS)),
     )
-    spec_digest, model_digest = vault(SPEC).put(encode(spec)), snapshot.write(vault(MODELS))
+    return write_spec(spec, notice, snapshot, layout.pipelines, vault)
+
+
+def write_spec(
+    spec: JobSpec, notice: Notice, snapshot: Snapshot, pipelines: int, vault: Vaults
+) -> Prepared:
+    if len(encoded := encode(spec)) > MAX_SPEC_BYTES:
+        raise JobError(
+            f"The job's description takes {format_bytes(len(encoded))}, and the limit is "
+            f"{format_bytes(MAX_SPEC_BYTES)}. It grows with the steps and the data: lower epochs "
+            "or rounds, and extend the job later."
+        )
+    spec_digest, model_digest = vault(SPEC).put(encoded), snapshot.write(vault(MODELS))
     blobs = {shard_name(number): shard.digests for number, shard in enumerate(spec.shards)} | {
         SPEC: [spec_digest],
         MODELS: [model_digest, *snapshot.digests],
-        FOLDS: [digest for fold in spec.folds for digest in fold.digests],
+        FOLDS: spec.fold_digests,
     }
-    return Prepared(spec, notice, spec_digest, model_digest, blobs, layout.pipelines)
+    return Prepared(spec, notice, spec_digest, model_digest, blobs, pipelines)
 
 
 @contextmanager
-def training_only(model: nn.Module, names: set[str]) -> Iterator[None]:
+def training_only(model: nn.Module, trained: Iterable[Tensor]) -> Iterator[None]:
     """A parameter that the optimizer does not hold is as good as frozen, and travels once."""
-    idle = [p for name, p in model.named_parameters() if p.requires_grad and name not in names]
+    held = set(map(id, trained))
+    idle = [each for each in model.parameters() if each.requires_grad and id(each) not in held]
     for parameter in idle:
         parameter.requires_grad_(False)
     try:
@@ -203,4 +225,5 @@ def _notice(job: Job, spec: JobSpec, pipelines: int) -> Notice:
         outer_momentum=float(job.outer_momentum),
         dataset=job.train if private else None,
         execution_version=spec.execution_version,
+        patience=job.patience,
     )

@@ -1,5 +1,7 @@
 """From a job's settings to its recipe: the batches, the steps, the rounds and the rates."""
 
+from dataclasses import dataclass
+
 import torch
 from msgspec import structs
 from torch.optim.lr_scheduler import LRScheduler
@@ -7,9 +9,13 @@ from torch.optim.lr_scheduler import LRScheduler
 from tdml.core import JobError
 from tdml.core.defaults import is_given
 from tdml.modes.base import Mode
+from tdml.protocol.terms import MAX_ROUNDS
+from tdml.training.data import Shard
 from tdml.training.optimizers import describe_optimizer
 from tdml.training.recipe import Recipe, segments_for
 from tdml_client.job import Job
+from tdml_client.settings import check_round_length
+from tdml_client.steps import TrainingStep
 
 MAX_DEFAULT_STEPS = 500
 """No round is longer than this unless the user says so. A fault has a whole round done again."""
@@ -17,8 +23,20 @@ _FEW_ROUNDS, _SHORT_ROUND_STEPS = 10, 30
 _MAX_STEPS = 2**31 - 1
 
 
-def recipe_for(job: Job, mode: type[Mode], rows: int, shards: int, pipelines: int) -> Recipe:
-    """`rows` are those to train on, which are dealt into `shards`."""
+@dataclass(frozen=True)
+class Listed:
+    """The batches that a job's loader gave."""
+
+    shards: tuple[Shard, ...]
+    steps: int
+    epoch_steps: int
+    """Those of the first epoch."""
+
+
+def recipe_for(
+    job: Job, mode: type[Mode], data: int | Listed, shards: int, pipelines: int
+) -> Recipe:
+    """`data` is a loader's batches, or else how many rows are dealt into `shards`."""
     recipe = Recipe(
         optimizer="",
         groups=(),
@@ -33,14 +51,23 @@ def recipe_for(job: Job, mode: type[Mode], rows: int, shards: int, pipelines: in
         compression=job.compression,
         seed=job.seed,
     )
-    if job.epochs or job.global_batch_size:
-        recipe = _with_the_loops_batches(recipe, job, rows, shards)
-    if job.epochs:
-        recipe = _with_rounds(recipe, job, mode, job.epochs, pipelines)
+    if isinstance(data, Listed):
+        recipe, one_pass, steps = (
+            _with_listed_batches(recipe, job, data),
+            data.epoch_steps,
+            data.steps,
+        )
     else:
-        one_pass = recipe.epoch(rows // max(1, shards)).count
-        steps = job.steps_per_round or min(one_pass, MAX_DEFAULT_STEPS)
-        recipe = structs.replace(recipe, steps_per_round=steps)
+        if job.epochs or job.global_batch_size:
+            recipe = _with_the_loops_batches(recipe, job, data, shards)
+        one_pass = recipe.epoch(data // max(1, shards)).count
+        steps = one_pass * (job.epochs or 1)
+    if job.epochs:
+        recipe = _with_rounds(recipe, job, mode, steps, -(-steps // one_pass), pipelines)
+    else:
+        longest = job.steps_per_round or min(one_pass, MAX_DEFAULT_STEPS)
+        recipe = structs.replace(recipe, steps_per_round=longest)
+    check_round_length(job, recipe.steps_per_round)
     trainable = [each for each in job.model.parameters() if each.requires_grad]
     if not trainable:
         raise JobError("The model has nothing to train: no parameter requires a gradient.")
@@ -52,6 +79,19 @@ def recipe_for(job: Job, mode: type[Mode], rows: int, shards: int, pipelines: in
     )
     segments = segments_for(recipe.steps_per_round, job.audit_rate)
     return structs.replace(recipe, optimizer=optimizer, groups=groups, segments=segments)
+
+
+def _with_listed_batches(recipe: Recipe, job: Job, listed: Listed) -> Recipe:
+    step = job.loss if isinstance(job.loss, TrainingStep) else None
+    accumulation = step.accumulation if step else 1
+    lists = [shard.batches for shard in listed.shards if shard.batches]
+    return structs.replace(
+        recipe,
+        batch_size=max(sum(b.shapes[n].rows for n in own) for b in lists for own in set(b.steps)),
+        batch_shares=len(lists),
+        micro_batches=job.micro_batches * accumulation,
+        micro_weights=step.micro_weights if step and accumulation > 1 else None,
+    )
 
 
 def _with_the_loops_batches(recipe: Recipe, job: Job, rows: int, shards: int) -> Recipe:
@@ -71,8 +111,9 @@ def _with_the_loops_batches(recipe: Recipe, job: Job, rows: int, shards: int) ->
     )
 
 
-def _with_rounds(recipe: Recipe, job: Job, mode: type[Mode], epochs: int, pipelines: int) -> Recipe:
-    steps = epochs * (recipe.steps_per_epoch or 1)
+def _with_rounds(
+    recipe: Recipe, job: Job, mode: type[Mode], steps: int, epochs: int, pipelines: int
+) -> Recipe:
     if steps > _MAX_STEPS:
         raise JobError(f"{epochs:,} epochs make {steps:,} steps, and the limit is {_MAX_STEPS:,}.")
     if job.steps_per_round:
@@ -81,8 +122,13 @@ def _with_rounds(recipe: Recipe, job: Job, mode: type[Mode], epochs: int, pipeli
         rounds = job.rounds
     else:
         least = mode.round_steps(steps, pipelines)
-        by_epoch = min(epochs, max(_FEW_ROUNDS, steps // _SHORT_ROUND_STEPS))
-        rounds = max(steps // least if least else by_epoch, -(-steps // MAX_DEFAULT_STEPS))
+        rounds = max(steps // least, 1) if least else _rounds_by_epoch(job, steps, epochs)
+        rounds = max(rounds, -(-steps // MAX_DEFAULT_STEPS))
+    if rounds > MAX_ROUNDS:
+        raise JobError(
+            f"{epochs:,} epochs make {rounds:,} rounds, and the limit is {MAX_ROUNDS:,}. "
+            "Lower epochs or raise steps_per_round."
+        )
     if rounds > steps or (is_given(job.rounds) and rounds != job.rounds):
         length = f" of {job.steps_per_round} steps" if job.steps_per_round else ""
         raise JobError(
@@ -91,3 +137,11 @@ def _with_rounds(recipe: Recipe, job: Job, mode: type[Mode], epochs: int, pipeli
         )
     longest = min(job.steps_per_round or -(-steps // rounds), steps)
     return structs.replace(recipe, rounds=rounds, steps_per_round=longest, steps=steps)
+
+
+def _rounds_by_epoch(job: Job, steps: int, epochs: int) -> int:
+    """Each epoch ends with a round, unless epochs are many and short, and none is looked for."""
+    worthwhile = max(_FEW_ROUNDS, steps // _SHORT_ROUND_STEPS)
+    if epochs > worthwhile and not job.patience and job.keep == "last":
+        return worthwhile
+    return epochs * -(-steps // (epochs * MAX_DEFAULT_STEPS))

@@ -7,18 +7,18 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.utils.data import IterableDataset, TensorDataset
+from torch.utils.data import DataLoader, Dataset, IterableDataset, TensorDataset
 
 from tdml.core import JobError
 from tdml.core.tensors import TensorSpec
+from tdml.graph.export.structure import Leaf, Structure, leaves_of, map_leaves
 from tdml.training.data import Batch
+from tdml_client.columns import as_array, as_tensor, is_frame, keeps_doubles
 
 Data = Any
-"""A `Dataset`, or a tuple or dict of tensors or arrays that have one row for each example."""
+"""A `DataLoader`, a `Dataset`, or a tuple or dict of arrays with one row for each example."""
 
 _BLOCK_BYTES = 2**20
-_BARELY_SUPPORTED = (torch.uint16, torch.uint32, torch.uint64)
-"""PyTorch can hardly compute with these, so they become int64 where that is exact."""
 
 
 class Rows:
@@ -26,11 +26,12 @@ class Rows:
 
     def __init__(self, data: Data, label: str, *, keep_doubles: bool) -> None:
         self.label, self._keep_doubles = label, keep_doubles
+        _check_kind(data, label)
         data = data.tensors if isinstance(data, TensorDataset) else data
         data = (data,) if isinstance(data, Tensor | np.ndarray) else data
-        self._data, self._columns = data, _as_columns(data)
+        self._data, self._columns = data, _as_columns(data, label)
         if self._columns is not None:
-            self.keywords = isinstance(data, Mapping)
+            self.structure = _structure(data)
             lengths = set(map(len, self._columns.values()))
             if len(lengths) > 1:
                 raise JobError(f"The columns of {label} differ in length: {sorted(lengths)}.")
@@ -41,22 +42,21 @@ class Rows:
             self.count = len(data)
         else:
             raise JobError(
-                f"{label} is a {type(data).__name__}. Give a Dataset (for a DataLoader, its "
-                ".dataset), or a tuple of tensors with the target last."
+                f"{label} is a {type(data).__name__}. Give a DataLoader, a Dataset, "
+                "or a tuple of tensors with the target last."
             )
         if not self.count:
             raise JobError(f"{label} has no rows.")
         if self._columns is None:
             first = next(iter(data), None) if isinstance(data, IterableDataset) else data[0]
-            self.keywords = isinstance(first, Mapping)
+            self.structure = _structure(first)
         self.specs: dict[str, TensorSpec] = {}
         self.sample = next(self._read(np.arange(min(self.count, 4)), 4))[1]
         self.specs = {name: TensorSpec.of(column[0]) for name, column in self.sample.items()}
 
     @staticmethod
     def for_model(model: nn.Module, data: Data, label: str) -> "Rows":
-        dtypes = {each.dtype for each in model.parameters()}
-        return Rows(data, label, keep_doubles=not dtypes or torch.float64 in dtypes)
+        return Rows(data, label, keep_doubles=keeps_doubles(model))
 
     @property
     def shuffles(self) -> bool:
@@ -86,58 +86,68 @@ class Rows:
             yield indices, self._collate(indices, items)
 
     def _collate(self, indices: np.ndarray, items: Sequence[Any]) -> Batch:
-        rows = [{name: self._tensor(value, name) for name, value in _named(item)} for item in items]
+        named = (leaves_of(item, _nests).items() for item in items)
+        rows = [{name: self._tensor(value, name) for name, value in each} for each in named]
         expected = self.specs or {name: TensorSpec.of(value) for name, value in rows[0].items()}
         for index, row in zip(indices, rows, strict=True):
             if (found := {name: TensorSpec.of(value) for name, value in row.items()}) != expected:
                 raise JobError(
                     f"Row {index} of {self.label} is {describe(found)}, and the first row is "
-                    f"{describe(expected)}. Pad or resize the rows to one shape and type."
+                    f"{describe(expected)}. Make the rows one shape and type, or give a "
+                    "DataLoader whose collate_fn pads each batch."
                 )
         return {name: torch.stack([row[name] for row in rows]) for name in expected}
 
     def _tensor(self, value: Any, column: str) -> Tensor:
-        try:
-            tensor = value if isinstance(value, Tensor) else torch.tensor(np.asarray(value))
-        except (TypeError, ValueError, RuntimeError):
+        if (tensor := as_tensor(value, keep_doubles=self._keep_doubles)) is None:
             raise JobError(
                 f"Column {column} of {self.label} holds a {type(value).__name__} that is not "
                 "numbers. Convert it to tensors first, or drop it."
-            ) from None
-        # NumPy makes doubles by default, which a float32 model would refuse.
-        narrow = tensor.dtype == torch.float64 and not self._keep_doubles
-        if tensor.dtype in _BARELY_SUPPORTED:
-            wide = tensor.long()
-            tensor = wide if not (wide < 0).any() else tensor
-        return (tensor.float() if narrow else tensor).detach().cpu()
+            )
+        return tensor
 
 
 def describe(specs: Mapping[str, TensorSpec]) -> str:
     return ", ".join(f"{name}: {spec.dtype}{list(spec.shape)}" for name, spec in specs.items())
 
 
-def _named(item: Any) -> list[tuple[str, Any]]:
-    if isinstance(item, Mapping):
-        return [(str(name), value) for name, value in item.items()]
-    values = item if isinstance(item, tuple | list) else [item]
-    return [(str(number), value) for number, value in enumerate(values)]
+def _nests(value: Any) -> bool:
+    return isinstance(value, Mapping)
 
 
-def _as_columns(data: Data) -> dict[str, Any] | None:
+def _structure(item: Any) -> Structure:
+    return Structure(map_leaves(item, lambda name, _: Leaf(name), _nests))
+
+
+def _check_kind(data: Data, label: str) -> None:
+    """Refuse, with the way out, what users pass that looks like rows and is not."""
+    if is_frame(data):
+        raise JobError(
+            f"{label} is a DataFrame, and nothing says which column is the target. Pass (X, y), "
+            'such as (frame.drop(columns="price"), frame["price"]).'
+        )
+    if isinstance(data, DataLoader):
+        raise JobError(f"{label} is a DataLoader, and a map job takes rows. Give its .dataset.")
+    if isinstance(data, Mapping) and any(
+        isinstance(each, Dataset) or hasattr(each, "column_names") for each in data.values()
+    ):
+        raise JobError(
+            f"{label} holds the splits {', '.join(map(repr, data))}. Pick one, such as "
+            f"data[{next(iter(data))!r}]."
+        )
+
+
+def _as_columns(data: Data, label: str) -> dict[str, Any] | None:
     """The data by column if it was given so, and None if it was given by row."""
     by_column = isinstance(data, tuple | Mapping) or (
         isinstance(data, list)
         and len(data) > 0
-        and all(isinstance(each, Tensor | np.ndarray) for each in data)
+        and all(isinstance(each, Tensor | np.ndarray) or hasattr(each, "iloc") for each in data)
     )
     if not by_column:
         return None
-    try:
-        columns = {
-            n: c if isinstance(c, Tensor | np.ndarray) else np.asarray(c) for n, c in _named(data)
-        }
-    except ValueError:
-        raise JobError("The rows of a column differ in shape. Pad them to one shape.") from None
+    given = leaves_of(data, _nests).items()
+    columns = {name: as_array(column, f"column {name} of {label}") for name, column in given}
     if any(column.ndim == 0 for column in columns.values()):
         raise JobError("Each column needs one row for each example, and one is a single value.")
     return columns

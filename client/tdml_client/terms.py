@@ -9,12 +9,14 @@ from tdml.modes.base import Mode
 from tdml.protocol.terms import MAX_SEATS, MAX_TRAINERS, Terms
 from tdml.scheduling.admission import why_too_risky
 from tdml.scheduling.pricing import build_terms
+from tdml.training.spec import JobSpec
 from tdml.wallet import Address
 from tdml_client.differences import why_several
 from tdml_client.job import Job, mode_name
 from tdml_client.preparation import Prepared
 
 DEFAULT_PIPELINES = 4
+_MAX_PROBE_ROUNDS = 64
 _APPEAL_SECONDS, _DEV_APPEAL_SECONDS = 3600, 15
 
 
@@ -55,7 +57,7 @@ def terms_of(
         max_trainers=mode.placement.trainers_due(prepared.notice.stages, 0) or MAX_TRAINERS,
         servers_commit=mode.placement.servers_compute,
         round_timeout=math.ceil(job.round_timeout),
-        hire_timeout=math.ceil(job.hire_timeout or max(job.round_timeout, 60)),
+        hire_timeout=math.ceil(job.hire_timeout or _hire_seconds(job.round_timeout, prepared.spec)),
         appeal_window=math.ceil(window),
     )
     if risk := why_too_risky(terms):
@@ -64,3 +66,10 @@ def terms_of(
             "The deadline for judging a round is round_timeout * (pipelines + 4)."
         )
     return terms
+
+
+def _hire_seconds(round_timeout: float, spec: JobSpec) -> float:
+    """A trainer and then the validator take a step at each shape, before that trainer is hired."""
+    shapes = max((len(each.batches.shapes) for each in spec.shards if each.batches), default=0)
+    rounds = 2 * shapes / (spec.recipe.steps_per_round * spec.recipe.micro_batches)
+    return max(round_timeout * min(max(1, rounds), _MAX_PROBE_ROUNDS), 60)

@@ -17,6 +17,7 @@ from tdml.graph.flow import Flow, name_of
 from tdml.graph.ir import Merge, Node, Program, Result, State
 from tdml.graph.operators import operator, writes
 from tdml.graph.runtime.interpreter import Call, Values, interpret
+from tdml.graph.shapes import BatchShape, longest
 
 POWER_ITERATIONS = 15
 """As many as PyTorch starts a spectral norm with."""
@@ -59,7 +60,10 @@ def iterate(program: Program, read: Callable[[str], Tensor]) -> dict[str, Tensor
     behind = flow.sources(Result(index) for index in writers if index is not None)
     needed = {v.name for index in behind for v in flow.reads[index] if isinstance(v, State)}
     state = {name: read(name) for name in {*needed, *names}}
-    calls = [Call(flow, index, 1, torch.device("cpu")) for index in behind]
+    calls = [
+        Call(flow, index, BatchShape(1, longest(program.columns)), torch.device("cpu"))
+        for index in behind
+    ]
     for _ in range(POWER_ITERATIONS):
         interpret(calls, {name_of(State(name)): value for name, value in state.items()}, _run)
     return {name: state[name] for name in names}

@@ -8,6 +8,7 @@ from tdml.core.tensors import DTYPES, TensorSpec
 from tdml.graph import ir, limits
 from tdml.graph.flow import Flow, name_of
 from tdml.graph.operators import LOCAL_PARAMETERS, MEMORY_FORMATS, NON_FINITE, operator
+from tdml.graph.shapes import longest
 
 _TERMS = {"rows": 0, "int": 1}
 
@@ -28,6 +29,7 @@ def check_program(program: ir.Program) -> None:
         raise FormatError("The program's target is none of its columns.")
     for column in program.columns:
         _check_spec(column.name, column.spec)
+    _check_lengths(program.columns)
     for tensor in program.tensors:
         _check_spec(tensor.name, tensor.spec)
         if tensor.merge and tensor.role != "buffer":
@@ -71,13 +73,23 @@ def _check_spec(name: str, spec: TensorSpec) -> None:
     _at_most(f"bytes in {name!r}", extent_bytes, limits.MAX_TENSOR_BYTES)
 
 
+def _check_lengths(columns: Sequence[ir.Column]) -> None:
+    """They are numbered from 0, and the axes that share one agree on its greatest size."""
+    if any(not 0 <= axis < len(each.spec.shape) for each in columns for axis in each.lengths):
+        raise FormatError("A column varies along an axis that it does not have.")
+    sizes = {(n, each.spec.shape[axis]) for each in columns for axis, n in each.lengths.items()}
+    _at_most("lengths that vary", len(sizes), limits.MAX_LENGTHS)
+    if sorted(number for number, _ in sizes) != list(range(len(sizes))):
+        raise FormatError("The columns do not agree on the lengths that vary.")
+
+
 def _check_graph(program: ir.Program, graph: ir.Graph, writable: Collection[ir.Value]) -> None:
     _at_most("nodes in a graph", len(graph.nodes), limits.MAX_NODES)
     _at_most("cuts in a graph", len(graph.cuts), limits.MAX_CUTS)
     _check_names("layer", list({node.layer for node in graph.nodes}))
     given: list[ir.Value] = [ir.State(tensor.name) for tensor in program.tensors]
     given += [ir.Input(column.name) for column in program.columns]
-    scope = _Scope(given)
+    scope = _Scope(given, len(longest(program.columns)))
     for index, node in enumerate(graph.nodes):
         try:
             scope.add(index, node)
@@ -102,8 +114,8 @@ def _check_graph(program: ir.Program, graph: ir.Graph, writable: Collection[ir.V
 class _Scope:
     """What the next node may refer to."""
 
-    def __init__(self, given: Collection[ir.Value]) -> None:
-        self.tensors = set(given)
+    def __init__(self, given: Collection[ir.Value], lengths: int) -> None:
+        self.tensors, self._lengths = set(given), lengths
         self._tuples: set[ir.Value] = set()
         self._items = 0
 
@@ -156,6 +168,8 @@ class _Scope:
         if isinstance(item, ir.Formula):
             self._count()
             _at_most("levels in a formula", depth, limits.MAX_NESTING)
+            if item.op == "length":
+                return any(item.terms == (number,) for number in range(self._lengths))
             return len(item.terms) == _TERMS.get(item.op, 2) and all(
                 self._is_number(term, depth + 1) for term in item.terms
             )

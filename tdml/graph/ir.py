@@ -25,9 +25,14 @@ class Input(Record, frozen=True, tag="input"):
 
 
 class Formula(Record, frozen=True, tag="formula"):
-    """A number that depends on the batch's row count, which is itself `Formula("rows")`."""
+    """A number that depends on the batch's shape.
 
-    op: Literal["rows", "add", "sub", "mul", "div", "floordiv", "mod", "min", "max", "pow", "int"]
+    `Formula("rows")` is its row count, and `Formula("length", (0,))` the first of its lengths.
+    """
+
+    op: Literal[
+        "rows", "length", "add", "sub", "mul", "div", "floordiv", "mod", "min", "max", "pow", "int"
+    ]
     terms: "tuple[int | float | Formula, ...]" = ()
 
 
@@ -86,10 +91,12 @@ class StateTensor(Record, frozen=True):
 
 
 class Column(Record, frozen=True):
-    """One column of the data. `spec` describes a single row."""
+    """One column of the data. `spec` describes a single row, at its longest."""
 
     name: str
     spec: TensorSpec
+    lengths: dict[int, int] = {}  # noqa: RUF012
+    """For each axis of a row that varies from batch to batch, which of the lengths it has."""
 
 
 class Program(Record, frozen=True):
@@ -107,4 +114,5 @@ class Program(Record, frozen=True):
         """The oldest execution version that has all of this."""
         outputs = {*self.eval.outputs, *(self.train.outputs if self.train else ())}
         later = self.target is not None, self.coupled, outputs - {"loss", "output"}
-        return 2 if any(later) or any(tensor.merge for tensor in self.tensors) else 1
+        varies = any(column.lengths for column in self.columns)
+        return 2 if any(later) or varies or any(tensor.merge for tensor in self.tensors) else 1

@@ -8,6 +8,10 @@ MAX_CROSSING = 256
 """Tensors that cross one cut."""
 MAX_TENSORS = 50_000
 MAX_COLUMNS = 256
+MAX_LENGTHS = 16
+"""Sizes besides the rows that vary from batch to batch, each on its own."""
+MAX_SHAPES = 16_384
+"""Distinct shapes among one pipeline's batches. A trainer is probed on every one."""
 MAX_PIECES = 16_384
 """Items in one list, whether an argument or the result of a split."""
 MAX_NESTING = 16

@@ -104,12 +104,12 @@ class Combiner(ABC):
         return executor.run(score_model, spec, model, folds, stores, executor.device)
 
     def score_for_report(self, model: Digest) -> Score | None:
-        """On the same few folds each round, and on all in the last. None if it is not finite."""
-        spec, last = (
-            self.context.spec,
-            self.context.attempt.round == self.context.spec.recipe.rounds,
-        )
-        score = self.score(model, range(len(spec.folds))[: None if last else _MONITOR_FOLDS])
+        """On a few folds, or all in the last round or if the job asks. None if it is not finite."""
+        spec, recipe = self.context.spec, self.context.spec.recipe
+        every = recipe.scores_all or self.context.attempt.round == recipe.rounds
+        # Sparing one fold saves little, and makes the last round's loss unlike the others.
+        every |= spec.execution_version > 1 and len(spec.folds) == _MONITOR_FOLDS + 1
+        score = self.score(model, range(len(spec.folds))[: None if every else _MONITOR_FOLDS])
         return None if spec.folds and score.loss is None else score
 
 

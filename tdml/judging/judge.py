@@ -84,7 +84,13 @@ class Judge:
                 restarted=context.restarts(seat),
             )
             findings.append(finding)
-        return structs.replace(report, findings=tuple(findings))
+        used = (s.address for s in context.workers if s.pipeline in report.aggregated)
+        claims = (
+            deliveries[address].update.train_loss for address in used if address in deliveries
+        )
+        losses = [loss for loss in claims if loss is not None]
+        train_loss = sum(loss / len(losses) for loss in losses) if losses else None
+        return structs.replace(report, findings=tuple(findings), train_loss=train_loss)
 
     def _assess(self, deliveries: Deliveries) -> Assessment:
         self.look_at(deliveries)

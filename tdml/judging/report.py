@@ -85,12 +85,14 @@ class Report(Record, frozen=True):
     """The pipelines that were whole, finite and passed their audits."""
     aggregated: tuple[int, ...]
     findings: tuple[Finding, ...]
+    train_loss: float | None = None
+    """The mean of those in the aggregated updates."""
 
     LATEST_FORMAT = 2
 
     def format_version(self) -> int:
         later = ((f.restarted, f.audit.carried, f.audit.forged_round) for f in self.findings)
-        return 2 if any(map(any, later)) else 1
+        return 2 if any(map(any, later)) or self.train_loss is not None else 1
 
     @property
     def advanced(self) -> bool:

@@ -5,9 +5,11 @@ from typing import ClassVar
 
 from tdml.core import Digest, JobError, Record
 from tdml.graph.planning.plan import Machine, Plan, plan_stages
+from tdml.graph.shapes import BatchShape
 from tdml.proof.probe import Probe
 from tdml.protocol.state import PipelineState, Seat
 from tdml.protocol.terms import BPS, MAX_TRAINERS, Role
+from tdml.training.batching import micro_shapes
 from tdml.training.optimizers import STATE_SLOTS
 from tdml.training.partition import Partition
 from tdml.training.parts import Snapshot
@@ -68,7 +70,7 @@ class Placement:
         return Assignment(round, seat.pipeline, seat.stage, cuts, model)
 
     def probe(self, seat: Seat, cuts: Cuts) -> Probe:
-        return Probe(cuts, seat.stage, self._batch_rows([seat.pipeline]))
+        return self._probe(cuts, seat.stage, [seat.pipeline])
 
     def trainers_due(self, stages: int | None, pipeline: int) -> int | None:
         """How many trainers a pipeline takes, or None for the fewest that fit."""
@@ -106,9 +108,16 @@ class Placement:
         own = sum(count for end, count in flops.items() if start < end <= stop)
         return (BPS - len(cuts)) * own // sum(flops.values())
 
-    def _batch_rows(self, shards: Iterable[int]) -> tuple[int, ...]:
-        epochs = (self._epoch(self.spec.shards[shard].rows) for shard in shards)
-        return tuple(sorted({size for epoch in epochs for size in epoch.sizes}))
+    def _probe(self, cuts: Cuts, stage: int, numbers: Iterable[int]) -> Probe:
+        """It covers every shape of micro-batch that those shards give."""
+        steps, shapes = set(), set[BatchShape]()
+        for shard in (self.spec.shards[number] for number in numbers):
+            if shard.batches:
+                shapes.update(shard.batches.shapes)
+            else:
+                steps |= {(rows, shard.lengths) for rows in self._epoch(shard.rows).sizes}
+        taken = [tuple(micro_shapes(self.spec.recipe, *step)) for step in sorted(steps)]
+        return Probe(cuts, stage, tuple(taken or [(min(shapes),)]), tuple(sorted(shapes)))
 
     def _epoch(self, rows: int) -> Partition:
         return self.spec.recipe.epoch(rows)

@@ -5,7 +5,7 @@ to the data or the weights, so it runs before a trainer is trusted with either.
 """
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 
 import torch
 from torch import Tensor
@@ -13,6 +13,8 @@ from torch import Tensor
 from tdml.core import Digest, Record, digest_of
 from tdml.core.blobs import DiscardedBlobs
 from tdml.core.tensors import TensorSpec, pack
+from tdml.graph.shapes import BatchShape, spec_of
+from tdml.training.batching import split
 from tdml.training.data import Batch
 from tdml.training.spec import Assignment, Cuts, JobSpec, Task
 from tdml.training.stage_round import StageRound
@@ -24,8 +26,10 @@ _NOISE_VALUES = 65_521  # a prime, so that tiling it lines up with no tensor's r
 class Probe(Record, frozen=True):
     cuts: Cuts
     stage: int
-    batch_rows: tuple[int, ...]
-    """Every size of batch that the stage will meet."""
+    steps: tuple[tuple[BatchShape, ...], ...]
+    """The micro-batches of each step to take."""
+    shapes: tuple[BatchShape, ...] = ()
+    """Every other shape that the stage will meet."""
 
 
 def run_probe(spec: JobSpec, probe: Probe, device: str) -> Digest:
@@ -33,10 +37,12 @@ def run_probe(spec: JobSpec, probe: Probe, device: str) -> Digest:
     task = Task(spec, Assignment(1, 0, probe.stage, probe.cuts, ""), nowhere, nowhere, nowhere)
     work = _SyntheticRound(task, device)
     work.begin()
-    for rows in probe.batch_rows:
-        work.step_on(rows)
+    for shape in probe.shapes:
+        work.differentiate_on(shape)
+    for shapes in probe.steps:
+        work.step_on(shapes)
     work.restore(work.checkpoint())  # as a restart would
-    work.step_on(probe.batch_rows[0])
+    work.step_on(probe.steps[0])
     work.send(probe.stage, work.checkpoint())
     return digest_of("".join(work.outputs).encode())
 
@@ -47,24 +53,30 @@ class _SyntheticRound(StageRound):
     def __init__(self, task: Task, device: str) -> None:
         super().__init__(task, device)
         self.outputs: list[Digest] = []
-        self._rows = 0
+        self._shapes: list[BatchShape] = []
         self._noise = torch.rand(_NOISE_VALUES, generator=torch.Generator().manual_seed(0))
 
-    def step_on(self, rows: int) -> None:
-        self._rows = rows
+    def step_on(self, shapes: Sequence[BatchShape]) -> None:
+        self._shapes = list(shapes)
         if self.task.spec.program.train is None:
-            self.send(self.number, self.infer(self.batch(0), rows, 0, self))
+            self.send(self.number, self.infer(self.micro_batches(0)[0], shapes[0], 0, self))
         else:
             self.run_step(0, self)
 
-    def rows(self, step: int) -> int:
-        return self._rows
+    def differentiate_on(self, shape: BatchShape) -> None:
+        """The gradients themselves are taken down: many steps would round a difference away."""
+        self._shapes = [shape]
+        self.compute_gradients(0, self)
+        self.send(self.number, self.take_gradients())
 
-    def batch(self, step: int) -> Batch:
-        return {
-            each.name: self._made_up(TensorSpec(each.spec.dtype, (self._rows, *each.spec.shape)))
-            for each in self.task.spec.program.columns
-        }
+    def shapes(self, step: int) -> list[BatchShape]:
+        return self._shapes
+
+    def micro_batches(self, step: int) -> list[Batch]:
+        """The micro-batches of one step have the same lengths here."""
+        sizes = [shape.rows for shape in self._shapes]
+        whole, columns = self._shapes[0]._replace(rows=sum(sizes)), self.task.spec.program.columns
+        return split({each.name: self._made_up(spec_of(each, whole)) for each in columns}, sizes)
 
     def starting_tensors(self, skip: Tensors) -> Iterator[tuple[str, Tensor]]:
         wanted = set(self.stage.tensors) - set(skip)

@@ -49,12 +49,14 @@ class Notice(Record, frozen=True, kw_only=True):
     dataset: Annotated[str, Meta(max_length=100)] | None = None
     """For a federated job, which no replay can check."""
     execution_version: int = 1
+    patience: Annotated[int, Meta(ge=1)] | None = None
+    """Rounds without a lower validation loss, after which the job is complete."""
 
     LATEST_FORMAT = 2
 
     def format_version(self) -> int:
         """A node that reads only format 1 takes every job for execution version 1."""
-        return 1 if self.execution_version == 1 else 2
+        return 1 if self.execution_version == 1 and self.patience is None else 2
 
 
 class StagePlan(Record, frozen=True):

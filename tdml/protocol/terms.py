@@ -15,6 +15,8 @@ MAX_PIPELINES = 64
 MAX_TRAINERS = 32
 MAX_SEATS = 256
 """The most addresses that one job can ever seat, those that it later loses included."""
+MAX_ROUNDS = 2**24 - 1
+MAX_WEI = 2**96 - 1
 MAX_PANEL = 7
 MAX_ALLOW = 256
 MAX_TIMEOUT_SECONDS = 365 * 24 * 3600

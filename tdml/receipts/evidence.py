@@ -60,9 +60,8 @@ def walk_evidence(job: JobState, spec: JobSpec, documents: Documents, visit: Vis
     for pipeline, shard in enumerate(spec.shards):
         label = f"Every round: the rows of pipeline {pipeline} from the client {client}"
         visit_all(Piece(label, "shard", pipeline=pipeline), shard.digests)
-    for fold in spec.folds:
-        label = f"Every round: the validation rows from the client {client}"
-        visit_all(Piece(label, "fold"), fold.digests)
+    label = f"Every round: the validation rows from the client {client}"
+    visit_all(Piece(label, "fold"), spec.fold_digests)
 
 
 def name_of(attempt: AttemptState) -> str:

@@ -9,6 +9,7 @@ from tdml.graph.planning.costs import measure
 from tdml.modes import mode_of
 from tdml.protocol.metadata import Notice
 from tdml.protocol.terms import Terms
+from tdml.training.batching import is_sound, shapes_in
 from tdml.training.optimizers import STATE_SLOTS
 from tdml.training.parts import lay_out
 from tdml.training.spec import JobSpec
@@ -23,15 +24,20 @@ def validate_spec(
     check_program(program)
     codec(recipe.compression)
     steps, longest = recipe.total_steps, recipe.steps_per_round
-    batches = [size for shard in spec.shards for size in recipe.epoch(shard.rows).sizes]
+    unbatched = [shard for shard in spec.shards if not shard.batches]
+    batches = [size for shard in unbatched for size in recipe.epoch(shard.rows).sizes]
     parts = lay_out(program.tensors, spec.blocks, one_each=mode.placement.servers_compute)
     rules = mode.rules(terms, notice) | {
         "has another execution version than its notice": version == notice.execution_version,
         "has a mode that its execution version lacks": version >= mode.first_version,
-        "has settings that its execution version lacks": version >= spec.least_version,
+        "has settings that its execution version lacks": version
+        >= max(spec.least_version, notice.format_version()),
         "has a round with no steps, or too many": recipe.rounds <= steps <= recipe.rounds * longest
         and len(recipe.steps_in(recipe.rounds)) > 0,
         "has a batch with no rows, or too many": all(0 < n <= recipe.batch_size for n in batches),
+        "lists batches that do not suit its program": all(
+            is_sound(recipe, program, each) for each in (*spec.shards, *spec.folds)
+        ),
         "names an unknown optimizer": recipe.optimizer in STATE_SLOTS,
         "names an unknown aggregator": notice.aggregator in RULES,
         "has another number of rounds than its terms": recipe.rounds == terms.rounds,
@@ -42,9 +48,11 @@ def validate_spec(
     }
     if broken := next((flaw for flaw, holds in rules.items() if not holds), None):
         raise FormatError(f"The job {broken}.")
-    rows = recipe.micro_sizes(recipe.batch_size)[0]
-    for graph, claimed in ((program.train, spec.blocks), (program.eval, spec.eval_blocks)):
-        blocks = measure(program, graph or program.eval, rows, cuttable=len(claimed) > 1)
+    for graph, claimed, shards in (
+        (spec.graph, spec.blocks, spec.shards),
+        (program.eval, spec.eval_blocks, spec.folds),
+    ):
+        blocks = measure(program, graph, shapes_in(recipe, shards), cuttable=len(claimed) > 1)
         if [(b.stop, b.tensors) for b in blocks] != [(b.stop, b.tensors) for b in claimed]:
             raise FormatError("The job lists blocks that its graph does not have.")
         largest = max(blocks, key=lambda block: block.activation_bytes + block.working_bytes)

@@ -10,6 +10,8 @@ from torch import Tensor
 
 from tdml.core import Blobs, Digest, FormatError, Record, derive_seed
 from tdml.core.tensors import pack, unpack
+from tdml.graph.limits import MAX_SHAPES
+from tdml.graph.shapes import BatchShape
 from tdml.training.partition import Partition
 
 CHUNK_BYTES = 2 * 2**20
@@ -24,18 +26,50 @@ class Chunk(Record, frozen=True, array_like=True):
     rows: Annotated[int, Meta(ge=1, le=2**31)]
 
 
+class Padding(Record, frozen=True):
+    """What a collator added to a column's rows. They are stored without it."""
+
+    axis: Annotated[int, Meta(ge=0)]
+    """Within a row."""
+    value: int | float
+    left: bool = False
+
+
+class BatchList(Record, frozen=True):
+    """The batches that a client's loader gave, in their order."""
+
+    shapes: Annotated[tuple[BatchShape, ...], Meta(min_length=1, max_length=MAX_SHAPES)]
+    steps: Annotated[tuple[tuple[int, ...], ...], Meta(min_length=1)]
+    """For each step, its micro-batches, as places in `shapes`. A middle stage needs no more."""
+    order: tuple[Chunk, ...]
+    """The number in the shard of each row of each micro-batch, end to end."""
+    padding: dict[str, Padding] = {}  # noqa: RUF012
+
+    @property
+    def rows(self) -> int:
+        return sum(self.shapes[place].rows for step in self.steps for place in step)
+
+
 class Shard(Record, frozen=True):
     """One pipeline's training rows, or one fold of the validation set."""
 
     chunks: Annotated[tuple[Chunk, ...], Meta(min_length=1)]
 
+    # From execution version 2 on.
+    batches: BatchList | None = None
+    """Without it, whoever reads the rows makes the batches."""
+    lengths: tuple[int, ...] = ()
+    """Without `batches`, those of every row, if the program takes several."""
+
     @property
     def rows(self) -> int:
+        """Those that are stored."""
         return sum(chunk.rows for chunk in self.chunks)
 
     @property
     def digests(self) -> list[Digest]:
-        return [chunk.digest for chunk in self.chunks]
+        order = self.batches.order if self.batches else ()
+        return [chunk.digest for chunk in (*self.chunks, *order)]
 
 
 def rows_in(batch: Mapping[str, Tensor]) -> int:

@@ -1,7 +1,7 @@
 """Scoring a model on held-out rows, a stretch of the graph at a time."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 import torch
 from torch import Tensor
@@ -9,12 +9,16 @@ from torch import Tensor
 from tdml.core import Blobs, Record
 from tdml.graph.ir import Program
 from tdml.graph.runtime.stage import Stage
+from tdml.graph.shapes import shape_of
 from tdml.graph.weighting import Piece, Tensors, combined_loss
-from tdml.training.data import Batch, Shard, join, read_in_order, rows_in
+from tdml.training.batching import validation_batches
+from tdml.training.data import Batch, Shard, rows_in
 from tdml.training.spec import JobSpec
 
 STRETCH_BYTES = 128 * 2**20
 """A model with cuts is scored in stretches of about this many bytes of weights."""
+GROUP_ROWS, GROUP_BYTES = 4096, 256 * 2**20
+"""About the most of the validation set that is held at once."""
 _LABEL_TYPES = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)
 
 
@@ -25,7 +29,6 @@ class Score(Record, frozen=True):
     """Only for a classifier: one row of class scores for each integer target."""
 
 
-@torch.no_grad()
 def evaluate(
     spec: JobSpec,
     read_part: Callable[[int], dict[str, Tensor]],
@@ -33,7 +36,32 @@ def evaluate(
     blobs: Blobs,
     device: str = "cpu",
 ) -> Score:
-    batches = _batches(spec, folds, blobs)
+    pieces: list[Piece] = []
+    for group in _groups(validation_batches(spec.recipe, spec.program, folds, blobs)):
+        pieces += _run(spec, read_part, group, device)
+    # A loss that is a sum is scaled up to the whole set, so that all scores can be compared.
+    every = sum((fold.batches or fold).rows for fold in spec.folds)
+    loss = combined_loss(pieces, every / sum(piece.rows for piece in pieces))
+    return Score(loss if math.isfinite(loss) else None, accuracy_of(pieces))
+
+
+def _groups(batches: Iterable[Batch]) -> Iterator[list[Batch]]:
+    group: list[Batch] = []
+    rows = size_bytes = 0
+    for batch in batches:
+        if rows >= GROUP_ROWS or size_bytes >= GROUP_BYTES:
+            yield group
+            group, rows, size_bytes = [], 0, 0
+        group.append(batch)
+        rows += rows_in(batch)
+        size_bytes += sum(column.nbytes for column in batch.values())
+    yield group
+
+
+@torch.no_grad()
+def _run(
+    spec: JobSpec, read_part: Callable[[int], dict[str, Tensor]], batches: list[Batch], device: str
+) -> list[Piece]:
     carried: list[dict[str, Tensor]] = [{} for _ in batches]
     for start, stop in _stretches(spec):
         stage = Stage(spec.program, spec.program.eval, start, stop, device)
@@ -47,16 +75,13 @@ def evaluate(
         }
         for number, batch in enumerate(batches):
             columns = {name: batch[name].to(device) for name in stage.columns}
-            outputs = stage.forward(state, columns, carried[number], rows_in(batch), seed=0)
+            shape = shape_of(spec.program.columns, batch)
+            outputs = stage.forward(state, columns, carried[number], shape, seed=0)
             if stop == spec.eval_blocks[-1].stop:
                 outputs = tally(spec.program, outputs, batch)
             carried[number] = outputs
         del state
-    pieces = [Piece(each, rows_in(batch)) for each, batch in zip(carried, batches, strict=True)]
-    # A loss that is a sum is scaled up to the whole set, so that all scores can be compared.
-    scale = sum(fold.rows for fold in spec.folds) / sum(piece.rows for piece in pieces)
-    loss = combined_loss(pieces, scale)
-    return Score(loss if math.isfinite(loss) else None, accuracy_of(pieces))
+    return [Piece(each, rows_in(batch)) for each, batch in zip(carried, batches, strict=True)]
 
 
 def tally(program: Program, outputs: Tensors, batch: Batch) -> dict[str, Tensor]:
@@ -80,18 +105,6 @@ def accuracy_of(pieces: Sequence[Piece]) -> float | None:
         return None
     labelled = sum(int(each.outputs.get("labelled", each.rows)) for each in pieces)
     return sum(int(each.outputs["correct"]) for each in pieces) / labelled if labelled else None
-
-
-def _batches(spec: JobSpec, folds: Sequence[Shard], blobs: Blobs) -> list[Batch]:
-    """As small as in training, unless the loss depends on which rows share a batch."""
-    recipe = spec.recipe
-    size = recipe.micro_sizes(recipe.batch_size)[0]
-    batches = [batch for fold in folds for batch in read_in_order(fold, blobs, size)]
-    if not spec.program.coupled:
-        return batches
-    rows, size = join(batches), recipe.batch_size * recipe.batch_shares
-    firsts = range(0, rows_in(rows), size)
-    return [{name: c[first : first + size].clone() for name, c in rows.items()} for first in firsts]
 
 
 def _stretches(spec: JobSpec) -> Iterator[tuple[int, int]]:

@@ -2,9 +2,11 @@
 
 import copy
 import inspect
+import math
 import warnings
 from collections.abc import Mapping
 from functools import cache
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -12,7 +14,7 @@ from torch.optim.lr_scheduler import LRScheduler
 
 from tdml.core import FormatError, JobError
 from tdml.graph.runtime.distributed import laid_out_like
-from tdml.training.recipe import ParameterGroup, Recipe, Setting
+from tdml.training.recipe import MAX_LISTED_STEPS, ParameterGroup, Recipe, Setting
 
 STATE_SLOTS = {
     "SGD": 1,
@@ -51,6 +53,7 @@ def describe_optimizer(
             "The optimizer holds a parameter that is not in the model. "
             "Build it from this model's parameters()."
         )
+    _check_values(optimizer)
     rates = _tabulate(scheduler, steps) if scheduler else [()] * len(optimizer.param_groups)
     groups = zip(optimizer.param_groups, _group_settings(optimizer), rates, strict=True)
     return name, tuple(
@@ -62,6 +65,22 @@ def describe_optimizer(
         )
         for group, settings, table in groups
     )
+
+
+def _check_values(optimizer: torch.optim.Optimizer) -> None:
+    """A value that was put into `param_groups` has passed none of the optimizer's own checks."""
+    for group, settings in zip(optimizer.param_groups, _group_settings(optimizer), strict=True):
+        given: dict[str, Any] = settings | {"lr": float(group["lr"])}
+        for key, value in given.items():
+            numbers = value if isinstance(value, tuple) else [value]
+            if any(isinstance(each, float) and not math.isfinite(each) for each in numbers):
+                raise JobError(f"The optimizer's {key} is {value}. Give a finite number.")
+        try:
+            type(optimizer)([torch.zeros(1, 1)], **given)
+        except ValueError as error:
+            raise JobError(
+                f"The optimizer has a setting that it does not take, at lr={given['lr']}: {error}"
+            ) from None
 
 
 def held_state(optimizer: torch.optim.Optimizer, model: nn.Module) -> dict[str, Tensor]:
@@ -104,9 +123,16 @@ def _tabulate(scheduler: LRScheduler, steps: int) -> list[tuple[float, ...]]:
             "ReduceLROnPlateau depends on results, but a job fixes its rates in advance. "
             'Use lr_schedule="cosine" or a scheduler that depends on the step alone.'
         )
-    shared = {id(p): p for group in scheduler.optimizer.param_groups for p in group["params"]}
+    if steps * len(groups := scheduler.optimizer.param_groups) > MAX_LISTED_STEPS:
+        raise JobError(
+            f"The scheduler in lr_schedule would have to list {steps * len(groups):,} rates, one "
+            f"for each step and parameter group, and the limit is {MAX_LISTED_STEPS:,}. Lower "
+            'epochs, rounds or steps_per_round, or use lr_schedule="cosine" or "linear".'
+        )
+    shared = {id(p): p for group in groups for p in group["params"]}
     twin = copy.deepcopy(scheduler, shared)
-    rows, fixed = [], _group_settings(scheduler.optimizer)
+    keys, live = sorted(_settings_of(type(twin.optimizer).__name__)), twin.optimizer.param_groups
+    rows, fixed = [], [list(map(group.get, keys)) for group in live]
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # it expects optimizer.step() in between
         for step in range(steps):
@@ -115,12 +141,14 @@ def _tabulate(scheduler: LRScheduler, steps: int) -> list[tuple[float, ...]]:
                     twin.step()
             except ValueError as error:
                 raise JobError(f"The scheduler fails at step {step} of {steps}: {error}") from None
-            if _group_settings(twin.optimizer) != fixed:
+            if [list(map(group.get, keys)) for group in live] != fixed:
                 raise JobError(
                     "The scheduler changes more than the learning rate, and only rates travel. "
                     "Build it with cycle_momentum=False."
                 )
-            rows.append([float(group["lr"]) for group in twin.optimizer.param_groups])
+            rows.append([float(group["lr"]) for group in live])
+            if not math.isfinite(sum(rows[-1])):
+                raise JobError(f"The scheduler in lr_schedule gives {rows[-1]} at step {step}.")
     return list(zip(*rows, strict=True))
 
 

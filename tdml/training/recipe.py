@@ -9,10 +9,13 @@ from tdml.core import Record
 from tdml.training.partition import Partition
 
 MAX_SEGMENTS = 100
+MAX_LISTED_STEPS = 3_000_000
+"""The most for which a job can list a rate or a batch each."""
 
 Count = Annotated[int, Meta(ge=1, le=2**31)]
 Setting = bool | int | float | str | tuple[float | None, ...] | None
 Schedule = Literal["constant", "cosine", "linear"]
+MicroWeights = Literal["equal", "fixed"]
 
 
 class ParameterGroup(Record, frozen=True):
@@ -50,19 +53,31 @@ class Recipe(Record, frozen=True, kw_only=True):
     """Whether such an epoch may end in a batch of one row."""
     batch_shares: Count = 1
     """Among how many pipelines one batch of the user's loop is dealt."""
+    micro_weights: MicroWeights | None = None
+    """How micro-batches count, if not by the loss's own denominator: each by one over how many
+    the step has ("equal"), or by one over `micro_batches` even if it has fewer ("fixed")."""
+    first_step: Annotated[int, Meta(ge=0, le=2**40)] = 0
+    """The steps of the jobs that this one extends. Batches and random numbers go on from there."""
+    scores_all: bool = False
+    """Whether every round's model is scored on the whole validation set."""
 
     @property
     def least_version(self) -> int:
+        later: tuple[object, ...]
         later = self.carry_state, self.steps, self.steps_per_epoch, self.single_row_batches
-        return 2 if any(later) or self.state_interval or self.batch_shares > 1 else 1
+        later += self.state_interval, self.micro_weights, self.first_step, self.scores_all
+        return 2 if any(later) or self.batch_shares > 1 else 1
 
     @property
     def total_steps(self) -> int:
         return self.steps or self.rounds * self.steps_per_round
 
     def hands_in_state(self, round: int) -> bool:
+        """The last round does too, so that another job can go on from it."""
         interval = self.state_interval
-        return interval is not None and round % interval == 0 and 0 < round < self.rounds
+        return (
+            interval is not None and round > 0 and (round % interval == 0 or round == self.rounds)
+        )
 
     def steps_in(self, round: int) -> range:
         """The job-wide numbers of a round's steps. Rounds count from 1, the rest from 0."""

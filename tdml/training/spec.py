@@ -52,6 +52,8 @@ class JobSpec(_SpecFields, frozen=True, kw_only=True):
     """Its name in `tdml.modes.MODES`."""
     config: dict[str, Any]
     """The mode's own settings."""
+    attachment: Digest | None = None
+    """A blob that the client keeps with the validation rows, and that no node interprets."""
 
     LATEST_FORMAT = 2
 
@@ -85,8 +87,15 @@ class JobSpec(_SpecFields, frozen=True, kw_only=True):
 
     @property
     def least_version(self) -> int:
-        """The oldest execution version that has all that the program and the recipe use."""
-        return max(self.program.least_version, self.recipe.least_version)
+        """The oldest execution version that has all that the job uses."""
+        later = any(each.batches or each.lengths for each in (*self.shards, *self.folds))
+        own = 2 if later or self.attachment else 1
+        return max(own, self.program.least_version, self.recipe.least_version)
+
+    @property
+    def fold_digests(self) -> list[Digest]:
+        """All that is kept with the validation rows."""
+        return [*(d for fold in self.folds for d in fold.digests), *filter(None, [self.attachment])]
 
     @property
     def graph(self) -> Graph:

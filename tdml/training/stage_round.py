@@ -4,7 +4,6 @@ import math
 from collections import deque
 from collections.abc import Iterator, Mapping
 from functools import cached_property
-from itertools import accumulate
 
 import torch
 from torch import Tensor
@@ -12,8 +11,10 @@ from torch import Tensor
 from tdml.core import Blobs, FormatError, derive_seed, encode
 from tdml.core.tensors import TensorSpec, pack, unpack, whole
 from tdml.graph.runtime.distributed import build_stage, laid_out_like
+from tdml.graph.shapes import BatchShape
 from tdml.graph.weighting import Piece, counts_in, data_counts, totals_of
-from tdml.training.data import Batch, Batches
+from tdml.training.batching import Reader, open_shard, shapes_at
+from tdml.training.data import Batch, Shard
 from tdml.training.optimizers import StageOptimizer
 from tdml.training.spec import Task, span_of
 from tdml.training.updates import Update, carried_by, encode_part
@@ -31,12 +32,14 @@ class StageRound:
         self.stage = build_stage(spec.program, spec.graph, *span, device)
         self.shard = assignment.pipeline
         """Where its rows and its random numbers come from."""
-        self._readers: dict[int, Batches] = {}
+        self._readers: dict[int, Reader] = {}
         self.state: dict[str, Tensor] = {}
         self.last_count = 0.0
         """In the last stage, the loss's denominator in the latest step, if the data decides it."""
         self._round_count = 0.0
         last = self.number == self.stages - 1
+        self._reports_loss = last and spec.execution_version > 1
+        self._loss_sum, self._scored_steps = 0.0, 0.0
         self._counts = counts_in(spec.graph) if last else []
         self._weighed_by = next(iter(data_counts(spec.graph)), None) if last else None
         self._described = {tensor.name: tensor for tensor in spec.program.tensors}
@@ -62,11 +65,16 @@ class StageRound:
         self._load(weights)
         self._optimizer.restore(strip_prefix("o/", checkpoint))
         self._round_count = float(checkpoint.get("count", 0))
+        self._loss_sum, self._scored_steps = checkpoint.get("loss", torch.zeros(2)).tolist()
 
     def checkpoint(self) -> dict[str, Tensor]:
         weights = {f"w/{name}": self.state[name].detach() for name in self._mutable}
         if self._weighed_by:
             weights["count"] = torch.tensor(self._round_count, dtype=torch.float64)
+        if self._reports_loss:
+            weights["loss"] = torch.tensor(
+                [self._loss_sum, self._scored_steps], dtype=torch.float64
+            )
         return weights | with_prefix("o/", self._optimizer.state())
 
     def run_segment(self, segment: int, channel: StageChannel) -> None:
@@ -74,38 +82,39 @@ class StageRound:
             self.run_step(step, channel)
 
     def run_step(self, step: int, channel: StageChannel) -> None:
-        self.compute_gradients(step, channel)
-        self._optimizer.step(step)
+        if self.shapes(step):
+            self.compute_gradients(step, channel)
+            self._optimizer.step(step)
 
     def compute_gradients(self, step: int, channel: StageChannel) -> None:
-        rows = self.rows(step)
-        sizes = self.recipe.micro_sizes(rows)
-        batch = self.batch(step) if self.stage.columns or self._counts else {}
-        totals = self._count(batch, sizes)
-        in_flight: deque[tuple[Tensors, Tensors, int]] = deque()
+        shapes, reads_rows = self.shapes(step), self.stage.columns or self._counts
+        batches = self.micro_batches(step) if reads_rows else [Batch()] * len(shapes)
+        totals = self._count(batches, shapes)
+        in_flight: deque[tuple[Tensors, Tensors, BatchShape]] = deque()
         # One forward, one backward: a stage holds only as many micro-batches as follow it.
         depth = self.stages - self.number
-        for micro, (size, stop) in enumerate(zip(sizes, accumulate(sizes), strict=True)):
+        for micro, (batch, shape) in enumerate(zip(batches, shapes, strict=True)):
             columns = {
-                name: batch[name][stop - size : stop].to(self.device, copy=len(sizes) > 1)
+                name: batch[name].to(self.device, copy=len(shapes) > 1)
                 for name in self.stage.columns
             }
-            inputs, outputs = self._forward(columns, size, self._seed(step, micro), channel)
-            in_flight.append((inputs, outputs, size))
+            inputs, outputs = self._forward(columns, shape, self._seed(step, micro), channel)
+            in_flight.append((inputs, outputs, shape))
             if len(in_flight) == depth:
                 self._backward(*in_flight.popleft(), totals, channel)
         while in_flight:
             self._backward(*in_flight.popleft(), totals, channel)
+        self._scored_steps += bool(shapes)
         self.stage.sync_gradients(self.state)
         self._sum_tied_gradients(channel)
         if self.recipe.clip_norm is not None:
             self._clip(self.recipe.clip_norm, channel)
 
     @torch.no_grad()
-    def infer(self, batch: Batch, rows: int, seed: int, channel: StageChannel) -> Tensors:
+    def infer(self, batch: Batch, shape: BatchShape, seed: int, channel: StageChannel) -> Tensors:
         """Run a batch forwards only. The last stage gets the graph's outputs, and the rest none."""
         columns = {name: batch[name].to(self.device) for name in self.stage.columns}
-        _, outputs = self._forward(columns, rows, seed, channel)
+        _, outputs = self._forward(columns, shape, seed, channel)
         return outputs if self.number == self.stages - 1 else {}
 
     def take_gradients(self) -> dict[str, Tensor]:
@@ -128,16 +137,29 @@ class StageRound:
         if handed_in := self.recipe.hands_in_state(assignment.round):
             blobs.put(pack(self.ending_state()))
         rows, count = own_rows.rows if own_rows else 0, self._claimed_count()
-        update = Update(digests, rows, carried=state, state_handed_in=handed_in, count=count)
+        update = Update(
+            digests,
+            rows,
+            carried=state,
+            state_handed_in=handed_in,
+            count=count,
+            train_loss=self.train_loss,
+        )
         if state:
             carried.put(encode(update))  # the chain has its digest, and so leads to the state
         return update
 
     def rows(self, step: int) -> int:
-        return self._batches.rows(step)
+        return sum(shape.rows for shape in self.shapes(step))
 
-    def batch(self, step: int) -> Batch:
-        return self._batches.batch(step)
+    def shapes(self, step: int) -> list[BatchShape]:
+        return shapes_at(self.recipe, self._rows, step)
+
+    def micro_batches(self, step: int) -> list[Batch]:
+        if (number := self.shard) not in self._readers:
+            program, data = self.task.spec.program, self.task.data
+            self._readers[number] = open_shard(self.recipe, program, self._rows, number, data)
+        return self._readers[number](step)
 
     def starting_tensors(self, skip: Tensors) -> Iterator[tuple[str, Tensor]]:
         """The stage's tensors in the round's model, a part at a time."""
@@ -160,21 +182,24 @@ class StageRound:
         return self._optimizer.state()
 
     @property
-    def _batches(self) -> Batches:
-        if self.shard not in self._readers:
-            rows = self.task.own_rows or self.task.spec.shards[self.shard]
-            seed = derive_seed(self.recipe.seed, "order", self.shard)
-            batches = self.recipe.epoch(rows.rows)
-            self._readers[self.shard] = Batches(rows, self.task.data, batches, seed)
-        return self._readers[self.shard]
+    def train_loss(self) -> float | None:
+        """In the last stage, the mean over the steps of this round so far."""
+        known = self._reports_loss and self._scored_steps and math.isfinite(self._loss_sum)
+        return self._loss_sum / self._scored_steps if known else None
+
+    @property
+    def _rows(self) -> Shard:
+        return self.task.own_rows or self.task.spec.shards[self.shard]
 
     @cached_property
     def _mutable(self) -> list[str]:
         return [name for name in self.stage.tensors if self._described[name].role != "frozen"]
 
     def _seed(self, step: int, micro: int) -> int:
-        assignment = self.task.assignment
-        return derive_seed(self.recipe.seed, assignment.round, self.shard, step, micro)
+        recipe = self.recipe
+        if self.task.spec.execution_version == 1:
+            return derive_seed(recipe.seed, self.task.assignment.round, self.shard, step, micro)
+        return derive_seed(recipe.seed, self.shard, recipe.first_step + step, micro)
 
     def _load(self, given: Tensors) -> None:
         self.state = {name: self.stage.prepare(name, tensor) for name, tensor in given.items()}
@@ -185,15 +210,17 @@ class StageRound:
         }
         self._optimizer = StageOptimizer(self.recipe, self._parameters)
 
-    def _count(self, batch: Batch, sizes: list[int]) -> Mapping[str, float]:
+    def _count(self, batches: list[Batch], shapes: list[BatchShape]) -> Mapping[str, float]:
         """The batch's denominators, which are needed before its first piece goes backwards."""
-        if not self._counts:
-            return {"rows": sum(sizes)}
-        pieces = []
-        for size, stop in zip(sizes, accumulate(sizes), strict=True):
-            columns = {name: column[stop - size : stop] for name, column in batch.items()}
-            pieces.append(Piece(self.stage.peek(self._counts, self.state, columns), size))
-        totals = totals_of(pieces)
+        self.last_count = 0.0
+        totals: dict[str, float] = {"rows": sum(s.rows for s in shapes), "pieces": len(shapes)}
+        if not self._counts or not shapes:
+            return totals
+        pieces = [
+            Piece(self.stage.peek(self._counts, self.state, batch), shape.rows)
+            for batch, shape in zip(batches, shapes, strict=True)
+        ]
+        totals |= totals_of(pieces)
         if self._weighed_by:
             self.last_count = pieces[0].divisor(self._weighed_by, totals[self._weighed_by])
             self._round_count += self.last_count
@@ -209,16 +236,16 @@ class StageRound:
         return self._round_count
 
     def _forward(
-        self, columns: Batch, rows: int, seed: int, channel: StageChannel
+        self, columns: Batch, shape: BatchShape, seed: int, channel: StageChannel
     ) -> tuple[Tensors, Tensors]:
         inputs = {}
         if self.number:
-            received = channel.receive(self.number - 1, self.stage.inputs(rows))
+            received = channel.receive(self.number - 1, self.stage.inputs(shape))
             # Copied, because kernels round differently when a buffer is aligned differently.
             inputs = {name: value.to(self.device, copy=True) for name, value in received.items()}
             for name in self.stage.differentiable_inputs:
                 inputs[name].requires_grad_()
-        outputs = self.stage.forward(self.state, columns, inputs, rows, seed)
+        outputs = self.stage.forward(self.state, columns, inputs, shape, seed)
         if self.number < self.stages - 1:
             channel.send(self.number + 1, {name: value.detach() for name, value in outputs.items()})
         return inputs, outputs
@@ -227,21 +254,22 @@ class StageRound:
         self,
         inputs: Tensors,
         outputs: Tensors,
-        rows: int,
+        shape: BatchShape,
         totals: Mapping[str, float],
         channel: StageChannel,
     ) -> None:
         if self.number == self.stages - 1:
-            # Pipelines are averaged, so a plain sum makes up for having only a share of the batch.
-            shares = list(Piece(outputs, rows).shares(totals, self.recipe.batch_shares))
+            shares = self._shares(Piece(outputs, shape.rows), totals)
             terms = [t if share == 1 else t * share for t, share in shares if t.requires_grad]
             if terms:
                 torch.autograd.backward(terms)
+            if self._reports_loss:
+                self._loss_sum += sum(float(term.detach()) * share for term, share in shares)
             if not shares:  # every label is masked, and PyTorch's own losses then give zeros
                 for parameter in self._parameters.values():
                     parameter.grad = _gradient_of(parameter)
         elif names := self.stage.differentiable_outputs:
-            specs = self.stage.outputs(rows)
+            specs = self.stage.outputs(shape)
             gradients = channel.receive(self.number + 1, {name: specs[name] for name in names})
             live = [name for name in names if outputs[name].requires_grad]
             torch.autograd.backward(
@@ -250,6 +278,16 @@ class StageRound:
             )
         if self.number and (names := self.stage.differentiable_inputs):
             channel.send(self.number - 1, {name: _gradient_of(inputs[name]) for name in names})
+
+    def _shares(self, piece: Piece, totals: Mapping[str, float]) -> list[tuple[Tensor, float]]:
+        """The terms of a micro-batch's loss, each with its factor in the step's."""
+        recipe = self.recipe
+        # Pipelines are averaged, so a plain sum makes up for having only a share of the batch.
+        if recipe.micro_weights is None:
+            return list(piece.shares(totals, recipe.batch_shares))
+        count = totals["pieces"] if recipe.micro_weights == "equal" else recipe.micro_batches
+        alone = piece.shares(piece.counts(), recipe.batch_shares)
+        return [(term, share / count) for term, share in alone]
 
     @torch.no_grad()
     def _sum_tied_gradients(self, channel: StageChannel) -> None:

@@ -30,6 +30,8 @@ class Update(Record, frozen=True):
     state_handed_in: bool = False
     count: float | None = None
     """The loss's denominator, summed over the round, if it depends on the data."""
+    train_loss: float | None = None
+    """From a last stage, the mean over the round's steps, if that is finite."""
 
     LATEST_FORMAT = 2
 

@@ -7,6 +7,7 @@ import torch
 
 from tdml.core.tensors import TensorSpec
 from tdml.graph.runtime.stage import Stage
+from tdml.graph.shapes import shape_of
 
 
 @dataclass
@@ -30,17 +31,17 @@ def specs(tensors):
 
 def run(program, graph, state, batch, cuts=(), seed=0):
     roles = {tensor.name: tensor.role for tensor in program.tensors}
-    rows, training = len(next(iter(batch.values()))), graph is program.train
+    shape, training = shape_of(program.columns, batch), graph is program.train
     outputs, passes = {}, []
     for stage in stages_of(program, graph, cuts):
         own = {name: stage.prepare(name, state[name]) for name in stage.tensors}
         for name, tensor in own.items():
             tensor.requires_grad_(training and roles[name] == "trainable")
-        assert specs(outputs) == stage.inputs(rows)
+        assert specs(outputs) == stage.inputs(shape)
         inputs = {name: sent(tensor) for name, tensor in outputs.items()}
         for name in stage.differentiable_inputs:
             inputs[name].requires_grad_()
-        outputs = stage.forward(own, {c: batch[c] for c in stage.columns}, inputs, rows, seed)
+        outputs = stage.forward(own, {c: batch[c] for c in stage.columns}, inputs, shape, seed)
         passes.append((stage, own, inputs, outputs))
 
     result = Pass(outputs, {}, {})

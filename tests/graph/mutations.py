@@ -11,6 +11,7 @@ from tdml.graph.check import check_program
 from tdml.graph.ir import Program
 from tdml.graph.operators import LOCAL_PARAMETERS, SYMBOLS, operator
 from tdml.graph.planning.costs import measure
+from tdml.graph.shapes import BatchShape
 
 ROWS = 2
 EXTREMES = [-(2**63), -(2**31), -7, 64, 10**6, 2**31, 10**12, 2**62, 2**63 - 1, 2**63]
@@ -22,7 +23,7 @@ def load(data):
     program = decode(data, Program)
     check_program(program)
     graphs = [graph for graph in (program.train, program.eval) if graph is not None]
-    return program, [measure(program, graph, ROWS) for graph in graphs]
+    return program, [measure(program, graph, [BatchShape(ROWS)]) for graph in graphs]
 
 
 @cache

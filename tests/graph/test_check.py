@@ -22,6 +22,7 @@ from tdml.graph.ir import (
     Symbol,
 )
 from tdml.graph.runtime.stage import Stage
+from tdml.graph.shapes import BatchShape
 from tests.graph import zoo
 from tests.graph.mutations import load, mutate, operator_names
 
@@ -152,7 +153,7 @@ def test_uninitialised_tensors_are_zeros():
     empty, _ = load(encode(program(call("new_empty.default", X, size=(4096,)))))
     stage = Stage(empty, empty.eval, 0, 1)
     for _ in range(5):
-        output = stage.forward({}, {"x": torch.ones(1, 4)}, {}, 1, 0)["output"]
+        output = stage.forward({}, {"x": torch.ones(1, 4)}, {}, BatchShape(1), 0)["output"]
         assert not output.any()
         output.fill_(7)
 

@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from tdml.graph.export.program import export
+from tdml.graph.export.sample import Sample
 
 VOCABULARY = 50
 LENGTH = 6
@@ -24,7 +25,9 @@ class Case:
     keywords: bool = False
 
     def export(self, rows=4, **options):
-        return export(self.model, self.loss, self.batch(rows), keywords=self.keywords, **options)
+        return export(
+            self.model, self.loss, Sample.flat(self.batch(rows), keywords=self.keywords), **options
+        )
 
 
 def classes(*shape, count=3):

@@ -3,6 +3,7 @@ from msgspec.structs import replace
 
 from tdml.core import FormatError, TdmlError
 from tdml.scheduling.validation import validate_spec
+from tdml.training.data import Shard
 from tests.judging.arenas import arena, three_stages
 from tests.scheduling.postings import terms_for
 
@@ -62,7 +63,8 @@ def test_an_unknown_aggregator_is_refused():
 def test_memory_is_measured_and_not_taken_on_the_jobs_word():
     def modest(spec):
         blocks = tuple(replace(b, activation_bytes=0, working_bytes=0) for b in spec.blocks)
-        return replace(recipe(batch_size=2**20)(spec), blocks=blocks)
+        shards = tuple(Shard((replace(s.chunks[0], rows=2**20),)) for s in spec.shards)
+        return replace(recipe(batch_size=2**20)(spec), blocks=blocks, shards=shards)
 
     with pytest.raises(FormatError, match="Raise micro_batches"):
         vet(arena(), modest, memory_bytes=2**20)

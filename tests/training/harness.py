@@ -11,6 +11,7 @@ from tdml.modes.placement import plan_for
 from tdml.proof.pipeline import record_pipeline
 from tdml.proof.profile import detect_profile
 from tdml.proof.trace import Numerics
+from tdml.training.data import join
 from tdml.training.parts import Snapshot, read_parts
 from tdml.training.spec import Assignment, Task
 from tdml.training.stage_round import StageRound
@@ -103,7 +104,7 @@ class Trial:
             if job.optimizer_state == "reset" and step % job.steps_per_round == 0:
                 job.optimizer.state.clear()
             job.optimizer.zero_grad()
-            self.plain_loss(reader.batch(step)).backward()
+            self.plain_loss(join(reader.micro_batches(step))).backward()
             if job.clip_norm:
                 torch.nn.utils.clip_grad_norm_(job.model.parameters(), job.clip_norm)
             job.optimizer.step()

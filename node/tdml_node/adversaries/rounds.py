@@ -144,10 +144,10 @@ class PoisonedRound(_Cheat):
         self._active = not self._once or segment == self._chosen
         super().run_segment(segment, channel)
 
-    def batch(self, step: int) -> Batch:
-        honest = super().batch(step)
-        ordered = {column.name: honest[column.name] for column in self.task.spec.program.columns}
-        return self._poison(ordered) if self._active else honest
+    def micro_batches(self, step: int) -> list[Batch]:
+        honest, columns = super().micro_batches(step), self.task.spec.program.columns
+        ordered = ({column.name: batch[column.name] for column in columns} for batch in honest)
+        return list(map(self._poison, ordered)) if self._active else honest
 
 
 class ShiftedOnceRound(_Cheat):

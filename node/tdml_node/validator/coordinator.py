@@ -158,7 +158,7 @@ class JobCoordinator:
         spec, vaults = held.spec, held.vaults
         executor.run(validate_spec, spec, job.terms, notice, node.settings.memory_bytes)
         needed = {shard_name(number): shard.digests for number, shard in enumerate(spec.shards)}
-        needed[FOLDS] = [digest for fold in spec.folds for digest in fold.digests]
+        needed[FOLDS] = spec.fold_digests
         snapshot = held.record(MODELS, job.model, Snapshot)
         if snapshot.format_version() > spec.execution_version:  # old trainers must read it
             raise FormatError("The job's model is laid out for a later execution version.")

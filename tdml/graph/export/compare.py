@@ -13,11 +13,13 @@ from tdml.core import FormatError, JobError
 from tdml.graph.export import tracing
 from tdml.graph.export.inventory import Inventory
 from tdml.graph.export.objective import Objective
+from tdml.graph.export.sample import Sample
 from tdml.graph.export.tracing import Named
 from tdml.graph.flow import Flow, name_of
 from tdml.graph.ir import Graph, Input, Program, State, Symbol
 from tdml.graph.operators import is_random
 from tdml.graph.runtime.interpreter import bind, interpret
+from tdml.graph.shapes import BatchShape, shape_of
 from tdml.graph.weighting import Piece, combined_loss
 
 SMALL_BYTES = 32 * 2**20
@@ -36,7 +38,7 @@ class Comparison:
     objective: Objective
     inventory: Inventory
     program: Program
-    sample: Named
+    sample: Sample
 
     def check_steps(self, graph: Graph, custom_gradient_layers: list[str]) -> None:
         """Compare a few steps' outputs and, in training, their buffers and gradients too."""
@@ -52,7 +54,7 @@ class Comparison:
                     named = self.objective.named_buffers()
                     buffers = {self.inventory.by_path.get(p, p): b.clone() for p, b in named}
                 try:
-                    what = self._difference(graph, self._rows(rows), buffers, scale)
+                    what = self._difference(graph, self.sample.rows(rows), buffers, scale)
                 except RuntimeError as error:
                     what = "gradient"
                     if not custom_gradient_layers:
@@ -62,20 +64,20 @@ class Comparison:
                 if train and number == 0:
                     weights.enter_context(self._moved_weights())
 
-    def check_sizes(self, graph: Graph, sizes: Iterable[int]) -> None:
-        """Compare outputs and buffers on a batch of each size."""
-        for count in sorted(sizes):
+    def check_shapes(self, graph: Graph, shapes: Iterable[BatchShape]) -> None:
+        """Compare outputs and buffers on a batch of each shape."""
+        for shape in sorted(shapes):
             with tracing.eager(self.objective, graph is self.program.train):
                 try:
                     differs = bool(
-                        self._difference(graph, self._rows(range(count)), self._buffers())
+                        self._difference(graph, self.sample.resized(shape), self._buffers())
                     )
                 except JobError:
                     continue  # The model itself takes no such batch.
                 except (FormatError, IndexError, RuntimeError, ValueError):
                     differs = True
             if differs:
-                raise tracing.batch_size_refusal(len(next(iter(self.sample.values()))))
+                raise tracing.shape_refusal(self.sample.shape, shape)
 
     @torch.no_grad()
     def couples_rows(self) -> bool:
@@ -86,7 +88,7 @@ class Comparison:
         every = range(4 if is_small(self.objective) else 2)
         try:
             whole, *halves = (
-                Piece(_run(graph, state, self._rows(rows)), len(rows))
+                Piece(self._run(graph, state, self.sample.rows(rows)), len(rows))
                 for rows in (every, every[: len(every) // 2], every[len(every) // 2 :])
             )
         except (IndexError, RuntimeError, ValueError):
@@ -102,7 +104,7 @@ class Comparison:
             expected = tracing.call(self.objective, batch.values())
             due = _gradients(expected["loss"] * scale, own) if scale else {}
             leaves = {name: state[name].requires_grad_() for name in due}
-            outputs = _run(graph, state, batch)
+            outputs = self._run(graph, state, batch)
             found = _gradients(outputs["loss"] * scale, leaves) if scale else {}
         pairs = {name: (outputs[name], expected[name]) for name in expected if name in outputs}
         for path, buffer in self.objective.named_buffers() if graph is self.program.train else ():
@@ -119,9 +121,15 @@ class Comparison:
         wrong = (name for name in due if not _agree(found[name], due[name], 10 * tolerance, floor))
         return next((f"gradient of {name!r}" for name in wrong), "")
 
-    def _rows(self, rows: Iterable[int]) -> Named:
-        picked = torch.tensor(list(rows))
-        return {name: column[picked % len(column)] for name, column in self.sample.items()}
+    def _run(self, graph: Graph, state: Named, batch: Named) -> dict[str, Any]:
+        """Unlike a stage, this keeps the model's layouts and its one stream of random numbers."""
+        values: dict[str, Any] = {name_of(Input(name)): column for name, column in batch.items()}
+        values |= {name_of(State(name)): tensor for name, tensor in state.items()}
+        shape = shape_of(self.program.columns, batch)
+        with torch.random.fork_rng(devices=[]):
+            torch.default_generator.manual_seed(tracing.CHECK_SEED)
+            interpret(bind(Flow(graph), shape, torch.device("cpu")), values)
+        return {name: values[name_of(result)] for name, result in graph.outputs.items()}
 
     def _weights(self) -> Named:
         """They share memory with the model."""
@@ -197,17 +205,6 @@ def _is_half(program: Program, graph: Graph) -> bool:
 
 def _tolerance(program: Program, graph: Graph) -> float:
     return 2e-2 if _is_half(program, graph) else 1e-4
-
-
-def _run(graph: Graph, state: Named, batch: Named) -> dict[str, Any]:
-    """Unlike a stage, this keeps the model's own layouts and its one stream of random numbers."""
-    values: dict[str, Any] = {name_of(Input(name)): column for name, column in batch.items()}
-    values |= {name_of(State(name)): tensor for name, tensor in state.items()}
-    rows = len(next(iter(batch.values())))
-    with torch.random.fork_rng(devices=[]):
-        torch.default_generator.manual_seed(tracing.CHECK_SEED)
-        interpret(bind(Flow(graph), rows, torch.device("cpu")), values)
-    return {name: values[name_of(result)] for name, result in graph.outputs.items()}
 
 
 def _agree(got: Tensor, expected: Tensor, tolerance: float, floor: float = 0.1) -> bool:

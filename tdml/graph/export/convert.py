@@ -2,7 +2,7 @@
 
 import math
 import operator as python
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from functools import reduce
 from typing import Any, NamedTuple
 
@@ -38,21 +38,25 @@ _FIXED_SHAPES = (
 )
 
 
+Sizes = Mapping[Any, Formula]
+"""What each of the tracer's symbols stands for."""
+
+
 class Traced(NamedTuple):
     """What the tracer knows of a tensor."""
 
     dtype: torch.dtype
     row_dimensions: int
-    """How many of its sizes follow the batch's."""
+    """How many of its sizes follow the batch's rows."""
     single: bool
     """Whether it is one number."""
 
 
 def convert(
-    module: fx.GraphModule, inputs: Sequence[Value], row_symbols: Collection[Any]
+    module: fx.GraphModule, inputs: Sequence[Value], sizes: Sizes
 ) -> tuple[tuple[Node, ...], list[Result], dict[Value, Traced]]:
     """The traced module's nodes, results and tensors. `inputs` stand for its placeholders."""
-    converter = _Converter(row_symbols)
+    converter = _Converter(sizes)
     returned = converter.inline(module, inputs, no_grad=False, autocast=False)
     results = [
         item if isinstance(item, Result) else converter.add(Node("clone.default", {"self": item}))
@@ -62,8 +66,8 @@ def convert(
 
 
 class _Converter:
-    def __init__(self, row_symbols: Collection[Any]) -> None:
-        self._row_symbols = row_symbols
+    def __init__(self, sizes: Sizes) -> None:
+        self._sizes = sizes
         self.nodes: list[Node] = []
         self.tensors: dict[Value, Traced] = {}
 
@@ -91,10 +95,10 @@ class _Converter:
         if name.startswith(ASSERTIONS) or isinstance(example, torch.SymBool | bool):
             return None
         if isinstance(example, torch.SymInt | torch.SymFloat):
-            return _formula(internals.expression_of(example), self._row_symbols)
+            return _formula(internals.expression_of(example), self._sizes)
         if isinstance(example, int | float):
             return example
-        if isinstance(example, Tensor) and _depends_on_data(example, self._row_symbols):
+        if isinstance(example, Tensor) and _depends_on_data(example, self._sizes):
             raise FormatError(f"The shape that {name} returns depends on the data. {_FIXED_SHAPES}")
         if node.target is not python.getitem and name not in (GRAD_REGION, AUTOCAST_REGION):
             return self._aten(node, known, no_grad, autocast)
@@ -140,9 +144,10 @@ class _Converter:
         if isinstance(value, Value) and isinstance(example, Tensor):
             shape: Any = example.shape
             sizes = (internals.expression_of(n) for n in shape if isinstance(n, torch.SymInt))
-            varying = sum(not size.is_Number for size in sizes)
-            single = not varying and example.numel() == 1
-            self.tensors[value] = Traced(example.dtype, varying, bool(single))
+            varying = [set(map(self._sizes.get, size.free_symbols)) for size in sizes]
+            single = not any(varying) and example.numel() == 1
+            by_rows = sum(Formula("rows") in each for each in varying)
+            self.tensors[value] = Traced(example.dtype, by_rows, bool(single))
 
     def add(self, node: Node) -> Result:
         self.nodes.append(node)
@@ -187,20 +192,20 @@ def _argument(argument: Any, known: Mapping[fx.Node, Any]) -> Any:
     return Symbol(_SYMBOL_NAMES[argument])
 
 
-def _depends_on_data(example: Any, row_symbols: Collection[Any]) -> bool:
-    sizes = [internals.expression_of(n) for n in example.shape if isinstance(n, torch.SymInt)]
-    return any(symbol not in row_symbols for size in sizes for symbol in size.free_symbols)
+def _depends_on_data(example: Any, sizes: Sizes) -> bool:
+    own = [internals.expression_of(n) for n in example.shape if isinstance(n, torch.SymInt)]
+    return any(symbol not in sizes for size in own for symbol in size.free_symbols)
 
 
-def _formula(expression: Any, row_symbols: Collection[Any]) -> int | float | Formula:
+def _formula(expression: Any, sizes: Sizes) -> int | float | Formula:
     if expression.is_Number:
         return int(expression) if expression.is_Integer else float(expression)
     if expression.is_Symbol:
-        if expression not in row_symbols:
+        if expression not in sizes:
             raise FormatError(f"It reads a number or a size out of the data. {_FIXED_SHAPES}")
-        return Formula("rows")
+        return sizes[expression]
     kind = type(expression).__name__
-    terms = [_formula(term, row_symbols) for term in expression.args]
+    terms = [_formula(term, sizes) for term in expression.args]
     if kind == "ToFloat":
         return Formula("mul", (terms[0], 1.0))
     if kind == "OpaqueUnaryFn_sqrt":
@@ -210,5 +215,5 @@ def _formula(expression: Any, row_symbols: Collection[Any]) -> int | float | For
     if kind == "Pow" and isinstance(terms[1], int) and terms[1] > 0:
         kind, terms = "Mul", [terms[0]] * terms[1]
     if kind not in _SYMPY:
-        raise FormatError(f"It computes {expression} from the batch size, which a graph cannot.")
+        raise FormatError(f"It computes {expression} from the batch's shape, which a graph cannot.")
     return reduce(lambda left, right: Formula(_SYMPY[kind], (left, right)), terms)

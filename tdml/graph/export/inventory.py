@@ -14,7 +14,9 @@ def check_portable(what: str, tensor: object) -> None:
     if not isinstance(tensor, Tensor):
         raise JobError(f"{what} is a {type(tensor).__name__}, and only tensors can travel.")
     if tensor.device.type != "cpu":
-        raise JobError(f"{what} is on {tensor.device}. Move it to the CPU with `.cpu()`.")
+        raise JobError(
+            f"{what} is on {tensor.device}, and cannot be copied from there. Load it onto the CPU."
+        )
     if tensor.dtype not in DTYPES.values() or tensor.layout != torch.strided:
         raise JobError(
             f"{what} is a {tensor.layout} tensor of {tensor.dtype}, and only dense tensors of "

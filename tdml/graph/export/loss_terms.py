@@ -31,6 +31,7 @@ from tdml.graph.ir import (
 )
 from tdml.graph.operators import is_random, operator, writes
 from tdml.graph.runtime.interpreter import evaluate
+from tdml.graph.shapes import BatchShape
 
 _MEAN, _SUM, _IGNORED = 1, 2, -100
 _CLASS_LOSSES = frozenset({"cross_entropy_loss", "nll_loss", "nll_loss_nd"})
@@ -267,7 +268,8 @@ class LossTerms:
         """What multiplying or dividing by something without rows does to a denominator."""
         if isinstance(operand, Formula):
             try:
-                power = round(math.log2(evaluate(operand, 2048) / evaluate(operand, 1024)))
+                few, many = (BatchShape(n, (64,) * limits.MAX_LENGTHS) for n in (1024, 2048))
+                power = round(math.log2(evaluate(operand, many) / evaluate(operand, few)))
             except (FormatError, ValueError, ZeroDivisionError):
                 return None
             return _Denominator(power if divides else -power)

@@ -1,5 +1,7 @@
 """A user's model and loss as one module, from a batch's columns to named tensors."""
 
+import inspect
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -9,6 +11,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from tdml.core import JobError
+from tdml.graph.export.structure import Structure, arguments_of
 
 Loss = Callable[..., Tensor]
 
@@ -41,16 +44,38 @@ class _WideLabels(TorchFunctionMode):
         return func(*args, **kwargs)
 
 
+class Step(ABC):
+    """Takes the place of a loss, where a framework decides how a batch reaches the model."""
+
+    target: str | None = None
+    """The column that holds the labels, if it is known."""
+
+    @abstractmethod
+    def __call__(self, model: Any, batch: Any) -> Any:
+        """What a model with its own loss would return. `model.training` tells which is wanted."""
+
+
 class Objective(nn.Module):
     """Gives "loss" if `scored`, and in eval mode also "output", if there is a prediction."""
 
     def __init__(
-        self, model: nn.Module, loss: Loss | None, columns: list[str], keywords: bool, scored: bool
+        self,
+        model: nn.Module,
+        loss: Loss | None,
+        columns: list[str],
+        structure: Structure,
+        scored: bool,
     ) -> None:
         super().__init__()
         self.model, self.loss = model, loss
-        self.columns, self.keywords, self.scored = tuple(columns), keywords, scored
-        self.target = None if loss is None else _target(self.columns, keywords)
+        self.columns, self.structure, self.scored = tuple(columns), structure, scored
+        self.keywords = keywords = structure.keywords
+        arguments = tuple(arguments_of(structure.template))
+        self._renamed = _label_renaming(model, arguments) if loss is None else {}
+        if isinstance(loss, Step):
+            self.target = loss.target
+        else:
+            self.target = None if loss is None else _target(arguments, keywords)
 
     def left_in_eval(self) -> list[nn.Module]:
         """The modules that stay in eval mode in training, as they would in the user's loop.
@@ -73,9 +98,13 @@ class Objective(nn.Module):
         return outputs, assigned
 
     def _outputs(self, columns: Sequence[Tensor]) -> dict[str, Tensor]:
-        inputs = dict(zip(self.columns, columns, strict=True))
-        target = None if self.target is None else inputs.pop(self.target)
-        output = self.model(**inputs) if self.keywords else self.model(*inputs.values())
+        batch = self.structure.rebuild(dict(zip(self.columns, columns, strict=True)))
+        if isinstance(self.loss, Step):
+            output, target = self.loss(self.model, batch), None
+        else:
+            inputs = {self._renamed.get(name, name): v for name, v in arguments_of(batch).items()}
+            target = None if self.target is None else inputs.pop(self.target)
+            output = self.model(**inputs) if self.keywords else self.model(*inputs.values())
         prediction = _prediction(output)
         results = {}
         if self.scored:
@@ -90,7 +119,7 @@ class Objective(nn.Module):
         return results
 
     def score(self, output: Any, prediction: Tensor | None, target: Tensor | None) -> object:
-        if self.loss is None:
+        if self.loss is None or isinstance(self.loss, Step):
             return _own_loss(output)
         try:
             return self.loss(output, target)
@@ -110,6 +139,14 @@ def _target(columns: tuple[str, ...], keywords: bool) -> str:
             + ", or pass loss=None if the model computes its own."
         )
     return targets[0]
+
+
+def _label_renaming(model: nn.Module, arguments: Sequence[str]) -> dict[str, str]:
+    """Hugging Face's data sets say `label` and its models `labels`. Its collators do the same."""
+    if "label" not in arguments or "labels" in arguments:
+        return {}
+    taken = inspect.signature(model.forward).parameters
+    return {"label": "labels"} if "labels" in taken and "label" not in taken else {}
 
 
 def _field(output: Any, name: str) -> object:

@@ -3,7 +3,6 @@
 from collections.abc import Mapping
 from typing import Any
 
-import torch
 from msgspec.structs import replace
 from torch import Tensor, nn
 from torch.export.graph_signature import InputKind, OutputKind
@@ -15,55 +14,58 @@ from tdml.graph.buffers import merge_rule
 from tdml.graph.check import check_program
 from tdml.graph.export.compare import Comparison, is_small
 from tdml.graph.export.convert import convert
-from tdml.graph.export.inventory import Inventory, check_portable
+from tdml.graph.export.devices import copied_to_cpu
+from tdml.graph.export.inventory import Inventory
 from tdml.graph.export.loss_terms import LossTerms
 from tdml.graph.export.objective import TARGET_NAMES, Loss, Objective
 from tdml.graph.export.python_state import preserved, variables_of
 from tdml.graph.export.rewrite import assigning, without_dead_nodes, writing_to_copies
+from tdml.graph.export.sample import Sample
 from tdml.graph.export.side_effects import check_side_effects
 from tdml.graph.export.tracing import Trace, trace
 from tdml.graph.flow import Flow
-from tdml.graph.ir import Column, Graph, Input, Program, Result, Role, State, StateTensor, Value
+from tdml.graph.ir import Graph, Input, Program, Result, Role, State, StateTensor, Value
 from tdml.graph.planning.cuts import choose_cuts
 from tdml.graph.planning.dry_run import dry_run
+from tdml.graph.shapes import BatchShape
 from tdml.graph.weighting import counts_in
 
 
 def export(
     model: nn.Module,
     loss: Loss | None,
-    batch: Mapping[str, Tensor],
+    sample: Sample,
     *,
-    keywords: bool,
     train: bool = True,
     scored: bool = False,
     execution_version: int = EXECUTION_VERSIONS[-1],
 ) -> tuple[Program, dict[str, Tensor]]:
     """The program for `model` under `loss`, and its state tensors by name.
 
-    `batch` is a sample of the data. Its columns are passed by name if `keywords`, and otherwise in
-    order, the target last. With no `loss`, the model's output must carry its own, unless
-    `train=False`, which exports the eval graph alone, and not `scored`. The state shares memory
-    with the model, which is left as it was found. Every refusal is a `JobError`.
+    A batch that is a mapping is passed by name, and any other in order, the target last. With no
+    `loss`, the model's output must carry its own, unless `train=False`, which exports the eval
+    graph alone, and not `scored`. The state shares memory with a model that is on the CPU. The
+    model is left as it was found. Every refusal is a `JobError`.
     """
-    sample = _sample(batch)
+    sample, modes = sample.traceable(), (True, False) if train else (False,)
     scored = scored or train or loss is not None
-    objective = Objective(model, loss, list(sample), keywords=keywords, scored=scored)
-    state, modes = Inventory(objective), (True, False) if train else (False,)
-    with preserved(variables_of(objective)):
-        few = [column if is_small(objective) else column[:2] for column in sample.values()]
+    objective = Objective(model, loss, list(sample.batch), sample.structure, scored)
+    with copied_to_cpu(objective), preserved(variables_of(objective)):
+        state = Inventory(objective)
+        few = [column if is_small(objective) else column[:2] for column in sample.batch.values()]
         check_side_effects(objective, few, modes)
-        traces = {mode: trace(objective, list(sample.values()), mode) for mode in modes}
+        traces = {mode: trace(objective, sample, mode) for mode in modes}
         try:
             program = _program(objective, traces, state, sample, execution_version)
         except FormatError as error:
             raise JobError(f"Cannot export the model. {error}") from None
         comparison = Comparison(objective, state, program, sample)
         if program.train is not None:
-            comparison.check_sizes(program.train, traces[True].doubtful_rows)
+            comparison.check_shapes(program.train, traces[True].doubtful_shapes)
             comparison.check_steps(program.train, traces[True].custom_gradient_layers)
             _warn_of_eval_mode(objective)
-        comparison.check_sizes(program.eval, {1} | traces[False].doubtful_rows)
+        one_row = sample.shape._replace(rows=1)
+        comparison.check_shapes(program.eval, {one_row} | traces[False].doubtful_shapes)
         comparison.check_steps(program.eval, [])
         if scored and execution_version > 1 and not program.coupled:
             program = replace(program, coupled=comparison.couples_rows())
@@ -74,20 +76,20 @@ def _program(
     objective: Objective,
     traces: Mapping[bool, Trace],
     state: Inventory,
-    sample: dict[str, Tensor],
+    sample: Sample,
     execution_version: int,
 ) -> Program:
     """`traces` are by whether they train."""
-    rows, weighted = len(next(iter(sample.values()))), objective.scored and execution_version > 1
+    shape, weighted = sample.shape, objective.scored and execution_version > 1
     made = {train: _graph(each, state, sample, train, weighted) for train, each in traces.items()}
     training, (evaluation, terms) = made[True][0] if True in made else None, made[False]
     program = _assemble(training, evaluation, state, sample)
     check_program(program)
     if training is not None:
-        program = _freeze_untrained(program, dry_run(program, training, rows).trained)
-        training = _with_cuts(program, training, rows)
+        program = _freeze_untrained(program, dry_run(program, training, shape).trained)
+        training = _with_cuts(program, training, shape)
         _check_state_comes_back(program, state)
-    program = replace(program, train=training, eval=_with_cuts(program, evaluation, rows))
+    program = replace(program, train=training, eval=_with_cuts(program, evaluation, shape))
     if terms is None:
         return program
     flow = Flow(training or evaluation)
@@ -99,21 +101,10 @@ def _program(
     )
 
 
-def _sample(batch: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    lengths = {len(column) if column.ndim else 0 for column in batch.values()}
-    if len(lengths) != 1 or 0 in lengths:
-        shapes = {name: tuple(column.shape) for name, column in batch.items()}
-        raise JobError(f"Each column needs the same number of rows, at least one. Got {shapes}.")
-    for name, column in batch.items():
-        check_portable(f"Column {name!r}", column)
-    # The tracer takes a size of one for a constant.
-    return {name: torch.cat([c.detach()] * (2 if len(c) == 1 else 1)) for name, c in batch.items()}
-
-
 def _graph(
-    found: Trace, state: Inventory, sample: dict[str, Tensor], train: bool, weighted: bool
+    found: Trace, state: Inventory, sample: Sample, train: bool, weighted: bool
 ) -> tuple[Graph, LossTerms | None]:
-    traced, columns = found.exported, iter(sample)
+    traced, columns = found.exported, iter(sample.batch)
     inputs: list[Value] = []
     for spec in traced.graph_signature.input_specs:
         path = spec.target or ""
@@ -128,7 +119,7 @@ def _graph(
         raise JobError("Cannot export layer 'model': it has effects besides its result.")
     layout = traced.call_spec.out_spec
     outputs, assigned = layout.unflatten(range(layout.num_leaves))
-    nodes, results, tensors = convert(traced.graph_module, inputs, found.row_symbols)
+    nodes, results, tensors = convert(traced.graph_module, inputs, found.sizes)
     graph = Graph(nodes, {name: results[place] for name, place in outputs.items()})
     stores: dict[Value, Result] = {State(state.by_path[p]): results[i] for p, i in assigned.items()}
     learnt = [State(name) for name, tensor in state.tensors.items() if tensor.requires_grad]
@@ -141,7 +132,7 @@ def _graph(
 
 
 def _assemble(
-    training: Graph | None, evaluation: Graph, state: Inventory, sample: dict[str, Tensor]
+    training: Graph | None, evaluation: Graph, state: Inventory, sample: Sample
 ) -> Program:
     flow = None if training is None else Flow(training)
     used = {*Flow(evaluation).uses, *(flow.uses if flow else ())}
@@ -165,8 +156,7 @@ def _assemble(
         for name, tensor in state.tensors.items()
         if state.keys[name] or name in state.parameters or State(name) in used
     )
-    columns = tuple(Column(name, TensorSpec.of(column[0])) for name, column in sample.items())
-    return Program(training, evaluation, tensors, columns)
+    return Program(training, evaluation, tensors, sample.columns)
 
 
 def _freeze_untrained(program: Program, trained: frozenset[str]) -> Program:
@@ -182,13 +172,13 @@ def _freeze_untrained(program: Program, trained: frozenset[str]) -> Program:
     return replace(program, tensors=tensors)
 
 
-def _with_cuts(program: Program, graph: Graph, rows: int) -> Graph:
+def _with_cuts(program: Program, graph: Graph, shape: BatchShape) -> Graph:
     """The last stage works out the loss's denominators ahead, so it holds the state behind them."""
     flow = Flow(graph)
     behind = flow.sources(graph.outputs[name] for name in counts_in(graph))
     reading = (n for n in behind if any(isinstance(value, State) for value in flow.reads[n]))
     last = next(reading, len(graph.nodes))
-    return replace(graph, cuts=tuple(c for c in choose_cuts(program, graph, rows) if c <= last))
+    return replace(graph, cuts=tuple(c for c in choose_cuts(program, graph, shape) if c <= last))
 
 
 def _target(objective: Objective, terms: LossTerms, graph: Graph) -> str:
@@ -197,7 +187,8 @@ def _target(objective: Objective, terms: LossTerms, graph: Graph) -> str:
     uses = Flow(graph).uses
     read = [name for name in objective.columns if Input(name) in uses]
     last = read[-1] if len(read) > 1 and read[-1] == objective.columns[-1] else ""
-    return objective.target or next(named, None) or terms.label_column or last
+    given = objective.target if objective.target in objective.columns else None
+    return given or next(named, None) or terms.label_column or last
 
 
 def _check_state_comes_back(program: Program, state: Inventory) -> None:

@@ -5,6 +5,8 @@ import traceback
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import cache
+from itertools import islice
 from types import FrameType
 from typing import Any
 
@@ -16,9 +18,14 @@ from tdml.core import JobError
 from tdml.graph import torch_internals as internals
 from tdml.graph.export.objective import LOSS_LAYER, Objective
 from tdml.graph.export.patches import prepared_for_export, prepared_for_tracer
+from tdml.graph.export.sample import Sample
+from tdml.graph.ir import Formula
+from tdml.graph.runtime.interpreter import evaluate
+from tdml.graph.shapes import BatchShape
 
 CHECK_SEED = 0
 
+_ROWS = Formula("rows")
 _LARGE_BATCH_ROWS = 4096
 _PROBED_ROWS = range(2, 66)
 _CAUSES = {
@@ -38,10 +45,10 @@ Named = dict[str, Tensor]
 @dataclass(frozen=True)
 class Trace:
     exported: ExportedProgram
-    row_symbols: set[Any]
-    """The SymPy symbols that stand for the batch size. Each column may have its own."""
-    doubtful_rows: set[int]
-    """For each thing that the tracer assumed of the batch size, a size for which it is untrue."""
+    sizes: dict[Any, Formula]
+    """What each SymPy symbol stands for: the rows, or a length. Each column may have its own."""
+    doubtful_shapes: set[BatchShape]
+    """For each thing that the tracer assumed of a batch's shape, some for which it is untrue."""
     custom_gradient_layers: list[str]
     """The layers that attach Python code to the backward pass."""
 
@@ -72,8 +79,13 @@ def call(objective: Objective, columns: Iterable[Tensor]) -> Named:
     return outputs
 
 
-def trace(objective: Objective, columns: list[Tensor], train: bool) -> Trace:
-    shapes = (tuple({0: Dim.AUTO} for _ in columns),)
+def trace(objective: Objective, sample: Sample, train: bool) -> Trace:
+    columns = list(sample.batch.values())
+    axes = [
+        {0: _ROWS} | {axis + 1: Formula("length", (n,)) for axis, n in column.lengths.items()}
+        for column in sample.columns
+    ]
+    shapes = (tuple(dict.fromkeys(each, Dim.AUTO) for each in axes),)
     owners = (*objective.model.named_modules(), *objective.model.named_parameters())
     custom = [name or "model" for name, owner in owners if internals.has_backward_hooks(owner)]
     custom += ["model"] * internals.has_global_backward_hooks()
@@ -92,32 +104,69 @@ def trace(objective: Objective, columns: list[Tensor], train: bool) -> Trace:
         layer = _failing_layer(objective, error)
         raise JobError(f"Cannot export layer {layer!r}: {cause}") from error
     names, inputs = traced.graph_signature.user_inputs, traced.graph.find_nodes(op="placeholder")
-    sizes = [node.meta["val"].shape[0] for node in inputs if node.name in names]
-    if not all(_is_open_ended(traced, size) for size in sizes):
-        raise batch_size_refusal(len(columns[0]))
-    return Trace(traced, set(map(internals.expression_of, sizes)), _doubtful_rows(sizes[0]), custom)
+    given = [node.meta["val"].shape for node in inputs if node.name in names]
+    if not all(_is_open_ended(traced, shape[0]) for shape in given):
+        raise shape_refusal(sample.shape, sample.shape._replace(rows=_LARGE_BATCH_ROWS))
+    sizes: dict[Any, Formula] = {}
+    for shape, varying in zip(given, axes, strict=True):
+        for axis, meaning in varying.items():
+            if (symbol := _symbol(shape[axis])) is None or sizes.setdefault(
+                symbol, meaning
+            ) != meaning:
+                other = next(s for s in sorted(sample.shapes) if s.lengths != sample.shape.lengths)
+                raise shape_refusal(sample.shape, other)
+    assumed = internals.assumptions_of_trace(given[0][0])
+    return Trace(traced, sizes, _doubtful_shapes(assumed, sizes, sample), custom)
 
 
-def batch_size_refusal(rows: int) -> JobError:
+def shape_refusal(traced: BatchShape, other: BatchShape) -> JobError:
+    if traced.lengths != other.lengths:
+        return JobError(
+            f"Cannot export layer 'model': what it computes for {traced} does not hold for "
+            f"{other}, and the data has both lengths. Pad every batch to one length, as a "
+            'tokenizer does with padding="max_length", or neither loop over a length nor branch '
+            "on it."
+        )
     return JobError(
-        f"Cannot export layer 'model': what it computes for {rows} rows does not hold for every "
+        f"Cannot export layer 'model': what it computes for {traced} does not hold for every "
         "batch size. Take sizes from `x.shape[0]`, not from a constant, and neither loop over the "
         "rows nor branch on their number."
     )
 
 
-def _doubtful_rows(size: torch.SymInt) -> set[int]:
-    failing = (
-        next((n for n in _PROBED_ROWS if not guard.subs(dict.fromkeys(guard.free_symbols, n))), 0)
-        for guard in internals.assumptions_of_trace(size)
-    )
-    return set(failing) - {0}
+def _doubtful_shapes(
+    assumed: set[Any], sizes: dict[Any, Formula], sample: Sample
+) -> set[BatchShape]:
+    """Any number of rows may come, and only the lengths that the data has."""
+    traced, doubtful = sample.shape, set[BatchShape]()
+    by_rows = [traced._replace(rows=rows) for rows in _PROBED_ROWS]
+    by_length = sorted({traced._replace(lengths=each.lengths) for each in sample.shapes})
+    for guard in (each for each in assumed if each.free_symbols <= sizes.keys()):
+        meanings = {symbol: sizes[symbol] for symbol in guard.free_symbols}
+
+        @cache
+        def holds(*values: float, guard: Any = guard, symbols: Any = tuple(meanings)) -> bool:
+            return bool(guard.subs(dict(zip(symbols, values, strict=True))))
+
+        for shapes in (by_rows, by_length, by_length[::-1]):
+            failing = (s for s in shapes if not holds(*(evaluate(m, s) for m in meanings.values())))
+            doubtful.update(islice(failing, 1))
+    # The tracer also assumes, without saying so, that no size is 0 or 1.
+    for number in range(len(traced.lengths)):
+        doubtful.update(islice((each for each in by_length if each.lengths[number] < 2), 1))
+    return doubtful
+
+
+def _symbol(size: Any) -> Any:
+    """None if the tracer has fixed the size, or tied it to another."""
+    free = isinstance(size, torch.SymInt) and internals.expression_of(size).is_Symbol
+    return internals.expression_of(size) if free else None
 
 
 def _is_open_ended(traced: ExportedProgram, size: Any) -> bool:
-    if not isinstance(size, torch.SymInt) or not internals.expression_of(size).is_Symbol:
+    if (symbol := _symbol(size)) is None:
         return False
-    bounds = traced.range_constraints[internals.expression_of(size)]
+    bounds = traced.range_constraints[symbol]
     return bool(bounds.lower <= 2 and bounds.upper >= _LARGE_BATCH_ROWS)
 
 

@@ -1,11 +1,17 @@
 """What each block of a graph, between one cut and the next, costs to run."""
 
+from collections.abc import Collection
 from itertools import pairwise
+
+from msgspec.structs import replace
 
 from tdml.core import Record
 from tdml.graph.flow import Flow
 from tdml.graph.ir import Graph, Program, State
 from tdml.graph.planning.dry_run import dry_run
+from tdml.graph.shapes import BatchShape, costliest
+
+_COSTS = ("activation_bytes", "flops", "crossing_bytes", "working_bytes")
 
 
 class Block(Record, frozen=True):
@@ -27,12 +33,23 @@ class Block(Record, frozen=True):
     """Whether a data column itself is among what is sent on."""
 
 
-def measure(program: Program, graph: Graph, rows: int, cuttable: bool = True) -> tuple[Block, ...]:
-    """The graph's blocks for a micro-batch of `rows`; one block in all if not `cuttable`.
+def measure(
+    program: Program, graph: Graph, shapes: Collection[BatchShape], cuttable: bool = True
+) -> tuple[Block, ...]:
+    """The graph's blocks, each cost at its worst over micro-batches of the given shapes.
 
-    No tensor is allocated. A node that cannot run, or is over a limit, raises `FormatError`.
+    There is one block in all if not `cuttable`. No tensor is allocated. A node that cannot run,
+    or is over a limit, raises `FormatError`.
     """
-    run, flow = dry_run(program, graph, rows), Flow(graph)
+    measured = (_blocks(program, graph, s, cuttable) for s in costliest(program.columns, shapes))
+    return tuple(
+        replace(alike[0], **{cost: max(getattr(each, cost) for each in alike) for cost in _COSTS})
+        for alike in zip(*measured, strict=True)
+    )
+
+
+def _blocks(program: Program, graph: Graph, shape: BatchShape, cuttable: bool) -> list[Block]:
+    run, flow = dry_run(program, graph, shape), Flow(graph)
     saved = {State(tensor.name) for tensor in program.tensors if tensor.keys}
     blocks = []
     for start, stop in pairwise([0, *(graph.cuts if cuttable else ()), len(graph.nodes)]):
@@ -56,4 +73,4 @@ def measure(program: Program, graph: Graph, rows: int, cuttable: bool = True) ->
                 exposes_rows=any(map(flow.is_raw, flow.crossing(stop))),
             )
         )
-    return tuple(blocks)
+    return blocks

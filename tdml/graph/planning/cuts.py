@@ -8,20 +8,21 @@ from tdml.graph.flow import Flow, totals_by_cut
 from tdml.graph.ir import Graph, Input, Program, Result, State, Value
 from tdml.graph.limits import MAX_CROSSING, MAX_CUTS
 from tdml.graph.planning.dry_run import dry_run
+from tdml.graph.shapes import BatchShape, spec_of
 
 _NEIGHBOURS = 8
 _ENOUGH_CUTS = 7
 
 
-def choose_cuts(program: Program, graph: Graph, rows: int) -> tuple[int, ...]:
+def choose_cuts(program: Program, graph: Graph, shape: BatchShape) -> tuple[int, ...]:
     """The narrowest legal cut between each layer with weights and the next, thinned if many."""
-    flow, run = Flow(graph), dry_run(program, graph, rows)
+    flow, run = Flow(graph), dry_run(program, graph, shape)
     costs = run.costs
     weights = {State(t.name): t.spec.size_bytes for t in program.tensors if t.keys}
     anchors = _anchors(flow, weights)
     if len(anchors) < 2:
         return ()
-    sizes: dict[Value, int] = {Input(c.name): rows * c.spec.size_bytes for c in program.columns}
+    sizes: dict[Value, int] = {Input(c.name): spec_of(c, shape).size_bytes for c in program.columns}
     sizes |= {Result(index): cost.result_bytes for index, cost in enumerate(costs)}
     spans, count = flow.spans(tail=anchors[-1]), len(graph.nodes)
     width_bytes = totals_by_cut(count, [(span, sizes[value]) for value, span in spans.items()])

@@ -1,5 +1,6 @@
 """Runs a graph on meta tensors, which have shapes and no memory, to learn what a real run needs."""
 
+import math
 import weakref
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -16,6 +17,7 @@ from tdml.graph.limits import MAX_PIECES, MAX_RANK, MAX_TENSOR_BYTES
 from tdml.graph.operators import operator, values_in
 from tdml.graph.runtime.guards import RECURRENT_GATES
 from tdml.graph.runtime.interpreter import Call, Values, bind, evaluate, interpret
+from tdml.graph.shapes import BatchShape, sizes_of
 from tdml.graph.torch_internals import TorchDispatchMode, flop_registry, write_count
 
 _META = torch.device("meta")
@@ -46,15 +48,19 @@ class DryRun:
 
 
 @torch.inference_mode(False)
-def dry_run(program: Program, graph: Graph, rows: int) -> DryRun:
+def dry_run(program: Program, graph: Graph, shape: BatchShape) -> DryRun:
     """Raises `FormatError`, naming the layer, if a node cannot run or is over a limit."""
     flow, training = Flow(graph), graph == program.train
     state = {
-        tensor.name: _blank(tensor.spec).requires_grad_(training and tensor.role == "trainable")
+        tensor.name: _blank(tensor.spec.shape, tensor.spec).requires_grad_(
+            training and tensor.role == "trainable"
+        )
         for tensor in program.tensors
     }
     given = {name_of(State(name)): tensor for name, tensor in state.items()}
-    given |= {name_of(Input(c.name)): _blank(c.spec, rows) for c in program.columns}
+    if shape.rows < 1:
+        raise FormatError(f"A batch of {shape} is empty.")
+    given |= {name_of(Input(c.name)): _blank(sizes_of(c, shape), c.spec) for c in program.columns}
     values: Values = dict(given)
     boundaries, joints = {}, {}
     meter = _Meter(given)
@@ -68,16 +74,16 @@ def dry_run(program: Program, graph: Graph, rows: int) -> DryRun:
                 crossing = _rejoin(flow, call.index, values)
                 boundaries[call.index] = {name: _spec(value) for name, value in crossing.items()}
                 joints[call.index] = {name: value.grad_fn for name, value in crossing.items()}
-            return meter.run(call, values, rows)
+            return meter.run(call, values, shape)
         except Exception as error:  # Kernels raise many kinds, and each means the same here.
             reason = str(error).strip().partition("\n")[0][:300]
             raise FormatError(
                 f"Layer {call.node.layer or 'model'!r} cannot run {call.node.op} on a batch of "
-                f"{rows} rows: {reason}"
+                f"{shape}: {reason}"
             ) from error
 
     with torch.enable_grad(), saving, meter:
-        interpret(bind(flow, rows, _META), values, run)
+        interpret(bind(flow, shape, _META), values, run)
     _check_state(program, state, given)
     outputs = {name: values[name_of(result)] for name, result in graph.outputs.items()}
     reached = _reached_by_gradient(_check_outputs(outputs))
@@ -95,11 +101,10 @@ def dry_run(program: Program, graph: Graph, rows: int) -> DryRun:
     )
 
 
-def _blank(spec: TensorSpec, *leading: int) -> Tensor:
-    shape = (*leading, *spec.shape)
-    if min(leading, default=1) < 1 or spec.size_bytes * max(leading, default=1) > MAX_TENSOR_BYTES:
-        raise FormatError(f"A tensor of shape {shape} is empty or over {MAX_TENSOR_BYTES:,} bytes.")
-    return torch.empty(shape, dtype=spec.torch_dtype, device=_META)
+def _blank(sizes: tuple[int, ...], like: TensorSpec) -> Tensor:
+    if math.prod(sizes) * like.torch_dtype.itemsize > MAX_TENSOR_BYTES:
+        raise FormatError(f"A tensor of shape {sizes} is over {MAX_TENSOR_BYTES:,} bytes.")
+    return torch.empty(sizes, dtype=like.torch_dtype, device=_META)
 
 
 def _spec(tensor: Tensor) -> TensorSpec:
@@ -203,11 +208,11 @@ class _Meter(TorchDispatchMode):
             self._kept.add(storage)
             self._saved_bytes += storage.nbytes()
 
-    def run(self, call: Call, values: Values, rows: int) -> Any:
+    def run(self, call: Call, values: Values, shape: BatchShape) -> Any:
         self._flops = self._saved_bytes = self._allocated_bytes = 0
         node, family = call.node, operator(call.node.op).family
         if family in _SPLITS:
-            _check_pieces(node, values, rows)
+            _check_pieces(node, values, shape)
         result = self._recur(node, call, values) if family in RECURRENT_GATES else call.run(values)
         if not all(tensor.is_meta for tensor in _tensors(result)):
             raise FormatError("it is given no tensor to work on.")
@@ -253,12 +258,12 @@ def _argument(node: Node, name: str) -> Value:
     return next(values_in(node.args[name]))
 
 
-def _check_pieces(node: Node, values: Values, rows: int) -> None:
+def _check_pieces(node: Node, values: Values, shape: BatchShape) -> None:
     """Each piece of a split is a real object, even when its memory is not."""
 
     def number(name: str, default: int) -> int:
         argument = node.args.get(name, default)
-        return int(evaluate(argument, rows)) if isinstance(argument, int | Formula) else default
+        return int(evaluate(argument, shape)) if isinstance(argument, int | Formula) else default
 
     pieces = max(number("chunks", 0), number("sections", 0))
     if node.op in ("unbind.int", "split.Tensor"):

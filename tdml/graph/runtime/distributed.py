@@ -17,6 +17,7 @@ from tdml.core.tensors import whole
 from tdml.graph.ir import COUNT, FLOOR, TERM, Graph, Program, State, Value
 from tdml.graph.operators import values_in
 from tdml.graph.runtime.stage import Stage
+from tdml.graph.shapes import BatchShape
 from tdml.graph.torch_internals import OpOverload
 
 Parallelism = Literal["data", "tensor"]
@@ -120,11 +121,11 @@ class DataParallelStage(Stage):
         state: Mapping[str, Tensor],
         columns: Mapping[str, Tensor],
         boundary: Mapping[str, Tensor],
-        rows: int,
+        shape: BatchShape,
         seed: int,
     ) -> dict[str, Tensor]:
-        arguments = state, columns, boundary, rows, seed
-        if rows >= 2 * dist.get_world_size() and (outputs := self._forward(*arguments, True)):
+        arguments = state, columns, boundary, shape, seed
+        if shape.rows >= 2 * dist.get_world_size() and (outputs := self._forward(*arguments, True)):
             return outputs
         return self._forward(*arguments, False)  # every rank does it all, and one counts
 
@@ -133,14 +134,15 @@ class DataParallelStage(Stage):
         state: Mapping[str, Tensor],
         columns: Mapping[str, Tensor],
         boundary: Mapping[str, Tensor],
-        rows: int,
+        shape: BatchShape,
         seed: int,
         parallel: bool,
     ) -> dict[str, Tensor]:
         """Nothing, if some rank's rows are all masked, so that its loss has no gradient."""
+        rows = shape.rows
         batch, inputs = _RowSplit(rows, 0), {}
         for name, value in boundary.items():
-            if parallel and (split := self._row_split(self.inputs, name, rows)):
+            if parallel and (split := self._row_split(self.inputs, name, shape)):
                 inputs[name] = _communicate(value, split.take, split.gather)
             else:
                 inputs[name] = _communicate(value, torch.clone, _summed)
@@ -148,7 +150,7 @@ class DataParallelStage(Stage):
             columns = {name: batch.take(value) for name, value in columns.items()}
             seed = derive_seed(seed, dist.get_rank())
         own = batch.own if parallel else rows
-        outputs = super().forward(state, columns, inputs, own, seed)
+        outputs = super().forward(state, columns, inputs, shape._replace(rows=own), seed)
         counts = {n: value for n, value in outputs.items() if parallel and n.startswith(COUNT)}
         if any(_summed((count == 0).long()) for count in counts.values()):
             return {}
@@ -162,7 +164,7 @@ class DataParallelStage(Stage):
                 continue
             split = None
             if parallel and name != "loss":
-                split = batch if name == "output" else self._row_split(self.outputs, name, rows)
+                split = batch if name == "output" else self._row_split(self.outputs, name, shape)
             if split:
                 outputs[name] = _communicate(value, split.gather, split.take)
             elif parallel and (name == "loss" or value.requires_grad):  # such as a mean KL term
@@ -186,10 +188,11 @@ class DataParallelStage(Stage):
                 gradient.copy_(piece.view(gradient.shape))
 
     def _row_split(
-        self, specs: Callable[[int], Mapping[str, Any]], name: str, rows: int
+        self, specs: Callable[[BatchShape], Mapping[str, Any]], name: str, batch: BatchShape
     ) -> _RowSplit | None:
         """How to split a boundary tensor, or None if its shape is the same whatever the rows."""
-        shape, other = specs(rows)[name].shape, specs(rows + 1)[name].shape
+        rows = batch.rows
+        shape, other = (specs(batch._replace(rows=n))[name].shape for n in (rows, rows + 1))
         varying = [n for n, size in enumerate(shape) if size != other[n]]
         if varying and [shape[n] for n in varying] != [rows]:
             raise JobError(

@@ -1,7 +1,7 @@
 """The one loop that runs a graph: in training, in the check of an export, and in a dry run."""
 
 import operator as arithmetic
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -10,10 +10,12 @@ from tdml.core import FormatError
 from tdml.graph.flow import Flow, name_of
 from tdml.graph.ir import Argument, Formula, Node, Result, Symbol, Value
 from tdml.graph.operators import LOCAL_PARAMETERS, SYMBOLS, is_random, operator
+from tdml.graph.shapes import BatchShape
 
 Values = dict[str, Any]
 """What a graph has computed or been given, keyed by `name_of`."""
 
+_REMEMBERED_SHAPES = 64
 _ARITHMETIC: dict[str, Callable[..., int | float]] = {
     "add": arithmetic.add,
     "sub": arithmetic.sub,
@@ -28,18 +30,20 @@ _ARITHMETIC: dict[str, Callable[..., int | float]] = {
 }
 
 
-def evaluate(term: int | float | Formula, rows: int) -> int | float:
+def evaluate(term: int | float | Formula, shape: BatchShape) -> int | float:
     if not isinstance(term, Formula):
         return term
     if term.op == "rows":
-        return rows
+        return shape.rows
+    if term.op == "length":
+        return shape.lengths[int(evaluate(term.terms[0], shape))]
     try:
-        number = _ARITHMETIC[term.op](*(evaluate(inner, rows) for inner in term.terms))
+        number = _ARITHMETIC[term.op](*(evaluate(inner, shape) for inner in term.terms))
         if -(2**63) <= number < 2**63:
             return number
     except (ArithmeticError, TypeError, ValueError):
         pass
-    raise FormatError(f"A size in the graph has no usable value for a batch of {rows} rows.")
+    raise FormatError(f"A size in the graph has no usable value for a batch of {shape}.")
 
 
 class _Slot(str):
@@ -47,9 +51,9 @@ class _Slot(str):
 
 
 class Call:
-    """One node, with its constant arguments worked out for one batch size."""
+    """One node, with its constant arguments worked out for one shape of batch."""
 
-    def __init__(self, flow: Flow, index: int, rows: int, device: torch.device) -> None:
+    def __init__(self, flow: Flow, index: int, shape: BatchShape, device: torch.device) -> None:
         node, result = flow.graph.nodes[index], Result(index)
         self.node, self.index = node, index
         self.name = name_of(result)
@@ -60,7 +64,7 @@ class Call:
         call = operator(node.op).call
         self._call = torch.no_grad()(call) if node.no_grad else call
         try:
-            self._args, self._kwargs = _arguments(node, rows, device)
+            self._args, self._kwargs = _arguments(node, shape, device)
         except FormatError as error:
             raise FormatError(f"Layer {node.layer or 'model'!r} cannot run. {error}") from None
         self._slots = [(i, str(a)) for i, a in enumerate(self._args) if isinstance(a, _Slot)]
@@ -94,18 +98,48 @@ def interpret(
             del values[name]
 
 
-def bind(flow: Flow, rows: int, device: torch.device, nodes: slice = slice(None)) -> list[Call]:
-    return [Call(flow, index, rows, device) for index in range(len(flow.graph.nodes))[nodes]]
+def bind(flow: Flow, shape: BatchShape, device: torch.device) -> list[Call]:
+    return [Call(flow, index, shape, device) for index in range(len(flow.graph.nodes))]
 
 
-def _arguments(node: Node, rows: int, device: torch.device) -> tuple[list[Any], dict[str, Any]]:
+class Bindings:
+    """Some nodes as calls, for batches of any shape. Few calls differ between two shapes."""
+
+    def __init__(self, flow: Flow, indices: Sequence[int], device: torch.device) -> None:
+        self._flow, self._indices, self._device = flow, indices, device
+        self._varying = [n for n, index in enumerate(indices) if _varies(flow.graph.nodes[index])]
+        self._recent: dict[BatchShape, list[Call]] = {}
+
+    def __getitem__(self, shape: BatchShape) -> list[Call]:
+        if shape not in self._recent:
+            flow, indices, device = self._flow, self._indices, self._device
+            if oldest := next(iter(self._recent), None):
+                calls = self._recent[oldest].copy()
+                for place in self._varying:
+                    calls[place] = Call(flow, indices[place], shape, device)
+                if len(self._recent) == _REMEMBERED_SHAPES:
+                    del self._recent[oldest]
+            else:
+                calls = [Call(flow, index, shape, device) for index in indices]
+            self._recent[shape] = calls
+        return self._recent[shape]
+
+
+def _varies(node: Node) -> bool:
+    lists = (each if isinstance(each, tuple) else (each,) for each in node.args.values())
+    return any(isinstance(item, Formula) for items in lists for item in items)
+
+
+def _arguments(
+    node: Node, shape: BatchShape, device: torch.device
+) -> tuple[list[Any], dict[str, Any]]:
     args: list[Any] = []
     kwargs: dict[str, Any] = {}
     for place, parameter in enumerate(operator(node.op).parameters):
         if parameter.name == "device":
             argument: Any = device
         elif parameter.name in node.args:
-            argument = _resolve(node.args[parameter.name], rows)
+            argument = _resolve(node.args[parameter.name], shape)
         elif parameter.name in LOCAL_PARAMETERS and parameter.required:
             argument = None
         else:
@@ -117,13 +151,13 @@ def _arguments(node: Node, rows: int, device: torch.device) -> tuple[list[Any], 
     return args, kwargs
 
 
-def _resolve(argument: Argument, rows: int) -> Any:
+def _resolve(argument: Argument, shape: BatchShape) -> Any:
     if isinstance(argument, tuple):
-        return [_resolve(item, rows) for item in argument]
+        return [_resolve(item, shape) for item in argument]
     if isinstance(argument, Value):
         return _Slot(name_of(argument))
     if isinstance(argument, Formula):
-        return evaluate(argument, rows)
+        return evaluate(argument, shape)
     return SYMBOLS[argument.name] if isinstance(argument, Symbol) else argument
 
 

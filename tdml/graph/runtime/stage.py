@@ -2,22 +2,35 @@
 
 import threading
 from collections.abc import Mapping, Sequence
-from functools import lru_cache
-from typing import Any
+from functools import cached_property
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from tdml.core import FormatError, decode, encode
+from tdml.core import Digest, FormatError, digest_record
 from tdml.core.tensors import TensorSpec
 from tdml.graph.flow import Flow, name_of
 from tdml.graph.ir import Graph, Input, Program, State
-from tdml.graph.planning.dry_run import DryRun, dry_run
-from tdml.graph.runtime.interpreter import Call, Values, bind, interpret
+from tdml.graph.limits import MAX_SHAPES
+from tdml.graph.planning.dry_run import dry_run
+from tdml.graph.runtime.interpreter import Bindings, Call, Values, interpret
 from tdml.graph.runtime.layout import arrange, channels_last_values, pin
+from tdml.graph.shapes import BatchShape, longest, shape_of
 
 # Kernels draw from the process's one generator, so seeding it and drawing must not be parted.
 _GENERATOR_LOCK = threading.Lock()
+
+
+class _End(NamedTuple):
+    """What crosses the cut at one end of a stage."""
+
+    specs: dict[str, TensorSpec]
+    differentiable: tuple[str, ...]
+
+
+# A worker builds its stage afresh for each round and each replay, and a dry run is slow.
+_known_ends: dict[tuple[Digest, BatchShape], dict[int, _End]] = {}
 
 
 class Stage:
@@ -57,9 +70,9 @@ class Stage:
         self.columns = tuple(c.name for c in program.columns if Input(c.name) in needed)
         self._state_names = [(name_of(State(name)), name) for name in self.tensors]
         self._column_names = [(name_of(Input(name)), name) for name in self.columns]
-        self._calls: dict[int, list[Call]] = {}
-        self._peeks: dict[object, list[Call]] = {}
-        self._dry_runs: dict[int, DryRun] = {}
+        self._calls = Bindings(flow, range(start, stop), self._device)
+        self._peeks: dict[tuple[str, ...], Bindings] = {}
+        self._latest: BatchShape | None = None
 
     def prepare(self, name: str, tensor: Tensor) -> Tensor:
         """A fresh copy of a state tensor, on the stage's device and in the layout it runs in."""
@@ -71,7 +84,7 @@ class Stage:
         state: Mapping[str, Tensor],
         columns: Mapping[str, Tensor],
         boundary: Mapping[str, Tensor],
-        rows: int,
+        shape: BatchShape,
         seed: int,
     ) -> dict[str, Tensor]:
         """The boundary for the next stage or, from the last stage, the graph's outputs.
@@ -92,9 +105,7 @@ class Stage:
                 return pin(result, call.name in channels_last, pins[call.name])
             return result
 
-        if rows not in self._calls:
-            self._calls[rows] = bind(self._flow, rows, device, slice(self.start, self.stop))
-        interpret(self._calls[rows], values, run)
+        interpret(self._calls[shape], values, run)
         return {name: values[key] for name, key in self._returned.items()}
 
     @torch.no_grad()
@@ -102,25 +113,24 @@ class Stage:
         self, names: Sequence[str], state: Mapping[str, Tensor], batch: Mapping[str, Tensor]
     ) -> dict[str, Tensor]:
         """Some of the graph's outputs, from only the nodes behind them, in whichever stage."""
-        results, rows = [self._graph.outputs[n] for n in names], len(next(iter(batch.values())))
-        if (key := (rows, *names)) not in self._peeks:
-            nodes = self._flow.sources(results)
-            self._peeks[key] = [Call(self._flow, index, rows, self._device) for index in nodes]
+        results = [self._graph.outputs[name] for name in names]
+        if (key := tuple(names)) not in self._peeks:
+            self._peeks[key] = Bindings(self._flow, self._flow.sources(results), self._device)
         values: Values = {name_of(State(name)): tensor for name, tensor in state.items()}
         values |= {name_of(Input(name)): c.to(self._device) for name, c in batch.items()}
-        interpret(self._peeks[key], values)
+        interpret(self._peeks[key][shape_of(self._program.columns, batch)], values)
         return {name: values[name_of(result)] for name, result in zip(names, results, strict=True)}
 
     def sync_gradients(self, state: Mapping[str, Tensor]) -> None:
         """Call after a step's backward passes: a stage's ranks, if several, then agree on state."""
 
-    def inputs(self, rows: int) -> dict[str, TensorSpec]:
+    def inputs(self, shape: BatchShape) -> dict[str, TensorSpec]:
         """The boundary that this stage receives. The first stage's is empty."""
-        return self._boundary(self.start, rows)
+        return self._boundary(self.start, shape)
 
-    def outputs(self, rows: int) -> dict[str, TensorSpec]:
+    def outputs(self, shape: BatchShape) -> dict[str, TensorSpec]:
         """The boundary that this stage sends on. The last stage's is empty."""
-        return self._boundary(self.stop, rows)
+        return self._boundary(self.stop, shape)
 
     @property
     def differentiable_inputs(self) -> tuple[str, ...]:
@@ -131,19 +141,33 @@ class Stage:
     def differentiable_outputs(self) -> tuple[str, ...]:
         return self._differentiable(self.stop)
 
-    def _boundary(self, cut: int, rows: int) -> dict[str, TensorSpec]:
-        return dict(self._dry_run(rows).boundaries[cut]) if cut in self._graph.cuts else {}
+    def _boundary(self, cut: int, shape: BatchShape) -> dict[str, TensorSpec]:
+        return dict(self._ends(shape)[cut].specs) if cut in self._graph.cuts else {}
 
     def _differentiable(self, cut: int) -> tuple[str, ...]:
         if cut not in self._graph.cuts:
             return ()
-        # Any batch size gives the same answer, and two is the least that every graph takes.
-        return self._dry_run(next(iter(self._dry_runs), 2)).differentiable[cut]
+        # Any shape gives the same answer, and two rows are the fewest that every graph takes.
+        shape = self._latest or BatchShape(2, longest(self._program.columns))
+        return self._ends(shape)[cut].differentiable
 
-    def _dry_run(self, rows: int) -> DryRun:
-        if rows not in self._dry_runs:
-            self._dry_runs[rows] = _shared_dry_run(encode((self._program, self._graph)), rows)
-        return self._dry_runs[rows]
+    def _ends(self, shape: BatchShape) -> dict[int, _End]:
+        self._latest = shape
+        if (ends := _known_ends.get(key := (self._identity, shape))) is None:
+            run, cuts = dry_run(self._program, self._graph, shape), (self.start, self.stop)
+            ends = {
+                n: _End(run.boundaries[n], run.differentiable[n])
+                for n in cuts
+                if n in run.boundaries
+            }
+            if len(_known_ends) >= 2 * MAX_SHAPES:
+                _known_ends.clear()
+            _known_ends[key] = ends
+        return ends
+
+    @cached_property
+    def _identity(self) -> Digest:
+        return digest_record((self._program, self._graph, self.start, self.stop))
 
     def _draw(self, call: Call, values: Values, seed: int) -> Any:
         generator, index = torch.default_generator, self._device.index
@@ -153,12 +177,6 @@ class Stage:
         with _GENERATOR_LOCK:
             generator.manual_seed(_node_seed(seed, call.index))
             return call.run(values)
-
-
-@lru_cache(maxsize=16)
-def _shared_dry_run(encoded: bytes, rows: int) -> DryRun:
-    """A worker builds its stage afresh for each round and each replay, and a dry run is slow."""
-    return dry_run(*decode(encoded, tuple[Program, Graph]), rows)
 
 
 def _node_seed(seed: int, node: int) -> int:

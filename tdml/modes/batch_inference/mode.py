@@ -51,7 +51,7 @@ class _Placement(Placement):
         return structs.replace(usual, shards=self.shards(seat, present))
 
     def probe(self, seat: Seat, cuts: Cuts) -> Probe:
-        return Probe(cuts, seat.stage, self._batch_rows(range(len(self.spec.shards))))
+        return self._probe(cuts, seat.stage, range(len(self.spec.shards)))
 
     def _epoch(self, rows: int) -> Partition:
         size = self.spec.recipe.batch_size

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from tdml.core import Blobs, Digest, derive_seed
+from tdml.graph.shapes import BatchShape
 from tdml.training.data import Batch, read_rows
 from tdml.training.spec import Assignment, JobSpec, Task
 from tdml.training.stage_round import StageRound
@@ -57,7 +58,7 @@ class MapRound(StageRound):
             at_an_end = last or self.number == 0
             batch = read_rows(spec.shards[shard], self.task.data, rows) if at_an_end else {}
             seed = derive_seed(self.recipe.seed, shard, step)
-            if outputs := self.infer(batch, len(rows), seed, channel):
+            if outputs := self.infer(batch, BatchShape(len(rows)), seed, channel):
                 results |= with_prefix(result_prefix(shard, step), self._keep(outputs, batch))
         if last:
             self._kept.append(channel.keep(results))

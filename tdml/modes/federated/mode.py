@@ -13,6 +13,7 @@ from tdml.proof.probe import Probe
 from tdml.protocol.metadata import Notice
 from tdml.protocol.state import Seat
 from tdml.protocol.terms import Terms
+from tdml.training.batching import micro_shapes
 from tdml.training.spec import Cuts
 
 
@@ -24,7 +25,8 @@ class _Placement(Placement):
         return ()
 
     def probe(self, seat: Seat, cuts: Cuts) -> Probe:
-        return Probe(cuts, seat.stage, (self.spec.recipe.batch_size,))
+        recipe = self.spec.recipe
+        return Probe(cuts, seat.stage, (tuple(micro_shapes(recipe, recipe.batch_size)),))
 
 
 class _Combiner(LocalSgdCombiner):
@@ -67,5 +69,8 @@ class Federated(LocalSgd):
         return Layout(0, pipelines)
 
     def rules(self, terms: Terms, notice: Notice) -> dict[str, bool]:
-        whole = {"is federated, yet split into stages": notice.stages == 1}
-        return super().rules(terms, notice) | whole
+        varies = any(column.lengths for column in self.spec.program.columns)
+        return super().rules(terms, notice) | {
+            "is federated, yet split into stages": notice.stages == 1,
+            "is federated, yet has rows of several shapes": not varies,
+        }

@@ -13,6 +13,7 @@ from tdml.protocol.metadata import Notice
 PEAK_MOMENTUM, RISE, FALL = 0.6, 0.25, 0.3
 """The default outer momentum, and the shares of the job over which it comes and goes."""
 WORSE_SHARE, WORSE_DEVIATIONS = 0.1, 4.0
+_MAX_SCHEDULED_ROUNDS = 100_000
 
 
 class LocalSgdConfig(Record, frozen=True, kw_only=True):
@@ -40,6 +41,8 @@ def default_momenta(rounds: int) -> tuple[float, ...]:
 
     Early updates are large and soon out of date, and a last step with momentum overshoots.
     """
+    if rounds > _MAX_SCHEDULED_ROUNDS:
+        return ()
     shares = (min(1, n / rounds / RISE, (rounds - 1 - n) / rounds / FALL) for n in range(rounds))
     return tuple(round(PEAK_MOMENTUM * share, 4) for share in shares)
 

@@ -59,7 +59,7 @@ class ParameterServerPlacement(Placement):
         return Assignment(round, seat.pipeline, self.rank(seat), cuts[:1], model, shards, peers)
 
     def probe(self, seat: Seat, cuts: Cuts) -> Probe:
-        return Probe(cuts[:1], 0, self._batch_rows(range(len(self.spec.shards))))
+        return self._probe(cuts[:1], 0, range(len(self.spec.shards)))
 
     def trainers_due(self, stages: int | None, pipeline: int) -> int:
         return len(range(pipeline, self._config.trainers, self._config.servers))

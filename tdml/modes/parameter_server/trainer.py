@@ -62,7 +62,7 @@ class GradientTrainer:
             for number, part in enumerate(self.task.spec.parts)
             if part.tensors[0].role == "buffer"
         }
-        return Update(buffers)
+        return Update(buffers, train_loss=self.round.train_loss)
 
     def _encode(self, step: int, channel: Channel) -> dict[str, Tensors]:
         """What travels for each parameter."""
@@ -85,9 +85,10 @@ class GradientTrainer:
 
     def _touched(self, step: int) -> dict[str, Tensor]:
         """The rows of each sparse table that a step's batch can look up."""
-        batch, touched = self.round.batch(step) if self._exchange.tables else {}, {}
+        batches, touched = self.round.micro_batches(step) if self._exchange.tables else [], {}
         for name, columns in self._exchange.tables.items():
-            rows = torch.cat([batch[column].reshape(-1).long() for column in columns]).unique()
+            indices = [batch[column].reshape(-1).long() for batch in batches for column in columns]
+            rows = torch.cat(indices or [torch.arange(0)]).unique()
             touched[name] = rows[(rows >= 0) & (rows < self._exchange.specs[name].shape[0])]
         return touched
 

@@ -23,7 +23,8 @@ def converted(dimension):
     shapes = ({0: Dim.DYNAMIC, 1: Dim.DYNAMIC},)
     traced = torch.export.export(Counts(dimension), (torch.ones(3, 5),), dynamic_shapes=shapes)
     (column,) = traced.graph.find_nodes(op="placeholder")
-    return convert(traced.graph_module, [Input("x")], {expression_of(column.meta["val"].shape[0])})
+    sizes = {expression_of(column.meta["val"].shape[0]): Formula("rows")}
+    return convert(traced.graph_module, [Input("x")], sizes)
 
 
 def test_the_batch_size_becomes_a_formula():

@@ -9,6 +9,7 @@ from torch import nn
 from tdml.core import JobError, decode, encode
 from tdml.graph.check import check_program
 from tdml.graph.export.program import export
+from tdml.graph.export.sample import Sample
 from tdml.graph.ir import Program
 from tdml.graph.weighting import Piece, combined_loss
 from tests.graph import zoo
@@ -101,7 +102,7 @@ def test_export_leaves_the_model_and_the_generator_alone():
     case.model.features[1].eval()
     batch, before = case.batch(1), copy.deepcopy(case.model)
     buffers, generator = list(case.model.buffers()), torch.get_rng_state()
-    export(case.model, case.loss, batch, keywords=False)
+    export(case.model, case.loss, Sample.flat(batch, keywords=False))
     assert torch.equal(torch.get_rng_state(), generator)
     assert [m.training for m in case.model.modules()] == [m.training for m in before.modules()]
     assert all(a is b for a, b in zip(buffers, case.model.buffers(), strict=True))
@@ -131,7 +132,7 @@ def test_export_leaves_pytorch_as_it_was():
 
 def test_inference_needs_no_loss():
     model, rows = zoo.mlp().model, {"0": torch.randn(3, 8)}
-    program, state = export(model, None, rows, keywords=False, train=False)
+    program, state = export(model, None, Sample.flat(rows, keywords=False), train=False)
     assert program.train is None
     assert {tensor.role for tensor in program.tensors} == {"frozen"}
     outputs = run(program, program.eval, state, rows, program.eval.cuts).outputs

@@ -6,6 +6,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from tdml.graph.export.program import export
+from tdml.graph.export.sample import Sample
 from tests.graph.export.test_export import around
 
 
@@ -45,7 +46,9 @@ SEPARATE = {
 @pytest.mark.parametrize("name", COUPLED | SEPARATE)
 def test_a_loss_that_couples_rows_is_told_from_one_that_does_not(name):
     batch = {"0": torch.randn(4, 8), "1": torch.randn(4, 3)}
-    program, _ = export(nn.Linear(8, 3), (COUPLED | SEPARATE)[name], batch, keywords=False)
+    program, _ = export(
+        nn.Linear(8, 3), (COUPLED | SEPARATE)[name], Sample.flat(batch, keywords=False)
+    )
     assert program.coupled == (name in COUPLED)
 
 
@@ -53,7 +56,9 @@ def test_a_job_for_execution_version_1_has_nothing_that_it_lacks():
     model = nn.Sequential(nn.utils.parametrizations.spectral_norm(nn.Linear(8, 3)))
     batch = {"0": torch.randn(4, 8), "1": torch.randint(3, (4,))}
     versions = [
-        export(model, F.cross_entropy, batch, keywords=False, execution_version=n)[0].least_version
+        export(model, F.cross_entropy, Sample.flat(batch, keywords=False), execution_version=n)[
+            0
+        ].least_version
         for n in (1, 2)
     ]
     assert versions == [1, 2]

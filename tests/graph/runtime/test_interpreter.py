@@ -5,13 +5,14 @@ from tdml.core import FormatError
 from tdml.graph.flow import Flow
 from tdml.graph.ir import Formula, Graph, Input, Node, Result
 from tdml.graph.runtime.interpreter import bind, interpret
+from tdml.graph.shapes import BatchShape
 
 NODES = (
     Node("neg.default", {"self": Input("x")}),
     Node("mm.default", {"self": Result(0), "mat2": Result(0)}, layer="square"),
     Node("sum.default", {"self": Result(1)}),
 )
-CALLS = bind(Flow(Graph(NODES, {"loss": Result(2)})), 2, torch.device("cpu"))
+CALLS = bind(Flow(Graph(NODES, {"loss": Result(2)})), BatchShape(2), torch.device("cpu"))
 
 
 def test_only_the_outputs_outlive_a_run():
@@ -41,4 +42,4 @@ def test_a_size_without_a_value_names_its_layer():
     size = Formula("floordiv", (Formula("rows"), 0))
     graph = Graph((Node("ones.default", {"size": (size,)}, "mask"),), {"output": Result(0)})
     with pytest.raises(FormatError, match=r"Layer 'mask'.*a batch of 2 rows"):
-        bind(Flow(graph), 2, torch.device("meta"))
+        bind(Flow(graph), BatchShape(2), torch.device("meta"))

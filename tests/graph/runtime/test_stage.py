@@ -5,6 +5,7 @@ from torch import nn
 
 from tdml.core import FormatError
 from tdml.graph.runtime.stage import Stage
+from tdml.graph.shapes import BatchShape
 from tests.graph import zoo
 from tests.graph.chain import assert_same_bits, run, specs, stages_of
 
@@ -93,8 +94,8 @@ def test_a_tied_weight_is_in_both_of_its_stages_and_no_other_weight_is():
     _, program, _ = zoo.exported("gpt2")
     first, last = stages_of(program, program.train, even_cuts(program.train, 2))
     assert set(first.tensors) & set(last.tensors) == {"transformer.wte.weight"}
-    assert not any(name.startswith("column.") for name in first.outputs(2))
-    assert first.inputs(2) == last.outputs(2) == {}
+    assert not any(name.startswith("column.") for name in first.outputs(BatchShape(2)))
+    assert first.inputs(BatchShape(2)) == last.outputs(BatchShape(2)) == {}
 
 
 def test_no_gradient_is_owed_upstream_of_the_trainable_weights():
@@ -108,8 +109,8 @@ def test_convolutions_run_channels_last_on_a_fresh_copy():
     case, program, state = zoo.exported("cnn")
     first = stages_of(program, program.train, program.train.cuts)[0]
     own = {name: first.prepare(name, state[name]) for name in first.tensors}
-    sent = first.forward(own, case.batch(3), {}, 3, 0)
-    assert specs(sent) == first.outputs(3)
+    sent = first.forward(own, case.batch(3), {}, BatchShape(3), 0)
+    assert specs(sent) == first.outputs(BatchShape(3))
     assert [tensor.stride(1) for tensor in sent.values()] == [1]
     assert all(own[name].data_ptr() != state[name].data_ptr() for name in own)
 

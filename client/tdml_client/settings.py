@@ -1,0 +1,253 @@
+"""Refusing a job's settings, each by name, if they make no sense alone or together."""
+
+import math
+import re
+from collections.abc import Collection, Mapping
+from numbers import Integral, Real
+from typing import TYPE_CHECKING, Any, get_args
+
+import torch
+from torch import nn
+from torch.optim.lr_scheduler import LRScheduler
+from torch.utils.data import DataLoader
+
+from tdml.aggregation.rules import RULES
+from tdml.compression import codec
+from tdml.core import JobError, TdmlError, warn
+from tdml.core.defaults import is_given
+from tdml.core.units import format_wei, parse_wei
+from tdml.modes import MODES, mode_named
+from tdml.protocol import terms
+from tdml.protocol.metadata import Replay
+from tdml.training.recipe import Schedule
+from tdml.wallet import parse_address
+from tdml_client.steps import TrainingStep
+
+if TYPE_CHECKING:
+    from tdml_client.job import Job
+
+MAX_BATCH_ROWS, MAX_MICRO_BATCHES = 2**24, 2**16
+_MAX_STEPS_A_SECOND = 20_000
+"""Python alone takes longer over a step than this allows."""
+_LOWEST_AUDIT_RATE, _LOWEST_PRICED_AUDIT_RATE = 1e-12, 1e-5
+_MOST = 2**31 - 1
+
+
+def check_settings(job: "Job", mode: str) -> None:
+    """Numbers become plain ints and floats on the way."""
+    _check_objects(job)
+    _check_numbers(job)
+    _check_sizes(job)
+    _check_batches(job)
+    _check_choices(job)
+    _check_mode(job, mode)
+    _check_money(job)
+    _check_addresses(job)
+
+
+def _check_objects(job: "Job") -> None:
+    if not isinstance(job.model, nn.Module):
+        raise JobError(f"model is a {type(job.model).__name__}. Give a torch.nn.Module.")
+    if job.loss is not None and not callable(job.loss):
+        raise JobError("loss must be callable, or None if the model's output carries its own.")
+    if not isinstance(job.optimizer, torch.optim.Optimizer | None):
+        raise JobError(
+            "optimizer must be an instance, such as torch.optim.SGD(model.parameters())."
+        )
+    metrics: Any = {} if job.metrics is None else job.metrics
+    if not isinstance(metrics, Mapping) or not all(
+        isinstance(name, str) and callable(metric) for name, metric in metrics.items()
+    ):
+        raise JobError('metrics must map names to functions f(output, target), as in {"f1": f1}.')
+    try:
+        fits = job.name is None or (len(job.name.encode().decode()) <= 100)
+    except (AttributeError, UnicodeError):
+        fits = False
+    if not fits:
+        raise JobError("name must be Unicode text of at most 100 characters. It is public.")
+
+
+def check_training_step(job: "Job") -> None:
+    """A LightningModule's own way to a loss is taken only if that is asked for."""
+    if not hasattr(job.model, "training_step") or isinstance(job.loss, TrainingStep):
+        return
+    text = (
+        "The model has a training_step, and Job(...) calls only forward. To use training_step "
+        "and configure_optimizers, call Job.from_lightning(module, train=loader, epochs=...)."
+    )
+    owner = next(each for each in type(job.model).__mro__ if "forward" in vars(each))
+    if owner is nn.Module or owner.__name__ == "LightningModule":  # it has no forward of its own
+        raise JobError(text)
+    warn(text)
+
+
+def _check_numbers(job: "Job") -> None:
+    def check(kind: type, low: float, high: float, *names: str, optional: bool = False) -> None:
+        for name in names:
+            if not is_given(value := getattr(job, name)) and (optional or value is not None):
+                continue
+            number = isinstance(value, kind) and not isinstance(value, bool)
+            if not number or not low <= value <= high:
+                wanted = "a whole number" if kind is Integral else "a number"
+                raise JobError(
+                    f"{name} is {_shown(value)}. Give {wanted} from {low:,} to {high:,}."
+                )
+            object.__setattr__(job, name, int(value) if kind is Integral else float(value))
+
+    forever = terms.MAX_TIMEOUT_SECONDS
+    check(Integral, 1, MAX_BATCH_ROWS, "batch_size")
+    check(Integral, 1, MAX_BATCH_ROWS, "global_batch_size", optional=True)
+    check(Integral, 1, MAX_MICRO_BATCHES, "micro_batches")
+    check(Integral, 1, terms.MAX_ROUNDS, "rounds")
+    check(Integral, 1, _MOST, "steps_per_round", "epochs", "patience", optional=True)
+    check(Real, 1e-6, 100, "outer_lr", optional=True)
+    check(Integral, 1, terms.MAX_PIPELINES, "pipelines", "servers", "top_k", optional=True)
+    check(Integral, 1, terms.MAX_PIPELINES, "replicas")
+    check(Integral, 0, terms.MAX_PIPELINES, "backup_workers", optional=True)
+    if not isinstance(job.consistency, str):
+        check(Integral, 0, _MOST, "consistency")
+    check(Integral, 0, _MOST, "warmup_steps")
+    check(Integral, -(2**63), 2**63 - 1, "seed")
+    if not isinstance(job.stages, str) or job.stages != "auto":
+        check(Integral, 1, terms.MAX_TRAINERS, "stages")
+    check(Real, 0, 1, "audit_rate")
+    check(Real, 0, 0.999, "outer_momentum")
+    check(Real, 1e-12, 1e30, "clip_norm", optional=True)
+    check(Real, 1, forever, "round_timeout")
+    check(Real, 1, forever, "hire_timeout", "appeal_window", optional=True)
+
+
+def _check_sizes(job: "Job") -> None:
+    if job.top_k and job.pipelines and job.top_k > job.pipelines:
+        raise JobError(
+            f"top_k is {job.top_k}, and there are only {job.pipelines} pipelines. "
+            "Lower top_k or raise pipelines."
+        )
+    seats = (job.pipelines or 1) * (1 + (1 if job.stages == "auto" else job.stages))
+    if seats > terms.MAX_SEATS:
+        raise JobError(
+            f"The job needs {seats} seats, and a job can have {terms.MAX_SEATS}. "
+            "Lower pipelines or stages."
+        )
+    if not job.epochs:
+        check_round_length(job, job.steps_per_round or 1)
+
+
+def check_round_length(job: "Job", steps: int) -> None:
+    if steps > job.round_timeout * _MAX_STEPS_A_SECOND:
+        raise JobError(
+            f"No machine takes {steps:,} steps in a round_timeout of {job.round_timeout:,g} s. "
+            "Lower steps_per_round or epochs, or raise round_timeout."
+        )
+
+
+def _check_batches(job: "Job") -> None:
+    if job.global_batch_size and is_given(job.batch_size):
+        raise JobError(
+            "Give batch_size, the rows in one pipeline's step, or global_batch_size, those in "
+            "a step of all pipelines together, and not both."
+        )
+    if isinstance(job.train, DataLoader):
+        alone = (job.pipelines or 1) == 1
+        for name, agrees in (("global_batch_size", True), ("batch_size", alone)):
+            if is_given(rows := getattr(job, name)) and not (
+                agrees and rows == job.train.batch_size
+            ):
+                raise JobError(
+                    f"{name} is {rows}, and train is a DataLoader, which makes the batches itself. "
+                    f"Leave {name} out."
+                )
+    elif job.micro_batches > (rows := job.global_batch_size or job.batch_size):
+        raise JobError(
+            f"A batch of {rows} rows cannot make {job.micro_batches} "
+            "micro-batches. Lower micro_batches or raise batch_size."
+        )
+
+
+def _check_choices(job: "Job") -> None:
+    choices: dict[str, Collection[str]] = {"aggregator": RULES, "replay": get_args(Replay)}
+    choices["optimizer_state"] = ("keep", "reset")
+    choices["mode"] = tuple(name for name in MODES if "mode" in mode_named(name).settings)
+    if isinstance(job.consistency, str):
+        choices["consistency"] = ("sync", "async")
+    if isinstance(job.lr_schedule, LRScheduler):
+        if job.lr_schedule.optimizer is not job.optimizer or job.warmup_steps:
+            raise JobError(
+                "A scheduler in lr_schedule must be built on the job's optimizer, and do its own "
+                "warm-up, with warmup_steps left out."
+            )
+    elif job.lr_schedule is not None:
+        choices["lr_schedule"] = get_args(Schedule)
+    for name, known in choices.items():
+        if not isinstance(value := getattr(job, name), str) or value not in known:
+            raise JobError(f"{name} is {_shown(value)}. Choose from: {', '.join(known)}.")
+    for name in ("compression", "coding"):
+        if not isinstance(value := getattr(job, name), str | None):
+            raise JobError(f"{name} is {_shown(value)}. Give a name as text, or None.")
+    codec(job.compression)
+    by_metric = (
+        isinstance(job.keep, str) and re.fullmatch(r"(max|min):.+", job.keep) and job.metrics
+    )
+    if not by_metric and not (isinstance(job.keep, str) and job.keep in ("last", "best")):
+        raise JobError(
+            f'keep is {_shown(job.keep)}. Give "last", "best" for the lowest validation loss, or '
+            '"max:NAME" or "min:NAME" for one of the job\'s metrics.'
+        )
+
+
+def _check_mode(job: "Job", name_of_mode: str) -> None:
+    """A setting that the mode would ignore is refused, so that nobody relies on it."""
+    mode = mode_named(name_of_mode)
+    for other in MODES:
+        for name in sorted(mode_named(other).settings - mode.settings):
+            if getattr(job, name) != getattr(type(job), name):
+                way_out = f', or set mode="{other}"' * ("mode" in mode.settings)
+                raise JobError(f"{name} has no meaning in {mode.label}. Leave it out{way_out}.")
+    mode.check_settings(job)
+
+
+def _check_money(job: "Job") -> None:
+    for name in ("budget", "bond") if job.bond is not None else ("budget",):
+        amount = getattr(job, name)
+        try:
+            huge = isinstance(amount, int) and abs(amount) > terms.MAX_WEI
+            wei = math.inf if huge else parse_wei(amount)
+        except TdmlError as error:
+            raise JobError(f"{name}: {error}") from None
+        if wei > terms.MAX_WEI or (name == "budget" and not wei):
+            most = format_wei(terms.MAX_WEI // 10**18 * 10**18)
+            raise JobError(f"{name} is {_shown(amount)}. Give more than 0, and at most {most}.")
+    lowest = _LOWEST_PRICED_AUDIT_RATE if job.bond is None else _LOWEST_AUDIT_RATE
+    if 0 < job.audit_rate < lowest:
+        raise JobError(
+            f"audit_rate is {job.audit_rate:g}, and no node could put up the bond that makes "
+            f"cheating a loss at that rate. Give {lowest:g} or more, or 0 for no audits."
+        )
+
+
+def _check_addresses(job: "Job") -> None:
+    for name, most in (("panel", terms.MAX_PANEL), ("allow", terms.MAX_ALLOW), ("validator", 1)):
+        if (given := getattr(job, name)) is None:
+            continue
+        addresses = [given] if name == "validator" else given
+        if (
+            isinstance(addresses, str)
+            or not isinstance(addresses, Collection)
+            or len(addresses) > most
+        ):
+            raise JobError(f"{name} must be a list of at most {most} addresses.")
+        for address in addresses:
+            if not isinstance(address, str):
+                raise JobError(f"{name} has {_shown(address)}, and an address is text.")
+            try:
+                parse_address(address)
+            except TdmlError as error:
+                raise JobError(f"{name}: {error}") from None
+    if job.allow is not None and not job.allow:
+        raise JobError("allow is empty, so nobody could be hired. Leave it out to allow anyone.")
+
+
+def _shown(value: object) -> str:
+    if isinstance(value, int) and abs(value) >= 10**40:  # Python refuses to print the longest
+        return f"a number of about {round(value.bit_length() * math.log10(2))} digits"
+    return repr(value)[:80]
