@@ -115,7 +115,7 @@ class BatchWriter:
 
     def _flush_order(self) -> None:
         if page := self._order[:ORDER_ROWS]:
-            numbers = torch.tensor(page, dtype=torch.int32)
+            numbers = torch.frombuffer(page, dtype=torch.int32)
             self._pages.append(Chunk(self._blobs.put(pack({"rows": numbers})), len(page)))
             del self._order[:ORDER_ROWS]
 

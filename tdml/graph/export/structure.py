@@ -93,27 +93,29 @@ def map_leaves(
     batch: Any, change: Callable[[str, Any], Any], nests: Callable[[Any], bool] = holds_several
 ) -> Any:
     """A batch of the same containers, with `change(column, value)` for each thing inside them."""
+    if isinstance(batch, tuple | list) or nests(batch):
+        return _mapped(batch, "", change, nests)
+    return change("0", batch)
 
-    def mapped(container: Any, path: str) -> Any:
-        def inner(key: object, value: Any) -> Any:
-            name = f"{path}{key}"
-            return mapped(value, f"{name}.") if nests(value) else change(name, value)
 
-        if isinstance(container, tuple | list):
-            items = [inner(number, value) for number, value in enumerate(container)]
-            kind: Any = type(container)
-            return kind(*items) if hasattr(kind, "_fields") else kind(items)
-        if isinstance(container, Mapping):
-            # A copy of any other mapping, such as an open file, could write through to the first.
-            twin = copy.copy(container) if isinstance(container, dict | UserDict) else {}
-            for key, value in container.items():
-                twin[key] = inner(key, value)
-            return twin
-        record = copy.copy(container)
-        for field in dataclasses.fields(container):
-            object.__setattr__(record, field.name, inner(field.name, getattr(record, field.name)))
-        return record
+def _mapped(
+    container: Any, path: str, change: Callable[[str, Any], Any], nests: Callable[[Any], bool]
+) -> Any:
+    def inner(key: object, value: Any) -> Any:
+        name = f"{path}{key}"
+        return _mapped(value, f"{name}.", change, nests) if nests(value) else change(name, value)
 
-    return (
-        mapped(batch, "") if isinstance(batch, tuple | list) or nests(batch) else change("0", batch)
-    )
+    if isinstance(container, tuple | list):
+        items = [inner(number, value) for number, value in enumerate(container)]
+        kind: Any = type(container)
+        return kind(*items) if hasattr(kind, "_fields") else kind(items)
+    if isinstance(container, Mapping):
+        # A copy of any other mapping, such as an open file, could write through to the first.
+        twin = copy.copy(container) if isinstance(container, dict | UserDict) else {}
+        for key, value in container.items():
+            twin[key] = inner(key, value)
+        return twin
+    record = copy.copy(container)
+    for field in dataclasses.fields(container):
+        object.__setattr__(record, field.name, inner(field.name, getattr(record, field.name)))
+    return record
