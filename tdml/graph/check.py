@@ -131,8 +131,8 @@ class _Scope:
                     f"{node.op} needs a {parameters[name].type} for {name!r}, and is given "
                     "something else, or a value that does not exist yet."
                 )
-        if node.args.get("sparse") or node.args.get("sparse_grad"):
-            raise FormatError("Sparse gradients cannot travel. Build the layer with sparse=False.")
+        if node.args.get("sparse_grad"):
+            raise FormatError("Only an embedding can have sparse gradients. Leave out sparse_grad.")
         (self._tuples if op.returns_tuple else self.tensors).add(ir.Result(index))
 
     def _fits(self, argument: ir.Argument, kind: str) -> bool:

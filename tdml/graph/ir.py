@@ -114,5 +114,10 @@ class Program(Record, frozen=True):
         """The oldest execution version that has all of this."""
         outputs = {*self.eval.outputs, *(self.train.outputs if self.train else ())}
         later = self.target is not None, self.coupled, outputs - {"loss", "output"}
-        varies = any(column.lengths for column in self.columns)
-        return 2 if any(later) or varies or any(tensor.merge for tensor in self.tensors) else 1
+        nodes = (*self.eval.nodes, *(self.train.nodes if self.train else ()))
+        used = (
+            any(column.lengths for column in self.columns),
+            any(tensor.merge for tensor in self.tensors),
+            any(node.args.get("sparse") for node in nodes),
+        )
+        return 2 if any(later) or any(used) else 1

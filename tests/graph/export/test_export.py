@@ -261,9 +261,6 @@ REFUSALS = {
     "changes the parameter '1.inner.bias'": lambda: around(
         lambda self, x: x + self.inner.bias.detach().mul_(0.5), nn.Linear(8, 8)
     ),
-    "sparse=False": lambda: around(
-        lambda self, x: x + self.inner(x.argmax(1)), nn.Embedding(8, 8, sparse=True)
-    ),
     "one number": lambda: around(inner=nn.Tanh(), loss=nn.CrossEntropyLoss(reduction="none")),
     "loss has a trainable parameter": lambda: around(inner=nn.Tanh(), loss=nn.Bilinear(3, 3, 1)),
     "is lazy": lambda: around(inner=nn.LazyLinear(8)),
