@@ -8,7 +8,7 @@ import torch
 
 from tdml.core import TdmlError
 from tdml.modes import work_for
-from tdml.proof.recording import record_round
+from tdml.proof.recording import StageTransport, record_round
 from tdml.proof.trace import SILENCE, Delivery, Envelope, Message, Numerics
 from tdml.training.spec import Task
 from tdml.training.work import Work
@@ -34,7 +34,7 @@ class _Exchange:
         return self.failed or (idle and not any(ready() for ready in self.waiting.values()))
 
 
-class _InProcessTransport:
+class _InProcessTransport(StageTransport):
     def __init__(self, exchange: _Exchange, stage: int, heard: Sequence[Envelope] | None) -> None:
         self._exchange, self._stage = exchange, stage
         self._script = None if heard is None else iter(heard)

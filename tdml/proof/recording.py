@@ -19,6 +19,10 @@ class StageTransport(Protocol):
     def receive_any(self, sequences: Mapping[int, int]) -> Envelope:
         """Whichever sender's next message comes first, or `SILENCE` from one that has gone."""
 
+    def note_progress(self, segments: int) -> None:
+        """So many segments are done. Nothing depends on it, so it must neither wait nor fail."""
+        return
+
 
 class Recorder:
     """Runs segments of `work`, and is its channel to the other stages."""
@@ -78,5 +82,8 @@ def record_round(work: Work, numerics: Numerics, transport: StageTransport) -> D
     """Run a whole round, leaving its checkpoints and update in the task's `artifacts`."""
     work.begin()
     recorder = Recorder(work, transport, work.task.artifacts)
-    leaves = [recorder.run(segment) for segment in range(work.task.spec.recipe.segments)]
+    leaves = []
+    for segment in range(work.task.spec.recipe.segments):
+        leaves.append(recorder.run(segment))
+        transport.note_progress(segment + 1)
     return Delivery(numerics, (first_leaf(work.task.assignment), *leaves), recorder.update)

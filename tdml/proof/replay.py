@@ -11,7 +11,7 @@ from tdml.core import Digest, Record, digest_record
 from tdml.core.blobs import DiscardedBlobs, MemoryBlobs
 from tdml.core.tensors import unpack, whole
 from tdml.modes import work_for
-from tdml.proof.recording import Recorder
+from tdml.proof.recording import Recorder, StageTransport
 from tdml.proof.trace import Delivery, Envelope, Leaf, Message
 from tdml.training.spec import Task
 from tdml.training.stage_round import StageRound
@@ -31,7 +31,7 @@ class _DivergedError(Exception):
     pass
 
 
-class _ReplayTransport:
+class _ReplayTransport(StageTransport):
     """Plays one segment's inputs back to a stage."""
 
     def __init__(self, *, strict: bool) -> None:

@@ -16,6 +16,7 @@ POLL_SECONDS = 2.0
 """How long a listener holds a call that has nothing to say yet."""
 CALL_SECONDS = 60.0
 MAX_DELIVERY_BYTES = 64 * 2**20
+MAX_LISTED_BLOBS = 64
 
 _Number = Annotated[int, Meta(ge=0, lt=2**40)]
 
@@ -64,6 +65,32 @@ class Failure(OpenRecord, frozen=True):
     job: _Number
 
 
+class SegmentsDone(OpenRecord, frozen=True):
+    attempt: AttemptId
+    segments: _Number
+
+
+class StepsDone(OpenRecord, frozen=True):
+    steps: _Number
+    """Of the round's, the mean over its trainers, on their own word."""
+
+
+class BlobList(OpenRecord, frozen=True):
+    scope: Annotated[str, Meta(max_length=200)]
+    digests: Annotated[tuple[Digest, ...], Meta(max_length=MAX_LISTED_BLOBS)]
+
+
+class TotalSize(OpenRecord, frozen=True):
+    size_bytes: Annotated[int, Meta(ge=0)]
+
+
+class CopyRequest(OpenRecord, frozen=True):
+    """Blobs of an earlier job, for one that the caller has offered."""
+
+    source: BlobList
+    target_scope: Annotated[str, Meta(max_length=200)]
+
+
 class PendingBlobs(OpenRecord, frozen=True):
     digests: tuple[Digest, ...] = ()
 
@@ -94,6 +121,10 @@ DELIVER = Method("seat.deliver", AttemptId, Done)  # the payload is an encoded `
 GET_PENDING_BLOBS = Method("seat.owed", AttemptId, PendingBlobs)
 REPORT_FAILURE = Method("seat.failed", Failure, Done)
 REPORT_STALL = Method("seat.stalled", AttemptId, Done)
+REPORT_PROGRESS = Method("seat.progress", SegmentsDone, Done)
+GET_PROGRESS = Method("job.progress", AttemptId, StepsDone)
+MEASURE_BLOBS = Method("job.measure", BlobList, TotalSize)
+COPY_BLOBS = Method("job.copy", CopyRequest, Done)
 
 # To a pipeline's server.
 SEND_MESSAGE = Method("relay.post", SendRequest, Done)

@@ -14,6 +14,7 @@ from tdml.protocol.commitment import Domain
 from tdml.protocol.metadata import notice_of
 from tdml.protocol.state import AttemptState, JobState
 from tdml.rpc import Method, Peer
+from tdml.rpc.errors import RefusedError
 from tdml.rpc.framing import Q, R
 from tdml.rpc.transfer import download, upload
 from tdml.services import messages
@@ -72,6 +73,14 @@ class RemoteJob:
 
     def report(self, digest: Digest) -> Report:
         return decode(self._record(REPORTS, digest), Report)
+
+    def steps_done(self, attempt: AttemptState) -> int | None:
+        """Of an open attempt's steps. None if the validator will not say, as an old one cannot."""
+        name = messages.AttemptId.of(self._id, attempt)
+        try:
+            return self.call(messages.GET_PROGRESS, name, messages.POLL_SECONDS).steps
+        except RefusedError:
+            return None
 
     def fetch_model(
         self,

@@ -236,7 +236,7 @@ class NoisyNeighbourRound(_Cheat):
         return self._channel.receive(sender, specs)
 
 
-class _TwoFacedTransport:
+class _TwoFacedTransport(StageTransport):
     """Sends wrong tensors, while the trace lists the right ones."""
 
     def __init__(self, transport: StageTransport, blobs: Blobs) -> None:

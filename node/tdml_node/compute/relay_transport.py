@@ -3,6 +3,7 @@
 import contextlib
 import logging
 import threading
+import time
 from collections import deque
 from collections.abc import Callable, Mapping
 from functools import partial
@@ -22,6 +23,7 @@ from tdml_node.runtime.provider import ProviderNode
 
 _READ_AHEAD = 8
 _STALL_SECONDS = 1.0
+_PROGRESS_SECONDS = 2.0
 
 _log = logging.getLogger(__name__)
 
@@ -47,6 +49,7 @@ class RelayTransport:
         self._inbox: dict[tuple[int, int], Envelope] = {}
         self._used: dict[int, int] = {}
         self._sending = self._closed = False
+        self._progress_due = time.monotonic() + _PROGRESS_SECONDS
 
     def send(self, message: Message) -> None:
         with self._changed:
@@ -61,6 +64,16 @@ class RelayTransport:
         self._expect(*key)
         self._wait(lambda: key in self._inbox)
         return self._inbox.pop(key)
+
+    def note_progress(self, segments: int) -> None:
+        def report() -> None:
+            progress = messages.SegmentsDone(self._attempt, segments)
+            with contextlib.suppress(TdmlError):
+                self._remote.call(messages.REPORT_PROGRESS, progress, _PROGRESS_SECONDS)
+
+        if self._context.spec.execution_version > 1 and time.monotonic() >= self._progress_due:
+            self._progress_due = time.monotonic() + _PROGRESS_SECONDS
+            self._start(report)
 
     def _expect(self, sender: int, sequence: int) -> None:
         with self._changed:

@@ -15,6 +15,7 @@ from tdml.judging.context import Stores
 from tdml.judging.judge import Judge
 from tdml.judging.report import Report
 from tdml.protocol.commitment import hash_secret
+from tdml.protocol.early_stopping import out_of_patience
 from tdml.protocol.metadata import Notice, notice_of
 from tdml.protocol.reasons import Reason
 from tdml.protocol.state import AttemptState, JobState
@@ -36,6 +37,7 @@ _TICK_SECONDS = 0.5
 _MAX_FALSE_ALARMS = 2
 """Each costs the validator a run of a whole pipeline."""
 _DIVERGED = "Honest training gives a loss that is not finite. Lower the learning rate."
+_STOPPED_EARLY = "The validation loss has not fallen for as many rounds as the job's patience."
 
 _log = logging.getLogger(__name__)
 
@@ -72,6 +74,9 @@ class JobCoordinator:
     def keep_staffed(self) -> None:
         """Fill seats for as long as the job runs, and open each round when its seats are ready."""
         while (job := self.job).running:
+            if not job.current and out_of_patience(job):
+                self.node.send(self._contracts.abandon, self.id, _STOPPED_EARLY)
+                continue
             before = self._staffing()
             if (readiness := self._membership.reconcile()) is None or self.job is not job:
                 continue
@@ -100,6 +105,9 @@ class JobCoordinator:
                 return
         since, stalls = sealed.commit_deadline - _LAST_CALL_SECONDS, uploads.stalled.copy()
         self.reports.update(excused=lambda _: frozenset(a for a in stalls if stalls[a] > since))
+        if self._ends_early(report, sealed):
+            with contextlib.suppress(CancelledError):
+                uploads.keep_ending_states(report)
         self._publish(report, secret)
         uploads.prune(report)
 
@@ -230,6 +238,13 @@ class JobCoordinator:
             scores = held.record(REPORTS, outcome.report, Report).scores.values()
             return len(scores) == len(job.pipelines) and all(s.loss is None for s in scores)
         return set(outcome.reasons.values()) == {Reason.NON_FINITE}
+
+    def _ends_early(self, report: Report, sealed: AttemptState) -> bool:
+        """Whether patience runs out with this round, while there is time to ask for states."""
+        job, recipe = self.job, self._held.spec.recipe
+        in_time = self._watch.now() + 2 * job.terms.challenge_timeout < sealed.judge_deadline
+        loss = report.score.loss if report.score else None
+        return bool(recipe.state_interval) and in_time and out_of_patience(job, [loss])
 
     def _secret(self, round: int, attempt: int) -> bytes:
         """Derived from the node's key, so that a restart cannot lose it."""

@@ -56,6 +56,10 @@ class ValidatorService:
         listener.serve(messages.GET_PENDING_BLOBS, self._pending)
         listener.serve(messages.REPORT_STALL, self._stalled)
         listener.serve(messages.REPORT_FAILURE, self._failed)
+        listener.serve(messages.REPORT_PROGRESS, self._progressed)
+        listener.serve(messages.GET_PROGRESS, self._progress)
+        listener.serve(messages.MEASURE_BLOBS, self._measure)
+        listener.serve(messages.COPY_BLOBS, self._copy)
         serve_blobs(listener, self._access.readable, self._writable)
 
     def reports(self, job: int) -> SeatReports:
@@ -108,6 +112,22 @@ class ValidatorService:
 
     def _offer(self, caller: Address, offer: messages.JobOffer) -> messages.Done:
         self.job_store.receive(caller, offer)
+        return messages.Done()
+
+    def _measure(self, caller: Address, blobs: messages.BlobList) -> messages.TotalSize:
+        vault = self._access.readable(caller, blobs.scope, blobs.digests)
+        return messages.TotalSize(sum(map(vault.size, blobs.digests)))
+
+    def _copy(self, caller: Address, request: messages.CopyRequest) -> messages.Done:
+        """As a download and an upload would, without the trip over the client's link."""
+        digests = request.source.digests
+        source = self._access.readable(caller, request.source.scope, digests)
+        if not parse_scope(request.target_scope)["spec"]:
+            raise RefusedError("Blobs can be copied only to a job that is being uploaded.")
+        target = self._writable(caller, request.target_scope, {d: source.size(d) for d in digests})
+        for digest in digests:
+            if digest not in target:
+                target.put(source.get(digest))
         return messages.Done()
 
     def _keys(self, caller: Address, request: messages.KeyRequest) -> messages.EncryptedKeys:
@@ -203,3 +223,15 @@ class ValidatorService:
         if len(uploads.context.group(seat.pipeline)) > 1:  # a lone stage waits for nobody
             uploads.stalled[caller] = self._watch.now()
         return messages.Done()
+
+    def _progressed(self, caller: Address, done: messages.SegmentsDone) -> messages.Done:
+        job, attempt, _ = open_seat(self._watch, caller, done.attempt)
+        self.uploads(job, attempt).segments_done[caller] = done.segments
+        return messages.Done()
+
+    def _progress(self, caller: Address, name: messages.AttemptId) -> messages.StepsDone:
+        job = self._access.job(name.job)
+        attempt = job.current
+        if caller != job.client or not attempt or messages.AttemptId.of(job.id, attempt) != name:
+            raise RefusedError(f"Round {name.round} is not open in any job of the caller's.")
+        return messages.StepsDone(self.uploads(job, attempt).steps_done())

@@ -3,6 +3,7 @@
 import logging
 import threading
 from collections.abc import Callable, Collection
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import partial
 
@@ -40,6 +41,8 @@ class RoundUploads:
         self._requested: set[Digest] = set()
         self.stalled: dict[Address, float] = {}
         """When each trainer last said that it was waiting for another stage."""
+        self.segments_done: dict[Address, int] = {}
+        """What each has said of its progress."""
         self._node = node
         self._received: dict[Address, Delivery] = {}
         self._pending: dict[Address, list[Digest]] = {}
@@ -99,6 +102,32 @@ class RoundUploads:
     def deliveries(self) -> dict[Address, Delivery]:
         """Those whose updates are all here."""
         return dict(self._complete)
+
+    def steps_done(self) -> int:
+        recipe, round = self.context.spec.recipe, self.context.attempt.round
+
+        def steps(seat: Seat) -> int:
+            said = self.segments_done.get(seat.address, 0)
+            done = recipe.segments if seat.address in self._received else min(said, recipe.segments)
+            return sum(len(recipe.steps_of(round, segment)) for segment in range(done))
+
+        return sum(map(steps, self.context.workers)) // len(self.context.workers)
+
+    def keep_ending_states(self, report: Report) -> None:
+        """Ask for the optimizer states that were not due, since the job ends sooner than planned.
+
+        Nothing rests on them but `extend`, so a trainer that does not answer loses nothing.
+        """
+
+        def fetch(seat: Seat) -> None:
+            if seat.pipeline in report.eligible and (
+                state := self._complete[seat.address].update.carried
+            ):
+                self.request(seat, [state])
+                self._requested.discard(state)
+
+        with ThreadPoolExecutor(len(self.context.workers)) as threads:
+            list(threads.map(fetch, self.context.workers))
 
     def request(self, seat: Seat, digests: Collection[Digest]) -> bool:
         return self._ask(self._request, seat.address, digests)

@@ -227,6 +227,10 @@ class _Shared:
         if self._real is not None:
             self._real.send(message)
 
+    def note_progress(self, segments: int) -> None:
+        if self._real is not None:
+            self._real.note_progress(segments)
+
     def get(self, digest: Digest) -> Any:
         return _from_rank_0(lambda: self._real.get(digest))
 

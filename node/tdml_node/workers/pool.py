@@ -117,6 +117,8 @@ def _converse(
             )
         if isinstance(reply, replies.Sent):
             transport.send(reply.message)
+        elif isinstance(reply, replies.Progressed):
+            transport.note_progress(reply.segments)
         else:
             pipe.send(transport.receive_any(reply.sequences))
 
@@ -159,6 +161,9 @@ class DaemonTransport:
     def receive_any(self, sequences: Mapping[int, int]) -> Envelope:
         replies.send_reply(self._pipe, replies.Awaited(dict(sequences)))
         return cast(Envelope, self._pipe.recv())
+
+    def note_progress(self, segments: int) -> None:
+        replies.send_reply(self._pipe, replies.Progressed(segments))
 
 
 def cap_memory(cap_bytes: int | None) -> None:

@@ -50,6 +50,14 @@ class Awaited(Struct, tag=True):
     sequences: dict[int, int]
 
 
+class Progressed(Struct, tag=True):
+    segments: int
+
+
+Request = Sent | Awaited | Progressed
+"""What a worker asks of the transport that the daemon holds."""
+
+
 def return_type(function: Callable[..., object]) -> Any:
     kind = inspect.signature(function).return_annotation
     if kind is inspect.Signature.empty:
@@ -58,15 +66,15 @@ def return_type(function: Callable[..., object]) -> Any:
     return inspect.signature(function, eval_str=True).return_annotation if quoted else kind
 
 
-def send_reply(pipe: Connection, reply: Returned[Any] | Raised | Sent | Awaited) -> None:
+def send_reply(pipe: Connection, reply: Returned[Any] | Raised | Request) -> None:
     data = msgpack.encode(reply, enc_hook=_encode_tensor)
     if len(data) > MAX_REPLY_BYTES:
         raise WorkerError(f"The result has {len(data):,} bytes, and may have {MAX_REPLY_BYTES:,}.")
     pipe.send_bytes(data)
 
 
-def read_reply(pipe: Connection, returns: Any) -> Returned[Any] | Raised | Sent | Awaited:
-    kinds = Returned[returns] | Raised | Sent | Awaited
+def read_reply(pipe: Connection, returns: Any) -> Returned[Any] | Raised | Request:
+    kinds = Returned[returns] | Raised | Request
     decoder = msgpack.Decoder(kinds, dec_hook=_decode_tensor)
     data = pipe.recv_bytes(MAX_REPLY_BYTES)
     try:

@@ -13,6 +13,7 @@ from tdml.core import FormatError
 from tdml.protocol import state
 from tdml.protocol.commitment import Commitment, SignedCommitment
 from tdml.protocol.continuity import previous_updates
+from tdml.protocol.early_stopping import out_of_patience
 from tdml.protocol.terms import Verdict
 from tdml.wallet import Address
 
@@ -154,6 +155,8 @@ def _step(event: events.JobEvent, job: state.JobState, at: state.Stamp) -> state
 
 
 def _ended(event: events.JobEnded, job: state.JobState, at: state.Stamp) -> state.JobState:
+    # These contracts give a validator one way to end a job early, and the losses tell why it did.
+    stopped = event.reason is state.EndReason.ABANDONED and out_of_patience(job)
     return replace(
         job,
         status=state.JobStatus.ENDED,
@@ -161,7 +164,7 @@ def _ended(event: events.JobEnded, job: state.JobState, at: state.Stamp) -> stat
         reserve=event.reserve,
         history=job.attempts,
         current=None,
-        end_reason=event.reason,
+        end_reason=state.EndReason.COMPLETED if stopped else event.reason,
         end_note=event.note,
         ended=at,
     )

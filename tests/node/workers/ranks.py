@@ -1,7 +1,7 @@
 """Work for `test_distributed.py` that a worker process must be able to import."""
 
 from tdml.proof.pipeline import rerun_pipeline
-from tdml.proof.recording import record_round
+from tdml.proof.recording import StageTransport, record_round
 from tdml.proof.trace import Delivery
 from tdml.training.stage_round import StageRound
 
@@ -18,7 +18,7 @@ def held_share(task) -> dict[str, float]:
     return {name: v.to_local().untyped_storage().nbytes() / v.nbytes for name, v in cut.items()}
 
 
-class _Recording:
+class _Recording(StageTransport):
     def __init__(self, delivery):
         self._heard = iter(delivery.received)
 
