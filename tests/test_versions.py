@@ -141,7 +141,7 @@ def test_format_1_holds_no_setting_that_a_version_1_node_would_pass_over():
         "lr_schedule warmup_steps clip_norm compression seed " + " ".join(LATER_RECIPE),
         Program: "train eval tensors columns target coupled",
         StateTensor: "name spec role keys merge",
-        ParameterGroup: "names lr settings rates",
+        ParameterGroup: "names lr settings rates optimizer",
         Notice: "name stages memory_bytes replay audit_rate aggregator top_k outer_momentum "
         "dataset execution_version patience",
         Column: "name spec lengths",
@@ -160,7 +160,10 @@ def test_a_version_1_job_that_uses_anything_later_is_refused():
     programs = [{"target": ""}, {"coupled": True}, {"tensors": merged}, {"eval": new.program.eval}]
     first, *others = spec.program.columns
     programs.append({"columns": (structs.replace(first, lengths={0: 0}), *others)})
+    groups = tuple(structs.replace(group, optimizer="Adam") for group in spec.recipe.groups)
     for change in (
+        {"recipe": structs.replace(spec.recipe, groups=groups)},
+        {"recipe": structs.replace(spec.recipe, optimizer="Muon")},
         {"folds": tuple(structs.replace(fold, lengths=(1,)) for fold in spec.folds)},
         *({"recipe": structs.replace(spec.recipe, **{k: v})} for k, v in LATER_RECIPE.items()),
         *({"program": structs.replace(spec.program, **each)} for each in programs),

@@ -4,17 +4,17 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from typing import Any, Literal
 
-import torch
 from torch import Tensor, nn
+from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 from torch.utils.data import DataLoader
 
 from tdml.core.defaults import DefaultFloat, DefaultInt, DefaultStr, is_given
 from tdml.protocol.metadata import Replay
-from tdml.training.recipe import Schedule
+from tdml.training.recipe import LATER_OPTIMIZERS, Schedule
 from tdml_client.differences import warn_of_autocast
 from tdml_client.rows import Data
-from tdml_client.settings import check_settings
+from tdml_client.settings import check_settings, optimizers_of
 
 
 @dataclass(frozen=True, eq=False)
@@ -30,7 +30,7 @@ class Job:
     train: Data = field(repr=False)
     loss: Callable[..., Tensor] | None = field(repr=False)
     validation: Data = field(default=None, repr=False)
-    optimizer: torch.optim.Optimizer | None = field(default=None, repr=False)
+    optimizer: Optimizer | Sequence[Optimizer] | None = field(default=None, repr=False)
     name: str | None = None
 
     epochs: int | None = None
@@ -39,7 +39,7 @@ class Job:
     rounds: int = DefaultInt(10)
     steps_per_round: int | None = None
     micro_batches: int = 1
-    lr_schedule: Schedule | LRScheduler | None = None
+    lr_schedule: Schedule | LRScheduler | Sequence[LRScheduler] | None = None
     warmup_steps: int = 0
     clip_norm: float | None = None
     seed: int = 0
@@ -91,5 +91,7 @@ def later_settings(job: Job) -> list[str]:
     later = "epochs", "global_batch_size", "outer_lr", "patience"
     names = [name for name in later if getattr(job, name)]
     names += ["a DataLoader"] * any(isinstance(d, DataLoader) for d in (job.train, job.validation))
+    kinds = {type(each).__name__ for each in optimizers_of(job)}
+    names += sorted(kinds & LATER_OPTIMIZERS.keys()) + ["several optimizers"] * (len(kinds) > 1)
     keeps = is_given(job.optimizer_state) and job.optimizer_state == "keep"
     return names + ["optimizer_state"] * keeps

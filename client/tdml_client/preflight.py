@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 
 from tdml.core import Blobs, FormatError, JobError
-from tdml.graph.ir import Program
+from tdml.graph.ir import Program, State
+from tdml.graph.operators import reads_values_of
 from tdml.graph.runtime.stage import Stage
 from tdml.graph.shapes import BatchShape, shape_of
 from tdml.training.batching import validation_batches
@@ -40,6 +41,18 @@ def check_weights(program: Program, tensors: Mapping[str, Tensor]) -> None:
     for name in trainable:
         if not tensors[name].isfinite().all():
             raise JobError(f"The parameter {name} holds NaN or infinity. Initialise it first.")
+
+
+def check_sparse_gradients(program: Program, recipe: Recipe) -> None:
+    """The user's loop would fail on a dense one too."""
+    nodes = program.train.nodes if program.train else ()
+    dense = {v for node in nodes if not node.args.get("sparse") for v in reads_values_of(node)}
+    held = (n for g in recipe.groups if recipe.optimizer_of(g) == "SparseAdam" for n in g.names)
+    if name := next((name for name in held if State(name) in dense), None):
+        raise JobError(
+            f"SparseAdam holds {name!r}, whose gradient is dense. Give it only embeddings that "
+            "have sparse=True, and the rest to another: optimizer=[sparse_adam, adam]."
+        )
 
 
 def check_scores(

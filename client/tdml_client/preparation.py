@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
+from itertools import chain
 
 import msgspec
 import torch
@@ -28,7 +29,7 @@ from tdml.protocol.terms import MAX_PIPELINES, MAX_TRAINERS
 from tdml.services.job_vaults import FOLDS, MODELS, SPEC, shard_name
 from tdml.training.batching import shapes_in
 from tdml.training.data import Shard
-from tdml.training.optimizers import held_state
+from tdml.training.optimizer_export import held_state
 from tdml.training.partition import Partition
 from tdml.training.parts import Snapshot, lay_out, write_optimizer_state, write_parts
 from tdml.training.recipe import Recipe
@@ -43,6 +44,7 @@ from tdml_client.preflight import (
     allowing_single_rows,
     check_scores,
     check_single_rows,
+    check_sparse_gradients,
     check_weights,
     runner_of,
     trains_on_one_row,
@@ -50,7 +52,7 @@ from tdml_client.preflight import (
 from tdml_client.pretrained import attachment_of
 from tdml_client.recipe import recipe_for
 from tdml_client.schedules import warn_of_schedule
-from tdml_client.settings import check_training_step
+from tdml_client.settings import check_training_step, optimizers_of, schedulers_of
 from tdml_client.training_data import TrainingData
 
 
@@ -86,7 +88,8 @@ def prepare(job: Job, target: Target, vault: Vaults) -> Prepared:
     mode = mode_named(name)
     layout = mode.lay_out(job, pipelines, target.servers)
     check_training_step(job)
-    check_hooks(job.model, job.optimizer)
+    for optimizer in tuple(optimizers_of(job)) or (None,):
+        check_hooks(job.model, optimizer)
     stores = [vault(shard_name(shard)) for shard in range(layout.shards)]
     data = TrainingData(job, stores, vault(FOLDS), partial(_export, job, version))
     if mode.private_rows and data.sample.lengths:
@@ -98,10 +101,12 @@ def prepare(job: Job, target: Target, vault: Vaults) -> Prepared:
         )
     recipe = recipe_for(job, mode, data.listed or data.rows, layout.shards, pipelines)
     warn_of_chosen_pipelines(job, mode, pipelines)
-    warn_of_schedule(recipe, job.lr_schedule)
+    for schedule in tuple(schedulers_of(job)) or (job.lr_schedule,):
+        warn_of_schedule(recipe, schedule)
     warn_of_autocast()
     program, tensors = _export(job, version, data.sample)
     check_weights(program, tensors)
+    check_sparse_gradients(program, recipe)
     works = partial(trains_on_one_row, program, tensors, data.sample.batch)
     if data.listed:
         check_single_rows(shapes_in(recipe, data.listed.shards), works)
@@ -111,8 +116,8 @@ def prepare(job: Job, target: Target, vault: Vaults) -> Prepared:
     warn_of_split_batches(program, recipe, job.micro_batches)
     state: Mapping[str, Tensor] = {}
     if version > 1:
-        if job.optimizer and job.optimizer_state == "keep":
-            state = held_state(job.optimizer, job.model)
+        for each in optimizers_of(job) if job.optimizer_state == "keep" else ():
+            state = {**state, **held_state(each, job.model)}
         compared = job.patience or job.metrics or job.keep != "last"
         scores_all = bool(compared) or isinstance(job.validation, DataLoader)
         recipe = msgspec.structs.replace(recipe, scores_all=scores_all)
@@ -127,8 +132,8 @@ def prepare(job: Job, target: Target, vault: Vaults) -> Prepared:
 
 
 def _export(job: Job, version: int, sample: Sample) -> tuple[Program, dict[str, Tensor]]:
-    groups = job.optimizer.param_groups if job.optimizer else [{"params": job.model.parameters()}]
-    with training_only(job.model, [each for group in groups for each in group["params"]]):
+    groups = [group["params"] for each in optimizers_of(job) for group in each.param_groups]
+    with training_only(job.model, chain(*groups) if groups else job.model.parameters()):
         return export(job.model, job.loss, sample, execution_version=version)
 
 

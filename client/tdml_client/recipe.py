@@ -4,17 +4,16 @@ from dataclasses import dataclass
 
 import torch
 from msgspec import structs
-from torch.optim.lr_scheduler import LRScheduler
 
 from tdml.core import JobError
 from tdml.core.defaults import is_given
 from tdml.modes.base import Mode
 from tdml.protocol.terms import MAX_ROUNDS
 from tdml.training.data import Shard
-from tdml.training.optimizers import describe_optimizer
+from tdml.training.optimizer_export import describe_optimizers
 from tdml.training.recipe import Recipe, segments_for
 from tdml_client.job import Job
-from tdml_client.settings import check_round_length
+from tdml_client.settings import check_round_length, optimizers_of, schedulers_of
 from tdml_client.steps import TrainingStep
 
 MAX_DEFAULT_STEPS = 500
@@ -71,10 +70,10 @@ def recipe_for(
     trainable = [each for each in job.model.parameters() if each.requires_grad]
     if not trainable:
         raise JobError("The model has nothing to train: no parameter requires a gradient.")
-    optimizer, groups = describe_optimizer(
-        job.optimizer or torch.optim.AdamW(trainable, lr=1e-3),
+    optimizer, groups = describe_optimizers(
+        optimizers_of(job) or [torch.optim.AdamW(trainable, lr=1e-3)],
         job.model,
-        job.lr_schedule if isinstance(job.lr_schedule, LRScheduler) else None,
+        schedulers_of(job),
         recipe.total_steps,
     )
     segments = segments_for(recipe.steps_per_round, job.audit_rate)

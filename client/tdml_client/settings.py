@@ -33,6 +33,18 @@ _LOWEST_AUDIT_RATE, _LOWEST_PRICED_AUDIT_RATE = 1e-12, 1e-5
 _MOST = 2**31 - 1
 
 
+def optimizers_of(job: "Job") -> list[torch.optim.Optimizer]:
+    return _listed(job.optimizer)
+
+
+def schedulers_of(job: "Job") -> list[LRScheduler]:
+    return [each for each in _listed(job.lr_schedule) if isinstance(each, LRScheduler)]
+
+
+def _listed(given: Any) -> list[Any]:
+    return list(given) if isinstance(given, list | tuple) else [] if given is None else [given]
+
+
 def check_settings(job: "Job", mode: str) -> None:
     """Numbers become plain ints and floats on the way."""
     _check_objects(job)
@@ -50,9 +62,10 @@ def _check_objects(job: "Job") -> None:
         raise JobError(f"model is a {type(job.model).__name__}. Give a torch.nn.Module.")
     if job.loss is not None and not callable(job.loss):
         raise JobError("loss must be callable, or None if the model's output carries its own.")
-    if not isinstance(job.optimizer, torch.optim.Optimizer | None):
+    if not all(isinstance(each, torch.optim.Optimizer) for each in optimizers_of(job)):
         raise JobError(
-            "optimizer must be an instance, such as torch.optim.SGD(model.parameters())."
+            "optimizer must be an instance, such as torch.optim.SGD(model.parameters()), or a "
+            "list of them."
         )
     metrics: Any = {} if job.metrics is None else job.metrics
     if not isinstance(metrics, Mapping) or not all(
@@ -170,11 +183,12 @@ def _check_choices(job: "Job") -> None:
     choices["mode"] = tuple(name for name in MODES if "mode" in mode_named(name).settings)
     if isinstance(job.consistency, str):
         choices["consistency"] = ("sync", "async")
-    if isinstance(job.lr_schedule, LRScheduler):
-        if job.lr_schedule.optimizer is not job.optimizer or job.warmup_steps:
+    if schedulers := schedulers_of(job):
+        driven = {each.optimizer for each in schedulers}.intersection(optimizers_of(job))
+        if len(driven) < len(_listed(job.lr_schedule)) or job.warmup_steps:
             raise JobError(
-                "A scheduler in lr_schedule must be built on the job's optimizer, and do its own "
-                "warm-up, with warmup_steps left out."
+                "A scheduler must be built on the job's optimizer, and do its own warm-up. In "
+                "lr_schedule, give at most one for each optimizer, and leave warmup_steps out."
             )
     elif job.lr_schedule is not None:
         choices["lr_schedule"] = get_args(Schedule)

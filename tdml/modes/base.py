@@ -108,13 +108,18 @@ class Mode(ABC):
         """`state` is, by part, what the user's optimizer holds."""
         return Snapshot(parts, inner_state=state)
 
+    def extended(self, rounds: int) -> Record:
+        """Its config for a job that goes on from this one, for so many rounds."""
+        config: Record = self.config
+        return config
+
     @abstractmethod
     def work(self, task: Task, device: str) -> Work: ...
 
     def model_blobs(self, task: Task, snapshot: Snapshot) -> list[Digest]:
         """Those that the work reads."""
         held = self.spec.held_parts(task.assignment.cuts, task.assignment.stage)
-        return snapshot.digests_of(held, with_state=False)
+        return snapshot.digests_of(held, snapshot.state_for(task.assignment.pipeline))
 
     def max_update_blobs(self, task: Task) -> int:
         spec, place = self.spec, task.assignment

@@ -10,7 +10,7 @@ from tdml.proof.probe import Probe
 from tdml.protocol.state import PipelineState, Seat
 from tdml.protocol.terms import BPS, MAX_TRAINERS, Role
 from tdml.training.batching import micro_shapes
-from tdml.training.optimizers import STATE_SLOTS
+from tdml.training.optimizers import state_slots
 from tdml.training.partition import Partition
 from tdml.training.parts import Snapshot
 from tdml.training.spec import Assignment, Cuts, JobSpec, span_of
@@ -62,7 +62,8 @@ class Placement:
         return self.shards(seat, present)
 
     def readable_model(self, seat: Seat, cuts: Cuts, snapshot: Snapshot) -> list[Digest]:
-        return snapshot.digests_of(self.spec.held_parts(cuts, seat.stage), with_state=False)
+        held = self.spec.held_parts(cuts, seat.stage)
+        return snapshot.digests_of(held, snapshot.state_for(seat.pipeline))
 
     def assignment(
         self, seat: Seat, cuts: Cuts, present: Pipelines, round: int, model: Digest
@@ -132,6 +133,6 @@ def plan_for(
         machines,
         stages=stages,
         micro_batches=spec.recipe.micro_batches,
-        optimizer_slots=STATE_SLOTS[spec.recipe.optimizer] if spec.program.train else 0,
+        optimizer_slots=state_slots(spec.recipe) if spec.program.train else 0,
         required=required,
     )

@@ -10,7 +10,7 @@ from tdml.modes import mode_of
 from tdml.protocol.metadata import Notice
 from tdml.protocol.terms import Terms
 from tdml.training.batching import is_sound, shapes_in
-from tdml.training.optimizers import STATE_SLOTS
+from tdml.training.optimizers import OPTIMIZERS
 from tdml.training.parts import lay_out
 from tdml.training.spec import JobSpec
 
@@ -38,7 +38,7 @@ def validate_spec(
         "lists batches that do not suit its program": all(
             is_sound(recipe, program, each) for each in (*spec.shards, *spec.folds)
         ),
-        "names an unknown optimizer": recipe.optimizer in STATE_SLOTS,
+        "names an unknown optimizer": recipe.optimizers <= OPTIMIZERS.keys(),
         "names an unknown aggregator": notice.aggregator in RULES,
         "has another number of rounds than its terms": recipe.rounds == terms.rounds,
         "has more segments than steps": recipe.segments <= longest,

@@ -15,6 +15,7 @@ from torch import Tensor
 from tdml.training.recipe import ParameterGroup, Recipe
 
 _NOT_ADAPTIVE = ("SGD", "Adadelta")
+_DECOUPLED = ("AdamW", "Adafactor", "Muon")
 _POWERS = dict.fromkeys(
     ("exp_avg_sq", "max_exp_avg_sq", "square_avg", "sum", "row_var", "col_var", "variance"), 2
 ) | {"exp_inf": 1}
@@ -27,19 +28,24 @@ def scaled_for_shares(
     """The recipe and the optimizer's state for pipelines that step alone, each on its share."""
     if recipe.batch_shares == 1:
         return recipe, state
-    adaptive = recipe.optimizer not in _NOT_ADAPTIVE
-    factor = math.sqrt(recipe.batch_shares) if adaptive else 1 / outer_gain
-    groups = tuple(_scaled(recipe.optimizer, group, factor) for group in recipe.groups)
-    powers = {key: _POWERS.get(key.partition("/")[0]) for key in state if adaptive}
-    grown = {key: state[key] * factor**power for key, power in powers.items() if power}
-    return structs.replace(recipe, groups=groups), {**state, **grown}
+    groups, grown = [], {}
+    for group in recipe.groups:
+        optimizer, names = recipe.optimizer_of(group), set(group.names)
+        adaptive = optimizer not in _NOT_ADAPTIVE
+        factor = math.sqrt(recipe.batch_shares) if adaptive else 1 / outer_gain
+        groups.append(_scaled(optimizer, group, factor))
+        for key, value in state.items() if adaptive else ():
+            slot, _, name = key.partition("/")
+            if name in names and slot in _POWERS:
+                grown[key] = value * factor ** _POWERS[slot]
+    return structs.replace(recipe, groups=tuple(groups)), {**state, **grown}
 
 
 def _scaled(optimizer: str, group: ParameterGroup, factor: float) -> ParameterGroup:
     settings, decay = dict(group.settings), group.settings.get("weight_decay")
     # Decoupled decay is the rate times the setting, and should stay what it was.
-    decoupled = optimizer in ("AdamW", "Adafactor") or settings.get("decoupled_weight_decay")
+    decoupled = optimizer in _DECOUPLED or settings.get("decoupled_weight_decay")
     if decoupled and isinstance(decay, int | float):
         settings["weight_decay"] = decay / factor
     rates = tuple(rate * factor for rate in group.rates)
-    return ParameterGroup(group.names, group.lr * factor, settings, rates)
+    return structs.replace(group, lr=group.lr * factor, settings=settings, rates=rates)

@@ -46,11 +46,13 @@ class Snapshot(Record, frozen=True):
     """By part, the state of the optimizer that made this model from the one before."""
     inner_state: dict[int, Digest] = field(default_factory=dict)
     """By part, what the user's optimizer held. Only a job's first model has it."""
+    pipeline_states: dict[int, dict[int, Digest]] = field(default_factory=dict)
+    """In its place, if the job extends another: by pipeline, what that one ended with."""
 
     LATEST_FORMAT = 2
 
     def format_version(self) -> int:
-        return 2 if self.inner_state else 1
+        return 2 if self.inner_state or self.pipeline_states else 1
 
     @staticmethod
     def read(digest: Digest, blobs: Blobs) -> "Snapshot":
@@ -61,11 +63,16 @@ class Snapshot(Record, frozen=True):
 
     @property
     def digests(self) -> list[Digest]:
-        return [*self.parts, *self.optimizer_state.values(), *self.inner_state.values()]
+        states = self.optimizer_state, self.inner_state, *self.pipeline_states.values()
+        return [*self.parts, *(digest for each in states for digest in each.values())]
 
-    def digests_of(self, parts: Sequence[int], with_state: bool) -> list[Digest]:
-        held = self.optimizer_state if with_state else self.inner_state
-        return [self.parts[n] for n in parts] + [held[n] for n in parts if n in held]
+    def state_for(self, pipeline: int) -> dict[int, Digest]:
+        """By part, what a pipeline's optimizer starts from."""
+        return self.pipeline_states.get(pipeline, self.inner_state)
+
+    def digests_of(self, parts: Sequence[int], state: Mapping[int, Digest]) -> list[Digest]:
+        """Those of some parts, and of their share of one of its optimizer states."""
+        return [self.parts[n] for n in parts] + [state[n] for n in parts if n in state]
 
 
 def lay_out(

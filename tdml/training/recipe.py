@@ -11,6 +11,8 @@ from tdml.training.partition import Partition
 MAX_SEGMENTS = 100
 MAX_LISTED_STEPS = 3_000_000
 """The most for which a job can list a rate or a batch each."""
+LATER_OPTIMIZERS = {"Muon": 1, "SparseAdam": 2}
+"""Those that execution version 1 lacks, as in `optimizers.STATE_SLOTS`."""
 
 Count = Annotated[int, Meta(ge=1, le=2**31)]
 Setting = bool | int | float | str | tuple[float | None, ...] | None
@@ -24,6 +26,8 @@ class ParameterGroup(Record, frozen=True):
     settings: dict[str, Setting]
     rates: tuple[float, ...] = ()
     """The rate at every step of the job, when a scheduler set them; it overrides the schedule."""
+    optimizer: str | None = None
+    """From execution version 2 on, its own, if that is not the recipe's."""
 
 
 class Recipe(Record, frozen=True, kw_only=True):
@@ -66,7 +70,15 @@ class Recipe(Record, frozen=True, kw_only=True):
         later: tuple[object, ...]
         later = self.carry_state, self.steps, self.steps_per_epoch, self.single_row_batches
         later += self.state_interval, self.micro_weights, self.first_step, self.scores_all
+        later += any(group.optimizer for group in self.groups), self.optimizer in LATER_OPTIMIZERS
         return 2 if any(later) or self.batch_shares > 1 else 1
+
+    @property
+    def optimizers(self) -> set[str]:
+        return {self.optimizer, *map(self.optimizer_of, self.groups)}
+
+    def optimizer_of(self, group: ParameterGroup) -> str:
+        return group.optimizer or self.optimizer
 
     @property
     def total_steps(self) -> int:

@@ -105,6 +105,9 @@ class StageRound:
         while in_flight:
             self._backward(*in_flight.popleft(), totals, channel)
         self._scored_steps += bool(shapes)
+        for parameter in self._parameters.values():
+            if parameter.grad is not None and parameter.grad.is_sparse:
+                parameter.grad = parameter.grad.coalesce()
         self.stage.sync_gradients(self.state)
         self._sum_tied_gradients(channel)
         if self.recipe.clip_norm is not None:
@@ -174,7 +177,8 @@ class StageRound:
         task, place = self.task, self.task.assignment
         if place.previous_update:
             return unpack(task.carried.get(carried_by(place.previous_update, task.carried)))
-        given, held = task.snapshot().inner_state, task.spec.held_parts(place.cuts, self.number)
+        given = task.snapshot().state_for(place.pipeline)
+        held = task.spec.held_parts(place.cuts, self.number)
         blobs = (task.models.get(given[number]) for number in held if number in given)
         return {key: value for blob in blobs for key, value in unpack(blob).items()}
 
@@ -332,11 +336,15 @@ class StageRound:
 
 
 def _gradient_of(tensor: Tensor) -> Tensor:
-    return torch.zeros_like(tensor) if tensor.grad is None else tensor.grad
+    return torch.zeros_like(tensor) if tensor.grad is None else _dense(tensor.grad)
+
+
+def _dense(gradient: Tensor) -> Tensor:
+    return gradient.to_dense() if gradient.is_sparse else gradient
 
 
 def _norm(gradient: Tensor | None) -> float:
     if gradient is None:
         return 0.0
     wide = torch.promote_types(gradient.dtype, torch.float32)
-    return float(torch.linalg.vector_norm(whole(gradient), dtype=wide))
+    return float(torch.linalg.vector_norm(whole(_dense(gradient)), dtype=wide))

@@ -192,6 +192,10 @@ class LocalSgd(Mode):
         scaled = scaled_for_shares(recipe, state, gain_of(config.outer_momenta))
         return replace(layout, config=config), *scaled
 
+    def extended(self, rounds: int) -> LocalSgdConfig:
+        momenta = default_momenta(rounds) if self.config.outer_momenta else ()
+        return structs.replace(self.config, outer_momenta=momenta)
+
     def default_top_k(self, pipelines: int) -> int:
         return pipelines if self.config.drop_worse else super().default_top_k(pipelines)
 

@@ -16,8 +16,9 @@ from tdml.protocol.metadata import Notice
 from tdml.protocol.terms import Terms
 from tdml.training.evaluation import Score
 from tdml.training.parts import Snapshot
+from tdml.training.recipe import Recipe
 from tdml.training.spec import Task
-from tdml.training.work import Work
+from tdml.training.work import Tensors, Work
 
 REGRESSION = 0.1
 """A loss that rises by more than this share of itself in one round has every seat replayed."""
@@ -83,6 +84,17 @@ class ParameterServer(Mode):
         return trainers
 
     @classmethod
+    def adapt(
+        cls, job: Settings, layout: Layout, recipe: Recipe, state: Tensors
+    ) -> tuple[Layout, Recipe, Tensors]:
+        if "SparseAdam" in recipe.optimizers:
+            raise JobError(
+                'The optimizer SparseAdam does not work with mode="gradient". Use Adam, or leave '
+                "mode out."
+            )
+        return layout, recipe, state
+
+    @classmethod
     def lay_out(cls, job: Settings, pipelines: int, servers: int) -> Layout:
         config = configure(job, pipelines, servers)
         return Layout(config.shard_count, config.servers, config)
@@ -104,10 +116,10 @@ class ParameterServer(Mode):
     def model_blobs(self, task: Task, snapshot: Snapshot) -> list[Digest]:
         rank = task.assignment.stage
         if rank < self.config.trainers:
-            return snapshot.digests_of(self.spec.held_parts(task.assignment.cuts, 0), False)
+            return snapshot.digests_of(self.spec.held_parts(task.assignment.cuts, 0), {})
         exchange = Exchange(self.spec, task.assignment)
         held = [exchange.part_of[name] for name in exchange.held_by(rank)]
-        return snapshot.digests_of(held, with_state=True)
+        return snapshot.digests_of(held, snapshot.optimizer_state)
 
     def max_update_blobs(self, task: Task) -> int:
         return 2 * len(self.spec.parts) + 1
