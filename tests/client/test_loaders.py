@@ -197,7 +197,7 @@ def test_a_batch_too_short_for_every_pipeline_is_still_trained_on():
 def test_the_clients_memory_does_not_grow_with_the_data():
     def peak_bytes(count):
         data = TensorDataset(torch.arange(count * 64.0).view(count, 64), torch.zeros(count))
-        job = job_for(nn.Linear(64, 1), DataLoader(data, 100), epochs=1)
+        job = job_for(nn.Linear(64, 1), DataLoader(data, 100), validation=data[:8], epochs=1)
         tracemalloc.start()
         TrainingData(job, [DiscardedBlobs()], DiscardedBlobs(), lambda sample: None)
         peak = tracemalloc.get_traced_memory()[1]
@@ -205,7 +205,7 @@ def test_the_clients_memory_does_not_grow_with_the_data():
         return peak
 
     # A table of the rows' hashes would take over 100 bytes for each.
-    assert peak_bytes(8_000) - peak_bytes(2_000) < 30 * 6_000
+    assert peak_bytes(12_000) - peak_bytes(6_000) < 30 * 6_000
 
 
 def test_a_sampler_that_asks_for_the_epoch_is_told():

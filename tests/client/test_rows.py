@@ -1,15 +1,20 @@
 """Data in any of the usual shapes becomes the same shards, and is read as a stream."""
 
 import numpy as np
+import pandas as pd
 import pytest
 import torch
+from datasets import Dataset as Table
+from datasets import DatasetDict
+from torch import nn
 from torch.utils.data import DataLoader, Dataset, IterableDataset, TensorDataset
 
 from tdml.core.blobs import MemoryBlobs
 from tdml.training.data import join, read_chunk
-from tdml_client import JobError
+from tdml_client import Job, JobError
 from tdml_client.rows import Rows
 from tdml_client.sharding import deal
+from tests.training.harness import Trial
 
 LABELS = torch.arange(103)
 INPUTS = LABELS[:, None] + torch.tensor([0.0, 0.5])
@@ -102,6 +107,49 @@ def test_a_data_set_is_written_as_it_is_read():
     assert sink.written_bytes >= count * row_bytes > 4 * sink.most_held_bytes
 
 
+FRAME = pd.DataFrame(
+    {
+        "size": [1.5, 2.5, 3.5],
+        "rooms": pd.array([1, None, 3], dtype="Int64"),
+        "colour": ["red", "blue", "red"],
+    }
+)
+
+
+@pytest.mark.parametrize("form", [lambda x: x, pd.DataFrame.convert_dtypes, pd.DataFrame.to_numpy])
+def test_a_frame_of_mixed_types_becomes_floats(form):
+    frame = pd.get_dummies(FRAME.fillna(2)).set_axis([7, 3, 5])
+    sample = rows_of((form(frame), frame["rooms"].astype("category"))).sample
+    assert sample["0"].tolist() == [[1.5, 1, 0, 1], [2.5, 2, 1, 0], [3.5, 3, 0, 1]]
+    assert (sample["0"].dtype, sample["1"].dtype) == (torch.float32, torch.int64)
+
+
+class Towers(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layer = nn.Linear(2, 1)
+
+    def forward(self, query, document, labels=None):
+        scores = (self.layer(query["x"]) * self.layer(document["deep"]["x"]))[:, 0]
+        return {
+            "logits": scores,
+            "loss": None if labels is None else (scores - labels).abs().mean(),
+        }
+
+
+@pytest.mark.parametrize("by_row", [False, True])
+def test_nested_dicts_reach_the_model_and_label_becomes_labels(by_row):
+    def nested(query, document, label):
+        return {"label": label, "query": {"x": query}, "document": {"deep": {"x": document}}}
+
+    columns, model = (INPUTS, -INPUTS, LABELS.float()), Towers()
+    data = list(map(nested, *columns)) if by_row else nested(*columns)
+    due = model({"x": INPUTS}, {"deep": {"x": -INPUTS}}, LABELS)["loss"].item()
+    assert Trial(Job(model, train=data, validation=data, loss=None)).score().loss == pytest.approx(
+        due
+    )
+
+
 def one_pass():
     rows = zip(INPUTS, LABELS, strict=True)
     return Stream(lambda: rows)
@@ -112,6 +160,11 @@ def one_pass():
     [
         ((INPUTS, LABELS[:5]), r"differ in length: \[5, 103\]"),
         (DataLoader(TensorDataset(INPUTS, LABELS)), "its .dataset"),
+        (FRAME, r"Pass \(X, y\)"),
+        ((FRAME, FRAME["size"]), "column 'colour', in column 0 of train, holds .*get_dummies"),
+        ((FRAME[["size", "rooms"]], FRAME["size"]), "Row 1 of train has NaN"),
+        (DatasetDict(train=Table.from_dict({"x": [1]})), r"Pick one, such as data\['train'\]"),
+        ({"ids": [[1, 2], [3]], "labels": [0, 1]}, "DataLoader whose collate_fn pads"),
         ("train.csv", "train is a str"),
         ([(INPUTS[0], 0)] * 9 + [(torch.zeros(3), 0)], r"Row 9 of train is .*\[3\]"),
         ((INPUTS[:2], np.array(["cat", "dog"])), "Column 1 of train .* not numbers"),
