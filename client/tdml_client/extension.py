@@ -1,0 +1,136 @@
+"""A job that goes on from where another ended: its model, its optimizer state and its batches."""
+
+import contextlib
+import secrets
+from collections.abc import Mapping
+
+import msgspec
+from msgspec import structs
+from torch import Tensor
+
+from tdml.core import Digest, FormatError, JobError, MissingBlobError, decode, warn
+from tdml.core.tensors import unpack
+from tdml.core.versions import EXECUTION_VERSIONS
+from tdml.proof.trace import Delivery
+from tdml.protocol.continuity import USABLE
+from tdml.protocol.metadata import notice_of
+from tdml.protocol.settlement import good_attempts
+from tdml.protocol.state import AttemptState, JobState
+from tdml.protocol.terms import Terms
+from tdml.rpc.errors import RefusedError
+from tdml.scheduling.pricing import build_terms
+from tdml.services.job_vaults import MODELS, work_name
+from tdml.services.remote_job import RemoteJob
+from tdml.training.parts import write_optimizer_state
+from tdml.training.recipe import Recipe
+from tdml.training.spec import MAX_SPEC_BYTES
+from tdml_client.preparation import Prepared, Vaults, write_spec
+
+_SPENT_RATE = 0.02
+"""A rate below this share of a schedule's highest has as good as run out."""
+
+
+def prepare_extension(old: JobState, remote: RemoteJob, rounds: int, vault: Vaults) -> Prepared:
+    """Only the spec and the optimizer states are written. The validator has the other blobs."""
+    done = [each for each in good_attempts(old) if each.outcome and each.outcome.advanced]
+    if old.running:
+        raise JobError(f"Job {old.id} is still running. Wait for it or cancel it, then extend it.")
+    if not done or not (outcome := done[-1].outcome) or not (notice := notice_of(old)):
+        raise JobError(
+            f"Job {old.id} completed no round, so it cannot be extended. Submit it again."
+        )
+    if remote.spec.program.train is None:
+        raise JobError(f"Job {old.id} is a map job, and only training can be extended.")
+    version, config = EXECUTION_VERSIONS[-1], remote.mode.extended(rounds)
+    spec = structs.replace(
+        remote.spec,
+        recipe=_continued(remote.spec.recipe, done[-1].round, rounds),
+        salt=secrets.token_hex(16),
+        execution_version=version,
+        config=msgspec.to_builtins(config),
+    )
+    states = {}
+    for pipeline in range(old.terms.pipelines) if spec.recipe.carry_state else ():
+        if (state := _ending_state(remote, done[-1], pipeline)) is not None:
+            states[pipeline] = write_optimizer_state(spec.parts, state, vault(MODELS))
+    if spec.recipe.carry_state and (fresh := sorted(set(range(old.terms.pipelines)) - set(states))):
+        warn(
+            f"Job {old.id} ended without the optimizer state of pipeline(s) "
+            f"{', '.join(map(str, fresh))}, as a job does that is cancelled, is federated or loses "
+            "a trainer. They will start with a fresh optimizer."
+        )
+    snapshot = structs.replace(
+        remote.fetch_model(outcome.model, lambda _: []), pipeline_states=states
+    )
+    notice = structs.replace(notice, execution_version=version)
+    return write_spec(spec, notice, snapshot, old.terms.pipelines, vault)
+
+
+def budget_for(old: JobState, rounds: int, retries: int) -> int:
+    """One that pays the same wages."""
+    return old.budget * (rounds + retries) // (old.terms.rounds + retries)
+
+
+def terms_for(old: JobState, prepared: Prepared, budget: int, retries: int) -> Terms:
+    """The old ones, with the bond in the same proportion to the wage."""
+    terms, rounds = old.terms, prepared.spec.recipe.rounds
+    kept = "validator panel allow pipelines max_trainers servers_commit"
+    kept += " round_timeout hire_timeout appeal_window"
+    return build_terms(
+        budget,
+        audit_rate=prepared.notice.audit_rate,
+        bond=terms.bond * budget // budget_for(old, rounds, retries),
+        retries=retries,
+        spec=prepared.spec_digest,
+        model=prepared.model_digest,
+        rounds=rounds,
+        **{name: getattr(terms, name) for name in kept.split()},
+    )
+
+
+def _continued(recipe: Recipe, last_round: int, rounds: int) -> Recipe:
+    """Rounds of the same length, at the rate of the last step taken."""
+    steps = recipe.steps_in(last_round).stop
+    groups = [
+        structs.replace(g, lr=recipe.learning_rate(g, steps - 1), rates=()) for g in recipe.groups
+    ]
+    highest = max(max(group.rates or [group.lr]) for group in recipe.groups)
+    if (held := max(group.lr for group in groups)) < _SPENT_RATE * highest:
+        warn(
+            f"The job's schedule ended at a learning rate of {held:.3g}, from {highest:.3g} at its "
+            "highest, and the extension holds that rate, so it will change little. For a new "
+            "schedule, load the result into the model and submit a new job."
+        )
+    return structs.replace(
+        recipe,
+        groups=tuple(groups),
+        rounds=rounds,
+        steps=None,
+        first_step=recipe.first_step + steps,
+        lr_schedule="constant",
+        warmup_steps=0,
+    )
+
+
+def _ending_state(
+    remote: RemoteJob, attempt: AttemptState, pipeline: int
+) -> Mapping[str, Tensor] | None:
+    """That of all its stages, or None if any is lacking: they go on or start afresh together."""
+
+    def read(digest: Digest, limit_bytes: int = 0) -> bytearray:
+        remote.fetch(name := work_name(attempt), [digest], limit_bytes)
+        return remote.vaults[name].get(digest)
+
+    if attempt.outcome is None or not (seats := remote.context(attempt).group(pipeline)):
+        return None
+    report, state = remote.report(attempt.outcome.report), dict[str, Tensor]()
+    with contextlib.suppress(FormatError, MissingBlobError, RefusedError):
+        for finding in (report.finding(seat.address) for seat in seats):
+            if not finding or finding.reason not in USABLE or not finding.delivery:
+                return None
+            update = decode(read(finding.delivery, MAX_SPEC_BYTES), Delivery).update
+            if update.carried is None:
+                return None
+            state |= unpack(read(update.carried))
+        return state
+    return None
