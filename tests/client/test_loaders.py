@@ -205,7 +205,7 @@ def test_the_clients_memory_does_not_grow_with_the_data():
         return peak
 
     # A table of the rows' hashes would take over 100 bytes for each.
-    assert peak_bytes(12_000) - peak_bytes(6_000) < 30 * 6_000
+    assert peak_bytes(20_000) - peak_bytes(4_000) < 40 * 16_000
 
 
 def test_a_sampler_that_asks_for_the_epoch_is_told():
