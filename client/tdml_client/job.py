@@ -40,6 +40,7 @@ class Job:
     steps_per_round: int | None = None
     micro_batches: int = 1
     lr_schedule: Schedule | LRScheduler | Sequence[LRScheduler] | None = None
+    lr_interval: str = DefaultStr("step")
     warmup_steps: int = 0
     clip_norm: float | None = None
     seed: int = 0

@@ -102,7 +102,7 @@ def prepare(job: Job, target: Target, vault: Vaults) -> Prepared:
     recipe = recipe_for(job, mode, data.listed or data.rows, layout.shards, pipelines)
     warn_of_chosen_pipelines(job, mode, pipelines)
     for schedule in tuple(schedulers_of(job)) or (job.lr_schedule,):
-        warn_of_schedule(recipe, schedule)
+        warn_of_schedule(recipe, schedule if job.lr_interval == "step" else None)
     warn_of_autocast()
     program, tensors = _export(job, version, data.sample)
     check_weights(program, tensors)

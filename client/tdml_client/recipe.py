@@ -1,6 +1,7 @@
 """From a job's settings to its recipe: the batches, the steps, the rounds and the rates."""
 
 from dataclasses import dataclass
+from itertools import chain, repeat
 
 import torch
 from msgspec import structs
@@ -10,7 +11,7 @@ from tdml.core.defaults import is_given
 from tdml.modes.base import Mode
 from tdml.protocol.terms import MAX_ROUNDS
 from tdml.training.data import Shard
-from tdml.training.optimizer_export import describe_optimizers
+from tdml.training.optimizer_export import check_rate_count, describe_optimizers
 from tdml.training.recipe import Recipe, segments_for
 from tdml_client.job import Job
 from tdml_client.settings import check_round_length, optimizers_of, schedulers_of
@@ -27,9 +28,12 @@ class Listed:
     """The batches that a job's loader gave."""
 
     shards: tuple[Shard, ...]
-    steps: int
-    epoch_steps: int
-    """Those of the first epoch."""
+    epoch_steps: tuple[int, ...]
+    """The steps in each epoch."""
+
+    @property
+    def steps(self) -> int:
+        return sum(self.epoch_steps)
 
 
 def recipe_for(
@@ -51,18 +55,15 @@ def recipe_for(
         seed=job.seed,
     )
     if isinstance(data, Listed):
-        recipe, one_pass, steps = (
-            _with_listed_batches(recipe, job, data),
-            data.epoch_steps,
-            data.steps,
-        )
+        recipe = _with_listed_batches(recipe, job, data)
+        one_pass, steps, epochs = data.epoch_steps[0], data.steps, len(data.epoch_steps)
     else:
         if job.epochs or job.global_batch_size:
             recipe = _with_the_loops_batches(recipe, job, data, shards)
         one_pass = recipe.epoch(data // max(1, shards)).count
-        steps = one_pass * (job.epochs or 1)
+        steps, epochs = one_pass * (job.epochs or 1), job.epochs or 1
     if job.epochs:
-        recipe = _with_rounds(recipe, job, mode, steps, -(-steps // one_pass), pipelines)
+        recipe = _with_rounds(recipe, job, mode, steps, epochs, pipelines)
     else:
         longest = job.steps_per_round or min(one_pass, MAX_DEFAULT_STEPS)
         recipe = structs.replace(recipe, steps_per_round=longest)
@@ -70,12 +71,19 @@ def recipe_for(
     trainable = [each for each in job.model.parameters() if each.requires_grad]
     if not trainable:
         raise JobError("The model has nothing to train: no parameter requires a gradient.")
+    by_epoch = job.lr_interval == "epoch"
+    if by_epoch:
+        check_rate_count(steps * sum(len(each.param_groups) for each in optimizers_of(job)))
     optimizer, groups = describe_optimizers(
         optimizers_of(job) or [torch.optim.AdamW(trainable, lr=1e-3)],
         job.model,
         schedulers_of(job),
-        recipe.total_steps,
+        epochs if by_epoch else recipe.total_steps,
     )
+    if by_epoch:
+        lengths = data.epoch_steps if isinstance(data, Listed) else (one_pass,) * epochs
+        rates = (tuple(chain(*map(repeat, group.rates, lengths))) for group in groups)
+        groups = tuple(structs.replace(g, rates=own) for g, own in zip(groups, rates, strict=True))
     segments = segments_for(recipe.steps_per_round, job.audit_rate)
     return structs.replace(recipe, optimizer=optimizer, groups=groups, segments=segments)
 

@@ -179,7 +179,7 @@ def _check_batches(job: "Job") -> None:
 
 def _check_choices(job: "Job") -> None:
     choices: dict[str, Collection[str]] = {"aggregator": RULES, "replay": get_args(Replay)}
-    choices["optimizer_state"] = ("keep", "reset")
+    choices |= {"optimizer_state": ("keep", "reset"), "lr_interval": ("step", "epoch")}
     choices["mode"] = tuple(name for name in MODES if "mode" in mode_named(name).settings)
     if isinstance(job.consistency, str):
         choices["consistency"] = ("sync", "async")
@@ -195,6 +195,8 @@ def _check_choices(job: "Job") -> None:
     for name, known in choices.items():
         if not isinstance(value := getattr(job, name), str) or value not in known:
             raise JobError(f"{name} is {_shown(value)}. Choose from: {', '.join(known)}.")
+    if job.lr_interval == "epoch" and not (schedulers and job.epochs):
+        raise JobError('lr_interval="epoch" needs epochs, and a scheduler in lr_schedule.')
     for name in ("compression", "coding"):
         if not isinstance(value := getattr(job, name), str | None):
             raise JobError(f"{name} is {_shown(value)}. Give a name as text, or None.")

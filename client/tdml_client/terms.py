@@ -69,7 +69,5 @@ def terms_of(
 
 
 def _hire_seconds(round_timeout: float, spec: JobSpec) -> float:
-    """A trainer and then the validator take a step at each shape, before that trainer is hired."""
-    shapes = max((len(each.batches.shapes) for each in spec.shards if each.batches), default=0)
-    rounds = 2 * shapes / (spec.recipe.steps_per_round * spec.recipe.micro_batches)
-    return max(round_timeout * min(max(1, rounds), _MAX_PROBE_ROUNDS), 60)
+    """A trainer runs its probe, and then the validator does."""
+    return max(round_timeout * min(max(1, 2 * spec.probe_rounds), _MAX_PROBE_ROUNDS), 60)

@@ -89,6 +89,15 @@ def _check_values(optimizer: torch.optim.Optimizer) -> None:
             ) from None
 
 
+def check_rate_count(count: int) -> None:
+    if count > MAX_LISTED_STEPS:
+        raise JobError(
+            f"The scheduler in lr_schedule would have to list {count:,} rates, one for each step "
+            f"and parameter group, and the limit is {MAX_LISTED_STEPS:,}. Lower epochs, rounds or "
+            'steps_per_round, or use lr_schedule="cosine" or "linear".'
+        )
+
+
 def held_state(optimizer: torch.optim.Optimizer, model: nn.Module) -> dict[str, Tensor]:
     """What a user's optimizer has learnt so far, named as `StageOptimizer.state` names it."""
     named = model.named_parameters()  # Adagrad has state before its first step
@@ -111,12 +120,7 @@ def _tabulate(scheduler: LRScheduler, steps: int) -> list[tuple[float, ...]]:
             "ReduceLROnPlateau depends on results, but a job fixes its rates in advance. "
             'Use lr_schedule="cosine" or a scheduler that depends on the step alone.'
         )
-    if steps * len(groups := scheduler.optimizer.param_groups) > MAX_LISTED_STEPS:
-        raise JobError(
-            f"The scheduler in lr_schedule would have to list {steps * len(groups):,} rates, one "
-            f"for each step and parameter group, and the limit is {MAX_LISTED_STEPS:,}. Lower "
-            'epochs, rounds or steps_per_round, or use lr_schedule="cosine" or "linear".'
-        )
+    check_rate_count(steps * len(groups := scheduler.optimizer.param_groups))
     shared = {id(p): p for group in groups for p in group["params"]}
     twin = copy.deepcopy(scheduler, shared)
     keys, live = sorted(settings_of(type(twin.optimizer).__name__)), twin.optimizer.param_groups

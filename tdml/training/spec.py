@@ -107,6 +107,12 @@ class JobSpec(_SpecFields, frozen=True, kw_only=True):
         """The most that the model takes as a blob."""
         return sum(tensor.spec.size_bytes + 2048 for tensor in self.program.tensors)
 
+    @property
+    def probe_rounds(self) -> float:
+        """About how many rounds' work a probe is, since it takes a step at each shape."""
+        shapes = max((len(each.batches.shapes) for each in self.shards if each.batches), default=0)
+        return shapes / (self.recipe.steps_per_round * self.recipe.micro_batches)
+
     def check_cuts(self, cuts: Cuts) -> None:
         stops = [block.stop for block in self.blocks]
         if list(cuts) != [stop for stop in stops if stop in cuts] or stops[-1] not in cuts[-1:]:

@@ -10,11 +10,12 @@ from torch import Tensor
 
 from tdml.core import Blobs, FormatError, derive_seed, encode
 from tdml.core.tensors import TensorSpec, pack, unpack, whole
-from tdml.graph.runtime.distributed import build_stage, laid_out_like
+from tdml.graph.runtime.distributed import build_stage
 from tdml.graph.shapes import BatchShape
 from tdml.graph.weighting import Piece, counts_in, data_counts, totals_of
 from tdml.training.batching import Reader, open_shard, shapes_at
 from tdml.training.data import Batch, Shard
+from tdml.training.gradients import StageGradients, gradient_of
 from tdml.training.optimizers import StageOptimizer
 from tdml.training.spec import Task, span_of
 from tdml.training.updates import Update, carried_by, encode_part
@@ -105,13 +106,11 @@ class StageRound:
         while in_flight:
             self._backward(*in_flight.popleft(), totals, channel)
         self._scored_steps += bool(shapes)
-        for parameter in self._parameters.values():
-            if parameter.grad is not None and parameter.grad.is_sparse:
-                parameter.grad = parameter.grad.coalesce()
+        self._gradients.coalesce()
         self.stage.sync_gradients(self.state)
-        self._sum_tied_gradients(channel)
+        self._gradients.sum_tied(channel)
         if self.recipe.clip_norm is not None:
-            self._clip(self.recipe.clip_norm, channel)
+            self._gradients.clip(self.recipe.clip_norm, channel)
 
     @torch.no_grad()
     def infer(self, batch: Batch, shape: BatchShape, seed: int, channel: StageChannel) -> Tensors:
@@ -124,7 +123,7 @@ class StageRound:
         """Hand the gradients over, in place of an optimizer's step."""
         taken = {}
         for name, parameter in self._parameters.items():
-            taken[name], parameter.grad = whole(_gradient_of(parameter)).cpu(), None
+            taken[name], parameter.grad = whole(gradient_of(parameter)).cpu(), None
         return taken
 
     def write_update(self, blobs: Blobs) -> Update:
@@ -212,6 +211,7 @@ class StageRound:
         self._parameters = {
             name: self.state[name].requires_grad_() for name in self._holders if name in self.state
         }
+        self._gradients = StageGradients(self._parameters, self._holders, self.number, self.stages)
         self._optimizer = StageOptimizer(self.recipe, self._parameters)
 
     def _count(self, batches: list[Batch], shapes: list[BatchShape]) -> Mapping[str, float]:
@@ -271,7 +271,7 @@ class StageRound:
                 self._loss_sum += sum(float(term.detach()) * share for term, share in shares)
             if not shares:  # every label is masked, and PyTorch's own losses then give zeros
                 for parameter in self._parameters.values():
-                    parameter.grad = _gradient_of(parameter)
+                    parameter.grad = gradient_of(parameter)
         elif names := self.stage.differentiable_outputs:
             specs = self.stage.outputs(shape)
             gradients = channel.receive(self.number + 1, {name: specs[name] for name in names})
@@ -281,7 +281,7 @@ class StageRound:
                 [gradients[name].to(self.device, copy=True) for name in live],
             )
         if self.number and (names := self.stage.differentiable_inputs):
-            channel.send(self.number - 1, {name: _gradient_of(inputs[name]) for name in names})
+            channel.send(self.number - 1, {name: gradient_of(inputs[name]) for name in names})
 
     def _shares(self, piece: Piece, totals: Mapping[str, float]) -> list[tuple[Tensor, float]]:
         """The terms of a micro-batch's loss, each with its factor in the step's."""
@@ -292,59 +292,3 @@ class StageRound:
         count = totals["pieces"] if recipe.micro_weights == "equal" else recipe.micro_batches
         alone = piece.shares(piece.counts(), recipe.batch_shares)
         return [(term, share / count) for term, share in alone]
-
-    @torch.no_grad()
-    def _sum_tied_gradients(self, channel: StageChannel) -> None:
-        """Give every holder of a tied weight the same sum, so that their copies never part."""
-        for name, parameter in self._parameters.items():
-            holders = self._holders[name]
-            if len(holders) > 1:
-                own = {name: whole(_gradient_of(parameter))}
-                spec = {name: self._described[name].spec}
-                for holder in set(holders) - {self.number}:
-                    channel.send(holder, own)
-                total = torch.zeros_like(whole(parameter))
-                for holder in holders:
-                    share = own if holder == self.number else channel.receive(holder, spec)
-                    total += share[name].to(self.device)
-                parameter.grad = laid_out_like(parameter, total)
-
-    @torch.no_grad()
-    def _clip(self, max_norm: float, channel: StageChannel) -> None:
-        """Clip by the norm over all stages, summed in one order wherever the model is cut."""
-        owned: list[list[str]] = [[] for _ in range(self.stages)]
-        for name, holders in self._holders.items():
-            if holders:
-                owned[holders[0]].append(name)
-        own = torch.tensor(
-            [_norm(self._parameters[name].grad) for name in owned[self.number]], dtype=torch.float64
-        )
-        for stage in range(self.stages):
-            if stage != self.number:
-                channel.send(stage, {"norms": own})
-        norms: dict[str, float] = {}
-        for stage, names in enumerate(owned):
-            spec = {"norms": TensorSpec("float64", (len(names),))}
-            theirs = own if stage == self.number else channel.receive(stage, spec)["norms"]
-            norms.update(zip(names, theirs.tolist(), strict=True))
-        total = sum(norms[name] * norms[name] for name in sorted(norms)) ** 0.5
-        scale = max_norm / (total + 1e-6)
-        if not scale >= 1:
-            for parameter in self._parameters.values():
-                if parameter.grad is not None:
-                    parameter.grad.mul_(scale)
-
-
-def _gradient_of(tensor: Tensor) -> Tensor:
-    return torch.zeros_like(tensor) if tensor.grad is None else _dense(tensor.grad)
-
-
-def _dense(gradient: Tensor) -> Tensor:
-    return gradient.to_dense() if gradient.is_sparse else gradient
-
-
-def _norm(gradient: Tensor | None) -> float:
-    if gradient is None:
-        return 0.0
-    wide = torch.promote_types(gradient.dtype, torch.float32)
-    return float(torch.linalg.vector_norm(whole(_dense(gradient)), dtype=wide))

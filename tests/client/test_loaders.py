@@ -3,6 +3,7 @@
 import copy
 import tracemalloc
 from collections import namedtuple
+from dataclasses import replace
 from functools import partial
 
 import pytest
@@ -134,6 +135,19 @@ def test_batches_of_varying_length_keep_the_collators_padding(side, stages):
     (shard,) = trial.spec.shards
     assert len(shard.batches.shapes) > 3
     assert shard.rows == len({(*ids.tolist(), int(label)) for ids, label in texts()})
+
+
+def test_a_scheduler_can_advance_with_each_epoch():
+    job = job_for(model := small_model(), DataLoader(TensorDataset(*blobs(20)), 8))
+    scheduler = torch.optim.lr_scheduler.StepLR(job.optimizer, 1, gamma=0.5)
+    trained = Trial(replace(job, lr_schedule=scheduler, lr_interval="epoch")).train()
+    for _ in range(job.epochs):
+        for batch in job.train:
+            job.optimizer.zero_grad()
+            positional_loss(model, batch).backward()
+            job.optimizer.step()
+        scheduler.step()
+    assert largest_gap(model.state_dict(), trained) < 1e-6
 
 
 def test_a_trainer_is_probed_on_every_shape_that_it_will_meet():

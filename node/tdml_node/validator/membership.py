@@ -58,7 +58,8 @@ class Membership:
             awaited, why = self._awaited(job, pipeline, matches.get(pipeline.index))
             waited = self._waited(pipeline, bool(awaited)) if why else 0.0
             dismissal = self._dismissal(job, pipeline)
-            limit_seconds = min(max(job.terms.round_timeout, 30), job.terms.hire_timeout / 2)
+            probe_seconds = job.terms.round_timeout * max(1, self._spec.probe_rounds)
+            limit_seconds = min(max(probe_seconds, 30), job.terms.hire_timeout / 2)
             late = [each for each in awaited if each not in self._reports.now.probing]
             if late and min(waited, node.watch.steady_seconds) > limit_seconds:
                 dismissal = late, f"Kept the job waiting: {why}"

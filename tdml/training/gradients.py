@@ -1,0 +1,86 @@
+"""What happens to a stage's gradients between its backward passes and its optimizer."""
+
+from collections.abc import Mapping, Sequence
+
+import torch
+from torch import Tensor
+
+from tdml.core.tensors import TensorSpec, whole
+from tdml.graph.runtime.distributed import laid_out_like
+from tdml.training.work import StageChannel
+
+
+class StageGradients:
+    """`holders` lists, for every trainable tensor of the model, the stages that hold it."""
+
+    def __init__(
+        self,
+        parameters: Mapping[str, Tensor],
+        holders: Mapping[str, Sequence[int]],
+        stage: int,
+        stages: int,
+    ) -> None:
+        self._parameters, self._holders = parameters, holders
+        self._stage, self._stages = stage, stages
+
+    def coalesce(self) -> None:
+        """A sparse gradient lists a row once for each time that it was looked up."""
+        for parameter in self._parameters.values():
+            if parameter.grad is not None and parameter.grad.is_sparse:
+                parameter.grad = parameter.grad.coalesce()
+
+    @torch.no_grad()
+    def sum_tied(self, channel: StageChannel) -> None:
+        """Give every holder of a tied weight the same sum, so that their copies never part."""
+        for name, parameter in self._parameters.items():
+            holders = self._holders[name]
+            if len(holders) > 1:
+                own = {name: whole(gradient_of(parameter))}
+                spec = {name: TensorSpec.of(parameter)}
+                for holder in set(holders) - {self._stage}:
+                    channel.send(holder, own)
+                total = torch.zeros_like(whole(parameter))
+                for holder in holders:
+                    share = own if holder == self._stage else channel.receive(holder, spec)
+                    total += share[name].to(total.device)
+                parameter.grad = laid_out_like(parameter, total)
+
+    @torch.no_grad()
+    def clip(self, max_norm: float, channel: StageChannel) -> None:
+        """Clip by the norm over all stages, summed in one order wherever the model is cut."""
+        owned: list[list[str]] = [[] for _ in range(self._stages)]
+        for name, holders in self._holders.items():
+            if holders:
+                owned[holders[0]].append(name)
+        own = torch.tensor(
+            [_norm(self._parameters[name].grad) for name in owned[self._stage]], dtype=torch.float64
+        )
+        for stage in range(self._stages):
+            if stage != self._stage:
+                channel.send(stage, {"norms": own})
+        norms: dict[str, float] = {}
+        for stage, names in enumerate(owned):
+            spec = {"norms": TensorSpec("float64", (len(names),))}
+            theirs = own if stage == self._stage else channel.receive(stage, spec)["norms"]
+            norms.update(zip(names, theirs.tolist(), strict=True))
+        total = sum(norms[name] * norms[name] for name in sorted(norms)) ** 0.5
+        scale = max_norm / (total + 1e-6)
+        if not scale >= 1:
+            for parameter in self._parameters.values():
+                if parameter.grad is not None:
+                    parameter.grad.mul_(scale)
+
+
+def gradient_of(tensor: Tensor) -> Tensor:
+    return torch.zeros_like(tensor) if tensor.grad is None else _dense(tensor.grad)
+
+
+def _dense(gradient: Tensor) -> Tensor:
+    return gradient.to_dense() if gradient.is_sparse else gradient
+
+
+def _norm(gradient: Tensor | None) -> float:
+    if gradient is None:
+        return 0.0
+    wide = torch.promote_types(gradient.dtype, torch.float32)
+    return float(torch.linalg.vector_norm(whole(_dense(gradient)), dtype=wide))
