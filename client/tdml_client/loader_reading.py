@@ -80,7 +80,7 @@ class LoaderReading:
         return held.structure
 
     def listed(self) -> Listed | None:
-        return self._shards and Listed(self._shards.finish(), tuple(self._epoch_steps))
+        return Listed(self._shards.finish(), tuple(self._epoch_steps)) if self._shards else None
 
     def folds(self) -> tuple[Shard, ...]:
         return self._folds.finish() if self._folds else ()
