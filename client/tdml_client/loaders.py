@@ -40,6 +40,7 @@ class Loader:
         self.label, self._loader, self._epochs = label, loader, epochs
         self._convert = partial(as_tensor, keep_doubles=keep_doubles)
         self._rest, ahead = iter(epochs(loader, 0)), list[Batch]()
+        self._flags: dict[str, bool] = {}
         given = None
         for given in self._rest:
             ahead.append({name: value.clone() for name, value in self._tensors(given).items()})
@@ -49,8 +50,9 @@ class Loader:
         if not ahead or not ahead[0]:
             raise JobError(f"{label} gives no batch of tensors. Check its Dataset and drop_last.")
         self.structure = like or self._structure_of(given, ahead)
-        leaves = leaves_of(self.structure.template).values()
-        self._leaves = [each for each in leaves if isinstance(each, Leaf)]
+        leaves = leaves_of(self.structure.template)
+        self._leaves = [each for each in leaves.values() if isinstance(each, Leaf)]
+        self._omitted = {name for name, each in leaves.items() if isinstance(each, Omitted)}
         self.whole = all(leaf.extent == "batch" for leaf in self._leaves)
         self.first_batches = [self._columns(batch) for batch in ahead]
         self.padding = {
@@ -73,20 +75,30 @@ class Loader:
         return later if number else chain(self.first_batches, later)
 
     def _tensors(self, given: Any) -> Batch:
-        converted = ((name, self._convert(value)) for name, value in leaves_of(given).items())
-        return {name: tensor for name, tensor in converted if tensor is not None}
+        """A bool is a flag for the model's Python code, such as `return_loss`, and stays one."""
+        tensors = {}
+        for name, value in leaves_of(given).items():
+            if not isinstance(value, bool):
+                tensors[name] = self._convert(value)
+            elif self._flags.setdefault(name, value) != value:
+                raise JobError(
+                    f"The flag {name!r} changes from one batch of {self.label} to the next, and a "
+                    "graph would keep one value. Make it a tensor, and use torch.where."
+                )
+        return {name: tensor for name, tensor in tensors.items() if tensor is not None}
 
     def _structure_of(self, given: Any, ahead: Sequence[Batch]) -> Structure:
-        firsts = [{len(value) for value in batch.values() if value.ndim} for batch in ahead]
+        kept = [name for name in ahead[0] if all(name in batch for batch in ahead)]
+        firsts = [{len(batch[name]) for name in kept if batch[name].ndim} for batch in ahead]
         aligned = all(len(each) == 1 for each in firsts)
         # Time-major tensors agree on their first dimension too, and it changes with each batch.
         size = getattr(self._loader, "batch_size", None)
-        seconds = {value.shape[1:2] for value in ahead[0].values() if value.ndim}
+        seconds = {ahead[0][name].shape[1:2] for name in kept if ahead[0][name].ndim}
         time_major = seconds == {(size,)} and any(each != {size} for each in firsts[:-1] or firsts)
 
         def mark(name: str, value: Any) -> Any:
-            if name not in ahead[0]:
-                return None if value is None else Omitted(name)
+            if name not in kept:
+                return value if value is None or name in self._flags else Omitted(name)
             check_portable(f"{name!r}, in a batch of {self.label},", ahead[0][name])
             by_row = aligned and not time_major and ahead[0][name].ndim
             return Leaf(name, "row" if by_row else "batch")
@@ -95,7 +107,7 @@ class Loader:
 
     def _columns(self, tensors: Batch) -> Batch:
         names = [leaf.column for leaf in self._leaves]
-        if tensors.keys() != set(names):
+        if tensors.keys() - self._omitted != set(names):
             raise JobError(
                 f"A batch of {self.label} holds the tensors {list(tensors)}, and the first of "
                 f"train holds {names}. Make every batch hold the same."

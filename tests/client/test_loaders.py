@@ -255,15 +255,16 @@ class TwoTowers(nn.Module):
         super().__init__()
         self.tower = Pooled()
 
-    def forward(self, query, document, title, unused=None):
-        return self.tower(query.ids, query.mask) + self.tower(**document)
+    def forward(self, query, document, title, spans, both, unused=None):
+        return self.tower(query.ids, query.mask) + (self.tower(**document) if both else 0)
 
 
 def test_a_nested_batch_reaches_the_model_in_its_own_containers():
     def collate(items):
         ids, mask, labels = padded([first for first, _ in items])
         other = dict(zip(["ids", "mask"], padded([second for _, second in items]), strict=False))
-        extras = {"title": ["text"] * len(items), "unused": None}
+        extras = {"title": ["text"] * len(items), "unused": None, "both": True}
+        extras["spans"] = [[1] * (len(first[0]) > 1) for first, _ in items]  # ragged in some
         return {"query": Query(ids, mask), "document": other, "labels": labels} | extras
 
     def loss_of(model, batch):
