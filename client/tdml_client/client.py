@@ -1,10 +1,11 @@
 """The way in to a network."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import TYPE_CHECKING, Any, Self, cast
 
 from tdml.core import JobError, TdmlError
+from tdml_client.round_choice import check_choice
 from tdml_client.run import Run
 from tdml_client.session import Account, Session
 
@@ -35,20 +36,51 @@ class Client:
         self.close()
 
     def submit(self, job: "Job") -> Run:
-        """Check and upload the job, then post it and pay. It runs on if this process ends."""
+        """Check and upload the job, then post it and pay. It runs on if this process ends.
+
+        Several threads may submit at once. They take turns to export their models.
+        """
         from tdml_client.job import mode_name
         from tdml_client.preparation import prepare
+        from tdml_client.pretrained import originals_of
         from tdml_client.submission import submit
 
-        return Run(self._session, submit(self._session, job, mode_name(job), prepare))
+        posted = submit(self._session, job, mode_name(job), prepare)
+        return Run(
+            *(self._session, posted.id, posted.metrics, job.keep),
+            vaults=posted.vaults,
+            originals=originals_of(job),
+        )
 
-    def attach(self, job_id: int) -> Run:
-        """A job that was submitted before, from this machine or another."""
+    def attach(
+        self,
+        job_id: int,
+        *,
+        metrics: Mapping[str, Callable[..., Any]] | None = None,
+        keep: str | None = None,
+    ) -> Run:
+        """A job that was submitted before, from this machine or another.
+
+        A job's `metrics` never travel, so give them again, or give others. `keep` is the job's
+        own unless it is given.
+        """
         self._session.watch.catch_up()
         if job_id not in (jobs := self._session.watch.ledger.jobs):
             known = f"Its jobs run from 1 to {len(jobs)}." if jobs else "It has none yet."
             raise TdmlError(f"There is no job {job_id!r} on this network. {known}")
-        return Run(self._session, job_id)
+        scorer = None
+        if metrics is not None:
+            from tdml_client.metrics import Metrics
+
+            if (owner := jobs[job_id].client) != self.address:
+                raise TdmlError(
+                    f"Metrics need the model and the rows of job {job_id}, which only its owner "
+                    f"can read. That is {owner}, and this account is {self.address}."
+                )
+            scorer = Metrics(metrics)
+        if keep is not None:
+            check_choice("keep", keep)
+        return Run(self._session, job_id, scorer, keep)
 
     def predict(self, model: "nn.Module", data: "Data", **settings: Any) -> "Tensor":
         """The model's output for each row, in order, computed on the network.
@@ -83,7 +115,7 @@ class Client:
         from tdml_client.map_jobs import map_job, prepare_map
         from tdml_client.submission import submit
 
-        number = submit(self._session, map_job(*given), mode, partial(prepare_map, mode))
+        number = submit(self._session, map_job(*given), mode, partial(prepare_map, mode)).id
         run = Run(self._session, number)
         try:
             return run.results()

@@ -1,68 +1,128 @@
 """What a client fetches from its job's validator."""
 
-import contextlib
 import logging
 import shutil
 import tempfile
 import weakref
-from collections.abc import Callable, Iterator
-from functools import partial
+from collections.abc import Callable, Collection, Iterator
+from functools import cached_property, partial
 from pathlib import Path
 from typing import TypeVar
 
 from torch import Tensor
 
-from tdml.core import Digest, FormatError, MissingBlobError, TdmlError
-from tdml.core.files import write_atomically
+from tdml.core import Blobs, Digest, FormatError, MissingBlobError, TdmlError
 from tdml.core.retry import retry
-from tdml.core.tensors import pack
 from tdml.judging.context import Deliveries, RoundContext
 from tdml.judging.report import Report
 from tdml.judging.review import committed_deliveries
-from tdml.protocol.settlement import discredited, good_model
-from tdml.protocol.state import JobState
-from tdml.receipts.evidence import Piece, walk_evidence
-from tdml.receipts.receipt import Documents, build_receipt, wanted_documents
+from tdml.protocol.state import AttemptState, JobState
+from tdml.receipts.attachment import Attachment
 from tdml.rpc.errors import PASSING_ERRORS, RefusedError
-from tdml.services.job_vaults import FOLDS, MODELS, REPORTS, SPEC, shard_name, work_name
+from tdml.services.job_vaults import FOLDS, MODELS, JobVaults
 from tdml.services.remote_job import RemoteJob
 from tdml.storage.folder import FolderStore
-from tdml.training.parts import read_parts
+from tdml.training.parts import Snapshot
+from tdml.training.recipe import Recipe
 from tdml.training.spec import MAX_SPEC_BYTES, JobSpec
-from tdml_client.evidence import EVIDENCE_FOLDER, MODEL_FILE, RECEIPT_FILE, PlainBlobs
 from tdml_client.gaps import Gaps, gaps_in
 from tdml_client.session import Session
 
 T = TypeVar("T")
 
-_RETRY_SECONDS = 60
+RETRY_SECONDS = 60.0
 
 _log = logging.getLogger("tdml")
 
 
+def temporary_store() -> FolderStore:
+    """Its folder goes when it does."""
+    store = FolderStore(Path(tempfile.mkdtemp(prefix="tdml-blobs-")), synced=False)
+    weakref.finalize(store, shutil.rmtree, store.path, ignore_errors=True)
+    return store
+
+
+def drop_trained_parts(spec: JobSpec, snapshot: Snapshot, vaults: JobVaults) -> None:
+    """Free the disk of all of a model that the next round's does not share."""
+    frozen = {d for part, d in zip(spec.parts, snapshot.parts, strict=True) if not part.mutable}
+    for digest in set(snapshot.digests) - frozen:
+        vaults[MODELS].delete(digest)
+
+
+def state_dict_of(spec: JobSpec, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+    held = (each for each in spec.program.tensors if each.name in tensors)
+    return {key: tensors[each.name] for each in held for key in each.keys}
+
+
 class Downloads:
-    def __init__(self, session: Session, job: JobState) -> None:
-        folder = Path(tempfile.mkdtemp(prefix="tdml-download-"))
-        weakref.finalize(self, shutil.rmtree, folder, ignore_errors=True)
-        store = FolderStore(folder, synced=False)
-        self._remote = RemoteJob(
-            job, session.contracts.domain, session.identity, session.directory, store
-        )
-        self._job, self._domain = job.id, session.contracts.domain
+    """A blob is downloaded once, and not at all if it is in the `vaults` of the job's upload."""
+
+    def __init__(self, session: Session, job: JobState, vaults: JobVaults | None = None) -> None:
+        self.job_id, self.domain = job.id, session.contracts.domain
+        self.readable = job.client == session.address
+        self._store = vaults.store if vaults else temporary_store()
+        self._remote = RemoteJob(job, self.domain, session.identity, session.directory, self._store)
+        if vaults:
+            self._remote.vaults = vaults
 
     @property
     def spec(self) -> JobSpec:
         return self._with_retries(lambda: self._remote.spec)
 
-    def report_if_at_hand(self, digest: Digest) -> Report | None:
-        """Progress does not wait for a validator that is down: the chain has the verdicts."""
+    @cached_property
+    def attachment(self) -> Attachment:
+        if (digest := self.spec.attachment) is None:
+            return Attachment()
         try:
-            return self._remote.report(digest)
-        except TdmlError:
-            return None
+            if (data := self.blob(FOLDS, digest)) is None:
+                raise FormatError("The validator withholds it.")
+            return Attachment.read(data, self.spec)
+        except FormatError as error:  # the weights are worth having without it
+            _log.warning(
+                "Job %d: going on without its keep setting, config and tokenizer, as its "
+                "attachment cannot be used. %s",
+                *(self.job_id, error),
+            )
+            return Attachment()
 
-    def state_dict(self, model: Digest) -> dict[str, Tensor]:
-        return self._tensors(model)[0]
+    def recipe_if_at_hand(self) -> Recipe | None:
+        return self._if_at_hand(lambda: self._remote.spec.recipe)
+
+    def report_if_at_hand(self, digest: Digest) -> Report | None:
+        return self._if_at_hand(lambda: self._remote.report(digest))
+
+    def steps_if_at_hand(self, attempt: AttemptState) -> int | None:
+        return self._if_at_hand(lambda: self._remote.steps_done(attempt))
+
+    def tensors(
+        self, model: Digest, keys: Collection[str] | None = None, seconds: float = RETRY_SECONDS
+    ) -> dict[str, Tensor]:
+        """By name, all of them, or those that are stored with the given keys of the state dict."""
+        remote = self._remote
+
+        def fetch() -> dict[str, Tensor]:
+            parts = {
+                number: part
+                for number, part in enumerate(remote.spec.parts)
+                if keys is None or any(key in keys for each in part.tensors for key in each.keys)
+            }
+            snapshot = remote.fetch_model(model, lambda whole: [whole.parts[n] for n in parts])
+            read = (
+                part.read(snapshot.parts[n], remote.vaults[MODELS]) for n, part in parts.items()
+            )
+            return {name: tensor for each in read for name, tensor in each.items()}
+
+        return self._with_retries(fetch, seconds)
+
+    def drop_model(self, model: Digest) -> None:
+        """One that `tensors` has read."""
+        vaults = self._remote.vaults
+        drop_trained_parts(self.spec, Snapshot.read(model, vaults[MODELS]), vaults)
+
+    def validation_rows(self, seconds: float = RETRY_SECONDS) -> Blobs:
+        digests = [digest for fold in self.spec.folds for digest in fold.digests]
+        self._with_retries(partial(self._remote.fetch, FOLDS, digests), seconds)
+        return self._remote.vaults[FOLDS]
 
     def gaps(self, job: JobState, last_round: int) -> Gaps:
         return gaps_in(job, self.spec, last_round)
@@ -77,91 +137,37 @@ class Downloads:
                 context = remote.context(attempt)
                 yield context, committed_deliveries(context, report)
 
-    def write(self, job: JobState, folder: Path, *, evidence: bool) -> None:
-        """Write the last good model and its receipt first, so that lost evidence costs neither."""
-        if fallen := discredited(job):
-            _log.warning(
-                "Job %d: the aggregate of round %d fell on appeal. Fetching the model before it.",
-                *(job.id, fallen.round),
-            )
-        state_dict, constants = self._tensors(good_model(job))
-        write_atomically(folder / MODEL_FILE, pack(state_dict), mode=0o644)
-        del state_dict
-        spec, documents = self._remote.spec, self._documents(job)
-        receipt = build_receipt(
-            self._domain, job, spec, documents, b"".join(pack(constants)), evidence=evidence
-        )
-        write_atomically(folder / RECEIPT_FILE, receipt.to_bytes(), mode=0o644)
-        if evidence:
-            self._write_evidence(job, documents, PlainBlobs(folder / EVIDENCE_FOLDER))
-
-    def _tensors(self, model: Digest) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
-        """The state dict, and by name the tensors that it does not list."""
-        remote = self._remote
-        snapshot = self._with_retries(lambda: remote.fetch_model(model))
-        tensors = read_parts(remote.spec.parts, snapshot, remote.vaults[MODELS])
-        every = remote.spec.program.tensors
-        return (
-            {key: tensors[each.name] for each in every for key in each.keys},
-            {each.name: tensors[each.name] for each in every if not each.keys},
-        )
-
-    def _documents(self, job: JobState) -> Documents:
-        spec, model, *reports = wanted_documents(job)
-        documents, vaults = {}, {spec: SPEC, model: MODELS} | dict.fromkeys(reports, REPORTS)
-        for digest, vault in vaults.items():
-            if (data := self._blob(vault, digest)) is None:
-                _log.warning("Job %d: the validator withholds the report %s.", job.id, digest)
-            else:
-                documents[digest] = data.decode(errors="replace")
-        return documents
-
-    def _write_evidence(self, job: JobState, documents: Documents, kept: PlainBlobs) -> None:
-        withheld = []
-
-        def copy(piece: Piece) -> bytearray | None:
-            with contextlib.suppress(MissingBlobError):
-                return kept.get(piece.digest)
-            vault = _vault_of(piece)
-            if (data := self._blob(vault, piece.digest)) is None:
-                withheld.append(piece.label)
-            else:
-                kept.put(data)
-                self._remote.vaults[vault].delete(piece.digest)  # or it would be on the disk twice
-            return data
-
-        walk_evidence(job, self._remote.spec, documents, copy)
-        if withheld:
-            raise TdmlError(
-                f"The model and its receipt are written, but the validator withholds "
-                f"{len(withheld)} blob(s) of evidence. {withheld[0]} is the first. "
-                "Appeal that round's aggregate while the window is open."
-            )
-
-    def _blob(self, vault: str, digest: Digest) -> bytearray | None:
+    def blob(self, vault: str, digest: Digest, *, keep: bool = True) -> bytearray | None:
         """None if the validator answers, and does not give it."""
         remote = self._remote
 
         def fetch() -> bytearray | None:
             try:
+                held = digest in remote.vaults[vault]
                 remote.fetch(vault, [digest], max(MAX_SPEC_BYTES, remote.blob_limit_bytes))
-                return remote.vaults[vault].get(digest)
+                data = remote.vaults[vault].get(digest)
             except (RefusedError, MissingBlobError, FormatError):
                 return None
+            if not (keep or held):
+                remote.vaults[vault].delete(digest)
+            return data
 
         return self._with_retries(fetch)
 
-    def _with_retries(self, fetch: Callable[[], T]) -> T:
+    def _if_at_hand(self, fetch: Callable[[], T]) -> T | None:
+        """Progress does not wait for a validator that is down: the chain has the verdicts."""
         try:
-            return retry(fetch, on=PASSING_ERRORS, seconds=_RETRY_SECONDS)
+            return fetch() if self.readable else None
+        except TdmlError:
+            return None
+
+    def _with_retries(self, fetch: Callable[[], T], seconds: float = RETRY_SECONDS) -> T:
+        # A blob that is found damaged on this disk is deleted, and the next try downloads it.
+        mending = partial(retry, fetch, on=MissingBlobError, attempts=2)
+        try:
+            return retry(mending, on=PASSING_ERRORS, seconds=seconds)
         except PASSING_ERRORS as error:
             raise TdmlError(
-                f"The validator that holds job {self._job} cannot be reached. "
-                f"Run `tdml fetch {self._job}` when it is back. {error}"
+                f"The validator that holds job {self.job_id} cannot be reached. "
+                f"Run `tdml fetch {self.job_id}` when it is back. {error}"
             ) from None
-
-
-def _vault_of(piece: Piece) -> str:
-    if piece.attempt:
-        return work_name(piece.attempt)
-    return {"model": MODELS, "fold": FOLDS, "shard": shard_name(piece.pipeline)}[piece.kind]

@@ -1,4 +1,4 @@
-"""A fetched folder's layout, and its evidence as plain files that are named by their digests."""
+"""A fetched folder's evidence, as plain files that are named by their digests."""
 
 import tempfile
 from collections.abc import Iterable, Iterator
@@ -8,8 +8,7 @@ from pathlib import Path
 from tdml.core import Bytes, Digest, MissingBlobError, digest_of
 from tdml.core.blobs import Blobs, JoinedBlobs
 from tdml.core.files import write_atomically
-
-MODEL_FILE, RECEIPT_FILE, EVIDENCE_FOLDER = "model.safetensors", "receipt.json", "evidence"
+from tdml.receipts.layout import EVIDENCE_FOLDER
 
 
 class PlainBlobs:

@@ -3,7 +3,8 @@
 import importlib
 from typing import TYPE_CHECKING
 
-from tdml_node.localnet.network import Network
+from tdml.core import TdmlError
+from tdml_node.localnet.network import NOT_RUNNING, Network
 
 if TYPE_CHECKING:
     from tdml_client.client import Client
@@ -17,6 +18,8 @@ class LocalNetwork(Network):
         from tdml.chain.dev import dev_wallet  # these can wait until the network is on its way
         from tdml_client.client import Client
 
+        if not self._running:
+            raise TdmlError(NOT_RUNNING)
         return self._cleanup.enter_context(Client(self.rpc_url, self.contract, dev_wallet(1)))
 
     def _meanwhile(self) -> None:

@@ -1,8 +1,11 @@
 """What a client learns of a job: each round as it closes, and the result."""
 
-from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
+import os
+from dataclasses import InitVar, dataclass, field
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
+from tdml.core import TdmlError
 from tdml.core.text import printable
 from tdml.protocol.reasons import explain
 from tdml.protocol.state import AttemptState
@@ -12,6 +15,8 @@ if TYPE_CHECKING:
     from torch import Tensor
 
     from tdml.judging.report import Report
+    from tdml.training.recipe import Recipe
+    from tdml_client.trained_model import TrainedModel
 
 
 @dataclass(frozen=True)
@@ -43,6 +48,12 @@ class Round:
     """The model's, after the round."""
     seats: tuple[SeatResult, ...]
     """With those that the round lost in its earlier attempts."""
+    train_loss: float | None = None
+    """The mean over the round's steps, in the pipelines that were aggregated."""
+    metrics: dict[str, float] = field(default_factory=dict, hash=False)
+    """The job's own, over the whole validation set. One that failed is NaN."""
+    step: int | None = None
+    """The optimizer steps that are behind the model, after the round."""
 
     @property
     def verdicts(self) -> dict[str, str]:
@@ -64,6 +75,34 @@ class Result:
     refund: int
     unread_rows: int = 0
     """Rows that were due and were not trained on, since their pipeline was lost or cheated."""
+    round: int = 0
+    """The one that the model is from, as the job's `keep` chose it. 0 is the starting model."""
+    _model: "InitVar[TrainedModel | None]" = None
+
+    def __post_init__(self, _model: "TrainedModel | None") -> None:
+        vars(self)["_model"] = _model
+        if _model and not self.state_dict:
+            del vars(self)["state_dict"]  # `__getattr__` then reads it when it is first used
+
+    def save_pretrained(self, folder: str | os.PathLike[str]) -> Path:
+        """Write what `from_pretrained` loads, which for a peft model is the adapter alone.
+
+        Any other model gets its state dict, as `model.safetensors`. Yours is left as it is.
+        """
+        if (model := vars(self)["_model"]) is None:
+            raise TdmlError("Only a result that `Run.wait` returned can be saved.")
+        model.save(Path(folder), vars(self).get("state_dict"))
+        return Path(folder)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"state_dict": self.state_dict}
+
+    if not TYPE_CHECKING:  # or a type checker would let any name pass
+
+        def __getattr__(self, name):
+            if name != "state_dict":
+                raise AttributeError(f"'Result' object has no attribute {name!r}")
+            return vars(self).setdefault(name, self._model.state_dict())
 
 
 @dataclass(frozen=True)
@@ -74,7 +113,12 @@ class Evaluation:
     rows: int
 
 
-def describe_round(attempt: AttemptState, report: "Report | None", before: Round | None) -> Round:
+def describe_round(
+    attempt: AttemptState,
+    report: "Report | None",
+    before: Round | None,
+    recipe: "Recipe | None" = None,
+) -> Round:
     """`before` is the attempt that came just before. Without the report there are no scores."""
     if (outcome := attempt.outcome) is None:
         raise ValueError("The attempt has not been closed.")
@@ -101,4 +145,12 @@ def describe_round(attempt: AttemptState, report: "Report | None", before: Round
         )
     accuracy = report.score.accuracy if report and report.score else None
     number = attempt.round, attempt.attempt
-    return Round(*number, outcome.advanced, outcome.loss, accuracy, outcome.model, tuple(seats))
+    step = None
+    if recipe:
+        steps = recipe.steps_in(attempt.round)
+        step = recipe.first_step + (steps.stop if outcome.advanced else steps.start)
+    return Round(
+        *(*number, outcome.advanced, outcome.loss, accuracy, outcome.model, tuple(seats)),
+        train_loss=report.train_loss if report else None,
+        step=step,
+    )

@@ -1,88 +1,76 @@
 """A submitted job: following it, ending it, disputing it, and collecting its model."""
 
-import contextlib
 import logging
-import math
 import os
-import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
-from tdml.chain.connection import TransactionReceipt, UnreachableError
 from tdml.chain.refusals import ContractError
-from tdml.chain.watch import GRACE_SECONDS
 from tdml.core import JobError, TdmlError
 from tdml.core.text import printable
 from tdml.core.units import format_wei
-from tdml.protocol.settlement import discredited, good_model, taints
+from tdml.protocol.settlement import discredited, taints
 from tdml.protocol.state import EndReason, JobState, JobStatus
 from tdml.wallet import parse_address
-from tdml_client.results import Evaluation, Result, Round, describe_round
+from tdml_client.progress import ProgressBar
+from tdml_client.results import Evaluation, Result, Round
 from tdml_client.session import Session
+from tdml_client.trackers import ReportTo, open_trackers
+from tdml_client.waiting import Waiter
 
 if TYPE_CHECKING:
     from torch import Tensor
 
+    from tdml.services.job_vaults import JobVaults
     from tdml_client.downloads import Downloads
-
-_OUTAGE_SECONDS = 300
-_TICK_SECONDS = 0.5
+    from tdml_client.history import History
+    from tdml_client.metrics import Metrics
 
 _log = logging.getLogger("tdml")
 
 
 class Run:
-    def __init__(self, session: Session, job_id: int) -> None:
+    def __init__(
+        self,
+        session: Session,
+        job_id: int,
+        metrics: "Metrics | None" = None,
+        keep: str | None = None,
+        *,
+        vaults: "JobVaults | None" = None,
+        originals: Sequence[Any] = (),
+    ) -> None:
+        """Only a job's submitter has `vaults`, and the `originals` of its model and tokenizer."""
         self.id = job_id
-        self._session = session
-        self._rounds: list[Round] = []
-        self._told: set[object] = set()
+        self._session, self._waiter = session, Waiter(session, job_id)
+        self._metrics, self._keep = metrics, keep
+        self._vaults, self._originals = vaults, originals
 
     def __repr__(self) -> str:
         return f"Run(id={self.id}, status={self._job.status.value!r})"
 
-    def follow(self, *, retries: bool = False) -> Iterator[Round]:
-        """Each round as it closes, from the first. With `retries`, failed attempts too."""
-        position = 0
-        while True:
-            self._until(lambda job: len(job.history) > position or not job.running)  # noqa: B023
-            running = self._job.running
-            for each in self._closed()[position:]:
-                position += 1
-                if each.advanced or retries:
-                    yield each
-            if not running:
-                return
+    def follow(
+        self, *, retries: bool = False, report_to: ReportTo = None, progress: bool = True
+    ) -> Iterator[Round]:
+        """Each round as it closes, from the first. With `retries`, failed attempts too.
 
-    def wait(self, timeout: float | None = None) -> Result:
+        `report_to` logs each to "tensorboard", "mlflow", "wandb" or a `SummaryWriter`, or to a
+        list of those. `progress=False` hides the bar that a terminal or a notebook gets.
+        """
+        stack = ExitStack()
+        return self._follow(retries, progress, open_trackers(report_to, self.id, stack), stack)
+
+    def wait(self, timeout: float | None = None, *, progress: bool = True) -> Result:
         """Wait until the job is settled, collect the refund, and return the model.
 
-        A job that ended early gives its last good model. If it never had one and was not
-        cancelled, this raises `JobError`. After `timeout` seconds it raises `TimeoutError`.
+        That is the one that the job's `keep` chooses among its good rounds. If it ended with none
+        and was not cancelled, this raises `JobError`. After `timeout` seconds it raises
+        `TimeoutError`.
         """
-        job = self._settled(timeout)
-        status = job.end_reason.value if job.end_reason else ""
-        if job.end_reason not in (EndReason.COMPLETED, EndReason.CANCELLED):
-            text = self._early_end(job)
-            if not job.rounds_done:
-                raise JobError(text)
-            _log.warning("%s", text)
-        model, last_round = good_model(job), job.rounds_done
-        if fallen := discredited(job):  # the appeal may have come after the job completed
-            status, last_round = EndReason.OVERTURNED.value, fallen.round - 1
-            _log.warning(
-                "Job %d: the aggregate of round %d fell on appeal. This is the model before it.",
-                *(self.id, fallen.round),
-            )
-        state_dict = self._downloads.state_dict(model)  # this waits for the validator
-        rounds = tuple(r for r in self._closed() if r.advanced and r.number <= last_round)
-        money = job.budget, dict(job.payouts), dict(job.slashed), job.refund
-        gaps = self._downloads.gaps(job, last_round)
-        for text in gaps:
-            _log.warning("Job %d: %s", self.id, text)
-        return Result(state_dict, model, status, rounds, *money, gaps.unread_rows)
+        return self._result(timeout, progress, with_model=True)
 
     def results(self) -> "Tensor | Evaluation":
         """For a map job, wait and return what `predict`, `transform` or `evaluate` would have."""
@@ -105,12 +93,12 @@ class Run:
         self._session.watch.catch_up()
         try:
             if self._job.running:
-                self._send(self._session.contracts.cancel)
+                self._waiter.send(self._session.contracts.cancel)
         except ContractError:
             self._session.watch.catch_up()
             if self._job.running or self._job.client != self._session.address:
                 raise
-        self._collect_refund()
+        self._waiter.collect_refund()
 
     def appeal(self, round: int, seat: str | None = None) -> str:
         """Dispute a seat's `accepted` verdict, or else the round's aggregate, before the panel.
@@ -123,42 +111,129 @@ class Run:
         if not closed:
             raise TdmlError(f"Round {round} of job {self.id} has not closed.")
         disputed = (round, closed[-1].attempt, parse_address(seat) if seat else None)
-        self._send(lambda job: self._session.contracts.appeal(job, *disputed))
+        self._waiter.send(lambda job: self._session.contracts.appeal(job, *disputed))
 
         def ruling(job: JobState) -> str:
             found = [a.ruling for a in job.appeals if (a.round, a.attempt, a.subject) == disputed]
             return found[0].value if found and found[0] else ""
 
-        return ruling(self._until(ruling))
+        return ruling(self._waiter.until(ruling))
 
-    def fetch(self, folder: str | os.PathLike[str], *, evidence: bool = False) -> Path:
-        """Write the latest model to `model.safetensors` in `folder`, with its receipt.
+    def fetch(
+        self,
+        folder: str | os.PathLike[str],
+        *,
+        evidence: bool = False,
+        round: int | str | None = None,
+    ) -> Path:
+        """Write a model to `model.safetensors` in `folder`, with its receipt.
 
-        With `evidence`, also what is needed to check every round again without the validator.
-        That includes the rows, so the folder is then as private as the data.
+        `round` is a number, "last", "best", "max:NAME" or "min:NAME", and by default the job's
+        `keep`. With `evidence`, it also writes what is needed to check the rounds again without
+        the validator. That includes the rows, so the folder is then as private as the data.
         """
-        self._session.watch.catch_up()
-        self._downloads.write(self._job, Path(folder), evidence=evidence)
+        self._fetch(Path(folder), evidence, round)
         return Path(folder)
 
     @property
     def _job(self) -> JobState:
-        if (job := self._session.watch.ledger.jobs.get(self.id)) is None:
-            raise TdmlError(
-                f"The chain has reorganised, and job {self.id} is not on it for now. "
-                "Attach to it again once its transaction is mined."
-            )
-        return job
+        return self._waiter.job
 
     @cached_property
     def _downloads(self) -> "Downloads":
         from tdml_client.downloads import Downloads  # this brings in PyTorch
 
-        return Downloads(self._session, self._job)
+        return Downloads(self._session, self._job, self._vaults)
 
-    def _settled(self, timeout: float | None = None) -> JobState:
-        job = self._until(lambda job: job.status is JobStatus.SETTLED, timeout)
-        self._collect_refund()
+    @cached_property
+    def _history(self) -> "History":
+        from tdml_client.history import History
+
+        return History(self._downloads, self._metrics, self._keep)
+
+    def _bar(self, wanted: bool) -> ProgressBar:
+        return ProgressBar(self._downloads, self._session.watch.now, wanted)
+
+    def _follow(
+        self, retries: bool, progress: bool, report: Callable[[Round], None], stack: ExitStack
+    ) -> Iterator[Round]:
+        position = 0
+        with stack, self._bar(progress) as bar:
+            while True:
+                job = self._waiter.until(
+                    lambda job: len(job.history) > position or not job.running,  # noqa: B023
+                    tick=bar.show,
+                )
+                for closed in self._history.closed(job)[position:]:
+                    position += 1
+                    if closed.advanced:
+                        bar.show(self._job)
+                        report(closed := self._history.with_metrics(closed))
+                    if closed.advanced or retries:
+                        bar.hide()  # so that the caller's own lines stay clear of it
+                        yield closed
+                if not job.running:
+                    return
+
+    def _result(self, timeout: float | None, progress: bool, *, with_model: bool) -> Result:
+        """Without `with_model`, no weights are read until they are used."""
+        from tdml.receipts.receipt import good_rounds, model_of
+        from tdml_client.trained_model import TrainedModel
+
+        with self._bar(progress) as bar:
+
+            def tick(job: JobState) -> None:
+                bar.show(job)
+                self._history.score_ahead(job)
+
+            job = self._settled(timeout, tick)
+            bar.show(job)
+            status = self._status(job)
+            number = self._history.choose(job, None)  # like the model, it waits for the validator
+            model = TrainedModel(self._downloads, model_of(job, number), self._originals)
+            state_dict = {}
+            if with_model and model.defers_frozen_weights:
+                model.read_adapter()
+                self._session.deferred.add(model)
+            elif with_model:
+                state_dict = model.state_dict()
+            gaps = self._downloads.gaps(job, number)
+            rounds = tuple(self._history.good(job, good_rounds(job)))
+        for text in gaps:
+            _log.warning("Job %d: %s", self.id, text)
+        money = job.budget, dict(job.payouts), dict(job.slashed), job.refund
+        return Result(
+            state_dict, model.digest, status, rounds, *money, gaps.unread_rows, number, model
+        )
+
+    def _status(self, job: JobState) -> str:
+        if job.end_reason not in (EndReason.COMPLETED, EndReason.CANCELLED):
+            text = self._early_end(job)
+            if not job.rounds_done:
+                raise JobError(text)
+            _log.warning("%s", text)
+        if fallen := discredited(job):  # the appeal may have come after the job completed
+            _log.warning(
+                "Job %d: the aggregate of round %d fell on appeal. This model is from before it.",
+                *(self.id, fallen.round),
+            )
+            return EndReason.OVERTURNED.value
+        return job.end_reason.value if job.end_reason else ""
+
+    def _fetch(self, folder: Path, evidence: bool, round: int | str | None) -> int:
+        """Returns the round that it wrote."""
+        from tdml_client.fetching import write_folder
+
+        self._session.watch.catch_up()
+        number = self._history.choose(job := self._job, round)
+        write_folder(self._downloads, job, folder, number, evidence=evidence)
+        return number
+
+    def _settled(
+        self, timeout: float | None = None, tick: Callable[[JobState], object] = id
+    ) -> JobState:
+        job = self._waiter.until(lambda job: job.status is JobStatus.SETTLED, timeout, tick)
+        self._waiter.collect_refund()
         return job
 
     def _early_end(self, job: JobState) -> str:
@@ -167,69 +242,3 @@ class Run:
             f"({job.end_reason}), and {format_wei(job.refund)} was refunded. "
             f"{printable(job.end_note)}"
         ).strip()
-
-    def _closed(self) -> list[Round]:
-        at_hand = self._job.client == self._session.address
-        for attempt in self._job.history[len(self._rounds) :]:
-            if attempt.outcome:
-                digest = attempt.outcome.report
-                report = self._downloads.report_if_at_hand(digest) if at_hand else None
-                at_hand = report is not None  # or a validator that is down costs a wait a round
-                self._rounds.append(
-                    describe_round(attempt, report, self._rounds[-1] if self._rounds else None)
-                )
-        return self._rounds
-
-    def _until(
-        self, reached: Callable[[JobState], object], timeout: float | None = None
-    ) -> JobState:
-        """Wait, say why the job waits, and move it on if its validator lets a deadline pass."""
-        watch = self._session.watch
-        give_up = time.monotonic() + (math.inf if timeout is None else timeout)
-        while not watch.wait(
-            lambda: reached(self._job), min(_TICK_SECONDS, give_up - time.monotonic())
-        ):
-            self._tell()
-            if time.monotonic() >= give_up:
-                raise TimeoutError(f"Job {self.id} is still {self._job.status} after {timeout} s.")
-            if watch.outage_seconds > _OUTAGE_SECONDS:
-                raise TdmlError(
-                    f"The chain has been out of reach for {_OUTAGE_SECONDS} s. "
-                    f"Attach to job {self.id} again when it is back."
-                )
-            if not watch.outage_seconds:
-                with contextlib.suppress(ContractError, UnreachableError):  # the next tick tells
-                    self._move_on(self._job, watch.now() - 2)
-        self._tell()
-        return self._job
-
-    def _move_on(self, job: JobState, past: float) -> None:
-        contracts = self._session.contracts
-        if late := [appeal.id for appeal in job.open_appeals if past > appeal.deadline]:
-            self._send(lambda number: contracts.resolve(number, late[0]))
-        elif past > job.deadline and job.running:
-            # After an outage the validator grants one grace, and must then have time to act.
-            if self._session.watch.passed(job.deadline, 2 * GRACE_SECONDS):
-                self._send(contracts.wind_up)
-        elif past > job.deadline and job.status is JobStatus.ENDED and not job.open_appeals:
-            self._send(contracts.settle)
-
-    def _tell(self) -> None:
-        job = self._job
-        news = [(each, f"waits: {each.text}") for each in job.announcements]
-        news += [(each, f"dismissed {each.address}: {each.reason}") for each in job.dismissals]  # type: ignore[misc]
-        for item, text in news:
-            if item not in self._told:
-                self._told.add(item)
-                _log.warning("Job %d %s", self.id, printable(text))
-
-    def _collect_refund(self) -> None:
-        session = self._session
-        if self._job.client == session.address and session.watch.ledger.balances.get(
-            session.address
-        ):
-            with contextlib.suppress(ContractError):  # another run of this account has just done it
-                self._send(lambda _: session.contracts.withdraw())
-
-    def _send(self, call: Callable[[int], TransactionReceipt]) -> None:
-        self._session.watch.catch_up(call(self.id).block)

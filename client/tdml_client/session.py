@@ -2,8 +2,9 @@
 
 import os
 import re
+import weakref
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from tdml.chain.connection import Connection
 from tdml.chain.contracts import Contracts
@@ -14,6 +15,9 @@ from tdml.core import TdmlError
 from tdml.crypto.keys import Identity, load_keystore
 from tdml.services.directory import Directory
 from tdml.wallet import Wallet
+
+if TYPE_CHECKING:
+    from tdml_client.trained_model import TrainedModel
 
 Account = Any
 """A private key as hex or bytes, an `eth_account` account, or the path of a keystore."""
@@ -28,10 +32,16 @@ class Session:
         self.contracts = Contracts(self.connection, contract, Sender(self.connection, self.wallet))
         self.watch = Watch(self.connection, self.contracts).start()
         self.directory = Directory(self.wallet, lambda: self.watch.ledger.nodes)
+        self.deferred: weakref.WeakSet[TrainedModel] = weakref.WeakSet()
+        """The models of results whose frozen weights may yet be wanted."""
 
     def close(self) -> None:
-        self.watch.stop()
-        self.directory.close()
+        try:
+            while self.deferred:
+                self.deferred.pop().complete_unless_saved()
+        finally:
+            self.watch.stop()
+            self.directory.close()
 
 
 def _wallet(account: Account, password: str | None, connection: Connection) -> Wallet:

@@ -15,9 +15,11 @@ from tdml.chain.ledger import Ledger
 from tdml.core import FormatError, MissingBlobError, TdmlError
 from tdml.proof.executor import InlineExecutor
 from tdml.protocol.state import JobState
+from tdml.receipts.layout import MODEL_FILE, RECEIPT_FILE
 from tdml.receipts.receipt import Receipt
 from tdml.receipts.verification import Folder, Verification, check_folder
-from tdml_client.evidence import MODEL_FILE, RECEIPT_FILE, open_evidence, read_whole
+from tdml_client.evidence import open_evidence, read_whole
+from tdml_client.torch_lock import TORCH_LOCK
 
 __all__ = ["Verification", "verify"]
 
@@ -60,15 +62,20 @@ def verify(
             f"The chain had no job {receipt.job} at block {receipt.as_of.block}."
         )
     try:
-        held = Folder(receipt, read_whole(folder / MODEL_FILE), partial(open_evidence, folder))
+        model = read_whole(folder / MODEL_FILE)
     except MissingBlobError as error:
         return Verification.failed(str(error))
-    with _torch_settings_kept():
+    held = Folder(receipt, model, partial(open_evidence, folder), partial(_read_if_there, folder))
+    with TORCH_LOCK, _torch_settings_kept():
         found = check_folder(held, then, now, InlineExecutor(device), replay=replay)
     if contract:
         return found
     caution = f"The contract {named.contract} is the receipt's own choice. Check that it is yours."
     return structs.replace(found, notes=(*found.notes, caution))
+
+
+def _read_if_there(folder: Path, name: str) -> bytearray | None:
+    return read_whole(folder / name) if (folder / name).is_file() else None
 
 
 def _read_job(contracts: Contracts, receipt: Receipt) -> tuple[JobState | None, JobState | None]:

@@ -28,8 +28,10 @@ Visit = Callable[[Piece], Bytes | None]
 """Returns the blob, or None if it cannot be had. What that blob lists is then passed over."""
 
 
-def walk_evidence(job: JobState, spec: JobSpec, documents: Documents, visit: Visit) -> None:
-    """Visit each blob of the evidence once."""
+def walk_evidence(
+    job: JobState, spec: JobSpec, documents: Documents, visit: Visit, round: int | None = None
+) -> None:
+    """Visit each blob of the evidence once, up to `round` if that is given."""
     client, validator, seen = job.client, job.terms.validator, set[Digest]()
 
     def visit_once(piece: Piece) -> Bytes | None:
@@ -47,7 +49,7 @@ def walk_evidence(job: JobState, spec: JobSpec, documents: Documents, visit: Vis
             visit_all(piece, snapshot.digests)
 
     visit_model(f"Round 1: the starting model from the client {client}", job.terms.model)
-    for attempt, report in reports_of(job, documents):
+    for attempt, report in reports_of(job, documents, round):
         where = name_of(attempt)
         for finding in report.findings if report else ():
             label = f"{where}: the trace of the trainer {finding.address}"

@@ -57,7 +57,7 @@ class Receipt(Record, frozen=True, kw_only=True):
     rounds: int
     """Those in the model."""
     discredited_round: int | None
-    """The round whose aggregate fell on appeal. The model is the one from before it."""
+    """The round whose aggregate fell on appeal. The model is from before it."""
     summary: str
     coverage: Coverage
     taints: tuple[settlement.Taint, ...]
@@ -71,6 +71,13 @@ class Receipt(Record, frozen=True, kw_only=True):
     """The job's spec, the model's list of parts, and each attempt's report."""
     constants: bytes
     """The model's tensors that no state dict lists, such as buffers that are not persistent."""
+    chosen_round: int | None = None
+    """The round that the model is from, if that is not the last good one."""
+
+    LATEST_FORMAT = 2
+
+    def format_version(self) -> int:
+        return 1 if self.chosen_round is None else 2
 
     @staticmethod
     def read(data: Bytes) -> "Receipt":
@@ -83,16 +90,32 @@ class Receipt(Record, frozen=True, kw_only=True):
         return msgspec.json.format(encode(self), indent=1) + b"\n"
 
 
-def wanted_documents(job: JobState) -> list[Digest]:
-    reports = [
-        attempt.outcome.report for attempt in settlement.good_attempts(job) if attempt.outcome
-    ]
-    return [job.terms.spec, settlement.good_model(job), *reports]
+def good_rounds(job: JobState) -> int:
+    """How many rounds have a model that no appeal has discredited."""
+    fallen = settlement.discredited(job)
+    return fallen.round - 1 if fallen else job.rounds_done
 
 
-def reports_of(job: JobState, documents: Documents) -> Iterator[tuple[AttemptState, Report | None]]:
+def model_of(job: JobState, round: int | None) -> Digest:
+    """Here and below, `round` is one of the good rounds, or None for the last of them."""
+    attempt = job.completion_of(round) if round else None
+    return attempt.outcome.model if attempt and attempt.outcome else settlement.good_model(job)
+
+
+def attempts_behind(job: JobState, round: int | None) -> list[AttemptState]:
+    return [each for each in settlement.good_attempts(job) if round is None or each.round <= round]
+
+
+def wanted_documents(job: JobState, round: int | None = None) -> list[Digest]:
+    reports = [each.outcome.report for each in attempts_behind(job, round) if each.outcome]
+    return [job.terms.spec, model_of(job, round), *reports]
+
+
+def reports_of(
+    job: JobState, documents: Documents, round: int | None = None
+) -> Iterator[tuple[AttemptState, Report | None]]:
     """Each attempt behind the model, with its report unless that is missing or unreadable."""
-    for attempt in settlement.good_attempts(job):
+    for attempt in attempts_behind(job, round):
         text = documents.get(attempt.outcome.report, "") if attempt.outcome else ""
         try:
             yield attempt, decode(text.encode(), Report)
@@ -108,38 +131,41 @@ def build_receipt(
     constants: bytes,
     *,
     evidence: bool,
+    round: int | None = None,
 ) -> Receipt:
-    fallen, coverage = settlement.discredited(job), _coverage(job, spec, documents)
+    fallen, coverage = settlement.discredited(job), _coverage(job, spec, documents, round)
+    rounds, wanted = round or good_rounds(job), wanted_documents(job, round)
     return Receipt(
         domain=domain,
         job=job.id,
         as_of=_last_stamp(job),
         status=job.end_reason.value if job.end_reason else "running",
         validator=job.terms.validator,
-        model=settlement.good_model(job),
-        rounds=fallen.round - 1 if fallen else job.rounds_done,
+        model=model_of(job, round),
+        rounds=rounds,
         discredited_round=fallen.round if fallen else None,
         summary=mode_named(spec.mode).receipt_summary or str(coverage),
         coverage=coverage,
-        taints=settlement.taints(job),
+        taints=tuple(each for each in settlement.taints(job) if each.round <= rounds),
         payouts={address: str(wei) for address, wei in job.payouts.items()},
         slashed={address: str(wei) for address, wei in job.slashed.items()},
         refund=str(job.refund),
         attempts=tuple(
             ClosedAttempt(a.round, a.attempt, o.model, o.loss, o.verdicts, o.report)
-            for a in settlement.good_attempts(job)
+            for a in attempts_behind(job, round)
             if (o := a.outcome)
         ),
         evidence=evidence,
-        documents={each: documents[each] for each in wanted_documents(job) if each in documents},
+        documents={each: documents[each] for each in wanted if each in documents},
         constants=constants,
+        chosen_round=round,
     )
 
 
-def _coverage(job: JobState, spec: JobSpec, documents: Documents) -> Coverage:
+def _coverage(job: JobState, spec: JobSpec, documents: Documents, round: int | None) -> Coverage:
     every = set(range(spec.recipe.segments))
     segments = replayed = screened = 0
-    for attempt, report in reports_of(job, documents):
+    for attempt, report in reports_of(job, documents, round):
         for address in settlement.accepted_trainers(attempt):
             segments += len(every)
             if finding := report and report.finding(address):

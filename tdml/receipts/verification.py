@@ -20,8 +20,16 @@ from tdml.protocol.metadata import Notice, notice_of
 from tdml.protocol.reasons import Reason
 from tdml.protocol.state import AttemptState, JobState, Seat
 from tdml.protocol.terms import Verdict
+from tdml.receipts.attachment import ReadFile, check_files
 from tdml.receipts.evidence import Piece, name_of, walk_evidence
-from tdml.receipts.receipt import Receipt, build_receipt, reports_of
+from tdml.receipts.receipt import (
+    Receipt,
+    attempts_behind,
+    build_receipt,
+    good_rounds,
+    model_of,
+    reports_of,
+)
 from tdml.scheduling.validation import validate_spec
 from tdml.training.parts import Snapshot, write_parts
 from tdml.training.spec import JobSpec
@@ -67,6 +75,7 @@ class Folder:
     model: Bytes
     evidence: Callable[[], AbstractContextManager[Blobs]]
     """Opens the evidence. What is put there must be gone when the context ends."""
+    read_file: ReadFile
 
 
 def check_folder(
@@ -74,6 +83,10 @@ def check_folder(
 ) -> Verification:
     """`then` is the job as of the receipt's block, and `now` as of the chain's head."""
     receipt, notice = folder.receipt, notice_of(then)
+    if (round := receipt.chosen_round) is not None and not 0 < round < good_rounds(then):
+        return Verification.failed(
+            f"The receipt says that round {round} came before the last, {good_rounds(then)}."
+        )
     if altered := _altered_documents(receipt, then):
         return Verification.failed(*altered)
     try:
@@ -92,9 +105,9 @@ def _altered_documents(receipt: Receipt, job: JobState) -> list[str]:
     validator = f"the validator {job.terms.validator}"
     labels = {
         job.terms.spec: f"Every round: the job from the client {job.client}",
-        settlement.good_model(job): f"The list of the model's parts from {validator}",
+        model_of(job, receipt.chosen_round): f"The list of the model's parts from {validator}",
     }
-    for attempt in settlement.good_attempts(job):
+    for attempt in attempts_behind(job, receipt.chosen_round):
         if attempt.outcome:
             labels[attempt.outcome.report] = f"{name_of(attempt)}: the report of {validator}"
     return [
@@ -126,6 +139,7 @@ class _Verifier:
             self.folder.receipt.domain,
             *(self.then, self.spec, held.documents, held.constants),
             evidence=held.evidence,
+            round=held.chosen_round,
         )
         self._notes.append(due.summary)
         self._check_receipt(due)
@@ -136,7 +150,7 @@ class _Verifier:
         # What one round's replay leaves behind is kept through the next, which starts from it.
         with ExitStack() as kept:
             before: Blobs = DiscardedBlobs()
-            for attempt, report in reports_of(self.then, held.documents):
+            for attempt, report in reports_of(self.then, held.documents, held.chosen_round):
                 with kept.pop_all():
                     blobs = kept.enter_context(self.folder.evidence())
                     self._check_attempt(attempt, report, whole, blobs, before)
@@ -176,6 +190,10 @@ class _Verifier:
                 f"Round {due.rounds}: the model is not the one that {author} put on the chain. "
                 f"{error}"
             )
+        else:
+            problems, notes = check_files(self.spec, self.folder.model, self.folder.read_file)
+            self._problems += problems
+            self._notes += notes
 
     def _check_standing(self, due: Receipt) -> None:
         job = self.now
@@ -191,7 +209,9 @@ class _Verifier:
                 self._problems.append(f"{text}, which the panel found to be fraud.")
             elif taint.round <= due.rounds:
                 self._notes.append(f"{text}, who was convicted later.")
-        if (later := job.rounds_done - self.then.rounds_done) > 0:
+        if due.chosen_round:
+            self._notes.append(f"This is the model of round {due.rounds} of {job.rounds_done}.")
+        elif (later := job.rounds_done - self.then.rounds_done) > 0:
             self._notes.append(f"The job has run {later} more round(s) since this receipt.")
 
     def _check_settlement(self) -> None:
@@ -224,7 +244,8 @@ class _Verifier:
                     faults.append(f"{piece.label}: {error}")
                     return None
 
-            walk_evidence(self.then, self.spec, self.folder.receipt.documents, read)
+            held = self.folder.receipt
+            walk_evidence(self.then, self.spec, held.documents, read, held.chosen_round)
         self._problems += faults
         return not faults
 

@@ -45,8 +45,8 @@ def demo(adversary: str, home: Path | None, as_json: bool) -> None:
         screen.say((f"Data: {CREDIT}.", "dim"))
         run = _submit(screen, network, digits.job)
         result = progress.follow(screen, run)
-        hostile = _hostile(network)
-    accuracy, seconds = digits.test_accuracy(result.state_dict), time.monotonic() - started
+        hostile, state_dict = _hostile(network), result.state_dict
+    accuracy, seconds = digits.test_accuracy(state_dict), time.monotonic() - started
     screen.say()
     screen.say(
         (f"Test accuracy {accuracy:.1%}", "bold green"),

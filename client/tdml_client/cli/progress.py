@@ -17,20 +17,24 @@ _ROUTINE = ("accepted", "outranked")
 
 def follow(screen: Screen, run: Run) -> Result:
     rounds: list[Round] = []
-    with screen.busy("Training"):
-        for each in run.follow(retries=True):
-            show_round(screen, each)
-            rounds.append(each)
+    for each in run.follow(retries=True):
+        show_round(screen, each)
+        rounds.append(each)
     with screen.busy("Settling, once the time for appeals is over"):
-        result = run.wait()
+        result = run._result(None, progress=False, with_model=False)
     _show_books(screen, result, rounds)
+    if result.round != len(result.rounds):
+        screen.say(("The job keeps the model of round ", "bold"), (str(result.round), "bold"))
     return result
 
 
 def show_round(screen: Screen, each: Round) -> None:
     attempt = f", attempt {each.attempt}" if each.attempt > 1 else ""
-    scores = "" if each.loss is None else f"  validation loss {each.loss:.4f}"
-    scores += "" if each.accuracy is None else f"  accuracy {each.accuracy:.1%}"
+    scores = "" if each.train_loss is None else f"  training loss {each.train_loss:.4f}"
+    scores += "" if each.loss is None else f"  validation loss {each.loss:.4f}"
+    if each.accuracy is not None and "accuracy" not in each.metrics:
+        scores += f"  accuracy {each.accuracy:.1%}"
+    scores += "".join(f"  {name} {value:.4g}" for name, value in each.metrics.items())
     screen.say()
     screen.say(
         (f"Round {each.number}{attempt}", "bold"),
@@ -104,6 +108,7 @@ def result_document(job_id: int, result: Result) -> dict[str, object]:
         "job": job_id,
         "status": result.status,
         "digest": result.digest,
+        "round": result.round,
         "rounds": [round_document(each) for each in result.rounds],
         "budget": str(result.budget),
         "payouts": {address: str(wei) for address, wei in result.payouts.items()},

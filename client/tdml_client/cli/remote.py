@@ -71,6 +71,15 @@ def post(screen: "Screen", client: "Client", job: "Job") -> "Run":
     return run
 
 
+def _read_round(_context: object, _option: object, text: str | None) -> int | str | None:
+    if text is None or text in ("best", "last"):
+        return text
+    try:
+        return int(text)
+    except ValueError:
+        raise click.BadParameter(f"{text!r} is not a round. Give a number, best or last.") from None
+
+
 def _follow(screen: "Screen", run: "Run") -> None:
     from tdml_client.cli import progress
 
@@ -127,17 +136,33 @@ def status(screen: "Screen", target: _Target, job_id: int | None, follow: bool) 
     help="The folder to write.  [default: tdml-job-JOB]",
 )
 @option("--evidence", is_flag=True, help="Add what `tdml verify --replay` needs, rows included.")
+@option(
+    "--round",
+    metavar="N|best|last",
+    callback=_read_round,
+    help="Whose model to write; best has the lowest validation loss.  [default: the job's keep]",
+)
 @_on_a_network
 def fetch(
-    screen: "Screen", target: _Target, job_id: int, output: Path | None, evidence: bool
+    screen: "Screen",
+    target: _Target,
+    job_id: int,
+    output: Path | None,
+    evidence: bool,
+    round: int | str | None,
 ) -> None:
-    """Write JOB's latest model as safetensors, with its receipt."""
+    """Write JOB's model as safetensors, with its receipt."""
     run = target.connect().attach(job_id)
+    folder = output or Path(f"tdml-job-{job_id}")
     with screen.busy("Downloading"):
-        folder = run.fetch(output or f"tdml-job-{job_id}", evidence=evidence)
+        number = run._fetch(folder, evidence, round)
     model = str(folder / "model.safetensors")
-    screen.say("Wrote ", (model, "bold"), f". `tdml verify {folder}` checks it against the chain.")
-    screen.answer({"job": job_id, "folder": str(folder), "model": model})
+    screen.say(
+        "Wrote ",
+        (model, "bold"),
+        f", from round {number}. `tdml verify {folder}` checks it against the chain.",
+    )
+    screen.answer({"job": job_id, "folder": str(folder), "model": model, "round": number})
 
 
 @click.command()

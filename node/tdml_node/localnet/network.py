@@ -5,6 +5,7 @@ import os
 import shutil
 import signal
 import tempfile
+import weakref
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Self
@@ -25,6 +26,7 @@ from tdml_node.workers.forkserver import Child, ForkServer
 
 _LAUNCH = "tdml_node.localnet.entrypoints"
 _START_SECONDS = 180
+NOT_RUNNING = "The network is not running. Call start(), or use it in a `with` block."
 
 Size = int | str
 
@@ -84,7 +86,10 @@ class LocalNode:
 
 
 class Network:
-    """A chain, contracts, validators, servers, trainers and the API. Use it in a `with` block.
+    """A chain, contracts, validators, servers, trainers and the API.
+
+    Use it in a `with` block, or call `start` and `stop`, as in a notebook. It ends with the
+    interpreter at the latest.
 
     Each name in `adversaries` turns one node of the role that it belongs to hostile. Those register
     first, and so are hired first; a None among them holds a trainer's place for an honest one.
@@ -112,17 +117,14 @@ class Network:
         self._datasets = datasets or {}
         self._chain_port, self._api_port = chain_port, api_port
         self._cleanup = contextlib.ExitStack()
+        weakref.finalize(self, _close_in, os.getpid(), self._cleanup)
+        self._running = False
         self.nodes: list[LocalNode] = []
         """Every process, the chain first."""
         self._warm: tuple[ForkServer, ForkServer] | None = self._fork_servers()
 
     def __enter__(self) -> Self:
-        try:
-            self._start()
-        except BaseException:
-            self.close()
-            raise
-        return self
+        return self.start()
 
     def __exit__(self, *_: object) -> None:
         self.close()
@@ -135,8 +137,32 @@ class Network:
     def api_url(self) -> str:
         return self._node("api")._ready()
 
+    @property
+    def contract(self) -> Address:
+        self._node("chain")
+        return self._contract
+
+    def start(self) -> Self:
+        """Return once every node is up. A network that is running is left as it is.
+
+        After `stop` it starts afresh, or from `home` if it has one.
+        """
+        if not self._running:
+            try:
+                self._start()
+            except BaseException:
+                self.close()
+                raise
+            self._running = True
+        return self
+
+    def stop(self) -> None:
+        """Stop every process, and wait until each is gone. It is safe to call at any time."""
+        self.close()
+
     def close(self) -> None:
-        """Stop every process, and wait until each is gone."""
+        """The same as `stop`."""
+        self._running, self._warm = False, None
         self._cleanup.close()
 
     def _arrange(
@@ -166,7 +192,7 @@ class Network:
 
     def _node(self, role: str) -> LocalNode:
         if not self.nodes:
-            raise TdmlError("The network is not running. Use it in a `with` block.")
+            raise TdmlError(NOT_RUNNING)
         return next(node for node in self.nodes if node.role == role)
 
     def _start(self) -> None:
@@ -177,7 +203,7 @@ class Network:
         self._cleanup.callback(self._stop)
         home = self.home / "chain"
         self.nodes = [LocalNode(light, "chain", home, None, home, self._chain_port)]
-        self.contract = self._deployment()
+        self._contract = self._deployment()
         self._meanwhile()
         for role, count in self._counts.items():
             hostile = self._adversaries[role]
@@ -255,6 +281,11 @@ class Network:
                 process.kill()
                 while process.status() != psutil.STATUS_ZOMBIE:
                     os.sched_yield()
+
+
+def _close_in(pid: int, cleanup: contextlib.ExitStack) -> None:
+    if os.getpid() == pid:  # a fork of the owner must not take the network with it when it exits
+        cleanup.close()
 
 
 def _by_role(names: Sequence[str | None], counts: dict[Role, int]) -> dict[Role, list[str | None]]:

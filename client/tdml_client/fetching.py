@@ -1,0 +1,90 @@
+"""Writing a fetched folder: the model, its receipt, what loads it, and the evidence."""
+
+import contextlib
+import logging
+from pathlib import Path
+
+from tdml.core import MissingBlobError, TdmlError
+from tdml.core.files import write_atomically
+from tdml.core.tensors import pack
+from tdml.protocol.settlement import discredited
+from tdml.protocol.state import JobState
+from tdml.receipts.evidence import Piece, walk_evidence
+from tdml.receipts.layout import ATTACHMENT_FILE, EVIDENCE_FOLDER, MODEL_FILE, RECEIPT_FILE
+from tdml.receipts.receipt import Documents, build_receipt, good_rounds, model_of, wanted_documents
+from tdml.services.job_vaults import FOLDS, MODELS, REPORTS, SPEC, shard_name, work_name
+from tdml_client.downloads import Downloads, state_dict_of
+from tdml_client.evidence import PlainBlobs
+from tdml_client.pretrained import write_attached
+
+_log = logging.getLogger("tdml")
+
+
+def write_folder(
+    downloads: Downloads, job: JobState, folder: Path, number: int, *, evidence: bool
+) -> None:
+    """Write a good round's model and its receipt first, so that lost evidence costs neither."""
+    if fallen := discredited(job):
+        _log.warning(
+            "Job %d: the aggregate of round %d fell on appeal. Fetching a model from before it.",
+            *(job.id, fallen.round),
+        )
+    round = number if number < good_rounds(job) else None
+    tensors, spec = downloads.tensors(model_of(job, round)), downloads.spec
+    state_dict = state_dict_of(spec, tensors)
+    write_atomically(folder / MODEL_FILE, pack(state_dict), mode=0o644)
+    constants = {each.name: tensors[each.name] for each in spec.program.tensors if not each.keys}
+    documents = _documents(downloads, job, round)
+    receipt = build_receipt(
+        *(downloads.domain, job, spec, documents, b"".join(pack(constants))),
+        evidence=evidence,
+        round=round,
+    )
+    write_atomically(folder / RECEIPT_FILE, receipt.to_bytes(), mode=0o644)
+    if spec.attachment and (data := downloads.blob(FOLDS, spec.attachment)):
+        write_atomically(folder / ATTACHMENT_FILE, data, mode=0o644)
+        write_attached(folder, downloads.attachment, state_dict)
+    del tensors, state_dict
+    if evidence:
+        _write_evidence(downloads, job, documents, round, PlainBlobs(folder / EVIDENCE_FOLDER))
+
+
+def _documents(downloads: Downloads, job: JobState, round: int | None) -> Documents:
+    spec, model, *reports = wanted_documents(job, round)
+    documents, vaults = {}, {spec: SPEC, model: MODELS} | dict.fromkeys(reports, REPORTS)
+    for digest, vault in vaults.items():
+        if (data := downloads.blob(vault, digest)) is None:
+            _log.warning("Job %d: the validator withholds the report %s.", job.id, digest)
+        else:
+            documents[digest] = data.decode(errors="replace")
+    return documents
+
+
+def _write_evidence(
+    downloads: Downloads, job: JobState, documents: Documents, round: int | None, kept: PlainBlobs
+) -> None:
+    withheld = []
+
+    def copy(piece: Piece) -> bytearray | None:
+        with contextlib.suppress(MissingBlobError):
+            return kept.get(piece.digest)
+        # Not kept, or it would be on the disk twice.
+        if (data := downloads.blob(_vault_of(piece), piece.digest, keep=False)) is None:
+            withheld.append(piece.label)
+        else:
+            kept.put(data)
+        return data
+
+    walk_evidence(job, downloads.spec, documents, copy, round)
+    if withheld:
+        raise TdmlError(
+            f"The model and its receipt are written, but the validator withholds "
+            f"{len(withheld)} blob(s) of evidence. {withheld[0]} is the first. "
+            "Appeal that round's aggregate while the window is open."
+        )
+
+
+def _vault_of(piece: Piece) -> str:
+    if piece.attempt:
+        return work_name(piece.attempt)
+    return {"model": MODELS, "fold": FOLDS, "shard": shard_name(piece.pipeline)}[piece.kind]

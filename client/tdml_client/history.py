@@ -1,0 +1,136 @@
+"""A job's closed rounds, with their metrics, and the choice of one of them."""
+
+import contextlib
+import logging
+import threading
+from dataclasses import replace
+from numbers import Integral
+
+from tdml.core import Digest, TdmlError
+from tdml.judging.report import Report
+from tdml.protocol.settlement import discredited
+from tdml.protocol.state import JobState
+from tdml.receipts.receipt import good_rounds
+from tdml_client.downloads import RETRY_SECONDS, Downloads
+from tdml_client.metrics import Metrics
+from tdml_client.results import Round, describe_round
+from tdml_client.round_choice import best_of, check_choice, metric_named_by
+
+_log = logging.getLogger("tdml")
+
+
+class History:
+    """Each round's metrics are computed once, whichever thread asks first."""
+
+    def __init__(self, downloads: Downloads, metrics: Metrics | None, keep: str | None) -> None:
+        self._downloads, self._metrics, self._keep = downloads, metrics, keep
+        self._rounds: list[Round] = []
+        self._reports: dict[Digest, Report] = {}
+        self._values: dict[Digest, dict[str, float]] = {}
+        self._tried: set[Digest] = set()
+        self._on_disk: Digest | None = None
+        self._patient = True
+        self._lock = threading.RLock()
+
+    def closed(self, job: JobState) -> list[Round]:
+        """Every closed attempt, without metrics."""
+        at_hand = True
+        with self._lock:
+            rounds, reports = self._rounds, self._reports
+            for attempt in job.history[len(rounds) :]:
+                if not attempt.outcome:
+                    continue
+                if (digest := attempt.outcome.report) not in reports and at_hand:
+                    if report := self._downloads.report_if_at_hand(digest):
+                        reports[digest] = report
+                    at_hand = report is not None  # or a validator that is down costs a wait a round
+                recipe = self._downloads.recipe_if_at_hand() if reports else None
+                before = rounds[-1] if rounds else None
+                rounds.append(describe_round(attempt, reports.get(digest), before, recipe))
+            return rounds[: sum(each.outcome is not None for each in job.history)]
+
+    def good(self, job: JobState, last: int) -> list[Round]:
+        """Those that advanced, with their metrics, and with any report that was out of reach."""
+        with self._lock:
+            self._rounds = []
+            rounds = [each for each in self.closed(job) if each.advanced and each.number <= last]
+            return list(map(self.with_metrics, rounds))
+
+    def with_metrics(self, round: Round) -> Round:
+        """They are NaN while the round's model is out of reach."""
+        if self._metrics is None:
+            return round
+        try:
+            values = self._score(self._metrics, round, RETRY_SECONDS * self._patient)
+        except TdmlError as error:
+            self._patient, values = False, self._metrics.unknown()
+            job = self._downloads.job_id
+            _log.warning("Job %d: round %d has no metrics for now. %s", job, round.number, error)
+        return replace(round, metrics=dict(values))
+
+    def score_ahead(self, job: JobState) -> None:
+        """Use a wait to score one round. What fails is left for `with_metrics`."""
+        if self._metrics is None:
+            return
+        rounds = (each for each in self.closed(job) if each.advanced)
+        if due := next((each for each in rounds if each.digest not in self._tried), None):
+            with contextlib.suppress(TdmlError):
+                self._score(self._metrics, due, 0)
+
+    def choose(self, job: JobState, given: int | str | None) -> int:
+        """The number of a good round, or 0 if there is none. None leaves the choice to `keep`."""
+        last = good_rounds(job)
+        if isinstance(given, Integral) and not isinstance(given, bool):
+            return _checked_number(job, int(given))
+        if given is not None:
+            check_choice("round", given)
+        choice = str(given or self._keep or self._downloads.attachment.keep)
+        if choice == "last" or (given is None and not last):
+            return last
+        rounds = [each for each in self.closed(job) if each.advanced and each.number <= last]
+        if (name := metric_named_by(choice)) and (metrics := self._metrics):
+            # A model that is out of reach must raise here, as it may have been the best.
+            rounds = [replace(r, metrics=self._score(metrics, r, RETRY_SECONDS)) for r in rounds]
+        if number := best_of(rounds, choice):
+            return number
+        if not rounds:
+            why = "has no good round"
+        elif name is None:
+            why = "has no validation loss"
+        elif self._metrics is None:
+            why = "has no metrics here (they never travel: pass them to client.attach)"
+        else:
+            why = f"has no value of {name!r} among its metrics ({', '.join(rounds[-1].metrics)})"
+        text = f"Job {job.id} {why}, so {choice!r} chooses nothing."
+        if given is not None:
+            raise TdmlError(text)
+        _log.warning("%s This is the model of its last good round, %d.", text, last)
+        return last
+
+    def _score(self, metrics: Metrics, round: Round, seconds: float) -> dict[str, float]:
+        downloads, model = self._downloads, round.digest
+        with self._lock:
+            if model not in self._values:
+                self._tried.add(model)
+                tensors = downloads.tensors(model, seconds=seconds)
+                rows, label = downloads.validation_rows(seconds), f"round {round.number}"
+                label += f" of job {downloads.job_id}"
+                self._values[model] = metrics.compute(downloads.spec, tensors, rows, label)
+                if self._on_disk:
+                    downloads.drop_model(self._on_disk)
+                self._on_disk, self._patient = model, True
+            return self._values[model]
+
+
+def _checked_number(job: JobState, number: int) -> int:
+    last, fallen = good_rounds(job), discredited(job)
+    if 0 < number <= last:
+        return number
+    choices = f"Choose from 1 to {last}." if last else "It has no good round."
+    if fallen and last < number <= job.rounds_done:
+        raise TdmlError(
+            f"The aggregate of round {fallen.round} of job {job.id} fell on appeal, and the model "
+            f"of round {number} holds it. {choices}"
+        )
+    yet = " yet" * (job.running and 0 < number <= job.terms.rounds)
+    raise TdmlError(f"Job {job.id} has no model of round {number}{yet}. {choices}")

@@ -1,0 +1,96 @@
+"""Waiting on a job on the chain, and sending what its client owes it meanwhile."""
+
+import contextlib
+import logging
+import math
+import time
+from collections.abc import Callable
+
+from tdml.chain.connection import TransactionReceipt, UnreachableError
+from tdml.chain.refusals import ContractError
+from tdml.chain.watch import GRACE_SECONDS
+from tdml.core import TdmlError
+from tdml.core.text import printable
+from tdml.protocol.state import JobState, JobStatus
+from tdml_client.session import Session
+
+_OUTAGE_SECONDS = 300
+_TICK_SECONDS = 0.5
+
+_log = logging.getLogger("tdml")
+
+
+class Waiter:
+    def __init__(self, session: Session, job_id: int) -> None:
+        self._session, self._id = session, job_id
+        self._told: set[object] = set()
+
+    @property
+    def job(self) -> JobState:
+        if (job := self._session.watch.ledger.jobs.get(self._id)) is None:
+            raise TdmlError(
+                f"The chain has reorganised, and job {self._id} is not on it for now. "
+                "Attach to it again once its transaction is mined."
+            )
+        return job
+
+    def until(
+        self,
+        reached: Callable[[JobState], object],
+        timeout: float | None = None,
+        tick: Callable[[JobState], object] = id,
+    ) -> JobState:
+        """Wait, say why the job waits, and move it on if its validator lets a deadline pass.
+
+        `tick` is called about twice a second meanwhile.
+        """
+        watch = self._session.watch
+        give_up = time.monotonic() + (math.inf if timeout is None else timeout)
+        while not watch.wait(
+            lambda: reached(self.job), min(_TICK_SECONDS, give_up - time.monotonic())
+        ):
+            self._tell()
+            if time.monotonic() >= give_up:
+                raise TimeoutError(f"Job {self._id} is still {self.job.status} after {timeout} s.")
+            if watch.outage_seconds > _OUTAGE_SECONDS:
+                raise TdmlError(
+                    f"The chain has been out of reach for {_OUTAGE_SECONDS} s. "
+                    f"Attach to job {self._id} again when it is back."
+                )
+            if not watch.outage_seconds:
+                with contextlib.suppress(ContractError, UnreachableError):  # the next tick tells
+                    self._move_on(self.job, watch.now() - 2)
+            tick(self.job)
+        self._tell()
+        return self.job
+
+    def _move_on(self, job: JobState, past: float) -> None:
+        contracts = self._session.contracts
+        if late := [appeal.id for appeal in job.open_appeals if past > appeal.deadline]:
+            self.send(lambda number: contracts.resolve(number, late[0]))
+        elif past > job.deadline and job.running:
+            # After an outage the validator grants one grace, and must then have time to act.
+            if self._session.watch.passed(job.deadline, 2 * GRACE_SECONDS):
+                self.send(contracts.wind_up)
+        elif past > job.deadline and job.status is JobStatus.ENDED and not job.open_appeals:
+            self.send(contracts.settle)
+
+    def _tell(self) -> None:
+        job = self.job
+        news = [(each, f"waits: {each.text}") for each in job.announcements]
+        news += [(each, f"dismissed {each.address}: {each.reason}") for each in job.dismissals]  # type: ignore[misc]
+        for item, text in news:
+            if item not in self._told:
+                self._told.add(item)
+                _log.warning("Job %d %s", self._id, printable(text))
+
+    def collect_refund(self) -> None:
+        session = self._session
+        if self.job.client == session.address and session.watch.ledger.balances.get(
+            session.address
+        ):
+            with contextlib.suppress(ContractError):  # another run of this account has just done it
+                self.send(lambda _: session.contracts.withdraw())
+
+    def send(self, call: Callable[[int], TransactionReceipt]) -> None:
+        self._session.watch.catch_up(call(self._id).block)
