@@ -182,6 +182,7 @@ def test_an_attachment_cannot_name_a_file_outside_its_place(name):
 
 
 def test_a_tokenizers_subfolder_is_kept(tmp_path):
-    assert is_plain_name(name := "additional_chat_templates/tool_use.jinja")
+    name = "additional_chat_templates/tool_use.jinja"
+    assert is_plain_name(name)
     write_attached(tmp_path, Attachment(files={name: b"text"}), {})
     assert (tmp_path / name).read_bytes() == b"text"
