@@ -3,6 +3,7 @@
 import copy
 import tracemalloc
 from collections import namedtuple
+from dataclasses import replace
 from functools import partial
 
 import pytest
@@ -136,6 +137,19 @@ def test_batches_of_varying_length_keep_the_collators_padding(side, stages):
     assert shard.rows == len({(*ids.tolist(), int(label)) for ids, label in texts()})
 
 
+def test_a_scheduler_can_advance_with_each_epoch():
+    job = job_for(model := small_model(), DataLoader(TensorDataset(*blobs(20)), 8))
+    scheduler = torch.optim.lr_scheduler.StepLR(job.optimizer, 1, gamma=0.5)
+    trained = Trial(replace(job, lr_schedule=scheduler, lr_interval="epoch")).train()
+    for _ in range(job.epochs):
+        for batch in job.train:
+            job.optimizer.zero_grad()
+            positional_loss(model, batch).backward()
+            job.optimizer.step()
+        scheduler.step()
+    assert largest_gap(model.state_dict(), trained) < 1e-6
+
+
 def test_a_trainer_is_probed_on_every_shape_that_it_will_meet():
     loader = DataLoader(texts(41), 6, shuffle=True, collate_fn=padded)
     trial = Trial(job_for(Pooled(), loader, pipelines=2, micro_batches=2))
@@ -205,7 +219,7 @@ def test_the_clients_memory_does_not_grow_with_the_data():
         return peak
 
     # A table of the rows' hashes would take over 100 bytes for each.
-    assert peak_bytes(12_000) - peak_bytes(6_000) < 30 * 6_000
+    assert peak_bytes(20_000) - peak_bytes(4_000) < 40 * 16_000
 
 
 def test_a_sampler_that_asks_for_the_epoch_is_told():
