@@ -17,7 +17,7 @@ from tdml.judging.context import Deliveries, RoundContext
 from tdml.judging.report import Report
 from tdml.judging.review import committed_deliveries
 from tdml.protocol.state import AttemptState, JobState
-from tdml.receipts.attachment import Attachment
+from tdml.receipts.attachment import Attachment, parts_with
 from tdml.rpc.errors import PASSING_ERRORS, RefusedError
 from tdml.services.job_vaults import FOLDS, MODELS, JobVaults
 from tdml.services.remote_job import RemoteJob
@@ -97,15 +97,11 @@ class Downloads:
     def tensors(
         self, model: Digest, keys: Collection[str] | None = None, seconds: float = RETRY_SECONDS
     ) -> dict[str, Tensor]:
-        """By name, all of them, or those that are stored with the given keys of the state dict."""
+        """By name, all of them, or with `keys` only the frozen parts that hold one of those."""
         remote = self._remote
 
         def fetch() -> dict[str, Tensor]:
-            parts = {
-                number: part
-                for number, part in enumerate(remote.spec.parts)
-                if keys is None or any(key in keys for each in part.tensors for key in each.keys)
-            }
+            parts = parts_with(remote.spec, keys)
             snapshot = remote.fetch_model(model, lambda whole: [whole.parts[n] for n in parts])
             read = (
                 part.read(snapshot.parts[n], remote.vaults[MODELS]) for n, part in parts.items()

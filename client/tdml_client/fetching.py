@@ -21,7 +21,13 @@ _log = logging.getLogger("tdml")
 
 
 def write_folder(
-    downloads: Downloads, job: JobState, folder: Path, number: int, *, evidence: bool
+    downloads: Downloads,
+    job: JobState,
+    folder: Path,
+    number: int,
+    *,
+    evidence: bool,
+    adapter_only: bool,
 ) -> None:
     """Write a good round's model and its receipt first, so that lost evidence costs neither."""
     if fallen := discredited(job):
@@ -30,15 +36,20 @@ def write_folder(
             *(job.id, fallen.round),
         )
     round = number if number < good_rounds(job) else None
-    tensors, spec = downloads.tensors(model_of(job, round)), downloads.spec
+    keys = downloads.attachment.adapter_keys if adapter_only else None
+    if adapter_only and not keys:
+        raise TdmlError(f"Job {job.id} has no peft adapter to fetch alone. Fetch its whole model.")
+    tensors, spec = downloads.tensors(model_of(job, round), keys), downloads.spec
     state_dict = state_dict_of(spec, tensors)
     write_atomically(folder / MODEL_FILE, pack(state_dict), mode=0o644)
-    constants = {each.name: tensors[each.name] for each in spec.program.tensors if not each.keys}
+    unlisted = (each.name for each in spec.program.tensors if not each.keys)
+    constants = {name: tensors[name] for name in unlisted if name in tensors}
     documents = _documents(downloads, job, round)
     receipt = build_receipt(
         *(downloads.domain, job, spec, documents, b"".join(pack(constants))),
         evidence=evidence,
         round=round,
+        adapter_only=adapter_only,
     )
     write_atomically(folder / RECEIPT_FILE, receipt.to_bytes(), mode=0o644)
     if spec.attachment and (data := downloads.blob(FOLDS, spec.attachment)):

@@ -6,11 +6,12 @@ import threading
 from dataclasses import replace
 from numbers import Integral
 
-from tdml.core import Digest, TdmlError
+from tdml.core import Digest, FormatError, MissingBlobError, TdmlError
 from tdml.judging.report import Report
 from tdml.protocol.settlement import discredited
 from tdml.protocol.state import JobState
 from tdml.receipts.receipt import good_rounds
+from tdml.rpc.errors import RefusedError
 from tdml_client.downloads import RETRY_SECONDS, Downloads
 from tdml_client.metrics import Metrics
 from tdml_client.results import Round, describe_round
@@ -89,8 +90,9 @@ class History:
             return last
         rounds = [each for each in self.closed(job) if each.advanced and each.number <= last]
         if (name := metric_named_by(choice)) and (metrics := self._metrics):
-            # A model that is out of reach must raise here, as it may have been the best.
-            rounds = [replace(r, metrics=self._score(metrics, r, RETRY_SECONDS)) for r in rounds]
+            rounds = [
+                replace(each, metrics=self._score_to_choose(metrics, each)) for each in rounds
+            ]
         if number := best_of(rounds, choice):
             return number
         if not rounds:
@@ -106,6 +108,15 @@ class History:
             raise TdmlError(text)
         _log.warning("%s This is the model of its last good round, %d.", text, last)
         return last
+
+    def _score_to_choose(self, metrics: Metrics, round: Round) -> dict[str, float]:
+        """A validator that is down raises, as the round may be the best. A lost model cannot be."""
+        try:
+            return self._score(metrics, round, RETRY_SECONDS)
+        except (RefusedError, MissingBlobError, FormatError) as error:
+            job = self._downloads.job_id
+            _log.warning("Job %d: passing over round %d. %s", job, round.number, error)
+            return metrics.unknown()
 
     def _score(self, metrics: Metrics, round: Round, seconds: float) -> dict[str, float]:
         downloads, model = self._downloads, round.digest

@@ -23,7 +23,7 @@ if TYPE_CHECKING:
     from tdml_client.downloads import Downloads
 
 _POLL_SECONDS = 1.0
-_BAR_COLUMNS = 16
+_BAR_COLUMNS = 20
 _PHASES = {JobStatus.POSTED: "posted", JobStatus.JUDGING: "judging", JobStatus.ENDED: "settling"}
 
 _log = logging.getLogger("tdml")
@@ -132,12 +132,11 @@ class ProgressBar:
             words.append(f"loss {last.outcome.loss:.4g}")
         words += [_PHASES.get(job.status, "hiring" * (not job.attempts and job.running))]
         number = min(job.rounds_done + job.running, job.terms.rounds)
+        title = Text(f"Job {job.id} round {number}/{job.terms.rounds}", "bold")
+        figures = Text(", ".join(filter(None, words)))
+        width = max(1, min(_BAR_COLUMNS, self._console.width - len(title) - len(figures) - 2))
         line = Table.grid(*(Column(no_wrap=True) for _ in range(3)), padding=(0, 1))
-        line.add_row(
-            Text(f"Job {job.id} round {number}/{job.terms.rounds}", "bold"),
-            progress_bar.ProgressBar(at.total, at.done, width=_BAR_COLUMNS),
-            Text(", ".join(filter(None, words))),
-        )
+        line.add_row(title, progress_bar.ProgressBar(at.total, at.done, width=width), figures)
         return line
 
     def _draw(self, line: Table) -> None:

@@ -125,14 +125,16 @@ class Run:
         *,
         evidence: bool = False,
         round: int | str | None = None,
+        adapter_only: bool = False,
     ) -> Path:
         """Write a model to `model.safetensors` in `folder`, with its receipt.
 
         `round` is a number, "last", "best", "max:NAME" or "min:NAME", and by default the job's
         `keep`. With `evidence`, it also writes what is needed to check the rounds again without
         the validator. That includes the rows, so the folder is then as private as the data.
+        `adapter_only` leaves out the frozen base of a peft model.
         """
-        self._fetch(Path(folder), evidence, round)
+        self._fetch(Path(folder), evidence, round, adapter_only)
         return Path(folder)
 
     @property
@@ -220,13 +222,17 @@ class Run:
             return EndReason.OVERTURNED.value
         return job.end_reason.value if job.end_reason else ""
 
-    def _fetch(self, folder: Path, evidence: bool, round: int | str | None) -> int:
+    def _fetch(
+        self, folder: Path, evidence: bool, round: int | str | None, adapter_only: bool
+    ) -> int:
         """Returns the round that it wrote."""
         from tdml_client.fetching import write_folder
 
         self._session.watch.catch_up()
         number = self._history.choose(job := self._job, round)
-        write_folder(self._downloads, job, folder, number, evidence=evidence)
+        write_folder(
+            self._downloads, job, folder, number, evidence=evidence, adapter_only=adapter_only
+        )
         return number
 
     def _settled(

@@ -13,6 +13,7 @@ from tdml.scheduling.hiring import machine_of
 from tdml.services import messages
 from tdml.services.job_vaults import FOLDS, MODELS, JobVaults, shard_name
 from tdml.training.parts import Snapshot, read_parts
+from tdml.training.spec import JobSpec
 from tdml.wallet import Address
 from tdml_client.downloads import drop_trained_parts, temporary_store
 from tdml_client.job import Job
@@ -41,7 +42,8 @@ def submit(
     session.watch.catch_up()
     budget = parse_wei(job.budget)
     _check_funds(session, budget)
-    staff = choose_staff(job, mode_named(mode), list(session.watch.ledger.nodes.values()))
+    with TORCH_LOCK:  # an export in another thread would swallow this one's warnings
+        staff = choose_staff(job, mode_named(mode), list(session.watch.ledger.nodes.values()))
     pipelines = pipelines_for(job, len(staff.servers), len(staff.trainers), mode_named(mode))
     target = Target(pipelines, len(staff.servers), staff.execution_version)
     shards = mode_named(mode).lay_out(job, pipelines, target.servers).shards
@@ -49,26 +51,31 @@ def submit(
     try:
         with TORCH_LOCK:
             prepared = prepare(job, target, vaults.__getitem__)
-        spec, stages, dev = prepared.spec, prepared.notice.stages, session.connection.is_dev_chain
-        terms = terms_of(job, prepared, staff.validator, staff.panel, allowed(job), dev=dev)
-        _check_bond(job, terms, session.watch.ledger.nodes[staff.validator].stake)
-        if len(staff.trainers) >= (stages or 1):  # with fewer, more may yet register
-            plan_for(spec, stages, list(map(machine_of, staff.trainers)))
-        snapshot = Snapshot.read(prepared.model_digest, vaults[MODELS])
-        if metrics := Metrics(job.metrics) if job.metrics else None:
-            tensors = read_parts(spec.parts, snapshot, vaults[MODELS])
-            metrics.check(spec, tensors, vaults[FOLDS], metric_named_by(job.keep))
-            del tensors
+            stages, dev = prepared.notice.stages, session.connection.is_dev_chain
+            terms = terms_of(job, prepared, staff.validator, staff.panel, allowed(job), dev=dev)
+            _check_bond(job, terms, session.watch.ledger.nodes[staff.validator].stake)
+            if len(staff.trainers) >= (stages or 1):  # with fewer, more may yet register
+                plan_for(prepared.spec, stages, list(map(machine_of, staff.trainers)))
+            snapshot = Snapshot.read(prepared.model_digest, vaults[MODELS])
+            metrics = _checked_metrics(job, prepared.spec, snapshot, vaults)
         _upload(session, staff.validator, vaults, prepared)
         for shard in range(shards):
             vaults.store.delete_prefix(shard_name(shard))
-        drop_trained_parts(spec, snapshot, vaults)
+        drop_trained_parts(prepared.spec, snapshot, vaults)
         number, receipt = session.contracts.post(terms, budget, encode(prepared.notice))
     except BaseException:
         vaults.store.delete_prefix("")
         raise
     session.watch.catch_up(receipt.block)
     return Posted(number, vaults, metrics)
+
+
+def _checked_metrics(job: Job, spec: JobSpec, start: Snapshot, vaults: JobVaults) -> Metrics | None:
+    if not job.metrics:
+        return None
+    metrics, tensors = Metrics(job.metrics), read_parts(spec.parts, start, vaults[MODELS])
+    metrics.check(spec, tensors, vaults[FOLDS], metric_named_by(job.keep))
+    return metrics
 
 
 def _check_bond(job: Job, terms: Terms, stake: int) -> None:

@@ -19,6 +19,7 @@ Log = Callable[[dict[str, float], int], None]
 """Takes values by name, and their step."""
 
 _WANDB_STEP = "train/global_step"
+_HINTS = {"mlflow": "Check MLFLOW_TRACKING_URI; its default, SQLite, needs `pip install mlflow`. "}
 
 _log = logging.getLogger("tdml")
 _own_wandb_runs: list[Any] = []
@@ -40,7 +41,7 @@ def open_trackers(report_to: ReportTo, job_id: int, stack: ExitStack) -> Callabl
                 logs.append((each, _TRACKERS[each](f"tdml-job-{job_id}", opening)))
             except Exception as error:
                 raise TdmlError(
-                    f"Cannot start a run in {each}; job {job_id} goes on. {error}"
+                    f"Cannot start a run in {each}; job {job_id} goes on. {_HINTS.get(each, '')}{error}"
                 ) from error
         stack.push(opening.pop_all())
 

@@ -26,9 +26,7 @@ class TrainedModel:
         self.digest, self._originals = digest, originals
         self._downloads: Downloads | None = downloads
         self._attachment, self._job_id = downloads.attachment, downloads.job_id
-        self._adapter_keys = {
-            k for keys in self._attachment.adapters.values() for k in keys.values()
-        }
+        self._adapter_keys = self._attachment.adapter_keys
         trained = (each for each in downloads.spec.program.tensors if each.role != "frozen")
         self._outside_adapter = [
             each.name for each in trained if each.keys and self._adapter_keys.isdisjoint(each.keys)

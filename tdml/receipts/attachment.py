@@ -1,7 +1,7 @@
 """What a client stores with its job, so that any machine can deliver the model as it asked."""
 
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 
 from safetensors import SafetensorError
 from safetensors.torch import load
@@ -17,6 +17,7 @@ from tdml.receipts.layout import (
     MODEL_FILE,
     RECEIPT_FILE,
 )
+from tdml.training.parts import Part
 from tdml.training.spec import JobSpec
 
 ReadFile = Callable[[str], Bytes | None]
@@ -35,6 +36,11 @@ class Attachment(OpenRecord, frozen=True):
     adapters: dict[str, dict[str, str]] = {}  # noqa: RUF012
     """The same for each adapter of a peft model, by the name of its file."""
 
+    @property
+    def adapter_keys(self) -> set[str]:
+        """Those of the state dict."""
+        return {key for keys in self.adapters.values() for key in keys.values()}
+
     @staticmethod
     def read(data: Bytes, spec: JobSpec) -> "Attachment":
         """Its names are safe to write under a folder, and its keys are the model's."""
@@ -49,6 +55,15 @@ class Attachment(OpenRecord, frozen=True):
                     f"The job's attachment names {min(unknown)[:80]!r}, which its model lacks."
                 )
         return attachment
+
+
+def parts_with(spec: JobSpec, keys: Collection[str] | None) -> dict[int, Part]:
+    """By number, all that training changes and those that hold any of the keys. None is all."""
+    return {
+        number: part
+        for number, part in enumerate(spec.parts)
+        if keys is None or part.mutable or any(k in keys for t in part.tensors for k in t.keys)
+    }
 
 
 def is_plain_name(name: str) -> bool:
@@ -71,6 +86,8 @@ def check_files(spec: JobSpec, model: Bytes, read: ReadFile) -> tuple[list[str],
     except FormatError as error:
         return [str(error)], []
     state_dict = unpack(model) if attachment.adapters else {}
+    if lacking := attachment.adapter_keys - state_dict.keys():
+        return [f"{MODEL_FILE} lacks {min(lacking)[:80]!r}, which is part of the adapter."], []
     problems = [
         f"{name} does not hold the adapter of {MODEL_FILE}."
         for name, keys in attachment.adapters.items()

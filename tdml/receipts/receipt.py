@@ -73,11 +73,13 @@ class Receipt(Record, frozen=True, kw_only=True):
     """The model's tensors that no state dict lists, such as buffers that are not persistent."""
     chosen_round: int | None = None
     """The round that the model is from, if that is not the last good one."""
+    adapter_only: bool = False
+    """Whether the model's file leaves out the frozen parts that its adapter does not need."""
 
     LATEST_FORMAT = 2
 
     def format_version(self) -> int:
-        return 1 if self.chosen_round is None else 2
+        return 1 if self.chosen_round is None and not self.adapter_only else 2
 
     @staticmethod
     def read(data: Bytes) -> "Receipt":
@@ -132,6 +134,7 @@ def build_receipt(
     *,
     evidence: bool,
     round: int | None = None,
+    adapter_only: bool = False,
 ) -> Receipt:
     fallen, coverage = settlement.discredited(job), _coverage(job, spec, documents, round)
     rounds, wanted = round or good_rounds(job), wanted_documents(job, round)
@@ -159,6 +162,7 @@ def build_receipt(
         documents={each: documents[each] for each in wanted if each in documents},
         constants=constants,
         chosen_round=round,
+        adapter_only=adapter_only,
     )
 
 

@@ -8,7 +8,6 @@ from functools import partial
 from tdml.core import Bytes, Digest, Record, decode, digest_of
 from tdml.core.blobs import Blobs, DiscardedBlobs, JoinedBlobs
 from tdml.core.errors import FormatError, MissingBlobError, TdmlError
-from tdml.core.tensors import pack, unpack
 from tdml.judging.consistency import finding_flaw, report_flaws, selection_flaw
 from tdml.judging.context import RoundContext, Stores
 from tdml.judging.report import Finding, Report
@@ -22,6 +21,7 @@ from tdml.protocol.state import AttemptState, JobState, Seat
 from tdml.protocol.terms import Verdict
 from tdml.receipts.attachment import ReadFile, check_files
 from tdml.receipts.evidence import Piece, name_of, walk_evidence
+from tdml.receipts.model_file import match_model
 from tdml.receipts.receipt import (
     Receipt,
     attempts_behind,
@@ -31,7 +31,7 @@ from tdml.receipts.receipt import (
     reports_of,
 )
 from tdml.scheduling.validation import validate_spec
-from tdml.training.parts import Snapshot, write_parts
+from tdml.training.parts import Snapshot
 from tdml.training.spec import JobSpec
 
 _SHOWN_BY_TRACE = (Reason.MALFORMED_TRACE, Reason.FORGED_INPUT, Reason.FALSE_MESSAGE)
@@ -140,6 +140,7 @@ class _Verifier:
             *(self.then, self.spec, held.documents, held.constants),
             evidence=held.evidence,
             round=held.chosen_round,
+            adapter_only=held.adapter_only,
         )
         self._notes.append(due.summary)
         self._check_receipt(due)
@@ -183,7 +184,7 @@ class _Verifier:
     def _check_model(self, due: Receipt) -> None:
         try:
             snapshot = decode(due.documents[due.model].encode(), Snapshot)
-            _match_model(self.spec, snapshot, self.folder.model, due.constants)
+            match_model(self.spec, snapshot, self.folder.model, due)
         except FormatError as error:
             author = self._validator if due.rounds else f"the client {self.then.client}"
             self._problems.append(
@@ -321,6 +322,8 @@ class _Verifier:
                 f"Round {appeal.round}: the appeal on {appeal.subject or 'the aggregate'} "
                 + (f"ended as {appeal.ruling}." if appeal.ruling else "is still open.")
             )
+        if due.adapter_only:
+            self._notes.append("The folder holds the adapter without its frozen base model.")
         if not whole:
             text = "Traces, aggregates and scores were not checked"
             if due.evidence:
@@ -338,21 +341,3 @@ class _Verifier:
     def _fault(self, attempt: AttemptState, *flaws: str | None) -> None:
         where = f"{name_of(attempt)}, closed by {self._validator}"
         self._problems += [f"{where}: {flaw}." for flaw in flaws if flaw]
-
-
-def _match_model(spec: JobSpec, snapshot: Snapshot, model: Bytes, constants: Bytes) -> None:
-    """Raise `FormatError` unless the file and the constants are the snapshot's tensors."""
-    every = spec.program.tensors
-    listed = unpack(model, {key: each.spec for each in every for key in each.keys})
-    tensors = unpack(constants, {each.name: each.spec for each in every if not each.keys})
-    for each in every:
-        if len({digest_of(pack({"": listed[key]})) for key in each.keys}) > 1:
-            raise FormatError(f"The tied tensors {', '.join(each.keys)} differ.")
-        if each.keys:
-            tensors[each.name] = listed[each.keys[0]]
-    if len(snapshot.parts) != len(spec.parts):
-        raise FormatError("That one has another number of parts than the job.")
-    found = write_parts(spec.parts, tensors, DiscardedBlobs())
-    for part, digest, due in zip(spec.parts, found, snapshot.parts, strict=True):
-        if digest != due:
-            raise FormatError(f"They differ in the part that holds {part.tensors[0].name}.")

@@ -20,6 +20,7 @@ from msgspec import structs
 from safetensors.torch import load_file, save_file
 from torch import nn
 
+from tdml.core.tensors import pack
 from tdml.protocol.state import AppealState, JobStatus
 from tdml.protocol.terms import Ruling
 from tdml.receipts.receipt import Receipt
@@ -152,6 +153,8 @@ def test_a_bad_round_is_named_with_the_good_ones(job, tdml, tmp_path):
     ]:
         with pytest.raises(TdmlError, match=message):
             job.run.fetch(tmp_path, round=round)
+    with pytest.raises(TdmlError, match="no peft adapter"):
+        job.run.fetch(tmp_path, adapter_only=True)
     assert not list(tmp_path.iterdir())
     assert "best or last" in tdml("fetch", job.run.id, "--round", "worst", exit_code=2)
 
@@ -251,7 +254,7 @@ def language_model():
 
 
 def test_frozen_weights_are_downloaded_only_where_they_are_lacking_and_needed(
-    network, check, tmp_path, monkeypatch
+    network, check, tdml, tmp_path, monkeypatch
 ):
     received, ingest = [], Vault.ingest
 
@@ -287,6 +290,9 @@ def test_frozen_weights_are_downloaded_only_where_they_are_lacking_and_needed(
     assert 0 < downloaded() < frozen_bytes / 5  # most of it is the job's graph
     with pytest.raises(TdmlError, match="holds only the adapter"):
         saved.state_dict  # noqa: B018
+    tdml("fetch", run.id, "--adapter-only", "-o", small := tmp_path / "small")
+    assert 0 < downloaded() < frozen_bytes / 5
+    assert sum(path.stat().st_size for path in small.iterdir()) < frozen_bytes / 5
     with network.client() as other:
         unread = other.attach(run.id).wait()
     assert downloaded() > frozen_bytes
@@ -295,11 +301,15 @@ def test_frozen_weights_are_downloaded_only_where_they_are_lacking_and_needed(
 
     expected = model.eval()(ids).logits
     assert not torch.allclose(language_model().eval()(ids).logits, expected)
-    for name in ("saved", "attached", "fetched"):
+    for name in ("saved", "attached", "fetched", "small"):
         loaded = peft.PeftModel.from_pretrained(language_model(), tmp_path / name)
         torch.testing.assert_close(loaded.eval()(ids).logits, expected)
 
-    assert check(fetched).ok
+    assert check(fetched).ok and check(small).ok
+    _, *rest = (weights := load_file(small / "model.safetensors"))
+    for forged in ({key: weights[key] for key in rest}, weights | {rest[0]: weights[rest[0]] + 1}):
+        (small / "model.safetensors").write_bytes(b"".join(pack(forged)))
+        assert said(check(small).problems, "the model is not the one")
     (fetched / "adapter_config.json").write_text("{}")
     assert (found := check(fetched)).ok and said(found.notes, "adapter_config.json", "changed")
     changed = shutil.copytree(fetched, tmp_path / "changed") / "adapter_model.safetensors"

@@ -142,6 +142,7 @@ def status(screen: "Screen", target: _Target, job_id: int | None, follow: bool) 
     callback=_read_round,
     help="Whose model to write; best has the lowest validation loss.  [default: the job's keep]",
 )
+@option("--adapter-only", is_flag=True, help="Leave out the frozen base of a peft model.")
 @_on_a_network
 def fetch(
     screen: "Screen",
@@ -150,12 +151,13 @@ def fetch(
     output: Path | None,
     evidence: bool,
     round: int | str | None,
+    adapter_only: bool,
 ) -> None:
     """Write JOB's model as safetensors, with its receipt."""
     run = target.connect().attach(job_id)
     folder = output or Path(f"tdml-job-{job_id}")
     with screen.busy("Downloading"):
-        number = run._fetch(folder, evidence, round)
+        number = run._fetch(folder, evidence, round, adapter_only)
     model = str(folder / "model.safetensors")
     screen.say(
         "Wrote ",
