@@ -36,7 +36,18 @@ def originals_of(job: "Job") -> tuple[Any, ...]:
 
 def attachment_of(job: "Job") -> bytes | None:
     """It is stored with the job, so that any machine that fetches the model can write it."""
-    model, *companions = originals_of(job)
+    try:
+        attachment = _attachment(job.keep, *originals_of(job))
+    except Exception as error:  # such as a config that JSON cannot hold; training needs none of it
+        warn(
+            "Cannot save the model's config or tokenizer with the job, so a fetched folder will "
+            f"lack them. {type(error).__name__}: {error}"
+        )
+        attachment = Attachment(job.keep)
+    return None if attachment == Attachment() else encode(attachment)
+
+
+def _attachment(keep: str, model: Any, *companions: Any) -> Attachment:
     checkpoint, adapters = dict[str, str](), dict[str, dict[str, str]]()
     with tempfile.TemporaryDirectory(prefix="tdml-files-") as name:
         folder = Path(name)
@@ -46,9 +57,7 @@ def attachment_of(job: "Job") -> bytes | None:
             checkpoint = _save_configs(model, folder)
         for each in companions:
             each.save_pretrained(name)
-        files = _files_in(folder)
-    attachment = Attachment(job.keep, files, checkpoint, adapters)
-    return None if attachment == Attachment() else encode(attachment)
+        return Attachment(keep, _files_in(folder), checkpoint, adapters)
 
 
 def write_attached(folder: Path, attachment: Attachment, state_dict: Mapping[str, Tensor]) -> None:

@@ -40,8 +40,9 @@ def open_trackers(report_to: ReportTo, job_id: int, stack: ExitStack) -> Callabl
             try:
                 logs.append((each, _TRACKERS[each](f"tdml-job-{job_id}", opening)))
             except Exception as error:
+                hint = _HINTS.get(each, "")
                 raise TdmlError(
-                    f"Cannot start a run in {each}; job {job_id} goes on. {_HINTS.get(each, '')}{error}"
+                    f"Cannot start a run in {each}; job {job_id} goes on. {hint}{error}"
                 ) from error
         stack.push(opening.pop_all())
 

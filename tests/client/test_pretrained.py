@@ -160,6 +160,14 @@ def test_trained_weights_that_the_adapter_leaves_out_are_named(tmp_path, caplog)
     assert "also trained 1 tensor(s)" in caplog.text and "norm.weight" in caplog.text
 
 
+def test_a_config_that_cannot_be_saved_does_not_stop_the_job():
+    model = llama()
+    model.config.callback = object()
+    with pytest.warns(JobWarning, match="Cannot save the model's config"):
+        data = attachment_of(SimpleNamespace(model=model, loss=None, keep="best"))
+    assert data == encode(Attachment("best"))
+
+
 def test_any_other_model_gets_its_state_dict_and_a_result_can_be_pickled(tmp_path):
     model = nn.Sequential(nn.Linear(2, 2), nn.Linear(2, 2))
     model[1].weight = model[0].weight
