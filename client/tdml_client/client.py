@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping
 from functools import partial
 from typing import TYPE_CHECKING, Any, Self, cast
+from weakref import WeakValueDictionary
 
 from tdml.core import JobError, TdmlError
 from tdml_client.round_choice import check_choice
@@ -28,6 +29,7 @@ class Client:
     ) -> None:
         self._session = Session(rpc_url, contract, account, password)
         self.address = self._session.address
+        self._submitted = WeakValueDictionary[int, Run]()
 
     def __enter__(self) -> Self:
         return self
@@ -46,11 +48,39 @@ class Client:
         from tdml_client.submission import submit
 
         posted = submit(self._session, job, mode_name(job), prepare)
-        return Run(
+        self._submitted[posted.id] = run = Run(
             *(self._session, posted.id, posted.metrics, job.keep),
             vaults=posted.vaults,
             originals=originals_of(job),
         )
+        return run
+
+    def extend(
+        self,
+        job_id: int,
+        rounds: int,
+        *,
+        budget: int | str | None = None,
+        metrics: Mapping[str, Callable[..., Any]] | None = None,
+    ) -> Run:
+        """Submit a job that goes on for so many rounds from where an ended one stopped.
+
+        It has that job's settings, last model, optimizer state, batches and last learning rate.
+        By default its budget pays the same wages.
+        """
+        from tdml_client.metrics import Metrics
+        from tdml_client.submission import extend
+
+        old = self._submitted.get(job_id) or self.attach(job_id)
+        scorer = old._metrics if metrics is None else Metrics(metrics)
+        self._session.watch.catch_up()
+        posted = extend(self._session, old._job, rounds, budget, old._vaults)
+        self._submitted[posted.id] = run = Run(
+            *(self._session, posted.id, scorer, old._keep),
+            vaults=posted.vaults,
+            originals=old._originals,
+        )
+        return run
 
     def attach(
         self,

@@ -3,6 +3,7 @@
 import contextlib
 import secrets
 from collections.abc import Mapping
+from numbers import Integral
 
 import msgspec
 from msgspec import structs
@@ -13,10 +14,10 @@ from tdml.core.tensors import unpack
 from tdml.core.versions import EXECUTION_VERSIONS
 from tdml.proof.trace import Delivery
 from tdml.protocol.continuity import USABLE
-from tdml.protocol.metadata import notice_of
+from tdml.protocol.metadata import notice_of, versions_of
 from tdml.protocol.settlement import good_attempts
-from tdml.protocol.state import AttemptState, JobState
-from tdml.protocol.terms import Terms
+from tdml.protocol.state import AttemptState, JobState, NodeState
+from tdml.protocol.terms import MAX_ROUNDS, Terms
 from tdml.rpc.errors import RefusedError
 from tdml.scheduling.pricing import build_terms
 from tdml.services.job_vaults import MODELS, work_name
@@ -24,17 +25,34 @@ from tdml.services.remote_job import RemoteJob
 from tdml.training.parts import write_optimizer_state
 from tdml.training.recipe import Recipe
 from tdml.training.spec import MAX_SPEC_BYTES
+from tdml.wallet import Address
 from tdml_client.preparation import Prepared, Vaults, write_spec
+from tdml_client.settings import check_number
 
 _SPENT_RATE = 0.02
 """A rate below this share of a schedule's highest has as good as run out."""
 
 
+def check_extension(
+    old: JobState, caller: Address, nodes: Mapping[Address, NodeState], rounds: int
+) -> None:
+    """All that the chain alone can tell."""
+    check_number("rounds", rounds, Integral, 1, MAX_ROUNDS)
+    if old.client != caller:
+        raise JobError(f"Job {old.id} belongs to {old.client}, and this account is {caller}.")
+    if old.running:
+        raise JobError(f"Job {old.id} is still running. Wait for it or cancel it, then extend it.")
+    validator = nodes[old.terms.validator]
+    if not validator.admitted or EXECUTION_VERSIONS[-1] not in versions_of(validator):
+        raise JobError(
+            f"The validator {validator.address} holds job {old.id}, and has left or needs a newer "
+            "TDML. Load the job's result into your model, and submit a new job."
+        )
+
+
 def prepare_extension(old: JobState, remote: RemoteJob, rounds: int, vault: Vaults) -> Prepared:
     """Only the spec and the optimizer states are written. The validator has the other blobs."""
     done = [each for each in good_attempts(old) if each.outcome and each.outcome.advanced]
-    if old.running:
-        raise JobError(f"Job {old.id} is still running. Wait for it or cancel it, then extend it.")
     if not done or not (outcome := done[-1].outcome) or not (notice := notice_of(old)):
         raise JobError(
             f"Job {old.id} completed no round, so it cannot be extended. Submit it again."

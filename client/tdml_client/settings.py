@@ -4,7 +4,7 @@ import math
 import re
 from collections.abc import Collection, Mapping
 from numbers import Integral, Real
-from typing import TYPE_CHECKING, Any, get_args
+from typing import TYPE_CHECKING, Any, cast, get_args
 
 import torch
 from torch import nn
@@ -94,17 +94,22 @@ def check_training_step(job: "Job") -> None:
     warn(text)
 
 
+def check_number(name: str, value: Any, kind: type, low: float, high: float) -> None:
+    if (
+        not isinstance(value, kind)
+        or isinstance(value, bool)
+        or not low <= cast(Any, value) <= high
+    ):
+        wanted = "a whole number" if kind is Integral else "a number"
+        raise JobError(f"{name} is {_shown(value)}. Give {wanted} from {low:,} to {high:,}.")
+
+
 def _check_numbers(job: "Job") -> None:
     def check(kind: type, low: float, high: float, *names: str, optional: bool = False) -> None:
         for name in names:
             if not is_given(value := getattr(job, name)) and (optional or value is not None):
                 continue
-            number = isinstance(value, kind) and not isinstance(value, bool)
-            if not number or not low <= value <= high:
-                wanted = "a whole number" if kind is Integral else "a number"
-                raise JobError(
-                    f"{name} is {_shown(value)}. Give {wanted} from {low:,} to {high:,}."
-                )
+            check_number(name, value, kind, low, high)
             object.__setattr__(job, name, int(value) if kind is Integral else float(value))
 
     forever = terms.MAX_TIMEOUT_SECONDS
@@ -222,17 +227,22 @@ def _check_mode(job: "Job", name_of_mode: str) -> None:
     mode.check_settings(job)
 
 
+def parse_amount(name: str, amount: int | str) -> int:
+    try:
+        huge = isinstance(amount, int) and abs(amount) > terms.MAX_WEI
+        wei = terms.MAX_WEI + 1 if huge else parse_wei(amount)
+    except TdmlError as error:
+        raise JobError(f"{name}: {error}") from None
+    if wei > terms.MAX_WEI or (name == "budget" and not wei):
+        most = format_wei(terms.MAX_WEI // 10**18 * 10**18)
+        raise JobError(f"{name} is {_shown(amount)}. Give more than 0, and at most {most}.")
+    return wei
+
+
 def _check_money(job: "Job") -> None:
-    for name in ("budget", "bond") if job.bond is not None else ("budget",):
-        amount = getattr(job, name)
-        try:
-            huge = isinstance(amount, int) and abs(amount) > terms.MAX_WEI
-            wei = math.inf if huge else parse_wei(amount)
-        except TdmlError as error:
-            raise JobError(f"{name}: {error}") from None
-        if wei > terms.MAX_WEI or (name == "budget" and not wei):
-            most = format_wei(terms.MAX_WEI // 10**18 * 10**18)
-            raise JobError(f"{name} is {_shown(amount)}. Give more than 0, and at most {most}.")
+    parse_amount("budget", job.budget)
+    if job.bond is not None:
+        parse_amount("bond", job.bond)
     lowest = _LOWEST_PRICED_AUDIT_RATE if job.bond is None else _LOWEST_AUDIT_RATE
     if 0 < job.audit_rate < lowest:
         raise JobError(

@@ -3,29 +3,29 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from tdml.core import JobError, TdmlError, encode
+from tdml.core import JobError, encode
 from tdml.core.units import format_wei, parse_wei
 from tdml.modes import mode_named
 from tdml.modes.placement import plan_for
+from tdml.protocol.state import JobState
 from tdml.protocol.terms import Terms
-from tdml.rpc.transfer import upload
 from tdml.scheduling.hiring import machine_of
-from tdml.services import messages
 from tdml.services.job_vaults import FOLDS, MODELS, JobVaults, shard_name
+from tdml.services.remote_job import RemoteJob
 from tdml.training.parts import Snapshot, read_parts
 from tdml.training.spec import JobSpec
-from tdml.wallet import Address
 from tdml_client.downloads import drop_trained_parts, temporary_store
+from tdml_client.extension import budget_for, check_extension, prepare_extension, terms_for
 from tdml_client.job import Job
 from tdml_client.metrics import Metrics
 from tdml_client.preparation import Prepared, Target, Vaults
 from tdml_client.round_choice import metric_named_by
 from tdml_client.session import Session
+from tdml_client.settings import parse_amount
 from tdml_client.staffing import allowed, choose_staff
 from tdml_client.terms import pipelines_for, terms_of
 from tdml_client.torch_lock import TORCH_LOCK
-
-_BLOB_OVERHEAD_BYTES = 8192
+from tdml_client.uploads import upload_job
 
 
 @dataclass(frozen=True)
@@ -53,12 +53,12 @@ def submit(
             prepared = prepare(job, target, vaults.__getitem__)
             stages, dev = prepared.notice.stages, session.connection.is_dev_chain
             terms = terms_of(job, prepared, staff.validator, staff.panel, allowed(job), dev=dev)
-            _check_bond(job, terms, session.watch.ledger.nodes[staff.validator].stake)
+            _check_bond(session, terms, job.audit_rate if job.bond is None else None)
             if len(staff.trainers) >= (stages or 1):  # with fewer, more may yet register
                 plan_for(prepared.spec, stages, list(map(machine_of, staff.trainers)))
             snapshot = Snapshot.read(prepared.model_digest, vaults[MODELS])
             metrics = _checked_metrics(job, prepared.spec, snapshot, vaults)
-        _upload(session, staff.validator, vaults, prepared)
+        upload_job(session, staff.validator, vaults, prepared)
         for shard in range(shards):
             vaults.store.delete_prefix(shard_name(shard))
         drop_trained_parts(prepared.spec, snapshot, vaults)
@@ -70,6 +70,36 @@ def submit(
     return Posted(number, vaults, metrics)
 
 
+def extend(
+    session: Session,
+    old: JobState,
+    rounds: int,
+    budget: int | str | None,
+    at_hand: JobVaults | None,
+) -> Posted:
+    """`at_hand` is what is left of the old job's upload, if this process submitted it."""
+    check_extension(old, session.address, session.watch.ledger.nodes, rounds)
+    given = None if budget is None else parse_amount("budget", budget)
+    domain, store = session.contracts.domain, temporary_store()
+    remote = RemoteJob(old, domain, session.identity, session.directory, store)
+    vaults = JobVaults.create(temporary_store(), len(remote.spec.shards))
+    budget = given or budget_for(old, int(rounds), remote.mode.retries)
+    _check_funds(session, budget)
+    with TORCH_LOCK:
+        prepared = prepare_extension(old, remote, int(rounds), vaults.__getitem__)
+    terms = terms_for(old, prepared, budget, remote.mode.retries)
+    _check_bond(session, terms, None)
+    upload_job(session, terms.validator, vaults, prepared, old.id)
+    drop_trained_parts(prepared.spec, Snapshot.read(prepared.model_digest, vaults[MODELS]), vaults)
+    for name in (MODELS, FOLDS) if at_hand else ():
+        for digest in prepared.blobs[name]:
+            if at_hand and digest in at_hand[name]:
+                vaults[name].put(at_hand[name].get(digest))
+    number, receipt = session.contracts.post(terms, budget, encode(prepared.notice))
+    session.watch.catch_up(receipt.block)
+    return Posted(number, vaults, None)
+
+
 def _checked_metrics(job: Job, spec: JobSpec, start: Snapshot, vaults: JobVaults) -> Metrics | None:
     if not job.metrics:
         return None
@@ -78,14 +108,18 @@ def _checked_metrics(job: Job, spec: JobSpec, start: Snapshot, vaults: JobVaults
     return metrics
 
 
-def _check_bond(job: Job, terms: Terms, stake: int) -> None:
-    """Against all of the stake, since what other jobs have locked may be free in time."""
+def _check_bond(session: Session, terms: Terms, audit_rate: float | None) -> None:
+    """Against all of the stake, since what other jobs have locked may be free in time.
+
+    `audit_rate` is given if the bond follows from it.
+    """
+    stake = session.watch.ledger.nodes[terms.validator].stake
     if terms.validator_bond <= stake:
         return
     if terms.validator_bond > terms.bond:
         cause, way_out = "its fees, which follow from the budget", "Lower budget"
-    elif job.bond is None:
-        cause = f"a round's wage over the audit_rate of {job.audit_rate:g}"
+    elif audit_rate is not None:
+        cause = f"a round's wage over the audit_rate of {audit_rate:g}"
         way_out = "Raise audit_rate, lower budget or give a smaller bond"
     else:
         cause, way_out = "the job's bond", "Lower bond"
@@ -102,20 +136,3 @@ def _check_funds(session: Session, budget: int) -> None:
             f"The budget is {format_wei(budget)} plus gas, and {session.address} holds "
             f"{format_wei(held)}. Lower the budget or fund the account."
         )
-
-
-def _upload(session: Session, validator: Address, vaults: JobVaults, prepared: Prepared) -> None:
-    spec = prepared.spec_digest
-    count = sum(map(len, prepared.blobs.values())) + len(prepared.blobs)
-    try:
-        keys = vaults.encrypt(session.directory.listing(validator).sealing_key, spec)
-        size_bytes = vaults.store.used_bytes() + count * _BLOB_OVERHEAD_BYTES
-        offer = messages.JobOffer(spec, keys, size_bytes)
-        peer = session.directory.peer(validator)
-        peer.call(messages.OFFER_JOB, offer, timeout=messages.CALL_SECONDS)
-        for name, digests in prepared.blobs.items():
-            upload(peer, f"{spec}/{name}", digests, vaults[name], retry_seconds=30)
-    except TdmlError as error:
-        raise JobError(
-            f"Cannot upload the job to the validator {validator}; nothing was paid. {error}"
-        ) from None

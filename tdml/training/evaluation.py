@@ -89,6 +89,13 @@ def tally(program: Program, outputs: Tensors, batch: Batch) -> dict[str, Tensor]
     kept, scores = dict(outputs), outputs.get("output")
     kept.pop("output", None)
     target = batch.get(program.columns[-1].name if program.target is None else program.target)
+    if (
+        program.target
+        and scores is not None
+        and target is not None
+        and target.shape == (1, len(scores))
+    ):
+        target = target[0]  # a batch that cannot be taken apart is stored as one row
     if scores is None or target is None or (scores.dim(), target.dim()) != (2, 1):
         return kept
     dtypes = (torch.int64,) if program.target is None else _LABEL_TYPES

@@ -312,7 +312,10 @@ def time_major(items):
 @pytest.mark.parametrize(("model", "collate"), [(Bags, end_to_end), (Recurrent, time_major)])
 def test_a_batch_without_its_rows_first_is_kept_whole(model, collate):
     loader = DataLoader(texts(42), 4, shuffle=True, collate_fn=collate)
-    assert_trains_as_its_loop(job_for(model(), loader))
+    held = DataLoader(texts(10, seed=1), 4, collate_fn=collate)
+    right = [model()(*batch[:-1]).argmax(1) == batch[-1] for batch in held]
+    trial = assert_trains_as_its_loop(job_for(model(), loader, validation=held))
+    assert trial.score().accuracy == pytest.approx(torch.cat(right).float().mean().item())
     with pytest.raises(JobError, match="cannot be cut up for several pipelines"):
         Trial(job_for(model(), loader, pipelines=2))
 

@@ -7,7 +7,8 @@ from torch.utils.data import DataLoader, TensorDataset
 
 from tdml_client import Client, JobError, JobWarning, verify
 from tests.end_to_end.jobs import blobs, small_job, small_model
-from tests.end_to_end.trials import on_chain
+from tests.end_to_end.trials import PATIENCE_SECONDS, on_chain
+from tests.rpc.calls import wait_until
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("error::tdml_client.JobWarning")]
 
@@ -81,8 +82,8 @@ def test_a_round_tells_its_steps_and_only_an_ended_job_is_extended(client):
     steps = 100_000
     run = client.submit(adam_job(rounds=1, steps_per_round=steps, audit_rate=0.01))
     attempt = on_chain(run, lambda job: job.current).current
-    assert on_chain(run, lambda job: run._downloads.steps_done(attempt))
-    assert 0 < run._downloads.steps_done(attempt) < steps
+    wait_until(lambda: run._downloads.steps_if_at_hand(attempt), PATIENCE_SECONDS)
+    assert 0 < run._downloads.steps_if_at_hand(attempt) < steps
     with pytest.raises(JobError, match="still running"):
         client.extend(run.id, rounds=1)
     run.cancel()

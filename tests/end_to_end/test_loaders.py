@@ -19,31 +19,37 @@ def text_job(**settings):
     return job_for(Pooled(), train, validation=validation, **settings)
 
 
+def loop(job, epochs):
+    """Each epoch's mean loss."""
+    torch.manual_seed(1)
+    losses = []
+    for batch in (batch for _ in range(epochs) for batch in job.train):
+        job.optimizer.zero_grad()
+        losses.append(loss := positional_loss(job.model, batch))
+        loss.backward()
+        job.optimizer.step()
+    return torch.stack(losses).view(epochs, -1).mean(1).tolist()
+
+
 def test_batches_of_many_shapes_give_the_loops_model_and_a_receipt_that_replays(
     network, client, tmp_path
 ):
     job = text_job(stages=2, audit_rate=1)
     torch.manual_seed(1)
     result = (run := client.submit(job)).wait()
-    torch.manual_seed(1)
-    for closed in result.rounds:
-        losses = []
-        for batch in job.train:
-            job.optimizer.zero_grad()
-            losses.append(loss := positional_loss(job.model, batch))
-            loss.backward()
-            job.optimizer.step()
-        assert closed.train_loss == pytest.approx(torch.stack(losses).mean().item(), rel=1e-5)
-    assert len(result.rounds) == job.epochs
+    due = loop(job, job.epochs)
+    assert [each.train_loss for each in result.rounds] == pytest.approx(due, rel=1e-5)
     torch.testing.assert_close(result.state_dict, dict(job.model.state_dict()))
     run.fetch(tmp_path, evidence=True)
     assert verify(tmp_path, network.rpc_url, replay=True).ok
 
 
-def test_a_loader_works_in_gradient_mode(client):
-    result = client.submit(text_job(mode="gradient", pipelines=2, epochs=None, rounds=3)).wait()
-    assert (result.status, result.slashed) == ("completed", {})
-    assert result.rounds[-1].train_loss < result.rounds[0].train_loss
+def test_gradient_mode_gives_the_loops_model_though_a_last_batch_has_one_row(client):
+    job = text_job(mode="gradient", pipelines=2, epochs=None, rounds=2)
+    torch.manual_seed(1)
+    result = client.submit(job).wait()
+    assert [each.train_loss for each in result.rounds] == pytest.approx(loop(job, 2), rel=0.2)
+    torch.testing.assert_close(result.state_dict, dict(job.model.state_dict()))
 
 
 def test_only_the_cheat_is_convicted_when_lengths_vary():

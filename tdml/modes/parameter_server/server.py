@@ -177,7 +177,9 @@ class GradientServer:
         """What a gradient counts for in the mean."""
         if self._exchange.counted:
             return float(push["count"].nan_to_num(0).clamp(0, 2**53))
-        return min(max(_header(push).rows, 1), self._recipe.batch_size)
+        # A loader's short batch can leave a trainer no row.
+        least = 0 if self.task.spec.shards[0].batches else 1
+        return min(max(_header(push).rows, least), self._recipe.batch_size)
 
     def _gradient(self, push: Tensors, name: str) -> Tensor:
         if name in self._exchange.tables:
