@@ -82,7 +82,7 @@ class BatchDealer:
     def close(self) -> None:
         self._index.close()
 
-    def finish(self) -> tuple[Shard, ...]:
+    def finish(self, cut_short: bool = False) -> tuple[Shard, ...]:
         """Less any shard that got no row."""
         lengths = self._survey.lengths
         return tuple(
@@ -90,6 +90,7 @@ class BatchDealer:
                 [BatchShape(rows, lengths(shapes)) for rows, shapes in draft.shapes],
                 draft.steps,
                 self._padding,
+                cut_short,
             )
             for draft in self._drafts
             if draft.shapes
@@ -134,6 +135,7 @@ class BatchDealer:
                 self._index.add(key, shard, number := draft.writer.store(row))
             numbers.append(number)
         draft.writer.append(numbers)
+        self._survey.note_rows(shapes, len(rows))
         place = draft.shapes.setdefault((len(rows), shapes), len(draft.shapes))
         if place == MAX_SHAPES:
             raise JobError(

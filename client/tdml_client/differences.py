@@ -3,6 +3,7 @@
 from typing import TYPE_CHECKING
 
 import torch
+from torch.utils.data import DataLoader
 
 from tdml.core import warn
 from tdml.core.defaults import is_given
@@ -64,3 +65,24 @@ def warn_of_split_batches(program: Program, recipe: Recipe, asked: int) -> None:
             f"The buffer {changed[0]!r} changes in each forward pass, and with "
             f"micro_batches={asked} a step has {pieces} of those."
         )
+
+
+def warn_of_scoring_on_training_rows(job: "Job") -> None:
+    held_out = job.validation is not None or not (job.epochs or isinstance(job.train, DataLoader))
+    if not held_out and (job.patience or job.keep != "last"):
+        warn(
+            "The job has no validation data, so patience and keep will go by rows that it also "
+            "trains on. Give validation."
+        )
+
+
+def warn_of_ready_batches(rows: object) -> None:
+    """A default collator gives each batch as a list, where a Dataset gives each row as a tuple."""
+    first = rows[0] if isinstance(rows, list) and rows else None
+    if isinstance(first, list) and all(isinstance(each, torch.Tensor) for each in first):
+        sizes = {each.shape[:1] for each in first}
+        if len(sizes) == 1 and sizes.isdisjoint({(), (1,)}):
+            warn(
+                "The data is a list whose items look like batches, and the job takes each for one "
+                "row. If they are batches, give DataLoader(batches, batch_size=None)."
+            )

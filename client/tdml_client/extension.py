@@ -59,10 +59,18 @@ def prepare_extension(old: JobState, remote: RemoteJob, rounds: int, vault: Vaul
         )
     if remote.spec.program.train is None:
         raise JobError(f"Job {old.id} is a map job, and only training can be extended.")
-    version, config = EXECUTION_VERSIONS[-1], remote.mode.extended(rounds)
+    version = EXECUTION_VERSIONS[-1]
+    config, recipe = remote.mode.extended(_continued(remote.spec.recipe, done[-1].round, rounds))
+    listed = next((shard.batches for shard in remote.spec.shards), None)
+    if listed and listed.cut_short and recipe.first_step + recipe.total_steps > len(listed.steps):
+        warn(
+            f"Job {old.id} stored only the {len(listed.steps):,} steps that it was to take, which "
+            "end within an epoch. The extension will take those again, and not the rest of that "
+            "epoch. To train on the rest, submit a new job."
+        )
     spec = structs.replace(
         remote.spec,
-        recipe=_continued(remote.spec.recipe, done[-1].round, rounds),
+        recipe=recipe,
         salt=secrets.token_hex(16),
         execution_version=version,
         config=msgspec.to_builtins(config),
@@ -139,16 +147,33 @@ def _ending_state(
         remote.fetch(name := work_name(attempt), [digest], limit_bytes)
         return remote.vaults[name].get(digest)
 
-    if attempt.outcome is None or not (seats := remote.context(attempt).group(pipeline)):
+    spec, context = remote.spec, remote.context(attempt)
+    if attempt.outcome is None or not (seats := context.group(pipeline)):
         return None
     report, state = remote.report(attempt.outcome.report), dict[str, Tensor]()
     with contextlib.suppress(FormatError, MissingBlobError, RefusedError):
-        for finding in (report.finding(seat.address) for seat in seats):
+        for seat in seats:
+            finding = report.finding(seat.address)
             if not finding or finding.reason not in USABLE or not finding.delivery:
                 return None
             update = decode(read(finding.delivery, MAX_SPEC_BYTES), Delivery).update
             if update.carried is None:
                 return None
-            state |= unpack(read(update.carried))
+            own, parts = (
+                unpack(read(update.carried)),
+                spec.held_parts(context.cuts(pipeline), seat.stage),
+            )
+            held = {each.name: each.spec.shape for n in parts for each in spec.parts[n].tensors}
+            if not all(_fits(v, held.get(key.partition("/")[2])) for key, v in own.items()):
+                return None
+            state |= own
         return state
     return None
+
+
+def _fits(state: Tensor, parameter: tuple[int, ...] | None) -> bool:
+    """No later round has vouched for this state. Adafactor's has ones for some of the sizes."""
+    if parameter is None or state.ndim not in (0, len(parameter)):
+        return False
+    sizes = zip(state.shape, parameter, strict=False)
+    return all(size in (1, due) for size, due in sizes) and bool(state.isfinite().all())

@@ -25,7 +25,7 @@ from tdml_client.survey import Survey
 _SAMPLED_EVERY = 10
 _LONG_READ_BATCHES = 2000
 """Before so many are read, the model is tried on the first few."""
-_UNSIZED_BATCHES = 1024
+_UNSIZED_BATCHES, _MAX_UNSIZED_ROWS = 1024, 200_000
 
 
 class LoaderReading:
@@ -41,6 +41,7 @@ class LoaderReading:
         self._shards: BatchDealer | None = None
         self._folds: BatchDealer | None = None
         self._epoch_steps: list[int] = []
+        self._cut_short = False
         self._open = contextlib.ExitStack()
 
     def __enter__(self) -> Self:
@@ -54,7 +55,13 @@ class LoaderReading:
     ) -> Structure:
         """Without validation data, a sample of the first epoch becomes the folds."""
         job = self._job
-        train = Loader(job.train, "train", self._epochs, keep_doubles=keeps_doubles(job.model))
+        train = Loader(
+            job.train,
+            "train",
+            self._epochs,
+            keep_doubles=keeps_doubles(job.model),
+            shared=len(stores) * job.micro_batches > 1,
+        )
         _check_shares(train, len(stores), job.micro_batches)
         known = train.length and -(-train.length // self._accumulation)
         _check_steps(expected := self._steps_due(known or 1))
@@ -75,12 +82,22 @@ class LoaderReading:
         batches = held.length or _UNSIZED_BATCHES
         folds = min(fold_count_for(batches * rows_in(held.first_batches[0])), batches)
         self._folds = self._dealer(held, [self._fold_blobs] * folds)
+        rows = 0
         for batch in self._inspecting(held)(0):
             self._folds.give(batch)
+            if held.length is None and (rows := rows + rows_in(batch)) > _MAX_UNSIZED_ROWS:
+                raise JobError(
+                    f"validation has no length, and has given over {_MAX_UNSIZED_ROWS:,} rows. "
+                    "Give a stream that ends sooner, or one that has __len__."
+                )
         return held.structure
 
     def listed(self) -> Listed | None:
-        return Listed(self._shards.finish(), tuple(self._epoch_steps)) if self._shards else None
+        return (
+            Listed(self._shards.finish(self._cut_short), tuple(self._epoch_steps))
+            if self._shards
+            else None
+        )
 
     def folds(self) -> tuple[Shard, ...]:
         return self._folds.finish() if self._folds else ()
@@ -102,6 +119,7 @@ class LoaderReading:
             self._epoch_steps.append(steps - first)
             due = due if job.epochs else self._steps_due(self._epoch_steps[0])
             if steps >= due:
+                self._cut_short = next(batches, None) is not None
                 return
 
     def _steps_due(self, epoch_steps: int) -> int:

@@ -1,11 +1,12 @@
 """A user's `DataLoader`, as a stream of batches whose columns all have their rows first."""
 
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from itertools import chain
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from tdml.core import JobError
@@ -35,21 +36,29 @@ class Loader:
         *,
         keep_doubles: bool,
         like: Structure | None = None,
+        shared: bool = False,
     ) -> None:
-        """`like` is the structure of the training data, which validation batches must share."""
+        """`like` is the structure of the training data, which validation batches must share.
+
+        `shared` says that the job wants to cut each batch up.
+        """
         self.label, self._loader, self._epochs = label, loader, epochs
         self._convert = partial(as_tensor, keep_doubles=keep_doubles)
         self._rest, ahead = iter(epochs(loader, 0)), list[Batch]()
-        self._flags: dict[str, bool] = {}
-        given = None
-        for given in self._rest:
+        if (first := next(self._rest, None)) is None:
+            raise JobError(f"{label} gives no batch. Check its Dataset and drop_last.")
+        self._flags = _flags_in(leaves_of(like.template if like else first))
+        for given in chain([first], self._rest):
             ahead.append({name: value.clone() for name, value in self._tensors(given).items()})
             held_bytes = sum(value.nbytes for batch in ahead for value in batch.values())
             if len(ahead) == _LOOKAHEAD_BATCHES or (held_bytes > _LOOKAHEAD_BYTES and ahead[1:]):
                 break
-        if not ahead or not ahead[0]:
-            raise JobError(f"{label} gives no batch of tensors. Check its Dataset and drop_last.")
-        self.structure = like or self._structure_of(given, ahead)
+        if not ahead[0]:
+            raise JobError(
+                f"A batch of {label} is a {type(first).__name__}, in which no tensor can be found. "
+                "Have collate_fn return tensors, in tuples, dicts or dataclasses."
+            )
+        self.structure = like or self._structure_of(first, ahead, shared)
         leaves = leaves_of(self.structure.template)
         self._leaves = [each for each in leaves.values() if isinstance(each, Leaf)]
         self._omitted = {name for name, each in leaves.items() if isinstance(each, Omitted)}
@@ -75,42 +84,40 @@ class Loader:
         return later if number else chain(self.first_batches, later)
 
     def _tensors(self, given: Any) -> Batch:
-        """A bool is a flag for the model's Python code, such as `return_loss`, and stays one."""
-        tensors = {}
-        for name, value in leaves_of(given).items():
-            if not isinstance(value, bool):
-                tensors[name] = self._convert(value)
-            elif self._flags.setdefault(name, value) != value:
-                raise JobError(
-                    f"The flag {name!r} changes from one batch of {self.label} to the next, and a "
-                    "graph would keep one value. Make it a tensor, and use torch.where."
-                )
-        return {name: tensor for name, tensor in tensors.items() if tensor is not None}
+        if (flags := _flags_in(leaves := leaves_of(given))) != self._flags:
+            raise JobError(
+                f"A batch of {self.label} has the flags {flags}, and the first of train has "
+                f"{self._flags}. A graph would keep those for good. Make them tensors, and use "
+                "torch.where or self.training in place of `if`."
+            )
+        tensors = ((name, self._convert(v)) for name, v in leaves.items() if name not in flags)
+        return {name: tensor for name, tensor in tensors if tensor is not None}
 
-    def _structure_of(self, given: Any, ahead: Sequence[Batch]) -> Structure:
-        kept = [name for name in ahead[0] if all(name in batch for batch in ahead)]
-        firsts = [{len(batch[name]) for name in kept if batch[name].ndim} for batch in ahead]
-        aligned = all(len(each) == 1 for each in firsts)
-        # Time-major tensors agree on their first dimension too, and it changes with each batch.
+    def _structure_of(self, first: Any, ahead: Sequence[Batch], shared: bool) -> Structure:
+        # A list of numbers may be ragged in some batches only. A tensor is due in all.
+        given = leaves_of(first)
+        kept = [n for n in ahead[0] if isinstance(given[n], Tensor) or all(n in b for b in ahead)]
+        columns = [[b[name] for b in ahead if name in b] for name in kept if ahead[0][name].ndim]
         size = getattr(self._loader, "batch_size", None)
-        seconds = {ahead[0][name].shape[1:2] for name in kept if ahead[0][name].ndim}
-        time_major = seconds == {(size,)} and any(each != {size} for each in firsts[:-1] or firsts)
+        divisible = _has_rows_first(columns, size) and (
+            shared or not any(map(_points_at_rows, columns))
+        )
 
         def mark(name: str, value: Any) -> Any:
             if name not in kept:
                 return value if value is None or name in self._flags else Omitted(name)
             check_portable(f"{name!r}, in a batch of {self.label},", ahead[0][name])
-            by_row = aligned and not time_major and ahead[0][name].ndim
-            return Leaf(name, "row" if by_row else "batch")
+            return Leaf(name, "row" if divisible and ahead[0][name].ndim else "batch")
 
-        return Structure(map_leaves(given, mark))
+        return Structure(map_leaves(first, mark))
 
     def _columns(self, tensors: Batch) -> Batch:
         names = [leaf.column for leaf in self._leaves]
         if tensors.keys() - self._omitted != set(names):
             raise JobError(
                 f"A batch of {self.label} holds the tensors {list(tensors)}, and the first of "
-                f"train holds {names}. Make every batch hold the same."
+                f"train holds {names}. Make every batch hold the same, and stack or pad a list "
+                "that has a tensor for each row."
             )
         counts = {tensors[leaf.column].shape[:1] for leaf in self._leaves if leaf.extent == "row"}
         if len(counts) > 1 or counts & {(), (0,)}:
@@ -124,6 +131,29 @@ class Loader:
             leaf.column: value if leaf.extent == "row" else value.expand(*rows, *value.shape)
             for leaf, value in ((leaf, tensors[leaf.column]) for leaf in self._leaves)
         }
+
+
+def _flags_in(leaves: Mapping[str, Any]) -> dict[str, bool]:
+    """A bool is meant for the model's Python code, as `return_loss` is, and stays one."""
+    return {name: value for name, value in leaves.items() if isinstance(value, bool)}
+
+
+def _has_rows_first(columns: Sequence[Sequence[Tensor]], batch_size: int | None) -> bool:
+    """Each of `columns` is one tensor's values in the first batches."""
+    firsts = {tuple(value.shape[:1] for value in column) for column in columns}
+    if len(firsts) != 1:
+        return False
+    # Time-major tensors agree on their first dimension too, but that is not the batch's size.
+    sizes, seconds = firsts.pop(), {column[0].shape[1:2] for column in columns}
+    return seconds != {(batch_size,)} or set(sizes[:-1] or sizes) == {(batch_size,)}
+
+
+def _points_at_rows(column: Sequence[Tensor]) -> bool:
+    """As the labels of in-batch negatives do, or mixup's partners. A part of it has no meaning."""
+    return len(column[0]) > 2 and all(
+        value.dtype == torch.int64 and torch.equal(value.sort().values, torch.arange(len(value)))
+        for value in column
+    )
 
 
 def _padding_in(columns: Sequence[Tensor]) -> Padding | None:

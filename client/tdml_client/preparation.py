@@ -37,6 +37,7 @@ from tdml.training.spec import MAX_SPEC_BYTES, JobSpec
 from tdml_client.differences import (
     warn_of_autocast,
     warn_of_chosen_pipelines,
+    warn_of_scoring_on_training_rows,
     warn_of_split_batches,
 )
 from tdml_client.job import Job, mode_name
@@ -104,6 +105,7 @@ def prepare(job: Job, target: Target, vault: Vaults) -> Prepared:
     for schedule in tuple(schedulers_of(job)) or (job.lr_schedule,):
         warn_of_schedule(recipe, schedule if job.lr_interval == "step" else None)
     warn_of_autocast()
+    warn_of_scoring_on_training_rows(job)
     program, tensors = _export(job, version, data.sample)
     check_weights(program, tensors)
     check_sparse_gradients(program, recipe)
@@ -180,6 +182,11 @@ def write_job(
 def write_spec(
     spec: JobSpec, notice: Notice, snapshot: Snapshot, pipelines: int, vault: Vaults
 ) -> Prepared:
+    if spec.least_version > spec.execution_version:
+        raise JobError(
+            f"The model needs execution version {spec.least_version}, and too few nodes run that. "
+            "Nothing was paid. Their operators must upgrade TDML."
+        )
     if len(encoded := encode(spec)) > MAX_SPEC_BYTES:
         raise JobError(
             f"The job's description takes {format_bytes(len(encoded))}, and the limit is "

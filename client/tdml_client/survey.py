@@ -25,7 +25,8 @@ class Survey:
 
     def __init__(self) -> None:
         self._first: dict[str, TensorSpec] = {}
-        self._seen: dict[RowShapes, None] = {}
+        self._seen: dict[RowShapes, set[int]] = {}
+        """With the row counts of the micro-batches that have each."""
         self._sample: tuple[tuple[int, ...], Batch] | None = None
 
     def note(self, batch: Mapping[str, Tensor], label: str) -> RowShapes:
@@ -38,13 +39,16 @@ class Survey:
             )
         shapes = tuple(specs[name].shape for name in first)
         if shapes not in self._seen:
-            self._seen[shapes] = None
+            self._seen[shapes] = set()
             # Sizes that are 1, or equal by chance, could lead a trace down a special path.
             sizes = [size for shape in shapes for size in shape]
             merit = -sum(size < 2 for size in sizes), len(set(sizes) - {_SAMPLE_ROWS}), -sum(sizes)
             if self._sample is None or merit > self._sample[0]:
                 self._sample = merit, {name: batch[name][:_SAMPLE_ROWS].clone() for name in first}
         return shapes
+
+    def note_rows(self, shapes: RowShapes, rows: int) -> None:
+        self._seen[shapes].add(rows)
 
     def lengths(self, shapes: RowShapes) -> tuple[int, ...]:
         return tuple(shapes[column][axis] for (column, axis), *_ in self._groups)
@@ -54,7 +58,8 @@ class Survey:
         for number, group in enumerate(self._groups):
             for column, axis in group:
                 lengths.setdefault(names[column], {})[axis] = number
-        shapes = {BatchShape(1, self.lengths(each)) for each in self._seen} if lengths else ()
+        seen = self._seen.items() if lengths else ()
+        shapes = {BatchShape(n, self.lengths(each)) for each, rows in seen for n in rows or {1}}
         return Sample(self._sample[1] if self._sample else {}, structure, lengths, shapes)
 
     @cached_property

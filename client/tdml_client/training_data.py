@@ -9,6 +9,7 @@ from torch.utils.data import DataLoader
 from tdml.core import Blobs
 from tdml.graph.export.sample import Sample
 from tdml.training.data import Shard
+from tdml_client.differences import warn_of_ready_batches
 from tdml_client.inspection import TryRow
 from tdml_client.job import Job
 from tdml_client.loader_reading import LoaderReading
@@ -71,5 +72,5 @@ class TrainingData:
         return self.listed.shards if self.listed else shards, self._folds or folds
 
     def _rows(self, name: str) -> Rows | None:
-        data = getattr(self._job, name)
+        warn_of_ready_batches(data := getattr(self._job, name))
         return None if isinstance(data, DataLoader) else Rows.for_model(self._job.model, data, name)

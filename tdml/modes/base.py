@@ -108,10 +108,9 @@ class Mode(ABC):
         """`state` is, by part, what the user's optimizer holds."""
         return Snapshot(parts, inner_state=state)
 
-    def extended(self, rounds: int) -> Record:
-        """Its config for a job that goes on from this one, for so many rounds."""
-        config: Record = self.config
-        return config
+    def extended(self, recipe: Recipe) -> tuple[Record, Recipe]:
+        """The config for a job that goes on from this one, and that job's recipe fitted to it."""
+        return self.config, recipe
 
     @abstractmethod
     def work(self, task: Task, device: str) -> Work: ...

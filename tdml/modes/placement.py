@@ -9,7 +9,7 @@ from tdml.graph.shapes import BatchShape
 from tdml.proof.probe import Probe
 from tdml.protocol.state import PipelineState, Seat
 from tdml.protocol.terms import BPS, MAX_TRAINERS, Role
-from tdml.training.batching import micro_shapes
+from tdml.training.batching import listed_shapes, micro_shapes
 from tdml.training.optimizers import state_slots
 from tdml.training.partition import Partition
 from tdml.training.parts import Snapshot
@@ -114,7 +114,9 @@ class Placement:
         steps, shapes = set(), set[BatchShape]()
         for shard in (self.spec.shards[number] for number in numbers):
             if shard.batches:
-                shapes.update(shard.batches.shapes)
+                shapes |= listed_shapes(self.spec.recipe, shard.batches) or {
+                    shard.batches.shapes[0]
+                }
             else:
                 steps |= {(rows, shard.lengths) for rows in self._epoch(shard.rows).sizes}
         taken = [tuple(micro_shapes(self.spec.recipe, *step)) for step in sorted(steps)]

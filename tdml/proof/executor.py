@@ -5,6 +5,7 @@ import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from typing import TypeVar, TypeVarTuple
+from weakref import WeakValueDictionary
 
 from tdml.core import Digest, TdmlError
 from tdml.proof.probe import Probe, run_probe
@@ -55,7 +56,8 @@ class Executor(ABC):
     def __init__(self, device: str, profile: Profile) -> None:
         self.device, self.profile = device, profile
         self._probes: dict[tuple[str, Probe, Profile], Digest] = {}
-        self._probing = threading.Lock()
+        self._probing = WeakValueDictionary[object, threading.Condition]()
+        self._lock = threading.Lock()
 
     @abstractmethod
     def run(
@@ -73,13 +75,16 @@ class Executor(ABC):
         if profile.threads > _MAX_THREADS:  # or a trainer could make every audit of it crawl
             return f"it runs {profile.threads} threads, and at most {_MAX_THREADS} can be run here"
         key = spec.salt, probe, profile
-        with self._probing:
-            if key not in self._probes:
-                if len(self._probes) == _REMEMBERED_PROBES:
+        with self._lock:  # a long probe holds up only those who wait for the same one
+            turn = self._probing.setdefault(key, threading.Condition())
+        with turn:
+            if (digest := self._probes.get(key)) is None:
+                digest = self.run(run_probe, spec, probe, self.device, profile=profile)
+                if len(self._probes) >= _REMEMBERED_PROBES:
                     self._probes.clear()
-                self._probes[key] = self.run(run_probe, spec, probe, self.device, profile=profile)
-            if self._probes[key] == numerics.probe:
-                return None
+                self._probes[key] = digest
+        if digest == numerics.probe:
+            return None
         return f"its probe differs from the one computed under its declared profile, {profile}"
 
 

@@ -41,6 +41,17 @@ def scaled_for_shares(
     return structs.replace(recipe, groups=tuple(groups)), {**state, **grown}
 
 
+def rescaled_for_gain(recipe: Recipe, change: float) -> Recipe:
+    """A recipe that is scaled already, for an outer gain that is `change` times what it was."""
+    if recipe.batch_shares == 1:
+        return recipe
+    groups = (
+        _scaled(kind, group, 1 / change) if kind in _NOT_ADAPTIVE else group
+        for group, kind in ((group, recipe.optimizer_of(group)) for group in recipe.groups)
+    )
+    return structs.replace(recipe, groups=tuple(groups))
+
+
 def _scaled(optimizer: str, group: ParameterGroup, factor: float) -> ParameterGroup:
     settings, decay = dict(group.settings), group.settings.get("weight_decay")
     # Decoupled decay is the rate times the setting, and should stay what it was.

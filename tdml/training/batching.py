@@ -6,7 +6,7 @@ from itertools import accumulate, zip_longest
 from tdml.core import Blobs, derive_seed
 from tdml.graph.ir import Program
 from tdml.graph.shapes import BatchShape, longest
-from tdml.training.data import Batch, Batches, Shard, join, read_in_order, rows_in
+from tdml.training.data import Batch, Batches, BatchList, Shard, join, read_in_order, rows_in
 from tdml.training.recipe import Recipe
 from tdml.training.stored_batches import StoredBatches
 
@@ -21,6 +21,13 @@ def shapes_at(recipe: Recipe, shard: Shard, step: int) -> list[BatchShape]:
         return [listed.shapes[place] for place in listed.steps[position % len(listed.steps)]]
     epoch = recipe.epoch(shard.rows)
     return micro_shapes(recipe, len(epoch[position % epoch.count]), shard.lengths)
+
+
+def listed_shapes(recipe: Recipe, listed: BatchList) -> set[BatchShape]:
+    """Those of the steps that the job takes. An extension may take only a few."""
+    count, first = len(listed.steps), recipe.first_step
+    taken = {listed.steps[n % count] for n in range(first, first + min(recipe.total_steps, count))}
+    return {listed.shapes[place] for step in taken for place in step}
 
 
 def micro_shapes(recipe: Recipe, rows: int, lengths: tuple[int, ...] = ()) -> list[BatchShape]:
@@ -81,7 +88,7 @@ def _listed(program: Program, fold: Shard, blobs: Blobs) -> Iterator[Batch]:
 
 def is_sound(recipe: Recipe, program: Program, shard: Shard) -> bool:
     """Whether a stranger's shard keeps to the program's shapes, and lists only what it has."""
-    most = longest(program.columns)
+    most, ranks = longest(program.columns), {c.name: len(c.spec.shape) for c in program.columns}
 
     def fits(shape: BatchShape) -> bool:
         within = (0 <= size <= limit for size, limit in zip(shape.lengths, most, strict=False))
@@ -93,5 +100,6 @@ def is_sound(recipe: Recipe, program: Program, shard: Shard) -> bool:
         all(map(fits, listed.shapes))
         and all(len(step) <= recipe.micro_batches for step in listed.steps)
         and all(0 <= place < len(listed.shapes) for step in listed.steps for place in step)
-        and listed.rows == sum(page.rows for page in listed.order)
+        and 0 < listed.rows == sum(page.rows for page in listed.order)
+        and all(each.axis < ranks.get(name, 0) for name, each in listed.padding.items())
     )

@@ -44,6 +44,8 @@ class BatchList(Record, frozen=True):
     order: tuple[Chunk, ...]
     """The number in the shard of each row of each micro-batch, end to end."""
     padding: dict[str, Padding] = {}  # noqa: RUF012
+    cut_short: bool = False
+    """Whether they stop within an epoch, so that some of the data was never stored."""
 
     @property
     def rows(self) -> int:

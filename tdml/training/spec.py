@@ -9,6 +9,7 @@ from tdml.core import Blobs, Digest, FormatError, Record
 from tdml.core.blobs import DiscardedBlobs
 from tdml.graph.ir import Graph, Program
 from tdml.graph.planning.costs import Block
+from tdml.training.batching import listed_shapes
 from tdml.training.data import Shard
 from tdml.training.parts import Part, Snapshot
 from tdml.training.recipe import Recipe
@@ -110,7 +111,8 @@ class JobSpec(_SpecFields, frozen=True, kw_only=True):
     @property
     def probe_rounds(self) -> float:
         """About how many rounds' work a probe is, since it takes a step at each shape."""
-        shapes = max((len(each.batches.shapes) for each in self.shards if each.batches), default=0)
+        lists = (each.batches for each in self.shards if each.batches)
+        shapes = max((len(listed_shapes(self.recipe, each)) for each in lists), default=0)
         return shapes / (self.recipe.steps_per_round * self.recipe.micro_batches)
 
     def check_cuts(self, cuts: Cuts) -> None:

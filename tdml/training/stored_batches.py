@@ -94,10 +94,13 @@ class BatchWriter:
         shapes: Sequence[BatchShape],
         steps: Sequence[tuple[int, ...]],
         padding: Mapping[str, Padding],
+        cut_short: bool,
     ) -> Shard:
         self._flush_rows()
         self._flush_order()
-        listed = BatchList(tuple(shapes), tuple(steps), tuple(self._pages), dict(padding))
+        listed = BatchList(
+            tuple(shapes), tuple(steps), tuple(self._pages), dict(padding), cut_short
+        )
         return Shard(tuple(self._chunks), listed)
 
     def _flush_rows(self) -> None:

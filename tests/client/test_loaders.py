@@ -11,6 +11,7 @@ import torch
 import torch.nn.functional as F
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from msgspec import structs
 from torch import nn
 from torch.nn.utils.rnn import pad_sequence
 from torch.utils.data import (
@@ -22,14 +23,16 @@ from torch.utils.data import (
     WeightedRandomSampler,
 )
 
+from tdml.core import FormatError
 from tdml.core.blobs import DiscardedBlobs, MemoryBlobs
 from tdml.graph.ir import Program
+from tdml.graph.shapes import BatchShape
 from tdml.modes import mode_named, mode_of
 from tdml.protocol.state import Seat
 from tdml.scheduling.validation import validate_spec
 from tdml.training.batching import open_shard, shapes_at, validation_batches
-from tdml.training.data import join
-from tdml_client import Job, JobError, batch_dealing
+from tdml.training.data import Padding, join
+from tdml_client import Job, JobError, JobWarning, batch_dealing, loader_reading
 from tdml_client.recipe import recipe_for
 from tdml_client.steps import TrainingStep
 from tdml_client.terms import terms_of
@@ -180,7 +183,7 @@ def test_any_batches_are_read_back_as_they_were_given(rows, dtype, side, shards)
         column = pad_sequence(values, batch_first=True, padding_side=side)
         return torch.tensor([index for index, _ in items]), column
 
-    loader = DataLoader(list(enumerate(rows)), 4, shuffle=True, collate_fn=collate)
+    loader = DataLoader(list(enumerate(rows, 100)), 4, shuffle=True, collate_fn=collate)
     job = job_for(nn.Linear(1, 1), loader, epochs=2)
     torch.manual_seed(0)
     read, _ = stored(job, shards)
@@ -237,7 +240,7 @@ class Stream(IterableDataset):
         return self.make()
 
 
-def test_an_endless_stream_is_read_for_as_many_steps_as_the_job_has():
+def test_an_endless_stream_is_read_for_as_many_steps_as_the_job_has(monkeypatch):
     def endless():
         while True:
             yield torch.randn(12), 1
@@ -245,6 +248,10 @@ def test_an_endless_stream_is_read_for_as_many_steps_as_the_job_has():
     loader = DataLoader(Stream(endless), 4)
     spec = Trial(job_for(small_model(), loader, epochs=None, rounds=2, steps_per_round=7)).spec
     assert (spec.recipe.total_steps, spec.shards[0].rows) == (14, 56)
+    assert spec.shards[0].batches.cut_short
+    monkeypatch.setattr(loader_reading, "_MAX_UNSIZED_ROWS", 100)
+    with pytest.raises(JobError, match="validation has no length"):
+        Trial(job_for(small_model(), blobs(8), validation=loader))
 
 
 Query = namedtuple("Query", ["ids", "mask"])
@@ -320,6 +327,52 @@ def test_a_batch_without_its_rows_first_is_kept_whole(model, collate):
         Trial(job_for(model(), loader, pipelines=2))
 
 
+class Matching(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.tower = small_model()
+
+    def forward(self, left, right):
+        return self.tower(left) @ self.tower(right).T
+
+
+def test_labels_that_point_at_the_batchs_own_rows_keep_it_whole():
+    def collate(items):
+        rows = torch.stack([row for row, _ in items])
+        return rows, rows.flip(1), torch.arange(len(rows))
+
+    assert_trains_as_its_loop(
+        job_for(Matching(), DataLoader(TensorDataset(*blobs(20)), 8, collate_fn=collate))
+    )
+
+
+def test_likely_mistakes_with_the_data_are_warned_of():
+    rows, loss = torch.randn(32, 12), F.mse_loss
+    ready = list(DataLoader(TensorDataset(rows, rows[:, :3]), 4))
+    with pytest.warns(JobWarning, match="look like batches.*batch_size=None"):
+        Trial(job_for(small_model(), ready, loss=loss))
+    with pytest.warns(JobWarning, match="rows that it also trains on"):
+        trial = Trial(job_for(small_model(), DataLoader(ready, None), loss=loss, patience=1))
+    assert trial.spec.recipe.total_steps == 3 * 8
+
+
+def test_a_list_of_batches_that_its_program_cannot_take_is_declined():
+    trial = Trial(job := job_for(Pooled(), DataLoader(texts(), 4, collate_fn=padded)))
+    (shard,), terms = trial.spec.shards, terms_of(job, trial.prepared)
+    for change in (
+        {"shapes": (BatchShape(4, (13,)),) * len(shard.batches.shapes)},
+        {"steps": ((len(shard.batches.shapes),),)},
+        {"steps": ((),), "order": ()},
+        {"order": shard.batches.order * 2},
+        {"padding": {"0": Padding(9, 0)}},
+    ):
+        forged = structs.replace(shard, batches=structs.replace(shard.batches, **change))
+        with pytest.raises(FormatError, match="lists batches that do not suit"):
+            validate_spec(
+                structs.replace(trial.spec, shards=(forged,)), terms, trial.prepared.notice
+            )
+
+
 class Accumulating(TrainingStep):
     accumulation = 3
 
@@ -389,6 +442,11 @@ def with_nan(items):
     return rows.index_fill(0, torch.tensor(2), torch.nan), labels
 
 
+def sometimes_flagged(items):
+    ids, mask, labels = padded(items)
+    return {"ids": ids, "mask": mask, "labels": labels} | ({"flip": True} if labels[0] else {})
+
+
 def batch_norm():
     return nn.Sequential(nn.BatchNorm1d(12), nn.Linear(12, 3))
 
@@ -401,6 +459,13 @@ REFUSED = {
     "too long": (Pooled(), DataLoader(texts(longest=14), 2, collate_fn=padded), {}, "row \\d+ of"),
     "text": (ReadsText(), DataLoader(texts(), 2, collate_fn=with_names), {}, "reads '2'"),
     "NaN": (small_model(), DataLoader(ROWS, 17, collate_fn=with_nan), {}, "Row 2 of train has NaN"),
+    "a flag": (Pooled(), DataLoader(texts(), 2, collate_fn=sometimes_flagged), {}, "the flags"),
+    "an object": (
+        Pooled(),
+        DataLoader(texts(), 2, collate_fn=lambda _: object()),
+        {},
+        "is a object",
+    ),
     "one row": (batch_norm(), DataLoader(ROWS, 8), {}, "drop_last=True"),
     "empty": (small_model(), DataLoader(ROWS, 32, drop_last=True), {}, "gives no batch"),
     "one pass": (small_model(), DataLoader(Stream(lambda: ONCE), 4), {}, "no batch in epoch 2"),

@@ -9,11 +9,12 @@ import torch
 import torch.nn.functional as F
 from hypothesis import assume, given
 from hypothesis import strategies as st
+from msgspec import structs
 from torch import nn
 from torch.optim import lr_scheduler as schedulers
 from transformers import get_cosine_schedule_with_warmup, get_linear_schedule_with_warmup
 
-from tdml.modes import mode_named
+from tdml.modes import mode_named, mode_of
 from tdml.modes.local_sgd.config import LocalSgdConfig
 from tdml.training.partition import Partition
 from tdml_client import Job, JobError, JobWarning
@@ -257,3 +258,15 @@ def test_whatever_looks_across_rows_is_warned_of_only_if_the_batch_is_cut():
         Trial(job_with(normed, micro_batches=2))
     with pytest.warns(JobWarning, match="'weight_u' changes in each forward pass"):
         Trial(job_with(nn.utils.spectral_norm(nn.Linear(12, 3)), micro_batches=2))
+
+
+def test_an_extension_keeps_sgds_rate_fitted_to_its_own_outer_momentum():
+    def spec_for(epochs):
+        optimizer = torch.optim.SGD(MODEL.parameters(), lr=0.1)
+        settings = {"epochs": epochs, "rounds": epochs, "global_batch_size": 64, "pipelines": 2}
+        return Trial(job_with(optimizer=optimizer, **settings)).spec
+
+    long, short = spec_for(20), spec_for(2)
+    assert long.recipe.groups[0].lr < 0.06 < short.recipe.groups[0].lr
+    _, recipe = mode_of(long).extended(structs.replace(long.recipe, rounds=2))
+    assert recipe.groups[0].lr == pytest.approx(short.recipe.groups[0].lr)

@@ -37,6 +37,7 @@ class Membership:
     ) -> None:
         self._node, self._reports, self._held = node, reports, held
         self._job, self._spec, self._notice = job, held.spec, notice
+        self._probe_rounds = held.spec.probe_rounds
         self._since: dict[int, tuple[object, float]] = {}
 
     def reconcile(self) -> Readiness | None:
@@ -58,7 +59,7 @@ class Membership:
             awaited, why = self._awaited(job, pipeline, matches.get(pipeline.index))
             waited = self._waited(pipeline, bool(awaited)) if why else 0.0
             dismissal = self._dismissal(job, pipeline)
-            probe_seconds = job.terms.round_timeout * max(1, self._spec.probe_rounds)
+            probe_seconds = job.terms.round_timeout * max(1, self._probe_rounds)
             limit_seconds = min(max(probe_seconds, 30), job.terms.hire_timeout / 2)
             late = [each for each in awaited if each not in self._reports.now.probing]
             if late and min(waited, node.watch.steady_seconds) > limit_seconds:

@@ -24,7 +24,7 @@ from tdml.proof.trace import Delivery
 from tdml.protocol.metadata import Notice
 from tdml.protocol.state import Outcome
 from tdml.protocol.terms import Terms
-from tdml.training.batch_scaling import scaled_for_shares
+from tdml.training.batch_scaling import rescaled_for_gain, scaled_for_shares
 from tdml.training.evaluation import Score
 from tdml.training.recipe import Recipe
 from tdml.training.spec import Task
@@ -192,9 +192,11 @@ class LocalSgd(Mode):
         scaled = scaled_for_shares(recipe, state, gain_of(config.outer_momenta))
         return replace(layout, config=config), *scaled
 
-    def extended(self, rounds: int) -> LocalSgdConfig:
-        momenta = default_momenta(rounds) if self.config.outer_momenta else ()
-        return structs.replace(self.config, outer_momenta=momenta)
+    def extended(self, recipe: Recipe) -> tuple[LocalSgdConfig, Recipe]:
+        before = self.config.outer_momenta
+        momenta = default_momenta(recipe.rounds) if before else ()
+        recipe = rescaled_for_gain(recipe, gain_of(momenta) / gain_of(before))
+        return structs.replace(self.config, outer_momenta=momenta), recipe
 
     def default_top_k(self, pipelines: int) -> int:
         return pipelines if self.config.drop_worse else super().default_top_k(pipelines)
