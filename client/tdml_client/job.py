@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
 from torch import Tensor, nn
 from torch.optim import Optimizer
@@ -79,6 +79,38 @@ class Job:
     def __post_init__(self) -> None:
         check_settings(self, mode_name(self))
         warn_of_autocast()
+
+    @classmethod
+    def from_trainer(cls, trainer: Any, **settings: Any) -> Self:
+        """The job that does what a `transformers.Trainer` would, if `train()` were called now.
+
+        `settings` are a job's own, such as `pipelines` or `budget`. See docs/scripts.md.
+        """
+        from tdml_client.integrations.huggingface.job import settings_for
+
+        return cls(**settings_for(trainer, settings))
+
+    @classmethod
+    def from_lightning(
+        cls,
+        module: nn.Module,
+        *,
+        train: Any = None,
+        validation: Any = None,
+        datamodule: Any = None,
+        trainer: Any = None,
+        epochs: int | None = None,
+        **settings: Any,
+    ) -> Self:
+        """The job that does what `trainer.fit(module, train, validation, datamodule)` would now.
+
+        Give `epochs`, a `trainer`, or both. `settings` are a job's own. See docs/scripts.md.
+        """
+        from tdml_client.integrations.lightning.job import settings_for
+
+        return cls(
+            **settings_for(module, (train, validation, datamodule), trainer, epochs, settings)
+        )
 
 
 def mode_name(job: Job) -> str:

@@ -49,6 +49,17 @@ class Step(ABC):
 
     target: str | None = None
     """The column that holds the labels, if it is known."""
+    trains_all = False
+    """Whether the framework calls `model.train()`, so that no module stays in eval mode."""
+    counters: Sequence[tuple[Any, str]] = ()
+    """The attributes that the framework advances, such as its step, each after its owner."""
+    code: Sequence[Callable[..., Any]] = ()
+    """The user's functions that the step runs, the main one first."""
+
+    @property
+    def __wrapped__(self) -> Callable[..., Any]:
+        """So that `inspect.unwrap` finds the user's code, as it does in a decorated loss."""
+        return self.code[0] if self.code else type(self).__call__
 
     @abstractmethod
     def __call__(self, model: Any, batch: Any) -> Any:
@@ -82,6 +93,8 @@ class Objective(nn.Module):
 
         A model that is itself in eval mode, as `from_pretrained` gives it, is trained as a whole.
         """
+        if isinstance(self.loss, Step) and self.loss.trains_all:
+            return []
         roots = [each for each in self.children() if each is not self.model or each.training]
         return [module for root in roots for module in root.modules() if not module.training]
 
@@ -105,7 +118,7 @@ class Objective(nn.Module):
             inputs = {self._renamed.get(name, name): v for name, v in arguments_of(batch).items()}
             target = None if self.target is None else inputs.pop(self.target)
             output = self.model(**inputs) if self.keywords else self.model(*inputs.values())
-        prediction = _prediction(output)
+        prediction = prediction_in(output)
         results = {}
         if self.scored:
             results["loss"] = _scalar(self.score(output, prediction, target))
@@ -153,7 +166,7 @@ def _field(output: Any, name: str) -> object:
     return output.get(name) if isinstance(output, Mapping) else getattr(output, name, None)
 
 
-def _prediction(output: Any) -> Tensor | None:
+def prediction_in(output: Any) -> Tensor | None:
     if isinstance(output, Tensor):
         candidates: list[object] = [output]
     else:

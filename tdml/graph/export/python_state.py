@@ -17,7 +17,7 @@ import torch
 from torch import Tensor, nn
 
 from tdml.graph import torch_internals as internals
-from tdml.graph.export.objective import LOSS_LAYER, Objective
+from tdml.graph.export.objective import LOSS_LAYER, Objective, Step
 
 GENERATORS = (random.Random, np.random.RandomState, np.random.Generator, torch.Generator)
 
@@ -52,6 +52,8 @@ class Variable:
 def variables_of(objective: Objective) -> list[Variable]:
     seen: set[int] = set()
     roots: list[tuple[str, Any]] = [(LOSS_LAYER, objective.loss)]
+    if isinstance(objective.loss, Step):
+        roots += [(LOSS_LAYER, each) for each in objective.loss.code]
     for path, module in objective.named_modules():
         if module is not objective:
             layer = (path.removeprefix("model.")) if path.startswith("model") else LOSS_LAYER

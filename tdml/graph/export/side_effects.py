@@ -20,9 +20,10 @@ from torch import Tensor
 
 from tdml.core import JobError, warn
 from tdml.graph.export import tracing
-from tdml.graph.export.objective import Objective
+from tdml.graph.export.objective import LOSS_LAYER, Objective, Step
 from tdml.graph.export.python_state import (
     GENERATORS,
+    Variable,
     fingerprint,
     variables_of,
 )
@@ -42,6 +43,7 @@ def check_side_effects(objective: Objective, columns: list[Tensor], modes: Seque
                 tracing.call(objective, columns)  # this also fills any caches
             raised |= {(w.category, re.sub(r"\d+", "", str(w.message))): w for w in caught or ()}
             devices |= _check_second_call(objective, columns)
+            _check_counters(objective, columns)
     for each in raised.values():
         warnings.warn_explicit(each.message, each.category, each.filename, each.lineno)
     for device, layer in devices.items():
@@ -81,6 +83,23 @@ def _check_second_call(objective: Objective, columns: list[Tensor]) -> dict[str,
             "Make it a tensor with register_buffer, and use torch.where in place of `if`."
         )
     return watch.autocasts
+
+
+def _check_counters(objective: Objective, columns: list[Tensor]) -> None:
+    """Validation may branch on a counter, as it does to draw its first batch: it trains nothing."""
+    owned = objective.loss.counters if isinstance(objective.loss, Step) else ()
+    counters = [Variable(LOSS_LAYER, name, owner, name) for owner, name in owned]
+
+    def needs(some: list[Variable]) -> bool:
+        return bool(first_needed(objective, columns, some, any_branch=not objective.training))
+
+    if counters and needs(counters):
+        name = next((each for each in counters if needs([each])), counters[0]).name
+        raise JobError(
+            f"The {'training' if objective.training else 'validation'} step depends on {name}, and "
+            "a graph would keep one value of that for good. Use it only to log, or count steps in "
+            "a tensor made with register_buffer, and use torch.where in place of `if`."
+        )
 
 
 class _Watch:

@@ -3,8 +3,9 @@
 import ast
 import inspect
 import linecache
+import re
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from types import FrameType
 from typing import Any, NoReturn
 
@@ -16,17 +17,23 @@ from tdml.graph.export.objective import Objective
 from tdml.graph.export.python_state import Variable, preserved
 
 _ADDING = frozenset({"append", "appendleft", "extend", "insert", "update"})
-_LOGGING = frozenset({"print", "debug", "info", "warn", "warning", "error", "log", "add_scalar"})
+_LOGGING = re.compile(
+    r"print|debug|info|warn|warning|error|log"
+    r"|(log|add)_(dict|(metric|scalar|image|figure|histogram)s?|text|audio|video|table)"
+)
 
 
 def first_needed(
-    objective: Objective, columns: list[Tensor], changing: list[Variable]
+    objective: Objective, columns: list[Tensor], changing: list[Variable], any_branch: bool = False
 ) -> Variable | None:
-    """A variable whose old value matters. A tally or a log that is only added to is harmless."""
+    """A variable whose old value matters. A tally or a log that is only added to is harmless.
+
+    With `any_branch`, so is every `if`.
+    """
     touched: list[Variable] = []
     with preserved(changing):
         for variable in changing:
-            variable.set(_Unknown(variable, touched))
+            variable.set(_Unknown(variable, touched, any_branch))
         try:
             tracing.call(objective, columns)
         except (_NeededError, JobError):
@@ -41,8 +48,9 @@ class _NeededError(BaseException):
 class _Unknown:
     """Stands for a value. All that is computed from it is unknown too, and nothing may need it."""
 
-    def __init__(self, variable: Variable, touched: list[Variable]) -> None:
+    def __init__(self, variable: Variable, touched: list[Variable], any_branch: bool) -> None:
         vars(self).update(_variable=variable, _touched=touched, _kind=type(variable.get()))
+        vars(self).update(_any_branch=any_branch)
 
     def _spread(self, *_: object, **__: object) -> "_Unknown":
         return self
@@ -52,10 +60,13 @@ class _Unknown:
         raise _NeededError
 
     def __bool__(self) -> bool:
-        frame = inspect.currentframe()
-        if frame and frame.f_back and _only_logs(frame.f_back):
-            return False
-        return self._needed()
+        return False if self._any_branch or _only_logs(inspect.currentframe()) else self._needed()
+
+    def __int__(self) -> int:
+        return 1 if _only_logs(inspect.currentframe()) else self._needed()
+
+    def __float__(self) -> float:
+        return 1.0 if _only_logs(inspect.currentframe()) else self._needed()
 
     def __format__(self, _: str) -> str:
         return "?"
@@ -104,26 +115,54 @@ for _name in [
     "setattr",
 ]:
     setattr(_Unknown, f"__{_name}__", _Unknown._spread)
-for _name in ["int", "float", "index", "len", "iter", "next", "contains", "hash"]:
+for _name in ["index", "len", "iter", "next", "contains", "hash"]:
     setattr(_Unknown, f"__{_name}__", _Unknown._needed)
 
 
-def _only_logs(frame: FrameType) -> bool:
-    """Whether the frame is at an `if` that does nothing but log."""
+def _only_logs(callee: FrameType | None) -> bool:
+    """Whether the caller is in a call that logs, or at an `if` that does nothing but log."""
+    if not (frame := callee and callee.f_back):
+        return False
     try:
         tree = ast.parse("".join(linecache.getlines(frame.f_code.co_filename)))
     except SyntaxError:
         return False
-    for node in ast.walk(tree):
-        if isinstance(node, ast.If) and node.lineno <= frame.f_lineno <= (
-            node.test.end_lineno or 0
+
+    def holds(node: ast.expr | ast.stmt) -> bool:
+        return node.lineno <= frame.f_lineno <= (node.end_lineno or 0)
+
+    functions = [n for n in ast.walk(tree) if isinstance(n, ast.FunctionDef) and holds(n)]
+    scope = functions[-1] if functions else tree
+    for node in ast.walk(scope):
+        if (isinstance(node, ast.If) and holds(node.test)) or (
+            isinstance(node, ast.Expr) and holds(node)
         ):
-            return all(map(_is_logging, node.body + node.orelse))
+            within = set(ast.walk(node))
+            outside = {
+                name for each in ast.walk(scope) if each not in within for name in _names(each)
+            }
+            return _is_logging(node, outside)
     return False
 
 
-def _is_logging(statement: ast.stmt) -> bool:
-    match statement:
+def _names(node: ast.AST) -> Iterator[str]:
+    if isinstance(node, ast.Name):
+        yield node.id
+    elif isinstance(node, ast.Global | ast.Nonlocal):
+        yield from node.names
+
+
+def _is_logging(node: ast.AST, outside: set[str]) -> bool:
+    """On the way it may set local variables, other than those used `outside`."""
+    match node:
         case ast.Expr(ast.Call(ast.Name(name) | ast.Attribute(attr=name))):
-            return name in _LOGGING
+            return bool(_LOGGING.fullmatch(name))
+        case ast.Name(name):
+            return name not in outside
+        case ast.If(body=body, orelse=orelse):
+            return all(_is_logging(each, outside) for each in body + orelse)
+        case ast.With(body=body):
+            return all(_is_logging(each, outside) for each in body)
+        case ast.Assign(targets) | ast.Tuple(targets):
+            return all(_is_logging(each, outside) for each in targets)
     return False

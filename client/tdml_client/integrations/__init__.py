@@ -1,0 +1,1 @@
+"""Jobs from the objects of training frameworks. Nothing else imports those frameworks."""

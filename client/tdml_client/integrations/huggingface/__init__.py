@@ -1,0 +1,1 @@
+"""`Job.from_trainer`."""

@@ -1,0 +1,121 @@
+"""The validation loss, the metrics, the best model and early stopping, from what a module logs."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from torch import Tensor
+
+from tdml.core import JobError, warn
+from tdml.graph.export.structure import leaves_of
+from tdml_client.integrations.lightning.metric_calls import recomputation
+from tdml_client.integrations.lightning.review import is_lightnings
+from tdml_client.integrations.lightning.step import LightningStep, Outcome
+from tdml_client.integrations.rounds import warn_of_stopping_by
+
+Metrics = dict[str, Callable[[Tensor, Tensor], Any]]
+
+
+def scoring(
+    step: LightningStep, batch: Any | None, callbacks: list[Any], given: Mapping[str, Any]
+) -> dict[str, Any]:
+    """`batch` is one of validation, if the module validates. This also sets the step up."""
+
+    def watching(kind: str, setting: str) -> list[Any]:
+        own = (each for each in callbacks if is_lightnings(each) and type(each).__name__ == kind)
+        return [each for each in own if each.monitor and setting not in given]
+
+    stoppers, savers = watching("EarlyStopping", "patience"), watching("ModelCheckpoint", "keep")
+    metrics: Metrics = {}
+    if batch is not None:
+        done = step.tried("validation_step", batch)
+        _choose_loss(step, done, [c.monitor for c in stoppers + savers if c.mode == "min"])
+        if step.validates_with == "validation_step":
+            step.skip_metrics("validation_step", batch, step.loss_name)
+            if "metrics" not in given:
+                metrics = _metrics(step, done, batch, savers[0].monitor if savers else None)
+    settings: dict[str, Any] = {"metrics": metrics} if metrics else {}
+    for saver in savers[:1]:
+        if (saver.monitor, saver.mode) == (step.loss_name, "min"):
+            settings["keep"] = "best"
+        elif saver.monitor in (given.get("metrics") or metrics):
+            settings["keep"] = f"{saver.mode}:{saver.monitor}"
+        else:
+            raise JobError(
+                f"ModelCheckpoint watches {saver.monitor!r}, which the job cannot compute. Log it "
+                'in validation_step, or pass keep="best" for the lowest validation loss, or '
+                'keep="last".'
+            )
+    if savers[1:]:
+        warn(f"Of several ModelCheckpoints, the job honours the one on {savers[0].monitor!r}.")
+    for stopper in stoppers:
+        if (stopper.monitor, stopper.mode) != (step.loss_name, "min"):
+            warn_of_stopping_by(stopper.monitor)
+            continue
+        settings["patience"] = max(stopper.patience, 1)
+        limits = "stopping_threshold", "divergence_threshold"
+        unmet = [name for name in limits if getattr(stopper, name) is not None]
+        if unmet := ["min_delta"] * bool(stopper.min_delta) + unmet:
+            warn(f"The job does not honour {', '.join(unmet)}. It stops by patience alone.")
+    return settings
+
+
+def _choose_loss(step: LightningStep, done: Outcome, minimised: list[str]) -> None:
+    plain = [name for name, v in done.logged.items() if _is_plain(v, done)]
+    losses = [name for name in plain if "loss" in name.lower()]
+    returned = [name for name in losses if done.logged[name] is done.loss()]
+    names = [name for name in minimised if name in plain] + returned + sorted(losses, key=len)
+    if names or _is_plain(done.loss(), done):
+        step.validates_with, step.loss_name = "validation_step", next(iter(names), None)
+    else:
+        warn(
+            "validation_step neither returns a loss nor logs a tensor with 'loss' in its name, so "
+            "the job scores the validation set with training_step."
+        )
+
+
+def _metrics(step: LightningStep, done: Outcome, batch: Any, watched: str | None) -> Metrics:
+    """A graph gives one output, so these are the logged metrics that can share it."""
+    columns = {id(v): name for name, v in leaves_of(batch).items() if isinstance(v, Tensor)}
+    options: list[tuple[int, Metrics]] = []
+    for number, call in enumerate(done.calls):
+        if len(call.args) < 2 or id(call.args[1]) not in columns:
+            continue
+        output, target, *_ = call.args
+        alike = [
+            each
+            for each in done.calls
+            if [id(v) for v in each.args[:2]] == [id(output), id(target)]
+            and not any(isinstance(v, Tensor) for v in (*each.args[2:], *each.kwargs.values()))
+        ]
+        found = ((n, recomputation(v, each)) for n, v in done.logged.items() for each in alike)
+        metrics = {name: function for name, function in found if function}
+        if metrics and isinstance(output, Tensor) and output.shape[:1] == target.shape[:1]:
+            options.append((number, metrics))
+    options.sort(key=lambda option: watched not in option[1])
+    value = done.logged.get(watched or "")
+    if watched and watched != step.loss_name and _is_plain(value, done):
+        return _logged_mean(step, watched)
+    if not options:
+        return {}
+    number, metrics = options[0]
+    step.select = lambda outcome: outcome.calls[number].args[0]
+    step.target = columns[id(done.calls[number].args[1])]
+    return metrics
+
+
+def _logged_mean(step: LightningStep, name: str) -> Metrics:
+    """Each row carries its batch's value, so that their mean is weighted as Lightning's is."""
+
+    def select(outcome: Outcome) -> Tensor:
+        first = next(v for v in leaves_of(outcome.batch).values() if getattr(v, "ndim", 0))
+        value: Tensor = outcome.logged[name].reshape(1).expand(first.shape[0]).clone()
+        return value
+
+    step.select = select
+    return {name: lambda output, target: output.double().mean()}
+
+
+def _is_plain(value: Any, done: Outcome) -> bool:
+    """Whether it is one number in a tensor, and no result of torchmetrics."""
+    number = isinstance(value, Tensor) and value.numel() == 1 and value.is_floating_point()
+    return number and not any(recomputation(value, call) for call in done.calls)

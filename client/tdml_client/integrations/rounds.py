@@ -1,0 +1,42 @@
+"""From when a framework validates, and what it does with the scores, to a job's rounds."""
+
+from collections.abc import Collection, Mapping
+from typing import Any
+
+from tdml.core import JobError, warn
+from tdml.protocol.terms import MAX_ROUNDS
+from tdml_client.recipe import MAX_DEFAULT_STEPS
+
+
+def refuse_settings(given: Mapping[str, Any], names: Collection[str], owner: str) -> None:
+    if name := next((name for name in names if name in given), None):
+        raise JobError(f"{name} comes from {owner}. Set it there, and leave it out here.")
+
+
+def with_rounds(
+    settings: dict[str, Any], interval: int | None, steps: int | None
+) -> dict[str, Any]:
+    """The framework validates every `interval` steps, of `steps`. Either may be unknown."""
+    decides = settings.get("patience") or settings.get("keep", "last") != "last"
+    if interval is None:
+        return settings
+    if settings.get("rounds") or settings.get("steps_per_round"):
+        if decides and settings.get("steps_per_round") != interval:
+            warn(
+                f"The script validates every {interval:,} steps, and the job after each round. "
+                "Early stopping and the best model go by rounds. To have them agree, leave out "
+                "rounds and steps_per_round."
+            )
+        return settings
+    # Several pipelines average once a round, so its length is better left to the job.
+    suits = (settings.get("pipelines") or 1) == 1 and interval <= MAX_DEFAULT_STEPS
+    if decides or (suits and (steps or 0) <= interval * MAX_ROUNDS):
+        return settings | {"steps_per_round": interval}
+    return settings
+
+
+def warn_of_stopping_by(metric: str) -> None:
+    warn(
+        f"Early stopping watches {metric!r}, and a job can stop only by its validation loss, so "
+        "it will run to its end. Pass patience= to stop it by that loss."
+    )
