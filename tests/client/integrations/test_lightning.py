@@ -313,7 +313,7 @@ REFUSED = {
     "overrides optimizer_step": {"kind": having(optimizer_step=lambda *_: None)},
     "depends on current_epoch": {"kind": having(training_step=annealed)},
     "depends on batch_idx": {"kind": having(training_step=alternating)},
-    "changes from step to step": {"kind": having(training_step=by_rate)},
+    "depends on lr": {"kind": optimizing(two_schedulers, training_step=by_rate)},
     "returns no loss": {"kind": having(training_step=lambda *_: None)},
     "ReduceLROnPlateau": {"kind": optimizing(on_plateau)},
     "multiple optimizers": {"kind": optimizing(lambda self, sgd: [sgd, self.sgd()])},

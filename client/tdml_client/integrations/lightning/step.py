@@ -59,6 +59,9 @@ class LightningStep(TrainingStep):
         self.max_steps = trainer.max_steps if trainer.max_steps > 0 else None
         names = "current_epoch", "global_step", "is_last_batch"
         self.counters = [(self, "batch_idx"), *((trainer, name) for name in names)]
+        for config in trainer.lr_scheduler_configs:
+            groups = trainer.optimizers[0].param_groups
+            self.counters += [(config, "scheduler"), *((group, "lr") for group in groups)]
         own = [c for c in type(module).__mro__ if c not in fit.package.LightningModule.__mro__]
         methods = [v for each in own for v in vars(each).values() if inspect.isfunction(v)]
         self.code = [module.training_step, *methods]
