@@ -19,9 +19,7 @@ from torchmetrics.classification import MulticlassAccuracy
 from tdml_client import Job, LocalNetwork
 
 parser = argparse.ArgumentParser()
-parser.add_argument(
-    "--rows", type=int, default=12_000, help="to train on, 6 for each held out"
-)
+parser.add_argument("--rows", type=int, default=12_000, help="to train on, 6 for each held out")
 parser.add_argument("--out", type=Path, default=Path("out/lightning"))
 parser.add_argument("--local", action="store_true", help="train in this process")
 options = parser.parse_args()

@@ -41,8 +41,8 @@ def encode(row):
     return {"input_ids": prompt + answer, "labels": [-100] * len(prompt) + answer}
 
 
-data = Dataset.from_csv(options.csv).take(options.rows).map(encode)
-data = data.train_test_split(test_size=0.2, seed=0)
+data = Dataset.from_csv(options.csv).take(options.rows)
+data = data.map(encode, remove_columns=data.column_names).train_test_split(test_size=0.2, seed=0)
 
 
 def trainer_of(model):

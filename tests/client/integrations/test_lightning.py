@@ -18,6 +18,7 @@ from torchmetrics.functional import accuracy
 
 from tdml_client import Job, JobError, JobWarning
 from tdml_client.integrations.lightning.review import KNOWN_ARGUMENTS
+from tdml_client.metrics import Metrics
 from tests.training.harness import Trial, largest_gap
 
 pytestmark = pytest.mark.filterwarnings("ignore", "error::tdml.core.JobWarning")
@@ -138,7 +139,7 @@ class Measured(Plain):
         return {"loss": loss, "logits": logits}
 
     def validation_step(self, batch, batch_idx):
-        logits = self(batch[0])
+        logits = self(batch[0]).log_softmax(1)
         self.scores.update(logits, batch[1])
         self.log_dict(self.scores)
         self.log("val_acc", accuracy(logits, batch[1], **CLASSES))
@@ -246,9 +247,7 @@ def saving(monitor, mode="min"):
 def test_logged_metrics_are_lightnings(kind, monitor, names):
     job = job_for(kind, callbacks=[saving(monitor, "max")])
     trial, (due,) = Trial(job), trainer_for().validate(job.model, loader(14), verbose=False)
-    output = torch.cat([job.loss(job.model.eval(), each)["logits"] for each in job.validation])
-    labels = torch.cat([labels for _, labels in job.validation])
-    found = {name: float(metric(output, labels)) for name, metric in job.metrics.items()}
+    found = Metrics(job.metrics).compute(trial.spec, trial.state_dict(), trial.blobs, "")
     assert found == pytest.approx({name: due[name] for name in names})
     assert (job.keep, trial.spec.program.target) == (f"max:{monitor}", "1")
 
@@ -259,6 +258,22 @@ def test_the_logged_loss_is_scored_and_watched():
     score, (due,) = Trial(job).score(), trainer_for().validate(job.model, loader(14), verbose=False)
     assert (score.loss, score.accuracy) == pytest.approx((due["val_loss"], due["hits"]))
     assert (job.patience, job.keep, job.steps_per_round) == (2, "best", 10)
+
+
+class Averaging(Plain):
+    def __init__(self):
+        super().__init__()
+        self.mean = torchmetrics.MeanMetric()
+
+    def validation_step(self, batch, batch_idx):
+        self.mean(self.net(batch[0]).square().mean(), len(batch[0]))
+        self.log("val/mse", self.mean, on_step=True, on_epoch=True)
+
+
+def test_whatever_is_minimised_is_the_validation_loss():
+    job = job_for(Averaging, callbacks=[EarlyStopping("val/mse_epoch")])
+    score, (due,) = Trial(job).score(), trainer_for().validate(job.model, loader(14), verbose=False)
+    assert (score.loss, job.patience) == (pytest.approx(due["val/mse_epoch"]), 3)
 
 
 def test_every_argument_of_the_installed_trainer_is_judged():
@@ -278,6 +293,7 @@ WARNED = {
     "go by rounds": {"callbacks": [STOPPING], "settings": {"rounds": 2}},
     "with training_step": {"kind": having(validation_step=lambda self, batch: None)},
     "first of 2": {"settings": {"validation": [loader(14), loader(8)]}},
+    "micro_batches": {"accumulate_grad_batches": 2, "settings": {"micro_batches": 2}},
     "eval mode": {"kind": lambda: Plain().eval()},
 }
 

@@ -16,6 +16,7 @@ from torch.nn.utils.rnn import pad_sequence
 
 from tdml_client import Job, JobError, JobWarning
 from tdml_client.integrations.huggingface import review
+from tdml_client.metrics import Metrics
 from tests.training.harness import Trial, largest_gap
 
 pytestmark = [
@@ -177,6 +178,14 @@ def test_the_job_gives_the_trainers_weights(name):
     assert_trains_alike(trainer_for(**CASES[name]()))
 
 
+def test_fp16_and_a_partial_optimizer_are_named():
+    optimizer = torch.optim.SGD((model := Tagger()).head.parameters())
+    trainer = trainer_for(model, optimizers=(optimizer, None))
+    trainer.args.fp16 = True
+    with pytest.warns(JobWarning, match="fp16"), pytest.warns(JobWarning, match="embed.weight"):
+        Job.from_trainer(trainer)
+
+
 def test_bf16_is_as_the_trainers():
     trial = assert_trains_alike(trainer_for(bf16=True), tolerance=1e-4)
     exact = trainer_for()
@@ -272,18 +281,25 @@ def hits(evaluated):
     return {"eval_hits": (guesses == labels)[labels != -100].mean(), "padding": (guesses < 0).sum()}
 
 
+class TwoOutputs(Tagger):
+    def forward(self, input_ids, labels=None):
+        return super().forward(input_ids, labels) | {"states": self.embed(input_ids)}
+
+
 @pytest.mark.parametrize(
-    "preprocess", [None, lambda logits, _: logits.argmax(-1), lambda x, y: (x.argmax(-1), y)]
+    ("model", "preprocess"),
+    [
+        (Tagger, None),
+        (TwoOutputs, None),
+        (TwoOutputs, lambda outputs, _: outputs[0].argmax(-1)),
+        (Tagger, lambda logits, labels: (logits.argmax(-1), labels)),
+    ],
 )
-def test_metrics_are_the_trainers(preprocess):
-    given = {"compute_metrics": hits, "preprocess_logits_for_metrics": preprocess}
+def test_metrics_are_the_trainers(model, preprocess):
+    given = {"model": model, "compute_metrics": hits, "preprocess_logits_for_metrics": preprocess}
     job = Job.from_trainer(trainer := trainer_for(per_device_eval_batch_size=2, **given))
-    batches = list(job.validation)
-    outputs = [row for each in batches for row in job.loss(job.model.eval(), each)["logits"]]
-    labels = [row for each in batches for row in each["labels"]]
-    (metric,) = job.metrics.values()
-    found = metric(*(pad_sequence(each, True, -100) for each in (outputs, labels)))
-    due = trainer.evaluate()
+    trial, due = Trial(job), trainer.evaluate()
+    found = Metrics(job.metrics).compute(trial.spec, trial.state_dict(), trial.blobs, "")
     assert found == {name: due[f"eval_{name}"] for name in ("hits", "padding")}
 
 
@@ -346,6 +362,7 @@ WARNED = {
     "predict_with_generate": SEQ2SEQ | {"predict_with_generate": True, "compute_metrics": hits},
     "include_for_metrics": {"include_for_metrics": ["inputs"], "compute_metrics": hits},
     r"leaves out \['b'\]": {"eval_dataset": {"a": rows(4), "b": rows(4)}},
+    "keeps the first": {"model": TwoOutputs, "compute_metrics": lambda e: {"n": e[0][1].sum()}},
     "auxiliary": SUMMING | {"compute_loss_func": with_extra},
 }
 

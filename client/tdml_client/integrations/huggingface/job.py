@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
-from accelerate.optimizer import AcceleratedOptimizer
+from accelerate.optimizer import AcceleratedOptimizer  # type: ignore[import-untyped]
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 from transformers import (
     EarlyStoppingCallback,
@@ -29,8 +29,14 @@ from tdml_client.integrations.batches import (
 from tdml_client.integrations.huggingface.metrics import UnusableError, metric_for
 from tdml_client.integrations.huggingface.review import review
 from tdml_client.integrations.huggingface.step import TrainerStep
-from tdml_client.integrations.rounds import refuse_settings, warn_of_stopping_by, with_rounds
+from tdml_client.integrations.settings import (
+    refuse_settings,
+    warn_of_micro_batches,
+    warn_of_stopping_by,
+    with_rounds,
+)
 from tdml_client.steps import epoch_of
+from tdml_client.torch_lock import TORCH_LOCK
 
 
 def settings_for(trainer: Any, given: Mapping[str, Any]) -> dict[str, Any]:
@@ -41,7 +47,7 @@ def settings_for(trainer: Any, given: Mapping[str, Any]) -> dict[str, Any]:
     owned = "model", "train", "validation", "loss", "optimizer", "epochs"
     refuse_settings(given, owned, "the Trainer")
     review(trainer)
-    with Generators().in_use():
+    with TORCH_LOCK, Generators().in_use():
         return _settings(_ready_copy(trainer), given)
 
 
@@ -73,6 +79,7 @@ def _settings(trainer: Any, given: Mapping[str, Any]) -> dict[str, Any]:
     args._n_gpu = min(args.n_gpu, 1)  # the batches have their size, and one device takes them
     if step.accumulation > 1:
         step.weigh_batches(trainer.model, first_batch(train, "train_dataset"))
+    warn_of_micro_batches(step, given)
     settings = {"model": trainer.model, "train": train, "loss": step, "seed": args.seed}
     settings |= {"epochs": min(epochs, steps)} | _optimization(trainer, steps, given)
     if held:

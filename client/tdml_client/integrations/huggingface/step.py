@@ -1,5 +1,6 @@
 """A `Trainer`'s way from a batch to its loss."""
 
+import copy
 import inspect
 import math
 from collections.abc import Callable, Mapping
@@ -8,10 +9,11 @@ from typing import Any
 from unittest.mock import patch
 
 import torch
-from accelerate.utils import convert_outputs_to_fp32
+from accelerate.utils import convert_outputs_to_fp32  # type: ignore[import-untyped]
 from torch import Tensor, nn
 
 from tdml.core import warn
+from tdml.graph.export.structure import arguments_of, leaves_of
 from tdml_client.integrations.inspection import trying
 from tdml_client.steps import TrainingStep
 
@@ -40,7 +42,8 @@ class TrainerStep(TrainingStep):
             loss = self._loss(model, batch, self._items_in(batch))
             return loss if self._scale == 1 else loss * self._scale
         loss, predictions = self.evaluate(model, batch)
-        return {"loss": loss, "logits": self.select(predictions, batch.get(self.target))}
+        labels = arguments_of(batch).get(self.target or "")
+        return {"loss": loss, "logits": self.select(predictions, labels)}
 
     def evaluate(self, model: Any, batch: Any) -> tuple[Tensor, Any]:
         """The loss, and the predictions as `compute_metrics` would have them."""
@@ -89,7 +92,7 @@ class TrainerStep(TrainingStep):
             return float(self._loss(model, batch, items))
 
     def _items_in(self, batch: Any) -> Any:
-        device = next(v.device for v in (*batch.values(), torch.empty(0)) if isinstance(v, Tensor))
+        device = next((v.device for v in leaves_of(batch).values() if isinstance(v, Tensor)), "cpu")
         return self.trainer.get_batch_samples(iter([batch]), 1, device)[1]
 
     def _loss(self, model: Any, batch: Any, items: Any, **wanted: bool) -> Any:
@@ -103,7 +106,7 @@ class TrainerStep(TrainingStep):
             if trainer.neftune_noise_alpha and model.training:
                 stack.enter_context(model.get_input_embeddings().register_forward_hook(self._noisy))
             stack.enter_context(trainer.compute_loss_context_manager())
-            inputs = type(batch)(dict(batch))  # `compute_loss` pops the labels
+            inputs = copy.copy(batch)  # `compute_loss` pops the labels
             return trainer.compute_loss(model, inputs, num_items_in_batch=items, **wanted)
 
     def _noisy(self, _module: nn.Module, _inputs: Any, embedded: Tensor) -> Tensor:

@@ -3,10 +3,10 @@
 import math
 from collections.abc import Iterable, Iterator, Mapping
 from itertools import islice
-from numbers import Integral
 from typing import Any
 from unittest.mock import patch
 
+import numpy as np
 import torch
 
 from tdml.core import JobError, warn
@@ -22,8 +22,9 @@ from tdml_client.integrations.lightning.fit import Fit, package_of
 from tdml_client.integrations.lightning.schedule import scheduler_for
 from tdml_client.integrations.lightning.scoring import scoring
 from tdml_client.integrations.lightning.step import LightningStep
-from tdml_client.integrations.rounds import refuse_settings, with_rounds
+from tdml_client.integrations.settings import refuse_settings, warn_of_micro_batches, with_rounds
 from tdml_client.steps import epoch_of
+from tdml_client.torch_lock import TORCH_LOCK
 
 
 def settings_for(
@@ -32,7 +33,7 @@ def settings_for(
     """`data` holds the training loader, the validation loader and the DataModule."""
     package = package_of(module)
     refuse_settings(given, ("model", "loss", "optimizer"), "the LightningModule")
-    if epochs is not None and (not isinstance(epochs, Integral) or epochs < 1):
+    if epochs is not None and (not isinstance(epochs, int | np.integer) or epochs < 1):
         raise JobError(f"epochs is {epochs!r}. Give a whole number from 1 up.")
     if isinstance(data[0], package.LightningDataModule) and data[2] is None:
         data = None, data[1], data[0]
@@ -52,8 +53,10 @@ def settings_for(
     if trainer is not None:
         review.review_trainer(trainer, package.Trainer)
     review.review_callbacks(callbacks := _callbacks(module, trainer))
-    with Generators().in_use():
-        settings = _settings(Fit(module, data, trainer, epochs), callbacks, given)
+    with TORCH_LOCK, Generators().in_use():
+        settings = _settings(
+            Fit(module, data, trainer, None if epochs is None else int(epochs)), callbacks, given
+        )
     if (
         trainer is not None
         and settings.get("patience")
@@ -78,6 +81,7 @@ def _callbacks(module: Any, trainer: Any) -> list[Any]:
 
 def _settings(fit: Fit, callbacks: list[Any], given: Mapping[str, Any]) -> dict[str, Any]:
     trainer, step = fit.trainer, LightningStep(fit)
+    warn_of_micro_batches(step, given)
     batches = _count(trainer.num_training_batches, trainer.limit_train_batches)
     validates = trainer.enable_validation and fit.validation is not None
     validation = _validation_batches(fit) if fit.validation is not None else None

@@ -6,7 +6,7 @@ on gives NaN in the same shape, which shows at once if the loss depends on it.
 
 import copy
 import inspect
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial
@@ -17,7 +17,7 @@ from unittest.mock import patch
 import torch
 from lightning_utilities import apply_to_collection
 from torch import Tensor, nn
-from torchmetrics import Metric, MetricCollection
+from torchmetrics import MeanMetric, Metric, MetricCollection
 
 from tdml.graph.export.structure import leaves_of
 
@@ -33,7 +33,7 @@ class Call:
 
 
 class MetricCalls:
-    def __init__(self, module: nn.Module, code: list[Callable[..., Any]]) -> None:
+    def __init__(self, module: nn.Module, code: Sequence[Callable[..., Any]]) -> None:
         kinds = (Metric, MetricCollection)
         self._objects = [each for each in module.modules() if isinstance(each, kinds)]
         self._functions = list(_functions_in(code))
@@ -90,6 +90,12 @@ class _Shape:
         return torch.full(self._shape, torch.nan)
 
 
+def unwrapped(value: Any, calls: list[Call]) -> Any:
+    """A `MeanMetric` stands for the number that it was just given."""
+    given = [call.args[0] for call in calls if call.metric is value and call.args]
+    return given[-1] if isinstance(value, MeanMetric) and given else value
+
+
 def recomputation(value: Any, call: Call) -> Callable[[Tensor, Tensor], Any] | None:
     """How to get a logged value from a whole set's first two arguments, if `call` gave it."""
     members = list(call.metric.modules()) if isinstance(call.metric, nn.Module) else []
@@ -110,7 +116,7 @@ def _computed(metric: Any, call: Call, output: Tensor, target: Tensor) -> Any:
     return fresh.compute()
 
 
-def _functions_in(code: list[Callable[..., Any]]) -> Iterator[tuple[dict[str, Any], str]]:
+def _functions_in(code: Sequence[Callable[..., Any]]) -> Iterator[tuple[dict[str, Any], str]]:
     """Where the code finds functions of torchmetrics: in its globals, or in a module there."""
     seen = set[tuple[int, str]]()
     for function in map(inspect.unwrap, code):

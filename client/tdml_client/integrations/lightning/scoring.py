@@ -1,5 +1,7 @@
 """The validation loss, the metrics, the best model and early stopping, from what a module logs."""
 
+import copy
+import re
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -10,24 +12,30 @@ from tdml.graph.export.structure import leaves_of
 from tdml_client.integrations.lightning.metric_calls import recomputation
 from tdml_client.integrations.lightning.review import is_lightnings
 from tdml_client.integrations.lightning.step import LightningStep, Outcome
-from tdml_client.integrations.rounds import warn_of_stopping_by
+from tdml_client.integrations.settings import warn_of_stopping_by
 
 Metrics = dict[str, Callable[[Tensor, Tensor], Any]]
+
+_ADDED_TO_NAMES = re.compile(r"(_epoch)?(/dataloader_idx_0)?$")
 
 
 def scoring(
     step: LightningStep, batch: Any | None, callbacks: list[Any], given: Mapping[str, Any]
 ) -> dict[str, Any]:
     """`batch` is one of validation, if the module validates. This also sets the step up."""
+    done = None if batch is None else step.tried("validation_step", batch)
 
     def watching(kind: str, setting: str) -> list[Any]:
         own = (each for each in callbacks if is_lightnings(each) and type(each).__name__ == kind)
-        return [each for each in own if each.monitor and setting not in given]
+        copies = [copy.copy(each) for each in own if each.monitor and setting not in given]
+        for each in copies:
+            if done and each.monitor not in done.logged:
+                each.monitor = _ADDED_TO_NAMES.sub("", each.monitor)
+        return copies
 
     stoppers, savers = watching("EarlyStopping", "patience"), watching("ModelCheckpoint", "keep")
     metrics: Metrics = {}
-    if batch is not None:
-        done = step.tried("validation_step", batch)
+    if done:
         _choose_loss(step, done, [c.monitor for c in stoppers + savers if c.mode == "min"])
         if step.validates_with == "validation_step":
             step.skip_metrics("validation_step", batch, step.loss_name)

@@ -13,7 +13,7 @@ from tdml.core import JobError
 from tdml.graph.export.objective import prediction_in
 from tdml_client.integrations.inspection import trying
 from tdml_client.integrations.lightning.fit import Fit
-from tdml_client.integrations.lightning.metric_calls import Call, MetricCalls
+from tdml_client.integrations.lightning.metric_calls import Call, MetricCalls, unwrapped
 from tdml_client.steps import TrainingStep
 
 
@@ -101,7 +101,7 @@ class LightningStep(TrainingStep):
         fit, module, done = self._fit, self._fit.module, Outcome(batch)
 
         def log(name: str, value: Any, *_: Any, **__: Any) -> None:
-            done.logged[name] = value
+            done.logged[name] = unwrapped(value, done.calls)
 
         def note(child: nn.Module, _: Any, output: Any) -> None:
             done.outputs[child] = output

@@ -1,4 +1,4 @@
-"""From when a framework validates, and what it does with the scores, to a job's rounds."""
+"""Putting the settings that a framework decides together with those that the user gave."""
 
 from collections.abc import Collection, Mapping
 from typing import Any
@@ -6,11 +6,21 @@ from typing import Any
 from tdml.core import JobError, warn
 from tdml.protocol.terms import MAX_ROUNDS
 from tdml_client.recipe import MAX_DEFAULT_STEPS
+from tdml_client.steps import TrainingStep
 
 
 def refuse_settings(given: Mapping[str, Any], names: Collection[str], owner: str) -> None:
     if name := next((name for name in names if name in given), None):
         raise JobError(f"{name} comes from {owner}. Set it there, and leave it out here.")
+
+
+def warn_of_micro_batches(step: TrainingStep, given: Mapping[str, Any]) -> None:
+    if step.micro_weights and step.accumulation > 1 and given.get("micro_batches", 1) != 1:
+        warn(
+            "The script averages the losses of the batches that it accumulates, and with "
+            "micro_batches the job averages those of their pieces, however many rows or labels "
+            "each has. To have them agree, leave micro_batches out."
+        )
 
 
 def with_rounds(
