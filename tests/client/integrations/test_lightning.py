@@ -145,6 +145,8 @@ class Measured(Plain):
         self.log("val_acc", accuracy(logits, batch[1], **CLASSES))
         if batch_idx == 0:
             self.drawn = logits.numpy()
+        self.log("by hand", (logits.argmax(1) == batch[1]).sum().item() / len(logits))
+        self.kept.append({"logits": logits.cpu(), "labels": batch[1]})
         return F.cross_entropy(logits, batch[1])
 
 
@@ -280,6 +282,11 @@ def test_every_argument_of_the_installed_trainer_is_judged():
     assert set(inspect.signature(pl.Trainer).parameters) <= KNOWN_ARGUMENTS
 
 
+def with_numpy(self, batch, batch_idx):
+    self.log("hits", (self.net(batch[0]).argmax(1).numpy() == batch[1].numpy()).mean())
+    return Plain.training_step(self, batch, batch_idx)
+
+
 STOPPING = EarlyStopping("val_loss")
 WARNED = {
     "on_train_epoch_end": {"kind": having(on_train_epoch_end=lambda self: None)},
@@ -292,6 +299,7 @@ WARNED = {
     "val_check_interval": {"callbacks": [STOPPING], "val_check_interval": 2},
     "go by rounds": {"callbacks": [STOPPING], "settings": {"rounds": 2}},
     "with training_step": {"kind": having(validation_step=lambda self, batch: None)},
+    "arrays or lists": {"kind": having(validation_step=with_numpy)},
     "first of 2": {"settings": {"validation": [loader(14), loader(8)]}},
     "micro_batches": {"accumulate_grad_batches": 2, "settings": {"micro_batches": 2}},
     "eval mode": {"kind": lambda: Plain().eval()},

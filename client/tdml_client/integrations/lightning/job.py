@@ -54,9 +54,8 @@ def settings_for(
         review.review_trainer(trainer, package.Trainer)
     review.review_callbacks(callbacks := _callbacks(module, trainer))
     with TORCH_LOCK, Generators().in_use():
-        settings = _settings(
-            Fit(module, data, trainer, None if epochs is None else int(epochs)), callbacks, given
-        )
+        fit = Fit(module, data, trainer, None if epochs is None else int(epochs))
+        settings = _settings(fit, callbacks, given)
     if (
         trainer is not None
         and settings.get("patience")

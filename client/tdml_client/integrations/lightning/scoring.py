@@ -37,10 +37,8 @@ def scoring(
     metrics: Metrics = {}
     if done:
         _choose_loss(step, done, [c.monitor for c in stoppers + savers if c.mode == "min"])
-        if step.validates_with == "validation_step":
-            step.skip_metrics("validation_step", batch, step.loss_name)
-            if "metrics" not in given:
-                metrics = _metrics(step, done, batch, savers[0].monitor if savers else None)
+        if step.validates_with == "validation_step" and "metrics" not in given:
+            metrics = _metrics(step, done, savers[0].monitor if savers else None)
     settings: dict[str, Any] = {"metrics": metrics} if metrics else {}
     for saver in savers[:1]:
         if (saver.monitor, saver.mode) == (step.loss_name, "min"):
@@ -72,18 +70,23 @@ def _choose_loss(step: LightningStep, done: Outcome, minimised: list[str]) -> No
     losses = [name for name in plain if "loss" in name.lower()]
     returned = [name for name in losses if done.logged[name] is done.loss()]
     names = [name for name in minimised if name in plain] + returned + sorted(losses, key=len)
-    if names or _is_plain(done.loss(), done):
-        step.validates_with, step.loss_name = "validation_step", next(iter(names), None)
-    else:
-        warn(
-            "validation_step neither returns a loss nor logs a tensor with 'loss' in its name, so "
-            "the job scores the validation set with training_step."
-        )
+    name = next(iter(names), None)
+    fault = "neither returns a loss nor logs a tensor with 'loss' in its name"
+    if name or _is_plain(done.loss(), done):
+        step.skip_metrics("validation_step", done.batch, name)
+        if not step.leaves_torch("validation_step", done.batch):
+            step.validates_with, step.loss_name = "validation_step", name
+            return
+        fault = "turns tensors into arrays or lists, which cannot be traced"
+    warn(
+        f"validation_step {fault}, so the job scores the validation set with training_step. "
+        "Pass metrics= for any other score."
+    )
 
 
-def _metrics(step: LightningStep, done: Outcome, batch: Any, watched: str | None) -> Metrics:
+def _metrics(step: LightningStep, done: Outcome, watched: str | None) -> Metrics:
     """A graph gives one output, so these are the logged metrics that can share it."""
-    columns = {id(v): name for name, v in leaves_of(batch).items() if isinstance(v, Tensor)}
+    columns = {id(v): name for name, v in leaves_of(done.batch).items() if isinstance(v, Tensor)}
     options: list[tuple[int, Metrics]] = []
     for number, call in enumerate(done.calls):
         if len(call.args) < 2 or id(call.args[1]) not in columns:

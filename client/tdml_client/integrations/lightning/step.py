@@ -1,13 +1,14 @@
 """A LightningModule's way from a batch to its loss."""
 
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from typing import Any
 from unittest.mock import patch
 
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
 from tdml.core import JobError
 from tdml.graph.export.objective import prediction_in
@@ -97,6 +98,12 @@ class LightningStep(TrainingStep):
             self._needed |= {each for each in candidates if not unaffected({each})}
         metrics.skipped = metrics.seen - self._needed
 
+    def leaves_torch(self, method: str, batch: Any) -> bool:
+        """Whether it hands a tensor to NumPy or Python, as a metric of scikit-learn has it do."""
+        with trying(self._fit.module, self, False, method), _Conversions() as conversions:
+            self.run(method, batch)
+        return bool(conversions.found)
+
     def run(self, method: str, batch: Any, learn: bool = False) -> Outcome:
         fit, module, done = self._fit, self._fit.module, Outcome(batch)
 
@@ -126,6 +133,16 @@ class LightningStep(TrainingStep):
                 "training_step returns no loss, and a job cannot skip a batch. Return one."
             )
         return done
+
+
+class _Conversions(TorchFunctionMode):
+    found = False
+
+    def __torch_function__(
+        self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
+    ) -> Any:
+        self.found |= func in (Tensor.numpy, Tensor.__array__, Tensor.tolist)
+        return func(*args, **kwargs or {})
 
 
 def _arguments_of(function: Callable[..., Any]) -> int:
