@@ -47,7 +47,7 @@ def trainer_of(model):
         model,
         TrainingArguments(
             options.out,
-            num_train_epochs=2,
+            num_train_epochs=1,
             per_device_train_batch_size=16,
             per_device_eval_batch_size=32,
             learning_rate=5e-5,
