@@ -52,7 +52,7 @@ validation = DataLoader(held_out, 256, generator=torch.Generator())
 model = AutoModelForImageClassification.from_pretrained(
     options.model, num_labels=10, ignore_mismatched_sizes=True
 ).train()
-optimizer = torch.optim.AdamW(model.parameters(), lr=5e-4)
+optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4)
 scheduler = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, options.epochs * len(train))
 
 

@@ -50,7 +50,7 @@ def trainer_of(model):
             num_train_epochs=1,
             per_device_train_batch_size=16,
             per_device_eval_batch_size=32,
-            learning_rate=5e-5,
+            learning_rate=3e-5,
             warmup_steps=0.1,
             weight_decay=0.01,
             eval_strategy="epoch",
