@@ -34,6 +34,7 @@ LATER_RECIPE = {
     "micro_weights": "equal",
     "first_step": 1,
     "scores_all": True,
+    "full_rounds": True,
     "carry_state": True,
     "state_interval": 4,
     "steps": 7,

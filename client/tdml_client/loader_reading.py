@@ -19,7 +19,7 @@ from tdml_client.job import Job
 from tdml_client.loaders import Loader
 from tdml_client.recipe import MAX_DEFAULT_STEPS, Listed
 from tdml_client.sharding import MAX_HELD_OUT_ROWS, fold_count_for
-from tdml_client.steps import TrainingStep, epoch_of
+from tdml_client.steps import TrainingStep
 from tdml_client.survey import Survey
 
 _SAMPLED_EVERY = 10
@@ -35,7 +35,6 @@ class LoaderReading:
         self.inspectors: list[Inspector] = []
         self._job, self._survey, self._fold_blobs = job, survey, fold_blobs
         step = job.loss if isinstance(job.loss, TrainingStep) else None
-        self._epochs = step.epoch if step else epoch_of
         self._accumulation = step.accumulation if step else 1
         self._max_steps = step.max_steps if step else None
         self._shards: BatchDealer | None = None
@@ -58,7 +57,6 @@ class LoaderReading:
         train = Loader(
             job.train,
             "train",
-            self._epochs,
             keep_doubles=keeps_doubles(job.model),
             shared=len(stores) * job.micro_batches > 1,
         )
@@ -78,7 +76,7 @@ class LoaderReading:
 
     def read_validation(self, like: Structure | None) -> Structure:
         doubles = keeps_doubles(self._job.model)
-        held = Loader(self._job.validation, "validation", epoch_of, keep_doubles=doubles, like=like)
+        held = Loader(self._job.validation, "validation", keep_doubles=doubles, like=like)
         batches = held.length or _UNSIZED_BATCHES
         folds = min(fold_count_for(batches * rows_in(held.first_batches[0])), batches)
         self._folds = self._dealer(held, [self._fold_blobs] * folds)

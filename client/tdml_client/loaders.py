@@ -1,7 +1,7 @@
 """A user's `DataLoader`, as a stream of batches whose columns all have their rows first."""
 
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from itertools import chain
 from typing import Any
@@ -18,8 +18,6 @@ from tdml_client.columns import as_tensor
 
 _LOOKAHEAD_BATCHES, _LOOKAHEAD_BYTES = 16, 16 * 2**20
 
-Epochs = Callable[[Any, int], Iterable[Any]]
-
 
 class Loader:
     """Each epoch can be read once, and the first must come first.
@@ -32,7 +30,6 @@ class Loader:
         self,
         loader: Any,
         label: str,
-        epochs: Epochs,
         *,
         keep_doubles: bool,
         like: Structure | None = None,
@@ -42,9 +39,9 @@ class Loader:
 
         `shared` says that the job wants to cut each batch up.
         """
-        self.label, self._loader, self._epochs = label, loader, epochs
+        self.label, self._loader = label, loader
         self._convert = partial(as_tensor, keep_doubles=keep_doubles)
-        self._rest, ahead = iter(epochs(loader, 0)), list[Batch]()
+        self._rest, ahead = iter(epoch_of(loader, 0)), list[Batch]()
         if (first := next(self._rest, None)) is None:
             raise JobError(f"{label} gives no batch. Check its Dataset and drop_last.")
         self._flags = _flags_in(leaves_of(like.template if like else first))
@@ -79,7 +76,7 @@ class Loader:
             return None
 
     def epoch(self, number: int) -> Iterator[Batch]:
-        rest = self._epochs(self._loader, number) if number else self._rest
+        rest = epoch_of(self._loader, number) if number else self._rest
         later = (self._columns(self._tensors(given)) for given in rest)
         return later if number else chain(self.first_batches, later)
 
@@ -131,6 +128,17 @@ class Loader:
             leaf.column: value if leaf.extent == "row" else value.expand(*rows, *value.shape)
             for leaf, value in ((leaf, tensors[leaf.column]) for leaf in self._leaves)
         }
+
+
+def epoch_of(loader: Any, number: int) -> Iterable[Any]:
+    """A `DistributedSampler` or a shuffled stream repeats itself unless it is told the epoch."""
+    sampler = getattr(loader.batch_sampler, "sampler", loader.sampler)
+    parts = loader.batch_sampler, sampler, loader.dataset
+    for each in [loader] if hasattr(loader, "set_epoch") else parts:
+        if hasattr(each, "set_epoch"):
+            each.set_epoch(number)
+    batches: Iterable[Any] = loader
+    return batches
 
 
 def _flags_in(leaves: Mapping[str, Any]) -> dict[str, bool]:

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from torch.utils.data import DataLoader
 
 from tdml.core import Blobs, Digest, FormatError, JobError, encode
+from tdml.core.defaults import is_given
 from tdml.core.units import UNLIMITED_BYTES, format_bytes
 from tdml.core.versions import EXECUTION_VERSIONS
 from tdml.graph.export.hooks import check_hooks
@@ -103,7 +104,9 @@ def prepare(job: Job, target: Target, vault: Vaults) -> Prepared:
     recipe = recipe_for(job, mode, data.listed or data.rows, layout.shards, pipelines)
     warn_of_chosen_pipelines(job, mode, pipelines)
     for schedule in tuple(schedulers_of(job)) or (job.lr_schedule,):
-        warn_of_schedule(recipe, schedule if job.lr_interval == "step" else None)
+        warn_of_schedule(
+            recipe, schedule, job.epochs, job.lr_interval if is_given(job.lr_interval) else None
+        )
     warn_of_autocast()
     warn_of_scoring_on_training_rows(job)
     program, tensors = _export(job, version, data.sample)

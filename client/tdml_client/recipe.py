@@ -143,7 +143,13 @@ def _with_rounds(
             "Leave rounds out."
         )
     longest = min(job.steps_per_round or -(-steps // rounds), steps)
-    return structs.replace(recipe, rounds=rounds, steps_per_round=longest, steps=steps)
+    return structs.replace(
+        recipe,
+        rounds=rounds,
+        steps_per_round=longest,
+        steps=steps,
+        full_rounds=bool(job.steps_per_round),
+    )
 
 
 def _rounds_by_epoch(job: Job, steps: int, epochs: int) -> int:

@@ -17,30 +17,54 @@ _SLACK = 0.02
 _HORIZON, _STRIDE = 1000, 1.01
 """A function is followed for up to so many times the job's length, in growing strides."""
 _ADVICE = (
-    "A schedule advances with each step, and not with each epoch. Give the job your loop's epochs "
-    "and global_batch_size, or build the schedule for the job's steps."
+    'A schedule advances with each step, or with each epoch if lr_interval="epoch". Set that as in '
+    "your loop, and give the job your loop's epochs and its DataLoader or global_batch_size."
 )
+_SHORT_EPOCH_STEPS, _STEEP_DECAY = 4, 0.005
 
 
-def warn_of_schedule(recipe: Recipe, schedule: object) -> None:
-    steps = recipe.total_steps
+def warn_of_schedule(
+    recipe: Recipe, schedule: object, epochs: int | None = None, interval: str | None = None
+) -> None:
+    """`interval` is the job's `lr_interval`, or None if that was left out."""
+    steps, unit = recipe.total_steps, "steps"
+    if epochs and interval == "epoch":
+        steps, unit = epochs, "epochs"
     length = _length(schedule, steps) if isinstance(schedule, LRScheduler) else recipe.warmup_steps
     if length * (1 - _SLACK) > steps + 1:
         warn(
-            f"The learning-rate schedule runs for about {length:,} steps, and the job has "
+            f"The learning-rate schedule runs for about {length:,} {unit}, and the job has "
             f"{steps:,}, so it will be cut short. {_ADVICE}"
         )
     if idle := _idle_rounds(recipe):
         warn(
             f"The learning rate is 0, or all but 0, throughout {len(idle):,} of the job's "
             f"{recipe.rounds:,} rounds, from round {idle[0]}. They would be paid for and change "
-            f"nothing. The job has {steps:,} steps. {_ADVICE}"
+            f"nothing. The job has {steps:,} {unit}. {_ADVICE}"
         )
     elif isinstance(schedule, lr_scheduler.CosineAnnealingLR) and length * (1 + _SLACK) < steps - 1:
         warn(
-            f"The cosine schedule ends after {length:,} steps, and the job has {steps:,}, so the "
+            f"The cosine schedule ends after {length:,} {unit}, and the job has {steps:,}, so the "
             f"rate will rise again. {_ADVICE}"
         )
+    elif interval is None and epochs and _seems_by_epoch(schedule, epochs, steps):
+        warn(
+            f"The {type(schedule).__name__} seems built to advance once an epoch, and the job will "
+            f'advance it with each of its {steps:,} steps. Give lr_interval="epoch", or "step" to '
+            "silence this."
+        )
+
+
+def _seems_by_epoch(schedule: object, epochs: int, steps: int) -> bool:
+    """Whether its lengths are as small as the count of epochs, or its decay far too steep."""
+    if epochs == 1 or steps < _SHORT_EPOCH_STEPS * epochs:
+        return False
+    if isinstance(schedule, lr_scheduler.StepLR | lr_scheduler.ExponentialLR):
+        drops = steps / getattr(schedule, "step_size", 1)
+        return bool(min(schedule.gamma, 1) ** drops < _STEEP_DECAY)
+    if isinstance(schedule, lr_scheduler.CosineAnnealingWarmRestarts):
+        return epochs >= schedule.T_0
+    return isinstance(schedule, lr_scheduler.MultiStepLR) and _length(schedule, steps) <= epochs
 
 
 def _idle_rounds(recipe: Recipe) -> list[int]:

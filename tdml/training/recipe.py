@@ -51,6 +51,8 @@ class Recipe(Record, frozen=True, kw_only=True):
     """Every so many rounds that state is handed in, so that no audit has more to rebuild."""
     steps: Count | None = None
     """Those of the whole job, if some rounds have fewer than `steps_per_round`."""
+    full_rounds: bool = False
+    """Whether only the last round has fewer, so that rounds end at fixed steps."""
     steps_per_epoch: Count | None = None
     """The same for every shard, so that the pipelines end an epoch together."""
     single_row_batches: bool = False
@@ -70,6 +72,7 @@ class Recipe(Record, frozen=True, kw_only=True):
         later: tuple[object, ...]
         later = self.carry_state, self.steps, self.steps_per_epoch, self.single_row_batches
         later += self.state_interval, self.micro_weights, self.first_step, self.scores_all
+        later += (self.full_rounds,)
         later += any(group.optimizer for group in self.groups), self.optimizer in LATER_OPTIMIZERS
         return 2 if any(later) or self.batch_shares > 1 else 1
 
@@ -94,7 +97,7 @@ class Recipe(Record, frozen=True, kw_only=True):
     def steps_in(self, round: int) -> range:
         """The job-wide numbers of a round's steps. Rounds count from 1, the rest from 0."""
         total, longest = self.total_steps, self.steps_per_round
-        if -(-total // self.rounds) == longest:
+        if not self.full_rounds and -(-total // self.rounds) == longest:
             return Partition.even(total, self.rounds)[round - 1]
         return Partition(total, self.rounds, longest)[round - 1]
 

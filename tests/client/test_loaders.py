@@ -9,6 +9,7 @@ from functools import partial
 import pytest
 import torch
 import torch.nn.functional as F
+from datasets import Dataset as Table
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from msgspec import structs
@@ -230,6 +231,13 @@ def test_a_sampler_that_asks_for_the_epoch_is_told():
     loader = DataLoader(data, 16, sampler=DistributedSampler(data, 1, 0))
     (steps,), _ = stored(job_for(nn.Linear(1, 1), loader, epochs=2))
     assert steps[0][0]["0"].tolist() != steps[1][0]["0"].tolist()
+
+
+def test_a_shuffled_stream_is_told_the_epoch_too():
+    table = Table.from_dict({"x": [[float(n)] for n in range(16)], "labels": [0.0] * 16})
+    stream = table.to_iterable_dataset().shuffle(seed=0).with_format("torch")
+    (steps,), _ = stored(job_for(nn.Linear(1, 1), DataLoader(stream, 16), epochs=2))
+    assert steps[0][0]["x"].tolist() != steps[1][0]["x"].tolist()
 
 
 class Stream(IterableDataset):

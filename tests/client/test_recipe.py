@@ -56,6 +56,8 @@ def test_a_job_takes_the_loops_steps_and_reads_each_row_once_an_epoch(
     assert [step for steps in rounds for step in steps] == list(range(epochs * per_epoch))
     assert all(0 < len(steps) <= settings.get("steps_per_round", math.inf) for steps in rounds)
     assert recipe.rounds == settings.get("rounds", recipe.rounds)
+    if "steps_per_round" in settings:
+        assert all(len(steps) == settings["steps_per_round"] for steps in rounds[:-1])
     if pipelines > 1 and not settings:
         assert min(map(len, rounds)) >= min(30, epochs * per_epoch)
     for shard_rows in Partition.even(rows, pipelines).sizes:
@@ -270,3 +272,30 @@ def test_an_extension_keeps_sgds_rate_fitted_to_its_own_outer_momentum():
     assert long.recipe.groups[0].lr < 0.06 < short.recipe.groups[0].lr
     _, recipe = mode_of(long).extended(structs.replace(long.recipe, rounds=2))
     assert recipe.groups[0].lr == pytest.approx(short.recipe.groups[0].lr)
+
+
+@pytest.mark.parametrize(
+    "build",
+    [
+        lambda optimizer: schedulers.MultiStepLR(optimizer, [2, 3]),
+        lambda optimizer: schedulers.ExponentialLR(optimizer, 0.9),
+        lambda optimizer: schedulers.StepLR(optimizer, 2, 0.7),
+        lambda optimizer: schedulers.CosineAnnealingLR(optimizer, 4),
+    ],
+)
+def test_a_scheduler_that_was_built_for_epochs_is_noticed(build):
+    optimizer = torch.optim.SGD(MODEL.parameters(), lr=0.1)
+    job = job_with(
+        optimizer=optimizer, lr_schedule=build(optimizer), epochs=4, global_batch_size=16
+    )
+    with pytest.warns(JobWarning, match='lr_interval="epoch"'):
+        Trial(job)
+    with silently():
+        Trial(replace(job, lr_interval="epoch"))
+
+
+def test_a_scheduler_that_was_built_for_steps_is_cut_short_by_epochs():
+    optimizer = torch.optim.SGD(MODEL.parameters(), lr=0.1)
+    schedule = schedulers.LinearLR(optimizer, total_iters=32)
+    with pytest.warns(JobWarning, match="about 32 epochs, and the job has 4"):
+        Trial(job_with(optimizer=optimizer, lr_schedule=schedule, epochs=4, lr_interval="epoch"))

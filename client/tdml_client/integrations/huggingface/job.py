@@ -35,7 +35,7 @@ from tdml_client.integrations.settings import (
     warn_of_stopping_by,
     with_rounds,
 )
-from tdml_client.steps import epoch_of
+from tdml_client.loaders import epoch_of
 from tdml_client.torch_lock import TORCH_LOCK
 
 

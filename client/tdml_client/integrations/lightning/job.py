@@ -23,7 +23,7 @@ from tdml_client.integrations.lightning.schedule import scheduler_for
 from tdml_client.integrations.lightning.scoring import scoring
 from tdml_client.integrations.lightning.step import LightningStep
 from tdml_client.integrations.settings import refuse_settings, warn_of_micro_batches, with_rounds
-from tdml_client.steps import epoch_of
+from tdml_client.loaders import epoch_of
 from tdml_client.torch_lock import TORCH_LOCK
 
 
