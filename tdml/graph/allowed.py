@@ -2,7 +2,7 @@
 
 Left out on purpose: files, printing and collectives; `as_strided`, `set_` and `resize_`, which
 reach raw storage; kernels that trust their callers to check bounds; and operators whose result's
-shape depends on the data, since their memory cannot be known before they run.
+shape depends on the data in a way that has no bound, since their memory cannot be planned.
 """
 
 _ELEMENTWISE = """
@@ -71,12 +71,43 @@ _FACTORIES = """
     randint_like randn randn_like randperm scalar_tensor uniform zeros zeros_like
 """
 
+_SINCE_VERSION_2 = """
+    argwhere masked_select nonzero nonzero_numpy bincount histc
+    ctc_loss fractional_max_pool2d fractional_max_pool3d multilabel_margin_loss
+    binomial cauchy geometric log_normal poisson random _sample_dirichlet _standard_gamma
+"""
+
 _ARITHMETIC = _ELEMENTWISE + _ACTIVATIONS + _REDUCTIONS + _LINEAR_ALGEBRA
-ALLOWED = frozenset((_ARITHMETIC + _LAYERS + _LOSSES + _REARRANGING + _FACTORIES).split())
+_VERSION_1 = frozenset((_ARITHMETIC + _LAYERS + _LOSSES + _REARRANGING + _FACTORIES).split())
+ALLOWED = _VERSION_1 | frozenset(_SINCE_VERSION_2.split())
+
+GETITEM, CHOOSE, GROUPED_MM = "getitem", "choose", "grouped_mm"
+"""The operators that are not ATen's."""
+NEGATION = "logical_not.default"
+"""It gives the condition of an `else`."""
+
+_SELECTIONS = "argwhere masked_select nonzero nonzero_numpy where"
+SELECTIONS = frozenset(f"{family}.default" for family in _SELECTIONS.split())
+"""Their results are as long as the data makes them, and at most as long as their mask."""
+
+_OWN_KERNELS = "complex conj cosine_similarity cross imag kron linalg_cross linalg_vecdot outer"
+_OWN_KERNELS += " pairwise_distance polar real view_as_complex view_as_real"
+_LIBRARY_LAYERS = ("conv", "gru", "lstm", "rnn", "scaled_dot_product_attention", "affine_grid")
+BY_LIBRARY = frozenset(
+    {GROUPED_MM, *_LINEAR_ALGEBRA.split()}.difference(_OWN_KERNELS.split())
+    | {family for family in _LAYERS.split() if family.startswith(_LIBRARY_LAYERS)}
+)
+"""A library such as BLAS or cuDNN runs these, and picks its kernel by their sizes."""
 
 # Overloads that reinterpret bytes, or whose result's shape depends on the data.
 _UNSAFE_OVERLOADS = """
-    view.dtype where.default narrow.Tensor repeat_interleave.Tensor repeat_interleave.self_Tensor
+    view.dtype narrow.Tensor repeat_interleave.Tensor repeat_interleave.self_Tensor
     tensor_split.tensor_indices_or_sections lstm.data gru.data rnn_relu.data rnn_tanh.data
 """
 REFUSED = frozenset(_UNSAFE_OVERLOADS.split())
+
+
+def is_in_version_1(name: str) -> bool:
+    family = name.partition(".")[0]
+    listed = family in _VERSION_1 or family.removesuffix("_") in _VERSION_1
+    return name == GETITEM or (listed and name not in SELECTIONS)

@@ -2,12 +2,16 @@
 
 import math
 from collections.abc import Collection, Sequence
+from itertools import islice
 
 from tdml.core import FormatError
 from tdml.core.tensors import DTYPES, TensorSpec
 from tdml.graph import ir, limits
+from tdml.graph.allowed import CHOOSE, NEGATION
+from tdml.graph.branches import conditions_of
 from tdml.graph.flow import Flow, name_of
-from tdml.graph.operators import LOCAL_PARAMETERS, MEMORY_FORMATS, NON_FINITE, operator
+from tdml.graph.operators import LOCAL_PARAMETERS, MEMORY_FORMATS, NON_FINITE, operator, values_in
+from tdml.graph.selections import check_bounded
 from tdml.graph.shapes import longest
 
 _TERMS = {"rows": 0, "int": 1}
@@ -102,6 +106,19 @@ def _check_graph(program: ir.Program, graph: ir.Graph, writable: Collection[ir.V
     if not scope.tensors.issuperset(graph.outputs.values()):
         raise FormatError("A graph returns something that is not one of its tensors.")
     flow = Flow(graph)
+    for index, node in enumerate(graph.nodes):
+        try:
+            _check_branch(graph.nodes, index)
+            check_bounded(node, flow.data_sized)
+        except FormatError as error:
+            raise FormatError(f"Layer {node.layer or 'model'!r}: {error}") from None
+    if any(graph.nodes[result.node].when for result in graph.outputs.values()):
+        raise FormatError("A graph returns something that a branch may skip.")
+    if not flow.data_sized.isdisjoint(graph.outputs.values()):
+        raise FormatError(
+            "The size of its output depends on the data. Return a prediction for every row, and "
+            "select in the loss."
+        )
     for value in given:
         if value not in writable and (writer := flow.writer(value)) is not None:
             raise FormatError(f"Node {writer} changes {name_of(value)!r}, and may only read it.")
@@ -109,6 +126,30 @@ def _check_graph(program: ir.Program, graph: ir.Graph, writable: Collection[ir.V
         raise FormatError("A graph's cuts are out of order, or part nodes that belong together.")
     for cut in graph.cuts:
         _at_most("tensors crossing a cut", len(flow.crossing(cut)), limits.MAX_CROSSING)
+
+
+def _check_branch(nodes: Sequence[ir.Node], index: int) -> None:
+    """A node reads only what is sure to be there when it runs."""
+    node = nodes[index]
+    held = {None, *islice(conditions_of(nodes, ir.Result(index)), limits.MAX_NESTING + 1)}
+    _at_most("branches inside each other", len(held) - 1, limits.MAX_NESTING)
+    for name, argument in node.args.items():
+        for value in values_in(argument):
+            needed = next(conditions_of(nodes, value), None)
+            if needed not in held and not _is_chosen(nodes, node, name, needed):
+                raise FormatError("It reads a value that a branch may skip.")
+
+
+def _is_chosen(nodes: Sequence[ir.Node], node: ir.Node, name: str, when: ir.Result | None) -> bool:
+    """Whether `node` takes its argument `name` only if `when` holds."""
+    if node.op != CHOOSE or when is None or name == "condition":
+        return False
+    condition = node.args["condition"]
+    if name == "self":
+        return when == condition
+    opposite = nodes[when.node]
+    same_place = opposite.when == node.when
+    return same_place and (opposite.op, opposite.args) == (NEGATION, {"self": condition})
 
 
 class _Scope:
@@ -131,6 +172,8 @@ class _Scope:
                     f"{node.op} needs a {parameters[name].type} for {name!r}, and is given "
                     "something else, or a value that does not exist yet."
                 )
+        if node.when is not None and node.when not in self.tensors:
+            raise FormatError("Its condition does not exist yet.")
         if node.args.get("sparse_grad"):
             raise FormatError("Only an embedding can have sparse gradients. Leave out sparse_grad.")
         (self._tuples if op.returns_tuple else self.tensors).add(ir.Result(index))
@@ -170,6 +213,9 @@ class _Scope:
             _at_most("levels in a formula", depth, limits.MAX_NESTING)
             if item.op == "length":
                 return any(item.terms == (number,) for number in range(self._lengths))
+            if item.op in ("size", "item"):
+                kinds = [ir.Result, int] if item.op == "size" else [ir.Result]
+                return list(map(type, item.terms)) == kinds and item.terms[0] in self.tensors
             return len(item.terms) == _TERMS.get(item.op, 2) and all(
                 self._is_number(term, depth + 1) for term in item.terms
             )

@@ -7,6 +7,7 @@ from itertools import accumulate
 
 from tdml.graph.ir import Graph, Input, Result, State, Value
 from tdml.graph.operators import aliases, operator, reads, reads_values_of, writes
+from tdml.graph.selections import is_data_sized
 
 
 def name_of(value: Value) -> str:
@@ -56,6 +57,15 @@ class Flow:
         while value != root:
             self._parent[value], value = root, self._parent[value]
         return root
+
+    @cached_property
+    def data_sized(self) -> set[Value]:
+        """The results whose size may depend on the data."""
+        found = set[Value]()
+        for index, node in enumerate(self.graph.nodes):
+            if is_data_sized(node, found):
+                found.add(Result(index))
+        return found
 
     def last_use(self, value: Value) -> int:
         return self.uses[value][-1] if value in self.uses else -1
@@ -131,12 +141,17 @@ class Flow:
         barred = [
             range(value.node + 1, uses[-1] + 1)
             for value, uses in self.uses.items()
-            if isinstance(value, Result) and operator(self.graph.nodes[value.node].op).returns_tuple
+            if isinstance(value, Result) and not self._can_travel(value)
         ]
         for group, last_write in self._last_write.items():
             barred += self._entangled(members[group], last_write)
         bars = totals_by_cut(count, [(span, 1) for span in barred])
         return {cut for cut in range(1, count) if not bars[cut]}
+
+    def _can_travel(self, value: Result) -> bool:
+        """Whether it is one tensor, always there, and of a size that the next stage knows."""
+        node = self.graph.nodes[value.node]
+        return not (operator(node.op).returns_tuple or node.when or value in self.data_sized)
 
     def _entangled(self, members: list[Value], last_write: int) -> list[range]:
         """The cuts that would part values which must see each other's in-place changes."""

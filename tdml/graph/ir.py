@@ -4,6 +4,7 @@ from typing import Literal
 
 from tdml.core import Record
 from tdml.core.tensors import TensorSpec
+from tdml.graph.allowed import is_in_version_1
 
 
 class Result(Record, frozen=True, tag="result"):
@@ -28,12 +29,21 @@ class Formula(Record, frozen=True, tag="formula"):
     """A number that depends on the batch's shape.
 
     `Formula("rows")` is its row count, and `Formula("length", (0,))` the first of its lengths.
+    Two are known only as the graph runs: "size", of a result along a dimension, and "item", the
+    one number in a result.
     """
 
     op: Literal[
-        "rows", "length", "add", "sub", "mul", "div", "floordiv", "mod", "min", "max", "pow", "int"
-    ]
-    terms: "tuple[int | float | Formula, ...]" = ()
+        "rows", "length", "size", "item",
+        "add", "sub", "mul", "div", "floordiv", "mod", "min", "max", "pow", "int",
+        "lt", "le", "eq", "ne",
+    ]  # fmt: skip
+    terms: "tuple[int | float | Formula | Result, ...]" = ()
+
+    @property
+    def least_version(self) -> int:
+        own = 2 if self.op in ("length", "size", "item", "lt", "le", "eq", "ne") else 1
+        return max([own, *(t.least_version for t in self.terms if isinstance(t, Formula))])
 
 
 class Symbol(Record, frozen=True, tag="symbol"):
@@ -54,6 +64,16 @@ class Node(Record, frozen=True):
     args: dict[str, Argument]
     layer: str = ""
     no_grad: bool = False
+    when: Result | None = None
+    """A bool, without which the node is skipped. Only `choose` can bring its result out."""
+
+    @property
+    def least_version(self) -> int:
+        if self.when or self.args.get("sparse") or not is_in_version_1(self.op):
+            return 2
+        lists = (each if isinstance(each, tuple) else (each,) for each in self.args.values())
+        formulas = (item for items in lists for item in items if isinstance(item, Formula))
+        return max((formula.least_version for formula in formulas), default=1)
 
 
 class Graph(Record, frozen=True):
@@ -118,6 +138,6 @@ class Program(Record, frozen=True):
         used = (
             any(column.lengths for column in self.columns),
             any(tensor.merge for tensor in self.tensors),
-            any(node.args.get("sparse") for node in nodes),
+            any(node.least_version > 1 for node in nodes),
         )
         return 2 if any(later) or any(used) else 1

@@ -10,12 +10,13 @@ import torch
 
 from tdml.core import FormatError
 from tdml.core.tensors import DTYPES
-from tdml.graph.allowed import ALLOWED, REFUSED
-from tdml.graph.ir import Argument, Node, Value
+from tdml.graph.allowed import ALLOWED, CHOOSE, GETITEM, GROUPED_MM, REFUSED
+from tdml.graph.branches import choose
+from tdml.graph.ir import Argument, Formula, Item, Node, Value
 from tdml.graph.runtime.guards import guarded
+from tdml.graph.runtime.stand_ins import with_stand_in
+from tdml.graph.runtime.tiles import grouped_mm
 from tdml.graph.torch_internals import has_kernel, native_call, schema_of
-
-GETITEM = "getitem"
 
 MEMORY_FORMATS = {
     name: getattr(torch, name)
@@ -64,6 +65,12 @@ def operator(name: str) -> Operator:
     if name == GETITEM:
         parameters = (Parameter("self", "Tuple", aliased=True), Parameter("index", "int"))
         return Operator(GETITEM, lambda items, index: items[index], parameters)
+    if name == CHOOSE:
+        arms = (Parameter(arm, "Tensor", aliased=True) for arm in ("self", "other"))
+        return Operator(CHOOSE, choose, (Parameter("condition", "Tensor"), *arms))
+    if name == GROUPED_MM:
+        tensors = (Parameter(each, "Tensor") for each in ("self", "mat2", "offs"))
+        return Operator(GROUPED_MM, grouped_mm, tuple(tensors))
     overload = _find_overload(name)
     if overload is None:
         raise FormatError(f"The operator {name[:80]!r} is not one that TDML allows.")
@@ -82,7 +89,7 @@ def operator(name: str) -> Operator:
     )
     return Operator(
         family=family,
-        call=guarded(family, call),
+        call=with_stand_in(name, guarded(family, call)),
         parameters=parameters_of_schema,
         returns_tuple=[str(result.type) for result in schema.returns] != ["Tensor"],
         random=torch.Tag.nondeterministic_seeded in overload.tags,
@@ -106,18 +113,28 @@ def _find_overload(name: str) -> Any:
     return overload if sound else None
 
 
+def items_in(argument: Argument) -> tuple[Item, ...]:
+    return argument if isinstance(argument, tuple) else (argument,)
+
+
 def values_in(argument: Argument) -> Iterator[Value]:
-    for item in argument if isinstance(argument, tuple) else (argument,):
+    for item in items_in(argument):
         if isinstance(item, Value):
             yield item
+        elif isinstance(item, Formula):
+            yield from values_in(item.terms)
 
 
-def reads(node: Node) -> list[Value]:
+def operands(node: Node) -> list[Value]:
     return [value for name in sorted(node.args) for value in values_in(node.args[name])]
 
 
+def reads(node: Node) -> list[Value]:
+    return [*operands(node), node.when] if node.when else operands(node)
+
+
 def reads_values_of(node: Node) -> list[Value]:
-    """`reads`, less those that only lend their shape or type, as in `zeros_like` and `type_as`."""
+    """`operands`, less those that only lend a shape or type, as in `zeros_like` and `type_as`."""
     family = operator(node.op).family
     lender = "self" if family.startswith("new_") or family.endswith("_like") else None
     lender = "other" if family.endswith("_as") else lender

@@ -16,6 +16,9 @@ from torch.utils.flop_counter import flop_registry as flop_registry
 # What the tracer calls the nodes that hold a region, and those that only assert.
 GRAD_REGION, AUTOCAST_REGION = "wrap_with_set_grad_enabled", "wrap_with_autocast"
 ASSERTIONS = ("_assert", "sym_constrain_range")
+MARK = "_assert_async.msg"
+LITERAL = "lifted_tensor"
+"""In its name for a tensor that the model makes, as with `torch.tensor(0.5)`."""
 _MODULE_ATTRIBUTES = frozenset(vars(nn.Module()))
 
 
@@ -44,6 +47,28 @@ def has_kernel(overload: Any) -> bool:
 
 def has_autocast_rule(overload: Any) -> bool:
     return torch._C._dispatch_has_kernel_for_dispatch_key(overload.name(), "AutocastCPU")
+
+
+def sample_dirichlet(concentration: Tensor) -> Tensor:
+    """With the gradient that `rsample` has, and the bare operator lacks."""
+    return torch.distributions.dirichlet._Dirichlet.apply(concentration)  # type: ignore[no-any-return, no-untyped-call]
+
+
+def is_unknown(value: Tensor | torch.SymBool) -> bool:
+    """Whether it is being traced, and only the data could say what it holds."""
+    from torch._subclasses import FakeTensor
+    from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
+
+    if isinstance(value, Tensor):
+        return isinstance(value, FakeTensor) and value.constant is None
+    expression = expression_of(value)
+    undecided = free_unbacked_symbols(expression)
+    return bool(undecided) and value.node.shape_env._maybe_evaluate_static(expression) is None
+
+
+def mark(condition: Tensor, text: str) -> None:
+    """Leave a node in the trace that nothing removes. Its name is `MARK`."""
+    torch.ops.aten._assert_async.msg(condition, text)
 
 
 def write_count(tensor: Tensor) -> int:
@@ -97,7 +122,7 @@ def set_buffers(module: nn.Module, buffers: dict[str, Tensor | None]) -> None:
     module._buffers = dict(module._buffers.items()) | buffers
 
 
-def expression_of(size: torch.SymInt | torch.SymFloat) -> Any:
+def expression_of(size: torch.SymInt | torch.SymFloat | torch.SymBool) -> Any:
     return size.node.expr
 
 

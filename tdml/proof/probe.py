@@ -14,9 +14,10 @@ from tdml.core import Digest, Record, digest_of
 from tdml.core.blobs import DiscardedBlobs
 from tdml.core.tensors import TensorSpec, pack
 from tdml.graph.shapes import BatchShape, spec_of
+from tdml.proof.kernel_probe import kernel_results
 from tdml.training.batching import split
 from tdml.training.data import Batch
-from tdml.training.spec import Assignment, Cuts, JobSpec, Task
+from tdml.training.spec import Assignment, Cuts, JobSpec, Task, span_of
 from tdml.training.stage_round import StageRound
 from tdml.training.work import Tensors
 
@@ -44,6 +45,10 @@ def run_probe(spec: JobSpec, probe: Probe, device: str) -> Digest:
     work.restore(work.checkpoint())  # as a restart would
     work.step_on(probe.steps[0])
     work.send(probe.stage, work.checkpoint())
+    shapes = sorted({*probe.shapes, *(shape for step in probe.steps for shape in step)})
+    nodes = range(*span_of(probe.cuts, probe.stage))
+    for results in kernel_results(spec.program, spec.graph, nodes, shapes, device):
+        work.send(probe.stage, results)
     return digest_of("".join(work.outputs).encode())
 
 

@@ -47,9 +47,10 @@ def run(program, graph, state, batch, cuts=(), seed=0):
     result = Pass(outputs, {}, {})
     owed = {"loss": torch.ones_like(outputs["loss"])} if training else {}
     for stage, own, inputs, outputs in reversed(passes):
-        if owed:
+        if owed := {name: owed[name] for name in owed if outputs[name].requires_grad}:
             torch.autograd.backward([outputs[name] for name in owed], list(owed.values()))
-        owed = {name: sent(inputs[name].grad) for name in stage.differentiable_inputs}
+        reached = (name for name in stage.differentiable_inputs if inputs[name].grad is not None)
+        owed = {name: sent(inputs[name].grad) for name in reached}
         for name, tensor in own.items():
             if tensor.grad is not None:
                 result.gradients[name] = result.gradients.get(name, 0) + tensor.grad

@@ -3,7 +3,7 @@
 import math
 import operator as python
 from collections.abc import Mapping, Sequence
-from functools import reduce
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
@@ -11,35 +11,21 @@ from torch import Tensor, fx
 
 from tdml.core import FormatError, JobError
 from tdml.graph import torch_internals as internals
+from tdml.graph.allowed import GETITEM, GROUPED_MM, SELECTIONS
+from tdml.graph.export.decisions import MARK_PREFIX, Decision
+from tdml.graph.export.formulas import Sizes, formula_of
 from tdml.graph.export.objective import LOSS_LAYER
 from tdml.graph.ir import Formula, Node, Result, Symbol, Value
-from tdml.graph.operators import GETITEM, LOCAL_PARAMETERS, SYMBOLS, operator
-from tdml.graph.torch_internals import ASSERTIONS, AUTOCAST_REGION, GRAD_REGION
+from tdml.graph.operators import LOCAL_PARAMETERS, SYMBOLS, operator
+from tdml.graph.selections import check_bounded, is_data_sized
+from tdml.graph.torch_internals import ASSERTIONS, AUTOCAST_REGION, GRAD_REGION, MARK
 
 _SYMBOL_NAMES = {value: name for name, value in SYMBOLS.items()}
-_SYMPY: dict[str, Any] = {
-    "Add": "add",
-    "Mul": "mul",
-    "FloorDiv": "floordiv",
-    "CleanDiv": "floordiv",
-    "Mod": "mod",
-    "PythonMod": "mod",
-    "Min": "min",
-    "Max": "max",
-    "IntTrueDiv": "div",
-    "FloatTrueDiv": "div",
-    "FloatPow": "pow",
-}
 # Autocast has no rule for these, but has for the kernels that they come down to.
 _CAST_INSIDE = frozenset({"einsum", "tensordot", "cross_entropy_loss", "nll_loss_nd"})
-_FIXED_SHAPES = (
-    "TDML must know every shape before a job runs. Keep shapes fixed, and select with "
-    "torch.where, a mask that multiplies, or ignore_index."
-)
-
-
-Sizes = Mapping[Any, Formula]
-"""What each of the tracer's symbols stands for."""
+_GROUPED_PRODUCTS = ("_grouped_mm.default", "transformers.grouped_mm_fallback.default")
+_ITEMS = ("item.default", "_local_scalar_dense.default")
+_WAYS_OUT = {"bincount": "Give it a minlength above any value."}
 
 
 class Traced(NamedTuple):
@@ -47,27 +33,59 @@ class Traced(NamedTuple):
 
     dtype: torch.dtype
     row_dimensions: int
-    """How many of its sizes follow the batch's rows."""
+    """How many of its sizes follow the batch's rows. A size in no proportion to them counts twice."""
     single: bool
     """Whether it is one number."""
+    mask: Value | None = None
+    """If its rows are a selection, the mask that made it."""
+
+    def reading(self, moved: Mapping[Value, Value]) -> "Traced":
+        return self._replace(mask=self.mask and moved.get(self.mask, self.mask))
+
+
+class Converted(NamedTuple):
+    nodes: tuple[Node, ...]
+    outputs: dict[str, Result]
+    tensors: dict[Value, Traced]
+    decisions: dict[int, Decision]
+    """By the index of the node that gives the condition."""
+
+
+@dataclass(frozen=True)
+class _Number:
+    """A size or an item, which becomes a formula only if an operator takes it."""
+
+    expression: Any
 
 
 def convert(
-    module: fx.GraphModule, inputs: Sequence[Value], sizes: Sizes
-) -> tuple[tuple[Node, ...], list[Result], dict[Value, Traced]]:
-    """The traced module's nodes, results and tensors. `inputs` stand for its placeholders."""
+    module: fx.GraphModule,
+    inputs: Sequence[Value],
+    outputs: Sequence[str],
+    sizes: Sizes,
+    decisions: Sequence[Decision],
+) -> Converted:
+    """`inputs` stand for the traced module's placeholders, and `outputs` name its results."""
     converter = _Converter(sizes)
     returned = converter.inline(module, inputs, no_grad=False, autocast=False)
     results = [
         item if isinstance(item, Result) else converter.add(Node("clone.default", {"self": item}))
         for item in returned
     ]
-    return tuple(converter.nodes), results, converter.tensors
+    made = {index: decisions[number] for index, number in converter.marks.items()}
+    named = dict(zip(outputs, results, strict=True))
+    return Converted(tuple(converter.nodes), named, converter.tensors, made)
 
 
 class _Converter:
     def __init__(self, sizes: Sizes) -> None:
-        self._sizes = sizes
+        self._sizes = dict(sizes)
+        self._data_sized = set[Value]()
+        self._masks: dict[Any, Value] = {}
+        """For each symbol that counts what a mask selects, that mask."""
+        self._latest_mask: Value | None = None
+        self._ranks: dict[Value, int] = {}
+        self.marks: dict[int, int] = {}
         self.nodes: list[Node] = []
         self.tensors: dict[Value, Traced] = {}
 
@@ -82,7 +100,7 @@ class _Converter:
                 known[node] = getattr(module, node.target)
             elif node.op == "call_function":
                 try:
-                    known[node] = self._call(node, known, no_grad, autocast)
+                    known[node] = self._sized(node, self._call(node, known, no_grad, autocast))
                 except FormatError as error:
                     layer = _layer(node) or "model"
                     raise JobError(f"Cannot export layer {layer!r}. {error}") from None
@@ -92,14 +110,20 @@ class _Converter:
 
     def _call(self, node: fx.Node, known: dict[fx.Node, Any], no_grad: bool, autocast: bool) -> Any:
         name, example = getattr(node.target, "__name__", ""), node.meta.get("val")
-        if name.startswith(ASSERTIONS) or isinstance(example, torch.SymBool | bool):
+        if name == MARK and (text := str(node.args[1])).startswith(MARK_PREFIX):
+            self.marks[_argument(node.args[0], known).node] = int(text.removeprefix(MARK_PREFIX))
+        if name.startswith(ASSERTIONS):
             return None
-        if isinstance(example, torch.SymInt | torch.SymFloat):
-            return _formula(internals.expression_of(example), self._sizes)
+        if isinstance(example, torch.SymInt | torch.SymFloat | torch.SymBool):
+            expression = internals.expression_of(example)
+            if name in _ITEMS:  # read from a copy, since the tensor may be changed in place
+                args = {"self": _argument(node.args[0], known)}
+                item = Formula("item", (self.add(Node("clone.default", args, _layer(node), True)),))
+                self._note(item.terms[0], node.all_input_nodes[0].meta.get("val"))
+                self._sizes |= dict.fromkeys(expression.free_symbols - self._sizes.keys(), item)
+            return _Number(expression)
         if isinstance(example, int | float):
             return example
-        if isinstance(example, Tensor) and _depends_on_data(example, self._sizes):
-            raise FormatError(f"The shape that {name} returns depends on the data. {_FIXED_SHAPES}")
         if node.target is not python.getitem and name not in (GRAD_REGION, AUTOCAST_REGION):
             return self._aten(node, known, no_grad, autocast)
         args = [_argument(argument, known) for argument in node.args]
@@ -113,20 +137,84 @@ class _Converter:
 
     def _aten(self, node: fx.Node, known: dict[fx.Node, Any], no_grad: bool, cast: bool) -> Result:
         name = str(_without_out(node.target)).removeprefix("aten.")
+        if name in _GROUPED_PRODUCTS:
+            return self._grouped_product(node, known, no_grad)
         try:
             op = operator(name)
         except FormatError as error:
-            raise FormatError(f"{error} Write the layer with standard PyTorch operators.") from None
+            unbounded = any(map(self._unknown_symbols, _listed(node.meta.get("val"))))
+            advice = "Compute it with other operators."
+            raise FormatError(_unbounded(name) if unbounded else f"{error} {advice}") from None
         given = dict(zip((p.name for p in op.parameters), node.args, strict=False)) | node.kwargs
         if cast and (op.family in _CAST_INSIDE or internals.has_autocast_rule(node.target)):
             known = {source: known[source] for source in node.all_input_nodes}
             known |= self._casts(node, known, no_grad)
-        args = {k: _argument(v, known) for k, v in given.items() if k not in LOCAL_PARAMETERS}
+        kept = {k: v for k, v in given.items() if k not in LOCAL_PARAMETERS}
+        args = {k: self._with_formulas(_argument(v, known)) for k, v in kept.items()}
         out = args.pop("out", None)
+        if name == "index.Tensor":
+            places = (self._positions(each, _layer(node)) for each in args["indices"])
+            args["indices"] = tuple(index for indices in places for index in indices)
+        elif name in SELECTIONS:
+            mask = "mask" if "mask" in args else next(iter(args))
+            self._latest_mask = args[mask]
+        elif op.family == "bincount" and not args.get("minlength"):
+            raise FormatError(_unbounded(name))
         result = self.add(Node(name, args, _layer(node), no_grad))
         if out is None:
             return result
         return self.add(Node("copy_.default", {"self": out, "src": result}, _layer(node), no_grad))
+
+    def _grouped_product(self, node: fx.Node, known: dict[fx.Node, Any], no_grad: bool) -> Result:
+        """How transformers runs its experts: the tokens sorted by expert, in one call."""
+        given = dict(zip(("self", "mat2", "offs", "bias", "out_dtype"), node.args, strict=False))
+        args = {k: _argument(v, known) for k, v in (given | node.kwargs).items() if v is not None}
+        if args.keys() != {"self", "mat2", "offs"}:
+            raise FormatError("Its grouped_mm must have offs, and neither bias nor out_dtype.")
+        return self.add(Node(GROUPED_MM, args, _layer(node), no_grad))
+
+    def _positions(self, index: Value | None, layer: str) -> list[Value | None]:
+        """A mask becomes the positions that it selects, so that a node sees the selection."""
+        if index is None or self.tensors[index].dtype not in (torch.bool, torch.uint8):
+            return [index]
+        self._latest_mask = index
+        found = self.add(Node("nonzero_numpy.default", {"self": index}, layer))
+        axes = range(max(self._ranks[index], 1))
+        return [self.add(Node(GETITEM, {"self": found, "index": axis}, layer)) for axis in axes]
+
+    def _with_formulas(self, argument: Any) -> Any:
+        if isinstance(argument, _Number):
+            return formula_of(argument.expression, self._sizes)
+        if isinstance(argument, tuple):
+            return tuple(map(self._with_formulas, argument))
+        return argument
+
+    def _sized(self, node: fx.Node, value: Any) -> Any:
+        """Note the sizes that a selection brings in, and say where the tracer knows it is over."""
+        example = node.meta.get("val")
+        if not isinstance(value, Result) or not isinstance(example, Tensor):
+            return value
+        sizes = _varying_sizes(example)
+        for axis, size in sizes.items():
+            if value in self._data_sized and size.is_Symbol and size not in self._sizes:
+                self._sizes[size] = Formula("size", (value, axis))
+                if self._latest_mask:
+                    self._masks[size], self._latest_mask = self._latest_mask, None
+        if self._unknown_symbols(example):
+            raise FormatError(_unbounded(self.nodes[value.node].op))
+        shape = tuple(
+            formula_of(sizes[axis], self._sizes) if axis in sizes else size
+            for axis, size in enumerate(example.shape)
+        )
+        fixed = Node("reshape.default", {"self": value, "shape": shape}, _layer(node))
+        if value not in self._data_sized or is_data_sized(fixed, self._data_sized):
+            return value
+        self._note(value, example)
+        return self.add(fixed)
+
+    def _unknown_symbols(self, example: Any) -> set[Any]:
+        sizes = _varying_sizes(example).values() if isinstance(example, Tensor) else ()
+        return {symbol for size in sizes for symbol in size.free_symbols} - self._sizes.keys()
 
     def _casts(self, node: fx.Node, known: dict[fx.Node, Any], no_grad: bool) -> dict[fx.Node, Any]:
         """Spell out what autocast would do, so that every device does the same."""
@@ -142,16 +230,37 @@ class _Converter:
 
     def _note(self, value: object, example: Any) -> None:
         if isinstance(value, Value) and isinstance(example, Tensor):
-            shape: Any = example.shape
-            sizes = (internals.expression_of(n) for n in shape if isinstance(n, torch.SymInt))
-            varying = [set(map(self._sizes.get, size.free_symbols)) for size in sizes]
-            single = not any(varying) and example.numel() == 1
-            by_rows = sum(Formula("rows") in each for each in varying)
-            self.tensors[value] = Traced(example.dtype, by_rows, bool(single))
+            sizes = _varying_sizes(example).values()
+            by_rows, mask = 0, None
+            for size in sizes:
+                meanings = [self._sizes[symbol] for symbol in size.free_symbols]
+                if any(meaning.op == "size" for meaning in meanings):
+                    found = self._masks.get(size.as_coeff_Mul()[1])
+                    rows = self.tensors[found].row_dimensions if found else 2
+                    by_rows, mask = by_rows + rows, found if rows else mask
+                else:
+                    by_rows += Formula("rows") in meanings
+            single = not any(size.free_symbols for size in sizes) and bool(example.numel() == 1)
+            self.tensors[value] = Traced(example.dtype, by_rows, single, mask)
+            self._ranks[value] = example.ndim
 
     def add(self, node: Node) -> Result:
+        check_bounded(node, self._data_sized)
+        if is_data_sized(node, self._data_sized):
+            self._data_sized.add(Result(len(self.nodes)))
         self.nodes.append(node)
         return Result(len(self.nodes) - 1)
+
+
+def _varying_sizes(example: Any) -> dict[int, Any]:
+    """As SymPy expressions, by axis."""
+    sizes = enumerate(example.shape)
+    return {axis: internals.expression_of(n) for axis, n in sizes if isinstance(n, torch.SymInt)}
+
+
+def _unbounded(name: str) -> str:
+    way_out = _WAYS_OUT.get(name.partition(".")[0], "Select with a mask, as in `x[mask]`.")
+    return f"The size that {name} returns depends on the data, and has no bound. {way_out}"
 
 
 def _listed(items: Any) -> list[Any]:
@@ -190,30 +299,3 @@ def _argument(argument: Any, known: Mapping[fx.Node, Any]) -> Any:
     if argument not in _SYMBOL_NAMES:
         raise FormatError(f"A graph cannot hold the constant {argument!r}.")
     return Symbol(_SYMBOL_NAMES[argument])
-
-
-def _depends_on_data(example: Any, sizes: Sizes) -> bool:
-    own = [internals.expression_of(n) for n in example.shape if isinstance(n, torch.SymInt)]
-    return any(symbol not in sizes for size in own for symbol in size.free_symbols)
-
-
-def _formula(expression: Any, sizes: Sizes) -> int | float | Formula:
-    if expression.is_Number:
-        return int(expression) if expression.is_Integer else float(expression)
-    if expression.is_Symbol:
-        if expression not in sizes:
-            raise FormatError(f"It reads a number or a size out of the data. {_FIXED_SHAPES}")
-        return sizes[expression]
-    kind = type(expression).__name__
-    terms = [_formula(term, sizes) for term in expression.args]
-    if kind == "ToFloat":
-        return Formula("mul", (terms[0], 1.0))
-    if kind == "OpaqueUnaryFn_sqrt":
-        return Formula("pow", (terms[0], 0.5))
-    if kind == "TruncToInt":
-        return Formula("int", (terms[0],))
-    if kind == "Pow" and isinstance(terms[1], int) and terms[1] > 0:
-        kind, terms = "Mul", [terms[0]] * terms[1]
-    if kind not in _SYMPY:
-        raise FormatError(f"It computes {expression} from the batch's shape, which a graph cannot.")
-    return reduce(lambda left, right: Formula(_SYMPY[kind], (left, right)), terms)

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor, nn
 
 from tdml.core import JobError
-from tdml.core.tensors import DTYPES
+from tdml.core.tensors import DTYPES, TensorSpec
 from tdml.graph.export.objective import Objective
 
 
@@ -31,6 +31,7 @@ class Inventory:
         self.tensors: dict[str, Tensor] = {}
         self.keys: dict[str, list[str]] = {}
         self._names: dict[int, str] = {}
+        self._literals: dict[tuple[TensorSpec, bytes], Tensor] = {}
         model = objective.model
         for name, tensor in (*model.named_parameters(), *model.named_buffers()):
             self.add(name, tensor)
@@ -47,6 +48,12 @@ class Inventory:
         paths: dict[str, Tensor] = dict(objective.named_parameters(remove_duplicate=False))
         paths.update(objective.named_buffers(remove_duplicate=False))
         self.by_path = {path: self.add(path, tensor) for path, tensor in paths.items()}
+
+    def add_literal(self, name: str, tensor: Tensor) -> str:
+        """For one that the model makes in each call, so that every trace has its own."""
+        check_portable(f"The model's {name!r}", tensor)
+        content = tensor.detach().flatten().contiguous().view(torch.uint8).numpy().tobytes()
+        return self.add(name, self._literals.setdefault((TensorSpec.of(tensor), content), tensor))
 
     def add(self, name: str, tensor: Tensor) -> str:
         if id(tensor) not in self._names:

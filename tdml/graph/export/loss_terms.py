@@ -8,11 +8,13 @@ import math
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
 from functools import cache, reduce
-from typing import Any
+from typing import Any, cast
 
 from tdml.core import FormatError
 from tdml.graph import limits
+from tdml.graph.allowed import CHOOSE, GROUPED_MM
 from tdml.graph.export.convert import Traced
+from tdml.graph.export.emptiness import tested_mask
 from tdml.graph.export.objective import LOSS_LAYER
 from tdml.graph.flow import Flow
 from tdml.graph.ir import (
@@ -29,8 +31,9 @@ from tdml.graph.ir import (
     Symbol,
     Value,
 )
-from tdml.graph.operators import is_random, operator, writes
+from tdml.graph.operators import is_random, operands, operator, writes
 from tdml.graph.runtime.interpreter import evaluate
+from tdml.graph.selections import computes_with_a_size
 from tdml.graph.shapes import BatchShape
 
 _MEAN, _SUM, _IGNORED = 1, 2, -100
@@ -57,6 +60,13 @@ class _Labels:
 
 
 @dataclass(frozen=True)
+class _Selected:
+    """The denominator of a mean over a selection: how many items its mask has."""
+
+    mask: Value
+
+
+@dataclass(frozen=True)
 class _Pending:
     """A division by `max(count, floor) + offset` that the term has not had."""
 
@@ -70,7 +80,7 @@ class _Denominator:
     """The rows to a power, times some values. With neither, the term is a plain sum."""
 
     power: int = 0
-    factors: tuple[Value | _Labels, ...] = ()
+    factors: tuple[Value | _Labels | _Selected, ...] = ()
     pending: _Pending | None = None
 
     def __mul__(self, other: "_Denominator") -> "_Denominator":
@@ -109,9 +119,10 @@ class LossTerms:
     def couples_rows(self) -> bool:
         """Whether the loss takes a statistic of the batch, or compares each row with the others."""
         behind = set(map(Result, self._flow.sources([self._graph.outputs["loss"]])))
-        traced = map(self._tensors.get, (behind & self._from_data) - self._explained)
-        nodes = ((value, self._graph.nodes[value.node]) for value in behind)
-        mixes = any(self._has_rows(value) and _reorders_rows(node) for value, node in nodes)
+        explained = self._explained | self._routing()
+        traced = map(self._tensors.get, (behind & self._from_data) - explained)
+        nodes = (self._graph.nodes[value.node] for value in behind if self._has_rows(value))
+        mixes = any(_reorders_rows(node) or computes_with_a_size(node) for node in nodes)
         return self._unknown or mixes or any(each and each.row_dimensions != 1 for each in traced)
 
     @property
@@ -135,15 +146,37 @@ class LossTerms:
             value = self._tensor(self._as_made(term.value))
             for op, factor in term.scales:
                 value = self._add(op, self=value, other=self._as_made(factor))
-            outputs[f"{TERM}{number}"] = self._add("sum.default", self=value)
+            outputs[f"{TERM}{number}"] = self._or_zero(self._add("sum.default", self=value))
             if pending := term.denominator.pending:
                 outputs[f"{COUNT}{number}"] = self._total(pending.count)
                 outputs[f"{FLOOR}{number}"] = self._total(self._tensor(pending.floor))
                 outputs[f"{OFFSET}{number}"] = self._total(self._tensor(pending.offset))
             elif term.denominator != _Denominator():
-                outputs[f"{COUNT}{number}"] = self._count(term.denominator)
+                outputs[f"{COUNT}{number}"] = self._or_zero(self._count(term.denominator))
         order = sorted(range(len(self._nodes)), key=lambda index: self._after.get(index, index))
         return Graph(tuple(self._nodes), outputs), order
+
+    def _routing(self) -> set[Value]:
+        """Statistics of the batch that only say which rows an expert gets, or that it gets none."""
+        nodes, found = self._graph.nodes, set[Value]()
+        for node in nodes:
+            ends = node.args["offs"] if node.op == GROUPED_MM else None
+            while isinstance(ends, Result) and not self._has_rows(ends):
+                found.add(ends)
+                ends = next(iter(operands(nodes[ends.node])), None)
+        for condition in {node.when for node in nodes if node.when}:
+            if test := tested_mask(self._flow, self._tensors, condition):
+                users = (nodes[index] for index in self._flow.uses[condition])
+                if all(self._only_fills(each, test[0]) for each in users if each.op == CHOOSE):
+                    found.update(test[1])
+        return found
+
+    def _only_fills(self, choice: Node, mask: Value) -> bool:
+        """Whether the branch gives what it was given, with the selected rows written into it."""
+        taken = choice.args["self"]
+        node = self._graph.nodes[taken.node] if isinstance(taken, Result) else choice
+        given = node.args.get("self") == choice.args["other"]
+        return given and mask in map(self._mask_of, operands(node))
 
     def _split(self, value: Any, depth: int) -> list[_Term]:
         """The terms that add up to a value from which the rows are gone."""
@@ -163,7 +196,9 @@ class LossTerms:
         node = self._graph.nodes[value.node]
         family, args = _family(node), node.args
         first, other = args.get("self"), args.get("other")
-        if any(self._has_rows(each) for each in self._flow.reads[value.node]):
+        if family == CHOOSE:
+            return self._unless_empty(node, depth)
+        if any(map(self._has_rows, operands(node))):
             denominator = self._reduction(node)
             return None if denominator is None else [self._leaf(value, denominator)]
         if family in _RESHAPES | {"neg", "nan_to_num"}:
@@ -186,6 +221,25 @@ class LossTerms:
             return self._scale(first, divisor or other, divisor is not None, depth)
         return self._gathered(value, depth) if family in ("sum", "mean") else None
 
+    def _unless_empty(self, choice: Node, depth: int) -> list[_Term] | None:
+        """For means over a selection that the model leaves out when there is nothing in it."""
+        condition, taken, other = (choice.args[name] for name in ("condition", "self", "other"))
+        test = tested_mask(self._flow, self._tensors, cast(Result, condition))
+        constant = other not in self._from_data and self._known_in_advance(cast(Value, other))
+        terms, before = self._split(taken, depth), [] if constant else self._split(other, depth)
+        added = [term.denominator for term in terms if term not in before]
+        if not test or len(terms) != len(before) + len(added):
+            return None
+        for denominator in added:
+            match denominator:
+                case _Denominator(0, (_Selected(mask),), None) if mask == test[0]:
+                    continue
+                case _Denominator(0, (_Labels(labels),), None) if self._mask_of(labels) == test[0]:
+                    continue
+            return None
+        self._explained.update(test[1])
+        return terms
+
     def _scale(self, value: Any, factor: Any, divides: bool, depth: int) -> list[_Term] | None:
         if value not in self._from_data or (extra := self._factor(factor, divides)) is None:
             return None
@@ -203,9 +257,9 @@ class LossTerms:
     def _gathered(self, value: Result, depth: int) -> list[_Term] | None:
         """For the sum or mean of several numbers, from which the rows are gone already."""
         node = self._graph.nodes[value.node]
-        (source,) = self._flow.reads[value.node]
+        (source,) = operands(node)
         if isinstance(source, Result) and _family(self._graph.nodes[source.node]) == "stack":
-            parts = self._flow.reads[source.node]
+            parts = operands(self._graph.nodes[source.node])
             if all(self._tensors[part].single for part in parts):
                 self._explained.add(source)
                 terms = [term for part in parts for term in self._split(part, depth)]
@@ -231,22 +285,33 @@ class LossTerms:
     def _reduction(self, node: Node) -> _Denominator | None:
         """The denominator of the node that takes the rows away, if it only adds them up."""
         family, args = _family(node), node.args
+        by_rows = self._items_in(args.get(operator(node.op).parameters[0].name))
         if family in ("sum", "mean"):
-            return _Denominator(int(family == "mean")) * self._within(args["self"], 0)
+            own = by_rows if family == "mean" else _Denominator()
+            return own and own * self._within(args["self"], 0)
         if not any(parameter.name == "reduction" for parameter in operator(node.op).parameters):
             return None
         if args.get("reduction", _MEAN) == _SUM:
             return _Denominator()
         target, weight = args.get("target"), args.get("weight")
         if family not in _CLASS_LOSSES or not isinstance(target, Value):
-            return _ROWS
+            return by_rows
         if self._tensors[target].dtype.is_floating_point:
-            return _ROWS
+            return by_rows
         ignored: Any = args.get("ignore_index", _IGNORED)
         labels = _Labels(target, ignored, weight if isinstance(weight, Value) else None)
         if all(map(self._known_in_advance, filter(None, (target, labels.weight)))):
             return _Denominator(0, (labels,))
-        return None if labels.weight else _ROWS
+        return None if labels.weight else by_rows
+
+    def _items_in(self, value: Any) -> _Denominator | None:
+        """What a mean over the value's rows divides by."""
+        if (mask := self._mask_of(value)) is None:
+            return _ROWS
+        return _Denominator(0, (_Selected(mask),)) if self._known_in_advance(mask) else None
+
+    def _mask_of(self, value: Any) -> Value | None:
+        return self._tensors[value].mask if value in self._tensors else None
 
     def _divided_within(self, value: Any, depth: int) -> _Denominator:
         """What the rows were divided by before they were summed, as in `(x / mask.sum()).sum()`."""
@@ -335,7 +400,9 @@ class LossTerms:
             factors.append(self._tensor(Formula("pow", (Formula("rows"), denominator.power))))
         return reduce(lambda a, b: self._add("mul.Tensor", self=a, other=b), factors)
 
-    def _total(self, factor: Value | _Labels) -> Result:
+    def _total(self, factor: Value | _Labels | _Selected) -> Result:
+        if isinstance(factor, _Selected):
+            factor = self._add("ne.Scalar", self=factor.mask, other=0)
         if isinstance(factor, _Labels):
             labels = factor
             factor = kept = self._add("ne.Scalar", self=labels.target, other=labels.ignored)
@@ -350,8 +417,21 @@ class LossTerms:
             return number
         return self._add("scalar_tensor.default", s=number, dtype=_DOUBLE)
 
+    def _or_zero(self, value: Result) -> Result:
+        """Zero, where the branch that gives the value is skipped."""
+        while condition := self._nodes[value.node].when:
+            args = {"self": self._add("sum.default", self=value, dtype=_DOUBLE)}
+            args |= {"condition": condition, "other": self._tensor(0)}
+            outer = self._nodes[condition.node].when
+            self._nodes.append(Node(CHOOSE, dict(args), LOSS_LAYER, when=outer))
+            value = Result(len(self._nodes) - 1)
+        return value
+
     def _add(self, op: str, /, **args: Any) -> Result:
-        self._nodes.append(Node(op, args, LOSS_LAYER))
+        """It runs on the innermost condition of what it reads."""
+        whens = (self._nodes[each.node].when for each in _results(operands(Node(op, args))))
+        when = max(filter(None, whens), key=lambda each: each.node, default=None)
+        self._nodes.append(Node(op, args, LOSS_LAYER, when=when))
         return Result(len(self._nodes) - 1)
 
 

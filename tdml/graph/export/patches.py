@@ -6,6 +6,7 @@ import logging
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, redirect_stderr
+from operator import attrgetter
 from typing import Any
 from unittest.mock import patch
 
@@ -14,6 +15,7 @@ from torch import Tensor
 from torch.autograd.function import BackwardCFunction
 
 from tdml.graph.export.objective import Objective
+from tdml.graph.runtime.stand_ins import FIXED_SHAPES
 from tdml.graph.torch_internals import copy_buffers, replace_kernel, set_buffers, skip_value_checks
 
 
@@ -59,6 +61,8 @@ def prepared_for_tracer(notice: Callable[[], None]) -> Iterator[None]:
         # The tracer records a recurrent layer as one node, but walks every time step for its shape.
         for op in (aten.lstm.input, aten.gru.input, aten.rnn_tanh.input, aten.rnn_relu.input):
             replace_kernel(stack, op, _recurrent_shapes)
+        for name, stand_in in FIXED_SHAPES.items():
+            replace_kernel(stack, attrgetter(name)(aten), stand_in)
         yield
 
 

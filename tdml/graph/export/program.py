@@ -1,30 +1,28 @@
 """Turns a PyTorch model and its loss into a `Program`, and checks that the two agree."""
 
 from collections.abc import Mapping
-from typing import Any
 
 from msgspec.structs import replace
 from torch import Tensor, nn
-from torch.export.graph_signature import InputKind, OutputKind
 
 from tdml.core import FormatError, JobError, warn
 from tdml.core.tensors import TensorSpec
 from tdml.core.versions import EXECUTION_VERSIONS
 from tdml.graph.buffers import merge_rule
 from tdml.graph.check import check_program
+from tdml.graph.export.advice import advising
 from tdml.graph.export.compare import Comparison, is_small
-from tdml.graph.export.convert import convert
 from tdml.graph.export.devices import copied_to_cpu
 from tdml.graph.export.inventory import Inventory
 from tdml.graph.export.loss_terms import LossTerms
 from tdml.graph.export.objective import TARGET_NAMES, Loss, Objective
+from tdml.graph.export.paths import Paths
 from tdml.graph.export.python_state import preserved, variables_of
 from tdml.graph.export.rewrite import assigning, without_dead_nodes, writing_to_copies
 from tdml.graph.export.sample import Sample
 from tdml.graph.export.side_effects import check_side_effects
-from tdml.graph.export.tracing import Trace, trace
 from tdml.graph.flow import Flow
-from tdml.graph.ir import Graph, Input, Program, Result, Role, State, StateTensor, Value
+from tdml.graph.ir import Graph, Input, Program, Role, State, StateTensor
 from tdml.graph.planning.cuts import choose_cuts
 from tdml.graph.planning.dry_run import dry_run
 from tdml.graph.shapes import BatchShape
@@ -50,11 +48,11 @@ def export(
     sample, modes = sample.traceable(), (True, False) if train else (False,)
     scored = scored or train or loss is not None
     objective = Objective(model, loss, list(sample.batch), sample.structure, scored)
-    with copied_to_cpu(objective), preserved(variables_of(objective)):
+    with advising(model), copied_to_cpu(objective), preserved(variables_of(objective)):
         state = Inventory(objective)
         few = [column if is_small(objective) else column[:2] for column in sample.batch.values()]
         check_side_effects(objective, few, modes)
-        traces = {mode: trace(objective, sample, mode) for mode in modes}
+        traces = {mode: Paths(objective, state, sample, mode) for mode in modes}
         try:
             program = _program(objective, traces, state, sample, execution_version)
         except FormatError as error:
@@ -74,17 +72,18 @@ def export(
 
 def _program(
     objective: Objective,
-    traces: Mapping[bool, Trace],
+    traces: Mapping[bool, Paths],
     state: Inventory,
     sample: Sample,
     execution_version: int,
 ) -> Program:
     """`traces` are by whether they train."""
     shape, weighted = sample.shape, objective.scored and execution_version > 1
-    made = {train: _graph(each, state, sample, train, weighted) for train, each in traces.items()}
+    made = {train: _graph(each, state, train, weighted) for train, each in traces.items()}
     training, (evaluation, terms) = made[True][0] if True in made else None, made[False]
     program = _assemble(training, evaluation, state, sample)
     check_program(program)
+    _check_version(program, execution_version)
     if training is not None:
         program = _freeze_untrained(program, dry_run(program, training, shape).trained)
         training = _with_cuts(program, training, shape)
@@ -102,32 +101,15 @@ def _program(
 
 
 def _graph(
-    found: Trace, state: Inventory, sample: Sample, train: bool, weighted: bool
+    paths: Paths, state: Inventory, train: bool, weighted: bool
 ) -> tuple[Graph, LossTerms | None]:
-    traced, columns = found.exported, iter(sample.batch)
-    inputs: list[Value] = []
-    for spec in traced.graph_signature.input_specs:
-        path = spec.target or ""
-        if spec.kind == InputKind.USER_INPUT:
-            inputs.append(Input(next(columns)))
-        elif path in state.by_path:
-            inputs.append(State(state.by_path[path]))
-        else:
-            constant: Any = traced.constants.get(path)
-            inputs.append(State(state.add(path.removeprefix("model."), constant)))
-    if any(spec.kind != OutputKind.USER_OUTPUT for spec in traced.graph_signature.output_specs):
-        raise JobError("Cannot export layer 'model': it has effects besides its result.")
-    layout = traced.call_spec.out_spec
-    outputs, assigned = layout.unflatten(range(layout.num_leaves))
-    nodes, results, tensors = convert(traced.graph_module, inputs, found.sizes)
-    graph = Graph(nodes, {name: results[place] for name, place in outputs.items()})
-    stores: dict[Value, Result] = {State(state.by_path[p]): results[i] for p, i in assigned.items()}
+    graph, stores = Graph(paths.nodes, paths.outputs), paths.assigned
     learnt = [State(name) for name, tensor in state.tensors.items() if tensor.requires_grad]
-    terms = LossTerms(graph, tensors, {*learnt, *stores}) if weighted else None
-    graph, order = terms.with_terms() if terms else (graph, range(len(nodes)))
+    terms = LossTerms(graph, paths.tensors, {*learnt, *stores}) if weighted else None
+    graph, order = terms.with_terms() if terms else (graph, range(len(paths.nodes)))
     graph = assigning(graph, stores if train else {}, order)
     # Rows are never changed, and evaluating changes nothing at all.
-    protected = [value for value in dict.fromkeys(inputs) if isinstance(value, Input) or not train]
+    protected = [v for v in dict.fromkeys(paths.inputs) if isinstance(v, Input) or not train]
     return writing_to_copies(without_dead_nodes(graph), protected), terms
 
 
@@ -157,6 +139,16 @@ def _assemble(
         if state.keys[name] or name in state.parameters or State(name) in used
     )
     return Program(training, evaluation, tensors, sample.columns)
+
+
+def _check_version(program: Program, version: int) -> None:
+    for node in (*(program.train.nodes if program.train else ()), *program.eval.nodes):
+        if node.least_version > version:
+            what = "runs only on a condition" if node.when else f"has a call of {node.op}"
+            raise JobError(
+                f"Layer {node.layer or 'model'!r} {what}, which needs execution version "
+                f"{node.least_version}, and too few nodes run that. Wait until they have upgraded."
+            )
 
 
 def _freeze_untrained(program: Program, trained: frozenset[str]) -> Program:

@@ -1,15 +1,30 @@
 """Edits to a freshly converted graph, before its cuts are chosen."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
+from typing import Any
 
 from msgspec.structs import replace
 
 from tdml.graph.flow import Flow
-from tdml.graph.ir import Argument, Graph, Item, Node, Result, Value
+from tdml.graph.ir import Argument, Formula, Graph, Node, Result, Value
 from tdml.graph.operators import is_random, reads, writes
 
 _Stores = dict[int, list[tuple[Value, Result]]]
 """The buffers to overwrite after a node, each with its new value."""
+
+
+def reading(node: Node, new: Callable[[Value], Any]) -> Node:
+    """The node, with each value that it reads replaced by what `new` gives for it."""
+
+    def argument(old: Any) -> Any:
+        if isinstance(old, tuple):
+            return tuple(map(argument, old))
+        if isinstance(old, Formula):
+            return Formula(old.op, argument(old.terms))
+        return new(old) if isinstance(old, Value) else old
+
+    args = {name: argument(old) for name, old in node.args.items()}
+    return replace(node, args=args, when=argument(node.when))
 
 
 def without_dead_nodes(graph: Graph) -> Graph:
@@ -49,12 +64,6 @@ def _rebuild(graph: Graph, kept: Collection[int], copied: list[Value], stores: _
     moved: dict[Value, Result] = {}
     nodes: list[Node] = []
 
-    def item(old: Item) -> Item:
-        return moved.get(old, old) if isinstance(old, Value) else old
-
-    def argument(old: Argument) -> Argument:
-        return tuple(map(item, old)) if isinstance(old, tuple) else item(old)
-
     for index in kept:
         node = graph.nodes[index]
         first_read = [value for value in reads(node) if value not in moved]
@@ -62,7 +71,7 @@ def _rebuild(graph: Graph, kept: Collection[int], copied: list[Value], stores: _
             moved[value] = Result(len(nodes))
             nodes.append(Node("clone.default", {"self": value}, node.layer))
         moved[Result(index)] = Result(len(nodes))
-        nodes.append(replace(node, args={name: argument(a) for name, a in node.args.items()}))
+        nodes.append(reading(node, lambda old: moved.get(old, old)))
         for buffer, result in stores.get(index, ()):
             args: dict[str, Argument] = {"self": buffer, "src": moved[result]}
             nodes.append(Node("copy_.default", args, node.layer, no_grad=True))

@@ -2,10 +2,10 @@
 
 import inspect
 import traceback
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 from itertools import islice
 from types import FrameType
 from typing import Any
@@ -16,6 +16,7 @@ from torch.export import Dim, ExportedProgram
 
 from tdml.core import JobError
 from tdml.graph import torch_internals as internals
+from tdml.graph.export.decisions import Answers, Decision, Site, deciding
 from tdml.graph.export.objective import LOSS_LAYER, Objective
 from tdml.graph.export.patches import prepared_for_export, prepared_for_tracer
 from tdml.graph.export.sample import Sample
@@ -30,8 +31,9 @@ _LARGE_BATCH_ROWS = 4096
 _PROBED_ROWS = range(2, 66)
 _CAUSES = {
     "data-dependent": (
-        "its control flow or its shapes depend on the values in a tensor. Use torch.where or a "
-        "mask in place of `if`, `.item()` and boolean indexing."
+        "it needs a Python number that depends on the values in a tensor, as `int(x)`, "
+        "`x.tolist()`, `one_hot` without num_classes and a loop over a selection do. Keep it a "
+        "tensor, loop over a fixed range, and select with a mask, as in `x[mask]`."
     ),
     "fake tensor in the exported program": (
         "it reaches a tensor by a way that cannot be traced. Use `.detach()` or torch.no_grad() "
@@ -51,6 +53,7 @@ class Trace:
     """For each thing that the tracer assumed of a batch's shape, some for which it is untrue."""
     custom_gradient_layers: list[str]
     """The layers that attach Python code to the backward pass."""
+    decisions: list[Decision]
 
 
 @contextmanager
@@ -79,7 +82,9 @@ def call(objective: Objective, columns: Iterable[Tensor]) -> Named:
     return outputs
 
 
-def trace(objective: Objective, sample: Sample, train: bool) -> Trace:
+def trace(
+    objective: Objective, sample: Sample, train: bool, answers: Mapping[Site, Answers]
+) -> Trace:
     columns = list(sample.batch.values())
     axes = [
         {0: _ROWS} | {axis + 1: Formula("length", (n,)) for axis, n in column.lengths.items()}
@@ -94,7 +99,11 @@ def trace(objective: Objective, sample: Sample, train: bool) -> Trace:
         custom.append(layer_at(objective, inspect.currentframe()))
 
     try:
-        with prepared_for_export(objective, train), prepared_for_tracer(notice):
+        with (
+            prepared_for_export(objective, train),
+            prepared_for_tracer(notice),
+            deciding(answers, partial(layer_at, objective)) as decisions,
+        ):
             copies = tuple(c.clone(memory_format=torch.contiguous_format) for c in columns)
             traced = torch.export.export(objective, copies, dynamic_shapes=shapes, strict=False)
     except JobError:
@@ -116,7 +125,7 @@ def trace(objective: Objective, sample: Sample, train: bool) -> Trace:
                 other = next(s for s in sorted(sample.shapes) if s.lengths != sample.shape.lengths)
                 raise shape_refusal(sample.shape, other)
     assumed = internals.assumptions_of_trace(given[0][0])
-    return Trace(traced, sizes, _doubtful_shapes(assumed, sizes, sample), custom)
+    return Trace(traced, sizes, _doubtful_shapes(assumed, sizes, sample), custom, decisions)
 
 
 def shape_refusal(traced: BatchShape, other: BatchShape) -> JobError:

@@ -11,12 +11,14 @@ from torch import Tensor
 
 from tdml.core import FormatError
 from tdml.core.tensors import DTYPES, TensorSpec
+from tdml.graph.allowed import BY_LIBRARY, CHOOSE, GROUPED_MM
 from tdml.graph.flow import Flow, name_of
-from tdml.graph.ir import Formula, Graph, Input, Node, Program, State, Value
+from tdml.graph.ir import Formula, Graph, Input, Node, Program, Result, State, Value
 from tdml.graph.limits import MAX_PIECES, MAX_RANK, MAX_TENSOR_BYTES
-from tdml.graph.operators import operator, values_in
+from tdml.graph.operators import items_in, operands, operator, values_in
 from tdml.graph.runtime.guards import RECURRENT_GATES
 from tdml.graph.runtime.interpreter import Call, Values, bind, evaluate, interpret
+from tdml.graph.selections import has_fixed_shape
 from tdml.graph.shapes import BatchShape, sizes_of
 from tdml.graph.torch_internals import TorchDispatchMode, flop_registry, write_count
 
@@ -45,6 +47,18 @@ class DryRun:
     """The trainable tensors that the loss has a gradient for."""
     unsendable: frozenset[int]
     """The nodes whose results are of a type that cannot travel, such as complex numbers."""
+    operands: dict[int, Values]
+    """What is given to the nodes of `data_decided_kernels`, as meta tensors."""
+
+
+def data_decided_kernels(flow: Flow) -> set[int]:
+    """The nodes that a library runs, at sizes or at times that the data or a draw decides."""
+    return {
+        index
+        for index, node in enumerate(flow.graph.nodes)
+        if operator(node.op).family in BY_LIBRARY
+        and (node.when or node.op == GROUPED_MM or Result(index) in flow.data_sized)
+    }
 
 
 @torch.inference_mode(False)
@@ -62,7 +76,8 @@ def dry_run(program: Program, graph: Graph, shape: BatchShape) -> DryRun:
         raise FormatError(f"A batch of {shape} is empty.")
     given |= {name_of(Input(c.name)): _blank(sizes_of(c, shape), c.spec) for c in program.columns}
     values: Values = dict(given)
-    boundaries, joints = {}, {}
+    boundaries, joints, noted = {}, {}, {}
+    kernels = data_decided_kernels(flow)
     meter = _Meter(given)
     # Autograd keeps the hook and the meter keeps autograd's nodes: a cycle that is never collected.
     weak_meter = weakref.proxy(meter)
@@ -74,6 +89,11 @@ def dry_run(program: Program, graph: Graph, shape: BatchShape) -> DryRun:
                 crossing = _rejoin(flow, call.index, values)
                 boundaries[call.index] = {name: _spec(value) for name, value in crossing.items()}
                 joints[call.index] = {name: value.grad_fn for name, value in crossing.items()}
+            if call.index in kernels:
+                noted[call.index] = {n: values[n] for n in map(name_of, operands(call.node))}
+            _check_conditions(call.node, values)
+            if has_fixed_shape(call.node) and call.node.args["self"] in flow.data_sized:
+                values = values | _as_many_as_needed(call.node, values, shape)
             return meter.run(call, values, shape)
         except Exception as error:  # Kernels raise many kinds, and each means the same here.
             reason = str(error).strip().partition("\n")[0][:300]
@@ -98,7 +118,25 @@ def dry_run(program: Program, graph: Graph, shape: BatchShape) -> DryRun:
         },
         trained=frozenset(name for name, tensor in state.items() if id(tensor) in leaves),
         unsendable=frozenset(meter.unsendable),
+        operands=noted,
     )
+
+
+def _check_conditions(node: Node, values: Values) -> None:
+    chosen = [_argument(node, "condition")] if node.op == CHOOSE else []
+    for condition in (values[name_of(each)] for each in (*chosen, node.when) if each):
+        if condition.dtype != torch.bool or condition.numel() != 1:
+            raise FormatError("its condition is not one bool.")
+
+
+def _as_many_as_needed(node: Node, values: Values, shape: BatchShape) -> Values:
+    """A model may know how many items a mask selects, such as one of each row."""
+    name = name_of(_argument(node, "self"))
+    sizes = [int(evaluate(size, shape)) for size in items_in(node.args["shape"])]
+    if min(sizes, default=0) < 0:
+        raise FormatError("it is given a negative size.")
+    needed = math.prod(sizes)
+    return {name: values[name].flatten()[:needed]} if needed < values[name].numel() else {}
 
 
 def _blank(sizes: tuple[int, ...], like: TensorSpec) -> Tensor:

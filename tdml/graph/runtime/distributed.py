@@ -125,7 +125,10 @@ class DataParallelStage(Stage):
         seed: int,
     ) -> dict[str, Tensor]:
         arguments = state, columns, boundary, shape, seed
-        if shape.rows >= 2 * dist.get_world_size() and (outputs := self._forward(*arguments, True)):
+        # Ranks that took different branches would wait for each other in different places.
+        branches = any(node.when for node in self._graph.nodes[self.start : self.stop])
+        parallel = shape.rows >= 2 * dist.get_world_size() and not branches
+        if parallel and (outputs := self._forward(*arguments, True)):
             return outputs
         return self._forward(*arguments, False)  # every rank does it all, and one counts
 

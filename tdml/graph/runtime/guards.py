@@ -1,14 +1,25 @@
-"""Wraps the kernels that could let stray memory into a result, which no replay would reproduce."""
+"""Wraps the kernels that could let stray memory into a result, which no replay would reproduce.
+
+Some also run on the CPU, since a GPU's kernel adds up in no fixed order.
+"""
 
 from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+import torch
+import torch.nn.functional as F
 from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+
+from tdml.graph.torch_internals import sample_dirichlet
 
 RECURRENT_GATES = {"lstm": 4, "gru": 3, "rnn_tanh": 1, "rnn_relu": 1}
 
 _UNINITIALISED = frozenset({"empty", "empty_like", "new_empty"})
+_ON_CPU = frozenset(
+    {"bincount", "histc", "ctc_loss", "fractional_max_pool2d", "fractional_max_pool3d"}
+)
 
 
 def guarded(family: str, call: Callable[..., Any]) -> Callable[..., Any]:
@@ -19,7 +30,92 @@ def guarded(family: str, call: Callable[..., Any]) -> Callable[..., Any]:
         return lambda *args, **kwargs: call(*args, **kwargs)[:1]
     if family in RECURRENT_GATES:
         return partial(_recurrent, call, RECURRENT_GATES[family])
-    return partial(_weight_norm, call) if family == "_weight_norm" else call
+    if family == "_sample_dirichlet":
+        return sample_dirichlet
+    if family in _ON_CPU:
+        return partial(_on_cpu, partial(_GUARDS[family], call) if family in _GUARDS else call)
+    return partial(_GUARDS[family], call) if family in _GUARDS else call
+
+
+def _on_cpu(call: Callable[..., Any], first: Tensor, *args: Any, **kwargs: Any) -> Any:
+    if first.device.type in ("cpu", "meta"):
+        return call(first, *args, **kwargs)
+    moved = (each.cpu() if isinstance(each, Tensor) else each for each in (first, *args))
+    result = call(*moved, **kwargs)
+    if isinstance(result, Tensor):
+        return result.to(first.device)
+    return tuple(each.to(first.device) for each in result)
+
+
+def _bincount(
+    call: Callable[..., Tensor], values: Tensor, weights: Tensor | None = None, minlength: int = 0
+) -> Tensor:
+    """The dry run has planned for `minlength` bins."""
+    if values.numel() and (largest := int(values.max())) >= minlength:
+        raise ValueError(f"bincount is given {largest}, and its minlength is only {minlength}.")
+    return call(values, weights, minlength)
+
+
+def _finite(call: Callable[..., Tensor], *parameters: Tensor) -> Tensor:
+    """A sampler that draws until it accepts might never stop."""
+    if not all(each.is_meta or each.isfinite().all() for each in parameters):
+        raise ValueError("A distribution has a parameter that is not finite.")
+    return call(*parameters)
+
+
+def _fractional_pool(
+    call: Callable[..., Any], images: Tensor, kernel: Any, size: Any, samples: Tensor
+) -> Any:
+    """The kernel places its windows by the samples, and does not look where that is."""
+    if not samples.is_meta and not ((samples >= 0) & (samples < 1)).all():
+        raise ValueError("Its random samples must be at least 0, and less than 1.")
+    dimensions = samples.shape[-1]
+    if images.ndim not in (dimensions + 1, dimensions + 2):
+        raise ValueError("Its random samples do not fit its input.")
+    windows = zip(kernel, size, images.shape[-dimensions:], strict=True)
+    if not all(width > 0 and 0 < count <= room - width + 1 for width, count, room in windows):
+        raise ValueError("Its windows do not fit in its input.")
+    return call(images, kernel, size, samples)
+
+
+def _multilabel_margin_loss(
+    call: Callable[..., Tensor], scores: Tensor, target: Tensor, reduction: int = 1
+) -> Tensor:
+    if scores.shape != target.shape or not scores.numel() or reduction not in (0, 1, 2):
+        raise ValueError("Its scores and targets do not fit each other.")
+    return call(scores, target, reduction)
+
+
+def _ctc_loss(
+    call: Callable[..., Tensor],
+    log_probs: Tensor,
+    targets: Tensor,
+    input_lengths: Tensor | list[int],
+    target_lengths: Tensor | list[int],
+    *settings: Any,
+    **named: Any,
+) -> Tensor:
+    """The kernel indexes by the targets unchecked, and its memory grows with the longest."""
+    steps, classes = len(log_probs), log_probs.shape[-1]
+    # A length that is worked out from a mask is negative on a probe's made-up rows.
+    inputs, lengths = (
+        torch.as_tensor(each).long().clamp(min=0).flatten()
+        for each in (input_lengths, target_lengths)
+    )
+    if log_probs.ndim == 2 and targets.ndim == 1:
+        targets = targets[None]
+    if targets.ndim == 1:
+        targets = pad_sequence(list(targets[: lengths.sum()].split(lengths.tolist())), True)
+    if len(targets) != len(lengths) or (lengths > targets.shape[1]).any():
+        raise ValueError("Its target lengths do not fit its targets.")
+    # Any target that is longer than the input has the same infinite loss.
+    lengths, targets = lengths.clamp(max=steps + 1), targets[:, : steps + 1].long()
+    targets = F.pad(targets * (torch.arange(targets.shape[1]) < lengths[:, None]), (0, 1))
+    if ((targets < 0) | (targets >= classes)).any():
+        raise ValueError(f"A target is none of its {classes} classes.")
+    if not isinstance(input_lengths, Tensor):
+        return call(log_probs, targets, inputs.tolist(), lengths.tolist(), *settings, **named)
+    return call(log_probs, targets, inputs, lengths, *settings, **named)
 
 
 def _weight_norm(call: Callable[..., Tensor], v: Tensor, g: Tensor, dim: int = 0) -> Tensor:
@@ -58,3 +154,15 @@ def _recurrent(
     ):
         raise ValueError("Its weights, state and input do not fit each other.")
     return call(sequence, hidden, weights, *settings)
+
+
+_GUARDS: dict[str, Callable[..., Any]] = {
+    "_weight_norm": _weight_norm,
+    "bincount": _bincount,
+    "binomial": _finite,
+    "poisson": _finite,
+    "ctc_loss": _ctc_loss,
+    "fractional_max_pool2d": _fractional_pool,
+    "fractional_max_pool3d": _fractional_pool,
+    "multilabel_margin_loss": _multilabel_margin_loss,
+}

@@ -2,14 +2,17 @@
 
 import operator as arithmetic
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from typing import Any, NamedTuple, cast
 
 import torch
 
 from tdml.core import FormatError
+from tdml.graph.branches import holds
 from tdml.graph.flow import Flow, name_of
 from tdml.graph.ir import Argument, Formula, Node, Result, Symbol, Value
-from tdml.graph.operators import LOCAL_PARAMETERS, SYMBOLS, is_random, operator
+from tdml.graph.operators import LOCAL_PARAMETERS, SYMBOLS, is_random, items_in, operator
+from tdml.graph.runtime.tiles import TILED_ARGUMENTS, tiled
+from tdml.graph.selections import reads_data
 from tdml.graph.shapes import BatchShape
 
 Values = dict[str, Any]
@@ -27,23 +30,49 @@ _ARITHMETIC: dict[str, Callable[..., int | float]] = {
     "max": max,
     "pow": lambda base, exponent: float(base) ** exponent,
     "int": int,
+    "lt": arithmetic.lt,
+    "le": arithmetic.le,
+    "eq": arithmetic.eq,
+    "ne": arithmetic.ne,
 }
 
 
-def evaluate(term: int | float | Formula, shape: BatchShape) -> int | float:
+def evaluate(term: Any, shape: BatchShape, values: Values | None = None) -> int | float:
+    """A formula that reads a result needs `values`."""
     if not isinstance(term, Formula):
-        return term
+        return cast(int | float, term)
+    if term.op in ("size", "item"):
+        return _read(term, values)
     if term.op == "rows":
         return shape.rows
     if term.op == "length":
         return shape.lengths[int(evaluate(term.terms[0], shape))]
     try:
-        number = _ARITHMETIC[term.op](*(evaluate(inner, shape) for inner in term.terms))
+        number = _ARITHMETIC[term.op](*(evaluate(inner, shape, values) for inner in term.terms))
         if -(2**63) <= number < 2**63:
             return number
     except (ArithmeticError, TypeError, ValueError):
         pass
     raise FormatError(f"A size in the graph has no usable value for a batch of {shape}.")
+
+
+def _read(formula: Formula, values: Values | None) -> int | float:
+    if values is None:
+        raise FormatError("A size in the graph depends on the data.")
+    result, *dimension = cast(Any, formula.terms)
+    tensor: torch.Tensor = values[name_of(result)]
+    if formula.op == "size":
+        return int(tensor.size(*dimension))
+    if tensor.is_meta:  # any number will do, since it can decide no size
+        return 0.5 if tensor.is_floating_point() else 2
+    return tensor.item()
+
+
+class _Pending(NamedTuple):
+    """A formula that is worked out at each call."""
+
+    formula: Formula
+    shape: BatchShape
 
 
 class _Slot(str):
@@ -61,15 +90,18 @@ class Call:
         self.dead = tuple(
             {name_of(v) for v in (*flow.reads[index], result) if flow.last_use(v) <= index}
         )
+        self.when = node.when and name_of(node.when)
         call = operator(node.op).call
+        if (rows := TILED_ARGUMENTS.get(node.op)) and node.args[rows] in flow.data_sized:
+            call = tiled(call, [each.name for each in operator(node.op).parameters].index(rows))
         self._call = torch.no_grad()(call) if node.no_grad else call
         try:
             self._args, self._kwargs = _arguments(node, shape, device)
         except FormatError as error:
             raise FormatError(f"Layer {node.layer or 'model'!r} cannot run. {error}") from None
         self._slots = [(i, str(a)) for i, a in enumerate(self._args) if isinstance(a, _Slot)]
-        lists = [argument for argument in self._args if isinstance(argument, list)]
-        self._late = _holds_slot([*lists, *self._kwargs.values()])
+        others = [argument for argument in self._args if not isinstance(argument, _Slot)]
+        self._late = _holds_slot([*others, *self._kwargs.values()])
 
     def run(self, values: Values) -> Any:
         if self._late:
@@ -86,11 +118,13 @@ def interpret(
 ) -> None:
     """Add each call's result to `values`, and drop each value after its last use.
 
+    A node whose condition does not hold is skipped, and its result is None.
     To observe or wrap the nodes, pass a `run` that calls `Call.run` and returns the result.
     """
     for call in calls:
         try:
-            values[call.name] = run(call, values)
+            skipped = call.when and not holds(values[call.when])
+            values[call.name] = None if skipped else run(call, values)
         except Exception as error:
             error.add_note(f"Raised by {call.node.op} in layer {call.node.layer or 'model'!r}.")
             raise
@@ -126,8 +160,7 @@ class Bindings:
 
 
 def _varies(node: Node) -> bool:
-    lists = (each if isinstance(each, tuple) else (each,) for each in node.args.values())
-    return any(isinstance(item, Formula) for items in lists for item in items)
+    return any(isinstance(item, Formula) for each in node.args.values() for item in items_in(each))
 
 
 def _arguments(
@@ -157,17 +190,19 @@ def _resolve(argument: Argument, shape: BatchShape) -> Any:
     if isinstance(argument, Value):
         return _Slot(name_of(argument))
     if isinstance(argument, Formula):
-        return evaluate(argument, shape)
+        return _Pending(argument, shape) if reads_data(argument) else evaluate(argument, shape)
     return SYMBOLS[argument.name] if isinstance(argument, Symbol) else argument
 
 
 def _holds_slot(argument: Any) -> bool:
     if isinstance(argument, list):
         return any(map(_holds_slot, argument))
-    return isinstance(argument, _Slot)
+    return isinstance(argument, _Slot | _Pending)
 
 
 def _fill(argument: Any, values: Values) -> Any:
     if isinstance(argument, list):
         return [_fill(item, values) for item in argument]
+    if isinstance(argument, _Pending):
+        return evaluate(*argument, values)
     return values[argument] if isinstance(argument, _Slot) else argument

@@ -1,0 +1,1 @@
+"""Tries every `torch.nn` module and many `transformers` architectures against eager PyTorch."""

@@ -1,0 +1,54 @@
+"""Adds to a refusal whether its layer is a library's, and which of its settings helps."""
+
+import re
+import sysconfig
+from collections.abc import Iterator
+from contextlib import contextmanager
+from inspect import getmodule
+
+from torch import nn
+
+from tdml.core import JobError
+
+_REFUSED_LAYER = re.compile(r"Cannot export layer '([^']*)'")
+
+
+@contextmanager
+def advising(model: nn.Module) -> Iterator[None]:
+    try:
+        yield
+    except JobError as error:
+        named = _REFUSED_LAYER.match(str(error))
+        layers = {name or "model": module for name, module in model.named_modules()}
+        if not named or named[1] not in layers or not (library := _library(layers[named[1]])):
+            raise
+        owner = f"That code is in {library}'s {type(layers[named[1]]).__name__}, not yours."
+        setting = _setting(model, str(error))
+        way_out = setting or "No setting of it is known to help: replace or subclass the layer."
+        # Advice on how to write the layer would mislead, if a setting is all that it takes.
+        cause = str(error).partition(". ")[0].rstrip(".") + "." if setting else error
+        raise JobError(f"{cause} {owner} {way_out}") from error.__cause__
+
+
+def _library(layer: nn.Module) -> str | None:
+    """The installed package that its `forward` is from. PyTorch's own layers are left unsaid."""
+    module = getmodule(type(layer).forward)
+    installed = (getattr(module, "__file__", None) or "").startswith(sysconfig.get_path("purelib"))
+    package = module.__name__.partition(".")[0] if module and installed else None
+    return None if package == "torch" else package
+
+
+def _setting(model: nn.Module, refusal: str) -> str | None:
+    configs = [module.config for module in model.modules() if hasattr(module, "config")]
+    if "draws random numbers" in refusal and any(
+        getattr(config, "apply_spec_augment", False) for config in configs
+    ):
+        return (
+            "It is SpecAugment: set model.config.apply_spec_augment = False. To keep such "
+            "masking, apply it in the DataLoader's collate_fn."
+        )
+    if "experts'" in refusal and any(
+        getattr(config, "_experts_implementation", None) == "eager" for config in configs
+    ):
+        return 'If the model has it, call model.set_experts_implementation("grouped_mm").'
+    return None

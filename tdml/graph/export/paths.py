@@ -1,0 +1,67 @@
+"""Traces a model along each of its paths, and gives them as one list of nodes."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from torch.export.graph_signature import InputKind, OutputKind
+
+from tdml.core import JobError
+from tdml.graph.export.branching import with_branches
+from tdml.graph.export.convert import Converted, convert
+from tdml.graph.export.decisions import Answers, Site
+from tdml.graph.export.inventory import Inventory
+from tdml.graph.export.objective import Objective
+from tdml.graph.export.sample import Sample
+from tdml.graph.export.tracing import Trace, trace
+from tdml.graph.ir import Input, Result, State, Value
+from tdml.graph.shapes import BatchShape
+from tdml.graph.torch_internals import LITERAL
+
+_ASSIGNED = "assigned."
+
+
+class Paths:
+    """The model in one mode. Its constants are added to `state`."""
+
+    def __init__(self, objective: Objective, state: Inventory, sample: Sample, train: bool) -> None:
+        self._objective, self._state, self._sample, self._train = objective, state, sample, train
+        self.inputs: list[Value] = []
+        self.doubtful_shapes = set[BatchShape]()
+        self.custom_gradient_layers: list[str] = []
+        self.nodes, results, self.tensors, _ = with_branches(self._convert)
+        self.outputs = {name: r for name, r in results.items() if not name.startswith(_ASSIGNED)}
+        self.assigned: dict[Value, Result] = {
+            State(state.by_path[name.removeprefix(_ASSIGNED)]): result
+            for name, result in results.items()
+            if name not in self.outputs
+        }
+        """The buffers that the model assigns to, with their new values."""
+
+    def _convert(self, answers: Mapping[Site, Answers]) -> Converted:
+        found = trace(self._objective, self._sample, self._train, answers)
+        traced, inputs = found.exported, self._inputs(found)
+        if any(spec.kind != OutputKind.USER_OUTPUT for spec in traced.graph_signature.output_specs):
+            raise JobError("Cannot export layer 'model': it has effects besides its result.")
+        self.inputs += inputs
+        self.doubtful_shapes |= found.doubtful_shapes
+        self.custom_gradient_layers += found.custom_gradient_layers
+        layout = traced.call_spec.out_spec
+        outputs, assigned = layout.unflatten(range(layout.num_leaves))
+        places = outputs | {_ASSIGNED + path: place for path, place in assigned.items()}
+        names = sorted(places, key=places.get)
+        return convert(traced.graph_module, inputs, names, found.sizes, found.decisions)
+
+    def _inputs(self, found: Trace) -> list[Value]:
+        traced, state, columns = found.exported, self._state, iter(self._sample.batch)
+        inputs: list[Value] = []
+        for spec in traced.graph_signature.input_specs:
+            path = spec.target or ""
+            if spec.kind == InputKind.USER_INPUT:
+                inputs.append(Input(next(columns)))
+            elif path in state.by_path:
+                inputs.append(State(state.by_path[path]))
+            else:
+                constant: Any = traced.constants.get(path)
+                add = state.add_literal if found.decisions and LITERAL in path else state.add
+                inputs.append(State(add(path.removeprefix("model."), constant)))
+        return inputs
