@@ -128,7 +128,7 @@ ARCHITECTURES: dict[str, Callable[[], Workload]] = {
     **variant("router_loss", family("mixtral qwen3_moe", *CAUSAL, output_router_logits=True)),
     **family("mamba", *CAUSAL),
     **variant("layerdrop", family("opt", *CAUSAL, layerdrop=0.4)),
-    **family("t5 mt5 bart mbart marian pegasus m2m_100", *SEQ2SEQ),
+    **family("t5 mt5 bart mbart marian pegasus m2m_100", *SEQ2SEQ, decoder_start_token_id=1),
     **variant("layerdrop", family("bart", *SEQ2SEQ, **DROPPING)),
     **family("vit deit beit dinov2", *VISION, image_size=32, patch_size=16),
     **family("resnet", *VISION, **STAGES),
@@ -136,7 +136,11 @@ ARCHITECTURES: dict[str, Callable[[], Workload]] = {
     **family("swin", *VISION, image_size=32, depths=[2, 1], num_heads=[2, 2], window_size=4),
     **family("whisper", "SpeechSeq2Seq", spectrograms, **WHISPER),
     **variant("layerdrop", family("whisper", "SpeechSeq2Seq", spectrograms, **WHISPER, **DROPPING)),
-    **family("wav2vec2 hubert wavlm", "CTC", speech, **WAVES),
+    **family("wav2vec2", "CTC", speech, **WAVES),
+    **variant(
+        "unmasked",
+        family("wav2vec2 hubert wavlm", "CTC", speech, **WAVES, apply_spec_augment=False),
+    ),
     **family(
         "audio-spectrogram-transformer",
         "AudioClassification",

@@ -14,6 +14,7 @@ from tdml.scheduling.validation import validate_spec
 from tdml.training.batching import shapes_in
 from tdml_client import Job
 from tdml_client.terms import terms_of
+from tests.graph.jobs import as_on_a_node
 from tests.training.harness import Trial, largest_gap, largest_move
 
 TOLERANCE = 2e-3
@@ -43,15 +44,16 @@ def check(workload: Workload) -> str:
     )
     trial = Trial(job)
     spec = trial.spec
-    validate_spec(spec, terms_of(job, trial.prepared), trial.prepared.notice)
-    for stage in range(2):
-        shape = min(shapes_in(spec.recipe, spec.shards))
-        run_probe(spec, Probe(trial.cuts(2), stage, ((shape,),)), "cpu")
-    trained = trial.train(stages=2)
-    if not (move := largest_move(trial, trained)) > 0:
-        raise AssertionError(f"Training moves the weights by {move}.")
-    if largest_gap(trained, trial.train(stages=2)) != 0:
-        raise AssertionError("A second run gives other bits.")
+    with as_on_a_node():
+        validate_spec(spec, terms_of(job, trial.prepared), trial.prepared.notice)
+        for stage in range(2):
+            shape = min(shapes_in(spec.recipe, spec.shards))
+            run_probe(spec, Probe(trial.cuts(2), stage, ((shape,),)), "cpu")
+        trained = trial.train(stages=2)
+        if not (move := largest_move(trial, trained)) > 0:
+            raise AssertionError(f"Training moves the weights by {move}.")
+        if largest_gap(trained, trial.train(stages=2)) != 0:
+            raise AssertionError("A second run gives other bits.")
     note = "; its rows are coupled" * spec.program.coupled
     if any(map(is_random, spec.program.train.nodes)):
         # A job seeds each draw on its own. The export has compared steps that draw the same.

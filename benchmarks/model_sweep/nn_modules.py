@@ -52,7 +52,7 @@ def between(inner: nn.Module, shape: tuple[int, ...], use: Use = lambda m, x: m(
 def layer(name: str) -> Workload:
     dimensions = int(name[-2]) if name[-2:] in ("1d", "2d", "3d") else 2
     family = name.removesuffix(f"{dimensions}d")
-    arguments = ARGUMENTS.get(family, lambda: ())()
+    arguments = ARGUMENTS.get(name, ARGUMENTS.get(family, tuple))()
     inner = getattr(nn, name)(*arguments, **KEYWORDS.get(family, {}))
     shape = SHAPES.get(family, (WIDTH,) * (dimensions + 1))
     return between(inner, shape, USES.get(family, lambda m, x: m(x)))
@@ -113,6 +113,7 @@ ARGUMENTS: dict[str, Callable[[], tuple[Any, ...]]] = {
     "ParameterDict": lambda: ({"only": nn.Parameter(torch.randn(WIDTH))},),
     "ParameterList": lambda: ([nn.Parameter(torch.randn(WIDTH))],),
     **each("Sequential DataParallel", lambda: (nn.Linear(WIDTH, 2),)),
+    "Softmax2d": tuple,
     "Transformer": lambda: (WIDTH, 2, 1, 1, 8, 0.0),
     "TransformerDecoder": lambda: (decoder_layer(), 1),
     "TransformerEncoder": lambda: (encoder_layer(), 1),

@@ -73,7 +73,8 @@ _FACTORIES = """
 
 _SINCE_VERSION_2 = """
     argwhere masked_select nonzero nonzero_numpy bincount histc
-    ctc_loss fractional_max_pool2d fractional_max_pool3d multilabel_margin_loss
+    ctc_loss fractional_max_pool2d fractional_max_pool3d max_unpool2d max_unpool3d
+    multilabel_margin_loss
     binomial cauchy geometric log_normal poisson random _sample_dirichlet _standard_gamma
 """
 

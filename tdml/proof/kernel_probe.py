@@ -28,7 +28,8 @@ def kernel_results(
     flow, place, tried = Flow(graph), torch.device(device), set[object]()
     kernels = sorted(data_decided_kernels(flow).intersection(nodes))
     channels_last = {name_of(value) for value in channels_last_values(flow, place)}
-    for shape in shapes if kernels else ():
+    tiled = all(graph.nodes[n].op == GROUPED_MM or Result(n) in flow.data_sized for n in kernels)
+    for shape in shapes[: bool(kernels)] if tiled else shapes:  # tiles are alike at every shape
         run = dry_run(program, graph, shape)
         for index in kernels:
             node, given = graph.nodes[index], _whole_tiles(flow, index, run.operands[index])

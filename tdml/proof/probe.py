@@ -81,7 +81,11 @@ class _SyntheticRound(StageRound):
         """The micro-batches of one step have the same lengths here."""
         sizes = [shape.rows for shape in self._shapes]
         whole, columns = self._shapes[0]._replace(rows=sum(sizes)), self.task.spec.program.columns
-        return split({each.name: self._made_up(spec_of(each, whole)) for each in columns}, sizes)
+        batch = {each.name: self._made_up(spec_of(each, whole)) for each in columns}
+        if self.task.spec.execution_version > 1:
+            # With every token masked, attention would give zeros on any machine.
+            batch |= {n: torch.ones_like(c) for n, c in batch.items() if "attention_mask" in n}
+        return split(batch, sizes)
 
     def starting_tensors(self, skip: Tensors) -> Iterator[tuple[str, Tensor]]:
         wanted = set(self.stage.tensors) - set(skip)

@@ -1,6 +1,7 @@
 """Checks a model through a whole job: as a node would accept it, in stages, against its loop."""
 
 import warnings
+from contextlib import contextmanager
 
 import torch
 
@@ -12,13 +13,25 @@ from tests.graph.chain import assert_same_bits, run
 from tests.training.harness import Trial, job_for, largest_gap, largest_move
 
 
+@contextmanager
+def as_on_a_node():
+    """PyTorch then refuses kernels that are not deterministic, even on meta tensors."""
+    before = torch.are_deterministic_algorithms_enabled()
+    torch.use_deterministic_algorithms(True)
+    try:
+        yield
+    finally:
+        torch.use_deterministic_algorithms(before)
+
+
 def accepted(case, **settings):
     """Weight decay moves any parameter that is given zeros where the loop gives it no gradient."""
     optimizer = torch.optim.SGD(case.model.parameters(), 0.05, momentum=0.9, weight_decay=0.1)
     job = job_for(case, **{"optimizer": optimizer, "micro_batches": 1, "stages": 2} | settings)
     with warnings.catch_warnings(action="ignore", category=JobWarning):
         trial = Trial(job)
-    validate_spec(trial.spec, terms_of(job, trial.prepared), trial.prepared.notice)
+    with as_on_a_node():
+        validate_spec(trial.spec, terms_of(job, trial.prepared), trial.prepared.notice)
     return trial
 
 
@@ -32,6 +45,7 @@ def assert_cuts_change_no_bit(trial, case, seed=0):
 
 
 def assert_trains_as_its_loop(trial, stages=2):
-    trained = trial.train(stages)
+    with as_on_a_node():
+        trained = trial.train(stages)
     assert largest_move(trial, trained) > 1e-3
     assert largest_gap(trial.plain_loop(), trained) < 1e-5

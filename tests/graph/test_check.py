@@ -63,7 +63,7 @@ LONG = call("expand.default", W, size=(10**8, 4))
             "add.out",
             "add.int",
             "sort.int",
-            "nonzero.default",
+            "_unique2.default",
         ),
         *("c10d.allreduce_.default", "relu", "relu.__call__", "relu.default.x", ""),
     ],

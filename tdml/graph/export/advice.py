@@ -22,7 +22,7 @@ def advising(model: nn.Module) -> Iterator[None]:
         layers = {name or "model": module for name, module in model.named_modules()}
         if not named or named[1] not in layers or not (library := _library(layers[named[1]])):
             raise
-        owner = f"That code is in {library}'s {type(layers[named[1]]).__name__}, not yours."
+        owner = f"That layer is {type(layers[named[1]]).__name__}, from the {library} library."
         setting = _setting(model, str(error))
         way_out = setting or "No setting of it is known to help: replace or subclass the layer."
         # Advice on how to write the layer would mislead, if a setting is all that it takes.

@@ -6,6 +6,7 @@ the two traces do not share are the branches, and each becomes nodes that run on
 """
 
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
 from itertools import pairwise, takewhile
 from typing import Any
@@ -14,7 +15,7 @@ from msgspec.structs import replace
 
 from tdml.graph.allowed import CHOOSE, NEGATION
 from tdml.graph.export.convert import Converted, Traced
-from tdml.graph.export.decisions import Answers, Site, control_flow_refusal
+from tdml.graph.export.decisions import Answers, RaisedByModelError, Site, control_flow_refusal
 from tdml.graph.export.rewrite import reading
 from tdml.graph.ir import Node, Result, State, Value
 from tdml.graph.limits import MAX_NODES
@@ -46,22 +47,28 @@ def with_branches(trace: Tracer) -> Converted:
             known[key] = trace(answers)
         return known[key]
 
+    def throughout(site: Site, outcome: bool) -> Converted | None:
+        """None if the model rules it out, as one may that every expert is skipped."""
+        count = len(_visits(main, site))
+        with suppress(*[RaisedByModelError] * (count > 1)):
+            return traced({site: Answers(outcome, outcome, count)})
+        return None
+
     main = traced({})
     while site := next((d.site for d in main.decisions.values() if d.site not in taken), None):
-        other = traced({site: Answers(True, True, len(_visits(main, site)))})
+        other = throughout(site, True) or main
         longer = len(other.nodes) > len(main.nodes)
         main, taken[site] = other if longer else main, Answers(longer, longer)
     branches: dict[int, _Branch] = {}
     for site, (usual, _, _) in taken.items():
-        if count := len(_visits(main, site)):
-            every = _compare(main, traced({site: Answers(not usual, not usual, count)}), site)
-            found = every
-            if count > 1:
-                even, odd = Answers(not usual, usual, count), Answers(usual, not usual, count)
-                found = _compare(main, traced({site: even}), site)
-                found |= _compare(main, traced({site: odd}), site)
-                _check_independent(main, found, every)
-            branches |= found
+        count = len(_visits(main, site))
+        every = throughout(site, not usual) if count else None
+        found = together = _compare(main, every, site) if every else {}
+        if count > 1:
+            found = _compare(main, traced({site: Answers(not usual, usual, count)}), site)
+            found |= _compare(main, traced({site: Answers(usual, not usual, count)}), site)
+            _check_independent(main, found, together)
+        branches |= found
     return _Joiner(main, branches).joined() if branches else main
 
 

@@ -33,7 +33,7 @@ class Traced(NamedTuple):
 
     dtype: torch.dtype
     row_dimensions: int
-    """How many of its sizes follow the batch's rows. A size in no proportion to them counts twice."""
+    """How many of its sizes follow the batch's rows. Two, for a size that no one mask counts."""
     single: bool
     """Whether it is one number."""
     mask: Value | None = None

@@ -2,6 +2,8 @@
 
 import dis
 import inspect
+import linecache
+import traceback
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
@@ -38,6 +40,15 @@ class Decision(NamedTuple):
     layer: str
 
 
+class RaisedByModelError(JobError):
+    """The model's own code raises an error on the path that was traced."""
+
+
+def is_raised_by_model(error: BaseException) -> bool:
+    *_, (frame, _) = traceback.walk_tb(error.__traceback__)
+    return _is_models(frame) and frame.f_code.co_code[frame.f_lasti] == dis.opmap["RAISE_VARARGS"]
+
+
 def control_flow_refusal(layer: str) -> JobError:
     return JobError(
         f"Cannot export layer {layer!r}: its control flow depends on the values in a tensor, in a "
@@ -65,7 +76,8 @@ def deciding(
         even, odd, most = answers.get(site, Answers())
         outcome = odd if visits[site] % 2 else even
         visits[site] += 1
-        if visits[site] > most:
+        line = linecache.getline(frame.f_code.co_filename, frame.f_lineno)
+        if visits[site] > most or line.lstrip().startswith("while "):
             raise control_flow_refusal(layer_at(frame))
         tensor = value.reshape(()) if is_tensor else torch.scalar_tensor(value, dtype=torch.bool)
         internals.mark(tensor != 0, f"{MARK_PREFIX}{len(made)}")
@@ -93,9 +105,12 @@ def _asker(own: FrameType | None) -> FrameType | None:
     frame = own and own.f_back
     if frame and frame.f_code is torch.SymInt.__bool__.__code__:
         frame = frame.f_back
-    module = frame.f_globals.get("__name__", "") if frame else ""
-    internal = module.partition(".")[0] == "torch" and not module.startswith(_MODEL_CODE)
-    return None if internal else frame
+    return frame if frame and _is_models(frame) else None
+
+
+def _is_models(frame: FrameType) -> bool:
+    module: str = frame.f_globals.get("__name__", "")
+    return module.partition(".")[0] != "torch" or module.startswith(_MODEL_CODE)
 
 
 def _passing_outcome(frame: FrameType) -> bool | None:

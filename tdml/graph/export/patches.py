@@ -11,7 +11,8 @@ from typing import Any
 from unittest.mock import patch
 
 import torch
-from torch import Tensor
+import torch.nn.functional as F
+from torch import Tensor, nn
 from torch.autograd.function import BackwardCFunction
 
 from tdml.graph.export.objective import Objective
@@ -58,6 +59,7 @@ def prepared_for_tracer(notice: Callable[[], None]) -> Iterator[None]:
         stack.enter_context(patch.object(Tensor, "register_hook", register_hook))
         # Each call of a custom Function makes one of these, even through an alias of its `apply`.
         stack.enter_context(patch.object(BackwardCFunction, "__init__", lambda _: notice()))
+        stack.enter_context(patch.object(nn.CrossMapLRN2d, "forward", _cross_map_lrn))
         # The tracer records a recurrent layer as one node, but walks every time step for its shape.
         for op in (aten.lstm.input, aten.gru.input, aten.rnn_tanh.input, aten.rnn_relu.input):
             replace_kernel(stack, op, _recurrent_shapes)
@@ -73,6 +75,16 @@ def _recurrent_shapes(
     states = [hidden] if isinstance(hidden, Tensor) else hidden
     width = states[0].shape[-1] * (2 if bidirectional else 1)
     return sequence.new_empty(*sequence.shape[:-1], width), *map(torch.empty_like, states)
+
+
+def _cross_map_lrn(layer: nn.CrossMapLRN2d, images: Tensor) -> Tensor:
+    """PyTorch's own resizes its results, which would fix the batch size."""
+    reach, squares = (layer.size - 1) // 2, images.square()
+    sums = F.pad(squares, (0, 0, 0, 0, reach, reach)).unfold(1, 2 * reach + 1, 1).sum(-1)
+    # Its running sum never drops the first channel, though its gradient does.
+    beyond = torch.arange(images.shape[1])[:, None, None] > reach
+    sums = sums + squares[:, :1].detach() * beyond
+    return images * (layer.k + sums * (layer.alpha / layer.size)) ** -layer.beta
 
 
 def _silence(stack: ExitStack) -> None:

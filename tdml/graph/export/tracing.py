@@ -16,7 +16,14 @@ from torch.export import Dim, ExportedProgram
 
 from tdml.core import JobError
 from tdml.graph import torch_internals as internals
-from tdml.graph.export.decisions import Answers, Decision, Site, deciding
+from tdml.graph.export.decisions import (
+    Answers,
+    Decision,
+    RaisedByModelError,
+    Site,
+    deciding,
+    is_raised_by_model,
+)
 from tdml.graph.export.objective import LOSS_LAYER, Objective
 from tdml.graph.export.patches import prepared_for_export, prepared_for_tracer
 from tdml.graph.export.sample import Sample
@@ -111,7 +118,8 @@ def trace(
     except Exception as error:
         cause = next((v for k, v in _CAUSES.items() if k in str(error)), _summary(error))
         layer = _failing_layer(objective, error)
-        raise JobError(f"Cannot export layer {layer!r}: {cause}") from error
+        kind = RaisedByModelError if is_raised_by_model(error) else JobError
+        raise kind(f"Cannot export layer {layer!r}: {cause}") from error
     names, inputs = traced.graph_signature.user_inputs, traced.graph.find_nodes(op="placeholder")
     given = [node.meta["val"].shape for node in inputs if node.name in names]
     if not all(_is_open_ended(traced, shape[0]) for shape in given):

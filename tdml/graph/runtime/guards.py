@@ -3,6 +3,7 @@
 Some also run on the CPU, since a GPU's kernel adds up in no fixed order.
 """
 
+import math
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -17,6 +18,7 @@ from tdml.graph.torch_internals import sample_dirichlet
 RECURRENT_GATES = {"lstm": 4, "gru": 3, "rnn_tanh": 1, "rnn_relu": 1}
 
 _UNINITIALISED = frozenset({"empty", "empty_like", "new_empty"})
+_UNPOOLS = {"max_unpool2d": 2, "max_unpool3d": 3}
 _ON_CPU = frozenset(
     {"bincount", "histc", "ctc_loss", "fractional_max_pool2d", "fractional_max_pool3d"}
 )
@@ -32,6 +34,8 @@ def guarded(family: str, call: Callable[..., Any]) -> Callable[..., Any]:
         return partial(_recurrent, call, RECURRENT_GATES[family])
     if family == "_sample_dirichlet":
         return sample_dirichlet
+    if family in _UNPOOLS:
+        return partial(_max_unpool, _UNPOOLS[family])
     if family in _ON_CPU:
         return partial(_on_cpu, partial(_GUARDS[family], call) if family in _GUARDS else call)
     return partial(_GUARDS[family], call) if family in _GUARDS else call
@@ -76,6 +80,18 @@ def _fractional_pool(
     if not all(width > 0 and 0 < count <= room - width + 1 for width, count, room in windows):
         raise ValueError("Its windows do not fit in its input.")
     return call(images, kernel, size, samples)
+
+
+def _max_unpool(
+    dimensions: int, values: Tensor, indices: Tensor, size: list[int], *_: object
+) -> Tensor:
+    """PyTorch's kernel lets threads race for a place that several windows name."""
+    if values.shape != indices.shape or len(size) != dimensions or min(size) < 0:
+        raise ValueError("Its values, indices and size do not fit each other.")
+    leading = values.shape[:-dimensions]
+    blank = values.new_zeros((*leading, math.prod(size)))
+    filled = blank.scatter(-1, indices.flatten(-dimensions), values.flatten(-dimensions))
+    return filled.reshape((*leading, *size))
 
 
 def _multilabel_margin_loss(

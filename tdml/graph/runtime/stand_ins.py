@@ -1,4 +1,4 @@
-"""Results of the right shape, for the kernels that need values even to say what that is.
+"""Results of the right shape, for the kernels that cannot give one without values.
 
 A dry run has no values, so it calls these. A selection then takes every item, which is the most
 that it can. The tracer uses those whose shapes are fixed.
@@ -28,6 +28,16 @@ def _bincount(values: Tensor, weights: Tensor | None = None, minlength: int = 0)
     return values.new_empty((minlength,), dtype=torch.int64 if weights is None else floats)
 
 
+def _histc(values: Tensor, bins: int = 100, min: float = 0, max: float = 0) -> Tensor:
+    return values.new_empty((bins,))
+
+
+def _fractional_pool(images: Tensor, kernel: Any, size: Any, samples: Tensor) -> tuple[Tensor, ...]:
+    leading = images.shape[: -len(size)]
+    largest = images.amax(tuple(range(-len(size), 0)), keepdim=True).expand(*leading, *size).clone()
+    return largest, torch.empty_like(largest, dtype=torch.int64)
+
+
 def _ctc_loss(
     log_probs: Tensor,
     targets: Tensor,
@@ -54,11 +64,13 @@ FIXED_SHAPES: dict[str, Callable[..., Any]] = {
     "bincount.default": _bincount,
     "ctc_loss.Tensor": _ctc_loss,
     "ctc_loss.IntList": _ctc_loss,
+    "fractional_max_pool3d.default": _fractional_pool,
     "multilabel_margin_loss.default": _multilabel_margin_loss,
     "_sample_dirichlet.default": lambda concentration, generator=None: concentration.exp(),
     "binomial.default": lambda count, prob, generator=None: (count * prob).detach(),
 }
 _STAND_INS = FIXED_SHAPES | {
+    "histc.default": _histc,
     "nonzero.default": _nonzero,
     "argwhere.default": _nonzero,
     "nonzero_numpy.default": _coordinates,

@@ -113,7 +113,7 @@ def test_export_leaves_the_model_and_the_generator_alone():
 
 def test_export_leaves_pytorch_as_it_was():
     def settings():
-        owners = (torch.Tensor, torch.autograd.function.BackwardCFunction)
+        owners = (torch.Tensor, torch.SymBool, torch.autograd.function.BackwardCFunction)
         return (
             [dict(vars(owner)) for owner in owners],
             dict(torch.ops.aten.lstm.input.py_kernels),
@@ -126,7 +126,7 @@ def test_export_leaves_pytorch_as_it_was():
     before = settings()
     zoo.mlp().export()
     with pytest.raises(JobError, match="control flow"):
-        around(lambda _, x: x if x.sum() > 0 else -x).export()
+        around(halves_until_small).export()
     assert settings() == before
 
 
@@ -172,6 +172,12 @@ def counts_calls(self, x):
     return x * self.calls
 
 
+def halves_until_small(self, x):
+    while x.abs().max() > 0.1:
+        x = x / 2
+    return x
+
+
 def overwrites_a_saved_tensor(self, x):
     return x.exp().add_(1)
 
@@ -206,6 +212,10 @@ IDIOMS = {
     ),
     "GRU": lambda: around(lambda self, x: self.inner(x.T[..., None])[1][0], nn.GRU(1, 8)),
     "reversal by detach": lambda: around(lambda _, x: 2 * x.detach() - x),
+    "a branch on a value": lambda: around(lambda _, x: x if x.sum() > 0 else -x),
+    "item": lambda: around(lambda _, x: x * x.max().item()),
+    "a selection": lambda: around(lambda _, x: x + x[x > 0].mean()),
+    "bincount": lambda: around(lambda _, x: x * torch.bincount(x.argmax(1), minlength=8)),
     "buffer assignment": lambda: around(assigns_to_a_buffer),
     "writes through views": lambda: around(writes_through_views),
     "batch size arithmetic": lambda: around(lambda _, x: x.view(len(x), -1) / x.size(0) ** 0.5),
@@ -244,9 +254,9 @@ REFUSALS = {
     "layer '1': it changes gradients": lambda: around(lambda _, x: Square.apply(x, -2)),
     "layer '1': it changes gradients with a hook or": lambda: around(lambda _, x: square(x, -2)),
     "layer '1': it changes gradients with a hook": lambda: around(reverses_with_a_hook),
-    "layer '1': its control flow": lambda: around(lambda _, x: x if x.sum() > 0 else -x),
-    "layer '1'. It reads a number": lambda: around(lambda _, x: x * x.max().item()),
-    "layer '1'. The shape that index": lambda: around(lambda _, x: x + x[x > 0].mean()),
+    "layer '1': its control flow": lambda: around(halves_until_small),
+    "layer '1': it needs a Python number": lambda: around(lambda _, x: x * float(x.max())),
+    "layer '1'. The size that _unique": lambda: around(lambda _, x: x + x.detach().unique().sum()),
     "layer '1'. The operator 'as_strided": lambda: around(lambda _, x: x + x.as_strided([8], [1])),
     "Layer '1' needs a tensor": lambda: around(overwrites_a_saved_tensor),
     "Layer '1.inner' fails on a sample": lambda: around(inner=nn.Linear(5, 8)),

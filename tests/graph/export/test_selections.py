@@ -54,7 +54,7 @@ def test_experts_run_only_on_their_tokens_and_at_sizes_that_the_probe_tries():
     with Products() as probing:
         run_probe(trial.spec, Probe(trial.cuts(1), 0, ((BatchShape(2),),)), "cpu")
     assert set(training.sizes) == {32, 256} <= set(probing.sizes)
-    # Each token goes to two experts, and a product is needed forwards and for the weight's gradient.
+    # Each token goes to two experts, with one product forwards and one for the weight's gradient.
     assert 2 * 2400 <= sum(training.sizes) < 2 * (2400 + 4 * 32)
 
 
@@ -163,5 +163,5 @@ def test_what_has_no_bound_or_cannot_be_probed_is_refused(message):
 
 
 def test_version_1_refuses_a_selection():
-    with pytest.raises(JobError, match="nonzero_numpy.*needs execution version 2"):
+    with pytest.raises(JobError, match=r"nonzero_numpy.*needs execution version 2"):
         zoo.Case(nn.Linear(8, 3), WEIGHTED["mean"], zoo.classes(8)).export(execution_version=1)
