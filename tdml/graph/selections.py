@@ -76,6 +76,8 @@ def _selected(node: Node, data_sized: Collection[Value]) -> set[str]:
 def _sizes_from_data(node: Node, name: str) -> bool:
     if not any(map(reads_data, items_in(node.args[name]))):
         return False
+    if (node.op, name) == ("select.int", "index"):
+        return False
     op = operator(node.op)
     kind = next(parameter.type for parameter in op.parameters if parameter.name == name)
     return kind not in _NUMBERS or op.family == "arange"

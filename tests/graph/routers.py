@@ -75,12 +75,12 @@ STYLES.append(with_a_capacity)
 class Mixture(nn.Module):
     """Its last expert never gets a token."""
 
-    def __init__(self, route):
+    def __init__(self, route, experts=3):
         super().__init__()
-        self.route, self.gate = route, nn.Linear(WIDTH, 3)
+        self.route, self.gate = route, nn.Linear(WIDTH, experts)
         self.gate.bias.data[-1] = -50
         self.experts = nn.ModuleList(
-            nn.Sequential(nn.Linear(WIDTH, WIDTH), nn.GELU()) for _ in range(3)
+            nn.Sequential(nn.Linear(WIDTH, WIDTH), nn.GELU()) for _ in range(experts)
         )
 
     def forward(self, x):
@@ -89,6 +89,6 @@ class Mixture(nn.Module):
         return x + self.route(self.experts, flat, weights, chosen).view_as(x)
 
 
-def mixture(route):
-    layers = nn.Linear(WIDTH, WIDTH), Mixture(route), nn.Flatten(), nn.Linear(3 * WIDTH, 3)
+def mixture(route, experts=3):
+    layers = nn.Linear(WIDTH, WIDTH), Mixture(route, experts), nn.Flatten(), nn.Linear(3 * WIDTH, 3)
     return zoo.Case(nn.Sequential(*layers), F.cross_entropy, zoo.classes(3, WIDTH))

@@ -186,7 +186,8 @@ def _gradients(loss: Tensor, parameters: Named) -> Named:
     with ExitStack() as stack:
         for name, parameter in parameters.items():
             stack.callback(parameter.register_hook(partial(keep, name)).remove)
-        torch.autograd.grad(loss, list(parameters.values()), allow_unused=True)
+        if loss.requires_grad:  # LayerDrop may have skipped every layer that trains
+            torch.autograd.grad(loss, list(parameters.values()), allow_unused=True)
     unused = {name: p for name, p in parameters.items() if name not in sketches}
     return sketches | {name: _sketch(p.new_zeros(()).expand_as(p)) for name, p in unused.items()}
 

@@ -1,8 +1,10 @@
 """Traces a model along each of its paths, and gives them as one list of nodes."""
 
+import random
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
 from torch.export.graph_signature import InputKind, OutputKind
 
 from tdml.core import JobError
@@ -13,7 +15,8 @@ from tdml.graph.export.inventory import Inventory
 from tdml.graph.export.objective import Objective
 from tdml.graph.export.sample import Sample
 from tdml.graph.export.tracing import Trace, trace
-from tdml.graph.ir import Input, Result, State, Value
+from tdml.graph.flow import Flow
+from tdml.graph.ir import Graph, Input, Result, State, Value
 from tdml.graph.shapes import BatchShape
 from tdml.graph.torch_internals import LITERAL
 
@@ -37,8 +40,21 @@ class Paths:
         }
         """The buffers that the model assigns to, with their new values."""
 
+    def drop_selected_output(self) -> None:
+        """Predictions for only some rows cannot be matched to the data, and training needs none."""
+        if self.outputs.get("output") in Flow(Graph(self.nodes, self.outputs)).data_sized:
+            del self.outputs["output"]
+
     def _convert(self, answers: Mapping[Site, Answers]) -> Converted:
+        before = _generators()
         found = trace(self._objective, self._sample, self._train, answers)
+        # The model has been run and watched, but its rows may not have led into every branch.
+        if found.decisions and _generators() != before:
+            raise JobError(
+                f"Cannot export layer {found.decisions[0].layer!r}: in a branch, it draws random "
+                "numbers from Python or NumPy, and a graph would keep one draw for good. Use "
+                "torch.rand or torch.distributions."
+            )
         traced, inputs = found.exported, self._inputs(found)
         if any(spec.kind != OutputKind.USER_OUTPUT for spec in traced.graph_signature.output_specs):
             raise JobError("Cannot export layer 'model': it has effects besides its result.")
@@ -65,3 +81,7 @@ class Paths:
                 add = state.add_literal if found.decisions and LITERAL in path else state.add
                 inputs.append(State(add(path.removeprefix("model."), constant)))
         return inputs
+
+
+def _generators() -> object:
+    return random.getstate(), [np.asarray(part).tolist() for part in np.random.get_state()]

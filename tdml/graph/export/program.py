@@ -1,5 +1,6 @@
 """Turns a PyTorch model and its loss into a `Program`, and checks that the two agree."""
 
+import warnings
 from collections.abc import Mapping
 
 from msgspec.structs import replace
@@ -13,6 +14,7 @@ from tdml.graph.check import check_program
 from tdml.graph.export.advice import advising
 from tdml.graph.export.compare import Comparison, is_small
 from tdml.graph.export.devices import copied_to_cpu
+from tdml.graph.export.draws import EXTREMES, Drawing, branches_on_rand
 from tdml.graph.export.inventory import Inventory
 from tdml.graph.export.loss_terms import LossTerms
 from tdml.graph.export.objective import TARGET_NAMES, Loss, Objective
@@ -61,6 +63,10 @@ def export(
         if program.train is not None:
             comparison.check_shapes(program.train, traces[True].doubtful_shapes)
             comparison.check_steps(program.train, traces[True].custom_gradient_layers)
+            for number in EXTREMES if branches_on_rand(program.train) else ():
+                with Drawing(number), warnings.catch_warnings(action="ignore"):
+                    check_side_effects(objective, few, [True])
+                    comparison.check_steps(program.train, traces[True].custom_gradient_layers)
             _warn_of_eval_mode(objective)
         one_row = sample.shape._replace(rows=1)
         comparison.check_shapes(program.eval, {one_row} | traces[False].doubtful_shapes)
@@ -79,6 +85,8 @@ def _program(
 ) -> Program:
     """`traces` are by whether they train."""
     shape, weighted = sample.shape, objective.scored and execution_version > 1
+    if True in traces:
+        traces[False].drop_selected_output()
     made = {train: _graph(each, state, train, weighted) for train, each in traces.items()}
     training, (evaluation, terms) = made[True][0] if True in made else None, made[False]
     program = _assemble(training, evaluation, state, sample)

@@ -9,6 +9,7 @@ from tdml.core import Record
 from tdml.graph.flow import Flow
 from tdml.graph.ir import Graph, Program, State
 from tdml.graph.planning.dry_run import dry_run
+from tdml.graph.planning.experts import Routing
 from tdml.graph.shapes import BatchShape, costliest
 
 _COSTS = ("activation_bytes", "flops", "crossing_bytes", "working_bytes")
@@ -51,9 +52,9 @@ def measure(
 def _blocks(program: Program, graph: Graph, shape: BatchShape, cuttable: bool) -> list[Block]:
     run, flow = dry_run(program, graph, shape), Flow(graph)
     saved = {State(tensor.name) for tensor in program.tensors if tensor.keys}
-    blocks = []
+    blocks, routing = [], Routing(flow, run)
     for start, stop in pairwise([0, *(graph.cuts if cuttable else ()), len(graph.nodes)]):
-        costs = run.costs[start:stop]
+        costs, (spare_bytes, spare_flops) = run.costs[start:stop], routing.spare(start, stop)
         used = {value for values in flow.reads[start:stop] for value in values}
         layers = [
             graph.nodes[index].layer or next(v.name for v in flow.reads[index] if v in saved)
@@ -65,8 +66,8 @@ def _blocks(program: Program, graph: Graph, shape: BatchShape, cuttable: bool) -
                 stop=stop,
                 layer=layers[0],
                 tensors=tuple(sorted(value.name for value in used if isinstance(value, State))),
-                activation_bytes=sum(cost.saved_bytes for cost in costs),
-                flops=sum(cost.flops for cost in costs),
+                activation_bytes=sum(cost.saved_bytes for cost in costs) - spare_bytes,
+                flops=sum(cost.flops for cost in costs) - spare_flops,
                 crossing_bytes=sum(s.size_bytes for s in run.boundaries.get(stop, {}).values()),
                 working_bytes=max(cost.working_bytes for cost in costs),
                 last_layer=layers[-1],

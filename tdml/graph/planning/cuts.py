@@ -8,6 +8,7 @@ from tdml.graph.flow import Flow, totals_by_cut
 from tdml.graph.ir import Graph, Input, Program, Result, State, Value
 from tdml.graph.limits import MAX_CROSSING, MAX_CUTS
 from tdml.graph.planning.dry_run import dry_run
+from tdml.graph.planning.experts import Routing
 from tdml.graph.shapes import BatchShape, spec_of
 
 _NEIGHBOURS = 8
@@ -29,6 +30,8 @@ def choose_cuts(program: Program, graph: Graph, shape: BatchShape) -> tuple[int,
     tensors = totals_by_cut(count, [(span, 1) for span in spans.values()])
     raw = totals_by_cut(count, [(span, flow.is_raw(value)) for value, span in spans.items()])
     stranded = {cut for node in run.unsendable for cut in spans.get(Result(node), ())}
+    # A stage with only some of a router's experts would have to plan for all of its tokens too.
+    stranded.update(cut for span in Routing(flow, run).spans() for cut in span)
     legal = {cut for cut in flow.legal_cuts() - stranded if 0 < tensors[cut] <= MAX_CROSSING}
 
     cuts = []

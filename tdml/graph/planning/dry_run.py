@@ -34,6 +34,8 @@ class NodeCost:
     """What autograd keeps for the backward pass, and no earlier node had kept."""
     working_bytes: int
     """The values alive while the node runs, with its own temporaries."""
+    shape: tuple[int, ...] = ()
+    """Of its result, or of the first of several."""
 
 
 @dataclass(frozen=True)
@@ -264,6 +266,7 @@ class _Meter(TorchDispatchMode):
             result_bytes=_size_bytes(result),
             saved_bytes=self._saved_bytes,
             working_bytes=self._alive_bytes + self._allocated_bytes,
+            shape=next((tuple(tensor.shape) for tensor in _tensors(result)), ()),
         )
         self._alive[call.name] = cost.result_bytes if self._allocated_bytes else 0
         self._alive_bytes += self._alive[call.name]

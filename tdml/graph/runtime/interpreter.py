@@ -64,7 +64,7 @@ def _read(formula: Formula, values: Values | None) -> int | float:
     if formula.op == "size":
         return int(tensor.size(*dimension))
     if tensor.is_meta:  # any number will do, since it can decide no size
-        return 0.5 if tensor.is_floating_point() else 2
+        return 0.5 if tensor.is_floating_point() else 1
     return tensor.item()
 
 

@@ -2,6 +2,7 @@
 
 from unittest.mock import patch
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -158,6 +159,23 @@ def never_twice_running(self, x):
 def test_control_flow_that_a_graph_cannot_hold_is_refused(step):
     with pytest.raises(JobError, match="its control flow depends on the values"):
         case_of(step).export()
+
+
+class Reversing(torch.autograd.Function):
+    forward = staticmethod(lambda _, x: x.clone())
+    backward = staticmethod(lambda _, gradient: -gradient)
+
+
+HIDDEN = {
+    "draws random numbers": lambda _, x: x * np.random.beta(1, 1) if x.sum() > 1e9 else x,
+    "changes gradients": lambda _, x: Reversing.apply(x) if torch.rand([]) < 0.01 else x,
+}
+
+
+@pytest.mark.parametrize("message", HIDDEN)
+def test_what_cannot_travel_is_found_in_a_branch_that_is_rarely_taken(message):
+    with pytest.raises(JobError, match=message):
+        case_of(HIDDEN[message], depth=0).export()
 
 
 def test_version_1_refuses_a_branch():

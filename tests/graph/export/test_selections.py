@@ -67,6 +67,27 @@ def test_memory_is_planned_for_a_mask_that_selects_everything():
     assert 1 <= rare / kept_bytes(F.cross_entropy) < 1.05
 
 
+@pytest.mark.parametrize("route", routers.STYLES[:4])
+def test_experts_are_planned_as_sharing_their_tokens_even_if_one_gets_all(route):
+    case = routers.mixture(route, experts=8)
+    case.model[1].gate.bias.data[:2] = 50
+    program, state = case.export()
+    blocks = measure(program, program.train, [BatchShape(2000)])
+    kept = {}
+
+    def keep(tensor):
+        if not tensor.is_meta:
+            kept[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage()
+        return tensor
+
+    with torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor):
+        run(program, program.train, state, case.batch(2000))
+    planned = sum(block.activation_bytes for block in blocks)
+    used = sum(storage.nbytes() for storage in kept.values())
+    # The weights and the rows are among what is used, and are planned apart.
+    assert 0.95 * used < planned < 1.5 * used
+
+
 def per_row(scores, y):
     return F.cross_entropy(scores, y, reduction="none")
 
@@ -151,7 +172,6 @@ REFUSED = {
     "without num_classes": lambda x, _: x + F.one_hot(x.argmax(1)).sum(),
     "has no bound": lambda x, _: x + x.argmax(1).unique().sum(),
     "loop over a fixed range": lambda x, mask: sum(x[n] for n in mask.nonzero()[:, 0]) + x,
-    "select in the loss": lambda x, mask: x[mask],
 }
 
 
@@ -160,6 +180,13 @@ def test_what_has_no_bound_or_cannot_be_probed_is_refused(message):
     case = zoo.Case(Applying(REFUSED[message]), lambda x, _: x.sum(), zoo.classes(8))
     with pytest.raises(JobError, match=message):
         case.export()
+
+
+def test_predictions_for_selected_rows_can_be_trained_on_but_not_asked_for():
+    case = zoo.Case(Applying(lambda x, mask: x[mask]), lambda x, _: x.mean(), zoo.classes(8))
+    assert_trains_as_its_loop(accepted(case, stages=1), stages=1)
+    with pytest.raises(JobError, match="Return a prediction for every row"):
+        case.export(train=False)
 
 
 def test_version_1_refuses_a_selection():
