@@ -25,7 +25,7 @@ from tdml.core import FormatError, digest_of, encode
 from tdml.core.tensors import TensorSpec, pack
 from tdml.graph.ir import Column, Graph, Input, Node, Program, Result, StateTensor
 from tdml.graph.planning.costs import Block
-from tests.graph import chain, mutations, zoo
+from tests.graph import chain, mutations, routers, zoo
 
 MODELS = ("mlp", "cnn", "lstm", "regression", "regions", "encoder")
 MEMORY_CAP_BYTES = 2**30
@@ -118,6 +118,7 @@ def main() -> int:
     torch.set_num_threads(1)
     torch.use_deterministic_algorithms(True)
     seeds = [encode(zoo.exported(name)[1]) for name in MODELS]
+    seeds.append(encode(routers.mixture(routers.by_nonzero_skipping).export()[0]))
     seeds += [encode(assorted_tensors())] * len(MODELS)
     mutations.operator_names()
     context = multiprocessing.get_context("fork")

@@ -1,6 +1,7 @@
 """Nodes that run only when a condition holds, as a layer does under LayerDrop."""
 
 from collections.abc import Iterator, Sequence
+from typing import cast
 
 import torch
 from torch import Tensor
@@ -16,10 +17,12 @@ def holds(condition: Tensor | None) -> bool:
 def choose(condition: Tensor, taken: Tensor, otherwise: Tensor) -> Tensor:
     """A view of one of the two, so that the gradients that reach it are summed on their own."""
     if not condition.is_meta:
-        return torch.ops.aten.alias(taken if holds(condition) else otherwise)  # type: ignore[no-any-return]
+        return cast(Tensor, torch.ops.aten.alias(taken if holds(condition) else otherwise))
     if (taken.shape, taken.dtype) != (otherwise.shape, otherwise.dtype):
         raise ValueError("its two branches give tensors of different shapes or types.")
-    return taken + otherwise
+    # If the branch wrote in place, later writes must still reach every view of that memory.
+    in_place = taken.untyped_storage() is otherwise.untyped_storage()
+    return taken.view_as(taken) if in_place else taken + otherwise
 
 
 def conditions_of(nodes: Sequence[Node], value: Value | None) -> Iterator[Result]:

@@ -6,6 +6,7 @@ to the data or the weights, so it runs before a trainer is trusted with either.
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 
 import torch
 from torch import Tensor
@@ -34,9 +35,16 @@ class Probe(Record, frozen=True):
 
 
 def run_probe(spec: JobSpec, probe: Probe, device: str) -> Digest:
+    """From version 2 on, ones are tried if the model cannot take rows that are all padding."""
+    with suppress(*(IndexError, RuntimeError, ValueError) * (spec.execution_version > 1)):
+        return _run(spec, probe, device, filler=0)
+    return _run(spec, probe, device, filler=1)
+
+
+def _run(spec: JobSpec, probe: Probe, device: str, filler: int) -> Digest:
     nowhere = DiscardedBlobs()
     task = Task(spec, Assignment(1, 0, probe.stage, probe.cuts, ""), nowhere, nowhere, nowhere)
-    work = _SyntheticRound(task, device)
+    work = _SyntheticRound(task, device, filler)
     work.begin()
     for shape in probe.shapes:
         work.differentiate_on(shape)
@@ -55,8 +63,9 @@ def run_probe(spec: JobSpec, probe: Probe, device: str) -> Digest:
 class _SyntheticRound(StageRound):
     """A stage that makes up its own weights, rows and neighbours."""
 
-    def __init__(self, task: Task, device: str) -> None:
+    def __init__(self, task: Task, device: str, filler: int) -> None:
         super().__init__(task, device)
+        self._filler = filler
         self.outputs: list[Digest] = []
         self._shapes: list[BatchShape] = []
         self._noise = torch.rand(_NOISE_VALUES, generator=torch.Generator().manual_seed(0))
@@ -107,9 +116,9 @@ class _SyntheticRound(StageRound):
         return {name: self._made_up(spec) for name, spec in specs.items()}
 
     def _made_up(self, spec: TensorSpec) -> Tensor:
-        """Floats in [0, 1); zeros for integers, which are valid as any index or label."""
+        """Floats in [0, 1); the filler for integers. Zeros are valid as any index or label."""
         dtype, count = spec.torch_dtype, math.prod(spec.shape)
         if not dtype.is_floating_point:
-            return torch.full(spec.shape, dtype == torch.bool, dtype=dtype)
+            return torch.full(spec.shape, dtype == torch.bool or self._filler, dtype=dtype)
         tiled = self._noise.repeat(-(-count // _NOISE_VALUES))
         return tiled[:count].to(dtype).view(spec.shape)

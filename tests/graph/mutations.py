@@ -6,7 +6,7 @@ from functools import cache
 import torch
 
 from tdml.core import FormatError, decode
-from tdml.graph.allowed import ALLOWED
+from tdml.graph.allowed import ALLOWED, CHOOSE, GROUPED_MM
 from tdml.graph.check import check_program
 from tdml.graph.ir import Program
 from tdml.graph.operators import LOCAL_PARAMETERS, SYMBOLS, operator
@@ -28,7 +28,7 @@ def load(data):
 
 @cache
 def operator_names():
-    names = []
+    names = [CHOOSE, GROUPED_MM]
     for family in sorted(ALLOWED | {f"{name}_" for name in ALLOWED}):
         packet = getattr(torch.ops.aten, family, None)
         for variant in packet.overloads() if packet else ():
@@ -67,6 +67,8 @@ def _call_anything(body, graph, draw):
         if parameter.name not in LOCAL_PARAMETERS and (parameter.required or draw.random() < 0.4)
     }
     graph["nodes"].append({"op": name, "args": args})
+    if draw.random() < 0.03:
+        draw.choice(graph["nodes"])["when"] = {"type": "result", "node": draw.randrange(index)}
     if graph is body["eval"] and not operator(name).returns_tuple:
         graph["outputs"]["output"] = {"type": "result", "node": index}
 
@@ -117,6 +119,10 @@ def _argument(kind, body, index, draw):
         return draw.choice(STRINGS)
     if kind in ("float", "number") and draw.random() < 0.6:
         return draw.choice([0.0, 0.5, 1.0, -1.5, 1e300, {"type": "symbol", "name": "nan"}])
+    if draw.random() < 0.03:
+        terms = [{"type": "result", "node": draw.randrange(max(index, 1))}, draw.randint(-1, 2)]
+        op = draw.choice(["size", "item"])
+        return {"type": "formula", "op": op, "terms": terms if op == "size" else terms[:1]}
     if draw.random() < 0.1:
         terms = [{"type": "formula", "op": "rows"}, _argument("int", body, index, draw)]
         op = draw.choice(["mul", "sub", "floordiv", "div", "pow"])

@@ -49,6 +49,9 @@ def nested(depth):
 RELU = call("relu.default", X)
 SPLIT = [call("unbind.int", X), call("getitem", FIRST, index=0)]
 VIEW = call("select.int", FIRST, dim=0, index=0)
+SKIPPING = [call("any.default", X), replace(RELU, when=FIRST)]
+CHOICE = call("choose", SECOND, condition=FIRST, other=X)
+FOUND, SIZE = call("nonzero.default", X), Formula("size", (FIRST, 0))
 LONG = call("expand.default", W, size=(10**8, 4))
 
 
@@ -123,6 +126,43 @@ HOSTILE = {
         "belong together",
     ),
     "cuts out of order": (program(RELU, RELU, RELU, cuts=(2, 1)), "out of order"),
+    "reads a skipped value": (program(*SKIPPING, call("neg.default", SECOND)), "may skip"),
+    "returns a skipped value": (program(*SKIPPING), "may skip"),
+    "chooses the skipped value": (
+        program(*SKIPPING, call("choose", X, condition=FIRST, other=SECOND)),
+        "may skip",
+    ),
+    "cuts a branch": (program(*SKIPPING, CHOICE, cuts=(2,)), "belong together"),
+    "many conditions": (
+        program(call("gt.Scalar", X, other=0), SKIPPING[1], CHOICE),
+        "not one bool",
+    ),
+    "later condition": (program(replace(RELU, when=SECOND), RELU), "does not exist yet"),
+    "cuts a selection": (program(FOUND, call("sum.default", FIRST), cuts=(1,)), "belong together"),
+    "terabyte selected": (
+        program(
+            call("expand.default", W, size=(4 * 10**9, 4)),
+            call("nonzero.default", FIRST),
+            call("sum.default", SECOND),
+        ),
+        "limits are",
+    ),
+    "grows as its selection shrinks": (
+        program(
+            FOUND,
+            call("zeros.default", size=(Formula("mul", (Formula("sub", (8, SIZE)), 10**12)),)),
+            call("sum.default", SECOND),
+        ),
+        "could not bound",
+    ),
+    "size from an item": (
+        program(
+            call("sum.default", X),
+            call("arange.default", end=Formula("item", (FIRST,))),
+            call("sum.default", SECOND),
+        ),
+        "could not bound",
+    ),
     "escape in a name": (program(replace(RELU, layer="\x1b[2J")), "cannot be printed"),
 }
 

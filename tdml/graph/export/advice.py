@@ -20,7 +20,9 @@ def advising(model: nn.Module) -> Iterator[None]:
     except JobError as error:
         named = _REFUSED_LAYER.match(str(error))
         layers = {name or "model": module for name, module in model.named_modules()}
-        if not named or named[1] not in layers or not (library := _library(layers[named[1]])):
+        # These name the whole model, wherever the cause lies, and it may lie in the data.
+        general = "does not hold for" in str(error)
+        if not named or general or not (library := _library(layers.get(named[1]))):
             raise
         owner = f"That layer is {type(layers[named[1]]).__name__}, from the {library} library."
         setting = _setting(model, str(error))
@@ -30,9 +32,9 @@ def advising(model: nn.Module) -> Iterator[None]:
         raise JobError(f"{cause} {owner} {way_out}") from error.__cause__
 
 
-def _library(layer: nn.Module) -> str | None:
+def _library(layer: nn.Module | None) -> str | None:
     """The installed package that its `forward` is from. PyTorch's own layers are left unsaid."""
-    module = getmodule(type(layer).forward)
+    module = getmodule(type(layer).forward) if layer is not None else None
     installed = (getattr(module, "__file__", None) or "").startswith(sysconfig.get_path("purelib"))
     package = module.__name__.partition(".")[0] if module and installed else None
     return None if package == "torch" else package

@@ -106,6 +106,9 @@ class Comparison:
             leaves = {name: state[name].requires_grad_() for name in due}
             outputs = self._run(graph, state, batch)
             found = _gradients(outputs["loss"] * scale, leaves) if scale else {}
+        for tensor in self.program.tensors:
+            if tensor.role != "trainable" and tensor.name in found:  # a job would not train it
+                found[tensor.name].zero_()
         pairs = {name: (outputs[name], expected[name]) for name in expected if name in outputs}
         for path, buffer in self.objective.named_buffers() if graph is self.program.train else ():
             name = self.inventory.by_path.get(path, "")

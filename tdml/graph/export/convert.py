@@ -135,7 +135,7 @@ class _Converter:
             return args[0][args[1]]
         return self.add(Node(GETITEM, {"self": args[0], "index": args[1]}, _layer(node)))
 
-    def _aten(self, node: fx.Node, known: dict[fx.Node, Any], no_grad: bool, cast: bool) -> Result:
+    def _aten(self, node: fx.Node, known: dict[fx.Node, Any], no_grad: bool, cast: bool) -> Any:
         name = str(_without_out(node.target)).removeprefix("aten.")
         if name in _GROUPED_PRODUCTS:
             return self._grouped_product(node, known, no_grad)
@@ -152,6 +152,8 @@ class _Converter:
         kept = {k: v for k, v in given.items() if k not in LOCAL_PARAMETERS}
         args = {k: self._with_formulas(_argument(v, known)) for k, v in kept.items()}
         out = args.pop("out", None)
+        if name == "slice.Tensor" and self.marks and _takes_all(args):
+            return args["self"]  # one path's trace may have it, and another's not
         if name == "index.Tensor":
             places = (self._positions(each, _layer(node)) for each in args["indices"])
             args["indices"] = tuple(index for indices in places for index in indices)
@@ -256,6 +258,10 @@ def _varying_sizes(example: Any) -> dict[int, Any]:
     """As SymPy expressions, by axis."""
     sizes = enumerate(example.shape)
     return {axis: internals.expression_of(n) for axis, n in sizes if isinstance(n, torch.SymInt)}
+
+
+def _takes_all(slicing: Mapping[str, Any]) -> bool:
+    return (slicing.get("start"), slicing.get("end"), slicing.get("step", 1)) == (0, 2**63 - 1, 1)
 
 
 def _unbounded(name: str) -> str:

@@ -55,6 +55,8 @@ def formula_of(expression: Any, sizes: Sizes) -> int | float | Formula:
         return Formula("int", (Formula("mul", (floor, sign)),))
     if kind == "Pow" and isinstance(terms[1], int) and terms[1] > 0:
         kind, terms = "Mul", [terms[0]] * terms[1]
+    if kind in ("Add", "Mul", "Min", "Max") and expression.is_integer:
+        terms.sort(key=repr)  # SymPy's order follows the symbols, which differ between traces
     if kind in _MIRRORED:
         kind, terms = _MIRRORED[kind], terms[::-1]
     if kind not in _OPERATIONS:

@@ -131,7 +131,7 @@ def trace(
                 symbol, meaning
             ) != meaning:
                 other = next(s for s in sorted(sample.shapes) if s.lengths != sample.shape.lengths)
-                raise shape_refusal(sample.shape, other)
+                raise shape_refusal(sample.shape, other._replace(rows=sample.shape.rows))
     assumed = internals.assumptions_of_trace(given[0][0])
     return Trace(traced, sizes, _doubtful_shapes(assumed, sizes, sample), custom, decisions)
 

@@ -32,6 +32,10 @@ def choose_cuts(program: Program, graph: Graph, shape: BatchShape) -> tuple[int,
     stranded = {cut for node in run.unsendable for cut in spans.get(Result(node), ())}
     # A stage with only some of a router's experts would have to plan for all of its tokens too.
     stranded.update(cut for span in Routing(flow, run).spans() for cut in span)
+    # Stages that share a weight exchange zeros where the loop would have no gradient for it.
+    for uses in (flow.uses[weight] for weight in weights.keys() & flow.uses.keys()):
+        if all(graph.nodes[use].when for use in uses):
+            stranded.update(range(uses[0] + 1, uses[-1] + 1))
     legal = {cut for cut in flow.legal_cuts() - stranded if 0 < tensors[cut] <= MAX_CROSSING}
 
     cuts = []

@@ -18,6 +18,7 @@ from tdml.graph.runtime.tiles import TILE_ROWS
 
 _ADD_NO_ITEMS = frozenset({"any", "view", "reshape", "flatten", "squeeze", "unsqueeze"})
 _SHORTENING = frozenset({"slice", "narrow", "topk", "split", "split_with_sizes", "unfold"})
+_PICKING = frozenset({"index", "index_select"})
 _WRITING_BACK = frozenset({"index_add", "index_put", "index_copy"})
 _EXACT = range(256)
 """No two of these are one number in any dtype."""
@@ -68,6 +69,8 @@ class Routing:
         costs, node = self._run.costs, self._flow.graph.nodes[index]
         if _family(node) in _WRITING_BACK:
             return costs[index].saved_bytes, 0
+        if _family(node) in _PICKING:
+            return costs[index].saved_bytes, costs[index].flops
         fixed = (each for each in operands(node) if each not in self._flow.data_sized)
         held = sum(costs[each.node].result_bytes for each in fixed if isinstance(each, Result))
         return max(costs[index].saved_bytes - held, 0), costs[index].flops
@@ -113,8 +116,9 @@ class Routing:
     def _identity(self, value: Any) -> Hashable:
         """The same for each `chosen[:, 0]`. None, if the tensor changes between its uses."""
         node = self._maker(value)
-        if node and node.op == "select.int":
-            return tuple(sorted(node.args.items()))
+        if node and node.op in ("select.int", "slice.Tensor") and len(operands(node)) == 1:
+            whole = self._identity(node.args["self"])
+            return whole and (node.op, whole, *(a for a in node.args.items() if a[0] != "self"))
         return value if isinstance(value, Value) and self._flow.writer(value) is None else None
 
     def _maker(self, value: Any) -> Node | None:

@@ -71,7 +71,9 @@ LAYER_DROPS = {
 }
 
 
-@pytest.mark.parametrize("name", LAYER_DROPS)
+@pytest.mark.parametrize(
+    "name", ["continue", "item", "else", pytest.param("around experts", marks=pytest.mark.slow)]
+)
 def test_layer_drop_trains_as_a_loop_that_draws_the_same(name):
     case, drawn, draw = LAYER_DROPS[name](), [], Stage._draw
     trial = accepted(case, steps_per_round=6)

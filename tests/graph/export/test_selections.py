@@ -19,6 +19,10 @@ def seeded():
     torch.manual_seed(0)
 
 
+def first_in_ci(first, others):
+    return [first, *(pytest.param(each, marks=pytest.mark.exhaustive) for each in others)]
+
+
 @pytest.mark.parametrize("route", routers.STYLES)
 def test_a_hand_written_router_trains_as_its_loop(route):
     case = routers.mixture(route)
@@ -45,7 +49,7 @@ class Products(torch.utils._python_dispatch.TorchDispatchMode):
 
 
 def test_experts_run_only_on_their_tokens_and_at_sizes_that_the_probe_tries():
-    case = routers.mixture(routers.by_mask_skipping)
+    case = routers.mixture(routers.by_where)
     case.model[0] = nn.Identity()
     trial = accepted(case, stages=1)
     program, state = trial.spec.program, case.model.state_dict()
@@ -67,7 +71,7 @@ def test_memory_is_planned_for_a_mask_that_selects_everything():
     assert 1 <= rare / kept_bytes(F.cross_entropy) < 1.05
 
 
-@pytest.mark.parametrize("route", routers.STYLES[:4])
+@pytest.mark.parametrize("route", first_in_ci(routers.by_where, routers.STYLES[1:4]))
 def test_experts_are_planned_as_sharing_their_tokens_even_if_one_gets_all(route):
     case = routers.mixture(route, experts=8)
     case.model[1].gate.bias.data[:2] = 50
