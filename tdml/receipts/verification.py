@@ -8,7 +8,6 @@ from functools import partial
 from tdml.core import Bytes, Digest, Record, decode, digest_of
 from tdml.core.blobs import Blobs, DiscardedBlobs, JoinedBlobs
 from tdml.core.errors import FormatError, MissingBlobError, TdmlError
-from tdml.core.tensors import pack, unpack
 from tdml.judging.consistency import finding_flaw, report_flaws, selection_flaw
 from tdml.judging.context import RoundContext, Stores
 from tdml.judging.report import Finding, Report
@@ -20,10 +19,19 @@ from tdml.protocol.metadata import Notice, notice_of
 from tdml.protocol.reasons import Reason
 from tdml.protocol.state import AttemptState, JobState, Seat
 from tdml.protocol.terms import Verdict
+from tdml.receipts.attachment import ReadFile, check_files
 from tdml.receipts.evidence import Piece, name_of, walk_evidence
-from tdml.receipts.receipt import Receipt, build_receipt, reports_of
+from tdml.receipts.model_file import match_model
+from tdml.receipts.receipt import (
+    Receipt,
+    attempts_behind,
+    build_receipt,
+    good_rounds,
+    model_of,
+    reports_of,
+)
 from tdml.scheduling.validation import validate_spec
-from tdml.training.parts import Snapshot, write_parts
+from tdml.training.parts import Snapshot
 from tdml.training.spec import JobSpec
 
 _SHOWN_BY_TRACE = (Reason.MALFORMED_TRACE, Reason.FORGED_INPUT, Reason.FALSE_MESSAGE)
@@ -67,6 +75,7 @@ class Folder:
     model: Bytes
     evidence: Callable[[], AbstractContextManager[Blobs]]
     """Opens the evidence. What is put there must be gone when the context ends."""
+    read_file: ReadFile
 
 
 def check_folder(
@@ -74,6 +83,10 @@ def check_folder(
 ) -> Verification:
     """`then` is the job as of the receipt's block, and `now` as of the chain's head."""
     receipt, notice = folder.receipt, notice_of(then)
+    if (round := receipt.chosen_round) is not None and not 0 < round < good_rounds(then):
+        return Verification.failed(
+            f"The receipt says that round {round} came before the last, {good_rounds(then)}."
+        )
     if altered := _altered_documents(receipt, then):
         return Verification.failed(*altered)
     try:
@@ -92,9 +105,9 @@ def _altered_documents(receipt: Receipt, job: JobState) -> list[str]:
     validator = f"the validator {job.terms.validator}"
     labels = {
         job.terms.spec: f"Every round: the job from the client {job.client}",
-        settlement.good_model(job): f"The list of the model's parts from {validator}",
+        model_of(job, receipt.chosen_round): f"The list of the model's parts from {validator}",
     }
-    for attempt in settlement.good_attempts(job):
+    for attempt in attempts_behind(job, receipt.chosen_round):
         if attempt.outcome:
             labels[attempt.outcome.report] = f"{name_of(attempt)}: the report of {validator}"
     return [
@@ -126,6 +139,8 @@ class _Verifier:
             self.folder.receipt.domain,
             *(self.then, self.spec, held.documents, held.constants),
             evidence=held.evidence,
+            round=held.chosen_round,
+            adapter_only=held.adapter_only,
         )
         self._notes.append(due.summary)
         self._check_receipt(due)
@@ -136,7 +151,7 @@ class _Verifier:
         # What one round's replay leaves behind is kept through the next, which starts from it.
         with ExitStack() as kept:
             before: Blobs = DiscardedBlobs()
-            for attempt, report in reports_of(self.then, held.documents):
+            for attempt, report in reports_of(self.then, held.documents, held.chosen_round):
                 with kept.pop_all():
                     blobs = kept.enter_context(self.folder.evidence())
                     self._check_attempt(attempt, report, whole, blobs, before)
@@ -169,13 +184,17 @@ class _Verifier:
     def _check_model(self, due: Receipt) -> None:
         try:
             snapshot = decode(due.documents[due.model].encode(), Snapshot)
-            _match_model(self.spec, snapshot, self.folder.model, due.constants)
+            match_model(self.spec, snapshot, self.folder.model, due)
         except FormatError as error:
             author = self._validator if due.rounds else f"the client {self.then.client}"
             self._problems.append(
                 f"Round {due.rounds}: the model is not the one that {author} put on the chain. "
                 f"{error}"
             )
+        else:
+            problems, notes = check_files(self.spec, self.folder.model, self.folder.read_file)
+            self._problems += problems
+            self._notes += notes
 
     def _check_standing(self, due: Receipt) -> None:
         job = self.now
@@ -191,7 +210,9 @@ class _Verifier:
                 self._problems.append(f"{text}, which the panel found to be fraud.")
             elif taint.round <= due.rounds:
                 self._notes.append(f"{text}, who was convicted later.")
-        if (later := job.rounds_done - self.then.rounds_done) > 0:
+        if due.chosen_round:
+            self._notes.append(f"This is the model of round {due.rounds} of {job.rounds_done}.")
+        elif (later := job.rounds_done - self.then.rounds_done) > 0:
             self._notes.append(f"The job has run {later} more round(s) since this receipt.")
 
     def _check_settlement(self) -> None:
@@ -224,7 +245,8 @@ class _Verifier:
                     faults.append(f"{piece.label}: {error}")
                     return None
 
-            walk_evidence(self.then, self.spec, self.folder.receipt.documents, read)
+            held = self.folder.receipt
+            walk_evidence(self.then, self.spec, held.documents, read, held.chosen_round)
         self._problems += faults
         return not faults
 
@@ -300,6 +322,8 @@ class _Verifier:
                 f"Round {appeal.round}: the appeal on {appeal.subject or 'the aggregate'} "
                 + (f"ended as {appeal.ruling}." if appeal.ruling else "is still open.")
             )
+        if due.adapter_only:
+            self._notes.append("The folder holds the adapter without its frozen base model.")
         if not whole:
             text = "Traces, aggregates and scores were not checked"
             if due.evidence:
@@ -317,21 +341,3 @@ class _Verifier:
     def _fault(self, attempt: AttemptState, *flaws: str | None) -> None:
         where = f"{name_of(attempt)}, closed by {self._validator}"
         self._problems += [f"{where}: {flaw}." for flaw in flaws if flaw]
-
-
-def _match_model(spec: JobSpec, snapshot: Snapshot, model: Bytes, constants: Bytes) -> None:
-    """Raise `FormatError` unless the file and the constants are the snapshot's tensors."""
-    every = spec.program.tensors
-    listed = unpack(model, {key: each.spec for each in every for key in each.keys})
-    tensors = unpack(constants, {each.name: each.spec for each in every if not each.keys})
-    for each in every:
-        if len({digest_of(pack({"": listed[key]})) for key in each.keys}) > 1:
-            raise FormatError(f"The tied tensors {', '.join(each.keys)} differ.")
-        if each.keys:
-            tensors[each.name] = listed[each.keys[0]]
-    if len(snapshot.parts) != len(spec.parts):
-        raise FormatError("That one has another number of parts than the job.")
-    found = write_parts(spec.parts, tensors, DiscardedBlobs())
-    for part, digest, due in zip(spec.parts, found, snapshot.parts, strict=True):
-        if digest != due:
-            raise FormatError(f"They differ in the part that holds {part.tensors[0].name}.")

@@ -3,6 +3,7 @@
 import copy
 import tracemalloc
 from collections import namedtuple
+from dataclasses import replace
 from functools import partial
 
 import pytest
@@ -136,6 +137,19 @@ def test_batches_of_varying_length_keep_the_collators_padding(side, stages):
     assert shard.rows == len({(*ids.tolist(), int(label)) for ids, label in texts()})
 
 
+def test_a_scheduler_can_advance_with_each_epoch():
+    job = job_for(model := small_model(), DataLoader(TensorDataset(*blobs(20)), 8))
+    scheduler = torch.optim.lr_scheduler.StepLR(job.optimizer, 1, gamma=0.5)
+    trained = Trial(replace(job, lr_schedule=scheduler, lr_interval="epoch")).train()
+    for _ in range(job.epochs):
+        for batch in job.train:
+            job.optimizer.zero_grad()
+            positional_loss(model, batch).backward()
+            job.optimizer.step()
+        scheduler.step()
+    assert largest_gap(model.state_dict(), trained) < 1e-6
+
+
 def test_a_trainer_is_probed_on_every_shape_that_it_will_meet():
     loader = DataLoader(texts(41), 6, shuffle=True, collate_fn=padded)
     trial = Trial(job_for(Pooled(), loader, pipelines=2, micro_batches=2))
@@ -241,15 +255,16 @@ class TwoTowers(nn.Module):
         super().__init__()
         self.tower = Pooled()
 
-    def forward(self, query, document, title, unused=None):
-        return self.tower(query.ids, query.mask) + self.tower(**document)
+    def forward(self, query, document, title, spans, both, unused=None):
+        return self.tower(query.ids, query.mask) + (self.tower(**document) if both else 0)
 
 
 def test_a_nested_batch_reaches_the_model_in_its_own_containers():
     def collate(items):
         ids, mask, labels = padded([first for first, _ in items])
         other = dict(zip(["ids", "mask"], padded([second for _, second in items]), strict=False))
-        extras = {"title": ["text"] * len(items), "unused": None}
+        extras = {"title": ["text"] * len(items), "unused": None, "both": True}
+        extras["spans"] = [[1] * (len(first[0]) > 1) for first, _ in items]  # ragged in some
         return {"query": Query(ids, mask), "document": other, "labels": labels} | extras
 
     def loss_of(model, batch):
@@ -297,7 +312,10 @@ def time_major(items):
 @pytest.mark.parametrize(("model", "collate"), [(Bags, end_to_end), (Recurrent, time_major)])
 def test_a_batch_without_its_rows_first_is_kept_whole(model, collate):
     loader = DataLoader(texts(42), 4, shuffle=True, collate_fn=collate)
-    assert_trains_as_its_loop(job_for(model(), loader))
+    held = DataLoader(texts(10, seed=1), 4, collate_fn=collate)
+    right = [model()(*batch[:-1]).argmax(1) == batch[-1] for batch in held]
+    trial = assert_trains_as_its_loop(job_for(model(), loader, validation=held))
+    assert trial.score().accuracy == pytest.approx(torch.cat(right).float().mean().item())
     with pytest.raises(JobError, match="cannot be cut up for several pipelines"):
         Trial(job_for(model(), loader, pipelines=2))
 
