@@ -51,7 +51,7 @@ def has_autocast_rule(overload: Any) -> bool:
 
 def sample_dirichlet(concentration: Tensor) -> Tensor:
     """With the gradient that `rsample` has, and the bare operator lacks."""
-    return torch.distributions.dirichlet._Dirichlet.apply(concentration)  # type: ignore[no-any-return, no-untyped-call]
+    return torch.distributions.dirichlet._Dirichlet.apply(concentration)  # type: ignore[no-any-return]
 
 
 def is_unknown(value: Tensor | torch.SymBool) -> bool:

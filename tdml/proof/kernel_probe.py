@@ -40,7 +40,8 @@ def kernel_results(
                 torch.manual_seed(0)
                 values = {name: _noise(like, place) for name, like in given.items()}
                 values |= {n: arrange(values[n], True) for n in channels_last.intersection(values)}
-                with suppress(torch.linalg.LinAlgError):  # noise is not positive definite
+                # Noise is not positive definite.
+                with suppress(torch.linalg.LinAlgError):  # type: ignore[attr-defined]
                     yield _results(Call(flow, index, shape, place), values)
 
 
@@ -60,8 +61,7 @@ def _whole_tiles(flow: Flow, index: int, given: Values) -> Values:
 def _noise(like: Tensor, device: torch.device) -> Tensor:
     """The only whole numbers that these kernels take say where a group of rows ends."""
     if not like.is_floating_point() and not like.is_complex():
-        filler = like.dtype == torch.bool or sum(TILE_ROWS)
-        return torch.tensor(filler).to(device, like.dtype).expand(like.shape)
+        return torch.tensor(sum(TILE_ROWS)).to(device, like.dtype).expand(like.shape)
     extent = 1 + sum(
         max(n - 1, 0) * step for n, step in zip(like.shape, like.stride(), strict=True)
     )

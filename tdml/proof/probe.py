@@ -53,9 +53,9 @@ def _run(spec: JobSpec, probe: Probe, device: str, filler: int) -> Digest:
     work.restore(work.checkpoint())  # as a restart would
     work.step_on(probe.steps[0])
     work.send(probe.stage, work.checkpoint())
-    shapes = sorted({*probe.shapes, *(shape for step in probe.steps for shape in step)})
+    every = sorted({*probe.shapes, *(shape for step in probe.steps for shape in step)})
     nodes = range(*span_of(probe.cuts, probe.stage))
-    for results in kernel_results(spec.program, spec.graph, nodes, shapes, device):
+    for results in kernel_results(spec.program, spec.graph, nodes, every, device):
         work.send(probe.stage, results)
     return digest_of("".join(work.outputs).encode())
 

@@ -14,7 +14,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from tdml.graph.allowed import CHOOSE, NEGATION
-from tdml.graph.export.convert import Converted, Traced
+from tdml.graph.export.converted import Converted, Traced
 from tdml.graph.export.decisions import Answers, RaisedByModelError, Site, control_flow_refusal
 from tdml.graph.export.rewrite import reading
 from tdml.graph.ir import Node, Result, State, Value
@@ -149,7 +149,9 @@ class _Joiner:
     def __init__(self, main: Converted, branches: dict[int, _Branch]) -> None:
         self._main, self._branches = main, branches
         self._nodes: list[Node] = []
-        self._tensors = {v: t for v, t in main.tensors.items() if not isinstance(v, Result)}
+        self._tensors: dict[Value, Traced] = {
+            value: traced for value, traced in main.tensors.items() if not isinstance(value, Result)
+        }
         self._moved: dict[Value, Value] = {}
         self._layer = "model"
 

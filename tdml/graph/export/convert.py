@@ -4,14 +4,16 @@ import math
 import operator as python
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
+from msgspec.structs import replace
 from torch import Tensor, fx
 
 from tdml.core import FormatError, JobError
 from tdml.graph import torch_internals as internals
 from tdml.graph.allowed import GETITEM, GROUPED_MM, SELECTIONS
+from tdml.graph.export.converted import Converted, Traced
 from tdml.graph.export.decisions import MARK_PREFIX, Decision
 from tdml.graph.export.formulas import Sizes, formula_of
 from tdml.graph.export.objective import LOSS_LAYER
@@ -26,29 +28,6 @@ _CAST_INSIDE = frozenset({"einsum", "tensordot", "cross_entropy_loss", "nll_loss
 _GROUPED_PRODUCTS = ("_grouped_mm.default", "transformers.grouped_mm_fallback.default")
 _ITEMS = ("item.default", "_local_scalar_dense.default")
 _WAYS_OUT = {"bincount": "Give it a minlength above any value."}
-
-
-class Traced(NamedTuple):
-    """What the tracer knows of a tensor."""
-
-    dtype: torch.dtype
-    row_dimensions: int
-    """How many of its sizes follow the batch's rows. Two, for a size that no one mask counts."""
-    single: bool
-    """Whether it is one number."""
-    mask: Value | None = None
-    """If its rows are a selection, the mask that made it."""
-
-    def reading(self, moved: Mapping[Value, Value]) -> "Traced":
-        return self._replace(mask=self.mask and moved.get(self.mask, self.mask))
-
-
-class Converted(NamedTuple):
-    nodes: tuple[Node, ...]
-    outputs: dict[str, Result]
-    tensors: dict[Value, Traced]
-    decisions: dict[int, Decision]
-    """By the index of the node that gives the condition."""
 
 
 @dataclass(frozen=True)
@@ -117,8 +96,8 @@ class _Converter:
         if isinstance(example, torch.SymInt | torch.SymFloat | torch.SymBool):
             expression = internals.expression_of(example)
             if name in _ITEMS:  # read from a copy, since the tensor may be changed in place
-                args = {"self": _argument(node.args[0], known)}
-                item = Formula("item", (self.add(Node("clone.default", args, _layer(node), True)),))
+                copy = Node("clone.default", {"self": _argument(node.args[0], known)}, _layer(node))
+                item = Formula("item", (self.add(replace(copy, no_grad=True)),))
                 self._note(item.terms[0], node.all_input_nodes[0].meta.get("val"))
                 self._sizes |= dict.fromkeys(expression.free_symbols - self._sizes.keys(), item)
             return _Number(expression)

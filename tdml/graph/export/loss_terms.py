@@ -12,9 +12,9 @@ from typing import Any, cast
 
 from tdml.core import FormatError
 from tdml.graph import limits
-from tdml.graph.allowed import CHOOSE, GROUPED_MM
-from tdml.graph.export.convert import Traced
-from tdml.graph.export.emptiness import tested_mask
+from tdml.graph.allowed import CHOOSE
+from tdml.graph.export.converted import Traced
+from tdml.graph.export.routing import routing_values, tested_mask
 from tdml.graph.export.objective import LOSS_LAYER
 from tdml.graph.flow import Flow
 from tdml.graph.ir import (
@@ -119,7 +119,7 @@ class LossTerms:
     def couples_rows(self) -> bool:
         """Whether the loss takes a statistic of the batch, or compares each row with the others."""
         behind = set(map(Result, self._flow.sources([self._graph.outputs["loss"]])))
-        explained = self._explained | self._routing()
+        explained = self._explained | routing_values(self._flow, self._tensors)
         traced = map(self._tensors.get, (behind & self._from_data) - explained)
         nodes = (self._graph.nodes[value.node] for value in behind if self._has_rows(value))
         mixes = any(_reorders_rows(node) or computes_with_a_size(node) for node in nodes)
@@ -155,28 +155,6 @@ class LossTerms:
                 outputs[f"{COUNT}{number}"] = self._or_zero(self._count(term.denominator))
         order = sorted(range(len(self._nodes)), key=lambda index: self._after.get(index, index))
         return Graph(tuple(self._nodes), outputs), order
-
-    def _routing(self) -> set[Value]:
-        """Statistics of the batch that only say which rows an expert gets, or that it gets none."""
-        nodes, found = self._graph.nodes, set[Value]()
-        for node in nodes:
-            ends = node.args["offs"] if node.op == GROUPED_MM else None
-            while isinstance(ends, Result) and not self._has_rows(ends):
-                found.add(ends)
-                ends = next(iter(operands(nodes[ends.node])), None)
-        for condition in {node.when for node in nodes if node.when}:
-            if test := tested_mask(self._flow, self._tensors, condition):
-                users = (nodes[index] for index in self._flow.uses[condition])
-                if all(self._only_fills(each, test[0]) for each in users if each.op == CHOOSE):
-                    found.update(test[1])
-        return found
-
-    def _only_fills(self, choice: Node, mask: Value) -> bool:
-        """Whether the branch gives what it was given, with the selected rows written into it."""
-        taken = choice.args["self"]
-        node = self._graph.nodes[taken.node] if isinstance(taken, Result) else choice
-        given = node.args.get("self") == choice.args["other"]
-        return given and mask in map(self._mask_of, operands(node))
 
     def _split(self, value: Any, depth: int) -> list[_Term]:
         """The terms that add up to a value from which the rows are gone."""

@@ -9,7 +9,8 @@ from torch.export.graph_signature import InputKind, OutputKind
 
 from tdml.core import JobError
 from tdml.graph.export.branching import with_branches
-from tdml.graph.export.convert import Converted, convert
+from tdml.graph.export.convert import convert
+from tdml.graph.export.converted import Converted
 from tdml.graph.export.decisions import Answers, Site
 from tdml.graph.export.inventory import Inventory
 from tdml.graph.export.objective import Objective

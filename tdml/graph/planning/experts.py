@@ -127,7 +127,7 @@ class Routing:
         return self._flow.graph.nodes[value.node] if kept else None
 
     def _shape(self, value: Any) -> tuple[int, ...]:
-        return self._run.costs[value.node].shape
+        return self._run.costs[int(value.node)].shape
 
 
 def _family(node: Node) -> str:

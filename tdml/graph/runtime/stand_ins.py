@@ -16,7 +16,7 @@ def _nonzero(mask: Tensor) -> Tensor:
 
 
 def _coordinates(mask: Tensor) -> tuple[Tensor, ...]:
-    return _nonzero(torch.atleast_1d(mask)).unbind(1)  # type: ignore[no-untyped-call]
+    return _nonzero(torch.atleast_1d(mask)).unbind(1)
 
 
 def _masked_select(values: Tensor, mask: Tensor) -> Tensor:
@@ -69,7 +69,7 @@ FIXED_SHAPES: dict[str, Callable[..., Any]] = {
     "_sample_dirichlet.default": lambda concentration, generator=None: concentration.exp(),
     "binomial.default": lambda count, prob, generator=None: (count * prob).detach(),
 }
-_STAND_INS = FIXED_SHAPES | {
+_STAND_INS: dict[str, Callable[..., Any]] = FIXED_SHAPES | {
     "histc.default": _histc,
     "nonzero.default": _nonzero,
     "argwhere.default": _nonzero,

@@ -1,18 +1,43 @@
-"""Recognises a condition that only asks whether a mask selects anything, however it is written."""
+"""Statistics of a batch that only say which rows go where, and so couple no row to another."""
 
 from collections.abc import Mapping
 
 import torch
 
 from tdml.core import FormatError
-from tdml.graph.export.convert import Traced
+from tdml.graph.allowed import CHOOSE, GROUPED_MM
+from tdml.graph.export.converted import Traced
 from tdml.graph.flow import Flow, name_of
-from tdml.graph.ir import Result, Value
+from tdml.graph.ir import Node, Result, Value
 from tdml.graph.operators import is_random, operands
 from tdml.graph.runtime.interpreter import Call
 from tdml.graph.shapes import BatchShape
 
 _COUNTS = (0, 1, 2, 2**16)
+
+
+def routing_values(flow: Flow, tensors: Mapping[Value, Traced]) -> set[Value]:
+    """Where each expert's rows end, and the tests for an expert that has none."""
+    nodes, found = flow.graph.nodes, set[Value]()
+    for node in nodes:
+        ends = node.args["offs"] if node.op == GROUPED_MM else None
+        while isinstance(ends, Result) and ends in tensors and not tensors[ends].row_dimensions:
+            found.add(ends)
+            ends = next(iter(operands(nodes[ends.node])), None)
+
+    def only_fills(choice: Node, mask: Value) -> bool:
+        """Whether the branch gives what it was given, with the selected rows written into it."""
+        taken = choice.args["self"]
+        node = nodes[taken.node] if isinstance(taken, Result) else choice
+        masks = (tensors[each].mask for each in operands(node) if each in tensors)
+        return node.args.get("self") == choice.args["other"] and mask in masks
+
+    for condition in {node.when for node in nodes if node.when}:
+        if test := tested_mask(flow, tensors, condition):
+            users = (nodes[index] for index in flow.uses[condition])
+            if all(only_fills(each, test[0]) for each in users if each.op == CHOOSE):
+                found.update(test[1])
+    return found
 
 
 def tested_mask(
