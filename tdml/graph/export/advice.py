@@ -49,8 +49,7 @@ def _setting(model: nn.Module, refusal: str) -> str | None:
             "It is SpecAugment: set model.config.apply_spec_augment = False. To keep such "
             "masking, apply it in the DataLoader's collate_fn."
         )
-    if "experts'" in refusal and any(
-        getattr(config, "_experts_implementation", None) == "eager" for config in configs
-    ):
-        return 'If the model has it, call model.set_experts_implementation("grouped_mm").'
+    looping = "experts': it needs a Python number" in refusal
+    if looping and any(hasattr(each, "set_experts_implementation") for each in model.modules()):
+        return 'Call model.set_experts_implementation("grouped_mm"), if the model has that form.'
     return None

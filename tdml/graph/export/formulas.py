@@ -39,7 +39,7 @@ def formula_of(expression: Any, sizes: Sizes) -> int | float | Formula:
         return bool(expression)
     if expression.is_Symbol:
         if expression not in sizes:
-            raise FormatError("It takes a size from the data, and that size has no bound.")
+            raise FormatError("It reads a size out of the data, and that size has no bound.")
         return sizes[expression]
     kind = type(expression).__name__
     terms = [formula_of(term, sizes) for term in expression.args]

@@ -14,8 +14,8 @@ from tdml.core import FormatError
 from tdml.graph import limits
 from tdml.graph.allowed import CHOOSE
 from tdml.graph.export.converted import Traced
-from tdml.graph.export.routing import routing_values, tested_mask
 from tdml.graph.export.objective import LOSS_LAYER
+from tdml.graph.export.routing import routing_values, tested_mask
 from tdml.graph.flow import Flow
 from tdml.graph.ir import (
     COUNT,

@@ -24,7 +24,7 @@ def converted(dimension):
     traced = torch.export.export(Counts(dimension), (torch.ones(3, 5),), dynamic_shapes=shapes)
     (column,) = traced.graph.find_nodes(op="placeholder")
     sizes = {expression_of(column.meta["val"].shape[0]): Formula("rows")}
-    return convert(traced.graph_module, [Input("x")], sizes)
+    return convert(traced.graph_module, [Input("x")], ["output"], sizes, [])
 
 
 def test_the_batch_size_becomes_a_formula():

@@ -19,11 +19,11 @@ def seeded():
     torch.manual_seed(0)
 
 
-def first_in_ci(first, others):
-    return [first, *(pytest.param(each, marks=pytest.mark.exhaustive) for each in others)]
+def exhaustive(routes):
+    return [pytest.param(route, marks=pytest.mark.exhaustive) for route in routes]
 
 
-@pytest.mark.parametrize("route", routers.STYLES)
+@pytest.mark.parametrize("route", [*routers.STYLES[::2], *exhaustive(routers.STYLES[1::2])])
 def test_a_hand_written_router_trains_as_its_loop(route):
     case = routers.mixture(route)
     trial = accepted(case)
@@ -71,7 +71,7 @@ def test_memory_is_planned_for_a_mask_that_selects_everything():
     assert 1 <= rare / kept_bytes(F.cross_entropy) < 1.05
 
 
-@pytest.mark.parametrize("route", first_in_ci(routers.by_where, routers.STYLES[1:4]))
+@pytest.mark.parametrize("route", [routers.by_where, *exhaustive(routers.STYLES[1:4])])
 def test_experts_are_planned_as_sharing_their_tokens_even_if_one_gets_all(route):
     case = routers.mixture(route, experts=8)
     case.model[1].gate.bias.data[:2] = 50
@@ -85,11 +85,11 @@ def test_experts_are_planned_as_sharing_their_tokens_even_if_one_gets_all(route)
         return tensor
 
     with torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor):
-        run(program, program.train, state, case.batch(2000))
+        run(program, program.train, state, batch := case.batch(2000))
     planned = sum(block.activation_bytes for block in blocks)
     used = sum(storage.nbytes() for storage in kept.values())
-    # The weights and the rows are among what is used, and are planned apart.
-    assert 0.95 * used < planned < 1.5 * used
+    used -= sum(each.nbytes for each in (*batch.values(), *state.values()))  # no activations
+    assert used <= planned < 1.2 * used
 
 
 def per_row(scores, y):
