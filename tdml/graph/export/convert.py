@@ -214,7 +214,9 @@ class _Converter:
             sizes = _varying_sizes(example).values()
             by_rows, mask = 0, None
             for size in sizes:
-                meanings = [self._sizes[symbol] for symbol in size.free_symbols]
+                meanings = [
+                    self._sizes[symbol] for symbol in size.free_symbols & self._sizes.keys()
+                ]
                 if any(meaning.op == "size" for meaning in meanings):
                     found = self._masks.get(size.as_coeff_Mul()[1])
                     rows = self.tensors[found].row_dimensions if found else 2

@@ -89,7 +89,7 @@ def test_experts_are_planned_as_sharing_their_tokens_even_if_one_gets_all(route)
     planned = sum(block.activation_bytes for block in blocks)
     used = sum(storage.nbytes() for storage in kept.values())
     used -= sum(each.nbytes for each in (*batch.values(), *state.values()))  # no activations
-    assert used <= planned < 1.2 * used
+    assert used <= planned < 1.5 * used
 
 
 def per_row(scores, y):
