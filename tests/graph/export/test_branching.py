@@ -11,6 +11,8 @@ from torch import nn
 from tdml.core import JobError
 from tdml.graph.export import paths
 from tdml.graph.runtime.stage import Stage
+from tdml.graph.shapes import BatchShape
+from tdml.proof.probe import Probe, run_probe
 from tests.graph import routers, zoo
 from tests.graph.chain import run
 from tests.graph.jobs import accepted, assert_cuts_change_no_bit, assert_trains_as_its_loop
@@ -90,6 +92,26 @@ def test_layer_drop_trains_as_a_loop_that_draws_the_same(name):
     assert largest_gap(trained, trial.train(stages=2)) == 0
     with patch.object(torch, "rand", side_effect=drawn):
         assert largest_gap(trial.plain_loop(), trained) < 1e-5
+
+
+def test_the_probe_tries_a_layer_that_its_own_draws_skip():
+    def rarely(self, x):
+        return self.layers[0](x[:, None]).sum(1) if torch.rand([]) < 1e-9 else x
+
+    trial = accepted(case_of(rarely, depth=1, layer=lambda: nn.Conv1d(1, 2, 3, padding=1)))
+    probe = Probe(trial.cuts(1), 0, ((BatchShape(8),),))
+    digest = run_probe(trial.spec, probe, "cpu")
+    assert run_probe(trial.spec, probe, "cpu") == digest
+    with RoundingOtherwise():
+        assert run_probe(trial.spec, probe, "cpu") != digest
+
+
+class RoundingOtherwise(torch.overrides.TorchFunctionMode):
+    """A machine whose convolutions differ in the last bits."""
+
+    def __torch_function__(self, func, types, args=(), kwargs=None):
+        result = func(*args, **(kwargs or {}))
+        return result * (1 + 2**-22) if "conv1d" in func.__name__ else result
 
 
 def test_more_layers_take_no_more_traces():
