@@ -6,6 +6,7 @@ to the data or the weights, so it runs before a trainer is trusted with either.
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 
 import torch
 from torch import Tensor
@@ -14,9 +15,10 @@ from tdml.core import Digest, Record, digest_of
 from tdml.core.blobs import DiscardedBlobs
 from tdml.core.tensors import TensorSpec, pack
 from tdml.graph.shapes import BatchShape, spec_of
+from tdml.proof.kernel_probe import kernel_results
 from tdml.training.batching import split
 from tdml.training.data import Batch
-from tdml.training.spec import Assignment, Cuts, JobSpec, Task
+from tdml.training.spec import Assignment, Cuts, JobSpec, Task, span_of
 from tdml.training.stage_round import StageRound
 from tdml.training.work import Tensors
 
@@ -33,9 +35,16 @@ class Probe(Record, frozen=True):
 
 
 def run_probe(spec: JobSpec, probe: Probe, device: str) -> Digest:
+    """From version 2 on, ones are tried if the model cannot take rows that are all padding."""
+    with suppress(*(IndexError, RuntimeError, ValueError) * (spec.execution_version > 1)):
+        return _run(spec, probe, device, filler=0)
+    return _run(spec, probe, device, filler=1)
+
+
+def _run(spec: JobSpec, probe: Probe, device: str, filler: int) -> Digest:
     nowhere = DiscardedBlobs()
     task = Task(spec, Assignment(1, 0, probe.stage, probe.cuts, ""), nowhere, nowhere, nowhere)
-    work = _SyntheticRound(task, device)
+    work = _SyntheticRound(task, device, filler)
     work.begin()
     for shape in probe.shapes:
         work.differentiate_on(shape)
@@ -44,14 +53,19 @@ def run_probe(spec: JobSpec, probe: Probe, device: str) -> Digest:
     work.restore(work.checkpoint())  # as a restart would
     work.step_on(probe.steps[0])
     work.send(probe.stage, work.checkpoint())
+    every = sorted({*probe.shapes, *(shape for step in probe.steps for shape in step)})
+    nodes = range(*span_of(probe.cuts, probe.stage))
+    for results in kernel_results(spec.program, spec.graph, nodes, every, device):
+        work.send(probe.stage, results)
     return digest_of("".join(work.outputs).encode())
 
 
 class _SyntheticRound(StageRound):
     """A stage that makes up its own weights, rows and neighbours."""
 
-    def __init__(self, task: Task, device: str) -> None:
+    def __init__(self, task: Task, device: str, filler: int) -> None:
         super().__init__(task, device)
+        self._filler = filler
         self.outputs: list[Digest] = []
         self._shapes: list[BatchShape] = []
         self._noise = torch.rand(_NOISE_VALUES, generator=torch.Generator().manual_seed(0))
@@ -76,7 +90,11 @@ class _SyntheticRound(StageRound):
         """The micro-batches of one step have the same lengths here."""
         sizes = [shape.rows for shape in self._shapes]
         whole, columns = self._shapes[0]._replace(rows=sum(sizes)), self.task.spec.program.columns
-        return split({each.name: self._made_up(spec_of(each, whole)) for each in columns}, sizes)
+        batch = {each.name: self._made_up(spec_of(each, whole)) for each in columns}
+        if self.task.spec.execution_version > 1:
+            # With every token masked, attention would give zeros on any machine.
+            batch |= {n: torch.ones_like(c) for n, c in batch.items() if "attention_mask" in n}
+        return split(batch, sizes)
 
     def starting_tensors(self, skip: Tensors) -> Iterator[tuple[str, Tensor]]:
         wanted = set(self.stage.tensors) - set(skip)
@@ -98,9 +116,9 @@ class _SyntheticRound(StageRound):
         return {name: self._made_up(spec) for name, spec in specs.items()}
 
     def _made_up(self, spec: TensorSpec) -> Tensor:
-        """Floats in [0, 1); zeros for integers, which are valid as any index or label."""
+        """Floats in [0, 1); the filler for integers. Zeros are valid as any index or label."""
         dtype, count = spec.torch_dtype, math.prod(spec.shape)
         if not dtype.is_floating_point:
-            return torch.full(spec.shape, dtype == torch.bool, dtype=dtype)
+            return torch.full(spec.shape, dtype == torch.bool or self._filler, dtype=dtype)
         tiled = self._noise.repeat(-(-count // _NOISE_VALUES))
         return tiled[:count].to(dtype).view(spec.shape)

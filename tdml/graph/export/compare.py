@@ -106,6 +106,9 @@ class Comparison:
             leaves = {name: state[name].requires_grad_() for name in due}
             outputs = self._run(graph, state, batch)
             found = _gradients(outputs["loss"] * scale, leaves) if scale else {}
+        for tensor in self.program.tensors:
+            if tensor.role != "trainable" and tensor.name in found:  # a job would not train it
+                found[tensor.name].zero_()
         pairs = {name: (outputs[name], expected[name]) for name in expected if name in outputs}
         for path, buffer in self.objective.named_buffers() if graph is self.program.train else ():
             name = self.inventory.by_path.get(path, "")
@@ -186,7 +189,8 @@ def _gradients(loss: Tensor, parameters: Named) -> Named:
     with ExitStack() as stack:
         for name, parameter in parameters.items():
             stack.callback(parameter.register_hook(partial(keep, name)).remove)
-        torch.autograd.grad(loss, list(parameters.values()), allow_unused=True)
+        if loss.requires_grad:  # LayerDrop may have skipped every layer that trains
+            torch.autograd.grad(loss, list(parameters.values()), allow_unused=True)
     unused = {name: p for name, p in parameters.items() if name not in sketches}
     return sketches | {name: _sketch(p.new_zeros(()).expand_as(p)) for name, p in unused.items()}
 

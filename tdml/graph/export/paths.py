@@ -1,0 +1,88 @@
+"""Traces a model along each of its paths, and gives them as one list of nodes."""
+
+import random
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+from torch.export.graph_signature import InputKind, OutputKind
+
+from tdml.core import JobError
+from tdml.graph.export.branching import with_branches
+from tdml.graph.export.convert import convert
+from tdml.graph.export.converted import Converted
+from tdml.graph.export.decisions import Answers, Site
+from tdml.graph.export.inventory import Inventory
+from tdml.graph.export.objective import Objective
+from tdml.graph.export.sample import Sample
+from tdml.graph.export.tracing import Trace, trace
+from tdml.graph.flow import Flow
+from tdml.graph.ir import Graph, Input, Result, State, Value
+from tdml.graph.shapes import BatchShape
+from tdml.graph.torch_internals import LITERAL
+
+_ASSIGNED = "assigned."
+
+
+class Paths:
+    """The model in one mode. Its constants are added to `state`."""
+
+    def __init__(self, objective: Objective, state: Inventory, sample: Sample, train: bool) -> None:
+        self._objective, self._state, self._sample, self._train = objective, state, sample, train
+        self.inputs: list[Value] = []
+        self.doubtful_shapes = set[BatchShape]()
+        self.custom_gradient_layers: list[str] = []
+        self.nodes, results, self.tensors, _ = with_branches(self._convert)
+        self.outputs = {name: r for name, r in results.items() if not name.startswith(_ASSIGNED)}
+        self.assigned: dict[Value, Result] = {
+            State(state.by_path[name.removeprefix(_ASSIGNED)]): result
+            for name, result in results.items()
+            if name not in self.outputs
+        }
+        """The buffers that the model assigns to, with their new values."""
+
+    def drop_selected_output(self) -> None:
+        """Predictions for only some rows cannot be matched to the data, and training needs none."""
+        if self.outputs.get("output") in Flow(Graph(self.nodes, self.outputs)).data_sized:
+            del self.outputs["output"]
+
+    def _convert(self, answers: Mapping[Site, Answers]) -> Converted:
+        before = _generators()
+        found = trace(self._objective, self._sample, self._train, answers)
+        # The model has been run and watched, but its rows may not have led into every branch.
+        if found.decisions and _generators() != before:
+            raise JobError(
+                f"Cannot export layer {found.decisions[0].layer!r}: in a branch, it draws random "
+                "numbers from Python or NumPy, and a graph would keep one draw for good. Use "
+                "torch.rand or torch.distributions."
+            )
+        traced, inputs = found.exported, self._inputs(found)
+        if any(spec.kind != OutputKind.USER_OUTPUT for spec in traced.graph_signature.output_specs):
+            raise JobError("Cannot export layer 'model': it has effects besides its result.")
+        self.inputs += inputs
+        self.doubtful_shapes |= found.doubtful_shapes
+        self.custom_gradient_layers += found.custom_gradient_layers
+        layout = traced.call_spec.out_spec
+        outputs, assigned = layout.unflatten(range(layout.num_leaves))
+        places = outputs | {_ASSIGNED + path: place for path, place in assigned.items()}
+        names = sorted(places, key=places.get)
+        return convert(traced.graph_module, inputs, names, found.sizes, found.decisions)
+
+    def _inputs(self, found: Trace) -> list[Value]:
+        traced, state, columns = found.exported, self._state, iter(self._sample.batch)
+        inputs: list[Value] = []
+        for spec in traced.graph_signature.input_specs:
+            path = spec.target or ""
+            if spec.kind == InputKind.USER_INPUT:
+                inputs.append(Input(next(columns)))
+            elif path in state.by_path:
+                inputs.append(State(state.by_path[path]))
+            else:
+                constant: Any = traced.constants.get(path)
+                add = state.add_literal if found.decisions and LITERAL in path else state.add
+                inputs.append(State(add(path.removeprefix("model."), constant)))
+        return inputs
+
+
+def _generators() -> object:
+    return random.getstate(), [np.asarray(part).tolist() for part in np.random.get_state()]
