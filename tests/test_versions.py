@@ -145,7 +145,7 @@ def test_format_1_holds_no_setting_that_a_version_1_node_would_pass_over():
         ParameterGroup: "names lr settings rates optimizer",
         Notice: "name stages memory_bytes replay audit_rate aggregator top_k outer_momentum "
         "dataset execution_version patience",
-        Column: "name spec lengths",
+        Column: "name spec lengths whole filler",
         Shard: "chunks batches lengths",
     }
     for kind, names in known.items():
@@ -160,7 +160,8 @@ def test_a_version_1_job_that_uses_anything_later_is_refused():
     merged = (*spec.program.tensors, spare)
     programs = [{"target": ""}, {"coupled": True}, {"tensors": merged}, {"eval": new.program.eval}]
     first, *others = spec.program.columns
-    programs.append({"columns": (structs.replace(first, lengths={0: 0}), *others)})
+    for later in ({"lengths": {0: 0}}, {"whole": True}, {"filler": 1}):
+        programs.append({"columns": (structs.replace(first, **later), *others)})
     groups = tuple(structs.replace(group, optimizer="Adam") for group in spec.recipe.groups)
     for change in (
         {"recipe": structs.replace(spec.recipe, groups=groups)},

@@ -7,7 +7,7 @@ from weakref import WeakValueDictionary
 
 from tdml.core import JobError, TdmlError
 from tdml_client.round_choice import check_choice
-from tdml_client.run import Run
+from tdml_client.run import Run, extension_of
 from tdml_client.session import Account, Session
 
 if TYPE_CHECKING:
@@ -68,18 +68,9 @@ class Client:
         It has that job's settings, last model, optimizer state, batches and last learning rate.
         By default its budget pays the same wages.
         """
-        from tdml_client.metrics import Metrics
-        from tdml_client.submission import extend
-
         old = self._submitted.get(job_id) or self.attach(job_id)
-        scorer = old._metrics if metrics is None else Metrics(metrics)
-        self._session.watch.catch_up()
-        posted = extend(self._session, old._job, rounds, budget, old._vaults)
-        self._submitted[posted.id] = run = Run(
-            *(self._session, posted.id, scorer, old._keep),
-            vaults=posted.vaults,
-            originals=old._originals,
-        )
+        run = extension_of(old, rounds, budget, metrics)
+        self._submitted[run.id] = run
         return run
 
     def attach(

@@ -23,6 +23,7 @@ from tdml_client.downloads import Downloads
 from tdml_client.job import Job
 from tdml_client.preflight import runner_of
 from tdml_client.preparation import Prepared, Target, Vaults, training_only, write_job
+from tdml_client.probe_rows import with_fillers
 from tdml_client.results import Evaluation
 from tdml_client.rows import Data, Rows
 from tdml_client.sharding import deal_in_order
@@ -71,10 +72,10 @@ def prepare_map(mode: str, job: Job, target: Target, vault: Vaults) -> Prepared:
         segments=segments_for(steps, job.audit_rate),
         seed=job.seed,
     )
-    scored = kind is Evaluate
+    scored, sample = kind is Evaluate, Sample(rows.sample, rows.structure)
     with training_only(job.model, ()):
         program, tensors = export(
-            *(job.model, job.loss, Sample(rows.sample, rows.structure)),
+            *(job.model, job.loss, sample),
             train=False,
             scored=scored,
             execution_version=target.execution_version,
@@ -85,6 +86,8 @@ def prepare_map(mode: str, job: Job, target: Target, vault: Vaults) -> Prepared:
             f"mean over batches of {job.batch_size} rows, which need not be neighbours."
         )
     run = runner_of(program, tensors)
+    if target.execution_version > 1:
+        program = with_fillers(program, run, sample)
     with torch.random.fork_rng(devices=[]):
         layout = Layout(pipelines, pipelines, kind.configure(program, run, rows.sample))
         shards = deal_in_order(rows, [vault(shard_name(shard)) for shard in range(pipelines)], run)

@@ -13,6 +13,7 @@ from torch import Tensor
 from tdml.core import Blobs, JobError, warn
 from tdml.training.batching import validation_batches
 from tdml.training.data import rows_in
+from tdml.training.evaluation import target_of
 from tdml.training.spec import JobSpec
 from tdml_client.preflight import runner_of
 from tdml_client.torch_lock import TORCH_LOCK
@@ -105,21 +106,16 @@ def predict(
             "metrics need the model's predictions, and it gives only a loss. In eval mode, have it "
             "return its predictions too, such as (loss, logits), or leave metrics out."
         )
-    column = program.columns[-1].name if program.target is None else program.target
     run, outputs, targets = runner_of(program, tensors), list[Tensor](), list[Tensor]()
     count = size_bytes = 0
     for batch in validation_batches(spec.recipe, program, spec.folds, rows):
         with TORCH_LOCK, torch.random.fork_rng(devices=[]):
             outputs.append(run(batch)["output"])
-        targets += [batch[column]] if column in batch else []
+        if (target := target_of(program, batch)) is not None:
+            targets.append(target)
         count, size_bytes = count + rows_in(batch), size_bytes + outputs[-1].nbytes
         if few and (count >= _TRIAL_ROWS or size_bytes >= _TRIAL_BYTES):
             break
-    # A batch that cannot be taken apart is stored as one row, which holds all of its targets.
-    pairs = zip(outputs, targets, strict=False)
-    whole = all(target.shape[:2] == (1, len(output)) for output, target in pairs)
-    if whole and any(len(output) > 1 for output in outputs):
-        targets = [each[0] for each in targets]
     return concatenate(outputs), concatenate(targets) if targets else None
 
 

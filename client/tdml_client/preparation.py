@@ -52,6 +52,7 @@ from tdml_client.preflight import (
     trains_on_one_row,
 )
 from tdml_client.pretrained import attachment_of
+from tdml_client.probe_rows import with_fillers
 from tdml_client.recipe import recipe_for
 from tdml_client.schedules import warn_of_schedule
 from tdml_client.settings import check_training_step, optimizers_of, schedulers_of
@@ -128,6 +129,8 @@ def prepare(job: Job, target: Target, vault: Vaults) -> Prepared:
         recipe = msgspec.structs.replace(recipe, scores_all=scores_all)
         layout, recipe, state = mode.adapt(job, layout, recipe, state)
     run = runner_of(program, tensors)
+    if version > 1:
+        program = with_fillers(program, run, data.sample)
     with torch.random.fork_rng(devices=[]):
         shards, folds = data.finish(run)
     if program.coupled:

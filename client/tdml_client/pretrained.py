@@ -51,7 +51,7 @@ def _attachment(keep: str, model: Any, *companions: Any) -> Attachment:
     checkpoint, adapters = dict[str, str](), dict[str, dict[str, str]]()
     with tempfile.TemporaryDirectory(prefix="tdml-files-") as name:
         folder = Path(name)
-        if _is_a(model, "peft", "PeftModel") or getattr(model, "_hf_peft_config_loaded", False):
+        if _is_a(model, "peft", "PeftModel") or _has_added_adapter(model):
             adapters = _save_adapter_configs(model, folder)
         elif _is_a(model, "transformers.modeling_utils", "PreTrainedModel"):
             checkpoint = _save_configs(model, folder)
@@ -68,6 +68,16 @@ def write_attached(folder: Path, attachment: Attachment, state_dict: Mapping[str
         # The file format refuses tensors that share memory, as tied ones do.
         tensors = {key: state_dict[source].clone() for key, source in keys.items()}
         write_atomically(folder / name, save(tensors, {"format": "pt"}), mode=0o644)
+
+
+def _has_added_adapter(model: Any) -> bool:
+    """Whether it is a transformers model that got one by `add_adapter`."""
+    try:
+        return _is_a(model, "transformers.modeling_utils", "PreTrainedModel") and bool(
+            model.active_adapters()
+        )
+    except ValueError:  # which says that it has none, or that peft is not installed
+        return False
 
 
 def _is_a(model: object, module: str, name: str) -> bool:

@@ -2,7 +2,7 @@
 
 import logging
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from functools import cached_property
 from pathlib import Path
@@ -248,3 +248,21 @@ class Run:
             f"({job.end_reason}), and {format_wei(job.refund)} was refunded. "
             f"{printable(job.end_note)}"
         ).strip()
+
+
+def extension_of(
+    old: Run,
+    rounds: int,
+    budget: int | str | None,
+    metrics: Mapping[str, Callable[..., Any]] | None,
+) -> Run:
+    """It has whatever the old run has: its metrics, its model's class and its frozen weights."""
+    from tdml_client.metrics import Metrics
+    from tdml_client.submission import extend
+
+    session, scorer = old._session, old._metrics if metrics is None else Metrics(metrics)
+    session.watch.catch_up()
+    posted = extend(session, old._job, rounds, budget, old._vaults)
+    return Run(
+        session, posted.id, scorer, old._keep, vaults=posted.vaults, originals=old._originals
+    )

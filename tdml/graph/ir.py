@@ -1,6 +1,8 @@
 """A model and its loss as plain records: lists of ATen calls, and the tensors that they read."""
 
-from typing import Literal
+from typing import Annotated, Literal
+
+from msgspec import Meta
 
 from tdml.core import Record
 from tdml.core.tensors import TensorSpec
@@ -117,6 +119,10 @@ class Column(Record, frozen=True):
     spec: TensorSpec
     lengths: dict[int, int] = {}  # noqa: RUF012
     """For each axis of a row that varies from batch to batch, which of the lengths it has."""
+    whole: bool = False
+    """Whether a row holds all of a batch's value, since that cannot be taken apart by rows."""
+    filler: Annotated[int, Meta(ge=0, le=127)] = 0
+    """What a probe fills it with, if it holds integers."""
 
 
 class Program(Record, frozen=True):
@@ -136,7 +142,7 @@ class Program(Record, frozen=True):
         later = self.target is not None, self.coupled, outputs - {"loss", "output"}
         nodes = (*self.eval.nodes, *(self.train.nodes if self.train else ()))
         used = (
-            any(column.lengths for column in self.columns),
+            any(column.lengths or column.whole or column.filler for column in self.columns),
             any(tensor.merge for tensor in self.tensors),
             any(node.least_version > 1 for node in nodes),
         )

@@ -6,7 +6,6 @@ to the data or the weights, so it runs before a trainer is trusted with either.
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import suppress
 
 import torch
 from torch import Tensor
@@ -14,6 +13,8 @@ from torch import Tensor
 from tdml.core import Digest, Record, digest_of
 from tdml.core.blobs import DiscardedBlobs
 from tdml.core.tensors import TensorSpec, pack
+from tdml.graph.flow import name_of
+from tdml.graph.ir import Input
 from tdml.graph.shapes import BatchShape, spec_of
 from tdml.proof.kernel_probe import kernel_results
 from tdml.training.batching import split
@@ -35,16 +36,9 @@ class Probe(Record, frozen=True):
 
 
 def run_probe(spec: JobSpec, probe: Probe, device: str) -> Digest:
-    """From version 2 on, ones are tried if the model cannot take rows that are all padding."""
-    with suppress(*(IndexError, RuntimeError, ValueError) * (spec.execution_version > 1)):
-        return _run(spec, probe, device, filler=0)
-    return _run(spec, probe, device, filler=1)
-
-
-def _run(spec: JobSpec, probe: Probe, device: str, filler: int) -> Digest:
     nowhere = DiscardedBlobs()
     task = Task(spec, Assignment(1, 0, probe.stage, probe.cuts, ""), nowhere, nowhere, nowhere)
-    work = _SyntheticRound(task, device, filler)
+    work = _SyntheticRound(task, device)
     work.begin()
     for shape in probe.shapes:
         work.differentiate_on(shape)
@@ -63,9 +57,9 @@ def _run(spec: JobSpec, probe: Probe, device: str, filler: int) -> Digest:
 class _SyntheticRound(StageRound):
     """A stage that makes up its own weights, rows and neighbours."""
 
-    def __init__(self, task: Task, device: str, filler: int) -> None:
+    def __init__(self, task: Task, device: str) -> None:
         super().__init__(task, device)
-        self._filler = filler
+        self._fillers = {name_of(Input(c.name)): c.filler for c in task.spec.program.columns}
         self.outputs: list[Digest] = []
         self._shapes: list[BatchShape] = []
         self._noise = torch.rand(_NOISE_VALUES, generator=torch.Generator().manual_seed(0))
@@ -81,7 +75,12 @@ class _SyntheticRound(StageRound):
         """The gradients themselves are taken down: many steps would round a difference away."""
         self._shapes = [shape]
         self.compute_gradients(0, self)
-        self.send(self.number, self.take_gradients())
+        found = {}
+        for name, parameter in self._parameters.items():
+            if (gradient := parameter.grad) is not None:
+                found[name] = gradient.values() if gradient.is_sparse else gradient
+            parameter.grad = None
+        self.send(self.number, found)
 
     def shapes(self, step: int) -> list[BatchShape]:
         return self._shapes
@@ -90,10 +89,7 @@ class _SyntheticRound(StageRound):
         """The micro-batches of one step have the same lengths here."""
         sizes = [shape.rows for shape in self._shapes]
         whole, columns = self._shapes[0]._replace(rows=sum(sizes)), self.task.spec.program.columns
-        batch = {each.name: self._made_up(spec_of(each, whole)) for each in columns}
-        if self.task.spec.execution_version > 1:
-            # With every token masked, attention would give zeros on any machine.
-            batch |= {n: torch.ones_like(c) for n, c in batch.items() if "attention_mask" in n}
+        batch = {each.name: self._made_up(spec_of(each, whole), each.filler) for each in columns}
         return split(batch, sizes)
 
     def starting_tensors(self, skip: Tensors) -> Iterator[tuple[str, Tensor]]:
@@ -113,12 +109,14 @@ class _SyntheticRound(StageRound):
         self.outputs.append(digest_of(pack(tensors)))
 
     def receive(self, sender: int, specs: Mapping[str, TensorSpec]) -> Tensors:
-        return {name: self._made_up(spec) for name, spec in specs.items()}
+        return {
+            name: self._made_up(spec, self._fillers.get(name, 0)) for name, spec in specs.items()
+        }
 
-    def _made_up(self, spec: TensorSpec) -> Tensor:
-        """Floats in [0, 1); the filler for integers. Zeros are valid as any index or label."""
+    def _made_up(self, spec: TensorSpec, filler: int = 0) -> Tensor:
+        """Floats in [0, 1), and `filler` for integers."""
         dtype, count = spec.torch_dtype, math.prod(spec.shape)
         if not dtype.is_floating_point:
-            return torch.full(spec.shape, dtype == torch.bool or self._filler, dtype=dtype)
+            return torch.full(spec.shape, dtype == torch.bool or filler, dtype=dtype)
         tiled = self._noise.repeat(-(-count // _NOISE_VALUES))
         return tiled[:count].to(dtype).view(spec.shape)

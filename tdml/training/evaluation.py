@@ -84,18 +84,18 @@ def _run(
     return [Piece(each, rows_in(batch)) for each, batch in zip(carried, batches, strict=True)]
 
 
+def target_of(program: Program, batch: Batch) -> Tensor | None:
+    name = program.columns[-1].name if program.target is None else program.target
+    if (column := next((each for each in program.columns if each.name == name), None)) is None:
+        return None
+    return batch[name][0] if column.whole and name in batch else batch.get(name)
+
+
 def tally(program: Program, outputs: Tensors, batch: Batch) -> dict[str, Tensor]:
     """Keep the few numbers that a score needs, and let the predictions go."""
     kept, scores = dict(outputs), outputs.get("output")
     kept.pop("output", None)
-    target = batch.get(program.columns[-1].name if program.target is None else program.target)
-    if (
-        program.target
-        and scores is not None
-        and target is not None
-        and target.shape == (1, len(scores))
-    ):
-        target = target[0]  # a batch that cannot be taken apart is stored as one row
+    target = target_of(program, batch)
     if scores is None or target is None or (scores.dim(), target.dim()) != (2, 1):
         return kept
     dtypes = (torch.int64,) if program.target is None else _LABEL_TYPES

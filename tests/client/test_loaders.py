@@ -29,6 +29,7 @@ from tdml.core.blobs import DiscardedBlobs, MemoryBlobs
 from tdml.graph.ir import Program
 from tdml.graph.shapes import BatchShape
 from tdml.modes import mode_named, mode_of
+from tdml.proof import probe as probing
 from tdml.protocol.state import Seat
 from tdml.scheduling.validation import validate_spec
 from tdml.training.batching import open_shard, shapes_at, validation_batches
@@ -163,6 +164,24 @@ def test_a_trainer_is_probed_on_every_shape_that_it_will_meet():
         met = {s for n in range(spec.recipe.total_steps) for s in shapes_at(spec.recipe, shard, n)}
         assert set(probe.shapes) == met
         assert len(met) > 3
+
+
+def test_the_probe_of_a_model_that_divides_by_its_mask_is_not_all_nan(monkeypatch):
+    class Mean(Pooled):
+        def forward(self, ids, mask):
+            pooled = (self.embed(ids) * mask[..., None]).sum(1) / mask.sum(1, keepdim=True)
+            return self.head(pooled)
+
+    def collate(items):
+        ids, mask, labels = padded(items)
+        return ids, mask.long(), labels
+
+    trial, seen = Trial(job_for(Mean(), DataLoader(texts(), 4, collate_fn=collate))), []
+    monkeypatch.setattr(probing, "pack", lambda tensors: seen.extend(tensors.values()) or [b""])
+    probe = mode_of(trial.spec).placement.probe(Seat("", 0, 0), trial.cuts(1))
+    probing.run_probe(trial.spec, probe, "cpu")
+    assert len(seen) > len(probe.shapes)
+    assert all(each.isfinite().all() and each.any() for each in seen)
 
 
 def test_too_many_shapes_are_refused(monkeypatch):
@@ -435,6 +454,14 @@ class ByLength(Pooled):
         return super().forward(ids, mask) * self.depends(ids.shape[1])
 
 
+class BySize(Pooled):
+    def forward(self, ids, mask):
+        return super().forward(ids, mask) * (2 if ids.numel() > 100 else 1)
+
+
+SHORT_AND_LONG = DataLoader(texts(16, longest=3) + texts(16), 16, collate_fn=padded)
+
+
 class ReadsText(Pooled):
     def forward(self, ids, mask, names):
         return super().forward(ids, mask) * len(names[0])
@@ -463,6 +490,7 @@ TEXTS, ROWS = DataLoader(texts(), 2, collate_fn=padded), TensorDataset(*blobs(17
 ONCE = iter(ROWS)
 REFUSED = {
     "a branch on the length": (ByLength(lambda n: 2 if n > 10 else 1), TEXTS, {}, "both lengths"),
+    "a branch on the size": (BySize(), SHORT_AND_LONG, {}, "does not hold for"),
     "a loop over it": (ByLength(lambda n: len(range(n))), TEXTS, {}, 'padding="max_length"'),
     "too long": (Pooled(), DataLoader(texts(longest=14), 2, collate_fn=padded), {}, "row \\d+ of"),
     "text": (ReadsText(), DataLoader(texts(), 2, collate_fn=with_names), {}, "reads '2'"),

@@ -19,7 +19,9 @@ ETHER = 10**18
 
 class Branching(nn.Module):
     def forward(self, x):
-        return x if x.sum() > 0 else -x
+        while x.abs().max() > 0.1:
+            x = x / 2
+        return x
 
 
 def spoilt(column, value):

@@ -56,11 +56,6 @@ class Step(ABC):
     code: Sequence[Callable[..., Any]] = ()
     """The user's functions that the step runs, the main one first."""
 
-    @property
-    def __wrapped__(self) -> Callable[..., Any]:
-        """So that `inspect.unwrap` finds the user's code, as it does in a decorated loss."""
-        return self.code[0] if self.code else type(self).__call__
-
     @abstractmethod
     def __call__(self, model: Any, batch: Any) -> Any:
         """What a model with its own loss would return. `model.training` tells which is wanted."""

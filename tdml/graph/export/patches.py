@@ -15,7 +15,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.autograd.function import BackwardCFunction
 
-from tdml.graph.export.objective import Objective
+from tdml.graph.export.objective import Objective, Step
 from tdml.graph.runtime.stand_ins import FIXED_SHAPES
 from tdml.graph.torch_internals import copy_buffers, replace_kernel, set_buffers, skip_value_checks
 
@@ -97,7 +97,8 @@ def _silence(stack: ExitStack) -> None:
 
 def _keep_len_symbolic(stack: ExitStack, objective: Objective) -> None:
     """The built-in `len` returns a plain int, which would fix the batch size in the graph."""
-    functions = [objective.loss, *{type(module).forward for module in objective.modules()}]
+    own = objective.loss.code if isinstance(objective.loss, Step) else [objective.loss]
+    functions = [*own, *{type(module).forward for module in objective.modules()}]
     for function in functions:
         scope = getattr(function and inspect.unwrap(function), "__globals__", None)
         if scope and "len" not in scope and scope.get("__name__", "").split(".")[0] != "torch":

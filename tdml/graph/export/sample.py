@@ -10,7 +10,7 @@ from torch import Tensor
 from tdml.core import JobError
 from tdml.core.tensors import TensorSpec
 from tdml.graph.export.inventory import check_portable
-from tdml.graph.export.structure import Leaf, Structure
+from tdml.graph.export.structure import Leaf, Structure, leaves_of
 from tdml.graph.ir import Column
 from tdml.graph.shapes import BatchShape, shape_of, sizes_of
 
@@ -33,11 +33,17 @@ class Sample:
     @cached_property
     def columns(self) -> tuple[Column, ...]:
         greatest = [max(each) for each in zip(*(s.lengths for s in self.shapes), strict=True)]
+        leaves = leaves_of(self.structure.template).values()
+        whole = {
+            each.column for each in leaves if isinstance(each, Leaf) and each.extent == "batch"
+        }
         columns = []
         for name, values in self.batch.items():
             spec, lengths = TensorSpec.of(values[0]), self.lengths.get(name, {})
             sizes = (greatest[lengths[n]] if n in lengths else s for n, s in enumerate(spec.shape))
-            columns.append(Column(name, TensorSpec(spec.dtype, tuple(sizes)), lengths))
+            columns.append(
+                Column(name, TensorSpec(spec.dtype, tuple(sizes)), lengths, name in whole)
+            )
         return tuple(columns)
 
     @property

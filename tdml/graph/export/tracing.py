@@ -165,7 +165,7 @@ def _doubtful_shapes(
         def holds(*values: float, guard: Any = guard, symbols: Any = tuple(meanings)) -> bool:
             return bool(guard.subs(dict(zip(symbols, values, strict=True))))
 
-        for shapes in (by_rows, by_length, by_length[::-1]):
+        for shapes in (by_rows, by_length, by_length[::-1], sorted(sample.shapes)):
             failing = (s for s in shapes if not holds(*(evaluate(m, s) for m in meanings.values())))
             doubtful.update(islice(failing, 1))
     # The tracer also assumes, without saying so, that no size is 0 or 1.

@@ -184,6 +184,7 @@ class DataParallelStage(Stage):
             if value is not None and tensor.role == "buffer":
                 dist.broadcast(value, 0)
             elif value is not None and value.grad is not None:
+                value.grad = value.grad.to_dense()  # the ranks looked up different rows
                 gradients.setdefault(value.dtype, []).append(value.grad)
         for alike in gradients.values():
             total = _summed(torch.cat([gradient.reshape(-1) for gradient in alike]))
