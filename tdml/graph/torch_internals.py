@@ -127,8 +127,12 @@ def expression_of(size: torch.SymInt | torch.SymFloat | torch.SymBool) -> Any:
 
 
 def assumptions_of_trace(size: torch.SymInt) -> set[Any]:
-    """What the trace that made `size` took to be true of its sizes, as SymPy expressions."""
-    return {guard.expr for guard in size.node.shape_env.guards}
+    """What the trace that made `size` took to be true of its sizes, as SymPy expressions.
+
+    Symbols that were found equal later on are written as the one that stands for them all.
+    """
+    shapes = size.node.shape_env
+    return {shapes.replace(guard.expr) for guard in shapes.guards}
 
 
 def skip_value_checks(stack: ExitStack) -> None:

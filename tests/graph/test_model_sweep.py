@@ -23,8 +23,9 @@ opt+layerdrop whisper+layerdrop wav2vec2+unmasked"""
 
 
 @pytest.fixture(autouse=True)
-def seeded():
-    torch.manual_seed(0)
+def as_in_a_users_process():
+    """An earlier test may have pinned the numerics, and some layers then refuse to run eagerly."""
+    torch.use_deterministic_algorithms(False)
 
 
 @pytest.mark.parametrize(

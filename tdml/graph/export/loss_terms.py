@@ -6,29 +6,24 @@ to one number. Each of those is a term, and what it is divided by on the way is 
 
 import math
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass, replace
-from functools import cache, reduce
+from dataclasses import replace
+from functools import cache
 from typing import Any, cast
 
 from tdml.core import FormatError
 from tdml.graph import limits
 from tdml.graph.allowed import CHOOSE
 from tdml.graph.export.converted import Traced
-from tdml.graph.export.objective import LOSS_LAYER
 from tdml.graph.export.routing import routing_values, tested_mask
+from tdml.graph.export.terms import ROWS, Denominator, Labels, Pending, Selected, Term, TermWriter
 from tdml.graph.flow import Flow
 from tdml.graph.ir import (
-    COUNT,
-    FLOOR,
-    OFFSET,
-    TERM,
     Formula,
     Graph,
     Input,
     Node,
     Result,
     State,
-    Symbol,
     Value,
 )
 from tdml.graph.operators import is_random, operands, operator, writes
@@ -47,55 +42,6 @@ _PRODUCTS = frozenset({"mul", "multiply"})
 _SIGNS = {"add": (1, 1), "sub": (1, -1), "subtract": (1, -1), "rsub": (-1, 1)}
 _CLAMPS = frozenset({"clamp", "clamp_min", "clip", "maximum", "max"})
 _MAX_DEPTH = 200
-_DOUBLE = Symbol("float64")
-
-
-@dataclass(frozen=True)
-class _Labels:
-    """The denominator of a mean over class labels: the weights of those that are not ignored."""
-
-    target: Value
-    ignored: int
-    weight: Value | None
-
-
-@dataclass(frozen=True)
-class _Selected:
-    """The denominator of a mean over a selection: how many items its mask has."""
-
-    mask: Value
-
-
-@dataclass(frozen=True)
-class _Pending:
-    """A division by `max(count, floor) + offset` that the term has not had."""
-
-    count: Result | _Labels
-    floor: Any = -(2**62)
-    offset: Any = 0
-
-
-@dataclass(frozen=True)
-class _Denominator:
-    """The rows to a power, times some values. With neither, the term is a plain sum."""
-
-    power: int = 0
-    factors: tuple[Value | _Labels | _Selected, ...] = ()
-    pending: _Pending | None = None
-
-    def __mul__(self, other: "_Denominator") -> "_Denominator":
-        return _Denominator(self.power + other.power, self.factors + other.factors, self.pending)
-
-
-_ROWS = _Denominator(1)
-
-
-@dataclass(frozen=True)
-class _Term:
-    value: Any
-    denominator: _Denominator
-    scales: tuple[tuple[str, Any], ...] = ()
-    """The products and divisions that lie between it and the loss."""
 
 
 class LossTerms:
@@ -105,12 +51,10 @@ class LossTerms:
         self, graph: Graph, tensors: Mapping[Value, Traced], learnt: Collection[Value]
     ) -> None:
         self._graph, self._tensors, self._flow = graph, tensors, Flow(graph)
-        self._nodes, self._from_data = list(graph.nodes), self._flow.from_data()
+        self._writer, self._from_data = TermWriter(self._flow), self._flow.from_data()
         self._learnt, self._explained = learnt, set[Value]()
         self._within = cache(self._divided_within)
         self._unknown = False
-        self._after: dict[int, int] = {}
-        """The added nodes that must run early, each with the one that it follows."""
         self._terms = self._split(graph.outputs["loss"], 0)
         if len(self._terms) > limits.MAX_TERMS:
             self._terms = self._give_up(graph.outputs["loss"])
@@ -139,38 +83,23 @@ class LossTerms:
 
         Nothing is added for a plain mean over rows.
         """
-        if {term.denominator for term in self._terms} == {_ROWS}:
-            return self._graph, range(len(self._nodes))
-        outputs = dict(self._graph.outputs)
-        for number, term in enumerate(self._terms):
-            value = self._tensor(self._as_made(term.value))
-            for op, factor in term.scales:
-                value = self._add(op, self=value, other=self._as_made(factor))
-            outputs[f"{TERM}{number}"] = self._or_zero(self._add("sum.default", self=value))
-            if pending := term.denominator.pending:
-                outputs[f"{COUNT}{number}"] = self._total(pending.count)
-                outputs[f"{FLOOR}{number}"] = self._total(self._tensor(pending.floor))
-                outputs[f"{OFFSET}{number}"] = self._total(self._tensor(pending.offset))
-            elif term.denominator != _Denominator():
-                outputs[f"{COUNT}{number}"] = self._or_zero(self._count(term.denominator))
-        order = sorted(range(len(self._nodes)), key=lambda index: self._after.get(index, index))
-        return Graph(tuple(self._nodes), outputs), order
+        return self._writer.with_terms(self._terms)
 
-    def _split(self, value: Any, depth: int) -> list[_Term]:
+    def _split(self, value: Any, depth: int) -> list[Term]:
         """The terms that add up to a value from which the rows are gone."""
         if not isinstance(value, Result) or value not in self._from_data:
             # It is the same in every piece, so any shares that add up to one will do.
-            return [] if value == 0 else [_Term(value, _ROWS)]
+            return [] if value == 0 else [Term(value, ROWS)]
         terms = self._follow(value, depth + 1) if depth < _MAX_DEPTH else None
         if terms is None or any(term.denominator.power < 0 for term in terms):
             return self._give_up(value)
         self._explained.add(value)
         denominators = {term.denominator for term in terms}
         if len(denominators) == 1 and not terms[0].denominator.pending:
-            return [_Term(value, denominators.pop())]
+            return [Term(value, denominators.pop())]
         return terms if self._tensors[value].single else self._give_up(value)
 
-    def _follow(self, value: Result, depth: int) -> list[_Term] | None:
+    def _follow(self, value: Result, depth: int) -> list[Term] | None:
         node = self._graph.nodes[value.node]
         family, args = _family(node), node.args
         first, other = args.get("self"), args.get("other")
@@ -199,7 +128,7 @@ class LossTerms:
             return self._scale(first, divisor or other, divisor is not None, depth)
         return self._gathered(value, depth) if family in ("sum", "mean") else None
 
-    def _unless_empty(self, choice: Node, depth: int) -> list[_Term] | None:
+    def _unless_empty(self, choice: Node, depth: int) -> list[Term] | None:
         """For means over a selection that the model leaves out when there is nothing in it."""
         condition, taken, other = (choice.args[name] for name in ("condition", "self", "other"))
         test = tested_mask(self._flow, self._tensors, cast(Result, condition))
@@ -210,29 +139,29 @@ class LossTerms:
             return None
         for denominator in added:
             match denominator:
-                case _Denominator(0, (_Selected(mask),), None) if mask == test[0]:
+                case Denominator(0, (Selected(mask),), None) if mask == test[0]:
                     continue
-                case _Denominator(0, (_Labels(labels),), None) if self._mask_of(labels) == test[0]:
+                case Denominator(0, (Labels(labels),), None) if self._mask_of(labels) == test[0]:
                     continue
             return None
         self._explained.update(test[1])
         return terms
 
-    def _scale(self, value: Any, factor: Any, divides: bool, depth: int) -> list[_Term] | None:
+    def _scale(self, value: Any, factor: Any, divides: bool, depth: int) -> list[Term] | None:
         if value not in self._from_data or (extra := self._factor(factor, divides)) is None:
             return None
         terms = []
         for term in self._split(value, depth):
-            if extra.factors and term.denominator == _Denominator():
+            if extra.factors and term.denominator == Denominator():
                 terms.append(replace(term, denominator=self._undivided(factor)))
-            elif term.denominator.pending and extra != _Denominator():
+            elif term.denominator.pending and extra != Denominator():
                 return None
             else:
                 scale = "div.Tensor" if divides else "mul.Tensor", factor
-                terms.append(_Term(term.value, term.denominator * extra, (*term.scales, scale)))
+                terms.append(Term(term.value, term.denominator * extra, (*term.scales, scale)))
         return terms
 
-    def _gathered(self, value: Result, depth: int) -> list[_Term] | None:
+    def _gathered(self, value: Result, depth: int) -> list[Term] | None:
         """For the sum or mean of several numbers, from which the rows are gone already."""
         node = self._graph.nodes[value.node]
         (source,) = operands(node)
@@ -243,71 +172,71 @@ class LossTerms:
                 terms = [term for part in parts for term in self._split(part, depth)]
                 return _scaled(terms, 1 / len(parts) if _family(node) == "mean" else 1)
         (term, *others) = self._split(source, depth)
-        return None if others or term.denominator.pending else [_Term(value, term.denominator)]
+        return None if others or term.denominator.pending else [Term(value, term.denominator)]
 
-    def _leaf(self, value: Result, denominator: _Denominator) -> _Term:
+    def _leaf(self, value: Result, denominator: Denominator) -> Term:
         """Where rows with nothing to count can still have a loss, the division is undone."""
         node = self._graph.nodes[value.node]
         match denominator:
-            case _Denominator(0, (_Labels() as labels,)):
+            case Denominator(0, (Labels() as labels,)):
                 # With smoothing, a label whose class has no weight still has a loss.
                 if labels.weight and node.args.get("label_smoothing"):
-                    summed = self._add(node.op, **node.args | {"reduction": _SUM})
-                    return _Term(summed, _Denominator(pending=_Pending(labels)))
-            case _Denominator(0, (Result() as divisor,)):
+                    summed = self._writer.add(node.op, **node.args | {"reduction": _SUM})
+                    return Term(summed, Denominator(pending=Pending(labels)))
+            case Denominator(0, (Result() as divisor,)):
                 undivided = self._undivided(divisor)
-                if undivided.pending and undivided.pending != _Pending(undivided.pending.count):
-                    return _Term(value, undivided, (("mul.Tensor", divisor),))
-        return _Term(value, denominator)
+                if undivided.pending and undivided.pending != Pending(undivided.pending.count):
+                    return Term(value, undivided, (("mul.Tensor", divisor),))
+        return Term(value, denominator)
 
-    def _reduction(self, node: Node) -> _Denominator | None:
+    def _reduction(self, node: Node) -> Denominator | None:
         """The denominator of the node that takes the rows away, if it only adds them up."""
         family, args = _family(node), node.args
         by_rows = self._items_in(args.get(operator(node.op).parameters[0].name))
         if family in ("sum", "mean"):
-            own = by_rows if family == "mean" else _Denominator()
+            own = by_rows if family == "mean" else Denominator()
             return own and own * self._within(args["self"], 0)
         if not any(parameter.name == "reduction" for parameter in operator(node.op).parameters):
             return None
         if args.get("reduction", _MEAN) == _SUM:
-            return _Denominator()
+            return Denominator()
         target, weight = args.get("target"), args.get("weight")
         if family not in _CLASS_LOSSES or not isinstance(target, Value):
             return by_rows
         if self._tensors[target].dtype.is_floating_point:
             return by_rows
         ignored: Any = args.get("ignore_index", _IGNORED)
-        labels = _Labels(target, ignored, weight if isinstance(weight, Value) else None)
+        labels = Labels(target, ignored, weight if isinstance(weight, Value) else None)
         if all(map(self._known_in_advance, filter(None, (target, labels.weight)))):
-            return _Denominator(0, (labels,))
+            return Denominator(0, (labels,))
         return None if labels.weight else by_rows
 
-    def _items_in(self, value: Any) -> _Denominator | None:
+    def _items_in(self, value: Any) -> Denominator | None:
         """What a mean over the value's rows divides by."""
         if (mask := self._mask_of(value)) is None:
-            return _ROWS
-        return _Denominator(0, (_Selected(mask),)) if self._known_in_advance(mask) else None
+            return ROWS
+        return Denominator(0, (Selected(mask),)) if self._known_in_advance(mask) else None
 
     def _mask_of(self, value: Any) -> Value | None:
         return self._tensors[value].mask if value in self._tensors else None
 
-    def _divided_within(self, value: Any, depth: int) -> _Denominator:
+    def _divided_within(self, value: Any, depth: int) -> Denominator:
         """What the rows were divided by before they were summed, as in `(x / mask.sum()).sum()`."""
         if not isinstance(value, Result) or depth > _MAX_DEPTH:
-            return _Denominator()
+            return Denominator()
         node = self._graph.nodes[value.node]
-        family, total = _family(node), _Denominator()
+        family, total = _family(node), Denominator()
         if family in _RESHAPES | {"neg", "sum", "mean"}:
             return self._within(node.args["self"], depth + 1)
         for name in ("self", "other") if family in _PRODUCTS | _DIVISIONS else ():
             operand, divides = node.args[name], family in _DIVISIONS and name == "other"
             if not self._has_rows(operand):
-                total *= self._factor(operand, divides) or _Denominator()
+                total *= self._factor(operand, divides) or Denominator()
             elif not divides:
                 total *= self._within(operand, depth + 1)
         return total
 
-    def _factor(self, operand: Any, divides: bool) -> _Denominator | None:
+    def _factor(self, operand: Any, divides: bool) -> Denominator | None:
         """What multiplying or dividing by something without rows does to a denominator."""
         if isinstance(operand, Formula):
             try:
@@ -315,15 +244,15 @@ class LossTerms:
                 power = round(math.log2(evaluate(operand, many) / evaluate(operand, few)))
             except (FormatError, ValueError, ZeroDivisionError):
                 return None
-            return _Denominator(power if divides else -power)
+            return Denominator(power if divides else -power)
         if operand not in self._from_data:
-            return _Denominator()
+            return Denominator()
         if not divides or not self._tensors[operand].single or not self._known_in_advance(operand):
             return None
         self._explained.update(map(Result, self._flow.sources([operand])))
-        return _Denominator(0, (operand,))
+        return Denominator(0, (operand,))
 
-    def _undivided(self, divisor: Result) -> _Denominator:
+    def _undivided(self, divisor: Result) -> Denominator:
         """For a sum whose division is left until the whole batch's count is known."""
         count, guards = divisor, dict[str, Any]()
         while True:
@@ -340,7 +269,7 @@ class LossTerms:
             elif family not in _RESHAPES:
                 break
             count = inner
-        return _Denominator(pending=_Pending(count, **guards))
+        return Denominator(pending=Pending(count, **guards))
 
     def _inverse(self, value: Any) -> Result | None:
         """The `n` of a value that is `1 / n`."""
@@ -358,59 +287,12 @@ class LossTerms:
         changing = any(s in self._learnt or self._flow.writer(s) is not None for s in states)
         return not changing and not any(is_random(self._graph.nodes[index]) for index in nodes)
 
-    def _as_made(self, value: Any) -> Any:
-        """The value before anything such as `loss += penalty` changes it in place."""
-        if not isinstance(value, Result) or self._flow.writer(value) is None:
-            return value
-        self._after[len(self._nodes)] = value.node
-        return self._add("clone.default", self=value)
-
     def _has_rows(self, value: Any) -> bool:
         return value in self._tensors and self._tensors[value].row_dimensions > 0
 
-    def _give_up(self, value: Result) -> list[_Term]:
+    def _give_up(self, value: Result) -> list[Term]:
         self._unknown = True
-        return [_Term(value, _ROWS)]
-
-    def _count(self, denominator: _Denominator) -> Result:
-        factors = [self._total(factor) for factor in denominator.factors]
-        if denominator.power:
-            factors.append(self._tensor(Formula("pow", (Formula("rows"), denominator.power))))
-        return reduce(lambda a, b: self._add("mul.Tensor", self=a, other=b), factors)
-
-    def _total(self, factor: Value | _Labels | _Selected) -> Result:
-        if isinstance(factor, _Selected):
-            factor = self._add("ne.Scalar", self=factor.mask, other=0)
-        if isinstance(factor, _Labels):
-            labels = factor
-            factor = kept = self._add("ne.Scalar", self=labels.target, other=labels.ignored)
-            if labels.weight:
-                classes = self._add("mul.Tensor", self=labels.target, other=kept)
-                weights = self._add("index.Tensor", self=labels.weight, indices=(classes,))
-                factor = self._add("mul.Tensor", self=weights, other=kept)
-        return self._add("sum.default", self=factor, dtype=_DOUBLE)
-
-    def _tensor(self, number: Any) -> Any:
-        if isinstance(number, Value):
-            return number
-        return self._add("scalar_tensor.default", s=number, dtype=_DOUBLE)
-
-    def _or_zero(self, value: Result) -> Result:
-        """Zero, where the branch that gives the value is skipped."""
-        while condition := self._nodes[value.node].when:
-            args = {"self": self._add("sum.default", self=value, dtype=_DOUBLE)}
-            args |= {"condition": condition, "other": self._tensor(0)}
-            outer = self._nodes[condition.node].when
-            self._nodes.append(Node(CHOOSE, dict(args), LOSS_LAYER, when=outer))
-            value = Result(len(self._nodes) - 1)
-        return value
-
-    def _add(self, op: str, /, **args: Any) -> Result:
-        """It runs on the innermost condition of what it reads."""
-        whens = (self._nodes[each.node].when for each in _results(operands(Node(op, args))))
-        when = max(filter(None, whens), key=lambda each: each.node, default=None)
-        self._nodes.append(Node(op, args, LOSS_LAYER, when=when))
-        return Result(len(self._nodes) - 1)
+        return [Term(value, ROWS)]
 
 
 def _family(node: Node) -> str:
@@ -428,6 +310,6 @@ def _results(values: Collection[Any]) -> list[Result]:
     return [value for value in values if isinstance(value, Result)]
 
 
-def _scaled(terms: list[_Term], factor: float) -> list[_Term]:
+def _scaled(terms: list[Term], factor: float) -> list[Term]:
     scale = (("mul.Tensor", factor),) * (factor != 1)
     return [replace(term, scales=term.scales + scale) for term in terms]

@@ -26,6 +26,7 @@ from tdml_client.integrations.batches import (
     first_batch,
     length_of,
 )
+from tdml_client.integrations.huggingface import trainer_internals as internals
 from tdml_client.integrations.huggingface.metrics import UnusableError, metric_for
 from tdml_client.integrations.huggingface.review import review
 from tdml_client.integrations.huggingface.step import TrainerStep
@@ -76,7 +77,7 @@ def _settings(trainer: Any, given: Mapping[str, Any]) -> dict[str, Any]:
     held, watched = _validation_loaders(trainer)
     train = _training_batches(trainer, loader, held)
     step = TrainerStep(trainer, steps)
-    args._n_gpu = min(args.n_gpu, 1)  # the batches have their size, and one device takes them
+    internals.use_one_device(args)  # the batches have their size, and one device takes them
     if step.accumulation > 1:
         step.weigh_batches(trainer.model, first_batch(train, "train_dataset"))
     warn_of_micro_batches(step, given)
@@ -84,7 +85,9 @@ def _settings(trainer: Any, given: Mapping[str, Any]) -> dict[str, Any]:
     settings |= {"epochs": min(epochs, steps)} | _optimization(trainer, steps, given)
     if held:
         settings["validation"] = validation = Batches(
-            held[0], lambda _: map(trainer._prepare_inputs, held[0]), length_of(held[0])
+            held[0],
+            lambda _: (internals.prepared(trainer, batch) for batch in held[0]),
+            length_of(held[0]),
         )
         settings |= _scoring(step, validation, watched, given)
     intervals = {"steps": trainer.state.eval_steps, "epoch": length_of(loader) and epoch_steps}
@@ -125,7 +128,7 @@ def _training_batches(trainer: Any, loader: Any, held: list[Any]) -> Batches:
         steps, count = steps if epoch else 0, 0
         evaluate_if(args.eval_on_start and not epoch)
         for count, batch in enumerate(epoch_of(loader, epoch), 1):
-            yield trainer._prepare_inputs(batch)
+            yield internals.prepared(trainer, batch)
             if count % args.gradient_accumulation_steps == 0:
                 end_step()
         if count % args.gradient_accumulation_steps:
@@ -138,7 +141,7 @@ def _training_batches(trainer: Any, loader: Any, held: list[Any]) -> Batches:
 def _optimization(trainer: Any, steps: int, given: Mapping[str, Any]) -> dict[str, Any]:
     if isinstance(trainer.optimizer, AcceleratedOptimizer):
         trainer.optimizer = trainer.optimizer.optimizer
-    if trainer._created_lr_scheduler:
+    if internals.made_its_scheduler(trainer):
         trainer.lr_scheduler = None
     if trainer.optimizer is not None and trainer.lr_scheduler is None:
         trainer.optimizer = _with_own_groups(trainer.optimizer)
@@ -146,6 +149,7 @@ def _optimization(trainer: Any, steps: int, given: Mapping[str, Any]) -> dict[st
     settings = {"optimizer": trainer.optimizer}
     if "lr_schedule" not in given:
         trainer.create_scheduler(num_training_steps=steps)
+        settings["lr_interval"] = "step"
         settings["lr_schedule"] = scheduler = trainer.lr_scheduler
         if isinstance(scheduler, ReduceLROnPlateau) or not isinstance(scheduler, LRScheduler):
             raise JobError(
