@@ -4,13 +4,12 @@ Zeros are valid as any index. But a mask or a length of zeros leaves nothing to 
 probe that gives NaN everywhere would pass on any machine.
 """
 
-import contextlib
 from collections.abc import Callable, Iterator
 
 import torch
 from msgspec import structs
 
-from tdml.core import FormatError
+from tdml.core import FormatError, JobError
 from tdml.graph.export.sample import Sample
 from tdml.graph.ir import Program
 from tdml.graph.shapes import BatchShape
@@ -24,16 +23,29 @@ def with_fillers(program: Program, run: Callable[[Batch], Batch], sample: Sample
     batch, working = sample.resized(BatchShape(2, shortest)), []
     for fillers in _candidates(sample.batch):
         filled = {name: torch.full_like(batch[name], value) for name, value in fillers.items()}
-        with contextlib.suppress(FormatError, IndexError, RuntimeError, ValueError):
-            with torch.random.fork_rng(devices=[]):
-                outputs = run(batch | filled)
+        if outputs := _outputs(run, batch | filled):
             if all(each.isfinite().all() for each in outputs.values()):
                 working = [fillers]
                 break
             working.append(fillers)
+    if not working and next(_candidates(sample.batch), None) and _outputs(run, sample.batch):
+        raise JobError(
+            "The model fails on rows of made-up integers, on which each trainer is tried before it "
+            "is hired. It seems to need some token in each row, as `states[ids == mask_id]` does. "
+            "Pick by position instead: `states[torch.arange(len(ids)), (ids == mask_id).int()"
+            ".argmax(1)]`."
+        )
     chosen = working[0] if working else {}
     columns = (structs.replace(c, filler=chosen.get(c.name, 0)) for c in program.columns)
     return structs.replace(program, columns=tuple(columns))
+
+
+def _outputs(run: Callable[[Batch], Batch], batch: Batch) -> Batch | None:
+    try:
+        with torch.random.fork_rng(devices=[]):
+            return run(batch)
+    except (FormatError, IndexError, RuntimeError, ValueError):
+        return None
 
 
 def _candidates(batch: Batch) -> Iterator[dict[str, int]]:

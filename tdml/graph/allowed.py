@@ -112,3 +112,9 @@ def is_in_version_1(name: str) -> bool:
     family = name.partition(".")[0]
     listed = family in _VERSION_1 or family.removesuffix("_") in _VERSION_1
     return name == GETITEM or (listed and name not in SELECTIONS)
+
+
+BY_VECTOR_LIBRARY = frozenset(
+    f"{name}.default" for name in ("gelu", "exp", "tanh", "erf", "log", "sqrt", "sin", "cos")
+)
+"""A library computes these value by value, so their bits depend on the machine and not the size."""

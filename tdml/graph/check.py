@@ -15,6 +15,9 @@ from tdml.graph.selections import check_bounded
 from tdml.graph.shapes import longest
 
 _TERMS = {"rows": 0, "int": 1}
+_RESHAPING_IN_PLACE = frozenset(
+    {"t_", "transpose_", "squeeze_", "unsqueeze_", "swapaxes_", "swapdims_"}
+)
 
 
 def check_program(program: ir.Program) -> None:
@@ -133,6 +136,11 @@ def _check_branch(nodes: Sequence[ir.Node], index: int) -> None:
     node = nodes[index]
     held = {None, *islice(conditions_of(nodes, ir.Result(index)), limits.MAX_NESTING + 1)}
     _at_most("branches inside each other", len(held) - 1, limits.MAX_NESTING)
+    if node.when and operator(node.op).family in _RESHAPING_IN_PLACE:
+        raise FormatError(
+            f"In a branch, it changes a tensor's shape in place with {node.op}, so a node could "
+            "not plan for both paths. Use the form without the underscore."
+        )
     for name, argument in node.args.items():
         for value in values_in(argument):
             needed = next(conditions_of(nodes, value), None)

@@ -40,7 +40,9 @@ def check_bounded(node: Node, data_sized: Collection[Value]) -> None:
     """Refuse what a dry run could not bound, or a probe not try."""
     for name, argument in node.args.items():
         formulas = [item for item in items_in(argument) if reads_data(item)]
-        if _sizes_from_data(node, name) and not (name in _SIZES and all(map(_grows, formulas))):
+        if _sizes_from_data(node, name) and not (
+            _enlarges(node, name, data_sized) and all(map(_grows, formulas))
+        ):
             raise FormatError(
                 f"It gives {node.op} its {name} from a number in the data, so a node could not "
                 "bound its memory. Select with a mask, as in `x[mask]`, or keep the size fixed."
@@ -52,6 +54,15 @@ def check_bounded(node: Node, data_sized: Collection[Value]) -> None:
             "cannot be compared at every size. Selected rows may go through linear layers, norms, "
             "activations and losses. For anything else, compute on all rows and select afterwards."
         )
+
+
+def _enlarges(node: Node, name: str, data_sized: Collection[Value]) -> bool:
+    """Whether a greater size there leaves no dimension of the result smaller."""
+    if operator(node.op).family.removesuffix("_") in ("diff", "unfold"):
+        return False
+    # What a -1 stands for shrinks as the other sizes grow, unless the values grow with them.
+    inferred = -1 in items_in(node.args[name]) and operator(node.op).family in ("view", "reshape")
+    return name in _SIZES and (not inferred or node.args["self"] in data_sized)
 
 
 def computes_with_a_size(node: Node) -> bool:

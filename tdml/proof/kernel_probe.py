@@ -4,15 +4,15 @@ An expert may get no token there, and LayerDrop may skip a layer. Each distinct 
 runs once, forwards and backwards, on noise. A tiled product runs on one tile of each size.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import suppress
 
 import torch
 from torch import Tensor
 
-from tdml.graph.allowed import GROUPED_MM
+from tdml.graph.allowed import BY_VECTOR_LIBRARY, GROUPED_MM
 from tdml.graph.flow import Flow, name_of
-from tdml.graph.ir import Graph, Program, Result
+from tdml.graph.ir import Graph, Input, Program, Result, Value
 from tdml.graph.operators import operands, values_in
 from tdml.graph.planning.dry_run import data_decided_kernels, dry_run
 from tdml.graph.runtime.interpreter import Call, Values
@@ -28,8 +28,9 @@ def kernel_results(
     flow, place, tried = Flow(graph), torch.device(device), set[object]()
     kernels = sorted(data_decided_kernels(flow).intersection(nodes))
     channels_last = {name_of(value) for value in channels_last_values(flow, place)}
-    tiled = all(graph.nodes[n].op == GROUPED_MM or Result(n) in flow.data_sized for n in kernels)
-    for shape in shapes[: bool(kernels)] if tiled else shapes:  # tiles are alike at every shape
+    from_batch = flow.downstream(Input(column.name) for column in program.columns)
+    alike = all(_is_alike_at_every_shape(flow, index, from_batch) for index in kernels)
+    for shape in shapes[: bool(kernels)] if alike else shapes:
         run = dry_run(program, graph, shape)
         for index in kernels:
             node, given = graph.nodes[index], _whole_tiles(flow, index, run.operands[index])
@@ -45,12 +46,23 @@ def kernel_results(
                     yield _results(Call(flow, index, shape, place), values)
 
 
+def _is_alike_at_every_shape(flow: Flow, index: int, from_batch: Collection[Value]) -> bool:
+    """Tiles are, unless the matrix that they are multiplied by comes from the batch too."""
+    node = flow.graph.nodes[index]
+    if node.op in BY_VECTOR_LIBRARY:
+        return True
+    if node.op == GROUPED_MM:
+        return operands(node)[0] not in from_batch
+    rest = (value for name, value in node.args.items() if name != TILED_ARGUMENTS.get(node.op))
+    return Result(index) in flow.data_sized and not any(value in from_batch for value in rest)
+
+
 def _whole_tiles(flow: Flow, index: int, given: Values) -> Values:
     node = flow.graph.nodes[index]
     if node.op == GROUPED_MM:
         matrices, ends, rows = map(name_of, operands(node))
         given = given | {matrices: given[matrices][:1], ends: given[ends][:1]}
-    elif Result(index) in flow.data_sized:
+    elif Result(index) in flow.data_sized and node.op in TILED_ARGUMENTS:
         rows = name_of(next(values_in(node.args[TILED_ARGUMENTS[node.op]])))
     else:
         return given

@@ -454,6 +454,14 @@ class ByLength(Pooled):
         return super().forward(ids, mask) * self.depends(ids.shape[1])
 
 
+class PicksAToken(Pooled):
+    def forward(self, ids):
+        return self.head(self.embed(ids)[ids == 7]).reshape(len(ids), 3)
+
+
+MARKED = DataLoader(TensorDataset(torch.tensor([[3, 7, 4]] * 8), torch.arange(8) % 3), 4)
+
+
 class BySize(Pooled):
     def forward(self, ids, mask):
         return super().forward(ids, mask) * (2 if ids.numel() > 100 else 1)
@@ -491,6 +499,7 @@ ONCE = iter(ROWS)
 REFUSED = {
     "a branch on the length": (ByLength(lambda n: 2 if n > 10 else 1), TEXTS, {}, "both lengths"),
     "a branch on the size": (BySize(), SHORT_AND_LONG, {}, "does not hold for"),
+    "a token in each row": (PicksAToken(), MARKED, {}, "fails on rows of made-up integers"),
     "a loop over it": (ByLength(lambda n: len(range(n))), TEXTS, {}, 'padding="max_length"'),
     "too long": (Pooled(), DataLoader(texts(longest=14), 2, collate_fn=padded), {}, "row \\d+ of"),
     "text": (ReadsText(), DataLoader(texts(), 2, collate_fn=with_names), {}, "reads '2'"),

@@ -5,10 +5,11 @@ the two traces do not share are the branches, and each becomes nodes that run on
 `if` in a loop is flipped in every other pass, so more layers need no more traces.
 """
 
+from collections import Counter
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
-from itertools import pairwise, takewhile
+from itertools import combinations, pairwise, takewhile
 from typing import Any
 
 from msgspec.structs import replace
@@ -60,6 +61,7 @@ def with_branches(trace: Tracer) -> Converted:
         longer = len(other.nodes) > len(main.nodes)
         main, taken[site] = other if longer else main, Answers(longer, longer)
     branches: dict[int, _Branch] = {}
+    flipped: dict[Site, tuple[Converted, Answers]] = {}
     for site, (usual, _, _) in taken.items():
         count = len(_visits(main, site))
         every = throughout(site, not usual) if count else None
@@ -69,11 +71,23 @@ def with_branches(trace: Tracer) -> Converted:
             found |= _compare(main, traced({site: Answers(usual, not usual, count)}), site)
             _check_independent(main, found, together)
         branches |= found
+        if every:
+            flipped[site] = every, Answers(not usual, not usual, count)
+    for (one, (first, a)), (another, (second, b)) in combinations(flipped.items(), 2):
+        nested = len(_visits(first, another)) != b.most or len(_visits(second, one)) != a.most
+        with suppress(RaisedByModelError):
+            if not nested and _ops(traced({one: a, another: b}), main) != _ops(first, second):
+                raise control_flow_refusal(main.decisions[_visits(main, another)[0]].layer)
     return _Joiner(main, branches).joined() if branches else main
 
 
 def _visits(path: Converted, site: Site) -> list[int]:
     return [index for index, decision in path.decisions.items() if decision.site == site]
+
+
+def _ops(*paths: Converted) -> Counter[str]:
+    """If two `if`s are independent, flipping both and neither runs what flipping each does."""
+    return Counter(node.op for path in paths for node in path.nodes)
 
 
 def _form(node: Node) -> Node:

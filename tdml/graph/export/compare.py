@@ -160,14 +160,18 @@ def is_small(objective: Objective) -> bool:
     return sum(parameter.nbytes for parameter in objective.parameters()) <= SMALL_BYTES
 
 
+def custom_gradient_refusal(layer: str) -> JobError:
+    return JobError(
+        f"Cannot export layer {layer!r}: it changes gradients with a hook "
+        "or a custom autograd Function, and Python code cannot travel. Use `detach`: "
+        "`x + (f(x) - x).detach()` passes a gradient straight through f, and "
+        "`2 * x.detach() - x` reverses it."
+    )
+
+
 def _refusal(what: str, step: int, custom_gradient_layers: list[str]) -> JobError:
     if what.startswith("gradient") and custom_gradient_layers:
-        return JobError(
-            f"Cannot export layer {custom_gradient_layers[0]!r}: it changes gradients with a hook "
-            "or a custom autograd Function, and Python code cannot travel. Use `detach`: "
-            "`x + (f(x) - x).detach()` passes a gradient straight through f, and "
-            "`2 * x.detach() - x` reverses it."
-        )
+        return custom_gradient_refusal(custom_gradient_layers[0])
     return JobError(
         f"Cannot export layer 'model': in step {step} of a trial, the traced graph's {what} "
         "differs from the model's own on the same rows. The model seems to remember something "

@@ -1,7 +1,9 @@
 """Traces a model along each of its paths, and gives them as one list of nodes."""
 
 import random
-from collections.abc import Mapping
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -14,6 +16,7 @@ from tdml.graph.export.converted import Converted
 from tdml.graph.export.decisions import Answers, Site
 from tdml.graph.export.inventory import Inventory
 from tdml.graph.export.objective import Objective
+from tdml.graph.export.python_state import Variable, variables_of
 from tdml.graph.export.sample import Sample
 from tdml.graph.export.tracing import Trace, trace
 from tdml.graph.flow import Flow
@@ -22,6 +25,7 @@ from tdml.graph.shapes import BatchShape
 from tdml.graph.torch_internals import LITERAL
 
 _ASSIGNED = "assigned."
+_PLAIN = (int, float, str, type(None))
 
 
 class Paths:
@@ -32,6 +36,10 @@ class Paths:
         self.inputs: list[Value] = []
         self.doubtful_shapes = set[BatchShape]()
         self.custom_gradient_layers: list[str] = []
+        self._variables = variables_of(objective)
+        self._custom: list[Counter[str]] = []
+        self._changed: list[set[Variable]] = []
+        self._flags: list[list[bool]] = []
         self.nodes, results, self.tensors, _ = with_branches(self._convert)
         self.outputs = {name: r for name, r in results.items() if not name.startswith(_ASSIGNED)}
         self.assigned: dict[Value, Result] = {
@@ -40,6 +48,24 @@ class Paths:
             if name not in self.outputs
         }
         """The buffers that the model assigns to, with their new values."""
+        if any(flags != self._flags[0] for flags in self._flags):
+            raise JobError(
+                "Cannot export layer 'model': in a branch, it changes requires_grad or calls "
+                "train() or eval(), and a graph would not. Do that before the job, or between jobs."
+            )
+
+    @property
+    def set_in_a_branch(self) -> list[Variable]:
+        """The Python variables that some paths assign to, and others do not."""
+        return [v for v in self._variables if len({v in each for each in self._changed}) > 1]
+
+    @property
+    def custom_gradient_in_a_branch(self) -> str | None:
+        """A layer that attaches Python code to the backward pass on some paths only."""
+        first = self._custom[0]
+        return next(
+            (layer for each in self._custom for layer in (each - first) + (first - each)), None
+        )
 
     def drop_selected_output(self) -> None:
         """Predictions for only some rows cannot be matched to the data, and training needs none."""
@@ -48,7 +74,9 @@ class Paths:
 
     def _convert(self, answers: Mapping[Site, Answers]) -> Converted:
         before = _generators()
-        found = trace(self._objective, self._sample, self._train, answers)
+        with self._noting_python_state():
+            found = trace(self._objective, self._sample, self._train, answers)
+        self._custom.append(Counter(found.custom_gradient_layers))
         # The model has been run and watched, but its rows may not have led into every branch.
         if found.decisions and _generators() != before:
             raise JobError(
@@ -67,6 +95,29 @@ class Paths:
         places = outputs | {_ASSIGNED + path: place for path, place in assigned.items()}
         names = sorted(places, key=places.get)
         return convert(traced.graph_module, inputs, names, found.sizes, found.decisions)
+
+    @contextmanager
+    def _noting_python_state(self) -> Iterator[None]:
+        """As the forward pass ends, since the trace then puts every attribute back."""
+        held: list[object] = []
+
+        def remember(*_: object) -> None:
+            held[:] = [variable.get() for variable in self._variables]
+
+        def compare(*_: object) -> None:
+            now = zip(self._variables, held, strict=True)
+            self._changed.append(
+                {v for v, old in now if isinstance(old, _PLAIN) and v.get() is not old}
+            )
+            modes = [module.training for module in self._objective.modules()]
+            self._flags.append(modes + [p.requires_grad for p in self._objective.parameters()])
+
+        objective = self._objective
+        with (
+            objective.register_forward_pre_hook(remember),
+            objective.register_forward_hook(compare),
+        ):
+            yield
 
     def _inputs(self, found: Trace) -> list[Value]:
         traced, state, columns = found.exported, self._state, iter(self._sample.batch)

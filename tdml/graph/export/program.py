@@ -12,7 +12,7 @@ from tdml.core.versions import EXECUTION_VERSIONS
 from tdml.graph.buffers import merge_rule
 from tdml.graph.check import check_program
 from tdml.graph.export.advice import advising
-from tdml.graph.export.compare import Comparison, is_small
+from tdml.graph.export.compare import Comparison, custom_gradient_refusal, is_small
 from tdml.graph.export.devices import copied_to_cpu
 from tdml.graph.export.draws import EXTREMES, Drawing, branches_on_rand
 from tdml.graph.export.inventory import Inventory
@@ -22,7 +22,8 @@ from tdml.graph.export.paths import Paths
 from tdml.graph.export.python_state import preserved, variables_of
 from tdml.graph.export.rewrite import assigning, without_dead_nodes, writing_to_copies
 from tdml.graph.export.sample import Sample
-from tdml.graph.export.side_effects import check_side_effects
+from tdml.graph.export.side_effects import check_side_effects, check_unread
+from tdml.graph.export.tracing import eager
 from tdml.graph.flow import Flow
 from tdml.graph.ir import Graph, Input, Program, Role, State, StateTensor
 from tdml.graph.planning.cuts import choose_cuts
@@ -59,6 +60,7 @@ def export(
             program = _program(objective, traces, state, sample, execution_version)
         except FormatError as error:
             raise JobError(f"Cannot export the model. {error}") from None
+        _check_branches(objective, traces, program, few)
         comparison = Comparison(objective, state, program, sample)
         if program.train is not None:
             comparison.check_shapes(program.train, traces[True].doubtful_shapes)
@@ -74,6 +76,19 @@ def export(
         if scored and execution_version > 1 and not program.coupled:
             program = replace(program, coupled=comparison.couples_rows())
     return program, {tensor.name: state.tensors[tensor.name].detach() for tensor in program.tensors}
+
+
+def _check_branches(
+    objective: Objective, traces: Mapping[bool, Paths], program: Program, columns: list[Tensor]
+) -> None:
+    """For what lies in a branch that the sample may not enter. A draw can be made to enter it."""
+    for train, paths in traces.items():
+        if changing := paths.set_in_a_branch:
+            with eager(objective, train):
+                check_unread(objective, columns, changing)
+    layer = program.train and traces[True].custom_gradient_in_a_branch
+    if layer and program.train and not branches_on_rand(program.train):
+        raise custom_gradient_refusal(layer)
 
 
 def _program(

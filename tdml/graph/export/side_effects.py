@@ -76,13 +76,18 @@ def _check_second_call(objective: Objective, columns: list[Tensor]) -> dict[str,
             "torch.rand, with torch.where in place of `if`."
         )
     changing += [each for each in variables if _advances(each.get())]
+    check_unread(objective, columns, changing)
+    return watch.autocasts
+
+
+def check_unread(objective: Objective, columns: list[Tensor], changing: list[Variable]) -> None:
+    """Call it inside `tracing.eager`."""
     if changing and (read := first_needed(objective, columns, changing)):
         raise JobError(
             f"Cannot export layer {read.layer!r}: it remembers something outside its buffers. "
             f"{read.name!r} changes from step to step, and a graph would keep its first value. "
             "Make it a tensor with register_buffer, and use torch.where in place of `if`."
         )
-    return watch.autocasts
 
 
 def _check_counters(objective: Objective, columns: list[Tensor]) -> None:

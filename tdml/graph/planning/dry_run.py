@@ -11,7 +11,7 @@ from torch import Tensor
 
 from tdml.core import FormatError
 from tdml.core.tensors import DTYPES, TensorSpec
-from tdml.graph.allowed import BY_LIBRARY, CHOOSE, GROUPED_MM
+from tdml.graph.allowed import BY_LIBRARY, BY_VECTOR_LIBRARY, CHOOSE, GROUPED_MM
 from tdml.graph.flow import Flow, name_of
 from tdml.graph.ir import Formula, Graph, Input, Node, Program, Result, State, Value
 from tdml.graph.limits import MAX_PIECES, MAX_RANK, MAX_TENSOR_BYTES
@@ -58,7 +58,7 @@ def data_decided_kernels(flow: Flow) -> set[int]:
     return {
         index
         for index, node in enumerate(flow.graph.nodes)
-        if operator(node.op).family in BY_LIBRARY
+        if (operator(node.op).family in BY_LIBRARY or node.op in BY_VECTOR_LIBRARY)
         and (node.when or node.op == GROUPED_MM or Result(index) in flow.data_sized)
     }
 

@@ -10,7 +10,7 @@ from tdml.core import FormatError
 from tdml.graph.branches import holds
 from tdml.graph.flow import Flow, name_of
 from tdml.graph.ir import Argument, Formula, Node, Result, Symbol, Value
-from tdml.graph.operators import LOCAL_PARAMETERS, SYMBOLS, is_random, items_in, operator
+from tdml.graph.operators import LOCAL_PARAMETERS, SYMBOLS, is_random, items_in, operator, values_in
 from tdml.graph.runtime.tiles import TILED_ARGUMENTS, tiled
 from tdml.graph.selections import reads_data
 from tdml.graph.shapes import BatchShape
@@ -52,7 +52,9 @@ def evaluate(term: Any, shape: BatchShape, values: Values | None = None) -> int 
         if -(2**63) <= number < 2**63:
             return number
     except (ArithmeticError, TypeError, ValueError):
-        pass
+        # A dry run makes up the numbers that are read from the data, and may divide by zero.
+        if values and any(values[name_of(each)].is_meta for each in values_in(term)):
+            return 1
     raise FormatError(f"A size in the graph has no usable value for a batch of {shape}.")
 
 

@@ -184,6 +184,15 @@ OWN_DATA = having(
 )
 CASES = {
     "plain": {},
+    "a hook that reads the step": {
+        "kind": having(
+            on_before_batch_transfer=lambda self, batch, _: (
+                batch[0] * min(1, self.global_step / 8) if self.training else batch[0],
+                batch[1],
+            )
+        ),
+        "accumulate_grad_batches": 2,
+    },
     "pytorch_lightning": {"kind": OldName, "package": pytorch_lightning},
     "by epoch": {
         "kind": optimizing(lambda _, sgd: ([sgd], [StepLR(sgd, 1, 0.5)])),

@@ -178,6 +178,15 @@ def test_the_job_gives_the_trainers_weights(name):
     assert_trains_alike(trainer_for(**CASES[name]()))
 
 
+def test_a_loss_function_that_reads_the_users_own_trainer_is_not_frozen_at_its_first_step():
+    def annealed(outputs, labels, num_items_in_batch):
+        return by_items(outputs, labels, num_items_in_batch) * min(1, trainer.state.global_step / 4)
+
+    trainer = trainer_for(compute_loss_func=annealed)
+    with pytest.raises(JobError, match="global_step"):
+        Trial(Job.from_trainer(trainer))
+
+
 def test_fp16_and_a_partial_optimizer_are_named():
     optimizer = torch.optim.SGD((model := Tagger()).head.parameters())
     trainer = trainer_for(model, optimizers=(optimizer, None))

@@ -29,6 +29,7 @@ class Stack(nn.Module):
         super().__init__()
         layer = layer or (lambda: nn.Sequential(nn.Linear(8, 8), nn.BatchNorm1d(8), nn.Tanh()))
         self.step, self.first, self.last = step, nn.Linear(8, 8), nn.Linear(8, 3)
+        self.gain = 1.0
         self.layers = nn.ModuleList(layer() for _ in range(depth))
 
     def forward(self, x):
@@ -190,8 +191,35 @@ class Reversing(torch.autograd.Function):
     backward = staticmethod(lambda _, gradient: -gradient)
 
 
+def sets_a_number(self, x):
+    if x.sum() > 1e9:
+        self.gain = 0.1
+    return x * self.gain
+
+
+def freezes(self, x):
+    if x.sum() > 1e9:
+        self.first.requires_grad_(False)
+    return x
+
+
+def never_skips_both(_, x):
+    skipped, again = False, x.mean() < 1e9
+    if x.sum() > 1e9:
+        skipped = True
+    else:
+        x = x.sin().tanh()
+    if again or skipped:
+        x = x.cos().tanh()
+    return x
+
+
 HIDDEN = {
     "draws random numbers": lambda _, x: x * np.random.beta(1, 1) if x.sum() > 1e9 else x,
+    "custom autograd Function": lambda _, x: Reversing.apply(x) * 2 if x.sum() > 1e9 else x,
+    "'gain' changes from step to step": sets_a_number,
+    "changes requires_grad": freezes,
+    "control flow depends": never_skips_both,
     "changes gradients": lambda _, x: Reversing.apply(x) if torch.rand([]) < 0.01 else x,
 }
 
@@ -212,3 +240,7 @@ def test_a_skipped_layer_gets_no_gradient():
     (program, state), batch = case.export(), case.batch(4)
     passes = (run(program, program.train, state, batch, seed=seed) for seed in range(8))
     assert {"layers.0.0.weight" in each.gradients for each in passes} == {True, False}
+
+
+def test_a_number_from_the_data_may_divide_though_a_dry_run_makes_it_up():
+    case_of(lambda _, x: x * (1 / (torch.ones_like(x).long().sum().item() - 1)), depth=0).export()

@@ -4,6 +4,7 @@ import copy
 import math
 from collections.abc import Iterator, Mapping
 from typing import Any
+from unittest.mock import patch
 
 import torch
 from accelerate.optimizer import AcceleratedOptimizer  # type: ignore[import-untyped]
@@ -49,7 +50,7 @@ def settings_for(trainer: Any, given: Mapping[str, Any]) -> dict[str, Any]:
     refuse_settings(given, owned, "the Trainer")
     review(trainer)
     with TORCH_LOCK, Generators().in_use():
-        return _settings(_ready_copy(trainer), given)
+        return _settings(_ready_copy(trainer), trainer.state, given)
 
 
 def _ready_copy(trainer: Any) -> Any:
@@ -66,7 +67,8 @@ def _ready_copy(trainer: Any) -> Any:
     return twin
 
 
-def _settings(trainer: Any, given: Mapping[str, Any]) -> dict[str, Any]:
+def _settings(trainer: Any, own_state: Any, given: Mapping[str, Any]) -> dict[str, Any]:
+    """`own_state` is that of the user's trainer, which a function without `self` would read."""
     args, loader = trainer.args, trainer.get_train_dataloader()
     epochs, epoch_steps, *_, steps = trainer.set_initial_training_values(args, loader)
     if steps < 1 or length_of(loader) == 0:
@@ -76,7 +78,7 @@ def _settings(trainer: Any, given: Mapping[str, Any]) -> dict[str, Any]:
     trainer.state.compute_steps(args, steps)
     held, watched = _validation_loaders(trainer)
     train = _training_batches(trainer, loader, held)
-    step = TrainerStep(trainer, steps)
+    step = TrainerStep(trainer, steps, own_state)
     internals.use_one_device(args)  # the batches have their size, and one device takes them
     if step.accumulation > 1:
         step.weigh_batches(trainer.model, first_batch(train, "train_dataset"))
@@ -128,7 +130,10 @@ def _training_batches(trainer: Any, loader: Any, held: list[Any]) -> Batches:
         steps, count = steps if epoch else 0, 0
         evaluate_if(args.eval_on_start and not epoch)
         for count, batch in enumerate(epoch_of(loader, epoch), 1):
-            yield internals.prepared(trainer, batch)
+            done = epoch + (count - 1) / (length_of(loader) or math.inf)
+            with patch.dict(vars(trainer.state), global_step=steps, epoch=done):
+                ready = internals.prepared(trainer, batch)
+            yield ready
             if count % args.gradient_accumulation_steps == 0:
                 end_step()
         if count % args.gradient_accumulation_steps:

@@ -5,6 +5,7 @@ import inspect
 import math
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
+from itertools import product
 from typing import Any
 from unittest.mock import patch
 
@@ -25,12 +26,12 @@ class TrainerStep(TrainingStep):
 
     trains_all = True
 
-    def __init__(self, trainer: Any, max_steps: int) -> None:
+    def __init__(self, trainer: Any, max_steps: int, own_state: Any) -> None:
         self.trainer, self.max_steps = trainer, max_steps
         self.accumulation = trainer.args.gradient_accumulation_steps
         self.saved_with = () if trainer.processing_class is None else (trainer.processing_class,)
         self.target = trainer.label_names[0] if len(trainer.label_names) == 1 else None
-        self.counters = [(trainer.state, name) for name in ("global_step", "epoch")]
+        self.counters = list(product((trainer.state, own_state), ("global_step", "epoch")))
         self.code = [each for each in (trainer.compute_loss_func, trainer.compute_loss) if each]
         self.select: Callable[[Any, Any], Any] = first_prediction
         """From the predictions and the labels to the one tensor that metrics are given."""

@@ -127,10 +127,16 @@ def _interval(trainer: Any, batches: int, settings: Mapping[str, Any]) -> int:
     return interval
 
 
-def _transferred(fit: Fit, batches: Iterable[Any], stage: str, epoch: int) -> Iterator[Any]:
+def _transferred(
+    fit: Fit, batches: Iterable[Any], stage: str, epoch: int, first_step: int = 0
+) -> Iterator[Any]:
     """Through the hooks that come before the step. They run here, so they may be any Python."""
-    for batch in batches:
-        with fit.attached(stage), patch.dict(vars(fit.trainer), current_epoch=epoch):
+    for number, batch in enumerate(batches):
+        step = first_step + number // fit.trainer.accumulate_grad_batches
+        with (
+            fit.attached(stage),
+            patch.dict(vars(fit.trainer), current_epoch=epoch, global_step=step),
+        ):
             batch = fit.trainer.precision_plugin.convert_input(batch)
             batch = fit.owner_of("on_before_batch_transfer").on_before_batch_transfer(batch, 0)
             mover = fit.owner_of("transfer_batch_to_device")
@@ -150,18 +156,19 @@ def _validation_batches(fit: Fit) -> Batches:
 
 
 def _training_batches(fit: Fit, count: int | None, validation: Batches | None) -> Batches:
-    trainer, total = fit.trainer, 0
+    trainer, total, steps = fit.trainer, 0, 0
     draws = None if validation is None else ValidationDraws(lambda: validation.read(0))
     every, epochs = trainer.val_check_batch, trainer.check_val_every_n_epoch
 
     def read(epoch: int) -> Iterator[Any]:
-        nonlocal total
-        total = total if epoch else 0
+        nonlocal total, steps
+        total, steps = (total, steps) if epoch else (0, 0)
         due = draws if epochs is None or (epoch + 1) % epochs == 0 else None
         given = islice(epoch_of(fit.train, epoch), count)
-        for number, batch in enumerate(_transferred(fit, given, "training", epoch), 1):
+        for number, batch in enumerate(_transferred(fit, given, "training", epoch, steps), 1):
             yield batch
             total += 1
+            steps += (number - 1) % trainer.accumulate_grad_batches == 0
             if due and (total if epochs is None else number) % every == 0:
                 due.take()
         if due and math.isinf(every):
