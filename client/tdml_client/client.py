@@ -42,11 +42,16 @@ class Client:
 
         Several threads may submit at once. They take turns to export their models.
         """
-        from tdml_client.job import mode_name
+        from tdml_client.job import Job, mode_name
         from tdml_client.preparation import prepare
         from tdml_client.pretrained import originals_of
         from tdml_client.submission import submit
 
+        if not isinstance(job, Job):
+            raise JobError(
+                f"submit takes a Job, and got a {type(job).__name__}. Make one with "
+                "Job(model, ...), Job.from_trainer(trainer) or Job.from_lightning(module, ...)."
+            )
         posted = submit(self._session, job, mode_name(job), prepare)
         self._submitted[posted.id] = run = Run(
             *(self._session, posted.id, posted.metrics, job.keep),
@@ -57,7 +62,7 @@ class Client:
 
     def extend(
         self,
-        job_id: int,
+        job_id: int | Run,
         rounds: int,
         *,
         budget: int | str | None = None,
@@ -68,7 +73,11 @@ class Client:
         It has that job's settings, last model, optimizer state, batches and last learning rate.
         By default its budget pays the same wages.
         """
-        old = self._submitted.get(job_id) or self.attach(job_id)
+        old = (
+            job_id
+            if isinstance(job_id, Run)
+            else self._submitted.get(job_id) or self.attach(job_id)
+        )
         run = extension_of(old, rounds, budget, metrics)
         self._submitted[run.id] = run
         return run

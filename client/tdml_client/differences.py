@@ -86,3 +86,13 @@ def warn_of_ready_batches(rows: object) -> None:
                 "The data is a list whose items look like batches, and the job takes each for one "
                 "row. If they are batches, give DataLoader(batches, batch_size=None)."
             )
+
+
+def warn_of_short_staff(servers_due: int, servers: int, trainers_due: int, trainers: int) -> None:
+    """A job of one pipeline waits for its nodes. One of several starts with those that it has."""
+    if servers_due > 1 and (servers < servers_due or trainers < trainers_due):
+        warn(
+            f"The job needs {servers_due} servers and {trainers_due} trainers, and can hire "
+            f"{servers} and {trainers}. Unless more register, it will run with fewer pipelines, "
+            "and the rows of the rest will not be trained on. Lower pipelines."
+        )

@@ -22,8 +22,9 @@ class Gaps:
     def __iter__(self) -> Iterator[str]:
         if self.unread_in:
             yield (
-                f"{self.unread_rows:,} rows that were due were not trained on, since trainers were "
-                f"lost or cheated: those of {_listed('shard', self.unread_in)}."
+                f"{self.unread_rows:,} rows that were due were not trained on, since their "
+                "pipeline was not staffed, was lost or cheated: those of "
+                f"{_listed('shard', self.unread_in)}."
             )
         if self.restarted_in:
             yield (

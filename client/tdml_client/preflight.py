@@ -1,5 +1,6 @@
 """Trying an exported program on the client's machine, for what would end its job after payment."""
 
+import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 
 import msgspec
@@ -11,6 +12,7 @@ from tdml.graph.ir import Program, State
 from tdml.graph.operators import reads_values_of
 from tdml.graph.runtime.stage import Stage
 from tdml.graph.shapes import BatchShape, shape_of
+from tdml.graph.weighting import Piece, combined_loss
 from tdml.training.batching import validation_batches
 from tdml.training.data import Batch, Shard, rows_in
 from tdml.training.recipe import Recipe
@@ -94,14 +96,36 @@ def check_single_rows(shapes: Iterable[BatchShape], works: Callable[[], bool]) -
         )
 
 
-@torch.no_grad()
 def trains_on_one_row(program: Program, tensors: Mapping[str, Tensor], sample: Batch) -> bool:
-    graph = program.train or program.eval
-    stage, row = Stage(program, graph, 0, len(graph.nodes)), {k: c[:1] for k, c in sample.items()}
-    buffers = {t.name: tensors[t.name].clone() for t in program.tensors if t.role == "buffer"}
     try:
-        with torch.random.fork_rng(devices=[]):
-            stage.forward({**tensors, **buffers}, row, {}, shape_of(program.columns, row), seed=0)
+        _, buffers = _training_pass(program, tensors, {k: c[:1] for k, c in sample.items()})
     except (FormatError, IndexError, RuntimeError, ValueError):
         return False
     return all(v.isnan().sum() <= tensors[name].isnan().sum() for name, v in buffers.items())
+
+
+def check_first_loss(program: Program, tensors: Mapping[str, Tensor], sample: Batch) -> None:
+    """Only if rows do not couple does a loss on a few say anything of a whole batch's."""
+    if program.coupled or program.least_version == 1:  # version 1 gives NaN for a masked row
+        return
+    try:
+        outputs, _ = _training_pass(program, tensors, sample)
+    except (FormatError, IndexError, RuntimeError, ValueError):
+        return  # the checks of single rows and of labels name the cause
+    if not math.isfinite(loss := combined_loss([Piece(outputs, rows_in(sample))])):
+        raise JobError(
+            f"The loss is {loss} on the first rows of the data, before any training. Check what "
+            "the model divides by or takes the log of, and that the target comes last in a batch."
+        )
+
+
+@torch.no_grad()
+def _training_pass(
+    program: Program, tensors: Mapping[str, Tensor], batch: Batch
+) -> tuple[Batch, dict[str, Tensor]]:
+    """The outputs, and copies of the buffers as it leaves them."""
+    graph = program.train or program.eval
+    stage, shape = Stage(program, graph, 0, len(graph.nodes)), shape_of(program.columns, batch)
+    buffers = {t.name: tensors[t.name].clone() for t in program.tensors if t.role == "buffer"}
+    with torch.random.fork_rng(devices=[]), torch.autocast("cpu", enabled=False):
+        return stage.forward({**tensors, **buffers}, batch, {}, shape, seed=0), buffers

@@ -44,6 +44,7 @@ from tdml_client.differences import (
 from tdml_client.job import Job, mode_name
 from tdml_client.preflight import (
     allowing_single_rows,
+    check_first_loss,
     check_scores,
     check_single_rows,
     check_sparse_gradients,
@@ -133,6 +134,7 @@ def prepare(job: Job, target: Target, vault: Vaults) -> Prepared:
         program = with_fillers(program, run, data.sample)
     with torch.random.fork_rng(devices=[]):
         shards, folds = data.finish(run)
+    check_first_loss(program, tensors, data.sample.batch)
     if program.coupled:
         check_scores(run, recipe, program, folds, vault(FOLDS))
     made = layout, program, tensors, recipe, shards, folds, state

@@ -62,6 +62,8 @@ def _check_objects(job: "Job") -> None:
         raise JobError(f"model is a {type(job.model).__name__}. Give a torch.nn.Module.")
     if job.loss is not None and not callable(job.loss):
         raise JobError("loss must be callable, or None if the model's output carries its own.")
+    if isinstance(job.loss, type):
+        raise JobError(f"loss is the class {job.loss.__name__}. Give an instance: add ().")
     if not all(isinstance(each, torch.optim.Optimizer) for each in optimizers_of(job)):
         raise JobError(
             "optimizer must be an instance, such as torch.optim.SGD(model.parameters()), or a "

@@ -14,6 +14,7 @@ from tdml.services.job_vaults import FOLDS, MODELS, JobVaults, shard_name
 from tdml.services.remote_job import RemoteJob
 from tdml.training.parts import Snapshot, read_parts
 from tdml.training.spec import JobSpec
+from tdml_client.differences import warn_of_short_staff
 from tdml_client.downloads import drop_trained_parts, temporary_store
 from tdml_client.extension import budget_for, check_extension, prepare_extension, terms_for
 from tdml_client.job import Job
@@ -54,6 +55,9 @@ def submit(
             stages, dev = prepared.notice.stages, session.connection.is_dev_chain
             terms = terms_of(job, prepared, staff.validator, staff.panel, allowed(job), dev=dev)
             _check_bond(session, terms, job.audit_rate if job.bond is None else None)
+            if prepared.spec.program.train and prepared.spec.shards:
+                due = prepared.pipelines, pipelines * (stages or 1)
+                warn_of_short_staff(due[0], len(staff.servers), due[1], len(staff.trainers))
             if len(staff.trainers) >= (stages or 1):  # with fewer, more may yet register
                 plan_for(prepared.spec, stages, list(map(machine_of, staff.trainers)))
             snapshot = Snapshot.read(prepared.model_digest, vaults[MODELS])

@@ -35,7 +35,9 @@ class Survey:
         if _kinds(specs) != _kinds(first):
             raise JobError(
                 f"A row of {label} is {describe(specs)}, and the first row is {describe(first)}. "
-                "Lengths may differ, but not names, types or the number of dimensions."
+                "Lengths may differ, but not names, types or the number of dimensions. If "
+                "training has soft labels, as with mixup, give validation "
+                "F.one_hot(labels, classes).float()."
             )
         shapes = tuple(specs[name].shape for name in first)
         if shapes not in self._seen:

@@ -14,7 +14,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from msgspec import structs
 from torch import nn
-from torch.nn.utils.rnn import pad_sequence
+from torch.nn.utils.rnn import pack_padded_sequence, pad_sequence
 from torch.utils.data import (
     DataLoader,
     Dataset,
@@ -182,6 +182,18 @@ def test_the_probe_of_a_model_that_divides_by_its_mask_is_not_all_nan(monkeypatc
     probing.run_probe(trial.spec, probe, "cpu")
     assert len(seen) > len(probe.shapes)
     assert all(each.isfinite().all() and each.any() for each in seen)
+
+
+def test_a_model_with_two_columns_of_labels_gets_no_accuracy():
+    class Spans(Pooled):
+        def forward(self, ids, start, end):
+            scores = super().forward(ids, ids != 0)
+            loss = F.cross_entropy(scores, start) + F.cross_entropy(-scores, end)
+            return {"loss": loss, "logits": scores}
+
+    ids, _, labels = padded(texts())
+    rows = {"ids": ids, "start": labels, "end": 2 - labels}
+    assert Trial(job_for(Spans(), rows, loss=None)).score().accuracy is None
 
 
 def test_too_many_shapes_are_refused(monkeypatch):
@@ -462,6 +474,17 @@ class PicksAToken(Pooled):
 MARKED = DataLoader(TensorDataset(torch.tensor([[3, 7, 4]] * 8), torch.arange(8) % 3), 4)
 
 
+class Divides(Pooled):
+    def forward(self, ids, mask):
+        return super().forward(ids, mask) / (mask.sum(1, keepdim=True) * 0)
+
+
+class Packs(Recurrent):
+    def forward(self, ids, mask):
+        packed = pack_padded_sequence(self.embed(ids), mask.sum(1), True, enforce_sorted=False)
+        return self.gru(packed)[1][0]
+
+
 class BySize(Pooled):
     def forward(self, ids, mask):
         return super().forward(ids, mask) * (2 if ids.numel() > 100 else 1)
@@ -500,6 +523,9 @@ REFUSED = {
     "a branch on the length": (ByLength(lambda n: 2 if n > 10 else 1), TEXTS, {}, "both lengths"),
     "a branch on the size": (BySize(), SHORT_AND_LONG, {}, "does not hold for"),
     "a token in each row": (PicksAToken(), MARKED, {}, "fails on rows of made-up integers"),
+    "no loss": (Divides(), TEXTS, {}, "before any training"),
+    "packing": (Packs(), TEXTS, {}, "packs its sequences"),
+    "a class": (Pooled(), TEXTS, {"loss": nn.CrossEntropyLoss}, "Give an instance"),
     "a loop over it": (ByLength(lambda n: len(range(n))), TEXTS, {}, 'padding="max_length"'),
     "too long": (Pooled(), DataLoader(texts(longest=14), 2, collate_fn=padded), {}, "row \\d+ of"),
     "text": (ReadsText(), DataLoader(texts(), 2, collate_fn=with_names), {}, "reads '2'"),

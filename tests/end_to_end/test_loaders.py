@@ -1,11 +1,13 @@
 """Scripts with a DataLoader on real nodes: their batches are trained on, audited and replayed."""
 
+import warnings
+
 import pytest
 import torch
 from torch.utils.data import DataLoader
 
 from tdml.protocol.reasons import Reason
-from tdml_client import verify
+from tdml_client import JobWarning, verify
 from tests.client.test_loaders import Pooled, job_for, padded, positional_loss, texts
 from tests.end_to_end.networks import QuickNetwork
 from tests.end_to_end.trials import node_called, on_chain, reason_for
@@ -58,3 +60,13 @@ def test_only_the_cheat_is_convicted_when_lengths_vary():
         cheat, first = node_called(network, "sign-flip"), on_chain(run).history[0]
     assert reason_for(first, cheat) is Reason.REPLAY_MISMATCH
     assert (result.status, list(result.slashed)) == ("completed", [cheat])
+
+
+def test_more_pipelines_than_the_network_has_are_warned_of_before_payment(client):
+    jobs = len(client._session.watch.ledger.jobs)
+    with (
+        warnings.catch_warnings(action="error", category=JobWarning),
+        pytest.raises(JobWarning, match="can hire 4 and"),
+    ):
+        client.submit(text_job(pipelines=5))
+    assert len(client._session.watch.ledger.jobs) == jobs

@@ -2,11 +2,13 @@
 
 import re
 import sysconfig
+import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
 from inspect import getmodule
 
 from torch import nn
+from torch.nn.utils import rnn
 
 from tdml.core import JobError
 
@@ -20,6 +22,12 @@ def advising(model: nn.Module) -> Iterator[None]:
     except JobError as error:
         named = _REFUSED_LAYER.match(str(error))
         layers = {name or "model": module for name, module in model.named_modules()}
+        if named and _meets_packed_sequence(error):
+            raise JobError(
+                f"Cannot export layer {named[1]!r}: it packs its sequences, and a graph cannot "
+                "hold a PackedSequence. Give a one-way layer the padded batch, and take each row's "
+                "last output as `outputs[torch.arange(len(lengths)), lengths - 1]`."
+            ) from error.__cause__
         # These name the whole model, wherever the cause lies, and it may lie in the data.
         general = "does not hold for" in str(error)
         if not named or general or not (library := _library(layers.get(named[1]))):
@@ -30,6 +38,15 @@ def advising(model: nn.Module) -> Iterator[None]:
         # Advice on how to write the layer would mislead, if a setting is all that it takes.
         cause = str(error).partition(". ")[0].rstrip(".") + "." if setting else error
         raise JobError(f"{cause} {owner} {way_out}") from error.__cause__
+
+
+def _meets_packed_sequence(error: JobError) -> bool:
+    frames = traceback.walk_tb(error.__cause__.__traceback__ if error.__cause__ else None)
+    return any(
+        frame.f_code is rnn.pack_padded_sequence.__code__
+        or any(isinstance(each, rnn.PackedSequence) for each in frame.f_locals.values())
+        for frame, _ in frames
+    )
 
 
 def _library(layer: nn.Module | None) -> str | None:

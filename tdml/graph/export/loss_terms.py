@@ -70,13 +70,12 @@ class LossTerms:
         return self._unknown or mixes or any(each and each.row_dimensions != 1 for each in traced)
 
     @property
-    def label_column(self) -> str | None:
-        """The column that a loss over classes takes its labels from, if just one does."""
+    def label_columns(self) -> set[str]:
+        """Those that a loss over classes takes its labels from."""
         nodes = (node for node in self._graph.nodes if _family(node) in _CLASS_LOSSES)
         targets = [node.args["target"] for node in nodes]
         reads = [v for n in self._flow.sources(_results(targets)) for v in self._flow.reads[n]]
-        columns = {value.name for value in (*targets, *reads) if isinstance(value, Input)}
-        return columns.pop() if len(columns) == 1 else None
+        return {value.name for value in (*targets, *reads) if isinstance(value, Input)}
 
     def with_terms(self) -> tuple[Graph, Collection[int]]:
         """The graph with its terms and denominators as outputs, and the order to run it in.

@@ -203,7 +203,10 @@ def _target(objective: Objective, terms: LossTerms, graph: Graph) -> str:
     read = [name for name in objective.columns if Input(name) in uses]
     last = read[-1] if len(read) > 1 and read[-1] == objective.columns[-1] else ""
     given = objective.target if objective.target in objective.columns else None
-    return given or next(named, None) or terms.label_column or last
+    labels = terms.label_columns
+    # With several, as in question answering, nothing says which one the output predicts.
+    inferred = last if not labels else labels.pop() if len(labels) == 1 else ""
+    return given or next(named, None) or inferred
 
 
 def _check_state_comes_back(program: Program, state: Inventory) -> None:

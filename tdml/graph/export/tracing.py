@@ -85,6 +85,8 @@ def call(objective: Objective, columns: Iterable[Tensor]) -> Named:
         raise JobError(
             f"Layer {_failing_layer(objective, error)!r} fails on a sample of the data: "
             f"{_summary(error)} Check the data's shapes, types and labels against the model."
+            + " A dict's keys become keyword arguments of forward."
+            * objective.keywords
         ) from error
     return outputs
 
@@ -142,7 +144,7 @@ def shape_refusal(traced: BatchShape, other: BatchShape) -> JobError:
             f"Cannot export layer 'model': what it computes for {traced} does not hold for "
             f"{other}, and the data has both lengths. Pad every batch to one length, as a "
             'tokenizer does with padding="max_length", or neither loop over a length nor branch '
-            "on it."
+            "on it. If no length should vary, check that train and validation have one shape."
         )
     return JobError(
         f"Cannot export layer 'model': what it computes for {traced} does not hold for every "

@@ -281,6 +281,30 @@ class Averaging(Plain):
         self.log("val/mse", self.mean, on_step=True, on_epoch=True)
 
 
+@pytest.mark.parametrize("returns", [True, False])
+def test_of_several_logged_losses_the_whole_one_is_scored(returns):
+    def validation_step(self, batch, _):
+        loss = F.cross_entropy(self.net(batch[0]), batch[1])
+        self.log_dict({"kl_loss": loss * 0.1, "sum_loss" if returns else "total_loss": loss * 1})
+        return loss + 0 if returns else None
+
+    trials = (
+        Trial(Job.from_lightning(kind(), epochs=1, **loaders()))
+        for kind in (
+            having(validation_step=validation_step),
+            having(validation_step=lambda self, b, _: F.cross_entropy(self.net(b[0]), b[1])),
+        )
+    )
+    assert next(trials).score().loss == pytest.approx(next(trials).score().loss)
+
+
+def test_a_loss_that_is_logged_only_at_the_epochs_end_is_taken_for_the_steps():
+    kind = having(validation_step=lambda self, b, _: F.cross_entropy(self.net(b[0]), b[1]))
+    trainer = pl.Trainer(max_epochs=1, callbacks=[saving("val_loss")], logger=False)
+    with pytest.warns(JobWarning, match="the mean of the step's loss"):
+        assert Job.from_lightning(kind(), trainer=trainer, **loaders()).keep == "best"
+
+
 def test_whatever_is_minimised_is_the_validation_loss():
     job = job_for(Averaging, callbacks=[EarlyStopping("val/mse_epoch")])
     score, (due,) = Trial(job).score(), trainer_for().validate(job.model, loader(14), verbose=False)

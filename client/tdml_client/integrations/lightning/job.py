@@ -33,6 +33,9 @@ def settings_for(
     """`data` holds the training loader, the validation loader and the DataModule."""
     package = package_of(module)
     refuse_settings(given, ("model", "loss", "optimizer"), "the LightningModule")
+    for theirs, ours in (("train_dataloaders", "train"), ("val_dataloaders", "validation")):
+        if theirs in given:
+            raise JobError(f"A job has no setting {theirs}. Give that loader as {ours}=.")
     if epochs is not None and (not isinstance(epochs, int | np.integer) or epochs < 1):
         raise JobError(f"epochs is {epochs!r}. Give a whole number from 1 up.")
     if isinstance(data[0], package.LightningDataModule) and data[2] is None:

@@ -5,6 +5,7 @@ import re
 from collections.abc import Callable, Mapping
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from tdml.core import JobError, warn
@@ -16,6 +17,7 @@ from tdml_client.integrations.settings import warn_of_stopping_by
 
 Metrics = dict[str, Callable[[Tensor, Tensor], Any]]
 
+_TOTAL = re.compile(r"total|^(val(id(ation)?)?[_/ ])?loss$", re.IGNORECASE)
 _ADDED_TO_NAMES = re.compile(r"(_epoch)?(/dataloader_idx_0)?$")
 
 
@@ -37,6 +39,8 @@ def scoring(
     metrics: Metrics = {}
     if done:
         _choose_loss(step, done, [c.monitor for c in stoppers + savers if c.mode == "min"])
+        if step.validates_with == "validation_step":
+            _take_for_the_loss(step, done, stoppers + savers)
         if step.validates_with == "validation_step" and "metrics" not in given:
             metrics = _metrics(step, done, savers[0].monitor if savers else None)
     settings: dict[str, Any] = {"metrics": metrics} if metrics else {}
@@ -68,11 +72,19 @@ def scoring(
 def _choose_loss(step: LightningStep, done: Outcome, minimised: list[str]) -> None:
     plain = [name for name, v in done.logged.items() if _is_plain(v, done)]
     losses = [name for name in plain if "loss" in name.lower()]
-    returned = [name for name in losses if done.logged[name] is done.loss()]
-    names = [name for name in minimised if name in plain] + returned + sorted(losses, key=len)
-    name = next(iter(names), None)
+    returns = _is_plain(done.loss(), done)
+    returned = [n for n in losses if returns and torch.allclose(done.logged[n], done.loss())]
+    totals = [name for name in losses if _TOTAL.search(name)]
+    name = next(iter([n for n in minimised if n in plain] + returned + totals), None)
+    if name is None and losses and not (returns and losses[1:]):
+        name = losses[0]
+        if losses[1:]:
+            warn(
+                f"validation_step logs several losses, and the job scores by {name!r}. To choose "
+                "another, return it from validation_step."
+            )
     fault = "neither returns a loss nor logs a tensor with 'loss' in its name"
-    if name or _is_plain(done.loss(), done):
+    if name or returns:
         step.skip_metrics("validation_step", done.batch, name)
         if not step.leaves_torch("validation_step", done.batch):
             step.validates_with, step.loss_name = "validation_step", name
@@ -82,6 +94,18 @@ def _choose_loss(step: LightningStep, done: Outcome, minimised: list[str]) -> No
         f"validation_step {fault}, so the job scores the validation set with training_step. "
         "Pass metrics= for any other score."
     )
+
+
+def _take_for_the_loss(step: LightningStep, done: Outcome, callbacks: list[Any]) -> None:
+    """Many modules log their mean loss only in `on_validation_epoch_end`, which a job skips."""
+    unlogged = (each for each in callbacks if each.monitor not in done.logged)
+    for each in (each for each in unlogged if each.mode == "min"):
+        if "loss" in (name := each.monitor.lower()) and "val" in name:
+            warn(
+                f"{type(each).__name__} watches {each.monitor!r}, which validation_step does not "
+                "log. The job takes that to be the mean of the step's loss."
+            )
+            each.monitor = step.loss_name
 
 
 def _metrics(step: LightningStep, done: Outcome, watched: str | None) -> Metrics:
