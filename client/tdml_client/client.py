@@ -6,16 +6,16 @@ from typing import TYPE_CHECKING, Any, Self, cast
 from weakref import WeakValueDictionary
 
 from tdml.core import JobError, TdmlError
-from tdml_client.round_choice import check_choice
+from tdml_client.following.round_choice import check_choice
 from tdml_client.run import Run, extension_of
 from tdml_client.session import Account, Session
 
 if TYPE_CHECKING:
     from torch import Tensor, nn
 
+    from tdml_client.data.rows import Data
     from tdml_client.job import Job
     from tdml_client.results import Evaluation
-    from tdml_client.rows import Data
 
 
 class Client:
@@ -100,7 +100,7 @@ class Client:
             raise TdmlError(f"There is no job {job_id!r} on this network. {known}")
         scorer = None
         if metrics is not None:
-            from tdml_client.metrics import Metrics
+            from tdml_client.following.metrics import Metrics
 
             if (owner := jobs[job_id].client) != self.address:
                 raise TdmlError(

@@ -12,8 +12,8 @@ from torch.utils.data import DataLoader
 from tdml.core.defaults import DefaultFloat, DefaultInt, DefaultStr, is_given
 from tdml.protocol.metadata import Replay
 from tdml.training.recipe import LATER_OPTIMIZERS, Schedule
+from tdml_client.data.rows import Data
 from tdml_client.differences import warn_of_autocast
-from tdml_client.rows import Data
 from tdml_client.settings import check_settings, optimizers_of
 
 

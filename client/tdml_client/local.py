@@ -27,5 +27,5 @@ class LocalNetwork(Network):
         from tdml.graph.torch_internals import preload_export_imports
 
         preload_export_imports()
-        for module in ("tdml_client.submission", "tdml_client.downloads"):
+        for module in ("tdml_client.submission", "tdml_client.following.downloads"):
             importlib.import_module(module)

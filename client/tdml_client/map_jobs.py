@@ -19,14 +19,14 @@ from tdml.protocol.state import JobState
 from tdml.services.job_vaults import shard_name
 from tdml.training.evaluation import accuracy_of
 from tdml.training.recipe import Recipe, segments_for
-from tdml_client.downloads import Downloads
+from tdml_client.data.rows import Data, Rows
+from tdml_client.data.sharding import deal_in_order
+from tdml_client.following.downloads import Downloads
 from tdml_client.job import Job
 from tdml_client.preflight import runner_of
 from tdml_client.preparation import Prepared, Target, Vaults, training_only, write_job
 from tdml_client.probe_rows import with_fillers
 from tdml_client.results import Evaluation
-from tdml_client.rows import Data, Rows
-from tdml_client.sharding import deal_in_order
 
 SETTINGS = frozenset(
     {"name", "batch_size", "pipelines", "stages", "audit_rate", "validator", "panel", "allow"}

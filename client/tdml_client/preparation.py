@@ -35,6 +35,7 @@ from tdml.training.partition import Partition
 from tdml.training.parts import Snapshot, lay_out, write_optimizer_state, write_parts
 from tdml.training.recipe import Recipe
 from tdml.training.spec import MAX_SPEC_BYTES, JobSpec
+from tdml_client.data.training_data import TrainingData
 from tdml_client.differences import (
     warn_of_autocast,
     warn_of_chosen_pipelines,
@@ -57,7 +58,6 @@ from tdml_client.probe_rows import with_fillers
 from tdml_client.recipe import recipe_for
 from tdml_client.schedules import warn_of_schedule
 from tdml_client.settings import check_training_step, optimizers_of, schedulers_of
-from tdml_client.training_data import TrainingData
 
 
 @dataclass(frozen=True)

@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 
     from tdml.judging.report import Report
     from tdml.training.recipe import Recipe
-    from tdml_client.trained_model import TrainedModel
+    from tdml_client.following.trained_model import TrainedModel
 
 
 @dataclass(frozen=True)

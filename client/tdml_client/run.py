@@ -15,19 +15,19 @@ from tdml.core.units import format_wei
 from tdml.protocol.settlement import discredited, taints
 from tdml.protocol.state import EndReason, JobState, JobStatus
 from tdml.wallet import parse_address
-from tdml_client.progress import ProgressBar
+from tdml_client.following.progress import ProgressBar
+from tdml_client.following.trackers import ReportTo, open_trackers
+from tdml_client.following.waiting import Waiter
 from tdml_client.results import Evaluation, Result, Round
 from tdml_client.session import Session
-from tdml_client.trackers import ReportTo, open_trackers
-from tdml_client.waiting import Waiter
 
 if TYPE_CHECKING:
     from torch import Tensor
 
     from tdml.services.job_vaults import JobVaults
-    from tdml_client.downloads import Downloads
-    from tdml_client.history import History
-    from tdml_client.metrics import Metrics
+    from tdml_client.following.downloads import Downloads
+    from tdml_client.following.history import History
+    from tdml_client.following.metrics import Metrics
 
 _log = logging.getLogger("tdml")
 
@@ -143,13 +143,13 @@ class Run:
 
     @cached_property
     def _downloads(self) -> "Downloads":
-        from tdml_client.downloads import Downloads  # this brings in PyTorch
+        from tdml_client.following.downloads import Downloads  # this brings in PyTorch
 
         return Downloads(self._session, self._job, self._vaults)
 
     @cached_property
     def _history(self) -> "History":
-        from tdml_client.history import History
+        from tdml_client.following.history import History
 
         return History(self._downloads, self._metrics, self._keep)
 
@@ -180,7 +180,7 @@ class Run:
     def _result(self, timeout: float | None, progress: bool, *, with_model: bool) -> Result:
         """Without `with_model`, no weights are read until they are used."""
         from tdml.receipts.receipt import good_rounds, model_of
-        from tdml_client.trained_model import TrainedModel
+        from tdml_client.following.trained_model import TrainedModel
 
         with self._bar(progress) as bar:
 
@@ -226,7 +226,7 @@ class Run:
         self, folder: Path, evidence: bool, round: int | str | None, adapter_only: bool
     ) -> int:
         """Returns the round that it wrote."""
-        from tdml_client.fetching import write_folder
+        from tdml_client.following.fetching import write_folder
 
         self._session.watch.catch_up()
         number = self._history.choose(job := self._job, round)
@@ -257,7 +257,7 @@ def extension_of(
     metrics: Mapping[str, Callable[..., Any]] | None,
 ) -> Run:
     """It has whatever the old run has: its metrics, its model's class and its frozen weights."""
-    from tdml_client.metrics import Metrics
+    from tdml_client.following.metrics import Metrics
     from tdml_client.submission import extend
 
     session, scorer = old._session, old._metrics if metrics is None else Metrics(metrics)

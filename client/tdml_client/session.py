@@ -17,7 +17,7 @@ from tdml.services.directory import Directory
 from tdml.wallet import Wallet
 
 if TYPE_CHECKING:
-    from tdml_client.trained_model import TrainedModel
+    from tdml_client.following.trained_model import TrainedModel
 
 Account = Any
 """A private key as hex or bytes, an `eth_account` account, or the path of a keystore."""

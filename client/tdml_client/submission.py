@@ -15,12 +15,12 @@ from tdml.services.remote_job import RemoteJob
 from tdml.training.parts import Snapshot, read_parts
 from tdml.training.spec import JobSpec
 from tdml_client.differences import warn_of_short_staff
-from tdml_client.downloads import drop_trained_parts, temporary_store
 from tdml_client.extension import budget_for, check_extension, prepare_extension, terms_for
+from tdml_client.following.downloads import drop_trained_parts, temporary_store
+from tdml_client.following.metrics import Metrics
+from tdml_client.following.round_choice import metric_named_by
 from tdml_client.job import Job
-from tdml_client.metrics import Metrics
 from tdml_client.preparation import Prepared, Target, Vaults
-from tdml_client.round_choice import metric_named_by
 from tdml_client.session import Session
 from tdml_client.settings import parse_amount
 from tdml_client.staffing import allowed, choose_staff

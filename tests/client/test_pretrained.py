@@ -17,9 +17,9 @@ from tdml.core import FormatError, encode
 from tdml.core.tensors import pack
 from tdml.receipts.attachment import Attachment, is_plain_name
 from tdml_client import JobWarning, Result
+from tdml_client.following.trained_model import TrainedModel
 from tdml_client.pretrained import attachment_of, originals_of, write_attached
 from tdml_client.steps import TrainingStep
-from tdml_client.trained_model import TrainedModel
 
 IDS = torch.arange(12).view(2, 6)
 SIZES = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2}

@@ -8,7 +8,7 @@ from torch.utils.data import DataLoader
 
 from tdml.protocol.reasons import Reason
 from tdml_client import JobWarning, verify
-from tests.client.test_loaders import Pooled, job_for, padded, positional_loss, texts
+from tests.client.data.test_loaders import Pooled, job_for, padded, positional_loss, texts
 from tests.end_to_end.networks import QuickNetwork
 from tests.end_to_end.trials import node_called, on_chain, reason_for
 

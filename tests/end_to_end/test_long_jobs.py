@@ -28,7 +28,7 @@ from tdml.services.remote_job import RemoteJob
 from tdml.storage.vault import Vault
 from tdml_client import Client, Job, JobError, TdmlError, verify
 from tdml_client.cli import main
-from tdml_client.progress import position_of
+from tdml_client.following.progress import position_of
 from tests.end_to_end.jobs import blobs, small_job, small_model
 from tests.end_to_end.trials import on_chain, said
 from tests.wallets import seeded_wallet

@@ -17,8 +17,8 @@ from torch.utils.data import DataLoader, IterableDataset, TensorDataset
 from torchmetrics.functional import accuracy
 
 from tdml_client import Job, JobError, JobWarning
+from tdml_client.following.metrics import Metrics
 from tdml_client.integrations.lightning.review import KNOWN_ARGUMENTS
-from tdml_client.metrics import Metrics
 from tests.training.harness import Trial, largest_gap
 
 pytestmark = pytest.mark.filterwarnings("ignore", "error::tdml.core.JobWarning")

@@ -15,8 +15,8 @@ from torch import nn
 from torch.nn.utils.rnn import pad_sequence
 
 from tdml_client import Job, JobError, JobWarning
+from tdml_client.following.metrics import Metrics
 from tdml_client.integrations.huggingface import review
-from tdml_client.metrics import Metrics
 from tests.training.harness import Trial, largest_gap
 
 pytestmark = [

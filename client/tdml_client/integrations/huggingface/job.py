@@ -20,6 +20,7 @@ from transformers import (
 )
 
 from tdml.core import JobError, warn
+from tdml_client.data.loaders import epoch_of
 from tdml_client.integrations.batches import (
     Batches,
     Generators,
@@ -37,7 +38,6 @@ from tdml_client.integrations.settings import (
     warn_of_stopping_by,
     with_rounds,
 )
-from tdml_client.loaders import epoch_of
 from tdml_client.torch_lock import TORCH_LOCK
 
 

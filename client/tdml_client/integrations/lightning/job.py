@@ -10,6 +10,7 @@ import numpy as np
 import torch
 
 from tdml.core import JobError, warn
+from tdml_client.data.loaders import epoch_of
 from tdml_client.integrations.batches import (
     Batches,
     Generators,
@@ -23,7 +24,6 @@ from tdml_client.integrations.lightning.schedule import scheduler_for
 from tdml_client.integrations.lightning.scoring import scoring
 from tdml_client.integrations.lightning.step import LightningStep
 from tdml_client.integrations.settings import refuse_settings, warn_of_micro_batches, with_rounds
-from tdml_client.loaders import epoch_of
 from tdml_client.torch_lock import TORCH_LOCK
 
 

@@ -12,10 +12,10 @@ from tdml.protocol.settlement import discredited
 from tdml.protocol.state import JobState
 from tdml.receipts.receipt import good_rounds
 from tdml.rpc.errors import RefusedError
-from tdml_client.downloads import RETRY_SECONDS, Downloads
-from tdml_client.metrics import Metrics
+from tdml_client.following.downloads import RETRY_SECONDS, Downloads
+from tdml_client.following.metrics import Metrics
+from tdml_client.following.round_choice import best_of, check_choice, metric_named_by
 from tdml_client.results import Round, describe_round
-from tdml_client.round_choice import best_of, check_choice, metric_named_by
 
 _log = logging.getLogger("tdml")
 

@@ -6,7 +6,7 @@ from contextlib import ExitStack
 import pytest
 
 from tdml_client import Round, TdmlError
-from tdml_client.trackers import open_trackers
+from tdml_client.following.trackers import open_trackers
 
 ROUNDS = [
     Round(n, 1, True, 1 / n, 0.5, "", (), train_loss=2 / n, metrics={"top@5": n / 4}, step=10 * n)

@@ -13,7 +13,7 @@ from tdml.core import JobError
 from tdml.core.tensors import TensorSpec
 from tdml.graph.export.structure import Leaf, Structure, leaves_of, map_leaves
 from tdml.training.data import Batch
-from tdml_client.columns import as_array, as_tensor, is_frame, keeps_doubles
+from tdml_client.data.columns import as_array, as_tensor, is_frame, keeps_doubles
 
 Data = Any
 """A `DataLoader`, a `Dataset`, or a tuple or dict of arrays with one row for each example."""

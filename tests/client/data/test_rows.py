@@ -12,8 +12,8 @@ from torch.utils.data import DataLoader, Dataset, IterableDataset, TensorDataset
 from tdml.core.blobs import MemoryBlobs
 from tdml.training.data import join, read_chunk
 from tdml_client import Job, JobError
-from tdml_client.rows import Rows
-from tdml_client.sharding import deal
+from tdml_client.data.rows import Rows
+from tdml_client.data.sharding import deal
 from tests.training.harness import Trial
 
 LABELS = torch.arange(103)

@@ -12,7 +12,7 @@ from tdml.graph.export.structure import Structure
 from tdml.graph.limits import MAX_LENGTHS
 from tdml.graph.shapes import BatchShape
 from tdml.training.data import Batch
-from tdml_client.rows import describe
+from tdml_client.data.rows import describe
 
 RowShapes = tuple[tuple[int, ...], ...]
 """For each column, the shape of one row."""

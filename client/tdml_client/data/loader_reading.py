@@ -12,15 +12,15 @@ from tdml.graph.export.sample import Sample
 from tdml.graph.export.structure import Structure
 from tdml.training.data import Batch, Shard, rows_in
 from tdml.training.recipe import MAX_LISTED_STEPS
-from tdml_client.batch_dealing import BatchDealer
-from tdml_client.columns import keeps_doubles
-from tdml_client.inspection import Inspector
+from tdml_client.data.batch_dealing import BatchDealer
+from tdml_client.data.columns import keeps_doubles
+from tdml_client.data.inspection import Inspector
+from tdml_client.data.loaders import Loader
+from tdml_client.data.sharding import MAX_HELD_OUT_ROWS, fold_count_for
+from tdml_client.data.survey import Survey
 from tdml_client.job import Job
-from tdml_client.loaders import Loader
 from tdml_client.recipe import MAX_DEFAULT_STEPS, Listed
-from tdml_client.sharding import MAX_HELD_OUT_ROWS, fold_count_for
 from tdml_client.steps import TrainingStep
-from tdml_client.survey import Survey
 
 _SAMPLED_EVERY = 10
 _LONG_READ_BATCHES = 2000

@@ -8,8 +8,8 @@ import torch
 
 from tdml.core import Blobs, JobError, derive_seed
 from tdml.training.data import Batch, Shard, ShardWriter, rows_in
-from tdml_client.inspection import Inspector, TryRow
-from tdml_client.rows import Rows, describe
+from tdml_client.data.inspection import Inspector, TryRow
+from tdml_client.data.rows import Rows, describe
 
 FOLD_ROWS = 512
 """The most rows that each update is scored on."""

@@ -13,7 +13,7 @@ from tdml.core.blobs import MemoryBlobs
 from tdml.services.job_vaults import FOLDS, MODELS
 from tdml.training.parts import Snapshot, read_parts
 from tdml_client import Job, JobError, JobWarning
-from tdml_client.metrics import Metrics, concatenate, predict
+from tdml_client.following.metrics import Metrics, concatenate, predict
 from tdml_client.preparation import Target, prepare
 from tests.end_to_end.jobs import blobs, small_job
 

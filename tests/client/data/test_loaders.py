@@ -34,11 +34,12 @@ from tdml.protocol.state import Seat
 from tdml.scheduling.validation import validate_spec
 from tdml.training.batching import open_shard, shapes_at, validation_batches
 from tdml.training.data import Padding, join
-from tdml_client import Job, JobError, JobWarning, batch_dealing, loader_reading
+from tdml_client import Job, JobError, JobWarning
+from tdml_client.data import batch_dealing, loader_reading
+from tdml_client.data.training_data import TrainingData
 from tdml_client.recipe import recipe_for
 from tdml_client.steps import TrainingStep
 from tdml_client.terms import terms_of
-from tdml_client.training_data import TrainingData
 from tests.end_to_end.jobs import blobs, small_model
 from tests.training.harness import Trial, largest_gap
 

@@ -20,7 +20,7 @@ from tdml.protocol.state import AttemptState, JobState, JobStatus
 
 if TYPE_CHECKING:
     from tdml.training.recipe import Recipe
-    from tdml_client.downloads import Downloads
+    from tdml_client.following.downloads import Downloads
 
 _POLL_SECONDS = 1.0
 _BAR_COLUMNS = 20

@@ -12,8 +12,8 @@ from tdml.graph.shapes import BatchShape
 from tdml.training.data import Batch, Padding, Shard
 from tdml.training.partition import Partition
 from tdml.training.stored_batches import BatchWriter, Row, rows_of
-from tdml_client.loaders import Loader
-from tdml_client.survey import RowShapes, Survey
+from tdml_client.data.loaders import Loader
+from tdml_client.data.survey import RowShapes, Survey
 
 
 class _RowIndex:

@@ -25,7 +25,7 @@ from tdml.storage.folder import FolderStore
 from tdml.training.parts import Snapshot
 from tdml.training.recipe import Recipe
 from tdml.training.spec import MAX_SPEC_BYTES, JobSpec
-from tdml_client.gaps import Gaps, gaps_in
+from tdml_client.following.gaps import Gaps, gaps_in
 from tdml_client.session import Session
 
 T = TypeVar("T")

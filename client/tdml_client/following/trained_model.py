@@ -12,7 +12,7 @@ from tdml.core import Digest, StorageError, TdmlError
 from tdml.core.files import write_atomically
 from tdml.core.tensors import pack
 from tdml.receipts.layout import MODEL_FILE
-from tdml_client.downloads import Downloads, state_dict_of
+from tdml_client.following.downloads import Downloads, state_dict_of
 from tdml_client.pretrained import write_attached
 from tdml_client.torch_lock import TORCH_LOCK
 

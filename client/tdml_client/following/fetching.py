@@ -13,8 +13,8 @@ from tdml.receipts.evidence import Piece, walk_evidence
 from tdml.receipts.layout import ATTACHMENT_FILE, EVIDENCE_FOLDER, MODEL_FILE, RECEIPT_FILE
 from tdml.receipts.receipt import Documents, build_receipt, good_rounds, model_of, wanted_documents
 from tdml.services.job_vaults import FOLDS, MODELS, REPORTS, SPEC, shard_name, work_name
-from tdml_client.downloads import Downloads, state_dict_of
 from tdml_client.evidence import PlainBlobs
+from tdml_client.following.downloads import Downloads, state_dict_of
 from tdml_client.pretrained import write_attached
 
 _log = logging.getLogger("tdml")

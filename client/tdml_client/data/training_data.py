@@ -9,13 +9,13 @@ from torch.utils.data import DataLoader
 from tdml.core import Blobs
 from tdml.graph.export.sample import Sample
 from tdml.training.data import Shard
+from tdml_client.data.inspection import TryRow
+from tdml_client.data.loader_reading import LoaderReading
+from tdml_client.data.rows import Rows
+from tdml_client.data.sharding import deal, held_out_rows
+from tdml_client.data.survey import Survey
 from tdml_client.differences import warn_of_ready_batches
-from tdml_client.inspection import TryRow
 from tdml_client.job import Job
-from tdml_client.loader_reading import LoaderReading
-from tdml_client.rows import Rows
-from tdml_client.sharding import deal, held_out_rows
-from tdml_client.survey import Survey
 
 
 class TrainingData:

@@ -14,7 +14,7 @@ from tdml.graph.export.inventory import check_portable
 from tdml.graph.export.structure import Leaf, Omitted, Structure, leaves_of, map_leaves
 from tdml.training.data import Batch, Padding
 from tdml.training.stored_batches import padded_counts
-from tdml_client.columns import as_tensor
+from tdml_client.data.columns import as_tensor
 
 _LOOKAHEAD_BATCHES, _LOOKAHEAD_BYTES = 16, 16 * 2**20
 

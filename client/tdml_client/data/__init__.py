@@ -1,0 +1,1 @@
+"""From a user's rows and loaders to a job's shards and folds."""

@@ -1,0 +1,1 @@
+"""What a `Run` does for a submitted job: waiting, reporting, scoring and collecting."""
