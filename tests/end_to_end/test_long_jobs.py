@@ -367,7 +367,7 @@ def test_threads_submit_at_once_through_one_client_or_several(network, client):
     ],
 )
 def test_what_cannot_work_is_refused_before_the_upload(client, settings, message, monkeypatch):
-    monkeypatch.delattr("tdml_client.submission._upload")
+    monkeypatch.delattr("tdml_client.submission.upload_job")
     with pytest.raises(JobError, match=message):
         client.submit(small_job(nn.Linear(12, 3), **settings))
 

@@ -1,9 +1,11 @@
 """Traces a model along each of its paths, and gives them as one list of nodes."""
 
 import random
+import sys
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from types import FrameType
 from typing import Any
 
 import numpy as np
@@ -78,7 +80,7 @@ class Paths:
             found = trace(self._objective, self._sample, self._train, answers)
         self._custom.append(Counter(found.custom_gradient_layers))
         # The model has been run and watched, but its rows may not have led into every branch.
-        if found.decisions and _generators() != before:
+        if found.decisions and _generators() != before and self._draws(answers):
             raise JobError(
                 f"Cannot export layer {found.decisions[0].layer!r}: in a branch, it draws random "
                 "numbers from Python or NumPy, and a graph would keep one draw for good. Use "
@@ -95,6 +97,22 @@ class Paths:
         places = outputs | {_ASSIGNED + path: place for path, place in assigned.items()}
         names = sorted(places, key=places.get)
         return convert(traced.graph_module, inputs, names, found.sizes, found.decisions)
+
+    def _draws(self, answers: Mapping[Site, Answers]) -> bool:
+        """Another thread may have moved Python's generator, so this watches its own, slowly."""
+        drawn, shared = [], random.random.__self__  # type: ignore[attr-defined]
+
+        def event(_: FrameType, kind: str, function: Any) -> None:
+            if kind == "c_call" and getattr(function, "__self__", None) is shared:
+                drawn.append(function)
+
+        before, previous = _generators()[1], sys.getprofile()
+        sys.setprofile(event)
+        try:
+            trace(self._objective, self._sample, self._train, answers)
+        finally:
+            sys.setprofile(previous)
+        return bool(drawn) or _generators()[1] != before
 
     @contextmanager
     def _noting_python_state(self) -> Iterator[None]:
@@ -135,5 +153,5 @@ class Paths:
         return inputs
 
 
-def _generators() -> object:
+def _generators() -> tuple[object, object]:
     return random.getstate(), [np.asarray(part).tolist() for part in np.random.get_state()]

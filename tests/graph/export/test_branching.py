@@ -1,5 +1,7 @@
 """An `if` on a tensor's value, as in LayerDrop, skips in a job what it skips in the loop."""
 
+import random
+import threading
 from unittest.mock import patch
 
 import numpy as np
@@ -216,6 +218,7 @@ def never_skips_both(_, x):
 
 HIDDEN = {
     "draws random numbers": lambda _, x: x * np.random.beta(1, 1) if x.sum() > 1e9 else x,
+    "numbers from Python": lambda _, x: x * random.uniform(0, 1) if x.sum() > 1e9 else x,
     "custom autograd Function": lambda _, x: Reversing.apply(x) * 2 if x.sum() > 1e9 else x,
     "'gain' changes from step to step": sets_a_number,
     "changes requires_grad": freezes,
@@ -228,6 +231,17 @@ HIDDEN = {
 def test_what_cannot_travel_is_found_in_a_branch_that_is_rarely_taken(message):
     with pytest.raises(JobError, match=message):
         case_of(HIDDEN[message], depth=0).export()
+
+
+def test_another_threads_draws_are_not_taken_for_the_models():
+    def trace(*arguments):
+        (thread := threading.Thread(target=random.random)).start()
+        thread.join()
+        return real(*arguments)
+
+    real = paths.trace
+    with patch.object(paths, "trace", trace):
+        case_of(continues, depth=1).export()
 
 
 def test_version_1_refuses_a_branch():
