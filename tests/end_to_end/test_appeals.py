@@ -1,6 +1,5 @@
 """Each dispute is a job on one network, and the daemons file and hear appeals by themselves."""
 
-import shutil
 from types import SimpleNamespace
 
 import pytest
@@ -88,7 +87,8 @@ def court(tmp_path_factory):
 def lose_the_updates(network, run):
     report = first_attempt(run).outcome.report
     (stored,) = network.home.glob(f"validator-*/blobs/**/reports/{report}.*")
-    shutil.rmtree(stored.parent.parent / "work")
+    # In one step, since the validator may still be deleting checkpoints from the same folder.
+    (stored.parent.parent / "work").rename(network.home / "lost")
 
 
 @pytest.mark.main_case
