@@ -189,7 +189,7 @@ class Attempt:
         attempt = Attempt(self.arena, closed.attempt.round + 1, report.model, seed=self.seed)
         carried = previous_updates(self.context.attempt, attempt.context.attempt.pipelines)
         attempt.amend(previous_updates=carried)
-        earlier = {closed.attempt.round: (self.context, self.deliveries)}
+        earlier = {closed.attempt.round: ClosedRound(self.context, self.deliveries, report)}
         attempt.trainers.closed = self.trainers.closed | earlier
         attempt._kept = {
             seat.pipeline: [self.trainers.held[seat.address]]

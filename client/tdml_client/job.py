@@ -66,6 +66,7 @@ class Job:
     coding: str | None = None
 
     audit_rate: float = 0.1
+    max_update_norm: float | None = None
     replay: Replay = "exact"
     validator: str | None = None
     panel: Sequence[str] | None = None
@@ -121,7 +122,7 @@ def mode_name(job: Job) -> str:
 
 def later_settings(job: Job) -> list[str]:
     """Those that were given, and that execution version 1 cannot honour."""
-    later = "epochs", "global_batch_size", "outer_lr", "patience"
+    later = "epochs", "global_batch_size", "outer_lr", "patience", "max_update_norm"
     names = [name for name in later if getattr(job, name)]
     names += ["a DataLoader"] * any(isinstance(d, DataLoader) for d in (job.train, job.validation))
     kinds = {type(each).__name__ for each in optimizers_of(job)}

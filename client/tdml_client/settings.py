@@ -132,7 +132,7 @@ def _check_numbers(job: "Job") -> None:
         check(Integral, 1, terms.MAX_TRAINERS, "stages")
     check(Real, 0, 1, "audit_rate")
     check(Real, 0, 0.999, "outer_momentum")
-    check(Real, 1e-12, 1e30, "clip_norm", optional=True)
+    check(Real, 1e-12, 1e30, "clip_norm", "max_update_norm", optional=True)
     check(Real, 1, forever, "round_timeout")
     check(Real, 1, forever, "hire_timeout", "appeal_window", optional=True)
 

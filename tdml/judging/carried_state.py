@@ -66,12 +66,18 @@ class CarriedState:
     def forgery_in(self, number: int, seat: Seat) -> Audit | None:
         """Replay the one earlier round that a conviction names."""
         closed = self._earlier(number) if number < self._context.attempt.round else None
-        if closed is None or seat not in closed[0].workers or seat.address not in closed[1]:
+        if (
+            not closed
+            or seat not in closed.context.workers
+            or seat.address not in closed.deliveries
+        ):
             return None
-        return self._conviction(closed[0], seat, self._replay(*closed, seat))
+        found = self._replay(closed.context, closed.deliveries, seat)
+        return self._conviction(closed.context, seat, found)
 
     def _replay_past(self, pipeline: int) -> dict[Address, Audit]:
-        for context, deliveries in reversed(list(self._past(pipeline))):
+        for closed in reversed(list(self._past(pipeline))):
+            context, deliveries = closed.context, closed.deliveries
             audits = {s: self._replay(context, deliveries, s) for s in context.group(pipeline)}
             if any(audit.failure for audit in audits.values()):
                 found = {s.address: self._conviction(context, s, a) for s, a in audits.items()}
@@ -94,7 +100,7 @@ class CarriedState:
         number, ask = self._context.attempt.round, True
         while closed := self._earlier(number := number - 1):
             yield closed
-            context = closed[0]
+            context = closed.context
             if all(self._obtain(context, seat, ask=ask) for seat in context.group(pipeline)):
                 return
             if context.spec.recipe.hands_in_state(number - 1):  # its keeper has lost it
@@ -104,8 +110,8 @@ class CarriedState:
     def _earlier(self, number: int) -> ClosedRound | None:
         if (closed := self._source.earlier_round(number)) is None:
             return None
-        stores = replace(closed[0].stores, carried=self._context.stores.carried)
-        return replace(closed[0], stores=stores), closed[1]
+        stores = replace(closed.context.stores, carried=self._context.stores.carried)
+        return replace(closed, context=replace(closed.context, stores=stores))
 
     def _obtain(self, context: RoundContext, seat: Seat, *, ask: bool = True) -> bool:
         before = context.attempt.round - 1
@@ -118,8 +124,8 @@ class CarriedState:
         return True
 
     def _copy_handed_in(self, number: int, seat: Seat) -> None:
-        if (closed := self._earlier(number)) and (delivery := closed[1].get(seat.address)):
-            stores, state = closed[0].stores, delivery.update.carried
+        if (closed := self._earlier(number)) and (delivery := closed.deliveries.get(seat.address)):
+            stores, state = closed.context.stores, delivery.update.carried
             stores.carried.put(encode(delivery.update))
             if state and state in stores.artifacts:
                 stores.carried.put(stores.artifacts.get(state))

@@ -73,6 +73,41 @@ class Finding(Record, frozen=True):
         return [*delivery.update.digests, *inputs, *self.audit.orphans, *self.audit.carried]
 
 
+class Rollback(Record, frozen=True):
+    """The model goes back to the start of `round`, the first to aggregate forged work."""
+
+    round: int
+    seat: Address
+    """The convict whose earlier rounds were replayed."""
+    forged_round: int
+    """The round that does not replay: that one, or one whose optimizer state was carried to it."""
+    forger: Address
+    """Whose trace does not replay: the convict's, or that of a stage which fed it."""
+    detail: str = ""
+    carried: tuple[Digest, ...] = ()
+    """The blobs of optimizer state that the replay started from, among this attempt's work."""
+
+
+class UpdateNorms(Record, frozen=True):
+    """How far each pipeline's update would move the weights, and how far one may unreplayed."""
+
+    by_pipeline: dict[int, float]
+    bound: float | None
+    clipped: tuple[int, ...] = ()
+    """The eligible pipelines that are beyond the bound, and could not be replayed."""
+
+    @property
+    def oversized(self) -> set[int]:
+        bound = self.bound
+        return {n for n, norm in self.by_pipeline.items() if bound is not None and norm > bound}
+
+    @property
+    def scales(self) -> dict[int, float]:
+        """By pipeline, what a clipped update is multiplied by."""
+        over = self.oversized.intersection(self.clipped)
+        return {pipeline: (self.bound or 0) / self.by_pipeline[pipeline] for pipeline in over}
+
+
 class Report(Record, frozen=True):
     model: Digest
     """The starting model again, if the round did not advance."""
@@ -87,16 +122,33 @@ class Report(Record, frozen=True):
     findings: tuple[Finding, ...]
     train_loss: float | None = None
     """The mean of those in the aggregated updates."""
+    rollback: Rollback | None = None
+    """With one, the round does not advance."""
+    norms: UpdateNorms | None = None
+
+    # Each report hands these on to the next, so that the judge reads only the latest.
+    median_norm: float | None = None
+    """That of the last round that stands, from which the next one's bound follows."""
+    replayed_through: dict[Address, int] = field(default_factory=dict)
+    """For some seats, the round up to which all of its work has been replayed in full."""
+    offline: tuple[Address, ...] = ()
+    """The seats that have been offline for an audit in this job, which is excused once."""
 
     LATEST_FORMAT = 2
 
     def format_version(self) -> int:
         later = ((f.restarted, f.audit.carried, f.audit.forged_round) for f in self.findings)
-        return 2 if any(map(any, later)) or self.train_loss is not None else 1
+        optional = self.train_loss, self.rollback, self.norms, self.median_norm
+        given = any(each is not None for each in optional) or self.replayed_through or self.offline
+        return 2 if given or any(map(any, later)) else 1
 
     @property
     def advanced(self) -> bool:
         return self.score is not None
+
+    @property
+    def scales(self) -> dict[int, float]:
+        return self.norms.scales if self.norms else {}
 
     def finding(self, address: Address) -> Finding | None:
         return next((finding for finding in self.findings if finding.address == address), None)

@@ -44,7 +44,7 @@ def reopen(
     if (attempt := job.completion_of(number)) is None or attempt.outcome is None:
         return None
     context, report = read(attempt, attempt.outcome.report)
-    return context, committed_deliveries(context, report)
+    return ClosedRound(context, committed_deliveries(context, report), report)
 
 
 class Review:

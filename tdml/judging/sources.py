@@ -6,23 +6,66 @@ from typing import Protocol
 
 from tdml.core import Digest
 from tdml.judging.context import Deliveries, RoundContext
-from tdml.protocol.state import Seat
+from tdml.judging.report import Report
+from tdml.protocol.state import AttemptState, JobState, Seat
+from tdml.wallet import Address
 
-ClosedRound = tuple[RoundContext, Deliveries]
+
+@dataclass(frozen=True)
+class ClosedRound:
+    context: RoundContext
+    deliveries: Deliveries
+    report: Report
+
+
 OpenRound = Callable[[int], ClosedRound | None]
 """Gives an earlier round of the job by its number, as it stood when it advanced."""
 
 
+@dataclass(frozen=True)
+class History:
+    """What the judge needs to know of a job's earlier attempts. The default is a job with none."""
+
+    standing: tuple[AttemptState, ...] = ()
+    """The attempts that made the present model, oldest first."""
+    last_report: Report | None = None
+    """That of the latest closed attempt, whether or not it advanced."""
+    convicted: frozenset[Address] = frozenset()
+    can_roll_back: bool = False
+    """Whether the job's contracts can."""
+
+    @staticmethod
+    def of(
+        job: JobState, read_report: Callable[[Digest], Report], *, can_roll_back: bool
+    ) -> "History":
+        closed = [each for each in job.history if each.outcome]
+        advanced = {each.round: each for each in closed if each.outcome and each.outcome.advanced}
+        standing = tuple(advanced[number] for number in range(1, job.rounds_done + 1))
+        last = closed[-1].outcome if closed else None
+        return History(standing, last and read_report(last.report), job.convicted, can_roll_back)
+
+
 class EvidenceSource(Protocol):
-    """The auditor's way to the trainers, and to the job's past. Each call blocks."""
+    """The auditor's way to the trainers, and to the job's past.
+
+    Each call blocks, and calls come from many threads at once, also for one seat.
+    """
 
     def request(self, seat: Seat, digests: Collection[Digest]) -> bool:
-        """Ask for blobs, and say whether they are now among the artifacts."""
+        """Ask for blobs, and say whether they are now among the artifacts, from anyone."""
+
+    def refused(self, seat: Seat) -> bool:
+        """After a request has failed: whether the seat heard it, and is still online."""
 
     def challenge(self, seat: Seat, digests: Collection[Digest]) -> bool:
         """Ask again on the chain, and say whether the seat answered there in time."""
 
     def earlier_round(self, number: int) -> ClosedRound | None: ...
+
+    def history(self) -> History: ...
+
+    def has_time(self) -> bool:
+        """Whether one more earlier round can be replayed before the attempt must close."""
 
 
 @dataclass(frozen=True)
@@ -34,8 +77,17 @@ class StoredEvidence:
     def request(self, seat: Seat, digests: Collection[Digest]) -> bool:
         return not digests
 
+    def refused(self, seat: Seat) -> bool:
+        return False
+
     def challenge(self, seat: Seat, digests: Collection[Digest]) -> bool:
         return True
 
     def earlier_round(self, number: int) -> ClosedRound | None:
         return self.open_round(number) if self.open_round else None
+
+    def history(self) -> History:
+        return History()
+
+    def has_time(self) -> bool:
+        return True

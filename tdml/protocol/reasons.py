@@ -21,6 +21,9 @@ class Reason(IntEnum):
     EQUIVOCATION = 13
     MISSED_CHALLENGE = 14
     FORGED_STATE = 15
+    NOT_OPENED = 16
+    ROLLED_BACK = 17
+    FORGED_ROUND = 18
 
     @property
     def verdict(self) -> Verdict:
@@ -47,6 +50,9 @@ _MEANINGS = {
     Reason.EQUIVOCATION: (Verdict.FRAUD, "signed two commitments for one attempt"),
     Reason.MISSED_CHALLENGE: (Verdict.FRAUD, "did not answer a challenge in time"),
     Reason.FORGED_STATE: (Verdict.FRAUD, "its optimizer state comes from a forged round"),
+    Reason.NOT_OPENED: (Verdict.ABSENT, "did not open what its audit asked for"),
+    Reason.ROLLED_BACK: (Verdict.OUTRANKED, "sound, but the model went back to an earlier round"),
+    Reason.FORGED_ROUND: (Verdict.FRAUD, "exact replay contradicts its trace of an earlier round"),
 }
 
 

@@ -47,7 +47,9 @@ class _Combiner(LocalSgdCombiner):
 
 class Federated(LocalSgd):
     label, private_rows = "a federated job", True
-    settings = frozenset({"aggregator", "top_k", "outer_momentum", "outer_lr", "optimizer_state"})
+    settings = frozenset(
+        {"aggregator", "top_k", "outer_momentum", "outer_lr", "optimizer_state", "max_update_norm"}
+    )
     single_by_default, state_interval = False, None
     placement_type, combiner_type = _Placement, _Combiner
     receipt_summary = (

@@ -22,6 +22,8 @@ class LocalSgdConfig(Record, frozen=True, kw_only=True):
     """By round, in place of the notice's one momentum."""
     drop_worse: bool = False
     """Whether to leave out the updates that are measurably worse than the rest."""
+    max_update_norm: Annotated[float, Meta(gt=0)] | None = None
+    """In place of the bound that follows from the last round's median."""
 
     def momentum(self, notice: Notice, round: int) -> float:
         return self.outer_momenta[round - 1] if self.outer_momenta else notice.outer_momentum

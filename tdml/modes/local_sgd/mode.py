@@ -164,7 +164,7 @@ class LocalSgd(Mode):
     label, first_version = "local-steps mode", 1
     settings = frozenset(
         {"mode", "stages", "aggregator", "top_k", "outer_momentum", "replay", "audit_rate"}
-        | {"outer_lr", "optimizer_state", "epochs", "global_batch_size"}
+        | {"outer_lr", "optimizer_state", "epochs", "global_batch_size", "max_update_norm"}
     )
     combiner_type, config_type = LocalSgdCombiner, LocalSgdConfig
     config: LocalSgdConfig
@@ -186,6 +186,7 @@ class LocalSgd(Mode):
             outer_lr=None if job.outer_lr == 1 else job.outer_lr,
             outer_momenta=default_momenta(recipe.rounds) if chosen else (),
             drop_worse=job.aggregator == "top-k" and job.top_k is None,
+            max_update_norm=job.max_update_norm,
         )
         if job.optimizer_state == "keep":
             recipe = structs.replace(recipe, carry_state=True, state_interval=cls.state_interval)
