@@ -41,7 +41,7 @@ check-contracts:
 bench: .venv/.installed-dev  ## Compare speed with Flower and plain PyTorch
 	$(BIN)/python -m benchmarks.speed
 
-artifacts:  ## Compile the contracts into tdml/chain/v1/artifacts
+artifacts:  ## Compile the contracts into tdml/chain/v2/artifacts
 	$(MAKE) -C contracts artifacts
 
 tools: $(ANVIL)  ## anvil, for the tests that run against a second kind of chain

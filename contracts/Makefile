@@ -1,4 +1,4 @@
-# `make artifacts` compiles the contracts into tdml/chain/v1/artifacts; `make check` checks them.
+# `make artifacts` compiles the contracts into tdml/chain/v2/artifacts; `make check` checks them.
 # Both need Python, Node.js and npm, and install everything else themselves.
 
 PYTHON ?= python3

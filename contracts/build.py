@@ -1,4 +1,4 @@
-"""Compile the contracts into tdml/chain/v1/artifacts, or with --check prove that they match."""
+"""Compile the contracts into tdml/chain/v2/artifacts, or with --check prove that they match."""
 
 import argparse
 import json
@@ -9,8 +9,9 @@ from typing import Any
 import solcx
 
 HERE = Path(__file__).resolve().parent
-ARTIFACTS = HERE.parent / "tdml" / "chain" / "v1" / "artifacts"
-NAMES = ("Registry", "Lifecycle", "Hiring", "Rounds", "Judging", "Appeals", "Jobs")
+ARTIFACTS = HERE.parent / "tdml" / "chain" / "v2" / "artifacts"
+LIBRARIES = ("Panels", "Settlement", "Lifecycle", "Hiring", "Rounds", "Judging", "Remedies")
+NAMES = ("Registry", *LIBRARIES, "Appeals", "Jobs")
 ARTIFACT_VERSION = 1
 MAX_CODE_BYTES = 24_576  # EIP-170
 

@@ -1,131 +1,203 @@
 // SPDX-License-Identifier: MIT
 pragma solidity 0.8.30;
 
-import {BitMaps} from "@openzeppelin/contracts/utils/structs/BitMaps.sol";
-
 import "./Errors.sol";
 import "./Events.sol";
-import {Lifecycle} from "./Lifecycle.sol";
+import {Panels} from "./Panels.sol";
+import {Remedies} from "./Remedies.sol";
 import {Rules} from "./Rules.sol";
 import "./Types.sol";
 
-/// @title Disputing a verdict or an aggregate before the panel
-/// @dev An appeal's bond is held apart from the budget. Nobody gains from another's loss: what is
-/// lost is burnt, and a vote earns the same fee whichever way it goes.
+/// @title Disputing a verdict, an aggregate or the delivery of the model before a panel
+/// @dev A panel is drawn by the hash of the block that holds the appeal, which the appellant
+/// cannot know as it files. Votes are committed and then revealed, so that none can be copied.
 library Appeals {
-    using BitMaps for BitMaps.BitMap;
     using Rules for Job;
-    using Rules for Seat;
 
-    // A library cannot say `payable`; it sees the value that was sent to `Jobs.appeal`.
-    // slither-disable-next-line msg-value-in-nonpayable
-    function file(Job storage job, uint32 round, uint8 attempt, address subject) external {
+    /// @dev The caller has collected the appeal bond, if the client appeals.
+    function file(Job storage job, Decision calldata decision, bytes calldata evidence) external {
         if (job.status == Status.Settled) revert WrongStatus(job.status);
-        require(job.isRunning() || !Rules.hasPassed(job.deadline), TooLate(job.deadline));
-        Decision storage decision = job.decisions[subject][Rules.attemptKey(round, attempt)];
-        require(!decision.appealed, AlreadyAppealed());
-        bool byClient = msg.sender == job.client;
-        require(
-            byClient
-                ? job.accepted[subject].get(Rules.attemptKey(round, attempt))
-                : msg.sender == subject && decision.seatMayAppeal,
-            NotAppealable()
-        );
-        uint256 bond = job.terms.appealBond;
-        require(msg.value == bond, WrongAppealBond(msg.value, bond));
+        if (!job.isRunning()) Rules.requireBefore(job.deadline);
+        Rules.requireWithin(evidence.length, MAX_TEXT_BYTES);
+        uint32 id = _open(job, decision);
+        emit AppealFiled(job.id, job.nextEvent(), id, msg.sender, decision, evidence);
+        if (job.terms.panelPool == 0) _convene(job, id, job.panel);
+        else job.appeals[id].drawBlock = uint64(block.number);
 
-        decision.appealed = true;
+        if (msg.sender == job.client) return;
+        Party storage seat = job.parties[msg.sender];
+        if (seat.appealBonds >= job.terms.appealBond) seat.appealBonds -= job.terms.appealBond;
+        else job.registry.lock(msg.sender, job.terms.appealBond);
+    }
+
+    function commitVote(Job storage job, uint32 id, bytes32 hash) external {
+        (Appeal storage appeal, Ballot storage ballot) = _ballot(job, id);
+        Rules.requireBefore(appeal.ballotDeadline);
+        require(ballot.hash == 0 && hash != 0, AlreadyVoted(msg.sender));
+        ballot.hash = hash;
+        ++appeal.ballotsCast;
+        emit VoteCommitted(job.id, job.nextEvent(), id, msg.sender, hash);
+    }
+
+    function revealVote(
+        Job storage job,
+        Network storage network,
+        uint32 id,
+        Ruling ruling,
+        bytes32 salt
+    ) external {
+        (Appeal storage appeal, Ballot storage ballot) = _ballot(job, id);
+        if (appeal.ballotsCast < appeal.panel.length) Rules.requirePassed(appeal.ballotDeadline);
+        Rules.requireBefore(appeal.ballotDeadline + job.terms.challengeTimeout);
+        require(!ballot.opened, AlreadyVoted(msg.sender));
+        require(keccak256(abi.encode(msg.sender, ruling, salt)) == ballot.hash, WrongBallot());
+        ballot.opened = true;
+        ballot.ruling = ruling;
+        emit Voted(job.id, job.nextEvent(), id, msg.sender, ruling);
+        if (++appeal.ballotsOpened == appeal.ballotsCast) _count(job, network, id);
+    }
+
+    function resolve(Job storage job, Network storage network, uint32 id) external {
+        Appeal storage appeal = job.appeals[id];
+        require(appeal.open, AppealNotOpen(id));
+        if (appeal.drawBlock != 0) return _draw(job, network, id);
+        Rules.requirePassed(appeal.ballotDeadline + job.terms.challengeTimeout);
+        _count(job, network, id);
+    }
+
+    function _open(Job storage job, Decision calldata decision) private returns (uint32 id) {
+        bool byClient = msg.sender == job.client;
+        require(job.appealable && _mayAppeal(job, decision, byClient), NotAppealable());
+        bytes32 key = keccak256(abi.encode(decision, byClient));
+        require(!job.appealed[key], AlreadyAppealed());
+        job.appealed[key] = true;
         ++job.openAppeals;
-        Appeal storage appeal = job.appeals[++job.appealCount];
-        appeal.subject = subject;
-        appeal.deadline = Rules.fromNow(job.terms.hearingTimeout);
+        ++job.parties[decision.subject].openAppeals;
+        id = ++job.appealCount;
+        Appeal storage appeal = job.appeals[id];
+        appeal.decision = decision;
         appeal.byClient = byClient;
         appeal.open = true;
-        appeal.againstFraud = decision.fraud;
-        appeal.withheld = decision.withheld;
-        emit AppealFiled(
-            job.id, job.appealCount, msg.sender, round, attempt, subject, appeal.deadline
-        );
     }
 
-    function vote(Job storage job, uint32 id, Ruling ruling) external {
+    function _draw(Job storage job, Network storage network, uint32 id) private {
         Appeal storage appeal = job.appeals[id];
-        require(appeal.open, AppealNotOpen(id));
-        require(!Rules.hasPassed(appeal.deadline), TooLate(appeal.deadline));
-        require(ruling != Ruling.Dismissed, NotAVote());
-        uint256 size = job.panel.length;
-        uint256 index = job.panelIndex(msg.sender);
-        require(index < size, NotOnPanel(msg.sender));
-        require((appeal.voters >> index) & 1 == 0, AlreadyVoted(msg.sender));
-
-        appeal.voters |= uint8(1 << index);
-        uint256 agreeing = ++appeal.votes[uint8(ruling)];
-        // An empty reserve must not block a vote, and no fee may touch the money for wages.
-        uint96 fee = job.terms.panelFee < job.reserve ? job.terms.panelFee : job.reserve;
-        job.reserve -= fee;
-        job.seats[msg.sender].earned += fee;
-        emit Voted(job.id, id, msg.sender, ruling, fee);
-
-        if (2 * agreeing > size) _conclude(job, id, ruling);
-        else if (appeal.voters == (1 << size) - 1) _conclude(job, id, _byDefault(appeal, size));
+        bytes32 hash = blockhash(appeal.drawBlock);
+        // There is no hash for this very block, nor for one that is over 256 blocks old.
+        if (hash == 0) {
+            appeal.drawBlock = uint64(block.number);
+            return;
+        }
+        bytes32 seed = keccak256(abi.encode(hash, job.id, id));
+        address[] memory panel = Panels.choose(network, job, seed, appeal.drawBlock);
+        appeal.drawBlock = 0;
+        ++appeal.draws;
+        for (uint256 i = 0; i < panel.length; ++i) {
+            ++network.volunteer[panel[i]].hearings;
+        }
+        _convene(job, id, panel);
     }
 
-    function resolve(Job storage job, uint32 id) external {
+    function _convene(Job storage job, uint32 id, address[] memory panel) private {
         Appeal storage appeal = job.appeals[id];
-        require(appeal.open, AppealNotOpen(id));
-        require(Rules.hasPassed(appeal.deadline), TooEarly(appeal.deadline));
-        _conclude(job, id, _byDefault(appeal, job.panel.length));
+        appeal.panel = panel;
+        appeal.ballotDeadline = Rules.fromNow(job.terms.hearingTimeout);
+        uint40 deadline = appeal.ballotDeadline + job.terms.challengeTimeout;
+        emit PanelConvened(job.id, job.nextEvent(), id, panel, appeal.ballotDeadline, deadline);
     }
 
-    function _conclude(Job storage job, uint32 id, Ruling ruling) private {
+    function _count(Job storage job, Network storage network, uint32 id) private {
         Appeal storage appeal = job.appeals[id];
+        (Ruling ruling, bool decided) = _majority(appeal);
+        uint256 size = appeal.panel.length;
+        bool drawn = appeal.draws != 0;
+        for (uint256 i = 0; drawn && i < size; ++i) {
+            Panels.discharge(network, appeal.panel[i], !appeal.ballots[i].opened, !decided);
+        }
+        if (drawn && !decided && appeal.ballotsOpened < size && appeal.draws < MAX_DRAWS) {
+            return _drawAgain(job, id);
+        }
         appeal.open = false;
         --job.openAppeals;
-        bool won = ruling == Ruling.Restored || ruling == Ruling.Overturned;
-        if (won) _remedy(job, appeal, ruling == Ruling.Overturned);
-
-        Seat storage seat = job.seats[appeal.subject];
-        emit AppealResolved(
-            job.id,
-            id,
-            ruling,
-            won ? appeal.withheld : 0,
-            seat.isGuilty(),
-            seat.standing == Standing.Barred,
-            job.validatorConvicted,
-            job.feesForfeited
-        );
-        if (job.feesForfeited && job.isRunning()) Lifecycle.end(job, EndReason.Overturned, "", 0);
-
-        // The registry is this deployment's own, and the amount is the bond that `file` took.
-        // slither-disable-start arbitrary-send-eth
-        uint256 bond = job.terms.appealBond;
-        if (ruling == Ruling.Upheld) job.registry.burn{value: bond}();
-        else job.registry.credit{value: bond}(appeal.byClient ? job.client : appeal.subject);
-        // slither-disable-end arbitrary-send-eth
+        --job.parties[appeal.decision.subject].openAppeals;
+        Remedies.enforce(job, id, ruling, _earners(appeal, ruling, decided));
     }
 
-    function _remedy(Job storage job, Appeal storage appeal, bool shownFalse) private {
-        Seat storage seat = job.seats[appeal.subject];
-        if (!appeal.byClient) {
-            seat.earned += appeal.withheld;
-            if (appeal.againstFraud) seat.accused = false;
-            if (shownFalse) job.validatorConvicted = job.feesForfeited = true;
-        } else if (appeal.subject == address(0)) {
-            job.feesForfeited = true;
-            if (shownFalse) job.validatorConvicted = true;
-        } else if (shownFalse) {
-            // The validator is unharmed, since honest sampling can miss a forged segment.
-            seat.convicted = true;
-            if (seat.standing == Standing.Seated && !job.inRound(seat)) job.vacate(seat);
+    function _drawAgain(Job storage job, uint32 id) private {
+        Appeal storage appeal = job.appeals[id];
+        delete appeal.panel;
+        delete appeal.ballots;
+        (appeal.ballotsCast, appeal.ballotsOpened) = (0, 0);
+        appeal.drawBlock = uint64(block.number);
+        emit PanelConvened(job.id, job.nextEvent(), id, new address[](0), 0, 0);
+    }
+
+    /// @dev A vote to overturn is also a vote that the validator's burden was not met.
+    function _majority(Appeal storage appeal) private view returns (Ruling, bool decided) {
+        uint256 size = appeal.panel.length;
+        uint256[] memory votes = new uint256[](4);
+        for (uint256 i = 0; i < size; ++i) {
+            if (appeal.ballots[i].opened) ++votes[uint8(appeal.ballots[i].ruling)];
+        }
+        for (uint8 ruling = 0; ruling < votes.length; ++ruling) {
+            if (2 * votes[ruling] > size) return (Ruling(ruling), true);
+        }
+        uint256 against = votes[uint8(Ruling.Restored)] + votes[uint8(Ruling.Overturned)];
+        return 2 * against > size ? (Ruling.Restored, true) : (Ruling.Dismissed, false);
+    }
+
+    /// @dev Those on the side that won, or all who voted if none did. A guess can lose the fee.
+    function _earners(Appeal storage appeal, Ruling ruling, bool decided)
+        private
+        view
+        returns (address[] memory earners)
+    {
+        address[] memory found = new address[](appeal.panel.length);
+        uint256 count = 0;
+        for (uint256 i = 0; i < found.length; ++i) {
+            Ballot storage ballot = appeal.ballots[i];
+            bool agrees = ballot.ruling == ruling || (_against(ballot.ruling) && _against(ruling));
+            if (ballot.opened && (agrees || !decided)) found[count++] = appeal.panel[i];
+        }
+        earners = new address[](count);
+        for (uint256 i = 0; i < count; ++i) {
+            earners[i] = found[i];
         }
     }
 
-    /// @dev The ruling when none has a majority. A vote to overturn is also a vote that the
-    /// validator's burden was not met.
-    function _byDefault(Appeal storage appeal, uint256 size) private view returns (Ruling) {
-        uint256 against =
-            appeal.votes[uint8(Ruling.Restored)] + appeal.votes[uint8(Ruling.Overturned)];
-        return !appeal.byClient || 2 * against > size ? Ruling.Restored : Ruling.Dismissed;
+    function _ballot(Job storage job, uint32 id)
+        private
+        view
+        returns (Appeal storage appeal, Ballot storage)
+    {
+        appeal = job.appeals[id];
+        require(appeal.open, AppealNotOpen(id));
+        uint256 size = appeal.panel.length;
+        for (uint256 i = 0; i < size; ++i) {
+            if (appeal.panel[i] == msg.sender) return (appeal, appeal.ballots[i]);
+        }
+        revert NotOnPanel(msg.sender);
+    }
+
+    function _mayAppeal(Job storage job, Decision calldata decision, bool byClient)
+        private
+        view
+        returns (bool)
+    {
+        (address subject, uint32 round) = (decision.subject, decision.round);
+        if (round == 0) {
+            bool owed = job.status == Status.Ended && job.roundsDone != 0;
+            return byClient && owed && subject == address(0) && decision.attempt == 0;
+        }
+        Attempt storage attempt = job.attempts[round][decision.attempt];
+        if (subject == address(0)) return byClient && attempt.closed;
+        (bool found, Verdict verdict,) = job.verdictOf(subject, attempt.serial);
+        if (!found || job.parties[subject].standing == Standing.Released) return false;
+        if (byClient) return verdict <= Verdict.Outranked || verdict == Verdict.Late;
+        return msg.sender == subject && verdict > Verdict.Outranked;
+    }
+
+    function _against(Ruling ruling) private pure returns (bool) {
+        return ruling == Ruling.Restored || ruling == Ruling.Overturned;
     }
 }

@@ -5,9 +5,10 @@ import {Role, Status, Verdict} from "./Types.sol";
 
 // Callers
 error NotOwner(address owner);
-error NotJobs(address jobs);
+error NotAuthorized(address node);
 error NotClient(address client);
 error NotValidator(address validator);
+error NotStandby(address caller);
 error NotServer(uint8 pipeline);
 error NotOnPanel(address caller);
 error CannotAnnounce(address caller);
@@ -20,6 +21,8 @@ error RoleInUse(uint256 locked);
 error InsufficientStake(address node, uint256 free, uint256 needed);
 error NothingToWithdraw();
 error ZeroAddress();
+error WrongAmount(uint256 received, uint256 amount);
+error EtherNotAccepted(address token);
 error TooLong(uint256 length, uint256 limit);
 
 // A job's life
@@ -29,6 +32,7 @@ error TooEarly(uint256 deadline);
 error TooLate(uint256 deadline);
 error TermOutOfRange(string term, uint256 value, uint256 least, uint256 most);
 error BadPanel(address member);
+error AlreadyQueried();
 error BudgetTooSmall(uint256 budget, uint256 needed);
 
 // Hiring
@@ -41,6 +45,8 @@ error NotInJob(address node);
 error NoSuchPipeline(uint8 pipeline);
 error SeatTaken(uint8 pipeline);
 error PipelineBusy(uint8 pipeline);
+error NoVacancy(uint8 pipeline);
+error BondHeld(address node);
 error BadLineUp(uint256 trainers, uint256 shares, uint256 most);
 error BadShares(uint256 total);
 error ListedTwice(address node);
@@ -49,6 +55,7 @@ error TooManySeats(uint256 limit);
 
 // Rounds
 error BadPipelines(uint64 pipelines);
+error SeatsChanged();
 error NotStaffed(uint8 pipeline);
 error WrongAttempt(uint32 round, uint8 attempt);
 error NoSuchSeat(uint8 pipeline, uint8 stage);
@@ -61,14 +68,18 @@ error NotChallenged(address seat);
 error ChallengePending(address seat, uint256 deadline);
 error WrongSecret();
 error WrongVerdictCount(uint256 given, uint256 seats);
+error BadRollback(uint32 round, address forger);
 error VerdictsOutOfOrder(address seat);
 error VerdictNotAllowed(address seat, Verdict verdict);
 
 // Appeals
 error NotAppealable();
 error AlreadyAppealed();
-error WrongAppealBond(uint256 sent, uint256 bond);
 error AppealNotOpen(uint32 appeal);
 error AlreadyVoted(address voter);
-error NotAVote();
+error WrongBallot();
+error NotVolunteer(address node);
+error StillAdmitted(address node);
+error TooFewVolunteers(uint256 eligible, uint256 needed);
+error TooManyVolunteers(uint256 limit);
 error AppealsOpen(uint32 count);

@@ -1,96 +1,96 @@
 // SPDX-License-Identifier: MIT
 pragma solidity 0.8.30;
 
-import {
-    EndReason,
-    Hire,
-    Judgement,
-    LineUp,
-    Outcome,
-    Payout,
-    Role,
-    Ruling,
-    SignedCommitment,
-    Terms
-} from "./Types.sol";
+import "./Types.sol";
 
-// These events carry all that is needed to rebuild the contracts' state without a call.
+// These events carry all that is needed to rebuild the contracts' state without a call. `number`
+// counts from 1 without a gap, in each of three series, so that a missing log shows.
 
-event Registered(address indexed node, Role role, bytes listing);
-event Admitted(address indexed node);
-event FundsChanged(address indexed node, uint256 stake, uint256 locked, uint256 balance);
-event Withdrawn(address indexed node, address to, uint256 amount);
-event Burnt(uint256 amount);
+// The registry's series.
+event Registered(address indexed node, uint64 number, Role role, bytes listing);
+event Authorized(address indexed node, uint64 number, address jobs, bool allowed);
+event Admitted(address indexed node, uint64 number);
+event Revoked(address indexed node, uint64 number);
+event FundsChanged(
+    address indexed node, uint64 number, uint256 stake, uint256 locked, uint256 balance
+);
+event Withdrawn(address indexed node, uint64 number, address to, uint256 amount);
+event Burnt(uint64 number, uint256 amount);
 
+// The jobs contract's series.
 event JobPosted(
-    uint256 indexed job,
-    address client,
-    uint256 budget,
-    uint40 deadline,
-    Terms terms,
-    address[] panel,
-    address[] allow,
-    bytes notice
+    uint256 indexed job, uint32 number, address client, uint40 deadline, Posting posting
 );
-event JobAccepted(uint256 indexed job, uint40 deadline);
-/// @dev The wage of a seat that committed to a round which was never closed.
-event WagePaid(uint256 indexed job, address seat, uint96 wage);
-event JobEnded(uint256 indexed job, EndReason reason, string note, uint40 deadline, uint96 reserve);
-event JobSettled(uint256 indexed job, Payout[] payouts, uint256 refund);
+/// @dev Without pools, the node has left.
+event Volunteered(address indexed node, uint32 number, bytes32[] pools);
 
-event Applied(uint256 indexed job, address node, Role role);
-event ApplicationWithdrawn(uint256 indexed job, address node);
-event ServersHired(uint256 indexed job, Hire[] hires);
-event TrainersRequested(uint256 indexed job, uint8 pipeline);
-event Staffed(uint256 indexed job, LineUp lineUp);
-event Dismissed(uint256 indexed job, address[] nodes, string reason);
-event Announced(uint256 indexed job, address author, string text);
-
-event RoundOpened(
+// Each job's own series.
+event Bonded(uint256 indexed job, uint32 number, address validator);
+event JobAccepted(uint256 indexed job, uint32 number, uint40 deadline);
+/// @dev With no deadline, the validator has answered.
+event ValidatorQueried(uint256 indexed job, uint32 number, uint40 deadline);
+event TakenOver(uint256 indexed job, uint32 number, uint40 deadline);
+event JobStopping(uint256 indexed job, uint32 number, EndReason reason, string note);
+/// @dev The amounts come from the validator's bond.
+event AttemptDropped(uint256 indexed job, uint32 number, address[] seats, uint96[] amounts);
+event JobEnded(
     uint256 indexed job,
-    uint32 round,
-    uint8 attempt,
-    uint64 pipelines,
-    bytes32 secretHash,
-    uint40 commitDeadline,
-    uint40 deadline
-);
-event Committed(uint256 indexed job, address seat, SignedCommitment signed);
-event Equivocated(uint256 indexed job, address seat, SignedCommitment signed);
-event Delivered(uint256 indexed job, address server);
-event RoundSealed(uint256 indexed job, uint40 deadline);
-event Challenged(
-    uint256 indexed job, address seat, bytes segments, uint40 answerDeadline, uint40 deadline
-);
-event Answered(uint256 indexed job, address seat, bytes32 digest);
-event RoundClosed(
-    uint256 indexed job,
-    Outcome outcome,
-    Judgement[] judgements,
-    uint96[] wages,
-    EndReason ending,
+    uint32 number,
+    EndReason reason,
+    string note,
     uint40 deadline,
     uint96 reserve
+);
+event JobSettled(uint256 indexed job, uint32 number, Payout[] payouts, uint256 refund);
+
+event Applied(uint256 indexed job, uint32 number, address node, Role role, uint96 ask);
+event ApplicationWithdrawn(uint256 indexed job, uint32 number, address node);
+event ServersHired(uint256 indexed job, uint32 number, Hire[] hires);
+event TrainersRequested(uint256 indexed job, uint32 number, uint8 pipeline);
+event Staffed(uint256 indexed job, uint32 number, LineUp lineUp);
+event Dismissed(uint256 indexed job, uint32 number, address[] nodes, string reason);
+event Resigned(uint256 indexed job, uint32 number, address seat, bool atClose);
+event BondReleased(uint256 indexed job, uint32 number, address seat);
+event Announced(uint256 indexed job, uint32 number, address author, string text);
+
+event RoundOpened(uint256 indexed job, uint32 number, Opening opening);
+event Committed(uint256 indexed job, uint32 number, address seat, SignedCommitment signed);
+event Equivocated(uint256 indexed job, uint32 number, address seat, SignedCommitment signed);
+event Delivered(uint256 indexed job, uint32 number, address server);
+event RoundSealed(uint256 indexed job, uint32 number, uint40 deadline);
+event Challenged(
+    uint256 indexed job,
+    uint32 number,
+    address seat,
+    bytes segments,
+    uint40 answerDeadline,
+    uint40 deadline
+);
+event Answered(uint256 indexed job, uint32 number, address seat, bytes32 digest);
+event DeadlineExtended(uint256 indexed job, uint32 number, uint40 deadline);
+event RoundClosed(
+    uint256 indexed job, uint32 number, Outcome outcome, Judgement[] judgements, Closing closing
 );
 
 event AppealFiled(
     uint256 indexed job,
+    uint32 number,
     uint32 appeal,
     address appellant,
-    uint32 round,
-    uint8 attempt,
-    address subject,
+    Decision decision,
+    bytes evidence
+);
+/// @dev With no deadline, the last panel was silent and another is to be drawn.
+event PanelConvened(
+    uint256 indexed job,
+    uint32 number,
+    uint32 appeal,
+    address[] panel,
+    uint40 ballotDeadline,
     uint40 deadline
 );
-event Voted(uint256 indexed job, uint32 appeal, address voter, Ruling ruling, uint96 fee);
-/// @dev The flags give the state after the ruling, whether or not the ruling changed it.
-event AppealResolved(
-    uint256 indexed job,
-    uint32 appeal,
-    Ruling ruling,
-    uint96 wageRestored,
-    bool subjectGuilty,
-    bool subjectBarred,
-    bool validatorConvicted,
-    bool feesForfeited
-);
+event VoteCommitted(uint256 indexed job, uint32 number, uint32 appeal, address voter, bytes32 hash);
+event Voted(uint256 indexed job, uint32 number, uint32 appeal, address voter, Ruling ruling);
+event AppealResolved(uint256 indexed job, uint32 number, uint32 appeal, Remedy remedy);
+/// @dev Each member gets the fee from the payer's bond or, with no payer, from the appeal bond.
+event PanelPaid(uint256 indexed job, uint32 number, address payer, address[] members, uint96 fee);

@@ -1,6 +1,7 @@
 // SPDX-License-Identifier: MIT
 pragma solidity 0.8.30;
 
+import {IERC20, SafeERC20} from "@openzeppelin/contracts/token/ERC20/utils/SafeERC20.sol";
 import {EIP712} from "@openzeppelin/contracts/utils/cryptography/EIP712.sol";
 
 import {Appeals} from "./Appeals.sol";
@@ -8,83 +9,98 @@ import "./Errors.sol";
 import {Hiring} from "./Hiring.sol";
 import {Judging} from "./Judging.sol";
 import {Lifecycle} from "./Lifecycle.sol";
+import {Panels} from "./Panels.sol";
 import {Registry} from "./Registry.sol";
 import {Rounds} from "./Rounds.sol";
+import {Rules} from "./Rules.sol";
+import {Settlement} from "./Settlement.sol";
 import "./Types.sol";
 
 /// @title Training jobs and their escrow
 /// @notice The one address that a user needs. Its logic is in libraries that are linked at
 /// deployment; nothing can be upgraded, and nobody administers it.
-/// @dev Safety: its ether covers the budget of every unsettled job and the bond of every open
-/// appeal, and it calls nobody but its own registry. Liveness: every state has a deadline, after
-/// which anyone can call `windUp`, `resolve` or `settle`. Both assume that the chain includes an
-/// honest party's transaction within the job's timeouts.
+/// @dev Safety: its balance in the registry covers the budget of every unsettled job and the bond
+/// of every client's open appeal. It calls the token only to collect, before it changes anything.
+/// Liveness: every state has a deadline, after which anyone can call `windUp`, `resolve` or
+/// `settle`. Both assume that the chain includes an honest party's transaction within `minTimeout`.
 contract Jobs is EIP712 {
+    using SafeERC20 for IERC20;
+
     /// @dev What `summary` returns.
     struct Summary {
         address client;
+        address validator;
         Status status;
         uint40 deadline;
         uint32 roundsDone;
         uint8 attempt;
         uint64 openPipelines;
+        uint32 staffings;
         uint96 budget;
         uint96 reserve;
+        uint96 awarded;
+        uint96 credit;
         bytes32 model;
         uint32 appealCount;
         uint32 openAppeals;
-        bool validatorConvicted;
-        bool feesForfeited;
+        uint32 eventCount;
         address[] panel;
         address[] members;
     }
 
-    uint256 public constant VERSION = 1;
+    uint256 public constant VERSION = 2;
 
     Registry public immutable registry;
-    /// @notice No event of this deployment is older.
-    uint256 public immutable firstBlock;
+    /// @notice The jobs contract that this one follows, whose job numbers it continues; or zero.
+    Jobs public immutable previous;
 
+    /// @notice The number of the latest job.
     uint32 public jobCount;
+    Network private _network;
     mapping(uint256 id => Job) private _jobs;
 
-    constructor() EIP712("TDML", "1") {
-        registry = new Registry(msg.sender);
-        firstBlock = block.number;
+    /// @param minTimeout The floor of every deadline, in seconds.
+    /// @param panelBond What a validator locks in order to be drawn for panels.
+    constructor(Registry registry_, Jobs previous_, uint32 minTimeout, uint96 panelBond)
+        EIP712("TDML", "1")
+    {
+        Rules.requireRange("min_timeout", minTimeout, 1, MAX_TIMEOUT);
+        registry = _network.registry = registry_;
+        previous = previous_;
+        _network.minTimeout = minTimeout;
+        _network.panelBond = panelBond;
+        IERC20 token = registry_.token();
+        if (address(token) != address(0)) {
+            token.forceApprove(address(registry_), type(uint256).max);
+        }
     }
 
-    /// @notice Post a job. The value sent is its budget.
-    /// @param allow Who may be hired; empty for anyone.
-    /// @param notice Kept in the event alone.
-    function post(
-        Terms calldata terms_,
-        address[] calldata panel,
-        address[] calldata allow,
-        bytes calldata notice
-    ) external payable returns (uint32 id) {
-        id = ++jobCount;
+    /// @notice Post a job, and pay its budget in.
+    function post(Posting calldata posting) external payable returns (uint32 id) {
+        _collect(posting.budget);
+        uint32 earlier = address(previous) == address(0) ? 0 : previous.jobCount();
+        id = jobCount = 1 + (earlier > jobCount ? earlier : jobCount);
         Job storage job = _jobs[id];
         job.id = id;
-        job.registry = registry;
-        Lifecycle.post(job, terms_, panel, allow, notice);
+        Lifecycle.post(job, _network, posting);
     }
 
-    /// @notice The validator takes the job, and its bond is locked.
+    /// @notice The validator takes the job, and its bond is locked. A standby must do so too.
     function accept(uint256 id) external {
         Lifecycle.accept(_job(id));
     }
 
-    /// @notice The validator turns the job down, and the client is refunded in full.
+    /// @notice The validator or the standby turns the job down, and the client is refunded in full.
     function decline(uint256 id, string calldata reason) external {
         Lifecycle.decline(_job(id), reason);
     }
 
-    /// @notice The validator ends the job early.
+    /// @notice The validator ends the job early. If seats have committed, it must close first.
     function abandon(uint256 id, string calldata reason) external {
         Lifecycle.abandon(_job(id), reason);
     }
 
-    /// @notice The client ends the job early.
+    /// @notice The client ends the job early. An open round is finished first.
     function cancel(uint256 id) external {
         Lifecycle.cancel(_job(id));
     }
@@ -94,14 +110,29 @@ contract Jobs is EIP712 {
         Lifecycle.windUp(_job(id));
     }
 
+    /// @notice The standby asks the validator for a sign of life, at most once in each attempt.
+    function queryValidator(uint256 id) external {
+        Lifecycle.queryValidator(_job(id));
+    }
+
+    function answerQuery(uint256 id) external {
+        Lifecycle.answerQuery(_job(id));
+    }
+
+    /// @notice The standby becomes the validator, once that has missed a query or a deadline.
+    function takeOver(uint256 id) external {
+        Lifecycle.takeOver(_job(id));
+    }
+
     /// @notice Anyone settles an ended job, after its appeal window and its last appeal.
     function settle(uint256 id) external {
-        Lifecycle.settle(_job(id));
+        Settlement.settle(_job(id));
     }
 
     /// @notice A server or trainer offers itself. Whoever hires it locks its bond.
-    function applyTo(uint256 id) external {
-        Hiring.applyTo(_job(id));
+    /// @param ask A server's wage for a round, or a trainer's if it did all of a pipeline's work.
+    function applyTo(uint256 id, uint96 ask) external {
+        Hiring.applyTo(_job(id), ask);
     }
 
     function withdrawApplication(uint256 id) external {
@@ -118,7 +149,7 @@ contract Jobs is EIP712 {
         Hiring.requestTrainers(_job(id), pipeline);
     }
 
-    /// @notice A server sets its pipeline's whole line-up. Every sitting trainer must stay.
+    /// @notice A server fills its pipeline with a whole line-up. Every sitting trainer must stay.
     function staff(uint256 id, LineUp calldata lineUp_) external {
         Hiring.staff(_job(id), lineUp_);
     }
@@ -126,6 +157,16 @@ contract Jobs is EIP712 {
     /// @notice The validator bars applicants, or seats that are not in the open round.
     function dismiss(uint256 id, address[] calldata nodes, string calldata reason) external {
         Hiring.dismiss(_job(id), nodes, reason);
+    }
+
+    /// @notice A seat leaves: at once, or when the round that it is in has been audited.
+    function resign(uint256 id) external {
+        Hiring.resign(_job(id));
+    }
+
+    /// @notice Anyone frees the bond of a seat that left, an appeal window later.
+    function releaseBond(uint256 id, address node) external {
+        Hiring.releaseBond(_job(id), node);
     }
 
     /// @notice The validator or a server says why the job waits.
@@ -136,8 +177,11 @@ contract Jobs is EIP712 {
     /// @notice The validator opens the next attempt.
     /// @param secretHash The Keccak-256 of the secret that `closeRound` reveals.
     /// @param pipelines One bit for each pipeline that takes part.
-    function openRound(uint256 id, bytes32 secretHash, uint64 pipelines) external {
-        Rounds.open(_job(id), secretHash, pipelines);
+    /// @param staffings The count of hires that the validator has seen, and so checked.
+    function openRound(uint256 id, bytes32 secretHash, uint64 pipelines, uint32 staffings)
+        external
+    {
+        Rounds.open(_job(id), secretHash, pipelines, staffings);
     }
 
     /// @notice Anyone posts signed commitments. A repeat is ignored; a different one from the same
@@ -164,6 +208,11 @@ contract Jobs is EIP712 {
         Judging.answer(_job(id), digest);
     }
 
+    /// @notice The validator takes another `judgeTimeout`, up to `rounds + 2` times in a job.
+    function extendDeadline(uint256 id) external {
+        Judging.extend(_job(id));
+    }
+
     /// @notice The validator closes a sealed attempt.
     /// @param judgements One for each seat of the round, in ascending order of address.
     function closeRound(uint256 id, Outcome calldata outcome, Judgement[] calldata judgements)
@@ -172,37 +221,68 @@ contract Jobs is EIP712 {
         Judging.close(_job(id), outcome, judgements);
     }
 
-    /// @notice A seat or the client appeals. The value sent is the appeal bond.
-    /// @param subject The seat whose verdict is disputed, or zero for the aggregate.
-    function appeal(uint256 id, uint32 round, uint8 attempt, address subject) external payable {
-        Appeals.file(_job(id), round, attempt, subject);
+    /// @notice A seat or the client appeals. The client pays the appeal bond in.
+    /// @param evidence For the panel. It is kept in the event alone.
+    function appeal(uint256 id, Decision calldata decision, bytes calldata evidence)
+        external
+        payable
+    {
+        Job storage job = _job(id);
+        _collect(msg.sender == job.client ? job.terms.appealBond : 0);
+        Appeals.file(job, decision, evidence);
     }
 
-    /// @notice A member of the panel votes. The vote that makes a majority decides.
-    function vote(uint256 id, uint32 appealId, Ruling ruling) external {
-        Appeals.vote(_job(id), appealId, ruling);
+    /// @notice A member of the panel posts `keccak256(abi.encode(member, ruling, salt))`.
+    function commitVote(uint256 id, uint32 appealId, bytes32 hash) external {
+        Appeals.commitVote(_job(id), appealId, hash);
     }
 
-    /// @notice Anyone closes an appeal whose hearing has run out.
+    /// @notice It reveals once all have committed, or the time for that is over. The last decides.
+    function revealVote(uint256 id, uint32 appealId, Ruling ruling, bytes32 salt) external {
+        Appeals.revealVote(_job(id), _network, appealId, ruling, salt);
+    }
+
+    /// @notice Anyone draws an appeal's panel, or counts the votes once its hearing has run out.
     function resolve(uint256 id, uint32 appealId) external {
-        Appeals.resolve(_job(id), appealId);
+        Appeals.resolve(_job(id), _network, appealId);
+    }
+
+    /// @notice A validator offers to sit on the panels that are drawn from these pools.
+    function volunteer(bytes32[] calldata pools) external {
+        Panels.volunteer(_network, pools);
+    }
+
+    /// @notice A volunteer leaves, or anyone removes one that is no longer admitted.
+    function leavePanels(address node) external {
+        Panels.leave(_network, node);
+    }
+
+    function settings()
+        external
+        view
+        returns (uint32 minTimeout, uint96 panelBond, uint32 eventCount, address[] memory listed)
+    {
+        return (_network.minTimeout, _network.panelBond, _network.eventCount, _network.volunteers);
     }
 
     function summary(uint256 id) external view returns (Summary memory found) {
         Job storage job = _job(id);
         found.client = job.client;
+        found.validator = job.validator;
         found.status = job.status;
         found.deadline = job.deadline;
         found.roundsDone = job.roundsDone;
         found.attempt = job.attempt;
         found.openPipelines = job.openPipelines;
+        found.staffings = job.staffings;
         found.budget = job.budget;
-        found.reserve = job.reserve;
-        found.model = job.model;
+        found.reserve = Rules.reserve(job);
+        found.awarded = job.awarded;
+        found.credit = job.credit;
+        found.model = job.models[job.roundsDone];
         found.appealCount = job.appealCount;
         found.openAppeals = job.openAppeals;
-        found.validatorConvicted = job.validatorConvicted;
-        found.feesForfeited = job.feesForfeited;
+        found.eventCount = job.eventCount;
         found.panel = job.panel;
         found.members = job.members;
     }
@@ -211,8 +291,9 @@ contract Jobs is EIP712 {
         return _job(id).terms;
     }
 
-    function seat(uint256 id, address node) external view returns (Seat memory) {
-        return _job(id).seats[node];
+    /// @notice A seat, the validator or the standby.
+    function party(uint256 id, address node) external view returns (Party memory) {
+        return _job(id).parties[node];
     }
 
     function hearing(uint256 id, uint32 appealId) external view returns (Appeal memory) {
@@ -232,6 +313,15 @@ contract Jobs is EIP712 {
         for (uint256 stage = 0; stage < trainers.length; ++stage) {
             trainers[stage] = found.trainers[stage];
         }
+    }
+
+    /// @dev The registry checks the amount, and refuses ether where it wants a token.
+    function _collect(uint96 amount) private {
+        IERC20 token = registry.token();
+        if (address(token) != address(0) && amount != 0) {
+            token.safeTransferFrom(msg.sender, address(this), amount);
+        }
+        registry.deposit{value: msg.value}(amount);
     }
 
     function _job(uint256 id) private view returns (Job storage job) {

@@ -1,7 +1,7 @@
 // SPDX-License-Identifier: MIT
 pragma solidity 0.8.30;
 
-import {BitMaps} from "@openzeppelin/contracts/utils/structs/BitMaps.sol";
+import {Math} from "@openzeppelin/contracts/utils/math/Math.sol";
 
 import "./Errors.sol";
 import "./Events.sol";
@@ -9,36 +9,37 @@ import {Lifecycle} from "./Lifecycle.sol";
 import {Rules} from "./Rules.sol";
 import "./Types.sol";
 
-/// @title Challenges, verdicts and wages in a sealed round
+/// @title Challenges, verdicts, wages and rollbacks in a sealed round
 library Judging {
-    using BitMaps for BitMaps.BitMap;
     using Rules for Job;
-    using Rules for Seat;
+    using Rules for Party;
 
     function challenge(Job storage job, address holder, bytes calldata segments) external {
         job.requireValidator();
         job.requireStatus(Status.Judging);
         Rules.requireWithin(segments.length, MAX_BITMAP_BYTES);
-        Seat storage seat = job.seats[holder];
-        // A server that only delivered has no trace to open, and must not lose its bond over one.
-        bool signed = seat.stage != SERVER_STAGE || job.terms.serversCommit;
-        require(signed && seat.committedIn == job.serial, NotCommitted(holder));
-        require(seat.challengedIn != job.serial, AlreadyChallenged(holder));
-
-        seat.challengedIn = job.serial;
-        seat.answerDeadline = Rules.fromNow(job.terms.challengeTimeout);
-        seat.answered = false;
-        job.deadline = seat.answerDeadline + job.terms.judgeTimeout;
-        emit Challenged(job.id, holder, segments, seat.answerDeadline, job.deadline);
+        uint40 deadline = _challenge(job, holder);
+        job.deadline = deadline + job.terms.judgeTimeout;
+        emit Challenged(job.id, job.nextEvent(), holder, segments, deadline, job.deadline);
     }
 
     function answer(Job storage job, bytes32 digest) external {
         job.requireStatus(Status.Judging);
-        Seat storage seat = job.seats[msg.sender];
-        require(seat.challengedIn == job.serial && !seat.answered, NotChallenged(msg.sender));
-        require(!Rules.hasPassed(seat.answerDeadline), TooLate(seat.answerDeadline));
-        seat.answered = true;
-        emit Answered(job.id, msg.sender, digest);
+        Party storage seat = job.parties[msg.sender];
+        require(seat.answerDeadline != 0, NotChallenged(msg.sender));
+        Rules.requireBefore(seat.answerDeadline);
+        seat.answerDeadline = 0;
+        emit Answered(job.id, job.nextEvent(), msg.sender, digest);
+    }
+
+    /// @dev Those who are audited decide how much there is to replay, so they must not be able to
+    /// use the time up. The limit keeps the whole job within about twice its deadlines.
+    function extend(Job storage job) external {
+        job.requireValidator();
+        job.requireStatus(Status.Judging);
+        Rules.requireRange("extensions", ++job.extensions, 1, job.terms.rounds + 2);
+        job.deadline = uint40(Math.max(job.deadline, Rules.fromNow(job.terms.judgeTimeout)));
+        emit DeadlineExtended(job.id, job.nextEvent(), job.deadline);
     }
 
     function close(Job storage job, Outcome calldata outcome, Judgement[] calldata judgements)
@@ -47,24 +48,47 @@ library Judging {
         job.requireValidator();
         job.requireStatus(Status.Judging);
         require(keccak256(abi.encode(outcome.secret)) == job.secretHash, WrongSecret());
-        job.appealable = job.panel.length != 0;
+        job.appealable = job.hasPanel();
+        _recordAttempt(job, outcome);
 
-        (uint96[] memory wages, uint256 cost) = _judgeAll(job, judgements);
-        EndReason ending = outcome.advance ? _advance(job, outcome.model, cost) : _retry(job, cost);
+        uint96[] memory wages = _judgeAll(job, judgements, outcome.audited);
+        Closing memory closing = Closing(wages, _payFees(job, outcome), 0, EndReason.None, 0, 0);
+        if (outcome.forgedRound != 0) closing.credit = _rollBack(job, outcome);
+        if (outcome.advance) job.models[++job.roundsDone] = outcome.model;
+        closing.ending = _ending(job, outcome);
         job.openPipelines = 0;
         job.status = Status.Hiring;
-        job.deadline = Rules.fromNow(job.terms.hireTimeout);
-        emit RoundClosed(job.id, outcome, judgements, wages, ending, job.deadline, job.reserve);
-        if (ending == EndReason.None) return;
-        // With no retry to come, a failed attempt is paid for by the round's own allotment.
-        Lifecycle.end(job, ending, "", outcome.advance ? 0 : cost);
+        closing.deadline = job.deadline = Rules.fromNow(job.terms.hireTimeout);
+        closing.reserve = job.reserve();
+        emit RoundClosed(job.id, job.nextEvent(), outcome, judgements, closing);
+        if (closing.ending != EndReason.None) Lifecycle.end(job, closing.ending, "");
+    }
+
+    function _challenge(Job storage job, address holder) private returns (uint40 deadline) {
+        Party storage seat = job.parties[holder];
+        // A server that only delivered has no trace to open, and must not lose its bond over one.
+        bool signed = seat.stage != SERVER_STAGE || job.terms.serversCommit;
+        bool due = seat.committedIn == job.serial || (job.inRound(seat) && job.awaitsAudit(seat));
+        require(signed && due, NotCommitted(holder));
+        require(seat.challengedIn != job.serial, AlreadyChallenged(holder));
+        seat.challengedIn = job.serial;
+        deadline = seat.answerDeadline = Rules.fromNow(job.terms.challengeTimeout);
+    }
+
+    function _recordAttempt(Job storage job, Outcome calldata outcome) private {
+        bool byStandby = msg.sender == job.terms.standby;
+        job.attempts[job.roundsDone + 1][job.attempt] =
+            Attempt(job.serial, true, outcome.advance, byStandby, job.bill());
+        if (!outcome.audited && !job.auditsPending) {
+            job.auditedThrough = job.serial - 1;
+            job.auditedBill = job.bill();
+        }
     }
 
     /// @return wages What each seat earned.
-    /// @return cost Those wages, and the ones that an appeal could restore.
-    function _judgeAll(Job storage job, Judgement[] calldata judgements)
+    function _judgeAll(Job storage job, Judgement[] calldata judgements, bool audited)
         private
-        returns (uint96[] memory wages, uint256 cost)
+        returns (uint96[] memory wages)
     {
         // Distinct seats of the round, as many as it has: so each has exactly one verdict.
         uint256 count = judgements.length;
@@ -72,83 +96,102 @@ library Judging {
         wages = new uint96[](count);
         address previous = address(0);
         for (uint256 i = 0; i < count; ++i) {
-            address holder = judgements[i].seat;
-            require(holder > previous, VerdictsOutOfOrder(holder));
-            previous = holder;
-            (uint96 paid, uint96 withheld) = _judge(job, holder, judgements[i].verdict);
-            wages[i] = paid;
-            cost += paid + withheld;
+            require(judgements[i].seat > previous, VerdictsOutOfOrder(judgements[i].seat));
+            previous = judgements[i].seat;
+            Party storage seat = job.parties[previous];
+            wages[i] = _judge(job, seat, judgements[i]);
+            // This also removes a seat that the panel convicted while the round was open.
+            if (seat.isGuilty() || (seat.resigning && audited)) job.vacate(seat);
         }
+        job.auditsPending = !audited;
     }
 
-    function _judge(Job storage job, address holder, Verdict verdict)
+    function _judge(Job storage job, Party storage seat, Judgement calldata judgement)
         private
-        returns (uint96 paid, uint96 withheld)
+        returns (uint96 paid)
     {
-        Seat storage seat = job.seats[holder];
+        (address holder, Verdict verdict) = (judgement.seat, judgement.verdict);
         require(job.inRound(seat), NotInRound(holder));
+        if (seat.answerDeadline != 0) {
+            uint40 deadline = seat.answerDeadline;
+            require(Rules.hasPassed(deadline), ChallengePending(holder, deadline));
+            (seat.defaulted, seat.answerDeadline) = (true, 0);
+        }
+        require(_allows(job, seat, verdict), VerdictNotAllowed(holder, verdict));
+        Rules.requireRange("usage_bps", judgement.usageBps, 0, BPS);
         bool committed = seat.committedIn == job.serial;
-        require(_allows(job, holder, committed, verdict), VerdictNotAllowed(holder, verdict));
+        if (seat.defaulted || (!committed && verdict != Verdict.Fraud)) return 0;
 
-        uint96 wage = committed ? job.wageRoundedDown(seat) : 0;
-        if (verdict <= Verdict.Outranked) {
-            paid = wage;
-            seat.earned += wage;
-            if (verdict == Verdict.Accepted) _letClientAppeal(job, holder);
-        } else if (job.appealable && !seat.equivocated && (committed || verdict == Verdict.Fraud)) {
-            withheld = wage;
-            job.decisions[holder][_attemptKey(job)] = Decision({
-                seatMayAppeal: true,
-                appealed: false,
-                fraud: verdict == Verdict.Fraud,
-                withheld: wage
-            });
-        }
+        uint256 sharePpm = committed ? job.sharePpmAt(seat, judgement.usageBps) : 0;
+        uint96 wage = seat.wageRoundedDown(sharePpm);
+        paid = job.paidPart(verdict, wage);
+        seat.earned += paid;
+        job.awarded += job.appealable ? wage : paid;
         if (verdict == Verdict.Fraud) seat.accused = true;
-        // This also removes a seat that the panel convicted while the round was open.
-        if (seat.isGuilty()) job.vacate(seat);
+        job.recordVerdict(holder, verdict, sharePpm);
     }
 
-    /// @dev What the round's own allotment did not pay for joins the reserve.
-    function _advance(Job storage job, bytes32 model, uint256 cost) private returns (EndReason) {
-        _letClientAppeal(job, address(0));
-        job.model = model;
-        job.attempt = 0;
-        job.reserve += uint96(job.roundCost() - job.terms.validatorFee - cost);
-        return ++job.roundsDone == job.terms.rounds ? EndReason.Completed : EndReason.None;
+    /// @dev The validator earns its fee whenever there was work to judge.
+    function _payFees(Job storage job, Outcome calldata outcome) private returns (bool) {
+        if (!outcome.advance && job.seatsAwaited == job.seatsInRound) return false;
+        uint96 fee = job.terms.validatorFee;
+        job.parties[msg.sender].earned += fee;
+        job.awarded += fee;
+        if (!job.hasStandby()) return true;
+        job.parties[job.terms.standby].earned += job.terms.standbyFee;
+        job.awarded += job.terms.standbyFee;
+        return true;
     }
 
-    function _retry(Job storage job, uint256 cost) private returns (EndReason) {
-        bool attemptsLeft = job.attempt < job.terms.maxAttempts;
-        if (attemptsLeft && cost <= job.reserve) {
-            job.reserve -= uint96(cost);
-            return EndReason.None;
+    /// @dev Honest seats keep their wages for the rounds that are undone. The forger's bond pays
+    /// them as far as it goes, which frees that much of the budget to run those rounds again.
+    function _rollBack(Job storage job, Outcome calldata outcome) private returns (uint96 credit) {
+        (uint32 round, address forger) = (outcome.forgedRound, outcome.forger);
+        require(!outcome.advance && round <= job.roundsDone, BadRollback(round, forger));
+        Attempt storage forged = _completion(job, round);
+        (bool worked,,) = job.verdictOf(forger, forged.serial);
+        Party storage seat = job.parties[forger];
+        require(worked && seat.isGuilty(), BadRollback(round, forger));
+
+        uint256 backing = Math.min(job.spareBond(msg.sender), job.spareBond(job.terms.validator));
+        uint256 wasted = Math.saturatingSub(job.bill(), forged.billBefore);
+        credit = uint96(Math.min(wasted, Math.min(job.spareBond(forger), backing)));
+        seat.damages += credit;
+        job.credit += credit;
+        job.roundsDone = round - 1;
+    }
+
+    function _ending(Job storage job, Outcome calldata outcome) private returns (EndReason) {
+        bool failed = !outcome.advance && outcome.forgedRound == 0;
+        job.failures = failed ? job.failures + 1 : 0;
+        if (job.roundsDone == job.terms.rounds) return EndReason.Completed;
+        if (job.stopping != EndReason.None) return job.stopping;
+        if (job.failures == job.terms.maxAttempts) return EndReason.OutOfAttempts;
+        // A rollback goes on for as long as the money lasts. A retry must leave enough for all.
+        uint256 needed = job.roundCost() * (failed ? job.terms.rounds - job.roundsDone : 1);
+        return job.unspent() < needed ? EndReason.OutOfReserve : EndReason.None;
+    }
+
+    /// @dev The attempt with which a round last advanced. The round must be done.
+    function _completion(Job storage job, uint32 round) private view returns (Attempt storage) {
+        uint256 last = 0;
+        for (uint256 i = 1; job.attempts[round][i].serial != 0; ++i) {
+            if (job.attempts[round][i].advanced) last = i;
         }
-        return attemptsLeft ? EndReason.OutOfReserve : EndReason.OutOfAttempts;
+        return job.attempts[round][last];
     }
 
-    function _letClientAppeal(Job storage job, address subject) private {
-        if (job.appealable) job.accepted[subject].set(_attemptKey(job));
-    }
-
-    function _attemptKey(Job storage job) private view returns (uint256) {
-        return Rules.attemptKey(job.roundsDone + 1, job.attempt);
-    }
-
-    function _allows(Job storage job, address holder, bool committed, Verdict verdict)
+    function _allows(Job storage job, Party storage seat, Verdict verdict)
         private
         view
         returns (bool)
     {
-        Seat storage seat = job.seats[holder];
-        if (seat.challengedIn == job.serial && !seat.answered) {
-            uint40 deadline = seat.answerDeadline;
-            require(Rules.hasPassed(deadline), ChallengePending(holder, deadline));
-            return verdict == Verdict.Fraud;
-        }
-        if (seat.equivocated) return verdict == Verdict.Fraud;
+        if (seat.defaulted) return verdict == Verdict.Fraud;
         bool server = seat.stage == SERVER_STAGE;
-        if (!committed) return verdict == Verdict.Absent || (server && verdict == Verdict.Fraud);
+        if (seat.committedIn != job.serial) {
+            bool chargeable = server || job.awaitsAudit(seat);
+            return verdict == Verdict.Absent || (chargeable && verdict == Verdict.Fraud);
+        }
         bool delivered = server && !job.terms.serversCommit;
         return !delivered || (verdict != Verdict.Absent && verdict != Verdict.Unverified);
     }

@@ -3,197 +3,228 @@ pragma solidity 0.8.30;
 
 import "./Errors.sol";
 import "./Events.sol";
-import {Registry} from "./Registry.sol";
+import {Panels} from "./Panels.sol";
 import {Rules} from "./Rules.sol";
+import {Settlement} from "./Settlement.sol";
 import "./Types.sol";
 
-/// @title How a job starts, ends and is settled
-/// @dev Until settlement, budget = reserve + earned wages and fees + wages that an appeal could
-/// restore + `roundCost` for each round still to run.
+/// @title How a job starts, changes hands and ends
+/// @dev Only its validator's fault can end an attempt that was never closed. Nobody else can cut an
+/// audit short, and the client never pays for work that was not audited.
 library Lifecycle {
     using Rules for Job;
-    using Rules for Seat;
+    using Rules for Party;
 
-    /// @dev The caller has set the job's id and registry.
-    // A library cannot say `payable`; it sees the value that was sent to `Jobs.post`.
-    // slither-disable-next-line msg-value-in-nonpayable
-    function post(
-        Job storage job,
-        Terms calldata terms,
-        address[] calldata panel,
-        address[] calldata allow,
-        bytes memory notice
-    ) external {
-        _checkRanges(terms, panel.length);
-        _checkRange("allow", allow.length, 0, MAX_ALLOW);
-        _checkRange("budget", msg.value, 0, type(uint96).max);
-        Rules.requireWithin(notice.length, MAX_NOTICE_BYTES);
-
+    /// @dev The caller has set the job's id, and collected the budget.
+    function post(Job storage job, Network storage network, Posting calldata posting) external {
+        Terms calldata terms = posting.terms;
+        _checkRanges(posting, network.minTimeout);
+        job.registry = network.registry;
         job.client = msg.sender;
+        job.validator = terms.validator;
         job.terms = terms;
-        job.model = terms.model;
+        job.budget = posting.budget;
+        job.models[0] = terms.model;
+        job.stopping = EndReason.None;
         job.deadline = Rules.fromNow(terms.hireTimeout);
-        _fund(job, msg.value);
-        _seatPanel(job, panel);
-        job.restricted = allow.length != 0;
-        for (uint256 i = 0; i < allow.length; ++i) {
-            job.allowed[allow[i]] = true;
+
+        uint256 needed = terms.rounds * job.roundCost();
+        require(posting.budget >= needed, BudgetTooSmall(posting.budget, needed));
+        Rules.requireRange("validator_bond", terms.validatorBond, needed, type(uint96).max);
+        _checkJudges(job, network, posting.panel);
+        job.restricted = posting.allow.length != 0;
+        for (uint256 i = 0; i < posting.allow.length; ++i) {
+            job.allowed[posting.allow[i]] = true;
         }
-        emit JobPosted(job.id, msg.sender, msg.value, job.deadline, terms, panel, allow, notice);
+        emit JobPosted(job.id, ++network.eventCount, msg.sender, job.deadline, posting);
     }
 
     function accept(Job storage job) external {
-        job.requireValidator();
-        job.requireStatus(Status.Posted);
-        job.status = Status.Hiring;
-        job.validatorBonded = true;
-        job.deadline = Rules.fromNow(job.terms.hireTimeout);
-        emit JobAccepted(job.id, job.deadline);
-        job.registry.lock(msg.sender, job.terms.validatorBond);
+        _requireNamed(job);
+        _requireAdmitted(job, msg.sender);
+        Party storage party = job.parties[msg.sender];
+        require(party.role != Role.Validator, AlreadyInJob(msg.sender));
+        party.role = Role.Validator;
+        party.bond = job.terms.validatorBond;
+        emit Bonded(job.id, job.nextEvent(), msg.sender);
+
+        address other = msg.sender == job.validator ? job.terms.standby : job.validator;
+        if (other == address(0) || job.parties[other].role == Role.Validator) {
+            job.status = Status.Hiring;
+            job.deadline = Rules.fromNow(job.terms.hireTimeout);
+            emit JobAccepted(job.id, job.nextEvent(), job.deadline);
+        }
+        job.registry.lock(msg.sender, party.bond);
     }
 
     function decline(Job storage job, string calldata reason) external {
-        job.requireValidator();
-        job.requireStatus(Status.Posted);
-        end(job, EndReason.Declined, reason, 0);
+        _requireNamed(job);
+        end(job, EndReason.Declined, reason);
     }
 
     function abandon(Job storage job, string calldata reason) external {
         job.requireValidator();
         job.requireRunning();
-        end(job, EndReason.Abandoned, reason, 0);
+        bool nothingToJudge = job.openPipelines == 0 || job.seatsAwaited == job.seatsInRound;
+        if (nothingToJudge) end(job, EndReason.Abandoned, reason);
+        else _stopAtClose(job, EndReason.Abandoned, reason);
     }
 
     function cancel(Job storage job) external {
         require(msg.sender == job.client, NotClient(job.client));
         job.requireRunning();
-        end(job, EndReason.Cancelled, "", 0);
+        if (job.openPipelines == 0 && !job.auditsPending) end(job, EndReason.Cancelled, "");
+        else _stopAtClose(job, EndReason.Cancelled, "");
     }
 
     function windUp(Job storage job) external {
         job.requireRunning();
-        require(Rules.hasPassed(job.deadline), TooEarly(job.deadline));
-        end(job, EndReason.Expired, "", 0);
+        Rules.requirePassed(job.deadline + (job.hasStandby() ? job.terms.challengeTimeout : 0));
+        // A validator that is not there cannot hand the model over.
+        job.parties[job.validator].earned = 0;
+        job.parties[job.terms.standby].earned = 0;
+        end(job, EndReason.Expired, "");
     }
 
-    function settle(Job storage job) external {
-        job.requireStatus(Status.Ended);
-        require(Rules.hasPassed(job.deadline), TooEarly(job.deadline));
-        require(job.openAppeals == 0, AppealsOpen(job.openAppeals));
-        _settle(job);
+    function queryValidator(Job storage job) external {
+        _requireStandby(job);
+        require(job.queryDeadline == 0 && job.serial >= job.nextQueryIn, AlreadyQueried());
+        job.nextQueryIn = job.serial + 1;
+        job.queryDeadline = Rules.fromNow(job.terms.challengeTimeout);
+        emit ValidatorQueried(job.id, job.nextEvent(), job.queryDeadline);
+    }
+
+    function answerQuery(Job storage job) external {
+        job.requireValidator();
+        require(job.queryDeadline != 0, NotChallenged(msg.sender));
+        job.queryDeadline = 0;
+        emit ValidatorQueried(job.id, job.nextEvent(), 0);
+    }
+
+    function takeOver(Job storage job) external {
+        _requireStandby(job);
+        bool queried = job.queryDeadline != 0 && job.queryDeadline < job.deadline;
+        Rules.requirePassed(queried ? job.queryDeadline : job.deadline);
+        _dropAttempt(job);
+        job.validator = msg.sender;
+        job.queryDeadline = 0;
+        job.status = Status.Hiring;
+        job.deadline = Rules.fromNow(job.terms.hireTimeout);
+        emit TakenOver(job.id, job.nextEvent(), job.deadline);
+        if (job.stopping != EndReason.None && !job.auditsPending) end(job, job.stopping, "");
     }
 
     /// @dev For the other libraries too; `Jobs` does not expose it. The job must be running.
-    /// @param owed Wages of the unfinished round that the reserve has not paid for.
-    function end(Job storage job, EndReason reason, string memory note, uint256 owed) public {
+    function end(Job storage job, EndReason reason, string memory note) public {
         Rules.requireWithin(bytes(note).length, MAX_TEXT_BYTES);
-        uint256 unspent = (job.terms.rounds - job.roundsDone) * job.roundCost();
-        if (job.openPipelines != 0) owed += _payUnclosedRound(job);
-        job.reserve = uint96(job.reserve + unspent - owed);
-        job.openPipelines = 0;
+        _dropAttempt(job);
+        if (job.auditsPending) Settlement.limitBill(job, job.validator, job.auditedBill);
         job.status = Status.Ended;
         job.deadline = Rules.fromNow(job.appealable ? job.terms.appealWindow : 0);
-        emit JobEnded(job.id, reason, note, job.deadline, job.reserve);
-        if (!job.appealable) _settle(job);
+        emit JobEnded(job.id, job.nextEvent(), reason, note, job.deadline, job.reserve());
+        if (!job.appealable) Settlement.payOut(job);
     }
 
-    /// @dev So that taking the work and walking away gains a client nothing.
-    function _payUnclosedRound(Job storage job) private returns (uint256 total) {
+    function _stopAtClose(Job storage job, EndReason reason, string memory note) private {
+        Rules.requireWithin(bytes(note).length, MAX_TEXT_BYTES);
+        // A validator that gives up may seal at once, so its reason stands over the client's.
+        if (job.stopping == EndReason.Abandoned) return;
+        job.stopping = reason;
+        emit JobStopping(job.id, job.nextEvent(), reason, note);
+    }
+
+    /// @dev Gives up the open attempt. The validator's bond makes up for the wages that its seats
+    /// miss, but not to one that has a challenge to answer.
+    function _dropAttempt(Job storage job) private {
+        if (job.openPipelines == 0) return;
+        job.openPipelines = 0;
+        job.attempts[job.roundsDone + 1][job.attempt].serial = job.serial;
         uint256 count = job.members.length;
+        Transfer[] memory transfers = new Transfer[](1 + count);
+        uint96[] memory amounts = new uint96[](count);
+        uint256 spare = job.spareBond(job.validator);
         for (uint256 i = 0; i < count; ++i) {
-            address member = job.members[i];
-            Seat storage seat = job.seats[member];
-            if (seat.committedIn != job.serial || seat.equivocated) continue;
-            uint96 wage = job.wageRoundedDown(seat);
-            seat.earned += wage;
-            total += wage;
-            emit WagePaid(job.id, member, wage);
+            uint96 wage = _missedWage(job, job.parties[job.members[i]]);
+            amounts[i] = wage <= spare - transfers[0].seized ? wage : 0;
+            transfers[0].seized += amounts[i];
+            transfers[1 + i] = Transfer(job.members[i], 0, 0, amounts[i]);
         }
+        transfers[0].account = job.validator;
+        job.parties[job.validator].bond -= uint96(transfers[0].seized);
+        emit AttemptDropped(job.id, job.nextEvent(), job.members, amounts);
+        job.registry.distribute(transfers);
     }
 
-    function _settle(Job storage job) private {
-        job.status = Status.Settled;
-        Payout[] memory payouts = _payouts(job);
-        uint256 refund = job.budget;
-        for (uint256 i = 0; i < payouts.length; ++i) {
-            refund -= payouts[i].amount;
+    /// @dev It also ends the seat's challenge. One that had time left costs only this wage.
+    function _missedWage(Job storage job, Party storage seat) private returns (uint96) {
+        uint40 deadline = seat.answerDeadline;
+        if (deadline != 0) {
+            seat.answerDeadline = 0;
+            if (Rules.hasPassed(deadline)) seat.defaulted = true;
+            return 0;
         }
-        emit JobSettled(job.id, payouts, refund);
-        // The registry is this deployment's own, and the amount is this job's own escrow.
-        // slither-disable-next-line arbitrary-send-eth
-        job.registry.settle{value: job.budget}(payouts, job.client);
+        if (seat.committedIn != job.serial || seat.isGuilty()) return 0;
+        return seat.wageRoundedDown(job.sharePpmAt(seat, 0));
     }
 
-    function _fund(Job storage job, uint256 budget) private {
-        uint256 needed = job.terms.rounds * job.roundCost();
-        require(budget >= needed, BudgetTooSmall(budget, needed));
-        job.budget = uint96(budget);
-        job.reserve = uint96(budget - needed);
-    }
-
-    function _seatPanel(Job storage job, address[] calldata panel) private {
-        _requireAdmitted(job.registry, job.terms.validator);
+    function _checkJudges(Job storage job, Network storage network, address[] calldata panel)
+        private
+    {
+        Terms storage terms = job.terms;
+        _requireAdmitted(job, terms.validator);
+        if (terms.standby != address(0)) {
+            require(terms.standby != terms.validator, BadPanel(terms.standby));
+            _requireAdmitted(job, terms.standby);
+        }
         for (uint256 i = 0; i < panel.length; ++i) {
             address member = panel[i];
-            bool party = member == job.client || member == job.terms.validator;
-            require(!party && job.panelIndex(member) == i, BadPanel(member));
-            _requireAdmitted(job.registry, member);
+            require(!job.isPrincipal(member) && !job.isOnNamedPanel(member), BadPanel(member));
+            _requireAdmitted(job, member);
             job.panel.push(member);
         }
+        uint256 size = panel.length;
+        if (terms.panelPool != 0) {
+            size = Panels.choose(network, job, 0, block.number + 1).length;
+            require(size == DRAWN_PANEL, TooFewVolunteers(size, DRAWN_PANEL));
+        }
+        Rules.requireRange("appeal_bond", terms.appealBond, size * terms.panelFee, type(uint96).max);
     }
 
-    /// @dev The validator, then the panel, then the seats.
-    function _payouts(Job storage job) private view returns (Payout[] memory payouts) {
-        uint256 panelSize = job.panel.length;
-        uint256 seatCount = job.members.length;
-        payouts = new Payout[](1 + panelSize + seatCount);
-        payouts[0] = Payout({
-            account: job.terms.validator,
-            amount: job.feesForfeited ? 0 : job.roundsDone * job.terms.validatorFee,
-            bond: job.validatorBonded ? job.terms.validatorBond : 0,
-            slashed: job.validatorConvicted
-        });
-        for (uint256 i = 0; i < panelSize; ++i) {
-            address member = job.panel[i];
-            payouts[1 + i] = Payout(member, job.seats[member].earned, 0, false);
-        }
-        uint96 bond = job.terms.bond;
-        for (uint256 i = 0; i < seatCount; ++i) {
-            address member = job.members[i];
-            Seat storage seat = job.seats[member];
-            bool guilty = seat.isGuilty();
-            payouts[1 + panelSize + i] = Payout(member, guilty ? 0 : seat.earned, bond, guilty);
-        }
+    function _requireNamed(Job storage job) private view {
+        if (msg.sender != job.terms.standby) job.requireValidator();
+        job.requireStatus(Status.Posted);
     }
 
-    function _requireAdmitted(Registry registry, address node) private view {
+    function _requireStandby(Job storage job) private view {
+        job.requireRunning();
+        require(job.hasStandby() && msg.sender == job.terms.standby, NotStandby(msg.sender));
+    }
+
+    function _requireAdmitted(Job storage job, address node) private view {
         // The registry is this deployment's own, and a panel has at most seven members.
         // slither-disable-next-line calls-loop
-        Registry.Account memory account = registry.account(node);
-        require(account.admitted && account.role == Role.Validator, NotAdmitted(node));
+        require(job.registry.isValidator(node), NotAdmitted(node));
     }
 
-    function _checkRanges(Terms calldata terms, uint256 panelSize) private pure {
-        _checkRange("panel", panelSize, 0, MAX_PANEL);
+    function _checkRanges(Posting calldata posting, uint256 floor) private pure {
+        Terms calldata terms = posting.terms;
+        Rules.requireWithin(posting.notice.length, MAX_NOTICE_BYTES);
+        Rules.requireRange("allow", posting.allow.length, 0, MAX_ALLOW);
+        Rules.requireRange("panel", posting.panel.length, 0, terms.panelPool == 0 ? MAX_PANEL : 0);
         // So that the count of all attempts fits in 32 bits.
-        _checkRange("rounds", terms.rounds, 1, type(uint24).max);
-        _checkRange("pipelines", terms.pipelines, 1, MAX_PIPELINES);
-        _checkRange("max_trainers", terms.maxTrainers, 1, MAX_TRAINERS);
-        _checkRange("server_share_bps", terms.serverShareBps, 0, BPS);
-        _checkRange("max_attempts", terms.maxAttempts, 1, type(uint8).max);
-        _checkRange("hire_timeout", terms.hireTimeout, 1, MAX_TIMEOUT);
-        _checkRange("round_timeout", terms.roundTimeout, 1, MAX_TIMEOUT);
-        _checkRange("judge_timeout", terms.judgeTimeout, 1, MAX_TIMEOUT);
-        _checkRange("challenge_timeout", terms.challengeTimeout, 1, MAX_TIMEOUT);
-        uint256 least = panelSize == 0 ? 0 : 1;
-        _checkRange("appeal_window", terms.appealWindow, least, MAX_TIMEOUT);
-        _checkRange("hearing_timeout", terms.hearingTimeout, least, MAX_TIMEOUT);
-    }
-
-    function _checkRange(string memory term, uint256 value, uint256 least, uint256 most)
-        private
-        pure
-    {
-        require(least <= value && value <= most, TermOutOfRange(term, value, least, most));
+        Rules.requireRange("rounds", terms.rounds, 1, type(uint24).max);
+        Rules.requireRange("pipelines", terms.pipelines, 1, MAX_PIPELINES);
+        Rules.requireRange("max_trainers", terms.maxTrainers, 1, MAX_TRAINERS);
+        Rules.requireRange("server_share_bps", terms.serverShareBps, 0, BPS);
+        Rules.requireRange("late_share_bps", terms.lateShareBps, 0, BPS);
+        Rules.requireRange("metered_bps", terms.meteredBps, 0, BPS);
+        Rules.requireRange("max_attempts", terms.maxAttempts, 1, type(uint8).max);
+        Rules.requireRange("hire_timeout", terms.hireTimeout, floor, MAX_TIMEOUT);
+        Rules.requireRange("round_timeout", terms.roundTimeout, floor, MAX_TIMEOUT);
+        Rules.requireRange("judge_timeout", terms.judgeTimeout, floor, MAX_TIMEOUT);
+        Rules.requireRange("challenge_timeout", terms.challengeTimeout, floor, MAX_TIMEOUT);
+        if (terms.panelPool == 0 && posting.panel.length == 0) floor = 0;
+        Rules.requireRange("appeal_window", terms.appealWindow, floor, MAX_TIMEOUT);
+        Rules.requireRange("hearing_timeout", terms.hearingTimeout, floor, MAX_TIMEOUT);
     }
 }

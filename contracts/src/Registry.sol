@@ -1,7 +1,9 @@
 // SPDX-License-Identifier: MIT
 pragma solidity 0.8.30;
 
+import {IERC20, SafeERC20} from "@openzeppelin/contracts/token/ERC20/utils/SafeERC20.sol";
 import {Address} from "@openzeppelin/contracts/utils/Address.sol";
+import {ReentrancyGuard} from "@openzeppelin/contracts/utils/ReentrancyGuard.sol";
 import {SafeCast} from "@openzeppelin/contracts/utils/math/SafeCast.sol";
 
 import "./Errors.sol";
@@ -9,11 +11,15 @@ import "./Events.sol";
 import "./Types.sol";
 
 /// @title Nodes, their stake, and everyone's balance
-/// @notice Ether leaves only by `withdraw`, or by being burnt. The owner admits validators and has
-/// no other power.
-/// @dev Its ether equals the sum of all stakes and balances.
-contract Registry {
+/// @notice It holds all of a deployment's money, in ether or in one ERC-20 token, and outlives any
+/// jobs contract. Only a contract that a node has authorized can lock its stake. The owner admits
+/// and revokes validators, and has no other power.
+/// @dev What it holds equals the sum of all stakes and balances, and of what was burnt. A jobs
+/// contract's escrow is its balance. Burning is an entry in the books, so that no token can
+/// refuse it.
+contract Registry is ReentrancyGuard {
     using SafeCast for uint256;
+    using SafeERC20 for IERC20;
 
     struct Account {
         uint128 stake; // Free and locked together.
@@ -24,35 +30,39 @@ contract Registry {
         Role role;
     }
 
-    address payable public constant BURN_ADDRESS = payable(address(0xdEaD));
-
     address public immutable owner;
-    address public immutable jobs;
+    /// @notice Zero for ether.
+    IERC20 public immutable token;
+    /// @notice No event of this registry is older.
+    uint256 public immutable firstBlock;
 
+    uint64 public eventCount;
+    uint192 public burnt;
+    mapping(address node => mapping(address jobs => bool)) public authorized;
+    mapping(address node => mapping(address jobs => uint128)) public bonds;
     mapping(address node => Account) private _accounts;
 
-    modifier onlyJobs() {
-        require(msg.sender == jobs, NotJobs(jobs));
-        _;
+    /// @param firstBlock_ As the chain's nodes count. On some rollups `block.number` is not that.
+    constructor(IERC20 token_, uint256 firstBlock_) {
+        owner = msg.sender;
+        token = token_;
+        firstBlock = firstBlock_;
     }
 
-    // The jobs contract passes its own caller, which cannot be the zero address.
-    // slither-disable-next-line missing-zero-check
-    constructor(address owner_) {
-        owner = owner_;
-        jobs = msg.sender;
-    }
-
-    /// @notice Join, or replace the listing. Any value sent is added to the stake.
+    /// @notice Join or replace the listing, authorize a jobs contract, and add to the stake.
     /// @param listing How to reach the node, and what it offers. It is kept in the event alone.
-    function register(Role role, bytes calldata listing) external payable {
+    function register(Role role, bytes calldata listing, address jobs, uint128 amount)
+        external
+        payable
+    {
         require(listing.length <= MAX_LISTING_BYTES, TooLong(listing.length, MAX_LISTING_BYTES));
         Account storage node = _accounts[msg.sender];
         require(role == node.role || node.locked == 0, RoleInUse(node.locked));
         node.registered = true;
         node.role = role;
-        emit Registered(msg.sender, role, listing);
-        stake();
+        emit Registered(msg.sender, ++eventCount, role, listing);
+        authorize(jobs, true);
+        stake(amount);
     }
 
     /// @notice Move free stake to the balance.
@@ -64,85 +74,116 @@ contract Registry {
         _report(msg.sender);
     }
 
+    /// @notice Add to the caller's balance.
+    function deposit(uint128 amount) external payable {
+        _collect(amount);
+        _accounts[msg.sender].balance += amount;
+        _report(msg.sender);
+    }
+
     /// @notice Send the caller's whole balance to `to`.
-    function withdraw(address payable to) external {
+    function withdraw(address payable to) external nonReentrant {
         require(to != address(0), ZeroAddress());
         uint256 amount = _accounts[msg.sender].balance;
         require(amount != 0, NothingToWithdraw());
         _accounts[msg.sender].balance = 0;
         _report(msg.sender);
-        emit Withdrawn(msg.sender, to, amount);
-        Address.sendValue(to, amount);
+        emit Withdrawn(msg.sender, ++eventCount, to, amount);
+        if (address(token) == address(0)) Address.sendValue(to, amount);
+        else token.safeTransfer(to, amount);
     }
 
-    /// @notice Let `node` be a job's validator or sit on its panel.
+    /// @notice Let `node` be a job's validator or sit on a panel.
     function admit(address node) external {
         require(msg.sender == owner, NotOwner(owner));
         _accounts[node].admitted = true;
-        emit Admitted(node);
+        emit Admitted(node, ++eventCount);
     }
 
-    function lock(address node, uint96 bond) external onlyJobs {
+    /// @notice The owner, or a contract that holds a validator's bond, takes its admission back.
+    function revoke(address node) external {
+        require(msg.sender == owner || bonds[node][msg.sender] != 0, NotOwner(owner));
+        _accounts[node].admitted = false;
+        emit Revoked(node, ++eventCount);
+    }
+
+    /// @notice A contract that `node` has authorized takes a bond from its free stake.
+    function lock(address node, uint128 bond) external {
+        require(authorized[node][msg.sender], NotAuthorized(node));
         _requireFree(node, bond);
+        bonds[node][msg.sender] += bond;
         _accounts[node].locked += bond;
         _report(node);
     }
 
-    function release(address node, uint96 bond) external onlyJobs {
-        _accounts[node].locked -= bond;
-        _report(node);
-    }
-
-    function credit(address node) external payable onlyJobs {
-        _accounts[node].balance += msg.value.toUint128();
-        _report(node);
-    }
-
-    function burn() external payable onlyJobs {
-        _burn(msg.value);
-    }
-
-    /// @notice Take a job's whole budget: credit the payouts, refund the rest to the client, and
-    /// release or burn each bond.
-    function settle(Payout[] calldata payouts, address client) external payable onlyJobs {
-        uint256 refund = msg.value;
-        uint256 slashed = 0;
-        for (uint256 i = 0; i < payouts.length; ++i) {
-            Payout calldata payout = payouts[i];
-            Account storage node = _accounts[payout.account];
-            refund -= payout.amount;
-            node.balance += payout.amount;
-            node.locked -= payout.bond;
-            if (payout.slashed) {
-                node.stake -= payout.bond;
-                slashed += payout.bond;
-            }
-            _report(payout.account);
+    /// @notice Release or seize bonds that the caller holds, and pay out of its balance and what
+    /// it seizes. What is paid to the zero address is burnt.
+    function distribute(Transfer[] calldata transfers) external {
+        uint256 available = _accounts[msg.sender].balance;
+        uint256 spent = 0;
+        for (uint256 i = 0; i < transfers.length; ++i) {
+            available += transfers[i].seized;
+            spent += transfers[i].paid;
         }
-        _accounts[client].balance += refund.toUint128();
-        _report(client);
-        _burn(slashed);
+        _accounts[msg.sender].balance = (available - spent).toUint128();
+        for (uint256 i = 0; i < transfers.length; ++i) {
+            _apply(transfers[i]);
+        }
+        _report(msg.sender);
     }
 
     function account(address node) external view returns (Account memory) {
         return _accounts[node];
     }
 
-    function stake() public payable {
+    function isValidator(address node) external view returns (bool) {
+        return _accounts[node].admitted && _accounts[node].role == Role.Validator;
+    }
+
+    /// @notice Let a jobs contract lock the caller's stake, or stop it from locking more.
+    function authorize(address jobs, bool allowed) public {
+        authorized[msg.sender][jobs] = allowed;
+        emit Authorized(msg.sender, ++eventCount, jobs, allowed);
+    }
+
+    function stake(uint128 amount) public payable {
         require(_accounts[msg.sender].registered, NotRegistered(msg.sender));
-        _accounts[msg.sender].stake += msg.value.toUint128();
+        _collect(amount);
+        _accounts[msg.sender].stake += amount;
         _report(msg.sender);
+    }
+
+    function _apply(Transfer calldata change) private {
+        uint128 unlocked = change.released + change.seized;
+        if (unlocked == 0 && change.paid == 0) return;
+        bonds[change.account][msg.sender] -= unlocked;
+        if (change.account == address(0)) {
+            burnt += change.paid;
+            emit Burnt(++eventCount, change.paid);
+            return;
+        }
+        Account storage node = _accounts[change.account];
+        node.locked -= unlocked;
+        node.stake -= change.seized;
+        node.balance += change.paid;
+        _report(change.account);
+    }
+
+    /// @dev The exact amount must arrive, which rules out a token that takes a fee.
+    function _collect(uint256 amount) private nonReentrant {
+        require(address(token) == address(0) || msg.value == 0, EtherNotAccepted(address(token)));
+        uint256 received = msg.value;
+        if (address(token) != address(0) && amount != 0) {
+            uint256 before = token.balanceOf(address(this));
+            token.safeTransferFrom(msg.sender, address(this), amount);
+            received = token.balanceOf(address(this)) - before;
+        }
+        require(received == amount, WrongAmount(received, amount));
     }
 
     function _report(address who) private {
         Account storage node = _accounts[who];
-        emit FundsChanged(who, node.stake, node.locked, node.balance);
-    }
-
-    function _burn(uint256 amount) private {
-        if (amount == 0) return;
-        emit Burnt(amount);
-        Address.sendValue(BURN_ADDRESS, amount);
+        emit FundsChanged(who, ++eventCount, node.stake, node.locked, node.balance);
     }
 
     function _requireFree(address who, uint256 amount) private view {

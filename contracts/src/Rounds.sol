@@ -20,9 +20,12 @@ library Rounds {
         "bytes32 model,bytes32 update,bytes32 trace)"
     );
 
-    function open(Job storage job, bytes32 secretHash, uint64 pipelines) external {
+    function open(Job storage job, bytes32 secretHash, uint64 pipelines, uint32 staffings)
+        external
+    {
         job.requireValidator();
         job.requireStatus(Status.Hiring);
+        require(staffings == job.staffings, SeatsChanged());
         require(pipelines != 0 && pipelines >> job.terms.pipelines == 0, BadPipelines(pipelines));
         uint16 seats = 0;
         for (uint8 index = 0; pipelines >> index != 0; ++index) {
@@ -41,15 +44,15 @@ library Rounds {
         job.deadline = commitDeadline + job.terms.judgeTimeout;
         job.status = Status.Training;
         ++job.serial;
-        ++job.attempt;
+        uint32 round = job.roundsDone + 1;
+        job.attempt = _nextAttempt(job, round);
         job.openPipelines = pipelines;
         job.seatsInRound = seats;
         job.seatsAwaited = seats;
         job.secretHash = secretHash;
-        uint32 round = job.roundsDone + 1;
-        emit RoundOpened(
-            job.id, round, job.attempt, pipelines, secretHash, commitDeadline, job.deadline
-        );
+        Opening memory opening =
+            Opening(round, job.attempt, pipelines, secretHash, commitDeadline, job.deadline);
+        emit RoundOpened(job.id, job.nextEvent(), opening);
     }
 
     function commit(
@@ -74,8 +77,8 @@ library Rounds {
 
     function seal(Job storage job) external {
         job.requireStatus(Status.Training);
-        uint40 commitDeadline = job.deadline - job.terms.judgeTimeout;
-        require(Rules.hasPassed(commitDeadline), TooEarly(commitDeadline));
+        bool givenUp = job.stopping == EndReason.Abandoned;
+        if (!givenUp) Rules.requirePassed(job.deadline - job.terms.judgeTimeout);
         _seal(job);
     }
 
@@ -83,12 +86,12 @@ library Rounds {
         address holder = _holder(job, signed.pipeline, signed.stage);
         require(_signer(digest, signed) == holder, BadSignature(holder));
 
-        Seat storage seat = job.seats[holder];
+        Party storage seat = job.parties[holder];
         uint32 serial = job.serial;
         if (seat.committedIn == serial) {
-            if (seat.commitment == digest || seat.equivocated) return;
-            seat.equivocated = true;
-            emit Equivocated(job.id, holder, signed);
+            if (seat.commitment == digest || seat.defaulted) return;
+            seat.defaulted = true;
+            emit Equivocated(job.id, job.nextEvent(), holder, signed);
             return;
         }
 
@@ -99,24 +102,30 @@ library Rounds {
         Pipeline storage pipeline = job.pipelines[signed.pipeline];
         pipeline.commitments = pipeline.committedIn == serial ? pipeline.commitments + 1 : 1;
         pipeline.committedIn = serial;
-        emit Committed(job.id, holder, signed);
+        emit Committed(job.id, job.nextEvent(), holder, signed);
     }
 
     function _noteDelivery(Job storage job) private {
-        Seat storage seat = job.seats[msg.sender];
+        Party storage seat = job.parties[msg.sender];
         uint32 serial = job.serial;
         if (seat.stage != SERVER_STAGE || !job.inRound(seat) || seat.committedIn == serial) return;
         Pipeline storage pipeline = job.pipelines[seat.pipeline];
         if (pipeline.committedIn != serial || pipeline.commitments != pipeline.size) return;
         seat.committedIn = serial;
         --job.seatsAwaited;
-        emit Delivered(job.id, msg.sender);
+        emit Delivered(job.id, job.nextEvent(), msg.sender);
     }
 
     function _seal(Job storage job) private {
         job.status = Status.Judging;
         job.deadline = Rules.fromNow(job.terms.judgeTimeout);
-        emit RoundSealed(job.id, job.deadline);
+        emit RoundSealed(job.id, job.nextEvent(), job.deadline);
+    }
+
+    /// @dev No number comes twice, not after a rollback either, so no old signature is good again.
+    function _nextAttempt(Job storage job, uint32 round) private view returns (uint8 attempt) {
+        attempt = 1;
+        while (job.attempts[round][attempt].serial != 0) ++attempt;
     }
 
     function _holder(Job storage job, uint8 index, uint8 stage) private view returns (address) {
@@ -134,8 +143,9 @@ library Rounds {
         returns (bytes32)
     {
         bytes memory place = abi.encode(COMMITMENT_TYPE, job.id, job.roundsDone + 1, job.attempt);
+        bytes32 model = job.models[job.roundsDone];
         bytes memory work =
-            abi.encode(signed.pipeline, signed.stage, job.model, signed.update, signed.trace);
+            abi.encode(signed.pipeline, signed.stage, model, signed.update, signed.trace);
         return MessageHashUtils.toTypedDataHash(domain, keccak256(bytes.concat(place, work)));
     }
 

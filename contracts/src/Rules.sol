@@ -1,15 +1,23 @@
 // SPDX-License-Identifier: MIT
 pragma solidity 0.8.30;
 
+import {Math} from "@openzeppelin/contracts/utils/math/Math.sol";
+
 import "./Errors.sol";
 import "./Types.sol";
 
 /// @title The small rules that every part of a job shares
 library Rules {
+    /// @dev Numbers a job's events from 1, so that a reader can tell when a log is missing.
+    function nextEvent(Job storage job) internal returns (uint32) {
+        return ++job.eventCount;
+    }
+
     /// @dev Takes a seat out of its pipeline for good. Its bond is left as it is.
-    function vacate(Job storage job, Seat storage seat) internal {
+    function vacate(Job storage job, Party storage seat) internal {
         Pipeline storage pipeline = job.pipelines[seat.pipeline];
         seat.standing = Standing.Barred;
+        seat.leftAt = fromNow(0);
         if (seat.stage == SERVER_STAGE) {
             pipeline.server = address(0);
         } else {
@@ -18,8 +26,83 @@ library Rules {
         }
     }
 
+    function recordVerdict(Job storage job, address seat, Verdict verdict, uint256 sharePpm)
+        internal
+    {
+        uint32 word = uint32((sharePpm << 8) | (uint8(verdict) + 1));
+        job.verdicts[seat][job.serial / 8][job.serial % 8] = word;
+    }
+
+    /// @return found Whether the seat has a verdict in that attempt that can be disputed.
+    /// @return verdict As the validator gave it.
+    /// @return wage What the seat's work was worth, whether or not it was paid.
+    function verdictOf(Job storage job, address seat, uint32 serial)
+        internal
+        view
+        returns (bool found, Verdict verdict, uint96 wage)
+    {
+        uint32 word = job.verdicts[seat][serial / 8][serial % 8];
+        if (word == 0) return (false, Verdict.Absent, 0);
+        return (true, Verdict(uint8(word) - 1), wageRoundedDown(job.parties[seat], word >> 8));
+    }
+
+    /// @dev The part of `wage` that a verdict pays, rounded down.
+    function paidPart(Job storage job, Verdict verdict, uint96 wage)
+        internal
+        view
+        returns (uint96)
+    {
+        if (verdict <= Verdict.Outranked) return wage;
+        return verdict == Verdict.Late ? uint96((uint256(wage) * job.terms.lateShareBps) / BPS) : 0;
+    }
+
+    /// @dev Rounded down, so that a pipeline's wages never add up to more than `pipelineWage`.
+    function wageRoundedDown(Party storage seat, uint256 sharePpm) internal view returns (uint96) {
+        return uint96((seat.ask * sharePpm) / PPM);
+    }
+
+    /// @dev The seat's share of its ask, at a given usage.
+    function sharePpmAt(Job storage job, Party storage seat, uint256 usageBps)
+        internal
+        view
+        returns (uint256)
+    {
+        uint256 unused = job.terms.meteredBps * (BPS - usageBps);
+        return (seat.shareBps * (BPS * BPS - unused)) / ((BPS * BPS * BPS) / PPM);
+    }
+
+    /// @dev A validator stands behind all credit, since a convict can still be acquitted.
+    function spareBond(Job storage job, address node) internal view returns (uint256) {
+        Party storage party = job.parties[node];
+        uint256 pledged = party.role == Role.Validator ? job.credit : party.damages;
+        return Math.saturatingSub(party.bond, pledged);
+    }
+
+    /// @dev What the validator can still award. Its bond covers all that it awards.
+    function unspent(Job storage job) internal view returns (uint256) {
+        return Math.min(uint256(job.budget) + job.credit, job.terms.validatorBond) - job.awarded;
+    }
+
+    /// @dev What is left once the rounds to come are set aside.
+    function reserve(Job storage job) internal view returns (uint96) {
+        uint256 roundsLeft = isRunning(job) ? job.terms.rounds - job.roundsDone : 0;
+        return uint96(Math.saturatingSub(unspent(job), roundsLeft * roundCost(job)));
+    }
+
+    /// @dev The most that the client has to pay so far.
+    function bill(Job storage job) internal view returns (uint96) {
+        return job.awarded - job.credit;
+    }
+
+    /// @dev The most that one attempt can cost.
+    function roundCost(Job storage job) internal view returns (uint256) {
+        Terms storage terms = job.terms;
+        uint256 wages = uint256(terms.pipelines) * terms.pipelineWage;
+        return wages + terms.validatorFee + terms.standbyFee;
+    }
+
     function requireValidator(Job storage job) internal view {
-        if (msg.sender != job.terms.validator) revert NotValidator(job.terms.validator);
+        if (msg.sender != job.validator) revert NotValidator(job.validator);
     }
 
     function requireStatus(Job storage job, Status status) internal view {
@@ -38,35 +121,41 @@ library Rules {
         return (job.openPipelines >> pipeline) & 1 == 1;
     }
 
-    function inRound(Job storage job, Seat storage seat) internal view returns (bool) {
+    function inRound(Job storage job, Party storage seat) internal view returns (bool) {
         return seat.standing == Standing.Seated && isOpen(job, seat.pipeline);
     }
 
-    /// @dev Whether settlement would burn the seat's bond and keep its wages.
-    function isGuilty(Seat storage seat) internal view returns (bool) {
-        return seat.accused || seat.convicted || seat.equivocated;
+    /// @dev Whether the seat worked in an attempt whose audits have not finished.
+    function awaitsAudit(Job storage job, Party storage seat) internal view returns (bool) {
+        return job.auditsPending && seat.committedIn > job.auditedThrough;
     }
 
-    /// @return The member's index, or the panel's length for anyone else.
-    function panelIndex(Job storage job, address node) internal view returns (uint256) {
+    function hasPanel(Job storage job) internal view returns (bool) {
+        return job.terms.panelPool != 0 || job.panel.length != 0;
+    }
+
+    /// @dev Whether there is a standby that could still take over.
+    function hasStandby(Job storage job) internal view returns (bool) {
+        address standby = job.terms.standby;
+        return standby != address(0) && standby != job.validator && job.status != Status.Posted;
+    }
+
+    /// @dev Whether settlement would take the party's whole bond.
+    function isGuilty(Party storage party) internal view returns (bool) {
+        return party.accused || party.convicted || party.defaulted;
+    }
+
+    /// @dev Whether a node is the client or one of the validators.
+    function isPrincipal(Job storage job, address node) internal view returns (bool) {
+        return node == job.client || node == job.terms.validator || node == job.terms.standby;
+    }
+
+    function isOnNamedPanel(Job storage job, address node) internal view returns (bool) {
         uint256 size = job.panel.length;
         for (uint256 i = 0; i < size; ++i) {
-            if (job.panel[i] == node) return i;
+            if (job.panel[i] == node) return true;
         }
-        return size;
-    }
-
-    /// @dev Rounded down, so that a pipeline's wages never add up to more than `pipelineWage`.
-    function wageRoundedDown(Job storage job, Seat storage seat) internal view returns (uint96) {
-        uint256 whole = job.terms.pipelineWage;
-        uint256 serverWage = (whole * job.terms.serverShareBps) / BPS;
-        if (seat.stage == SERVER_STAGE) return uint96(serverWage);
-        return uint96(((whole - serverWage) * seat.shareBps) / BPS);
-    }
-
-    /// @dev What the budget sets aside for each round.
-    function roundCost(Job storage job) internal view returns (uint256) {
-        return job.terms.validatorFee + uint256(job.terms.pipelines) * job.terms.pipelineWage;
+        return false;
     }
 
     function fromNow(uint32 timeout) internal view returns (uint40) {
@@ -74,17 +163,44 @@ library Rules {
     }
 
     function hasPassed(uint40 deadline) internal view returns (bool) {
-        // A block's producer can move its time by seconds; terms should leave far more than that.
+        // A block's producer can move its time by seconds; the floor leaves far more than that.
         // slither-disable-next-line timestamp
         return block.timestamp > deadline;
+    }
+
+    function requirePassed(uint40 deadline) internal view {
+        require(hasPassed(deadline), TooEarly(deadline));
+    }
+
+    function requireBefore(uint40 deadline) internal view {
+        require(!hasPassed(deadline), TooLate(deadline));
     }
 
     function requireWithin(uint256 length, uint256 limit) internal pure {
         require(length <= limit, TooLong(length, limit));
     }
 
-    /// @dev First attempts get neighbouring keys, so 256 rounds share one word of a bitmap.
-    function attemptKey(uint32 round, uint8 attempt) internal pure returns (uint256) {
-        return (uint256(attempt) << 32) | round;
+    function requireRange(string memory term, uint256 value, uint256 least, uint256 most)
+        internal
+        pure
+    {
+        require(least <= value && value <= most, TermOutOfRange(term, value, least, most));
+    }
+
+    /// @dev `first`, and then a payment of `each` to every payee.
+    function split(Transfer memory first, address[] memory payees, uint96 each)
+        internal
+        pure
+        returns (Transfer[] memory transfers)
+    {
+        transfers = new Transfer[](1 + payees.length);
+        transfers[0] = first;
+        for (uint256 i = 0; i < payees.length; ++i) {
+            transfers[1 + i] = Transfer(payees[i], 0, 0, each);
+        }
+    }
+
+    function only(Transfer memory change) internal pure returns (Transfer[] memory) {
+        return split(change, new address[](0), 0);
     }
 }

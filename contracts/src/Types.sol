@@ -1,12 +1,13 @@
 // SPDX-License-Identifier: MIT
 pragma solidity 0.8.30;
 
-import {BitMaps} from "@openzeppelin/contracts/utils/structs/BitMaps.sol";
-
 import {Registry} from "./Registry.sol";
 
 uint256 constant BPS = 10_000;
+uint256 constant PPM = 1_000_000;
 uint8 constant SERVER_STAGE = 255;
+uint256 constant DRAWN_PANEL = 3;
+uint256 constant MAX_DRAWS = 2;
 
 // Every loop in the contracts is bounded by one of these, or by the length of its own calldata.
 uint256 constant MAX_PIPELINES = 64;
@@ -14,6 +15,8 @@ uint256 constant MAX_TRAINERS = 32;
 uint256 constant MAX_SEATS = 256;
 uint256 constant MAX_PANEL = 7;
 uint256 constant MAX_ALLOW = 256;
+uint256 constant MAX_VOLUNTEERS = 128;
+uint256 constant MAX_POOLS = 8;
 
 uint256 constant MAX_TIMEOUT = 365 days;
 uint256 constant MAX_LISTING_BYTES = 4096;
@@ -33,10 +36,12 @@ enum Verdict {
     Outranked,
     Unverified,
     Absent,
-    Fraud
+    Fraud,
+    Late
 }
 
-/// @dev `Dismissed` is never a vote: it ends a client's appeal that finds no majority.
+/// @dev `Restored` says that the validator did not show the evidence, `Overturned` that the
+/// evidence contradicts it, and `Dismissed` that the panel cannot tell.
 enum Ruling {
     Upheld,
     Restored,
@@ -69,36 +74,52 @@ enum Standing {
     Outside,
     Applied,
     Seated,
-    Barred
+    Barred,
+    Released
 }
 
-/// @dev Amounts are in wei and timeouts in seconds. The order packs what one call reads together.
+/// @dev Amounts are in the currency's smallest unit, and timeouts in seconds. The order packs what
+/// one call reads together.
 struct Terms {
-    address validator;
+    uint96 validatorFee;
     uint32 rounds;
     uint8 pipelines;
     uint8 maxTrainers;
     bool serversCommit;
     uint16 serverShareBps;
+    uint16 lateShareBps;
+    uint16 meteredBps; // The part of a wage that depends on usage.
     uint8 maxAttempts;
-    uint96 validatorFee;
+    uint32 roundTimeout;
     uint96 pipelineWage;
+    uint96 validatorBond;
     uint32 hireTimeout;
     uint32 judgeTimeout;
+    address standby;
+    uint96 standbyFee;
+    address validator;
     uint96 bond;
-    uint96 validatorBond;
-    uint32 roundTimeout;
-    uint32 challengeTimeout;
     uint96 panelFee;
     uint96 appealBond;
     uint32 appealWindow;
     uint32 hearingTimeout;
+    uint32 challengeTimeout;
+    bytes32 panelPool; // Where each appeal's panel is drawn from; zero for a named panel or none.
     bytes32 spec;
     bytes32 model;
 }
 
-/// @dev Fields that end in `In` hold a `Job.serial`, so a new attempt has nothing to clear.
-struct Seat {
+struct Posting {
+    Terms terms;
+    uint96 budget;
+    address[] panel;
+    address[] allow; // Who may be hired; empty for anyone.
+    bytes notice; // Kept in the event alone.
+}
+
+/// @dev A seat, the validator or the standby. Fields that end in `In` hold a `Job.serial`, so a
+/// new attempt has nothing to clear.
+struct Party {
     uint96 earned;
     Standing standing;
     Role role;
@@ -107,13 +128,19 @@ struct Seat {
     uint16 shareBps;
     uint8 memberIndex;
     uint32 committedIn;
-    uint32 challengedIn;
     bool accused; // By a `Fraud` verdict, which an appeal can lift.
-    bool convicted; // By the panel, for good.
-    bool equivocated; // By its own two signatures, for good.
+    bool convicted; // On the client's appeal, for good.
+    bool defaulted; // By two signatures, a missed challenge or a ruling on a validator, for good.
+    bool resigning;
+    uint40 answerDeadline; // Zero unless a challenge is unanswered.
     bytes32 commitment;
-    uint40 answerDeadline;
-    bool answered;
+    uint96 ask; // Its wage for a whole share.
+    uint96 bond;
+    uint32 challengedIn;
+    uint32 openAppeals;
+    uint96 damages; // What its bond pays in the client's stead.
+    uint96 appealBonds; // Locked, and not in use by an appeal.
+    uint40 leftAt;
 }
 
 struct Pipeline {
@@ -125,59 +152,114 @@ struct Pipeline {
     mapping(uint256 stage => address) trainers;
 }
 
-/// @dev What is kept of a verdict that cost a seat money, and of anything that was appealed.
+/// @dev What is kept of an attempt that is over. `serial` is zero for any other.
+struct Attempt {
+    uint32 serial;
+    bool closed;
+    bool advanced;
+    bool byStandby;
+    uint96 billBefore;
+}
+
+/// @dev What is appealed.
 struct Decision {
-    bool seatMayAppeal;
-    bool appealed;
-    bool fraud;
-    uint96 withheld;
+    uint32 round; // Zero for the delivery of the model.
+    uint8 attempt;
+    address subject; // The seat whose verdict is disputed; zero for anything else.
+}
+
+struct Ballot {
+    bytes32 hash;
+    bool opened;
+    Ruling ruling;
 }
 
 struct Appeal {
-    address subject; // Zero for an aggregate.
-    uint40 deadline;
+    Decision decision;
     bool byClient;
     bool open;
-    bool againstFraud;
-    uint8 voters; // One bit for each member of the panel.
-    uint96 withheld;
-    uint8[3] votes; // By `Ruling`.
+    uint40 ballotDeadline;
+    uint64 drawBlock; // Nonzero while the panel is still to be drawn.
+    uint8 draws;
+    uint8 ballotsCast;
+    uint8 ballotsOpened;
+    address[] panel;
+    Ballot[MAX_PANEL] ballots;
+}
+
+struct Remedy {
+    Ruling ruling;
+    address loser; // Whose bond pays the panel; zero if the appeal bond does.
+    uint96 wageRestored;
+    uint96 wageVoided;
+    bool validatorConvicted; // By this ruling. The validator is then the loser.
+    bool subjectGuilty; // This and the next give the state after the ruling.
+    bool subjectBarred;
 }
 
 struct Job {
-    address client;
+    address validator; // The standby, once it has taken over.
     Status status;
     uint40 deadline;
     uint32 serial; // Counts every attempt at every round.
-    uint8 attempt;
-    uint96 reserve;
-    uint64 openPipelines;
+    uint8 attempt; // It goes on counting when a round is done again.
+    uint8 failures; // In a row.
     uint32 id;
+    uint32 eventCount;
+    uint64 openPipelines;
     uint32 roundsDone;
     uint16 seatsInRound;
     uint16 seatsAwaited;
-    Registry registry;
+    uint32 staffings;
+    EndReason stopping; // Why the job will end at the next close.
+    bool auditsPending;
+    bool appealable; // There is a panel, and an attempt has closed.
+    bool restricted;
+    uint96 awarded; // Wages and fees, with those that an appeal could restore.
+    uint96 credit; // What convicts' bonds have added to the budget.
+    uint32 auditedThrough;
+    uint32 extensions;
     uint96 budget;
+    uint96 auditedBill;
     uint32 appealCount;
     uint32 openAppeals;
-    bool restricted;
-    bool appealable; // There is a panel, and an attempt has closed.
-    bool validatorBonded;
-    bool validatorConvicted;
-    bool feesForfeited;
-    bytes32 model;
+    address client;
+    uint40 queryDeadline; // Zero unless the standby awaits a sign of life.
+    uint32 nextQueryIn;
+    address liable; // The validator whose bond pays all beyond `billLimit`.
+    uint96 billLimit;
+    Registry registry;
     bytes32 secretHash;
     Terms terms;
     address[] panel;
-    address[] members; // Everyone whose seat's bond is locked.
+    address[] members; // Everyone who has a seat, or worked in one.
+    mapping(uint256 roundsDone => bytes32) models;
     mapping(address node => bool) allowed;
-    mapping(address node => Seat) seats;
+    mapping(address node => Party) parties;
     mapping(uint256 index => Pipeline) pipelines;
-    // What the client may appeal: accepted seats, and under the zero address the aggregates. These
-    // are the usual case, and a bit costs a quarter of the gas of a new slot.
-    mapping(address subject => BitMaps.BitMap attempts) accepted;
-    mapping(address subject => mapping(uint256 attempt => Decision)) decisions;
+    mapping(uint256 round => mapping(uint256 attempt => Attempt)) attempts;
+    // Eight attempts share a slot, which costs a third of the gas. See `Rules.verdictOf`.
+    mapping(address seat => mapping(uint256 eighth => uint32[8])) verdicts;
+    mapping(bytes32 decision => bool) appealed;
     mapping(uint256 id => Appeal) appeals;
+}
+
+struct Volunteer {
+    bool bonded;
+    uint8 position; // In `Network.volunteers`, from 1; zero if it is not listed.
+    uint64 sinceBlock;
+    uint32 hearings;
+    bytes32[] pools;
+}
+
+/// @dev What all the jobs of a deployment share.
+struct Network {
+    Registry registry;
+    uint96 panelBond;
+    uint32 minTimeout;
+    uint32 eventCount;
+    address[] volunteers;
+    mapping(address node => Volunteer) volunteer;
 }
 
 struct Hire {
@@ -190,6 +272,15 @@ struct LineUp {
     address[] trainers;
     uint16[] sharesBps;
     bytes plan;
+}
+
+struct Opening {
+    uint32 round;
+    uint8 attempt;
+    uint64 pipelines;
+    bytes32 secretHash;
+    uint40 commitDeadline;
+    uint40 deadline;
 }
 
 /// @dev The signature also covers the job, round, attempt and starting model.
@@ -209,18 +300,41 @@ struct Outcome {
     bytes32 report;
     bool advance;
     uint64 lossBits; // An IEEE 754 double; NaN for none.
+    bool audited; // Every audit that was drawn so far, in any attempt, has finished.
+    uint32 forgedRound; // The first round to undo; zero for none.
+    address forger;
 }
 
 struct Judgement {
     address seat;
     Verdict verdict;
     uint8 reason;
+    uint16 usageBps;
+}
+
+/// @dev What a close leads to.
+struct Closing {
+    uint96[] wages;
+    bool feesEarned;
+    uint96 credit;
+    EndReason ending;
+    uint40 deadline;
+    uint96 reserve;
 }
 
 /// @dev One party's line in a settlement.
 struct Payout {
     address account;
-    uint96 amount;
-    uint96 bond;
-    bool slashed;
+    uint96 amount; // From the budget.
+    uint96 compensation; // From bonds.
+    uint96 slashed;
+    bool guilty;
+}
+
+/// @dev A change to one account, by a contract that holds its bond or pays it.
+struct Transfer {
+    address account;
+    uint128 released;
+    uint128 seized;
+    uint128 paid;
 }
