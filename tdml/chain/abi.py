@@ -18,6 +18,7 @@ from tdml.chain.connection import ChainError
 from tdml.wallet import Address, checksummed
 
 NOBODY = "0x" + "00" * 20
+NO_DIGEST = "00" * 32
 
 Enums = Mapping[str, Sequence[object]]
 """The members of each Solidity enum, in order."""

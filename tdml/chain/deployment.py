@@ -18,10 +18,24 @@ from tdml.protocol.state import Stamp
 from tdml.wallet import Address
 
 
-class Event(Record, frozen=True):
+class Event(Record, frozen=True, kw_only=True):
+    number: int = 0
+    """Its place in its series, from 1. Version 1 does not number events."""
+
     @classmethod
     def from_abi(cls, values: dict[str, Any]) -> "Event":
         return msgspec.convert(values, cls)
+
+
+@dataclass(frozen=True)
+class Parameters:
+    """What the owner chooses at deployment. Version 1 has none of these."""
+
+    token: Address | None
+    first_block: int
+    previous: Address | None
+    min_timeout: int
+    panel_bond: int
 
 
 @dataclass
@@ -35,6 +49,8 @@ class Deployment:
     events: ModuleType
     messages: Mapping[str, str]
     apply: Callable[[Any, Event, Stamp], None]
+    constructor_arguments: Callable[[str, Mapping[str, Address], Parameters], bytes] | None = None
+    """For a contract, from those that were deployed before it."""
 
     def __post_init__(self) -> None:
         declared, enums = self.artifacts.entries("event"), self.artifacts.enums

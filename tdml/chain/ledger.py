@@ -8,6 +8,7 @@ from tdml.chain.connection import Log
 from tdml.chain.contracts import DEPLOYMENTS
 from tdml.chain.deployment import Deployment, Event
 from tdml.core import Record
+from tdml.core.units import ETHER, Currency
 from tdml.protocol.state import JobState, NodeState, Stamp
 from tdml.protocol.terms import Verdict
 from tdml.wallet import Address
@@ -18,6 +19,7 @@ class Totals(Record, frozen=True):
 
     verdicts: Counter[Verdict] = field(default_factory=Counter)
     paid: int = 0
+    """Out of budgets and bonds together."""
     slashed: int = 0
     funds_changed: Stamp | None = None
 
@@ -31,7 +33,8 @@ class Ledger:
     Without a `deployment`, each event is read by the oldest version that defines it.
     """
 
-    def __init__(self, deployment: Deployment | None = None) -> None:
+    def __init__(self, deployment: Deployment | None = None, currency: Currency = ETHER) -> None:
+        self.currency = currency
         self.jobs: dict[int, JobState] = {}
         self.nodes: dict[Address, NodeState] = {}
         """In order of registration."""
@@ -41,6 +44,8 @@ class Ledger:
         self.burnt = 0
         """Slashed bonds and lost appeal bonds, in wei."""
         self.admitted: frozenset[Address] = frozenset()
+        self.event_counts: dict[object, int] = {}
+        """For each series of numbered events, how many have been applied."""
         self._deployments = [deployment] if deployment else DEPLOYMENTS.values()
 
     def apply(self, log: Log) -> Event | None:

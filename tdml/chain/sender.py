@@ -83,6 +83,10 @@ class Sender:
             self._open = _Attempt(decode(journal.read_bytes(), PendingTransaction))
         self._inherited = self._open
 
+    @property
+    def connection(self) -> Connection:
+        return self._connection
+
     def send(self, to: Address | None, data: bytes, value: int = 0) -> TransactionReceipt:
         """Return once the call is mined. `to=None` deploys a contract.
 

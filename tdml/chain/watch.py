@@ -37,7 +37,7 @@ class Watch(ChainSync):
 
     def __init__(self, connection: Connection, contracts: Contracts, confirmations: int = 0):
         super().__init__()
-        self.ledger = Ledger(contracts.deployment)
+        self.ledger = Ledger(contracts.deployment, contracts.currency)
         self._connection = connection
         self._contracts = contracts
         self._confirmations = confirmations
@@ -112,7 +112,10 @@ class Watch(ChainSync):
     def _take(self, batch: Batch) -> None:
         self._note_answer(batch.chain_time)
         if batch.rewound:
-            self._follower, self._rebuilding = None, Ledger(self._contracts.deployment)
+            self._follower, self._rebuilding = (
+                None,
+                Ledger(self._contracts.deployment, self.ledger.currency),
+            )
             return
         ledger = self.ledger if self._rebuilding is None else self._rebuilding
         try:

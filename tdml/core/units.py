@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Mapping
+from dataclasses import dataclass
 from fractions import Fraction
 
 from tdml.core.errors import TdmlError
@@ -53,9 +54,54 @@ def format_wei(wei: int) -> str:
     if 0 < abs(wei) < 10**6:
         return f"{wei} wei"
     unit, places = ("gwei", 9) if 0 < abs(wei) < 10**12 else ("ether", 18)
-    whole, part = divmod(abs(wei), 10**places)
-    number = f"{whole}.{part:0{places}d}".rstrip("0").rstrip(".")
-    return f"{'-' if wei < 0 else ''}{number} {unit}"
+    return f"{_decimal(wei, places)} {unit}"
+
+
+@dataclass(frozen=True)
+class Currency:
+    """What a deployment pays in. An amount is an int of its smallest unit."""
+
+    symbol: str
+    decimals: int
+
+    def parse(self, amount: int | str) -> int:
+        """An int, or text: a number with the symbol or `tokens`, or a whole number alone."""
+        if self is ETHER:
+            return parse_wei(amount)
+        text, whole = str(amount).strip(), 10**self.decimals
+        if text.lower().endswith(("wei", "eth", "ether")) and not self._has_symbol(text):
+            raise TdmlError(
+                f"{text[:60]!r} is in ether, and this network pays in {self.symbol}. "
+                f"Write it like '25 {self.symbol}'."
+            )
+        if isinstance(amount, float) or re.fullmatch(r"[0-9]*\.[0-9]+", text):
+            raise TdmlError(f"{text[:60]!r} has no unit. Write '{text[:60]} {self.symbol}'.")
+        if self._has_symbol(text):
+            text = text[: -len(self.symbol)] + "tokens"
+        units = {"": 1, "token": whole, "tokens": whole}
+        found = _parse(text, units, f"an amount of {self.symbol}", f"'25 {self.symbol}'")
+        if found.denominator != 1:
+            raise TdmlError(f"{self.symbol} has {self.decimals} decimal places. Use no more.")
+        return int(found)
+
+    def format(self, amount: int) -> str:
+        if self is ETHER:
+            return format_wei(amount)
+        return f"{_decimal(amount, self.decimals)} {self.symbol}"
+
+    def _has_symbol(self, text: str) -> bool:
+        return bool(re.fullmatch(rf"[-0-9.,_e+ ]+{re.escape(self.symbol)}", text, re.IGNORECASE))
+
+
+ETHER = Currency("ether", 18)
+
+
+def currency_named_in(amount: int | str) -> Currency:
+    """For checking an amount before the network is known. A token's symbol has capitals."""
+    named = re.fullmatch(r"[^A-Za-z]*(?:e[+-]?[0-9]+)?\s*(\w+)", str(amount).strip())
+    unit = named[1] if named else ""
+    is_token = unit in ("token", "tokens") or re.search("[A-Z]{2}", unit)
+    return Currency(unit, 18) if is_token and unit.lower() not in _WEI else ETHER
 
 
 def parse_bytes(size: int | str) -> int:
@@ -77,6 +123,12 @@ def format_bytes(size_bytes: int) -> str:
 def parse_seconds(duration: float | str) -> float:
     """A number with `ms`, `s`, `m`, `h` or `d`. A bare number is seconds."""
     return float(_parse(str(duration), _SECONDS, "a duration", "'90', '5m', '2h' or '7d'"))
+
+
+def _decimal(amount: int, places: int) -> str:
+    whole, part = divmod(abs(amount), 10**places)
+    number = f"{whole}.{part:0{places}d}".rstrip("0").rstrip(".")
+    return f"{'-' if amount < 0 else ''}{number}"
 
 
 def _parse(text: str, units: Mapping[str, int | Fraction], kind: str, examples: str) -> Fraction:

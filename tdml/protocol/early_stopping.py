@@ -10,6 +10,7 @@ def out_of_patience(job: JobState, coming: Sequence[float | None] = ()) -> bool:
     """`coming` are the losses of rounds that the chain does not have yet."""
     if (notice := notice_of(job)) is None or notice.patience is None:
         return False
-    closed = (each.outcome.loss for each in job.history if each.outcome and each.outcome.advanced)
+    outcomes = (each.outcome for each in job.history if not each.undone)
+    closed = (outcome.loss for outcome in outcomes if outcome and outcome.advanced)
     losses = [loss for loss in (*closed, *coming) if loss is not None]
     return bool(losses) and len(losses) - 1 - losses.index(min(losses)) >= notice.patience

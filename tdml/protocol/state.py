@@ -1,7 +1,8 @@
 """What the chain knows about nodes and jobs, as frozen records.
 
-Amounts are in wei and times in Unix seconds by the chain's clock. A deadline has passed once the
-clock is beyond it. Rounds, attempts, jobs and appeals count from 1; pipelines and stages from 0.
+Amounts are in wei, or in a token's smallest unit. Times are in Unix seconds by the chain's clock,
+and a deadline has passed once the clock is beyond it.
+Rounds, attempts, jobs and appeals count from 1; pipelines and stages from 0.
 The dicts in these records are never changed in place.
 """
 
@@ -11,8 +12,9 @@ from functools import cached_property
 from msgspec import field
 
 from tdml.core import Digest, Record
+from tdml.core.units import ETHER, Currency
 from tdml.protocol.commitment import SERVER_STAGE, SignedCommitment
-from tdml.protocol.terms import Role, Ruling, Terms, Verdict
+from tdml.protocol.terms import BPS, Role, Ruling, Terms, Verdict
 from tdml.wallet import Address
 
 
@@ -60,6 +62,8 @@ class NodeState(Record, frozen=True):
     balance: int = 0
     """Earned and not yet withdrawn."""
     admitted: bool = False
+    pools: tuple[Digest, ...] = ()
+    """Those for whose panels it has volunteered."""
 
     @property
     def free_stake(self) -> int:
@@ -127,18 +131,30 @@ class Challenge(Record, frozen=True):
     answer: Digest | None = None
 
 
+class Rollback(Record, frozen=True):
+    round: int
+    """The first that is undone."""
+    seat: Address
+    """Who forged it."""
+
+
 class Outcome(Record, frozen=True):
     """What the validator said when it closed an attempt."""
 
     secret: bytes
     model: Digest
-    """The job's model afterwards: the starting model again, unless `advanced`."""
+    """The starting model again, unless `advanced`. A rollback takes the job further back."""
     report: Digest
     advanced: bool
     loss: float | None
     verdicts: dict[Address, Verdict]
     reasons: dict[Address, int]
     at: Stamp
+    rollback: Rollback | None = None
+    audited: bool = True
+    """Whether every audit that had been drawn, in this attempt or before, had finished."""
+    usage_bps: dict[Address, int] = field(default_factory=dict)
+    """Of each seat whose usage was less than whole."""
 
 
 class AttemptState(Record, frozen=True):
@@ -160,11 +176,16 @@ class AttemptState(Record, frozen=True):
     sealed: Stamp | None = None
     challenges: dict[Address, Challenge] = field(default_factory=dict)
     outcome: Outcome | None = None
-    """None while the attempt is open, and for good if the job ended under it."""
+    """None while it is open, and for good if the job ended or changed hands under it."""
     wages: dict[Address, int] = field(default_factory=dict)
     """What the attempt paid. A conviction or an appeal can still change what a seat receives."""
     previous_updates: dict[Address, Digest] = field(default_factory=dict)
     """For each trainer whose pipeline goes on from the round before, its gradient hash then."""
+    undone: bool = False
+    """Whether a rollback has gone back to before this attempt."""
+    by_standby: bool = False
+    compensation: dict[Address, int] = field(default_factory=dict)
+    """What the validator's bond paid to the seats of an attempt that was never closed."""
 
     @property
     def seats(self) -> tuple[Seat, ...]:
@@ -185,17 +206,33 @@ class AppealState(Record, frozen=True):
     """Counts within the job."""
     appellant: Address
     round: int
+    """0 where the client demands the job's model."""
     attempt: int
     subject: Address | None
     """The seat whose verdict is disputed, or None for the round's aggregate."""
     bond: int
     deadline: int
+    """After it anyone can `resolve`, which counts the votes or draws a panel that is due."""
     filed: Stamp
     votes: dict[Address, Ruling] = field(default_factory=dict)
     ruling: Ruling | None = None
-    """The appeal bond is burnt if this is `upheld`, and returned otherwise."""
+    """The appeal bond is lost if this is `upheld`."""
     wage_restored: int = 0
     resolved: Stamp | None = None
+    panel: tuple[Address, ...] = ()
+    ballot_deadline: int | None = None
+    """For committing a vote. None while a panel is to be drawn, and in version 1."""
+    ballots: dict[Address, Digest] = field(default_factory=dict)
+    """The hashes that members have committed."""
+    evidence: bytes = b""
+    wage_voided: int = 0
+
+    @property
+    def won(self) -> bool:
+        """The burden is the validator's, so a seat also wins if the panel cannot tell."""
+        if self.ruling is Ruling.DISMISSED:
+            return self.appellant == self.subject
+        return self.ruling in (Ruling.RESTORED, Ruling.OVERTURNED)
 
 
 class JobState(Record, frozen=True):
@@ -208,7 +245,7 @@ class JobState(Record, frozen=True):
     """The part of the budget that nothing has a claim on yet."""
     status: JobStatus
     deadline: int
-    """After it anyone can wind the job up or, once it has ended, settle it."""
+    """After it a standby can take over, and anyone can settle a job that has ended."""
     model: Digest
     posted: Stamp
     pipelines: tuple[PipelineState, ...]
@@ -237,8 +274,66 @@ class JobState(Record, frozen=True):
     payouts: dict[Address, int] = field(default_factory=dict)
     """Fees included. With `refund` they add up to the budget."""
     slashed: dict[Address, int] = field(default_factory=dict)
+    """What each bond has lost."""
     refund: int = 0
     settled: Stamp | None = None
+
+    contracts_version: int = 1
+    currency: Currency = ETHER
+    compensation: dict[Address, int] = field(default_factory=dict)
+    """What each has been paid out of bonds: wages in the client's stead, and a panel's fees."""
+    bonded: frozenset[Address] = frozenset()
+    """Of the validator and the standby, those that have accepted."""
+    asks: dict[Address, int] = field(default_factory=dict)
+    """Each applicant's wage for a whole share."""
+    staffings: int = 0
+    resigned: frozenset[Address] = frozenset()
+    """One that still has its seat leaves it at the next close."""
+    left: dict[Address, int] = field(default_factory=dict)
+    """When each lost its seat. An appeal window later its bond can be released."""
+    released: frozenset[Address] = frozenset()
+    stopping: EndReason | None = None
+    """Why the job will end at the next close."""
+    extensions: int = 0
+    query_deadline: int | None = None
+    """Until when the validator can answer its standby's query."""
+    next_query: int = 0
+    """How many attempts there must be before the standby may query again."""
+    taken_over: Stamp | None = None
+
+    @property
+    def validator(self) -> Address:
+        """The one that runs the job now."""
+        return (
+            self.terms.standby if self.taken_over and self.terms.standby else self.terms.validator
+        )
+
+    @property
+    def standby(self) -> Address | None:
+        """The one that could still take over."""
+        return None if self.taken_over else self.terms.standby
+
+    @property
+    def wind_up_deadline(self) -> int:
+        """After it anyone can wind up a job that still runs."""
+        waits = self.standby and self.accepted
+        return self.deadline + (self.terms.challenge_timeout if waits else 0)
+
+    @property
+    def seat_stake(self) -> int:
+        """What a hire locks: the bond and, in version 2, the bond for one appeal."""
+        prepaid = self.contracts_version > 1 and self.terms.has_panel
+        return self.terms.bond + (self.terms.appeal_bond if prepaid else 0)
+
+    def wage(self, attempt: AttemptState, seat: Seat) -> int:
+        """What the seat's work in the attempt is worth, if it is paid in full."""
+        terms, pipeline = self.terms, attempt.pipeline(seat.pipeline)
+        trains = pipeline is not None and seat.role is Role.TRAINER
+        share_bps = pipeline.shares_bps[seat.stage] if pipeline and trains else BPS
+        ask = self.asks.get(seat.address, terms.trainer_wage(BPS) if trains else terms.server_wage)
+        usage_bps = attempt.outcome.usage_bps.get(seat.address, BPS) if attempt.outcome else 0
+        share_ppm = share_bps * (BPS**2 - terms.metered_bps * (BPS - usage_bps)) // 10**6
+        return ask * share_ppm // 10**6
 
     @property
     def running(self) -> bool:
@@ -252,8 +347,7 @@ class JobState(Record, frozen=True):
     def next_attempt(self) -> tuple[int, int]:
         """The round and attempt that are open, or else that would open next."""
         round = self.rounds_done + 1
-        retry = bool(self.history) and self.history[-1].round == round
-        return round, self.history[-1].attempt + 1 if retry else 1
+        return round, 1 + next((a.attempt for a in reversed(self.history) if a.round == round), 0)
 
     @property
     def seats(self) -> tuple[Seat, ...]:
@@ -267,10 +361,10 @@ class JobState(Record, frozen=True):
         return _seat_in(self.pipelines, address)
 
     def completion_of(self, round: int) -> AttemptState | None:
-        """The attempt with which a round advanced."""
+        """The attempt with which a round advanced, unless that was undone."""
         attempts = (each for each in reversed(self.history) if each.round == round)
         last = next(attempts, None)
-        return last if last and last.outcome and last.outcome.advanced else None
+        return last if last and last.outcome and last.outcome.advanced and not last.undone else None
 
     def attempt(self, round: int, attempt: int) -> AttemptState | None:
         wanted = (round, attempt)

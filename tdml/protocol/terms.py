@@ -19,6 +19,8 @@ MAX_ROUNDS = 2**24 - 1
 MAX_WEI = 2**96 - 1
 MAX_PANEL = 7
 MAX_ALLOW = 256
+DRAWN_PANEL = 3
+MAX_POOLS = 8
 MAX_TIMEOUT_SECONDS = 365 * 24 * 3600
 MAX_CHALLENGED_SEGMENTS = 32_768
 """A challenge can name segments below this number."""
@@ -41,10 +43,12 @@ class Verdict(StrEnum):
     UNVERIFIED = "unverified"
     ABSENT = "absent"
     FRAUD = "fraud"
+    LATE = "late"
+    """Sound, and paid `late_share_bps` of its wage."""
 
     @property
     def paid(self) -> bool:
-        return self in (Verdict.ACCEPTED, Verdict.OUTRANKED)
+        return self in (Verdict.ACCEPTED, Verdict.OUTRANKED, Verdict.LATE)
 
 
 class Ruling(StrEnum):
@@ -55,7 +59,7 @@ class Ruling(StrEnum):
     OVERTURNED = "overturned"
     """The validator was shown to be wrong."""
     DISMISSED = "dismissed"
-    """Never a vote: what becomes of a client's appeal that finds no majority."""
+    """The panel cannot tell, or has no majority. Version 1 takes no such vote."""
 
 
 class Terms(Record, frozen=True, kw_only=True):
@@ -75,7 +79,7 @@ class Terms(Record, frozen=True, kw_only=True):
     bond: int
     validator_bond: int
     validator_fee: int
-    """For each round that advances the model."""
+    """For each attempt that has work to judge or, in version 1, that advances the model."""
     pipeline_wage: int
     """For one pipeline in one round."""
     server_share_bps: int
@@ -92,10 +96,23 @@ class Terms(Record, frozen=True, kw_only=True):
     appeal_window: int
     hearing_timeout: int
 
+    # The rest need version 2 of the contracts.
+    panel_pool: Digest | None = None
+    """Each appeal's panel is drawn from the volunteers of this pool. `panel` is then empty."""
+    standby: Address | None = None
+    standby_fee: int = 0
+    late_share_bps: int = 0
+    metered_bps: int = 0
+    """The part of a wage that depends on the usage that the validator reports."""
+
+    @property
+    def has_panel(self) -> bool:
+        return bool(self.panel or self.panel_pool)
+
     @property
     def round_cost(self) -> int:
         """The most that one round can cost."""
-        return self.validator_fee + self.pipelines * self.pipeline_wage
+        return self.validator_fee + self.standby_fee + self.pipelines * self.pipeline_wage
 
     @property
     def min_budget(self) -> int:
@@ -104,6 +121,7 @@ class Terms(Record, frozen=True, kw_only=True):
 
     @property
     def server_wage(self) -> int:
+        """Like `trainer_wage`, the most that a node can ask. Version 1 always pays it."""
         return self.pipeline_wage * self.server_share_bps // BPS
 
     def trainer_wage(self, share_bps: int) -> int:

@@ -34,7 +34,10 @@ def as_version(proxy, version, address):
 
 
 def test_an_unknown_version_is_named(owner, dev_url):
-    with Proxy(dev_url) as proxy, pytest.raises(ChainError, match=r"version 9, .* 1\. Upgrade"):
+    with (
+        Proxy(dev_url) as proxy,
+        pytest.raises(ChainError, match=r"version 9, .* 1 and 2\. Upgrade"),
+    ):
         as_version(proxy, 9, owner.address)
 
 
@@ -50,9 +53,13 @@ def test_a_version_is_one_entry_that_brings_its_calls_and_events(owner, dev_url,
     second = Deployment(
         v1.DEPLOYMENT.artifacts, (), Calls, events, {}, lambda _, event, at: applied.append(event)
     )
-    monkeypatch.setitem(DEPLOYMENTS, 2, second)
+    sender = owner.sender
+    owner = Contracts(sender.connection, deploy(sender, version=1), sender)
+    owner.admit(sender.address)
+    owner.register(Role.VALIDATOR, b"", 10**6)
+    monkeypatch.setitem(DEPLOYMENTS, 3, second)
     with Proxy(dev_url) as proxy:
-        contracts = as_version(proxy, 2, owner.address)
+        contracts = as_version(proxy, 3, owner.address)
         assert isinstance(contracts, Contracts)
         assert contracts.funds(owner.sender.address) == "the second version's"
         with Watch(contracts.connection, contracts):

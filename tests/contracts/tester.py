@@ -89,7 +89,7 @@ class EthTesterChain:
 class EthTesterSender:
     def __init__(self, chain: EthTesterChain, wallet: Wallet):
         self.address = wallet.address
-        self._chain = chain
+        self.connection = self._chain = chain
         self._wallet = wallet
 
     def send(self, to, data, value=0):

@@ -81,7 +81,7 @@ class World:
 
     def __init__(self):
         self.chain = EthTesterChain(list(WALLETS.values()))
-        address = deploy(EthTesterSender(self.chain, WALLETS["owner"]))
+        address = deploy(EthTesterSender(self.chain, WALLETS["owner"]), version=1)
         self.reader = Contracts(self.chain, address)
         for name, wallet in WALLETS.items():
             party = copy.copy(self.reader)

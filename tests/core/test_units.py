@@ -3,7 +3,16 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tdml.core import TdmlError
-from tdml.core.units import format_bytes, format_wei, parse_bytes, parse_seconds, parse_wei
+from tdml.core.units import (
+    ETHER,
+    Currency,
+    currency_named_in,
+    format_bytes,
+    format_wei,
+    parse_bytes,
+    parse_seconds,
+    parse_wei,
+)
 
 
 @pytest.mark.parametrize(
@@ -68,3 +77,34 @@ def test_amounts_are_written_in_the_unit_that_reads_best():
 @given(st.integers(0, 2**256 - 1))
 def test_writing_money_loses_no_wei(wei):
     assert parse_wei(format_wei(wei)) == wei
+
+
+USDC = Currency("USDC", 6)
+
+
+@pytest.mark.parametrize("text", ["2.5 USDC", "2.5usdc", " 2.5 tokens ", "2500000", 2_500_000])
+def test_an_amount_of_a_token_is_read_in_its_own_decimals(text):
+    assert USDC.parse(text) == 2_500_000
+    assert USDC.format(USDC.parse(text)) == "2.5 USDC"
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ("1 ether", "pays in USDC"),
+        ("2.5", "has no unit"),
+        (2.0, "has no unit"),
+        ("2 DAI", "'dai' is unknown"),
+        ("2,5 USDC", "comma"),
+        ("0.0000001 USDC", "6 decimal places"),
+    ],
+)
+def test_an_amount_that_is_not_in_the_token_is_refused(text, cause):
+    with pytest.raises(TdmlError, match=cause):
+        USDC.parse(text)
+
+
+def test_an_amount_tells_whether_it_is_in_a_token():
+    assert [currency_named_in(each) for each in ("1 ETH", "1e3 gwei", "1 ehter", 5)] == [ETHER] * 4
+    for text in ("25 USDC", "2.5e1USDC", "25 tokens", "25 wstETH"):
+        assert currency_named_in(text).parse(text) == 25 * 10**18

@@ -14,8 +14,10 @@ from tdml.chain.deployment import Deployment, deployment_at
 from tdml.chain.sender import Sender
 from tdml.chain.v1.events import JobPosted
 from tdml.core import Digest
+from tdml.core.units import ETHER
 from tdml.protocol.commitment import Domain, SignedCommitment
 from tdml.protocol.terms import (
+    BPS,
     MAX_CHALLENGED_SEGMENTS,
     MAX_PIPELINES,
     MAX_TEXT_BYTES,
@@ -25,6 +27,8 @@ from tdml.protocol.terms import (
     Verdict,
 )
 from tdml.wallet import Address, parse_address
+
+_LATER_TERMS = ("panel_pool", "standby", "standby_fee", "late_share_bps", "metered_bps")
 
 
 class Funds(NamedTuple):
@@ -40,6 +44,16 @@ class Contracts:
     """
 
     deployment: Deployment
+    version = 1
+    token: Address | None = None
+    """The ERC-20 token that the deployment pays in, or None for ether."""
+    currency = ETHER
+    previous: Address | None = None
+    """The jobs contract that this one follows."""
+    min_timeout = 1
+    """The floor of every deadline, in seconds."""
+    panel_bond = 0
+    """What a validator locks in order to be drawn for panels."""
 
     def __new__(cls, connection: Connection, address: Address, sender: object = None) -> Self:
         deployment = deployment_at(connection, parse_address(address))
@@ -85,13 +99,17 @@ class Contracts:
         account = self.read("account", address)
         return Funds(account["stake"], account["locked"], account["balance"])
 
+    def holdings(self, address: Address) -> int:
+        """What an account has in its wallet, in the currency that the deployment pays in."""
+        return self.connection.balance(address)
+
     # A job's life
 
     def post(
         self, terms: Terms, budget: int, notice: bytes = b""
     ) -> tuple[int, TransactionReceipt]:
         """Returns the job's id as well."""
-        receipt = self._send("post", terms, terms.panel, terms.allow, notice, value=budget)
+        receipt = self._post(terms, budget, notice)
         events = map(self.deployment.decode_event, receipt.logs)
         return next(event.job for event in events if isinstance(event, JobPosted)), receipt
 
@@ -115,7 +133,8 @@ class Contracts:
 
     # Hiring
 
-    def apply(self, job: int) -> TransactionReceipt:
+    def apply(self, job: int, ask: int | None = None) -> TransactionReceipt:
+        """`ask` is the wage for a whole share: by default, and in version 1, the most."""
         return self._send("applyTo", job)
 
     def withdraw_application(self, job: int) -> TransactionReceipt:
@@ -148,9 +167,10 @@ class Contracts:
     # Rounds
 
     def open_round(
-        self, job: int, secret_hash: Digest, pipelines: Iterable[int]
+        self, job: int, secret_hash: Digest, pipelines: Iterable[int], staffings: int | None = None
     ) -> TransactionReceipt:
-        return self._send("openRound", job, secret_hash, _bits(pipelines, MAX_PIPELINES))
+        """From version 2 on, it is refused unless `staffings` is still the job's."""
+        return self._send("openRound", job, secret_hash, bit_set(pipelines, MAX_PIPELINES))
 
     def commit(self, job: int, commitments: Sequence[SignedCommitment]) -> TransactionReceipt:
         """Post commitments to one attempt. Posting one again is harmless."""
@@ -163,7 +183,7 @@ class Contracts:
         return self._send("sealRound", job)
 
     def challenge(self, job: int, seat: Address, segments: Iterable[int]) -> TransactionReceipt:
-        bits = _bits(segments, MAX_CHALLENGED_SEGMENTS)
+        bits = bit_set(segments, MAX_CHALLENGED_SEGMENTS)
         bitmap = bits.to_bytes((bits.bit_length() + 7) // 8, "little")
         return self._send("challenge", job, seat, bitmap)
 
@@ -180,21 +200,33 @@ class Contracts:
         loss: float | None,
         verdicts: Mapping[Address, Verdict],
         reasons: Mapping[Address, int] | None = None,
+        *,
+        rollback: tuple[int, Address] | None = None,
+        audited: bool = True,
+        usage_bps: Mapping[Address, int] | None = None,
     ) -> TransactionReceipt:
-        """Give each seat of the round a verdict. `model` is ignored unless `advance`."""
+        """Give each seat of the round a verdict. `model` is ignored unless `advance`.
+
+        `rollback` is the first round to undo, and the convict that forged it. Without `audited`
+        the wages count only once a later close says that all audits have finished.
+        """
         (loss_bits,) = struct.unpack(">Q", struct.pack(">d", math.nan if loss is None else loss))
         judged = [
-            (seat, verdicts[seat], (reasons or {}).get(seat, 0))
+            (seat, verdicts[seat], (reasons or {}).get(seat, 0), (usage_bps or {}).get(seat, BPS))
             for seat in sorted(verdicts, key=str.lower)
         ]
-        return self._send("closeRound", job, (secret, model, report, advance, loss_bits), judged)
+        outcome = (secret, model, report, advance, loss_bits, audited, *(rollback or (0, NOBODY)))
+        return self._close(job, outcome, judged)
 
     # Appeals
 
     def appeal(
-        self, job: int, round: int, attempt: int, subject: Address | None
+        self, job: int, round: int, attempt: int, subject: Address | None, evidence: bytes = b""
     ) -> TransactionReceipt:
-        """Dispute the verdict on `subject`, or with None the aggregate. Pays the appeal bond."""
+        """Dispute the verdict on `subject`, or with None the aggregate. Pays the appeal bond.
+
+        `evidence` is for the panel. Version 1 has no room for it.
+        """
         bond = self.read("terms", job)["appeal_bond"]
         return self._send("appeal", job, round, attempt, subject or NOBODY, value=bond)
 
@@ -202,7 +234,7 @@ class Contracts:
         return self._send("vote", job, appeal, ruling)
 
     def resolve(self, job: int, appeal: int) -> TransactionReceipt:
-        """Close an appeal whose hearing has run out."""
+        """Close an appeal whose hearing has run out, or draw a panel that is due."""
         return self._send("resolve", job, appeal)
 
     def read(self, getter: str, *arguments: object) -> Any:
@@ -213,6 +245,18 @@ class Contracts:
         except RevertError as error:
             raise self.deployment.explain(getter, error) from None
         return function.decode(data)
+
+    def _post(self, terms: Terms, budget: int, notice: bytes) -> TransactionReceipt:
+        if later := [name for name in _LATER_TERMS if getattr(terms, name)]:
+            raise ChainError(f"{later[0]} needs version 2 of the contracts, and these are 1.")
+        return self._send("post", terms, terms.panel, terms.allow, notice, value=budget)
+
+    def _close(
+        self, job: int, outcome: tuple[Any, ...], judged: list[tuple[Address, Verdict, int, int]]
+    ) -> TransactionReceipt:
+        if outcome[5:] != (True, 0, NOBODY):
+            raise ChainError("Rollbacks and pending audits need version 2 of the contracts.")
+        return self._send("closeRound", job, outcome[:5], [each[:3] for each in judged])
 
     def _send(self, name: str, *arguments: object, value: int = 0) -> TransactionReceipt:
         function = self.deployment.artifacts.function(name)
@@ -235,7 +279,7 @@ def _clip(text: str) -> str:
     return text.encode(errors="replace")[:MAX_TEXT_BYTES].decode(errors="ignore")
 
 
-def _bits(numbers: Iterable[int], limit: int) -> int:
+def bit_set(numbers: Iterable[int], limit: int) -> int:
     chosen = set(numbers)
     if outside := sorted(number for number in chosen if not 0 <= number < limit):
         raise ChainError(f"{outside[0]} is out of range: the contracts take 0 to {limit - 1}.")

@@ -1,7 +1,7 @@
 """What each event does to the ledger. A job's transitions are pure functions."""
 
 from collections import Counter
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import TYPE_CHECKING, Any
 
 from msgspec.structs import asdict, replace
@@ -21,49 +21,53 @@ if TYPE_CHECKING:
     from tdml.chain.ledger import Ledger
 
 
-def apply(ledger: "Ledger", event: Event, at: state.Stamp) -> None:
+Step = Callable[[events.JobEvent, state.JobState, state.Stamp], state.JobState]
+
+
+def apply(ledger: "Ledger", event: Event, at: state.Stamp, job_step: Step | None = None) -> None:
+    """A later version gives its own `job_step`."""
     match event:
         case events.JobPosted():
-            ledger.jobs = ledger.jobs | {event.job: _posted(event, at)}
+            ledger.jobs = ledger.jobs | {event.job: posted(event, at)}
         case events.JobEvent():
             if event.job not in ledger.jobs:
                 raise FormatError(
                     f"Block {at.block} has an event of job {event.job}, which was never "
                     "posted. Read the logs from the deployment's first block."
                 )
-            ledger.jobs[event.job] = _step(event, ledger.jobs[event.job], at)
+            ledger.jobs[event.job] = (job_step or step)(event, ledger.jobs[event.job], at)
         case events.Registered() if event.node in ledger.nodes:
-            _update_node(ledger, event.node, role=event.role, listing=event.listing)
+            update_node(ledger, event.node, role=event.role, listing=event.listing)
         case events.Registered():
             admitted = event.node in ledger.admitted
             node = state.NodeState(event.node, event.role, event.listing, at, admitted=admitted)
             ledger.nodes = ledger.nodes | {event.node: node}
         case events.Admitted():
             ledger.admitted |= {event.node}
-            _update_node(ledger, event.node, admitted=True)
+            update_node(ledger, event.node, admitted=True)
         case events.FundsChanged(node=address, stake=stake, locked=locked, balance=balance):
             ledger.balances = _setting(ledger.balances, address, balance)
-            _update_node(ledger, address, stake=stake, locked=locked, balance=balance)
-            _update_totals(ledger, address, funds_changed=at)
+            update_node(ledger, address, stake=stake, locked=locked, balance=balance)
+            update_totals(ledger, address, funds_changed=at)
         case events.Burnt():
             ledger.burnt += event.amount
     if isinstance(event, events.RoundClosed):
         for each in event.judgements:
             verdicts = ledger.totals_of(each.seat).verdicts + Counter([each.verdict])
-            _update_totals(ledger, each.seat, verdicts=verdicts)
+            update_totals(ledger, each.seat, verdicts=verdicts)
     elif isinstance(event, events.JobSettled):
         for line in event.payouts:
             old, lost = ledger.totals_of(line.account), line.bond if line.slashed else 0
             paid, slashed = old.paid + line.amount, old.slashed + lost
-            _update_totals(ledger, line.account, paid=paid, slashed=slashed)
+            update_totals(ledger, line.account, paid=paid, slashed=slashed)
 
 
-def _update_node(ledger: "Ledger", address: Address, **changes: Any) -> None:
+def update_node(ledger: "Ledger", address: Address, **changes: Any) -> None:
     if node := ledger.nodes.get(address):
         ledger.nodes[address] = replace(node, **changes)
 
 
-def _update_totals(ledger: "Ledger", address: Address, **changes: Any) -> None:
+def update_totals(ledger: "Ledger", address: Address, **changes: Any) -> None:
     ledger.totals = _setting(ledger.totals, address, replace(ledger.totals_of(address), **changes))
 
 
@@ -74,7 +78,7 @@ def _setting(values: dict[Address, Any], address: Address, value: object) -> dic
     return values
 
 
-def _posted(event: events.JobPosted, at: state.Stamp) -> state.JobState:
+def posted(event: events.JobPosted, at: state.Stamp) -> state.JobState:
     terms = event.terms
     return state.JobState(
         id=event.job,
@@ -91,14 +95,14 @@ def _posted(event: events.JobPosted, at: state.Stamp) -> state.JobState:
     )
 
 
-def _step(event: events.JobEvent, job: state.JobState, at: state.Stamp) -> state.JobState:
+def step(event: events.JobEvent, job: state.JobState, at: state.Stamp) -> state.JobState:
     match event:
         case events.JobAccepted():
             return replace(job, status=state.JobStatus.HIRING, deadline=event.deadline, accepted=at)
         case events.WagePaid():
             wage = {event.seat: event.wage}
-            job = _with_current(job, wages=_current(job).wages | wage)
-            return replace(job, earned=_plus(job.earned, wage))
+            job = with_current(job, wages=open_attempt(job).wages | wage)
+            return replace(job, earned=plus(job.earned, wage))
         case events.JobEnded():
             return _ended(event, job, at)
         case events.JobSettled():
@@ -119,7 +123,7 @@ def _step(event: events.JobEvent, job: state.JobState, at: state.Stamp) -> state
             return _with_pipeline(job, line_up.pop("pipeline"), requested=False, **line_up)
         case events.Dismissed():
             dismissals = tuple(state.Dismissal(node, event.reason, at) for node in event.nodes)
-            return replace(_barring(job, event.nodes), dismissals=job.dismissals + dismissals)
+            return replace(barring(job, event.nodes), dismissals=job.dismissals + dismissals)
         case events.Announced():
             announcement = state.Announcement(event.author, event.text, at)
             return replace(job, announcements=(*job.announcements, announcement))
@@ -127,22 +131,22 @@ def _step(event: events.JobEvent, job: state.JobState, at: state.Stamp) -> state
             return _opened(event, job, at)
         case events.Committed():
             first = {event.seat: _signed(job, event.signed)}
-            return _with_current(job, commitments=_current(job).commitments | first)
+            return with_current(job, commitments=open_attempt(job).commitments | first)
         case events.Equivocated():
             second = {event.seat: _signed(job, event.signed)}
-            job = _with_current(job, equivocated=_current(job).equivocated | second)
+            job = with_current(job, equivocated=open_attempt(job).equivocated | second)
             return replace(job, convicted=job.convicted | {event.seat})
         case events.Delivered():
-            return _with_current(job, delivered=_current(job).delivered | {event.server})
+            return with_current(job, delivered=open_attempt(job).delivered | {event.server})
         case events.RoundSealed():
-            job = _with_current(job, sealed=at, judge_deadline=event.deadline)
+            job = with_current(job, sealed=at, judge_deadline=event.deadline)
             return replace(job, status=state.JobStatus.JUDGING, deadline=event.deadline)
         case events.Challenged():
             return _challenged(event, job, at)
         case events.Answered():
-            challenges = _current(job).challenges
+            challenges = open_attempt(job).challenges
             answered = replace(challenges[event.seat], answer=event.digest)
-            return _with_current(job, challenges=challenges | {event.seat: answered})
+            return with_current(job, challenges=challenges | {event.seat: answered})
         case events.RoundClosed():
             return _closed(event, job, at)
         case events.AppealFiled():
@@ -200,13 +204,13 @@ def _opened(event: events.RoundOpened, job: state.JobState, at: state.Stamp) -> 
 def _challenged(event: events.Challenged, job: state.JobState, at: state.Stamp) -> state.JobState:
     segments = set_bits(int.from_bytes(event.segments, "little"))
     challenge = state.Challenge(segments, event.answer_deadline, at)
-    challenges = _current(job).challenges | {event.seat: challenge}
-    job = _with_current(job, challenges=challenges, judge_deadline=event.deadline)
+    challenges = open_attempt(job).challenges | {event.seat: challenge}
+    job = with_current(job, challenges=challenges, judge_deadline=event.deadline)
     return replace(job, deadline=event.deadline)
 
 
 def _closed(event: events.RoundClosed, job: state.JobState, at: state.Stamp) -> state.JobState:
-    attempt, advanced = _current(job), event.outcome.advance
+    attempt, advanced = open_attempt(job), event.outcome.advance
     judged = {judgement.seat: judgement for judgement in event.judgements}
     earned = dict(zip(judged, event.wages, strict=True))
     seats = [seat.address for seat in attempt.seats]
@@ -224,7 +228,7 @@ def _closed(event: events.RoundClosed, job: state.JobState, at: state.Stamp) -> 
     fee = {job.terms.validator: job.terms.validator_fee} if advanced else {}
     convicted = job.convicted | {seat for seat in seats if judged[seat].verdict is Verdict.FRAUD}
     return replace(
-        _barring(job, convicted.intersection(seats)),
+        barring(job, convicted.intersection(seats)),
         # The end follows in the same transaction, but a reader in between must see no next round.
         status=state.JobStatus.HIRING if event.ending is None else state.JobStatus.ENDED,
         end_reason=event.ending,
@@ -235,7 +239,7 @@ def _closed(event: events.RoundClosed, job: state.JobState, at: state.Stamp) -> 
         rounds_done=job.rounds_done + advanced,
         history=(*job.history, replace(attempt, outcome=outcome, wages=wages)),
         current=None,
-        earned=_plus(job.earned, wages | fee),
+        earned=plus(job.earned, wages | fee),
         convicted=convicted,
     )
 
@@ -250,6 +254,7 @@ def _filed(event: events.AppealFiled, job: state.JobState, at: state.Stamp) -> s
         bond=job.terms.appeal_bond,
         deadline=event.deadline,
         filed=at,
+        panel=job.terms.panel,
     )
     return replace(job, appeals=(*job.appeals, appeal))
 
@@ -257,31 +262,31 @@ def _filed(event: events.AppealFiled, job: state.JobState, at: state.Stamp) -> s
 def _voted(event: events.Voted, job: state.JobState) -> state.JobState:
     votes = job.appeals[event.appeal - 1].votes | {event.voter: event.ruling}
     return replace(
-        _with_appeal(job, event.appeal, votes=votes),
+        with_appeal(job, event.appeal, votes=votes),
         reserve=job.reserve - event.fee,
-        earned=_plus(job.earned, {event.voter: event.fee}),
+        earned=plus(job.earned, {event.voter: event.fee}),
     )
 
 
 def _resolved(event: events.AppealResolved, job: state.JobState, at: state.Stamp) -> state.JobState:
     subject, restored = job.appeals[event.appeal - 1].subject, event.wage_restored
-    job = _with_appeal(job, event.appeal, ruling=event.ruling, wage_restored=restored, resolved=at)
+    job = with_appeal(job, event.appeal, ruling=event.ruling, wage_restored=restored, resolved=at)
     convicted = job.convicted.union([job.terms.validator] if event.validator_convicted else [])
     if subject is not None:
         convicted = convicted | {subject} if event.subject_guilty else convicted - {subject}
-        job = _barring(job, [subject] if event.subject_barred else [])
-        job = replace(job, earned=_plus(job.earned, {subject: restored}))
+        job = barring(job, [subject] if event.subject_barred else [])
+        job = replace(job, earned=plus(job.earned, {subject: restored}))
     return replace(job, convicted=convicted, fees_forfeited=event.fees_forfeited)
 
 
-def _current(job: state.JobState) -> state.AttemptState:
+def open_attempt(job: state.JobState) -> state.AttemptState:
     if job.current is None:
         raise FormatError(f"Job {job.id} has an event of a round, and none is open: a log is lost.")
     return job.current
 
 
-def _with_current(job: state.JobState, **changes: Any) -> state.JobState:
-    return replace(job, current=replace(_current(job), **changes))
+def with_current(job: state.JobState, **changes: Any) -> state.JobState:
+    return replace(job, current=replace(open_attempt(job), **changes))
 
 
 def _with_pipeline(job: state.JobState, index: int, **changes: Any) -> state.JobState:
@@ -290,7 +295,7 @@ def _with_pipeline(job: state.JobState, index: int, **changes: Any) -> state.Job
     return replace(job, pipelines=tuple(pipelines))
 
 
-def _with_appeal(job: state.JobState, appeal: int, **changes: Any) -> state.JobState:
+def with_appeal(job: state.JobState, appeal: int, **changes: Any) -> state.JobState:
     appeals = list(job.appeals)
     appeals[appeal - 1] = replace(appeals[appeal - 1], **changes)
     return replace(job, appeals=tuple(appeals))
@@ -301,7 +306,7 @@ def _without_applicants(job: state.JobState, gone: Collection[Address]) -> state
     return replace(job, applicants=waiting)
 
 
-def _barring(job: state.JobState, gone: Collection[Address]) -> state.JobState:
+def barring(job: state.JobState, gone: Collection[Address]) -> state.JobState:
     if not gone:
         return job
     pipelines = tuple(
@@ -318,13 +323,13 @@ def _barring(job: state.JobState, gone: Collection[Address]) -> state.JobState:
 
 
 def _signed(job: state.JobState, posted: events.PostedCommitment) -> SignedCommitment:
-    attempt = _current(job)
+    attempt = open_attempt(job)
     place = (job.id, attempt.round, attempt.attempt, posted.pipeline, posted.stage)
     commitment = Commitment(*place, attempt.start_model, posted.update, posted.trace)
     return SignedCommitment(commitment, posted.signature)
 
 
-def _plus(totals: Mapping[Address, int], amounts: Mapping[Address, int]) -> dict[Address, int]:
+def plus(totals: Mapping[Address, int], amounts: Mapping[Address, int]) -> dict[Address, int]:
     added = {who: totals.get(who, 0) + amount for who, amount in amounts.items() if amount}
     return {**totals, **added}
 
