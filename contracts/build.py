@@ -1,4 +1,7 @@
-"""Compile the contracts into tdml/chain/v2/artifacts, or with --check prove that they match."""
+"""Compile the contracts into tdml/chain/v2/artifacts, or with --check prove that they match.
+
+The token that Python's tests deploy is compiled with them.
+"""
 
 import argparse
 import json
@@ -12,6 +15,8 @@ HERE = Path(__file__).resolve().parent
 ARTIFACTS = HERE.parent / "tdml" / "chain" / "v2" / "artifacts"
 LIBRARIES = ("Panels", "Settlement", "Lifecycle", "Hiring", "Rounds", "Judging", "Remedies")
 NAMES = ("Registry", *LIBRARIES, "Appeals", "Jobs")
+TOKEN_SOURCE = "test/PlainToken.sol"
+TOKEN_CODE = HERE.parent / "tests" / "chain" / "erc20.hex"
 ARTIFACT_VERSION = 1
 MAX_CODE_BYTES = 24_576  # EIP-170
 
@@ -29,14 +34,15 @@ SETTINGS = {
             ]
         }
         for name in NAMES
-    },
+    }
+    | {TOKEN_SOURCE: {"PlainToken": ["evm.bytecode.object"]}},
 }
 
 
-def compile_all() -> dict[str, str]:
-    """Each artifact's file name and text."""
-    paths = sorted(HERE.glob("src/*.sol"))
-    sources = {f"src/{path.name}": {"content": path.read_text()} for path in paths}
+def compile_all() -> dict[Path, str]:
+    """Each artifact's path and text."""
+    names = [*sorted(f"src/{path.name}" for path in HERE.glob("src/*.sol")), TOKEN_SOURCE]
+    sources = {name: {"content": (HERE / name).read_text()} for name in names}
     output = solcx.compile_standard(
         {"language": "Solidity", "sources": sources, "settings": SETTINGS},
         solc_binary=HERE / "solc.cjs",
@@ -44,7 +50,9 @@ def compile_all() -> dict[str, str]:
     if warnings := output.get("errors"):
         sys.exit("".join(warning["formattedMessage"] for warning in warnings))
     contracts = output["contracts"]
-    return {f"{name}.json": artifact(name, contracts[f"src/{name}.sol"][name]) for name in NAMES}
+    built = {ARTIFACTS / f"{n}.json": artifact(n, contracts[f"src/{n}.sol"][n]) for n in NAMES}
+    token = contracts[TOKEN_SOURCE]["PlainToken"]["evm"]["bytecode"]["object"]
+    return built | {TOKEN_CODE: f"{token}\n"}
 
 
 def artifact(name: str, compiled: dict[str, Any]) -> str:
@@ -71,15 +79,17 @@ def main() -> None:
     parser.add_argument("--check", action="store_true", help="compare, and write nothing")
     check = parser.parse_args().check
     built = compile_all()
-    found = {path.name: path.read_text() for path in ARTIFACTS.glob("*.json")}
-    stale = sorted(name for name in built | found if built.get(name) != found.get(name))
+    paths = [*ARTIFACTS.glob("*.json"), TOKEN_CODE]
+    found = {path: path.read_text() for path in paths if path.exists()}
+    stale = sorted(path for path in built | found if built.get(path) != found.get(path))
     if check and stale:
-        sys.exit(f"Out of date: {', '.join(stale)}. Run `make -C contracts artifacts`.")
-    for name in stale:
-        if name in built:
-            (ARTIFACTS / name).write_text(built[name])
+        names = ", ".join(path.name for path in stale)
+        sys.exit(f"Out of date: {names}. Run `make -C contracts artifacts`.")
+    for path in stale:
+        if path in built:
+            path.write_text(built[path])
         else:
-            (ARTIFACTS / name).unlink()
+            path.unlink()
 
 
 if __name__ == "__main__":
