@@ -38,6 +38,13 @@ class TransactionReceipt(Record, frozen=True):
     contract_address: Address | None
 
 
+class Transaction(Record, frozen=True):
+    sender: Address
+    nonce: int
+    to: Address | None
+    data: bytes
+
+
 class BlockHeader(Record, frozen=True):
     number: int
     hash: str
@@ -112,16 +119,39 @@ class Connection(Provider):
         return self.parse_header(self.request("eth_getBlockByNumber", ["latest", False]))
 
     @expecting_answers()
-    def logs(self, addresses: Iterable[Address], first_block: int, last_block: int) -> list[Log]:
-        """Every log of `addresses` in the blocks, both ends included, in the chain's order."""
-        wanted = list(addresses)
+    def transaction(self, hash: str, block: int) -> Transaction | None:
+        """None unless it was mined in that block. Nodes drop old hashes from their index."""
+        found = None
+        with contextlib.suppress(RpcRefusedError):
+            found = self.request("eth_getTransactionByHash", [hash])
+        if found is None and (whole := self.request("eth_getBlockByNumber", [hex(block), True])):
+            found = next((each for each in whole["transactions"] if each["hash"] == hash), None)
+        if found is None or found["blockNumber"] != hex(block):
+            return None
+        to = checksummed(found["to"]) if found.get("to") else None
+        sender, nonce = checksummed(found["from"]), int(found["nonce"], 16)
+        return Transaction(sender, nonce, to, _bytes(found["input"]))
+
+    @expecting_answers()
+    def logs(
+        self,
+        addresses: Iterable[Address],
+        first_block: int,
+        last_block: int,
+        topic: bytes | None = None,
+    ) -> list[Log]:
+        """Every log of `addresses` in the blocks, both ends included, in the chain's order.
+
+        With `topic`, only those of that event.
+        """
+        wanted = {"address": list(addresses)} | ({"topics": ["0x" + topic.hex()]} if topic else {})
         found: list[Any] = []
         while first_block <= last_block:
             span = last_block - first_block + 1
             span = min(span, self._log_span_blocks or span)
             blocks = {"fromBlock": hex(first_block), "toBlock": hex(first_block + span - 1)}
             try:
-                found += self.request("eth_getLogs", [{"address": wanted, **blocks}])
+                found += self.request("eth_getLogs", [wanted | blocks])
             except RpcRefusedError:
                 # Every provider words its limit differently, so any refusal halves the range.
                 if span == 1:

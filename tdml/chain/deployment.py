@@ -67,6 +67,15 @@ class Deployment:
             if name in self.messages
         }
 
+    def creation_code(
+        self, name: str, deployed: Mapping[str, Address], chosen: Parameters
+    ) -> bytes:
+        code, arguments = self.artifacts.linked_bytecode(name, deployed), self.constructor_arguments
+        return code + (arguments(name, deployed, chosen) if arguments else b"")
+
+    def topic(self, event: str) -> bytes:
+        return event_abi_to_log_topic(self.artifacts.entries("event")[event])
+
     def decode_event(self, log: Log) -> Event | None:
         """None for an event that the contracts do not define. The log's address is not checked."""
         if not log.topics or log.topics[0] not in self._decoders:
