@@ -97,16 +97,20 @@ def budget_for(old: JobState, rounds: int, retries: int) -> int:
     return old.budget * (rounds + retries) // (old.terms.rounds + retries)
 
 
-def terms_for(old: JobState, prepared: Prepared, budget: int, retries: int) -> Terms:
+def terms_for(
+    old: JobState, prepared: Prepared, budget: int, retries: int, min_timeout: int
+) -> Terms:
     """The old ones, with the bond in the same proportion to the wage."""
     terms, rounds = old.terms, prepared.spec.recipe.rounds
-    kept = "validator panel allow pipelines max_trainers servers_commit"
+    kept = "validator standby panel panel_pool allow pipelines max_trainers servers_commit"
     kept += " round_timeout hire_timeout appeal_window"
     return build_terms(
         budget,
         audit_rate=prepared.notice.audit_rate,
         bond=terms.bond * budget // budget_for(old, rounds, retries),
         retries=retries,
+        contracts_version=old.contracts_version,
+        min_timeout=min_timeout,
         spec=prepared.spec_digest,
         model=prepared.model_digest,
         rounds=rounds,

@@ -69,6 +69,7 @@ class Job:
     max_update_norm: float | None = None
     replay: Replay = "exact"
     validator: str | None = None
+    standby: str | bool | None = None
     panel: Sequence[str] | None = None
     allow: Sequence[str] | None = None
 

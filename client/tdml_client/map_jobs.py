@@ -30,7 +30,7 @@ from tdml_client.results import Evaluation
 
 SETTINGS = frozenset(
     {"name", "batch_size", "pipelines", "stages", "audit_rate", "validator", "panel", "allow"}
-    | {"seed", "budget", "bond", "round_timeout", "hire_timeout", "appeal_window"}
+    | {"standby", "seed", "budget", "bond", "round_timeout", "hire_timeout", "appeal_window"}
 )
 """Those of a `Job` that a map job takes."""
 MAX_MAP_STEPS = 100

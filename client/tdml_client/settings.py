@@ -254,10 +254,11 @@ def _check_money(job: "Job") -> None:
 
 
 def _check_addresses(job: "Job") -> None:
-    for name, most in (("panel", terms.MAX_PANEL), ("allow", terms.MAX_ALLOW), ("validator", 1)):
-        if (given := getattr(job, name)) is None:
+    limits = {"panel": terms.MAX_PANEL, "allow": terms.MAX_ALLOW, "validator": 1, "standby": 1}
+    for name, most in limits.items():
+        if (given := getattr(job, name)) is None or (name == "standby" and isinstance(given, bool)):
             continue
-        addresses = [given] if name == "validator" else given
+        addresses = [given] if most == 1 else given
         if (
             isinstance(addresses, str)
             or not isinstance(addresses, Collection)

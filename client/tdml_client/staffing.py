@@ -22,6 +22,7 @@ _NAMED_NODES = 5
 class Staff:
     execution_version: int
     validator: Address
+    standby: Address | None
     panel: tuple[Address, ...]
     servers: list[NodeState]
     trainers: list[NodeState]
@@ -87,20 +88,27 @@ def _has_rows(node: NodeState, job: Job) -> bool:
     return (listing := listing_of(node)) is not None and job.train in listing.datasets
 
 
-def _judges(job: Job, admitted: list[Address]) -> tuple[Address, tuple[Address, ...]]:
+def _judges(
+    job: Job, admitted: list[Address]
+) -> tuple[Address, Address | None, tuple[Address, ...]]:
     if not admitted:
         raise JobError(
             "This network has no admitted validator. Start one with `tdml-node validator`."
         )
     named = tuple(dict.fromkeys(map(parse_address, job.panel or ())))
-    free = [address for address in admitted if address not in named] or admitted
+    standby = parse_address(job.standby) if isinstance(job.standby, str) else None
+    free = [address for address in admitted if address not in (*named, standby)] or admitted
     validator = parse_address(job.validator) if job.validator else free[0]
-    others = [address for address in admitted if address != validator]
+    if job.standby is True:
+        standby = next((address for address in free if address != validator), validator)
+    if standby in (validator, *named):
+        raise JobError("The standby must be a second validator, and not on the panel.")
+    others = [address for address in admitted if address not in (validator, standby)]
     if validator in named:
         raise JobError(f"{validator} is the job's validator, so it cannot sit on its panel.")
-    for address in (validator, *named):
+    for address in filter(None, (validator, standby, *named)):
         if address not in admitted:
             raise JobError(
                 f"{address} is not an admitted validator. Choose from: {', '.join(admitted)}."
             )
-    return validator, tuple(others[:DEFAULT_PANEL]) if job.panel is None else named
+    return validator, standby, tuple(others[:DEFAULT_PANEL]) if job.panel is None else named

@@ -10,6 +10,7 @@ from tdml.modes.placement import plan_for
 from tdml.protocol.state import JobState
 from tdml.protocol.terms import Terms
 from tdml.scheduling.hiring import machine_of
+from tdml.scheduling.panels import pool_for
 from tdml.services.job_vaults import FOLDS, MODELS, JobVaults, shard_name
 from tdml.services.remote_job import RemoteJob
 from tdml.training.parts import Snapshot, read_parts
@@ -45,6 +46,13 @@ def submit(
     _check_funds(session, budget)
     with TORCH_LOCK:  # an export in another thread would swallow this one's warnings
         staff = choose_staff(job, mode_named(mode), list(session.watch.ledger.nodes.values()))
+    contracts, nodes, standby = session.contracts, session.watch.ledger.nodes, staff.standby
+    if standby and contracts.version < 2:
+        raise JobError("standby needs version 2 of the contracts. Nothing was paid.")
+    pool = None
+    if job.panel is None:
+        pool = pool_for(nodes, staff.validator, staff.execution_version, (standby, session.address))
+    panel = () if pool else staff.panel
     pipelines = pipelines_for(job, len(staff.servers), len(staff.trainers), mode_named(mode))
     target = Target(pipelines, len(staff.servers), staff.execution_version)
     shards = mode_named(mode).lay_out(job, pipelines, target.servers).shards
@@ -53,7 +61,18 @@ def submit(
         with TORCH_LOCK:
             prepared = prepare(job, target, vaults.__getitem__)
             stages, dev = prepared.notice.stages, session.connection.is_dev_chain
-            terms = terms_of(job, prepared, staff.validator, staff.panel, allowed(job), dev=dev)
+            terms = terms_of(
+                job,
+                prepared,
+                staff.validator,
+                panel,
+                allowed(job),
+                dev=dev,
+                standby=standby,
+                panel_pool=pool,
+                contracts_version=contracts.version,
+                min_timeout=contracts.min_timeout,
+            )
             _check_bond(session, terms, job.audit_rate if job.bond is None else None)
             if prepared.spec.program.train and prepared.spec.shards:
                 due = prepared.pipelines, pipelines * (stages or 1)
@@ -62,7 +81,7 @@ def submit(
                 plan_for(prepared.spec, stages, list(map(machine_of, staff.trainers)))
             snapshot = Snapshot.read(prepared.model_digest, vaults[MODELS])
             metrics = _checked_metrics(job, prepared.spec, snapshot, vaults)
-        upload_job(session, staff.validator, vaults, prepared)
+        upload_job(session, staff.validator, standby, vaults, prepared)
         for shard in range(shards):
             vaults.store.delete_prefix(shard_name(shard))
         drop_trained_parts(prepared.spec, snapshot, vaults)
@@ -91,9 +110,9 @@ def extend(
     _check_funds(session, budget)
     with TORCH_LOCK:
         prepared = prepare_extension(old, remote, int(rounds), vaults.__getitem__)
-    terms = terms_for(old, prepared, budget, remote.mode.retries)
+    terms = terms_for(old, prepared, budget, remote.mode.retries, session.contracts.min_timeout)
     _check_bond(session, terms, None)
-    upload_job(session, terms.validator, vaults, prepared, old.id)
+    upload_job(session, terms.validator, terms.standby, vaults, prepared, old.id)
     drop_trained_parts(prepared.spec, Snapshot.read(prepared.model_digest, vaults[MODELS]), vaults)
     for name in (MODELS, FOLDS) if at_hand else ():
         for digest in prepared.blobs[name]:

@@ -1,6 +1,7 @@
 """The terms that a job is offered on. `submit` posts them, and `tdml plan` prints them."""
 
 import math
+from typing import Any
 
 from tdml.core import JobError
 from tdml.core.units import parse_wei
@@ -39,6 +40,7 @@ def terms_of(
     allow: tuple[Address, ...] = (),
     *,
     dev: bool = False,
+    **more: Any,
 ) -> Terms:
     mode = mode_of(prepared.spec)
     window = job.appeal_window or (_DEV_APPEAL_SECONDS if dev else _APPEAL_SECONDS)
@@ -59,6 +61,7 @@ def terms_of(
         round_timeout=math.ceil(job.round_timeout),
         hire_timeout=math.ceil(job.hire_timeout or _hire_seconds(job.round_timeout, prepared.spec)),
         appeal_window=math.ceil(window),
+        **more,
     )
     if risk := why_too_risky(terms):
         raise JobError(

@@ -17,6 +17,7 @@ _COPY_SECONDS = 600
 def upload_job(
     session: Session,
     validator: Address,
+    standby: Address | None,
     vaults: JobVaults,
     prepared: Prepared,
     earlier_job: int | None = None,
@@ -43,6 +44,22 @@ def upload_job(
     except TdmlError as error:
         raise JobError(
             f"Cannot upload the job to the validator {validator}; nothing was paid. {error}"
+        ) from None
+    if standby:
+        _offer_to_standby(session, standby, vaults, spec, size_bytes)
+
+
+def _offer_to_standby(
+    session: Session, standby: Address, vaults: JobVaults, spec: Digest, size_bytes: int
+) -> None:
+    """It gets only the keys, and copies the blobs from the validator once the job is posted."""
+    try:
+        keys = vaults.encrypt(session.directory.listing(standby).sealing_key, spec)
+        offer, peer = messages.JobOffer(spec, keys, size_bytes), session.directory.peer(standby)
+        peer.call(messages.OFFER_JOB, offer, timeout=messages.CALL_SECONDS)
+    except TdmlError as error:
+        raise JobError(
+            f"Cannot offer the job to the standby {standby}; nothing was paid. {error}"
         ) from None
 
 

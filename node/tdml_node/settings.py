@@ -35,13 +35,25 @@ class NodeSettings:
     workers: int = 1
     """How many things a validator computes at once."""
     max_jobs: int = 1
+    price: int | None = None
+    """For a petaFLOP of work; by default a figure for the deployment's currency."""
+    gas_rate: int | None = None
+    """What an ether is worth in the token that the deployment pays in."""
+    price_scale: float = 1.0
+    """Multiplies all that it asks, for gas too."""
+    any_budget: bool = False
+    """Whether it comes down to what a job can pay, as a local network's nodes do."""
     min_wage: int = 0
     """In wei, for one round."""
     disk_bytes: int = 100 * 2**30
     store: str | None = None
     """Where blobs are kept: a folder or `s3://bucket/prefix`; by default under `home`."""
     trusted_panel: frozenset[Address] = frozenset()
-    """If any are given, it takes only jobs whose panel has a majority of them."""
+    """If any are given, a panel that a client names must have a majority of them."""
+    any_panel: bool = False
+    """Whether it takes a named panel or none where one could be drawn."""
+    panels: bool = True
+    """Whether a validator volunteers to be drawn for panels."""
     retention_seconds: float = 7 * 24 * 3600
     """How long a validator keeps a job after it is settled."""
     datasets: Mapping[str, Path] = field(default_factory=dict)

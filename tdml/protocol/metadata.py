@@ -10,15 +10,27 @@ from tdml.core.records import OpenRecord, Record, decode
 from tdml.protocol.state import JobState, NodeState, PipelineState
 
 Size = Annotated[int, Meta(ge=0, le=2**60)]
+Label = Annotated[str, Meta(max_length=120)]
 Replay = Literal["exact", "screen"]
 
 
 class Hardware(OpenRecord, frozen=True):
-    device: Annotated[str, Meta(max_length=120)]
+    device: Label
     memory_bytes: Size
     """What one seat may use."""
     threads: Annotated[int, Meta(ge=1, le=256)]
     gflops: Annotated[float, Meta(gt=0, le=1e9)]
+
+
+class ListedProfile(OpenRecord, frozen=True):
+    """A numeric profile, less the threads and ranks, which whoever replays can adopt."""
+
+    build: Label
+    device: Label
+    instructions: Label
+
+    def __str__(self) -> str:
+        return f"torch {self.build} on {self.device} ({self.instructions})"
 
 
 class Listing(OpenRecord, frozen=True):
@@ -31,6 +43,8 @@ class Listing(OpenRecord, frozen=True):
     datasets: tuple[str, ...] = ()
     """The names under which a trainer offers its own rows to federated jobs."""
     execution_versions: tuple[int, ...] = (1,)
+    profiles: tuple[ListedProfile, ...] = ()
+    """Those that it computes under or, for a validator, can replay."""
 
 
 class Notice(Record, frozen=True, kw_only=True):

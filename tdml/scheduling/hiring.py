@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 
 from tdml.core import FormatError
-from tdml.core.units import format_bytes, format_wei
+from tdml.core.units import format_bytes
 from tdml.graph.planning.plan import Machine
 from tdml.modes import mode_of
 from tdml.modes.placement import Lineup
@@ -27,8 +27,8 @@ def why_ineligible(job: JobState, node: NodeState) -> str | None:
         return "it is barred from the job"
     if not job.terms.allows(node.address):
         return "it is not on the job's allow list"
-    if node.free_stake < job.terms.bond:
-        free, bond = format_wei(node.free_stake), format_wei(job.terms.bond)
+    if node.free_stake < job.seat_stake:
+        free, bond = map(job.currency.format, (node.free_stake, job.seat_stake))
         return f"it has {free} of free stake, and the bond is {bond}"
     if node.role is Role.TRAINER and notice.dataset not in (None, *listing.datasets):
         return f"it offers no dataset called {notice.dataset!r}"

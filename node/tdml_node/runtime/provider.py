@@ -51,7 +51,7 @@ class ProviderNode(Node):
     def duties(self, job: JobState) -> Iterator[Duty]:
         yield from self._hiring_duties(job)
         yield from self.seat_duties(job)
-        if job.terms.panel and job.status is not JobStatus.SETTLED:
+        if job.terms.has_panel and job.status is not JobStatus.SETTLED:
             yield from self._appeals(job)
 
     def forget(self, job: int) -> None:
