@@ -1,6 +1,7 @@
 """What the library asks of a store of content-addressed blobs."""
 
 from collections.abc import Iterable
+from contextlib import suppress
 from typing import Protocol
 
 from tdml.core.digests import Bytes, Digest, digest_of
@@ -49,7 +50,10 @@ class JoinedBlobs:
 
     def get(self, digest: Digest) -> bytearray:
         *others, last = self._stores
-        return next((store for store in others if digest in store), last).get(digest)
+        for store in (each for each in others if digest in each):
+            with suppress(MissingBlobError):  # a damaged blob, of which another may have a copy
+                return store.get(digest)
+        return last.get(digest)
 
     def __contains__(self, digest: Digest) -> bool:
         return any(digest in store for store in self._stores)

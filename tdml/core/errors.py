@@ -20,6 +20,9 @@ class FormatError(TdmlError):
 class MissingBlobError(TdmlError):
     """A store does not hold the blob that was asked for."""
 
+    digest = vault = ""
+    """Which blob, and the name of the vault that lacks it, if that is one of this machine's."""
+
 
 class StorageError(TdmlError):
     """The disk or bucket is full, or cannot be written."""

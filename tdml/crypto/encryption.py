@@ -120,7 +120,8 @@ def plain_size(encrypted_bytes: int) -> int:
 
 
 def _check_prefix(prefix: bytes) -> None:
-    if prefix[:-1] != _MAGIC:
+    # One flipped bit is damage, so a later version's number must differ from this one's in two.
+    if prefix[:-1] != _MAGIC or (prefix[-1] ^ _VERSION).bit_count() == 1:
         raise DecryptionError
     if prefix[-1] != _VERSION:
         raise FormatError(

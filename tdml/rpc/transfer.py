@@ -3,16 +3,16 @@
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
-from itertools import chain
 from typing import Annotated, TypeVar
 
 from msgspec import Meta
 
-from tdml.core import Bytes, Digest, FormatError, Record
+from tdml.core import Bytes, Digest, FormatError, MissingBlobError, Record
 from tdml.core.retry import retry
 from tdml.core.streams import PieceReader
 from tdml.crypto.encryption import DecryptionError, encrypted_size
 from tdml.rpc import Listener, Method, Peer, PeerUnreachableError
+from tdml.rpc.errors import NotYetError
 from tdml.rpc.limits import MAX_BLOB_BYTES, MAX_BLOBS_PER_CALL
 from tdml.storage.vault import Vault
 from tdml.wallet import Address
@@ -22,6 +22,8 @@ T = TypeVar("T")
 _Size = Annotated[int, Meta(ge=0, le=MAX_BLOB_BYTES)]
 _Scope = Annotated[str, Meta(max_length=1000)]
 _Digests = Annotated[tuple[Digest, ...], Meta(max_length=MAX_BLOBS_PER_CALL)]
+_Announced = Sequence[tuple[Digest, int]]
+"""Blobs in the order in which they travel, each with the size that the peer has been told."""
 
 
 class Wanted(Record, frozen=True):
@@ -62,8 +64,8 @@ def serve_blobs(
 
     def get(caller: Address, wanted: Wanted, _: object) -> tuple[Sizes, Iterable[Bytes]]:
         vault = readable(caller, wanted.scope, wanted.digests)
-        sizes = Sizes(tuple(map(vault.size, wanted.digests)))
-        return sizes, _ciphertext(vault, wanted.digests, wanted.offset)
+        sizes = [(digest, vault.size(digest)) for digest in wanted.digests]
+        return Sizes(tuple(size for _, size in sizes)), _served(vault, sizes, wanted.offset)
 
     def consider(caller: Address, offer: Offer) -> Lacking:
         vault = writable(caller, offer.scope, offer.sizes)
@@ -130,7 +132,7 @@ def upload(
         offer = Offer(scope, sizes)
         lacking = set(peer.call(OFFER, offer, timeout=timeout).digests)
         if lacking.issuperset(sizes):
-            peer.stream(PUT, offer, _ciphertext(vault, sorted(sizes)), timeout=timeout)
+            peer.stream(PUT, offer, _ciphertext(vault, sorted(sizes.items())), timeout=timeout)
             return {}
         return {digest: size for digest, size in sizes.items() if digest in lacking}
 
@@ -188,17 +190,31 @@ class _Source:
             raise FormatError(f"Asked for {len(digests)} blobs, a peer sent {len(reply.sizes)}.")
         self._sizes = dict(zip(digests, reply.sizes, strict=True))
         for digest, size in self._sizes.items():
-            if size > self.limit_bytes:
-                raise FormatError(
-                    f"The blob {digest} has {size:,} bytes, over its limit of {self.limit_bytes:,}."
-                )
+            check_size(digest, size, self.limit_bytes)
         return PieceReader(payload)
 
 
-def _ciphertext(vault: Vault, digests: Sequence[Digest], offset: int = 0) -> Iterator[bytes]:
-    return chain.from_iterable(
-        vault.ciphertext(digest, 0 if index else offset) for index, digest in enumerate(digests)
-    )
+def check_size(digest: Digest, size_bytes: int, limit_bytes: int) -> None:
+    if size_bytes > limit_bytes:
+        raise FormatError(
+            f"The blob {digest} has {size_bytes:,} bytes, over its limit of {limit_bytes:,}."
+        )
+
+
+def _ciphertext(vault: Vault, sizes: _Announced, offset: int = 0) -> Iterator[bytes]:
+    """Each blob is checked before it leaves, so that damage shows on the side that has it."""
+    for index, (digest, size) in enumerate(sizes):
+        if vault.verify(digest) != size:
+            raise NotYetError(f"The blob {digest} was damaged, and has been restored. Try again.")
+        yield from vault.ciphertext(digest, 0 if index else offset)
+
+
+def _served(vault: Vault, sizes: _Announced, offset: int) -> Iterator[bytes]:
+    """The next call finds a damaged blob gone, and the rule for reading says what follows."""
+    try:
+        yield from _ciphertext(vault, sizes, offset)
+    except MissingBlobError as error:
+        raise NotYetError(f"{error} Try again.") from None
 
 
 def _batches(digests: Iterable[Digest]) -> Iterator[tuple[Digest, ...]]:

@@ -1,6 +1,6 @@
 """A job's vaults. Each kind of blob has its own key, so that a seat opens only what it needs."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 
 from tdml.core import Digest, decode, encode
 from tdml.core.blobs import DiscardedBlobs, JoinedBlobs
@@ -9,11 +9,15 @@ from tdml.crypto.keys import Identity
 from tdml.judging.context import Stores
 from tdml.protocol.state import AttemptState
 from tdml.rpc.errors import RefusedError
+from tdml.storage.folder import FolderStore
 from tdml.storage.store import Store
 from tdml.storage.vault import Vault
 
 SPEC, MODELS, FOLDS, REPORTS, WORK = "spec", "models", "folds", "reports", "work"
-_SHARD = "shard-"
+_SHARD, _STATE, _COPIES = "shard-", f"{WORK}/state-", "copies"
+
+Copied = Callable[[str], bool]
+"""By a vault's name, whether its blobs are stored twice."""
 
 
 def shard_name(shard: int) -> str:
@@ -26,12 +30,20 @@ def work_name(attempt: AttemptState) -> str:
 
 def state_name(round: int) -> str:
     """Holds the optimizer states that a round ends with."""
-    return f"{WORK}/state-{round}"
+    return f"{_STATE}{round}"
+
+
+def is_state(name: str) -> bool:
+    return name.startswith(_STATE)
 
 
 class JobVaults:
-    def __init__(self, store: Store, keys: Mapping[str, bytes]) -> None:
+    def __init__(
+        self, store: Store, keys: Mapping[str, bytes], copied: Copied | None = None
+    ) -> None:
         self.store, self._keys = store, dict(keys)
+        # A bucket keeps copies of its own.
+        self._copied = copied if isinstance(store, FolderStore) else None
 
     @staticmethod
     def create(store: Store, shards: int) -> "JobVaults":
@@ -39,8 +51,11 @@ class JobVaults:
         return JobVaults(store, {name: new_key() for name in names})
 
     @staticmethod
-    def decrypt(store: Store, keys: bytes, spec: Digest, identity: Identity) -> "JobVaults":
-        return JobVaults(store, decode(identity.decrypt(keys, spec.encode()), dict[str, bytes]))
+    def decrypt(
+        store: Store, keys: bytes, spec: Digest, identity: Identity, copied: Copied | None = None
+    ) -> "JobVaults":
+        opened = decode(identity.decrypt(keys, spec.encode()), dict[str, bytes])
+        return JobVaults(store, opened, copied)
 
     def encrypt(self, recipient: bytes, spec: Digest, names: Iterable[str] | None = None) -> bytes:
         """The named keys, or all of them, for the owner of the public key `recipient` alone."""
@@ -57,7 +72,14 @@ class JobVaults:
     def __getitem__(self, name: str) -> Vault:
         if name not in self:
             raise RefusedError(f"There is no key here to the vault {name[:40]!r}.")
-        return Vault(self.store.under(name), self._keys[name.partition("/")[0]])
+        twice = self._copied and self._copied(name)
+        copies = self.store.under(f"{_COPIES}/{name}").unsynced() if twice else None
+        return Vault(self.store.under(name), self._keys[name.partition("/")[0]], copies, name)
+
+    def delete(self, name: str) -> None:
+        if self._copied:
+            self.store.delete_prefix(f"{_COPIES}/{name}")
+        self.store.delete_prefix(name)
 
     def states(self, attempt: AttemptState) -> list[Vault]:
         """Those that the round ends with, begins with, and that the round before began with."""
@@ -66,7 +88,7 @@ class JobVaults:
     def drop_old_states(self, attempt: AttemptState) -> None:
         """Once a round has advanced, delete those that the next one cannot need."""
         if attempt.round > 2:
-            self.store.delete_prefix(state_name(attempt.round - 2))
+            self.delete(state_name(attempt.round - 2))
 
     def stores(self, attempt: AttemptState) -> Stores:
         shards = [name for name in self._keys if name.startswith(_SHARD)]

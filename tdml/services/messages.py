@@ -95,6 +95,17 @@ class PendingBlobs(OpenRecord, frozen=True):
     digests: tuple[Digest, ...] = ()
 
 
+class JobId(OpenRecord, frozen=True):
+    job: _Number
+
+
+class LostBlobs(OpenRecord, frozen=True):
+    """What the validator would have back from any seat that holds it."""
+
+    vaults: dict[Digest, str] = {}  # noqa: RUF012
+    """By digest, the vault of each."""
+
+
 class SendRequest(OpenRecord, frozen=True):
     """Its payload is the message's blob, encrypted with the key of the job's trainers."""
 
@@ -106,6 +117,15 @@ class ReceiveRequest(OpenRecord, frozen=True):
     attempt: AttemptId
     sender: _Number
     sequence: _Number
+    damaged: bool = False
+    """What the relay gave for this request was damaged, so its sender should send it again."""
+
+
+class AwaitedMessages(OpenRecord, frozen=True):
+    """Those of the caller's that a receiver has asked for, and that the relay does not hold."""
+
+    messages: tuple[tuple[_Number, _Number], ...] = ()
+    """Each one's receiver and sequence number."""
 
 
 class HeartbeatAges(OpenRecord, frozen=True):
@@ -119,6 +139,7 @@ GET_KEYS = Method("job.keys", KeyRequest, EncryptedKeys)
 ENROL = Method("seat.enrol", ProbeResult, Done)
 DELIVER = Method("seat.deliver", AttemptId, Done)  # the payload is an encoded `Delivery`
 GET_PENDING_BLOBS = Method("seat.owed", AttemptId, PendingBlobs)
+GET_LOST_BLOBS = Method("job.lost", JobId, LostBlobs)
 REPORT_FAILURE = Method("seat.failed", Failure, Done)
 REPORT_STALL = Method("seat.stalled", AttemptId, Done)
 REPORT_PROGRESS = Method("seat.progress", SegmentsDone, Done)
@@ -129,5 +150,6 @@ COPY_BLOBS = Method("job.copy", CopyRequest, Done)
 # To a pipeline's server.
 SEND_MESSAGE = Method("relay.post", SendRequest, Done)
 RECEIVE_MESSAGE = Method("relay.collect", ReceiveRequest, Envelope)
+GET_AWAITED_MESSAGES = Method("relay.awaited", AttemptId, AwaitedMessages)
 HEARTBEAT = Method("relay.pulse", AttemptId, HeartbeatAges)
 SUBMIT_COMMITMENT = Method("pipeline.commit", SignedCommitment, Done)

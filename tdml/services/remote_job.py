@@ -1,14 +1,12 @@
 """A job's blobs as its validator holds them, copied into a local store as they are needed."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from functools import cached_property
 
 from tdml.core import Digest, FormatError, decode
 from tdml.crypto.keys import Identity
 from tdml.judging.context import RoundContext
 from tdml.judging.report import Report
-from tdml.modes import mode_of
-from tdml.modes.base import Mode
 from tdml.proof.trace import Delivery
 from tdml.protocol.commitment import Domain
 from tdml.protocol.metadata import notice_of
@@ -19,18 +17,18 @@ from tdml.rpc.framing import Q, R
 from tdml.rpc.transfer import download, upload
 from tdml.services import messages
 from tdml.services.directory import Directory
-from tdml.services.job_vaults import MODELS, REPORTS, SPEC, JobVaults, shard_name, work_name
+from tdml.services.job_reader import JobReader
+from tdml.services.job_vaults import REPORTS, JobVaults, is_state, work_name
 from tdml.storage.store import Store
-from tdml.training.parts import Snapshot
-from tdml.training.spec import MAX_SPEC_BYTES, JobSpec
 
 
-class RemoteJob:
+class RemoteJob(JobReader):
     """The validator decides what the caller may read. Every blob is checked against its digest."""
 
     def __init__(
         self, job: JobState, domain: Domain, identity: Identity, directory: Directory, store: Store
     ) -> None:
+        super().__init__(job.terms.spec)
         self._id, self._terms, self._notice = job.id, job.terms, notice_of(job)
         self._domain, self._identity, self._directory = domain, identity, directory
         self._store = store
@@ -50,20 +48,10 @@ class RemoteJob:
         """Ask for the keys afresh, since a seat may have more once it has passed its probe."""
         request = messages.KeyRequest(self._id, self._identity.sealing_key)
         keys = self.call(messages.GET_KEYS, request).encrypted_keys
-        self.vaults = JobVaults.decrypt(self._store, keys, self._terms.spec, self._identity)
+        # A state outlives all that it was computed from, so a seat stores it twice.
+        spec, identity = self._terms.spec, self._identity
+        self.vaults = JobVaults.decrypt(self._store, keys, spec, identity, is_state)
         return self.vaults
-
-    @cached_property
-    def spec(self) -> JobSpec:
-        return decode(self._record(SPEC, self._terms.spec), JobSpec)
-
-    @cached_property
-    def mode(self) -> Mode:
-        return mode_of(self.spec)
-
-    @cached_property
-    def blob_limit_bytes(self) -> int:
-        return self.mode.blob_limit_bytes()
 
     def context(self, attempt: AttemptState) -> RoundContext:
         if self._notice is None:
@@ -82,18 +70,6 @@ class RemoteJob:
         except RefusedError:
             return None
 
-    def fetch_model(
-        self,
-        digest: Digest,
-        wanted: Callable[[Snapshot], list[Digest]] = lambda whole: whole.digests,
-    ) -> Snapshot:
-        snapshot = decode(self._record(MODELS, digest), Snapshot)
-        self.fetch(MODELS, wanted(snapshot))
-        return snapshot
-
-    def fetch_shard(self, shard: int) -> None:
-        self.fetch(shard_name(shard), self.spec.shards[shard].digests)
-
     def fetch_updates(self, attempt: AttemptState, report: Report) -> list[Digest]:
         """Copy what the seats handed in, and return the digests of all of it."""
         name, fetched = work_name(attempt), []
@@ -102,6 +78,9 @@ class RemoteJob:
                 delivery = decode(self._record(name, finding.delivery), Delivery)
                 self.fetch(name, blobs := finding.evidence(delivery))
                 fetched += [finding.delivery, *blobs]
+        if report.rollback:
+            self.fetch(name, report.rollback.carried)
+            fetched += report.rollback.carried
         return fetched
 
     def fetch_round(self, attempt: AttemptState, digest: Digest) -> tuple[RoundContext, Report]:
@@ -110,10 +89,6 @@ class RemoteJob:
         self.fetch_model(attempt.start_model)
         self.fetch_updates(attempt, report)
         return self.context(attempt), report
-
-    def fetch(self, name: str, digests: Iterable[Digest], limit_bytes: int = 0) -> None:
-        scope, limit_bytes = self._scope(name), limit_bytes or self.blob_limit_bytes
-        download(self.validator, scope, digests, self.vaults[name], limit_bytes=limit_bytes)
 
     def upload(self, attempt: AttemptState, digests: Iterable[Digest]) -> None:
         """From the attempt's own vault, or else from those of optimizer states."""
@@ -124,9 +99,13 @@ class RemoteJob:
             left = [digest for digest in left if digest not in states]
         upload(self.validator, self._scope(name), left, self.vaults[name])
 
-    def _record(self, name: str, digest: Digest) -> bytearray:
-        self.fetch(name, [digest], MAX_SPEC_BYTES)
-        return self.vaults[name].get(digest)
+    def give_back(self, name: str, digest: Digest) -> None:
+        """Send the validator a blob that it has lost."""
+        upload(self.validator, self._scope(name), [digest], self.vaults[name])
+
+    def _obtain(self, name: str, digests: Iterable[Digest], limit_bytes: int) -> None:
+        scope = self._scope(name)
+        download(self.validator, scope, digests, self.vaults[name], limit_bytes=limit_bytes)
 
     def _scope(self, name: str) -> str:
         return f"{self._id}/{name}"

@@ -2,11 +2,10 @@
 
 import re
 from collections.abc import Callable, Iterable, Iterator
-from typing import Protocol, TypeVar
+from typing import Protocol
 
-from tdml.core import Bytes, FormatError, MissingBlobError, decode
+from tdml.core import Bytes, FormatError, MissingBlobError
 
-T = TypeVar("T")
 Name = str | Callable[[], str]
 """A name, or a function that gives it once the last piece has been read."""
 
@@ -42,14 +41,6 @@ class Store(Protocol):
         """The same names, for writes that may be lost in a power cut until they are `sync`ed."""
 
     def sync(self, name: str) -> None: ...
-
-
-def read_record(store: Store, name: str, kind: type[T]) -> T | None:
-    """The record that is stored under `name`, if there is one."""
-    try:
-        return decode(b"".join(store.read(name)), kind)
-    except MissingBlobError:
-        return None
 
 
 def checked_name(name: Name) -> str:

@@ -1,8 +1,10 @@
 """Content-addressed blobs, encrypted at rest."""
 
+import logging
 import re
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
+from typing import TypeVar
 
 from blake3 import blake3
 
@@ -11,16 +13,26 @@ from tdml.core.streams import split
 from tdml.crypto import encryption
 from tdml.storage.store import Store
 
+T = TypeVar("T")
+
 _CONTEXT = b"blob"
+
+_log = logging.getLogger(__name__)
 
 
 class Vault:
-    """The blobs in a store that one key opens. Vaults with other keys can share the store."""
+    """The blobs in a store that one key opens. Vaults with other keys can share the store.
 
-    def __init__(self, store: Store, key: bytes) -> None:
+    A blob that is found damaged is deleted. With `copies`, each blob is written there too, and a
+    read restores the first copy from the second. Its `MissingBlobError`s bear its `name`.
+    """
+
+    def __init__(
+        self, store: Store, key: bytes, copies: Store | None = None, name: str = ""
+    ) -> None:
         if len(key) != encryption.KEY_BYTES:
             raise TdmlError(f"A vault's key has {encryption.KEY_BYTES} bytes, not {len(key)}.")
-        self.store = store
+        self.store, self.copies, self.name = store, copies, name
         self._key = bytes(key)
         self._fingerprint = encryption.derive_key(self._key, "fingerprint")[:8].hex()
 
@@ -28,7 +40,8 @@ class Vault:
         return f"Vault({self.store!r})"
 
     def __contains__(self, digest: Digest) -> bool:
-        return self.store.exists(self._name(digest))
+        name = self._name(digest)
+        return self.store.exists(name) or (self.copies is not None and self.copies.exists(name))
 
     def put(self, pieces: Bytes | Iterable[Bytes]) -> Digest:
         hasher = blake3()
@@ -40,40 +53,52 @@ class Vault:
 
         ciphertext = encryption.encrypt_stream(self._key, hashed(), _CONTEXT)
         self.store.write(lambda: self._name(hasher.hexdigest()), ciphertext)
+        self.keep_copy(hasher.hexdigest())
         return hasher.hexdigest()
 
     def get(self, digest: Digest) -> bytearray:
-        """A blob found damaged is deleted, so that it can be fetched or made again."""
-        blob = bytearray(self.size(digest))
-        decryptor, filled = encryption.Decryptor(self._key, _CONTEXT), 0
-        with self._reading(digest):
-            for piece in self.ciphertext(digest):
-                filled += decryptor.update_into(piece, memoryview(blob)[filled:])
-            blob[filled:] = decryptor.finalize()
-            if digest_of(blob) != digest:
-                raise encryption.DecryptionError
-        return blob
+        return self._read(digest, self._decrypt)
+
+    def verify(self, digest: Digest) -> int:
+        """Check a blob as `get` does, without holding it in memory. Returns its size."""
+        return self._read(digest, self._check)
 
     def size(self, digest: Digest) -> int:
-        """The size of the plaintext."""
-        with self._reading(digest):
-            return encryption.plain_size(self.store.size(self._name(digest)))
+        """The size of the plaintext, as far as the file's own size shows it."""
+        return self._read(digest, self._size)
 
     def unsynced(self) -> "Vault":
         """The same blobs, for writes that a power cut may take unless they are `sync`ed."""
-        return Vault(self.store.unsynced(), self._key)
+        return Vault(self.store.unsynced(), self._key, self.copies, self.name)
+
+    def without_copies(self) -> "Vault":
+        return Vault(self.store, self._key, name=self.name)
 
     def sync(self, digests: Iterable[Digest]) -> None:
         for digest in digests:
             self.store.sync(self._name(digest))
 
     def delete(self, digest: Digest) -> None:
+        self.drop_copy(digest)
         self.store.delete(self._name(digest))
 
+    def keep_copy(self, digest: Digest) -> None:
+        if self.copies is not None:
+            self.copies.write(self._name(digest), self.ciphertext(digest))
+
+    def drop_copy(self, digest: Digest) -> None:
+        if self.copies is not None:
+            self.copies.delete(self._name(digest))
+
     def ciphertext(self, digest: Digest, offset: int = 0) -> Iterator[bytes]:
-        """The blob as it is stored, from byte `offset` of that, for another vault to `ingest`."""
-        with self._reading(digest):
+        """The blob as it is stored, from byte `offset` of that, for another vault to `ingest`.
+
+        It is not checked: call `verify` first.
+        """
+        try:
             yield from self.store.read(self._name(digest), offset)
+        except MissingBlobError:
+            raise self._missing(digest) from None
 
     def ingest(self, digest: Digest, ciphertext: Iterable[Bytes], limit_bytes: int) -> None:
         """Keep a peer's ciphertext, if it decrypts to `digest` within `limit_bytes` of plaintext.
@@ -96,20 +121,55 @@ class Vault:
                 raise FormatError(f"The blob sent as {digest} has another digest.")
 
         self.store.write(self._name(digest), verified())
+        self.keep_copy(digest)
+
+    def _read(self, digest: Digest, read: Callable[[Store, Digest], T]) -> T:
+        name, damaged = self._name(digest), False
+        for store in (self.store, self.copies) if self.copies is not None else (self.store,):
+            with suppress(MissingBlobError):
+                try:
+                    found = read(store, digest)
+                except encryption.DecryptionError:
+                    _log.warning("The blob %s in %s is damaged.", digest, store)
+                    store.delete(name)
+                    damaged = True
+                    continue
+                if store is not self.store:
+                    self.store.write(name, store.read(name))
+                return found
+        raise self._missing(digest, damaged=damaged)
+
+    def _size(self, store: Store, digest: Digest) -> int:
+        return encryption.plain_size(store.size(self._name(digest)))
+
+    def _decrypt(self, store: Store, digest: Digest) -> bytearray:
+        blob = bytearray(self._size(store, digest))
+        decryptor, filled = encryption.Decryptor(self._key, _CONTEXT), 0
+        for piece in store.read(self._name(digest)):
+            filled += decryptor.update_into(piece, memoryview(blob)[filled:])
+        blob[filled:] = decryptor.finalize()
+        if digest_of(blob) != digest:
+            raise encryption.DecryptionError
+        return blob
+
+    def _check(self, store: Store, digest: Digest) -> int:
+        decryptor, hasher = encryption.Decryptor(self._key, _CONTEXT), blake3()
+        for piece in store.read(self._name(digest)):
+            hasher.update(decryptor.update(piece))
+        if hasher.update(decryptor.finalize()).hexdigest() != digest:
+            raise encryption.DecryptionError
+        return self._size(store, digest)
+
+    def _missing(self, digest: Digest, *, damaged: bool = False) -> MissingBlobError:
+        error = MissingBlobError(
+            f"The stored blob {digest} was damaged, and has been deleted."
+            if damaged
+            else f"No blob has the digest {digest}."
+        )
+        error.vault, error.digest = self.name, digest
+        return error
 
     def _name(self, digest: Digest) -> str:
         if not re.fullmatch(r"[0-9a-f]{64}", digest):
             raise FormatError(f"{digest[:80]!r} is not a digest: give 64 lower-case hex digits.")
         return f"{digest}.{self._fingerprint}"
-
-    @contextmanager
-    def _reading(self, digest: Digest) -> Iterator[None]:
-        try:
-            yield
-        except MissingBlobError:
-            raise MissingBlobError(f"No blob has the digest {digest}.") from None
-        except encryption.DecryptionError:
-            self.delete(digest)
-            raise MissingBlobError(
-                f"The stored blob {digest} was damaged, and has been deleted. Fetch it again."
-            ) from None

@@ -8,6 +8,7 @@ from tdml.core import FormatError, MissingBlobError, digest_of
 from tdml.crypto.encryption import encrypt_stream, new_key
 from tdml.storage.folder import FolderStore
 from tdml.storage.vault import Vault
+from tests.storage.damage import flip
 
 KEY = new_key()
 
@@ -64,6 +65,25 @@ def test_a_damaged_blob_goes_missing_so_that_it_is_fetched_again(vault, damage):
     with pytest.raises(MissingBlobError, match="damaged"):
         vault.get(digest)
     assert digest not in vault
+
+
+@pytest.mark.parametrize("read", [Vault.get, Vault.verify])
+def test_any_flipped_bit_is_mended_from_the_second_copy(tmp_path, read):
+    stores = [FolderStore(tmp_path / name, synced=False) for name in ("first", "second")]
+    vault = Vault(stores[0], KEY, stores[1], "models")
+    digest = vault.put(b"data")
+    [first], [second] = (store.path.iterdir() for store in stores)
+    sound, expected = first.read_bytes(), read(vault, digest)
+    for bit in range(8 * len(sound)):
+        flip(first, bit)
+        assert (read(vault, digest), first.read_bytes()) == (expected, sound)
+    first.unlink()
+    assert digest in vault and read(vault, digest) == expected
+    flip(first)
+    flip(second)
+    with pytest.raises(MissingBlobError, match="damaged") as raised:
+        read(vault, digest)
+    assert (raised.value.vault, raised.value.digest, digest in vault) == ("models", digest, False)
 
 
 def test_a_blob_from_a_later_release_is_kept(vault):

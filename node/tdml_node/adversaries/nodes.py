@@ -22,6 +22,7 @@ from tdml.services import messages
 from tdml.wallet import Address
 from tdml_node.adversaries import ADVERSARIES
 from tdml_node.adversaries.rounds import cheat
+from tdml_node.adversaries.stalling import StallingSeat
 from tdml_node.compute.seat_session import SeatSession
 from tdml_node.runtime.node import Node
 from tdml_node.server.daemon import Server
@@ -68,6 +69,7 @@ _SEATS: dict[str, tuple[type[SeatSession], str | None]] = {
     "silent": (_SilentSeat, None),
     "slow": (_SlowSeat, None),
     "stonewall": (_StonewallingSeat, "alie"),
+    "stall": (StallingSeat, "lazy"),
     "equivocate": (_EquivocatingSeat, None),
 }
 

@@ -11,7 +11,6 @@ from tdml.proof.trace import SILENCE, Envelope, Message
 from tdml.protocol.state import Seat
 from tdml.protocol.terms import Role
 from tdml.services import messages
-from tdml.wallet import Address
 from tdml_node.compute.relay_transport import RelayTransport
 from tdml_node.runtime.provider import ProviderNode
 
@@ -68,7 +67,7 @@ class ParameterServerTransport(RelayTransport):
             super()._send(message)
         except TdmlError:
             since = self._refusing_since.setdefault(message.receiver, time.monotonic())
-            remote = self._host(message.receiver) != self._seat.address
+            remote = self._link.host(message.receiver) != self._seat.address
             if remote and time.monotonic() - since > self._limit_seconds:
                 self._gone.add(message.receiver)
             raise
@@ -76,18 +75,10 @@ class ParameterServerTransport(RelayTransport):
 
     def _take_in(self, sender: int, sequence: int) -> Envelope:
         """A seat that restarts sits the attempt out, so nothing need wait for the disk."""
-        return self._fetch(sender, sequence, self._unsynced)
-
-    def _host(self, other: int) -> Address:
-        """Messages wait on a server: the receiver, if it is one."""
-        peer = self._peers[other]
-        return peer.address if peer.role is Role.SERVER else self._seat.address
-
-    def _source(self, sender: int) -> Address:
-        return self._seat.address if self._seat.role is Role.SERVER else self._host(sender)
+        return self._link.fetch(sender, sequence, self._unsynced)
 
     def _worth_sending(self, receiver: int) -> bool:
-        return self._host(receiver) == self._seat.address or self._reachable(receiver)
+        return self._link.host(receiver) == self._seat.address or self._reachable(receiver)
 
     def _reachable(self, peer: int) -> bool:
         """Once false it stays so, because messages to the peer have been dropped since."""

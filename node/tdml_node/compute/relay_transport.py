@@ -8,7 +8,7 @@ from collections import deque
 from collections.abc import Callable, Mapping
 from functools import partial
 
-from tdml.core import AbandonedError, FormatError, TdmlError, encode
+from tdml.core import AbandonedError, FormatError, MissingBlobError, TdmlError
 from tdml.core.retry import retry
 from tdml.judging.context import RoundContext
 from tdml.proof.trace import Envelope, Message
@@ -16,9 +16,8 @@ from tdml.protocol.state import Seat
 from tdml.rpc.errors import retry_while
 from tdml.services import messages
 from tdml.services.job_vaults import work_name
-from tdml.storage.store import read_record
-from tdml.storage.vault import Vault
-from tdml.wallet import Address
+from tdml.storage.records import read_record, write_record
+from tdml_node.compute.relay_link import RelayLink
 from tdml_node.runtime.provider import ProviderNode
 
 _READ_AHEAD = 8
@@ -41,9 +40,10 @@ class RelayTransport:
         self._node, self._context, self._seat, self._round_wants_it = node, context, seat, wanted
         self._remote = node.remote(node.job(context.job))
         self._attempt = messages.AttemptId.of(context.job, context.attempt)
-        self._scope = context.scope(seat.pipeline)
         self._rank, self._peers = context.rank(seat), context.peers(seat)
         self._vault = self._remote.vaults[work_name(context.attempt)]
+        self._link = RelayLink(node, context, seat, self._wanted, self._note_loss)
+        self._loss: MissingBlobError | None = None
         self._changed = threading.Condition()
         self._outbox: deque[Message] = deque()
         self._inbox: dict[tuple[int, int], Envelope] = {}
@@ -96,7 +96,9 @@ class RelayTransport:
     def _wait(self, done: Callable[[], bool]) -> None:
         while True:
             with self._changed:
-                if self._changed.wait_for(done, _STALL_SECONDS):
+                if self._changed.wait_for(lambda: done() or self._loss, _STALL_SECONDS):
+                    if self._loss:
+                        raise self._loss
                     return
             if not self._wanted():
                 raise AbandonedError("The round was sealed while this stage waited for another.")
@@ -145,14 +147,8 @@ class RelayTransport:
         )
 
     def _send(self, message: Message) -> None:
-        if not self._worth_sending(message.receiver):
-            return
-        envelope = Envelope.sign(message, self._scope, self._node.wallet)
-        request = messages.SendRequest(self._attempt, envelope)
-        payload = self._vault.ciphertext(message.payload)
-        self._node.relay_of(self._host(message.receiver)).stream(
-            messages.SEND_MESSAGE, request, payload, timeout=messages.CALL_SECONDS
-        )
+        if self._worth_sending(message.receiver):
+            self._link.send(message)
 
     def _receive(self, sender: int, sequence: int) -> None:
         envelope = self._take_in(sender, sequence)
@@ -162,29 +158,23 @@ class RelayTransport:
 
     def _take_in(self, sender: int, sequence: int) -> Envelope:
         name, store = f"inbox-{sender}-{sequence}", self._vault.store
-        if (envelope := read_record(store, name, Envelope)) is None:
-            store.write(name, encode(envelope := self._fetch(sender, sequence, self._vault)))
-        return envelope
+        stored = read_record(store, name, Envelope)
+        if stored and stored.message.payload in self._vault:
+            return stored
+        if stored:
+            self._link.note_damaged(sender, sequence)
+        envelope = self._link.fetch(sender, sequence, self._vault)
+        if stored is None:
+            write_record(store, name, envelope)
+        elif envelope.message != stored.message:
+            raise FormatError(f"Stage {sender} has signed two messages with one number.")
+        return stored or envelope
 
-    def _fetch(self, sender: int, sequence: int, vault: Vault) -> Envelope:
-        request = messages.ReceiveRequest(self._attempt, sender, sequence)
-        envelope, payload = self._node.relay_of(self._source(sender)).stream(
-            messages.RECEIVE_MESSAGE, request, timeout=messages.CALL_SECONDS
-        )
-        expected = Message(sender, self._rank, sequence, envelope.message.payload)
-        author = self._peers[sender].address
-        if envelope.message != expected or envelope.signer(self._scope) != author:
-            raise FormatError(f"It relayed a message that stage {sender} did not sign.")
-        vault.ingest(expected.payload, payload, self._remote.blob_limit_bytes)
-        return envelope
-
-    def _host(self, other: int) -> Address:
-        """The server whose relay takes the messages for another seat."""
-        pipelines = self._context.attempt.pipelines
-        return next(each.server or "" for each in pipelines if each.index == self._seat.pipeline)
-
-    def _source(self, sender: int) -> Address:
-        return self._host(sender)
+    def _note_loss(self, error: MissingBlobError) -> None:
+        """The round must be run again, which writes the message afresh."""
+        with self._changed:
+            self._loss = error
+            self._changed.notify_all()
 
     def _worth_sending(self, receiver: int) -> bool:
         return True

@@ -8,6 +8,8 @@ from dataclasses import replace
 from functools import partial
 
 from tdml.core import AbandonedError, Digest, MissingBlobError, StorageError, TdmlError
+from tdml.core.retry import retry
+from tdml.judging.carried_state import starting_blobs
 from tdml.judging.context import RoundContext
 from tdml.modes import work_for
 from tdml.proof.executor import WorkerDiedError
@@ -20,12 +22,14 @@ from tdml.protocol.state import JobState, Seat
 from tdml.rpc.errors import retry_while
 from tdml.scheduling.validation import validate_spec
 from tdml.services import messages
-from tdml.services.job_vaults import MODELS, shard_name, work_name
+from tdml.services.job_vaults import MODELS, shard_name, state_name, work_name
 from tdml.storage.vault import Vault
 from tdml.training.data import Shard
 from tdml.training.spec import Task
 from tdml_node.compute.datasets import load_dataset
 from tdml_node.compute.parameter_server_transport import ParameterServerTransport
+from tdml_node.compute.playback_transport import PlaybackTransport
+from tdml_node.compute.relay_link import RelayLink
 from tdml_node.compute.relay_transport import RelayTransport
 from tdml_node.runtime.provider import ProviderNode
 from tdml_node.workers.pool import Worker
@@ -48,7 +52,6 @@ class RoundRunner:
         self._worker, self._busy = worker, threading.Lock()
         self._numerics = Numerics(profile, "")
         self._probed: Probe | None = None
-        self._shards: set[int] = set()
         self._own_rows: tuple[Shard, Vault] | None = None
         self._held_parts: set[Digest] = set()
 
@@ -70,9 +73,8 @@ class RoundRunner:
     def fetch_rows(self, shards: Collection[int]) -> None:
         if any(shard_name(shard) not in self._remote.vaults for shard in shards):
             self._remote.fetch_keys()
-        for shard in set(shards) - self._shards:
+        for shard in shards:  # in every round, since a blob that was found damaged is gone
             self._remote.fetch_shard(shard)
-            self._shards.add(shard)
 
     def run(
         self, function: RoundFunction, context: RoundContext, seat: Seat, wanted: Wanted
@@ -80,6 +82,7 @@ class RoundRunner:
         node, remote = self._node, self._remote
         task, parts_held = self._gather(context, seat, wanted)
         if context.mode.elastic:
+            self._check_inputs(context, task, parts_held)
             self._start_once(context)
         kind = ParameterServerTransport if context.mode.elastic else RelayTransport
         with self._busy, contextlib.closing(kind(node, context, seat, wanted)) as transport:
@@ -99,6 +102,24 @@ class RoundRunner:
         work.sync(delivery.update.digests)
         return delivery
 
+    def rebuild(
+        self, context: RoundContext, seat: Seat, delivery: Delivery, wanted: Wanted
+    ) -> None:
+        """Run a finished round again on the same inputs, for lost blobs. Nothing is sent."""
+        _log.warning("Job %d: running round %d again.", self._job, context.attempt.round)
+        work, device = self._remote.vaults[work_name(context.attempt)], self._node.settings.device
+        link = RelayLink(self._node, context, seat, wanted, lambda _: None)
+
+        def run() -> None:
+            task, _ = self._gather(context, seat, wanted)
+            transport = PlaybackTransport(link, work, delivery, wanted)
+            with self._busy:
+                arguments = task, delivery.numerics, device
+                self._worker.call(train, *arguments, transport=transport, wanted=wanted)
+
+        # A try may find a damaged row or weight, which the next one fetches.
+        retry(run, on=MissingBlobError, stop_if=lambda _: not wanted())
+
     def _gather(
         self, context: RoundContext, seat: Seat, wanted: Wanted
     ) -> tuple[Task, set[Digest]]:
@@ -107,16 +128,33 @@ class RoundRunner:
         shards = context.mode.placement.readable_shards(seat, cuts, attempt.pipelines)
         retry_while(partial(self.fetch_rows, shards), wanted)
         task = self._remote.context(attempt).task(seat)  # afresh, for it may have more keys now
+        self._load_own_rows(self._node.job(self._job))
         if self._own_rows:
             task = replace(task, own_rows=self._own_rows[0], data=self._own_rows[1])
+        retry_while(partial(self._fetch_state, context, seat), wanted)
         needs = partial(context.mode.model_blobs, task)
         fetch = partial(self._remote.fetch_model, attempt.start_model, needs)
         return task, {attempt.start_model, *needs(retry_while(fetch, wanted))}
 
+    def _fetch_state(self, context: RoundContext, seat: Seat) -> None:
+        """After damage or a rollback. The validator holds all that a replay of it needs."""
+        name = state_name(context.attempt.round - 1)
+        for _ in range(2):  # the update first, which names the state
+            lacking = [d for d in starting_blobs(context, seat) if d not in context.stores.carried]
+            self._remote.fetch(name, lacking)
+
+    def _check_inputs(self, context: RoundContext, task: Task, model: Collection[Digest]) -> None:
+        """For work that cannot begin twice, and so must not find damage in its midst."""
+        shards = {shard_name(n): context.spec.shards[n].digests for n in task.assignment.shards}
+        for name, digests in (shards | {MODELS: list(model)}).items():
+            for digest in digests:
+                self._remote.vaults[name].verify(digest)
+
     def _load_own_rows(self, job: JobState) -> None:
         """They are encrypted with a key of this node's own, apart from all that it can upload."""
         node, notice = self._node, notice_of(job)
-        if notice and notice.dataset and self._own_rows is None:
+        held = self._own_rows and all(d in self._own_rows[1] for d in self._own_rows[0].digests)
+        if notice and notice.dataset and not held:
             vault = Vault(node.store.under(f"jobs/{job.id}/own"), node.identity.storage_key("rows"))
             path = node.settings.datasets[notice.dataset]
             self._own_rows = load_dataset(path, self._remote.spec.program.columns, vault), vault

@@ -36,6 +36,7 @@ class Server(ComputeNode):
         self.listener = Listener(self.identity, settings.bind)
         self.listener.serve(messages.SUBMIT_COMMITMENT, self._take_commitment)
         self.listener.serve(messages.HEARTBEAT, lambda *call: self.relay.heartbeat(*call))
+        self.listener.serve(messages.GET_AWAITED_MESSAGES, lambda *call: self.relay.awaited(*call))
         self.listener.serve_stream(messages.SEND_MESSAGE, lambda *call: self.relay.send(*call))
         self.listener.serve_stream(
             messages.RECEIVE_MESSAGE, lambda *call: self.relay.receive(*call)

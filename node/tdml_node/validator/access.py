@@ -2,23 +2,26 @@
 
 import re
 from collections.abc import Sequence
+from contextlib import suppress
 
 from tdml.chain.watch import Watch
-from tdml.core import Digest
+from tdml.core import Digest, MissingBlobError
 from tdml.judging.review import disputed_shards
 from tdml.protocol.metadata import cuts_of
 from tdml.protocol.state import JobState, Seat
 from tdml.rpc.errors import RefusedError
-from tdml.services.job_vaults import MODELS, REPORTS, SPEC, WORK, shard_name
+from tdml.services.job_vaults import MODELS, REPORTS, SPEC, WORK, shard_name, state_name
 from tdml.storage.vault import Vault
 from tdml.training.parts import Snapshot
+from tdml.training.updates import carried_by
 from tdml.wallet import Address
 from tdml_node.runtime.access import by_latest_block
 from tdml_node.validator.job_store import JobStore
 
 _SCOPE = re.compile(
     r"(?:(?P<spec>[0-9a-f]{64})|(?P<job>[0-9]{1,10}))/"
-    r"(?P<vault>spec|models|folds|reports|shard-[0-9]{1,2}|work/(?P<round>[0-9]{1,10})-(?P<attempt>[0-9]{1,3}))"
+    r"(?P<vault>spec|models|folds|reports|shard-[0-9]{1,2}|work/state-(?P<state>[0-9]{1,10})"
+    r"|work/(?P<round>[0-9]{1,10})-(?P<attempt>[0-9]{1,3}))"
 )
 
 
@@ -36,6 +39,8 @@ class AccessPolicy:
             if name.partition("/")[0] not in self.keys_due(job, caller):
                 raise RefusedError(f"{caller} may not read the {name} of job {job.id}.")
             held, seat = self._job_store.job(job), job.seat(caller)
+            if parsed["state"]:
+                self._check_own_state(job, caller, int(parsed["state"]), digests)
             if seat and parsed["round"]:
                 raise RefusedError("A seat may not read what other seats handed in.")
             if seat and name == MODELS:
@@ -49,6 +54,19 @@ class AccessPolicy:
             return held.vaults[name]
 
         return by_latest_block(self._watch, check)
+
+    def _check_own_state(
+        self, job: JobState, caller: Address, round: int, digests: Sequence[Digest]
+    ) -> None:
+        attempt = job.current
+        update = attempt and attempt.round == round + 1 and attempt.previous_updates.get(caller)
+        if not update:
+            raise RefusedError(f"{caller} does not go on from a state of round {round}.")
+        allowed = {update}
+        with suppress(MissingBlobError):  # the caller asks for the update first
+            allowed.add(carried_by(update, self._job_store.job(job).vaults[state_name(round)]))
+        if not allowed.issuperset(digests):
+            raise RefusedError("A trainer may read only the state that it starts from.")
 
     def keys_due(self, job: JobState, caller: Address) -> list[str]:
         if caller == job.client:

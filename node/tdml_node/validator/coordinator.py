@@ -8,7 +8,7 @@ from functools import cached_property
 
 from tdml.chain.connection import ChainError
 from tdml.chain.watch import GRACE_SECONDS
-from tdml.core import FormatError, StorageError, TdmlError, encode
+from tdml.core import FormatError, MissingBlobError, StorageError, TdmlError, encode
 from tdml.core.units import format_wei
 from tdml.judging.combiner import score_model
 from tdml.judging.context import Stores
@@ -21,14 +21,20 @@ from tdml.protocol.reasons import Reason
 from tdml.protocol.state import AttemptState, JobState
 from tdml.scheduling.admission import why_too_risky
 from tdml.scheduling.validation import validate_spec
-from tdml.services.job_vaults import FOLDS, MODELS, REPORTS, WORK, shard_name
-from tdml.training.parts import Snapshot
+from tdml.services.job_vaults import FOLDS, MODELS, REPORTS, WORK
 from tdml.wallet import Address
-from tdml_node.validator.job_store import StoredJob
-from tdml_node.validator.local_faults import CancelledError, RetryingExecutor, retry_local_faults
+from tdml_node.validator.job_store import JobNotHeldError, StoredJob
+from tdml_node.validator.local_faults import (
+    CancelledError,
+    LostBlobError,
+    RetryingExecutor,
+    retry_local_faults,
+)
 from tdml_node.validator.membership import Membership
+from tdml_node.validator.repair import JobRepair, RepairingExecutor
 from tdml_node.validator.reproduce_failure import reproduce_failure
 from tdml_node.validator.service import ValidatorService
+from tdml_node.validator.upload_check import admit_upload
 from tdml_node.validator.uploads import RoundUploads
 
 _LAST_CALL_SECONDS = 5.0
@@ -37,6 +43,7 @@ _TICK_SECONDS = 0.5
 _MAX_FALSE_ALARMS = 2
 """Each costs the validator a run of a whole pipeline."""
 _DIVERGED = "Honest training gives a loss that is not finite. Lower the learning rate."
+_STILL_RESTORING = "The validator's disk has lost a blob, and it was not restored in time."
 _STOPPED_EARLY = "The validation loss has not fallen for as many rounds as the job's patience."
 
 _log = logging.getLogger(__name__)
@@ -45,7 +52,6 @@ _log = logging.getLogger(__name__)
 class JobCoordinator:
     def __init__(self, service: ValidatorService, job: int) -> None:
         self.service, self.node, self.id = service, service.node, job
-        self.executor = RetryingExecutor(self.node, service.executor, job)
         self.reports = service.reports(job)
         self._investigated: dict[int, object] = {}
         self._false_alarms = Counter[Address]()
@@ -58,6 +64,19 @@ class JobCoordinator:
     @property
     def _held(self) -> StoredJob:
         return self.service.job_store.job(self.job)
+
+    @cached_property
+    def executor(self) -> RetryingExecutor:
+        repairing = RepairingExecutor(self._repair, self.service.executor)
+        return RetryingExecutor(self.node, repairing, self.id)
+
+    def perform(self, duty: Callable[[], None]) -> None:
+        """Begin the duty again after each repair. A blob that is lost for good ends the job."""
+        try:
+            self._repair.run(duty)
+        except (LostBlobError, JobNotHeldError) as error:
+            if self.job.running:
+                self._abandon(str(error))
 
     def consider(self) -> None:
         """Accept a posted job, or decline it with the reason."""
@@ -74,6 +93,7 @@ class JobCoordinator:
     def keep_staffed(self) -> None:
         """Fill seats for as long as the job runs, and open each round when its seats are ready."""
         while (job := self.job).running:
+            self._raise_if_lost()
             if not job.current and out_of_patience(job):
                 self.node.send(self._contracts.abandon, self.id, _STOPPED_EARLY)
                 continue
@@ -137,7 +157,7 @@ class JobCoordinator:
         """None if the job ends instead. The contracts then pay every seat that has committed."""
         try:
             return self.judge(judge, sealed, uploads)
-        except (StorageError, ChainError):
+        except (StorageError, ChainError, MissingBlobError):  # it is judged again
             raise
         except TdmlError as error:
             self._abandon(f"The job fails as round {sealed.round} is scored. {error}")
@@ -165,15 +185,7 @@ class JobCoordinator:
         held = self._held
         spec, vaults = held.spec, held.vaults
         executor.run(validate_spec, spec, job.terms, notice, node.settings.memory_bytes)
-        needed = {shard_name(number): shard.digests for number, shard in enumerate(spec.shards)}
-        needed[FOLDS] = spec.fold_digests
-        snapshot = held.record(MODELS, job.model, Snapshot)
-        if snapshot.format_version() > spec.execution_version:  # old trainers must read it
-            raise FormatError("The job's model is laid out for a later execution version.")
-        needed[MODELS] = snapshot.digests
-        for name, digests in needed.items():
-            if not all(digest in vaults[name] for digest in digests):
-                raise FormatError(f"The upload lacks blobs of its {name}. Submit the job again.")
+        admit_upload(held, job.model, executor)
         stores = Stores(vaults[MODELS], vaults[WORK], {}, vaults[FOLDS])
         if spec.folds:
             executor.run(score_model, spec, job.model, [0], stores, executor.device)
@@ -192,7 +204,12 @@ class JobCoordinator:
                     return attempt
             # Seats can do nothing without this node, so after its lapse their time starts afresh.
             pressed = watch.now() > attempt.judge_deadline - terms.judge_timeout / 2
+            if not pressed:
+                deadline = max(deadline, self._repair.delayed_until + window)
+            self._raise_if_lost()
             if watch.passed(deadline, GRACE_SECONDS if pressed else window):
+                if self._repair.restoring:
+                    raise LostBlobError(_STILL_RESTORING)
                 if attempt.sealed:
                     uploads.refresh_all()
                     return attempt
@@ -220,6 +237,10 @@ class JobCoordinator:
             if not each.verdict.paid:
                 why = each.audit.detail or each.reason.text
                 _log.warning("Job %d: %s is %s: %s.", job, each.address, each.verdict, why)
+
+    def _raise_if_lost(self) -> None:
+        if reason := self._repair.fatal:
+            raise LostBlobError(reason)
 
     def _await_change(self, look: Callable[[], object], seen: object, until: float) -> None:
         self._watch.wait(lambda: look() != seen, until=until)
@@ -251,6 +272,10 @@ class JobCoordinator:
         return self.node.identity.storage_key(
             f"draw/{self.node.deployment}/{self.id}/{self.job.terms.spec}/{round}/{attempt}"
         )
+
+    @cached_property
+    def _repair(self) -> JobRepair:
+        return self.service.repair(self.id)
 
     @cached_property
     def _notice(self) -> Notice:

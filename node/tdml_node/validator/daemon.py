@@ -43,11 +43,11 @@ class Validator(Node):
         elif job.status is JobStatus.POSTED:
             yield "consider the job", coordinator.consider
         else:
-            yield "keep it staffed", coordinator.keep_staffed
+            yield "keep it staffed", partial(coordinator.perform, coordinator.keep_staffed)
             if coordinator.reports.now.failures:
-                yield "look into a failure", coordinator.investigate
+                yield "look into a failure", partial(coordinator.perform, coordinator.investigate)
             if attempt := job.current:
-                close = partial(coordinator.close, attempt)
+                close = partial(coordinator.perform, partial(coordinator.close, attempt))
                 yield f"close round {attempt.round}.{attempt.attempt}", close
 
     def keeps(self, job: JobState) -> bool:

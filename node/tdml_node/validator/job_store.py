@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from functools import cached_property
 from typing import TypeVar
 
-from tdml.core import Digest, FormatError, MissingBlobError, Record, decode, digest_of, encode
+from tdml.core import Digest, FormatError, MissingBlobError, Record, decode, digest_of
 from tdml.core.units import format_bytes
 from tdml.crypto.keys import Identity
 from tdml.judging.report import Enrolment
@@ -17,7 +17,8 @@ from tdml.protocol.state import JobState, Seat
 from tdml.rpc.errors import NotYetError, RefusedError
 from tdml.services.job_vaults import SPEC, JobVaults
 from tdml.services.messages import JobOffer
-from tdml.storage.store import Store, read_record
+from tdml.storage.records import has_record, read_record, write_record
+from tdml.storage.store import Store, missing
 from tdml.training.spec import MAX_SPEC_BYTES, Cuts, JobSpec
 from tdml.wallet import Address
 
@@ -29,6 +30,10 @@ IDLE_OFFER_SECONDS = 600
 """An upload that has stood still this long gives way, if a new one needs its room."""
 MAX_OPEN_OFFERS = 256
 _BLOCK_BYTES = 4096  # the least that a blob is charged, or empty ones would be free
+
+
+class JobNotHeldError(RefusedError):
+    """The validator has no keys to the job."""
 
 
 class Enrolled(Record, frozen=True):
@@ -45,8 +50,10 @@ class _OpenOffer(Record, frozen=True):
 class StoredJob:
     def __init__(self, store: Store, identity: Identity) -> None:
         self.store = store
-        self.offer = decode(b"".join(store.read("offer")), JobOffer)
-        self.vaults = JobVaults.decrypt(store, self.offer.encrypted_keys, self.offer.spec, identity)
+        if (offer := read_record(store, "offer", JobOffer)) is None:
+            raise missing("offer")
+        self.offer, keys = offer, offer.encrypted_keys
+        self.vaults = JobVaults.decrypt(store, keys, offer.spec, identity, lambda _: True)
         self.enrolled = read_record(store, "enrolled", dict[Address, Enrolled]) or {}
         self._charged: dict[tuple[str, Digest], int] = {}
         self._lock = threading.Lock()
@@ -87,8 +94,14 @@ class StoredJob:
     def enrol(self, address: Address, enrolled: Enrolled) -> None:
         with self._lock:
             updated = self.enrolled | {address: enrolled}
-            self.store.write("enrolled", encode(updated))
+            write_record(self.store, "enrolled", updated)
             self.enrolled = updated
+
+    def rewrite_records(self, job: int) -> None:
+        """From memory, since whatever took a blob from the disk may have taken them too."""
+        with self._lock:
+            for name, record in (("job", job), ("enrolled", self.enrolled), ("offer", self.offer)):
+                write_record(self.store, name, record)
 
 
 class JobStore:
@@ -127,7 +140,7 @@ class JobStore:
                 raise RefusedError("Its upload has expired. Submit it afresh.")
             store = self.job(job).store
             if (first := read_record(store, "job", int)) is None:
-                store.write("job", encode(job.id))
+                write_record(store, "job", job.id)
             elif first != job.id:
                 raise RefusedError(f"Its blobs belong to job {first}. Submit it afresh.")
             self._save({key: each for key, each in self._open.items() if key != name})
@@ -140,9 +153,8 @@ class JobStore:
                 return self._load(name)
             return StoredJob(self._store.under(name), self._identity)
         except MissingBlobError:
-            raise RefusedError(
-                f"The validator does not hold job {job.id}: it was never uploaded, "
-                "or its retention period is over."
+            raise JobNotHeldError(
+                f"The validator does not hold job {job.id}: {_why_not_held(job)}."
             ) from None
 
     def discard(self, job: JobState) -> None:
@@ -167,7 +179,7 @@ class JobStore:
         with self._lock:
             if name in self._deleting:
                 raise NotYetError("An earlier upload of this job is being deleted.")
-            if self._store.exists(f"{name}/offer"):
+            if has_record(self._store, f"{name}/offer"):
                 return None
             kept = {key: each for key, each in self._open.items() if key not in self._deleting}
             room = capacity_bytes - sum(each.size_bytes for each in kept.values())
@@ -187,7 +199,7 @@ class JobStore:
             self._held.pop(name, None)  # a reader may have loaded an earlier upload as it went
             self._touched[name], expires = time.monotonic(), time.time() + OFFER_SECONDS
             self._save(self._open | {name: _OpenOffer(offer.size_bytes, expires)})
-            self._store.write(f"{name}/offer", encode(offer))
+            write_record(self._store, f"{name}/offer", offer)
             return None
 
     def _load(self, name: str) -> StoredJob:
@@ -207,9 +219,17 @@ class JobStore:
 
     def _save(self, offers: dict[str, _OpenOffer]) -> None:
         if offers != self._open:
-            self._store.write("offers", encode(offers))
+            write_record(self._store, "offers", offers)
             self._open = offers
             self._touched = {name: self._touched[name] for name in offers}
+
+
+def _why_not_held(job: JobState) -> str:
+    if not job.accepted:
+        return "it was never uploaded, or it was declined"
+    if job.settled:
+        return "its retention period is over, or its files were lost"
+    return "it has lost the job's files"
 
 
 def _name(client: Address, spec: Digest) -> str:

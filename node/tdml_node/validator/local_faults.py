@@ -28,6 +28,10 @@ class CancelledError(Exception):
     """The job ended, or the node is stopping. It is no `TdmlError`, which an audit would report."""
 
 
+class LostBlobError(Exception):
+    """One of the validator's own blobs cannot be restored. It is no `TdmlError` either."""
+
+
 def retry_local_faults(node: Node, job: int, call: Callable[[], T]) -> T:
     """Repeat `call` while this node's disk, chain or workers are what fails it."""
 

@@ -20,7 +20,7 @@ def reproduce_failure(
 ) -> str | None:
     """The reason to end the job, if the seat's probe or its pipeline's round fails here too."""
     spec, vaults, cuts = held.spec, held.vaults, cuts_of(job.pipelines[seat.pipeline])
-    scratch, round = vaults[f"{WORK}/scratch"], job.next_attempt[0]
+    scratch, round = vaults[f"{WORK}/scratch"].without_copies(), job.next_attempt[0]
     mode, placement = held.mode, held.mode.placement
     try:
         placement.check_cuts(cuts)  # or a server's bad plan would pass for the job's fault

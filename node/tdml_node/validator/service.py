@@ -2,14 +2,13 @@
 
 import logging
 import threading
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 
-from tdml.core import Bytes, Digest, StorageError, TdmlError, decode
+from tdml.core import Bytes, Digest, MissingBlobError, StorageError, TdmlError, decode
 from tdml.core.streams import collect
-from tdml.judging.context import RoundContext
 from tdml.proof.executor import Executor
 from tdml.proof.probe import Probe
 from tdml.proof.trace import Delivery, Numerics
@@ -19,13 +18,16 @@ from tdml.rpc import Listener
 from tdml.rpc.errors import NotYetError, RefusedError
 from tdml.rpc.transfer import serve_blobs
 from tdml.services import messages
+from tdml.services.job_vaults import SPEC
 from tdml.storage.vault import Vault
+from tdml.training.spec import MAX_SPEC_BYTES
 from tdml.wallet import Address
 from tdml_node.runtime.access import by_latest_block, open_seat
 from tdml_node.runtime.node import Node
 from tdml_node.validator.access import AccessPolicy, parse_scope
 from tdml_node.validator.job_store import Enrolled, JobStore
-from tdml_node.validator.local_faults import CancelledError, RetryingExecutor
+from tdml_node.validator.local_faults import CancelledError, LostBlobError, RetryingExecutor
+from tdml_node.validator.repair import JobRepair
 from tdml_node.validator.seat_reports import SeatReports
 from tdml_node.validator.uploads import RoundUploads
 
@@ -48,6 +50,7 @@ class ValidatorService:
         self._uploads: dict[int, RoundUploads] = {}
         self._opening: dict[int, threading.Lock] = {}
         self._reports: dict[int, SeatReports] = {}
+        self._repairs: dict[int, JobRepair] = {}
         self.listener = listener = Listener(node.identity, node.settings.bind, self._disk_faults)
         listener.serve(messages.OFFER_JOB, self._offer)
         listener.serve(messages.GET_KEYS, self._keys)
@@ -60,28 +63,33 @@ class ValidatorService:
         listener.serve(messages.GET_PROGRESS, self._progress)
         listener.serve(messages.MEASURE_BLOBS, self._measure)
         listener.serve(messages.COPY_BLOBS, self._copy)
-        serve_blobs(listener, self._access.readable, self._writable)
+        listener.serve(messages.GET_LOST_BLOBS, self._lost)
+        serve_blobs(listener, self._readable, self._writable)
 
     def reports(self, job: int) -> SeatReports:
         return self._reports.setdefault(job, SeatReports(self._watch.notify))
+
+    def repair(self, job: int) -> JobRepair:
+        if repair := self._repairs.get(job):
+            return repair
+        repair = JobRepair(self.node, self.job_store, self.executor, job)
+        return self._repairs.setdefault(job, repair) if self.node.job(job).running else repair
 
     def uploads(self, job: JobState, attempt: AttemptState) -> RoundUploads:
         # A lock for each job, since this reads from storage, which may be slow.
         with self._opening.setdefault(job.id, threading.Lock()):
             uploads = self._uploads.get(job.id)
             if uploads is None or uploads.context.attempt.opened != attempt.opened:
-                held, notice = self.job_store.job(job), notice_of(job)
+                held, repair = self.job_store.job(job), self.repair(job.id)
                 current = self.node.job(job.id).current
-                if notice is None or current is None or current.opened != attempt.opened:
+                if current is None or current.opened != attempt.opened:
                     raise RefusedError(f"Round {attempt.round} of job {job.id} is not open.")
-                domain, stores = self.node.contracts.domain, held.vaults.stores(attempt)
-                context = RoundContext(domain, job.id, notice, held.spec, attempt, stores)
-                uploads = RoundUploads(self.node, context, held.vaults)
+                uploads = RoundUploads(self.node, repair.context(attempt), held.vaults, repair)
                 self._uploads[job.id] = uploads
             return uploads
 
     def forget(self, job: int) -> None:
-        for held in (self._uploads, self._opening, self._reports):
+        for held in (self._uploads, self._opening, self._reports, self._repairs):
             held.pop(job, None)
 
     @contextmanager
@@ -94,40 +102,80 @@ class ValidatorService:
                 _log.error("%s", error)
             self._watch.note_lapse()
             raise NotYetError("The validator's disk is full or failing. Try later.") from error
+        except LostBlobError as error:
+            raise MissingBlobError(str(error)) from None
+        except MissingBlobError as error:
+            if error.vault == SPEC:  # which every call reads, and the job's coordinator restores
+                raise NotYetError("The validator is restoring the job's spec.") from error
+            raise
+
+    def _readable(self, caller: Address, scope: str, digests: Sequence[Digest]) -> Vault:
+        """What the validator should hold and does not is restored while the caller waits."""
+        parsed = parse_scope(scope)
+        number = int(parsed["job"] or 0)
+        repair = self.repair(by_latest_block(self._watch, partial(self._access.job, number)).id)
+        vault = repair.run(partial(self._access.readable, caller, scope, digests))
+        attempt = self.node.job(number).current
+        if parsed["state"] and attempt and (seat := attempt.seat(caller)):
+            repair.supply_state(attempt, seat)
+        else:
+            for digest in digests:
+                repair.run(partial(vault.size, digest))
+        return vault
+
+    def _lost(self, caller: Address, name: messages.JobId) -> messages.LostBlobs:
+        by_latest_block(self._watch, partial(self._access.computing_seat, name.job, caller))
+        return messages.LostBlobs(self.repair(name.job).wanted)
 
     def _writable(self, caller: Address, scope: str, sizes: Mapping[Digest, int]) -> Vault:
         parsed = parse_scope(scope)
         if parsed["spec"]:
             held = self.job_store.offered(caller, parsed["spec"])
             held.charge(parsed["vault"], sizes)
-            return held.vaults[parsed["vault"]]
+            return held.vaults[parsed["vault"]].without_copies()  # until the job is accepted
+        if not parsed["round"]:
+            return self._returnable(caller, int(parsed["job"]), parsed["vault"], sizes)
         numbers = (int(parsed[name] or 0) for name in ("job", "round", "attempt"))
         job, attempt, _ = open_seat(self._watch, caller, messages.AttemptId(*numbers))
         uploads = self.uploads(job, attempt)
-        asked, limit_bytes = set(uploads.pending(caller)), uploads.context.mode.blob_limit_bytes()
+        limit_bytes = uploads.context.mode.blob_limit_bytes()
         for digest, size in sizes.items():
-            if size > limit_bytes or (digest not in asked and digest not in uploads.vault):
+            due = uploads.requests.was_asked(caller, digest) or digest in uploads.vault
+            if size > limit_bytes or not due:
                 raise RefusedError(f"The blob {digest} was not asked for, or is too large.")
         return uploads.vault
+
+    def _returnable(
+        self, caller: Address, number: int, name: str, sizes: Mapping[Digest, int]
+    ) -> Vault:
+        """Takes back from a seat the blobs that the validator has lost."""
+        job, _ = self._access.computing_seat(number, caller)
+        held, wanted = self.job_store.job(job), self.repair(number).wanted
+        limit_bytes = max(MAX_SPEC_BYTES, 0 if name == SPEC else held.mode.blob_limit_bytes())
+        for digest, size in sizes.items():
+            if size > limit_bytes or wanted.get(digest) != name:
+                raise RefusedError(f"The blob {digest} was not asked for, or is too large.")
+        return held.vaults[name]
 
     def _offer(self, caller: Address, offer: messages.JobOffer) -> messages.Done:
         self.job_store.receive(caller, offer)
         return messages.Done()
 
     def _measure(self, caller: Address, blobs: messages.BlobList) -> messages.TotalSize:
-        vault = self._access.readable(caller, blobs.scope, blobs.digests)
+        vault = self._readable(caller, blobs.scope, blobs.digests)
         return messages.TotalSize(sum(map(vault.size, blobs.digests)))
 
     def _copy(self, caller: Address, request: messages.CopyRequest) -> messages.Done:
         """As a download and an upload would, without the trip over the client's link."""
         digests = request.source.digests
-        source = self._access.readable(caller, request.source.scope, digests)
+        source = self._readable(caller, request.source.scope, digests)
         if not parse_scope(request.target_scope)["spec"]:
             raise RefusedError("Blobs can be copied only to a job that is being uploaded.")
         target = self._writable(caller, request.target_scope, {d: source.size(d) for d in digests})
+        repair = self.repair(int(parse_scope(request.source.scope)["job"]))
         for digest in digests:
             if digest not in target:
-                target.put(source.get(digest))
+                target.put(repair.run(partial(source.get, digest)))
         return messages.Done()
 
     def _keys(self, caller: Address, request: messages.KeyRequest) -> messages.EncryptedKeys:
@@ -211,9 +259,9 @@ class ValidatorService:
         uploads = self.uploads(job, attempt)
         uploads.refresh(caller)
         self._watch.wait(
-            lambda: uploads.pending(caller) or not uploads.current(), messages.POLL_SECONDS
+            lambda: uploads.requests.pending(caller) or not uploads.current(), messages.POLL_SECONDS
         )
-        if not (pending := uploads.take_request(caller)):
+        if not (pending := uploads.requests.take(caller)):
             raise NotYetError("No blob is wanted for now.")
         return messages.PendingBlobs(tuple(pending[:_MAX_PENDING]))
 

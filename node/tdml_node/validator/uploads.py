@@ -1,31 +1,30 @@
 """What the seats of an open attempt have handed in, and what the validator still wants of them."""
 
 import logging
-import threading
 from collections.abc import Callable, Collection
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import partial
 
-from tdml.core import Digest, decode, encode
+from tdml.core import Digest, decode
 from tdml.core.blobs import JoinedBlobs
 from tdml.judging.context import RoundContext
 from tdml.judging.report import Report
 from tdml.judging.review import reopen
-from tdml.judging.sources import ClosedRound
+from tdml.judging.sources import ClosedRound, History
 from tdml.proof.trace import Delivery
-from tdml.protocol.state import AttemptState, Seat
+from tdml.protocol.state import AttemptState, JobState, Seat
 from tdml.rpc.errors import RefusedError
-from tdml.services.job_vaults import REPORTS, JobVaults, work_name
-from tdml.storage.store import read_record
+from tdml.services.job_vaults import MODELS, REPORTS, JobVaults, work_name
+from tdml.storage.records import delete_record, read_record, write_record
+from tdml.training.parts import Snapshot
 from tdml.wallet import Address
 from tdml_node.runtime.node import Node
+from tdml_node.validator.blob_requests import BlobRequests, Request
 from tdml_node.validator.local_faults import retry_local_faults
+from tdml_node.validator.repair import JobRepair, Remedy
 
 _Asking = Callable[[Address, Collection[Digest]], bool]
-
-_SILENT_SECONDS = 5.0
-"""A trainer that has not even asked what is pending in this time is taken to be silent."""
 
 _log = logging.getLogger(__name__)
 
@@ -33,23 +32,21 @@ _log = logging.getLogger(__name__)
 class RoundUploads:
     """The auditor's `EvidenceSource`. A delivery is on the disk before it is acknowledged."""
 
-    def __init__(self, node: Node, context: RoundContext, vaults: JobVaults) -> None:
-        self.context, self._vaults = context, vaults
+    def __init__(self, node: Node, context: RoundContext, vaults: JobVaults, repair: JobRepair):
+        self._node, self.context, self._vaults, self._repair = node, context, vaults, repair
         self.vault = vault = vaults[work_name(context.attempt)]
-        self._scratch = vaults[f"{work_name(context.attempt)}/earlier"].unsynced()
+        self._scratch = vaults[f"{vault.name}/earlier"].without_copies().unsynced()
         """What replays of earlier rounds leave behind."""
         self._requested: set[Digest] = set()
         self.stalled: dict[Address, float] = {}
         """When each trainer last said that it was waiting for another stage."""
         self.segments_done: dict[Address, int] = {}
         """What each has said of its progress."""
-        self._node = node
-        self._received: dict[Address, Delivery] = {}
-        self._pending: dict[Address, list[Digest]] = {}
-        self._heard_request: set[Address] = set()
-        self._complete: dict[Address, Delivery] = {}
-        self._lock = threading.Lock()
-        self._asking = {seat.address: threading.Lock() for seat in context.workers}
+        self.requests = BlobRequests(
+            node.watch, vault, self._job.terms.challenge_timeout, lambda: self.current() is None
+        )
+        self._received: dict[Address, tuple[Delivery, Request]] = {}
+        repair.open_remedies = self._remedies
         for seat in context.workers:
             if delivery := read_record(vault.store, f"from-{seat.address}", Delivery):
                 self._note(seat.address, delivery)
@@ -62,46 +59,29 @@ class RoundUploads:
                 raise RefusedError("That update has more parts than its stage.")
             if update.format_version() > context.spec.execution_version:  # old panels must read it
                 raise RefusedError("That update is laid out for a later execution version.")
-            self.vault.store.write(f"from-{seat.address}", encode(delivery))
+            write_record(self.vault.store, f"from-{seat.address}", delivery)
             self._note(seat.address, delivery)
-
-    def pending(self, address: Address) -> list[Digest]:
-        return self._pending.get(address, [])
 
     def refresh(self, address: Address) -> None:
         """Strike off what has arrived from a seat."""
         if address not in self._received:
             raise RefusedError("Deliver the trace first.")
-        before = self.pending(address)
-        left = [digest for digest in before if digest not in self.vault]
-        with self._lock:
-            news = left != before or (not left and address not in self._complete)
-            if self.pending(address) is before:
-                self._pending[address] = left
-            if not left:
-                self._complete.setdefault(address, self._received[address])
-        if news:
-            self._node.watch.notify()
+        self.requests.refresh(address)
 
     def refresh_all(self) -> None:
         """A seat that fell silent just after its upload has still delivered."""
         for address in list(self._received):
             self.refresh(address)
 
-    def take_request(self, address: Address) -> list[Digest]:
-        """What is pending, for the seat itself, which has then heard the request."""
-        if pending := self.pending(address):
-            self._heard_request.add(address)
-        return pending
-
     def current(self) -> AttemptState | None:
         """The attempt as it stands now, unless it is over."""
-        current = self._node.job(self.context.job).current
+        current = self._job.current
         return current if current and current.opened == self.context.attempt.opened else None
 
     def deliveries(self) -> dict[Address, Delivery]:
-        """Those whose updates are all here."""
-        return dict(self._complete)
+        """Those whose updates have all come."""
+        received = self._received.copy().items()
+        return {address: delivery for address, (delivery, due) in received if not due.left}
 
     def steps_done(self) -> int:
         recipe, round = self.context.spec.recipe, self.context.attempt.round
@@ -118,12 +98,14 @@ class RoundUploads:
 
         Nothing rests on them but `extend`, so a trainer that does not answer loses nothing.
         """
+        deliveries = self.deliveries()
 
         def fetch(seat: Seat) -> None:
             if seat.pipeline in report.eligible and (
-                state := self._complete[seat.address].update.carried
+                state := deliveries[seat.address].update.carried
             ):
-                self.request(seat, [state])
+                fetch = partial(self.requests.fetch, seat.address, [state])
+                retry_local_faults(self._node, self.context.job, fetch)
                 self._requested.discard(state)
 
         with ThreadPoolExecutor(len(self.context.workers)) as threads:
@@ -132,75 +114,110 @@ class RoundUploads:
     def request(self, seat: Seat, digests: Collection[Digest]) -> bool:
         return self._ask(self._request, seat.address, digests)
 
+    def refused(self, seat: Seat) -> bool:
+        return self.requests.refused(seat.address)
+
     def challenge(self, seat: Seat, digests: Collection[Digest]) -> bool:
         return self._ask(self._challenge, seat.address, digests)
 
     def earlier_round(self, number: int) -> ClosedRound | None:
-        return reopen(self._node.job(self.context.job), self._read_round, number)
+        return self._repair.run(partial(reopen, self._job, self._read_round, number))
 
-    def _read_round(self, attempt: AttemptState, report: Digest) -> tuple[RoundContext, Report]:
-        stores = self._vaults.stores(attempt)
-        stores = replace(stores, artifacts=JoinedBlobs(self._scratch, stores.artifacts))
-        context = replace(self.context, attempt=attempt, stores=stores)
-        return context, decode(self._vaults[REPORTS].get(report), Report)
+    def history(self) -> History:
+        return History.of(self._job, self._read_report, can_roll_back=False)
 
-    def _ask(self, how: _Asking, address: Address, digests: Collection[Digest]) -> bool:
-        with self._asking[address]:
-            return retry_local_faults(self._node, self.context.job, partial(how, address, digests))
-
-    def _request(self, address: Address, digests: Collection[Digest]) -> bool:
-        watch, terms = self._node.watch, self._node.job(self.context.job).terms
-        self._want(address, digests)
-
-        def done() -> bool:
-            return not self.pending(address) or self.current() is None
-
-        in_time = watch.wait_with_grace(done, watch.now() + _SILENT_SECONDS)
-        if not in_time and address in self._heard_request:
-            watch.wait_with_grace(done, watch.now() + terms.challenge_timeout)
-        return all(digest in self.vault for digest in digests)
-
-    def _challenge(self, address: Address, digests: Collection[Digest]) -> bool:
-        node = self._node
-        self._want(address, digests)
-        if (attempt := self.current()) and address not in attempt.challenges:
-            _log.warning("Job %d: challenging %s.", self.context.job, address)
-            segments = range(self.context.spec.recipe.segments)
-            node.send(node.contracts.challenge, self.context.job, address, segments)
-
-        def answered() -> bool:
-            attempt = self.current()
-            return attempt is None or attempt.challenges[address].answer is not None
-
-        if attempt := self.current():
-            node.watch.wait(answered, until=attempt.challenges[address].deadline + 1)
-            node.watch.catch_up()
-        return answered()
+    def has_time(self) -> bool:
+        job = self._job
+        return self._node.watch.now() + 2 * job.terms.round_timeout < job.deadline
 
     def prune(self, report: Report) -> None:
         """Delete the checkpoints, inputs and states that no appeal or receipt can need."""
-        kept, opened = set(), set(self._requested)
+        kept = set(report.rollback.carried if report.rollback else ())
+        opened, deliveries = set(self._requested), self.deliveries()
         for finding in report.findings:
-            if finding.delivery and (delivery := self._complete.get(finding.address)):
+            if finding.delivery and (delivery := deliveries.get(finding.address)):
                 kept |= {finding.delivery, *finding.evidence(delivery)}
                 opened |= {leaf.state for leaf in delivery.leaves[1:-1]}
                 opened |= {envelope.message.payload for envelope in delivery.received}
-                self.vault.store.delete(f"from-{finding.address}")
+                delete_record(self.vault.store, f"from-{finding.address}")
         for digest in opened - kept:
             self.vault.delete(digest)
         self._scratch.store.delete_prefix()
         if report.advanced:
             self._vaults.drop_old_states(self.context.attempt)
+            self._drop_copies(report, deliveries)
+
+    def _drop_copies(self, report: Report, deliveries: dict[Address, Delivery]) -> None:
+        """Those of what can be computed again: the model before, and updates that replay."""
+        for finding in report.findings:
+            if finding.audit.exact and not finding.audit.failure:
+                for digest in deliveries[finding.address].update.digests:
+                    self.vault.drop_copy(digest)
+        models = self._vaults[MODELS]
+        first, start, latest = (
+            set(Snapshot.read(model, models).digests)
+            for model in (self._job.terms.model, self.context.attempt.start_model, report.model)
+        )
+        for digest in start - first - latest:
+            models.drop_copy(digest)
+
+    @property
+    def _job(self) -> JobState:
+        return self._node.job(self.context.job)
+
+    def _read_report(self, digest: Digest) -> Report:
+        return decode(self._repair.run(partial(self._vaults[REPORTS].get, digest)), Report)
+
+    def _read_round(self, attempt: AttemptState, report: Digest) -> tuple[RoundContext, Report]:
+        stores = self._vaults.stores(attempt)
+        stores = replace(stores, artifacts=JoinedBlobs(self._scratch, stores.artifacts))
+        return replace(self.context, attempt=attempt, stores=stores), self._read_report(report)
+
+    def _ask(self, how: _Asking, address: Address, digests: Collection[Digest]) -> bool:
+        def ask() -> bool:
+            for digest in digests:  # a seat need not hand over anything twice
+                if digest in self.requests.arrived and digest not in self.vault:
+                    self._repair.restore(self.vault.name, digest)
+            self._requested.update(digests)
+            return how(address, digests)
+
+        return retry_local_faults(self._node, self.context.job, ask)
+
+    def _request(self, address: Address, digests: Collection[Digest]) -> bool:
+        self.requests.open(address, digests)
+        return all(digest in self.vault for digest in digests)
+
+    def _challenge(self, address: Address, digests: Collection[Digest]) -> bool:
+        node = self._node
+
+        def answered() -> bool:
+            attempt = self.current()
+            return attempt is None or attempt.challenges[address].answer is not None
+
+        with self.requests.asking(address, digests) as request:
+            if (attempt := self.current()) and address not in attempt.challenges:
+                _log.warning("Job %d: challenging %s.", self.context.job, address)
+                segments = range(self.context.spec.recipe.segments)
+                node.send(node.contracts.challenge, self.context.job, address, segments)
+            if attempt := self.current():
+                until = attempt.challenges[address].deadline + 1
+                node.watch.wait(answered, until=until)
+                node.watch.catch_up()
+                self.requests.refresh(address)
+                if answered():
+                    node.watch.wait(lambda: not request.left or not self.current(), until=until)
+            if not request.left:
+                self.requests.excuse(address)
+        return answered()
+
+    def _remedies(self, name: str, digest: Digest) -> list[Remedy] | None:
+        address, deliveries = self.requests.arrived.get(digest, ""), self.deliveries()
+        if name != self.vault.name or (seat := self.context.attempt.seat(address)) is None:
+            return None
+        fetch = partial(self.requests.fetch, address, [digest])
+        rerun = partial(self._repair.rerun, self.context, deliveries, seat, digest)
+        return [fetch, rerun] if address in deliveries else [fetch]
 
     def _note(self, address: Address, delivery: Delivery) -> None:
-        with self._lock:
-            self._pending.setdefault(address, delivery.update.digests)
-            self._received[address] = delivery
-        self.refresh(address)
-
-    def _want(self, address: Address, digests: Collection[Digest]) -> None:
-        with self._lock:
-            self._heard_request.discard(address)
-            self._pending[address] = list(digests)
-            self._requested.update(digests)
+        self._received[address] = delivery, self.requests.add(address, delivery.update.digests)
         self._node.watch.notify()

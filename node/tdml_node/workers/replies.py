@@ -11,7 +11,7 @@ from typing import Any, Generic, TypeVar
 from msgspec import Struct, msgpack
 from torch import Tensor
 
-from tdml.core import TdmlError
+from tdml.core import MissingBlobError, TdmlError
 from tdml.core.tensors import pack, unpack
 from tdml.proof.executor import WorkerDiedError, WorkerError
 from tdml.proof.trace import Message
@@ -29,17 +29,23 @@ class Raised(Struct, tag=True):
     classes: list[str]
     """The error's class and then its bases, by name."""
     text: str
+    blob: tuple[str, str] | None = None
+    """The vault and digest of one that is missing."""
 
     @staticmethod
     def of(error: TdmlError) -> "Raised":
         text = str(error).encode(errors="replace").decode()  # a file's name may hold surrogates
-        return Raised([repr(each) for each in type(error).__mro__], text)
+        blob = (error.vault, error.digest) if isinstance(error, MissingBlobError) else None
+        return Raised([repr(each) for each in type(error).__mro__], text, blob)
 
     def error(self) -> TdmlError:
         """It is of a class that the daemon has loaded already, and no constructor runs."""
         known = {repr(each): each for each in _error_classes(TdmlError)}
         kind = next((known[name] for name in self.classes if name in known), WorkerError)
-        return kind.__new__(kind, self.text)
+        error = kind.__new__(kind, self.text)
+        if self.blob and isinstance(error, MissingBlobError):
+            error.vault, error.digest = self.blob
+        return error
 
 
 class Sent(Struct, tag=True):
