@@ -191,7 +191,7 @@ class SeatSession:
         for attempt in history[self._swept_attempts :]:
             with contextlib.suppress(StorageError):  # what is left goes at settlement
                 self.remote.vaults.store.delete_prefix(work_name(attempt))
-                if attempt.outcome and attempt.outcome.advanced:
+                if attempt.outcome and attempt.outcome.advanced and not attempt.undone:
                     self.remote.vaults.drop_old_states(attempt)
         self._swept_attempts = len(history)
 

@@ -4,7 +4,7 @@ import contextlib
 import logging
 from collections import Counter
 from collections.abc import Callable
-from functools import cached_property
+from functools import cached_property, partial
 
 from tdml.chain.connection import ChainError
 from tdml.chain.watch import GRACE_SECONDS
@@ -133,7 +133,7 @@ class JobCoordinator:
 
     def judge(self, judge: Judge, sealed: AttemptState, uploads: RoundUploads) -> Report:
         enrolments = {address: each.enrolment for address, each in self._held.enrolled.items()}
-        return judge.decide(sealed, uploads.deliveries(), uploads, enrolments)
+        return judge.decide(sealed, uploads.deliveries_to_judge(), uploads, enrolments)
 
     def investigate(self) -> None:
         """End the job with the error that a trainer reported, if this node gets it too."""
@@ -224,8 +224,12 @@ class JobCoordinator:
     def _publish(self, report: Report, secret: bytes) -> None:
         digest = self._held.vaults[REPORTS].put(encode(report))
         job, round = self.id, self.job.next_attempt[0]
+        close = self._contracts.close_round
+        if back := report.rollback:
+            close = partial(close, rollback=(back.round, back.seat))
+            _log.warning("Job %d: going back to the start of round %d.", job, back.round)
         self.node.send(
-            self._contracts.close_round,
+            close,
             *(job, secret, report.model, digest, report.advanced),
             report.score.loss if report.score else None,
             {finding.address: finding.verdict for finding in report.findings},

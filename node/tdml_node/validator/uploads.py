@@ -1,6 +1,7 @@
 """What the seats of an open attempt have handed in, and what the validator still wants of them."""
 
 import logging
+import threading
 from collections.abc import Callable, Collection
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
@@ -46,6 +47,8 @@ class RoundUploads:
             node.watch, vault, self._job.terms.challenge_timeout, lambda: self.current() is None
         )
         self._received: dict[Address, tuple[Delivery, Request]] = {}
+        self._judged: dict[Address, Delivery] | None = None
+        self._closing = threading.Lock()
         repair.open_remedies = self._remedies
         for seat in context.workers:
             if delivery := read_record(vault.store, f"from-{seat.address}", Delivery):
@@ -82,6 +85,18 @@ class RoundUploads:
         """Those whose updates have all come."""
         received = self._received.copy().items()
         return {address: delivery for address, (delivery, due) in received if not due.left}
+
+    def deliveries_to_judge(self) -> dict[Address, Delivery]:
+        """Like `deliveries`, but any that comes later is told that it is too late."""
+        with self._closing:
+            self._judged = self.deliveries()
+            return self._judged
+
+    def will_judge(self, address: Address) -> bool:
+        """Once true of a seat, it is never judged as one that did not deliver."""
+        self.refresh(address)
+        with self._closing:
+            return address in (self.deliveries() if self._judged is None else self._judged)
 
     def steps_done(self) -> int:
         recipe, round = self.context.spec.recipe, self.context.attempt.round
@@ -124,7 +139,8 @@ class RoundUploads:
         return self._repair.run(partial(reopen, self._job, self._read_round, number))
 
     def history(self) -> History:
-        return History.of(self._job, self._read_report, can_roll_back=False)
+        job = self._job
+        return History.of(job, self._read_report, can_roll_back=job.contracts_version > 1)
 
     def has_time(self) -> bool:
         job = self._job
