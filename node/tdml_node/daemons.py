@@ -8,14 +8,13 @@ from tdml.graph.torch_internals import preload_optimizer_imports
 from tdml.modes import MODES
 from tdml.protocol.terms import Role
 from tdml_node.observability.metrics import Monitor
+from tdml_node.runtime.host import Host, NodeFactory
 from tdml_node.runtime.node import Node
 from tdml_node.server.daemon import Server
 from tdml_node.settings import NodeSettings
 from tdml_node.trainer.daemon import Trainer
 from tdml_node.validator.daemon import Validator
 from tdml_node.workers.forkserver import ForkServer
-
-NodeFactory = Callable[[NodeSettings, ForkServer], Node]
 
 _DAEMONS: dict[Role, NodeFactory] = {
     Role.TRAINER: Trainer,
@@ -37,19 +36,22 @@ def run_daemon(
     ready: Callable[[Node], object],
     factory: NodeFactory | None = None,
 ) -> None:
-    """Return after SIGTERM or Ctrl-C. Without a factory, the node is the role's honest one."""
+    """Return after SIGTERM or Ctrl-C. Without a factory, the node is the role's honest one.
+
+    `ready` gets the node of the newest deployment.
+    """
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     monitor = Monitor()
 
     def started() -> None:
-        monitor.node = node
-        ready(node)
+        monitor.host = host
+        ready(host.nodes[-1])
 
     try:
         if settings.metrics:
             monitor.listen(settings.metrics)
-        node = (factory or _DAEMONS[settings.role])(settings, forks)
-        node.run(started)
+        host = Host(settings, forks)
+        host.run(factory or _DAEMONS[settings.role], started)
     except KeyboardInterrupt:
         pass
     finally:

@@ -29,10 +29,12 @@ class Peer:
     """Another node, known by its certificate. Any number of threads can call it at once.
 
     A call to a peer that is down fails at once, and no call is ever run twice.
+    With `scope`, calls go to the handlers that the listener has mounted under that name.
     """
 
-    def __init__(self, wallet: Wallet, endpoint: str, certificate: bytes) -> None:
+    def __init__(self, wallet: Wallet, endpoint: str, certificate: bytes, scope: str = "") -> None:
         self.endpoint = endpoint
+        self._prefix = scope + framing.SCOPE_END if scope else ""
         self.closed = False
         self._wallet = wallet
         self._listener = digest_of(certificate)
@@ -97,10 +99,10 @@ class Peer:
     def _open(
         self, method: Method[Q, R], request: Q, has_payload: bool, attempt: Callable[[bytes], T]
     ) -> T:
-        encoded = framing.encode_record(request)
+        name, encoded = self._prefix + method.name, framing.encode_record(request)
         for _ in range(_ATTEMPTS):
             opening = framing.write_opening(
-                self._wallet, self._listener, method.name, encoded, self._challenge, has_payload
+                self._wallet, self._listener, name, encoded, self._challenge, has_payload
             )
             try:
                 return attempt(opening)

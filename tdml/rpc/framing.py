@@ -23,6 +23,8 @@ from tdml.wallet import Address, Wallet, recover
 SERVICE = "tdml.Node"
 PATH = f"/{SERVICE}/Call"
 MARK = b""
+SCOPE_END = "/"
+"""In a proof, a method's name may follow a scope and this. The caller signs both."""
 
 _PURPOSE = "call"
 

@@ -38,6 +38,7 @@ class Listener:
         self._identity, self._bind, self._guard = identity, bind, guard
         self._certificate_digest = digest_of(identity.certificate)
         self._routes: dict[str, _Route] = {}
+        self._mounted: dict[str, Listener] = {"": self}
         self._challenges = Challenges()
         self._watchdog = Watchdog()
         self._lock = threading.Lock()
@@ -58,6 +59,10 @@ class Listener:
         self._routes[method.name] = lambda caller, request, payload: handler(
             caller, records.decode(request, method.request), payload
         )
+
+    def mount(self, scope: str, other: "Listener") -> None:
+        """Answer the calls that name `scope` with the handlers of another, unstarted listener."""
+        self._mounted[scope] = other
 
     def start(self) -> int:
         """Begin to answer, and return the port."""
@@ -111,7 +116,8 @@ class Listener:
         opening, attached = framing.detach(receive(limits.OPENING_SECONDS))
         proof, request = framing.read_opening(opening, self._certificate_digest)
         self._challenges.admit(proof.challenge, proof.nonce)
-        if proof.method not in self._routes:
+        scope, _, name = proof.method.rpartition(framing.SCOPE_END)
+        if (meant := self._mounted.get(scope)) is None or name not in meant._routes:
             raise RefusedError(
                 f"This node does not serve {proof.method!r}. Check its role and its TDML release."
             )
@@ -120,8 +126,8 @@ class Listener:
                 yield framing.MARK
             following = iter(receive, framing.MARK) if proof.has_payload else ()
             payload = chain([attached] if attached else [], following)
-            with self._guard():
-                reply, pieces = self._routes[proof.method](proof.caller, request, payload)
+            with meant._guard():
+                reply, pieces = meant._routes[name](proof.caller, request, payload)
             yield from chain([framing.encode_record(reply)], regroup(pieces))
 
     @contextmanager

@@ -12,8 +12,10 @@ from tdml.wallet import Address, Wallet
 class Directory:
     """Keeps one channel to each node, and dials again when a node changes its listing."""
 
-    def __init__(self, wallet: Wallet, nodes: Callable[[], Mapping[Address, NodeState]]) -> None:
-        self._wallet, self._nodes = wallet, nodes
+    def __init__(
+        self, wallet: Wallet, nodes: Callable[[], Mapping[Address, NodeState]], scope: str = ""
+    ) -> None:
+        self._wallet, self._nodes, self._scope = wallet, nodes, scope
         self._peers: dict[Address, tuple[bytes, Peer]] = {}
         self._lock = threading.Lock()
 
@@ -31,7 +33,7 @@ class Directory:
                 listing = self.listing(address)
                 if peer:
                     peer.close()
-                peer = Peer(self._wallet, listing.endpoint, listing.certificate)
+                peer = Peer(self._wallet, listing.endpoint, listing.certificate, self._scope)
                 self._peers[address] = self._nodes()[address].listing, peer
             return peer
 

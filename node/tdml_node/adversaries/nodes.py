@@ -24,6 +24,7 @@ from tdml_node.adversaries import ADVERSARIES
 from tdml_node.adversaries.rounds import cheat
 from tdml_node.adversaries.stalling import StallingSeat
 from tdml_node.compute.seat_session import SeatSession
+from tdml_node.runtime.host import Host
 from tdml_node.runtime.node import Node
 from tdml_node.server.daemon import Server
 from tdml_node.server.relay import Relay
@@ -32,7 +33,6 @@ from tdml_node.trainer.daemon import Trainer
 from tdml_node.validator.coordinator import JobCoordinator
 from tdml_node.validator.daemon import Validator
 from tdml_node.validator.uploads import RoundUploads
-from tdml_node.workers.forkserver import ForkServer
 
 
 class _SilentSeat(SeatSession):
@@ -182,17 +182,17 @@ class _HostileValidator(Validator):
 _RELAYS = {"alter-relay": _AlteringRelay, "withhold-relay": _WithholdingRelay}
 
 
-def hostile_node(name: str, settings: NodeSettings, forks: ForkServer) -> Node:
+def hostile_node(name: str, settings: NodeSettings, host: Host) -> Node:
     if name not in ADVERSARIES[settings.role]:
         known = ", ".join(ADVERSARIES[settings.role])
         raise TdmlError(f"No {settings.role} adversary is called {name!r}. Choose from: {known}.")
     node: _HostileTrainer | _HostileServer | _HostileValidator
     if settings.role is Role.SERVER:
-        node = _HostileServer(settings, forks)
+        node = _HostileServer(settings, host)
         node.relay = _RELAYS.get(name, Relay)(node)
     else:
         node = (_HostileTrainer if settings.role is Role.TRAINER else _HostileValidator)(
-            settings, forks
+            settings, host
         )
     node.adversary = name
     return node

@@ -97,7 +97,7 @@ def show(
 
     address = address or keystore_address(_existing(keystore))
     with Watch(connection, Contracts(connection, contract)) as watch:
-        own = earnings_of(watch.ledger, address)
+        own = earnings_of([watch.ledger], address)
     amounts = [
         ("wallet", connection.balance(address), "for gas and stake"),
         ("stake", own.stake, ""),

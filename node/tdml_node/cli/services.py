@@ -63,7 +63,7 @@ def _directions(network: "Network") -> str:
     return (
         "The network is up. To use it from another terminal:\n\n"
         f"  export TDML_RPC_URL={network.rpc_url}\n"
-        f"  export TDML_CONTRACT={network.contract}\n"
+        f"  export TDML_CONTRACT={network._first_contract}\n"
         "  tdml submit job.py\n\n"
         f"Dashboard: {network.api_url}\n"
         f"Keys, logs and the chain: {network.home}\n"
@@ -77,7 +77,7 @@ def _as_json(network: "Network") -> str:
         for node in network.nodes
     ]
     urls = {"rpc_url": network.rpc_url, "api_url": network.api_url}
-    facts = {"contract": network.contract, "home": str(network.home), "nodes": nodes}
+    facts = {"contract": network._first_contract, "home": str(network.home), "nodes": nodes}
     return json.dumps(urls | facts)
 
 

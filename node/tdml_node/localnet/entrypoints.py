@@ -21,7 +21,7 @@ from tdml_node.settings import NodeSettings
 from tdml_node.workers.forkserver import ForkServer
 
 if TYPE_CHECKING:
-    from tdml_node.daemons import NodeFactory
+    from tdml_node.runtime.host import NodeFactory
 
 
 def chain(line: Connection, home: Path, port: int) -> None:

@@ -8,7 +8,7 @@ import tempfile
 import weakref
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Self
+from typing import TYPE_CHECKING, Self
 from urllib.parse import urlsplit
 
 import psutil
@@ -24,6 +24,9 @@ from tdml_node.settings import DEV_PASSWORD, DEV_STAKE, NodeSettings
 from tdml_node.workers import hardware
 from tdml_node.workers.forkserver import Child, ForkServer
 
+if TYPE_CHECKING:
+    from tdml.chain.sender import Sender
+
 _LAUNCH = "tdml_node.localnet.entrypoints"
 _START_SECONDS = 180
 NOT_RUNNING = "The network is not running. Call start(), or use it in a `with` block."
@@ -33,6 +36,7 @@ Size = int | str
 
 class _Deployed(Record, frozen=True):
     contract: Address
+    """The oldest deployment, which leads to any later one."""
 
 
 class LocalNode:
@@ -91,13 +95,19 @@ class Network:
     Use it in a `with` block, or call `start` and `stop`, as in a notebook. It ends with the
     interpreter at the latest.
 
-    Each name in `adversaries` turns one node of the role that it belongs to hostile. Those register
-    first, and so are hired first; a None among them holds a trainer's place for an honest one.
+    Each name in `adversaries` turns one node of the role that it belongs to hostile. Those ask for
+    less, and so are hired first; a None among them holds a trainer's place for an honest one.
     With `home`, the network is kept in that folder and can be started again. `datasets` gives
     each trainer in turn a file to offer to federated jobs under a name.
 
+    `contract` is the newest deployment. A network that other programs can find, since it has a
+    `home` or a `chain_port`, has version 1 of the contracts too, for clients of the first release.
+
     It loads PyTorch for its nodes from the moment that it is made, so make it before the job.
     """
+
+    _versions: tuple[int, ...] = ()
+    """Those of the contracts, if not the usual ones."""
 
     def __init__(
         self,
@@ -231,14 +241,23 @@ class Network:
     def _deployment(self) -> Address:
         # Slow imports, which can run beside those of the fork servers.
         from tdml.chain.connection import Connection
-        from tdml.chain.contracts import deploy
+        from tdml.chain.contracts import Contracts
         from tdml.chain.dev import dev_wallet
         from tdml.chain.sender import Sender
+        from tdml.chain.upgrades import upgrade
 
-        path, connection = self.home / "network.json", Connection(self.rpc_url)
+        path, owner = self.home / "network.json", Sender(Connection(self.rpc_url), dev_wallet(0))
+        versions = self._versions or ((1, 2) if self._kept or self._chain_port else (2,))
         if not path.exists():
-            write_atomically(path, encode(_Deployed(deploy(Sender(connection, dev_wallet(0))))))
-        return decode(path.read_bytes(), _Deployed).contract
+            write_atomically(path, encode(_Deployed(self._deploy(owner, versions[0]))))
+        self._first_contract = decode(path.read_bytes(), _Deployed).contract
+        first = Contracts(owner.connection, self._first_contract, owner)
+        return (upgrade(first) if first.version < versions[-1] else first).address
+
+    def _deploy(self, owner: "Sender", version: int) -> Address:
+        from tdml.chain.contracts import deploy
+
+        return deploy(owner, version=version)
 
     def _add(self, role: Role, number: int, adversary: str | None) -> LocalNode:
         settings = self._settings(role, number)
@@ -248,7 +267,7 @@ class Network:
         return self.nodes[-1]
 
     def _settings(self, role: Role, number: int) -> NodeSettings:
-        trains = role is Role.TRAINER
+        trains, hostile = role is Role.TRAINER, len(self._adversaries[role])
         return NodeSettings(
             role=role,
             home=self.home / f"{role}-{number}",
@@ -259,6 +278,9 @@ class Network:
             stake=DEV_STAKE,
             workers=min(4, os.cpu_count() or 1),
             max_jobs=16,
+            any_budget=True,
+            any_panel=True,
+            price_scale=0.1 + 0.1 * number / hostile if number < hostile else 1.0,
             datasets={
                 name: Path(files[number]).resolve()
                 for name, files in self._datasets.items()

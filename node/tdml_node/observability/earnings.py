@@ -1,4 +1,6 @@
-"""What the ledger says of one address's money and record."""
+"""What the ledgers say of one address's money and record."""
+
+from collections.abc import Sequence
 
 from tdml.chain.ledger import Ledger
 from tdml.core import Record
@@ -8,7 +10,7 @@ from tdml.wallet import Address
 
 
 class Earnings(Record, frozen=True, kw_only=True):
-    """Amounts are in wei."""
+    """Amounts are in wei, or in a token's smallest unit."""
 
     role: Role | None
     """None for an address that has not registered."""
@@ -27,28 +29,30 @@ class Earnings(Record, frozen=True, kw_only=True):
 
 
 def forfeited(job: JobState, address: Address) -> bool:
-    return job.fees_forfeited if address == job.terms.validator else address in job.convicted
+    return address in job.convicted or (job.fees_forfeited and address == job.validator)
 
 
-def earnings_of(ledger: Ledger, address: Address) -> Earnings:
-    node, jobs = ledger.nodes.get(address), list(ledger.jobs.values())
-    totals = ledger.totals_of(address)
+def earnings_of(ledgers: Sequence[Ledger], address: Address) -> Earnings:
+    """Summed over a network's deployments. The role and the admission are the newest one's."""
+    nodes = [ledger.nodes[address] for ledger in ledgers if address in ledger.nodes]
+    jobs = [job for ledger in ledgers for job in ledger.jobs.values()]
+    totals = [ledger.totals_of(address) for ledger in ledgers]
     return Earnings(
-        role=node.role if node else None,
-        admitted=bool(node and node.admitted),
-        stake=node.stake if node else 0,
-        locked=node.locked if node else 0,
-        balance=ledger.balances.get(address, 0),
-        earned=totals.paid,
+        role=nodes[-1].role if nodes else None,
+        admitted=bool(nodes and nodes[-1].admitted),
+        stake=sum(node.stake for node in nodes),
+        locked=sum(node.locked for node in nodes),
+        balance=sum(ledger.balances.get(address, 0) for ledger in ledgers),
+        earned=sum(each.paid for each in totals),
         pending=sum(
             job.earned.get(address, 0)
             for job in jobs
             if not job.settled and not forfeited(job, address)
         ),
-        slashed=totals.slashed,
+        slashed=sum(each.slashed for each in totals),
         running_jobs=sum(
-            job.running and (job.terms.validator == address or job.seat(address) is not None)
+            job.running and (address in (job.validator, job.standby) or bool(job.seat(address)))
             for job in jobs
         ),
-        verdicts={verdict: totals.verdicts[verdict] for verdict in Verdict},
+        verdicts={verdict: sum(each.verdicts[verdict] for each in totals) for verdict in Verdict},
     )

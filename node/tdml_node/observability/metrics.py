@@ -24,7 +24,7 @@ from tdml_node.observability.earnings import earnings_of
 from tdml_node.runtime.endpoints import split_endpoint
 
 if TYPE_CHECKING:
-    from tdml_node.runtime.node import Node
+    from tdml_node.runtime.host import Host
 
 _TOLERATED_OUTAGE_SECONDS = 15
 
@@ -32,10 +32,10 @@ _log = logging.getLogger(__name__)
 
 
 class Monitor(Collector):
-    """Set `node` once it has registered. Until then the daemon counts as starting."""
+    """Set `host` once it has registered. Until then the daemon counts as starting."""
 
     def __init__(self) -> None:
-        self.node: Node | None = None
+        self.host: Host | None = None
         self._server: WSGIServer | None = None
         self._registry = CollectorRegistry()
         self._registry.register(self)
@@ -64,29 +64,32 @@ class Monitor(Collector):
             self._server.server_close()
 
     def status(self) -> str:
-        if self.node is None:
+        if self.host is None:
             return "starting"
-        cut_off = self.node.watch.outage_seconds > _TOLERATED_OUTAGE_SECONDS
+        cut_off = _outage_seconds(self.host) > _TOLERATED_OUTAGE_SECONDS
         return "chain-unreachable" if cut_off else "ok"
 
     def collect(self) -> Iterator[Metric]:
         yield _gauge("healthy", "1 while /healthz answers 200.", self.status() == "ok")
         yield from _children()
-        if self.node is None:
+        if self.host is None:
             return
-        node = self.node
+        node, ledgers = self.host.nodes[-1], [each.watch.ledger for each in self.host.nodes]
         labels = {"address": node.address, "role": str(node.settings.role)}
         yield InfoMetricFamily("tdml_node", "Which node this is.", labels)
-        outage = node.watch.outage_seconds
+        currency = node.contracts.currency
+        labels = {"symbol": currency.symbol, "decimals": str(currency.decimals)}
+        yield InfoMetricFamily("tdml_node_currency", "The `_wei` figures count its units.", labels)
+        outage = _outage_seconds(self.host)
         yield _gauge("chain_outage_seconds", "How long the chain has been out of reach.", outage)
-        own = earnings_of(node.watch.ledger, node.address)
+        own = earnings_of(ledgers, node.address)
         yield _gauge("running_jobs", "Jobs in which it has a seat, or judges.", own.running_jobs)
         yield _gauge("stake_wei", "Free and locked stake.", own.stake)
         yield _gauge("locked_wei", "Stake that is held as bonds.", own.locked)
         yield _gauge("balance_wei", "What can be withdrawn.", own.balance)
         yield _gauge("earned_wei", "Wages and fees from settled jobs.", own.earned)
         yield _gauge("pending_wei", "Wages and fees that await settlement.", own.pending)
-        yield _gauge("slashed_wei", "Bonds that were burnt.", own.slashed)
+        yield _gauge("slashed_wei", "What its bonds have lost.", own.slashed)
         verdicts = CounterMetricFamily(
             "tdml_node_verdicts", "Verdicts on its rounds.", labels=["verdict"]
         )
@@ -116,6 +119,10 @@ class _Handler(WSGIRequestHandler):
 
     def log_message(self, format: str, *args: Any) -> None:
         _log.debug(format, *args)
+
+
+def _outage_seconds(host: "Host") -> float:
+    return max(node.watch.outage_seconds for node in host.nodes)
 
 
 def _gauge(name: str, meaning: str, value: float) -> Metric:

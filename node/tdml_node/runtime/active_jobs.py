@@ -3,6 +3,7 @@
 import heapq
 from collections import deque
 from collections.abc import Callable
+from itertools import islice
 
 from tdml.chain.ledger import Ledger
 from tdml.protocol.state import JobState
@@ -23,7 +24,8 @@ class ActiveJobs:
 
     def live(self) -> list[JobState]:
         jobs = self.ledger.jobs
-        self._live += range(self._seen + 1, len(jobs) + 1)
+        # The numbers have gaps on a deployment that follows another.
+        self._live += sorted(islice(reversed(jobs), len(jobs) - self._seen))
         self._seen = len(jobs)
         while self._resting and not self._keeps(jobs[self._resting[0][1]]):
             self.spent.append(heapq.heappop(self._resting)[1])

@@ -12,27 +12,21 @@ from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Callable, Iterator
 from functools import partial
-from typing import TypeVarTuple
+from typing import NoReturn, TypeVarTuple
 
-from tdml.chain.connection import Connection, TransactionReceipt
-from tdml.chain.contracts import Contracts
-from tdml.chain.dev import refuse_dev_key
+from tdml.chain.connection import TransactionReceipt
 from tdml.chain.refusals import ContractError
-from tdml.chain.sender import Sender
 from tdml.chain.watch import GRACE_SECONDS, StoppedError, Watch
 from tdml.core import TdmlError
 from tdml.core.retry import retry
-from tdml.crypto.keys import Identity
 from tdml.protocol.state import JobState, JobStatus
 from tdml.rpc import Listener, Peer
 from tdml.services.directory import Directory
-from tdml.storage.locations import open_store
 from tdml.wallet import Address
 from tdml_node.runtime.active_jobs import ActiveJobs
-from tdml_node.runtime.folder import NodeFolder
-from tdml_node.runtime.registration import register
-from tdml_node.settings import DEV_PASSWORD, NodeSettings
-from tdml_node.workers.forkserver import ForkServer
+from tdml_node.runtime.host import Host
+from tdml_node.runtime.volunteering import volunteering_call
+from tdml_node.settings import NodeSettings
 
 Arguments = TypeVarTuple("Arguments")
 
@@ -43,26 +37,28 @@ _TICK_SECONDS = 0.5
 _MAX_BACKOFF_SECONDS = 2.0
 _BYSTANDER_SECONDS = 5
 """How long a node leaves an overdue job to its validator, so that few pay gas for the same call."""
+_LAST_SECONDS = 30
+_NO_JOB = 0
 
 _log = logging.getLogger(__name__)
 
 
 class Node(ABC):
-    def __init__(self, settings: NodeSettings, forks: ForkServer) -> None:
-        self.settings, self.forks = settings, forks
-        self.folder = NodeFolder(settings.home)
-        self.folder.claim(settings.role)
-        connection = Connection(settings.rpc_url)
-        self.wallet = self.folder.wallet(settings.password, light=settings.password == DEV_PASSWORD)
-        refuse_dev_key(self.wallet, connection)
-        self.address, self.identity = self.wallet.address, Identity(self.wallet)
-        self._sender = Sender(connection, self.wallet, self.folder.journal)
-        self.contracts = Contracts(connection, settings.contract, self._sender)
-        self.watch = Watch(connection, self.contracts, settings.confirmations)
-        self.directory = Directory(self.wallet, lambda: self.watch.ledger.nodes)
+    """A daemon's part in one deployment. What deployments share is in `host`."""
+
+    def __init__(self, settings: NodeSettings, host: Host) -> None:
+        self.settings, self.host = settings, host
+        self.forks, self.folder = host.forks, host.folder
+        self.wallet, self.address, self.identity = host.wallet, host.wallet.address, host.identity
+        self.contracts = contracts = host.contracts[settings.contract]
+        self.watch = Watch(host.connection, contracts, settings.confirmations)
+        self.directory = Directory(
+            self.wallet, lambda: self.watch.ledger.nodes, contracts.call_scope
+        )
         # Job numbers repeat from one deployment to the next.
-        self.deployment = f"{connection.chain_id}-{self.contracts.address}"
-        self.store = open_store(settings.store or settings.home / "blobs").under(self.deployment)
+        self.deployment = f"{host.connection.chain_id}-{contracts.address}"
+        self.store = host.store.under(self.deployment)
+        self._seat_count = 0
         self.listener: Listener | None = None
         self._running: set[tuple[int, str]] = set()
         self._active_jobs = ActiveJobs(self.watch.ledger, self.keeps)
@@ -80,24 +76,10 @@ class Node(ABC):
     def keeps(self, job: JobState) -> bool:
         return job.status is not JobStatus.SETTLED
 
-    def run(self, ready: Callable[[], object] = lambda: None) -> None:
-        """Work until `stop` is called or this thread is interrupted."""
-        try:
-            self._sender.recover()
-            self.watch.start()
-            port = self.listener.start() if self.listener else None
-            register(self.settings, self.identity, self.contracts, self.watch, port)
-            ready()
-            while True:
-                self.watch.wait(self._start_duties, _TICK_SECONDS)
-        except StoppedError as error:
-            if error.__cause__:
-                raise
-        finally:
-            self.stop()
-            if self.listener:
-                self.listener.stop()
-            self.directory.close()
+    def run(self) -> NoReturn:
+        """Work until `stop` is called, and then raise `StoppedError`."""
+        while True:
+            self.watch.wait(self._start_duties, _TICK_SECONDS)
 
     def stop(self) -> None:
         self.watch.stop()
@@ -115,6 +97,10 @@ class Node(ABC):
     def live_jobs(self) -> list[JobState]:
         """Among them is every job that is not settled. For `duties` only."""
         return self._active_jobs.live()
+
+    def seats_held(self) -> int:
+        """In running jobs, over all the deployments that the daemon serves."""
+        return sum(node._seat_count for node in self.host.nodes)
 
     def idle(self, job: int) -> bool:
         """Whether no duty of a job is under way. For `duties` only."""
@@ -144,11 +130,19 @@ class Node(ABC):
         self._busy = frozenset(self._running.copy() - {own})
         if self._active_jobs.ledger is not self.watch.ledger:
             self._active_jobs = ActiveJobs(self.watch.ledger, self.keeps)
-        due = {(job.id, name): act for job in self.live_jobs() for name, act in self._duties(job)}
+        live = self.live_jobs()
+        self._seat_count = sum(bool(job.running and job.seat(self.address)) for job in live)
+        due = {(job.id, name): act for job in live for name, act in self._duties(job)}
+        due |= {(_NO_JOB, name): act for name, act in self._standing_duties()}
         spent = self._active_jobs.spent
         if spent and all(name != "clean up" for _, name in self._busy):
             due[spent[0], "clean up"] = partial(self._clean_up, spent[0], spent)
         return {key: act for key, act in due.items() if key not in self._busy}
+
+    def _standing_duties(self) -> Iterator[Duty]:
+        listed = self.watch.ledger.nodes.get(self.address)
+        if call := volunteering_call(self.settings, self.contracts, listed):
+            yield "update its offer to sit on panels", partial(self.send, call)
 
     def _duties(self, job: JobState) -> list[Duty]:
         try:
@@ -164,17 +158,21 @@ class Node(ABC):
 
     def _overdue(self, job: JobState) -> Iterator[Duty]:
         """Anyone may move a job on after a deadline. Those with money in it do."""
-        own = job.terms.validator == self.address
-        past = self.watch.now() - (1 if own else _BYSTANDER_SECONDS)
+        now, own = self.watch.now(), job.validator == self.address
+        holds = self.address in (job.terms.validator, job.terms.standby)
         for appeal in job.open_appeals:
-            if past > appeal.deadline and (own or appeal.appellant == self.address):
+            eager = own or appeal.appellant == self.address
+            if (eager or holds) and now > appeal.deadline + (1 if eager else _BYSTANDER_SECONDS):
                 resolve = partial(self.send, self.contracts.resolve, job.id, appeal.id)
                 yield f"resolve appeal {appeal.id}", resolve
-        if past > job.deadline and (own or job.seat(self.address) or self.address in job.earned):
+        if now <= job.deadline + (1 if own else _BYSTANDER_SECONDS):
+            return
+        if holds or job.seat(self.address) or self.address in job.earned:
+            # From version 2 on, winding up forfeits the validators' fees, so they are the last.
+            last = holds and job.contracts_version > 1
+            due = job.wind_up_deadline + (_LAST_SECONDS if last else _BYSTANDER_SECONDS)
             # After an outage the validator grants one grace, and must then have time to act.
-            if job.running and self.watch.passed(
-                job.deadline + _BYSTANDER_SECONDS, 2 * GRACE_SECONDS
-            ):
+            if job.running and self.watch.passed(due, 2 * GRACE_SECONDS):
                 yield "wind up", partial(self.send, self.contracts.wind_up, job.id)
             elif job.status is JobStatus.ENDED and not job.open_appeals:
                 yield "settle", partial(self.send, self.contracts.settle, job.id)
@@ -193,7 +191,8 @@ class Node(ABC):
 
         def warn(error: Exception) -> None:
             unexpected = None if isinstance(error, TdmlError) else error
-            _log.warning("Job %d: cannot %s yet: %s", *key, error, exc_info=unexpected)
+            who = "This node" if key[0] == _NO_JOB else f"Job {key[0]}:"
+            _log.warning("%s cannot %s yet: %s", who, key[1], error, exc_info=unexpected)
 
         with contextlib.suppress(StoppedError):
             retry(

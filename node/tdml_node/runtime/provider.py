@@ -11,9 +11,9 @@ from tdml.protocol.terms import Verdict
 from tdml.scheduling import hiring
 from tdml.scheduling.admission import why_too_risky
 from tdml.services.remote_job import RemoteJob
+from tdml_node.runtime.host import Host
 from tdml_node.runtime.node import Duty, Node
 from tdml_node.settings import NodeSettings
-from tdml_node.workers.forkserver import ForkServer
 
 _DISK_CHECK_SECONDS = 10.0
 
@@ -21,8 +21,8 @@ _log = logging.getLogger(__name__)
 
 
 class ProviderNode(Node):
-    def __init__(self, settings: NodeSettings, forks: ForkServer) -> None:
-        super().__init__(settings, forks)
+    def __init__(self, settings: NodeSettings, host: Host) -> None:
+        super().__init__(settings, host)
         self._remotes: dict[int, RemoteJob] = {}
         self._explained: dict[int, str] = {}
         self._crowded = (0.0, 0)
@@ -89,11 +89,10 @@ class ProviderNode(Node):
         return None
 
     def _full(self) -> bool:
-        seats = [job for job in self.live_jobs() if job.running and job.seat(self.address)]
-        return len(seats) >= self.settings.max_jobs
+        return self.seats_held() >= self.settings.max_jobs
 
     def _apply(self, job: int) -> None:
-        if (used := self.store.used_bytes()) >= self.settings.disk_bytes:
+        if (used := self.host.used_bytes()) >= self.settings.disk_bytes:
             self._crowded = self.watch.now() + _DISK_CHECK_SECONDS, used
         else:
             self.send(self.contracts.apply, job)

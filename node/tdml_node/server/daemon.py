@@ -17,10 +17,10 @@ from tdml.services import messages
 from tdml.wallet import Address
 from tdml_node.compute.node import ComputeNode
 from tdml_node.runtime.access import open_seat
+from tdml_node.runtime.host import Host
 from tdml_node.runtime.node import Duty
 from tdml_node.server.relay import Relay
 from tdml_node.settings import NodeSettings
-from tdml_node.workers.forkserver import ForkServer
 
 GATHER_SECONDS = 5.0
 """How long a server waits for more applicants, when some that could apply have not."""
@@ -29,8 +29,8 @@ _log = logging.getLogger(__name__)
 
 
 class Server(ComputeNode):
-    def __init__(self, settings: NodeSettings, forks: ForkServer) -> None:
-        super().__init__(settings, forks)
+    def __init__(self, settings: NodeSettings, host: Host) -> None:
+        super().__init__(settings, host)
         self._signed: dict[int, dict[Address, SignedCommitment]] = {}
         self.relay = Relay(self)
         self.listener = Listener(self.identity, settings.bind)

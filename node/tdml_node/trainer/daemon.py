@@ -7,15 +7,15 @@ from tdml.protocol.state import JobState
 from tdml.protocol.terms import BPS
 from tdml_node.compute.datasets import count_rows
 from tdml_node.compute.node import ComputeNode
+from tdml_node.runtime.host import Host
 from tdml_node.settings import NodeSettings
-from tdml_node.workers.forkserver import ForkServer
 
 _log = logging.getLogger(__name__)
 
 
 class Trainer(ComputeNode):
-    def __init__(self, settings: NodeSettings, forks: ForkServer) -> None:
-        super().__init__(settings, forks)
+    def __init__(self, settings: NodeSettings, host: Host) -> None:
+        super().__init__(settings, host)
         _log.info("It computes with %s.", self.profile)
         for name, path in settings.datasets.items():
             _log.info("It offers %d rows as %r.", count_rows(path), name)

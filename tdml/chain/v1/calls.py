@@ -71,6 +71,11 @@ class Contracts:
         self.first_block: int = self.read("firstBlock")
         self.domain = Domain(connection.chain_id, self.address)
 
+    @property
+    def call_scope(self) -> str:
+        """What calls between nodes name this deployment by. Version 1's nodes name none."""
+        return self.address if self.previous else ""
+
     def __getnewargs__(self) -> tuple[Connection, Address]:
         return self.connection, self.address  # For `copy.copy`, which calls `__new__`.
 

@@ -18,9 +18,10 @@ def test_health_follows_the_start_and_the_chain():
 
         assert health() == (503, "starting")
         assert b"tdml_node_healthy 0.0" in urllib3.request("GET", f"{url}/metrics").data
-        monitor.node = SimpleNamespace(watch=SimpleNamespace(outage_seconds=1))
+        nodes = [SimpleNamespace(watch=SimpleNamespace(outage_seconds=1)) for _ in range(2)]
+        monitor.host = SimpleNamespace(nodes=nodes)
         assert health() == (200, "ok")
-        monitor.node.watch.outage_seconds = 60
+        nodes[0].watch.outage_seconds = 60
         assert health() == (503, "chain-unreachable")
         with pytest.raises(TdmlError, match="Cannot serve metrics"):
             Monitor().listen(url.removeprefix("http://"))

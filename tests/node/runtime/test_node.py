@@ -23,6 +23,9 @@ class Bare(Node):
         self.watch = SimpleNamespace(wait=wait, notify=self.ended.release, ledger=None)
         self._active_jobs = SimpleNamespace(ledger=None, spent=[], live=lambda: [JOB])
 
+    def _standing_duties(self):
+        return ()
+
     def _duties(self, job):
         return list(self.duties(job))
 
@@ -33,7 +36,7 @@ class Bare(Node):
         raise NotImplementedError
 
 
-JOB = SimpleNamespace(id=1)
+JOB = SimpleNamespace(id=1, running=False)
 
 
 @pytest.mark.parametrize("afterwards", ["another", "none"])

@@ -1,0 +1,170 @@
+"""A daemon's process: one key, folder and port, and a `Node` for each deployment of the network."""
+
+import logging
+import queue
+import threading
+import time
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from functools import cached_property
+from typing import TYPE_CHECKING
+
+from tdml.chain.connection import Connection
+from tdml.chain.contracts import Contracts
+from tdml.chain.dev import has_play_money, refuse_dev_key
+from tdml.chain.sender import Sender
+from tdml.chain.upgrades import VERSION_1_RISKS, find_deployments, find_successor
+from tdml.chain.watch import StoppedError
+from tdml.core import TdmlError
+from tdml.crypto.keys import Identity
+from tdml.storage.locations import open_store
+from tdml.wallet import Address
+from tdml_node.runtime.folder import NodeFolder
+from tdml_node.runtime.registration import register
+from tdml_node.settings import DEV_PASSWORD, NodeSettings
+from tdml_node.workers.distributed import DistributedExecutor
+from tdml_node.workers.forkserver import ForkServer
+
+if TYPE_CHECKING:
+    from tdml_node.runtime.node import Node
+
+NodeFactory = Callable[[NodeSettings, "Host"], "Node"]
+
+_LOOK_SECONDS = 0.5
+_RETRY_SECONDS = 30.0
+
+_log = logging.getLogger(__name__)
+
+
+class Host:
+    def __init__(self, settings: NodeSettings, forks: ForkServer) -> None:
+        self.settings, self.forks = settings, forks
+        self.start = forks.start
+        self.folder = NodeFolder(settings.home)
+        self.folder.claim(settings.role)
+        self.connection = Connection(settings.rpc_url)
+        self.wallet = self.folder.wallet(settings.password, light=settings.password == DEV_PASSWORD)
+        refuse_dev_key(self.wallet, self.connection)
+        self.identity = Identity(self.wallet)
+        self.store = open_store(settings.store or settings.home / "blobs")
+        self.contracts: dict[Address, Contracts] = {}
+        self.nodes: tuple[Node, ...] = ()
+        """One for each deployment, oldest first."""
+        self._sender = Sender(self.connection, self.wallet, self.folder.journal)
+        self._port: int | None = None
+        self._ended: queue.SimpleQueue[BaseException] = queue.SimpleQueue()
+
+    @cached_property
+    def executor(self) -> DistributedExecutor:
+        """A validator's workers."""
+        return DistributedExecutor(self.forks, self.settings)
+
+    def used_bytes(self) -> int:
+        return sum(node.store.used_bytes() for node in self.nodes)
+
+    def run(self, factory: NodeFactory, ready: Callable[[], object] = lambda: None) -> None:
+        """Work until a node is stopped or this thread is interrupted."""
+        try:
+            self._sender.recover()
+            found = find_deployments(self.connection, self.settings.contract, self._sender)
+            for contracts in found:
+                self._add(factory, contracts)
+            if listener := self.nodes[0].listener:
+                self._port = listener.start()
+            for node in self.nodes:
+                self._register(node)
+            if found[0].version == 1:
+                _log.warning("It serves %s. %s", found[0].address, VERSION_1_RISKS)
+            ready()
+            for node in self.nodes:
+                self._start(node)
+            raise self._wait(factory)
+        except StoppedError as error:
+            if error.__cause__:
+                raise
+        finally:
+            for node in self.nodes:
+                node.stop()
+            if self.nodes and (listener := self.nodes[0].listener):
+                listener.stop()
+            for node in self.nodes:
+                node.directory.close()
+
+    def _add(self, factory: NodeFactory, contracts: Contracts) -> None:
+        self.contracts[contracts.address] = contracts
+        node = factory(replace(self.settings, contract=contracts.address), self)
+        node.watch.start()
+        if self.nodes and (first := self.nodes[0].listener) and node.listener:
+            first.mount(contracts.call_scope, node.listener)
+        self.nodes += (node,)
+
+    def _register(self, node: "Node") -> None:
+        held = {
+            each.contracts.version: state.stake
+            for each in self.nodes
+            if (state := each.watch.ledger.nodes.get(self.wallet.address))
+        }
+        version, newest = node.contracts.version, self.nodes[-1].contracts.version
+        play_money = has_play_money(self.connection)
+        stake = stake_due(self.settings.stake, held, version, newest, play_money=play_money)
+        settings = replace(node.settings, stake=stake)
+        register(settings, self.identity, node.contracts, node.watch, self._port, self.forks)
+        if version == newest and not stake and not held.get(version) and any(held.values()):
+            _log.warning(
+                "The network has version %d of the contracts, where this node has no stake. "
+                "`tdml-node upgrade` moves its free stake there.",
+                version,
+            )
+
+    def _start(self, node: "Node") -> None:
+        def work() -> None:
+            try:
+                node.run()
+            except BaseException as error:
+                self._ended.put(error)
+
+        threading.Thread(target=work, name="tdml-node", daemon=True).start()
+
+    def _wait(self, factory: NodeFactory) -> BaseException:
+        """Return what ended a node. Meanwhile, join a deployment that the owner announces."""
+        first, joined = self.nodes[0], self.nodes[-1].contracts.version > 1
+        seen: frozenset[Address] = frozenset()
+        retry_at = 0.0
+        while True:
+            try:
+                return self._ended.get(timeout=_LOOK_SECONDS)
+            except queue.Empty:
+                ledger = first.watch.ledger
+            # An announcement is the admission of an address that never registers.
+            unregistered = ledger.admitted.difference(ledger.nodes)
+            if joined or unregistered <= seen or time.monotonic() < retry_at:
+                continue
+            try:
+                joined, seen = self._join_successor(factory), unregistered
+            except TdmlError as error:
+                _log.warning("Cannot look for or join a newer deployment yet: %s", error)
+                retry_at = time.monotonic() + _RETRY_SECONDS
+
+    def _join_successor(self, factory: NodeFactory) -> bool:
+        if len(self.nodes) == 1:
+            if (later := find_successor(self.nodes[0].contracts)) is None:
+                return False
+            self._add(factory, later)
+        self._register(node := self.nodes[-1])
+        self._start(node)
+        _log.info("The network was upgraded. It serves %s too.", node.contracts.address)
+        return True
+
+
+def stake_due(
+    wanted: int, held: Mapping[int, int], version: int, newest: int, *, play_money: bool
+) -> int:
+    """What to top the stake in one deployment up to. `held` is by version, where it is registered.
+
+    `wanted` is for all deployments together, and only the newest is topped up, so that moving stake
+    is the operator's own act. Play money is free, so there each deployment starts with all of it.
+    """
+    if play_money:
+        return wanted if version == newest or version not in held else 0
+    elsewhere = sum(stake for each, stake in held.items() if each != version)
+    return max(0, wanted - elsewhere) if version == newest else 0
