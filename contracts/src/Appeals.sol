@@ -108,10 +108,12 @@ library Appeals {
 
     function _count(Job storage job, Network storage network, uint32 id) private {
         Appeal storage appeal = job.appeals[id];
-        (Ruling ruling, bool decided) = _majority(appeal);
-        uint256 size = appeal.panel.length;
         bool drawn = appeal.draws != 0;
-        for (uint256 i = 0; drawn && i < size; ++i) {
+        uint256 members = appeal.panel.length;
+        // A pool that has shrunk leaves places empty, so that no drawn member decides alone.
+        uint256 size = drawn ? DRAWN_PANEL : members;
+        (Ruling ruling, bool decided) = _majority(appeal, size);
+        for (uint256 i = 0; drawn && i < members; ++i) {
             Panels.discharge(network, appeal.panel[i], !appeal.ballots[i].opened, !decided);
         }
         if (drawn && !decided && appeal.ballotsOpened < size && appeal.draws < MAX_DRAWS) {
@@ -133,8 +135,11 @@ library Appeals {
     }
 
     /// @dev A vote to overturn is also a vote that the validator's burden was not met.
-    function _majority(Appeal storage appeal) private view returns (Ruling, bool decided) {
-        uint256 size = appeal.panel.length;
+    function _majority(Appeal storage appeal, uint256 size)
+        private
+        view
+        returns (Ruling, bool decided)
+    {
         uint256[] memory votes = new uint256[](4);
         for (uint256 i = 0; i < size; ++i) {
             if (appeal.ballots[i].opened) ++votes[uint8(appeal.ballots[i].ruling)];

@@ -113,7 +113,7 @@ library Hiring {
     function releaseBond(Job storage job, address node) external {
         job.requireRunning();
         Party storage seat = job.parties[node];
-        bool free = seat.standing == Standing.Barred && seat.committedIn != 0 && !seat.isGuilty();
+        bool free = seat.standing == Standing.Barred && seat.leftAt != 0 && !seat.isGuilty();
         require(free && !job.awaitsAudit(seat), BondHeld(node));
         require(seat.openAppeals == 0, AppealsOpen(seat.openAppeals));
         Rules.requirePassed(seat.leftAt + job.terms.appealWindow);

@@ -96,8 +96,9 @@ contract Jobs is EIP712 {
     }
 
     /// @notice The validator ends the job early. If seats have committed, it must close first.
-    function abandon(uint256 id, string calldata reason) external {
-        Lifecycle.abandon(_job(id), reason);
+    /// @param atOnce It cannot close, and its bond pays those seats.
+    function abandon(uint256 id, string calldata reason, bool atOnce) external {
+        Lifecycle.abandon(_job(id), reason, atOnce);
     }
 
     /// @notice The client ends the job early. An open round is finished first.

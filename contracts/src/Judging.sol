@@ -78,7 +78,7 @@ library Judging {
     function _recordAttempt(Job storage job, Outcome calldata outcome) private {
         bool byStandby = msg.sender == job.terms.standby;
         job.attempts[job.roundsDone + 1][job.attempt] =
-            Attempt(job.serial, true, outcome.advance, byStandby, job.bill());
+            Attempt(job.serial, true, outcome.advance, byStandby, job.spent(), job.bill());
         if (!outcome.audited && !job.auditsPending) {
             job.auditedThrough = job.serial - 1;
             job.auditedBill = job.bill();
@@ -127,6 +127,7 @@ library Judging {
         paid = job.paidPart(verdict, wage);
         seat.earned += paid;
         job.awarded += job.appealable ? wage : paid;
+        if (job.appealable && wage != paid) job.withheld += wage - paid;
         if (verdict == Verdict.Fraud) seat.accused = true;
         job.recordVerdict(holder, verdict, sharePpm);
     }
@@ -154,7 +155,7 @@ library Judging {
         require(worked && seat.isGuilty(), BadRollback(round, forger));
 
         uint256 backing = Math.min(job.spareBond(msg.sender), job.spareBond(job.terms.validator));
-        uint256 wasted = Math.saturatingSub(job.bill(), forged.billBefore);
+        uint256 wasted = Math.saturatingSub(job.spent(), forged.spentBefore);
         credit = uint96(Math.min(wasted, Math.min(job.spareBond(forger), backing)));
         seat.damages += credit;
         job.credit += credit;
@@ -165,11 +166,16 @@ library Judging {
         bool failed = !outcome.advance && outcome.forgedRound == 0;
         job.failures = failed ? job.failures + 1 : 0;
         if (job.roundsDone == job.terms.rounds) return EndReason.Completed;
-        if (job.stopping != EndReason.None) return job.stopping;
+        if (job.stopping != EndReason.None) {
+            // Or a `cancel` just ahead of this close would make the validator pay for the audits.
+            if (outcome.audited || job.stopDeferred) return job.stopping;
+            job.stopDeferred = true;
+        }
         if (job.failures == job.terms.maxAttempts) return EndReason.OutOfAttempts;
         // A rollback goes on for as long as the money lasts. A retry must leave enough for all.
         uint256 needed = job.roundCost() * (failed ? job.terms.rounds - job.roundsDone : 1);
-        return job.unspent() < needed ? EndReason.OutOfReserve : EndReason.None;
+        uint256 left = Math.min(job.unspent(), job.cover(msg.sender));
+        return left < needed ? EndReason.OutOfReserve : EndReason.None;
     }
 
     /// @dev The attempt with which a round last advanced. The round must be done.

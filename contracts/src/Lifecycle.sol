@@ -9,8 +9,8 @@ import {Settlement} from "./Settlement.sol";
 import "./Types.sol";
 
 /// @title How a job starts, changes hands and ends
-/// @dev Only its validator's fault can end an attempt that was never closed. Nobody else can cut an
-/// audit short, and the client never pays for work that was not audited.
+/// @dev Only its acting validator's fault can end an attempt that was never closed. Nobody else can
+/// cut an audit short, and the client never pays for work that was not audited.
 library Lifecycle {
     using Rules for Job;
     using Rules for Party;
@@ -62,19 +62,18 @@ library Lifecycle {
         end(job, EndReason.Declined, reason);
     }
 
-    function abandon(Job storage job, string calldata reason) external {
+    function abandon(Job storage job, string calldata reason, bool atOnce) external {
         job.requireValidator();
         job.requireRunning();
         bool nothingToJudge = job.openPipelines == 0 || job.seatsAwaited == job.seatsInRound;
-        if (nothingToJudge) end(job, EndReason.Abandoned, reason);
+        if (atOnce || nothingToJudge) end(job, EndReason.Abandoned, reason);
         else _stopAtClose(job, EndReason.Abandoned, reason);
     }
 
     function cancel(Job storage job) external {
         require(msg.sender == job.client, NotClient(job.client));
         job.requireRunning();
-        if (job.openPipelines == 0 && !job.auditsPending) end(job, EndReason.Cancelled, "");
-        else _stopAtClose(job, EndReason.Cancelled, "");
+        stop(job, EndReason.Cancelled);
     }
 
     function windUp(Job storage job) external {
@@ -114,11 +113,20 @@ library Lifecycle {
         if (job.stopping != EndReason.None && !job.auditsPending) end(job, job.stopping, "");
     }
 
-    /// @dev For the other libraries too; `Jobs` does not expose it. The job must be running.
+    /// @dev Ends the job as soon as that costs its validator nothing. This and `end` are for the
+    /// other libraries too; `Jobs` does not expose them. The job must be running.
+    function stop(Job storage job, EndReason reason) public {
+        if (job.openPipelines == 0 && !job.auditsPending) end(job, reason, "");
+        else _stopAtClose(job, reason, "");
+    }
+
     function end(Job storage job, EndReason reason, string memory note) public {
         Rules.requireWithin(bytes(note).length, MAX_TEXT_BYTES);
         _dropAttempt(job);
-        if (job.auditsPending) Settlement.limitBill(job, job.validator, job.auditedBill);
+        if (job.auditsPending) {
+            job.parties[job.validator].earned = 0;
+            Settlement.limitBill(job, job.validator, job.auditedBill);
+        }
         job.status = Status.Ended;
         job.deadline = Rules.fromNow(job.appealable ? job.terms.appealWindow : 0);
         emit JobEnded(job.id, job.nextEvent(), reason, note, job.deadline, job.reserve());
@@ -127,14 +135,14 @@ library Lifecycle {
 
     function _stopAtClose(Job storage job, EndReason reason, string memory note) private {
         Rules.requireWithin(bytes(note).length, MAX_TEXT_BYTES);
-        // A validator that gives up may seal at once, so its reason stands over the client's.
-        if (job.stopping == EndReason.Abandoned) return;
+        // A validator that gives up may seal at once, so its reason stands over any other.
+        if (job.stopping != EndReason.None && reason != EndReason.Abandoned) return;
         job.stopping = reason;
         emit JobStopping(job.id, job.nextEvent(), reason, note);
     }
 
     /// @dev Gives up the open attempt. The validator's bond makes up for the wages that its seats
-    /// miss, but not to one that has a challenge to answer.
+    /// miss.
     function _dropAttempt(Job storage job) private {
         if (job.openPipelines == 0) return;
         job.openPipelines = 0;
@@ -155,14 +163,15 @@ library Lifecycle {
         job.registry.distribute(transfers);
     }
 
-    /// @dev It also ends the seat's challenge. One that had time left costs only this wage.
+    /// @dev It also does what the close would have: it ends the seat's challenge, which counts
+    /// only if it was missed, and takes a guilty seat out of its pipeline.
     function _missedWage(Job storage job, Party storage seat) private returns (uint96) {
         uint40 deadline = seat.answerDeadline;
         if (deadline != 0) {
             seat.answerDeadline = 0;
             if (Rules.hasPassed(deadline)) seat.defaulted = true;
-            return 0;
         }
+        if (seat.standing == Standing.Seated && seat.isGuilty()) job.vacate(seat);
         if (seat.committedIn != job.serial || seat.isGuilty()) return 0;
         return seat.wageRoundedDown(job.sharePpmAt(seat, 0));
     }

@@ -36,9 +36,10 @@ library Remedies {
             _returnAppealBond(job, appeal);
             _fine(job, remedy.loser, earners);
         }
-        if (remedy.validatorConvicted && job.isRunning()) {
-            Lifecycle.end(job, EndReason.Overturned, "");
-        }
+        if (!remedy.validatorConvicted || !job.isRunning()) return;
+        // A standby that has taken over is not at fault. It stops only if the model is in doubt.
+        if (remedy.loser == job.validator) Lifecycle.end(job, EndReason.Overturned, "");
+        else if (appeal.byClient) Lifecycle.stop(job, EndReason.Overturned);
     }
 
     function _forClient(Job storage job, Decision storage decision, Remedy memory remedy) private {
@@ -70,6 +71,7 @@ library Remedies {
         remedy.loser = _author(job, decision);
         remedy.wageRestored = wage - job.paidPart(verdict, wage);
         seat.earned += remedy.wageRestored;
+        job.withheld -= remedy.wageRestored;
         if (verdict != Verdict.Fraud) return;
         remedy.validatorConvicted = remedy.ruling != Ruling.Dismissed;
         seat.accused = false;
@@ -84,10 +86,16 @@ library Remedies {
         if (party.bond != 0) job.registry.revoke(validator);
     }
 
-    /// @dev Pays the panel out of the loser's bond, as far as that can spare it.
+    /// @dev Pays the panel out of the loser's bond, as far as that can spare it. The client's
+    /// claim comes first, or a validator could empty its bond by losing appeals to its own seats.
     function _fine(Job storage job, address loser, address[] memory earners) private {
         if (earners.length == 0) return;
-        uint96 fee = uint96(Math.min(job.terms.panelFee, job.spareBond(loser) / earners.length));
+        uint256 spare = job.spareBond(loser);
+        if (job.parties[loser].role == Role.Validator) {
+            uint256 nextAttempt = job.isRunning() ? job.roundCost() : 0;
+            spare = Math.min(spare, Math.saturatingSub(job.cover(loser), nextAttempt));
+        }
+        uint96 fee = uint96(Math.min(job.terms.panelFee, spare / earners.length));
         uint96 total = uint96(fee * earners.length);
         job.parties[loser].bond -= total;
         emit PanelPaid(job.id, job.nextEvent(), loser, earners, fee);

@@ -78,6 +78,13 @@ library Rules {
         return Math.saturatingSub(party.bond, pledged);
     }
 
+    /// @dev What a validator's bond has beyond all that the client could claim from it. Its own
+    /// fees are no claim, since a validator that is liable loses them.
+    function cover(Job storage job, address validator) internal view returns (uint256) {
+        Party storage party = job.parties[validator];
+        return Math.saturatingSub(uint256(party.bond) + party.earned, job.awarded);
+    }
+
     /// @dev What the validator can still award. Its bond covers all that it awards.
     function unspent(Job storage job) internal view returns (uint256) {
         return Math.min(uint256(job.budget) + job.credit, job.terms.validatorBond) - job.awarded;
@@ -89,9 +96,14 @@ library Rules {
         return uint96(Math.saturatingSub(unspent(job), roundsLeft * roundCost(job)));
     }
 
-    /// @dev The most that the client has to pay so far.
-    function bill(Job storage job) internal view returns (uint96) {
+    /// @dev The part of the budget that is taken.
+    function spent(Job storage job) internal view returns (uint96) {
         return job.awarded - job.credit;
+    }
+
+    /// @dev What the verdicts so far cost the client.
+    function bill(Job storage job) internal view returns (uint96) {
+        return uint96(Math.saturatingSub(spent(job), job.withheld));
     }
 
     /// @dev The most that one attempt can cost.

@@ -158,6 +158,7 @@ struct Attempt {
     bool closed;
     bool advanced;
     bool byStandby;
+    uint96 spentBefore;
     uint96 billBefore;
 }
 
@@ -226,9 +227,11 @@ struct Job {
     address client;
     uint40 queryDeadline; // Zero unless the standby awaits a sign of life.
     uint32 nextQueryIn;
+    bool stopDeferred; // By one attempt, in which to finish the audits.
     address liable; // The validator whose bond pays all beyond `billLimit`.
     uint96 billLimit;
     Registry registry;
+    uint96 withheld; // The part of `awarded` that only an appeal would pay.
     bytes32 secretHash;
     Terms terms;
     address[] panel;

@@ -325,6 +325,12 @@ class JobState(Record, frozen=True):
         prepaid = self.contracts_version > 1 and self.terms.has_panel
         return self.terms.bond + (self.terms.appeal_bond if prepaid else 0)
 
+    @property
+    def audits_pending(self) -> bool:
+        """If the job ends so, its validator's bond pays for the attempts that await them."""
+        outcomes = (each.outcome for each in reversed(self.history) if each.outcome)
+        return not next((outcome.audited for outcome in outcomes), True)
+
     def wage(self, attempt: AttemptState, seat: Seat) -> int:
         """What the seat's work in the attempt is worth, if it is paid in full."""
         terms, pipeline = self.terms, attempt.pipeline(seat.pipeline)

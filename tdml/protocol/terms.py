@@ -1,6 +1,7 @@
 """A job's terms, the words that the contracts use, and the arithmetic of wages.
 
-Amounts are in wei and timeouts in seconds. Each enum lists its members in the contracts' order.
+Amounts are in wei, or in a token's smallest unit, and timeouts in seconds. Each enum lists its
+members in the contracts' order.
 """
 
 from enum import StrEnum
@@ -20,6 +21,8 @@ MAX_WEI = 2**96 - 1
 MAX_PANEL = 7
 MAX_ALLOW = 256
 DRAWN_PANEL = 3
+MAX_DRAWS = 2
+MAX_VOLUNTEERS = 128
 MAX_POOLS = 8
 MAX_TIMEOUT_SECONDS = 365 * 24 * 3600
 MAX_CHALLENGED_SEGMENTS = 32_768

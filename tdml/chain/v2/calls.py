@@ -1,5 +1,6 @@
 """The calls that version 2 adds or changes."""
 
+import re
 import threading
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -10,6 +11,7 @@ from msgspec.structs import replace
 
 from tdml.chain.abi import NO_DIGEST, NOBODY
 from tdml.chain.connection import ChainError, Connection, TransactionReceipt
+from tdml.chain.refusals import ContractError
 from tdml.chain.sender import InsufficientFundsError, Sender
 from tdml.chain.token import Token
 from tdml.chain.v1 import calls
@@ -55,6 +57,16 @@ class Contracts(calls.Contracts):
         if self.token is None:
             return super().holdings(address)
         return Token(self.connection, self.token).balance(address)
+
+    # A job's life
+
+    def abandon(self, job: int, reason: str) -> TransactionReceipt:
+        """If seats have committed to the open attempt, the job ends at its close."""
+        return self._send("abandon", job, calls._clip(reason), False)
+
+    def drop_job(self, job: int, reason: str) -> TransactionReceipt:
+        """Abandon the job at once. The validator's bond pays the seats that have committed."""
+        return self._send("abandon", job, calls._clip(reason), True)
 
     # The standby
 
@@ -127,6 +139,15 @@ class Contracts(calls.Contracts):
         self, job: int, outcome: tuple[Any, ...], judged: list[tuple[Address, Verdict, int, int]]
     ) -> TransactionReceipt:
         return self._send("closeRound", job, outcome, judged)
+
+    def _send(self, name: str, *arguments: object, value: int = 0) -> TransactionReceipt:
+        try:
+            return super()._send(name, *arguments, value=value)
+        except ContractError as error:
+            if self.token is None:
+                raise
+            message = re.sub(r"(\d+) wei", lambda n: self.currency.format(int(n[1])), str(error))
+            raise ContractError(message, error.data, error.name, **error.details) from None
 
     def _pay(self, amount: int, name: str, *arguments: object) -> TransactionReceipt:
         if self.token is None:

@@ -127,22 +127,26 @@ def _dropped(event: events.AttemptDropped, job: JobState, at: Stamp) -> JobState
     attempt = replace(v1.open_attempt(job), compensation=amounts)
     challenges = attempt.challenges.items()
     missed = {a for a, each in challenges if each.answer is None and each.deadline < at.timestamp}
+    convicted = job.convicted | missed
+    job = v1.barring(job, convicted.intersection(seat.address for seat in attempt.seats))
     return replace(
         _paid_from_bond(job, job.validator, amounts),
         # The end or the takeover follows in the same transaction. Until then nothing is due.
         status=JobStatus.HIRING,
         history=(*job.history, attempt),
         current=None,
-        convicted=job.convicted | missed,
+        convicted=convicted,
     )
 
 
 def _ended(event: events.JobEnded, job: JobState, at: Stamp) -> JobState:
     note = event.note or (job.end_note if event.reason is job.stopping else "")
     job = replace(v1.step(event, job, at), end_note=note)
-    if event.reason is not EndReason.EXPIRED:
-        return job
-    return replace(_without_fees(job, job.validator, job.terms.standby), fees_forfeited=True)
+    if event.reason is EndReason.EXPIRED:
+        return replace(_without_fees(job, job.validator, job.terms.standby), fees_forfeited=True)
+    if job.audits_pending:
+        return replace(_without_fees(job, job.validator), fees_forfeited=True)
+    return job
 
 
 def _without_fees(job: JobState, *validators: Address | None) -> JobState:
