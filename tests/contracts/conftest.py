@@ -3,8 +3,9 @@ import pytest
 from tests.contracts.world import shared_world
 
 
-@pytest.fixture
-def world():
+@pytest.fixture(params=[1, 2], ids=str)
+def world(request):
     """Whatever a test does, the money must add up and match the ledger when it ends."""
-    yield shared_world().go_to()
-    shared_world().check_ledger()
+    shared = shared_world(request.param)
+    yield shared.go_to()
+    shared.check_ledger()

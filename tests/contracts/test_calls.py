@@ -7,9 +7,7 @@ from msgspec.structs import replace
 
 from tdml.chain import abi
 from tdml.chain.connection import ChainError, RevertError
-from tdml.chain.contracts import Contracts
-from tdml.chain.v1 import DEPLOYMENT
-from tdml.chain.v1.errors import MESSAGES
+from tdml.chain.contracts import DEPLOYMENTS, Contracts
 from tdml.protocol import terms
 from tdml.protocol.state import EndReason, JobStatus
 from tests.contracts.world import ADDRESS, JOB, OPENED, REPORT, refused
@@ -19,10 +17,12 @@ TYPES = (ROOT / "contracts/src/Types.sol").read_text()
 ERRORS = re.findall(r"^error (\w+)", (ROOT / "contracts/src/Errors.sol").read_text(), re.M)
 
 
-def test_every_error_has_a_message_that_uses_its_arguments():
-    for name in {*ERRORS, *MESSAGES}:
-        arguments = abi.Fields(DEPLOYMENT.artifacts.entries("error")[name]["inputs"], {}).names
-        assert set(re.findall(r"{(\w+)", MESSAGES[name])) == set(arguments), name
+@pytest.mark.parametrize(("version", "declared"), [(1, []), (2, ERRORS)], ids=["1", "2"])
+def test_every_error_has_a_message_that_uses_its_arguments(version, declared):
+    deployment = DEPLOYMENTS[version]
+    for name in {*declared, *deployment.messages}:
+        arguments = abi.Fields(deployment.artifacts.entries("error")[name]["inputs"], {}).names
+        assert set(re.findall(r"{(\w+)", deployment.messages[name])) == set(arguments), name
 
 
 def test_every_error_is_expected_by_some_test():
@@ -63,8 +63,8 @@ def test_a_refusal_gives_the_cause_and_the_numbers(world):
 
 
 @pytest.mark.parametrize("data", [b"", b"junk", keccak(text="Barred(address)")])
-def test_an_unknown_or_broken_revert_is_still_a_clear_error(data):
-    error = DEPLOYMENT.explain("post", RevertError("Reverted.", data[:5]))
+def test_an_unknown_or_broken_revert_is_still_a_clear_error(world, data):
+    error = world.reader.deployment.explain("post", RevertError("Reverted.", data[:5]))
     assert (error.name, error.data) == ("", data[:5])
 
 

@@ -43,7 +43,7 @@ def test_applicants_are_kept_in_order_and_can_withdraw_and_return(world):
 
 def test_only_allowed_and_staked_outsiders_can_apply(world):
     world.post(panel=addresses("p0"), allow=addresses("client", "stranger", "p0", "p1", "t0"))
-    world.t0.unstake(STAKE - 49_999)
+    world.t0.unstake(STAKE - world.job.seat_stake + 1)
     errors = {
         "client": "PartyToJob",
         "validator": "PartyToJob",
@@ -93,38 +93,41 @@ def test_bad_server_hires_are_refused(world):
     ("error", "trainers", "shares"),
     [
         ("BadLineUp", [], []),
-        ("BadLineUp", ["t0", "t1"], [10_000]),
+        ("BadLineUp", ["t0", "spare"], [10_000]),
         ("BadLineUp", ["t0", "t1", "spare", "t2"], [2500] * 4),
-        ("BadShares", ["t0", "t1"], [5000, 5001]),
+        ("BadShares", ["t0", "spare"], [5000, 5001]),
         ("ListedTwice", ["t0", "t0"], [5000, 5000]),
-        ("TrainerLeftOut", ["t0", "spare"], [5000, 5000]),
-        ("NotApplicant", ["t0", "t1", "t2"], [5000, 5000, 0]),
-        ("NotApplicant", ["t0", "t1", "s0"], [5000, 5000, 0]),
-        ("WrongRole", ["t0", "t1", "spare_server"], [5000, 5000, 0]),
+        ("TrainerLeftOut", ["spare"], [10_000]),
+        ("NotApplicant", ["t0", "spare", "t2"], [5000, 5000, 0]),
+        ("NotApplicant", ["t0", "spare", "s0"], [5000, 5000, 0]),
+        ("WrongRole", ["t0", "spare", "spare_server"], [5000, 5000, 0]),
     ],
 )
 def test_a_bad_line_up_is_refused(world, error, trainers, shares):
-    world.go_to(*STAFFED)
+    world.go_to(*STAFFED, "dismiss")
     with refused(error):
         world.s0.staff(JOB, 0, addresses(*trainers), shares)
 
 
 def test_only_its_server_staffs_a_pipeline(world):
-    world.go_to(*STAFFED)
+    world.go_to(*STAFFED, "dismiss")
     with refused("NotServer"):
         world.s0.request_trainers(JOB, 1)
     with refused("NotServer"):
         world.s0.staff(JOB, 1, addresses("t2"), [10_000])
     with refused("TooLong"):
-        world.s1.staff(JOB, 1, addresses("t2"), [10_000], bytes(MAX_PLAN_BYTES + 1))
+        world.s0.staff(JOB, 0, addresses("t0"), [10_000], bytes(MAX_PLAN_BYTES + 1))
     world.spare.unstake(STAKE)
     with refused("InsufficientStake") as caught:
-        world.s1.staff(JOB, 1, addresses("t2", "spare"), [5000, 5000])
+        world.s0.staff(JOB, 0, addresses("t0", "spare"), [5000, 5000])
     assert caught.value.details["node"] == ADDRESS["spare"]
 
 
 def test_a_reordered_line_up_is_paid_by_its_new_shares(world):
-    world.go_to(*STAFFED).s0.request_trainers(JOB, 0)
+    world.go_to(*APPLIED).validator.hire_servers(JOB, [(0, ADDRESS["s0"])])
+    world.s0.staff(JOB, 0, addresses("t0", "t1", "t2"), [3000, 3000, 4000])
+    world.validator.dismiss(JOB, addresses("t2"), "")
+    world.s0.request_trainers(JOB, 0)
     assert world.job.pipelines[0].requested
     world.s0.staff(JOB, 0, addresses("t1", "spare", "t0"), [1111, 2222, 6667])
     assert not world.job.pipelines[0].requested
@@ -138,16 +141,15 @@ def test_a_reordered_line_up_is_paid_by_its_new_shares(world):
 
 
 def test_a_share_that_a_line_up_leaves_unspent_joins_the_reserve_and_is_refunded(world):
-    world.go_to(*STAFFED).s1.staff(JOB, 1, addresses("t2"), [4000])
+    world.go_to(*STAFFED, "dismiss").s0.staff(JOB, 0, addresses("t0"), [4000])
     terms = world.job.terms
-    wages = WAGE | {"t2": terms.trainer_wage(4000)}
+    wages = {name: WAGE[name] for name in ("s0", "s1", "t2")} | {"t0": terms.trainer_wage(4000)}
     unspent = terms.pipelines * terms.pipeline_wage - sum(wages.values())
     world.play_round()
     assert world.job.attempts[0].wages == by_address(**wages)
     assert world.job.reserve == RESERVE + unspent
     world.play_round()
     assert world.job.refund == RESERVE + 2 * unspent
-    world.check_ledger()
 
 
 def test_the_open_round_freezes_its_pipelines(world):

@@ -2,16 +2,16 @@ import math
 
 import pytest
 
-from tdml.chain.connection import RevertError
+from tdml.chain.abi import NOBODY
 from tdml.chain.refusals import ContractError
-from tdml.chain.v1 import DEPLOYMENT
 from tdml.core import digest_of
 from tdml.protocol.state import EndReason, JobStatus
-from tdml.protocol.terms import MAX_CHALLENGED_SEGMENTS, Verdict
+from tdml.protocol.terms import BPS, MAX_CHALLENGED_SEGMENTS, Verdict
 from tests.contracts.verdicts import allowed_verdicts
 from tests.contracts.world import (
     ADDRESS,
     CLOSED,
+    FEE,
     JOB,
     OPENED,
     REPORT,
@@ -61,20 +61,16 @@ def test_a_close_needs_the_secret_and_one_verdict_for_each_seat(world):
     with refused("NotInRound"):
         close(verdicts=fewer | by_address(spare=Verdict.FRAUD))
 
-    five_wages = [(ADDRESS["t2"], Verdict.ACCEPTED, 0)] * 5
-    call = DEPLOYMENT.artifacts.function("closeRound").encode(
-        (JOB, (SECRET, MODEL, REPORT, True, 0), five_wages)
-    )
-    with pytest.raises(RevertError) as caught:
-        world.validator.sender.send(world.reader.address, call)
-    assert DEPLOYMENT.explain("closeRound", caught.value).name == "VerdictsOutOfOrder"
+    five_wages = [(ADDRESS["t2"], Verdict.ACCEPTED, 0, BPS)] * 5
+    with refused("VerdictsOutOfOrder"):
+        world.validator._close(JOB, (SECRET, MODEL, REPORT, True, 0, True, 0, NOBODY), five_wages)
 
 
 @pytest.mark.parametrize(
     ("name", "allowed"),
     [
-        ("t2", {"accepted", "outranked", "unverified", "absent", "fraud"}),
-        ("s1", {"accepted", "outranked", "fraud"}),
+        ("t2", {"accepted", "outranked", "unverified", "absent", "fraud", "late"}),
+        ("s1", {"accepted", "outranked", "fraud", "late"}),
         ("t0", {"absent"}),
         ("s0", {"absent", "fraud"}),
     ],
@@ -84,15 +80,16 @@ def test_the_chain_limits_verdicts_as_python_predicts(world, name, allowed):
     world.go_to(*OPENED).s1.commit(JOB, [world.signed("t2")])
     world.seal()
     attempt, sealed = world.job.current, world.chain.snapshot()
-    assert allowed_verdicts(attempt, attempt.seat(ADDRESS[name]), world.chain.now) == allowed
-    errors = {}
-    for verdict in Verdict:
+    known = set(Verdict) - {Verdict.LATE} if world.version == 1 else set(Verdict)
+    seat, errors = attempt.seat(ADDRESS[name]), {}
+    assert allowed_verdicts(attempt, seat, world.chain.now, world.version) == allowed & known
+    for verdict in known:
         try:
             world.close(**{name: verdict})
         except ContractError as error:
             errors[verdict] = error.name
         world.chain.restore(sealed)
-    assert errors == dict.fromkeys(set(Verdict) - allowed, "VerdictNotAllowed")
+    assert errors == dict.fromkeys(known - allowed, "VerdictNotAllowed")
 
 
 def test_fraud_costs_the_seat_its_place_its_wages_and_its_bond(world):
@@ -111,8 +108,9 @@ def test_a_retry_keeps_the_model_and_is_paid_from_the_reserve(world):
     job = world.job
     assert (job.model, job.next_attempt) == (job.terms.model, (1, 2))
     assert job.attempts[0].outcome.loss is None
-    assert job.reserve == RESERVE - sum(WAGE.values())
-    assert ADDRESS["validator"] not in job.earned
+    fee = 0 if world.version == 1 else FEE
+    assert job.reserve == RESERVE - sum(WAGE.values()) - fee
+    assert job.earned.get(ADDRESS["validator"], 0) == fee
     world.play_round()
     assert world.job.attempt(1, 2).outcome.advanced
 
@@ -126,7 +124,8 @@ def test_a_job_that_cannot_retry_ends_with_its_last_good_model(world, terms, rea
     world.play_round(advance=False)
     job = world.job
     assert (job.status, job.end_reason, job.model) == (JobStatus.SETTLED, reason, good)
-    assert job.payouts == by_address(validator=500, **{n: 2 * wage for n, wage in WAGE.items()})
+    fees = FEE if world.version == 1 else 2 * FEE
+    assert job.payouts == by_address(validator=fees, **{n: 2 * wage for n, wage in WAGE.items()})
 
 
 def test_only_the_validator_challenges_a_committed_seat_once_after_sealing(world):

@@ -1,5 +1,7 @@
 import pytest
 
+from tdml.chain.abi import NO_DIGEST, NOBODY
+from tdml.chain.connection import ChainError
 from tdml.protocol import terms as limits
 from tdml.protocol.state import EndReason, JobStatus
 from tests.contracts.world import (
@@ -18,6 +20,7 @@ from tests.contracts.world import (
     addresses,
     by_address,
     make_terms,
+    only,
     refused,
 )
 
@@ -40,7 +43,7 @@ def test_the_posted_terms_come_back_whole(world):
     job = world.ledger.jobs[2]
     assert (job.terms, job.notice, job.reserve) == (make_terms(**changes), b"notice", RESERVE)
     for name, value in world.reader.read("terms", 2).items():
-        assert getattr(job.terms, name) == value
+        assert getattr(job.terms, name) == (None if value in (NOBODY, NO_DIGEST) else value)
 
 
 @pytest.mark.parametrize(
@@ -74,7 +77,7 @@ def test_a_term_out_of_range_is_named(world, term, value):
 def test_a_job_needs_admitted_judges_and_a_budget(world):
     with refused("BudgetTooSmall"):
         world.post(reserve=-1)
-    with refused("TermOutOfRange"):
+    with pytest.raises(ChainError, match="TermOutOfRange" if world.version == 1 else "Cannot send"):
         world.post(reserve=2**96)
     with refused("TooLong"):
         world.client.post(make_terms(), 10**6, bytes(limits.MAX_NOTICE_BYTES + 1))
@@ -134,6 +137,7 @@ def test_a_job_that_stalls_before_any_work_is_refunded_in_full(world, steps):
     assert not any(node.locked for node in world.ledger.nodes.values())
 
 
+@only(1)
 @pytest.mark.parametrize("reason", ["cancelled", "abandoned", "expired"])
 def test_walking_away_from_committed_work_still_pays_for_it(world, reason):
     world.go_to(*SEALED).pass_deadline()
@@ -152,6 +156,7 @@ def test_walking_away_from_committed_work_still_pays_for_it(world, reason):
             end_again()
 
 
+@only(1)
 def test_a_cancelled_round_pays_no_idler_and_still_slashes_an_equivocator(world):
     world.go_to(*OPENED)
     world.stranger.commit(JOB, [world.signed("t0"), world.signed("t2"), world.signed("t2", b"2")])

@@ -4,7 +4,7 @@ from tdml.chain import abi
 from tdml.chain.connection import RevertError
 from tdml.chain.v1 import DEPLOYMENT
 from tdml.protocol.terms import MAX_LISTING_BYTES, Role
-from tests.contracts.world import ACCEPTED, ADDRESS, STAKE, refused
+from tests.contracts.world import ACCEPTED, ADDRESS, STAKE, only, refused
 
 
 def test_registering_again_replaces_the_listing_and_adds_stake(world):
@@ -57,6 +57,7 @@ def test_only_the_owner_admits_before_or_after_registration(world):
     assert world.node("t0").admitted
 
 
+@only(1)
 @pytest.mark.parametrize(
     ("name", "arguments"),
     [

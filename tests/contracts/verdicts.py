@@ -4,17 +4,20 @@ from tdml.protocol.state import AttemptState, Seat
 from tdml.protocol.terms import Role, Verdict
 
 
-def allowed_verdicts(attempt: AttemptState, seat: Seat, now: int) -> frozenset[Verdict]:
+def allowed_verdicts(
+    attempt: AttemptState, seat: Seat, now: int, version: int = 1
+) -> frozenset[Verdict]:
     """What the contracts let the validator say of `seat`: nothing while it may still answer."""
     challenge = attempt.challenges.get(seat.address)
     if challenge is not None and challenge.answer is None:
         return frozenset([Verdict.FRAUD] if now > challenge.deadline else [])
     if seat.address in attempt.equivocated:
         return frozenset([Verdict.FRAUD])
+    known = frozenset(Verdict) - {Verdict.LATE} if version == 1 else frozenset(Verdict)
     if seat.address in attempt.delivered:
-        return frozenset([Verdict.ACCEPTED, Verdict.OUTRANKED, Verdict.FRAUD])
+        return known - {Verdict.UNVERIFIED, Verdict.ABSENT}
     if seat.address in attempt.commitments:
-        return frozenset(Verdict)
+        return known
     if seat.role is Role.SERVER:
         return frozenset([Verdict.ABSENT, Verdict.FRAUD])
     return frozenset([Verdict.ABSENT])

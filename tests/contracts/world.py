@@ -6,30 +6,38 @@ from functools import cache
 
 import pytest
 
-from tdml.chain.abi import NOBODY
 from tdml.chain.contracts import Contracts, deploy
 from tdml.chain.ledger import Ledger
 from tdml.chain.refusals import ContractError
 from tdml.core import digest_of
 from tdml.protocol.commitment import SERVER_STAGE, Commitment, hash_secret
-from tdml.protocol.state import JobStatus
-from tdml.protocol.terms import Role, Terms, Verdict
+from tdml.protocol.terms import Role, Ruling, Terms, Verdict
 from tdml.wallet import Wallet
+from tests.chain.erc20 import deploy_token, mint
+from tests.contracts.books import check_books
 from tests.contracts.tester import EthTesterChain, EthTesterSender
 
 JOB = 1
 STAKE = 1_000_000
-RESERVE = 30_000
+RESERVE = 28_000
+BOND, VALIDATOR_BOND, PANEL_BOND, APPEAL_BOND = 50_000, 70_000, 20_000, 900
+FEE, PANEL_FEE = 500, 30
+MIN_TIMEOUT = 300
+"""What a chain with blocks of 12 seconds gets."""
 SECRET = bytes(range(32))
 REPORT = digest_of(b"report")
-BURN_ADDRESS = "0x000000000000000000000000000000000000dEaD"
+SALT = bytes(range(32, 64))
+POOL = digest_of(b"pool")
 
 SERVERS = ("s0", "s1", "spare_server")
 TRAINERS = ("t0", "t1", "t2", "spare")
 PANEL = ("p0", "p1", "p2")
-CAST = ("owner", "client", "stranger", "validator", *PANEL, *SERVERS, *TRAINERS)
+SPARE_JUDGES = ("standby", "p3", "p4")
+"""Registered in version 2 alone."""
+CAST = ("owner", "client", "stranger", "validator", *PANEL, *SERVERS, *TRAINERS, *SPARE_JUDGES)
 WALLETS = {name: Wallet(bytes.fromhex(digest_of(name.encode()))) for name in CAST}
 ADDRESS = {name: wallet.address for name, wallet in WALLETS.items()}
+NAME = {address: name for name, address in ADDRESS.items()}
 
 # Pipeline 0 is s0, t0 and t1; pipeline 1 is s1 and t2. The wage is prime, so shares leave dust.
 WAGE = {"s0": 1000, "t0": 2702, "t1": 6304, "s1": 1000, "t2": 9007}
@@ -43,6 +51,11 @@ def by_address(**values):
     return {ADDRESS[name]: value for name, value in values.items()}
 
 
+WITH_PANEL = {"panel": addresses(*PANEL)}
+WITH_POOL = {"panel_pool": POOL}
+WITH_STANDBY = {"standby": ADDRESS["standby"], "standby_fee": 200}
+
+
 def make_terms(**changes):
     usual = {
         "validator": ADDRESS["validator"],
@@ -51,13 +64,13 @@ def make_terms(**changes):
         "rounds": 2,
         "pipelines": 2,
         "max_trainers": 3,
-        "bond": 50_000,
-        "validator_bond": 70_000,
-        "validator_fee": 500,
+        "bond": BOND,
+        "validator_bond": VALIDATOR_BOND,
+        "validator_fee": FEE,
         "pipeline_wage": 10_007,
         "server_share_bps": 1000,
-        "panel_fee": 30,
-        "appeal_bond": 900,
+        "panel_fee": PANEL_FEE,
+        "appeal_bond": APPEAL_BOND,
         "max_attempts": 3,
         "hire_timeout": 1000,
         "round_timeout": 2000,
@@ -79,22 +92,27 @@ def refused(name):
 class World:
     """Each name in `CAST` is an attribute: the contracts, as that party calls them."""
 
-    def __init__(self):
+    def __init__(self, version=1, pays_in_token=False):
         self.chain = EthTesterChain(list(WALLETS.values()))
-        address = deploy(EthTesterSender(self.chain, WALLETS["owner"]), version=1)
+        owner = EthTesterSender(self.chain, WALLETS["owner"])
+        token = deploy_token(owner) if pays_in_token else None
+        for address in ADDRESS.values() if token else ():
+            mint(owner, token, address, 10 * STAKE)
+        chosen = {"token": token, "min_timeout": MIN_TIMEOUT, "panel_bond": PANEL_BOND}
+        address = deploy(owner, version=version, **chosen)
         self.reader = Contracts(self.chain, address)
         for name, wallet in WALLETS.items():
             party = copy.copy(self.reader)
             party.sender = EthTesterSender(self.chain, wallet)
             setattr(self, name, party)
-        for name in ("validator", *PANEL):
+        for name in ("validator", *PANEL, *(SPARE_JUDGES if version > 1 else ())):
             self.owner.admit(ADDRESS[name])
             self[name].register(Role.VALIDATOR, name.encode(), STAKE)
         for name in SERVERS + TRAINERS:
             role = Role.SERVER if name in SERVERS else Role.TRAINER
             self[name].register(role, name.encode(), STAKE)
         self._stages = {(): self.chain.snapshot()}
-        self._ledger, self._applied = Ledger(), 0
+        self.go_to()
 
     def __getitem__(self, name):
         return getattr(self, name)
@@ -107,13 +125,22 @@ class World:
             self[steps[-1]](**terms if steps[-1] == "post" else {})
             self._stages[key] = self.chain.snapshot()
         self.chain.restore(self._stages[key])
-        self._ledger, self._applied = Ledger(), 0
+        self._ledger, self._applied = Ledger(self.reader.deployment, self.reader.currency), 0
         return self
+
+    @property
+    def version(self):
+        return self.reader.version
+
+    @property
+    def acting_validator(self):
+        return self[NAME[self.job.validator]]
 
     @property
     def ledger(self):
         for log in self.chain.logs[self._applied :]:
-            self._ledger.apply(log)
+            if log.address in self.reader.addresses:
+                self._ledger.apply(log)
         self._applied = len(self.chain.logs)
         return self._ledger
 
@@ -127,12 +154,18 @@ class World:
     def pass_deadline(self, deadline=None):
         self.chain.now = (deadline or self.job.deadline) + 1
 
+    def volunteer(self):
+        for name in ("validator", *PANEL, *SPARE_JUDGES):
+            self[name].volunteer([POOL])
+
     def post(self, reserve=RESERVE, **changes):
         terms = make_terms(**changes)
         return self.client.post(terms, terms.min_budget + reserve, b"notice")
 
     def accept(self):
         self.validator.accept(JOB)
+        if self.job.standby:
+            self.standby.accept(JOB)
 
     def apply(self):
         for name in SERVERS + TRAINERS:
@@ -143,9 +176,13 @@ class World:
         self.s0.staff(JOB, 0, addresses("t0", "t1"), [3000, 7000], b"plan 0")
         self.s1.staff(JOB, 1, addresses("t2"), [10_000], b"plan 1")
 
+    def dismiss(self):
+        """Leaves a vacancy in pipeline 0."""
+        self.validator.dismiss(JOB, addresses("t1"), "")
+
     def open(self):
         staffed = [pipeline.index for pipeline in self.job.pipelines if pipeline.staffed]
-        return self.validator.open_round(JOB, hash_secret(SECRET), staffed)
+        return self.acting_validator.open_round(JOB, hash_secret(SECRET), staffed)
 
     def signed(self, name, work=b"", domain=None, signer=None, **changes):
         attempt = self.job.attempts[-1]
@@ -165,22 +202,21 @@ class World:
 
     def commit(self):
         """Each server posts its pipeline's commitments."""
-        name_of = {address: name for name, address in ADDRESS.items()}
         receipts = []
         for pipeline in self.job.current.pipelines:
             signed = [
-                self.signed(name_of[seat.address])
+                self.signed(NAME[seat.address])
                 for seat in pipeline.seats
                 if seat.stage != SERVER_STAGE or self.job.terms.servers_commit
             ]
-            receipts.append(self[name_of[pipeline.server]].commit(JOB, signed))
+            receipts.append(self[NAME[pipeline.server]].commit(JOB, signed))
         return receipts
 
     def seal(self):
         self.pass_deadline(self.job.current.commit_deadline)
         self.stranger.seal_round(JOB)
 
-    def close(self, advance=True, loss=0.25, **verdicts):
+    def close(self, advance=True, loss=0.25, rollback=None, audited=True, usage=None, **verdicts):
         """Seats without a verdict are accepted if they committed, and absent if not."""
         attempt = self.job.current
         usual = {
@@ -189,54 +225,63 @@ class World:
         }
         given = {seat: Verdict(word) for seat, word in (usual | by_address(**verdicts)).items()}
         model = digest_of(b"model %d" % attempt.round)
-        return self.validator.close_round(JOB, SECRET, model, REPORT, advance, loss, given)
+        said = (SECRET, model, REPORT, advance, loss, given)
+        rollback = rollback and (rollback[0], ADDRESS[rollback[1]])
+        more = {"rollback": rollback, "audited": audited, "usage_bps": by_address(**usage or {})}
+        return self.acting_validator.close_round(JOB, *said, **more)
 
     def play_round(self, advance=True, **verdicts):
         self.open()
         self.commit()
         self.close(advance, **verdicts)
 
-    def check_ledger(self):
-        """The ledger equals the contracts' getters, and every wei is where it should be."""
-        ledger, escrow = self.ledger, 0
-        for job in ledger.jobs.values():
-            self._check_job(job)
-            escrow += sum(appeal.bond for appeal in job.open_appeals)
-            if job.status is JobStatus.SETTLED:
-                assert sum(job.payouts.values()) + job.refund == job.budget
-                assert set(job.slashed) == job.convicted
-            else:
-                escrow += job.budget
-        held = sum(node.stake for node in ledger.nodes.values()) + sum(ledger.balances.values())
-        assert self.chain.balance(self.reader.address) == escrow
-        assert self.chain.balance(self.reader.registry) == held
-        assert self.chain.balance(BURN_ADDRESS) == ledger.burnt
+    def appeal(self, name, round=1, subject=None, attempt=1):
+        """A seat appeals its own verdict. The client appeals `subject`'s, or the aggregate."""
+        self[name].appeal(JOB, round, attempt, ADDRESS.get(subject if name == "client" else name))
 
-    def _check_job(self, job):
-        summary = self.reader.read("summary", job.id)
-        for field in ("client", "status", "deadline", "rounds_done", "budget", "reserve", "model"):
-            assert summary[field] == getattr(job, field), field
-        assert summary["fees_forfeited"] == job.fees_forfeited
-        assert summary["validator_convicted"] == (job.terms.validator in job.convicted)
-        assert summary["appeal_count"] == len(job.appeals)
-        assert summary["open_appeals"] == len(job.open_appeals)
-        in_round = job.current.pipelines if job.current else ()
-        assert summary["open_pipelines"] == sum(1 << pipeline.index for pipeline in in_round)
-        for pipeline in job.pipelines:
-            assert self.reader.read("lineUp", job.id, pipeline.index) == {
-                "server": pipeline.server or NOBODY,
-                "trainers": tuple(trainer or NOBODY for trainer in pipeline.trainers),
-            }
-        for member in summary["members"]:
-            seat = self.reader.read("seat", job.id, member)
-            guilty = seat["accused"] or seat["convicted"] or seat["equivocated"]
-            assert seat["earned"] == job.earned.get(member, 0)
-            assert guilty == (member in job.convicted)
+    def hear(self, *rulings, appeal=None):
+        """The first members of the panel vote, by default on the latest appeal; None is silence."""
+        appeal = appeal or len(self.job.appeals)
+        if self.version > 1 and self.job.appeals[appeal - 1].ballot_deadline is None:
+            self.stranger.resolve(JOB, appeal)
+        hearing = self.job.appeals[appeal - 1]
+        members = (self[NAME[member]] for member in hearing.panel)
+        votes = [(m, Ruling(word)) for m, word in zip(members, rulings, strict=False) if word]
+        if self.version == 1:
+            for member, ruling in votes:
+                member.vote(JOB, appeal, ruling)
+            return
+        for member, ruling in votes:
+            member.commit_vote(JOB, appeal, ruling, SALT)
+        if len(votes) < len(hearing.panel):
+            self.pass_deadline(hearing.ballot_deadline if votes else hearing.deadline)
+        for member, ruling in votes:
+            member.reveal_vote(JOB, appeal, ruling, SALT)
+        if not votes:
+            self.stranger.resolve(JOB, appeal)
+
+    def settle(self):
+        """Cancels the job first, if it still runs."""
+        if self.job.running:
+            self.client.cancel(JOB)
+        if not self.job.settled:
+            self.pass_deadline()
+            self.stranger.settle(JOB)
+        return self.job
+
+    def check_ledger(self):
+        check_books(self.reader, self.ledger)
 
 
 @cache
-def shared_world():
-    return World()
+def shared_world(kind=1):
+    """`kind` is a version of the contracts, or "token" for version 2 with a token."""
+    return World(2, pays_in_token=True) if kind == "token" else World(kind)
+
+
+def only(*kinds):
+    """Runs a test on these kinds of world, in place of both versions."""
+    return pytest.mark.parametrize("world", kinds, indirect=True, ids=str)
 
 
 POSTED = ("post",)

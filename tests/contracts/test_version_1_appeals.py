@@ -6,32 +6,25 @@ from tdml.protocol.state import EndReason, JobStatus
 from tdml.protocol.terms import Ruling
 from tests.contracts.world import (
     ADDRESS,
+    APPEAL_BOND,
+    BOND,
     CLOSED,
+    FEE,
     JOB,
     OPENED,
     PANEL,
+    PANEL_FEE,
     SEALED,
+    VALIDATOR_BOND,
     WAGE,
+    WITH_PANEL,
     addresses,
     by_address,
+    only,
     refused,
 )
 
-WITH_PANEL = {"panel": addresses(*PANEL)}
-BOND, VALIDATOR_BOND, APPEAL_BOND, FEE, PANEL_FEE = 50_000, 70_000, 900, 500, 30
-
-
-def vote(world, *rulings, appeal=1):
-    for name, ruling in zip(PANEL, rulings, strict=False):
-        world[name].vote(JOB, appeal, Ruling(ruling))
-
-
-def settle(world):
-    if world.job.running:
-        world.client.cancel(JOB)
-    world.pass_deadline()
-    world.stranger.settle(JOB)
-    return world.job
+pytestmark = only(1)
 
 
 def appeal_verdict(world, verdict, **terms):
@@ -41,8 +34,8 @@ def appeal_verdict(world, verdict, **terms):
 
 def test_an_upheld_conviction_also_burns_the_appeal_bond(world):
     appeal_verdict(world, "fraud")
-    vote(world, "upheld", "overturned", "upheld")
-    job = settle(world)
+    world.hear("upheld", "overturned", "upheld")
+    job = world.settle()
     assert job.slashed == by_address(t2=BOND)
     assert [job.payouts[member] for member in addresses(*PANEL)] == [PANEL_FEE] * 3
     assert world.ledger.burnt == BOND + APPEAL_BOND
@@ -52,10 +45,10 @@ def test_an_upheld_conviction_also_burns_the_appeal_bond(world):
 @pytest.mark.parametrize("verdict", ["fraud", "unverified", "absent"])
 def test_a_restored_seat_gets_everything_back_and_the_job_goes_on(world, verdict):
     appeal_verdict(world, verdict)
-    vote(world, "restored", "restored")
+    world.hear("restored", "restored")
     assert world.job.running
     assert world.job.appeals[0].wage_restored == WAGE["t2"]
-    job = settle(world)
+    job = world.settle()
     assert (job.slashed, job.payouts[ADDRESS["validator"]]) == ({}, FEE)
     assert world.node("t2").balance == WAGE["t2"] + APPEAL_BOND
 
@@ -64,9 +57,9 @@ def test_a_false_conviction_costs_the_validator_its_bond_its_fees_and_the_job(wo
     appeal_verdict(world, "fraud")
     world.open()
     world.commit()
-    vote(world, "overturned", "overturned")
+    world.hear("overturned", "overturned")
     assert world.job.end_reason is EndReason.OVERTURNED
-    job = settle(world)
+    job = world.settle()
     assert job.slashed == by_address(validator=VALIDATOR_BOND)
     twice = {name: 2 * WAGE[name] for name in ("s0", "t0", "t1")}
     assert job.payouts == by_address(**WAGE | twice, p0=PANEL_FEE, p1=PANEL_FEE)
@@ -75,17 +68,17 @@ def test_a_false_conviction_costs_the_validator_its_bond_its_fees_and_the_job(wo
 def test_winning_back_a_wage_does_not_lift_a_later_conviction(world):
     appeal_verdict(world, "unverified")
     world.play_round(t2="fraud")
-    vote(world, "restored", "restored")
-    job = settle(world)
+    world.hear("restored", "restored")
+    job = world.settle()
     assert ADDRESS["t2"] in job.slashed
     assert ADDRESS["t2"] not in job.payouts
 
 
 def test_panel_fees_never_touch_the_money_for_wages(world):
     appeal_verdict(world, "unverified", reserve=PANEL_FEE)
-    vote(world, "restored", "upheld", "restored")
+    world.hear("restored", "upheld", "restored")
     world.play_round()
-    job = settle(world)
+    job = world.settle()
     assert [job.payouts.get(member, 0) for member in addresses(*PANEL)] == [PANEL_FEE, 1, 0]
     assert job.payouts[ADDRESS["t2"]] == 2 * WAGE["t2"]
 
@@ -93,8 +86,8 @@ def test_panel_fees_never_touch_the_money_for_wages(world):
 def test_without_a_quorum_a_seat_is_restored_and_a_client_dismissed(world):
     appeal_verdict(world, "fraud")
     world.client.appeal(JOB, 1, 1, None)
-    vote(world, "upheld")
-    vote(world, "overturned", appeal=2)
+    world.hear("upheld", appeal=1)
+    world.hear("overturned", appeal=2)
     world.chain.now = world.job.appeals[0].deadline
     with refused("TooEarly"):
         world.stranger.resolve(JOB, 1)
@@ -121,9 +114,9 @@ def test_without_a_quorum_a_seat_is_restored_and_a_client_dismissed(world):
 )
 def test_a_client_can_dispute_an_aggregate(world, votes, ruling, fee, slashed):
     world.go_to(*CLOSED, **WITH_PANEL).client.appeal(JOB, 1, 1, None)
-    vote(world, *votes)
+    world.hear(*votes)
     assert (world.job.appeals[0].ruling, world.job.running) == (ruling, ruling == "upheld")
-    job = settle(world)
+    job = world.settle()
     assert (job.payouts.get(ADDRESS["validator"], 0), job.slashed) == (fee, slashed)
     returned = 0 if ruling == "upheld" else APPEAL_BOND
     assert world.ledger.balances[ADDRESS["client"]] == job.refund + returned
@@ -134,13 +127,13 @@ def test_a_client_can_convict_an_accepted_seat_without_harming_the_validator(wor
     world.go_to(*CLOSED, **WITH_PANEL).client.appeal(JOB, 1, 1, ADDRESS["t2"])
     if in_round:
         world.open()
-    vote(world, "overturned", "overturned")
+    world.hear("overturned", "overturned")
     if in_round:
         assert world.job.pipelines[1].staffed
         world.commit()
         world.close()
     assert world.job.pipelines[1].trainers == (None,)
-    job = settle(world)
+    job = world.settle()
     assert job.slashed == by_address(t2=BOND)
     assert ADDRESS["t2"] not in job.payouts
     assert job.payouts[ADDRESS["validator"]] == FEE * job.rounds_done
@@ -148,7 +141,7 @@ def test_a_client_can_convict_an_accepted_seat_without_harming_the_validator(wor
 
 def test_missing_evidence_convicts_no_accepted_seat(world):
     world.go_to(*CLOSED, **WITH_PANEL).client.appeal(JOB, 1, 1, ADDRESS["t2"])
-    vote(world, "restored", "restored")
+    world.hear("restored", "restored")
     assert (world.job.convicted, world.job.running) == (frozenset(), True)
 
 
@@ -187,10 +180,10 @@ def test_each_member_of_the_panel_has_one_vote(world):
     with refused("NotOnPanel"):
         world.validator.vote(JOB, 1, Ruling.UPHELD)
     with refused("NotAVote"):
-        vote(world, "dismissed")
-    vote(world, "upheld")
+        world.hear("dismissed")
+    world.hear("upheld")
     with refused("AlreadyVoted"):
-        vote(world, "upheld")
+        world.hear("upheld")
     world.p1.vote(JOB, 1, Ruling.UPHELD)
     with refused("AppealNotOpen"):
         world.p2.vote(JOB, 1, Ruling.RESTORED)
@@ -211,7 +204,7 @@ def test_settlement_waits_for_the_window_and_the_last_appeal(world):
     with refused("AppealsOpen"):
         world.stranger.settle(JOB)
     assert world.node("t2").locked == BOND
-    vote(world, "overturned", "overturned")
+    world.hear("overturned", "overturned")
     world.stranger.settle(JOB)
     assert world.job.end_reason is EndReason.COMPLETED
     assert world.job.payouts[ADDRESS["t2"]] == 2 * WAGE["t2"]
