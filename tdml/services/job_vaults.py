@@ -66,6 +66,9 @@ class JobVaults:
     def names(self) -> list[str]:
         return list(self._keys)
 
+    def without_copies(self) -> "JobVaults":
+        return JobVaults(self.store, self._keys)
+
     def __contains__(self, name: str) -> bool:
         return name.partition("/")[0] in self._keys
 

@@ -106,6 +106,29 @@ class LostBlobs(OpenRecord, frozen=True):
     """By digest, the vault of each."""
 
 
+class Closing(OpenRecord, frozen=True):
+    """An attempt that has been judged, with the digest of its report."""
+
+    attempt: AttemptId
+    report: Digest
+
+
+class StandbyPoll(OpenRecord, frozen=True):
+    job: _Number
+    seen: Closing | None = None
+    """The last that the standby was told of."""
+    held: Closing | None = None
+    """The last that it has copied."""
+    waits: bool = True
+    """Whether to hold the call until there is news."""
+
+
+class StandbyNews(OpenRecord, frozen=True):
+    closing: Closing | None = None
+    enrolments: tuple[ProbeResult, ...] = ()
+    """They come with a closing that the standby has not seen."""
+
+
 class SendRequest(OpenRecord, frozen=True):
     """Its payload is the message's blob, encrypted with the key of the job's trainers."""
 
@@ -146,6 +169,7 @@ REPORT_PROGRESS = Method("seat.progress", SegmentsDone, Done)
 GET_PROGRESS = Method("job.progress", AttemptId, StepsDone)
 MEASURE_BLOBS = Method("job.measure", BlobList, TotalSize)
 COPY_BLOBS = Method("job.copy", CopyRequest, Done)
+POLL_VALIDATOR = Method("standby.poll", StandbyPoll, StandbyNews)
 
 # To a pipeline's server.
 SEND_MESSAGE = Method("relay.post", SendRequest, Done)

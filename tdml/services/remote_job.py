@@ -1,9 +1,10 @@
-"""A job's blobs as its validator holds them, copied into a local store as they are needed."""
+"""A job's blobs as its validator or standby holds them, copied to a local store as needed."""
 
-from collections.abc import Iterable
-from functools import cached_property
+from collections.abc import Callable, Iterable, Sequence
+from functools import cached_property, partial
 
-from tdml.core import Digest, FormatError, decode
+from tdml.core import Digest, FormatError, StorageError, TdmlError, decode
+from tdml.crypto.encryption import DecryptionError
 from tdml.crypto.keys import Identity
 from tdml.judging.context import RoundContext
 from tdml.judging.report import Report
@@ -20,22 +21,47 @@ from tdml.services.directory import Directory
 from tdml.services.job_reader import JobReader
 from tdml.services.job_vaults import REPORTS, JobVaults, is_state, work_name
 from tdml.storage.store import Store
+from tdml.wallet import Address
+
+Holders = Callable[[], Sequence[Address]]
+"""The nodes to ask, as things stand. Calls go to the first, and reads to any."""
+
+
+def holders_of(job: JobState) -> list[Address]:
+    """The node that runs the job now, and then the other one, if the job has a standby."""
+    named = job.validator, job.terms.validator, job.terms.standby
+    return list(dict.fromkeys(filter(None, named)))
 
 
 class RemoteJob(JobReader):
-    """The validator decides what the caller may read. Every blob is checked against its digest."""
+    """The holder decides what the caller may read. Every blob is checked against its digest."""
 
     def __init__(
-        self, job: JobState, domain: Domain, identity: Identity, directory: Directory, store: Store
+        self,
+        job: JobState,
+        domain: Domain,
+        identity: Identity,
+        directory: Directory,
+        store: Store,
+        holders: Holders | None = None,
     ) -> None:
         super().__init__(job.terms.spec)
         self._id, self._terms, self._notice = job.id, job.terms, notice_of(job)
         self._domain, self._identity, self._directory = domain, identity, directory
         self._store = store
+        self._holders: Holders = holders or partial(holders_of, job)
+        self._last_served: Address | None = None
+        self._keys_from: Address | None = None
 
     @property
     def validator(self) -> Peer:
-        return self._directory.peer(self._terms.validator)
+        return self._directory.peer(self._holders()[0])
+
+    def holder_that_is_up(self) -> Address:
+        """The first that still holds the job. From now on no other is asked."""
+        holder = self._ask_holders(self._fetch_keys_from)
+        self._holders = lambda: [holder]
+        return holder
 
     def call(self, method: Method[Q, R], request: Q, timeout: float = messages.CALL_SECONDS) -> R:
         return self.validator.call(method, request, timeout=timeout)
@@ -46,11 +72,7 @@ class RemoteJob(JobReader):
 
     def fetch_keys(self) -> JobVaults:
         """Ask for the keys afresh, since a seat may have more once it has passed its probe."""
-        request = messages.KeyRequest(self._id, self._identity.sealing_key)
-        keys = self.call(messages.GET_KEYS, request).encrypted_keys
-        # A state outlives all that it was computed from, so a seat stores it twice.
-        spec, identity = self._terms.spec, self._identity
-        self.vaults = JobVaults.decrypt(self._store, keys, spec, identity, is_state)
+        self._ask_holders(self._fetch_keys_from)
         return self.vaults
 
     def context(self, attempt: AttemptState) -> RoundContext:
@@ -104,8 +126,46 @@ class RemoteJob(JobReader):
         upload(self.validator, self._scope(name), [digest], self.vaults[name])
 
     def _obtain(self, name: str, digests: Iterable[Digest], limit_bytes: int) -> None:
-        scope = self._scope(name)
-        download(self.validator, scope, digests, self.vaults[name], limit_bytes=limit_bytes)
+        vault = self.vaults[name]
+        if not (lacking := [digest for digest in digests if digest not in vault]):
+            return
+
+        def download_from(holder: Address) -> None:
+            peer, scope = self._directory.peer(holder), self._scope(name)
+            try:
+                download(peer, scope, lacking, self.vaults[name], limit_bytes=limit_bytes)
+            except DecryptionError:
+                if self._keys_from in (None, holder):
+                    raise
+                self._fetch_keys_from(holder)  # the other holder's were false
+                download(peer, scope, lacking, self.vaults[name], limit_bytes=limit_bytes)
+
+        self._ask_holders(download_from)
+
+    def _fetch_keys_from(self, holder: Address) -> None:
+        request = messages.KeyRequest(self._id, self._identity.sealing_key)
+        peer, seconds = self._directory.peer(holder), messages.CALL_SECONDS
+        keys = peer.call(messages.GET_KEYS, request, timeout=seconds).encrypted_keys
+        # A state outlives all that it was computed from, so a seat stores it twice.
+        spec, identity = self._terms.spec, self._identity
+        self.vaults = JobVaults.decrypt(self._store, keys, spec, identity, is_state)
+        self._keys_from = holder
+
+    def _ask_holders(self, ask: Callable[[Address], None]) -> Address:
+        """Returns the one that served. If none does, the first holder's error is raised."""
+        holders, errors = self._holders(), dict[Address, TdmlError]()
+        # Finding out that a node is down takes seconds, so the one that served last goes first.
+        for holder in sorted(holders, key=lambda each: each != self._last_served):
+            try:
+                ask(holder)
+            except StorageError:  # this node's own
+                raise
+            except TdmlError as error:
+                errors[holder] = error
+            else:
+                self._last_served = holder
+                return holder
+        raise errors[holders[0]]
 
     def _scope(self, name: str) -> str:
         return f"{self._id}/{name}"

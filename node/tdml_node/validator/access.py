@@ -11,6 +11,7 @@ from tdml.protocol.metadata import cuts_of
 from tdml.protocol.state import JobState, Seat
 from tdml.rpc.errors import RefusedError
 from tdml.services.job_vaults import MODELS, REPORTS, SPEC, WORK, shard_name, state_name
+from tdml.services.remote_job import holders_of
 from tdml.storage.vault import Vault
 from tdml.training.parts import Snapshot
 from tdml.training.updates import carried_by
@@ -69,12 +70,13 @@ class AccessPolicy:
             raise RefusedError("A trainer may read only the state that it starts from.")
 
     def keys_due(self, job: JobState, caller: Address) -> list[str]:
-        if caller == job.client:
+        if caller == job.client or caller in holders_of(job):
             return self._job_store.job(job).vaults.names
         if caller in job.terms.panel and job.open_appeals:
             spec = self._job_store.job(job).spec
             disputed = [n for each in job.open_appeals for n in disputed_shards(spec, job, each)]
             return [SPEC, MODELS, WORK, REPORTS, *map(shard_name, disputed)]
+        self.require_acting(job)
         if not job.running or (seat := job.seat(caller)) is None:
             raise RefusedError(f"{caller} is not hired for job {job.id}.")
         if not (held := self._job_store.job(job)).is_enrolled(job, seat):
@@ -85,13 +87,19 @@ class AccessPolicy:
         return [SPEC, MODELS, WORK, *map(shard_name, shards)]
 
     def job(self, number: int) -> JobState:
+        """One that this node holds, as its validator or as its standby."""
         job = self._watch.ledger.jobs.get(number)
-        if job is None or job.terms.validator != self._validator:
+        if job is None or self._validator not in holders_of(job):
             raise RefusedError(f"This node is not the validator of job {number}.")
         return job
 
+    def require_acting(self, job: JobState) -> None:
+        """Seats deal with the node that runs the job now, and with no other."""
+        if job.validator != self._validator:
+            raise RefusedError(f"The validator of job {job.id} is {job.validator}.")
+
     def computing_seat(self, number: int, caller: Address) -> tuple[JobState, Seat]:
-        job = self.job(number)
+        self.require_acting(job := self.job(number))
         if not job.running or not (seat := job.seat(caller)) or not seat.computes(job.terms):
             raise RefusedError(f"{caller} is not hired to compute for job {job.id}.")
         return job, seat

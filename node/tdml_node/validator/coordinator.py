@@ -3,26 +3,26 @@
 import contextlib
 import logging
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import cached_property, partial
 
 from tdml.chain.connection import ChainError
-from tdml.chain.watch import GRACE_SECONDS
-from tdml.core import FormatError, MissingBlobError, StorageError, TdmlError, encode
-from tdml.core.units import format_wei
-from tdml.judging.combiner import score_model
-from tdml.judging.context import Stores
+from tdml.core import Digest, MissingBlobError, StorageError, TdmlError, encode
 from tdml.judging.judge import Judge
 from tdml.judging.report import Report
 from tdml.protocol.commitment import hash_secret
 from tdml.protocol.early_stopping import out_of_patience
-from tdml.protocol.metadata import Notice, notice_of
 from tdml.protocol.reasons import Reason
-from tdml.protocol.state import AttemptState, JobState
-from tdml.scheduling.admission import why_too_risky
-from tdml.scheduling.validation import validate_spec
-from tdml.services.job_vaults import FOLDS, MODELS, REPORTS, WORK
+from tdml.protocol.state import AttemptState, JobState, JobStatus
+from tdml.protocol.terms import Verdict
+from tdml.services import messages
+from tdml.services.job_vaults import REPORTS
 from tdml.wallet import Address
+from tdml_node.runtime.node import Duty
+from tdml_node.validator.acceptance import consider, readable_notice
+from tdml_node.validator.collecting import collect
+from tdml_node.validator.deadlines import LEAST_MARGIN_SECONDS, DeadlineKeeper, margin_seconds
+from tdml_node.validator.ending import JobEnding
 from tdml_node.validator.job_store import JobNotHeldError, StoredJob
 from tdml_node.validator.local_faults import (
     CancelledError,
@@ -34,16 +34,12 @@ from tdml_node.validator.membership import Membership
 from tdml_node.validator.repair import JobRepair, RepairingExecutor
 from tdml_node.validator.reproduce_failure import reproduce_failure
 from tdml_node.validator.service import ValidatorService
-from tdml_node.validator.upload_check import admit_upload
 from tdml_node.validator.uploads import RoundUploads
 
-_LAST_CALL_SECONDS = 5.0
-"""Kept in hand before a deadline."""
 _TICK_SECONDS = 0.5
 _MAX_FALSE_ALARMS = 2
 """Each costs the validator a run of a whole pipeline."""
 _DIVERGED = "Honest training gives a loss that is not finite. Lower the learning rate."
-_STILL_RESTORING = "The validator's disk has lost a blob, and it was not restored in time."
 _STOPPED_EARLY = "The validation loss has not fallen for as many rounds as the job's patience."
 
 _log = logging.getLogger(__name__)
@@ -53,6 +49,7 @@ class JobCoordinator:
     def __init__(self, service: ValidatorService, job: int) -> None:
         self.service, self.node, self.id = service, service.node, job
         self.reports = service.reports(job)
+        self._ending = JobEnding(self.node, job, service.standby_link(job))
         self._investigated: dict[int, object] = {}
         self._false_alarms = Counter[Address]()
         self._contracts, self._watch = self.node.contracts, self.node.watch
@@ -70,70 +67,88 @@ class JobCoordinator:
         repairing = RepairingExecutor(self._repair, self.service.executor)
         return RetryingExecutor(self.node, repairing, self.id)
 
+    def duties(self, job: JobState) -> Iterator[Duty]:
+        if job.status is JobStatus.POSTED:
+            if self.node.address not in job.bonded:
+                yield "consider the job", partial(consider, self.service, self.id)
+            return
+        if self._ending.fault:
+            margin = self._margin_seconds(job.terms.challenge_timeout)
+            yield "give the job up", partial(self._ending.give_up, margin)
+            return
+        yield from DeadlineKeeper(self.node, self._ending).duties(job)
+        if job.query_deadline:
+            yield "answer the standby", partial(self.perform, self.answer_query)
+        yield "keep it staffed", partial(self.perform, self.keep_staffed)
+        if self.reports.now.failures:
+            yield "look into a failure", partial(self.perform, self.investigate)
+        if attempt := job.current:
+            close = partial(self.perform, partial(self.close, attempt))
+            yield f"close round {attempt.round}.{attempt.attempt}", close
+
     def perform(self, duty: Callable[[], None]) -> None:
-        """Begin the duty again after each repair. A blob that is lost for good ends the job."""
+        """Begin the duty again after each repair. If a blob is lost for good, give the job up."""
         try:
             self._repair.run(duty)
         except (LostBlobError, JobNotHeldError) as error:
-            if self.job.running:
-                self._abandon(str(error))
+            self._ending.note_fault(str(error))
 
-    def consider(self) -> None:
-        """Accept a posted job, or decline it with the reason."""
-        try:
-            retry_local_faults(self.node, self.id, lambda: self._check(self.job))
-        except CancelledError:
-            return
-        except Exception as error:  # a stranger's job can be wrong in ways that nobody foresaw
-            _log.warning("Job %d: declining it: %s", self.id, error)
-            self.node.send(self._contracts.decline, self.id, str(error))
-        else:
-            self.node.send(self._contracts.accept, self.id)
+    def answer_query(self) -> None:
+        """A validator that no longer holds the job stays silent, so that the standby takes over."""
+        self._raise_if_lost()
+        self.service.job_store.job(self.job)
+        self.node.send(self._contracts.answer_query, self.id)
 
     def keep_staffed(self) -> None:
         """Fill seats for as long as the job runs, and open each round when its seats are ready."""
-        while (job := self.job).running:
+        while self._ending.acting and not self._ending.fault:
             self._raise_if_lost()
-            if not job.current and out_of_patience(job):
-                self.node.send(self._contracts.abandon, self.id, _STOPPED_EARLY)
+            if not (job := self.job).current and out_of_patience(job):
+                self._ending.abandon(_STOPPED_EARLY)
                 continue
             before = self._staffing()
             if (readiness := self._membership.reconcile()) is None or self.job is not job:
                 continue
-            in_hand = min(_LAST_CALL_SECONDS, job.terms.hire_timeout / 4)
-            last_call = self._watch.passed(job.deadline - in_hand)
+            margin = self._margin_seconds(job.terms.hire_timeout)
+            last_call = self._watch.passed(job.deadline - margin)
             if not job.current and (last_call or not readiness.may_become_ready):
                 if not last_call:
                     self._membership.announce(readiness)
                 if self._diverged(job):
-                    self.node.send(self._contracts.abandon, self.id, _DIVERGED)
+                    self._ending.abandon(_DIVERGED)
                 elif readiness.ready:
-                    hashed = hash_secret(self._secret(*job.next_attempt))
-                    self.node.send(self._contracts.open_round, self.id, hashed, readiness.ready)
+                    self._open(job, readiness.ready)
                 elif last_call:
                     reasons = ["No pipeline could be staffed in time.", *readiness.waiting[:1]]
-                    self.node.send(self._contracts.abandon, self.id, " ".join(reasons))
+                    self._ending.abandon(" ".join(reasons))
             self._await_change(self._staffing, before, self._watch.now() + _TICK_SECONDS)
 
     def close(self, attempt: AttemptState) -> None:
         uploads = self.service.uploads(self.job, attempt)
         secret = self._secret(attempt.round, attempt.attempt)
-        with contextlib.closing(Judge(uploads.context, secret, self.executor)) as judge:
-            if (sealed := self._collect(uploads, judge)) is None:
-                return
-            if (report := self._decide(judge, sealed, uploads)) is None:
-                return
-        since, stalls = sealed.commit_deadline - _LAST_CALL_SECONDS, uploads.stalled.copy()
+        try:
+            with contextlib.closing(Judge(uploads.context, secret, self.executor)) as judge:
+                if (sealed := collect(self.node, uploads, judge, self._repair)) is None:
+                    return
+                if (report := self._decide(judge, sealed, uploads)) is None:
+                    return
+        except CancelledError:
+            return
+        since, stalls = sealed.commit_deadline - LEAST_MARGIN_SECONDS, uploads.stalled.copy()
         self.reports.update(excused=lambda _: frozenset(a for a in stalls if stalls[a] > since))
         if self._ends_early(report, sealed):
             with contextlib.suppress(CancelledError):
                 uploads.keep_ending_states(report)
-        self._publish(report, secret)
+        digest = self._held.vaults[REPORTS].put(encode(report))
+        self._await_standby(messages.Closing(messages.AttemptId.of(self.id, sealed), digest))
+        with self._ending.turn:
+            if self._ending.fault or not uploads.current():
+                return
+            self._publish(report, digest, secret)
         uploads.prune(report)
 
     def judge(self, judge: Judge, sealed: AttemptState, uploads: RoundUploads) -> Report:
-        enrolments = {address: each.enrolment for address, each in self._held.enrolled.items()}
-        return judge.decide(sealed, uploads.deliveries_to_judge(), uploads, enrolments)
+        return judge.decide(sealed, uploads.deliveries_to_judge(), uploads, self._held.enrolments)
 
     def investigate(self) -> None:
         """End the job with the error that a trainer reported, if this node gets it too."""
@@ -149,80 +164,45 @@ class JobCoordinator:
         self._investigated[seat.pipeline] = work
         with contextlib.suppress(CancelledError):
             if reason := reproduce_failure(self.executor, held, job, seat, enrolled=enrolled):
-                retry_local_faults(self.node, self.id, lambda: self._abandon(reason))
+                retry_local_faults(self.node, self.id, lambda: self._ending.abandon(reason))
             else:
                 self._false_alarms[address] += 1
 
+    def _open(self, checked: JobState, pipelines: list[int]) -> None:
+        """The contracts refuse it if the seats have changed since they were checked."""
+        hashed = hash_secret(self._secret(*checked.next_attempt))
+        with self._ending.turn:
+            if self._ending.acting:
+                self.node.send(
+                    self._contracts.open_round, self.id, hashed, pipelines, checked.staffings
+                )
+
     def _decide(self, judge: Judge, sealed: AttemptState, uploads: RoundUploads) -> Report | None:
-        """None if the job ends instead. The contracts then pay every seat that has committed."""
+        """None if the job ends instead. Version 1 then pays every seat that has committed."""
         try:
             return self.judge(judge, sealed, uploads)
         except (StorageError, ChainError, MissingBlobError):  # it is judged again
             raise
         except TdmlError as error:
-            self._abandon(f"The job fails as round {sealed.round} is scored. {error}")
-        except CancelledError:
-            pass
-        return None
+            reason = f"The job fails as round {sealed.round} is scored. {error}"
+        if self.job.contracts_version == 1:
+            self._ending.abandon(reason)
+            return None
+        report = judge.decide_unscored(
+            sealed, uploads.deliveries_to_judge(), uploads, self._held.enrolments
+        )
+        # A forged update may be what failed, and the job then goes on without its forger.
+        if all(finding.verdict is not Verdict.FRAUD for finding in report.findings):
+            self._ending.abandon(reason)
+        return report
 
-    def _abandon(self, reason: str) -> None:
-        _log.warning("Job %d: ending it. %s", self.id, reason)
-        self.node.send(self._contracts.abandon, self.id, reason)
+    def _await_standby(self, closing: messages.Closing) -> None:
+        if (job := self.job).standby:
+            last_call = job.deadline - 2 * self._margin_seconds(job.terms.judge_timeout)
+            until = min(self._watch.now() + job.terms.round_timeout, last_call)
+            self.service.standby_link(self.id).await_mirror(closing, until)
 
-    def _check(self, job: JobState) -> None:
-        node, executor, notice = self.node, self.executor, self._notice
-        if (free := self._watch.ledger.nodes[node.address].free_stake) < job.terms.validator_bond:
-            has, bond = format_wei(free), format_wei(job.terms.validator_bond)
-            raise TdmlError(f"The validator has {has} of free stake, and the bond is {bond}.")
-        if job.terms.validator_fee < node.settings.min_wage:
-            lowest = format_wei(node.settings.min_wage)
-            raise TdmlError(f"The validator's lowest fee is {lowest} a round.")
-        if risk := why_too_risky(job.terms):
-            raise TdmlError(f"The validator will not be bound by the job: {risk}.")
-        if (notice.stages or 1) > job.terms.max_trainers:
-            raise FormatError("The job has more stages than its terms have seats for.")
-        self.service.job_store.adopt(job)
-        held = self._held
-        spec, vaults = held.spec, held.vaults
-        executor.run(validate_spec, spec, job.terms, notice, node.settings.memory_bytes)
-        admit_upload(held, job.model, executor)
-        stores = Stores(vaults[MODELS], vaults[WORK], {}, vaults[FOLDS])
-        if spec.folds:
-            executor.run(score_model, spec, job.model, [0], stores, executor.device)
-
-    def _collect(self, uploads: RoundUploads, judge: Judge) -> AttemptState | None:
-        """Wait for commitments and then updates. Returns None if the job ends meanwhile."""
-        watch, terms = self._watch, self.job.terms
-        while attempt := uploads.current():
-            deliveries = uploads.deliveries()
-            judge.look_at(deliveries)
-            deadline, window = attempt.commit_deadline + 1.0, float(terms.round_timeout)
-            if attempt.sealed:
-                window /= 2
-                deadline = max(deadline, attempt.sealed.timestamp + window)
-                if set(attempt.commitments) <= set(deliveries):
-                    return attempt
-            # Seats can do nothing without this node, so after its lapse their time starts afresh.
-            pressed = watch.now() > attempt.judge_deadline - terms.judge_timeout / 2
-            if not pressed:
-                deadline = max(deadline, self._repair.delayed_until + window)
-            self._raise_if_lost()
-            if watch.passed(deadline, GRACE_SECONDS if pressed else window):
-                if self._repair.restoring:
-                    raise LostBlobError(_STILL_RESTORING)
-                if attempt.sealed:
-                    uploads.refresh_all()
-                    return attempt
-                self.node.send(self._contracts.seal_round, self.id)
-                continue
-            seen, deadline = (attempt, len(deliveries)), max(deadline, watch.now() + _TICK_SECONDS)
-            self._await_change(
-                lambda: (self.job.current, len(uploads.deliveries())), seen, deadline
-            )
-        return None
-
-    def _publish(self, report: Report, secret: bytes) -> None:
-        digest = self._held.vaults[REPORTS].put(encode(report))
+    def _publish(self, report: Report, digest: Digest, secret: bytes) -> None:
         job, round = self.id, self.job.next_attempt[0]
         close = self._contracts.close_round
         if back := report.rollback:
@@ -245,6 +225,9 @@ class JobCoordinator:
     def _raise_if_lost(self) -> None:
         if reason := self._repair.fatal:
             raise LostBlobError(reason)
+
+    def _margin_seconds(self, timeout: int) -> float:
+        return margin_seconds(self.job, timeout, self._contracts.min_timeout)
 
     def _await_change(self, look: Callable[[], object], seen: object, until: float) -> None:
         self._watch.wait(lambda: look() != seen, until=until)
@@ -282,11 +265,5 @@ class JobCoordinator:
         return self.service.repair(self.id)
 
     @cached_property
-    def _notice(self) -> Notice:
-        if (notice := notice_of(self.job)) is None:
-            raise FormatError("The job's notice cannot be read. The validator may need an upgrade.")
-        return notice
-
-    @cached_property
     def _membership(self) -> Membership:
-        return Membership(self.node, self.reports, self._held, self.id, self._notice)
+        return Membership(self.node, self.reports, self._held, self.id, readable_notice(self.job))

@@ -1,15 +1,17 @@
-"""The validator daemon: which jobs it runs, and which appeals it hears."""
+"""The validator daemon: which jobs it runs or stands by for, and which appeals it hears."""
 
 from collections.abc import Iterator
 from functools import partial
 
-from tdml.protocol.state import EndReason, JobState, JobStatus
+from tdml.protocol.state import EndReason, JobState
+from tdml.services.remote_job import holders_of
 from tdml_node.runtime.node import Duty, Node
 from tdml_node.settings import NodeSettings
 from tdml_node.validator.coordinator import JobCoordinator
 from tdml_node.validator.job_store import JobStore
 from tdml_node.validator.panel import hear_appeal
 from tdml_node.validator.service import ValidatorService
+from tdml_node.validator.standby import Standby
 from tdml_node.workers.distributed import DistributedExecutor
 from tdml_node.workers.forkserver import ForkServer
 
@@ -22,9 +24,14 @@ class Validator(Node):
         self.service = ValidatorService(self, self.job_store, self.executor)
         self.listener = self.service.listener
         self._coordinators: dict[int, JobCoordinator] = {}
+        self._standbys: dict[int, Standby] = {}
+        self._in_memory: set[int] = set()
 
     def new_coordinator(self, job: int) -> JobCoordinator:
         return JobCoordinator(self.service, job)
+
+    def new_standby(self, job: int) -> Standby:
+        return Standby(self.service, job)
 
     def duties(self, job: JobState) -> Iterator[Duty]:
         if self.address in job.terms.panel:
@@ -32,40 +39,48 @@ class Validator(Node):
                 if self.address not in appeal.votes and self.watch.now() < appeal.deadline:
                     hear = partial(hear_appeal, self, self.executor, job, appeal)
                     yield f"hear appeal {appeal.id}", hear
-        if job.terms.validator != self.address:
-            return
+        if self.address == job.terms.standby:
+            yield from self._standby_duties(job)
         coordinator = self._coordinators.get(job.id)
-        if not job.running:
-            if coordinator and self.idle(job.id):
-                yield "stand down", partial(self._stand_down, job)
-        elif coordinator is None:
-            yield "take up the job", partial(self._take_up, job.id)
-        elif job.status is JobStatus.POSTED:
-            yield "consider the job", coordinator.consider
-        else:
-            yield "keep it staffed", partial(coordinator.perform, coordinator.keep_staffed)
-            if coordinator.reports.now.failures:
-                yield "look into a failure", partial(coordinator.perform, coordinator.investigate)
-            if attempt := job.current:
-                close = partial(coordinator.perform, partial(coordinator.close, attempt))
-                yield f"close round {attempt.round}.{attempt.attempt}", close
+        stands_by = job.running and job.standby == self.address
+        if job.running and job.validator == self.address:
+            if coordinator:
+                yield from coordinator.duties(job)
+            else:
+                yield "take up the job", partial(self._take_up, job.id)
+        elif job.id in self._in_memory and self.idle(job.id) and not stands_by:
+            yield "stand down", partial(self._stand_down, job)
 
     def keeps(self, job: JobState) -> bool:
-        taken = job.terms.validator == self.address and job.end_reason is not EndReason.DECLINED
+        taken = self.address in holders_of(job) and job.end_reason is not EndReason.DECLINED
         if job.settled and taken:
             return self.watch.now() < job.settled.timestamp + self.settings.retention_seconds
         return super().keeps(job)
 
     def forget(self, job: int) -> None:
         self.store.delete_prefix(f"hearings/{job}")
-        if self.job(job).terms.validator == self.address:
+        if self.address in holders_of(self.job(job)):
+            self._standbys.pop(job, None)
             self._stand_down(self.job(job))
             self.job_store.discard(self.job(job))
 
+    def _standby_duties(self, job: JobState) -> Iterator[Duty]:
+        if standby := self._standbys.get(job.id):
+            yield from standby.duties(job)
+        elif self.keeps(job):
+            yield "stand by", partial(self._stand_by, job.id)
+
     def _take_up(self, job: int) -> None:
+        self._in_memory.add(job)
         self._coordinators[job] = self.new_coordinator(job)
 
+    def _stand_by(self, job: int) -> None:
+        self._in_memory.add(job)
+        self._standbys[job] = self.new_standby(job)
+
     def _stand_down(self, job: JobState) -> None:
+        """Free the job's memory. Its blobs stay, for the client and for appeals."""
+        self._in_memory.discard(job.id)
         self._coordinators.pop(job.id, None)
         self.service.forget(job.id)
         self.job_store.release(job)

@@ -86,6 +86,10 @@ class StoredJob:
                 raise RefusedError("That is more than the offer declared.")
             self._charged = charged
 
+    @property
+    def enrolments(self) -> dict[Address, Enrolment]:
+        return {address: each.enrolment for address, each in self.enrolled.items()}
+
     def is_enrolled(self, job: JobState, seat: Seat) -> bool:
         enrolled = self.enrolled.get(seat.address)
         position = cuts_of(job.pipelines[seat.pipeline]), seat.stage

@@ -1,7 +1,7 @@
 """Restoring a blob that the validator should hold, once its second copy has failed too.
 
-It is asked back from the seats that hold it, or computed again. Until that is over no deadline is
-held against a seat, and if it fails, the job ends and no seat is judged.
+It is fetched from the standby or from the seats that hold it, or computed again. Until that is over
+no deadline is held against a seat, and if it fails, the job is given up and no seat is judged.
 """
 
 import logging
@@ -26,6 +26,7 @@ from tdml.training.spec import JobSpec
 from tdml_node.runtime.node import Node
 from tdml_node.validator.job_store import JobStore, StoredJob
 from tdml_node.validator.local_faults import LostBlobError
+from tdml_node.validator.mirror import Mirror
 from tdml_node.validator.rebuilding import Rebuilder
 
 T = TypeVar("T")
@@ -135,7 +136,7 @@ class JobRepair:
         try:
             with self._delaying():
                 self._held.rewrite_records(self._id)
-                for remedy in remedies:
+                for remedy in [*self._other_holder(name, digest), *remedies]:
                     self._attempt(remedy)
                     if self._holds(name, digest):
                         return
@@ -148,6 +149,11 @@ class JobRepair:
             if self._is_vital(name, digest):
                 self.fatal = reason
         raise LostBlobError(reason)
+
+    def _other_holder(self, name: str, digest: Digest) -> list[Remedy]:
+        if self._job.terms.standby is None:
+            return []
+        return [partial(Mirror(self._node, self._job, self._held).restore, name, digest)]
 
     def _attempt(self, remedy: Remedy) -> None:
         try:

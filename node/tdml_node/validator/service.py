@@ -1,4 +1,4 @@
-"""The validator's answers to clients, seats and panels."""
+"""The validator's answers to clients, seats, panels and its standby."""
 
 import logging
 import threading
@@ -7,12 +7,11 @@ from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 
-from tdml.core import Bytes, Digest, MissingBlobError, StorageError, TdmlError, decode
+from tdml.core import Bytes, Digest, MissingBlobError, StorageError, decode
 from tdml.core.streams import collect
 from tdml.proof.executor import Executor
-from tdml.proof.probe import Probe
-from tdml.proof.trace import Delivery, Numerics
-from tdml.protocol.metadata import cuts_of, notice_of
+from tdml.proof.trace import Delivery
+from tdml.protocol.metadata import cuts_of
 from tdml.protocol.state import AttemptState, JobState, Seat
 from tdml.rpc import Listener
 from tdml.rpc.errors import NotYetError, RefusedError
@@ -25,10 +24,12 @@ from tdml.wallet import Address
 from tdml_node.runtime.access import by_latest_block, open_seat
 from tdml_node.runtime.node import Node
 from tdml_node.validator.access import AccessPolicy, parse_scope
-from tdml_node.validator.job_store import Enrolled, JobStore
-from tdml_node.validator.local_faults import CancelledError, LostBlobError, RetryingExecutor
+from tdml_node.validator.enrolment import Enroller
+from tdml_node.validator.job_store import JobStore
+from tdml_node.validator.local_faults import LostBlobError
 from tdml_node.validator.repair import JobRepair
 from tdml_node.validator.seat_reports import SeatReports
+from tdml_node.validator.standby_link import StandbyLink
 from tdml_node.validator.uploads import RoundUploads
 
 _MAX_PENDING = 4096
@@ -51,6 +52,8 @@ class ValidatorService:
         self._opening: dict[int, threading.Lock] = {}
         self._reports: dict[int, SeatReports] = {}
         self._repairs: dict[int, JobRepair] = {}
+        self._standby_links: dict[int, StandbyLink] = {}
+        self.enroller = Enroller(node, job_store, executor, self.reports)
         self.listener = listener = Listener(node.identity, node.settings.bind, self._disk_faults)
         listener.serve(messages.OFFER_JOB, self._offer)
         listener.serve(messages.GET_KEYS, self._keys)
@@ -64,10 +67,14 @@ class ValidatorService:
         listener.serve(messages.MEASURE_BLOBS, self._measure)
         listener.serve(messages.COPY_BLOBS, self._copy)
         listener.serve(messages.GET_LOST_BLOBS, self._lost)
+        listener.serve(messages.POLL_VALIDATOR, self._poll)
         serve_blobs(listener, self._readable, self._writable)
 
     def reports(self, job: int) -> SeatReports:
         return self._reports.setdefault(job, SeatReports(self._watch.notify))
+
+    def standby_link(self, job: int) -> StandbyLink:
+        return self._standby_links.setdefault(job, StandbyLink(self.node, job))
 
     def repair(self, job: int) -> JobRepair:
         if repair := self._repairs.get(job):
@@ -76,6 +83,7 @@ class ValidatorService:
         return self._repairs.setdefault(job, repair) if self.node.job(job).running else repair
 
     def uploads(self, job: JobState, attempt: AttemptState) -> RoundUploads:
+        self._access.require_acting(job)
         # A lock for each job, since this reads from storage, which may be slow.
         with self._opening.setdefault(job.id, threading.Lock()):
             uploads = self._uploads.get(job.id)
@@ -89,6 +97,7 @@ class ValidatorService:
             return uploads
 
     def forget(self, job: int) -> None:
+        self._standby_links.pop(job, None)
         for held in (self._uploads, self._opening, self._reports, self._repairs):
             held.pop(job, None)
 
@@ -113,7 +122,11 @@ class ValidatorService:
         """What the validator should hold and does not is restored while the caller waits."""
         parsed = parse_scope(scope)
         number = int(parsed["job"] or 0)
-        repair = self.repair(by_latest_block(self._watch, partial(self._access.job, number)).id)
+        job = by_latest_block(self._watch, partial(self._access.job, number))
+        # What a standby lacks it has yet to copy. That is no loss, and starts no repair.
+        if job.validator != self.node.address:
+            return self._access.readable(caller, scope, digests)
+        repair = self.repair(number)
         vault = repair.run(partial(self._access.readable, caller, scope, digests))
         attempt = self.node.job(number).current
         if parsed["state"] and attempt and (seat := attempt.seat(caller)):
@@ -195,35 +208,22 @@ class ValidatorService:
                 raise RefusedError(f"{caller} is not hired for that stage of job {job.id}.")
             return job, seat
 
-        job, seat = by_latest_block(self._watch, check)
-        held, notice = self.job_store.job(job), notice_of(job)
-        held.mode.placement.check_cuts(result.cuts)
-        if result.enrolment.signer(self.node.contracts.domain, job.id) != caller:
-            raise RefusedError("The probe's result does not bear the caller's signature.")
-        probe = held.mode.placement.probe(seat, result.cuts)
-        numerics, replayable = result.enrolment.numerics, not held.mode.private_rows
-        why = self._why_not_replayable(job, caller, probe, numerics) if replayable else None
-        if why and notice and notice.replay == "exact":
-            reason = f'Exact replay is impossible: {why}. Only replay="screen" can hire it.'
-            self.reports(job.id).update(refusals=lambda held: held | {caller: reason})
-            raise RefusedError(reason)
-        held.enrol(caller, Enrolled(result.cuts, seat.stage, result.enrolment))
-        self.reports(job.id).update(enrolments=lambda count: count + 1)
+        self.enroller.enrol(*by_latest_block(self._watch, check), result)
         return messages.Done()
 
-    def _why_not_replayable(
-        self, job: JobState, caller: Address, probe: Probe, numerics: Numerics
-    ) -> str | None:
-        executor = RetryingExecutor(self.node, self.executor, job.id)
-        (reports := self.reports(job.id)).update(probing=lambda held: held | {caller})
-        try:
-            return executor.why_not_replayable(self.job_store.job(job).spec, probe, numerics)
-        except CancelledError:
-            raise NotYetError("The job has ended, or the validator is stopping.") from None
-        except TdmlError as error:
-            return f"the validator cannot run its stage: {error}"
-        finally:
-            reports.update(probing=lambda held: held - {caller})
+    def _poll(self, caller: Address, poll: messages.StandbyPoll) -> messages.StandbyNews:
+        def check() -> JobState:
+            self._access.require_acting(job := self._access.job(poll.job))
+            if caller != job.standby or not job.running:
+                raise RefusedError(f"{caller} does not stand by for job {job.id}.")
+            return job
+
+        job = by_latest_block(self._watch, check)
+        (link := self.standby_link(job.id)).hear(poll)
+        self.job_store.job(job)  # a validator that has lost it must not pass for one that is up
+        if (closing := link.next_closing(poll)) == poll.seen:
+            return messages.StandbyNews(closing)
+        return messages.StandbyNews(closing, self.enroller.results(self.node.job(job.id)))
 
     def _failed(self, caller: Address, failure: messages.Failure) -> messages.Done:
         check = partial(self._access.computing_seat, failure.job, caller)

@@ -32,18 +32,24 @@ class _Upload(JobReader):
             self.read.add((name, digest))
 
 
-def admit_upload(held: StoredJob, model: Digest, executor: Executor) -> None:
-    """Raise a `TdmlError` for a flaw, and otherwise store every blob twice.
-
-    Call it once the spec is known to be valid.
-    """
-    upload = _Upload(held)
+def read_upload(upload: JobReader, model: Digest) -> Snapshot:
+    """Obtain every blob that the client wrote."""
     spec, snapshot = upload.spec, upload.fetch_model(model)
     for shard in range(len(spec.shards)):
         upload.fetch_shard(shard)
     upload.fetch(FOLDS, [digest for fold in spec.folds for digest in fold.digests])
     if spec.attachment:
         upload.fetch(FOLDS, [spec.attachment], max(MAX_SPEC_BYTES, upload.blob_limit_bytes))
+    return snapshot
+
+
+def admit_upload(held: StoredJob, model: Digest, executor: Executor) -> None:
+    """Raise a `TdmlError` for a flaw, and otherwise store every blob twice.
+
+    Call it once the spec is known to be valid.
+    """
+    upload = _Upload(held)
+    spec, snapshot = upload.spec, read_upload(upload, model)
     if flaw := _snapshot_flaw(spec, model, snapshot):
         raise FormatError(f"The job's model {flaw}. Submit it with an unmodified client.")
     executor.run(_read_model, spec, snapshot, held.vaults[MODELS])

@@ -22,6 +22,7 @@ from tdml.training.parts import Snapshot
 from tdml.wallet import Address
 from tdml_node.runtime.node import Node
 from tdml_node.validator.blob_requests import BlobRequests, Request
+from tdml_node.validator.deadlines import can_replay_more
 from tdml_node.validator.local_faults import retry_local_faults
 from tdml_node.validator.repair import JobRepair, Remedy
 
@@ -143,8 +144,7 @@ class RoundUploads:
         return History.of(job, self._read_report, can_roll_back=job.contracts_version > 1)
 
     def has_time(self) -> bool:
-        job = self._job
-        return self._node.watch.now() + 2 * job.terms.round_timeout < job.deadline
+        return can_replay_more(self._job, self._node.watch.now())
 
     def prune(self, report: Report) -> None:
         """Delete the checkpoints, inputs and states that no appeal or receipt can need."""

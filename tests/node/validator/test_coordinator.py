@@ -13,6 +13,7 @@ def test_waiting_for_seats_reads_no_storage_and_wakes_for_each_report():
     node = SimpleNamespace(job=lambda _: job, contracts=None, watch=None)
     executor = SimpleNamespace(device="cpu", profile=None, max_ranks=1)
     service = SimpleNamespace(node=node, executor=executor, reports=lambda _: reports)
+    service.standby_link = lambda _: None
     coordinator = JobCoordinator(service, job.id)
 
     seen = [coordinator._staffing()]

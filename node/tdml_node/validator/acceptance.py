@@ -1,0 +1,87 @@
+"""Accepting or declining a posted job. Its validator and its standby check it alike."""
+
+import logging
+from functools import partial
+
+from tdml.core import FormatError, TdmlError
+from tdml.core.retry import retry
+from tdml.core.units import format_wei
+from tdml.judging.combiner import score_model
+from tdml.judging.context import Stores
+from tdml.protocol.metadata import Notice, notice_of
+from tdml.protocol.state import JobState
+from tdml.rpc.errors import PASSING_ERRORS
+from tdml.scheduling.admission import why_too_risky
+from tdml.scheduling.validation import validate_spec
+from tdml.services.job_vaults import FOLDS, MODELS, WORK
+from tdml_node.runtime.node import Node
+from tdml_node.validator.deadlines import margin_seconds
+from tdml_node.validator.local_faults import CancelledError, RetryingExecutor, retry_local_faults
+from tdml_node.validator.mirror import UploadMirror
+from tdml_node.validator.service import ValidatorService
+from tdml_node.validator.upload_check import admit_upload, read_upload
+
+_log = logging.getLogger(__name__)
+
+
+def consider(service: ValidatorService, job: int) -> None:
+    """Accept a posted job, or decline it with the reason."""
+    node = service.node
+
+    def check() -> None:
+        posted = node.job(job)
+        margin = margin_seconds(posted, posted.terms.hire_timeout, node.contracts.min_timeout)
+        retry(
+            partial(_check, service, posted),
+            on=PASSING_ERRORS,  # the standby copies the job from a validator that may restart
+            stop_if=lambda _: node.watch.now() > posted.deadline - margin,
+            pause_seconds=1,
+        )
+
+    try:
+        retry_local_faults(node, job, check)
+    except CancelledError:
+        return
+    except Exception as error:  # a stranger's job can be wrong in ways that nobody foresaw
+        if (now := node.job(job)).running:
+            _log.warning("Job %d: declining it: %s", job, error)
+            reason = f"The standby declines: {error}" if node.address == now.standby else str(error)
+            node.send(node.contracts.decline, job, reason)
+    else:
+        node.send(node.contracts.accept, job)
+
+
+def readable_notice(job: JobState) -> Notice:
+    if (notice := notice_of(job)) is None:
+        raise FormatError("The job's notice cannot be read. The validator may need an upgrade.")
+    return notice
+
+
+def _check(service: ValidatorService, job: JobState) -> None:
+    node, notice = service.node, readable_notice(job)
+    executor = RetryingExecutor(node, service.executor, job.id)
+    _check_terms(node, job)
+    if (notice.stages or 1) > job.terms.max_trainers:
+        raise FormatError("The job has more stages than its terms have seats for.")
+    service.job_store.adopt(job)
+    held = service.job_store.job(job)
+    mirror = UploadMirror(node, job, held) if node.address == job.standby else None
+    spec, vaults = (mirror or held).spec, held.vaults
+    executor.run(validate_spec, spec, job.terms, notice, node.settings.memory_bytes)
+    if mirror:
+        read_upload(mirror, job.model)
+    admit_upload(held, job.model, executor)
+    stores = Stores(vaults[MODELS], vaults[WORK], {}, vaults[FOLDS])
+    if spec.folds:
+        executor.run(score_model, spec, job.model, [0], stores, executor.device)
+
+
+def _check_terms(node: Node, job: JobState) -> None:
+    if (free := node.watch.ledger.nodes[node.address].free_stake) < job.terms.validator_bond:
+        has, bond = format_wei(free), format_wei(job.terms.validator_bond)
+        raise TdmlError(f"The validator has {has} of free stake, and the bond is {bond}.")
+    if job.terms.validator_fee < node.settings.min_wage:
+        lowest = format_wei(node.settings.min_wage)
+        raise TdmlError(f"The validator's lowest fee is {lowest} a round.")
+    if risk := why_too_risky(job.terms):
+        raise TdmlError(f"The validator will not be bound by the job: {risk}.")

@@ -1,0 +1,73 @@
+"""Copying a job from the other node that holds it."""
+
+from collections.abc import Iterable
+from contextlib import suppress
+from itertools import islice
+
+from tdml.core import Digest, MissingBlobError
+from tdml.judging.review import committed_deliveries
+from tdml.protocol.early_stopping import out_of_patience
+from tdml.protocol.state import AttemptState, JobState
+from tdml.services.job_vaults import MODELS, REPORTS, SPEC, work_name
+from tdml.services.remote_job import RemoteJob, holders_of
+from tdml.storage.records import read_record, write_record
+from tdml.training.parts import Snapshot
+from tdml.training.spec import MAX_SPEC_BYTES
+from tdml_node.runtime.node import Node
+from tdml_node.validator.job_store import StoredJob
+
+_CHARGED_TOGETHER = 16
+
+
+class Mirror(RemoteJob):
+    """Writes into the job as this node holds it. Copying again fetches only what is missing."""
+
+    def __init__(self, node: Node, job: JobState, held: StoredJob) -> None:
+        others = [address for address in holders_of(job) if address != node.address]
+        domain = node.contracts.domain
+        super().__init__(job, domain, node.identity, node.directory, held.store, lambda: others)
+        self._held = held
+        self.vaults = held.vaults.without_copies()  # the other node has one
+
+    def holds(self, attempt: AttemptState, report: Digest) -> bool:
+        return read_record(self._held.store, _mark(attempt), str) == report
+
+    def copy_attempt(self, job: JobState, attempt: AttemptState, digest: Digest) -> None:
+        """The report that has this digest, the model that it names, and its evidence."""
+        report = self.report(digest)
+        self.fetch_model(report.model)
+        self.fetch_updates(attempt, report)
+        coming = [report.score.loss] if report.score and not attempt.outcome else []
+        if attempt.round >= job.rounds_done and out_of_patience(job, coming):
+            for delivery in committed_deliveries(self.context(attempt), report).values():
+                with suppress(MissingBlobError):  # no trainer owes it: only `extend` reads it
+                    self.fetch(work_name(attempt), filter(None, [delivery.update.carried]))
+        write_record(self._held.store, _mark(attempt), digest)
+
+    def check_latest(self, job: JobState) -> None:
+        """Raise `MissingBlobError` unless what the next round builds on is here, and is sound."""
+        vaults = self._held.vaults
+        for digest in Snapshot.read(job.model, vaults[MODELS]).digests:
+            vaults[MODELS].verify(digest)
+        if outcome := next((each.outcome for each in reversed(job.history) if each.outcome), None):
+            vaults[REPORTS].verify(outcome.report)
+
+    def restore(self, name: str, digest: Digest) -> None:
+        """Fetch a blob that this node has lost."""
+        limit_bytes = 0 if name == SPEC else self.blob_limit_bytes
+        self.fetch(name, [digest], max(MAX_SPEC_BYTES, limit_bytes))
+        self._held.vaults[name].keep_copy(digest)
+
+
+class UploadMirror(Mirror):
+    """For the client's own blobs, which must fit the room that it asked for."""
+
+    def _obtain(self, name: str, digests: Iterable[Digest], limit_bytes: int) -> None:
+        left = iter(digests)
+        while some := list(islice(left, _CHARGED_TOGETHER)):
+            super()._obtain(name, some, limit_bytes)
+            self._held.charge(name, {digest: self.vaults[name].size(digest) for digest in some})
+
+
+def _mark(attempt: AttemptState) -> str:
+    return f"{work_name(attempt)}/mirrored"
