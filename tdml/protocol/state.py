@@ -186,6 +186,8 @@ class AttemptState(Record, frozen=True):
     by_standby: bool = False
     compensation: dict[Address, int] = field(default_factory=dict)
     """What the validator's bond paid to the seats of an attempt that was never closed."""
+    over_event: int = 0
+    """The number of the job's event that closed or dropped it."""
 
     @property
     def seats(self) -> tuple[Seat, ...]:
@@ -226,6 +228,8 @@ class AppealState(Record, frozen=True):
     """The hashes that members have committed."""
     evidence: bytes = b""
     wage_voided: int = 0
+    resolved_event: int = 0
+    """The number of the job's event that gave the ruling."""
 
     @property
     def won(self) -> bool:
@@ -300,6 +304,10 @@ class JobState(Record, frozen=True):
     next_query: int = 0
     """How many attempts there must be before the standby may query again."""
     taken_over: Stamp | None = None
+    ended_event: int = 0
+    """The number of the event that ended it. These numbers order what happens in one block."""
+    settlement_order: tuple[Address, ...] = ()
+    """The order in which settlement took the parties, on which its rounding depends."""
 
     @property
     def validator(self) -> Address:

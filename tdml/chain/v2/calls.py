@@ -115,9 +115,9 @@ class Contracts(calls.Contracts):
         bond = 0 if own else self.read("terms", job)["appeal_bond"]
         return self._pay(bond, "appeal", job, (round, attempt, subject or NOBODY), evidence)
 
-    def demand_model(self, job: int) -> TransactionReceipt:
+    def demand_model(self, job: int, evidence: bytes = b"") -> TransactionReceipt:
         """Have a panel check that the validator hands over the model of a job that has ended."""
-        return self.appeal(job, 0, 0, None)
+        return self.appeal(job, 0, 0, None, evidence)
 
     def vote(self, job: int, appeal: int, ruling: Ruling) -> TransactionReceipt:
         raise ChainError("These contracts take secret votes: `commit_vote`, then `reveal_vote`.")

@@ -124,7 +124,7 @@ def _paid_from_bond(job: JobState, payer: Address, amounts: dict[Address, int]) 
 
 def _dropped(event: events.AttemptDropped, job: JobState, at: Stamp) -> JobState:
     amounts = v1.plus({}, dict(zip(event.seats, event.amounts, strict=True)))
-    attempt = replace(v1.open_attempt(job), compensation=amounts)
+    attempt = replace(v1.open_attempt(job), compensation=amounts, over_event=event.number)
     challenges = attempt.challenges.items()
     missed = {a for a, each in challenges if each.answer is None and each.deadline < at.timestamp}
     convicted = job.convicted | missed
@@ -141,7 +141,7 @@ def _dropped(event: events.AttemptDropped, job: JobState, at: Stamp) -> JobState
 
 def _ended(event: events.JobEnded, job: JobState, at: Stamp) -> JobState:
     note = event.note or (job.end_note if event.reason is job.stopping else "")
-    job = replace(v1.step(event, job, at), end_note=note)
+    job = replace(v1.step(event, job, at), end_note=note, ended_event=event.number)
     if event.reason is EndReason.EXPIRED:
         return replace(_without_fees(job, job.validator, job.terms.standby), fees_forfeited=True)
     if job.audits_pending:
@@ -165,6 +165,7 @@ def _settled(event: events.JobSettled, job: JobState, at: Stamp) -> JobState:
         compensation=v1.plus(job.compensation, {a: n.compensation for a, n in lines.items()}),
         slashed=job.slashed | slashed,
         refund=event.refund,
+        settlement_order=tuple(lines),
         settled=at,
     )
 
@@ -180,7 +181,8 @@ def _closed(event: events.RoundClosed, job: JobState, at: Stamp) -> JobState:
     outcome = attempt.outcome and replace(
         attempt.outcome, rollback=rollback, audited=said.audited, usage_bps=usage
     )
-    after = replace(after, earned=earned, history=(*job.history, replace(attempt, outcome=outcome)))
+    attempt = replace(attempt, outcome=outcome, over_event=event.number)
+    after = replace(after, earned=earned, history=(*job.history, attempt))
     if said.audited:
         after = v1.barring(after, job.resigned.intersection(s.address for s in attempt.seats))
     return _rolled_back(after, rollback.round) if rollback else after
@@ -210,7 +212,7 @@ def _convened(event: events.PanelConvened, job: JobState, at: Stamp) -> JobState
 def _resolved(event: events.AppealResolved, job: JobState, at: Stamp) -> JobState:
     appeal, restored, voided = job.appeals[event.appeal - 1], event.wage_restored, event.wage_voided
     ruled = {"ruling": event.ruling, "wage_restored": restored, "wage_voided": voided}
-    job = v1.with_appeal(job, event.appeal, resolved=at, **ruled)
+    job = v1.with_appeal(job, event.appeal, resolved=at, resolved_event=event.number, **ruled)
     if (subject := appeal.subject) is not None:
         convicted = job.convicted | {subject} if event.subject_guilty else job.convicted - {subject}
         job = v1.barring(job, [subject] if event.subject_barred else [])
