@@ -5,6 +5,7 @@ from functools import partial
 
 from tdml.protocol.state import EndReason, JobState
 from tdml.services.remote_job import holders_of
+from tdml_node.runtime.host import Host
 from tdml_node.runtime.node import Duty, Node
 from tdml_node.settings import NodeSettings
 from tdml_node.validator.coordinator import JobCoordinator
@@ -12,15 +13,13 @@ from tdml_node.validator.job_store import JobStore
 from tdml_node.validator.panel import hear_appeal
 from tdml_node.validator.service import ValidatorService
 from tdml_node.validator.standby import Standby
-from tdml_node.workers.distributed import DistributedExecutor
-from tdml_node.workers.forkserver import ForkServer
 
 
 class Validator(Node):
-    def __init__(self, settings: NodeSettings, forks: ForkServer) -> None:
-        super().__init__(settings, forks)
-        self.executor = DistributedExecutor(forks, settings)
-        self.job_store = JobStore(self.store, self.identity, settings.disk_bytes)
+    def __init__(self, settings: NodeSettings, host: Host) -> None:
+        super().__init__(settings, host)
+        self.executor = host.executor
+        self.job_store = JobStore(self.store, self.identity, settings.disk_bytes, host.used_bytes)
         self.service = ValidatorService(self, self.job_store, self.executor)
         self.listener = self.service.listener
         self._coordinators: dict[int, JobCoordinator] = {}

@@ -2,7 +2,7 @@
 
 import threading
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import cached_property
 from typing import TypeVar
 
@@ -114,8 +114,16 @@ class JobStore:
     Deleting a job can take minutes, so it holds no lock. Finding a job takes none.
     """
 
-    def __init__(self, store: Store, identity: Identity, disk_bytes: int) -> None:
+    def __init__(
+        self,
+        store: Store,
+        identity: Identity,
+        disk_bytes: int,
+        used_bytes: Callable[[], int] | None = None,
+    ) -> None:
+        """`used_bytes` gives all that counts against the limit, if that is more than the store."""
         self._store, self._identity, self._disk_bytes = store, identity, disk_bytes
+        self._used_bytes = used_bytes or store.used_bytes
         self._held: dict[str, StoredJob] = {}
         self._open = read_record(store, "offers", dict[str, _OpenOffer]) or {}
         self._touched = dict.fromkeys(self._open, time.monotonic())
@@ -125,7 +133,7 @@ class JobStore:
     def receive(self, client: Address, offer: JobOffer) -> None:
         """Make room for a job's blobs. Those not yet paid for may take half of the disk limit."""
         JobVaults.decrypt(self._store, offer.encrypted_keys, offer.spec, self._identity)
-        capacity = min(self._disk_bytes // 2, self._disk_bytes - self._store.used_bytes())
+        capacity = min(self._disk_bytes // 2, self._disk_bytes - self._used_bytes())
         while in_the_way := self._admit(_name(client, offer.spec), offer, capacity):
             self._delete(in_the_way)
 
