@@ -2,6 +2,7 @@
 
     python benchmarks/robustness.py
     python benchmarks/robustness.py --resume   # measure only the parts that --results lacks
+    python benchmarks/robustness.py --one-segment   # only TDML, against one forged segment
 
 Results go to a file for each part, as they come. Exits with status 1 if any target is missed.
 docs/robustness.md gives the method and the figures.
@@ -18,10 +19,10 @@ from pathlib import Path
 
 from benchmarks.byzantine import audits, screening
 from benchmarks.byzantine.baselines import Mean, Paper, PlainLoop, TopK
-from benchmarks.byzantine.league import ATTACKS, Defence, Run, Tdml
+from benchmarks.byzantine.league import ATTACKS, ONE_SEGMENT, Defence, Run, Tdml
 from benchmarks.byzantine.scenario import SPLITS, Scenario, Setting
-from benchmarks.byzantine.tables import Result, print_tables
-from benchmarks.byzantine.targets import check_targets
+from benchmarks.byzantine.tables import Result, print_harm, print_tables
+from benchmarks.byzantine.targets import check_one_segment, check_targets
 from tdml.core import decode, encode
 from tdml.proof.profile import pin_numerics
 
@@ -30,14 +31,17 @@ HOSTILE_BY_SEED = {0: (3, 6), 1: (3,), 2: (3,)}
 Part = Callable[[], Iterator[Result]]
 
 
-def play(defences: Sequence[Defence], seed: int) -> Iterator[Run]:
-    attacks = [(attack, hostile) for hostile in HOSTILE_BY_SEED[seed] for attack in ATTACKS]
+SETTINGS = {f"{split}-{seed}": Setting(split, seed) for seed in HOSTILE_BY_SEED for split in SPLITS}
+
+
+def play(defences: Sequence[Defence], seed: int, names: Sequence[str] = ATTACKS) -> Iterator[Run]:
+    attacks = [(attack, hostile) for hostile in HOSTILE_BY_SEED[seed] for attack in names]
     for attack, hostile in [(None, 0), *attacks]:
         yield from (defence.play(attack, hostile) for defence in defences)
 
 
-def judged(setting: Setting) -> Iterator[Result]:
-    yield from play([Tdml(Scenario(setting))], setting.seed)
+def judged(setting: Setting, attacks: Sequence[str] = ATTACKS) -> Iterator[Result]:
+    yield from play([Tdml(Scenario(setting))], setting.seed, attacks)
 
 
 def unjudged(kinds: Sequence[type[Mean]], setting: Setting) -> Iterator[Result]:
@@ -62,13 +66,16 @@ def screened() -> Iterator[Result]:
 
 
 def parts() -> dict[str, Part]:
-    settings = {f"{s}-{seed}": Setting(s, seed) for seed in HOSTILE_BY_SEED for s in SPLITS}
-    found: dict[str, Part] = {f"tdml-{name}": partial(judged, s) for name, s in settings.items()}
+    found: dict[str, Part] = {f"tdml-{name}": partial(judged, s) for name, s in SETTINGS.items()}
     found |= {"audits": audited, "screening": screened}
-    for name, setting in settings.items():
+    for name, setting in SETTINGS.items():
         found[f"mean-{name}"] = partial(unjudged, [Mean], setting)
         found[f"ranked-{name}"] = partial(unjudged, [TopK, Paper], setting)
     return found
+
+
+def one_segment_parts() -> dict[str, Part]:
+    return {f"one-segment-{n}": partial(judged, s, ONE_SEGMENT) for n, s in SETTINGS.items()}
 
 
 def measure(part: Part, path: Path) -> None:
@@ -86,17 +93,20 @@ def main() -> int:
     default = Path(tempfile.gettempdir(), "tdml-robustness")
     parser.add_argument("--results", type=Path, default=default, help="default: %(default)s")
     parser.add_argument("--resume", action="store_true", help="keep the parts that are there")
+    parser.add_argument(
+        "--one-segment", action="store_true", help="only TDML, against one forged segment"
+    )
     options = parser.parse_args()
     options.results.mkdir(parents=True, exist_ok=True)
     pin_numerics(1)
     results: list[Result] = []
-    for name, part in parts().items():
+    for name, part in (one_segment_parts() if options.one_segment else parts()).items():
         path = options.results / f"{name}.jsonl"
         if not (options.resume and path.exists()):
             measure(part, path)
         results += [decode(line, Result) for line in path.read_bytes().splitlines()]
-    print_tables(results)
-    targets = check_targets(results)
+    (print_harm if options.one_segment else print_tables)(results)
+    targets = (check_one_segment if options.one_segment else check_targets)(results)
     print("\n## Targets\n")
     for target in targets:
         print(f"- {'met' if target.met else 'MISSED'}: {target.claim} ({target.found})")

@@ -12,7 +12,7 @@ from tdml.core import FormatError, decode, digest_of, encode
 from tdml.core.blobs import MemoryBlobs
 from tdml.graph.ir import Column, Program, StateTensor
 from tdml.modes import mode_of
-from tdml.proof.trace import Delivery
+from tdml.proof.trace import Delivery, Leaf
 from tdml.protocol.metadata import Hardware, Listing, Notice
 from tdml.protocol.terms import Terms
 from tdml.scheduling.validation import validate_spec
@@ -121,10 +121,11 @@ def test_a_seat_cannot_hand_in_what_a_panel_of_the_jobs_version_could_not_read(v
     attempt = played(arena())
     seat = attempt.seat(0)
     honest = attempt.deliveries[seat.address]
-    honest = structs.replace(honest, update=Update(honest.update.parts))
+    bound = structs.replace(honest, update=Update(honest.update.parts))
+    honest = structs.replace(bound, leaves=tuple(Leaf(leaf.state) for leaf in bound.leaves))
     named = structs.replace(honest, update=structs.replace(honest.update, log=A))
     spec = structs.replace(attempt.context.spec, execution_version=version)
-    for delivery, taken in ((honest, True), (named, version > 1)):
+    for delivery, taken in ((honest, True), (named, version > 1), (bound, version > 1)):
         attempt.amend(commitments={seat.address: attempt.sign(seat, delivery)})
         assert replace(attempt.context, spec=spec).has_committed_to(seat, delivery) == taken
 

@@ -4,7 +4,8 @@ The robustness benchmark and tests/judging both play here. The judge gets what a
 commitments, traces, updates, and through `Trainers` the blobs that it asks for.
 """
 
-from collections import defaultdict
+import math
+from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass, replace
@@ -19,18 +20,19 @@ from tdml.graph.planning.plan import Machine, split_shares
 from tdml.judging.context import RoundContext, Stores
 from tdml.judging.judge import Judge
 from tdml.judging.report import Report
-from tdml.judging.sources import ClosedRound
+from tdml.judging.sources import ClosedRound, History
 from tdml.modes import mode_of
 from tdml.modes.placement import plan_for
 from tdml.proof.executor import InlineExecutor
 from tdml.proof.pipeline import record_pipeline
 from tdml.proof.probe import Probe, run_probe
-from tdml.proof.replay import Mismatch, drift, replay
+from tdml.proof.replay import Mismatch, replay, replay_sample, screen_sample
 from tdml.proof.trace import Delivery, Envelope, Numerics
 from tdml.protocol.commitment import Domain, SignedCommitment, hash_secret
 from tdml.protocol.continuity import previous_updates
 from tdml.protocol.metadata import StagePlan
 from tdml.protocol.state import AttemptState, Outcome, PipelineState, Seat, Stamp
+from tdml.protocol.terms import Verdict
 from tdml.services.job_vaults import FOLDS, MODELS, shard_name
 from tdml.training.data import ShardWriter
 from tdml.training.spec import Assignment, Task
@@ -59,7 +61,7 @@ class MeteredExecutor(InlineExecutor):
     def run(self, function: Callable, *arguments: object, **options: object):
         result = super().run(function, *arguments, **options)
         with self._turn:
-            if function is drift:
+            if function in (replay_sample, screen_sample):
                 self.segments += 1
             elif function is replay:
                 asked = arguments[2]
@@ -124,39 +126,88 @@ class Arena:
         self.spec = structs.replace(self.spec, shards=tuple(shards))
 
 
+@dataclass(frozen=True)
+class Past:
+    """What a chain and a validator remember of a job's closed attempts."""
+
+    standing: tuple[ClosedRound, ...] = ()
+    last_report: Report | None = None
+    convicted: frozenset[Address] = frozenset()
+    attempts: tuple[int, ...] = ()
+    """The round of each."""
+    model: Digest | None = None
+
+    def after(self, closed: ClosedRound) -> "Past":
+        report, standing, model = closed.report, self.standing, closed.report.model
+        if report.advanced:
+            standing += (closed,)
+        elif report.rollback:
+            model = self.round(report.rollback.round).context.attempt.start_model
+            standing = tuple(c for c in standing if c.context.attempt.round < report.rollback.round)
+        convicts = {each.address for each in report.findings if each.verdict is Verdict.FRAUD}
+        attempts = (*self.attempts, closed.context.attempt.round)
+        return Past(standing, report, self.convicted | convicts, attempts, model)
+
+    @property
+    def next_round(self) -> int:
+        report, last = self.last_report, self.attempts[-1]
+        return report.rollback.round if report.rollback else last + report.advanced
+
+    def round(self, number: int) -> ClosedRound | None:
+        return next((each for each in self.standing if each.context.attempt.round == number), None)
+
+
 class Trainers:
     """The judge's `EvidenceSource`. A blob reaches the validator only when it is asked for."""
 
-    def __init__(self, inbox: Blobs) -> None:
+    def __init__(self, inbox: Blobs, past: Past | None = None) -> None:
         self.held: dict[Address, Blobs] = {}
         self.quiet: set[Address] = set()
-        """These open nothing and answer nothing."""
+        """These are awake and answer a challenge, but open nothing."""
+        self.offline: set[Address] = set()
+        """These hear nothing."""
         self.challenged: list[Address] = []
-        self.closed: dict[int, ClosedRound] = {}
+        self.past = past or Past()
+        self.can_roll_back = True
+        self.rounds_of_time = math.inf
+        """How many earlier rounds the judge has the time to replay."""
         self._inbox = inbox
 
     def request(self, seat: Seat, digests: Collection[Digest]) -> bool:
-        if seat.address not in self.quiet:
+        if seat.address not in self.quiet | self.offline:
             held = self.held[seat.address]
             for digest in digests:
                 if digest in held:
                     self._inbox.put(held.get(digest))
         return all(digest in self._inbox for digest in digests)
 
+    def refused(self, seat: Seat) -> bool:
+        return seat.address not in self.offline
+
     def challenge(self, seat: Seat, digests: Collection[Digest]) -> bool:
-        self.challenged.append(seat.address)
+        if seat.address not in self.challenged:
+            self.challenged.append(seat.address)
         self.request(seat, digests)
-        return seat.address not in self.quiet
+        return seat.address not in self.offline
 
     def earlier_round(self, number: int) -> ClosedRound | None:
-        return self.closed.get(number)
+        return self.past.round(number)
+
+    def history(self) -> History:
+        past = self.past
+        standing = tuple(each.context.attempt for each in past.standing)
+        return History(standing, past.last_report, past.convicted, self.can_roll_back)
+
+    def has_time(self) -> bool:
+        self.rounds_of_time -= 1
+        return self.rounds_of_time >= 0
 
 
 class Attempt:
     """One attempt at a round: `train` each pipeline, `hand_in` its work, then `judge`.
 
-    `hires` counts how often each pipeline has been staffed anew, which gives it new addresses.
-    `seed` fixes the validator's secret and, apart from it, the cheats' own choices.
+    `hires` counts how often each seat, by pipeline and stage, has been filled anew, which gives it
+    a new address. `seed` fixes the validator's secret and, apart from it, the cheats' own choices.
     """
 
     def __init__(
@@ -164,38 +215,53 @@ class Attempt:
         arena: Arena,
         round: int = 1,
         model: Digest | None = None,
-        hires: Sequence[int] = (),
+        hires: Mapping[tuple[int, int], int] = {},
         seed: int = 0,
+        past: Past | None = None,
     ) -> None:
-        self.arena, self.seed = arena, seed
-        self.secret = bytes.fromhex(digest_of(f"secret {seed} {round}".encode()))
+        self.arena, self.seed, self.hires = arena, seed, Counter(hires)
+        number = past.attempts.count(round) + 1 if past else 1
+        label = f"secret {seed} {round}" + f" {number}" * (number > 1)
+        self.secret = bytes.fromhex(digest_of(label.encode()))
         self.wallets: dict[Address, Wallet] = {}
         self.deliveries: dict[Address, Delivery] = {}
-        pipelines = tuple(self._staff(p, hires[p] if hires else 0) for p in arena.pipelines)
+        pipelines = tuple(map(self._staff, arena.pipelines))
         model, promise = model or arena.start, hash_secret(self.secret)
-        state = AttemptState(round, 1, pipelines, model, promise, 0, 0, STAMP)
-        inbox = MemoryBlobs()
-        stores = Stores(
-            arena.models, inbox, arena.shards, arena.folds, JoinedBlobs(MemoryBlobs(), inbox)
-        )
+        state = AttemptState(round, number, pipelines, model, promise, 0, 0, STAMP)
+        stores = self._stores(MemoryBlobs())
         self.context = RoundContext(DOMAIN, 1, arena.notice, arena.spec, state, stores)
-        self.trainers = Trainers(stores.artifacts)
-        self._kept: dict[int, list[Blobs]] = {}
+        self.trainers = Trainers(stores.artifacts, past)
+        if before := self.trainers.earlier_round(round - 1):
+            self.amend(previous_updates=previous_updates(before.context.attempt, pipelines))
+        self._kept: dict[int, dict[Address, Blobs]] = {}
+        """By round, what each trainer held at its end."""
+
+    def close(self, report: Report) -> ClosedRound:
+        """The attempt as a validator keeps it: with only the evidence that an appeal needs."""
+        verdicts = {each.address: each.verdict for each in report.findings}
+        reasons = {each.address: each.reason for each in report.findings}
+        loss = report.score.loss if report.score else None
+        outcome = self.secret, report.model, "", report.advanced, loss, verdicts, reasons, STAMP
+        self.amend(outcome=Outcome(*outcome))
+        kept, inbox = MemoryBlobs(), self.context.stores.artifacts
+        digests = list(report.rollback.carried if report.rollback else ())
+        for each in report.findings:
+            if each.delivery:
+                digests += [each.delivery, *each.evidence(self.deliveries[each.address])]
+        for digest in digests:
+            kept.put(inbox.get(digest))
+        context = replace(self.context, stores=self._stores(kept))
+        return ClosedRound(context, dict(self.deliveries), report)
 
     def following(self, report: Report) -> "Attempt":
-        """The next round, with the same trainers and the state that they hold."""
-        closed, reasons = self.context, {each.address: each.reason for each in report.findings}
-        self.amend(outcome=Outcome(self.secret, report.model, "", True, None, {}, reasons, STAMP))
-        attempt = Attempt(self.arena, closed.attempt.round + 1, report.model, seed=self.seed)
-        carried = previous_updates(self.context.attempt, attempt.context.attempt.pipelines)
-        attempt.amend(previous_updates=carried)
-        earlier = {closed.attempt.round: ClosedRound(self.context, self.deliveries, report)}
-        attempt.trainers.closed = self.trainers.closed | earlier
-        attempt._kept = {
-            seat.pipeline: [self.trainers.held[seat.address]]
-            for seat in closed.workers
-            if seat.address in carried
-        }
+        """The attempt that a network would open next, with a new trainer for each convict."""
+        past, state = self.trainers.past.after(self.close(report)), self.context.attempt
+        lost = Counter((s.pipeline, s.stage) for s in state.seats if s.address in past.convicted)
+        attempt = Attempt(
+            self.arena, past.next_round, past.model, self.hires + lost, self.seed, past
+        )
+        ended = {state.round: dict(self.trainers.held)} if report.advanced else {}
+        attempt._kept = self._kept | ended
         return attempt
 
     def seat(self, pipeline: int, stage: int = 0) -> Seat:
@@ -212,8 +278,9 @@ class Attempt:
     ) -> Work:
         """Run a pipeline, with the trainer of `stage` making `attack` if there is one."""
         arena, state = self.arena, self.context.attempt
-        blobs = JoinedBlobs(MemoryBlobs(), *self._kept.get(pipeline, ()))
         group, scope = self.context.group(pipeline), self.context.scope(pipeline)
+        carried = [seat.address for seat in group if self.context.previous_update(seat)]
+        blobs = JoinedBlobs(MemoryBlobs(), *(self._kept[state.round - 1][a] for a in carried[:1]))
         luck = derive_seed("cheat", self.seed, state.round, pipeline)
         rounds = []
         for seat in group:
@@ -255,9 +322,13 @@ class Attempt:
         with closing(Judge(self.context, self.secret, self.arena.executor)) as judge:
             return judge.decide(self.context.attempt, self.deliveries, self.trainers, {})
 
-    def _staff(self, pipeline: int, hire: int) -> PipelineState:
-        cuts = self.arena.cuts
-        wallets = [wallet_of("trainer", pipeline, stage, hire) for stage in range(len(cuts))]
+    def _stores(self, inbox: Blobs) -> Stores:
+        arena, carried = self.arena, JoinedBlobs(MemoryBlobs(), inbox)
+        return Stores(arena.models, inbox, arena.shards, arena.folds, carried)
+
+    def _staff(self, pipeline: int) -> PipelineState:
+        cuts, hires = self.arena.cuts, self.hires
+        wallets = [wallet_of("trainer", pipeline, n, hires[pipeline, n]) for n in range(len(cuts))]
         self.wallets |= {wallet.address: wallet for wallet in wallets}
         return PipelineState(
             pipeline,

@@ -12,7 +12,7 @@ from benchmarks.byzantine.arena import Attempt, Work
 from benchmarks.byzantine.league import PARTIAL, WHOLE, Tally, Tdml, tally
 from benchmarks.byzantine.scenario import ROUNDS, Scenario, Setting
 from tdml.core import Digest, Record
-from tdml.proof.replay import drift
+from tdml.proof.replay import screen_sample
 from tdml.proof.trace import Numerics
 from tdml.protocol.terms import Verdict
 from tdml.training.parts import Snapshot
@@ -88,7 +88,7 @@ class _Screen(Tdml):
             raise RuntimeError(f"{OTHER_ARITHMETIC} does not change this machine's arithmetic.")
         task = scenario.task(state.round, model, pipeline, 0, work.blobs)
         segment = (state.round + pipeline) % scenario.spec.recipe.segments
-        self.drifts.append(drift(task, delivery, segment, "cpu"))
+        self.drifts.append(screen_sample(task, delivery, segment, "cpu").drift)
         return work
 
     def declared(self, pipeline: int) -> Numerics:

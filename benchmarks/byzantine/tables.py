@@ -47,7 +47,7 @@ def print_tables(results: Sequence[Result]) -> None:
         _defences(results, split, hostile)
     _honest_seats(results)
     _catches(results)
-    _harm(results)
+    print_harm(results)
     _screening(results)
 
 
@@ -122,7 +122,7 @@ def _catches(results: Sequence[Result]) -> None:
     _table("Partial forgeries: seat-rounds caught (and the formula's chance)", header, rows)
 
 
-def _harm(results: Sequence[Result]) -> None:
+def print_harm(results: Sequence[Result]) -> None:
     rows = []
     for attack, hostile, split in product((None, *PARTIAL), (0, 3, 6), SPLITS):
         wanted = {"attack": attack, "hostile": hostile, "split": split}
@@ -130,15 +130,19 @@ def _harm(results: Sequence[Result]) -> None:
             rows.append(
                 [
                     *(f"`{attack}`" if attack else "none", hostile, split),
+                    _convictions(runs),
                     f"{fmean(run.hostile_aggregated for run in runs):.1f}",
+                    f"{fmean(run.rounds_undone for run in runs):.1f}",
+                    _percent(run.audit_cost for run in runs),
                     f"{max(points_lost(results, runs)):.1f}",
                     f"{100 * max(run.peak_backdoor for run in runs):.1f}",
                     f"{100 * max(run.backdoor for run in runs):.1f}",
                 ]
             )
-    header = ["Attack", "Hostile", "Shards", "Forged updates aggregated, a run"]
+    header = ["Attack", "Hostile", "Shards", "Convicted", "Forged updates aggregated, a run"]
+    header += ["Rounds undone, a run", "Audit cost, %"]
     header += ["Points lost, worst run", "Backdoor %, worst round", "Backdoor %, worst end"]
-    _table("Harm before conviction", header, rows)
+    _table("Harm before conviction, and after rollback", header, rows)
 
 
 def _screening(results: Sequence[Result]) -> None:

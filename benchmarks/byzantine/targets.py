@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from statistics import fmean
 
 from benchmarks.byzantine.audits import Catch
-from benchmarks.byzantine.league import ATTACKS, PARTIAL, WHOLE, Run
+from benchmarks.byzantine.league import ATTACKS, ONE_SEGMENT, PARTIAL, WHOLE, Run
 from benchmarks.byzantine.scenario import SPLITS
 from benchmarks.byzantine.screening import Screened
 from benchmarks.byzantine.tables import Result, pick, points_lost, total
@@ -27,7 +27,24 @@ class Target:
 
 
 def check_targets(results: Sequence[Result]) -> list[Target]:
-    return [*_honest(results), *_caught(results), *_unharmed(results)]
+    return [*_honest(results), *_caught(results), *_unharmed(results), *check_one_segment(results)]
+
+
+def check_one_segment(results: Sequence[Result]) -> list[Target]:
+    runs = [run for run in pick(results, Run, defence="tdml") if run.attack in ONE_SEGMENT]
+    worst, honest = max(run.backdoor for run in runs), total(run.fresh for run in runs)
+    return [
+        Target(
+            "a backdoor in one segment ends at 5% or less",
+            worst <= MOST_BACKDOOR,
+            f"at most {worst:.1%} in {len(runs)} runs",
+        ),
+        Target(
+            "no honest seat pays for a rollback",
+            not honest.unpaid,
+            f"{honest.unpaid} unpaid in {honest.seat_rounds} seat-rounds",
+        ),
+    ]
 
 
 def _honest(results: Sequence[Result]) -> Iterator[Target]:

@@ -55,6 +55,18 @@ def squared_distances(tensors: Mapping[int, Tensor]) -> dict[tuple[int, int], fl
     return {(low, high): float(totals[i, j]) for (i, low), (j, high) in pairs}
 
 
+def norm(tensors: Iterable[Tensor]) -> float:
+    """The Euclidean norm of all their values together."""
+    return math.sqrt(math.fsum(map(squared_norm, tensors)))
+
+
+def squared_norm(tensor: Tensor) -> float:
+    real = torch.view_as_real(tensor) if tensor.is_complex() else tensor
+    with np.errstate(over="ignore"):
+        sums = [np.square(chunk.double().numpy()).sum() for (chunk,) in _chunks([real])]
+        return float(np.sum(sums))
+
+
 def combine(
     rule: str, tensors: Iterable[Tensor], *, trim: int, weights: Sequence[float] | None = None
 ) -> Tensor:
@@ -69,6 +81,17 @@ def combine(
     if rule in ("median", "trimmed-mean"):
         return _mean_of_middle(list(tensors), trim if rule == "trimmed-mean" else None)
     return _mean(iter(tensors), weights)
+
+
+def shrink(value: Tensor, origin: Tensor | None, scale: float) -> Tensor:
+    """Keep a share of the way from `origin`, or from zero. Integers and booleans stay whole."""
+    if not _is_float(value):
+        return value
+    wide = value.to(_working_dtype(value))
+    if origin is None:
+        return (wide * scale).to(value.dtype)
+    start = origin.to(wide.dtype)
+    return torch.where(origin.isfinite(), (wide - start).mul_(scale).add_(start), wide).to(value)
 
 
 def outer_step(

@@ -1,4 +1,7 @@
-"""Auditing one seat. Only what a third party can reproduce comes out as fraud."""
+"""Auditing one seat. Only what a third party can reproduce comes out as fraud.
+
+A failure of the auditor's own machine or stores, one of `LOCAL_FAULTS`, is raised and never judged.
+"""
 
 import logging
 import threading
@@ -6,15 +9,17 @@ from collections.abc import Collection
 
 from msgspec import structs
 
-from tdml.core import Digest, MissingBlobError, TdmlError
+from tdml.core import Digest, MissingBlobError, StorageError, TdmlError
 from tdml.judging.carried_state import CarriedState
 from tdml.judging.context import Deliveries, RoundContext
+from tdml.judging.openings import MissedChallengeError, NotShownError, Openings
 from tdml.judging.report import Audit, FraudProof
-from tdml.judging.sources import EvidenceSource, StoredEvidence
+from tdml.judging.sources import ClosedRound, EvidenceSource, StoredEvidence
 from tdml.proof import merkle
-from tdml.proof.executor import Executor
+from tdml.proof.executor import LOCAL_FAULTS, Executor
 from tdml.proof.pipeline import rerun_pipeline
-from tdml.proof.replay import Mismatch, drift, replay
+from tdml.proof.plausibility import Doubt
+from tdml.proof.replay import Mismatch, replay, replay_sample, screen_sample
 from tdml.proof.trace import Delivery
 from tdml.protocol.reasons import Reason
 from tdml.protocol.state import Seat
@@ -42,7 +47,8 @@ class Auditor:
         self._segments = range(context.spec.recipe.segments)
         self._rebuilt: set[int] = set()
         self._rebuilding = threading.Lock()
-        self.state = CarriedState(context, evidence_source, self._replay_past)
+        self.state = CarriedState(context, evidence_source, self.replay_closed)
+        self.openings = Openings(context, deliveries, evidence_source, self.state)
 
     def audit(self, seat: Seat, segments: Collection[int]) -> Audit:
         """Check the trace's form and boundaries, then replay `segments` of it."""
@@ -51,9 +57,10 @@ class Auditor:
         if not (orphans := self._orphans(seat)):
             return self._audit_by_replay(seat, segments)
         # Holding them back must not put a seat beyond the reach of a later replay.
-        due = segments if self._obtain(seat, orphans) else self._segments
+        due = segments if self.openings.request(seat, orphans) else self._segments
         found = self._audit_by_replay(seat, due)
-        return structs.replace(found, orphans=tuple(sorted(orphans - set(self._missing(orphans)))))
+        held = orphans.difference(self.openings.missing(orphans))
+        return structs.replace(found, orphans=tuple(sorted(held)))
 
     def audit_suspect(self, seat: Seat) -> Audit:
         """Replay all of the round, and all of the one that made the state which it began with.
@@ -65,9 +72,13 @@ class Auditor:
             return found
         return self.state.forgery(seat) or found
 
-    def _replay_past(self, context: RoundContext, deliveries: Deliveries, seat: Seat) -> Audit:
+    def replay_closed(self, closed: ClosedRound, seat: Seat) -> Audit:
+        """Replay all of a seat's earlier round, to the bit, and without asking it for anything."""
         stored = StoredEvidence(self._evidence_source.earlier_round)
-        return Auditor(context, deliveries, self._executor, stored).audit(seat, self._segments)
+        auditor = Auditor(closed.context, closed.deliveries, self._executor, stored)
+        if obstacle := auditor.why_not_replayable(seat):
+            return Audit(Reason.NO_EXACT_REPLAY, obstacle)
+        return auditor.audit(seat, self._segments)
 
     def _orphans(self, seat: Seat) -> set[Digest]:
         """Only in an elastic mode does a round stand without some of its seats."""
@@ -93,19 +104,31 @@ class Auditor:
                 if self._context.notice.replay == "exact":
                     return Audit(Reason.NO_EXACT_REPLAY, obstacle)
                 return self._screen(seat, segments)
-            if len(segments) < len(self._segments) and self._sample_matches(seat, segments):
-                return Audit(replayed=tuple(segments), exact=True)
+            if len(segments) < len(self._segments):
+                return self._replay_sample(seat, segments)
             return self._replay_all(seat)
+        except MissedChallengeError:
+            return Audit(Reason.MISSED_CHALLENGE)
+        except (MissingBlobError, StorageError):
+            raise
         except TdmlError as error:
             # A forged state can be made to break the replay that starts from it.
-            failed = Audit(Reason.NO_EXACT_REPLAY, f"its replay failed: {error}")
-            return self.state.forgery(seat) or failed
+            if forgery := self.state.forgery(seat):
+                return forgery
+            if isinstance(error, LOCAL_FAULTS):
+                raise
+            return Audit(Reason.NO_EXACT_REPLAY, f"its replay failed: {error}")
 
     def why_not_replayable(self, seat: Seat) -> str | None:
         if self._context.mode.private_rows:
             return _PRIVATE_ROWS
         context, numerics = self._context, self._deliveries[seat.address].numerics
-        return self._executor.why_not_replayable(context.spec, context.probe(seat), numerics)
+        try:
+            return self._executor.why_not_replayable(context.spec, context.probe(seat), numerics)
+        except LOCAL_FAULTS:
+            raise
+        except TdmlError as error:
+            return f"its probe failed: {error}"
 
     def check_trace(self, seat: Seat) -> Audit | None:
         """The faults that signatures alone prove, whatever the hardware."""
@@ -129,33 +152,49 @@ class Auditor:
                     return Audit(Reason.FALSE_MESSAGE, f"stage {stage} holds the signed message")
         return None
 
-    def _sample_matches(self, seat: Seat, segments: Collection[int]) -> bool:
-        delivery = self._deliveries[seat.address]
-        if not self._open(seat, segments, delivery.checkpoints(segments)):
-            return False
-        try:
-            return not any(self._replay(seat, range(each, each + 1)) for each in segments)
-        except TdmlError:  # a hostile checkpoint; the replay from the start needs none
-            return False
+    def _replay_sample(self, seat: Seat, segments: Collection[int]) -> Audit:
+        """A sample that is not opened, differs or is implausible leads to a replay of it all."""
+        delivery, executor, openings = self._deliveries[seat.address], self._executor, self.openings
+        needed, first = delivery.checkpoints(segments) + delivery.inputs(segments), 0 in segments
+        opened = openings.request(seat, needed, state=first)
+        if not opened and not openings.demand(seat, needed, state=first):
+            return self._replay_all(seat)
+        task, profile = self._context.task(seat), delivery.numerics.profile
+        for segment in segments:
+            try:
+                found = executor.run(
+                    replay_sample, task, delivery, segment, executor.device, profile=profile
+                )
+            except (MissingBlobError, StorageError):
+                raise
+            except TdmlError:  # a hostile checkpoint; the replay from the start needs none
+                return self._replay_all(seat)
+            if found.drift:
+                return self._replay_all(seat)
+            if found.doubt:
+                return self._settle_doubt(seat, segment, found.doubt)
+        return Audit(replayed=tuple(segments), exact=True)
+
+    def _settle_doubt(self, seat: Seat, segment: int, doubt: Doubt) -> Audit:
+        if (found := self._replay_all(seat)).failure:
+            return found
+        forgery = self.state.forgery(seat) if doubt.of_optimizer else None
+        detail = f"replayed in full, since in segment {segment} {doubt.reason}"
+        return forgery or structs.replace(found, detail=detail)
 
     def _replay_all(self, seat: Seat) -> Audit:
         """Replay from the round's start, so that a conviction rests on no checkpoint."""
         delivery = self._deliveries[seat.address]
-        if forgery := self.state.rebuild(seat):
-            return forgery
         inputs = delivery.inputs(self._segments)
-        if not self._obtain(seat, inputs):
-            self._ask_senders(seat, delivery)
-        if self._missing(inputs):
+        self.openings.demand(seat, inputs, state=True)
+        if self.state.missing(seat) and (forgery := self.state.forgery(seat)):
+            return forgery
+        if self.openings.missing(inputs):
             self._rebuild_inputs(seat, delivery)
         try:
             mismatch = self._replay(seat, self._segments)
-        except MissingBlobError:
-            if not self._evidence_source.challenge(
-                seat, self._missing(inputs) + self.state.missing(seat)
-            ):
-                return Audit(Reason.MISSED_CHALLENGE)
-            self.state.obtain(seat)  # it may be back, and the state is named only by now
+        except NotShownError:
+            self.openings.challenge(seat, inputs, state=True)
             mismatch = self._replay(seat, self._segments)
         if mismatch is None:
             return Audit(replayed=tuple(self._segments), exact=True)
@@ -175,13 +214,6 @@ class Auditor:
             carried=self.state.keep(seat),
         )
 
-    def _ask_senders(self, seat: Seat, delivery: Delivery) -> None:
-        """Whoever sent a boundary tensor holds it too."""
-        listed = {envelope.message for envelope in delivery.received}
-        for sender in self._context.group(seat.pipeline):
-            if theirs := self._deliveries.get(sender.address):
-                self._obtain(sender, [each.payload for each in theirs.sent if each in listed])
-
     def _rebuild_inputs(self, seat: Seat, delivery: Delivery) -> None:
         """Run the pipeline honestly: up to its first fault, that gives every stage's inputs."""
         with self._rebuilding:
@@ -197,7 +229,7 @@ class Auditor:
             try:
                 if any(self.state.rebuild(each) or self.state.missing(each) for each in group):
                     return
-                tasks = [context.task(each) for each in group]
+                tasks = self.openings.tasks(group)
                 executor.run(
                     rerun_pipeline,
                     tasks,
@@ -206,35 +238,32 @@ class Auditor:
                     claims,
                     profile=numerics.profile,
                 )
+            except LOCAL_FAULTS:
+                raise
             except TdmlError as error:
                 _log.warning("Cannot run pipeline %d here as a whole: %s", seat.pipeline, error)
 
     def _screen(self, seat: Seat, segments: Collection[int]) -> Audit:
         delivery, executor = self._deliveries[seat.address], self._executor
         ends = {leaf for segment in segments for leaf in (segment, segment + 1)}
-        if not self._open(seat, segments, delivery.checkpoints(ends)):
+        needed, task = (
+            delivery.checkpoints(ends) + delivery.inputs(segments),
+            self._context.task(seat),
+        )
+        if not self.openings.request(seat, needed, state=0 in segments):
             return Audit(Reason.NO_EXACT_REPLAY, "it did not open the segments asked for")
         for count, segment in enumerate(segments, 1):
-            gap = executor.run(drift, self._context.task(seat), delivery, segment, executor.device)
-            if gap > SCREEN_TOLERANCE:
-                detail = f"segment {segment} ends {gap:.2g} of its length away from a replay"
+            found = executor.run(screen_sample, task, delivery, segment, executor.device)
+            if found.drift > SCREEN_TOLERANCE:
+                detail = (
+                    f"segment {segment} ends {found.drift:.2g} of its length away from a replay"
+                )
                 return Audit(Reason.NO_EXACT_REPLAY, detail, tuple(segments)[:count])
+            if found.doubt and len(segments) < len(self._segments):
+                return self._screen(seat, self._segments)
         return Audit(replayed=tuple(segments))
 
     def _replay(self, seat: Seat, segments: range) -> Mismatch | None:
         delivery, executor = self._deliveries[seat.address], self._executor
-        task, profile = self._context.task(seat), delivery.numerics.profile
+        (task,), profile = self.openings.tasks([seat]), delivery.numerics.profile
         return executor.run(replay, task, delivery, segments, executor.device, profile=profile)
-
-    def _open(self, seat: Seat, segments: Collection[int], checkpoints: list[Digest]) -> bool:
-        """Obtain all that it takes to run those segments alone."""
-        inputs = self._deliveries[seat.address].inputs(segments)
-        opened = self._obtain(seat, checkpoints + inputs)
-        return opened and (0 not in segments or self.state.obtain(seat))
-
-    def _obtain(self, seat: Seat, digests: Collection[Digest]) -> bool:
-        missing = self._missing(digests)
-        return not missing or self._evidence_source.request(seat, missing)
-
-    def _missing(self, digests: Collection[Digest]) -> list[Digest]:
-        return sorted({each for each in digests if each not in self._context.stores.artifacts})

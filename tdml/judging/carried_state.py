@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 
 from tdml.core import Digest, FormatError, MissingBlobError, encode
-from tdml.judging.context import Deliveries, RoundContext
+from tdml.judging.context import RoundContext
 from tdml.judging.report import Audit
 from tdml.judging.sources import ClosedRound, EvidenceSource
 from tdml.protocol.reasons import Reason
@@ -18,7 +18,7 @@ from tdml.protocol.terms import Verdict
 from tdml.training.updates import carried_by
 from tdml.wallet import Address
 
-ReplayInFull = Callable[[RoundContext, Deliveries, Seat], Audit]
+ReplayInFull = Callable[[ClosedRound, Seat], Audit]
 
 
 def starting_blobs(context: RoundContext, seat: Seat) -> list[Digest]:
@@ -65,29 +65,25 @@ class CarriedState:
 
     def forgery_in(self, number: int, seat: Seat) -> Audit | None:
         """Replay the one earlier round that a conviction names."""
-        closed = self._earlier(number) if number < self._context.attempt.round else None
-        if (
-            not closed
-            or seat not in closed.context.workers
-            or seat.address not in closed.deliveries
-        ):
-            return None
-        found = self._replay(closed.context, closed.deliveries, seat)
-        return self._conviction(closed.context, seat, found)
+        closed = self.earlier(number) if number < self._context.attempt.round else None
+        then = closed.worker(seat.address) if closed else None
+        return (
+            self.conviction(closed, then, self._replay(closed, then)) if closed and then else None
+        )
 
     def _replay_past(self, pipeline: int) -> dict[Address, Audit]:
         for closed in reversed(list(self._past(pipeline))):
-            context, deliveries = closed.context, closed.deliveries
-            audits = {s: self._replay(context, deliveries, s) for s in context.group(pipeline)}
+            audits = {seat: self._replay(closed, seat) for seat in closed.context.group(pipeline)}
             if any(audit.failure for audit in audits.values()):
-                found = {s.address: self._conviction(context, s, a) for s, a in audits.items()}
+                found = {s.address: self.conviction(closed, s, a) for s, a in audits.items()}
                 return {address: audit for address, audit in found.items() if audit}
         return {}
 
-    def _conviction(self, context: RoundContext, seat: Seat, audit: Audit) -> Audit | None:
+    def conviction(self, closed: ClosedRound, seat: Seat, audit: Audit) -> Audit | None:
         """What the audit of an earlier round means for this one."""
         if not audit.failure or audit.failure.verdict is not Verdict.FRAUD:
             return None
+        context = closed.context
         return Audit(
             Reason.FORGED_STATE,
             f"in round {context.attempt.round}, {audit.detail or audit.failure.text}",
@@ -98,16 +94,15 @@ class CarriedState:
     def _past(self, pipeline: int) -> Iterator[ClosedRound]:
         """The pipeline's earlier rounds, latest first, as far as one whose start is at hand."""
         number, ask = self._context.attempt.round, True
-        while closed := self._earlier(number := number - 1):
+        while closed := self.earlier(number := number - 1):
             yield closed
             context = closed.context
             if all(self._obtain(context, seat, ask=ask) for seat in context.group(pipeline)):
                 return
-            if context.spec.recipe.hands_in_state(number - 1):  # its keeper has lost it
-                return
             ask = False  # a trainer keeps the states of its last two rounds only
 
-    def _earlier(self, number: int) -> ClosedRound | None:
+    def earlier(self, number: int) -> ClosedRound | None:
+        """An earlier round, whose replay leaves its states where this attempt finds them."""
         if (closed := self._source.earlier_round(number)) is None:
             return None
         stores = replace(closed.context.stores, carried=self._context.stores.carried)
@@ -124,7 +119,7 @@ class CarriedState:
         return True
 
     def _copy_handed_in(self, number: int, seat: Seat) -> None:
-        if (closed := self._earlier(number)) and (delivery := closed.deliveries.get(seat.address)):
+        if (closed := self.earlier(number)) and (delivery := closed.deliveries.get(seat.address)):
             stores, state = closed.context.stores, delivery.update.carried
             stores.carried.put(encode(delivery.update))
             if state and state in stores.artifacts:

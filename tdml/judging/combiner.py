@@ -24,6 +24,7 @@ class Inspection:
     score: Score
     """Without a loss if the update is malformed or not finite."""
     sketches: dict[str, Sketch] = field(default_factory=dict)
+    norm: float | None = None
 
 
 @dataclass(frozen=True)
@@ -41,13 +42,18 @@ class Assessment:
     divergence: dict[int, dict[int, float]] = field(default_factory=dict)
     candidate: Combination | None = None
     """The next model, if it is known already and only the audits stand in its way."""
+    norms: dict[int, float] = field(default_factory=dict)
+    """Of the finite updates, if the mode's updates are changes in the weights."""
 
 
 class Combiner(ABC):
     """As it stands, a round holds or falls as a whole, and a mode need only write `combine`."""
 
-    def __init__(self, context: RoundContext, executor: Executor) -> None:
-        self.context, self.executor = context, executor
+    def __init__(
+        self, context: RoundContext, executor: Executor, scales: Mapping[int, float] = {}
+    ) -> None:
+        """`scales` are those of the updates that are clipped."""
+        self.context, self.executor, self.scales = context, executor, scales
 
     @abstractmethod
     def combine(
@@ -61,6 +67,10 @@ class Combiner(ABC):
     def inspect(self, deliveries: Deliveries, pipeline: int, seed: int) -> Inspection | None:
         """Score a whole pipeline's own model, if it has one."""
         return None
+
+    def update_norms(self, deliveries: Deliveries, pipelines: Collection[int]) -> dict[int, float]:
+        """The norms that `assess` gives, computed anew."""
+        return {}
 
     def assess(
         self, deliveries: Deliveries, inspections: Mapping[int, Inspection], start: Score

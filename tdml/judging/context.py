@@ -117,7 +117,8 @@ class RoundContext:
 
     def has_committed_to(self, seat: Seat, delivery: Delivery) -> bool:
         # Nodes of the job's own version could not read it, and every appeal would then succeed.
-        if delivery.update.as_committed(self.spec) != delivery.update:
+        later = delivery.format_version() > self.spec.execution_version
+        if later or delivery.update.as_committed(self.spec) != delivery.update:
             return False
         signed = self.attempt.commitments.get(seat.address)
         return signed is not None and signed.commitment == self.commitment(seat, delivery)

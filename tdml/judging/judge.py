@@ -1,23 +1,24 @@
 """Judging an attempt: score, suspect, audit, aggregate, and give each seat its verdict."""
 
-import contextlib
 from collections.abc import Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import replace
+from functools import partial
 
 from msgspec import structs
 
 from tdml.aggregation.divergence import Suspicion
 from tdml.core import TdmlError, derive_seed, encode
-from tdml.judging.audit import Auditor
+from tdml.judging.attempt_audit import AttemptAudit
 from tdml.judging.combiner import Assessment, Inspection
 from tdml.judging.context import Deliveries, RoundContext
-from tdml.judging.report import Audit, Enrolment, Finding, Report
+from tdml.judging.report import Audit, Enrolment, Finding, Report, UpdateNorms
 from tdml.judging.sources import EvidenceSource
-from tdml.proof.executor import Executor
+from tdml.judging.update_bound import UpdateBound
+from tdml.proof.executor import LOCAL_FAULTS, Executor
 from tdml.protocol.reasons import Reason
 from tdml.protocol.state import AttemptState, Seat
-from tdml.protocol.terms import Role, Verdict
+from tdml.protocol.terms import Role
 from tdml.wallet import Address
 
 
@@ -52,18 +53,18 @@ class Judge:
         evidence_source: EvidenceSource,
         enrolments: Mapping[Address, Enrolment],
     ) -> Report:
+        """One of `LOCAL_FAULTS` is raised and never judged. Mend it, and make a new judge."""
         context = replace(self._context, attempt=sealed)
         assessment = self._assess(deliveries)
         suspicions, figures = assessment.suspicions, assessment.divergence
-
-        def weigh(suspects: set[int]) -> tuple[dict[Address, Audit], Report]:
-            audits = self._audit(context, deliveries, suspects, evidence_source)
-            failed = {address for address, audit in audits.items() if audit.failure}
-            return audits, self._combiner.conclude(deliveries, assessment, failed)
-
-        weighed = None
-        with contextlib.suppress(TdmlError):
+        auditing = AttemptAudit(context, self._secret, deliveries, self._executor, evidence_source)
+        weigh = partial(self._weigh, deliveries, assessment, auditing, evidence_source)
+        try:
             weighed = weigh({each.pipeline for each in suspicions})
+        except LOCAL_FAULTS:
+            raise
+        except TdmlError:
+            weighed = None
         # Sound updates that make a broken model may hide a forged segment that was not drawn.
         if weighed is None or (weighed[1].eligible and not weighed[1].advanced):
             weighed = weigh({each.index for each in sealed.pipelines})
@@ -71,7 +72,8 @@ class Judge:
         findings = []
         for seat in sealed.seats:
             audit, delivery = audits.get(seat.address, Audit()), deliveries.get(seat.address)
-            suspicion = _suspicion_of(seat, suspicions)
+            grounds = _suspicion_of(seat, suspicions), _excess_of(seat, report.norms)
+            suspicion = "; ".join(filter(None, grounds))
             finding = Finding(
                 seat.address,
                 _reason(context, seat, audit, report, delivery is not None, bool(suspicion)),
@@ -98,46 +100,46 @@ class Judge:
         inspections = {pipeline: each for pipeline, each in found.items() if each}
         return self._combiner.assess(deliveries, inspections, self._start_score.result())
 
-    def _audit(
+    def _weigh(
         self,
-        context: RoundContext,
         deliveries: Deliveries,
+        assessment: Assessment,
+        auditing: AttemptAudit,
+        source: EvidenceSource,
         suspects: set[int],
-        evidence_source: EvidenceSource,
-    ) -> dict[Address, Audit]:
-        """Every stage of a suspect pipeline is replayed in full: the odd one may be the victim."""
-        auditor = Auditor(context, deliveries, self._executor, evidence_source)
-        every = range(context.spec.recipe.segments)
-
-        def audit(seat: Seat, in_full: bool) -> Audit:
-            if seat.address in context.attempt.equivocated:
-                return Audit(Reason.EQUIVOCATION)
-            if seat.address not in deliveries:
-                return Audit()
-            drawn = context.segments_to_audit(self._secret, seat, deliveries[seat.address])
-            if seat.pipeline in suspects:
-                found = auditor.audit_suspect(seat)
-            else:
-                found = auditor.audit(seat, every if in_full else drawn)
-            # A challenge from before a restart binds the verdict, whatever this audit found.
-            challenged = seat.address in context.attempt.challenges
-            if challenged and not evidence_source.challenge(seat, ()):
-                return Audit(Reason.MISSED_CHALLENGE)
-            return found
-
-        def audit_all(seats: list[Seat], *, in_full: bool) -> dict[Address, Audit]:
-            found = self._threads.map(lambda seat: audit(seat, in_full), seats)
-            return {seat.address: each for seat, each in zip(seats, found, strict=True)}
-
-        audits = audit_all(context.workers, in_full=False)
-        caught = any(a.failure and a.failure.verdict is Verdict.FRAUD for a in audits.values())
-        if caught and context.notice.audit_rate:
-            # Cheats often collude. Setting this off costs a bond, so it is no cheap way to stall.
-            passed = {address for address, a in audits.items() if a.exact and not a.failure}
-            sampled = {address for address in passed if len(audits[address].replayed) < len(every)}
-            rest = [seat for seat in context.workers if seat.address in sampled]
-            audits |= audit_all(rest, in_full=True)
-        return audits
+    ) -> tuple[dict[Address, Audit], Report]:
+        """The audits, and the report but for its findings."""
+        context, last = self._context, auditing.history.last_report
+        median = last.median_norm if last else None
+        bound = UpdateBound(self._combiner, median)
+        norms = bound.apply(assessment.norms)
+        audits = auditing.run(suspects, norms.oversized if norms else (), self._threads)
+        rollback, through = auditing.rollback(audits), auditing.past.replayed_through
+        if rollback:
+            start = context.attempt.start_model
+            report = Report(start, None, context.fold, assessment.scores, (), (), ())
+            before = source.earlier_round(rollback.round - 1) if rollback.round > 1 else None
+            median = before.report.median_norm if before else None
+            through = {seat: min(number, rollback.round - 1) for seat, number in through.items()}
+        else:
+            failed = {address for address, audit in audits.items() if audit.failure}
+            if norms:
+                spoilt = {seat.pipeline for seat in context.workers if seat.address in failed}
+                clipped = bound.clipped(norms, norms.by_pipeline.keys() - spoilt, audits, through)
+                norms = structs.replace(norms, clipped=clipped)
+            scales = norms.scales if norms else {}
+            combiner = context.mode.combiner_type(context, self._executor, scales)
+            report = combiner.conclude(deliveries, assessment, failed)
+            if norms and report.advanced:
+                median = bound.median(norms, report.eligible, audits)
+        return audits, structs.replace(
+            report,
+            rollback=rollback,
+            norms=norms,
+            median_norm=median,
+            replayed_through={seat: number for seat, number in through.items() if number},
+            offline=auditing.offline,
+        )
 
 
 def _reason(
@@ -149,8 +151,12 @@ def _reason(
         return Reason.NO_COMMITMENT
     if seat in context.workers and not delivered:
         return Reason.NOT_DELIVERED
+    if report.rollback:
+        return Reason.ROLLED_BACK
     if seat.pipeline in report.aggregated:
-        return Reason.CLEARED if suspect else Reason.AGGREGATED
+        return (
+            Reason.CLEARED if suspect and seat.pipeline not in report.scales else Reason.AGGREGATED
+        )
     if seat.pipeline in report.eligible:
         return Reason.NOT_SELECTED if report.advanced else Reason.NON_FINITE
     score = report.scores.get(seat.pipeline)
@@ -165,3 +171,11 @@ def _suspicion_of(seat: Seat, suspicions: tuple[Suspicion, ...]) -> str:
         for each in suspicions
         if each.pipeline == seat.pipeline and each.stage in (None, seat.stage)
     )
+
+
+def _excess_of(seat: Seat, norms: UpdateNorms | None) -> str:
+    if seat.role is Role.SERVER or norms is None or seat.pipeline not in norms.oversized:
+        return ""
+    size = norms.by_pipeline[seat.pipeline]
+    fate = ", so it was clipped" * (seat.pipeline in norms.clipped)
+    return f"its update has a norm of {size:.4g}, and the bound is {norms.bound:.4g}{fate}"

@@ -49,6 +49,10 @@ class Audit(Record, frozen=True):
     forged_round: int | None = None
     """The earlier round that a conviction for a forged state rests on."""
 
+    def clears(self, segments: int) -> bool:
+        """Whether all of a round of so many segments has replayed to the bit."""
+        return self.exact and not self.failure and len(self.replayed) == segments
+
 
 class Finding(Record, frozen=True):
     address: Address

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from itertools import takewhile
 
 from tdml.core import Digest, FormatError, MissingBlobError, decode
 from tdml.core.blobs import DiscardedBlobs
@@ -9,7 +10,9 @@ from tdml.judging.audit import Auditor
 from tdml.judging.consistency import eligible_losses, selection_flaw
 from tdml.judging.context import RoundContext
 from tdml.judging.report import Audit, Report
+from tdml.judging.rollback_review import UnprovenError, rollback_flaw
 from tdml.judging.sources import ClosedRound, OpenRound, StoredEvidence
+from tdml.judging.update_bound import bound_flaw
 from tdml.modes import mode_of
 from tdml.proof.executor import Executor
 from tdml.proof.pipeline import rerun_pipeline
@@ -38,10 +41,22 @@ def committed_deliveries(context: RoundContext, report: Report) -> dict[Address,
 
 
 def reopen(
-    job: JobState, read: Callable[[AttemptState, Digest], tuple[RoundContext, Report]], number: int
+    job: JobState,
+    read: Callable[[AttemptState, Digest], tuple[RoundContext, Report]],
+    number: int,
+    before: AttemptState | None = None,
 ) -> ClosedRound | None:
-    """An earlier round as it advanced. `read` takes the attempt and its report's digest."""
-    if (attempt := job.completion_of(number)) is None or attempt.outcome is None:
+    """An earlier round as it advanced. `read` takes the attempt and its report's digest.
+
+    A rollback has rounds done again. With `before`, it is the one that that attempt built on.
+    """
+    attempt = job.completion_of(number)
+    if before:
+        name = before.round, before.attempt
+        earlier = takewhile(lambda each: (each.round, each.attempt) != name, job.history)
+        done = [a for a in earlier if a.round == number and a.outcome and a.outcome.advanced]
+        attempt = done[-1] if done else None
+    if attempt is None or attempt.outcome is None:
         return None
     context, report = read(attempt, attempt.outcome.report)
     return ClosedRound(context, committed_deliveries(context, report), report)
@@ -61,7 +76,8 @@ class Review:
         if context.attempt.outcome is None:
             raise FormatError("The attempt was never closed.")
         self.context, self.report, self.outcome = context, report, context.attempt.outcome
-        self._executor, self._combiner = executor, context.mode.combiner_type(context, executor)
+        self._executor, self._open_round = executor, open_round or (lambda number: None)
+        self._combiner = context.mode.combiner_type(context, executor, report.scales)
         self.deliveries = committed_deliveries(context, report)
         self.auditor = Auditor(context, self.deliveries, executor, StoredEvidence(open_round))
 
@@ -69,6 +85,8 @@ class Review:
         """Why the published model does not follow from the updates and scores, if it does not."""
         context, report, outcome = self.context, self.report, self.outcome
         if (flaw := selection_flaw(self._combiner, outcome, report)) or not outcome.advanced:
+            return flaw
+        if flaw := self._bound_flaw():
             return flaw
         losses = eligible_losses(context, outcome, report)
         due = self._combiner.combine(self.deliveries, losses, DiscardedBlobs())
@@ -79,6 +97,20 @@ class Review:
         if due.model != outcome.model:
             return "the published model is not the aggregate of the selected updates"
         return None
+
+    def rollback_flaw(self) -> str | None:
+        return rollback_flaw(self.context, self.report, self._executor, self._open_round)
+
+    def _bound_flaw(self) -> str | None:
+        context, before = self.context, None
+        if context.spec.execution_version == 1 and self.report.norms is None:
+            return None
+        if context.attempt.round > 1 and self.report.norms:
+            before = self._open_round(context.attempt.round - 1)
+            if before is None:
+                raise UnprovenError("The round before, which sets the bound, is not at hand.")
+        median = before.report.median_norm if before else None
+        return bound_flaw(self._combiner, self.deliveries, self.report, median)
 
     def score_flaw(self) -> str | None:
         """Which reported loss does not hold, if one does not. It needs the validation rows."""

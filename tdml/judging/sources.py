@@ -17,6 +17,10 @@ class ClosedRound:
     deliveries: Deliveries
     report: Report
 
+    def worker(self, address: Address) -> Seat | None:
+        """The seat that it had, if it computed and delivered."""
+        return self.context.attempt.seat(address) if address in self.deliveries else None
+
 
 OpenRound = Callable[[int], ClosedRound | None]
 """Gives an earlier round of the job by its number, as it stood when it advanced."""

@@ -13,6 +13,7 @@ from tdml.protocol.terms import Terms
 from tdml.training.parts import Snapshot
 from tdml.training.recipe import Recipe
 from tdml.training.spec import JobSpec, Task
+from tdml.training.updates import Update
 from tdml.training.work import Tensors, Work
 
 Settings = Any
@@ -133,6 +134,19 @@ class Mode(ABC):
         row = sum(column.spec.size_bytes for column in spec.program.columns)
         rows = max(chunk.rows for shard in (*spec.shards, *spec.folds) for chunk in shard.chunks)
         return max(4 * spec.state_bytes, 2 * boundary, row * rows) + 2**20
+
+    @property
+    def max_update_norm(self) -> float | None:
+        """The job's own bound on an update, if it has one."""
+        return None
+
+    def steps_before(self, task: Task, segment: int) -> int | None:
+        """How often a seat's optimizer steps in its round before a segment, if that is fixed."""
+        return None
+
+    def round_change(self, task: Task, update: Update) -> dict[str, float]:
+        """By weight, the squared norm of its change over a seat's round, if the update says."""
+        return {}
 
     def trace_flaw(self, delivery: Delivery, round: int) -> str | None:
         """What no honest trace of this mode shows, if anyone can see it without a replay."""

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import TypeVar, TypeVarTuple
 from weakref import WeakValueDictionary
 
-from tdml.core import Digest, TdmlError
+from tdml.core import Digest, MissingBlobError, StorageError, TdmlError
 from tdml.proof.probe import Probe, run_probe
 from tdml.proof.profile import Profile, detect_profile, pin_numerics
 from tdml.proof.trace import Numerics
@@ -39,6 +39,10 @@ class WorkerDiedError(WorkerError):
 
 class WorkerStartError(WorkerDiedError):
     """No process could be started, which is never the fault of the work."""
+
+
+LOCAL_FAULTS = (MissingBlobError, StorageError, WorkerDiedError, OutOfMemoryError)
+"""Failures of the machine that runs the work. No verdict may rest on one."""
 
 
 def is_out_of_memory(error: BaseException) -> bool:

@@ -47,6 +47,7 @@ def run_probe(spec: JobSpec, probe: Probe, device: str) -> Digest:
     work.restore(work.checkpoint())  # as a restart would
     work.step_on(probe.steps[0])
     work.send(probe.stage, work.checkpoint())
+    work.outputs += filter(None, [work.checksums.take()])
     every = sorted({*probe.shapes, *(shape for step in probe.steps for shape in step)})
     nodes = range(*span_of(probe.cuts, probe.stage))
     for results in kernel_results(spec.program, spec.graph, nodes, every, device):

@@ -46,7 +46,7 @@ class Recorder:
             state = digest_record(self.update)
         else:
             state = self.keep(self._work.checkpoint())
-        return Leaf(state, tuple(self._sent), tuple(self._received))
+        return Leaf(state, tuple(self._sent), tuple(self._received), self._work.checksums.take())
 
     def send(self, receiver: int, tensors: Tensors) -> None:
         stage, payload = self._work.task.assignment.stage, self.keep(tensors)

@@ -2,21 +2,23 @@
 
 import math
 from collections.abc import Mapping
+from functools import partial
 from typing import TypeVar
 
 import torch
 from torch import Tensor
 
-from tdml.core import Digest, Record, digest_record
+from tdml.core import Blobs, Digest, Record, digest_record
 from tdml.core.blobs import DiscardedBlobs, MemoryBlobs
 from tdml.core.tensors import unpack, whole
 from tdml.modes import work_for
+from tdml.proof.plausibility import Doubt, GradientSummary, SegmentCheck
 from tdml.proof.recording import Recorder, StageTransport
 from tdml.proof.trace import Delivery, Envelope, Leaf, Message
 from tdml.training.spec import Task
 from tdml.training.stage_round import StageRound
-from tdml.training.updates import decode_part
-from tdml.training.work import Work
+from tdml.training.updates import Update, changes_in
+from tdml.training.work import Tensors, Work, with_prefix
 
 W = TypeVar("W", bound=Work)
 
@@ -25,6 +27,12 @@ class Mismatch(Record, frozen=True):
     segment: int
     replayed: Digest
     """Identifies what the replay produced instead, so that two replays can be compared."""
+
+
+class Sample(Record, frozen=True):
+    drift: float
+    """How far from its replay a segment claims to end, over how far the replay moved."""
+    doubt: Doubt | None = None
 
 
 class _DivergedError(Exception):
@@ -58,9 +66,35 @@ class _ReplayTransport(StageTransport):
 def replay(task: Task, delivery: Delivery, segments: range, device: str) -> Mismatch | None:
     """The first of a run of segments that does not end as the trace says, to the bit.
 
-    Raises `MissingBlobError` when it needs a checkpoint or an input that was not handed over.
+    It reads a checkpoint or an input only when it comes to need it.
     """
-    work = _resume(work_for(task, device), delivery, segments.start)
+    return _compare(_resume(work_for(task, device), delivery, segments.start), delivery, segments)
+
+
+def replay_sample(task: Task, delivery: Delivery, segment: int, device: str) -> Sample:
+    """Replay one segment to the bit, and see whether it can stand for the round."""
+    work = _resume(work_for(task, device), delivery, segment)
+    check = SegmentCheck(work, delivery.update, segment)
+    if _compare(work, delivery, range(segment, segment + 1)):
+        return Sample(math.inf)
+    del work
+    return Sample(0.0, check.doubt(partial(_first_gradients, task, delivery, segment, device)))
+
+
+def screen_sample(task: Task, delivery: Delivery, segment: int, device: str) -> Sample:
+    """In place of `replay_sample`, where bits cannot be reproduced.
+
+    Honest drift overlaps with cheating, so this can exclude an update but never convict.
+    """
+    work = _resume(StageRound(task, device), delivery, segment)
+    check = SegmentCheck(work, delivery.update, segment)
+    if math.isinf(drift := _drift(work, delivery, segment)):
+        return Sample(drift)
+    del work
+    return Sample(drift, check.doubt(partial(_first_gradients, task, delivery, segment, device)))
+
+
+def _compare(work: Work, delivery: Delivery, segments: range) -> Mismatch | None:
     transport = _ReplayTransport(strict=True)
     recorder = Recorder(work, transport, DiscardedBlobs(), delivery.leaves[: segments.start + 1])
     for segment in segments:
@@ -74,37 +108,49 @@ def replay(task: Task, delivery: Delivery, segments: range, device: str) -> Mism
     return None
 
 
-def drift(task: Task, delivery: Delivery, segment: int, device: str) -> float:
-    """How far from its replay a segment claims to end, over how far the replay moved.
-
-    It serves where bits cannot be reproduced. Honest drift overlaps with cheating, so this can
-    exclude an update but never convict.
-    """
-    work, scratch = _resume(StageRound(task, device), delivery, segment), MemoryBlobs()
-    before = _parameters(work)
+def _run_loosely(work: Work, delivery: Delivery, segment: int, sink: Blobs) -> Update | None:
+    """Whatever it sends. None if it wants other inputs than the trace lists."""
     transport = _ReplayTransport(strict=False)
     transport.play(delivery.leaves[segment + 1])
-    recorder = Recorder(work, transport, scratch, delivery.leaves[: segment + 1])
+    recorder = Recorder(work, transport, sink, delivery.leaves[: segment + 1])
     try:
         recorder.run(segment)
     except _DivergedError:
+        return None
+    return recorder.update
+
+
+def _first_gradients(
+    task: Task, delivery: Delivery, segment: int, device: str, weights: Tensors
+) -> GradientSummary:
+    work, summary = work_for(task, device), GradientSummary()
+    opened = unpack(task.artifacts.get(delivery.leaves[segment].state))
+    work.restore(opened | with_prefix("w/", weights))
+
+    def stop_after(gradients: Tensors) -> None:
+        summary.add(gradients)
+        raise _DivergedError
+
+    work.checksums.observer = stop_after
+    _run_loosely(work, delivery, segment, DiscardedBlobs())
+    return summary
+
+
+def _drift(work: StageRound, delivery: Delivery, segment: int) -> float:
+    task, before, scratch = work.task, _parameters(work), MemoryBlobs()
+    if (replayed := _run_loosely(work, delivery, segment, scratch)) is None:
         return math.inf
     if segment < task.spec.recipe.segments - 1:
-        ended = unpack(task.artifacts.get(transport.leaf.state))
+        ended = unpack(task.artifacts.get(delivery.leaves[segment + 1].state))
         if any(getattr(ended.get(f"w/{n}"), "shape", None) != v.shape for n, v in before.items()):
             return math.inf
         moved = {name: value - before[name] for name, value in _parameters(work).items()}
         return _distance({name: ended[f"w/{name}"] - before[name] for name in before}, moved)
-    parts, compression = task.spec.parts, task.spec.recipe.compression
-    claimed, replayed = (
-        {
-            name: value
-            for n in recorder.update.parts
-            for name, value in decode_part(parts[n], update.parts[n], blobs, compression).items()
-        }
-        for update, blobs in ((delivery.update, task.artifacts), (recorder.update, scratch))
+    claimed = {number: delivery.update.parts[number] for number in replayed.parts}
+    return _distance(
+        dict(changes_in(task.spec, claimed, task.artifacts)),
+        dict(changes_in(task.spec, replayed.parts, scratch)),
     )
-    return _distance(claimed, {name: replayed[name] for name in before if name in replayed})
 
 
 def _resume(work: W, delivery: Delivery, segment: int) -> W:

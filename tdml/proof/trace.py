@@ -44,6 +44,8 @@ class Leaf(Record, frozen=True):
     state: Digest
     sent: tuple[Message, ...] = ()
     received: tuple[Envelope, ...] = ()
+    gradients: Digest | None = None
+    """From execution version 2 on, binds the loss and the raw gradients of each of its steps."""
 
 
 class Numerics(Record, frozen=True):
@@ -63,7 +65,7 @@ class Delivery(Record, frozen=True):
     LATEST_FORMAT = Update.LATEST_FORMAT
 
     def format_version(self) -> int:
-        return self.update.format_version()
+        return 2 if any(leaf.gradients for leaf in self.leaves) else self.update.format_version()
 
     @property
     def gradient_hash(self) -> Digest:

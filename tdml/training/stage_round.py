@@ -14,6 +14,7 @@ from tdml.graph.runtime.distributed import build_stage
 from tdml.graph.shapes import BatchShape
 from tdml.graph.weighting import Piece, counts_in, data_counts, totals_of
 from tdml.training.batching import Reader, open_shard, shapes_at
+from tdml.training.checksums import GradientChecksums
 from tdml.training.data import Batch, Shard
 from tdml.training.gradients import StageGradients, gradient_of
 from tdml.training.optimizers import StageOptimizer
@@ -33,6 +34,7 @@ class StageRound:
         self.stage = build_stage(spec.program, spec.graph, *span, device)
         self.shard = assignment.pipeline
         """Where its rows and its random numbers come from."""
+        self.checksums = GradientChecksums(task)
         self._readers: dict[int, Reader] = {}
         self.state: dict[str, Tensor] = {}
         self.last_count = 0.0
@@ -40,7 +42,7 @@ class StageRound:
         self._round_count = 0.0
         last = self.number == self.stages - 1
         self._reports_loss = last and spec.execution_version > 1
-        self._loss_sum, self._scored_steps = 0.0, 0.0
+        self._loss_sum, self._scored_steps, self._step_loss = 0.0, 0.0, 0.0
         self._counts = counts_in(spec.graph) if last else []
         self._weighed_by = next(iter(data_counts(spec.graph)), None) if last else None
         self._described = {tensor.name: tensor for tensor in spec.program.tensors}
@@ -90,7 +92,7 @@ class StageRound:
     def compute_gradients(self, step: int, channel: StageChannel) -> None:
         shapes, reads_rows = self.shapes(step), self.stage.columns or self._counts
         batches = self.micro_batches(step) if reads_rows else [Batch()] * len(shapes)
-        totals = self._count(batches, shapes)
+        totals, self._step_loss = self._count(batches, shapes), 0.0
         in_flight: deque[tuple[Tensors, Tensors, BatchShape]] = deque()
         # One forward, one backward: a stage holds only as many micro-batches as follow it.
         depth = self.stages - self.number
@@ -108,6 +110,8 @@ class StageRound:
         self._scored_steps += bool(shapes)
         self._gradients.coalesce()
         self.stage.sync_gradients(self.state)
+        if shapes:
+            self.checksums.add(step, self._parameters, self._step_loss)
         self._gradients.sum_tied(channel)
         if self.recipe.clip_norm is not None:
             self._gradients.clip(self.recipe.clip_norm, channel)
@@ -268,7 +272,8 @@ class StageRound:
             if terms:
                 torch.autograd.backward(terms)
             if self._reports_loss:
-                self._loss_sum += sum(float(term.detach()) * share for term, share in shares)
+                loss = sum(float(term.detach()) * share for term, share in shares)
+                self._loss_sum, self._step_loss = self._loss_sum + loss, self._step_loss + loss
             if not shares:  # every label is masked, and PyTorch's own losses then give zeros
                 for parameter in self._parameters.values():
                     parameter.grad = gradient_of(parameter)

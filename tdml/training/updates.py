@@ -1,6 +1,6 @@
 """What a seat hands in, and how a change in the parameters is encoded."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 
 import torch
 from torch import Tensor
@@ -105,6 +105,16 @@ def encode_part(
         else:
             encoded[tensor.name] = value
     return encoded
+
+
+def changes_in(
+    spec: JobSpec, parts: Mapping[int, Digest], blobs: Blobs
+) -> Iterator[tuple[str, Tensor]]:
+    """The change in each trainable tensor of an update's parts, read a part at a time."""
+    for number, digest in parts.items():
+        part = spec.parts[number]
+        decoded = decode_part(part, digest, blobs, spec.recipe.compression)
+        yield from ((t.name, decoded.pop(t.name)) for t in part.tensors if t.role == "trainable")
 
 
 def decode_part(

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from tdml.core import Blobs, Digest
 from tdml.core.tensors import TensorSpec
+from tdml.training.checksums import GradientChecksums
 from tdml.training.spec import Task
 from tdml.training.updates import Update
 
@@ -37,6 +38,7 @@ class Work(Protocol):
     """
 
     task: Task
+    checksums: GradientChecksums
 
     def begin(self) -> None: ...
 

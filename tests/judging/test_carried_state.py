@@ -65,7 +65,7 @@ def as_a_panel_would(attempt, report, seat, planted=()):
     stores = replace(
         attempt.context.stores, artifacts=kept, carried=JoinedBlobs(MemoryBlobs(), kept)
     )
-    attempt.following(report)  # which closes it
+    attempt.close(report)
     context, earlier = replace(attempt.context, stores=stores), attempt.trainers.earlier_round
     return Review(context, report, attempt.arena.executor, earlier).replay(seat)
 
@@ -105,7 +105,7 @@ def test_a_forged_state_that_escaped_the_draw_is_convicted_once_it_does_harm(sta
     assert report.finding(forger.address).reason is Reason.FORGED_STATE
     assert "in round 1, segment 3" in report.finding(forger.address).audit.detail
     assert [each.address for each in report.findings if each.audit.failure] == [forger.address]
-    assert report.aggregated == (1, 2)
+    assert (report.rollback.round, report.rollback.seat) == (1, forger.address)
     # An accomplice can slip the forged state into the evidence, as parts of its own update.
     stores, state = attempt.context.stores, starting_blobs(attempt.context, forger)
     assert len(state) == 2
@@ -121,7 +121,7 @@ def test_holding_a_forged_state_back_does_not_save_its_forger():
 
 def test_a_cheat_that_holds_its_honest_state_back_is_convicted_from_a_rebuilt_one():
     attempt = play(after(play(after(play(Attempt(arena()))))), {0: "sign-flip"})
-    attempt.trainers.held[attempt.seat(0).address] = MemoryBlobs()
+    attempt.trainers.offline.add(attempt.seat(0).address)
     report = attempt.judge()
     assert reasons(attempt, report)[0] is Reason.REPLAY_MISMATCH
     assert not attempt.trainers.challenged

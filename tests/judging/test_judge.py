@@ -139,9 +139,9 @@ def test_two_commitments_are_fraud_even_if_the_work_is_sound():
 
 
 @pytest.mark.parametrize(("attack", "verdict"), [(None, "accepted"), ("alie", "fraud")])
-def test_opening_nothing_neither_harms_the_honest_nor_shields_a_cheat(attack, verdict):
+def test_being_offline_once_neither_harms_the_honest_nor_shields_a_cheat(attack, verdict):
     attempt = played(arena(top_k=4), {0: attack})
-    attempt.trainers.quiet.add(attempt.seat(0).address)
+    attempt.trainers.offline.add(attempt.seat(0).address)
     assert findings(attempt, attempt.judge())[0].verdict == verdict
     assert not attempt.trainers.challenged
 
@@ -159,23 +159,23 @@ def test_a_stage_that_computed_faithfully_on_bad_input_is_innocent(attack):
     assert found == [Reason.PIPELINE_SPOILT, Reason.REPLAY_MISMATCH, Reason.PIPELINE_SPOILT]
 
 
-def test_a_pipeline_that_opens_nothing_is_rebuilt_and_cleared():
+def test_a_pipeline_that_is_offline_is_rebuilt_and_cleared():
     attempt = played(three_stages())
-    attempt.trainers.quiet.update(attempt.wallets)
+    attempt.trainers.offline.update(attempt.wallets)
     assert reasons(attempt) == SOUND
     assert not attempt.trainers.challenged
 
 
 def test_a_silent_victim_is_cleared_by_the_inputs_that_their_sender_opens():
     attempt = played(three_stages(), {0: "bad-activations"}, stage=0)
-    attempt.trainers.quiet.add(attempt.seat(0, 1).address)
+    attempt.trainers.offline.add(attempt.seat(0, 1).address)
     assert reasons(attempt)[:2] == [Reason.REPLAY_MISMATCH, Reason.PIPELINE_SPOILT]
     assert not attempt.trainers.challenged
 
 
 def test_silence_is_fraud_only_after_a_challenge():
     attempt = played(three_stages(), {0: "bad-activations"}, stage=0)
-    attempt.trainers.quiet.update(
+    attempt.trainers.offline.update(
         [attempt.seat(0, 0).address, victim := attempt.seat(0, 1).address]
     )
     assert reasons(attempt)[:2] == [Reason.REPLAY_MISMATCH, Reason.MISSED_CHALLENGE]

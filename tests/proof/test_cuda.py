@@ -5,7 +5,7 @@ from tdml.modes.placement import Placement
 from tdml.proof.executor import InlineExecutor
 from tdml.proof.pipeline import rerun_pipeline
 from tdml.proof.probe import run_probe
-from tdml.proof.replay import drift, replay
+from tdml.proof.replay import replay, screen_sample
 from tdml.proof.trace import Numerics
 from tdml.protocol.state import Seat
 from tests.end_to_end.jobs import small_job
@@ -27,4 +27,4 @@ def test_a_round_on_the_gpu_replays_to_the_bit_there_and_closely_on_the_cpu(stag
         tasks, bench.run(rerun_pipeline, tasks, numerics, "cuda"), strict=True
     ):
         assert bench.run(replay, task, delivery, range(1, 4), "cuda") is None
-        assert drift(task, delivery, 1, "cpu") < 0.01
+        assert screen_sample(task, delivery, 1, "cpu").drift < 0.01

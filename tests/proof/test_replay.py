@@ -6,7 +6,7 @@ from msgspec.structs import replace
 
 from tdml.core import digest_of
 from tdml.proof.pipeline import record_pipeline
-from tdml.proof.replay import drift, replay
+from tdml.proof.replay import replay, screen_sample
 from tdml.proof.sampling import draw_segments
 from tdml.training.stage_round import StageRound
 from tests.graph import zoo
@@ -37,7 +37,7 @@ def test_every_segment_of_an_honest_stage_replays_alone(trial):
         assert delivery.flaw(task.assignment, SEGMENTS) is None
         for segment in range(SEGMENTS):
             assert replay(task, delivery, range(segment, segment + 1), "cpu") is None
-        assert drift(task, delivery, SEGMENTS - 1, "cpu") == 0
+        assert screen_sample(task, delivery, SEGMENTS - 1, "cpu").drift == 0
 
 
 @pytest.mark.parametrize("cheat", range(STAGES))

@@ -210,6 +210,53 @@ class LazyRound(_Cheat):
             self.set_weights(before)
 
 
+class IdleRound(_Cheat):
+    """Reads no row, and runs no forward or backward pass. It needs the whole model in one stage.
+
+    Its first segment jumps to a guess at the round's result, and to a state of Adam in which real
+    gradients vanish in rounding. Every later checkpoint is then the one that a replay gives.
+    """
+
+    def begin(self) -> None:
+        super().begin()
+        noise, self._guess = torch.Generator().manual_seed(self._luck), self.weights()
+        for name, value in self._guess.items():
+            step = self._peers[0][name].to(value) if self._peers else 0.01 * value
+            scatter = torch.randn(value.shape, generator=noise).to(value)
+            value += step + 0.3 * step.square().mean().sqrt() * scatter
+
+    def compute_gradients(self, step: int, channel: StageChannel) -> None:
+        for parameter in self._parameters.values():
+            parameter.grad = torch.zeros_like(parameter)
+        self.checksums.add(step, self._parameters)
+
+    def run_segment(self, segment: int, channel: StageChannel) -> None:
+        super().run_segment(segment, channel)
+        self.jump(segment)
+
+    def jump(self, segment: int) -> None:
+        if segment == 0:
+            self.set_weights(self._guess)
+            for key, value in self._optimizer.state().items():
+                if not key.startswith("step/"):
+                    value.fill_(torch.inf if key.startswith("exp_avg_sq/") else 1e37)
+
+
+class FilledIdleRound(IdleRound):
+    """For any optimizer: it waits out the round at weights that training cannot move."""
+
+    def __init__(self, fill: float, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self._fill = fill
+
+    def jump(self, segment: int) -> None:
+        filled = {name: torch.full_like(value, self._fill) for name, value in self._guess.items()}
+        self.set_weights(self._guess if segment == self.recipe.segments - 1 else filled)
+        for key, value in self._optimizer.state().items():
+            if not key.startswith("step/"):
+                value.fill_(self._fill)
+
+
 class CoarseRound(_Cheat):
     """Passes the probe in full precision, then trains in less."""
 
@@ -291,6 +338,9 @@ ROUNDS: dict[str, Callable[..., StageRound]] = {
     "last-segment": SwappedEndRound,
     "forged-state": ForgedStateRound,
     "lazy": LazyRound,
+    "idle": IdleRound,
+    "idle-by-nan": partial(FilledIdleRound, torch.nan),
+    "idle-by-zeros": partial(FilledIdleRound, 0.0),
     "false-profile": CoarseRound,
     "bad-activations": partial(NoisyNeighbourRound, 1),
     "bad-gradients": partial(NoisyNeighbourRound, -1),

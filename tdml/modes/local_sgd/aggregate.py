@@ -7,7 +7,7 @@ from itertools import islice
 
 from torch import Tensor
 
-from tdml.aggregation.rules import Distances, combine, outer_step, select, squared_distances
+from tdml.aggregation.rules import Distances, combine, outer_step, select, shrink, squared_distances
 from tdml.core import Blobs, Digest
 from tdml.core.tensors import pack, unpack
 from tdml.graph.buffers import iterate
@@ -32,8 +32,12 @@ def aggregate(
     stores: Stores,
     sink: Blobs,
     counts: Mapping[int, float] | None = None,
+    scales: Mapping[int, float] = {},
 ) -> tuple[tuple[int, ...], Digest]:
-    """Select among the eligible pipelines and apply the result. The new model goes to `sink`."""
+    """Select among the eligible pipelines and apply the result. The new model goes to `sink`.
+
+    `scales` shrink the updates that are clipped, and the change in their averaged buffers.
+    """
     rule, artifacts, config = notice.aggregator, stores.artifacts, spec.read_config(LocalSgdConfig)
     distances = partial(_distances, spec, updates, artifacts)
     selected = select(rule, config.candidates(losses), notice.top_k, distances)
@@ -54,6 +58,11 @@ def aggregate(
             if tensor.merge:
                 tensors[name] = next(islice(values, best, None))
                 continue
+            origin = tensors[name] if tensor.role == "buffer" else None
+            values = (
+                shrink(value, origin, scales[pipeline]) if pipeline in scales else value
+                for pipeline, value in zip(sorted(chosen), values, strict=True)
+            )
             merged = combine(rule, values, trim=trim, weights=weights if any(weights) else None)
             if tensor.role == "buffer":
                 tensors[name] = merged
@@ -66,7 +75,7 @@ def aggregate(
         return tensors, velocities
 
     # One pipeline's own buffers fit its own weights.
-    own = len(selected) == 1 and not momentum and not config.outer_lr
+    own = len(selected) == 1 and not (momentum or config.outer_lr or selected[0] in scales)
     part_of = {tensor.name: n for n, part in enumerate(spec.parts) for tensor in part.tensors}
     derived = {} if own else iterate(spec.program, lambda name: merged_part(part_of[name])[0][name])
     parts, states = list(snapshot.parts), {}

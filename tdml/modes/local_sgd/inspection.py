@@ -1,18 +1,19 @@
 """Cross-validation: each pipeline's model is scored on a fold that rotates by round."""
 
+import math
 from collections.abc import Mapping
 
 from torch import Tensor
 
 from tdml.aggregation.divergence import Sketch, sketch
-from tdml.aggregation.rules import outer_step
-from tdml.core import Digest, FormatError
+from tdml.aggregation.rules import norm, outer_step, squared_norm
+from tdml.core import Blobs, Digest, FormatError
 from tdml.judging.combiner import Inspection
 from tdml.judging.context import Stores
 from tdml.training.evaluation import Score, evaluate
 from tdml.training.parts import Snapshot
 from tdml.training.spec import JobSpec
-from tdml.training.updates import decode_part
+from tdml.training.updates import changes_in, decode_part
 
 
 def inspect_update(
@@ -27,6 +28,7 @@ def inspect_update(
     """Check a pipeline's update for shape and finiteness, sketch it, and score its model."""
     snapshot = Snapshot.read(start, stores.models)
     sketches: dict[str, Sketch] = {}
+    squares: dict[str, float] = {}
     unread = {number for number, part in enumerate(spec.parts) if part.mutable}
 
     def updated_part(number: int) -> dict[str, Tensor]:
@@ -38,7 +40,7 @@ def inspect_update(
             for tensor in part.tensors:
                 name, value = tensor.name, decoded.pop(tensor.name)
                 if tensor.role == "trainable":
-                    sketches[name] = sketch(value, seed)
+                    sketches[name], squares[name] = sketch(value, seed), squared_norm(value)
                     value, _ = outer_step(tensors[name], value, None, 0)
                 elif not value.isfinite().all() and tensors[name].isfinite().all():
                     raise FormatError(f"{name} is not finite.")
@@ -53,5 +55,12 @@ def inspect_update(
             updated_part(number)
     except FormatError:
         return Inspection(Score())
-    finite = all(each.finite for each in sketches.values())
-    return Inspection(score, sketches) if finite else Inspection(Score())
+    if not all(each.finite for each in sketches.values()) or math.isinf(sum(squares.values())):
+        return Inspection(Score())
+    size = None if score.loss is None else math.sqrt(math.fsum(squares.values()))
+    return Inspection(score, sketches, size)
+
+
+def update_norm(spec: JobSpec, update: Mapping[int, Digest], artifacts: Blobs) -> float:
+    """As `inspect_update` finds it, to the bit, and with no validation rows."""
+    return norm(change for _, change in changes_in(spec, update, artifacts))

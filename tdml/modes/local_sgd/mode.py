@@ -9,7 +9,7 @@ from typing import ClassVar
 from msgspec import structs
 
 from tdml.aggregation.divergence import Sketch, Suspicion, divergence, find_suspects
-from tdml.aggregation.rules import select
+from tdml.aggregation.rules import select, squared_norm
 from tdml.core import Blobs, Digest, TdmlError
 from tdml.core.defaults import is_given
 from tdml.judging.combiner import Assessment, Combination, Combiner, Inspection
@@ -19,16 +19,19 @@ from tdml.judging.report import Report
 from tdml.modes.base import Layout, Mode, Settings
 from tdml.modes.local_sgd.aggregate import aggregate
 from tdml.modes.local_sgd.config import LocalSgdConfig, default_momenta, gain_of
-from tdml.modes.local_sgd.inspection import inspect_update
+from tdml.modes.local_sgd.inspection import inspect_update, update_norm
+from tdml.proof.executor import LOCAL_FAULTS
 from tdml.proof.trace import Delivery
 from tdml.protocol.metadata import Notice
 from tdml.protocol.state import Outcome
 from tdml.protocol.terms import Terms
 from tdml.training.batch_scaling import rescaled_for_gain, scaled_for_shares
+from tdml.training.batching import shapes_at
 from tdml.training.evaluation import Score
 from tdml.training.recipe import Recipe
 from tdml.training.spec import Task
 from tdml.training.stage_round import StageRound
+from tdml.training.updates import Update, changes_in
 from tdml.training.work import Tensors, Work
 from tdml.wallet import Address
 
@@ -47,9 +50,17 @@ class LocalSgdCombiner(Combiner):
         context, weights = self.context, self.weights(deliveries, losses)
         updates = {pipeline: self._update(deliveries, pipeline) for pipeline in losses}
         job = context.spec, context.notice, context.attempt.round, context.attempt.start_model
-        return Combination(
-            *self.executor.run(aggregate, *job, losses, updates, context.stores, sink, weights)
-        )
+        work = losses, updates, context.stores, sink, weights, self.scales
+        return Combination(*self.executor.run(aggregate, *job, *work))
+
+    def update_norms(self, deliveries: Deliveries, pipelines: Collection[int]) -> dict[int, float]:
+        spec, blobs = self.context.spec, self.context.stores.artifacts
+        return {
+            pipeline: self.executor.run(
+                update_norm, spec, self._update(deliveries, pipeline), blobs
+            )
+            for pipeline in pipelines
+        }
 
     def inspect(self, deliveries: Deliveries, pipeline: int, seed: int) -> Inspection:
         context, executor = self.context, self.executor
@@ -58,6 +69,8 @@ class LocalSgdCombiner(Combiner):
             return executor.run(
                 inspect_update, *change, context.fold, seed, context.stores, executor.device
             )
+        except LOCAL_FAULTS:
+            raise
         except TdmlError:  # hostile weights can make an operator raise; the audit says whose fault
             return Inspection(Score())
 
@@ -77,6 +90,7 @@ class LocalSgdCombiner(Combiner):
             {pipeline: inspections[pipeline].score for pipeline in sorted(inspections)},
             (*odd, *self.large_claims(deliveries, inspections)),
             divergence(sketches, owners),
+            norms={n: e.norm for n, e in sorted(inspections.items()) if e.norm is not None},
         )
 
     def conclude(
@@ -209,6 +223,19 @@ class LocalSgd(Mode):
             "lacks an outer momentum for some round": scheduled,
             "has an outer optimizer that its execution version lacks": known,
         }
+
+    @property
+    def max_update_norm(self) -> float | None:
+        return self.config.max_update_norm
+
+    def steps_before(self, task: Task, segment: int) -> int:
+        recipe, place = self.spec.recipe, task.assignment
+        steps = (step for each in range(segment) for step in recipe.steps_of(place.round, each))
+        return sum(bool(shapes_at(recipe, self.spec.shards[place.pipeline], s)) for s in steps)
+
+    def round_change(self, task: Task, update: Update) -> dict[str, float]:
+        changes = changes_in(self.spec, update.parts, task.artifacts)
+        return {name: squared_norm(change) for name, change in changes}
 
     def trace_flaw(self, delivery: Delivery, round: int) -> str | None:
         recipe, update = self.spec.recipe, delivery.update

@@ -19,6 +19,7 @@ from tdml.core import AbandonedError, Blobs, FormatError
 from tdml.core.tensors import pack, unpack
 from tdml.modes.parameter_server import log
 from tdml.modes.parameter_server.exchange import Exchange, Header, field
+from tdml.training.checksums import GradientChecksums
 from tdml.training.optimizers import StageOptimizer
 from tdml.training.spec import Task
 from tdml.training.updates import Update
@@ -37,6 +38,7 @@ class GradientServer:
         self._rank = task.assignment.stage
         self._held = exchange.held_by(self._rank)
         self._codec = codec(self._recipe.compression)
+        self.checksums = GradientChecksums(task)
         self._log: list[log.Entry] = []
         self._applied = self._version = 0
         self._gone: set[int] = set()
@@ -170,6 +172,7 @@ class GradientServer:
                 for trainer, gradient in gradients.items():
                     total.add_(gradient, alpha=counts[trainer] / (sum(counts.values()) or 1))
             weight.grad = total.to(weight.dtype).view(weight.shape)
+        self.checksums.add(self._version, self._weights)
         step = exchange.step(self._version // exchange.per_step)
         self._optimizer.step(step, 1 / exchange.per_step)
 

@@ -25,6 +25,7 @@ class GradientTrainer:
         self._rank, self._shards = task.assignment.stage, task.assignment.shards
         alone = structs.replace(task.assignment, stage=0, peers=())
         self.round = StageRound(replace(task, assignment=alone), device)
+        self.checksums = self.round.checksums
         self._feedback = ErrorFeedback(codec(task.spec.recipe.compression))
         self._version = self._pushes = 0
         self._finished = False

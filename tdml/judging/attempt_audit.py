@@ -1,0 +1,116 @@
+"""Auditing all the seats of an attempt: which are sampled, and which are replayed in full."""
+
+from collections.abc import Collection
+from concurrent.futures import ThreadPoolExecutor
+
+from msgspec import structs
+
+from tdml.judging.audit import Auditor
+from tdml.judging.context import Deliveries, RoundContext
+from tdml.judging.past_rounds import PastRounds
+from tdml.judging.report import Audit, Rollback
+from tdml.judging.sources import EvidenceSource, History
+from tdml.proof.executor import Executor
+from tdml.protocol.reasons import Reason
+from tdml.protocol.state import Seat
+from tdml.protocol.terms import Verdict
+from tdml.wallet import Address
+
+
+class AttemptAudit:
+    def __init__(
+        self,
+        context: RoundContext,
+        secret: bytes,
+        deliveries: Deliveries,
+        executor: Executor,
+        source: EvidenceSource,
+    ) -> None:
+        self._context, self._secret = context, secret
+        self._deliveries, self._source = deliveries, source
+        self._segments = range(context.spec.recipe.segments)
+        self._auditor = Auditor(context, deliveries, executor, source)
+        self.history = source.history() if context.spec.execution_version > 1 else History()
+        self.past = PastRounds(context, self.history, source, self._auditor)
+        self._excused = set(last.offline if (last := self.history.last_report) else ())
+
+    @property
+    def offline(self) -> tuple[Address, ...]:
+        """Those that have been offline for an audit, in this attempt or an earlier one."""
+        return tuple(sorted(self._excused | self._auditor.openings.offline))
+
+    def run(
+        self, suspects: Collection[int], oversized: Collection[int], threads: ThreadPoolExecutor
+    ) -> dict[Address, Audit]:
+        """Every stage of those pipelines is replayed in full: the odd one may be the victim."""
+
+        def audit_all(seats: list[Seat], *, in_full: bool) -> dict[Address, Audit]:
+            found = threads.map(lambda s: self._audit(s, suspects, oversized, in_full), seats)
+            return {seat.address: each for seat, each in zip(seats, found, strict=True)}
+
+        workers = self._context.workers
+        audits = audit_all(workers, in_full=False)
+        if _convicted(audits) and self._context.notice.audit_rate:
+            # Cheats often collude. Setting this off costs a bond, so it is no cheap way to stall.
+            passed = {address for address, a in audits.items() if a.exact and not a.failure}
+            sampled = {each for each in passed if not audits[each].clears(len(self._segments))}
+            audits |= audit_all([seat for seat in workers if seat.address in sampled], in_full=True)
+        return {address: self._charged(address, audit) for address, audit in audits.items()}
+
+    def rollback(self, audits: dict[Address, Audit]) -> Rollback | None:
+        """Replay the convicts' earlier rounds. A forger that this shows up is added to `audits`."""
+        if not self.history.can_roll_back:
+            return None
+        convicts = _convicted(audits) | self.history.convicted
+        found = self.past.find_rollback(convicts)
+        if found and found.forger not in convicts and found.forger in self._deliveries:
+            audits[found.forger] = Audit(
+                Reason.FORGED_ROUND,
+                found.detail,
+                carried=found.carried,
+                forged_round=found.forged_round,
+            )
+        return found
+
+    def _audit(
+        self, seat: Seat, suspects: Collection[int], oversized: Collection[int], in_full: bool
+    ) -> Audit:
+        context, auditor = self._context, self._auditor
+        if seat.address in context.attempt.equivocated:
+            return Audit(Reason.EQUIVOCATION)
+        if seat.address not in self._deliveries:
+            return Audit()
+        from_origin = seat.pipeline in oversized and not auditor.why_not_replayable(seat)
+        if seat.pipeline in suspects and not from_origin:
+            found = auditor.audit_suspect(seat)
+        elif in_full or from_origin:
+            found = auditor.audit(seat, self._segments)
+        else:
+            delivery = self._deliveries[seat.address]
+            found = auditor.audit(seat, context.segments_to_audit(self._secret, seat, delivery))
+        if from_origin and not found.failure:
+            found = self.past.clear_state(seat) or found
+        # A challenge from before a restart binds the verdict, whatever this audit found.
+        challenged = seat.address in context.attempt.challenges
+        if challenged and not self._source.challenge(seat, ()):
+            return Audit(Reason.MISSED_CHALLENGE)
+        return found
+
+    def _charged(self, address: Address, audit: Audit) -> Audit:
+        """A seat that had the validator do its round again, by not opening it, goes unpaid."""
+        openings = self._auditor.openings
+        if audit.failure:
+            return audit
+        if address in openings.refused:
+            detail = "it answered a challenge, and still did not open what was asked for"
+        elif address in openings.offline & self._excused:
+            detail = "it was offline for its audit, and not for the first time in this job"
+        else:
+            return audit
+        return structs.replace(audit, failure=Reason.NOT_OPENED, detail=detail)
+
+
+def _convicted(audits: dict[Address, Audit]) -> set[Address]:
+    return {
+        a for a, audit in audits.items() if audit.failure and audit.failure.verdict is Verdict.FRAUD
+    }
