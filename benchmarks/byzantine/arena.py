@@ -16,6 +16,7 @@ from torch import Tensor
 
 from tdml.core import Digest, derive_seed, digest_of, encode
 from tdml.core.blobs import Blobs, JoinedBlobs, MemoryBlobs
+from tdml.core.versions import EXECUTION_VERSIONS
 from tdml.graph.planning.plan import Machine, split_shares
 from tdml.judging.context import RoundContext, Stores
 from tdml.judging.judge import Judge
@@ -31,7 +32,15 @@ from tdml.proof.trace import Delivery, Envelope, Numerics
 from tdml.protocol.commitment import Domain, SignedCommitment, hash_secret
 from tdml.protocol.continuity import previous_updates
 from tdml.protocol.metadata import StagePlan
-from tdml.protocol.state import AttemptState, Outcome, PipelineState, Seat, Stamp
+from tdml.protocol.state import (
+    AttemptState,
+    Challenge,
+    Outcome,
+    PipelineState,
+    Rollback,
+    Seat,
+    Stamp,
+)
 from tdml.protocol.terms import Verdict
 from tdml.services.job_vaults import FOLDS, MODELS, shard_name
 from tdml.training.data import ShardWriter
@@ -81,9 +90,10 @@ class Work:
 class Arena:
     """One prepared job, and the validator's bench."""
 
-    def __init__(self, job: Job) -> None:
+    def __init__(self, job: Job, execution_version: int = EXECUTION_VERSIONS[-1]) -> None:
         vaults: dict[str, MemoryBlobs] = defaultdict(MemoryBlobs)
-        prepared = prepare(job, Target(job.pipelines), vaults.__getitem__)
+        target = Target(job.pipelines, execution_version=execution_version)
+        prepared = prepare(job, target, vaults.__getitem__)
         self.spec, self.notice, self.start = prepared.spec, prepared.notice, prepared.model_digest
         self.pipelines = range(job.pipelines)
         self.models, self.folds = vaults[MODELS], vaults[FOLDS]
@@ -242,7 +252,12 @@ class Attempt:
         reasons = {each.address: each.reason for each in report.findings}
         loss = report.score.loss if report.score else None
         outcome = self.secret, report.model, "", report.advanced, loss, verdicts, reasons, STAMP
-        self.amend(outcome=Outcome(*outcome))
+        challenges = {
+            address: Challenge((), 0, STAMP, None if address in self.trainers.offline else "")
+            for address in self.trainers.challenged
+        }
+        undoes = report.rollback and Rollback(report.rollback.round, report.rollback.seat)
+        self.amend(outcome=Outcome(*outcome, undoes), challenges=challenges)
         kept, inbox = MemoryBlobs(), self.context.stores.artifacts
         digests = list(report.rollback.carried if report.rollback else ())
         for each in report.findings:

@@ -236,12 +236,17 @@ class Auditor:
                     numerics,
                     executor.device,
                     claims,
+                    [self._threads_of(each) or numerics.profile.threads for each in group],
                     profile=numerics.profile,
                 )
             except LOCAL_FAULTS:
                 raise
             except TdmlError as error:
                 _log.warning("Cannot run pipeline %d here as a whole: %s", seat.pipeline, error)
+
+    def _threads_of(self, seat: Seat) -> int | None:
+        replayable = seat.address in self._deliveries and not self.why_not_replayable(seat)
+        return self._deliveries[seat.address].numerics.profile.threads if replayable else None
 
     def _screen(self, seat: Seat, segments: Collection[int]) -> Audit:
         delivery, executor = self._deliveries[seat.address], self._executor

@@ -22,6 +22,9 @@ def report_flaws(context: RoundContext, outcome: Outcome, report: Report) -> Ite
     loss = report.score.loss if report.score else None
     if (report.model, report.advanced, loss) != (outcome.model, outcome.advanced, outcome.loss):
         yield "the report names another model or loss than the chain"
+    said, done = report.rollback, outcome.rollback
+    if (said and (said.round, said.seat)) != (done and (done.round, done.seat)):
+        yield "the report names another rollback than the chain"
     if report.fold != context.fold:
         yield f"the updates were scored on fold {report.fold}, which is not this round's"
     if sorted(finding.address for finding in report.findings) != sorted(outcome.verdicts):
@@ -54,9 +57,16 @@ def eligible_losses(context: RoundContext, outcome: Outcome, report: Report) -> 
 
 
 def finding_flaw(
-    context: RoundContext, outcome: Outcome, seat: Seat, finding: Finding
+    context: RoundContext,
+    outcome: Outcome,
+    seat: Seat,
+    finding: Finding,
+    last_report: Report | None,
 ) -> str | None:
-    """Why a finding does not bear out the seat's verdict, if it does not."""
+    """Why a finding does not bear out the seat's verdict, if it does not.
+
+    `last_report` is that of the attempt that closed before this one.
+    """
     address, audit = seat.address, finding.audit
     if (finding.verdict, finding.reason) != (outcome.verdicts[address], outcome.reasons[address]):
         return f"the report's verdict on {address} is not the one on the chain"
@@ -65,6 +75,8 @@ def finding_flaw(
         return f"the draw for {address} is segments {list(drawn)}, not {list(finding.sampled)}"
     if finding.verdict is Verdict.FRAUD and not _has_grounds(context, seat, finding):
         return f"{address} was convicted with no valid fraud proof"
+    if finding.reason is Reason.NOT_OPENED and not was_warned(context, seat, last_report):
+        return f"{address} was unpaid for opening nothing, and was never challenged"
     if finding.verdict.paid and seat in context.workers:
         if not finding.delivery:
             return f"{address} was paid with no update to show"
@@ -73,6 +85,12 @@ def finding_flaw(
         if audit.replayed and not audit.exact and context.notice.replay == "exact":
             return f"{address} was only screened, and the job demands exact replay"
     return None
+
+
+def was_warned(context: RoundContext, seat: Seat, last_report: Report | None) -> bool:
+    """Whether a seat that opened nothing was challenged, or had been excused once already."""
+    excused = last_report.offline if last_report else ()
+    return seat.address in context.attempt.challenges or seat.address in excused
 
 
 def _has_grounds(context: RoundContext, seat: Seat, finding: Finding) -> bool:

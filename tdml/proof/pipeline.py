@@ -67,19 +67,22 @@ def record_pipeline(
     numerics: Sequence[Numerics],
     sign: Callable[[Message], Envelope] = lambda message: Envelope(message, b""),
     scripts: Sequence[Sequence[Envelope]] | None = None,
+    threads: Sequence[int] = (),
 ) -> list[Delivery]:
     """Run every stage of a pipeline. Their tasks must share one `artifacts` store.
 
     With `scripts`, each hears its messages in the order given, and those from a peer that is
-    not here must be in the store already.
+    not here must be in the store already. With `threads`, each computes on so many.
     """
     numbers = [work.task.assignment.stage for work in stages]
-    exchange, threads = _Exchange(sign, set(numbers)), torch.get_num_threads()
+    exchange, usual = _Exchange(sign, set(numbers)), torch.get_num_threads()
     failures: list[BaseException] = []
 
     def run(stage: int) -> Delivery:
         with exchange.turn:
-            torch.set_num_threads(threads)  # OpenMP keeps this for each thread
+            # OpenMP keeps a count for each thread, and takes the latest one set at its first use.
+            torch.get_num_threads()
+            torch.set_num_threads(threads[stage] if threads else usual)
             try:
                 transport = _InProcessTransport(
                     exchange, numbers[stage], scripts[stage] if scripts else None
@@ -95,18 +98,24 @@ def record_pipeline(
 
     with ThreadPoolExecutor(len(stages)) as pool:
         futures = [pool.submit(run, stage) for stage in range(len(stages))]
+    torch.set_num_threads(usual)
     if failures:
         raise failures[0]
     return [future.result() for future in futures]
 
 
 def rerun_pipeline(
-    tasks: Sequence[Task], numerics: Numerics, device: str, claims: Sequence[Delivery] = ()
+    tasks: Sequence[Task],
+    numerics: Numerics,
+    device: str,
+    claims: Sequence[Delivery] = (),
+    threads: Sequence[int] = (),
 ) -> list[Delivery]:
     """What honest seats would have delivered. It leaves their messages in the `artifacts` store.
 
     Where the order of arrival matters, `claims` are the seats' own deliveries, which give it.
+    `threads` are each stage's, where they differ from those of `numerics`.
     """
     scripts = [[each for leaf in claim.leaves for each in leaf.received] for claim in claims]
     stages = [work_for(task, device) for task in tasks]
-    return record_pipeline(stages, [numerics] * len(tasks), scripts=scripts)
+    return record_pipeline(stages, [numerics] * len(tasks), scripts=scripts, threads=threads)

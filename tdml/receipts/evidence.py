@@ -57,6 +57,9 @@ def walk_evidence(
             if finding.delivery and (delivery := _read(visit_once(trace), Delivery)):
                 label = f"{where}: the update or inputs of the trainer {finding.address}"
                 visit_all(replace(trace, label=label), finding.evidence(delivery))
+        if report and report.rollback:
+            label = f"{where}: the state behind the rollback by the validator {validator}"
+            visit_all(Piece(label, "work", attempt=attempt), report.rollback.carried)
         if attempt.outcome:
             visit_model(f"{where}: the model from the validator {validator}", attempt.outcome.model)
     for pipeline, shard in enumerate(spec.shards):

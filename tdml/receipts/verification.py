@@ -12,6 +12,7 @@ from tdml.judging.consistency import finding_flaw, report_flaws, selection_flaw
 from tdml.judging.context import RoundContext, Stores
 from tdml.judging.report import Finding, Report
 from tdml.judging.review import Review, reopen
+from tdml.judging.rollback_review import UnprovenError
 from tdml.modes import mode_of
 from tdml.proof.executor import Executor
 from tdml.protocol import settlement
@@ -131,6 +132,7 @@ class _Verifier:
         self._problems: list[str] = []
         self._notes: list[str] = []
         self._aggregates = self._rerun = 0
+        self._last_report: Report | None = None
         self._validator = f"the validator {self.then.terms.validator}"
 
     def run(self) -> Verification:
@@ -155,7 +157,7 @@ class _Verifier:
                 with kept.pop_all():
                     blobs = kept.enter_context(self.folder.evidence())
                     self._check_attempt(attempt, report, whole, blobs, before)
-                before = blobs
+                before, self._last_report = blobs, report
         self._note_limits(due, whole)
         return Verification(
             ok=not self._problems,
@@ -260,10 +262,11 @@ class _Verifier:
         combiner = context.mode.combiner_type(context, self.executor)
         self._fault(attempt, selection_flaw(combiner, outcome, report))
         for seat, finding in self._standing_findings(attempt, report):
-            self._fault(attempt, finding_flaw(context, outcome, seat, finding))
+            self._fault(attempt, finding_flaw(context, outcome, seat, finding, self._last_report))
         try:
             if whole:
-                open_round = partial(reopen, self.then, partial(self._read_round, blobs))
+                read = partial(self._read_round, blobs)
+                open_round = partial(reopen, self.then, read, before=attempt)
                 self._review(Review(context, report, self.executor, open_round))
         except TdmlError as error:
             self._fault(attempt, f"the evidence does not hold: {str(error).rstrip('.')}")
@@ -296,13 +299,17 @@ class _Verifier:
         flaw = review.aggregate_flaw() or review.score_flaw()
         self._fault(attempt, flaw)
         self._aggregates += review.outcome.advanced and not flaw
+        try:
+            self._fault(attempt, review.rollback_flaw() if self.replay else None)
+        except UnprovenError as error:
+            self._notes.append(f"{name_of(attempt)}: its rollback was not checked. {error}")
         for seat, finding in self._standing_findings(attempt, review.report):
             if seat.address in review.deliveries:
                 self._review_seat(review, seat, finding)
 
     def _review_seat(self, review: Review, seat: Seat, finding: Finding) -> None:
         attempt, who = review.context.attempt, f"the trainer {seat.address}"
-        replayable = finding.audit.fraud_proof or finding.reason is Reason.FORGED_STATE
+        replayable = finding.audit.fraud_proof or finding.audit.forged_round
         by_replay = self.replay and bool(finding.verdict.paid or replayable)
         found = review.replay(seat) if by_replay else review.auditor.check_trace(seat)
         failure = found.failure if found else None

@@ -6,6 +6,10 @@ from functools import cache
 from msgspec import structs
 
 from benchmarks.byzantine.arena import Arena, Attempt
+from tdml.judging.audit import Auditor
+from tdml.judging.review import Review
+from tdml.proof.trace import Numerics
+from tdml.training.parts import Snapshot, read_parts
 from tests.end_to_end.jobs import small_job
 
 
@@ -37,6 +41,38 @@ def played(where, attacks=None, *, stage=0, seed=0, absent=(), numerics=None):
         work = attempt.train(pipeline, attack, stage=stage, peers=peers, numerics=numerics)
         attempt.hand_in(pipeline, work)
     return attempt
+
+
+def play(attempt, attacks=None, stage=0):
+    """Train and hand in every pipeline of an attempt."""
+    for pipeline in attempt.arena.pipelines:
+        attack = (attacks or {}).get(pipeline)
+        attempt.hand_in(pipeline, attempt.train(pipeline, attack, stage=stage))
+    return attempt
+
+
+def after(attempt):
+    return attempt.following(attempt.judge())
+
+
+def auditor_of(attempt):
+    return Auditor(attempt.context, attempt.deliveries, attempt.arena.executor, attempt.trainers)
+
+
+def review_of(attempt, report):
+    """A panel's, which has only what the validator must keep, and no trainer to ask."""
+    context, earlier = attempt.close(report).context, attempt.trainers.earlier_round
+    return Review(context, report, attempt.arena.executor, earlier)
+
+
+def weights(where, model):
+    return read_parts(where.spec.parts, Snapshot.read(model, where.models), where.models)
+
+
+def foreign(where):
+    """Arithmetic that the judge cannot reproduce."""
+    own = where.numerics(0, 0)
+    return Numerics(structs.replace(own.profile, instructions="riscv64"), own.probe)
 
 
 def findings(attempt, report):

@@ -18,7 +18,7 @@ from tdml.protocol.reasons import Reason
 from tdml.scheduling.validation import validate_spec
 from tdml_client.terms import terms_of
 from tests.end_to_end.jobs import small_job
-from tests.judging.arenas import findings, reasons
+from tests.judging.arenas import after, findings, play, reasons
 from tests.training.harness import Trial
 
 LAST = 3
@@ -28,17 +28,6 @@ LAST = 3
 def arena(stages=1, pipelines=3):
     settings = {"rounds": 9, "audit_rate": 0.25, "outer_momentum": 0}
     return Arena(small_job(stages=stages, pipelines=pipelines, **settings))
-
-
-def play(attempt, attacks=None, stage=0):
-    for pipeline in attempt.arena.pipelines:
-        attack = (attacks or {}).get(pipeline)
-        attempt.hand_in(pipeline, attempt.train(pipeline, attack, stage=stage))
-    return attempt
-
-
-def after(attempt):
-    return attempt.following(attempt.judge())
 
 
 def forged_unseen(where, stage=0):

@@ -7,19 +7,13 @@ from msgspec import structs
 from benchmarks.byzantine.arena import Attempt
 from benchmarks.byzantine.league import WHOLE
 from tdml.proof import merkle
-from tdml.proof.trace import Numerics
 from tdml.protocol.reasons import Reason
 from tdml.protocol.terms import Verdict
 from tdml.training.data import join, read_chunk
-from tdml.training.parts import Snapshot, read_parts
 from tests.contracts.verdicts import allowed_verdicts
-from tests.judging.arenas import arena, findings, played, reasons, three_stages
+from tests.judging.arenas import arena, findings, foreign, played, reasons, three_stages, weights
 
 SOUND = [Reason.AGGREGATED] * 3
-
-
-def weights(where, model):
-    return read_parts(where.spec.parts, Snapshot.read(model, where.models), where.models)
 
 
 def with_rate(where, rate):
@@ -27,11 +21,6 @@ def with_rate(where, rate):
     recipe = structs.replace(where.spec.recipe, groups=(structs.replace(group, lr=rate),))
     where.spec = structs.replace(where.spec, recipe=recipe)
     return where
-
-
-def foreign(where):
-    own = where.numerics(0, 0)
-    return Numerics(structs.replace(own.profile, instructions="riscv64"), own.probe)
 
 
 def test_an_honest_round_pays_everyone_and_averages_the_top_k():
