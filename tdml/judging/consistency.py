@@ -61,7 +61,7 @@ def finding_flaw(
     outcome: Outcome,
     seat: Seat,
     finding: Finding,
-    last_report: Report | None,
+    last_report: Report | None = None,
 ) -> str | None:
     """Why a finding does not bear out the seat's verdict, if it does not.
 

@@ -6,7 +6,7 @@ from msgspec.structs import replace
 
 from tdml.core import digest_of
 from tdml.proof.pipeline import record_pipeline
-from tdml.proof.replay import replay, screen_sample
+from tdml.proof.replay import Sample, replay, replay_sample, screen_sample
 from tdml.proof.sampling import draw_segments
 from tdml.training.stage_round import StageRound
 from tests.graph import zoo
@@ -37,7 +37,27 @@ def test_every_segment_of_an_honest_stage_replays_alone(trial):
         assert delivery.flaw(task.assignment, SEGMENTS) is None
         for segment in range(SEGMENTS):
             assert replay(task, delivery, range(segment, segment + 1), "cpu") is None
+            assert replay_sample(task, delivery, segment, "cpu") == Sample(0)
         assert screen_sample(task, delivery, SEGMENTS - 1, "cpu").drift == 0
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        name
+        if name in ("cnn", "lstm", "bf16")
+        else pytest.param(name, marks=pytest.mark.exhaustive)
+        for name in zoo.ZOO
+    ],
+)
+def test_no_honest_segment_of_a_common_model_is_implausible(name):
+    torch.manual_seed(0)
+    case = zoo.ZOO[name]()
+    trained = [each for each in case.model.parameters() if each.requires_grad]
+    own = Trial(job_for(case, optimizer=torch.optim.AdamW(trained), steps_per_round=SEGMENTS))
+    (task,), (delivery,) = own.tasks(), own.deliveries()
+    found = [replay_sample(task, delivery, segment, "cpu") for segment in range(SEGMENTS)]
+    assert found == [Sample(0)] * SEGMENTS
 
 
 @pytest.mark.parametrize("cheat", range(STAGES))

@@ -120,6 +120,26 @@ def test_forging_every_gradient_is_caught_whichever_segment_is_drawn():
     assert drawn - {0}
 
 
+class FinishedTrainer(GradientTrainer):
+    """It claims that the round was over in its first segment, so that the rest are empty."""
+
+    def run_segment(self, segment, link):
+        self._finished = True
+
+
+def test_a_trainer_that_sits_the_round_out_is_caught_whichever_segment_is_drawn():
+    played = Round({0: FinishedTrainer}, steps_per_round=10, backup_workers=1)
+    played.judge()
+    auditor = Auditor(played.context, played.handed_in, played.executor, StoredEvidence())
+    found = {auditor.audit(played.seats[0], [segment]).failure for segment in range(10)}
+    assert found == {Reason.REPLAY_MISMATCH}
+
+
+def test_every_leaf_of_a_trainer_and_of_a_server_binds_its_gradients():
+    digests = [leaf.gradients for each in Round().deliveries for leaf in each.leaves[1:]]
+    assert len(set(filter(None, digests))) == len(digests) == 4 * (TRAINERS + 1)
+
+
 def test_honest_trainers_have_no_more_replayed_than_was_drawn():
     report = (played := Round(steps_per_round=10)).judge()
     assert report.advanced

@@ -7,7 +7,7 @@ from torch import nn
 
 from tdml.core.tensors import unpack
 from tdml.crypto.encryption import new_key
-from tdml.proof.replay import replay
+from tdml.proof.replay import Sample, replay, replay_sample
 from tdml.proof.trace import Numerics
 from tdml.protocol.terms import Role
 from tdml.storage.folder import FolderStore
@@ -65,6 +65,7 @@ def test_two_ranks_match_one_to_rounding_and_replay_to_the_bit(executor, pipelin
     )
     assert spread.update != alone.update, "the ranks did not share the work"
     assert executor.run(replay, task, spread, range(2, 4), "cpu", profile=two) is None
+    assert executor.run(replay_sample, task, spread, 2, "cpu", profile=two) == Sample(0)
 
 
 @pytest.mark.parametrize("parallelism", ["data", "tensor"])
