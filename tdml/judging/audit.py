@@ -9,14 +9,14 @@ from collections.abc import Collection
 
 from msgspec import structs
 
-from tdml.core import Digest, MissingBlobError, StorageError, TdmlError
+from tdml.core import Digest, TdmlError
 from tdml.judging.carried_state import CarriedState
 from tdml.judging.context import Deliveries, RoundContext
 from tdml.judging.openings import MissedChallengeError, NotShownError, Openings
 from tdml.judging.report import Audit, FraudProof
 from tdml.judging.sources import ClosedRound, EvidenceSource, StoredEvidence
 from tdml.proof import merkle
-from tdml.proof.executor import LOCAL_FAULTS, Executor
+from tdml.proof.executor import LOCAL_FAULTS, STORE_FAULTS, Executor
 from tdml.proof.pipeline import rerun_pipeline
 from tdml.proof.plausibility import Doubt
 from tdml.proof.replay import Mismatch, replay, replay_sample, screen_sample
@@ -109,7 +109,7 @@ class Auditor:
             return self._replay_all(seat)
         except MissedChallengeError:
             return Audit(Reason.MISSED_CHALLENGE)
-        except (MissingBlobError, StorageError):
+        except STORE_FAULTS:
             raise
         except TdmlError as error:
             # A forged state can be made to break the replay that starts from it.
@@ -165,7 +165,7 @@ class Auditor:
                 found = executor.run(
                     replay_sample, task, delivery, segment, executor.device, profile=profile
                 )
-            except (MissingBlobError, StorageError):
+            except STORE_FAULTS:
                 raise
             except TdmlError:  # a hostile checkpoint; the replay from the start needs none
                 return self._replay_all(seat)

@@ -15,10 +15,11 @@ from tdml.judging.context import Deliveries, RoundContext
 from tdml.judging.report import Audit, Enrolment, Finding, Report, UpdateNorms
 from tdml.judging.sources import EvidenceSource
 from tdml.judging.update_bound import UpdateBound
-from tdml.proof.executor import LOCAL_FAULTS, Executor
+from tdml.proof.executor import STORE_FAULTS, WORKER_FAULTS, Executor
 from tdml.protocol.reasons import Reason
 from tdml.protocol.state import AttemptState, Seat
 from tdml.protocol.terms import Role
+from tdml.training.evaluation import Score
 from tdml.wallet import Address
 
 
@@ -55,13 +56,13 @@ class Judge:
     ) -> Report:
         """One of `LOCAL_FAULTS` is raised and never judged. Mend it, and make a new judge."""
         context = replace(self._context, attempt=sealed)
-        assessment = self._assess(deliveries)
+        assessment, unscored = self._assess(deliveries)
         suspicions, figures = assessment.suspicions, assessment.divergence
         auditing = AttemptAudit(context, self._secret, deliveries, self._executor, evidence_source)
         weigh = partial(self._weigh, deliveries, assessment, auditing, evidence_source)
         try:
             weighed = weigh({each.pipeline for each in suspicions})
-        except LOCAL_FAULTS:
+        except STORE_FAULTS:
             raise
         except TdmlError:
             weighed = None
@@ -69,6 +70,9 @@ class Judge:
         if weighed is None or (weighed[1].eligible and not weighed[1].advanced):
             weighed = weigh({each.index for each in sealed.pipelines})
         audits, report = weighed
+        for pipeline, fault in unscored.items():
+            if not any(audits[seat.address].failure for seat in context.group(pipeline)):
+                raise fault
         findings = []
         for seat in sealed.seats:
             audit, delivery = audits.get(seat.address, Audit()), deliveries.get(seat.address)
@@ -94,11 +98,18 @@ class Judge:
         train_loss = sum(loss / len(losses) for loss in losses) if losses else None
         return structs.replace(report, findings=tuple(findings), train_loss=train_loss)
 
-    def _assess(self, deliveries: Deliveries) -> Assessment:
+    def _assess(self, deliveries: Deliveries) -> tuple[Assessment, dict[int, TdmlError]]:
+        """An update that the worker failed on is suspect. Its fault comes too, by pipeline."""
         self.look_at(deliveries)
-        found = {pipeline: each.result() for pipeline, each in self._inspections.items()}
-        inspections = {pipeline: each for pipeline, each in found.items() if each}
-        return self._combiner.assess(deliveries, inspections, self._start_score.result())
+        inspections, faults = {}, dict[int, TdmlError]()
+        for pipeline, pending in self._inspections.items():
+            try:
+                found = pending.result()
+            except WORKER_FAULTS as fault:
+                found, faults[pipeline] = Inspection(Score()), fault
+            if found:
+                inspections[pipeline] = found
+        return self._combiner.assess(deliveries, inspections, self._start_score.result()), faults
 
     def _weigh(
         self,

@@ -41,7 +41,10 @@ class WorkerStartError(WorkerDiedError):
     """No process could be started, which is never the fault of the work."""
 
 
-LOCAL_FAULTS = (MissingBlobError, StorageError, WorkerDiedError, OutOfMemoryError)
+STORE_FAULTS = (MissingBlobError, StorageError)
+WORKER_FAULTS = (WorkerDiedError, OutOfMemoryError)
+"""A forged tensor can bring these about too, so a replay may yet find a seat at fault."""
+LOCAL_FAULTS = (*STORE_FAULTS, *WORKER_FAULTS)
 """Failures of the machine that runs the work. No verdict may rest on one."""
 
 

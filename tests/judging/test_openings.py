@@ -8,6 +8,7 @@ from msgspec import structs
 from benchmarks.byzantine.arena import Arena, Attempt
 from tdml.core import MissingBlobError, StorageError
 from tdml.judging.consistency import finding_flaw
+from tdml.modes.local_sgd.inspection import inspect_update
 from tdml.proof.executor import OutOfMemoryError, WorkerDiedError
 from tdml.proof.replay import replay, replay_sample
 from tdml.protocol.reasons import Reason
@@ -172,16 +173,34 @@ def test_a_lost_copy_of_a_state_that_was_handed_in_is_rebuilt():
     assert not attempt.trainers.challenged
 
 
-@pytest.mark.parametrize("fault", [StorageError, WorkerDiedError, OutOfMemoryError])
-def test_a_replay_that_the_judges_machine_fails_is_an_error_and_no_verdict(fault, monkeypatch):
-    attempt = played(where := arena())
-    run = where.executor.run
+def fail(monkeypatch, executor, fault, when):
+    run = executor.run
 
     def failing(function, *arguments, **options):
-        if function in (replay, replay_sample):
+        if when(function, *arguments):
             raise fault("It is this machine's own.")
         return run(function, *arguments, **options)
 
-    monkeypatch.setattr(where.executor, "run", failing)
+    monkeypatch.setattr(executor, "run", failing)
+
+
+@pytest.mark.parametrize(
+    "work", [(replay, replay_sample), (inspect_update,)], ids=["replay", "score"]
+)
+@pytest.mark.parametrize("fault", [StorageError, WorkerDiedError, OutOfMemoryError])
+def test_work_that_the_judges_machine_fails_is_an_error_and_no_verdict(fault, work, monkeypatch):
+    attempt = played(where := arena())
+    fail(monkeypatch, where.executor, fault, lambda function, *_: function in work)
     with pytest.raises(fault):
         attempt.judge()
+
+
+def test_a_forged_update_that_kills_the_worker_which_scores_it_is_still_convicted(monkeypatch):
+    attempt = played(where := arena(audit_rate=0), {0: "alie"})
+    forged = attempt.deliveries[attempt.seat(0).address].update.parts
+
+    def scores_it(function, *arguments):
+        return function is inspect_update and arguments[2] == forged
+
+    fail(monkeypatch, where.executor, WorkerDiedError, scores_it)
+    assert reasons(attempt) == [Reason.REPLAY_MISMATCH, *[Reason.AGGREGATED] * 3]

@@ -12,7 +12,7 @@ from tdml.modes.parameter_server.exchange import Exchange
 from tdml.modes.parameter_server.placement import ParameterServerPlacement
 from tdml.modes.parameter_server.server import GradientServer
 from tdml.modes.parameter_server.trainer import GradientTrainer
-from tdml.proof.executor import LOCAL_FAULTS
+from tdml.proof.executor import STORE_FAULTS
 from tdml.protocol.metadata import Notice
 from tdml.protocol.terms import Terms
 from tdml.training.evaluation import Score
@@ -47,7 +47,7 @@ class _Combiner(Combiner):
         candidate, before = self._if_traced(built, deliveries), start.loss
         try:
             after = self.score(built.model, [context.fold]).loss
-        except LOCAL_FAULTS:
+        except STORE_FAULTS:
             raise
         except TdmlError:  # hostile weights can make an operator raise; the audit says whose fault
             after = None
