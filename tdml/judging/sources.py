@@ -46,7 +46,8 @@ class History:
         advanced = {each.round: each for each in closed if each.outcome and each.outcome.advanced}
         standing = tuple(advanced[number] for number in range(1, job.rounds_done + 1))
         last = closed[-1].outcome if closed else None
-        return History(standing, last and read_report(last.report), job.convicted, can_roll_back)
+        report = read_report(last.report) if last else None
+        return History(standing, report, job.convicted, can_roll_back)
 
 
 class EvidenceSource(Protocol):
