@@ -8,7 +8,7 @@ from msgspec import structs
 from tdml.judging.audit import Auditor
 from tdml.judging.context import Deliveries, RoundContext
 from tdml.judging.past_rounds import PastRounds
-from tdml.judging.report import Audit, Rollback
+from tdml.judging.report import Audit, Report, Rollback
 from tdml.judging.sources import EvidenceSource, History
 from tdml.proof.executor import Executor
 from tdml.protocol.reasons import Reason
@@ -30,14 +30,11 @@ class AttemptAudit:
         self._deliveries, self._source = deliveries, source
         self._segments = range(context.spec.recipe.segments)
         self._auditor = Auditor(context, deliveries, executor, source)
-        self.history = source.history() if context.spec.execution_version > 1 else History()
-        self.past = PastRounds(context, self.history, source, self._auditor)
-        self._excused = set(last.offline if (last := self.history.last_report) else ())
-
-    @property
-    def offline(self) -> tuple[Address, ...]:
-        """Those that have been offline for an audit, in this attempt or an earlier one."""
-        return tuple(sorted(self._excused | self._auditor.openings.offline))
+        self._history = source.history() if context.spec.execution_version > 1 else History()
+        self.past = PastRounds(context, self._history, source, self._auditor)
+        last = self._history.last_report
+        self.median_norm = last.median_norm if last else None
+        self._excused = set(last.offline if last else ())
 
     def run(
         self, suspects: Collection[int], oversized: Collection[int], threads: ThreadPoolExecutor
@@ -59,9 +56,9 @@ class AttemptAudit:
 
     def rollback(self, audits: dict[Address, Audit]) -> Rollback | None:
         """Replay the convicts' earlier rounds. A forger that this shows up is added to `audits`."""
-        if not self.history.can_roll_back:
+        if not self._history.can_roll_back:
             return None
-        convicts = _convicted(audits) | self.history.convicted
+        convicts = _convicted(audits) | self._history.convicted
         found = self.past.find_rollback(convicts)
         if found and found.forger not in convicts and found.forger in self._deliveries:
             audits[found.forger] = Audit(
@@ -71,6 +68,22 @@ class AttemptAudit:
                 forged_round=found.forged_round,
             )
         return found
+
+    def hand_on(self, report: Report, rollback: Rollback | None = None) -> Report:
+        """Add to a report what the next attempt must know of this one and of those before."""
+        median, through = self.median_norm, self.past.replayed_through
+        if rollback:
+            last = rollback.round - 1
+            before = self._source.earlier_round(last) if last else None
+            median = before.report.median_norm if before else None
+            through = {address: min(number, last) for address, number in through.items()}
+        return structs.replace(
+            report,
+            rollback=rollback,
+            median_norm=median,
+            replayed_through={address: number for address, number in through.items() if number},
+            offline=tuple(sorted(self._excused | self._auditor.openings.offline)),
+        )
 
     def _audit(
         self, seat: Seat, suspects: Collection[int], oversized: Collection[int], in_full: bool

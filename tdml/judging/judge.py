@@ -15,7 +15,7 @@ from tdml.judging.context import Deliveries, RoundContext
 from tdml.judging.report import Audit, Enrolment, Finding, Report, UpdateNorms
 from tdml.judging.sources import EvidenceSource
 from tdml.judging.update_bound import UpdateBound
-from tdml.proof.executor import STORE_FAULTS, WORKER_FAULTS, Executor
+from tdml.proof.executor import STORE_FAULTS, WORKER_FAULTS, Executor, WorkFaultExecutor
 from tdml.protocol.reasons import Reason
 from tdml.protocol.state import AttemptState, Seat
 from tdml.protocol.terms import Role
@@ -57,11 +57,10 @@ class Judge:
         """One of `LOCAL_FAULTS` is raised and never judged. Mend it, and make a new judge."""
         context = replace(self._context, attempt=sealed)
         assessment, unscored = self._assess(deliveries)
-        suspicions, figures = assessment.suspicions, assessment.divergence
         auditing = AttemptAudit(context, self._secret, deliveries, self._executor, evidence_source)
-        weigh = partial(self._weigh, deliveries, assessment, auditing, evidence_source)
+        weigh = partial(self._weigh, deliveries, assessment, auditing)
         try:
-            weighed = weigh({each.pipeline for each in suspicions})
+            weighed = weigh({each.pipeline for each in assessment.suspicions})
         except STORE_FAULTS:
             raise
         except TdmlError:
@@ -73,30 +72,42 @@ class Judge:
         for pipeline, fault in unscored.items():
             if not any(audits[seat.address].failure for seat in context.group(pipeline)):
                 raise fault
-        findings = []
-        for seat in sealed.seats:
-            audit, delivery = audits.get(seat.address, Audit()), deliveries.get(seat.address)
-            grounds = _suspicion_of(seat, suspicions), _excess_of(seat, report.norms)
-            suspicion = "; ".join(filter(None, grounds))
-            finding = Finding(
-                seat.address,
-                _reason(context, seat, audit, report, delivery is not None, bool(suspicion)),
-                audit,
-                sampled=context.sample(self._secret, seat) if delivery else (),
-                suspicion=suspicion,
-                divergence=figures.get(seat.pipeline, {}).get(seat.stage),
-                delivery=context.stores.artifacts.put(encode(delivery)) if delivery else None,
-                enrolment=None if delivery else enrolments.get(seat.address),
-                restarted=context.restarts(seat),
-            )
-            findings.append(finding)
+        findings = self._findings(context, deliveries, enrolments, assessment, audits, report)
         used = (s.address for s in context.workers if s.pipeline in report.aggregated)
         claims = (
             deliveries[address].update.train_loss for address in used if address in deliveries
         )
         losses = [loss for loss in claims if loss is not None]
         train_loss = sum(loss / len(losses) for loss in losses) if losses else None
-        return structs.replace(report, findings=tuple(findings), train_loss=train_loss)
+        return structs.replace(report, findings=findings, train_loss=train_loss)
+
+    def decide_unscored(
+        self,
+        sealed: AttemptState,
+        deliveries: Deliveries,
+        evidence_source: EvidenceSource,
+        enrolments: Mapping[Address, Enrolment],
+    ) -> Report:
+        """Close an attempt of a job that fails as it is scored, by replaying all of it.
+
+        The job's own graph may be what kills the workers, so here a seat whose replay meets one of
+        `WORKER_FAULTS` is unverified. It can appeal that.
+        """
+        context, executor = (
+            replace(self._context, attempt=sealed),
+            WorkFaultExecutor(self._executor),
+        )
+        auditing = AttemptAudit(context, self._secret, deliveries, executor, evidence_source)
+        audits = auditing.run((), {each.index for each in sealed.pipelines}, self._threads)
+        report = auditing.hand_on(self._standstill(), auditing.rollback(audits))
+        findings = self._findings(context, deliveries, enrolments, Assessment(), audits, report)
+        named = (
+            structs.replace(each, reason=Reason.JOB_FAILED)
+            if each.reason is Reason.PIPELINE_SPOILT
+            else each
+            for each in findings
+        )
+        return structs.replace(report, findings=tuple(named))
 
     def _assess(self, deliveries: Deliveries) -> tuple[Assessment, dict[int, TdmlError]]:
         """An update that the worker failed on is suspect. Its fault comes too, by pipeline."""
@@ -116,41 +127,60 @@ class Judge:
         deliveries: Deliveries,
         assessment: Assessment,
         auditing: AttemptAudit,
-        source: EvidenceSource,
         suspects: set[int],
     ) -> tuple[dict[Address, Audit], Report]:
         """The audits, and the report but for its findings."""
-        context, last = self._context, auditing.history.last_report
-        median = last.median_norm if last else None
-        bound = UpdateBound(self._combiner, median)
+        context, bound = self._context, UpdateBound(self._combiner, auditing.median_norm)
         norms = bound.apply(assessment.norms)
         audits = auditing.run(suspects, norms.oversized if norms else (), self._threads)
-        rollback, through = auditing.rollback(audits), auditing.past.replayed_through
-        if rollback:
-            start = context.attempt.start_model
-            report = Report(start, None, context.fold, assessment.scores, (), (), ())
-            before = source.earlier_round(rollback.round - 1) if rollback.round > 1 else None
-            median = before.report.median_norm if before else None
-            through = {seat: min(number, rollback.round - 1) for seat, number in through.items()}
-        else:
-            failed = {address for address, audit in audits.items() if audit.failure}
-            if norms:
-                spoilt = {seat.pipeline for seat in context.workers if seat.address in failed}
-                clipped = bound.clipped(norms, norms.by_pipeline.keys() - spoilt, audits, through)
-                norms = structs.replace(norms, clipped=clipped)
-            scales = norms.scales if norms else {}
-            combiner = context.mode.combiner_type(context, self._executor, scales)
-            report = combiner.conclude(deliveries, assessment, failed)
-            if norms and report.advanced:
-                median = bound.median(norms, report.eligible, audits)
-        return audits, structs.replace(
-            report,
-            rollback=rollback,
-            norms=norms,
-            median_norm=median,
-            replayed_through={seat: number for seat, number in through.items() if number},
-            offline=auditing.offline,
+        if rollback := auditing.rollback(audits):
+            report = structs.replace(self._standstill(), scores=assessment.scores, norms=norms)
+            return audits, auditing.hand_on(report, rollback)
+        failed = {address for address, audit in audits.items() if audit.failure}
+        if norms:
+            sound = norms.by_pipeline.keys() - {
+                seat.pipeline for seat in context.workers if seat.address in failed
+            }
+            clipped = bound.clipped(norms, sound, audits, auditing.past.replayed_through)
+            norms = structs.replace(norms, clipped=clipped)
+        combiner = context.mode.combiner_type(
+            context, self._executor, norms.scales if norms else {}
         )
+        report = auditing.hand_on(combiner.conclude(deliveries, assessment, failed))
+        if norms and report.advanced:
+            median = bound.median(norms, report.eligible, audits)
+            report = structs.replace(report, median_norm=median)
+        return audits, structs.replace(report, norms=norms)
+
+    def _standstill(self) -> Report:
+        return Report(self._context.attempt.start_model, None, self._context.fold, {}, (), (), ())
+
+    def _findings(
+        self,
+        context: RoundContext,
+        deliveries: Deliveries,
+        enrolments: Mapping[Address, Enrolment],
+        assessment: Assessment,
+        audits: Mapping[Address, Audit],
+        report: Report,
+    ) -> tuple[Finding, ...]:
+        def finding(seat: Seat) -> Finding:
+            audit, delivery = audits.get(seat.address, Audit()), deliveries.get(seat.address)
+            grounds = _suspicion_of(seat, assessment.suspicions), _excess_of(seat, report.norms)
+            suspicion = "; ".join(filter(None, grounds))
+            return Finding(
+                seat.address,
+                _reason(context, seat, audit, report, delivery is not None, bool(suspicion)),
+                audit,
+                sampled=context.sample(self._secret, seat) if delivery else (),
+                suspicion=suspicion,
+                divergence=assessment.divergence.get(seat.pipeline, {}).get(seat.stage),
+                delivery=context.stores.artifacts.put(encode(delivery)) if delivery else None,
+                enrolment=None if delivery else enrolments.get(seat.address),
+                restarted=context.restarts(seat),
+            )
+
+        return tuple(map(finding, context.attempt.seats))
 
 
 def _reason(

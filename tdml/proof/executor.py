@@ -111,3 +111,25 @@ class InlineExecutor(Executor):
                 raise
             except Exception as error:
                 raise WorkerError.of(error) from error
+
+
+class WorkFaultExecutor(Executor):
+    """Another executor, whose `WORKER_FAULTS` come out as plain failures of the work."""
+
+    def __init__(self, executor: Executor) -> None:
+        super().__init__(executor.device, executor.profile)
+        self._executor = executor
+
+    def run(
+        self, function: Callable[[*Args], T], *arguments: *Args, profile: Profile | None = None
+    ) -> T:
+        try:
+            return self._executor.run(function, *arguments, profile=profile)
+        except WORKER_FAULTS as fault:
+            raise WorkerError(str(fault)) from fault
+
+    def why_not_replayable(self, spec: JobSpec, probe: Probe, numerics: Numerics) -> str | None:
+        try:
+            return self._executor.why_not_replayable(spec, probe, numerics)
+        except WORKER_FAULTS as fault:
+            raise WorkerError(str(fault)) from fault

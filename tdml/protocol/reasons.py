@@ -24,6 +24,7 @@ class Reason(IntEnum):
     NOT_OPENED = 16
     ROLLED_BACK = 17
     FORGED_ROUND = 18
+    JOB_FAILED = 19
 
     @property
     def verdict(self) -> Verdict:
@@ -52,6 +53,7 @@ _MEANINGS = {
     Reason.FORGED_STATE: (Verdict.FRAUD, "its optimizer state comes from a forged round"),
     Reason.NOT_OPENED: (Verdict.ABSENT, "did not open what its audit asked for"),
     Reason.ROLLED_BACK: (Verdict.OUTRANKED, "sound, but the model went back to an earlier round"),
+    Reason.JOB_FAILED: (Verdict.OUTRANKED, "sound, but the job fails as it is scored"),
     Reason.FORGED_ROUND: (Verdict.FRAUD, "exact replay contradicts its trace of an earlier round"),
 }
 

@@ -1,5 +1,6 @@
 """What it costs a trainer not to open its work, and that the judge's own losses cost it nothing."""
 
+from contextlib import closing
 from functools import cache
 
 import pytest
@@ -8,6 +9,7 @@ from msgspec import structs
 from benchmarks.byzantine.arena import Arena, Attempt
 from tdml.core import MissingBlobError, StorageError
 from tdml.judging.consistency import finding_flaw
+from tdml.judging.judge import Judge
 from tdml.modes.local_sgd.inspection import inspect_update
 from tdml.proof.executor import OutOfMemoryError, WorkerDiedError
 from tdml.proof.replay import replay, replay_sample
@@ -204,3 +206,23 @@ def test_a_forged_update_that_kills_the_worker_which_scores_it_is_still_convicte
 
     fail(monkeypatch, where.executor, WorkerDiedError, scores_it)
     assert reasons(attempt) == [Reason.REPLAY_MISMATCH, *[Reason.AGGREGATED] * 3]
+
+
+def unscored(attempt):
+    with closing(Judge(attempt.context, attempt.secret, attempt.arena.executor)) as judge:
+        return judge.decide_unscored(
+            attempt.context.attempt, attempt.deliveries, attempt.trainers, {}
+        )
+
+
+def test_a_job_that_fails_as_it_is_scored_still_has_its_seats_replayed():
+    attempt = played(arena(audit_rate=0), {0: "one-segment"})
+    report = unscored(attempt)
+    assert reasons(attempt, report) == [Reason.REPLAY_MISMATCH, *[Reason.JOB_FAILED] * 3]
+    assert (report.advanced, report.model) == (False, attempt.arena.start)
+
+
+def test_a_job_that_kills_every_replay_too_is_closed_with_nobody_convicted(monkeypatch):
+    attempt = played(where := arena())
+    fail(monkeypatch, where.executor, WorkerDiedError, lambda function, *_: function is replay)
+    assert reasons(attempt, unscored(attempt)) == [Reason.NO_EXACT_REPLAY] * 4

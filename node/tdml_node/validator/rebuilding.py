@@ -58,8 +58,8 @@ class Rebuilder:
         """From the model before it and the round's updates. The client's own has neither."""
         if (attempt := self._makers().get(model)) and attempt.outcome:
             context, deliveries = self.closed(attempt)
-            losses = eligible_losses(context, attempt.outcome, self.report(attempt))
-            combiner = context.mode.combiner_type(context, self._executor)
+            losses = eligible_losses(context, attempt.outcome, report := self.report(attempt))
+            combiner = context.mode.combiner_type(context, self._executor, report.scales)
             combiner.combine(deliveries, losses, self._vaults[MODELS])
 
     def work(
@@ -77,7 +77,8 @@ class Rebuilder:
             stores = context.stores
             stores = replace(stores, artifacts=JoinedBlobs(scratch, stores.artifacts))
             tasks = [replace(context, stores=stores).task(each) for each in group]
-            arguments = tasks, numerics, executor.device, claims
+            threads = [each.numerics.profile.threads for each in claims]
+            arguments = tasks, numerics, executor.device, claims, threads
             executor.run(rerun_pipeline, *arguments, profile=numerics.profile)
             for digest in wanted:
                 if digest in scratch:
