@@ -10,7 +10,6 @@ import click
 
 from tdml.cli.options import ADDRESS, contract_option, json_option, option, rpc_url_option
 from tdml.cli.passwords import ask_password, given_password, password_option
-from tdml.core.units import format_wei, parse_wei
 from tdml_client.cli import job_file as job_files
 
 if TYPE_CHECKING:
@@ -65,9 +64,8 @@ def _on_a_network(command: Callable[..., None]) -> Callable[..., None]:
 def post(screen: "Screen", client: "Client", job: "Job") -> "Run":
     with screen.busy("Exporting the model, then encrypting and uploading it with the data"):
         run = client.submit(job)
-    screen.say(
-        (f"Job {run.id}", "bold"), f"  posted, {format_wei(parse_wei(job.budget))} in escrow"
-    )
+    escrow = run._job.currency.format(run._job.budget)
+    screen.say((f"Job {run.id}", "bold"), f"  posted, {escrow} in escrow")
     return run
 
 
@@ -120,7 +118,7 @@ def status(screen: "Screen", target: _Target, job_id: int | None, follow: bool) 
     if job_id is None:
         if follow:
             raise click.UsageError("Say which job to follow: tdml status JOB --follow")
-        show_jobs(screen, read_jobs(target.rpc_url, target.contract).values())
+        show_jobs(screen, read_jobs(target.rpc_url, target.contract))
     elif follow:
         _follow(screen, target.connect().attach(job_id))
     else:
@@ -171,13 +169,14 @@ def fetch(
 @_job_argument
 @_on_a_network
 def cancel(screen: "Screen", target: _Target, job_id: int) -> None:
-    """End JOB now. Committed work is paid, and the rest is refunded."""
-    from tdml_client.cli.status import read_job, show_job
+    """End JOB once its open round is over. What is not spent is refunded."""
+    from tdml_client.cli.status import show_job
 
-    target.connect().attach(job_id).cancel()
-    show_job(screen, job := read_job(target.rpc_url, target.contract, job_id))
+    run = target.connect().attach(job_id)
+    run.cancel()
+    show_job(screen, job := run._job)
     if not job.settled:
-        screen.say(f"`tdml status {job_id} --follow` collects the refund after the appeal window.")
+        screen.say(f"`tdml status {job_id} --follow` collects the refund once it is due.")
 
 
 @click.command()
@@ -191,10 +190,10 @@ def appeal(screen: "Screen", target: _Target, job_id: int, round: int, seat: str
     with screen.busy("The panel is replaying the evidence"):
         ruling = run.appeal(round, seat)
     meanings = {
-        "upheld": "the validator was right, and the appeal bond is burnt",
-        "overturned": "the validator was wrong, and loses its bond",
+        "upheld": "the validator was right, and the appeal bond is lost",
+        "overturned": "the evidence contradicts the validator, and the cheat loses its bond",
         "restored": "the validator could not produce the evidence",
-        "dismissed": "the panel found no majority",
+        "dismissed": "the panel could not tell",
     }
     screen.say((ruling.capitalize(), "bold"), f": {meanings[ruling]}.")
     screen.answer({"job": job_id, "round": round, "seat": seat, "ruling": ruling})

@@ -15,7 +15,7 @@ from rich.table import Column, Table
 from rich.text import Text
 
 from tdml.core.text import printable
-from tdml.core.units import format_wei
+from tdml.core.units import ETHER, Currency
 
 _PIPED_COLUMNS = 200
 
@@ -84,9 +84,11 @@ def short(address: str) -> str:
     return f"{address[:6]}..{address[-4:]}"
 
 
-def money(wei: int) -> str:
+def money(amount: int, currency: Currency = ETHER) -> str:
     """Rounded for the eye. The books' totals and --json are exact."""
-    return f"{Decimal(wei).scaleb(-18):,.6f} ether" if wei >= 10**14 else format_wei(wei)
+    if (whole := Decimal(amount).scaleb(-currency.decimals)) < Decimal("0.0001"):
+        return currency.format(amount)
+    return f"{whole:,.6f} {currency.symbol}"
 
 
 def count(number: int, noun: str) -> str:

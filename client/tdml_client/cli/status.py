@@ -3,35 +3,41 @@
 from collections.abc import Iterable
 
 from tdml.chain.connection import Connection
-from tdml.chain.contracts import Contracts
-from tdml.chain.watch import Watch
+from tdml.chain.job_lookup import find_job
+from tdml.chain.ledger import Ledger
+from tdml.chain.upgrades import find_deployments, read_ledger
 from tdml.core import TdmlError
 from tdml.core.text import printable
 from tdml.protocol.metadata import notice_of
 from tdml.protocol.state import JobState, JobStatus
+from tdml.wallet import Address, parse_address
 from tdml_client.cli.progress import round_document, show_round
 from tdml_client.cli.screen import Screen, money, short, table
 from tdml_client.results import Round, describe_round
 
 
-def read_jobs(rpc_url: str, contract: str) -> dict[int, JobState]:
-    connection = Connection(rpc_url)
-    with Watch(connection, Contracts(connection, contract)) as watch:
-        watch.catch_up()
-        return watch.ledger.jobs
+def read_jobs(rpc_url: str, contract: str) -> list[JobState]:
+    ledgers = _read_ledgers(rpc_url, contract).values()
+    return sorted((job for each in ledgers for job in each.jobs.values()), key=lambda job: job.id)
 
 
 def read_job(rpc_url: str, contract: str, job_id: int) -> JobState:
-    if job_id not in (jobs := read_jobs(rpc_url, contract)):
+    ledgers = _read_ledgers(rpc_url, contract)
+    if not any(job_id in ledger.jobs for ledger in ledgers.values()):
         raise TdmlError(f"There is no job {job_id} on this network. `tdml status` lists them.")
-    return jobs[job_id]
+    return find_job(job_id, ledgers, parse_address(contract))[1]
+
+
+def _read_ledgers(rpc_url: str, contract: str) -> dict[Address, Ledger]:
+    found = find_deployments(Connection(rpc_url), contract)
+    return {contracts.address: read_ledger(contracts) for contracts in found}
 
 
 def show_jobs(screen: Screen, jobs: Iterable[JobState]) -> None:
     rows, documents = table(">job", "name", "status", ">rounds", ">budget", "client"), []
     for job in jobs:
         progress = f"{job.rounds_done}/{job.terms.rounds}"
-        name, budget = printable(_name(job)), money(job.budget)
+        name, budget = printable(_name(job)), money(job.budget, job.currency)
         rows.add_row(str(job.id), name, _standing(job), progress, budget, short(job.client))
         documents.append(_summary(job))
     screen.show(rows if documents else "This network has had no job yet.")
@@ -51,9 +57,10 @@ def show_job(screen: Screen, job: JobState) -> None:
         "status": _standing(job),
         "rounds": f"{job.rounds_done} of {job.terms.rounds}",
         "pipelines": f"{staffed} of {job.terms.pipelines} staffed" if job.running else "",
-        "budget": money(job.budget),
-        "refund": money(job.refund) if job.status is JobStatus.SETTLED else "",
-        "validator": job.terms.validator,
+        "budget": money(job.budget, job.currency),
+        "refund": money(job.refund, job.currency) if job.status is JobStatus.SETTLED else "",
+        "validator": job.validator,
+        "standby": job.standby,
         "convicted": ", ".join(sorted(job.convicted)),
         "model": job.model,
     }
@@ -69,6 +76,7 @@ def show_job(screen: Screen, job: JobState) -> None:
         "notes": list(filter(None, notes)),
         "convicted": sorted(job.convicted),
         "payouts": {address: str(wei) for address, wei in job.payouts.items()},
+        "compensation": {address: str(wei) for address, wei in job.compensation.items()},
         "slashed": {address: str(wei) for address, wei in job.slashed.items()},
         "refund": str(job.refund),
     }
@@ -80,19 +88,22 @@ def _name(job: JobState) -> str:
 
 
 def _standing(job: JobState) -> str:
+    if job.running and job.stopping:
+        return f"{job.status} ({job.stopping} after this round)"
     return f"{job.status} ({job.end_reason})" if job.end_reason else job.status.value
 
 
 def _summary(job: JobState) -> dict[str, object]:
     return {
         "job": job.id,
+        "contracts_version": job.contracts_version,
         "name": _name(job),
         "phase": job.status,
         "status": job.end_reason or "running",
         "rounds_done": job.rounds_done,
         "rounds_total": job.terms.rounds,
         "client": job.client,
-        "validator": job.terms.validator,
+        "validator": job.validator,
         "digest": job.model,
         "budget": str(job.budget),
     }
