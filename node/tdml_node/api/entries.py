@@ -12,6 +12,7 @@ from tdml.chain.contracts import DEPLOYMENTS, decode_event
 from tdml.chain.deployment import Event
 from tdml.chain.v1 import events
 from tdml.chain.v1.transitions import set_bits
+from tdml.chain.v2 import events as v2
 from tdml.core import FormatError
 from tdml.protocol.state import JobState, Stamp
 from tdml.wallet import Address
@@ -23,9 +24,11 @@ KINDS = tuple({name: None for each in DEPLOYMENTS.values() for name in each.kind
 _WEI_FIELDS = {"amount", "balance", "budget", "locked", "refund", "reserve", "stake"}
 _WEI_FIELDS |= {"wage", "wages", "wage_restored", "pipeline_wage"}
 _WEI_FIELDS |= {"bond", "appeal_bond", "validator_bond", "fee", "panel_fee", "validator_fee"}
+_WEI_FIELDS |= {"amounts", "ask", "compensation", "credit", "slashed", "standby_fee", "wage_voided"}
 # Found by name and not by shape, since a user's text may look like an address.
 _ADDRESS_FIELDS = {"node", "nodes", "to", "client", "validator", "panel", "server", "trainers"}
 _ADDRESS_FIELDS |= {"seat", "author", "account", "appellant", "subject", "voter"}
+_ADDRESS_FIELDS |= {"standby", "seats", "members", "payer", "loser", "forger", "jobs"}
 _OF_AN_ATTEMPT = (
     events.RoundOpened,
     events.Committed,
@@ -36,6 +39,16 @@ _OF_AN_ATTEMPT = (
     events.Answered,
     events.RoundClosed,
     events.WagePaid,
+    v2.DeadlineExtended,
+    v2.AttemptDropped,
+)
+_OF_AN_APPEAL = (
+    events.AppealFiled,
+    events.Voted,
+    events.AppealResolved,
+    v2.PanelConvened,
+    v2.VoteCommitted,
+    v2.AppealResolved,
 )
 
 
@@ -46,8 +59,8 @@ def row_of(log: Log, event: Event, jobs: Mapping[int, JobState]) -> Row:
     job, round = jobs[event.job], None
     if isinstance(event, _OF_AN_ATTEMPT):
         round = (job.current or job.history[-1]).round
-    elif isinstance(event, events.AppealFiled | events.Voted | events.AppealResolved):
-        round = job.appeals[event.appeal - 1].round
+    elif isinstance(event, _OF_AN_APPEAL):
+        round = job.appeals[event.appeal - 1].round or None
     return Row(log, type(event).__name__, job.id, round)
 
 
@@ -67,6 +80,7 @@ def entry(row: Row) -> schemas.Entry:
         raise FormatError(f"The index holds an unknown event, {row.kind}. Delete it to rebuild it.")
     return schemas.Entry(
         id=entry_id(log),
+        contract=log.address,
         kind=row.kind,
         job=row.job,
         round=row.round,
@@ -95,6 +109,8 @@ def _addresses(name: str, value: object) -> Iterator[Address]:
 def _details(event: Event) -> dict[str, Any]:
     details: dict[str, Any] = as_json("", event)
     details.pop("job", None)
+    if not event.number:
+        del details["number"]
     # These two take 64 bits, which JavaScript's numbers would round.
     if isinstance(event, events.RoundOpened):
         details["pipelines"] = list(set_bits(event.pipelines))
@@ -116,4 +132,4 @@ def as_json(name: str, value: object) -> Any:
         return "0x" + value.hex()
     if name in _ADDRESS_FIELDS and value == NOBODY:
         return None
-    return str(value) if name in _WEI_FIELDS else value
+    return str(value) if name in _WEI_FIELDS and type(value) is int else value

@@ -43,14 +43,16 @@ class Feed:
 
     def status(self) -> schemas.Status:
         indexer, problem = self._indexer, self._indexer.problem
+        origin = indexer.store.origin
         return schemas.Status(
             health="stalled" if problem else "live" if indexer.caught_up else "syncing",
             problem=problem,
-            chain_id=indexer.store.origin.chain_id if indexer.store.origin else None,
+            chain_id=origin.chain_id if origin else None,
             contract=indexer.contract,
             block=indexer.read_model.block,
             confirmations=indexer.confirmations,
             time=int(indexer.now()),
+            deployments=list(origin.deployments) if origin else [],
         )
 
     def page(

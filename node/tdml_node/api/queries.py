@@ -30,6 +30,10 @@ PATTERN_HINTS = {
 }
 
 AnyAddress = Annotated[str, Field(pattern=ADDRESS), AfterValidator(parse_address)]
+Contract = Annotated[
+    AnyAddress | None,
+    Field(description="Only this deployment's jobs. After an upgrade two can share a number."),
+]
 JobId = Annotated[int, Field(ge=1, le=MAX_JOB)]
 Order = Literal["asc", "desc"]
 
@@ -45,19 +49,23 @@ class _Paged(_Query):
     limit: int = Field(100, ge=1, le=MAX_LIMIT, description="The most items in the page.")
 
 
-class JobsQuery(_Paged):
+class DeploymentQuery(_Query):
+    contract: Contract = None
+
+
+class JobsQuery(_Paged, DeploymentQuery):
     cursor: str | None = Field(None, pattern=_PLACE, description=_CURSOR)
     status: JobStatus | None = None
     client: AnyAddress | None = Field(None, description="Jobs that this address posted.")
     validator: AnyAddress | None = Field(None, description="Jobs that name this validator.")
 
 
-class RoundsQuery(_Paged):
+class RoundsQuery(_Paged, DeploymentQuery):
     cursor: str | None = Field(None, pattern=_PLACE, description=_CURSOR)
     order: Order = Field("asc", description=_ORDER)
 
 
-class LossesQuery(_Query):
+class LossesQuery(DeploymentQuery):
     points: int = Field(500, ge=2, le=5000, description="Longer curves are thinned evenly.")
 
 
@@ -66,7 +74,7 @@ class NodesQuery(_Paged):
     role: Role | None = None
 
 
-class RewardsQuery(_Paged):
+class RewardsQuery(_Paged, DeploymentQuery):
     cursor: str | None = Field(None, pattern=_TWO_PLACES, description=_CURSOR)
     job: JobId | None = None
     address: AnyAddress | None = Field(None, description="In any letter case.")

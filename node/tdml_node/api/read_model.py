@@ -1,16 +1,27 @@
 """The ledger, with what an operator asks of it besides: totals, and where each figure came from."""
 
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from functools import reduce
+from typing import TypeVar
 
+from msgspec import field
+from msgspec.structs import replace
+
+from tdml.chain.abi import NOBODY
 from tdml.chain.connection import Log
-from tdml.chain.deployment import Deployment, Event
+from tdml.chain.contracts import DEPLOYMENTS
+from tdml.chain.deployment import Event
 from tdml.chain.ledger import Ledger, Totals
 from tdml.chain.v1 import events
+from tdml.chain.v2 import events as v2
 from tdml.core import Record
 from tdml.protocol.state import JobState, NodeState, Stamp
 from tdml.protocol.terms import Role, Verdict
 from tdml.wallet import Address
+from tdml_node.api.schemas import Deployment
+
+R = TypeVar("R", bound=Record)
 
 
 class Claim(Record, frozen=True):
@@ -22,6 +33,7 @@ class Claim(Record, frozen=True):
 class JobProvenance(Record, frozen=True):
     """The transactions that last changed a job, and each claim on its budget or on a bond."""
 
+    contract: Address
     updated: Stamp
     claims: dict[Address, Claim]
     """In the order in which they first arose."""
@@ -37,13 +49,46 @@ class ReadModel(Record, frozen=True):
     totals: Mapping[Address, Totals]
     events: Mapping[str, int]
     burnt: int
+    parts: "Mapping[Address, ReadModel]" = field(default_factory=dict)
+    """Each deployment alone, by its jobs contract."""
 
 
 class ReadModelBuilder:
     """For one thread. Others read what it builds, which never shows half a transaction."""
 
-    def __init__(self, deployment: Deployment | None = None) -> None:
-        self.ledger = Ledger(deployment)
+    def __init__(self, contract: Address, deployments: Sequence[Deployment] = ()) -> None:
+        """`contract` is the one whose job a number means, if two deployments have it."""
+        self._folds = {each.contract: _Fold(each.contract, each.version) for each in deployments}
+        self._folds.setdefault(contract, _Fold(contract, 1))
+        self._by_emitter = self._folds | {e.registry: self._folds[e.contract] for e in deployments}
+        self._contract = contract
+
+    def apply(self, log: Log) -> Event | None:
+        return self._fold_of(log).apply(log)
+
+    def jobs_beside(self, log: Log) -> Mapping[int, JobState]:
+        """Those of the deployment that emitted a log."""
+        return self._fold_of(log).ledger.jobs
+
+    def build(self, block: int) -> ReadModel:
+        parts = {contract: fold.build(block) for contract, fold in self._folds.items()}
+        whole = reduce(_merged, parts.values())
+        if len(parts) > 1:
+            own = parts[self._contract]
+            jobs, provenance = {**whole.jobs, **own.jobs}, {**whole.provenance, **own.provenance}
+            whole = replace(whole, jobs=jobs, provenance=provenance)
+        return replace(whole, parts=parts)
+
+    def _fold_of(self, log: Log) -> "_Fold":
+        return self._by_emitter.get(log.address) or self._folds[self._contract]
+
+
+class _Fold:
+    """One deployment's events."""
+
+    def __init__(self, contract: Address, version: int) -> None:
+        self.ledger = Ledger(DEPLOYMENTS[version])
+        self._contract = contract
         self._provenance: dict[int, JobProvenance] = {}
         self._events: Counter[str] = Counter()
 
@@ -72,7 +117,30 @@ class ReadModelBuilder:
         claims = self._provenance[job.id].claims if job.id in self._provenance else {}
         if changed := _claimants(event, job):
             claims = claims | {who: Claim(self.ledger.nodes[who].role, at) for who in changed}
-        self._provenance[job.id] = JobProvenance(at, claims)
+        self._provenance[job.id] = JobProvenance(self._contract, at, claims)
+
+
+def _merged(old: ReadModel, new: ReadModel) -> ReadModel:
+    """A node that is in both has its newer listing, and its funds and record added up."""
+    nodes, totals = {**old.nodes, **new.nodes}, {**old.totals, **new.totals}
+    for address in old.nodes.keys() & new.nodes.keys():
+        nodes[address] = _added(old.nodes[address], nodes[address], "stake", "locked", "balance")
+    for address in old.totals.keys() & new.totals.keys():
+        summed = ("verdicts", "paid", "slashed")
+        totals[address] = _added(old.totals[address], totals[address], *summed)
+    return ReadModel(
+        block=new.block,
+        jobs={**old.jobs, **new.jobs},
+        provenance={**old.provenance, **new.provenance},
+        nodes=nodes,
+        totals=totals,
+        events=Counter(old.events) + Counter(new.events),
+        burnt=old.burnt + new.burnt,
+    )
+
+
+def _added(old: R, new: R, *fields: str) -> R:
+    return replace(new, **{name: getattr(old, name) + getattr(new, name) for name in fields})
 
 
 def _claimants(event: events.JobEvent, job: JobState) -> list[Address]:
@@ -84,10 +152,23 @@ def _claimants(event: events.JobEvent, job: JobState) -> list[Address]:
                 for each in event.judgements
                 if each.verdict.paid or each.verdict is Verdict.FRAUD
             ]
-            return [job.terms.validator, *seats] if event.outcome.advance else seats
+            paid = event.fees_earned if isinstance(event, v2.RoundClosed) else event.outcome.advance
+            return [*filter(None, (job.validator, job.standby)), *seats] if paid else seats
         case events.WagePaid() | events.Equivocated():
             return [event.seat]
-        case events.Voted():
+        case v2.AttemptDropped():
+            dropped = job.history[-1]
+            return [
+                job.validator,
+                *dropped.compensation,
+                *job.convicted & dropped.challenges.keys(),
+            ]
+        case v2.PanelPaid():
+            return list(event.members)
+        case v2.AppealResolved():
+            subject = job.appeals[event.appeal - 1].subject
+            return [each for each in (subject, event.loser) if each and each != NOBODY]
+        case events.Voted() if job.contracts_version == 1:
             return [event.voter]
         case events.AppealResolved():
             subject = job.appeals[event.appeal - 1].subject

@@ -44,21 +44,21 @@ def add_job_routes(app: FastAPI, indexer: Indexer) -> None:
     @app.get("/v1/jobs", responses=documented(200, Page[schemas.Job], "Jobs.") | _INVALID)
     async def jobs(query: Annotated[queries.JobsQuery, Query()]) -> Response:
         """Jobs, newest first."""
-        read_model = indexer.read_model
+        read_model = _selected(indexer, query.contract)
         newest = int(query.cursor) - 1 if query.cursor else queries.MAX_JOB
         found = (
             (str(job.id), job)
             for job in _jobs_from(read_model, newest)
             if query.status in (None, job.status)
             and query.client in (None, job.client)
-            and query.validator in (None, job.terms.validator)
+            and query.validator in (None, job.terms.validator, job.terms.standby or "")
         )
         return _page(found, query.limit, lambda job: views.job_summary(read_model, job))
 
     @app.get("/v1/jobs/{id}", responses=documented(200, schemas.JobDetail, "The job.") | _MISSING)
-    async def job(id: JobPath) -> Response:
+    async def job(id: JobPath, contract: Annotated[queries.Contract, Query()] = None) -> Response:
         """One job: its terms, pipelines, announcements, dismissals, appeals and settlement."""
-        read_model = indexer.read_model
+        read_model = _selected(indexer, contract)
         return answer(views.job_detail(read_model, find(read_model, id)))
 
     @app.get(
@@ -67,7 +67,7 @@ def add_job_routes(app: FastAPI, indexer: Indexer) -> None:
     )
     async def rounds(id: JobPath, query: Annotated[queries.RoundsQuery, Query()]) -> Response:
         """Every attempt at a round, with each seat's verdict, reason, wage and challenge."""
-        job = find(indexer.read_model, id)
+        job = find(_selected(indexer, query.contract), id)
         attempts, last = job.attempts, int(query.cursor) if query.cursor else None
         places = range(len(attempts))
         if query.order == "desc":
@@ -83,7 +83,8 @@ def add_job_routes(app: FastAPI, indexer: Indexer) -> None:
     )
     async def losses(id: JobPath, query: Annotated[queries.LossesQuery, Query()]) -> Response:
         """The loss after each round that advanced the model."""
-        return answer(Page(views.losses(find(indexer.read_model, id), query.points), None))
+        job = find(_selected(indexer, query.contract), id)
+        return answer(Page(views.losses(job, query.points), None))
 
 
 def add_node_routes(app: FastAPI, indexer: Indexer) -> None:
@@ -110,7 +111,7 @@ def add_node_routes(app: FastAPI, indexer: Indexer) -> None:
     @app.get("/v1/rewards", responses=documented(200, Page[schemas.Reward], "Lines.") | _INVALID)
     async def rewards(query: Annotated[queries.RewardsQuery, Query()]) -> Response:
         """One line for each job and address that earned or was convicted in it, newest first."""
-        read_model = indexer.read_model
+        read_model = _selected(indexer, query.contract)
         found = _claims(read_model, query)
         return _page(found, query.limit, lambda claim: views.reward(read_model, *claim))
 
@@ -150,6 +151,16 @@ def add_ledger_routes(app: FastAPI, feed: Feed) -> None:
         return StreamingResponse(events, media_type="text/event-stream", headers=unbuffered)
 
 
+def _selected(indexer: Indexer, contract: Address | None) -> ReadModel:
+    read_model = indexer.read_model
+    if contract is None:
+        return read_model
+    if contract not in read_model.parts:
+        known = ", ".join(read_model.parts)
+        raise HTTPException(404, f"{contract} is no deployment of this network. It has {known}.")
+    return read_model.parts[contract]
+
+
 def _page(found: Iterable[tuple[str, S]], limit: int, view: Callable[[S], object]) -> Response:
     """`found` pairs each item with the cursor that goes on after it."""
     taken = list(islice(found, limit + 1))
@@ -158,7 +169,9 @@ def _page(found: Iterable[tuple[str, S]], limit: int, view: Callable[[S], object
 
 
 def _jobs_from(read_model: ReadModel, newest: int) -> Iterator[JobState]:
-    return (read_model.jobs[id] for id in range(min(newest, len(read_model.jobs)), 0, -1))
+    """A deployment that follows another has gaps in its numbers."""
+    jobs = read_model.jobs
+    return (jobs[id] for id in range(min(newest, max(jobs, default=0)), 0, -1) if id in jobs)
 
 
 def _claims(

@@ -10,7 +10,7 @@ from tdml.protocol.terms import Role, Ruling, Verdict
 
 T = TypeVar("T")
 
-Wei = Annotated[str, Meta(pattern="^[0-9]+$", description="Wei, as a decimal string.")]
+Wei = Annotated[str, Meta(pattern="^[0-9]+$", description="Wei or token units, in decimal.")]
 Account = Annotated[str, Meta(pattern="^0x[0-9a-fA-F]{40}$", description="A checksummed address.")]
 Hash = Annotated[str, Meta(pattern="^[0-9a-f]{64}$", description="A digest, in hex.")]
 Time = Annotated[int, Meta(description="Unix seconds by the chain's clock.")]
@@ -43,8 +43,21 @@ class Source(Record, frozen=True):
     link: Link
 
 
+class Deployment(Record, frozen=True):
+    """Amounts are in wei, or else in the smallest unit of the token that `symbol` names."""
+
+    contract: Account
+    registry: Account
+    version: int
+    symbol: str
+    decimals: int
+
+
 class Status(Record, frozen=True):
-    """How fresh the index is. `block` is the last that it holds, or -1."""
+    """How fresh the index is. `block` is the last that it holds, or -1.
+
+    `deployments` are the one at `contract` and any that an upgrade ties to it, oldest first.
+    """
 
     health: Health
     problem: str | None
@@ -53,6 +66,7 @@ class Status(Record, frozen=True):
     block: int
     confirmations: int
     time: Time
+    deployments: list[Deployment]
 
 
 class Overview(Record, frozen=True):
@@ -68,9 +82,14 @@ class Overview(Record, frozen=True):
 
 
 class Job(Record, frozen=True):
-    """`name` is null if the job's notice cannot be read. `loss` is the current model's."""
+    """`name` is null if the job's notice cannot be read. `loss` is the current model's.
+
+    `validator` is the one that runs the job now, which can be its standby.
+    """
 
     id: int
+    contract: Account
+    contracts_version: int
     name: Text | None
     status: JobStatus
     end_reason: EndReason | None
@@ -86,8 +105,18 @@ class Job(Record, frozen=True):
 
 
 class Terms(Record, frozen=True):
-    """What the client posted. An empty `allow` means that anyone may be hired."""
+    """What the client posted. An empty `allow` means that anyone may be hired.
 
+    With a `panel_pool`, each appeal's panel is drawn. A seat is paid what it asked, at most its
+    share of `pipeline_wage`.
+    """
+
+    validator: Account
+    standby: Account | None
+    standby_fee: Wei
+    panel_pool: Hash | None
+    late_share_bps: int
+    metered_bps: int
     panel: list[Account]
     allow: list[Account]
     spec: Hash
@@ -155,7 +184,10 @@ class Remark(Record, frozen=True):
 
 
 class Appeal(Record, frozen=True):
-    """`subject` is the seat whose verdict is disputed, or null for the round's aggregate."""
+    """`subject` is the seat whose verdict is disputed, or null for the round's aggregate.
+
+    With `round` 0, the client demands its model. `panel` is empty until it is drawn.
+    """
 
     id: int
     appellant: Account
@@ -164,6 +196,7 @@ class Appeal(Record, frozen=True):
     subject: Account | None
     bond: Wei
     deadline: Time
+    panel: list[Account]
     votes: dict[str, Ruling]
     ruling: Ruling | None
     wage_restored: Wei
@@ -172,7 +205,9 @@ class Appeal(Record, frozen=True):
 
 
 class JobDetail(Job, frozen=True):
-    """`payouts`, `slashed` and `refund` are filled at settlement.
+    """`payouts`, `slashed` and `refund` are complete at settlement.
+
+    `payouts` come from the budget, and `compensation` from bonds.
 
     `waiting` is the latest announcement, while the job has opened no round since it was made.
     `announcements` holds the latest 100, and the ledger has them all.
@@ -191,9 +226,11 @@ class JobDetail(Job, frozen=True):
     appeals: list[Appeal]
     end_note: Text
     payouts: dict[str, Wei]
+    compensation: dict[str, Wei]
     slashed: dict[str, Wei]
     refund: Wei | None
     accepted: Source | None
+    taken_over: Source | None
     ended: Source | None
     settled: Source | None
 
@@ -225,12 +262,24 @@ class Seat(Record, frozen=True):
     appeals: list[Appeal]
 
 
+class Rollback(Record, frozen=True):
+    """The model went back to the start of `round`, which `seat` had forged."""
+
+    round: int
+    seat: Account
+
+
 class Round(Record, frozen=True):
-    """One attempt at a round. `failed` left the model as it was; `cut-short` was never judged."""
+    """One attempt at a round. `failed` did not advance the model; `cut-short` was never judged.
+
+    One that is `undone` is no part of the model, since a `rollback` went back to before it.
+    """
 
     round: int
     attempt: int
     status: RoundStatus
+    undone: bool
+    rollback: Rollback | None
     loss: float | None
     start_model: Hash
     model: Hash | None
@@ -284,8 +333,8 @@ class Node(Record, frozen=True):
 class Reward(Record, frozen=True):
     """What one job owes one address. `earned` is before any forfeit.
 
-    `paid` and `slashed` are 0 until `settled`. Until then `forfeited` and `bond_at_risk` say how
-    things stand, and an appeal can change them.
+    `paid` comes from the budget once `settled`, and `compensation` from bonds. Until then
+    `forfeited` and `bond_at_risk` say how things stand, and an appeal can change them.
     """
 
     job: int
@@ -295,15 +344,17 @@ class Reward(Record, frozen=True):
     settled: bool
     earned: Wei
     paid: Wei
+    compensation: Wei
     bond_at_risk: Wei
     slashed: Wei
     source: Source
 
 
 class Entry(Record, frozen=True):
-    """One event of the contracts. `details` has its fields, with wei as decimal strings."""
+    """One event, which `contract` emitted. `details` has its fields, with wei as text."""
 
     id: str
+    contract: Account
     kind: str
     job: int | None
     round: int | None

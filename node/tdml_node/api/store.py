@@ -1,4 +1,4 @@
-"""The index on disk: every log of one deployment, and how far the chain has been read.
+"""The index on disk: every log of one network, and how far the chain has been read.
 
 It holds nothing that the chain does not, so a file that cannot be used is thrown away.
 """
@@ -16,6 +16,7 @@ from tdml.chain.connection import Log
 from tdml.chain.follower import Cursor
 from tdml.core import FormatError, Record, StorageError, decode, encode
 from tdml.wallet import Address
+from tdml_node.api.schemas import Deployment
 
 T = TypeVar("T")
 
@@ -55,6 +56,8 @@ class Origin(Record, frozen=True):
     chain_id: int
     contract: Address
     first_block_hash: str
+    deployments: tuple[Deployment, ...] = ()
+    """Those whose logs it holds, so that they can be read while the chain is down."""
 
 
 class Row(Record, frozen=True):

@@ -26,7 +26,8 @@ MAX_ANNOUNCEMENTS = 100
 
 
 def overview(read_model: ReadModel) -> schemas.Overview:
-    jobs, nodes = read_model.jobs.values(), read_model.nodes.values()
+    jobs = [job for part in read_model.parts.values() for job in part.jobs.values()]
+    nodes = read_model.nodes.values()
     statuses, roles = Counter(job.status for job in jobs), Counter(node.role for node in nodes)
     return schemas.Overview(
         jobs={status.value: statuses[status] for status in JobStatus},
@@ -41,12 +42,12 @@ def overview(read_model: ReadModel) -> schemas.Overview:
 
 def job_summary(read_model: ReadModel, job: JobState) -> schemas.Job:
     notice = notice_of(job)
-    outcomes = (attempt.outcome for attempt in reversed(job.history))
+    outcomes = (attempt.outcome for attempt in reversed(job.history) if not attempt.undone)
     return _view(
         schemas.Job,
         job,
         name=notice.name if notice else None,
-        validator=job.terms.validator,
+        contract=read_model.provenance[job.id].contract,
         rounds=job.terms.rounds,
         loss=next((outcome.loss for outcome in outcomes if outcome and outcome.advanced), None),
         convicted=sorted(job.convicted),
@@ -75,6 +76,7 @@ def job_detail(read_model: ReadModel, job: JobState) -> schemas.JobDetail:
         ],
         appeals=[_view(schemas.Appeal, each) for each in job.appeals],
         payouts=_amounts(job.payouts),
+        compensation=_amounts(job.compensation),
         slashed=_amounts(job.slashed),
         refund=str(job.refund) if job.settled else None,
     )
@@ -90,8 +92,9 @@ def round_of(job: JobState, attempt: AttemptState) -> schemas.Round:
         loss=outcome.loss if outcome else None,
         model=outcome.model if outcome else None,
         report=outcome.report if outcome else None,
+        rollback=_view(schemas.Rollback, undo) if (undo := outcome and outcome.rollback) else None,
         seats=[_seat(attempt, seat, appeals) for seat in attempt.seats],
-        closed=_source(outcome.at if outcome else None if attempt is job.current else job.ended),
+        closed=_source(outcome.at if outcome else _cut_short(job, attempt)),
     )
 
 
@@ -100,7 +103,10 @@ def losses(job: JobState, points: int) -> list[schemas.Loss]:
     known = [
         (attempt.round, outcome.loss, outcome.at)
         for attempt in job.history
-        if (outcome := attempt.outcome) and outcome.advanced and outcome.loss is not None
+        if not attempt.undone
+        and (outcome := attempt.outcome)
+        and outcome.advanced
+        and outcome.loss is not None
     ]
     if len(known) > points:
         known = [known[step * (len(known) - 1) // (points - 1)] for step in range(points)]
@@ -130,7 +136,7 @@ def reward_status(job: JobState, address: Address) -> schemas.RewardStatus:
 
 def reward(read_model: ReadModel, job: JobState, address: Address) -> schemas.Reward:
     claim = read_model.provenance[job.id].claims[address]
-    bond = job.terms.validator_bond if address == job.terms.validator else job.terms.bond
+    bond = job.terms.validator_bond if claim.role is Role.VALIDATOR else job.terms.bond
     return schemas.Reward(
         job=job.id,
         address=address,
@@ -139,6 +145,7 @@ def reward(read_model: ReadModel, job: JobState, address: Address) -> schemas.Re
         settled=job.settled is not None,
         earned=str(job.earned.get(address, 0)),
         paid=str(job.payouts.get(address, 0)),
+        compensation=str(job.compensation.get(address, 0)),
         bond_at_risk=str(bond if address in job.convicted and not job.settled else 0),
         slashed=str(job.slashed.get(address, 0)),
         source=source(job.settled or claim.changed),
@@ -155,6 +162,12 @@ def _still_waits(job: JobState) -> bool:
     """Whether the latest announcement is news. There must be one."""
     opened = job.history[-1].opened if job.history else job.posted
     return job.status is JobStatus.HIRING and job.announcements[-1].at.block >= opened.block
+
+
+def _cut_short(job: JobState, attempt: AttemptState) -> Stamp | None:
+    if attempt is job.current:
+        return None
+    return job.taken_over if job.taken_over and not attempt.by_standby else job.ended
 
 
 def _round_status(job: JobState, attempt: AttemptState) -> schemas.RoundStatus:
@@ -183,7 +196,7 @@ def _seat(
         verdict=outcome.verdicts[address] if outcome else None,
         reason=explain(outcome.reasons[address]) if outcome else None,
         reason_code=outcome.reasons[address] if outcome else None,
-        wage=str(attempt.wages.get(address, 0)),
+        wage=str(attempt.wages.get(address, 0) + attempt.compensation.get(address, 0)),
         challenge=challenge,
         appeals=[_view(schemas.Appeal, each) for each in appeals if each.subject == address],
     )

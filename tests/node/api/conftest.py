@@ -1,7 +1,7 @@
 import pytest
 
 from tests.chain.devchain import DevChain
-from tests.node.api.live import Api, LiveWorld
+from tests.node.api.live import Api, LiveWorld, UpgradedWorld
 
 
 @pytest.fixture(scope="session")
@@ -17,6 +17,17 @@ def history(tmp_path_factory):
 def shared_api(history, tmp_path_factory):
     with Api(history, tmp_path_factory.mktemp("api")) as api:
         yield api
+
+
+@pytest.fixture(scope="session")
+def upgraded(tmp_path_factory):
+    """An API that was given the address of version 1, and ran through the upgrade."""
+    with DevChain(tmp_path_factory.mktemp("chain")) as chain:
+        world = UpgradedWorld(chain.url)
+        with Api(world, tmp_path_factory.mktemp("api")) as api:
+            api.synced()
+            world.play_history()
+            yield api.synced()
 
 
 @pytest.fixture

@@ -13,6 +13,7 @@ from tdml.chain.contracts import Contracts, deploy
 from tdml.chain.dev import fund
 from tdml.chain.ledger import Ledger
 from tdml.chain.sender import Sender
+from tdml.chain.upgrades import upgrade
 from tdml.core import encode
 from tdml.protocol.commitment import hash_secret
 from tdml.protocol.metadata import Hardware, Listing, Notice
@@ -63,7 +64,10 @@ class LiveWorld(World):
         self.rpc_url, self.connection = rpc_url, Connection(rpc_url)
         for address in ADDRESS.values():
             fund(self.connection, address, 10**20)
-        self.reader = Contracts(self.connection, deploy(Sender(self.connection, WALLETS["owner"])))
+        self.turn_to(deploy(Sender(self.connection, WALLETS["owner"]), version=1))
+
+    def turn_to(self, address):
+        self.reader = Contracts(self.connection, address)
         for name, wallet in WALLETS.items():
             party = copy.copy(self.reader)
             party.sender = Sender(self.connection, wallet)
@@ -98,13 +102,13 @@ class LiveWorld(World):
         terms = make_terms(**MONEY | changes)
         return self.client.post(terms, terms.min_budget + 5 * 10**17, said)
 
-    def judge(self, loss, advance=True, **reasons):
+    def judge(self, loss, advance=True, rollback=None, **reasons):
         seats = [seat.address for seat in self.job.current.seats]
         given = dict.fromkeys(seats, Reason.AGGREGATED)
         given |= {ADDRESS[name]: reason for name, reason in reasons.items()}
         verdicts = {seat: reason.verdict for seat, reason in given.items()}
         return self.validator.close_round(
-            JOB, SECRET, REPORT, REPORT, advance, loss, verdicts, given
+            self.job.id, SECRET, REPORT, REPORT, advance, loss, verdicts, given, rollback=rollback
         )
 
     def start_job(self, name="digits", **terms):
@@ -168,6 +172,55 @@ class LiveWorld(World):
         entries = api.every("/v1/ledger", order="asc")
         logs = self.logs
         assert [e["source"]["transaction"] for e in entries] == [log.transaction for log in logs]
+
+
+class UpgradedWorld(LiveWorld):
+    """Job 1 is on version 2, and has every event that is new there. Version 1 has a job 1 too."""
+
+    def __init__(self, rpc_url):
+        super().__init__(rpc_url)
+        self.enlist()
+        self.old = self.client
+
+    def play_history(self):
+        self.turn_to(upgrade(self.owner).address)
+        self.enlist()
+        self.owner.admit(ADDRESS["stranger"])
+        self.stranger.register(Role.VALIDATOR, b"", 2 * STAKE)
+        self.validator.stake(STAKE)
+        for name in PANEL:
+            self[name].volunteer([REPORT])
+        drawn = {"panel_pool": REPORT, "standby": ADDRESS["stranger"], "standby_fee": 5}
+        self.post(notice("new"), rounds=4, validator_bond=2 * STAKE, **drawn)
+        self.stranger.accept(JOB)
+        for step in (self.accept, self.apply, self.staff, self.open, self.commit):
+            step()
+        self.judge(0.75)
+        self.open()
+        self.commit()
+        self.validator.extend_deadline(JOB)
+        self.judge(None, False, (1, ADDRESS["t2"]), t2=Reason.REPLAY_MISMATCH)
+        self.t2.appeal(JOB, 2, 1, ADDRESS["t2"])
+        self.t2.resolve(JOB, 1)
+        for vote in ("commit_vote", "reveal_vote"):
+            for name in PANEL:
+                getattr(self[name], vote)(JOB, 1, Ruling.UPHELD, SECRET)
+        self.s1.resign(JOB)
+        self.open()
+        self.commit()
+        self.stranger.query_validator(JOB)
+        self.pass_deadline(self.job.left[ADDRESS["s1"]] + self.job.terms.appeal_window)
+        self.s1.release_bond(JOB)
+        self.stranger.take_over(JOB)
+        self.validator = self.stranger
+        self.open()
+        self.commit()
+        self.client.cancel(JOB)
+        self.judge(0.5)
+        self.pass_deadline()
+        self.client.settle(JOB)
+        self.owner.revoke(ADDRESS["validator"])
+        self.old.post(make_terms(), 10**6, notice("old"))
 
 
 class Api:

@@ -85,7 +85,7 @@ def test_a_job_shows_its_verdicts_by_shape_and_traces_them_to_a_transaction(page
     expect(page.locator("main")).to_contain_text("There is no job 9")
 
 
-def test_the_ledger_has_words_for_every_event_and_can_be_searched(page, api):
+def kinds_in_words(page, api):
     page.goto(api.url + "/#/ledger")
     kinds = set()
     while True:
@@ -93,9 +93,13 @@ def test_the_ledger_has_words_for_every_event_and_can_be_searched(page, api):
         kinds |= set(page.locator("td.kind").all_inner_texts())
         assert "undefined" not in page.inner_text("main")
         if not (older := page.get_by_role("link", name="Older")).count():
-            break
+            return kinds
         older.click()
         expect(page.locator("td.minor").first).not_to_have_text(first)
+
+
+def test_the_ledger_has_words_for_every_event_and_can_be_searched(page, api, upgraded):
+    kinds = kinds_in_words(page, upgraded) | kinds_in_words(page, api)
     assert kinds == set(api.get("/v1/overview")["events"])
 
     page.get_by_role("searchbox").fill(f" {ADDRESS['p0'].lower()} ")

@@ -5,7 +5,7 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from tdml.chain import abi
-from tdml.chain.v1 import DEPLOYMENT
+from tdml.chain.contracts import DEPLOYMENTS
 from tdml_node.api.entries import KINDS
 from tests.contracts.world import ADDRESS
 from tests.node.api.live import MARKUP, MONEY, WAITING
@@ -85,13 +85,14 @@ def test_every_source_links_to_the_events_of_its_transaction(api):
         assert entries and all(entry["source"] == source for entry in entries)
 
 
-def test_no_entry_has_a_number_that_javascript_would_round(api):
-    entries = api.every("/v1/ledger")
+def test_no_entry_has_a_number_that_javascript_would_round(api, upgraded):
+    entries = api.every("/v1/ledger") + upgraded.every("/v1/ledger")
     assert {entry["kind"] for entry in entries} == set(KINDS)
     wide = {
         abi.Fields([field], {}).names[0]
-        for kind in KINDS
-        for _, field in walk(DEPLOYMENT.artifacts.entries("event")[kind]["inputs"])
+        for deployment in DEPLOYMENTS.values()
+        for kind in deployment.kinds
+        for _, field in walk(deployment.artifacts.entries("event")[kind]["inputs"])
         if isinstance(field, dict)
         and (bits := re.match(r"uint(\d+)", field["type"]))
         and int(bits[1]) > 64

@@ -6,11 +6,24 @@ const UNITS = [
   [0n, 0, "wei"],
 ];
 
+let units = UNITS;
+
+/** A deployment can pay in a token. Returns whether that is news. */
+export function setCurrency({ symbol, decimals } = { symbol: "ether" }) {
+  const before = units[0][2];
+  units = symbol === "ether" ? UNITS : [[0n, decimals, symbol]];
+  return before !== units[0][2];
+}
+
+export function exact(wei) {
+  return units === UNITS ? `${wei} wei` : `${wei} of the smallest unit of ${units[0][2]}`;
+}
+
 /** The number and its unit, rounded to four decimals or, below 1, four figures. */
 export function ether(wei) {
   const amount = BigInt(wei);
-  if (amount === 0n) return ["0", "ETH"];
-  const [, places, unit] = UNITS.find(([least]) => amount >= least);
+  if (amount === 0n) return ["0", units[0][2]];
+  const [, places, unit] = units.find(([least]) => amount >= least);
   const step = 10n ** BigInt(Math.max(0, Math.min(places, `${amount}`.length) - 4));
   const [rounded, one] = [((amount + step / 2n) / step) * step, 10n ** BigInt(places)];
   const decimals = `${rounded % one}`.padStart(places, "0").replace(/0+$/, "");

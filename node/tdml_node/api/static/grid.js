@@ -21,7 +21,7 @@ const nameOf = ({ round, attempt }) => `round ${round}${attempt > 1 ? `, attempt
 function reasonOf({ seat, attempt }) {
   if (seat.verdict) return seat.reason;
   if (seat.equivocated) return "signed two commitments for one attempt, which convicts it";
-  if (attempt.status === "cut-short") return "the job ended before a verdict";
+  if (attempt.status === "cut-short") return "the job ended or changed hands before a verdict";
   return seat.committed ? "awaiting a verdict" : "no commitment yet";
 }
 
@@ -64,9 +64,9 @@ function story(cell) {
 
 function columnHead(attempt) {
   const label = [attempt.round, attempt.attempt > 1 && h("sub", attempt.attempt)];
-  const title = `${capital(nameOf(attempt))}: ${attempt.status}`;
+  const title = `${capital(nameOf(attempt))}: ${attempt.status}${attempt.undone ? ", and undone" : ""}`;
   const link = traced(attempt.closed ?? attempt.opened, h("span", { title }, label));
-  return h(`th.${attempt.status}`, { scope: "col" }, link);
+  return h(`th.${attempt.undone ? "failed" : attempt.status}`, { scope: "col" }, link);
 }
 
 function remark(cells) {
@@ -77,10 +77,10 @@ function remark(cells) {
   return h(`td.remark.${stateOf(worst.seat)}`, { title: text }, text);
 }
 
-/** The five verdicts, and any other mark that `attempts` need. */
+/** The usual verdicts, and any other mark that `attempts` need. */
 export function legend(attempts = []) {
   const seats = attempts.flatMap((attempt) => attempt.seats);
-  const states = new Set([...VERDICTS, ...seats.map(stateOf)]);
+  const states = new Set([...VERDICTS.filter((each) => each !== "late"), ...seats.map(stateOf)]);
   return h(
     "ul.legend",
     [...states].map((state) => h("li", glyph(state), state)),

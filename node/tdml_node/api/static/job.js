@@ -212,6 +212,8 @@ function layout(job) {
 
 function terms({ terms, notice, model }) {
   const digest = (hex) => h("span.hex", { title: hex }, short(hex));
+  const named = terms.panel.length ? joined(terms.panel.map(node), " ") : null;
+  const panel = terms.panel_pool ? "drawn for each appeal" : named;
   const told = notice && [
     ["Replay", notice.replay],
     ["Audit rate", `${+(100 * notice.audit_rate).toFixed(2)}%`],
@@ -227,8 +229,9 @@ function terms({ terms, notice, model }) {
       ["Bond", money(terms.bond)],
       ["Validator's bond", money(terms.validator_bond)],
       ["Round timeout", duration(terms.round_timeout_seconds)],
-      ["Panel", terms.panel.length ? joined(terms.panel.map(node), " ") : "none"],
-      terms.panel.length > 0 && ["Appeal window", duration(terms.appeal_window_seconds)],
+      terms.standby && ["Standby", node(terms.standby)],
+      ["Panel", panel ?? "none"],
+      panel && ["Appeal window", duration(terms.appeal_window_seconds)],
       ["Open to", terms.allow.length ? count(terms.allow.length, "named node") : "anyone"],
       ...(told ?? [["Notice", "unreadable"]]),
       ["First model", digest(terms.model)],

@@ -26,11 +26,18 @@ function closed({ outcome, judgements }, round) {
     return given && `${given} ${verdict}`;
   });
   const loss = outcome.loss === null ? "" : ` at loss ${decimal(outcome.loss)}`;
-  return [`Round ${round} ${outcome.advance ? `closed${loss}` : "failed"}: `, joined(counts, ", ")];
+  return [
+    `Round ${round} ${outcome.advance ? `closed${loss}` : "failed"}: `,
+    joined(counts, ", "),
+    outcome.forger && [
+      `. The model goes back to the start of round ${outcome.forged_round}, forged by `,
+      node(outcome.forger),
+    ],
+  ];
 }
 
 function settled({ payouts, refund }) {
-  const lost = payouts.filter((line) => line.slashed).map((line) => line.account);
+  const lost = payouts.filter((line) => BigInt(line.slashed)).map((line) => line.account);
   return [
     money(sum(payouts.map((line) => line.amount))),
     " paid, ",
@@ -88,9 +95,38 @@ const SENTENCES = {
   Challenged: (e, round) => [node(e.seat), ` must open segments of round ${round}`],
   Answered: (e) => [node(e.seat), " answered its challenge with ", digest(e.digest)],
   RoundClosed: closed,
-  AppealFiled: (e) => [account(e.appellant), ` filed appeal ${e.appeal}, on round ${e.round}`],
+  AppealFiled: (e) => [
+    account(e.appellant),
+    ` filed appeal ${e.appeal}, ${e.round ? `on round ${e.round}` : "for the model"}`,
+  ],
   Voted: (e) => [node(e.voter), ` voted ${e.ruling} on appeal ${e.appeal}`],
   AppealResolved: (e) => `Appeal ${e.appeal}: ${e.ruling}`,
+  Authorized: (e) => [
+    account(e.node),
+    e.allowed ? " lets " : " no longer lets ",
+    account(e.jobs),
+    " lock its stake",
+  ],
+  Revoked: (e) => [account(e.node), " may no longer validate"],
+  Volunteered: (e) => [node(e.node), e.pools.length ? " can be drawn for panels" : " left the panels"],
+  Bonded: (e) => [node(e.validator), " put up its bond"],
+  ValidatorQueried: (e) =>
+    e.deadline ? "The standby asked the validator for a sign of life" : "The validator answered",
+  TakenOver: () => "The standby took the job over",
+  JobStopping: (e) => [`The job is ${e.reason}, and ends with this round `, e.note && quote(e.note)],
+  AttemptDropped: (e, round) => [
+    `Round ${round} was given up, and the validator's bond paid its seats `,
+    money(sum(e.amounts)),
+  ],
+  Resigned: (e) => [node(e.seat), e.at_close ? " resigns after this round" : " resigned"],
+  BondReleased: (e) => [node(e.seat), " has its bond back"],
+  DeadlineExtended: (_, round) => `The validator takes more time to judge round ${round}`,
+  PanelConvened: (e) =>
+    e.deadline
+      ? [`Appeal ${e.appeal} is heard by `, nodes(e.panel)]
+      : `Appeal ${e.appeal} needs another panel`,
+  VoteCommitted: (e) => [node(e.voter), ` cast a secret vote on appeal ${e.appeal}`],
+  PanelPaid: (e) => [`The panel's ${count(e.members.length, "member")} earned `, money(e.fee), " each"],
 };
 
 export function entryTable(entries, scope) {

@@ -2,6 +2,7 @@
 
 import { Refusal } from "./api.js";
 import { h, redraw } from "./dom.js";
+import { setCurrency } from "./format.js";
 import * as job from "./job.js";
 import * as ledger from "./ledger.js";
 import * as nodes from "./nodes.js";
@@ -116,6 +117,7 @@ function listen() {
   let known = null;
   const onStatus = (event) => {
     Object.assign(state, { status: JSON.parse(event.data), offline: false });
+    if (setCurrency(state.status.deployments.at(-1))) state.drawn = null;
     showHealth();
     if (event.type === "reset" || known !== state.status.health) refresh();
     known = state.status.health;

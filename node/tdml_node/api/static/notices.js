@@ -8,7 +8,7 @@ const RULINGS = {
   upheld: "upheld: the validator was right",
   restored: "restored: the validator did not prove its case",
   overturned: "overturned: the validator was shown wrong",
-  dismissed: "dismissed: the panel found no majority",
+  dismissed: "dismissed: the panel could not tell",
 };
 
 export const quote = (text) => h("q", theirs(text));
@@ -29,12 +29,15 @@ function appealLines(appeal) {
       : appeal.subject && ["the verdict on ", node(appeal.subject)];
   const votes = Object.entries(appeal.votes).map(([voter, vote]) => [node(voter), ` ${vote}`]);
   const tally = votes.length > 0 && [" Votes: ", joined(votes, ", "), "."];
+  const hearing = appeal.panel.length
+    ? ` The panel has until ${clock(appeal.deadline)}.`
+    : " A panel is to be drawn.";
   const filed = [
     account(appeal.appellant),
-    " disputes ",
-    seat ?? "the aggregate",
-    ` in round ${appeal.round}.`,
-    !appeal.resolved && [` The panel has until ${clock(appeal.deadline)}.`, tally],
+    appeal.round
+      ? [" disputes ", seat ?? "the aggregate", ` in round ${appeal.round}.`]
+      : " demands the model.",
+    !appeal.resolved && [hearing, tally],
   ];
   const restored = BigInt(appeal.wage_restored) > 0n && [
     " Wage of ",

@@ -1,14 +1,15 @@
 // The pieces that every view is made of.
 
 import { h, svg } from "./dom.js";
-import { clock, ether, short } from "./format.js";
+import { clock, ether, exact, short } from "./format.js";
 
-export const VERDICTS = ["accepted", "outranked", "unverified", "absent", "fraud"];
+export const VERDICTS = ["accepted", "outranked", "late", "unverified", "absent", "fraud"];
 
 // Each has a shape of its own, so that colour is never the only sign.
 const SHAPES = {
   accepted: "M8 2.5a5.5 5.5 0 1 0 0 11a5.5 5.5 0 0 0 0-11",
   outranked: "M8 3.2a4.8 4.8 0 1 0 0 9.6a4.8 4.8 0 0 0 0-9.6",
+  late: "M8 3.2a4.8 4.8 0 1 0 0 9.6a4.8 4.8 0 0 0 0-9.6M8 5.5V8h2.5",
   unverified: "M8 2.5 14 13H2z",
   absent: "M3.5 8h9",
   fraud: "m3.5 3.5 9 9m0-9-9 9",
@@ -50,7 +51,7 @@ export function traced(source, ...content) {
 
 export function money(wei, source) {
   const [number, unit] = ether(wei);
-  const shown = h("span.money", { title: `${wei} wei` }, number, " ", h("span.unit", unit));
+  const shown = h("span.money", { title: exact(wei) }, number, " ", h("span.unit", unit));
   return traced(source, shown);
 }
 

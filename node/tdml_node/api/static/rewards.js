@@ -23,6 +23,11 @@ export function rewardTable(lines, scope) {
     ["Status", status, ".bare.ends-line"],
     ["Earned", (line) => moneyOrDash(line.earned, line.source), ".number"],
     ["Paid", (line) => moneyOrDash(line.paid, line.source), ".number"],
+    lines.some((line) => line.compensation !== "0") && [
+      "From bonds",
+      (line) => moneyOrDash(line.compensation, line.source),
+      ".number",
+    ],
     ["Slashed", slashed, ".number"],
   ];
   return table("rewards", columns, lines);
