@@ -30,6 +30,7 @@ from tdml.services import messages
 from tdml.services.job_vaults import WORK, work_name
 from tdml.storage.records import read_record, write_record
 from tdml.training.spec import Cuts
+from tdml.wallet import Address
 from tdml_node.compute.relay_link import RelayLink
 from tdml_node.compute.round_runner import RoundFunction, RoundRunner, train
 from tdml_node.runtime.node import Duty
@@ -50,7 +51,7 @@ class SeatSession:
         self.remote = node.remote(job)
         self.round_function: RoundFunction = train
         self._runner = RoundRunner(node, job, profile, worker)
-        self._enrolled_for: tuple[Cuts, int] | None = None
+        self._enrolled_for: tuple[Cuts, int, Address] | None = None
         self._swept_attempts = 0
         self._offering: Stamp | None = None
         self._rebuilding = threading.Lock()
@@ -65,7 +66,7 @@ class SeatSession:
         if attempt and in_time:
             yield "answer a challenge", partial(self.answer, attempt)
         yield "return lost blobs", partial(self._return_lost_blobs, seat)
-        if self._enrolled_for != (cuts, seat.stage):
+        if self._enrolled_for != (cuts, seat.stage, job.validator):
             yield "enrol", partial(self._enrol, job, seat, cuts)
         elif attempt and attempt.seat(seat.address):
             work = partial(self._work, attempt, seat)
@@ -93,7 +94,7 @@ class SeatSession:
         self.remote.call(messages.ENROL, result, job.terms.hire_timeout)
         self.remote.fetch_keys()
         self._runner.fetch_rows(placement.readable_shards(seat, cuts, ()))
-        self._enrolled_for = cuts, seat.stage
+        self._enrolled_for = cuts, seat.stage, job.validator
         _log.info("Job %d: hired for stage %d of pipeline %d.", job.id, seat.stage, seat.pipeline)
 
     def _return_lost_blobs(self, seat: Seat) -> None:

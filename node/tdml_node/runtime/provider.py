@@ -45,7 +45,8 @@ class ProviderNode(Node):
         if job.id in self._remotes:
             return self._remotes[job.id]
         store = self.store.under(f"jobs/{job.id}")
-        fresh = RemoteJob(job, self.contracts.domain, self.identity, self.directory, store)
+        domain, acting = self.contracts.domain, lambda: [self.job(job.id).validator]
+        fresh = RemoteJob(job, domain, self.identity, self.directory, store, acting)
         return self._remotes.setdefault(job.id, fresh)
 
     def duties(self, job: JobState) -> Iterator[Duty]:
