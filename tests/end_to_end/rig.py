@@ -8,11 +8,11 @@ from dataclasses import replace
 
 import psutil
 
+from tdml.chain import v1, v2
 from tdml.chain.connection import Connection
 from tdml.chain.contracts import Contracts
 from tdml.chain.dev import dev_wallet
 from tdml.chain.sender import Sender
-from tdml.chain.v1 import DEPLOYMENT
 from tdml.chain.watch import Watch
 from tests.chain import proxy as chain_proxy
 from tests.end_to_end.networks import QuickNetwork
@@ -26,26 +26,28 @@ class Gate:
 
     def __init__(self):
         self.reached = 0
-        self._selector, self._refusing = None, False
+        self._selectors, self._refusing = set(), False
         self._changed = threading.Condition()
 
     def hold(self, function, *, refusing=False):
         """Let go of what was held before. With None, hold nothing."""
         with self._changed:
-            self._selector = function and DEPLOYMENT.artifacts.function(function).selector.hex()
+            versions = (v1, v2) if function else ()
+            found = (each.DEPLOYMENT.artifacts.function(function) for each in versions)
+            self._selectors = {each.selector.hex() for each in found}
             self._refusing, self.reached = refusing, 0
             self._changed.notify_all()
 
     def admits(self, transaction):
         with self._changed:
-            selector = self._selector
+            selectors = self._selectors
             # A job's number follows the selector, so that no signature or digest passes for it.
-            if not selector or selector + "0" * 48 not in transaction:
+            if not any(each + "0" * 48 in transaction for each in selectors):
                 return True
             self.reached += 1
             if self._refusing:
                 return False
-            return self._changed.wait_for(lambda: self._selector != selector)
+            return self._changed.wait_for(lambda: self._selectors != selectors)
 
 
 class _ChainLine(chain_proxy.Proxy):
@@ -68,8 +70,8 @@ class _ChainLine(chain_proxy.Proxy):
 class Rig(QuickNetwork):
     """`settings` change every daemon's. The client and `ledger` reach the chain directly."""
 
-    def __init__(self, servers=2, trainers=4, adversaries=(), **settings):
-        super().__init__(servers, trainers, adversaries=adversaries)
+    def __init__(self, servers=2, trainers=4, adversaries=(), validators=1, **settings):
+        super().__init__(servers, trainers, validators, adversaries)
         self.gate, self._changes = Gate(), settings
         self._chain_lines, self._wires, self._paused, self._killed = {}, {}, [], []
 
@@ -146,7 +148,19 @@ class Rig(QuickNetwork):
         sender = Sender(self.connection, wallet or dev_wallet(2))
         return Contracts(self.connection, self.contract, sender)
 
+    def nonce(self, node):
+        return int(self.connection.request("eth_getTransactionCount", [node.address, "latest"]), 16)
+
     # Harming
+
+    def go_on_to(self, run, rounds):
+        """From a stop at `openRound`, to the stop after so many rounds. That call is refused."""
+        while self.job(run).rounds_done < rounds:
+            self.gate.hold("closeRound")
+            self.until(lambda: self.gate.reached)
+            self.gate.hold("openRound", refusing=True)
+            self.until(lambda: self.gate.reached)
+            self.watch.catch_up()
 
     def skip_to(self, chain_time):
         self.connection.request("evm_increaseTime", [max(0, int(chain_time - self.watch.now()))])

@@ -17,5 +17,5 @@ ADVERSARIES = {
         "swap-update",
         "bad-weights",
     ),
-    Role.VALIDATOR: ("false-conviction", "withhold-wages", "false-model", "blind"),
+    Role.VALIDATOR: ("false-conviction", "withhold-wages", "false-model", "blind", "empty-standby"),
 }

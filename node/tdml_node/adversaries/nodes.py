@@ -21,6 +21,7 @@ from tdml.rpc.errors import NotYetError
 from tdml.services import messages
 from tdml.wallet import Address
 from tdml_node.adversaries import ADVERSARIES
+from tdml_node.adversaries.empty_standby import EmptyStandbyNode
 from tdml_node.adversaries.rounds import cheat
 from tdml_node.adversaries.stalling import StallingSeat
 from tdml_node.compute.seat_session import SeatSession
@@ -186,6 +187,8 @@ def hostile_node(name: str, settings: NodeSettings, host: Host) -> Node:
     if name not in ADVERSARIES[settings.role]:
         known = ", ".join(ADVERSARIES[settings.role])
         raise TdmlError(f"No {settings.role} adversary is called {name!r}. Choose from: {known}.")
+    if name == "empty-standby":
+        return EmptyStandbyNode(settings, host)
     node: _HostileTrainer | _HostileServer | _HostileValidator
     if settings.role is Role.SERVER:
         node = _HostileServer(settings, host)
