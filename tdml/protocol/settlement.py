@@ -3,6 +3,7 @@
 from collections import Counter
 
 from tdml.core import Digest, Record
+from tdml.protocol.accounts import Accounts, recompute_accounts
 from tdml.protocol.state import AppealState, AttemptState, JobState, Seat
 from tdml.protocol.terms import Role, Ruling, Terms, Verdict
 from tdml.wallet import Address
@@ -17,33 +18,78 @@ class Taint(Record, frozen=True):
     """Whether the conviction is for this very update."""
 
 
+def appeals_of(job: JobState, attempt: AttemptState, subject: Address | None) -> list[AppealState]:
+    """Those on a seat's verdict or, with None, on the aggregate."""
+    disputed = attempt.round, attempt.attempt, subject
+    return [each for each in job.appeals if (each.round, each.attempt, each.subject) == disputed]
+
+
 def successful_appeal(
     job: JobState, attempt: AttemptState, subject: Address | None
 ) -> AppealState | None:
     """The appeal that went against the validator on a seat's verdict or, with None, the model."""
-    disputed = attempt.round, attempt.attempt, subject
-    for appeal in job.appeals:
-        won = appeal.ruling in (Ruling.RESTORED, Ruling.OVERTURNED)
-        if won and (appeal.round, appeal.attempt, appeal.subject) == disputed:
+    for appeal in appeals_of(job, attempt, subject):
+        # Version 1 gives a seat nothing when its panel has no majority.
+        if appeal.won and (job.contracts_version > 1 or appeal.ruling is not Ruling.DISMISSED):
             return appeal
     return None
 
 
 def discredited(job: JobState) -> AttemptState | None:
-    """The first attempt whose aggregate fell on appeal. Every later model descends from it."""
-    return next((each for each in job.history if successful_appeal(job, each, None)), None)
+    """The first attempt whose aggregate fell on appeal. Every later model descends from it.
+
+    In version 2 that takes proof: a validator that shows no evidence loses its bond, and the
+    client keeps the model.
+    """
+    if job.contracts_version == 1:
+        return next((each for each in job.history if successful_appeal(job, each, None)), None)
+    for attempt in job.history:
+        in_model = attempt.outcome and attempt.outcome.advanced and not attempt.undone
+        rulings = (appeal.ruling for appeal in appeals_of(job, attempt, None))
+        if in_model and Ruling.OVERTURNED in rulings:
+            return attempt
+    return None
+
+
+def unsupported(job: JobState) -> list[AttemptState]:
+    """The attempts behind `good_model` for which the validator showed a panel no evidence."""
+    hidden = {
+        (appeal.round, appeal.attempt)
+        for appeal in job.appeals
+        if appeal.appellant == job.client and appeal.ruling is Ruling.RESTORED
+    }
+    return [each for each in good_attempts(job) if (each.round, each.attempt) in hidden]
+
+
+def attempts_through(job: JobState, round: int | None = None) -> list[AttemptState]:
+    """The closed attempts up to the model of a good round, those that were undone included.
+
+    With None, all that came before any aggregate fell.
+    """
+    closed = [each for each in job.history if each.outcome]
+    if round is None and (fallen := discredited(job)):
+        round = fallen.round - 1
+    if round is None:
+        return closed
+    last = job.completion_of(round)
+    return closed[: closed.index(last) + 1] if last else []
 
 
 def good_attempts(job: JobState) -> list[AttemptState]:
     """The closed attempts that led to `good_model`."""
-    fallen = discredited(job)
-    return [a for a in job.history if a.outcome and (fallen is None or a.round < fallen.round)]
+    return [each for each in attempts_through(job) if not each.undone]
 
 
 def good_model(job: JobState) -> Digest:
     """The latest model that no appeal has discredited. The chain never rolls its own back."""
     fallen = discredited(job)
     return fallen.start_model if fallen else job.model
+
+
+def demanded_models(job: JobState, demand: AppealState) -> list[Digest]:
+    """The last good model and, if the demand's evidence is its digest, that of an earlier round."""
+    models = {each.outcome.model for each in good_attempts(job) if each.outcome}
+    return list(dict.fromkeys([good_model(job), *models & {demand.evidence.hex()}]))
 
 
 def accepted_trainers(attempt: AttemptState) -> list[Address]:
@@ -53,14 +99,24 @@ def accepted_trainers(attempt: AttemptState) -> list[Address]:
     return [address for address in workers if verdicts.get(address) is Verdict.ACCEPTED]
 
 
+def convicted_on_appeal(job: JobState, attempt: AttemptState, seat: Address) -> AppealState | None:
+    """The client's appeal by which a panel found a seat's paid work to be fraud."""
+    for appeal in appeals_of(job, attempt, seat):
+        if appeal.appellant == job.client and appeal.ruling is Ruling.OVERTURNED:
+            return appeal
+    return None
+
+
 def guilty_seats(job: JobState) -> set[Address]:
     """The seats whose conviction in an attempt that is over still stands."""
+    if job.contracts_version > 1:
+        return set(job.convicted) - {job.terms.validator, job.terms.standby}
     guilty: set[Address] = set()
     for attempt in job.history:
         guilty.update(attempt.equivocated)
         for address, verdict in (attempt.outcome.verdicts if attempt.outcome else {}).items():
             accused = verdict is Verdict.FRAUD and not successful_appeal(job, attempt, address)
-            if accused or _convicted_on_appeal(job, attempt, address):
+            if accused or convicted_on_appeal(job, attempt, address):
                 guilty.add(address)
     return guilty
 
@@ -68,15 +124,26 @@ def guilty_seats(job: JobState) -> set[Address]:
 def taints(job: JobState) -> tuple[Taint, ...]:
     guilty = guilty_seats(job)
     return tuple(
-        Taint(attempt.round, address, _convicted_on_appeal(job, attempt, address))
+        Taint(attempt.round, address, bool(convicted_on_appeal(job, attempt, address)))
         for attempt in good_attempts(job)
         for address in accepted_trainers(attempt)
         if address in guilty
     )
 
 
+def accounts_due(job: JobState) -> Accounts:
+    """All that the terms, verdicts and rulings of a settled job imply, in either version."""
+    if job.contracts_version > 1:
+        return recompute_accounts(job)
+    payouts, slashed = settlement_due(job)
+    return Accounts(payouts, {}, slashed, job.budget - sum(payouts.values()))
+
+
 def settlement_due(job: JobState) -> tuple[dict[Address, int], dict[Address, int]]:
     """The payouts and the slashes that the terms, verdicts and rulings of an ended job imply."""
+    if job.contracts_version > 1:
+        due = recompute_accounts(job)
+        return due.payouts, due.slashed
     terms, guilty = job.terms, guilty_seats(job)
     payouts: Counter[Address] = Counter()
     for attempt in job.history:
@@ -97,11 +164,6 @@ def settlement_due(job: JobState) -> tuple[dict[Address, int], dict[Address, int
     elif discredited(job) is None:
         payouts[terms.validator] = job.rounds_done * terms.validator_fee
     return dict(+payouts), slashed
-
-
-def _convicted_on_appeal(job: JobState, attempt: AttemptState, address: Address) -> bool:
-    appeal = successful_appeal(job, attempt, address)
-    return bool(appeal and appeal.appellant == job.client and appeal.ruling is Ruling.OVERTURNED)
 
 
 def _earned(job: JobState, attempt: AttemptState, address: Address) -> bool:
