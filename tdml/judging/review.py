@@ -13,7 +13,6 @@ from tdml.judging.report import Audit, Report
 from tdml.judging.rollback_review import UnprovenError, rollback_flaw
 from tdml.judging.sources import ClosedRound, OpenRound, StoredEvidence
 from tdml.judging.update_bound import bound_flaw
-from tdml.modes import mode_of
 from tdml.proof.executor import Executor
 from tdml.proof.pipeline import rerun_pipeline
 from tdml.proof.trace import Delivery
@@ -21,7 +20,6 @@ from tdml.protocol.reasons import Reason
 from tdml.protocol.state import AppealState, AttemptState, JobState, Seat
 from tdml.protocol.terms import Ruling, Verdict
 from tdml.training.evaluation import Score
-from tdml.training.spec import JobSpec
 from tdml.wallet import Address
 
 SCORE_TOLERANCE, HALF_SCORE_TOLERANCE = 1e-3, 2e-2
@@ -166,14 +164,6 @@ class Review:
         return honest.gradient_hash
 
 
-def disputed_shards(spec: JobSpec, job: JobState, appeal: AppealState) -> tuple[int, ...]:
-    """The rows that a panel must see to hear an appeal."""
-    attempt = job.attempt(appeal.round, appeal.attempt)
-    if attempt is None or (seat := attempt.seat(appeal.subject or "")) is None:
-        return ()
-    return mode_of(spec).placement.disputed_shards(seat, attempt.pipelines)
-
-
 def hear(
     context: RoundContext,
     appeal: AppealState,
@@ -181,7 +171,7 @@ def hear(
     executor: Executor,
     open_round: OpenRound | None = None,
 ) -> Ruling:
-    """A panel member's vote. The burden is the validator's: what cannot be shown is restored."""
+    """A vote on version 1 of the contracts. What the validator cannot show is restored."""
     try:
         review = Review(context, report, executor, open_round)
         if appeal.subject is None:

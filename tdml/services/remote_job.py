@@ -13,13 +13,14 @@ from tdml.protocol.commitment import Domain
 from tdml.protocol.metadata import notice_of
 from tdml.protocol.state import AttemptState, JobState
 from tdml.rpc import Method, Peer
-from tdml.rpc.errors import RefusedError
+from tdml.rpc.errors import PASSING_ERRORS, RefusedError
 from tdml.rpc.framing import Q, R
 from tdml.rpc.transfer import download, upload
 from tdml.services import messages
 from tdml.services.directory import Directory
 from tdml.services.job_reader import JobReader
 from tdml.services.job_vaults import REPORTS, JobVaults, is_state, work_name
+from tdml.services.metering import TransferMeter
 from tdml.storage.store import Store
 from tdml.wallet import Address
 
@@ -44,11 +45,12 @@ class RemoteJob(JobReader):
         directory: Directory,
         store: Store,
         holders: Holders | None = None,
+        meter: TransferMeter | None = None,
     ) -> None:
         super().__init__(job.terms.spec)
         self._id, self._terms, self._notice = job.id, job.terms, notice_of(job)
         self._domain, self._identity, self._directory = domain, identity, directory
-        self._store = store
+        self._store, self._meter = store, meter
         self._holders: Holders = holders or partial(holders_of, job)
         self._last_served: Address | None = None
         self._keys_from: Address | None = None
@@ -132,6 +134,7 @@ class RemoteJob(JobReader):
 
         def download_from(holder: Address) -> None:
             peer, scope = self._directory.peer(holder), self._scope(name)
+            peer = self._meter.metered(peer) if self._meter else peer
             try:
                 download(peer, scope, lacking, self.vaults[name], limit_bytes=limit_bytes)
             except DecryptionError:
@@ -152,7 +155,7 @@ class RemoteJob(JobReader):
         self._keys_from = holder
 
     def _ask_holders(self, ask: Callable[[Address], None]) -> Address:
-        """Returns the one that served. If none does, the first holder's error is raised."""
+        """Returns the one that served. If none does, an error that may pass is raised first."""
         holders, errors = self._holders(), dict[Address, TdmlError]()
         # Finding out that a node is down takes seconds, so the one that served last goes first.
         for holder in sorted(holders, key=lambda each: each != self._last_served):
@@ -165,7 +168,8 @@ class RemoteJob(JobReader):
             else:
                 self._last_served = holder
                 return holder
-        raise errors[holders[0]]
+        passing = (each for each in errors.values() if isinstance(each, PASSING_ERRORS))
+        raise next(passing, errors[holders[0]])
 
     def _scope(self, name: str) -> str:
         return f"{self._id}/{name}"

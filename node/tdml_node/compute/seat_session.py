@@ -35,6 +35,7 @@ from tdml_node.compute.relay_link import RelayLink
 from tdml_node.compute.round_runner import RoundFunction, RoundRunner, train
 from tdml_node.runtime.node import Duty
 from tdml_node.runtime.provider import ProviderNode
+from tdml_node.runtime.seat_appeals import keep_acknowledgement
 from tdml_node.workers.pool import Worker
 
 _SERVER_SECONDS = 10.0
@@ -249,6 +250,7 @@ class SeatSession:
             payload = [encode(delivery)]
             remote.validator.stream(messages.DELIVER, name, payload, timeout=messages.CALL_SECONDS)
             self._upload(attempt, delivery.update.digests)
+            keep_acknowledgement(self.node, remote, self.job, attempt)
 
         def attend() -> None:
             pending = remote.call(messages.GET_PENDING_BLOBS, name)

@@ -6,13 +6,13 @@ from collections.abc import Iterator
 from functools import partial
 
 from tdml.core.units import format_bytes, format_wei
-from tdml.protocol.state import AttemptState, JobState, JobStatus
-from tdml.protocol.terms import Verdict
+from tdml.protocol.state import JobState
 from tdml.scheduling import hiring
 from tdml.scheduling.admission import why_too_risky
 from tdml.services.remote_job import RemoteJob
 from tdml_node.runtime.host import Host
 from tdml_node.runtime.node import Duty, Node
+from tdml_node.runtime.seat_appeals import SeatAppeals
 from tdml_node.settings import NodeSettings
 
 _DISK_CHECK_SECONDS = 10.0
@@ -27,7 +27,7 @@ class ProviderNode(Node):
         self._explained: dict[int, str] = {}
         self._crowded = (0.0, 0)
         """Until when the store counts as over its limit, and the bytes that it held."""
-        self._settled_attempts: dict[int, int] = {}
+        self._appeals = SeatAppeals(self)
 
     @abstractmethod
     def seat_duties(self, job: JobState) -> Iterator[Duty]:
@@ -52,11 +52,11 @@ class ProviderNode(Node):
     def duties(self, job: JobState) -> Iterator[Duty]:
         yield from self._hiring_duties(job)
         yield from self.seat_duties(job)
-        if job.terms.has_panel and job.status is not JobStatus.SETTLED:
-            yield from self._appeals(job)
+        yield from self._appeals.duties(job)
 
     def forget(self, job: int) -> None:
-        for held in (self._remotes, self._explained, self._settled_attempts):
+        self._appeals.forget(job)
+        for held in (self._remotes, self._explained):
             held.pop(job, None)
         self.store.delete_prefix(f"jobs/{job}")
 
@@ -101,26 +101,3 @@ class ProviderNode(Node):
     def _explain(self, job: int, reason: str) -> None:
         _log.info("Job %d: no seat for this node: %s.", job, reason)
         self._explained[job] = reason
-
-    def _appeals(self, job: JobState) -> Iterator[Duty]:
-        if not job.running and self.watch.now() >= job.deadline:
-            return
-        for position in range(self._settled_attempts.get(job.id, 0), len(job.history)):
-            attempt = job.history[position]
-            if self._aggrieved(job, attempt):
-                yield "appeal", partial(self._appeal, job.id, attempt)
-                return
-            self._settled_attempts[job.id] = position + 1  # a cache, so that long jobs stay cheap
-
-    def _aggrieved(self, job: JobState, attempt: AttemptState) -> bool:
-        verdict = attempt.outcome.verdicts.get(self.address) if attempt.outcome else None
-        if verdict is None or verdict.paid or self.address in attempt.equivocated:
-            return False
-        if verdict is not Verdict.FRAUD and not attempt.has_committed(self.address):
-            return False
-        own = (attempt.round, attempt.attempt, self.address)
-        return all((each.round, each.attempt, each.subject) != own for each in job.appeals)
-
-    def _appeal(self, job: int, attempt: AttemptState) -> None:
-        _log.warning("Job %d: appealing the verdict of round %d.", job, attempt.round)
-        self.send(self.contracts.appeal, job, attempt.round, attempt.attempt, self.address)

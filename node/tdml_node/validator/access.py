@@ -6,11 +6,10 @@ from contextlib import suppress
 
 from tdml.chain.watch import Watch
 from tdml.core import Digest, MissingBlobError
-from tdml.judging.review import disputed_shards
 from tdml.protocol.metadata import cuts_of
 from tdml.protocol.state import JobState, Seat
 from tdml.rpc.errors import RefusedError
-from tdml.services.job_vaults import MODELS, REPORTS, SPEC, WORK, shard_name, state_name
+from tdml.services.job_vaults import FOLDS, MODELS, SPEC, WORK, shard_name, state_name
 from tdml.services.remote_job import holders_of
 from tdml.storage.vault import Vault
 from tdml.training.parts import Snapshot
@@ -18,6 +17,7 @@ from tdml.training.updates import carried_by
 from tdml.wallet import Address
 from tdml_node.runtime.access import by_latest_block
 from tdml_node.validator.job_store import JobStore
+from tdml_node.validator.panel_access import check_panel_read, panel_keys, sits_on_panel
 
 _SCOPE = re.compile(
     r"(?:(?P<spec>[0-9a-f]{64})|(?P<job>[0-9]{1,10}))/"
@@ -40,6 +40,8 @@ class AccessPolicy:
             if name.partition("/")[0] not in self.keys_due(job, caller):
                 raise RefusedError(f"{caller} may not read the {name} of job {job.id}.")
             held, seat = self._job_store.job(job), job.seat(caller)
+            if name == FOLDS and sits_on_panel(job, caller):
+                check_panel_read(held.spec, digests)
             if parsed["state"]:
                 self._check_own_state(job, caller, int(parsed["state"]), digests)
             if seat and parsed["round"]:
@@ -72,10 +74,8 @@ class AccessPolicy:
     def keys_due(self, job: JobState, caller: Address) -> list[str]:
         if caller == job.client or caller in holders_of(job):
             return self._job_store.job(job).vaults.names
-        if caller in job.terms.panel and job.open_appeals:
-            spec = self._job_store.job(job).spec
-            disputed = [n for each in job.open_appeals for n in disputed_shards(spec, job, each)]
-            return [SPEC, MODELS, WORK, REPORTS, *map(shard_name, disputed)]
+        if sits_on_panel(job, caller):
+            return panel_keys(job, caller, self._job_store.job(job).spec)
         self.require_acting(job)
         if not job.running or (seat := job.seat(caller)) is None:
             raise RefusedError(f"{caller} is not hired for job {job.id}.")

@@ -10,7 +10,7 @@ from tdml_node.runtime.node import Duty, Node
 from tdml_node.settings import NodeSettings
 from tdml_node.validator.coordinator import JobCoordinator
 from tdml_node.validator.job_store import JobStore
-from tdml_node.validator.panel import hear_appeal
+from tdml_node.validator.panel import PanelMember
 from tdml_node.validator.service import ValidatorService
 from tdml_node.validator.standby import Standby
 
@@ -22,6 +22,7 @@ class Validator(Node):
         self.job_store = JobStore(self.store, self.identity, settings.disk_bytes, host.used_bytes)
         self.service = ValidatorService(self, self.job_store, self.executor)
         self.listener = self.service.listener
+        self.panel = PanelMember(self, self.executor, self.service.demanded_models)
         self._coordinators: dict[int, JobCoordinator] = {}
         self._standbys: dict[int, Standby] = {}
         self._in_memory: set[int] = set()
@@ -33,11 +34,7 @@ class Validator(Node):
         return Standby(self.service, job)
 
     def duties(self, job: JobState) -> Iterator[Duty]:
-        if self.address in job.terms.panel:
-            for appeal in job.open_appeals:
-                if self.address not in appeal.votes and self.watch.now() < appeal.deadline:
-                    hear = partial(hear_appeal, self, self.executor, job, appeal)
-                    yield f"hear appeal {appeal.id}", hear
+        yield from self.panel.duties(job)
         if self.address == job.terms.standby:
             yield from self._standby_duties(job)
         coordinator = self._coordinators.get(job.id)
@@ -54,10 +51,10 @@ class Validator(Node):
         taken = self.address in holders_of(job) and job.end_reason is not EndReason.DECLINED
         if job.settled and taken:
             return self.watch.now() < job.settled.timestamp + self.settings.retention_seconds
-        return super().keeps(job)
+        return self.panel.keeps(job) or super().keeps(job)
 
     def forget(self, job: int) -> None:
-        self.store.delete_prefix(f"hearings/{job}")
+        self.panel.forget(job)
         if self.address in holders_of(self.job(job)):
             self._standbys.pop(job, None)
             self._stand_down(self.job(job))

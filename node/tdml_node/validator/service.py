@@ -17,6 +17,7 @@ from tdml.rpc import Listener
 from tdml.rpc.errors import NotYetError, RefusedError
 from tdml.rpc.transfer import serve_blobs
 from tdml.services import messages
+from tdml.services.acknowledgement import ACKNOWLEDGE, Acknowledgement
 from tdml.services.job_vaults import SPEC
 from tdml.storage.vault import Vault
 from tdml.training.spec import MAX_SPEC_BYTES
@@ -24,6 +25,7 @@ from tdml.wallet import Address
 from tdml_node.runtime.access import by_latest_block, open_seat
 from tdml_node.runtime.node import Node
 from tdml_node.validator.access import AccessPolicy, parse_scope
+from tdml_node.validator.demanded_models import DemandedModels
 from tdml_node.validator.enrolment import Enroller
 from tdml_node.validator.job_store import JobStore
 from tdml_node.validator.local_faults import LostBlobError
@@ -47,6 +49,7 @@ class ValidatorService:
     def __init__(self, node: Node, job_store: JobStore, executor: Executor) -> None:
         self.node, self._watch = node, node.watch
         self.job_store, self.executor = job_store, executor
+        self.demanded_models = DemandedModels(node)
         self._access = AccessPolicy(node.address, node.watch, job_store)
         self._uploads: dict[int, RoundUploads] = {}
         self._opening: dict[int, threading.Lock] = {}
@@ -59,6 +62,7 @@ class ValidatorService:
         listener.serve(messages.GET_KEYS, self._keys)
         listener.serve(messages.ENROL, self._enrol)
         listener.serve_stream(messages.DELIVER, self._deliver)
+        listener.serve(ACKNOWLEDGE, self._acknowledge)
         listener.serve(messages.GET_PENDING_BLOBS, self._pending)
         listener.serve(messages.REPORT_STALL, self._stalled)
         listener.serve(messages.REPORT_FAILURE, self._failed)
@@ -120,6 +124,8 @@ class ValidatorService:
 
     def _readable(self, caller: Address, scope: str, digests: Sequence[Digest]) -> Vault:
         """What the validator should hold and does not is restored while the caller waits."""
+        if kept := self.demanded_models.readable(caller, scope):
+            return kept
         parsed = parse_scope(scope)
         number = int(parsed["job"] or 0)
         job = by_latest_block(self._watch, partial(self._access.job, number))
@@ -192,6 +198,9 @@ class ValidatorService:
         return messages.Done()
 
     def _keys(self, caller: Address, request: messages.KeyRequest) -> messages.EncryptedKeys:
+        if kept := self.demanded_models.keys(caller, request):
+            return kept
+
         def check() -> tuple[JobState, list[str]]:
             job = self._access.job(request.job)
             return job, self._access.keys_due(job, caller)
@@ -253,6 +262,13 @@ class ValidatorService:
             raise RefusedError("That trace names another profile than the one that was probed.")
         uploads.add(seat, delivery)
         return messages.Done(), ()
+
+    def _acknowledge(self, caller: Address, name: messages.AttemptId) -> Acknowledgement:
+        job, attempt, _ = open_seat(self._watch, caller, name)
+        if not self.uploads(job, attempt).will_judge(caller):
+            raise RefusedError("The whole update did not come in time.")
+        node = self.node
+        return Acknowledgement.sign(node.contracts.domain, job.id, attempt, caller, node.wallet)
 
     def _pending(self, caller: Address, name: messages.AttemptId) -> messages.PendingBlobs:
         job, attempt, _ = open_seat(self._watch, caller, name)

@@ -1,0 +1,183 @@
+"""How a panel member votes on version 2 of the contracts, where a ruling can cost a bond.
+
+`overturned` and `upheld` say what the evidence shows. `restored` says only that the validator did
+not show evidence that it should hold. Whatever else keeps a member from telling is `dismissed`.
+"""
+
+from dataclasses import dataclass
+
+from tdml.core import FormatError
+from tdml.judging.context import RoundContext
+from tdml.judging.report import Audit, Report
+from tdml.judging.review import Review
+from tdml.judging.rollback_review import UnprovenError
+from tdml.judging.sources import OpenRound
+from tdml.proof.executor import Executor
+from tdml.protocol.acknowledgement import absence_stands
+from tdml.protocol.commitment import Domain
+from tdml.protocol.metadata import notice_of
+from tdml.protocol.settlement import convicted_on_appeal
+from tdml.protocol.state import AppealState, AttemptState, JobState, Seat
+from tdml.protocol.terms import Ruling, Verdict
+
+
+@dataclass(frozen=True)
+class Opinion:
+    ruling: Ruling
+    grounds: str
+
+
+def promises_replay(job: JobState) -> bool:
+    """Otherwise the seats agreed to be judged by statistics, which no panel can refute."""
+    notice = notice_of(job)
+    return notice is not None and notice.replay == "exact" and notice.dataset is None
+
+
+def seats_to_replay(job: JobState, appeal: AppealState) -> list[Seat]:
+    """Those whose rows a panel must see."""
+    if (attempt := job.attempt(appeal.round, appeal.attempt)) is None:
+        return []
+    if appeal.subject or job.contracts_version == 1:
+        return list(filter(None, [attempt.seat(appeal.subject or "")]))
+    seats = _convicted_before(job, appeal, attempt)
+    if rollback := attempt.outcome and attempt.outcome.rollback:
+        # It may have left its seat since. Nobody has had two.
+        seats += list(filter(None, (each.seat(rollback.seat) for each in job.history)))[:1]
+    return seats
+
+
+def opinion_from_chain(job: JobState, appeal: AppealState, domain: Domain) -> Opinion | None:
+    """For an appeal that needs nothing from the validator."""
+    attempt = job.attempt(appeal.round, appeal.attempt)
+    if not (attempt and attempt.outcome and (seat := attempt.seat(appeal.subject or ""))):
+        return None
+    if not seat.computes(job.terms):
+        ruling = Ruling.UPHELD if appeal.appellant == job.client else Ruling.OVERTURNED
+        return Opinion(ruling, "the chain shows all that a server does")
+    if attempt.outcome.verdicts[seat.address] is not Verdict.ABSENT:
+        return None
+    if absence_stands(job, attempt, seat.address, domain, appeal.evidence):
+        return Opinion(Ruling.UPHELD, "nothing shows that the seat handed in what it owed")
+    return Opinion(Ruling.RESTORED, "the validator acknowledged the update that it calls absent")
+
+
+def opinion_from_evidence(
+    job: JobState,
+    appeal: AppealState,
+    context: RoundContext,
+    report: Report,
+    executor: Executor,
+    open_round: OpenRound,
+) -> Opinion:
+    """The attempt's evidence must be in the stores. A `TdmlError` is the member's own fault."""
+    try:
+        review = Review(context, report, executor, open_round)
+    except FormatError as error:
+        return Opinion(Ruling.RESTORED, str(error))
+    if (seat := context.attempt.seat(appeal.subject or "")) is None:
+        return _on_aggregate(review, _convicted_before(job, appeal, context.attempt))
+    if appeal.appellant == job.client:
+        return _on_paid_seat(review, seat)
+    return _on_unpaid_seat(review, seat, promises_replay(job))
+
+
+def _convicted_before(job: JobState, appeal: AppealState, attempt: AttemptState) -> list[Seat]:
+    """By the client, for this attempt. Later rulings are left out, so that all members agree."""
+    return [
+        seat
+        for seat in attempt.seats
+        if (earlier := convicted_on_appeal(job, attempt, seat.address))
+        and earlier.resolved
+        and earlier.resolved.block <= appeal.filed.block
+    ]
+
+
+def _on_aggregate(review: Review, convicts: list[Seat]) -> Opinion:
+    for seat in convicts:
+        if skipped := _skipped_audit(review, seat):
+            return Opinion(Ruling.OVERTURNED, skipped)
+    try:
+        flaw = review.aggregate_flaw() or _rollback_flaw(review)
+    except UnprovenError as error:
+        return Opinion(Ruling.DISMISSED, str(error))
+    except FormatError as error:
+        return Opinion(Ruling.RESTORED, f"what is shown cannot be aggregated: {error}")
+    return Opinion(Ruling.OVERTURNED if flaw else Ruling.UPHELD, flaw or "the aggregate holds")
+
+
+def _rollback_flaw(review: Review) -> str | None:
+    said, done = review.report.rollback, review.outcome.rollback
+    if done is None:
+        return None
+    if said is None or (said.round, said.seat) != (done.round, done.seat):
+        return "the report gives no grounds for the rollback"
+    return review.rollback_flaw()
+
+
+def _skipped_audit(review: Review, seat: Seat) -> str | None:
+    """Why the audit that the validator's secret drew must have caught a seat, if it must.
+
+    Only the first forged segment is known to start from a checkpoint that an audit would accept,
+    so a draw of later ones proves nothing.
+    """
+    context, finding = review.context, review.report.finding(seat.address)
+    if finding is None or seat.address not in review.deliveries or not review.outcome.audited:
+        return None
+    if fault := review.auditor.check_trace(seat):
+        return f"{seat.address} was paid for a trace that no audit passes: {fault.detail}"
+    delivery, claimed = review.deliveries[seat.address], finding.audit
+    drawn = context.segments_to_audit(review.outcome.secret, seat, delivery)
+    if skipped := sorted(set(drawn) - set(claimed.replayed)):
+        return f"segments {skipped} of {seat.address} were drawn, and not replayed"
+    if not claimed.exact and context.notice.replay != "exact":
+        return None
+    proof = review.replay(seat).fraud_proof
+    if proof and proof.segment in claimed.replayed:
+        return f"segment {proof.segment} of {seat.address} passed its audit, and does not replay"
+    return None
+
+
+def _on_paid_seat(review: Review, seat: Seat) -> Opinion:
+    if seat.address not in review.deliveries:
+        return Opinion(Ruling.RESTORED, "the seat was paid with no update to show")
+    audit = review.replay(seat)
+    if _convicts(audit):
+        return Opinion(Ruling.OVERTURNED, audit.detail)
+    if audit.failure:
+        return Opinion(Ruling.DISMISSED, audit.detail)
+    return Opinion(Ruling.UPHELD, "the seat's work replays to the bit")
+
+
+def _on_unpaid_seat(review: Review, seat: Seat, replay_promised: bool) -> Opinion:
+    verdict, finding = review.outcome.verdicts[seat.address], review.report.finding(seat.address)
+    earlier = _replay_earlier(review, seat, finding.audit.forged_round if finding else None)
+    if earlier and earlier.failure:
+        return Opinion(Ruling.UPHELD if _convicts(earlier) else Ruling.DISMISSED, earlier.detail)
+    if seat.address not in review.deliveries:
+        return Opinion(Ruling.RESTORED, "the verdict has no update to show")
+    audit = review.auditor.check_trace(seat)
+    obstacle = None if audit else review.auditor.why_not_replayable(seat)
+    if obstacle:
+        agreed = verdict is Verdict.UNVERIFIED and not replay_promised
+        return Opinion(Ruling.UPHELD if agreed else Ruling.DISMISSED, obstacle)
+    audit = audit or review.auditor.audit(seat, range(review.context.spec.recipe.segments))
+    if _convicts(audit):
+        return Opinion(Ruling.UPHELD, audit.detail)
+    if not audit.failure:
+        return Opinion(Ruling.OVERTURNED, "the seat's work replays to the bit")
+    # A seat that was challenged owed the validator all that a replay of it needs.
+    owed = verdict is Verdict.UNVERIFIED and seat.address in review.context.attempt.challenges
+    return Opinion(Ruling.UPHELD if owed else Ruling.DISMISSED, audit.detail)
+
+
+def _replay_earlier(review: Review, seat: Seat, number: int | None) -> Audit | None:
+    """The round that a conviction rests on. This one may follow faithfully from a forged state."""
+    if number is None or number >= review.context.attempt.round:
+        return None
+    closed = review.auditor.state.earlier(number)
+    then = closed.worker(seat.address) if closed else None
+    return review.auditor.replay_closed(closed, then) if closed and then else None
+
+
+def _convicts(audit: Audit) -> bool:
+    return audit.failure is not None and audit.failure.verdict is Verdict.FRAUD
