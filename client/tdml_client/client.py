@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any, Self, cast
 from weakref import WeakValueDictionary
 
 from tdml.core import JobError, TdmlError
+from tdml_client.deployments import Deployments
 from tdml_client.following.round_choice import check_choice
 from tdml_client.run import Run, extension_of
 from tdml_client.session import Account, Session
@@ -21,13 +22,15 @@ if TYPE_CHECKING:
 class Client:
     """`account` is a private key, an `eth_account` account, or a keystore's path with `password`.
 
-    On the dev chain it may be left out.
+    On the dev chain it may be left out. On a network that was upgraded, `contract` can be either
+    deployment's.
     """
 
     def __init__(
         self, rpc_url: str, contract: str, account: Account = None, *, password: str | None = None
     ) -> None:
         self._session = Session(rpc_url, contract, account, password)
+        self._deployments = Deployments(self._session)
         self.address = self._session.address
         self._submitted = WeakValueDictionary[int, Run]()
 
@@ -52,9 +55,10 @@ class Client:
                 f"submit takes a Job, and got a {type(job).__name__}. Make one with "
                 "Job(model, ...), Job.from_trainer(trainer) or Job.from_lightning(module, ...)."
             )
-        posted = submit(self._session, job, mode_name(job), prepare)
+        session = self._deployments.for_job(job, mode_name(job))
+        posted = submit(session, job, mode_name(job), prepare)
         self._submitted[posted.id] = run = Run(
-            *(self._session, posted.id, posted.metrics, job.keep),
+            *(session, posted.id, posted.metrics, job.keep),
             vaults=posted.vaults,
             originals=originals_of(job),
         )
@@ -92,17 +96,15 @@ class Client:
         """A job that was submitted before, from this machine or another.
 
         A job's `metrics` never travel, so give them again, or give others. `keep` is the job's
-        own unless it is given.
+        own unless it is given. If two deployments have a job of this number, it is the account's
+        own, or else that of the `contract` that the client was given.
         """
-        self._session.watch.catch_up()
-        if job_id not in (jobs := self._session.watch.ledger.jobs):
-            known = f"Its jobs run from 1 to {len(jobs)}." if jobs else "It has none yet."
-            raise TdmlError(f"There is no job {job_id!r} on this network. {known}")
+        session, job = self._deployments.holding(job_id)
         scorer = None
         if metrics is not None:
             from tdml_client.following.metrics import Metrics
 
-            if (owner := jobs[job_id].client) != self.address:
+            if (owner := job.client) != self.address:
                 raise TdmlError(
                     f"Metrics need the model and the rows of job {job_id}, which only its owner "
                     f"can read. That is {owner}, and this account is {self.address}."
@@ -110,7 +112,7 @@ class Client:
             scorer = Metrics(metrics)
         if keep is not None:
             check_choice("keep", keep)
-        return Run(self._session, job_id, scorer, keep)
+        return Run(session, job_id, scorer, keep)
 
     def predict(self, model: "nn.Module", data: "Data", **settings: Any) -> "Tensor":
         """The model's output for each row, in order, computed on the network.
@@ -139,14 +141,14 @@ class Client:
 
     def close(self) -> None:
         """Drop the connections. Jobs are not affected."""
-        self._session.close()
+        self._deployments.close()
 
     def _map(self, mode: str, *given: Any) -> "Tensor | Evaluation":
         from tdml_client.map_jobs import map_job, prepare_map
         from tdml_client.submission import submit
 
-        number = submit(self._session, map_job(*given), mode, partial(prepare_map, mode)).id
-        run = Run(self._session, number)
+        session = self._deployments.for_job(job := map_job(*given), mode)
+        run = Run(session, submit(session, job, mode, partial(prepare_map, mode)).id)
         try:
             return run.results()
         except KeyboardInterrupt:  # nobody will come back for the results

@@ -1,5 +1,6 @@
 """A client's standing connections: to the chain, and to the validators that it deals with."""
 
+import copy
 import os
 import re
 import weakref
@@ -24,14 +25,27 @@ Account = Any
 
 
 class Session:
+    """With the one deployment at `contract`."""
+
     def __init__(self, rpc_url: str, contract: str, account: Account, password: str | None) -> None:
         self.connection = Connection(rpc_url)
         self.wallet = _wallet(account, password, self.connection)
         refuse_dev_key(self.wallet, self.connection)
         self.address, self.identity = self.wallet.address, Identity(self.wallet)
-        self.contracts = Contracts(self.connection, contract, Sender(self.connection, self.wallet))
-        self.watch = Watch(self.connection, self.contracts).start()
-        self.directory = Directory(self.wallet, lambda: self.watch.ledger.nodes)
+        self._open(Contracts(self.connection, contract, Sender(self.connection, self.wallet)))
+
+    def on(self, contracts: Contracts) -> "Session":
+        """The same account's session with another deployment on this chain."""
+        other = copy.copy(self)
+        other._open(contracts)
+        return other
+
+    def _open(self, contracts: Contracts) -> None:
+        self.contracts = contracts
+        self.watch = Watch(self.connection, contracts).start()
+        self.directory = Directory(
+            self.wallet, lambda: self.watch.ledger.nodes, contracts.call_scope
+        )
         self.deferred: weakref.WeakSet[TrainedModel] = weakref.WeakSet()
         """The models of results whose frozen weights may yet be wanted."""
 

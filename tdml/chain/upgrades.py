@@ -67,6 +67,11 @@ def find_successor(old: Contracts) -> Contracts | None:
     return None
 
 
+def possible_announcements(ledger: Ledger) -> frozenset[Address]:
+    """The admitted addresses that never registered. Without one, there is no successor to find."""
+    return ledger.admitted.difference(ledger.nodes)
+
+
 def upgrade(
     old: Contracts,
     *,

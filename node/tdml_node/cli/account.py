@@ -1,17 +1,18 @@
 """`tdml-node account`: a key and its money. These commands are safe beside a running daemon."""
 
+import dataclasses
 import functools
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import click
 
-from tdml.cli.options import ADDRESS, WEI, contract_option, json_option, option, rpc_url_option
+from tdml.cli.options import ADDRESS, contract_option, json_option, option, rpc_url_option
 from tdml.cli.passwords import ask_password, given_password, password_option
 from tdml.core import TdmlError
-from tdml.core.units import format_wei
+from tdml.core.units import Currency, format_wei
 from tdml_node.cli.running import FILE, default_home, home_option
 
 if TYPE_CHECKING:
@@ -21,6 +22,13 @@ if TYPE_CHECKING:
 
 _PLAY_GAS_MONEY = 10**18
 _Done = tuple[str, "TransactionReceipt"]
+_Deployments = Sequence["Contracts"]
+
+_version_option = option(
+    "--contracts-version",
+    type=click.IntRange(min=1),
+    help="On a network that was upgraded, act on this deployment alone.",
+)
 
 
 class _ShowsByDefault(click.Group):
@@ -90,16 +98,17 @@ def show(
     connection: "Connection", keystore: Path, contract: str, address: str | None, as_json: bool
 ) -> None:
     """Stake, earnings and record, of the key or of any ADDRESS. It takes no password."""
-    from tdml.chain.contracts import Contracts
-    from tdml.chain.watch import Watch
+    from tdml.chain.upgrades import find_deployments, read_ledger
     from tdml.crypto.keys import keystore_address
     from tdml_node.observability.earnings import earnings_of
 
     address = address or keystore_address(_existing(keystore))
-    with Watch(connection, Contracts(connection, contract)) as watch:
-        own = earnings_of([watch.ledger], address)
+    deployments = find_deployments(connection, contract)
+    newest, ledgers = deployments[-1], [read_ledger(each) for each in deployments]
+    own, money = earnings_of(ledgers, address), newest.currency.format
+    parts = [earnings_of([ledger], address) for ledger in ledgers]
     amounts = [
-        ("wallet", connection.balance(address), "for gas and stake"),
+        ("wallet", newest.holdings(address), "for stake" if newest.token else "for gas and stake"),
         ("stake", own.stake, ""),
         ("locked", own.locked, "of the stake, as bonds"),
         ("balance", own.balance, "ready to withdraw"),
@@ -107,37 +116,55 @@ def show(
         ("pending", own.pending, "until its jobs are settled"),
         ("slashed", own.slashed, ""),
     ]
+    gas_wei = connection.balance(address)
     if as_json:
-        who = {"address": address, "role": own.role, "admitted": own.admitted}
-        record = {"running_jobs": own.running_jobs, "verdicts": own.verdicts}
-        click.echo(json.dumps(who | {name: str(wei) for name, wei, _ in amounts} | record))
+        facts: dict[str, object] = {"address": address, "role": own.role, "admitted": own.admitted}
+        facts |= {name: str(amount) for name, amount, _ in amounts}
+        facts |= {"running_jobs": own.running_jobs, "verdicts": own.verdicts, "gas": str(gas_wei)}
+        facts["currency"] = {"token": newest.token} | dataclasses.asdict(newest.currency)
+        facts["deployments"] = [
+            {"contract": each.address, "version": each.version, "admitted": part.admitted}
+            | {name: str(getattr(part, name)) for name in ("stake", "locked", "balance")}
+            for each, part in zip(deployments, parts, strict=True)
+        ]
+        click.echo(json.dumps(facts))
         return
     waiting = ", not admitted yet" if own.role == "validator" and not own.admitted else ""
     click.echo(f"{address}: {own.role or 'not registered'}{waiting}")
-    width = max(len(format_wei(wei)) for _, wei, _ in amounts)
-    for name, wei, note in amounts:
-        click.echo(f"  {name:9}{format_wei(wei):{width}}  {note}".rstrip())
+    rows = [("gas", format_wei(gas_wei), "")] if newest.token else []
+    rows += [(name, money(amount), note) for name, amount, note in amounts]
+    width = max(len(amount) for _, amount, _ in rows)
+    for name, amount, note in rows:
+        click.echo(f"  {name:9}{amount:{width}}  {note}".rstrip())
     record_text = ", ".join(f"{count} {name}" for name, count in own.verdicts.items() if count)
     click.echo(f"  {'jobs':9}{own.running_jobs} running\n  {'verdicts':9}{record_text or 'none'}")
+    for each, part in zip(deployments, parts, strict=True) if len(parts) > 1 else ():
+        click.echo(
+            f"On version {each.version} of the contracts: {money(part.stake)} of stake, "
+            f"{money(part.locked)} of it locked, and a balance of {money(part.balance)}."
+        )
 
 
-def _transacting(command: Callable[..., _Done]) -> Callable[..., None]:
-    """The command gets the contracts and the key's address, and says what it did."""
+def _transacting(command: Callable[..., Iterable[_Done]]) -> Callable[..., None]:
+    """It gets the deployments, oldest first, and the key's address. It yields its steps."""
 
     @_keyed
     @contract_option
+    @_version_option
     @password_option
     @functools.wraps(command)
     def run(
         connection: "Connection",
         keystore: Path,
         contract: str,
+        contracts_version: int | None,
         password_file: Path | None,
         as_json: bool,
         **options: Any,
     ) -> None:
-        wallet = _open(connection, keystore, password_file)
-        _report(*command(_signed(connection, contract, wallet), wallet.address, **options), as_json)
+        wallet = open_wallet(connection, keystore, password_file)
+        deployments = _signed(connection, contract, wallet, contracts_version)
+        _report(command(deployments, wallet.address, **options), as_json)
 
     return run
 
@@ -145,58 +172,128 @@ def _transacting(command: Callable[..., _Done]) -> Callable[..., None]:
 @account.command()
 @option("--to", type=ADDRESS, help="Who gets it; by default the key's own wallet.")
 @_transacting
-def withdraw(contracts: "Contracts", address: str, to: str | None) -> _Done:
+def withdraw(deployments: _Deployments, address: str, to: str | None) -> Iterator[_Done]:
     """Take out the whole balance: earnings, refunds and released stake."""
-    from tdml.chain.contracts import decode_event
     from tdml.chain.v1.events import Withdrawn
 
-    if not contracts.funds(address).balance:
+    if not (owing := [each for each in deployments if each.funds(address).balance]):
         raise TdmlError(f"{address} has nothing to withdraw. Wages come when a job is settled.")
-    receipt = contracts.withdraw(to)
-    paid = next(each for each in map(decode_event, receipt.logs) if isinstance(each, Withdrawn))
-    return f"Sent {format_wei(paid.amount)} to {to or address}.", receipt
+    for contracts in owing:
+        receipt = contracts.withdraw(to)
+        own = (log for log in receipt.logs if log.address == contracts.registry)
+        events = map(contracts.deployment.decode_event, own)
+        paid = next(each for each in events if isinstance(each, Withdrawn))
+        yield f"Sent {contracts.currency.format(paid.amount)} to {to or address}.", receipt
 
 
 @account.command()
-@click.argument("amount", type=WEI)
+@click.argument("amount")
 @_transacting
-def stake(contracts: "Contracts", address: str, amount: int) -> _Done:
-    """Add AMOUNT, such as '0.5 ether', from the wallet to a registered node's stake."""
-    _fund_if_play(contracts.connection, address, amount + _PLAY_GAS_MONEY)
-    return f"Staked {format_wei(amount)}.", contracts.stake(amount)
+def stake(deployments: _Deployments, address: str, amount: str) -> Iterator[_Done]:
+    """Add AMOUNT, such as '0.5 ether', from the wallet to a registered node's stake.
+
+    It goes to the newest deployment in which the node is registered.
+    """
+    joined = [each for each in deployments if each.read("account", address)["registered"]]
+    contracts = (joined or deployments)[-1]
+    added = parse_money(contracts.currency, amount, "AMOUNT")
+    if not contracts.token:
+        _fund_if_play(contracts.connection, address, added + _PLAY_GAS_MONEY)
+    yield f"Staked {contracts.currency.format(added)}.", contracts.stake(added)
 
 
 @account.command()
-@click.argument("amount", type=WEI, required=False)
+@click.argument("amount", required=False)
 @_transacting
-def unstake(contracts: "Contracts", address: str, amount: int | None) -> _Done:
-    """Move AMOUNT of free stake, by default all of it, to the balance."""
-    funds = contracts.funds(address)
-    free = funds.stake - funds.locked
-    amount = free if amount is None else amount
-    if not 0 < amount <= free:
+def unstake(deployments: _Deployments, address: str, amount: str | None) -> Iterator[_Done]:
+    """Move AMOUNT of free stake, by default all of it, to the balance.
+
+    It is taken from the newest deployment first. A validator that takes all leaves the panels.
+    """
+    from tdml.chain.v2.calls import Contracts as ContractsV2
+
+    money = deployments[-1].currency.format
+    left = None if amount is None else parse_money(deployments[-1].currency, amount, "AMOUNT")
+    for each in deployments if left is None else ():
+        if isinstance(each, ContractsV2) and address in each.read("settings")["listed"]:
+            yield "Withdrew the offer to sit on panels.", each.leave_panels()
+    held = [(each, each.funds(address)) for each in reversed(deployments)]
+    locked = sum(funds.locked for _, funds in held)
+    free = sum(funds.stake for _, funds in held) - locked
+    left = free if left is None else left
+    if not 0 < left <= free:
         raise TdmlError(
-            f"Cannot unstake {format_wei(amount)}: {address} has {format_wei(free)} of free stake, "
-            f"and {format_wei(funds.locked)} locked until its jobs are settled."
+            f"Cannot unstake {money(left)}: {address} has {money(free)} of free stake, "
+            f"and {money(locked)} locked as bonds."
         )
-    news = f"Unstaked {format_wei(amount)}. `tdml-node account withdraw` takes it out."
-    return news, contracts.unstake(amount)
+    for contracts, funds in held:
+        if part := min(left, funds.stake - funds.locked):
+            left -= part
+            advice = "" if left else " `tdml-node account withdraw` takes it out."
+            yield f"Unstaked {money(part)}.{advice}", contracts.unstake(part)
+
+
+def _owning(command: Callable[..., Iterable[_Done]]) -> Callable[..., None]:
+    """The command gets the deployments, with their owner's key, and a validator's address."""
+
+    @click.argument("validator", type=ADDRESS)
+    @rpc_url_option
+    @contract_option
+    @_version_option
+    @option("--keystore", type=FILE, help="The owner's key. A dev chain has one by default.")
+    @password_option
+    @json_option
+    @functools.wraps(command)
+    def run(
+        validator: str,
+        rpc_url: str,
+        contract: str,
+        contracts_version: int | None,
+        as_json: bool,
+        **key: Path | None,
+    ) -> None:
+        from tdml.chain.connection import Connection
+
+        connection = Connection(rpc_url)
+        owner = owner_wallet(connection, **key)
+        deployments = _signed(connection, contract, owner, contracts_version)
+        _report(command(deployments, validator), as_json)
+
+    return run
 
 
 @account.command()
-@click.argument("validator", type=ADDRESS)
-@rpc_url_option
-@contract_option
-@option("--keystore", type=FILE, help="The owner's key. A dev chain has one by default.")
-@password_option
-@json_option
-def admit(validator: str, rpc_url: str, contract: str, as_json: bool, **key: Path | None) -> None:
-    """As the network's owner, let jobs name VALIDATOR. This cannot be undone."""
-    from tdml.chain.connection import Connection
+@_owning
+def admit(deployments: _Deployments, validator: str) -> Iterator[_Done]:
+    """As the network's owner, let jobs name VALIDATOR. On version 1 this cannot be undone."""
+    for each in deployments:
+        yield f"Admitted {validator} on version {each.version}.", each.admit(validator)
 
-    connection = Connection(rpc_url)
-    contracts = _signed(connection, contract, owner_wallet(connection, **key))
-    _report(f"Admitted {validator}.", contracts.admit(validator), as_json)
+
+@account.command()
+@_owning
+def revoke(deployments: _Deployments, validator: str) -> Iterator[_Done]:
+    """As the network's owner, stop new jobs from naming VALIDATOR, and panels from drawing it."""
+    from tdml.chain.v2.calls import Contracts as ContractsV2
+
+    if not isinstance(newest := deployments[-1], ContractsV2):
+        raise TdmlError(
+            "Version 1 of the contracts cannot revoke an admission. "
+            "`tdml-node upgrade` deploys version 2, which can."
+        )
+    if not newest.read("account", validator)["admitted"]:
+        raise TdmlError(f"{validator} is not admitted. Check the address.")
+    stays = any(each.read("account", validator)["admitted"] for each in deployments[:-1])
+    caution = " It stays admitted on version 1, which cannot revoke." if stays else ""
+    yield f"Revoked {validator}.{caution}", newest.revoke(validator)
+
+
+def parse_money(currency: Currency, text: str, name: str) -> int:
+    """An amount that could not be read until the deployment's currency was known."""
+    try:
+        return currency.parse(text)
+    except TdmlError as error:
+        raise click.BadParameter(str(error), param_hint=name) from None
 
 
 def owner_wallet(
@@ -205,7 +302,7 @@ def owner_wallet(
     from tdml.chain.dev import dev_wallet, has_play_money
 
     if keystore:
-        return _open(connection, keystore, password_file)
+        return open_wallet(connection, keystore, password_file)
     if not has_play_money(connection):
         raise TdmlError(
             f"Chain {connection.chain_id} is no dev chain, so give the owner's --keystore. "
@@ -216,7 +313,7 @@ def owner_wallet(
     return owner
 
 
-def _open(connection: "Connection", keystore: Path, password_file: Path | None) -> "Wallet":
+def open_wallet(connection: "Connection", keystore: Path, password_file: Path | None) -> "Wallet":
     from tdml.chain.dev import has_play_money, refuse_dev_key
     from tdml.crypto.keys import load_keystore
 
@@ -265,13 +362,26 @@ def _fund_if_play(connection: "Connection", address: str, wei: int) -> None:
         fund(connection, address, 10 * _PLAY_GAS_MONEY + wei)
 
 
-def _signed(connection: "Connection", contract: str, wallet: "Wallet") -> "Contracts":
-    from tdml.chain.contracts import Contracts
+def _signed(
+    connection: "Connection", contract: str, wallet: "Wallet", version: int | None
+) -> _Deployments:
     from tdml.chain.sender import Sender
+    from tdml.chain.upgrades import find_deployments
 
-    return Contracts(connection, contract, Sender(connection, wallet))
+    found = find_deployments(connection, contract, Sender(connection, wallet))
+    if chosen := [each for each in found if version in (None, each.version)]:
+        return chosen
+    versions = " and ".join(str(each.version) for each in found)
+    raise TdmlError(f"This network has no version {version} of the contracts, only {versions}.")
 
 
-def _report(news: str, receipt: "TransactionReceipt", as_json: bool) -> None:
-    facts = {"message": news, "transaction": receipt.transaction, "block": receipt.block}
-    click.echo(json.dumps(facts) if as_json else f"{news}\nTransaction {receipt.transaction}")
+def _report(steps: Iterable[_Done], as_json: bool) -> None:
+    """Each step as it is done. JSON has all the messages, and the last transaction."""
+    said = []
+    for news, receipt in steps:
+        said.append(news)
+        if not as_json:
+            click.echo(f"{news}\nTransaction {receipt.transaction}")
+    if as_json:
+        last = {"transaction": receipt.transaction, "block": receipt.block}
+        click.echo(json.dumps({"message": " ".join(said)} | last))

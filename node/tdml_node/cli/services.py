@@ -1,4 +1,4 @@
-"""`tdml-node up`, `chain`, `deploy` and `api`."""
+"""`tdml-node up`, `chain` and `api`."""
 
 import contextlib
 import json
@@ -12,10 +12,8 @@ import click
 import psutil
 
 from tdml.cli.options import contract_option, json_option, option, rpc_url_option
-from tdml.cli.passwords import password_option
 from tdml.core import TdmlError
-from tdml_node.cli.account import owner_wallet
-from tdml_node.cli.running import FILE, confirmations_option, default_home, home_option, service
+from tdml_node.cli.running import confirmations_option, default_home, home_option, service
 
 if TYPE_CHECKING:
     from tdml_node.localnet.network import Network
@@ -111,31 +109,6 @@ def chain(home: Path | None, host: str, chain_port: int) -> None:
         _log.info("The dev chain is at %s and is kept in %s", url, folder.path)
 
     devchain.serve(folder.path, host, chain_port, ready)
-
-
-@click.command()
-@rpc_url_option
-@option("--keystore", type=FILE, help="The owner's key. A dev chain has one by default.")
-@password_option
-@json_option
-def deploy(rpc_url: str, keystore: Path | None, password_file: Path | None, as_json: bool) -> None:
-    """Put the contracts on a chain. With a dev chain's own key, it does so only once."""
-    from tdml.chain import contracts
-    from tdml.chain.connection import Connection
-    from tdml.chain.discovery import find_dev_deployment
-    from tdml.chain.sender import Sender
-
-    connection = Connection(rpc_url)
-    owner = owner_wallet(connection, keystore, password_file)
-    found = None if keystore else find_dev_deployment(connection)
-    address = found or contracts.deploy(Sender(connection, owner))
-    if as_json:
-        facts = {"chain_id": connection.chain_id, "owner": owner.address, "new": found is None}
-        click.echo(json.dumps({"contract": address} | facts))
-    else:
-        done = "were already" if found else "are now"
-        click.echo(f"The contracts {done} on chain {connection.chain_id}.", err=True)
-        click.echo(f"TDML_CONTRACT={address}")
 
 
 @click.command()

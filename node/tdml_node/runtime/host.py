@@ -4,7 +4,7 @@ import logging
 import queue
 import threading
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import cached_property
 from typing import TYPE_CHECKING
@@ -13,7 +13,12 @@ from tdml.chain.connection import Connection
 from tdml.chain.contracts import Contracts
 from tdml.chain.dev import has_play_money, refuse_dev_key
 from tdml.chain.sender import Sender
-from tdml.chain.upgrades import VERSION_1_RISKS, find_deployments, find_successor
+from tdml.chain.upgrades import (
+    VERSION_1_RISKS,
+    find_deployments,
+    find_successor,
+    possible_announcements,
+)
 from tdml.chain.watch import StoppedError
 from tdml.core import TdmlError
 from tdml.crypto.keys import Identity
@@ -39,7 +44,6 @@ _log = logging.getLogger(__name__)
 class Host:
     def __init__(self, settings: NodeSettings, forks: ForkServer) -> None:
         self.settings, self.forks = settings, forks
-        self.start = forks.start
         self.folder = NodeFolder(settings.home)
         self.folder.claim(settings.role)
         self.connection = Connection(settings.rpc_url)
@@ -71,8 +75,7 @@ class Host:
                 self._add(factory, contracts)
             if listener := self.nodes[0].listener:
                 self._port = listener.start()
-            for node in self.nodes:
-                self._register(node)
+            self._register()
             if found[0].version == 1:
                 _log.warning("It serves %s. %s", found[0].address, VERSION_1_RISKS)
             ready()
@@ -98,22 +101,19 @@ class Host:
             first.mount(contracts.call_scope, node.listener)
         self.nodes += (node,)
 
-    def _register(self, node: "Node") -> None:
-        held = {
-            each.contracts.version: state.stake
-            for each in self.nodes
-            if (state := each.watch.ledger.nodes.get(self.wallet.address))
-        }
-        version, newest = node.contracts.version, self.nodes[-1].contracts.version
-        play_money = has_play_money(self.connection)
-        stake = stake_due(self.settings.stake, held, version, newest, play_money=play_money)
-        settings = replace(node.settings, stake=stake)
-        register(settings, self.identity, node.contracts, node.watch, self._port, self.forks)
-        if version == newest and not stake and not held.get(version) and any(held.values()):
+    def _register(self) -> None:
+        """The newest first, since that is where a new node's stake goes, and may be lacking."""
+        states = [node.watch.ledger.nodes.get(self.wallet.address) for node in self.nodes]
+        held = [state.stake if state else None for state in states]
+        due = stakes_due(self.settings.stake, held, play_money=has_play_money(self.connection))
+        for node, stake in reversed(list(zip(self.nodes, due, strict=True))):
+            settings = replace(node.settings, stake=stake)
+            register(settings, self.identity, node.contracts, node.watch, self._port, self.forks)
+        if any(held[:-1]) and not held[-1] and not due[-1]:
             _log.warning(
-                "The network has version %d of the contracts, where this node has no stake. "
-                "`tdml-node upgrade` moves its free stake there.",
-                version,
+                "This node has no stake in version %d of the contracts, and gets no job there. "
+                "`tdml-node upgrade` moves its free stake.",
+                self.nodes[-1].contracts.version,
             )
 
     def _start(self, node: "Node") -> None:
@@ -134,13 +134,11 @@ class Host:
             try:
                 return self._ended.get(timeout=_LOOK_SECONDS)
             except queue.Empty:
-                ledger = first.watch.ledger
-            # An announcement is the admission of an address that never registers.
-            unregistered = ledger.admitted.difference(ledger.nodes)
-            if joined or unregistered <= seen or time.monotonic() < retry_at:
+                announced = possible_announcements(first.watch.ledger)
+            if joined or announced <= seen or time.monotonic() < retry_at:
                 continue
             try:
-                joined, seen = self._join_successor(factory), unregistered
+                joined, seen = self._join_successor(factory), announced
             except TdmlError as error:
                 _log.warning("Cannot look for or join a newer deployment yet: %s", error)
                 retry_at = time.monotonic() + _RETRY_SECONDS
@@ -150,21 +148,19 @@ class Host:
             if (later := find_successor(self.nodes[0].contracts)) is None:
                 return False
             self._add(factory, later)
-        self._register(node := self.nodes[-1])
-        self._start(node)
+        self._register()
+        self._start(node := self.nodes[-1])
         _log.info("The network was upgraded. It serves %s too.", node.contracts.address)
         return True
 
 
-def stake_due(
-    wanted: int, held: Mapping[int, int], version: int, newest: int, *, play_money: bool
-) -> int:
-    """What to top the stake in one deployment up to. `held` is by version, where it is registered.
+def stakes_due(wanted: int, held: Sequence[int | None], *, play_money: bool) -> list[int]:
+    """What to top each deployment's stake up to, oldest first. None is held where unregistered.
 
-    `wanted` is for all deployments together, and only the newest is topped up, so that moving stake
-    is the operator's own act. Play money is free, so there each deployment starts with all of it.
+    `wanted` is for all deployments together. Only the newest is topped up, so that a restart never
+    undoes a move. With play money nobody has to move any: each deployment gets a share.
     """
-    if play_money:
-        return wanted if version == newest or version not in held else 0
-    elsewhere = sum(stake for each, stake in held.items() if each != version)
-    return max(0, wanted - elsewhere) if version == newest else 0
+    share = wanted // len(held) if play_money else 0
+    elsewhere = sum(share if stake is None else stake for stake in held[:-1])
+    first_stakes = [share if stake is None else 0 for stake in held[:-1]]
+    return [*first_stakes, max(share, wanted - elsewhere)]

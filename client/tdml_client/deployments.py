@@ -1,0 +1,107 @@
+"""A client's sessions with each deployment of a network, and which of them a job belongs on."""
+
+import contextlib
+import math
+import threading
+import warnings
+from collections.abc import Iterable
+from typing import TYPE_CHECKING
+
+from tdml.chain.job_lookup import find_job
+from tdml.chain.upgrades import VERSION_1_RISKS, find_deployments, possible_announcements
+from tdml.core import JobError, JobWarning, warn
+from tdml.protocol.metadata import listing_of
+from tdml.protocol.state import JobState, NodeState
+from tdml.protocol.terms import Role
+from tdml_client.session import Session
+
+if TYPE_CHECKING:
+    from tdml_client.job import Job
+
+
+class Deployments:
+    def __init__(self, given: Session) -> None:
+        self._given = given
+        self._sessions = [given]
+        self._lock = threading.Lock()
+
+    def holding(self, number: int) -> tuple[Session, JobState]:
+        sessions = {each.contracts.address: each for each in self._current()}
+        ledgers = {address: each.watch.ledger for address, each in sessions.items()}
+        address, job = find_job(number, ledgers, self._given.contracts.address, self._given.address)
+        return sessions[address], job
+
+    def for_job(self, job: "Job", mode: str) -> Session:
+        """The newest, unless an older one comes nearer to staffing the job."""
+        *older, chosen = self._current()
+        if older and not job.standby:
+            chosen = min([chosen, *older], key=lambda each: _empty_seats(each, job, mode))
+        return self._with_warning(chosen)
+
+    def for_extension(self, origin: Session, old: JobState) -> Session:
+        """The newest, once the old job's validator and enough other nodes have stake there."""
+        newest = self._current()[-1]
+        nodes = _serving(newest.watch.ledger.nodes.values())
+        held = any(node.address == old.validator and node.admitted for node in nodes)
+        allow = old.terms.allow
+        roles = [node.role for node in nodes if not allow or node.address in allow]
+        lines = (old.attempts[-1].pipelines if old.attempts else ()) or old.pipelines
+        staffed = roles.count(Role.SERVER) >= len(lines) and roles.count(Role.TRAINER) >= sum(
+            len(each.trainers) for each in lines
+        )
+        return self._with_warning(newest if held and staffed else origin)
+
+    def close(self) -> None:
+        with contextlib.ExitStack() as stack:
+            for session in self._sessions:
+                stack.callback(session.close)
+
+    def _current(self) -> list[Session]:
+        """Oldest first, and each at the chain's head. An upgrade may have come since the last."""
+        given = self._given
+        with self._lock:
+            for session in self._sessions:
+                session.watch.catch_up()
+            if len(self._sessions) == 1 and (
+                given.contracts.previous or possible_announcements(given.watch.ledger)
+            ):
+                own = given.contracts
+                found = find_deployments(given.connection, own.address, own.sender)
+                self._sessions = [given if c.address == own.address else given.on(c) for c in found]
+            return self._sessions
+
+    def _with_warning(self, chosen: Session) -> Session:
+        if chosen.contracts.version == 1:
+            cause = (
+                "The network has only version 1 of the contracts, until its owner runs"
+                if chosen is self._sessions[-1]
+                else "Version 2 of the contracts lacks the nodes for this job, until more run"
+            )
+            warn(f"{cause} `tdml-node upgrade`. {VERSION_1_RISKS}")
+        return chosen
+
+
+def _serving(nodes: Iterable[NodeState]) -> list[NodeState]:
+    """Stake that an operator has moved has no listing, until the daemon follows it."""
+    return [node for node in nodes if node.stake and listing_of(node)]
+
+
+def _empty_seats(session: Session, job: "Job", mode_name: str) -> float:
+    """Infinite where the job would be refused, as it is without its validator."""
+    from tdml.modes import mode_named
+    from tdml_client.staffing import choose_staff
+    from tdml_client.terms import pipelines_for
+    from tdml_client.torch_lock import TORCH_LOCK
+
+    mode = mode_named(mode_name)
+    try:
+        with TORCH_LOCK, warnings.catch_warnings(action="ignore", category=JobWarning):
+            staff = choose_staff(job, mode, _serving(session.watch.ledger.nodes.values()))
+    except JobError:
+        return math.inf
+    listings = filter(None, map(listing_of, staff.trainers))
+    able = [each for each in listings if not mode.private_rows or job.train in each.datasets]
+    pipelines = pipelines_for(job, len(staff.servers), len(staff.trainers), mode)
+    servers = mode.lay_out(job, pipelines, len(staff.servers)).pipelines
+    trainers = pipelines * (1 if job.stages == "auto" else job.stages)
+    return max(0, servers - len(staff.servers)) + max(0, trainers - len(able))
