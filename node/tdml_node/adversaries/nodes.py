@@ -23,7 +23,7 @@ from tdml.wallet import Address
 from tdml_node.adversaries import ADVERSARIES
 from tdml_node.adversaries.empty_standby import EmptyStandbyNode
 from tdml_node.adversaries.rounds import cheat
-from tdml_node.adversaries.stalling import StallingSeat
+from tdml_node.adversaries.stalling import StallingSeat, UnopeningSeat
 from tdml_node.compute.seat_session import SeatSession
 from tdml_node.runtime.host import Host
 from tdml_node.runtime.node import Node
@@ -70,6 +70,7 @@ _SEATS: dict[str, tuple[type[SeatSession], str | None]] = {
     "silent": (_SilentSeat, None),
     "slow": (_SlowSeat, None),
     "stonewall": (_StonewallingSeat, "alie"),
+    "open-nothing": (UnopeningSeat, None),
     "stall": (StallingSeat, "lazy"),
     "equivocate": (_EquivocatingSeat, None),
 }

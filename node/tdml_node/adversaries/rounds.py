@@ -325,6 +325,13 @@ class _Tamperer:
         }
 
 
+def _escalating(task: Task, *args: Any, **kwargs: Any) -> StageRound:
+    """Honest for a round, then a small forgery for two, and then one that cannot be missed."""
+    if (number := task.assignment.round) == 1:
+        return _Cheat(task, *args, **kwargs)
+    return ROUNDS["false-profile" if number <= 3 else "scale"](task, *args, **kwargs)
+
+
 def _spoilt(tensors: Tensors) -> Tensors:
     return {name: v * 1.5 if v.is_floating_point() else v for name, v in tensors.items()}
 
@@ -337,6 +344,7 @@ ROUNDS: dict[str, Callable[..., StageRound]] = {
     "one-segment-alie": ShiftedOnceRound,
     "last-segment": SwappedEndRound,
     "forged-state": ForgedStateRound,
+    "escalate": _escalating,
     "lazy": LazyRound,
     "idle": IdleRound,
     "idle-by-nan": partial(FilledIdleRound, torch.nan),
