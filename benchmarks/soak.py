@@ -1,9 +1,11 @@
 """Many jobs under random kills, and then one long job: do memory, descriptors or CPU time creep?
 
-    python benchmarks/soak.py            # 20 jobs, 3 at a time, and then 300 rounds
+    python benchmarks/soak.py                      # 20 jobs, 3 at a time, and then 300 rounds
+    python benchmarks/soak.py --seat-rounds 2000   # instead: kills and flipped bits cost nobody
 
 A restart would hide a leak, so half of each role is spared, and those are the nodes measured.
-Exits with status 1 if a figure grows past its bound. docs/reliability.md gives the figures.
+Exits with status 1 if a figure grows past its bound, or a node loses anything.
+docs/reliability.md gives the figures.
 """
 
 import argparse
@@ -15,6 +17,7 @@ from collections import Counter
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
 from dataclasses import dataclass
+from functools import partial
 from itertools import pairwise
 
 import psutil
@@ -22,6 +25,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
+from benchmarks.disk_faults import Tally, soak_with_faults
 from tdml.chain.connection import Connection
 from tdml.chain.contracts import Contracts
 from tdml.chain.watch import Watch
@@ -69,7 +73,9 @@ def read(nodes: Sequence[LocalNode], rounds: int) -> Reading:
     return Reading(rounds, time.monotonic(), {node.home.name: Sample.of(node) for node in nodes})
 
 
-def tiny_job(validator: LocalNode, rounds: int, pipelines: int, allow: list[str] | None) -> Job:
+def tiny_job(
+    validator: LocalNode, rounds: int, pipelines: int, allow: list[str] | None, stages: int = 2
+) -> Job:
     torch.manual_seed(0)
     model = nn.Sequential(nn.Linear(8, 16), nn.Tanh(), nn.Linear(16, 16), nn.Linear(16, 2))
     rows = torch.randn(320, 8)
@@ -77,12 +83,12 @@ def tiny_job(validator: LocalNode, rounds: int, pipelines: int, allow: list[str]
         model,
         train=(rows, (rows.sum(1) > 0).long()),
         loss=F.cross_entropy,
-        optimizer=torch.optim.SGD(model.parameters(), lr=0.05),
+        optimizer=torch.optim.SGD(model.parameters(), lr=0.05, momentum=0.5),
         batch_size=16,
         rounds=rounds,
         steps_per_round=2,
         pipelines=pipelines,
-        stages=2,
+        stages=stages,
         validator=validator.address,
         panel=(),
         allow=allow,
@@ -143,6 +149,20 @@ def long_job(network: LocalNetwork, client: Client, rounds: int) -> list[Reading
     return readings
 
 
+def faulty_jobs(network: LocalNetwork, seat_rounds: int, seed: int, rounds: int = 20) -> Tally:
+    """Two pipelines, of two stages and of one in turn."""
+    validator = next(node for node in network.nodes if node.role == "validator")
+    jobs = [partial(tiny_job, validator, rounds, 2, None, stages) for stages in (2, 1)]
+    return soak_with_faults(network, jobs, seat_rounds, seed)
+
+
+def report_faults(tally: Tally) -> None:
+    print(f"{tally.seat_rounds} seat-rounds.")
+    for name, counts in (("kills", tally.kills), ("flipped bits", tally.flips)):
+        print(f"{counts.total()} {name}: {dict(sorted(counts.items()))}")
+    print("\n".join(tally.harm) or "Nobody was slashed, unpaid or dismissed, and no model changed.")
+
+
 def report(readings: Sequence[Reading]) -> list[str]:
     """Print a table, and return what grew. The first stretch is the warm-up."""
     names, cpu_ms = list(readings[0].samples), []
@@ -175,8 +195,13 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--jobs", type=int, default=20)
     parser.add_argument("--rounds", type=int, default=300, help="of the long job")
-    parser.add_argument("--seed", type=int, default=0, help="of the kills")
+    parser.add_argument("--seed", type=int, default=0, help="of the kills and flips")
+    parser.add_argument("--seat-rounds", type=int, help="run so many with kills and flipped bits")
     options = parser.parse_args()
+    if options.seat_rounds:
+        with LocalNetwork(servers=2, trainers=4) as network:
+            report_faults(tally := faulty_jobs(network, options.seat_rounds, options.seed))
+        return bool(tally.harm)
     if options.jobs < 3 * AT_ONCE or options.rounds < 60:
         parser.error(f"A trend needs {3 * AT_ONCE} jobs and 60 rounds at least.")
     with LocalNetwork(servers=2, trainers=4, validators=2) as network:

@@ -15,6 +15,8 @@ from tdml.storage.vault import Vault
 
 SPEC, MODELS, FOLDS, REPORTS, WORK = "spec", "models", "folds", "reports", "work"
 _SHARD, _STATE, _COPIES = "shard-", f"{WORK}/state-", "copies"
+KEPT_STATES = 2
+"""Those that the next round begins with, and that an audit of it may go back to."""
 
 Copied = Callable[[str], bool]
 """By a vault's name, whether its blobs are stored twice."""
@@ -88,10 +90,10 @@ class JobVaults:
         """Those that the round ends with, begins with, and that the round before began with."""
         return [self[state_name(attempt.round - back)] for back in range(3) if back < attempt.round]
 
-    def drop_old_states(self, attempt: AttemptState) -> None:
-        """Once a round has advanced, delete those that the next one cannot need."""
-        if attempt.round > 2:
-            self.delete(state_name(attempt.round - 2))
+    def drop_old_states(self, attempt: AttemptState, kept: int = KEPT_STATES) -> None:
+        """Call it for each round that advances. The states of the last `kept` rounds stay."""
+        if attempt.round > kept:
+            self.delete(state_name(attempt.round - kept))
 
     def stores(self, attempt: AttemptState) -> Stores:
         shards = [name for name in self._keys if name.startswith(_SHARD)]

@@ -40,6 +40,14 @@ def read_record(store: Store, name: str, kind: type[T]) -> T | None:
     return None
 
 
+def scrub_record(store: Store, name: str) -> None:
+    """If one file is damaged or missing, write it from the other. Nobody else may be writing."""
+    files = [_read(store, each) for each in (name, _copy_of(name))]
+    sound = [data for data in files if data and _is_sound(data)]
+    if len(sound) == 1:
+        store.write(_copy_of(name) if files[0] == sound[0] else name, sound[0])
+
+
 def has_record(store: Store, name: str) -> bool:
     """Whether one was written, be it sound or not."""
     return store.exists(name) or store.exists(_copy_of(name))

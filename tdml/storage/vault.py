@@ -63,6 +63,16 @@ class Vault:
         """Check a blob as `get` does, without holding it in memory. Returns its size."""
         return self._read(digest, self._check)
 
+    def scrub(self, digest: Digest) -> None:
+        """Check both copies, since a read looks at the second only once the first has failed."""
+        self.verify(digest)
+        if self.copies is not None:
+            try:
+                self._check(self.copies, digest)
+            except (MissingBlobError, FormatError):
+                _log.warning("The second copy of %s in %s is written afresh.", digest, self.store)
+                self.keep_copy(digest)
+
     def size(self, digest: Digest) -> int:
         """The size of the plaintext, as far as the file's own size shows it."""
         return self._read(digest, self._size)

@@ -2,7 +2,7 @@ import pytest
 
 from tdml.core import encode
 from tdml.storage.folder import FolderStore
-from tdml.storage.records import delete_record, has_record, read_record, write_record
+from tdml.storage.records import delete_record, has_record, read_record, scrub_record, write_record
 from tests.storage.damage import flip
 
 RECORD = {"job": 17}
@@ -31,6 +31,13 @@ def test_either_file_will_do_until_the_record_is_deleted(store):
     delete_record(store, "record")
     assert not has_record(store, "record")
     assert read_record(store, "record", dict[str, int]) is None
+
+
+def test_scrubbing_writes_a_missing_file_again(store):
+    for name in ("record", "record.copy"):
+        (store.path / name).unlink()
+        scrub_record(store, "record")
+    assert read_record(store, "record", dict[str, int]) == RECORD
 
 
 def test_with_both_files_damaged_there_is_no_record_and_the_log_names_it(store, caplog):

@@ -86,6 +86,18 @@ def test_any_flipped_bit_is_mended_from_the_second_copy(tmp_path, read):
     assert (raised.value.vault, raised.value.digest, digest in vault) == ("models", digest, False)
 
 
+def test_scrubbing_mends_a_second_copy_that_no_read_looks_at(tmp_path):
+    stores = [FolderStore(tmp_path / name, synced=False) for name in ("first", "second")]
+    vault = Vault(stores[0], KEY, stores[1])
+    digest = vault.put(b"data")
+    [first], [second] = (store.path.iterdir() for store in stores)
+    for harm in (flip, type(second).unlink):
+        harm(second)
+        vault.scrub(digest)
+        flip(first)
+        assert vault.get(digest) == b"data"
+
+
 def test_a_blob_from_a_later_release_is_kept(vault):
     digest = vault.put(b"data")
     [path] = vault.store.path.iterdir()

@@ -8,7 +8,7 @@ ADVERSARIES = {
         *("label-flip", "backdoor", "lazy", "one-segment", "one-segment-alie", "last-segment"),
         *("false-profile", "bad-activations", "bad-gradients", "two-faced", "forged-state"),
         *("idle", "idle-by-nan", "idle-by-zeros", "escalate", "open-nothing"),
-        *("silent", "slow", "stonewall", "stall", "equivocate"),
+        *("silent", "slow", "stonewall", "stall", "sleeper", "equivocate"),
     ),
     Role.SERVER: (
         "alter-relay",

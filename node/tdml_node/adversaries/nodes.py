@@ -23,6 +23,7 @@ from tdml.wallet import Address
 from tdml_node.adversaries import ADVERSARIES
 from tdml_node.adversaries.empty_standby import EmptyStandbyNode
 from tdml_node.adversaries.rounds import cheat
+from tdml_node.adversaries.sleeper import SleeperSeat
 from tdml_node.adversaries.stalling import StallingSeat, UnopeningSeat
 from tdml_node.compute.seat_session import SeatSession
 from tdml_node.runtime.host import Host
@@ -72,6 +73,7 @@ _SEATS: dict[str, tuple[type[SeatSession], str | None]] = {
     "stonewall": (_StonewallingSeat, "alie"),
     "open-nothing": (UnopeningSeat, None),
     "stall": (StallingSeat, "lazy"),
+    "sleeper": (SleeperSeat, None),
     "equivocate": (_EquivocatingSeat, None),
 }
 

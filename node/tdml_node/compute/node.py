@@ -8,17 +8,17 @@ from msgspec import structs
 from tdml.proof.profile import Profile, detect_profile
 from tdml.protocol.state import JobState
 from tdml_node.compute.seat_session import SeatSession
+from tdml_node.runtime.host import Host
 from tdml_node.runtime.node import Duty
 from tdml_node.runtime.provider import ProviderNode
 from tdml_node.settings import NodeSettings
 from tdml_node.workers.distributed import torchrun_worker
-from tdml_node.workers.forkserver import ForkServer
 from tdml_node.workers.pool import Worker
 
 
 class ComputeNode(ProviderNode):
-    def __init__(self, settings: NodeSettings, forks: ForkServer) -> None:
-        super().__init__(settings, forks)
+    def __init__(self, settings: NodeSettings, host: Host) -> None:
+        super().__init__(settings, host)
         self._seats: dict[int, SeatSession] = {}
 
     @cached_property

@@ -23,11 +23,11 @@ from tdml.judging.report import Enrolment
 from tdml.proof.profile import Profile
 from tdml.proof.trace import Delivery, first_leaf
 from tdml.protocol.commitment import SignedCommitment
-from tdml.protocol.metadata import cuts_of
+from tdml.protocol.metadata import cuts_of, notice_of
 from tdml.protocol.state import AttemptState, JobState, Seat, Stamp
 from tdml.rpc.errors import RefusedError, retry_while
 from tdml.services import messages
-from tdml.services.job_vaults import WORK, work_name
+from tdml.services.job_vaults import KEPT_STATES, WORK, work_name
 from tdml.storage.records import read_record, write_record
 from tdml.training.spec import Cuts
 from tdml.wallet import Address
@@ -42,6 +42,7 @@ _SERVER_SECONDS = 10.0
 """How long a trainer leaves its commitment to its server before it pays to post it itself."""
 _LOST_BLOBS_SECONDS = 3.0
 """How often a seat asks whether the validator has lost a blob that the seat holds."""
+_KEPT_FOR_ROLLBACK = 12
 
 _log = logging.getLogger(__name__)
 
@@ -194,8 +195,16 @@ class SeatSession:
             with contextlib.suppress(StorageError):  # what is left goes at settlement
                 self.remote.vaults.store.delete_prefix(work_name(attempt))
                 if attempt.outcome and attempt.outcome.advanced and not attempt.undone:
-                    self.remote.vaults.drop_old_states(attempt)
+                    self.remote.vaults.drop_old_states(attempt, self._kept_states(attempt))
         self._swept_attempts = len(history)
+
+    def _kept_states(self, attempt: AttemptState) -> int:
+        """A rollback needs an old state, and the validator rebuilds only what it can replay."""
+        notice, seat = notice_of(self.node.job(self.job)), attempt.seat(self.node.address)
+        several = seat and len(self.remote.context(attempt).group(seat.pipeline)) > 1
+        screened = notice is not None and notice.replay != "exact"
+        unreplayable = screened or (several and self.node.settings.ranks > 1)
+        return _KEPT_FOR_ROLLBACK if unreplayable else KEPT_STATES
 
     def open(self, attempt: AttemptState) -> AttemptState | None:
         """The attempt as it stands now, unless it is over."""

@@ -83,12 +83,17 @@ class BlobRequests:
                     request.left = tuple(each for each in request.left if each not in came)
             self._watch.notify()
 
-    def open(self, address: Address, digests: Collection[Digest]) -> None:
-        """Wait for blobs that an audit needs. A seat that has not stalled always gets a moment."""
+    def open(
+        self, address: Address, digests: Collection[Digest], *, await_offline: bool = False
+    ) -> None:
+        """Wait for blobs that an audit needs. A seat that has not stalled always gets a moment.
+
+        One that does not hear of the request in that moment gets no more, unless `await_offline`.
+        """
         with self.asking(address, digests) as request, self._spending() as deadline:
             if address in self._stalling and self._watch.passed(deadline):
                 return
-            self._await(request, deadline)
+            self._await(request, deadline, await_offline)
             if request.left and request.heard:
                 self._stalling.add(address)
             else:
@@ -106,12 +111,13 @@ class BlobRequests:
     def excuse(self, address: Address) -> None:
         self._stalling.discard(address)
 
-    def _await(self, request: Request, deadline: float) -> None:
+    def _await(self, request: Request, deadline: float, await_offline: bool = False) -> None:
         def done() -> bool:
             return not request.left or self._over()
 
         watch = self._watch
-        if not watch.wait_with_grace(done, watch.now() + SILENT_SECONDS) and request.heard:
+        prompt = watch.wait_with_grace(done, watch.now() + SILENT_SECONDS)
+        if not prompt and (request.heard or await_offline):
             watch.wait_with_grace(done, deadline)
         self.refresh(request.address)
 

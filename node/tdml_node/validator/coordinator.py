@@ -139,6 +139,8 @@ class JobCoordinator:
         if self._ends_early(report, sealed):
             with contextlib.suppress(CancelledError):
                 uploads.keep_ending_states(report)
+        with contextlib.suppress(CancelledError):
+            uploads.rebuild_states(report)
         digest = self._held.vaults[REPORTS].put(encode(report))
         self._await_standby(messages.Closing(messages.AttemptId.of(self.id, sealed), digest))
         with self._ending.turn:

@@ -17,7 +17,7 @@ from tdml.protocol.state import JobState, Seat
 from tdml.rpc.errors import NotYetError, RefusedError
 from tdml.services.job_vaults import SPEC, JobVaults
 from tdml.services.messages import JobOffer
-from tdml.storage.records import has_record, read_record, write_record
+from tdml.storage.records import has_record, read_record, scrub_record, write_record
 from tdml.storage.store import Store, missing
 from tdml.training.spec import MAX_SPEC_BYTES, Cuts, JobSpec
 from tdml.wallet import Address
@@ -100,6 +100,11 @@ class StoredJob:
             updated = self.enrolled | {address: enrolled}
             write_record(self.store, "enrolled", updated)
             self.enrolled = updated
+
+    def scrub_records(self) -> None:
+        with self._lock:
+            for name in ("job", "enrolled", "offer"):
+                scrub_record(self.store, name)
 
     def rewrite_records(self, job: int) -> None:
         """From memory, since whatever took a blob from the disk may have taken them too."""

@@ -1,7 +1,7 @@
 """Computing again what a job's rounds gave: a model, a seat's blobs, an optimizer state."""
 
 import secrets
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from itertools import dropwhile, takewhile
@@ -131,11 +131,9 @@ class Rebuilder:
         return all(each in context.stores.carried for each in starting_blobs(context, seat))
 
     def _replayable(self, context: RoundContext, group: list[Seat], deliveries: Deliveries) -> bool:
-        """Stages take turns as threads, in an order that several ranks would not agree on."""
         why_not = self._executor.why_not_replayable
-        return not any(
-            (len(group) > 1 and deliveries[each.address].numerics.profile.ranks > 1)
-            or why_not(context.spec, context.probe(each), deliveries[each.address].numerics)
+        return can_run_as_one(group, deliveries) and not any(
+            why_not(context.spec, context.probe(each), deliveries[each.address].numerics)
             for each in group
         )
 
@@ -146,3 +144,9 @@ class Rebuilder:
             yield self._vaults[name].without_copies().unsynced()
         finally:
             self._vaults.delete(name)
+
+
+def can_run_as_one(group: Sequence[Seat], deliveries: Deliveries) -> bool:
+    """Stages take turns as threads, in an order that several ranks would not agree on."""
+    claims = (deliveries.get(seat.address) for seat in group)
+    return len(group) == 1 or all(each and each.numerics.profile.ranks == 1 for each in claims)

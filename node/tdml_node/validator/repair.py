@@ -21,13 +21,23 @@ from tdml.proof.profile import Profile
 from tdml.proof.trace import Numerics
 from tdml.protocol.metadata import notice_of
 from tdml.protocol.state import AttemptState, JobState, Seat, Stamp
-from tdml.services.job_vaults import FOLDS, MODELS, REPORTS, SPEC, shard_name, state_name, work_name
+from tdml.services.job_vaults import (
+    FOLDS,
+    KEPT_STATES,
+    MODELS,
+    REPORTS,
+    SPEC,
+    shard_name,
+    state_name,
+    work_name,
+)
 from tdml.training.spec import JobSpec
 from tdml_node.runtime.node import Node
 from tdml_node.validator.job_store import JobStore, StoredJob
 from tdml_node.validator.local_faults import LostBlobError
 from tdml_node.validator.mirror import Mirror
 from tdml_node.validator.rebuilding import Rebuilder
+from tdml_node.validator.scrubbing import Scrubber
 
 T = TypeVar("T")
 Args = TypeVarTuple("Args")
@@ -54,6 +64,7 @@ class JobRepair:
         self.fatal: str | None = None
         """Why the job cannot go on, if it cannot."""
         self._lost: set[Digest] = set()
+        self._scrubber, self._scrubbing = Scrubber(self.run), threading.Lock()
         self._turn = threading.RLock()
         self._restoring: set[Digest] = set()
         self._unbuildable: set[tuple[Seat, Stamp]] = set()
@@ -90,6 +101,14 @@ class JobRepair:
                 self._apply(remedies, name, digest)
         return True
 
+    def scrub(self) -> None:
+        """Call it after each round."""
+        if self._scrubbing.acquire(blocking=False):
+            try:
+                self._scrubber.advance(self._job, self._held)
+            finally:
+                self._scrubbing.release()
+
     def supply_state(self, attempt: AttemptState, seat: Seat) -> None:
         """Put the state that a seat starts from where it can fetch it, if that can be done."""
         context, states = self.context(attempt), self._held.vaults[state_name(attempt.round - 1)]
@@ -108,6 +127,7 @@ class JobRepair:
                 if lacking() and (seat, attempt.opened) not in self._unbuildable:
                     _log.info("Job %d: rebuilding the state of %s.", self._id, seat.address)
                     self._attempt(rebuild)
+                    self._drop_states_before(attempt.round - KEPT_STATES, context.spec)
                     if lacking():
                         self._unbuildable.add((seat, attempt.opened))
 
@@ -123,6 +143,11 @@ class JobRepair:
         held, domain = self._held, self._node.contracts.domain
         stores = held.vaults.stores(attempt)
         return RoundContext(domain, self._id, notice, held.spec, attempt, stores)
+
+    def _drop_states_before(self, round: int, spec: JobSpec) -> None:
+        """A replay leaves one for each round since the last that was handed in."""
+        for number in range(max(1, round - (spec.recipe.state_interval or 0)), round):
+            self._held.vaults.delete(state_name(number))
 
     def _apply(self, remedies: list[Remedy], name: str, digest: Digest) -> None:
         reason = (

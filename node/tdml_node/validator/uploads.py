@@ -5,7 +5,7 @@ import threading
 from collections.abc import Callable, Collection
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
-from functools import partial
+from functools import cached_property, partial
 
 from tdml.core import Digest, decode
 from tdml.core.blobs import JoinedBlobs
@@ -15,8 +15,9 @@ from tdml.judging.review import reopen
 from tdml.judging.sources import ClosedRound, History
 from tdml.proof.trace import Delivery
 from tdml.protocol.state import AttemptState, JobState, Seat
+from tdml.protocol.terms import Verdict
 from tdml.rpc.errors import RefusedError
-from tdml.services.job_vaults import MODELS, REPORTS, JobVaults, work_name
+from tdml.services.job_vaults import KEPT_STATES, MODELS, REPORTS, JobVaults, work_name
 from tdml.storage.records import delete_record, read_record, write_record
 from tdml.training.parts import Snapshot
 from tdml.wallet import Address
@@ -24,6 +25,7 @@ from tdml_node.runtime.node import Node
 from tdml_node.validator.blob_requests import BlobRequests, Request
 from tdml_node.validator.deadlines import can_replay_more
 from tdml_node.validator.local_faults import retry_local_faults
+from tdml_node.validator.rebuilding import can_run_as_one
 from tdml_node.validator.repair import JobRepair, Remedy
 
 _Asking = Callable[[Address, Collection[Digest]], bool]
@@ -127,6 +129,23 @@ class RoundUploads:
         with ThreadPoolExecutor(len(self.context.workers)) as threads:
             list(threads.map(fetch, self.context.workers))
 
+    def rebuild_states(self, report: Report) -> None:
+        """Before a rollback, make the optimizer states that trainers go back to and have deleted.
+
+        The time for judging can be extended, and that of the next round cannot.
+        """
+        job, number = self._job, report.rollback.round if report.rollback else 0
+        attempt = job.completion_of(number)
+        if attempt is None or number > self.context.attempt.round - KEPT_STATES:
+            return
+        convicts = {each.address for each in report.findings if each.verdict is Verdict.FRAUD}
+        for pipeline in attempt.pipelines:
+            same = pipeline.trainers == job.pipelines[pipeline.index].trainers
+            for seat in pipeline.seats if same and convicts.isdisjoint(pipeline.trainers) else ():
+                if self.has_time():
+                    supply = partial(self._repair.supply_state, attempt, seat)
+                    retry_local_faults(self._node, job.id, supply)
+
     def request(self, seat: Seat, digests: Collection[Digest]) -> bool:
         return self._ask(self._request, seat.address, digests)
 
@@ -162,11 +181,14 @@ class RoundUploads:
         if report.advanced:
             self._vaults.drop_old_states(self.context.attempt)
             self._drop_copies(report, deliveries)
+        self._repair.scrub()
 
     def _drop_copies(self, report: Report, deliveries: dict[Address, Delivery]) -> None:
         """Those of what can be computed again: the model before, and updates that replay."""
         for finding in report.findings:
-            if finding.audit.exact and not finding.audit.failure:
+            seat = self.context.attempt.seat(finding.address)
+            replays = finding.audit.exact and not finding.audit.failure
+            if seat and replays and can_run_as_one(self.context.group(seat.pipeline), deliveries):
                 for digest in deliveries[finding.address].update.digests:
                     self.vault.drop_copy(digest)
         models = self._vaults[MODELS]
@@ -180,6 +202,11 @@ class RoundUploads:
     @property
     def _job(self) -> JobState:
         return self._node.job(self.context.job)
+
+    @cached_property
+    def _offline_before(self) -> tuple[Address, ...]:
+        last = self.history().last_report
+        return last.offline if last else ()
 
     def _read_report(self, digest: Digest) -> Report:
         return decode(self._repair.run(partial(self._vaults[REPORTS].get, digest)), Report)
@@ -200,7 +227,8 @@ class RoundUploads:
         return retry_local_faults(self._node, self.context.job, ask)
 
     def _request(self, address: Address, digests: Collection[Digest]) -> bool:
-        self.requests.open(address, digests)
+        # A seat that has been offline for an audit before goes unpaid if it is so again.
+        self.requests.open(address, digests, await_offline=address in self._offline_before)
         return all(digest in self.vault for digest in digests)
 
     def _challenge(self, address: Address, digests: Collection[Digest]) -> bool:

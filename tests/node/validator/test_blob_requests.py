@@ -33,9 +33,9 @@ class Seats:
                 self.requests.refresh("opens")
         return done()
 
-    def seconds_for(self, address, blob=b"withheld"):
+    def seconds_for(self, address, blob=b"withheld", **options):
         began = self.time
-        self.requests.open(address, [digest_of(blob)])
+        self.requests.open(address, [digest_of(blob)], **options)
         return self.time - began
 
 
@@ -68,3 +68,8 @@ def test_a_seat_that_is_offline_has_not_refused(seats):
     seats.seconds_for("stalls 1")
     seats.time += SILENT_SECONDS  # it was killed after it heard the request
     assert not seats.requests.refused("stalls 1")
+
+
+def test_a_seat_whose_wage_hangs_on_it_has_the_allowance_to_come_back(seats):
+    assert seats.seconds_for("offline", await_offline=True) == ALLOWANCE_SECONDS
+    assert seats.seconds_for("offline", await_offline=True) == SILENT_SECONDS
