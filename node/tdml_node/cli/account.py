@@ -3,32 +3,30 @@
 import dataclasses
 import functools
 import json
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import click
 
 from tdml.cli.options import ADDRESS, contract_option, json_option, option, rpc_url_option
-from tdml.cli.passwords import ask_password, given_password, password_option
+from tdml.cli.passwords import password_option
 from tdml.core import TdmlError
-from tdml.core.units import Currency, format_wei
+from tdml.core.units import format_wei
+from tdml_node.cli.admission import admit, revoke
+from tdml_node.cli.keys import PLAY_GAS_MONEY, existing, fund_if_play, open_wallet, password_for
 from tdml_node.cli.running import FILE, default_home, home_option
+from tdml_node.cli.transactions import (
+    Deployments,
+    Step,
+    parse_money,
+    report,
+    signed_deployments,
+    version_option,
+)
 
 if TYPE_CHECKING:
-    from tdml.chain.connection import Connection, TransactionReceipt
-    from tdml.chain.contracts import Contracts
-    from tdml.wallet import Wallet
-
-_PLAY_GAS_MONEY = 10**18
-_Done = tuple[str, "TransactionReceipt"]
-_Deployments = Sequence["Contracts"]
-
-_version_option = option(
-    "--contracts-version",
-    type=click.IntRange(min=1),
-    help="On a network that was upgraded, act on this deployment alone.",
-)
+    from tdml.chain.connection import Connection
 
 
 class _ShowsByDefault(click.Group):
@@ -38,7 +36,7 @@ class _ShowsByDefault(click.Group):
         return super().parse_args(ctx, args)
 
 
-@click.group(cls=_ShowsByDefault)
+@click.group(cls=_ShowsByDefault, commands=[admit, revoke])
 def account() -> None:
     """Make a key, see what it has earned, and move its money. Alone, it runs `show`."""
 
@@ -102,7 +100,7 @@ def show(
     from tdml.crypto.keys import keystore_address
     from tdml_node.observability.earnings import earnings_of
 
-    address = address or keystore_address(_existing(keystore))
+    address = address or keystore_address(existing(keystore))
     deployments = find_deployments(connection, contract)
     newest, ledgers = deployments[-1], [read_ledger(each) for each in deployments]
     own, money = earnings_of(ledgers, address), newest.currency.format
@@ -145,12 +143,12 @@ def show(
         )
 
 
-def _transacting(command: Callable[..., Iterable[_Done]]) -> Callable[..., None]:
+def _transacting(command: Callable[..., Iterable[Step]]) -> Callable[..., None]:
     """It gets the deployments, oldest first, and the key's address. It yields its steps."""
 
     @_keyed
     @contract_option
-    @_version_option
+    @version_option
     @password_option
     @functools.wraps(command)
     def run(
@@ -163,8 +161,8 @@ def _transacting(command: Callable[..., Iterable[_Done]]) -> Callable[..., None]
         **options: Any,
     ) -> None:
         wallet = open_wallet(connection, keystore, password_file)
-        deployments = _signed(connection, contract, wallet, contracts_version)
-        _report(command(deployments, wallet.address, **options), as_json)
+        deployments = signed_deployments(connection, contract, wallet, contracts_version)
+        report(command(deployments, wallet.address, **options), as_json)
 
     return run
 
@@ -172,7 +170,7 @@ def _transacting(command: Callable[..., Iterable[_Done]]) -> Callable[..., None]
 @account.command()
 @option("--to", type=ADDRESS, help="Who gets it; by default the key's own wallet.")
 @_transacting
-def withdraw(deployments: _Deployments, address: str, to: str | None) -> Iterator[_Done]:
+def withdraw(deployments: Deployments, address: str, to: str | None) -> Iterator[Step]:
     """Take out the whole balance: earnings, refunds and released stake."""
     from tdml.chain.v1.events import Withdrawn
 
@@ -189,7 +187,7 @@ def withdraw(deployments: _Deployments, address: str, to: str | None) -> Iterato
 @account.command()
 @click.argument("amount")
 @_transacting
-def stake(deployments: _Deployments, address: str, amount: str) -> Iterator[_Done]:
+def stake(deployments: Deployments, address: str, amount: str) -> Iterator[Step]:
     """Add AMOUNT, such as '0.5 ether', from the wallet to a registered node's stake.
 
     It goes to the newest deployment in which the node is registered.
@@ -198,14 +196,14 @@ def stake(deployments: _Deployments, address: str, amount: str) -> Iterator[_Don
     contracts = (joined or deployments)[-1]
     added = parse_money(contracts.currency, amount, "AMOUNT")
     if not contracts.token:
-        _fund_if_play(contracts.connection, address, added + _PLAY_GAS_MONEY)
+        fund_if_play(contracts.connection, address, added + PLAY_GAS_MONEY)
     yield f"Staked {contracts.currency.format(added)}.", contracts.stake(added)
 
 
 @account.command()
 @click.argument("amount", required=False)
 @_transacting
-def unstake(deployments: _Deployments, address: str, amount: str | None) -> Iterator[_Done]:
+def unstake(deployments: Deployments, address: str, amount: str | None) -> Iterator[Step]:
     """Move AMOUNT of free stake, by default all of it, to the balance.
 
     It is taken from the newest deployment first. A validator that takes all leaves the panels.
@@ -231,157 +229,3 @@ def unstake(deployments: _Deployments, address: str, amount: str | None) -> Iter
             left -= part
             advice = "" if left else " `tdml-node account withdraw` takes it out."
             yield f"Unstaked {money(part)}.{advice}", contracts.unstake(part)
-
-
-def _owning(command: Callable[..., Iterable[_Done]]) -> Callable[..., None]:
-    """The command gets the deployments, with their owner's key, and a validator's address."""
-
-    @click.argument("validator", type=ADDRESS)
-    @rpc_url_option
-    @contract_option
-    @_version_option
-    @option("--keystore", type=FILE, help="The owner's key. A dev chain has one by default.")
-    @password_option
-    @json_option
-    @functools.wraps(command)
-    def run(
-        validator: str,
-        rpc_url: str,
-        contract: str,
-        contracts_version: int | None,
-        as_json: bool,
-        **key: Path | None,
-    ) -> None:
-        from tdml.chain.connection import Connection
-
-        connection = Connection(rpc_url)
-        owner = owner_wallet(connection, **key)
-        deployments = _signed(connection, contract, owner, contracts_version)
-        _report(command(deployments, validator), as_json)
-
-    return run
-
-
-@account.command()
-@_owning
-def admit(deployments: _Deployments, validator: str) -> Iterator[_Done]:
-    """As the network's owner, let jobs name VALIDATOR. On version 1 this cannot be undone."""
-    for each in deployments:
-        yield f"Admitted {validator} on version {each.version}.", each.admit(validator)
-
-
-@account.command()
-@_owning
-def revoke(deployments: _Deployments, validator: str) -> Iterator[_Done]:
-    """As the network's owner, stop new jobs from naming VALIDATOR, and panels from drawing it."""
-    from tdml.chain.v2.calls import Contracts as ContractsV2
-
-    if not isinstance(newest := deployments[-1], ContractsV2):
-        raise TdmlError(
-            "Version 1 of the contracts cannot revoke an admission. "
-            "`tdml-node upgrade` deploys version 2, which can."
-        )
-    if not newest.read("account", validator)["admitted"]:
-        raise TdmlError(f"{validator} is not admitted. Check the address.")
-    stays = any(each.read("account", validator)["admitted"] for each in deployments[:-1])
-    caution = " It stays admitted on version 1, which cannot revoke." if stays else ""
-    yield f"Revoked {validator}.{caution}", newest.revoke(validator)
-
-
-def parse_money(currency: Currency, text: str, name: str) -> int:
-    """An amount that could not be read until the deployment's currency was known."""
-    try:
-        return currency.parse(text)
-    except TdmlError as error:
-        raise click.BadParameter(str(error), param_hint=name) from None
-
-
-def owner_wallet(
-    connection: "Connection", keystore: Path | None, password_file: Path | None
-) -> "Wallet":
-    from tdml.chain.dev import dev_wallet, has_play_money
-
-    if keystore:
-        return open_wallet(connection, keystore, password_file)
-    if not has_play_money(connection):
-        raise TdmlError(
-            f"Chain {connection.chain_id} is no dev chain, so give the owner's --keystore. "
-            "`tdml-node account new --keystore FILE` makes one."
-        )
-    owner = dev_wallet(0)
-    _fund_if_play(connection, owner.address, _PLAY_GAS_MONEY)
-    return owner
-
-
-def open_wallet(connection: "Connection", keystore: Path, password_file: Path | None) -> "Wallet":
-    from tdml.chain.dev import has_play_money, refuse_dev_key
-    from tdml.crypto.keys import load_keystore
-
-    play_money = has_play_money(connection)
-    password = password_for(_existing(keystore), password_file, play_money=play_money)
-    wallet = load_keystore(keystore, password)
-    refuse_dev_key(wallet, connection)
-    _fund_if_play(connection, wallet.address, _PLAY_GAS_MONEY)
-    return wallet
-
-
-def password_for(keystore: Path, password_file: Path | None, *, play_money: bool) -> str:
-    """The password that opens `keystore`, or that will protect it if it does not exist yet."""
-    from tdml.crypto.keys import is_throwaway
-    from tdml_node.settings import DEV_PASSWORD
-
-    new = not keystore.exists()
-    throwaway = not new and is_throwaway(keystore)
-    if throwaway and not play_money:
-        raise TdmlError(
-            f"{keystore} is a dev key: it was made for play money, and its password protects "
-            "nothing. Give another --home, where a new key will be made."
-        )
-    if (password := given_password(password_file)) is None:
-        password = DEV_PASSWORD if play_money and (new or throwaway) else ask_password(keystore)
-    if not password and new:
-        raise TdmlError(f"The first line of {password_file} is empty. Put the password there.")
-    if password == DEV_PASSWORD and not play_money:
-        raise TdmlError("That is the dev chain's password, which everyone knows. Choose another.")
-    return password
-
-
-def _existing(keystore: Path) -> Path:
-    if not keystore.exists():
-        raise TdmlError(
-            f"There is no key at {keystore}. Give the node's --role or --home, "
-            "or make a key with `tdml-node account new`."
-        )
-    return keystore
-
-
-def _fund_if_play(connection: "Connection", address: str, wei: int) -> None:
-    from tdml.chain.dev import fund, has_play_money
-
-    if has_play_money(connection) and connection.balance(address) < wei:
-        fund(connection, address, 10 * _PLAY_GAS_MONEY + wei)
-
-
-def _signed(
-    connection: "Connection", contract: str, wallet: "Wallet", version: int | None
-) -> _Deployments:
-    from tdml.chain.sender import Sender
-    from tdml.chain.upgrades import find_deployments
-
-    found = find_deployments(connection, contract, Sender(connection, wallet))
-    if chosen := [each for each in found if version in (None, each.version)]:
-        return chosen
-    versions = " and ".join(str(each.version) for each in found)
-    raise TdmlError(f"This network has no version {version} of the contracts, only {versions}.")
-
-
-def _report(steps: Iterable[_Done], as_json: bool) -> None:
-    """Each step as it is done. JSON has all the messages, and the last transaction."""
-    said = []
-    for news, receipt in steps:
-        said.append(news)
-        if not as_json:
-            click.echo(f"{news}\nTransaction {receipt.transaction}")
-    if as_json:
-        last = {"transaction": receipt.transaction, "block": receipt.block}
-        click.echo(json.dumps({"message": " ".join(said)} | last))

@@ -12,8 +12,9 @@ from tdml.cli.options import ADDRESS, SECONDS, contract_option, json_option, opt
 from tdml.cli.passwords import password_option
 from tdml.core import StorageError, TdmlError
 from tdml.core.units import ETHER
-from tdml_node.cli.account import open_wallet, owner_wallet, parse_money
+from tdml_node.cli.keys import open_wallet, owner_wallet
 from tdml_node.cli.running import FILE, default_home, home_option
+from tdml_node.cli.transactions import parse_money
 
 if TYPE_CHECKING:
     from tdml.chain.connection import Connection
