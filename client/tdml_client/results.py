@@ -54,6 +54,12 @@ class Round:
     """The job's own, over the whole validation set. One that failed is NaN."""
     step: int | None = None
     """The optimizer steps that are behind the model, after the round."""
+    rollback: int | None = None
+    """If this attempt found forged work in the model, the first round that it undid."""
+    undone: bool = False
+    """Whether a rollback has undone it, as far as the chain showed when it was given."""
+    redone: bool = False
+    """Whether it takes the place of a round of its number that a rollback undid."""
 
     @property
     def verdicts(self) -> dict[str, str]:
@@ -62,13 +68,14 @@ class Round:
 
 @dataclass(frozen=True)
 class Result:
-    """Amounts are in wei. `payouts` and `refund` add up to `budget`."""
+    """Amounts are in wei, or a token's smallest unit. `payouts` and `refund` add up to `budget`."""
 
     state_dict: "dict[str, Tensor]" = field(repr=False)
     digest: str
     status: str
     """`completed`, or why the job ended early with its last good model."""
     rounds: tuple[Round, ...] = field(repr=False)
+    """Those that stand: none that a rollback undid or an appeal discredited."""
     budget: int
     payouts: dict[str, int]
     slashed: dict[str, int]
@@ -77,12 +84,19 @@ class Result:
     """Rows that were due and were not trained on, since their pipeline was lost or cheated."""
     round: int = 0
     """The one that the model is from, as the job's `keep` chose it. 0 is the starting model."""
+    compensation: dict[str, int] = field(default_factory=dict)
+    """What was paid out of bonds and not the budget: wages in your stead, and panels' fees."""
     _model: "InitVar[TrainedModel | None]" = None
 
     def __post_init__(self, _model: "TrainedModel | None") -> None:
         vars(self)["_model"] = _model
         if _model and not self.state_dict:
             del vars(self)["state_dict"]  # `__getattr__` then reads it when it is first used
+
+    @property
+    def cost(self) -> int:
+        """What the job took of its budget: the sum of `payouts`."""
+        return sum(self.payouts.values())
 
     def save_pretrained(self, folder: str | os.PathLike[str]) -> Path:
         """Write what `from_pretrained` loads, which for a peft model is the adapter alone.
@@ -96,6 +110,9 @@ class Result:
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"state_dict": self.state_dict}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update({"compensation": {}} | state)  # which an older pickle lacks
 
     if not TYPE_CHECKING:  # or a type checker would let any name pass
 
@@ -113,6 +130,12 @@ class Evaluation:
     rows: int
 
 
+def describe_rollback(attempt: Round) -> str:
+    first, last = attempt.rollback, attempt.number - 1
+    undone = f"Round {first} is" if first == last else f"Rounds {first} to {last} are"
+    return f"{undone} undone and will be trained again, since the model held forged work."
+
+
 def describe_round(
     attempt: AttemptState,
     report: "Report | None",
@@ -128,6 +151,8 @@ def describe_round(
         finding = report.finding(seat.address) if report else None
         score = report.scores.get(seat.pipeline) if report else None
         details = [finding.audit.detail, finding.suspicion] if finding else []
+        if report and report.rollback and report.rollback.forger == seat.address:
+            details.append(f"it forged round {report.rollback.forged_round}")
         details += ["began with a fresh optimizer"] * bool(finding and finding.restarted)
         reason = "; ".join(filter(None, [explain(outcome.reasons[seat.address]), *details]))
         seats.append(
@@ -145,12 +170,14 @@ def describe_round(
         )
     accuracy = report.score.accuracy if report and report.score else None
     number = attempt.round, attempt.attempt
-    step = None
+    step, rollback = None, outcome.rollback.round if outcome.rollback else None
     if recipe:
-        steps = recipe.steps_in(attempt.round)
+        steps = recipe.steps_in(rollback or attempt.round)
         step = recipe.first_step + (steps.stop if outcome.advanced else steps.start)
     return Round(
         *(*number, outcome.advanced, outcome.loss, accuracy, outcome.model, tuple(seats)),
         train_loss=report.train_loss if report else None,
         step=step,
+        rollback=rollback,
+        undone=attempt.undone and not rollback,
     )

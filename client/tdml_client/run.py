@@ -1,6 +1,7 @@
 """A submitted job: following it, ending it, disputing it, and collecting its model."""
 
 import logging
+import math
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
@@ -9,16 +10,18 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from tdml.chain.refusals import ContractError
-from tdml.core import JobError, TdmlError
+from tdml.core import Digest, FormatError, JobError, MissingBlobError, TdmlError
 from tdml.core.text import printable
-from tdml.core.units import format_wei
-from tdml.protocol.settlement import discredited, taints
+from tdml.protocol.settlement import demand_of, discredited, good_model, taints, unsupported
 from tdml.protocol.state import EndReason, JobState, JobStatus
+from tdml.protocol.terms import Ruling
+from tdml.rpc.errors import PeerUnreachableError, RefusedError
 from tdml.wallet import parse_address
+from tdml_client.following.handover import Handover
 from tdml_client.following.progress import ProgressBar
 from tdml_client.following.trackers import ReportTo, open_trackers
 from tdml_client.following.waiting import Waiter
-from tdml_client.results import Evaluation, Result, Round
+from tdml_client.results import Evaluation, Result, Round, describe_rollback
 from tdml_client.session import Session
 
 if TYPE_CHECKING:
@@ -57,6 +60,9 @@ class Run:
     ) -> Iterator[Round]:
         """Each round as it closes, from the first. With `retries`, failed attempts too.
 
+        After a rollback it logs a warning, and gives the undone rounds' numbers again, as `redone`.
+        With `retries` it also gives the attempt with the `rollback`, and rounds that are `undone`.
+
         `report_to` logs each to "tensorboard", "mlflow", "wandb" or a `SummaryWriter`, or to a
         list of those. `progress=False` hides the bar that a terminal or a notebook gets.
         """
@@ -69,6 +75,9 @@ class Run:
         That is the one that the job's `keep` chooses among its good rounds. If it ended with none
         and was not cancelled, this raises `JobError`. After `timeout` seconds it raises
         `TimeoutError`.
+
+        It downloads the model while appeals are still open. If the validator will not hand it
+        over, it demands it before the panel, which costs the appeal bond.
         """
         return self._result(timeout, progress, with_model=True)
 
@@ -76,7 +85,12 @@ class Run:
         """For a map job, wait and return what `predict`, `transform` or `evaluate` would have."""
         from tdml_client.map_jobs import collect_results
 
-        job = self._settled()
+        def download(job: JobState, _: Digest) -> None:
+            for _round in self._downloads.rounds(job):
+                pass
+
+        with Handover(self._session, self._waiter, self._downloads, good_model, download):
+            job = self._settled()
         if job.end_reason is not EndReason.COMPLETED:
             raise JobError(self._early_end(job))
         results = collect_results(job, self._downloads)
@@ -89,32 +103,44 @@ class Run:
         return results
 
     def cancel(self) -> None:
-        """End the job now. Work already committed is paid, and the rest is refunded."""
+        """End the job. Work already committed is paid, and the rest is refunded.
+
+        It returns at once. On version 2 of the contracts a round that is open is finished first.
+        """
         self._session.watch.catch_up()
         try:
-            if self._job.running:
+            if self._job.running and not (self._job.stopping and self._is_own):
                 self._waiter.send(self._session.contracts.cancel)
         except ContractError:
             self._session.watch.catch_up()
-            if self._job.running or self._job.client != self._session.address:
+            if self._job.running or not self._is_own:
                 raise
         self._waiter.collect_refund()
 
-    def appeal(self, round: int, seat: str | None = None) -> str:
-        """Dispute a seat's `accepted` verdict, or else the round's aggregate, before the panel.
+    def appeal(self, round: int, seat: str | None = None, *, attempt: int | None = None) -> str:
+        """Dispute a seat's paid verdict, or else the round's aggregate, before the panel.
 
         It waits for the ruling: `upheld` (which costs the appeal bond), `overturned`, `restored`
-        (the validator could not produce the evidence) or `dismissed` (no majority).
+        (the validator did not show the evidence) or `dismissed` (the panel cannot tell).
+        `attempt` is by default the round's latest or, with `seat`, the latest that paid it.
         """
         self._session.watch.catch_up()
-        closed = [each for each in self._job.history if each.round == round and each.outcome]
+        subject = parse_address(seat) if seat else None
+        closed = {
+            each.attempt: each.outcome.verdicts.get(subject or "")
+            for each in self._job.history
+            if each.round == round and each.outcome and attempt in (None, each.attempt)
+        }
         if not closed:
-            raise TdmlError(f"Round {round} of job {self.id} has not closed.")
-        disputed = (round, closed[-1].attempt, parse_address(seat) if seat else None)
+            which = f", attempt {attempt}," * (attempt is not None)
+            raise TdmlError(f"Round {round}{which} of job {self.id} has not closed.")
+        paid = [number for number, verdict in closed.items() if verdict and verdict.paid]
+        disputed = (round, max(paid or closed), subject)
         self._waiter.send(lambda job: self._session.contracts.appeal(job, *disputed))
 
         def ruling(job: JobState) -> str:
-            found = [a.ruling for a in job.appeals if (a.round, a.attempt, a.subject) == disputed]
+            own = (each for each in job.appeals if each.appellant == self._session.address)
+            found = [a.ruling for a in own if (a.round, a.attempt, a.subject) == disputed]
             return found[0].value if found and found[0] else ""
 
         return ruling(self._waiter.until(ruling))
@@ -141,6 +167,10 @@ class Run:
     def _job(self) -> JobState:
         return self._waiter.job
 
+    @property
+    def _is_own(self) -> bool:
+        return self._job.client == self._session.address
+
     @cached_property
     def _downloads(self) -> "Downloads":
         from tdml_client.following.downloads import Downloads  # this brings in PyTorch
@@ -159,19 +189,24 @@ class Run:
     def _follow(
         self, retries: bool, progress: bool, report: Callable[[Round], None], stack: ExitStack
     ) -> Iterator[Round]:
-        position = 0
+        position = seen = 0
         with stack, self._bar(progress) as bar:
             while True:
                 job = self._waiter.until(
-                    lambda job: len(job.history) > position or not job.running,  # noqa: B023
+                    lambda job: len(job.history) > seen or not job.running,  # noqa: B023
                     tick=bar.show,
                 )
+                seen = len(job.history)
                 for closed in self._history.closed(job)[position:]:
                     position += 1
-                    if closed.advanced:
+                    stands = closed.advanced and not closed.undone
+                    if stands:
                         bar.show(self._job)
                         report(closed := self._history.with_metrics(closed))
-                    if closed.advanced or retries:
+                    elif closed.rollback:
+                        _log.warning("Job %d: %s", self.id, describe_rollback(closed))
+                        report(closed)
+                    if stands or retries:
                         bar.hide()  # so that the caller's own lines stay clear of it
                         yield closed
                 if not job.running:
@@ -188,10 +223,11 @@ class Run:
                 bar.show(job)
                 self._history.score_ahead(job)
 
-            job = self._settled(timeout, tick)
+            with self._handover(None, adapter_only=not self._originals):
+                job = self._settled(timeout, tick)
             bar.show(job)
             status = self._status(job)
-            number = self._history.choose(job, None)  # like the model, it waits for the validator
+            number = self._choose(job, None)  # like the model, it waits for the validator
             model = TrainedModel(self._downloads, model_of(job, number), self._originals)
             state_dict = {}
             if with_model and model.defers_frozen_weights:
@@ -204,32 +240,86 @@ class Run:
         for text in gaps:
             _log.warning("Job %d: %s", self.id, text)
         money = job.budget, dict(job.payouts), dict(job.slashed), job.refund
-        return Result(
-            state_dict, model.digest, status, rounds, *money, gaps.unread_rows, number, model
+        details = gaps.unread_rows, number, dict(job.compensation)
+        return Result(state_dict, model.digest, status, rounds, *money, *details, model)
+
+    def _handover(
+        self, round: int | str | None, *, adapter_only: bool, patience_seconds: float = math.inf
+    ) -> Handover:
+        from tdml.receipts.receipt import model_of
+
+        downloads, history = self._downloads, self._history
+
+        def choose(job: JobState) -> Digest:
+            return model_of(job, history.choose(job, round, quietly=True))
+
+        def download(_: JobState, model: Digest) -> None:
+            keys = downloads.attachment.adapter_keys if adapter_only else None
+            downloads.keep_model(model, keys or None)
+
+        return Handover(self._session, self._waiter, downloads, choose, download, patience_seconds)
+
+    def _choose(self, job: JobState, round: int | str | None) -> int:
+        """After a demand, `keep` gives way to the last round if nobody has the one it chooses."""
+        from tdml.receipts.receipt import good_rounds, model_of
+
+        if (demand := demand_of(job)) is None:
+            return self._history.choose(job, round)
+        choices = [round] if round is not None else [None, good_rounds(job) or None]
+        for choice in choices:
+            try:
+                number = self._history.choose(job, choice)
+                self._downloads.keep_model(model_of(job, number), ())
+            except (PeerUnreachableError, RefusedError, MissingBlobError, FormatError) as error:
+                failure = error
+                continue
+            if choice != round:
+                _log.warning("Job %d: only the last round's model can be had.", self.id)
+            return number
+        repaid = " Its bond pays for the job in your stead." * (demand.ruling is Ruling.RESTORED)
+        raise TdmlError(
+            f"The validator of job {self.id} does not hand over the model, and the demand for it "
+            f"ended as {demand.ruling}.{repaid} {failure}"
         )
 
     def _status(self, job: JobState) -> str:
-        if job.end_reason not in (EndReason.COMPLETED, EndReason.CANCELLED):
+        reason = job.end_reason
+        if reason is EndReason.EXPIRED and job.stopping is EndReason.CANCELLED:
+            reason = EndReason.CANCELLED  # and the validator never closed the last round
+        if reason not in (EndReason.COMPLETED, EndReason.CANCELLED):
             text = self._early_end(job)
             if not job.rounds_done:
                 raise JobError(text)
             _log.warning("%s", text)
+        for attempt in unsupported(job):
+            _log.warning(
+                "Job %d: the validator showed a panel no evidence for round %d. The model holds "
+                "that round, and nobody else has checked it.",
+                *(self.id, attempt.round),
+            )
         if fallen := discredited(job):  # the appeal may have come after the job completed
             _log.warning(
                 "Job %d: the aggregate of round %d fell on appeal. This model is from before it.",
                 *(self.id, fallen.round),
             )
             return EndReason.OVERTURNED.value
-        return job.end_reason.value if job.end_reason else ""
+        return reason.value if reason else ""
 
     def _fetch(
         self, folder: Path, evidence: bool, round: int | str | None, adapter_only: bool
     ) -> int:
         """Returns the round that it wrote."""
+        from tdml_client.following.downloads import RETRY_SECONDS
         from tdml_client.following.fetching import write_folder
 
         self._session.watch.catch_up()
-        number = self._history.choose(job := self._job, round)
+        if not self._job.running:
+            handover = self._handover(
+                round, adapter_only=adapter_only, patience_seconds=RETRY_SECONDS
+            )
+            with handover:
+                self._waiter.until(handover.is_over)
+        number = self._choose(job := self._job, round)
         write_folder(
             self._downloads, job, folder, number, evidence=evidence, adapter_only=adapter_only
         )
@@ -245,7 +335,7 @@ class Run:
     def _early_end(self, job: JobState) -> str:
         return (
             f"Job {self.id} ended after {job.rounds_done} of {job.terms.rounds} rounds "
-            f"({job.end_reason}), and {format_wei(job.refund)} was refunded. "
+            f"({job.end_reason}), and {job.currency.format(job.refund)} was refunded. "
             f"{printable(job.end_note)}"
         ).strip()
 

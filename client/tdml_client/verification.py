@@ -12,6 +12,7 @@ from tdml.chain.connection import ChainError, Connection, UnreachableError
 from tdml.chain.contracts import Contracts
 from tdml.chain.follower import Follower
 from tdml.chain.ledger import Ledger
+from tdml.chain.upgrades import find_deployments
 from tdml.core import FormatError, MissingBlobError, TdmlError
 from tdml.proof.executor import InlineExecutor
 from tdml.protocol.state import JobState
@@ -47,6 +48,9 @@ def verify(
     connection = Connection(rpc_url)
     try:
         contracts = Contracts(connection, contract or receipt.domain.contract)
+        if contracts.domain != receipt.domain:  # it may be from before an upgrade, or after
+            known = find_deployments(connection, contracts.address)
+            contracts = next((each for each in known if each.domain == receipt.domain), contracts)
     except ChainError as error:
         if contract or isinstance(error, UnreachableError):
             raise
@@ -80,7 +84,7 @@ def _read_if_there(folder: Path, name: str) -> bytearray | None:
 
 def _read_job(contracts: Contracts, receipt: Receipt) -> tuple[JobState | None, JobState | None]:
     """The job as of the receipt's block, and as of now."""
-    ledger, then = Ledger(), None
+    ledger, then = Ledger(contracts.deployment, contracts.currency), None
     follower = Follower(contracts.connection, contracts.addresses, contracts.first_block)
     while True:
         if (batch := follower.poll()).rewound:

@@ -86,6 +86,11 @@ def good_model(job: JobState) -> Digest:
     return fallen.start_model if fallen else job.model
 
 
+def demand_of(job: JobState) -> AppealState | None:
+    """The client's demand for its model. There is one at most."""
+    return next((appeal for appeal in job.appeals if appeal.round == 0), None)
+
+
 def demanded_models(job: JobState, demand: AppealState) -> list[Digest]:
     """The last good model and, if the demand's evidence is its digest, that of an earlier round."""
     models = {each.outcome.model for each in good_attempts(job) if each.outcome}

@@ -6,6 +6,7 @@ from typing import Literal, TypeVar
 
 from tdml.core import Bytes, Digest, FormatError, decode
 from tdml.proof.trace import Delivery
+from tdml.protocol.accounts import author_of
 from tdml.protocol.state import AttemptState, JobState
 from tdml.receipts.receipt import Documents, reports_of
 from tdml.training.parts import Snapshot
@@ -32,7 +33,7 @@ def walk_evidence(
     job: JobState, spec: JobSpec, documents: Documents, visit: Visit, round: int | None = None
 ) -> None:
     """Visit each blob of the evidence once, up to `round` if that is given."""
-    client, validator, seen = job.client, job.terms.validator, set[Digest]()
+    client, seen = job.client, set[Digest]()
 
     def visit_once(piece: Piece) -> Bytes | None:
         if piece.digest in seen:
@@ -50,7 +51,7 @@ def walk_evidence(
 
     visit_model(f"Round 1: the starting model from the client {client}", job.terms.model)
     for attempt, report in reports_of(job, documents, round):
-        where = name_of(attempt)
+        where, validator = name_of(attempt), author_of(job, attempt)
         for finding in report.findings if report else ():
             label = f"{where}: the trace of the trainer {finding.address}"
             trace = Piece(label, "work", finding.delivery or "", attempt)

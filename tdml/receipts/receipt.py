@@ -44,6 +44,10 @@ class ClosedAttempt(Record, frozen=True):
     loss: float | None
     verdicts: dict[Address, Verdict]
     report: Digest
+    undone: bool = False
+    """Whether a rollback has taken it out of the model."""
+    rollback: int | None = None
+    """The first round that it undid."""
 
 
 class Receipt(Record, frozen=True, kw_only=True):
@@ -75,11 +79,15 @@ class Receipt(Record, frozen=True, kw_only=True):
     """The round that the model is from, if that is not the last good one."""
     adapter_only: bool = False
     """Whether the model's file leaves out the frozen parts that its adapter does not need."""
+    compensation: dict[Address, str] = msgspec.field(default_factory=dict)
+    """What bonds have paid. It is no part of the budget."""
 
     LATEST_FORMAT = 2
 
     def format_version(self) -> int:
-        return 1 if self.chosen_round is None and not self.adapter_only else 2
+        undone = any(each.undone or each.rollback for each in self.attempts)
+        later = self.chosen_round is not None or self.adapter_only or self.compensation or undone
+        return 2 if later else 1
 
     @staticmethod
     def read(data: Bytes) -> "Receipt":
@@ -105,7 +113,8 @@ def model_of(job: JobState, round: int | None) -> Digest:
 
 
 def attempts_behind(job: JobState, round: int | None) -> list[AttemptState]:
-    return [each for each in settlement.good_attempts(job) if round is None or each.round <= round]
+    """Those that were undone are among them, since a rollback is checked against them."""
+    return settlement.attempts_through(job, round)
 
 
 def wanted_documents(job: JobState, round: int | None = None) -> list[Digest]:
@@ -143,7 +152,7 @@ def build_receipt(
         job=job.id,
         as_of=_last_stamp(job),
         status=job.end_reason.value if job.end_reason else "running",
-        validator=job.terms.validator,
+        validator=job.validator,
         model=model_of(job, round),
         rounds=rounds,
         discredited_round=fallen.round if fallen else None,
@@ -154,7 +163,11 @@ def build_receipt(
         slashed={address: str(wei) for address, wei in job.slashed.items()},
         refund=str(job.refund),
         attempts=tuple(
-            ClosedAttempt(a.round, a.attempt, o.model, o.loss, o.verdicts, o.report)
+            ClosedAttempt(
+                *(a.round, a.attempt, o.model, o.loss, o.verdicts, o.report),
+                undone=a.undone,
+                rollback=o.rollback.round if o.rollback else None,
+            )
             for a in attempts_behind(job, round)
             if (o := a.outcome)
         ),
@@ -163,6 +176,7 @@ def build_receipt(
         constants=constants,
         chosen_round=round,
         adapter_only=adapter_only,
+        compensation={address: str(wei) for address, wei in job.compensation.items()},
     )
 
 
@@ -170,7 +184,7 @@ def _coverage(job: JobState, spec: JobSpec, documents: Documents, round: int | N
     every = set(range(spec.recipe.segments))
     segments = replayed = screened = 0
     for attempt, report in reports_of(job, documents, round):
-        for address in settlement.accepted_trainers(attempt):
+        for address in () if attempt.undone else settlement.accepted_trainers(attempt):
             segments += len(every)
             if finding := report and report.finding(address):
                 count = len(every.intersection(finding.audit.replayed))
@@ -184,6 +198,7 @@ def _last_stamp(job: JobState) -> Stamp:
         job.posted,
         *(attempt.outcome.at for attempt in job.history if attempt.outcome),
         *(appeal.resolved for appeal in job.appeals),
+        job.taken_over,
         job.ended,
         job.settled,
     ]

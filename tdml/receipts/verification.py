@@ -8,6 +8,7 @@ from functools import partial
 from tdml.core import Bytes, Digest, Record, decode, digest_of
 from tdml.core.blobs import Blobs, DiscardedBlobs, JoinedBlobs
 from tdml.core.errors import FormatError, MissingBlobError, TdmlError
+from tdml.core.units import ETHER
 from tdml.judging.consistency import finding_flaw, report_flaws, selection_flaw
 from tdml.judging.context import RoundContext, Stores
 from tdml.judging.report import Finding, Report
@@ -16,6 +17,7 @@ from tdml.judging.rollback_review import UnprovenError
 from tdml.modes import mode_of
 from tdml.proof.executor import Executor
 from tdml.protocol import settlement
+from tdml.protocol.accounts import author_of
 from tdml.protocol.metadata import Notice, notice_of
 from tdml.protocol.reasons import Reason
 from tdml.protocol.state import AttemptState, JobState, Seat
@@ -103,14 +105,15 @@ def check_folder(
 
 
 def _altered_documents(receipt: Receipt, job: JobState) -> list[str]:
-    validator = f"the validator {job.terms.validator}"
+    validator = f"the validator {job.validator}"
     labels = {
         job.terms.spec: f"Every round: the job from the client {job.client}",
         model_of(job, receipt.chosen_round): f"The list of the model's parts from {validator}",
     }
     for attempt in attempts_behind(job, receipt.chosen_round):
         if attempt.outcome:
-            labels[attempt.outcome.report] = f"{name_of(attempt)}: the report of {validator}"
+            author = f"the validator {author_of(job, attempt)}"
+            labels[attempt.outcome.report] = f"{name_of(attempt)}: the report of {author}"
     return [
         f"{label} is missing from the receipt, or is not what the chain names."
         for digest, label in labels.items()
@@ -133,7 +136,7 @@ class _Verifier:
         self._notes: list[str] = []
         self._aggregates = self._rerun = 0
         self._last_report: Report | None = None
-        self._validator = f"the validator {self.then.terms.validator}"
+        self._validator = f"the validator {self.then.validator}"
 
     def run(self) -> Verification:
         held = self.folder.receipt
@@ -201,11 +204,17 @@ class _Verifier:
     def _check_standing(self, due: Receipt) -> None:
         job = self.now
         if fallen := settlement.discredited(job):
-            text = f"{name_of(fallen)}: the aggregate of {self._validator} fell on appeal"
+            text = f"{name_of(fallen)}: the aggregate of {self._author(fallen)} fell on appeal"
             if fallen.round <= due.rounds:
                 self._problems.append(f"{text}, and this model holds it. Fetch the job again.")
             else:
                 self._notes.append(f"{text}. This model is from before it.")
+        self._check_rollbacks(due)
+        self._notes += [
+            f"{name_of(each)}: {self._author(each)} showed a panel no evidence for it."
+            for each in settlement.unsupported(job)
+            if each.round <= due.rounds
+        ]
         for taint in settlement.taints(job):
             text = f"Round {taint.round}: the model holds an update from the trainer {taint.seat}"
             if taint.round <= due.rounds and taint.proven:
@@ -217,21 +226,37 @@ class _Verifier:
         elif (later := job.rounds_done - self.then.rounds_done) > 0:
             self._notes.append(f"The job has run {later} more round(s) since this receipt.")
 
+    def _check_rollbacks(self, due: Receipt) -> None:
+        self._notes += [
+            f"Round {each.round}: a rollback undid the rounds from {each.rollback} on."
+            for each in due.attempts
+            if each.rollback
+        ]
+        for each in due.attempts:
+            now = self.now.attempt(each.round, each.attempt)
+            if now and now.undone and not each.undone and now.outcome and now.outcome.advanced:
+                self._problems.append(
+                    f"{name_of(now)}: a rollback has undone it, and this model holds it. "
+                    "Fetch the job again."
+                )
+                return
+
     def _check_settlement(self) -> None:
         job = self.now
         if not job.settled:
             self._notes.append("The job is not settled, so its payouts were not checked.")
             return
-        payouts, slashed = settlement.settlement_due(job)
-        refund = job.budget - sum(payouts.values())
+        accounts = settlement.accounts_due(job)
+        unit = "wei" if job.currency == ETHER else f"units of {job.currency.symbol}"
         for verb, found, due in (
-            ("paid", job.payouts, payouts),
-            ("slashed", job.slashed, slashed),
-            ("refunded", {job.client: job.refund}, {job.client: refund}),
+            ("paid", job.payouts, accounts.payouts),
+            ("paid from bonds", job.compensation, accounts.compensation),
+            ("slashed", job.slashed, accounts.slashed),
+            ("refunded", {job.client: job.refund}, {job.client: accounts.refund}),
         ):
             self._problems += [
-                f"Settlement: {address} was {verb} {found.get(address, 0)} wei, and the verdicts "
-                f"give {due.get(address, 0)}."
+                f"Settlement: {address} was {verb} {found.get(address, 0)} {unit}, and the "
+                f"verdicts give {due.get(address, 0)}."
                 for address in sorted({*found, *due})
                 if found.get(address, 0) != due.get(address, 0)
             ]
@@ -298,13 +323,14 @@ class _Verifier:
         attempt = review.context.attempt
         flaw = review.aggregate_flaw() or review.score_flaw()
         self._fault(attempt, flaw)
-        self._aggregates += review.outcome.advanced and not flaw
+        self._aggregates += review.outcome.advanced and not flaw and not attempt.undone
         try:
             self._fault(attempt, review.rollback_flaw() if self.replay else None)
         except UnprovenError as error:
             self._notes.append(f"{name_of(attempt)}: its rollback was not checked. {error}")
         for seat, finding in self._standing_findings(attempt, review.report):
-            if seat.address in review.deliveries:
+            # An undone round is known to hold forged work, and none of it is in the model.
+            if seat.address in review.deliveries and not (attempt.undone and finding.verdict.paid):
                 self._review_seat(review, seat, finding)
 
     def _review_seat(self, review: Review, seat: Seat, finding: Finding) -> None:
@@ -325,10 +351,9 @@ class _Verifier:
 
     def _note_limits(self, due: Receipt, whole: bool) -> None:
         for appeal in self.now.appeals:
-            self._notes.append(
-                f"Round {appeal.round}: the appeal on {appeal.subject or 'the aggregate'} "
-                + (f"ended as {appeal.ruling}." if appeal.ruling else "is still open.")
-            )
+            name = f"Round {appeal.round}: the appeal on {appeal.subject or 'the aggregate'}"
+            state = f"ended as {appeal.ruling}" if appeal.ruling else "is still open"
+            self._notes.append(f"{name if appeal.round else 'The demand for the model'} {state}.")
         if due.adapter_only:
             self._notes.append("The folder holds the adapter without its frozen base model.")
         if not whole:
@@ -345,6 +370,9 @@ class _Verifier:
         else:
             self._notes.append("No training was replayed here: audits are the validator's word.")
 
+    def _author(self, attempt: AttemptState) -> str:
+        return f"the validator {author_of(self.then, attempt)}"
+
     def _fault(self, attempt: AttemptState, *flaws: str | None) -> None:
-        where = f"{name_of(attempt)}, closed by {self._validator}"
+        where = f"{name_of(attempt)}, closed by {self._author(attempt)}"
         self._problems += [f"{where}: {flaw}." for flaw in flaws if flaw]

@@ -3,12 +3,13 @@
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import asdict
+from itertools import groupby
 
 from rich.text import Text
 
-from tdml.core.units import format_wei
+from tdml.core.units import ETHER, Currency
 from tdml_client.cli.screen import Screen, count, money, short, table
-from tdml_client.results import Result, Round, SeatResult
+from tdml_client.results import Result, Round, SeatResult, describe_rollback
 from tdml_client.run import Run
 
 _STYLES = {"accepted": "green", "outranked": "cyan", "fraud": "bold red"}
@@ -22,7 +23,7 @@ def follow(screen: Screen, run: Run) -> Result:
         rounds.append(each)
     with screen.busy("Settling, once the time for appeals is over"):
         result = run._result(None, progress=False, with_model=False)
-    _show_books(screen, result, rounds)
+    _show_books(screen, result, rounds, run._job.currency)
     if result.round != len(result.rounds):
         screen.say(("The job keeps the model of round ", "bold"), (str(result.round), "bold"))
     return result
@@ -36,10 +37,13 @@ def show_round(screen: Screen, each: Round) -> None:
         scores += f"  accuracy {each.accuracy:.1%}"
     scores += "".join(f"  {name} {value:.4g}" for name, value in each.metrics.items())
     screen.say()
-    screen.say(
-        (f"Round {each.number}{attempt}", "bold"),
-        scores if each.advanced else ("  gave no usable update; the model is unchanged", "yellow"),
-    )
+    if each.rollback:
+        news = (f"  rolled back. {describe_rollback(each)}", "bold red")
+    elif each.advanced:
+        news = (scores + "  (undone by a rollback)" * each.undone, "")
+    else:
+        news = ("  gave no usable update; the model is unchanged", "yellow")
+    screen.say((f"Round {each.number}{attempt}", "bold"), news)
     staged = any(seat.stage for seat in each.seats)
     seats = table(">pipeline", "seat", "node", ">loss", ">divergence", "verdict")
     notable = []
@@ -62,38 +66,45 @@ def show_round(screen: Screen, each: Round) -> None:
         screen.say(f"  {short(seat.address)} ", (seat.verdict, style), f": {seat.reason}")
 
 
-def _show_books(screen: Screen, result: Result, rounds: Sequence[Round]) -> None:
+def _show_books(
+    screen: Screen, result: Result, rounds: Sequence[Round], currency: Currency
+) -> None:
     seats: dict[str, list[SeatResult]] = {}
-    for each in {each.number: each for each in rounds}.values():  # a round's last attempt has all
-        for seat in each.seats:
+    for _, attempts in groupby(rounds, lambda each: each.number):
+        for seat in list(attempts)[-1].seats:  # a round's last attempt has them all
             seats.setdefault(seat.address, []).append(seat)
     roles = {address: held[0].role for address, held in seats.items()}
-    roles |= {who: "validator" for who in (*result.payouts, *result.slashed) if who not in roles}
+    others = (*result.payouts, *result.compensation, *result.slashed)
+    roles |= {who: "validator" for who in others if who not in roles}
     books = table("node", "role", ">paid", "verdicts")
     for address in sorted(roles, key=lambda address: roles[address]):
         verdicts = Counter(seat.verdict for seat in seats.get(address, ()))
         books.add_row(
             short(address),
             roles[address],
-            money(result.payouts.get(address, 0)),
+            money(result.payouts.get(address, 0) + result.compensation.get(address, 0), currency),
             ", ".join(f"{times} {verdict}" for verdict, times in verdicts.items()),
             style="red" if address in result.slashed else None,
         )
     screen.say()
     screen.say(("The books", "bold"), f"  {result.status}, {count(len(result.rounds), 'round')}")
     screen.show(books)
-    paid = sum(result.payouts.values())
+    unit = "wei" if currency is ETHER else "unit"
+    units, paid = unit + "s" * (currency is not ETHER), result.cost
     screen.say()
     for label, wei in (("  paid", paid), ("+ refund", result.refund), ("  budget", result.budget)):
-        screen.say(f"  {label:9}{wei:>32,} wei")
+        screen.say(f"  {label:9}{wei:>32,} {units}")
     if gap := result.budget - paid - result.refund:
-        screen.say((f"The books are out by {gap:,} wei.", "bold red"))
+        screen.say((f"The books are out by {gap:,} {units}.", "bold red"))
     else:
-        screen.say(("The books balance to the wei.", "green"))
+        screen.say((f"The books balance to the {unit}.", "green"))
+    if from_bonds := sum(result.compensation.values()):
+        screen.say(f"Bonds paid {currency.format(from_bonds)} more, apart from the budget.")
+    fate = "lost" if from_bonds else "burnt"
     for address, wei in result.slashed.items():
         screen.say(
             (f"Slashed: {roles[address]} {address}", "bold red"),
-            f". Its bond of {format_wei(wei)} is burnt.",
+            f". {currency.format(wei)} of its bond is {fate}.",
         )
 
 
@@ -113,5 +124,6 @@ def result_document(job_id: int, result: Result) -> dict[str, object]:
         "budget": str(result.budget),
         "payouts": {address: str(wei) for address, wei in result.payouts.items()},
         "slashed": {address: str(wei) for address, wei in result.slashed.items()},
+        "compensation": {address: str(wei) for address, wei in result.compensation.items()},
         "refund": str(result.refund),
     }

@@ -39,6 +39,8 @@ def gaps_in(job: JobState, spec: JobSpec, last_round: int) -> Gaps:
     for attempt in job.history:
         if not (outcome := attempt.outcome) or not outcome.advanced or attempt.round > last_round:
             continue
+        if attempt.undone:
+            continue
         trainers = [seat for seat in attempt.seats if seat.role is Role.TRAINER]
         usable = [seat for seat in trainers if outcome.reasons[seat.address] in USABLE]
         read = {shard for seat in usable for shard in placement.shards(seat, attempt.pipelines)}

@@ -35,27 +35,33 @@ class History:
 
     def closed(self, job: JobState) -> list[Round]:
         """Every closed attempt, without metrics."""
-        at_hand = True
+        closed, at_hand = [each for each in job.history if each.outcome], True
         with self._lock:
             rounds, reports = self._rounds, self._reports
-            for attempt in job.history[len(rounds) :]:
-                if not attempt.outcome:
-                    continue
-                if (digest := attempt.outcome.report) not in reports and at_hand:
+            for attempt in closed[len(rounds) :]:
+                digest = attempt.outcome.report if attempt.outcome else ""
+                if digest not in reports and at_hand:
                     if report := self._downloads.report_if_at_hand(digest):
                         reports[digest] = report
                     at_hand = report is not None  # or a validator that is down costs a wait a round
                 recipe = self._downloads.recipe_if_at_hand() if reports else None
                 before = rounds[-1] if rounds else None
-                rounds.append(describe_round(attempt, reports.get(digest), before, recipe))
-            return rounds[: sum(each.outcome is not None for each in job.history)]
+                new = describe_round(attempt, reports.get(digest), before, recipe)
+                rounds.append(_after_rollbacks(new, rounds, job))
+            return [
+                replace(each, undone=True) if attempt.undone and not each.rollback else each
+                for each, attempt in zip(rounds, closed, strict=False)
+            ]
+
+    def standing(self, job: JobState, last: int) -> list[Round]:
+        """The rounds up to `last` that advanced and were not undone, without metrics."""
+        return [r for r in self.closed(job) if r.advanced and not r.undone and r.number <= last]
 
     def good(self, job: JobState, last: int) -> list[Round]:
-        """Those that advanced, with their metrics, and with any report that was out of reach."""
+        """Those that stand, with their metrics, and with any report that was out of reach."""
         with self._lock:
             self._rounds = []
-            rounds = [each for each in self.closed(job) if each.advanced and each.number <= last]
-            return list(map(self.with_metrics, rounds))
+            return list(map(self.with_metrics, self.standing(job, last)))
 
     def with_metrics(self, round: Round) -> Round:
         """They are NaN while the round's model is out of reach."""
@@ -73,12 +79,12 @@ class History:
         """Use a wait to score one round. What fails is left for `with_metrics`."""
         if self._metrics is None:
             return
-        rounds = (each for each in self.closed(job) if each.advanced)
+        rounds = self.standing(job, job.rounds_done)
         if due := next((each for each in rounds if each.digest not in self._tried), None):
             with contextlib.suppress(TdmlError):
                 self._score(self._metrics, due, 0)
 
-    def choose(self, job: JobState, given: int | str | None) -> int:
+    def choose(self, job: JobState, given: int | str | None, *, quietly: bool = False) -> int:
         """The number of a good round, or 0 if there is none. None leaves the choice to `keep`."""
         last = good_rounds(job)
         if isinstance(given, Integral) and not isinstance(given, bool):
@@ -88,7 +94,7 @@ class History:
         choice = str(given or self._keep or self._downloads.attachment.keep)
         if choice == "last" or (given is None and not last):
             return last
-        rounds = [each for each in self.closed(job) if each.advanced and each.number <= last]
+        rounds = self.standing(job, last)
         if (name := metric_named_by(choice)) and (metrics := self._metrics):
             rounds = [
                 replace(each, metrics=self._score_to_choose(metrics, each)) for each in rounds
@@ -106,7 +112,8 @@ class History:
         text = f"Job {job.id} {why}, so {choice!r} chooses nothing."
         if given is not None:
             raise TdmlError(text)
-        _log.warning("%s This is the model of its last good round, %d.", text, last)
+        if not quietly:
+            _log.warning("%s This is the model of its last good round, %d.", text, last)
         return last
 
     def _score_to_choose(self, metrics: Metrics, round: Round) -> dict[str, float]:
@@ -131,6 +138,14 @@ class History:
                     downloads.drop_model(self._on_disk)
                 self._on_disk, self._patient = model, True
             return self._values[model]
+
+
+def _after_rollbacks(new: Round, earlier: list[Round], job: JobState) -> Round:
+    if new.rollback:
+        kept = [each for each in earlier if each.advanced and each.number == new.rollback - 1]
+        return replace(new, digest=kept[-1].digest if kept else job.terms.model)
+    again = new.attempt > 1 and any(r.advanced and r.number == new.number for r in earlier)
+    return replace(new, redone=again)
 
 
 def _checked_number(job: JobState, number: int) -> int:

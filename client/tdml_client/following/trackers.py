@@ -18,6 +18,9 @@ ReportTo: TypeAlias = "str | SummaryWriter | Sequence[str | SummaryWriter] | Non
 Log = Callable[[dict[str, float], int], None]
 """Takes values by name, and their step."""
 
+_ROLLBACK = "train/rollback"
+"""Logged at the step that the model went back to. Its value is the first round undone."""
+
 _WANDB_STEP = "train/global_step"
 _HINTS = {"mlflow": "Check MLFLOW_TRACKING_URI; its default, SQLite, needs `pip install mlflow`. "}
 
@@ -49,7 +52,7 @@ def open_trackers(report_to: ReportTo, job_id: int, stack: ExitStack) -> Callabl
     def report(round: Round) -> None:
         for name, log in logs:
             try:
-                log(_values_of(round), round.step or round.number)
+                log(_values_of(round), _step_of(round))
             except Exception as error:  # a tracker that is down must not end the user's loop
                 _log.warning("Cannot log round %d to %s: %s", round.number, name, error)
 
@@ -73,8 +76,16 @@ def _check(tracker: object) -> None:
         ) from None
 
 
+def _step_of(round: Round) -> int:
+    if round.rollback:
+        return round.rollback - 1 if round.step is None else round.step
+    return round.step or round.number
+
+
 def _values_of(round: Round) -> dict[str, float]:
     """Under the names that the Hugging Face Trainer uses."""
+    if round.rollback:
+        return {_ROLLBACK: round.rollback}
     values = {
         "eval/accuracy": round.accuracy,
         **{f"eval/{name}": value for name, value in round.metrics.items()},
@@ -94,9 +105,21 @@ def _to_writer(writer: Any) -> Log:
 
 
 def _tensorboard(name: str, stack: ExitStack) -> Log:
+    """It hides what a rollback undoes. In a user's own writer that would hide their values too."""
+    from tensorboard.compat.proto.event_pb2 import Event, SessionLog
     from torch.utils.tensorboard import SummaryWriter
 
-    return _to_writer(stack.enter_context(SummaryWriter(comment=f"-{name}")))
+    # TensorBoard takes the first start for the run's own, and purges at each later one.
+    writer: Any = stack.enter_context(SummaryWriter(comment=f"-{name}", purge_step=0))
+    write = _to_writer(writer)
+
+    def log(values: dict[str, float], step: int) -> None:
+        if _ROLLBACK in values:
+            restart = Event(step=step + 1, session_log=SessionLog(status=SessionLog.START))
+            writer.file_writer.add_event(restart)
+        write(values, step)
+
+    return log
 
 
 def _mlflow(name: str, stack: ExitStack) -> Log:
@@ -125,7 +148,7 @@ def _wandb(name: str, stack: ExitStack) -> Log:
         _own_wandb_runs.append(run)
         stack.callback(_own_wandb_runs.remove, run)
         stack.callback(run.finish)
-    for names in ("train/loss", "eval/*"):
+    for names in ("train/loss", _ROLLBACK, "eval/*"):
         run.define_metric(names, step_metric=_WANDB_STEP)
 
     def log(values: dict[str, float], step: int) -> None:

@@ -11,7 +11,7 @@ from tdml.chain.refusals import ContractError
 from tdml.chain.watch import GRACE_SECONDS
 from tdml.core import TdmlError
 from tdml.core.text import printable
-from tdml.protocol.state import JobState, JobStatus
+from tdml.protocol.state import AppealState, JobState, JobStatus
 from tdml_client.session import Session
 
 _OUTAGE_SECONDS = 300
@@ -66,11 +66,17 @@ class Waiter:
 
     def _move_on(self, job: JobState, past: float) -> None:
         contracts = self._session.contracts
-        if late := [appeal.id for appeal in job.open_appeals if past > appeal.deadline]:
+        own = self._session.address
+
+        def overdue(appeal: AppealState) -> bool:
+            undrawn = job.contracts_version > 1 and appeal.ballot_deadline is None
+            return past > appeal.deadline or (undrawn and appeal.appellant == own)
+
+        if late := [appeal.id for appeal in job.open_appeals if overdue(appeal)]:
             self.send(lambda number: contracts.resolve(number, late[0]))
-        elif past > job.deadline and job.running:
+        elif past > job.wind_up_deadline and job.running:
             # After an outage the validator grants one grace, and must then have time to act.
-            if self._session.watch.passed(job.deadline, 2 * GRACE_SECONDS):
+            if self._session.watch.passed(job.wind_up_deadline, 2 * GRACE_SECONDS):
                 self.send(contracts.wind_up)
         elif past > job.deadline and job.status is JobStatus.ENDED and not job.open_appeals:
             self.send(contracts.settle)

@@ -2,6 +2,7 @@
 
 import re
 
+from tdml.protocol.settlement import demand_of
 from tdml.protocol.state import JobState
 from tdml.services import messages
 from tdml.services.job_vaults import JobVaults
@@ -51,4 +52,4 @@ class DemandedModels:
 
 
 def heard_demand(job: JobState, member: Address) -> bool:
-    return any(appeal.round == 0 and member in appeal.panel for appeal in job.appeals)
+    return (demand := demand_of(job)) is not None and member in demand.panel
