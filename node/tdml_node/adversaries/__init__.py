@@ -8,7 +8,7 @@ ADVERSARIES = {
         *("label-flip", "backdoor", "lazy", "one-segment", "one-segment-alie", "last-segment"),
         *("false-profile", "bad-activations", "bad-gradients", "two-faced", "forged-state"),
         *("idle", "idle-by-nan", "idle-by-zeros", "escalate", "open-nothing"),
-        *("silent", "slow", "stonewall", "stall", "sleeper", "equivocate"),
+        *("silent", "slow", "stonewall", "stall", "sleeper", "equivocate", "never-deliver"),
     ),
     Role.SERVER: (
         "alter-relay",
@@ -17,5 +17,18 @@ ADVERSARIES = {
         "swap-update",
         "bad-weights",
     ),
-    Role.VALIDATOR: ("false-conviction", "withhold-wages", "false-model", "blind", "empty-standby"),
+    Role.VALIDATOR: (
+        "false-conviction",
+        "withhold-wages",
+        "false-model",
+        "blind",
+        "false-absence",
+        "skip-audits",
+        "hide-evidence",
+        "keep-model",
+        "keep-model-from-all",
+        "silent-member",
+        "guessing-member",
+        "empty-standby",
+    ),
 }

@@ -1,20 +1,15 @@
 """Daemons that cheat, stall or lie."""
 
 import contextlib
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from functools import partial
 
 from msgspec import structs
 
-from tdml.core import AbandonedError, Bytes, TdmlError, decode, digest_of
-from tdml.judging.audit import Auditor
+from tdml.core import AbandonedError, Bytes, TdmlError, digest_of
 from tdml.judging.context import RoundContext
-from tdml.judging.judge import Judge
-from tdml.judging.report import Audit, Finding, FraudProof, Report
-from tdml.proof import merkle
 from tdml.proof.trace import Delivery, Envelope
 from tdml.protocol.commitment import SignedCommitment
-from tdml.protocol.reasons import Reason
 from tdml.protocol.state import AttemptState, JobState, Seat
 from tdml.protocol.terms import Role
 from tdml.rpc.errors import NotYetError
@@ -25,16 +20,15 @@ from tdml_node.adversaries.empty_standby import EmptyStandbyNode
 from tdml_node.adversaries.rounds import cheat
 from tdml_node.adversaries.sleeper import SleeperSeat
 from tdml_node.adversaries.stalling import StallingSeat, UnopeningSeat
+from tdml_node.adversaries.validators import HostileValidator
 from tdml_node.compute.seat_session import SeatSession
 from tdml_node.runtime.host import Host
 from tdml_node.runtime.node import Node
+from tdml_node.runtime.seat_appeals import SeatAppeals
 from tdml_node.server.daemon import Server
 from tdml_node.server.relay import Relay
 from tdml_node.settings import NodeSettings
 from tdml_node.trainer.daemon import Trainer
-from tdml_node.validator.coordinator import JobCoordinator
-from tdml_node.validator.daemon import Validator
-from tdml_node.validator.uploads import RoundUploads
 
 
 class _SilentSeat(SeatSession):
@@ -67,6 +61,18 @@ class _EquivocatingSeat(SeatSession):
         server.call(messages.SUBMIT_COMMITMENT, second, timeout=messages.CALL_SECONDS)
 
 
+class _UndeliveringSeat(SeatSession):
+    """It commits, and hands in nothing that an audit could find fault with."""
+
+    def deliver(self, attempt: AttemptState, delivery: Delivery) -> None:
+        raise AbandonedError("It keeps its update.")
+
+
+class _HopefulAppeals(SeatAppeals):
+    def can_win(self, job: JobState, attempt: AttemptState, evidence: bytes) -> bool:
+        return job.terms.has_panel
+
+
 _SEATS: dict[str, tuple[type[SeatSession], str | None]] = {
     "silent": (_SilentSeat, None),
     "slow": (_SlowSeat, None),
@@ -74,6 +80,7 @@ _SEATS: dict[str, tuple[type[SeatSession], str | None]] = {
     "open-nothing": (UnopeningSeat, None),
     "stall": (StallingSeat, "lazy"),
     "sleeper": (SleeperSeat, None),
+    "never-deliver": (_UndeliveringSeat, None),
     "equivocate": (_EquivocatingSeat, None),
 }
 
@@ -133,56 +140,6 @@ class _HostileServer(Server):
         self.watch.wait(lambda: self.job(job).current is not attempt)
 
 
-def _frame(finding: Finding, context: RoundContext) -> FraudProof | None:
-    """A true leaf with a true proof, so that only a replay can show the charge to be false."""
-    if finding.delivery is None:
-        return None
-    leaves = decode(context.stores.artifacts.get(finding.delivery), Delivery).leaf_digests
-    return FraudProof(0, leaves[1], merkle.prove(leaves, 1))
-
-
-def _blame_one(reason: Reason, report: Report, context: RoundContext) -> Report:
-    """Fault a sound trainer, one outside the aggregate if there is one."""
-    victim = min(context.workers, key=lambda seat: seat.pipeline in report.aggregated)
-    findings = tuple(
-        structs.replace(each, reason=reason, audit=Audit(reason, fraud_proof=_frame(each, context)))
-        if each.address == victim.address
-        else each
-        for each in report.findings
-    )
-    eligible = tuple(pipeline for pipeline in report.eligible if pipeline != victim.pipeline)
-    return structs.replace(report, findings=findings, eligible=eligible)
-
-
-_LIES: dict[str, Callable[[Report, RoundContext], Report]] = {
-    "false-conviction": partial(_blame_one, Reason.REPLAY_MISMATCH),
-    "withhold-wages": partial(_blame_one, Reason.NO_EXACT_REPLAY),
-    "false-model": lambda report, context: structs.replace(
-        report, model=context.attempt.start_model
-    ),
-}
-
-
-class _LyingCoordinator(JobCoordinator):
-    lie: Callable[[Report, RoundContext], Report]
-
-    def judge(self, judge: Judge, sealed: AttemptState, uploads: RoundUploads) -> Report:
-        report = super().judge(judge, sealed, uploads)
-        return self.lie(report, uploads.context) if sealed.round == sealed.attempt == 1 else report
-
-
-class _HostileValidator(Validator):
-    adversary = ""
-
-    def new_coordinator(self, job: int) -> JobCoordinator:
-        if self.adversary == "blind":  # it passes every audit without looking
-            Auditor.audit = lambda *_: Audit()  # type: ignore[method-assign]
-            return super().new_coordinator(job)
-        coordinator = _LyingCoordinator(self.service, job)
-        coordinator.lie = _LIES[self.adversary]
-        return coordinator
-
-
 _RELAYS = {"alter-relay": _AlteringRelay, "withhold-relay": _WithholdingRelay}
 
 
@@ -192,13 +149,15 @@ def hostile_node(name: str, settings: NodeSettings, host: Host) -> Node:
         raise TdmlError(f"No {settings.role} adversary is called {name!r}. Choose from: {known}.")
     if name == "empty-standby":
         return EmptyStandbyNode(settings, host)
-    node: _HostileTrainer | _HostileServer | _HostileValidator
+    if settings.role is Role.VALIDATOR:
+        return HostileValidator(name, settings, host)
+    node: _HostileTrainer | _HostileServer
     if settings.role is Role.SERVER:
         node = _HostileServer(settings, host)
         node.relay = _RELAYS.get(name, Relay)(node)
     else:
-        node = (_HostileTrainer if settings.role is Role.TRAINER else _HostileValidator)(
-            settings, host
-        )
+        node = _HostileTrainer(settings, host)
+        if name == "never-deliver":
+            node._appeals = _HopefulAppeals(node)
     node.adversary = name
     return node

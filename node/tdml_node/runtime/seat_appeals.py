@@ -7,7 +7,6 @@ from functools import partial
 from tdml.core import StorageError
 from tdml.judging.hearing import promises_replay
 from tdml.protocol.acknowledgement import absence_stands
-from tdml.protocol.commitment import Domain
 from tdml.protocol.state import AttemptState, JobState, JobStatus
 from tdml.protocol.terms import MAX_TEXT_BYTES, Verdict
 from tdml.rpc.errors import RefusedError
@@ -47,18 +46,6 @@ def lost_wage(job: JobState, attempt: AttemptState, seat: Address) -> bool:
     return verdict is Verdict.FRAUD or attempt.has_committed(seat)
 
 
-def can_win(
-    job: JobState, attempt: AttemptState, seat: Address, domain: Domain, evidence: bytes
-) -> bool:
-    """Whether a seat that did its work wins its appeal before an honest panel."""
-    if job.contracts_version == 1 or attempt.outcome is None:
-        return job.terms.has_panel
-    verdict = attempt.outcome.verdicts[seat]
-    if verdict is Verdict.ABSENT:
-        return job.terms.has_panel and not absence_stands(job, attempt, seat, domain, evidence)
-    return job.terms.has_panel and (verdict is not Verdict.UNVERIFIED or promises_replay(job))
-
-
 class SeatAppeals:
     def __init__(self, node: Node) -> None:
         self._node = node
@@ -86,6 +73,15 @@ class SeatAppeals:
         self._considered.pop(job, None)
         self._lost.pop(job, None)
 
+    def can_win(self, job: JobState, attempt: AttemptState, evidence: bytes) -> bool:
+        """Whether a seat that did its work wins its appeal before an honest panel."""
+        if job.contracts_version == 1 or not job.terms.has_panel or attempt.outcome is None:
+            return job.terms.has_panel
+        seat, domain = self._node.address, self._node.contracts.domain
+        if (verdict := attempt.outcome.verdicts[seat]) is Verdict.ABSENT:
+            return not absence_stands(job, attempt, seat, domain, evidence)
+        return verdict is not Verdict.UNVERIFIED or promises_replay(job)
+
     def _has_appealed(self, job: JobState, attempt: AttemptState) -> bool:
         own = attempt.round, attempt.attempt, self._node.address
         return any((each.round, each.attempt, each.appellant) == own for each in job.appeals)
@@ -94,7 +90,7 @@ class SeatAppeals:
         node, attempt = self._node, job.history[position]
         kept = read_record(node.store, _acknowledgement_name(job.id, attempt), Acknowledgement)
         evidence = kept.signature if kept and len(kept.signature) <= MAX_TEXT_BYTES else b""
-        if not can_win(job, attempt, node.address, node.contracts.domain, evidence):
+        if not self.can_win(job, attempt, evidence):
             _log.warning("Job %d: no appeal can win the wage of round %d.", job.id, attempt.round)
             self._lost.setdefault(job.id, set()).add(position)
             return

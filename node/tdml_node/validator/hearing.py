@@ -178,10 +178,17 @@ class Hearing:
                 raise _OutOfTimeError
             return read()
 
+        warn = partial(_log.warning, "Job %d: cannot get the evidence yet: %s", self._job.id)
         try:
             with self._meter.waiting():
                 return retry(
-                    partial(retry, ask, on=(*PASSING_ERRORS, AbandonedError), max_pause_seconds=2),
+                    partial(
+                        retry,
+                        ask,
+                        on=(*PASSING_ERRORS, AbandonedError),
+                        max_pause_seconds=2,
+                        warn=warn,
+                    ),
                     on=TdmlError,
                     stop_if=lambda error: isinstance(error, StorageError),
                     seconds=_REFUSAL_SECONDS,

@@ -50,7 +50,7 @@ class ValidatorService:
         self.node, self._watch = node, node.watch
         self.job_store, self.executor = job_store, executor
         self.demanded_models = DemandedModels(node)
-        self._access = AccessPolicy(node.address, node.watch, job_store)
+        self.access = AccessPolicy(node.address, node.watch, job_store)
         self._uploads: dict[int, RoundUploads] = {}
         self._opening: dict[int, threading.Lock] = {}
         self._reports: dict[int, SeatReports] = {}
@@ -87,7 +87,7 @@ class ValidatorService:
         return self._repairs.setdefault(job, repair) if self.node.job(job).running else repair
 
     def uploads(self, job: JobState, attempt: AttemptState) -> RoundUploads:
-        self._access.require_acting(job)
+        self.access.require_acting(job)
         # A lock for each job, since this reads from storage, which may be slow.
         with self._opening.setdefault(job.id, threading.Lock()):
             uploads = self._uploads.get(job.id)
@@ -128,12 +128,12 @@ class ValidatorService:
             return kept
         parsed = parse_scope(scope)
         number = int(parsed["job"] or 0)
-        job = by_latest_block(self._watch, partial(self._access.job, number))
+        job = by_latest_block(self._watch, partial(self.access.job, number))
         # What a standby lacks it has yet to copy. That is no loss, and starts no repair.
         if job.validator != self.node.address:
-            return self._access.readable(caller, scope, digests)
+            return self.access.readable(caller, scope, digests)
         repair = self.repair(number)
-        vault = repair.run(partial(self._access.readable, caller, scope, digests))
+        vault = repair.run(partial(self.access.readable, caller, scope, digests))
         attempt = self.node.job(number).current
         if parsed["state"] and attempt and (seat := attempt.seat(caller)):
             repair.supply_state(attempt, seat)
@@ -143,7 +143,7 @@ class ValidatorService:
         return vault
 
     def _lost(self, caller: Address, name: messages.JobId) -> messages.LostBlobs:
-        by_latest_block(self._watch, partial(self._access.computing_seat, name.job, caller))
+        by_latest_block(self._watch, partial(self.access.computing_seat, name.job, caller))
         return messages.LostBlobs(self.repair(name.job).wanted)
 
     def _writable(self, caller: Address, scope: str, sizes: Mapping[Digest, int]) -> Vault:
@@ -168,7 +168,7 @@ class ValidatorService:
         self, caller: Address, number: int, name: str, sizes: Mapping[Digest, int]
     ) -> Vault:
         """Takes back from a seat the blobs that the validator has lost."""
-        job, _ = self._access.computing_seat(number, caller)
+        job, _ = self.access.computing_seat(number, caller)
         held, wanted = self.job_store.job(job), self.repair(number).wanted
         limit_bytes = max(MAX_SPEC_BYTES, 0 if name == SPEC else held.mode.blob_limit_bytes())
         for digest, size in sizes.items():
@@ -202,8 +202,8 @@ class ValidatorService:
             return kept
 
         def check() -> tuple[JobState, list[str]]:
-            job = self._access.job(request.job)
-            return job, self._access.keys_due(job, caller)
+            job = self.access.job(request.job)
+            return job, self.access.keys_due(job, caller)
 
         job, names = by_latest_block(self._watch, check)
         own, vaults = caller == job.client, self.job_store.job(job).vaults
@@ -212,7 +212,7 @@ class ValidatorService:
 
     def _enrol(self, caller: Address, result: messages.ProbeResult) -> messages.Done:
         def check() -> tuple[JobState, Seat]:
-            job, seat = self._access.computing_seat(result.job, caller)
+            job, seat = self.access.computing_seat(result.job, caller)
             if cuts_of(job.pipelines[seat.pipeline]) != result.cuts:
                 raise RefusedError(f"{caller} is not hired for that stage of job {job.id}.")
             return job, seat
@@ -222,7 +222,7 @@ class ValidatorService:
 
     def _poll(self, caller: Address, poll: messages.StandbyPoll) -> messages.StandbyNews:
         def check() -> JobState:
-            self._access.require_acting(job := self._access.job(poll.job))
+            self.access.require_acting(job := self.access.job(poll.job))
             if caller != job.standby or not job.running:
                 raise RefusedError(f"{caller} does not stand by for job {job.id}.")
             return job
@@ -235,7 +235,7 @@ class ValidatorService:
         return messages.StandbyNews(closing, self.enroller.results(self.node.job(job.id)))
 
     def _failed(self, caller: Address, failure: messages.Failure) -> messages.Done:
-        check = partial(self._access.computing_seat, failure.job, caller)
+        check = partial(self.access.computing_seat, failure.job, caller)
         job, _ = by_latest_block(self._watch, check)
         # First, since a report is looked into only while its author has a seat.
         self.reports(job.id).update(failures=lambda held: held | {caller})
@@ -294,7 +294,7 @@ class ValidatorService:
         return messages.Done()
 
     def _progress(self, caller: Address, name: messages.AttemptId) -> messages.StepsDone:
-        job = self._access.job(name.job)
+        job = self.access.job(name.job)
         attempt = job.current
         if caller != job.client or not attempt or messages.AttemptId.of(job.id, attempt) != name:
             raise RefusedError(f"Round {name.round} is not open in any job of the caller's.")
