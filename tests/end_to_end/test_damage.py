@@ -114,6 +114,49 @@ def test_with_both_copies_damaged_blobs_come_from_the_seats_or_are_rebuilt(rig, 
     assert trial.finish().digest == undisturbed
 
 
+def test_a_trainer_that_loses_its_signed_trace_signs_no_other(rig, undisturbed):
+    trial, trainers = Trial(rig, job()), rig.of_role("trainer")
+    trial.go_to("commit")
+    for trainer in trainers:
+        trial.damage(trainer, "work/1-1/delivery*")
+    rig.kill(trainers)
+    rig.gate.hold(None)
+    rig.until(lambda: rig.job(trial.run).current.sealed)
+    rig.mend()
+    assert trial.finish().digest == undisturbed
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("stages", [1, 2])
+def test_a_lost_state_is_replayed_from_the_last_that_was_handed_in(rig, stages):
+    expected = rig.user.submit(job(stages, rounds=6)).wait(PATIENCE_SECONDS).digest
+    trial = Trial(rig, job(stages, rounds=6))
+    for _ in range(5):
+        trial.next_round()
+    for trainer in rig.seated(trial.run, "trainer"):
+        trial.damage(trainer, "work/state-5/*")
+    for path in trial.files(rig.validator, "work/state-*/*"):
+        path.unlink(missing_ok=True)
+    assert trial.finish().digest == expected
+
+
+@pytest.mark.exhaustive
+def test_gradient_mode_mends_its_rows_and_models_between_rounds(rig):
+    def gradient_job():
+        return small_job(mode="gradient", pipelines=2, servers=1, round_timeout=240)
+
+    expected = rig.user.submit(gradient_job()).wait(PATIENCE_SECONDS).digest
+    trial = Trial(rig, gradient_job())
+    earlier = set(trial.files(rig.validator, "models/*"))
+    trial.next_round()
+    for path in set(trial.files(rig.validator, "models/*")) - earlier:
+        flip(path)
+    trial.damage(rig.validator, "shard-*/*", copies=False)
+    for trainer in rig.of_role("trainer"):
+        trial.damage(trainer, "shard-*/*")
+    assert trial.finish().digest == expected
+
+
 def test_a_message_that_is_damaged_on_its_relay_is_sent_again(rig, undisturbed):
     trial = Trial(rig, job())
     (server,), (_, last) = rig.of_role("server"), rig.seated(trial.run, "trainer")

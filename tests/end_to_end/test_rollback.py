@@ -26,7 +26,7 @@ def run_until_the_forgery_is_missed(network, stages):
     pytest.fail("The forgery was never missed.")
 
 
-@pytest.mark.parametrize("stages", [1, 2])
+@pytest.mark.parametrize("stages", [pytest.param(1, marks=pytest.mark.exhaustive), 2])
 def test_honest_pipelines_go_on_from_the_state_that_they_had_before_the_forgery(stages):
     with QuickNetwork(servers=2, trainers=2 * stages + 1, adversaries=["sleeper"]) as network:
         run, (cheat,) = run_until_the_forgery_is_missed(network, stages), network.hostile()

@@ -53,7 +53,10 @@ class Padded(Snapshot, frozen=True):
         (with_state(999, lambda limit: limit + 1), "over its limit"),
         (with_state(999, lambda limit: limit), "state for part 999"),
         (with_state(0, lambda limit: 100), "tensor"),
-        (lambda snapshot, *_: Snapshot(snapshot.parts[::-1]), "tensor"),
+        (
+            lambda snapshot, _, models: Snapshot((models.put(b"junk"), *snapshot.parts[1:])),
+            "tensor",
+        ),
         (lambda snapshot, *_: Padded(snapshot.parts), "canonical"),
     ],
 )
