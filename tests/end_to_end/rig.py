@@ -244,6 +244,10 @@ class Rig(QuickNetwork):
             wire.cut()
 
 
+class Version1Rig(Rig):
+    _versions = (1,)
+
+
 def assert_nobody_lost_anything(rig, run, result):
     """Every seat was paid once for every round, at the first attempt, and all bonds are free."""
     rig.watch.catch_up()

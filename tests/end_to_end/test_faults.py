@@ -1,5 +1,6 @@
 """Nodes that stay gone, come late or run out of disk. The chain's clock is moved to deadlines."""
 
+import shutil
 import time
 
 import psutil
@@ -15,7 +16,7 @@ from tdml_node.runtime.folder import NodeFolder
 from tdml_node.settings import DEV_PASSWORD
 from tests.end_to_end.jobs import small_job, small_model
 from tests.end_to_end.networks import assert_books_balance
-from tests.end_to_end.rig import PATIENCE_SECONDS, Rig, assert_nobody_lost_anything
+from tests.end_to_end.rig import PATIENCE_SECONDS, Rig, Version1Rig, assert_nobody_lost_anything
 
 pytestmark = pytest.mark.slow
 
@@ -32,6 +33,18 @@ def running_rig():
 def rig(running_rig):
     yield running_rig
     running_rig.reset()
+
+
+@pytest.fixture(scope="module")
+def running_old_rig():
+    with Version1Rig(servers=1, trainers=1) as rig:
+        yield rig
+
+
+@pytest.fixture
+def old_rig(running_old_rig):
+    yield running_old_rig
+    running_old_rig.reset()
 
 
 def job(**settings):
@@ -159,7 +172,7 @@ def test_when_retries_run_out_the_job_ends_with_its_last_good_model_and_a_refund
     assert_books_balance(result)
 
 
-def test_with_the_validator_gone_for_good_the_seats_wind_up_and_are_paid(rig):
+def lose_the_validator_in_training(rig):
     run = submit_and_stop(rig, "commit", job())
     rig.kill([rig.validator])
     rig.gate.hold(None)
@@ -167,6 +180,22 @@ def test_with_the_validator_gone_for_good_the_seats_wind_up_and_are_paid(rig):
     rig.skip_to(rig.job(run).deadline + 10)
     ended = rig.until(lambda: rig.job(run).settled and rig.job(run))
     assert ended.end_reason == "expired"
+    return ended
+
+
+def wages_of(job, attempt):
+    return {seat.address: job.wage(attempt, seat) for seat in attempt.seats}
+
+
+def test_with_the_validator_gone_for_good_the_seats_wind_up_and_its_bond_pays_them(rig):
+    ended = lose_the_validator_in_training(rig)
+    assert ended.compensation == wages_of(ended, ended.history[0])
+    assert ended.slashed == {ended.validator: sum(ended.compensation.values())}
+    assert (ended.payouts, ended.refund) == ({}, ended.budget)
+
+
+def test_in_version_1_the_client_pays_the_seats_of_a_validator_that_is_gone(old_rig):
+    ended = lose_the_validator_in_training(old_rig)
     assert set(ended.payouts) == {seat.address for seat in ended.seats}
     assert sum(ended.payouts.values()) == ended.terms.pipeline_wage
     assert ended.refund == ended.budget - ended.terms.pipeline_wage
@@ -297,11 +326,76 @@ def test_dead_workers_decline_no_job_refuse_no_trainer_and_cost_no_wage(rig, ste
     finish_unharmed(rig, run)
 
 
+def test_a_validator_whose_audits_run_long_takes_more_time_and_loses_no_fee(rig):
+    run = stop_in_judgement(rig, job(rounds=1))
+    first = rig.job(run).deadline
+    rig.skip_to(first - 30)
+    rig.until(lambda: rig.job(run).extensions)
+    rig.skip_to(first + 30)
+    rig.resume()
+    finish_unharmed(rig, run)
+
+
+def assert_the_bond_paid_for_the_last_attempt(rig, run, reason):
+    ended = rig.until(lambda: rig.job(run).settled and rig.job(run))
+    closed, dropped = ended.history
+    assert (ended.end_reason, dropped.outcome) == ("abandoned", None)
+    assert reason in ended.end_note
+    assert ended.payouts == wages_of(ended, closed) | {ended.validator: ended.terms.validator_fee}
+    assert ended.compensation == wages_of(ended, dropped)
+    assert ended.slashed == {ended.validator: sum(ended.compensation.values())}
+
+
+def stop_in_second_judgement(rig):
+    rig.gate.hold("openRound", refusing=True)
+    run = rig.user.submit(job())
+    rig.until(lambda: rig.gate.reached)
+    rig.go_on_to(run, 1)
+    rig.pause_workers(rig.validator)
+    rig.gate.hold(None)
+    rig.until(lambda: (now := rig.job(run).current) and now.sealed)
+    return run
+
+
+@pytest.mark.exhaustive
+def test_a_validator_that_has_used_all_its_time_ends_the_job_before_it_expires(rig):
+    run = stop_in_second_judgement(rig)
+    for taken in range(rig.job(run).terms.rounds + 2):
+        rig.skip_to(rig.job(run).deadline - 30)
+        rig.until(lambda taken=taken: rig.job(run).extensions > taken)
+    rig.skip_to(rig.job(run).deadline - 58)
+    assert_the_bond_paid_for_the_last_attempt(rig, run, "could not finish its audits in time")
+
+
+def test_a_validator_that_loses_a_job_in_mid_judgement_says_so_and_pays_the_seats(rig):
+    run = stop_in_second_judgement(rig)
+    rig.kill([rig.validator])
+    shutil.rmtree(rig.validator.home / "blobs")
+    rig.mend()
+    assert_the_bond_paid_for_the_last_attempt(rig, run, "has lost the job's files")
+
+
 # Races
 
 
-def test_a_job_cancelled_in_mid_judgement_pays_its_seats_and_frees_the_validator(rig):
+def test_a_job_cancelled_in_mid_judgement_ends_once_that_round_is_audited_and_paid(rig):
     run = stop_in_judgement(rig, job())
+    rig.contracts(rig.user._session.wallet).cancel(run.id)
+    rig.until(lambda: rig.job(run).stopping)
+    assert rig.job(run).running
+    rig.resume()
+    result = run.wait(PATIENCE_SECONDS)
+    ended = rig.until(lambda: rig.job(run).settled and rig.job(run))
+    (closed,), fee = ended.history, {ended.validator: ended.terms.validator_fee}
+    assert (result.status, result.digest) == ("cancelled", closed.outcome.model)
+    assert result.digest != ended.terms.model
+    assert (result.payouts, result.slashed) == (wages_of(ended, closed) | fee, {})
+    assert_books_balance(result)
+    assert f"Job {run.id}: cannot" not in rig.log(rig.validator)
+
+
+def test_in_version_1_a_cancel_in_mid_judgement_pays_the_seats_and_frees_the_validator(old_rig):
+    run = stop_in_judgement(rig := old_rig, job())
     run.cancel()
     rig.resume()
     result, terms = run.wait(PATIENCE_SECONDS), rig.job(run).terms

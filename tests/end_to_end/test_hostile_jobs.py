@@ -10,12 +10,13 @@ from tdml.core import JobError, encode
 from tdml.core.versions import EXECUTION_VERSIONS
 from tdml.graph.ir import Node
 from tdml.protocol.metadata import Hardware, Listing
+from tdml.protocol.reasons import Reason
 from tdml.protocol.terms import Role
 from tdml.services.job_vaults import SPEC
 from tdml_client import preparation
 from tdml_node.settings import ETHER
 from tests.end_to_end.jobs import blobs, small_job
-from tests.end_to_end.rig import PATIENCE_SECONDS, Rig, assert_nobody_lost_anything
+from tests.end_to_end.rig import PATIENCE_SECONDS, Rig, Version1Rig, assert_nobody_lost_anything
 
 pytestmark = pytest.mark.slow
 
@@ -103,14 +104,59 @@ def test_an_error_on_a_training_row_reaches_the_client_as_the_reason(rig):
     assert (ended.refund, ended.slashed, ended.dismissals) == (ended.budget, {}, ())
 
 
-@pytest.mark.parametrize("position", [37, 38])
-def test_an_error_on_a_validation_row_reaches_the_client_as_the_reason(rig, position):
+def fail_on_a_validation_row(rig, position, **settings):
     validation = with_one_wild_row(blobs(64, seed=1), position)
-    run = rig.user.submit(job(Lookup(in_training=False), validation=validation))
+    run = rig.user.submit(job(Lookup(in_training=False), validation=validation, **settings))
     with pytest.raises(JobError, match="out of range"):
         run.wait(PATIENCE_SECONDS)
-    ended = rig.until(lambda: rig.job(run).settled and rig.job(run))
-    assert sum(ended.payouts.values()) == (ended.terms.pipeline_wage if ended.accepted else 0)
+    return rig.until(lambda: rig.job(run).settled and rig.job(run))
+
+
+def test_an_error_on_a_validation_row_reaches_the_client_which_pays_for_audited_work(rig):
+    ends = [fail_on_a_validation_row(rig, position) for position in (37, 38)]
+    assert any(each.accepted for each in ends)
+    for ended in ends:
+        due = {ended.validator: ended.terms.validator_fee} if ended.accepted else {}
+        for attempt in ended.history:
+            due |= {seat.address: ended.wage(attempt, seat) for seat in attempt.seats}
+            assert set(attempt.outcome.reasons.values()) == {Reason.JOB_FAILED}
+        assert (ended.payouts, ended.slashed, ended.compensation) == (due, {}, {})
+
+
+@pytest.mark.exhaustive
+def test_in_version_1_a_job_that_fails_as_it_is_scored_pays_its_seats_unaudited():
+    with Version1Rig(servers=1, trainers=1) as rig:
+        for ended in (fail_on_a_validation_row(rig, position) for position in (37, 38)):
+            due = ended.terms.pipeline_wage if ended.accepted else 0
+            assert sum(ended.payouts.values()) == due
+
+
+@pytest.mark.exhaustive
+def test_a_job_that_fails_as_it_is_scored_pays_no_cheat():
+    with Rig(servers=1, trainers=2, adversaries=["lazy"]) as rig:
+        ends = (fail_on_a_validation_row(rig, position, rounds=3) for position in (37, 38))
+        ended, (cheat,) = next(each for each in ends if each.accepted), rig.hostile()
+    assert ended.history[0].outcome.verdicts[cheat] == "fraud"
+    assert list(ended.slashed) == [cheat]
+    assert cheat not in ended.payouts
+
+
+def test_an_error_on_one_shard_ends_the_job_at_once_and_the_other_pipeline_is_paid():
+    train = with_one_wild_row(blobs(64), 37)
+    with Rig(servers=2, trainers=2) as rig:
+        rig.gate.hold("abandon")
+        run = rig.user.submit(job(Lookup(in_training=True), train=train, pipelines=2, rounds=2))
+        rig.until(lambda: rig.gate.reached and (now := rig.job(run).current) and now.delivered)
+        rig.gate.hold(None)
+        ended = rig.until(lambda: rig.job(run).settled and rig.job(run))
+    (attempt,) = ended.history
+    worked = [seat for seat in attempt.seats if attempt.has_committed(seat.address)]
+    due = {seat.address: ended.wage(attempt, seat) for seat in worked}
+    assert (ended.end_reason, len(worked)) == ("abandoned", 2)
+    assert "out of range" in ended.end_note
+    assert ended.ended.timestamp < attempt.commit_deadline
+    assert ended.payouts == due | {ended.validator: ended.terms.validator_fee}
+    assert (ended.slashed, ended.compensation) == ({}, {})
 
 
 def test_junk_jobs_are_declined_and_leave_the_daemons_idle(rig):

@@ -165,6 +165,17 @@ def just_after_the_close(rig, run):
     rig.until(lambda: not rig.job(run).current)
 
 
+def with_a_damaged_standby(rig, run):
+    """A bit flips in its copy of the latest model, and in that of the report."""
+    job = rig.job(run)
+    for pattern in (f"models/{job.model}", f"reports/{job.history[-1].outcome.report}"):
+        for path in rig.files(rig.standby, f"blobs/*/jobs/*/{pattern}.*"):
+            data = bytearray(path.read_bytes())
+            data[len(data) // 2] ^= 1
+            path.write_bytes(data)
+    between_rounds(rig, run)
+
+
 @pytest.mark.parametrize(
     ("phase", "stages", "dropped"),
     [
@@ -175,6 +186,7 @@ def just_after_the_close(rig, run):
         pytest.param(in_judging, 2, 1, marks=exhaustive),
         pytest.param(between_rounds, 2, 0, marks=exhaustive),
         pytest.param(before_the_seats_have_the_model, 2, 1, marks=exhaustive),
+        pytest.param(with_a_damaged_standby, 1, 0, marks=exhaustive),
         pytest.param(just_before_the_close, 1, 1, marks=exhaustive),
     ],
 )

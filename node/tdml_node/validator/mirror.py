@@ -42,6 +42,10 @@ class Mirror(RemoteJob):
             for delivery in committed_deliveries(self.context(attempt), report).values():
                 with suppress(MissingBlobError):  # no trainer owes it: only `extend` reads it
                     self.fetch(work_name(attempt), filter(None, [delivery.update.carried]))
+        # Models and updates can be computed again, and these small records cannot.
+        self._held.vaults[REPORTS].keep_copy(digest)
+        for delivery_digest in filter(None, (each.delivery for each in report.findings)):
+            self._held.vaults[work_name(attempt)].keep_copy(delivery_digest)
         write_record(self._held.store, _mark(attempt), digest)
 
     def check_latest(self, job: JobState) -> None:

@@ -13,7 +13,9 @@ from tdml.services import messages
 from tdml_node.runtime.node import Duty
 from tdml_node.validator.acceptance import consider
 from tdml_node.validator.job_store import JobNotHeldError
+from tdml_node.validator.local_faults import LostBlobError
 from tdml_node.validator.mirror import Mirror
+from tdml_node.validator.repair import JobRepair
 from tdml_node.validator.service import ValidatorService
 
 _POLL_TIMEOUT_SECONDS = 5 * messages.POLL_SECONDS
@@ -34,6 +36,7 @@ class Standby:
         """The attempt that was copied last."""
         self._copied: set[tuple[int, int, Digest]] = set()
         self._copied_history: tuple[AttemptState, ...] = ()
+        self._repaired_history: tuple[AttemptState, ...] | None = None
         self._silent_since: float | None = None
 
     @property
@@ -86,13 +89,23 @@ class Standby:
         """Only with all that the next round needs: whoever runs a job answers for its model."""
         node, job = self._node, self.job
         try:
-            Mirror(node, job, self._service.job_store.job(job)).check_latest(job)
-        except (MissingBlobError, JobNotHeldError) as error:
+            self._check_latest(job)
+        except (MissingBlobError, LostBlobError, JobNotHeldError) as error:
             self._watch.wait(lambda: self.job is not job, _RETRY_SECONDS)
             raise TdmlError(f"This node lacks its latest model or report. {error}") from None
         if self.job.history is job.history and self._may_take_over(self.job):
             _log.warning("Job %d: taking it over from %s.", self._id, job.validator)
             node.send(node.contracts.take_over, self._id)
+
+    def _check_latest(self, job: JobState) -> None:
+        """What was copied and has since been damaged is rebuilt. That is tried only once."""
+        node, service = self._node, self._service
+        check = partial(Mirror(node, job, service.job_store.job(job)).check_latest, job)
+        if self._is_behind(job) or self._repaired_history is job.history:
+            check()
+        else:
+            self._repaired_history = job.history
+            JobRepair(node, service.job_store, service.executor, job.id).run(check)
 
     def _copy(self, mirror: Mirror, attempt: AttemptState, report: Digest) -> None:
         if not mirror.holds(attempt, report):
