@@ -9,6 +9,7 @@ if TYPE_CHECKING:
     from tdml_client.client import Client
     from tdml_client.job import Job
     from tdml_client.local import LocalNetwork
+    from tdml_client.quotes import Quote
     from tdml_client.results import Evaluation, Result, Round, SeatResult
     from tdml_client.run import Run
     from tdml_client.verification import verify
@@ -20,6 +21,7 @@ __all__ = [
     "JobError",
     "JobWarning",
     "LocalNetwork",
+    "Quote",
     "Result",
     "Round",
     "Run",
@@ -34,6 +36,7 @@ _MODULES = {
     "Evaluation": "results",
     "Job": "job",
     "LocalNetwork": "local",
+    "Quote": "quotes",
     "Result": "results",
     "Round": "results",
     "Run": "run",

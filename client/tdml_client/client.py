@@ -16,6 +16,7 @@ if TYPE_CHECKING:
 
     from tdml_client.data.rows import Data
     from tdml_client.job import Job
+    from tdml_client.quotes import Quote
     from tdml_client.results import Evaluation
 
 
@@ -40,21 +41,27 @@ class Client:
     def __exit__(self, *_: object) -> None:
         self.close()
 
+    def quote(self, job: "Job") -> "Quote":
+        """What the job would cost on this network now, and how long it would take.
+
+        It reads the model and the data as `submit` does. Nothing is uploaded or paid.
+        """
+        from tdml_client.quotes import quote
+
+        _check_is_job("quote", job)
+        return quote(self._deployments, job)
+
     def submit(self, job: "Job") -> Run:
         """Check and upload the job, then post it and pay. It runs on if this process ends.
 
         Several threads may submit at once. They take turns to export their models.
         """
-        from tdml_client.job import Job, mode_name
+        from tdml_client.job import mode_name
         from tdml_client.preparation import prepare
         from tdml_client.pretrained import originals_of
         from tdml_client.submission import submit
 
-        if not isinstance(job, Job):
-            raise JobError(
-                f"submit takes a Job, and got a {type(job).__name__}. Make one with "
-                "Job(model, ...), Job.from_trainer(trainer) or Job.from_lightning(module, ...)."
-            )
+        _check_is_job("submit", job)
         session = self._deployments.for_job(job, mode_name(job))
         posted = submit(session, job, mode_name(job), prepare)
         self._submitted[posted.id] = run = Run(
@@ -75,7 +82,7 @@ class Client:
         """Submit a job that goes on for so many rounds from where an ended one stopped.
 
         It has that job's settings, last model, optimizer state, batches and last learning rate.
-        By default its budget pays the same wages.
+        By default its budget is the old one's, in proportion to the rounds.
         """
         old = (
             job_id
@@ -158,3 +165,13 @@ class Client:
             if not isinstance(error, JobError):
                 error.add_note(f"`client.attach({run.id}).results()` picks the job up again.")
             raise
+
+
+def _check_is_job(method: str, job: object) -> None:
+    from tdml_client.job import Job
+
+    if not isinstance(job, Job):
+        raise JobError(
+            f"{method} takes a Job, and got a {type(job).__name__}. Make one with "
+            "Job(model, ...), Job.from_trainer(trainer) or Job.from_lightning(module, ...)."
+        )

@@ -17,15 +17,17 @@ from tdml.protocol.continuity import USABLE
 from tdml.protocol.metadata import notice_of, versions_of
 from tdml.protocol.settlement import good_attempts
 from tdml.protocol.state import AttemptState, JobState, NodeState
-from tdml.protocol.terms import MAX_ROUNDS, Terms
+from tdml.protocol.terms import MAX_ROUNDS
 from tdml.rpc.errors import RefusedError
-from tdml.scheduling.pricing import build_terms
+from tdml.scheduling.pricing import default_bond
 from tdml.services.job_vaults import MODELS, work_name
 from tdml.services.remote_job import RemoteJob
 from tdml.training.parts import write_optimizer_state
 from tdml.training.recipe import Recipe
 from tdml.training.spec import MAX_SPEC_BYTES
 from tdml.wallet import Address
+from tdml_client.judges import Named
+from tdml_client.posting import Request
 from tdml_client.preparation import Prepared, Vaults, write_spec
 from tdml_client.settings import check_number
 
@@ -33,19 +35,19 @@ _SPENT_RATE = 0.02
 """A rate below this share of a schedule's highest has as good as run out."""
 
 
-def check_extension(
-    old: JobState, caller: Address, nodes: Mapping[Address, NodeState], rounds: int
-) -> None:
+def check_extension(old: JobState, caller: Address, rounds: int) -> None:
     """All that the chain alone can tell."""
     check_number("rounds", rounds, Integral, 1, MAX_ROUNDS)
     if old.client != caller:
         raise JobError(f"Job {old.id} belongs to {old.client}, and this account is {caller}.")
     if old.running:
         raise JobError(f"Job {old.id} is still running. Wait for it or cancel it, then extend it.")
-    validator = nodes[old.terms.validator]
-    if not validator.admitted or EXECUTION_VERSIONS[-1] not in versions_of(validator):
+
+
+def check_holder(old: JobState, node: NodeState | None, holder: Address) -> None:
+    if node is None or not node.admitted or EXECUTION_VERSIONS[-1] not in versions_of(node):
         raise JobError(
-            f"The validator {validator.address} holds job {old.id}, and has left or needs a newer "
+            f"The validator {holder} holds job {old.id}, and has left or needs a newer "
             "TDML. Load the job's result into your model, and submit a new job."
         )
 
@@ -88,34 +90,39 @@ def prepare_extension(old: JobState, remote: RemoteJob, rounds: int, vault: Vaul
     snapshot = structs.replace(
         remote.fetch_model(outcome.model, lambda _: []), pipeline_states=states
     )
-    notice = structs.replace(notice, execution_version=version)
+    notice = structs.replace(notice, execution_version=version, work=None, gas_price=None)
     return write_spec(spec, notice, snapshot, old.terms.pipelines, vault)
 
 
 def budget_for(old: JobState, rounds: int, retries: int) -> int:
-    """One that pays the same wages."""
+    """The old one, in proportion to the rounds."""
     return old.budget * (rounds + retries) // (old.terms.rounds + retries)
 
 
-def terms_for(
-    old: JobState, prepared: Prepared, budget: int, retries: int, min_timeout: int
-) -> Terms:
-    """The old ones, with the bond in the same proportion to the wage."""
-    terms, rounds = old.terms, prepared.spec.recipe.rounds
-    kept = "validator standby panel panel_pool allow pipelines max_trainers servers_commit"
-    kept += " round_timeout hire_timeout appeal_window"
-    return build_terms(
-        budget,
-        audit_rate=prepared.notice.audit_rate,
-        bond=terms.bond * budget // budget_for(old, rounds, retries),
-        retries=retries,
-        contracts_version=old.contracts_version,
-        min_timeout=min_timeout,
-        spec=prepared.spec_digest,
-        model=prepared.model_digest,
-        rounds=rounds,
-        **{name: getattr(terms, name) for name in kept.split()},
+def request_for(old: JobState, prepared: Prepared, budget: int) -> Request:
+    """The old job's deadlines, and its bond if that was chosen."""
+    terms, audit_rate = old.terms, prepared.notice.audit_rate
+    return Request(
+        budget=budget,
+        bond=None if _has_default_bond(old, audit_rate) else terms.bond,
+        audit_rate=audit_rate,
+        allow=terms.allow,
+        round_timeout=terms.round_timeout,
+        hire_timeout=terms.hire_timeout,
+        appeal_window=terms.appeal_window,
     )
+
+
+def named_for(old: JobState, holder: Address, *, same_deployment: bool) -> list[Named]:
+    """The old job's panel and, should the nodes no longer take that, the default one."""
+    terms = old.terms
+    standby = (old.standby if holder == terms.validator else None) or False
+    panels = [terms.panel] if same_deployment and terms.panel_pool is None else []
+    return [Named(holder, standby, panel) for panel in (*panels, None)]
+
+
+def _has_default_bond(old: JobState, audit_rate: float) -> bool:
+    return old.terms.bond == default_bond(old.terms, audit_rate, old.contracts_version)
 
 
 def _continued(recipe: Recipe, last_round: int, rounds: int) -> Recipe:

@@ -75,7 +75,7 @@ class Job:
 
     budget: int | str = "1 ether"
     bond: int | str | None = None
-    round_timeout: float = 600
+    round_timeout: float | None = DefaultFloat(600)
     hire_timeout: float | None = None
     appeal_window: float | None = None
 

@@ -15,7 +15,7 @@ from tdml.aggregation.rules import RULES
 from tdml.compression import codec
 from tdml.core import JobError, TdmlError, warn
 from tdml.core.defaults import is_given
-from tdml.core.units import format_wei, parse_wei
+from tdml.core.units import ETHER, Currency, currency_named_in
 from tdml.modes import MODES, mode_named
 from tdml.protocol import terms
 from tdml.protocol.metadata import Replay
@@ -30,7 +30,7 @@ MAX_BATCH_ROWS, MAX_MICRO_BATCHES = 2**24, 2**16
 _MAX_STEPS_A_SECOND = 20_000
 """Python alone takes longer over a step than this allows."""
 _LOWEST_AUDIT_RATE, _LOWEST_PRICED_AUDIT_RATE = 1e-12, 1e-5
-_MOST = 2**31 - 1
+_MOST, _DAY = 2**31 - 1, 24 * 3600
 
 
 def optimizers_of(job: "Job") -> list[torch.optim.Optimizer]:
@@ -133,8 +133,7 @@ def _check_numbers(job: "Job") -> None:
     check(Real, 0, 1, "audit_rate")
     check(Real, 0, 0.999, "outer_momentum")
     check(Real, 1e-12, 1e30, "clip_norm", "max_update_norm", optional=True)
-    check(Real, 1, forever, "round_timeout")
-    check(Real, 1, forever, "hire_timeout", "appeal_window", optional=True)
+    check(Real, 1, forever, "round_timeout", "hire_timeout", "appeal_window", optional=True)
 
 
 def _check_sizes(job: "Job") -> None:
@@ -154,9 +153,10 @@ def _check_sizes(job: "Job") -> None:
 
 
 def check_round_length(job: "Job", steps: int) -> None:
-    if steps > job.round_timeout * _MAX_STEPS_A_SECOND:
+    seconds = job.round_timeout if job.round_timeout and is_given(job.round_timeout) else _DAY
+    if steps > seconds * _MAX_STEPS_A_SECOND:
         raise JobError(
-            f"No machine takes {steps:,} steps in a round_timeout of {job.round_timeout:,g} s. "
+            f"No machine takes {steps:,} steps in a round_timeout of {seconds:,g} s. "
             "Lower steps_per_round or epochs, or raise round_timeout."
         )
 
@@ -229,16 +229,19 @@ def _check_mode(job: "Job", name_of_mode: str) -> None:
     mode.check_settings(job)
 
 
-def parse_amount(name: str, amount: int | str) -> int:
+def parse_amount(name: str, amount: int | str, currency: Currency | None = None) -> int:
+    """Until the network is known, the currency is the one that the amount names."""
     try:
         huge = isinstance(amount, int) and abs(amount) > terms.MAX_WEI
-        wei = terms.MAX_WEI + 1 if huge else parse_wei(amount)
+        currency = currency or (ETHER if huge else currency_named_in(amount))
+        units = terms.MAX_WEI + 1 if huge else currency.parse(amount)
     except TdmlError as error:
         raise JobError(f"{name}: {error}") from None
-    if wei > terms.MAX_WEI or (name == "budget" and not wei):
-        most = format_wei(terms.MAX_WEI // 10**18 * 10**18)
+    if units > terms.MAX_WEI or (name == "budget" and not units):
+        whole = 10**currency.decimals
+        most = currency.format(terms.MAX_WEI // whole * whole)
         raise JobError(f"{name} is {_shown(amount)}. Give more than 0, and at most {most}.")
-    return wei
+    return units
 
 
 def _check_money(job: "Job") -> None:

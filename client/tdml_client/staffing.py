@@ -1,4 +1,4 @@
-"""Choosing a job's validator, its panel and its execution version, from the registered nodes."""
+"""Choosing a job's execution version, from the registered nodes that it would need."""
 
 import contextlib
 from collections.abc import Iterable
@@ -10,27 +10,29 @@ from tdml.modes.base import Mode
 from tdml.protocol.metadata import listing_of, versions_of
 from tdml.protocol.state import NodeState
 from tdml.protocol.terms import Role
-from tdml.wallet import Address, parse_address
+from tdml.wallet import parse_address
 from tdml_client.job import Job, later_settings
-from tdml_client.terms import pipelines_for
+from tdml_client.judges import Named, check_named
+from tdml_client.terms import allowed, pipelines_for
 
-DEFAULT_PANEL = 3
 _NAMED_NODES = 5
 
 
 @dataclass(frozen=True)
 class Staff:
     execution_version: int
-    validator: Address
-    standby: Address | None
-    panel: tuple[Address, ...]
+    has_panel: bool
     servers: list[NodeState]
     trainers: list[NodeState]
     """Like `servers`, those that could be hired."""
 
 
-def allowed(job: Job) -> tuple[Address, ...]:
-    return tuple(dict.fromkeys(map(parse_address, job.allow or ())))
+def named_in(job: Job) -> Named:
+    return Named(
+        parse_address(job.validator) if job.validator else None,
+        parse_address(job.standby) if isinstance(job.standby, str) else bool(job.standby),
+        None if job.panel is None else tuple(dict.fromkeys(map(parse_address, job.panel))),
+    )
 
 
 def choose_staff(job: Job, mode: type[Mode], registered: Iterable[NodeState]) -> Staff:
@@ -46,7 +48,7 @@ def choose_staff(job: Job, mode: type[Mode], registered: Iterable[NodeState]) ->
     def seats(staff: Staff) -> tuple[int, bool]:
         fit = [node for node in staff.trainers if not mode.private_rows or _has_rows(node, job)]
         # A panel is worth an older version, unless the job cannot run in that.
-        heard = bool(staff.panel) and staff.execution_version >= oldest
+        heard = staff.has_panel and staff.execution_version >= oldest
         return min(len(staff.servers), servers) + min(len(fit), trainers), heard
 
     options = []
@@ -81,34 +83,10 @@ def _staff(job: Job, nodes: list[NodeState], version: int) -> Staff:
         [node for node in nodes if node.role is role and (not allow or node.address in allow)]
         for role in (Role.SERVER, Role.TRAINER)
     )
-    return Staff(version, *_judges(job, admitted), servers, trainers)
+    check_named(named := named_in(job), admitted)
+    has_panel = len(admitted) > 1 + bool(named.standby) if named.panel is None else named.panel
+    return Staff(version, bool(has_panel), servers, trainers)
 
 
 def _has_rows(node: NodeState, job: Job) -> bool:
     return (listing := listing_of(node)) is not None and job.train in listing.datasets
-
-
-def _judges(
-    job: Job, admitted: list[Address]
-) -> tuple[Address, Address | None, tuple[Address, ...]]:
-    if not admitted:
-        raise JobError(
-            "This network has no admitted validator. Start one with `tdml-node validator`."
-        )
-    named = tuple(dict.fromkeys(map(parse_address, job.panel or ())))
-    standby = parse_address(job.standby) if isinstance(job.standby, str) else None
-    free = [address for address in admitted if address not in (*named, standby)] or admitted
-    validator = parse_address(job.validator) if job.validator else free[0]
-    if job.standby is True:
-        standby = next((address for address in free if address != validator), validator)
-    if standby in (validator, *named):
-        raise JobError("The standby must be a second validator, and not on the panel.")
-    others = [address for address in admitted if address not in (validator, standby)]
-    if validator in named:
-        raise JobError(f"{validator} is the job's validator, so it cannot sit on its panel.")
-    for address in filter(None, (validator, standby, *named)):
-        if address not in admitted:
-            raise JobError(
-                f"{address} is not an admitted validator. Choose from: {', '.join(admitted)}."
-            )
-    return validator, standby, tuple(others[:DEFAULT_PANEL]) if job.panel is None else named

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 
 from tdml.core import Digest, JobError, TdmlError
+from tdml.protocol.terms import Terms
 from tdml.rpc.transfer import upload
 from tdml.services import messages
 from tdml.services.job_vaults import JobVaults
@@ -16,13 +17,13 @@ _COPY_SECONDS = 600
 
 def upload_job(
     session: Session,
-    validator: Address,
-    standby: Address | None,
+    terms: Terms,
     vaults: JobVaults,
     prepared: Prepared,
     earlier_job: int | None = None,
 ) -> None:
     """The validator copies from its `earlier_job` whichever blobs are not in `vaults`."""
+    validator, standby = terms.validator, terms.standby
     spec, own, copied = prepared.spec_digest, {}, list[messages.CopyRequest]()
     for name, digests in prepared.blobs.items():
         own[name] = [each for each in digests if not earlier_job or each in vaults[name]]

@@ -104,6 +104,9 @@ class Connection(Provider):
         return int(self.request("eth_getBalance", [address, "latest"]), 16)
 
     @expecting_answers()
+    def gas_price(self) -> int:
+        return int(self.request("eth_gasPrice"), 16)
+
     def code(self, address: Address) -> bytes:
         return _bytes(self.request("eth_getCode", [address, "latest"]))
 

@@ -41,6 +41,11 @@ def _parse_address(text: str) -> str:
     return parse_address(text)
 
 
+def _check_amount(text: str) -> str:
+    units.currency_named_in(text).parse(text)
+    return text
+
+
 def _parse_addresses(text: str) -> frozenset[str]:
     return frozenset(map(_parse_address, text.replace(",", " ").split()))
 
@@ -54,7 +59,8 @@ def _contract_or_default(ctx: click.Context, _: click.Parameter, given: str | No
     return default_contract(Connection(ctx.params["rpc_url"]))
 
 
-WEI = _Parsed("amount", units.parse_wei)
+AMOUNT = _Parsed("amount", _check_amount)
+"""It stays text, until the network's currency is known."""
 BYTES = _Parsed("size", units.parse_bytes)
 SECONDS = _Parsed("duration", units.parse_seconds)
 ADDRESS = _Parsed("address", _parse_address)

@@ -10,6 +10,8 @@ from tdml.core.records import OpenRecord, Record, decode
 from tdml.protocol.state import JobState, NodeState, PipelineState
 
 Size = Annotated[int, Meta(ge=0, le=2**60)]
+Count = Annotated[int, Meta(ge=0, le=2**62)]
+Amount = Annotated[int, Meta(ge=0)]
 Label = Annotated[str, Meta(max_length=120)]
 Replay = Literal["exact", "screen"]
 
@@ -33,6 +35,18 @@ class ListedProfile(OpenRecord, frozen=True):
         return f"torch {self.build} on {self.device} ({self.instructions})"
 
 
+class Price(OpenRecord, frozen=True):
+    """What a node charges, in the smallest unit of the deployment's currency."""
+
+    per_petaflop: Amount
+    per_ether: Amount
+    """For each ether of gas that it spends."""
+    min_wage: Amount = 0
+    """For one round."""
+    any_budget: bool = False
+    """Whether it comes down to what a job can pay, as far as `min_wage`."""
+
+
 class Listing(OpenRecord, frozen=True):
     """How to reach a node and what it offers. A trainer has no endpoint: it only dials out."""
 
@@ -45,6 +59,34 @@ class Listing(OpenRecord, frozen=True):
     execution_versions: tuple[int, ...] = (1,)
     profiles: tuple[ListedProfile, ...] = ()
     """Those that it computes under or, for a validator, can replay."""
+    price: Price | None = None
+    max_jobs: int | None = None
+    trusted_panel: tuple[str, ...] = ()
+    any_panel: bool = False
+
+
+class Workload(Record, frozen=True):
+    flops: Count = 0
+    bytes: Count = 0
+    """Sent and received."""
+    calls: Count = 0
+    """Of operators. Each takes time, however small its tensors."""
+
+
+class Workloads(Record, frozen=True, kw_only=True):
+    """A job's work, by whose it is. Each is for one round, unless it says otherwise."""
+
+    setup: Workload
+    """Once for a pipeline's trainers: the probe, the rows and the frozen weights."""
+    trainers: Workload
+    """Those of one pipeline together."""
+    server: Workload
+    validator: Workload
+    standby: Workload
+    hearing: Workload
+    """For one member of a panel in one appeal."""
+    whole_memory_bytes: Count
+    """What one trainer needs to hold the model without stages."""
 
 
 class Notice(Record, frozen=True, kw_only=True):
@@ -65,12 +107,16 @@ class Notice(Record, frozen=True, kw_only=True):
     execution_version: int = 1
     patience: Annotated[int, Meta(ge=1)] | None = None
     """Rounds without a lower validation loss, after which the job is complete."""
+    work: Workloads | None = None
+    gas_price: Count | None = None
+    """In wei, when the job was posted. All nodes count it, so each can tell what the others ask."""
 
     LATEST_FORMAT = 2
 
     def format_version(self) -> int:
         """A node that reads only format 1 takes every job for execution version 1."""
-        return 1 if self.execution_version == 1 and self.patience is None else 2
+        later = self.patience, self.work, self.gas_price
+        return 1 if self.execution_version == 1 and later == (None, None, None) else 2
 
 
 class StagePlan(Record, frozen=True):

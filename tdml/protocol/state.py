@@ -169,6 +169,7 @@ class AttemptState(Record, frozen=True):
     opened: Stamp
     commitments: dict[Address, SignedCommitment] = field(default_factory=dict)
     """Each seat's first commitment."""
+    committed_at: dict[Address, int] = field(default_factory=dict)
     delivered: frozenset[Address] = frozenset()
     """Servers that posted their trainers' commitments. Empty under `servers_commit`."""
     equivocated: dict[Address, SignedCommitment] = field(default_factory=dict)

@@ -1,28 +1,224 @@
-"""Terms on which no node should put up a bond. Anyone can write terms."""
+"""Whether a node takes a job's terms. Anyone can write terms.
 
-from tdml.protocol.terms import MAX_PANEL, Terms
+All of it follows from the chain, so a node, its hirer and the client reach the same reason. Each
+reason is about "it", the node.
+"""
+
+from collections.abc import Collection
+from functools import cached_property
+from statistics import median_high
+
+from msgspec.structs import replace
+
+from tdml.core.units import format_bytes
+from tdml.protocol.metadata import Listing, Notice, Price, listing_of
+from tdml.protocol.state import JobState, NodeState
+from tdml.protocol.terms import DRAWN_PANEL, MAX_PANEL, Role, Terms
+from tdml.scheduling import panels
+from tdml.scheduling.asks import MAX_BOND_RATIO, Asks, Position, default_price
+from tdml.scheduling.timing import CORE_GFLOPS, credible_gflops, seconds_for
 from tdml.wallet import Address
 
+DAY_SECONDS = 24 * 3600
 MAX_WAIT_DAYS = 30
+MAX_LOCKED_DAYS = 90
 MIN_ANSWER_SECONDS = 10
 """With less time than this to answer or to appeal, a short delay would cost an honest bond."""
+_FEE_HEADROOM = 4
+_LEAST_POOL_SHARE = 1 / 3
 
 
-def why_too_risky(terms: Terms, trusted_panel: frozenset[Address] = frozenset()) -> str | None:
-    """Why a node should stay out of a job, if it should."""
+def why_too_risky(terms: Terms, contracts_version: int = 1) -> str | None:
+    """Why every node stays out of a job, if it does."""
     waits = (
         *(terms.hire_timeout, terms.round_timeout, terms.judge_timeout),
         *(terms.challenge_timeout, terms.appeal_window, terms.hearing_timeout),
     )
-    if max(waits) > MAX_WAIT_DAYS * 24 * 3600:
+    if max(waits) > MAX_WAIT_DAYS * DAY_SECONDS:
         return f"one of its deadlines is {max(waits):,} s, and the limit is {MAX_WAIT_DAYS} days"
     if terms.challenge_timeout < MIN_ANSWER_SECONDS:
         return f"it gives less than {MIN_ANSWER_SECONDS} s to answer a challenge"
-    if not trusted_panel:
-        return None
-    if 2 * len(trusted_panel & set(terms.panel)) <= len(terms.panel):
-        return "its panel has no majority from --trusted-panel"
-    dear = terms.appeal_bond > MAX_PANEL * terms.pipeline_wage
-    if dear or terms.appeal_window < MIN_ANSWER_SECONDS:
-        return "its appeals are too dear, or their window too short, to be of use"
+    # Where a seat cannot resign, it is bound for all the rounds.
+    rounds = terms.rounds - 1 if contracts_version == 1 else 0
+    if (days := (sum(waits) + rounds * terms.round_timeout) // DAY_SECONDS) > MAX_LOCKED_DAYS:
+        return f"it can lock a bond for {days:,} days, and the limit is {MAX_LOCKED_DAYS}"
     return None
+
+
+class Admission:
+    """For one job, as the chain stands."""
+
+    def __init__(self, job: JobState, notice: Notice, nodes: panels.Nodes) -> None:
+        self.job, self.notice, self.nodes = job, notice, nodes
+        self.asks = Asks.of(job.terms, notice)
+
+    def why_not(self, node: NodeState) -> str | None:
+        if (listing := listing_of(node)) is None:
+            return "its listing cannot be read"
+        return (
+            self.why_unfit(node, listing)
+            or self.why_too_risky(node, listing.trusted_panel, listing.any_panel)
+            or self._why_short_of_stake(node)
+            or self.why_underpaid(node)
+        )
+
+    def position(self, node: NodeState) -> Position:
+        if node.role is Role.VALIDATOR:
+            stands_by = node.address == self.job.standby
+            return Position.STANDBY if stands_by else Position.VALIDATOR
+        return Position.SERVER if node.role is Role.SERVER else Position.TRAINERS
+
+    def price(self, node: NodeState) -> Price:
+        """A release that lists none takes any wage."""
+        if (listing := listing_of(node)) and listing.price:
+            return listing.price
+        return replace(default_price(self.job.currency), any_budget=True)
+
+    def ask(self, node: NodeState) -> int:
+        """What it applies with. It asks all that is offered for work that is not stated."""
+        offered = self.asks.offered(position := self.position(node))
+        if self.notice.work is None:
+            return offered
+        return min(self.asks.ask(self.price(node), position), offered)
+
+    def why_unfit(self, node: NodeState, listing: Listing) -> str | None:
+        job, notice = self.job, self.notice
+        if (version := notice.execution_version) not in listing.execution_versions:
+            return f"it does not run execution version {version}, and needs an upgrade"
+        if node.role is Role.VALIDATOR:
+            return self._why_no_standby(node, listing)
+        if node.address in job.barred or node.address == job.client:
+            return "it is barred from the job"
+        if not job.terms.allows(node.address):
+            return "it is not on the job's allow list"
+        if node.role is Role.TRAINER and notice.dataset not in (None, *listing.datasets):
+            return f"it offers no dataset called {notice.dataset!r}"
+        if node.role is Role.SERVER and not job.terms.servers_commit:
+            return None
+        if (offered := listing.hardware.memory_bytes) < notice.memory_bytes:
+            has, needed = format_bytes(offered), format_bytes(notice.memory_bytes)
+            return f"it offers {has} of memory, and a stage needs at least {needed}"
+        return self._why_not_replayable(listing)
+
+    def why_too_risky(
+        self, node: NodeState, trusted: Collection[Address], any_panel: bool
+    ) -> str | None:
+        terms = self.job.terms
+        if risk := why_too_risky(terms, self.job.contracts_version):
+            return f"the job is too risky: {risk}"
+        lenient = any_panel or self.job.contracts_version == 1
+        if lenient and not trusted:
+            return None
+        if terms.panel_pool:
+            if reason := self._why_odd_pool(node, trusted):
+                return reason
+        elif trusted and not _has_majority(trusted, terms.panel):
+            return "the job's panel has no majority from its --trusted-panel"
+        elif not trusted and self._can_draw:
+            chosen = "names its own panel" if terms.panel else "has no panel"
+            return f"the job {chosen}, and it takes only one that is drawn or that it trusts"
+        return self._why_appeals_fail if terms.has_panel else None
+
+    def why_underpaid(self, node: NodeState) -> str | None:
+        asks = self.asks
+        position, price, money = self.position(node), self.price(node), self.job.currency.format
+        # A standby may have to take the job over.
+        for each in (position, Position.VALIDATOR) if position is Position.STANDBY else (position,):
+            offered, least = asks.offered(each), asks.least(price, each)
+            if offered >= least:
+                continue
+            pay, due = (amount // asks.sharers(each) for amount in (offered, least))
+            if pay < price.min_wage:
+                lowest = money(price.min_wage)
+                return f"the job pays {money(pay)} a round, below its --min-wage of {lowest}"
+            if node.role is not Role.VALIDATOR and self.job.seat_stake > MAX_BOND_RATIO * pay:
+                return f"the bond is over {MAX_BOND_RATIO:,} times the round's wage of {money(pay)}"
+            return f"the job pays {money(pay)} a round, and it asks {money(due)} (--price and gas)"
+        return None
+
+    @cached_property
+    def judges(self) -> list[NodeState]:
+        """Those that could sit on the job's panel."""
+        job, terms = self.job, self.job.terms
+        if terms.panel_pool is None:
+            return [self.nodes[address] for address in terms.panel if address in self.nodes]
+        parties = job.client, terms.validator, terms.standby
+        return panels.volunteers(self.nodes, terms.panel_pool, parties)
+
+    def _why_short_of_stake(self, node: NodeState) -> str | None:
+        job = self.job
+        bond = job.terms.validator_bond if node.role is Role.VALIDATOR else job.seat_stake
+        if node.free_stake >= bond:
+            return None
+        free, due = map(job.currency.format, (node.free_stake, bond))
+        return f"it has {free} of free stake, and the bond is {due}"
+
+    def _why_no_standby(self, node: NodeState, listing: Listing) -> str | None:
+        stands_by = node.address == self.job.standby
+        return self._why_not_replayable(listing) if stands_by else None
+
+    def _why_not_replayable(self, listing: Listing) -> str | None:
+        """Where both list their profiles. The probe has the last word."""
+        judge = self.nodes.get(self.job.validator)
+        theirs = found.profiles if judge and (found := listing_of(judge)) else ()
+        exact = self.notice.replay == "exact" and self.notice.dataset is None
+        if exact and theirs and listing.profiles and not set(theirs) & set(listing.profiles):
+            return (
+                f"Exact replay is impossible: it runs {listing.profiles[0]}, and the validator "
+                f'{theirs[0]}. Only replay="screen" can hire it'
+            )
+        return None
+
+    def _why_odd_pool(self, node: NodeState, trusted: Collection[Address]) -> str | None:
+        """A pool is only a name, so a few friends could volunteer for one of their own."""
+        pool, version = self.job.terms.panel_pool, self.notice.execution_version
+        judge = self.nodes.get(self.job.terms.validator)
+        if judge is None or pool not in panels.pools_of(listing_of(judge), version):
+            return "the job's panel is drawn from a pool that is not its validator's"
+        if len(self.judges) < DRAWN_PANEL:
+            return f"the job's pool has only {len(self.judges)} volunteers for its panel"
+        members = [each.address for each in self.judges]
+        if pool in panels.pools_of(listing_of(node), version) or _has_majority(trusted, members):
+            return None
+        everyone = [each for each in panels.validators(self.nodes) if each.pools]
+        if len(members) < _LEAST_POOL_SHARE * len(everyone):
+            return (
+                f"the job's panel is drawn from {len(members)} of {len(everyone)} volunteers, "
+                "whose numeric profile is not its own"
+            )
+        return None
+
+    @cached_property
+    def _can_draw(self) -> bool:
+        return panels.can_draw(self.nodes)
+
+    @cached_property
+    def _why_appeals_fail(self) -> str | None:
+        """A panel is no use if a majority would not be paid or would not finish."""
+        terms, money = self.job.terms, self.job.currency.format
+        prices = [self.price(each) for each in self.judges] or [default_price(self.job.currency)]
+        ask = median_high(self.asks.ask(price, Position.HEARING) for price in prices)
+        if terms.appeal_bond > MAX_PANEL * max(terms.pipeline_wage, _FEE_HEADROOM * ask):
+            return f"an appeal is too dear: its bond is {money(terms.appeal_bond)}"
+        if terms.appeal_window < MIN_ANSWER_SECONDS:
+            return f"the appeal window is too short: less than {MIN_ANSWER_SECONDS} s"
+        if self.job.contracts_version == 1:
+            return None
+        least = median_high(self.asks.least(price, Position.HEARING) for price in prices)
+        if terms.panel_fee < least:
+            fee = money(terms.panel_fee)
+            return f"the panel's fee is {fee}, and its members ask {money(least)}"
+        seconds = max(terms.round_timeout, self.hearing_seconds)
+        if terms.hearing_timeout < seconds:
+            return f"a hearing has {terms.hearing_timeout:,} s, and needs about {seconds:,.0f} s"
+        return None
+
+    @cached_property
+    def hearing_seconds(self) -> float:
+        listings = filter(None, map(listing_of, self.judges))
+        speeds = [credible_gflops(each.hardware) for each in listings] or [CORE_GFLOPS]
+        return median_high(seconds_for(self.asks.work.hearing, gflops) for gflops in speeds)
+
+
+def _has_majority(trusted: Collection[Address], panel: Collection[Address]) -> bool:
+    return 2 * sum(member in trusted for member in panel) > len(panel)

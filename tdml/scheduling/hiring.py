@@ -1,78 +1,250 @@
-"""Who may sit where. Servers staff by these rules, and the validator holds them to it."""
+"""Who gets a seat. Applicants and hirers rank the nodes alike, from the chain alone.
 
-from collections.abc import Mapping
+So a node knows before it pays gas whether it would be hired, and servers never want the same
+trainer. Nobody can tell from the chain that a node is down, so those next in line apply in turns.
+"""
 
-from tdml.core import FormatError
-from tdml.core.units import format_bytes
+from collections import Counter
+from collections.abc import Callable, Mapping
+from functools import cached_property
+from itertools import islice
+from typing import Protocol
+
+from tdml.core import FormatError, derive_seed
 from tdml.graph.planning.plan import Machine
 from tdml.modes import mode_of
-from tdml.modes.placement import Lineup
+from tdml.modes.placement import Lineup, Placement
 from tdml.protocol.metadata import Notice, cuts_of, listing_of, notice_of
-from tdml.protocol.state import JobState, NodeState, PipelineState
+from tdml.protocol.state import JobState, NodeState, PipelineState, Stamp
 from tdml.protocol.terms import Role
+from tdml.scheduling import timing
+from tdml.scheduling.admission import Admission
+from tdml.scheduling.asks import Asks, ranking_asks
 from tdml.training.spec import JobSpec
 from tdml.wallet import Address
 
-Nodes = Mapping[Address, NodeState]
+TURNS = 4
+"""After so many, a hirer waits for nobody."""
+_TURN_SECONDS, _TURN_GROWTH = 5.0, 3
+_MAX_SLOWNESS = 4
+"""Each halving of a trainer's speed weighs as a quarter more on its price, up to so many."""
+_NAMED_REASONS = 2
 
 
-def why_ineligible(job: JobState, node: NodeState) -> str | None:
-    """Why a node could not take a seat in a job, if it could not."""
-    listing, notice = listing_of(node), notice_of(job)
-    if listing is None or notice is None:
-        return "its listing or the job's notice cannot be read"
-    if notice.execution_version not in listing.execution_versions:
-        return f"it does not run execution version {notice.execution_version}, and needs an upgrade"
-    if node.address in job.barred or node.address == job.client:
-        return "it is barred from the job"
-    if not job.terms.allows(node.address):
-        return "it is not on the job's allow list"
-    if node.free_stake < job.seat_stake:
-        free, bond = map(job.currency.format, (node.free_stake, job.seat_stake))
-        return f"it has {free} of free stake, and the bond is {bond}"
-    if node.role is Role.TRAINER and notice.dataset not in (None, *listing.datasets):
-        return f"it offers no dataset called {notice.dataset!r}"
-    computes = node.role is Role.TRAINER or job.terms.servers_commit
-    if computes and listing.hardware.memory_bytes < notice.memory_bytes:
-        offered, needed = map(format_bytes, (listing.hardware.memory_bytes, notice.memory_bytes))
-        return f"it offers {offered} of memory, and a stage needs at least {needed}"
-    return None
+class Chain(Protocol):
+    nodes: dict[Address, NodeState]
+    jobs: dict[int, JobState]
 
 
-def candidates(job: JobState, nodes: Nodes, role: Role) -> list[Address]:
-    """The nodes that could fill a vacancy, applied or not, the longest registered first."""
-    seated = {seat.address for seat in job.seats}
-    return [
-        address
-        for address, node in nodes.items()
-        if node.role is role and address not in seated and why_ineligible(job, node) is None
-    ]
+class Market:
+    """One deployment's nodes and their record. `chain` gives the ledger as it stands."""
+
+    def __init__(self, chain: Callable[[], Chain], min_timeout: int = 1) -> None:
+        self.chain, self.min_timeout = chain, min_timeout
+        self._paces: dict[Stamp, dict[Address, int]] = {}
+
+    def hiring(self, job: JobState) -> "Hiring | None":
+        """None if the job's notice cannot be read."""
+        return Hiring(job, notice, self) if (notice := notice_of(job)) else None
+
+    def paces(self, job: JobState) -> Mapping[Address, int]:
+        """As they were when the job was posted, so that they never change under it."""
+        if (paces := self._paces.get(job.posted)) is None:
+            earlier = (each for each in reversed(self.chain().jobs.values()) if each.id < job.id)
+            recalled = list(islice(earlier, timing.RECALLED_JOBS))[::-1]
+            latency = timing.latency_seconds(self.min_timeout)
+            paces = timing.measured_paces(recalled, job.posted.timestamp, latency)
+            kept = self._paces if len(self._paces) < timing.RECALLED_JOBS else {}
+            self._paces = kept | {job.posted: paces}
+        return paces
 
 
-def applicants(job: JobState, nodes: Nodes, role: Role) -> list[Address]:
-    return [address for address in candidates(job, nodes, role) if address in job.applicants]
+def vacancies(job: JobState, role: Role) -> int:
+    """A pipeline hires trainers once it has a server. With `stages="auto"`, it is the fewest."""
+    if role is Role.SERVER:
+        return sum(pipeline.server is None for pipeline in job.pipelines)
+    notice = notice_of(job)
+    due = Asks.of(job.terms, notice).stages if notice else 1
+    hiring = (each for each in job.pipelines if each.server and not each.staffed)
+    return sum(each.trainers.count(None) or due for each in hiring)
+
+
+class Hiring:
+    """For one job at one moment. `waited` is for how long the seats have been open."""
+
+    def __init__(self, job: JobState, notice: Notice, market: Market) -> None:
+        self.job, self._notice, self._market = job, notice, market
+        self._nodes = market.chain().nodes
+        self.admission = Admission(job, notice, self._nodes)
+        self._ranked: dict[Role, list[Address]] = {}
+        turn_seconds = max(_TURN_SECONDS, market.min_timeout / 10)
+        self.turn_seconds = min(turn_seconds, job.terms.hire_timeout / 10)
+
+    def why_not(self, node: NodeState) -> str | None:
+        listing = listing_of(node)
+        most = listing.max_jobs if listing and node.address not in self.job.applicants else None
+        if reason := self.admission.why_not(node):
+            return reason
+        if most is not None and self._seats_held[node.address] >= most:
+            return f"it has its {most} job(s) already (--max-jobs)"
+        return None
+
+    def ranked(self, role: Role) -> list[Address]:
+        """The nodes that could fill a vacancy, applied or not, the best first."""
+        if role not in self._ranked:
+            able = [node for node in self._unseated(role) if self.why_not(node) is None]
+            paces = self._market.paces(self.job) if able and role is Role.TRAINER else {}
+            # One that has not been measured counts as the fastest, or it never would be.
+            best = min([0, *(paces.get(node.address, 0) for node in able)])
+            able.sort(key=lambda node: self._rank(node, paces.get(node.address, best) - best))
+            self._ranked[role] = [node.address for node in able]
+        return self._ranked[role]
+
+    def applicants(self, role: Role) -> list[Address]:
+        return [address for address in self.ranked(role) if address in self.job.applicants]
+
+    def is_turn_of(self, node: NodeState, waited: float) -> bool:
+        """Whether an application could win now. The node must be among `ranked`."""
+        ranked, wanted = self.ranked(node.role), vacancies(self.job, node.role)
+        ahead = ranked[: ranked.index(node.address)]
+        sure = [a for a in ahead if a in self.job.applicants and self._fits_any_stage(a)]
+        return len(sure) < wanted and len(ahead) < self._called(wanted, self._turn(waited))
+
+    def awaited(self, role: Role, waited: float) -> list[Address]:
+        """Those that would be hired, have not applied, and have not yet let their turn pass."""
+        if (turn := self._turn(waited)) >= TURNS:
+            return []
+        wanted, applied = vacancies(self.job, role), self.job.applicants
+        passed = self._called(wanted, turn - 1) if turn else 0
+        hopeful = [
+            a for place, a in enumerate(self.ranked(role)) if place >= passed or a in applied
+        ]
+        return [address for address in hopeful[:wanted] if address not in applied]
+
+    def servers(self) -> list[tuple[int, Address]]:
+        """The applicant for each pipeline that lacks a server."""
+        vacant = [each.index for each in self.job.pipelines if each.server is None]
+        hired = self._by_registration(self.applicants(Role.SERVER)[: len(vacant)])
+        return list(zip(vacant, hired, strict=False))
+
+    def match(self, spec: JobSpec) -> dict[int, Lineup | str]:
+        """A line-up for each pipeline that has a server and lacks trainers, or why it has none.
+
+        Those that win are seated in order of registration, so that a job which hires the same
+        nodes gives each the same place.
+        """
+        if not vacancies(self.job, Role.TRAINER):
+            return {}
+        placement, applicants = mode_of(spec).placement, self.applicants(Role.TRAINER)
+        best = self._deal(placement, applicants)
+        hired = {a for each in best.values() if isinstance(each, Lineup) for a in each.trainers}
+        orderly = self._deal(placement, self._by_registration(list(hired & set(applicants))))
+        staffed = [index for index, each in best.items() if isinstance(each, Lineup)]
+        if all(isinstance(orderly[index], Lineup) for index in staffed):
+            return best | {index: orderly[index] for index in staffed}
+        return best
+
+    def why_unfilled(self, role: Role) -> str:
+        """Sentences on the nodes that came nearest to a seat, and did not get one."""
+        job, reasons = self.job, dict[str, Address]()
+        free = [n for n in self._unseated(role) if n.address not in job.barred and n.stake]
+        allowed = [node for node in free if job.terms.allows(node.address)] or free
+        for node in sorted(allowed, key=self._is_unfit):
+            if reason := self.why_not(node):
+                reasons.setdefault(f"cannot be hired: {reason}", node.address)
+            elif node.address not in job.applicants:
+                silent = "has not applied: it is down, or its log has the reason"
+                reasons.setdefault(silent, node.address)
+        said = (f" {address} {reason}." for reason, address in reasons.items())
+        return "".join(islice(said, _NAMED_REASONS))
+
+    def _deal(self, placement: Placement, pool: list[Address]) -> dict[int, Lineup | str]:
+        """Pipelines choose in order, and each takes the first of the pool that can run it."""
+        matches = dict[int, Lineup | str]()
+        for pipeline in self.job.pipelines:
+            if pipeline.server and not pipeline.staffed:
+                matches[pipeline.index] = lineup = self._line_up(placement, pipeline, pool)
+                if isinstance(lineup, Lineup):
+                    pool = [address for address in pool if address not in lineup.trainers]
+        return matches
+
+    def _line_up(
+        self, placement: Placement, pipeline: PipelineState, pool: list[Address]
+    ) -> Lineup | str:
+        stages, seated = self._notice.stages, list(filter(None, pipeline.trainers))
+        fewest = (placement.trainers_due(stages, pipeline.index) or 1) - len(seated)
+        count = min(max(0, fewest), len(pool))
+        while True:
+            offered = {a: machine_of(self._nodes[a]) for a in (*seated, *pool[:count])}
+            lineup = placement.line_up(pipeline, stages, offered)
+            if isinstance(lineup, Lineup) or count == len(pool):
+                return lineup
+            count += 1
+
+    def _rank(self, node: NodeState, slowness: int) -> tuple[bool, int, bool, int]:
+        admission, job = self.admission, self.job
+        price = self._ranking_asks.cost(admission.price(node), admission.position(node))
+        if node.address in job.applicants and node.address in job.asks:
+            price = max(0, price + job.asks[node.address] - admission.ask(node))
+        needs_stages = self._notice.stages is None and not self._fits_any_stage(node.address)
+        # The seed is the client's transaction. One that registered after it could choose its lot.
+        late = node.registered.block >= job.posted.block
+        lot = derive_seed("seat", job.posted.transaction, job.terms.spec, node.address)
+        return needs_stages, price * (_MAX_SLOWNESS + min(slowness, _MAX_SLOWNESS)), late, lot
+
+    def _fits_any_stage(self, address: Address) -> bool:
+        node, work = self._nodes[address], self._notice.work
+        if node.role is Role.SERVER or self._notice.stages == 1:
+            return True
+        return work is not None and machine_of(node).memory_bytes >= work.whole_memory_bytes
+
+    def _is_unfit(self, node: NodeState) -> bool:
+        listing = listing_of(node)
+        return listing is None or bool(self.admission.why_unfit(node, listing))
+
+    def _turn(self, waited: float) -> int:
+        return int(max(0.0, waited) / self.turn_seconds)
+
+    def _called(self, wanted: int, turn: int) -> int:
+        """How many may have applied by that turn."""
+        return wanted * _TURN_GROWTH**turn if turn < TURNS - 1 else len(self._nodes)
+
+    def _unseated(self, role: Role) -> list[NodeState]:
+        seated = {seat.address for seat in self.job.seats}
+        return [n for n in self._nodes.values() if n.role is role and n.address not in seated]
+
+    def _by_registration(self, addresses: list[Address]) -> list[Address]:
+        return [address for address in self._nodes if address in addresses]
+
+    @cached_property
+    def _ranking_asks(self) -> Asks:
+        return ranking_asks(self.job.terms, self._notice)
+
+    @cached_property
+    def _seats_held(self) -> Counter[Address]:
+        running = (job for job in self._market.chain().jobs.values() if job.running)
+        return Counter(seat.address for job in running for seat in job.seats)
+
+
+class VacancyClock:
+    """For how long a job has had vacancies, as this node saw it. It starts again with each loss."""
+
+    def __init__(self) -> None:
+        self._since: tuple[int, float] | None = None
+
+    def waited(self, job: JobState, role: Role, now: float) -> float:
+        if not vacancies(job, role):
+            self._since = None
+            return 0.0
+        if (since := self._since) is None or since[0] != len(job.barred):
+            since = self._since = len(job.barred), now
+        return now - since[1]
 
 
 def machine_of(node: NodeState) -> Machine:
     if listing := listing_of(node):
         return Machine(listing.hardware.memory_bytes, listing.hardware.gflops)
     return Machine(0, 1)
-
-
-def match(job: JobState, nodes: Nodes, spec: JobSpec, notice: Notice) -> dict[int, Lineup | str]:
-    """A line-up for each pipeline that has a server and lacks trainers, or the reason for none.
-
-    Pipelines choose in order, so servers that see the same chain never want the same trainer.
-    """
-    pool = applicants(job, nodes, Role.TRAINER)
-    placement, matches = mode_of(spec).placement, dict[int, Lineup | str]()
-    for pipeline in job.pipelines:
-        if pipeline.server and not pipeline.staffed:
-            offered = {a: machine_of(nodes[a]) for a in (*pipeline.trainers, *pool) if a}
-            matches[pipeline.index] = lineup = placement.line_up(pipeline, notice.stages, offered)
-            if isinstance(lineup, Lineup):
-                pool = [address for address in pool if address not in lineup.trainers]
-    return matches
 
 
 def lineup_flaw(pipeline: PipelineState, spec: JobSpec, notice: Notice) -> str | None:

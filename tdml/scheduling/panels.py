@@ -1,6 +1,8 @@
 """Which validators a job's panel can be drawn from."""
 
+from collections import Counter
 from collections.abc import Collection, Mapping
+from functools import lru_cache
 
 from tdml.core import Digest
 from tdml.core.records import digest_record
@@ -12,6 +14,7 @@ from tdml.wallet import Address
 Nodes = Mapping[Address, NodeState]
 
 
+@lru_cache(maxsize=256)
 def pool_of(execution_version: int, profile: ListedProfile) -> Digest:
     """The name of the pool whose members can replay jobs of that version under that profile."""
     return digest_record(
@@ -44,3 +47,13 @@ def pool_for(
         if len(volunteers(nodes, pool, (validator, *but))) >= DRAWN_PANEL:
             return pool
     return None
+
+
+def can_draw(nodes: Nodes) -> bool:
+    """Whether any job at all could have a drawn panel, so that no choice of a client's matters."""
+    sizes = Counter(pool for node in validators(nodes) for pool in set(node.pools))
+    return any(
+        sizes[pool] - (pool in node.pools) >= DRAWN_PANEL
+        for node in validators(nodes)
+        for pool in (*node.pools, *pools_of(listing_of(node)))
+    )

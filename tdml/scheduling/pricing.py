@@ -1,84 +1,154 @@
-"""From a budget and a few choices to a job's full terms."""
+"""From wages and a few choices to a job's full terms."""
 
 import math
+from dataclasses import dataclass
 from fractions import Fraction
 from typing import Any
 
-from tdml.core import JobError
-from tdml.core.units import format_wei
-from tdml.protocol.terms import BPS, DRAWN_PANEL, MAX_PANEL, MAX_TIMEOUT_SECONDS, Terms
-from tdml.wallet import Address
+from msgspec.structs import replace
 
-VALIDATOR_BPS = 1_000
-"""The validator's part of what a round costs."""
+from tdml.core import JobError
+from tdml.core.units import ETHER, Currency
+from tdml.protocol.terms import BPS, DRAWN_PANEL, MAX_PANEL, MAX_TIMEOUT_SECONDS, MAX_WEI, Terms
+
+VALIDATOR_BPS, STANDBY_BPS = 1_000, 200
+"""Their parts of what a round costs, where a budget is divided."""
 SERVER_BPS = 500
-"""The server's part of its pipeline's wage."""
+"""The server's part of its pipeline's wage, likewise."""
 COMPUTING_SERVER_BPS = 2_000
 """The same in gradient mode, where it holds weights and runs the optimizer."""
 APPEALS_BPS = 500
-"""The part of the budget that is kept for panel fees."""
-STANDBY_BPS = 200
-"""The standby's part of what a round costs."""
+"""The part of a divided budget that is kept for panel fees."""
 MAX_ATTEMPTS = 5
 ROLLBACK_ROUNDS = 2
 """The default bond pays for undoing so many rounds, and for the attempt that found the forgery."""
 _LOWEST_PRICED_RATE = 0.01
 
 
-def build_terms(
-    budget: int,
+@dataclass(frozen=True)
+class Wages:
+    """The most that a round pays, by `Position`. A hearing's is for one vote."""
+
+    trainers: int = 0
+    server: int = 0
+    validator: int = 0
+    standby: int = 0
+    hearing: int = 0
+
+
+def draft_terms(
     *,
-    rounds: int,
     pipelines: int,
-    audit_rate: float,
-    bond: int | None,
     round_timeout: int,
-    retries: int = 1,
-    panel: tuple[Address, ...] = (),
-    servers_commit: bool = False,
-    contracts_version: int = 1,
+    hire_timeout: int,
+    appeal_window: int,
+    hearing_timeout: int = 0,
     min_timeout: int = 1,
     **given: Any,
 ) -> Terms:
-    """The cost of `retries` whole rounds is kept in reserve. `given` go in as they are."""
-    for_appeals = budget * APPEALS_BPS // BPS
-    round_cost = (budget - for_appeals) // (rounds + retries)
-    fee = round_cost * VALIDATOR_BPS // BPS
-    standby_fee = round_cost * STANDBY_BPS // BPS if given.get("standby") else 0
-    wage = (round_cost - fee - standby_fee) // pipelines
-    if wage < BPS:
-        raise JobError(
-            f"A budget of {format_wei(budget)} is too small to divide over {rounds} rounds and "
-            f'{pipelines} pipelines. A bare number is wei: write, say, budget="1 ether".'
-        )
-    if bond is None:
-        # So that a round's wage never outweighs the bond times the chance of being caught.
-        bond = math.ceil(wage / Fraction(str(audit_rate or _LOWEST_PRICED_RATE)))
-        bond += (ROLLBACK_ROUNDS + 1) * round_cost * (contracts_version > 1)
-    awardable = budget + (ROLLBACK_ROUNDS + 1) * round_cost
+    """Terms with all their deadlines, and no money yet. `given` go in as they are."""
     round_timeout = max(round_timeout, min_timeout)
-    for name in ("hire_timeout", "appeal_window"):
-        given[name] = max(given[name], min_timeout)
-    panel_fee = min(wage, for_appeals // (2 * MAX_PANEL))
     # At worst the validator waits for an upload, two openings and a challenge, and replays all.
     judge_timeout = min(max(60, (4 + pipelines) * round_timeout), MAX_TIMEOUT_SECONDS)
+    money = "bond validator_bond validator_fee pipeline_wage server_share_bps panel_fee appeal_bond"
     return Terms(
-        **given,
-        panel=panel,
-        rounds=rounds,
+        **given | dict.fromkeys(money.split(), 0),
         pipelines=pipelines,
-        servers_commit=servers_commit,
-        bond=bond,
-        validator_bond=max(bond, awardable if contracts_version > 1 else rounds * fee),
-        standby_fee=standby_fee,
-        validator_fee=fee,
-        pipeline_wage=wage,
-        server_share_bps=COMPUTING_SERVER_BPS if servers_commit else SERVER_BPS,
-        panel_fee=panel_fee,
-        appeal_bond=panel_fee * (DRAWN_PANEL if given.get("panel_pool") else max(1, len(panel))),
         max_attempts=MAX_ATTEMPTS,
+        hire_timeout=max(hire_timeout, min_timeout),
         round_timeout=round_timeout,
         judge_timeout=judge_timeout,
         challenge_timeout=max(10, round_timeout),
-        hearing_timeout=judge_timeout,
+        appeal_window=max(appeal_window, min_timeout),
+        hearing_timeout=max(hearing_timeout, judge_timeout),
     )
+
+
+def default_bond(terms: Terms, audit_rate: float, contracts_version: int) -> int:
+    """A round's wage never outweighs the bond times the chance of being caught."""
+    chance = Fraction(str(audit_rate or _LOWEST_PRICED_RATE))
+    rollback = (ROLLBACK_ROUNDS + 1) * terms.round_cost if contracts_version > 1 else 0
+    return math.ceil(terms.pipeline_wage / chance) + rollback
+
+
+@dataclass(frozen=True, kw_only=True)
+class Pricing:
+    """Puts money in a draft."""
+
+    draft: Terms
+    budget: int
+    audit_rate: float
+    bond: int | None
+    retries: int = 1
+    """The rounds that the budget should be able to pay for again."""
+    contracts_version: int = 1
+    currency: Currency = ETHER
+
+    def paying(self, wages: Wages) -> Terms:
+        """With the least bond that its validator can have. The budget may be too small for it."""
+        # One basis point more, since the server's share is rounded up to a whole one.
+        wage = max(1, -(-(wages.trainers + wages.server) * BPS // (BPS - 1)))
+        share_bps = -(-wages.server * BPS // wage)
+        return self._terms(wage, share_bps, wages)
+
+    def dividing(self) -> Terms:
+        """The whole budget in fixed shares, for nodes that list no price."""
+        draft, for_appeals = self.draft, self.budget * APPEALS_BPS // BPS
+        round_cost = (self.budget - for_appeals) // (draft.rounds + self.retries)
+        fee = round_cost * VALIDATOR_BPS // BPS
+        standby_fee = round_cost * STANDBY_BPS // BPS if draft.standby else 0
+        wage = (round_cost - fee - standby_fee) // draft.pipelines
+        self.check_divisible(wage)
+        panel_fee = min(wage, for_appeals // (2 * MAX_PANEL))
+        share_bps = COMPUTING_SERVER_BPS if draft.servers_commit else SERVER_BPS
+        return self._terms(wage, share_bps, Wages(0, 0, fee, standby_fee, panel_fee))
+
+    def check_divisible(self, pipeline_wage: int) -> None:
+        if pipeline_wage >= (BPS if self.currency is ETHER else 1):
+            return
+        ether = self.currency is ETHER
+        unit = "wei" if ether else "the token's smallest unit"
+        raise JobError(
+            f"A budget of {self.currency.format(self.budget)} is too small to divide over "
+            f"{self.draft.rounds} rounds and {self.draft.pipelines} pipelines. A bare number is "
+            f'{unit}: write, say, budget="1 {self.currency.symbol}".'
+        )
+
+    def needed(self, terms: Terms, retries: int) -> int:
+        """The budget for those terms. In version 1 it also pays the panel, for two hearings."""
+        hearings = 2 * len(terms.panel) * terms.panel_fee * (self.contracts_version == 1)
+        return (terms.rounds + retries) * terms.round_cost + (hearings if retries else 0)
+
+    def with_room(self, terms: Terms, spare_stake: int) -> Terms:
+        """A version 2 job spends no more than its validator's bond. Where the validator can spare
+        it, that is raised to pay for every round twice, as the deepest rollback would."""
+        if self.contracts_version == 1:
+            return terms
+        room = min(self._awardable(terms, terms.rounds), spare_stake, MAX_WEI)
+        return replace(terms, validator_bond=max(terms.validator_bond, room))
+
+    def _terms(self, pipeline_wage: int, server_share_bps: int, fees: Wages) -> Terms:
+        draft = self.draft
+        panel_fee = fees.hearing if draft.has_panel else 0
+        terms = replace(
+            draft,
+            pipeline_wage=pipeline_wage,
+            server_share_bps=server_share_bps,
+            validator_fee=fees.validator,
+            standby_fee=fees.standby,
+            panel_fee=panel_fee,
+            appeal_bond=panel_fee * (DRAWN_PANEL if draft.panel_pool else len(draft.panel)),
+        )
+        bond = self.bond
+        if bond is None:
+            bond = default_bond(terms, self.audit_rate, self.contracts_version)
+        covered = terms.rounds * terms.validator_fee
+        if self.contracts_version > 1:
+            covered = self._awardable(terms, ROLLBACK_ROUNDS)
+        return replace(terms, bond=bond, validator_bond=max(bond, covered))
+
+    def _awardable(self, terms: Terms, undone: int) -> int:
+        """With the retries and one rollback. Beyond the budget, only a forger's bond pays."""
+        wanted = terms.rounds + self.retries + undone + 1
+        backed = max(self.budget, terms.min_budget) + (ROLLBACK_ROUNDS + 1) * terms.round_cost
+        return min(wanted * terms.round_cost, backed)

@@ -14,6 +14,9 @@ from tdml.training.optimizers import OPTIMIZERS
 from tdml.training.parts import lay_out
 from tdml.training.spec import JobSpec
 
+_FLOPS_SLACK = 2.0, 1.1
+"""For execution version 1, and later ones. Releases of TDML and PyTorch count a little apart."""
+
 
 def validate_spec(
     spec: JobSpec, terms: Terms, notice: Notice, memory_bytes: int = UNLIMITED_BYTES
@@ -61,3 +64,5 @@ def validate_spec(
                 f"The job needs {format_bytes(needed)} at {largest.layer or 'its first layer'}, "
                 f"and this node offers {format_bytes(memory_bytes)}. Raise micro_batches."
             )
+        if sum(b.flops for b in blocks) > _FLOPS_SLACK[version > 1] * sum(b.flops for b in claimed):
+            raise FormatError("The job lists fewer FLOPs than its graph takes.")

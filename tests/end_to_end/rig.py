@@ -254,11 +254,13 @@ def assert_nobody_lost_anything(rig, run, result):
     job = rig.job(run)
     terms, due = job.terms, {job.terms.validator: job.terms.rounds * job.terms.validator_fee}
     for pipeline in job.pipelines:
-        due[pipeline.server] = terms.rounds * terms.server_wage
+        due[pipeline.server] = terms.rounds * job.asks.get(pipeline.server, terms.server_wage)
         for trainer, share_bps in zip(pipeline.trainers, pipeline.shares_bps, strict=True):
-            due[trainer] = terms.rounds * terms.trainer_wage(share_bps)
+            ask = job.asks.get(trainer, terms.trainer_wage(10_000))
+            due[trainer] = terms.rounds * (ask * share_bps // 10_000)
     assert (result.status, len(job.history), job.dismissals) == ("completed", terms.rounds, ())
     assert result.payouts == due
     assert result.refund == result.budget - sum(due.values())
     assert not result.slashed
-    assert not any(rig.watch.ledger.nodes[address].locked for address in due)
+    nodes, panel_bond = rig.watch.ledger.nodes, rig.contracts().panel_bond
+    assert all(nodes[a].locked == (panel_bond if nodes[a].pools else 0) for a in due)

@@ -6,20 +6,18 @@ from tdml.core.versions import EXECUTION_VERSIONS
 from tdml.protocol.metadata import Hardware, Listing
 from tdml.protocol.state import JobState, JobStatus, NodeState
 from tdml.protocol.terms import Role
-from tdml.scheduling.pricing import build_terms
+from tdml.scheduling.pricing import Pricing, draft_terms
 
 ETHER = 10**18
 
 
-def terms_for(budget=ETHER, **changes):
+def terms_for(budget=ETHER, audit_rate=0.1, bond=ETHER, contracts_version=1, **changes):
     choices = {
         "validator": wallet_of("validator").address,
         "panel": (),
         "allow": (),
         "spec": "00" * 32,
         "model": "00" * 32,
-        "audit_rate": 0.1,
-        "bond": ETHER,
         "rounds": 2,
         "pipelines": 1,
         "max_trainers": 3,
@@ -27,7 +25,9 @@ def terms_for(budget=ETHER, **changes):
         "hire_timeout": 60,
         "appeal_window": 60,
     } | changes
-    return build_terms(budget, **choices)
+    money = {"budget": budget, "audit_rate": audit_rate, "bond": bond}
+    draft = draft_terms(**choices)
+    return Pricing(draft=draft, contracts_version=contracts_version, **money).dividing()
 
 
 def trainer(

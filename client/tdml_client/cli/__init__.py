@@ -3,7 +3,7 @@
 import click
 
 from tdml.cli.options import Commands
-from tdml_client.cli import local, remote
+from tdml_client.cli import local, quoting, remote
 
 
 @click.group(cls=Commands, context_settings={"help_option_names": ["-h", "--help"]})
@@ -15,5 +15,5 @@ def main() -> None:
     """
 
 
-for _command in (*local.COMMANDS, *remote.COMMANDS):
+for _command in (*local.COMMANDS, quoting.quote, *remote.COMMANDS):
     main.add_command(_command)

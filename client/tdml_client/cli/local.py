@@ -100,11 +100,12 @@ def run(
     from tdml_client.terms import pipelines_for
 
     screen, job = Screen(as_json), job_files.load(job_file)
-    if job.validator or job.panel or job.allow:
-        screen.say(
-            ("A local network has its own nodes: ignoring validator, panel and allow.", "dim")
+    if job.validator or job.standby or job.panel or job.allow:
+        ignored = (
+            "validator, standby, panel and allow" if job.standby else "validator, panel and allow"
         )
-        job = dataclasses.replace(job, validator=None, panel=None, allow=None)
+        screen.say((f"A local network has its own nodes: ignoring {ignored}.", "dim"))
+        job = dataclasses.replace(job, validator=None, standby=None, panel=None, allow=None)
     job = dataclasses.replace(job, pipelines=(pipelines := pipelines_for(job)))
     if job.stages != "auto":
         stages = job.stages

@@ -2,17 +2,21 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 
 from tdml.core.blobs import DiscardedBlobs
-from tdml.core.units import UNLIMITED_BYTES, format_bytes, parse_wei
+from tdml.core.units import UNLIMITED_BYTES, currency_named_in, format_bytes
 from tdml.graph.planning.plan import Machine, Plan
 from tdml.modes import mode_of
 from tdml.modes.placement import plan_for
-from tdml.protocol.terms import BPS, MAX_TRAINERS, Terms
-from tdml_client.cli.screen import Screen, count, money, table
+from tdml.protocol.terms import BPS, MAX_TRAINERS
+from tdml.scheduling.asks import Position
+from tdml_client.cli.screen import Screen, count, table
+from tdml_client.cli.screen import money as rounded
 from tdml_client.job import Job
+from tdml_client.posting import Posting
 from tdml_client.preparation import Prepared, Target, prepare
-from tdml_client.terms import pipelines_for, terms_of
+from tdml_client.terms import pipelines_for, usual_posting
 
 _STAGE_FIELDS = ("first_layer", "last_layer", "memory_bytes", "flops", "share_bps")
 
@@ -22,7 +26,7 @@ class Estimate:
     job: Job
     prepared: Prepared
     plan: Plan
-    terms: Terms
+    posting: Posting
 
 
 def estimate(job: Job, memory_bytes: Sequence[int]) -> Estimate:
@@ -32,17 +36,20 @@ def estimate(job: Job, memory_bytes: Sequence[int]) -> Estimate:
     if len(sizes) == 1:
         sizes *= stages or MAX_TRAINERS
     plan = plan_for(prepared.spec, stages, [Machine(size, 1) for size in sizes])
-    return Estimate(job, prepared, plan, terms_of(job, prepared))
+    return Estimate(job, prepared, plan, usual_posting(job, prepared))
 
 
 def show(screen: Screen, found: Estimate) -> None:
-    spec, notice, terms = found.prepared.spec, found.prepared.notice, found.terms
+    spec, notice, terms = found.prepared.spec, found.prepared.notice, found.posting.terms
     pipelines = mode_of(spec).placement.replicas(terms.pipelines)
-    recipe, budget = spec.recipe, parse_wei(found.job.budget)
+    recipe, budget = spec.recipe, found.posting.budget
+    costs, money = (
+        found.posting.costs,
+        partial(rounded, currency=currency_named_in(found.job.budget)),
+    )
     rows = sum(shard.rows for shard in spec.shards)
-    # A pipeline's wage is shared by its stages, or by as many copies of them as its server hires.
-    copies = -(-pipelines // terms.pipelines)
-    wages = [terms.trainer_wage(stage.share_bps // copies) for stage in found.plan.stages]
+    each = costs[Position.TRAINERS] // (recipe.rounds * pipelines)
+    wages = [each * stage.share_bps // BPS for stage in found.plan.stages]
     screen.say(
         (notice.name, "bold"),
         f"  {count(pipelines, 'pipeline')} of {count(len(wages), 'stage')}, "
@@ -58,19 +65,20 @@ def show(screen: Screen, found: Estimate) -> None:
         stages.append({name: getattr(stage, name) for name in _STAGE_FIELDS} | {"wage": str(wage)})
     totals = {
         "trainers": recipe.rounds * pipelines * sum(wages),
-        "servers": recipe.rounds * terms.pipelines * terms.server_wage,
-        "validator": recipe.rounds * terms.validator_fee,
+        "servers": costs[Position.SERVER],
+        "validator": costs[Position.VALIDATOR],
     }
     totals |= {"reserve": budget - sum(totals.values()), "budget": budget, "bond": terms.bond}
     remarks = {
-        "reserve": "for retries and appeals; refunded if unused",
+        "trainers": "at the default price; `tdml quote` asks a network",
+        "reserve": "for retries and dearer nodes; refunded if unused",
         "budget": "plus gas",
         "bond": "what each hired node stands to lose",
     }
-    costs = table("cost", ">in all", "")
+    sums = table("cost", ">in all", "")
     for name, wei in totals.items():
-        costs.add_row(name, money(wei), remarks.get(name, ""))
-    for block in (split, costs):
+        sums.add_row(name, money(wei), remarks.get(name, ""))
+    for block in (split, sums):
         screen.say()
         screen.show(block)
     screen.answer(

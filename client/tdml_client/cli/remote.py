@@ -25,7 +25,7 @@ _follow_option = option("--follow", "-f", is_flag=True, help="Show each round, t
 
 
 @dataclass(frozen=True)
-class _Target:
+class Target:
     rpc_url: str
     contract: str
     keystore: Path | None
@@ -42,7 +42,7 @@ class _Target:
         return click.get_current_context().with_resource(client)
 
 
-def _on_a_network(command: Callable[..., None]) -> Callable[..., None]:
+def on_a_network(command: Callable[..., None]) -> Callable[..., None]:
     """Turn the options that these commands share into their first two arguments."""
 
     @rpc_url_option
@@ -55,7 +55,7 @@ def _on_a_network(command: Callable[..., None]) -> Callable[..., None]:
         from tdml_client.cli.screen import Screen
 
         names = ("rpc_url", "contract", "keystore", "password_file")
-        target = _Target(*(options.pop(name) for name in names))
+        target = Target(*(options.pop(name) for name in names))
         command(Screen(as_json), target, **options)
 
     return call
@@ -95,8 +95,8 @@ def _follow(screen: "Screen", run: "Run") -> None:
 @click.command()
 @job_files.argument
 @_follow_option
-@_on_a_network
-def submit(screen: "Screen", target: _Target, job_file: Path, follow: bool) -> None:
+@on_a_network
+def submit(screen: "Screen", target: Target, job_file: Path, follow: bool) -> None:
     """Send JOB_FILE's `job` to a network, and put its budget in escrow."""
     client = target.connect()
     run = post(screen, client, job_files.load(job_file))
@@ -110,8 +110,8 @@ def submit(screen: "Screen", target: _Target, job_file: Path, follow: bool) -> N
 @click.command()
 @click.argument("job_id", metavar="[JOB]", type=int, required=False)
 @_follow_option
-@_on_a_network
-def status(screen: "Screen", target: _Target, job_id: int | None, follow: bool) -> None:
+@on_a_network
+def status(screen: "Screen", target: Target, job_id: int | None, follow: bool) -> None:
     """Show how JOB stands, or list the network's jobs."""
     from tdml_client.cli.status import read_job, read_jobs, show_job, show_jobs
 
@@ -141,10 +141,10 @@ def status(screen: "Screen", target: _Target, job_id: int | None, follow: bool) 
     help="Whose model to write; best has the lowest validation loss.  [default: the job's keep]",
 )
 @option("--adapter-only", is_flag=True, help="Leave out the frozen base of a peft model.")
-@_on_a_network
+@on_a_network
 def fetch(
     screen: "Screen",
-    target: _Target,
+    target: Target,
     job_id: int,
     output: Path | None,
     evidence: bool,
@@ -167,8 +167,8 @@ def fetch(
 
 @click.command()
 @_job_argument
-@_on_a_network
-def cancel(screen: "Screen", target: _Target, job_id: int) -> None:
+@on_a_network
+def cancel(screen: "Screen", target: Target, job_id: int) -> None:
     """End JOB once its open round is over. What is not spent is refunded."""
     from tdml_client.cli.status import show_job
 
@@ -183,8 +183,8 @@ def cancel(screen: "Screen", target: _Target, job_id: int) -> None:
 @_job_argument
 @click.argument("round", type=click.IntRange(1))
 @option("--seat", type=ADDRESS, help="Dispute this node's verdict, and not the aggregate.")
-@_on_a_network
-def appeal(screen: "Screen", target: _Target, job_id: int, round: int, seat: str | None) -> None:
+@on_a_network
+def appeal(screen: "Screen", target: Target, job_id: int, round: int, seat: str | None) -> None:
     """Dispute a ROUND of JOB before its panel. Losing costs the appeal bond."""
     run = target.connect().attach(job_id)
     with screen.busy("The panel is replaying the evidence"):

@@ -143,7 +143,7 @@ def show(
         )
 
 
-def _transacting(command: Callable[..., Iterable[Step]]) -> Callable[..., None]:
+def transacting(command: Callable[..., Iterable[Step]]) -> Callable[..., None]:
     """It gets the deployments, oldest first, and the key's address. It yields its steps."""
 
     @_keyed
@@ -169,7 +169,7 @@ def _transacting(command: Callable[..., Iterable[Step]]) -> Callable[..., None]:
 
 @account.command()
 @option("--to", type=ADDRESS, help="Who gets it; by default the key's own wallet.")
-@_transacting
+@transacting
 def withdraw(deployments: Deployments, address: str, to: str | None) -> Iterator[Step]:
     """Take out the whole balance: earnings, refunds and released stake."""
     from tdml.chain.v1.events import Withdrawn
@@ -186,7 +186,7 @@ def withdraw(deployments: Deployments, address: str, to: str | None) -> Iterator
 
 @account.command()
 @click.argument("amount")
-@_transacting
+@transacting
 def stake(deployments: Deployments, address: str, amount: str) -> Iterator[Step]:
     """Add AMOUNT, such as '0.5 ether', from the wallet to a registered node's stake.
 
@@ -202,7 +202,7 @@ def stake(deployments: Deployments, address: str, amount: str) -> Iterator[Step]
 
 @account.command()
 @click.argument("amount", required=False)
-@_transacting
+@transacting
 def unstake(deployments: Deployments, address: str, amount: str | None) -> Iterator[Step]:
     """Move AMOUNT of free stake, by default all of it, to the balance.
 

@@ -6,17 +6,21 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from tdml.core import TdmlError
 from tdml.core.units import format_bytes
-from tdml_node.cli.account import password_for
+from tdml_node.cli.keys import password_for
 from tdml_node.cli.running import default_home, take_replica
+from tdml_node.cli.transactions import parse_money
 from tdml_node.workers import hardware
 from tdml_node.workers.forkserver import ForkServer
 
 if TYPE_CHECKING:
+    from tdml.chain.contracts import Contracts
     from tdml_node.settings import NodeSettings
 
 _MAX_DEFAULT_THREADS = 8
 """A validator replays with the trainer's thread count, on whatever cores it has itself."""
 _LEAST_MEMORY_BYTES = 2**20
+_ADVERSARY_PRICE_SCALE = 0.1
+"""It is there to be hired, so it asks less."""
 
 
 def settings_for(
@@ -28,7 +32,6 @@ def settings_for(
     home: Path | None,
     replica: bool,
     password_file: Path | None,
-    stake: int | None,
     device: str,
     memory: int | None,
     threads: int | None,
@@ -41,11 +44,16 @@ def settings_for(
     from tdml.protocol.terms import Role
     from tdml_node.runtime.endpoints import choose_bind, require_free
     from tdml_node.runtime.folder import NodeFolder
-    from tdml_node.settings import DEV_STAKE, ETHER, NodeSettings
+    from tdml_node.settings import NodeSettings
 
     connection = Connection(rpc_url)
     play_money = has_play_money(connection)
-    Contracts(connection, options["contract"])  # a wrong address should not wait for PyTorch
+    contracts = Contracts(
+        connection, options["contract"]
+    )  # a wrong one should not wait for PyTorch
+    options |= _amounts(contracts, options, play_money=play_money)
+    if options["any_panel"] and options["trusted_panel"]:
+        raise TdmlError("Give --any-panel or --trusted-panel, and not both.")
     if adversary and not play_money:
         raise TdmlError(f"An adversary would lose real stake on chain {connection.chain_id}.")
     if "bind" in options:
@@ -67,12 +75,41 @@ def settings_for(
         home=home,
         rpc_url=rpc_url,
         password=password,
-        stake=(DEV_STAKE if play_money else ETHER) if stake is None else stake,
+        price_scale=_ADVERSARY_PRICE_SCALE if adversary else 1.0,
         device=share.device,
         memory_bytes=memory or share.memory_bytes,
         threads=threads or share.threads,
         **options,
     )
+
+
+def _amounts(
+    contracts: "Contracts", options: dict[str, Any], *, play_money: bool
+) -> dict[str, int | None]:
+    from tdml_node.settings import DEV_STAKE, ETHER
+
+    currency, amounts = contracts.currency, dict[str, int | None]()
+    for name in ("stake", "price", "gas_rate", "min_wage"):
+        flag, text = f"--{name.replace('_', '-')}", options[name]
+        amounts[name] = None if text is None else parse_money(currency, text, flag)
+    if contracts.token is None:
+        if amounts["gas_rate"] is not None:
+            raise TdmlError(
+                "This network pays in ether, so gas needs no rate. Leave --gas-rate out."
+            )
+        if amounts["stake"] is None:
+            amounts["stake"] = DEV_STAKE if play_money else ETHER
+    elif amounts["stake"] is None:
+        raise TdmlError(
+            f"This network pays in {currency.symbol}. "
+            f"Give --stake, such as '500 {currency.symbol}'."
+        )
+    elif amounts["gas_rate"] is None and not play_money:
+        raise TdmlError(
+            f"This network pays in {currency.symbol}, and gas costs ether. Give --gas-rate with "
+            f"what an ether is worth, such as '3000 {currency.symbol}', or 0 to leave gas out."
+        )
+    return amounts
 
 
 def rank_settings(

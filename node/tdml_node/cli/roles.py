@@ -9,10 +9,18 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from tdml.cli.options import ADDRESSES, BYTES, SECONDS, WEI, contract_option, option, rpc_url_option
+from tdml.cli.options import (
+    ADDRESSES,
+    AMOUNT,
+    BYTES,
+    SECONDS,
+    contract_option,
+    option,
+    rpc_url_option,
+)
 from tdml.cli.passwords import password_option
 from tdml.core import TdmlError
-from tdml.core.units import format_bytes, format_wei
+from tdml.core.units import format_bytes
 from tdml_node.cli.defaults import rank_settings, settings_for
 from tdml_node.cli.running import confirmations_option, home_option, service, spawn_fork_server
 from tdml_node.workers import hardware
@@ -37,10 +45,25 @@ _node_options = _together(
     password_option,
     option(
         "--stake",
-        type=WEI,
+        type=AMOUNT,
         help="Restored at each start; by default 1 ether, or plenty of play money.",
     ),
-    option("--min-wage", type=WEI, default="0", help="The least that a round must pay."),
+    option(
+        "--price",
+        type=AMOUNT,
+        help="For a petaFLOP of work, beside gas; by default 0.001 ether, or 1 token.",
+    ),
+    option(
+        "--gas-rate", type=AMOUNT, help="Where pay is in a token: what an ether is worth in it."
+    ),
+    option("--min-wage", type=AMOUNT, default="0", help="The least that a round must pay."),
+    option(
+        "--trusted-panel",
+        type=ADDRESSES,
+        default="",
+        help="Take a panel that a client names only with a majority of these, comma-separated.",
+    ),
+    option("--any-panel", is_flag=True, help="Take any panel that a client names, or none."),
     option("--disk", "disk_bytes", type=BYTES, default="100 GiB", help="The most that it stores."),
     option("--store", help="A folder or s3://bucket/prefix for blobs; by default in --home."),
     confirmations_option,
@@ -49,12 +72,6 @@ _node_options = _together(
 )
 _seat_options = _together(
     option("--max-jobs", type=click.IntRange(min=1), default=1, help="Seats held at once."),
-    option(
-        "--trusted-panel",
-        type=ADDRESSES,
-        default="",
-        help="Take only jobs whose panel has a majority of these validators, comma-separated.",
-    ),
 )
 _compute_options = _together(
     option("--device", default="auto", help="cpu, cuda or cuda:N; auto takes CUDA if present."),
@@ -143,6 +160,7 @@ def server(**options: Any) -> None:
     default="7d",
     help="How long a settled job's model stays available.",
 )
+@option("--panels/--no-panels", default=True, help="Offer to be drawn for panels, for a bond.")
 @_listener_options
 @service
 def validator(workers: int | None, **options: Any) -> None:
@@ -163,10 +181,12 @@ def _announce(node: "Node") -> None:
     from tdml.protocol.metadata import listing_of
 
     settings, state = node.settings, node.watch.ledger.nodes[node.address]
-    facts = [f"stake {format_wei(state.stake)}", f"folder {settings.home}"]
+    facts = [f"stake {node.contracts.currency.format(state.stake)}", f"folder {settings.home}"]
     if settings.role != "server":
         memory = format_bytes(settings.memory_bytes)
         facts.append(f"{settings.device} with {memory} and {settings.threads} thread(s) a worker")
-    if (listing := listing_of(state)) and listing.endpoint:
+    if (listing := listing_of(state)) and listing.price:
+        facts.append(f"{node.contracts.currency.format(listing.price.per_petaflop)} a petaFLOP")
+    if listing and listing.endpoint:
         facts.append(f"dialled at {listing.endpoint}")
     _log.info("The %s %s is ready: %s.", settings.role, node.address, "; ".join(facts))

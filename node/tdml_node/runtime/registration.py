@@ -2,18 +2,22 @@
 
 import logging
 from contextlib import closing
+from fractions import Fraction
 
 from tdml.chain.contracts import Contracts
 from tdml.chain.dev import dev_wallet, fund, has_play_money
 from tdml.chain.sender import InsufficientFundsError, Sender
 from tdml.chain.watch import Watch
-from tdml.core import encode
-from tdml.core.units import format_wei
+from tdml.core import encode, units
+from tdml.core.units import Currency, format_wei
 from tdml.core.versions import EXECUTION_VERSIONS
 from tdml.crypto.keys import Identity
 from tdml.proof.profile import detect_profile
-from tdml.protocol.metadata import Hardware, ListedProfile, Listing
+from tdml.protocol.metadata import Hardware, ListedProfile, Listing, Price
 from tdml.protocol.terms import Role
+from tdml.scheduling.asks import default_price
+from tdml.scheduling.timing import CARD_GFLOPS, CORE_GFLOPS
+from tdml.wallet import Address
 from tdml_node.runtime.endpoints import advertised_endpoint
 from tdml_node.runtime.volunteering import volunteering_call
 from tdml_node.settings import ETHER, NodeSettings
@@ -21,7 +25,7 @@ from tdml_node.workers.forkserver import ForkServer
 from tdml_node.workers.pool import Worker
 
 _GAS_MONEY = ETHER // 100
-_CORE_GFLOPS, _CARD_GFLOPS = 50.0, 10_000.0
+_MAX_LISTED_MEMBERS = 32
 
 _log = logging.getLogger(__name__)
 
@@ -32,22 +36,19 @@ def register(
     contracts: Contracts,
     watch: Watch,
     port: int | None,
-    forks: ForkServer | None = None,
+    forks: ForkServer,
 ) -> None:
     """Bring the registry in line with the settings. A node that is there already sends nothing."""
     address, connection = identity.wallet.address, contracts.connection
-    listing = encode(_listing(settings, identity, port, _profile(settings, forks)))
+    profile, price = _profile(settings, forks), price_of(settings, contracts.currency)
+    listing = encode(_listing(settings, identity, port, profile, price))
     node = watch.ledger.nodes.get(address)
     top_up = max(0, settings.stake - (node.stake if node else 0))
     play_money = has_play_money(connection)
     if node is None or node.listing != listing or top_up:
         if play_money:
-            fund(connection, address, top_up + 100 * ETHER)
-        if (held := connection.balance(address)) <= top_up:
-            raise InsufficientFundsError(
-                f"Send {format_wei(top_up + _GAS_MONEY - held)} to {address} and start again: "
-                f"it holds {format_wei(held)}, and needs {format_wei(top_up)} of stake, and gas."
-            )
+            fund(connection, address, (0 if contracts.token else top_up) + 100 * ETHER)
+        _check_funds(contracts, address, top_up)
         watch.catch_up(contracts.register(settings.role, listing, top_up).block)
         _log.info("Registered %s as a %s.", address, settings.role)
     if settings.role is Role.VALIDATOR and not watch.ledger.nodes[address].admitted:
@@ -61,8 +62,23 @@ def register(
         watch.catch_up(call().block)
 
 
-def _profile(settings: NodeSettings, forks: ForkServer | None) -> ListedProfile:
-    if settings.device == "cpu" or forks is None:
+def _check_funds(contracts: Contracts, address: Address, top_up: int) -> None:
+    ether, money = contracts.connection.balance(address), contracts.currency.format
+    if contracts.token is None and ether <= top_up:
+        raise InsufficientFundsError(
+            f"Send {money(top_up + _GAS_MONEY - ether)} to {address} and start again: "
+            f"it holds {money(ether)}, and needs {money(top_up)} of stake, and gas."
+        )
+    if (held := contracts.holdings(address)) < top_up or not ether:
+        due = [money(top_up - held)] * (held < top_up) + [format_wei(_GAS_MONEY)] * (not ether)
+        raise InsufficientFundsError(
+            f"Send {' and '.join(due)} to {address} and start again: it holds {money(held)}, and "
+            f"needs {money(top_up)} of stake, and ether for gas."
+        )
+
+
+def _profile(settings: NodeSettings, forks: ForkServer) -> ListedProfile:
+    if settings.device == "cpu":
         found = detect_profile(settings.device, settings.threads)
     else:
         with closing(Worker(forks, settings)) as worker:
@@ -71,15 +87,21 @@ def _profile(settings: NodeSettings, forks: ForkServer | None) -> ListedProfile:
 
 
 def _listing(
-    settings: NodeSettings, identity: Identity, port: int | None, profile: ListedProfile
+    settings: NodeSettings,
+    identity: Identity,
+    port: int | None,
+    profile: ListedProfile,
+    price: Price,
 ) -> Listing:
-    nominal = _CORE_GFLOPS * settings.threads if settings.device == "cpu" else _CARD_GFLOPS
+    nominal = CORE_GFLOPS * settings.threads if settings.device == "cpu" else CARD_GFLOPS
     hardware = Hardware(
         settings.device,
         settings.memory_bytes,
         settings.threads,
         settings.gflops or nominal * settings.ranks,
     )
+    # With more than a listing can hold, only the node itself can tell which panels it takes.
+    unlisted = len(settings.trusted_panel) > _MAX_LISTED_MEMBERS
     return Listing(
         identity.sealing_key,
         hardware,
@@ -88,4 +110,18 @@ def _listing(
         tuple(sorted(settings.datasets)),
         EXECUTION_VERSIONS,
         (profile,),
+        price,
+        None if settings.role is Role.VALIDATOR else settings.max_jobs,
+        () if unlisted else tuple(sorted(settings.trusted_panel)),
+        settings.any_panel or unlisted,
+    )
+
+
+def price_of(settings: NodeSettings, currency: Currency) -> Price:
+    usual, scale = default_price(currency), Fraction(str(settings.price_scale))
+    per_petaflop = usual.per_petaflop if settings.price is None else settings.price
+    given = settings.gas_rate if currency is not units.ETHER else None
+    per_ether = usual.per_ether if given is None else given
+    return Price(
+        int(per_petaflop * scale), int(per_ether * scale), settings.min_wage, settings.any_budget
     )

@@ -1,18 +1,19 @@
 """The server daemon: hiring trainers, and posting their commitments in one transaction."""
 
 import logging
+from collections import defaultdict
 from collections.abc import Iterator
 from functools import partial
 
 from tdml.core import encode
 from tdml.modes.placement import Lineup
 from tdml.protocol.commitment import SignedCommitment
-from tdml.protocol.metadata import StagePlan, notice_of
+from tdml.protocol.metadata import StagePlan
 from tdml.protocol.state import AttemptState, JobState, JobStatus, PipelineState
 from tdml.protocol.terms import Role
 from tdml.rpc import Listener
 from tdml.rpc.errors import RefusedError
-from tdml.scheduling import hiring
+from tdml.scheduling.hiring import VacancyClock
 from tdml.services import messages
 from tdml.wallet import Address
 from tdml_node.compute.node import ComputeNode
@@ -22,8 +23,7 @@ from tdml_node.runtime.node import Duty
 from tdml_node.server.relay import Relay
 from tdml_node.settings import NodeSettings
 
-GATHER_SECONDS = 5.0
-"""How long a server waits for more applicants, when some that could apply have not."""
+_TICK_SECONDS, _IDLE_SECONDS = 0.5, 5.0
 
 _log = logging.getLogger(__name__)
 
@@ -32,6 +32,7 @@ class Server(ComputeNode):
     def __init__(self, settings: NodeSettings, host: Host) -> None:
         super().__init__(settings, host)
         self._signed: dict[int, dict[Address, SignedCommitment]] = {}
+        self._clocks = defaultdict[int, VacancyClock](VacancyClock)
         self.relay = Relay(self)
         self.listener = Listener(self.identity, settings.bind)
         self.listener.serve(messages.SUBMIT_COMMITMENT, self._take_commitment)
@@ -44,9 +45,6 @@ class Server(ComputeNode):
 
     def invited(self, job: JobState) -> bool:
         return job.status is not JobStatus.POSTED
-
-    def wage(self, job: JobState) -> int:
-        return job.terms.server_wage
 
     def seat_duties(self, job: JobState) -> Iterator[Duty]:
         yield from super().seat_duties(job)
@@ -63,6 +61,7 @@ class Server(ComputeNode):
 
     def forget(self, job: int) -> None:
         self._signed.pop(job, None)
+        self._clocks.pop(job, None)
         self.relay.forget(job)
         super().forget(job)
 
@@ -72,22 +71,24 @@ class Server(ComputeNode):
     def _staff(self, number: int, pipeline: int) -> None:
         if not self.job(number).pipelines[pipeline].requested:
             self.send(self.contracts.request_trainers, number, pipeline)
-        spec, notice = self.remote(self.job(number)).spec, notice_of(self.job(number))
+        spec, clock = self.remote(self.job(number)).spec, self._clocks[number]
 
         def gathered() -> bool:
             job = self.job(number)
-            able = hiring.candidates(job, self.watch.ledger.nodes, Role.TRAINER)
-            return not job.running or all(address in job.applicants for address in able)
+            hiring = self.market.hiring(job) if job.running else None
+            waited = clock.waited(job, Role.TRAINER, self.watch.now())
+            return not hiring or not hiring.awaited(Role.TRAINER, waited)
 
-        self.watch.wait(gathered, GATHER_SECONDS)
-        job, nodes = self.job(number), self.watch.ledger.nodes
-        lineup = hiring.match(job, nodes, spec, notice).get(pipeline) if notice else None
+        while not self.watch.wait(gathered, _TICK_SECONDS):
+            pass
+        job = self.job(number)
+        lineup = hiring.match(spec).get(pipeline) if (hiring := self.market.hiring(job)) else None
         if job.running and isinstance(lineup, Lineup):
             trainers, plan = lineup.trainers, encode(StagePlan(lineup.cuts))
             self.send(self.contracts.staff, number, pipeline, trainers, lineup.shares_bps, plan)
             _log.info("Job %d: staffed pipeline %d with %s.", number, pipeline, ", ".join(trainers))
         else:
-            self.watch.wait(lambda: self.job(number) is not job, GATHER_SECONDS)
+            self.watch.wait(lambda: self.job(number) is not job, _IDLE_SECONDS)
 
     def _take_commitment(self, caller: Address, signed: SignedCommitment) -> messages.Done:
         said = signed.commitment

@@ -4,7 +4,6 @@ import logging
 
 from tdml.protocol.metadata import notice_of
 from tdml.protocol.state import JobState
-from tdml.protocol.terms import BPS
 from tdml_node.compute.datasets import count_rows
 from tdml_node.compute.node import ComputeNode
 from tdml_node.runtime.host import Host
@@ -23,13 +22,8 @@ class Trainer(ComputeNode):
     def invited(self, job: JobState) -> bool:
         return any(pipeline.requested or pipeline.trainers for pipeline in job.pipelines)
 
-    def wage(self, job: JobState) -> int:
-        notice, terms = notice_of(job), job.terms
-        stages = notice.stages or 1 if notice else 1
-        return terms.trainer_wage(BPS // (terms.max_trainers if terms.servers_commit else stages))
-
-    def why_not_apply(self, job: JobState) -> str | None:
+    def why_unwanted(self, job: JobState) -> str | None:
         notice, clients = notice_of(job), self.settings.dataset_clients
         if notice and notice.dataset and clients and job.client not in clients:
-            return "its client is not among --dataset-clients"
-        return super().why_not_apply(job)
+            return "the job's client is not among its --dataset-clients"
+        return None

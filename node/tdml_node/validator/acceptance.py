@@ -5,16 +5,14 @@ from functools import partial
 
 from tdml.core import FormatError, TdmlError
 from tdml.core.retry import retry
-from tdml.core.units import format_wei
 from tdml.judging.combiner import score_model
 from tdml.judging.context import Stores
 from tdml.protocol.metadata import Notice, notice_of
 from tdml.protocol.state import JobState
 from tdml.rpc.errors import PASSING_ERRORS
-from tdml.scheduling.admission import why_too_risky
 from tdml.scheduling.validation import validate_spec
 from tdml.services.job_vaults import FOLDS, MODELS, WORK
-from tdml_node.runtime.node import Node
+from tdml_node.runtime.node_terms import why_refuse, why_work_differs
 from tdml_node.validator.deadlines import margin_seconds
 from tdml_node.validator.local_faults import CancelledError, RetryingExecutor, retry_local_faults
 from tdml_node.validator.mirror import UploadMirror
@@ -60,7 +58,7 @@ def readable_notice(job: JobState) -> Notice:
 def _check(service: ValidatorService, job: JobState) -> None:
     node, notice = service.node, readable_notice(job)
     executor = RetryingExecutor(node, service.executor, job.id)
-    _check_terms(node, job)
+    _refuse_if(why_refuse(node, job))
     if (notice.stages or 1) > job.terms.max_trainers:
         raise FormatError("The job has more stages than its terms have seats for.")
     service.job_store.adopt(job)
@@ -68,6 +66,7 @@ def _check(service: ValidatorService, job: JobState) -> None:
     mirror = UploadMirror(node, job, held) if node.address == job.standby else None
     spec, vaults = (mirror or held).spec, held.vaults
     executor.run(validate_spec, spec, job.terms, notice, node.settings.memory_bytes)
+    _refuse_if(why_work_differs(node, job, spec))
     if mirror:
         read_upload(mirror, job.model)
     admit_upload(held, job.model, executor)
@@ -76,12 +75,6 @@ def _check(service: ValidatorService, job: JobState) -> None:
         executor.run(score_model, spec, job.model, [0], stores, executor.device)
 
 
-def _check_terms(node: Node, job: JobState) -> None:
-    if (free := node.watch.ledger.nodes[node.address].free_stake) < job.terms.validator_bond:
-        has, bond = format_wei(free), format_wei(job.terms.validator_bond)
-        raise TdmlError(f"The validator has {has} of free stake, and the bond is {bond}.")
-    if job.terms.validator_fee < node.settings.min_wage:
-        lowest = format_wei(node.settings.min_wage)
-        raise TdmlError(f"The validator's lowest fee is {lowest} a round.")
-    if risk := why_too_risky(job.terms):
-        raise TdmlError(f"The validator will not be bound by the job: {risk}.")
+def _refuse_if(reason: str | None) -> None:
+    if reason:
+        raise TdmlError(f"The validator will not take the job: {reason}.")

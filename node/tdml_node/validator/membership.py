@@ -2,12 +2,15 @@
 
 import logging
 from dataclasses import dataclass, field
+from functools import cached_property
 
 from tdml.modes.placement import Lineup
-from tdml.protocol.metadata import Notice
+from tdml.protocol.metadata import Notice, Workloads, listing_of
 from tdml.protocol.state import JobState, PipelineState
 from tdml.protocol.terms import Role, Verdict
-from tdml.scheduling import hiring
+from tdml.scheduling import timing
+from tdml.scheduling.hiring import TURNS, Hiring, Market, VacancyClock, lineup_flaw, vacancies
+from tdml.scheduling.workload import workloads_of
 from tdml.wallet import Address
 from tdml_node.runtime.node import Node
 from tdml_node.validator.job_store import StoredJob
@@ -39,6 +42,7 @@ class Membership:
         self._job, self._spec, self._notice = job, held.spec, notice
         self._probe_rounds = held.spec.probe_rounds
         self._since: dict[int, tuple[object, float]] = {}
+        self._server_clock = VacancyClock()
 
     def reconcile(self) -> Readiness | None:
         """Make one change to the seats and return None or, if none is due, say how they stand."""
@@ -48,11 +52,16 @@ class Membership:
         if changed := [a for a, role in job.applicants.items() if nodes[a].role is not role]:
             node.send(node.contracts.dismiss, job.id, changed, "Changed its role after applying.")
             return None
-        vacant = [each.index for each in job.pipelines if each.server is None]
-        if hires := list(zip(vacant, hiring.applicants(job, nodes, Role.SERVER), strict=False)):
+        if note := self._why_out_of_time(job):
+            node.send(node.contracts.abandon, job.id, note)
+            return None
+        hiring = Hiring(job, self._notice, self._market)
+        waited = self._server_clock.waited(job, Role.SERVER, node.watch.now())
+        gathered = vacancies(job, Role.SERVER) and not hiring.awaited(Role.SERVER, waited)
+        if gathered and (hires := hiring.servers()):
             node.send(node.contracts.hire_servers, job.id, hires)
             return None
-        matches = hiring.match(job, nodes, self._spec, self._notice)
+        matches = hiring.match(self._spec)
         for pipeline in job.pipelines:
             if job.current and job.current.pipeline(pipeline.index):
                 continue
@@ -73,13 +82,15 @@ class Membership:
                 readiness.ready.append(pipeline.index)
                 continue
             role = Role.TRAINER if pipeline.server else Role.SERVER
-            to_come = set(hiring.candidates(job, nodes, role)) - set(job.applicants)
-            applications_closed = node.watch.passed(node.watch.now() - waited + _APPLY_SECONDS)
-            if awaited or (to_come and not applications_closed):
+            to_come = set(hiring.ranked(role)) - set(job.applicants)
+            apply_seconds = max(_APPLY_SECONDS, TURNS * hiring.turn_seconds)
+            applications_closed = node.watch.passed(node.watch.now() - waited + apply_seconds)
+            unhired = pipeline.server is None and bool(hiring.servers())
+            if awaited or unhired or (to_come and not applications_closed):
                 readiness.may_become_ready = True
             if not awaited:
-                passed_over = self._passed_over(job, role)
-                readiness.waiting.append(f"Pipeline {pipeline.index}: {why}{passed_over}")
+                unfilled = hiring.why_unfilled(role)
+                readiness.waiting.append(f"Pipeline {pipeline.index}: {why}{unfilled}")
         return readiness
 
     def announce(self, readiness: Readiness) -> None:
@@ -118,7 +129,7 @@ class Membership:
         for address in seated:
             if reason := self._reports.now.refusals.get(address):
                 return [address], reason
-        if pipeline.staffed and (flaw := hiring.lineup_flaw(pipeline, self._spec, self._notice)):
+        if pipeline.staffed and (flaw := lineup_flaw(pipeline, self._spec, self._notice)):
             return seated, flaw
         # Neither an excuse, which is taken on trust, nor a new line-up clears this count.
         for address in reversed(seated):
@@ -132,15 +143,31 @@ class Membership:
             at_fault = [pipeline.server]
         for address in at_fault:
             if (count := misses[address]) >= ABSENCES:
-                return [address], f"Delivered nothing usable in {count} attempts in a row."
+                reason = f"Delivered nothing usable in {count} attempts in a row."
+                if not job.history[-1].has_committed(address):
+                    reason += f" The round_timeout is {job.terms.round_timeout:,} s."
+                return [address], reason
         return None
 
-    def _passed_over(self, job: JobState, role: Role) -> str:
-        for address, node in self._node.watch.ledger.nodes.items():
-            free = node.role is role and not job.seat(address) and address not in job.barred
-            if free and (reason := hiring.why_ineligible(job, node)):
-                return f" {address} cannot be hired: {reason}."
-        return ""
+    def _why_out_of_time(self, job: JobState) -> str | None:
+        """Other trainers would do no better at a round that the estimate finds too long."""
+        if job.current or timing.timed_out_attempts(job) < ABSENCES:
+            return None
+        work = self._notice.work or self._measured_work
+        nodes, seats = self._node.watch.ledger.nodes, job.history[-1].seats
+        listings = (listing_of(nodes[each.address]) for each in seats if each.role is Role.TRAINER)
+        speeds = [timing.credible_gflops(each.hardware) for each in listings if each]
+        fastest = max(speeds, default=timing.CORE_GFLOPS)
+        too_long = timing.round_seconds(work.trainers, job.terms, fastest) > job.terms.round_timeout
+        return timing.out_of_time_note(job, work) if too_long else None
+
+    @cached_property
+    def _market(self) -> Market:
+        return Market(lambda: self._node.watch.ledger, self._node.contracts.min_timeout)
+
+    @cached_property
+    def _measured_work(self) -> Workloads:
+        return workloads_of(self._spec, self._notice, self._node.job(self._job).terms.pipelines)
 
 
 def _unpaid_throughout(job: JobState, address: Address, attempts: int) -> bool:

@@ -131,6 +131,8 @@ def step(event: events.JobEvent, job: state.JobState, at: state.Stamp) -> state.
             return _opened(event, job, at)
         case events.Committed():
             first = {event.seat: _signed(job, event.signed)}
+            times = open_attempt(job).committed_at | {event.seat: at.timestamp}
+            job = with_current(job, committed_at=times)
             return with_current(job, commitments=open_attempt(job).commitments | first)
         case events.Equivocated():
             second = {event.seat: _signed(job, event.signed)}

@@ -1,0 +1,341 @@
+"""What a job is posted with, worked out by the rules that the nodes will apply to it."""
+
+import math
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import TYPE_CHECKING
+
+from msgspec.structs import replace
+
+from tdml.core import JobError, warn
+from tdml.core.units import ETHER, Currency
+from tdml.modes import mode_of
+from tdml.protocol.metadata import Notice, Workloads, listing_of
+from tdml.protocol.state import JobState, JobStatus, NodeState, Stamp
+from tdml.protocol.terms import MAX_TRAINERS, MAX_WEI, Role, Terms
+from tdml.scheduling import timing
+from tdml.scheduling.admission import Admission, why_too_risky
+from tdml.scheduling.asks import USUAL_GAS_PRICE, Position, default_price
+from tdml.scheduling.pricing import Pricing, draft_terms
+from tdml.scheduling.workload import workloads_of
+from tdml.wallet import Address
+from tdml_client import deadlines
+from tdml_client.judges import Judges
+from tdml_client.preparation import Prepared
+from tdml_client.wages import WageSetting
+
+if TYPE_CHECKING:
+    from tdml_client.session import Session
+
+_SEATS = {Position.SERVER: Role.SERVER, Position.TRAINERS: Role.TRAINER}
+_TIGHT = 2
+"""A round_timeout of less than so many times the estimate gets a warning."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Request:
+    """The client's own choices. None leaves one to the estimate."""
+
+    budget: int
+    bond: int | None
+    audit_rate: float
+    allow: tuple[Address, ...]
+    round_timeout: float | None
+    hire_timeout: float | None
+    appeal_window: float | None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Conditions:
+    """Those of a network now."""
+
+    nodes: Mapping[Address, NodeState] = field(default_factory=dict)
+    paces: Mapping[Address, int] = field(default_factory=dict)
+    client: Address = ""
+    contracts_version: int = 2
+    currency: Currency = ETHER
+    min_timeout: int = 1
+    gas_price: int = USUAL_GAS_PRICE
+    dev: bool = False
+
+    @classmethod
+    def of(cls, session: "Session") -> "Conditions":
+        contracts, ledger = session.contracts, session.watch.ledger
+        recalled = list(ledger.jobs.values())[-timing.RECALLED_JOBS :]
+        latency = timing.latency_seconds(contracts.min_timeout)
+        return cls(
+            nodes=ledger.nodes,
+            paces=timing.measured_paces(recalled, math.ceil(session.watch.now()), latency),
+            client=session.address,
+            contracts_version=contracts.version,
+            currency=contracts.currency,
+            min_timeout=contracts.min_timeout,
+            gas_price=session.connection.gas_price(),
+            dev=session.connection.is_dev_chain,
+        )
+
+
+@dataclass(frozen=True, kw_only=True)
+class Posting:
+    terms: Terms
+    notice: Notice
+    budget: int
+    work: Workloads
+    costs: dict[Position, int]
+    """Over the whole job, if the cheapest nodes take it and no round is run twice."""
+    times: deadlines.Times
+    takers: dict[Role, int]
+    """How many servers and trainers would take it."""
+    ready: bool
+    """Whether all its seats can be filled, and its validator has the bond free."""
+
+
+def posting_for(
+    request: Request, prepared: Prepared, options: Iterable[Judges], conditions: Conditions
+) -> Posting:
+    """With the first judges under whom it can start now or, failing that, at all."""
+    work = workloads_of(prepared.spec, prepared.notice, prepared.pipelines)
+    postings, refusals = list[Posting](), list[JobError]()
+    for judges in options:
+        try:
+            postings.append(_Draft(request, prepared, work, judges, conditions).posting())
+        except JobError as error:
+            refusals.append(error)
+        if postings and postings[-1].ready:
+            break
+    if not postings:
+        raise refusals[0] if refusals else JobError("No validator can take the job.")
+    posting = max(postings, key=lambda each: each.ready)
+    _warn_of_tight_limits(posting, request, mode_of(prepared.spec).retries, conditions.currency)
+    return posting
+
+
+def _warn_of_tight_limits(
+    posting: Posting, request: Request, retries: int, currency: Currency
+) -> None:
+    terms, seconds = posting.terms, posting.times.round
+    if request.round_timeout and terms.round_timeout < _TIGHT * seconds:
+        warn(
+            f"round_timeout is {terms.round_timeout:,} s, and a round will take about "
+            f"{seconds:,.0f} s. A round that runs over is lost. Raise round_timeout, or leave it "
+            "out to have it chosen."
+        )
+    if posting.budget < terms.min_budget + terms.round_cost:
+        enough = currency.format(terms.min_budget + retries * terms.round_cost)
+        warn(
+            "The budget leaves nothing for running a round again, so one fault can end the job. "
+            f"Give {enough}. What is not spent is refunded."
+        )
+
+
+class _Draft:
+    def __init__(
+        self,
+        request: Request,
+        prepared: Prepared,
+        work: Workloads,
+        judges: Judges,
+        conditions: Conditions,
+    ) -> None:
+        self._request, self._prepared, self._judges = request, prepared, judges
+        self._conditions, self._work = conditions, work
+        self._notice = replace(prepared.notice, work=work, gas_price=conditions.gas_price)
+        self._mode = mode = mode_of(prepared.spec)
+        trainers = mode.placement.replicas(prepared.pipelines) * (prepared.notice.stages or 1)
+        self._seats = {Position.SERVER: prepared.pipelines, Position.TRAINERS: trainers}
+        # Nodes that run only version 1 list no price, and would not read a notice with work.
+        self._priced = prepared.spec.execution_version > 1
+        named = map(conditions.nodes.get, filter(None, (judges.validator, judges.standby)))
+        self._holders = [node for node in named if node]
+
+    def posting(self) -> Posting:
+        fit = {position: self._fit(role) for position, role in _SEATS.items()}
+        terms = self._terms(fit)
+        admission = self._admission(terms)
+        willing = {position: self._willing(admission, nodes) for position, nodes in fit.items()}
+        if willing != fit:
+            admission = self._admission(terms := self._terms(willing))
+        self._check_holders(admission)
+        takers = {position: self._paid(admission, nodes) for position, nodes in willing.items()}
+        hired = {position: nodes[: self._seats[position]] for position, nodes in takers.items()}
+        staffed = all(len(hired[position]) == seats for position, seats in self._seats.items())
+        return Posting(
+            terms=terms,
+            notice=self._notice if self._priced else self._prepared.notice,
+            budget=self._request.budget,
+            work=self._work,
+            costs=self._costs(admission, hired),
+            times=self._times(hired[Position.TRAINERS], measured=True),
+            takers={_SEATS[position]: len(nodes) for position, nodes in takers.items()},
+            ready=staffed and all(n.free_stake >= terms.validator_bond for n in self._holders),
+        )
+
+    def _terms(self, sellers: Mapping[Position, list[NodeState]]) -> Terms:
+        request, conditions = self._request, self._conditions
+        draft = self._with_deadlines(sellers[Position.TRAINERS])
+        if risk := why_too_risky(draft, conditions.contracts_version):
+            raise JobError(
+                f"No node would take the job: {risk}. Lower its timeouts. "
+                "The deadline for judging a round is round_timeout * (pipelines + 4)."
+            )
+        pricing = Pricing(
+            draft=draft,
+            budget=request.budget,
+            audit_rate=request.audit_rate,
+            bond=request.bond,
+            retries=self._mode.retries,
+            contracts_version=conditions.contracts_version,
+            currency=conditions.currency,
+        )
+        free_stake = min((node.free_stake for node in self._holders), default=MAX_WEI)
+        if not self._priced:
+            return pricing.with_room(pricing.dividing(), free_stake // 2)
+        admission = self._admission(draft)
+        everyone = {**sellers, Position.HEARING: admission.judges}
+        everyone |= {Position.VALIDATOR: self._holders[:1], Position.STANDBY: self._holders[1:]}
+        usual = [default_price(conditions.currency)]
+        prices = {
+            key: list(map(admission.price, nodes)) or usual for key, nodes in everyone.items()
+        }
+
+        def affordable(terms: Terms) -> bool:
+            stake = terms.bond + terms.appeal_bond
+            return terms.validator_bond <= free_stake and all(
+                sum(node.free_stake >= stake for node in nodes) >= min(self._seats[key], len(nodes))
+                for key, nodes in sellers.items()
+            )
+
+        setting = WageSetting(pricing, self._notice, prices, self._seats, free_stake // 2)
+        return setting.terms(affordable)
+
+    def _with_deadlines(self, trainers: list[NodeState]) -> Terms:
+        request, spec, bare = self._request, self._prepared.spec, self._bare_terms
+        times = self._times(trainers, measured=False)
+        seconds = request.round_timeout or deadlines.default_round_timeout(times, bare.pipelines)
+        window = deadlines.default_appeal_window(
+            times, bare.rounds, bare.pipelines, dev=self._conditions.dev
+        )
+        return self._draft(
+            seconds,
+            request.hire_timeout or deadlines.default_hire_timeout(seconds, spec.probe_rounds),
+            request.appeal_window or window,
+            deadlines.hearing_timeout(max(times.hearing, self._admission(bare).hearing_seconds)),
+        )
+
+    @cached_property
+    def _bare_terms(self) -> Terms:
+        return self._draft(1, 1, 1, 1)
+
+    def _draft(self, round: float, hire: float, appeal: float, hearing: int) -> Terms:
+        prepared, judges, placement = self._prepared, self._judges, self._mode.placement
+        return draft_terms(
+            validator=judges.validator,
+            standby=judges.standby,
+            panel=judges.panel,
+            panel_pool=judges.pool,
+            allow=self._request.allow,
+            spec=prepared.spec_digest,
+            model=prepared.model_digest,
+            rounds=prepared.spec.recipe.rounds,
+            pipelines=prepared.pipelines,
+            max_trainers=placement.trainers_due(prepared.notice.stages, 0) or MAX_TRAINERS,
+            servers_commit=placement.servers_compute,
+            round_timeout=math.ceil(round),
+            hire_timeout=math.ceil(hire),
+            appeal_window=math.ceil(appeal),
+            hearing_timeout=hearing,
+            min_timeout=self._conditions.min_timeout,
+        )
+
+    def _admission(self, terms: Terms) -> Admission:
+        conditions = self._conditions
+        job = JobState(
+            *(0, conditions.client, terms, b"", self._request.budget, 0, JobStatus.POSTED, 0),
+            *(terms.model, Stamp(0, 0, ""), ()),
+            contracts_version=conditions.contracts_version,
+            currency=conditions.currency,
+        )
+        return Admission(job, self._notice, conditions.nodes)
+
+    def _fit(self, role: Role) -> list[NodeState]:
+        admission = self._admission(self._bare_terms)
+        return [
+            node
+            for node in self._conditions.nodes.values()
+            if node.role is role and node.stake and (listing := listing_of(node))
+            if admission.why_unfit(node, listing) is None
+        ]
+
+    def _willing(self, admission: Admission, nodes: list[NodeState]) -> list[NodeState]:
+        return _unless_all_refuse(nodes, [_why_distrusted(admission, node) for node in nodes])
+
+    def _paid(self, admission: Admission, nodes: list[NodeState]) -> list[NodeState]:
+        paid = _unless_all_refuse(nodes, list(map(admission.why_underpaid, nodes)))
+        return sorted(paid, key=admission.ask)
+
+    def _check_holders(self, admission: Admission) -> None:
+        for node in self._holders:
+            unfit = admission.why_unfit(node, listing) if (listing := listing_of(node)) else None
+            if reason := unfit or _why_distrusted(admission, node) or admission.why_underpaid(node):
+                raise JobError(
+                    f"The {admission.position(node)} {node.address} would not take the job: "
+                    f"{reason}.{_way_out(reason)} Nothing was paid."
+                )
+
+    def _costs(
+        self, admission: Admission, hired: Mapping[Position, list[NodeState]]
+    ) -> dict[Position, int]:
+        asks, terms = admission.asks, admission.job.terms
+        costs = {each: asks.offered(each) for each in (Position.VALIDATOR, Position.STANDBY)}
+        paid_its_ask = self._priced and self._conditions.contracts_version > 1
+        for position, seats in self._seats.items():
+            offered = asks.offered(position)
+            usual = min(offered, asks.ask(default_price(self._conditions.currency), position))
+            found = [*map(admission.ask, hired[position]), *[usual] * seats][:seats]
+            costs[position] = (sum(found) if paid_its_ask else offered * seats) // asks.sharers(
+                position
+            )
+        return {position: terms.rounds * cost for position, cost in costs.items()}
+
+    def _times(self, trainers: list[NodeState], *, measured: bool) -> deadlines.Times:
+        """A round waits for its slowest trainer. A deadline believes no record of high speed."""
+
+        def gflops(node: NodeState) -> float:
+            listing, pace = listing_of(node), self._conditions.paces.get(node.address)
+            declared = timing.credible_gflops(listing.hardware) if listing else timing.CORE_GFLOPS
+            if pace is None:
+                return declared
+            shown = timing.CORE_GFLOPS / 2 ** min(pace, 3)
+            return shown if measured else min(shown, declared)
+
+        slowest = (
+            min(map(gflops, nodes), default=timing.CORE_GFLOPS)
+            for nodes in (trainers, self._holders)
+        )
+        return deadlines.Times.of(self._work, self._bare_terms, *slowest)
+
+
+def _why_distrusted(admission: Admission, node: NodeState) -> str | None:
+    listing = listing_of(node)
+    return listing and admission.why_too_risky(node, listing.trusted_panel, listing.any_panel)
+
+
+def _unless_all_refuse(nodes: list[NodeState], reasons: list[str | None]) -> list[NodeState]:
+    if nodes and (reason := reasons[0]) and all(reasons):
+        raise JobError(
+            f"No {nodes[0].role} would take the job. As for {nodes[0].address}, {reason}."
+            f"{_way_out(reason)} Nothing was paid."
+        )
+    return [node for node, reason in zip(nodes, reasons, strict=True) if not reason]
+
+
+def _way_out(reason: str) -> str:
+    if "--trusted-panel" in reason:
+        return " Leave panel out, or name validators that it trusts."
+    if "panel" in reason:
+        return (
+            " Leave panel out, and choose a validator and a standby that leave three volunteers "
+            "to draw one from."
+        )
+    return " Raise budget." if " a round" in reason else ""
