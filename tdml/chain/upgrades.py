@@ -55,9 +55,12 @@ def find_successor(old: Contracts) -> Contracts | None:
     connection, topic = old.connection, old.deployment.topic("Admitted")
     for log in connection.logs([old.registry], old.first_block, connection.head().number, topic):
         event = old.deployment.decode_event(log)
-        if not isinstance(event, Admitted) or not (creations := _announced(connection, log, old)):
+        if not isinstance(event, Admitted) or not connection.code(event.node):
             continue
-        if found := _proven(old, event.node, creations):
+        if not (creations := _announced(connection, log, old)):
+            continue
+        earlier = all(each.block <= log.block for each in creations)
+        if earlier and (found := _proven(old, event.node, creations)):
             return found
         _log.warning(
             "The owner of %s announced the contracts at %s. They are not used, since they are not "

@@ -6,7 +6,7 @@ import pytest
 from tdml.chain import upgrades
 from tdml.chain.connection import ChainError, Connection
 from tdml.chain.contracts import DEPLOYMENTS, Contracts, choose_parameters, deploy, floor_seconds
-from tdml.chain.creation import create
+from tdml.chain.creation import Creation, create
 from tdml.chain.job_lookup import find_job
 from tdml.chain.sender import Sender
 from tdml.chain.upgrades import announce, find_deployments, find_successor, read_ledger, upgrade
@@ -101,9 +101,10 @@ def test_only_this_releases_own_code_that_follows_this_deployment_is_used(
     announce(old, sender, *variant(replace(chosen, token=deploy_token(sender))))
     announce(old, sender, rigged[0], creations)
     announce(old, sender, genuine, creations[1:])
+    announce(old, sender, genuine, [Creation("0x" + "00" * 32, 2**64 - 1)] * len(creations))
     old.admit(genuine)
     assert find_successor(old) is None
-    assert caplog.text.count("They are not used") == 7
+    assert caplog.text.count("They are not used") == 8
 
     announce(old, sender, genuine, creations)
     announce(old, sender, *variant(replace(chosen, min_timeout=5)))

@@ -211,6 +211,7 @@ def _move(
     old: "Contracts", new: "Contracts", sender: "Sender", keep: int, journal: Path
 ) -> dict[str, str]:
     from tdml.chain.contracts import Contracts
+    from tdml.chain.upgrades import read_ledger
     from tdml_node.runtime.moving_stake import move_stake
 
     if not (node := old.read("account", sender.address))["registered"]:
@@ -221,6 +222,8 @@ def _move(
     left, money = old.funds(sender.address), ETHER.format
     free = left.stake - left.locked
     _tell(f"Moved {money(moved)} of stake. Version 2 has {money(new.funds(sender.address).stake)}.")
+    if (listed := read_ledger(new).nodes.get(sender.address)) and not listed.listing:
+        _tell("Start the daemon from this release. An older one would top version 1 up again.")
     if left.locked:
         _tell(f"{money(left.locked)} is locked in version 1 jobs. Run this again once they settle.")
     if free:

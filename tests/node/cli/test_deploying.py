@@ -74,6 +74,7 @@ def test_the_owner_upgrades_once_and_each_operator_moves_what_is_free(run, old, 
     assert run(old, "upgrade", *NODE, "--keep", "1 ether")["moved"] == "0"
     said = run(new, "upgrade", *NODE)["said"]
     assert "70000 wei is locked in version 1 jobs" in said and "--keep" in said
+    assert "Start the daemon from this release" in said
     assert (old.funds(node).stake, new.funds(node).stake) == (LOCKED, 3 * ETHER - LOCKED)
     state = read_ledger(new).nodes[node]
     assert (state.role, state.admitted, state.listing) == (Role.VALIDATOR, True, b"")
