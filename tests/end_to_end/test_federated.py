@@ -1,6 +1,7 @@
 import pytest
 import torch
 from safetensors.torch import save_file
+from torch.nn.utils import parameters_to_vector
 
 from tdml.core.tensors import pack
 from tdml.services.job_vaults import JobVaults
@@ -74,6 +75,19 @@ def test_mistakes_end_with_their_cause_and_one_bad_member_of_two_costs_the_other
         run = client.submit(small_job(train="narrow", pipelines=1, hire_timeout=600))
         (dismissal,) = on_chain(run, lambda job: job.dismissals).dismissals
         assert "columns, types and labels" in dismissal.reason
+
+
+def test_members_updates_are_clipped_to_the_bound_and_a_receipt_reproduces_that(tmp_path):
+    rows, labels = blobs(256)
+    save_file({"0": rows, "1": labels}, file := tmp_path / "rows")
+    job = small_job(train="visits", pipelines=1, max_update_norm=0.01)
+    start = parameters_to_vector(job.model.parameters()).detach()
+    with QuickNetwork(1, 1, datasets={"visits": [file]}) as network:
+        run = network.client().submit(job)
+        job.model.load_state_dict(run.wait().state_dict)
+        checked = verify(run.fetch(tmp_path / "out", evidence=True), network.rpc_url)
+    assert 0.01 < (parameters_to_vector(job.model.parameters()) - start).norm() <= 2 * 0.01
+    assert (checked.problems, checked.aggregates) == ((), 2)
 
 
 def test_a_federated_job_needs_its_own_validation_rows():

@@ -86,3 +86,16 @@ def test_every_segment_is_about_as_likely_to_be_audited():
     draws = [draw_segments(digest_of(b"%d" % n), "0xSeat", 10, 0.25) for n in range(1000)]
     assert {len(set(draw)) for draw in draws} == {3}
     assert all(250 < sum(segment in draw for draw in draws) < 350 for segment in range(10))
+
+
+def test_each_stage_of_a_rerun_keeps_its_own_number_of_threads(trial):
+    seen, before = set(), torch.get_num_threads()
+
+    class Counting(StageRound):
+        def run_step(self, step, channel):
+            super().run_step(step, channel)
+            seen.add((self.number, torch.get_num_threads()))
+
+    work = [Counting(task) for task in trial.tasks(STAGES)]
+    record_pipeline(work, [NUMERICS] * STAGES, threads=[2, 1, 3])
+    assert seen == {(0, 2), (1, 1), (2, 3)} and torch.get_num_threads() == before
