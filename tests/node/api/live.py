@@ -107,7 +107,7 @@ class LiveWorld(World):
         given = dict.fromkeys(seats, Reason.AGGREGATED)
         given |= {ADDRESS[name]: reason for name, reason in reasons.items()}
         verdicts = {seat: reason.verdict for seat, reason in given.items()}
-        return self.validator.close_round(
+        return self.acting_validator.close_round(
             self.job.id, SECRET, REPORT, REPORT, advance, loss, verdicts, given, rollback=rollback
         )
 
@@ -185,14 +185,13 @@ class UpgradedWorld(LiveWorld):
     def play_history(self):
         self.turn_to(upgrade(self.owner).address)
         self.enlist()
-        self.owner.admit(ADDRESS["stranger"])
-        self.stranger.register(Role.VALIDATOR, b"", 2 * STAKE)
+        self.owner.admit(ADDRESS["standby"])
+        self.standby.register(Role.VALIDATOR, b"", 2 * STAKE)
         self.validator.stake(STAKE)
         for name in PANEL:
             self[name].volunteer([REPORT])
-        drawn = {"panel_pool": REPORT, "standby": ADDRESS["stranger"], "standby_fee": 5}
+        drawn = {"panel_pool": REPORT, "standby": ADDRESS["standby"], "standby_fee": 5}
         self.post(notice("new"), rounds=4, validator_bond=2 * STAKE, **drawn)
-        self.stranger.accept(JOB)
         for step in (self.accept, self.apply, self.staff, self.open, self.commit):
             step()
         self.judge(0.75)
@@ -208,11 +207,10 @@ class UpgradedWorld(LiveWorld):
         self.s1.resign(JOB)
         self.open()
         self.commit()
-        self.stranger.query_validator(JOB)
+        self.standby.query_validator(JOB)
         self.pass_deadline(self.job.left[ADDRESS["s1"]] + self.job.terms.appeal_window)
         self.s1.release_bond(JOB)
-        self.stranger.take_over(JOB)
-        self.validator = self.stranger
+        self.standby.take_over(JOB)
         self.open()
         self.commit()
         self.client.cancel(JOB)

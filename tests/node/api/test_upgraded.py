@@ -35,7 +35,7 @@ def test_a_rollback_and_a_takeover_show_in_the_rounds(upgraded):
     assert rounds[1]["rollback"] == {"round": 1, "seat": ADDRESS["t2"]}
     assert [each["loss"] for each in new(upgraded, "/v1/jobs/1/losses")["items"]] == [0.5]
     job = new(upgraded, "/v1/jobs/1")
-    assert (job["validator"], job["taken_over"]) == (ADDRESS["stranger"], rounds[2]["closed"])
+    assert (job["validator"], job["taken_over"]) == (ADDRESS["standby"], rounds[2]["closed"])
 
 
 def test_money_from_bonds_is_shown_apart_from_the_budget(upgraded):
