@@ -327,6 +327,6 @@ contract Jobs is EIP712 {
 
     function _job(uint256 id) private view returns (Job storage job) {
         job = _jobs[id];
-        require(job.client != address(0), NoSuchJob(id));
+        require(job.id != 0, NoSuchJob(id));
     }
 }

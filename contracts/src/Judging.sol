@@ -48,7 +48,7 @@ library Judging {
         job.requireValidator();
         job.requireStatus(Status.Judging);
         require(keccak256(abi.encode(outcome.secret)) == job.secretHash, WrongSecret());
-        job.appealable = job.hasPanel();
+        if (!job.appealable) job.appealable = job.hasPanel();
         _recordAttempt(job, outcome);
 
         uint96[] memory wages = _judgeAll(job, judgements, outcome.audited);
@@ -67,7 +67,7 @@ library Judging {
     function _challenge(Job storage job, address holder) private returns (uint40 deadline) {
         Party storage seat = job.parties[holder];
         // A server that only delivered has no trace to open, and must not lose its bond over one.
-        bool signed = seat.stage != SERVER_STAGE || job.terms.serversCommit;
+        bool signed = seat.stage != SERVER_STAGE || job.serversCommit;
         bool due = seat.committedIn == job.serial || (job.inRound(seat) && job.awaitsAudit(seat));
         require(signed && due, NotCommitted(holder));
         require(seat.challengedIn != job.serial, AlreadyChallenged(holder));
@@ -198,7 +198,7 @@ library Judging {
             bool chargeable = server || job.awaitsAudit(seat);
             return verdict == Verdict.Absent || (chargeable && verdict == Verdict.Fraud);
         }
-        bool delivered = server && !job.terms.serversCommit;
+        bool delivered = server && !job.serversCommit;
         return !delivered || (verdict != Verdict.Absent && verdict != Verdict.Unverified);
     }
 }

@@ -23,6 +23,7 @@ library Lifecycle {
         job.client = msg.sender;
         job.validator = terms.validator;
         job.terms = terms;
+        job.serversCommit = terms.serversCommit;
         job.budget = posting.budget;
         job.models[0] = terms.model;
         job.stopping = EndReason.None;
@@ -130,7 +131,8 @@ library Lifecycle {
         job.status = Status.Ended;
         job.deadline = Rules.fromNow(job.appealable ? job.terms.appealWindow : 0);
         emit JobEnded(job.id, job.nextEvent(), reason, note, job.deadline, job.reserve());
-        if (!job.appealable) Settlement.payOut(job);
+        if (job.appealable || job.members.length > MAX_SEATS_SETTLED_AT_ONCE) return;
+        Settlement.payOut(job);
     }
 
     function _stopAtClose(Job storage job, EndReason reason, string memory note) private {

@@ -55,13 +55,14 @@ library Rounds {
         emit RoundOpened(job.id, job.nextEvent(), opening);
     }
 
+    /// @dev The most frequent call, so it is compiled into `Jobs` and spares a delegate call.
     function commit(
         Job storage job,
         bytes32 domain,
         uint32 round,
         uint8 attempt,
         SignedCommitment[] calldata commitments
-    ) external {
+    ) internal {
         if (job.openPipelines == 0) revert WrongStatus(job.status);
         if (round != job.roundsDone + 1 || attempt != job.attempt) {
             revert WrongAttempt(job.roundsDone + 1, job.attempt);
@@ -70,7 +71,7 @@ library Rounds {
             _record(job, commitments[i], _signingHash(job, domain, commitments[i]));
         }
         if (job.status != Status.Training) return;
-        if (!job.terms.serversCommit) _noteDelivery(job);
+        if (!job.serversCommit) _noteDelivery(job);
         // Servers count too: a trainer that posts first must not be able to shut its server out.
         if (job.seatsAwaited == 0) _seal(job);
     }
@@ -89,7 +90,7 @@ library Rounds {
         Party storage seat = job.parties[holder];
         uint32 serial = job.serial;
         if (seat.committedIn == serial) {
-            if (seat.commitment == digest || seat.defaulted) return;
+            if (seat.commitment == bytes20(digest) || seat.defaulted) return;
             seat.defaulted = true;
             emit Equivocated(job.id, job.nextEvent(), holder, signed);
             return;
@@ -97,11 +98,8 @@ library Rounds {
 
         require(job.status == Status.Training, AlreadySealed(holder));
         seat.committedIn = serial;
-        seat.commitment = digest;
+        seat.commitment = bytes20(digest);
         --job.seatsAwaited;
-        Pipeline storage pipeline = job.pipelines[signed.pipeline];
-        pipeline.commitments = pipeline.committedIn == serial ? pipeline.commitments + 1 : 1;
-        pipeline.committedIn = serial;
         emit Committed(job.id, job.nextEvent(), holder, signed);
     }
 
@@ -110,7 +108,9 @@ library Rounds {
         uint32 serial = job.serial;
         if (seat.stage != SERVER_STAGE || !job.inRound(seat) || seat.committedIn == serial) return;
         Pipeline storage pipeline = job.pipelines[seat.pipeline];
-        if (pipeline.committedIn != serial || pipeline.commitments != pipeline.size) return;
+        for (uint256 stage = pipeline.size; stage != 0; --stage) {
+            if (job.parties[pipeline.trainers[stage - 1]].committedIn != serial) return;
+        }
         seat.committedIn = serial;
         --job.seatsAwaited;
         emit Delivered(job.id, job.nextEvent(), msg.sender);
@@ -132,7 +132,7 @@ library Rounds {
         Pipeline storage pipeline = job.pipelines[index];
         if (job.isOpen(index)) {
             if (stage < pipeline.size) return pipeline.trainers[stage];
-            if (stage == SERVER_STAGE && job.terms.serversCommit) return pipeline.server;
+            if (stage == SERVER_STAGE && job.serversCommit) return pipeline.server;
         }
         revert NoSuchSeat(index, stage);
     }

@@ -30,7 +30,7 @@ library Rules {
         internal
     {
         uint32 word = uint32((sharePpm << 8) | (uint8(verdict) + 1));
-        job.verdicts[seat][job.serial / 8][job.serial % 8] = word;
+        job.verdicts[seat][(job.serial + 7) / 8][job.serial % 8] = word;
     }
 
     /// @return found Whether the seat has a verdict in that attempt that can be disputed.
@@ -41,7 +41,7 @@ library Rules {
         view
         returns (bool found, Verdict verdict, uint96 wage)
     {
-        uint32 word = job.verdicts[seat][serial / 8][serial % 8];
+        uint32 word = job.verdicts[seat][(serial + 7) / 8][serial % 8];
         if (word == 0) return (false, Verdict.Absent, 0);
         return (true, Verdict(uint8(word) - 1), wageRoundedDown(job.parties[seat], word >> 8));
     }

@@ -8,6 +8,8 @@ uint256 constant PPM = 1_000_000;
 uint8 constant SERVER_STAGE = 255;
 uint256 constant DRAWN_PANEL = 3;
 uint256 constant MAX_DRAWS = 2;
+// A job with more seats is settled in a transaction of its own, or its last close would not fit.
+uint256 constant MAX_SEATS_SETTLED_AT_ONCE = 64;
 
 // Every loop in the contracts is bounded by one of these, or by the length of its own calldata.
 uint256 constant MAX_PIPELINES = 64;
@@ -118,37 +120,36 @@ struct Posting {
 }
 
 /// @dev A seat, the validator or the standby. Fields that end in `In` hold a `Job.serial`, so a
-/// new attempt has nothing to clear.
+/// new attempt has nothing to clear. A commitment writes only the first slot, and a wage
+/// only the second.
 struct Party {
-    uint96 earned;
+    bytes20 commitment; // Enough of its hash to tell a repeat from a second one.
+    uint32 committedIn;
     Standing standing;
     Role role;
     uint8 pipeline;
     uint8 stage;
-    uint16 shareBps;
-    uint8 memberIndex;
-    uint32 committedIn;
     bool accused; // By a `Fraud` verdict, which an appeal can lift.
     bool convicted; // On the client's appeal, for good.
     bool defaulted; // By two signatures, a missed challenge or a ruling on a validator, for good.
     bool resigning;
-    uint40 answerDeadline; // Zero unless a challenge is unanswered.
-    bytes32 commitment;
+    uint96 earned;
     uint96 ask; // Its wage for a whole share.
+    uint16 shareBps;
+    uint40 answerDeadline; // Zero unless a challenge is unanswered.
+    uint8 memberIndex;
     uint96 bond;
-    uint32 challengedIn;
-    uint32 openAppeals;
-    uint96 damages; // What its bond pays in the client's stead.
     uint96 appealBonds; // Locked, and not in use by an appeal.
     uint40 leftAt;
+    uint96 damages; // What its bond pays in the client's stead.
+    uint32 challengedIn;
+    uint32 openAppeals;
 }
 
 struct Pipeline {
     address server;
     uint8 size;
     uint8 vacancies;
-    uint8 commitments;
-    uint32 committedIn;
     mapping(uint256 stage => address) trainers;
 }
 
@@ -215,23 +216,24 @@ struct Job {
     EndReason stopping; // Why the job will end at the next close.
     bool auditsPending;
     bool appealable; // There is a panel, and an attempt has closed.
-    bool restricted;
+    bool serversCommit; // As in the terms, which a commitment then need not load.
     uint96 awarded; // Wages and fees, with those that an appeal could restore.
     uint96 credit; // What convicts' bonds have added to the budget.
     uint32 auditedThrough;
     uint32 extensions;
     uint96 budget;
-    uint96 auditedBill;
+    uint96 withheld; // The part of `awarded` that only an appeal would pay.
     uint32 appealCount;
     uint32 openAppeals;
     address client;
     uint40 queryDeadline; // Zero unless the standby awaits a sign of life.
     uint32 nextQueryIn;
     bool stopDeferred; // By one attempt, in which to finish the audits.
+    bool restricted;
     address liable; // The validator whose bond pays all beyond `billLimit`.
     uint96 billLimit;
     Registry registry;
-    uint96 withheld; // The part of `awarded` that only an appeal would pay.
+    uint96 auditedBill;
     bytes32 secretHash;
     Terms terms;
     address[] panel;

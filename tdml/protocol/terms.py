@@ -16,6 +16,8 @@ MAX_PIPELINES = 64
 MAX_TRAINERS = 32
 MAX_SEATS = 256
 """The most addresses that one job can ever seat, those that it later loses included."""
+MAX_SEATS_SETTLED_AT_ONCE = 64
+"""In version 2, a larger job waits for `settle` even if nothing in it can be appealed."""
 MAX_ROUNDS = 2**24 - 1
 MAX_WEI = 2**96 - 1
 MAX_PANEL = 7

@@ -6,6 +6,8 @@ _GONE = ("NotJobs", "WrongAppealBond", "NotAVote")
 
 MESSAGES = {name: text for name, text in errors.MESSAGES.items() if name not in _GONE} | {
     "NotOwner": "only the network's owner, {owner}, admits and revokes validators",
+    "InsufficientStake": "{node} has {free} wei of free stake and needs {needed} wei. Stake more",
+    "BudgetTooSmall": "the budget is {budget} wei, and the fees and wages come to {needed} wei",
     "NotAuthorized": "{node} has not let this jobs contract lock its stake. Register it again",
     "NotStandby": "{caller} is not a standby that could take the job over",
     "NotOnPanel": "{caller} is not on the appeal's panel",
