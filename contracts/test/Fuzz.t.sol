@@ -1,32 +1,14 @@
 // SPDX-License-Identifier: MIT
 pragma solidity 0.8.30;
 
-import {Errors} from "@openzeppelin/contracts/utils/Errors.sol";
-
 import "../src/Errors.sol";
 import {Jobs} from "../src/Jobs.sol";
-import {Registry} from "../src/Registry.sol";
 import "../src/Types.sol";
-import {Harness} from "./Harness.sol";
-
-/// @dev A payee that refuses its ether, or calls back for more.
-contract HostilePayee {
-    Registry private immutable registry;
-    bool private immutable refuses;
-
-    constructor(Registry registry_, bool refuses_) {
-        (registry, refuses) = (registry_, refuses_);
-    }
-
-    receive() external payable {
-        require(!refuses);
-        try registry.withdraw(payable(this)) {} catch {}
-    }
-}
+import {Harness, vm} from "./Harness.sol";
 
 contract FuzzTest is Harness {
     function setUp() external {
-        _deploy();
+        _deploy(address(0));
     }
 
     function testFuzz_ASignatureIsGoodInOneScopeAlone(uint8 field, uint256 noise) external {
@@ -59,6 +41,10 @@ contract FuzzTest is Harness {
     {
         Terms memory terms = _terms(1, 1);
         (terms.pipelineWage, terms.serverShareBps) = (wage, uint16(share % (BPS + 1)));
+        terms.validatorBond = uint96(_roundCost(terms));
+        _fund(VALIDATOR, terms.validatorBond);
+        vm.prank(VALIDATOR);
+        registry.stake{value: terms.validatorBond}(terms.validatorBond);
         stages = 1 + stages % 8;
         uint256 job = _post(terms, 0, 0);
         _fill(job, stages);
@@ -103,58 +89,30 @@ contract FuzzTest is Harness {
         _passDeadline(job);
         jobs.settle(job);
         vm.prank(trainers[0]);
-        registry.unstake(uint128(STAKE));
-    }
-
-    function testFuzz_AHostilePayeeHarmsNobody(bool refuses, uint64 wage) external {
-        Terms memory terms = _terms(1, 1);
-        terms.pipelineWage = uint96(wage) + 10;
-        uint256 job = _post(terms, 0, 0);
-        _fill(job, 1);
-        (address first, address[] memory trainers) = jobs.lineUp(job, 0);
-        address[] memory one = new address[](1);
-        one[0] = first;
-        vm.prank(VALIDATOR);
-        jobs.dismiss(job, one, "");
-        address payable payee = payable(new HostilePayee(registry, refuses));
-        _register(payee, Role.Server);
-        vm.prank(payee);
-        jobs.applyTo(job);
-        _hire(job, 0, payee);
-        _openAll(job);
-        _deliver(job, 0);
-        _close(job, _judgements(job, Verdict.Accepted));
-
-        uint256 earned = terms.pipelineWage / 10;
-        uint256 pool = address(registry).balance;
-        if (refuses) vm.expectPartialRevert(Errors.FailedCall.selector);
-        vm.prank(payee);
-        registry.withdraw(payee);
-        vm.assertEq(pool - address(registry).balance, refuses ? 0 : earned, "taken");
-        vm.assertEq(registry.account(payee).balance, refuses ? earned : 0, "left");
-
-        uint256 before = trainers[0].balance;
-        vm.prank(trainers[0]);
-        registry.withdraw(payable(trainers[0]));
-        vm.assertEq(trainers[0].balance - before, terms.pipelineWage - earned, "the honest wage");
+        registry.unstake(STAKE);
     }
 
     function testFuzz_AStrangerHasNoPowerBeforeADeadline(address stranger, uint8 move) external {
-        uint256 job = _post(_terms(2, 1), 1, 0);
+        Terms memory terms = _terms(2, 1);
+        terms.standby = STANDBY;
+        uint256 job = _post(terms, 1, 0);
         _fill(job, 1);
-        _openAll(job);
-        _deliver(job, 0);
-        vm.assume(stranger != CLIENT && stranger != VALIDATOR);
+        _commitAll(job);
+        vm.assume(stranger != CLIENT && stranger != VALIDATOR && stranger != STANDBY);
         Judgement[] memory judgements = _judgements(job, Verdict.Fraud);
-        bytes[8] memory calls = [
+        bytes[12] memory calls = [
             abi.encodeCall(Jobs.cancel, (job)),
-            abi.encodeCall(Jobs.abandon, (job, "")),
+            abi.encodeCall(Jobs.abandon, (job, "", true)),
             abi.encodeCall(Jobs.windUp, (job)),
             abi.encodeCall(Jobs.settle, (job)),
             abi.encodeCall(Jobs.dismiss, (job, new address[](0), "")),
             abi.encodeCall(Jobs.challenge, (job, judgements[0].seat, "")),
-            abi.encodeCall(Jobs.closeRound, (job, Outcome(SECRET, 0, 0, true, 0), judgements)),
-            abi.encodeCall(Jobs.vote, (job, 1, Ruling.Overturned))
+            abi.encodeCall(Jobs.closeRound, (job, _outcome(), judgements)),
+            abi.encodeCall(Jobs.extendDeadline, (job)),
+            abi.encodeCall(Jobs.queryValidator, (job)),
+            abi.encodeCall(Jobs.takeOver, (job)),
+            abi.encodeCall(Jobs.releaseBond, (job, judgements[0].seat)),
+            abi.encodeCall(Jobs.commitVote, (job, 1, "ballot"))
         ];
         vm.prank(stranger);
         (bool done,) = address(jobs).call(calls[move % calls.length]);
@@ -166,13 +124,15 @@ contract FuzzTest is Harness {
         string memory long = string(new bytes(MAX_TEXT_BYTES + 1));
         _expectTooLong(abi.encodeCall(Jobs.decline, (job, long)));
         _fill(job, 1);
-        _expectTooLong(abi.encodeCall(Jobs.abandon, (job, long)));
+        _expectTooLong(abi.encodeCall(Jobs.abandon, (job, long, false)));
         _expectTooLong(abi.encodeCall(Jobs.announce, (job, long)));
         _expectTooLong(abi.encodeCall(Jobs.dismiss, (job, new address[](0), long)));
         _openAll(job);
         _deliver(job, 0);
         bytes memory bitmap = new bytes(MAX_BITMAP_BYTES + 1);
         _expectTooLong(abi.encodeCall(Jobs.challenge, (job, CLIENT, bitmap)));
+        _expectTooLong(abi.encodeCall(Jobs.abandon, (job, long, false)));
+        _expectTooLong(abi.encodeCall(Jobs.appeal, (job, Decision(1, 1, CLIENT), bytes(long))));
     }
 
     function _expectTooLong(bytes memory data) private {

@@ -4,6 +4,7 @@ pragma solidity 0.8.30;
 import {Jobs} from "../src/Jobs.sol";
 import {Registry} from "../src/Registry.sol";
 import "../src/Types.sol";
+import {PlainToken} from "./PlainToken.sol";
 
 /// @dev The few of forge's cheat codes that these tests use.
 interface Vm {
@@ -15,22 +16,36 @@ interface Vm {
         uint64 remaining;
     }
 
+    struct Log {
+        bytes32[] topics;
+        bytes data;
+        address emitter;
+    }
+
     function addr(uint256 key) external pure returns (address);
     function assume(bool condition) external pure;
     function assertEq(uint256 left, uint256 right, string calldata what) external pure;
     function assertLe(uint256 left, uint256 right, string calldata what) external pure;
     function chainId(uint256 id) external;
     function deal(address account, uint256 balance) external;
-    function deployCode(string calldata artifact) external returns (address);
+    function deployCode(string calldata artifact, bytes calldata arguments)
+        external
+        returns (address);
     function expectPartialRevert(bytes4 selector) external;
+    function getBlockNumber() external view returns (uint256);
     function getBlockTimestamp() external view returns (uint256);
+    function getRecordedLogs() external returns (Log[] memory);
     function lastCallGas() external view returns (Gas memory);
     function prank(address sender) external;
+    function recordLogs() external;
+    function roll(uint256 number) external;
     function sign(uint256 key, bytes32 digest) external pure returns (uint8, bytes32, bytes32);
     function warp(uint256 timestamp) external;
 }
 
-/// @dev A deployment with admitted judges, and the calls that every test needs.
+Vm constant vm = Vm(address(uint160(uint256(keccak256("hevm cheat code")))));
+
+/// @dev A deployment with volunteers for panels, and the calls that every test needs.
 abstract contract Harness {
     /// @dev All that a signature is bound to, besides the seat and its work.
     struct Scope {
@@ -42,26 +57,49 @@ abstract contract Harness {
         bytes32 model;
     }
 
-    Vm internal constant vm = Vm(address(uint160(uint256(keccak256("hevm cheat code")))));
     bytes32 internal constant SECRET = "secret";
     bytes32 internal constant SECRET_HASH = keccak256(abi.encode(SECRET));
-    uint256 internal constant STAKE = 1 ether;
+    bytes32 internal constant POOL = "pool";
+    uint128 internal constant STAKE = 1e9;
+    uint96 internal constant PANEL_BOND = 1_000_003;
+    uint32 internal constant FLOOR = 50;
     address internal constant CLIENT = address(0xC11E47);
     address internal constant VALIDATOR = address(0x7A11D);
+    address internal constant STANDBY = address(0x57A9DB);
 
+    PlainToken internal token;
     Jobs internal jobs;
     Registry internal registry;
     address[] internal judges;
     mapping(address node => uint256) internal keyOf;
     uint256 private keyCount;
 
-    function _deploy() internal {
-        jobs = Jobs(vm.deployCode("Jobs.sol:Jobs"));
-        registry = jobs.registry();
-        vm.deal(CLIENT, 2 ** 120);
+    /// @param token_ Zero for ether.
+    function _deploy(address token_) internal {
+        token = PlainToken(token_);
+        registry = Registry(vm.deployCode("Registry.sol:Registry", abi.encode(token_, 1)));
+        jobs = Jobs(vm.deployCode("Jobs.sol:Jobs", abi.encode(registry, 0, FLOOR, PANEL_BOND)));
+        _fund(CLIENT, 2 ** 120);
         _register(VALIDATOR, Role.Validator);
+        _register(STANDBY, Role.Validator);
         for (uint256 i = 0; i < MAX_PANEL; ++i) {
             judges.push(_newNode(Role.Validator));
+            vm.prank(judges[i]);
+            jobs.volunteer(_pools(1));
+        }
+        _nextBlock();
+    }
+
+    function _fund(address account, uint256 amount) internal {
+        if (address(token) == address(0)) return vm.deal(account, amount);
+        token.mint(account, amount);
+        address[2] memory spenders = [address(registry), address(jobs)];
+        for (uint256 i = 0; i < spenders.length; ++i) {
+            // Not a typed call, since some tokens return nothing.
+            bytes memory approval = abi.encodeCall(token.approve, (spenders[i], 2 ** 200));
+            vm.prank(account);
+            (bool done,) = address(token).call(approval);
+            require(done, "not approved");
         }
     }
 
@@ -72,32 +110,39 @@ abstract contract Harness {
     }
 
     function _register(address node, Role role) internal {
-        vm.deal(node, 100 * STAKE);
+        _fund(node, 1000 * STAKE);
         vm.prank(node);
-        registry.register{value: STAKE}(role, "");
-        if (role != Role.Validator) return;
-        vm.prank(registry.owner());
-        registry.admit(node);
+        registry.register{value: _ether(STAKE)}(role, "", address(jobs), STAKE);
+        if (role == Role.Validator) registry.admit(node);
     }
 
     function _post(Terms memory terms, uint256 panelSize, uint256 reserve)
         internal
         returns (uint256)
     {
+        Posting memory posting = _posting(terms, panelSize, reserve);
+        vm.prank(CLIENT);
+        return jobs.post{value: _ether(posting.budget)}(posting);
+    }
+
+    function _posting(Terms memory terms, uint256 panelSize, uint256 reserve)
+        internal
+        view
+        returns (Posting memory)
+    {
         address[] memory panel = new address[](panelSize);
         for (uint256 i = 0; i < panelSize; ++i) {
             panel[i] = judges[i];
         }
-        vm.prank(CLIENT);
-        return jobs.post{value: terms.rounds * _roundCost(terms) + reserve}(
-            terms, panel, new address[](0), ""
-        );
+        uint96 budget = uint96(terms.rounds * _roundCost(terms) + reserve);
+        return Posting(terms, budget, panel, new address[](0), "");
     }
 
     function _applicant(uint256 job, Role role) internal returns (address node) {
         node = _newNode(role);
+        uint96 ask = _highestAsk(job, role);
         vm.prank(node);
-        jobs.applyTo(job);
+        jobs.applyTo(job, ask);
     }
 
     function _hire(uint256 job, uint8 pipeline, address server) internal {
@@ -111,6 +156,10 @@ abstract contract Harness {
     function _fill(uint256 job, uint256 stages) internal {
         vm.prank(VALIDATOR);
         jobs.accept(job);
+        if (jobs.terms(job).standby != address(0)) {
+            vm.prank(STANDBY);
+            jobs.accept(job);
+        }
         for (uint8 pipeline = 0; pipeline < jobs.terms(job).pipelines; ++pipeline) {
             address server = _applicant(job, Role.Server);
             _hire(job, pipeline, server);
@@ -125,8 +174,9 @@ abstract contract Harness {
 
     function _openAll(uint256 job) internal {
         uint64 all = uint64((uint256(1) << jobs.terms(job).pipelines) - 1);
+        uint32 staffings = jobs.summary(job).staffings;
         vm.prank(VALIDATOR);
-        jobs.openRound(job, SECRET_HASH, all);
+        jobs.openRound(job, SECRET_HASH, all, staffings);
     }
 
     function _deliver(uint256 job, uint8 pipeline) internal {
@@ -142,12 +192,46 @@ abstract contract Harness {
 
     function _close(uint256 job, Judgement[] memory judgements) internal {
         vm.prank(VALIDATOR);
-        jobs.closeRound(job, Outcome(SECRET, "model", "report", true, 0), judgements);
+        jobs.closeRound(job, _outcome(), judgements);
+    }
+
+    function _playRound(uint256 job, Verdict verdict) internal {
+        _commitAll(job);
+        _close(job, _judgements(job, verdict));
+    }
+
+    function _commitAll(uint256 job) internal {
+        _openAll(job);
+        for (uint8 pipeline = 0; pipeline < jobs.terms(job).pipelines; ++pipeline) {
+            _deliver(job, pipeline);
+        }
     }
 
     function _passDeadline(uint256 job) internal {
-        uint256 deadline = jobs.summary(job).deadline;
+        _pass(jobs.summary(job).deadline);
+    }
+
+    function _pass(uint256 deadline) internal {
         if (vm.getBlockTimestamp() <= deadline) vm.warp(deadline + 1);
+    }
+
+    function _nextBlock() internal {
+        vm.roll(vm.getBlockNumber() + 1);
+    }
+
+    /// @dev The value of a call that pays `amount`.
+    function _ether(uint256 amount) internal view returns (uint256) {
+        return address(token) == address(0) ? amount : 0;
+    }
+
+    function _holdings(address account) internal view returns (uint256) {
+        return address(token) == address(0) ? account.balance : token.balanceOf(account);
+    }
+
+    function _highestAsk(uint256 job, Role role) internal view returns (uint96) {
+        Terms memory terms = jobs.terms(job);
+        uint96 forServer = uint96((uint256(terms.pipelineWage) * terms.serverShareBps) / BPS);
+        return role == Role.Server ? forServer : terms.pipelineWage - forServer;
     }
 
     function _scope(uint256 job) internal view returns (Scope memory) {
@@ -182,7 +266,7 @@ abstract contract Harness {
         uint256 count = 0;
         for (uint256 i = 0; i < found.members.length; ++i) {
             address member = found.members[i];
-            Seat memory seat = jobs.seat(job, member);
+            Party memory seat = jobs.party(job, member);
             if (seat.standing != Standing.Seated) continue;
             if ((found.openPipelines >> seat.pipeline) & 1 == 0) continue;
             uint256 place = count++;
@@ -193,7 +277,7 @@ abstract contract Harness {
         }
         sorted = new Judgement[](count);
         for (uint256 i = 0; i < count; ++i) {
-            sorted[i] = Judgement(seats[i], verdict, 0);
+            sorted[i] = Judgement(seats[i], verdict, 0, uint16(BPS));
         }
     }
 
@@ -210,19 +294,34 @@ abstract contract Harness {
         return LineUp(pipeline, trainers, shares, "");
     }
 
+    function _outcome() internal pure returns (Outcome memory) {
+        return Outcome(SECRET, "model", "report", true, 0, true, 0, address(0));
+    }
+
+    /// @dev `POOL` comes last, where a draw takes longest to find it.
+    function _pools(uint256 count) internal pure returns (bytes32[] memory pools) {
+        pools = new bytes32[](count);
+        pools[count - 1] = POOL;
+    }
+
+    function _ballot(address member, Ruling ruling) internal pure returns (bytes32) {
+        return keccak256(abi.encode(member, ruling, SECRET));
+    }
+
     function _terms(uint32 rounds, uint8 pipelines) internal pure returns (Terms memory terms) {
         terms.validator = VALIDATOR;
         terms.model = "first model";
         (terms.rounds, terms.pipelines, terms.maxTrainers) = (rounds, pipelines, 32);
         (terms.validatorFee, terms.pipelineWage, terms.serverShareBps) = (501, 10_007, 1_000);
-        (terms.bond, terms.validatorBond) = (0.1 ether, 0.11 ether);
-        (terms.panelFee, terms.appealBond, terms.maxAttempts) = (3_001, 907, 2);
+        (terms.bond, terms.validatorBond) = (1e8, 11e7);
+        (terms.panelFee, terms.appealBond, terms.maxAttempts) = (3_001, 22_003, 2);
         (terms.hireTimeout, terms.roundTimeout, terms.judgeTimeout) = (1_000, 100, 1_000);
         (terms.challengeTimeout, terms.appealWindow, terms.hearingTimeout) = (50, 400, 500);
     }
 
     function _roundCost(Terms memory terms) internal pure returns (uint256) {
-        return terms.validatorFee + uint256(terms.pipelines) * terms.pipelineWage;
+        uint256 wages = uint256(terms.pipelines) * terms.pipelineWage;
+        return wages + terms.validatorFee + terms.standbyFee;
     }
 
     function _domain(Scope memory scope) private pure returns (bytes32) {
