@@ -1,3 +1,4 @@
+import copy
 import time
 
 import pytest
@@ -8,7 +9,7 @@ from tdml.chain.contracts import Contracts, decode_event, deploy
 from tdml.chain.dev import fund
 from tdml.chain.ledger import Ledger
 from tdml.chain.sender import Sender
-from tdml.chain.v1 import DEPLOYMENT, events
+from tdml.chain.v1 import events
 from tdml.core import FormatError, decode, encode
 from tdml.protocol.state import JobState, JobStatus
 from tdml.protocol.terms import Role, Ruling
@@ -23,14 +24,18 @@ from tests.contracts.world import (
     SEALED,
     STAFFED,
     WALLETS,
+    WITH_POOL,
+    WITH_STANDBY,
     addresses,
     make_terms,
     refused,
     shared_world,
 )
 
+BOTH_VERSIONS = pytest.mark.parametrize("version", [1, 2])
 
-def eventful_job(world):
+
+def eventful_job_1(world):
     """Yields after each step of a job that emits every event."""
     yield world.go_to(*SEALED, panel=addresses(*PANEL), rounds=3)
     yield world.stranger.commit(JOB, [world.signed("t1", b"second")])
@@ -52,8 +57,33 @@ def eventful_job(world):
     yield world.t2.withdraw()
 
 
-def test_the_ledger_equals_the_getters_after_every_step():
-    world, seen = shared_world(), []
+def eventful_job_2(world):
+    terms = {"rounds": 3, "validator_bond": 200_000, **WITH_POOL, **WITH_STANDBY}
+    yield world.go_to("volunteer", *CLOSED, "open", "commit", **terms)
+    yield world.stranger.commit(JOB, [world.signed("t1", b"second")])
+    yield world.validator.challenge(JOB, ADDRESS["t0"], [1, 5])
+    yield world.t0.answer(JOB, REPORT), world.validator.extend_deadline(JOB)
+    yield world.s1.resign(JOB)
+    yield world.close(advance=False, rollback=(1, "t1"), t1="fraud", t2="unverified")
+    yield world.appeal("t2", 2)
+    yield world.s0.request_trainers(JOB, 0), world.s0.announce(JOB, "Waiting for a trainer.")
+    yield world.s0.staff(JOB, 0, addresses("spare", "t0"), [1, 9999])
+    yield world.spare_server.withdraw_application(JOB)
+    yield world.validator.dismiss(JOB, addresses("t2"), "Silent.")
+    yield world.open(), world.commit(), world.standby.query_validator(JOB)
+    yield world.client.cancel(JOB)
+    yield world.hear()
+    yield world.hear("restored", "restored")
+    yield world.stranger.release_bond(JOB, ADDRESS["s1"])
+    yield world.standby.take_over(JOB)
+    yield world.owner.revoke(ADDRESS["validator"])
+    yield world.settle()
+    yield world.t2.withdraw()
+
+
+@pytest.mark.parametrize(("version", "eventful_job"), [(1, eventful_job_1), (2, eventful_job_2)])
+def test_the_ledger_equals_the_getters_after_every_step(version, eventful_job):
+    world, seen = shared_world(version), []
     for _ in eventful_job(world):
         world.check_ledger()
         seen.append((world.job, encode(world.job)))
@@ -61,24 +91,52 @@ def test_the_ledger_equals_the_getters_after_every_step():
         account = world.reader.read("account", address)
         assert account.pop("registered")
         assert account == {name: getattr(node, name) for name in account}
-    emitted = {type(decode_event(log)).__name__ for log in world.chain.logs}
-    assert emitted == set(DEPLOYMENT.artifacts.entries("event")) - {"EIP712DomainChanged"}
+    deployment = world.reader.deployment
+    emitted = {type(deployment.decode_event(log)).__name__ for log in world.chain.logs}
+    assert emitted == set(deployment.artifacts.entries("event")) - {"EIP712DomainChanged"}
     for job, encoded in seen:
         assert decode(encoded, JobState) == job, "a later event changed an earlier record"
 
 
-def test_a_reader_can_iterate_while_jobs_and_nodes_are_added():
-    world = shared_world().go_to(*ACCEPTED)
+def test_any_log_that_is_missing_or_repeated_shows_at_the_next_of_its_series():
+    world = shared_world(2)
+    list(eventful_job_2(world))
+    logs, deployment = world.chain.logs, world.reader.deployment
+    world.post(
+        validator=ADDRESS["standby"]
+    )  # So that every series but the job's goes on after the logs that are tried.
+    ledger, hidden = Ledger(deployment), []
+    for index, log in enumerate(logs):
+        without = copy.copy(ledger)
+        without.jobs, without.nodes = dict(ledger.jobs), dict(ledger.nodes)
+        without.balances, without.totals = dict(ledger.balances), dict(ledger.totals)
+        without.event_counts = dict(ledger.event_counts)
+        event = ledger.apply(log)
+        with pytest.raises(FormatError, match="missing or came twice"):
+            ledger.apply(log)
+        try:
+            for later in world.chain.logs[index + 1 :]:
+                without.apply(later)
+            hidden.append(type(event).__name__)
+        except FormatError:
+            pass
+    assert hidden == ["JobSettled"], "only the last of a series has none after it"
+
+
+@BOTH_VERSIONS
+def test_a_reader_can_iterate_while_jobs_and_nodes_are_added(version):
+    world = shared_world(version).go_to(*ACCEPTED)
     ledger = world.ledger
     readers = [iter(ledger.jobs), iter(ledger.nodes), iter(ledger.balances)]
-    world.post()
     world.stranger.register(Role.TRAINER, b"")
+    world.post()
     sizes = [len(world.ledger.jobs), len(ledger.nodes), len(ledger.balances)]
     assert [len(list(reader)) + 1 for reader in readers] == sizes
 
 
-def test_no_reader_ever_sees_a_round_to_open_after_the_last():
-    world = shared_world().go_to(*CLOSED)
+@BOTH_VERSIONS
+def test_no_reader_ever_sees_a_round_to_open_after_the_last(version):
+    world = shared_world(version).go_to(*CLOSED)
     world.play_round()
     ledger = Ledger()
     for log in world.chain.logs:
@@ -87,10 +145,11 @@ def test_no_reader_ever_sees_a_round_to_open_after_the_last():
             assert not job.running
 
 
-def test_text_that_is_not_utf8_stops_no_reader():
-    world = shared_world().go_to(*ACCEPTED)
+@BOTH_VERSIONS
+def test_text_that_is_not_utf8_stops_no_reader(version):
+    world = shared_world(version).go_to(*ACCEPTED)
     call = (
-        DEPLOYMENT.artifacts.function("announce")
+        world.reader.deployment.artifacts.function("announce")
         .encode((JOB, "abcd"))
         .replace(b"abcd", b"ab\xff\xfe")
     )
@@ -132,12 +191,13 @@ def test_a_round_is_folded_about_as_fast_after_a_thousand_others():
     assert best_round_seconds() < 2 * early
 
 
-def test_the_calls_and_the_ledger_work_over_json_rpc(tmp_path):
+@BOTH_VERSIONS
+def test_the_calls_and_the_ledger_work_over_json_rpc(tmp_path, version):
     with DevChain(tmp_path) as chain:
         connection = Connection(chain.url)
         fund(connection, ADDRESS["validator"], 10**18)
         sender = Sender(connection, WALLETS["validator"])
-        contracts = Contracts(connection, deploy(sender), sender)
+        contracts = Contracts(connection, deploy(sender, version=version), sender)
         contracts.register(Role.VALIDATOR, b"listing", 10**6)
         with refused("NotAdmitted"):
             contracts.post(make_terms(), 10**6)

@@ -1,6 +1,8 @@
 """The ledger equals the contracts' getters, and every unit of money is where it should be."""
 
 from tdml.chain.abi import NO_DIGEST, NOBODY
+from tdml.protocol.accounts import Accounts
+from tdml.protocol.settlement import accounts_due
 
 BURN_ADDRESS = "0x000000000000000000000000000000000000dEaD"
 STANDINGS = ("outside", "applied", "seated", "barred", "released")
@@ -57,6 +59,8 @@ def _check_job_1(contracts, job, summary):
 def _check_job_2(contracts, job, summary):
     assert (summary["validator"], summary["staffings"]) == (job.validator, job.staffings)
     assert not job.current or summary["attempt"] == job.next_attempt[1]
+    if job.settled:
+        assert accounts_due(job) == Accounts(job.payouts, job.compensation, job.slashed, job.refund)
     for address in (*job.bonded, *summary["members"]):
         party = contracts.read("party", job.id, address)
         assert party["earned"] == job.earned.get(address, 0)

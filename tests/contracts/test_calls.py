@@ -58,7 +58,7 @@ def test_a_refusal_gives_the_cause_and_the_numbers(world):
         world.post(reserve=-28)
     assert str(caught.value) == (
         "The contract refused `post` (BudgetTooSmall): the budget is 41000 wei, and the fees and "
-        "wages come to 41028."
+        f"wages come to 41028{'' if world.version == 1 else ' wei'}."
     )
 
 

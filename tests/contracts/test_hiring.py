@@ -3,6 +3,7 @@ import pytest
 from tdml.protocol.state import PipelineState
 from tdml.protocol.terms import MAX_PLAN_BYTES, Role
 from tests.contracts.world import (
+    ACCEPTED,
     ADDRESS,
     APPLIED,
     CLOSED,
@@ -13,8 +14,10 @@ from tests.contracts.world import (
     STAFFED,
     STAKE,
     WAGE,
+    WITH_PANEL,
     addresses,
     by_address,
+    only,
     refused,
 )
 
@@ -198,3 +201,65 @@ def test_the_validator_and_the_servers_can_say_why_a_job_waits(world):
         (ADDRESS["validator"], "No servers."),
         (ADDRESS["s1"], "No trainer has 9 GiB."),
     ]
+
+
+@only(2)
+def test_a_seat_is_paid_what_it_asked_which_is_at_most_what_the_terms_offer(world):
+    world.go_to(*ACCEPTED)
+    for name, ask in (("s0", 1001), ("t0", 9008)):
+        with refused("TermOutOfRange"):
+            world[name].apply(JOB, ask)
+    for name, ask in (("s0", 400), ("t0", 1000), ("t1", 9007)):
+        world[name].apply(JOB, ask)
+    world.validator.hire_servers(JOB, [(0, ADDRESS["s0"])])
+    world.s0.staff(JOB, 0, addresses("t0", "t1"), [3000, 7000])
+    world.play_round()
+    assert world.job.history[0].wages == by_address(s0=400, t0=300, t1=WAGE["t1"])
+
+
+@only(2)
+def test_a_node_that_has_not_authorized_the_jobs_contract_is_never_bonded(world):
+    world.go_to(*ACCEPTED).s0.apply(JOB)
+    for name in ("s0", "s1"):
+        world[name]._send("authorize", world.reader.address, False)
+    with refused("NotAuthorized"):
+        world.s1.apply(JOB)
+    with refused("NotAuthorized"):
+        world.validator.hire_servers(JOB, [(0, ADDRESS["s0"])])
+
+
+@only(2)
+def test_a_seat_resigns_between_rounds_and_its_bond_is_free_an_appeal_window_later(world):
+    world.go_to(*CLOSED, **WITH_PANEL)
+    with refused("BondHeld"):
+        world.t2.release_bond(JOB)
+    world.t2.resign(JOB)
+    assert world.job.pipelines[1].trainers == (None,)
+    world.chain.now = world.job.left[ADDRESS["t2"]] + world.job.terms.appeal_window
+    with refused("TooEarly"):
+        world.t2.release_bond(JOB)
+    world.appeal("client", 1, "t2")
+    with refused("AppealsOpen"):
+        world.t2.release_bond(JOB)
+    world.hear("upheld", "upheld", "upheld")
+    world.stranger.release_bond(JOB, ADDRESS["t2"])
+    assert (world.node("t2").locked, world.job.released) == (0, {ADDRESS["t2"]})
+    world.check_ledger()
+    assert world.settle().payouts[ADDRESS["t2"]] == WAGE["t2"]
+
+
+@only(2)
+def test_a_seat_that_resigns_in_a_round_leaves_at_its_close(world):
+    world.go_to(*OPENED)
+    for name in ("t0", "t1", "t2"):
+        world[name].resign(JOB)
+    assert len(world.job.seats) == len(WAGE)
+    world.stranger.commit(JOB, [world.signed("t1"), world.signed("t2")])
+    world.seal()
+    world.close(t1="fraud")
+    assert world.job.barred == set(addresses("t0", "t1", "t2"))
+    world.chain.now += world.job.terms.appeal_window
+    for name in ("t0", "t2"):
+        world[name].release_bond(JOB)
+    with refused("BondHeld"):
+        world.t1.release_bond(JOB)

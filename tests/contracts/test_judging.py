@@ -22,6 +22,7 @@ from tests.contracts.world import (
     WAGE,
     addresses,
     by_address,
+    only,
     refused,
 )
 
@@ -185,3 +186,34 @@ def test_a_missed_challenge_forces_fraud(world):
         world.close(t0="absent")
     world.close(t0="fraud")
     assert world.job.convicted == world.job.barred == set(addresses("t0"))
+
+
+@only(2)
+def test_late_work_and_low_usage_earn_a_part_of_the_wage(world):
+    world.go_to(*SEALED, late_share_bps=2500, metered_bps=8000)
+    with refused("TermOutOfRange"):
+        world.close(usage={"t1": BPS + 1})
+    world.close(usage={"t1": 5000, "s0": 0}, t2="late")
+    attempt = world.job.history[0]
+    assert attempt.wages == by_address(**WAGE | {"s0": 200, "t1": 3782, "t2": 2251})
+    assert world.job.wage(attempt, attempt.seat(ADDRESS["t1"])) == 3782
+
+
+@only(2)
+def test_a_validator_can_extend_its_deadline_a_few_times(world):
+    world.go_to(*SEALED)
+    with refused("NotValidator"):
+        world.t0.extend_deadline(JOB)
+    for _ in range(world.job.terms.rounds + 2):
+        now = world.chain.now = world.job.deadline
+        world.validator.extend_deadline(JOB)
+        assert world.job.deadline == now + world.job.terms.judge_timeout
+    with refused("TermOutOfRange"):
+        world.validator.extend_deadline(JOB)
+
+
+@only(2)
+def test_a_validator_earns_no_fee_for_an_attempt_with_no_work_in_it(world):
+    world.go_to(*OPENED).seal()
+    world.close(advance=False)
+    assert (world.job.earned, world.job.reserve) == ({}, RESERVE)

@@ -8,6 +8,7 @@ from tests.contracts.world import (
     ACCEPTED,
     ADDRESS,
     CLOSED,
+    FEE,
     JOB,
     OPENED,
     PANEL,
@@ -163,3 +164,40 @@ def test_a_cancelled_round_pays_no_idler_and_still_slashes_an_equivocator(world)
     world.client.cancel(JOB)
     assert world.job.payouts == by_address(t0=WAGE["t0"])
     assert world.job.slashed == by_address(t2=world.job.terms.bond)
+
+
+@only(2)
+def test_a_validators_bond_covers_all_that_it_can_award(world):
+    least = make_terms().min_budget
+    with refused("TermOutOfRange"):
+        world.post(validator_bond=least - 1)
+    world.go_to(*SEALED, validator_bond=least).close(advance=False)
+    assert world.job.end_reason is EndReason.OUT_OF_RESERVE
+
+
+@only(2)
+@pytest.mark.parametrize(("reason", "fees"), [("expired", {}), ("abandoned", {"validator": FEE})])
+def test_an_attempt_that_is_never_closed_is_paid_from_the_validators_bond(world, reason, fees):
+    world.go_to(*CLOSED, "open", "commit")
+    if reason == "expired":
+        world.pass_deadline()
+        world.stranger.wind_up(JOB)
+    else:
+        world.validator.challenge(JOB, ADDRESS["t2"], [0])
+        world.validator.drop_job(JOB, "The disk failed.")
+    job = world.job
+    assert (job.end_reason, job.payouts) == (reason, by_address(**WAGE, **fees))
+    assert job.compensation == job.history[1].compensation == by_address(**WAGE)
+    assert job.slashed == by_address(validator=sum(WAGE.values()))
+
+
+@only(2)
+def test_a_validator_that_abandons_committed_work_judges_it_first(world):
+    world.go_to(*OPENED).s1.commit(JOB, [world.signed("t2")])
+    world.validator.abandon(JOB, "The disk is full.")
+    world.client.cancel(JOB)
+    world.validator.seal_round(JOB)
+    world.close(advance=False)
+    job = world.job
+    assert (job.end_reason, job.end_note) == (EndReason.ABANDONED, "The disk is full.")
+    assert job.payouts == by_address(validator=FEE, s1=WAGE["s1"], t2=WAGE["t2"])
