@@ -45,6 +45,7 @@ services:
     healthcheck:
       test: [CMD, python, -S, /opt/tdml/source/docker/health.py, "8545", rpc]
 
+  # It deploys once, and upgrades the contracts in a volume from an earlier release.
   deploy:
     <<: *task
     command: deploy
@@ -92,17 +93,14 @@ services:
 
   cheat:
     <<: *node
-    command: trainer --adversary sign-flip
+    command: trainer --adversary sign-flip # it asks for less than the others, and is hired first
     volumes: ["cheat:/data"]
 
   trainer:
-    <<: *service
+    <<: *node
     command: trainer --replica
     volumes: ["trainers:/data"]
     deploy: { replicas: 2 }
-    depends_on:
-      # Servers hire the longest registered first, and the demo needs the cheat hired.
-      cheat: { condition: service_healthy }
 
   demo:
     <<: *task
@@ -113,6 +111,7 @@ services:
       validator-2: { condition: service_healthy }
       validator-3: { condition: service_healthy }
       server: { condition: service_healthy }
+      cheat: { condition: service_healthy }
       trainer: { condition: service_healthy }
 
 volumes:

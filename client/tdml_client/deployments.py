@@ -4,6 +4,7 @@ import contextlib
 import math
 import threading
 import warnings
+from collections import Counter
 from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
@@ -12,7 +13,6 @@ from tdml.chain.upgrades import VERSION_1_RISKS, find_deployments, possible_anno
 from tdml.core import JobError, JobWarning, warn
 from tdml.protocol.metadata import listing_of
 from tdml.protocol.state import JobState, NodeState
-from tdml.protocol.terms import Role
 from tdml_client.session import Session
 
 if TYPE_CHECKING:
@@ -41,15 +41,8 @@ class Deployments:
     def for_extension(self, origin: Session, old: JobState) -> Session:
         """The newest, once the old job's validator and enough other nodes have stake there."""
         newest = self._current()[-1]
-        nodes = _serving(newest.watch.ledger.nodes.values())
-        held = any(node.address == old.validator and node.admitted for node in nodes)
-        allow = old.terms.allow
-        roles = [node.role for node in nodes if not allow or node.address in allow]
-        lines = (old.attempts[-1].pipelines if old.attempts else ()) or old.pipelines
-        staffed = roles.count(Role.SERVER) >= len(lines) and roles.count(Role.TRAINER) >= sum(
-            len(each.trainers) for each in lines
-        )
-        return self._with_warning(newest if held and staffed else origin)
+        follows = newest.contracts.previous == origin.contracts.address
+        return self._with_warning(newest if follows and _can_continue(newest, old) else origin)
 
     def close(self) -> None:
         with contextlib.ExitStack() as stack:
@@ -74,7 +67,7 @@ class Deployments:
         if chosen.contracts.version == 1:
             cause = (
                 "The network has only version 1 of the contracts, until its owner runs"
-                if chosen is self._sessions[-1]
+                if len(self._sessions) == 1
                 else "Version 2 of the contracts lacks the nodes for this job, until more run"
             )
             warn(f"{cause} `tdml-node upgrade`. {VERSION_1_RISKS}")
@@ -84,6 +77,13 @@ class Deployments:
 def _serving(nodes: Iterable[NodeState]) -> list[NodeState]:
     """Stake that an operator has moved has no listing, until the daemon follows it."""
     return [node for node in nodes if node.stake and listing_of(node)]
+
+
+def _can_continue(session: Session, old: JobState) -> bool:
+    nodes, allow = _serving(session.watch.ledger.nodes.values()), old.terms.allow
+    roles = Counter(node.role for node in nodes if not allow or node.address in allow)
+    due = Counter(seat.role for seat in (old.attempts[-1] if old.attempts else old).seats)
+    return due <= roles and any(node.address == old.validator and node.admitted for node in nodes)
 
 
 def _empty_seats(session: Session, job: "Job", mode_name: str) -> float:

@@ -345,14 +345,15 @@ def extension_of(
     rounds: int,
     budget: int | str | None,
     metrics: Mapping[str, Callable[..., Any]] | None,
+    session: Session,
 ) -> Run:
     """It has whatever the old run has: its metrics, its model's class and its frozen weights."""
     from tdml_client.following.metrics import Metrics
     from tdml_client.submission import extend
 
-    session, scorer = old._session, old._metrics if metrics is None else Metrics(metrics)
-    session.watch.catch_up()
-    posted = extend(session, old._job, rounds, budget, old._vaults)
+    scorer = old._metrics if metrics is None else Metrics(metrics)
+    old._session.watch.catch_up()
+    posted = extend(session, old._job, rounds, budget, old._vaults, old._session)
     return Run(
         session, posted.id, scorer, old._keep, vaults=posted.vaults, originals=old._originals
     )

@@ -9,9 +9,16 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
+from tdml.chain.connection import Connection
+from tdml.chain.discovery import default_contract
+from tdml.chain.upgrades import find_deployments, read_ledger
 from tdml.core import TdmlError
+from tdml_client import Client
 from tdml_client.verification import verify
+from tests.chain.devchain import DevChain
 from tests.end_to_end.networks import QuickNetwork
+from tests.end_to_end.trials import on_chain
+from tests.node.commands import Command
 from tests.saved.make import SIZE, saved_job
 
 ARCHIVES = sorted((Path(__file__).parents[1] / "saved").glob("*.tar.xz"))
@@ -30,12 +37,27 @@ def unpack(archive, folder):
     return folder / "network", folder / "fetched"
 
 
+def money(contracts):
+    nodes = read_ledger(contracts).nodes.values()
+    found = {node.address: (node.stake, node.balance) for node in nodes}
+    assert len(found) == 4 and all(map(all, found.values()))
+    return found
+
+
 @pytest.mark.parametrize("archive", ARCHIVES, ids=lambda path: path.name)
 def test_a_saved_network_verifies_its_receipt_serves_its_model_and_runs_on(archive, tmp_path):
     home, fetched = unpack(archive, tmp_path)
+    with DevChain(home / "chain") as chain:
+        connection = Connection(chain.url)
+        (first,) = find_deployments(connection, default_contract(connection))
+        before = money(first)
     with KeepingNetwork(**SIZE, home=home) as network:
-        checked = verify(fetched, network.rpc_url, network.contract)
-        assert (checked.problems, checked.job, checked.aggregates) == ((), 1, 2)
+        both = find_deployments(Connection(network.rpc_url), first.address)
+        assert [each.address for each in both] == [first.address, network.contract]
+        assert money(both[0]) == before
+        for each in both:
+            checked = verify(fetched, network.rpc_url, each.address)
+            assert (checked.problems, checked.job, checked.aggregates) == ((), 1, 2)
 
         client = network.client()
         old = client.attach(1).wait(60)
@@ -43,8 +65,33 @@ def test_a_saved_network_verifies_its_receipt_serves_its_model_and_runs_on(archi
         saved = load_file(fetched / "model.safetensors")
         torch.testing.assert_close(old.state_dict, saved, rtol=0, atol=0)
 
-        new = client.submit(saved_job()).wait(120)
+        with Client(network.rpc_url, first.address) as as_before:
+            run = as_before.submit(saved_job())
+            new, job = run.wait(120), on_chain(run)
+        assert (job.id, job.contracts_version) == (2, 2)
         assert (new.status, set(new.payouts)) == ("completed", set(old.payouts))
+
+        run = client.extend(1, rounds=1)
+        assert (run.wait(120).status, on_chain(run).contracts_version) == ("completed", 2)
+        contract = network.contract
+    with KeepingNetwork(servers=0, trainers=0, validators=0, home=home) as network:
+        assert network.contract == contract
+
+
+def test_the_deploy_step_of_compose_upgrades_a_saved_chain_once(tmp_path):
+    home, _ = unpack(ARCHIVES[0], tmp_path)
+    with DevChain(home / "chain") as chain:
+        connection = Connection(chain.url)
+        (first,) = find_deployments(connection, default_contract(connection))
+        before = money(first)
+        said = [
+            Command(tmp_path, "deploy", "--json", TDML_RPC_URL=chain.url).answer() for _ in range(2)
+        ]
+        old, new = find_deployments(connection, first.address)
+        assert [(each["contract"], each["newest"], each["new"]) for each in said] == [
+            (old.address, new.address, now) for now in (True, False)
+        ]
+        assert money(old) == before and len(read_ledger(new).admitted) == 1
 
 
 @pytest.mark.parametrize("name", ["network.json", "validator-0/node.json"])
