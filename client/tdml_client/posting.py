@@ -23,7 +23,7 @@ from tdml.wallet import Address
 from tdml_client import deadlines
 from tdml_client.judges import Judges
 from tdml_client.preparation import Prepared
-from tdml_client.wages import WageSetting
+from tdml_client.wages import WageSetting, rounded_up
 
 if TYPE_CHECKING:
     from tdml_client.session import Session
@@ -122,7 +122,7 @@ def _warn_of_tight_limits(
             "out to have it chosen."
         )
     if posting.budget < terms.min_budget + terms.round_cost:
-        enough = currency.format(terms.min_budget + retries * terms.round_cost)
+        enough = currency.format(rounded_up(terms.min_budget + retries * terms.round_cost))
         warn(
             "The budget leaves nothing for running a round again, so one fault can end the job. "
             f"Give {enough}. What is not spent is refunded."

@@ -333,10 +333,13 @@ class Run:
         return job
 
     def _early_end(self, job: JobState) -> str:
+        from tdml.scheduling.timing import why_out_of_time
+
+        late = None if job.end_reason is EndReason.CANCELLED else why_out_of_time(job)
         return (
             f"Job {self.id} ended after {job.rounds_done} of {job.terms.rounds} rounds "
             f"({job.end_reason}), and {job.currency.format(job.refund)} was refunded. "
-            f"{printable(job.end_note)}"
+            + " ".join(filter(None, [printable(job.end_note), late]))
         ).strip()
 
 

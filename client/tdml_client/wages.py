@@ -25,6 +25,13 @@ class BudgetError(JobError):
     """The budget is less than the nodes ask."""
 
 
+def rounded_up(budget: int) -> int:
+    """To three digits, and with a margin: a larger budget raises bonds, and so asks, a little."""
+    budget += budget // 500
+    unit: int = 10 ** max(0, len(str(budget)) - 3)
+    return -(-budget // unit) * unit
+
+
 @dataclass(frozen=True)
 class WageSetting:
     pricing: Pricing
@@ -57,10 +64,10 @@ class WageSetting:
             )
         money, least = pricing.currency.format, self._paying(floor)
         bare = " A bare number is wei." if pricing.budget < 10**9 < least.min_budget else ""
+        asked, safe = (rounded_up(pricing.needed(least, n)) for n in (0, pricing.retries))
         raise BudgetError(
-            f"The budget is {money(pricing.budget)}, and the nodes ask {money(least.min_budget)} "
-            f"for the job.{bare} Give at least that, or "
-            f"{money(pricing.needed(least, pricing.retries))} to leave room for a retry. What is "
+            f"The budget is {money(pricing.budget)}, and the nodes ask {money(asked)} for the "
+            f"job.{bare} Give at least that, or {money(safe)} to leave room for a retry. What is "
             "not spent is refunded. Nothing was paid."
         )
 

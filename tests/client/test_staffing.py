@@ -53,7 +53,7 @@ def test_only_old_nodes_that_the_job_needs_force_version_1(nodes, settings, vers
     assert staff.execution_version == version
     old = [n.address for n in registered if listing_of(n).execution_versions == (1,)]
     assert (version == 1) == any(address in str(w.message) for address in old for w in recwarn)
-    assert version == 1 or not {staff.validator, *staff.panel} & set(old)
+    assert version == 1 or not {n.address for n in staff.servers + staff.trainers} & set(old)
 
 
 def test_a_federated_job_counts_only_the_members_that_hold_its_rows():

@@ -1,11 +1,13 @@
 """Terms, nodes and jobs as the chain would hold them."""
 
 from benchmarks.byzantine.arena import STAMP, wallet_of
-from tdml.core import encode
+from tdml.core import encode, units
 from tdml.core.versions import EXECUTION_VERSIONS
-from tdml.protocol.metadata import Hardware, Listing
+from tdml.protocol.metadata import Hardware, ListedProfile, Listing, Price
 from tdml.protocol.state import JobState, JobStatus, NodeState
 from tdml.protocol.terms import Role
+from tdml.scheduling.asks import default_price
+from tdml.scheduling.panels import pool_of
 from tdml.scheduling.pricing import Pricing, draft_terms
 
 ETHER = 10**18
@@ -30,14 +32,44 @@ def terms_for(budget=ETHER, audit_rate=0.1, bond=ETHER, contracts_version=1, **c
     return Pricing(draft=draft, contracts_version=contracts_version, **money).dividing()
 
 
+PROFILE = ListedProfile("2.13 abcdef", "cpu", "x86_64 AVX2")
+PRICE = default_price(units.ETHER)
+POOL = pool_of(EXECUTION_VERSIONS[-1], PROFILE)
+
+
 def trainer(
-    name, memory_bytes=2**34, gflops=10.0, stake=ETHER, versions=EXECUTION_VERSIONS, **changes
+    name,
+    memory_bytes=2**34,
+    gflops=10.0,
+    stake=ETHER,
+    versions=EXECUTION_VERSIONS,
+    listed=(),
+    **changes,
 ):
-    listing = encode(
-        Listing(b"", Hardware("cpu", memory_bytes, 1, gflops), execution_versions=versions)
-    )
+    """`listed` changes its listing."""
+    hardware = Hardware("cpu", memory_bytes, 1, gflops)
+    said = {"execution_versions": versions, "profiles": (PROFILE,), "price": PRICE} | dict(listed)
+    listing = encode(Listing(b"", hardware, **said))
     fields = {"role": Role.TRAINER, "listing": listing, "registered": STAMP, "stake": stake}
     return NodeState(wallet_of(name).address, **fields | changes)
+
+
+def server(name, **changes):
+    return trainer(name, role=Role.SERVER, **changes)
+
+
+def validator(name, **changes):
+    return trainer(name, **{"role": Role.VALIDATOR, "admitted": True, "pools": (POOL,)} | changes)
+
+
+def priced(times=1, **changes):
+    """For `listed`: so many times the default price."""
+    scaled = (int(each * times) for each in (PRICE.per_petaflop, PRICE.per_ether))
+    return {"price": Price(*scaled, **changes)}
+
+
+def by_address(*nodes):
+    return {node.address: node for node in nodes}
 
 
 def job_for(notice, pipelines, applicants, **changes):

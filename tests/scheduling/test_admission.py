@@ -1,37 +1,207 @@
 import pytest
-from msgspec import structs
+from msgspec.structs import replace
 
 from benchmarks.byzantine.arena import wallet_of
-from tdml.scheduling.admission import why_too_risky
-from tests.scheduling.postings import terms_for
-
-PANEL = [wallet_of(number).address for number in range(3)]
-TRUSTED = frozenset(PANEL[:2])
-TERMS = terms_for(
-    bond=None,
-    panel=tuple(PANEL),
-    rounds=1000,
-    pipelines=64,
-    max_trainers=1,
-    round_timeout=600,
-    hire_timeout=600,
-    appeal_window=3600,
+from tdml.protocol.metadata import ListedProfile, Notice, Workload
+from tdml.protocol.state import PipelineState
+from tdml.scheduling.admission import Admission, why_too_risky
+from tdml.scheduling.asks import NO_WORK
+from tdml.scheduling.panels import can_draw, pool_of
+from tests.scheduling.postings import (
+    ETHER,
+    POOL,
+    PROFILE,
+    by_address,
+    job_for,
+    priced,
+    server,
+    terms_for,
+    trainer,
+    validator,
 )
 
+DAY = 24 * 3600
+JUDGES = [validator(name) for name in ("validator", 0, 1, 2)]
+PANEL = tuple(node.address for node in JUDGES[1:])
+TRUSTS = {"trusted_panel": PANEL[:2]}
+NOTICE = Notice(
+    name="job",
+    stages=1,
+    memory_bytes=1000,
+    replay="exact",
+    audit_rate=0.1,
+    aggregator="mean",
+    top_k=1,
+    outer_momentum=0,
+    execution_version=2,
+    work=NO_WORK,
+    gas_price=10**9,
+)
+DRAWN = terms_for(bond=ETHER // 10, panel_pool=POOL)
+NAMED, NONE = (terms_for(bond=ETHER // 10, panel=panel) for panel in (PANEL, ()))
+CARD = ListedProfile(PROFILE.build, "cuda H100", PROFILE.instructions)
 
-def test_the_terms_that_the_client_draws_up_are_taken():
-    assert why_too_risky(TERMS, TRUSTED) is None
+
+def why_not(node, terms=DRAWN, judges=JUDGES, notice=NOTICE, version=2, **changes):
+    job = job_for(notice, [PipelineState(0)], [], terms=terms, contracts_version=version, **changes)
+    return Admission(job, notice, by_address(*judges, node)).why_not(node)
+
+
+def every_role(**changes):
+    return [
+        make(name, stake=9 * ETHER, **changes)
+        for make, name in ((trainer, "ann"), (server, "bob"), (validator, "validator"))
+    ]
+
+
+def test_the_terms_that_the_released_client_draws_up_are_taken():
+    usual = {"round_timeout": 600, "hire_timeout": 600, "appeal_window": 3600, "bond": None}
+    assert why_too_risky(terms_for(rounds=1000, pipelines=64, **usual)) is None
+    terms = terms_for(rounds=10, pipelines=4, max_trainers=1, panel=PANEL, **usual)
+    unstated = replace(NOTICE, execution_version=1, work=None)
+    for node in every_role(listed=TRUSTS):
+        assert why_not(node, terms, notice=unstated, version=1) is None
 
 
 @pytest.mark.parametrize(
     ("change", "reason"),
     [
-        ({"appeal_window": 365 * 24 * 3600}, "the limit is 30 days"),
+        ({"appeal_window": 365 * DAY}, "the limit is 30 days"),
         ({"challenge_timeout": 1}, "to answer a challenge"),
-        ({"panel": tuple(PANEL[1:])}, "no majority"),
-        ({"appeal_window": 1}, "window too short"),
+        ({"rounds": 2**24 - 1}, "can lock a bond for 11,650 days"),
+        ({"panel": PANEL[1:]}, "no majority"),
+        ({"appeal_window": 1}, "window is too short"),
         ({"appeal_bond": 2**90}, "too dear"),
     ],
 )
 def test_terms_that_trap_a_bond_are_not(change, reason):
-    assert reason in why_too_risky(structs.replace(TERMS, **change), TRUSTED)
+    assert reason in why_not(trainer("ann", listed=TRUSTS), replace(NAMED, **change), version=1)
+
+
+def test_a_seat_that_can_resign_is_not_bound_by_the_number_of_rounds():
+    assert why_too_risky(replace(DRAWN, rounds=2**24 - 1), 2) is None
+    long = dict.fromkeys(
+        ("round_timeout", "judge_timeout", "appeal_window", "hire_timeout"), 29 * DAY
+    )
+    assert "can lock a bond" in why_too_risky(replace(DRAWN, **long), 2)
+
+
+@pytest.mark.parametrize("version", [1, 2])
+def test_default_nodes_do_not_work_for_nothing(version):
+    free = replace(NONE, pipeline_wage=0, validator_fee=0)
+    for notice in (NOTICE, replace(NOTICE, work=None, gas_price=None)):
+        for node in every_role():
+            assert " 0 ether" in why_not(node, free, JUDGES[:1], notice, version)
+
+
+def test_the_ask_counts_work_gas_and_the_time_that_the_bond_is_locked():
+    def ask(terms=DRAWN, **changes):
+        notice, node = replace(NOTICE, **changes), trainer("ann")
+        return Admission(job_for(notice, [PipelineState(0)], [], terms=terms), notice, {}).ask(node)
+
+    petaflop = replace(NO_WORK, trainers=Workload(flops=10**15))
+    assert ask(work=petaflop) - ask() == ETHER // 1000
+    assert ask(work=replace(NO_WORK, trainers=Workload(bytes=10**9))) > ask()
+    assert ask(gas_price=2 * 10**9) - ask() == 160_000 * 10**9 // DRAWN.rounds
+    stake, slow = DRAWN.bond + DRAWN.appeal_bond, replace(DRAWN, round_timeout=60 + 365 * DAY)
+    assert ask(slow) - ask() == pytest.approx(stake // 10, abs=1)
+
+
+@pytest.mark.parametrize(
+    ("node", "changes", "why"),
+    [
+        (trainer("ann"), {"barred": frozenset([wallet_of("ann").address])}, "barred"),
+        (trainer("ann"), {"client": wallet_of("ann").address}, "barred"),
+        (trainer("ann"), {"terms": replace(DRAWN, allow=PANEL)}, "allow list"),
+        (trainer("ann", stake=DRAWN.bond), {}, "free stake"),  # an appeal's bond is locked too
+        (trainer("ann", locked=ETHER), {}, "free stake"),
+        (trainer("ann", memory_bytes=100), {}, "memory"),
+        (trainer("ann", listing=b"\xff"), {}, "cannot be read"),
+        (trainer("ann", versions=(1,)), {}, "needs an upgrade"),
+        (trainer("ann", listed={"profiles": (CARD,)}), {}, "Exact replay is impossible"),
+        (trainer("ann", listed=priced(10**4)), {}, "--price"),
+        (trainer("ann", listed=priced(10**3000)), {}, "--price"),
+        (
+            trainer("ann", listed=priced(min_wage=ETHER, any_budget=True)),
+            {},
+            "--min-wage of 1 ether",
+        ),
+        (
+            trainer("ann", stake=10**6 * ETHER),
+            {"terms": replace(DRAWN, bond=10**4 * ETHER)},
+            "10,000 times",
+        ),
+    ],
+)
+def test_a_node_that_stays_out_has_the_true_reason(node, changes, why):
+    assert why in why_not(node, **changes)
+
+
+@pytest.mark.parametrize("terms", [NAMED, NONE], ids=["named", "none"])
+def test_a_panel_of_the_clients_choosing_is_taken_only_where_none_can_be_drawn(terms):
+    for node in every_role():
+        assert why_not(node) is None
+        assert "only one that is drawn" in why_not(node, terms)
+        assert why_not(node, terms, version=1) is None
+        assert why_not(node, terms, [*JUDGES[:3], validator(2, pools=(), admitted=False)]) is None
+    for node in every_role(listed={"any_panel": True}):
+        assert why_not(node, terms) is None
+    for node in every_role(listed=TRUSTS):
+        assert why_not(node) is None
+        assert (why_not(node, terms) is None) == (terms is NAMED)
+
+
+def test_volunteers_are_counted_over_the_deployment_and_not_for_the_job():
+    ann, odd = trainer("ann"), validator("validator", pools=(), listed={"profiles": (CARD,)})
+    screened = replace(NOTICE, replay="screen")
+    assert "drawn" in why_not(ann, NONE, [odd, *JUDGES[1:], validator(3)], screened)
+    assert "drawn" in why_not(ann, replace(NONE, standby=PANEL[0]))
+    assert "drawn" in why_not(ann, NONE, client=PANEL[0])
+    assert "only 2 volunteers" in why_not(ann, replace(DRAWN, standby=PANEL[0]))
+    # Three volunteers can hear the jobs of a fourth validator, and not each other's.
+    assert not can_draw(by_address(*JUDGES[1:]))
+    assert can_draw(by_address(*JUDGES[1:], validator("fourth", pools=())))
+
+
+def test_friends_cannot_keep_a_pool_of_their_own():
+    ann, own = trainer("ann"), "77" * 32
+    friends = [validator(n, pools=(POOL, own)) for n in ("validator", 0, 1, 2)]
+    assert "not its validator's" in why_not(ann, replace(DRAWN, panel_pool=own), friends)
+
+    own, screened = pool_of(2, CARD), replace(NOTICE, replay="screen")
+    friends = [
+        validator(n, pools=(own,), listed={"profiles": (CARD,)}) for n in ("validator", 0, 1, 2)
+    ]
+    everyone, terms = [*friends, *map(validator, range(3, 12))], replace(DRAWN, panel_pool=own)
+    assert "3 of 13 volunteers" in why_not(ann, terms, everyone, screened)
+    assert "3 of 13 volunteers" in why_not(server("bob"), terms, everyone)
+    assert why_not(server("bob", listed=TRUSTS), terms, everyone) is None
+    assert why_not(trainer("ann", listed={"profiles": (CARD,)}), terms, everyone) is None
+
+
+@pytest.mark.parametrize(
+    ("change", "work", "reason"),
+    [
+        ({"panel_fee": 1}, NO_WORK, "its members ask"),
+        ({}, replace(NO_WORK, hearing=Workload(flops=10**17)), "its members ask"),
+        ({"panel_fee": 2 * ETHER, "appeal_bond": 6 * ETHER}, NO_WORK, "too dear"),
+        ({"hearing_timeout": 59}, NO_WORK, "a hearing has 59 s"),
+        ({}, replace(NO_WORK, hearing=Workload(flops=10**14)), "needs about 20,000 s"),
+    ],
+)
+def test_a_drawn_panel_must_be_able_to_hear_an_appeal(change, work, reason):
+    for node in every_role():
+        assert reason in why_not(node, replace(DRAWN, **change), notice=replace(NOTICE, work=work))
+
+
+def test_one_dear_volunteer_stops_no_job():
+    assert why_not(trainer("ann"), judges=[*JUDGES[:3], validator(2, listed=priced(10**6))]) is None
+
+
+def test_a_standby_must_be_able_to_take_over():
+    def standby(**listed):
+        node = validator("standby", stake=9 * ETHER, listed=listed)
+        return why_not(node, terms_for(bond=None, panel_pool=POOL, standby=node.address))
+
+    assert standby() is None
+    assert "Exact replay is impossible" in standby(profiles=(CARD,))

@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 from tdml.core import JobError
 from tdml.graph.planning.plan import split_shares
 from tdml.protocol.terms import BPS, MAX_PANEL, MAX_PIPELINES, MAX_TRAINERS
+from tdml.scheduling.pricing import ROLLBACK_ROUNDS, Pricing, Wages
 from tests.scheduling.postings import ETHER, terms_for
 
 seeded = settings(derandomize=True, max_examples=100, deadline=None, database=None)
@@ -63,3 +64,18 @@ def test_a_chosen_bond_stands_and_an_unaudited_job_still_has_one():
 def test_a_budget_of_a_few_wei_is_refused_with_the_likely_cause():
     with pytest.raises(JobError, match="A bare number is wei"):
         price(5, 10, 4, 0.1, None)
+
+
+@seeded
+@given(st.integers(0, 10**24), st.integers(0, 10**24), rounds, pipelines, rates)
+def test_terms_cover_the_asks_a_rollback_and_all_that_can_be_awarded(
+    trainers, server, rounds, pipelines, rate
+):
+    draft, wages = terms_for(rounds=rounds, pipelines=pipelines), Wages(trainers, server, 10**9)
+    money = {"budget": 10**40, "audit_rate": rate, "bond": None, "contracts_version": 2}
+    terms = Pricing(draft=draft, retries=3, **money).paying(wages)
+    assert terms.server_wage >= server and terms.trainer_wage(BPS) >= trainers
+    assert terms.pipeline_wage <= (trainers + server) * 1.0002 + 1
+    undone = (ROLLBACK_ROUNDS + 1) * terms.round_cost
+    assert (terms.bond - undone) * Fraction(str(rate)) >= terms.pipeline_wage
+    assert terms.validator_bond >= terms.min_budget + 3 * terms.round_cost + undone

@@ -68,3 +68,11 @@ def test_memory_is_measured_and_not_taken_on_the_jobs_word():
 
     with pytest.raises(FormatError, match="Raise micro_batches"):
         vet(arena(), modest, memory_bytes=2**20)
+
+
+def test_flops_are_measured_and_not_taken_on_the_jobs_word():
+    def modest(spec):
+        return replace(spec, blocks=tuple(replace(b, flops=b.flops // 2) for b in spec.blocks))
+
+    with pytest.raises(FormatError, match="fewer FLOPs"):
+        vet(arena(), modest)

@@ -41,13 +41,11 @@ def why_work_differs(node: Node, job: JobState, spec: JobSpec) -> str | None:
     )
 
 
-def why_panel_unpaid(node: Node, job: JobState, spec: JobSpec | None = None) -> str | None:
-    """For a member that was named, and so never agreed to sit. With `spec` it counts the work."""
+def why_panel_unpaid(node: Node, job: JobState) -> str | None:
+    """For a member that was named, and so never agreed to sit."""
     if (notice := notice_of(job)) is None:
         return UNREADABLE
     notice, nodes = _at_present_gas(node, notice), node.watch.ledger.nodes
-    if spec:
-        notice = replace(notice, work=workloads_of(spec, notice, job.terms.pipelines))
     admission = Admission(job, notice, nodes)
     least = admission.asks.least(admission.price(nodes[node.address]), Position.HEARING)
     if job.terms.panel_fee >= least:

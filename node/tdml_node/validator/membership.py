@@ -143,10 +143,7 @@ class Membership:
             at_fault = [pipeline.server]
         for address in at_fault:
             if (count := misses[address]) >= ABSENCES:
-                reason = f"Delivered nothing usable in {count} attempts in a row."
-                if not job.history[-1].has_committed(address):
-                    reason += f" The round_timeout is {job.terms.round_timeout:,} s."
-                return [address], reason
+                return [address], f"Delivered nothing usable in {count} attempts in a row."
         return None
 
     def _why_out_of_time(self, job: JobState) -> str | None:

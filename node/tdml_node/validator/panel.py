@@ -13,6 +13,7 @@ from tdml.proof.executor import Executor
 from tdml.protocol.state import AppealState, JobState
 from tdml.protocol.terms import Ruling
 from tdml_node.runtime.node import Duty, Node
+from tdml_node.runtime.node_terms import why_panel_unpaid
 from tdml_node.validator.demanded_models import DemandedModels, heard_demand
 from tdml_node.validator.hearing import Hearing
 from tdml_node.validator.open_vote import hear_appeal
@@ -71,6 +72,8 @@ class PanelMember:
         node = self._node
         if plain := opinion_from_chain(job, appeal, node.contracts.domain):
             return plain
+        if job.terms.panel_pool is None and (unpaid := why_panel_unpaid(node, job)):
+            return Opinion(Ruling.DISMISSED, unpaid)
         until = (appeal.ballot_deadline or 0) - _VOTING_SHARE * job.terms.hearing_timeout
         scratch = node.store.under(f"hearings/{job.id}/{appeal.id}")
         store = scratch if appeal.round else self._demanded.store(job.id)
