@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Collection, Iterator, Sequence
 from functools import partial
+from statistics import median_high
 
 from msgspec import structs
 
@@ -48,7 +49,9 @@ def _blame_one(reason: Reason, report: Report, context: RoundContext) -> Report:
         for each in report.findings
     )
     eligible = tuple(pipeline for pipeline in report.eligible if pipeline != victim.pipeline)
-    return structs.replace(report, findings=findings, eligible=eligible)
+    sizes = [report.norms.by_pipeline[each] for each in eligible] if report.norms else []
+    median = median_high(sizes) if sizes else report.median_norm
+    return structs.replace(report, findings=findings, eligible=eligible, median_norm=median)
 
 
 _LIES: dict[str, Callable[[Report, RoundContext], Report]] = {

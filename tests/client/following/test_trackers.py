@@ -47,6 +47,23 @@ def scalars(folder):
     return {t: [(e.step, e.value) for e in events.Scalars(t)] for t in events.Tags()["scalars"]}
 
 
+def test_tensorboard_hides_undone_rounds_in_its_own_folder_and_only_marks_the_users(tmp_path):
+    from tensorboard.backend.event_processing.plugin_event_accumulator import EventAccumulator
+    from torch.utils.tensorboard import SummaryWriter
+
+    rollback = Round(3, 1, False, None, None, "", (), step=10, rollback=2)
+    redone = Round(2, 2, True, 0.25, None, "", (), step=20, redone=True)
+    with SummaryWriter("mine") as writer, ExitStack() as stack:
+        log = open_trackers(["tensorboard", writer], 7, stack)
+        for each in (*ROUNDS, rollback, redone):
+            log(each)
+    (folder,) = tmp_path.glob("runs/*-tdml-job-7")
+    served = EventAccumulator(str(folder)).Reload().Tensors("eval/loss")
+    assert [(each.step, each.tensor_proto.float_val[0]) for each in served] == [(10, 1), (20, 0.25)]
+    assert scalars("mine")["eval/loss"] == [(10, 1), (20, 0.5), (20, 0.25)]
+    assert scalars("mine")["train/rollback"] == [(10, 2)]
+
+
 def test_tensorboard_gets_every_value_by_step_in_its_own_folder_or_the_users(tmp_path):
     from torch.utils.tensorboard import SummaryWriter
 

@@ -1,0 +1,234 @@
+"""How a panel member votes on version 2 of the contracts, from what a validator must keep."""
+
+from dataclasses import replace
+from functools import cache
+
+import pytest
+from msgspec import structs
+
+from benchmarks.byzantine.arena import DOMAIN, STAMP, Arena, Attempt, wallet_of
+from tdml.judging.hearing import opinion_from_chain, opinion_from_evidence, seats_to_replay
+from tdml.judging.report import Audit
+from tdml.judging.review import hear
+from tdml.proof.executor import InlineExecutor
+from tdml.protocol.acknowledgement import Acknowledgement
+from tdml.protocol.reasons import Reason
+from tdml.protocol.state import AppealState, Challenge
+from tdml.protocol.terms import Ruling, Verdict
+from tests.end_to_end.jobs import small_job
+from tests.judging.arenas import after, foreign, play
+from tests.scheduling.postings import job_for
+
+CLIENT, VALIDATOR = wallet_of("client").address, wallet_of("validator")
+
+
+@cache
+def arena(pipelines=2, **settings):
+    return Arena(small_job(pipelines=pipelines, **{"rounds": 4, "audit_rate": 0.25} | settings))
+
+
+class OtherMachine(InlineExecutor):
+    def __init__(self):
+        super().__init__()
+        self.profile = structs.replace(self.profile, instructions="riscv64")
+
+
+class Case:
+    """An attempt, closed with the judge's report or with another."""
+
+    def __init__(self, attempt, report=None):
+        self.attempt, self.report = attempt, report or attempt.judge()
+        self.context = attempt.close(self.report).context
+        self.state = state = self.context.attempt
+        earlier = [each.context.attempt for each in attempt.trainers.past.standing]
+        more = {"history": (*earlier, state), "contracts_version": 2}
+        self.job = job_for(self.context.notice, state.pipelines, (), **more)
+
+    def appeal(self, seat=None, evidence=b"", **changes):
+        """By the seat if it went unpaid, and otherwise by the client."""
+        subject, state = seat and seat.address, self.state
+        own = subject and not state.outcome.verdicts[subject].paid
+        disputed = subject if own else CLIENT, state.round, state.attempt, subject
+        return AppealState(1, *disputed, 0, 0, STAMP, evidence=evidence, **changes)
+
+    def ruling(self, seat=None, evidence=b"", *, convicted=None, executor=None):
+        appeal, job = self.appeal(seat, evidence), self.job
+        if convicted:
+            earlier = self.appeal(convicted, ruling=Ruling.OVERTURNED, resolved=STAMP)
+            job = structs.replace(job, appeals=(earlier,))
+        shown = self.context, self.report, executor or self.attempt.arena.executor
+        opinion = opinion_from_chain(job, appeal, DOMAIN) or opinion_from_evidence(
+            job, appeal, *shown, self.attempt.trainers.earlier_round
+        )
+        return opinion.ruling
+
+    def client_rulings(self, **options):
+        paid = [s for s in self.state.seats if self.state.outcome.verdicts[s.address].paid]
+        return {self.ruling(seat, **options) for seat in (None, *paid)}
+
+    def acknowledgement(self, seat, wallet=VALIDATOR, **changes):
+        state = structs.replace(self.state, **changes)
+        return Acknowledgement.sign(DOMAIN, self.job.id, state, seat.address, wallet).signature
+
+
+def with_finding(report, seat, **changes):
+    findings = (
+        structs.replace(each, **changes) if each.address == seat.address else each
+        for each in report.findings
+    )
+    return structs.replace(report, findings=tuple(findings))
+
+
+def blamed(reason, where=None, **changes):
+    """A case in which a sound first trainer has that reason, and that trainer."""
+    attempt = play(Attempt(where or arena()))
+    seat = attempt.seat(0)
+    return Case(attempt, with_finding(attempt.judge(), seat, reason=reason, **changes)), seat
+
+
+def screened(attacks=None, **settings):
+    attempt = Attempt(where := arena(replay="screen", **settings))
+    for pipeline in where.pipelines:
+        work = attempt.train(pipeline, (attacks or {}).get(pipeline), numerics=foreign(where))
+        attempt.hand_in(pipeline, work)
+    return attempt
+
+
+def rolled_back():
+    attempt = play(after(play(Attempt(arena(audit_rate=0)), {0: "false-profile"})))
+    seat, other = attempt.seat(0), attempt.deliveries[attempt.seat(1).address]
+    attempt.amend(equivocated={seat.address: attempt.sign(seat, other)})
+    return attempt
+
+
+HONEST = {
+    "plain": lambda: play(Attempt(arena())),
+    "outranked": lambda: play(Attempt(arena(top_k=1))),
+    "with carried state": lambda: play(after(play(Attempt(arena())))),
+    "with a conviction": lambda: play(Attempt(arena()), {0: "zero"}),
+    "not advanced": lambda: play(Attempt(arena(1, stages=2)), {0: "zero"}, stage=1),
+    "beyond the bound": lambda: play(Attempt(arena(max_update_norm=1e-3))),
+    "screened": screened,
+    "clipped": lambda: screened(max_update_norm=1e-3),
+    "rolled back": rolled_back,
+}
+
+
+@pytest.mark.parametrize("name", HONEST)
+def test_no_appeal_of_the_clients_convicts_an_honest_validator(name):
+    case = Case(HONEST[name]())
+    assert bool(case.report.scales) == (name == "clipped")
+    assert case.ruling() is Ruling.UPHELD
+    unreplayable = {Ruling.DISMISSED} if name in ("screened", "clipped") else set()
+    assert case.client_rulings() == {Ruling.UPHELD} | unreplayable
+    assert case.client_rulings(executor=OtherMachine()) <= {Ruling.UPHELD, Ruling.DISMISSED}
+
+
+def test_a_member_that_cannot_replay_dismisses_what_version_1_restores():
+    case, elsewhere = Case(play(Attempt(arena()), {0: "zero"})), OtherMachine()
+    cheat, sound = case.attempt.seat(0), case.attempt.seat(1)
+    assert case.ruling(cheat) is Ruling.UPHELD
+    for seat in (cheat, sound):
+        assert case.ruling(seat, executor=elsewhere) is Ruling.DISMISSED
+        assert hear(case.context, case.appeal(seat), case.report, elsewhere) is Ruling.RESTORED
+
+
+@pytest.mark.parametrize("reason", [Reason.REPLAY_MISMATCH, Reason.NO_EXACT_REPLAY])
+def test_a_verdict_against_sound_work_is_overturned(reason):
+    case, seat = blamed(reason)
+    assert case.ruling(seat) is Ruling.OVERTURNED
+
+
+@pytest.mark.parametrize("reason", [Reason.REPLAY_MISMATCH, Reason.NOT_SELECTED])
+def test_a_verdict_with_no_update_to_show_is_restored(reason):
+    case, seat = blamed(reason, delivery=None)
+    assert case.ruling(seat) is Ruling.RESTORED
+
+
+def test_a_report_that_shows_one_seats_update_for_anothers_is_restored():
+    attempt = play(Attempt(arena()))
+    report = attempt.judge()
+    other = report.finding(attempt.seat(1).address).delivery
+    case = Case(attempt, with_finding(report, attempt.seat(0), delivery=other))
+    assert case.ruling() is Ruling.RESTORED
+
+
+def test_a_conviction_for_an_earlier_round_is_never_overturned_on_this_ones_replay():
+    attempt = play(after(play(Attempt(arena(audit_rate=0)), {0: "false-profile"})))
+    seat, forged = attempt.seat(0), Audit(Reason.FORGED_STATE, forged_round=1)
+    report = with_finding(attempt.judge(), seat, reason=Reason.FORGED_STATE, audit=forged)
+    case = Case(attempt, report)
+    assert case.ruling(seat) is Ruling.UPHELD
+    assert case.ruling(seat, executor=OtherMachine()) is Ruling.DISMISSED
+
+
+def test_a_cheat_gains_nothing_by_being_beyond_replay():
+    case = Case(screened({0: "gaussian"}))
+    cheat = case.attempt.seat(0)
+    assert case.state.outcome.verdicts[cheat.address] is Verdict.UNVERIFIED
+    assert case.ruling(cheat) is Ruling.UPHELD
+
+
+def test_only_its_validators_acknowledgement_of_that_very_work_undoes_an_absence():
+    case, seat = blamed(Reason.NOT_DELIVERED, delivery=None)
+    assert case.ruling(seat, case.acknowledgement(seat)) is Ruling.RESTORED
+    for useless in (
+        b"",
+        b"\xff" * 65,
+        case.acknowledgement(seat, wallet_of("stranger")),
+        case.acknowledgement(seat, attempt=2),
+        case.acknowledgement(case.attempt.seat(1)),
+    ):
+        assert case.ruling(seat, useless) is Ruling.UPHELD
+
+
+def test_a_seat_that_opens_nothing_loses_its_appeal_unless_it_was_never_warned():
+    attempt = play(Attempt(arena(audit_rate=0.5)))
+    attempt.trainers.quiet.add((seat := attempt.seat(0)).address)
+    case = Case(attempt)
+    assert case.state.outcome.reasons[seat.address] is Reason.NOT_OPENED
+    assert isinstance(case.state.challenges[seat.address], Challenge)
+    assert case.ruling(seat, case.acknowledgement(seat)) is Ruling.UPHELD
+    case, seat = blamed(Reason.NOT_OPENED)
+    assert case.ruling(seat, case.acknowledgement(seat)) is Ruling.RESTORED
+
+
+def test_a_server_that_only_relays_cannot_be_convicted():
+    attempt = play(Attempt(arena()))
+    server = attempt.context.attempt.seats[0]
+    case = Case(attempt, with_finding(attempt.judge(), server, reason=Reason.FORGED_INPUT))
+    assert case.ruling(server) is Ruling.OVERTURNED
+
+
+def test_a_forgery_that_the_draw_missed_convicts_its_trainer_and_not_the_validator():
+    outcomes = set()
+    for seed in range(8):
+        attempt = play(Attempt(arena(), seed=seed), {0: "one-segment"})
+        case, cheat = Case(attempt), attempt.seat(0)
+        if paid := case.report.finding(cheat.address).verdict.paid:
+            assert case.ruling(cheat) is Ruling.OVERTURNED
+            assert case.ruling(convicted=cheat) is Ruling.UPHELD
+        outcomes.add(paid)
+    assert True in outcomes
+
+
+@pytest.mark.parametrize("claimed", [(), (0, 1, 2, 3)], ids=["admitted", "denied"])
+def test_an_audit_that_was_skipped_costs_the_validator_once_the_seat_is_convicted(claimed):
+    attempt = play(Attempt(arena(audit_rate=0)), {0: "false-profile"})
+    cheat, audit = attempt.seat(0), Audit(replayed=claimed, exact=bool(claimed))
+    report = with_finding(attempt.judge(), cheat, audit=audit)
+    attempt.context = replace(
+        attempt.context, notice=structs.replace(attempt.context.notice, audit_rate=1)
+    )
+    case = Case(attempt, report)
+    assert case.ruling(cheat) is Ruling.OVERTURNED
+    assert case.ruling(convicted=cheat) is Ruling.OVERTURNED
+
+
+def test_a_rollback_without_grounds_is_overturned():
+    attempt = rolled_back()
+    report, innocent = attempt.judge(), attempt.seat(1).address
+    framed = structs.replace(report.rollback, seat=innocent, forger=innocent)
+    case = Case(attempt, structs.replace(report, rollback=framed))
+    assert case.ruling() is Ruling.OVERTURNED
+    assert seats_to_replay(case.job, case.appeal()) == [attempt.seat(1)]
