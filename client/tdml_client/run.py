@@ -183,6 +183,10 @@ class Run:
 
         return History(self._downloads, self._metrics, self._keep)
 
+    @cached_property
+    def _final_handover(self) -> Handover:
+        return self._handover(None, adapter_only=not self._originals)
+
     def _bar(self, wanted: bool) -> ProgressBar:
         return ProgressBar(self._downloads, self._session.watch.now, wanted)
 
@@ -223,7 +227,7 @@ class Run:
                 bar.show(job)
                 self._history.score_ahead(job)
 
-            with self._handover(None, adapter_only=not self._originals):
+            with self._final_handover:
                 job = self._settled(timeout, tick)
             bar.show(job)
             status = self._status(job)

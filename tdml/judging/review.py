@@ -73,6 +73,8 @@ class Review:
         """With `open_round`, optimizer state that was not stored is rebuilt by replay."""
         if context.attempt.outcome is None:
             raise FormatError("The attempt was never closed.")
+        if report.norms and (report.norms.bound or 0) < 0:
+            raise FormatError("The report's bound on an update is negative.")
         self.context, self.report, self.outcome = context, report, context.attempt.outcome
         self._executor, self._open_round = executor, open_round or (lambda number: None)
         self._combiner = context.mode.combiner_type(context, executor, report.scales)

@@ -1,5 +1,6 @@
 """Each dispute is a job on one network, and the daemons file and hear appeals by themselves."""
 
+import contextlib
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
@@ -46,6 +47,13 @@ def all_ruled(job):
 
 def heard(run):
     return [(each.subject, each.ruling) for each in on_chain(run).appeals]
+
+
+def poll(run):
+    """As a program would that has other things to do."""
+    while True:
+        with contextlib.suppress(TimeoutError):
+            return run.wait(timeout=1)
 
 
 def mean_output(output, target):
@@ -146,7 +154,7 @@ def court(tmp_path_factory):
         court = Court(network, tmp_path_factory)
         court.submit_all()
         runs = court.runs
-        court.waits = {n: threads.submit(runs[n].wait) for n in runs if n.startswith("keep-model")}
+        court.waits = {n: threads.submit(poll, runs[n]) for n in runs if n.startswith("keep-model")}
         court.followed = list(runs["rollback"].follow(retries=True))
         for name in runs.keys() - {"undelivered"}:
             on_chain(runs[name], lambda job: not job.running)

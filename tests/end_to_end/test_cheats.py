@@ -137,7 +137,7 @@ def test_a_trainer_goes_around_a_hostile_server_and_is_paid(arena, timed, name):
     assert attempt.outcome.verdicts[trainer] is Verdict.ACCEPTED
     assert attempt.outcome.verdicts[server] is Verdict.ABSENT
     result = settle(run)
-    assert result.payouts[trainer] == on_chain(run).terms.trainer_wage(10_000)
+    assert result.payouts[trainer] == on_chain(run).wage(attempt, attempt.seat(trainer))
     assert server not in result.payouts and not result.slashed
 
 

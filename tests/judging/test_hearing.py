@@ -8,13 +8,14 @@ from msgspec import structs
 
 from benchmarks.byzantine.arena import DOMAIN, STAMP, Arena, Attempt, wallet_of
 from tdml.judging.hearing import opinion_from_chain, opinion_from_evidence, seats_to_replay
-from tdml.judging.report import Audit
+from tdml.judging.report import Audit, UpdateNorms
 from tdml.judging.review import hear
 from tdml.proof.executor import InlineExecutor
 from tdml.protocol.acknowledgement import Acknowledgement
 from tdml.protocol.reasons import Reason
 from tdml.protocol.state import AppealState, Challenge
 from tdml.protocol.terms import Ruling, Verdict
+from tdml.training.evaluation import Score
 from tests.end_to_end.jobs import small_job
 from tests.judging.arenas import after, foreign, play
 from tests.scheduling.postings import job_for
@@ -151,6 +152,34 @@ def test_a_report_that_shows_one_seats_update_for_anothers_is_restored():
     other = report.finding(attempt.seat(1).address).delivery
     case = Case(attempt, with_finding(report, attempt.seat(0), delivery=other))
     assert case.ruling() is Ruling.RESTORED
+
+
+def doctored(report):
+    """Reports that are meant to make a panel member fail, and so dismiss."""
+    norms, first = report.norms, report.findings[-1]
+    yield {"norms": UpdateNorms({0: 0.0, 1: 0.0}, -1.0, (0, 1))}
+    yield {"norms": structs.replace(norms, by_pipeline={7: 1.0}, bound=0.0, clipped=(7,))}
+    yield {"norms": None}
+    yield {"scores": report.scores | {7: Score(0.0)}}
+    yield {"scores": {}}
+    yield {"eligible": (7,)}
+    yield {"aggregated": (0, 1, 7)}
+    yield {"findings": (*report.findings, first)}
+    yield {"replayed_through": {first.address: -5}, "median_norm": -1.0}
+    for number in (-1, 0, 9):
+        audit = Audit(forged_round=number, replayed=(-1, 99), exact=True)
+        yield {"findings": tuple(structs.replace(each, audit=audit) for each in report.findings)}
+
+
+def test_no_doctored_report_gets_a_false_model_or_a_paid_cheat_dismissed():
+    attempt = play(Attempt(arena(audit_rate=0)), {0: "false-profile"})
+    report = attempt.judge()
+    case = Case(attempt, structs.replace(report, model=attempt.context.attempt.start_model))
+    honest = case.report
+    for changes in doctored(honest):
+        case.report = structs.replace(honest, **changes)
+        rulings = {case.ruling(), case.ruling(attempt.seat(0))}
+        assert rulings <= {Ruling.OVERTURNED, Ruling.RESTORED}, changes
 
 
 def test_a_conviction_for_an_earlier_round_is_never_overturned_on_this_ones_replay():

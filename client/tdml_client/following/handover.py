@@ -30,7 +30,8 @@ def may_demand(job: JobState, session: Session) -> bool:
     """Whether the job's model can be demanded, now or once the job has ended."""
     if job.contracts_version == 1 or not job.terms.has_panel or job.client != session.address:
         return False
-    return job.running or (job.status is JobStatus.ENDED and job.rounds_done > 0)
+    in_time = job.status is JobStatus.ENDED and session.watch.now() < job.deadline
+    return job.running or (in_time and job.rounds_done > 0)
 
 
 class Handover:
@@ -55,17 +56,22 @@ class Handover:
         self._wanted: Digest | None = None
         self._refused_since = math.inf
         self._left, self._idle = threading.Event(), threading.Event()
+        self._supervisor: threading.Thread | None = None
         self._worker: threading.Thread | None = None
 
     def __enter__(self) -> Self:
-        if may_demand(self._waiter.job, self._session):
-            threading.Thread(target=self._supervise, daemon=True).start()
-        else:
+        self._left.clear()
+        if not may_demand(self._waiter.job, self._session):
             self._idle.set()
+        elif not (self._supervisor and self._supervisor.is_alive()):
+            self._supervisor = threading.Thread(target=self._supervise, daemon=True)
+            self._supervisor.start()
         return self
 
     def __exit__(self, error: object, *_: object) -> None:
-        self._left.set()
+        """It goes on after a timeout, or a caller that polls would never get to a demand."""
+        if error is not TimeoutError:
+            self._left.set()
         # Or the caller would download again what is on its way.
         if self._worker and not error and not demand_of(self._waiter.job):
             self._worker.join()
@@ -80,7 +86,7 @@ class Handover:
         try:
             while not self._left.is_set():
                 job = self._waiter.job
-                if not job.running and not may_demand(job, self._session):
+                if job.settled or not (demand_of(job) or may_demand(job, self._session)):
                     return
                 # An appeal can take the job back to an earlier model.
                 if not job.running and secured != good_model(job) and not demand_of(job):
@@ -91,7 +97,7 @@ class Handover:
                 if demand_of(job) and self._meter.starved(GRACE_SECONDS):
                     self._meter.cut()
                     self._meter.reset()
-                self._left.wait(_TICK_SECONDS)
+                self._watch.wait(self._left.is_set, _TICK_SECONDS)
         except StoppedError:
             pass
         except TdmlError as error:
