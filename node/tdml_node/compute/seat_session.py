@@ -3,20 +3,12 @@
 import contextlib
 import logging
 import threading
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 from functools import partial
 
 from tdml.chain.contracts import Contracts
 from tdml.chain.sender import Sender
-from tdml.core import (
-    AbandonedError,
-    Digest,
-    MissingBlobError,
-    StorageError,
-    TdmlError,
-    digest_of,
-    encode,
-)
+from tdml.core import AbandonedError, StorageError, TdmlError, digest_of, encode
 from tdml.judging.carried_state import starting_blobs
 from tdml.judging.context import RoundContext
 from tdml.judging.report import Enrolment
@@ -24,14 +16,14 @@ from tdml.proof.profile import Profile
 from tdml.proof.trace import Delivery, first_leaf
 from tdml.protocol.commitment import SignedCommitment
 from tdml.protocol.metadata import cuts_of, notice_of
-from tdml.protocol.state import AttemptState, JobState, Seat, Stamp
+from tdml.protocol.state import AttemptState, JobState, Seat
 from tdml.rpc.errors import RefusedError, retry_while
 from tdml.services import messages
-from tdml.services.job_vaults import KEPT_STATES, WORK, work_name
-from tdml.storage.records import read_record, write_record
+from tdml.services.job_vaults import KEPT_STATES, work_name
 from tdml.training.spec import Cuts
 from tdml.wallet import Address
-from tdml_node.compute.relay_link import RelayLink
+from tdml_node.compute.finished_work import FinishedWork
+from tdml_node.compute.lost_blobs import return_lost_blobs
 from tdml_node.compute.round_runner import RoundFunction, RoundRunner, train
 from tdml_node.runtime.node import Duty
 from tdml_node.runtime.provider import ProviderNode
@@ -40,9 +32,8 @@ from tdml_node.workers.pool import Worker
 
 _SERVER_SECONDS = 10.0
 """How long a trainer leaves its commitment to its server before it pays to post it itself."""
-_LOST_BLOBS_SECONDS = 3.0
-"""How often a seat asks whether the validator has lost a blob that the seat holds."""
 _KEPT_FOR_ROLLBACK = 12
+"""The rounds of optimizer state that a seat keeps, if the validator could not rebuild them."""
 
 _log = logging.getLogger(__name__)
 
@@ -55,8 +46,7 @@ class SeatSession:
         self._runner = RoundRunner(node, job, profile, worker)
         self._enrolled_for: tuple[Cuts, int, Address] | None = None
         self._swept_attempts = 0
-        self._offering: Stamp | None = None
-        self._rebuilding = threading.Lock()
+        self._finished = FinishedWork(node, self.remote, self._runner, self._is_open)
 
     def duties(self, job: JobState) -> Iterator[Duty]:
         seat, attempt = job.seat(self.node.address), job.current
@@ -67,7 +57,7 @@ class SeatSession:
         in_time = challenge and not challenge.answer and self.node.watch.now() <= challenge.deadline
         if attempt and in_time:
             yield "answer a challenge", partial(self.answer, attempt)
-        yield "return lost blobs", partial(self._return_lost_blobs, seat)
+        yield "return lost blobs", partial(return_lost_blobs, self.node, job.id, seat)
         if self._enrolled_for != (cuts, seat.stage, job.validator):
             yield "enrol", partial(self._enrol, job, seat, cuts)
         elif attempt and attempt.seat(seat.address):
@@ -99,33 +89,14 @@ class SeatSession:
         self._enrolled_for = cuts, seat.stage, job.validator
         _log.info("Job %d: hired for stage %d of pipeline %d.", job.id, seat.stage, seat.pipeline)
 
-    def _return_lost_blobs(self, seat: Seat) -> None:
-        """Only what came from the validator in the first place: the spec, rows and weights."""
-        node, remote = self.node, self.remote
-
-        def left() -> bool:
-            return not (job := node.job(self.job)).running or job.seat(seat.address) != seat
-
-        while not node.watch.wait(left, _LOST_BLOBS_SECONDS):
-            try:
-                lost = remote.call(messages.GET_LOST_BLOBS, messages.JobId(self.job))
-            except TdmlError as error:
-                if isinstance(error, RefusedError):  # as a validator of the first release does
-                    node.watch.wait(left, messages.CALL_SECONDS)
-                continue
-            for digest, name in lost.vaults.items():
-                with contextlib.suppress(TdmlError):
-                    if not name.startswith(WORK) and digest in remote.vaults[name]:
-                        remote.give_back(name, digest)
-
     def _work(self, attempt: AttemptState, seat: Seat) -> None:
         context = self.remote.context(attempt)
         self._sweep()
         try:
-            delivery = self._stored_delivery(attempt) or self.compute(context, seat)
+            delivery = self._finished.delivery(attempt) or self.compute(context, seat)
             # A reorg can reopen an attempt on other terms. Signing again would be equivocation.
             if delivery.leaves[0] == first_leaf(context.assignment(seat)):
-                self._offer_messages(context, seat, delivery)
+                self._finished.offer_messages(context, seat, delivery)
                 self.commit(attempt, seat, self._sign(context, seat, delivery))
                 self.deliver(attempt, delivery)
         except AbandonedError as error:
@@ -148,42 +119,6 @@ class SeatSession:
         if posted and posted.commitment != commitment:
             raise AbandonedError("Its stored trace is lost, and the round now runs otherwise.")
         return commitment.sign(context.domain, self.node.wallet)
-
-    def _offer_messages(self, context: RoundContext, seat: Seat, delivery: Delivery) -> None:
-        """Other stages may still lose one, until the attempt closes."""
-        attempt = context.attempt
-
-        def rebuild(error: MissingBlobError) -> None:
-            with contextlib.suppress(TdmlError):  # its receiver will ask again
-                self._rebuild(attempt, error)
-
-        def on_loss(error: MissingBlobError) -> None:
-            if not self._rebuilding.locked():
-                threading.Thread(target=rebuild, args=(error,), daemon=True).start()
-
-        if self._offering != attempt.opened:
-            self._offering = attempt.opened
-            link = RelayLink(self.node, context, seat, partial(self._is_open, attempt), on_loss)
-            link.note_sent(delivery.sent)
-
-    def _rebuild(self, attempt: AttemptState, error: MissingBlobError) -> None:
-        """Compute or fetch a blob of this seat's again. Raises `error` for any other."""
-        seat, delivery = attempt.seat(self.node.address), self._stored_delivery(attempt)
-        if not (seat and delivery and error.vault):
-            raise error
-        context = self.remote.context(attempt)
-        if error.digest not in {*_blobs_of(delivery), *starting_blobs(context, seat)}:
-            raise error
-        with self._rebuilding:
-            if error.digest not in context.stores.carried:
-                self._runner.rebuild(context, seat, delivery, partial(self._is_open, attempt))
-
-    def _upload(self, attempt: AttemptState, digests: Collection[Digest]) -> None:
-        try:
-            self.remote.upload(attempt, digests)
-        except MissingBlobError as error:
-            self._rebuild(attempt, error)
-            self.remote.upload(attempt, digests)
 
     def _is_open(self, attempt: AttemptState) -> bool:
         return self.open(attempt) is not None
@@ -223,7 +158,7 @@ class SeatSession:
 
         delivery = self._runner.run(self.round_function, context, seat, wanted)
         # On the disk before it is signed, so that a restart can only sign the same again.
-        write_record(self.remote.vaults.store, _delivery_name(attempt), delivery)
+        self._finished.store(attempt, delivery)
         return delivery
 
     def commit(self, attempt: AttemptState, seat: Seat, signed: SignedCommitment) -> None:
@@ -258,7 +193,7 @@ class SeatSession:
         def hand_in() -> None:
             payload = [encode(delivery)]
             remote.validator.stream(messages.DELIVER, name, payload, timeout=messages.CALL_SECONDS)
-            self._upload(attempt, delivery.update.digests)
+            self._finished.upload(attempt, delivery.update.digests)
             keep_acknowledgement(self.node, remote, self.job, attempt)
 
         def attend() -> None:
@@ -273,7 +208,7 @@ class SeatSession:
             retry_while(attend, wanted)
 
     def open_blobs(self, attempt: AttemptState, digests: tuple[str, ...]) -> None:
-        self._upload(attempt, digests)
+        self._finished.upload(attempt, digests)
 
     def answer(self, attempt: AttemptState) -> None:
         """The answer goes on the chain even if the validator stalls, or the disk is full."""
@@ -281,14 +216,14 @@ class SeatSession:
         halfway = (node.watch.now() + attempt.challenges[node.address].deadline) / 2
 
         def upload() -> None:
-            if delivery := self._stored_delivery(attempt):
+            if delivery := self._finished.delivery(attempt):
                 inputs[:] = delivery.inputs(range(len(delivery.leaves) - 1))
-                self._upload(attempt, inputs)
+                self._finished.upload(attempt, inputs)
                 seat, context = attempt.seat(node.address), self.remote.context(attempt)
                 if seat and not context.mode.private_rows:  # the state would tell of its rows
                     for digest in starting_blobs(context, seat):
                         with contextlib.suppress(RefusedError):  # it was not asked for
-                            self._upload(attempt, [digest])
+                            self._finished.upload(attempt, [digest])
 
         def try_to() -> None:
             with contextlib.suppress(TdmlError):
@@ -303,18 +238,3 @@ class SeatSession:
             connection = node.contracts.connection
             bare = Contracts(connection, node.contracts.address, Sender(connection, node.wallet))
             node.send(bare.answer, self.job, digest_of(encode(inputs)))
-
-    def _stored_delivery(self, attempt: AttemptState) -> Delivery | None:
-        return read_record(self.remote.vaults.store, _delivery_name(attempt), Delivery)
-
-
-def _blobs_of(delivery: Delivery) -> Iterator[Digest]:
-    yield from delivery.update.digests
-    yield from filter(None, [delivery.update.carried])
-    yield from (leaf.state for leaf in delivery.leaves[1:])
-    yield from (message.payload for message in delivery.sent)
-    yield from (envelope.message.payload for envelope in delivery.received)
-
-
-def _delivery_name(attempt: AttemptState) -> str:
-    return f"{work_name(attempt)}/delivery"

@@ -97,7 +97,8 @@ class Rebuilder:
             due.append((context, deliveries))
         for context, deliveries in reversed(due):
             self.work(context, deliveries, seat, ())
-            if deliveries[seat.address].update.carried not in context.stores.carried:
+            state = deliveries[seat.address].update.carried
+            if state is None or state not in context.stores.carried:
                 return  # or each later round would try this one again
 
     def _makers(self) -> dict[Digest, AttemptState]:

@@ -6,9 +6,11 @@ from collections.abc import Callable, Collection
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import cached_property, partial
+from itertools import takewhile
 
 from tdml.core import Digest, decode
 from tdml.core.blobs import JoinedBlobs
+from tdml.judging.carried_state import starting_blobs
 from tdml.judging.context import RoundContext
 from tdml.judging.report import Report
 from tdml.judging.review import reopen
@@ -147,6 +149,8 @@ class RoundUploads:
                     retry_local_faults(self._node, job.id, supply)
 
     def request(self, seat: Seat, digests: Collection[Digest]) -> bool:
+        if digests and self._lost_to_rollback(seat).issuperset(digests):
+            return False
         return self._ask(self._request, seat.address, digests)
 
     def refused(self, seat: Seat) -> bool:
@@ -207,6 +211,15 @@ class RoundUploads:
     def _offline_before(self) -> tuple[Address, ...]:
         last = self.history().last_report
         return last.offline if last else ()
+
+    def _lost_to_rollback(self, seat: Seat) -> set[Digest]:
+        """In the first round after one, a trainer has only the state that it begins with."""
+        job = self._job
+        before = job.completion_of(self.context.attempt.round - 1)
+        since = takewhile(lambda each: each is not before, reversed(job.history))
+        if before is None or not any(each.undone for each in since):
+            return set()
+        return set(starting_blobs(replace(self.context, attempt=before), seat))
 
     def _read_report(self, digest: Digest) -> Report:
         return decode(self._repair.run(partial(self._vaults[REPORTS].get, digest)), Report)
