@@ -7,12 +7,15 @@ from tdml.chain.connection import Connection
 from tdml.chain.contracts import Contracts, deploy
 from tdml.chain.dev import fund
 from tdml.chain.sender import Sender
-from tdml.chain.upgrades import find_deployments, read_ledger
+from tdml.chain.upgrades import find_deployments, read_ledger, upgrade
 from tdml.protocol.terms import Role
 from tdml_node.runtime.folder import NodeFolder
 from tdml_node.settings import DEV_PASSWORD, ETHER
+from tests.chain.anvil import running_anvil
 from tests.chain.erc20 import deploy_token, mint
 from tests.contracts.world import make_terms
+from tests.node.commands import Command
+from tests.wallets import seeded_wallet
 
 OWNER, NODE = ("--keystore", "owner/keystore.json"), ("--home", "node")
 LOCKED = 70_000
@@ -156,3 +159,34 @@ def test_a_dev_chain_has_both_versions_and_prints_the_address_that_every_release
     assert [(each.version, each.address) for each in found] == [(1, contract), (2, said["newest"])]
     assert (said["contract"], said["new"]) == (contract, False)
     assert "no stake was moved" in run(None, "upgrade")["said"]
+
+
+@pytest.mark.slow
+def test_where_money_is_real_a_daemon_joins_an_upgrade_and_never_pays_for_it_twice(tmp_path):
+    with running_anvil("--chain-id", "4242") as url:
+        chain, wallet = Connection(url), NodeFolder(tmp_path).wallet("secret")
+        owner = Sender(chain, seeded_wallet())
+        for address in (wallet.address, owner.address):
+            chain.request("anvil_setBalance", [address, hex(5 * ETHER)])
+        old = Contracts(chain, deploy(owner, version=1), owner)
+        variables = {"TDML_RPC_URL": url, "TDML_CONTRACT": old.address, "TDML_PASSWORD": "secret"}
+
+        def start(*arguments):
+            return Command(tmp_path / arguments[0], *arguments, "--home", tmp_path, **variables)
+
+        def stakes():
+            return [each.funds(wallet.address).stake for each in (old, new)]
+
+        with start("trainer", "--device", "cpu") as daemon:
+            daemon.address()
+            new = upgrade(old)
+            daemon.says("The network was upgraded")
+            assert "`tdml-node upgrade` moves its free stake" in daemon.log
+            assert daemon.log.count("never rolled back") == 1
+            assert stakes() == [ETHER, 0]
+            start("upgrade", "--keep", "0.25 ether", "--json").answer()
+        head = chain.head()
+        with start("trainer", "--device", "cpu") as daemon:
+            daemon.address()
+        assert (stakes(), chain.head()) == ([ETHER // 4, 3 * ETHER // 4], head)
+        assert chain.balance(wallet.address) > 3.99 * ETHER

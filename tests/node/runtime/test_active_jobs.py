@@ -24,3 +24,11 @@ def test_a_thousand_kept_jobs_cost_one_look_and_are_spent_in_order_of_settlement
 
     kept_from = 4003
     assert (active_jobs.live(), list(active_jobs.spent)) == ([fresh], [1000, 999, 998])
+
+
+def test_job_numbers_can_start_anywhere_and_have_gaps():
+    ledger = SimpleNamespace(jobs={7: settled(7, 0)})
+    active_jobs = ActiveJobs(ledger, lambda job: False)
+    assert [job.id for job in active_jobs.live()] == [7]
+    ledger.jobs |= {n: settled(n, 0) for n in (8, 12)}
+    assert [job.id for job in active_jobs.live()] == [7, 8, 12]

@@ -6,7 +6,9 @@ from types import SimpleNamespace
 import pytest
 
 from tdml.core import TdmlError
+from tdml.protocol.state import JobState, JobStatus, PipelineState, Stamp
 from tdml_node.runtime.node import Node
+from tests.contracts.world import make_terms
 
 
 class Bare(Node):
@@ -57,3 +59,43 @@ def test_a_failed_duty_is_read_afresh_before_each_try(afterwards, caplog):
     assert tries == ["fail"] * 3 + ["another"] * (afterwards == "another")
     assert not node._running
     assert caplog.messages == ["Job 1: cannot commit yet: Not now."] * 2
+
+
+@pytest.mark.parametrize(
+    ("who", "version", "standby", "after_seconds"),
+    [
+        ("seat", 2, None, 5),
+        ("seat", 2, "standby", 405),
+        ("standby", 2, "standby", 430),
+        ("validator", 2, None, 30),
+        ("validator", 1, None, 5),
+    ],
+)
+def test_a_job_is_wound_up_only_after_its_standby_has_had_its_time(
+    who, version, standby, after_seconds
+):
+    terms = make_terms(validator="validator", standby=standby, challenge_timeout=400)
+    at, seats = Stamp(1, 0, ""), (PipelineState(0, server="seat"),)
+    job = JobState(
+        *(1, "client", terms, b"", 0, 0, JobStatus.HIRING, 1000, terms.model, at, seats),
+        accepted=at,
+        contracts_version=version,
+    )
+    node = Bare()
+    node.address, node.contracts = who, SimpleNamespace(wind_up=None)
+
+    def due(now):
+        node.watch = SimpleNamespace(now=lambda: now, passed=lambda deadline, _: now >= deadline)
+        return [name for name, _ in node._overdue(job)]
+
+    assert (due(999 + after_seconds), due(1001 + after_seconds)) == ([], ["wind up"])
+
+
+def test_seats_are_counted_over_all_deployments():
+    seated = SimpleNamespace(id=1, running=True, seat=lambda address: address == "us")
+    nodes = Bare(), Bare()
+    for node in nodes:
+        node.address, node.host = "us", SimpleNamespace(nodes=nodes)
+        node._active_jobs.live = lambda: [seated, JOB]
+        node._start_duties()
+    assert [node.seats_held() for node in nodes] == [2, 2]
