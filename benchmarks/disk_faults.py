@@ -1,6 +1,7 @@
 """Honest nodes whose processes are killed and whose disks flip bits: does any lose money?"""
 
 import random
+import re
 import time
 from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
@@ -105,7 +106,7 @@ def _files_by_kind(node: LocalNode) -> dict[str, list[Path]]:
 
 def _kind(path: Path, job_folder: Path) -> str:
     *folders, name = (part for part in path.relative_to(job_folder).parts if part != "copies")
-    if len(name.partition(".")[0]) != 64:
+    if not re.match(r"[0-9a-f]{64}", name):
         return "records"
     return "states" if folders[-1].startswith("state") else folders[0].partition("-")[0]
 

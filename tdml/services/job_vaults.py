@@ -14,7 +14,7 @@ from tdml.storage.store import Store
 from tdml.storage.vault import Vault
 
 SPEC, MODELS, FOLDS, REPORTS, WORK = "spec", "models", "folds", "reports", "work"
-_SHARD, _STATE, _COPIES = "shard-", f"{WORK}/state-", "copies"
+_SHARD, _STATE = "shard-", f"{WORK}/state-"
 KEPT_STATES = 2
 """Those that the next round begins with, and that an audit of it may go back to."""
 
@@ -37,6 +37,12 @@ def state_name(round: int) -> str:
 
 def is_state(name: str) -> bool:
     return name.startswith(_STATE)
+
+
+def _copies_of(name: str) -> str:
+    """In a folder beside the vault."""
+    folder, slash, last = name.rpartition("/")
+    return f"{folder}{slash}copies/{last}"
 
 
 class JobVaults:
@@ -78,12 +84,12 @@ class JobVaults:
         if name not in self:
             raise RefusedError(f"There is no key here to the vault {name[:40]!r}.")
         twice = self._copied and self._copied(name)
-        copies = self.store.under(f"{_COPIES}/{name}").unsynced() if twice else None
+        copies = self.store.under(_copies_of(name)).unsynced() if twice else None
         return Vault(self.store.under(name), self._keys[name.partition("/")[0]], copies, name)
 
     def delete(self, name: str) -> None:
         if self._copied:
-            self.store.delete_prefix(f"{_COPIES}/{name}")
+            self.store.delete_prefix(_copies_of(name))
         self.store.delete_prefix(name)
 
     def states(self, attempt: AttemptState) -> list[Vault]:

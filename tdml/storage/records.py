@@ -70,4 +70,5 @@ def _is_sound(data: bytes) -> bool:
 
 
 def _copy_of(name: str) -> str:
-    return f"{name}.copy"
+    folder, slash, last = name.rpartition("/")
+    return f"{folder}{slash}copy-of-{last}"

@@ -40,8 +40,7 @@ class Vault:
         return f"Vault({self.store!r})"
 
     def __contains__(self, digest: Digest) -> bool:
-        name = self._name(digest)
-        return self.store.exists(name) or (self.copies is not None and self.copies.exists(name))
+        return any(store.exists(self._name(digest, store)) for store in self._stores)
 
     def put(self, pieces: Bytes | Iterable[Bytes]) -> Digest:
         hasher = blake3()
@@ -94,11 +93,11 @@ class Vault:
 
     def keep_copy(self, digest: Digest) -> None:
         if self.copies is not None:
-            self.copies.write(self._name(digest), self.ciphertext(digest))
+            self.copies.write(self._name(digest, self.copies), self.ciphertext(digest))
 
     def drop_copy(self, digest: Digest) -> None:
         if self.copies is not None:
-            self.copies.delete(self._name(digest))
+            self.copies.delete(self._name(digest, self.copies))
 
     def ciphertext(self, digest: Digest, offset: int = 0) -> Iterator[bytes]:
         """The blob as it is stored, from byte `offset` of that, for another vault to `ingest`.
@@ -134,8 +133,9 @@ class Vault:
         self.keep_copy(digest)
 
     def _read(self, digest: Digest, read: Callable[[Store, Digest], T]) -> T:
-        name, damaged = self._name(digest), False
-        for store in (self.store, self.copies) if self.copies is not None else (self.store,):
+        damaged = False
+        for store in self._stores:
+            name = self._name(digest, store)
             with suppress(MissingBlobError):
                 try:
                     found = read(store, digest)
@@ -145,17 +145,17 @@ class Vault:
                     damaged = True
                     continue
                 if store is not self.store:
-                    self.store.write(name, store.read(name))
+                    self.store.write(self._name(digest), store.read(name))
                 return found
         raise self._missing(digest, damaged=damaged)
 
     def _size(self, store: Store, digest: Digest) -> int:
-        return encryption.plain_size(store.size(self._name(digest)))
+        return encryption.plain_size(store.size(self._name(digest, store)))
 
     def _decrypt(self, store: Store, digest: Digest) -> bytearray:
         blob = bytearray(self._size(store, digest))
         decryptor, filled = encryption.Decryptor(self._key, _CONTEXT), 0
-        for piece in store.read(self._name(digest)):
+        for piece in store.read(self._name(digest, store)):
             filled += decryptor.update_into(piece, memoryview(blob)[filled:])
         blob[filled:] = decryptor.finalize()
         if digest_of(blob) != digest:
@@ -164,7 +164,7 @@ class Vault:
 
     def _check(self, store: Store, digest: Digest) -> int:
         decryptor, hasher = encryption.Decryptor(self._key, _CONTEXT), blake3()
-        for piece in store.read(self._name(digest)):
+        for piece in store.read(self._name(digest, store)):
             hasher.update(decryptor.update(piece))
         if hasher.update(decryptor.finalize()).hexdigest() != digest:
             raise encryption.DecryptionError
@@ -179,7 +179,13 @@ class Vault:
         error.vault, error.digest = self.name, digest
         return error
 
-    def _name(self, digest: Digest) -> str:
+    @property
+    def _stores(self) -> tuple[Store, ...]:
+        return (self.store,) if self.copies is None else (self.store, self.copies)
+
+    def _name(self, digest: Digest, store: Store | None = None) -> str:
+        """A second copy's differs, so that a search of the disk finds each blob once."""
         if not re.fullmatch(r"[0-9a-f]{64}", digest):
             raise FormatError(f"{digest[:80]!r} is not a digest: give 64 lower-case hex digits.")
-        return f"{digest}.{self._fingerprint}"
+        copy = store is not None and store is self.copies
+        return f"{digest}{'-' if copy else '.'}{self._fingerprint}"

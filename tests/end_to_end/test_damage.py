@@ -1,5 +1,7 @@
 """Damaged and missing files on each role's disk cost nobody a wage, and the client no model."""
 
+import re
+
 import pytest
 
 from tdml.core import TdmlError
@@ -65,14 +67,15 @@ class Trial:
         """Both copies, where there are two."""
         own = node is self.rig.validator
         folder = self._held.relative_to(node.home) if own else f"blobs/*/jobs/{self.run.id}"
-        found = (self.rig.files(node, f"{folder}/{each}{pattern}") for each in ("", "copies/"))
+        beside = re.sub(r"[^/]+/[^/]+$", r"copies/\g<0>", pattern)
+        found = (self.rig.files(node, f"{folder}/{each}") for each in (pattern, beside))
         return sorted({path for each in found for path in each if not path.name.startswith(".")})
 
     def damage(self, node, pattern="**/*", *, copies=True):
         files = self.files(node, pattern)
         assert files
         for path in files:
-            if copies or not ("copies" in path.parts or path.suffix == ".copy"):
+            if copies or not ("copies" in path.parts or path.name.startswith("copy-of-")):
                 flip(path)
 
     def finish(self):
@@ -118,7 +121,7 @@ def test_a_trainer_that_loses_its_signed_trace_signs_no_other(rig, undisturbed):
     trial, trainers = Trial(rig, job()), rig.of_role("trainer")
     trial.go_to("commit")
     for trainer in trainers:
-        trial.damage(trainer, "work/1-1/delivery*")
+        trial.damage(trainer, "work/1-1/*delivery")
     rig.kill(trainers)
     rig.gate.hold(None)
     rig.until(lambda: rig.job(trial.run).current.sealed)

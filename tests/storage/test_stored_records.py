@@ -15,7 +15,7 @@ def store(tmp_path):
     return store
 
 
-@pytest.mark.parametrize("name", ["record", "record.copy"])
+@pytest.mark.parametrize("name", ["record", "copy-of-record"])
 def test_any_flipped_bit_is_noticed_and_mended(store, name):
     sound = (store.path / name).read_bytes()
     for bit in range(8 * len(sound)):
@@ -34,7 +34,7 @@ def test_either_file_will_do_until_the_record_is_deleted(store):
 
 
 def test_scrubbing_writes_a_missing_file_again(store):
-    for name in ("record", "record.copy"):
+    for name in ("record", "copy-of-record"):
         (store.path / name).unlink()
         scrub_record(store, "record")
     assert read_record(store, "record", dict[str, int]) == RECORD
