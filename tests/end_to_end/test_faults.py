@@ -10,7 +10,11 @@ from msgspec import structs
 
 from tdml.chain.watch import GRACE_SECONDS
 from tdml.core import TdmlError, digest_of
+from tdml.proof.trace import Delivery
 from tdml.rpc import limits
+from tdml.services.job_vaults import work_name
+from tdml.storage.folder import FolderStore
+from tdml.storage.records import read_record
 from tdml_node.localnet.network import LocalNode
 from tdml_node.runtime.folder import NodeFolder
 from tdml_node.settings import DEV_PASSWORD
@@ -326,8 +330,19 @@ def test_dead_workers_decline_no_job_refuse_no_trainer_and_cost_no_wage(rig, ste
     finish_unharmed(rig, run)
 
 
+def await_update(rig, run):
+    """Until the validator has all of it, so that no move of the clock makes the trainer late."""
+    (trainer,), work = rig.seated(run, "trainer"), work_name(rig.job(run).current)
+    (stored,) = rig.files(trainer, f"blobs/*/jobs/{run.id}/{work}/delivery")
+    for digest in read_record(FolderStore(stored.parent), stored.name, Delivery).update.digests:
+        rig.until(lambda d=digest: rig.files(rig.validator, f"blobs/*/jobs/*/{work}/{d}.*"))
+
+
 def test_a_validator_whose_audits_run_long_takes_more_time_and_loses_no_fee(rig):
-    run = stop_in_judgement(rig, job(rounds=1))
+    model = small_model()
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.03)  # so no other job has this update
+    run = stop_in_judgement(rig, job(model=model, optimizer=optimizer, rounds=1))
+    await_update(rig, run)
     first = rig.job(run).deadline
     rig.skip_to(first - 30)
     rig.until(lambda: rig.job(run).extensions)

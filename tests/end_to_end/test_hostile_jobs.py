@@ -104,38 +104,50 @@ def test_an_error_on_a_training_row_reaches_the_client_as_the_reason(rig):
     assert (ended.refund, ended.slashed, ended.dismissals) == (ended.budget, {}, ())
 
 
-def fail_on_a_validation_row(rig, position, **settings):
-    validation = with_one_wild_row(blobs(64, seed=1), position)
-    run = rig.user.submit(job(Lookup(in_training=False), validation=validation, **settings))
+def fail(rig, failing_job):
+    run = rig.user.submit(failing_job)
     with pytest.raises(JobError, match="out of range"):
         run.wait(PATIENCE_SECONDS)
     return rig.until(lambda: rig.job(run).settled and rig.job(run))
 
 
+def due_for(ended, attempt):
+    worked = [seat for seat in attempt.seats if attempt.has_committed(seat.address)]
+    wages = {seat.address: ended.wage(attempt, seat) for seat in worked}
+    return wages | {ended.validator: ended.terms.validator_fee}
+
+
+def fail_as_it_is_scored(rig, **settings):
+    """A job is declined for a row in its first fold, and rows are dealt to folds at random."""
+    for position in range(37, 64):
+        validation = with_one_wild_row(blobs(64, seed=1), position)
+        ended = fail(rig, job(Lookup(in_training=False), validation=validation, **settings))
+        if ended.accepted:
+            return ended
+        assert ended.refund == ended.budget
+    pytest.fail("Every row was in the first fold.")
+
+
 def test_an_error_on_a_validation_row_reaches_the_client_which_pays_for_audited_work(rig):
-    ends = [fail_on_a_validation_row(rig, position) for position in (37, 38)]
-    assert any(each.accepted for each in ends)
-    for ended in ends:
-        due = {ended.validator: ended.terms.validator_fee} if ended.accepted else {}
-        for attempt in ended.history:
-            due |= {seat.address: ended.wage(attempt, seat) for seat in attempt.seats}
-            assert set(attempt.outcome.reasons.values()) == {Reason.JOB_FAILED}
-        assert (ended.payouts, ended.slashed, ended.compensation) == (due, {}, {})
+    ended = fail_as_it_is_scored(rig, rounds=2)
+    (attempt,) = ended.history
+    assert set(attempt.outcome.reasons.values()) == {Reason.JOB_FAILED}
+    assert (ended.payouts, ended.slashed, ended.compensation) == (due_for(ended, attempt), {}, {})
 
 
 @pytest.mark.exhaustive
 def test_in_version_1_a_job_that_fails_as_it_is_scored_pays_its_seats_unaudited():
     with Version1Rig(servers=1, trainers=1) as rig:
-        for ended in (fail_on_a_validation_row(rig, position) for position in (37, 38)):
-            due = ended.terms.pipeline_wage if ended.accepted else 0
-            assert sum(ended.payouts.values()) == due
+        ended = fail_as_it_is_scored(rig)
+    assert sum(ended.payouts.values()) == ended.terms.pipeline_wage
 
 
 @pytest.mark.exhaustive
 def test_a_job_that_fails_as_it_is_scored_pays_no_cheat():
-    with Rig(servers=1, trainers=2, adversaries=["lazy"]) as rig:
-        ends = (fail_on_a_validation_row(rig, position, rounds=3) for position in (37, 38))
-        ended, (cheat,) = next(each for each in ends if each.accepted), rig.hostile()
+    with Rig(servers=2, trainers=2, adversaries=["lazy"]) as rig:
+        ended = fail_as_it_is_scored(rig, pipelines=2, rounds=3)
+        (cheat,) = rig.hostile()
+    assert set(ended.history[0].outcome.reasons.values()) >= {Reason.JOB_FAILED}
     assert ended.history[0].outcome.verdicts[cheat] == "fraud"
     assert list(ended.slashed) == [cheat]
     assert cheat not in ended.payouts
@@ -150,12 +162,10 @@ def test_an_error_on_one_shard_ends_the_job_at_once_and_the_other_pipeline_is_pa
         rig.gate.hold(None)
         ended = rig.until(lambda: rig.job(run).settled and rig.job(run))
     (attempt,) = ended.history
-    worked = [seat for seat in attempt.seats if attempt.has_committed(seat.address)]
-    due = {seat.address: ended.wage(attempt, seat) for seat in worked}
-    assert (ended.end_reason, len(worked)) == ("abandoned", 2)
+    assert (ended.end_reason, len(attempt.commitments)) == ("abandoned", 1)
     assert "out of range" in ended.end_note
     assert ended.ended.timestamp < attempt.commit_deadline
-    assert ended.payouts == due | {ended.validator: ended.terms.validator_fee}
+    assert ended.payouts == due_for(ended, attempt)
     assert (ended.slashed, ended.compensation) == ({}, {})
 
 
@@ -196,7 +206,7 @@ def test_junk_listings_stop_no_job(rig):
     run = rig.user.submit(job(stages=2, round_timeout=600, hire_timeout=3600))
     rig.until(lambda: rig.gate.reached)
     for stranger in strangers:
-        stranger.apply(run.id)
+        stranger.apply(run.id, 1 if stranger is strangers[-2] else None)  # the lowest ask wins
     strangers[-1].register(Role.TRAINER, listings[-1])  # it applied as a server
     rig.gate.hold(None)
 

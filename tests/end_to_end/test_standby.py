@@ -48,6 +48,7 @@ def job(rig, stages=1, **settings):
         "rounds": ROUNDS,
         "round_timeout": 240,
         "audit_rate": 0.5,
+        "outer_momentum": 0.5,
     }
     return small_job(model, stages=stages, pipelines=2 // stages, **defaults | settings)
 
