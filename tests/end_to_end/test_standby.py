@@ -14,7 +14,7 @@ from tdml.services.directory import Directory
 from tdml_client import Client, uploads, verify
 from tdml_node.runtime.folder import NodeFolder
 from tdml_node.settings import DEV_PASSWORD
-from tests.end_to_end.jobs import small_job, small_model
+from tests.end_to_end.jobs import blobs, small_job, small_model
 from tests.end_to_end.networks import assert_books_balance
 from tests.end_to_end.rig import PATIENCE_SECONDS, Rig
 
@@ -217,6 +217,32 @@ def test_after_the_last_close_the_standby_serves_the_model_and_an_extension(rig,
     extended = rig.user.extend(run.id, rounds=1)
     assert rig.job(extended).terms.validator == rig.standby.address
     state = extended.wait(PATIENCE_SECONDS).state_dict
+    torch.testing.assert_close(state, longer.state_dict, rtol=0, atol=0)
+
+
+@exhaustive
+def test_a_job_in_gradient_mode_survives_a_takeover(rig):
+    expected = rig.user.submit(job(rig, mode="gradient", outer_momentum=None, standby=None))
+    digest = expected.wait(PATIENCE_SECONDS).digest
+    run = submit_and_stop_after(rig, 1, job(rig, mode="gradient", outer_momentum=None))
+    in_judging(rig, run)
+    await_takeover(rig, run)
+    result = run.wait(PATIENCE_SECONDS)
+    assert result.digest == digest
+    assert_all_are_made_whole(rig, run, result)
+
+
+@exhaustive
+@pytest.mark.filterwarnings("error::tdml_client.JobWarning")
+def test_the_standby_has_the_optimizer_state_of_a_job_that_patience_ended(rig):
+    rows, labels = blobs(64, seed=1)
+    wrong = {"validation": (rows, (labels + 1) % 3)}  # so the better it learns, the worse it scores
+    run = rig.user.submit(job(rig, rounds=50, patience=1, **wrong))
+    done = len(run.wait(PATIENCE_SECONDS).rounds)
+    longer = rig.user.submit(job(rig, rounds=done + 1, **wrong)).wait(PATIENCE_SECONDS)
+    lose(rig, rig.validator)
+    state = rig.user.extend(run.id, rounds=1).wait(PATIENCE_SECONDS).state_dict
+    assert done == 2  # not a round whose state is handed in anyway
     torch.testing.assert_close(state, longer.state_dict, rtol=0, atol=0)
 
 
