@@ -4,8 +4,10 @@ from types import SimpleNamespace
 
 import pytest
 
+from tdml.core import decode
 from tdml.protocol.reasons import Reason
 from tdml.protocol.terms import Ruling
+from tdml.receipts.receipt import Receipt
 from tdml_client.verification import verify
 from tests.end_to_end.networks import QuickNetwork, assert_books_balance
 from tests.end_to_end.trials import (
@@ -67,7 +69,7 @@ def test_a_trainer_that_forges_its_state_is_convicted_and_loses_its_appeal(
     settled, name, round, reason, caplog
 ):
     result, job = settled.runs[name].wait(), on_chain(settled.runs[name])
-    assert reason_for(job.completion_of(round), settled.forger) is reason
+    assert reason_for(job.attempt(round, 1), settled.forger) is reason
     assert [(each.subject, each.ruling) for each in job.appeals] == [
         (settled.forger, Ruling.UPHELD)
     ]
@@ -76,9 +78,14 @@ def test_a_trainer_that_forges_its_state_is_convicted_and_loses_its_appeal(
     # Nobody can take its place, and the client is told what that costs.
     assert result.unread_rows > 0
     assert f"{result.unread_rows} rows that were due were not trained on" in caplog.text
-    assert f"in {4 - round} rounds, from {round} to 3" in caplog.text
+    assert "in 3 rounds, from 1 to 3" in caplog.text
+    assert job.history[0].undone == (name == "suspected")
 
 
 def test_a_receipt_shows_the_round_in_which_a_state_was_forged(settled, tmp_path):
-    (problem,) = verified(settled, "suspected", tmp_path).problems
-    assert problem.startswith("Round 1,") and f"{settled.forger} was accepted" in problem
+    """That round was rolled back, so the model is sound."""
+    found = verified(settled, "suspected", tmp_path)
+    assert found.problems == ()
+    forged, caught, *_ = decode((tmp_path / "receipt.json").read_bytes(), Receipt).attempts
+    assert (forged.round, forged.undone) == (1, True)
+    assert (caught.rollback, caught.verdicts[settled.forger]) == (1, "fraud")
