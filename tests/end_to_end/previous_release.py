@@ -11,6 +11,9 @@ from pathlib import Path
 
 import pytest
 
+from tdml.chain.connection import Connection
+from tdml.chain.discovery import default_contract
+
 COMMIT = "3ddc04c"
 _DAEMON = """
 import logging, sys
@@ -63,7 +66,8 @@ class PreviousRelease:
     def daemon(self, role, network):
         """Gives its address, once it has registered."""
         (home := network.home / f"old-{role}").mkdir()
-        with self.running(_DAEMON, role, home, network.rpc_url, network.contract) as process:
+        contract = default_contract(Connection(network.rpc_url))
+        with self.running(_DAEMON, role, home, network.rpc_url, contract) as process:
             address = process.stdout.readline().strip()
             assert address, "It did not start."
             yield address

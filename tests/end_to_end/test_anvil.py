@@ -6,8 +6,8 @@ import pytest
 import urllib3
 
 from tdml.chain.connection import Connection
-from tdml.chain.contracts import Contracts
 from tdml.chain.dev import dev_wallet, fund
+from tdml.chain.upgrades import find_deployments
 from tdml_client import Client
 from tests.chain.anvil import running_anvil
 from tests.chain.fixtures import eventually
@@ -22,25 +22,27 @@ AMOUNTS = ("stake", "locked", "balance")
 
 def test_a_job_runs_on_anvil_and_the_api_follows_a_reorg_to_the_wei(tmp_path):
     with contextlib.ExitStack() as stack:
-        url = stack.enter_context(running_anvil("--block-time", "1"))
+        url = stack.enter_context(running_anvil())
 
         def start(name, *arguments):
             variables = {"TDML_RPC_URL": url, "TDML_THREADS": "1", "TDML_DEVICE": "cpu"}
             return stack.enter_context(Command(tmp_path / name, *arguments, **variables))
 
         chain = Connection(url)
-        contracts = Contracts(chain, start("owner", "deploy", "--json").answer()["contract"])
+        first = start("owner", "deploy", "--json").answer()["contract"]
+        _, contracts = find_deployments(chain, first)
+        chain.request("evm_setIntervalMining", [1])
         cheat = start("cheat", "trainer", "--adversary", "sign-flip")
         services = [cheat, start("validator", "validator"), start("server", "server")]
+        services.append(trainer := start("trainer", "trainer"))  # the cheat is cheaper
         services.append(start("api", "api", "--api-port", 0))
         job = small_job(pipelines=1, rounds=1, audit_rate=1, budget=10**18 + 7)
-        for node in services[:3]:
+        for node in services[:4]:
             node.address()
-        api = services[3].says(URL)
-        services.append(trainer := start("trainer", "trainer"))  # later, so the cheat goes first
+        api = services[4].says(URL)
 
         fund(chain, dev_wallet(1).address, 10 * 10**18)
-        client = stack.enter_context(Client(url, contracts.address, dev_wallet(1)))
+        client = stack.enter_context(Client(url, first, dev_wallet(1)))
         result = client.submit(job).wait(PATIENCE_SECONDS)
         assert_books_balance(result)
         assert result.rounds[-1].verdicts[trainer.address()] == "accepted"
@@ -92,19 +94,20 @@ def assert_api_equals_contracts(api, contracts, client):
 def from_contracts(contracts, client):
     summary, chain = contracts.read("summary", 1), contracts.connection
     members = {contracts.read("terms", 1)["validator"], *summary["members"]}
-    funds = {address: contracts.funds(address) for address in members}
+    both = find_deployments(chain, contracts.address)
+    funds = {a: tuple(map(sum, zip(*(c.funds(a) for c in both), strict=True))) for a in members}
+    escrow, burnt = contracts.funds(contracts.address).balance, contracts.read("burnt")
+    owed = sum(balance for *_, balance in funds.values()) + contracts.funds(client).balance
     return {
-        "funds": {address: tuple(own) for address, own in funds.items()},
+        "funds": funds,
         "status": summary["status"],
         "job": (summary["budget"], summary["reserve"], summary["rounds_done"]),
         "earned": {
-            a: won for a in summary["members"] if (won := contracts.read("seat", 1, a)["earned"])
+            a: won for a in summary["members"] if (won := contracts.read("party", 1, a)["earned"])
         },
-        "staked": chain.balance(contracts.registry)
-        - sum(own.balance for own in funds.values())
-        - contracts.funds(client).balance,
-        "escrow": chain.balance(contracts.address),
-        "burnt": chain.balance(contracts.read("BURN_ADDRESS")),
+        "staked": sum(chain.balance(each.registry) for each in both) - owed - escrow - burnt,
+        "escrow": escrow,
+        "burnt": burnt,
     }
 
 
