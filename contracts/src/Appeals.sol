@@ -131,6 +131,8 @@ library Appeals {
         delete appeal.ballots;
         (appeal.ballotsCast, appeal.ballotsOpened) = (0, 0);
         appeal.drawBlock = uint64(block.number);
+        // The registry is this deployment's own, and these calls to it call nobody.
+        // slither-disable-next-line reentrancy-events
         emit PanelConvened(job.id, job.nextEvent(), id, new address[](0), 0, 0);
     }
 
@@ -162,7 +164,9 @@ library Appeals {
         for (uint256 i = 0; i < found.length; ++i) {
             Ballot storage ballot = appeal.ballots[i];
             bool agrees = ballot.ruling == ruling || (_against(ballot.ruling) && _against(ruling));
-            if (ballot.opened && (agrees || !decided)) found[count++] = appeal.panel[i];
+            if (!ballot.opened || (decided && !agrees)) continue;
+            found[count] = appeal.panel[i];
+            ++count;
         }
         earners = new address[](count);
         for (uint256 i = 0; i < count; ++i) {
@@ -196,8 +200,9 @@ library Appeals {
         }
         Attempt storage attempt = job.attempts[round][decision.attempt];
         if (subject == address(0)) return byClient && attempt.closed;
-        (bool found, Verdict verdict,) = job.verdictOf(subject, attempt.serial);
-        if (!found || job.parties[subject].standing == Standing.Released) return false;
+        Finding memory finding = job.findingOf(subject, attempt.serial);
+        Verdict verdict = finding.verdict;
+        if (!finding.exists || job.parties[subject].standing == Standing.Released) return false;
         if (byClient) return verdict <= Verdict.Outranked || verdict == Verdict.Late;
         return msg.sender == subject && verdict > Verdict.Outranked;
     }

@@ -77,6 +77,8 @@ contract Jobs is EIP712 {
 
     /// @notice Post a job, and pay its budget in.
     function post(Posting calldata posting) external payable returns (uint32 id) {
+        // Nothing has been read yet, so a token that calls back only posts an earlier job.
+        // slither-disable-next-line reentrancy-benign
         _collect(posting.budget);
         uint32 earlier = address(previous) == address(0) ? 0 : previous.jobCount();
         id = jobCount = 1 + (earlier > jobCount ? earlier : jobCount);

@@ -150,7 +150,7 @@ library Judging {
         (uint32 round, address forger) = (outcome.forgedRound, outcome.forger);
         require(!outcome.advance && round <= job.roundsDone, BadRollback(round, forger));
         Attempt storage forged = _completion(job, round);
-        (bool worked,,) = job.verdictOf(forger, forged.serial);
+        bool worked = job.findingOf(forger, forged.serial).exists;
         Party storage seat = job.parties[forger];
         require(worked && seat.isGuilty(), BadRollback(round, forger));
 

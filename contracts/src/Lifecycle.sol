@@ -110,6 +110,8 @@ library Lifecycle {
         job.queryDeadline = 0;
         job.status = Status.Hiring;
         job.deadline = Rules.fromNow(job.terms.hireTimeout);
+        // The registry is this deployment's own, and these calls to it call nobody.
+        // slither-disable-next-line reentrancy-events
         emit TakenOver(job.id, job.nextEvent(), job.deadline);
         if (job.stopping != EndReason.None && !job.auditsPending) end(job, job.stopping, "");
     }
@@ -130,6 +132,8 @@ library Lifecycle {
         }
         job.status = Status.Ended;
         job.deadline = Rules.fromNow(job.appealable ? job.terms.appealWindow : 0);
+        // The registry is this deployment's own, and these calls to it call nobody.
+        // slither-disable-next-line reentrancy-events
         emit JobEnded(job.id, job.nextEvent(), reason, note, job.deadline, job.reserve());
         if (job.appealable || job.members.length > MAX_SEATS_SETTLED_AT_ONCE) return;
         Settlement.payOut(job);
@@ -196,9 +200,10 @@ library Lifecycle {
         uint256 size = panel.length;
         if (terms.panelPool != 0) {
             size = Panels.choose(network, job, 0, block.number + 1).length;
-            require(size == DRAWN_PANEL, TooFewVolunteers(size, DRAWN_PANEL));
+            require(size >= DRAWN_PANEL, TooFewVolunteers(size, DRAWN_PANEL));
         }
-        Rules.requireRange("appeal_bond", terms.appealBond, size * terms.panelFee, type(uint96).max);
+        uint256 fees = size * terms.panelFee;
+        Rules.requireRange("appeal_bond", terms.appealBond, fees, type(uint96).max);
     }
 
     function _requireNamed(Job storage job) private view {

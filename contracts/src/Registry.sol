@@ -158,7 +158,11 @@ contract Registry is ReentrancyGuard {
         if (unlocked == 0 && change.paid == 0) return;
         bonds[change.account][msg.sender] -= unlocked;
         if (change.account == address(0)) {
+            // The jobs contract burns at most once in a list.
+            // slither-disable-next-line costly-loop
             burnt += change.paid;
+            // Every event takes a number.
+            // slither-disable-next-line costly-loop
             emit Burnt(++eventCount, change.paid);
             return;
         }
@@ -178,11 +182,15 @@ contract Registry is ReentrancyGuard {
             token.safeTransferFrom(msg.sender, address(this), amount);
             received = token.balanceOf(address(this)) - before;
         }
+        // Only a change of balance is compared, so a gift to the registry cannot make this fail.
+        // slither-disable-next-line incorrect-equality
         require(received == amount, WrongAmount(received, amount));
     }
 
     function _report(address who) private {
         Account storage node = _accounts[who];
+        // Every event takes a number.
+        // slither-disable-next-line costly-loop
         emit FundsChanged(who, ++eventCount, node.stake, node.locked, node.balance);
     }
 

@@ -29,6 +29,8 @@ library Remedies {
         remedy.subjectBarred = seat.standing == Standing.Barred;
         emit AppealResolved(job.id, job.nextEvent(), id, remedy);
 
+        // The registry is this deployment's own, and these calls to it call nobody.
+        // slither-disable-next-line reentrancy-events
         if (remedy.validatorConvicted) _convict(job, remedy.loser);
         if (remedy.loser == address(0)) {
             _spendAppealBond(job, appeal, earners, ruling == Ruling.Upheld);
@@ -54,9 +56,8 @@ library Remedies {
         }
         // The validator is unharmed, since honest sampling can miss a forged segment.
         Party storage seat = job.parties[decision.subject];
-        (, Verdict verdict, uint96 wage) = job.verdictOf(decision.subject, attempt.serial);
         remedy.loser = decision.subject;
-        remedy.wageVoided = job.paidPart(verdict, wage);
+        remedy.wageVoided = job.findingOf(decision.subject, attempt.serial).paid;
         seat.earned -= remedy.wageVoided;
         seat.convicted = true;
         if (seat.standing == Standing.Seated && !job.inRound(seat)) job.vacate(seat);
@@ -67,12 +68,12 @@ library Remedies {
         if (remedy.ruling == Ruling.Upheld) return;
         Party storage seat = job.parties[decision.subject];
         uint32 serial = job.attempts[decision.round][decision.attempt].serial;
-        (, Verdict verdict, uint96 wage) = job.verdictOf(decision.subject, serial);
+        Finding memory finding = job.findingOf(decision.subject, serial);
         remedy.loser = _author(job, decision);
-        remedy.wageRestored = wage - job.paidPart(verdict, wage);
+        remedy.wageRestored = finding.wage - finding.paid;
         seat.earned += remedy.wageRestored;
         job.withheld -= remedy.wageRestored;
-        if (verdict != Verdict.Fraud) return;
+        if (finding.verdict != Verdict.Fraud) return;
         remedy.validatorConvicted = remedy.ruling != Ruling.Dismissed;
         seat.accused = false;
         if (seat.isGuilty()) return;

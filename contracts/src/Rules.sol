@@ -18,6 +18,8 @@ library Rules {
         Pipeline storage pipeline = job.pipelines[seat.pipeline];
         seat.standing = Standing.Barred;
         seat.leftAt = fromNow(0);
+        // A stage is not a time, though the seat also holds one.
+        // slither-disable-next-line incorrect-equality,timestamp
         if (seat.stage == SERVER_STAGE) {
             pipeline.server = address(0);
         } else {
@@ -33,17 +35,16 @@ library Rules {
         job.verdicts[seat][(job.serial + 7) / 8][job.serial % 8] = word;
     }
 
-    /// @return found Whether the seat has a verdict in that attempt that can be disputed.
-    /// @return verdict As the validator gave it.
-    /// @return wage What the seat's work was worth, whether or not it was paid.
-    function verdictOf(Job storage job, address seat, uint32 serial)
+    function findingOf(Job storage job, address seat, uint32 serial)
         internal
         view
-        returns (bool found, Verdict verdict, uint96 wage)
+        returns (Finding memory finding)
     {
         uint32 word = job.verdicts[seat][(serial + 7) / 8][serial % 8];
-        if (word == 0) return (false, Verdict.Absent, 0);
-        return (true, Verdict(uint8(word) - 1), wageRoundedDown(job.parties[seat], word >> 8));
+        if (word == 0) return finding;
+        Verdict verdict = Verdict(uint8(word) - 1);
+        uint96 wage = wageRoundedDown(job.parties[seat], word >> 8);
+        return Finding(true, verdict, wage, paidPart(job, verdict, wage));
     }
 
     /// @dev The part of `wage` that a verdict pays, rounded down.

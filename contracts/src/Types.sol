@@ -163,6 +163,14 @@ struct Attempt {
     uint96 billBefore;
 }
 
+/// @dev What is kept of a seat's verdict in one attempt.
+struct Finding {
+    bool exists; // There is one, and it can be disputed.
+    Verdict verdict;
+    uint96 wage; // What the work was worth.
+    uint96 paid;
+}
+
 /// @dev What is appealed.
 struct Decision {
     uint32 round; // Zero for the delivery of the model.
@@ -243,7 +251,7 @@ struct Job {
     mapping(address node => Party) parties;
     mapping(uint256 index => Pipeline) pipelines;
     mapping(uint256 round => mapping(uint256 attempt => Attempt)) attempts;
-    // Eight attempts share a slot, which costs a third of the gas. See `Rules.verdictOf`.
+    // Eight attempts share a slot, which costs a third of the gas. See `Rules.findingOf`.
     mapping(address seat => mapping(uint256 eighth => uint32[8])) verdicts;
     mapping(bytes32 decision => bool) appealed;
     mapping(uint256 id => Appeal) appeals;
