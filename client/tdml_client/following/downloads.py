@@ -69,7 +69,7 @@ class Downloads:
         self.job_id, self.domain = job.id, session.contracts.domain
         self.readable = job.client == session.address
         self.meter = TransferMeter(session.watch.now)
-        self._job = lambda: session.watch.ledger.jobs.get(job.id, job)
+        self._watch, self._posted = session.watch, job
         self._store = vaults.store if vaults else temporary_store()
         remote = partial(RemoteJob, job, self.domain, session.identity, session.directory)
         self._remote = remote(self._store, lambda: holders_of(self._job()), self.meter)
@@ -184,6 +184,9 @@ class Downloads:
             if not self._panel_with_model():
                 raise
             return None  # a validator that is gone for good must not hold up the model
+
+    def _job(self) -> JobState:
+        return self._watch.ledger.jobs.get(self.job_id, self._posted)
 
     def _panel_with_model(self) -> list[Address]:
         demand = demand_of(self._job())

@@ -106,17 +106,17 @@ def _to_writer(writer: Any) -> Log:
 
 def _tensorboard(name: str, stack: ExitStack) -> Log:
     """It hides what a rollback undoes. In a user's own writer that would hide their values too."""
-    from tensorboard.compat.proto.event_pb2 import Event, SessionLog
     from torch.utils.tensorboard import SummaryWriter
 
+    events = importlib.import_module("tensorboard.compat.proto.event_pb2")
     # TensorBoard takes the first start for the run's own, and purges at each later one.
     writer: Any = stack.enter_context(SummaryWriter(comment=f"-{name}", purge_step=0))
     write = _to_writer(writer)
 
     def log(values: dict[str, float], step: int) -> None:
         if _ROLLBACK in values:
-            restart = Event(step=step + 1, session_log=SessionLog(status=SessionLog.START))
-            writer.file_writer.add_event(restart)
+            restart = events.SessionLog(status=events.SessionLog.START)
+            writer.file_writer.add_event(events.Event(step=step + 1, session_log=restart))
         write(values, step)
 
     return log
