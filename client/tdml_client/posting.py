@@ -317,8 +317,9 @@ class _Draft:
 
 
 def _why_distrusted(admission: Admission, node: NodeState) -> str | None:
-    listing = listing_of(node)
-    return listing and admission.why_too_risky(node, listing.trusted_panel, listing.any_panel)
+    if (listing := listing_of(node)) is None:
+        return None
+    return admission.why_too_risky(node, listing.trusted_panel, listing.any_panel)
 
 
 def _unless_all_refuse(nodes: list[NodeState], reasons: list[str | None]) -> list[NodeState]:

@@ -147,10 +147,13 @@ class Hiring:
     def why_unfilled(self, role: Role) -> str:
         """Sentences on the nodes that came nearest to a seat, and did not get one."""
         job, reasons = self.job, dict[str, Address]()
-        free = [n for n in self._unseated(role) if n.address not in job.barred and n.stake]
+        dismissed = job.barred - job.resigned  # the chain has the reason for those
+        free = [n for n in self._unseated(role) if n.address not in dismissed and n.stake]
         allowed = [node for node in free if job.terms.allows(node.address)] or free
         for node in sorted(allowed, key=self._is_unfit):
-            if reason := self.why_not(node):
+            if node.address in job.resigned:
+                reasons.setdefault("has resigned: its log has the reason", node.address)
+            elif reason := self.why_not(node):
                 reasons.setdefault(f"cannot be hired: {reason}", node.address)
             elif node.address not in job.applicants:
                 silent = "has not applied: it is down, or its log has the reason"

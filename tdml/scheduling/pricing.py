@@ -51,8 +51,9 @@ def draft_terms(
     # At worst the validator waits for an upload, two openings and a challenge, and replays all.
     judge_timeout = min(max(60, (4 + pipelines) * round_timeout), MAX_TIMEOUT_SECONDS)
     money = "bond validator_bond validator_fee pipeline_wage server_share_bps panel_fee appeal_bond"
+    given |= dict.fromkeys(money.split(), 0)
     return Terms(
-        **given | dict.fromkeys(money.split(), 0),
+        **given,
         pipelines=pipelines,
         max_attempts=MAX_ATTEMPTS,
         hire_timeout=max(hire_timeout, min_timeout),

@@ -7,7 +7,7 @@ from torch.utils.data import DataLoader, TensorDataset
 
 from tdml_client import Client, JobError, JobWarning, verify
 from tests.end_to_end.jobs import blobs, small_job, small_model
-from tests.end_to_end.trials import PATIENCE_SECONDS, on_chain
+from tests.end_to_end.trials import PATIENCE_SECONDS, on_chain, skip_ahead
 from tests.rpc.calls import wait_until
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("error::tdml_client.JobWarning")]
@@ -78,15 +78,18 @@ def test_an_extension_holds_the_last_rate_and_says_if_that_is_spent(client):
     extended.wait()
 
 
-def test_a_round_tells_its_steps_and_only_an_ended_job_is_extended(client):
+def test_a_round_tells_its_steps_and_only_an_ended_job_is_extended(client, network):
     steps = 100_000
-    run = client.submit(adam_job(rounds=1, steps_per_round=steps, audit_rate=0.01))
+    with pytest.warns(JobWarning, match="round_timeout is 60 s"):
+        run = client.submit(adam_job(rounds=1, steps_per_round=steps, audit_rate=0.01))
     attempt = on_chain(run, lambda job: job.current).current
     wait_until(lambda: run._downloads.steps_if_at_hand(attempt), PATIENCE_SECONDS)
     assert 0 < run._downloads.steps_if_at_hand(attempt) < steps
     with pytest.raises(JobError, match="still running"):
         client.extend(run.id, rounds=1)
     run.cancel()
+    skip_ahead(network, 62)  # a cancel waits for the open round
+    on_chain(run, lambda job: not job.running)
     with pytest.raises(JobError, match="completed no round"):
         client.extend(run.id, rounds=1)
     with pytest.raises(JobError, match="rounds is 0"):

@@ -139,7 +139,7 @@ def test_a_server_that_stays_gone_is_replaced_and_its_trainer_loses_nothing(rig)
     result = run.wait(PATIENCE_SECONDS)
     (successor,) = rig.seated(run, "server")
     assert [each.verdicts[trainer.address] for each in result.rounds] == ["accepted"] * 3
-    assert result.payouts[successor.address] == rig.job(run).terms.server_wage
+    assert result.payouts[successor.address] == rig.job(run).asks[successor.address]
     assert server.address not in result.payouts
     assert not result.slashed
     assert_books_balance(result)

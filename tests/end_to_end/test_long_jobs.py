@@ -362,7 +362,10 @@ def test_threads_submit_at_once_through_one_client_or_several(network, client):
     [
         ({"bond": "200000 ether"}, "bond of 200,?000 ether .* whole stake .* Lower bond"),
         ({"audit_rate": 1e-4, "budget": "1000 ether"}, "Raise audit_rate, lower budget"),
-        ({"bond": 1, "budget": "10000000 ether"}, "its fees.* Lower budget"),
+        (
+            {"bond": "50000 ether", "rounds": 10_000, "budget": "10000000 ether"},
+            "what it can award.* Lower budget",
+        ),
         ({"metrics": {"f1": lambda pair: 1}}, "The metric 'f1' fails"),
     ],
 )

@@ -9,7 +9,9 @@ import pytest
 import urllib3
 
 from tdml.chain.dev import dev_wallet
+from tdml.core import units
 from tdml.crypto.keys import keystore_address, save_keystore
+from tdml_node.runtime.registration import price_of
 from tdml_node.settings import DEV_STAKE, ETHER
 from tdml_node.workers import hardware
 from tests.node.commands import URL, Command
@@ -77,6 +79,19 @@ def test_the_defaults_share_out_the_machine(tdml_node, started, contract, monkey
         ("cpu", 8 * GIB, 6),
     ]
     assert (started[0].contract, started[0].stake) == (contract, DEV_STAKE)
+
+
+def test_prices_and_panels_have_their_options(tdml_node, started):
+    assert tdml_node("validator").exit_code == 0
+    flags = "--price", "2 gwei", "--no-panels", "--trusted-panel", dev_wallet(3).address
+    assert tdml_node("validator", *flags).exit_code == 0
+    usual, chosen = started
+    assert usual.panels and not usual.any_panel and not usual.any_budget
+    assert price_of(usual, units.ETHER).per_petaflop == ETHER // 1000
+    assert price_of(chosen, units.ETHER).per_petaflop == 2 * 10**9
+    assert (chosen.panels, chosen.trusted_panel) == (False, {dev_wallet(3).address})
+    assert "pays in ether" in tdml_node("trainer", "--gas-rate", "1 ether").output
+    assert tdml_node("trainer", "--price", "0.5").exit_code == 2
 
 
 def test_settings_work_as_people_type_them(tdml_node, started, chain_url, contract):
