@@ -111,6 +111,12 @@ def test_only_this_releases_own_code_that_follows_this_deployment_is_used(
     assert find_successor(old).address == genuine  # a later announcement redirects nobody
 
 
+def test_version_1_refuses_each_call_that_version_2_adds_by_name(old):
+    assert {name for name in dir(DEPLOYMENTS[2].calls) if name[0] != "_"} <= set(dir(old))
+    with pytest.raises(ChainError, match="`resign` needs version 2"):
+        old.resign(1)
+
+
 def test_a_validator_that_version_1_convicted_is_not_admitted_again(old, monkeypatch):
     honest, convict = seeded_wallet().address, seeded_wallet().address
     jobs = {

@@ -5,7 +5,7 @@ A refused call raises `ContractError`, a `RevertError` whose `name` is the contr
 
 import math
 import struct
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, Self
 
 from tdml.chain.abi import NOBODY, Function
@@ -35,6 +35,13 @@ class Funds(NamedTuple):
     stake: int
     locked: int
     balance: int
+
+
+def _later(name: str) -> Callable[..., TransactionReceipt]:
+    def refuse(*_: object, **__: object) -> TransactionReceipt:
+        raise ChainError(f"`{name}` needs version 2 of the contracts, and these are version 1.")
+
+    return refuse
 
 
 class Contracts:
@@ -241,6 +248,22 @@ class Contracts:
     def resolve(self, job: int, appeal: int) -> TransactionReceipt:
         """Close an appeal whose hearing has run out, or draw a panel that is due."""
         return self._send("resolve", job, appeal)
+
+    # Version 2 adds these
+
+    revoke = _later("revoke")
+    volunteer = _later("volunteer")
+    leave_panels = _later("leave_panels")
+    drop_job = _later("drop_job")
+    query_validator = _later("query_validator")
+    answer_query = _later("answer_query")
+    take_over = _later("take_over")
+    resign = _later("resign")
+    release_bond = _later("release_bond")
+    extend_deadline = _later("extend_deadline")
+    demand_model = _later("demand_model")
+    commit_vote = _later("commit_vote")
+    reveal_vote = _later("reveal_vote")
 
     def read(self, getter: str, *arguments: object) -> Any:
         """Call a getter by its Solidity name. A struct comes back as a dict."""
