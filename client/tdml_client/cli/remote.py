@@ -183,12 +183,17 @@ def cancel(screen: "Screen", target: Target, job_id: int) -> None:
 @_job_argument
 @click.argument("round", type=click.IntRange(1))
 @option("--seat", type=ADDRESS, help="Dispute this node's verdict, and not the aggregate.")
+@option(
+    "--attempt", type=click.IntRange(1), help="Which attempt at the round.  [default: the last]"
+)
 @on_a_network
-def appeal(screen: "Screen", target: Target, job_id: int, round: int, seat: str | None) -> None:
+def appeal(
+    screen: "Screen", target: Target, job_id: int, round: int, seat: str | None, attempt: int | None
+) -> None:
     """Dispute a ROUND of JOB before its panel. Losing costs the appeal bond."""
     run = target.connect().attach(job_id)
     with screen.busy("The panel is replaying the evidence"):
-        ruling = run.appeal(round, seat)
+        ruling = run.appeal(round, seat, attempt=attempt)
     meanings = {
         "upheld": "the validator was right, and the appeal bond is lost",
         "overturned": "the evidence contradicts the validator, and the cheat loses its bond",
