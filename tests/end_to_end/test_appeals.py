@@ -1,13 +1,13 @@
 """Each dispute is a job on one network, and the daemons file and hear appeals by themselves."""
 
 import contextlib
-from concurrent.futures import ThreadPoolExecutor
+from concurrent import futures
 from types import SimpleNamespace
 
 import psutil
 import pytest
 import torch
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 
 from tdml.core import TdmlError
 from tdml.protocol.reasons import Reason
@@ -15,7 +15,7 @@ from tdml.protocol.settlement import Taint, demand_of
 from tdml.protocol.terms import Ruling, Verdict
 from tdml.receipts.receipt import Receipt
 from tdml_client.verification import verify
-from tests.end_to_end.jobs import small_model
+from tests.end_to_end.jobs import blobs, small_model
 from tests.end_to_end.networks import QuickNetwork, assert_books_balance
 from tests.end_to_end.trials import (
     PATIENCE_SECONDS,
@@ -98,12 +98,25 @@ class Court:
         self.submit("true-conviction", [cheat, sound[0]], fair, audit_rate=1)
         self.submit("down", sound[:1], self.unlucky)
         self.submit("standby", sound[:1], self.unlucky, standby=nodes["guessing-member"])
+        self.submit("gradient", sound, fair, mode="gradient")
+        self.submit("federated", sound, fair, train="visits")
         rolled_back = {"rounds": 4, "audit_rate": 0, "top_k": 3, "metrics": {"mean": mean_output}}
         self.submit("rollback", [nodes["escalate"], *sound], fair, **rolled_back)
         for name, first in (("staged", cheat), ("undelivered", nodes["never-deliver"])):
             run = self.submit(name, [first, sound[0]], fair, audit_rate=1, stages=2)
             on_chain(run, lambda job: job.attempts)
             run.cancel()  # its only pipeline loses a stage in that round
+
+    def predict(self):
+        judges = {"validator": self.nodes["keep-model"], "panel": [self.fair]}
+        clock = {"round_timeout": ROUND_SECONDS, "appeal_window": WINDOW_SECONDS}
+        allow = [self.sound[0], *honest(self.network, "server")]
+        rows, _ = blobs(40)
+        return self.client.predict(small_model(), rows, pipelines=1, allow=allow, **judges, **clock)
+
+    def demands_heard(self):
+        jobs = self.runs["down"]._session.watch.ledger.jobs.values()
+        return sum(bool(demand_of(job) and all_ruled(job)) for job in jobs)
 
     def appeal_all(self):
         runs, rulings = self.runs, self.rulings
@@ -116,6 +129,9 @@ class Court:
         skipping = runs["skip-audits"]
         rulings["skip-audits"] = skipping.appeal(1, self.cheat), skipping.appeal(1)
         rulings["hide-evidence"] = runs["hide-evidence"].appeal(1, self.cheat)
+        for name in ("gradient", "federated"):
+            server = first_attempt(runs[name]).seats[0].address
+            rulings[name] = [runs[name].appeal(1, seat) for seat in (None, server, self.sound[0])]
         rulings["rollback"] = [
             runs["rollback"].appeal(round, attempt=attempt)
             for round, attempt in ((2, 1), (4, 1), (2, 2))
@@ -149,23 +165,27 @@ class Court:
 @pytest.fixture(scope="module")
 def court(tmp_path_factory):
     sizes = {"servers": 3, "trainers": len(TRAINERS) + 2, "validators": len(VALIDATORS) + 2}
-    threads = ThreadPoolExecutor()
-    with QuickNetwork(**sizes, adversaries=VALIDATORS + TRAINERS) as network:
+    threads = futures.ThreadPoolExecutor()
+    file, (rows, labels) = tmp_path_factory.mktemp("rows") / "visits.safetensors", blobs(128)
+    save_file({"0": rows, "1": labels}, file)
+    datasets = {"visits": [file] * sizes["trainers"]}
+    with QuickNetwork(**sizes, adversaries=VALIDATORS + TRAINERS, datasets=datasets) as network:
         court = Court(network, tmp_path_factory)
         court.submit_all()
         runs = court.runs
         court.waits = {n: threads.submit(poll, runs[n]) for n in runs if n.startswith("keep-model")}
+        court.waits["predict"] = threads.submit(court.predict)
         court.followed = list(runs["rollback"].follow(retries=True))
         for name in runs.keys() - {"undelivered"}:
             on_chain(runs[name], lambda job: not job.running)
         court.appeal_all()
-        for name in court.waits:
-            on_chain(runs[name], all_ruled)
+        wait_until(lambda: court.demands_heard() == len(court.waits), PATIENCE_SECONDS)
         court.let_a_delivery_run_out()
         court.appeal_while_the_validator_is_down(threads)
         skip_ahead(network, WINDOW_SECONDS + 10)
         for run in runs.values():
             on_chain(run, lambda job: job.settled)
+        futures.wait(court.waits.values(), PATIENCE_SECONDS)
         yield court
     threads.shutdown()
 
@@ -309,6 +329,12 @@ def test_a_model_that_the_validator_keeps_comes_from_the_panel(court, tmp_path):
     assert found.problems == () and said(found.notes, "demand for the model ended as upheld")
 
 
+def test_a_map_jobs_outputs_come_from_the_panel_too(court):
+    torch.testing.assert_close(
+        court.waits["predict"].result(), small_model()(blobs(40)[0]).detach()
+    )
+
+
 def test_a_validator_that_gives_nobody_the_model_pays_for_the_job(court):
     with pytest.raises(TdmlError, match=r"does not hand over the model.*restored.*bond pays"):
         court.waits["keep-model-from-all"].result()
@@ -330,6 +356,15 @@ def test_a_validator_that_is_down_for_a_hearing_does_not_cost_the_client_its_mod
 def test_a_standby_shows_the_evidence_for_a_validator_that_is_down(court):
     assert court.rulings["standby"] == "upheld"
     assert court.runs["standby"].wait().slashed == {}
+
+
+@pytest.mark.parametrize(
+    ("mode", "on_trainer"), [("gradient", "upheld"), ("federated", "dismissed")]
+)
+def test_no_appeal_in_another_mode_costs_an_honest_node_anything(court, mode, on_trainer):
+    assert court.rulings[mode] == ["upheld", "upheld", on_trainer]
+    assert court.runs[mode].wait().slashed == {}
+    assert court.check(court.runs[mode])[1].problems == ()
 
 
 def test_no_appeal_across_a_rollback_convicts_an_honest_validator(court):

@@ -107,9 +107,15 @@ _SKIPPED_AUDITS: dict[str, Callable[[Collection[int]], Audit]] = {
 }
 """What each reports, in place of an audit."""
 
+
+def _is_product(vault: str) -> bool:
+    """A map job's is in its updates."""
+    return vault == MODELS or vault.startswith(WORK)
+
+
 _WITHHELD: dict[str, Callable[[JobState, Address, str], bool]] = {
     "hide-evidence": lambda job, caller, vault: vault.startswith(WORK) and not job.seat(caller),
-    "keep-model": lambda job, caller, vault: vault == MODELS and caller == job.client,
+    "keep-model": lambda job, caller, vault: _is_product(vault) and caller == job.client,
     "keep-model-from-all": lambda job, caller, vault: vault == MODELS and not job.running,
 }
 """Whether each refuses a caller the blobs of a vault."""
