@@ -129,10 +129,10 @@ class Contracts:
         return self._send("accept", job)
 
     def decline(self, job: int, reason: str) -> TransactionReceipt:
-        return self._send("decline", job, _clip(reason))
+        return self._send("decline", job, clip(reason))
 
     def abandon(self, job: int, reason: str) -> TransactionReceipt:
-        return self._send("abandon", job, _clip(reason))
+        return self._send("abandon", job, clip(reason))
 
     def cancel(self, job: int) -> TransactionReceipt:
         return self._send("cancel", job)
@@ -171,10 +171,10 @@ class Contracts:
         return self._send("staff", job, (pipeline, trainers, shares_bps, plan))
 
     def dismiss(self, job: int, addresses: Sequence[Address], reason: str) -> TransactionReceipt:
-        return self._send("dismiss", job, addresses, _clip(reason))
+        return self._send("dismiss", job, addresses, clip(reason))
 
     def announce(self, job: int, text: str) -> TransactionReceipt:
-        return self._send("announce", job, _clip(text))
+        return self._send("announce", job, clip(text))
 
     # Rounds
 
@@ -302,7 +302,7 @@ class Contracts:
         return self.sender
 
 
-def _clip(text: str) -> str:
+def clip(text: str) -> str:
     """A long explanation must never be the reason that a call fails."""
     return text.encode(errors="replace")[:MAX_TEXT_BYTES].decode(errors="ignore")
 

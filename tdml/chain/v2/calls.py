@@ -62,11 +62,11 @@ class Contracts(calls.Contracts):
 
     def abandon(self, job: int, reason: str) -> TransactionReceipt:
         """If seats have committed to the open attempt, the job ends at its close."""
-        return self._send("abandon", job, calls._clip(reason), False)
+        return self._send("abandon", job, calls.clip(reason), False)
 
     def drop_job(self, job: int, reason: str) -> TransactionReceipt:
         """Abandon the job at once. The validator's bond pays the seats that have committed."""
-        return self._send("abandon", job, calls._clip(reason), True)
+        return self._send("abandon", job, calls.clip(reason), True)
 
     # The standby
 
