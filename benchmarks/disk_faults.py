@@ -19,7 +19,9 @@ from tdml_node.localnet.network import LocalNode
 KILL_CHANCE = 0.2
 """In each round."""
 _SEARCH_SECONDS = 0.5
-"""A server holds a message for a moment only."""
+_SHORT_LIVED = {"server": "relay", "trainer": "work"}
+"""Such files exist for a part of each round only, so every other flip waits for one."""
+_TRIES = 10
 _STUCK_SECONDS = 600
 
 
@@ -77,13 +79,16 @@ def _disturb(
 
 
 def _flip_a_bit(node: LocalNode, draw: random.Random) -> str | None:
-    """Each kind of file is as likely as any other, and a new file likelier than an old one."""
+    """It draws a kind of file, and then a file, of which the newer are the likelier."""
+    awaited = _SHORT_LIVED.get(node.role) if draw.random() < 0.5 else None
     give_up = time.monotonic() + _SEARCH_SECONDS
-    while time.monotonic() < give_up:
+    while awaited and awaited not in _files_by_kind(node) and time.monotonic() < give_up:
+        time.sleep(0.02)
+    for _ in range(_TRIES):
         with suppress(FileNotFoundError):  # it went as it was read
             if not (kinds := _files_by_kind(node)):
                 continue
-            kind = draw.choice(sorted(kinds))
+            kind = awaited if awaited and awaited in kinds else draw.choice(sorted(kinds))
             files = sorted(kinds[kind], key=lambda path: -path.stat().st_mtime_ns)
             with files[int(len(files) * draw.random() ** 3)].open("r+b") as file:
                 if data := file.read():
@@ -96,10 +101,10 @@ def _flip_a_bit(node: LocalNode, draw: random.Random) -> str | None:
 def _files_by_kind(node: LocalNode) -> dict[str, list[Path]]:
     """Those of the node's latest job."""
     kinds = defaultdict(list)
-    folders = sorted(node.home.glob("blobs/*/jobs/*"), key=lambda path: path.stat().st_mtime_ns)
-    for folder in (*folders[-1:], node.home / "relay"):
-        for path in folder.rglob("[!.]*"):
-            if path.is_file():
+    with suppress(FileNotFoundError):  # a folder went as it was read
+        jobs = sorted(node.home.glob("blobs/*/jobs/*"), key=lambda path: path.stat().st_mtime_ns)
+        for folder in (*jobs[-1:], node.home / "relay"):
+            for path in filter(Path.is_file, folder.rglob("[!.]*")):
                 kinds["relay" if folder.name == "relay" else _kind(path, folder)].append(path)
     return kinds
 
