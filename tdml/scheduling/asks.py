@@ -118,7 +118,7 @@ class Asks:
             return 0
         seated = position in (Position.TRAINERS, Position.SERVER)
         stake = terms.bond + terms.appeal_bond if seated else terms.validator_bond
-        seconds = terms.round_timeout + terms.appeal_window // terms.rounds
+        seconds = terms.round_timeout + terms.has_panel * terms.appeal_window // terms.rounds
         interest = stake * seconds * INTEREST_PERCENT // (100 * _YEAR_SECONDS)
         # A validator's bond stands for all the rounds, and a seat's can be lost in any one.
         at_risk = stake if seated else stake // terms.rounds

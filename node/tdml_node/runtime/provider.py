@@ -20,8 +20,8 @@ class ProviderNode(Node):
         self._remotes: dict[int, RemoteJob] = {}
         self.market = Market(lambda: self.watch.ledger, self.contracts.min_timeout)
         self._applications = Applications(self, self.market, self.why_unwanted)
-        self._resignations = Resignations(self, self.remote)
         self._appeals = SeatAppeals(self)
+        self._resignations = Resignations(self, self.remote, self._appeals)
 
     @abstractmethod
     def seat_duties(self, job: JobState) -> Iterator[Duty]:

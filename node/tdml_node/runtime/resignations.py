@@ -11,6 +11,7 @@ from tdml.services.remote_job import RemoteJob
 from tdml.wallet import Address
 from tdml_node.runtime.node import Duty, Node
 from tdml_node.runtime.node_terms import why_work_differs
+from tdml_node.runtime.seat_appeals import SeatAppeals
 
 UNPAID_ATTEMPTS = 3
 _RECALLED_ATTEMPTS = 32
@@ -19,8 +20,10 @@ _log = logging.getLogger(__name__)
 
 
 class Resignations:
-    def __init__(self, node: Node, remote: Callable[[JobState], RemoteJob]) -> None:
-        self._node, self._remote = node, remote
+    def __init__(
+        self, node: Node, remote: Callable[[JobState], RemoteJob], appeals: SeatAppeals
+    ) -> None:
+        self._node, self._remote, self._appeals = node, remote, appeals
         self._flaws: dict[int, str | None] = {}
         """For each job whose work has been checked, what is wrong with it."""
 
@@ -41,7 +44,8 @@ class Resignations:
         if not job.running or not isinstance(contracts, ContractsV2):
             return
         if job.seat(node.address) and node.address not in job.resigned:
-            if reason := self._flaws.get(job.id) or why_kept_unpaid(job, node.address):
+            unpaid = why_kept_unpaid(job, node.address) or self._appeals.why_resign(job)
+            if reason := self._flaws.get(job.id) or unpaid:
                 yield "resign", partial(self._resign, contracts, job.id, reason)
         elif may_release(job, node.address, node.watch.now() - 1):
             yield "release its bond", partial(node.send, contracts.release_bond, job.id)

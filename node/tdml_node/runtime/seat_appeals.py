@@ -54,13 +54,19 @@ class SeatAppeals:
         self._lost: dict[int, set[int]] = {}
         """By job, the attempts whose wages are lost with no remedy."""
 
+    def why_resign(self, job: JobState) -> str | None:
+        address, lost = self._node.address, len(self._lost.get(job.id, ()))
+        if lost >= MAX_LOST_WAGES and 4 * lost >= sum(
+            a.has_committed(address) for a in job.history
+        ):
+            return f"it has lost {lost} wages that no appeal can win"
+        return None
+
     def duties(self, job: JobState) -> Iterator[Duty]:
         node = self._node
         closed = not job.running and node.watch.now() >= job.deadline
         if closed or job.status is JobStatus.SETTLED or node.address in job.released:
             return
-        if self._should_resign(job):
-            yield "leave a job that does not pay", partial(self._resign, job.id)
         for position in range(self._considered.get(job.id, 0), len(job.history)):
             attempt = job.history[position]
             due = lost_wage(job, attempt, node.address) and not self._has_appealed(job, attempt)
@@ -97,17 +103,6 @@ class SeatAppeals:
         _log.warning("Job %d: appealing the verdict of round %d.", job.id, attempt.round)
         disputed = job.id, attempt.round, attempt.attempt, node.address
         node.send(node.contracts.appeal, *disputed, evidence)
-
-    def _should_resign(self, job: JobState) -> bool:
-        address, lost = self._node.address, len(self._lost.get(job.id, ()))
-        if lost < MAX_LOST_WAGES or job.contracts_version == 1 or not job.running:
-            return False
-        seated = job.seat(address) is not None and address not in job.resigned
-        return seated and 4 * lost >= sum(each.has_committed(address) for each in job.history)
-
-    def _resign(self, job: int) -> None:
-        _log.warning("Job %d: resigning, since too much of this node's work goes unpaid.", job)
-        self._node.send(self._node.contracts.resign, job)
 
 
 def _acknowledgement_name(job: int, attempt: AttemptState) -> str:

@@ -1,17 +1,20 @@
 """A stock seat files the appeals that it can win, and leaves a job that will not pay."""
 
 from types import SimpleNamespace
+from unittest.mock import Mock
 
 import pytest
 from msgspec import structs
 
 from benchmarks.byzantine.arena import DOMAIN, STAMP, wallet_of
+from tdml.chain.v2.calls import Contracts as ContractsV2
 from tdml.protocol.acknowledgement import Acknowledgement
 from tdml.protocol.commitment import Commitment
 from tdml.protocol.metadata import Notice
 from tdml.protocol.reasons import Reason
 from tdml.protocol.state import AttemptState, Challenge, Outcome, PipelineState
 from tdml.storage.folder import FolderStore
+from tdml_node.runtime.resignations import Resignations
 from tdml_node.runtime.seat_appeals import SeatAppeals, keep_acknowledgement
 from tests.scheduling.postings import job_for, terms_for
 
@@ -41,15 +44,17 @@ def calls_made(folder, attempts, *, acknowledged=False, version=2, **notice):
     node = SimpleNamespace(
         address=SEAT.address,
         store=FolderStore(folder),
-        contracts=SimpleNamespace(domain=DOMAIN, appeal="appeal", resign="resign"),
+        contracts=Mock(ContractsV2, domain=DOMAIN, appeal="appeal", resign="resign"),
         job=lambda _: job,
+        watch=SimpleNamespace(now=lambda: 0),
         send=lambda call, *_: calls.append(call),
     )
     for attempt in attempts if acknowledged else ():
         signed = Acknowledgement.sign(DOMAIN, 1, attempt, SEAT.address, wallet_of("validator"))
         keep_acknowledgement(node, SimpleNamespace(call=lambda *_, s=signed: s), 1, attempt)
     appeals = SeatAppeals(node)
-    while not calls and (due := list(appeals.duties(job))):
+    resignations = Resignations(node, None, appeals)
+    while not calls and (due := list(appeals.duties(job)) or list(resignations.duties(job))):
         due[0][1]()
     return calls
 
@@ -76,6 +81,6 @@ def test_a_seat_files_only_the_appeals_that_it_can_win(tmp_path, attempt, option
 
 @pytest.mark.parametrize(("lost", "paid", "resigns"), [(2, 0, False), (3, 9, True), (3, 10, False)])
 def test_a_seat_resigns_from_a_validator_that_takes_its_work_unpaid(tmp_path, lost, paid, resigns):
-    reasons = [Reason.AGGREGATED] * paid + [Reason.NOT_DELIVERED] * lost
+    reasons = [Reason.NOT_DELIVERED] * lost + [Reason.AGGREGATED] * paid
     attempts = [judged(reason, number) for number, reason in enumerate(reasons, 1)]
     assert calls_made(tmp_path, attempts) == ["resign"] * resigns
