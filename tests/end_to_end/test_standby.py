@@ -22,11 +22,13 @@ pytestmark = pytest.mark.slow
 
 exhaustive = pytest.mark.exhaustive
 ROUNDS = 3
+RETENTION_SECONDS = 30 * 24 * 3600
 
 
 @pytest.fixture(scope="module")
 def running_rig():
-    with Rig(servers=2, trainers=2, validators=3, adversaries=["empty-standby"]) as rig:
+    settings = {"validators": 3, "retention_seconds": RETENTION_SECONDS}
+    with Rig(servers=2, trainers=2, adversaries=["empty-standby"], **settings) as rig:
         rig.empty, rig.validator, rig.standby = rig.of_role("validator")
         yield rig
 
@@ -181,7 +183,7 @@ def with_a_damaged_standby(rig, run):
     ("phase", "stages", "dropped"),
     [
         (in_training, 2, 1),
-        (just_after_the_close, 1, 0),
+        pytest.param(just_after_the_close, 1, 0, marks=exhaustive),
         pytest.param(in_training, 1, 1, marks=exhaustive),
         pytest.param(in_judging, 1, 1, marks=exhaustive),
         pytest.param(in_judging, 2, 1, marks=exhaustive),
@@ -222,9 +224,9 @@ def test_after_the_last_close_the_standby_serves_the_model_and_an_extension(rig,
 
 @exhaustive
 def test_a_job_in_gradient_mode_survives_a_takeover(rig):
-    expected = rig.user.submit(job(rig, mode="gradient", outer_momentum=None, standby=None))
+    expected = rig.user.submit(job(rig, mode="gradient", outer_momentum=0, standby=None))
     digest = expected.wait(PATIENCE_SECONDS).digest
-    run = submit_and_stop_after(rig, 1, job(rig, mode="gradient", outer_momentum=None))
+    run = submit_and_stop_after(rig, 1, job(rig, mode="gradient", outer_momentum=0))
     in_judging(rig, run)
     await_takeover(rig, run)
     result = run.wait(PATIENCE_SECONDS)
@@ -401,3 +403,16 @@ def test_a_seat_gets_nothing_from_the_standby_and_cannot_pass_for_it(rig):
     directory.close()
     rig.gate.hold(None)
     assert_all_are_made_whole(rig, run, run.wait(PATIENCE_SECONDS))
+
+
+@exhaustive
+def test_the_standby_keeps_a_job_for_the_retention_period_and_no_longer(rig, tmp_path):
+    run = rig.user.submit(job(rig, rounds=1))
+    expected = run.wait(PATIENCE_SECONDS).digest
+    lose(rig, rig.validator)
+    rig.kill([rig.standby])
+    rig.mend()
+    rig.skip_to(rig.job(run).settled.timestamp + RETENTION_SECONDS - 3600)
+    assert fetch_anew(rig, run, tmp_path).digest == expected
+    rig.skip_to(rig.watch.now() + 3700)
+    rig.until(lambda: not rig.files(rig.standby, "blobs/*/jobs/**/*"))
