@@ -6,10 +6,12 @@ not show evidence that it should hold. Whatever else keeps a member from telling
 
 from dataclasses import dataclass
 
+from msgspec import structs
+
 from tdml.core import FormatError
 from tdml.judging.context import RoundContext
-from tdml.judging.report import Audit, Report
-from tdml.judging.review import Review
+from tdml.judging.report import Audit, Finding, Report
+from tdml.judging.review import Review, committed_deliveries
 from tdml.judging.rollback_review import UnprovenError
 from tdml.judging.sources import OpenRound
 from tdml.proof.executor import Executor
@@ -44,6 +46,35 @@ def seats_to_replay(job: JobState, appeal: AppealState) -> list[Seat]:
         # It may have left its seat since. Nobody has had two.
         seats += list(filter(None, (each.seat(rollback.seat) for each in job.history)))[:1]
     return seats
+
+
+def evidence_due(context: RoundContext, report: Report) -> Report:
+    """The report, less blobs that no honest one lists. They could run a hearing out of time."""
+    most_carried = 2 * len(context.workers)  # of each, an update and the state that it binds
+
+    def trimmed(finding: Finding) -> Finding:
+        audit = structs.replace(
+            finding.audit,
+            fraud_proof=finding.audit.fraud_proof if finding.verdict is Verdict.FRAUD else None,
+            orphans=finding.audit.orphans if context.mode.elastic else (),
+            carried=finding.audit.carried[:most_carried],
+        )
+        return structs.replace(finding, audit=audit)
+
+    findings = filter(None, (report.finding(seat.address) for seat in context.workers))
+    rollback = report.rollback and structs.replace(
+        report.rollback, carried=report.rollback.carried[:most_carried]
+    )
+    return structs.replace(report, findings=tuple(map(trimmed, findings)), rollback=rollback)
+
+
+def check_deliveries(context: RoundContext, report: Report) -> None:
+    """Raise `FormatError` for one that its validator had to refuse. It reads no update."""
+    deliveries = committed_deliveries(context, report)
+    for seat in (each for each in context.workers if each.address in deliveries):
+        most = context.mode.max_update_blobs(context.task(seat))
+        if len(deliveries[seat.address].update.digests) > most:
+            raise FormatError(f"The update of {seat.address} has more parts than its stage.")
 
 
 def opinion_from_chain(job: JobState, appeal: AppealState, domain: Domain) -> Opinion | None:

@@ -5,18 +5,20 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import cast
 
-from tdml.core import AbandonedError, Bytes
-from tdml.rpc import Method, Peer
-from tdml.rpc.framing import Q, R
+from tdml.core import AbandonedError, Bytes, Digest
+from tdml.storage.vault import Vault
 
 MIN_BYTES_PER_SECOND = 100_000
 """A holder that sends less than this over a long wait is taken to be holding back."""
+SECONDS_PER_BLOB = 0.2
+"""Allowed besides, or a client could make its validator look slow with many tiny blobs."""
 
 
 class TransferMeter:
     """Counts the time spent waiting for peers, less what the bytes that they send make up for.
 
-    Bytes excuse only time that is past, so a holder cannot send much and then fall silent.
+    Bytes excuse only time that is past, so a holder cannot send much and then fall silent. Those
+    of a blob that is never completed excuse nothing.
     """
 
     def __init__(self, now: Callable[[], float]) -> None:
@@ -45,35 +47,47 @@ class TransferMeter:
         """Have each transfer that is under way raise `AbandonedError` at its next piece."""
         self._cuts += 1
 
-    def metered(self, peer: Peer) -> Peer:
-        """The same peer, with what it streams counted here."""
-        return cast(Peer, _MeteredPeer(peer, self))
+    def metered(self, vault: Vault) -> Vault:
+        """The same vault for a `download`, with what it takes in counted here."""
+        return cast(Vault, _MeteredVault(vault, self))
 
-    def count(self, pieces: Iterator[bytes]) -> Iterator[bytes]:
-        cuts = self._cuts
-        for piece in pieces:
-            if cuts != self._cuts:
-                raise AbandonedError("It sends too slowly.")
-            self._advance(size_bytes=len(piece))
-            yield piece
+    @contextmanager
+    def receiving(self, pieces: Iterable[Bytes]) -> Iterator[Iterator[Bytes]]:
+        """Count one blob's pieces. The context must end in an error unless the blob is kept."""
+        cuts, excused = self._cuts, 0.0
 
-    def _advance(self, *, waiters: int = 0, size_bytes: int = 0) -> None:
+        def counted() -> Iterator[Bytes]:
+            nonlocal excused
+            for piece in pieces:
+                if cuts != self._cuts:
+                    raise AbandonedError("It sends too slowly.")
+                excused += self._advance(excuse_seconds=len(piece) / MIN_BYTES_PER_SECOND)
+                yield piece
+
+        try:
+            yield counted()
+        except BaseException:
+            self._advance(excuse_seconds=-excused)
+            raise
+        self._advance(excuse_seconds=SECONDS_PER_BLOB)
+
+    def _advance(self, *, waiters: int = 0, excuse_seconds: float = 0.0) -> float:
+        """Returns the time that was excused."""
         with self._lock:
             now = self._now()
             idle = self._idle_seconds + (now - self._since) * (self._waiters > 0)
-            self._idle_seconds = max(0.0, idle - size_bytes / MIN_BYTES_PER_SECOND)
+            self._idle_seconds = max(0.0, idle - excuse_seconds)
             self._since, self._waiters = now, self._waiters + waiters
+            return idle - self._idle_seconds
 
 
-class _MeteredPeer:
-    def __init__(self, peer: Peer, meter: TransferMeter) -> None:
-        self._peer, self._meter = peer, meter
+class _MeteredVault:
+    def __init__(self, vault: Vault, meter: TransferMeter) -> None:
+        self._vault, self._meter = vault, meter
 
-    def stream(
-        self, method: Method[Q, R], request: Q, payload: Iterable[Bytes] = (), *, timeout: float
-    ) -> tuple[R, Iterator[bytes]]:
-        reply, pieces = self._peer.stream(method, request, payload, timeout=timeout)
-        return reply, self._meter.count(pieces)
+    def __contains__(self, digest: Digest) -> bool:
+        return digest in self._vault
 
-    def __getattr__(self, name: str) -> object:
-        return getattr(self._peer, name)
+    def ingest(self, digest: Digest, ciphertext: Iterable[Bytes], limit_bytes: int) -> None:
+        with self._meter.receiving(ciphertext) as pieces:
+            self._vault.ingest(digest, pieces, limit_bytes)

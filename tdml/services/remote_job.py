@@ -22,6 +22,7 @@ from tdml.services.job_reader import JobReader
 from tdml.services.job_vaults import REPORTS, JobVaults, is_state, work_name
 from tdml.services.metering import TransferMeter
 from tdml.storage.store import Store
+from tdml.storage.vault import Vault
 from tdml.wallet import Address
 
 Holders = Callable[[], Sequence[Address]]
@@ -134,16 +135,18 @@ class RemoteJob(JobReader):
 
         def download_from(holder: Address) -> None:
             peer, scope = self._directory.peer(holder), self._scope(name)
-            peer = self._meter.metered(peer) if self._meter else peer
             try:
-                download(peer, scope, lacking, self.vaults[name], limit_bytes=limit_bytes)
+                download(peer, scope, lacking, self._target(name), limit_bytes=limit_bytes)
             except DecryptionError:
                 if self._keys_from in (None, holder):
                     raise
                 self._fetch_keys_from(holder)  # the other holder's were false
-                download(peer, scope, lacking, self.vaults[name], limit_bytes=limit_bytes)
+                download(peer, scope, lacking, self._target(name), limit_bytes=limit_bytes)
 
         self._ask_holders(download_from)
+
+    def _target(self, name: str) -> Vault:
+        return self._meter.metered(self.vaults[name]) if self._meter else self.vaults[name]
 
     def _fetch_keys_from(self, holder: Address) -> None:
         request = messages.KeyRequest(self._id, self._identity.sealing_key)

@@ -14,7 +14,8 @@ from tdml.protocol.reasons import Reason
 from tdml.protocol.settlement import Taint, demand_of
 from tdml.protocol.terms import Ruling, Verdict
 from tdml.receipts.receipt import Receipt
-from tdml_client.verification import verify
+from tdml_client.following.fetching import write_folder
+from tdml_client.verification import _read_job, verify
 from tests.end_to_end.jobs import blobs, small_model
 from tests.end_to_end.networks import QuickNetwork, assert_books_balance
 from tests.end_to_end.trials import (
@@ -398,6 +399,15 @@ def test_a_receipt_across_a_rollback_names_the_redone_round_and_verifies(court, 
     assert said(found.notes, "a rollback undid the rounds from 2 on")
     attempts = Receipt.read((folder / "receipt.json").read_bytes()).attempts
     assert [each.undone for each in attempts] == [False, True, True, True, False]
+
+
+def test_a_model_that_was_fetched_before_its_rollback_no_longer_verifies(court, tmp_path):
+    run, network = court.runs["rollback"], court.network
+    third = SimpleNamespace(job=run.id, as_of=on_chain(run).history[2].outcome.at)
+    then, _ = _read_job(run._session.contracts, third)
+    write_folder(run._downloads, then, tmp_path, 3, evidence=False, adapter_only=False)
+    (problem,) = verify(tmp_path, network.rpc_url, network.contract).problems
+    assert said([problem], "Round 2", "a rollback has undone it", "Fetch the job again")
 
 
 @pytest.fixture(scope="module")

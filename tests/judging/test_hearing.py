@@ -7,8 +7,14 @@ import pytest
 from msgspec import structs
 
 from benchmarks.byzantine.arena import DOMAIN, STAMP, Arena, Attempt, wallet_of
-from tdml.judging.hearing import opinion_from_chain, opinion_from_evidence, seats_to_replay
-from tdml.judging.report import Audit, UpdateNorms
+from tdml.judging.hearing import (
+    check_deliveries,
+    evidence_due,
+    opinion_from_chain,
+    opinion_from_evidence,
+    seats_to_replay,
+)
+from tdml.judging.report import Audit, FraudProof, UpdateNorms
 from tdml.judging.review import hear
 from tdml.proof.executor import InlineExecutor
 from tdml.protocol.acknowledgement import Acknowledgement
@@ -180,6 +186,26 @@ def test_no_doctored_report_gets_a_false_model_or_a_paid_cheat_dismissed():
         case.report = structs.replace(honest, **changes)
         rulings = {case.ruling(), case.ruling(attempt.seat(0))}
         assert rulings <= {Ruling.OVERTURNED, Ruling.RESTORED}, changes
+
+
+@pytest.mark.parametrize("name", ["with a conviction", "not advanced", "rolled back"])
+def test_a_panel_fetches_all_of_an_honest_reports_evidence_and_none_that_pads_it(name):
+    case = Case(HONEST[name]())
+
+    def fetched(report):
+        due, deliveries = evidence_due(case.context, report), case.attempt.deliveries
+        return [blob for each in due.findings for blob in each.evidence(deliveries[each.address])]
+
+    check_deliveries(case.context, case.report)
+    own = (each for each in case.report.findings if each.delivery)
+    honest = [blob for each in own for blob in each.evidence(case.attempt.deliveries[each.address])]
+    assert sorted(fetched(case.report)) == sorted(honest)
+    assert evidence_due(case.context, case.report).rollback == case.report.rollback
+    padding = tuple(f"{number:064x}" for number in range(1000))
+    audit = Audit(fraud_proof=FraudProof(0, "", (), padding), orphans=padding, carried=padding)
+    paid = next(s for s in case.context.workers if case.state.outcome.verdicts[s.address].paid)
+    padded = with_finding(case.report, paid, audit=audit)
+    assert len(fetched(structs.replace(padded, findings=padded.findings * 9))) <= len(honest) + 4
 
 
 def test_a_conviction_for_an_earlier_round_is_never_overturned_on_this_ones_replay():

@@ -12,7 +12,7 @@ from tdml.core import AbandonedError, Digest, FormatError, StorageError, TdmlErr
 from tdml.core.retry import retry
 from tdml.core.versions import EXECUTION_VERSIONS
 from tdml.judging.context import RoundContext
-from tdml.judging.hearing import Opinion, opinion_from_evidence
+from tdml.judging.hearing import Opinion, check_deliveries, evidence_due, opinion_from_evidence
 from tdml.judging.report import Report
 from tdml.judging.review import reopen
 from tdml.judging.sources import ClosedRound
@@ -24,7 +24,7 @@ from tdml.protocol.state import AppealState, AttemptState, JobState
 from tdml.protocol.terms import Ruling
 from tdml.rpc.errors import PASSING_ERRORS
 from tdml.scheduling.validation import validate_spec
-from tdml.services.job_vaults import FOLDS, SPEC, JobVaults
+from tdml.services.job_vaults import FOLDS, SPEC, JobVaults, work_name
 from tdml.services.metering import TransferMeter
 from tdml.services.remote_job import RemoteJob, holders_of
 from tdml.storage.store import Store
@@ -126,7 +126,7 @@ class Hearing:
         remote, digest = self._remote, attempt.outcome.report
         for shard in disputed_shards(spec, job, self._appeal):
             self._fetch(partial(remote.fetch_shard, shard))
-        context, report = self._fetch(partial(remote.fetch_round, attempt, digest))
+        context, report = self._fetch(partial(self._read_round, attempt, digest))
         earlier = partial(self._open_round, attempt)
         return opinion_from_evidence(job, self._appeal, context, report, self._executor, earlier)
 
@@ -134,10 +134,21 @@ class Hearing:
         self._remote.fetch(SPEC, [digest := self._job.terms.spec], MAX_SPEC_BYTES)
         return self._remote.vaults[SPEC].get(digest)
 
+    def _read_round(self, attempt: AttemptState, digest: Digest) -> tuple[RoundContext, Report]:
+        remote = self._remote
+        context, report = remote.context(attempt), remote.report(digest)
+        due = evidence_due(context, report)
+        traces = [each.delivery for each in due.findings if each.delivery]
+        remote.fetch(work_name(attempt), traces, MAX_SPEC_BYTES)
+        check_deliveries(remote.context(attempt), due)
+        remote.fetch_model(attempt.start_model)
+        remote.fetch_updates(attempt, due)
+        return remote.context(attempt), report  # afresh, since the keys may have changed
+
     def _open_round(self, before: AttemptState, number: int) -> ClosedRound | None:
         def read(attempt: AttemptState, digest: Digest) -> tuple[RoundContext, Report]:
             self._owed = author_of(self._job, attempt) == self._author
-            return self._fetch(partial(self._remote.fetch_round, attempt, digest))
+            return self._fetch(partial(self._read_round, attempt, digest))
 
         try:
             closed = reopen(self._job, read, number, before)
