@@ -44,6 +44,8 @@ class Ledger:
         self.burnt = 0
         """Slashed bonds and lost appeal bonds, in wei."""
         self.admitted: frozenset[Address] = frozenset()
+        self.revoked: frozenset[Address] = frozenset()
+        """Those that have ever lost their admission, whether or not they have it again."""
         self.event_counts: dict[object, int] = {}
         """For each series of numbered events, how many have been applied."""
         self._deployments = [deployment] if deployment else DEPLOYMENTS.values()

@@ -44,22 +44,32 @@ def register(
     listing = encode(_listing(settings, identity, port, profile, price))
     node = watch.ledger.nodes.get(address)
     top_up = max(0, settings.stake - (node.stake if node else 0))
-    play_money = has_play_money(connection)
     if node is None or node.listing != listing or top_up:
-        if play_money:
+        if has_play_money(connection):
             fund(connection, address, (0 if contracts.token else top_up) + 100 * ETHER)
         _check_funds(contracts, address, top_up)
         watch.catch_up(contracts.register(settings.role, listing, top_up).block)
         _log.info("Registered %s as a %s.", address, settings.role)
     if settings.role is Role.VALIDATOR and not watch.ledger.nodes[address].admitted:
-        owner = dev_wallet(0)
-        if play_money and contracts.read("owner") == owner.address:
-            as_owner = Contracts(connection, contracts.address, Sender(connection, owner))
-            watch.catch_up(as_owner.admit(address).block)
-        else:
-            _log.warning("No job can name %s until the network's owner admits it.", address)
+        _seek_admission(contracts, watch, address)
     if call := volunteering_call(settings, contracts, watch.ledger.nodes[address]):
         watch.catch_up(call().block)
+
+
+def _seek_admission(contracts: Contracts, watch: Watch, address: Address) -> None:
+    """With play money a validator admits itself, but never over a revocation or a conviction."""
+    connection, owner = contracts.connection, dev_wallet(0)
+    if address in watch.ledger.revoked:
+        _log.warning(
+            "The admission of %s was revoked. No job can name it until the network's owner runs "
+            "`tdml-node account admit`.",
+            address,
+        )
+    elif has_play_money(connection) and contracts.read("owner") == owner.address:
+        as_owner = Contracts(connection, contracts.address, Sender(connection, owner))
+        watch.catch_up(as_owner.admit(address).block)
+    else:
+        _log.warning("No job can name %s until the network's owner admits it.", address)
 
 
 def _check_funds(contracts: Contracts, address: Address, top_up: int) -> None:

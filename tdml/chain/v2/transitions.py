@@ -26,6 +26,7 @@ def apply(ledger: "Ledger", event: Event, at: Stamp) -> None:
             ledger.jobs = ledger.jobs | {event.job: _posted(event, at, ledger.currency)}
         case events.Revoked():
             ledger.admitted -= {event.node}
+            ledger.revoked |= {event.node}
             v1.update_node(ledger, event.node, admitted=False)
         case events.Volunteered():
             v1.update_node(ledger, event.node, pools=event.pools)
