@@ -89,8 +89,7 @@ def _can_continue(session: Session, old: JobState) -> bool:
 def _empty_seats(session: Session, job: "Job", mode_name: str) -> float:
     """Infinite where the job would be refused, as it is without its validator."""
     from tdml.modes import mode_named
-    from tdml_client.staffing import choose_staff
-    from tdml_client.terms import pipelines_for
+    from tdml_client.staffing import choose_staff, empty_seats
     from tdml_client.torch_lock import TORCH_LOCK
 
     mode = mode_named(mode_name)
@@ -99,9 +98,4 @@ def _empty_seats(session: Session, job: "Job", mode_name: str) -> float:
             staff = choose_staff(job, mode, _serving(session.watch.ledger.nodes.values()))
     except JobError:
         return math.inf
-    listings = filter(None, map(listing_of, staff.trainers))
-    able = [each for each in listings if not mode.private_rows or job.train in each.datasets]
-    pipelines = pipelines_for(job, len(staff.servers), len(staff.trainers), mode)
-    servers = mode.lay_out(job, pipelines, len(staff.servers)).pipelines
-    trainers = pipelines * (1 if job.stages == "auto" else job.stages)
-    return max(0, servers - len(staff.servers)) + max(0, trainers - len(able))
+    return empty_seats(job, mode, staff, sized_for=staff)

@@ -4,6 +4,7 @@ import warnings
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 
+from tdml.chain.contracts import FLOOR_BLOCKS
 from tdml.core import Bytes, Digest, JobError, JobWarning, warn
 from tdml.core.blobs import DiscardedBlobs
 from tdml.core.units import ETHER, Currency
@@ -21,7 +22,6 @@ from tdml_client.terms import request_of
 from tdml_client.torch_lock import TORCH_LOCK
 from tdml_client.wages import BudgetError
 
-_BLOCKS_IN_FLOOR = 25
 _ROUND_BLOCKS, _HIRING_BLOCKS = 3, 7
 _LEAST_BLOCK_SECONDS = 0.2
 _NAMES = {Position.SERVER: "servers"}
@@ -77,7 +77,7 @@ def quote(deployments: Deployments, job: Job) -> Quote:
     said = (str(each.message) for each in caught if issubclass(each.category, JobWarning))
     upload_bytes = sum(blobs.sizes[d] for each in prepared.blobs.values() for d in set(each))
     terms, times = posting.terms, posting.times
-    block = max(_LEAST_BLOCK_SECONDS, session.contracts.min_timeout / _BLOCKS_IN_FLOOR)
+    block = max(_LEAST_BLOCK_SECONDS, session.contracts.min_timeout / FLOOR_BLOCKS)
     start = upload_bytes / LINK_BYTES_PER_SECOND + _HIRING_BLOCKS * block + 2 * times.setup
     return Quote(
         cost=sum(posting.costs.values()),

@@ -39,17 +39,13 @@ def choose_staff(job: Job, mode: type[Mode], registered: Iterable[NodeState]) ->
     """The newest execution version, unless the job cannot do without nodes that lack it."""
     nodes, newest = [node for node in registered if node.stake], EXECUTION_VERSIONS[-1]
     anyone = _staff(job, nodes, newest)
-    pipelines = pipelines_for(job, len(anyone.servers), len(anyone.trainers), mode)
     settings = later_settings(job)
     oldest = max(mode.first_version, 2 if settings else 1)
-    servers = mode.lay_out(job, pipelines, len(anyone.servers)).pipelines
-    trainers = pipelines * (1 if job.stages == "auto" else job.stages)
 
     def seats(staff: Staff) -> tuple[int, bool]:
-        fit = [node for node in staff.trainers if not mode.private_rows or _has_rows(node, job)]
         # A panel is worth an older version, unless the job cannot run in that.
         heard = staff.has_panel and staff.execution_version >= oldest
-        return min(len(staff.servers), servers) + min(len(fit), trainers), heard
+        return -empty_seats(job, mode, staff, sized_for=anyone), heard
 
     options = []
     for version in reversed(EXECUTION_VERSIONS):
@@ -74,6 +70,15 @@ def choose_staff(job: Job, mode: type[Mode], registered: Iterable[NodeState]) ->
         f"even where labels are masked. These nodes need a newer TDML: {named}."
     )
     return chosen
+
+
+def empty_seats(job: Job, mode: type[Mode], staff: Staff, *, sized_for: Staff) -> int:
+    """How many `staff` cannot fill. A job that leaves its size open takes it from `sized_for`."""
+    pipelines = pipelines_for(job, len(sized_for.servers), len(sized_for.trainers), mode)
+    servers = mode.lay_out(job, pipelines, len(sized_for.servers)).pipelines
+    trainers = pipelines * (1 if job.stages == "auto" else job.stages)
+    fit = [node for node in staff.trainers if not mode.private_rows or _has_rows(node, job)]
+    return max(0, servers - len(staff.servers)) + max(0, trainers - len(fit))
 
 
 def _staff(job: Job, nodes: list[NodeState], version: int) -> Staff:

@@ -30,9 +30,7 @@ class Opinion:
 
 
 def promises_replay(job: JobState) -> bool:
-    """Otherwise the seats agreed to be judged by statistics, which no panel can refute."""
-    notice = notice_of(job)
-    return notice is not None and notice.replay == "exact" and notice.dataset is None
+    return (notice := notice_of(job)) is not None and notice.promises_replay
 
 
 def seats_to_replay(job: JobState, appeal: AppealState) -> list[Seat]:

@@ -113,6 +113,11 @@ class Notice(Record, frozen=True, kw_only=True):
 
     LATEST_FORMAT = 2
 
+    @property
+    def promises_replay(self) -> bool:
+        """Otherwise the seats agreed to be judged by statistics, which no panel can refute."""
+        return self.replay == "exact" and self.dataset is None
+
     def format_version(self) -> int:
         """A node that reads only format 1 takes every job for execution version 1."""
         later = self.patience, self.work, self.gas_price

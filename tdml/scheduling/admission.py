@@ -86,7 +86,7 @@ class Admission:
         if (version := notice.execution_version) not in listing.execution_versions:
             return f"it does not run execution version {version}, and needs an upgrade"
         if node.role is Role.VALIDATOR:
-            return self._why_no_standby(node, listing)
+            return self._why_not_replayable(listing) if node.address == job.standby else None
         if node.address in job.barred or node.address == job.client:
             return "it is barred from the job"
         if not job.terms.allows(node.address):
@@ -153,15 +153,11 @@ class Admission:
         free, due = map(job.currency.format, (node.free_stake, bond))
         return f"it has {free} of free stake, and the bond is {due}"
 
-    def _why_no_standby(self, node: NodeState, listing: Listing) -> str | None:
-        stands_by = node.address == self.job.standby
-        return self._why_not_replayable(listing) if stands_by else None
-
     def _why_not_replayable(self, listing: Listing) -> str | None:
         """Where both list their profiles. The probe has the last word."""
         judge = self.nodes.get(self.job.validator)
         theirs = found.profiles if judge and (found := listing_of(judge)) else ()
-        exact = self.notice.replay == "exact" and self.notice.dataset is None
+        exact = self.notice.promises_replay
         if exact and theirs and listing.profiles and not set(theirs) & set(listing.profiles):
             return (
                 f"Exact replay is impossible: it runs {listing.profiles[0]}, and the validator "
