@@ -248,7 +248,7 @@ class Run:
         return Result(state_dict, model.digest, status, rounds, *money, *details, model)
 
     def _handover(
-        self, round: int | str | None, *, adapter_only: bool, patience_seconds: float = math.inf
+        self, round: int | str | None, *, adapter_only: bool, max_wait_seconds: float = math.inf
     ) -> Handover:
         from tdml.receipts.receipt import model_of
 
@@ -261,7 +261,7 @@ class Run:
             keys = downloads.attachment.adapter_keys if adapter_only else None
             downloads.keep_model(model, keys or None)
 
-        return Handover(self._session, self._waiter, downloads, choose, download, patience_seconds)
+        return Handover(self._session, self._waiter, downloads, choose, download, max_wait_seconds)
 
     def _choose(self, job: JobState, round: int | str | None) -> int:
         """After a demand, `keep` gives way to the last round if nobody has the one it chooses."""
@@ -319,7 +319,7 @@ class Run:
         self._session.watch.catch_up()
         if not self._job.running:
             handover = self._handover(
-                round, adapter_only=adapter_only, patience_seconds=RETRY_SECONDS
+                round, adapter_only=adapter_only, max_wait_seconds=RETRY_SECONDS
             )
             with handover:
                 self._waiter.until(handover.is_over)

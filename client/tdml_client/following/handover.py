@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 
 _TICK_SECONDS = 0.25
 _RETRY_SECONDS = 1.0
-_PATIENT_SHARE = 2 / 3
+_WAITING_SHARE = 2 / 3
 """Of what is left of the appeal window. The rest is kept in hand for the demand."""
 
 _log = logging.getLogger("tdml")
@@ -48,10 +48,10 @@ class Handover:
         downloads: "Downloads",
         choose: Callable[[JobState], Digest],
         download: Callable[[JobState, Digest], object],
-        patience_seconds: float = math.inf,
+        max_wait_seconds: float = math.inf,
     ) -> None:
         self._session, self._watch, self._waiter = session, session.watch, waiter
-        self._meter, self._patience_seconds = downloads.meter, patience_seconds
+        self._meter, self._max_wait_seconds = downloads.meter, max_wait_seconds
         self._choose, self._download = choose, download
         self._wanted: Digest | None = None
         self._refused_since = math.inf
@@ -107,14 +107,15 @@ class Handover:
 
     def _secure(self, job: JobState) -> None:
         now = self._watch.now
-        patience = min(self._patience_seconds, _PATIENT_SHARE * (job.deadline - now()))
-        last_call, self._refused_since = now() + patience, math.inf
+        wait_seconds = min(self._max_wait_seconds, _WAITING_SHARE * (job.deadline - now()))
+        last_call, self._refused_since = now() + wait_seconds, math.inf
+        silence_seconds = max(GRACE_SECONDS, wait_seconds / 2)
         self._meter.reset()
         self._worker = worker = threading.Thread(target=self._work, args=[job], daemon=True)
         worker.start()
         while worker.is_alive() and now() < job.deadline and not self._left.is_set():
             refused = now() >= min(self._refused_since + GRACE_SECONDS, last_call)
-            starved = now() >= last_call and self._meter.starved(max(GRACE_SECONDS, patience / 2))
+            starved = now() >= last_call and self._meter.starved(silence_seconds)
             if starved or (refused and self._refused_since < math.inf):
                 self._demand(job)
                 return
