@@ -3,7 +3,7 @@
 import contextlib
 import logging
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import partial
 from typing import TypeVar
 
@@ -158,11 +158,18 @@ class Hearing:
         return closed
 
     def _fetch_model(self, spec: JobSpec) -> Opinion:
-        remote = self._remote
+        job, remote = self._job, self._remote
+        last, *earlier = demanded_models(job, self._appeal)
+        # A standby takes over with the latest model, and may never have got an earlier one.
+        own = (each for each in job.history if author_of(job, each) == self._author)
+        made = {each.outcome.model for each in own if each.outcome}
+
+        def fetch_weights(models: Iterable[Digest]) -> None:
+            for model in models:
+                remote.fetch_model(model, lambda whole: list(whole.parts))
 
         def read() -> None:
-            for model in demanded_models(self._job, self._appeal):
-                remote.fetch_model(model, lambda whole: list(whole.parts))
+            fetch_weights([last, *made.intersection(earlier)])
             for attempt in good_attempts(self._job) if delivers_updates(spec) else ():
                 if attempt.outcome and attempt.outcome.advanced:
                     remote.fetch_updates(attempt, remote.report(attempt.outcome.report))
@@ -170,6 +177,8 @@ class Hearing:
         self._fetch(read)
         self.model_vaults = remote.vaults
         self._opinion = Opinion(Ruling.UPHELD, "the validator handed the model over")
+        with contextlib.suppress(TdmlError):
+            fetch_weights(set(earlier) - made)
         # These complete a receipt, and the model is worth having without them.
         with contextlib.suppress(TdmlError):
             for attempt in attempts_through(self._job):
