@@ -24,6 +24,7 @@ from tdml.core import TdmlError
 from tdml.crypto.keys import Identity
 from tdml.storage.locations import open_store
 from tdml.wallet import Address
+from tdml_node.runtime.downtime import downtime_risks
 from tdml_node.runtime.folder import NodeFolder
 from tdml_node.runtime.registration import register
 from tdml_node.settings import DEV_PASSWORD, NodeSettings
@@ -49,6 +50,7 @@ class Host:
         self.connection = Connection(settings.rpc_url)
         self.wallet = self.folder.wallet(settings.password, light=settings.password == DEV_PASSWORD)
         refuse_dev_key(self.wallet, self.connection)
+        self._play_money = has_play_money(self.connection)
         self.identity = Identity(self.wallet)
         self.store = open_store(settings.store or settings.home / "blobs")
         self.contracts: dict[Address, Contracts] = {}
@@ -88,6 +90,7 @@ class Host:
         finally:
             for node in self.nodes:
                 node.stop()
+            self._warn_of_downtime()
             if self.nodes and (listener := self.nodes[0].listener):
                 listener.stop()
             for node in self.nodes:
@@ -105,7 +108,7 @@ class Host:
         """The newest first, since that is where a new node's stake goes, and may be lacking."""
         states = [node.watch.ledger.nodes.get(self.wallet.address) for node in self.nodes]
         held = [state.stake if state else None for state in states]
-        due = stakes_due(self.settings.stake, held, play_money=has_play_money(self.connection))
+        due = stakes_due(self.settings.stake, held, play_money=self._play_money)
         for node, stake in reversed(list(zip(self.nodes, due, strict=True))):
             settings = replace(node.settings, stake=stake)
             register(settings, self.identity, node.contracts, node.watch, self._port, self.forks)
@@ -115,6 +118,11 @@ class Host:
                 "`tdml-node upgrade` moves its free stake.",
                 self.nodes[-1].contracts.version,
             )
+
+    def _warn_of_downtime(self) -> None:
+        for node in () if self._play_money else self.nodes:
+            for risk in downtime_risks(node.watch.ledger, node.address):
+                _log.warning("%s", risk)
 
     def _start(self, node: "Node") -> None:
         def work() -> None:
