@@ -6,6 +6,7 @@ from dataclasses import astuple, dataclass
 from statistics import median_high
 
 from tdml.core import JobError
+from tdml.core.units import ETHER
 from tdml.protocol.metadata import Notice, Price
 from tdml.protocol.terms import MAX_WEI, Terms
 from tdml.scheduling.asks import MAX_BOND_RATIO, Asks, Position
@@ -63,7 +64,8 @@ class WageSetting:
                 "smaller bond. Nothing was paid."
             )
         money, least = pricing.currency.format, self._paying(floor)
-        bare = " A bare number is wei." if pricing.budget < 10**9 < least.min_budget else ""
+        tiny = pricing.currency is ETHER and pricing.budget < 10**9 < least.min_budget
+        bare = " A bare number is wei." if tiny else ""
         asked, safe = (rounded_up(pricing.needed(least, n)) for n in (0, pricing.retries))
         raise BudgetError(
             f"The budget is {money(pricing.budget)}, and the nodes ask {money(asked)} for the "

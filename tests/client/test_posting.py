@@ -146,6 +146,15 @@ def test_a_token_prices_work_and_gas_in_its_own_units():
         offer(nodes, conditions={"currency": token})
 
 
+def test_a_budget_in_tokens_that_is_too_small_is_not_taken_for_wei():
+    token = units.Currency("TUSD", 6)
+    price = replace(default_price(token), min_wage=1000 * 10**6)
+    nodes = network(stake=10**13, listed={"price": price})
+    with pytest.raises(JobError, match="budget is 500 TUSD, and the nodes ask") as refusal:
+        offer(nodes, conditions={"currency": token}, budget="500 TUSD")
+    assert "wei" not in str(refusal.value)
+
+
 def test_a_version_1_job_states_no_work_and_divides_its_budget():
     judges, old = Judges(DRAWN.validator), {"contracts_version": 1}
     posting = offer(network(stake=9 * ETHER, listed={"price": None}), prepared(1), judges, old)
