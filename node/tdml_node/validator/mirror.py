@@ -7,6 +7,7 @@ from itertools import islice
 from tdml.core import Digest, MissingBlobError
 from tdml.judging.review import committed_deliveries
 from tdml.protocol.early_stopping import out_of_patience
+from tdml.protocol.settlement import good_attempts
 from tdml.protocol.state import AttemptState, JobState
 from tdml.services.job_vaults import MODELS, REPORTS, SPEC, work_name
 from tdml.services.remote_job import RemoteJob, holders_of
@@ -15,6 +16,7 @@ from tdml.training.parts import Snapshot
 from tdml.training.spec import MAX_SPEC_BYTES
 from tdml_node.runtime.node import Node
 from tdml_node.validator.job_store import StoredJob
+from tdml_node.validator.panel_access import delivers_updates
 
 _CHARGED_TOGETHER = 16
 
@@ -55,6 +57,11 @@ class Mirror(RemoteJob):
             vaults[MODELS].verify(digest)
         if outcome := next((each.outcome for each in reversed(job.history) if each.outcome), None):
             vaults[REPORTS].verify(outcome.report)
+        # The results of a map job are in all its rounds, and a panel would demand each.
+        for attempt in good_attempts(job) if delivers_updates(self._held.spec) else ():
+            outcome = attempt.outcome
+            if outcome and outcome.advanced and not self.holds(attempt, outcome.report):
+                raise MissingBlobError(f"It lacks the results of round {attempt.round}.")
 
     def restore(self, name: str, digest: Digest) -> None:
         """Fetch a blob that this node has lost."""
