@@ -16,6 +16,7 @@ from tdml_client.session import Session
 
 _OUTAGE_SECONDS = 300
 _TICK_SECONDS = 0.5
+_LONG_WAIT_SECONDS = 600
 
 _log = logging.getLogger("tdml")
 
@@ -83,8 +84,13 @@ class Waiter:
 
     def _tell(self) -> None:
         job = self.job
-        news = [(each, f"waits: {each.text}") for each in job.announcements]
-        news += [(each, f"dismissed {each.address}: {each.reason}") for each in job.dismissals]  # type: ignore[misc]
+        news: list[tuple[object, str]] = [
+            (each, f"waits: {each.text}") for each in job.announcements
+        ]
+        news += [(each, f"dismissed {each.address}: {each.reason}") for each in job.dismissals]
+        left_seconds = job.deadline - self._session.watch.now()
+        if job.status is JobStatus.ENDED and left_seconds > _LONG_WAIT_SECONDS:
+            news.append((job.ended, _settles_in(left_seconds)))
         for item, text in news:
             if item not in self._told:
                 self._told.add(item)
@@ -100,3 +106,10 @@ class Waiter:
 
     def send(self, call: Callable[[int], TransactionReceipt]) -> None:
         self._session.watch.catch_up(call(self._id).block)
+
+
+def _settles_in(seconds: float) -> str:
+    return (
+        f"has ended, and settles in {seconds / 3600:,.1f} hours, when its appeal window closes. "
+        "`wait()` returns then. `fetch()` writes the model now."
+    )
