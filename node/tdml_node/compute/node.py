@@ -6,7 +6,8 @@ from functools import cached_property, partial
 from msgspec import structs
 
 from tdml.proof.profile import Profile, detect_profile
-from tdml.protocol.state import JobState
+from tdml.protocol.state import AttemptState, JobState
+from tdml_node.compute.challenges import answer_challenge, challenged_in, halfway
 from tdml_node.compute.seat_session import SeatSession
 from tdml_node.runtime.host import Host
 from tdml_node.runtime.node import Duty
@@ -36,6 +37,11 @@ class ComputeNode(ProviderNode):
     def take_seat(self, job: JobState) -> SeatSession:
         return SeatSession(self, job, self.profile, self.new_worker())
 
+    def duties(self, job: JobState) -> Iterator[Duty]:
+        if attempt := challenged_in(self, job):
+            yield "answer a challenge", partial(self._answer, job.id, attempt)
+        yield from super().duties(job)
+
     def seat_duties(self, job: JobState) -> Iterator[Duty]:
         held, seat = self._seats.get(job.id), job.seat(self.address)
         if job.running and seat and seat.computes(job.terms):
@@ -49,6 +55,13 @@ class ComputeNode(ProviderNode):
     def forget(self, job: int) -> None:
         self._leave(job)
         super().forget(job)
+
+    def _answer(self, job: int, attempt: AttemptState) -> None:
+        """After a restart the session takes a moment. Without one there is nothing to upload."""
+        if seat := self.watch.wait(lambda: self._seats.get(job), until=halfway(self, attempt)):
+            seat.answer(attempt)
+        else:
+            answer_challenge(self, job, attempt, lambda _: None)
 
     def _sit(self, job: JobState) -> None:
         self._seats[job.id] = self.take_seat(job)

@@ -2,13 +2,10 @@
 
 import contextlib
 import logging
-import threading
 from collections.abc import Iterator
 from functools import partial
 
-from tdml.chain.contracts import Contracts
-from tdml.chain.sender import Sender
-from tdml.core import AbandonedError, StorageError, TdmlError, digest_of, encode
+from tdml.core import AbandonedError, StorageError, TdmlError, encode
 from tdml.judging.carried_state import starting_blobs
 from tdml.judging.context import RoundContext
 from tdml.judging.report import Enrolment
@@ -22,6 +19,7 @@ from tdml.services import messages
 from tdml.services.job_vaults import KEPT_STATES, work_name
 from tdml.training.spec import Cuts
 from tdml.wallet import Address
+from tdml_node.compute.challenges import answer_challenge
 from tdml_node.compute.finished_work import FinishedWork
 from tdml_node.compute.lost_blobs import return_lost_blobs
 from tdml_node.compute.round_runner import RoundFunction, RoundRunner, train
@@ -52,11 +50,6 @@ class SeatSession:
         seat, attempt = job.seat(self.node.address), job.current
         if seat is None or not (cuts := cuts_of(job.pipelines[seat.pipeline])):
             return
-        # Answering needs no probe, and a missed answer costs the bond.
-        challenge = attempt.challenges.get(seat.address) if attempt else None
-        in_time = challenge and not challenge.answer and self.node.watch.now() <= challenge.deadline
-        if attempt and in_time:
-            yield "answer a challenge", partial(self.answer, attempt)
         yield "return lost blobs", partial(return_lost_blobs, self.node, job.id, seat)
         if self._enrolled_for != (cuts, seat.stage, job.validator):
             yield "enrol", partial(self._enrol, job, seat, cuts)
@@ -211,30 +204,14 @@ class SeatSession:
         self._finished.upload(attempt, digests)
 
     def answer(self, attempt: AttemptState) -> None:
-        """The answer goes on the chain even if the validator stalls, or the disk is full."""
-        node, inputs = self.node, list[str]()
-        halfway = (node.watch.now() + attempt.challenges[node.address].deadline) / 2
+        answer_challenge(self.node, self.job, attempt, partial(self._upload_owed, attempt))
 
-        def upload() -> None:
-            if delivery := self._finished.delivery(attempt):
-                inputs[:] = delivery.inputs(range(len(delivery.leaves) - 1))
-                self._finished.upload(attempt, inputs)
-                seat, context = attempt.seat(node.address), self.remote.context(attempt)
-                if seat and not context.mode.private_rows:  # the state would tell of its rows
-                    for digest in starting_blobs(context, seat):
-                        with contextlib.suppress(RefusedError):  # it was not asked for
-                            self._finished.upload(attempt, [digest])
-
-        def try_to() -> None:
-            with contextlib.suppress(TdmlError):
-                retry_while(upload, lambda: node.watch.now() < halfway)
-
-        uploading = threading.Thread(target=try_to, daemon=True)
-        uploading.start()
-        uploading.join(halfway - node.watch.now())
-        try:
-            node.send(node.contracts.answer, self.job, digest_of(encode(inputs)))
-        except StorageError:  # no room for the journal; the contracts refuse a second answer
-            connection = node.contracts.connection
-            bare = Contracts(connection, node.contracts.address, Sender(connection, node.wallet))
-            node.send(bare.answer, self.job, digest_of(encode(inputs)))
+    def _upload_owed(self, attempt: AttemptState, inputs: list[str]) -> None:
+        if delivery := self._finished.delivery(attempt):
+            inputs[:] = delivery.inputs(range(len(delivery.leaves) - 1))
+            self._finished.upload(attempt, inputs)
+            seat, context = attempt.seat(self.node.address), self.remote.context(attempt)
+            if seat and not context.mode.private_rows:  # the state would tell of its rows
+                for digest in starting_blobs(context, seat):
+                    with contextlib.suppress(RefusedError):  # it was not asked for
+                        self._finished.upload(attempt, [digest])

@@ -12,6 +12,7 @@ from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Callable, Iterator
 from functools import partial
+from itertools import chain
 from typing import NoReturn, TypeVarTuple
 
 from tdml.chain.connection import TransactionReceipt
@@ -145,13 +146,15 @@ class Node(ABC):
             yield "update its offer to sit on panels", partial(self.send, call)
 
     def _duties(self, job: JobState) -> list[Duty]:
+        duties: list[Duty] = []
         try:
-            duties = [*self.duties(job), *self._overdue(job)]
+            # One at a time, so that an answer that is due survives a failure to read the rest.
+            for duty in chain(self.duties(job), self._overdue(job)):
+                duties.append(duty)
         except Exception:  # anyone can post a job, and one job must not stop the rest
             if job.id not in self._unreadable:
                 self._unreadable.add(job.id)
                 _log.exception("Job %d: cannot tell what to do about it.", job.id)
-            duties = []
         if job.status is JobStatus.SETTLED and not duties and self.idle(job.id):
             self._active_jobs.retire(job)
         return duties
