@@ -206,7 +206,8 @@ class Trainers:
     def history(self) -> History:
         past = self.past
         standing = tuple(each.context.attempt for each in past.standing)
-        return History(standing, past.last_report, past.convicted, self.can_roll_back)
+        median = past.standing[-1].report.median_norm if standing else None
+        return History(standing, past.last_report, past.convicted, self.can_roll_back, median)
 
     def has_time(self) -> bool:
         self.rounds_of_time -= 1

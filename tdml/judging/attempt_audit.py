@@ -33,7 +33,8 @@ class AttemptAudit:
         self._history = source.history() if context.spec.execution_version > 1 else History()
         self.past = PastRounds(context, self._history, source, self._auditor)
         last = self._history.last_report
-        self.median_norm = last.median_norm if last else None
+        self.median_norm = self._history.median_norm
+        self._finished: dict[Address, Audit] = {}
         self._excused = set(last.offline if last else ())
 
     def run(
@@ -41,8 +42,14 @@ class AttemptAudit:
     ) -> dict[Address, Audit]:
         """Every stage of those pipelines is replayed in full: the odd one may be the victim."""
 
+        def audit(seat: Seat, in_full: bool) -> Audit:
+            found = self._audit(seat, suspects, oversized, in_full)
+            if seat.address in self._deliveries:
+                self._finished[seat.address] = found
+            return found
+
         def audit_all(seats: list[Seat], *, in_full: bool) -> dict[Address, Audit]:
-            found = threads.map(lambda s: self._audit(s, suspects, oversized, in_full), seats)
+            found = threads.map(lambda seat: audit(seat, in_full), seats)
             return {seat.address: each for seat, each in zip(seats, found, strict=True)}
 
         workers = self._context.workers
@@ -53,6 +60,10 @@ class AttemptAudit:
             sampled = {each for each in passed if not audits[each].clears(len(self._segments))}
             audits |= audit_all([seat for seat in workers if seat.address in sampled], in_full=True)
         return {address: self._charged(address, audit) for address, audit in audits.items()}
+
+    def finished(self) -> dict[Address, Audit]:
+        """The audits of deliveries that have an outcome so far. `run` may still be under way."""
+        return {each: self._charged(each, audit) for each, audit in self._finished.copy().items()}
 
     def rollback(self, audits: dict[Address, Audit]) -> Rollback | None:
         """Replay the convicts' earlier rounds. A forger that this shows up is added to `audits`."""
@@ -71,7 +82,7 @@ class AttemptAudit:
 
     def hand_on(self, report: Report, rollback: Rollback | None = None) -> Report:
         """Add to a report what the next attempt must know of this one and of those before."""
-        median, through = self.median_norm, self.past.replayed_through
+        median, through = self.median_norm, self.past.replayed_through.copy()
         if rollback:
             last = rollback.round - 1
             before = self._source.earlier_round(last) if last else None

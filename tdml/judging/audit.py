@@ -95,7 +95,7 @@ class Auditor:
 
     def _audit_by_replay(self, seat: Seat, segments: Collection[int]) -> Audit:
         if not segments:
-            return Audit()
+            return self._audit_unsampled(seat)
         if self._context.mode.private_rows:
             return Audit(Reason.NO_EXACT_REPLAY, _PRIVATE_ROWS)
         try:
@@ -118,6 +118,13 @@ class Auditor:
             if isinstance(error, LOCAL_FAULTS):
                 raise
             return Audit(Reason.NO_EXACT_REPLAY, f"its replay failed: {error}")
+
+    def _audit_unsampled(self, seat: Seat) -> Audit:
+        """Even with no draw, a seat on other hardware goes unpaid: no panel could check it."""
+        context, profile = self._context, self._deliveries[seat.address].numerics.profile
+        promised = context.notice.promises_replay and context.spec.execution_version > 1
+        unlike = profile.unlike(self._executor.profile) if promised else None
+        return Audit(Reason.NO_EXACT_REPLAY, unlike) if unlike else Audit()
 
     def why_not_replayable(self, seat: Seat) -> str | None:
         if self._context.mode.private_rows:

@@ -4,6 +4,7 @@
 not show evidence that it should hold. Whatever else keeps a member from telling is `dismissed`.
 """
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 from msgspec import structs
@@ -15,9 +16,10 @@ from tdml.judging.review import Review, committed_deliveries
 from tdml.judging.rollback_review import UnprovenError
 from tdml.judging.sources import OpenRound
 from tdml.proof.executor import Executor
+from tdml.proof.profile import Profile
 from tdml.protocol.acknowledgement import absence_stands
 from tdml.protocol.commitment import Domain
-from tdml.protocol.metadata import notice_of
+from tdml.protocol.metadata import ListedProfile, notice_of, pool_of
 from tdml.protocol.settlement import convicted_on_appeal
 from tdml.protocol.state import AppealState, AttemptState, JobState, Seat
 from tdml.protocol.terms import Ruling, Verdict
@@ -31,6 +33,15 @@ class Opinion:
 
 def promises_replay(job: JobState) -> bool:
     return (notice := notice_of(job)) is not None and notice.promises_replay
+
+
+def outside_pool(job: JobState, profile: Profile) -> bool:
+    """Whether the job promises replay by a drawn panel, whose pool has another profile."""
+    notice, pool = notice_of(job), job.terms.panel_pool
+    if notice is None or pool is None or not notice.promises_replay:
+        return False
+    machine = ListedProfile(profile.build, profile.device, profile.instructions)
+    return pool_of(notice.execution_version, machine) != pool
 
 
 def seats_to_replay(job: JobState, appeal: AppealState) -> list[Seat]:
@@ -104,9 +115,9 @@ def opinion_from_evidence(
     except FormatError as error:
         return Opinion(Ruling.RESTORED, str(error))
     if (seat := context.attempt.seat(appeal.subject or "")) is None:
-        return _on_aggregate(review, _convicted_before(job, appeal, context.attempt))
+        return _on_aggregate(review, _skipped_audits(review, job, appeal))
     if appeal.appellant == job.client:
-        return _on_paid_seat(review, seat)
+        return _on_paid_seat(review, seat, job)
     return _on_unpaid_seat(review, seat, promises_replay(job))
 
 
@@ -121,10 +132,9 @@ def _convicted_before(job: JobState, appeal: AppealState, attempt: AttemptState)
     ]
 
 
-def _on_aggregate(review: Review, convicts: list[Seat]) -> Opinion:
-    for seat in convicts:
-        if skipped := _skipped_audit(review, seat):
-            return Opinion(Ruling.OVERTURNED, skipped)
+def _on_aggregate(review: Review, skipped_audits: Iterator[str]) -> Opinion:
+    if skipped := next(skipped_audits, None):
+        return Opinion(Ruling.OVERTURNED, skipped)
     try:
         flaw = review.aggregate_flaw() or _rollback_flaw(review)
     except UnprovenError as error:
@@ -143,6 +153,19 @@ def _rollback_flaw(review: Review) -> str | None:
     return review.rollback_flaw()
 
 
+def _skipped_audits(review: Review, job: JobState, appeal: AppealState) -> Iterator[str]:
+    """Audits that were pending at the close are due once a later close says that they are done."""
+    attempt = review.context.attempt
+    names = [(each.round, each.attempt) for each in job.history]
+    following = job.history[names.index((attempt.round, attempt.attempt)) + 1 :]
+    later = [a.outcome for a in following if a.outcome and a.outcome.at.block <= appeal.filed.block]
+    for seat in _convicted_before(job, appeal, attempt):
+        caught = any(each.verdicts.get(seat.address) is Verdict.FRAUD for each in later)
+        due = review.outcome.audited or (any(each.audited for each in later) and not caught)
+        if due and (skipped := _skipped_audit(review, seat)):
+            yield skipped
+
+
 def _skipped_audit(review: Review, seat: Seat) -> str | None:
     """Why the audit that the validator's secret drew must have caught a seat, if it must.
 
@@ -150,25 +173,32 @@ def _skipped_audit(review: Review, seat: Seat) -> str | None:
     so a draw of later ones proves nothing.
     """
     context, finding = review.context, review.report.finding(seat.address)
-    if finding is None or seat.address not in review.deliveries or not review.outcome.audited:
+    if finding is None or seat.address not in review.deliveries:
         return None
     if fault := review.auditor.check_trace(seat):
         return f"{seat.address} was paid for a trace that no audit passes: {fault.detail}"
     delivery, claimed = review.deliveries[seat.address], finding.audit
     drawn = context.segments_to_audit(review.outcome.secret, seat, delivery)
-    if skipped := sorted(set(drawn) - set(claimed.replayed)):
+    # A report that left its audits pending could not list them yet.
+    passed = claimed.replayed if review.outcome.audited else drawn
+    if skipped := sorted(set(drawn) - set(passed)):
         return f"segments {skipped} of {seat.address} were drawn, and not replayed"
     if not claimed.exact and context.notice.replay != "exact":
         return None
     proof = review.replay(seat).fraud_proof
-    if proof and proof.segment in claimed.replayed:
+    if proof and proof.segment in passed:
         return f"segment {proof.segment} of {seat.address} passed its audit, and does not replay"
     return None
 
 
-def _on_paid_seat(review: Review, seat: Seat) -> Opinion:
+def _on_paid_seat(review: Review, seat: Seat, job: JobState) -> Opinion:
     if seat.address not in review.deliveries:
         return Opinion(Ruling.RESTORED, "the seat was paid with no update to show")
+    context, profile = review.context, review.deliveries[seat.address].numerics.profile
+    # A probe that differs here is no such proof: machines with one profile can round differently.
+    checked = context.spec.execution_version > 1 or context.notice.audit_rate
+    if checked and outside_pool(job, profile):
+        return Opinion(Ruling.RESTORED, f"no panel of this job can replay {profile}")
     audit = review.replay(seat)
     if _convicts(audit):
         return Opinion(Ruling.OVERTURNED, audit.detail)
@@ -187,7 +217,8 @@ def _on_unpaid_seat(review: Review, seat: Seat, replay_promised: bool) -> Opinio
     audit = review.auditor.check_trace(seat)
     obstacle = None if audit else review.auditor.why_not_replayable(seat)
     if obstacle:
-        agreed = verdict is Verdict.UNVERIFIED and not replay_promised
+        own_doing = not replay_promised or _switched_numerics(review, seat)
+        agreed = verdict is Verdict.UNVERIFIED and own_doing
         return Opinion(Ruling.UPHELD if agreed else Ruling.DISMISSED, obstacle)
     audit = audit or review.auditor.audit(seat, range(review.context.spec.recipe.segments))
     if _convicts(audit):
@@ -197,6 +228,15 @@ def _on_unpaid_seat(review: Review, seat: Seat, replay_promised: bool) -> Opinio
     # A seat that was challenged owed the validator all that a replay of it needs.
     owed = verdict is Verdict.UNVERIFIED and seat.address in review.context.attempt.challenges
     return Opinion(Ruling.UPHELD if owed else Ruling.DISMISSED, audit.detail)
+
+
+def _switched_numerics(review: Review, seat: Seat) -> bool:
+    """Whether it delivered under others than it enrolled with. Its own signatures show that."""
+    context, finding = review.context, review.report.finding(seat.address)
+    enrolment = finding.enrolment if finding else None
+    if enrolment is None or enrolment.signer(context.domain, context.job) != seat.address:
+        return False
+    return enrolment.differs_from(review.deliveries[seat.address])
 
 
 def _replay_earlier(review: Review, seat: Seat, number: int | None) -> Audit | None:

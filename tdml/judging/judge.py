@@ -31,6 +31,7 @@ class Judge:
         self._combiner = context.mode.combiner_type(context, executor)
         self._threads = ThreadPoolExecutor(len(context.attempt.seats) + 1, "judge")
         self._inspections: dict[int, Future[Inspection | None]] = {}
+        self._auditing: AttemptAudit | None = None
         self._start_score = self._threads.submit(
             self._combiner.score, context.attempt.start_model, [context.fold]
         )
@@ -58,6 +59,7 @@ class Judge:
         context = replace(self._context, attempt=sealed)
         assessment, unscored = self._assess(deliveries)
         auditing = AttemptAudit(context, self._secret, deliveries, self._executor, evidence_source)
+        self._auditing = auditing
         weigh = partial(self._weigh, deliveries, assessment, auditing)
         try:
             weighed = weigh({each.pipeline for each in assessment.suspicions})
@@ -73,6 +75,8 @@ class Judge:
             if not any(audits[seat.address].failure for seat in context.group(pipeline)):
                 raise fault
         findings = self._findings(context, deliveries, enrolments, assessment, audits, report)
+        if self._must_wait(auditing):
+            findings = _held_up_by(Reason.REPLAYS_PENDING, findings)
         used = (s.address for s in context.workers if s.pipeline in report.aggregated)
         claims = (
             deliveries[address].update.train_loss for address in used if address in deliveries
@@ -101,13 +105,33 @@ class Judge:
         audits = auditing.run((), {each.index for each in sealed.pipelines}, self._threads)
         report = auditing.hand_on(self._standstill(), auditing.rollback(audits))
         findings = self._findings(context, deliveries, enrolments, Assessment(), audits, report)
-        named = (
-            structs.replace(each, reason=Reason.JOB_FAILED)
-            if each.reason is Reason.PIPELINE_SPOILT
-            else each
-            for each in findings
+        return structs.replace(report, findings=_held_up_by(Reason.JOB_FAILED, findings))
+
+    def decide_unfinished(
+        self,
+        sealed: AttemptState,
+        deliveries: Deliveries,
+        evidence_source: EvidenceSource,
+        enrolments: Mapping[Address, Enrolment],
+    ) -> Report:
+        """Close an attempt whose time is up, while `decide` is still at work. It replays nothing.
+
+        `sealed` is the attempt as it stands now. A seat whose audit has not ended is unverified.
+        """
+        context = replace(self._context, attempt=sealed)
+        auditing = self._auditing or AttemptAudit(
+            context, self._secret, deliveries, self._executor, evidence_source
         )
-        return structs.replace(report, findings=tuple(named))
+        missed = (address for address, each in sealed.challenges.items() if each.answer is None)
+        audits = (
+            dict.fromkeys(deliveries, Audit(Reason.AUDIT_UNFINISHED))
+            | auditing.finished()
+            | dict.fromkeys(missed, Audit(Reason.MISSED_CHALLENGE))
+            | dict.fromkeys(sealed.equivocated, Audit(Reason.EQUIVOCATION))
+        )
+        report = auditing.hand_on(self._standstill())
+        findings = self._findings(context, deliveries, enrolments, Assessment(), audits, report)
+        return structs.replace(report, findings=_held_up_by(Reason.REPLAYS_PENDING, findings))
 
     def _assess(self, deliveries: Deliveries) -> tuple[Assessment, dict[int, TdmlError]]:
         """An update that the worker failed on is suspect. Its fault comes too, by pipeline."""
@@ -133,7 +157,7 @@ class Judge:
         context, bound = self._context, UpdateBound(self._combiner, auditing.median_norm)
         norms = bound.apply(assessment.norms)
         audits = auditing.run(suspects, norms.oversized if norms else (), self._threads)
-        if rollback := auditing.rollback(audits):
+        if (rollback := auditing.rollback(audits)) or self._must_wait(auditing):
             report = structs.replace(self._standstill(), scores=assessment.scores, norms=norms)
             return audits, auditing.hand_on(report, rollback)
         failed = {address for address, audit in audits.items() if audit.failure}
@@ -152,6 +176,11 @@ class Judge:
             report = structs.replace(report, median_norm=median)
         return audits, structs.replace(report, norms=norms)
 
+    def _must_wait(self, auditing: AttemptAudit) -> bool:
+        """After the last round, no attempt would follow to replay the rest of a convict's past."""
+        context = self._context
+        return auditing.past.out_of_time and context.attempt.round == context.spec.recipe.rounds
+
     def _standstill(self) -> Report:
         return Report(self._context.attempt.start_model, None, self._context.fold, {}, (), (), ())
 
@@ -166,6 +195,9 @@ class Judge:
     ) -> tuple[Finding, ...]:
         def finding(seat: Seat) -> Finding:
             audit, delivery = audits.get(seat.address, Audit()), deliveries.get(seat.address)
+            enrolment = enrolments.get(seat.address)
+            unreplayed = audit.failure is Reason.NO_EXACT_REPLAY
+            switched = unreplayed and delivery and enrolment and enrolment.differs_from(delivery)
             grounds = _suspicion_of(seat, assessment.suspicions), _excess_of(seat, report.norms)
             suspicion = "; ".join(filter(None, grounds))
             return Finding(
@@ -176,7 +208,7 @@ class Judge:
                 suspicion=suspicion,
                 divergence=assessment.divergence.get(seat.pipeline, {}).get(seat.stage),
                 delivery=context.stores.artifacts.put(encode(delivery)) if delivery else None,
-                enrolment=None if delivery else enrolments.get(seat.address),
+                enrolment=enrolment if switched or not delivery else None,
                 restarted=context.restarts(seat),
             )
 
@@ -202,6 +234,14 @@ def _reason(
         return Reason.NOT_SELECTED if report.advanced else Reason.NON_FINITE
     score = report.scores.get(seat.pipeline)
     return Reason.NON_FINITE if score and score.loss is None else Reason.PIPELINE_SPOILT
+
+
+def _held_up_by(reason: Reason, findings: tuple[Finding, ...]) -> tuple[Finding, ...]:
+    """Tell the sound seats of an attempt that was not aggregated what kept it from that."""
+    return tuple(
+        structs.replace(each, reason=reason) if each.reason is Reason.PIPELINE_SPOILT else each
+        for each in findings
+    )
 
 
 def _suspicion_of(seat: Seat, suspicions: tuple[Suspicion, ...]) -> str:

@@ -29,6 +29,8 @@ class PastRounds:
         self._context, self._history = context, history
         self._source, self._auditor = source, auditor
         self.replayed_through = dict(last.replayed_through if (last := history.last_report) else {})
+        self.out_of_time = False
+        """Whether `find_rollback` left some of a convict's rounds unreplayed."""
         self._audits: dict[tuple[int, Address], Audit] = {}
         self._locks = {each.index: threading.Lock() for each in context.attempt.pipelines}
 
@@ -51,17 +53,21 @@ class PastRounds:
     def find_rollback(self, convicts: Collection[Address]) -> Rollback | None:
         """The first round to aggregate a convict's forged work, or what was built on its state."""
         tainted: dict[Address, _Forgery] = {}
+        self.out_of_time = False
         for attempt, convict in self._due(convicts):
             if convict in tainted and not carries_state(self._context, attempt, convict):
                 del tainted[convict]
             if convict not in tainted:
                 if not self._source.has_time():
+                    self.out_of_time = True
                     return None
                 if forgery := self._forgery_behind(attempt, convict):
                     tainted[convict] = forgery
                 else:
                     self.replayed_through[convict] = attempt.round
-            if (forgery := tainted.get(convict)) and was_aggregated(attempt, convict):
+            forgery = tainted.get(convict)
+            # A standby may lack the round, and with it the model that the job would go back to.
+            if forgery and was_aggregated(attempt, convict) and self._open(attempt):
                 found = forgery.conviction
                 return Rollback(
                     attempt.round,

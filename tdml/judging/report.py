@@ -24,6 +24,9 @@ class Enrolment(Record, frozen=True):
     def signer(self, domain: Domain, job: int) -> Address | None:
         return recover("enrolment", encode((domain, job, self.numerics)), self.signature)
 
+    def differs_from(self, delivery: Delivery) -> bool:
+        return self.numerics != delivery.numerics
+
 
 class FraudProof(Record, frozen=True):
     """The leaf that a replay contradicts, with proof that the seat's commitment covers it."""
@@ -63,7 +66,7 @@ class Finding(Record, frozen=True):
     divergence: float | None = None
     delivery: Digest | None = None
     enrolment: Enrolment | None = None
-    """For a seat that committed and did not deliver, so that a panel can redo its work."""
+    """For a seat that did not deliver, or that delivered under other numerics than these."""
     restarted: bool = False
     """Whether it began the round with a fresh optimizer, in a job that carries state."""
 
@@ -130,7 +133,7 @@ class Report(Record, frozen=True):
     """With one, the round does not advance."""
     norms: UpdateNorms | None = None
 
-    # Each report hands these on to the next, so that the judge reads only the latest.
+    # Each report hands these on to the next.
     median_norm: float | None = None
     """That of the last round that stands, from which the next one's bound follows."""
     replayed_through: dict[Address, int] = field(default_factory=dict)

@@ -7,6 +7,7 @@ from typing import Protocol
 from tdml.core import Digest
 from tdml.judging.context import Deliveries, RoundContext
 from tdml.judging.report import Report
+from tdml.protocol.accounts import author_of
 from tdml.protocol.state import AttemptState, JobState, Seat
 from tdml.wallet import Address
 
@@ -33,10 +34,12 @@ class History:
     standing: tuple[AttemptState, ...] = ()
     """The attempts that made the present model, oldest first."""
     last_report: Report | None = None
-    """That of the latest closed attempt, whether or not it advanced."""
+    """That of the latest closed attempt, whether or not it advanced, if this judge made it."""
     convicted: frozenset[Address] = frozenset()
     can_roll_back: bool = False
     """Whether the job's contracts can."""
+    median_norm: float | None = None
+    """From the report of the last round that stands, which is where a panel reads it."""
 
     @staticmethod
     def of(
@@ -45,9 +48,12 @@ class History:
         closed = [each for each in job.history if each.outcome]
         advanced = {each.round: each for each in closed if each.outcome and each.outcome.advanced}
         standing = tuple(advanced[number] for number in range(1, job.rounds_done + 1))
-        last = closed[-1].outcome if closed else None
+        # A standby would answer for whatever it copied from the other validator's report.
+        own = closed and author_of(job, closed[-1]) == job.validator
+        last, before = closed[-1].outcome if own else None, standing and standing[-1].outcome
         report = read_report(last.report) if last else None
-        return History(standing, report, job.convicted, can_roll_back)
+        median = read_report(before.report).median_norm if before else None
+        return History(standing, report, job.convicted, can_roll_back, median)
 
 
 class EvidenceSource(Protocol):

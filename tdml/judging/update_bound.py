@@ -31,6 +31,7 @@ class UpdateBound:
         """`median` is the one that the round before recorded."""
         self._context, self._executor = combiner.context, combiner.executor
         context = self._context
+        median = median if median and median > 0 else None  # another validator may have written it
         growth = _rate_growth(context.spec.recipe, context.attempt.round) if median else math.inf
         expected = (median or 1) * growth
         self._expected = expected if math.isfinite(expected * MEDIANS_WITHOUT_REPLAY) else None

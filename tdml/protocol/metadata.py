@@ -5,8 +5,8 @@ from typing import Annotated, Literal, cast
 
 from msgspec import Meta
 
-from tdml.core import FormatError
-from tdml.core.records import OpenRecord, Record, decode
+from tdml.core import Digest, FormatError
+from tdml.core.records import OpenRecord, Record, decode, digest_record
 from tdml.protocol.state import JobState, NodeState, PipelineState
 
 Size = Annotated[int, Meta(ge=0, le=2**60)]
@@ -33,6 +33,14 @@ class ListedProfile(OpenRecord, frozen=True):
 
     def __str__(self) -> str:
         return f"torch {self.build} on {self.device} ({self.instructions})"
+
+
+@lru_cache(maxsize=256)
+def pool_of(execution_version: int, profile: ListedProfile) -> Digest:
+    """The name of the pool whose members can replay jobs of that version under that profile."""
+    return digest_record(
+        ("pool", execution_version, profile.build, profile.device, profile.instructions)
+    )
 
 
 class Price(OpenRecord, frozen=True):

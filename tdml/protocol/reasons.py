@@ -25,6 +25,8 @@ class Reason(IntEnum):
     ROLLED_BACK = 17
     FORGED_ROUND = 18
     JOB_FAILED = 19
+    REPLAYS_PENDING = 20
+    AUDIT_UNFINISHED = 21
 
     @property
     def verdict(self) -> Verdict:
@@ -55,6 +57,8 @@ _MEANINGS = {
     Reason.ROLLED_BACK: (Verdict.OUTRANKED, "sound, but the model went back to an earlier round"),
     Reason.JOB_FAILED: (Verdict.OUTRANKED, "sound, but the job fails as it is scored"),
     Reason.FORGED_ROUND: (Verdict.FRAUD, "exact replay contradicts its trace of an earlier round"),
+    Reason.REPLAYS_PENDING: (Verdict.OUTRANKED, "sound, but the time for other replays ran out"),
+    Reason.AUDIT_UNFINISHED: (Verdict.UNVERIFIED, "its audit did not finish in time"),
 }
 
 

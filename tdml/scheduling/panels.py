@@ -2,24 +2,14 @@
 
 from collections import Counter
 from collections.abc import Collection, Mapping
-from functools import lru_cache
 
 from tdml.core import Digest
-from tdml.core.records import digest_record
-from tdml.protocol.metadata import ListedProfile, Listing, listing_of
+from tdml.protocol.metadata import Listing, listing_of, pool_of
 from tdml.protocol.state import NodeState
 from tdml.protocol.terms import DRAWN_PANEL, MAX_POOLS, Role
 from tdml.wallet import Address
 
 Nodes = Mapping[Address, NodeState]
-
-
-@lru_cache(maxsize=256)
-def pool_of(execution_version: int, profile: ListedProfile) -> Digest:
-    """The name of the pool whose members can replay jobs of that version under that profile."""
-    return digest_record(
-        ("pool", execution_version, profile.build, profile.device, profile.instructions)
-    )
 
 
 def pools_of(listing: Listing | None, execution_version: int | None = None) -> tuple[Digest, ...]:

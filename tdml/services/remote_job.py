@@ -47,11 +47,13 @@ class RemoteJob(JobReader):
         store: Store,
         holders: Holders | None = None,
         meter: TransferMeter | None = None,
+        fallback_seconds: float = messages.CALL_SECONDS,
     ) -> None:
+        """Any holder but the first may be silent for only `fallback_seconds` in a read."""
         super().__init__(job.terms.spec)
         self._id, self._terms, self._notice = job.id, job.terms, notice_of(job)
         self._domain, self._identity, self._directory = domain, identity, directory
-        self._store, self._meter = store, meter
+        self._store, self._meter, self._fallback_seconds = store, meter, fallback_seconds
         self._holders: Holders = holders or partial(holders_of, job)
         self._last_served: Address | None = None
         self._keys_from: Address | None = None
@@ -134,23 +136,30 @@ class RemoteJob(JobReader):
             return
 
         def download_from(holder: Address) -> None:
-            peer, scope = self._directory.peer(holder), self._scope(name)
+            source = self._directory.peer(holder), self._scope(name), lacking
+            timeout = self._timeout(holder)
+            read = partial(download, *source, limit_bytes=limit_bytes, timeout=timeout)
             try:
-                download(peer, scope, lacking, self._target(name), limit_bytes=limit_bytes)
+                read(self._target(name))
             except DecryptionError:
                 if self._keys_from in (None, holder):
                     raise
                 self._fetch_keys_from(holder)  # the other holder's were false
-                download(peer, scope, lacking, self._target(name), limit_bytes=limit_bytes)
+                read(self._target(name))
 
         self._ask_holders(download_from)
+
+    def _timeout(self, holder: Address) -> float:
+        if holder == self._holders()[0]:
+            return messages.CALL_SECONDS
+        return min(messages.CALL_SECONDS, self._fallback_seconds)
 
     def _target(self, name: str) -> Vault:
         return self._meter.metered(self.vaults[name]) if self._meter else self.vaults[name]
 
     def _fetch_keys_from(self, holder: Address) -> None:
         request = messages.KeyRequest(self._id, self._identity.sealing_key)
-        peer, seconds = self._directory.peer(holder), messages.CALL_SECONDS
+        peer, seconds = self._directory.peer(holder), self._timeout(holder)
         keys = peer.call(messages.GET_KEYS, request, timeout=seconds).encrypted_keys
         # A state outlives all that it was computed from, so a seat stores it twice.
         spec, identity = self._terms.spec, self._identity

@@ -1,12 +1,17 @@
 """Small jobs in the robustness benchmark's in-memory arena, each prepared once."""
 
 import copy
+import threading
+from contextlib import closing
 from functools import cache
+from unittest.mock import patch
 
 from msgspec import structs
 
-from benchmarks.byzantine.arena import Arena, Attempt
+from benchmarks.byzantine.arena import STAMP, Arena, Attempt
+from tdml.judging.attempt_audit import AttemptAudit
 from tdml.judging.audit import Auditor
+from tdml.judging.judge import Judge
 from tdml.judging.review import Review
 from tdml.proof.trace import Numerics
 from tdml.training.parts import Snapshot, read_parts
@@ -53,6 +58,32 @@ def play(attempt, attacks=None, stage=0):
 
 def after(attempt):
     return attempt.following(attempt.judge())
+
+
+def judge_unfinished(attempt, stuck):
+    """The report if time is up once all audits have ended, but for those of the `stuck` seats."""
+    attempt.amend(sealed=STAMP)
+    context, audit, go_on = attempt.context, AttemptAudit._audit, threading.Event()
+    inputs = context.attempt, attempt.deliveries, attempt.trainers, {}
+
+    def slow(self, seat, *arguments):
+        if seat.address in stuck:
+            go_on.wait()
+        return audit(self, seat, *arguments)
+
+    judge = Judge(context, attempt.secret, attempt.arena.executor)
+    with closing(judge), patch.object(AttemptAudit, "_audit", slow):
+        (deciding := threading.Thread(target=judge.decide, args=inputs)).start()
+        ending = attempt.deliveries.keys() - stuck
+        while deciding.is_alive():
+            if judge._auditing and judge._auditing.finished().keys() >= ending:
+                break
+            deciding.join(0.01)
+        try:
+            return judge.decide_unfinished(*inputs)
+        finally:
+            go_on.set()
+            deciding.join()
 
 
 def auditor_of(attempt):

@@ -1,12 +1,14 @@
 """How a panel member votes on version 2 of the contracts, from what a validator must keep."""
 
+from contextlib import closing
 from dataclasses import replace
-from functools import cache
+from functools import cache, partial
 
 import pytest
 from msgspec import structs
 
 from benchmarks.byzantine.arena import DOMAIN, STAMP, Arena, Attempt, wallet_of
+from tdml.core import encode
 from tdml.judging.hearing import (
     check_deliveries,
     evidence_due,
@@ -14,16 +16,19 @@ from tdml.judging.hearing import (
     opinion_from_evidence,
     seats_to_replay,
 )
-from tdml.judging.report import Audit, FraudProof, UpdateNorms
+from tdml.judging.judge import Judge
+from tdml.judging.report import Audit, Enrolment, FraudProof, UpdateNorms
 from tdml.judging.review import hear
+from tdml.judging.sources import History
 from tdml.proof.executor import InlineExecutor
 from tdml.protocol.acknowledgement import Acknowledgement
+from tdml.protocol.metadata import ListedProfile, pool_of
 from tdml.protocol.reasons import Reason
 from tdml.protocol.state import AppealState, Challenge
 from tdml.protocol.terms import Ruling, Verdict
 from tdml.training.evaluation import Score
 from tests.end_to_end.jobs import small_job
-from tests.judging.arenas import after, foreign, play
+from tests.judging.arenas import after, foreign, judge_unfinished, play
 from tests.scheduling.postings import job_for
 
 CLIENT, VALIDATOR = wallet_of("client").address, wallet_of("validator")
@@ -49,7 +54,10 @@ class Case:
         self.state = state = self.context.attempt
         earlier = [each.context.attempt for each in attempt.trainers.past.standing]
         more = {"history": (*earlier, state), "contracts_version": 2}
-        self.job = job_for(self.context.notice, state.pipelines, (), **more)
+        job, own = job_for(self.context.notice, state.pipelines, (), **more), attempt.arena.executor
+        machine = ListedProfile(own.profile.build, own.profile.device, own.profile.instructions)
+        pool = pool_of(self.context.notice.execution_version, machine)
+        self.job = structs.replace(job, terms=structs.replace(job.terms, panel_pool=pool))
 
     def appeal(self, seat=None, evidence=b"", **changes):
         """By the seat if it went unpaid, and otherwise by the client."""
@@ -108,7 +116,14 @@ def rolled_back():
     return attempt
 
 
+def out_of_time():
+    attempt = play(Attempt(arena()))
+    attempt.judge = partial(judge_unfinished, attempt, {attempt.seat(1).address})
+    return attempt
+
+
 HONEST = {
+    "out of time": out_of_time,
     "plain": lambda: play(Attempt(arena())),
     "outranked": lambda: play(Attempt(arena(top_k=1))),
     "with carried state": lambda: play(after(play(Attempt(arena())))),
@@ -287,3 +302,121 @@ def test_a_rollback_without_grounds_is_overturned():
     case = Case(attempt, structs.replace(report, rollback=framed))
     assert case.ruling() is Ruling.OVERTURNED
     assert seats_to_replay(case.job, case.appeal()) == [attempt.seat(1)]
+
+
+def test_a_validator_answers_for_a_paid_seat_that_is_outside_the_panels_pool():
+    case = Case(screened({0: "zero", 1: "zero"}, audit_rate=0))
+    seat, exact = case.attempt.seat(0), structs.replace(case.context.notice, replay="exact")
+    assert case.ruling(seat) is Ruling.DISMISSED
+    case.context = replace(case.context, notice=exact)
+    case.job = structs.replace(case.job, notice=encode(exact))
+    assert case.ruling(seat) is Ruling.RESTORED
+
+
+@pytest.mark.parametrize("audit_rate", [0, 0.25])
+def test_an_honest_validator_never_pays_such_a_seat(audit_rate):
+    attempt = Attempt(where := arena(audit_rate=audit_rate))
+    attempt.hand_in(0, attempt.train(0, numerics=foreign(where)))
+    attempt.hand_in(1, attempt.train(1))
+    case = Case(attempt)
+    assert case.state.outcome.verdicts[attempt.seat(0).address] is Verdict.UNVERIFIED
+    assert case.client_rulings() == {Ruling.UPHELD}
+
+
+@pytest.mark.parametrize("changed", ["profile", "probe"])
+def test_a_seat_that_switches_its_numerics_wins_no_wage_from_the_validators_bond(changed):
+    attempt = Attempt(where := arena())
+    seat, own = attempt.seat(0), where.numerics(0, 0)
+    other = foreign(where) if changed == "profile" else structs.replace(own, probe="00" * 32)
+    attempt.hand_in(0, attempt.train(0, "zero", numerics=other))
+    attempt.amend(sealed=STAMP)
+    context, wallet = attempt.context, attempt.wallets[seat.address]
+    enrolled = {seat.address: Enrolment.sign(own, DOMAIN, context.job, wallet)}
+    with closing(Judge(context, attempt.secret, where.executor)) as judge:
+        report = judge.decide(context.attempt, attempt.deliveries, attempt.trainers, enrolled)
+    case = Case(attempt, report)
+    assert case.ruling(seat) is Ruling.UPHELD
+    forged = Enrolment.sign(own, DOMAIN, context.job, VALIDATOR)
+    case.report = with_finding(report, seat, enrolment=forged)
+    assert case.ruling(seat) is Ruling.DISMISSED
+
+
+def test_a_member_whose_machine_rounds_otherwise_does_not_convict_the_validator():
+    class SameProfile(InlineExecutor):
+        def run(self, function, *arguments, profile=None):
+            return "00" * 32  # all that it gets to run is the probe
+
+    case = Case(play(Attempt(arena())))
+    assert case.ruling(case.attempt.seat(0), executor=SameProfile()) is Ruling.DISMISSED
+
+
+def test_the_median_in_a_failed_attempts_report_does_not_set_the_next_bound():
+    second = after(play(Attempt(arena())))
+    failed = second.judge()
+    false = structs.replace(failed, median_norm=failed.median_norm * 1.01)
+    assert not false.advanced
+    assert Case(play(second.following(false))).ruling() is Ruling.UPHELD
+
+
+@pytest.mark.parametrize("median", [-1.0, 0.0, 1e-300, 1e308])
+def test_no_median_that_a_standby_inherits_gets_its_aggregate_overturned(median):
+    first = play(Attempt(arena()))
+    second = first.following(structs.replace(first.judge(), median_norm=median))
+    assert Case(play(second)).ruling() is Ruling.UPHELD
+
+
+def test_a_standby_takes_only_the_median_from_the_other_validators_report():
+    case = Case(play(Attempt(arena())))
+    terms = structs.replace(case.job.terms, standby=wallet_of("standby").address)
+    job = structs.replace(case.job, terms=terms, rounds_done=1)
+    own, inherited = (
+        History.of(each, lambda _: case.report, can_roll_back=True)
+        for each in (job, structs.replace(job, taken_over=STAMP))
+    )
+    assert (own.last_report, inherited.last_report) == (case.report, None)
+    assert own.median_norm == inherited.median_norm == case.report.median_norm
+
+
+def test_an_audit_that_was_pending_is_due_once_a_later_close_says_that_it_is_done():
+    attempt = play(Attempt(arena(audit_rate=0)), {0: "false-profile"})
+    cheat = attempt.seat(0)
+    report = with_finding(attempt.judge(), cheat, audit=Audit())
+    attempt.context = replace(
+        attempt.context, notice=structs.replace(attempt.context.notice, audit_rate=1)
+    )
+    case = Case(attempt, report)
+
+    def closed(round=1, **changes):
+        outcome = structs.replace(case.state.outcome, **changes)
+        return structs.replace(case.state, round=round, outcome=outcome)
+
+    def ruling(*later):
+        case.job = structs.replace(case.job, history=(case.context.attempt, *later))
+        return case.ruling(convicted=cheat)
+
+    case.context = replace(case.context, attempt=closed(audited=False))
+    assert ruling() is ruling(closed(2, audited=False)) is Ruling.UPHELD
+    assert ruling(closed(2, audited=False), closed(3)) is Ruling.OVERTURNED
+    assert ruling(closed(2, verdicts={cheat.address: Verdict.FRAUD})) is Ruling.UPHELD
+    assert ruling(closed(2, at=structs.replace(STAMP, block=STAMP.block + 1))) is Ruling.UPHELD
+
+
+def test_when_time_is_up_only_work_that_passed_is_paid_and_sound_work_wins_its_appeal():
+    attempt = Attempt(arena(5))
+    for pipeline, attack in enumerate([None, None, "zero", None, None]):
+        attempt.hand_in(pipeline, attempt.train(pipeline, attack))
+    seats = passed, sound, cheat, empty, silent = [attempt.seat(n) for n in range(5)]
+    del attempt.deliveries[empty.address]
+    attempt.amend(challenges={silent.address: Challenge((), 0, STAMP)})
+    stuck = {each.address for each in (sound, cheat, silent)}
+    case = Case(attempt, judge_unfinished(attempt, stuck))
+    assert not case.report.advanced
+    assert [case.state.outcome.reasons[each.address] for each in seats] == [
+        Reason.REPLAYS_PENDING,
+        Reason.AUDIT_UNFINISHED,
+        Reason.AUDIT_UNFINISHED,
+        Reason.NOT_DELIVERED,
+        Reason.MISSED_CHALLENGE,
+    ]
+    assert case.ruling(sound) is Ruling.OVERTURNED
+    assert {case.ruling(each) for each in (None, passed, cheat, empty)} == {Ruling.UPHELD}

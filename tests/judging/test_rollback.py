@@ -111,6 +111,16 @@ def test_what_one_attempt_has_no_time_for_is_left_to_the_next():
     assert following.judge().rollback.round == 3
 
 
+def test_the_last_round_waits_until_a_convicts_earlier_rounds_are_replayed():
+    attempt = convicted(run(arena(rounds=3), [None, "false-profile"]))
+    attempt.trainers.rounds_of_time = 1
+    report = attempt.judge()
+    assert not report.advanced and report.replayed_through == {attempt.seat(0).address: 1}
+    assert reasons(attempt, report) == [Reason.EQUIVOCATION, Reason.REPLAYS_PENDING]
+    assert review_of(attempt, report).aggregate_flaw() is None
+    assert play(attempt.following(report)).judge().rollback.round == 2
+
+
 def test_a_forgery_that_was_never_aggregated_undoes_nothing():
     where = arena(optimizer_state="reset")
     attempt = outranked_in(convicted(run(where, ["false-profile", None])), 1)

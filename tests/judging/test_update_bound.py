@@ -112,9 +112,9 @@ def test_the_replay_starts_from_the_last_state_that_the_validator_computed_itsel
     for _ in range(4):
         attempt = after(play(attempt))
     history, before = attempt.trainers.past, where.executor.segments
-    attempt.trainers.past = replace(
-        history, last_report=structs.replace(history.last_report, median_norm=TINY)
-    )
+    *earlier, last = history.standing
+    last = replace(last, report=structs.replace(last.report, median_norm=TINY))
+    attempt.trainers.past = replace(history, standing=(*earlier, last))
     report = play(attempt).judge()
     assert where.executor.segments - before == 5 * SEGMENTS
     assert report.replayed_through == {attempt.seat(0).address: 4} and not report.norms.clipped

@@ -7,6 +7,7 @@ from tdml.core import FormatError, TdmlError
 from tdml.core.retry import retry
 from tdml.judging.combiner import score_model
 from tdml.judging.context import Stores
+from tdml.judging.hearing import outside_pool
 from tdml.protocol.metadata import Notice, notice_of
 from tdml.protocol.state import JobState
 from tdml.rpc.errors import PASSING_ERRORS
@@ -18,6 +19,8 @@ from tdml_node.validator.local_faults import CancelledError, RetryingExecutor, r
 from tdml_node.validator.mirror import UploadMirror
 from tdml_node.validator.service import ValidatorService
 from tdml_node.validator.upload_check import admit_upload, read_upload
+
+OUTSIDE_POOL = "its numeric profile is not that of the pool from which the job's panel is drawn"
 
 _log = logging.getLogger(__name__)
 
@@ -59,6 +62,7 @@ def _check(service: ValidatorService, job: JobState) -> None:
     node, notice = service.node, readable_notice(job)
     executor = RetryingExecutor(node, service.executor, job.id)
     _refuse_if(why_refuse(node, job))
+    _refuse_if(OUTSIDE_POOL if outside_pool(job, executor.profile) else None)
     if (notice.stages or 1) > job.terms.max_trainers:
         raise FormatError("The job has more stages than its terms have seats for.")
     service.job_store.adopt(job)

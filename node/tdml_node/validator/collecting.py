@@ -41,9 +41,12 @@ def collect(
             node.send(node.contracts.seal_round, number)
             continue
         # Seats can do nothing without this node, so after its lapse their time starts afresh.
-        pressed = watch.now() > attempt.judge_deadline - terms.judge_timeout / 2
-        if not pressed:
+        halfway = attempt.judge_deadline - terms.judge_timeout / 2
+        if not (pressed := watch.now() > halfway):
             deadline = max(deadline, repair.delayed_until + window)
+        # Or seats could commit at once, deliver nothing, and use up the time for judging.
+        if attempt.sealed and node.job(number).contracts_version > 1:
+            deadline = min(deadline, halfway)
         if repair.fatal:
             raise LostBlobError(repair.fatal)
         if watch.passed(deadline, GRACE_SECONDS if pressed else window):

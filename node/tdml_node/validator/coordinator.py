@@ -8,6 +8,7 @@ from functools import cached_property, partial
 
 from tdml.chain.connection import ChainError
 from tdml.core import Digest, MissingBlobError, StorageError, TdmlError, encode
+from tdml.judging.hearing import outside_pool, promises_replay
 from tdml.judging.judge import Judge
 from tdml.judging.report import Report
 from tdml.protocol.commitment import hash_secret
@@ -19,9 +20,15 @@ from tdml.services import messages
 from tdml.services.job_vaults import REPORTS
 from tdml.wallet import Address
 from tdml_node.runtime.node import Duty
-from tdml_node.validator.acceptance import consider, readable_notice
+from tdml_node.validator.acceptance import OUTSIDE_POOL, consider, readable_notice
 from tdml_node.validator.collecting import collect
-from tdml_node.validator.deadlines import LEAST_MARGIN_SECONDS, DeadlineKeeper, margin_seconds
+from tdml_node.validator.deadlines import (
+    LEAST_MARGIN_SECONDS,
+    NOT_JUDGED,
+    DeadlineKeeper,
+    is_last_call,
+    margin_seconds,
+)
 from tdml_node.validator.ending import JobEnding
 from tdml_node.validator.job_store import JobNotHeldError, StoredJob
 from tdml_node.validator.local_faults import (
@@ -51,6 +58,8 @@ class JobCoordinator:
         self.reports = service.reports(job)
         self._ending = JobEnding(self.node, job, service.standby_link(job))
         self._investigated: dict[int, object] = {}
+        self._judging: tuple[Judge, RoundUploads] | None = None
+        """While the open attempt's audits run."""
         self._false_alarms = Counter[Address]()
         self._contracts, self._watch = self.node.contracts, self.node.watch
 
@@ -76,9 +85,13 @@ class JobCoordinator:
             margin = self._margin_seconds(job.terms.challenge_timeout)
             yield "give the job up", partial(self._ending.give_up, margin)
             return
-        yield from DeadlineKeeper(self.node, self._ending).duties(job)
         if job.query_deadline:
             yield "answer the standby", partial(self.perform, self.answer_query)
+        yield from DeadlineKeeper(self.node, self._ending).duties(job)
+        # Only where sound work wins its wage back on appeal, since the delay may be this node's.
+        last_call = is_last_call(job, self._watch.now(), self._contracts.min_timeout)
+        if last_call and self._judging and job.terms.has_panel and promises_replay(job):
+            yield "close it unfinished", partial(self.close_unfinished, *self._judging)
         yield "keep it staffed", partial(self.perform, self.keep_staffed)
         if self.reports.now.failures:
             yield "look into a failure", partial(self.perform, self.investigate)
@@ -88,6 +101,9 @@ class JobCoordinator:
 
     def perform(self, duty: Callable[[], None]) -> None:
         """Begin the duty again after each repair. If a blob is lost for good, give the job up."""
+        if outside_pool(self.job, self.service.executor.profile):  # as after an upgrade of PyTorch
+            self._ending.note_fault(f"The validator cannot go on: {OUTSIDE_POOL}.")
+            return
         try:
             self._repair.run(duty)
         except (LostBlobError, JobNotHeldError) as error:
@@ -130,10 +146,13 @@ class JobCoordinator:
             with contextlib.closing(Judge(uploads.context, secret, self.executor)) as judge:
                 if (sealed := collect(self.node, uploads, judge, self._repair)) is None:
                     return
+                self._judging = judge, uploads
                 if (report := self._decide(judge, sealed, uploads)) is None:
                     return
         except CancelledError:
             return
+        finally:
+            self._judging = None
         since, stalls = sealed.commit_deadline - LEAST_MARGIN_SECONDS, uploads.stalled.copy()
         self.reports.update(excused=lambda _: frozenset(a for a in stalls if stalls[a] > since))
         if self._ends_early(report, sealed):
@@ -148,6 +167,18 @@ class JobCoordinator:
                 return
             self._publish(report, digest, secret)
         uploads.prune(report)
+
+    def close_unfinished(self, judge: Judge, uploads: RoundUploads) -> None:
+        """Dropping the attempt would pay every seat that committed, whatever it handed in."""
+        if (sealed := uploads.current()) is None:
+            return
+        held, deliveries = self._held, uploads.deliveries_to_judge()
+        report = judge.decide_unfinished(sealed, deliveries, uploads, held.enrolments)
+        digest = held.vaults[REPORTS].put(encode(report))
+        with self._ending.turn:
+            if not self._ending.fault and uploads.current() == sealed:
+                self._publish(report, digest, self._secret(sealed.round, sealed.attempt))
+                self._ending.note_fault(NOT_JUDGED)
 
     def judge(self, judge: Judge, sealed: AttemptState, uploads: RoundUploads) -> Report:
         return judge.decide(sealed, uploads.deliveries_to_judge(), uploads, self._held.enrolments)
@@ -174,7 +205,7 @@ class JobCoordinator:
         """The contracts refuse it if the seats have changed since they were checked."""
         hashed = hash_secret(self._secret(*checked.next_attempt))
         with self._ending.turn:
-            if self._ending.acting:
+            if self._ending.acting and not self._ending.fault:
                 self.node.send(
                     self._contracts.open_round, self.id, hashed, pipelines, checked.staffings
                 )

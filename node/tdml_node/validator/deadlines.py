@@ -14,7 +14,7 @@ MAX_JUDGE_TIMEOUTS = 8
 _SPARE_EXTENSIONS = 2
 """The contracts allow one for each round, and so many more."""
 _NOT_OPENED = "The validator could not open the next round in time."
-_NOT_JUDGED = "The validator could not finish its audits in time."
+NOT_JUDGED = "The validator could not finish its audits in time."
 
 _log = logging.getLogger(__name__)
 
@@ -33,6 +33,21 @@ def may_extend(job: JobState, *, keeping: int = 0) -> bool:
     allowed = job.extensions + keeping < job.terms.rounds + _SPARE_EXTENSIONS
     given_seconds = job.deadline - job.current.sealed.timestamp
     return allowed and given_seconds < (MAX_JUDGE_TIMEOUTS - keeping) * job.terms.judge_timeout
+
+
+def opening_seconds(job: JobState) -> float:
+    """How long an attempt waits for openings in all. A challenge brings time of its own."""
+    terms = job.terms
+    if job.contracts_version == 1:
+        return terms.challenge_timeout
+    return min(terms.challenge_timeout, terms.judge_timeout / 4)
+
+
+def is_last_call(job: JobState, now: float, floor: int) -> bool:
+    """Whether a sealed attempt must be closed now, or else be paid for by its validator."""
+    if job.contracts_version == 1 or job.status is not JobStatus.JUDGING or may_extend(job):
+        return False
+    return now >= job.deadline - margin_seconds(job, job.terms.judge_timeout, floor)
 
 
 def can_replay_more(job: JobState, now: float) -> bool:
@@ -75,7 +90,7 @@ class DeadlineKeeper:
         with self._ending.turn:
             if self._unmoved(seen):
                 if seen.current:
-                    self._ending.note_fault(_NOT_JUDGED)
+                    self._ending.note_fault(NOT_JUDGED)
                 else:
                     self._ending.abandon(_NOT_OPENED)
 

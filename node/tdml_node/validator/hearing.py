@@ -29,6 +29,7 @@ from tdml.services.metering import TransferMeter
 from tdml.services.remote_job import RemoteJob, holders_of
 from tdml.storage.store import Store
 from tdml.training.spec import MAX_SPEC_BYTES, JobSpec
+from tdml.wallet import Address
 from tdml_node.runtime.node import Node
 from tdml_node.validator.panel_access import delivers_updates, disputed_shards
 
@@ -39,6 +40,13 @@ _REFUSAL_SECONDS = 5.0
 _LOCAL_ATTEMPTS = 3
 
 _log = logging.getLogger(__name__)
+
+
+def models_held_by(job: JobState, validator: Address) -> set[Digest]:
+    """Those that the acting validator answers for: what it was given, built on or made."""
+    own = [each for each in job.history if author_of(job, each) == validator]
+    made = {each.outcome.model for each in own if each.outcome}
+    return {job.terms.model, job.model, *made, *(each.start_model for each in own)}
 
 
 class _WithheldError(Exception):
@@ -61,7 +69,9 @@ class Hearing:
         self._meter = TransferMeter(node.watch.now)
         peers = node.contracts.domain, node.identity, node.directory
         holders = sorted(holders_of(job), key=lambda each: each != self._author)
-        self._remote = RemoteJob(job, *peers, store, lambda: holders, self._meter)
+        # The other holder's silence counts against the accused, so it gets only a short turn.
+        turn_seconds = job.terms.hearing_timeout / 8
+        self._remote = RemoteJob(job, *peers, store, lambda: holders, self._meter, turn_seconds)
         self._opinion: Opinion | None = None
         self._owed = True
         """Whether the blobs that are being fetched are the accused validator's to hold."""
@@ -161,8 +171,8 @@ class Hearing:
         job, remote = self._job, self._remote
         last, *earlier = demanded_models(job, self._appeal)
         # A standby takes over with the latest model, and may never have got an earlier one.
-        own = (each for each in job.history if author_of(job, each) == self._author)
-        made = {each.outcome.model for each in own if each.outcome}
+        made = models_held_by(job, self._author)
+        self._owed = last in made  # an appeal can take the job back to before the takeover
 
         def fetch_weights(models: Iterable[Digest]) -> None:
             for model in models:

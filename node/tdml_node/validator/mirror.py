@@ -4,7 +4,8 @@ from collections.abc import Iterable
 from contextlib import suppress
 from itertools import islice
 
-from tdml.core import Digest, MissingBlobError
+from tdml.core import Digest, MissingBlobError, decode
+from tdml.judging.report import Report
 from tdml.judging.review import committed_deliveries
 from tdml.protocol.early_stopping import out_of_patience
 from tdml.protocol.settlement import good_attempts
@@ -51,12 +52,15 @@ class Mirror(RemoteJob):
         write_record(self._held.store, _mark(attempt), digest)
 
     def check_latest(self, job: JobState) -> None:
-        """Raise `MissingBlobError` unless what the next round builds on is here, and is sound."""
+        """Raise a `TdmlError` unless what the next round builds on is here, and is sound."""
         vaults = self._held.vaults
         for digest in Snapshot.read(job.model, vaults[MODELS]).digests:
             vaults[MODELS].verify(digest)
         if outcome := next((each.outcome for each in reversed(job.history) if each.outcome), None):
             vaults[REPORTS].verify(outcome.report)
+        # Its median sets the next bound, though failed attempts may have closed since.
+        if (done := job.completion_of(job.rounds_done)) and done.outcome:
+            decode(vaults[REPORTS].get(done.outcome.report), Report)
         # The results of a map job are in all its rounds, and a panel would demand each.
         for attempt in good_attempts(job) if delivers_updates(self._held.spec) else ():
             outcome = attempt.outcome

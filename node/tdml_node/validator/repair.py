@@ -101,6 +101,11 @@ class JobRepair:
                 self._apply(remedies, name, digest)
         return True
 
+    def was_mirrored(self, attempt: AttemptState) -> bool:
+        """Whether this node copied an attempt that the other validator closed."""
+        outcome, mirror = attempt.outcome, Mirror(self._node, self._job, self._held)
+        return outcome is not None and mirror.holds(attempt, outcome.report)
+
     def scrub(self) -> None:
         """Call it after each round."""
         if self._scrubbing.acquire(blocking=False):

@@ -6,7 +6,7 @@ from contextlib import suppress
 from functools import partial
 
 from tdml.chain.watch import GRACE_SECONDS, StoppedError
-from tdml.core import Digest, MissingBlobError, StorageError, TdmlError
+from tdml.core import Digest, FormatError, MissingBlobError, StorageError, TdmlError
 from tdml.protocol.state import AttemptState, JobState, JobStatus
 from tdml.rpc.errors import PASSING_ERRORS, RefusedError
 from tdml.services import messages
@@ -90,7 +90,7 @@ class Standby:
         node, job = self._node, self.job
         try:
             self._check_latest(job)
-        except (MissingBlobError, LostBlobError, JobNotHeldError) as error:
+        except (MissingBlobError, FormatError, LostBlobError, JobNotHeldError) as error:
             self._watch.wait(lambda: self.job is not job, _RETRY_SECONDS)
             raise TdmlError(f"This node lacks its latest model or report. {error}") from None
         if self.job.history is job.history and self._may_take_over(self.job):
@@ -165,6 +165,8 @@ class Standby:
 
     def _may_take_over(self, job: JobState) -> bool:
         """A validator that is back can still answer a query, and is left the time to."""
+        if job.audits_pending:  # whoever runs the job pays for them, or vouches for them unseen
+            return False
         passed = partial(self._watch.passed, grace_seconds=_GRACE_SECONDS)
         unanswered = job.query_deadline and self._silent_since and passed(job.query_deadline + 1)
         return self._stands_by(job) and bool(unanswered or passed(job.deadline + 1))

@@ -8,7 +8,7 @@ from dataclasses import replace
 from functools import cached_property, partial
 from itertools import takewhile
 
-from tdml.core import Digest, decode
+from tdml.core import Digest, FormatError, decode
 from tdml.core.blobs import JoinedBlobs
 from tdml.judging.carried_state import starting_blobs
 from tdml.judging.context import RoundContext
@@ -16,6 +16,7 @@ from tdml.judging.report import Report
 from tdml.judging.review import reopen
 from tdml.judging.sources import ClosedRound, History
 from tdml.proof.trace import Delivery
+from tdml.protocol.accounts import author_of
 from tdml.protocol.state import AttemptState, JobState, Seat
 from tdml.protocol.terms import Verdict
 from tdml.rpc.errors import RefusedError
@@ -25,7 +26,7 @@ from tdml.training.parts import Snapshot
 from tdml.wallet import Address
 from tdml_node.runtime.node import Node
 from tdml_node.validator.blob_requests import BlobRequests, Request
-from tdml_node.validator.deadlines import can_replay_more
+from tdml_node.validator.deadlines import can_replay_more, opening_seconds
 from tdml_node.validator.local_faults import retry_local_faults
 from tdml_node.validator.rebuilding import can_run_as_one
 from tdml_node.validator.repair import JobRepair, Remedy
@@ -49,7 +50,7 @@ class RoundUploads:
         self.segments_done: dict[Address, int] = {}
         """What each has said of its progress."""
         self.requests = BlobRequests(
-            node.watch, vault, self._job.terms.challenge_timeout, lambda: self.current() is None
+            node.watch, vault, opening_seconds(self._job), lambda: self.current() is None
         )
         self._received: dict[Address, tuple[Delivery, Request]] = {}
         self._judged: dict[Address, Delivery] | None = None
@@ -160,7 +161,19 @@ class RoundUploads:
         return self._ask(self._challenge, seat.address, digests)
 
     def earlier_round(self, number: int) -> ClosedRound | None:
-        return self._repair.run(partial(reopen, self._job, self._read_round, number))
+        """After a takeover, None for a round that the other validator withheld or garbled."""
+        job = self._job
+        # A round starts from the model of the one before.
+        needed = [each for each in map(job.completion_of, (number, number - 1)) if each]
+        inherited = [each for each in needed if author_of(job, each) != job.validator]
+        if not all(map(self._repair.was_mirrored, inherited)):
+            return None
+        try:
+            return self._repair.run(partial(reopen, job, self._read_round, number))
+        except FormatError:
+            if inherited:
+                return None
+            raise
 
     def history(self) -> History:
         job = self._job
