@@ -6,12 +6,20 @@ from dataclasses import dataclass
 from tdml.protocol.metadata import Workloads
 from tdml.protocol.terms import Terms
 from tdml.scheduling.admission import DAY_SECONDS
-from tdml.scheduling.timing import generous, round_seconds, seconds_for
+from tdml.scheduling.timing import (
+    LONGEST_WORK_SECONDS,
+    deadline_for,
+    generous,
+    round_seconds,
+    seconds_for,
+)
 
 _LEAST_ROUND_SECONDS = 300
 _APPEAL_SECONDS, _DEV_APPEAL_SECONDS = 3600, 15
 _MAX_PROBE_ROUNDS = 64
-_LONGEST_JUDGING, _LONGEST_HIRING, _LONGEST_WINDOW = (days * DAY_SECONDS for days in (25, 5, 14))
+_LONGEST_HIRING, _LONGEST_WINDOW = (days * DAY_SECONDS for days in (5, 14))
+MARGIN = 2
+"""Nodes work out their needs again from the listings, which may have changed by then."""
 
 
 @dataclass(frozen=True)
@@ -38,7 +46,7 @@ def default_round_timeout(times: Times, pipelines: int) -> int:
     """The first round also fetches the rows, and the deadline for judging follows from this."""
     turns = 4 + pipelines
     seconds = generous(max(times.setup + times.round, times.judging / turns))
-    return math.ceil(min(_LEAST_ROUND_SECONDS + seconds, _LONGEST_JUDGING / turns))
+    return math.ceil(min(_LEAST_ROUND_SECONDS + seconds, LONGEST_WORK_SECONDS / turns))
 
 
 def default_hire_timeout(round_timeout: float, probe_rounds: float) -> int:
@@ -54,4 +62,4 @@ def default_appeal_window(times: Times, rounds: int, pipelines: int, *, dev: boo
 
 
 def hearing_timeout(hearing_seconds: float) -> int:
-    return math.ceil(min(generous(hearing_seconds), _LONGEST_JUDGING))
+    return deadline_for(MARGIN * hearing_seconds)

@@ -1,5 +1,6 @@
 """What a job is posted with, worked out by the rules that the nodes will apply to it."""
 
+import dataclasses
 import math
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
@@ -15,8 +16,9 @@ from tdml.protocol.metadata import Notice, Workloads, listing_of
 from tdml.protocol.state import JobState, JobStatus, NodeState, Stamp
 from tdml.protocol.terms import MAX_TRAINERS, MAX_WEI, Role, Terms
 from tdml.scheduling import timing
-from tdml.scheduling.admission import Admission, why_too_risky
+from tdml.scheduling.admission import Admission, stake_for_seat, why_too_risky
 from tdml.scheduling.asks import USUAL_GAS_PRICE, Position, default_price
+from tdml.scheduling.floors import NO_FLOORS, Floors
 from tdml.scheduling.pricing import Pricing, draft_terms
 from tdml.scheduling.workload import workloads_of
 from tdml.wallet import Address
@@ -55,7 +57,7 @@ class Conditions:
     client: Address = ""
     contracts_version: int = 2
     currency: Currency = ETHER
-    min_timeout: int = 1
+    floors: Floors = NO_FLOORS
     gas_price: int = USUAL_GAS_PRICE
     dev: bool = False
 
@@ -70,7 +72,7 @@ class Conditions:
             client=session.address,
             contracts_version=contracts.version,
             currency=contracts.currency,
-            min_timeout=contracts.min_timeout,
+            floors=Floors.of(contracts),
             gas_price=session.connection.gas_price(),
             dev=session.connection.is_dev_chain,
         )
@@ -187,10 +189,11 @@ class _Draft:
             retries=self._mode.retries,
             contracts_version=conditions.contracts_version,
             currency=conditions.currency,
+            floors=conditions.floors,
         )
         free_stake = min((node.free_stake for node in self._holders), default=MAX_WEI)
         if not self._priced:
-            return pricing.with_room(pricing.dividing(), free_stake // 2)
+            return self._divided(pricing, free_stake // 2)
         admission = self._admission(draft)
         everyone = {**sellers, Position.HEARING: admission.judges}
         everyone |= {Position.VALIDATOR: self._holders[:1], Position.STANDBY: self._holders[1:]}
@@ -200,14 +203,27 @@ class _Draft:
         }
 
         def affordable(terms: Terms) -> bool:
-            stake = terms.bond + terms.appeal_bond
-            return terms.validator_bond <= free_stake and all(
+            stake = stake_for_seat(terms, conditions.contracts_version)
+            backed = terms.validator_bond <= free_stake and not self._overexposes(terms)
+            return backed and all(
                 sum(node.free_stake >= stake for node in nodes) >= min(self._seats[key], len(nodes))
                 for key, nodes in sellers.items()
             )
 
         setting = WageSetting(pricing, self._notice, prices, self._seats, free_stake // 2)
         return setting.terms(affordable)
+
+    def _divided(self, pricing: Pricing, spare_stake: int) -> Terms:
+        """The whole budget or, if the validator would not stand behind so much, a part of it."""
+        part, budget = pricing, pricing.budget
+        while budget and self._overexposes(dataclasses.replace(part, budget=budget).dividing()):
+            budget //= 2
+        if budget < pricing.budget:  # with room for the price of gas to fall
+            part = dataclasses.replace(pricing, budget=budget // 2)
+        return pricing.with_room(part.dividing(), spare_stake)
+
+    def _overexposes(self, terms: Terms) -> bool:
+        return any(map(self._admission(terms).why_overexposed, self._holders))
 
     def _with_deadlines(self, trainers: list[NodeState]) -> Terms:
         request, spec, bare = self._request, self._prepared.spec, self._bare_terms
@@ -216,18 +232,21 @@ class _Draft:
         window = deadlines.default_appeal_window(
             times, bare.rounds, bare.pipelines, dev=self._conditions.dev
         )
+        admission = self._admission(bare)
+        audits = [admission.judging_seconds(each, deadlines.MARGIN) for each in self._holders]
         return self._draft(
             seconds,
             request.hire_timeout or deadlines.default_hire_timeout(seconds, spec.probe_rounds),
             request.appeal_window or window,
-            deadlines.hearing_timeout(max(times.hearing, self._admission(bare).hearing_seconds)),
+            deadlines.hearing_timeout(max(times.hearing, admission.hearing_seconds)),
+            max(audits, default=0) if self._conditions.contracts_version > 1 else 0,
         )
 
     @cached_property
     def _bare_terms(self) -> Terms:
-        return self._draft(1, 1, 1, 1)
+        return self._draft(1, 1, 1, 1, 1)
 
-    def _draft(self, round: float, hire: float, appeal: float, hearing: int) -> Terms:
+    def _draft(self, round: float, hire: float, appeal: float, hearing: int, judge: int) -> Terms:
         prepared, judges, placement = self._prepared, self._judges, self._mode.placement
         return draft_terms(
             validator=judges.validator,
@@ -245,7 +264,8 @@ class _Draft:
             hire_timeout=math.ceil(hire),
             appeal_window=math.ceil(appeal),
             hearing_timeout=hearing,
-            min_timeout=self._conditions.min_timeout,
+            judge_timeout=judge,
+            floors=self._conditions.floors,
         )
 
     def _admission(self, terms: Terms) -> Admission:
@@ -256,7 +276,7 @@ class _Draft:
             contracts_version=conditions.contracts_version,
             currency=conditions.currency,
         )
-        return Admission(job, self._notice, conditions.nodes)
+        return Admission(job, self._notice, conditions.nodes, conditions.floors)
 
     def _fit(self, role: Role) -> list[NodeState]:
         admission = self._admission(self._bare_terms)
@@ -277,7 +297,8 @@ class _Draft:
     def _check_holders(self, admission: Admission) -> None:
         for node in self._holders:
             unfit = admission.why_unfit(node, listing) if (listing := listing_of(node)) else None
-            if reason := unfit or _why_distrusted(admission, node) or admission.why_underpaid(node):
+            pay = admission.why_underpaid(node) or admission.why_overexposed(node)
+            if reason := unfit or _why_distrusted(admission, node) or pay:
                 raise JobError(
                     f"The {admission.position(node)} {node.address} would not take the job: "
                     f"{reason}.{_way_out(reason)} Nothing was paid."
@@ -334,6 +355,10 @@ def _unless_all_refuse(nodes: list[NodeState], reasons: list[str | None]) -> lis
 def _way_out(reason: str) -> str:
     if "--trusted-panel" in reason:
         return " Leave panel out, or name validators that it trusts."
+    if "stands behind" in reason:
+        return " Leave the dearest nodes out with allow, or name a dearer validator."
+    if "hear an appeal" in reason:
+        return " Raise stages or micro_batches, or name a panel that the nodes trust."
     if "panel" in reason:
         return (
             " Leave panel out, and choose a validator and a standby that leave three volunteers "

@@ -26,7 +26,9 @@ library Appeals {
 
         if (msg.sender == job.client) return;
         Party storage seat = job.parties[msg.sender];
-        if (seat.appealBonds >= job.terms.appealBond) seat.appealBonds -= job.terms.appealBond;
+        uint32 serial = job.attempts[decision.round][decision.attempt].serial;
+        // A conviction bars the seat, so it has at most one, and its bond for that is still locked.
+        if (job.findingOf(msg.sender, serial).verdict == Verdict.Fraud) seat.appealBond = 0;
         else job.registry.lock(msg.sender, job.terms.appealBond);
     }
 

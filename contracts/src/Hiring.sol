@@ -106,6 +106,7 @@ library Hiring {
         Party storage seat = job.parties[msg.sender];
         require(seat.standing == Standing.Seated, NotInJob(msg.sender));
         seat.resigning = job.inRound(seat) || job.awaitsAudit(seat);
+        if (seat.resigning) seat.resignedAt = Rules.fromNow(0);
         emit Resigned(job.id, job.nextEvent(), msg.sender, seat.resigning);
         if (!seat.resigning) _dismiss(job, msg.sender);
     }
@@ -140,7 +141,7 @@ library Hiring {
         seat.pipeline = pipeline;
         seat.memberIndex = uint8(job.members.length);
         seat.bond = job.terms.bond;
-        seat.appealBonds = uint96(_stakeOfSeat(job) - seat.bond);
+        seat.appealBond = uint96(_stakeOfSeat(job) - seat.bond);
         job.members.push(node);
         // The registry is this deployment's own; a bond that cannot be locked must undo the hire.
         // slither-disable-next-line calls-loop
@@ -169,8 +170,8 @@ library Hiring {
 
     function _release(Job storage job, address node) private {
         Party storage seat = job.parties[node];
-        Transfer memory change = Transfer(node, uint128(seat.bond) + seat.appealBonds, 0, 0);
-        (seat.bond, seat.appealBonds) = (0, 0);
+        Transfer memory change = Transfer(node, uint128(seat.bond) + seat.appealBond, 0, 0);
+        (seat.bond, seat.appealBond) = (0, 0);
         // The registry is this deployment's own, and releasing a locked bond cannot fail.
         // slither-disable-next-line calls-loop
         job.registry.distribute(Rules.only(change));
@@ -187,7 +188,7 @@ library Hiring {
         return role == Role.Server ? forServer : whole - forServer;
     }
 
-    /// @dev One appeal's bond is locked from the start, so that a seat can always afford it.
+    /// @dev One appeal's bond is locked from the start, so that a convict can afford it.
     function _stakeOfSeat(Job storage job) private view returns (uint128) {
         return uint128(job.terms.bond) + (job.hasPanel() ? job.terms.appealBond : 0);
     }

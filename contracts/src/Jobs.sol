@@ -108,7 +108,7 @@ contract Jobs is EIP712 {
         Lifecycle.cancel(_job(id));
     }
 
-    /// @notice Anyone ends a job whose deadline has passed.
+    /// @notice Anyone ends a job whose deadline has passed. So can a seat that is held too long.
     function windUp(uint256 id) external {
         Lifecycle.windUp(_job(id));
     }

@@ -49,6 +49,8 @@ library Judging {
         job.requireStatus(Status.Judging);
         require(keccak256(abi.encode(outcome.secret)) == job.secretHash, WrongSecret());
         if (!job.appealable) job.appealable = job.hasPanel();
+        // A close answers the standby, which must not take over an attempt that it has not seen.
+        if (job.queryDeadline != 0) job.queryDeadline = 0;
         _recordAttempt(job, outcome);
 
         uint96[] memory wages = _judgeAll(job, judgements, outcome.audited);

@@ -79,7 +79,9 @@ library Lifecycle {
 
     function windUp(Job storage job) external {
         job.requireRunning();
-        Rules.requirePassed(job.deadline + (job.hasStandby() ? job.terms.challengeTimeout : 0));
+        if (!_isHeldTooLong(job, job.parties[msg.sender])) {
+            Rules.requirePassed(job.deadline + (job.hasStandby() ? job.terms.challengeTimeout : 0));
+        }
         // A validator that is not there cannot hand the model over.
         job.parties[job.validator].earned = 0;
         job.parties[job.terms.standby].earned = 0;
@@ -182,6 +184,14 @@ library Lifecycle {
         return seat.wageRoundedDown(job.sharePpmAt(seat, 0));
     }
 
+    /// @dev Extensions, challenges and closes with audits pending all move the job's deadline, so
+    /// that alone would not free a seat that is leaving.
+    function _isHeldTooLong(Job storage job, Party storage seat) private view returns (bool) {
+        if (seat.isGuilty() || !(job.inRound(seat) || job.awaitsAudit(seat))) return false;
+        if (seat.resigning) return Rules.hasPassed(seat.resignedAt + MAX_HOLD);
+        return seat.standing > Standing.Seated && Rules.hasPassed(seat.leftAt + MAX_HOLD);
+    }
+
     function _checkJudges(Job storage job, Network storage network, address[] calldata panel)
         private
     {
@@ -201,6 +211,8 @@ library Lifecycle {
         if (terms.panelPool != 0) {
             size = Panels.choose(network, job, 0, block.number + 1).length;
             require(size >= DRAWN_PANEL, TooFewVolunteers(size, DRAWN_PANEL));
+            uint256 least = network.panelBond / MAX_PANEL_BOND_RATIO;
+            Rules.requireRange("panel_fee", terms.panelFee, least, type(uint96).max);
         }
         uint256 fees = size * terms.panelFee;
         Rules.requireRange("appeal_bond", terms.appealBond, fees, type(uint96).max);
@@ -238,9 +250,10 @@ library Lifecycle {
         Rules.requireRange("hire_timeout", terms.hireTimeout, floor, MAX_TIMEOUT);
         Rules.requireRange("round_timeout", terms.roundTimeout, floor, MAX_TIMEOUT);
         Rules.requireRange("judge_timeout", terms.judgeTimeout, floor, MAX_TIMEOUT);
-        Rules.requireRange("challenge_timeout", terms.challengeTimeout, floor, MAX_TIMEOUT);
+        uint256 longest = terms.panelPool == 0 ? MAX_TIMEOUT : MAX_DRAWN_TIMEOUT;
+        Rules.requireRange("challenge_timeout", terms.challengeTimeout, floor, longest);
         if (terms.panelPool == 0 && posting.panel.length == 0) floor = 0;
         Rules.requireRange("appeal_window", terms.appealWindow, floor, MAX_TIMEOUT);
-        Rules.requireRange("hearing_timeout", terms.hearingTimeout, floor, MAX_TIMEOUT);
+        Rules.requireRange("hearing_timeout", terms.hearingTimeout, floor, longest);
     }
 }

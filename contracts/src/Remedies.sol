@@ -72,7 +72,8 @@ library Remedies {
         remedy.loser = _author(job, decision);
         remedy.wageRestored = finding.wage - finding.paid;
         seat.earned += remedy.wageRestored;
-        job.withheld -= remedy.wageRestored;
+        // The client cannot appeal this wage, so a validator must not be able to award it this way.
+        job.parties[remedy.loser].damages += remedy.wageRestored;
         if (finding.verdict != Verdict.Fraud) return;
         remedy.validatorConvicted = remedy.ruling != Ruling.Dismissed;
         seat.accused = false;
@@ -105,8 +106,10 @@ library Remedies {
 
     function _returnAppealBond(Job storage job, Appeal storage appeal) private {
         uint96 bond = job.terms.appealBond;
-        if (appeal.byClient) job.registry.distribute(Rules.only(Transfer(job.client, 0, 0, bond)));
-        else job.parties[appeal.decision.subject].appealBonds += bond;
+        Transfer memory change = appeal.byClient
+            ? Transfer(job.client, 0, 0, bond)
+            : Transfer(appeal.decision.subject, bond, 0, 0);
+        job.registry.distribute(Rules.only(change));
     }
 
     /// @dev The panel is paid out of it. The rest is burnt if the appeal was shown to be wrong.

@@ -82,7 +82,9 @@ library Settlement {
     {
         for (uint256 i = 0; i < payouts.length; ++i) {
             Party storage party = job.parties[payouts[i].account];
-            payouts[i].slashed = uint96(Math.min(party.damages, total - covered));
+            if (party.damages == 0) continue;
+            uint256 due = Math.min(party.damages, party.bond);
+            payouts[i].slashed = uint96(Math.min(due, total - covered));
             covered += payouts[i].slashed;
         }
         for (uint256 i = 0; i < payouts.length; ++i) {
@@ -103,7 +105,7 @@ library Settlement {
         view
         returns (Transfer memory)
     {
-        uint128 released = uint128(party.bond - payout.slashed) + party.appealBonds;
+        uint128 released = uint128(party.bond - payout.slashed) + party.appealBond;
         return Transfer(payout.account, released, payout.slashed, payout.amount);
     }
 }

@@ -21,6 +21,11 @@ uint256 constant MAX_VOLUNTEERS = 128;
 uint256 constant MAX_POOLS = 8;
 
 uint256 constant MAX_TIMEOUT = 365 days;
+// Volunteers do not see a job's terms before they are drawn, so these two protect them.
+uint256 constant MAX_DRAWN_TIMEOUT = 30 days;
+uint256 constant MAX_PANEL_BOND_RATIO = 1000;
+// For so long a seat that has resigned or was dismissed can be kept waiting for its audits.
+uint40 constant MAX_HOLD = 60 days;
 uint256 constant MAX_LISTING_BYTES = 4096;
 uint256 constant MAX_NOTICE_BYTES = 2048;
 uint256 constant MAX_PLAN_BYTES = 1024;
@@ -139,9 +144,10 @@ struct Party {
     uint40 answerDeadline; // Zero unless a challenge is unanswered.
     uint8 memberIndex;
     uint96 bond;
-    uint96 appealBonds; // Locked, and not in use by an appeal.
+    uint96 appealBond; // Locked at the hire, and kept for the appeal of a conviction.
     uint40 leftAt;
-    uint96 damages; // What its bond pays in the client's stead.
+    uint128 damages; // What its bond pays in the client's stead.
+    uint40 resignedAt;
     uint32 challengedIn;
     uint32 openAppeals;
 }
@@ -230,7 +236,7 @@ struct Job {
     uint32 auditedThrough;
     uint32 extensions;
     uint96 budget;
-    uint96 withheld; // The part of `awarded` that only an appeal would pay.
+    uint96 withheld; // The part of `awarded` that only an appeal pays, and then from a bond.
     uint32 appealCount;
     uint32 openAppeals;
     address client;

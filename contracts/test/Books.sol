@@ -134,7 +134,7 @@ abstract contract Books is Harness {
         Tally storage tally = tallies[job];
         Appeal memory appeal = jobs.hearing(job, id);
         Decision memory decision = appeal.decision;
-        tally.bill += int256(uint256(remedy.wageRestored));
+        _note(remedy.wageRestored != 0, "wage restored"); // It adds nothing to the client's bill.
         if (appeal.byClient && remedy.validatorConvicted) {
             _limit(tally, remedy.loser, tally.billBefore[decision.round][decision.attempt]);
         }
@@ -258,7 +258,7 @@ abstract contract Books is Harness {
         vm.assertLe(found.awarded, found.budget + found.credit, "claims on the budget");
         for (uint256 i = 0; i < parties.length; ++i) {
             Party memory party = jobs.party(job, parties[i]);
-            bonded[i] += uint256(party.bond) + party.appealBonds;
+            bonded[i] += uint256(party.bond) + party.appealBond;
         }
         for (uint32 id = 1; found.openAppeals != 0 && id <= found.appealCount; ++id) {
             Appeal memory appeal = jobs.hearing(job, id);

@@ -25,7 +25,7 @@ abstract contract Invariants {
             players.play(seed);
         }
         players.checkBooks();
-        string[29] memory paths = [
+        string[30] memory paths = [
             "named panel",
             "drawn panel",
             "redraw",
@@ -43,6 +43,7 @@ abstract contract Invariants {
             "acquittal after a rollback",
             "retry",
             "takeover",
+            "wage restored",
             "close by the standby",
             "dropped attempt paid",
             "audits finished later",

@@ -113,7 +113,7 @@ class _Books:
         owed = {a: 0 if p.accused or p.defaulted else p.earned for a, p in parties.items()}
         total, covered, lost = sum(owed.values()), 0, Counter[Address]()
         for address, party in parties.items():
-            lost[address] = min(party.damages, total - covered)
+            lost[address] = min(party.damages, party.bond, total - covered)
             covered += lost[address]
         if self._liable:
             address, limit = self._liable
@@ -199,7 +199,7 @@ class _Books:
         party, author = self._parties[appeal.appellant], author_of(self._job, attempt)
         wage, paid = self._wage(attempt, appeal.appellant)
         party.earned += wage - paid
-        self._withheld -= wage - paid
+        self._parties[author].damages += wage - paid
         if attempt.outcome and attempt.outcome.verdicts[appeal.appellant] is Verdict.FRAUD:
             self._parties[author].defaulted |= appeal.ruling is not Ruling.DISMISSED
             party.accused = False

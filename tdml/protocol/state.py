@@ -292,8 +292,8 @@ class JobState(Record, frozen=True):
     asks: dict[Address, int] = field(default_factory=dict)
     """Each applicant's wage for a whole share."""
     staffings: int = 0
-    resigned: frozenset[Address] = frozenset()
-    """One that still has its seat leaves it at the next close."""
+    resigned: dict[Address, int] = field(default_factory=dict)
+    """When each did. One that still has its seat leaves it at the next close."""
     left: dict[Address, int] = field(default_factory=dict)
     """When each lost its seat. An appeal window later its bond can be released."""
     released: frozenset[Address] = frozenset()
@@ -330,7 +330,7 @@ class JobState(Record, frozen=True):
 
     @property
     def seat_stake(self) -> int:
-        """What a hire locks: the bond and, in version 2, the bond for one appeal."""
+        """What a hire locks: the bond and, in version 2, the bond for appealing a conviction."""
         prepaid = self.contracts_version > 1 and self.terms.has_panel
         return self.terms.bond + (self.terms.appeal_bond if prepaid else 0)
 

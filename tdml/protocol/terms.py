@@ -27,6 +27,10 @@ MAX_DRAWS = 2
 MAX_VOLUNTEERS = 128
 MAX_POOLS = 8
 MAX_TIMEOUT_SECONDS = 365 * 24 * 3600
+MAX_PANEL_BOND_RATIO = 1000
+"""A drawn panel's fee is at least the deployment's panel bond divided by this."""
+MAX_HOLD_SECONDS = 60 * 24 * 3600
+"""A seat that is leaving, and still awaits a close or an audit after so long, can wind up."""
 MAX_CHALLENGED_SEGMENTS = 32_768
 """A challenge can name segments below this number."""
 

@@ -13,10 +13,18 @@ from msgspec.structs import replace
 from tdml.core.units import format_bytes
 from tdml.protocol.metadata import Listing, Notice, Price, listing_of
 from tdml.protocol.state import JobState, NodeState
-from tdml.protocol.terms import DRAWN_PANEL, MAX_PANEL, Role, Terms
+from tdml.protocol.terms import BPS, DRAWN_PANEL, MAX_PANEL, Role, Terms
 from tdml.scheduling import panels
 from tdml.scheduling.asks import MAX_BOND_RATIO, Asks, Position, default_price
-from tdml.scheduling.timing import CORE_GFLOPS, credible_gflops, seconds_for
+from tdml.scheduling.exposure import why_overexposed
+from tdml.scheduling.floors import NO_FLOORS, Floors
+from tdml.scheduling.timing import (
+    CORE_GFLOPS,
+    credible_gflops,
+    deadline_for,
+    judging_deadline,
+    seconds_for,
+)
 from tdml.wallet import Address
 
 DAY_SECONDS = 24 * 3600
@@ -24,7 +32,12 @@ MAX_WAIT_DAYS = 30
 MAX_LOCKED_DAYS = 90
 MIN_ANSWER_SECONDS = 10
 """With less time than this to answer or to appeal, a short delay would cost an honest bond."""
+MOST_ATTEMPTS = 16
+"""One in which nobody commits costs the validator gas, and earns it no fee."""
+_WAITS_IN_JUDGING = 4
+"""Seats can make the validator wait for an upload, two openings and a challenge."""
 _FEE_HEADROOM = 4
+_UNFIT_JUDGES_SHARE = 0.1
 _LEAST_POOL_SHARE = 1 / 3
 
 
@@ -38,6 +51,11 @@ def why_too_risky(terms: Terms, contracts_version: int = 1) -> str | None:
         return f"one of its deadlines is {max(waits):,} s, and the limit is {MAX_WAIT_DAYS} days"
     if terms.challenge_timeout < MIN_ANSWER_SECONDS:
         return f"it gives less than {MIN_ANSWER_SECONDS} s to answer a challenge"
+    due = _WAITS_IN_JUDGING * max(terms.round_timeout, terms.challenge_timeout)
+    if terms.judge_timeout < due:
+        return f"it gives {terms.judge_timeout:,} s to judge, and seats can use up {due:,} s"
+    if terms.max_attempts > MOST_ATTEMPTS:
+        return f"it has {terms.max_attempts} attempts at a round, and the limit is {MOST_ATTEMPTS}"
     # Where a seat cannot resign, it is bound for all the rounds.
     rounds = terms.rounds - 1 if contracts_version == 1 else 0
     if (days := (sum(waits) + rounds * terms.round_timeout) // DAY_SECONDS) > MAX_LOCKED_DAYS:
@@ -45,11 +63,18 @@ def why_too_risky(terms: Terms, contracts_version: int = 1) -> str | None:
     return None
 
 
+def stake_for_seat(terms: Terms, contracts_version: int) -> int:
+    """The free stake that a seat wants: what a hire locks, and enough to appeal a lost wage."""
+    return terms.bond + 2 * terms.appeal_bond * (contracts_version > 1 and terms.has_panel)
+
+
 class Admission:
     """For one job, as the chain stands."""
 
-    def __init__(self, job: JobState, notice: Notice, nodes: panels.Nodes) -> None:
-        self.job, self.notice, self.nodes = job, notice, nodes
+    def __init__(
+        self, job: JobState, notice: Notice, nodes: panels.Nodes, floors: Floors = NO_FLOORS
+    ) -> None:
+        self.job, self.notice, self.nodes, self.floors = job, notice, nodes, floors
         self.asks = Asks.of(job.terms, notice)
 
     def why_not(self, node: NodeState) -> str | None:
@@ -60,6 +85,7 @@ class Admission:
             or self.why_too_risky(node, listing.trusted_panel, listing.any_panel)
             or self._why_short_of_stake(node)
             or self.why_underpaid(node)
+            or self.why_overexposed(node)
         )
 
     def position(self, node: NodeState) -> Position:
@@ -104,7 +130,7 @@ class Admission:
         self, node: NodeState, trusted: Collection[Address], any_panel: bool
     ) -> str | None:
         terms = self.job.terms
-        if risk := why_too_risky(terms, self.job.contracts_version):
+        if risk := why_too_risky(terms, self.job.contracts_version) or self._why_hurried(node):
             return f"the job is too risky: {risk}"
         lenient = any_panel or self.job.contracts_version == 1
         if lenient and not trusted:
@@ -117,7 +143,18 @@ class Admission:
         elif not trusted and self._can_draw:
             chosen = "names its own panel" if terms.panel else "has no panel"
             return f"the job {chosen}, and it takes only one that is drawn or that it trusts"
-        return self._why_appeals_fail if terms.has_panel else None
+        if not terms.has_panel:
+            return None
+        return self._why_appeals_fail or self._why_judges_too_small(node)
+
+    def why_overexposed(self, node: NodeState) -> str | None:
+        """On version 2, where a validator's bond stands behind all the wages."""
+        price, job = self.price(node), self.job
+        if node.role is not Role.VALIDATOR or job.contracts_version == 1 or price.any_budget:
+            return None
+        if self.notice.work is None:
+            return None
+        return why_overexposed(self.asks, price, job.currency, self.floors)
 
     def why_underpaid(self, node: NodeState) -> str | None:
         asks = self.asks
@@ -127,7 +164,9 @@ class Admission:
             offered, least = asks.offered(each), asks.least(price, each)
             if offered >= least:
                 continue
-            pay, due = (amount // asks.sharers(each) for amount in (offered, least))
+            if not (certain_bps := asks.unmetered_bps(each)):
+                return "all of the job's wage is metered, so the validator could pay nothing"
+            pay, due = (n * certain_bps // BPS // asks.sharers(each) for n in (offered, least))
             if pay < price.min_wage:
                 lowest = money(price.min_wage)
                 return f"the job pays {money(pay)} a round, below its --min-wage of {lowest}"
@@ -145,13 +184,54 @@ class Admission:
         parties = job.client, terms.validator, terms.standby
         return panels.volunteers(self.nodes, terms.panel_pool, parties)
 
+    def judging_seconds(self, node: NodeState, margin: float = 1) -> int:
+        """The least `judge_timeout` for a validator, were it so many times as slow."""
+        gflops = credible_gflops(found.hardware) if (found := listing_of(node)) else CORE_GFLOPS
+        return judging_deadline(self.asks.work, self.job.terms.pipelines, gflops / margin)
+
     def _why_short_of_stake(self, node: NodeState) -> str | None:
         job = self.job
-        bond = job.terms.validator_bond if node.role is Role.VALIDATOR else job.seat_stake
+        for_seat = stake_for_seat(job.terms, job.contracts_version)
+        bond = job.terms.validator_bond if node.role is Role.VALIDATOR else for_seat
         if node.free_stake >= bond:
             return None
         free, due = map(job.currency.format, (node.free_stake, bond))
         return f"it has {free} of free stake, and the bond is {due}"
+
+    def _why_hurried(self, node: NodeState) -> str | None:
+        """Whether a deadline is so short that an honest node could lose its bond by it."""
+        terms, floors = self.job.terms, self.floors
+        if self.job.contracts_version == 1:
+            return None
+        needs = {"challenge_timeout": floors.answer_seconds}
+        if terms.has_panel:
+            needs["appeal_window"] = floors.answer_seconds
+            needs["hearing_timeout"] = floors.hearing_seconds
+        for name, due in needs.items():
+            if (given := getattr(terms, name)) < due:
+                return f"its {name} is {given:,} s, and a node that restarts needs {due:,} s"
+        due = self.judging_seconds(node) if node.role is Role.VALIDATOR else 0
+        if terms.judge_timeout < due:
+            return f"it gives {terms.judge_timeout:,} s to judge, and its audits need {due:,} s"
+        return None
+
+    def _why_judges_too_small(self, node: NodeState) -> str | None:
+        """A panel that cannot replay acquits a convict, and the validator pays for that."""
+        own, notice = listing_of(node), self.notice
+        if node.role is not Role.VALIDATOR or own is None or self.job.contracts_version == 1:
+            return None
+        # It convicts only for what it has replayed itself.
+        stage_bytes = self.asks.work.whole_memory_bytes // (notice.stages or 1)
+        needed = max(notice.memory_bytes, min(stage_bytes, own.hardware.memory_bytes))
+        listings = [listing_of(each) for each in self.judges]
+        small = sum(each is None or each.hardware.memory_bytes < needed for each in listings)
+        drawn, size = self.job.terms.panel_pool, len(listings)
+        if small <= (max(1, _UNFIT_JUDGES_SHARE * size) if drawn else max(0, size - 1) // 2):
+            return None
+        return (
+            f"a replay needs {format_bytes(needed)} of memory, which {small} of the {size} "
+            "validators that could hear an appeal lack"
+        )
 
     def _why_not_replayable(self, listing: Listing) -> str | None:
         """Where both list their profiles. The probe has the last word."""
@@ -194,7 +274,8 @@ class Admission:
         terms, money = self.job.terms, self.job.currency.format
         prices = [self.price(each) for each in self.judges] or [default_price(self.job.currency)]
         ask = median_high(self.asks.ask(price, Position.HEARING) for price in prices)
-        if terms.appeal_bond > MAX_PANEL * max(terms.pipeline_wage, _FEE_HEADROOM * ask):
+        dearest_fee = max(terms.pipeline_wage, _FEE_HEADROOM * ask, self.floors.panel_fee)
+        if terms.appeal_bond > MAX_PANEL * dearest_fee:
             return f"an appeal is too dear: its bond is {money(terms.appeal_bond)}"
         if terms.appeal_window < MIN_ANSWER_SECONDS:
             return f"the appeal window is too short: less than {MIN_ANSWER_SECONDS} s"
@@ -204,9 +285,9 @@ class Admission:
         if terms.panel_fee < least:
             fee = money(terms.panel_fee)
             return f"the panel's fee is {fee}, and its members ask {money(least)}"
-        seconds = max(terms.round_timeout, self.hearing_seconds)
+        seconds = max(terms.round_timeout, deadline_for(self.hearing_seconds))
         if terms.hearing_timeout < seconds:
-            return f"a hearing has {terms.hearing_timeout:,} s, and needs about {seconds:,.0f} s"
+            return f"a hearing has {terms.hearing_timeout:,} s, and needs {seconds:,} s"
         return None
 
     @cached_property

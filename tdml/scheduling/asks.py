@@ -10,7 +10,7 @@ from typing import Any
 
 from tdml.core.units import ETHER, Currency
 from tdml.protocol.metadata import Notice, Price, Workload, Workloads
-from tdml.protocol.terms import MAX_WEI, Terms
+from tdml.protocol.terms import BPS, MAX_WEI, Terms
 
 PETA, WEI_PER_ETHER = 10**15, 10**18
 FLOPS_PER_BYTE, FLOPS_PER_CALL = 10_000, 250_000
@@ -21,6 +21,8 @@ INTEREST_PERCENT = 10
 """A year, on locked stake."""
 MAX_BOND_RATIO = 10_000
 """No node locks more than so many times what it earns in a round."""
+MAX_MARKUP, _STAKE_MARKUP = 100, 4
+"""A validator stands behind no more than so many times the asks for work, and for stake."""
 _YEAR_SECONDS = 365 * 24 * 3600
 USUAL_GAS_PRICE, _USUAL_GAS = 10**9, 500_000
 
@@ -33,6 +35,9 @@ class Position(StrEnum):
     VALIDATOR = "validator"
     STANDBY = "standby"
     HEARING = "hearing"
+
+
+_SEATED = (Position.TRAINERS, Position.SERVER)
 
 
 def _everywhere(work: Workload) -> Workloads:
@@ -66,11 +71,22 @@ class Asks:
 
     def ask(self, price: Price, position: Position) -> int:
         amount = self.cost(price, position) + self._for_stake(position)
-        return min(max(amount, self._minimum(price, position)), MAX_WEI + 1)
+        return self._with_metered(max(amount, self._minimum(price, position)), position)
 
     def least(self, price: Price, position: Position) -> int:
         """What the node comes down to."""
-        return self._minimum(price, position) if price.any_budget else self.ask(price, position)
+        if price.any_budget:
+            return self._with_metered(self._minimum(price, position), position)
+        return self.ask(price, position)
+
+    def highest(self, price: Price, position: Position) -> int:
+        """The most that is in proportion to the work and the bond."""
+        for_work = max(self.cost(price, position), self._minimum(price, position))
+        return MAX_MARKUP * for_work + _STAKE_MARKUP * self._for_stake(position)
+
+    def unmetered_bps(self, position: Position) -> int:
+        """The part of the pay that is certain. The validator can report any usage."""
+        return BPS - self.terms.metered_bps * (position in _SEATED)
 
     def offered(self, position: Position) -> int:
         terms = self.terms
@@ -95,6 +111,12 @@ class Asks:
         """How many seats divide that pay among them."""
         return self.stages if position is Position.TRAINERS else 1
 
+    def _with_metered(self, amount: int, position: Position) -> int:
+        """The pay whose unmetered part is that amount."""
+        if not (certain_bps := self.unmetered_bps(position)):
+            return MAX_WEI + 1
+        return min(-(-amount * BPS // certain_bps), MAX_WEI + 1)
+
     def _minimum(self, price: Price, position: Position) -> int:
         return 0 if position is Position.HEARING else price.min_wage * self.sharers(position)
 
@@ -116,7 +138,7 @@ class Asks:
         terms = self.terms
         if position is Position.HEARING:
             return 0
-        seated = position in (Position.TRAINERS, Position.SERVER)
+        seated = position in _SEATED
         stake = terms.bond + terms.appeal_bond if seated else terms.validator_bond
         seconds = terms.round_timeout + terms.has_panel * terms.appeal_window // terms.rounds
         interest = stake * seconds * INTEREST_PERCENT // (100 * _YEAR_SECONDS)

@@ -20,6 +20,7 @@ from tdml.protocol.terms import Role
 from tdml.scheduling import timing
 from tdml.scheduling.admission import Admission
 from tdml.scheduling.asks import Asks, ranking_asks
+from tdml.scheduling.floors import NO_FLOORS, Floors
 from tdml.training.spec import JobSpec
 from tdml.wallet import Address
 
@@ -39,8 +40,8 @@ class Chain(Protocol):
 class Market:
     """One deployment's nodes and their record. `chain` gives the ledger as it stands."""
 
-    def __init__(self, chain: Callable[[], Chain], min_timeout: int = 1) -> None:
-        self.chain, self.min_timeout = chain, min_timeout
+    def __init__(self, chain: Callable[[], Chain], floors: Floors = NO_FLOORS) -> None:
+        self.chain, self.floors = chain, floors
         self._paces: dict[Stamp, dict[Address, int]] = {}
 
     def hiring(self, job: JobState) -> "Hiring | None":
@@ -52,7 +53,7 @@ class Market:
         if (paces := self._paces.get(job.posted)) is None:
             earlier = (each for each in reversed(self.chain().jobs.values()) if each.id < job.id)
             recalled = list(islice(earlier, timing.RECALLED_JOBS))[::-1]
-            latency = timing.latency_seconds(self.min_timeout)
+            latency = timing.latency_seconds(self.floors.timeout)
             paces = timing.measured_paces(recalled, job.posted.timestamp, latency)
             kept = self._paces if len(self._paces) < timing.RECALLED_JOBS else {}
             self._paces = kept | {job.posted: paces}
@@ -75,9 +76,9 @@ class Hiring:
     def __init__(self, job: JobState, notice: Notice, market: Market) -> None:
         self.job, self._notice, self._market = job, notice, market
         self._nodes = market.chain().nodes
-        self.admission = Admission(job, notice, self._nodes)
+        self.admission = Admission(job, notice, self._nodes, market.floors)
         self._ranked: dict[Role, list[Address]] = {}
-        turn_seconds = max(_TURN_SECONDS, market.min_timeout / 10)
+        turn_seconds = max(_TURN_SECONDS, market.floors.timeout / 10)
         self.turn_seconds = min(turn_seconds, job.terms.hire_timeout / 10)
 
     def why_not(self, node: NodeState) -> str | None:
@@ -147,7 +148,7 @@ class Hiring:
     def why_unfilled(self, role: Role) -> str:
         """Sentences on the nodes that came nearest to a seat, and did not get one."""
         job, reasons = self.job, dict[str, Address]()
-        dismissed = job.barred - job.resigned  # the chain has the reason for those
+        dismissed = job.barred.difference(job.resigned)  # the chain has the reason for those
         free = [n for n in self._unseated(role) if n.address not in dismissed and n.stake]
         allowed = [node for node in free if job.terms.allows(node.address)] or free
         for node in sorted(allowed, key=self._is_unfit):

@@ -10,6 +10,7 @@ from msgspec.structs import replace
 from tdml.core import JobError
 from tdml.core.units import ETHER, Currency
 from tdml.protocol.terms import BPS, DRAWN_PANEL, MAX_PANEL, MAX_TIMEOUT_SECONDS, MAX_WEI, Terms
+from tdml.scheduling.floors import NO_FLOORS, Floors
 
 VALIDATOR_BPS, STANDBY_BPS = 1_000, 200
 """Their parts of what a round costs, where a budget is divided."""
@@ -43,25 +44,28 @@ def draft_terms(
     hire_timeout: int,
     appeal_window: int,
     hearing_timeout: int = 0,
-    min_timeout: int = 1,
+    judge_timeout: int = 0,
+    floors: Floors = NO_FLOORS,
     **given: Any,
 ) -> Terms:
     """Terms with all their deadlines, and no money yet. `given` go in as they are."""
-    round_timeout = max(round_timeout, min_timeout)
+    round_timeout = max(round_timeout, floors.timeout)
+    challenge_timeout = max(10, round_timeout, floors.answer_seconds)
     # At worst the validator waits for an upload, two openings and a challenge, and replays all.
-    judge_timeout = min(max(60, (4 + pipelines) * round_timeout), MAX_TIMEOUT_SECONDS)
+    waits = max(60, (4 + pipelines) * round_timeout, 4 * challenge_timeout)
+    judge_timeout = min(max(judge_timeout, waits), MAX_TIMEOUT_SECONDS)
     money = "bond validator_bond validator_fee pipeline_wage server_share_bps panel_fee appeal_bond"
     given |= dict.fromkeys(money.split(), 0)
     return Terms(
         **given,
         pipelines=pipelines,
         max_attempts=MAX_ATTEMPTS,
-        hire_timeout=max(hire_timeout, min_timeout),
+        hire_timeout=max(hire_timeout, floors.timeout),
         round_timeout=round_timeout,
         judge_timeout=judge_timeout,
-        challenge_timeout=max(10, round_timeout),
-        appeal_window=max(appeal_window, min_timeout),
-        hearing_timeout=max(hearing_timeout, judge_timeout),
+        challenge_timeout=challenge_timeout,
+        appeal_window=max(appeal_window, floors.timeout, floors.answer_seconds),
+        hearing_timeout=max(hearing_timeout, judge_timeout, floors.hearing_seconds),
     )
 
 
@@ -84,6 +88,7 @@ class Pricing:
     """The rounds that the budget should be able to pay for again."""
     contracts_version: int = 1
     currency: Currency = ETHER
+    floors: Floors = NO_FLOORS
 
     def paying(self, wages: Wages) -> Terms:
         """With the least bond that its validator can have. The budget may be too small for it."""
@@ -130,7 +135,8 @@ class Pricing:
 
     def _terms(self, pipeline_wage: int, server_share_bps: int, fees: Wages) -> Terms:
         draft = self.draft
-        panel_fee = fees.hearing if draft.has_panel else 0
+        least = self.floors.panel_fee if draft.panel_pool else 0
+        panel_fee = max(fees.hearing, least) if draft.has_panel else 0
         terms = replace(
             draft,
             pipeline_wage=pipeline_wage,

@@ -16,6 +16,8 @@ LINK_BYTES_PER_SECOND = 50e6
 CALL_SECONDS = 1e-5
 EFFICIENCY = 0.5
 """The part of a machine's declared speed that a whole model reaches."""
+LONGEST_WORK_SECONDS = 25 * 24 * 3600
+"""No margin takes a deadline beyond this, since nodes refuse one of over 30 days."""
 RECALLED_JOBS = 64
 _RECALLED_ATTEMPTS, _RECALLED_SECONDS = 8, 7 * 24 * 3600
 _SLOWEST_GFLOPS, _MOST_CORES = 5.0, 8
@@ -40,6 +42,19 @@ def credible_gflops(hardware: Hardware) -> float:
 def generous(seconds: float) -> float:
     """A deadline for work of that estimate. Short estimates are the least reliable."""
     return min(20 * seconds, 1800 + 5 * seconds)
+
+
+def deadline_for(seconds: float) -> int:
+    """For work that costs a bond if it is not finished."""
+    return math.ceil(min(generous(seconds), max(LONGEST_WORK_SECONDS, seconds)))
+
+
+def judging_deadline(work: Workloads, pipelines: int, gflops: float) -> int:
+    """For the audits that are drawn. Seats can also make themselves suspects, which are replayed
+    in full."""
+    in_full = pipelines * (seconds_for(work.trainers, gflops) + seconds_for(work.server, gflops))
+    drawn = deadline_for(seconds_for(work.validator, gflops))
+    return max(drawn, math.ceil(min(in_full, LONGEST_WORK_SECONDS)))
 
 
 def latency_seconds(min_timeout: int) -> float:

@@ -1,6 +1,7 @@
 """The terms that the client offers, on networks that exist only as records."""
 
 import dataclasses
+import warnings
 from functools import cache
 from types import SimpleNamespace
 
@@ -14,6 +15,7 @@ from tdml.protocol.terms import BPS, Role
 from tdml.rpc.errors import PeerUnreachableError, RefusedError
 from tdml.scheduling.admission import Admission
 from tdml.scheduling.asks import Position, default_price
+from tdml.scheduling.floors import Floors
 from tdml_client import JobError, JobWarning
 from tdml_client.judges import Judges, Named, possible_judges
 from tdml_client.posting import Conditions, posting_for
@@ -66,7 +68,7 @@ def offer(nodes=None, made=None, judges=DRAWN, conditions=(), **settings):
     posting = posting_for(request, made or prepared(), [judges], found)
     state = {"terms": posting.terms, "contracts_version": found.contracts_version}
     job = job_for(posting.notice, [PipelineState(0)], [], currency=found.currency, **state)
-    admission = Admission(job, posting.notice, found.nodes)
+    admission = Admission(job, posting.notice, found.nodes, found.floors)
     takers = [node.role for node in found.nodes.values() if admission.why_not(node) is None]
     assert takers.count(Role.SERVER) >= 2 and takers.count(Role.TRAINER) >= 2
     assert admission.why_not(found.nodes[judges.validator]) is None
@@ -167,7 +169,7 @@ def test_deadlines_follow_from_the_work_and_the_floor():
     assert 300 <= small.terms.round_timeout < 310
     assert large.terms.round_timeout > 5 * large.times.round > 5000
     assert large.terms.appeal_window > small.terms.appeal_window + 4 * large.times.round
-    floored = offer(conditions={"min_timeout": 900}, hire_timeout=5, appeal_window=5).terms
+    floored = offer(conditions={"floors": Floors(900)}, hire_timeout=5, appeal_window=5).terms
     waits = [
         getattr(floored, f"{name}_timeout") for name in ("hire", "round", "challenge", "hearing")
     ]
@@ -188,6 +190,45 @@ def test_a_panel_that_no_node_would_take_is_refused_before_payment(panel):
     offer(lenient, judges=judges)
     with pytest.raises(JobError, match=f"The validator {DRAWN.validator} would not take the job"):
         offer([*lenient, JUDGES[0]], judges=judges)
+
+
+REAL = Floors(300, ETHER // 10_000, 600)
+
+
+@pytest.mark.parametrize("floors", [Floors(1, REAL.panel_fee), REAL], ids=["dev", "real"])
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"round_timeout": 1, "hire_timeout": 1, "appeal_window": 10},
+        {"round_timeout": None, "budget": "100000 ether"},
+        {"bond": 0},
+        {"bond": "1000 ether", "budget": "100 ether"},
+        {"audit_rate": 1e-3},
+    ],
+    ids=str,
+)
+def test_stock_nodes_take_the_stock_terms(floors, settings):
+    for made in (prepared(), prepared(mode="gradient"), with_steps(10**5)):
+        for gas_price in (10**6, 10**9):
+            conditions = {"floors": floors, "gas_price": gas_price}
+            with warnings.catch_warnings():
+                warnings.simplefilter("ignore", JobWarning)
+                rich = network(stake=10**6 * ETHER)
+                terms = offer(rich, made, DRAWN, conditions, **settings).terms
+            assert terms.panel_fee >= floors.panel_fee
+
+
+def test_a_divided_budget_is_cut_to_what_a_validator_stands_behind():
+    nodes = network(stake=9 * ETHER, listed={"any_panel": True})
+    posting = offer(nodes, prepared(1), Judges(DRAWN.validator), budget="1000 ether")
+    assert cost(offer()) < posting.terms.min_budget < 100 * cost(offer())
+
+
+def test_trainers_that_no_validator_would_stand_behind_are_refused_before_payment():
+    dear = [trainer(("dear", n), listed=priced(min_wage=ETHER), stake=99 * ETHER) for n in range(3)]
+    others = [node for node in network(stake=99 * ETHER) if node.role is not Role.TRAINER]
+    with pytest.raises(JobError, match=r"stands behind at most.*name a dearer validator"):
+        offer([*others, *dear], budget="100 ether")
 
 
 def choose(nodes, named=None, down=(), jobs=(), version=2, execution_version=2):

@@ -63,8 +63,10 @@ def test_a_seat_that_wins_is_made_whole_and_the_validator_pays_the_panel(world, 
     world.hear(ruling, ruling, ruling)
     assert (world.job.running, world.job.appeals[0].won) == (True, True)
     job = world.settle()
-    assert job.slashed == by_address(validator=3 * PANEL_FEE)
-    assert job.payouts == by_address(validator=FEE, **WAGE)
+    restored = job.appeals[0].wage_restored
+    assert restored == WAGE["t2"] - (WAGE["t2"] // 2 if verdict == "late" else 0)
+    assert job.slashed == by_address(validator=3 * PANEL_FEE + restored)
+    assert job.budget - job.refund == FEE + sum(WAGE.values()) - restored
     assert world.reader.funds(ADDRESS["t2"]) == (STAKE, 0, WAGE["t2"])
 
 
@@ -76,7 +78,9 @@ def test_a_false_or_unproven_conviction_costs_the_validator_its_bond_and_the_job
     world.hear(ruling, ruling, ruling)
     assert world.job.end_reason is EndReason.OVERTURNED
     job = world.settle()
-    assert (job.slashed, job.payouts) == (by_address(validator=VALIDATOR_BOND), by_address(**WAGE))
+    assert job.slashed == by_address(validator=VALIDATOR_BOND)
+    assert job.budget - job.refund == sum(WAGE.values()) - WAGE["t2"]
+    assert [world.node(name).balance for name in ("validator", "t2")] == [0, WAGE["t2"]]
     assert job.history[1].compensation == by_address(**{n: WAGE[n] for n in ("s0", "t0", "t1")})
 
 
@@ -88,13 +92,14 @@ def test_winning_back_a_wage_does_not_lift_a_later_conviction(world):
     assert (job.slashed[ADDRESS["t2"]], job.payouts.get(ADDRESS["t2"])) == (BOND, None)
 
 
-def test_a_second_open_appeal_locks_a_second_bond(world):
+def test_each_appeal_of_a_wage_locks_a_bond_of_its_own(world):
     appeal_verdict(world, "unverified")
     world.play_round(t2="unverified")
     world.appeal("t2", 2)
-    assert world.node("t2").locked == LOCKED + APPEAL_BOND
+    assert world.node("t2").locked == LOCKED + 2 * APPEAL_BOND
     for appeal in (1, 2):
         world.hear("restored", "restored", "restored", appeal=appeal)
+    assert world.node("t2").locked == LOCKED
     world.settle()
     assert world.reader.funds(ADDRESS["t2"]) == (STAKE, 0, 2 * WAGE["t2"])
 
@@ -225,6 +230,6 @@ def test_settlement_waits_for_the_window_and_the_last_appeal(world):
         world.stranger.settle(JOB)
     world.hear("overturned", "overturned", "overturned")
     world.stranger.settle(JOB)
-    assert world.job.payouts[ADDRESS["t2"]] == 2 * WAGE["t2"]
+    assert world.node("t2").balance == 2 * WAGE["t2"]
     with refused("WrongStatus"):
         world.appeal("client")

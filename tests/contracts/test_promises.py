@@ -4,6 +4,8 @@ import pytest
 
 from tdml.protocol.commitment import hash_secret
 from tdml.protocol.state import EndReason
+from tdml.protocol.terms import MAX_HOLD_SECONDS, MAX_PANEL_BOND_RATIO
+from tdml_node.runtime.resignations import is_held_too_long
 from tests.contracts.tester import GAS_PRICE_WEI
 from tests.contracts.world import (
     ADDRESS,
@@ -14,14 +16,18 @@ from tests.contracts.world import (
     JOB,
     MIN_TIMEOUT,
     OPENED,
+    PANEL_BOND,
+    PANEL_FEE,
     REPORT,
     SEALED,
     SECRET,
     STAFFED,
+    STAKE,
     VALIDATOR_BOND,
     WAGE,
     WITH_PANEL,
     WITH_POOL,
+    WITH_STANDBY,
     addresses,
     by_address,
     only,
@@ -30,6 +36,7 @@ from tests.contracts.world import (
 
 pytestmark = only(2)
 
+DAY = 24 * 3600
 SEATS = addresses(*WAGE)
 
 
@@ -164,3 +171,80 @@ def test_a_seat_with_no_free_stake_and_only_gas_money_can_appeal(world):
     receipt = world.t2.appeal(JOB, 1, 1, ADDRESS["t2"])
     assert before - world.chain.balance(ADDRESS["t2"]) == receipt.gas_used * GAS_PRICE_WEI
     assert world.job.appeals[0].bond == APPEAL_BOND
+
+
+def test_a_validator_gains_nothing_by_losing_an_appeal_to_an_idle_seat_of_its_own(world):
+    world.go_to(*SEALED, **WITH_PANEL).close(t2="absent")
+    world.appeal("t2")
+    world.hear("restored", "restored", "restored")
+    job, own = world.settle(), addresses("validator", "t2")
+    assert job.budget - job.refund == FEE + sum(WAGE.values()) - WAGE["t2"]
+    assert paid_to(job, own) - job.slashed[own[0]] == FEE - 3 * PANEL_FEE
+
+
+@pytest.mark.parametrize("first", [None, "upheld"], ids=["open", "lost"])
+def test_a_seat_with_no_free_stake_can_appeal_its_conviction_after_another_appeal(world, first):
+    world.go_to(*SEALED, **WITH_PANEL).close(t2="unverified")
+    world.appeal("t2")
+    if first:
+        world.hear(first, first, first)
+    world.t2.unstake(world.node("t2").free_stake)
+    world.play_round(t2="fraud")
+    world.appeal("t2", 2)
+    world.hear("overturned", "overturned", "overturned")
+    assert ADDRESS["t2"] not in world.job.convicted
+
+
+@pytest.mark.parametrize(
+    "wrong",
+    [
+        {"panel_fee": PANEL_BOND // MAX_PANEL_BOND_RATIO - 1},
+        {"hearing_timeout": 30 * DAY + 1},
+        {"challenge_timeout": 30 * DAY + 1},
+    ],
+    ids=str,
+)
+def test_volunteers_are_not_drawn_unpaid_or_held_for_months(world, wrong):
+    with refused("TermOutOfRange") as caught:
+        world.go_to("volunteer").post(**WITH_POOL, **wrong)
+    assert {caught.value.details["term"]} == set(wrong)
+    world.post(**WITH_PANEL, **wrong)
+
+
+@pytest.mark.parametrize("how", ["extensions", "audits pending", "dismissed"])
+def test_a_seat_that_is_leaving_is_held_for_60_days_at_most(world, how):
+    long = dict.fromkeys(("judge_timeout", "hire_timeout"), 30 * DAY)
+    world.go_to(*SEALED, rounds=5, validator_bond=110_000, **long, **WITH_PANEL)
+    if how == "dismissed":
+        world.close(audited=False)
+        world.validator.dismiss(JOB, addresses("t2"), "")
+    else:
+        world.t2.resign(JOB)
+    last = (world.job.resigned | world.job.left)[ADDRESS["t2"]] + MAX_HOLD_SECONDS
+    for _ in range(2):
+        world.chain.now = min(world.job.deadline - 10, last - DAY)
+        if how == "extensions":
+            world.validator.extend_deadline(JOB)
+        elif world.job.current:
+            world.close(audited=False)
+        else:
+            world.play_round(audited=False)
+    assert not is_held_too_long(world.job, ADDRESS["t2"], world.chain.now)
+    with refused("TooEarly"):
+        world.t2.wind_up(JOB)
+    world.pass_deadline(last)
+    assert [is_held_too_long(world.job, each, last + 1) for each in SEATS].count(True) == 1
+    with refused("TooEarly"):
+        world.t0.wind_up(JOB)
+    world.t2.wind_up(JOB)
+    world.settle()
+    assert world.reader.funds(ADDRESS["t2"])[:2] == (STAKE, 0)
+
+
+def test_a_close_answers_the_standby_so_that_it_takes_over_nothing_unseen(world):
+    world.go_to(*SEALED, **WITH_STANDBY).standby.query_validator(JOB)
+    world.pass_deadline(world.job.query_deadline)
+    world.close(audited=False)
+    assert world.job.query_deadline is None
+    with refused("TooEarly"):
+        world.standby.take_over(JOB)

@@ -91,8 +91,8 @@ def test_the_validator_pays_for_a_rollback_whose_convict_is_acquitted(world):
     world.appeal("t2", 2)
     world.hear("dismissed", "dismissed", "dismissed")
     job = world.settle()
-    assert job.budget - job.refund == 2 * ROUND
-    assert job.slashed == by_address(validator=2 * ROUND + 3 * PANEL_FEE)
+    assert job.budget - job.refund == 2 * ROUND - WAGE["t2"]
+    assert job.slashed == by_address(validator=2 * ROUND + WAGE["t2"] + 3 * PANEL_FEE)
     assert world.reader.funds(ADDRESS["t2"]) == (STAKE, 0, 2 * WAGE["t2"])
 
 

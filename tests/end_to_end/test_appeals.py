@@ -203,7 +203,8 @@ def test_a_false_conviction_is_overturned_at_the_validators_cost(court):
     victim = appeal.subject
     assert first_attempt(run).outcome.verdicts[victim] is Verdict.FRAUD
     assert (appeal.appellant, appeal.ruling) == (victim, Ruling.OVERTURNED)
-    assert result.payouts[victim] == appeal.wage_restored == wage_in(job, victim)
+    paid = result.payouts.get(victim, 0) + result.compensation[victim]
+    assert paid == appeal.wage_restored == wage_in(job, victim)
     assert run._session.contracts.funds(victim).locked == 0
     assert result.slashed == {terms.validator: terms.validator_bond}
     assert terms.validator not in result.payouts
@@ -217,7 +218,8 @@ def test_a_member_that_votes_without_replaying_loses_its_fee(court):
     job, guesser = on_chain(court.runs["false-conviction"]), court.nodes["guessing-member"]
     (appeal,) = job.appeals
     assert appeal.votes[guesser] is Ruling.UPHELD
-    assert job.compensation == dict.fromkeys(set(appeal.panel) - {guesser}, job.terms.panel_fee)
+    fees = {member: job.compensation.get(member, 0) for member in appeal.panel}
+    assert fees == dict.fromkeys(appeal.panel, job.terms.panel_fee) | {guesser: 0}
 
 
 @pytest.mark.parametrize("name", ["true-conviction", "staged"])
@@ -237,13 +239,14 @@ def test_a_true_conviction_is_upheld(court, name):
         ("false-absence", Verdict.ABSENT, Ruling.RESTORED),
     ],
 )
-def test_a_withheld_wage_is_restored_and_the_validator_pays_the_panel(court, name, verdict, ruling):
+def test_a_withheld_wage_is_restored_at_the_validators_cost(court, name, verdict, ruling):
     run = court.runs[name]
     result, job = run.wait(), on_chain(run)
     (appeal,), fee = job.appeals, job.terms.panel_fee
     assert (first_attempt(run).outcome.verdicts[appeal.subject], appeal.ruling) == (verdict, ruling)
-    assert result.payouts[appeal.subject] == wage_in(job, appeal.subject)
-    assert (result.slashed, result.compensation) == ({job.validator: fee}, {court.fair: fee})
+    seat, wage = appeal.subject, wage_in(job, appeal.subject)
+    assert result.payouts[seat] + result.compensation[seat] == wage
+    assert (result.slashed, result.compensation[court.fair]) == ({job.validator: fee + wage}, fee)
     assert court.check(run)[1].problems == ()
 
 

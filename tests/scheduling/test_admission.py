@@ -1,3 +1,5 @@
+from types import SimpleNamespace
+
 import pytest
 from msgspec.structs import replace
 
@@ -6,7 +8,9 @@ from tdml.protocol.metadata import ListedProfile, Notice, Workload
 from tdml.protocol.state import PipelineState
 from tdml.scheduling.admission import Admission, why_too_risky
 from tdml.scheduling.asks import NO_WORK
+from tdml.scheduling.floors import NO_FLOORS, Floors
 from tdml.scheduling.panels import can_draw, pool_of
+from tdml_node.runtime.node_terms import why_refuse
 from tests.scheduling.postings import (
     ETHER,
     POOL,
@@ -37,14 +41,17 @@ NOTICE = Notice(
     work=NO_WORK,
     gas_price=10**9,
 )
-DRAWN = terms_for(bond=ETHER // 10, panel_pool=POOL)
-NAMED, NONE = (terms_for(bond=ETHER // 10, panel=panel) for panel in (PANEL, ()))
+BUDGET = ETHER // 7
+DRAWN = terms_for(BUDGET, bond=ETHER // 10, panel_pool=POOL)
+NAMED, NONE = (terms_for(BUDGET, bond=ETHER // 10, panel=panel) for panel in (PANEL, ()))
 CARD = ListedProfile(PROFILE.build, "cuda H100", PROFILE.instructions)
 
 
-def why_not(node, terms=DRAWN, judges=JUDGES, notice=NOTICE, version=2, **changes):
+def why_not(
+    node, terms=DRAWN, judges=JUDGES, notice=NOTICE, version=2, floors=NO_FLOORS, **changes
+):
     job = job_for(notice, [PipelineState(0)], [], terms=terms, contracts_version=version, **changes)
-    return Admission(job, notice, by_address(*judges, node)).why_not(node)
+    return Admission(job, notice, by_address(*judges, node), floors).why_not(node)
 
 
 def every_role(**changes):
@@ -81,7 +88,7 @@ def test_terms_that_trap_a_bond_are_not(change, reason):
 def test_a_seat_that_can_resign_is_not_bound_by_the_number_of_rounds():
     assert why_too_risky(replace(DRAWN, rounds=2**24 - 1), 2) is None
     long = dict.fromkeys(
-        ("round_timeout", "judge_timeout", "appeal_window", "hire_timeout"), 29 * DAY
+        ("hearing_timeout", "judge_timeout", "appeal_window", "hire_timeout"), 29 * DAY
     )
     assert "can lock a bond" in why_too_risky(replace(DRAWN, **long), 2)
 
@@ -186,7 +193,16 @@ def test_friends_cannot_keep_a_pool_of_their_own():
         ({}, replace(NO_WORK, hearing=Workload(flops=10**17)), "its members ask"),
         ({"panel_fee": 2 * ETHER, "appeal_bond": 6 * ETHER}, NO_WORK, "too dear"),
         ({"hearing_timeout": 59}, NO_WORK, "a hearing has 59 s"),
-        ({}, replace(NO_WORK, hearing=Workload(flops=10**14)), "needs about 20,000 s"),
+        (
+            {"panel_fee": 10**15},
+            replace(NO_WORK, hearing=Workload(flops=10**14)),
+            "needs 101,800 s",
+        ),
+        (
+            {"panel_fee": 10**15, "hearing_timeout": 20_000},
+            replace(NO_WORK, hearing=Workload(flops=10**14)),
+            "a hearing has 20,000 s",
+        ),
     ],
 )
 def test_a_drawn_panel_must_be_able_to_hear_an_appeal(change, work, reason):
@@ -201,7 +217,98 @@ def test_one_dear_volunteer_stops_no_job():
 def test_a_standby_must_be_able_to_take_over():
     def standby(**listed):
         node = validator("standby", stake=9 * ETHER, listed=listed)
-        return why_not(node, terms_for(bond=None, panel_pool=POOL, standby=node.address))
+        return why_not(node, terms_for(BUDGET, bond=None, panel_pool=POOL, standby=node.address))
 
     assert standby() is None
     assert "Exact replay is impossible" in standby(profiles=(CARD,))
+
+
+def holders_say(notice=NOTICE, judges=JUDGES, **changes):
+    """The validator's reason, and the standby's."""
+    nodes = [validator(name, stake=9 * ETHER) for name in ("validator", "standby")]
+    terms = terms_for(BUDGET, bond=ETHER // 10, panel_pool=POOL, standby=nodes[1].address)
+    return [why_not(node, replace(terms, **changes), judges, notice) for node in nodes]
+
+
+@pytest.mark.parametrize(
+    ("change", "reason"),
+    [
+        ({"round_timeout": DAY, "hearing_timeout": DAY}, "seats can use up 345,600 s"),
+        ({"challenge_timeout": DAY}, "seats can use up 345,600 s"),
+        ({"max_attempts": 255}, "the limit is 16"),
+        ({"pipeline_wage": 4 * ETHER}, "a round's pay is 4.0"),
+        ({"standby_fee": 4 * ETHER}, "a round's pay is 4.0"),
+        ({"validator_fee": 4 * ETHER}, "a round's pay is 4.0"),
+        ({"validator_bond": 8 * ETHER}, "the validator's bond is 8 ether"),
+        ({"panel_fee": ETHER // 10, "appeal_bond": ETHER // 5}, "a vote's fee is 0.1 ether"),
+    ],
+)
+def test_a_client_cannot_set_a_validators_bond_up_for_seats_of_its_own(change, reason):
+    assert holders_say() == [None, None]
+    assert [reason in each for each in holders_say(**change)] == [True, True]
+
+
+@pytest.mark.parametrize("whose", ["validator", "trainers"])
+def test_a_validator_wants_time_for_the_drawn_audits_and_for_suspects(whose):
+    notice = replace(NOTICE, work=replace(NO_WORK, **{whose: Workload(flops=10**13)}))
+    assert all("its audits need" in each for each in holders_say(notice))
+    assert holders_say(notice, judge_timeout=DAY) == [None, None]
+
+
+def test_a_validator_wants_a_panel_with_the_memory_to_confirm_a_conviction():
+    def pool(small, size):
+        memory = [2**20] * small + [2**34] * (size - small)
+        return [JUDGES[0], *(validator(n, memory_bytes=each) for n, each in enumerate(memory))]
+
+    notice = replace(NOTICE, work=replace(NO_WORK, whole_memory_bytes=2**21))
+    for small, size in ((2, 3), (2, 9), (3, 20)):
+        assert all(f"{small} of the {size}" in s for s in holders_say(notice, pool(small, size)))
+    assert holders_say(notice, pool(1, 3)) == holders_say(notice, pool(2, 20)) == [None, None]
+    in_two = replace(notice, stages=2)
+    assert holders_say(in_two, pool(3, 3)) == [None, None]
+
+
+def test_a_seat_counts_only_the_part_of_a_wage_that_is_not_metered():
+    for node in every_role()[:2]:
+        assert "is metered" in why_not(node, replace(DRAWN, metered_bps=10_000))
+        assert "and it asks" in why_not(node, replace(DRAWN, bond=0, metered_bps=9_990))
+
+    def ask(metered_bps):
+        job = job_for(NOTICE, [PipelineState(0)], [], terms=replace(DRAWN, metered_bps=metered_bps))
+        return Admission(job, NOTICE, {}).ask(trainer("ann"))
+
+    assert ask(5000) == 2 * ask(0)
+
+
+@pytest.mark.parametrize("term", ["challenge_timeout", "appeal_window", "hearing_timeout"])
+def test_where_money_is_real_a_restart_costs_no_bond(term):
+    real = Floors(60, answer_seconds=600)
+    terms = terms_for(BUDGET, bond=ETHER // 10, panel_pool=POOL, floors=real)
+    for node in [*every_role(), *every_role(listed={"any_panel": True})]:
+        assert why_not(node, terms, floors=real) is None
+        assert f"its {term} is 60 s" in why_not(node, replace(terms, **{term: 60}), floors=real)
+
+
+def test_a_seat_keeps_the_stake_to_appeal_a_wage_as_well_as_a_conviction():
+    locked = DRAWN.bond + DRAWN.appeal_bond
+    assert "free stake" in why_not(trainer("ann", stake=locked))
+    assert why_not(trainer("ann", stake=locked + DRAWN.appeal_bond)) is None
+
+
+def test_a_gas_price_that_the_client_made_up_justifies_no_wage():
+    def reason(stated, **changes):
+        notice, own = replace(NOTICE, gas_price=stated), every_role(listed={"any_panel": True})[2]
+        terms = terms_for(BUDGET, bond=ETHER // 10, panel_pool=POOL)
+        job = job_for(notice, [PipelineState(0)], [], terms=replace(terms, **changes))
+        connection = SimpleNamespace(gas_price=lambda: 10**9)
+        deployment = {"version": 2, "min_timeout": 1, "panel_bond": 0, "has_play_money": True}
+        node = SimpleNamespace(
+            address=own.address,
+            watch=SimpleNamespace(ledger=SimpleNamespace(nodes=by_address(*JUDGES, own))),
+            contracts=SimpleNamespace(connection=connection, **deployment),
+            settings=SimpleNamespace(trusted_panel=(), any_panel=True),
+        )
+        return why_refuse(node, replace(job, contracts_version=2))
+
+    assert reason(10**9) is None
+    assert "a round's pay is" in reason(10**11, pipeline_wage=4 * ETHER, validator_fee=ETHER // 10)

@@ -6,12 +6,15 @@ from tdml.protocol.metadata import Notice, notice_of
 from tdml.protocol.state import JobState
 from tdml.scheduling.admission import Admission
 from tdml.scheduling.asks import Position
+from tdml.scheduling.floors import Floors
 from tdml.scheduling.workload import workloads_of
 from tdml.training.spec import JobSpec
 from tdml_node.runtime.node import Node
 
 _GAS_TOLERANCE = 1.5
 """Gas may have risen so much since the job was posted."""
+_GAS_FALL = 4
+"""The client writes the notice's gas price. Beyond so many times today's, it justifies no wage."""
 UNREADABLE = "it cannot read the job's notice, and may need an upgrade"
 
 
@@ -19,8 +22,7 @@ def why_refuse(node: Node, job: JobState) -> str | None:
     """Before it puts up a bond. This asks the chain for the price of gas."""
     if (notice := notice_of(job)) is None:
         return UNREADABLE
-    nodes = node.watch.ledger.nodes
-    listed = Admission(job, notice, nodes).why_not(nodes[node.address])
+    listed = _admission(node, job, notice).why_not(node.watch.ledger.nodes[node.address])
     return listed or _why_not_worth_it(node, job, _at_present_gas(node, notice))
 
 
@@ -46,7 +48,7 @@ def why_panel_unpaid(node: Node, job: JobState) -> str | None:
     if (notice := notice_of(job)) is None:
         return UNREADABLE
     notice, nodes = _at_present_gas(node, notice), node.watch.ledger.nodes
-    admission = Admission(job, notice, nodes)
+    admission = _admission(node, job, notice)
     least = admission.asks.least(admission.price(nodes[node.address]), Position.HEARING)
     if job.terms.panel_fee >= least:
         return None
@@ -62,6 +64,13 @@ def _at_present_gas(node: Node, notice: Notice) -> Notice:
 
 def _why_not_worth_it(node: Node, job: JobState, notice: Notice) -> str | None:
     nodes, settings = node.watch.ledger.nodes, node.settings
-    admission, own = Admission(job, notice, nodes), nodes[node.address]
+    admission, own = _admission(node, job, notice), nodes[node.address]
     risk = admission.why_too_risky(own, settings.trusted_panel, settings.any_panel)
-    return risk or admission.why_underpaid(own)
+    if reason := risk or admission.why_underpaid(own):
+        return reason
+    credible = min(notice.gas_price or 0, _GAS_FALL * node.contracts.connection.gas_price())
+    return _admission(node, job, replace(notice, gas_price=credible)).why_overexposed(own)
+
+
+def _admission(node: Node, job: JobState, notice: Notice) -> Admission:
+    return Admission(job, notice, node.watch.ledger.nodes, Floors.of(node.contracts))

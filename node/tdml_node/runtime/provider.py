@@ -4,6 +4,7 @@ from abc import abstractmethod
 from collections.abc import Iterator
 
 from tdml.protocol.state import JobState
+from tdml.scheduling.floors import Floors
 from tdml.scheduling.hiring import Market
 from tdml.services.remote_job import RemoteJob
 from tdml_node.runtime.applications import Applications
@@ -18,7 +19,7 @@ class ProviderNode(Node):
     def __init__(self, settings: NodeSettings, host: Host) -> None:
         super().__init__(settings, host)
         self._remotes: dict[int, RemoteJob] = {}
-        self.market = Market(lambda: self.watch.ledger, self.contracts.min_timeout)
+        self.market = Market(lambda: self.watch.ledger, Floors.of(self.contracts))
         self._applications = Applications(self, self.market, self.why_unwanted)
         self._appeals = SeatAppeals(self)
         self._resignations = Resignations(self, self.remote, self._appeals)

@@ -3,10 +3,11 @@
 import logging
 from collections.abc import Callable, Iterator
 from functools import partial
-from itertools import islice
+from itertools import islice, takewhile
 
 from tdml.chain.v2.calls import Contracts as ContractsV2
 from tdml.protocol.state import JobState
+from tdml.protocol.terms import MAX_HOLD_SECONDS
 from tdml.services.remote_job import RemoteJob
 from tdml.wallet import Address
 from tdml_node.runtime.node import Duty, Node
@@ -47,6 +48,8 @@ class Resignations:
             unpaid = why_kept_unpaid(job, node.address) or self._appeals.why_resign(job)
             if reason := self._flaws.get(job.id) or unpaid:
                 yield "resign", partial(self._resign, contracts, job.id, reason)
+        elif is_held_too_long(job, node.address, node.watch.now() - 1):
+            yield "wind the job up", partial(node.send, contracts.wind_up, job.id)
         elif may_release(job, node.address, node.watch.now() - 1):
             yield "release its bond", partial(node.send, contracts.release_bond, job.id)
 
@@ -72,6 +75,17 @@ def why_kept_unpaid(job: JobState, address: Address) -> str | None:
     if len(latest) < UNPAID_ATTEMPTS or any(each is None or each.paid for each in verdicts):
         return None
     return f"the validator has paid nothing for its last {UNPAID_ATTEMPTS} commitments"
+
+
+def is_held_too_long(job: JobState, address: Address, now: float) -> bool:
+    """Whether a seat that is leaving has waited so long for a close that it can end the job."""
+    since = job.resigned.get(address, job.left.get(address))
+    if since is None or now <= since + MAX_HOLD_SECONDS or address in job.convicted:
+        return False
+    if job.current and job.current.seat(address):
+        return True
+    unaudited = takewhile(lambda a: not (a.outcome and a.outcome.audited), reversed(job.history))
+    return job.audits_pending and any(a.outcome and a.has_committed(address) for a in unaudited)
 
 
 def may_release(job: JobState, address: Address, now: float) -> bool:

@@ -67,13 +67,20 @@ class SeatAppeals:
         closed = not job.running and node.watch.now() >= job.deadline
         if closed or job.status is JobStatus.SETTLED or node.address in job.released:
             return
-        for position in range(self._considered.get(job.id, 0), len(job.history)):
-            attempt = job.history[position]
-            due = lost_wage(job, attempt, node.address) and not self._has_appealed(job, attempt)
-            if due and position not in self._lost.get(job.id, ()):
+        due = [
+            position
+            for position in range(self._considered.get(job.id, 0), len(job.history))
+            if lost_wage(job, job.history[position], node.address)
+            if not self._has_appealed(job, job.history[position])
+            if position not in self._lost.get(job.id, ())
+        ]
+        self._considered[job.id] = min(due, default=len(job.history))
+        # A conviction is the last, and must wait for no other. An open appeal may free a bond.
+        waits = any(each.appellant == node.address for each in job.open_appeals)
+        for position in reversed(due):
+            if not waits or self._can_afford(job, job.history[position]):
                 yield "appeal", partial(self._appeal, job, position)
                 return
-            self._considered[job.id] = position + 1
 
     def forget(self, job: int) -> None:
         self._considered.pop(job, None)
@@ -88,6 +95,14 @@ class SeatAppeals:
             return not absence_stands(job, attempt, seat, domain, evidence)
         return verdict is not Verdict.UNVERIFIED or promises_replay(job)
 
+    def _can_afford(self, job: JobState, attempt: AttemptState) -> bool:
+        """The appeal bond that the hire locked is kept for a conviction."""
+        node = self._node
+        convicted = attempt.outcome and attempt.outcome.verdicts[node.address] is Verdict.FRAUD
+        if job.contracts_version == 1 or convicted:
+            return True
+        return node.watch.ledger.nodes[node.address].free_stake >= job.terms.appeal_bond
+
     def _has_appealed(self, job: JobState, attempt: AttemptState) -> bool:
         own = attempt.round, attempt.attempt, self._node.address
         return any((each.round, each.attempt, each.appellant) == own for each in job.appeals)
@@ -96,8 +111,10 @@ class SeatAppeals:
         node, attempt = self._node, job.history[position]
         kept = read_record(node.store, _acknowledgement_name(job.id, attempt), Acknowledgement)
         evidence = kept.signature if kept and len(kept.signature) <= MAX_TEXT_BYTES else b""
-        if not self.can_win(job, attempt, evidence):
-            _log.warning("Job %d: no appeal can win the wage of round %d.", job.id, attempt.round)
+        can_win = self.can_win(job, attempt, evidence)
+        if not can_win or not self._can_afford(job, attempt):
+            why = "it lacks the free stake to appeal" if can_win else "no appeal can win"
+            _log.warning("Job %d: %s the wage of round %d.", job.id, why, attempt.round)
             self._lost.setdefault(job.id, set()).add(position)
             return
         _log.warning("Job %d: appealing the verdict of round %d.", job.id, attempt.round)

@@ -9,6 +9,7 @@ from tdml.protocol.metadata import Notice, Workloads, listing_of
 from tdml.protocol.state import JobState, PipelineState
 from tdml.protocol.terms import Role, Verdict
 from tdml.scheduling import timing
+from tdml.scheduling.floors import Floors
 from tdml.scheduling.hiring import TURNS, Hiring, Market, VacancyClock, lineup_flaw, vacancies
 from tdml.scheduling.workload import workloads_of
 from tdml.wallet import Address
@@ -160,7 +161,7 @@ class Membership:
 
     @cached_property
     def _market(self) -> Market:
-        return Market(lambda: self._node.watch.ledger, self._node.contracts.min_timeout)
+        return Market(lambda: self._node.watch.ledger, Floors.of(self._node.contracts))
 
     @cached_property
     def _measured_work(self) -> Workloads:

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple, Self
 from tdml.chain.abi import NOBODY, Function
 from tdml.chain.connection import ChainError, Connection, RevertError, TransactionReceipt
 from tdml.chain.deployment import Deployment, deployment_at
+from tdml.chain.dev import has_play_money
 from tdml.chain.sender import Sender
 from tdml.chain.v1.events import JobPosted
 from tdml.core import Digest
@@ -77,6 +78,10 @@ class Contracts:
         """Every address that emits events."""
         self.first_block: int = self.read("firstBlock")
         self.domain = Domain(connection.chain_id, self.address)
+
+    @property
+    def has_play_money(self) -> bool:
+        return has_play_money(self.connection)
 
     @property
     def call_scope(self) -> str:

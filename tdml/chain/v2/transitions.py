@@ -91,7 +91,7 @@ def _changed(event: JobEvent, job: JobState, at: Stamp) -> JobState:
         case events.ServersHired() | events.Staffed():
             job = replace(job, staffings=job.staffings + 1)
         case events.Resigned():
-            job = replace(job, resigned=job.resigned | {event.seat})
+            job = replace(job, resigned=job.resigned | {event.seat: at.timestamp})
             return job if event.at_close else v1.barring(job, [event.seat])
         case events.BondReleased():
             return replace(job, released=job.released | {event.seat})
@@ -183,9 +183,9 @@ def _closed(event: events.RoundClosed, job: JobState, at: Stamp) -> JobState:
         attempt.outcome, rollback=rollback, audited=said.audited, usage_bps=usage
     )
     attempt = replace(attempt, outcome=outcome, over_event=event.number)
-    after = replace(after, earned=earned, history=(*job.history, attempt))
+    after = replace(after, earned=earned, history=(*job.history, attempt), query_deadline=None)
     if said.audited:
-        after = v1.barring(after, job.resigned.intersection(s.address for s in attempt.seats))
+        after = v1.barring(after, job.resigned.keys() & {s.address for s in attempt.seats})
     return _rolled_back(after, rollback.round) if rollback else after
 
 

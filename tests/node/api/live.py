@@ -191,6 +191,7 @@ class UpgradedWorld(LiveWorld):
         for name in PANEL:
             self[name].volunteer([REPORT])
         drawn = {"panel_pool": REPORT, "standby": ADDRESS["standby"], "standby_fee": 5}
+        drawn |= {"panel_fee": 10**14, "appeal_bond": 3 * 10**14}
         self.post(notice("new"), rounds=4, validator_bond=2 * STAKE, **drawn)
         for step in (self.accept, self.apply, self.staff, self.open, self.commit):
             step()

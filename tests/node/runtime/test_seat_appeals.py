@@ -34,19 +34,20 @@ def judged(reason, round=1, challenge=None):
     )
 
 
-def calls_made(folder, attempts, *, acknowledged=False, version=2, **notice):
+def calls_made(folder, attempts, *, acknowledged=False, version=2, free_stake=10**18, **notice):
     """The contract calls of a seat that has seen those attempts close."""
     usual = {"name": "", "stages": 1, "memory_bytes": 0, "replay": "exact", "audit_rate": 0.1}
     usual |= {"aggregator": "top-k", "top_k": 1, "outer_momentum": 0}
     terms = terms_for(panel=(wallet_of("member").address,))
     more = {"terms": terms, "history": tuple(attempts), "contracts_version": version}
     job, calls = job_for(Notice(**usual | notice), [PIPELINE], (), **more), []
+    own = SimpleNamespace(free_stake=free_stake)
     node = SimpleNamespace(
         address=SEAT.address,
         store=FolderStore(folder),
         contracts=Mock(ContractsV2, domain=DOMAIN, appeal="appeal", resign="resign"),
         job=lambda _: job,
-        watch=SimpleNamespace(now=lambda: 0),
+        watch=SimpleNamespace(now=lambda: 0, ledger=SimpleNamespace(nodes={SEAT.address: own})),
         send=lambda call, *_: calls.append(call),
     )
     for attempt in attempts if acknowledged else ():
@@ -70,6 +71,8 @@ def calls_made(folder, attempts, *, acknowledged=False, version=2, **notice):
         (judged(Reason.NOT_DELIVERED), {"version": 1}, True),
         (judged(Reason.NOT_OPENED, challenge=ANSWERED), {"acknowledged": True}, False),
         (judged(Reason.NO_EXACT_REPLAY), {}, True),
+        (judged(Reason.NO_EXACT_REPLAY), {"free_stake": 0}, False),
+        (judged(Reason.REPLAY_MISMATCH), {"free_stake": 0}, True),
         (judged(Reason.NO_EXACT_REPLAY), {"replay": "screen"}, False),
         (judged(Reason.NO_EXACT_REPLAY), {"dataset": "scans"}, False),
         (judged(Reason.NO_EXACT_REPLAY), {"dataset": "scans", "version": 1}, True),
