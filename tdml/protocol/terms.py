@@ -27,6 +27,8 @@ MAX_DRAWS = 2
 MAX_VOLUNTEERS = 128
 MAX_POOLS = 8
 MAX_TIMEOUT_SECONDS = 365 * 24 * 3600
+MAX_DRAWN_TIMEOUT_SECONDS = 30 * 24 * 3600
+"""For a hearing and a challenge, in a job with a drawn panel."""
 MAX_PANEL_BOND_RATIO = 1000
 """A drawn panel's fee is at least the deployment's panel bond divided by this."""
 MAX_HOLD_SECONDS = 60 * 24 * 3600

@@ -48,7 +48,8 @@ def test_python_lists_each_enum_in_solidity_order(name, members):
 
 def test_python_knows_the_contracts_limits():
     limits = {name: int(n) for name, n in re.findall(r"constant (MAX_\w+) = (\d+)", TYPES)}
-    assert limits.pop("MAX_TIMEOUT") * 24 * 3600 == terms.MAX_TIMEOUT_SECONDS
+    for name in ("MAX_TIMEOUT", "MAX_DRAWN_TIMEOUT", "MAX_HOLD"):
+        assert limits.pop(name) * 24 * 3600 == getattr(terms, f"{name}_SECONDS")
     assert limits.pop("MAX_BITMAP_BYTES") * 8 == terms.MAX_CHALLENGED_SEGMENTS
     assert limits == {name: getattr(terms, name) for name in limits}
 
