@@ -354,7 +354,7 @@ def _unless_all_refuse(nodes: list[NodeState], reasons: list[str | None]) -> lis
 
 def _way_out(reason: str) -> str:
     if "--trusted-panel" in reason:
-        return " Leave panel out, or name validators that it trusts."
+        return " Name a panel of validators that it trusts."
     if "stands behind" in reason:
         return " Leave the dearest nodes out with allow, or name a dearer validator."
     if "hear an appeal" in reason:

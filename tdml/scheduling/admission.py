@@ -135,12 +135,12 @@ class Admission:
         lenient = any_panel or self.job.contracts_version == 1
         if lenient and not trusted:
             return None
-        if terms.panel_pool:
-            if reason := self._why_odd_pool(node, trusted):
-                return reason
-        elif trusted and not _has_majority(trusted, terms.panel):
+        if terms.panel_pool and (reason := self._why_odd_pool(node, trusted)):
+            return reason
+        members = [each.address for each in self.judges] if terms.panel_pool else terms.panel
+        if trusted and not _has_majority(trusted, members):
             return "the job's panel has no majority from its --trusted-panel"
-        elif not trusted and self._can_draw:
+        if not (trusted or terms.panel_pool) and self._can_draw:
             chosen = "names its own panel" if terms.panel else "has no panel"
             return f"the job {chosen}, and it takes only one that is drawn or that it trusts"
         if not terms.has_panel:

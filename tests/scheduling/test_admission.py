@@ -158,6 +158,13 @@ def test_a_panel_of_the_clients_choosing_is_taken_only_where_none_can_be_drawn(t
         assert (why_not(node, terms) is None) == (terms is NAMED)
 
 
+def test_a_trusted_panel_binds_a_drawn_one_too():
+    crowded = [*JUDGES, validator(3)]
+    for node in every_role(listed=TRUSTS):
+        assert "no majority from its --trusted-panel" in why_not(node, judges=crowded)
+        assert why_not(node, NAMED, crowded) is None
+
+
 def test_volunteers_are_counted_over_the_deployment_and_not_for_the_job():
     ann, odd = trainer("ann"), validator("validator", pools=(), listed={"profiles": (CARD,)})
     screened = replace(NOTICE, replay="screen")
