@@ -7,6 +7,7 @@ from eth_utils import keccak
 
 from tdml.chain.dev import fund
 from tdml.chain.sender import Sender
+from tdml.core.units import ETHER
 from tdml.wallet import Wallet
 
 
@@ -62,6 +63,7 @@ def rich_wallet(connection):
 
 class Counter:
     deployment = None
+    currency = ETHER
 
     def __init__(self, connection):
         self.connection = connection
