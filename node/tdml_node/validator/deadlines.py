@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from functools import partial
 
 from tdml.protocol.state import JobState, JobStatus
+from tdml.protocol.terms import MAX_HOLD_SECONDS
 from tdml_node.runtime.node import Duty, Node
 from tdml_node.validator.ending import JobEnding
 
@@ -29,6 +30,9 @@ def margin_seconds(job: JobState, timeout: int, floor: int) -> float:
 def may_extend(job: JobState, *, keeping: int = 0) -> bool:
     """Whether the time to judge can be extended, and then `keeping` times more."""
     if job.contracts_version == 1 or not (job.current and job.current.sealed):
+        return False
+    # Beyond that, a seat that has resigned could wind the job up at the validator's cost.
+    if job.deadline + job.terms.judge_timeout >= job.current.opened.timestamp + MAX_HOLD_SECONDS:
         return False
     allowed = job.extensions + keeping < job.terms.rounds + _SPARE_EXTENSIONS
     given_seconds = job.deadline - job.current.sealed.timestamp

@@ -5,6 +5,7 @@ from msgspec.structs import replace
 
 from benchmarks.byzantine.arena import STAMP
 from tdml.protocol.state import AttemptState, JobStatus, PipelineState
+from tdml.protocol.terms import MAX_HOLD_SECONDS
 from tdml_node.validator.deadlines import (
     MAX_JUDGE_TIMEOUTS,
     DeadlineKeeper,
@@ -72,6 +73,12 @@ def test_one_attempt_cannot_take_the_extensions_of_a_long_job():
     last = long.current.sealed.timestamp + MAX_JUDGE_TIMEOUTS * long.terms.judge_timeout
     assert may_extend(replace(long, deadline=last - 1))
     assert not may_extend(replace(long, deadline=last))
+
+
+def test_no_extension_holds_a_seat_until_it_could_wind_the_job_up():
+    slow = replace(JUDGING, terms=replace(JUDGING.terms, judge_timeout=MAX_HOLD_SECONDS // 2))
+    assert may_extend(replace(slow, deadline=MAX_HOLD_SECONDS // 2 - 1))
+    assert not may_extend(replace(slow, deadline=MAX_HOLD_SECONDS // 2 + 1))
 
 
 def test_replaying_earlier_rounds_leaves_extensions_for_the_audits_that_are_due():
