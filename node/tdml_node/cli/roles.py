@@ -61,7 +61,7 @@ _node_options = _together(
         "--trusted-panel",
         type=ADDRESSES,
         default="",
-        help="Take a panel that a client names only with a majority of these, comma-separated.",
+        help="Take only a panel, or a pool, with a majority of these, comma-separated.",
     ),
     option("--any-panel", is_flag=True, help="Take any panel that a client names, or none."),
     option("--disk", "disk_bytes", type=BYTES, default="100 GiB", help="The most that it stores."),
