@@ -14,8 +14,9 @@ class Tally(list):
 
     apply = list.append
 
-    def __init__(self, deployment):
+    def __init__(self, deployment, currency):
         super().__init__()
+        self.currency = currency
 
 
 @pytest.fixture(autouse=True)
