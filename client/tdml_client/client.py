@@ -89,8 +89,7 @@ class Client:
             if isinstance(job_id, Run)
             else self._submitted.get(job_id) or self.attach(job_id)
         )
-        session = self._deployments.for_extension(old._session, old._job)
-        run = extension_of(old, rounds, budget, metrics, session)
+        run = extension_of(old, rounds, budget, metrics, self._deployments.for_extension)
         self._submitted[run.id] = run
         return run
 

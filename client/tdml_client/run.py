@@ -352,12 +352,13 @@ def extension_of(
     rounds: int,
     budget: int | str | None,
     metrics: Mapping[str, Callable[..., Any]] | None,
-    session: Session,
+    choose_session: Callable[[Session, JobState], Session],
 ) -> Run:
     """It has whatever the old run has: its metrics, its model's class and its frozen weights."""
     from tdml_client.following.metrics import Metrics
     from tdml_client.submission import extend
 
+    session = choose_session(old._session, old._job)
     scorer = old._metrics if metrics is None else Metrics(metrics)
     old._session.watch.catch_up()
     posted = extend(session, old._job, rounds, budget, old._vaults, old._session)

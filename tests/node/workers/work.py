@@ -92,12 +92,10 @@ def audits(line, blind):
     from tdml.judging.audit import Auditor
 
     honest = Auditor.audit
-    from tdml_node.adversaries import nodes
+    from tdml_node.adversaries import validators
 
     if blind:
-        validator = object.__new__(nodes._HostileValidator)
-        validator.adversary = "blind"
-        with patch.object(nodes.Validator, "new_coordinator"):
-            validator.new_coordinator(1)
+        with patch.object(validators.Validator, "__init__", return_value=None):
+            validators.HostileValidator("blind", None, None)
     sound = Auditor.audit is honest and honest.__module__ == Auditor.__module__
     line.send_bytes(b"honest" if sound else b"blind")
