@@ -16,7 +16,6 @@ PHASES = ("hiring", "training", "committing", "between rounds", "delivering", "j
 FAULT_SECONDS = {"kill": 0.0, "pause": 0.5, "cut": 2.0}
 """How long each lasts. A cut outlasts the chain client's own retries."""
 IN_CI = {
-    ("trainer", "kill", 2),
     ("server", "pause", 2),
     ("validator", "kill", 1),
     ("all", "kill", 2),

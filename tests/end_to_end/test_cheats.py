@@ -161,8 +161,9 @@ def test_the_blame_lands_on_the_liar_alone(arena, submit, tmp_path, name, stages
     "settings",
     [
         {"compression": "int8", "aggregator": "multi-krum"},
-        *({"compression": name} for name in (*CODECS, "sparse:0.01")),
-        *({"aggregator": rule} for rule in RULES),
+        {"compression": "sparse:0.01"},
+        *(pytest.param({"compression": name}, marks=pytest.mark.exhaustive) for name in CODECS),
+        *(pytest.param({"aggregator": rule}, marks=pytest.mark.exhaustive) for rule in RULES),
     ],
     ids=lambda settings: "-".join(settings.values()),
 )

@@ -48,10 +48,12 @@ def test_the_readme_trains_a_model_and_slashes_the_cheat(run_script, tmp_path):
     assert slashed.count("0x") == 1
 
 
+@pytest.mark.exhaustive
 def test_predict(run_script):
     assert "Equal to the local model: True" in run_script(ROOT / "examples/predict.py")
 
 
+@pytest.mark.exhaustive
 def test_gradient_job(client):
     assert client.submit(job_in("gradient_job.py")).wait().rounds[-1].accuracy > 0.8
 
@@ -70,6 +72,7 @@ def lora_job():
     return tdml_client.Job(model, train=train, loss=None, optimizer=optimizer, **settings)
 
 
+@pytest.mark.exhaustive
 def test_lora_job_trains_and_moves_only_the_adapters(client):
     job = lora_job()
     before = {name: value.clone() for name, value in job.model.state_dict().items()}
@@ -85,6 +88,7 @@ def test_lora_job_trains_and_moves_only_the_adapters(client):
     assert all("lora_" in each.name for part in parts if part.mutable for each in part.tensors)
 
 
+@pytest.mark.exhaustive
 def test_federated_members_do_better_together_than_any_alone(run_script):
     if not runpy.run_path(str(ROOT / "examples/fashion_mnist.py"))["FOLDER"].is_dir():
         pytest.skip("Install Debian's dataset-fashion-mnist.")
@@ -166,6 +170,7 @@ def test_lora(compare, texts):
     assert_same_weights(folders, "adapter_model.safetensors")
 
 
+@pytest.mark.exhaustive
 def test_resnet(compare, pictures):
     from transformers import ResNetConfig, ResNetForImageClassification
 

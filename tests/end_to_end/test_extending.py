@@ -40,7 +40,13 @@ JOBS = {
 }
 
 
-@pytest.mark.parametrize("name", JOBS)
+IN_CI = ("a loader", "pipelines")
+
+
+@pytest.mark.parametrize(
+    "name",
+    [pytest.param(name, marks=() if name in IN_CI else pytest.mark.exhaustive) for name in JOBS],
+)
 def test_an_extended_job_equals_an_unbroken_one(client, name):
     first, unbroken = (client.submit(JOBS[name](rounds)) for rounds in (1, 3))
     halfway = first.wait()

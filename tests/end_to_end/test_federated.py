@@ -54,6 +54,7 @@ def test_members_train_on_rows_that_never_leave_and_a_label_flipper_is_kept_out(
     assert sent_bytes < files[0].stat().st_size
 
 
+@pytest.mark.exhaustive
 def test_mistakes_end_with_their_cause_and_one_bad_member_of_two_costs_the_other_nothing(tmp_path):
     rows, labels = blobs(256)
     files = [tmp_path / name for name in ("doubles", "narrow")]

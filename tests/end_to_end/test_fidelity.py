@@ -95,6 +95,7 @@ def test_gradient_mode_takes_over_the_optimizers_state(client):
     torch.testing.assert_close(result.state_dict, dict(model.state_dict()))
 
 
+@pytest.mark.exhaustive
 def test_narrow_labels_train_and_are_scored(client):
     model, (inputs, labels) = nn.Linear(4, 2), two_classes()
     twin = loop(model, (inputs, labels), 3, 0.5)

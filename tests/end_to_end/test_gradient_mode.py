@@ -40,6 +40,7 @@ def test_a_job_trains_pays_alike_and_leaves_a_receipt_that_replays(network, clie
     assert checked.rerun == checked.segments > 0
 
 
+@pytest.mark.exhaustive
 def test_killing_the_leading_server_in_mid_round_gives_the_same_digest(client):
     settings = {"rounds": 1, "steps_per_round": 20}
     undisturbed = client.submit(gradient_job(**settings)).wait()
