@@ -48,7 +48,12 @@ def check_named(named: Named, admitted: Sequence[Address]) -> None:
     validator = named.validator or (free or admitted)[0]
     if validator in panel:
         raise JobError(f"{validator} is the job's validator, so it cannot sit on its panel.")
-    for address in filter(None, (validator, standby, *panel)):
+    if standby and standby not in admitted:
+        raise JobError(
+            f"standby is {standby}, which is not an admitted validator. Give True to have one "
+            f"chosen, or choose from: {', '.join(admitted)}."
+        )
+    for address in filter(None, (validator, *panel)):
         if address not in admitted:
             raise JobError(
                 f"{address} is not an admitted validator. Choose from: {', '.join(admitted)}."

@@ -46,6 +46,7 @@ class Request:
     round_timeout: float | None
     hire_timeout: float | None
     appeal_window: float | None
+    budget_has_unit: bool = False
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -190,6 +191,7 @@ class _Draft:
             contracts_version=conditions.contracts_version,
             currency=conditions.currency,
             floors=conditions.floors,
+            budget_has_unit=request.budget_has_unit,
         )
         free_stake = min((node.free_stake for node in self._holders), default=MAX_WEI)
         if not self._priced:

@@ -74,7 +74,11 @@ def quote(deployments: Deployments, job: Job) -> Quote:
         staff, target = choose_target(session, job, mode_name(job))
         prepared = prepare(job, target, lambda _: blobs)
         posting = _priced(session, job, staff, prepared)
-    said = (str(each.message) for each in caught if issubclass(each.category, JobWarning))
+    said = (
+        str(each.message).removesuffix(" Nothing was paid.")
+        for each in caught
+        if issubclass(each.category, JobWarning)
+    )
     upload_bytes = sum(blobs.sizes[d] for each in prepared.blobs.values() for d in set(each))
     terms, times = posting.terms, posting.times
     block = max(_LEAST_BLOCK_SECONDS, session.contracts.min_timeout / FLOOR_BLOCKS)
@@ -98,7 +102,9 @@ def _priced(session: Session, job: Job, staff: Staff, prepared: Prepared) -> Pos
     unlimited = request_of(replace(job, budget=MAX_WEI), currency)
     try:
         request = request_of(job, currency)
-    except JobError as error:  # the default budget is in ether
+    except JobError as error:
+        if job.budget != Job.budget:  # the default is in ether, whatever the network pays in
+            raise
         warn(str(error))
         request = unlimited
     try:

@@ -261,6 +261,7 @@ def _check_addresses(job: "Job") -> None:
     for name, most in limits.items():
         if (given := getattr(job, name)) is None or (name == "standby" and isinstance(given, bool)):
             continue
+        hint = " Give True to have one chosen, or a validator's address." * (name == "standby")
         addresses = [given] if most == 1 else given
         if (
             isinstance(addresses, str)
@@ -270,11 +271,11 @@ def _check_addresses(job: "Job") -> None:
             raise JobError(f"{name} must be a list of at most {most} addresses.")
         for address in addresses:
             if not isinstance(address, str):
-                raise JobError(f"{name} has {_shown(address)}, and an address is text.")
+                raise JobError(f"{name} has {_shown(address)}, and an address is text.{hint}")
             try:
                 parse_address(address)
             except TdmlError as error:
-                raise JobError(f"{name}: {error}") from None
+                raise JobError(f"{name}: {error}{hint}") from None
     if job.allow is not None and not job.allow:
         raise JobError("allow is empty, so nobody could be hired. Leave it out to allow anyone.")
 

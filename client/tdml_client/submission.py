@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from tdml.core import JobError, encode
+from tdml.core import JobError, encode, warn
 from tdml.modes import mode_named, mode_of
 from tdml.modes.placement import plan_for
 from tdml.protocol.state import JobState
@@ -88,6 +88,12 @@ def checked_posting(
     options = possible_judges(session, named_in(job), spec.execution_version)
     posting = posting_for(request, prepared, options, Conditions.of(session))
     _check_bond(session, posting.terms, request)
+    if posting.terms.standby and job.panel is None and not posting.terms.has_panel:
+        warn(
+            "The standby is the only other validator that could sit on the job's panel, so the "
+            "job has no panel. Nobody can then appeal, or demand the model. Leave standby out, "
+            "start a third validator, or give panel=[] to accept that."
+        )
     if spec.program.train and spec.shards:
         trainers = mode_of(spec).placement.replicas(prepared.pipelines) * (stages or 1)
         able = posting.takers

@@ -40,6 +40,7 @@ def request_of(job: Job, currency: Currency = ETHER) -> Request:
         round_timeout=job.round_timeout if is_given(job.round_timeout) else None,
         hire_timeout=job.hire_timeout,
         appeal_window=job.appeal_window,
+        budget_has_unit=isinstance(job.budget, str) and job.budget.strip()[-1:].isalpha(),
     )
 
 

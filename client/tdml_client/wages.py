@@ -65,7 +65,7 @@ class WageSetting:
             )
         money, least = pricing.currency.format, self._paying(floor)
         tiny = pricing.currency is ETHER and pricing.budget < 10**9 < least.min_budget
-        bare = " A bare number is wei." if tiny else ""
+        bare = " A bare number is wei." if tiny and not pricing.budget_has_unit else ""
         asked, safe = (rounded_up(pricing.needed(least, n)) for n in (0, pricing.retries))
         raise BudgetError(
             f"The budget is {money(pricing.budget)}, and the nodes ask {money(asked)} for the "

@@ -67,6 +67,11 @@ class Currency:
     def parse(self, amount: int | str) -> int:
         """An int, or text: a number with the symbol or `tokens`, or a whole number alone."""
         if self is ETHER:
+            if isinstance(amount, str) and (named := currency_named_in(amount)) is not ETHER:
+                raise TdmlError(
+                    f"{amount[:60]!r} is in {named.symbol[:20]}, and this network pays in ether. "
+                    "Write it like '0.5 ether'."
+                )
             return parse_wei(amount)
         text, whole = str(amount).strip(), 10**self.decimals
         if text.lower().endswith(("wei", "eth", "ether")) and not self._has_symbol(text):

@@ -18,6 +18,7 @@ from tdml.modes import mode_of
 from tdml.proof.executor import Executor
 from tdml.protocol import settlement
 from tdml.protocol.accounts import author_of
+from tdml.protocol.appeal_text import describe_appeal
 from tdml.protocol.metadata import Notice, notice_of
 from tdml.protocol.reasons import Reason
 from tdml.protocol.state import AttemptState, JobState, Seat
@@ -350,10 +351,7 @@ class _Verifier:
             self._rerun += len(found.replayed)
 
     def _note_limits(self, due: Receipt, whole: bool) -> None:
-        for appeal in self.now.appeals:
-            name = f"Round {appeal.round}: the appeal on {appeal.subject or 'the aggregate'}"
-            state = f"ended as {appeal.ruling}" if appeal.ruling else "is still open"
-            self._notes.append(f"{name if appeal.round else 'The demand for the model'} {state}.")
+        self._notes += [describe_appeal(self.now, appeal) for appeal in self.now.appeals]
         if due.adapter_only:
             self._notes.append("The folder holds the adapter without its frozen base model.")
         if not whole:

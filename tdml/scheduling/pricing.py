@@ -89,6 +89,8 @@ class Pricing:
     contracts_version: int = 1
     currency: Currency = ETHER
     floors: Floors = NO_FLOORS
+    budget_has_unit: bool = False
+    """Whether the client wrote one. An error says what a bare number means only if not."""
 
     def paying(self, wages: Wages) -> Terms:
         """With the least bond that its validator can have. The budget may be too small for it."""
@@ -114,10 +116,11 @@ class Pricing:
             return
         ether = self.currency is ETHER
         unit = "wei" if ether else "the token's smallest unit"
+        advice = "Write" if self.budget_has_unit else f"A bare number is {unit}: write"
         raise JobError(
             f"A budget of {self.currency.format(self.budget)} is too small to divide over "
-            f"{self.draft.rounds} rounds and {self.draft.pipelines} pipelines. A bare number is "
-            f'{unit}: write, say, budget="1 {self.currency.symbol}".'
+            f"{self.draft.rounds} rounds and {self.draft.pipelines} pipelines. "
+            f'{advice}, say, budget="1 {self.currency.symbol}".'
         )
 
     def needed(self, terms: Terms, retries: int) -> int:

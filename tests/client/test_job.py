@@ -25,6 +25,8 @@ JOB = small_job()
         ({"budget": 0.5}, "'0.5 ether'"),
         ({"allow": []}, "nobody could be hired"),
         ({"validator": "0x12"}, "validator: .*0x12"),
+        ({"standby": "yes"}, "standby: .*Give True"),
+        ({"standby": 1}, "standby has 1.*Give True"),
         ({"rounds": 2**24}, "rounds is 16777216. .* to 16,777,215"),
         ({"rounds": 10**5000}, "rounds is a number of about 5000 digits"),
         ({"budget": 10**5000}, "budget is a number of"),

@@ -106,6 +106,14 @@ def test_a_budget_that_is_too_small_is_refused_with_one_that_is_enough():
     offer(budget=str(refusal.value).split(", or ")[1].split(" to leave")[0])
 
 
+@pytest.mark.parametrize("any_budget", [False, True])
+@pytest.mark.parametrize("budget", [1000, "1000", "1000 wei"])
+def test_only_a_budget_with_no_unit_is_told_what_a_bare_number_is(budget, any_budget):
+    with pytest.raises(JobError, match="1000 wei") as refusal:
+        offer(network(listed=priced(any_budget=any_budget)), budget=budget)
+    assert ("bare number" in str(refusal.value)) == (budget != "1000 wei")
+
+
 def test_nodes_that_come_down_share_any_budget_and_keep_their_least_wage():
     posting = offer(network(listed=priced(any_budget=True)), budget=10**9)
     assert 0.99e9 < posting.terms.min_budget + posting.terms.round_cost <= 10**9

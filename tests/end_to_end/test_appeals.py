@@ -330,7 +330,7 @@ def test_a_model_that_the_validator_keeps_comes_from_the_panel(court, tmp_path):
     folder = afresh.attach(job.id).fetch(tmp_path)
     torch.testing.assert_close(load_file(folder / "model.safetensors"), result.state_dict)
     found = verify(folder, court.network.rpc_url, court.network.contract)
-    assert found.problems == () and said(found.notes, "demand for the model ended as upheld")
+    assert found.problems == () and said(found.notes, "model, and the panel was given it (upheld)")
 
 
 def test_a_map_jobs_outputs_come_from_the_panel_too(court):

@@ -16,6 +16,7 @@ from safetensors.torch import load_file
 from tdml.chain.connection import Connection
 from tdml.chain.dev import fund
 from tdml.crypto.keys import save_keystore
+from tdml_client import JobError
 from tdml_client.cli import main
 from tests.end_to_end.jobs import small_job, small_model
 from tests.end_to_end.networks import QuickNetwork
@@ -120,6 +121,8 @@ def test_a_job_is_submitted_followed_fetched_and_verified_at_the_planned_cost(co
     model.write_bytes(model.read_bytes()[:-1] + b"\x7f")
     assert answer("verify", fetched["folder"], exit_code=1)["problems"]
     assert "settled" in tdml("appeal", job, 1, exit_code=1).stderr
+    shown = tdml("cancel", job).stdout
+    assert "nothing to cancel" in shown and "  cost " in shown and "slashed    nothing" in shown
 
 
 def test_an_appeal_against_an_honest_round_is_lost():
@@ -127,6 +130,14 @@ def test_an_appeal_against_an_honest_round_is_lost():
         run = network.client().submit(small_job(pipelines=1, rounds=1, appeal_window=600))
         list(run.follow())
         assert answer("appeal", run.id, 1, "--rpc-url", network.rpc_url)["ruling"] == "upheld"
+        where = "--rpc-url", network.rpc_url
+        assert "panel      named: 0x" in tdml("status", run.id, *where).stdout
+
+        small = small_job(pipelines=1, standby=True, budget="1000000000 wei")
+        said = " ".join(network.client().quote(small).warnings)
+        assert "Nobody can then appeal, or demand the model" in said
+        with pytest.raises(JobError, match="this network pays in ether"):
+            network.client().quote(small_job(budget="25 USDC"))
 
 
 def test_only_a_jobs_owner_cancels_it_and_its_name_stays_text(configured, network):

@@ -7,8 +7,10 @@ from itertools import groupby
 
 from rich.text import Text
 
-from tdml.core.units import ETHER, Currency
-from tdml_client.cli.screen import Screen, count, money, short, table
+from tdml.core.units import ETHER
+from tdml.protocol.appeal_text import describe_appeal, describe_appeal_cost
+from tdml.protocol.state import JobState
+from tdml_client.cli.screen import Screen, count, money_column, short, table
 from tdml_client.results import Result, Round, SeatResult, describe_rollback
 from tdml_client.run import Run
 
@@ -23,7 +25,7 @@ def follow(screen: Screen, run: Run) -> Result:
         rounds.append(each)
     with screen.busy("Settling, once the time for appeals is over"):
         result = run._result(None, progress=False, with_model=False)
-    _show_books(screen, result, rounds, run._job.currency)
+    _show_books(screen, result, rounds, run._job)
     if result.round != len(result.rounds):
         screen.say(("The job keeps the model of round ", "bold"), (str(result.round), "bold"))
     return result
@@ -66,23 +68,36 @@ def show_round(screen: Screen, each: Round) -> None:
         screen.say(f"  {short(seat.address)} ", (seat.verdict, style), f": {seat.reason}")
 
 
-def _show_books(
-    screen: Screen, result: Result, rounds: Sequence[Round], currency: Currency
-) -> None:
+def _roles(job: JobState) -> dict[str, str]:
+    """Whoever else a job pays or slashes has sat on one of its panels."""
+    roles = {seat.address: seat.role.value for each in job.attempts for seat in each.seats}
+    roles |= {job.client: "client", job.terms.validator: "validator"}
+    return roles | ({job.terms.standby: "standby"} if job.terms.standby else {})
+
+
+def _show_books(screen: Screen, result: Result, rounds: Sequence[Round], job: JobState) -> None:
     seats: dict[str, list[SeatResult]] = {}
     for _, attempts in groupby(rounds, lambda each: each.number):
         for seat in list(attempts)[-1].seats:  # a round's last attempt has them all
             seats.setdefault(seat.address, []).append(seat)
-    roles = {address: held[0].role for address, held in seats.items()}
-    others = (*result.payouts, *result.compensation, *result.slashed)
-    roles |= {who: "validator" for who in others if who not in roles}
-    books = table("node", "role", ">paid", "verdicts")
-    for address in sorted(roles, key=lambda address: roles[address]):
+    known, currency = _roles(job), job.currency
+    everyone = (*seats, *result.payouts, *result.compensation, *result.slashed)
+    roles = {address: known.get(address, "panel") for address in everyone}
+    addresses = sorted(roles, key=lambda address: roles[address])
+    sources = {">paid": result.payouts}
+    if from_bonds := sum(result.compensation.values()):
+        sources[">from bonds"] = result.compensation
+    columns = [
+        money_column([amounts.get(address, 0) for address in addresses], currency)
+        for amounts in sources.values()
+    ]
+    books = table("node", "role", *sources, "verdicts")
+    for address, *cells in zip(addresses, *columns, strict=True):
         verdicts = Counter(seat.verdict for seat in seats.get(address, ()))
         books.add_row(
             short(address),
             roles[address],
-            money(result.payouts.get(address, 0) + result.compensation.get(address, 0), currency),
+            *cells,
             ", ".join(f"{times} {verdict}" for verdict, times in verdicts.items()),
             style="red" if address in result.slashed else None,
         )
@@ -98,13 +113,14 @@ def _show_books(
         screen.say((f"The books are out by {gap:,} {units}.", "bold red"))
     else:
         screen.say((f"The books balance to the {unit}.", "green"))
-    if from_bonds := sum(result.compensation.values()):
+    if from_bonds:
         screen.say(f"Bonds paid {currency.format(from_bonds)} more, apart from the budget.")
-    fate = "lost" if from_bonds else "burnt"
+    for appeal in job.appeals:
+        screen.say(f"{describe_appeal(job, appeal)} {describe_appeal_cost(job, appeal)}".rstrip())
     for address, wei in result.slashed.items():
         screen.say(
             (f"Slashed: {roles[address]} {address}", "bold red"),
-            f". {currency.format(wei)} of its bond is {fate}.",
+            f", by {currency.format(wei)} of its bond.",
         )
 
 

@@ -10,6 +10,7 @@ import click
 
 from tdml.cli.options import ADDRESS, contract_option, json_option, option, rpc_url_option
 from tdml.cli.passwords import ask_password, given_password, password_option
+from tdml.core import TdmlError
 from tdml_client.cli import job_file as job_files
 
 if TYPE_CHECKING:
@@ -173,8 +174,11 @@ def cancel(screen: "Screen", target: Target, job_id: int) -> None:
     from tdml_client.cli.status import show_job
 
     run = target.connect().attach(job_id)
+    was_over = not run._job.running
     run.cancel()
     show_job(screen, job := run._job)
+    if was_over:
+        screen.say(f"Job {job_id} was already over, so there was nothing to cancel.")
     if not job.settled:
         screen.say(f"`tdml status {job_id} --follow` collects the refund once it is due.")
 
@@ -192,6 +196,13 @@ def appeal(
 ) -> None:
     """Dispute a ROUND of JOB before its panel. Losing costs the appeal bond."""
     run = target.connect().attach(job_id)
+    if not run._job.terms.has_panel:
+        raise TdmlError(
+            f"Job {job_id} has no panel, so nothing in it can be appealed. Such a job is settled "
+            "with no appeal window."
+        )
+    if run._job.settled:
+        raise TdmlError(f"Job {job_id} is settled, so it is too late to appeal.")
     with screen.busy("The panel is replaying the evidence"):
         ruling = run.appeal(round, seat, attempt=attempt)
     meanings = {

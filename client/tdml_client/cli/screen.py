@@ -4,7 +4,7 @@ import json
 import logging
 import math
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from decimal import Decimal
 
@@ -89,6 +89,14 @@ def money(amount: int, currency: Currency = ETHER) -> str:
     if (whole := Decimal(amount).scaleb(-currency.decimals)) < Decimal("0.0001"):
         return currency.format(amount)
     return f"{whole:,.6f} {currency.symbol}"
+
+
+def money_column(amounts: Sequence[int], currency: Currency) -> list[str]:
+    """In one unit and to the same places, with at least three digits of the smallest."""
+    digits = min((len(str(each)) for each in amounts if each), default=currency.decimals)
+    places = min(currency.decimals, max(6, currency.decimals - digits + 3))
+    wholes = (Decimal(each).scaleb(-currency.decimals) for each in amounts)
+    return [f"{whole:,.{places}f} {currency.symbol}" for whole in wholes]
 
 
 def count(number: int, noun: str) -> str:

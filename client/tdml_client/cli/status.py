@@ -53,14 +53,19 @@ def show_job(screen: Screen, job: JobState) -> None:
     notes += [f"Dismissed {each.address}: {each.reason}" for each in job.dismissals]
     screen.say((f"Job {job.id}", "bold"), f"  {_name(job)}")
     staffed = sum(pipeline.staffed for pipeline in job.pipelines)
+    settled = job.status is JobStatus.SETTLED
+    slashed = ", ".join(f"{money(n, job.currency)} from {who}" for who, n in job.slashed.items())
     facts = {
         "status": _standing(job),
         "rounds": f"{job.rounds_done} of {job.terms.rounds}",
         "pipelines": f"{staffed} of {job.terms.pipelines} staffed" if job.running else "",
         "budget": money(job.budget, job.currency),
-        "refund": money(job.refund, job.currency) if job.status is JobStatus.SETTLED else "",
+        "cost": money(sum(job.payouts.values()), job.currency) if settled else "",
+        "refund": money(job.refund, job.currency) if settled else "",
+        "slashed": (slashed or "nothing") if settled else "",
         "validator": job.validator,
         "standby": job.standby,
+        "panel": _panel(job),
         "convicted": ", ".join(sorted(job.convicted)),
         "model": job.model,
     }
@@ -85,6 +90,12 @@ def show_job(screen: Screen, job: JobState) -> None:
 
 def _name(job: JobState) -> str:
     return notice.name if (notice := notice_of(job)) else ""
+
+
+def _panel(job: JobState) -> str:
+    if job.terms.panel_pool:
+        return "drawn for each appeal"
+    return f"named: {', '.join(job.terms.panel)}" if job.terms.panel else "none, so no appeals"
 
 
 def _standing(job: JobState) -> str:

@@ -119,6 +119,7 @@ def show(
         facts: dict[str, object] = {"address": address, "role": own.role, "admitted": own.admitted}
         facts |= {name: str(amount) for name, amount, _ in amounts}
         facts |= {"running_jobs": own.running_jobs, "verdicts": own.verdicts, "gas": str(gas_wei)}
+        facts["lost_appeal_bonds"] = str(own.lost_appeal_bonds)
         facts["currency"] = {"token": newest.token} | dataclasses.asdict(newest.currency)
         facts["deployments"] = [
             {"contract": each.address, "version": each.version, "admitted": part.admitted}
@@ -131,6 +132,8 @@ def show(
     click.echo(f"{address}: {own.role or 'not registered'}{waiting}")
     rows = [("gas", format_wei(gas_wei), "")] if newest.token else []
     rows += [(name, money(amount), note) for name, amount, note in amounts]
+    if own.lost_appeal_bonds:
+        rows.append(("appeals", money(own.lost_appeal_bonds), "in the bonds of lost appeals"))
     width = max(len(amount) for _, amount, _ in rows)
     for name, amount, note in rows:
         click.echo(f"  {name:9}{amount:{width}}  {note}".rstrip())

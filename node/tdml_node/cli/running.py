@@ -67,7 +67,7 @@ def spawn_fork_server(*, lazy: bool = False) -> ForkServer:
 
 
 def service(command: Callable[..., None]) -> Callable[..., None]:
-    """Give a command the log options. SIGTERM ends it with 0, and an error with 1."""
+    """Give a command the log options. It exits with 0 on SIGTERM, 1 on an error, 2 on misuse."""
 
     @option(
         "--log-level",
@@ -88,7 +88,7 @@ def service(command: Callable[..., None]) -> Callable[..., None]:
         signal.signal(signal.SIGTERM, lambda *_: os._exit(0))
         try:
             command(**options)
-        except click.Abort:
+        except (click.Abort, click.UsageError):
             raise
         except Exception as error:
             _log.error("%s", error, exc_info=not isinstance(error, TdmlError))

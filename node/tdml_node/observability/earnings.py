@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from tdml.chain.ledger import Ledger
 from tdml.core import Record
 from tdml.protocol.state import JobState
-from tdml.protocol.terms import Role, Verdict
+from tdml.protocol.terms import Role, Ruling, Verdict
 from tdml.wallet import Address
 
 
@@ -24,6 +24,8 @@ class Earnings(Record, frozen=True, kw_only=True):
     pending: int
     """Wages and fees from other jobs. A conviction or an appeal can still change them."""
     slashed: int
+    lost_appeal_bonds: int
+    """Of its appeals that ended as `upheld`. They are not in `slashed`."""
     running_jobs: int
     verdicts: dict[Verdict, int]
 
@@ -50,6 +52,12 @@ def earnings_of(ledgers: Sequence[Ledger], address: Address) -> Earnings:
             if not job.settled and not forfeited(job, address)
         ),
         slashed=sum(each.slashed for each in totals),
+        lost_appeal_bonds=sum(
+            appeal.bond
+            for job in jobs
+            for appeal in job.appeals
+            if appeal.appellant == address and appeal.ruling is Ruling.UPHELD
+        ),
         running_jobs=sum(
             job.running and (address in (job.validator, job.standby) or bool(job.seat(address)))
             for job in jobs

@@ -92,6 +92,9 @@ def test_prices_and_panels_have_their_options(tdml_node, started):
     assert (chosen.panels, chosen.trusted_panel) == (False, {dev_wallet(3).address})
     assert "pays in ether" in tdml_node("trainer", "--gas-rate", "1 ether").output
     assert tdml_node("trainer", "--price", "0.5").exit_code == 2
+    refused = tdml_node("trainer", "--price", "1 USDC")
+    assert refused.exit_code == 2 and "Traceback" not in refused.output
+    assert "--price" in refused.output and "pays in ether" in refused.output
 
 
 def test_settings_work_as_people_type_them(tdml_node, started, chain_url, contract):
