@@ -20,6 +20,7 @@ pytestmark = pytest.mark.slow
 AMOUNTS = ("stake", "locked", "balance")
 
 
+@pytest.mark.exhaustive
 def test_a_job_runs_on_anvil_and_the_api_follows_a_reorg_to_the_wei(tmp_path):
     with contextlib.ExitStack() as stack:
         url = stack.enter_context(running_anvil())

@@ -117,6 +117,7 @@ def test_with_both_copies_damaged_blobs_come_from_the_seats_or_are_rebuilt(rig, 
     assert trial.finish().digest == undisturbed
 
 
+@pytest.mark.exhaustive
 def test_a_trainer_that_loses_its_signed_trace_signs_no_other(rig, undisturbed):
     trial, trainers = Trial(rig, job()), rig.of_role("trainer")
     trial.go_to("commit")
@@ -160,6 +161,7 @@ def test_gradient_mode_mends_its_rows_and_models_between_rounds(rig):
     assert trial.finish().digest == expected
 
 
+@pytest.mark.exhaustive
 def test_a_message_that_is_damaged_on_its_relay_is_sent_again(rig, undisturbed):
     trial = Trial(rig, job())
     (server,), (_, last) = rig.of_role("server"), rig.seated(trial.run, "trainer")

@@ -160,6 +160,7 @@ def test_text_classification(compare, texts):
     assert AutoTokenizer.from_pretrained(folders[0]).vocab_size == 100
 
 
+@pytest.mark.exhaustive
 def test_lora(compare, texts):
     from transformers import GPT2Config, GPT2LMHeadModel
 
@@ -179,6 +180,7 @@ def test_resnet(compare, pictures):
     assert_same_weights(compare("resnet.py", "--model", "tiny", "--rows", 128, "--epochs", 2))
 
 
+@pytest.mark.exhaustive
 def test_lightning_module(compare, pictures):
     folders = compare("lightning_module.py", "--rows", 128)
     # A bias before BatchNorm has only rounding errors for a gradient, and Adam magnifies those.

@@ -74,6 +74,7 @@ def test_patience_ends_a_job_whose_client_has_gone_and_it_can_still_be_extended(
     assert verify(tmp_path, network.rpc_url, replay=True).ok
 
 
+@pytest.mark.exhaustive
 def test_an_extension_holds_the_last_rate_and_says_if_that_is_spent(client):
     (run := client.submit(adam_job(lr_schedule="cosine", steps_per_round=20))).wait()
     with pytest.warns(JobWarning, match="holds that rate"):
@@ -84,6 +85,7 @@ def test_an_extension_holds_the_last_rate_and_says_if_that_is_spent(client):
     extended.wait()
 
 
+@pytest.mark.exhaustive
 def test_a_round_tells_its_steps_and_only_an_ended_job_is_extended(client, network):
     steps = 100_000
     with pytest.warns(JobWarning, match="round_timeout is 60 s"):

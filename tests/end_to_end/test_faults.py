@@ -101,6 +101,7 @@ def stop_in_judgement(rig, training_job):
 # Seats that are lost
 
 
+@pytest.mark.exhaustive
 def test_a_stage_moves_to_a_new_trainer_and_its_pipeline_begins_adam_afresh(rig, caplog):
     def adam_job(**settings):
         model = small_model()
@@ -161,6 +162,7 @@ def test_a_round_closes_without_a_late_trainer_who_keeps_its_bond(adversary):
     assert_books_balance(result)
 
 
+@pytest.mark.exhaustive
 def test_when_retries_run_out_the_job_ends_with_its_last_good_model_and_a_refund(rig):
     run = submit_and_stop(rig, "openRound", job(rounds=3))
     stop_after_round(rig, run, 1)
@@ -224,6 +226,7 @@ def test_a_trainer_that_drops_in_mid_upload_is_counted_once_and_paid_once(rig):
     finish_unharmed(rig, run)
 
 
+@pytest.mark.exhaustive
 def test_a_validator_restarted_after_round_2_of_4_gives_the_same_digest(rig):
     def momentum_job():
         return job(rounds=4, outer_momentum=0.5)

@@ -47,6 +47,7 @@ def two_classes(count=16):
     return torch.randn(count, 4) + 3, torch.randint(2, (count,))
 
 
+@pytest.mark.exhaustive
 def test_a_frozen_backbone_in_eval_mode_keeps_its_statistics(client):
     model = nn.Sequential(nn.Sequential(nn.Linear(4, 6), nn.BatchNorm1d(6)), nn.Linear(6, 2))
     model[0].requires_grad_(False).eval()
@@ -121,6 +122,7 @@ class Recommender(nn.Module):
 
 
 @pytest.mark.parametrize(("column", "loss"), [("label", F.cross_entropy), ("liked", None)])
+@pytest.mark.exhaustive
 def test_accuracy_is_scored_against_the_target_wherever_it_stands(client, column, loss):
     user, item, model = torch.randint(6, (64,)), torch.randint(9, (64,)), Recommender()
     rows = {column: (user % 2).index_fill(0, torch.arange(4), -100), "user": user, "item": item}
@@ -138,6 +140,7 @@ class Interleaved(torch.utils.data.IterableDataset):
         return zip(self.inputs, self.labels, strict=True)
 
 
+@pytest.mark.exhaustive
 def test_a_stream_whose_classes_take_turns_teaches_every_class(client):
     labels, model = torch.arange(600) % 10, nn.Linear(10, 10)
     inputs = F.one_hot(labels) + 0.1 * torch.randn(600, 10)
@@ -156,6 +159,7 @@ def test_a_stream_whose_classes_take_turns_teaches_every_class(client):
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 def test_a_spectral_norm_survives_aggregation_and_its_receipt_verifies(network, client, tmp_path):
     layers, inputs = [spectral_norm(nn.Linear(16, 16)) for _ in range(4)], torch.randn(256, 16)
     model = nn.Sequential(*(m for each in layers for m in (each, nn.ReLU())), nn.Linear(16, 2))

@@ -54,6 +54,7 @@ def test_a_cheat_in_any_stage_is_convicted_alone_and_its_neighbours_are_paid(sta
     assert_books_balance(result)
 
 
+@pytest.mark.exhaustive
 def test_a_server_that_alters_or_withholds_a_tensor_gets_no_trainer_slashed():
     adversaries = ["alter-relay", "withhold-relay"]
     with QuickNetwork(servers=3, trainers=6, adversaries=adversaries) as network:
@@ -77,6 +78,7 @@ def wide_job(**settings):
     return small_job(model, **{"pipelines": 1, "rounds": 1, "steps_per_round": 1} | settings)
 
 
+@pytest.mark.exhaustive
 def test_a_model_too_large_for_one_trainer_is_refused_whole_and_trains_in_stages():
     with QuickNetwork(servers=1, trainers=3, trainer_memory="120 MiB") as network:
         client = network.client()
