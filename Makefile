@@ -15,7 +15,7 @@ demo: .venv/.installed  ## Train on a local network with one cheat in it
 test: .venv/.installed-dev  ## The quick tests
 	$(PYTEST)
 
-test-slow: .venv/.installed-dev  ## Most end-to-end tests, and the demo from a wheel
+test-slow: .venv/.installed-dev  ## The end-to-end tests that CI runs
 	$(PYTEST) -m "slow and not exhaustive"
 
 test-anvil: .venv/.installed-dev $(ANVIL)  ## The main end-to-end tests, on an independent chain

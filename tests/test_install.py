@@ -12,6 +12,7 @@ import pytest
 
 @pytest.mark.slow
 @pytest.mark.timeout(1200)
+@pytest.mark.exhaustive
 def test_the_demo_runs_from_the_wheel_in_an_empty_environment_with_no_constraints():
     ours = ("PYTHONPATH", "PIP_CONSTRAINT")
     variables = {name: value for name, value in os.environ.items() if name not in ours}

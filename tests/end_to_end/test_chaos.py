@@ -17,7 +17,6 @@ FAULT_SECONDS = {"kill": 0.0, "pause": 0.5, "cut": 2.0}
 """How long each lasts. A cut outlasts the chain client's own retries."""
 IN_CI = {
     ("server", "pause", 2),
-    ("validator", "kill", 1),
     ("all", "kill", 2),
 }
 

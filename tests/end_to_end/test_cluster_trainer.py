@@ -44,9 +44,8 @@ def wide_job(**settings):
     return small_job(nn.Sequential(*layers), pipelines=1, audit_rate=1, **settings)
 
 
-@pytest.mark.parametrize(
-    "parallelism", ["tensor", pytest.param("data", marks=pytest.mark.exhaustive)]
-)
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("parallelism", ["tensor", "data"])
 def test_two_ranks_pass_exact_audits_and_a_lost_rank_costs_no_bond(client, parallelism):
     alone = client.submit(wide_job(rounds=3)).wait()
     with QuickNetwork(servers=1, trainers=0) as network:

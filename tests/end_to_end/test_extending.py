@@ -40,7 +40,7 @@ JOBS = {
 }
 
 
-IN_CI = ("a loader", "pipelines")
+IN_CI = ("pipelines",)
 
 
 @pytest.mark.parametrize(
