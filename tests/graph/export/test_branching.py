@@ -117,7 +117,9 @@ class RoundingOtherwise(torch.overrides.TorchFunctionMode):
         return result * (1 + 2**-22) if "conv1d" in func.__name__ else result
 
 
-def test_more_layers_take_no_more_traces():
+def test_more_layers_take_no_more_traces(monkeypatch):
+    # A draw by some other thread would add traces, which find out whose it was.
+    monkeypatch.setattr(paths, "_generators", tuple)
     with patch.object(paths, "trace", wraps=paths.trace) as tracing:
         program, _ = case_of(continues, depth=7, layer=lambda: nn.Linear(8, 8)).export()
     assert tracing.call_count == 4 + 1
