@@ -65,6 +65,7 @@ class Job:
     backup_workers: int | None = None
     coding: str | None = None
 
+    arithmetic: Literal["native", "portable", "portable-fast"] = "native"
     audit_rate: float = 0.1
     max_update_norm: float | None = None
     replay: Replay = "exact"

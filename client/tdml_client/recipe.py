@@ -53,6 +53,7 @@ def recipe_for(
         clip_norm=job.clip_norm,
         compression=job.compression,
         seed=job.seed,
+        arithmetic=None if job.arithmetic == "native" else job.arithmetic,
     )
     if isinstance(data, Listed):
         recipe = _with_listed_batches(recipe, job, data)

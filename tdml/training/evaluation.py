@@ -64,7 +64,7 @@ def _run(
 ) -> list[Piece]:
     carried: list[dict[str, Tensor]] = [{} for _ in batches]
     for start, stop in _stretches(spec):
-        stage = Stage(spec.program, spec.program.eval, start, stop, device)
+        stage = Stage(spec.program, spec.program.eval, start, stop, device, spec.arithmetic)
         wanted = set(stage.tensors)
         state = {
             name: stage.prepare(name, tensor)

@@ -18,6 +18,7 @@ Count = Annotated[int, Meta(ge=1, le=2**31)]
 Setting = bool | int | float | str | tuple[float | None, ...] | None
 Schedule = Literal["constant", "cosine", "linear"]
 MicroWeights = Literal["equal", "fixed"]
+PortableName = Literal["portable", "portable-fast"]
 
 
 class ParameterGroup(Record, frozen=True):
@@ -66,13 +67,15 @@ class Recipe(Record, frozen=True, kw_only=True):
     """The steps of the jobs that this one extends. Batches and random numbers go on from there."""
     scores_all: bool = False
     """Whether every round's model is scored on the whole validation set."""
+    arithmetic: PortableName | None = None
+    """None is native."""
 
     @property
     def least_version(self) -> int:
         later: tuple[object, ...]
         later = self.carry_state, self.steps, self.steps_per_epoch, self.single_row_batches
         later += self.state_interval, self.micro_weights, self.first_step, self.scores_all
-        later += (self.full_rounds,)
+        later += self.full_rounds, self.arithmetic
         later += any(group.optimizer for group in self.groups), self.optimizer in LATER_OPTIMIZERS
         return 2 if any(later) or self.batch_shares > 1 else 1
 

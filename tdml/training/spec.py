@@ -5,6 +5,7 @@ from typing import Any, Literal, Self, TypeVar
 
 import msgspec
 
+from tdml.arithmetic import Arithmetic, arithmetic_named
 from tdml.core import Blobs, Digest, FormatError, Record
 from tdml.core.blobs import DiscardedBlobs
 from tdml.graph.ir import Graph, Program
@@ -92,6 +93,10 @@ class JobSpec(_SpecFields, frozen=True, kw_only=True):
         later = any(each.batches or each.lengths for each in (*self.shards, *self.folds))
         own = 2 if later or self.attachment else 1
         return max(own, self.program.least_version, self.recipe.least_version)
+
+    @property
+    def arithmetic(self) -> Arithmetic:
+        return arithmetic_named(self.recipe.arithmetic or "native")
 
     @property
     def fold_digests(self) -> list[Digest]:

@@ -31,7 +31,7 @@ class StageRound:
         self.task, self.recipe, self.device = task, spec.recipe, device
         self.number, self.stages = assignment.stage, len(assignment.cuts)
         span = span_of(assignment.cuts, self.number)
-        self.stage = build_stage(spec.program, spec.graph, *span, device)
+        self.stage = build_stage(spec.program, spec.graph, *span, device, spec.arithmetic)
         self.shard = assignment.pipeline
         """Where its rows and its random numbers come from."""
         self.checksums = GradientChecksums(task)

@@ -12,6 +12,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from tdml.arithmetic import Arithmetic
 from tdml.core import JobError, derive_seed
 from tdml.core.tensors import whole
 from tdml.graph.ir import COUNT, FLOOR, TERM, Graph, Program, State, Value
@@ -43,7 +44,12 @@ def spread_stages(parallelism: Parallelism) -> None:
     _kind = DataParallelStage if parallelism == "data" else TensorParallelStage
 
 
-def build_stage(program: Program, graph: Graph, start: int, stop: int, device: str) -> Stage:
+def build_stage(
+    program: Program, graph: Graph, start: int, stop: int, device: str, arithmetic: Arithmetic
+) -> Stage:
+    """A portable stage is never spread, since that would change its bits."""
+    if arithmetic.portable:
+        return Stage(program, graph, start, stop, device, arithmetic)
     return _kind(program, graph, start, stop, device)
 
 

@@ -1,11 +1,13 @@
 """The one loop that runs a graph: in training, in the check of an export, and in a dry run."""
 
-import operator as arithmetic
+import operator as python
 from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 from typing import Any, NamedTuple, cast
 
 import torch
 
+from tdml.arithmetic import NATIVE, Arithmetic
 from tdml.core import FormatError
 from tdml.graph.branches import holds
 from tdml.graph.flow import Flow, name_of
@@ -19,21 +21,21 @@ Values = dict[str, Any]
 """What a graph has computed or been given, keyed by `name_of`."""
 
 _REMEMBERED_SHAPES = 64
-_ARITHMETIC: dict[str, Callable[..., int | float]] = {
-    "add": arithmetic.add,
-    "sub": arithmetic.sub,
-    "mul": arithmetic.mul,
-    "div": arithmetic.truediv,
-    "floordiv": arithmetic.floordiv,
-    "mod": arithmetic.mod,
+_FORMULAS: dict[str, Callable[..., int | float]] = {
+    "add": python.add,
+    "sub": python.sub,
+    "mul": python.mul,
+    "div": python.truediv,
+    "floordiv": python.floordiv,
+    "mod": python.mod,
     "min": min,
     "max": max,
     "pow": lambda base, exponent: float(base) ** exponent,
     "int": int,
-    "lt": arithmetic.lt,
-    "le": arithmetic.le,
-    "eq": arithmetic.eq,
-    "ne": arithmetic.ne,
+    "lt": python.lt,
+    "le": python.le,
+    "eq": python.eq,
+    "ne": python.ne,
 }
 
 
@@ -48,7 +50,7 @@ def evaluate(term: Any, shape: BatchShape, values: Values | None = None) -> int 
     if term.op == "length":
         return shape.lengths[int(evaluate(term.terms[0], shape))]
     try:
-        number = _ARITHMETIC[term.op](*(evaluate(inner, shape, values) for inner in term.terms))
+        number = _FORMULAS[term.op](*(evaluate(inner, shape, values) for inner in term.terms))
         if -(2**63) <= number < 2**63:
             return number
     except (ArithmeticError, TypeError, ValueError):
@@ -84,7 +86,14 @@ class _Slot(str):
 class Call:
     """One node, with its constant arguments worked out for one shape of batch."""
 
-    def __init__(self, flow: Flow, index: int, shape: BatchShape, device: torch.device) -> None:
+    def __init__(
+        self,
+        flow: Flow,
+        index: int,
+        shape: BatchShape,
+        device: torch.device,
+        arithmetic: Arithmetic = NATIVE,
+    ) -> None:
         node, result = flow.graph.nodes[index], Result(index)
         self.node, self.index = node, index
         self.name = name_of(result)
@@ -93,14 +102,15 @@ class Call:
             {name_of(v) for v in (*flow.reads[index], result) if flow.last_use(v) <= index}
         )
         self.when = node.when and name_of(node.when)
-        call = operator(node.op).call
-        if (rows := TILED_ARGUMENTS.get(node.op)) and node.args[rows] in flow.data_sized:
-            call = tiled(call, [each.name for each in operator(node.op).parameters].index(rows))
-        self._call = torch.no_grad()(call) if node.no_grad else call
         try:
+            call = arithmetic.operator(node.op, operator(node.op).call)
             self._args, self._kwargs = _arguments(node, shape, device)
         except FormatError as error:
-            raise FormatError(f"Layer {node.layer or 'model'!r} cannot run. {error}") from None
+            raise type(error)(f"Layer {node.layer or 'model'!r} cannot run. {error}") from None
+        rows = None if arithmetic.portable else TILED_ARGUMENTS.get(node.op)
+        if rows and node.args[rows] in flow.data_sized:
+            call = tiled(call, [each.name for each in operator(node.op).parameters].index(rows))
+        self._call = torch.no_grad()(call) if node.no_grad else call
         self._slots = [(i, str(a)) for i, a in enumerate(self._args) if isinstance(a, _Slot)]
         others = [argument for argument in self._args if not isinstance(argument, _Slot)]
         self._late = _holds_slot([*others, *self._kwargs.values()])
@@ -141,22 +151,24 @@ def bind(flow: Flow, shape: BatchShape, device: torch.device) -> list[Call]:
 class Bindings:
     """Some nodes as calls, for batches of any shape. Few calls differ between two shapes."""
 
-    def __init__(self, flow: Flow, indices: Sequence[int], device: torch.device) -> None:
-        self._flow, self._indices, self._device = flow, indices, device
+    def __init__(
+        self, flow: Flow, indices: Sequence[int], device: torch.device, arithmetic: Arithmetic
+    ) -> None:
+        self._indices = indices
+        self._call = partial(Call, flow, device=device, arithmetic=arithmetic)
         self._varying = [n for n, index in enumerate(indices) if _varies(flow.graph.nodes[index])]
         self._recent: dict[BatchShape, list[Call]] = {}
 
     def __getitem__(self, shape: BatchShape) -> list[Call]:
         if shape not in self._recent:
-            flow, indices, device = self._flow, self._indices, self._device
             if oldest := next(iter(self._recent), None):
                 calls = self._recent[oldest].copy()
                 for place in self._varying:
-                    calls[place] = Call(flow, indices[place], shape, device)
+                    calls[place] = self._call(self._indices[place], shape)
                 if len(self._recent) == _REMEMBERED_SHAPES:
                     del self._recent[oldest]
             else:
-                calls = [Call(flow, index, shape, device) for index in indices]
+                calls = [self._call(index, shape) for index in self._indices]
             self._recent[shape] = calls
         return self._recent[shape]
 

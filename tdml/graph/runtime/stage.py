@@ -1,6 +1,5 @@
 """Runs the nodes between two cuts of a graph, under ordinary autograd."""
 
-import threading
 from collections.abc import Mapping, Sequence
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -8,6 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from tdml.arithmetic import NATIVE, Arithmetic
 from tdml.core import Digest, FormatError, digest_record
 from tdml.core.tensors import TensorSpec
 from tdml.graph.flow import Flow, name_of
@@ -17,9 +17,6 @@ from tdml.graph.planning.dry_run import dry_run
 from tdml.graph.runtime.interpreter import Bindings, Call, Values, interpret
 from tdml.graph.runtime.layout import arrange, channels_last_values, pin
 from tdml.graph.shapes import BatchShape, longest, shape_of
-
-# Kernels draw from the process's one generator, so seeding it and drawing must not be parted.
-_GENERATOR_LOCK = threading.Lock()
 
 
 class _End(NamedTuple):
@@ -41,7 +38,13 @@ class Stage:
     """
 
     def __init__(
-        self, program: Program, graph: Graph, start: int, stop: int, device: str = "cpu"
+        self,
+        program: Program,
+        graph: Graph,
+        start: int,
+        stop: int,
+        device: str = "cpu",
+        arithmetic: Arithmetic = NATIVE,
     ) -> None:
         count = len(graph.nodes)
         if not (start < stop and {start, stop} <= {0, *graph.cuts, count}):
@@ -51,6 +54,7 @@ class Stage:
             )
         self.start, self.stop = start, stop
         self._program, self._graph, self._device = program, graph, torch.device(device)
+        self._arithmetic = arithmetic
         self._flow = flow = Flow(graph)
         self._channels_last = {name_of(v) for v in channels_last_values(flow, self._device)}
         # A hook on a view is lost if the view is changed in place, so such values are copied.
@@ -70,7 +74,7 @@ class Stage:
         self.columns = tuple(c.name for c in program.columns if Input(c.name) in needed)
         self._state_names = [(name_of(State(name)), name) for name in self.tensors]
         self._column_names = [(name_of(Input(name)), name) for name in self.columns]
-        self._calls = Bindings(flow, range(start, stop), self._device)
+        self._calls = Bindings(flow, range(start, stop), self._device, arithmetic)
         self._peeks: dict[tuple[str, ...], Bindings] = {}
         self._latest: BatchShape | None = None
 
@@ -89,8 +93,8 @@ class Stage:
     ) -> dict[str, Tensor]:
         """The boundary for the next stage or, from the last stage, the graph's outputs.
 
-        Buffers in `state` change in place; `columns` and `boundary` never do. A random node
-        reseeds the process's generator from `seed` and its own index.
+        Buffers in `state` change in place; `columns` and `boundary` never do. What a random
+        node draws depends on `seed` and its own index.
         """
         device, pins, channels_last = self._device, self._pins, self._channels_last
         values: Values = {key: state[name] for key, name in self._state_names}
@@ -115,7 +119,8 @@ class Stage:
         """Some of the graph's outputs, from only the nodes behind them, in whichever stage."""
         results = [self._graph.outputs[name] for name in names]
         if (key := tuple(names)) not in self._peeks:
-            self._peeks[key] = Bindings(self._flow, self._flow.sources(results), self._device)
+            sources = self._flow.sources(results)
+            self._peeks[key] = Bindings(self._flow, sources, self._device, self._arithmetic)
         values: Values = {name_of(State(name)): tensor for name, tensor in state.items()}
         values |= {name_of(Input(name)): c.to(self._device) for name, c in batch.items()}
         interpret(self._peeks[key][shape_of(self._program.columns, batch)], values)
@@ -170,12 +175,7 @@ class Stage:
         return digest_record((self._program, self._graph, self.start, self.stop))
 
     def _draw(self, call: Call, values: Values, seed: int) -> Any:
-        generator, index = torch.default_generator, self._device.index
-        if self._device.type == "cuda":
-            card = torch.cuda.current_device() if index is None else index
-            generator = torch.cuda.default_generators[card]
-        with _GENERATOR_LOCK:
-            generator.manual_seed(_node_seed(seed, call.index))
+        with self._arithmetic.seeded(_node_seed(seed, call.index), self._device):
             return call.run(values)
 
 

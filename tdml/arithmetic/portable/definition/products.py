@@ -1,0 +1,58 @@
+"""Matrix products that are exact, and so the same in any order of summation.
+
+Each row of the left matrix and each column of the right one is rounded to whole multiples of a
+power of two. The products and sums of those whole numbers fit in a float64.
+"""
+
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tdml.arithmetic.portable.definition.sums import LEAST_EXPONENT
+from tdml.arithmetic.portable.examples import edge_values, noise
+from tdml.arithmetic.portable.kernel import kernel
+
+
+def magnitude_bits(bits: int, terms: int) -> int:
+    """The bits that an operand keeps beside its sign, in a sum of so many products."""
+    return min(bits - 1, (53 - max(terms - 1, 0).bit_length()) // 2)
+
+
+def quantise(x: Tensor, dims: int | list[int], magnitude: int) -> tuple[Tensor, Tensor]:
+    """Whole numbers of at most 2**magnitude, and their step, which is shared across `dims`.
+
+    Both are float64. The step is NaN where a value is not finite.
+    """
+    largest = x.abs().amax(dims, keepdim=True)
+    exponent = ((largest.view(torch.int32) >> 23) & 0xFF).clamp_(LEAST_EXPONENT, 254)
+    step = ((exponent + (1 - magnitude)) << 23).view(torch.float32)
+    whole = (x * step.reciprocal()).round_().double()
+    return whole, torch.where(largest < math.inf, step, math.nan).double()
+
+
+def finish(sums: Tensor, left_step: Tensor, right_step: Tensor, bias: Tensor | None) -> Tensor:
+    """Round once to float32. Adding zero hides the sign that a library gave to a sum of zero."""
+    result = sums.mul_(left_step).mul_(right_step).float().add_(0.0)
+    return result if bias is None else result.add_(bias)
+
+
+def _examples() -> Iterator[tuple[Any, ...]]:
+    for bits in (14, 20):
+        yield noise(33, 70), noise(40, 70, seed=1).T, noise(40, seed=2), bits
+        yield noise(3, 17, 40), noise(3, 40, 18, seed=1), None, bits
+        yield edge_values()[:, None] * noise(1, 40), noise(40, 24, seed=1), None, bits
+
+
+@kernel(_examples, "5461af2b3e3ce09f")
+def matmul(left: Tensor, right: Tensor, bias: Tensor | None, bits: int) -> Tensor:
+    """Two float32 matrices, or two equally long stacks of them. `bias` has a value per column."""
+    if not left.shape[-1]:
+        zeros = left.new_zeros((*left.shape[:-1], right.shape[-1]))
+        return zeros if bias is None else zeros.add_(bias)
+    magnitude = magnitude_bits(bits, left.shape[-1])
+    rows, row_step = quantise(left, -1, magnitude)
+    columns, column_step = quantise(right, -2, magnitude)
+    return finish(rows @ columns, row_step, column_step, bias)

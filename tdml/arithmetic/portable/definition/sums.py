@@ -1,0 +1,80 @@
+"""Sums in a fixed order, and scattered sums that are exact in any order."""
+
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tdml.arithmetic.portable.examples import edge_values, noise
+from tdml.arithmetic.portable.kernel import kernel
+
+LEAST_EXPONENT = 27
+"""Of the exponent field that sets a grid, so that the grid's step is never denormal."""
+
+
+def _sum_examples() -> Iterator[tuple[Any, ...]]:
+    for dim in range(3):
+        yield noise(7, 33, 70), dim
+    yield noise(5, 1), 1
+    yield noise(40_000, 2, scale=1e-39), 1  # enough denormals to reach every thread
+    yield edge_values().repeat(2, 1), 0
+
+
+@kernel(_sum_examples, "df332629fc97e978")
+def tree_sum(x: Tensor, dim: int) -> Tensor:
+    """While n > 1: h = ceil(n / 2), x[i] += x[i + h] for each i < n - h, and n = h.
+
+    `dim` stays, with size 1.
+    """
+    count = x.shape[dim]
+    if count < 2:
+        shape = list(x.shape)
+        shape[dim] = 1
+        return x.clone() if count else x.new_zeros(shape)
+    half = (count + 1) // 2
+    if count % 2:
+        total = x.narrow(dim, 0, half).clone()
+        total.narrow(dim, 0, count - half).add_(x.narrow(dim, half, count - half))
+    else:
+        total = x.narrow(dim, 0, half) + x.narrow(dim, half, half)
+    while (count := half) > 1:
+        half = (count + 1) // 2
+        total.narrow(dim, 0, count - half).add_(total.narrow(dim, half, count - half))
+    return total.narrow(dim, 0, 1).clone(memory_format=torch.contiguous_format)
+
+
+def sum_over(x: Tensor, dims: Sequence[int]) -> Tensor:
+    """One tree over `dims`, which ascend, and are flattened in that order. They stay, as size 1."""
+    if len(dims) < 2:
+        return tree_sum(x, dims[0]) if dims else x.clone()
+    shape = [1 if dim in dims else size for dim, size in enumerate(x.shape)]
+    if dims[-1] - dims[0] == len(dims) - 1:
+        return tree_sum(x.flatten(dims[0], dims[-1]), dims[0]).view(shape)
+    return tree_sum(
+        x.movedim(tuple(dims), tuple(range(len(dims)))).flatten(0, len(dims) - 1), 0
+    ).view(shape)
+
+
+def sum_to(x: Tensor, shape: Sequence[int]) -> Tensor:
+    """Undo a broadcast from `shape`."""
+    padded = [1] * (x.ndim - len(shape)) + list(shape)
+    dims = [dim for dim, size in enumerate(padded) if size != x.shape[dim]]
+    return (sum_over(x, dims) if dims else x).reshape(shape)
+
+
+def on_grid(x: Tensor, terms: int) -> Tensor:
+    """Float32 values as float64, rounded so that any `terms` of them add up exactly.
+
+    One value that is not finite makes them all NaN.
+    """
+    if not x.numel():
+        return x.double()
+    largest = x.abs().amax()
+    exponent = ((largest.view(torch.int32) >> 23) & 0xFF).clamp(min=LEAST_EXPONENT).long()
+    bits = min(50, 53 - terms.bit_length())
+    # Adding 1.5 * 2**52 steps leaves no room below one step.
+    shift = ((exponent + (1023 - 126 - bits + 52)) << 52).view(torch.float64) * 1.5
+    shift = torch.where(largest < math.inf, shift, math.nan)
+    return x.double().add_(shift).sub_(shift)

@@ -1,0 +1,152 @@
+"""A kernel: its definition, its known answer, and the backends that this machine may use for it."""
+
+import logging
+import os
+import threading
+from collections.abc import Callable, Collection, Iterable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass
+from functools import update_wrapper
+from importlib.util import find_spec
+from typing import Any, Generic, ParamSpec, TypeVar, cast
+
+import torch
+from torch import Tensor
+
+from tdml.arithmetic.portable.errors import SelfTestError
+from tdml.arithmetic.portable.examples import Examples, answer_of, on_device
+from tdml.arithmetic.portable.modules import import_all
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+KERNELS: list["Kernel[..., Any]"] = []
+
+_LISTED = os.environ.get("TDML_BACKENDS")
+_allowed: ContextVar[frozenset[str] | None] = ContextVar(
+    "allowed", default=None if _LISTED is None else frozenset(_LISTED.replace(",", " ").split())
+)
+_testing = threading.RLock()
+_log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Backend:
+    name: str
+    run: Callable[..., Any]
+    """It returns `NotImplemented`, with nothing changed, for arguments that it does not take."""
+    devices: Collection[str]
+    examples: Examples
+
+
+class Kernel(Generic[P, R]):
+    """A function of tensors, with no autograd. Its first argument gives the device.
+
+    Nothing runs on a device until it has passed its known-answer test there.
+    """
+
+    def __init__(self, definition: Callable[P, R], examples: Examples, answer: str) -> None:
+        self.definition, self.examples, self.answer = definition, examples, answer
+        self.name = definition.__name__
+        self.backends: list[Backend] = []
+        self._chosen: dict[tuple[torch.device, frozenset[str] | None], list[Backend]] = {}
+        update_wrapper(self, definition)
+
+    def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
+        for backend in self.backends_on(cast(Tensor, args[0]).device):
+            if (result := backend.run(*args, **kwargs)) is not NotImplemented:
+                return cast(R, result)
+        return self.definition(*args, **kwargs)
+
+    def backend(
+        self, name: str, *, devices: Collection[str] = ("cpu",), examples: Examples = tuple
+    ) -> Callable[[Callable[P, R]], Callable[P, R]]:
+        """Offer a faster form, ahead of those offered before. `examples` reach its own paths."""
+
+        def register(run: Callable[P, R]) -> Callable[P, R]:
+            self.backends.insert(0, Backend(name, run, devices, examples))
+            return run
+
+        return register
+
+    def backends_on(self, device: torch.device) -> list[Backend]:
+        """Those that pass their tests, or a `SelfTestError` if the definition fails its own."""
+        key = device, _allowed.get()
+        if key not in self._chosen:
+            with _testing, torch.no_grad():
+                self._chosen[key] = [] if device.type == "meta" else self._choose(*key)
+        return self._chosen[key]
+
+    def answer_on(self, device: torch.device) -> str:
+        """What the definition alone makes of the examples."""
+        with only_backends(()):
+            return answer_of(self.definition, on_device(self.examples(), device))
+
+    def _choose(self, device: torch.device, allowed: frozenset[str] | None) -> list[Backend]:
+        if allowed == frozenset():
+            if (answer := self.answer_on(device)) != self.answer:
+                raise SelfTestError(
+                    f"PyTorch {torch.__version__} on {device} gives {answer} for the portable "
+                    f"kernel {self.name}, whose known answer is {self.answer}. Turn off flushing "
+                    "of denormal numbers, or install another build of PyTorch."
+                )
+            return []
+        with only_backends(()):
+            self.backends_on(device)
+        load_backends(allowed)
+        offered = (each for each in self.backends if allowed is None or each.name in allowed)
+        return [b for b in offered if device.type in b.devices and self._passes(b, device)]
+
+    def _passes(self, backend: Backend, device: torch.device) -> bool:
+        def examples() -> Iterable[tuple[Any, ...]]:
+            return on_device([*self.examples(), *backend.examples()], device)
+
+        taken = False
+        try:
+            for ours, theirs in zip(examples(), examples(), strict=True):
+                if (result := backend.run(*theirs)) is NotImplemented:
+                    continue
+                with only_backends(()):
+                    expected = answer_of(self.definition, [ours])
+                if answer_of(lambda *_, given=result: given, [theirs]) != expected:
+                    _log.warning("The %s backend of %s is wrong here.", backend.name, self.name)
+                    return False
+                taken = True
+        except Exception as error:  # the definition can always take its place
+            _log.warning("The %s backend of %s fails here: %s", backend.name, self.name, error)
+            return False
+        return taken
+
+
+def kernel(examples: Examples, answer: str) -> Callable[[Callable[P, R]], Kernel[P, R]]:
+    """`answer` is the digest of what the function gives for `examples`, on every machine."""
+
+    def register(definition: Callable[P, R]) -> Kernel[P, R]:
+        KERNELS.append(made := Kernel(definition, examples, answer))
+        return made
+
+    return register
+
+
+@contextmanager
+def only_backends(names: Iterable[str]) -> Iterator[None]:
+    """In this thread, use no others. `TDML_BACKENDS` does that for a whole process."""
+    token = _allowed.set(frozenset(names))
+    try:
+        yield
+    finally:
+        _allowed.reset(token)
+
+
+def load_backends(allowed: Collection[str] | None = None) -> None:
+    import_all("backends")
+    if (allowed is None or "fused" in allowed) and find_spec("numba"):
+        import_all("backends.fused")
+
+
+def self_test(device: str) -> dict[str, list[str]]:
+    """Test every kernel now. Gives the backends that each will use, or raises `SelfTestError`."""
+    import_all("definition")
+    place = torch.empty(0, device=device).device
+    return {each.name: [b.name for b in each.backends_on(place)] for each in KERNELS}

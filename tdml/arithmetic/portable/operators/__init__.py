@@ -1,0 +1,1 @@
+"""The operators that a portable graph may name, with their gradients."""
