@@ -70,11 +70,9 @@ def frozen(tensor):
 
 def awkward(*shape, seed=0):
     """Noise, with a third of it zeros of either sign, denormals, huge values, infinities or NaN."""
-    generator, edges = torch.Generator().manual_seed(seed), edge_values()
-    picks = edges[torch.randint(len(edges), shape, generator=generator)]
-    return torch.where(
-        torch.rand(shape, generator=generator) < 1 / 3, picks, noise(*shape, seed=seed)
-    )
+    edges = edge_values()
+    picks = ((noise(*shape, seed=seed + 101).double() + 1) * (1.5 * len(edges))).long()
+    return torch.where(picks < len(edges), edges[picks % len(edges)], noise(*shape, seed=seed))
 
 
 def assert_same_bits(found, expected):
