@@ -98,7 +98,8 @@ class Network:
     Each name in `adversaries` turns one node of the role that it belongs to hostile. Those ask for
     less, and so are hired first; a None among them holds a trainer's place for an honest one.
     With `home`, the network is kept in that folder and can be started again. `datasets` gives
-    each trainer in turn a file to offer to federated jobs under a name.
+    each trainer in turn a file to offer to federated jobs under a name. `device` is where
+    validators and trainers compute; servers always use the CPU.
 
     `contract` is the newest deployment. A network that other programs can find, since it has a
     `home` or a `chain_port`, has version 1 of the contracts too, for clients of the first release.
@@ -119,12 +120,13 @@ class Network:
         *,
         trainer_memory: Size | Sequence[Size] | None = None,
         datasets: Mapping[str, Sequence[str | os.PathLike[str]]] | None = None,
+        device: str = "cpu",
         chain_port: int = 0,
         api_port: int = 0,
     ) -> None:
         self._arrange(servers, trainers, validators, adversaries, trainer_memory)
         self._kept = None if home is None else Path(home).expanduser().resolve()
-        self._datasets = datasets or {}
+        self._datasets, self._device = datasets or {}, device
         self._chain_port, self._api_port = chain_port, api_port
         self._cleanup = contextlib.ExitStack()
         weakref.finalize(self, _close_in, os.getpid(), self._cleanup)
@@ -276,6 +278,7 @@ class Network:
             password=DEV_PASSWORD,
             memory_bytes=self._memory[number] if trains else hardware.memory_bytes() // 2,
             stake=DEV_STAKE,
+            device="cpu" if role is Role.SERVER else self._device,
             workers=min(4, os.cpu_count() or 1),
             max_jobs=16,
             any_budget=True,
