@@ -13,6 +13,7 @@ from tdml.core.tensors import DTYPES
 from tdml.graph.allowed import ALLOWED, CHOOSE, GETITEM, GROUPED_MM, REFUSED
 from tdml.graph.branches import choose
 from tdml.graph.ir import Argument, Formula, Item, Node, Value
+from tdml.graph.runtime.card_kernels import repeatable
 from tdml.graph.runtime.guards import guarded
 from tdml.graph.runtime.stand_ins import with_stand_in
 from tdml.graph.runtime.tiles import grouped_mm
@@ -89,7 +90,7 @@ def operator(name: str) -> Operator:
     )
     return Operator(
         family=family,
-        call=with_stand_in(name, guarded(family, call)),
+        call=with_stand_in(name, repeatable(family, guarded(family, call))),
         parameters=parameters_of_schema,
         returns_tuple=[str(result.type) for result in schema.returns] != ["Tensor"],
         random=torch.Tag.nondeterministic_seeded in overload.tags,

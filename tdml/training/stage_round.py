@@ -270,7 +270,7 @@ class StageRound:
             shares = self._shares(Piece(outputs, shape.rows), totals)
             terms = [t if share == 1 else t * share for t, share in shares if t.requires_grad]
             if terms:
-                torch.autograd.backward(terms)
+                _backward_in_order(terms)
             if self._reports_loss:
                 loss = sum(float(term.detach()) * share for term, share in shares)
                 self._loss_sum, self._step_loss = self._loss_sum + loss, self._step_loss + loss
@@ -281,7 +281,7 @@ class StageRound:
             specs = self.stage.outputs(shape)
             gradients = channel.receive(self.number + 1, {name: specs[name] for name in names})
             live = [name for name in names if outputs[name].requires_grad]
-            torch.autograd.backward(
+            _backward_in_order(
                 [outputs[name] for name in live],
                 [gradients[name].to(self.device, copy=True) for name in live],
             )
@@ -297,3 +297,9 @@ class StageRound:
         count = totals["pieces"] if recipe.micro_weights == "equal" else recipe.micro_batches
         alone = piece.shares(piece.counts(), recipe.batch_shares)
         return [(term, share / count) for term, share in alone]
+
+
+def _backward_in_order(outputs: list[Tensor], gradients: list[Tensor] | None = None) -> None:
+    """Autograd gives a card a thread of its own, which would race with the nodes on the CPU."""
+    with torch.autograd.set_multithreading_enabled(False):
+        torch.autograd.backward(outputs, gradients)

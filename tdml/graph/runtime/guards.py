@@ -1,7 +1,4 @@
-"""Wraps the kernels that could let stray memory into a result, which no replay would reproduce.
-
-Some also run on the CPU, since a GPU's kernel adds up in no fixed order.
-"""
+"""Wraps the kernels that could let stray memory into a result, which no replay would reproduce."""
 
 import math
 from collections.abc import Callable
@@ -19,9 +16,6 @@ RECURRENT_GATES = {"lstm": 4, "gru": 3, "rnn_tanh": 1, "rnn_relu": 1}
 
 _UNINITIALISED = frozenset({"empty", "empty_like", "new_empty"})
 _UNPOOLS = {"max_unpool2d": 2, "max_unpool3d": 3}
-_ON_CPU = frozenset(
-    {"bincount", "histc", "ctc_loss", "fractional_max_pool2d", "fractional_max_pool3d"}
-)
 
 
 def guarded(family: str, call: Callable[..., Any]) -> Callable[..., Any]:
@@ -36,19 +30,7 @@ def guarded(family: str, call: Callable[..., Any]) -> Callable[..., Any]:
         return sample_dirichlet
     if family in _UNPOOLS:
         return partial(_max_unpool, _UNPOOLS[family])
-    if family in _ON_CPU:
-        return partial(_on_cpu, partial(_GUARDS[family], call) if family in _GUARDS else call)
     return partial(_GUARDS[family], call) if family in _GUARDS else call
-
-
-def _on_cpu(call: Callable[..., Any], first: Tensor, *args: Any, **kwargs: Any) -> Any:
-    if first.device.type in ("cpu", "meta"):
-        return call(first, *args, **kwargs)
-    moved = (each.cpu() if isinstance(each, Tensor) else each for each in (first, *args))
-    result = call(*moved, **kwargs)
-    if isinstance(result, Tensor):
-        return result.to(first.device)
-    return tuple(each.to(first.device) for each in result)
 
 
 def _bincount(
@@ -150,7 +132,7 @@ def _recurrent(
     *settings: Any,
 ) -> Any:
     """The fused kernels leave it to `nn.RNNBase` to see that these shapes fit each other."""
-    has_biases, layers, _dropout, _train, bidirectional, batch_first = settings
+    has_biases, layers, _dropout, train, bidirectional, batch_first = settings
     states = [hidden] if isinstance(hidden, Tensor) else hidden
     directions, rows = 2 if bidirectional else 1, sequence.shape[0 if batch_first else 1]
     out, size = states[0].shape[-1], states[-1].shape[-1]
@@ -169,6 +151,9 @@ def _recurrent(
         or any(tensor.dtype != sequence.dtype for tensor in (*states, *weights))
     ):
         raise ValueError("Its weights, state and input do not fit each other.")
+    if sequence.is_cuda and not train and torch.is_grad_enabled():
+        # cuDNN has a backward pass only in training, which without dropout computes the same.
+        settings = has_biases, layers, 0.0, True, bidirectional, batch_first
     return call(sequence, hidden, weights, *settings)
 
 
