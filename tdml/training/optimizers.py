@@ -107,8 +107,8 @@ def _build(
         {"params": [parameters[n] for n in g.names if n in parameters], "lr": g.lr} | g.settings
         for g in groups
     ]
-    if any(hasattr(each, "device_mesh") for each in parameters.values()):
-        live = [group | {"foreach": False} for group in live]  # it cannot mix the two kinds
+    # A card's default, foreach, needs a copy of all the weights that no plan allows for.
+    live = [group | {"foreach": False} for group in live]
     optimizer: torch.optim.Optimizer = getattr(torch.optim, kind)(live)
     return optimizer
 
