@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import torch
 from msgspec import structs
@@ -70,7 +71,7 @@ def verify(
     except MissingBlobError as error:
         return Verification.failed(str(error))
     held = Folder(receipt, model, partial(open_evidence, folder), partial(_read_if_there, folder))
-    with TORCH_LOCK, _torch_settings_kept():
+    with TORCH_LOCK, _torch_settings_kept(device):
         found = check_folder(held, then, now, InlineExecutor(device), replay=replay)
     if contract:
         return found
@@ -98,15 +99,19 @@ def _read_job(contracts: Contracts, receipt: Receipt) -> tuple[JobState | None, 
 
 
 @contextmanager
-def _torch_settings_kept() -> Iterator[None]:
+def _torch_settings_kept(device: str) -> Iterator[None]:
     """Replay pins threads and algorithms and seeds generators, and the process is the caller's."""
     threads, strict = torch.get_num_threads(), torch.are_deterministic_algorithms_enabled()
     lenient = torch.is_deterministic_algorithms_warn_only_enabled()
-    benchmark = torch.backends.cudnn.benchmark
+    cudnn: Any = torch.backends.cudnn
+    # Reading `allow_tf32` raises if the caller has set one of these.
+    benchmark, precisions = cudnn.benchmark, (cudnn.conv.fp32_precision, cudnn.rnn.fp32_precision)
+    cards = range(0 if device == "cpu" else torch.cuda.device_count())
     try:
-        with torch.random.fork_rng(devices=[]):
+        with torch.random.fork_rng(devices=cards):
             yield
     finally:
         torch.set_num_threads(threads)
         torch.use_deterministic_algorithms(strict, warn_only=lenient)
-        torch.backends.cudnn.benchmark = benchmark
+        cudnn.benchmark, cudnn.allow_tf32 = benchmark, "tf32" in precisions
+        cudnn.conv.fp32_precision, cudnn.rnn.fp32_precision = precisions

@@ -60,3 +60,5 @@ def pin_numerics(threads: int) -> None:
     # A stage zeroes what its graph leaves uninitialised; filling every buffer costs a pass more.
     torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
     torch.backends.cudnn.benchmark = False
+    # By default cuDNN keeps 10 bits of a float32, and the model would depend on who was hired.
+    torch.backends.cudnn.allow_tf32 = False
