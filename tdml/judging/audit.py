@@ -123,7 +123,7 @@ class Auditor:
         """Even with no draw, a seat on other hardware goes unpaid: no panel could check it."""
         context, profile = self._context, self._deliveries[seat.address].numerics.profile
         promised = context.notice.promises_replay and context.spec.execution_version > 1
-        unlike = profile.unlike(self._executor.profile) if promised else None
+        unlike = self._executor.unlike(profile) if promised else None
         return Audit(Reason.NO_EXACT_REPLAY, unlike) if unlike else Audit()
 
     def why_not_replayable(self, seat: Seat) -> str | None:
@@ -167,10 +167,11 @@ class Auditor:
         if not opened and not openings.demand(seat, needed, state=first):
             return self._replay_all(seat)
         task, profile = self._context.task(seat), delivery.numerics.profile
+        device = executor.device_for(profile)
         for segment in segments:
             try:
                 found = executor.run(
-                    replay_sample, task, delivery, segment, executor.device, profile=profile
+                    replay_sample, task, delivery, segment, device, profile=profile
                 )
             except STORE_FAULTS:
                 raise
@@ -241,7 +242,7 @@ class Auditor:
                     rerun_pipeline,
                     tasks,
                     numerics,
-                    executor.device,
+                    executor.device_for(numerics.profile),
                     claims,
                     [self._threads_of(each) or numerics.profile.threads for each in group],
                     profile=numerics.profile,
@@ -264,8 +265,9 @@ class Auditor:
         )
         if not self.openings.request(seat, needed, state=0 in segments):
             return Audit(Reason.NO_EXACT_REPLAY, "it did not open the segments asked for")
+        device = executor.device_for(delivery.numerics.profile)
         for count, segment in enumerate(segments, 1):
-            found = executor.run(screen_sample, task, delivery, segment, executor.device)
+            found = executor.run(screen_sample, task, delivery, segment, device)
             if found.drift > SCREEN_TOLERANCE:
                 detail = (
                     f"segment {segment} ends {found.drift:.2g} of its length away from a replay"
@@ -278,4 +280,5 @@ class Auditor:
     def _replay(self, seat: Seat, segments: range) -> Mismatch | None:
         delivery, executor = self._deliveries[seat.address], self._executor
         (task,), profile = self.openings.tasks([seat]), delivery.numerics.profile
-        return executor.run(replay, task, delivery, segments, executor.device, profile=profile)
+        device = executor.device_for(profile)
+        return executor.run(replay, task, delivery, segments, device, profile=profile)

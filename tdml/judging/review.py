@@ -159,10 +159,8 @@ class Review:
             return None
         if self.auditor.state.rebuild(seat) or self.auditor.state.missing(seat):
             return None
-        tasks = [context.task(seat)]
-        (honest,) = executor.run(
-            rerun_pipeline, tasks, numerics, executor.device, profile=numerics.profile
-        )
+        tasks, device = [context.task(seat)], executor.device_for(numerics.profile)
+        (honest,) = executor.run(rerun_pipeline, tasks, numerics, device, profile=numerics.profile)
         return honest.gradient_hash
 
 

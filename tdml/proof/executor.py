@@ -7,6 +7,8 @@ from collections.abc import Callable
 from typing import TypeVar, TypeVarTuple
 from weakref import WeakValueDictionary
 
+from msgspec import structs
+
 from tdml.core import Digest, MissingBlobError, StorageError, TdmlError
 from tdml.proof.probe import Probe, run_probe
 from tdml.proof.profile import Profile, detect_profile, pin_numerics
@@ -72,10 +74,21 @@ class Executor(ABC):
     ) -> T:
         """Call `function` with pinned numerics: as a trainer with `profile` would, if given."""
 
+    def device_for(self, profile: Profile) -> str:
+        """Where to replay work that was done under `profile`. A machine with a card has a CPU."""
+        return "cpu" if profile.device == "cpu" else self.device
+
+    def unlike(self, profile: Profile) -> str | None:
+        """Why none of this machine's devices can compute under `profile`, if none can."""
+        on_cpu = self.device_for(profile) == "cpu"
+        return profile.unlike(
+            structs.replace(self.profile, device="cpu") if on_cpu else self.profile
+        )
+
     def why_not_replayable(self, spec: JobSpec, probe: Probe, numerics: Numerics) -> str | None:
         """What keeps this executor from reproducing a trainer's bits, if anything does."""
-        profile = numerics.profile
-        if unlike := profile.unlike(self.profile):
+        profile, device = numerics.profile, self.device_for(numerics.profile)
+        if unlike := self.unlike(profile):
             return unlike
         if profile.ranks > self.max_ranks:
             return f"it has {profile.ranks} ranks, and at most {self.max_ranks} can be run here"
@@ -86,7 +99,7 @@ class Executor(ABC):
             turn = self._probing.setdefault(key, threading.Condition())
         with turn:
             if (digest := self._probes.get(key)) is None:
-                digest = self.run(run_probe, spec, probe, self.device, profile=profile)
+                digest = self.run(run_probe, spec, probe, device, profile=profile)
                 if len(self._probes) >= _REMEMBERED_PROBES:
                     self._probes.clear()
                 self._probes[key] = digest

@@ -78,7 +78,7 @@ class Rebuilder:
             stores = replace(stores, artifacts=JoinedBlobs(scratch, stores.artifacts))
             tasks = [replace(context, stores=stores).task(each) for each in group]
             threads = [each.numerics.profile.threads for each in claims]
-            arguments = tasks, numerics, executor.device, claims, threads
+            arguments = tasks, numerics, executor.device_for(numerics.profile), claims, threads
             executor.run(rerun_pipeline, *arguments, profile=numerics.profile)
             for digest in wanted:
                 if digest in scratch:
