@@ -24,10 +24,13 @@ from torch.distributed import FileStore, PrefixStore, Store, TCPStore  # type: i
 
 from tdml.core import Bytes, Digest, TdmlError, digest_of
 from tdml.graph.runtime.distributed import Parallelism, spread_stages
+from tdml.proof.probe import Probe
 from tdml.proof.profile import Profile, pin_numerics
+from tdml.proof.trace import Numerics
 from tdml.storage.vault import Vault
+from tdml.training.spec import JobSpec
 from tdml_node.settings import NodeSettings
-from tdml_node.workers import pool
+from tdml_node.workers import cards, pool
 from tdml_node.workers.forkserver import ForkServer
 
 T = TypeVar("T")
@@ -103,6 +106,14 @@ class DistributedExecutor(pool.ProcessPool):
     def __init__(self, forks: ForkServer, settings: NodeSettings) -> None:
         super().__init__(forks, settings)
         self._forks, self._settings = forks, settings
+        self._cards = 0 if self.device == "cpu" else self.run(cards.count)
+
+    def why_not_replayable(self, spec: JobSpec, probe: Probe, numerics: Numerics) -> str | None:
+        """A rank without a card would die, and leave the others waiting for it."""
+        ranks = numerics.profile.ranks
+        if self.device_for(numerics.profile) != "cpu" and ranks > self._cards:
+            return f"its {ranks} ranks need a card each, and there are {self._cards} here"
+        return super().why_not_replayable(spec, probe, numerics)
 
     def run(
         self, function: Callable[[*Args], T], *arguments: *Args, profile: Profile | None = None
@@ -116,7 +127,7 @@ class DistributedExecutor(pool.ProcessPool):
         forks, settings, parallelism = self._forks, self._settings, profile.parallelism or "data"
         with ExitStack() as stack:
             location = stack.enter_context(tempfile.TemporaryDirectory()) + "/rendezvous"
-            first = Rendezvous(location, profile.ranks, parallelism, self.device)
+            first = Rendezvous(location, profile.ranks, parallelism, self.device_for(profile))
             for rank in range(1, profile.ranks):
                 follower = pool.start_worker(forks, settings, _FOLLOW, replace(first, rank=rank))
                 stack.callback(follower.stop)

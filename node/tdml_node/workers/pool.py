@@ -21,7 +21,7 @@ from tdml.proof.profile import Profile, detect_profile, pin_numerics
 from tdml.proof.recording import StageTransport
 from tdml.proof.trace import Envelope, Message
 from tdml_node.settings import NodeSettings
-from tdml_node.workers import replies
+from tdml_node.workers import cards, replies
 from tdml_node.workers.allocator import keep_freed_memory, release_freed_memory
 from tdml_node.workers.forkserver import Child, ForkServer
 
@@ -67,6 +67,8 @@ class Worker:
         except BaseException:
             self.close()
             raise
+        if reply.last:
+            self.close()
         if isinstance(reply, replies.Raised):
             raise reply.error()
         return cast(T, reply.value)
@@ -180,13 +182,18 @@ def serve(pipe: Connection, cap_bytes: int | None) -> None:
     while True:
         if not pipe.poll(_IDLE_SECONDS):
             release_freed_memory()
+            cards.release_memory()
         function, arguments, threads, with_transport = pipe.recv()
         pin_numerics(threads)
         try:
             stand_ins = [DaemonTransport(pipe)] * with_transport
-            replies.send_reply(pipe, replies.Returned(function(*arguments, *stand_ins)))
+            value = function(*arguments, *stand_ins)
+            cards.check_memory_sufficed()
+            replies.send_reply(pipe, replies.Returned(value, last=cards.is_spoiled()))
         except Exception as error:
-            replies.send_reply(pipe, replies.Raised.of(_explain(error, cap_bytes)))
+            raised = replies.Raised.of(_explain(error, cap_bytes))
+            raised.last = cards.is_spoiled()
+            replies.send_reply(pipe, raised)
 
 
 def _explain(error: Exception, cap_bytes: int | None) -> TdmlError:

@@ -23,6 +23,8 @@ MAX_REPLY_BYTES = 512 * 2**20
 
 class Returned(Struct, Generic[T], tag=True):
     value: T
+    last: bool = False
+    """The worker is unfit for more work."""
 
 
 class Raised(Struct, tag=True):
@@ -31,6 +33,7 @@ class Raised(Struct, tag=True):
     text: str
     blob: tuple[str, str] | None = None
     """The vault and digest of one that is missing."""
+    last: bool = False
 
     @staticmethod
     def of(error: TdmlError) -> "Raised":

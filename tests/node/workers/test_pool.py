@@ -74,6 +74,12 @@ def test_an_error_keeps_its_class_and_its_text_and_the_worker(worker, thrown, ar
     assert (caught.type, worker.call(work.pid)) == (arrives, before)
 
 
+def test_a_worker_whose_card_is_spoiled_is_replaced(worker):
+    before = worker.call(work.pid)
+    worker.call(work.spoil)
+    assert worker.call(work.pid) != before
+
+
 def test_an_error_of_a_class_that_the_daemon_lacks_arrives_as_its_base(worker):
     with pytest.raises(FormatError, match="It is new") as caught:
         worker.call(work.throw_unknown)

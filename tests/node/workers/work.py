@@ -14,7 +14,7 @@ from torch import Tensor
 from tdml.aggregation.divergence import Sketch, sketch
 from tdml.core import FormatError
 from tdml.proof.trace import Envelope, Message
-from tdml_node.workers import replies
+from tdml_node.workers import cards, replies
 
 MESSAGE = Message(0, 1, 0, "ab" * 32)
 
@@ -99,3 +99,24 @@ def audits(line, blind):
             validators.HostileValidator("blind", None, None)
     sound = Auditor.audit is honest and honest.__module__ == Auditor.__module__
     line.send_bytes(b"honest" if sound else b"blind")
+
+
+def look_up(index: int) -> float:
+    """On a card, an index out of range is a device-side assert."""
+    return torch.ones(4, device="cuda")[torch.tensor([index], device="cuda")].item()
+
+
+def convolve(spare_bytes: int | None) -> Tensor:
+    """A convolution's gradient, with only so much of the card left for cuDNN's workspace."""
+    torch.manual_seed(0)
+    images, gradient = torch.randn(2, 64, 128, 32, 32).cuda()
+    weight = torch.randn(128, 128, 3, 3).cuda().requires_grad_()
+    if spare_bytes is not None:
+        allowed_bytes = torch.cuda.memory_reserved() + images.nbytes + spare_bytes
+        torch.cuda.set_per_process_memory_fraction(allowed_bytes / torch.cuda.mem_get_info()[1])
+    torch.conv2d(images, weight, padding=1).backward(gradient)
+    return weight.grad.cpu()
+
+
+def spoil() -> None:
+    cards.is_spoiled = lambda: True

@@ -1,0 +1,42 @@
+"""The state of a worker's CUDA context, which outlives each piece of work.
+
+In a worker that has not used a card, only `count` starts CUDA.
+"""
+
+import torch
+
+from tdml.proof.executor import OutOfMemoryError
+
+
+def count() -> int:
+    return torch.cuda.device_count()
+
+
+def check_memory_sufficed() -> None:
+    """Refuse a result that no replay may reproduce.
+
+    When cuDNN cannot allocate a workspace it silently takes another kernel, with other bits.
+    """
+    if _ran_out_of_memory():
+        raise OutOfMemoryError("The card ran out of memory for the kernels that a replay uses.")
+
+
+def is_spoiled() -> bool:
+    """A device-side assert fails every later call, and cuDNN keeps the kernel it fell back on."""
+    if not torch.cuda.is_initialized():
+        return False
+    try:
+        torch.cuda.synchronize()
+    except RuntimeError:
+        return True
+    return _ran_out_of_memory()
+
+
+def release_memory() -> None:
+    torch.cuda.empty_cache()
+
+
+def _ran_out_of_memory() -> bool:
+    if not torch.cuda.is_initialized():
+        return False
+    return any(torch.cuda.memory_stats(card).get("num_ooms") for card in range(count()))
