@@ -40,8 +40,8 @@ def register(
 ) -> None:
     """Bring the registry in line with the settings. A node that is there already sends nothing."""
     address, connection = identity.wallet.address, contracts.connection
-    profile, price = _profile(settings, forks), price_of(settings, contracts.currency)
-    listing = encode(_listing(settings, identity, port, profile, price))
+    profiles, price = _profiles(settings, forks), price_of(settings, contracts.currency)
+    listing = encode(_listing(settings, identity, port, profiles, price))
     node = watch.ledger.nodes.get(address)
     top_up = max(0, settings.stake - (node.stake if node else 0))
     if node is None or node.listing != listing or top_up:
@@ -87,20 +87,22 @@ def _check_funds(contracts: Contracts, address: Address, top_up: int) -> None:
         )
 
 
-def _profile(settings: NodeSettings, forks: ForkServer) -> ListedProfile:
-    if settings.device == "cpu":
-        found = detect_profile(settings.device, settings.threads)
-    else:
+def _profiles(settings: NodeSettings, forks: ForkServer) -> tuple[ListedProfile, ...]:
+    """A validator with a card also replays on its CPU."""
+    found = []
+    if settings.device != "cpu":
         with closing(Worker(forks, settings)) as worker:
-            found = worker.call(detect_profile, settings.device, settings.threads)
-    return ListedProfile(found.build, found.device, found.instructions)
+            found.append(worker.call(detect_profile, settings.device, settings.threads))
+    if settings.device == "cpu" or settings.role is Role.VALIDATOR:
+        found.append(detect_profile("cpu", settings.threads))
+    return tuple(ListedProfile(each.build, each.device, each.instructions) for each in found)
 
 
 def _listing(
     settings: NodeSettings,
     identity: Identity,
     port: int | None,
-    profile: ListedProfile,
+    profiles: tuple[ListedProfile, ...],
     price: Price,
 ) -> Listing:
     nominal = CORE_GFLOPS * settings.threads if settings.device == "cpu" else CARD_GFLOPS
@@ -119,7 +121,7 @@ def _listing(
         b"" if port is None else identity.certificate,
         tuple(sorted(settings.datasets)),
         EXECUTION_VERSIONS,
-        (profile,),
+        profiles,
         price,
         None if settings.role is Role.VALIDATOR else settings.max_jobs,
         () if unlisted else tuple(sorted(settings.trusted_panel)),
