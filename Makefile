@@ -2,12 +2,15 @@ PYTHON ?= python3
 BIN := .venv/bin
 PYTEST := $(BIN)/pytest -n 2 --dist loadfile --no-loadscope-reorder
 ANVIL := .tools/node_modules/@foundry-rs/anvil
+AARCH64 := .tools/aarch64/python
+SECOND_TORCH := .tools/second-torch
+GOLDENS := -m tests.arithmetic.goldens
 
 # The dev install skips compiling, which pays only if Python keeps what it compiles on first use.
 unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test test-slow test-anvil test-all chaos
-.PHONY: check check-python check-contracts bench artifacts tools clean
+.PHONY: check check-python check-contracts bench artifacts tools aarch64 second-torch goldens clean
 
 demo: .venv/.installed  ## Train on a local network with one cheat in it
 	$(BIN)/tdml demo
@@ -46,11 +49,28 @@ artifacts:  ## Compile the contracts into tdml/chain/v2/artifacts
 
 tools: $(ANVIL)  ## anvil, for the tests that run against a second kind of chain
 
+aarch64: $(AARCH64)  ## Python and PyTorch for aarch64, under qemu; needs Debian 12
+
+second-torch: $(SECOND_TORCH)/.installed  ## Another PyTorch release, to put on PYTHONPATH; 5 GB
+
+goldens: .venv/.installed-dev  ## Rewrite the golden jobs and digests of portable arithmetic
+	$(BIN)/python $(GOLDENS).make
+
 clean:
 	rm -rf .venv .tools contracts/node_modules
 
 $(ANVIL):
 	npm install --prefix .tools --no-audit --no-fund @foundry-rs/anvil@1.7.1
+
+$(AARCH64): tests/arithmetic/goldens/install_aarch64.sh constraints.txt
+	PYTHON=$(PYTHON) $< $(@D)
+
+$(SECOND_TORCH)/.installed: | .venv/.installed
+	rm -rf $(@D)
+	mkdir -p $(@D)
+	grep -v '^torch==' constraints.txt >$(@D)/constraints.txt
+	$(BIN)/pip install --quiet --no-compile --target $(@D) -c $(@D)/constraints.txt torch==2.14.1
+	touch $@
 
 .venv/.installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
