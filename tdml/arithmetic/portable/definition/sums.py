@@ -78,3 +78,43 @@ def on_grid(x: Tensor, terms: int) -> Tensor:
     shift = ((exponent + (1023 - 126 - bits + 52)) << 52).view(torch.float64) * 1.5
     shift = torch.where(largest < math.inf, shift, math.nan)
     return x.double().add_(shift).sub_(shift)
+
+
+def _scatter_examples() -> Iterator[tuple[Any, ...]]:
+    yield noise(100, 19), torch.arange(100) ** 2 % 12, 13
+    yield noise(70, 1), torch.arange(70) % 9 // 4, 3
+    yield edge_values()[:, None], torch.arange(23) % 11, 11
+
+
+@kernel(_scatter_examples, "d4d6a9a0a2d00cb7")
+def scatter_sum(rows: Tensor, index: Tensor, count: int) -> Tensor:
+    """A matrix of `count` rows, each the sum of the `rows` that `index` sends there, or zeros.
+
+    The terms of one sum keep their order, and are added in pairs: the first and the second, the
+    third and the fourth, and so on. Then so are those sums, until one is left.
+    """
+    result = rows.new_zeros((count, rows.shape[1]))
+    if rows.is_meta or not rows.numel():
+        return result
+    index, order = index.sort(stable=True)
+    rank = torch.arange(len(index), device=index.device) - torch.searchsorted(index, index)
+    sums = rows.index_select(0, order)
+    for level in range(int(rank.max()).bit_length()):
+        step = 1 << level
+        (right,) = torch.where(rank & (2 * step - 1) == step)
+        pairs = sums.index_select(0, right - step).add_(sums.index_select(0, right))
+        sums.index_copy_(0, right - step, pairs)
+    (first,) = torch.where(rank == 0)
+    return result.index_copy_(0, index[first], sums.index_select(0, first))
+
+
+def sparse_sum(rows: Tensor, index: Tensor, count: int) -> Tensor:
+    """`scatter_sum` as a coalesced sparse tensor, which holds only the rows that `index` names."""
+    places, slots = index.unique(return_inverse=True)
+    return torch.sparse_coo_tensor(
+        places[None],
+        scatter_sum(rows, slots, len(places)),
+        (count, rows.shape[1]),
+        check_invariants=False,
+        is_coalesced=True,
+    )
