@@ -18,7 +18,9 @@ NONE, MEAN, SUM = range(3)
 
 def reduced(losses: Tensor, reduction: int) -> Tensor:
     if reduction not in (NONE, MEAN, SUM):
-        raise ValueError(f"Its reduction is {reduction}, and must be 0 (none), 1 (mean) or 2 (sum).")
+        raise ValueError(
+            f"Its reduction is {reduction}, and must be 0 (none), 1 (mean) or 2 (sum)."
+        )
     return losses if reduction == NONE else mean(losses) if reduction == MEAN else total(losses)
 
 
