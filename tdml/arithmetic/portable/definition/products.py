@@ -46,9 +46,19 @@ def _examples() -> Iterator[tuple[Any, ...]]:
         yield edge_values()[:, None] * noise(1, 40), noise(40, 24, seed=1), None, bits
 
 
+def extreme_examples() -> Iterator[tuple[Any, ...]]:
+    """For backends: the largest whole numbers and slices, in sums that overflow narrow integers."""
+    for bits in (14, 20):
+        unit = 2.0 ** (1 - bits)
+        sizes = [1 - 2**-24, *(1 - unit * steps for steps in (1, 64, 65, 512, 513))]
+        lines = torch.tensor([*sizes, *(-size for size in sizes)] * 3)[:, None].repeat(1, 301)
+        yield lines, lines.T, None, bits
+        yield noise(67, 64).T, noise(67, 96, seed=1), noise(96, seed=2), bits
+
+
 @kernel(_examples, "5461af2b3e3ce09f")
 def matmul(left: Tensor, right: Tensor, bias: Tensor | None, bits: int) -> Tensor:
-    """Two float32 matrices, or two equally long stacks of them. `bias` has a value per column."""
+    """Two float32 matrices, or two stacks of them of one shape. `bias` has a value per column."""
     if not left.shape[-1]:
         zeros = left.new_zeros((*left.shape[:-1], right.shape[-1]))
         return zeros if bias is None else zeros.add_(bias)
