@@ -11,8 +11,9 @@ from msgspec import structs
 from torch import Tensor, nn
 from torch.optim.lr_scheduler import LRScheduler
 
+from tdml.arithmetic.native import settings_of
 from tdml.core import JobError
-from tdml.training.optimizers import OPTIMIZERS, named_state, settings_of
+from tdml.training.optimizers import OPTIMIZERS, named_state
 from tdml.training.recipe import MAX_LISTED_STEPS, ParameterGroup, Setting
 
 

@@ -1,13 +1,12 @@
 """A recipe's `torch.optim` optimizers, rebuilt for a stage, saved and restored."""
 
-import inspect
 from collections.abc import Mapping, Sequence
-from functools import cache
 from typing import Any, cast
 
 import torch
 from torch import Tensor
 
+from tdml.arithmetic.base import Optimizer
 from tdml.core import FormatError
 from tdml.graph.runtime.distributed import laid_out_like
 from tdml.training.recipe import LATER_OPTIMIZERS, ParameterGroup, Recipe
@@ -27,29 +26,18 @@ STATE_SLOTS = {
 """The optimizers that take any parameter, and the parameter-sized tensors that each keeps."""
 OPTIMIZERS = STATE_SLOTS | LATER_OPTIMIZERS
 
-# These choose a kernel, not a result; a stage always takes the same, plain one.
-_KERNEL_SETTINGS = {"foreach", "fused", "capturable", "differentiable"}
-
 
 def state_slots(recipe: Recipe) -> int:
     return max(OPTIMIZERS[name] for name in recipe.optimizers)
 
 
-def named_state(
-    optimizer: torch.optim.Optimizer, parameters: Mapping[str, Tensor]
-) -> dict[str, Tensor]:
+def named_state(optimizer: Optimizer, parameters: Mapping[str, Tensor]) -> dict[str, Tensor]:
     return {
         f"{slot}/{name}": value if isinstance(value, Tensor) else torch.tensor(value)
         for name, parameter in parameters.items()
         for slot, value in optimizer.state.get(parameter, {}).items()
         if isinstance(value, Tensor | int)
     }
-
-
-@cache
-def settings_of(name: str) -> set[str]:
-    arguments = inspect.signature(getattr(torch.optim, name)).parameters
-    return set(arguments) - _KERNEL_SETTINGS - {"params", "lr"}
 
 
 class StageOptimizer:
@@ -59,19 +47,20 @@ class StageOptimizer:
         if unknown := sorted(recipe.optimizers - OPTIMIZERS.keys()):
             raise FormatError(f"The job names an unknown optimizer, {unknown[0][:40]!r}.")
         self._recipe, self._parameters = recipe, parameters
-        self._groups: dict[torch.optim.Optimizer, list[ParameterGroup]] = {}
-        self._owners: dict[str, torch.optim.Optimizer] = {}
+        self._groups: dict[Optimizer, list[ParameterGroup]] = {}
+        self._owners: dict[str, tuple[str, Optimizer]] = {}
         held = [group for group in recipe.groups if any(name in parameters for name in group.names)]
         for kind in dict.fromkeys(map(recipe.optimizer_of, held)):
             groups = [group for group in held if recipe.optimizer_of(group) == kind]
-            self._groups[optimizer := _build(kind, groups, parameters)] = groups
-            self._owners |= {n: optimizer for g in groups for n in g.names if n in parameters}
+            self._groups[optimizer := _build(recipe, kind, groups, parameters)] = groups
+            names = (name for group in groups for name in group.names if name in parameters)
+            self._owners |= dict.fromkeys(names, (kind, optimizer))
 
     def step(self, step: int, rate_scale: float = 1.0) -> None:
         for optimizer, groups in self._groups.items():
             for live, group in zip(optimizer.param_groups, groups, strict=True):
                 live["lr"] = self._recipe.learning_rate(group, step) * rate_scale
-                _match_layouts(optimizer, live)
+                _match_layouts(self._recipe.optimizer_of(group), live)
             optimizer.step()
         for parameter in self._parameters.values():
             parameter.grad = None
@@ -83,10 +72,11 @@ class StageOptimizer:
     def restore(self, state: Mapping[str, Tensor]) -> None:
         for key, value in state.items():
             slot, _, name = key.partition("/")
-            if (optimizer := self._owners.get(name)) is None:
+            if name not in self._owners:
                 raise FormatError(f"Optimizer state {key[:80]!r} belongs to no parameter here.")
+            kind, optimizer = self._owners[name]
             parameter, restored = self._parameters[name], cast(Tensor | int, value)
-            if slot == "step" and isinstance(optimizer, torch.optim.SparseAdam):
+            if slot == "step" and kind == "SparseAdam":
                 restored = int(value)
             elif slot in ("step", "mu_product"):  # scalars that torch keeps on the CPU
                 restored = value.clone()
@@ -99,24 +89,21 @@ class StageOptimizer:
 
 
 def _build(
-    kind: str, groups: Sequence[ParameterGroup], parameters: Mapping[str, Tensor]
-) -> torch.optim.Optimizer:
-    if any(set(group.settings) - settings_of(kind) for group in groups):
+    recipe: Recipe, kind: str, groups: Sequence[ParameterGroup], parameters: Mapping[str, Tensor]
+) -> Optimizer:
+    if any(group.settings.keys() & {"params", "lr"} for group in groups):
         raise FormatError(f"The job gives {kind} a setting that it does not have.")
     live = [
         {"params": [parameters[n] for n in g.names if n in parameters], "lr": g.lr} | g.settings
         for g in groups
     ]
-    # A card's default, foreach, needs a copy of all the weights that no plan allows for.
-    live = [group | {"foreach": False} for group in live]
-    optimizer: torch.optim.Optimizer = getattr(torch.optim, kind)(live)
-    return optimizer
+    return recipe.computes_in.optimizer(kind, live)
 
 
-def _match_layouts(optimizer: torch.optim.Optimizer, group: Mapping[str, Any]) -> None:
+def _match_layouts(kind: str, group: Mapping[str, Any]) -> None:
     """SparseAdam takes sparse gradients only. Most others would make their state sparse too."""
-    needs_sparse = isinstance(optimizer, torch.optim.SparseAdam)
-    stateless = isinstance(optimizer, torch.optim.SGD) and not group["momentum"]
+    needs_sparse = kind == "SparseAdam"
+    stateless = kind == "SGD" and not group["momentum"]
     takes_sparse = needs_sparse or (stateless and not group["weight_decay"])
     for parameter in (each for each in group["params"] if each.grad is not None):
         if parameter.grad.is_sparse and not takes_sparse:

@@ -1,12 +1,15 @@
 """How a job trains. The recipe fixes every choice, so that a trainer makes none."""
 
 import math
-from typing import Annotated, Literal
+from typing import TYPE_CHECKING, Annotated, Literal
 
 from msgspec import Meta
 
 from tdml.core import Record
 from tdml.training.partition import Partition
+
+if TYPE_CHECKING:
+    from tdml.arithmetic import Arithmetic
 
 MAX_SEGMENTS = 100
 MAX_LISTED_STEPS = 3_000_000
@@ -80,6 +83,12 @@ class Recipe(Record, frozen=True, kw_only=True):
         return 2 if any(later) or self.batch_shares > 1 else 1
 
     @property
+    def computes_in(self) -> "Arithmetic":
+        from tdml.arithmetic import arithmetic_named  # which imports PyTorch
+
+        return arithmetic_named(self.arithmetic or "native")
+
+    @property
     def optimizers(self) -> set[str]:
         return {self.optimizer, *map(self.optimizer_of, self.groups)}
 
@@ -134,7 +143,7 @@ class Recipe(Record, frozen=True, kw_only=True):
                 return group.lr * (1 - progress)
             case "cosine":
                 # Rounded, because the last bit of a cosine differs from one C library to the next.
-                return group.lr * round((1 + math.cos(math.pi * progress)) / 2, 10)
+                return group.lr * round((1 + self.computes_in.cos_pi(progress)) / 2, 10)
 
     def micro_sizes(self, rows: int) -> list[int]:
         """The rows in each micro-batch of a batch, as `torch.tensor_split` would cut it."""

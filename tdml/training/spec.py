@@ -5,7 +5,7 @@ from typing import Any, Literal, Self, TypeVar
 
 import msgspec
 
-from tdml.arithmetic import Arithmetic, arithmetic_named
+from tdml.arithmetic import Arithmetic
 from tdml.core import Blobs, Digest, FormatError, Record
 from tdml.core.blobs import DiscardedBlobs
 from tdml.graph.ir import Graph, Program
@@ -96,7 +96,7 @@ class JobSpec(_SpecFields, frozen=True, kw_only=True):
 
     @property
     def arithmetic(self) -> Arithmetic:
-        return arithmetic_named(self.recipe.arithmetic or "native")
+        return self.recipe.computes_in
 
     @property
     def fold_digests(self) -> list[Digest]:
@@ -116,6 +116,8 @@ class JobSpec(_SpecFields, frozen=True, kw_only=True):
     @property
     def probe_rounds(self) -> float:
         """About how many rounds' work a probe is, since it takes a step at each shape."""
+        if self.recipe.arithmetic:  # whose kernels do not change with the shape
+            return 0.0
         lists = (each.batches for each in self.shards if each.batches)
         shapes = max((len(listed_shapes(self.recipe, each)) for each in lists), default=0)
         return shapes / (self.recipe.steps_per_round * self.recipe.micro_batches)

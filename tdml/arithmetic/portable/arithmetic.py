@@ -1,13 +1,27 @@
 """Portable arithmetic, as a stage sees it."""
 
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager
 from typing import Any
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
+from torch import Tensor
 
-from tdml.arithmetic.base import Arithmetic
-from tdml.arithmetic.portable import random_stream, table
+from tdml.arithmetic.base import Arithmetic, Optimizer
+from tdml.arithmetic.portable import examples, random_stream, scalars, table
+from tdml.arithmetic.portable.definition.optimizers import sum_of_squares
+from tdml.arithmetic.portable.definition.sums import sum_over
+from tdml.arithmetic.portable.optimizers import PortableOptimizer
+
+_PLAIN_NANS = {
+    torch.float64: (torch.int64, 0x7FF8 << 48),
+    torch.float32: (torch.int32, 0x7FC0 << 16),
+    torch.bfloat16: (torch.int16, 0x7FC0),
+    torch.float16: (torch.int16, 0x7E00),
+}
 
 
 class Portable(Arithmetic):
@@ -21,3 +35,44 @@ class Portable(Arithmetic):
 
     def seeded(self, seed: int, device: torch.device) -> AbstractContextManager[None]:
         return random_stream.seeded(seed)
+
+    def optimizer(self, kind: str, groups: list[dict[str, Any]]) -> Optimizer:
+        return PortableOptimizer(kind, groups, self.bits)
+
+    def noise(self, count: int) -> Tensor:
+        return examples.noise(count).abs_()
+
+    def total(self, values: Iterable[float]) -> float:
+        return scalars.total(values)
+
+    def power(self, base: float, exponent: float) -> float:
+        return scalars.power(base, exponent)
+
+    def cos_pi(self, turn: float) -> float:
+        return scalars.cos_pi(turn)
+
+    def norm(self, tensor: Tensor, dtype: torch.dtype) -> float:
+        real = torch.view_as_real(tensor) if tensor.is_complex() else tensor
+        return math.sqrt(float(sum_of_squares(real.detach())))
+
+    def array_sum(self, array: NDArray[np.float64], axis: Any = None) -> NDArray[np.float64]:
+        """NumPy's own order depends on the strides, and on the size of its buffers."""
+        values = torch.from_numpy(np.asarray(array))
+        named = range(values.ndim) if axis is None else np.atleast_1d(axis).tolist()
+        dims = sorted(each % values.ndim for each in named)
+        return np.asarray(sum_over(values, dims).squeeze(dims).numpy())
+
+    def sum_of_squares(self, vector: NDArray[np.float32]) -> float:
+        return float(sum_of_squares(torch.from_numpy(vector)))
+
+    def for_hashing(self, tensor: Tensor) -> Tensor:
+        """Every NaN becomes the quiet one with no sign and no payload."""
+        if tensor.is_complex():
+            return torch.view_as_complex(self.for_hashing(torch.view_as_real(tensor)))
+        if tensor.dtype not in _PLAIN_NANS or not tensor.numel():
+            return tensor
+        values = tensor.detach().to_dense()
+        if not math.isnan(values.amax()):  # one pass, and nothing to allocate
+            return tensor
+        kind, bits = _PLAIN_NANS[values.dtype]
+        return values.view(kind).masked_fill(values.isnan(), bits).view(values.dtype)
