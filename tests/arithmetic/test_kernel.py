@@ -4,7 +4,7 @@ import torch
 from tdml.arithmetic.portable.definition.sums import tree_sum
 from tdml.arithmetic.portable.errors import SelfTestError
 from tdml.arithmetic.portable.examples import noise
-from tdml.arithmetic.portable.kernel import KERNELS, Kernel, only_backends
+from tdml.arithmetic.portable.kernel import KERNELS, Kernel, allow_compiled, only_backends
 from tdml.arithmetic.portable.modules import import_all
 from tests.arithmetic.other_machine import NotExactError, OtherMachine
 
@@ -48,7 +48,7 @@ def test_a_machine_that_flushes_denormals_computes_nothing():
     assert torch.set_flush_denormal(True)
     try:
         with pytest.raises(SelfTestError, match="denormal"):
-            copy_of(tree_sum)(noise(3), 0)
+            copy_of(tree_sum).backends_on(CPU)
     finally:
         torch.set_flush_denormal(False)
 
@@ -70,3 +70,26 @@ def test_the_other_machine_refuses_what_machines_round_differently(compute):
     x = noise(40, 40)
     with pytest.raises(NotExactError), OtherMachine():
         compute(x)
+
+
+def test_a_thread_that_begins_to_flush_denormals_is_stopped():
+    tree_sum(noise(3), 0)
+    assert torch.set_flush_denormal(True)
+    try:
+        with pytest.raises(SelfTestError, match="set_flush_denormal"):
+            tree_sum(noise(3), 0)
+    finally:
+        torch.set_flush_denormal(False)
+
+
+def test_compiled_backends_come_first_and_can_be_held_back():
+    kernel, calls = copy_of(tree_sum), []
+    kernel.backend("fused")(lambda *args: calls.append(args) or tree_sum.definition(*args))
+    kernel.backend("plain")(tree_sum.definition)
+    allow_compiled(False)
+    try:
+        assert [each.name for each in kernel.backends_on(CPU)] == ["plain"]
+        assert not calls
+    finally:
+        allow_compiled(True)
+    assert [each.name for each in kernel.backends_on(CPU)] == ["fused", "plain"]

@@ -1,13 +1,14 @@
 """A kernel: its definition, its known answer, and the backends that this machine may use for it."""
 
 import logging
+import math
 import os
 import threading
 from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
-from functools import update_wrapper
+from functools import cache, update_wrapper
 from importlib.util import find_spec
 from typing import Any, Generic, ParamSpec, TypeVar, cast
 
@@ -27,6 +28,9 @@ _LISTED = os.environ.get("TDML_BACKENDS")
 _allowed: ContextVar[frozenset[str] | None] = ContextVar(
     "allowed", default=None if _LISTED is None else frozenset(_LISTED.replace(",", " ").split())
 )
+_COMPILED = "fused"
+_compiled_allowed = True
+_DENORMAL = math.ulp(0.0)
 _testing = threading.RLock()
 _log = logging.getLogger(__name__)
 
@@ -50,10 +54,16 @@ class Kernel(Generic[P, R]):
         self.definition, self.examples, self.answer = definition, examples, answer
         self.name = definition.__name__
         self.backends: list[Backend] = []
-        self._chosen: dict[tuple[torch.device, frozenset[str] | None], list[Backend]] = {}
+        self._chosen: dict[tuple[torch.device, frozenset[str] | None, bool], list[Backend]] = {}
         update_wrapper(self, definition)
 
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
+        # Each thread has its own setting, and loading a library can change it after the tests.
+        if not _DENORMAL + _DENORMAL:
+            raise SelfTestError(
+                "This thread flushes denormal numbers to zero, which portable arithmetic forbids. "
+                "Call torch.set_flush_denormal(False)."
+            )
         for backend in self.backends_on(cast(Tensor, args[0]).device):
             if (result := backend.run(*args, **kwargs)) is not NotImplemented:
                 return cast(R, result)
@@ -62,7 +72,10 @@ class Kernel(Generic[P, R]):
     def backend(
         self, name: str, *, devices: Collection[str] = ("cpu",), examples: Examples = tuple
     ) -> Callable[[Callable[P, R]], Callable[P, R]]:
-        """Offer a faster form, ahead of those offered before. `examples` reach its own paths."""
+        """Offer a faster form. Compiled ones are tried first, and otherwise the latest offered.
+
+        `examples` reach its own paths, and each loop that it may compile.
+        """
 
         def register(run: Callable[P, R]) -> Callable[P, R]:
             self.backends.insert(0, Backend(name, run, devices, examples))
@@ -72,18 +85,21 @@ class Kernel(Generic[P, R]):
 
     def backends_on(self, device: torch.device) -> list[Backend]:
         """Those that pass their tests, or a `SelfTestError` if the definition fails its own."""
-        key = device, _allowed.get()
-        if key not in self._chosen:
+        key = device, _allowed.get(), _compiled_allowed
+        if (chosen := self._chosen.get(key)) is None:
             with _testing, torch.no_grad():
-                self._chosen[key] = [] if device.type == "meta" else self._choose(*key)
-        return self._chosen[key]
+                if (chosen := self._chosen.get(key)) is None:
+                    chosen = self._chosen[key] = [] if device.type == "meta" else self._choose(*key)
+        return chosen
 
     def answer_on(self, device: torch.device) -> str:
         """What the definition alone makes of the examples."""
         with only_backends(()):
             return answer_of(self.definition, on_device(self.examples(), device))
 
-    def _choose(self, device: torch.device, allowed: frozenset[str] | None) -> list[Backend]:
+    def _choose(
+        self, device: torch.device, allowed: frozenset[str] | None, compiled: bool
+    ) -> list[Backend]:
         if allowed == frozenset():
             if (answer := self.answer_on(device)) != self.answer:
                 raise SelfTestError(
@@ -94,9 +110,17 @@ class Kernel(Generic[P, R]):
             return []
         with only_backends(()):
             self.backends_on(device)
-        load_backends(allowed)
-        offered = (each for each in self.backends if allowed is None or each.name in allowed)
-        return [b for b in offered if device.type in b.devices and self._passes(b, device)]
+        import_all("backends")
+        if compiled and device.type == "cpu" and (allowed is None or _COMPILED in allowed):
+            _load_compiled()
+        return [
+            each
+            for each in sorted(self.backends, key=lambda each: each.name != _COMPILED)
+            if (allowed is None or each.name in allowed)
+            and (compiled or each.name != _COMPILED)
+            and device.type in each.devices
+            and self._passes(each, device)
+        ]
 
     def _passes(self, backend: Backend, device: torch.device) -> bool:
         def examples() -> Iterable[tuple[Any, ...]]:
@@ -139,10 +163,26 @@ def only_backends(names: Iterable[str]) -> Iterator[None]:
         _allowed.reset(token)
 
 
-def load_backends(allowed: Collection[str] | None = None) -> None:
+def allow_compiled(allowed: bool) -> None:
+    """In every thread. Compiling takes a while, unless another process has filled numba's cache."""
+    global _compiled_allowed
+    _compiled_allowed = allowed
+
+
+def load_backends() -> None:
+    """Import them, which compiles nothing and starts no thread."""
     import_all("backends")
-    if (allowed is None or "fused" in allowed) and find_spec("numba"):
-        import_all("backends.fused")
+    if _compiled_allowed:
+        _load_compiled()
+
+
+@cache
+def _load_compiled() -> None:
+    try:
+        if find_spec("numba"):
+            import_all("backends.fused")
+    except Exception as error:  # such as a numba that is too old for its NumPy
+        _log.warning("Portable jobs will be slower, since numba does not load: %s", error)
 
 
 def self_test(device: str) -> dict[str, list[str]]:
@@ -150,3 +190,13 @@ def self_test(device: str) -> dict[str, list[str]]:
     import_all("definition")
     place = torch.empty(0, device=device).device
     return {each.name: [b.name for b in each.backends_on(place)] for each in KERNELS}
+
+
+def _unlock() -> None:
+    """The thread that held the lock does not exist in a forked child."""
+    global _testing
+    _testing = threading.RLock()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_unlock)
