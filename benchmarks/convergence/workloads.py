@@ -17,7 +17,6 @@ Columns = tuple[Tensor, Tensor]
 
 _CONTEXT, _WIDTH = 32, 64
 _USERS, _ITEMS, _RANK = 300, 200, 8
-_DISTILGPT2 = "distilbert/distilgpt2"
 
 
 def token_loss(output: Tensor, target: Tensor) -> Tensor:
@@ -92,13 +91,17 @@ def language() -> Workload:
 
 
 def distilgpt2() -> Workload:
+    return fine_tuning("distilbert/distilgpt2", rows=960)
+
+
+def fine_tuning(name: str, rows: int) -> Workload:
     from transformers import AutoModelForCausalLM, AutoTokenizer
 
-    tokens = AutoTokenizer.from_pretrained(_DISTILGPT2)(_text(), verbose=False)["input_ids"]
+    tokens = AutoTokenizer.from_pretrained(name)(_text(), verbose=False)["input_ids"]
     return Workload(
-        partial(AutoModelForCausalLM.from_pretrained, _DISTILGPT2),
+        partial(AutoModelForCausalLM.from_pretrained, name),
         partial(AdamW, lr=5e-5),
-        *_passages(tokens, 960, 32, 256),
+        *_passages(tokens, rows, 32, 256),
         batch_size=8,
         epochs=1,
         schedule=lambda optimizer, steps: LinearLR(optimizer, 1, 0, steps),

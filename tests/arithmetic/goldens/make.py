@@ -20,10 +20,16 @@ from tdml.training.optimizers import STATE_SLOTS
 from tests.arithmetic.goldens import digests, jobs
 from tests.graph import zoo
 from tests.saved import golden, make_golden
-from tests.saved.make_golden import points, tokens
+from tests.saved.make_golden import tokens
 
 BOTH = ["portable", "portable-fast"]
 SIZES = {"hidden_size": 16, "intermediate_size": 32, "num_attention_heads": 2}
+
+
+def points(rows, *shape):
+    """With few distinct values, which compress well."""
+    inputs, labels = make_golden.points(rows, *shape)
+    return inputs.round() * 0.7, labels
 
 
 def of_zoo(case):
