@@ -25,10 +25,10 @@ MOVES = """
 """
 DECISIONS = """
     all any argmax argmin bucketize count_nonzero eq equal ge gt isinf isnan isneginf isposinf le
-    logical_and logical_not logical_or logical_xor lt ne searchsorted nan_to_num sign
+    logical_and logical_not logical_or logical_xor lt ne searchsorted isin nan_to_num sign
     max_pool2d_with_indices max_pool3d_with_indices
 """
-ROUNDED_ONCE = "abs ceil floor mul neg reciprocal round trunc"
+ROUNDED_ONCE = "abs ceil floor leaky_relu leaky_relu_backward mul neg reciprocal round trunc"
 TIES = "amax amin clamp clamp_max clamp_min max maximum min minimum relu"
 UNWRITTEN = "empty empty_like empty_strided new_empty new_empty_strided"
 PRODUCTS = "mm bmm convolution"
@@ -73,7 +73,7 @@ def _is_exact(name, overload, given):
         return given.get("alpha", 1) in (1, -1) or _exact_sums(name, overload, given)
     if name == "div":
         return isinstance(given["other"], torch.Tensor) and not given.get("rounding_mode")
-    if name == "sqrt":
+    if name in ("sqrt", "fmod"):
         return given["self"].dtype == torch.float64
     if name == "sort":
         return given.get("stable")

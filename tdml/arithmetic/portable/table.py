@@ -8,14 +8,17 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
+from tdml.arithmetic.portable import in_place
 from tdml.arithmetic.portable.errors import NotPortableError
+from tdml.arithmetic.portable.dtypes import DTYPES, unsupported
 from tdml.arithmetic.portable.modules import import_all
 
 F = TypeVar("F", bound=Callable[..., Any])
 
 _OWN: dict[str, Callable[..., Any]] = {}
 _EXACT: set[str] = set()
-_FLOATS = (torch.float32, torch.float64)
+_IN_PLACE_VIEWS = "detach_ squeeze_ swapaxes_ swapdims_ t_ transpose_ unsqueeze_".split()
+_AUGMENTED = ("__iand__", "__ior__", "__ixor__")
 
 
 def implements(names: str) -> Callable[[F], F]:
@@ -51,8 +54,17 @@ def operator(name: str, native: Callable[..., Any], bits: int) -> Callable[..., 
     call = _find(name, native, bits)
     if call is None:
         pure = _find(_out_of_place(name), native, bits)
-        call = native if pure is None or pure is native else partial(_in_place, pure)
-    return partial(_in_wide_floats, call)
+        call = native if pure is None or pure is native else partial(in_place.through, pure)
+    if _out_of_place(name) != name and name.partition(".")[0] not in _IN_PLACE_VIEWS:
+        call = partial(in_place.guarded, call)
+    return _with_checked_dtypes(call)
+
+
+def implementation(name: str) -> Callable[..., Any] | None:
+    """Our own function behind a portable operator, or None if PyTorch's is exact."""
+    import_all("operators")
+    keys = (*_keys(name), *_keys(_out_of_place(name)))
+    return _OWN.get(next(key for key in keys if key in _OWN or key in _EXACT))
 
 
 def _keys(name: str) -> tuple[str, str]:
@@ -61,6 +73,8 @@ def _keys(name: str) -> tuple[str, str]:
 
 def _out_of_place(name: str) -> str:
     family, dot, variant = name.partition(".")
+    if family in _AUGMENTED:
+        return name.replace("__i", "__", 1)
     return name if family.endswith("__") else family.removesuffix("_") + dot + variant
 
 
@@ -73,22 +87,12 @@ def _find(name: str, native: Callable[..., Any], bits: int) -> Callable[..., Any
     return None
 
 
-def _in_place(pure: Callable[..., Tensor], target: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-    # The gradient may need the values that are about to be overwritten.
-    before = target.clone() if torch.is_grad_enabled() else target
-    result = pure(before, *(before if each is target else each for each in args), **kwargs)
-    if result.shape != target.shape or not torch.can_cast(result.dtype, target.dtype):
-        raise ValueError("Its result does not fit the tensor that it changes in place.")
-    return target.copy_(result)
+def _with_checked_dtypes(call: Callable[..., Any]) -> Callable[..., Any]:
+    def checked(*args: Any, **kwargs: Any) -> Any:
+        result = call(*args, **kwargs)
+        for each in (result,) if isinstance(result, Tensor) else result:
+            if each.dtype not in DTYPES:
+                raise unsupported(each.dtype)
+        return result
 
-
-def _in_wide_floats(call: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    """Devices differ in where they round between 16-bit operations."""
-    result = call(*args, **kwargs)
-    for each in result if isinstance(result, tuple | list) else (result,):
-        if (each.is_floating_point() or each.is_complex()) and each.dtype not in _FLOATS:
-            raise NotPortableError(
-                f"It computes in {each.dtype}, and portable arithmetic needs torch.float32. "
-                "Call model.float(), and leave autocast off."
-            )
-    return result
+    return checked
