@@ -39,6 +39,20 @@ def finish(sums: Tensor, left_step: Tensor, right_step: Tensor, bias: Tensor | N
     return result if bias is None else result.add_(bias)
 
 
+def _whole_examples() -> Iterator[tuple[Any, ...]]:
+    yield (noise(9, 70) * 2**19).round().double(), (noise(70, 9) * 2**19).round().double(), 19
+
+
+@kernel(_whole_examples, "71896b811a783ba8")
+def whole_product(rows: Tensor, columns: Tensor, magnitude: int) -> Tensor:
+    """Of matrices, or stacks of one shape, from `quantise`.
+
+    It leaves open the sign of a zero, and any sum with a term that is not finite. `finish` hides
+    both.
+    """
+    return rows @ columns
+
+
 def _examples() -> Iterator[tuple[Any, ...]]:
     for bits in (14, 20):
         yield noise(33, 70), noise(40, 70, seed=1).T, noise(40, seed=2), bits
@@ -65,4 +79,4 @@ def matmul(left: Tensor, right: Tensor, bias: Tensor | None, bits: int) -> Tenso
     magnitude = magnitude_bits(bits, left.shape[-1])
     rows, row_step = quantise(left, -1, magnitude)
     columns, column_step = quantise(right, -2, magnitude)
-    return finish(rows @ columns, row_step, column_step, bias)
+    return finish(whole_product(rows, columns, magnitude), row_step, column_step, bias)
