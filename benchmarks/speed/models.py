@@ -12,29 +12,37 @@ from torch.utils.data import Dataset
 from benchmarks.speed.workload import IMAGES, LABELS, Workload
 
 TOKENS, CONTEXT, WIDTH = 1024, 128, 256
-_LARGE_WIDTH, _TINY_WIDTH = 2048, 784
+_LARGE_WIDTH, _TINY_WIDTH, _HEAD_WIDTH = 2048, 784, 64
 
 Columns = tuple[Tensor, Tensor]
 
 
-class _Block(nn.Module):
-    def __init__(self) -> None:
+class Block(nn.Module):
+    def __init__(self, width: int = WIDTH) -> None:
         super().__init__()
-        self.norm, self.project = nn.LayerNorm(WIDTH), nn.Linear(WIDTH, 3 * WIDTH)
-        self.merge = nn.Linear(WIDTH, WIDTH)
+        self.norm, self.project = nn.LayerNorm(width), nn.Linear(width, 3 * width)
+        self.merge = nn.Linear(width, width)
         self.feed = nn.Sequential(
-            nn.LayerNorm(WIDTH), nn.Linear(WIDTH, 4 * WIDTH), nn.GELU(), nn.Linear(4 * WIDTH, WIDTH)
+            nn.LayerNorm(width), nn.Linear(width, 4 * width), nn.GELU(), nn.Linear(4 * width, width)
         )
 
     def forward(self, x: Tensor) -> Tensor:
-        heads = self.project(self.norm(x)).unflatten(-1, (3, 4, -1)).permute(2, 0, 3, 1, 4)
+        heads = (
+            self.project(self.norm(x)).unflatten(-1, (3, -1, _HEAD_WIDTH)).permute(2, 0, 3, 1, 4)
+        )
         query, key, value = heads.unbind()
         attended = F.scaled_dot_product_attention(query, key, value, is_causal=True)
         x = x + self.merge(attended.transpose(1, 2).flatten(2))
         return x + self.feed(x)  # type: ignore[no-any-return]
 
 
-def _reference_cnn() -> nn.Sequential:
+def transformer() -> nn.Sequential:
+    blocks = [Block() for _ in range(4)]
+    head = nn.LayerNorm(WIDTH), nn.Linear(WIDTH, TOKENS)
+    return nn.Sequential(nn.Embedding(TOKENS, WIDTH), *blocks, *head)
+
+
+def reference_cnn() -> nn.Sequential:
     layers: list[nn.Module] = []
     for inputs, outputs in ((1, 16), (16, 32)):
         convolution = nn.Conv2d(inputs, outputs, 3, padding=1)
@@ -46,7 +54,7 @@ def build_model(workload: Workload) -> nn.Sequential:
     torch.manual_seed(0)
     match workload.model:
         case "cnn":
-            model = _reference_cnn()
+            model = reference_cnn()
             if workload.channels_last:
                 model.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
             return model
@@ -54,9 +62,7 @@ def build_model(workload: Workload) -> nn.Sequential:
             pairs = [(nn.Linear(_LARGE_WIDTH, _LARGE_WIDTH), nn.ReLU()) for _ in range(6)]
             return nn.Sequential(*sum(pairs, ()), nn.Linear(_LARGE_WIDTH, 10))
         case "transformer":
-            blocks = [_Block() for _ in range(4)]
-            head = nn.LayerNorm(WIDTH), nn.Linear(WIDTH, TOKENS)
-            return nn.Sequential(nn.Embedding(TOKENS, WIDTH), *blocks, *head)
+            return transformer()
         case "tiny":
             return nn.Sequential(nn.Linear(_TINY_WIDTH, 16), nn.ReLU(), nn.Linear(16, 10))
 
