@@ -22,7 +22,9 @@ def check_operator(name, *args, arithmetic="portable", tolerance=2e-5, **kwargs)
     for ours, theirs in zip(found, expected, strict=True):
         finite = theirs.double().nan_to_num(0, 0, 0).abs()
         margin = tolerance * float(finite.max()) if finite.numel() else 0.0
-        torch.testing.assert_close(_widened(ours), theirs, rtol=0, atol=margin, equal_nan=True)
+        torch.testing.assert_close(
+            _widened(ours), _widened(theirs), rtol=0, atol=margin, equal_nan=True
+        )
 
 
 def check_bits(name, *args, arithmetic="portable", **kwargs):

@@ -75,6 +75,8 @@ def _is_exact(name, overload, given):
         return isinstance(given["other"], torch.Tensor) and not given.get("rounding_mode")
     if name in ("sqrt", "fmod"):
         return given["self"].dtype == torch.float64
+    if name == "unfold_backward":
+        return given["step"] >= given["size"]
     if name == "sort":
         return given.get("stable")
     if name in SCATTERS.split() and "add" not in name and not given.get("accumulate"):
@@ -116,8 +118,8 @@ def _vary(name, given, result):
         source = given.get("src", given["self"])
         if _floats(source) and result.dtype != torch.bool:
             limits = torch.iinfo(result.dtype)
-            fits = (source.double() > limits.min - 1) & (source.double() < limits.max + 1.0)
-            result.masked_fill_(~(fits | (source == limits.min)), 77)
+            fits = (source.double() > limits.min - 1.0) & (source.double() < limits.max + 1.0)
+            result.masked_fill_(~(fits | (source == float(limits.min))), 77)
     elif name not in MOVES.split():
         for each in (each for each in _floats(result) if not each.is_sparse):
             varied = torch.where(each.isnan(), -each, each)

@@ -1,4 +1,4 @@
-"""Operators that change their first argument, such that no result depends on the order of writes."""
+"""Operators that change their first argument. No result depends on the order of writes."""
 
 from collections.abc import Callable
 from typing import Any

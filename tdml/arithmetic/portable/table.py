@@ -5,19 +5,19 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any, TypeVar
 
-import torch
 from torch import Tensor
 
 from tdml.arithmetic.portable import in_place
-from tdml.arithmetic.portable.errors import NotPortableError
 from tdml.arithmetic.portable.dtypes import DTYPES, unsupported
+from tdml.arithmetic.portable.errors import NotPortableError
 from tdml.arithmetic.portable.modules import import_all
 
 F = TypeVar("F", bound=Callable[..., Any])
 
 _OWN: dict[str, Callable[..., Any]] = {}
 _EXACT: set[str] = set()
-_IN_PLACE_VIEWS = "detach_ squeeze_ swapaxes_ swapdims_ t_ transpose_ unsqueeze_".split()
+_VIEWS = {"detach_", "squeeze_", "swapaxes_", "swapdims_", "t_", "transpose_", "unsqueeze_"}
+"""These in-place forms write no values."""
 _AUGMENTED = ("__iand__", "__ior__", "__ixor__")
 
 
@@ -55,7 +55,7 @@ def operator(name: str, native: Callable[..., Any], bits: int) -> Callable[..., 
     if call is None:
         pure = _find(_out_of_place(name), native, bits)
         call = native if pure is None or pure is native else partial(in_place.through, pure)
-    if _out_of_place(name) != name and name.partition(".")[0] not in _IN_PLACE_VIEWS:
+    if _out_of_place(name) != name and name.partition(".")[0] not in _VIEWS:
         call = partial(in_place.guarded, call)
     return _with_checked_dtypes(call)
 

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tdml.arithmetic.portable.definition.sums import sum_to
 from tdml.arithmetic.portable import in_place
+from tdml.arithmetic.portable.definition.sums import sum_to
 from tdml.arithmetic.portable.dtypes import as_number, common_dtype, constant
 from tdml.arithmetic.portable.operators.base import Function, pointwise
 from tdml.arithmetic.portable.table import implements

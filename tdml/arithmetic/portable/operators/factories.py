@@ -1,4 +1,4 @@
-"""Tensors that are made from numbers alone. A float is a float32 unless the graph says otherwise."""
+"""Tensors that are made from numbers alone. Floats are float32 unless the graph names a dtype."""
 
 import math
 from collections.abc import Callable, Sequence
