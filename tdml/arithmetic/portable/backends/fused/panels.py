@@ -12,7 +12,6 @@ from tdml.arithmetic.portable.backends.fused.tiles import plane_bits, plane_coun
 from tdml.arithmetic.portable.backends.fused.vectors import (
     FLOAT,
     I32,
-    I64,
     Code,
     Value,
     generated,
@@ -48,6 +47,14 @@ def scratch_bytes(terms: int) -> int:
 
 
 @inlined
+def grid(largest: int, magnitude: int) -> tuple[int, int]:
+    """From the bits of a line's largest size, those of its float32 scale and its float64 step."""
+    field = largest >> 23
+    power = min(max(field, LEAST_EXPONENT), 254) - 126 - magnitude
+    return (127 - power) << 23, (1023 + power) << 52 if field < 255 else 0x7FF8 << 48
+
+
+@inlined
 def pack(
     operand: Operand, matrix: int, first: int, magnitude: int, scratch: int, panel: int
 ) -> None:
@@ -59,10 +66,7 @@ def pack(
     _find_largest(values, operand.terms, scratch)
     scales, steps = pointer(scratch, np.int32), pointer(panel, np.int64)
     for line in range(LINES):
-        field = scales[line] >> 23
-        power = min(max(field, LEAST_EXPONENT), 254) - 126 - magnitude
-        scales[line] = (127 - power) << 23
-        steps[line] = (1023 + power) << 52 if field < 255 else 0x7FF8 << 48
+        scales[line], steps[line] = grid(scales[line], magnitude)
     if plane_count(magnitude) == 1:
         _round(values, pairs, scratch, panel + STEP_BYTES)
     else:
@@ -130,42 +134,48 @@ def _find_largest(code: Code, values: Value, terms: Value, target: Value) -> Non
     code.store(emit.load(largest), target)
 
 
-def _wholes(code: Code, values: Value, pair: Value, scales: Value) -> list[Value]:
-    emit, found = code.emit, []
-    for term in (0, 1):
-        row = code.load(code.offset(values, (pair, 2 * ROW_BYTES)), FLOAT, LINES, term * LINES)
-        bits = code.convert("bitcast", emit.fadd(emit.fmul(row, scales), row.type(_ROUNDER)), I32)
-        found.append(emit.sub(bits, bits.type(_ROUNDER_BITS)))
-    return found
+def rounded(code: Code, values: Value, scales: Value) -> Value:
+    """A vector of whole numbers, as int32s."""
+    total = code.emit.fadd(code.emit.fmul(values, scales), values.type(_ROUNDER))
+    bits = code.convert("bitcast", total, I32)
+    return code.emit.sub(bits, bits.type(_ROUNDER_BITS))
 
 
-def _store_words(code: Code, even: Value, odd: Value, target: Value, row: Value) -> None:
+def parts(code: Code, whole: Value, bits: Value) -> tuple[Value, Value, Value]:
+    """Its part in each of three planes. `bits` is `plane_bits`."""
+    emit, one = code.emit, whole.type(1)
+    shift = code.splat(emit.trunc(bits, I32), whole.type.count)
+    high = emit.ashr(emit.add(whole, emit.shl(one, emit.sub(shift, one))), shift)
+    low = emit.sub(whole, emit.shl(high, shift))
+    return high, emit.add(high, low), low
+
+
+def paired(code: Code, even: Value, odd: Value) -> Value:
+    """A vector of words."""
     emit = code.emit
-    words = emit.or_(emit.and_(even, even.type(0xFFFF)), emit.shl(odd, odd.type(16)))
-    code.store(words, code.offset(target, (row, ROW_BYTES)))
+    return emit.or_(emit.and_(even, even.type(0xFFFF)), emit.shl(odd, odd.type(16)))
+
+
+def _rounded_pair(code: Code, values: Value, pair: Value, scales: Value) -> list[Value]:
+    rows = code.offset(values, (pair, 2 * ROW_BYTES))
+    return [rounded(code, code.load(rows, FLOAT, LINES, skip), scales) for skip in (0, LINES)]
 
 
 @generated
 def _round(code: Code, values: Value, pairs: Value, scales: Value, target: Value) -> None:
     scales = code.load(scales, FLOAT, LINES)
     with code.loop(0, pairs) as pair:
-        even, odd = _wholes(code, values, pair, scales)
-        _store_words(code, even, odd, target, pair)
+        words = paired(code, *_rounded_pair(code, values, pair, scales))
+        code.store(words, code.offset(target, (pair, ROW_BYTES)))
 
 
 @generated
 def _round_and_split(
     code: Code, values: Value, pairs: Value, scales: Value, target: Value, bits: Value
 ) -> None:
-    """As `tiles.split` does."""
-    emit, scales = code.emit, code.load(scales, FLOAT, LINES)
-    shift = code.splat(emit.trunc(bits, I32), LINES)
-    half = code.splat(emit.trunc(emit.shl(I64(1), emit.sub(bits, I64(1))), I32), LINES)
+    scales = code.load(scales, FLOAT, LINES)
     with code.loop(0, pairs) as pair:
-        parts = []
-        for whole in _wholes(code, values, pair, scales):
-            high = emit.ashr(emit.add(whole, half), shift)
-            low = emit.sub(whole, emit.shl(high, shift))
-            parts.append((high, emit.add(high, low), low))
-        for plane, (even, odd) in enumerate(zip(*parts, strict=True)):
-            _store_words(code, even, odd, target, code.offset(pair, (plane, pairs)))
+        even, odd = (parts(code, each, bits) for each in _rounded_pair(code, values, pair, scales))
+        for plane in range(3):
+            place = code.offset(target, (pair, ROW_BYTES), (pairs, plane * ROW_BYTES))
+            code.store(paired(code, even[plane], odd[plane]), place)

@@ -69,8 +69,7 @@ def _matmul(left: Tensor, right: Tensor, bias: Tensor | None, bits: int) -> Any:
         return NotImplemented
     *stack, height, terms = left.shape
     count, width, magnitude = math.prod(stack), right.shape[-1], magnitude_bits(bits, terms)
-    planes = tiles.plane_count.py_func(magnitude)  # type: ignore[attr-defined]
-    panel_bytes = STEP_BYTES + planes * ((terms + 1) // 2) * ROW_BYTES
+    panel_bytes = _panel_bytes(terms, magnitude)
     fewer, more = (-(-lines // LINES) * count for lines in sorted((height, width)))
     if fewer * panel_bytes > 8 * count * terms * (height + width) + _SPARE_BYTES:
         return NotImplemented  # mostly padding, which would take more memory than float64 does
@@ -78,20 +77,19 @@ def _matmul(left: Tensor, right: Tensor, bias: Tensor | None, bits: int) -> Any:
         left, right = left.flatten(0, -3), right.flatten(0, -3)
     rows, columns = _operand(left, -2, -1), _operand(right, -1, -2)
     streamed, whole = (rows, columns) if height >= width else (columns, rows)
-    result, packed = left.new_empty((*stack, height, width)), _memory(fewer * panel_bytes)
+    result, panels = left.new_empty((*stack, height, width)), _packed(whole, count, magnitude)
     added = _NO_BIAS if bias is None else bias.contiguous()
     plan = _Plan(
         magnitude,
         panel_bytes,
-        packed.data_ptr(),
+        panels.data_ptr(),
         max(1, min(_HELD_PANELS, _HELD_BYTES // panel_bytes)),
         int(height >= width),
         result.data_ptr(),
         added.data_ptr(),
         int(bias is not None),
     )
-    in_parallel(_pack_some, fewer, fewer * LINES * terms // 2, whole, plan)
-    work = more * LINES * terms * (1 + planes * whole.lines // 64) // 2
+    work = more * (LINES * terms // 2 + panel_bytes * whole.lines // 256)
     in_parallel(_multiply_some, more, work, streamed, whole, plan)
     return result
 
@@ -125,13 +123,32 @@ def _operand(x: Tensor, lines: int, terms: int) -> Operand:
     )
 
 
-def _memory(size: int) -> Tensor:
-    return torch.empty(size, dtype=torch.uint8, device="cpu")
+def _memory(*shape: int) -> Tensor:
+    return torch.empty(shape, dtype=torch.uint8, device="cpu")
 
 
-def _pack_some(whole: Operand, plan: _Plan, start: int, stop: int) -> None:
-    scratch = _memory(scratch_bytes(whole.terms))
-    _pack(whole, plan, scratch.data_ptr(), plan.packed + start * plan.panel_bytes, start, stop)
+def _panel_bytes(terms: int, magnitude: int) -> int:
+    planes = 1 if magnitude <= tiles.WIDEST_PLANE else 3
+    return STEP_BYTES + planes * ((terms + 1) // 2) * ROW_BYTES
+
+
+def packed(matrices: Tensor, magnitude: int) -> Tensor:
+    """The bytes `[matrix, panel]` of float32 `[matrix, line, term]`, which has values."""
+    return _packed(_operand(matrices, -2, -1), len(matrices), magnitude)
+
+
+def _packed(operand: Operand, count: int, magnitude: int) -> Tensor:
+    each, size = -(-operand.lines // LINES), _panel_bytes(operand.terms, magnitude)
+    panels, work = _memory(count, each, size), count * each * LINES * operand.terms // 2
+    in_parallel(_pack_some, count * each, work, operand, magnitude, size, panels.data_ptr())
+    return panels
+
+
+def _pack_some(
+    operand: Operand, magnitude: int, size: int, panels: int, start: int, stop: int
+) -> None:
+    scratch = _memory(scratch_bytes(operand.terms))
+    _pack(operand, magnitude, size, scratch.data_ptr(), panels + start * size, start, stop)
 
 
 def _multiply_some(streamed: Operand, whole: Operand, plan: _Plan, start: int, stop: int) -> None:
@@ -140,11 +157,12 @@ def _multiply_some(streamed: Operand, whole: Operand, plan: _Plan, start: int, s
 
 
 @compiled
-def _pack(operand: Operand, plan: _Plan, scratch: int, target: int, start: int, stop: int) -> None:
+def _pack(
+    operand: Operand, magnitude: int, size: int, scratch: int, target: int, start: int, stop: int
+) -> None:
     for number in range(start, stop):
         matrix, panel = divmod(number, _panels_in(operand))
-        place = target + (number - start) * plan.panel_bytes
-        pack(operand, matrix, panel * LINES, plan.magnitude, scratch, place)
+        pack(operand, matrix, panel * LINES, magnitude, scratch, target + (number - start) * size)
 
 
 @inlined
@@ -163,7 +181,7 @@ def _multiply(
     while start < stop:
         matrix, first = divmod(start, _panels_in(streamed))
         count = min(plan.held, stop - start, _panels_in(streamed) - first)
-        _pack(streamed, plan, held + plan.held * size, held, start, start + count)
+        _pack(streamed, plan.magnitude, size, held + plan.held * size, held, start, start + count)
         for other in range(_panels_in(whole)):
             for own in range(count):
                 left, top = held + own * size, (first + own) * LINES
