@@ -12,9 +12,14 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from tdml.arithmetic.portable.definition.products import finish, magnitude_bits, quantise
+from tdml.arithmetic.portable.definition.products import (
+    finish,
+    magnitude_bits,
+    quantise,
+    whole_product,
+)
 from tdml.arithmetic.portable.definition.windows import Axis
-from tdml.arithmetic.portable.examples import edge_values, noise
+from tdml.arithmetic.portable.examples import noise
 from tdml.arithmetic.portable.kernel import kernel
 
 _CHUNK_VALUES = 2**18
@@ -49,7 +54,7 @@ def examples_of(geometries: Sequence[Geometry], operands: str) -> Iterator[tuple
         weight = noise(*geometry.weight_shape, seed=2)
         for each in (image, map_):
             each[0].mul_(1e-36)
-            each[2, 0].view(-1)[0] = edge_values()[-1] if bits == 20 else 3.0
+            each[2, 0].view(-1)[0] = math.inf if bits == 20 else 3.0
         if operands == "image map":
             yield image, map_, geometry, bits
         elif operands == "image weight":
@@ -62,6 +67,14 @@ _GEOMETRIES = (
     Geometry((Axis(6, 3, 3, 2, 1, 1), Axis(5, 5, 2, 1, 1, 2)), channels=6, filters=10, groups=2),
     Geometry((Axis(9, 9, 3, 1, 1, 1),), channels=5, filters=5, groups=5),
 )
+
+
+def hard_examples(operands: str) -> Iterator[tuple[Any, ...]]:
+    """For backends: wide and narrow results, and the largest whole numbers in long sums."""
+    wide = Geometry((Axis(7, 4, 3, 2, 1, 1), Axis(9, 9, 3, 1, 1, 1)), 35, 37, groups=1)
+    yield from examples_of([wide, wide._replace(channels=8, filters=16, groups=2)], operands)
+    for first, second, *rest in examples_of([wide], operands):
+        yield first.fill_(1 - 2**-24), second.fill_(2**-24 - 1), *rest
 
 
 @kernel(lambda: examples_of(_GEOMETRIES, "image weight"), "07ed639a61d4d42b")
@@ -79,8 +92,10 @@ def convolve(
     windows = _windows(whole, geometry)
     sums = whole.new_empty((*windows.shape[: rank + 2], filters.shape[-1]))
     for chunk in _chunks(windows, rank):
-        part = windows[chunk].reshape(groups, -1, filters.shape[1]) @ filters
-        sums[chunk] = part.view(sums[chunk].shape)
+        part = whole_product(
+            windows[chunk].reshape(groups, -1, filters.shape[1]), filters, magnitude
+        )
+        sums[chunk] = part.reshape(sums[chunk].shape)
     return _finished(sums, step, filter_step, bias)
 
 
@@ -101,8 +116,8 @@ def convolve_transposed(
     sums = whole.new_zeros((groups, len(map_), *sizes, weight.shape[1]))
     places = itertools.product(*([axis.of_tap(tap) for tap in range(axis.taps)] for axis in axes))
     for place, of_tap in zip(places, filters, strict=True):
-        part = rows * of_tap if rows.shape[-1] == 1 else rows @ of_tap
-        sums[:, :, *place].add_(part.view(*whole.shape[:-1], -1))
+        part = rows * of_tap if rows.shape[-1] == 1 else whole_product(rows, of_tap, magnitude)
+        sums[:, :, *place].add_(part.reshape(*whole.shape[:-1], -1))
     inside = (slice(axis.padding, axis.padding + axis.size) for axis in axes)
     return _finished(sums[:, :, *inside], step, channel_step, bias)
 
@@ -121,7 +136,7 @@ def weight_gradient(image: Tensor, map_: Tensor, geometry: Geometry, bits: int) 
     sums = whole.new_zeros((groups, filters // groups, geometry.taps * channels))
     for chunk in _chunks(windows, rank):
         rows = windows[chunk].reshape(groups, -1, sums.shape[-1])
-        sums.add_(whole_map[chunk].flatten(1, -2).mT @ rows)
+        sums.add_(whole_product(whole_map[chunk].flatten(1, -2).mT, rows, magnitude))
     sums = sums.unflatten(-1, (-1, channels))
     steps = filter_step.reshape(groups, -1, 1, 1), channel_step.reshape(groups, 1, 1, -1)
     return finish(sums, *steps, None).reshape(filters, *taps, channels).movedim(-1, 1)

@@ -16,6 +16,7 @@ from tdml.arithmetic.portable.definition.functions import sqrt
 from tdml.arithmetic.portable.definition.sums import tree_sum
 from tdml.arithmetic.portable.operators.base import Function, require_float32
 from tdml.arithmetic.portable.operators.basic import add, mul
+from tdml.arithmetic.portable.operators.layer_norm import layer_norm
 from tdml.arithmetic.portable.table import implements
 
 
@@ -38,8 +39,7 @@ class _Normalise(Function):
         ctx.save_for_backward(rows, mean, inverse, scale)
         ctx.own = own
         shift = torch.zeros_like(mean) if bias is None else bias
-        # Autograd lets nothing change a view that a function returns.
-        return _shaped(normalise_channels(rows, mean, scale, shift), x).detach()
+        return _shaped(normalise_channels(rows, mean, scale, shift), x)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
@@ -140,8 +140,8 @@ def group_norm(
         raise ValueError(f"{x.shape[1]} channels do not make {num_groups} equal groups.")
     if not x.numel():
         return _affine(x.clone(), weight, bias)
-    result, *_ = _by_own_statistics(x.reshape(1, len(x) * num_groups, -1), None, None, eps)
-    return _affine(result.reshape(x.shape), weight, bias)
+    groups = x.reshape(len(x) * num_groups, -1)
+    return _affine(layer_norm(groups, groups.shape[1:], eps=eps).reshape(x.shape), weight, bias)
 
 
 def _check(x: Tensor, *vectors: Tensor | None) -> None:

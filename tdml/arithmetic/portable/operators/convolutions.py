@@ -33,8 +33,7 @@ class _Convolution(Function):
         ctx.save_for_backward(x, weight)
         ctx.settings = geometry, transposed, bits
         run = convolve_transposed if transposed else convolve
-        # Autograd lets nothing change a view that a function returns.
-        return run(x, weight, bias, geometry, bits).detach()
+        return run(x, weight, bias, geometry, bits)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:

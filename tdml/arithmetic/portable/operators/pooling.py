@@ -31,8 +31,7 @@ class _MaxPool(Function):
         ctx.save_for_backward(indices)
         ctx.set_materialize_grads(False)
         ctx.windows = windows
-        # Autograd lets nothing change a view that a function returns.
-        return values.movedim(-1, 1).detach(), indices.movedim(-1, 1)
+        return values.movedim(-1, 1), indices.movedim(-1, 1)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor | None, _: None) -> tuple[Tensor | None, None]:
