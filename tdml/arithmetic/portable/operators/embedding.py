@@ -1,4 +1,4 @@
-"""Embeddings."""
+"""Embeddings, alone and in bags."""
 
 from typing import Any
 
@@ -7,8 +7,13 @@ from torch import Tensor
 
 from tdml.arithmetic.portable.definition.sums import scatter_sum, sparse_sum
 from tdml.arithmetic.portable.operators.base import Function
+from tdml.arithmetic.portable.operators.basic import mul
 from tdml.arithmetic.portable.operators.rows import checked, count_rows
+from tdml.arithmetic.portable.operators.scattering import reduce_rows
 from tdml.arithmetic.portable.table import implements
+
+
+_BAG_MODES = {0: "sum", 1: "mean", 2: "amax"}
 
 
 class _Lookup(Function):
@@ -45,3 +50,31 @@ def embedding(
     index = checked(indices, len(weight)).flatten()
     rows = _Lookup.of(weight, index, padding_idx, scale_grad_by_freq, sparse)
     return rows.view(*indices.shape, weight.shape[1])
+
+
+@implements("embedding_bag")
+def embedding_bag(
+    weight: Tensor,
+    indices: Tensor,
+    offsets: Tensor,
+    scale_grad_by_freq: bool = False,
+    mode: int = 0,
+    sparse: bool = False,
+    per_sample_weights: Tensor | None = None,
+    include_last_offset: bool = False,
+    padding_idx: int | None = None,
+) -> tuple[Tensor]:
+    """As in a native job, PyTorch's other results are left out: they are scratch space."""
+    count = offsets.numel() - include_last_offset
+    if indices.ndim != 1 or offsets.ndim != 1 or count < 0 or mode not in _BAG_MODES:
+        raise ValueError("It takes a list of indices, a list of offsets, and a mode of 0, 1 or 2.")
+    offsets = checked(offsets, len(indices) + 1)
+    if not offsets.is_meta and (offsets[:1].any() or (offsets.diff() < 0).any()):
+        raise ValueError("Its offsets must start at 0, and never fall.")
+    padding = -1 if padding_idx is None else range(len(weight))[padding_idx]
+    rows = embedding(weight, indices, padding, scale_grad_by_freq, sparse)
+    if per_sample_weights is not None:
+        rows = mul(rows, per_sample_weights.reshape(len(rows), 1))
+    bags = count_rows(offsets[1:], len(indices) + 1)[:-1, 0].cumsum(0)
+    bags = bags.masked_fill(indices == padding, count)  # one more bag, for what belongs in none
+    return (reduce_rows(rows, bags, count + 1, _BAG_MODES[mode])[:count],)

@@ -1,11 +1,95 @@
 """Operators that move values, and compute none."""
 
-from tdml.arithmetic.portable.table import exact
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from tdml.arithmetic.portable.operators.base import axes
+from tdml.arithmetic.portable.operators.basic import broadcast
+from tdml.arithmetic.portable.operators.casts import cast
+from tdml.arithmetic.portable.table import exact, implements
 
 exact("""
     getitem choose alias atleast_1d atleast_2d atleast_3d cat chunk clone column_stack concat
     concatenate contiguous detach flatten flip fliplr flipud hstack lift_fresh_copy mH moveaxis
     movedim mT narrow numpy_T permute ravel reshape reshape_as roll rot90 select slice split
-    split_with_sizes squeeze stack swapaxes swapdims t tensor_split transpose tril triu unbind
-    unflatten unsafe_chunk unsqueeze view view_as vstack adjoint matrix_H
+    split_with_sizes squeeze stack swapaxes swapdims t tensor_split transpose unbind
+    unflatten unsafe_chunk unsqueeze view view_as vstack adjoint matrix_H diag diag_embed diagonal
 """)
+
+# Their in-place forms in PyTorch would let threads race over a tensor that overlaps itself.
+implements("tril")(lambda x, diagonal=0: x.tril(diagonal))
+implements("triu")(lambda x, diagonal=0: x.triu(diagonal))
+
+
+@implements("fill_diagonal")
+def fill_diagonal(x: Tensor, fill_value: float, wrap: bool = False) -> Tensor:
+    mask = x.new_zeros(x.shape, dtype=torch.bool).fill_diagonal_(True, wrap)
+    return x.masked_fill(mask, fill_value)
+
+
+@implements("select_scatter")
+def select_scatter(x: Tensor, src: Tensor, dim: int, index: int) -> Tensor:
+    return x.contiguous().select_scatter(cast(src, x.dtype), dim, index)
+
+
+@implements("slice_scatter")
+def slice_scatter(
+    x: Tensor,
+    src: Tensor,
+    dim: int = 0,
+    start: int | None = None,
+    end: int | None = None,
+    step: int = 1,
+) -> Tensor:
+    return x.contiguous().slice_scatter(cast(src, x.dtype), dim, start, end, step)
+
+
+@implements("expand_as")
+def expand_as(x: Tensor, other: Tensor) -> Tensor:
+    return broadcast(x, other.shape)
+
+
+@implements("broadcast_tensors")
+def broadcast_tensors(tensors: Sequence[Tensor]) -> list[Tensor]:
+    shape = torch.broadcast_tensors(*(each.detach() for each in tensors))[0].shape
+    return [broadcast(each, shape) for each in tensors]
+
+
+@implements("meshgrid")
+def meshgrid(tensors: Sequence[Tensor], *, indexing: str = "ij") -> list[Tensor]:
+    places = list(range(count := len(tensors)))
+    if indexing == "xy":
+        places[:2] = reversed(places[:2])
+    lines = zip(tensors, places, strict=True)
+    return broadcast_tensors([x.reshape(x.numel(), *[1] * (count - 1 - d)) for x, d in lines])
+
+
+def _copies(x: Tensor, shape: Sequence[int]) -> Tensor:
+    return broadcast(x, shape).clone(memory_format=torch.contiguous_format)
+
+
+@implements("repeat")
+def repeat(x: Tensor, repeats: Sequence[int]) -> Tensor:
+    if len(repeats) < x.ndim or min(repeats, default=0) < 0:
+        raise ValueError(f"A tensor of shape {tuple(x.shape)} cannot be repeated {repeats} times.")
+    pairs = list(zip(repeats, [1] * (len(repeats) - x.ndim) + list(x.shape), strict=True))
+    spaced = x.reshape([n for _, size in pairs for n in (1, size)])
+    copies = _copies(spaced, [n for pair in pairs for n in pair])
+    return copies.view([times * size for times, size in pairs])
+
+
+@implements("tile")
+def tile(x: Tensor, dims: Sequence[int]) -> Tensor:
+    return repeat(x, [1] * (x.ndim - len(dims)) + list(dims))
+
+
+@implements("repeat_interleave")
+def repeat_interleave(
+    x: Tensor, repeats: int, dim: int | None = None, *, output_size: int | None = None
+) -> Tensor:
+    x = x.flatten() if dim is None else x
+    (dim,) = axes(x, dim)
+    shape = (*x.shape[: dim + 1], repeats, *x.shape[dim + 1 :])
+    return _copies(x.unsqueeze(dim + 1), shape).flatten(dim, dim + 1)

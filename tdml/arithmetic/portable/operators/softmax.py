@@ -1,5 +1,6 @@
-"""Softmax and log-softmax."""
+"""Softmax, log-softmax and log-sum-exp."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -8,7 +9,10 @@ from torch import Tensor
 
 from tdml.arithmetic.portable.definition import softmax as kernels
 from tdml.arithmetic.portable.definition.sums import tree_sum
-from tdml.arithmetic.portable.operators.base import Function, require_float32
+from tdml.arithmetic.portable.operators.base import Function, axes, require_float32
+from tdml.arithmetic.portable.operators.basic import sub
+from tdml.arithmetic.portable.operators.functions import exp, log
+from tdml.arithmetic.portable.operators.reductions import Dims, total
 from tdml.arithmetic.portable.table import implements
 
 
@@ -57,3 +61,12 @@ def softmax(
 @implements("log_softmax")
 def log_softmax(x: Tensor, dim: int, dtype: torch.dtype | None = None) -> Tensor:
     return _along(_LogSoftmax.of, x.to(dtype or x.dtype), dim)
+
+
+@implements("logsumexp")
+def logsumexp(x: Tensor, dim: Dims, keepdim: bool = False) -> Tensor:
+    x, dims = x if x.is_floating_point() else x.float(), axes(x, dim)
+    shift = x.detach().amax(dims, True) if x.numel() else total(x.detach(), dims, True)
+    shift = shift.masked_fill_(shift.abs() == math.inf, 0).add_(0.0)
+    result = log(total(exp(sub(x, shift)), dims, True)) + shift
+    return result if keepdim else result.squeeze(dims)
