@@ -80,7 +80,10 @@ for name in ("cumsum", "cumprod", "logcumsumexp"):
 for name in ("cumsum", "cumprod"):
     CASES += [Case(f"{name}.default", WHOLE[:, :4].int(), 1), Case(f"{name}_.default", TIES, 0)]
 for name in ("var", "std", "var_mean", "std_mean"):
-    CASES += [Case(f"{name}.default", X + 30, False), Case(f"{name}.dim", OFF_ZERO, [1], True, True)]
+    CASES += [
+        Case(f"{name}.default", X + 30, False),
+        Case(f"{name}.dim", OFF_ZERO, [1], True, True),
+    ]
     CASES += both(f"{name}.correction", [0, -1], correction=2)
 for order in (2, 1, 0, 3, 0.5, math.inf, -math.inf):
     CASES += both("linalg_vector_norm.default", order, [1])

@@ -40,7 +40,7 @@ CASES = [
     *_puts(),
     *_bags(),
     *_reductions(),
-    Case("index_put.default", X, [torch.tensor([3, 0])], noise(1, 2, 5, 1)),
+    Case("index_put.default", X, [torch.tensor([3, 0])], noise(2, 5, 1)),
     Case("index_add.default", X, 1, LIST, SENT[:, :7], alpha=0.3),
     Case("index_add_.default", X[0, :, 0], 0, LIST, noise(7)),
     Case("index_add.default", awkward(5, 4), 0, LIST, awkward(7, 4, seed=1), bits_only=True),

@@ -40,7 +40,7 @@ def _examples() -> Iterator[tuple[Any, ...]]:
         yield x, 1, False
 
 
-@kernel(_examples, "")
+@kernel(_examples, "2738b29a74128626")
 def first_extreme(x: Tensor, dim: int, largest: bool) -> Tensor:
     """The index of the first NaN, or else of the first largest or least value. `dim` stays."""
     x = x.to(torch.uint8) if x.dtype == torch.bool else x
@@ -52,7 +52,7 @@ def _rank_examples() -> Iterator[tuple[Any, ...]]:
         yield x, dim, descending, x.shape[dim] if descending else 2
 
 
-@kernel(_rank_examples, "")
+@kernel(_rank_examples, "7321035d6aa0289e")
 def ranked(x: Tensor, dim: int, descending: bool, count: int) -> Tensor:
     """The first `count` indices of a stable sort."""
     keys, size = keys_of(x, descending), x.shape[dim]

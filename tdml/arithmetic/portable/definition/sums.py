@@ -1,6 +1,5 @@
-"""Sums in a fixed order, and scattered sums that are exact in any order."""
+"""Sums in a fixed order: along a dimension, and scattered by index."""
 
-import math
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -62,22 +61,6 @@ def sum_to(x: Tensor, shape: Sequence[int]) -> Tensor:
     padded = [1] * (x.ndim - len(shape)) + list(shape)
     dims = [dim for dim, size in enumerate(padded) if size != x.shape[dim]]
     return (sum_over(x, dims) if dims else x).reshape(shape)
-
-
-def on_grid(x: Tensor, terms: int) -> Tensor:
-    """Float32 values as float64, rounded so that any `terms` of them add up exactly.
-
-    One value that is not finite makes them all NaN.
-    """
-    if not x.numel():
-        return x.double()
-    largest = x.abs().amax()
-    exponent = ((largest.view(torch.int32) >> 23) & 0xFF).clamp(min=LEAST_EXPONENT).long()
-    bits = min(50, 53 - terms.bit_length())
-    # Adding 1.5 * 2**52 steps leaves no room below one step.
-    shift = ((exponent + (1023 - 126 - bits + 52)) << 52).view(torch.float64) * 1.5
-    shift = torch.where(largest < math.inf, shift, math.nan)
-    return x.double().add_(shift).sub_(shift)
 
 
 def _scatter_examples() -> Iterator[tuple[Any, ...]]:

@@ -44,10 +44,14 @@ class _Alignments(Function):
             arriving[time] = _step(paths, skips) + score
             paths = torch.where(time < steps, arriving[time], paths)
         unfinished = (places > 2 * labels) | (places < 2 * labels - 1)
-        ends = F.pad(paths, (1, 0), value=-math.inf).gather(1, 2 * labels + places.new_tensor([0, 1]))
+        ends = F.pad(paths, (1, 0), value=-math.inf).gather(
+            1, 2 * labels + places.new_tensor([0, 1])
+        )
         losses = -logsumexp(ends, 1)
         dropped = (losses == math.inf) & finite
-        ctx.save_for_backward(log_probs, states, steps, skips, unfinished, arriving, losses, dropped)
+        ctx.save_for_backward(
+            log_probs, states, steps, skips, unfinished, arriving, losses, dropped
+        )
         return losses.masked_fill(dropped, 0)
 
     @staticmethod
@@ -61,7 +65,9 @@ class _Alignments(Function):
             leaving = torch.where(time < steps - 1, leaving, last)
             shares[time] = exp(arriving[time] + leaving + losses[:, None])
             leaving = _step((leaving + scores[time]).flip(1), skips).flip(1)
-        used = scatter_sum(shares.view(-1, 1), flat_places(log_probs, 2, every_state), log_probs.numel())
+        used = scatter_sum(
+            shares.view(-1, 1), flat_places(log_probs, 2, every_state), log_probs.numel()
+        )
         # PyTorch's gradient has the first term too. A log-softmax before it cancels that.
         result = (exp(log_probs) - used.view(log_probs.shape)) * gradient[:, None]
         unused = torch.arange(len(scores), device=steps.device)[:, None, None] >= steps

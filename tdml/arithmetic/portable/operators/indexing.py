@@ -61,8 +61,6 @@ class Selection:
     def rows_of(self, values: Tensor) -> Tensor:
         """Values that broadcast to the shape of `read()`, with a row for each of `index`."""
         like = torch.empty(self._picked, device="meta").movedim(self._leading, self._placed)
-        while values.ndim > like.ndim and len(values) == 1:
-            values = values[0]
         moved = broadcast(values, like.shape).movedim(self._placed, self._leading)
         return as_matrix(moved, len(self._leading))
 

@@ -162,7 +162,9 @@ def triplet_margin_loss(
     far = pairwise_distance(anchor, negative, p, eps)
     if swap:
         far = minimum(far, pairwise_distance(positive, negative, p, eps))
-    return reduced(_hinge(sub(pairwise_distance(anchor, positive, p, eps) + margin, far)), reduction)
+    return reduced(
+        _hinge(sub(pairwise_distance(anchor, positive, p, eps) + margin, far)), reduction
+    )
 
 
 @implements("multi_margin_loss")
@@ -180,7 +182,9 @@ def multi_margin_loss(
     classes = checked(target, rows.shape[1]).reshape(len(rows), 1)
     excess = _hinge(add(margin - gather(rows, 1, classes), rows))
     excess = excess.masked_fill(classes == torch.arange(rows.shape[1], device=x.device), 0)
-    terms = _weighted(excess if p == 1 else excess * excess, None if weight is None else weight[classes])
+    terms = _weighted(
+        excess if p == 1 else excess * excess, None if weight is None else weight[classes]
+    )
     return reduced(mean(terms, 1).view(target.shape), reduction)
 
 

@@ -15,7 +15,7 @@ exact("""
     concatenate detach flatten flip fliplr flipud hstack lift_fresh_copy mH moveaxis
     movedim mT narrow numpy_T permute ravel reshape reshape_as roll rot90 select slice split
     split_with_sizes squeeze stack swapaxes swapdims t tensor_split transpose unbind
-    unflatten unsafe_chunk unsqueeze view view_as vstack adjoint matrix_H diag diag_embed diagonal
+    unflatten unsafe_chunk unsqueeze view view_as vstack adjoint matrix_H diag_embed diagonal
 """)
 
 # Their in-place forms in PyTorch would let threads race over a tensor that overlaps itself.
@@ -24,9 +24,16 @@ implements("triu")(lambda x, diagonal=0: x.triu(diagonal))
 
 
 @implements("contiguous")
-def contiguous(x: Tensor, *, memory_format: torch.memory_format = torch.contiguous_format) -> Tensor:
+def contiguous(
+    x: Tensor, *, memory_format: torch.memory_format = torch.contiguous_format
+) -> Tensor:
     """Never `x` itself, or the order in which its gradients add up would depend on its layout."""
     return x.contiguous(memory_format=memory_format).view(x.shape)
+
+
+@implements("diag")
+def diag(x: Tensor, diagonal: int = 0) -> Tensor:
+    return x.diag_embed(diagonal) if x.ndim == 1 else x.diagonal(diagonal).clone()
 
 
 @implements("fill_diagonal")

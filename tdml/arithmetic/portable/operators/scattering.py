@@ -80,7 +80,9 @@ def index_put(
 
 @implements("index_add")
 def index_add(x: Tensor, dim: int, index: Tensor, source: Tensor, *, alpha: float = 1) -> Tensor:
-    return _write(along(x, dim, index), source if alpha == 1 else source * alpha, True).view(x.shape)
+    return _write(along(x, dim, index), source if alpha == 1 else source * alpha, True).view(
+        x.shape
+    )
 
 
 @implements("index_copy")
@@ -140,9 +142,11 @@ def scatter_reduce(
 @implements("masked_scatter")
 def masked_scatter(x: Tensor, mask: Tensor, source: Tensor) -> Tensor:
     mask = torch.broadcast_tensors(mask, x.detach())[0]
-    if not mask.is_meta and (count := int(mask.sum())) > source.numel():
+    count = 1 if mask.is_meta else int(mask.sum())
+    if count > source.numel():
         raise IndexError(f"Its mask names {count} places, and its source has {source.numel()}.")
-    return broadcast(x, mask.shape).masked_scatter(mask, source)
+    flat = broadcast(x, mask.shape).flatten()
+    return index_put(flat, [mask.flatten().bool()], source.flatten()[:count]).view(mask.shape)
 
 
 @implements("bincount")

@@ -78,7 +78,9 @@ def _max_pool(
     channels = x.shape[2]
     for n in range(start, stop):
         window = 0
-        for d, h, w in np.ndindex(len(plane_starts) - 1, len(row_starts) - 1, len(column_starts) - 1):
+        for d, h, w in np.ndindex(
+            len(plane_starts) - 1, len(row_starts) - 1, len(column_starts) - 1
+        ):
             best, index, first = values[n, window], indices[n, window], True
             for i in range(plane_starts[d], plane_starts[d + 1]):
                 for j in range(row_starts[h], row_starts[h + 1]):
