@@ -12,7 +12,6 @@ from tdml.arithmetic.portable.operators.rows import checked, count_rows
 from tdml.arithmetic.portable.operators.scattering import reduce_rows
 from tdml.arithmetic.portable.table import implements
 
-
 _BAG_MODES = {0: "sum", 1: "mean", 2: "amax"}
 
 

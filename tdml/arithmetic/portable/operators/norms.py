@@ -17,7 +17,7 @@ from tdml.arithmetic.portable.operators.ordering import amax, amin
 from tdml.arithmetic.portable.operators.powers import power
 from tdml.arithmetic.portable.operators.rearranging import broadcast_tensors
 from tdml.arithmetic.portable.operators.reductions import Dims, mean, total
-from tdml.arithmetic.portable.operators.selecting import absolute
+from tdml.arithmetic.portable.operators.selecting import absolute, stepwise
 from tdml.arithmetic.portable.table import implements
 
 _DIFFERENCES_AT_ONCE = 1 << 20
@@ -69,7 +69,7 @@ def vector_norm(
     if ord == 2:
         return _off_zero(sqrt, total(x * x, dim, keepdim))
     if ord == 0:
-        return total(x != 0, dim, keepdim).to(x.dtype)
+        return total(stepwise((x != 0).to(x.dtype), x), dim, keepdim)
     sizes = absolute(x)
     if ord == 1 or not x.numel():
         return total(sizes, dim, keepdim)

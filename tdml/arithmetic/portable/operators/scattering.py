@@ -1,4 +1,4 @@
-"""Writing values by index or by mask. Of several for one place, the last stays, or all are added."""
+"""Writing by index or by mask. Of several values for one place the last stays, or all add up."""
 
 from collections.abc import Sequence
 from typing import Any
