@@ -77,7 +77,7 @@ def hard_examples(operands: str) -> Iterator[tuple[Any, ...]]:
         yield first.fill_(1 - 2**-24), second.fill_(2**-24 - 1), *rest
 
 
-@kernel(lambda: examples_of(_GEOMETRIES, "image weight"), "07ed639a61d4d42b")
+@kernel(lambda: examples_of(_GEOMETRIES, "image weight"), "0ec2d5771db913e7")
 def convolve(
     image: Tensor, weight: Tensor, bias: Tensor | None, geometry: Geometry, bits: int
 ) -> Tensor:
@@ -99,7 +99,7 @@ def convolve(
     return _finished(sums, step, filter_step, bias)
 
 
-@kernel(lambda: examples_of(_GEOMETRIES, "map weight"), "b9ef8071cfd3128c")
+@kernel(lambda: examples_of(_GEOMETRIES, "map weight"), "c2a1f11958521698")
 def convolve_transposed(
     map_: Tensor, weight: Tensor, bias: Tensor | None, geometry: Geometry, bits: int
 ) -> Tensor:
@@ -122,7 +122,7 @@ def convolve_transposed(
     return _finished(sums[:, :, *inside], step, channel_step, bias)
 
 
-@kernel(lambda: examples_of(_GEOMETRIES, "image map"), "3d3d5418ecba8df4")
+@kernel(lambda: examples_of(_GEOMETRIES, "image map"), "3e835c6ff0fbff40")
 def weight_gradient(image: Tensor, map_: Tensor, geometry: Geometry, bits: int) -> Tensor:
     """There is one step for each channel of the image, and one for each of the map."""
     groups, rank = geometry.groups, len(geometry.axes)
