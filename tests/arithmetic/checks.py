@@ -10,6 +10,11 @@ from tdml.graph.operators import operator
 from tests.arithmetic.other_machine import OtherMachine
 
 
+def portable(name, arithmetic="portable"):
+    """What runs an operator such as "add.Tensor" in a portable job."""
+    return arithmetic_named(arithmetic).operator(name, operator(name).call)
+
+
 def check_operator(name, *args, arithmetic="portable", tolerance=2e-5, **kwargs):
     """Hold an operator such as "add.Tensor" to PyTorch's in float64, and to `check_bits`.
 
@@ -29,8 +34,7 @@ def check_operator(name, *args, arithmetic="portable", tolerance=2e-5, **kwargs)
 
 def check_bits(name, *args, arithmetic="portable", **kwargs):
     """The same bits from every backend, on another machine, and in another memory layout."""
-    chosen = arithmetic_named(arithmetic)
-    call = chosen.operator(name, operator(name).call)
+    chosen, call = arithmetic_named(arithmetic), portable(name, arithmetic)
 
     def run(args=args, kwargs=kwargs):
         with chosen.seeded(0, torch.device("cpu")):

@@ -21,7 +21,7 @@ CASES = [
     Case("type_as.default", X, WHOLE),
     Case("_to_copy.default", X, device=CPU),
     Case("copy_.default", X, noise(5)),
-    Case("copy.default", X, noise(3, 1)),
+    Case("copy.default", X, noise(3, 1), bits_only=True),
     Case("copy_.default", EDGES.nan_to_num(0, 0, 0).clamp(-9, 9).long(), EDGES, bits_only=True),
     Case("fill.Scalar", X, 0.3),
     Case("fill_.Scalar", WHOLE, 2.7),

@@ -93,7 +93,7 @@ def sigmoid(x: Tensor) -> Tensor:
 def tanh(x: Tensor) -> Tensor:
     size = x.abs()
     far = 1 - exp((size * 2).clamp_(max=40)).add_(1).reciprocal_().mul_(2)
-    return torch.where(size < 0.3, horner(x * x, TANH_SERIES).mul_(x), _odd(x, far))
+    return torch.where(size < 0.3, horner(x * x, TANH_SERIES).mul_(x), far.mul_(x.sign()))
 
 
 @kernel(examples, "481db69edba6fab8")
@@ -102,11 +102,7 @@ def erf(x: Tensor) -> Tensor:
     t = (size * 0.3275911).add_(1).reciprocal_()
     far = 1 - horner(t, ERF_TAIL).mul_(t).mul_(exp(-square))
     near = horner(square, ERF_SERIES).mul_(x).mul_(1.1283791670955126)
-    return torch.where(size < 0.5, near, _odd(x, far))
-
-
-def _odd(x: Tensor, y: Tensor) -> Tensor:
-    return torch.where(x < 0, -y, y)
+    return torch.where(size < 0.5, near, far.mul_(x.sign()))
 
 
 @kernel(examples, "25b0e75f97eed471")
