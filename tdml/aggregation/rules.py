@@ -12,6 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from tdml.arithmetic import NATIVE, Arithmetic
 from tdml.core import JobError
 
 RULES = ("top-k", "mean", "median", "trimmed-mean", "multi-krum")
@@ -40,7 +41,9 @@ def select(
     return tuple(sorted(ranked[:top_k]))
 
 
-def squared_distances(tensors: Mapping[int, Tensor]) -> dict[tuple[int, int], float]:
+def squared_distances(
+    tensors: Mapping[int, Tensor], arithmetic: Arithmetic = NATIVE
+) -> dict[tuple[int, int], float]:
     """One layer's share of `Distances`."""
     pipelines = sorted(tensors)
     totals = np.zeros((len(pipelines), len(pipelines)))
@@ -48,23 +51,23 @@ def squared_distances(tensors: Mapping[int, Tensor]) -> dict[tuple[int, int], fl
         rows = [chunk.double().numpy() for chunk in chunks]
         gap = np.empty_like(rows[0])
         for first, second in itertools.combinations(range(len(rows)), 2):
-            # NumPy sums in one order everywhere; torch and BLAS do not.
+            # NumPy's order of summing does not depend on the CPU; torch's and BLAS's do.
             np.subtract(rows[first], rows[second], out=gap)
-            totals[first, second] += np.square(gap, out=gap).sum()
+            totals[first, second] += arithmetic.array_sum(np.square(gap, out=gap))
     pairs = itertools.combinations(enumerate(pipelines), 2)
     return {(low, high): float(totals[i, j]) for (i, low), (j, high) in pairs}
 
 
-def norm(tensors: Iterable[Tensor]) -> float:
+def norm(tensors: Iterable[Tensor], arithmetic: Arithmetic = NATIVE) -> float:
     """The Euclidean norm of all their values together."""
-    return math.sqrt(math.fsum(map(squared_norm, tensors)))
+    return math.sqrt(math.fsum(squared_norm(each, arithmetic) for each in tensors))
 
 
-def squared_norm(tensor: Tensor) -> float:
+def squared_norm(tensor: Tensor, arithmetic: Arithmetic = NATIVE) -> float:
     real = torch.view_as_real(tensor) if tensor.is_complex() else tensor
     with np.errstate(over="ignore"):
-        sums = [np.square(chunk.double().numpy()).sum() for (chunk,) in _chunks([real])]
-        return float(np.sum(sums))
+        squares = (np.square(chunk.double().numpy()) for (chunk,) in _chunks([real]))
+        return float(arithmetic.array_sum(np.array(list(map(arithmetic.array_sum, squares)))))
 
 
 def combine(
@@ -163,7 +166,8 @@ class _FloatSum:
     def mean(self, count: int) -> Tensor:
         if self._weights is not None and len(self._weights) != count:
             raise ValueError(f"Got {len(self._weights)} weights for {count} updates.")
-        return self._total.div_(count if self._weights is None else math.fsum(self._weights))
+        divisor = count if self._weights is None else math.fsum(self._weights)
+        return self._total.div_(self._total.new_tensor(divisor))
 
 
 class _IntegerSum:

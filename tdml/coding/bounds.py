@@ -5,8 +5,9 @@ from collections.abc import Iterable
 import numpy as np
 from numpy.typing import ArrayLike
 
+from tdml.coding.algebra import RANK_TOLERANCE
 from tdml.coding.assignments import as_assignment
-from tdml.coding.code import RANK_TOLERANCE, Code, answering
+from tdml.coding.code import Code, answering
 from tdml.coding.encoders import check_settings
 from tdml.core import JobError
 

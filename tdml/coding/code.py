@@ -1,19 +1,16 @@
 """A linear gradient code: each worker's message, and the least-squares estimate of the sum."""
 
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
+from tdml.arithmetic import NATIVE, Arithmetic
+from tdml.coding.algebra import RANK_TOLERANCE, Floats, algebra_for
 from tdml.coding.assignments import Assignment
 from tdml.core import FormatError
-
-Floats = NDArray[np.float64]
-
-RANK_TOLERANCE = 1e-10
 
 
 def answering(workers: int, stragglers: Iterable[int]) -> list[int]:
@@ -29,6 +26,11 @@ class Code:
     assignment: Assignment
     matrix: Floats
     """Row u * parts + i, column j: the weight that worker j gives to block u of part i."""
+    arithmetic: Arithmetic = NATIVE
+    _solved: dict[tuple[int, ...], tuple[Tensor, float]] = field(
+        default_factory=dict, init=False, repr=False
+    )
+    """For the latest set of workers, since every layer of a step is decoded from the same."""
 
     @property
     def workers(self) -> int:
@@ -49,6 +51,10 @@ class Code:
 
     def message_length(self, length: int) -> int:
         return -(-length // self.m)
+
+    def gain(self, worker: int) -> float:
+        """The most that its message's norm can be, if no part's gradient has a norm above 1."""
+        return float(self.arithmetic.array_sum(abs(self.matrix[:, worker])))
 
     def error(self, stragglers: Iterable[int] = ()) -> float:
         """The squared residual of decoding: 0 when exact, and m * parts when nobody answers."""
@@ -89,7 +95,7 @@ class Code:
         weights, error = self._solve(workers)
         shrinkage = 1 - error / len(self.matrix)
         if unbiased and shrinkage > RANK_TOLERANCE:
-            weights = weights / shrinkage
+            weights = weights / weights.new_tensor(shrinkage)
         first = messages[workers[0]]
         blocks = first.new_zeros((self.m, size), dtype=_working_dtype(first))
         for worker, row in zip(workers, weights.tolist(), strict=True):
@@ -99,10 +105,14 @@ class Code:
         return blocks.view(-1)[:length]
 
     def _solve(self, workers: list[int]) -> tuple[Tensor, float]:
-        # Through torch, because a node's numeric profile pins torch's kernels and not NumPy's.
-        columns, target = torch.from_numpy(self.matrix[:, workers]), torch.from_numpy(self.target)
-        weights = torch.linalg.pinv(columns, rtol=RANK_TOLERANCE) @ target
-        return weights, float((columns @ weights - target).square().sum())
+        if (key := tuple(workers)) not in self._solved:
+            algebra, target = algebra_for(self.arithmetic), torch.from_numpy(self.target)
+            columns = torch.from_numpy(self.matrix[:, workers])
+            weights = algebra.product(algebra.pseudoinverse(columns), target)
+            residual = algebra.product(columns, weights) - target
+            self._solved.clear()
+            self._solved[key] = weights, algebra.total(residual * residual)
+        return self._solved[key]
 
 
 def _working_dtype(tensor: Tensor) -> torch.dtype:

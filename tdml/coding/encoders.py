@@ -4,8 +4,10 @@ import numpy as np
 import torch
 from numpy.typing import ArrayLike
 
+from tdml.arithmetic import NATIVE, Arithmetic
+from tdml.coding.algebra import Algebra, Draws, Floats, algebra_for
 from tdml.coding.assignments import Assignment, as_assignment
-from tdml.coding.code import RANK_TOLERANCE, Code, Floats
+from tdml.coding.code import Code
 from tdml.core import JobError, derive_seed
 
 SCHEMES = ("stacked", "diagonal", "hadamard")
@@ -23,6 +25,7 @@ def build(
     seed: int = 0,
     *,
     spread: float | None = None,
+    arithmetic: Arithmetic = NATIVE,
 ) -> Code:
     """A code whose messages are 1/`m` of a gradient. For no bias, use a new `seed` each step.
 
@@ -36,15 +39,17 @@ def build(
     check_settings(m, spread or 0.0)
     if spread is not None and scheme != "diagonal":
         raise JobError(f"Only the diagonal scheme has a spread. Leave it out for {scheme!r}.")
-    generator = np.random.default_rng(derive_seed("coding", seed))
+    algebra = algebra_for(arithmetic)
+    generator = algebra.draws(derive_seed("coding", seed))
     if scheme == "stacked":
-        return diagonal_code(holdings, np.ones((m, holdings.shape[1])))
+        return diagonal_code(holdings, np.ones((m, holdings.shape[1])), arithmetic)
     if scheme == "diagonal":
-        return diagonal_code(holdings, _draw_diagonals(holdings, m, spread, generator))
+        diagonals = _draw_diagonals(holdings, m, spread, generator, algebra)
+        return diagonal_code(holdings, diagonals, arithmetic)
     for _ in range(_HADAMARD_DRAWS):
         vectors = generator.standard_normal((m, holdings.shape[1]))
         vectors[0] = _signed_magnitudes(holdings.shape[1:], _WIDE_SPREAD, generator)
-        if code := hadamard_code(holdings, vectors):
+        if code := hadamard_code(holdings, vectors, arithmetic):
             return code
     parts, workers = holdings.shape
     raise JobError(
@@ -61,30 +66,37 @@ def check_settings(m: int, spread: float) -> None:
         raise JobError(f"The spread is {spread}. It must be at least 0 and below 1.")
 
 
-def diagonal_code(assignment: Assignment, diagonals: Floats) -> Code:
+def diagonal_code(
+    assignment: Assignment, diagonals: Floats, arithmetic: Arithmetic = NATIVE
+) -> Code:
     """Worker j gives block u of each of its parts the weight `diagonals[u, j]`."""
-    return Code(assignment, np.vstack([assignment * diagonal for diagonal in diagonals]))
+    return Code(
+        assignment, np.vstack([assignment * diagonal for diagonal in diagonals]), arithmetic
+    )
 
 
-def hadamard_code(assignment: Assignment, vectors: Floats) -> Code | None:
+def hadamard_code(
+    assignment: Assignment, vectors: Floats, arithmetic: Arithmetic = NATIVE
+) -> Code | None:
     """A code that is exact with no stragglers, or None if these vectors lead to none.
 
     Each vector is projected onto the null space of the blocks so far. It then decodes its own
     block, and cancels in all the others.
     """
-    holdings = torch.from_numpy(assignment).double()
+    holdings, algebra = torch.from_numpy(assignment).double(), algebra_for(arithmetic)
     matrix = holdings[:0]
     for vector in torch.from_numpy(vectors):
-        free = vector - torch.linalg.pinv(matrix, rtol=RANK_TOLERANCE) @ (matrix @ vector)
-        denominators = holdings @ free.square()
+        image = algebra.product(matrix, vector)
+        free = vector - algebra.product(algebra.pseudoinverse(matrix), image)
+        denominators = algebra.product(holdings, free * free)
         if denominators.min() < _MIN_DENOMINATOR:
             return None
         matrix = torch.cat([matrix, holdings * free / denominators[:, None]])
-    return Code(assignment, matrix.numpy())
+    return Code(assignment, matrix.numpy(), arithmetic)
 
 
 def _draw_diagonals(
-    assignment: Assignment, m: int, spread: float | None, generator: np.random.Generator
+    assignment: Assignment, m: int, spread: float | None, generator: Draws, algebra: Algebra
 ) -> Floats:
     parts, workers = assignment.shape
     if spread is not None:
@@ -97,28 +109,26 @@ def _draw_diagonals(
     # Coset graphs and repetition groups are one case: a frame of m vectors is an orthogonal basis.
     diagonals = np.empty((m, workers))
     for group in twins.values():
-        rotation = _random_rotation(m, generator)
-        diagonals[:, group] = (rotation[:, :, None] * _frame(m, len(group))).sum(axis=1)
+        terms = _random_rotation(m, generator, algebra)[:, :, None] * _frame(m, len(group), algebra)
+        diagonals[:, group] = algebra.arithmetic.array_sum(terms, 1)
     return diagonals
 
 
-def _signed_magnitudes(
-    shape: tuple[int, ...], spread: float, generator: np.random.Generator
-) -> Floats:
+def _signed_magnitudes(shape: tuple[int, ...], spread: float, generator: Draws) -> Floats:
     signs: Floats = generator.choice([-1.0, 1.0], shape)
-    return signs * generator.uniform(1 - spread, 1 + spread, shape)
+    return np.asarray(signs * generator.uniform(1 - spread, 1 + spread, shape))
 
 
-def _random_rotation(m: int, generator: np.random.Generator) -> Floats:
+def _random_rotation(m: int, generator: Draws, algebra: Algebra) -> Floats:
     """Uniform over orthogonal matrices, which is what makes the leaks between blocks cancel."""
-    orthogonal, triangular = torch.linalg.qr(torch.from_numpy(generator.standard_normal((m, m))))
-    return np.asarray((orthogonal * triangular.diagonal().sign()).numpy())
+    normal = torch.from_numpy(generator.standard_normal((m, m)))
+    return np.asarray(algebra.orthonormal(normal).numpy())
 
 
-def _frame(m: int, count: int) -> Floats:
+def _frame(m: int, count: int, algebra: Algebra) -> Floats:
     """`count` unit columns of which any `m` are independent: harmonics at evenly spaced angles."""
-    angles = torch.arange(count, dtype=torch.float64) * (torch.pi / count)
-    rows = [torch.full_like(angles, 0.5**0.5)] if m % 2 else []
+    power = algebra.arithmetic.power
+    rows = [torch.full((count,), power(0.5, 0.5), dtype=torch.float64)] if m % 2 else []
     for harmonic in range(1 + m % 2, m, 2):
-        rows += [(harmonic * angles).cos(), (harmonic * angles).sin()]
-    return np.asarray((torch.stack(rows) * (2 / m) ** 0.5).numpy())
+        rows += algebra.harmonic(harmonic, count)
+    return np.asarray((torch.stack(rows) * power(2 / m, 0.5)).numpy())

@@ -2,6 +2,7 @@
 
 import math
 
+from tdml.arithmetic import NATIVE, Arithmetic
 from tdml.compression.base import Codec, Identity
 from tdml.compression.dense import Bf16, Int8
 from tdml.compression.feedback import ErrorFeedback
@@ -10,14 +11,19 @@ from tdml.core import JobError
 
 __all__ = ["CODECS", "Codec", "ErrorFeedback", "codec"]
 
-_BY_NAME: dict[str, Codec] = {"bf16": Bf16(), "int8": Int8(), "sparse": Sparse()}
-CODECS = tuple(_BY_NAME)
+_BY_NAME: dict[str, Codec] = {"bf16": Bf16(), "int8": Int8()}
+CODECS = (*_BY_NAME, "sparse")
 
 
-def codec(name: str | None) -> Codec:
-    """None is the identity, and "sparse:0.01" keeps a hundredth of each large layer."""
+def codec(name: str | None, arithmetic: Arithmetic = NATIVE) -> Codec:
+    """None is the identity, and "sparse:0.01" keeps a hundredth of each large layer.
+
+    `arithmetic` is for encoding. Decoding is the same in every one.
+    """
     if name is None:
         return Identity()
+    if name == "sparse":
+        return Sparse(arithmetic=arithmetic)
     if name in _BY_NAME:
         return _BY_NAME[name]
     if not name.startswith("sparse:"):
@@ -31,4 +37,4 @@ def codec(name: str | None) -> Codec:
             f"Cannot use the compression {name!r}: the share to keep must be above 0 and at most "
             "1, as in 'sparse:0.01'."
         )
-    return Sparse(share)
+    return Sparse(share, arithmetic=arithmetic)

@@ -36,7 +36,7 @@ class Quantised(Form):
 
     def pack(self, name: str, delta: Tensor) -> dict[str, Tensor]:
         blocks = _blocks(delta).float()
-        scales = torch.maximum(blocks.amax(1), -blocks.amin(1)).abs() / _LEVELS
+        scales = torch.maximum(blocks.amax(1), -blocks.amin(1)).abs() / blocks.new_tensor(_LEVELS)
         # A block of zeros divides to NaN, as does one that is not finite; its scale tells which.
         levels = (blocks / scales[:, None]).nan_to_num_(0.0).round_().clamp_(-_LEVELS, _LEVELS)
         return {name: levels.to(torch.int8).view(-1)[: delta.numel()], f"{name}.scales": scales}

@@ -13,6 +13,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from tdml.arithmetic import NATIVE, Arithmetic
 from tdml.compression.base import Codec, Form, Lossy
 from tdml.compression.dense import Quantised
 from tdml.core import FormatError
@@ -31,6 +32,7 @@ class Sparse(Lossy):
     share: float = DEFAULT_SHARE
     keep_norm: bool = True
     """Enlarge the kept entries to the norm of the whole, so that training is not slowed."""
+    arithmetic: Arithmetic = NATIVE
 
     def for_feedback(self) -> Codec:
         return replace(self, keep_norm=False)
@@ -39,7 +41,8 @@ class Sparse(Lossy):
         size = math.prod(spec.shape)
         if size <= MAX_DENSE_SIZE:
             return Quantised()
-        return _Largest(size, max(MIN_KEPT, math.ceil(self.share * size)), self.keep_norm)
+        capacity = max(MIN_KEPT, math.ceil(self.share * size))
+        return _Largest(size, capacity, self.keep_norm, self.arithmetic)
 
 
 @dataclass(frozen=True)
@@ -49,6 +52,7 @@ class _Largest(Form):
     size: int
     capacity: int
     keep_norm: bool
+    arithmetic: Arithmetic
 
     @property
     def _low_bits(self) -> int:
@@ -74,7 +78,7 @@ class _Largest(Form):
 
     def pack(self, name: str, delta: Tensor) -> dict[str, Tensor]:
         values = delta.to("cpu", torch.float32).reshape(-1).numpy()
-        squares = float(np.einsum("i,i->", values, values, dtype=np.float64))
+        squares = self.arithmetic.sum_of_squares(values)
         if math.isfinite(squares):
             positions = _largest_positions(np.abs(values), self.capacity)
             scales = self._scales(np.abs(values[positions]), squares)
@@ -89,7 +93,7 @@ class _Largest(Form):
         bits[self._plane_bits + (positions >> self._low_bits) + np.arange(count)] = 1
         return {
             name: torch.from_numpy(np.packbits(bits)),
-            f"{name}.scales": torch.from_numpy(scales).to(torch.bfloat16),
+            f"{name}.scales": torch.from_numpy(scales).float().to(torch.bfloat16),
         }
 
     def unpack(self, name: str, encoded: Mapping[str, Tensor], spec: TensorSpec) -> Tensor:
@@ -115,7 +119,7 @@ class _Largest(Form):
         runs = np.arange(len(magnitudes)) // _RUN_SIZE
         counts = np.bincount(runs, minlength=self._runs)
         scales = np.bincount(runs, magnitudes, self._runs) / np.maximum(counts, 1)
-        kept_squares = float((counts * scales**2).sum())
+        kept_squares = float(self.arithmetic.array_sum(counts * np.square(scales)))
         if self.keep_norm and kept_squares:
             scales *= math.sqrt(squares / kept_squares)
         return scales

@@ -12,6 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from tdml.arithmetic import NATIVE, Arithmetic
 from tdml.core import FormatError
 from tdml.graph.flow import Flow, name_of
 from tdml.graph.ir import Merge, Node, Program, Result, State
@@ -50,7 +51,9 @@ def merge_rule(flow: Flow, name: str) -> Merge | None:
 
 
 @torch.no_grad()
-def iterate(program: Program, read: Callable[[str], Tensor]) -> dict[str, Tensor]:
+def iterate(
+    program: Program, read: Callable[[str], Tensor], arithmetic: Arithmetic = NATIVE
+) -> dict[str, Tensor]:
     """The new values of the buffers to "iterate", with the same bits anywhere."""
     names = [tensor.name for tensor in program.tensors if tensor.merge == "iterate"]
     if not names or program.train is None:
@@ -59,13 +62,16 @@ def iterate(program: Program, read: Callable[[str], Tensor]) -> dict[str, Tensor
     writers = (flow.writer(State(name)) for name in names)
     behind = flow.sources(Result(index) for index in writers if index is not None)
     needed = {v.name for index in behind for v in flow.reads[index] if isinstance(v, State)}
+    if unfit := [
+        node.op for node in (program.train.nodes[n] for n in behind) if not _portable(node)
+    ]:
+        raise FormatError(f"A buffer cannot be derived with {unfit[0]}.")
     state = {name: read(name) for name in {*needed, *names}}
-    calls = [
-        Call(flow, index, BatchShape(1, longest(program.columns)), torch.device("cpu"))
-        for index in behind
-    ]
+    shape = BatchShape(1, longest(program.columns))
+    calls = [Call(flow, index, shape, torch.device("cpu"), arithmetic) for index in behind]
+    run = Call.run if arithmetic.portable else _run
     for _ in range(POWER_ITERATIONS):
-        interpret(calls, {name_of(State(name)): value for name, value in state.items()}, _run)
+        interpret(calls, {name_of(State(name)): value for name, value in state.items()}, run)
     return {name: state[name] for name in names}
 
 
@@ -83,8 +89,6 @@ def _portable(node: Node) -> bool:
 def _run(call: Call, values: Values) -> Any:
     """NumPy sums in one order everywhere; torch and BLAS do not."""
     family, args = _family(call.node), call.node.args
-    if not _portable(call.node):
-        raise FormatError(f"A buffer cannot be derived with {call.node.op}.")
     if family in _EXACT:
         return call.run(values)
     like = call.run(values)  # for its shape and type

@@ -1,12 +1,12 @@
 """How values flow through a graph: how long each lives, what it aliases, and what crosses a cut."""
 
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from functools import cached_property
 from itertools import accumulate
 
 from tdml.graph.ir import Graph, Input, Result, State, Value
-from tdml.graph.operators import aliases, operator, reads, reads_values_of, writes
+from tdml.graph.operators import aliases, operator, out_of_place, reads, reads_values_of, writes
 from tdml.graph.selections import is_data_sized
 
 
@@ -74,6 +74,28 @@ class Flow:
         """The last node that may change `value` in place after it is made, if any does."""
         index = self._last_write.get(self._group(value), -1)
         return index if index > (value.node if isinstance(value, Result) else -1) else None
+
+    def visible_writes(self, value: Value) -> Sequence[int]:
+        """The nodes that change its memory, in order. None, if each could make a new tensor."""
+        return self._visible_writes.get(self._group(value), ())
+
+    def is_overwritten(self, value: Value, after: int) -> bool:
+        """Whether one of those comes after a given node."""
+        return any(index > after for index in self.visible_writes(value)[-1:])
+
+    @cached_property
+    def _visible_writes(self) -> dict[Value, list[int]]:
+        writers: dict[Value, list[int]] = defaultdict(list)
+        visible = {self._group(value) for value in self.uses if not isinstance(value, Result)}
+        alive_until: dict[Value, int] = defaultdict(int)
+        for index, node in enumerate(self.graph.nodes):
+            for group in map(self._group, writes(node)):
+                writers[group].append(index)
+                if alive_until[group] > index or not out_of_place(node):
+                    visible.add(group)
+            group = self._group(Result(index))
+            alive_until[group] = max(alive_until[group], self.last_use(Result(index)))
+        return {group: indices for group, indices in writers.items() if group in visible}
 
     def sources(self, results: Iterable[Result]) -> list[int]:
         """The nodes that must run to give `results`, in order, with those that write in place."""

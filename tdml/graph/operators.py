@@ -39,6 +39,10 @@ _UNDECLARED_VIEWS = frozenset(
 _DROPOUTS = frozenset({"dropout", "feature_dropout", "alpha_dropout", "feature_alpha_dropout"})
 # These update their running statistics, undeclared too, when the named flag is set.
 _NORMS = {"batch_norm": "training", "instance_norm": "use_input_stats"}
+_OFTEN_IN_PLACE = frozenset(
+    {"add", "sub", "mul", "div", "clamp", "masked_fill", "dropout", "sigmoid", "tanh", "elu"}
+    | {"relu", "relu6", "leaky_relu", "hardtanh", "hardswish", "hardsigmoid", "silu", "mish"}
+)
 
 
 @dataclass(frozen=True)
@@ -151,6 +155,14 @@ def writes(node: Node) -> list[Value]:
     if op.family in _NORMS and node.args.get(_NORMS[op.family]):
         names += ["running_mean", "running_var"]
     return [value for name in names for value in values_in(node.args.get(name))]
+
+
+def out_of_place(node: Node) -> str | None:
+    """The operator that gives, as a new tensor, what this one writes. Only common ones have it."""
+    family, _, variant = node.op.partition("_.")
+    name = f"{family}.{variant}"
+    # Under no_grad, the tensor that is written keeps the gradient that it had.
+    return name if family in _OFTEN_IN_PLACE and _find_overload(name) and not node.no_grad else None
 
 
 def aliases(node: Node) -> list[Value]:

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
+from tdml.arithmetic import NATIVE, Arithmetic
 from tdml.graph.flow import Flow
 from tdml.graph.ir import COUNT, FLOOR, OFFSET, TERM, Graph
 
@@ -60,12 +61,16 @@ def totals_of(pieces: Iterable[Piece]) -> dict[str, float]:
     return totals
 
 
-def combined_loss(pieces: Sequence[Piece], sums: float = 1) -> float:
+def combined_loss(
+    pieces: Sequence[Piece], sums: float = 1, arithmetic: Arithmetic = NATIVE
+) -> float:
     """The loss that all the pieces' rows would give as one batch."""
-    totals = totals_of(pieces)
+    totals, total = totals_of(pieces), arithmetic.total
     if not any(name.startswith(TERM) for name in pieces[0].outputs):  # in version 1's order
-        return sum(float(each.outputs["loss"]) * each.rows for each in pieces) / totals["rows"]
-    return sum(float(term) * share for each in pieces for term, share in each.shares(totals, sums))
+        return total(float(each.outputs["loss"]) * each.rows for each in pieces) / totals["rows"]
+    return total(
+        float(term) * share for each in pieces for term, share in each.shares(totals, sums)
+    )
 
 
 def counts_in(graph: Graph) -> list[str]:

@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterator, Mapping
 import torch
 from torch import Tensor
 
+from tdml.arithmetic import NATIVE, Arithmetic
 from tdml.core import Record
 from tdml.core.tensors import unpack, whole
 from tdml.modes import mode_of
@@ -29,6 +30,7 @@ LIVE_SHARE = 0.25
 MAX_DAMPING = 1000
 """How far above the gradients' size an optimizer's divisors can be."""
 
+_CHUNK_SIZE = 1 << 20
 _SQUARED_DIVISORS = {"exp_avg_sq", "max_exp_avg_sq", "square_avg", "sum"}
 _SQUARED_DIVISORS |= {"variance", "row_var", "col_var"}
 _DIVISORS = _SQUARED_DIVISORS | {"exp_inf"}
@@ -46,7 +48,8 @@ class Doubt(Record, frozen=True):
 class GradientSummary:
     """What the checks need to know of the gradients in some steps."""
 
-    def __init__(self) -> None:
+    def __init__(self, arithmetic: Arithmetic = NATIVE) -> None:
+        self._arithmetic = arithmetic
         self.steps, self.finite, self.largest_rms = 0, True, 0.0
         self.live_shares: dict[str, float] = {}
         """By weight, the largest share of its gradient's values that were not zero."""
@@ -55,7 +58,7 @@ class GradientSummary:
         self.steps += 1
         for name, gradient in gradients.items():
             values = gradient.values() if gradient.is_sparse else whole(gradient)
-            size, length = max(1, gradient.numel()), _norm(values)
+            size, length = max(1, gradient.numel()), self._arithmetic.norm(values, torch.float64)
             self.finite &= math.isfinite(length)
             self.largest_rms = max(self.largest_rms, length / math.sqrt(size))
             share = int(values.count_nonzero()) / size
@@ -67,13 +70,14 @@ class SegmentCheck:
 
     def __init__(self, work: Work, update: Update, segment: int) -> None:
         self._task, self._segment, self._enabled = work.task, segment, work.checksums.enabled
-        self._gradients = GradientSummary()
+        self._arithmetic = work.task.spec.arithmetic
+        self._gradients = GradientSummary(self._arithmetic)
         if not self._enabled:
             return
         work.checksums.observer = self._gradients.add
         opened = {key: whole(value) for key, value in work.checkpoint().items()}
         weights, state = strip_prefix("w/", opened), strip_prefix("o/", opened)
-        self._names, self._divisor_rms = set(weights), _divisor_rms(state)
+        self._names, self._divisor_rms = set(weights), _divisor_rms(state, self._arithmetic)
         self._doubt: Doubt | None = None
         if flaw := _state_flaw(self._task.spec.recipe, state) or self._step_flaw(state):
             self._doubt = Doubt(flaw, of_optimizer=True)
@@ -117,14 +121,17 @@ class SegmentCheck:
                 return f"{name} is not finite"
             if name not in trainable:
                 continue
-            before, after, apart = (_norm(each) ** 2 for each in (start, value, value - start))
+            before, after, apart = (
+                _squared_norm(each, self._arithmetic) for each in (start, value, value - start)
+            )
             matrix = start.dim() > 1 and start.numel() >= MIN_MATRIX_VALUES
             inner_product = (before + after - apart) / 2
             if matrix and before and inner_product < KEPT_SHARE * before:
                 return f"{name} has lost what the round began with"
             if name in change:
                 distance, size = distance + apart, size + before
-        if distance > max(MAX_DETOUR**2 * sum(change.values()), NEAR_SHARE**2 * size):
+        whole_change = self._arithmetic.total(change.values())
+        if distance > max(MAX_DETOUR**2 * whole_change, NEAR_SHARE**2 * size):
             return "its weights are far from the round's start"
         return None
 
@@ -154,7 +161,7 @@ def _state_flaw(recipe: Recipe, state: Tensors) -> str | None:
             return f"its optimizer's {key} is negative"
         if slot == "exp_avg_sq" and value.is_floating_point():
             mean = state.get(f"exp_avg/{name}", value.new_zeros(()))
-            if _norm(mean) ** 2 > _most_momentum(recipe, name, value):
+            if _squared_norm(mean, recipe.computes_in) > _most_momentum(recipe, name, value):
                 return f"its optimizer's moments of {name} do not fit each other"
     return None
 
@@ -164,19 +171,19 @@ def _most_momentum(recipe: Recipe, name: str, second_moment: Tensor) -> float:
     settings = next(group.settings for group in recipe.groups if name in group.names)
     betas = settings.get("betas")
     first, second = (each or 0.0 for each in betas) if isinstance(betas, tuple) else (0.9, 0.999)
-    if first**2 >= second:
+    if first * first >= second:
         return math.inf
     underflow = second_moment.numel() * torch.finfo(second_moment.dtype).tiny / (1 - second)
-    ratio = (1 - first) ** 2 / ((1 - second) * (1 - first**2 / second))
-    return 2 * ratio * (float(second_moment.sum(dtype=torch.float64)) + underflow)
+    ratio = (1 - first) * (1 - first) / ((1 - second) * (1 - first * first / second))
+    return 2 * ratio * (_sum(second_moment, recipe.computes_in) + underflow)
 
 
-def _divisor_rms(state: Tensors) -> float:
+def _divisor_rms(state: Tensors, arithmetic: Arithmetic) -> float:
     """The size of the largest gradients that an adaptive optimizer claims to have seen."""
     sizes = [0.0]
     for key, value in state.items():
         if (slot := key.partition("/")[0]) in _DIVISORS and value.numel():
-            mean = float(value.abs().mean(dtype=torch.float64))
+            mean = _sum(value.abs(), arithmetic) / value.numel()
             sizes.append(math.sqrt(mean) if slot in _SQUARED_DIVISORS else mean)
     return max(sizes)
 
@@ -189,6 +196,11 @@ def _trainable(task: Task) -> set[str]:
     return {tensor.name for tensor in task.spec.program.tensors if tensor.role == "trainable"}
 
 
-def _norm(tensor: Tensor) -> float:
-    wide = torch.promote_types(tensor.dtype, torch.float64)
-    return float(torch.linalg.vector_norm(tensor, dtype=wide))
+def _squared_norm(tensor: Tensor, arithmetic: Arithmetic) -> float:
+    norm = arithmetic.norm(tensor, torch.float64)
+    return norm * norm
+
+
+def _sum(tensor: Tensor, arithmetic: Arithmetic) -> float:
+    chunks = (each.cpu().double().numpy() for each in tensor.reshape(-1).split(_CHUNK_SIZE))
+    return arithmetic.total(float(arithmetic.array_sum(chunk)) for chunk in chunks)

@@ -5,14 +5,14 @@ to the data or the weights, so it runs before a trainer is trusted with either.
 """
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 import torch
 from torch import Tensor
 
 from tdml.core import Digest, Record, digest_of
 from tdml.core.blobs import DiscardedBlobs
-from tdml.core.tensors import TensorSpec, pack
+from tdml.core.tensors import TensorSpec
 from tdml.graph.flow import name_of
 from tdml.graph.ir import Input
 from tdml.graph.shapes import BatchShape, spec_of
@@ -40,19 +40,18 @@ def run_probe(spec: JobSpec, probe: Probe, device: str) -> Digest:
     task = Task(spec, Assignment(1, 0, probe.stage, probe.cuts, ""), nowhere, nowhere, nowhere)
     work = _SyntheticRound(task, device)
     work.begin()
+    if spec.arithmetic.portable:  # whose kernels are the same at every shape, and test themselves
+        work.step_on(probe.steps[0])
+        return work.finish()
     for shape in probe.shapes:
         work.differentiate_on(shape)
     for shapes in probe.steps:
         work.step_on(shapes)
     work.restore(work.checkpoint())  # as a restart would
     work.step_on(probe.steps[0])
-    work.send(probe.stage, work.checkpoint())
-    work.outputs += filter(None, [work.checksums.take()])
     every = sorted({*probe.shapes, *(shape for step in probe.steps for shape in step)})
     nodes = range(*span_of(probe.cuts, probe.stage))
-    for results in kernel_results(spec.program, spec.graph, nodes, every, device):
-        work.send(probe.stage, results)
-    return digest_of("".join(work.outputs).encode())
+    return work.finish(kernel_results(spec.program, spec.graph, nodes, every, device))
 
 
 class _SyntheticRound(StageRound):
@@ -63,7 +62,7 @@ class _SyntheticRound(StageRound):
         self._fillers = {name_of(Input(c.name)): c.filler for c in task.spec.program.columns}
         self.outputs: list[Digest] = []
         self._shapes: list[BatchShape] = []
-        self._noise = torch.rand(_NOISE_VALUES, generator=torch.Generator().manual_seed(0))
+        self._noise = self.arithmetic.noise(_NOISE_VALUES)
 
     def step_on(self, shapes: Sequence[BatchShape]) -> None:
         self._shapes = list(shapes)
@@ -82,6 +81,14 @@ class _SyntheticRound(StageRound):
                 found[name] = gradient.values() if gradient.is_sparse else gradient
             parameter.grad = None
         self.send(self.number, found)
+
+    def finish(self, further: Iterable[Tensors] = ()) -> Digest:
+        """The digest of all that it has sent, of its state, and of some further results."""
+        self.send(self.number, self.checkpoint())
+        self.outputs += filter(None, [self.checksums.take()])
+        for results in further:
+            self.send(self.number, results)
+        return digest_of("".join(self.outputs).encode())
 
     def shapes(self, step: int) -> list[BatchShape]:
         return self._shapes
@@ -107,7 +114,7 @@ class _SyntheticRound(StageRound):
         return {}
 
     def send(self, receiver: int, tensors: Tensors) -> None:
-        self.outputs.append(digest_of(pack(tensors)))
+        self.outputs.append(digest_of(self.arithmetic.pack(tensors)))
 
     def receive(self, sender: int, specs: Mapping[str, TensorSpec]) -> Tensors:
         return {

@@ -5,7 +5,7 @@ from collections.abc import Collection, Mapping, Sequence
 from typing import Protocol
 
 from tdml.core import Blobs, Digest, FormatError, digest_record
-from tdml.core.tensors import TensorSpec, pack, unpack
+from tdml.core.tensors import TensorSpec, unpack
 from tdml.proof.trace import SILENCE, Delivery, Envelope, Leaf, Message, Numerics, first_leaf
 from tdml.training.updates import Update
 from tdml.training.work import Tensors, Work
@@ -69,7 +69,7 @@ class Recorder:
             return message.sender, None
 
     def keep(self, tensors: Tensors) -> Digest:
-        return self._sink.put(pack(tensors))
+        return self._sink.put(self._work.task.spec.arithmetic.pack(tensors))
 
     def _next(self, senders: Collection[int]) -> Message:
         envelope = self._transport.receive_any({n: self._received_count[n] for n in senders})

@@ -22,6 +22,7 @@ class GradientChecksums:
         self.enabled = task.spec.execution_version > 1 and task.spec.program.train is not None
         self.observer: Callable[[Mapping[str, Tensor]], None] | None = None
         """An audit sets it, to be shown each step's gradients."""
+        self._arithmetic = task.spec.arithmetic
         self._key = digest_record(task.assignment)
         self._steps: list[bytes] = []
 
@@ -31,7 +32,9 @@ class GradientChecksums:
             return
         gradients = {name: p.grad for name, p in parameters.items() if p.grad is not None}
         seed = derive_seed(self._key, step)
-        sums = [each for gradient in gradients.values() for each in _sums(gradient, seed)]
+        listed = (each.values() if each.is_sparse else each for each in gradients.values())
+        plain = map(self._arithmetic.for_hashing, listed)
+        sums = [each for values in plain for each in _sums(values, seed)]
         self._steps.append(f"{loss.hex()} {torch.stack(sums).tolist() if sums else []};".encode())
         if self.observer:
             self.observer(gradients)
@@ -42,17 +45,16 @@ class GradientChecksums:
         return digest_of(steps) if steps else None
 
 
-def _sums(gradient: Tensor, seed: int) -> list[Tensor]:
+def _sums(values: Tensor, seed: int) -> list[Tensor]:
     """The wrapping sums of its bit patterns, on either side of a cut.
 
     Integers add to the same result in any order, so this is one pass on the gradient's own device.
     The cut moves with the round, so sums that were kept from an earlier one are of no use.
     """
-    if hasattr(gradient, "to_local"):  # it is spread over several ranks
-        sums = torch.stack(_sums(gradient.to_local(), seed)).long()
+    if hasattr(values, "to_local"):  # it is spread over several ranks
+        sums = torch.stack(_sums(values.to_local(), seed)).long()
         dist.all_reduce(sums)
         return list(sums)
-    values = gradient.values() if gradient.is_sparse else gradient
     values = torch.view_as_real(values.resolve_conj()) if values.is_complex() else values
     kind = _INTEGERS[values.itemsize]
     bits = values.reshape(-1).view(kind)

@@ -41,7 +41,7 @@ def evaluate(
         pieces += _run(spec, read_part, group, device)
     # A loss that is a sum is scaled up to the whole set, so that all scores can be compared.
     every = sum((fold.batches or fold).rows for fold in spec.folds)
-    loss = combined_loss(pieces, every / sum(piece.rows for piece in pieces))
+    loss = combined_loss(pieces, every / sum(piece.rows for piece in pieces), spec.arithmetic)
     return Score(loss if math.isfinite(loss) else None, accuracy_of(pieces))
 
 

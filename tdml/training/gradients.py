@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 import torch
 from torch import Tensor
 
+from tdml.arithmetic import NATIVE, Arithmetic
 from tdml.core.tensors import TensorSpec, whole
 from tdml.graph.runtime.distributed import laid_out_like
 from tdml.training.work import StageChannel
@@ -19,9 +20,11 @@ class StageGradients:
         holders: Mapping[str, Sequence[int]],
         stage: int,
         stages: int,
+        arithmetic: Arithmetic = NATIVE,
     ) -> None:
         self._parameters, self._holders = parameters, holders
         self._stage, self._stages = stage, stages
+        self._arithmetic = arithmetic
 
     def coalesce(self) -> None:
         """A sparse gradient lists a row once for each time that it was looked up."""
@@ -53,7 +56,8 @@ class StageGradients:
             if holders:
                 owned[holders[0]].append(name)
         own = torch.tensor(
-            [_norm(self._parameters[name].grad) for name in owned[self._stage]], dtype=torch.float64
+            [self._norm(self._parameters[name].grad) for name in owned[self._stage]],
+            dtype=torch.float64,
         )
         for stage in range(self._stages):
             if stage != self._stage:
@@ -63,12 +67,17 @@ class StageGradients:
             spec = {"norms": TensorSpec("float64", (len(names),))}
             theirs = own if stage == self._stage else channel.receive(stage, spec)["norms"]
             norms.update(zip(names, theirs.tolist(), strict=True))
-        total = sum(norms[name] * norms[name] for name in sorted(norms)) ** 0.5
-        scale = max_norm / (total + 1e-6)
+        squares = self._arithmetic.total(norms[name] * norms[name] for name in sorted(norms))
+        scale = max_norm / (self._arithmetic.power(squares, 0.5) + 1e-6)
         if not scale >= 1:
             for parameter in self._parameters.values():
                 if parameter.grad is not None:
                     parameter.grad.mul_(scale)
+
+    def _norm(self, gradient: Tensor | None) -> float:
+        if gradient is None:
+            return 0.0
+        return self._arithmetic.norm(whole(_dense(gradient)), torch.float32)
 
 
 def gradient_of(tensor: Tensor) -> Tensor:
@@ -77,10 +86,3 @@ def gradient_of(tensor: Tensor) -> Tensor:
 
 def _dense(gradient: Tensor) -> Tensor:
     return gradient.to_dense() if gradient.is_sparse else gradient
-
-
-def _norm(gradient: Tensor | None) -> float:
-    if gradient is None:
-        return 0.0
-    wide = torch.promote_types(gradient.dtype, torch.float32)
-    return float(torch.linalg.vector_norm(whole(_dense(gradient)), dtype=wide))

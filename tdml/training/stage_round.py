@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from tdml.core import Blobs, FormatError, derive_seed, encode
-from tdml.core.tensors import TensorSpec, pack, unpack, whole
+from tdml.core.tensors import TensorSpec, unpack, whole
 from tdml.graph.runtime.distributed import build_stage
 from tdml.graph.shapes import BatchShape
 from tdml.graph.weighting import Piece, counts_in, data_counts, totals_of
@@ -30,8 +30,9 @@ class StageRound:
         spec, assignment = task.spec, task.assignment
         self.task, self.recipe, self.device = task, spec.recipe, device
         self.number, self.stages = assignment.stage, len(assignment.cuts)
+        self.arithmetic = spec.arithmetic
         span = span_of(assignment.cuts, self.number)
-        self.stage = build_stage(spec.program, spec.graph, *span, device, spec.arithmetic)
+        self.stage = build_stage(spec.program, spec.graph, *span, device, self.arithmetic)
         self.shard = assignment.pipeline
         """Where its rows and its random numbers come from."""
         self.checksums = GradientChecksums(task)
@@ -132,11 +133,11 @@ class StageRound:
 
     def write_update(self, blobs: Blobs) -> Update:
         spec, assignment, snapshot = self.task.spec, self.task.assignment, self.task.snapshot()
-        digests = {}
+        digests, pack = {}, self.arithmetic.pack
         for number in spec.owned_parts(assignment.cuts, self.number):
             part = spec.parts[number]
             start = part.read(snapshot.parts[number], self.task.models)
-            encoded = encode_part(part, start, self.state, self.recipe.compression)
+            encoded = encode_part(part, start, self.state, self.recipe.compression, self.arithmetic)
             digests[number] = blobs.put(pack(encoded))
         carried, own_rows = self.task.carried, self.task.own_rows
         state = carried.put(pack(self.ending_state())) if self.recipe.carry_state else None
@@ -215,7 +216,9 @@ class StageRound:
         self._parameters = {
             name: self.state[name].requires_grad_() for name in self._holders if name in self.state
         }
-        self._gradients = StageGradients(self._parameters, self._holders, self.number, self.stages)
+        self._gradients = StageGradients(
+            self._parameters, self._holders, self.number, self.stages, self.arithmetic
+        )
         self._optimizer = StageOptimizer(self.recipe, self._parameters)
 
     def _count(self, batches: list[Batch], shapes: list[BatchShape]) -> Mapping[str, float]:
@@ -272,7 +275,7 @@ class StageRound:
             if terms:
                 _backward_in_order(terms)
             if self._reports_loss:
-                loss = sum(float(term.detach()) * share for term, share in shares)
+                loss = self.arithmetic.total(float(term.detach()) * share for term, share in shares)
                 self._loss_sum, self._step_loss = self._loss_sum + loss, self._step_loss + loss
             if not shares:  # every label is masked, and PyTorch's own losses then give zeros
                 for parameter in self._parameters.values():

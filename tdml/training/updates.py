@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping
 import torch
 from torch import Tensor
 
+from tdml.arithmetic import NATIVE, Arithmetic
 from tdml.compression import codec
 from tdml.core import Blobs, Digest, FormatError, Record, decode
 from tdml.core.tensors import TensorSpec, unpack, whole
@@ -92,7 +93,11 @@ def update_specs(part: Part, compression: str | None) -> dict[str, TensorSpec]:
 
 @torch.no_grad()
 def encode_part(
-    part: Part, start: Mapping[str, Tensor], final: Mapping[str, Tensor], compression: str | None
+    part: Part,
+    start: Mapping[str, Tensor],
+    final: Mapping[str, Tensor],
+    compression: str | None,
+    arithmetic: Arithmetic = NATIVE,
 ) -> dict[str, Tensor]:
     """Encode one part of an update. `start` is used up: it is overwritten to save a copy."""
     encoded: dict[str, Tensor] = {}
@@ -101,7 +106,7 @@ def encode_part(
         if tensor.role == "trainable":
             delta = start[tensor.name].to(_delta_spec(tensor.spec).torch_dtype)
             torch.sub(value.to(delta.dtype), delta, out=delta)
-            encoded |= codec(compression).encode(tensor.name, delta)
+            encoded |= codec(compression, arithmetic).encode(tensor.name, delta)
         else:
             encoded[tensor.name] = value
     return encoded

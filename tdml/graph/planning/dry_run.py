@@ -17,7 +17,7 @@ from tdml.graph.ir import Formula, Graph, Input, Node, Program, Result, State, V
 from tdml.graph.limits import MAX_PIECES, MAX_RANK, MAX_TENSOR_BYTES
 from tdml.graph.operators import items_in, operands, operator, values_in
 from tdml.graph.runtime.guards import RECURRENT_GATES
-from tdml.graph.runtime.interpreter import Call, Values, bind, evaluate, interpret
+from tdml.graph.runtime.interpreter import Call, Power, Values, bind, evaluate, interpret
 from tdml.graph.selections import has_fixed_shape
 from tdml.graph.shapes import BatchShape, sizes_of
 from tdml.graph.torch_internals import TorchDispatchMode, flop_registry, write_count
@@ -64,7 +64,9 @@ def data_decided_kernels(flow: Flow) -> set[int]:
 
 
 @torch.inference_mode(False)
-def dry_run(program: Program, graph: Graph, shape: BatchShape) -> DryRun:
+def dry_run(
+    program: Program, graph: Graph, shape: BatchShape, power: Power | None = None
+) -> DryRun:
     """Raises `FormatError`, naming the layer, if a node cannot run or is over a limit."""
     flow, training = Flow(graph), graph == program.train
     state = {
@@ -105,7 +107,7 @@ def dry_run(program: Program, graph: Graph, shape: BatchShape) -> DryRun:
             ) from error
 
     with torch.enable_grad(), saving, meter:
-        interpret(bind(flow, shape, _META), values, run)
+        interpret(bind(flow, shape, _META, power), values, run)
     _check_state(program, state, given)
     outputs = {name: values[name_of(result)] for name, result in graph.outputs.items()}
     reached = _reached_by_gradient(_check_outputs(outputs))

@@ -13,12 +13,14 @@ from tdml.graph.branches import holds
 from tdml.graph.flow import Flow, name_of
 from tdml.graph.ir import Argument, Formula, Node, Result, Symbol, Value
 from tdml.graph.operators import LOCAL_PARAMETERS, SYMBOLS, is_random, items_in, operator, values_in
+from tdml.graph.runtime.portable_calls import portable_call
 from tdml.graph.runtime.tiles import TILED_ARGUMENTS, tiled
 from tdml.graph.selections import reads_data
 from tdml.graph.shapes import BatchShape
 
 Values = dict[str, Any]
 """What a graph has computed or been given, keyed by `name_of`."""
+Power = Callable[[float, float], float]
 
 _REMEMBERED_SHAPES = 64
 _FORMULAS: dict[str, Callable[..., int | float]] = {
@@ -30,7 +32,6 @@ _FORMULAS: dict[str, Callable[..., int | float]] = {
     "mod": python.mod,
     "min": min,
     "max": max,
-    "pow": lambda base, exponent: float(base) ** exponent,
     "int": int,
     "lt": python.lt,
     "le": python.le,
@@ -39,7 +40,9 @@ _FORMULAS: dict[str, Callable[..., int | float]] = {
 }
 
 
-def evaluate(term: Any, shape: BatchShape, values: Values | None = None) -> int | float:
+def evaluate(
+    term: Any, shape: BatchShape, values: Values | None = None, power: Power = NATIVE.power
+) -> int | float:
     """A formula that reads a result needs `values`."""
     if not isinstance(term, Formula):
         return cast(int | float, term)
@@ -50,7 +53,10 @@ def evaluate(term: Any, shape: BatchShape, values: Values | None = None) -> int 
     if term.op == "length":
         return shape.lengths[int(evaluate(term.terms[0], shape))]
     try:
-        number = _FORMULAS[term.op](*(evaluate(inner, shape, values) for inner in term.terms))
+        first, *rest = (evaluate(inner, shape, values, power) for inner in term.terms)
+        number = (
+            power(float(first), *rest) if term.op == "pow" else _FORMULAS[term.op](first, *rest)
+        )
         if -(2**63) <= number < 2**63:
             return number
     except (ArithmeticError, TypeError, ValueError):
@@ -77,6 +83,7 @@ class _Pending(NamedTuple):
 
     formula: Formula
     shape: BatchShape
+    power: Power
 
 
 class _Slot(str):
@@ -93,7 +100,9 @@ class Call:
         shape: BatchShape,
         device: torch.device,
         arithmetic: Arithmetic = NATIVE,
+        power: Power | None = None,
     ) -> None:
+        """`power` is for formulas, if another's than that of `arithmetic`."""
         node, result = flow.graph.nodes[index], Result(index)
         self.node, self.index = node, index
         self.name = name_of(result)
@@ -103,13 +112,10 @@ class Call:
         )
         self.when = node.when and name_of(node.when)
         try:
-            call = arithmetic.operator(node.op, operator(node.op).call)
-            self._args, self._kwargs = _arguments(node, shape, device)
+            call = (portable_call if arithmetic.portable else _native_call)(flow, index, arithmetic)
+            self._args, self._kwargs = _arguments(node, shape, device, power or arithmetic.power)
         except FormatError as error:
             raise type(error)(f"Layer {node.layer or 'model'!r} cannot run. {error}") from None
-        rows = None if arithmetic.portable else TILED_ARGUMENTS.get(node.op)
-        if rows and node.args[rows] in flow.data_sized:
-            call = tiled(call, [each.name for each in operator(node.op).parameters].index(rows))
         self._call = torch.no_grad()(call) if node.no_grad else call
         self._slots = [(i, str(a)) for i, a in enumerate(self._args) if isinstance(a, _Slot)]
         others = [argument for argument in self._args if not isinstance(argument, _Slot)]
@@ -123,6 +129,14 @@ class Call:
         for position, name in self._slots:
             args[position] = values[name]
         return self._call(*args, **self._kwargs)
+
+
+def _native_call(flow: Flow, index: int, arithmetic: Arithmetic) -> Callable[..., Any]:
+    node = flow.graph.nodes[index]
+    call, rows = arithmetic.operator(node.op, operator(node.op).call), TILED_ARGUMENTS.get(node.op)
+    if rows and node.args[rows] in flow.data_sized:
+        return tiled(call, [each.name for each in operator(node.op).parameters].index(rows))
+    return call
 
 
 def interpret(
@@ -144,8 +158,10 @@ def interpret(
             del values[name]
 
 
-def bind(flow: Flow, shape: BatchShape, device: torch.device) -> list[Call]:
-    return [Call(flow, index, shape, device) for index in range(len(flow.graph.nodes))]
+def bind(
+    flow: Flow, shape: BatchShape, device: torch.device, power: Power | None = None
+) -> list[Call]:
+    return [Call(flow, index, shape, device, power=power) for index in range(len(flow.graph.nodes))]
 
 
 class Bindings:
@@ -178,7 +194,7 @@ def _varies(node: Node) -> bool:
 
 
 def _arguments(
-    node: Node, shape: BatchShape, device: torch.device
+    node: Node, shape: BatchShape, device: torch.device, power: Power
 ) -> tuple[list[Any], dict[str, Any]]:
     args: list[Any] = []
     kwargs: dict[str, Any] = {}
@@ -186,7 +202,7 @@ def _arguments(
         if parameter.name == "device":
             argument: Any = device
         elif parameter.name in node.args:
-            argument = _resolve(node.args[parameter.name], shape)
+            argument = _resolve(node.args[parameter.name], shape, power)
         elif parameter.name in LOCAL_PARAMETERS and parameter.required:
             argument = None
         else:
@@ -198,13 +214,15 @@ def _arguments(
     return args, kwargs
 
 
-def _resolve(argument: Argument, shape: BatchShape) -> Any:
+def _resolve(argument: Argument, shape: BatchShape, power: Power) -> Any:
     if isinstance(argument, tuple):
-        return [_resolve(item, shape) for item in argument]
+        return [_resolve(item, shape, power) for item in argument]
     if isinstance(argument, Value):
         return _Slot(name_of(argument))
     if isinstance(argument, Formula):
-        return _Pending(argument, shape) if reads_data(argument) else evaluate(argument, shape)
+        if reads_data(argument):
+            return _Pending(argument, shape, power)
+        return evaluate(argument, shape, power=power)
     return SYMBOLS[argument.name] if isinstance(argument, Symbol) else argument
 
 
@@ -218,5 +236,5 @@ def _fill(argument: Any, values: Values) -> Any:
     if isinstance(argument, list):
         return [_fill(item, values) for item in argument]
     if isinstance(argument, _Pending):
-        return evaluate(*argument, values)
+        return evaluate(argument.formula, argument.shape, values, argument.power)
     return values[argument] if isinstance(argument, _Slot) else argument

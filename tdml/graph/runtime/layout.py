@@ -3,6 +3,8 @@
 Every value that crosses one of the graph's cuts is *pinned*: it and its gradient are put in a known
 layout, whether or not a stage ends there. A tensor that travelled therefore looks exactly like one
 that did not, and the result cannot depend on which cuts were taken.
+
+Portable kernels give the same bits in every layout, so there a tensor stays as its kernel left it.
 """
 
 from functools import lru_cache
@@ -10,7 +12,8 @@ from functools import lru_cache
 import torch
 from torch import Tensor
 
-from tdml.graph.flow import Flow
+from tdml.arithmetic import Arithmetic
+from tdml.graph.flow import Flow, name_of
 from tdml.graph.ir import Result, State, Value
 from tdml.graph.operators import aliases, operator, values_in, writes
 
@@ -19,6 +22,58 @@ _CONVOLUTIONS = frozenset({"conv2d", "conv_transpose2d"})
 # Each is a view in one layout and a copy in another.
 _RESHAPES = frozenset({"view", "view_as", "reshape", "reshape_as", "flatten", "contiguous"})
 _NO_LONGER_IMAGES = _RESHAPES - {"contiguous"} | {"permute", "transpose", "unflatten", "movedim"}
+
+
+class Layout:
+    """Where a stage's tensors lie in memory, in native arithmetic. Names are by `name_of`."""
+
+    def __init__(self, flow: Flow, device: torch.device) -> None:
+        self._channels_last = {name_of(value) for value in channels_last_values(flow, device)}
+        # A hook on a view is lost if the view is changed in place, so such values are copied.
+        self.pins = {
+            name_of(value): flow.writer(value) is not None
+            for cut in flow.graph.cuts
+            for value in flow.crossing(cut)
+        }
+        """The values that cross a cut, each with whether it is changed in place later."""
+
+    def state(self, name: str, tensor: Tensor) -> Tensor:
+        return arrange(tensor, name in self._channels_last, copy=True)
+
+    def column(self, tensor: Tensor) -> Tensor:
+        return arrange(tensor, False)
+
+    def received(self, name: str, tensor: Tensor) -> Tensor:
+        return arrange(tensor, name in self._channels_last, self.pins[name])
+
+    def pinned(self, name: str, tensor: Tensor) -> Tensor:
+        return pin(tensor, name in self._channels_last, self.pins[name])
+
+
+class _PortableLayout(Layout):
+    def __init__(self, flow: Flow) -> None:
+        self._channels_last = set()
+        self.pins = {
+            name_of(value): flow.is_overwritten(
+                value, value.node if isinstance(value, Result) else -1
+            )
+            for cut in flow.graph.cuts
+            for value in flow.crossing(cut)
+        }
+
+    def column(self, tensor: Tensor) -> Tensor:
+        return tensor
+
+    def received(self, name: str, tensor: Tensor) -> Tensor:
+        return arrange(tensor, False, copy=True) if self.pins[name] else tensor
+
+    def pinned(self, name: str, tensor: Tensor) -> Tensor:
+        """It gathers its own gradients even if it is its node's argument, as after travelling."""
+        return arrange(tensor, False, copy=True) if self.pins[name] else tensor.view_as(tensor)
+
+
+def layout_for(flow: Flow, device: torch.device, arithmetic: Arithmetic) -> Layout:
+    return _PortableLayout(flow) if arithmetic.portable else Layout(flow, device)
 
 
 def channels_last_values(flow: Flow, device: torch.device) -> frozenset[Value]:

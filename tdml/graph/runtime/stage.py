@@ -15,7 +15,7 @@ from tdml.graph.ir import Graph, Input, Program, State
 from tdml.graph.limits import MAX_SHAPES
 from tdml.graph.planning.dry_run import dry_run
 from tdml.graph.runtime.interpreter import Bindings, Call, Values, interpret
-from tdml.graph.runtime.layout import arrange, channels_last_values, pin
+from tdml.graph.runtime.layout import layout_for
 from tdml.graph.shapes import BatchShape, longest, shape_of
 
 
@@ -56,13 +56,7 @@ class Stage:
         self._program, self._graph, self._device = program, graph, torch.device(device)
         self._arithmetic = arithmetic
         self._flow = flow = Flow(graph)
-        self._channels_last = {name_of(v) for v in channels_last_values(flow, self._device)}
-        # A hook on a view is lost if the view is changed in place, so such values are copied.
-        self._pins = {
-            name_of(value): flow.writer(value) is not None
-            for cut in graph.cuts
-            for value in flow.crossing(cut)
-        }
+        self._layout = layout_for(flow, self._device, arithmetic)
         received, sent = flow.crossing(start), flow.crossing(stop)
         self._received = [name_of(value) for value in received]
         self._returned = {name_of(value): name_of(value) for value in sent}
@@ -80,8 +74,7 @@ class Stage:
 
     def prepare(self, name: str, tensor: Tensor) -> Tensor:
         """A fresh copy of a state tensor, on the stage's device and in the layout it runs in."""
-        channels_last = name_of(State(name)) in self._channels_last
-        return arrange(tensor.detach().to(self._device), channels_last, copy=True)
+        return self._layout.state(name_of(State(name)), tensor.detach().to(self._device))
 
     def forward(
         self,
@@ -96,18 +89,16 @@ class Stage:
         Buffers in `state` change in place; `columns` and `boundary` never do. What a random
         node draws depends on `seed` and its own index.
         """
-        device, pins, channels_last = self._device, self._pins, self._channels_last
+        device, layout = self._device, self._layout
         values: Values = {key: state[name] for key, name in self._state_names}
         for key, name in self._column_names:
-            values[key] = arrange(columns[name].to(device), False)
+            values[key] = layout.column(columns[name].to(device))
         for name in self._received:
-            values[name] = arrange(boundary[name].to(device), name in channels_last, pins[name])
+            values[name] = layout.received(name, boundary[name].to(device))
 
         def run(call: Call, values: Values) -> Any:
             result = self._draw(call, values, seed) if call.random else call.run(values)
-            if call.name in pins:
-                return pin(result, call.name in channels_last, pins[call.name])
-            return result
+            return layout.pinned(call.name, result) if call.name in layout.pins else result
 
         interpret(self._calls[shape], values, run)
         return {name: values[key] for name, key in self._returned.items()}
@@ -159,10 +150,10 @@ class Stage:
     def _ends(self, shape: BatchShape) -> dict[int, _End]:
         self._latest = shape
         if (ends := _known_ends.get(key := (self._identity, shape))) is None:
-            run, cuts = dry_run(self._program, self._graph, shape), (self.start, self.stop)
+            run = dry_run(self._program, self._graph, shape, self._arithmetic.power)
             ends = {
                 n: _End(run.boundaries[n], run.differentiable[n])
-                for n in cuts
+                for n in (self.start, self.stop)
                 if n in run.boundaries
             }
             if len(_known_ends) >= 2 * MAX_SHAPES:
@@ -172,7 +163,8 @@ class Stage:
 
     @cached_property
     def _identity(self) -> Digest:
-        return digest_record((self._program, self._graph, self.start, self.stop))
+        span = self.start, self.stop
+        return digest_record((self._program, self._graph, *span, self._arithmetic.name))
 
     def _draw(self, call: Call, values: Values, seed: int) -> Any:
         with self._arithmetic.seeded(_node_seed(seed, call.index), self._device):

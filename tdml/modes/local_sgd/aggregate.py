@@ -9,7 +9,7 @@ from torch import Tensor
 
 from tdml.aggregation.rules import Distances, combine, outer_step, select, shrink, squared_distances
 from tdml.core import Blobs, Digest
-from tdml.core.tensors import pack, unpack
+from tdml.core.tensors import unpack
 from tdml.graph.buffers import iterate
 from tdml.judging.context import Stores
 from tdml.modes.local_sgd.config import LocalSgdConfig
@@ -77,8 +77,12 @@ def aggregate(
     # One pipeline's own buffers fit its own weights.
     own = len(selected) == 1 and not (momentum or config.outer_lr or selected[0] in scales)
     part_of = {tensor.name: n for n, part in enumerate(spec.parts) for tensor in part.tensors}
-    derived = {} if own else iterate(spec.program, lambda name: merged_part(part_of[name])[0][name])
-    parts, states = list(snapshot.parts), {}
+
+    def merged_tensor(name: str) -> Tensor:
+        return merged_part(part_of[name])[0][name]
+
+    derived = {} if own else iterate(spec.program, merged_tensor, spec.arithmetic)
+    parts, states, pack = list(snapshot.parts), {}, spec.arithmetic.pack
     for number in (n for n, part in enumerate(spec.parts) if part.mutable):
         tensors, velocities = merged_part(number)
         parts[number] = sink.put(pack({name: derived.get(name, v) for name, v in tensors.items()}))
@@ -109,5 +113,5 @@ def _distances(spec: JobSpec, updates: Updates, artifacts: Blobs) -> Distances:
         for tensor in part.tensors:
             if tensor.role == "trainable":
                 layers = dict(zip(sorted(updates), layer(tensor.name), strict=True))
-                totals.update(squared_distances(layers))
+                totals.update(squared_distances(layers, spec.arithmetic))
     return totals

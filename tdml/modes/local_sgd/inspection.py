@@ -40,7 +40,8 @@ def inspect_update(
             for tensor in part.tensors:
                 name, value = tensor.name, decoded.pop(tensor.name)
                 if tensor.role == "trainable":
-                    sketches[name], squares[name] = sketch(value, seed), squared_norm(value)
+                    sketches[name] = sketch(value, seed)
+                    squares[name] = squared_norm(value, spec.arithmetic)
                     value, _ = outer_step(tensors[name], value, None, 0)
                 elif not value.isfinite().all() and tensors[name].isfinite().all():
                     raise FormatError(f"{name} is not finite.")
@@ -63,4 +64,4 @@ def inspect_update(
 
 def update_norm(spec: JobSpec, update: Mapping[int, Digest], artifacts: Blobs) -> float:
     """As `inspect_update` finds it, to the bit, and with no validation rows."""
-    return norm(change for _, change in changes_in(spec, update, artifacts))
+    return norm((change for _, change in changes_in(spec, update, artifacts)), spec.arithmetic)

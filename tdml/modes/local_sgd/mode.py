@@ -237,7 +237,7 @@ class LocalSgd(Mode):
 
     def round_change(self, task: Task, update: Update) -> dict[str, float]:
         changes = changes_in(self.spec, update.parts, task.artifacts)
-        return {name: squared_norm(change) for name, change in changes}
+        return {name: squared_norm(change, self.spec.arithmetic) for name, change in changes}
 
     def trace_flaw(self, delivery: Delivery, round: int) -> str | None:
         recipe, update = self.spec.recipe, delivery.update

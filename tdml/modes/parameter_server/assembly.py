@@ -68,7 +68,7 @@ def assemble(context: RoundContext, deliveries: Deliveries, sink: Blobs) -> Asse
             held = [part.read(update.parts[number], blobs) for update in trainers]
             means = {key: combine("mean", (each[key] for each in held), trim=0) for key in held[0]}
             whole = {each.name: held[0][each.name] for each in part.tensors if each.merge}
-            parts[number] = sink.put(pack(means | whole))
+            parts[number] = sink.put(spec.arithmetic.pack(means | whole))
     unanimous = len(by_log) == 1 and all(len(set(found)) == 1 for found in copies.values())
     answered_for = log.contributors(entries) <= set(map(context.rank, delivered))
     return Assembly(Snapshot(tuple(parts), states).write(sink), answered_for, unanimous)

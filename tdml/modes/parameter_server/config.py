@@ -9,6 +9,7 @@ from typing import Annotated
 
 from msgspec import Meta
 
+from tdml.arithmetic import NATIVE, Arithmetic
 from tdml.coding import Code, build, design
 from tdml.coding.assignments import Assignment
 from tdml.core import JobError, Record, derive_seed
@@ -43,10 +44,11 @@ class ParameterServerConfig(Record, frozen=True, kw_only=True):
     def shards_of(self, trainer: int) -> tuple[int, ...]:
         return self.code(0).parts(trainer) if self.coding else (trainer,)
 
-    def code(self, seed: int) -> Code:
+    def code(self, seed: int, arithmetic: Arithmetic = NATIVE) -> Code:
         if self.coding is None:
             raise ValueError("The job has no gradient code.")
-        return build(_design(self.coding, self.trainers), self.coding.scheme, self.coding.m, seed)
+        holdings, code = _design(self.coding, self.trainers), self.coding
+        return build(holdings, code.scheme, code.m, seed, arithmetic=arithmetic)
 
     def holders(self, name: str, servers: Iterable[int]) -> list[int]:
         """A parameter's servers, by consistent hashing: losing one moves only its own."""

@@ -86,7 +86,8 @@ class Exchange:
 
     def code(self, version: int) -> Code:
         """Drawn afresh for each step, which is what makes the estimate unbiased."""
-        return self.config.code(derive_seed(self._recipe.seed, "code", self.step(version)))
+        seed = derive_seed(self._recipe.seed, "code", self.step(version))
+        return self.config.code(seed, self._recipe.computes_in)
 
     def pushed_spec(self, name: str) -> TensorSpec:
         """A dense gradient as it is before compression."""

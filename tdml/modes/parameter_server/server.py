@@ -16,7 +16,7 @@ from torch import Tensor
 
 from tdml.compression import codec
 from tdml.core import AbandonedError, Blobs, FormatError
-from tdml.core.tensors import pack, unpack
+from tdml.core.tensors import unpack
 from tdml.modes.parameter_server import log
 from tdml.modes.parameter_server.exchange import Exchange, Header, field
 from tdml.training.checksums import GradientChecksums
@@ -35,6 +35,9 @@ class GradientServer:
     def __init__(self, task: Task, device: str = "cpu") -> None:
         self.task, self._device, self._recipe = task, device, task.spec.recipe
         self._exchange = exchange = Exchange(task.spec, task.assignment)
+        self._arithmetic = arithmetic = task.spec.arithmetic
+        self._add = arithmetic.operator("add_.Tensor", Tensor.add_)
+        self._divide = arithmetic.operator("div.Tensor", torch.div)
         self._rank = task.assignment.stage
         self._held = exchange.held_by(self._rank)
         self._codec = codec(self._recipe.compression)
@@ -94,6 +97,7 @@ class GradientServer:
 
     def write_update(self, blobs: Blobs) -> Update:
         state, weights, states = self._optimizer.state(), {}, {}
+        pack = self._arithmetic.pack
         for name in self._held:
             number = self._exchange.part_of[name]
             weights[number] = blobs.put(pack({name: self._weights[name]}))
@@ -160,21 +164,30 @@ class GradientServer:
             # Or one trainer could take the whole step, and undo the bound that clipping sets.
             most = MAX_CLIPPED_WEIGHT * median_low(filter(None, counts.values()))
             counts = {trainer: min(count, most) for trainer, count in counts.items()}
+        every = self._arithmetic.total(counts.values()) or 1
         for name, weight in self._weights.items():
             gradients = {n: self._gradient(push, name) for n, push in pushes.items()}
             if clip is not None:  # an honest trainer has clipped already, and passes unchanged
-                gains = {n: float(abs(code.matrix[:, n]).sum()) if code else 1.0 for n in pushes}
-                gradients = {n: _clipped(g, 1.01 * clip * gains[n]) for n, g in gradients.items()}
+                gains = {n: code.gain(n) if code else 1.0 for n in pushes}
+                gradients = {
+                    n: self._clipped(g, 1.01 * clip * gains[n]) for n, g in gradients.items()
+                }
             if code:
-                total = code.decode(gradients, weight.numel()) / len(code.assignment)
+                total = self._divide(code.decode(gradients, weight.numel()), len(code.assignment))
             else:
                 total = torch.zeros_like(weight)
                 for trainer, gradient in gradients.items():
-                    total.add_(gradient, alpha=counts[trainer] / (sum(counts.values()) or 1))
+                    self._add(total, gradient, alpha=counts[trainer] / every)
             weight.grad = total.to(weight.dtype).view(weight.shape)
         self.checksums.add(self._version, self._weights)
         step = exchange.step(self._version // exchange.per_step)
         self._optimizer.step(step, 1 / exchange.per_step)
+
+    def _clipped(self, gradient: Tensor, limit: float) -> Tensor:
+        norm = self._arithmetic.norm(gradient, torch.float64)
+        if not math.isfinite(norm):
+            return torch.zeros_like(gradient)
+        return gradient * (limit / norm) if norm > limit else gradient
 
     def _count(self, push: Tensors) -> float:
         """What a gradient counts for in the mean."""
@@ -280,10 +293,3 @@ class GradientServer:
 
 def _header(message: Tensors) -> Header:
     return Header(*message["header"].tolist())
-
-
-def _clipped(gradient: Tensor, limit: float) -> Tensor:
-    norm = float(torch.linalg.vector_norm(gradient, dtype=torch.float64))
-    if not math.isfinite(norm):
-        return torch.zeros_like(gradient)
-    return gradient * (limit / norm) if norm > limit else gradient

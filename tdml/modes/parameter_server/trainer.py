@@ -8,7 +8,7 @@ from torch import Tensor
 
 from tdml.compression import ErrorFeedback, codec
 from tdml.core import AbandonedError, Blobs, FormatError
-from tdml.core.tensors import pack, whole
+from tdml.core.tensors import whole
 from tdml.graph.runtime.distributed import laid_out_like
 from tdml.modes.parameter_server.exchange import Exchange, Header, field
 from tdml.training.spec import Task
@@ -26,7 +26,7 @@ class GradientTrainer:
         alone = structs.replace(task.assignment, stage=0, peers=())
         self.round = StageRound(replace(task, assignment=alone), device)
         self.checksums = self.round.checksums
-        self._feedback = ErrorFeedback(codec(task.spec.recipe.compression))
+        self._feedback = ErrorFeedback(codec(task.spec.recipe.compression, task.spec.arithmetic))
         self._version = self._pushes = 0
         self._finished = False
         self._gone: set[int] = set()
@@ -58,6 +58,7 @@ class GradientTrainer:
             self._push_and_pull(header, gradients, self._touched(step + 1), channel)
 
     def write_update(self, blobs: Blobs) -> Update:
+        pack = self.task.spec.arithmetic.pack
         buffers = {
             number: blobs.put(pack({t.name: self.round.state[t.name] for t in part.tensors}))
             for number, part in enumerate(self.task.spec.parts)
