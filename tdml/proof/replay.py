@@ -5,22 +5,25 @@ from collections.abc import Mapping
 from functools import partial
 from typing import TypeVar
 
-import torch
 from torch import Tensor
 
-from tdml.core import Blobs, Digest, Record, digest_record
+from tdml.core import Blobs, Digest, Record, derive_seed, digest_record
 from tdml.core.blobs import DiscardedBlobs, MemoryBlobs
 from tdml.core.tensors import unpack, whole
+from tdml.graph.operators import is_random
 from tdml.modes import work_for
+from tdml.proof.drift import drift, drift_beyond_chance
 from tdml.proof.plausibility import Doubt, GradientSummary, SegmentCheck
 from tdml.proof.recording import Recorder, StageTransport
 from tdml.proof.trace import Delivery, Envelope, Leaf, Message
-from tdml.training.spec import Task
+from tdml.training.spec import Task, span_of
 from tdml.training.stage_round import StageRound
 from tdml.training.updates import Update, changes_in
 from tdml.training.work import Tensors, Work, with_prefix
 
 W = TypeVar("W", bound=Work)
+
+_LEAST_SHARED = 0.4
 
 
 class Mismatch(Record, frozen=True):
@@ -37,6 +40,13 @@ class Sample(Record, frozen=True):
 
 class _DivergedError(Exception):
     pass
+
+
+class _RedrawnRound(StageRound):
+    """The same rows, with other random numbers."""
+
+    def _seed(self, step: int, micro: int) -> int:
+        return derive_seed(super()._seed(step, micro), "redrawn")
 
 
 class _ReplayTransport(StageTransport):
@@ -88,10 +98,28 @@ def screen_sample(task: Task, delivery: Delivery, segment: int, device: str) -> 
     """
     work = _resume(StageRound(task, device), delivery, segment)
     check = SegmentCheck(work, delivery.update, segment)
-    if math.isinf(drift := _drift(work, delivery, segment)):
-        return Sample(drift)
+    if (changes := _changes(work, delivery, segment)) is None:
+        return Sample(math.inf)
     del work
-    return Sample(drift, check.doubt(partial(_first_gradients, task, delivery, segment, device)))
+    if math.isinf(found := drift(*changes)):
+        return Sample(found)
+    if found and _draws_differ_by_machine(task):
+        redrawn = _resume(_RedrawnRound(task, device), delivery, segment)
+        if other := _changes(redrawn, delivery, segment):
+            noisy = drift_beyond_chance(*changes, other[1])
+            found = min(found, noisy.drift)
+            if noisy.shared < _LEAST_SHARED:
+                return Sample(found, Doubt("its random numbers decide most of its change"))
+        del redrawn, other
+    del changes
+    return Sample(found, check.doubt(partial(_first_gradients, task, delivery, segment, device)))
+
+
+def _draws_differ_by_machine(task: Task) -> bool:
+    """From one seed, a card draws other dropout masks than a CPU, and so may another CPU."""
+    start, stop = span_of(task.assignment.cuts, task.assignment.stage)
+    nodes = task.spec.graph.nodes[start:stop]
+    return not task.spec.arithmetic.portable and any(map(is_random, nodes))
 
 
 def _compare(work: Work, delivery: Delivery, segments: range) -> Mismatch | None:
@@ -136,18 +164,19 @@ def _first_gradients(
     return summary
 
 
-def _drift(work: StageRound, delivery: Delivery, segment: int) -> float:
+def _changes(work: StageRound, delivery: Delivery, segment: int) -> tuple[Tensors, Tensors] | None:
+    """The change in the weights that a segment claims, and the one that `work` makes."""
     task, before, scratch = work.task, _parameters(work), MemoryBlobs()
     if (replayed := _run_loosely(work, delivery, segment, scratch)) is None:
-        return math.inf
+        return None
     if segment < task.spec.recipe.segments - 1:
         ended = unpack(task.artifacts.get(delivery.leaves[segment + 1].state))
         if any(getattr(ended.get(f"w/{n}"), "shape", None) != v.shape for n, v in before.items()):
-            return math.inf
+            return None
         moved = {name: value - before[name] for name, value in _parameters(work).items()}
-        return _distance({name: ended[f"w/{name}"] - before[name] for name in before}, moved)
+        return {name: ended[f"w/{name}"] - before[name] for name in before}, moved
     claimed = {number: delivery.update.parts[number] for number in replayed.parts}
-    return _distance(
+    return (
         dict(changes_in(task.spec, claimed, task.artifacts)),
         dict(changes_in(task.spec, replayed.parts, scratch)),
     )
@@ -165,15 +194,3 @@ def _parameters(work: StageRound) -> dict[str, Tensor]:
     """Whole copies, on the CPU."""
     state = work.state.items()
     return {name: whole(v.detach()).cpu().clone() for name, v in state if v.requires_grad}
-
-
-def _distance(claimed: Mapping[str, Tensor], replayed: Mapping[str, Tensor]) -> float:
-    gap = math.hypot(*(_length(claimed[name] - value) for name, value in replayed.items()))
-    length = math.hypot(*map(_length, replayed.values()))
-    if gap == 0:
-        return 0.0
-    return gap / length if length and math.isfinite(gap / length) else math.inf
-
-
-def _length(tensor: Tensor) -> float:
-    return float(torch.linalg.vector_norm(tensor, dtype=torch.float64))
