@@ -90,6 +90,8 @@ class Posting:
     times: deadlines.Times
     takers: dict[Role, int]
     """How many servers and trainers would take it."""
+    computing: list[NodeState]
+    """Its validators, and the trainers that would take it."""
     ready: bool
     """Whether all its seats can be filled, and its validator has the bond free."""
 
@@ -171,6 +173,7 @@ class _Draft:
             costs=self._costs(admission, hired),
             times=self._times(hired[Position.TRAINERS], measured=True),
             takers={_SEATS[position]: len(nodes) for position, nodes in takers.items()},
+            computing=[*self._holders, *takers[Position.TRAINERS]],
             ready=staffed and all(n.free_stake >= terms.validator_bond for n in self._holders),
         )
 

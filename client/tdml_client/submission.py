@@ -13,6 +13,7 @@ from tdml.services.job_vaults import FOLDS, MODELS, JobVaults, shard_name
 from tdml.services.remote_job import RemoteJob
 from tdml.training.parts import Snapshot, read_parts
 from tdml.training.spec import JobSpec
+from tdml_client.card_warnings import warn_of_card_kernels
 from tdml_client.differences import warn_of_short_staff
 from tdml_client.extension import (
     budget_for,
@@ -98,6 +99,7 @@ def checked_posting(
         trainers = mode_of(spec).placement.replicas(prepared.pipelines) * (stages or 1)
         able = posting.takers
         warn_of_short_staff(prepared.pipelines, able[Role.SERVER], trainers, able[Role.TRAINER])
+    warn_of_card_kernels(spec, posting.computing)
     return posting
 
 

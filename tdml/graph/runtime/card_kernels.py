@@ -5,15 +5,56 @@ else runs on the CPU. Nothing here changes what a CPU computes.
 """
 
 from collections.abc import Callable
+from enum import Enum, auto
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from tdml.graph.ir import Node
+
 Kernel = Callable[..., Any]
 
 _MAX_MODE = 2  # of embedding_bag
+_RACING_PADS = ("reflect", "replicate")
+
+
+class Remedy(Enum):
+    """What a card does about a node whose kernel does not repeat."""
+
+    OTHER_KERNELS = auto()
+    CPU = auto()
+    NONE = auto()
+
+
+def remedy_for(node: Node, rank: int, *, has_gradient: bool) -> Remedy | None:
+    """None if the node's own kernel repeats. `rank` is that of its first operand."""
+    family, args = node.op.partition(".")[0], node.args
+    if family in ("scatter_reduce", "scatter_reduce_"):
+        remedy = Remedy.NONE if family.endswith("_") else Remedy.CPU
+        return remedy if args["reduce"] == "prod" else None
+    if node.op in ("scatter.reduce", "scatter_.reduce"):
+        return Remedy.NONE if args["reduce"] == "multiply" else None
+    replacement = _ALWAYS.get(family) or (_FOR_GRADIENTS.get(family) if has_gradient else None)
+    if replacement is _class_loss:
+        return Remedy.OTHER_KERNELS if rank > 2 else None
+    if replacement is _pad:
+        return Remedy.OTHER_KERNELS if args.get("mode") in _RACING_PADS else None
+    if replacement is _bilinear:
+        return Remedy.OTHER_KERNELS if node.op.endswith(".vec") else Remedy.CPU
+    if replacement is _adaptive_average:
+        size = args["output_size"]
+        return None if isinstance(size, tuple) and set(size) == {1} else Remedy.CPU
+    if replacement is _embedding_bag:
+        return Remedy.CPU if args.get("mode") == _MAX_MODE else None
+    return Remedy.CPU if replacement else None
+
+
+def set_card_precision(device: str, execution_version: int) -> None:
+    """With TF32, cuDNN keeps 10 bits of a float32. Only version 1 left that default on."""
+    if device != "cpu":
+        torch.backends.cudnn.allow_tf32 = execution_version == 1
 
 
 def repeatable(family: str, call: Kernel) -> Kernel:
@@ -76,7 +117,7 @@ def _pad(
     call: Kernel, values: Tensor, widths: list[int], mode: str = "constant", value: Any = None
 ) -> Any:
     """Pads the positions along each dimension, and looks the values up by them."""
-    if mode not in ("reflect", "replicate"):
+    if mode not in _RACING_PADS:
         return call(values, widths, mode, value)
     for back, pair in enumerate(zip(widths[::2], widths[1::2], strict=True), 1):
         positions = torch.arange(values.shape[-back], dtype=torch.float64, device=values.device)
