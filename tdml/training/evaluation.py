@@ -8,6 +8,7 @@ from torch import Tensor
 
 from tdml.core import Blobs, Record
 from tdml.graph.ir import Program
+from tdml.graph.runtime.card_kernels import set_card_precision
 from tdml.graph.runtime.stage import Stage
 from tdml.graph.shapes import shape_of
 from tdml.graph.weighting import Piece, Tensors, combined_loss
@@ -63,6 +64,7 @@ def _run(
     spec: JobSpec, read_part: Callable[[int], dict[str, Tensor]], batches: list[Batch], device: str
 ) -> list[Piece]:
     carried: list[dict[str, Tensor]] = [{} for _ in batches]
+    set_card_precision(device, spec.execution_version)
     for start, stop in _stretches(spec):
         stage = Stage(spec.program, spec.program.eval, start, stop, device, spec.arithmetic)
         wanted = set(stage.tensors)

@@ -56,6 +56,13 @@ class StageOptimizer:
             names = (name for group in groups for name in group.names if name in parameters)
             self._owners |= dict.fromkeys(names, (kind, optimizer))
 
+    def take_default_kernels(self) -> None:
+        """As version 1 did. On a card that is `foreach`, which may round differently."""
+        if not any(hasattr(each, "device_mesh") for each in self._parameters.values()):
+            for optimizer in self._groups:
+                for live in optimizer.param_groups:
+                    live["foreach"] = None
+
     def step(self, step: int, rate_scale: float = 1.0) -> None:
         for optimizer, groups in self._groups.items():
             for live, group in zip(optimizer.param_groups, groups, strict=True):

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from tdml.core import Blobs, FormatError, derive_seed, encode
 from tdml.core.tensors import TensorSpec, unpack, whole
+from tdml.graph.runtime.card_kernels import set_card_precision
 from tdml.graph.runtime.distributed import build_stage
 from tdml.graph.shapes import BatchShape
 from tdml.graph.weighting import Piece, counts_in, data_counts, totals_of
@@ -33,6 +34,7 @@ class StageRound:
         self.arithmetic = spec.arithmetic
         span = span_of(assignment.cuts, self.number)
         self.stage = build_stage(spec.program, spec.graph, *span, device, self.arithmetic)
+        set_card_precision(device, spec.execution_version)
         self.shard = assignment.pipeline
         """Where its rows and its random numbers come from."""
         self.checksums = GradientChecksums(task)
@@ -220,6 +222,8 @@ class StageRound:
             self._parameters, self._holders, self.number, self.stages, self.arithmetic
         )
         self._optimizer = StageOptimizer(self.recipe, self._parameters)
+        if self.task.spec.execution_version == 1:
+            self._optimizer.take_default_kernels()
 
     def _count(self, batches: list[Batch], shapes: list[BatchShape]) -> Mapping[str, float]:
         """The batch's denominators, which are needed before its first piece goes backwards."""
