@@ -145,13 +145,24 @@ def _share(forks: ForkServer, device: str, workers: int) -> _Share:
     device = device.strip().lower()
     if device not in ("auto", "cpu", "cuda") and not device.removeprefix("cuda:").isdecimal():
         raise TdmlError(f"--device cannot be {device!r}. Give auto, cpu, cuda or cuda:N.")
+    ranks = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
     if device != "cpu":
         card = "cuda" if device in ("auto", "cuda") else f"cuda:{device.removeprefix('cuda:')}"
-        if free_bytes := hardware.free_card_bytes(forks, card):
+        if ranks > 1 and card != "cuda":
+            raise TdmlError(
+                f"--device {card} would put {ranks} ranks on one card, and each needs its own. "
+                "Give --device cuda, and choose the cards with CUDA_VISIBLE_DEVICES."
+            )
+        # All ranks ask about the last card, so that all choose the same kind of device.
+        asked = card if ranks == 1 else f"cuda:{ranks - 1}"
+        if free_bytes := hardware.free_card_bytes(forks, asked):
             return _Share(card, free_bytes, free_bytes * 9 // 10 // workers, 1)
         if device != "auto":
-            raise TdmlError(f"PyTorch finds no {card} device here. Use --device cpu.")
+            need = f", and {ranks} ranks need a card each" if ranks > 1 else ""
+            raise TdmlError(
+                f"PyTorch finds no {asked} device here that it can use{need}. Use --device cpu."
+            )
     total_bytes = hardware.memory_bytes()
-    workers *= int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+    workers *= ranks
     threads = min(max(1, hardware.cores() // workers), _MAX_DEFAULT_THREADS)
     return _Share("cpu", total_bytes, total_bytes // 2 // workers, threads)

@@ -33,6 +33,7 @@ _log = logging.getLogger(__name__)
 @option("--trainers", type=_COUNT, default=4)
 @option("--validators", type=_COUNT, default=1)
 @option("--adversary", "adversaries", metavar="NAME", multiple=True, help="Turn a node hostile.")
+@option("--device", default="cpu", help="Where validators and trainers compute: cpu or cuda.")
 @home_option
 @_chain_port_option
 @_api_port_option

@@ -1,6 +1,6 @@
 """The state of a worker's CUDA context, which outlives each piece of work.
 
-In a worker that has not used a card, only `count` starts CUDA.
+In a worker that has not used a card, nothing here starts CUDA.
 """
 
 import torch
@@ -8,8 +8,9 @@ import torch
 from tdml.proof.executor import OutOfMemoryError
 
 
-def count() -> int:
-    return torch.cuda.device_count()
+def count(device: str) -> int:
+    """The cards that a node with this `--device` may use."""
+    return torch.cuda.device_count() if torch.device(device).index is None else 1
 
 
 def check_memory_sufficed() -> None:
@@ -39,4 +40,5 @@ def release_memory() -> None:
 def _ran_out_of_memory() -> bool:
     if not torch.cuda.is_initialized():
         return False
-    return any(torch.cuda.memory_stats(card).get("num_ooms") for card in range(count()))
+    cards = range(torch.cuda.device_count())
+    return any(torch.cuda.memory_stats(card).get("num_ooms") for card in cards)

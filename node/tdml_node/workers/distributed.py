@@ -106,13 +106,13 @@ class DistributedExecutor(pool.ProcessPool):
     def __init__(self, forks: ForkServer, settings: NodeSettings) -> None:
         super().__init__(forks, settings)
         self._forks, self._settings = forks, settings
-        self._cards = 0 if self.device == "cpu" else self.run(cards.count)
+        self._cards = 0 if self.device == "cpu" else self.run(cards.count, self.device)
 
     def why_not_replayable(self, spec: JobSpec, probe: Probe, numerics: Numerics) -> str | None:
         """A rank without a card would die, and leave the others waiting for it."""
         ranks = numerics.profile.ranks
         if self.device_for(numerics.profile) != "cpu" and ranks > self._cards:
-            return f"its {ranks} ranks need a card each, and there are {self._cards} here"
+            return f"its {ranks} ranks need a card each, and {self._cards} can be used here"
         return super().why_not_replayable(spec, probe, numerics)
 
     def run(

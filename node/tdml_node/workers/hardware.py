@@ -46,7 +46,10 @@ def ask_card(pipe: Connection, device: str) -> None:
     import torch
 
     if torch.cuda.is_available() and (torch.device(device).index or 0) < torch.cuda.device_count():
-        pipe.send_bytes(msgpack.encode(torch.cuda.mem_get_info(device)[0]))
+        # PyTorch also lists a card that is too old for any of its kernels.
+        with contextlib.suppress(RuntimeError):
+            torch.ones(1, device=device).item()
+            pipe.send_bytes(msgpack.encode(torch.cuda.mem_get_info(device)[0]))
 
 
 def _cgroup_values(root: Path, controller: str, name: str) -> Iterator[str]:

@@ -81,6 +81,18 @@ def test_the_defaults_share_out_the_machine(tdml_node, started, contract, monkey
     assert (started[0].contract, started[0].stake) == (contract, DEV_STAKE)
 
 
+def test_ranks_take_cards_only_if_there_is_one_for_each(tdml_node, started, monkeypatch):
+    two_cards = dict.fromkeys(["cuda", "cuda:0", "cuda:1"], GIB)
+    monkeypatch.setattr(hardware, "free_card_bytes", lambda _, card: two_cards.get(card))
+    for ranks in "23":
+        assert tdml_node("trainer", LOCAL_WORLD_SIZE=ranks).exit_code == 0
+    assert [each.device for each in started] == ["cuda", "cpu"]
+    too_few = tdml_node("trainer", "--device", "cuda", LOCAL_WORLD_SIZE="3")
+    assert "3 ranks need a card each" in too_few.output
+    shared = tdml_node("trainer", "--device", "cuda:1", LOCAL_WORLD_SIZE="2")
+    assert "would put 2 ranks on one card" in shared.output
+
+
 def test_prices_and_panels_have_their_options(tdml_node, started):
     assert tdml_node("validator").exit_code == 0
     flags = "--price", "2 gwei", "--no-panels", "--trusted-panel", dev_wallet(3).address

@@ -120,3 +120,21 @@ def convolve(spare_bytes: int | None) -> Tensor:
 
 def spoil() -> None:
     cards.is_spoiled = lambda: True
+
+
+def use_mock_card(fault: str | None) -> int:
+    """The process's id. As on a real card, a fault lasts for the life of the process."""
+
+    def dead(*_: object) -> None:
+        raise RuntimeError("CUDA error: device-side assert triggered")
+
+    if not torch.cuda.is_initialized():
+        torch.cuda.is_initialized, torch.cuda.device_count = (lambda: True), (lambda: 1)
+        torch.cuda.synchronize = torch.cuda.empty_cache = lambda: None
+        torch.cuda.memory_stats = lambda _: {}
+    if fault == "assert":
+        torch.cuda.synchronize = dead
+    if fault == "memory":
+        torch.cuda.memory_stats = lambda _: {"num_ooms": 1}
+    torch.cuda.synchronize()
+    return os.getpid()
