@@ -19,6 +19,7 @@ from tdml.proof import merkle
 from tdml.proof.executor import LOCAL_FAULTS, STORE_FAULTS, Executor
 from tdml.proof.pipeline import rerun_pipeline
 from tdml.proof.plausibility import Doubt
+from tdml.proof.profile import Profile
 from tdml.proof.replay import Mismatch, replay, replay_sample, screen_sample
 from tdml.proof.trace import Delivery
 from tdml.protocol.reasons import Reason
@@ -121,10 +122,14 @@ class Auditor:
 
     def _audit_unsampled(self, seat: Seat) -> Audit:
         """Even with no draw, a seat on other hardware goes unpaid: no panel could check it."""
-        context, profile = self._context, self._deliveries[seat.address].numerics.profile
+        context, profile = self._context, self._profile_of(seat)
         promised = context.notice.promises_replay and context.spec.execution_version > 1
         unlike = self._executor.unlike(profile) if promised else None
         return Audit(Reason.NO_EXACT_REPLAY, unlike) if unlike else Audit()
+
+    def _profile_of(self, seat: Seat) -> Profile:
+        numerics = self._deliveries[seat.address].numerics
+        return self._executor.profile_for(self._context.spec, numerics)
 
     def why_not_replayable(self, seat: Seat) -> str | None:
         if self._context.mode.private_rows:
@@ -166,7 +171,7 @@ class Auditor:
         opened = openings.request(seat, needed, state=first)
         if not opened and not openings.demand(seat, needed, state=first):
             return self._replay_all(seat)
-        task, profile = self._context.task(seat), delivery.numerics.profile
+        task, profile = self._context.task(seat), self._profile_of(seat)
         device = executor.device_for(profile)
         for segment in segments:
             try:
@@ -226,9 +231,9 @@ class Auditor:
         """Run the pipeline honestly: up to its first fault, that gives every stage's inputs."""
         with self._rebuilding:
             context, executor, numerics = self._context, self._executor, delivery.numerics
-            group, claims = context.group(seat.pipeline), []
+            group, claims, profile = context.group(seat.pipeline), [], self._profile_of(seat)
             # Stages take turns as threads, in an order that several ranks would not agree on.
-            if group[0].pipeline in self._rebuilt or numerics.profile.ranks > 1:
+            if group[0].pipeline in self._rebuilt or profile.ranks > 1:
                 return
             self._rebuilt.add(group[0].pipeline)
             if context.mode.elastic:
@@ -242,10 +247,10 @@ class Auditor:
                     rerun_pipeline,
                     tasks,
                     numerics,
-                    executor.device_for(numerics.profile),
+                    executor.device_for(profile),
                     claims,
-                    [self._threads_of(each) or numerics.profile.threads for each in group],
-                    profile=numerics.profile,
+                    [self._threads_of(each) or profile.threads for each in group],
+                    profile=profile,
                 )
             except LOCAL_FAULTS:
                 raise
@@ -254,7 +259,7 @@ class Auditor:
 
     def _threads_of(self, seat: Seat) -> int | None:
         replayable = seat.address in self._deliveries and not self.why_not_replayable(seat)
-        return self._deliveries[seat.address].numerics.profile.threads if replayable else None
+        return self._profile_of(seat).threads if replayable else None
 
     def _screen(self, seat: Seat, segments: Collection[int]) -> Audit:
         delivery, executor = self._deliveries[seat.address], self._executor
@@ -279,6 +284,6 @@ class Auditor:
 
     def _replay(self, seat: Seat, segments: range) -> Mismatch | None:
         delivery, executor = self._deliveries[seat.address], self._executor
-        (task,), profile = self.openings.tasks([seat]), delivery.numerics.profile
+        (task,), profile = self.openings.tasks([seat]), self._profile_of(seat)
         device = executor.device_for(profile)
         return executor.run(replay, task, delivery, segments, device, profile=profile)

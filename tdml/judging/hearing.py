@@ -38,10 +38,15 @@ def promises_replay(job: JobState) -> bool:
 def outside_pool(job: JobState, profile: Profile) -> bool:
     """Whether the job promises replay by a drawn panel, whose pool has another profile."""
     notice, pool = notice_of(job), job.terms.panel_pool
-    if notice is None or pool is None or not notice.promises_replay:
+    if notice is None or pool is None or notice.portable or not notice.promises_replay:
         return False
     machine = ListedProfile(profile.build, profile.device, profile.instructions)
     return pool_of(notice.execution_version, machine) != pool
+
+
+def cannot_serve_pool(job: JobState, own: Profile) -> bool:
+    """Whether a validator with that profile is outside the pool, and its CPU alone is too."""
+    return outside_pool(job, own) and outside_pool(job, structs.replace(own, device="cpu"))
 
 
 def seats_to_replay(job: JobState, appeal: AppealState) -> list[Seat]:

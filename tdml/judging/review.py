@@ -159,8 +159,9 @@ class Review:
             return None
         if self.auditor.state.rebuild(seat) or self.auditor.state.missing(seat):
             return None
-        tasks, device = [context.task(seat)], executor.device_for(numerics.profile)
-        (honest,) = executor.run(rerun_pipeline, tasks, numerics, device, profile=numerics.profile)
+        profile = executor.profile_for(context.spec, numerics)
+        tasks, device = [context.task(seat)], executor.device_for(profile)
+        (honest,) = executor.run(rerun_pipeline, tasks, numerics, device, profile=profile)
         return honest.gradient_hash
 
 

@@ -9,9 +9,10 @@ from weakref import WeakValueDictionary
 
 from msgspec import structs
 
+from tdml.arithmetic.portable.errors import SelfTestError
 from tdml.core import Digest, MissingBlobError, StorageError, TdmlError
 from tdml.proof.probe import Probe, run_probe
-from tdml.proof.profile import Profile, detect_profile, pin_numerics
+from tdml.proof.profile import PORTABLE_PROFILE, Profile, detect_profile, pin_numerics
 from tdml.proof.trace import Numerics
 from tdml.training.spec import JobSpec
 
@@ -19,7 +20,7 @@ T = TypeVar("T")
 Args = TypeVarTuple("Args")
 
 _REMEMBERED_PROBES = 1024
-_MAX_THREADS = max(16, 4 * (os.cpu_count() or 1))
+MAX_THREADS = max(16, 4 * (os.cpu_count() or 1))
 
 
 class WorkerError(TdmlError):
@@ -46,7 +47,7 @@ class WorkerStartError(WorkerDiedError):
 STORE_FAULTS = (MissingBlobError, StorageError)
 WORKER_FAULTS = (WorkerDiedError, OutOfMemoryError)
 """A forged tensor can bring these about too, so a replay may yet find a seat at fault."""
-LOCAL_FAULTS = (*STORE_FAULTS, *WORKER_FAULTS)
+LOCAL_FAULTS = (*STORE_FAULTS, *WORKER_FAULTS, SelfTestError)
 """Failures of the machine that runs the work. No verdict may rest on one."""
 
 
@@ -85,27 +86,43 @@ class Executor(ABC):
             structs.replace(self.profile, device="cpu") if on_cpu else self.profile
         )
 
+    def profile_for(self, spec: JobSpec, numerics: Numerics) -> Profile:
+        """What to replay a trainer's work under. Its claim has no say over portable work."""
+        return self.profile if spec.recipe.arithmetic else numerics.profile
+
     def why_not_replayable(self, spec: JobSpec, probe: Probe, numerics: Numerics) -> str | None:
-        """What keeps this executor from reproducing a trainer's bits, if anything does."""
-        profile, device = numerics.profile, self.device_for(numerics.profile)
-        if unlike := self.unlike(profile):
+        """What keeps this executor from reproducing a trainer's bits, if anything does.
+
+        In a portable job nothing can, so no false claim of a trainer's puts it beyond replay.
+        """
+        return None if spec.recipe.arithmetic else self.why_probe_fails(spec, probe, numerics)
+
+    def why_probe_fails(self, spec: JobSpec, probe: Probe, numerics: Numerics) -> str | None:
+        """Why a trainer that claims `numerics` would not get the bits that this executor does."""
+        if spec.recipe.arithmetic:
+            due = Numerics(PORTABLE_PROFILE, self.probe_digest(spec, probe, self.profile))
+            return None if numerics == due else "its probe is not the one that every machine gives"
+        if unlike := self.unlike(profile := numerics.profile):
             return unlike
         if profile.ranks > self.max_ranks:
             return f"it has {profile.ranks} ranks, and at most {self.max_ranks} can be run here"
-        if profile.threads > _MAX_THREADS:  # or a trainer could make every audit of it crawl
-            return f"it runs {profile.threads} threads, and at most {_MAX_THREADS} can be run here"
+        if profile.threads > MAX_THREADS:  # or a trainer could make every audit of it crawl
+            return f"it runs {profile.threads} threads, and at most {MAX_THREADS} can be run here"
+        if self.probe_digest(spec, probe, profile) == numerics.probe:
+            return None
+        return f"its probe differs from the one computed under its declared profile, {profile}"
+
+    def probe_digest(self, spec: JobSpec, probe: Probe, profile: Profile) -> Digest:
         key = spec.salt, probe, profile
         with self._lock:  # a long probe holds up only those who wait for the same one
             turn = self._probing.setdefault(key, threading.Condition())
         with turn:
             if (digest := self._probes.get(key)) is None:
-                digest = self.run(run_probe, spec, probe, device, profile=profile)
+                digest = self.run(run_probe, spec, probe, self.device_for(profile), profile=profile)
                 if len(self._probes) >= _REMEMBERED_PROBES:
                     self._probes.clear()
                 self._probes[key] = digest
-        if digest == numerics.probe:
-            return None
-        return f"its probe differs from the one computed under its declared profile, {profile}"
+        return digest
 
 
 class InlineExecutor(Executor):

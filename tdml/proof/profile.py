@@ -37,6 +37,10 @@ class Profile(Record, frozen=True):
         return f"it runs {self}, which cannot be reproduced with {own}"
 
 
+PORTABLE_PROFILE = Profile("portable", "any", "any", 1)
+"""In a portable job's traces it stands for every machine's, so the same work has one digest."""
+
+
 def detect_profile(device: str, threads: int) -> Profile:
     """This machine's profile. On a GPU this starts CUDA, so call it in a worker."""
     name = "cpu"

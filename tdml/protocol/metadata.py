@@ -7,6 +7,7 @@ from msgspec import Meta
 
 from tdml.core import Digest, FormatError
 from tdml.core.records import OpenRecord, Record, decode, digest_record
+from tdml.core.versions import PortableName
 from tdml.protocol.state import JobState, NodeState, PipelineState
 
 Size = Annotated[int, Meta(ge=0, le=2**60)]
@@ -43,6 +44,12 @@ def pool_of(execution_version: int, profile: ListedProfile) -> Digest:
     )
 
 
+@lru_cache(maxsize=16)
+def portable_pool(execution_version: int) -> Digest:
+    """The name of the pool whose members can replay portable jobs, whatever their profiles."""
+    return digest_record(("pool", execution_version, "portable"))
+
+
 class Price(OpenRecord, frozen=True):
     """What a node charges, in the smallest unit of the deployment's currency."""
 
@@ -71,6 +78,13 @@ class Listing(OpenRecord, frozen=True):
     max_jobs: int | None = None
     trusted_panel: tuple[str, ...] = ()
     any_panel: bool = False
+    portable: bool = False
+    """Whether it has passed the known-answer tests of portable arithmetic."""
+    ranks: int = 1
+    """The processes that a trainer spreads a native stage over."""
+    most_threads: int | None = None
+    most_ranks: int | None = None
+    """A validator replays no native work that was done on more threads or ranks than these."""
 
 
 class Workload(Record, frozen=True):
@@ -118,6 +132,8 @@ class Notice(Record, frozen=True, kw_only=True):
     work: Workloads | None = None
     gas_price: Count | None = None
     """In wei, when the job was posted. All nodes count it, so each can tell what the others ask."""
+    arithmetic: PortableName | None = None
+    """None for native."""
 
     LATEST_FORMAT = 2
 
@@ -126,10 +142,14 @@ class Notice(Record, frozen=True, kw_only=True):
         """Otherwise the seats agreed to be judged by statistics, which no panel can refute."""
         return self.replay == "exact" and self.dataset is None
 
+    @property
+    def portable(self) -> bool:
+        return self.arithmetic is not None
+
     def format_version(self) -> int:
         """A node that reads only format 1 takes every job for execution version 1."""
-        later = self.patience, self.work, self.gas_price
-        return 1 if self.execution_version == 1 and later == (None, None, None) else 2
+        later = self.patience, self.work, self.gas_price, self.arithmetic
+        return 1 if self.execution_version == 1 and all(each is None for each in later) else 2
 
 
 class StagePlan(Record, frozen=True):
@@ -147,6 +167,14 @@ def versions_of(node: NodeState) -> tuple[int, ...]:
 
 def notice_of(job: JobState) -> Notice | None:
     return cast(Notice | None, _read(job.notice, Notice))
+
+
+def is_portable(job: JobState) -> bool:
+    return (notice := notice_of(job)) is not None and notice.portable
+
+
+def runs_portable(node: NodeState) -> bool:
+    return (listing := listing_of(node)) is not None and listing.portable
 
 
 def cuts_of(pipeline: PipelineState) -> tuple[int, ...]:

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping
 import msgspec
 
 from tdml.core import Bytes, Digest, FormatError, Record, decode, encode
+from tdml.core.versions import PortableName
 from tdml.judging.report import Report
 from tdml.modes import mode_named
 from tdml.protocol import settlement
@@ -81,13 +82,15 @@ class Receipt(Record, frozen=True, kw_only=True):
     """Whether the model's file leaves out the frozen parts that its adapter does not need."""
     compensation: dict[Address, str] = msgspec.field(default_factory=dict)
     """What bonds have paid. It is no part of the budget."""
+    arithmetic: PortableName | None = None
+    """None for native. Otherwise any machine can replay the job."""
 
     LATEST_FORMAT = 2
 
     def format_version(self) -> int:
         undone = any(each.undone or each.rollback for each in self.attempts)
         later = self.chosen_round is not None or self.adapter_only or self.compensation or undone
-        return 2 if later else 1
+        return 2 if later or self.arithmetic else 1
 
     @staticmethod
     def read(data: Bytes) -> "Receipt":
@@ -177,6 +180,7 @@ def build_receipt(
         chosen_round=round,
         adapter_only=adapter_only,
         compensation={address: str(wei) for address, wei in job.compensation.items()},
+        arithmetic=spec.recipe.arithmetic,
     )
 
 

@@ -5,6 +5,7 @@ from contextlib import AbstractContextManager, ExitStack
 from dataclasses import dataclass
 from functools import partial
 
+from tdml.arithmetic.portable.errors import SelfTestError
 from tdml.core import Bytes, Digest, Record, decode, digest_of
 from tdml.core.blobs import Blobs, DiscardedBlobs, JoinedBlobs
 from tdml.core.errors import FormatError, MissingBlobError, TdmlError
@@ -16,6 +17,7 @@ from tdml.judging.review import Review, reopen
 from tdml.judging.rollback_review import UnprovenError
 from tdml.modes import mode_of
 from tdml.proof.executor import Executor
+from tdml.proof.known_answers import check_known_answers
 from tdml.protocol import settlement
 from tdml.protocol.accounts import author_of
 from tdml.protocol.appeal_text import describe_appeal
@@ -85,7 +87,10 @@ class Folder:
 def check_folder(
     folder: Folder, then: JobState, now: JobState, executor: Executor, *, replay: bool
 ) -> Verification:
-    """`then` is the job as of the receipt's block, and `now` as of the chain's head."""
+    """`then` is the job as of the receipt's block, and `now` as of the chain's head.
+
+    Raises `SelfTestError` if the job is portable, and this machine is not.
+    """
     receipt, notice = folder.receipt, notice_of(then)
     if (round := receipt.chosen_round) is not None and not 0 < round < good_rounds(then):
         return Verification.failed(
@@ -102,6 +107,8 @@ def check_folder(
             executor.run(validate_spec, spec, then.terms, notice)
     except TdmlError as error:
         return Verification.failed(f"The job of the client {then.client} is not valid: {error}")
+    if receipt.evidence and notice.portable:
+        executor.run(check_known_answers, executor.device)
     return _Verifier(folder, then, now, spec, notice, executor, replay).run()
 
 
@@ -294,6 +301,8 @@ class _Verifier:
                 read = partial(self._read_round, blobs)
                 open_round = partial(reopen, self.then, read, before=attempt)
                 self._review(Review(context, report, self.executor, open_round))
+        except SelfTestError:
+            raise
         except TdmlError as error:
             self._fault(attempt, f"the evidence does not hold: {str(error).rstrip('.')}")
 

@@ -10,14 +10,16 @@ from statistics import median_high
 
 from msgspec.structs import replace
 
+from tdml.core import Digest
 from tdml.core.units import format_bytes
-from tdml.protocol.metadata import Listing, Notice, Price, listing_of
+from tdml.protocol.metadata import Listing, Notice, Price, listing_of, runs_portable
 from tdml.protocol.state import JobState, NodeState
 from tdml.protocol.terms import BPS, DRAWN_PANEL, MAX_PANEL, Role, Terms
 from tdml.scheduling import panels
 from tdml.scheduling.asks import MAX_BOND_RATIO, Asks, Position, default_price
 from tdml.scheduling.exposure import why_overexposed
 from tdml.scheduling.floors import NO_FLOORS, Floors
+from tdml.scheduling.replayability import IMPOSSIBLE, why_not_replayable
 from tdml.scheduling.timing import (
     CORE_GFLOPS,
     credible_gflops,
@@ -34,6 +36,7 @@ MIN_ANSWER_SECONDS = 10
 """With less time than this to answer or to appeal, a short delay would cost an honest bond."""
 MOST_ATTEMPTS = 16
 """One in which nobody commits costs the validator gas, and earns it no fee."""
+NOT_PORTABLE = "it has not passed the known-answer tests of portable arithmetic: its log says why"
 _WAITS_IN_JUDGING = 4
 """Seats can make the validator wait for an upload, two openings and a challenge."""
 _FEE_HEADROOM = 4
@@ -112,7 +115,7 @@ class Admission:
         if (version := notice.execution_version) not in listing.execution_versions:
             return f"it does not run execution version {version}, and needs an upgrade"
         if node.role is Role.VALIDATOR:
-            return self._why_not_replayable(listing) if node.address == job.standby else None
+            return self._why_cannot_compute(listing, seated=False)
         if node.address in job.barred or node.address == job.client:
             return "it is barred from the job"
         if not job.terms.allows(node.address):
@@ -124,7 +127,23 @@ class Admission:
         if (offered := listing.hardware.memory_bytes) < notice.memory_bytes:
             has, needed = format_bytes(offered), format_bytes(notice.memory_bytes)
             return f"it offers {has} of memory, and a stage needs at least {needed}"
-        return self._why_not_replayable(listing)
+        return self._why_cannot_compute(listing, seated=True)
+
+    def why_shut_out(self, role: Role) -> str | None:
+        """Sentences on the nodes that are unfit only because their work could not be replayed."""
+        reasons = {
+            node.address: reason
+            for node in self.nodes.values()
+            if node.role is role and node.stake and (listing := listing_of(node))
+            if (reason := self.why_unfit(node, listing)) and reason.startswith(IMPOSSIBLE)
+        }
+        if not reasons:
+            return None
+        address = max(reasons, key=lambda each: runs_portable(self.nodes[each]))
+        return (
+            f"Its validator cannot replay {len(reasons)} of the {role}s, such as {address}. "
+            f"{reasons[address]}."
+        )
 
     def why_too_risky(
         self, node: NodeState, trusted: Collection[Address], any_panel: bool
@@ -233,28 +252,29 @@ class Admission:
             "validators that could hear an appeal lack"
         )
 
-    def _why_not_replayable(self, listing: Listing) -> str | None:
-        """Where both list their profiles. The probe has the last word."""
+    def _why_cannot_compute(self, listing: Listing, *, seated: bool) -> str | None:
+        """In the job's arithmetic, and with the bits that its validator gets."""
+        if self.notice.portable:
+            return None if listing.portable else NOT_PORTABLE
         judge = self.nodes.get(self.job.validator)
-        theirs = found.profiles if judge and (found := listing_of(judge)) else ()
-        exact = self.notice.promises_replay
-        if exact and theirs and listing.profiles and not set(theirs) & set(listing.profiles):
-            return (
-                f"Exact replay is impossible: it runs {listing.profiles[0]}, and the validator "
-                f'{theirs[0]}. Only replay="screen" can hire it'
-            )
-        return None
+        if judge is None or (theirs := listing_of(judge)) is None:
+            return None
+        pool = self.job.terms.panel_pool
+        return why_not_replayable(listing, theirs, self.notice, pool, seated=seated)
+
+    def _pools_of(self, node: NodeState) -> tuple[Digest, ...]:
+        version, portable = self.notice.execution_version, self.notice.portable
+        return panels.pools_for_jobs(listing_of(node), version, portable=portable)
 
     def _why_odd_pool(self, node: NodeState, trusted: Collection[Address]) -> str | None:
         """A pool is only a name, so a few friends could volunteer for one of their own."""
-        pool, version = self.job.terms.panel_pool, self.notice.execution_version
-        judge = self.nodes.get(self.job.terms.validator)
-        if judge is None or pool not in panels.pools_of(listing_of(judge), version):
+        pool, judge = self.job.terms.panel_pool, self.nodes.get(self.job.terms.validator)
+        if judge is None or pool not in self._pools_of(judge):
             return "the job's panel is drawn from a pool that is not its validator's"
         if len(self.judges) < DRAWN_PANEL:
             return f"the job's pool has only {len(self.judges)} volunteers for its panel"
         members = [each.address for each in self.judges]
-        if pool in panels.pools_of(listing_of(node), version) or _has_majority(trusted, members):
+        if pool in self._pools_of(node) or _has_majority(trusted, members):
             return None
         everyone = [each for each in panels.validators(self.nodes) if each.pools]
         if len(members) < _LEAST_POOL_SHARE * len(everyone):
@@ -266,12 +286,15 @@ class Admission:
 
     @cached_property
     def _can_draw(self) -> bool:
-        return panels.can_draw(self.nodes)
+        return panels.can_draw(self.nodes, portable=self.notice.portable)
 
     @cached_property
     def _why_appeals_fail(self) -> str | None:
         """A panel is no use if a majority would not be paid or would not finish."""
         terms, money = self.job.terms, self.job.currency.format
+        able = [each.address for each in self.judges if runs_portable(each)]
+        if self.notice.portable and terms.panel and not _has_majority(able, terms.panel):
+            return "no majority of the job's panel runs portable arithmetic"
         prices = [self.price(each) for each in self.judges] or [default_price(self.job.currency)]
         ask = median_high(self.asks.ask(price, Position.HEARING) for price in prices)
         dearest_fee = max(terms.pipeline_wage, _FEE_HEADROOM * ask, self.floors.panel_fee)

@@ -245,6 +245,14 @@ class VacancyClock:
         return now - since[1]
 
 
+def why_unstaffed(job: JobState, nodes: dict[Address, NodeState]) -> str | None:
+    """For a job that ended with empty seats, which nodes with other profiles could have filled."""
+    if (notice := notice_of(job)) is None or "can hire it" in job.end_note:
+        return None
+    empty = (role for role in (Role.SERVER, Role.TRAINER) if vacancies(job, role))
+    return next(filter(None, map(Admission(job, notice, nodes).why_shut_out, empty)), None)
+
+
 def machine_of(node: NodeState) -> Machine:
     if listing := listing_of(node):
         return Machine(listing.hardware.memory_bytes, listing.hardware.gflops)

@@ -6,6 +6,7 @@ from tdml.core import FormatError
 from tdml.core.units import UNLIMITED_BYTES, format_bytes
 from tdml.graph.check import check_program
 from tdml.graph.planning.costs import measure
+from tdml.graph.portability import check_portable_program
 from tdml.modes import mode_of
 from tdml.protocol.metadata import Notice
 from tdml.protocol.terms import Terms
@@ -32,6 +33,8 @@ def validate_spec(
     parts = lay_out(program.tensors, spec.blocks, one_each=mode.placement.servers_compute)
     rules = mode.rules(terms, notice) | {
         "has another execution version than its notice": version == notice.execution_version,
+        "has another arithmetic than its notice": recipe.arithmetic == notice.arithmetic,
+        "asks for screening, and is portable": notice.replay == "exact" or not notice.portable,
         "has a mode that its execution version lacks": version >= mode.first_version,
         "has settings that its execution version lacks": version
         >= max(spec.least_version, notice.format_version()),
@@ -51,6 +54,8 @@ def validate_spec(
     }
     if broken := next((flaw for flaw, holds in rules.items() if not holds), None):
         raise FormatError(f"The job {broken}.")
+    if notice.portable:
+        check_portable_program(program)
     for graph, claimed, shards in (
         (spec.graph, spec.blocks, spec.shards),
         (program.eval, spec.eval_blocks, spec.folds),

@@ -20,6 +20,8 @@ _STATE_COPIES = 3
 """A checkpoint has the weights and, at most, two tensors of optimizer state for each."""
 # These two are bound by memory, and count as the arithmetic that would take as long.
 _UPDATE_FLOPS_PER_BYTE, _HASH_FLOPS_PER_BYTE = 10, 50
+_SLOWDOWNS = {None: (1, 1), "portable": (3, 8), "portable-fast": (2, 8)}
+"""By arithmetic, how many native ones a FLOP and a call of an operator take as long as."""
 _REBUILT_ROUNDS = 2
 """A hearing replays so many rounds, beyond those that rebuild the carried state."""
 
@@ -35,6 +37,10 @@ class _Sum:
 
     def __mul__(self, times: float) -> "_Sum":
         return _Sum(self.flops * times, self.bytes * times, self.calls * times)
+
+    def computed_in(self, arithmetic: str | None) -> "_Sum":
+        per_flop, per_call = _SLOWDOWNS[arithmetic]
+        return _Sum(self.flops * per_flop, self.bytes, self.calls * per_call)
 
     def stated(self) -> Workload:
         return Workload(*(min(math.ceil(n), _MOST) for n in (self.flops, self.bytes, self.calls)))
@@ -52,6 +58,7 @@ def workloads_of(spec: JobSpec, notice: Notice, pipelines: int) -> Workloads:
 
     passes = _Sum(sum(b.flops for b in spec.blocks), 0, len(spec.graph.nodes) * (1 + 2 * trains))
     update = _Sum(_UPDATE_FLOPS_PER_BYTE * trained_bytes, 0, _CALLS_PER_WEIGHT * len(weights))
+    passes, update = (each.computed_in(recipe.arithmetic) for each in (passes, update))
     step = passes * recipe.micro_batches * shards + update + _Sum(calls=_STEP_CALLS)
     checkpoint_bytes = _STATE_COPIES * trained_bytes
     traced = _Sum(_HASH_FLOPS_PER_BYTE * checkpoint_bytes * recipe.segments)
@@ -101,7 +108,8 @@ def _scoring(spec: JobSpec, pipelines: int) -> _Sum:
     scored = (pipelines + 1) * max(rows) + (sum(rows) if spec.recipe.scores_all else max(rows))
     batch_rows = max(shape.rows for shape in shapes_in(spec.recipe, spec.folds))
     flops, calls = sum(block.flops for block in spec.eval_blocks), len(spec.program.eval.nodes)
-    return _Sum(flops, 0, calls) * math.ceil(scored / batch_rows)
+    batch = _Sum(flops, 0, calls).computed_in(spec.recipe.arithmetic)
+    return batch * math.ceil(scored / batch_rows)
 
 
 def _stored_bytes(spec: JobSpec, shards: Iterable[Shard]) -> int:
