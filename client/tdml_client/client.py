@@ -125,7 +125,7 @@ class Client:
         """The model's output for each row, in order, computed on the network.
 
         Every column of `data` is an input. `settings` are those of a `Job` that concern batches,
-        seats, audits and money.
+        arithmetic, seats, audits and money.
         """
         return self.transform(model, data, **settings)
 

@@ -10,6 +10,7 @@ from torch.optim.lr_scheduler import LRScheduler
 from torch.utils.data import DataLoader
 
 from tdml.core.defaults import DefaultFloat, DefaultInt, DefaultStr, is_given
+from tdml.core.versions import PortableName
 from tdml.protocol.metadata import Replay
 from tdml.training.recipe import LATER_OPTIMIZERS, Schedule
 from tdml_client.data.rows import Data
@@ -65,7 +66,7 @@ class Job:
     backup_workers: int | None = None
     coding: str | None = None
 
-    arithmetic: Literal["native", "portable", "portable-fast"] = "native"
+    arithmetic: Literal["native"] | PortableName = "native"
     audit_rate: float = 0.1
     max_update_norm: float | None = None
     replay: Replay = "exact"
@@ -122,6 +123,11 @@ def mode_name(job: Job) -> str:
     return "federated" if isinstance(job.train, str) else job.mode
 
 
+def portable_name(job: Job) -> PortableName | None:
+    """The job's arithmetic as records hold it."""
+    return None if job.arithmetic == "native" else job.arithmetic
+
+
 def later_settings(job: Job) -> list[str]:
     """Those that were given, and that execution version 1 cannot honour."""
     later = "epochs", "global_batch_size", "outer_lr", "patience", "max_update_norm"
@@ -130,4 +136,4 @@ def later_settings(job: Job) -> list[str]:
     kinds = {type(each).__name__ for each in optimizers_of(job)}
     names += sorted(kinds & LATER_OPTIMIZERS.keys()) + ["several optimizers"] * (len(kinds) > 1)
     keeps = is_given(job.optimizer_state) and job.optimizer_state == "keep"
-    return names + ["optimizer_state"] * keeps
+    return names + ["optimizer_state"] * keeps + ["arithmetic"] * (job.arithmetic != "native")

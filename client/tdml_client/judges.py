@@ -7,12 +7,12 @@ from functools import cache, partial
 from itertools import islice
 
 from tdml.core import Digest, JobError, TdmlError
-from tdml.protocol.metadata import listing_of
+from tdml.protocol.metadata import listing_of, runs_portable
 from tdml.protocol.state import NodeState
 from tdml.protocol.terms import DRAWN_PANEL
 from tdml.rpc.errors import PeerUnreachableError
 from tdml.scheduling.asks import default_price, usual_ask
-from tdml.scheduling.panels import pool_for, pools_of, validators
+from tdml.scheduling.panels import drawable_pools, pools_for_jobs, validators
 from tdml.scheduling.timing import RECALLED_JOBS
 from tdml.services import messages
 from tdml.wallet import Address
@@ -65,7 +65,9 @@ def check_named(named: Named, admitted: Sequence[Address]) -> None:
         )
 
 
-def possible_judges(session: Session, named: Named, execution_version: int) -> Iterator[Judges]:
+def possible_judges(
+    session: Session, named: Named, execution_version: int, *, portable: bool = False
+) -> Iterator[Judges]:
     """The best first. A validator that is down comes up only if no other can."""
     if named.standby and session.contracts.version == 1:
         raise JobError(
@@ -79,18 +81,25 @@ def possible_judges(session: Session, named: Named, execution_version: int) -> I
         if node.stake and (listing := listing_of(node))
         if execution_version in listing.execution_versions and node.address != session.address
     ]
+    if portable and not (able := list(filter(runs_portable, able))):
+        raise JobError(
+            "No validator on this network has passed the known-answer tests of portable "
+            'arithmetic. Their logs say why. Use arithmetic="native". Nothing was paid.'
+        )
     taken = (*(named.panel or ()), named.standby)
     free = [each for each in _by_price_and_use(session, able) if each not in taken]
     for validator in [named.validator] if named.validator else _those_up(free, is_up):
         standby = named.standby if isinstance(named.standby, str) else None
         if named.standby is True:
             others = [each for each in free if each != validator]
-            standby = _standby_for(session, validator, others, execution_version, is_up)
+            standby = _standby_for(session, validator, others, execution_version, portable, is_up)
         parties = (validator, standby, session.address)
         if named.panel is not None:
             yield Judges(validator, standby, named.panel)
-        elif pool := pool_for(nodes, validator, execution_version, parties):
-            yield Judges(validator, standby, pool=pool)
+        elif pools := drawable_pools(
+            nodes, validator, execution_version, parties, portable=portable
+        ):
+            yield from (Judges(validator, standby, pool=pool) for pool in pools)
         else:
             others = [node.address for node in able if node.address not in parties]
             if len(others) > DRAWN_PANEL:
@@ -115,15 +124,19 @@ def _standby_for(
     validator: Address,
     others: list[Address],
     execution_version: int,
+    portable: bool,
     is_up: Callable[[Address], bool],
 ) -> Address:
     """One that can replay what the validator does, and that leaves a panel to draw."""
     nodes = session.watch.ledger.nodes
-    pools = set(pools_of(listing_of(nodes[validator]), execution_version))
+
+    def pools(address: Address) -> set[Digest]:
+        return set(pools_for_jobs(listing_of(nodes[address]), execution_version, portable=portable))
 
     def drawbacks(other: Address) -> tuple[bool, bool]:
-        pool = pool_for(nodes, validator, execution_version, (other, session.address))
-        return pools.isdisjoint(pools_of(listing_of(nodes[other]))), pool is None
+        parties = other, session.address
+        left = drawable_pools(nodes, validator, execution_version, parties, portable=portable)
+        return pools(validator).isdisjoint(pools(other)), not left
 
     if not others:
         raise JobError("No second validator can be the standby. Leave standby out.")

@@ -22,7 +22,8 @@ from tdml.training.recipe import Recipe, segments_for
 from tdml_client.data.rows import Data, Rows
 from tdml_client.data.sharding import deal_in_order
 from tdml_client.following.downloads import Downloads
-from tdml_client.job import Job
+from tdml_client.job import Job, portable_name
+from tdml_client.portability import check_portability
 from tdml_client.preflight import runner_of
 from tdml_client.preparation import Prepared, Target, Vaults, training_only, write_job
 from tdml_client.probe_rows import with_fillers
@@ -31,6 +32,7 @@ from tdml_client.results import Evaluation
 SETTINGS = frozenset(
     {"name", "batch_size", "pipelines", "stages", "audit_rate", "validator", "panel", "allow"}
     | {"standby", "seed", "budget", "bond", "round_timeout", "hire_timeout", "appeal_window"}
+    | {"arithmetic"}
 )
 """Those of a `Job` that a map job takes."""
 MAX_MAP_STEPS = 100
@@ -71,6 +73,7 @@ def prepare_map(mode: str, job: Job, target: Target, vault: Vaults) -> Prepared:
         steps_per_round=steps,
         segments=segments_for(steps, job.audit_rate),
         seed=job.seed,
+        arithmetic=portable_name(job),
     )
     scored, sample = kind is Evaluate, Sample(rows.sample, rows.structure)
     with training_only(job.model, ()):
@@ -80,6 +83,7 @@ def prepare_map(mode: str, job: Job, target: Target, vault: Vaults) -> Prepared:
             scored=scored,
             execution_version=target.execution_version,
         )
+    check_portability(job.arithmetic, program, tensors, sample.batch)
     if program.coupled:
         warn(
             "The loss couples the rows of a batch, as a contrastive one does. The result is its "

@@ -94,6 +94,8 @@ class Posting:
     """Its validators, and the trainers that would take it."""
     ready: bool
     """Whether all its seats can be filled, and its validator has the bond free."""
+    shut_out: str | None = None
+    """If seats stay empty for want of nodes with the validator's numeric profile, about those."""
 
 
 def posting_for(
@@ -112,6 +114,8 @@ def posting_for(
     if not postings:
         raise refusals[0] if refusals else JobError("No validator can take the job.")
     posting = max(postings, key=lambda each: each.ready)
+    if posting.shut_out:
+        warn(posting.shut_out)
     _warn_of_tight_limits(posting, request, mode_of(prepared.spec).retries, conditions.currency)
     return posting
 
@@ -175,7 +179,17 @@ class _Draft:
             takers={_SEATS[position]: len(nodes) for position, nodes in takers.items()},
             computing=[*self._holders, *takers[Position.TRAINERS]],
             ready=staffed and all(n.free_stake >= terms.validator_bond for n in self._holders),
+            shut_out=self._shut_out(admission, hired),
         )
+
+    def _shut_out(
+        self, admission: Admission, hired: Mapping[Position, list[NodeState]]
+    ) -> str | None:
+        for position, role in _SEATS.items():
+            found, due = len(hired[position]), self._seats[position]
+            if found < due and (cause := admission.why_shut_out(role)):
+                return f"The job needs {due} {role}(s), and can hire {found}. {cause}"
+        return None
 
     def _terms(self, sellers: Mapping[Position, list[NodeState]]) -> Terms:
         request, conditions = self._request, self._conditions
@@ -362,6 +376,10 @@ def _way_out(reason: str) -> str:
         return " Name a panel of validators that it trusts."
     if "stands behind" in reason:
         return " Leave the dearest nodes out with allow, or name a dearer validator."
+    if "panel runs portable" in reason:
+        return " Name other validators in panel, or leave it out."
+    if "known-answer" in reason:
+        return " Name another, or leave the choice."
     if "hear an appeal" in reason:
         return " Raise stages or micro_batches, or name a panel that the nodes trust."
     if "panel" in reason:

@@ -7,6 +7,7 @@ import msgspec
 import torch
 from torch import Tensor
 
+from tdml.arithmetic import NATIVE, Arithmetic
 from tdml.core import Blobs, FormatError, JobError
 from tdml.graph.ir import Program, State
 from tdml.graph.operators import reads_values_of
@@ -24,8 +25,11 @@ _SINGLE_ROWS = (
 )
 
 
-def runner_of(program: Program, tensors: Mapping[str, Tensor]) -> Callable[[Batch], Batch]:
-    stage = Stage(program, program.eval, 0, len(program.eval.nodes))
+def runner_of(
+    program: Program, tensors: Mapping[str, Tensor], arithmetic: Arithmetic = NATIVE
+) -> Callable[[Batch], Batch]:
+    """Native serves for any job's shapes, labels and NaNs, and is the quickest."""
+    stage = Stage(program, program.eval, 0, len(program.eval.nodes), arithmetic=arithmetic)
 
     @torch.no_grad()
     def run(batch: Batch) -> Batch:

@@ -43,6 +43,7 @@ from tdml_client.differences import (
     warn_of_split_batches,
 )
 from tdml_client.job import Job, mode_name
+from tdml_client.portability import check_portability
 from tdml_client.preflight import (
     allowing_single_rows,
     check_first_loss,
@@ -114,6 +115,7 @@ def prepare(job: Job, target: Target, vault: Vaults) -> Prepared:
     program, tensors = _export(job, version, data.sample)
     check_weights(program, tensors)
     check_sparse_gradients(program, recipe)
+    check_portability(job.arithmetic, program, tensors, data.sample.batch)
     works = partial(trains_on_one_row, program, tensors, data.sample.batch)
     if data.listed:
         check_single_rows(shapes_in(recipe, data.listed.shards), works)
@@ -246,4 +248,5 @@ def _notice(job: Job, spec: JobSpec, pipelines: int) -> Notice:
         dataset=job.train if private else None,
         execution_version=spec.execution_version,
         patience=job.patience,
+        arithmetic=spec.recipe.arithmetic,
     )

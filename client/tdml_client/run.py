@@ -337,13 +337,15 @@ class Run:
         return job
 
     def _early_end(self, job: JobState) -> str:
+        from tdml.scheduling.hiring import why_unstaffed
         from tdml.scheduling.timing import why_out_of_time
 
-        late = None if job.end_reason is EndReason.CANCELLED else why_out_of_time(job)
+        causes = [why_out_of_time(job), why_unstaffed(job, self._session.watch.ledger.nodes)]
+        causes *= job.end_reason is not EndReason.CANCELLED
         return (
             f"Job {self.id} ended after {job.rounds_done} of {job.terms.rounds} rounds "
             f"({job.end_reason}), and {job.currency.format(job.refund)} was refunded. "
-            + " ".join(filter(None, [printable(job.end_note), late]))
+            + " ".join(filter(None, [printable(job.end_note), *causes]))
         ).strip()
 
 

@@ -12,6 +12,7 @@ from torch.optim.lr_scheduler import LRScheduler
 from torch.utils.data import DataLoader
 
 from tdml.aggregation.rules import RULES
+from tdml.arithmetic import NAMES
 from tdml.compression import codec
 from tdml.core import JobError, TdmlError, warn
 from tdml.core.defaults import is_given
@@ -187,6 +188,7 @@ def _check_batches(job: "Job") -> None:
 def _check_choices(job: "Job") -> None:
     choices: dict[str, Collection[str]] = {"aggregator": RULES, "replay": get_args(Replay)}
     choices |= {"optimizer_state": ("keep", "reset"), "lr_interval": ("step", "epoch")}
+    choices["arithmetic"] = NAMES
     choices["mode"] = tuple(name for name in MODES if "mode" in mode_named(name).settings)
     if isinstance(job.consistency, str):
         choices["consistency"] = ("sync", "async")
@@ -202,6 +204,11 @@ def _check_choices(job: "Job") -> None:
     for name, known in choices.items():
         if not isinstance(value := getattr(job, name), str) or value not in known:
             raise JobError(f"{name} is {_shown(value)}. Choose from: {', '.join(known)}.")
+    if job.arithmetic != "native" and job.replay != "exact":
+        raise JobError(
+            f'With arithmetic="{job.arithmetic}" any machine replays a job to the bit, so there is '
+            "nothing to screen. Leave replay out."
+        )
     if job.lr_interval == "epoch" and not (schedulers and job.epochs):
         raise JobError('lr_interval="epoch" needs epochs, and a scheduler in lr_schedule.')
     for name in ("compression", "coding"):

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from tdml.core import JobError, warn
 from tdml.core.versions import EXECUTION_VERSIONS
 from tdml.modes.base import Mode
-from tdml.protocol.metadata import listing_of, versions_of
+from tdml.protocol.metadata import listing_of, runs_portable, versions_of
 from tdml.protocol.state import NodeState
 from tdml.protocol.terms import Role
 from tdml.wallet import parse_address
@@ -38,6 +38,10 @@ def named_in(job: Job) -> Named:
 def choose_staff(job: Job, mode: type[Mode], registered: Iterable[NodeState]) -> Staff:
     """The newest execution version, unless the job cannot do without nodes that lack it."""
     nodes, newest = [node for node in registered if node.stake], EXECUTION_VERSIONS[-1]
+    if job.arithmetic != "native":
+        computing = (Role.TRAINER, *[Role.SERVER] * mode.placement_type.servers_compute)
+        failed = [n for n in nodes if newest in versions_of(n) and not runs_portable(n)]
+        nodes = [n for n in nodes if n.role not in computing or n not in failed]
     anyone = _staff(job, nodes, newest)
     settings = later_settings(job)
     oldest = max(mode.first_version, 2 if settings else 1)

@@ -1,6 +1,6 @@
 """Submitting a job: choose its validator, check that it can run, upload it, and only then pay."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 from tdml.core import JobError, encode, warn
@@ -27,7 +27,7 @@ from tdml_client.following.downloads import drop_trained_parts, temporary_store
 from tdml_client.following.metrics import Metrics
 from tdml_client.following.round_choice import metric_named_by
 from tdml_client.job import Job
-from tdml_client.judges import possible_judges
+from tdml_client.judges import Judges, Named, possible_judges
 from tdml_client.posting import Conditions, Posting, Request, posting_for
 from tdml_client.preparation import Prepared, Target, Vaults
 from tdml_client.session import Session
@@ -86,7 +86,7 @@ def checked_posting(
     spec, stages = prepared.spec, prepared.notice.stages
     if len(staff.trainers) >= (stages or 1):  # with fewer, more may yet register
         plan_for(spec, stages, list(map(machine_of, staff.trainers)))
-    options = possible_judges(session, named_in(job), spec.execution_version)
+    options = _judges(session, named_in(job), prepared)
     posting = posting_for(request, prepared, options, Conditions.of(session))
     _check_bond(session, posting.terms, request)
     if posting.terms.standby and job.panel is None and not posting.terms.has_panel:
@@ -127,9 +127,9 @@ def extend(
     check_funds(session, budget)
     with TORCH_LOCK:
         prepared = prepare_extension(old, remote, int(rounds), vaults.__getitem__)
-        request, version = request_for(old, prepared, budget), prepared.spec.execution_version
+        request = request_for(old, prepared, budget)
         choices = named_for(old, holder, same_deployment=origin is session)
-        options = (each for named in choices for each in possible_judges(session, named, version))
+        options = (each for named in choices for each in _judges(session, named, prepared))
         posting = posting_for(request, prepared, options, Conditions.of(session))
     _check_bond(session, posting.terms, request)
     if origin is not session:  # a validator copies blobs only within one deployment
@@ -141,6 +141,11 @@ def extend(
             if at_hand and digest in at_hand[name]:
                 vaults[name].put(at_hand[name].get(digest))
     return Posted(_post(session, posting), vaults, None)
+
+
+def _judges(session: Session, named: Named, prepared: Prepared) -> Iterator[Judges]:
+    notice = prepared.notice
+    return possible_judges(session, named, notice.execution_version, portable=notice.portable)
 
 
 def _download_lacking(remote: RemoteJob, prepared: Prepared, vaults: JobVaults) -> None:

@@ -239,7 +239,7 @@ def test_trainers_that_no_validator_would_stand_behind_are_refused_before_paymen
         offer([*others, *dear], budget="100 ether")
 
 
-def choose(nodes, named=None, down=(), jobs=(), version=2, execution_version=2):
+def choose(nodes, named=None, down=(), jobs=(), version=2, execution_version=2, portable=False):
     def peer(address):
         def call(*_, **__):
             raise (PeerUnreachableError if address in down else RefusedError)("")
@@ -254,7 +254,7 @@ def choose(nodes, named=None, down=(), jobs=(), version=2, execution_version=2):
         directory=SimpleNamespace(peer=peer),
         identity=SimpleNamespace(sealing_key=b""),
     )
-    return next(possible_judges(session, named or Named(), execution_version))
+    return next(possible_judges(session, named or Named(), execution_version, portable=portable))
 
 
 def test_jobs_are_spread_among_the_validators_that_are_up():

@@ -54,7 +54,8 @@ def show(screen: Screen, found: Estimate) -> None:
         (notice.name, "bold"),
         f"  {count(pipelines, 'pipeline')} of {count(len(wages), 'stage')}, "
         f"{count(recipe.rounds, 'round')} of {count(recipe.steps_per_round, 'step')}, "
-        f"{count(rows, 'row')} in batches of {recipe.batch_size}",
+        f"{count(rows, 'row')} in batches of {recipe.batch_size}"
+        + (f", in {notice.arithmetic} arithmetic" if notice.portable else ""),
     )
     split = table(">stage", "layers", ">memory", ">work", ">wage a round")
     stages = []
@@ -84,6 +85,7 @@ def show(screen: Screen, found: Estimate) -> None:
     screen.answer(
         {
             "name": notice.name,
+            "arithmetic": found.job.arithmetic,
             "pipelines": pipelines,
             "rounds": recipe.rounds,
             "steps_per_round": recipe.steps_per_round,

@@ -58,6 +58,7 @@ def show_job(screen: Screen, job: JobState) -> None:
     facts = {
         "status": _standing(job),
         "rounds": f"{job.rounds_done} of {job.terms.rounds}",
+        "arithmetic": _arithmetic(job),
         "pipelines": f"{staffed} of {job.terms.pipelines} staffed" if job.running else "",
         "budget": money(job.budget, job.currency),
         "cost": money(sum(job.payouts.values()), job.currency) if settled else "",
@@ -92,6 +93,10 @@ def _name(job: JobState) -> str:
     return notice.name if (notice := notice_of(job)) else ""
 
 
+def _arithmetic(job: JobState) -> str | None:
+    return (notice.arithmetic or "native") if (notice := notice_of(job)) else None
+
+
 def _panel(job: JobState) -> str:
     if job.terms.panel_pool:
         return "drawn for each appeal"
@@ -109,6 +114,7 @@ def _summary(job: JobState) -> dict[str, object]:
         "job": job.id,
         "contracts_version": job.contracts_version,
         "name": _name(job),
+        "arithmetic": _arithmetic(job),
         "phase": job.status,
         "status": job.end_reason or "running",
         "rounds_done": job.rounds_done,

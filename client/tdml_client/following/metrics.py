@@ -106,7 +106,8 @@ def predict(
             "metrics need the model's predictions, and it gives only a loss. In eval mode, have it "
             "return its predictions too, such as (loss, logits), or leave metrics out."
         )
-    run, outputs, targets = runner_of(program, tensors), list[Tensor](), list[Tensor]()
+    run = runner_of(program, tensors, spec.arithmetic)
+    outputs, targets = list[Tensor](), list[Tensor]()
     count = size_bytes = 0
     for batch in validation_batches(spec.recipe, program, spec.folds, rows):
         with TORCH_LOCK, torch.random.fork_rng(devices=[]):
