@@ -6,15 +6,14 @@ from functools import cache, cached_property
 from tdml.chain.connection import Connection
 from tdml.chain.dev import dev_wallet, fund
 from tdml_client import LocalNetwork
+from tdml_node.localnet.network import DAEMON_PRELOAD
 from tdml_node.workers.forkserver import ForkServer
 from tests.chain.anvil import running_anvil
 
 
 @cache
 def shared_fork_server():
-    forks = ForkServer.spawn(
-        "tdml_node.localnet.entrypoints", "tdml_node.devchain", "tdml_node.daemons:preload"
-    )
+    forks = ForkServer.spawn("tdml_node.devchain", *DAEMON_PRELOAD)
     atexit.register(forks.close)
     return forks
 

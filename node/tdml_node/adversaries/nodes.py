@@ -90,7 +90,7 @@ class _HostileTrainer(Trainer):
 
     def take_seat(self, job: JobState) -> SeatSession:
         kind, attack = _SEATS.get(self.adversary, (SeatSession, self.adversary))
-        seat = kind(self, job, self.profile, self.new_worker())
+        seat = kind(self, job, *self.equipment(job))
         if attack:
             seat.round_function = partial(cheat, attack)
         return seat

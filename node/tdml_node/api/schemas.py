@@ -145,6 +145,7 @@ class Notice(Record, frozen=True):
 
     stages: int | None
     memory_bytes: int
+    arithmetic: str
     replay: str
     audit_rate: float
     aggregator: Text
@@ -312,12 +313,14 @@ class Node(Record, frozen=True):
 
     `paid` and `slashed` sum the settled jobs, which `rewards` lists. `verdicts` counts them as
     they were given, before any appeal. `hardware` is null if the listing cannot be read.
+    `portable` is whether it says that it runs portable jobs.
     """
 
     address: Account
     role: Role
     admitted: bool
     hardware: Hardware | None
+    portable: bool
     endpoint: Text | None
     stake: Wei
     locked: Wei

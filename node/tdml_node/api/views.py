@@ -10,7 +10,7 @@ from msgspec.structs import asdict
 from tdml.chain.ledger import Totals
 from tdml.core import Record
 from tdml.protocol import state
-from tdml.protocol.metadata import listing_of, notice_of
+from tdml.protocol.metadata import Notice, listing_of, notice_of
 from tdml.protocol.reasons import explain
 from tdml.protocol.state import AttemptState, JobState, JobStatus, Stamp
 from tdml.protocol.terms import Role, Terms, Verdict
@@ -66,7 +66,7 @@ def job_detail(read_model: ReadModel, job: JobState) -> schemas.JobDetail:
         **asdict(job_summary(read_model, job)),
         deadline=None if job.settled else job.deadline,
         terms=_terms(job.terms),
-        notice=_view(schemas.Notice, notice) if (notice := notice_of(job)) else None,
+        notice=_notice(notice) if (notice := notice_of(job)) else None,
         pipelines=[_pipeline(read_model, pipeline) for pipeline in job.pipelines],
         applicants=[schemas.Applicant(*each) for each in job.applicants.items()],
         waiting=said[-1] if said and _still_waits(job) else None,
@@ -119,6 +119,7 @@ def node_of(read_model: ReadModel, node: state.NodeState) -> schemas.Node:
         schemas.Node,
         node,
         hardware=_hardware(node),
+        portable=bool(listing and listing.portable),
         endpoint=(listing.endpoint or None) if listing else None,
         paid=str(totals.paid),
         slashed=str(totals.slashed),
@@ -156,6 +157,10 @@ def _view(kind: type[R], shown: object, **given: object) -> R:
     """Each field of `kind` that is not given is `shown`'s of the same name."""
     names = (name for name in kind.__struct_fields__ if name not in given)
     return kind(**{name: as_json(name, getattr(shown, name)) for name in names}, **given)
+
+
+def _notice(notice: Notice) -> schemas.Notice:
+    return _view(schemas.Notice, notice, arithmetic=notice.arithmetic or "native")
 
 
 def _still_waits(job: JobState) -> bool:

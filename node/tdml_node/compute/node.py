@@ -5,7 +5,8 @@ from functools import cached_property, partial
 
 from msgspec import structs
 
-from tdml.proof.profile import Profile, detect_profile
+from tdml.proof.profile import PORTABLE_PROFILE, Profile, detect_profile
+from tdml.protocol.metadata import is_portable
 from tdml.protocol.state import AttemptState, JobState
 from tdml_node.compute.challenges import answer_challenge, challenged_in, halfway
 from tdml_node.compute.seat_session import SeatSession
@@ -31,11 +32,15 @@ class ComputeNode(ProviderNode):
             return alone
         return structs.replace(alone, ranks=settings.ranks, parallelism=settings.parallelism)
 
-    def new_worker(self) -> Worker:
-        return (Worker if self.settings.ranks == 1 else torchrun_worker)(self.forks, self.settings)
+    def equipment(self, job: JobState) -> tuple[Profile, Worker]:
+        """What its traces name, and what computes them. Portable work is never spread."""
+        if is_portable(job):
+            return PORTABLE_PROFILE, Worker(self.forks, self.settings)
+        kind = Worker if self.settings.ranks == 1 else torchrun_worker
+        return self.profile, kind(self.forks, self.settings)
 
     def take_seat(self, job: JobState) -> SeatSession:
-        return SeatSession(self, job, self.profile, self.new_worker())
+        return SeatSession(self, job, *self.equipment(job))
 
     def duties(self, job: JobState) -> Iterator[Duty]:
         if attempt := challenged_in(self, job):
@@ -44,7 +49,9 @@ class ComputeNode(ProviderNode):
 
     def seat_duties(self, job: JobState) -> Iterator[Duty]:
         held, seat = self._seats.get(job.id), job.seat(self.address)
-        if job.running and seat and seat.computes(job.terms):
+        # After an upgrade that broke it, absence costs less than work that does not replay.
+        able = not self.host.portability.why_unable(job)
+        if job.running and seat and seat.computes(job.terms) and able:
             if held:
                 yield from held.duties(job)
             else:
@@ -64,6 +71,7 @@ class ComputeNode(ProviderNode):
             answer_challenge(self, job, attempt, lambda _: None)
 
     def _sit(self, job: JobState) -> None:
+        self.host.portability.prepare_for(job)
         self._seats[job.id] = self.take_seat(job)
 
     def _leave(self, job: int) -> None:

@@ -7,6 +7,7 @@ from collections.abc import Callable, Collection, Iterator
 from dataclasses import replace
 from functools import partial
 
+from tdml.arithmetic.portable.errors import SelfTestError
 from tdml.core import AbandonedError, Digest, MissingBlobError, StorageError, TdmlError
 from tdml.core.retry import retry
 from tdml.judging.carried_state import starting_blobs
@@ -171,7 +172,7 @@ class RoundRunner:
         """Work is a pure function, so an error that it raises is reported, and not tried again."""
         try:
             yield
-        except (AbandonedError, MissingBlobError, StorageError, WorkerDiedError):
+        except (AbandonedError, MissingBlobError, StorageError, WorkerDiedError, SelfTestError):
             raise
         except TdmlError as error:
             _log.warning("Job %d: the work fails: %s", self._job, error)

@@ -41,7 +41,7 @@ class SeatSession:
         self.node, self.job = node, job.id
         self.remote = node.remote(job)
         self.round_function: RoundFunction = train
-        self._runner = RoundRunner(node, job, profile, worker)
+        self._profile, self._runner = profile, RoundRunner(node, job, profile, worker)
         self._enrolled_for: tuple[Cuts, int, Address] | None = None
         self._swept_attempts = 0
         self._finished = FinishedWork(node, self.remote, self._runner, self._is_open)
@@ -131,7 +131,7 @@ class SeatSession:
         notice, seat = notice_of(self.node.job(self.job)), attempt.seat(self.node.address)
         several = seat and len(self.remote.context(attempt).group(seat.pipeline)) > 1
         screened = notice is not None and notice.replay != "exact"
-        unreplayable = screened or (several and self.node.settings.ranks > 1)
+        unreplayable = screened or (several and self._profile.ranks > 1)
         return _KEPT_FOR_ROLLBACK if unreplayable else KEPT_STATES
 
     def open(self, attempt: AttemptState) -> AttemptState | None:

@@ -6,7 +6,7 @@ The chain's libraries and PyTorch are left to two fork servers, which import the
 import logging
 import os
 from collections.abc import Callable, Iterator
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 from functools import partial
 from multiprocessing.connection import Connection
 from pathlib import Path
@@ -48,6 +48,17 @@ def daemon(line: Connection, settings: NodeSettings, adversary: str | None) -> N
     # This fork shares one PyTorch among all nodes. The password is public, and no key is open yet.
     with _reporting(line, settings.home) as ready, closing(ForkServer.fork()) as forks:
         run_daemon(settings, forks, lambda node: ready(node.address), factory)
+
+
+def check_arithmetic() -> None:
+    """In a fork server, so that its nodes and their workers find the known answers tested."""
+    import torch
+
+    from tdml.proof.known_answers import check_known_answers
+
+    torch.set_num_threads(1)  # a pool of threads would not survive the fork
+    with suppress(Exception):  # each node then fails for itself, and says why
+        check_known_answers("cpu")
 
 
 def hostile(adversary: str) -> "NodeFactory":

@@ -28,6 +28,7 @@ if TYPE_CHECKING:
     from tdml.chain.sender import Sender
 
 _LAUNCH = "tdml_node.localnet.entrypoints"
+DAEMON_PRELOAD = (_LAUNCH, "tdml_node.daemons:preload", f"{_LAUNCH}:check_arithmetic")
 _START_SECONDS = 180
 NOT_RUNNING = "The network is not running. Call start(), or use it in a `with` block."
 
@@ -235,8 +236,8 @@ class Network:
     def _fork_servers(self) -> tuple[ForkServer, ForkServer]:
         """One for the chain, and one for the daemons and the API, which share web3."""
         light, heavy = (
-            self._cleanup.enter_context(contextlib.closing(ForkServer.spawn(_LAUNCH, module)))
-            for module in ("tdml_node.devchain", "tdml_node.daemons:preload")
+            self._cleanup.enter_context(contextlib.closing(ForkServer.spawn(*preload)))
+            for preload in ((_LAUNCH, "tdml_node.devchain"), DAEMON_PRELOAD)
         )
         return light, heavy
 
@@ -262,11 +263,15 @@ class Network:
         return deploy(owner, version=version)
 
     def _add(self, role: Role, number: int, adversary: str | None) -> LocalNode:
-        settings = self._settings(role, number)
+        settings, forks = self._settings(role, number), self._forks_for(role, number)
         self.nodes.append(
-            LocalNode(self._forks, role.value, settings.home, adversary, settings, adversary)
+            LocalNode(forks, role.value, settings.home, adversary, settings, adversary)
         )
         return self.nodes[-1]
+
+    def _forks_for(self, role: Role, number: int) -> ForkServer:
+        """A node has the interpreter and the environment of the server that forks it."""
+        return self._forks
 
     def _settings(self, role: Role, number: int) -> NodeSettings:
         trains, hostile = role is Role.TRAINER, len(self._adversaries[role])

@@ -26,6 +26,7 @@ from tdml.storage.locations import open_store
 from tdml.wallet import Address
 from tdml_node.runtime.downtime import downtime_risks
 from tdml_node.runtime.folder import NodeFolder
+from tdml_node.runtime.portability import Portability
 from tdml_node.runtime.registration import register
 from tdml_node.settings import DEV_PASSWORD, NodeSettings
 from tdml_node.workers.distributed import DistributedExecutor
@@ -53,6 +54,7 @@ class Host:
         self._play_money = has_play_money(self.connection)
         self.identity = Identity(self.wallet)
         self.store = open_store(settings.store or settings.home / "blobs")
+        self.portability = Portability(forks, settings)
         self.contracts: dict[Address, Contracts] = {}
         self.nodes: tuple[Node, ...] = ()
         """One for each deployment, oldest first."""
@@ -111,7 +113,8 @@ class Host:
         due = stakes_due(self.settings.stake, held, play_money=self._play_money)
         for node, stake in reversed(list(zip(self.nodes, due, strict=True))):
             settings = replace(node.settings, stake=stake)
-            register(settings, self.identity, node.contracts, node.watch, self._port, self.forks)
+            place = self.identity, node.contracts, node.watch, self._port
+            register(settings, *place, self.forks, portable=not self.portability.failure)
         if any(held[:-1]) and not held[-1] and not due[-1]:
             _log.warning(
                 "This node has no stake in version %d of the contracts, and gets no job there. "

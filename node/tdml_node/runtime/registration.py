@@ -12,6 +12,7 @@ from tdml.core import encode, units
 from tdml.core.units import Currency, format_wei
 from tdml.core.versions import EXECUTION_VERSIONS
 from tdml.crypto.keys import Identity
+from tdml.proof.executor import MAX_THREADS
 from tdml.proof.profile import detect_profile
 from tdml.protocol.metadata import Hardware, ListedProfile, Listing, Price
 from tdml.protocol.terms import Role
@@ -21,6 +22,7 @@ from tdml.wallet import Address
 from tdml_node.runtime.endpoints import advertised_endpoint
 from tdml_node.runtime.volunteering import volunteering_call
 from tdml_node.settings import ETHER, NodeSettings
+from tdml_node.workers.distributed import MAX_AUDITED_RANKS
 from tdml_node.workers.forkserver import ForkServer
 from tdml_node.workers.pool import Worker
 
@@ -37,11 +39,13 @@ def register(
     watch: Watch,
     port: int | None,
     forks: ForkServer,
+    *,
+    portable: bool = False,
 ) -> None:
     """Bring the registry in line with the settings. A node that is there already sends nothing."""
     address, connection = identity.wallet.address, contracts.connection
     profiles, price = _profiles(settings, forks), price_of(settings, contracts.currency)
-    listing = encode(_listing(settings, identity, port, profiles, price))
+    listing = encode(_listing(settings, identity, port, profiles, price, portable))
     node = watch.ledger.nodes.get(address)
     top_up = max(0, settings.stake - (node.stake if node else 0))
     if node is None or node.listing != listing or top_up:
@@ -104,6 +108,7 @@ def _listing(
     port: int | None,
     profiles: tuple[ListedProfile, ...],
     price: Price,
+    portable: bool,
 ) -> Listing:
     nominal = CORE_GFLOPS * settings.threads if settings.device == "cpu" else CARD_GFLOPS
     hardware = Hardware(
@@ -126,6 +131,9 @@ def _listing(
         None if settings.role is Role.VALIDATOR else settings.max_jobs,
         () if unlisted else tuple(sorted(settings.trusted_panel)),
         settings.any_panel or unlisted,
+        portable,
+        settings.ranks,
+        *((MAX_THREADS, MAX_AUDITED_RANKS) if settings.role is Role.VALIDATOR else ()),
     )
 
 

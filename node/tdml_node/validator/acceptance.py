@@ -3,16 +3,23 @@
 import logging
 from functools import partial
 
+from tdml.arithmetic.portable.errors import NotPortableError
 from tdml.core import FormatError, TdmlError
 from tdml.core.retry import retry
+from tdml.core.units import UNLIMITED_BYTES
+from tdml.graph.planning.plan import Machine
 from tdml.judging.combiner import score_model
 from tdml.judging.context import Stores
-from tdml.judging.hearing import outside_pool
-from tdml.protocol.metadata import Notice, notice_of
-from tdml.protocol.state import JobState
+from tdml.judging.hearing import cannot_serve_pool
+from tdml.modes import mode_of
+from tdml.modes.placement import plan_for
+from tdml.protocol.metadata import Notice, is_portable, notice_of
+from tdml.protocol.state import JobState, Seat
+from tdml.protocol.terms import MAX_TRAINERS
 from tdml.rpc.errors import PASSING_ERRORS
 from tdml.scheduling.validation import validate_spec
 from tdml.services.job_vaults import FOLDS, MODELS, WORK
+from tdml.training.spec import JobSpec
 from tdml_node.runtime.node_terms import why_refuse, why_work_differs
 from tdml_node.validator.deadlines import margin_seconds
 from tdml_node.validator.local_faults import CancelledError, RetryingExecutor, retry_local_faults
@@ -58,11 +65,17 @@ def readable_notice(job: JobState) -> Notice:
     return notice
 
 
+def why_unable(service: ValidatorService, job: JobState) -> str | None:
+    """Why this machine would not get the bits that the job's panel does."""
+    if is_portable(job):
+        return service.node.host.portability.why_unable(job)
+    return OUTSIDE_POOL if cannot_serve_pool(job, service.executor.profile) else None
+
+
 def _check(service: ValidatorService, job: JobState) -> None:
     node, notice = service.node, readable_notice(job)
     executor = RetryingExecutor(node, service.executor, job.id)
-    _refuse_if(why_refuse(node, job))
-    _refuse_if(OUTSIDE_POOL if outside_pool(job, executor.profile) else None)
+    _refuse_if(why_refuse(node, job) or why_unable(service, job))
     if (notice.stages or 1) > job.terms.max_trainers:
         raise FormatError("The job has more stages than its terms have seats for.")
     service.job_store.adopt(job)
@@ -71,12 +84,32 @@ def _check(service: ValidatorService, job: JobState) -> None:
     spec, vaults = (mirror or held).spec, held.vaults
     executor.run(validate_spec, spec, job.terms, notice, node.settings.memory_bytes)
     _refuse_if(why_work_differs(node, job, spec))
+    if notice.portable:
+        _try_graph(service, spec, notice)
     if mirror:
         read_upload(mirror, job.model)
     admit_upload(held, job.model, executor)
     stores = Stores(vaults[MODELS], vaults[WORK], {}, vaults[FOLDS])
     if spec.folds:
         executor.run(score_model, spec, job.model, [0], stores, executor.device)
+
+
+def _try_graph(service: ValidatorService, spec: JobSpec, notice: Notice) -> None:
+    """Portable arithmetic refuses some arguments only when they run. No trainer has paid gas yet.
+
+    These are the probes that the trainers will most likely bring, and their results are kept.
+    """
+    executor, placement = service.executor, mode_of(spec).placement
+    memory_bytes = UNLIMITED_BYTES if notice.stages else service.node.settings.memory_bytes
+    machines = [Machine(memory_bytes, 1)] * (notice.stages or MAX_TRAINERS)
+    try:
+        cuts = tuple(each.stop for each in plan_for(spec, notice.stages, machines).stages)
+        for stage in range(len(cuts)):
+            executor.probe_digest(spec, placement.probe(Seat("", 0, stage), cuts), executor.profile)
+    except NotPortableError:
+        raise
+    except TdmlError as error:  # it may be this machine's, and enrolment will tell
+        _log.info("A job's graph could not be tried in advance: %s", error)
 
 
 def _refuse_if(reason: str | None) -> None:

@@ -8,7 +8,7 @@ from functools import cached_property, partial
 
 from tdml.chain.connection import ChainError
 from tdml.core import Digest, MissingBlobError, StorageError, TdmlError, encode
-from tdml.judging.hearing import outside_pool, promises_replay
+from tdml.judging.hearing import promises_replay
 from tdml.judging.judge import Judge
 from tdml.judging.report import Report
 from tdml.protocol.commitment import hash_secret
@@ -20,7 +20,7 @@ from tdml.services import messages
 from tdml.services.job_vaults import REPORTS
 from tdml.wallet import Address
 from tdml_node.runtime.node import Duty
-from tdml_node.validator.acceptance import OUTSIDE_POOL, consider, readable_notice
+from tdml_node.validator.acceptance import consider, readable_notice, why_unable
 from tdml_node.validator.collecting import collect
 from tdml_node.validator.deadlines import (
     LEAST_MARGIN_SECONDS,
@@ -101,8 +101,8 @@ class JobCoordinator:
 
     def perform(self, duty: Callable[[], None]) -> None:
         """Begin the duty again after each repair. If a blob is lost for good, give the job up."""
-        if outside_pool(self.job, self.service.executor.profile):  # as after an upgrade of PyTorch
-            self._ending.note_fault(f"The validator cannot go on: {OUTSIDE_POOL}.")
+        if unable := why_unable(self.service, self.job):  # as after an upgrade of PyTorch
+            self._ending.note_fault(f"The validator cannot go on: {unable}.")
             return
         try:
             self._repair.run(duty)

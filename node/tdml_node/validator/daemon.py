@@ -67,6 +67,7 @@ class Validator(Node):
             yield "stand by", partial(self._stand_by, job.id)
 
     def _take_up(self, job: int) -> None:
+        self.host.portability.prepare_for(self.job(job))
         self._in_memory.add(job)
         self._coordinators[job] = self.new_coordinator(job)
 

@@ -2,19 +2,22 @@
 
 from collections.abc import Callable, Iterable
 from contextlib import suppress
+from functools import partial
 
 from tdml.core import FormatError, JobError, TdmlError
+from tdml.judging.hearing import outside_pool
 from tdml.proof.executor import Executor
 from tdml.proof.probe import Probe
 from tdml.proof.trace import Numerics
-from tdml.protocol.metadata import cuts_of, notice_of
+from tdml.protocol.metadata import cuts_of, notice_of, runs_portable
 from tdml.protocol.state import JobState, Seat
 from tdml.rpc.errors import NotYetError, RefusedError
+from tdml.scheduling.replayability import IMPOSSIBLE, refusal
 from tdml.services.messages import ProbeResult
 from tdml.wallet import Address
 from tdml_node.runtime.node import Node
 from tdml_node.validator.job_store import Enrolled, JobStore
-from tdml_node.validator.local_faults import CancelledError, RetryingExecutor
+from tdml_node.validator.local_faults import CancelledError, retry_local_faults
 from tdml_node.validator.seat_reports import SeatReports
 
 
@@ -38,7 +41,11 @@ class Enroller:
         numerics, replayable = result.enrolment.numerics, not held.mode.private_rows
         why = self._why_not_replayable(job, address, probe, numerics) if replayable else None
         if why and notice and notice.replay == "exact":
-            reason = f'Exact replay is impossible: {why}. Only replay="screen" can hire it.'
+            nodes = self._node.watch.ledger.nodes
+            both = all(runs_portable(nodes[each]) for each in (address, self._node.address))
+            reason = (
+                f"{IMPOSSIBLE}: {why}." if notice.portable else f"{refusal(why, portable=both)}."
+            )
             self._reports(job.id).update(refusals=lambda held: held | {address: reason})
             raise RefusedError(reason)
         held.enrol(address, Enrolled(result.cuts, seat.stage, result.enrolment))
@@ -63,10 +70,13 @@ class Enroller:
     def _why_not_replayable(
         self, job: JobState, address: Address, probe: Probe, numerics: Numerics
     ) -> str | None:
-        executor = RetryingExecutor(self._node, self._executor, job.id)
+        if outside_pool(job, numerics.profile):  # a validator with a card is in two
+            return f"it runs {numerics.profile}, and the job's panel does not"
         (reports := self._reports(job.id)).update(probing=lambda held: held | {address})
         try:
-            return executor.why_not_replayable(self._job_store.job(job).spec, probe, numerics)
+            spec = self._job_store.job(job).spec
+            check = partial(self._executor.why_probe_fails, spec, probe, numerics)
+            return retry_local_faults(self._node, job.id, check)
         except CancelledError:
             raise NotYetError("The job has ended, or the validator is stopping.") from None
         except TdmlError as error:

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import TypeVar, TypeVarTuple
 
+from tdml.arithmetic.portable.errors import SelfTestError
 from tdml.chain.connection import ChainError, RevertError
 from tdml.chain.watch import StoppedError
 from tdml.core import StorageError
@@ -43,7 +44,7 @@ def retry_local_faults(node: Node, job: int, call: Callable[[], T]) -> T:
     try:
         return retry(
             attempt,
-            on=(StorageError, ChainError, WorkerStartError),
+            on=(StorageError, ChainError, WorkerStartError, SelfTestError),
             stop_if=lambda error: isinstance(error, RevertError),
             pause_seconds=_PAUSE_SECONDS,
             sleep=partial(node.watch.wait, lambda: not node.job(job).running),

@@ -3,6 +3,7 @@
 import logging
 from functools import partial
 
+from tdml.arithmetic.portable.errors import SelfTestError
 from tdml.core import StorageError, TdmlError
 from tdml.judging.review import hear, reopen
 from tdml.proof.executor import Executor, WorkerError
@@ -25,7 +26,7 @@ def hear_appeal(node: Node, executor: Executor, job: JobState, appeal: AppealSta
     weigh = partial(_weigh, remote, executor, job, appeal)
     try:
         ruling = retry_while(weigh, lambda: node.watch.now() < give_up)
-    except (StorageError, WorkerError):  # this node's own trouble is no vote: it tries again
+    except (StorageError, WorkerError, SelfTestError):  # its own trouble is no vote: it tries again
         raise
     except TdmlError as error:
         _log.warning("Job %d: the evidence for appeal %d is missing: %s", job.id, appeal.id, error)

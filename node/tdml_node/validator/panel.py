@@ -41,8 +41,9 @@ class PanelMember:
             if node.address in appeal.votes or now >= appeal.deadline:
                 continue
             if job.contracts_version == 1:
-                hear = partial(hear_appeal, node, self._executor, job, appeal)
-                yield f"hear appeal {appeal.id}", hear
+                if not node.host.portability.why_unable(job):
+                    hear = partial(hear_appeal, node, self._executor, job, appeal)
+                    yield f"hear appeal {appeal.id}", hear
             elif appeal.ballot_deadline is None:
                 continue
             elif node.address not in appeal.ballots:
@@ -74,6 +75,10 @@ class PanelMember:
             return plain
         if job.terms.panel_pool is None and (unpaid := why_panel_unpaid(node, job)):
             return Opinion(Ruling.DISMISSED, unpaid)
+        if appeal.round:  # a demand for the model computes nothing
+            if unable := node.host.portability.why_unable(job):
+                return Opinion(Ruling.DISMISSED, unable)
+            node.host.portability.prepare_for(job)
         until = (appeal.ballot_deadline or 0) - _VOTING_SHARE * job.terms.hearing_timeout
         scratch = node.store.under(f"hearings/{job.id}/{appeal.id}")
         store = scratch if appeal.round else self._demanded.store(job.id)

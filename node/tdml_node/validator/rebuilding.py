@@ -77,9 +77,10 @@ class Rebuilder:
             stores = context.stores
             stores = replace(stores, artifacts=JoinedBlobs(scratch, stores.artifacts))
             tasks = [replace(context, stores=stores).task(each) for each in group]
-            threads = [each.numerics.profile.threads for each in claims]
-            arguments = tasks, numerics, executor.device_for(numerics.profile), claims, threads
-            executor.run(rerun_pipeline, *arguments, profile=numerics.profile)
+            threads = [executor.profile_for(context.spec, each.numerics).threads for each in claims]
+            profile = executor.profile_for(context.spec, numerics)
+            arguments = tasks, numerics, executor.device_for(profile), claims, threads
+            executor.run(rerun_pipeline, *arguments, profile=profile)
             for digest in wanted:
                 if digest in scratch:
                     self._vaults[work_name(context.attempt)].put(scratch.get(digest))

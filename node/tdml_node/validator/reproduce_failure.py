@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from functools import partial
 
+from tdml.arithmetic.portable.errors import SelfTestError
 from tdml.core import MissingBlobError, StorageError, TdmlError
 from tdml.proof.executor import Executor, is_out_of_memory
 from tdml.proof.pipeline import rerun_pipeline
@@ -50,7 +51,7 @@ def error_of(work: Callable[[], object]) -> str | None:
     """What `work` raises, unless that says more about this machine than about the job."""
     try:
         work()
-    except (MissingBlobError, StorageError):
+    except (MissingBlobError, StorageError, SelfTestError):
         return None
     except Exception as error:
         return None if is_out_of_memory(error) else f"{type(error).__name__}: {error}"

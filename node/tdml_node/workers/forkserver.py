@@ -14,7 +14,7 @@ import subprocess
 import sys
 import threading
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from multiprocessing.connection import Connection, Pipe
 from multiprocessing.reduction import recv_handle, send_handle
 from typing import NoReturn
@@ -26,10 +26,11 @@ from tdml.core import TdmlError
 
 _INHERITED = re.compile(
     r"(PATH|HOME|USER|LOGNAME|LANG|TZ|TMPDIR|TMP|TEMP|LOCAL_RANK|MASTER_ADDR|MASTER_PORT)$"
+    r"|TDML_BACKENDS$|XDG_CACHE_HOME$|NUMBA_"
     r"|(LC|LD|DYLD|GLIBC|MALLOC|GRPC|ATEN|G?OMP|KMP|MKL|OPENBLAS|ONEDNN|DNNL)_|PYTHON|(PY)?TORCH"
     r"|(CUDA|CUBLAS|CUDNN|NVIDIA|HIP|HSA|ROCR|NCCL|GLOO|FI|UCX)_"
 )
-"""The variables that Python, PyTorch and torchrun read. Any other may hold a secret."""
+"""The variables that Python, PyTorch, numba and torchrun read. Any other may hold a secret."""
 _FOR_S3 = re.compile(r"AWS_|SSL_CERT_|(?i:(HTTPS?|ALL|NO)_PROXY$)")
 
 
@@ -77,19 +78,25 @@ class ForkServer:
 
     @staticmethod
     def spawn(
-        *preload: str, setup: Callable[[], object] = int, lazy: bool = False, s3: bool = False
+        *preload: str,
+        setup: Callable[[], object] = int,
+        lazy: bool = False,
+        s3: bool = False,
+        python: str = sys.executable,
+        environment: Mapping[str, str] = {},
     ) -> "ForkServer":
         """Start an interpreter that knows no secret of this one, out of reach of Ctrl-C.
 
         It calls `setup`, and loads each `module` or calls each `module:function` of `preload`: at
         once, or if `lazy` before its first child. With `s3` it has the store's credentials.
+        `environment` is added to what it inherits.
         """
         ours, theirs = Pipe()
         kept = [n for n in os.environ if _INHERITED.match(n) or (s3 and _FOR_S3.match(n))]
         with theirs:
             process = subprocess.Popen(
-                [sys.executable, "-P", "-m", __name__, str(theirs.fileno())],
-                env={name: os.environ[name] for name in kept},
+                [python, "-P", "-m", __name__, str(theirs.fileno())],
+                env={name: os.environ[name] for name in kept} | dict(environment),
                 pass_fds=[theirs.fileno()],
                 stdin=subprocess.DEVNULL,
                 start_new_session=True,

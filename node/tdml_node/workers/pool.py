@@ -13,6 +13,7 @@ from typing import Any, TypeVar, TypeVarTuple, cast
 
 import psutil
 
+from tdml.arithmetic.portable.kernel import allow_compiled
 from tdml.core import AbandonedError, TdmlError
 from tdml.core.retry import retry
 from tdml.core.units import format_bytes
@@ -21,7 +22,7 @@ from tdml.proof.profile import Profile, detect_profile, pin_numerics
 from tdml.proof.recording import StageTransport
 from tdml.proof.trace import Envelope, Message
 from tdml_node.settings import NodeSettings
-from tdml_node.workers import cards, replies
+from tdml_node.workers import cards, compiling, replies
 from tdml_node.workers.allocator import keep_freed_memory, release_freed_memory
 from tdml_node.workers.forkserver import Child, ForkServer
 
@@ -58,7 +59,8 @@ class Worker:
                 self._child = start_worker(self._forks, self._settings, f"{__name__}:serve")
                 _converse(self._child.connection, None, None, wanted)
             pipe, started = self._child.connection, True
-            pipe.send((self._wrap(function), arguments, threads, transport is not None))
+            call = self._wrap(function), arguments, threads, transport is not None
+            pipe.send((*call, compiling.compiled.is_set()))
             reply = _converse(pipe, returns, transport, wanted)
         except (EOFError, OSError):
             self.close()
@@ -183,8 +185,9 @@ def serve(pipe: Connection, cap_bytes: int | None) -> None:
         if not pipe.poll(_IDLE_SECONDS):
             release_freed_memory()
             cards.release_memory()
-        function, arguments, threads, with_transport = pipe.recv()
+        function, arguments, threads, with_transport, compiled = pipe.recv()
         pin_numerics(threads)
+        allow_compiled(compiled)
         try:
             stand_ins = [DaemonTransport(pipe)] * with_transport
             value = function(*arguments, *stand_ins)

@@ -215,6 +215,7 @@ function terms({ terms, notice, model }) {
   const named = terms.panel.length ? joined(terms.panel.map(node), " ") : null;
   const panel = terms.panel_pool ? "drawn for each appeal" : named;
   const told = notice && [
+    ["Arithmetic", notice.arithmetic],
     ["Replay", notice.replay],
     ["Audit rate", `${+(100 * notice.audit_rate).toFixed(2)}%`],
     ["Aggregator", theirs(notice.aggregator)],
