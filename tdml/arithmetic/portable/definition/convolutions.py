@@ -72,7 +72,7 @@ _GEOMETRIES = (
 def hard_examples(operands: str) -> Iterator[tuple[Any, ...]]:
     """For backends: wide and narrow results, and the largest whole numbers in long sums."""
     wide = Geometry((Axis(7, 4, 3, 2, 1, 1), Axis(9, 9, 3, 1, 1, 1)), 35, 37, groups=1)
-    yield from examples_of([wide, wide._replace(channels=8, filters=16, groups=2)], operands)
+    yield from examples_of([wide, wide._replace(channels=8, filters=70, groups=2)], operands)
     for first, second, *rest in examples_of([wide], operands):
         yield first.fill_(1 - 2**-24), second.fill_(2**-24 - 1), *rest
 

@@ -7,6 +7,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from tdml.arithmetic.portable.backends.fused.lanes import (
+    LANES,
+    first_lanes,
+    load_lanes,
+    store_lanes,
+)
 from tdml.arithmetic.portable.backends.fused.support import (
     Array,
     are_float32,
@@ -14,24 +20,30 @@ from tdml.arithmetic.portable.backends.fused.support import (
     compiled,
     in_parallel,
 )
+from tdml.arithmetic.portable.backends.fused.vectors import FLOAT, I32, I64, Code, Value, generated
 from tdml.arithmetic.portable.definition import pooling, windows
-from tdml.arithmetic.portable.definition.windows import Axis, Terms, sliding
+from tdml.arithmetic.portable.definition.windows import Terms
 
-_SINGLE = sliding(Axis(1, 1, 1, 1, 0, 1))
+_MOST_TERMS = 1 << 25
+"""In the table of all the windows of one sample."""
+_BLOCK_WINDOWS = 32
 _NO_WEIGHTS = np.empty(0, np.float32)
 
 
 @pooling.max_pool.backend("fused")
 def max_pool(x: Tensor, windows: Sequence[Terms]) -> tuple[Tensor, Tensor]:
     sizes = tuple(terms.inputs for terms in windows)
-    if not (are_float32(x) and x.numel() and x.shape[1:-1] == sizes and len(sizes) <= 3):
+    sound = are_float32(x) and x.numel() and x.shape[1:-1] == sizes
+    sound = sound and all(terms.counts.all() for terms in windows)
+    if not sound or math.prod(len(terms.sources) for terms in windows) > _MOST_TERMS:
         return NotImplemented  # type: ignore[no-any-return]
     shape = (len(x), *(terms.outputs for terms in windows), x.shape[-1])
     values, indices = x.new_empty(shape), x.new_empty(shape, dtype=torch.int32)
-    axes = (*[_SINGLE] * (3 - len(sizes)), *windows)
-    tables = (each for terms in axes for each in (terms.starts, terms.sources))
+    starts, places = np.arange(2), np.zeros(1, np.int32)
+    for terms in windows:
+        starts, places = _with_axis(starts, places, terms.inputs, terms.starts, terms.sources)
     arrays = (array(each, len(x), -1, x.shape[-1]) for each in (x, values, indices))
-    in_parallel(_max_pool, len(x), x.numel(), *arrays, axes[1].inputs, axes[2].inputs, *tables)
+    in_parallel(_max_pool, len(x), x.numel(), *arrays, starts, places)
     return values, indices
 
 
@@ -60,40 +72,64 @@ def sum_terms(x: Tensor, dim: int, terms: Terms) -> Tensor:
 
 
 @compiled
+def _with_axis(
+    starts: Array, places: Array, size: int, axis_starts: Array, axis_places: Array
+) -> tuple[Array, Array]:
+    """The table of windows over some axes and one more."""
+    count, filled = len(axis_starts) - 1, 0
+    all_starts = np.zeros((len(starts) - 1) * count + 1, np.int64)
+    all_places = np.empty(len(places) * len(axis_places), np.int32)
+    for outer in range(len(starts) - 1):
+        for inner in range(count):
+            for i in range(starts[outer], starts[outer + 1]):
+                for j in range(axis_starts[inner], axis_starts[inner + 1]):
+                    all_places[filled] = places[i] * size + axis_places[j]
+                    filled += 1
+            all_starts[outer * count + inner + 1] = filled
+    return all_starts, all_places
+
+
+@compiled
 def _max_pool(
-    x: Array,
-    values: Array,
-    indices: Array,
-    height: int,
-    width: int,
-    plane_starts: Array,
-    planes: Array,
-    row_starts: Array,
-    rows: Array,
-    column_starts: Array,
-    columns: Array,
-    start: int,
-    stop: int,
+    x: Array, values: Array, indices: Array, starts: Array, places: Array, start: int, stop: int
 ) -> None:
-    channels = x.shape[2]
+    _, windows, channels = values.shape
     for n in range(start, stop):
-        window = 0
-        for d, h, w in np.ndindex(
-            len(plane_starts) - 1, len(row_starts) - 1, len(column_starts) - 1
-        ):
-            best, index, first = values[n, window], indices[n, window], True
-            for i in range(plane_starts[d], plane_starts[d + 1]):
-                for j in range(row_starts[h], row_starts[h + 1]):
-                    for k in range(column_starts[w], column_starts[w + 1]):
-                        place = np.int32((planes[i] * height + rows[j]) * width + columns[k])
-                        found = x[n, place]
-                        for c in range(channels):
-                            value, held, held_at = found[c], best[c], index[c]
-                            wins = first | (value > held) | (value != value)
-                            best[c] = value if wins else held
-                            index[c] = place if wins else held_at
-                        first = False
-            window += 1
+        for first in range(0, windows, _BLOCK_WINDOWS):
+            count = min(_BLOCK_WINDOWS, windows - first)
+            for c in range(0, channels, LANES):
+                results = values[n, first, c:], indices[n, first, c:]
+                _pool(x[n, 0, c:], channels, channels - c, starts[first:], count, places, *results)
+
+
+@generated
+def _pool(
+    code: Code,
+    x: Value,
+    stride: Value,
+    lanes: Value,
+    starts: Value,
+    count: Value,
+    places: Value,
+    values: Value,
+    indices: Value,
+) -> None:
+    emit, mask = code.emit, first_lanes(code, lanes)
+    with code.loop(0, count) as window:
+        first, stop = (code.load(starts, I64, skip=emit.add(window, I64(n))) for n in (0, 1))
+        best = code.variable(code.splat(FLOAT(-math.inf), LANES))
+        index = code.variable(code.splat(code.load(places, I32, skip=first), LANES))
+        with code.loop(first, stop) as term:
+            place = code.load(places, I32, skip=term)
+            skip = emit.mul(emit.sext(place, I64), stride), 4
+            value = load_lanes(code, code.offset(x, skip), mask)
+            larger = emit.fcmp_ordered(">", value, emit.load(best))
+            wins = emit.or_(larger, emit.fcmp_unordered("uno", value, value))
+            for held, found in ((best, value), (index, code.splat(place, LANES))):
+                emit.store(emit.select(wins, found, emit.load(held)), held)
+        for held, target in ((best, values), (index, indices)):
+            address = code.offset(target, (emit.mul(window, stride), 4))
+            store_lanes(code, emit.load(held), address, mask)
 
 
 @compiled
