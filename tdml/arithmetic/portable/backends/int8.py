@@ -67,7 +67,9 @@ def sliced_product(rows: Tensor, columns: Tensor, magnitude: int, *, aligned: bo
     rows, columns = (x.reshape(len(sums), *x.shape[-2:]) for x in (rows, columns))
     for start in range(0, rows.shape[-1], _MOST_TERMS):
         some = slice(start, start + _MOST_TERMS)
-        left, right = (_planes(x[..., some], count, aligned) for x in (rows, columns.mT))
+        # `_int_mm` misreads the stride of a dimension of size 1.
+        padded = aligned or 1 in (*shape[-2:], rows.shape[-1] - start)
+        left, right = (_planes(x[..., some], count, padded) for x in (rows, columns.mT))
         for first, second, weight in zip(left, right, _weights(count), strict=True):
             for total, a, b in zip(sums, first, second, strict=True):
                 total.add_(torch._int_mm(a, b.T)[: shape[-2], : shape[-1]], alpha=weight)
@@ -81,8 +83,7 @@ def _slice_count(magnitude: int) -> int:
 def _planes(whole: Tensor, count: int, aligned: bool) -> list[Tensor]:
     """Its slices from the lowest, and then the sum of each two."""
     rest, slices = whole.to(torch.int32), []
-    # Padding also keeps a size of 1 from `_int_mm`, which misreads the stride of one.
-    if aligned or 1 in rest.shape[1:]:
+    if aligned:
         lines, terms = rest.shape[1:]
         rest = F.pad(rest, (0, -terms % _ALIGNMENT, 0, -lines % _ALIGNMENT)).contiguous()
     for _ in range(count - 1):
@@ -103,7 +104,7 @@ def _weights(count: int) -> list[int]:
 @cache
 def speedup(device: torch.device) -> float:
     """Of an int8 product over a float64 one. Without int8 hardware it is about 1, or far less."""
-    size = 256 if device.type == "cpu" else 2048
+    size = 512 if device.type == "cpu" else 2048
     narrow = torch.ones(size, size, dtype=torch.int8, device=device)
     wide = narrow.double()
     return _seconds(lambda: wide @ wide.T) / _seconds(lambda: torch._int_mm(narrow, narrow.T))
@@ -111,7 +112,7 @@ def speedup(device: torch.device) -> float:
 
 def _seconds(multiply: Callable[[], Tensor]) -> float:
     found = []
-    for _ in range(4):
+    for _ in range(3):
         start = time.perf_counter()
         multiply()[0, 0].item()  # which waits for a GPU
         found.append(time.perf_counter() - start)

@@ -117,12 +117,16 @@ def _write_tile(
                     for vector, words in enumerate(across):
                         total = low[row, vector]
                         emit.store(_add_dots(code, emit.load(total), word, words), total)
-            for cell in cells:
-                _carry(code, low[cell], high[cell])
-        for row, vector in cells:
-            target = code.offset(sums, (emit.add(top, I64(row)), columns * 8), (column, 8))
-            target = code.offset(target, (vector, _LANES * 8))
-            _add_weighted(code, target, low[row, vector], high[row, vector], weight)
+            with emit.if_then(emit.icmp_signed("<", stop, pairs)):
+                for cell in cells:
+                    _carry(code, low[cell], high[cell])
+        corner = code.offset(sums, (top, columns * 8), (column, 8))
+        with emit.if_else(emit.icmp_signed(">", pairs, run)) as branches:
+            for branch, carries in zip(branches, (high, {}), strict=True):
+                with branch:
+                    for cell in cells:
+                        target = code.offset(corner, (cell[0], columns * 8), (cell[1], _LANES * 8))
+                        _add_weighted(code, target, low[cell], carries.get(cell), weight)
 
 
 def _add_dots(code: Code, total: Value, first: Value, second: Value) -> Value:
@@ -144,8 +148,10 @@ def _carry(code: Code, low: Value, high: Value) -> None:
 
 def _add_weighted(code: Code, target: Value, low: Value, high: Value, weight: Value) -> None:
     """Every step is exact, so it may be fused or not."""
-    units, carries = (code.convert("sitofp", code.emit.load(each), DOUBLE) for each in (low, high))
-    multiply_add = partial(code.call, f"llvm.fmuladd.v{_LANES}f64", units.type)
-    total = multiply_add(carries, units.type(65536.0), units)
+    total = code.convert("sitofp", code.emit.load(low), DOUBLE)
+    multiply_add = partial(code.call, f"llvm.fmuladd.v{_LANES}f64", total.type)
+    if high is not None:
+        carries = code.convert("sitofp", code.emit.load(high), DOUBLE)
+        total = multiply_add(carries, total.type(65536.0), total)
     before = code.load(target, DOUBLE, _LANES)
     code.store(multiply_add(total, code.splat(weight, _LANES), before), target)
