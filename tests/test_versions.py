@@ -145,7 +145,7 @@ def test_format_1_holds_no_setting_that_a_version_1_node_would_pass_over():
         StateTensor: "name spec role keys merge",
         ParameterGroup: "names lr settings rates optimizer",
         Notice: "name stages memory_bytes replay audit_rate aggregator top_k outer_momentum "
-        "dataset execution_version patience work gas_price",
+        "dataset execution_version patience work gas_price arithmetic",
         Column: "name spec lengths whole filler",
         Shard: "chunks batches lengths",
     }

@@ -115,4 +115,5 @@ def collect_results(job: JobState, downloads: Downloads) -> Tensor | Evaluation:
         indices = torch.cat([rows for rows, _ in batches])
         return torch.cat([results["output"] for _, results in batches])[indices.argsort()]
     pieces = [Piece(results, len(rows)) for rows, results in batches]
-    return Evaluation(combined_loss(pieces), accuracy_of(pieces), sum(p.rows for p in pieces))
+    loss = combined_loss(pieces, 1, downloads.spec.arithmetic)
+    return Evaluation(loss, accuracy_of(pieces), sum(p.rows for p in pieces))

@@ -118,7 +118,8 @@ def weights_norm(spec: JobSpec, model: Digest, models: Blobs) -> float:
     parts = zip(spec.parts, Snapshot.read(model, models).parts, strict=True)
     held = (part.read(digest, models) for part, digest in parts if part.mutable)
     trainable = {tensor.name for tensor in spec.program.tensors if tensor.role == "trainable"}
-    return norm(value for tensors in held for name, value in tensors.items() if name in trainable)
+    weights = (value for tensors in held for name, value in tensors.items() if name in trainable)
+    return norm(weights, spec.arithmetic)
 
 
 def _rate_growth(recipe: Recipe, round: int) -> float:

@@ -151,7 +151,7 @@ def _run_loosely(work: Work, delivery: Delivery, segment: int, sink: Blobs) -> U
 def _first_gradients(
     task: Task, delivery: Delivery, segment: int, device: str, weights: Tensors
 ) -> GradientSummary:
-    work, summary = work_for(task, device), GradientSummary()
+    work, summary = work_for(task, device), GradientSummary(task.spec.arithmetic)
     opened = unpack(task.artifacts.get(delivery.leaves[segment].state))
     work.restore(opened | with_prefix("w/", weights))
 
