@@ -344,6 +344,8 @@ class _Draft:
         def gflops(node: NodeState) -> float:
             listing, pace = listing_of(node), self._conditions.paces.get(node.address)
             declared = timing.credible_gflops(listing.hardware) if listing else timing.CORE_GFLOPS
+            if listing and self._notice.portable:  # which one rank runs alone
+                declared /= listing.ranks
             if pace is None:
                 return declared
             shown = timing.CORE_GFLOPS / 2 ** min(pace, 3)

@@ -80,7 +80,7 @@ class Listing(OpenRecord, frozen=True):
     any_panel: bool = False
     portable: bool = False
     """Whether it has passed the known-answer tests of portable arithmetic."""
-    ranks: int = 1
+    ranks: Annotated[int, Meta(ge=1, le=2**16)] = 1
     """The processes that a trainer spreads a native stage over."""
     most_threads: int | None = None
     most_ranks: int | None = None

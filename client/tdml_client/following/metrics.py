@@ -3,6 +3,7 @@
 import logging
 import math
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import nullcontext
 from numbers import Real
 from typing import Any
 
@@ -10,6 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from tdml.arithmetic.portable.kernel import only_backends
 from tdml.core import Blobs, JobError, warn
 from tdml.training.batching import validation_batches
 from tdml.training.data import rows_in
@@ -110,7 +112,9 @@ def predict(
     outputs, targets = list[Tensor](), list[Tensor]()
     count = size_bytes = 0
     for batch in validation_batches(spec.recipe, program, spec.folds, rows):
-        with TORCH_LOCK, torch.random.fork_rng(devices=[]):
+        # A few rows are not worth compiling a backend for.
+        backends = only_backends(()) if few else nullcontext()
+        with TORCH_LOCK, torch.random.fork_rng(devices=[]), backends:
             outputs.append(run(batch)["output"])
         if (target := target_of(program, batch)) is not None:
             targets.append(target)

@@ -4,8 +4,6 @@ import logging
 import threading
 from contextlib import closing
 
-from tdml.core import TdmlError
-from tdml.proof.executor import InlineExecutor
 from tdml.proof.known_answers import check_known_answers
 from tdml.protocol.metadata import is_portable
 from tdml.protocol.state import JobState
@@ -45,10 +43,10 @@ class Portability:
         try:
             if self._settings.role is Role.SERVER and device == "cpu":
                 # Most never need a worker, so their fork server has not loaded PyTorch.
-                InlineExecutor().run(check_known_answers, device)
+                check_known_answers(device)
             else:
                 with closing(Worker(self._forks, self._settings)) as worker:
                     worker.call(check_known_answers, device)
-        except TdmlError as error:
+        except Exception as error:  # such as a PyTorch that lacks an operator
             return str(error)
         return None

@@ -26,7 +26,7 @@ _log = logging.getLogger(__name__)
 def compile_backends(forks: ForkServer, device: str) -> None:
     """Returns when a child has tested every backend. It runs nothing of a stranger's."""
     if not find_spec("numba"):
-        _log.info("Portable jobs would run faster with `pip install tdml[fast]`.")
+        _log.info("Portable jobs would run faster with numba, which TDML's `fast` extra installs.")
         return
     try:
         child = forks.start(f"{__name__}:_test_backends", device)
@@ -35,14 +35,20 @@ def compile_backends(forks: ForkServer, device: str) -> None:
         finally:
             child.stop()
     except (EOFError, OSError, TdmlError):
-        _log.warning("The fused backends could not be compiled, so portable jobs run slower.")
+        _log.warning(
+            "The fused backends could not be compiled and kept, so portable jobs run slower. "
+            "NUMBA_CACHE_DIR names a folder to keep them in."
+        )
     else:
         _log.info("Backends for portable jobs: %s.", names or "none")
         compiled.set()
 
 
 def _test_backends(pipe: Connection, device: str) -> None:
+    import numba
+
     os.nice(19)
+    numba.njit(cache=True)(kernel.self_test)  # which compiles nothing, and raises without a cache
     pin_numerics(1)
     # Nodes on one machine share the cache, so they take turns and only the first compiles.
     with contextlib.suppress(OSError):
