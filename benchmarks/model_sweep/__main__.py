@@ -26,6 +26,7 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", default=list(GROUPS))
     parser.add_argument("--traceback", action="store_true", help="show where each failure arose")
+    parser.add_argument("--arithmetic", choices=("native", "portable"), default="native")
     options = parser.parse_args()
     every = {name: make for group in GROUPS.values() for name, make in group.items()}
     names = [name for given in options.names for name in GROUPS.get(given, [given])]
@@ -37,7 +38,7 @@ def main() -> int:
         started = time.monotonic()
         torch.manual_seed(0)
         try:
-            outcome, detail = "works", check(every[name]())
+            outcome, detail = "works", check(every[name](), options.arithmetic)
         except Exception as error:
             outcome = "refused" if isinstance(error, JobError) else "FAILS"
             detail = str(error) if outcome == "refused" else repr(error)[:300]

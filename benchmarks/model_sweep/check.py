@@ -34,13 +34,19 @@ class Workload:
         return self.loss(self.model(*batch[:-1]), batch[-1])
 
 
-def check(workload: Workload) -> str:
+def check(workload: Workload, arithmetic: str = "native") -> str:
     """Raises `JobError` if the model is refused, and `AssertionError` if the job differs."""
     model, loader = workload.model.train(), DataLoader(workload.batches, batch_size=None)
     optimizer = torch.optim.SGD(model.parameters(), lr=0.01, momentum=0.9, weight_decay=0.01)
     settings = {"epochs": 1, "rounds": 1, "pipelines": 1, "stages": 2, "micro_batches": 1}
     job = Job(
-        model, train=loader, validation=loader, loss=workload.loss, optimizer=optimizer, **settings
+        model,
+        train=loader,
+        validation=loader,
+        loss=workload.loss,
+        optimizer=optimizer,
+        arithmetic=arithmetic,
+        **settings,
     )
     trial = Trial(job)
     spec = trial.spec
@@ -57,7 +63,8 @@ def check(workload: Workload) -> str:
     note = "; its rows are coupled" * spec.program.coupled
     if any(map(is_random, spec.program.train.nodes)):
         # A job seeds each draw on its own. The export has compared steps that draw the same.
-        return f"random, so compared step by step{note}"
+        how = "compared step by step" if arithmetic == "native" else "only run twice"
+        return f"random, so {how}{note}"
     for batch in loader:
         optimizer.zero_grad()
         workload.loss_on(batch).backward()

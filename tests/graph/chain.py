@@ -5,6 +5,7 @@ from itertools import pairwise
 
 import torch
 
+from tdml.arithmetic import NATIVE
 from tdml.core.tensors import TensorSpec
 from tdml.graph.runtime.stage import Stage
 from tdml.graph.shapes import shape_of
@@ -17,8 +18,9 @@ class Pass:
     buffers: dict
 
 
-def stages_of(program, graph, cuts=()):
-    return [Stage(program, graph, *span) for span in pairwise([0, *cuts, len(graph.nodes)])]
+def stages_of(program, graph, cuts=(), arithmetic=NATIVE):
+    spans = pairwise([0, *cuts, len(graph.nodes)])
+    return [Stage(program, graph, *span, arithmetic=arithmetic) for span in spans]
 
 
 def sent(tensor):
@@ -29,11 +31,11 @@ def specs(tensors):
     return {name: TensorSpec.of(tensor) for name, tensor in tensors.items()}
 
 
-def run(program, graph, state, batch, cuts=(), seed=0):
+def run(program, graph, state, batch, cuts=(), seed=0, arithmetic=NATIVE):
     roles = {tensor.name: tensor.role for tensor in program.tensors}
     shape, training = shape_of(program.columns, batch), graph is program.train
     outputs, passes = {}, []
-    for stage in stages_of(program, graph, cuts):
+    for stage in stages_of(program, graph, cuts, arithmetic):
         own = {name: stage.prepare(name, state[name]) for name in stage.tensors}
         for name, tensor in own.items():
             tensor.requires_grad_(training and roles[name] == "trainable")
