@@ -4,7 +4,6 @@ import math
 
 import pytest
 import torch
-from torch.utils._pytree import tree_leaves, tree_map_only
 
 from tdml.arithmetic import arithmetic_named
 from tdml.arithmetic.portable.definition.sums import scatter_sum, tree_sum
@@ -14,7 +13,6 @@ from tdml.arithmetic.portable.kernel import only_backends
 from tdml.arithmetic.portable.operators import norms
 from tdml.arithmetic.portable.operators.softmax import softmax
 from tdml.graph.operators import operator
-from tests.arithmetic.cases import indexing, losses, normalising, reductions, scattering
 from tests.arithmetic.checks import assert_same_bits, check_bits, check_operator, results
 
 X, LABELS = noise(3, 4), torch.tensor([0, 4, 1])
@@ -74,12 +72,10 @@ def test_attention_can_have_zeros_for_a_row_that_is_masked_whole():
 
 def test_a_sparse_gradient_has_each_row_that_was_read_once():
     table, index = noise(9, 4).requires_grad_(), torch.tensor([[7, 2, 7], [0, 7, 2]])
-    dense, sparse = (
-        torch.autograd.grad(
-            portable("embedding.default")(table, index, 0, False, each), table, seed
-        )[0]
-        for each, seed in ((False, noise(2, 3, 4)), (True, noise(2, 3, 4)))
+    lookups = (
+        portable("embedding.default")(table, index, 0, sparse=each) for each in (False, True)
     )
+    dense, sparse = (torch.autograd.grad(each, table, noise(2, 3, 4))[0] for each in lookups)
     assert sparse.is_coalesced() and sparse.indices().tolist() == [[2, 7]]
     assert_same_bits(sparse.to_dense(), dense)
 
@@ -124,16 +120,3 @@ def test_an_index_out_of_range_is_refused_before_anything_is_read(name, args):
 def test_what_has_no_portable_form_is_refused_with_a_way_out(name, args, advice):
     with pytest.raises(NotPortableError, match=advice):
         portable(name)(*args)
-
-
-@pytest.mark.parametrize("module", [indexing, losses, normalising, reductions, scattering])
-def test_a_dry_run_needs_no_values(module):
-    """A job is checked and planned on the meta device, forwards and backwards."""
-    for case in {case.name: case for case in module.CASES if not case.bits_only}.values():
-        given = tree_map_only(torch.Tensor, lambda each: each.to("meta"), (case.args, case.kwargs))
-        call = portable(case.name)
-        found = results(call, *given)
-        real = tree_leaves(
-            call(*tree_map_only(torch.Tensor, torch.clone, case.args), **case.kwargs)
-        )
-        assert [(x.dtype, x.ndim) for x in found[: len(real)]] == [(x.dtype, x.ndim) for x in real]

@@ -9,6 +9,7 @@ from msgspec import structs
 from benchmarks.model_sweep.architectures import ARCHITECTURES
 from tdml.arithmetic import arithmetic_named
 from tdml.arithmetic.portable.kernel import only_backends
+from tdml.training.parts import Snapshot, read_parts
 from tdml_client import Job
 from tests.arithmetic.checks import assert_same_bits
 from tests.arithmetic.other_machine import OtherMachine
@@ -57,7 +58,13 @@ def test_a_model_of_each_kind_runs_portably(name):
     assert_runs_portably(program, state, case.batch(4))
 
 
-@pytest.mark.parametrize("route", routers.STYLES, ids=lambda each: each.__name__)
+@pytest.mark.parametrize(
+    "route",
+    [
+        routers.STYLES[0],
+        *(pytest.param(each, marks=pytest.mark.exhaustive) for each in routers.STYLES[1:]),
+    ],
+)
 def test_a_mixture_of_experts_runs_portably(route):
     torch.manual_seed(0)
     case = routers.mixture(route)
@@ -69,7 +76,7 @@ def test_a_mixture_of_experts_runs_portably(route):
     "name",
     [
         pytest.param("bert", marks=pytest.mark.slow),
-        pytest.param("t5", marks=pytest.mark.slow),
+        pytest.param("t5", marks=pytest.mark.exhaustive),
         pytest.param("mixtral+router_loss", marks=pytest.mark.exhaustive),
     ],
 )
@@ -78,8 +85,10 @@ def test_padded_batches_of_several_lengths_run_portably(name):
     workload = ARCHITECTURES[name]()
     loader = torch.utils.data.DataLoader(workload.batches, batch_size=None)
     optimizer = torch.optim.SGD(workload.model.parameters(), lr=0.01)
-    settings = {"epochs": 1, "pipelines": 1, "arithmetic": "portable"}
+    settings = {"epochs": 1, "pipelines": 1, "loss": None, "arithmetic": "portable"}
     job = Job(workload.model, train=loader, validation=loader, optimizer=optimizer, **settings)
     trial = Trial(job)
+    snapshot = Snapshot.read(trial.prepared.model_digest, trial.blobs)
+    state = read_parts(trial.spec.parts, snapshot, trial.blobs)
     for batch in workload.batches[1:]:
-        assert_runs_portably(trial.spec.program, trial.state, batch)
+        assert_runs_portably(trial.spec.program, state, batch)

@@ -77,7 +77,7 @@ def scatter_sum(rows: Tensor, index: Tensor, count: int) -> Tensor:
     third and the fourth, and so on. Then so are those sums, until one is left.
     """
     result = rows.new_zeros((count, rows.shape[1]))
-    if rows.is_meta or not rows.numel():
+    if not rows.numel():
         return result
     index, order = index.sort(stable=True)
     rank = torch.arange(len(index), device=index.device) - torch.searchsorted(index, index)

@@ -92,7 +92,7 @@ def ctc_loss(
         cast(torch.as_tensor(each, device=batch.device), torch.int64).clamp(min=0).reshape(rows, 1)
         for each in (input_lengths, target_lengths)
     )
-    if targets.ndim == 1 and (log_probs.ndim == 2 or targets.is_meta):
+    if targets.ndim == 1 and log_probs.ndim == 2:
         targets = targets.expand(rows, -1)
     elif targets.ndim == 1:
         targets = pad_sequence(list(targets[: labels.sum()].split(labels[:, 0].tolist())), True)

@@ -29,10 +29,10 @@ class _Lookup(Function):
         (index,), (count, padding, by_frequency, sparse) = ctx.saved_tensors, ctx.settings
         if by_frequency:
             gradient = gradient / count_rows(index, count)[index].to(gradient.dtype)
-        if padding >= 0 and not index.is_meta:
+        if padding >= 0:
             (kept,) = torch.where(index != padding)
             gradient, index = gradient.index_select(0, kept), index[kept]
-        total = sparse_sum if sparse and not index.is_meta else scatter_sum
+        total = sparse_sum if sparse else scatter_sum
         return total(gradient, index, count), None, None, None, None
 
 
@@ -68,7 +68,7 @@ def embedding_bag(
     if indices.ndim != 1 or offsets.ndim != 1 or count < 0 or mode not in _BAG_MODES:
         raise ValueError("It takes a list of indices, a list of offsets, and a mode of 0, 1 or 2.")
     offsets = checked(offsets, len(indices) + 1)
-    if not offsets.is_meta and (offsets[:1].any() or (offsets.diff() < 0).any()):
+    if offsets[:1].any() or (offsets.diff() < 0).any():
         raise ValueError("Its offsets must start at 0, and never fall.")
     padding = -1 if padding_idx is None else range(len(weight))[padding_idx]
     rows = embedding(weight, indices, padding, scale_grad_by_freq, sparse)

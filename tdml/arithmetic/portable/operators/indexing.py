@@ -15,12 +15,6 @@ from tdml.arithmetic.portable.table import exact, implements
 exact("argwhere nonzero nonzero_numpy where.default count_nonzero")
 
 
-def _coordinates(mask: Tensor) -> Sequence[Tensor]:
-    if mask.is_meta:  # a dry run takes every item
-        return [mask.new_empty(mask.numel(), dtype=torch.int64)] * mask.ndim
-    return torch.where(mask)
-
-
 class Selection:
     """What `x[indices]` names, as rows of a matrix that has the indexed dimensions first."""
 
@@ -34,7 +28,7 @@ class Selection:
                         f"A mask of shape {tuple(each.shape)} does not fit dimension {dim} of "
                         f"the shape {tuple(x.shape)}."
                     )
-                found.update(enumerate(_coordinates(each), dim))
+                found.update(enumerate(torch.where(each.bool()), dim))
                 dim += each.ndim
                 continue
             if each is not None and dim < x.ndim:
@@ -60,7 +54,7 @@ class Selection:
 
     def rows_of(self, values: Tensor) -> Tensor:
         """Values that broadcast to the shape of `read()`, with a row for each of `index`."""
-        like = torch.empty(self._picked, device="meta").movedim(self._leading, self._placed)
+        like = self.index.new_zeros(()).expand(self._picked).movedim(self._leading, self._placed)
         moved = broadcast(values, like.shape).movedim(self._placed, self._leading)
         return as_matrix(moved, len(self._leading))
 

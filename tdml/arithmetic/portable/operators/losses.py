@@ -100,7 +100,7 @@ def binary_cross_entropy(
     x: Tensor, target: Tensor, weight: Tensor | None = None, reduction: int = MEAN
 ) -> Tensor:
     require_float32(x, target)
-    if not x.is_meta and any(((each < 0) | (each > 1)).any() for each in (x, target)):
+    if any(((each < 0) | (each > 1)).any() for each in (x, target)):
         raise ValueError("Its inputs and targets must be from 0 to 1.")
     return reduced(_weighted(_BinaryCrossEntropy.of(x, target.reshape(x.shape)), weight), reduction)
 
@@ -197,7 +197,7 @@ def multilabel_margin_loss(x: Tensor, target: Tensor, reduction: int = MEAN) -> 
     ended = (checked(labels + 1, count + 1) == 0).cumsum(1) > 0
     labels = labels.masked_fill(ended, 0)
     named = torch.zeros_like(labels).scatter_add_(1, labels, (~ended).long()) > 0
-    longest = count if x.is_meta else max(int((~ended).sum(1).max()), 1)
+    longest = max(int((~ended).sum(1).max()), 1)
     right = gather(rows, 1, labels[:, :longest])
     excess = _hinge(add(1 - right[:, :, None], rows[:, None]))
     excess = excess.masked_fill(ended[:, :longest, None] | named[:, None], 0)

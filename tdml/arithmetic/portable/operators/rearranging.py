@@ -12,23 +12,11 @@ from tdml.arithmetic.portable.table import exact, implements
 
 exact("""
     getitem choose alias atleast_1d atleast_2d atleast_3d cat chunk clone column_stack concat
-    concatenate detach flatten flip fliplr flipud hstack lift_fresh_copy mH moveaxis
+    concatenate contiguous detach flatten flip fliplr flipud hstack lift_fresh_copy mH moveaxis
     movedim mT narrow numpy_T permute ravel reshape reshape_as roll rot90 select slice split
-    split_with_sizes squeeze stack swapaxes swapdims t tensor_split transpose unbind
+    split_with_sizes squeeze stack swapaxes swapdims t tensor_split transpose tril triu unbind
     unflatten unsafe_chunk unsqueeze view view_as vstack adjoint matrix_H diag_embed diagonal
 """)
-
-# Their in-place forms in PyTorch would let threads race over a tensor that overlaps itself.
-implements("tril")(lambda x, diagonal=0: x.tril(diagonal))
-implements("triu")(lambda x, diagonal=0: x.triu(diagonal))
-
-
-@implements("contiguous")
-def contiguous(
-    x: Tensor, *, memory_format: torch.memory_format = torch.contiguous_format
-) -> Tensor:
-    """Never `x` itself, or the order in which its gradients add up would depend on its layout."""
-    return x.contiguous(memory_format=memory_format).view(x.shape)
 
 
 @implements("diag")

@@ -15,7 +15,7 @@ def checked(index: Tensor, size: int, *, from_end: bool = False) -> Tensor:
     if index.dtype not in (torch.int64, torch.int32):
         raise IndexError(f"An index must be torch.int64 or torch.int32, not {index.dtype}.")
     index = index.long()
-    if index.is_meta or not index.numel():
+    if not index.numel():
         return index
     least, most = map(int, index.aminmax())
     if most >= size or least < (-size if from_end else 0):

@@ -142,7 +142,7 @@ def scatter_reduce(
 @implements("masked_scatter")
 def masked_scatter(x: Tensor, mask: Tensor, source: Tensor) -> Tensor:
     mask = torch.broadcast_tensors(mask, x.detach())[0]
-    count = 1 if mask.is_meta else int(mask.sum())
+    count = int(mask.sum())
     if count > source.numel():
         raise IndexError(f"Its mask names {count} places, and its source has {source.numel()}.")
     flat = broadcast(x, mask.shape).flatten()
