@@ -73,7 +73,7 @@ for name in ("max", "min"):
     CASES += [Case(f"{name}.dim", x, 0, True) for x in (TIES, HOLES, WHOLE > 0)]
     CASES += [Case(f"arg{name}.default", ROUGH, *rest) for rest in ([], [0], [None, True])]
     CASES += [Case(f"cum{name}.default", frozen(x.clone()), 1) for x in (TIES, HOLES, WHOLE)]
-    CASES += [Case(f"cum{name}.default", X, 0)]
+    CASES += [Case(f"cum{name}.default", X, 0), Case(f"{name}.other", TIES, TIES[0])]
 for name in ("cumsum", "cumprod", "logcumsumexp"):
     CASES += [*both(f"{name}.default", 1), Case(f"{name}.default", noise(), 0)]
     CASES += [Case(f"{name}.default", noise(2, 0), -1)]

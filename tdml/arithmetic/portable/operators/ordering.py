@@ -11,6 +11,7 @@ from tdml.arithmetic.portable.definition.ordering import first_extreme, keys_of,
 from tdml.arithmetic.portable.operators.base import Function, axes
 from tdml.arithmetic.portable.operators.indexing import gather
 from tdml.arithmetic.portable.operators.reductions import Dims
+from tdml.arithmetic.portable.operators.selecting import maximum, minimum
 from tdml.arithmetic.portable.table import exact, implements
 
 Pair = tuple[Tensor, Tensor]
@@ -72,6 +73,8 @@ def _index_of(largest: bool, x: Tensor, dim: int | None = None, keepdim: bool = 
     return index if keepdim else index.squeeze(dim)
 
 
+implements("max.other")(maximum)
+implements("min.other")(minimum)
 implements("max.dim")(partial(_with_index, True))
 implements("min.dim")(partial(_with_index, False))
 implements("argmax")(partial(_index_of, True))
