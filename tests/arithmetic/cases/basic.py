@@ -5,6 +5,9 @@ from tests.arithmetic.checks import awkward
 SHAPES = [((3, 4), (3, 4)), ((5, 1, 7), (3, 1)), ((), (9,)), ((0, 3), (3,))]
 
 CASES = [
+    Case("expand.default", awkward(5, 3), [1, 5, 3], bits_only=True),
+    Case("expand.default", noise(5, 1), [3, -1, 7]),
+    Case("broadcast_to.default", awkward(4), [9, 4], bits_only=True),
     Case("linear.default", noise(2, 5, 33), noise(7, 33, seed=1), noise(7)),
     Case("linear.default", awkward(20, 3), awkward(17, 3, seed=1), noise(17), bits_only=True),
 ]

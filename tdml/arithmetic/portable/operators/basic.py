@@ -30,9 +30,12 @@ class _Broadcast(Function):
 @implements("expand broadcast_to")
 def broadcast(x: Tensor, size: Sequence[int], *, implicit: bool = False) -> Tensor:
     """PyTorch sums the gradient of a broadcast in an order of its own."""
-    if x.requires_grad and x.detach().expand(size).shape != x.shape:
-        return _Broadcast.of(x, size)
-    return x.expand(size)
+    view = x.expand(size)
+    if view.numel() == x.numel():
+        return x.view(view.shape)
+    # Even with no gradient now, x may get one later, by being changed in place. A view that a
+    # Function made then raises, where PyTorch's own would sum.
+    return _Broadcast.of(x, size) if x.is_floating_point() else view
 
 
 def together(*tensors: Tensor) -> Sequence[Tensor]:
@@ -62,7 +65,10 @@ def promoted(*operands: Operand, dtype: torch.dtype | None = None) -> list[Tenso
 
 def as_floats(*operands: Operand) -> Sequence[Tensor]:
     """`promoted` and `together`, with whole numbers as float32."""
-    return together(*promoted(*operands, dtype=common_dtype(*operands, 0.0)))
+    ready = [x for x in operands if isinstance(x, Tensor) and x.dtype is torch.float32]
+    if len(ready) < len(operands):
+        ready = promoted(*operands, dtype=common_dtype(*operands, 0.0))
+    return together(*ready)
 
 
 def aligned(a: Operand, b: Operand) -> tuple[Tensor, Operand]:

@@ -88,4 +88,6 @@ def isin(
     values, candidates = (x.detach() for x in promoted(elements, test_elements))
     if values.is_meta:
         return torch.empty_like(values, dtype=torch.bool)
+    if values.is_floating_point():  # a sort may tell -0 from +0
+        values, candidates = values + 0.0, candidates + 0.0
     return torch.isin(values, candidates[~candidates.isnan()], invert=invert)

@@ -149,6 +149,8 @@ def stepwise(result: Tensor, *inputs: Tensor) -> Tensor:
 @implements("abs absolute")
 def absolute(x: Tensor) -> Tensor:
     (x,) = promoted(x)
+    if x.dtype is torch.bool:  # which only a GPU's kernel takes
+        return x.clone()
     return pointwise(x, torch.abs, lambda g, x: signum(x).mul_(g))
 
 
