@@ -25,8 +25,8 @@ MOVES = """
 """
 DECISIONS = """
     all any argmax argmin bucketize count_nonzero eq equal ge gt isinf isnan isneginf isposinf le
-    logical_and logical_not logical_or logical_xor lt ne searchsorted isin nan_to_num sign
-    max_pool2d_with_indices max_pool3d_with_indices
+    logical_and logical_not logical_or logical_xor lt ne searchsorted nan_to_num sign
+    isin is_coalesced max_pool2d_with_indices max_pool3d_with_indices
 """
 ROUNDED_ONCE = "abs ceil floor leaky_relu leaky_relu_backward mul neg reciprocal round trunc"
 TIES = "amax amin clamp clamp_max clamp_min max maximum min minimum relu"

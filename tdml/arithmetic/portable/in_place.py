@@ -9,7 +9,7 @@ from torch import Tensor
 
 def guarded(call: Callable[..., Tensor], target: Tensor, *args: Any, **kwargs: Any) -> Tensor:
     """Every argument is read as it was before the first write."""
-    if not target.is_contiguous() and _overlaps_itself(target):
+    if not target.is_contiguous() and overlaps_itself(target):
         raise ValueError(
             "It changes a tensor in which several items share memory, as after expand or unfold. "
             "Call .clone() on that first."
@@ -36,7 +36,7 @@ def _apart(argument: Any, storage: torch.UntypedStorage) -> Any:
     return argument.clone() if shared else argument
 
 
-def _overlaps_itself(x: Tensor) -> bool:
+def overlaps_itself(x: Tensor) -> bool:
     extent = 0
     for stride, size in sorted(zip(x.stride(), x.shape, strict=True)):
         if size > 1 and stride <= extent:
