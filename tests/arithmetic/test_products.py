@@ -182,20 +182,29 @@ def test_int8_slices_give_the_whole_product(aligned, monkeypatch):
         assert torch.equal(found, rows @ columns)
 
 
-@pytest.mark.parametrize(
-    ("multiply", "speedup", "used"),
-    [(exact_int8, 20, ["int8"]), (exact_int8, 1, []), (saturating, 20, [])],
-)
-def test_int8_is_used_only_where_it_is_right_and_fast(multiply, speedup, used, monkeypatch):
+@pytest.mark.parametrize(("multiply", "used"), [(exact_int8, ["int8"]), (saturating, [])])
+def test_int8_products_that_saturate_are_not_used(multiply, used, monkeypatch):
     monkeypatch.setattr(torch, "_int_mm", multiply)
-    monkeypatch.setattr(int8, "speedup", lambda device: speedup)
     untested = Kernel(whole_product.definition, whole_product.examples, whole_product.answer)
     untested.backends = whole_product.backends
     assert [each.name for each in untested.backends_on(CPU)] == used
 
 
+def test_int8_is_not_used_where_it_is_slow(monkeypatch):
+
+    square = torch.ones(1, 1).expand(4096, 4096)
+    monkeypatch.setattr(torch, "_int_mm", exact_int8)
+    monkeypatch.setattr(int8, "costs_on", int8.costs_on.__wrapped__)
+    assert not int8.is_faster(square, square, 13)
+    monkeypatch.setattr(int8, "costs_on", lambda device: int8.Costs(1, 1 / 12, 25))
+    assert int8.is_faster(square, square, 19)
+    assert not int8.is_faster(square[:16], square, 13)
+
+
 @pytest.mark.parametrize("bits", [14, 20])
-def test_a_value_that_is_not_finite_spoils_only_its_own_line(bits):
+def test_a_value_that_is_not_finite_spoils_only_its_own_line(bits, monkeypatch):
+    monkeypatch.setattr(int8, "costs_on", lambda device: int8.Costs(1, 0, 0))
+    monkeypatch.setattr(int8, "_LEAST_WORK", 0)
     left, right = given((130, 260), (260, 140))
     left[3, 5], right[7, 2] = math.inf, math.nan
     with only_backends(["int8"]):

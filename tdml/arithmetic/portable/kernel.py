@@ -42,6 +42,8 @@ class Backend:
     """It returns `NotImplemented`, with nothing changed, for arguments that it does not take."""
     devices: Collection[str]
     examples: Examples
+    when: Callable[..., bool] | None
+    """Whether it is worth calling. Its test calls it regardless, so the examples can be small."""
 
 
 class Kernel(Generic[P, R]):
@@ -65,12 +67,19 @@ class Kernel(Generic[P, R]):
                 "Call torch.set_flush_denormal(False)."
             )
         for backend in self.backends_on(cast(Tensor, args[0]).device):
+            if backend.when and not backend.when(*args, **kwargs):
+                continue
             if (result := backend.run(*args, **kwargs)) is not NotImplemented:
                 return cast(R, result)
         return self.definition(*args, **kwargs)
 
     def backend(
-        self, name: str, *, devices: Collection[str] = ("cpu",), examples: Examples = tuple
+        self,
+        name: str,
+        *,
+        devices: Collection[str] = ("cpu",),
+        examples: Examples = tuple,
+        when: Callable[P, bool] | None = None,
     ) -> Callable[[Callable[P, R]], Callable[P, R]]:
         """Offer a faster form. Compiled ones are tried first, and otherwise the latest offered.
 
@@ -78,7 +87,7 @@ class Kernel(Generic[P, R]):
         """
 
         def register(run: Callable[P, R]) -> Callable[P, R]:
-            self.backends.insert(0, Backend(name, run, devices, examples))
+            self.backends.insert(0, Backend(name, run, devices, examples, when))
             return run
 
         return register

@@ -9,7 +9,7 @@ import time
 from collections.abc import Callable, Iterator
 from functools import cache
 from itertools import combinations
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -23,39 +23,43 @@ _MOST_TERMS = 1 << 16
 """So many products of int8s fit in an int32."""
 _ALIGNMENT = 32
 """cuBLAS takes more than 16 rows, and other sizes in multiples of 8."""
-_LEAST_LINES, _LEAST_TERMS = {2: 64, 3: 128}, {2: 128, 3: 256}
-"""By the count of slices. Below these, slicing and adding up take longer than they save."""
-_LEAST_STACKED_WORK = 1 << 26
-"""There is no int8 product of stacks, so each matrix takes calls of its own."""
+_LEAST_WORK = 1 << 25
+"""Multiplications in one matrix of a stack. Fewer take less time than so many calls do."""
+
+
+class Costs(NamedTuple):
+    """Seconds for a multiplication in float64 and in int8, and to slice or add up one value."""
+
+    wide: float
+    narrow: float
+    value: float
 
 
 def _examples() -> Iterator[tuple[Any, ...]]:
     """Some libraries add pairs of products in 16 bits, which only full-range slices reveal."""
-    for magnitude, slices in ((13, 2), (19, 3)):
-        lines, terms = _LEAST_LINES[slices], _LEAST_TERMS[slices]
+    for magnitude in (13, 19):
         rows, columns = (
-            (noise(lines + extra, terms + 1, seed=extra) * 2**magnitude).round().double()
-            for extra in (0, 1)
+            (noise(64 + extra, 129, seed=extra) * 2**magnitude).round().double() for extra in (0, 1)
         )
         for line, value in enumerate((2**magnitude, -(2**magnitude), 8127, -8128)):
             rows[line], columns[line] = value, value
         yield rows, columns.T, magnitude
-        if slices == 2:  # each layout has a kernel of its own
-            yield rows, columns.T.contiguous(), magnitude
-            yield rows.T.contiguous().T, columns.T.contiguous(), magnitude
+        # Each layout has a kernel of its own.
+        yield rows.T.contiguous().T if magnitude == 19 else rows, columns.T.contiguous(), magnitude
 
 
-@whole_product.backend("int8", devices=("cpu", "cuda"), examples=_examples)
+def is_faster(rows: Tensor, columns: Tensor, magnitude: int) -> bool:
+    (height, terms), width = rows.shape[-2:], columns.shape[-1]
+    if (work := height * terms * width) < _LEAST_WORK or not rows.numel():
+        return False
+    wide, narrow, value = costs_on(rows.device)
+    each = work * narrow + (height * width + terms * (height + width)) * value
+    return len(_weights(_slice_count(magnitude))) * each < work * wide
+
+
+@whole_product.backend("int8", devices=("cpu", "cuda"), examples=_examples, when=is_faster)
 def _whole_product(rows: Tensor, columns: Tensor, magnitude: int) -> Any:
-    *stack, height, terms = rows.shape
-    slices, width = _slice_count(magnitude), columns.shape[-1]
-    if (
-        columns.shape != (*stack, terms, width)
-        or min(height, width) < _LEAST_LINES[slices]
-        or terms < _LEAST_TERMS[slices]
-        or (math.prod(stack) != 1 and height * terms * width < _LEAST_STACKED_WORK)
-        or speedup(rows.device) < slices * (slices + 1)  # twice the count of products
-    ):
+    if columns.shape[:-1] != (*rows.shape[:-2], rows.shape[-1]):
         return NotImplemented
     return sliced_product(rows, columns, magnitude, aligned=not rows.is_cpu)
 
@@ -102,18 +106,20 @@ def _weights(count: int) -> list[int]:
 
 
 @cache
-def speedup(device: torch.device) -> float:
-    """Of an int8 product over a float64 one. Without int8 hardware it is about 1, or far less."""
-    size = 512 if device.type == "cpu" else 2048
-    narrow = torch.ones(size, size, dtype=torch.int8, device=device)
-    wide = narrow.double()
-    return _seconds(lambda: wide @ wide.T) / _seconds(lambda: torch._int_mm(narrow, narrow.T))
+def costs_on(device: torch.device) -> Costs:
+    size = 256 if device.type == "cpu" else 2048
+    square = torch.ones(size, size, dtype=torch.float64, device=device)
+    small = square.to(torch.int8)
+    wide = _seconds(lambda: square @ square.T, device)
+    narrow = _seconds(lambda: torch._int_mm(small, small.T), device)
+    sliced = _seconds(lambda: _whole_product(square, square.T, 13), device)
+    return Costs(wide / size**3, narrow / size**3, max(sliced / 3 - narrow, 0) / (3 * size**2))
 
 
-def _seconds(multiply: Callable[[], Tensor]) -> float:
-    found = []
+def _seconds(multiply: Callable[[], Tensor], device: torch.device) -> float:
+    clock, found = time.thread_time if device.type == "cpu" else time.perf_counter, []
     for _ in range(3):
-        start = time.perf_counter()
+        start = clock()
         multiply()[0, 0].item()  # which waits for a GPU
-        found.append(time.perf_counter() - start)
+        found.append(clock() - start)
     return min(found)

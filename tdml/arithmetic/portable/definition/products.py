@@ -11,9 +11,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tdml.arithmetic.portable.definition.sums import LEAST_EXPONENT
 from tdml.arithmetic.portable.examples import edge_values, noise
 from tdml.arithmetic.portable.kernel import kernel
+
+LEAST_EXPONENT = 27
+"""Of the exponent field that sets a step, so that no step is denormal."""
 
 
 def magnitude_bits(bits: int, terms: int) -> int:

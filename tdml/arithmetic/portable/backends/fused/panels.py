@@ -17,7 +17,7 @@ from tdml.arithmetic.portable.backends.fused.vectors import (
     generated,
     pointer,
 )
-from tdml.arithmetic.portable.definition.sums import LEAST_EXPONENT
+from tdml.arithmetic.portable.definition.products import LEAST_EXPONENT
 
 LINES = 32
 STEP_BYTES, ROW_BYTES = 8 * LINES, 4 * LINES
