@@ -29,6 +29,8 @@ class Arithmetic(ABC):
     name: str
     portable: bool
     """Whether every machine gives the same bits. Otherwise only those of one profile do."""
+    scratch_copies: int = 0
+    """How many more copies of its operands and result an operator needs than PyTorch's does."""
 
     @abstractmethod
     def operator(self, name: str, native: Callable[..., Any]) -> Callable[..., Any]:

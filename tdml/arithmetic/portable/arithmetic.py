@@ -26,6 +26,7 @@ _PLAIN_NANS = {
 
 class Portable(Arithmetic):
     portable = True
+    scratch_copies = 3  # a float64 copy of each, and a float32 one on the way there
 
     def __init__(self, name: str, bits: int) -> None:
         self.name, self.bits = name, bits

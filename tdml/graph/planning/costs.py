@@ -5,6 +5,7 @@ from itertools import pairwise
 
 from msgspec.structs import replace
 
+from tdml.arithmetic import NATIVE, Arithmetic
 from tdml.core import Record
 from tdml.graph.flow import Flow
 from tdml.graph.ir import Graph, Program, State
@@ -35,22 +36,30 @@ class Block(Record, frozen=True):
 
 
 def measure(
-    program: Program, graph: Graph, shapes: Collection[BatchShape], cuttable: bool = True
+    program: Program,
+    graph: Graph,
+    shapes: Collection[BatchShape],
+    cuttable: bool = True,
+    arithmetic: Arithmetic = NATIVE,
 ) -> tuple[Block, ...]:
     """The graph's blocks, each cost at its worst over micro-batches of the given shapes.
 
     There is one block in all if not `cuttable`. No tensor is allocated. A node that cannot run,
     or is over a limit, raises `FormatError`.
     """
-    measured = (_blocks(program, graph, s, cuttable) for s in costliest(program.columns, shapes))
+    measured = (
+        _blocks(program, graph, s, cuttable, arithmetic) for s in costliest(program.columns, shapes)
+    )
     return tuple(
         replace(alike[0], **{cost: max(getattr(each, cost) for each in alike) for cost in _COSTS})
         for alike in zip(*measured, strict=True)
     )
 
 
-def _blocks(program: Program, graph: Graph, shape: BatchShape, cuttable: bool) -> list[Block]:
-    run, flow = dry_run(program, graph, shape), Flow(graph)
+def _blocks(
+    program: Program, graph: Graph, shape: BatchShape, cuttable: bool, arithmetic: Arithmetic
+) -> list[Block]:
+    run, flow = dry_run(program, graph, shape, arithmetic.power), Flow(graph)
     saved = {State(tensor.name) for tensor in program.tensors if tensor.keys}
     blocks, routing = [], Routing(flow, run)
     for start, stop in pairwise([0, *(graph.cuts if cuttable else ()), len(graph.nodes)]):
@@ -69,7 +78,10 @@ def _blocks(program: Program, graph: Graph, shape: BatchShape, cuttable: bool) -
                 activation_bytes=sum(cost.saved_bytes for cost in costs) - spare_bytes,
                 flops=sum(cost.flops for cost in costs) - spare_flops,
                 crossing_bytes=sum(s.size_bytes for s in run.boundaries.get(stop, {}).values()),
-                working_bytes=max(cost.working_bytes for cost in costs),
+                working_bytes=max(
+                    cost.working_bytes + arithmetic.scratch_copies * cost.handled_bytes
+                    for cost in costs
+                ),
                 last_layer=layers[-1],
                 exposes_rows=any(map(flow.is_raw, flow.crossing(stop))),
             )

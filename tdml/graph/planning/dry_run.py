@@ -15,7 +15,7 @@ from tdml.graph.allowed import BY_LIBRARY, BY_VECTOR_LIBRARY, CHOOSE, GROUPED_MM
 from tdml.graph.flow import Flow, name_of
 from tdml.graph.ir import Formula, Graph, Input, Node, Program, Result, State, Value
 from tdml.graph.limits import MAX_PIECES, MAX_RANK, MAX_TENSOR_BYTES
-from tdml.graph.operators import items_in, operands, operator, values_in
+from tdml.graph.operators import items_in, operands, operator, reads_values_of, values_in
 from tdml.graph.runtime.guards import RECURRENT_GATES
 from tdml.graph.runtime.interpreter import Call, Power, Values, bind, evaluate, interpret
 from tdml.graph.selections import has_fixed_shape
@@ -24,6 +24,7 @@ from tdml.graph.torch_internals import TorchDispatchMode, flop_registry, write_c
 
 _META = torch.device("meta")
 _SPLITS = frozenset({"unbind", "split", "chunk", "unsafe_chunk", "tensor_split"})
+_LOOKUPS = frozenset({"embedding", "embedding_bag"})
 
 
 @dataclass(frozen=True)
@@ -36,6 +37,8 @@ class NodeCost:
     """The values alive while the node runs, with its own temporaries."""
     shape: tuple[int, ...] = ()
     """Of its result, or of the first of several."""
+    handled_bytes: int = 0
+    """Its result, and the operands that it reads in full. A view handles none."""
 
 
 @dataclass(frozen=True)
@@ -215,6 +218,13 @@ def _size_bytes(result: Any) -> int:
     return sum(tensor.numel() * tensor.element_size() for tensor in _tensors(result))
 
 
+def _read_bytes(node: Node, values: Values) -> int:
+    read = set(reads_values_of(node))
+    if operator(node.op).family in _LOOKUPS:
+        read.discard(_argument(node, "weight"))
+    return sum(_size_bytes(values[name_of(value)]) for value in read)
+
+
 class _Meter(TorchDispatchMode):
     """Counts the arithmetic and memory of the kernels that each node comes down to."""
 
@@ -269,6 +279,9 @@ class _Meter(TorchDispatchMode):
             saved_bytes=self._saved_bytes,
             working_bytes=self._alive_bytes + self._allocated_bytes,
             shape=next((tuple(tensor.shape) for tensor in _tensors(result)), ()),
+            handled_bytes=_size_bytes(result) + _read_bytes(node, values)
+            if self._allocated_bytes
+            else 0,
         )
         self._alive[call.name] = cost.result_bytes if self._allocated_bytes else 0
         self._alive_bytes += self._alive[call.name]
