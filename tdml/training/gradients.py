@@ -26,6 +26,15 @@ class StageGradients:
         self._stage, self._stages = stage, stages
         self._arithmetic = arithmetic
 
+    def separate(self) -> None:
+        """Autograd gives two weights views of one gradient, if the strides happen to suit both."""
+        seen: set[torch.UntypedStorage] = set()
+        for parameter in self._parameters.values():
+            if (gradient := parameter.grad) is not None and not gradient.is_sparse:
+                if (storage := gradient.untyped_storage()) in seen:
+                    parameter.grad = gradient.clone()
+                seen.add(storage)
+
     def coalesce(self) -> None:
         """A sparse gradient lists a row once for each time that it was looked up."""
         for parameter in self._parameters.values():

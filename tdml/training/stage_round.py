@@ -292,6 +292,8 @@ class StageRound:
                 [outputs[name] for name in live],
                 [gradients[name].to(self.device, copy=True) for name in live],
             )
+        if self.arithmetic.portable:
+            self._gradients.separate()
         if self.number and (names := self.stage.differentiable_inputs):
             channel.send(self.number - 1, {name: gradient_of(inputs[name]) for name in names})
 

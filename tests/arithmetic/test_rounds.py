@@ -207,6 +207,21 @@ def test_a_portable_job_follows_the_plain_loop(arithmetic, share):
     assert 0 < largest_gap(trained, trial.plain_loop()) < share * largest_move(trial, trained)
 
 
+class TwoHalves(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.first, self.second = nn.Parameter(torch.zeros(36)), nn.Parameter(torch.zeros(36))
+
+    def forward(self, rows):
+        return rows @ (self.first.view(12, 3) + self.second.view(12, 3))
+
+
+def test_weights_that_get_views_of_one_gradient_each_sum_their_own():
+    trial = Trial(small_job(TwoHalves(), pipelines=1, micro_batches=2, **SMALL))
+    trained = trial.train()
+    assert largest_gap(trained, trial.plain_loop()) < 1e-4 * largest_move(trial, trained)
+
+
 @pytest.mark.filterwarnings("ignore:Sparse invariant")
 def test_sparse_gradients_and_a_users_optimizer_state_go_on_as_the_loop_would(rerun_elsewhere):
     network, loader = Recommender(), ratings()

@@ -15,6 +15,7 @@ from torch import Tensor
 
 from tdml.arithmetic import Arithmetic
 from tdml.arithmetic.portable.errors import NotPortableError
+from tdml.arithmetic.portable.in_place import overlaps_itself
 from tdml.graph.flow import Flow
 from tdml.graph.ir import Result
 from tdml.graph.operators import aliases, operator, out_of_place, writes
@@ -73,21 +74,12 @@ def _in_known_memory(
 def _without_overlap(call: Function, *args: Any, **kwargs: Any) -> Any:
     """Threads would race to write it, and autograd would sum its gradient in its own order."""
     result = call(*args, **kwargs)
-    if any(map(_overlaps, _tensors(result))):
+    if any(each.numel() and overlaps_itself(each) for each in _tensors(result)):
         raise NotPortableError(
             "It gives a view that repeats values, and their memory is then changed in place. "
             "Call .clone() on the view."
         )
     return result
-
-
-def _overlaps(tensor: Tensor) -> bool:
-    reach = 0
-    for stride, size in sorted(zip(tensor.stride(), tensor.shape, strict=True)):
-        if size > 1 and stride <= reach:
-            return tensor.numel() > 0
-        reach += (size - 1) * stride
-    return False
 
 
 def _map(function: Callable[[Tensor], Tensor], tree: Any) -> Any:
