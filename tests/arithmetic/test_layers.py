@@ -1,6 +1,7 @@
 """What the cases of sums, indexing and losses cannot show."""
 
 import math
+import random
 
 import pytest
 import torch
@@ -120,3 +121,17 @@ def test_an_index_out_of_range_is_refused_before_anything_is_read(name, args):
 def test_what_has_no_portable_form_is_refused_with_a_way_out(name, args, advice):
     with pytest.raises(NotPortableError, match=advice):
         portable(name)(*args)
+
+
+def test_random_indices_read_and_write_as_in_pytorch():
+    draw = random.Random(0)
+    for seed in range(40):
+        x = noise(*(draw.randint(1, 4) for _ in range(draw.randint(1, 4))), seed=seed)
+        shape = [draw.choice([0, 1, 2, 3, 3]) for _ in range(draw.randint(0, 2))]
+        indices = [None] * x.ndim
+        for dim in draw.sample(range(x.ndim), draw.randint(1, x.ndim)):
+            own = [draw.choice([1, size]) for size in shape[draw.randint(0, len(shape)) :]]
+            indices[dim] = (noise(*own, seed=seed + dim) * x.shape[dim]).floor().long()
+        values = noise(*torch.ops.aten.index(x, indices).shape, seed=1)
+        check_operator("index.Tensor", x, indices)
+        check_operator("index_put.default", x, indices, values, draw.random() < 0.5)

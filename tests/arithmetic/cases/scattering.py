@@ -51,6 +51,7 @@ CASES = [
     Case("scatter.src", frozen(X.clone()), 1, GRID, frozen(SENT.clone())),
     Case("scatter_.value", X, 1, GRID, 0.5),
     Case("scatter.value", MASK, 0, places(2, 5, below=4), True),
+    Case("scatter.value", GRID, 1, GRID[:, :2], 2.0**63, bits_only=True),
     Case("scatter.reduce", frozen(X.clone()), 1, GRID, frozen(SENT.clone()), reduce="add"),
     Case("scatter.value_reduce", frozen(X.clone()), 1, GRID, 0.3, reduce="add"),
     Case("scatter_add.default", X, 1, GRID, SENT[:3, :8, :2]),

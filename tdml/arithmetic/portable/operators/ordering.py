@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from tdml.arithmetic.portable.definition.ordering import first_extreme, keys_of, ranked
+from tdml.arithmetic.portable.dtypes import common_dtype, constant
 from tdml.arithmetic.portable.operators.base import Function, axes
 from tdml.arithmetic.portable.operators.indexing import gather
 from tdml.arithmetic.portable.operators.reductions import Dims
@@ -154,10 +155,10 @@ def searchsorted(
     sorter: Tensor | None = None,
 ) -> Tensor:
     """Bisection, spelt out, so that a sequence that is out of order has one result too."""
-    dtype = torch.result_type(sequence, values)
+    dtype = common_dtype(sequence, values)
     sequence = sequence.detach() if sorter is None else gather(sequence.detach(), -1, sorter)
     if not isinstance(values, Tensor):
-        values = torch.full((), values, dtype=dtype, device=sequence.device)
+        values = constant(values, dtype, sequence.device)
     if not sequence.ndim or (sequence.ndim > 1 and values.shape[:-1] != sequence.shape[:-1]):
         raise ValueError("Its values do not fit its sorted sequence.")
     bounds, keys = keys_of(sequence.to(dtype)), keys_of(values.to(dtype))

@@ -8,6 +8,7 @@ from torch import Tensor
 from tdml.arithmetic.portable.operators.base import axes
 from tdml.arithmetic.portable.operators.basic import broadcast
 from tdml.arithmetic.portable.operators.casts import cast
+from tdml.arithmetic.portable.operators.selecting import masked_fill
 from tdml.arithmetic.portable.table import exact, implements
 
 exact("""
@@ -27,7 +28,7 @@ def diag(x: Tensor, diagonal: int = 0) -> Tensor:
 @implements("fill_diagonal")
 def fill_diagonal(x: Tensor, fill_value: float, wrap: bool = False) -> Tensor:
     mask = x.new_zeros(x.shape, dtype=torch.bool).fill_diagonal_(True, wrap)
-    return x.masked_fill(mask, fill_value)
+    return masked_fill(x, mask, fill_value)
 
 
 @implements("select_scatter")

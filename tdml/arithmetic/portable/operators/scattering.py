@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from tdml.arithmetic.portable.definition.ordering import keys_of, values_of
+from tdml.arithmetic.portable.dtypes import constant
 from tdml.arithmetic.portable.errors import NotPortableError
 from tdml.arithmetic.portable.operators.base import Function
 from tdml.arithmetic.portable.operators.basic import broadcast, div
@@ -93,7 +94,9 @@ def index_copy(x: Tensor, dim: int, index: Tensor, source: Tensor) -> Tensor:
 @implements("index_fill")
 def index_fill(x: Tensor, dim: int, index: Tensor, value: Tensor | float) -> Tensor:
     chosen = along(x, dim, index, from_end=True)
-    value = cast(value, x.dtype) if isinstance(value, Tensor) else x.new_full((), value)
+    value = (
+        cast(value, x.dtype) if isinstance(value, Tensor) else constant(value, x.dtype, x.device)
+    )
     named = count_rows(chosen.index, len(chosen.matrix)) > 0
     return chosen.restored(where(named, value, chosen.matrix)).view(x.shape)
 
@@ -101,7 +104,7 @@ def index_fill(x: Tensor, dim: int, index: Tensor, value: Tensor | float) -> Ten
 def _sent(x: Tensor, index: Tensor, src: Tensor | float) -> Tensor:
     """A column of the values that a scatter sends."""
     if not isinstance(src, Tensor):
-        return x.new_full((index.numel(), 1), src)
+        return constant(src, x.dtype, x.device).expand(index.numel(), 1)
     if not index.numel():
         return as_matrix(src, src.ndim)[:0]
     src, index = torch.atleast_1d(src, index)
