@@ -18,7 +18,8 @@ from tdml.arithmetic.portable.table import implements
 def where(condition: Tensor, a: Operand, other: Operand) -> Tensor:
     if not isinstance(a, Tensor) and not isinstance(other, Tensor):
         a = constant(a, common_dtype(a, other), condition.device)
-    return torch.where(*together(condition.bool(), *promoted(a, other)))
+    condition, a, other = together(condition.bool(), *promoted(a, other))
+    return torch.where(condition, a, other)
 
 
 @implements("masked_fill")

@@ -73,7 +73,7 @@ def log(x: F32) -> F32:
 
 @inlined
 def sigmoid(x: F32) -> F32:
-    return ONE / (exp(-x) + ONE)
+    return F32(ONE / (exp(-x) + ONE))
 
 
 @inlined
@@ -83,7 +83,7 @@ def tanh(x: F32) -> F32:
     far = ONE - ONE / (exp(F32(40) if twice > F32(40) else twice) + ONE) * TWO
     near = horner(x * x, _TANH_SERIES) * x
     far = -far if x < ZERO else far
-    return near if size < F32(0.3) else far
+    return F32(near if size < F32(0.3) else far)
 
 
 @inlined
@@ -93,4 +93,4 @@ def erf(x: F32) -> F32:
     far = ONE - horner(t, _ERF_TAIL) * t * exp(-square)
     near = horner(square, _ERF_SERIES) * x * F32(1.1283791670955126)
     far = -far if x < ZERO else far
-    return near if size < HALF else far
+    return F32(near if size < HALF else far)

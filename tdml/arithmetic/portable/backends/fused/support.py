@@ -5,7 +5,7 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor, wait
 from functools import cache
 from itertools import pairwise
-from typing import Any
+from typing import Any, cast
 
 import numba
 import torch
@@ -23,21 +23,16 @@ def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
 
     The loop checks no bounds. A Python number in it is a float64: write `np.float32(0.5)`.
     """
-    return _jit(function, nogil=True)
+    try:
+        result = numba.njit(cache=True, error_model="numpy", nogil=True)(function)
+    except RuntimeError:  # there is no folder that it may write to
+        result = numba.njit(error_model="numpy", nogil=True)(function)
+    return cast("Callable[..., Any]", result)
 
 
 def inlined(function: Callable[..., Any]) -> Callable[..., Any]:
     """For use inside a compiled loop, which can then still be vectorised."""
     result: Callable[..., Any] = numba.njit(error_model="numpy", forceinline=True)(function)
-    return result
-
-
-def _jit(function: Callable[..., Any], **options: Any) -> Callable[..., Any]:
-    result: Callable[..., Any]
-    try:
-        result = numba.njit(cache=True, error_model="numpy", **options)(function)
-    except RuntimeError:  # there is no folder that it may write to
-        result = numba.njit(error_model="numpy", **options)(function)
     return result
 
 
