@@ -46,15 +46,6 @@ def plane_bits(magnitude: int) -> int:
 
 
 @inlined
-def split(whole: int, magnitude: int) -> tuple[int, int, int]:
-    """Its part in each of three planes."""
-    bits = plane_bits(magnitude)
-    high = (whole + (1 << (bits - 1))) >> bits
-    low = whole - (high << bits)
-    return high, high + low, low
-
-
-@inlined
 def plane_weight(plane: int, magnitude: int) -> float:
     """Added in the planes' order, no partial sum is larger than the whole sum can be."""
     if magnitude <= WIDEST_PLANE:
