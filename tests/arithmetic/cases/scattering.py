@@ -58,6 +58,10 @@ CASES = [
     Case("scatter_add_.default", X, 1, GRID[:0], SENT[:0, :8, :2]),
     Case("masked_scatter.default", X, MASK[..., None], SENT),
     Case("masked_scatter.default", X[0, :, 0], MASK, SENT),
+    Case("max_unpool2d.default", X, places(4, 5, 3, below=20), [5, 4]),
+    Case(
+        "max_unpool3d.default", X[None], places(1, 4, 5, 3, below=60), [5, 4, 3], [1] * 3, [0] * 3
+    ),
     Case("bincount.default", LIST, None, 6),
     Case("bincount.default", LIST, frozen(noise(7)), 6),
     Case("histc.default", frozen(GRID.float()), 4, 0, 3),

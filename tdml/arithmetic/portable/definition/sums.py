@@ -9,9 +9,6 @@ from torch import Tensor
 from tdml.arithmetic.portable.examples import edge_values, noise
 from tdml.arithmetic.portable.kernel import kernel
 
-LEAST_EXPONENT = 27
-"""Of the exponent field that sets a grid, so that the grid's step is never denormal."""
-
 
 def _sum_examples() -> Iterator[tuple[Any, ...]]:
     for dim in range(3):

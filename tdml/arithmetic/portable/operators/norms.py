@@ -40,7 +40,7 @@ def _spread(
     correction: float | None = None,
 ) -> Tensor | tuple[Tensor, Tensor]:
     if isinstance(dim, bool):  # the overload without `dim`
-        dim, unbiased = None, dim
+        return _spread(root, with_mean, x, None, dim)
     dims = axes(x, dim)
     centre = mean(x, dims, True)
     centred = x - centre.detach()  # the variance has no slope along the mean

@@ -1,6 +1,8 @@
 """Writing by index or by mask. Of several values for one place the last stays, or all add up."""
 
+import math
 from collections.abc import Sequence
+from operator import lt
 from typing import Any
 
 import torch
@@ -107,12 +109,12 @@ def _sent(x: Tensor, index: Tensor, src: Tensor | float) -> Tensor:
         return constant(src, x.dtype, x.device).expand(index.numel(), 1)
     if not index.numel():
         return as_matrix(src, src.ndim)[:0]
-    src, index = torch.atleast_1d(src, index)
-    if src.ndim != index.ndim or any(n < m for n, m in zip(src.shape, index.shape, strict=True)):
+    values, index = torch.atleast_1d(src, index)
+    if values.ndim != index.ndim or any(map(lt, values.shape, index.shape)):
         raise IndexError(
             f"An index of shape {tuple(index.shape)} does not fit a source of {tuple(src.shape)}."
         )
-    return cast(src[tuple(map(slice, index.shape))].reshape(-1, 1), x.dtype)
+    return cast(values[tuple(map(slice, index.shape))].reshape(-1, 1), x.dtype)
 
 
 @implements("scatter")
@@ -150,6 +152,21 @@ def masked_scatter(x: Tensor, mask: Tensor, source: Tensor) -> Tensor:
         raise IndexError(f"Its mask names {count} places, and its source has {source.numel()}.")
     flat = broadcast(x, mask.shape).flatten()
     return index_put(flat, [mask.flatten().bool()], source.flatten()[:count]).view(mask.shape)
+
+
+@implements("max_unpool2d max_unpool3d")
+def max_unpool(
+    x: Tensor,
+    indices: Tensor,
+    output_size: Sequence[int],
+    stride: Sequence[int] = (),
+    padding: Sequence[int] = (),
+) -> Tensor:
+    if x.shape != indices.shape or not 0 < len(output_size) <= x.ndim or min(output_size) < 0:
+        raise ValueError("Its values, indices and size do not fit each other.")
+    leading = x.shape[: (first := -len(output_size))]
+    blank = x.new_zeros((*leading, math.prod(output_size)))
+    return scatter(blank, -1, indices.flatten(first), x.flatten(first)).view(*leading, *output_size)
 
 
 @implements("bincount")

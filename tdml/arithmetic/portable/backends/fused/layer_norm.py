@@ -81,7 +81,7 @@ def normalise_rows(
 ) -> tuple[Tensor, Tensor | None, Tensor]:
     row = tuple(x.shape[1:])
     if not (x.ndim == 2 and x.numel() and are_float32(x) and _are_shaped(row, weight, bias)):
-        return NotImplemented
+        return NotImplemented  # type: ignore[no-any-return]
     out, mean, scale = x.new_empty(x.shape), x.new_empty((len(x), 1)), x.new_empty((len(x), 1))
     given = array(x), _or_filled(weight, row, 1), _or_filled(bias, row, -0.0), float(eps), centre
     in_parallel(_normalise, len(x), x.numel(), *given, (array(out), array(mean), array(scale)))
@@ -95,7 +95,7 @@ def normalise_rows_gradient(
     row, column = tuple(x.shape[1:]), (len(x), 1)
     fits = _are_shaped(row, weight) and _are_shaped(column, mean, scale)
     if not (x.ndim == 2 and x.numel() and fits and _are_shaped(x.shape, x, gradient)):
-        return NotImplemented
+        return NotImplemented  # type: ignore[no-any-return]
     out, terms = x.new_empty(x.shape), x.new_empty(x.shape)
     given = array(gradient), array(x), _or_filled(mean, column, 0), array(scale)
     settings = _or_filled(weight, row, 1), mean is not None

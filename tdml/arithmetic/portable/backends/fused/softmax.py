@@ -100,7 +100,7 @@ def _scaled_exp(y: Array, scales: Array, out: Array, start: int, stop: int) -> N
 
 def _by_rows(loop: Callable[..., Any], x: Tensor, *others: Array | bool) -> Tensor:
     if x.ndim != 2 or not x.numel():
-        return NotImplemented
+        return NotImplemented  # type: ignore[no-any-return]
     out = x.new_empty(x.shape)
     in_parallel(loop, len(x), x.numel(), array(x), *others, array(out))
     return out
@@ -118,7 +118,7 @@ def softmax(x: Tensor, zero_masked_rows: bool) -> Tensor:
 @definition.softmax_gradient.backend("fused")
 def softmax_gradient(gradient: Tensor, y: Tensor) -> Tensor:
     if not are_float32(gradient, y) or gradient.shape != y.shape:
-        return NotImplemented
+        return NotImplemented  # type: ignore[no-any-return]
     return _by_rows(_softmax_gradient, gradient, array(y))
 
 
@@ -130,5 +130,5 @@ def log_softmax(x: Tensor) -> Tensor:
 @definition.scaled_exp.backend("fused")
 def scaled_exp(y: Tensor, scale: Tensor) -> Tensor:
     if not are_float32(y, scale) or scale.shape != (*y.shape[:1], 1):
-        return NotImplemented
+        return NotImplemented  # type: ignore[no-any-return]
     return _by_rows(_scaled_exp, y, array(scale))

@@ -70,10 +70,10 @@ def _tree_examples() -> Iterator[tuple[Any, ...]]:
 @sums.tree_sum.backend("fused", examples=_tree_examples)
 def tree_sum(x: Tensor, dim: int) -> Tensor:
     if not are_float32(x) or not x.numel() or not -x.ndim <= dim < x.ndim:
-        return NotImplemented
+        return NotImplemented  # type: ignore[no-any-return]
     shape, dim = list(x.shape), dim % x.ndim
     if not x.is_contiguous():
-        order = sorted(range(x.ndim), key=lambda each: -x.stride(each))
+        order = sorted(range(x.ndim), key=x.stride().__getitem__, reverse=True)
         result = tree_sum(x.permute(order).contiguous(), order.index(dim))
         return result.movedim(tuple(range(x.ndim)), tuple(order)).contiguous()
     count, shape[dim] = shape[dim], 1
@@ -123,10 +123,10 @@ def _sum_groups(
 def scatter_sum(rows: Tensor, index: Tensor, count: int) -> Tensor:
     fits = rows.ndim == 2 and index.shape == rows.shape[:1] and index.dtype == torch.int64
     if not (are_float32(rows) and fits and index.is_cpu and rows.numel()):
-        return NotImplemented
+        return NotImplemented  # type: ignore[no-any-return]
     places = array(index)
     if places.min() < 0 or places.max() >= count:
-        return NotImplemented
+        return NotImplemented  # type: ignore[no-any-return]
     out = rows.new_zeros((count, rows.shape[1]))
     in_parallel(_sum_groups, count, rows.numel(), array(rows), *_grouped(places, count), array(out))
     return out
