@@ -5,12 +5,15 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor, wait
 from functools import cache
 from itertools import pairwise
+from pathlib import Path
 from typing import Any, cast
 
 import numba
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
+
+from tdml.core import digest_of
 
 Array = NDArray[Any]
 
@@ -23,11 +26,20 @@ def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
 
     The loop checks no bounds. A Python number in it is a float64: write `np.float32(0.5)`.
     """
+    # numba names its cache after the function, and would not notice a change in another file.
+    function.__qualname__ += f"_{_digest_of_sources()}"
     try:
         result = numba.njit(cache=True, error_model="numpy", nogil=True)(function)
     except RuntimeError:  # there is no folder that it may write to
         result = numba.njit(error_model="numpy", nogil=True)(function)
     return cast("Callable[..., Any]", result)
+
+
+@cache
+def _digest_of_sources() -> str:
+    here = Path(__file__).parent
+    sources = sorted([*here.glob("*.py"), *(here.parents[1] / "definition").glob("*.py")])
+    return digest_of(each.read_bytes() for each in sources)[:8]
 
 
 def inlined(function: Callable[..., Any]) -> Callable[..., Any]:
