@@ -19,6 +19,8 @@ from pathlib import Path
 import click
 import torch
 from torch import Tensor, nn
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import OneCycleLR
 from torch.utils.data import DataLoader, TensorDataset
 
 from benchmarks.convergence.runs import score
@@ -51,7 +53,12 @@ class ResNet(nn.Module):
 
 
 def resnet() -> Workload:
-    return replace(cnn(), model=ResNet, epochs=1)
+    """With no warm-up and a rate of 0.05, two native runs end up to 3% apart."""
+
+    def schedule(optimizer: Optimizer, steps: int) -> OneCycleLR:
+        return OneCycleLR(optimizer, 0.02, total_steps=steps, cycle_momentum=False)
+
+    return replace(cnn(), model=ResNet, epochs=1, schedule=schedule)
 
 
 WORKLOADS = {
@@ -59,7 +66,7 @@ WORKLOADS = {
     "gpt2": partial(fine_tuning, "openai-community/gpt2", rows=384),
     "distilgpt2": partial(fine_tuning, "distilbert/distilgpt2", rows=384),
 }
-SEEDS = {"resnet": 4, "gpt2": 1, "distilgpt2": 1}
+SEEDS = {"resnet": 3, "gpt2": 1, "distilgpt2": 1}
 """Training from scratch is chaotic, and fine-tuning is not."""
 
 
@@ -121,7 +128,7 @@ def report(name: str, runs: dict[str, dict[str, Run]]) -> bool:
 @click.command()
 @click.argument("names", nargs=-1, type=click.Choice(list(WORKLOADS)))
 @click.option("--arm", "arms", type=click.Choice(ARMS), multiple=True, default=ARMS)
-@click.option("--seeds", type=click.IntRange(1), help="By default 4 for the ResNet, and else 1.")
+@click.option("--seeds", type=click.IntRange(1), help="By default 3 for the ResNet, and else 1.")
 @click.option("--steps", type=click.IntRange(1), help="For a shorter run, with its own results.")
 @click.option(
     "--out",
