@@ -4,12 +4,11 @@ PYTEST := $(BIN)/pytest -n 2 --dist loadfile --no-loadscope-reorder
 ANVIL := .tools/node_modules/@foundry-rs/anvil
 AARCH64 := .tools/aarch64/python
 SECOND_TORCH := .tools/second-torch
-GOLDENS := -m tests.arithmetic.goldens
 
 # The dev install skips compiling, which pays only if Python keeps what it compiles on first use.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-slow test-anvil test-all chaos
+.PHONY: demo test test-slow test-anvil test-portable test-all chaos
 .PHONY: check check-python check-contracts bench artifacts tools aarch64 second-torch goldens clean
 
 demo: .venv/.installed  ## Train on a local network with one cheat in it
@@ -24,7 +23,10 @@ test-slow: .venv/.installed-dev  ## The end-to-end tests that CI runs
 test-anvil: .venv/.installed-dev $(ANVIL)  ## The main end-to-end tests, on an independent chain
 	$(PYTEST) --anvil -m main_case tests/end_to_end
 
-test-all: test test-slow test-anvil  ## Those, and the exhaustive tests that CI leaves out
+test-portable: .venv/.installed-dev aarch64  ## Golden digests on other instruction sets
+	$(BIN)/pytest -n 2 -m other_machine tests/arithmetic/test_other_machines.py
+
+test-all: test test-slow test-anvil test-portable second-torch  ## Those, and what CI leaves out
 	$(BIN)/pytest -m exhaustive
 
 chaos: .venv/.installed-dev  ## Kill, pause and cut off every role in every phase
@@ -54,7 +56,7 @@ aarch64: $(AARCH64)  ## Python and PyTorch for aarch64, under qemu; needs Debian
 second-torch: $(SECOND_TORCH)/.installed  ## Another PyTorch release, to put on PYTHONPATH; 5 GB
 
 goldens: .venv/.installed-dev  ## Rewrite the golden jobs and digests of portable arithmetic
-	$(BIN)/python $(GOLDENS).make
+	$(BIN)/python -m tests.arithmetic.goldens.make
 
 clean:
 	rm -rf .venv .tools contracts/node_modules
@@ -62,8 +64,8 @@ clean:
 $(ANVIL):
 	npm install --prefix .tools --no-audit --no-fund @foundry-rs/anvil@1.7.1
 
-$(AARCH64): tests/arithmetic/goldens/install_aarch64.sh constraints.txt
-	PYTHON=$(PYTHON) $< $(@D)
+$(AARCH64): tests/arithmetic/goldens/install_aarch64.sh constraints.txt | .venv/.installed
+	PYTHON=$(BIN)/python $< $(@D)
 
 $(SECOND_TORCH)/.installed: | .venv/.installed
 	rm -rf $(@D)

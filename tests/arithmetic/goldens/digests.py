@@ -7,7 +7,7 @@ import torch
 
 from tdml.arithmetic import arithmetic_named
 from tdml.arithmetic.portable.examples import answer_of
-from tdml.arithmetic.portable.kernel import KERNELS, only_backends
+from tdml.arithmetic.portable.kernel import KERNELS
 from tdml.arithmetic.portable.modules import import_all
 from tdml.graph.operators import operator
 from tests.arithmetic.cases import all_cases
@@ -72,13 +72,6 @@ def differences(name, found):
     """The fields that are not as recorded."""
     recorded = expected().get(name, {})
     return [field for field in found | recorded if found.get(field) != recorded.get(field)]
-
-
-def rewrite():
-    """From the definition alone."""
-    with only_backends(()):
-        found = {name: run() for name, run in (job_checks() | operator_checks()).items()}
-    FILE.write_text(json.dumps(found, indent=1) + "\n")
 
 
 def _name(kernel):

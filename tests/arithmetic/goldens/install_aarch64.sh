@@ -3,15 +3,17 @@
 #
 #     install_aarch64.sh FOLDER
 #
-# It needs Debian 12, apt and pip. It needs no root, and installs nothing outside FOLDER.
+# It needs Debian 12, and a $PYTHON that has pip and PyTorch. It needs no root, and installs nothing
+# outside FOLDER.
 set -euo pipefail
 
 # PyPI's aarch64 wheels are CUDA builds from 2.11 on, which take gigabytes.
 TORCH=2.9.1
 VERSION=3.11
 # What the round code and the judge import. constraints.txt pins them.
-PACKAGES=(blake3 coincurve 'eth-hash[pycryptodome]' eth-keys msgspec numpy safetensors sympy)
+PACKAGES=(blake3 coincurve 'eth-hash[pycryptodome]' eth-keys msgspec numpy sympy)
 
+python=${PYTHON:-python3}
 constraints=$(realpath "$(dirname "$0")/../../../constraints.txt")
 rm -rf "$1"
 mkdir -p "$1"/apt/{lists/partial,archives/partial} "$1"/{root,site}
@@ -40,14 +42,26 @@ install_debian_packages() {
 }
 
 pip_for_aarch64() {
-  "${PYTHON:-python3}" -m pip "$@" --quiet --only-binary :all: --python-version "$VERSION" \
+  "$python" -m pip "$@" --quiet --only-binary :all: --python-version "$VERSION" \
     --platform manylinux_2_28_aarch64 --platform manylinux2014_aarch64
+}
+
+# Bytecode is the same on any processor, and compiling it under qemu takes ten times as long.
+compile_what_torch_imports() {
+  "$python" - "$folder/site" <<'END'
+import compileall, pathlib, sys, torch._dynamo
+
+for name in list(sys.modules):
+    path = pathlib.Path(sys.argv[1], *name.split("."))
+    compileall.compile_file(path / "__init__.py" if path.is_dir() else f"{path}.py", quiet=2)
+END
 }
 
 install_debian_packages &
 debian=$!
 pip_for_aarch64 install --target "$folder/site" --no-compile --no-deps "torch==$TORCH"
 pip_for_aarch64 install --target "$folder/site" --no-compile -c "$constraints" "${PACKAGES[@]}"
+compile_what_torch_imports
 wait "$debian"
 rm -r "$folder/apt"
 

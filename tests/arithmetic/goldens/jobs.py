@@ -7,6 +7,7 @@ from msgspec import structs
 
 from tdml.core import digest_record
 from tdml.judging.context import RoundContext, Stores
+from tdml.proof.executor import InlineExecutor
 from tdml.protocol.state import AttemptState
 from tests.saved import golden
 
@@ -19,6 +20,13 @@ def stored_jobs():
     return golden.read_inputs(FOLDER)
 
 
+class _UnpinnedExecutor(InlineExecutor):
+    """Portable results must not depend on pinning, whose imports take a minute under qemu."""
+
+    def run(self, function, *arguments, profile=None):
+        return function(*arguments)
+
+
 class Play(golden.Play):
     """A job's rounds, with its optimizer state carried, scored and aggregated as a judge would."""
 
@@ -27,6 +35,7 @@ class Play(golden.Play):
         name = None if arithmetic == "native" else arithmetic
         recipe = structs.replace(self._spec.recipe, arithmetic=name)
         self._spec, self._previous = structs.replace(self._spec, recipe=recipe), {}
+        self._executor = _UnpinnedExecutor()
 
     def _round(self, number, model):
         store = self._store

@@ -17,7 +17,7 @@ from torch import nn
 from tdml.aggregation.rules import RULES
 from tdml.compression import CODECS
 from tdml.training.optimizers import STATE_SLOTS
-from tests.arithmetic.goldens import digests, jobs
+from tests.arithmetic.goldens import digests, jobs, machines
 from tests.graph import zoo
 from tests.saved import golden, make_golden
 from tests.saved.make_golden import tokens
@@ -182,7 +182,7 @@ def main():
             entry = tarfile.TarInfo(name)
             entry.size = len(data)
             archive.addfile(entry, io.BytesIO(data))
-    digests.rewrite()
+    digests.FILE.write_text(machines.run(machines.DEFINITION, "--print", "job", "operator"))
 
 
 if __name__ == "__main__":
