@@ -63,7 +63,7 @@ def results(call, args, kwargs):
     args, kwargs = tree_map_only(torch.Tensor, fresh, (args, kwargs))
     outputs = tree_leaves(call(*args, **kwargs))
     live = [each for each in outputs if each.requires_grad]
-    seeds = [noise(*each.shape, seed=9).to(each.dtype) for each in live]
+    seeds = [noise(*each.shape, seed=9).to(each.device, each.dtype) for each in live]
     gradients = torch.autograd.grad(live, leaves, seeds, materialize_grads=True) if live else ()
     return [each.detach() for each in (*outputs, *gradients)]
 
