@@ -28,6 +28,8 @@ def some_convolution(seed):
     rank, transposed = random.choice([1, 2, 2, 3]), random.random() < 0.4
     groups = random.choice([1, 1, 1, 2, 3, 9])
     inputs, outputs = random.choices([1, 2, 3, 15, 16, 17, 33, 50][: 8 if groups < 9 else 2], k=2)
+    if seed % 6 == 5:
+        groups, inputs, outputs = random.choice([4, 16, 21]), 1, 1
     taps, stride, dilation = ([random.randint(1, top) for _ in range(rank)] for top in (4, 3, 2))
     padding = [random.randint(0, 3) for _ in range(rank)]
     extra = [

@@ -14,10 +14,24 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from tdml.arithmetic.portable.errors import NotPortableError
 from tdml.arithmetic.portable.examples import edge_values, noise
 from tdml.arithmetic.portable.kernel import kernel
 
 Places = NDArray[np.int64]
+
+MOST_TERMS = 2**26
+"""On one axis. A dry run makes tables too, and no plan counts their memory."""
+
+
+def numbered(outputs: int, terms_each: int = 1) -> Places:
+    """0, 1... for the outputs of a table, if that is not too large to make."""
+    if outputs * terms_each > MOST_TERMS:
+        raise NotPortableError(
+            f"One of its axes has {outputs:,} outputs of {terms_each:,} terms, and portable "
+            f"arithmetic takes {MOST_TERMS:,} terms in all. Use smaller windows, or split the input."
+        )
+    return np.arange(outputs, dtype=np.int64)
 
 
 class Axis(NamedTuple):
@@ -46,7 +60,7 @@ class Axis(NamedTuple):
 
     def places(self) -> Places:
         """As (window, tap). Those in the padding are out of range."""
-        starts = np.arange(self.windows, dtype=np.int64) * self.stride - self.padding
+        starts = numbered(self.windows, self.taps) * self.stride - self.padding
         return starts[:, None] + np.arange(self.taps) * self.dilation
 
 
@@ -92,16 +106,16 @@ class Terms:
             yield outputs, self.starts[outputs] + number
 
 
-@lru_cache(maxsize=256)
+@lru_cache(maxsize=64)
 def sliding(axis: Axis) -> Terms:
     return Terms.of(axis.size, axis.places())
 
 
-@lru_cache(maxsize=256)
+@lru_cache(maxsize=64)
 def adaptive(size: int, windows: int) -> Terms:
     """Window w is from floor(w * size / windows) up to ceil((w + 1) * size / windows)."""
-    edges = np.arange(windows + 1, dtype=np.int64) * size
-    starts, stops = edges[:-1, None] // windows, -(-edges[1:, None] // windows)
+    edges = numbered(windows, size // windows + 2)[:, None] * size
+    starts, stops = edges // windows, -(-(edges + size) // windows)
     places = starts + np.arange((stops - starts).max())
     return Terms.of(size, np.where(places < stops, places, -1))
 

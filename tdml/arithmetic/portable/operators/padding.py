@@ -4,11 +4,10 @@ import math
 from collections.abc import Sequence
 from functools import lru_cache
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from tdml.arithmetic.portable.definition.windows import Axis, Terms
+from tdml.arithmetic.portable.definition.windows import Axis, Terms, numbered
 from tdml.arithmetic.portable.operators.windows import (
     Sizes,
     batched,
@@ -34,14 +33,14 @@ def pad(
     return through(x, tables, copies=True)
 
 
-@lru_cache(maxsize=256)
+@lru_cache(maxsize=64)
 def _padded(size: int, before: int, after: int, mode: str) -> Terms:
     """A negative amount crops."""
     kept = size + min(before, 0) + min(after, 0)
     most = {"reflect": size - 1, "circular": kept}.get(mode, math.inf)
     if max(before, after) > most or size + before + after < 1:
         raise ValueError(f"{size} values cannot be padded by {before, after} in mode {mode!r}.")
-    places = np.arange(-before, size + after, dtype=np.int64)
+    places = numbered(before + size + after) - before
     if mode == "reflect":
         places = size - 1 - abs(size - 1 - abs(places))
     elif mode == "circular":
@@ -90,7 +89,7 @@ def col2im(
     return through(taps, [_unfolded(rows).transposed, _unfolded(columns).transposed])
 
 
-@lru_cache(maxsize=256)
+@lru_cache(maxsize=64)
 def _unfolded(axis: Axis) -> Terms:
     """An output for each tap of each window."""
     return Terms.of(axis.size, axis.places().reshape(-1, 1))

@@ -2,10 +2,9 @@
 
 import math
 from collections.abc import Sequence
-from functools import partial, reduce
+from functools import partial
 from typing import Any
 
-import numpy as np
 from torch import Tensor
 
 from tdml.arithmetic.portable.definition.pooling import MOST_PLACES, max_pool, max_pool_gradient
@@ -133,5 +132,7 @@ def _adaptive_windows(x: Tensor, rank: int, output_size: Sizes) -> tuple[Terms, 
 
 
 def _divided(sums: Tensor, windows: Sequence[Terms]) -> Tensor:
-    counts = reduce(np.multiply.outer, [terms.counts for terms in windows])
-    return sums * beside(sums, (1 / counts).astype(np.float32))
+    counts = beside(sums, windows[0].counts)
+    for terms in windows[1:]:
+        counts = counts[..., None] * beside(sums, terms.counts)
+    return sums * counts.double().reciprocal_().float()

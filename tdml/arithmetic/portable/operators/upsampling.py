@@ -7,7 +7,7 @@ from functools import lru_cache, partial
 import numpy as np
 from torch import Tensor
 
-from tdml.arithmetic.portable.definition.windows import Terms
+from tdml.arithmetic.portable.definition.windows import Terms, numbered
 from tdml.arithmetic.portable.operators.base import require_float32
 from tdml.arithmetic.portable.operators.windows import Sizes, batched, per_axis, through
 from tdml.arithmetic.portable.table import implements
@@ -63,19 +63,19 @@ def _axes(
     ]
 
 
-@lru_cache(maxsize=256)
+@lru_cache(maxsize=64)
 def _nearest_terms(inputs: int, outputs: int, spacing: float) -> Terms:
     """In float32, as PyTorch works it out."""
     spacing = inputs / outputs if outputs in (inputs, 2 * inputs) else min(spacing, inputs)
-    places = np.arange(outputs).astype(np.float32) * np.float32(spacing)
+    places = numbered(outputs).astype(np.float32) * np.float32(spacing)
     return Terms.of(inputs, places.astype(np.int64).clip(max=inputs - 1)[:, None])
 
 
-@lru_cache(maxsize=256)
+@lru_cache(maxsize=64)
 def _weighted_terms(
     inputs: int, outputs: int, spacing: float, align_corners: bool, cubic: bool
 ) -> Terms:
-    numbers = np.arange(outputs, dtype=np.float64)
+    numbers = numbered(outputs, 4 if cubic else 2).astype(np.float64)
     if inputs == outputs and not cubic:
         centres = numbers
     elif align_corners:

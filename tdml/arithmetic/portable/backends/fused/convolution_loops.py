@@ -4,7 +4,7 @@ import numpy as np
 
 from tdml.arithmetic.portable.backends.fused import tiles
 from tdml.arithmetic.portable.backends.fused.images import Layout
-from tdml.arithmetic.portable.backends.fused.lanes import LANES, first_lanes, store_lanes
+from tdml.arithmetic.portable.backends.fused.lanes import LANES, first_lanes, store_finished
 from tdml.arithmetic.portable.backends.fused.panels import LINES, ROW_BYTES, STEP_BYTES
 from tdml.arithmetic.portable.backends.fused.support import Array, compiled, inlined
 from tdml.arithmetic.portable.backends.fused.vectors import (
@@ -171,6 +171,5 @@ def _finish(
         code.store(wholes.type(None), sums, emit.mul(row, width))
         step = code.load(steps, DOUBLE, skip=code.load(step_places, I64, skip=row))
         scaled = emit.fmul(emit.fmul(wholes, code.splat(step, LANES)), across)
-        rounded = emit.fadd(code.convert("fptrunc", scaled, FLOAT), added.type(0.0))
         place = code.offset(target, (code.load(places, I64, skip=row), 4))
-        store_lanes(code, emit.fadd(rounded, added), place, mask)
+        store_finished(code, scaled, added, place, mask)

@@ -26,3 +26,9 @@ def store_lanes(code: Code, vector: Value, address: Value, mask: Value) -> None:
     floats = code.convert("bitcast", vector, FLOAT)
     place = code.emit.inttoptr(address, floats.type.as_pointer())
     code.call(f"llvm.masked.store.v{LANES}f32.p0", ir.VoidType(), floats, place, I32(4), mask)
+
+
+def store_finished(code: Code, exact: Value, bias: Value, address: Value, mask: Value) -> None:
+    """Float64 sums of products, rounded as the definition's `finish` does."""
+    rounded = code.emit.fadd(code.convert("fptrunc", exact, FLOAT), bias.type(0.0))
+    store_lanes(code, code.emit.fadd(rounded, bias), address, mask)

@@ -43,7 +43,7 @@ def pixels_of(x: Tensor) -> Array:
     return array(x.movedim(1, -1), len(x), -1, x.shape[1])
 
 
-@lru_cache(maxsize=128)
+@lru_cache(maxsize=64)
 def forward_plan(axes: tuple[Axis, ...]) -> tuple[Frame, tuple[Sweep, ...]]:
     padded = [max(axis.extent, axis.padding + axis.size) for axis in axes]
     starts = _flat([np.arange(axis.windows) * axis.stride for axis in axes], padded)
@@ -52,7 +52,7 @@ def forward_plan(axes: tuple[Axis, ...]) -> tuple[Frame, tuple[Sweep, ...]]:
     return _frame([axis.size for axis in axes], [axis.padding for axis in axes], padded), (sweep,)
 
 
-@lru_cache(maxsize=128)
+@lru_cache(maxsize=64)
 def transposed_plan(axes: tuple[Axis, ...]) -> tuple[Frame, tuple[Sweep, ...]]:
     """A sweep for each remainder by the strides, of only the taps that reach such pixels."""
     before, padded, phases = [], [], []
