@@ -1,6 +1,7 @@
 """Seeded shapes for convolutions and pooling, beside the fixed ones in cases/convolutions.py."""
 
 import math
+from itertools import product
 from random import Random
 
 import pytest
@@ -10,6 +11,7 @@ from tdml.arithmetic import arithmetic_named
 from tdml.arithmetic.portable.definition import convolutions
 from tdml.arithmetic.portable.definition.convolutions import Geometry
 from tdml.arithmetic.portable.definition.windows import Axis
+from tdml.arithmetic.portable.errors import NotPortableError
 from tdml.arithmetic.portable.examples import noise
 from tdml.arithmetic.portable.kernel import only_backends
 from tdml.graph.operators import operator
@@ -129,11 +131,11 @@ def test_no_bit_depends_on_the_number_of_threads():
 def test_the_definition_unfolds_in_chunks_whose_size_changes_no_bit(monkeypatch):
     call, sizes = portable("conv2d.default"), []
     args = [noise(3, 4, 9, 8), noise(6, 2, 3, 3), None, [1, 1], [1, 1], [1, 1], 2]
-    product = convolutions.whole_product
+    multiply = convolutions.whole_product
 
     def measured(left, right, magnitude):
         sizes.append(left.numel())
-        return product(left, right, magnitude)
+        return multiply(left, right, magnitude)
 
     with only_backends(()):
         expected = results(call, args, {})
@@ -190,6 +192,21 @@ IMAGE, WEIGHT = noise(2, 4, 5, 5), noise(6, 4, 3, 3)
 def test_what_does_not_fit_is_refused(name, args, message):
     with pytest.raises(ValueError, match=message):
         portable(name)(*args)
+
+
+def test_a_window_too_large_for_a_table_is_refused_before_one_is_made():
+    with pytest.raises(NotPortableError, match="smaller windows"):
+        portable("avg_pool1d.default")(IMAGE[0], [2**30], [1], [2**29])
+
+
+@pytest.mark.parametrize("name", ["convolve", "convolve_transposed", "weight_gradient"])
+def test_no_compiled_loop_reads_a_tensor_that_its_geometry_does_not_describe(name):
+    kernel = getattr(convolutions, name)
+    if not (backends := kernel.backends_on(IMAGE.device)):
+        pytest.skip("numba is not installed")
+    for backend, (first, second, *rest) in product(backends, kernel.examples()):
+        for spoilt in ((first[..., 1:], second), (first, second[1:]), (first.half(), second)):
+            assert backend.run(*spoilt, *rest) is NotImplemented
 
 
 @pytest.mark.parametrize("name", ["batch_norm.default", "instance_norm.default"])

@@ -29,7 +29,7 @@ def numbered(outputs: int, terms_each: int = 1) -> Places:
     if outputs * terms_each > MOST_TERMS:
         raise NotPortableError(
             f"One of its axes has {outputs:,} outputs of {terms_each:,} terms, and portable "
-            f"arithmetic takes {MOST_TERMS:,} terms in all. Use smaller windows, or split the input."
+            f"arithmetic takes {MOST_TERMS:,} in all. Use smaller windows, or split the input."
         )
     return np.arange(outputs, dtype=np.int64)
 
