@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import nn
 from torch.nn.utils.parametrizations import spectral_norm
 
-from tdml.arithmetic.portable.kernel import only_backends, self_test
+from tdml.arithmetic.portable.kernel import KERNELS, only_backends
 from tdml.core import digest_of
 from tdml.core.blobs import MemoryBlobs
 from tdml.core.tensors import pack, unpack
@@ -84,7 +84,10 @@ def holds_nan(trial, delivery):
     "settings",
     [
         {"compression": "sparse", "aggregator": "multi-krum", "top_k": 2, "lr_schedule": "cosine"},
-        {"compression": "int8", "aggregator": "median", "outer_momentum": 0.5, "outer_lr": 0.7},
+        pytest.param(
+            {"compression": "int8", "aggregator": "median", "outer_momentum": 0.5, "outer_lr": 0.7},
+            marks=pytest.mark.exhaustive,
+        ),
         {"compression": "bf16", "aggregator": "mean", **DIVERGING},
     ],
     ids=["sparse", "int8", "diverging"],
@@ -127,11 +130,11 @@ def test_a_federated_round_is_the_same_on_another_machine(rerun_elsewhere):
     "settings",
     [
         {"consistency": "async", "compression": "sparse", "clip_norm": 0.1},
-        {"coding": "coset", "pipelines": 6, "clip_norm": 0.1},
+        {"coding": "repetition", "clip_norm": 0.1},
         pytest.param({"coding": "biregular", "pipelines": 12}, marks=pytest.mark.exhaustive),
         {"compression": "int8", **DIVERGING},
     ],
-    ids=["stale", "coset", "hadamard", "diverging"],
+    ids=["stale", "coded", "hadamard", "diverging"],
 )
 def test_gradient_mode_is_the_same_on_another_machine(settings, rerun_elsewhere):
     network = model()
@@ -187,7 +190,7 @@ def test_no_cut_thread_count_or_backend_changes_the_model(monkeypatch):
         torch.set_num_threads(usual)
     for names in (
         [],
-        *([name] for name in {n for each in self_test("cpu").values() for n in each}),
+        *([name] for name in {each.name for kernel in KERNELS for each in kernel.backends}),
     ):
 
         def record(*args, names=names):
