@@ -18,6 +18,7 @@ from tests.training.harness import Trial
 
 PORTABLE = arithmetic_named("portable")
 FLOAT32 = [name for name in zoo.ZOO if name not in ("bf16", "regions")]
+QUICK = ("mlp", "cnn", "gpt2", "lstm", "regression")
 
 
 def without_dropout(graph):
@@ -51,7 +52,9 @@ def assert_runs_portably(program, state, batch):
     assert_same_bits(tensors_of(there), tensors_of(here))
 
 
-@pytest.mark.parametrize("name", zoo.marked(FLOAT32))
+@pytest.mark.parametrize(
+    "name", [n if n in QUICK else pytest.param(n, marks=pytest.mark.exhaustive) for n in FLOAT32]
+)
 def test_a_model_of_each_kind_runs_portably(name):
     case, program, state = zoo.exported(name)
     torch.manual_seed(0)
@@ -72,14 +75,8 @@ def test_a_mixture_of_experts_runs_portably(route):
 
 
 @pytest.mark.filterwarnings("ignore")
-@pytest.mark.parametrize(
-    "name",
-    [
-        pytest.param("bert", marks=pytest.mark.slow),
-        pytest.param("t5", marks=pytest.mark.exhaustive),
-        pytest.param("mixtral+router_loss", marks=pytest.mark.exhaustive),
-    ],
-)
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("name", ["bert", "t5", "mixtral+router_loss"])
 def test_padded_batches_of_several_lengths_run_portably(name):
     torch.manual_seed(0)
     workload = ARCHITECTURES[name]()
