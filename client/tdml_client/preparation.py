@@ -165,7 +165,7 @@ def write_job(
     """Write the spec and the model beside the rows, which are in their vaults already."""
     try:
         blocks, eval_blocks = (
-            measure(program, graph, shapes_in(recipe, rows), cuttable=job.stages != 1)
+            measure(program, graph, shapes_in(recipe, rows), job.stages != 1, recipe.computes_in)
             for graph, rows in ((program.train or program.eval, shards), (program.eval, folds))
         )
     except FormatError as error:

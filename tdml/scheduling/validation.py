@@ -60,7 +60,9 @@ def validate_spec(
         (spec.graph, spec.blocks, spec.shards),
         (program.eval, spec.eval_blocks, spec.folds),
     ):
-        blocks = measure(program, graph, shapes_in(recipe, shards), cuttable=len(claimed) > 1)
+        blocks = measure(
+            program, graph, shapes_in(recipe, shards), len(claimed) > 1, recipe.computes_in
+        )
         if [(b.stop, b.tensors) for b in blocks] != [(b.stop, b.tensors) for b in claimed]:
             raise FormatError("The job lists blocks that its graph does not have.")
         largest = max(blocks, key=lambda block: block.activation_bytes + block.working_bytes)

@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import sys
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
@@ -23,20 +22,21 @@ SSE = {
     "MKL_ENABLE_INSTRUCTIONS": "SSE4_2",
 }
 _ROOT = Path(__file__).parents[2]
-_SOURCES = {"PYTHONPATH": os.pathsep.join(str(_ROOT / each) for each in (".", "node", "client"))}
+SECOND_TORCH = _ROOT / ".tools" / "second-torch"
 
 
 @dataclass(frozen=True, eq=False)
 class Machine:
     environment: dict = field(default_factory=dict)
     threads: int = 1
-    python: str = sys.executable
+    second_torch: bool = False
     preload: tuple = ()
     """Called before any node starts on it."""
 
     @property
     def variables(self):
-        return _SOURCES | self.environment
+        folders = [SECOND_TORCH] * self.second_torch + [_ROOT, _ROOT / "node", _ROOT / "client"]
+        return {"PYTHONPATH": os.pathsep.join(map(str, folders))} | self.environment
 
 
 class MixedNetwork(QuickNetwork):
@@ -49,9 +49,7 @@ class MixedNetwork(QuickNetwork):
         self._servers = {each: self._spawn(each) for each in others}
 
     def _spawn(self, machine):
-        forks = ForkServer.spawn(
-            *machine.preload, *DAEMON_PRELOAD, python=machine.python, environment=machine.variables
-        )
+        forks = ForkServer.spawn(*machine.preload, *DAEMON_PRELOAD, environment=machine.variables)
         return self._cleanup.enter_context(contextlib.closing(forks))
 
     def _forks_for(self, role, number):

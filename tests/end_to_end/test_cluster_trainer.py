@@ -15,6 +15,7 @@ from torch import nn
 from tests.chain.fixtures import eventually
 from tests.end_to_end.jobs import small_job
 from tests.end_to_end.networks import QuickNetwork
+from tests.training.harness import Trial, largest_gap
 
 pytestmark = pytest.mark.slow
 
@@ -61,3 +62,13 @@ def test_two_ranks_pass_exact_audits_and_a_lost_rank_costs_no_bond(client, paral
     assert not result.slashed
     assert all(set(each.verdicts.values()) == {"accepted"} for each in result.rounds)
     torch.testing.assert_close(result.state_dict, alone.state_dict, atol=1e-5, rtol=1e-4)
+
+
+@pytest.mark.exhaustive
+def test_two_ranks_run_a_portable_job_unspread():
+    with QuickNetwork(servers=1, trainers=0) as network:
+        own = network.client()
+        with cluster(network, own, "tensor"):
+            result = own.submit(wide_job(arithmetic="portable")).wait()
+    assert all(set(each.verdicts.values()) == {"accepted"} for each in result.rounds)
+    assert largest_gap(result.state_dict, Trial(wide_job(arithmetic="portable")).train()) == 0

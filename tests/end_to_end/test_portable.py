@@ -3,6 +3,7 @@
 import json
 import os
 import subprocess
+import sys
 
 import pytest
 import torch
@@ -17,7 +18,7 @@ from tdml.protocol.reasons import Reason
 from tdml.protocol.terms import Ruling
 from tdml_client import Job, JobError, JobWarning
 from tests.end_to_end.jobs import blobs, small_job, small_model
-from tests.end_to_end.machines import AVX2, SSE, Machine, MixedNetwork
+from tests.end_to_end.machines import AVX2, SECOND_TORCH, SSE, Machine, MixedNetwork
 from tests.end_to_end.networks import assert_books_balance
 from tests.end_to_end.trials import (
     PATIENCE_SECONDS,
@@ -94,7 +95,7 @@ def log_of(node):
 
 
 def verified_on(machine, network, folder):
-    command = [machine.python, "-m", "tdml_client.cli", "verify", folder, "--replay", "--json"]
+    command = [sys.executable, "-m", "tdml_client.cli", "verify", folder, "--replay", "--json"]
     done = subprocess.run(
         [*command, "--rpc-url", network.rpc_url],
         env=os.environ | machine.variables,
@@ -140,9 +141,9 @@ def test_unlike_machines_give_one_digest_and_convict_only_the_cheat(tmp_path):
 @pytest.mark.exhaustive
 @pytest.mark.timeout(1800)
 def test_so_do_two_versions_of_pytorch_with_their_fused_backends(tmp_path):
-    if not (python := os.environ.get("TDML_OTHER_PYTHON")):
-        pytest.skip("TDML_OTHER_PYTHON names no interpreter with another version of PyTorch.")
-    other = Machine(COMMON.environment, COMMON.threads, python)
+    if not (SECOND_TORCH / ".installed").exists():
+        pytest.skip("`make second-torch` installs the other version.")
+    other = Machine(COMMON.environment, COMMON.threads, second_torch=True)
     with MixedNetwork(
         validators=[None],
         servers=[None],
@@ -158,7 +159,7 @@ def test_so_do_two_versions_of_pytorch_with_their_fused_backends(tmp_path):
 
         wait_until(lambda: len(backends()) == 4, 1200)
         assert "fused" in backends()[0] and backends()[2:] == ["fused.", "none."]
-        laptop = Machine(SSE | {"TDML_BACKENDS": "int8"}, python=python)
+        laptop = Machine(SSE | {"TDML_BACKENDS": "int8"}, second_torch=True)
         profiles = assert_one_digest_and_only_the_cheat_slashed(network, laptop, tmp_path)
     assert len({each.build for each in profiles}) == 2
 
@@ -230,7 +231,8 @@ def test_gradient_mode_gives_one_model_whoever_computes(strangers, client, tmp_p
     settings = {"mode": "gradient", "servers": 2, "arithmetic": "portable-fast", "audit_rate": 1}
     alike = client.submit(small_job(rounds=1, **settings)).wait()
     settings |= {"validator": strangers.fair, "standby": honest(strangers, "validator")[2]}
-    run = submit_with(strangers.client(), strangers, strangers.sound, **settings)
+    allow = strangers.sound + honest(strangers, "server")
+    run = strangers.client().submit(small_job(rounds=1, allow=allow, **settings))
     result = run.wait()
     assert set(result.rounds[-1].verdicts.values()) == {"accepted"} and not result.slashed
     assert digest(result.state_dict) == digest(alike.state_dict)

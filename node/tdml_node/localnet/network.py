@@ -270,7 +270,7 @@ class Network:
         return self.nodes[-1]
 
     def _forks_for(self, role: Role, number: int) -> ForkServer:
-        """A node has the interpreter and the environment of the server that forks it."""
+        """A node has the PyTorch and the environment of the server that forks it."""
         return self._forks
 
     def _settings(self, role: Role, number: int) -> NodeSettings:

@@ -82,7 +82,6 @@ class ForkServer:
         setup: Callable[[], object] = int,
         lazy: bool = False,
         s3: bool = False,
-        python: str = sys.executable,
         environment: Mapping[str, str] = {},
     ) -> "ForkServer":
         """Start an interpreter that knows no secret of this one, out of reach of Ctrl-C.
@@ -95,7 +94,7 @@ class ForkServer:
         kept = [n for n in os.environ if _INHERITED.match(n) or (s3 and _FOR_S3.match(n))]
         with theirs:
             process = subprocess.Popen(
-                [python, "-P", "-m", __name__, str(theirs.fileno())],
+                [sys.executable, "-P", "-m", __name__, str(theirs.fileno())],
                 env={name: os.environ[name] for name in kept} | dict(environment),
                 pass_fds=[theirs.fileno()],
                 stdin=subprocess.DEVNULL,

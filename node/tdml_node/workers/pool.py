@@ -34,6 +34,8 @@ MAX_CRASHES = 4
 _LOOK_UP_SECONDS = 0.25
 _IDLE_SECONDS = 10.0
 _KEPT_BYTES = 256 * 2**20
+_COMPILER_BYTES = 192 * 2**20
+"""What numba takes once it is loaded. It is no part of the work, for which the cap is meant."""
 
 
 class Worker:
@@ -177,10 +179,17 @@ def cap_memory(cap_bytes: int | None) -> None:
     keep_freed_memory(min(_KEPT_BYTES, cap_bytes // 8) if cap_bytes else _KEPT_BYTES)
 
 
+def _raise_cap(extra_bytes: int) -> None:
+    cap_bytes, most = resource.getrlimit(resource.RLIMIT_DATA)
+    if cap_bytes != resource.RLIM_INFINITY and most == resource.RLIM_INFINITY:
+        resource.setrlimit(resource.RLIMIT_DATA, (cap_bytes + extra_bytes, most))
+
+
 def serve(pipe: Connection, cap_bytes: int | None) -> None:
     """A worker's whole life."""
     cap_memory(cap_bytes)
     replies.send_reply(pipe, replies.Returned(None))  # from here on, a crash may be the work's
+    has_room = False
     while True:
         if not pipe.poll(_IDLE_SECONDS):
             release_freed_memory()
@@ -188,6 +197,9 @@ def serve(pipe: Connection, cap_bytes: int | None) -> None:
         function, arguments, threads, with_transport, compiled = pipe.recv()
         pin_numerics(threads)
         allow_compiled(compiled)
+        if compiled and not has_room:
+            has_room = True
+            _raise_cap(_COMPILER_BYTES)
         try:
             stand_ins = [DaemonTransport(pipe)] * with_transport
             value = function(*arguments, *stand_ins)

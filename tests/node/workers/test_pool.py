@@ -2,6 +2,7 @@
 
 import math
 import pickle
+import threading
 from contextlib import closing
 from functools import partial
 from pathlib import Path
@@ -26,7 +27,7 @@ from tdml.proof.executor import (
 from tdml.proof.trace import Envelope
 from tdml.protocol.terms import Role
 from tdml_node.settings import NodeSettings
-from tdml_node.workers import replies
+from tdml_node.workers import compiling, replies
 from tdml_node.workers.forkserver import ForkServer
 from tdml_node.workers.pool import MAX_CRASHES, ProcessPool, Worker
 from tests.end_to_end.networks import shared_fork_server
@@ -137,3 +138,12 @@ def test_a_worker_that_cannot_start_is_not_taken_for_a_crash():
     for forks in (stopped, dying):
         with pytest.raises(WorkerStartError):
             Worker(forks, SETTINGS).call(work.pid)
+
+
+def test_a_worker_leaves_numba_alone_until_its_daemon_has_compiled(worker, monkeypatch):
+    pytest.importorskip("numba")
+    monkeypatch.setattr(compiling, "compiled", threading.Event())
+    before, cap_bytes = worker.call(work.fused_backends)
+    compiling.compiled.set()
+    after, raised_bytes = worker.call(work.fused_backends)
+    assert (before, after) == (0, 1) and raised_bytes > cap_bytes

@@ -4,6 +4,7 @@ import gc
 import math
 import os
 import pickle
+import resource
 import signal
 from pathlib import Path
 from unittest.mock import patch
@@ -12,6 +13,7 @@ import torch
 from torch import Tensor
 
 from tdml.aggregation.divergence import Sketch, sketch
+from tdml.arithmetic.portable.definition.sums import tree_sum
 from tdml.core import FormatError
 from tdml.proof.trace import Envelope, Message
 from tdml_node.workers import cards, replies
@@ -138,3 +140,9 @@ def use_mock_card(fault: str | None) -> int:
         torch.cuda.memory_stats = lambda _: {"num_ooms": 1}
     torch.cuda.synchronize()
     return os.getpid()
+
+
+def fused_backends() -> tuple[int, int]:
+    """How many a sum would use, and the worker's cap on its memory."""
+    backends = [each.name for each in tree_sum.backends_on(torch.device("cpu"))]
+    return backends.count("fused"), resource.getrlimit(resource.RLIMIT_DATA)[0]
