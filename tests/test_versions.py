@@ -32,6 +32,7 @@ A, B, C = (digest_of(each) for each in (b"a", b"b", b"c"))
 
 LATER_RECIPE = {
     "micro_weights": "equal",
+    "arithmetic": "portable",
     "first_step": 1,
     "scores_all": True,
     "full_rounds": True,

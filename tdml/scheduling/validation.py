@@ -33,11 +33,11 @@ def validate_spec(
     parts = lay_out(program.tensors, spec.blocks, one_each=mode.placement.servers_compute)
     rules = mode.rules(terms, notice) | {
         "has another execution version than its notice": version == notice.execution_version,
-        "has another arithmetic than its notice": recipe.arithmetic == notice.arithmetic,
-        "asks for screening, and is portable": notice.replay == "exact" or not notice.portable,
         "has a mode that its execution version lacks": version >= mode.first_version,
         "has settings that its execution version lacks": version
         >= max(spec.least_version, notice.format_version()),
+        "has another arithmetic than its notice": recipe.arithmetic == notice.arithmetic,
+        "asks for screening, and is portable": notice.replay == "exact" or not notice.portable,
         "has a round with no steps, or too many": recipe.rounds <= steps <= recipe.rounds * longest
         and len(recipe.steps_in(recipe.rounds)) > 0,
         "has a batch with no rows, or too many": all(0 < n <= recipe.batch_size for n in batches),
