@@ -1,9 +1,14 @@
+import gc
 import logging
+import os
 import random
 import sys
 
 import hypothesis
 import pytest
+
+# Read when PyTorch is imported. An OpenMP thread that spins takes a core from the tests beside it.
+os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
 
 pytest.register_assert_rewrite("tests.end_to_end.networks")
 hypothesis.settings.register_profile("seeded", derandomize=True, database=None, deadline=None)
@@ -51,6 +56,17 @@ def pytest_runtest_makereport(item):
     if report.failed and hasattr(shared := item.funcargs.get("network"), "complaints"):
         report.sections.append(("The shared network's logs", shared.complaints()))
     return report
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """Imports leave millions of objects that never die, which each full collection would visit."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 def pytest_collection_finish():
