@@ -1,12 +1,8 @@
-"""Trainers that join a local network from an interpreter of their own."""
+"""Trainers that join a local network with their own conduct or numerics."""
 
 import contextlib
 import logging
-import os
-import subprocess
-import sys
 from functools import cache, partial
-from pathlib import Path
 
 from msgspec import structs
 
@@ -16,8 +12,10 @@ from tdml_node.adversaries.rounds import cheat
 from tdml_node.compute.seat_session import SeatSession
 from tdml_node.daemons import run_daemon
 from tdml_node.localnet.entrypoints import hostile
+from tdml_node.localnet.network import DAEMON_PRELOAD
 from tdml_node.settings import DEV_PASSWORD, DEV_STAKE, NodeSettings
 from tdml_node.workers.forkserver import ForkServer
+from tests.end_to_end.networks import shared_fork_server
 
 OLDER_CPU = {
     "ATEN_CPU_CAPABILITY": "default",
@@ -34,28 +32,24 @@ def outsider(network, name, conduct="honest", environment=()):
     """
     home = network.home / name
     home.mkdir()
-    command = [
-        sys.executable,
-        "-P",
-        __file__,
-        home,
-        network.rpc_url,
-        network.contract,
-        conduct,
-    ]
-    variables = os.environ | dict(environment)
-    with subprocess.Popen(command, env=variables, stdout=subprocess.PIPE, text=True) as process:
+    with contextlib.ExitStack() as stack:
+        if environment:
+            forks = ForkServer.spawn(*DAEMON_PRELOAD, environment=dict(environment))
+            stack.callback(forks.close)
+        else:
+            forks = shared_fork_server()
+        arguments = home, network.rpc_url, network.contract, conduct
+        child = forks.start("tests.end_to_end.outsiders:_main", *arguments)
+        stack.callback(child.stop)
 
         @cache
         def address():
-            line = process.stdout.readline().strip()
-            assert line, "The trainer did not start."
-            return line
+            try:
+                return child.connection.recv_bytes().decode()
+            except EOFError:
+                raise AssertionError("The trainer did not start.") from None
 
-        try:
-            yield address
-        finally:
-            process.kill()
+        yield address
 
 
 def _refuse(*_):
@@ -102,8 +96,8 @@ def _sabotage():
     _be_reticent()
 
 
-def _main(home, rpc_url, contract, conduct):
-    logging.basicConfig(filename=Path(home) / "log", level=logging.INFO)
+def _main(line, home, rpc_url, contract, conduct):
+    logging.basicConfig(filename=home / "log", level=logging.INFO, force=True)
     quirks = {
         "honest": lambda: None,
         "reticent": _be_reticent,
@@ -115,7 +109,7 @@ def _main(home, rpc_url, contract, conduct):
         quirks[conduct]()
     settings = NodeSettings(
         role=Role.TRAINER,
-        home=Path(home),
+        home=home,
         rpc_url=rpc_url,
         contract=contract,
         password=DEV_PASSWORD,
@@ -124,8 +118,6 @@ def _main(home, rpc_url, contract, conduct):
         max_jobs=4,
     )
     factory = None if conduct in quirks else hostile(conduct)
-    run_daemon(settings, ForkServer.fork(), lambda node: print(node.address, flush=True), factory)
-
-
-if __name__ == "__main__":
-    _main(*sys.argv[1:])
+    run_daemon(
+        settings, ForkServer.fork(), lambda node: line.send_bytes(node.address.encode()), factory
+    )
