@@ -37,6 +37,23 @@ _ERROR_OBJECT = re.compile(rb'"error"\s*:\s*\{')
 _secrets: set[str] = set()
 
 
+class _Session(requests.Session):
+    """For one URL and one set of headers. Preparing those anew would be a third of each call."""
+
+    _prepared: requests.PreparedRequest | None = None
+
+    def post(self, url: Any, data: Any = None, json: Any = None, **options: Any) -> Any:
+        if self.cookies:  # such as a load balancer's, which can change with any answer
+            return super().post(url, data, json, **options)
+        headers = options.pop("headers", None)
+        if self._prepared is None:
+            self._prepared = self.prepare_request(requests.Request("POST", url, headers))
+        request = self._prepared.copy()
+        request.body = data
+        request.prepare_content_length(data)
+        return self.send(request, proxies={}, **options)
+
+
 class Provider:
     """Calls skip web3's middleware and retries, which would add requests and resend others."""
 
@@ -74,7 +91,7 @@ class Provider:
     def _http_provider(self) -> HTTPProvider:
         # A forked child must not talk over its parent's sockets.
         if (provider := self._http.get(os.getpid())) is None:
-            session = requests.Session()
+            session = _Session()
             session.trust_env = False  # It would search for proxies and logins at every call.
             trusted = ssl.get_default_verify_paths()  # The system's, which may add a private CA.
             session.verify = trusted.cafile or trusted.capath or True
