@@ -144,7 +144,7 @@ def weight_gradient(image: Tensor, map_: Tensor, geometry: Geometry, bits: int) 
 
 def _grouped(x: Tensor, groups: int) -> Tensor:
     """As (group, sample, *place, channel in the group)."""
-    return x.unflatten(1, (groups, -1)).movedim((1, 2), (0, -1)).contiguous()
+    return torch.unflatten(x, 1, (groups, -1)).movedim((1, 2), (0, -1)).contiguous()
 
 
 def _finished(sums: Tensor, step: Tensor, channel_step: Tensor, bias: Tensor | None) -> Tensor:

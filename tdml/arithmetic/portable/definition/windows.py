@@ -127,8 +127,8 @@ def beside(x: Tensor, table: NDArray[Any]) -> Tensor:
 
 def _examples() -> Iterator[tuple[Any, ...]]:
     places = Axis(7, 4, 3, 2, 1, 1).places()
-    for weights in (None, noise(4, 3).tolist()):
-        terms = Terms.of(7, places, weights and np.array(weights))
+    for weights in (None, np.array(noise(4, 3).tolist())):
+        terms = Terms.of(7, places, weights)
         yield noise(3, 7, 20), 1, terms
         yield edge_values()[:, None] * noise(1, 4), 1, terms.transposed
 

@@ -56,14 +56,15 @@ def unfold(x: Tensor, dimension: int, size: int, step: int) -> Tensor:
         return windows
     x, dim = x.movedim(dimension, -1), dimension % x.ndim
     axis = Axis(x.shape[-1], windows.shape[dim], size, step, 0, 1)
-    return through(x, [_unfolded(axis)], copies=True).unflatten(-1, (-1, size)).movedim(-2, dim)
+    taps = through(x, [_unfolded(axis)], copies=True)
+    return torch.unflatten(taps, -1, (-1, size)).movedim(-2, dim)
 
 
 @implements("im2col")
 def im2col(x: Tensor, kernel_size: Sizes, dilation: Sizes, padding: Sizes, stride: Sizes) -> Tensor:
     rows, columns = sliding_axes(batched(x, 2).shape[2:], kernel_size, stride, padding, dilation)
     taps = through(x, [_unfolded(rows), _unfolded(columns)])
-    taps = taps.unflatten(-1, (-1, columns.taps)).unflatten(-3, (-1, rows.taps))
+    taps = torch.unflatten(taps.unflatten(-1, (-1, columns.taps)), -3, (-1, rows.taps))
     return taps.movedim((-4, -2), (-2, -1)).flatten(-2).flatten(-4, -2)
 
 
