@@ -139,9 +139,9 @@ def clock() -> float:
 
 
 def measure(steps: dict[str, Step], turns: int) -> dict[str, float]:
-    """Each one's median seconds, after two steps that compile, test and allocate."""
+    """Each one's median seconds, after a step that compiles, tests and allocates."""
     found: dict[str, list[float]] = {name: [] for name in steps}
-    for step in [*steps.values()] * 2:
+    for step in steps.values():
         step()
     for name, step in [*steps.items()] * turns:
         began = clock()
@@ -203,7 +203,7 @@ def main() -> None:
     parser.add_argument("--only", nargs="+", choices=CONTENDERS, default=list(CONTENDERS))
     parser.add_argument("--profile", action="store_true", help="time each operator and kernel")
     parser.add_argument("--threads", type=int, default=1)
-    parser.add_argument("--turns", type=int, default=7)
+    parser.add_argument("--turns", type=int, default=5)
     options = parser.parse_args()
     if unknown := [name for name in options.models if name not in WORKLOADS]:
         parser.error(f"There is no model {unknown[0]!r}.")

@@ -65,8 +65,8 @@ def _plus(result: Tensor, addend: Tensor, beta: float = 1, alpha: float = 1) -> 
     if beta == 0:  # which hides even a NaN
         addend = addend.masked_fill(torch.ones_like(addend, dtype=torch.bool), 0)
     elif beta != 1:
-        addend = addend * beta
-    return (result if alpha == 1 else result * alpha) + broadcast(addend, result.shape)
+        addend = mul(addend, beta)
+    return (result if alpha == 1 else mul(result, alpha)) + broadcast(addend, result.shape)
 
 
 @implements("mm.default")
@@ -140,7 +140,7 @@ def matmul(left: Tensor, other: Tensor, *, bits: int) -> Tensor:
         return _by_matrix(other.mT, left.T, bits).mT.contiguous()
     if left.shape[:-2] != other.shape[:-2]:
         corners = (each.detach()[..., :0, :0] for each in (left, other))
-        stack = torch.broadcast_tensors(*corners)[0].shape[:-2]  # type: ignore[no-untyped-call]
+        stack = torch.broadcast_tensors(*corners)[0].shape[:-2]
         left, other = (broadcast(each, stack + each.shape[-2:]) for each in (left, other))
     return product(left, other, bits)
 

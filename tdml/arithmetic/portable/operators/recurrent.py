@@ -131,8 +131,9 @@ def _layers(
         outputs = []
         for backwards in directions:
             own = params[len(ends) * count :][:count]
-            biases = (own[2], own[3]) if has_biases else (None, None)
-            weights = _Weights(own[0], own[1], *biases, own[-1] if projects else None)
+            weights = _Weights(*own[: count - projects])
+            if projects:
+                weights = weights._replace(projection=own[-1])
             output, end = _run(kind, sequence, starts[len(ends)], weights, backwards, bits)
             outputs.append(output)
             ends.append(end)

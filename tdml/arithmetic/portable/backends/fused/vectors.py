@@ -100,12 +100,14 @@ def generated(write: Callable[..., None]) -> Callable[..., None]:
     return result
 
 
-@intrinsic
-def pointer(typing: Any, address: Any, dtype: Any) -> Any:
-    """`pointer(address, np.float32)[index]` is a value there."""
+def _typed_pointer(typing: Any, address: Any, dtype: Any) -> Any:
     result = types.CPointer(dtype.instance_type)
 
     def lower(context: Any, builder: Any, signature: Any, args: Any) -> Value:
         return builder.inttoptr(args[0], context.get_value_type(result))
 
     return result(types.int64, dtype), lower
+
+
+pointer: Callable[..., Any] = intrinsic(_typed_pointer)
+"""In a compiled loop, `pointer(address, np.float32)[index]` is a value there."""
