@@ -119,7 +119,7 @@ class _Largest(Form):
         runs = np.arange(len(magnitudes)) // _RUN_SIZE
         counts = np.bincount(runs, minlength=self._runs)
         scales = np.bincount(runs, magnitudes, self._runs) / np.maximum(counts, 1)
-        kept_squares = float(self.arithmetic.array_sum(counts * np.square(scales)))
+        kept_squares = float(self.arithmetic.array_sum(np.square(scales) * counts))
         if self.keep_norm and kept_squares:
             scales *= math.sqrt(squares / kept_squares)
         return scales

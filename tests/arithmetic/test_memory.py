@@ -57,6 +57,7 @@ MODELS = {
 }
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("name", MODELS)
 def test_a_portable_step_fits_in_what_is_planned_for_it(name):
     torch.manual_seed(0)

@@ -130,7 +130,7 @@ def test_a_federated_round_is_the_same_on_another_machine(rerun_elsewhere):
     "settings",
     [
         {"consistency": "async", "compression": "sparse", "clip_norm": 0.1},
-        {"coding": "repetition", "clip_norm": 0.1},
+        pytest.param({"coding": "repetition", "clip_norm": 0.1}, marks=pytest.mark.exhaustive),
         pytest.param({"coding": "biregular", "pipelines": 12}, marks=pytest.mark.exhaustive),
         {"compression": "int8", **DIVERGING},
     ],
