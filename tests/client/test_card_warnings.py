@@ -18,6 +18,7 @@ from tdml_client import card_warnings
 from tdml_client.preparation import Target, prepare
 from tests import cards
 from tests.client.test_posting import network, offer, prepared
+from tests.end_to_end.jobs import small_job
 from tests.graph import zoo
 from tests.scheduling.postings import PROFILE, trainer, validator
 from tests.training.harness import Trial, job_for
@@ -86,6 +87,13 @@ def test_a_card_on_the_first_release_fails_at_all_of_them():
 def test_portable_is_suggested_only_if_it_covers_the_model(covered, monkeypatch):
     monkeypatch.setattr(card_warnings, "is_portable", lambda op: covered or "conv" not in op)
     assert ['"portable"' in each for each in said(mixed(), with_card(trainer(0)))] == [covered] * 2
+
+
+@pytest.mark.slow
+def test_a_quote_has_the_warning(client, monkeypatch):
+    job = small_job(nn.Sequential(nn.Linear(12, 6), Product(), nn.Linear(6, 3)))
+    monkeypatch.setattr(card_warnings, "_has_card", lambda _: True)
+    assert any("scatter_reduce_ in layer '1'" in each for each in client.quote(job).warnings)
 
 
 @pytest.mark.exhaustive

@@ -1,6 +1,6 @@
 """The state of a worker's CUDA context, which outlives each piece of work.
 
-In a worker that has not used a card, nothing here starts CUDA.
+In a worker that has not used a card, only `why_unusable` starts CUDA.
 """
 
 import torch
@@ -11,6 +11,18 @@ from tdml.proof.executor import OutOfMemoryError
 def count(device: str) -> int:
     """The cards that a node with this `--device` may use."""
     return torch.cuda.device_count() if torch.device(device).index is None else 1
+
+
+def why_unusable(device: str) -> str | None:
+    """PyTorch also lists a card that has failed, or is too old for any of its kernels."""
+    if device == "cpu":
+        return None
+    try:
+        torch.ones(1, device=device).item()
+    except (RuntimeError, AssertionError) as error:  # the latter from a build without CUDA
+        cause = str(error).partition("\n")[0].rstrip(".")
+        return f"PyTorch cannot compute on {device!r} here: {cause}. Use the device cpu."
+    return None
 
 
 def check_memory_sufficed() -> None:

@@ -45,11 +45,10 @@ def free_card_bytes(forks: ForkServer, device: str) -> int | None:
 def ask_card(pipe: Connection, device: str) -> None:
     import torch
 
-    if torch.cuda.is_available() and (torch.device(device).index or 0) < torch.cuda.device_count():
-        # PyTorch also lists a card that is too old for any of its kernels.
-        with contextlib.suppress(RuntimeError):
-            torch.ones(1, device=device).item()
-            pipe.send_bytes(msgpack.encode(torch.cuda.mem_get_info(device)[0]))
+    from tdml_node.workers.cards import why_unusable
+
+    if why_unusable(device) is None:
+        pipe.send_bytes(msgpack.encode(torch.cuda.mem_get_info(device)[0]))
 
 
 def _cgroup_values(root: Path, controller: str, name: str) -> Iterator[str]:

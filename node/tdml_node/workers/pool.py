@@ -58,8 +58,11 @@ class Worker:
         started = self._child is not None
         try:
             if self._child is None:
-                self._child = start_worker(self._forks, self._settings, f"{__name__}:serve")
-                _converse(self._child.connection, None, None, wanted)
+                target, device = f"{__name__}:serve", self._settings.device
+                self._child = start_worker(self._forks, self._settings, target, device)
+                greeting = _converse(self._child.connection, None, None, wanted)
+                if isinstance(greeting, replies.Raised):
+                    raise executor.WorkerStartError(greeting.text)
             pipe, started = self._child.connection, True
             call = self._wrap(function), arguments, threads, transport is not None
             pipe.send((*call, compiling.compiled.is_set()))
@@ -185,9 +188,11 @@ def _raise_cap(extra_bytes: int) -> None:
         resource.setrlimit(resource.RLIMIT_DATA, (cap_bytes + extra_bytes, most))
 
 
-def serve(pipe: Connection, cap_bytes: int | None) -> None:
+def serve(pipe: Connection, cap_bytes: int | None, device: str) -> None:
     """A worker's whole life."""
     cap_memory(cap_bytes)
+    if cause := cards.why_unusable(device):
+        return replies.send_reply(pipe, replies.Raised.of(TdmlError(cause)))
     replies.send_reply(pipe, replies.Returned(None))  # from here on, a crash may be the work's
     has_room = False
     while True:

@@ -10,13 +10,17 @@ from msgspec import msgpack
 from msgspec.structs import replace
 
 from tdml.graph.runtime.card_kernels import set_card_precision
-from tdml.proof.executor import Executor, OutOfMemoryError, WorkerError
+from tdml.proof.executor import Executor, OutOfMemoryError, WorkerError, WorkerStartError
 from tdml.proof.profile import detect_profile
 from tdml.proof.trace import Numerics
+from tdml.protocol.metadata import Hardware, Listing, pool_of
+from tdml.protocol.terms import Role
+from tdml.scheduling.panels import pools_of
 from tdml_client.preparation import Target, prepare
+from tdml_node.runtime import registration
 from tdml_node.workers import cards, hardware
 from tdml_node.workers.distributed import DistributedExecutor
-from tdml_node.workers.pool import ProcessPool
+from tdml_node.workers.pool import ProcessPool, Worker
 from tests.cards import ON_CARD
 from tests.end_to_end.networks import shared_fork_server
 from tests.graph import zoo
@@ -44,6 +48,24 @@ def test_a_result_is_dropped_if_the_card_ran_out_of_memory_on_the_way(pool):
     assert pool.run(work.use_mock_card, None) != before
 
 
+@pytest.mark.parametrize("device", ["cuda:99", "gpu"])
+def test_a_card_that_is_gone_is_the_nodes_fault_and_not_the_works(device):
+    with pytest.raises(WorkerStartError, match=f"cannot compute on '{device}' here"):
+        ProcessPool(shared_fork_server(), dataclasses.replace(ON_CARD, device=device))
+
+
+@pytest.mark.parametrize(
+    ("role", "devices"), [(Role.VALIDATOR, ["cuda A", "cpu"]), (Role.TRAINER, ["cuda A"])]
+)
+def test_only_a_validator_lists_its_cpu_beside_its_card(role, devices, monkeypatch):
+    on_card = replace(detect_profile("cpu", 1), device="cuda A")
+    monkeypatch.setattr(Worker, "call", lambda *_: on_card)
+    profiles = registration._profiles(dataclasses.replace(ON_CARD, role=role), None)
+    assert [each.device for each in profiles] == devices
+    listing = Listing(b"", Hardware("cuda", 1, 1, 1), execution_versions=(2,), profiles=profiles)
+    assert set(pools_of(listing)) == {pool_of(2, each) for each in profiles}
+
+
 @pytest.mark.parametrize("has_kernels", [False, True])
 def test_a_card_counts_only_if_it_can_run_a_kernel(has_kernels, monkeypatch):
     def ones(*_, device):
@@ -52,8 +74,7 @@ def test_a_card_counts_only_if_it_can_run_a_kernel(has_kernels, monkeypatch):
         return torch.tensor(1)
 
     monkeypatch.setattr(torch, "ones", ones)
-    for name, answer in {"is_available": True, "device_count": 1, "mem_get_info": (7, 8)}.items():
-        monkeypatch.setattr(torch.cuda, name, lambda *_, answer=answer: answer)
+    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda _: (7, 8))
     ours, theirs = Pipe()
     hardware.ask_card(theirs, "cuda")
     assert (msgpack.decode(ours.recv_bytes()) if ours.poll() else None) == (has_kernels * 7 or None)
