@@ -6,6 +6,7 @@ import torch
 from tdml.protocol.reasons import Reason
 from tdml.protocol.terms import Verdict
 from tdml.receipts.receipt import Receipt
+from tdml_client import JobWarning
 from tdml_client.verification import verify
 from tests.end_to_end.networks import QuickNetwork
 from tests.end_to_end.outsiders import OLDER_CPU, outsider
@@ -38,7 +39,9 @@ def submit(network):
 
 
 def test_exact_replay_refuses_it_and_tells_both_sides_why(network, foreigner, submit, caplog):
-    run = submit(foreigner)
+    with pytest.warns(JobWarning) as warned:
+        run = submit(foreigner)
+    assert said((str(each.message) for each in warned), "can hire 1", foreigner, "portable")
     result, log = run.wait(), network.home / "foreigner" / "log"
     assert result.status == "completed"
     assert foreigner not in result.payouts and not result.slashed

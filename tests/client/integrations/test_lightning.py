@@ -389,3 +389,8 @@ REFUSED = {
 def test_what_would_train_otherwise_is_refused(words):
     with warnings.catch_warnings(action="ignore"), pytest.raises(JobError, match=words):
         Trial(job_for(**REFUSED[words]))
+
+
+def test_a_job_from_lightning_can_be_portable():
+    trial = Trial(job_for(settings={"arithmetic": "portable-fast"}))
+    assert trial.spec.arithmetic.name == "portable-fast"

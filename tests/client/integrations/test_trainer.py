@@ -14,6 +14,7 @@ from peft import LoraConfig, get_peft_model
 from torch import nn
 from torch.nn.utils.rnn import pad_sequence
 
+from tdml.arithmetic.portable.kernel import only_backends
 from tdml_client import Job, JobError, JobWarning
 from tdml_client.following.metrics import Metrics
 from tdml_client.integrations.huggingface import review
@@ -176,6 +177,12 @@ CASES = {
 @pytest.mark.parametrize("name", CASES)
 def test_the_job_gives_the_trainers_weights(name):
     assert_trains_alike(trainer_for(**CASES[name]()))
+
+
+def test_a_portable_job_stays_near_the_trainers_weights():
+    with only_backends(()):
+        trial = assert_trains_alike(trainer_for(), tolerance=1e-3, arithmetic="portable")
+    assert trial.prepared.notice.arithmetic == "portable"
 
 
 def test_a_loss_function_that_reads_the_users_own_trainer_is_not_frozen_at_its_first_step():
