@@ -9,6 +9,7 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 from torch.utils.data import DataLoader
 
+from tdml.arithmetic.native import ADAGRAD_START
 from tdml.core.defaults import DefaultFloat, DefaultInt, DefaultStr, is_given
 from tdml.core.versions import PortableName
 from tdml.protocol.metadata import Replay
@@ -135,5 +136,6 @@ def later_settings(job: Job) -> list[str]:
     names += ["a DataLoader"] * any(isinstance(d, DataLoader) for d in (job.train, job.validation))
     kinds = {type(each).__name__ for each in optimizers_of(job)}
     names += sorted(kinds & LATER_OPTIMIZERS.keys()) + ["several optimizers"] * (len(kinds) > 1)
+    names += [ADAGRAD_START] * any(each.defaults.get(ADAGRAD_START) for each in optimizers_of(job))
     keeps = is_given(job.optimizer_state) and job.optimizer_state == "keep"
     return names + ["optimizer_state"] * keeps + ["arithmetic"] * (job.arithmetic != "native")

@@ -20,6 +20,8 @@ from tdml.core import FormatError
 _GENERATOR_LOCK = threading.Lock()
 # These choose a kernel, not a result; a stage always takes the same, plain one.
 _KERNEL_SETTINGS = {"foreach", "fused", "capturable", "differentiable"}
+ADAGRAD_START = "initial_accumulator_value"
+"""The one setting that PyTorch takes from the constructor, and not from a parameter group."""
 
 
 @cache
@@ -48,7 +50,9 @@ class _Native(Arithmetic):
         if any(set(group) - settings_of(kind) - {"params", "lr"} for group in groups):
             raise FormatError(f"The job gives {kind} a setting that it does not have.")
         # A card's default, foreach, needs a copy of all the weights that no plan allows for.
-        built: Optimizer = getattr(torch.optim, kind)([g | {"foreach": False} for g in groups])
+        plain = [group | {"foreach": False} for group in groups]
+        start = {name: value for name, value in groups[0].items() if name == ADAGRAD_START}
+        built: Optimizer = getattr(torch.optim, kind)(plain, **start)
         return built
 
     def noise(self, count: int) -> Tensor:

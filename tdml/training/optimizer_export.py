@@ -11,7 +11,7 @@ from msgspec import structs
 from torch import Tensor, nn
 from torch.optim.lr_scheduler import LRScheduler
 
-from tdml.arithmetic.native import settings_of
+from tdml.arithmetic.native import ADAGRAD_START, settings_of
 from tdml.core import JobError
 from tdml.training.optimizers import OPTIMIZERS, named_state
 from tdml.training.recipe import MAX_LISTED_STEPS, ParameterGroup, Setting
@@ -148,4 +148,6 @@ def _tabulate(scheduler: LRScheduler, steps: int) -> list[tuple[float, ...]]:
 def _group_settings(optimizer: torch.optim.Optimizer) -> list[dict[str, Setting]]:
     """All but the learning rate."""
     keys = sorted(settings_of(type(optimizer).__name__))
-    return [{k: _plain(group[k]) for k in keys if k in group} for group in optimizer.param_groups]
+    start = {name: value for name, value in optimizer.defaults.items() if name == ADAGRAD_START}
+    groups = (group | start for group in optimizer.param_groups)
+    return [{k: _plain(group[k]) for k in keys if k in group} for group in groups]

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from tdml.arithmetic.base import Optimizer
+from tdml.arithmetic.native import ADAGRAD_START
 from tdml.core import FormatError
 from tdml.graph.runtime.distributed import laid_out_like
 from tdml.training.recipe import LATER_OPTIMIZERS, ParameterGroup, Recipe
@@ -41,9 +42,9 @@ def named_state(optimizer: Optimizer, parameters: Mapping[str, Tensor]) -> dict[
 
 
 class StageOptimizer:
-    """The job's optimizers over the parameters that one stage holds."""
+    """The job's optimizers over the parameters that one stage holds, in an execution version."""
 
-    def __init__(self, recipe: Recipe, parameters: Mapping[str, Tensor]) -> None:
+    def __init__(self, recipe: Recipe, parameters: Mapping[str, Tensor], version: int) -> None:
         if unknown := sorted(recipe.optimizers - OPTIMIZERS.keys()):
             raise FormatError(f"The job names an unknown optimizer, {unknown[0][:40]!r}.")
         self._recipe, self._parameters = recipe, parameters
@@ -52,16 +53,9 @@ class StageOptimizer:
         held = [group for group in recipe.groups if any(name in parameters for name in group.names)]
         for kind in dict.fromkeys(map(recipe.optimizer_of, held)):
             groups = [group for group in held if recipe.optimizer_of(group) == kind]
-            self._groups[optimizer := _build(recipe, kind, groups, parameters)] = groups
+            self._groups[optimizer := _build(recipe, kind, groups, parameters, version)] = groups
             names = (name for group in groups for name in group.names if name in parameters)
             self._owners |= dict.fromkeys(names, (kind, optimizer))
-
-    def take_default_kernels(self) -> None:
-        """As version 1 did. On a card that is `foreach`, which may round differently."""
-        if not any(hasattr(each, "device_mesh") for each in self._parameters.values()):
-            for optimizer in self._groups:
-                for live in optimizer.param_groups:
-                    live["foreach"] = None
 
     def step(self, step: int, rate_scale: float = 1.0) -> None:
         for optimizer, groups in self._groups.items():
@@ -96,7 +90,11 @@ class StageOptimizer:
 
 
 def _build(
-    recipe: Recipe, kind: str, groups: Sequence[ParameterGroup], parameters: Mapping[str, Tensor]
+    recipe: Recipe,
+    kind: str,
+    groups: Sequence[ParameterGroup],
+    parameters: Mapping[str, Tensor],
+    version: int,
 ) -> Optimizer:
     if any(group.settings.keys() & {"params", "lr"} for group in groups):
         raise FormatError(f"The job gives {kind} a setting that it does not have.")
@@ -104,7 +102,15 @@ def _build(
         {"params": [parameters[n] for n in g.names if n in parameters], "lr": g.lr} | g.settings
         for g in groups
     ]
-    return recipe.computes_in.optimizer(kind, live)
+    if version > 1:
+        return recipe.computes_in.optimizer(kind, live)
+    # Version 1 starts Adagrad's sums at zero, and on a card it steps with `foreach`.
+    live = [{k: v for k, v in group.items() if k != ADAGRAD_START} for group in live]
+    optimizer = recipe.computes_in.optimizer(kind, live)
+    if not any(hasattr(each, "device_mesh") for each in parameters.values()):
+        for group in optimizer.param_groups:
+            group["foreach"] = None
+    return optimizer
 
 
 def _match_layouts(kind: str, group: Mapping[str, Any]) -> None:

@@ -221,9 +221,8 @@ class StageRound:
         self._gradients = StageGradients(
             self._parameters, self._holders, self.number, self.stages, self.arithmetic
         )
-        self._optimizer = StageOptimizer(self.recipe, self._parameters)
-        if self.task.spec.execution_version == 1:
-            self._optimizer.take_default_kernels()
+        version = self.task.spec.execution_version
+        self._optimizer = StageOptimizer(self.recipe, self._parameters, version)
 
     def _count(self, batches: list[Batch], shapes: list[BatchShape]) -> Mapping[str, float]:
         """The batch's denominators, which are needed before its first piece goes backwards."""

@@ -62,7 +62,7 @@ def portable(kind, settings, weights):
     groups = (ParameterGroup(tuple(weights), LR, settings),)
     counts = {"batch_size": 1, "rounds": 1, "steps_per_round": STEPS, "segments": 1}
     recipe = Recipe(optimizer=kind, groups=groups, arithmetic="portable", **counts)
-    return StageOptimizer(recipe, weights)
+    return StageOptimizer(recipe, weights, version=2)
 
 
 def trained(kind, settings, values=noise, restart_at=None):

@@ -101,7 +101,7 @@ def test_an_optimizers_step_needs_no_copy_of_all_the_weights():
     model = nn.Sequential(*(nn.Linear(512, 512) for _ in range(16)))
     recipe = trial_of(zoo.Case(model, F.cross_entropy, zoo.classes(512))).spec.recipe
     parameters = dict(model.cuda().named_parameters())
-    optimizer = StageOptimizer(recipe, parameters)
+    optimizer = StageOptimizer(recipe, parameters, version=2)
     for step in range(2):
         model(torch.ones(512, device="cuda")).sum().backward()
         held_bytes = torch.cuda.memory_allocated()

@@ -8,9 +8,10 @@ from torch.utils.data import DataLoader, TensorDataset
 from tdml.core import FormatError
 from tdml.core.tensors import pack, unpack
 from tdml.training.optimizer_export import describe_optimizer
-from tdml.training.optimizers import STATE_SLOTS
+from tdml.training.optimizers import STATE_SLOTS, StageOptimizer
 from tdml.training.stage_round import StageRound
 from tdml_client import Job, JobError
+from tdml_client.job import later_settings
 from tests.graph import zoo
 from tests.training.harness import Trial, job_for, largest_gap
 
@@ -42,6 +43,27 @@ def test_the_rarer_optimizers_match_a_plain_loop_too(name):
     case = zoo.mlp()
     trial = Trial(job_for(case, optimizer=getattr(torch.optim, name)(case.model.parameters())))
     assert largest_gap(trial.train(), trial.plain_loop()) <= 1e-6
+
+
+def adagrad_trial(start):
+    torch.manual_seed(0)
+    case = zoo.mlp()
+    first, *rest = case.model.parameters()
+    groups = [{"params": [first], "initial_accumulator_value": 9.0}, {"params": rest}]
+    optimizer = torch.optim.Adagrad(groups, lr=0.1, initial_accumulator_value=start)
+    return Trial(job_for(case, optimizer=optimizer))
+
+
+def test_adagrads_sums_start_where_the_loops_do():
+    trial = adagrad_trial(1.0)
+    assert largest_gap(trial.train(), trial.plain_loop()) <= 1e-6
+    assert later_settings(trial.job) == ["initial_accumulator_value"]
+
+
+def test_version_1_still_starts_adagrads_sums_at_zero():
+    trial = adagrad_trial(1.0)
+    optimizer = StageOptimizer(trial.spec.recipe, dict(trial.job.model.named_parameters()), 1)
+    assert {float(value.max()) for value in optimizer.state().values()} == {0.0}
 
 
 def test_a_checkpoint_of_another_stage_is_refused():

@@ -15,7 +15,7 @@ from tdml.modes.parameter_server.exchange import Exchange, field
 from tdml.protocol.terms import Role
 from tdml.training.optimizers import StageOptimizer
 from tdml.training.parts import Snapshot
-from tdml.training.recipe import Recipe
+from tdml.training.spec import JobSpec
 from tdml.training.updates import Update
 from tdml.training.work import Tensors
 
@@ -59,7 +59,7 @@ def assemble(context: RoundContext, deliveries: Deliveries, sink: Blobs) -> Asse
         weights, state = copies[name][0]
         tensors, packed_state = spec.parts[number].read(weights, blobs), blobs.get(state)
         parts[number], states[number] = sink.put(pack(tensors)), sink.put(packed_state)
-        _try_a_step(spec.recipe, tensors, unpack(packed_state))
+        _try_a_step(spec, tensors, unpack(packed_state))
     trainers = [deliveries[s.address].update for s in delivered if s.role is Role.TRAINER]
     for number, part in enumerate(spec.parts):
         if part.tensors[0].role == "buffer" and trainers:
@@ -74,12 +74,12 @@ def assemble(context: RoundContext, deliveries: Deliveries, sink: Blobs) -> Asse
     return Assembly(Snapshot(tuple(parts), states).write(sink), answered_for, unanimous)
 
 
-def _try_a_step(recipe: Recipe, weights: Tensors, state: Tensors) -> None:
+def _try_a_step(spec: JobSpec, weights: Tensors, state: Tensors) -> None:
     """No score looks at the optimizer's state, and a bad one would fail every later round."""
     for weight in weights.values():
         weight.grad = torch.zeros_like(weight)
     try:
-        optimizer = StageOptimizer(recipe, weights)
+        optimizer = StageOptimizer(spec.recipe, weights, spec.execution_version)
         optimizer.restore(state)
         optimizer.step(0)
     except Exception as error:  # whatever a stranger's tensors make PyTorch raise

@@ -108,7 +108,8 @@ class GradientServer:
 
     def _load(self, weights: Tensors, state: Tensors) -> None:
         self._weights = {name: weights[name].to(self._device, copy=True) for name in self._held}
-        self._optimizer = StageOptimizer(self._recipe, self._weights)
+        version = self.task.spec.execution_version
+        self._optimizer = StageOptimizer(self._recipe, self._weights, version)
         self._optimizer.restore(state)
 
     def _live(self, peers: list[int]) -> list[int]:
