@@ -11,7 +11,7 @@ import torch
 from torch.utils._pytree import tree_map
 
 from tdml.arithmetic import arithmetic_named
-from tdml.arithmetic.portable.kernel import KERNELS, self_test
+from tdml.arithmetic.portable.kernel import KERNELS, only_backends, self_test
 from tdml.arithmetic.portable.modules import import_all
 from tdml.graph.torch_internals import schema_of
 from tdml.judging.combiner import score_model
@@ -30,6 +30,7 @@ from tests.saved import golden
 from tests.training.harness import Trial, job_for
 
 import_all("definition")
+import_all("backends")
 CASES = {}
 for each in all_cases().values():
     CASES.setdefault(each.name, []).append(each)
@@ -57,18 +58,29 @@ def computed_on(device, case):
     return [each.cpu() for each in found]
 
 
-@pytest.mark.parametrize("name", CASES)
-def test_an_operator_keeps_to_its_device(name):
-    for case in CASES[name]:
+@pytest.mark.parametrize(
+    "cases",
+    [pytest.param(cases[:2], id=name) for name, cases in CASES.items()]
+    + [
+        pytest.param(cases[2:], id=f"{name}-rest", marks=pytest.mark.exhaustive)
+        for name, cases in CASES.items()
+        if cases[2:]
+    ],
+)
+def test_an_operator_keeps_to_its_device(cases):
+    for case in cases:
         with mock_card() as device:
             found = computed_on(device, case)
-        assert_same_bits(found, computed_on(torch.device("cpu"), case))
+        with only_backends(()):
+            assert_same_bits(found, computed_on(torch.device("cpu"), case))
 
 
 @pytest.mark.parametrize("kernel", KERNELS, ids=lambda each: each.name)
 def test_a_kernel_keeps_to_its_device(kernel):
     with mock_card() as device:
         assert kernel.answer_on(device) == kernel.answer
+        for backend in kernel.backends:
+            assert "cuda" not in backend.devices or kernel._passes(backend, device), backend.name
 
 
 @pytest.mark.parametrize(
