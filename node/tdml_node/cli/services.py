@@ -45,7 +45,9 @@ def up(home: Path | None, as_json: bool, **options: Any) -> None:
 
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     with contextlib.suppress(KeyboardInterrupt), contextlib.ExitStack() as stack:
-        network = Network(home=home or default_home("network"), **options)
+        # TDML_DEVICE is also the daemons', for which it can be auto.
+        device = options.pop("device").strip().lower().replace("auto", "cpu")
+        network = Network(home=home or default_home("network"), device=device, **options)
         stack.callback(network.close)
         from tdml_node.runtime.endpoints import require_free  # beside the fork servers' imports
 
