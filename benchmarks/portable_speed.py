@@ -26,6 +26,7 @@ from torch import Tensor, nn
 
 from benchmarks.onednn_linear import tune_linear_layers
 from benchmarks.speed import models
+from benchmarks.speed.resnet import resnet20
 from tdml.arithmetic.portable.kernel import Kernel, only_backends
 from tdml.core.blobs import MemoryBlobs
 from tdml.graph.runtime.interpreter import Call
@@ -81,12 +82,17 @@ def cnn() -> Workload:
     return _classifier(models.reference_cnn(), 1, 28, 28)
 
 
+def resnet() -> Workload:
+    return _classifier(resnet20(), 3, 32, 32)
+
+
 def _classifier(model: nn.Module, *shape: int) -> Workload:
     rows = BATCHES * 64
     return Workload(model, torch.randn(rows, *shape), torch.randint(10, (rows,)), models.loss, SGD)
 
 
-WORKLOADS = {each.__name__: each for each in (transformer, block, mlp, cnn)}
+WORKLOADS = {each.__name__: each for each in (transformer, block, mlp, cnn, resnet)}
+USUAL = [name for name in WORKLOADS if name != "resnet"]
 
 
 def plain_step(workload: Workload, onednn: bool) -> Step:
@@ -199,7 +205,9 @@ def main() -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawTextHelpFormatter
     )
-    parser.add_argument("models", nargs="*", help=f"of {', '.join(WORKLOADS)}; by default all")
+    parser.add_argument(
+        "models", nargs="*", help=f"of {', '.join(WORKLOADS)}; by default all but the last"
+    )
     parser.add_argument("--only", nargs="+", choices=CONTENDERS, default=list(CONTENDERS))
     parser.add_argument("--profile", action="store_true", help="time each operator and kernel")
     parser.add_argument("--threads", type=int, default=1)
@@ -209,7 +217,7 @@ def main() -> None:
         parser.error(f"There is no model {unknown[0]!r}.")
     torch.set_num_threads(options.threads)
     keep_freed_memory(256 * 2**20)
-    for model in options.models or WORKLOADS:
+    for model in options.models or USUAL:
         torch.manual_seed(0)
         workload = WORKLOADS[model]()
         steps = {name: plain_step(workload, name == "onednn") for name in BASELINES}
