@@ -1,6 +1,7 @@
-"""What happens to a stage's gradients between its backward passes and its optimizer."""
+"""What happens to a stage's gradients at its cuts, and on their way to its optimizer."""
 
 from collections.abc import Mapping, Sequence
+from itertools import compress
 
 import torch
 from torch import Tensor
@@ -8,7 +9,7 @@ from torch import Tensor
 from tdml.arithmetic import NATIVE, Arithmetic
 from tdml.core.tensors import TensorSpec, whole
 from tdml.graph.runtime.distributed import laid_out_like
-from tdml.training.work import StageChannel
+from tdml.training.work import StageChannel, Tensors
 
 
 class StageGradients:
@@ -26,14 +27,20 @@ class StageGradients:
         self._stage, self._stages = stage, stages
         self._arithmetic = arithmetic
 
-    def separate(self) -> None:
-        """Autograd gives two weights views of one gradient, if the strides happen to suit both."""
-        seen: set[torch.UntypedStorage] = set()
-        for parameter in self._parameters.values():
-            if (gradient := parameter.grad) is not None and not gradient.is_sparse:
-                if (storage := gradient.untyped_storage()) in seen:
-                    parameter.grad = gradient.clone()
-                seen.add(storage)
+    def receive(
+        self, specs: Mapping[str, TensorSpec], channel: StageChannel
+    ) -> tuple[Tensors, bool]:
+        """The gradients of the stage's outputs, and whether the micro-batch had a loss."""
+        return (channel.receive(self._stage + 1, specs) if specs else {}), True
+
+    def send(self, inputs: Tensors, has_loss: bool, channel: StageChannel) -> None:
+        if inputs:
+            channel.send(self._stage - 1, _gradients_of(inputs))
+
+    def end_pass(self, has_loss: bool) -> None:
+        if not has_loss:  # every label is masked, and PyTorch's own losses then give zeros
+            for parameter in self._parameters.values():
+                parameter.grad = gradient_of(parameter)
 
     def coalesce(self) -> None:
         """A sparse gradient lists a row once for each time that it was looked up."""
@@ -89,8 +96,41 @@ class StageGradients:
         return self._arithmetic.norm(whole(_dense(gradient)), torch.float32)
 
 
+class PortableGradients(StageGradients):
+    """Neither a cut nor a kernel's strides decide which weights get a gradient, or what it is."""
+
+    def receive(
+        self, specs: Mapping[str, TensorSpec], channel: StageChannel
+    ) -> tuple[Tensors, bool]:
+        flags = {"reached": TensorSpec("bool", (len(specs),)), "has_loss": TensorSpec("bool", ())}
+        message = channel.receive(self._stage + 1, {**specs, **flags})
+        reached = compress(specs, message["reached"].tolist())
+        return {name: message[name] for name in reached}, bool(message["has_loss"])
+
+    def send(self, inputs: Tensors, has_loss: bool, channel: StageChannel) -> None:
+        """Zeros are not the same as no gradient: an optimizer would decay the weights behind."""
+        reached = [value.grad is not None for value in inputs.values()]
+        flags = {"reached": reached, "has_loss": has_loss}
+        message = {name: torch.tensor(flag, dtype=torch.bool) for name, flag in flags.items()}
+        channel.send(self._stage - 1, _gradients_of(inputs) | message)
+
+    def end_pass(self, has_loss: bool) -> None:
+        """Autograd gives two weights views of one gradient, if the strides happen to suit both."""
+        super().end_pass(has_loss)
+        seen: set[torch.UntypedStorage] = set()
+        for parameter in self._parameters.values():
+            if (gradient := parameter.grad) is not None and not gradient.is_sparse:
+                if (storage := gradient.untyped_storage()) in seen:
+                    parameter.grad = gradient.clone()
+                seen.add(storage)
+
+
 def gradient_of(tensor: Tensor) -> Tensor:
     return torch.zeros_like(tensor) if tensor.grad is None else _dense(tensor.grad)
+
+
+def _gradients_of(values: Tensors) -> dict[str, Tensor]:
+    return {name: gradient_of(value) for name, value in values.items()}
 
 
 def _dense(gradient: Tensor) -> Tensor:

@@ -17,7 +17,7 @@ from tdml.graph.weighting import Piece, counts_in, data_counts, totals_of
 from tdml.training.batching import Reader, open_shard, shapes_at
 from tdml.training.checksums import GradientChecksums
 from tdml.training.data import Batch, Shard
-from tdml.training.gradients import StageGradients, gradient_of
+from tdml.training.gradients import PortableGradients, StageGradients, gradient_of
 from tdml.training.optimizers import StageOptimizer
 from tdml.training.spec import Task, span_of
 from tdml.training.updates import Update, carried_by, encode_part
@@ -218,7 +218,8 @@ class StageRound:
         self._parameters = {
             name: self.state[name].requires_grad_() for name in self._holders if name in self.state
         }
-        self._gradients = StageGradients(
+        kind = PortableGradients if self.arithmetic.portable else StageGradients
+        self._gradients = kind(
             self._parameters, self._holders, self.number, self.stages, self.arithmetic
         )
         version = self.task.spec.execution_version
@@ -280,21 +281,22 @@ class StageRound:
             if self._reports_loss:
                 loss = self.arithmetic.total(float(term.detach()) * share for term, share in shares)
                 self._loss_sum, self._step_loss = self._loss_sum + loss, self._step_loss + loss
-            if not shares:  # every label is masked, and PyTorch's own losses then give zeros
-                for parameter in self._parameters.values():
-                    parameter.grad = gradient_of(parameter)
-        elif names := self.stage.differentiable_outputs:
-            specs = self.stage.outputs(shape)
-            gradients = channel.receive(self.number + 1, {name: specs[name] for name in names})
-            live = [name for name in names if outputs[name].requires_grad]
-            _backward_in_order(
-                [outputs[name] for name in live],
-                [gradients[name].to(self.device, copy=True) for name in live],
-            )
-        if self.arithmetic.portable:
-            self._gradients.separate()
-        if self.number and (names := self.stage.differentiable_inputs):
-            channel.send(self.number - 1, {name: gradient_of(inputs[name]) for name in names})
+            has_loss = bool(shares)
+        else:
+            names = self.stage.differentiable_outputs
+            specs = {name: self.stage.outputs(shape)[name] for name in names}
+            gradients, has_loss = self._gradients.receive(specs, channel)
+            if live := [
+                name for name in names if name in gradients and outputs[name].requires_grad
+            ]:
+                _backward_in_order(
+                    [outputs[name] for name in live],
+                    [gradients[name].to(self.device, copy=True) for name in live],
+                )
+        self._gradients.end_pass(has_loss)
+        if self.number:
+            owed = {name: inputs[name] for name in self.stage.differentiable_inputs}
+            self._gradients.send(owed, has_loss, channel)
 
     def _shares(self, piece: Piece, totals: Mapping[str, float]) -> list[tuple[Tensor, float]]:
         """The terms of a micro-batch's loss, each with its factor in the step's."""

@@ -2,6 +2,7 @@
 
 import math
 from contextlib import contextmanager
+from functools import partial
 
 import pytest
 import torch
@@ -208,6 +209,37 @@ def test_a_portable_job_follows_the_plain_loop(arithmetic, share):
     trial = Trial(small_job(pipelines=1, micro_batches=2, **settings))
     trained = trial.train()
     assert 0 < largest_gap(trained, trial.plain_loop()) < share * largest_move(trial, trained)
+
+
+class TwoHeads(nn.Module):
+    """The first head's output crosses every cut."""
+
+    def __init__(self):
+        super().__init__()
+        torch.manual_seed(0)
+        self.early, self.first = nn.Linear(12, 3), nn.Linear(12, 16)
+        self.second, self.late = nn.Linear(16, 16), nn.Linear(16, 3)
+
+    def forward(self, rows):
+        return self.early(rows), self.late(self.second(self.first(rows).tanh()).tanh())
+
+
+def two_losses(outputs, labels, ignored):
+    early, late = outputs
+    return F.cross_entropy(late, labels) + F.cross_entropy(early, labels, ignore_index=ignored)
+
+
+@pytest.mark.parametrize("masked", [False, True])
+def test_a_value_that_gets_no_gradient_gets_none_across_a_cut(masked):
+    """Zeros would have AdamW decay the early head. They are due only if no loss has a label."""
+    network, rows = TwoHeads(), blobs(4)[0]
+    labels = torch.tensor([0, *[-100 if masked else 0] * 3])
+    loss = partial(two_losses, ignored=-100 if masked else 0)
+    settings = {"train": (rows, labels), "batch_size": 2, "micro_batches": 2, "stages": 3}
+    trial = Trial(small_job(network, pipelines=1, loss=loss, **with_adamw(network, **settings)))
+    whole = trial.train(1)
+    assert torch.equal(whole["early.weight"], network.early.weight) != masked
+    assert {digest_of(pack(trial.train(n))) for n in (2, 3)} == {digest_of(pack(whole))}
 
 
 class TwoHalves(nn.Module):
