@@ -23,7 +23,7 @@ from tdml.training.evaluation import Score
 from tdml.wallet import Address
 
 SCORE_TOLERANCE, HALF_SCORE_TOLERANCE = 1e-3, 2e-2
-"""Relative, since another machine rounds a loss otherwise. The second is for 16-bit models."""
+"""Relative, since machines round a native loss differently. The second is for 16-bit models."""
 
 
 def committed_deliveries(context: RoundContext, report: Report) -> dict[Address, Delivery]:
@@ -120,14 +120,16 @@ class Review:
             if whole and (inspection := combiner.inspect(self.deliveries, pipeline, 0)):
                 said, found = report.scores.get(pipeline, Score()), inspection.score
                 if not self._agree(said, found):
-                    return f"pipeline {pipeline} has a loss of {found.loss}, not {said.loss}"
+                    return f"pipeline {pipeline} has {_difference(said, found)}"
         if report.score:
             found = combiner.score_for_report(self.outcome.model) or Score()
             if not self._agree(report.score, found):
-                return f"the model has a loss of {found.loss}, not {report.score.loss}"
+                return f"the model has {_difference(report.score, found)}"
         return None
 
     def _agree(self, said: Score, found: Score) -> bool:
+        if self.context.spec.arithmetic.portable:
+            return said == found
         if said.loss is None or found.loss is None:
             return said.loss is found.loss
         dtypes = {tensor.spec.dtype for tensor in self.context.spec.program.tensors}
@@ -163,6 +165,12 @@ class Review:
         tasks, device = [context.task(seat)], executor.device_for(profile)
         (honest,) = executor.run(rerun_pipeline, tasks, numerics, device, profile=profile)
         return honest.gradient_hash
+
+
+def _difference(said: Score, found: Score) -> str:
+    if said.loss == found.loss:
+        return f"an accuracy of {found.accuracy}, not {said.accuracy}"
+    return f"a loss of {found.loss}, not {said.loss}"
 
 
 def hear(

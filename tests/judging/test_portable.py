@@ -1,5 +1,8 @@
 """Nothing that a trainer claims of its machine keeps a portable job from being replayed."""
 
+import math
+from unittest.mock import Mock
+
 import pytest
 from msgspec import structs
 
@@ -7,6 +10,8 @@ from benchmarks.byzantine.arena import Attempt
 from tdml.arithmetic.portable.errors import SelfTestError
 from tdml.arithmetic.portable.kernel import allow_compiled
 from tdml.judging.audit import Auditor
+from tdml.judging.review import Review
+from tdml.modes.parameter_server import assembly
 from tdml.proof.executor import InlineExecutor
 from tdml.proof.profile import PORTABLE_PROFILE, Profile
 from tdml.proof.trace import Numerics
@@ -51,6 +56,31 @@ def test_nor_from_a_panel_member_on_another_machine(claim):
     case.job = structs.replace(case.job, terms=terms)
     rulings = [case.ruling(attempt.seat(n), executor=OtherMachine()) for n in range(2)]
     assert rulings == [Ruling.OVERTURNED, Ruling.UPHELD]
+
+
+def test_scores_must_hold_to_the_bit():
+    case = Case(played(0))
+
+    def flaw(**changes):
+        report = structs.replace(case.report, **changes)
+        return Review(case.context, report, OtherMachine()).score_flaw()
+
+    def nudged(score, name):
+        return structs.replace(score, **{name: math.nextafter(getattr(score, name), 2**10)})
+
+    score, scores = case.report.score, case.report.scores
+    assert flaw() is None
+    assert "the model has a loss" in flaw(score=nudged(score, "loss"))
+    assert "the model has an accuracy" in flaw(score=nudged(score, "accuracy"))
+    assert "pipeline 1 has a loss" in flaw(scores=scores | {1: nudged(scores[1], "loss")})
+
+
+@pytest.mark.parametrize("fault", [SelfTestError("It flushes denormal numbers."), MemoryError()])
+def test_a_judges_own_fault_is_no_flaw_in_a_servers_state(fault, monkeypatch):
+    monkeypatch.setattr(assembly.StageOptimizer, "step", Mock(side_effect=fault))
+    spec = arena(arithmetic="portable", audit_rate=0).spec
+    with pytest.raises(type(fault)):
+        assembly._try_a_step(spec, {}, {})
 
 
 def test_only_the_one_true_claim_is_hired():

@@ -7,11 +7,13 @@ from dataclasses import dataclass
 import torch
 
 from tdml.aggregation.rules import combine
+from tdml.arithmetic.portable.errors import SelfTestError
 from tdml.core import Blobs, Digest, FormatError
 from tdml.core.tensors import pack, unpack
 from tdml.judging.context import Deliveries, RoundContext
 from tdml.modes.parameter_server import log
 from tdml.modes.parameter_server.exchange import Exchange, field
+from tdml.proof.executor import is_out_of_memory
 from tdml.protocol.terms import Role
 from tdml.training.optimizers import StageOptimizer
 from tdml.training.parts import Snapshot
@@ -83,6 +85,8 @@ def _try_a_step(spec: JobSpec, weights: Tensors, state: Tensors) -> None:
         optimizer.restore(state)
         optimizer.step(0)
     except Exception as error:  # whatever a stranger's tensors make PyTorch raise
+        if isinstance(error, SelfTestError) or is_out_of_memory(error):
+            raise  # which says nothing of the server, or of a validator that took its state
         raise FormatError(f"A server's optimizer state is unusable: {error!r:.200}") from None
     if not all(weight.isfinite().all() for weight in weights.values()):
         raise FormatError("A server's weights are not finite, or would not be a step later.")
