@@ -3,7 +3,10 @@
 import logging
 import threading
 from contextlib import closing
+from functools import partial
 
+from tdml.core.retry import retry
+from tdml.proof.executor import WorkerDiedError
 from tdml.proof.known_answers import check_known_answers
 from tdml.protocol.metadata import is_portable
 from tdml.protocol.state import JobState
@@ -11,7 +14,7 @@ from tdml.protocol.terms import Role
 from tdml_node.settings import NodeSettings
 from tdml_node.workers.compiling import compile_backends
 from tdml_node.workers.forkserver import ForkServer
-from tdml_node.workers.pool import Worker
+from tdml_node.workers.pool import MAX_CRASHES, Worker
 
 _log = logging.getLogger(__name__)
 
@@ -46,7 +49,9 @@ class Portability:
                 check_known_answers(device)
             else:
                 with closing(Worker(self._forks, self._settings)) as worker:
-                    worker.call(check_known_answers, device)
+                    # A failure lasts until a restart, and ends the node's part in running jobs.
+                    test = partial(worker.call, check_known_answers, device)
+                    retry(test, on=WorkerDiedError, attempts=MAX_CRASHES, pause_seconds=0.5)
         except Exception as error:  # such as a PyTorch that lacks an operator
             return str(error)
         return None

@@ -44,6 +44,7 @@ class Worker:
     def __init__(self, forks: ForkServer, settings: NodeSettings) -> None:
         self._forks, self._settings = forks, settings
         self._child: Child | None = None
+        self._crashed = False
 
     def call(
         self,
@@ -65,15 +66,18 @@ class Worker:
                     raise executor.WorkerStartError(greeting.text)
             pipe, started = self._child.connection, True
             call = self._wrap(function), arguments, threads, transport is not None
-            pipe.send((*call, compiling.compiled.is_set()))
+            # A compiled loop may be what crashed, and the definition gives the same bits.
+            pipe.send((*call, compiling.compiled.is_set() and not self._crashed))
             reply = _converse(pipe, returns, transport, wanted)
         except (EOFError, OSError):
             self.close()
+            self._crashed = True
             kind = executor.WorkerDiedError if started else executor.WorkerStartError
             raise kind("The worker process died.") from None
         except BaseException:
             self.close()
             raise
+        self._crashed = False
         if reply.last:
             self.close()
         if isinstance(reply, replies.Raised):

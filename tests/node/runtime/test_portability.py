@@ -1,7 +1,9 @@
 """A node's known-answer tests at start-up, and when it compiles."""
 
 import threading
+from dataclasses import replace
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -9,6 +11,7 @@ from msgspec import structs
 
 from tdml.arithmetic.portable import kernel
 from tdml.arithmetic.portable.examples import noise
+from tdml.proof.executor import WorkerStartError
 from tdml.protocol.state import PipelineState
 from tdml.protocol.terms import Role
 from tdml_node.runtime import portability
@@ -44,6 +47,13 @@ def test_a_machine_that_gets_an_answer_wrong_says_why_and_keeps_its_native_jobs(
     assert "It takes no portable job" in caplog.text and "kernel neg" in caplog.text
     assert "known-answer tests" in failed.why_unable(PORTABLE)
     assert failed.why_unable(NATIVE) is None
+
+
+def test_one_worker_that_fails_to_start_does_not_end_a_nodes_portable_jobs(monkeypatch):
+    call = Mock(side_effect=[WorkerStartError("The card is busy."), None])
+    monkeypatch.setattr(portability.Worker, "call", call)
+    assert Portability(None, replace(SETTINGS, role=Role.TRAINER)).failure is None
+    assert call.call_count == 2
 
 
 def test_only_a_portable_job_starts_the_compiler_and_nothing_waits_for_it(compilations):

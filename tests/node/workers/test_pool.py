@@ -147,3 +147,11 @@ def test_a_worker_leaves_numba_alone_until_its_daemon_has_compiled(worker, monke
     compiling.compiled.set()
     after, raised_bytes = worker.call(work.fused_backends)
     assert (before, after) == (0, 1) and raised_bytes > cap_bytes
+
+
+def test_work_that_crashes_is_tried_again_without_compiled_loops(monkeypatch):
+    monkeypatch.setattr(compiling, "compiled", threading.Event())
+    compiling.compiled.set()
+    pool = ProcessPool(shared_fork_server(), SETTINGS)
+    assert pool.run(work.allows_compiled, True) is False
+    assert pool.run(work.allows_compiled, False) is True

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from tdml.aggregation.divergence import Sketch, sketch
+from tdml.arithmetic.portable import kernel
 from tdml.arithmetic.portable.definition.sums import tree_sum
 from tdml.core import FormatError
 from tdml.proof.trace import Envelope, Message
@@ -140,6 +141,12 @@ def use_mock_card(fault: str | None) -> int:
         torch.cuda.memory_stats = lambda _: {"num_ooms": 1}
     torch.cuda.synchronize()
     return os.getpid()
+
+
+def allows_compiled(crash_if_so: bool) -> bool:
+    if kernel._compiled_allowed and crash_if_so:
+        os.kill(os.getpid(), signal.SIGKILL)
+    return kernel._compiled_allowed
 
 
 def fused_backends() -> tuple[int, int]:
