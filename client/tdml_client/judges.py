@@ -133,10 +133,10 @@ def _standby_for(
     def pools(address: Address) -> set[Digest]:
         return set(pools_for_jobs(listing_of(nodes[address]), execution_version, portable=portable))
 
-    def drawbacks(other: Address) -> tuple[bool, bool]:
+    def drawbacks(other: Address) -> tuple[int, bool]:
         parties = other, session.address
         left = drawable_pools(nodes, validator, execution_version, parties, portable=portable)
-        return pools(validator).isdisjoint(pools(other)), not left
+        return len(pools(validator) - pools(other)), not left
 
     if not others:
         raise JobError("No second validator can be the standby. Leave standby out.")

@@ -8,6 +8,7 @@ from tdml.protocol.metadata import listing_of, pool_of, portable_pool
 from tdml.protocol.state import PipelineState
 from tdml.scheduling.hiring import why_unstaffed
 from tdml.scheduling.panels import pools_of
+from tdml.scheduling.replayability import why_not_replayable
 from tdml_client import JobError, JobWarning
 from tdml_client.judges import Judges
 from tdml_client.posting import Conditions, posting_for
@@ -94,6 +95,15 @@ def test_under_a_validator_with_a_card_a_seat_must_match_the_jobs_pool():
     assert why_not(on_cpu, DRAWN, judges) is why_not(on_card, for_cards, judges) is None
     assert "Exact replay is impossible" in why_not(on_card, DRAWN, judges)
     assert "Exact replay is impossible" in why_not(on_cpu, for_cards, judges)
+
+
+def test_a_standby_must_replay_all_that_a_validator_with_a_card_can_hire():
+    both = listing_of(volunteer("validator", profiles=(CARD, PROFILE)))
+    on_cpu = listing_of(volunteer("spare"))
+    assert str(CARD) in why_not_replayable(on_cpu, both, NOTICE, None, seated=False)
+    assert why_not_replayable(on_cpu, both, NOTICE, POOL, seated=False) is None
+    assert why_not_replayable(on_cpu, both, NOTICE, None, seated=True) is None
+    assert why_not_replayable(both, on_cpu, NOTICE, None, seated=False) is None
 
 
 def test_a_client_is_told_whom_profiles_keep_out_and_that_portable_would_not():
