@@ -93,12 +93,15 @@ def test_run_sizes_a_network_to_the_job_and_writes_a_model_that_loads():
 
 def test_plan_gives_a_split_and_a_cost_that_add_up_or_says_what_does_not_fit():
     plan = answer("plan", job_file(stages=3))
-    assert plan["stages"][0]["first_layer"] == "0"
+    assert plan["stages"][0]["first_layer"] == "0" and plan["arithmetic"] == "native"
     assert len(plan["stages"]) == 3 and sum(s["share_bps"] for s in plan["stages"]) == 10_000
     cost = {name: int(wei) for name, wei in plan["cost"].items()}
     assert sum(cost[name] for name in ("trainers", "servers", "validator", "reserve")) == 10**18
     refusal = tdml("plan", "job.py", "--trainer-memory", "10MiB", exit_code=1).stderr
     assert "Cannot fit the model in 3 stages" in refusal and "offers 10" in refusal
+    portable = job_file(arithmetic="portable-fast")
+    assert answer("plan", portable)["arithmetic"] == "portable-fast"
+    assert "in portable-fast arithmetic" in " ".join(tdml("plan", portable).stdout.split())
 
 
 def test_the_example_job_file_plans():
@@ -113,6 +116,7 @@ def test_a_job_is_submitted_followed_fetched_and_verified_at_the_planned_cost(co
     assert result["refund"] == cost["reserve"]
     status = answer("status", job)
     assert (status["status"], status["digest"]) == ("completed", result["digest"])
+    assert status["arithmetic"] == "native"
     assert job in [each["job"] for each in answer("status")["jobs"]]
 
     fetched = answer("fetch", job, "--evidence")
@@ -145,10 +149,13 @@ def test_only_a_jobs_owner_cancels_it_and_its_name_stays_text(configured, networ
     fund(Connection(network.rpc_url), wallet.address, 2 * 10**18)
     Path("password").write_text("secret\n")
     account = ["--keystore", "key.json", "--password-file", "password"]
-    path = job_file(name="[red]a[/b]:smile:\x1b[2J", allow=[seeded_wallet().address])
+    name, allow = "[red]a[/b]:smile:\x1b[2J", [seeded_wallet().address]
+    path = job_file(name=name, allow=allow, arithmetic="portable")
     job = answer("submit", path, *account)["job"]
     for shown in (tdml("status").stdout, tdml("status", job).stdout):
         assert "[red]a[/b]:smile: [2J" in shown
+    assert "arithmetic portable" in " ".join(shown.split())
+    assert answer("status", job)["arithmetic"] == "portable"
     assert "password" in tdml("cancel", job, *account[:2], exit_code=1).stderr
     assert "client" in tdml("cancel", job, exit_code=1).stderr
     ended = answer("cancel", job, *account)

@@ -50,13 +50,13 @@ sys.exit("torch" in sys.modules)
 """
 
 
-def notice(name):
+def notice(name, **later):
     rules = {"replay": "exact", "audit_rate": 0.1, "aggregator": "mean", "outer_momentum": 0.0}
-    return encode(Notice(name=name, stages=None, memory_bytes=1 << 28, top_k=2, **rules))
+    return encode(Notice(name=name, stages=None, memory_bytes=1 << 28, top_k=2, **rules | later))
 
 
 def listing(device):
-    return encode(Listing(bytes(32), Hardware(device, 8 << 30, 4, 120.0)))
+    return encode(Listing(bytes(32), Hardware(device, 8 << 30, 4, 120.0), portable="AMD" in device))
 
 
 class LiveWorld(World):
@@ -148,7 +148,7 @@ class LiveWorld(World):
         self.pass_deadline()
         self.stranger.settle(JOB)
         self.t2.withdraw()
-        self.post(notice("waits"))
+        self.post(notice("waits", execution_version=2, arithmetic="portable"))
         self.validator.accept(2)
         self.validator.announce(2, WAITING)
         self.post()

@@ -68,6 +68,14 @@ def test_a_job_says_why_it_waits_and_who_was_dismissed(api):
     assert [each["address"] for each in over["dismissals"]] == [ADDRESS["s1"]]
 
 
+def test_a_job_gives_its_arithmetic_and_a_node_whether_it_runs_portable_jobs(api):
+    notices = [api.get(f"/v1/jobs/{job}")["notice"] for job in (1, 2)]
+    assert [each["arithmetic"] for each in notices] == ["native", "portable"]
+    nodes = api.every("/v1/nodes")
+    assert {each["role"] for each in nodes if each["portable"]} == {"validator"}
+    assert api.get(f"/v1/nodes/{ADDRESS['spare']}")["portable"] is False
+
+
 def test_junk_on_the_chain_is_null_and_markup_is_left_as_it_was(api):
     assert [job["name"] for job in api.every("/v1/jobs")] == [None, "waits", MARKUP]
     assert api.get("/v1/jobs/3")["notice"] is None
