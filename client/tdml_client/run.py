@@ -340,8 +340,9 @@ class Run:
         from tdml.scheduling.hiring import why_unstaffed
         from tdml.scheduling.timing import why_out_of_time
 
-        causes = [why_out_of_time(job), why_unstaffed(job, self._session.watch.ledger.nodes)]
-        causes *= job.end_reason is not EndReason.CANCELLED
+        causes = []
+        if job.end_reason is not EndReason.CANCELLED:
+            causes = [why_out_of_time(job), why_unstaffed(job, self._session.watch.ledger.nodes)]
         return (
             f"Job {self.id} ended after {job.rounds_done} of {job.terms.rounds} rounds "
             f"({job.end_reason}), and {job.currency.format(job.refund)} was refunded. "

@@ -88,18 +88,18 @@ class Executor(ABC):
 
     def profile_for(self, spec: JobSpec, numerics: Numerics) -> Profile:
         """What to replay a trainer's work under. Its claim has no say over portable work."""
-        return self.profile if spec.recipe.arithmetic else numerics.profile
+        return self.profile if spec.arithmetic.portable else numerics.profile
 
     def why_not_replayable(self, spec: JobSpec, probe: Probe, numerics: Numerics) -> str | None:
         """What keeps this executor from reproducing a trainer's bits, if anything does.
 
         In a portable job nothing can, so no false claim of a trainer's puts it beyond replay.
         """
-        return None if spec.recipe.arithmetic else self.why_probe_fails(spec, probe, numerics)
+        return None if spec.arithmetic.portable else self.why_probe_fails(spec, probe, numerics)
 
     def why_probe_fails(self, spec: JobSpec, probe: Probe, numerics: Numerics) -> str | None:
         """Why a trainer that claims `numerics` would not get the bits that this executor does."""
-        if spec.recipe.arithmetic:
+        if spec.arithmetic.portable:
             due = Numerics(PORTABLE_PROFILE, self.probe_digest(spec, probe, self.profile))
             return None if numerics == due else "its probe is not the one that every machine gives"
         if unlike := self.unlike(profile := numerics.profile):

@@ -118,8 +118,7 @@ def screen_sample(task: Task, delivery: Delivery, segment: int, device: str) -> 
 def _draws_differ_by_machine(task: Task) -> bool:
     """From one seed, a card draws other dropout masks than a CPU, and so may another CPU."""
     start, stop = span_of(task.assignment.cuts, task.assignment.stage)
-    nodes = task.spec.graph.nodes[start:stop]
-    return not task.spec.arithmetic.portable and any(map(is_random, nodes))
+    return any(map(is_random, task.spec.graph.nodes[start:stop]))
 
 
 def _compare(work: Work, delivery: Delivery, segments: range) -> Mismatch | None:

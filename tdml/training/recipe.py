@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Annotated, Literal
 from msgspec import Meta
 
 from tdml.core import Record
+from tdml.core.versions import PortableName
 from tdml.training.partition import Partition
 
 if TYPE_CHECKING:
@@ -21,7 +22,6 @@ Count = Annotated[int, Meta(ge=1, le=2**31)]
 Setting = bool | int | float | str | tuple[float | None, ...] | None
 Schedule = Literal["constant", "cosine", "linear"]
 MicroWeights = Literal["equal", "fixed"]
-PortableName = Literal["portable", "portable-fast"]
 
 
 class ParameterGroup(Record, frozen=True):

@@ -116,7 +116,7 @@ class JobSpec(_SpecFields, frozen=True, kw_only=True):
     @property
     def probe_rounds(self) -> float:
         """About how many rounds' work a probe is, since it takes a step at each shape."""
-        if self.recipe.arithmetic:  # whose kernels do not change with the shape
+        if self.arithmetic.portable:  # whose kernels do not change with the shape
             return 0.0
         lists = (each.batches for each in self.shards if each.batches)
         shapes = max((len(listed_shapes(self.recipe, each)) for each in lists), default=0)
