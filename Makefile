@@ -56,7 +56,7 @@ aarch64: $(AARCH64)  ## Python and PyTorch for aarch64, under qemu; needs Debian
 second-torch: $(SECOND_TORCH)/.installed  ## Another PyTorch release, to put on PYTHONPATH; 5 GB
 
 goldens: .venv/.installed-dev  ## Rewrite the golden jobs and digests of portable arithmetic
-	$(BIN)/python -m tests.arithmetic.goldens.make
+	TDML_BACKENDS= $(BIN)/python -m tests.arithmetic.goldens.make
 
 clean:
 	rm -rf .venv .tools contracts/node_modules
