@@ -31,10 +31,11 @@ def warn_of_chosen_pipelines(job: "Job", mode: type[Mode], pipelines: int) -> No
         )
 
 
-def warn_of_autocast() -> None:
+def warn_of_autocast(job: "Job") -> None:
     if any(map(torch.is_autocast_enabled, ("cpu", "cuda"))):
+        also = "" if job.arithmetic == "native" else 'use arithmetic="native", and '
         warn(
-            "Autocast is on here, and the job will run without it. To keep it, put "
+            f"Autocast is on here, and the job will run without it. To keep it, {also}put "
             '`with torch.autocast("cpu", dtype=torch.bfloat16):` inside the model\'s forward.'
         )
 

@@ -84,7 +84,7 @@ class Job:
 
     def __post_init__(self) -> None:
         check_settings(self, mode_name(self))
-        warn_of_autocast()
+        warn_of_autocast(self)
 
     @classmethod
     def from_trainer(cls, trainer: Any, **settings: Any) -> Self:

@@ -47,7 +47,8 @@ def check_portability(
                 'arithmetic="native". Nothing was paid.'
             ) from error
     if trial.obstacles:
-        raise JobError(f"{describe(trial.obstacles)} Nothing was paid.")
+        advice = _advice_on_data(rows, trial.obstacles)
+        raise JobError(f"{describe(trial.obstacles)}{advice} Nothing was paid.")
     if strays := [f"its {k} by {gap:.1%}" for k, gap in gaps.items() if gap > _TOLERANCES[k]]:
         finer = "portable" if name == "portable-fast" else "native"
         warn(
@@ -55,6 +56,16 @@ def check_portability(
             f"{' and '.join(strays)}. That comes of a few features that are far larger than the "
             f'rest, or of a model that magnifies rounding. arithmetic="{finer}" rounds less.'
         )
+
+
+def _advice_on_data(rows: Batch, obstacles: Iterable[Obstacle]) -> str:
+    """float64 data is narrowed only for a model that has weights, and none in float64."""
+    dtypes = {each.dtype for each in rows.values() if each.is_floating_point()} - {torch.float32}
+    names = sorted(str(each).removeprefix("torch.") for each in dtypes)
+    causes = " ".join(each.cause for each in obstacles)
+    if name := next((name for name in names if name in causes), None):
+        return f' The data holds {name}: convert it with .float(), or NumPy\'s .astype("float32").'
+    return ""
 
 
 class _Trial:

@@ -110,7 +110,7 @@ def prepare(job: Job, target: Target, vault: Vaults) -> Prepared:
         warn_of_schedule(
             recipe, schedule, job.epochs, job.lr_interval if is_given(job.lr_interval) else None
         )
-    warn_of_autocast()
+    warn_of_autocast(job)
     warn_of_scoring_on_training_rows(job)
     program, tensors = _export(job, version, data.sample)
     check_weights(program, tensors)

@@ -6,6 +6,7 @@ import torch.nn.functional as F
 from msgspec import structs
 from torch import nn
 
+from tdml.arithmetic.portable import kernel
 from tdml.arithmetic.portable.kernel import only_backends
 from tdml.core import FormatError, decode, encode
 from tdml.core.blobs import DiscardedBlobs, MemoryBlobs
@@ -14,6 +15,7 @@ from tdml.scheduling.validation import validate_spec
 from tdml.training.evaluation import evaluate
 from tdml.training.parts import Snapshot, read_parts
 from tdml_client import JobError, JobWarning
+from tdml_client.following import metrics
 from tdml_client.following.metrics import predict
 from tdml_client.map_jobs import map_job, prepare_map
 from tdml_client.preparation import Target, prepare
@@ -101,6 +103,27 @@ def test_weights_that_are_not_float32_are_refused():
         prepared(small_model().double(), **data)
 
 
+def test_float64_numpy_data_is_named_where_no_weights_narrow_it():
+    def mapped(function, dtype):
+        job = map_job(function, blobs(8)[0].numpy().astype(dtype), None, {"arithmetic": "portable"})
+        return prepare_map("predict", job, Target(1), lambda _: DiscardedBlobs())
+
+    with pytest.raises(JobError, match=r'The data holds float64: .*astype\("float32"\)'):
+        mapped(torch.tanh, "float64")
+    assert mapped(torch.tanh, "float32").notice.portable
+    assert mapped(small_model(), "float64").notice.portable
+    with pytest.raises(JobError, match=r'"native"\. Nothing was paid'):
+        mapped(torch.lgamma, "float64")
+
+
+def test_a_portable_job_is_not_told_to_move_autocast_to_where_it_is_refused():
+    with torch.autocast("cpu"):
+        with pytest.warns(JobWarning, match='To keep it, use arithmetic="native", and put'):
+            prepared()
+        with pytest.warns(JobWarning, match="To keep it, put"):
+            small_job()
+
+
 def test_a_validator_refuses_what_a_client_should_have():
     def vet(made, recipe, notice):
         spec = structs.replace(made.spec, recipe=structs.replace(made.spec.recipe, **recipe))
@@ -156,3 +179,23 @@ def test_metrics_see_the_outputs_that_the_validator_scores():
     output, target = predict(spec, tensors, store)
     native = F.cross_entropy(job.model(job.validation[0]).double(), job.validation[1]).item()
     assert abs(F.cross_entropy(output.double(), target).item() - scored) < abs(native - scored) / 4
+
+
+def test_metrics_wait_for_backends_only_once_a_pass_has_taken_long(monkeypatch):
+    store, job = MemoryBlobs(), small_job(arithmetic="portable")
+    spec = (made := prepare(job, Target(2), lambda _: store)).spec
+    tensors = read_parts(spec.parts, Snapshot.read(made.model_digest, store), store)
+    asked = set()
+    monkeypatch.setattr(
+        kernel.Kernel, "backends_on", lambda *_: asked.add(kernel._allowed.get()) or []
+    )
+
+    def allowed_after(seconds):
+        monkeypatch.setattr(metrics, "_SECONDS_WITHOUT_BACKENDS", seconds)
+        asked.clear()
+        with only_backends(["fused"]):
+            predict(spec, tensors, store)
+        return set().union(*asked)
+
+    assert allowed_after(600) == set()
+    assert allowed_after(0) == {"fused"}

@@ -2,6 +2,7 @@
 
 import logging
 import math
+import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
 from numbers import Real
@@ -22,6 +23,8 @@ from tdml_client.torch_lock import TORCH_LOCK
 
 PADDING = -100
 _TRIAL_ROWS, _TRIAL_BYTES = 128, 64 * 2**20
+_SECONDS_WITHOUT_BACKENDS = 2.0
+"""A portable pass that ends sooner is not worth waiting for the compiler."""
 
 _log = logging.getLogger("tdml")
 
@@ -111,9 +114,10 @@ def predict(
     run = runner_of(program, tensors, spec.arithmetic)
     outputs, targets = list[Tensor](), list[Tensor]()
     count = size_bytes = 0
+    start = time.thread_time()
     for batch in validation_batches(spec.recipe, program, spec.folds, rows):
-        # A few rows are not worth compiling a backend for.
-        backends = only_backends(()) if few else nullcontext()
+        brief = few or time.thread_time() - start < _SECONDS_WITHOUT_BACKENDS
+        backends = only_backends(()) if brief else nullcontext()
         with TORCH_LOCK, torch.random.fork_rng(devices=[]), backends:
             outputs.append(run(batch)["output"])
         if (target := target_of(program, batch)) is not None:

@@ -3,6 +3,7 @@
 from collections.abc import Collection, Mapping
 from typing import Any
 
+from tdml.arithmetic import PORTABLE_BITS
 from tdml.core import JobError, warn
 from tdml.protocol.terms import MAX_ROUNDS
 from tdml_client.recipe import MAX_DEFAULT_STEPS
@@ -12,6 +13,15 @@ from tdml_client.steps import TrainingStep
 def refuse_settings(given: Mapping[str, Any], names: Collection[str], owner: str) -> None:
     if name := next((name for name in names if name in given), None):
         raise JobError(f"{name} comes from {owner}. Set it there, and leave it out here.")
+
+
+def refuse_precision_if_portable(given: Mapping[str, Any], setting: str, float32: str) -> None:
+    """A trial of the model would blame its layers, for what one of the Trainer's settings does."""
+    if str(name := given.get("arithmetic")) in PORTABLE_BITS:
+        raise JobError(
+            f'The Trainer has {setting}, and arithmetic="{name}" computes in float32. '
+            f'Set {float32}, or use arithmetic="native".'
+        )
 
 
 def warn_of_micro_batches(step: TrainingStep, given: Mapping[str, Any]) -> None:

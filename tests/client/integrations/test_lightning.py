@@ -376,6 +376,14 @@ REFUSED = {
     "multiple optimizers": {"kind": optimizing(lambda self, sgd: [sgd, self.sgd()])},
     "clips by norm": {"gradient_clip_val": 1, "gradient_clip_algorithm": "value"},
     "overfit_batches": {"overfit_batches": 2},
+    '"bf16-mixed", .* Set precision="32-true"': {
+        "precision": "bf16-mixed",
+        "settings": {"arithmetic": "portable"},
+    },
+    '"64-true", .* Set precision="32-true"': {
+        "precision": "64-true",
+        "settings": {"arithmetic": "portable-fast"},
+    },
     "needs an end": {"max_epochs": None},
     "watches 'train_loss'": {"callbacks": [saving("train_loss")]},
     "one DataLoader": {"settings": {"train": {"a": loader(), "b": loader()}}},

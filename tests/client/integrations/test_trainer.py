@@ -202,6 +202,15 @@ def test_fp16_and_a_partial_optimizer_are_named():
         Job.from_trainer(trainer)
 
 
+def test_a_portable_job_refuses_bf16_by_the_trainers_own_setting():
+    with pytest.raises(JobError, match=r"The Trainer has bf16=True.* Set bf16=False"):
+        Job.from_trainer(trainer_for(bf16=True), arithmetic="portable")
+    with only_backends(()):
+        assert Trial(
+            Job.from_trainer(trainer_for(), arithmetic="portable")
+        ).spec.arithmetic.portable
+
+
 def test_bf16_is_as_the_trainers():
     trial = assert_trains_alike(trainer_for(bf16=True), tolerance=1e-4)
     exact = trainer_for()

@@ -33,6 +33,7 @@ from tdml_client.integrations.huggingface.metrics import UnusableError, metric_f
 from tdml_client.integrations.huggingface.review import review
 from tdml_client.integrations.huggingface.step import TrainerStep
 from tdml_client.integrations.settings import (
+    refuse_precision_if_portable,
     refuse_settings,
     warn_of_micro_batches,
     warn_of_stopping_by,
@@ -48,6 +49,8 @@ def settings_for(trainer: Any, given: Mapping[str, Any]) -> dict[str, Any]:
         raise JobError("The Trainer has no train_dataset. Give it one.")
     owned = "model", "train", "validation", "loss", "optimizer", "epochs"
     refuse_settings(given, owned, "the Trainer")
+    if trainer.accelerator.mixed_precision == "bf16":
+        refuse_precision_if_portable(given, "bf16=True", "bf16=False")
     review(trainer)
     with TORCH_LOCK, Generators().in_use():
         return _settings(_ready_copy(trainer), trainer.state, given)

@@ -51,7 +51,7 @@ JUDGED_ELSEWHERE = _words("""
 """)
 """With the callbacks, the metrics or the choice of the best model."""
 WARNED_ARGUMENTS = {
-    "fp16": "The job trains in the model's own precision. bf16=True is honoured.",
+    "fp16": "The job trains in the model's own precision. A native job honours bf16=True.",
     "auto_find_batch_size": "The job keeps the batch size. Pass micro_batches= to save memory.",
     "push_to_hub": "Upload what result.save_pretrained(folder) writes.",
     "resume_from_checkpoint": "The job starts at step 0, from the model as it is now.",

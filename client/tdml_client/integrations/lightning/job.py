@@ -23,7 +23,12 @@ from tdml_client.integrations.lightning.fit import Fit, package_of
 from tdml_client.integrations.lightning.schedule import scheduler_for
 from tdml_client.integrations.lightning.scoring import scoring
 from tdml_client.integrations.lightning.step import LightningStep
-from tdml_client.integrations.settings import refuse_settings, warn_of_micro_batches, with_rounds
+from tdml_client.integrations.settings import (
+    refuse_precision_if_portable,
+    refuse_settings,
+    warn_of_micro_batches,
+    with_rounds,
+)
 from tdml_client.torch_lock import TORCH_LOCK
 
 
@@ -55,6 +60,8 @@ def settings_for(
         review.review_hooks(data[2], package.LightningDataModule)
     if trainer is not None:
         review.review_trainer(trainer, package.Trainer)
+        if (precision := trainer.precision) not in ("32-true", "16-mixed"):  # both train in float32
+            refuse_precision_if_portable(given, f'precision="{precision}"', 'precision="32-true"')
     review.review_callbacks(callbacks := _callbacks(module, trainer))
     with TORCH_LOCK, Generators().in_use():
         fit = Fit(module, data, trainer, None if epochs is None else int(epochs))

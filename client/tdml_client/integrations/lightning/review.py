@@ -100,7 +100,7 @@ def review_trainer(trainer: Any, base: type) -> None:
 
 def precision_of(trainer: Any) -> str:
     if trainer.precision == "16-mixed":
-        warn('The job trains in float32, and not "16-mixed". "bf16-mixed" is honoured.')
+        warn('The job trains in float32, and not "16-mixed". A native job honours "bf16-mixed".')
         return "32-true"
     if trainer.precision not in _PRECISIONS:
         raise JobError(
