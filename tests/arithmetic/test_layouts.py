@@ -89,6 +89,16 @@ def test_no_result_depends_on_the_strides_that_a_kernel_leaves(name):
         torch.testing.assert_close(found, run(GRAPHS[name], NATIVE))
 
 
+@pytest.mark.parametrize("op", ["flatten.using_ints", "contiguous.default"])
+def test_no_layout_makes_a_result_of_no_grad_ask_for_a_gradient(op):
+    flow = Flow(graph_of([Node(op, {"self": Result(0)}, no_grad=True)]))
+    for arithmetic in PORTABLE, _Transposing("portable", 20):
+        place = BatchShape(2), torch.device("cpu"), arithmetic
+        values = {name_of(W): noise(6, 6).requires_grad_()}
+        interpret([Call(flow, index, *place) for index in (0, 1)], values)
+        assert not values[name_of(Result(1))].requires_grad
+
+
 def test_only_a_write_that_another_value_can_see_is_made_in_place():
     seen = {name: Flow(graph_of(nodes)).visible_writes(Result(0)) for name, nodes in GRAPHS.items()}
     assert not seen["a write that nothing else sees"]

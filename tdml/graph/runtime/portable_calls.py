@@ -36,6 +36,8 @@ def portable_call(flow: Flow, index: int, arithmetic: Arithmetic) -> Function:
         call = partial(with_own_sums, call)
     if op.family in _MAY_RETURN_SELF:
         call = partial(_never_self, call)
+    if node.no_grad and aliases(node) and not targets:
+        call = partial(_with_detached_views, call)
     written = flow.visible_writes(result)
     following = written[bisect(written, index) :][:1]
     if following or any(flow.is_overwritten(value, index) for value in flow.reads[index]):
@@ -56,6 +58,12 @@ def _never_self(call: Function, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
     """Autograd sums a tensor's gradients in another grouping than those of it and its copy."""
     result: Tensor = call(x, *args, **kwargs)
     return x.view_as(x) if result is x else result
+
+
+def _with_detached_views(call: Function, *args: Any, **kwargs: Any) -> Any:
+    """A view that is made under no_grad says that it requires a gradient, and a copy does not."""
+    given = {id(each) for each in _tensors([*args, *kwargs.values()])}
+    return _map(lambda each: each if id(each) in given else each.detach(), call(*args, **kwargs))
 
 
 def _in_known_memory(
