@@ -164,6 +164,16 @@ def build(name, shelf, arithmetics, chosen):
     return make_golden.build(name, shelf, **usual | chosen) | {"arithmetics": arithmetics}
 
 
+def note_arrivals(stored, blobs):
+    """In gradient mode threads decide their order, so a job that is unchanged keeps its own."""
+    before = jobs.stored_jobs()[0] if (jobs.FOLDER / golden.INPUTS).exists() else {}
+    for name, job in stored.items():
+        if name in before and before[name] | {"arrivals": {}} == job:
+            job["arrivals"] = before[name]["arrivals"]
+        elif name.startswith("gradient"):
+            jobs.Play(job, blobs, BOTH[0]).results()
+
+
 def main():
     shelf, stored = make_golden.Shelf(), {}
     torch.set_num_threads(1)
@@ -174,9 +184,7 @@ def main():
         for name, chosen in settings():
             stored[name] = build(name, shelf, BOTH[:1], chosen)
     blobs = {digest: bytes(shelf.get(digest)) for digest in sorted(shelf.written)}
-    for name, job in stored.items():
-        if name.startswith("gradient"):  # this notes the order in which its messages arrive
-            jobs.Play(job, blobs.values(), BOTH[0]).results()
+    note_arrivals(stored, blobs.values())
     with tarfile.open(jobs.FOLDER / golden.INPUTS, "w:xz") as archive:
         for name, data in ({golden.INDEX: json.dumps(stored, indent=1).encode()} | blobs).items():
             entry = tarfile.TarInfo(name)
