@@ -10,9 +10,9 @@ from torch import Tensor
 
 from tdml.arithmetic.portable.backends.fused.support import (
     Array,
-    are_float32,
     array,
     compiled,
+    have_shapes,
     in_parallel,
     inlined,
 )
@@ -61,13 +61,8 @@ def batch_norm_gradient(
 
 def _fit(matrices: list[Tensor], vectors: list[Tensor]) -> bool:
     shape = matrices[0].shape
-    return (
-        are_float32(*matrices, *vectors)
-        and len(shape) == 2
-        and 0 not in shape
-        and all(each.shape == shape for each in matrices)
-        and all(each.shape == shape[1:] for each in vectors)
-    )
+    shapes = [shape] * len(matrices) + [shape[1:]] * len(vectors)
+    return len(shape) == 2 and have_shapes(matrices + vectors, shapes)
 
 
 def _sum_of_products(a: Tensor, a_mean: Tensor, b: Tensor, b_mean: Tensor) -> Tensor:
@@ -79,7 +74,7 @@ def _sum_of_products(a: Tensor, a_mean: Tensor, b: Tensor, b_mean: Tensor) -> Te
 
 
 @inlined
-def repeated(vector: Array, times: int) -> Array:
+def _repeated(vector: Array, times: int) -> Array:
     out = np.empty(len(vector) * times, vector.dtype)
     for time in range(times):
         part = out[time * len(vector) :]
@@ -98,7 +93,7 @@ def _paired_products(
     a: Array, a_mean: Array, b: Array, b_mean: Array, out: Array, start: int, stop: int
 ) -> None:
     channels, rows, half = len(a_mean), _block_rows(len(a_mean)), len(out)
-    a_mean, b_mean = repeated(a_mean, rows), repeated(b_mean, rows)
+    a_mean, b_mean = _repeated(a_mean, rows), _repeated(b_mean, rows)
     for row in range(start, stop, rows):
         at, end = row * channels, min(row + rows, stop) * channels
         y, a0, b0 = out[at:end], a[at:end], b[at:end]
@@ -115,7 +110,7 @@ def _normalise(
     x: Array, mean: Array, scale: Array, shift: Array, out: Array, start: int, stop: int
 ) -> None:
     channels, rows = len(mean), _block_rows(len(mean))
-    mean, scale, shift = repeated(mean, rows), repeated(scale, rows), repeated(shift, rows)
+    mean, scale, shift = _repeated(mean, rows), _repeated(scale, rows), _repeated(shift, rows)
     for row in range(start, stop, rows):
         at, end = row * channels, min(row + rows, stop) * channels
         y, values = out[at:end], x[at:end]
@@ -136,8 +131,8 @@ def _gradient(
     stop: int,
 ) -> None:
     channels, rows = len(mean), _block_rows(len(mean))
-    mean, offset = repeated(mean, rows), repeated(offset, rows)
-    slope, scale = repeated(slope, rows), repeated(scale, rows)
+    mean, offset = _repeated(mean, rows), _repeated(offset, rows)
+    slope, scale = _repeated(slope, rows), _repeated(scale, rows)
     for row in range(start, stop, rows):
         at, end = row * channels, min(row + rows, stop) * channels
         y, g, values = out[at:end], gradient[at:end], x[at:end]

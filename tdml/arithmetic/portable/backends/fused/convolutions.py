@@ -14,12 +14,11 @@ from tdml.arithmetic.portable.backends.fused.images import Layout, framed, quant
 from tdml.arithmetic.portable.backends.fused.lanes import LANES
 from tdml.arithmetic.portable.backends.fused.panels import LINES
 from tdml.arithmetic.portable.backends.fused.products import packed
-from tdml.arithmetic.portable.backends.fused.support import Array, array, in_parallel
+from tdml.arithmetic.portable.backends.fused.support import Array, array, have_shapes, in_parallel
 from tdml.arithmetic.portable.backends.fused.sweeps import (
     Frame,
     Sweep,
     forward_plan,
-    have_shapes,
     pixels_of,
     transposed_plan,
 )

@@ -15,12 +15,17 @@ from tdml.arithmetic.portable.backends.fused.lanes import (
     load_lanes,
     store_finished,
 )
-from tdml.arithmetic.portable.backends.fused.support import Array, array, compiled, in_parallel
+from tdml.arithmetic.portable.backends.fused.support import (
+    Array,
+    array,
+    compiled,
+    have_shapes,
+    in_parallel,
+)
 from tdml.arithmetic.portable.backends.fused.sweeps import (
     Frame,
     Sweep,
     forward_plan,
-    have_shapes,
     pixels_of,
     transposed_plan,
 )

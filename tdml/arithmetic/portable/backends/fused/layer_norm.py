@@ -10,9 +10,9 @@ from tdml.arithmetic.portable.backends.fused.scalar import F32, ONE, ZERO, sqrt
 from tdml.arithmetic.portable.backends.fused.sums import scratch_for, tree
 from tdml.arithmetic.portable.backends.fused.support import (
     Array,
-    are_float32,
     array,
     compiled,
+    have_shapes,
     in_parallel,
 )
 from tdml.arithmetic.portable.definition import layer_norm as definition
@@ -67,10 +67,6 @@ def _gradients(
             terms[row, i] = (x[row, i] - mean) * scale * gradient[row, i]
 
 
-def _are_shaped(shape: tuple[int, ...], *tensors: Tensor | None) -> bool:
-    return are_float32(*tensors) and all(each is None or each.shape == shape for each in tensors)
-
-
 def _or_filled(tensor: Tensor | None, shape: tuple[int, ...], value: float) -> Array:
     return np.full(shape, value, F32) if tensor is None else array(tensor)
 
@@ -80,7 +76,7 @@ def normalise_rows(
     x: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float, centre: bool
 ) -> tuple[Tensor, Tensor | None, Tensor]:
     row = tuple(x.shape[1:])
-    if not (x.ndim == 2 and x.numel() and are_float32(x) and _are_shaped(row, weight, bias)):
+    if not (x.ndim == 2 and have_shapes((x, weight, bias), (x.shape, row, row))):
         return NotImplemented  # type: ignore[no-any-return]
     out, mean, scale = x.new_empty(x.shape), x.new_empty((len(x), 1)), x.new_empty((len(x), 1))
     given = array(x), _or_filled(weight, row, 1), _or_filled(bias, row, -0.0), float(eps), centre
@@ -93,8 +89,8 @@ def normalise_rows_gradient(
     gradient: Tensor, x: Tensor, weight: Tensor | None, mean: Tensor | None, scale: Tensor
 ) -> tuple[Tensor, Tensor]:
     row, column = tuple(x.shape[1:]), (len(x), 1)
-    fits = _are_shaped(row, weight) and _are_shaped(column, mean, scale)
-    if not (x.ndim == 2 and x.numel() and fits and _are_shaped(x.shape, x, gradient)):
+    shapes = x.shape, x.shape, row, column, column
+    if not (x.ndim == 2 and have_shapes((gradient, x, weight, mean, scale), shapes)):
         return NotImplemented  # type: ignore[no-any-return]
     out, terms = x.new_empty(x.shape), x.new_empty(x.shape)
     given = array(gradient), array(x), _or_filled(mean, column, 0), array(scale)

@@ -1,7 +1,7 @@
 """What every compiled kernel is written with: numba's options, views of tensors, and threads."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
 from functools import cache
 from itertools import pairwise
@@ -56,6 +56,14 @@ def are_float32(*tensors: Tensor | None) -> bool:
         ):
             return False
     return True
+
+
+def have_shapes(tensors: Sequence[Tensor | None], shapes: Sequence[tuple[int, ...]]) -> bool:
+    """`are_float32`, and each has its shape, which is not empty."""
+    return are_float32(*tensors) and all(
+        each is None or (each.shape == shape and 0 not in shape)
+        for each, shape in zip(tensors, shapes, strict=True)
+    )
 
 
 def array(tensor: Tensor, *shape: int) -> Array:

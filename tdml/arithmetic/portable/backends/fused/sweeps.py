@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 from torch import Tensor
 
-from tdml.arithmetic.portable.backends.fused.support import Array, are_float32, array
+from tdml.arithmetic.portable.backends.fused.support import Array, array
 from tdml.arithmetic.portable.definition.windows import Axis
 
 
@@ -28,14 +28,6 @@ class Sweep(NamedTuple):
     starts: Array
     taps: Array
     offsets: Array
-
-
-def have_shapes(tensors: Sequence[Tensor | None], shapes: Sequence[tuple[int, ...]]) -> bool:
-    """Whether tables that were made for these shapes stay inside these tensors."""
-    return are_float32(*tensors) and all(
-        each is None or (each.shape == shape and 0 not in shape)
-        for each, shape in zip(tensors, shapes, strict=True)
-    )
 
 
 def pixels_of(x: Tensor) -> Array:
