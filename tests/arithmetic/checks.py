@@ -4,7 +4,8 @@ import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from tdml.arithmetic import arithmetic_named
-from tdml.arithmetic.portable.examples import edge_values, noise, with_plain_nans
+from tdml.arithmetic.portable.dtypes import with_plain_nans
+from tdml.arithmetic.portable.examples import edge_values, noise
 from tdml.arithmetic.portable.kernel import only_backends
 from tdml.graph.operators import operator
 from tests.arithmetic.other_machine import OtherMachine

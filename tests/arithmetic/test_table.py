@@ -112,6 +112,11 @@ def test_other_floats_are_refused_with_the_way_out(name, args):
         portable(name)(*args)
 
 
+def test_complex_numbers_are_not_told_to_call_float():
+    with pytest.raises(NotPortableError, match=r"complex numbers, which have no portable form\.$"):
+        portable("exp.default")(noise(3).to(torch.complex64))
+
+
 def test_an_operator_with_no_portable_form_is_refused():
     with pytest.raises(NotPortableError, match="lgamma has no portable form"):
         portable("lgamma.default")

@@ -14,14 +14,8 @@ from tdml.arithmetic.base import Arithmetic, Optimizer
 from tdml.arithmetic.portable import examples, random_stream, scalars, table
 from tdml.arithmetic.portable.definition.optimizers import sum_of_squares
 from tdml.arithmetic.portable.definition.sums import sum_over
+from tdml.arithmetic.portable.dtypes import with_plain_nans
 from tdml.arithmetic.portable.optimizers import PortableOptimizer
-
-_PLAIN_NANS = {
-    torch.float64: (torch.int64, 0x7FF8 << 48),
-    torch.float32: (torch.int32, 0x7FC0 << 16),
-    torch.bfloat16: (torch.int16, 0x7FC0),
-    torch.float16: (torch.int16, 0x7E00),
-}
 
 
 class Portable(Arithmetic):
@@ -67,13 +61,4 @@ class Portable(Arithmetic):
         return float(sum_of_squares(torch.from_numpy(vector)))
 
     def for_hashing(self, tensor: Tensor) -> Tensor:
-        """Every NaN becomes the quiet one with no sign and no payload."""
-        if tensor.is_complex():
-            return torch.view_as_complex(self.for_hashing(torch.view_as_real(tensor)))
-        if tensor.dtype not in _PLAIN_NANS or not tensor.numel():
-            return tensor
-        values = tensor.detach().to_dense()
-        if not math.isnan(values.amax()):  # one pass, and nothing to allocate
-            return tensor
-        kind, bits = _PLAIN_NANS[values.dtype]
-        return values.view(kind).masked_fill(values.isnan(), bits).view(values.dtype)
+        return with_plain_nans(tensor)

@@ -1,4 +1,4 @@
-"""The dtypes that portable arithmetic has, which one an operation takes, and numbers in them."""
+"""The dtypes that portable arithmetic has, which one an operation takes, and their values."""
 
 import math
 import struct
@@ -11,16 +11,43 @@ from tdml.arithmetic.portable.errors import NotPortableError
 _WHOLE = (torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
 _KINDS = {torch.bool: 0} | dict.fromkeys(_WHOLE, 1) | {torch.float32: 2, torch.float64: 2}
 DTYPES = frozenset(_KINDS)
-"""Devices differ in where they round between 16-bit operations."""
+"""It has no 16-bit floats, since devices differ in where they round between operations on those."""
+_OF_SIZE = {2: torch.int16, 4: torch.int32, 8: torch.int64}
+_PLAIN_NANS = {
+    torch.float64: 0x7FF8 << 48,
+    torch.float32: 0x7FC0 << 16,
+    torch.bfloat16: 0x7FC0,
+    torch.float16: 0x7E00,
+}
 _OF_NUMBER = {bool: torch.bool, int: torch.int64, float: torch.float32}
 _FLOAT32_OVERFLOW = 2.0**128 - 2.0**103
 
 
 def unsupported(dtype: torch.dtype) -> NotPortableError:
+    if dtype.is_complex:
+        return NotPortableError("It computes with complex numbers, which have no portable form.")
+    name = str(dtype).removeprefix("torch.")
     return NotPortableError(
-        f"It computes in {dtype}, and portable arithmetic needs torch.float32. "
-        "Call model.float(), and leave autocast off."
+        f"It computes in {name}, and needs float32. Call .float() on the model and its data, "
+        f"and take out any autocast or cast to {name}."
     )
+
+
+def bits_of(x: Tensor) -> Tensor:
+    """A view of floats as signed integers."""
+    return x.detach().view(_OF_SIZE[x.itemsize])
+
+
+def with_plain_nans(x: Tensor) -> Tensor:
+    """Machines give a NaN different signs and payloads, so only the one with neither is hashed."""
+    if x.is_complex():
+        return torch.view_as_complex(with_plain_nans(torch.view_as_real(x)))
+    if x.dtype not in _PLAIN_NANS or not x.numel():
+        return x
+    values = x.detach().to_dense()
+    if not math.isnan(values.amax()):  # one pass, and nothing to allocate
+        return x
+    return bits_of(values).masked_fill(values.isnan(), _PLAIN_NANS[x.dtype]).view(x.dtype)
 
 
 def common_dtype(*operands: Tensor | float) -> torch.dtype:

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from tdml.arithmetic.portable.dtypes import with_plain_nans
 from tdml.core import digest_of
 from tdml.core.tensors import pack
 
@@ -26,11 +27,6 @@ def noise(*shape: int, seed: int = 0, scale: float = 1.0) -> Tensor:
 def edge_values() -> Tensor:
     """Zeros, denormals, huge values and infinities, of either sign, and NaN."""
     return torch.tensor([*_EDGES, *(-value for value in _EDGES), math.nan])
-
-
-def with_plain_nans(tensor: Tensor) -> Tensor:
-    """Machines give a NaN different signs and payloads, so only this one is ever hashed."""
-    return torch.where(tensor.isnan(), math.nan, tensor) if tensor.is_floating_point() else tensor
 
 
 def on_device(

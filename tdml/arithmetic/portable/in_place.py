@@ -23,10 +23,15 @@ def through(pure: Callable[..., Tensor], target: Tensor, *args: Any, **kwargs: A
     """The in-place form of any operator."""
     # The gradient may need the values that are about to be overwritten.
     before = target.clone() if torch.is_grad_enabled() else target
-    result = pure(before, *args, **kwargs)
+    return target.copy_(fitting(pure, before, *args, **kwargs))
+
+
+def fitting(pure: Callable[..., Tensor], target: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    """What the in-place form would leave in `target`, as a new tensor."""
+    result = pure(target, *args, **kwargs)
     if result.shape != target.shape or not torch.can_cast(result.dtype, target.dtype):
         raise ValueError("Its result does not fit the tensor that it changes in place.")
-    return target.copy_(result)
+    return result if result.dtype == target.dtype else result.to(target.dtype)
 
 
 def _apart(argument: Any, storage: torch.UntypedStorage) -> Any:

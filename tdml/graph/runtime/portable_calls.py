@@ -15,7 +15,7 @@ from torch import Tensor
 
 from tdml.arithmetic import Arithmetic
 from tdml.arithmetic.portable.errors import NotPortableError
-from tdml.arithmetic.portable.in_place import overlaps_itself
+from tdml.arithmetic.portable.in_place import fitting, overlaps_itself
 from tdml.graph.flow import Flow
 from tdml.graph.ir import Result
 from tdml.graph.operators import aliases, operator, out_of_place, writes
@@ -30,7 +30,7 @@ def portable_call(flow: Flow, index: int, arithmetic: Arithmetic) -> Function:
     node, result = flow.graph.nodes[index], Result(index)
     op, targets = operator(node.op), writes(node)
     if targets and not flow.visible_writes(targets[0]) and (pure := out_of_place(node)):
-        return partial(_as_if_in_place, arithmetic.operator(pure, operator(pure).call))
+        return partial(fitting, arithmetic.operator(pure, operator(pure).call))
     call = arithmetic.operator(node.op, op.call)
     if node.args.get("sparse"):
         call = partial(with_own_sums, call)
@@ -45,13 +45,6 @@ def portable_call(flow: Flow, index: int, arithmetic: Arithmetic) -> Function:
     if following and following[0] <= flow.last_use(result):
         call = partial(_without_overlap, call)
     return call
-
-
-def _as_if_in_place(pure: Function, target: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-    result: Tensor = pure(target, *args, **kwargs)
-    if result.shape != target.shape or not torch.can_cast(result.dtype, target.dtype):
-        raise ValueError("Its result does not fit the tensor that it changes in place.")
-    return result if result.dtype == target.dtype else result.to(target.dtype)
 
 
 def _never_self(call: Function, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:

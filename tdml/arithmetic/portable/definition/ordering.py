@@ -6,10 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from tdml.arithmetic.portable.dtypes import bits_of
 from tdml.arithmetic.portable.examples import edge_values, noise
 from tdml.arithmetic.portable.kernel import kernel
-
-_INTEGERS = {2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 def _mirrored(bits: Tensor) -> Tensor:
@@ -21,7 +20,7 @@ def keys_of(x: Tensor, descending: bool = False) -> Tensor:
     """Integers that ascend as `x` does. Devices differ in how they sort floats, but not these."""
     x = x.detach()
     if x.is_floating_point():
-        bits = (x + 0.0).view(_INTEGERS[x.itemsize])
+        bits = bits_of(x + 0.0)
         x = _mirrored(bits).masked_fill_(x.isnan(), torch.iinfo(bits.dtype).max)
     elif x.dtype == torch.bool:
         x = x.to(torch.uint8)

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tdml.arithmetic.portable.errors import NotPortableError
+from tdml.arithmetic.portable.dtypes import unsupported
 
 
 class Function(torch.autograd.Function):
@@ -93,10 +93,7 @@ def as_float32(x: Tensor) -> Tensor:
 def require_float32(*tensors: Tensor | None) -> None:
     for each in tensors:
         if each is not None and each.dtype != torch.float32:
-            raise NotPortableError(
-                f"It is given {each.dtype}, and its portable form takes torch.float32. "
-                "Call .float() on the model and on its data."
-            )
+            raise unsupported(each.dtype)
 
 
 def axes(x: Tensor, dim: int | Sequence[int] | None) -> list[int]:

@@ -6,7 +6,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from tdml.arithmetic.portable.dtypes import as_number, common_dtype
+from tdml.arithmetic.portable.dtypes import as_number, bits_of, common_dtype
 from tdml.arithmetic.portable.operators.basic import Operand, as_floats, promoted
 from tdml.arithmetic.portable.table import exact, implements
 
@@ -14,8 +14,6 @@ exact("""
     isfinite isinf isnan isneginf isposinf bitwise_not
     logical_and logical_not logical_or logical_xor
 """)
-
-_BITS_OF = {torch.float32: torch.int32, torch.float64: torch.int64}
 
 
 def _compare(relation: Callable[..., Tensor], a: Tensor, other: Operand) -> Tensor:
@@ -25,6 +23,10 @@ def _compare(relation: Callable[..., Tensor], a: Tensor, other: Operand) -> Tens
     if not dtype.is_floating_point and as_number(other, dtype) != other:
         dtype = torch.int64  # releases of PyTorch differ in whether the number wraps around
     return relation(a.detach().to(dtype), as_number(other, dtype))
+
+
+def equal(a: Tensor, other: Operand) -> Tensor:
+    return _compare(torch.eq, a, other)
 
 
 def _on_bits(operation: Callable[..., Tensor], a: Operand, other: Operand) -> Tensor:
@@ -47,7 +49,7 @@ def _is_outside(count: Tensor) -> Tensor:
 
 
 for _names, _function in {
-    "eq": partial(_compare, torch.eq),
+    "eq": equal,
     "ne not_equal": partial(_compare, torch.ne),
     "lt less": partial(_compare, torch.lt),
     "le less_equal": partial(_compare, torch.le),
@@ -67,7 +69,7 @@ def signbit(x: Tensor) -> Tensor:
     """False for NaN, whose sign differs between machines."""
     if not common_dtype(x).is_floating_point:
         return x < 0
-    return (x.detach().view(_BITS_OF[x.dtype]) < 0) & ~x.isnan()
+    return (bits_of(x) < 0) & ~x.isnan()
 
 
 @implements("isclose")

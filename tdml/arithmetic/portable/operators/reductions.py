@@ -21,8 +21,7 @@ class _Sum(Function):
     def forward(ctx: Any, x: Tensor, dims: list[int], keepdim: bool) -> Tensor:
         total = sum_over(x, dims)
         ctx.shape, ctx.kept = x.shape, total.shape
-        # Autograd lets nothing change a view that a function returns.
-        return (total if keepdim else total.squeeze(dims)).detach()
+        return total if keepdim else total.squeeze(dims)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
