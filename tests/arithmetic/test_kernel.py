@@ -4,7 +4,13 @@ import torch
 from tdml.arithmetic.portable.definition.sums import tree_sum
 from tdml.arithmetic.portable.errors import SelfTestError
 from tdml.arithmetic.portable.examples import noise
-from tdml.arithmetic.portable.kernel import KERNELS, Kernel, allow_compiled, only_backends
+from tdml.arithmetic.portable.kernel import (
+    KERNELS,
+    Kernel,
+    allow_compiled,
+    backends_named,
+    only_backends,
+)
 from tdml.arithmetic.portable.modules import import_all
 from tests.arithmetic.other_machine import NotExactError, OtherMachine
 
@@ -80,6 +86,14 @@ def test_a_thread_that_begins_to_flush_denormals_is_stopped():
             tree_sum(noise(3), 0)
     finally:
         torch.set_flush_denormal(False)
+
+
+def test_a_misspelt_backend_is_named_in_a_warning(caplog):
+    assert backends_named(None) is None
+    assert backends_named("none") == backends_named("") == frozenset()
+    assert not caplog.text
+    assert backends_named("fuzed, int8") == {"int8"}
+    assert "'fuzed'" in caplog.text and "fused, int8 or none" in caplog.text
 
 
 def test_compiled_backends_come_first_and_can_be_held_back():

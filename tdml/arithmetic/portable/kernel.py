@@ -24,15 +24,27 @@ R = TypeVar("R")
 
 KERNELS: list["Kernel[..., Any]"] = []
 
-_LISTED = os.environ.get("TDML_BACKENDS")
-_allowed: ContextVar[frozenset[str] | None] = ContextVar(
-    "allowed", default=None if _LISTED is None else frozenset(_LISTED.replace(",", " ").split())
-)
 _COMPILED = "fused"
+_NAMES = frozenset({_COMPILED, "int8"})
 _compiled_allowed = True
 _DENORMAL = math.ulp(0.0)
 _testing = threading.RLock()
 _log = logging.getLogger(__name__)
+
+
+def backends_named(listed: str | None) -> frozenset[str] | None:
+    """Those that `TDML_BACKENDS` allows, or None for all."""
+    if listed is None:
+        return None
+    names = frozenset(listed.replace(",", " ").split())
+    for name in sorted(names - _NAMES - {"none"}):
+        choices = ", ".join(sorted(_NAMES))
+        _log.warning("TDML_BACKENDS names %r, which is no backend. Use %s or none.", name, choices)
+    return names & _NAMES
+
+
+_LISTED = backends_named(os.environ.get("TDML_BACKENDS"))
+_allowed = ContextVar("allowed", default=_LISTED)
 
 
 @dataclass(frozen=True)
