@@ -54,6 +54,13 @@ class Parameter:
     aliased: bool = False
     written: bool = False
 
+    def number(self, given: Any) -> Any:
+        """A number as ATen converts it, which an operator that is written in Python would not."""
+        kind = self.type.rstrip("]").rpartition("[")[2]
+        if kind == "float" and isinstance(given, int):
+            return float(given)
+        return int(given) if kind in ("int", "SymInt") and isinstance(given, bool) else given
+
 
 @dataclass(frozen=True)
 class Operator:

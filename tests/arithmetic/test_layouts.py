@@ -7,6 +7,7 @@ from tdml.arithmetic import NATIVE, arithmetic_named
 from tdml.arithmetic.portable.arithmetic import Portable
 from tdml.arithmetic.portable.errors import NotPortableError
 from tdml.arithmetic.portable.examples import noise
+from tdml.arithmetic.portable.kernel import only_backends
 from tdml.graph.flow import Flow, name_of
 from tdml.graph.ir import Formula, Graph, Node, Result, State
 from tdml.graph.runtime.interpreter import Call, interpret
@@ -114,6 +115,21 @@ def test_memory_that_a_view_repeats_cannot_be_written(target):
     ]
     with pytest.raises(NotPortableError, match=r"repeats values.*clone"):
         run(nodes, PORTABLE)
+
+
+@pytest.mark.parametrize("formula", [False, True])
+def test_a_number_has_the_type_of_its_parameter(formula):
+    """A backend would round this eps twice and the definition once, and bindings vary on a bool."""
+    eps = 2**60 + 2**36 + 1
+
+    def nodes(eps, dim):
+        norm = {"input": Result(0), "normalized_shape": (6,), "eps": eps}
+        return [Node("layer_norm.default", norm), node("softmax.int", 1, dim=dim)]
+
+    odd = (Formula("add", (eps, 0)), Formula("lt", (0, 1))) if formula else (eps, True)
+    with only_backends(()):
+        found = run(nodes(*odd), PORTABLE)
+    assert_same_bits(found, run(nodes(float(eps), 1), PORTABLE))
 
 
 def test_a_power_in_a_formula_is_the_arithmetics_own():

@@ -12,7 +12,15 @@ from tdml.core import FormatError
 from tdml.graph.branches import holds
 from tdml.graph.flow import Flow, name_of
 from tdml.graph.ir import Argument, Formula, Node, Result, Symbol, Value
-from tdml.graph.operators import LOCAL_PARAMETERS, SYMBOLS, is_random, items_in, operator, values_in
+from tdml.graph.operators import (
+    LOCAL_PARAMETERS,
+    SYMBOLS,
+    Parameter,
+    is_random,
+    items_in,
+    operator,
+    values_in,
+)
 from tdml.graph.runtime.portable_calls import portable_call
 from tdml.graph.runtime.tiles import TILED_ARGUMENTS, tiled
 from tdml.graph.selections import reads_data
@@ -84,6 +92,7 @@ class _Pending(NamedTuple):
     formula: Formula
     shape: BatchShape
     power: Power
+    parameter: Parameter
 
 
 class _Slot(str):
@@ -202,7 +211,7 @@ def _arguments(
         if parameter.name == "device":
             argument: Any = device
         elif parameter.name in node.args:
-            argument = _resolve(node.args[parameter.name], shape, power)
+            argument = _resolve(node.args[parameter.name], shape, power, parameter)
         elif parameter.name in LOCAL_PARAMETERS and parameter.required:
             argument = None
         else:
@@ -214,16 +223,16 @@ def _arguments(
     return args, kwargs
 
 
-def _resolve(argument: Argument, shape: BatchShape, power: Power) -> Any:
+def _resolve(argument: Argument, shape: BatchShape, power: Power, parameter: Parameter) -> Any:
     if isinstance(argument, tuple):
-        return [_resolve(item, shape, power) for item in argument]
+        return [_resolve(item, shape, power, parameter) for item in argument]
     if isinstance(argument, Value):
         return _Slot(name_of(argument))
     if isinstance(argument, Formula):
         if reads_data(argument):
-            return _Pending(argument, shape, power)
-        return evaluate(argument, shape, power=power)
-    return SYMBOLS[argument.name] if isinstance(argument, Symbol) else argument
+            return _Pending(argument, shape, power, parameter)
+        return parameter.number(evaluate(argument, shape, power=power))
+    return SYMBOLS[argument.name] if isinstance(argument, Symbol) else parameter.number(argument)
 
 
 def _holds_slot(argument: Any) -> bool:
@@ -236,5 +245,6 @@ def _fill(argument: Any, values: Values) -> Any:
     if isinstance(argument, list):
         return [_fill(item, values) for item in argument]
     if isinstance(argument, _Pending):
-        return evaluate(argument.formula, argument.shape, values, argument.power)
+        formula, shape, power, parameter = argument
+        return parameter.number(evaluate(formula, shape, values, power))
     return values[argument] if isinstance(argument, _Slot) else argument
