@@ -22,6 +22,7 @@ MOVES = """
     pixel_unshuffle channel_shuffle reflection_pad1d reflection_pad2d reflection_pad3d
     replication_pad1d replication_pad2d replication_pad3d threshold threshold_backward set
     _indices _values indices values _sparse_coo_tensor_with_dims_and_tensors _coalesced _to_sparse
+    _to_dense
 """
 DECISIONS = """
     all any argmax argmin bucketize count_nonzero eq equal ge gt isinf isnan isneginf isposinf le
@@ -30,6 +31,8 @@ DECISIONS = """
 """
 ROUNDED_ONCE = "abs ceil floor leaky_relu leaky_relu_backward mul neg reciprocal round trunc"
 TIES = "amax amin clamp clamp_max clamp_min max maximum min minimum relu"
+COMPARISONS = "eq ge gt le lt ne"
+NARROW = (torch.uint8, torch.int8, torch.int16, torch.int32)
 UNWRITTEN = "empty empty_like empty_strided new_empty new_empty_strided"
 PRODUCTS = "mm bmm convolution"
 SCATTERS = "index_add scatter_add index_put _index_put_impl scatter"
@@ -52,6 +55,7 @@ class OtherMachine(TorchDispatchMode):
         if torch.Tag.nondeterministic_seeded in overload.tags:
             raise NotExactError(f"{overload} draws from the device's own generator.")
         given = dict(zip((a.name for a in overload._schema.arguments), args, strict=False)) | kwargs
+        _refuse_what_is_open(name, given)
         exact = _is_exact(name, overload, given)
         result = overload(*args, **kwargs)
         if not exact and _floats((args, result)):
@@ -59,6 +63,20 @@ class OtherMachine(TorchDispatchMode):
         with torch.no_grad():
             _vary(name, given, result)
         return result
+
+
+def _refuse_what_is_open(name, given):
+    """Calls on whole numbers and booleans that releases or devices take differently."""
+    x, other = given.get("self"), given.get("other")
+    if name == "abs" and x.dtype == torch.bool:
+        raise NotExactError("Only a card takes the size of a boolean.")
+    huge = isinstance(value := given.get("value"), float) and abs(value) >= 2**63
+    if huge and name in ("masked_fill", "constant_pad_nd") and x.dtype == torch.int64:
+        raise NotExactError(f"{value} may saturate, wrap around or be refused.")
+    if name in COMPARISONS.split() and isinstance(other, int) and x.dtype in NARROW:
+        limits = torch.iinfo(x.dtype)
+        if not limits.min <= other <= limits.max:
+            raise NotExactError(f"{other} may or may not wrap around in {x.dtype}.")
 
 
 def _floats(tree):

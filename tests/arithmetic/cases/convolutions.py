@@ -2,6 +2,8 @@
 
 import math
 
+import torch
+
 from tdml.arithmetic.portable.examples import noise
 from tests.arithmetic.cases import Case
 from tests.arithmetic.checks import awkward, frozen
@@ -114,6 +116,7 @@ NORMS = [
 
 PADDING = [
     Case("constant_pad_nd.default", awkward(2, 3, 4), [1, -1, 0, 2], 0.5),
+    Case("constant_pad_nd.default", torch.arange(3), [1, 0], 2.0**63, bits_only=True),
     Case("pad.default", noise(3, 4), [2, 1]),
     Case("pad.default", noise(2, 3, 5, 4), [3, 1, 2, 4], "reflect"),
     Case("pad.default", noise(3, 6), [-2, 4], "reflect"),
@@ -125,6 +128,7 @@ PADDING = [
     Case("channel_shuffle.default", awkward(2, 6, 3, 2), 3),
     Case("unfold.default", noise(3, 11, 2), 1, 4, 2),
     Case("unfold.default", noise(3, 11), -1, 3, 4),
+    Case("unfold.default", noise(3, 11), -1, 3, 2**62, bits_only=True),
     Case("im2col.default", noise(2, 3, 6, 5), [3, 2], [1, 2], [1, 2], [2, 1]),
     Case("im2col.default", noise(3, 4, 4), [2, 2], [1, 1], [0, 0], [2, 2]),
     Case("col2im.default", noise(2, 12, 21), [6, 5], [3, 2], [1, 2], [1, 2], [2, 1]),

@@ -49,6 +49,11 @@ CASES += [
     Case("multi_margin_loss.default", X[0], LABELS[0], reduction=0),
     Case("multilabel_margin_loss.default", X[:3, :4], SETS, 0),
     Case("multilabel_margin_loss.default", X[0, :4], SETS[0]),
+    Case("multi_margin_loss.default", X.round(), LABELS),  # some are exactly at the margin
+    Case("multilabel_margin_loss.default", X[:3, :4].round(), SETS),
+    Case("hinge_embedding_loss.default", X, SIGNS.long().to(torch.uint8), bits_only=True),
+    Case("huber_loss.default", X.long(), Y.long(), 0, 2.0**63, bits_only=True),
+    Case("nll_loss.default", X, LABELS.int(), ignore_index=2**32 + 3, bits_only=True),
     Case("ctc_loss.IntList", noise(6, 4, 5) - 2, SPOKEN, STEPS, LENGTHS, 0, 1, True),
     Case("ctc_loss.IntList", noise(6, 2, 5) - 2, torch.tensor([1, 2, 2, 0]), [6, 4], [3, 1], 4, 0),
     Case("ctc_loss.Tensor", noise(6, 5) - 2, SPOKEN[0], torch.tensor(6), torch.tensor(2), 0, 0),

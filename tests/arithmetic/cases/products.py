@@ -64,6 +64,7 @@ CASES = [
     Case("linalg_matmul.default", *given((2, 5, 7), (7, 3))),
     Case("mv.default", *given((5, 7), (7,))),
     Case("dot.default", *given((33,), (33,))),
+    Case("dot.default", torch.arange(33).to(torch.int8), torch.arange(33).to(torch.int8)),
     Case("vdot.default", *given((1,), (1,))),
     Case("linalg_vecdot.default", *given((4, 5, 3), (5, 1)), dim=1),
     Case("outer.default", *given((5,), (7,))),

@@ -12,7 +12,7 @@ from tdml.arithmetic.portable.operators.base import Function, as_float32, pointw
 from tdml.arithmetic.portable.operators.basic import inverse, mul
 from tdml.arithmetic.portable.operators.functions import sigmoid, unary
 from tdml.arithmetic.portable.operators.random import uniform
-from tdml.arithmetic.portable.operators.selecting import clamp, clamped, where
+from tdml.arithmetic.portable.operators.selecting import absolute, clamp, clamped, where
 from tdml.arithmetic.portable.table import implements
 
 SELU_ALPHA, SELU_SCALE = 1.6732632423543772, 1.0507009873554805
@@ -179,7 +179,7 @@ hardswish = unary("hardswish", lambda x: _hardsigmoid(x).mul_(x), _hardswish_bac
 
 @implements("hardshrink")
 def hardshrink(x: Tensor, lambd: float = 0.5) -> Tensor:
-    return x.masked_fill(x.detach().abs() <= as_number(lambd, x.dtype), 0)
+    return x.masked_fill(absolute(x.detach()) <= as_number(lambd, x.dtype), 0)
 
 
 @implements("softshrink")
@@ -187,4 +187,4 @@ def softshrink(x: Tensor, lambd: float = 0.5) -> Tensor:
     if not lambd >= 0:
         raise ValueError(f"Its lambda must not be negative, and is {lambd}.")
     plain, limit = x.detach(), as_number(lambd, x.dtype)
-    return (x - clamped(plain, -limit, limit)).masked_fill(plain.abs() <= limit, 0)
+    return (x - clamped(plain, -limit, limit)).masked_fill(absolute(plain) <= limit, 0)

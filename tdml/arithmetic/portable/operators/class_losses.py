@@ -8,6 +8,7 @@ from torch import Tensor
 from tdml.arithmetic.portable.definition import softmax as kernels
 from tdml.arithmetic.portable.operators.base import Function, require_float32
 from tdml.arithmetic.portable.operators.basic import div, mul
+from tdml.arithmetic.portable.operators.comparisons import equal
 from tdml.arithmetic.portable.operators.reductions import mean, total
 from tdml.arithmetic.portable.operators.rows import as_matrix, checked
 from tdml.arithmetic.portable.operators.softmax import log_softmax
@@ -69,7 +70,7 @@ def _loss_by_index(
             f"Targets of shape {tuple(target.shape)} do not fit scores of {tuple(scores.shape)}."
         )
     target = (target.long() if target.dtype == torch.uint8 else target).reshape(len(rows), 1)
-    ignored = target == ignore_index
+    ignored = equal(target, ignore_index)
     classes = checked(target.masked_fill(ignored, 0), rows.shape[1])
     if smoothing:
         rows, normalise = log_softmax(rows, 1), False

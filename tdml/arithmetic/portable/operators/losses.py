@@ -7,17 +7,18 @@ import torch
 from torch import Tensor
 
 from tdml.arithmetic.portable.definition import functions
-from tdml.arithmetic.portable.operators.activations import log_sigmoid
+from tdml.arithmetic.portable.operators.activations import log_sigmoid, relu
 from tdml.arithmetic.portable.operators.base import Function, require_float32
 from tdml.arithmetic.portable.operators.basic import add, div, mul, sub
 from tdml.arithmetic.portable.operators.class_losses import MEAN, reduced
+from tdml.arithmetic.portable.operators.comparisons import equal
 from tdml.arithmetic.portable.operators.functions import exp, log, sqrt
 from tdml.arithmetic.portable.operators.indexing import gather
 from tdml.arithmetic.portable.operators.norms import pairwise_distance
 from tdml.arithmetic.portable.operators.rearranging import broadcast_tensors
 from tdml.arithmetic.portable.operators.reductions import mean, total
 from tdml.arithmetic.portable.operators.rows import checked
-from tdml.arithmetic.portable.operators.selecting import absolute, minimum, where
+from tdml.arithmetic.portable.operators.selecting import absolute, masked_fill, minimum, where
 from tdml.arithmetic.portable.table import implements
 
 
@@ -42,7 +43,7 @@ def l1_loss(x: Tensor, target: Tensor, reduction: int = MEAN) -> Tensor:
 
 def _huber(x: Tensor, target: Tensor, delta: float) -> Tensor:
     size = absolute(sub(x, target))
-    near = size.masked_fill(size >= delta, delta)
+    near = masked_fill(size, size >= delta, delta)
     return near * (size - near * 0.5)
 
 
@@ -128,7 +129,7 @@ def hinge_embedding_loss(
 ) -> Tensor:
     x, target = broadcast_tensors([x, target.detach()])
     apart = _hinge(margin - x).masked_fill(target == 1, 0)
-    return reduced(apart + x.masked_fill(target == -1, 0), reduction)
+    return reduced(apart + x.masked_fill(equal(target, -1), 0), reduction)
 
 
 @implements("margin_ranking_loss")
@@ -144,7 +145,7 @@ def cosine_embedding_loss(
 ) -> Tensor:
     squares = (total(x * x, target.ndim) + 1e-12 for x in (input1, input2))
     cosine = div(total(mul(input1, input2), target.ndim), sqrt(mul(*squares)))
-    apart = where(target == -1, _hinge(cosine - margin), cosine.new_zeros(()))
+    apart = where(equal(target, -1), _hinge(cosine - margin), cosine.new_zeros(()))
     return reduced(where(target == 1, 1 - cosine, apart), reduction)
 
 
@@ -180,7 +181,7 @@ def multi_margin_loss(
     if p not in (1, 2) or (weight is not None and weight.shape != rows.shape[1:]):
         raise ValueError("Its p must be 1 or 2, and it takes one weight for each class.")
     classes = checked(target, rows.shape[1]).reshape(len(rows), 1)
-    excess = _hinge(add(margin - gather(rows, 1, classes), rows))
+    excess = relu(add(sub(margin, gather(rows, 1, classes)), rows))
     excess = excess.masked_fill(classes == torch.arange(rows.shape[1], device=x.device), 0)
     terms = _weighted(
         excess if p == 1 else excess * excess, None if weight is None else weight[classes]
@@ -199,6 +200,6 @@ def multilabel_margin_loss(x: Tensor, target: Tensor, reduction: int = MEAN) -> 
     named = torch.zeros_like(labels).scatter_add_(1, labels, (~ended).long()) > 0
     longest = max(int((~ended).sum(1).max()), 1)
     right = gather(rows, 1, labels[:, :longest])
-    excess = _hinge(add(1 - right[:, :, None], rows[:, None]))
+    excess = relu(add(1 - right[:, :, None], rows[:, None]))
     excess = excess.masked_fill(ended[:, :longest, None] | named[:, None], 0)
     return reduced(div(total(excess, [1, 2]), count).view(x.shape[:-1]), reduction)

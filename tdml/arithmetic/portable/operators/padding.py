@@ -8,6 +8,8 @@ import torch
 from torch import Tensor
 
 from tdml.arithmetic.portable.definition.windows import Axis, Terms, numbered
+from tdml.arithmetic.portable.dtypes import as_number
+from tdml.arithmetic.portable.operators.rearranging import bounded_step
 from tdml.arithmetic.portable.operators.windows import (
     Sizes,
     batched,
@@ -17,7 +19,12 @@ from tdml.arithmetic.portable.operators.windows import (
 )
 from tdml.arithmetic.portable.table import exact, implements
 
-exact("constant_pad_nd pixel_shuffle pixel_unshuffle channel_shuffle")
+exact("pixel_shuffle pixel_unshuffle channel_shuffle")
+
+
+@implements("constant_pad_nd")
+def constant_pad(x: Tensor, pad: Sequence[int], value: float = 0) -> Tensor:
+    return torch.constant_pad_nd(x, pad, as_number(value, x.dtype))
 
 
 @implements("pad")
@@ -25,7 +32,7 @@ def pad(
     x: Tensor, pad: Sequence[int], mode: str = "constant", value: float | None = None
 ) -> Tensor:
     if mode == "constant":
-        return torch.constant_pad_nd(x, pad, 0 if value is None else value)
+        return constant_pad(x, pad, 0 if value is None else value)
     if mode not in ("reflect", "replicate", "circular") or value or len(pad) not in (2, 4, 6):
         raise ValueError(f"It cannot pad by {list(pad)} in mode {mode!r} with the value {value}.")
     sizes = batched(x, len(pad) // 2).shape[2:]
@@ -51,6 +58,7 @@ def _padded(size: int, before: int, after: int, mode: str) -> Terms:
 @implements("unfold")
 def unfold(x: Tensor, dimension: int, size: int, step: int) -> Tensor:
     """Windows that overlap are copies: threads would race to write through a view of them."""
+    step = bounded_step(x, step)
     windows = x.unfold(dimension, size, step)
     if step >= size:
         return windows

@@ -91,7 +91,8 @@ def mv(matrix: Tensor, vec: Tensor, *, bits: int) -> Tensor:
 def dot(left: Tensor, right: Tensor) -> Tensor:
     if left.ndim != 1 or left.shape != right.shape:
         raise _mismatch(left, right)
-    return total(mul(left, right))
+    terms = mul(left, right)
+    return total(terms, dtype=terms.dtype)
 
 
 @implements("linalg_vecdot")

@@ -1,6 +1,7 @@
 """Operators that move values, and compute none."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -14,10 +15,33 @@ from tdml.arithmetic.portable.table import exact, implements
 exact("""
     getitem choose alias atleast_1d atleast_2d atleast_3d cat chunk clone column_stack concat
     concatenate contiguous detach flatten flip fliplr flipud hstack lift_fresh_copy mH moveaxis
-    movedim mT narrow numpy_T permute ravel reshape reshape_as roll rot90 select slice split
-    split_with_sizes squeeze stack swapaxes swapdims t tensor_split transpose tril triu unbind
+    movedim mT narrow numpy_T permute ravel reshape reshape_as roll rot90 select split
+    split_with_sizes squeeze stack swapaxes swapdims t tensor_split transpose unbind
     unflatten unsafe_chunk unsqueeze view view_as vstack adjoint matrix_H diag_embed diagonal
 """)
+
+
+def bounded_step(x: Tensor, step: int) -> int:
+    """It takes the same values. Whether a longer step overflows would depend on the strides."""
+    return min(step, max((1, *x.shape)) + 1)
+
+
+@implements("slice")
+def slice_of(
+    x: Tensor, dim: int = 0, start: int | None = None, end: int | None = None, step: int = 1
+) -> Tensor:
+    view: Tensor = torch.ops.aten.slice.Tensor(x, dim, start, end, bounded_step(x, step))
+    return view
+
+
+def _triangle(keep: Callable[[Tensor, int], Tensor], x: Tensor, diagonal: int = 0) -> Tensor:
+    """Some kernels overflow when they add a huge diagonal to an index."""
+    rows, columns = x.shape[-2:]
+    return keep(x, min(max(diagonal, -rows), columns))
+
+
+implements("tril")(partial(_triangle, torch.tril))
+implements("triu")(partial(_triangle, torch.triu))
 
 
 @implements("diag")
@@ -45,7 +69,7 @@ def slice_scatter(
     end: int | None = None,
     step: int = 1,
 ) -> Tensor:
-    return x.contiguous().slice_scatter(cast(src, x.dtype), dim, start, end, step)
+    return x.contiguous().slice_scatter(cast(src, x.dtype), dim, start, end, bounded_step(x, step))
 
 
 @implements("expand_as")
