@@ -190,13 +190,6 @@ def allow_compiled(allowed: bool) -> None:
     _compiled_allowed = allowed
 
 
-def load_backends() -> None:
-    """Import them, which compiles nothing and starts no thread."""
-    import_all("backends")
-    if _compiled_allowed:
-        _load_compiled()
-
-
 @cache
 def _load_compiled() -> None:
     try:

@@ -25,6 +25,7 @@ def _compare(relation: Callable[..., Tensor], a: Tensor, other: Operand) -> Tens
     return relation(a.detach().to(dtype), as_number(other, dtype))
 
 
+@implements("eq")
 def equal(a: Tensor, other: Operand) -> Tensor:
     return _compare(torch.eq, a, other)
 
@@ -49,7 +50,6 @@ def _is_outside(count: Tensor) -> Tensor:
 
 
 for _names, _function in {
-    "eq": equal,
     "ne not_equal": partial(_compare, torch.ne),
     "lt less": partial(_compare, torch.lt),
     "le less_equal": partial(_compare, torch.le),
