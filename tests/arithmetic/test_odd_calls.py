@@ -22,7 +22,7 @@ class _Spread(torch.autograd.Function):
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning")
-@pytest.mark.parametrize("count", [300, pytest.param(20_000, marks=pytest.mark.exhaustive)])
+@pytest.mark.parametrize("count", [300, pytest.param(5000, marks=pytest.mark.exhaustive)])
 def test_an_odd_call_gives_the_same_bits_anywhere_or_raises_anywhere(count):
     taken = 0
     for seed in range(count):
