@@ -250,3 +250,17 @@ def test_a_later_token_moves_causal_attention_only_by_rounding():
 def test_shapes_that_do_not_fit_are_refused(name, args):
     with pytest.raises(ValueError):
         portable(name)(*args)
+
+
+@pytest.mark.parametrize(("arithmetic", "tolerance"), [("portable", 1e-4), ("portable-fast", 2e-3)])
+def test_a_vocabulary_s_small_probabilities_reach_the_gradient(arithmetic, tolerance):
+    """What all rows of the weight share must cancel, since a row of this gradient sums to zero."""
+    words = 20_000
+    gradient = (noise(2, words).abs() + 1) * 2.0**-21
+    gradient[:, 0] = 0.5
+    gradient[:, 1] -= gradient.sum(1)
+    x, weight = noise(2, 4).requires_grad_(), noise(words, 4, seed=1) + 4
+    linear = arithmetic_named(arithmetic).operator("linear.default", torch.nn.functional.linear)
+    linear(x, weight).backward(gradient)
+    expected = gradient.double() @ weight.double()
+    torch.testing.assert_close(x.grad.double(), expected, rtol=0, atol=tolerance)

@@ -83,4 +83,8 @@ CASES = [
     *(Case(f"{name}.default", *given(*s), beta=0.3, alpha=-1.7) for name, s in SCALED.items()),
     *(Case(f"{name}_.default", *given(*shapes)) for name, shapes in SCALED.items()),
     Case("grouped_mm", *given((20, 7), (3, 7, 5)), torch.tensor([6, 6, 17])),
+    Case("mm.default", *given((2, 3), (3, 8193))),
+    Case(
+        "bmm.default", *given((2, 2, 3), (2, 3, 8193)), arithmetic="portable-fast", tolerance=2e-3
+    ),
 ]

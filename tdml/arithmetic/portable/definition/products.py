@@ -29,10 +29,21 @@ def quantise(x: Tensor, dims: int | list[int], magnitude: int) -> tuple[Tensor, 
     Both are float64. The step is NaN where a value is not finite.
     """
     largest = x.abs().amax(dims, keepdim=True)
-    exponent = ((largest.view(torch.int32) >> 23) & 0xFF).clamp_(LEAST_EXPONENT, 254)
-    step = ((exponent + (1 - magnitude)) << 23).view(torch.float32)
+    step = _step(largest, magnitude)
     whole = (x * step.reciprocal()).round_().double()
     return whole, torch.where(largest < math.inf, step, math.nan).double()
+
+
+def remainder(left: Tensor, bits: int) -> Tensor:
+    """What `matmul` rounds away from its left matrix."""
+    step = _step(left.abs().amax(-1, keepdim=True), magnitude_bits(bits, left.shape[-1]))
+    scaled = left * step.reciprocal()
+    return scaled.sub_(scaled.round()).mul_(step)
+
+
+def _step(largest: Tensor, magnitude: int) -> Tensor:
+    exponent = ((largest.view(torch.int32) >> 23) & 0xFF).clamp_(LEAST_EXPONENT, 254)
+    return ((exponent + (1 - magnitude)) << 23).view(torch.float32)
 
 
 def finish(sums: Tensor, left_step: Tensor, right_step: Tensor, bias: Tensor | None) -> Tensor:

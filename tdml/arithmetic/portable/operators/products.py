@@ -14,6 +14,9 @@ from tdml.arithmetic.portable.operators.basic import add, broadcast, mul
 from tdml.arithmetic.portable.operators.reductions import total
 from tdml.arithmetic.portable.table import implements
 
+_WIDE = 8192
+"""With more columns than this, a product may be a language model's logits."""
+
 
 class _Product(Function):
     @staticmethod
@@ -27,11 +30,19 @@ class _Product(Function):
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         (left, right), wanted = ctx.saved_tensors, ctx.needs_input_grad
         return (
-            _laid_out(gradient, right.mT, ctx.transposed[0], ctx.bits) if wanted[0] else None,
+            _left_gradient(gradient, right, ctx.transposed[0], ctx.bits) if wanted[0] else None,
             _laid_out(left.mT, gradient, ctx.transposed[1], ctx.bits) if wanted[1] else None,
             tree_sum(gradient, 0)[0] if wanted[2] else None,
             None,
         )
+
+
+def _left_gradient(gradient: Tensor, right: Tensor, transposed: bool, bits: int) -> Tensor:
+    result = _laid_out(gradient, right.mT, transposed, bits)
+    if gradient.shape[-1] <= _WIDE:
+        return result
+    # Most of a vocabulary's probabilities round to zero. They have one sign, so the errors add up.
+    return result.add_(_laid_out(products.remainder(gradient, bits), right.mT, transposed, bits))
 
 
 def _laid_out(left: Tensor, right: Tensor, transposed: bool, bits: int) -> Tensor:
