@@ -19,8 +19,9 @@ from tdml.graph.runtime.interpreter import Call, Values, bind, interpret
 from tdml.graph.shapes import shape_of
 from tdml.training.data import Batch
 
-_TOLERANCES = {"output": 0.01, "loss": 0.01, "gradient": 0.25}
-"""Relative. A few ReLUs that flip move a gradient by a tenth, as under TF32, and do no harm."""
+_TOLERANCES = {"output": 0.01, "loss": 0.01}
+_GRADIENT_TOLERANCES = {"portable": 0.05, "portable-fast": 0.25}
+"""ReLUs that flip do no harm, and move a gradient by a hundredth at 20 bits and a tenth at 14."""
 _FAILURES = (FormatError, IndexError, RuntimeError, ValueError)
 _CPU = torch.device("cpu")
 
@@ -49,7 +50,8 @@ def check_portability(
     if trial.obstacles:
         advice = _advice_on_data(rows, trial.obstacles)
         raise JobError(f"{describe(trial.obstacles)}{advice} Nothing was paid.")
-    if strays := [f"its {k} by {gap:.1%}" for k, gap in gaps.items() if gap > _TOLERANCES[k]]:
+    limits = _TOLERANCES | {"gradient": _GRADIENT_TOLERANCES[name]}
+    if strays := [f"its {k} by {gap:.1%}" for k, gap in gaps.items() if gap > limits[k]]:
         finer = "portable" if name == "portable-fast" else "native"
         warn(
             f'On the first rows, arithmetic="{name}" moves the model from native: '

@@ -14,7 +14,7 @@ from tdml.protocol.metadata import Notice
 from tdml.scheduling.validation import validate_spec
 from tdml.training.evaluation import evaluate
 from tdml.training.parts import Snapshot, read_parts
-from tdml_client import JobError, JobWarning
+from tdml_client import JobError, JobWarning, portability
 from tdml_client.following import metrics
 from tdml_client.following.metrics import predict
 from tdml_client.map_jobs import map_job, prepare_map
@@ -148,6 +148,13 @@ def test_outlier_features_bring_a_warning_at_14_bits_and_dropout_none():
         prepared(model, arithmetic="portable-fast")
     prepared(model)
     prepared(nn.Sequential(*small_model(), nn.Dropout(0.5)), arithmetic="portable-fast")
+
+
+def test_a_gradient_that_is_a_tenth_off_brings_a_warning_only_at_20_bits(monkeypatch):
+    monkeypatch.setattr(portability._Trial, "gaps", lambda trial, graph: {"gradient": 0.1})
+    with pytest.warns(JobWarning, match=r'its gradient by 10.0%.*"native" rounds less'):
+        prepared()
+    prepared(arithmetic="portable-fast")
 
 
 def test_the_trial_leaves_the_model_and_the_generator_as_they_were():
