@@ -33,6 +33,7 @@ A, B, C = (digest_of(each) for each in (b"a", b"b", b"c"))
 LATER_RECIPE = {
     "micro_weights": "equal",
     "arithmetic": "portable",
+    "audit": "rounds",
     "first_step": 1,
     "scores_all": True,
     "full_rounds": True,
@@ -146,7 +147,7 @@ def test_format_1_holds_no_setting_that_a_version_1_node_would_pass_over():
         StateTensor: "name spec role keys merge",
         ParameterGroup: "names lr settings rates optimizer",
         Notice: "name stages memory_bytes replay audit_rate aggregator top_k outer_momentum "
-        "dataset execution_version patience work gas_price arithmetic",
+        "dataset execution_version patience work gas_price arithmetic audit",
         Column: "name spec lengths whole filler",
         Shard: "chunks batches lengths",
     }

@@ -11,7 +11,7 @@ from torch.utils.data import DataLoader
 
 from tdml.arithmetic.native import ADAGRAD_START
 from tdml.core.defaults import DefaultFloat, DefaultInt, DefaultStr, is_given
-from tdml.core.versions import PortableName
+from tdml.core.versions import AuditName, PortableName
 from tdml.protocol.metadata import Replay
 from tdml.training.recipe import LATER_OPTIMIZERS, Schedule
 from tdml_client.data.rows import Data
@@ -68,6 +68,7 @@ class Job:
     coding: str | None = None
 
     arithmetic: Literal["native"] | PortableName = "native"
+    audit: Literal["segments"] | AuditName = "segments"
     audit_rate: float = 0.1
     max_update_norm: float | None = None
     replay: Replay = "exact"
@@ -129,6 +130,11 @@ def portable_name(job: Job) -> PortableName | None:
     return None if job.arithmetic == "native" else job.arithmetic
 
 
+def audit_name(job: Job) -> AuditName | None:
+    """The job's kind of audit as records hold it."""
+    return None if job.audit == "segments" else job.audit
+
+
 def later_settings(job: Job) -> list[str]:
     """Those that were given, and that execution version 1 cannot honour."""
     later = "epochs", "global_batch_size", "outer_lr", "patience", "max_update_norm"
@@ -137,5 +143,6 @@ def later_settings(job: Job) -> list[str]:
     kinds = {type(each).__name__ for each in optimizers_of(job)}
     names += sorted(kinds & LATER_OPTIMIZERS.keys()) + ["several optimizers"] * (len(kinds) > 1)
     names += [ADAGRAD_START] * any(each.defaults.get(ADAGRAD_START) for each in optimizers_of(job))
+    names += ["audit"] * (job.audit != "segments")
     keeps = is_given(job.optimizer_state) and job.optimizer_state == "keep"
     return names + ["optimizer_state"] * keeps + ["arithmetic"] * (job.arithmetic != "native")

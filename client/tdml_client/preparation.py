@@ -249,4 +249,5 @@ def _notice(job: Job, spec: JobSpec, pipelines: int) -> Notice:
         execution_version=spec.execution_version,
         patience=job.patience,
         arithmetic=spec.recipe.arithmetic,
+        audit=spec.recipe.audit,
     )

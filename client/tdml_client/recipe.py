@@ -13,7 +13,7 @@ from tdml.protocol.terms import MAX_ROUNDS
 from tdml.training.data import Shard
 from tdml.training.optimizer_export import check_rate_count, describe_optimizers
 from tdml.training.recipe import Recipe, segments_for
-from tdml_client.job import Job, portable_name
+from tdml_client.job import Job, audit_name, portable_name
 from tdml_client.settings import check_round_length, optimizers_of, schedulers_of
 from tdml_client.steps import TrainingStep
 
@@ -54,6 +54,7 @@ def recipe_for(
         compression=job.compression,
         seed=job.seed,
         arithmetic=portable_name(job),
+        audit=audit_name(job),
     )
     if isinstance(data, Listed):
         recipe = _with_listed_batches(recipe, job, data)

@@ -17,6 +17,7 @@ from tdml.compression import codec
 from tdml.core import JobError, TdmlError, warn
 from tdml.core.defaults import is_given
 from tdml.core.units import ETHER, Currency, currency_named_in
+from tdml.core.versions import AuditName
 from tdml.modes import MODES, mode_named
 from tdml.protocol import terms
 from tdml.protocol.metadata import Replay
@@ -188,7 +189,7 @@ def _check_batches(job: "Job") -> None:
 def _check_choices(job: "Job") -> None:
     choices: dict[str, Collection[str]] = {"aggregator": RULES, "replay": get_args(Replay)}
     choices |= {"optimizer_state": ("keep", "reset"), "lr_interval": ("step", "epoch")}
-    choices["arithmetic"] = NAMES
+    choices |= {"arithmetic": NAMES, "audit": ("segments", *get_args(AuditName))}
     choices["mode"] = tuple(name for name in MODES if "mode" in mode_named(name).settings)
     if isinstance(job.consistency, str):
         choices["consistency"] = ("sync", "async")
@@ -208,6 +209,12 @@ def _check_choices(job: "Job") -> None:
         raise JobError(
             f'With arithmetic="{job.arithmetic}" any machine replays a job to the bit, so there is '
             "nothing to screen. Leave replay out."
+        )
+    if job.audit == "rounds" and job.replay != "exact":
+        raise JobError(
+            'audit="rounds" needs exact replay: over a whole round, honest work on other hardware '
+            'drifts as far as a forgery does. Leave audit out, or in place of replay="screen" '
+            'give arithmetic="portable".'
         )
     if job.lr_interval == "epoch" and not (schedulers and job.epochs):
         raise JobError('lr_interval="epoch" needs epochs, and a scheduler in lr_schedule.')

@@ -8,3 +8,6 @@ EXECUTION_VERSIONS = (1, 2)
 
 PortableName = Literal["portable", "portable-fast"]
 """The arithmetics beside native, from execution version 2 on."""
+
+AuditName = Literal["rounds"]
+"""The kinds of audit beside that of segments, from execution version 2 on."""

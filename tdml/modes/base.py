@@ -95,6 +95,8 @@ class Mode(ABC):
             == self.placement.shard_count(terms.pipelines),
             "asks for screening, which its mode lacks": notice.replay == "exact"
             or "replay" in self.settings,
+            "audits whole rounds, which its mode does not": not spec.recipe.audit
+            or "audit" in self.settings,
             "carries optimizer state, which its mode does not": not spec.recipe.carry_state
             or "optimizer_state" in self.settings,
             "hands in optimizer state at another interval than its mode": spec.recipe.state_interval

@@ -7,7 +7,7 @@ from msgspec import Meta
 
 from tdml.core import Digest, FormatError
 from tdml.core.records import OpenRecord, Record, decode, digest_record
-from tdml.core.versions import PortableName
+from tdml.core.versions import AuditName, PortableName
 from tdml.protocol.state import JobState, NodeState, PipelineState
 
 Size = Annotated[int, Meta(ge=0, le=2**60)]
@@ -134,6 +134,8 @@ class Notice(Record, frozen=True, kw_only=True):
     """In wei, when the job was posted. All nodes count it, so each can tell what the others ask."""
     arithmetic: PortableName | None = None
     """None for native."""
+    audit: AuditName | None = None
+    """None if segments are drawn for audit."""
 
     LATEST_FORMAT = 2
 
@@ -148,7 +150,7 @@ class Notice(Record, frozen=True, kw_only=True):
 
     def format_version(self) -> int:
         """A node that reads only format 1 takes every job for execution version 1."""
-        later = self.patience, self.work, self.gas_price, self.arithmetic
+        later = self.patience, self.work, self.gas_price, self.arithmetic, self.audit
         return 1 if self.execution_version == 1 and all(each is None for each in later) else 2
 
 

@@ -37,6 +37,8 @@ def validate_spec(
         "has settings that its execution version lacks": version
         >= max(spec.least_version, notice.format_version()),
         "has another arithmetic than its notice": recipe.arithmetic == notice.arithmetic,
+        "has another kind of audit than its notice": recipe.audit == notice.audit,
+        "asks for screening of whole rounds": notice.replay == "exact" or not notice.audit,
         "asks for screening, and is portable": notice.replay == "exact" or not notice.portable,
         "has a round with no steps, or too many": recipe.rounds <= steps <= recipe.rounds * longest
         and len(recipe.steps_in(recipe.rounds)) > 0,

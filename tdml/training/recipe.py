@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated, Literal
 from msgspec import Meta
 
 from tdml.core import Record
-from tdml.core.versions import PortableName
+from tdml.core.versions import AuditName, PortableName
 from tdml.training.partition import Partition
 
 if TYPE_CHECKING:
@@ -72,13 +72,15 @@ class Recipe(Record, frozen=True, kw_only=True):
     """Whether every round's model is scored on the whole validation set."""
     arithmetic: PortableName | None = None
     """None is native."""
+    audit: AuditName | None = None
+    """None audits segments. See `tdml.proof.schemes`."""
 
     @property
     def least_version(self) -> int:
         later: tuple[object, ...]
         later = self.carry_state, self.steps, self.steps_per_epoch, self.single_row_batches
         later += self.state_interval, self.micro_weights, self.first_step, self.scores_all
-        later += self.full_rounds, self.arithmetic
+        later += self.full_rounds, self.arithmetic, self.audit
         later += any(group.optimizer for group in self.groups), self.optimizer in LATER_OPTIMIZERS
         return 2 if any(later) or self.batch_shares > 1 else 1
 
