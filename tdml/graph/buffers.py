@@ -5,7 +5,7 @@ neither, so others are taken from the "best" pipeline. Those that a power iterat
 weights, as spectral norm's, are then brought up to date with the merged weights: "iterate".
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 import numpy as np
@@ -52,27 +52,51 @@ def merge_rule(flow: Flow, name: str) -> Merge | None:
 
 @torch.no_grad()
 def iterate(
-    program: Program, read: Callable[[str], Tensor], arithmetic: Arithmetic = NATIVE
+    program: Program,
+    names: Collection[str],
+    read: Callable[[str], Tensor],
+    arithmetic: Arithmetic = NATIVE,
 ) -> dict[str, Tensor]:
-    """The new values of the buffers to "iterate", with the same bits anywhere."""
-    names = [tensor.name for tensor in program.tensors if tensor.merge == "iterate"]
+    """The new values of some buffers to "iterate": the same bits anywhere, in any company."""
     if not names or program.train is None:
         return {}
     flow = Flow(program.train)
-    writers = (flow.writer(State(name)) for name in names)
-    behind = flow.sources(Result(index) for index in writers if index is not None)
-    needed = {v.name for index in behind for v in flow.reads[index] if isinstance(v, State)}
+    behind, needed = _iteration(program, flow, names)
     if unfit := [
         node.op for node in (program.train.nodes[n] for n in behind) if not _portable(node)
     ]:
         raise FormatError(f"A buffer cannot be derived with {unfit[0]}.")
-    state = {name: read(name) for name in {*needed, *names}}
+    state = {name: read(name) for name in needed}
     shape = BatchShape(1, longest(program.columns))
     calls = [Call(flow, index, shape, torch.device("cpu"), arithmetic) for index in behind]
     run = Call.run if arithmetic.portable else _run
     for _ in range(POWER_ITERATIONS):
         interpret(calls, {name_of(State(name)): value for name, value in state.items()}, run)
     return {name: state[name] for name in names}
+
+
+def iteration_inputs(program: Program, names: Collection[str]) -> set[str]:
+    """The tensors that `iterate` reads."""
+    if not names or program.train is None:
+        return set()
+    return _iteration(program, Flow(program.train), names)[1]
+
+
+def _iteration(program: Program, flow: Flow, names: Collection[str]) -> tuple[list[int], set[str]]:
+    """The nodes and tensors of those buffers' iterations, and of all that share a tensor."""
+    apart = []
+    for name in (tensor.name for tensor in program.tensors if tensor.merge == "iterate"):
+        writer = flow.writer(State(name))
+        own = flow.sources([] if writer is None else [Result(writer)])
+        read = {v.name for index in own for v in flow.reads[index] if isinstance(v, State)}
+        apart.append((own, {name, *read}))
+    nodes, tensors = set[int](), set(names)
+    while joined := [each for each in apart if each[1] & tensors]:
+        apart = [each for each in apart if not each[1] & tensors]
+        for own, read in joined:
+            nodes.update(own)
+            tensors |= read
+    return sorted(nodes), tensors
 
 
 def _family(node: Node) -> str:

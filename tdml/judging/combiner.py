@@ -11,6 +11,7 @@ from tdml.judging.report import Report
 from tdml.proof.executor import Executor
 from tdml.protocol.state import Outcome
 from tdml.protocol.terms import Verdict
+from tdml.training.aggregate import Aggregation, Updates
 from tdml.training.evaluation import Score, evaluate
 from tdml.training.parts import Snapshot
 from tdml.training.spec import JobSpec
@@ -31,6 +32,9 @@ class Inspection:
 class Combination:
     pipelines: tuple[int, ...]
     model: Digest
+    aggregation: Aggregation | None = None
+    """With `updates`, what `aggregate_parts` builds the model from, if it can."""
+    updates: Updates = field(default_factory=dict)
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,8 @@
 import os
 import threading
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar, TypeVarTuple
 from weakref import WeakValueDictionary
 
@@ -75,6 +76,18 @@ class Executor(ABC):
     ) -> T:
         """Call `function` with pinned numerics: as a trainer with `profile` would, if given."""
 
+    @property
+    def workers(self) -> int:
+        """How many calls it can run at once."""
+        return 1
+
+    def run_each(self, function: Callable[[*Args], T], calls: Sequence[tuple[*Args]]) -> list[T]:
+        """Run the calls side by side. None is still running when the first error comes out."""
+        if (count := min(self.workers, len(calls))) < 2:
+            return [self.run(function, *arguments) for arguments in calls]
+        with ThreadPoolExecutor(count, "calls") as threads:
+            return list(threads.map(lambda arguments: self.run(function, *arguments), calls))
+
     def device_for(self, profile: Profile) -> str:
         """Where to replay work that was done under `profile`. A machine with a card has a CPU."""
         return "cpu" if profile.device == "cpu" else self.device
@@ -143,12 +156,23 @@ class InlineExecutor(Executor):
                 raise WorkerError.of(error) from error
 
 
-class WorkFaultExecutor(Executor):
-    """Another executor, whose `WORKER_FAULTS` come out as plain failures of the work."""
+class ExecutorWrapper(Executor):
+    """Has the machines of another executor, and deals with their faults in a way of its own."""
 
     def __init__(self, executor: Executor) -> None:
         super().__init__(executor.device, executor.profile)
         self._executor = executor
+
+    @property
+    def workers(self) -> int:
+        return self._executor.workers
+
+    def unlike(self, profile: Profile) -> str | None:
+        return self._executor.unlike(profile)
+
+
+class WorkFaultExecutor(ExecutorWrapper):
+    """Another executor, whose `WORKER_FAULTS` come out as plain failures of the work."""
 
     def run(
         self, function: Callable[[*Args], T], *arguments: *Args, profile: Profile | None = None

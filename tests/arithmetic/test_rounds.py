@@ -31,7 +31,7 @@ from tdml_client.preparation import Target
 from tests.arithmetic.other_machine import OtherMachine
 from tests.end_to_end.jobs import blobs, small_job
 from tests.modes.parameter_server.test_training import Exchange
-from tests.training.harness import NUMERICS, Trial, largest_gap, largest_move
+from tests.training.harness import NUMERICS, Trial, UnpinnedExecutor, largest_gap, largest_move
 from tests.training.test_optimizers import SEVERAL, Recommender, ratings
 
 SMALL = {"arithmetic": "portable", "rounds": 1, "steps_per_round": 2, "train": blobs(64)}
@@ -109,7 +109,8 @@ def test_local_steps_and_their_aggregate_are_the_same_on_another_machine(setting
 
     def judged():
         stores, losses = Stores(store, store, {}, store), dict.fromkeys(updates, 0.0)
-        job, weights = (spec, trial.prepared.notice, 1, start), {0: 3.0, 1: 4.0, 2: 7.0}
+        job = UnpinnedExecutor(), spec, trial.prepared.notice, 1, start
+        weights = {0: 3.0, 1: 4.0, 2: 7.0}
         kept, merged = aggregate(*job, losses, updates, stores, store, weights, {1: 0.3})
         norms = update_norm(spec, updates[0], store), weights_norm(spec, merged, store)
         return kept, merged, str(norms), score_model(spec, merged, [0], stores, "cpu")

@@ -8,6 +8,7 @@ from tdml.judging.combiner import score_model
 from tdml.judging.context import Stores
 from tdml.modes.local_sgd.aggregate import aggregate
 from tdml.modes.placement import plan_for
+from tdml.proof.executor import InlineExecutor
 from tdml.proof.pipeline import record_pipeline
 from tdml.proof.profile import detect_profile
 from tdml.proof.trace import Numerics
@@ -19,6 +20,13 @@ from tdml_client import Job
 from tdml_client.preparation import Target, prepare
 
 NUMERICS = Numerics(detect_profile("cpu", 1), "")
+
+
+class UnpinnedExecutor(InlineExecutor):
+    """Leaves this process's threads and numerics as they are."""
+
+    def run(self, function, *arguments, profile=None):
+        return function(*arguments)
 
 
 def job_for(case, rows=16, **settings):
@@ -81,7 +89,7 @@ class Trial:
             losses, notice = dict.fromkeys(updates, 0.0), self.prepared.notice
             counts = {pipeline: each[-1].update.count or 0 for pipeline, each in last.items()}
             counts = counts if len(set(counts.values())) > 1 else None
-            job = self.spec, notice, round, model
+            job = UnpinnedExecutor(), self.spec, notice, round, model
             _, model = aggregate(*job, losses, updates, stores, self.blobs, counts)
         return self.state_dict(model)
 

@@ -10,7 +10,7 @@ from tdml.chain.connection import ChainError, RevertError
 from tdml.chain.watch import StoppedError
 from tdml.core import StorageError
 from tdml.core.retry import retry
-from tdml.proof.executor import Executor, WorkerStartError
+from tdml.proof.executor import Executor, ExecutorWrapper, WorkerStartError
 from tdml.proof.probe import Probe
 from tdml.proof.profile import Profile
 from tdml.proof.trace import Numerics
@@ -54,12 +54,12 @@ def retry_local_faults(node: Node, job: int, call: Callable[[], T]) -> T:
         raise CancelledError from error
 
 
-class RetryingExecutor(Executor):
+class RetryingExecutor(ExecutorWrapper):
     """The node's executor, for one job. A `TdmlError` from it is the fault of the work."""
 
     def __init__(self, node: Node, executor: Executor, job: int) -> None:
-        super().__init__(executor.device, executor.profile)
-        self._node, self._executor, self._job = node, executor, job
+        super().__init__(executor)
+        self._node, self._job = node, job
 
     def run(
         self, function: Callable[[*Args], T], *arguments: *Args, profile: Profile | None = None

@@ -15,7 +15,7 @@ from tdml.chain.watch import StoppedError
 from tdml.core import Digest, FormatError, MissingBlobError, StorageError, TdmlError
 from tdml.judging.carried_state import starting_blobs
 from tdml.judging.context import Deliveries, RoundContext
-from tdml.proof.executor import Executor, WorkerStartError
+from tdml.proof.executor import Executor, ExecutorWrapper, WorkerStartError
 from tdml.proof.probe import Probe
 from tdml.proof.profile import Profile
 from tdml.proof.trace import Numerics
@@ -294,12 +294,12 @@ class JobRepair:
         return Rebuilder(self._job, self._held.vaults, self.context, self._executor)
 
 
-class RepairingExecutor(Executor):
+class RepairingExecutor(ExecutorWrapper):
     """A `MissingBlobError` from it is never for a blob that the validator should have had."""
 
     def __init__(self, repair: JobRepair, executor: Executor) -> None:
-        super().__init__(executor.device, executor.profile)
-        self._repair, self._executor = repair, executor
+        super().__init__(executor)
+        self._repair = repair
 
     def run(
         self, function: Callable[[*Args], T], *arguments: *Args, profile: Profile | None = None

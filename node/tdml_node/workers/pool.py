@@ -146,6 +146,10 @@ class ProcessPool(executor.Executor):
             settings.device, self.run(detect_profile, settings.device, settings.threads)
         )
 
+    @property
+    def workers(self) -> int:
+        return len(self._workers)
+
     def run(
         self, function: Callable[[*Args], T], *arguments: *Args, profile: Profile | None = None
     ) -> T:

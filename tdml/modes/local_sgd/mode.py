@@ -50,10 +50,10 @@ class LocalSgdCombiner(Combiner):
         context, weights = self.context, self.weights(deliveries, losses)
         updates = {pipeline: self._update(deliveries, pipeline) for pipeline in losses}
         job = context.spec, context.notice, context.attempt.round, context.attempt.start_model
-        built = self.executor.run(
-            aggregate, *job, losses, updates, context.stores, sink, weights, self.scales
+        how, model = aggregate(
+            self.executor, *job, losses, updates, context.stores, sink, weights, self.scales
         )
-        return Combination(*built)
+        return Combination(how.pipelines, model, how, {n: updates[n] for n in how.pipelines})
 
     def update_norms(self, deliveries: Deliveries, pipelines: Collection[int]) -> dict[int, float]:
         spec, blobs = self.context.spec, self.context.stores.artifacts
