@@ -4,7 +4,9 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from tdml.core import FormatError
@@ -12,6 +14,9 @@ from tdml.core.tensors import TensorSpec
 
 MAX_VECTOR_SIZE = 4096
 """Vectors up to this size, such as biases and running statistics, keep every entry."""
+
+Entries = tuple[NDArray[np.intp], NDArray[np.float32]]
+"""Ascending positions in a flattened layer, and the values there. All others are zero."""
 
 
 class Codec(ABC):
@@ -30,16 +35,24 @@ class Codec(ABC):
 
     def decode(self, name: str, encoded: Mapping[str, Tensor], spec: TensorSpec) -> Tensor:
         """Rebuild a layer from untrusted tensors. `encoded` may hold other layers' too."""
+        form = self._checked_form(name, encoded, spec)
+        return form.unpack(name, encoded, spec).to(spec.torch_dtype).reshape(spec.shape)
+
+    def entries(self, name: str, encoded: Mapping[str, Tensor], spec: TensorSpec) -> Entries | None:
+        """What `decode` would scatter, with the same checks. None if the layer is not sparse."""
+        return self._checked_form(name, encoded, spec).entries(name, encoded)
+
+    def for_feedback(self) -> "Codec":
+        """The encoder of this format whose error is always smaller than its input."""
+        return self
+
+    def _checked_form(self, name: str, encoded: Mapping[str, Tensor], spec: TensorSpec) -> "Form":
         form = self._form(spec)
         for key, expected in form.specs(name, spec).items():
             found = TensorSpec.of(encoded[key]) if key in encoded else "missing"
             if found != expected:
                 raise FormatError(f"In this update, {key} is {found}; it must be {expected}.")
-        return form.unpack(name, encoded, spec).to(spec.torch_dtype).reshape(spec.shape)
-
-    def for_feedback(self) -> "Codec":
-        """The encoder of this format whose error is always smaller than its input."""
-        return self
+        return form
 
     @abstractmethod
     def _form(self, spec: TensorSpec) -> "Form": ...
@@ -57,6 +70,9 @@ class Form(ABC):
     @abstractmethod
     def unpack(self, name: str, encoded: Mapping[str, Tensor], spec: TensorSpec) -> Tensor:
         """The values in any shape and dtype, from tensors that are known to match `specs`."""
+
+    def entries(self, name: str, encoded: Mapping[str, Tensor]) -> Entries | None:
+        return None
 
 
 class Verbatim(Form):

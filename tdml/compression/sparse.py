@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from tdml.arithmetic import NATIVE, Arithmetic
-from tdml.compression.base import Codec, Form, Lossy
+from tdml.compression.base import Codec, Entries, Form, Lossy
 from tdml.compression.dense import Quantised
 from tdml.core import FormatError
 from tdml.core.tensors import TensorSpec
@@ -97,23 +97,29 @@ class _Largest(Form):
         }
 
     def unpack(self, name: str, encoded: Mapping[str, Tensor], spec: TensorSpec) -> Tensor:
+        positions, kept = self.entries(name, encoded)
+        values = np.zeros(self.size, np.float32)
+        values[positions] = kept
+        return torch.from_numpy(values)
+
+    def entries(self, name: str, encoded: Mapping[str, Tensor]) -> Entries:
         bits = np.unpackbits(encoded[name].cpu().numpy())
         marks = np.flatnonzero(bits[self._plane_bits :].view(bool))
         count = len(marks)
         if count > self.capacity:
             raise FormatError(f"{name} lists {count} entries; it may keep {self.capacity}.")
         planes = bits[: self._plane_bits].reshape(-1, self.capacity)[:, :count]
-        positions = (marks - np.arange(count)) << self._low_bits
-        for bit in range(self._low_bits):
-            positions |= planes[1 + bit].astype(np.intp) << bit
+        low = np.zeros(count, np.uint8 if self._low_bits <= 8 else np.intp)
+        for plane in planes[:0:-1]:
+            low += low + plane
+        positions = (marks - np.arange(count)) << self._low_bits | low
         if (positions[1:] <= positions[:-1]).any():
             raise FormatError(f"{name} lists its entries out of order, or one of them twice.")
         if count and positions[-1] >= self.size:
             raise FormatError(f"{name} lists entry {positions[-1]}, but has only {self.size}.")
         magnitudes = encoded[f"{name}.scales"].cpu().float().numpy().repeat(_RUN_SIZE)[:count]
-        values = np.zeros(self.size, np.float32)
-        values[positions] = np.where(planes[0], -magnitudes, magnitudes)
-        return torch.from_numpy(values)
+        signs = planes[0].astype(np.uint32) << 31
+        return positions, (magnitudes.view(np.uint32) ^ signs).view(np.float32)
 
     def _scales(self, magnitudes: NDArray[np.float32], squares: float) -> NDArray[np.float64]:
         runs = np.arange(len(magnitudes)) // _RUN_SIZE
