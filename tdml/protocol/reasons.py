@@ -27,6 +27,7 @@ class Reason(IntEnum):
     JOB_FAILED = 19
     REPLAYS_PENDING = 20
     AUDIT_UNFINISHED = 21
+    LATE = 22
 
     @property
     def verdict(self) -> Verdict:
@@ -59,6 +60,7 @@ _MEANINGS = {
     Reason.FORGED_ROUND: (Verdict.FRAUD, "exact replay contradicts its trace of an earlier round"),
     Reason.REPLAYS_PENDING: (Verdict.OUTRANKED, "sound, but the time for other replays ran out"),
     Reason.AUDIT_UNFINISHED: (Verdict.UNVERIFIED, "its audit did not finish in time"),
+    Reason.LATE: (Verdict.LATE, "sound, but it came after the quorum"),
 }
 
 

@@ -8,6 +8,9 @@ The dicts in these records are never changed in place.
 
 from enum import StrEnum
 from functools import cached_property
+from heapq import merge
+from itertools import chain
+from operator import attrgetter
 
 from msgspec import field
 
@@ -158,10 +161,16 @@ class Outcome(Record, frozen=True):
 
 
 class AttemptState(Record, frozen=True):
+    """An attempt at a round, or the late work of one pipeline that its quorum went on without.
+
+    Late work keeps its attempt's numbers, starting model and opening. It has a secret, a seal, a
+    report and a close of its own, and later rounds run meanwhile.
+    """
+
     round: int
     attempt: int
     pipelines: tuple[PipelineState, ...]
-    """Those that take part, as they stood at the opening, in ascending order."""
+    """Those that take part and are not late, as they stood at the opening, in ascending order."""
     start_model: Digest
     secret_hash: Digest
     commit_deadline: int
@@ -189,6 +198,17 @@ class AttemptState(Record, frozen=True):
     """What the validator's bond paid to the seats of an attempt that was never closed."""
     over_event: int = 0
     """The number of the job's event that closed or dropped it."""
+    late_pipelines: tuple[int, ...] = ()
+    """Those that the attempt went on without."""
+    late: bool = False
+    """Whether this is the late work of one of those."""
+    share_bps: int = BPS
+    """The part of a wage that its work earns."""
+
+    @property
+    def key(self) -> tuple[Stamp, int | None]:
+        """Tells it from any other, also from one that a reorg has given the same numbers."""
+        return self.opened, self.pipelines[0].index if self.late else None
 
     @property
     def seats(self) -> tuple[Seat, ...]:
@@ -309,6 +329,10 @@ class JobState(Record, frozen=True):
     """The number of the event that ended it. These numbers order what happens in one block."""
     settlement_order: tuple[Address, ...] = ()
     """The order in which settlement took the parties, on which its rounding depends."""
+    open_late: tuple[AttemptState, ...] = ()
+    """Late work that is not over. Its pipelines sit out the rounds that open meanwhile."""
+    late_history: tuple[AttemptState, ...] = ()
+    """Late work that is over."""
 
     @property
     def validator(self) -> Address:
@@ -348,11 +372,28 @@ class JobState(Record, frozen=True):
         ask = self.asks.get(seat.address, terms.trainer_wage(BPS) if trains else terms.server_wage)
         usage_bps = attempt.outcome.usage_bps.get(seat.address, BPS) if attempt.outcome else 0
         share_ppm = share_bps * (BPS**2 - terms.metered_bps * (BPS - usage_bps)) // 10**6
-        return ask * share_ppm // 10**6
+        return ask * (share_ppm * attempt.share_bps // BPS) // 10**6
 
     @property
     def running(self) -> bool:
         return self.status not in (JobStatus.ENDED, JobStatus.SETTLED)
+
+    @property
+    def finishing(self) -> bool:
+        """Whether it has had its last round, and ends once its late work is over."""
+        return bool(self.open_late and self.stopping) and not (self.current or self.audits_pending)
+
+    @property
+    def open_work(self) -> tuple[AttemptState, ...]:
+        """The open attempt, and all late work that is not over."""
+        return (self.current, *self.open_late) if self.current else self.open_late
+
+    @property
+    def past_work(self) -> tuple[AttemptState, ...]:
+        """The attempts and the late work that are over, in the order in which they ended."""
+        if not self.late_history:
+            return self.history
+        return tuple(merge(self.history, self.late_history, key=attrgetter("over_event")))
 
     @property
     def attempts(self) -> tuple[AttemptState, ...]:
@@ -381,6 +422,16 @@ class JobState(Record, frozen=True):
         last = next(attempts, None)
         return last if last and last.outcome and last.outcome.advanced and not last.undone else None
 
-    def attempt(self, round: int, attempt: int) -> AttemptState | None:
-        wanted = (round, attempt)
-        return next((a for a in reversed(self.attempts) if (a.round, a.attempt) == wanted), None)
+    def attempt(self, round: int, attempt: int, seat: Address | None = None) -> AttemptState | None:
+        """If `seat` was late in it, that seat's late work."""
+        late = (each for each in (*self.open_late, *self.late_history) if seat and each.seat(seat))
+        candidates, wanted = chain(late, reversed(self.attempts)), (round, attempt)
+        return next((each for each in candidates if (each.round, each.attempt) == wanted), None)
+
+    def attempt_of(self, address: Address) -> AttemptState | None:
+        """The open attempt or late work in which the address has a seat."""
+        return next((each for each in self.open_work if each.seat(address)), None)
+
+    def still_open(self, attempt: AttemptState) -> AttemptState | None:
+        """That attempt or late work as it stands now, unless it is over."""
+        return next((each for each in self.open_work if each.key == attempt.key), None)

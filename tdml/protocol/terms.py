@@ -12,6 +12,9 @@ from tdml.wallet import Address
 BPS = 10_000
 """A whole, in basis points."""
 
+LATE_SHARE_BPS = 5000
+"""The part of its wage that a client offers for late work, and the least that a node takes."""
+
 MAX_PIPELINES = 64
 MAX_TRAINERS = 32
 MAX_SEATS = 256
@@ -55,7 +58,7 @@ class Verdict(StrEnum):
     ABSENT = "absent"
     FRAUD = "fraud"
     LATE = "late"
-    """Sound, and paid `late_share_bps` of its wage."""
+    """Sound, but after the quorum: left out, and paid `late_share_bps` of its wage."""
 
     @property
     def paid(self) -> bool:
@@ -112,6 +115,8 @@ class Terms(Record, frozen=True, kw_only=True):
     """Each appeal's panel is drawn from the volunteers of this pool. `panel` is then empty."""
     standby: Address | None = None
     standby_fee: int = 0
+    quorum: int = 0
+    """The pipelines with which an attempt can go on without the others, or 0 if it never does."""
     late_share_bps: int = 0
     metered_bps: int = 0
     """The part of a wage that depends on the usage that the validator reports."""

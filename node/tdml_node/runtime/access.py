@@ -28,11 +28,11 @@ def by_latest_block(watch: Watch, check: Callable[[], T]) -> T:
 def open_seat(
     watch: Watch, caller: Address, wanted: AttemptId
 ) -> tuple[JobState, AttemptState, Seat]:
-    """The caller's seat in an attempt that is still open."""
+    """The caller's seat in an attempt that is still open, or in its late work."""
 
     def check() -> tuple[JobState, AttemptState, Seat]:
         job = watch.ledger.jobs.get(wanted.job)
-        attempt = job.current if job else None
+        attempt = (job.attempt_of(caller) or job.current) if job else None
         if not job or not attempt or AttemptId.of(job.id, attempt) != wanted:
             raise RefusedError(f"Round {wanted.round} of job {wanted.job} is not open.")
         if (seat := attempt.seat(caller)) is None:
