@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import torch
 
-from tdml.core import TdmlError
+from tdml.core import Bytes, TdmlError
 from tdml.modes import work_for
 from tdml.proof.recording import StageTransport, record_round
 from tdml.proof.trace import SILENCE, Delivery, Envelope, Message, Numerics
@@ -39,7 +39,7 @@ class _InProcessTransport(StageTransport):
         self._exchange, self._stage = exchange, stage
         self._script = None if heard is None else iter(heard)
 
-    def send(self, message: Message) -> None:
+    def send(self, message: Message, payload: Sequence[Bytes] = ()) -> None:
         key = message.sender, message.receiver, message.sequence
         self._exchange.envelopes[key] = self._exchange.sign(message)
         self._exchange.turn.notify_all()

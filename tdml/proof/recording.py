@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 from typing import Protocol
 
-from tdml.core import Blobs, Digest, FormatError, digest_record
+from tdml.core import Blobs, Bytes, Digest, FormatError, digest_of, digest_record
 from tdml.core.tensors import TensorSpec, unpack
 from tdml.proof.trace import SILENCE, Delivery, Envelope, Leaf, Message, Numerics, first_leaf
 from tdml.training.updates import Update
@@ -12,12 +12,20 @@ from tdml.training.work import Tensors, Work
 
 
 class StageTransport(Protocol):
-    """Carries messages between stages. Their payloads are in the task's `artifacts`."""
+    """Carries messages between stages. A payload is in the task's `artifacts`, or comes along."""
 
-    def send(self, message: Message) -> None: ...
+    max_payload_bytes = 0
+    """Tensors that take less than this are handed to `send`, and are the transport's to store."""
+
+    def send(self, message: Message, payload: Sequence[Bytes] = ()) -> None:
+        """The pieces of `payload` may change once this has returned."""
 
     def receive_any(self, sequences: Mapping[int, int]) -> Envelope:
         """Whichever sender's next message comes first, or `SILENCE` from one that has gone."""
+
+    def take_payload(self) -> bytearray | None:
+        """That of the message just received, checked against its digest, if it came along."""
+        return None
 
     def note_progress(self, segments: int) -> None:
         """So many segments are done. Nothing depends on it, so it must neither wait nor fail."""
@@ -49,20 +57,26 @@ class Recorder:
         return Leaf(state, tuple(self._sent), tuple(self._received), self._work.checksums.take())
 
     def send(self, receiver: int, tensors: Tensors) -> None:
-        stage, payload = self._work.task.assignment.stage, self.keep(tensors)
-        message = Message(stage, receiver, self._sent_count[receiver], payload)
+        task, size_bytes = (
+            self._work.task,
+            sum(each.numel() * each.itemsize for each in tensors.values()),
+        )
+        comes_along = size_bytes < self._transport.max_payload_bytes
+        payload = list(task.spec.arithmetic.pack(tensors)) if comes_along else []
+        digest = digest_of(payload) if comes_along else self.keep(tensors)
+        message = Message(task.assignment.stage, receiver, self._sent_count[receiver], digest)
         self._sent_count[receiver] += 1
         self._sent.append(message)
-        self._transport.send(message)
+        self._transport.send(message, payload)
 
     def receive(self, sender: int, specs: Mapping[str, TensorSpec]) -> Tensors:
-        return unpack(self._work.task.artifacts.get(self._next([sender]).payload), specs)
+        return unpack(self._payload(self._next([sender])), specs)
 
     def receive_any(self, senders: Collection[int]) -> tuple[int, Tensors | None]:
         message = self._next(senders)
         if message.payload == SILENCE:
             return message.sender, None
-        data = self._work.task.artifacts.get(message.payload)
+        data = self._payload(message)
         try:
             return message.sender, unpack(data)
         except FormatError:
@@ -76,6 +90,9 @@ class Recorder:
         self._received_count[envelope.message.sender] += 1
         self._received.append(envelope)
         return envelope.message
+
+    def _payload(self, message: Message) -> bytearray:
+        return self._transport.take_payload() or self._work.task.artifacts.get(message.payload)
 
 
 def record_round(work: Work, numerics: Numerics, transport: StageTransport) -> Delivery:

@@ -1,13 +1,13 @@
 """Running a trainer's segments again, and comparing the result with its trace."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import TypeVar
 
 from torch import Tensor
 
-from tdml.core import Blobs, Digest, Record, derive_seed, digest_record
+from tdml.core import Blobs, Bytes, Digest, Record, derive_seed, digest_record
 from tdml.core.blobs import DiscardedBlobs, MemoryBlobs
 from tdml.core.tensors import unpack, whole
 from tdml.graph.operators import is_random
@@ -60,7 +60,7 @@ class _ReplayTransport(StageTransport):
     def play(self, leaf: Leaf) -> None:
         self.leaf, self._heard = leaf, list(reversed(leaf.received))
 
-    def send(self, message: Message) -> None:
+    def send(self, message: Message, payload: Sequence[Bytes] = ()) -> None:
         # Stopping at once matters: later inputs may be tainted by this very message.
         if self._strict and message not in self.leaf.sent:
             raise _DivergedError(message)

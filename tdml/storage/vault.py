@@ -2,7 +2,7 @@
 
 import logging
 import re
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from typing import TypeVar
 
@@ -129,7 +129,20 @@ class Vault:
             if hasher.hexdigest() != digest:
                 raise FormatError(f"The blob sent as {digest} has another digest.")
 
-        self.store.write(self._name(digest), verified())
+        self.put_ciphertext(digest, verified())
+
+    def encrypt(self, pieces: Iterable[Bytes]) -> list[bytes]:
+        """A blob as `put` would store it, for one that is sent before it is stored."""
+        return list(encryption.encrypt_stream(self._key, pieces, _CONTEXT))
+
+    def decrypt(self, digest: Digest, ciphertext: Sequence[Bytes]) -> bytearray:
+        """What `get` would give if that were stored. Any other blob is a `FormatError`."""
+        size_bytes = encryption.plain_size(sum(map(len, ciphertext)))
+        return self._plaintext(digest, ciphertext, size_bytes)
+
+    def put_ciphertext(self, digest: Digest, ciphertext: Iterable[Bytes]) -> None:
+        """Store, unchecked, what `encrypt` gave or `decrypt` has opened."""
+        self.store.write(self._name(digest), ciphertext)
         self.keep_copy(digest)
 
     def _read(self, digest: Digest, read: Callable[[Store, Digest], T]) -> T:
@@ -153,9 +166,13 @@ class Vault:
         return encryption.plain_size(store.size(self._name(digest, store)))
 
     def _decrypt(self, store: Store, digest: Digest) -> bytearray:
-        blob = bytearray(self._size(store, digest))
+        size_bytes = self._size(store, digest)
+        return self._plaintext(digest, store.read(self._name(digest, store)), size_bytes)
+
+    def _plaintext(self, digest: Digest, ciphertext: Iterable[Bytes], size_bytes: int) -> bytearray:
+        blob = bytearray(size_bytes)
         decryptor, filled = encryption.Decryptor(self._key, _CONTEXT), 0
-        for piece in store.read(self._name(digest, store)):
+        for piece in ciphertext:
             filled += decryptor.update_into(piece, memoryview(blob)[filled:])
         blob[filled:] = decryptor.finalize()
         if digest_of(blob) != digest:

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tdml.core import Blobs, Digest, TdmlError, derive_seed
+from tdml.core import Blobs, Bytes, Digest, TdmlError, derive_seed
 from tdml.core.tensors import TensorSpec, pack, unpack
 from tdml.modes import work_for
 from tdml.proof.recording import StageTransport, record_round
@@ -289,12 +289,15 @@ class _TwoFacedTransport(StageTransport):
     def __init__(self, transport: StageTransport, blobs: Blobs) -> None:
         self._transport, self._blobs = transport, blobs
 
-    def send(self, message: Message) -> None:
-        payload = self._blobs.put(pack(_spoilt(unpack(self._blobs.get(message.payload)))))
-        self._transport.send(Message(message.sender, message.receiver, message.sequence, payload))
+    def send(self, message: Message, payload: Sequence[Bytes] = ()) -> None:
+        spoilt = self._blobs.put(pack(_spoilt(unpack(self._blobs.get(message.payload)))))
+        self._transport.send(Message(message.sender, message.receiver, message.sequence, spoilt))
 
     def receive_any(self, sequences: Mapping[int, int]) -> Envelope:
         return self._transport.receive_any(sequences)
+
+    def take_payload(self) -> bytearray | None:
+        return self._transport.take_payload()
 
 
 class _Tamperer:

@@ -1,9 +1,9 @@
 """The transport of a stage that runs a finished round again, to make blobs that it has lost."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 
-from tdml.core import AbandonedError, FormatError, MissingBlobError
+from tdml.core import AbandonedError, Bytes, FormatError, MissingBlobError
 from tdml.core.retry import retry
 from tdml.proof.recording import StageTransport
 from tdml.proof.trace import SILENCE, Delivery, Envelope, Message
@@ -24,7 +24,7 @@ class PlaybackTransport(StageTransport):
         self._link, self._vault, self._wanted = link, vault, wanted
         self._script = (envelope for leaf in delivery.leaves for envelope in leaf.received)
 
-    def send(self, message: Message) -> None:
+    def send(self, message: Message, payload: Sequence[Bytes] = ()) -> None:
         """It has been sent already, and only what the trace lists is ever sent again."""
 
     def receive_any(self, sequences: Mapping[int, int]) -> Envelope:

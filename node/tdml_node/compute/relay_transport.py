@@ -5,12 +5,13 @@ import logging
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 
-from tdml.core import AbandonedError, FormatError, MissingBlobError, TdmlError
+from tdml.core import AbandonedError, Bytes, FormatError, MissingBlobError, TdmlError
 from tdml.core.retry import retry
 from tdml.judging.context import RoundContext
+from tdml.proof.recording import StageTransport
 from tdml.proof.trace import Envelope, Message
 from tdml.protocol.state import Seat
 from tdml.rpc.errors import retry_while
@@ -27,7 +28,7 @@ _PROGRESS_SECONDS = 2.0
 _log = logging.getLogger(__name__)
 
 
-class RelayTransport:
+class RelayTransport(StageTransport):
     """What arrives is checked and stored before it is used.
 
     A restarted trainer therefore runs on the same inputs, and cannot be made to sign two different
@@ -51,7 +52,7 @@ class RelayTransport:
         self._sending = self._closed = False
         self._progress_due = time.monotonic() + _PROGRESS_SECONDS
 
-    def send(self, message: Message) -> None:
+    def send(self, message: Message, payload: Sequence[Bytes] = ()) -> None:
         with self._changed:
             self._outbox.append(message)
             self._changed.notify_all()

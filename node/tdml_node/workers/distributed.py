@@ -228,15 +228,17 @@ def _from_rank_0(call: Callable[[], T], purpose: str = "data") -> T:
 class _Shared:
     """A vault or a transport that only rank 0 has: it writes alone, and reads for all."""
 
+    max_payload_bytes = pool.DaemonTransport.max_payload_bytes
+
     def __init__(self, real: Any) -> None:
         self._real = real
 
     def put(self, pieces: Bytes | Iterable[Bytes]) -> Digest:
         return digest_of(pieces) if self._real is None else self._real.put(pieces)
 
-    def send(self, message: object) -> None:
+    def send(self, message: object, payload: Sequence[Bytes] = ()) -> None:
         if self._real is not None:
-            self._real.send(message)
+            self._real.send(message, payload)
 
     def note_progress(self, segments: int) -> None:
         if self._real is not None:
@@ -250,3 +252,6 @@ class _Shared:
 
     def receive_any(self, sequences: object) -> Any:
         return _from_rank_0(lambda: self._real.receive_any(sequences))
+
+    def take_payload(self) -> Any:
+        return _from_rank_0(lambda: self._real.take_payload())

@@ -5,7 +5,7 @@ They hold neither the wallet's key nor its password. That contains a crash; it i
 
 import queue
 import resource
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
 from multiprocessing.connection import Connection
@@ -14,7 +14,7 @@ from typing import Any, TypeVar, TypeVarTuple, cast
 import psutil
 
 from tdml.arithmetic.portable.kernel import allow_compiled
-from tdml.core import AbandonedError, TdmlError
+from tdml.core import AbandonedError, Bytes, TdmlError
 from tdml.core.retry import retry
 from tdml.core.units import format_bytes
 from tdml.proof import executor
@@ -22,7 +22,7 @@ from tdml.proof.profile import Profile, detect_profile, pin_numerics
 from tdml.proof.recording import StageTransport
 from tdml.proof.trace import Envelope, Message
 from tdml_node.settings import NodeSettings
-from tdml_node.workers import cards, compiling, replies
+from tdml_node.workers import cards, compiling, payloads, replies
 from tdml_node.workers.allocator import keep_freed_memory, release_freed_memory
 from tdml_node.workers.forkserver import Child, ForkServer
 
@@ -61,6 +61,7 @@ class Worker:
             if self._child is None:
                 target, device = f"{__name__}:serve", self._settings.device
                 self._child = start_worker(self._forks, self._settings, target, device)
+                payloads.widen(self._child.connection)
                 greeting = _converse(self._child.connection, None, None, wanted)
                 if isinstance(greeting, replies.Raised):
                     raise executor.WorkerStartError(greeting.text)
@@ -129,11 +130,15 @@ def _converse(
                 "The worker was ended for using a transport that it lacks."
             )
         if isinstance(reply, replies.Sent):
-            transport.send(reply.message)
+            payload = payloads.read_payload(pipe, reply.payload_bytes)
+            transport.send(reply.message, [payload] if payload else [])
         elif isinstance(reply, replies.Progressed):
             transport.note_progress(reply.segments)
         else:
-            pipe.send(transport.receive_any(reply.sequences))
+            envelope = transport.receive_any(reply.sequences)
+            payload = transport.take_payload() or bytearray()
+            pipe.send((envelope, len(payload)))
+            payloads.write_payload(pipe, [payload])
 
 
 class ProcessPool(executor.Executor):
@@ -169,15 +174,28 @@ class ProcessPool(executor.Executor):
 class DaemonTransport:
     """In a worker, it stands for the transport that the daemon holds."""
 
-    def __init__(self, pipe: Connection) -> None:
-        self._pipe = pipe
+    max_payload_bytes = 0
 
-    def send(self, message: Message) -> None:
-        replies.send_reply(self._pipe, replies.Sent(message))
+    def __init__(self, pipe: Connection) -> None:
+        self._pipe, self._last_sent = pipe, ""
+        self._payload: bytearray | None = None
+
+    def send(self, message: Message, payload: Sequence[Bytes] = ()) -> None:
+        if message.payload == self._last_sent:  # as when a server answers all its trainers
+            payload = ()
+        self._last_sent = message.payload
+        replies.send_reply(self._pipe, replies.Sent(message, sum(map(len, payload))))
+        payloads.write_payload(self._pipe, payload)
 
     def receive_any(self, sequences: Mapping[int, int]) -> Envelope:
         replies.send_reply(self._pipe, replies.Awaited(dict(sequences)))
-        return cast(Envelope, self._pipe.recv())
+        envelope, size_bytes = self._pipe.recv()
+        self._payload = payloads.read_payload(self._pipe, size_bytes) or None
+        return cast(Envelope, envelope)
+
+    def take_payload(self) -> bytearray | None:
+        payload, self._payload = self._payload, None
+        return payload
 
     def note_progress(self, segments: int) -> None:
         replies.send_reply(self._pipe, replies.Progressed(segments))
@@ -199,6 +217,7 @@ def _raise_cap(extra_bytes: int) -> None:
 def serve(pipe: Connection, cap_bytes: int | None, device: str) -> None:
     """A worker's whole life."""
     cap_memory(cap_bytes)
+    payloads.widen(pipe)
     if cause := cards.why_unusable(device):
         return replies.send_reply(pipe, replies.Raised.of(TdmlError(cause)))
     replies.send_reply(pipe, replies.Returned(None))  # from here on, a crash may be the work's

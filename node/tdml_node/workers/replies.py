@@ -6,15 +6,16 @@ The daemon decodes a result to the return annotation of the function that it ask
 import inspect
 from collections.abc import Callable, Iterator
 from multiprocessing.connection import Connection
-from typing import Any, Generic, TypeVar
+from typing import Annotated, Any, Generic, TypeVar
 
-from msgspec import Struct, msgpack
+from msgspec import Meta, Struct, msgpack
 from torch import Tensor
 
 from tdml.core import MissingBlobError, TdmlError
 from tdml.core.tensors import pack, unpack
 from tdml.proof.executor import WorkerDiedError, WorkerError
 from tdml.proof.trace import Message
+from tdml_node.workers.payloads import MAX_PAYLOAD_BYTES
 
 T = TypeVar("T")
 
@@ -53,6 +54,8 @@ class Raised(Struct, tag=True):
 
 class Sent(Struct, tag=True):
     message: Message
+    payload_bytes: Annotated[int, Meta(ge=0, le=2 * MAX_PAYLOAD_BYTES)] = 0
+    """So many follow on the pipe: the tensors, and their header."""
 
 
 class Awaited(Struct, tag=True):

@@ -22,7 +22,7 @@ class _Recording(StageTransport):
     def __init__(self, delivery):
         self._heard = iter(delivery.received)
 
-    def send(self, message):
+    def send(self, message, payload=()):
         pass
 
     def receive_any(self, sequences):

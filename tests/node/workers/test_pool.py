@@ -53,11 +53,19 @@ def test_tensors_and_values_that_are_not_finite_arrive_whole(worker):
     assert worker.call(partial(work.echo, b"bound")) == b"bound"
 
 
-def test_a_transport_carries_messages_both_ways(worker):
-    heard, answer = [], Envelope(work.MESSAGE, b"signed")
-    transport = SimpleNamespace(send=heard.append, receive_any=lambda x: heard.append(x) or answer)
-    assert worker.call(work.exchange, transport=transport) == answer
-    assert heard == [work.MESSAGE, {1: 7}]
+@pytest.mark.parametrize(
+    "pieces", [[], [b"header", bytes(range(256)) * 40_000]], ids=["bare", "10MB"]
+)
+def test_a_transport_carries_messages_and_their_payloads_both_ways(worker, pieces):
+    heard, answer, payload = [], Envelope(work.MESSAGE, b"signed"), b"".join(pieces)
+    transport = SimpleNamespace(
+        send=lambda message, sent: heard.append((message, b"".join(sent))),
+        receive_any=lambda sequences: heard.append(sequences) or answer,
+        take_payload=lambda: payload[::-1] or None,
+    )
+    returned = worker.call(work.exchange, pieces, transport=transport)
+    assert returned == (answer, payload[::-1] or None)
+    assert heard == [(work.MESSAGE, payload), {1: 7}]
 
 
 @pytest.mark.parametrize(

@@ -43,9 +43,9 @@ def hoard() -> int:
     return len(torch.ones(2**31, dtype=torch.uint8))
 
 
-def exchange(transport) -> Envelope:
-    transport.send(MESSAGE)
-    return transport.receive_any({1: 7})
+def exchange(pieces, transport) -> tuple[Envelope, bytearray | None]:
+    transport.send(MESSAGE, pieces)
+    return transport.receive_any({1: 7}), transport.take_payload()
 
 
 def crash(tally: Path, times: int) -> str:
