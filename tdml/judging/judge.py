@@ -1,6 +1,6 @@
 """Judging an attempt: score, suspect, audit, aggregate, and give each seat its verdict."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import replace
 from functools import partial
@@ -10,7 +10,7 @@ from msgspec import structs
 from tdml.aggregation.divergence import Suspicion
 from tdml.core import TdmlError, derive_seed, encode
 from tdml.judging.attempt_audit import AttemptAudit
-from tdml.judging.combiner import Assessment, Inspection
+from tdml.judging.combiner import Assessment, Combination, Inspection
 from tdml.judging.context import Deliveries, RoundContext
 from tdml.judging.report import Audit, Enrolment, Finding, Report, UpdateNorms
 from tdml.judging.sources import EvidenceSource
@@ -22,12 +22,18 @@ from tdml.protocol.terms import Role
 from tdml.training.evaluation import Score
 from tdml.wallet import Address
 
+Offer = Callable[[Deliveries, Combination], None]
+
 
 class Judge:
     """Show it deliveries with `look_at` as they arrive, then `decide` once the round is sealed."""
 
-    def __init__(self, context: RoundContext, secret: bytes, executor: Executor) -> None:
+    def __init__(
+        self, context: RoundContext, secret: bytes, executor: Executor, offer: Offer | None = None
+    ) -> None:
+        """If nothing is suspect, `offer` gets the provisional next model before any audit."""
         self._context, self._secret, self._executor = context, secret, executor
+        self._offer = offer
         self._combiner = context.mode.combiner_type(context, executor)
         self._threads = ThreadPoolExecutor(len(context.attempt.seats) + 1, "judge")
         self._inspections: dict[int, Future[Inspection | None]] = {}
@@ -60,7 +66,7 @@ class Judge:
         assessment, unscored = self._assess(deliveries)
         auditing = AttemptAudit(context, self._secret, deliveries, self._executor, evidence_source)
         self._auditing = auditing
-        weigh = partial(self._weigh, deliveries, assessment, auditing)
+        weigh = partial(self._weigh, sealed, deliveries, assessment, auditing)
         try:
             weighed = weigh({each.pipeline for each in assessment.suspicions})
         except STORE_FAULTS:
@@ -148,6 +154,7 @@ class Judge:
 
     def _weigh(
         self,
+        sealed: AttemptState,
         deliveries: Deliveries,
         assessment: Assessment,
         auditing: AttemptAudit,
@@ -156,7 +163,10 @@ class Judge:
         """The audits, and the report but for its findings."""
         context, bound = self._context, UpdateBound(self._combiner, auditing.median_norm)
         norms = bound.apply(assessment.norms)
-        audits = auditing.run(suspects, norms.oversized if norms else (), self._threads)
+        oversized = norms.oversized if norms else set()
+        doubted = suspects or oversized or sealed.equivocated or sealed.challenges
+        if_sound = None if doubted else self._anticipate(deliveries, assessment)
+        audits = auditing.run(suspects, oversized, self._threads)
         if (rollback := auditing.rollback(audits)) or self._must_wait(auditing):
             report = structs.replace(self._standstill(), scores=assessment.scores, norms=norms)
             return audits, auditing.hand_on(report, rollback)
@@ -167,14 +177,28 @@ class Judge:
             }
             clipped = bound.clipped(norms, sound, audits, auditing.past.replayed_through)
             norms = structs.replace(norms, clipped=clipped)
-        combiner = context.mode.combiner_type(
-            context, self._executor, norms.scales if norms else {}
-        )
-        report = auditing.hand_on(combiner.conclude(deliveries, assessment, failed))
+        if if_sound and not failed:
+            report = if_sound.result()
+        else:
+            scales = norms.scales if norms else {}
+            combiner = context.mode.combiner_type(context, self._executor, scales)
+            report = combiner.conclude(deliveries, assessment, failed)
+        report = auditing.hand_on(report)
         if norms and report.advanced:
             median = bound.median(norms, report.eligible, audits)
             report = structs.replace(report, median_norm=median)
         return audits, structs.replace(report, norms=norms)
+
+    def _anticipate(self, deliveries: Deliveries, assessment: Assessment) -> Future[Report] | None:
+        """Offer the model that follows if every audit passes, and score it while they run."""
+        context = self._context
+        if self._offer is None or context.attempt.round == context.spec.recipe.rounds:
+            return None
+        if (candidate := self._combiner.anticipate(deliveries, assessment)) is None:
+            return None
+        self._offer(deliveries, candidate)
+        assessment = replace(assessment, candidate=candidate)
+        return self._threads.submit(self._combiner.conclude, deliveries, assessment, ())
 
     def _must_wait(self, auditing: AttemptAudit) -> bool:
         """After the last round, no attempt would follow to replay the rest of a convict's past."""

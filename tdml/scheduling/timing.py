@@ -75,7 +75,8 @@ def measured_paces(jobs: Iterable[JobState], before: int, latency: float) -> dic
         expected = round_seconds(notice.work.trainers, job.terms) + latency
         for attempt in _closed_between(job, before - _RECALLED_SECONDS, before):
             for address, seconds in _times(attempt):
-                pace = math.log2(seconds / expected) if seconds > latency else -math.inf
+                spent = seconds + _head_start(job, attempt, address)
+                pace = math.log2(spent / expected) if seconds > latency else -math.inf
                 samples[address].append(pace)
     medians = {a: median_low(paces[-_RECALLED_ATTEMPTS:]) for a, paces in samples.items()}
     return {address: round(pace) for address, pace in medians.items() if pace > -math.inf}
@@ -96,6 +97,17 @@ def _times(attempt: AttemptState) -> Iterator[tuple[Address, int]]:
                 yield address, attempt.committed_at[address] - attempt.opened.timestamp
             elif len(pipeline.trainers) == 1:
                 yield address, attempt.commit_deadline - attempt.opened.timestamp
+
+
+def _head_start(job: JobState, attempt: AttemptState, address: Address) -> int:
+    """A lone trainer can begin a round while the one before is judged."""
+    before, seat = job.completion_of(attempt.round - 1), attempt.seat(address)
+    pipeline = attempt.pipeline(seat.pipeline) if seat else None
+    alone = pipeline is not None and len(pipeline.trainers) == 1 and not job.terms.servers_commit
+    if not (alone and attempt.attempt == 1 and before and before.sealed and before.outcome):
+        return 0
+    judging = before.outcome.at.timestamp - before.sealed.timestamp
+    return judging if address in before.commitments else 0
 
 
 def timed_out_attempts(job: JobState) -> int:

@@ -93,6 +93,8 @@ class CopyRequest(OpenRecord, frozen=True):
 
 class PendingBlobs(OpenRecord, frozen=True):
     digests: tuple[Digest, ...] = ()
+    provisional_model: Digest | None = None
+    """The next round's, if every audit of this one passes."""
 
 
 class JobId(OpenRecord, frozen=True):

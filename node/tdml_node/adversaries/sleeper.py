@@ -4,16 +4,18 @@ from functools import partial
 
 import torch
 
-from tdml.judging.context import RoundContext
+from tdml.proof.profile import Profile
 from tdml.proof.recording import StageTransport, record_round
 from tdml.proof.trace import Delivery, Numerics
-from tdml.protocol.state import Seat
+from tdml.protocol.state import JobState
 from tdml.training.spec import Task
 from tdml.training.stage_round import StageRound
 from tdml.training.work import StageChannel
 from tdml_node.adversaries.rounds import cheat
 from tdml_node.compute.round_runner import RoundFunction, train
 from tdml_node.compute.seat_session import SeatSession
+from tdml_node.runtime.provider import ProviderNode
+from tdml_node.workers.pool import Worker
 
 FORGED_ROUND, EXPOSED_ROUND = 3, 6
 
@@ -35,7 +37,11 @@ def _nudge(task: Task, numerics: Numerics, device: str, transport: StageTranspor
 _ROUNDS: dict[int, RoundFunction] = {FORGED_ROUND: _nudge, EXPOSED_ROUND: partial(cheat, "scale")}
 
 
+def _by_round(task: Task, numerics: Numerics, device: str, transport: StageTransport) -> Delivery:
+    return _ROUNDS.get(task.assignment.round, train)(task, numerics, device, transport)
+
+
 class SleeperSeat(SeatSession):
-    def compute(self, context: RoundContext, seat: Seat) -> Delivery:
-        self.round_function = _ROUNDS.get(context.attempt.round, train)
-        return super().compute(context, seat)
+    def __init__(self, node: ProviderNode, job: JobState, profile: Profile, worker: Worker) -> None:
+        super().__init__(node, job, profile, worker)
+        self.round_function = _by_round

@@ -54,7 +54,8 @@ class RoundRunner:
         self._numerics = Numerics(profile, "")
         self._probed: Probe | None = None
         self._own_rows: tuple[Shard, Vault] | None = None
-        self._held_parts: set[Digest] = set()
+        self._held_parts: dict[Digest, set[Digest]] = {}
+        self._rebuild_due = False
 
     def close(self) -> None:
         with self._busy:
@@ -80,6 +81,29 @@ class RoundRunner:
     def run(
         self, function: RoundFunction, context: RoundContext, seat: Seat, wanted: Wanted
     ) -> Delivery:
+        return self._run(function, context, seat, wanted, self._reporting_failure(wanted))
+
+    def run_early(
+        self, function: RoundFunction, context: RoundContext, seat: Seat, wanted: Wanted
+    ) -> Delivery:
+        """For an attempt that is not open yet. It reports no failure, and yields to `rebuild`."""
+
+        def free() -> bool:
+            return not self._rebuild_due and wanted()
+
+        return self._run(function, context, seat, free, contextlib.nullcontext())
+
+    def fetch(self, context: RoundContext, seat: Seat, wanted: Wanted) -> None:
+        self._held_parts[context.attempt.start_model] = self._gather(context, seat, wanted)[1]
+
+    def _run(
+        self,
+        function: RoundFunction,
+        context: RoundContext,
+        seat: Seat,
+        wanted: Wanted,
+        on_failure: contextlib.AbstractContextManager[None],
+    ) -> Delivery:
         node, remote = self._node, self._remote
         task, parts_held = self._gather(context, seat, wanted)
         if context.mode.elastic:
@@ -89,13 +113,12 @@ class RoundRunner:
         with self._busy, contextlib.closing(kind(node, context, seat, wanted)) as transport:
             if not wanted():  # woken late, it would delete the next round's model
                 raise AbandonedError("The round was sealed first.")
-            for digest in self._held_parts - parts_held:
-                remote.vaults[MODELS].delete(digest)
-            self._held_parts = parts_held
+            self._held_parts[context.attempt.start_model] = parts_held
+            self._release(keep={context.attempt.start_model, node.job(self._job).model})
             # Checkpoints and sent messages can be made again: only the update waits for the disk.
             work = remote.vaults[work_name(context.attempt)].unsynced()
             arguments = replace(task, artifacts=work), self._numerics, node.settings.device
-            with self._reporting_failure(wanted):
+            with on_failure:
                 delivery = self._worker.call(
                     function, *arguments, transport=transport, wanted=wanted
                 )
@@ -118,8 +141,18 @@ class RoundRunner:
                 arguments = task, delivery.numerics, device
                 self._worker.call(train, *arguments, transport=transport, wanted=wanted)
 
-        # A try may find a damaged row or weight, which the next one fetches.
-        retry(run, on=MissingBlobError, stop_if=lambda _: not wanted())
+        self._rebuild_due = True
+        try:
+            # A try may find a damaged row or weight, which the next one fetches.
+            retry(run, on=MissingBlobError, stop_if=lambda _: not wanted())
+        finally:
+            self._rebuild_due = False
+
+    def _release(self, keep: Collection[Digest]) -> None:
+        held = self._held_parts
+        self._held_parts = {model: held[model] for model in keep if model in held}
+        for digest in set().union(*held.values()).difference(*self._held_parts.values()):
+            self._remote.vaults[MODELS].delete(digest)
 
     def _gather(
         self, context: RoundContext, seat: Seat, wanted: Wanted

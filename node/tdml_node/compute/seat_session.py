@@ -2,10 +2,11 @@
 
 import contextlib
 import logging
+import threading
 from collections.abc import Iterator
 from functools import partial
 
-from tdml.core import AbandonedError, StorageError, TdmlError, encode
+from tdml.core import AbandonedError, Digest, StorageError, TdmlError, encode
 from tdml.judging.carried_state import starting_blobs
 from tdml.judging.context import RoundContext
 from tdml.judging.report import Enrolment
@@ -20,6 +21,7 @@ from tdml.services.job_vaults import KEPT_STATES, work_name
 from tdml.training.spec import Cuts
 from tdml.wallet import Address
 from tdml_node.compute.challenges import answer_challenge
+from tdml_node.compute.early_start import EarlyStart
 from tdml_node.compute.finished_work import FinishedWork
 from tdml_node.compute.lost_blobs import return_lost_blobs
 from tdml_node.compute.round_runner import RoundFunction, RoundRunner, train
@@ -45,6 +47,8 @@ class SeatSession:
         self._enrolled_for: tuple[Cuts, int, Address] | None = None
         self._swept_attempts = 0
         self._finished = FinishedWork(node, self.remote, self._runner, self._is_open)
+        self._early: EarlyStart | None = None
+        self._early_turn = threading.Lock()
 
     def duties(self, job: JobState) -> Iterator[Duty]:
         seat, attempt = job.seat(self.node.address), job.current
@@ -58,6 +62,8 @@ class SeatSession:
             yield f"work on round {attempt.round}.{attempt.attempt}", work
 
     def close(self) -> None:
+        if early := self._pop_early():
+            early.drop()
         self._runner.close()
 
     def _enrol(self, job: JobState, seat: Seat, cuts: Cuts) -> None:
@@ -149,10 +155,28 @@ class SeatSession:
                 return True
             return current is not None and not current.sealed
 
-        delivery = self._runner.run(self.round_function, context, seat, wanted)
+        early = self._pop_early()
+        delivery = early.take(context, seat, wanted) if early else None
+        delivery = delivery or self._runner.run(self.round_function, context, seat, wanted)
         # On the disk before it is signed, so that a restart can only sign the same again.
         self._finished.store(attempt, delivery)
         return delivery
+
+    def _start_early(self, attempt: AttemptState, model: Digest) -> None:
+        """Once for each attempt, and only while it is open, so never beside the round's own run."""
+        with self._early_turn:
+            judged, seat = self.open(attempt), attempt.seat(self.node.address)
+            if not (judged and seat) or (self._early and self._early.judged == judged.opened):
+                return
+            if self._early:
+                self._early.drop()
+            tools = self.node, self._runner, self._finished, self.round_function
+            self._early = EarlyStart(*tools, self.node.job(self.job), judged, seat, model)
+
+    def _pop_early(self) -> EarlyStart | None:
+        with self._early_turn:
+            early, self._early = self._early, None
+            return early
 
     def commit(self, attempt: AttemptState, seat: Seat, signed: SignedCommitment) -> None:
         """See the commitment onto the chain, by the server or not. Then it is safe to deliver."""
@@ -191,10 +215,13 @@ class SeatSession:
 
         def attend() -> None:
             pending = remote.call(messages.GET_PENDING_BLOBS, name)
+            if pending.provisional_model:
+                self._start_early(attempt, pending.provisional_model)
             beyond_update = set(pending.digests) - set(delivery.update.digests)
             if beyond_update and remote.mode.private_rows:
                 raise AbandonedError("Checkpoints would tell more of its rows than the update.")
-            self.open_blobs(attempt, pending.digests)
+            if pending.digests:
+                self.open_blobs(attempt, pending.digests)
 
         retry_while(hand_in, wanted)
         while True:

@@ -18,6 +18,7 @@ from tdml.wallet import Address
 from tdml_node.runtime.access import by_latest_block
 from tdml_node.validator.job_store import JobStore
 from tdml_node.validator.panel_access import check_panel_read, panel_keys, sits_on_panel
+from tdml_node.validator.provisional import ProvisionalModels
 
 _SCOPE = re.compile(
     r"(?:(?P<spec>[0-9a-f]{64})|(?P<job>[0-9]{1,10}))/"
@@ -29,8 +30,11 @@ _SCOPE = re.compile(
 class AccessPolicy:
     """Each method raises `RefusedError` for a caller that has no right."""
 
-    def __init__(self, validator: Address, watch: Watch, job_store: JobStore) -> None:
+    def __init__(
+        self, validator: Address, watch: Watch, job_store: JobStore, provisional: ProvisionalModels
+    ) -> None:
         self._validator, self._watch, self._job_store = validator, watch, job_store
+        self._provisional = provisional
 
     def readable(self, caller: Address, scope: str, digests: Sequence[Digest]) -> Vault:
         parsed = parse_scope(scope)
@@ -47,16 +51,20 @@ class AccessPolicy:
             if seat and parsed["round"]:
                 raise RefusedError("A seat may not read what other seats handed in.")
             if seat and name == MODELS:
-                snapshot = Snapshot.read(job.model, held.vaults[MODELS])
-                cuts = cuts_of(job.pipelines[seat.pipeline])
-                allowed = held.mode.placement.readable_model(seat, cuts, snapshot)
-                if not {job.model, *allowed}.issuperset(digests):
-                    raise RefusedError(
-                        "A trainer may read only its own stage of the current model."
-                    )
+                self._check_own_stage(job, seat, digests)
             return held.vaults[name]
 
         return by_latest_block(self._watch, check)
+
+    def _check_own_stage(self, job: JobState, seat: Seat, digests: Sequence[Digest]) -> None:
+        held, cuts = self._job_store.job(job), cuts_of(job.pipelines[seat.pipeline])
+        offered = self._provisional.offered_to(job, seat.address)
+        for model in [job.model, offered.model] if offered else [job.model]:
+            snapshot = Snapshot.read(model, held.vaults[MODELS])
+            allowed = held.mode.placement.readable_model(seat, cuts, snapshot)
+            if {model, *allowed}.issuperset(digests):
+                return
+        raise RefusedError("A trainer may read only its own stage of the current model.")
 
     def _check_own_state(
         self, job: JobState, caller: Address, round: int, digests: Sequence[Digest]

@@ -8,6 +8,8 @@ from functools import cached_property, partial
 
 from tdml.chain.connection import ChainError
 from tdml.core import Digest, MissingBlobError, StorageError, TdmlError, encode
+from tdml.judging.combiner import Combination
+from tdml.judging.context import Deliveries
 from tdml.judging.hearing import promises_replay
 from tdml.judging.judge import Judge
 from tdml.judging.report import Report
@@ -17,7 +19,7 @@ from tdml.protocol.reasons import Reason
 from tdml.protocol.state import AttemptState, JobState, JobStatus
 from tdml.protocol.terms import Verdict
 from tdml.services import messages
-from tdml.services.job_vaults import REPORTS
+from tdml.services.job_vaults import MODELS, REPORTS
 from tdml.wallet import Address
 from tdml_node.runtime.node import Duty
 from tdml_node.validator.acceptance import consider, readable_notice, why_unable
@@ -38,6 +40,7 @@ from tdml_node.validator.local_faults import (
     retry_local_faults,
 )
 from tdml_node.validator.membership import Membership
+from tdml_node.validator.provisional import delete_provisional
 from tdml_node.validator.repair import JobRepair, RepairingExecutor
 from tdml_node.validator.reproduce_failure import reproduce_failure
 from tdml_node.validator.service import ValidatorService
@@ -142,8 +145,9 @@ class JobCoordinator:
     def close(self, attempt: AttemptState) -> None:
         uploads = self.service.uploads(self.job, attempt)
         secret = self._secret(attempt.round, attempt.attempt)
+        judge = Judge(uploads.context, secret, self.executor, partial(self._offer, uploads))
         try:
-            with contextlib.closing(Judge(uploads.context, secret, self.executor)) as judge:
+            with contextlib.closing(judge):
                 if (sealed := collect(self.node, uploads, judge, self._repair)) is None:
                     return
                 self._judging = judge, uploads
@@ -153,6 +157,7 @@ class JobCoordinator:
             return
         finally:
             self._judging = None
+        self._check_offer(report)
         since, stalls = sealed.commit_deadline - LEAST_MARGIN_SECONDS, uploads.stalled.copy()
         self.reports.update(excused=lambda _: frozenset(a for a in stalls if stalls[a] > since))
         if self._ends_early(report, sealed):
@@ -228,6 +233,15 @@ class JobCoordinator:
         if all(finding.verdict is not Verdict.FRAUD for finding in report.findings):
             self._ending.abandon(reason)
         return report
+
+    def _offer(self, uploads: RoundUploads, deliveries: Deliveries, model: Combination) -> None:
+        if sealed := uploads.current():
+            self.service.provisional.offer(self.id, sealed, deliveries, model)
+
+    def _check_offer(self, report: Report) -> None:
+        """Take back a provisional model that the audits have not borne out."""
+        if model := self.service.provisional.withdraw_unless(self.id, report.model):
+            delete_provisional(model, report.model, self.job, self._held.vaults[MODELS])
 
     def _await_standby(self, closing: messages.Closing) -> None:
         if (job := self.job).standby:

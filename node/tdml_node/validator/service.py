@@ -29,6 +29,7 @@ from tdml_node.validator.demanded_models import DemandedModels
 from tdml_node.validator.enrolment import Enroller
 from tdml_node.validator.job_store import JobStore
 from tdml_node.validator.local_faults import LostBlobError
+from tdml_node.validator.provisional import ProvisionalModels
 from tdml_node.validator.repair import JobRepair
 from tdml_node.validator.seat_reports import SeatReports
 from tdml_node.validator.standby_link import StandbyLink
@@ -50,7 +51,8 @@ class ValidatorService:
         self.node, self._watch = node, node.watch
         self.job_store, self.executor = job_store, executor
         self.demanded_models = DemandedModels(node)
-        self.access = AccessPolicy(node.address, node.watch, job_store)
+        self.provisional = ProvisionalModels(node.watch.notify)
+        self.access = AccessPolicy(node.address, node.watch, job_store, self.provisional)
         self._uploads: dict[int, RoundUploads] = {}
         self._opening: dict[int, threading.Lock] = {}
         self._reports: dict[int, SeatReports] = {}
@@ -102,6 +104,7 @@ class ValidatorService:
 
     def forget(self, job: int) -> None:
         self._standby_links.pop(job, None)
+        self.provisional.withdraw(job)
         for held in (self._uploads, self._opening, self._reports, self._repairs):
             held.pop(job, None)
 
@@ -261,6 +264,7 @@ class ValidatorService:
         if not enrolled or enrolled.enrolment.numerics != delivery.numerics:
             raise RefusedError("That trace names another profile than the one that was probed.")
         uploads.add(seat, delivery)
+        self.provisional.tell_again(job.id, caller)
         return messages.Done(), ()
 
     def _acknowledge(self, caller: Address, name: messages.AttemptId) -> Acknowledgement:
@@ -274,12 +278,17 @@ class ValidatorService:
         job, attempt, _ = open_seat(self._watch, caller, name)
         uploads = self.uploads(job, attempt)
         uploads.refresh(caller)
-        self._watch.wait(
-            lambda: uploads.requests.pending(caller) or not uploads.current(), messages.POLL_SECONDS
-        )
-        if not (pending := uploads.requests.take(caller)):
+
+        def has_news() -> object:
+            offered = self.provisional.is_news(self.node.job(job.id), caller)
+            return offered or uploads.requests.pending(caller)
+
+        self._watch.wait(lambda: has_news() or not uploads.current(), messages.POLL_SECONDS)
+        news, pending = has_news(), uploads.requests.take(caller)
+        if not (news or pending):
             raise NotYetError("No blob is wanted for now.")
-        return messages.PendingBlobs(tuple(pending[:_MAX_PENDING]))
+        model = self.provisional.tell(self.node.job(job.id), caller)
+        return messages.PendingBlobs(tuple(pending[:_MAX_PENDING]), model)
 
     def _stalled(self, caller: Address, name: messages.AttemptId) -> messages.Done:
         job, attempt, seat = open_seat(self._watch, caller, name)

@@ -95,17 +95,17 @@ class LocalSgdCombiner(Combiner):
             norms={n: e.norm for n, e in sorted(inspections.items()) if e.norm is not None},
         )
 
+    def anticipate(self, deliveries: Deliveries, assessment: Assessment) -> Combination | None:
+        losses = self._eligible(assessment, failed=())
+        return self.combine(deliveries, losses, self.context.stores.models) if losses else None
+
     def conclude(
         self, deliveries: Deliveries, assessment: Assessment, failed: Collection[Address]
     ) -> Report:
-        context = self.context
-        losses = {
-            pipeline: score.loss
-            for pipeline, score in assessment.scores.items()
-            if score.loss is not None
-            and not any(seat.address in failed for seat in context.group(pipeline))
-        }
-        built = self.combine(deliveries, losses, context.stores.models) if losses else None
+        context, losses = self.context, self._eligible(assessment, failed)
+        built = None if failed or self.scales else assessment.candidate
+        if losses and not built:
+            built = self.combine(deliveries, losses, context.stores.models)
         score = self.score_for_report(built.model) if built else None
         if not (built and score):
             built = Combination((), context.attempt.start_model)
@@ -154,6 +154,15 @@ class LocalSgdCombiner(Combiner):
     def comparable(self, sketches: Sketches) -> Sketches:
         """The updates among which an outlier is sought."""
         return sketches
+
+    def _eligible(self, assessment: Assessment, failed: Collection[Address]) -> dict[int, float]:
+        """The losses of the pipelines that are finite, and have no seat among `failed`."""
+        return {
+            pipeline: score.loss
+            for pipeline, score in assessment.scores.items()
+            if score.loss is not None
+            and not any(seat.address in failed for seat in self.context.group(pipeline))
+        }
 
     def _update(self, deliveries: Deliveries, pipeline: int) -> dict[int, Digest]:
         """Of each part, the one that its owner handed in."""
