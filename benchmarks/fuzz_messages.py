@@ -8,6 +8,7 @@ with knowledge of their structure instead. A target passes if it refuses an inpu
 """
 
 import argparse
+import base64
 import json
 import logging
 import resource
@@ -17,6 +18,7 @@ import time
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
+from dataclasses import replace
 from pathlib import Path
 from random import Random
 from typing import Any
@@ -28,7 +30,7 @@ import torch
 from tdml.core import TdmlError, digest_of, records, tensors
 from tdml.crypto import encryption
 from tdml.crypto.keys import Identity
-from tdml.rpc import Listener, Method, Peer, PeerUnreachableError, framing, transfer
+from tdml.rpc import Listener, Peer, PeerUnreachableError, credentials, framing, legacy, transfer
 from tdml.rpc.transport import open_channel
 from tdml.storage.folder import FolderStore
 from tdml.storage.vault import Vault
@@ -140,16 +142,37 @@ class Targets(logging.Handler):
                 transfer.Sizes((1, 2)),
                 transfer.Lacking(tuple(self.blobs)),
                 tensors.TensorSpec("float32", (2, 3)),
-                framing.Proof(self.identity.wallet.address, "m", "c", bytes(16), True, bytes(65)),
+                legacy.Proof(self.identity.wallet.address, "m", "c", bytes(16), True, bytes(65)),
             ]
         )
         found = records.decode(mutate_json(random, records.encode(record)), type(record))
         require(records.decode(records.encode(found), type(record)) == found, "records round-trip")
 
-    def fuzz_openings(self, random: Random) -> None:
+    def fuzz_credentials(self, random: Random) -> None:
+        wallet, verifier = self.identity.wallet, credentials.Verifier(self.identity.certificate)
+        good = credentials.sign_in(wallet, self.identity.certificate, verifier.nonce("here"))
+        body = base64.urlsafe_b64decode(good.removeprefix("Bearer "))
+        altered = random.choice(
+            [
+                b"Bearer " + base64.urlsafe_b64encode(mutate_json(random, body)),
+                mutate_bytes(random, good.encode()),
+            ]
+        )
+        connection = random.choice(["here", "here", "elsewhere"])
+        caller = verifier.caller(altered.decode(errors="replace"), connection)
+        require((caller, connection) == (wallet.address, "here"), "credentials are signed")
+
+    def fuzz_parts(self, random: Random) -> None:
+        [message] = framing.write(self.wanted, random.randbytes(random.choice([0, 9, 300])))
+        messages = iter([mutate_bytes(random, message)])
+        first = framing.next_part(messages)
+        list(framing.payload_of(first, messages))
+        require(first.last, "a payload is whole only with its last part")
+
+    def fuzz_legacy_openings(self, random: Random) -> None:
         listener, request = digest_of(self.identity.certificate), records.encode(self.wanted)
-        opening = framing.write_opening(self.identity.wallet, listener, "m", request, "c", False)
-        proof, _ = framing.read_opening(opening, listener)
+        opening = legacy.write_opening(self.identity.wallet, listener, "m", request, "c", False)
+        proof, _ = legacy.read_opening(opening, listener)
         forged = msgspec.structs.replace(proof, signature=random.randbytes(64) + b"\x1b")
         altered = random.choice(
             [
@@ -158,7 +181,7 @@ class Targets(logging.Handler):
                 mutate_bytes(random, opening),
             ]
         )
-        require(framing.read_opening(altered, listener) == (proof, request), "openings are signed")
+        require(legacy.read_opening(altered, listener) == (proof, request), "openings are signed")
 
     def fuzz_sealed_streams(self, random: Random) -> None:
         digest = random.choice(list(self.blobs))
@@ -189,10 +212,11 @@ class Targets(logging.Handler):
             body = mutate_json(random, body)
         else:
             payload = mutate_bytes(random, payload)
-        raw = Method(method.name, msgspec.Raw, method.reply)
+        raw: Any = replace(method, request=msgspec.Raw)
+        pieces = [payload] if method.uploads or random.random() < 0.1 else []
         self.bugs.clear()
         try:
-            list(self.peer.stream(raw, msgspec.Raw(body), [payload], timeout=60)[1])
+            list(self.peer.stream(raw, msgspec.Raw(body), pieces, timeout=60)[1])
         except PeerUnreachableError as error:
             raise BrokenPromiseError("a bad call is refused, not dropped") from error
         finally:
@@ -243,8 +267,8 @@ def main() -> None:
         }
         cap_bytes = psutil.Process().memory_info().data + options.memory_mib * 2**20
         resource.setrlimit(resource.RLIMIT_DATA, (cap_bytes, cap_bytes))
-        if options.context:
-            targets[options.context.split("/")[1]](Random(options.context))
+        if options.case:
+            targets[options.case.split("/")[1]](Random(options.case))
             return
         findings = run(targets, options.seconds, options.seed)
     peak_mib = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss // 1024

@@ -95,6 +95,11 @@ def recover(purpose: str, message: bytes, signature: bytes) -> Address | None:
     return recover_hash(_message_hash(purpose, message), signature)
 
 
+def text_hash(text: str) -> bytes:
+    """What a wallet signs for a text, by EIP-191."""
+    data = text.encode()
+    return keccak(b"\x19Ethereum Signed Message:\n%d%b" % (len(data), data))
+
+
 def _message_hash(purpose: str, message: bytes) -> bytes:
-    text = f"TDML {purpose} {digest_of(message)}".encode()
-    return keccak(b"\x19Ethereum Signed Message:\n%d%b" % (len(text), text))  # EIP-191
+    return text_hash(f"TDML {purpose} {digest_of(message)}")

@@ -2,27 +2,27 @@
 
 import time
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import Future
 from itertools import chain, islice
-from typing import Self, TypeVar
+from typing import Any, Self, TypeVar
 
 import grpc
 
-from tdml.core import Bytes, MissingBlobError, digest_of, records
-from tdml.core.streams import regroup
-from tdml.core.text import printable
-from tdml.rpc import framing, limits
-from tdml.rpc.errors import NotYetError, PeerUnreachableError, RefusedError
-from tdml.rpc.framing import Method, Q, R
-from tdml.rpc.idle_timeout import IdleTimeout, Watchdog
-from tdml.rpc.nonces import StaleChallengeError
+from tdml.core import Bytes, records
+from tdml.rpc import credentials, framing
+from tdml.rpc.duplex import Duplex, Outbox
+from tdml.rpc.errors import PeerUnreachableError, UnauthenticatedError, UnknownMethodError
+from tdml.rpc.idle_timeout import Watchdog
+from tdml.rpc.legacy import LegacyCaller
+from tdml.rpc.methods import Down, DuplexMethod, Method, Q, R, Up
+from tdml.rpc.outgoing import EAGER_MESSAGES, OutgoingCall
+from tdml.rpc.status import CALL_FAILURES, explain
 from tdml.rpc.transport import open_channel
 from tdml.wallet import Wallet
 
 T = TypeVar("T")
+_Metadata = tuple[tuple[str, str], ...]
 
 _ATTEMPTS = 3
-_EAGER_MESSAGES = 2
 
 
 class Peer:
@@ -34,13 +34,11 @@ class Peer:
 
     def __init__(self, wallet: Wallet, endpoint: str, certificate: bytes, scope: str = "") -> None:
         self.endpoint = endpoint
-        self._prefix = scope + framing.SCOPE_END if scope else ""
         self.closed = False
-        self._wallet = wallet
-        self._listener = digest_of(certificate)
+        self._wallet, self._certificate, self._scope = wallet, certificate, scope
         self._channel = open_channel(endpoint, certificate)
         self._watchdog = Watchdog()
-        self._challenge = ""
+        self._session: _Metadata | LegacyCaller | None = None
 
     def __repr__(self) -> str:
         return f"Peer({self.endpoint})"
@@ -58,18 +56,16 @@ class Peer:
 
     def call(self, method: Method[Q, R], request: Q, *, timeout: float) -> R:
         """The reply, within `timeout` seconds."""
-        deadline = time.monotonic() + timeout
+        [message], started = framing.write(request), time.monotonic()
 
-        def attempt(opening: bytes) -> bytes:
-            # The same stream on the wire; with one message each way, gRPC needs no extra thread.
-            try:
-                send: grpc.UnaryUnaryMultiCallable[bytes, bytes]
-                send = self._channel.unary_unary(framing.PATH)
-                return send(opening, timeout=deadline - time.monotonic()) or b""
-            except (grpc.RpcError, ValueError) as error:
-                raise _explain(error, self.endpoint, timeout) from None
+        def attempt(metadata: _Metadata) -> bytes:
+            reply = self._unary(method.path, message, metadata, timeout, started)
+            return framing.next_part(reply).record
 
-        return records.decode(self._open(method, request, False, attempt), method.reply)
+        def legacy(caller: LegacyCaller) -> bytes:
+            return caller.call(method.name, records.encode(request), timeout)
+
+        return records.decode(self._signed_in(method.name, attempt, legacy, timeout), method.reply)
 
     def stream(
         self, method: Method[Q, R], request: Q, payload: Iterable[Bytes] = (), *, timeout: float
@@ -79,137 +75,139 @@ class Peer:
         `payload` is read once, partly from another thread. Reading the returned pieces can raise
         whatever the call can; dropping them cancels the rest.
         """
-        messages = chain(regroup(payload), [framing.MARK])
-        # These go out before the listener has accepted the opening, which saves a round trip,
-        # so they are kept in case it has to be signed again.
-        eager = list(islice(messages, _EAGER_MESSAGES))
-        # Each message costs both sides several thread switches, so a lone piece joins the opening.
-        room_bytes = limits.MAX_RECORD_BYTES - len(records.encode(request))
-        has_payload = eager[-1] != framing.MARK or len(eager[0]) > max(0, room_bytes)
+        rest = framing.write(request, payload)
+        eager = list(islice(rest, EAGER_MESSAGES))
 
-        def attempt(opening: bytes) -> tuple[bytes, Iterator[bytes]]:
-            first = [opening, *eager] if has_payload else [framing.attach(opening, eager[0])]
-            sender = _Sender(first, messages, timeout)
-            replies = self._exchange(sender, has_payload)
-            return next(replies, b""), replies
+        def attempt(metadata: _Metadata) -> tuple[bytes, Iterator[bytes]]:
+            if len(eager) == 1 and not method.downloads:
+                replies = self._unary(method.path, eager[0], metadata, timeout, time.monotonic())
+            else:
+                replies = self._exchange(method, eager, rest, metadata, timeout)
+            first = framing.next_part(replies)
+            return first.record, framing.payload_of(first, replies)
 
-        reply, pieces = self._open(method, request, has_payload, attempt)
+        def legacy(caller: LegacyCaller) -> tuple[bytes, Iterator[bytes]]:
+            first = framing.next_part(messages := chain(eager, rest))
+            pieces = framing.payload_of(first, messages)
+            return caller.stream(method.name, first.record, pieces, timeout)
+
+        reply, pieces = self._signed_in(method.name, attempt, legacy, timeout)
         return records.decode(reply, method.reply), pieces
 
-    def _open(
-        self, method: Method[Q, R], request: Q, has_payload: bool, attempt: Callable[[bytes], T]
+    def open(
+        self, method: DuplexMethod[Q, Up, Down], request: Q, *, timeout: float
+    ) -> Duplex[Up, Down]:
+        """A standing call, which the caller must close. It raises what the handler raises."""
+        [opening] = framing.write(request)
+
+        def attempt(metadata: _Metadata) -> Duplex[Up, Down]:
+            outbox, call = Outbox(), OutgoingCall(self.endpoint, self._watchdog, timeout)
+            messages = chain([opening], outbox)
+            call.start(lambda: self._channel.stream_stream(method.path)(messages, None, metadata))
+            call.rpc.add_done_callback(lambda rpc: outbox.discard(self._failure_of(rpc, timeout)))
+            if not _is_accepted(call):
+                with call:
+                    next(call.replies(), None)
+                raise PeerUnreachableError(f"{self.endpoint} did not take the call up.")
+            incoming = self._received(call.rpc, timeout)
+            return Duplex(method.downstream, incoming, outbox, call.rpc.cancel, self._watchdog)
+
+        def legacy(_: LegacyCaller) -> Duplex[Up, Down]:
+            raise self._not_served(method.name)
+
+        if isinstance(self._session, LegacyCaller):
+            self._session = None  # it may have been upgraded since
+        return self._signed_in(method.name, attempt, legacy, timeout)
+
+    def _signed_in(
+        self,
+        name: str,
+        attempt: Callable[[_Metadata], T],
+        legacy: Callable[[LegacyCaller], T],
+        timeout: float,
     ) -> T:
-        name, encoded = self._prefix + method.name, framing.encode_record(request)
+        """Make a call, again only if the listener says that it ran no handler for it."""
         for _ in range(_ATTEMPTS):
-            opening = framing.write_opening(
-                self._wallet, self._listener, name, encoded, self._challenge, has_payload
-            )
+            session = self._session or self._sign_in(timeout)
             try:
-                return attempt(opening)
-            except StaleChallengeError as stale:
-                self._challenge = stale.challenge
-        raise PeerUnreachableError(f"{self.endpoint} keeps changing its challenge. Try again.")
+                return legacy(session) if isinstance(session, LegacyCaller) else attempt(session)
+            except UnauthenticatedError:
+                self._session = None
+            except UnknownMethodError:
+                # The node may have gone back to the first release.
+                if isinstance(session, LegacyCaller) or isinstance(self._sign_in(timeout), tuple):
+                    raise self._not_served(name) from None
+            except PeerUnreachableError:
+                self._session = None  # the next connection needs another nonce
+                raise
+        raise PeerUnreachableError(f"{self.endpoint} keeps asking to sign in again. Try again.")
 
-    def _exchange(self, sender: "_Sender", has_payload: bool) -> Iterator[bytes]:
-        call = None
-        opened = False
+    def _sign_in(self, timeout: float) -> _Metadata | LegacyCaller:
+        [message], path = framing.write(None), credentials.GET_NONCE.path
+        session: _Metadata | LegacyCaller
         try:
-            if has_payload:
-                send_all: grpc.StreamStreamMultiCallable[bytes, bytes]
-                send_all = self._channel.stream_stream(framing.PATH)
-                call = send_all(sender.messages())
-            else:  # which needs no thread to send from
-                send_one: grpc.UnaryStreamMultiCallable[bytes, bytes]
-                send_one = self._channel.unary_stream(framing.PATH)
-                call = send_one(next(sender.messages()))
-            while True:
-                with self._watchdog.waiting(sender.silence, call.cancel):
-                    message = next(call, None)
-                if message is None:
-                    return
-                if not opened:
-                    opened = True
-                    sender.accepted.set_result(call.cancel if has_payload else None)
-                    if has_payload:
-                        continue
-                yield message
-        except (grpc.RpcError, ValueError) as error:
-            # gRPC raises the call itself, a cycle that would keep the caller's frames alive, and
-            # with them a later attempt's reply, which is cancelled only when it is freed.
-            error.__traceback__ = None
-            if sender.failure is not None:
-                raise sender.failure from None
-            if sender.silence.expired:
-                raise _too_slow(self.endpoint, sender.silence.limit_seconds) from None
-            if opened and _is_stale(error):  # to sign again now could run the call twice
-                raise RefusedError(f"{self.endpoint} disowned a call in progress.") from None
-            raise _explain(error, self.endpoint, sender.silence.limit_seconds) from None
-        finally:
-            if not opened:
-                sender.accepted.set_result(None)
-            if call is not None:
-                call.cancel()
+            reply = framing.next_part(self._unary(path, message, (), timeout, time.monotonic()))
+        except UnknownMethodError:  # which only the holder of the certificate can have said
+            session = LegacyCaller(
+                self._wallet, self.endpoint, self._certificate, self._scope, self._channel
+            )
+        else:
+            nonce = records.decode(reply.record, credentials.Nonce).nonce
+            credential = credentials.sign_in(self._wallet, self._certificate, nonce)
+            session = (credentials.AUTHORIZATION, credential), (credentials.SCOPE, self._scope)
+        self._session = session
+        return session
 
-
-class _Sender:
-    """One attempt's outgoing messages, which gRPC reads from a thread of its own."""
-
-    def __init__(self, eager: list[bytes], rest: Iterator[bytes], timeout: float) -> None:
-        self.silence = IdleTimeout(timeout)
-        self.accepted: Future[Callable[[], object] | None] = Future()
-        self.failure: Exception | None = None
-        self._eager = eager
-        self._rest = rest
-
-    def messages(self) -> Iterator[bytes]:
-        """`accepted` gives the way to cancel the call, or None if no more should be sent."""
-        for message in self._eager:
-            yield message
-            self.silence.reset()
-        if (cancel := self.accepted.result()) is None:
-            return
+    def _unary(
+        self, path: str, message: bytes, metadata: _Metadata, timeout: float, started: float
+    ) -> Iterator[bytes]:
+        """With one message each way, gRPC needs no extra thread, and its own deadline serves."""
         try:
-            while True:
-                with self.silence.excused():
-                    following = next(self._rest, None)
-                if following is None:
-                    return
-                yield following
-        except Exception as error:
-            self.failure = error
-            cancel()
+            send: grpc.UnaryUnaryMultiCallable[bytes, bytes] = self._channel.unary_unary(path)
+            return iter([send(message, started + timeout - time.monotonic(), metadata) or b""])
+        except CALL_FAILURES as error:
+            raise explain(error, self.endpoint, timeout) from None
 
+    def _exchange(
+        self,
+        method: Method[Q, R],
+        eager: list[bytes],
+        rest: Iterator[bytes],
+        metadata: _Metadata,
+        timeout: float,
+    ) -> Iterator[bytes]:
+        channel, path = self._channel, method.path
+        with OutgoingCall(self.endpoint, self._watchdog, timeout) as call:
+            if len(eager) == 1:
+                call.start(lambda: channel.unary_stream(path)(eager[0], None, metadata))
+            else:
+                messages = call.upload(eager, rest)
+                call.start(lambda: _uploading_stub(channel, method)(messages, None, metadata))
+                if _is_accepted(call):
+                    call.accept()
+            yield from call.replies() if method.downloads else [call.wait(call.rpc.result) or b""]
 
-def _explain(error: Exception, endpoint: str, timeout: float) -> Exception:
-    if not isinstance(error, grpc.RpcError):
-        return PeerUnreachableError(f"The channel to {endpoint} has been closed.")
-    text = printable((error.details() or "")[: limits.MAX_REFUSAL_BYTES])
-    match error.code():
-        case grpc.StatusCode.UNAUTHENTICATED:
-            return StaleChallengeError(text[:32])
-        case grpc.StatusCode.PERMISSION_DENIED:
-            return RefusedError(text)
-        case grpc.StatusCode.NOT_FOUND:
-            return MissingBlobError(text)
-        case grpc.StatusCode.FAILED_PRECONDITION:
-            return NotYetError(text)
-        case grpc.StatusCode.RESOURCE_EXHAUSTED if "larger than max" in text:
-            return RefusedError(f"A message to or from {endpoint} is over the limit: {text}")
-        case grpc.StatusCode.RESOURCE_EXHAUSTED:
-            return NotYetError(f"{endpoint} has all the calls that it can take. Try again shortly.")
-        case grpc.StatusCode.DEADLINE_EXCEEDED:
-            return _too_slow(endpoint, timeout)
-    if "CERTIFICATE_VERIFY_FAILED" in text:
-        return PeerUnreachableError(
-            f"Whatever answers at {endpoint} does not hold the expected certificate. "
-            "Check the endpoint that the node registered."
+    def _received(self, rpc: Iterator[bytes], timeout: float) -> Iterator[bytes]:
+        try:
+            yield from rpc
+        except CALL_FAILURES as error:
+            raise explain(error, self.endpoint, timeout) from None
+
+    def _failure_of(self, rpc: Any, timeout: float) -> Exception | None:
+        return None if rpc.code() is grpc.StatusCode.OK else explain(rpc, self.endpoint, timeout)
+
+    def _not_served(self, name: str) -> UnknownMethodError:
+        scoped = f"{self._scope}/{name}" if self._scope else name
+        return UnknownMethodError(
+            f"{self.endpoint} does not serve {scoped!r}. Check its role and its TDML release."
         )
-    return PeerUnreachableError(f"Cannot reach {endpoint}: {text.rpartition('last error: ')[2]}")
 
 
-def _is_stale(error: Exception) -> bool:
-    return isinstance(error, grpc.RpcError) and error.code() is grpc.StatusCode.UNAUTHENTICATED
+def _uploading_stub(channel: grpc.Channel, method: Method[Q, R]) -> Callable[..., object]:
+    if method.downloads:
+        return channel.stream_stream(method.path)
+    return channel.stream_unary(method.path).future
 
 
-def _too_slow(endpoint: str, timeout: float) -> PeerUnreachableError:
-    return PeerUnreachableError(f"{endpoint} did not answer within {timeout:g} s.")
+def _is_accepted(call: OutgoingCall) -> bool:
+    return credentials.CALLER in dict(call.wait(call.rpc.initial_metadata) or ())

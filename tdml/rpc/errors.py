@@ -13,12 +13,28 @@ class RefusedError(TdmlError):
     """The peer will not do this, and asking again will not help."""
 
 
+class UnknownMethodError(RefusedError):
+    """The peer has no such method, because of its role or its release."""
+
+
+class UnauthenticatedError(RefusedError):
+    """The call was not run, and may be made again with a new proof of the caller's address."""
+
+
 class NotYetError(TdmlError):
     """The peer is busy or not ready. Try again."""
 
 
+class BusyError(NotYetError):
+    """The peer has no slot free for this call."""
+
+
 class PeerUnreachableError(TdmlError):
     """The network failed, or the peer fell silent. The call may or may not have taken effect."""
+
+
+class StreamClosedError(PeerUnreachableError):
+    """A stream has ended, and nothing more will come."""
 
 
 PASSING_ERRORS = (NotYetError, PeerUnreachableError)

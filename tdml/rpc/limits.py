@@ -4,7 +4,7 @@ MAX_RECORD_BYTES = 4 * 2**20
 """The largest request or reply. Anything bigger belongs in a payload or a blob."""
 
 MAX_MESSAGE_BYTES = MAX_RECORD_BYTES + 4096
-"""The largest gRPC message: a record, and the proof of who sent it."""
+"""The largest gRPC message: a record, and what frames it."""
 
 MAX_BLOB_BYTES = 2**38
 MAX_BLOBS_PER_CALL = 4096
@@ -15,12 +15,18 @@ MAX_CONNECTIONS = 900
 
 MAX_CALLS = 512
 MAX_CALLS_PER_CALLER = 256
+MAX_STANDING_CALLS = 512
+MAX_STANDING_CALLS_PER_CALLER = 128
+"""Duplex calls have slots of their own, so that they never keep out a short call."""
+
+OUTBOX_BYTES = 2 * 2**20
+"""What one end of a duplex call queues before a sender must wait."""
 
 MAX_REFUSAL_BYTES = 2000
 """Escaped, a refusal's text triples at worst, and must fit in gRPC's 8 KiB of trailers."""
 
 OPENING_SECONDS = 30.0
-"""How long a caller may take to prove its address."""
+"""How long a caller may take to send its request."""
 
 SILENCE_SECONDS = 300.0
 """How long a listener waits for a caller to send, or to take, one piece of a payload."""
@@ -32,6 +38,5 @@ KEEPALIVE_ANSWER_SECONDS = 20.0
 IDLE_SECONDS = 120.0
 """A caller hangs up after this long with no call in progress; a listener, after three times it."""
 
-CHALLENGE_SECONDS = 60.0
-MAX_NONCES_PER_CHALLENGE = 100_000
-"""A listener renews its challenge at either limit, which bounds what it must remember."""
+NONCE_SECONDS = 600.0
+"""A credential serves for between one and two times this. Calls in progress outlast it."""

@@ -47,9 +47,9 @@ class Lacking(Record, frozen=True):
     digests: _Digests = ()
 
 
-GET = Method("blobs.get", Wanted, Sizes)
+GET = Method("blobs.get", Wanted, Sizes, downloads=True)
 OFFER = Method("blobs.offer", Offer, Lacking)
-PUT = Method("blobs.put", Offer, Lacking)
+PUT = Method("blobs.put", Offer, Lacking, uploads=True)
 
 
 def serve_blobs(

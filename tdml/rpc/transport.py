@@ -64,7 +64,9 @@ def open_server(identity: Identity, bind: str) -> tuple[grpc.Server, int]:
         "grpc.max_connection_idle_ms": _milliseconds(3 * limits.IDLE_SECONDS),
     }
     server = grpc.server(
-        _ThreadPerCall(), options=list(options.items()), maximum_concurrent_rpcs=limits.MAX_CALLS
+        _ThreadPerCall(),
+        options=list(options.items()),
+        maximum_concurrent_rpcs=limits.MAX_CALLS + limits.MAX_STANDING_CALLS,
     )
     credentials = grpc.ssl_server_credentials(
         [(identity.tls_key_pem(), _pem(identity.certificate))]

@@ -162,7 +162,7 @@ class HeartbeatAges(OpenRecord, frozen=True):
 OFFER_JOB = Method("job.offer", JobOffer, Done)
 GET_KEYS = Method("job.keys", KeyRequest, EncryptedKeys)
 ENROL = Method("seat.enrol", ProbeResult, Done)
-DELIVER = Method("seat.deliver", AttemptId, Done)  # the payload is an encoded `Delivery`
+DELIVER = Method("seat.deliver", AttemptId, Done, uploads=True)  # an encoded `Delivery`
 GET_PENDING_BLOBS = Method("seat.owed", AttemptId, PendingBlobs)
 GET_LOST_BLOBS = Method("job.lost", JobId, LostBlobs)
 REPORT_FAILURE = Method("seat.failed", Failure, Done)
@@ -174,8 +174,8 @@ COPY_BLOBS = Method("job.copy", CopyRequest, Done)
 POLL_VALIDATOR = Method("standby.poll", StandbyPoll, StandbyNews)
 
 # To a pipeline's server.
-SEND_MESSAGE = Method("relay.post", SendRequest, Done)
-RECEIVE_MESSAGE = Method("relay.collect", ReceiveRequest, Envelope)
+SEND_MESSAGE = Method("relay.post", SendRequest, Done, uploads=True)
+RECEIVE_MESSAGE = Method("relay.collect", ReceiveRequest, Envelope, downloads=True)
 GET_AWAITED_MESSAGES = Method("relay.awaited", AttemptId, AwaitedMessages)
 HEARTBEAT = Method("relay.pulse", AttemptId, HeartbeatAges)
 SUBMIT_COMMITMENT = Method("pipeline.commit", SignedCommitment, Done)

@@ -14,7 +14,7 @@ from tdml.protocol.metadata import notice_of
 from tdml.protocol.state import AttemptState, JobState
 from tdml.rpc import Method, Peer
 from tdml.rpc.errors import PASSING_ERRORS, RefusedError
-from tdml.rpc.framing import Q, R
+from tdml.rpc.methods import Q, R
 from tdml.rpc.transfer import download, upload
 from tdml.services import messages
 from tdml.services.directory import Directory

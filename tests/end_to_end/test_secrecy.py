@@ -12,7 +12,6 @@ import psutil
 import pytest
 import torch
 
-from tdml.core import digest_of, records
 from tdml.core.tensors import pack
 from tdml.crypto.keys import Identity
 from tdml.protocol.metadata import cuts_of
@@ -29,7 +28,7 @@ from tdml_node.settings import DEV_PASSWORD
 from tests.end_to_end.jobs import blobs, small_job, small_model
 from tests.end_to_end.networks import QuickNetwork
 from tests.rpc.proxy import Proxy
-from tests.rpc.test_channel_security import OK, REFUSED, send
+from tests.rpc.test_channel_security import OK, UNAUTHENTICATED, Connection
 from tests.wallets import seeded_wallet
 
 pytestmark = pytest.mark.slow
@@ -199,17 +198,11 @@ def test_a_listener_with_another_certificate_is_refused(scene):
         peer.call(messages.GET_KEYS, messages.KeyRequest(scene.run.id), timeout=30)
 
 
-def test_an_altered_or_replayed_call_is_refused(scene):
+def test_a_credential_is_refused_on_another_connection(scene):
     listing, session = scene.validator, scene.session
-    validator = SimpleNamespace(endpoint=listing.endpoint, identity=listing)
-    request = records.encode(messages.KeyRequest(scene.run.id, session.identity.sealing_key))
-
-    def signed(challenge):
-        listener, method = digest_of(listing.certificate), messages.GET_KEYS.name
-        return framing.write_opening(session.wallet, listener, method, request, challenge, False)
-
-    message = signed(send(validator, [signed("")])[1])
-    code, text = send(validator, [message.replace(b'"job":1', b'"job":2')])
-    assert code == REFUSED and "did not sign" in text
-    assert send(validator, [message])[0] == OK
-    assert send(validator, [message]) == (REFUSED, "This call is a replay of an earlier one.")
+    call = list(framing.write(messages.KeyRequest(scene.run.id, session.identity.sealing_key)))
+    place = listing.endpoint, listing.certificate
+    with Connection(*place) as own, Connection(*place) as other:
+        credential = own.sign_in(session.wallet)
+        assert other.send(credential, messages.GET_KEYS, call)[0] == UNAUTHENTICATED
+        assert own.send(credential, messages.GET_KEYS, call)[0] == OK

@@ -17,15 +17,23 @@ class Note(Record, frozen=True):
 
 
 ECHO = Method("echo", Note, Note)
-MIRROR = Method("mirror", Note, Note)
-CUSTOM = Method("custom", Note, Note)
+MIRROR = Method("mirror", Note, Note, uploads=True, downloads=True)
+CUSTOM = Method("custom", Note, Note, uploads=True, downloads=True)
+
+
+class FirstReleaseListener(Listener):
+    """Has only the first release's one gRPC method."""
+
+    def service(self, details):
+        return None
 
 
 class Node(ExitStack):
     """Serves `ECHO` and `MIRROR`, and keeps in `heard` each call that reached their handlers."""
 
-    def __init__(self):
+    def __init__(self, *, first_release=False):
         super().__init__()
+        self.first_release = first_release
         self.identity = Identity(seeded_wallet())
         self.wallet = seeded_wallet()
         self.heard = []
@@ -33,12 +41,17 @@ class Node(ExitStack):
         self.start()
 
     def start(self):
-        self.listener = Listener(self.identity, f"127.0.0.1:{self.port}")
+        kind = FirstReleaseListener if self.first_release else Listener
+        self.listener = kind(self.identity, f"127.0.0.1:{self.port}")
         self.listener.serve(ECHO, self._echo)
         self.listener.serve_stream(MIRROR, self._mirror)
         self.port = self.listener.start()
         self.endpoint = f"127.0.0.1:{self.port}"
         self.callback(self.listener.stop)
+
+    def restart(self):
+        self.listener.stop()
+        self.start()
 
     def peer(self, *, via=None, wallet=None):
         endpoint = (via or self).endpoint

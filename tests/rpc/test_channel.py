@@ -14,7 +14,13 @@ from tdml.rpc import (
     RefusedError,
     limits,
 )
-from tests.rpc.calls import CUSTOM, ECHO, MIB, MIRROR, Note, wait_until
+from tests.rpc.calls import CUSTOM, ECHO, MIB, MIRROR, Node, Note, wait_until
+
+
+@pytest.fixture(params=[False, True], ids=["current", "first release"])
+def node(request):
+    with Node(first_release=request.param) as node:
+        yield node
 
 
 def fail(error):
@@ -42,6 +48,17 @@ def test_a_lone_piece_is_told_apart_from_a_request_of_any_size(node, letters):
     assert (reply, b"".join(pieces)) == (note, data)
 
 
+@pytest.mark.parametrize("size", [0, 9, 3 * MIB])
+def test_a_payload_can_go_one_way_alone(node, size):
+    put = Method("blob.put", Note, int, uploads=True)
+    get = Method("blob.get", int, Note, downloads=True)
+    node.listener.serve_stream(put, lambda caller, _, payload: (sum(map(len, payload)), ()))
+    node.listener.serve_stream(get, lambda caller, wanted, _: (Note(), [bytes(wanted)]))
+    peer = node.peer()
+    assert peer.stream(put, Note(), [bytes(size)], timeout=5)[0] == size
+    assert b"".join(peer.stream(get, size, timeout=5)[1]) == bytes(size)
+
+
 def test_a_tensor_larger_than_a_message_is_streamed(node):
     weight = torch.randn(2048, 1024).T
     assert weight.nbytes > limits.MAX_MESSAGE_BYTES
@@ -56,7 +73,8 @@ def test_a_reply_can_flow_while_the_payload_does(node):
 
 
 def test_a_handler_need_not_read_the_payload(node):
-    reply, pieces = node.peer().stream(ECHO, Note("hi"), repeat(bytes(MIB)), timeout=5)
+    node.listener.serve(CUSTOM, lambda caller, note: note)
+    reply, pieces = node.peer().stream(CUSTOM, Note("hi"), repeat(bytes(MIB)), timeout=5)
     assert (reply, list(pieces)) == (Note("hi"), [])
 
 
