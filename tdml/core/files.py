@@ -40,14 +40,19 @@ def write_then_rename(
             file.writelines(split(pieces))
         if synced:
             sync_path(draft)
-        _make_folder((path := target()).parent)
-        draft.replace(path)
+        move_file(draft, path := target())
         if synced:
             sync_path(path.parent)
     except BaseException:
         with suppress(OSError):
             draft.unlink()
         raise
+
+
+def move_file(source: Path, target: Path) -> None:
+    """Within one file system. Raises `OSError`."""
+    _make_folder(target.parent)
+    source.replace(target)
 
 
 def _make_folder(folder: Path) -> None:

@@ -19,6 +19,9 @@ from tdml.wallet import Address
 
 T = TypeVar("T")
 
+ReadRule = Callable[[Address, str, Sequence[Digest]], Vault]
+WriteRule = Callable[[Address, str, Mapping[Digest, int]], Vault]
+
 _Size = Annotated[int, Meta(ge=0, le=MAX_BLOB_BYTES)]
 _Scope = Annotated[str, Meta(max_length=1000)]
 _Digests = Annotated[tuple[Digest, ...], Meta(max_length=MAX_BLOBS_PER_CALL)]
@@ -52,11 +55,7 @@ OFFER = Method("blobs.offer", Offer, Lacking)
 PUT = Method("blobs.put", Offer, Lacking, uploads=True)
 
 
-def serve_blobs(
-    listener: Listener,
-    readable: Callable[[Address, str, Sequence[Digest]], Vault],
-    writable: Callable[[Address, str, Mapping[Digest, int]], Vault],
-) -> None:
+def serve_blobs(listener: Listener, readable: ReadRule, writable: WriteRule) -> None:
     """Each rule is given the caller and the scope, and returns the vault or raises to refuse.
 
     A rule is asked several times in one transfer, each time about the blobs still to move.
@@ -139,10 +138,10 @@ def upload(
     for batch in _batches(digests):
         left = {digest: vault.size(digest) for digest in batch}
         while left:
-            left = _resume(peer, partial(advance, left), retry_seconds)
+            left = resume(peer, partial(advance, left), retry_seconds)
 
 
-def _resume(peer: Peer, step: Callable[[], T], seconds: float) -> T:
+def resume(peer: Peer, step: Callable[[], T], seconds: float) -> T:
     return retry(step, on=PeerUnreachableError, stop_if=lambda _: peer.closed, seconds=seconds)
 
 
@@ -175,7 +174,7 @@ class _Source:
                 self._reader, pieces, self.spliced = None, None, offset > 0
                 raise
 
-        while piece := _resume(self.peer, advance, self.retry_seconds):
+        while piece := resume(self.peer, advance, self.retry_seconds):
             offset += len(piece)
             yield piece
 

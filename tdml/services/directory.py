@@ -6,6 +6,8 @@ from collections.abc import Callable, Mapping
 from tdml.protocol.metadata import Listing, listing_of
 from tdml.protocol.state import NodeState
 from tdml.rpc import Peer, PeerUnreachableError
+from tdml.rpc.blob_routes import BlobRoute, route_to
+from tdml.rpc.bucket_http import BucketPolicy
 from tdml.wallet import Address, Wallet
 
 
@@ -13,9 +15,15 @@ class Directory:
     """Keeps one channel to each node, and dials again when a node changes its listing."""
 
     def __init__(
-        self, wallet: Wallet, nodes: Callable[[], Mapping[Address, NodeState]], scope: str = ""
+        self,
+        wallet: Wallet,
+        nodes: Callable[[], Mapping[Address, NodeState]],
+        scope: str = "",
+        buckets: BucketPolicy | None = None,
     ) -> None:
         self._wallet, self._nodes, self._scope = wallet, nodes, scope
+        self._buckets = buckets or BucketPolicy()
+        self._routes: dict[Address, tuple[Peer, BlobRoute]] = {}
         self._peers: dict[Address, tuple[bytes, Peer]] = {}
         self._lock = threading.Lock()
 
@@ -36,6 +44,13 @@ class Directory:
                 peer = Peer(self._wallet, listing.endpoint, listing.certificate, self._scope)
                 self._peers[address] = self._nodes()[address].listing, peer
             return peer
+
+    def blobs(self, address: Address) -> BlobRoute:
+        peer = self.peer(address)
+        with self._lock:
+            if address not in self._routes or self._routes[address][0] is not peer:
+                self._routes[address] = peer, route_to(peer, self._buckets)
+            return self._routes[address][1]
 
     def close(self) -> None:
         with self._lock:

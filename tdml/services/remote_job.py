@@ -13,9 +13,9 @@ from tdml.protocol.commitment import Domain
 from tdml.protocol.metadata import notice_of
 from tdml.protocol.state import AttemptState, JobState
 from tdml.rpc import Method, Peer
+from tdml.rpc.blob_routes import BlobSink
 from tdml.rpc.errors import PASSING_ERRORS, RefusedError
 from tdml.rpc.methods import Q, R
-from tdml.rpc.transfer import download, upload
 from tdml.services import messages
 from tdml.services.directory import Directory
 from tdml.services.job_reader import JobReader
@@ -122,30 +122,41 @@ class RemoteJob(JobReader):
         name, left = work_name(attempt), list(digests)
         for vault in self.vaults.states(attempt) if self.spec.recipe.carry_state else ():
             states = [digest for digest in left if digest in vault]
-            upload(self.validator, self._scope(name), states, vault)
+            self._sink.upload(self._scope(name), states, vault)
             left = [digest for digest in left if digest not in states]
-        upload(self.validator, self._scope(name), left, self.vaults[name])
+        self._sink.upload(self._scope(name), left, self.vaults[name])
 
     def give_back(self, name: str, digest: Digest) -> None:
         """Send the validator a blob that it has lost."""
-        upload(self.validator, self._scope(name), [digest], self.vaults[name])
+        self._sink.upload(self._scope(name), [digest], self.vaults[name])
+
+    def fetch_into(self, local_name: str, name: str, digests: Iterable[Digest]) -> None:
+        """Like `fetch`, to a vault of another name that has the same key."""
+        self._download(local_name, name, digests, self.blob_limit_bytes)
+
+    @property
+    def _sink(self) -> BlobSink:
+        return self._directory.blobs(self._holders()[0])
 
     def _obtain(self, name: str, digests: Iterable[Digest], limit_bytes: int) -> None:
-        vault = self.vaults[name]
+        self._download(name, name, digests, limit_bytes)
+
+    def _download(
+        self, local_name: str, name: str, digests: Iterable[Digest], limit_bytes: int
+    ) -> None:
+        vault = self.vaults[local_name]
         if not (lacking := [digest for digest in digests if digest not in vault]):
             return
 
         def download_from(holder: Address) -> None:
-            source = self._directory.peer(holder), self._scope(name), lacking
-            timeout = self._timeout(holder)
-            read = partial(download, *source, limit_bytes=limit_bytes, timeout=timeout)
+            read = partial(self._directory.blobs(holder).download, self._scope(name), lacking)
             try:
-                read(self._target(name))
+                read(self._target(local_name), limit_bytes, self._timeout(holder))
             except DecryptionError:
                 if self._keys_from in (None, holder):
                     raise
                 self._fetch_keys_from(holder)  # the other holder's were false
-                read(self._target(name))
+                read(self._target(local_name), limit_bytes, self._timeout(holder))
 
         self._ask_holders(download_from)
 

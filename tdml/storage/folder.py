@@ -9,9 +9,9 @@ from pathlib import Path
 from typing import Self
 
 from tdml.core import Bytes, StorageError
-from tdml.core.files import sync_path, write_then_rename
+from tdml.core.files import move_file, sync_path, write_then_rename
 from tdml.core.streams import PIECE_BYTES
-from tdml.storage.store import Name, checked_name, missing
+from tdml.storage.store import Name, Store, checked_name, missing
 
 
 @dataclass(frozen=True)
@@ -42,6 +42,14 @@ class FolderStore:
     def exists(self, name: str) -> bool:
         with self._errors("read"):
             return self._path_of(name).is_file()
+
+    def move(self, name: str, target: Store) -> None:
+        if not isinstance(target, FolderStore):
+            raise TypeError(f"Nothing moves from a folder to {target}.")
+        with self._errors("write to", name):
+            move_file(self._path_of(name), target._path_of(name))
+        if target.synced:
+            target.sync(name)
 
     def delete(self, name: str) -> None:
         with self._errors("delete from"):

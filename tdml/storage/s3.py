@@ -12,7 +12,8 @@ from typing import TYPE_CHECKING, Self
 
 from tdml.core import Bytes, MissingBlobError, StorageError, TdmlError
 from tdml.core.streams import PIECE_BYTES, split
-from tdml.storage.store import Name, checked_name, missing
+from tdml.storage.presigning import sign_put
+from tdml.storage.store import Name, Store, checked_name, missing
 
 if TYPE_CHECKING:
     import obstore.store
@@ -67,6 +68,16 @@ class S3Store:
             return False
         return True
 
+    def copy(self, name: str, target: Store, target_name: str) -> None:
+        """The bucket does it, for up to 5 GB."""
+        target_key = self.beside(target)._key(checked_name(target_name))
+        with self._bucket(name) as bucket:
+            bucket.copy(self._key(checked_name(name)), target_key)
+
+    def move(self, name: str, target: Store) -> None:
+        self.copy(name, target, name)
+        self.delete(name)
+
     def delete(self, name: str) -> None:
         with suppress(MissingBlobError), self._bucket(name) as bucket:
             bucket.delete(self._key(checked_name(name)))
@@ -90,6 +101,30 @@ class S3Store:
 
     def sync(self, name: str) -> None:
         """S3 acknowledges only what it has stored."""
+
+    def names(self) -> list[str]:
+        prefix = self._key("")
+        with self._bucket() as bucket:
+            return [
+                each["path"].removeprefix(prefix) for page in bucket.list(prefix) for each in page
+            ]
+
+    def beside(self, other: Store) -> "S3Store":
+        """`other`, which must be a prefix of this bucket."""
+        if not (isinstance(other, S3Store) and other.url.split("/")[2] == self.url.split("/")[2]):
+            raise TypeError(f"{other} is not in the bucket of {self.url}.")
+        return other
+
+    def presign_get(self, name: str, seconds: int) -> str:
+        import obstore
+
+        with self._bucket() as bucket:
+            key = self._key(checked_name(name))
+            return obstore.sign(bucket, "GET", key, timedelta(seconds=seconds))
+
+    def presign_put(self, name: str, size_bytes: int, seconds: int) -> str:
+        """The bucket refuses a body of any other size."""
+        return sign_put(self.presign_get(name, seconds), size_bytes, seconds, _check_s3_setup())
 
     def _key(self, name: str) -> str:
         return "/".join([*self.url.split("/")[3:], name])

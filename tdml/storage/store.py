@@ -27,6 +27,9 @@ class Store(Protocol):
 
     def exists(self, name: str) -> bool: ...
 
+    def move(self, name: str, target: "Store") -> None:
+        """To the same name under another prefix of this folder or bucket. Nothing is read."""
+
     def delete(self, name: str) -> None:
         """Deleting what is absent is no error."""
 

@@ -83,6 +83,19 @@ class Vault:
     def without_copies(self) -> "Vault":
         return Vault(self.store, self._key, name=self.name)
 
+    def within(self, store: Store) -> "Vault":
+        """Another vault with this key."""
+        return Vault(store, self._key)
+
+    def stored_name(self, digest: Digest) -> str:
+        return self._name(digest)
+
+    def move(self, digest: Digest, target: "Vault") -> None:
+        """To a vault with this key in the same folder or bucket, without writing it again."""
+        self.store.move(self._name(digest), target.store)
+        self.drop_copy(digest)
+        target.keep_copy(digest)
+
     def sync(self, digests: Iterable[Digest]) -> None:
         for digest in digests:
             self.store.sync(self._name(digest))

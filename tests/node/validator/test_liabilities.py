@@ -11,6 +11,8 @@ from tdml.judging.report import Report
 from tdml.proof.profile import Profile
 from tdml.protocol.metadata import ListedProfile, pool_of
 from tdml.protocol.state import Outcome
+from tdml.rpc.blob_routes import route_to
+from tdml.rpc.bucket_http import BucketPolicy
 from tdml.rpc.errors import NotYetError
 from tdml.services import messages
 from tdml.services.remote_job import RemoteJob
@@ -172,7 +174,8 @@ def test_the_other_holder_gets_only_a_short_turn(tmp_path):
         raise NotYetError("Try again.")
 
     peer = SimpleNamespace(call=busy, stream=busy)
-    peers = DOMAIN, SimpleNamespace(sealing_key=b""), SimpleNamespace(peer=lambda _: peer)
+    directory = SimpleNamespace(peer=lambda _: peer, blobs=lambda _: route_to(peer, BucketPolicy()))
+    peers = DOMAIN, SimpleNamespace(sealing_key=b""), directory
     remote = RemoteJob(held_by_two(closed(1)), *peers, FolderStore(tmp_path), fallback_seconds=7)
     with pytest.raises(NotYetError):
         remote.fetch_keys()
