@@ -68,6 +68,13 @@ class Combiner(ABC):
         `losses` are those of the eligible pipelines, if `inspect` scores them.
         """
 
+    def recall(self, deliveries: Deliveries, report: Report) -> Combination | None:
+        """What `combine` gave for a round that advanced, if that had an `aggregation`.
+
+        It reads no tensor.
+        """
+        return None
+
     def inspect(self, deliveries: Deliveries, pipeline: int, seed: int) -> Inspection | None:
         """Score a whole pipeline's own model, if it has one."""
         return None

@@ -1,6 +1,7 @@
 """A job's vaults. Each kind of blob has its own key, so that a seat opens only what it needs."""
 
 from collections.abc import Callable, Iterable, Mapping
+from typing import Protocol
 
 from tdml.core import Digest, decode, encode
 from tdml.core.blobs import DiscardedBlobs, JoinedBlobs
@@ -26,7 +27,15 @@ def shard_name(shard: int) -> str:
     return f"{_SHARD}{shard}"
 
 
-def work_name(attempt: AttemptState) -> str:
+class Numbered(Protocol):
+    @property
+    def round(self) -> int: ...
+
+    @property
+    def attempt(self) -> int: ...
+
+
+def work_name(attempt: Numbered) -> str:
     return f"{WORK}/{attempt.round}-{attempt.attempt}"
 
 

@@ -6,6 +6,7 @@ import threading
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import replace
 from functools import partial
+from typing import TypeVar
 
 from tdml.arithmetic.portable.errors import SelfTestError
 from tdml.core import AbandonedError, Digest, MissingBlobError, StorageError, TdmlError
@@ -28,12 +29,15 @@ from tdml.storage.vault import Vault
 from tdml.training.data import Shard
 from tdml.training.spec import Task
 from tdml_node.compute.datasets import load_dataset
+from tdml_node.compute.held_model import HeldModel
 from tdml_node.compute.parameter_server_transport import ParameterServerTransport
 from tdml_node.compute.playback_transport import PlaybackTransport
 from tdml_node.compute.relay_link import RelayLink
 from tdml_node.compute.relay_transport import RelayTransport
 from tdml_node.runtime.provider import ProviderNode
 from tdml_node.workers.pool import Worker
+
+T = TypeVar("T")
 
 RoundFunction = Callable[[Task, Numerics, str, StageTransport], Delivery]
 Wanted = Callable[[], bool]
@@ -54,7 +58,7 @@ class RoundRunner:
         self._numerics = Numerics(profile, "")
         self._probed: Probe | None = None
         self._own_rows: tuple[Shard, Vault] | None = None
-        self._held_parts: dict[Digest, set[Digest]] = {}
+        self.model = HeldModel(self._remote, partial(node.job, job.id), self._in_worker)
         self._rebuild_due = False
 
     def close(self) -> None:
@@ -94,7 +98,7 @@ class RoundRunner:
         return self._run(function, context, seat, free, contextlib.nullcontext())
 
     def fetch(self, context: RoundContext, seat: Seat, wanted: Wanted) -> None:
-        self._held_parts[context.attempt.start_model] = self._gather(context, seat, wanted)[1]
+        self._gather(context, seat, wanted)
 
     def _run(
         self,
@@ -113,8 +117,7 @@ class RoundRunner:
         with self._busy, contextlib.closing(kind(node, context, seat, wanted)) as transport:
             if not wanted():  # woken late, it would delete the next round's model
                 raise AbandonedError("The round was sealed first.")
-            self._held_parts[context.attempt.start_model] = parts_held
-            self._release(keep={context.attempt.start_model, node.job(self._job).model})
+            self.model.release(keep={context.attempt.start_model, node.job(self._job).model})
             # Checkpoints and sent messages can be made again: only the update waits for the disk.
             work = remote.vaults[work_name(context.attempt)].unsynced()
             arguments = replace(task, artifacts=work), self._numerics, node.settings.device
@@ -148,11 +151,9 @@ class RoundRunner:
         finally:
             self._rebuild_due = False
 
-    def _release(self, keep: Collection[Digest]) -> None:
-        held = self._held_parts
-        self._held_parts = {model: held[model] for model in keep if model in held}
-        for digest in set().union(*held.values()).difference(*self._held_parts.values()):
-            self._remote.vaults[MODELS].delete(digest)
+    def _in_worker(self, function: Callable[..., T], *arguments: object, wanted: Wanted) -> T:
+        with self._busy:
+            return self._worker.call(function, *arguments, wanted=wanted)
 
     def _gather(
         self, context: RoundContext, seat: Seat, wanted: Wanted
@@ -166,9 +167,7 @@ class RoundRunner:
         if self._own_rows:
             task = replace(task, own_rows=self._own_rows[0], data=self._own_rows[1])
         retry_while(partial(self._fetch_state, context, seat), wanted)
-        needs = partial(context.mode.model_blobs, task)
-        fetch = partial(self._remote.fetch_model, attempt.start_model, needs)
-        return task, {attempt.start_model, *needs(retry_while(fetch, wanted))}
+        return task, self.model.obtain(context, task, wanted)
 
     def _fetch_state(self, context: RoundContext, seat: Seat) -> None:
         """After damage or a rollback. The validator holds all that a replay of it needs."""

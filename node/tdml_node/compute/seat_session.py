@@ -127,6 +127,7 @@ class SeatSession:
         history = self.node.job(self.job).history
         for attempt in history[self._swept_attempts :]:
             with contextlib.suppress(StorageError):  # what is left goes at settlement
+                self._runner.model.keep_update(attempt, partial(self._finished.delivery, attempt))
                 self.remote.vaults.store.delete_prefix(work_name(attempt))
                 if attempt.outcome and attempt.outcome.advanced and not attempt.undone:
                     self.remote.vaults.drop_old_states(attempt, self._kept_states(attempt))
@@ -236,7 +237,8 @@ class SeatSession:
     def _upload_owed(self, attempt: AttemptState, inputs: list[str]) -> None:
         if delivery := self._finished.delivery(attempt):
             inputs[:] = delivery.inputs(range(len(delivery.leaves) - 1))
-            self._finished.upload(attempt, inputs)
+            with contextlib.suppress(RefusedError):  # a replay of the whole round needs none
+                self._finished.upload(attempt, inputs)
             seat, context = attempt.seat(self.node.address), self.remote.context(attempt)
             if seat and not context.mode.private_rows:  # the state would tell of its rows
                 for digest in starting_blobs(context, seat):

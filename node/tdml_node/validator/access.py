@@ -16,9 +16,9 @@ from tdml.training.parts import Snapshot
 from tdml.training.updates import carried_by
 from tdml.wallet import Address
 from tdml_node.runtime.access import by_latest_block
+from tdml_node.validator.increments import ModelIncrements
 from tdml_node.validator.job_store import JobStore
 from tdml_node.validator.panel_access import check_panel_read, panel_keys, sits_on_panel
-from tdml_node.validator.provisional import ProvisionalModels
 
 _SCOPE = re.compile(
     r"(?:(?P<spec>[0-9a-f]{64})|(?P<job>[0-9]{1,10}))/"
@@ -31,10 +31,10 @@ class AccessPolicy:
     """Each method raises `RefusedError` for a caller that has no right."""
 
     def __init__(
-        self, validator: Address, watch: Watch, job_store: JobStore, provisional: ProvisionalModels
+        self, validator: Address, watch: Watch, job_store: JobStore, increments: ModelIncrements
     ) -> None:
         self._validator, self._watch, self._job_store = validator, watch, job_store
-        self._provisional = provisional
+        self._increments = increments
 
     def readable(self, caller: Address, scope: str, digests: Sequence[Digest]) -> Vault:
         parsed = parse_scope(scope)
@@ -49,7 +49,12 @@ class AccessPolicy:
             if parsed["state"]:
                 self._check_own_state(job, caller, int(parsed["state"]), digests)
             if seat and parsed["round"]:
-                raise RefusedError("A seat may not read what other seats handed in.")
+                numbers = int(parsed["round"]), int(parsed["attempt"])
+                if not self._increments.readable_updates(job, seat, *numbers).issuperset(digests):
+                    raise RefusedError(
+                        "Of what other seats handed in, a seat may read only the increments of its "
+                        "own stage."
+                    )
             if seat and name == MODELS:
                 self._check_own_stage(job, seat, digests)
             return held.vaults[name]
@@ -58,10 +63,12 @@ class AccessPolicy:
 
     def _check_own_stage(self, job: JobState, seat: Seat, digests: Sequence[Digest]) -> None:
         held, cuts = self._job_store.job(job), cuts_of(job.pipelines[seat.pipeline])
-        offered = self._provisional.offered_to(job, seat.address)
-        for model in [job.model, offered.model] if offered else [job.model]:
+        for model in self._increments.readable_models(job, seat):
             snapshot = Snapshot.read(model, held.vaults[MODELS])
             allowed = held.mode.placement.readable_model(seat, cuts, snapshot)
+            if getattr(held.mode, "shares_updates", False):  # the outer step needs its velocities
+                own = held.spec.held_parts(cuts, seat.stage)
+                allowed += snapshot.digests_of(own, snapshot.optimizer_state)
             if {model, *allowed}.issuperset(digests):
                 return
         raise RefusedError("A trainer may read only its own stage of the current model.")

@@ -7,8 +7,9 @@ from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 
-from tdml.core import Bytes, Digest, MissingBlobError, StorageError, decode
+from tdml.core import Bytes, Digest, MissingBlobError, StorageError, decode, encode
 from tdml.core.streams import collect
+from tdml.judging.context import RoundContext
 from tdml.proof.executor import Executor
 from tdml.proof.trace import Delivery
 from tdml.protocol.metadata import cuts_of
@@ -18,7 +19,8 @@ from tdml.rpc.errors import NotYetError, RefusedError
 from tdml.rpc.transfer import serve_blobs
 from tdml.services import messages
 from tdml.services.acknowledgement import ACKNOWLEDGE, Acknowledgement
-from tdml.services.job_vaults import SPEC
+from tdml.services.increments import GET_INCREMENTS, IncrementRequest, Increments
+from tdml.services.job_vaults import MODELS, SPEC
 from tdml.storage.vault import Vault
 from tdml.training.spec import MAX_SPEC_BYTES
 from tdml.wallet import Address
@@ -27,6 +29,7 @@ from tdml_node.runtime.node import Node
 from tdml_node.validator.access import AccessPolicy, parse_scope
 from tdml_node.validator.demanded_models import DemandedModels
 from tdml_node.validator.enrolment import Enroller
+from tdml_node.validator.increments import ModelIncrements
 from tdml_node.validator.job_store import JobStore
 from tdml_node.validator.local_faults import LostBlobError
 from tdml_node.validator.provisional import ProvisionalModels
@@ -52,7 +55,8 @@ class ValidatorService:
         self.job_store, self.executor = job_store, executor
         self.demanded_models = DemandedModels(node)
         self.provisional = ProvisionalModels(node.watch.notify)
-        self.access = AccessPolicy(node.address, node.watch, job_store, self.provisional)
+        self.increments = ModelIncrements(job_store, self.provisional, self._context, executor)
+        self.access = AccessPolicy(node.address, node.watch, job_store, self.increments)
         self._uploads: dict[int, RoundUploads] = {}
         self._opening: dict[int, threading.Lock] = {}
         self._reports: dict[int, SeatReports] = {}
@@ -64,6 +68,7 @@ class ValidatorService:
         listener.serve(messages.GET_KEYS, self._keys)
         listener.serve(messages.ENROL, self._enrol)
         listener.serve_stream(messages.DELIVER, self._deliver)
+        listener.serve_stream(GET_INCREMENTS, self._increments)
         listener.serve(ACKNOWLEDGE, self._acknowledge)
         listener.serve(messages.GET_PENDING_BLOBS, self._pending)
         listener.serve(messages.REPORT_STALL, self._stalled)
@@ -105,8 +110,12 @@ class ValidatorService:
     def forget(self, job: int) -> None:
         self._standby_links.pop(job, None)
         self.provisional.withdraw(job)
+        self.increments.forget(job)
         for held in (self._uploads, self._opening, self._reports, self._repairs):
             held.pop(job, None)
+
+    def _context(self, job: JobState, attempt: AttemptState) -> RoundContext:
+        return self.repair(job.id).context(attempt)
 
     @contextmanager
     def _disk_faults(self) -> Iterator[None]:
@@ -133,7 +142,8 @@ class ValidatorService:
         number = int(parsed["job"] or 0)
         job = by_latest_block(self._watch, partial(self.access.job, number))
         # What a standby lacks it has yet to copy. That is no loss, and starts no repair.
-        if job.validator != self.node.address:
+        # Nor is a pipeline run again for an update that a seat can do without.
+        if job.validator != self.node.address or (parsed["round"] and job.seat(caller)):
             return self.access.readable(caller, scope, digests)
         repair = self.repair(number)
         vault = repair.run(partial(self.access.readable, caller, scope, digests))
@@ -144,6 +154,15 @@ class ValidatorService:
             for digest in digests:
                 repair.run(partial(vault.size, digest))
         return vault
+
+    def _increments(
+        self, caller: Address, request: IncrementRequest, _: object
+    ) -> tuple[messages.Done, Iterable[Bytes]]:
+        models = self._readable(caller, f"{request.job}/{MODELS}", [request.model])
+        job, seat = self.access.computing_seat(request.job, caller)
+        snapshot = self.repair(job.id).run(partial(models.get, request.model))
+        increments = self.increments.between(job, seat, request.held, request.model)
+        return messages.Done(), [encode(Increments(bytes(snapshot), increments))]
 
     def _lost(self, caller: Address, name: messages.JobId) -> messages.LostBlobs:
         by_latest_block(self._watch, partial(self.access.computing_seat, name.job, caller))
