@@ -14,6 +14,7 @@ from tdml.chain.sender import Sender
 from tdml.chain.watch import Watch
 from tdml.core import TdmlError
 from tdml.crypto.keys import Identity, load_keystore
+from tdml.rpc.bucket_http import BucketPolicy
 from tdml.services.directory import Directory
 from tdml.wallet import Wallet
 
@@ -28,6 +29,7 @@ class Session:
     """With the one deployment at `contract`."""
 
     def __init__(self, rpc_url: str, contract: str, account: Account, password: str | None) -> None:
+        self._buckets = BucketPolicy.from_environment()
         self.connection = Connection(rpc_url)
         self.wallet = _wallet(account, password, self.connection)
         refuse_dev_key(self.wallet, self.connection)
@@ -44,7 +46,7 @@ class Session:
         self.contracts = contracts
         self.watch = Watch(self.connection, contracts).start()
         self.directory = Directory(
-            self.wallet, lambda: self.watch.ledger.nodes, contracts.call_scope
+            self.wallet, lambda: self.watch.ledger.nodes, contracts.call_scope, self._buckets
         )
         self.deferred: weakref.WeakSet[TrainedModel] = weakref.WeakSet()
         """The models of results whose frozen weights may yet be wanted."""

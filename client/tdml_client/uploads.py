@@ -4,7 +4,6 @@ from collections.abc import Iterator, Sequence
 
 from tdml.core import Digest, JobError, TdmlError
 from tdml.protocol.terms import Terms
-from tdml.rpc.transfer import upload
 from tdml.services import messages
 from tdml.services.job_vaults import JobVaults
 from tdml.wallet import Address
@@ -40,8 +39,9 @@ def upload_job(
         peer.call(messages.OFFER_JOB, messages.JobOffer(spec, keys, size_bytes), timeout=seconds)
         for each in copied:
             peer.call(messages.COPY_BLOBS, each, timeout=_COPY_SECONDS)
+        sink = session.directory.blobs(validator)
         for name, digests in own.items():
-            upload(peer, f"{spec}/{name}", digests, vaults[name], retry_seconds=30)
+            sink.upload(f"{spec}/{name}", digests, vaults[name], retry_seconds=30)
     except TdmlError as error:
         raise JobError(
             f"Cannot upload the job to the validator {validator}; nothing was paid. {error}"

@@ -9,10 +9,12 @@ import threading
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from importlib.util import find_spec
 
 from tdml.core import Digest, FormatError, MissingBlobError, StorageError
 from tdml.crypto.encryption import encrypted_size
 from tdml.storage.s3 import S3Store
+from tdml.storage.store import Store
 from tdml.storage.vault import Vault
 
 PIECE_BYTES = 32 * 2**20
@@ -41,6 +43,16 @@ class Staging:
         """`store` must hold nothing else."""
         self._store, self._now = store, now
         self._uploads: dict[str, _Upload] = {}
+
+    @staticmethod
+    def within(store: Store) -> "Staging | None":
+        """None unless the store is a bucket for which URLs can be signed."""
+        if not isinstance(store, S3Store):
+            return None
+        if find_spec("botocore") is None:
+            _log.warning("Blobs go through this node's port. For presigned URLs: pip install botocore")
+            return None
+        return Staging(store.under("staging"))
 
     def url_to_read(self, vault: Vault, digest: Digest, seconds: int) -> str:
         return self._store.beside(vault.store).presign_get(vault.stored_name(digest), seconds)
