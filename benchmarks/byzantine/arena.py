@@ -25,7 +25,7 @@ from tdml.judging.sources import ClosedRound, History
 from tdml.modes import mode_of
 from tdml.modes.placement import plan_for
 from tdml.proof.executor import InlineExecutor
-from tdml.proof.pipeline import record_pipeline
+from tdml.proof.pipeline import record_pipeline, replay_pipeline
 from tdml.proof.probe import Probe, run_probe
 from tdml.proof.replay import Mismatch, replay, replay_sample, screen_sample
 from tdml.proof.trace import Delivery, Envelope, Numerics
@@ -76,6 +76,8 @@ class MeteredExecutor(InlineExecutor):
                 asked = arguments[2]
                 stop = result.segment + 1 if isinstance(result, Mismatch) else asked.stop
                 self.segments += stop - asked.start
+            elif function is replay_pipeline:
+                self.segments += sum(task.spec.recipe.segments for task in arguments[0])
         return result
 
 

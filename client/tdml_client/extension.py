@@ -14,7 +14,7 @@ from tdml.core.tensors import unpack
 from tdml.core.versions import EXECUTION_VERSIONS
 from tdml.proof.trace import Delivery
 from tdml.protocol.continuity import USABLE
-from tdml.protocol.metadata import notice_of, versions_of
+from tdml.protocol.metadata import Notice, notice_of, versions_of
 from tdml.protocol.settlement import good_attempts
 from tdml.protocol.state import AttemptState, JobState, NodeState
 from tdml.protocol.terms import MAX_ROUNDS
@@ -104,7 +104,7 @@ def request_for(old: JobState, prepared: Prepared, budget: int) -> Request:
     terms, audit_rate = old.terms, prepared.notice.audit_rate
     return Request(
         budget=budget,
-        bond=None if _has_default_bond(old, audit_rate) else terms.bond,
+        bond=None if _has_default_bond(old, prepared.notice) else terms.bond,
         audit_rate=audit_rate,
         allow=terms.allow,
         round_timeout=terms.round_timeout,
@@ -121,8 +121,9 @@ def named_for(old: JobState, holder: Address, *, same_deployment: bool) -> list[
     return [Named(holder, standby, panel) for panel in (*panels, None)]
 
 
-def _has_default_bond(old: JobState, audit_rate: float) -> bool:
-    return old.terms.bond == default_bond(old.terms, audit_rate, old.contracts_version)
+def _has_default_bond(old: JobState, notice: Notice) -> bool:
+    due = default_bond(old.terms, notice.audit, notice.audit_rate, old.contracts_version)
+    return old.terms.bond == due
 
 
 def _continued(recipe: Recipe, last_round: int, rounds: int) -> Recipe:

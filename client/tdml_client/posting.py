@@ -202,6 +202,7 @@ class _Draft:
         pricing = Pricing(
             draft=draft,
             budget=request.budget,
+            audit=self._notice.audit,
             audit_rate=request.audit_rate,
             bond=request.bond,
             retries=self._mode.retries,
@@ -374,6 +375,10 @@ def _unless_all_refuse(nodes: list[NodeState], reasons: list[str | None]) -> lis
 
 
 def _way_out(reason: str) -> str:
+    if "no work" in reason:
+        return " Raise bond or audit_rate, or leave bond out."
+    if "whole rounds" in reason:
+        return " Leave audit out."
     if "--trusted-panel" in reason:
         return " Name a panel of validators that it trusts."
     if "stands behind" in reason:

@@ -10,6 +10,7 @@ from tdml.judging.context import Deliveries, RoundContext
 from tdml.judging.past_rounds import PastRounds
 from tdml.judging.report import Audit, Report, Rollback
 from tdml.judging.sources import EvidenceSource, History
+from tdml.judging.unreplayed_rounds import UnreplayedRounds
 from tdml.proof.executor import Executor
 from tdml.protocol.reasons import Reason
 from tdml.protocol.state import Seat
@@ -32,10 +33,22 @@ class AttemptAudit:
         self._auditor = Auditor(context, deliveries, executor, source)
         self._history = source.history() if context.spec.execution_version > 1 else History()
         self.past = PastRounds(context, self._history, source, self._auditor)
+        self._unreplayed = UnreplayedRounds(context, source, self._auditor)
         last = self._history.last_report
         self.median_norm = self._history.median_norm
         self._finished: dict[Address, Audit] = {}
         self._excused = set(last.offline if last else ())
+
+    def fetch_states(self, threads: ThreadPoolExecutor) -> None:
+        """Start asking for those that `run` will need for whole rounds, since they come slowly.
+
+        Being asked tells a seat that it was drawn, so the deliveries must be final.
+        """
+        context = self._context
+        for seat in () if context.scheme.checkpoints else context.workers:
+            due = context.sample(self._secret, seat) or self._unreplayed.is_overdue(seat.pipeline)
+            if due and seat.address in self._deliveries:
+                threads.submit(self._auditor.state.obtain, seat)
 
     def run(
         self, suspects: Collection[int], oversized: Collection[int], threads: ThreadPoolExecutor
@@ -45,7 +58,7 @@ class AttemptAudit:
         def audit(seat: Seat, in_full: bool) -> Audit:
             found = self._audit(seat, suspects, oversized, in_full)
             if seat.address in self._deliveries:
-                self._finished[seat.address] = found
+                found = self._finished[seat.address] = self._unreplayed.record(seat, found)
             return found
 
         def audit_all(seats: list[Seat], *, in_full: bool) -> dict[Address, Audit]:
@@ -56,7 +69,8 @@ class AttemptAudit:
         audits = audit_all(workers, in_full=False)
         if _convicted(audits) and self._context.notice.audit_rate:
             # Cheats often collude. Setting this off costs a bond, so it is no cheap way to stall.
-            passed = {address for address, a in audits.items() if a.exact and not a.failure}
+            unscreened = (each for each, a in audits.items() if a.exact or not a.replayed)
+            passed = {each for each in unscreened if not audits[each].failure}
             sampled = {each for each in passed if not audits[each].clears(len(self._segments))}
             audits |= audit_all([seat for seat in workers if seat.address in sampled], in_full=True)
         return {address: self._charged(address, audit) for address, audit in audits.items()}
@@ -109,6 +123,9 @@ class AttemptAudit:
             found = auditor.audit_suspect(seat)
         elif in_full or from_origin:
             found = auditor.audit(seat, self._segments)
+        elif due := self._unreplayed.why_due(seat.pipeline):
+            found = auditor.audit(seat, self._segments)
+            found = structs.replace(found, detail=found.detail or f"replayed, since {due}")
         else:
             delivery = self._deliveries[seat.address]
             found = auditor.audit(seat, context.segments_to_audit(self._secret, seat, delivery))

@@ -13,6 +13,7 @@ from tdml.core import Digest, TdmlError
 from tdml.judging.carried_state import CarriedState
 from tdml.judging.context import Deliveries, RoundContext
 from tdml.judging.openings import MissedChallengeError, NotShownError, Openings
+from tdml.judging.pipeline_replay import Matches, PipelineReplay
 from tdml.judging.report import Audit, FraudProof
 from tdml.judging.sources import ClosedRound, EvidenceSource, StoredEvidence
 from tdml.proof import merkle
@@ -42,7 +43,9 @@ class Auditor:
         deliveries: Deliveries,
         executor: Executor,
         evidence_source: EvidenceSource,
+        matches: Matches | None = None,
     ) -> None:
+        """`matches` is shared with the auditor that has this one replay an earlier round."""
         self._context, self._deliveries = context, deliveries
         self._executor, self._evidence_source = executor, evidence_source
         self._segments = range(context.spec.recipe.segments)
@@ -50,6 +53,10 @@ class Auditor:
         self._rebuilding = threading.Lock()
         self.state = CarriedState(context, evidence_source, self.replay_closed)
         self.openings = Openings(context, deliveries, evidence_source, self.state)
+        self._matches = {} if matches is None else matches
+        self.pipelines = PipelineReplay(
+            context, deliveries, executor, self.state, self.why_not_replayable, self._matches
+        )
 
     def audit(self, seat: Seat, segments: Collection[int]) -> Audit:
         """Check the trace's form and boundaries, then replay `segments` of it."""
@@ -68,15 +75,19 @@ class Auditor:
 
         A forged state does its harm a round later, and that round replays faithfully from it.
         """
+        context = self._context
+        cleared = context.notice.audit_rate == 1 or self.state.was_cleared(seat)
+        if not (cleared or context.scheme.checkpoints) and self.pipelines.can_run(seat.pipeline):
+            self.state.forgery(seat)  # that replay leaves the state, so only one is fetched
         found = self.audit(seat, self._segments)
-        if found.failure or not found.exact or self._context.notice.audit_rate == 1:
+        if found.failure or not found.exact or cleared:
             return found
         return self.state.forgery(seat) or found
 
     def replay_closed(self, closed: ClosedRound, seat: Seat) -> Audit:
         """Replay all of a seat's earlier round, to the bit, and without asking it for anything."""
         stored = StoredEvidence(self._evidence_source.earlier_round)
-        auditor = Auditor(closed.context, closed.deliveries, self._executor, stored)
+        auditor = Auditor(closed.context, closed.deliveries, self._executor, stored, self._matches)
         if obstacle := auditor.why_not_replayable(seat):
             return Audit(Reason.NO_EXACT_REPLAY, obstacle)
         return auditor.audit(seat, self._segments)
@@ -199,6 +210,10 @@ class Auditor:
         """Replay from the round's start, so that a conviction rests on no checkpoint."""
         delivery = self._deliveries[seat.address]
         inputs = delivery.inputs(self._segments)
+        if inputs and not self._context.scheme.checkpoints:
+            self.openings.demand(seat, (), state=True)
+            if self.pipelines.matches(seat.pipeline):
+                return Audit(replayed=tuple(self._segments), exact=True)
         self.openings.demand(seat, inputs, state=True)
         if self.state.missing(seat) and (forgery := self.state.forgery(seat)):
             return forgery
@@ -208,6 +223,8 @@ class Auditor:
             mismatch = self._replay(seat, self._segments)
         except NotShownError:
             self.openings.challenge(seat, inputs, state=True)
+            if seat.pipeline in self.state.out_of_time and self.state.missing(seat):
+                return Audit(Reason.NOT_OPENED, "it hid its state, and time ran out to rebuild it")
             mismatch = self._replay(seat, self._segments)
         if mismatch is None:
             return Audit(replayed=tuple(self._segments), exact=True)

@@ -1,14 +1,16 @@
 """Getting at the optimizer state that a pipeline began a round with, and checking its origin.
 
 Each round's gradient hash binds the state, so any copy with the right digest will do: one that was
-handed in, the trainer's own, or one that a replay of its earlier rounds leaves behind.
+handed in or kept as evidence, the trainer's own, or one that a replay leaves behind.
 """
 
 import threading
 from collections.abc import Callable, Iterator
 from dataclasses import replace
+from itertools import islice
 
 from tdml.core import Digest, FormatError, MissingBlobError, encode
+from tdml.core.blobs import JoinedBlobs
 from tdml.judging.context import RoundContext
 from tdml.judging.report import Audit
 from tdml.judging.sources import ClosedRound, EvidenceSource
@@ -19,6 +21,9 @@ from tdml.training.updates import carried_by
 from tdml.wallet import Address
 
 ReplayInFull = Callable[[ClosedRound, Seat], Audit]
+
+_ALWAYS_IN_TIME = 4
+"""Every deadline for judging allows for replaying so many earlier rounds."""
 
 
 def starting_blobs(context: RoundContext, seat: Seat) -> list[Digest]:
@@ -38,6 +43,8 @@ class CarriedState:
         self._context, self._source, self._replay = context, source, replay
         self._locks = {each.index: threading.Lock() for each in context.attempt.pipelines}
         self._forgeries: dict[int, dict[Address, Audit]] = {}
+        self.out_of_time: set[int] = set()
+        """The pipelines whose earlier rounds could not all be replayed before the deadline."""
 
     def missing(self, seat: Seat) -> list[Digest]:
         return self._missing(self._context, seat)
@@ -63,6 +70,20 @@ class CarriedState:
                 self._forgeries[seat.pipeline] = self._replay_past(seat.pipeline)
             return self._forgeries[seat.pipeline].get(seat.address)
 
+    def was_cleared(self, seat: Seat) -> bool:
+        """Whether the round that made its state has been replayed in full already."""
+        context = self._context
+        closed = self.earlier(context.attempt.round - 1) if context.previous_update(seat) else None
+        finding = closed.report.finding(seat.address) if closed else None
+        return finding is not None and finding.audit.clears(context.spec.recipe.segments)
+
+    def is_beyond_interval(self, seat: Seat) -> bool:
+        """Whether the evidence has no state to rebuild its own from, as near as the job says."""
+        most = self._context.spec.recipe.state_interval
+        if most is None or not self.missing(seat):
+            return False
+        return sum(1 for _ in islice(self._past(seat.pipeline), most + 1)) > most
+
     def forgery_in(self, number: int, seat: Seat) -> Audit | None:
         """Replay the one earlier round that a conviction names."""
         closed = self.earlier(number) if number < self._context.attempt.round else None
@@ -72,7 +93,10 @@ class CarriedState:
         )
 
     def _replay_past(self, pipeline: int) -> dict[Address, Audit]:
-        for closed in reversed(list(self._past(pipeline))):
+        for done, closed in enumerate(reversed(list(self._past(pipeline)))):
+            if done >= _ALWAYS_IN_TIME and not self._source.has_time():
+                self.out_of_time.add(pipeline)
+                break
             audits = {seat: self._replay(closed, seat) for seat in closed.context.group(pipeline)}
             if any(audit.failure for audit in audits.values()):
                 found = {s.address: self.conviction(closed, s, a) for s, a in audits.items()}
@@ -105,7 +129,8 @@ class CarriedState:
         """An earlier round, whose replay leaves its states where this attempt finds them."""
         if (closed := self._source.earlier_round(number)) is None:
             return None
-        stores = replace(closed.context.stores, carried=self._context.stores.carried)
+        carried = JoinedBlobs(self._context.stores.carried, closed.context.stores.artifacts)
+        stores = replace(closed.context.stores, carried=carried)
         return replace(closed, context=replace(closed.context, stores=stores))
 
     def _obtain(self, context: RoundContext, seat: Seat, *, ask: bool = True) -> bool:
@@ -129,7 +154,9 @@ class CarriedState:
         return [d for d in starting_blobs(context, seat) if d not in context.stores.carried]
 
     def _keep(self, context: RoundContext, seats: list[Seat]) -> tuple[Digest, ...]:
-        stores = self._context.stores
-        blobs = [digest for seat in seats for digest in starting_blobs(context, seat)]
-        held = (digest for digest in blobs if digest in stores.carried)
-        return tuple(stores.artifacts.put(stores.carried.get(digest)) for digest in held)
+        carried, evidence = context.stores.carried, self._context.stores.artifacts
+        held = tuple(d for seat in seats for d in starting_blobs(context, seat) if d in carried)
+        for digest in held:
+            if digest not in evidence:
+                evidence.put(carried.get(digest))
+        return held

@@ -11,7 +11,8 @@ from tdml.core import Digest
 from tdml.core.blobs import Blobs, DiscardedBlobs, JoinedBlobs
 from tdml.modes import mode_of
 from tdml.proof.probe import Probe
-from tdml.proof.sampling import draw_by_weight, draw_seed, draw_segments
+from tdml.proof.sampling import draw_by_weight, draw_seed
+from tdml.proof.schemes import AuditScheme, scheme_named
 from tdml.proof.trace import Delivery
 from tdml.protocol.commitment import Commitment, Domain
 from tdml.protocol.metadata import Notice, cuts_of
@@ -50,6 +51,10 @@ class RoundContext:
     @cached_property
     def mode(self) -> "Mode":
         return mode_of(self.spec)
+
+    @property
+    def scheme(self) -> AuditScheme:
+        return scheme_named(self.spec.recipe.audit)
 
     @cached_property
     def workers(self) -> list[Seat]:
@@ -126,7 +131,7 @@ class RoundContext:
     def sample(self, secret: bytes, seat: Seat) -> tuple[int, ...]:
         """The segments drawn for audit. The attempt must be sealed."""
         seed = self._seed(secret)
-        return draw_segments(seed, seat.address, self.spec.recipe.segments, self.notice.audit_rate)
+        return self.scheme.draw(seed, seat, self.spec.recipe.segments, self.notice.audit_rate)
 
     def segments_to_audit(self, secret: bytes, seat: Seat, delivery: Delivery) -> tuple[int, ...]:
         """In an elastic mode a seat could crowd all its forged messages into one segment."""

@@ -204,6 +204,9 @@ def _on_paid_seat(review: Review, seat: Seat, job: JobState) -> Opinion:
     checked = context.spec.execution_version > 1 or context.notice.audit_rate
     if checked and outside_pool(job, profile):
         return Opinion(Ruling.RESTORED, f"no panel of this job can replay {profile}")
+    # Or a validator could put its own seats beyond appeal, behind more rounds than a hearing has.
+    if not context.scheme.checkpoints and review.auditor.state.is_beyond_interval(seat):
+        return Opinion(Ruling.RESTORED, "the evidence has no recent state to replay the seat from")
     audit = review.replay(seat)
     if _convicts(audit):
         return Opinion(Ruling.OVERTURNED, audit.detail)

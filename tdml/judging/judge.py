@@ -63,9 +63,11 @@ class Judge:
     ) -> Report:
         """One of `LOCAL_FAULTS` is raised and never judged. Mend it, and make a new judge."""
         context = replace(self._context, attempt=sealed)
-        assessment, unscored = self._assess(deliveries)
+        self.look_at(deliveries)
         auditing = AttemptAudit(context, self._secret, deliveries, self._executor, evidence_source)
         self._auditing = auditing
+        auditing.fetch_states(self._threads)
+        assessment, unscored = self._assess(deliveries)
         weigh = partial(self._weigh, sealed, deliveries, assessment, auditing)
         try:
             weighed = weigh({each.pipeline for each in assessment.suspicions})
@@ -141,7 +143,6 @@ class Judge:
 
     def _assess(self, deliveries: Deliveries) -> tuple[Assessment, dict[int, TdmlError]]:
         """An update that the worker failed on is suspect. Its fault comes too, by pipeline."""
-        self.look_at(deliveries)
         inspections, faults = {}, dict[int, TdmlError]()
         for pipeline, pending in self._inspections.items():
             try:

@@ -48,9 +48,11 @@ class Audit(Record, frozen=True):
     orphans: tuple[Digest, ...] = ()
     """Inputs from peers that left no trace, which nobody could therefore rebuild."""
     carried: tuple[Digest, ...] = ()
-    """For a conviction, the blobs of optimizer state that its replay started from."""
+    """The blobs of state that its replay began from: for a conviction, or a whole round's audit."""
     forged_round: int | None = None
     """The earlier round that a conviction for a forged state rests on."""
+    rounds_to_rebuild: int | None = None
+    """Where whole rounds are audited, how many lie between the evidence and its ending state."""
 
     def clears(self, segments: int) -> bool:
         """Whether all of a round of so many segments has replayed to the bit."""
@@ -144,7 +146,10 @@ class Report(Record, frozen=True):
     LATEST_FORMAT = 2
 
     def format_version(self) -> int:
-        later = ((f.restarted, f.audit.carried, f.audit.forged_round) for f in self.findings)
+        later = (
+            (f.restarted, f.audit.carried, f.audit.forged_round, f.audit.rounds_to_rebuild)
+            for f in self.findings
+        )
         optional = self.train_loss, self.rollback, self.norms, self.median_norm
         given = any(each is not None for each in optional) or self.replayed_through or self.offline
         return 2 if given or any(map(any, later)) else 1

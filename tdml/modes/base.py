@@ -7,6 +7,7 @@ from typing import Any, ClassVar
 from tdml.core import Digest, Record
 from tdml.judging.combiner import Combiner
 from tdml.modes.placement import Placement
+from tdml.proof.schemes import scheme_named
 from tdml.proof.trace import Delivery
 from tdml.protocol.metadata import Notice
 from tdml.protocol.terms import Terms
@@ -46,8 +47,6 @@ class Mode(ABC):
     """Whether seats take messages as they come, and go on without a peer that has gone."""
     private_rows: ClassVar[bool] = False
     """Whether the rows never leave their trainer, so that nobody can replay it."""
-    state_interval: ClassVar[int | None] = None
-    """If its pipelines carry optimizer state, every how many rounds they hand that in."""
     single_by_default: ClassVar[bool] = True
     """Whether a job that does not say has one pipeline, and not as many as can be staffed."""
     receipt_summary: ClassVar[str] = ""
@@ -73,6 +72,11 @@ class Mode(ABC):
         return None
 
     @classmethod
+    def state_interval(cls, recipe: Recipe, audit_rate: float) -> int | None:
+        """The recipe's, if it carries state. None where that would tell of private rows."""
+        return None if cls.private_rows else scheme_named(recipe.audit).state_interval(audit_rate)
+
+    @classmethod
     def adapt(
         cls, job: Settings, layout: Layout, recipe: Recipe, state: Tensors
     ) -> tuple[Layout, Recipe, Tensors]:
@@ -86,6 +90,7 @@ class Mode(ABC):
     def rules(self, terms: Terms, notice: Notice) -> dict[str, bool]:
         """Whether each rule holds, by the words that follow "The job" when it does not."""
         spec, servers_compute = self.spec, self.placement.servers_compute
+        interval = self.state_interval(spec.recipe, notice.audit_rate)
         return {
             "has graphs that do not suit its mode": spec.program.train is not None,
             "has servers that do not suit its mode": terms.servers_commit == servers_compute,
@@ -100,7 +105,7 @@ class Mode(ABC):
             "carries optimizer state, which its mode does not": not spec.recipe.carry_state
             or "optimizer_state" in self.settings,
             "hands in optimizer state at another interval than its mode": spec.recipe.state_interval
-            == (self.state_interval if spec.recipe.carry_state else None),
+            == (interval if spec.recipe.carry_state else None),
             "has no validation set": bool(spec.folds),
         }
 

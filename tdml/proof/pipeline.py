@@ -1,12 +1,15 @@
 """A whole pipeline in one process, for when its trainers cannot be asked."""
 
+import sys
 import threading
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
 import torch
 
 from tdml.core import Bytes, TdmlError
+from tdml.core.blobs import DiscardedBlobs
 from tdml.modes import work_for
 from tdml.proof.recording import StageTransport, record_round
 from tdml.proof.trace import SILENCE, Delivery, Envelope, Message, Numerics
@@ -15,6 +18,10 @@ from tdml.training.work import Work
 
 
 class _StalledError(TdmlError):
+    pass
+
+
+class _DivergedError(Exception):
     pass
 
 
@@ -28,6 +35,8 @@ class _Exchange:
         self.failed = False
         self.sign = sign
         self.envelopes: dict[tuple[int, int, int], Envelope] = {}
+        self.payloads: dict[Message, bytearray] = {}
+        """Those on their way, if they are not stored."""
 
     def stuck(self) -> bool:
         idle = self.running <= set(self.waiting)
@@ -35,14 +44,24 @@ class _Exchange:
 
 
 class _InProcessTransport(StageTransport):
-    def __init__(self, exchange: _Exchange, stage: int, heard: Sequence[Envelope] | None) -> None:
+    def __init__(
+        self, exchange: _Exchange, stage: int, heard: Sequence[Envelope] | None, stored: bool
+    ) -> None:
+        self.max_payload_bytes = 0 if stored else sys.maxsize
+        self._payload: bytearray | None = None
         self._exchange, self._stage = exchange, stage
         self._script = None if heard is None else iter(heard)
 
     def send(self, message: Message, payload: Sequence[Bytes] = ()) -> None:
         key = message.sender, message.receiver, message.sequence
         self._exchange.envelopes[key] = self._exchange.sign(message)
+        if payload:
+            self._exchange.payloads[message] = bytearray().join(payload)
         self._exchange.turn.notify_all()
+
+    def take_payload(self) -> bytearray | None:
+        payload, self._payload = self._payload, None
+        return payload
 
     def receive_any(self, sequences: Mapping[int, int]) -> Envelope:
         exchange = self._exchange
@@ -58,7 +77,9 @@ class _InProcessTransport(StageTransport):
         del exchange.waiting[self._stage]
         for key in keys:
             if key in exchange.envelopes and not exchange.failed:
-                return exchange.envelopes.pop(key)
+                envelope = exchange.envelopes.pop(key)
+                self._payload = exchange.payloads.pop(envelope.message, None)
+                return envelope
         raise _StalledError("Another stage of the pipeline failed, or never sent its message.")
 
 
@@ -68,6 +89,8 @@ def record_pipeline(
     sign: Callable[[Message], Envelope] = lambda message: Envelope(message, b""),
     scripts: Sequence[Sequence[Envelope]] | None = None,
     threads: Sequence[int] = (),
+    *,
+    store_messages: bool = True,
 ) -> list[Delivery]:
     """Run every stage of a pipeline. Their tasks must share one `artifacts` store.
 
@@ -85,7 +108,7 @@ def record_pipeline(
             torch.set_num_threads(threads[stage] if threads else usual)
             try:
                 transport = _InProcessTransport(
-                    exchange, numbers[stage], scripts[stage] if scripts else None
+                    exchange, numbers[stage], scripts[stage] if scripts else None, store_messages
                 )
                 return record_round(stages[stage], numerics[stage], transport)
             except BaseException as error:
@@ -119,3 +142,26 @@ def rerun_pipeline(
     scripts = [[each for leaf in claim.leaves for each in leaf.received] for claim in claims]
     stages = [work_for(task, device) for task in tasks]
     return record_pipeline(stages, [numerics] * len(tasks), scripts=scripts, threads=threads)
+
+
+def replay_pipeline(
+    tasks: Sequence[Task], claims: Sequence[Delivery], device: str, threads: Sequence[int]
+) -> bool:
+    """Whether a pipeline's traces are those of honest seats. It stores only the ending states.
+
+    It stops at the first message that they do not list.
+    """
+    received = {envelope.message: envelope for claim in claims for envelope in claim.received}
+
+    def as_signed(message: Message) -> Envelope:
+        if message not in received:
+            raise _DivergedError
+        return received[message]
+
+    stages = [work_for(replace(task, artifacts=DiscardedBlobs()), device) for task in tasks]
+    numerics = [claim.numerics for claim in claims]
+    try:
+        honest = record_pipeline(stages, numerics, as_signed, threads=threads, store_messages=False)
+    except _DivergedError:
+        return False
+    return honest == list(claims)

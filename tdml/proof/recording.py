@@ -6,7 +6,17 @@ from typing import Protocol
 
 from tdml.core import Blobs, Bytes, Digest, FormatError, digest_of, digest_record
 from tdml.core.tensors import TensorSpec, unpack
-from tdml.proof.trace import SILENCE, Delivery, Envelope, Leaf, Message, Numerics, first_leaf
+from tdml.proof.schemes import scheme_named
+from tdml.proof.trace import (
+    NO_CHECKPOINT,
+    SILENCE,
+    Delivery,
+    Envelope,
+    Leaf,
+    Message,
+    Numerics,
+    first_leaf,
+)
 from tdml.training.updates import Update
 from tdml.training.work import Tensors, Work
 
@@ -49,11 +59,14 @@ class Recorder:
     def run(self, segment: int) -> Leaf:
         self._sent, self._received = [], []
         self._work.run_segment(segment, self)
-        if segment == self._work.task.spec.recipe.segments - 1:
+        recipe = self._work.task.spec.recipe
+        if segment == recipe.segments - 1:
             self.update = self._work.write_update(self._sink).as_committed(self._work.task.spec)
             state = digest_record(self.update)
-        else:
+        elif scheme_named(recipe.audit).checkpoints:
             state = self.keep(self._work.checkpoint())
+        else:
+            state = NO_CHECKPOINT
         return Leaf(state, tuple(self._sent), tuple(self._received), self._work.checksums.take())
 
     def send(self, receiver: int, tensors: Tensors) -> None:
@@ -96,7 +109,7 @@ class Recorder:
 
 
 def record_round(work: Work, numerics: Numerics, transport: StageTransport) -> Delivery:
-    """Run a whole round, leaving its checkpoints and update in the task's `artifacts`."""
+    """Run a whole round, leaving its update and any checkpoints in the task's `artifacts`."""
     work.begin()
     recorder = Recorder(work, transport, work.task.artifacts)
     leaves = []

@@ -1,4 +1,4 @@
-"""Which segments are audited. Nobody can tell until the commitments are in; anybody can after."""
+"""What is audited. Nobody can tell until the commitments are in; anybody can after."""
 
 import math
 from bisect import bisect
@@ -21,6 +21,11 @@ def audit_count(audit_rate: float, segments: int) -> int:
 def draw_segments(seed: Digest, seat: Address, segments: int, audit_rate: float) -> tuple[int, ...]:
     ranked = sorted(range(segments), key=lambda segment: derive_seed(seed, seat, segment))
     return tuple(sorted(ranked[: audit_count(audit_rate, segments)]))
+
+
+def draw_round(seed: Digest, pipeline: int, audit_rate: float) -> bool:
+    """A pipeline's stages are drawn together, since one replay then gives all their inputs."""
+    return derive_seed(seed, "round", pipeline) < audit_rate * 2**63
 
 
 def draw_by_weight(

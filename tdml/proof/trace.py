@@ -12,6 +12,8 @@ from tdml.wallet import Address, Wallet, recover
 
 SILENCE: Digest = "0" * 64
 """In an elastic mode, stands in a trace for the payload of a peer that was given up for gone."""
+NO_CHECKPOINT: Digest = "0" * 64
+"""Stands for the state at a segment's end, in a job that audits whole rounds."""
 
 
 class Message(Record, frozen=True, array_like=True):

@@ -9,6 +9,7 @@ from tdml.core import Bytes, Digest, FormatError, Record, decode, encode
 from tdml.core.versions import PortableName
 from tdml.judging.report import Report
 from tdml.modes import mode_named
+from tdml.proof.schemes import scheme_named
 from tdml.protocol import settlement
 from tdml.protocol.commitment import Domain
 from tdml.protocol.state import AttemptState, JobState, Stamp
@@ -35,6 +36,16 @@ class Coverage(Record, frozen=True):
             f"The validator reports replaying {self.replayed:,} of the {self.segments:,} segments "
             f"in the model ({self.replayed / self.segments:.1%}): "
             f"{self.replayed - self.screened:,} to the bit, and {self.screened:,} only screened."
+        )
+
+    def in_rounds(self, segments: int) -> str:
+        """For a job that audits whole rounds, of so many segments each."""
+        if not self.segments:
+            return str(self)
+        return (
+            f"The validator reports replaying {self.replayed // segments:,} of the "
+            f"{self.segments // segments:,} trainers' rounds in the model "
+            f"({self.replayed / self.segments:.1%}), each in full and to the bit."
         )
 
 
@@ -159,7 +170,7 @@ def build_receipt(
         model=model_of(job, round),
         rounds=rounds,
         discredited_round=fallen.round if fallen else None,
-        summary=mode_named(spec.mode).receipt_summary or str(coverage),
+        summary=_summary(spec, coverage),
         coverage=coverage,
         taints=tuple(each for each in settlement.taints(job) if each.round <= rounds),
         payouts={address: str(wei) for address, wei in job.payouts.items()},
@@ -182,6 +193,12 @@ def build_receipt(
         compensation={address: str(wei) for address, wei in job.compensation.items()},
         arithmetic=spec.recipe.arithmetic,
     )
+
+
+def _summary(spec: JobSpec, coverage: Coverage) -> str:
+    if not scheme_named(spec.recipe.audit).checkpoints:
+        return coverage.in_rounds(spec.recipe.segments)
+    return mode_named(spec.mode).receipt_summary or str(coverage)
 
 
 def _coverage(job: JobState, spec: JobSpec, documents: Documents, round: int | None) -> Coverage:

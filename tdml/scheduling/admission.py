@@ -4,6 +4,7 @@ All of it follows from the chain, so a node, its hirer and the client reach the 
 reason is about "it", the node.
 """
 
+import math
 from collections.abc import Collection
 from functools import cached_property
 from statistics import median_high
@@ -12,6 +13,7 @@ from msgspec.structs import replace
 
 from tdml.core import Digest
 from tdml.core.units import format_bytes
+from tdml.proof.schemes import scheme_named
 from tdml.protocol.metadata import Listing, Notice, Price, listing_of, runs_portable
 from tdml.protocol.state import JobState, NodeState
 from tdml.protocol.terms import BPS, DRAWN_PANEL, MAX_PANEL, Role, Terms
@@ -39,6 +41,8 @@ MOST_ATTEMPTS = 16
 NOT_PORTABLE = "it has not passed the known-answer tests of portable arithmetic: its log says why"
 _WAITS_IN_JUDGING = 4
 """Seats can make the validator wait for an upload, two openings and a challenge."""
+_TIMEOUTS_FOR_REPLAYS = 4
+"""A validator can extend the time for judging at least so far, to rebuild hidden states."""
 _FEE_HEADROOM = 4
 _UNFIT_JUDGES_SHARE = 0.1
 _LEAST_POOL_SHARE = 1 / 3
@@ -78,7 +82,7 @@ class Admission:
         self, job: JobState, notice: Notice, nodes: panels.Nodes, floors: Floors = NO_FLOORS
     ) -> None:
         self.job, self.notice, self.nodes, self.floors = job, notice, nodes, floors
-        self.asks = Asks.of(job.terms, notice)
+        self.asks, self._scheme = Asks.of(job.terms, notice), scheme_named(notice.audit)
 
     def why_not(self, node: NodeState) -> str | None:
         if (listing := listing_of(node)) is None:
@@ -115,7 +119,8 @@ class Admission:
         if (version := notice.execution_version) not in listing.execution_versions:
             return f"it does not run execution version {version}, and needs an upgrade"
         if node.role is Role.VALIDATOR:
-            return self._why_cannot_compute(listing, seated=False)
+            unable = self._why_cannot_compute(listing, seated=False)
+            return unable or self._why_cannot_rebuild(listing)
         if node.address in job.barred or node.address == job.client:
             return "it is barred from the job"
         if not job.terms.allows(node.address):
@@ -149,7 +154,8 @@ class Admission:
         self, node: NodeState, trusted: Collection[Address], any_panel: bool
     ) -> str | None:
         terms = self.job.terms
-        if risk := why_too_risky(terms, self.job.contracts_version) or self._why_hurried(node):
+        risk = why_too_risky(terms, self.job.contracts_version) or self._why_hurried(node)
+        if risk := risk or self._why_cheating_pays():
             return f"the job is too risky: {risk}"
         lenient = any_panel or self.job.contracts_version == 1
         if lenient and not trusted:
@@ -206,7 +212,11 @@ class Admission:
     def judging_seconds(self, node: NodeState, margin: float = 1) -> int:
         """The least `judge_timeout` for a validator, were it so many times as slow."""
         gflops = credible_gflops(found.hardware) if (found := listing_of(node)) else CORE_GFLOPS
-        return judging_deadline(self.asks.work, self.job.terms.pipelines, gflops / margin)
+        terms = self.job.terms
+        # Every pipeline may hide its state at once, and a conviction takes two replays more.
+        rounds = self._scheme.rebuilt_rounds(self.notice.audit_rate, terms.rounds) + 2
+        replays = terms.pipelines * math.ceil(rounds / _TIMEOUTS_FOR_REPLAYS)
+        return judging_deadline(self.asks.work, replays, gflops / margin)
 
     def _why_short_of_stake(self, node: NodeState) -> str | None:
         job = self.job
@@ -233,6 +243,29 @@ class Admission:
         if terms.judge_timeout < due:
             return f"it gives {terms.judge_timeout:,} s to judge, and its audits need {due:,} s"
         return None
+
+    def _why_cheating_pays(self) -> str | None:
+        """Honest nodes would lose their seats to cheats, and their time to rollbacks."""
+        job, money = self.job, self.job.currency.format
+        if not self._scheme.checkpoints and job.contracts_version == 1:
+            return "it audits whole rounds, and version 1 of the contracts cannot roll one back"
+        least = self._scheme.least_bond(job.terms.pipeline_wage, self.notice.audit_rate)
+        if job.terms.bond < least:
+            return (
+                f"its bond is {money(job.terms.bond)}, and below {money(least)} a seat expects to "
+                "gain by doing no work"
+            )
+        return None
+
+    def _why_cannot_rebuild(self, listing: Listing) -> str | None:
+        """A round that was not drawn can be replayed later only with all its stages together."""
+        needed, offered = self.asks.work.whole_memory_bytes, listing.hardware.memory_bytes
+        if self._scheme.checkpoints or self.notice.stages == 1 or offered >= needed:
+            return None
+        return (
+            f"auditing whole rounds takes {format_bytes(needed)} of memory for all the stages "
+            f"together, and it offers {format_bytes(offered)}"
+        )
 
     def _why_judges_too_small(self, node: NodeState) -> str | None:
         """A panel that cannot replay acquits a convict, and the validator pays for that."""

@@ -9,6 +9,8 @@ from msgspec.structs import replace
 
 from tdml.core import JobError
 from tdml.core.units import ETHER, Currency
+from tdml.core.versions import AuditName
+from tdml.proof.schemes import scheme_named
 from tdml.protocol.terms import BPS, DRAWN_PANEL, MAX_PANEL, MAX_TIMEOUT_SECONDS, MAX_WEI, Terms
 from tdml.scheduling.floors import NO_FLOORS, Floors
 
@@ -21,8 +23,6 @@ COMPUTING_SERVER_BPS = 2_000
 APPEALS_BPS = 500
 """The part of a divided budget that is kept for panel fees."""
 MAX_ATTEMPTS = 5
-ROLLBACK_ROUNDS = 2
-"""The default bond pays for undoing so many rounds, and for the attempt that found the forgery."""
 _LOWEST_PRICED_RATE = 0.01
 
 
@@ -69,10 +69,16 @@ def draft_terms(
     )
 
 
-def default_bond(terms: Terms, audit_rate: float, contracts_version: int) -> int:
-    """A round's wage never outweighs the bond times the chance of being caught."""
+def default_bond(
+    terms: Terms, audit: AuditName | None, audit_rate: float, contracts_version: int
+) -> int:
+    """A round's wage never outweighs the bond times the chance of being caught.
+
+    It also pays for a rollback, and for the attempt that found the forgery.
+    """
     chance = Fraction(str(audit_rate or _LOWEST_PRICED_RATE))
-    rollback = (ROLLBACK_ROUNDS + 1) * terms.round_cost if contracts_version > 1 else 0
+    undone = scheme_named(audit).rollback_rounds(audit_rate, terms.rounds)
+    rollback = (undone + 1) * terms.round_cost if contracts_version > 1 else 0
     return math.ceil(terms.pipeline_wage / chance) + rollback
 
 
@@ -84,6 +90,7 @@ class Pricing:
     budget: int
     audit_rate: float
     bond: int | None
+    audit: AuditName | None = None
     retries: int = 1
     """The rounds that the budget should be able to pay for again."""
     contracts_version: int = 1
@@ -151,14 +158,18 @@ class Pricing:
         )
         bond = self.bond
         if bond is None:
-            bond = default_bond(terms, self.audit_rate, self.contracts_version)
+            bond = default_bond(terms, self.audit, self.audit_rate, self.contracts_version)
         covered = terms.rounds * terms.validator_fee
         if self.contracts_version > 1:
-            covered = self._awardable(terms, ROLLBACK_ROUNDS)
+            covered = self._awardable(terms, self._rollback_rounds)
         return replace(terms, bond=bond, validator_bond=max(bond, covered))
 
     def _awardable(self, terms: Terms, undone: int) -> int:
         """With the retries and one rollback. Beyond the budget, only a forger's bond pays."""
         wanted = terms.rounds + self.retries + undone + 1
-        backed = max(self.budget, terms.min_budget) + (ROLLBACK_ROUNDS + 1) * terms.round_cost
+        backed = max(self.budget, terms.min_budget) + (self._rollback_rounds + 1) * terms.round_cost
         return min(wanted * terms.round_cost, backed)
+
+    @property
+    def _rollback_rounds(self) -> int:
+        return scheme_named(self.audit).rollback_rounds(self.audit_rate, self.draft.rounds)

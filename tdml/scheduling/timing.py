@@ -49,10 +49,10 @@ def deadline_for(seconds: float) -> int:
     return math.ceil(min(generous(seconds), max(LONGEST_WORK_SECONDS, seconds)))
 
 
-def judging_deadline(work: Workloads, pipelines: int, gflops: float) -> int:
-    """For the audits that are drawn. Seats can also make themselves suspects, which are replayed
-    in full."""
-    in_full = pipelines * (seconds_for(work.trainers, gflops) + seconds_for(work.server, gflops))
+def judging_deadline(work: Workloads, replays: int, gflops: float) -> int:
+    """For the audits that are drawn, or for so many pipelines' rounds that seats can have replayed
+    in full, as by making themselves suspects."""
+    in_full = replays * (seconds_for(work.trainers, gflops) + seconds_for(work.server, gflops))
     drawn = deadline_for(seconds_for(work.validator, gflops))
     return max(drawn, math.ceil(min(in_full, LONGEST_WORK_SECONDS)))
 

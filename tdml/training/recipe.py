@@ -52,7 +52,7 @@ class Recipe(Record, frozen=True, kw_only=True):
     carry_state: bool = False
     """Whether a pipeline's optimizer goes on from round to round."""
     state_interval: Count | None = None
-    """Every so many rounds that state is handed in, so that no audit has more to rebuild."""
+    """Within so many rounds the validator gets that state, so that no audit has more to rebuild."""
     steps: Count | None = None
     """Those of the whole job, if some rounds have fewer than `steps_per_round`."""
     full_rounds: bool = False
@@ -102,11 +102,13 @@ class Recipe(Record, frozen=True, kw_only=True):
         return self.steps or self.rounds * self.steps_per_round
 
     def hands_in_state(self, round: int) -> bool:
-        """The last round does too, so that another job can go on from it."""
-        interval = self.state_interval
-        return (
-            interval is not None and round > 0 and (round % interval == 0 or round == self.rounds)
-        )
+        """The last round does, so that another job can go on from it.
+
+        Where whole rounds are audited no other does: the audits fetch states often enough.
+        """
+        if self.state_interval is None or round < 1:
+            return False
+        return round == self.rounds or (self.audit is None and round % self.state_interval == 0)
 
     def steps_in(self, round: int) -> range:
         """The job-wide numbers of a round's steps. Rounds count from 1, the rest from 0."""

@@ -319,3 +319,28 @@ def test_a_gas_price_that_the_client_made_up_justifies_no_wage():
 
     assert reason(10**9) is None
     assert "a round's pay is" in reason(10**11, pipeline_wage=4 * ETHER, validator_fee=ETHER // 10)
+
+
+WHOLE_ROUNDS = replace(NOTICE, audit="rounds")
+
+
+def test_whole_rounds_are_taken_only_with_a_bond_that_makes_idling_a_loss_and_a_rollback():
+    even = 9 * DRAWN.pipeline_wage
+    for node in every_role():
+        assert why_not(node, replace(DRAWN, bond=even + 1), notice=WHOLE_ROUNDS) is None
+        assert "doing no work" in why_not(node, replace(DRAWN, bond=even), notice=WHOLE_ROUNDS)
+        assert why_not(node, replace(DRAWN, bond=even)) is None
+        assert "cannot roll" in why_not(node, NAMED, notice=WHOLE_ROUNDS, version=1)
+
+
+def test_a_validator_takes_whole_rounds_only_with_the_time_and_memory_to_rebuild_a_state():
+    node, terms = every_role()[-1], replace(DRAWN, rounds=100, bond=9 * ETHER)
+
+    def seconds(notice):
+        notice = replace(notice, work=replace(NO_WORK, trainers=Workload(flops=10**13)))
+        job = job_for(notice, [PipelineState(0)], [], terms=terms, contracts_version=2)
+        return Admission(job, notice, by_address(node)).judging_seconds(node)
+
+    assert 4 * seconds(WHOLE_ROUNDS) >= (30 + 2) * seconds(NOTICE) > 0
+    large = replace(WHOLE_ROUNDS, stages=2, work=replace(NO_WORK, whole_memory_bytes=2**35))
+    assert "all the stages together" in why_not(node, terms, notice=large)

@@ -6,8 +6,9 @@ from hypothesis import strategies as st
 
 from tdml.core import JobError
 from tdml.graph.planning.plan import split_shares
+from tdml.proof.schemes import ROLLBACK_ROUNDS, scheme_named
 from tdml.protocol.terms import BPS, MAX_PANEL, MAX_PIPELINES, MAX_TRAINERS
-from tdml.scheduling.pricing import ROLLBACK_ROUNDS, Pricing, Wages
+from tdml.scheduling.pricing import Pricing, Wages
 from tests.scheduling.postings import ETHER, terms_for
 
 seeded = settings(derandomize=True, max_examples=100, deadline=None, database=None)
@@ -79,3 +80,30 @@ def test_terms_cover_the_asks_a_rollback_and_all_that_can_be_awarded(
     undone = (ROLLBACK_ROUNDS + 1) * terms.round_cost
     assert (terms.bond - undone) * Fraction(str(rate)) >= terms.pipeline_wage
     assert terms.validator_bond >= terms.min_budget + 3 * terms.round_cost + undone
+
+
+@seeded
+@given(budgets, rounds, pipelines, rates | st.sampled_from([1e-5, 1e-3]))
+def test_where_whole_rounds_are_drawn_doing_no_work_is_a_loss_even_in_the_last(
+    budget, rounds, pipelines, rate
+):
+    """The cheat is new, so it has no wages to lose, and one seat's bond backs all the stages."""
+    draft, chance = terms_for(rounds=rounds, pipelines=pipelines), Fraction(str(rate))
+    money = {"budget": budget, "audit_rate": rate, "bond": None, "contracts_version": 2}
+    terms = Pricing(draft=draft, audit="rounds", **money).dividing()
+
+    def gain(bond):
+        return (1 - chance) * terms.pipeline_wage - chance * bond
+
+    least = scheme_named("rounds").least_bond(terms.pipeline_wage, rate)
+    assert terms.bond >= least and gain(terms.bond) < 0
+    assert rate == 1 or gain(least) < 0 <= gain(least - 1)
+    usual_depth = min(1 / chance, 20, rounds - 1)
+    assert terms.bond >= (usual_depth + 1) * terms.round_cost
+
+
+def test_at_a_rate_of_0_whole_rounds_have_the_bond_of_a_small_rate_and_need_none():
+    draft = terms_for(rounds=100)
+    money = {"budget": ETHER, "bond": None, "contracts_version": 2, "audit": "rounds"}
+    none, few = (Pricing(draft=draft, audit_rate=rate, **money).dividing() for rate in (0, 0.01))
+    assert none.bond == few.bond and scheme_named("rounds").least_bond(ETHER, 0) == 0

@@ -147,6 +147,7 @@ class Notice(Record, frozen=True):
     memory_bytes: int
     arithmetic: str
     replay: str
+    audit: str
     audit_rate: float
     aggregator: Text
     top_k: int

@@ -160,7 +160,8 @@ def _view(kind: type[R], shown: object, **given: object) -> R:
 
 
 def _notice(notice: Notice) -> schemas.Notice:
-    return _view(schemas.Notice, notice, arithmetic=notice.arithmetic or "native")
+    named = {"arithmetic": notice.arithmetic or "native", "audit": notice.audit or "segments"}
+    return _view(schemas.Notice, notice, **named)
 
 
 def _still_waits(job: JobState) -> bool:

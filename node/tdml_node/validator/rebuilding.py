@@ -81,12 +81,13 @@ class Rebuilder:
             profile = executor.profile_for(context.spec, numerics)
             arguments = tasks, numerics, executor.device_for(profile), claims, threads
             executor.run(rerun_pipeline, *arguments, profile=profile)
+            made = JoinedBlobs(scratch, stores.carried)  # a starting state can be evidence too
             for digest in wanted:
-                if digest in scratch:
-                    self._vaults[work_name(context.attempt)].put(scratch.get(digest))
+                if digest in made:
+                    self._vaults[work_name(context.attempt)].put(made.get(digest))
 
     def starting_state(self, context: RoundContext, seat: Seat) -> None:
-        """Take the state that was handed in, or else replay the rounds since the last that was."""
+        """Take it from the evidence, or else replay the rounds since the last state there."""
         due: list[tuple[RoundContext, Deliveries]] = []
         while not self._has_start(context, seat):
             if (attempt := self._source_of(context, seat)) is None:

@@ -50,7 +50,7 @@ class Federated(LocalSgd):
     settings = frozenset(
         {"aggregator", "top_k", "outer_momentum", "outer_lr", "optimizer_state", "max_update_norm"}
     )
-    single_by_default, state_interval = False, None
+    single_by_default = False
     placement_type, combiner_type = _Placement, _Combiner
     receipt_summary = (
         "This job was federated: the members' rows never left them, so nothing was or can be "

@@ -4,7 +4,6 @@ import math
 from collections.abc import Collection, Mapping
 from dataclasses import replace
 from statistics import median_low
-from typing import ClassVar
 
 from msgspec import structs
 
@@ -194,9 +193,6 @@ class LocalSgd(Mode):
     )
     combiner_type, config_type = LocalSgdCombiner, LocalSgdConfig
     config: LocalSgdConfig
-    # A trainer that hides its state must not outlast the deadline for judging, which allows for
-    # replaying five rounds: three to rebuild the state, and its own round twice.
-    state_interval: ClassVar[int | None] = 4
     retries = 1  # a fault costs one pipeline its round, and the others go on
 
     @classmethod
@@ -215,7 +211,8 @@ class LocalSgd(Mode):
             max_update_norm=job.max_update_norm,
         )
         if job.optimizer_state == "keep":
-            recipe = structs.replace(recipe, carry_state=True, state_interval=cls.state_interval)
+            interval = cls.state_interval(recipe, job.audit_rate)
+            recipe = structs.replace(recipe, carry_state=True, state_interval=interval)
         scaled = scaled_for_shares(recipe, state, gain_of(config.outer_momenta))
         return replace(layout, config=config), *scaled
 

@@ -217,7 +217,7 @@ function terms({ terms, notice, model }) {
   const told = notice && [
     ["Arithmetic", notice.arithmetic],
     ["Replay", notice.replay],
-    ["Audit rate", `${+(100 * notice.audit_rate).toFixed(2)}%`],
+    ["Audit rate", `${+(100 * notice.audit_rate).toFixed(2)}% of ${notice.audit}`],
     ["Aggregator", theirs(notice.aggregator)],
     ["Least memory", bytes(notice.memory_bytes)],
   ];
