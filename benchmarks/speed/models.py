@@ -12,7 +12,7 @@ from torch.utils.data import Dataset
 from benchmarks.speed.workload import IMAGES, LABELS, Workload
 
 TOKENS, CONTEXT, WIDTH = 1024, 128, 256
-_LARGE_WIDTH, _TINY_WIDTH, _HEAD_WIDTH = 2048, 784, 64
+_LARGE_WIDTH, _MEDIUM_WIDTH, _TINY_WIDTH, _HEAD_WIDTH = 2048, 512, 784, 64
 
 Columns = tuple[Tensor, Tensor]
 
@@ -58,6 +58,9 @@ def build_model(workload: Workload) -> nn.Sequential:
             if workload.channels_last:
                 model.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
             return model
+        case "medium":
+            hidden = nn.Linear(_MEDIUM_WIDTH, 1280), nn.ReLU(), nn.Linear(1280, 1536), nn.ReLU()
+            return nn.Sequential(*hidden, nn.Linear(1536, 10))
         case "large":
             pairs = [(nn.Linear(_LARGE_WIDTH, _LARGE_WIDTH), nn.ReLU()) for _ in range(6)]
             return nn.Sequential(*sum(pairs, ()), nn.Linear(_LARGE_WIDTH, 10))
@@ -83,7 +86,7 @@ def load_rows(workload: Workload, first: int, count: int) -> Columns:
     if workload.model == "transformer":
         text = torch.randint(TOKENS, (count, CONTEXT + 1), generator=generator)
         return text[:, :-1].contiguous(), text[:, 1:].contiguous()
-    width = _LARGE_WIDTH if workload.model == "large" else _TINY_WIDTH
+    width = {"large": _LARGE_WIDTH, "medium": _MEDIUM_WIDTH}.get(workload.model, _TINY_WIDTH)
     features = torch.randn(count, width, generator=generator)
     return features, features[:, :10].argmax(1)
 

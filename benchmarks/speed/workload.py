@@ -17,7 +17,7 @@ IMAGES, LABELS = TOOLS / "fashion-images.npy", TOOLS / "fashion-labels.npy"
 
 @dataclass(frozen=True)
 class Workload:
-    model: Literal["cnn", "large", "transformer", "tiny"]
+    model: Literal["cnn", "medium", "large", "transformer", "tiny"]
     rounds: int
     steps_per_round: int
     """A round is one pass over each pipeline's rows."""
