@@ -33,7 +33,9 @@ class NodeSettings:
     gflops: float | None = None
     """The speed that it declares; by default a figure for its kind of device."""
     workers: int = 1
-    """How many things a validator computes at once."""
+    """How many things a validator computes at once; with `executor`, on each node or card."""
+    executor: str | None = None
+    """The `ray://` address of a cluster on which a validator's workers run."""
     max_jobs: int = 1
     price: int | None = None
     """For a petaFLOP of work; by default a figure for the deployment's currency."""

@@ -81,6 +81,18 @@ class Executor(ABC):
         """How many calls it can run at once."""
         return 1
 
+    @property
+    def profiles(self) -> tuple[Profile, ...]:
+        """One for each kind of machine that it has. `profile` is the first."""
+        return (self.profile,)
+
+    def for_job(self, *, portable: bool, wanted: Callable[[], bool]) -> "Executor":
+        """The same, free to run a portable job's work anywhere, and to cancel what is not wanted.
+
+        A call that is cancelled raises `AbandonedError`.
+        """
+        return self
+
     def run_each(self, function: Callable[[*Args], T], calls: Sequence[tuple[*Args]]) -> list[T]:
         """Run the calls side by side. None is still running when the first error comes out."""
         if (count := min(self.workers, len(calls))) < 2:
@@ -93,11 +105,14 @@ class Executor(ABC):
         return "cpu" if profile.device == "cpu" else self.device
 
     def unlike(self, profile: Profile) -> str | None:
-        """Why none of this machine's devices can compute under `profile`, if none can."""
+        """Why none of its devices can compute under `profile`, if none can."""
+        reasons = [self.unlike_on(own, profile) for own in self.profiles]
+        return reasons[0] if all(reasons) else None
+
+    def unlike_on(self, own: Profile, profile: Profile) -> str | None:
+        """The same for the machines of one of its `profiles`."""
         on_cpu = self.device_for(profile) == "cpu"
-        return profile.unlike(
-            structs.replace(self.profile, device="cpu") if on_cpu else self.profile
-        )
+        return profile.unlike(structs.replace(own, device="cpu") if on_cpu else own)
 
     def profile_for(self, spec: JobSpec, numerics: Numerics) -> Profile:
         """What to replay a trainer's work under. Its claim has no say over portable work."""
@@ -167,8 +182,12 @@ class ExecutorWrapper(Executor):
     def workers(self) -> int:
         return self._executor.workers
 
-    def unlike(self, profile: Profile) -> str | None:
-        return self._executor.unlike(profile)
+    @property
+    def profiles(self) -> tuple[Profile, ...]:
+        return self._executor.profiles
+
+    def why_not_replayable(self, spec: JobSpec, probe: Probe, numerics: Numerics) -> str | None:
+        return self._executor.why_not_replayable(spec, probe, numerics)
 
 
 class WorkFaultExecutor(ExecutorWrapper):

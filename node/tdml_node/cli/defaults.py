@@ -45,7 +45,10 @@ def settings_for(
     from tdml_node.runtime.endpoints import choose_bind, require_free
     from tdml_node.runtime.folder import NodeFolder
     from tdml_node.settings import NodeSettings
+    from tdml_node.workers.ray.connection import parse_address
 
+    if options.get("executor"):
+        parse_address(options["executor"])
     connection = Connection(rpc_url)
     play_money = has_play_money(connection)
     contracts = Contracts(
@@ -64,7 +67,11 @@ def settings_for(
     home = home or default_home(role, connection.chain_id)
     home = take_replica(home) if replica else home
     password = password_for(NodeFolder(home).keystore, password_file, play_money=play_money)
-    share = _share(forks, device, options.get("workers") or options["max_jobs"])
+    workers = options.get("workers") or options["max_jobs"]
+    if options.get("executor"):
+        share = _share_on_ray(forks, device, workers, memory)
+    else:
+        share = _share(forks, device, workers)
     if memory is not None and not _LEAST_MEMORY_BYTES <= memory <= share.most_bytes:
         raise TdmlError(
             f"--memory is {format_bytes(memory)}, and must be from 1 MiB to the "
@@ -138,6 +145,18 @@ class _Share(NamedTuple):
     most_bytes: int
     memory_bytes: int
     threads: int
+
+
+def _share_on_ray(forks: ForkServer, device: str, workers: int, memory: int | None) -> _Share:
+    """By default a node is taken to be like this machine. One that is too small says so later."""
+    device = device.strip().lower()
+    if device not in ("auto", "cpu", "cuda"):
+        raise TdmlError("With --executor, Ray chooses the cards. Give --device cpu or cuda.")
+    if device == "cuda" and memory is None:
+        raise TdmlError("With --executor and --device cuda, give --memory for each worker.")
+    share = _share(forks, "cpu", workers)
+    share = share._replace(most_bytes=max(share.most_bytes, memory or 0))
+    return share._replace(device="cuda", threads=1) if device == "cuda" else share
 
 
 def _share(forks: ForkServer, device: str, workers: int) -> _Share:

@@ -154,6 +154,11 @@ def server(**options: Any) -> None:
 @_compute_options
 @option("--workers", type=click.IntRange(min=1), help="Scores and replays computed at once.")
 @option(
+    "--executor",
+    metavar="ray://HOST:PORT",
+    help="Compute on a Ray cluster of your own, with up to --workers on each node or card.",
+)
+@option(
     "--retention",
     "retention_seconds",
     type=SECONDS,
@@ -169,7 +174,8 @@ def validator(workers: int | None, **options: Any) -> None:
 
 
 def _run(role: str, adversary: str | None, **options: Any) -> None:
-    forks = spawn_fork_server(lazy=role == "server")  # which computes in gradient mode only
+    # A server computes in gradient mode only, and a validator with a cluster never does.
+    forks = spawn_fork_server(lazy=role == "server" or bool(options.get("executor")))
     settings = settings_for(forks, role, adversary, **options)
     from tdml_node.daemons import run_daemon
     from tdml_node.localnet.entrypoints import hostile
@@ -182,6 +188,8 @@ def _announce(node: "Node") -> None:
 
     settings, state = node.settings, node.watch.ledger.nodes[node.address]
     facts = [f"stake {node.contracts.currency.format(state.stake)}", f"folder {settings.home}"]
+    if settings.executor:
+        facts.append(f"{node.host.executor.workers} worker(s) on {settings.executor}")
     if settings.role != "server":
         memory = format_bytes(settings.memory_bytes)
         facts.append(f"{settings.device} with {memory} and {settings.threads} thread(s) a worker")

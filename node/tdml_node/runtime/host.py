@@ -22,15 +22,17 @@ from tdml.chain.upgrades import (
 from tdml.chain.watch import StoppedError
 from tdml.core import TdmlError
 from tdml.crypto.keys import Identity
+from tdml.proof.executor import Executor
 from tdml.storage.locations import open_store
 from tdml.wallet import Address
 from tdml_node.runtime.downtime import downtime_risks
 from tdml_node.runtime.folder import NodeFolder
-from tdml_node.runtime.portability import Portability
+from tdml_node.runtime.portability import ClusterPortability, Portability
 from tdml_node.runtime.registration import register
 from tdml_node.settings import DEV_PASSWORD, NodeSettings
 from tdml_node.workers.distributed import DistributedExecutor
 from tdml_node.workers.forkserver import ForkServer
+from tdml_node.workers.ray.executor import RayExecutor
 
 if TYPE_CHECKING:
     from tdml_node.runtime.node import Node
@@ -54,7 +56,13 @@ class Host:
         self._play_money = has_play_money(self.connection)
         self.identity = Identity(self.wallet)
         self.store = open_store(settings.store or settings.home / "blobs")
-        self.portability = Portability(forks, settings)
+        address = settings.executor
+        self._ray = RayExecutor(address, settings, self.store) if address else None
+        self.portability = (
+            ClusterPortability(forks, settings, self._ray.cluster)
+            if self._ray
+            else Portability(forks, settings)
+        )
         self.contracts: dict[Address, Contracts] = {}
         self.nodes: tuple[Node, ...] = ()
         """One for each deployment, oldest first."""
@@ -63,9 +71,9 @@ class Host:
         self._ended: queue.SimpleQueue[BaseException] = queue.SimpleQueue()
 
     @cached_property
-    def executor(self) -> DistributedExecutor:
+    def executor(self) -> Executor:
         """A validator's workers."""
-        return DistributedExecutor(self.forks, self.settings)
+        return self._ray or DistributedExecutor(self.forks, self.settings)
 
     def used_bytes(self) -> int:
         return sum(node.store.used_bytes() for node in self.nodes)
@@ -97,6 +105,8 @@ class Host:
                 listener.stop()
             for node in self.nodes:
                 node.directory.close()
+            if self._ray:
+                self._ray.close()
 
     def _add(self, factory: NodeFactory, contracts: Contracts) -> None:
         self.contracts[contracts.address] = contracts
@@ -111,10 +121,11 @@ class Host:
         states = [node.watch.ledger.nodes.get(self.wallet.address) for node in self.nodes]
         held = [state.stake if state else None for state in states]
         due = stakes_due(self.settings.stake, held, play_money=self._play_money)
+        portable, machines = not self.portability.failure, self._ray.profiles if self._ray else ()
         for node, stake in reversed(list(zip(self.nodes, due, strict=True))):
             settings = replace(node.settings, stake=stake)
             place = self.identity, node.contracts, node.watch, self._port
-            register(settings, *place, self.forks, portable=not self.portability.failure)
+            register(settings, *place, self.forks, portable=portable, machines=machines)
         if any(held[:-1]) and not held[-1] and not due[-1]:
             _log.warning(
                 "This node has no stake in version %d of the contracts, and gets no job there. "

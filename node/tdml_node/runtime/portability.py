@@ -15,6 +15,7 @@ from tdml_node.settings import NodeSettings
 from tdml_node.workers.compiling import compile_backends
 from tdml_node.workers.forkserver import ForkServer
 from tdml_node.workers.pool import MAX_CRASHES, Worker
+from tdml_node.workers.ray.cluster import Cluster
 
 _log = logging.getLogger(__name__)
 
@@ -38,8 +39,11 @@ class Portability:
     def prepare_for(self, job: JobState) -> None:
         """Returns at once. A node that has no part in a portable job never compiles anything."""
         if is_portable(job) and not self.failure and self._compiling.acquire(blocking=False):
-            arguments = self._forks, self._settings.device
-            threading.Thread(target=compile_backends, args=arguments, daemon=True).start()
+            self._compile()
+
+    def _compile(self) -> None:
+        arguments = self._forks, self._settings.device
+        threading.Thread(target=compile_backends, args=arguments, daemon=True).start()
 
     def _test(self) -> str | None:
         device = self._settings.device
@@ -55,3 +59,17 @@ class Portability:
         except Exception as error:  # such as a PyTorch that lacks an operator
             return str(error)
         return None
+
+
+class ClusterPortability(Portability):
+    """For a validator whose workers are on Ray, where each node is tested as it joins."""
+
+    def __init__(self, forks: ForkServer, settings: NodeSettings, cluster: Cluster) -> None:
+        self._cluster = cluster
+        super().__init__(forks, settings)
+
+    def _compile(self) -> None:
+        self._cluster.compile_backends()
+
+    def _test(self) -> str | None:
+        return self._cluster.portable_failure

@@ -1,6 +1,7 @@
 """Joining the network: funds, stake, and a listing that says how to reach the node."""
 
 import logging
+from collections.abc import Sequence
 from contextlib import closing
 from fractions import Fraction
 
@@ -13,7 +14,7 @@ from tdml.core.units import Currency, format_wei
 from tdml.core.versions import EXECUTION_VERSIONS
 from tdml.crypto.keys import Identity
 from tdml.proof.executor import MAX_THREADS
-from tdml.proof.profile import detect_profile
+from tdml.proof.profile import Profile, detect_profile
 from tdml.protocol.metadata import Hardware, ListedProfile, Listing, Price
 from tdml.protocol.terms import Role
 from tdml.scheduling.asks import default_price
@@ -41,10 +42,15 @@ def register(
     forks: ForkServer,
     *,
     portable: bool = False,
+    machines: Sequence[Profile] = (),
 ) -> None:
-    """Bring the registry in line with the settings. A node that is there already sends nothing."""
+    """Bring the registry in line with the settings. A node that is there already sends nothing.
+
+    `machines` are the profiles of its workers, if those are not on this machine.
+    """
     address, connection = identity.wallet.address, contracts.connection
-    profiles, price = _profiles(settings, forks), price_of(settings, contracts.currency)
+    profiles = _profiles(settings, forks, machines)
+    price = price_of(settings, contracts.currency)
     listing = encode(_listing(settings, identity, port, profiles, price, portable))
     node = watch.ledger.nodes.get(address)
     top_up = max(0, settings.stake - (node.stake if node else 0))
@@ -91,15 +97,22 @@ def _check_funds(contracts: Contracts, address: Address, top_up: int) -> None:
         )
 
 
-def _profiles(settings: NodeSettings, forks: ForkServer) -> tuple[ListedProfile, ...]:
+def _own_profile(settings: NodeSettings, forks: ForkServer) -> Profile:
+    if settings.device == "cpu":
+        return detect_profile("cpu", settings.threads)
+    with closing(Worker(forks, settings)) as worker:
+        return worker.call(detect_profile, settings.device, settings.threads)
+
+
+def _profiles(
+    settings: NodeSettings, forks: ForkServer, machines: Sequence[Profile] = ()
+) -> tuple[ListedProfile, ...]:
     """A validator with a card also replays on its CPU."""
-    found = []
-    if settings.device != "cpu":
-        with closing(Worker(forks, settings)) as worker:
-            found.append(worker.call(detect_profile, settings.device, settings.threads))
-    if settings.device == "cpu" or settings.role is Role.VALIDATOR:
-        found.append(detect_profile("cpu", settings.threads))
-    return tuple(ListedProfile(each.build, each.device, each.instructions) for each in found)
+    machines = machines or [_own_profile(settings, forks)]
+    found = [ListedProfile(each.build, each.device, each.instructions) for each in machines]
+    if settings.role is Role.VALIDATOR:
+        found += [ListedProfile(each.build, "cpu", each.instructions) for each in machines]
+    return tuple(dict.fromkeys(found))
 
 
 def _listing(

@@ -69,7 +69,8 @@ def why_unable(service: ValidatorService, job: JobState) -> str | None:
     """Why this machine would not get the bits that the job's panel does."""
     if is_portable(job):
         return service.node.host.portability.why_unable(job)
-    return OUTSIDE_POOL if cannot_serve_pool(job, service.executor.profile) else None
+    outside = all(cannot_serve_pool(job, each) for each in service.executor.profiles)
+    return OUTSIDE_POOL if outside else None
 
 
 def _check(service: ValidatorService, job: JobState) -> None:

@@ -15,6 +15,7 @@ from tdml.judging.judge import Judge
 from tdml.judging.report import Report
 from tdml.protocol.commitment import hash_secret
 from tdml.protocol.early_stopping import out_of_patience
+from tdml.protocol.metadata import is_portable
 from tdml.protocol.reasons import Reason
 from tdml.protocol.state import AttemptState, JobState, JobStatus
 from tdml.protocol.terms import Verdict
@@ -76,8 +77,10 @@ class JobCoordinator:
 
     @cached_property
     def executor(self) -> RetryingExecutor:
-        repairing = RepairingExecutor(self._repair, self.service.executor)
-        return RetryingExecutor(self.node, repairing, self.id)
+        own = self.service.executor.for_job(
+            portable=is_portable(self.job), wanted=lambda: self.job.running
+        )
+        return RetryingExecutor(self.node, RepairingExecutor(self._repair, own), self.id)
 
     def duties(self, job: JobState) -> Iterator[Duty]:
         if job.status is JobStatus.POSTED:

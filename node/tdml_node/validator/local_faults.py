@@ -8,7 +8,7 @@ from typing import TypeVar, TypeVarTuple
 from tdml.arithmetic.portable.errors import SelfTestError
 from tdml.chain.connection import ChainError, RevertError
 from tdml.chain.watch import StoppedError
-from tdml.core import StorageError
+from tdml.core import AbandonedError, StorageError
 from tdml.core.retry import retry
 from tdml.proof.executor import Executor, ExecutorWrapper, WorkerStartError
 from tdml.proof.probe import Probe
@@ -65,7 +65,10 @@ class RetryingExecutor(ExecutorWrapper):
         self, function: Callable[[*Args], T], *arguments: *Args, profile: Profile | None = None
     ) -> T:
         work = partial(self._executor.run, function, *arguments, profile=profile)
-        return retry_local_faults(self._node, self._job, work)
+        try:
+            return retry_local_faults(self._node, self._job, work)
+        except AbandonedError as error:
+            raise CancelledError from error
 
     def why_not_replayable(self, spec: JobSpec, probe: Probe, numerics: Numerics) -> str | None:
         work = partial(self._executor.why_not_replayable, spec, probe, numerics)

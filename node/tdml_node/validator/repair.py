@@ -16,9 +16,7 @@ from tdml.core import Digest, FormatError, MissingBlobError, StorageError, TdmlE
 from tdml.judging.carried_state import starting_blobs
 from tdml.judging.context import Deliveries, RoundContext
 from tdml.proof.executor import Executor, ExecutorWrapper, WorkerStartError
-from tdml.proof.probe import Probe
 from tdml.proof.profile import Profile
-from tdml.proof.trace import Numerics
 from tdml.protocol.metadata import notice_of
 from tdml.protocol.state import AttemptState, JobState, Seat, Stamp
 from tdml.services.job_vaults import (
@@ -305,6 +303,3 @@ class RepairingExecutor(ExecutorWrapper):
         self, function: Callable[[*Args], T], *arguments: *Args, profile: Profile | None = None
     ) -> T:
         return self._repair.run(partial(self._executor.run, function, *arguments, profile=profile))
-
-    def why_not_replayable(self, spec: JobSpec, probe: Probe, numerics: Numerics) -> str | None:
-        return self._executor.why_not_replayable(spec, probe, numerics)

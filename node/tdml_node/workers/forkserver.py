@@ -17,7 +17,7 @@ import traceback
 from collections.abc import Callable, Mapping
 from multiprocessing.connection import Connection, Pipe
 from multiprocessing.reduction import recv_handle, send_handle
-from typing import NoReturn
+from typing import NoReturn, Protocol
 
 import psutil
 from msgspec import DecodeError, msgpack
@@ -32,6 +32,7 @@ _INHERITED = re.compile(
 )
 """The variables that Python, PyTorch, numba and torchrun read. Any other may hold a secret."""
 _FOR_S3 = re.compile(r"AWS_|SSL_CERT_|(?i:(HTTPS?|ALL|NO)_PROXY$)")
+_STOPPED = "The fork server has stopped. Start the node again."
 
 
 class Child:
@@ -56,6 +57,12 @@ class Child:
             self.send_signal(signal.SIGKILL)
             self._process.wait()
         self.connection.close()
+
+
+class Forks(Protocol):
+    """Where workers come from: a fork server, on this machine or on another."""
+
+    def start(self, target: str, *arguments: object) -> Child: ...
 
 
 class ForkServer:
@@ -105,17 +112,24 @@ class ForkServer:
 
     def start(self, target: str, *arguments: object) -> Child:
         """Call `module:function` in a new child, with its pipe to the caller and the arguments."""
+        child = self.fork_child(target)
+        try:
+            child.connection.send(arguments)
+        except OSError as error:
+            raise TdmlError(_STOPPED) from error
+        return child
+
+    def fork_child(self, target: str) -> Child:
+        """As `start`, but the child waits for the tuple of its arguments on its pipe."""
         ours, theirs = Pipe()
         with self._lock, theirs:
             try:
                 self._connection.send(target)
                 send_handle(self._connection, theirs.fileno(), 0)
                 self._used = True
-                child = Child(msgpack.decode(self._connection.recv_bytes(9), type=int), ours)
-                ours.send(arguments)
+                return Child(msgpack.decode(self._connection.recv_bytes(9), type=int), ours)
             except (EOFError, OSError, DecodeError) as error:
-                raise TdmlError("The fork server has stopped. Start the node again.") from error
-        return child
+                raise TdmlError(_STOPPED) from error
 
     def close(self) -> None:
         if not self._connection.closed:
