@@ -1,8 +1,5 @@
 """Flower, in an environment of its own that borrows this one's PyTorch."""
 
-import subprocess
-import sys
-import sysconfig
 import tempfile
 from collections.abc import Mapping
 from datetime import UTC, datetime, timedelta
@@ -13,13 +10,12 @@ from cryptography import x509
 from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 
-from benchmarks.speed import harness
+from benchmarks.speed import harness, peers
 from benchmarks.speed.throttle import free_port
-from benchmarks.speed.workload import TOOLS, Workload
+from benchmarks.speed.workload import Workload
 
 VERSION = "1.42.0"
 
-_HOME = TOOLS / "flower"
 _OFFLINE = {
     "FLWR_TELEMETRY_ENABLED": "0",
     "FLWR_DISABLE_UPDATE_CHECK": "1",
@@ -28,23 +24,11 @@ _OFFLINE = {
 
 
 def run(workload: Workload, variables: Mapping[str, str] = {}) -> harness.Timeline:
-    python = _install()
+    python = peers.install("flower", f"flwr=={VERSION}")
     with tempfile.TemporaryDirectory() as folder:
         _write_certificate(Path(folder))
         arguments = str(free_port()), folder
         return harness.run("flower_server", workload, arguments, python, {**_OFFLINE, **variables})
-
-
-def _install() -> str:
-    python = str(_HOME / "bin" / "python")
-    packages = Path(sysconfig.get_path("purelib", "venv", {"base": str(_HOME)}))
-    borrowed = packages / f"torch-for-flwr-{VERSION}.pth"
-    if not borrowed.exists():
-        subprocess.run([sys.executable, "-m", "venv", str(_HOME)], check=True)
-        subprocess.run([python, "-m", "pip", "install", "--quiet", f"flwr=={VERSION}"], check=True)
-        # It comes last on the path, so Flower keeps the versions that it pins.
-        borrowed.write_text(sysconfig.get_path("purelib"))
-    return python
 
 
 def _write_certificate(folder: Path) -> None:

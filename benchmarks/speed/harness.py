@@ -42,8 +42,14 @@ class Timeline(Record, frozen=True):
 
     @property
     def warm_round(self) -> Mark:
-        """The mean of the rounds after the first."""
+        """The mean of the rounds after the first.
+
+        TDML's lone trainers begin a round before the one before it closes. Its last round has no
+        such work in it, and would flatter it.
+        """
         first, *warm = [each for each in self.marks if each.name == "round"]
+        if self.contender == "local_network" and self.workload.stages == 1:
+            warm.pop()
         last, count = warm[-1], len(warm)
         return Mark(
             "warm round",
@@ -103,7 +109,7 @@ def _read_marks(process: subprocess.Popen[str], workload: Workload, started: flo
         seconds, said = time.monotonic() - started, json.loads(line)
         rounds += said["mark"] == "round"
         # Reading a hundred processes' clocks would slow a short round, so most go unread.
-        unread = said["mark"] == "round" and 1 < rounds < workload.rounds
+        unread = said["mark"] == "round" and 1 < rounds < workload.rounds - 1
         marks.append(Mark(said["mark"], seconds, 0 if unread else cpu_seconds(root), said["facts"]))
         if said["mark"] == "end":
             break

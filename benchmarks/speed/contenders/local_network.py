@@ -71,7 +71,7 @@ def _follow(run: Run, workload: Workload, throttle: Throttle | None) -> None:
             mark("round")
             continue
         mark("round", sent_bytes=throttle.sent_bytes, fetched_bytes=throttle.fetched_bytes)
-        throttle.bits_per_second = workload.link_bits_per_second
+        throttle.links.bits_per_second = workload.link_bits_per_second
 
 
 def _gas_of_second_round(network: LocalNetwork, job: int) -> int:

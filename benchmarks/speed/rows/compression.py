@@ -16,7 +16,7 @@ _LINK_BITS_PER_SECOND = 10**7
 def measure(_: int) -> Outcome:
     """A one-step round is audited from its start. A longer one must upload a checkpoint too."""
     figures, runs = [], []
-    for steps, rounds in ((10, 5), (1, 2)):
+    for steps, rounds in ((10, 5), (1, 3)):
         for name in (None, *CODECS):
             workload = Workload(
                 "cnn", rounds, steps, compression=name, link_bits_per_second=_LINK_BITS_PER_SECOND
