@@ -91,6 +91,18 @@ class CopyRequest(OpenRecord, frozen=True):
     target_scope: Annotated[str, Meta(max_length=200)]
 
 
+class PendingRequest(OpenRecord, frozen=True):
+    """The first release sends, and reads, only the fields of an `AttemptId`."""
+
+    job: _Number
+    round: _Number
+    attempt: _Number
+    wants_model: bool = False
+    """A provisional model ends the wait."""
+    uploading: bool = False
+    """Nothing else does."""
+
+
 class PendingBlobs(OpenRecord, frozen=True):
     digests: tuple[Digest, ...] = ()
     provisional_model: Digest | None = None
@@ -163,7 +175,7 @@ OFFER_JOB = Method("job.offer", JobOffer, Done)
 GET_KEYS = Method("job.keys", KeyRequest, EncryptedKeys)
 ENROL = Method("seat.enrol", ProbeResult, Done)
 DELIVER = Method("seat.deliver", AttemptId, Done, uploads=True)  # an encoded `Delivery`
-GET_PENDING_BLOBS = Method("seat.owed", AttemptId, PendingBlobs)
+GET_PENDING_BLOBS = Method("seat.owed", PendingRequest, PendingBlobs)
 GET_LOST_BLOBS = Method("job.lost", JobId, LostBlobs)
 REPORT_FAILURE = Method("seat.failed", Failure, Done)
 REPORT_STALL = Method("seat.stalled", AttemptId, Done)

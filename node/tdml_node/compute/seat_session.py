@@ -32,6 +32,7 @@ from tdml_node.workers.pool import Worker
 
 _SERVER_SECONDS = 10.0
 """How long a trainer leaves its commitment to its server before it pays to post it itself."""
+_SHORT_UPLOAD_SECONDS = 0.1
 _KEPT_FOR_ROLLBACK = 12
 """The rounds of optimizer state that a seat keeps, if the validator could not rebuild them."""
 
@@ -167,12 +168,16 @@ class SeatSession:
         """Once for each attempt, and only while it is open, so never beside the round's own run."""
         with self._early_turn:
             judged, seat = self.open(attempt), attempt.seat(self.node.address)
-            if not (judged and seat) or (self._early and self._early.judged == judged.opened):
+            if not (judged and seat and self._wants_model(attempt)):
                 return
             if self._early:
                 self._early.drop()
             tools = self.node, self._runner, self._finished, self.round_function
             self._early = EarlyStart(*tools, self.node.job(self.job), judged, seat, model)
+
+    def _wants_model(self, attempt: AttemptState) -> bool:
+        early = self._early
+        return early is None or early.judged != attempt.opened
 
     def _pop_early(self) -> EarlyStart | None:
         with self._early_turn:
@@ -215,18 +220,46 @@ class SeatSession:
             keep_acknowledgement(self.node, remote, self.job, attempt)
 
         def attend() -> None:
-            pending = remote.call(messages.GET_PENDING_BLOBS, name)
-            if pending.provisional_model:
-                self._start_early(attempt, pending.provisional_model)
-            beyond_update = set(pending.digests) - set(delivery.update.digests)
+            digests = self._poll(attempt)
+            beyond_update = set(digests) - set(delivery.update.digests)
             if beyond_update and remote.mode.private_rows:
                 raise AbandonedError("Checkpoints would tell more of its rows than the update.")
-            if pending.digests:
-                self.open_blobs(attempt, pending.digests)
+            if digests:
+                with self._listening(attempt):
+                    self.open_blobs(attempt, digests)
 
         retry_while(hand_in, wanted)
         while True:
             retry_while(attend, wanted)
+
+    def _poll(self, attempt: AttemptState, *, uploading: bool = False) -> tuple[Digest, ...]:
+        """The blobs that the validator wants. If it offers the next model, work begins on that."""
+        where = self.job, attempt.round, attempt.attempt
+        request = messages.PendingRequest(*where, self._wants_model(attempt), uploading)
+        pending = self.remote.call(messages.GET_PENDING_BLOBS, request)
+        if pending.provisional_model:
+            self._start_early(attempt, pending.provisional_model)
+        return pending.digests
+
+    @contextlib.contextmanager
+    def _listening(self, attempt: AttemptState) -> Iterator[None]:
+        """A long upload for an audit must not keep the offer of the next model unheard."""
+        done = threading.Event()
+
+        def wanted() -> bool:
+            return not done.is_set() and self._wants_model(attempt)
+
+        def listen() -> None:
+            with contextlib.suppress(TdmlError):
+                if not done.wait(_SHORT_UPLOAD_SECONDS):
+                    retry_while(partial(self._poll, attempt, uploading=True), wanted)
+
+        if wanted():
+            threading.Thread(target=listen, daemon=True).start()
+        try:
+            yield
+        finally:
+            done.set()
 
     def open_blobs(self, attempt: AttemptState, digests: tuple[str, ...]) -> None:
         self._finished.upload(attempt, digests)

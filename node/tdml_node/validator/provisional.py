@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Collection
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 from tdml.core import Digest, MissingBlobError, StorageError
 from tdml.judging.combiner import Combination
@@ -17,7 +17,6 @@ class _Offer:
     sealed: Stamp | None
     combination: Combination
     seats: frozenset[Address]
-    told: set[Address] = field(default_factory=set)
 
 
 class ProvisionalModels:
@@ -54,22 +53,6 @@ class ProvisionalModels:
         doubted = address in attempt.challenges or address in attempt.equivocated
         leaves = job.stopping or address in job.resigned or address in job.barred
         return offer.combination if address in offer.seats and not (doubted or leaves) else None
-
-    def is_news(self, job: JobState, address: Address) -> bool:
-        offer = self._offers.get(job.id)
-        return bool(offer and address not in offer.told and self.offered_to(job, address))
-
-    def tell(self, job: JobState, address: Address) -> Digest | None:
-        offer, combination = self._offers.get(job.id), self.offered_to(job, address)
-        if not (offer and combination):
-            return None
-        offer.told.add(address)
-        return combination.model
-
-    def tell_again(self, job: int, address: Address) -> None:
-        """For a seat that has restarted."""
-        if offer := self._offers.get(job):
-            offer.told.discard(address)
 
 
 def delete_provisional(model: Digest, final: Digest, job: JobState, models: Vault) -> None:

@@ -283,7 +283,6 @@ class ValidatorService:
         if not enrolled or enrolled.enrolment.numerics != delivery.numerics:
             raise RefusedError("That trace names another profile than the one that was probed.")
         uploads.add(seat, delivery)
-        self.provisional.tell_again(job.id, caller)
         return messages.Done(), ()
 
     def _acknowledge(self, caller: Address, name: messages.AttemptId) -> Acknowledgement:
@@ -293,21 +292,24 @@ class ValidatorService:
         node = self.node
         return Acknowledgement.sign(node.contracts.domain, job.id, attempt, caller, node.wallet)
 
-    def _pending(self, caller: Address, name: messages.AttemptId) -> messages.PendingBlobs:
+    def _pending(self, caller: Address, request: messages.PendingRequest) -> messages.PendingBlobs:
+        name = messages.AttemptId(request.job, request.round, request.attempt)
         job, attempt, _ = open_seat(self._watch, caller, name)
         uploads = self.uploads(job, attempt)
         uploads.refresh(caller)
 
-        def has_news() -> object:
-            offered = self.provisional.is_news(self.node.job(job.id), caller)
-            return offered or uploads.requests.pending(caller)
+        def model() -> Digest | None:
+            offered = self.provisional.offered_to(self.node.job(job.id), caller)
+            return offered.model if offered and request.wants_model else None
 
-        self._watch.wait(lambda: has_news() or not uploads.current(), messages.POLL_SECONDS)
-        news, pending = has_news(), uploads.requests.take(caller)
-        if not (news or pending):
+        def owes() -> bool:
+            return not request.uploading and bool(uploads.requests.pending(caller))
+
+        self._watch.wait(lambda: model() or owes() or not uploads.current(), messages.POLL_SECONDS)
+        pending, offered = [] if request.uploading else uploads.requests.take(caller), model()
+        if not (pending or offered):
             raise NotYetError("No blob is wanted for now.")
-        model = self.provisional.tell(self.node.job(job.id), caller)
-        return messages.PendingBlobs(tuple(pending[:_MAX_PENDING]), model)
+        return messages.PendingBlobs(tuple(pending[:_MAX_PENDING]), offered)
 
     def _stalled(self, caller: Address, name: messages.AttemptId) -> messages.Done:
         job, attempt, seat = open_seat(self._watch, caller, name)

@@ -22,12 +22,8 @@ def offers():
     return models
 
 
-def test_a_seat_that_delivered_is_told_once_and_again_after_a_restart(offers):
-    assert offers.is_news(JOB, "ann") and offers.tell(JOB, "ann") == "next"
-    assert not offers.is_news(JOB, "ann") and offers.offered_to(JOB, "ann") == NEXT
-    offers.tell_again(JOB.id, "ann")
-    assert offers.is_news(JOB, "ann")
-    assert not offers.is_news(JOB, "bob") and offers.tell(JOB, "bob") is None
+def test_only_a_seat_that_delivered_has_the_offer(offers):
+    assert offers.offered_to(JOB, "ann") == NEXT and offers.offered_to(JOB, "bob") is None
 
 
 @pytest.mark.parametrize(
