@@ -131,32 +131,33 @@ class RemoteJob(JobReader):
         self._sink.upload(self._scope(name), [digest], self.vaults[name])
 
     def fetch_into(self, local_name: str, name: str, digests: Iterable[Digest]) -> None:
-        """Like `fetch`, to a vault of another name that has the same key."""
-        self._download(local_name, name, digests, self.blob_limit_bytes)
+        """Like `fetch`, to a vault of another name with the same key, and not synced."""
+        limit_bytes = self.blob_limit_bytes
+        self._download(name, digests, limit_bytes, lambda: self.vaults[local_name].unsynced())
 
     @property
     def _sink(self) -> BlobSink:
         return self._directory.blobs(self._holders()[0])
 
     def _obtain(self, name: str, digests: Iterable[Digest], limit_bytes: int) -> None:
-        self._download(name, name, digests, limit_bytes)
+        self._download(name, digests, limit_bytes, partial(self._target, name))
 
     def _download(
-        self, local_name: str, name: str, digests: Iterable[Digest], limit_bytes: int
+        self, name: str, digests: Iterable[Digest], limit_bytes: int, target: Callable[[], Vault]
     ) -> None:
-        vault = self.vaults[local_name]
+        vault = target()
         if not (lacking := [digest for digest in digests if digest not in vault]):
             return
 
         def download_from(holder: Address) -> None:
             read = partial(self._directory.blobs(holder).download, self._scope(name), lacking)
             try:
-                read(self._target(local_name), limit_bytes, self._timeout(holder))
+                read(target(), limit_bytes, self._timeout(holder))
             except DecryptionError:
                 if self._keys_from in (None, holder):
                     raise
                 self._fetch_keys_from(holder)  # the other holder's were false
-                read(self._target(local_name), limit_bytes, self._timeout(holder))
+                read(target(), limit_bytes, self._timeout(holder))
 
         self._ask_holders(download_from)
 

@@ -4,13 +4,15 @@ A seat that holds the model before can build the next one from it. What it build
 has the published digests, so nothing here is trusted, and nothing decides a bit.
 """
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Mapping
 from contextlib import suppress
+from dataclasses import dataclass, field, replace
 
 from msgspec import structs
 
 from tdml.core import Blobs, Digest, FormatError, MissingBlobError, Record
-from tdml.training.aggregate import Aggregation, NextPart, aggregate_parts, parts_read
+from tdml.core.blobs import JoinedBlobs, MemoryBlobs
+from tdml.training.aggregate import Aggregation, NextPart, aggregate_parts, next_snapshot, parts_read
 from tdml.training.parts import Snapshot
 from tdml.training.spec import JobSpec
 from tdml.training.updates import update_specs
@@ -42,30 +44,112 @@ def saved_bytes(spec: JobSpec, part: int, updates: int) -> int:
     return spec.parts[part].size_bytes - updates * sum(each.size_bytes for each in encoded)
 
 
-def apply_increment(
-    spec: JobSpec, increment: Increment, start: Snapshot, models: Blobs, codes: Blobs, sink: Blobs
-) -> dict[int, NextPart]:
-    """Build those of its parts for which all that is read is at hand, and sound."""
-    how, built = increment.aggregation, {}
-    updates = {
-        pipeline: {number: each[index] for number, each in increment.updates.items()}
-        for index, pipeline in enumerate(how.pipelines)
-    }
-    for number in increment.updates:
-        inputs = parts_read(spec, how, [number])
-        if all(n in increment.updates or not spec.parts[n].mutable for n in inputs):
+@dataclass(frozen=True)
+class Rebuild:
+    """How some parts of `target` follow from `start`."""
+
+    start: Snapshot
+    target: Snapshot
+    increments: tuple[Increment, ...]
+    """From the one to the other, oldest first."""
+    previous: Increment | None = None
+    """The one that gave `start`."""
+    behind: Mapping[int, Digest | None] = field(default_factory=dict)
+    """For each part whose velocity at `start` was not stored, the velocity before `previous`."""
+    parts: tuple[int, ...] = ()
+
+    def steps_of(self, part: int) -> list[Increment]:
+        """The increments that building a part reads."""
+        return [*([self.previous] if self.previous and part in self.behind else []), *self.increments]
+
+
+def plan_rebuild(
+    spec: JobSpec,
+    whole: Rebuild,
+    earlier: Snapshot | None,
+    parts: Iterable[int],
+    models: Blobs,
+    codes: Blobs,
+) -> Rebuild:
+    """Choose the parts that can be built, and for which the lacking updates are the smaller.
+
+    `earlier` is the model that `whole.previous` was applied to.
+    """
+    start, behind, able = whole.start, dict[int, Digest | None](), []
+    for part in (n for n in parts if whole.target.parts[n] not in models):
+        velocity = _velocity_read(whole.increments[0], start, part)
+        if velocity and velocity not in models and whole.previous and earlier:
+            velocity = behind[part] = _velocity_read(whole.previous, earlier, part)
+        if start.parts[part] in models and (velocity is None or velocity in models):
+            able.append(part)
+    whole = replace(whole, behind=behind)
+
+    def pays(part: int) -> bool:
+        if any(part not in each.updates for each in whole.steps_of(part)):
+            return False
+        updates = (digest for each in whole.steps_of(part) for digest in each.updates[part])
+        return saved_bytes(spec, part, sum(digest not in codes for digest in updates)) > 0
+
+    return replace(whole, parts=tuple(filter(pays, able)))
+
+
+def rebuild_parts(spec: JobSpec, plan: Rebuild, models: Blobs, codes: Blobs) -> dict[int, bool]:
+    """By part, whether it came out as published. Only then is it written to `models`.
+
+    A part is left out if a blob that it needs is lacking or damaged.
+    """
+    matches = {}
+    for part in plan.parts:
+        if (inputs := _inputs_of(spec, plan, part)).issubset(plan.parts):
             with suppress(MissingBlobError):
-                built |= aggregate_parts(spec, how, start, updates, [number], models, codes, sink)
-    return built
+                matches[part] = _rebuild_part(spec, plan, part, sorted(inputs), models, codes)
+    return matches
 
 
-def cheaper_parts(
-    spec: JobSpec, increments: Sequence[Increment], parts: Collection[int], held: Collection[Digest]
-) -> list[int]:
-    """Those for which the updates that are not `held` are smaller than the part itself."""
+def _rebuild_part(
+    spec: JobSpec, plan: Rebuild, part: int, inputs: list[int], models: Blobs, codes: Blobs
+) -> bool:
+    def apply(increment: Increment, start: Snapshot, numbers: list[int]) -> dict[int, NextPart]:
+        nonlocal last
+        how, read, last = increment.aggregation, JoinedBlobs(last, models), MemoryBlobs()
+        updates = {
+            pipeline: {n: increment.updates[n][index] for n in inputs}
+            for index, pipeline in enumerate(how.pipelines)
+        }
+        return aggregate_parts(spec, how, start, updates, numbers, read, codes, last)
 
-    def lacking(part: int) -> int:
-        return sum(digest not in held for each in increments for digest in each.updates[part])
+    start, last = plan.start, MemoryBlobs()
+    if plan.previous and part in plan.behind and inputs == [part]:
+        # A velocity does not depend on the weights, so any will do for those that are gone.
+        earlier = plan.behind[part]
+        apply(plan.previous, Snapshot(start.parts, {part: earlier} if earlier else {}), inputs)
+    for increment in plan.increments[:-1]:
+        start = next_snapshot(start, apply(increment, start, inputs))
+    built = apply(plan.increments[-1], start, [part])[part]
+    if built != NextPart(plan.target.parts[part], plan.target.optimizer_state.get(part)):
+        return False
+    if built.velocity and _stores_velocity(spec, plan, part):
+        models.put(last.get(built.velocity))
+    models.put(last.get(built.weights))
+    return True
 
-    listed = (part for part in parts if all(part in each.updates for each in increments))
-    return [part for part in listed if saved_bytes(spec, part, lacking(part)) > 0]
+
+def _stores_velocity(spec: JobSpec, plan: Rebuild, part: int) -> bool:
+    """As a rule only every second round: it is as large as the part, and soon computed again."""
+    entangled = any(tensor.merge == "iterate" for tensor in spec.program.tensors)
+    due = (plan.increments[-1].round + part) % 2 == 0
+    return due or entangled or len(plan.steps_of(part)) > 1
+
+
+def _inputs_of(spec: JobSpec, plan: Rebuild, part: int) -> set[int]:
+    """The mutable parts that must be built along with it, for a buffer that is derived."""
+    inputs, found = set[int](), {part}
+    while found != inputs:
+        inputs = found
+        read = (parts_read(spec, each.aggregation, sorted(inputs)) for each in plan.steps_of(part))
+        found = {number for each in read for number in each if spec.parts[number].mutable}
+    return inputs
+
+
+def _velocity_read(increment: Increment, start: Snapshot, part: int) -> Digest | None:
+    return start.optimizer_state.get(part) if increment.aggregation.momentum else None

@@ -2,7 +2,7 @@
 
 import logging
 import threading
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection
 from contextlib import suppress
 from functools import partial
 from itertools import islice
@@ -28,21 +28,19 @@ from tdml.services.increments import GET_INCREMENTS, IncrementRequest, Increment
 from tdml.services.job_vaults import MODELS, WORK, work_name
 from tdml.services.remote_job import RemoteJob
 from tdml.storage.vault import Vault
-from tdml.training.aggregate import NextPart, next_snapshot
 from tdml.training.increments import (
     MAX_INCREMENTS,
-    Increment,
-    apply_increment,
-    cheaper_parts,
+    Rebuild,
+    plan_rebuild,
+    rebuild_parts,
     saved_bytes,
 )
 from tdml.training.parts import Snapshot
-from tdml.training.spec import MAX_SPEC_BYTES, JobSpec, Task
+from tdml.training.spec import MAX_SPEC_BYTES, Task
 
 T = TypeVar("T")
 Wanted = Callable[[], bool]
 
-_CODES, _DRAFTS = f"{WORK}/increments", f"{MODELS}/drafts"
 _MAX_FAILURES = 2
 """In a row. The cause is then likely to stay, as too little memory does, and trying only costs."""
 _LOOK_SECONDS = 0.25
@@ -55,24 +53,26 @@ class InWorker(Protocol):
 
 
 class HeldModel:
-    """Whatever goes wrong in building a part, that part is fetched whole."""
+    """Whatever goes wrong in building a part, that part is fetched whole.
+
+    It finds what it holds by the chain and its store, so it goes on as before after a restart.
+    """
 
     def __init__(self, remote: RemoteJob, job: Callable[[], JobState], in_worker: InWorker) -> None:
         self._remote, self._job, self._in_worker = remote, job, in_worker
         self._blobs: dict[Digest, set[Digest]] = {}
-        """By model, those of its blobs that may be here."""
-        self._obtaining, self._failures = threading.Lock(), 0
+        """By model, the blobs that stay for as long as it does."""
+        self._obtaining, self._failures, self._swept_round = threading.Lock(), 0, 0
         self._prefetching: threading.Thread | None = None
 
     def obtain(self, context: RoundContext, task: Task, wanted: Wanted) -> set[Digest]:
         """See to it that what the task reads of its model is here, and return those digests."""
         model, needs = task.assignment.model, partial(context.mode.model_blobs, task)
         with self._obtaining:
-            follows = self._may_follow(context) and self._follow(task, needs, wanted)
+            fetched = self._follow(task, wanted) if self._may_follow(context) else []
             snapshot = retry_while(partial(self._remote.fetch_model, model, needs), wanted)
-            self._note(model, snapshot, needs)
-            if follows and self._failures < _MAX_FAILURES:
-                self._prefetch_velocities(context, task, snapshot)
+            self._note(task, model, snapshot)
+            self._prefetch_velocities(context, snapshot, fetched)
             return {model, *needs(snapshot)}
 
     def release(self, keep: Collection[Digest]) -> None:
@@ -86,20 +86,18 @@ class HeldModel:
 
     def keep_update(self, attempt: AttemptState, read: Callable[[], Delivery | None]) -> None:
         """Before an attempt's work is deleted, set aside the seat's own share of its increment."""
-        outcome, work = attempt.outcome, self._remote.vaults[work_name(attempt)]
-        due = outcome and outcome.advanced and outcome.model not in self._blobs
-        if due and self._may_follow(self._remote.context(attempt)) and (delivery := read()):
+        vaults, advanced = self._remote.vaults, attempt.outcome and attempt.outcome.advanced
+        if not advanced or attempt.round <= self._swept_round:
+            return
+        if (delivery := read()) and self._may_follow(self._remote.context(attempt)):
+            codes = vaults[_codes_name(attempt.round)].unsynced()
             for digest in delivery.update.parts.values():
                 with suppress(TdmlError):
-                    work.move(digest, self._codes)
+                    vaults[work_name(attempt)].move(digest, codes)
 
     @property
     def _models(self) -> Vault:
         return self._remote.vaults[MODELS]
-
-    @property
-    def _codes(self) -> Vault:
-        return self._remote.vaults[_CODES].unsynced()
 
     def _may_follow(self, context: RoundContext) -> bool:
         """Whether an increment could be smaller than a part. If not, the validator is not asked."""
@@ -108,39 +106,46 @@ class HeldModel:
             return False
         return any(p.mutable and saved_bytes(spec, n, others) > 0 for n, p in enumerate(spec.parts))
 
-    def _follow(
-        self, task: Task, needs: Callable[[Snapshot], list[Digest]], wanted: Wanted
-    ) -> bool:
-        """Build what can be built. True if the validator was asked, and deals in increments."""
-        model = task.assignment.model
+    def _follow(self, task: Task, wanted: Wanted) -> list[int]:
+        """Build what can be built. Returns the parts that are left, if a later round may build."""
+        model, round, parts = task.assignment.model, task.assignment.round, _mutable_parts(task)
         try:
-            if model in self._models and all(
-                digest in self._models for digest in needs(Snapshot.read(model, self._models))
-            ):
-                return False
-            held = self._latest_held(model)
-            offered = retry_while(partial(self._ask, model, held), wanted)
+            if model in self._models and not self._lacking(task.snapshot(), parts):
+                return []
+            self._await_prefetch(wanted)
+            bases = self._bases(task)
+            offered = retry_while(partial(self._ask, model, next(iter(bases), None)), wanted)
             target = decode(offered.snapshot, Snapshot)
-            self._note(self._models.put(offered.snapshot), target, needs)
-            if held:
-                self._note(held, start := Snapshot.read(held, self._models), needs)
-                self._await_prefetch(wanted)
-                self._build(task, start, offered.increments, target, wanted)
+            self._note(task, self._models.put(offered.snapshot), target)
+            if bases and (plan := self._plan(task, bases, offered, target)):
+                if target.optimizer_state:  # one that is not stored follows from the one before
+                    self._blobs[model] |= {[*bases][-1], *plan.start.optimizer_state.values()}
+                self._build(task, plan, wanted)
+            self._sweep_codes(round - 2 if target.optimizer_state else round - 1)
+            return self._lacking(target, parts)
         except (AbandonedError, StorageError):
             raise
         except RefusedError:  # as by a validator of the first release
-            return False
+            parts = []
         except TdmlError as error:
             _log.warning("Job %d: fetching whole parts. %s", self._job().id, error)
-        finally:
-            for name in (_CODES, _DRAFTS):
-                self._remote.vaults.delete(name)
-        return True
+        self._sweep_codes(round - 1)
+        return parts if self._failures < _MAX_FAILURES else []
 
-    def _latest_held(self, but: Digest) -> Digest | None:
+    def _lacking(self, snapshot: Snapshot, parts: list[int]) -> list[int]:
+        return [number for number in parts if snapshot.parts[number] not in self._models]
+
+    def _bases(self, task: Task) -> dict[Digest, Snapshot]:
+        """The latest other model that is here, after the one before it if that is here too."""
         recent = islice(reversed(self._job().attempts), 4 * MAX_INCREMENTS)
-        models = dict.fromkeys(attempt.start_model for attempt in recent if not attempt.undone)
-        return next((model for model in models if model != but and model in self._models), None)
+        starts = dict.fromkeys(attempt.start_model for attempt in recent if not attempt.undone)
+        held = [each for each in starts if each != task.assignment.model and each in self._models]
+        snapshots = {model: Snapshot.read(model, self._models) for model in held}
+        for model, snapshot in snapshots.items():
+            self._note(task, model, snapshot)
+        adjacent = len(held) > 1 and [*starts].index(held[1]) == [*starts].index(held[0]) + 1
+        has_velocities = held and snapshots[held[0]].optimizer_state
+        return {m: snapshots[m] for m in reversed(held[: 2 if adjacent and has_velocities else 1])}
 
     def _ask(self, model: Digest, held: Digest | None) -> Increments:
         request, seconds = IncrementRequest(self._job().id, model, held), messages.CALL_SECONDS
@@ -150,100 +155,66 @@ class HeldModel:
             raise FormatError("The validator sent another model than was asked for.")
         return offered
 
-    def _build(
-        self,
-        task: Task,
-        start: Snapshot,
-        increments: Sequence[Increment],
-        target: Snapshot,
-        wanted: Wanted,
-    ) -> None:
-        if not increments:
+    def _plan(
+        self, task: Task, bases: dict[Digest, Snapshot], offered: Increments, target: Snapshot
+    ) -> Rebuild | None:
+        *earlier, start = bases.values()
+        if not (increments := offered.increments[len(earlier) :]):
+            return None
+        whole = Rebuild(start, target, increments, offered.increments[0] if earlier else None)
+        before, parts = next(iter(earlier), None), _mutable_parts(task)
+        return plan_rebuild(task.spec, whole, before, parts, self._models, self._codes(whole))
+
+    def _build(self, task: Task, plan: Rebuild, wanted: Wanted) -> None:
+        if not plan.parts:
             return
-        spec, models = task.spec, self._models
-        first = start.optimizer_state if increments[0].aggregation.momentum else {}
-        parts = [
-            number
-            for number in _mutable_parts(task)
-            if target.parts[number] not in models
-            and all(digest in models for digest in start.digests_of([number], first))
-        ]
-        here = {
-            digest
-            for each in increments
-            for digests in each.only(parts).updates.values()
-            for digest in digests
-            if digest in self._codes_of(each)
-        }
-        if not (parts := cheaper_parts(spec, increments, parts, here)):
-            return
-        for each in increments:
-            lacking = [d for n in parts for d in each.updates[n] if d not in here]
-            retry_while(partial(self._remote.fetch_into, _CODES, work_name(each), lacking), wanted)
+        codes = self._codes(plan)
+        for each in filter(None, [plan.previous, *plan.increments]):
+            read = (d for n in plan.parts if each in plan.steps_of(n) for d in each.updates[n])
+            lacking = [digest for digest in read if digest not in codes]
+            names = _codes_name(each.round), work_name(each)
+            retry_while(partial(self._remote.fetch_into, *names, lacking), wanted)
         try:
-            self._keep(
-                *self._apply(spec, start, [e.only(parts) for e in increments], wanted), target
-            )
+            arguments = task.spec, plan, self._models, codes
+            if not all(self._in_worker(rebuild_parts, *arguments, wanted=wanted).values()):
+                raise FormatError("The round's updates do not give the model that was published.")
         except TdmlError as error:
             self._failures += not isinstance(error, AbandonedError | StorageError)
             raise
         self._failures = 0
 
-    def _keep(self, built: Mapping[int, NextPart], drafts: Vault, target: Snapshot) -> None:
-        sound = [
-            each
-            for number, each in built.items()
-            if each == NextPart(target.parts[number], target.optimizer_state.get(number))
-        ]
-        for digest in {d for each in sound for d in (each.weights, each.velocity) if d}:
-            drafts.move(digest, self._models)
-        if len(sound) < len(built):
-            raise FormatError("The round's updates do not give the model that was published.")
-
-    def _apply(
-        self, spec: JobSpec, start: Snapshot, increments: Sequence[Increment], wanted: Wanted
-    ) -> tuple[dict[int, NextPart], Vault]:
-        """The parts of the last model, and the vault that has them."""
-        vaults, drafts, built = self._remote.vaults, self._models, dict[int, NextPart]()
-        for index, increment in enumerate(increments):
-            if index:
-                increment, start = increment.only(built), next_snapshot(start, built)
-            before, drafts = (
-                JoinedBlobs(drafts, self._models),
-                vaults[f"{_DRAFTS}/{index}"].unsynced(),
-            )
-            arguments = spec, increment, start, before, self._codes_of(increment), drafts
-            built = self._in_worker(apply_increment, *arguments, wanted=wanted)
-            if index:
-                vaults.delete(f"{_DRAFTS}/{index - 1}")
-        return built, drafts
-
-    def _codes_of(self, increment: Increment) -> JoinedBlobs:
+    def _codes(self, plan: Rebuild) -> JoinedBlobs:
         """While its attempt is open, the seat's own update still lies with that attempt's work."""
-        return JoinedBlobs(self._remote.vaults[work_name(increment)], self._codes)
+        rounds = (each.round for each in (plan.previous, *plan.increments) if each)
+        names = work_name(plan.increments[-1]), *map(_codes_name, rounds)
+        return JoinedBlobs(*(self._remote.vaults[name] for name in names))
 
-    def _note(
-        self, model: Digest, snapshot: Snapshot, needs: Callable[[Snapshot], list[Digest]]
-    ) -> None:
-        self._blobs[model] = {model, *needs(snapshot), *snapshot.optimizer_state.values()}
+    def _sweep_codes(self, through_round: int) -> None:
+        first = max(1, min(self._swept_round + 1, through_round), through_round - MAX_INCREMENTS)
+        for round in range(first, through_round + 1):
+            self._remote.vaults.delete(_codes_name(round))
+        self._swept_round = through_round
 
-    def _prefetch_velocities(self, context: RoundContext, task: Task, snapshot: Snapshot) -> None:
+    def _note(self, task: Task, model: Digest, snapshot: Snapshot) -> None:
+        read = self._remote.mode.model_blobs(task, snapshot)
+        self._blobs.setdefault(model, set()).update([model, *read], snapshot.optimizer_state.values())
+
+    def _prefetch_velocities(self, context: RoundContext, model: Snapshot, parts: list[int]) -> None:
         """The next increment needs them and this round does not, so they come meanwhile."""
-        spec, others = task.spec, len(context.attempt.pipelines) - 1
+        spec, others = context.spec, len(context.attempt.pipelines) - 1
         rounds_left = spec.recipe.rounds - context.attempt.round
-        lacking = [
+        velocities = [
             velocity
-            for number in _mutable_parts(task)
-            if (velocity := snapshot.optimizer_state.get(number))
+            for number in parts
+            if (velocity := model.optimizer_state.get(number))
             and rounds_left * saved_bytes(spec, number, others) > spec.parts[number].size_bytes
-            and velocity not in self._models
         ]
 
         def fetch() -> None:
             with suppress(TdmlError):
-                self._remote.fetch(MODELS, lacking)
+                self._remote.fetch(MODELS, velocities)
 
-        if lacking and not (self._prefetching and self._prefetching.is_alive()):
+        if velocities:
             self._prefetching = threading.Thread(target=fetch, name="velocities", daemon=True)
             self._prefetching.start()
 
@@ -252,6 +223,10 @@ class HeldModel:
             if not wanted():
                 raise AbandonedError("The time for it has passed.")
             self._prefetching.join(_LOOK_SECONDS)
+
+
+def _codes_name(round: int) -> str:
+    return f"{WORK}/increment-{round}"
 
 
 def _mutable_parts(task: Task) -> list[int]:
