@@ -50,6 +50,10 @@ class NodeSettings:
     disk_bytes: int = 100 * 2**30
     store: str | None = None
     """Where blobs are kept: a folder or `s3://bucket/prefix`; by default under `home`."""
+    presigned_urls: bool = True
+    """Whether it follows them to a peer's bucket and, as a validator, gives them for its own."""
+    trusted_buckets: frozenset[str] = frozenset()
+    """The `host:port` of buckets that it may use although they are private, or lack TLS."""
     trusted_panel: frozenset[Address] = frozenset()
     """If any are given, a panel that a client names must have a majority of them."""
     any_panel: bool = False

@@ -50,6 +50,12 @@ def _parse_addresses(text: str) -> frozenset[str]:
     return frozenset(map(_parse_address, text.replace(",", " ").split()))
 
 
+def _parse_hosts(text: str) -> frozenset[str]:
+    from tdml.rpc.bucket_http import parse_hosts  # too slow an import for --help
+
+    return parse_hosts(text)
+
+
 def _contract_or_default(ctx: click.Context, _: click.Parameter, given: str | None) -> str | None:
     if given or ctx.resilient_parsing:
         return given
@@ -65,6 +71,7 @@ BYTES = _Parsed("size", units.parse_bytes)
 SECONDS = _Parsed("duration", units.parse_seconds)
 ADDRESS = _Parsed("address", _parse_address)
 ADDRESSES = _Parsed("addresses", _parse_addresses)
+HOSTS = _Parsed("hosts", _parse_hosts)
 
 
 def option(flag: str, *names: str, **settings: Any) -> Callable[[F], F]:

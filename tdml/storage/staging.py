@@ -7,7 +7,8 @@ those very bytes are kept, so writing again to a URL changes nothing that counts
 import logging
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from importlib.util import find_spec
 
@@ -50,7 +51,9 @@ class Staging:
         if not isinstance(store, S3Store):
             return None
         if find_spec("botocore") is None:
-            _log.warning("Blobs go through this node's port. For presigned URLs: pip install botocore")
+            _log.warning(
+                "Blobs go through this node's port. For presigned URLs: pip install botocore"
+            )
             return None
         return Staging(store.under("staging"))
 
@@ -88,12 +91,23 @@ class Staging:
                     self._store.delete_prefix(upload)
                 del self._uploads[upload]
 
-    def keep_sweeping(self, stopped: threading.Event) -> None:
-        while not stopped.wait(_SWEEP_SECONDS):
-            try:
-                self.sweep()
-            except (StorageError, FormatError) as error:
-                _log.warning("Cannot clear away abandoned uploads: %s", error)
+    @contextmanager
+    def sweeping(self) -> Iterator[None]:
+        """Meanwhile, `sweep` now and then."""
+        stopped = threading.Event()
+
+        def keep_sweeping() -> None:
+            while not stopped.wait(_SWEEP_SECONDS):
+                try:
+                    self.sweep()
+                except (StorageError, FormatError) as error:
+                    _log.warning("Cannot clear away abandoned uploads: %s", error)
+
+        threading.Thread(target=keep_sweeping, name="staging", daemon=True).start()
+        try:
+            yield
+        finally:
+            stopped.set()
 
     def _touch(self, upload: str) -> _Upload:
         state = self._uploads.setdefault(upload, _Upload(self._now()))

@@ -1,7 +1,9 @@
 """The validator daemon: which jobs it runs or stands by for, and which appeals it hears."""
 
 from collections.abc import Iterator
+from contextlib import nullcontext
 from functools import partial
+from typing import NoReturn
 
 from tdml.protocol.state import EndReason, JobState
 from tdml.services.remote_job import holders_of
@@ -26,6 +28,10 @@ class Validator(Node):
         self._coordinators: dict[int, JobCoordinator] = {}
         self._standbys: dict[int, Standby] = {}
         self._in_memory: set[int] = set()
+
+    def run(self) -> NoReturn:
+        with self.service.staging.sweeping() if self.service.staging else nullcontext():
+            super().run()
 
     def new_coordinator(self, job: int) -> JobCoordinator:
         return JobCoordinator(self.service, job)

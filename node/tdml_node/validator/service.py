@@ -15,12 +15,14 @@ from tdml.proof.trace import Delivery
 from tdml.protocol.metadata import cuts_of
 from tdml.protocol.state import AttemptState, JobState, Seat
 from tdml.rpc import Listener
+from tdml.rpc.bucket_service import serve_bucket
 from tdml.rpc.errors import NotYetError, RefusedError
 from tdml.rpc.transfer import serve_blobs
 from tdml.services import messages
 from tdml.services.acknowledgement import ACKNOWLEDGE, Acknowledgement
 from tdml.services.increments import GET_INCREMENTS, IncrementRequest, Increments
 from tdml.services.job_vaults import MODELS, SPEC
+from tdml.storage.staging import Staging
 from tdml.storage.vault import Vault
 from tdml.training.spec import MAX_SPEC_BYTES
 from tdml.wallet import Address
@@ -80,6 +82,9 @@ class ValidatorService:
         listener.serve(messages.GET_LOST_BLOBS, self._lost)
         listener.serve(messages.POLL_VALIDATOR, self._poll)
         serve_blobs(listener, self._readable, self._writable)
+        self.staging = Staging.within(node.store) if node.settings.presigned_urls else None
+        if self.staging:
+            serve_bucket(listener, self._readable, self._writable, self.staging)
 
     def reports(self, job: int) -> SeatReports:
         return self._reports.setdefault(job, SeatReports(self._watch.notify))

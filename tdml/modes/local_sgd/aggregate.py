@@ -50,13 +50,13 @@ def aggregate(
 
     candidates = spec.read_config(LocalSgdConfig).candidates(losses)
     selected = select(notice.aggregator, candidates, notice.top_k, distances)
-    how = _aggregation(spec, notice, round, selected, losses, counts, scales)
+    how = aggregation_of(spec, notice, round, selected, losses, counts, scales)
     calls = [(spec, how, start, updates, chunk, models, artifacts, sink) for chunk in chunks]
     built = {n: p for each in executor.run_each(_aggregate_chunk, calls) for n, p in each.items()}
     return how, executor.run(_write_model, start, built, models, sink)
 
 
-def _aggregation(
+def aggregation_of(
     spec: JobSpec,
     notice: Notice,
     round: int,

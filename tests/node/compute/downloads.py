@@ -74,7 +74,7 @@ class Site(ExitStack):
             watch=watch,
             job=self.jobs.get,
             store=self.vaults.store,
-            settings=SimpleNamespace(bind="127.0.0.1:0"),
+            settings=SimpleNamespace(bind="127.0.0.1:0", presigned_urls=True),
             contracts=SimpleNamespace(domain=DOMAIN),
         )
         self.service = ValidatorService(
