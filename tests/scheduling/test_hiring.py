@@ -8,6 +8,7 @@ from benchmarks.byzantine.arena import wallet_of
 from tdml.protocol.state import AttemptState, Outcome, PipelineState, Stamp
 from tdml.protocol.terms import BPS, Role, Verdict
 from tdml.scheduling.hiring import TURNS, Market
+from tdml.scheduling.timing import measured_paces
 from tdml.scheduling.workload import workloads_of
 from tests.judging.arenas import arena, three_stages
 from tests.scheduling.postings import ETHER, by_address, job_for, priced, server, terms_for, trainer
@@ -96,6 +97,19 @@ def test_a_newcomer_gets_its_share_among_equals_whatever_they_declare():
     won = winners([*veterans, ANN], 200, [timed(dict.fromkeys(veterans, 1))])
     assert len(won) == 4
     assert all(30 <= count <= 70 for count in won.values())
+
+
+def test_a_head_start_while_the_round_before_was_judged_does_not_pass_for_speed():
+    job = timed({ANN: 40})
+    second = replace(job.history[0], round=2)
+    sealed = Stamp(1, second.outcome.at.timestamp - 120, "")
+    first = replace(job.history[0], sealed=sealed, commitments={ANN.address: None})
+    first = replace(first, outcome=replace(first.outcome, verdicts={}), committed_at={})
+
+    def pace(*history):
+        return measured_paces([replace(job, history=history)], NOW, 4.0)[ANN.address]
+
+    assert pace(first, second) == pace(*timed({ANN: 160}).history) == pace(second) + 2
 
 
 def test_the_cheapest_is_hired():
