@@ -1,4 +1,4 @@
-"""The CPU time and the memory of a process together with its descendants."""
+"""The CPU time, the memory and the disk writes of a process together with its descendants."""
 
 import contextlib
 import threading
@@ -23,6 +23,11 @@ def cpu_seconds(root: psutil.Process) -> float:
                 return float(total)
         if not root.is_running():
             raise psutil.NoSuchProcess(root.pid)
+
+
+def written_bytes(root: psutil.Process) -> int:
+    """What a family has written to files, by the kernel's count, even if it was soon deleted."""
+    return sum(process.io_counters().write_bytes for process in _family(root))
 
 
 class MemoryWatch:

@@ -21,7 +21,7 @@ from tdml_client import Job, LocalNetwork, Run
 _VALIDATION_ROWS = 256
 
 
-def _job(workload: Workload, **settings: object) -> Job:
+def build_job(workload: Workload, **settings: object) -> Job:
     model = models.build_model(workload)
     features, labels = models.load_rows(workload, 0, workload.rows + _VALIDATION_ROWS)
     return Job(
@@ -43,7 +43,7 @@ def _cpu_seconds(network: LocalNetwork, role: str) -> float:
     return sum(cpu_seconds(psutil.Process(n.pid)) for n in network.nodes if n.role == role)
 
 
-def _reports(run: Run) -> list[Report]:
+def read_reports(run: Run) -> list[Report]:
     with tempfile.TemporaryDirectory() as scratch:
         receipt = Receipt.read((run.fetch(Path(scratch, "model")) / "receipt.json").read_bytes())
     return [decode(receipt.documents[each.report].encode(), Report) for each in receipt.attempts]
@@ -51,12 +51,12 @@ def _reports(run: Run) -> list[Report]:
 
 def main(workload: Workload, audit: str) -> None:
     with LocalNetwork(servers=workload.pipelines, trainers=workload.pipelines) as network:
-        run = network.client().submit(_job(workload, audit=audit))
+        run = network.client().submit(build_job(workload, audit=audit))
         for closed in run.follow(retries=True):
             if not closed.advanced or len(closed.verdicts) != 2 * workload.pipelines:
                 raise SystemExit(f"Not every seat did round {closed.number}.")
             mark("round", **{r: _cpu_seconds(network, r) for r in ("validator", "trainer")})
-        for report in _reports(run):
+        for report in read_reports(run):
             mark(
                 "report",
                 drawn=sum(bool(each.sampled) for each in report.findings),
