@@ -7,23 +7,23 @@ import contextlib
 import fcntl
 import logging
 import os
-import threading
 from importlib.util import find_spec
 from multiprocessing.connection import Connection
 from pathlib import Path
+from weakref import WeakSet
 
 from tdml.arithmetic.portable import kernel
 from tdml.core import TdmlError
 from tdml.proof.profile import pin_numerics
-from tdml_node.workers.forkserver import ForkServer
+from tdml_node.workers.forkserver import Forks
 
-compiled = threading.Event()
-"""Set once numba's cache holds them, so that a worker only has to load them."""
+compiled = WeakSet[Forks]()
+"""Those on whose machine numba's cache holds them, so that a worker only has to load them."""
 
 _log = logging.getLogger(__name__)
 
 
-def compile_backends(forks: ForkServer, device: str) -> None:
+def compile_backends(forks: Forks, device: str) -> None:
     """Returns when a child has tested every backend. It runs nothing of a stranger's."""
     if not find_spec("numba"):
         _log.info("Portable jobs would run faster with numba, which TDML's `fast` extra installs.")
@@ -41,7 +41,7 @@ def compile_backends(forks: ForkServer, device: str) -> None:
         )
     else:
         _log.info("Backends for portable jobs: %s.", names or "none")
-        compiled.set()
+        compiled.add(forks)
 
 
 def _test_backends(pipe: Connection, device: str) -> None:

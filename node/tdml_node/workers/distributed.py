@@ -8,10 +8,11 @@ import io
 import itertools
 import os
 import pickle
+import shutil
 import signal
 import tempfile
-from collections.abc import Callable, Iterable, Sequence
-from contextlib import ExitStack, closing
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import dataclass, replace
 from datetime import timedelta
 from functools import partial
@@ -22,7 +23,7 @@ import torch
 import torch.distributed as dist
 from torch.distributed import FileStore, PrefixStore, Store, TCPStore  # type: ignore[attr-defined]
 
-from tdml.core import Bytes, Digest, TdmlError, digest_of
+from tdml.core import Bytes, Digest, StorageError, TdmlError, digest_of
 from tdml.graph.runtime.distributed import Parallelism, spread_stages
 from tdml.proof.probe import Probe
 from tdml.proof.profile import Profile, pin_numerics
@@ -31,7 +32,7 @@ from tdml.storage.vault import Vault
 from tdml.training.spec import JobSpec
 from tdml_node.settings import NodeSettings
 from tdml_node.workers import cards, pool
-from tdml_node.workers.forkserver import ForkServer
+from tdml_node.workers.forkserver import Forks, ForkServer
 
 T = TypeVar("T")
 Args = TypeVarTuple("Args")
@@ -76,7 +77,7 @@ class DistributedWorker(pool.Worker):
     """A worker that is rank 0 of a group. After any failure the group is formed afresh."""
 
     def __init__(
-        self, forks: ForkServer, settings: NodeSettings, new_rendezvous: Callable[[], Rendezvous]
+        self, forks: Forks, settings: NodeSettings, new_rendezvous: Callable[[], Rendezvous]
     ) -> None:
         super().__init__(forks, settings)
         self._new_rendezvous = new_rendezvous
@@ -103,7 +104,7 @@ class DistributedExecutor(pool.ProcessPool):
 
     max_ranks = MAX_AUDITED_RANKS
 
-    def __init__(self, forks: ForkServer, settings: NodeSettings) -> None:
+    def __init__(self, forks: Forks, settings: NodeSettings) -> None:
         super().__init__(forks, settings)
         self._forks, self._settings = forks, settings
         self._cards = 0 if self.device == "cpu" else self.run(cards.count, self.device)
@@ -115,24 +116,58 @@ class DistributedExecutor(pool.ProcessPool):
             return f"its {ranks} ranks need a card each, and {self._cards} can be used here"
         return super().why_not_replayable(spec, probe, numerics)
 
-    def run(
-        self, function: Callable[[*Args], T], *arguments: *Args, profile: Profile | None = None
+    def run_while(
+        self,
+        wanted: Callable[[], bool],
+        function: Callable[[*Args], T],
+        *arguments: *Args,
+        profile: Profile | None = None,
     ) -> T:
         if profile is None or profile.ranks == 1:
-            return super().run(function, *arguments, profile=profile)
-        with self.borrowed():
-            return pool.retry_crashes(partial(self._run_on_ranks, profile, function, *arguments))
+            return super().run_while(wanted, function, *arguments, profile=profile)
+        with self.borrowed() as spare:
+            call = partial(self._run_on_ranks, spare, wanted, profile, function, *arguments)
+            return pool.retry_crashes(call)
 
-    def _run_on_ranks(self, profile: Profile, function: Callable[..., T], *arguments: object) -> T:
+    def _run_on_ranks(
+        self,
+        spare: pool.Worker,
+        wanted: Callable[[], bool],
+        profile: Profile,
+        function: Callable[..., T],
+        *arguments: object,
+    ) -> T:
         forks, settings, parallelism = self._forks, self._settings, profile.parallelism or "data"
         with ExitStack() as stack:
-            location = stack.enter_context(tempfile.TemporaryDirectory()) + "/rendezvous"
+            location = stack.enter_context(_folder_beside(spare)) + "/rendezvous"
             first = Rendezvous(location, profile.ranks, parallelism, self.device_for(profile))
             for rank in range(1, profile.ranks):
                 follower = pool.start_worker(forks, settings, _FOLLOW, replace(first, rank=rank))
                 stack.callback(follower.stop)
             worker = stack.enter_context(closing(DistributedWorker(forks, settings, lambda: first)))
-            return worker.call(function, *arguments, threads=profile.threads)
+            return worker.call(function, *arguments, threads=profile.threads, wanted=wanted)
+
+
+@contextmanager
+def _folder_beside(worker: pool.Worker) -> Iterator[str]:
+    """A temporary one on the worker's machine, which need not be the daemon's."""
+    folder = worker.call(_make_folder)
+    try:
+        yield folder
+    finally:
+        with suppress(TdmlError):
+            worker.call(_remove_folder, folder)
+
+
+def _make_folder() -> str:
+    try:
+        return tempfile.mkdtemp()
+    except OSError as error:
+        raise StorageError(f"Cannot make a temporary folder: {error}. Free some space.") from error
+
+
+def _remove_folder(folder: str) -> None:
+    shutil.rmtree(folder, ignore_errors=True)
 
 
 def torchrun_worker(forks: ForkServer, settings: NodeSettings) -> DistributedWorker:

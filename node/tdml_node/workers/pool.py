@@ -24,7 +24,7 @@ from tdml.proof.trace import Envelope, Message
 from tdml_node.settings import NodeSettings
 from tdml_node.workers import cards, compiling, payloads, replies
 from tdml_node.workers.allocator import keep_freed_memory, release_freed_memory
-from tdml_node.workers.forkserver import Child, ForkServer
+from tdml_node.workers.forkserver import Child, Forks
 
 T = TypeVar("T")
 Args = TypeVarTuple("Args")
@@ -41,7 +41,7 @@ _COMPILER_BYTES = 192 * 2**20
 class Worker:
     """One child at a time, started on demand and replaced after a crash. For one thread at once."""
 
-    def __init__(self, forks: ForkServer, settings: NodeSettings) -> None:
+    def __init__(self, forks: Forks, settings: NodeSettings) -> None:
         self._forks, self._settings = forks, settings
         self._child: Child | None = None
         self._crashed = False
@@ -68,7 +68,7 @@ class Worker:
             pipe, started = self._child.connection, True
             call = self._wrap(function), arguments, threads, transport is not None
             # A compiled loop may be what crashed, and the definition gives the same bits.
-            pipe.send((*call, compiling.compiled.is_set() and not self._crashed))
+            pipe.send((*call, self._forks in compiling.compiled and not self._crashed))
             reply = _converse(pipe, returns, transport, wanted)
         except (EOFError, OSError):
             self.close()
@@ -94,7 +94,7 @@ class Worker:
         return function
 
 
-def start_worker(forks: ForkServer, settings: NodeSettings, target: str, *rest: object) -> Child:
+def start_worker(forks: Forks, settings: NodeSettings, target: str, *rest: object) -> Child:
     # CUDA maps far more than it uses, so only the card itself can cap a GPU worker.
     cap_bytes = settings.memory_bytes if settings.device == "cpu" else None
     try:
@@ -142,7 +142,7 @@ def _converse(
 
 
 class ProcessPool(executor.Executor):
-    def __init__(self, forks: ForkServer, settings: NodeSettings) -> None:
+    def __init__(self, forks: Forks, settings: NodeSettings) -> None:
         self._workers = [Worker(forks, settings) for _ in range(settings.workers)]
         self._idle: queue.LifoQueue[Worker] = queue.LifoQueue()  # the warmest goes first
         for worker in self._workers:
@@ -158,9 +158,20 @@ class ProcessPool(executor.Executor):
     def run(
         self, function: Callable[[*Args], T], *arguments: *Args, profile: Profile | None = None
     ) -> T:
+        return self.run_while(lambda: True, function, *arguments, profile=profile)
+
+    def run_while(
+        self,
+        wanted: Callable[[], bool],
+        function: Callable[[*Args], T],
+        *arguments: *Args,
+        profile: Profile | None = None,
+    ) -> T:
+        """As `run`, but the worker is ended, with `AbandonedError`, once it is not wanted."""
         threads = profile.threads if profile else 0
         with self.borrowed() as worker:
-            return retry_crashes(partial(worker.call, function, *arguments, threads=threads))
+            call = partial(worker.call, function, *arguments, threads=threads, wanted=wanted)
+            return retry_crashes(call)
 
     @contextmanager
     def borrowed(self) -> Iterator[Worker]:

@@ -2,7 +2,6 @@
 
 import math
 import pickle
-import threading
 from contextlib import closing
 from functools import partial
 from pathlib import Path
@@ -150,16 +149,15 @@ def test_a_worker_that_cannot_start_is_not_taken_for_a_crash():
 
 def test_a_worker_leaves_numba_alone_until_its_daemon_has_compiled(worker, monkeypatch):
     pytest.importorskip("numba")
-    monkeypatch.setattr(compiling, "compiled", threading.Event())
+    monkeypatch.setattr(compiling, "compiled", set())
     before, cap_bytes = worker.call(work.fused_backends)
-    compiling.compiled.set()
+    compiling.compiled.add(shared_fork_server())
     after, raised_bytes = worker.call(work.fused_backends)
     assert (before, after) == (0, 1) and raised_bytes > cap_bytes
 
 
 def test_work_that_crashes_is_tried_again_without_compiled_loops(monkeypatch):
-    monkeypatch.setattr(compiling, "compiled", threading.Event())
-    compiling.compiled.set()
+    monkeypatch.setattr(compiling, "compiled", {shared_fork_server()})
     pool = ProcessPool(shared_fork_server(), SETTINGS)
     assert pool.run(work.allows_compiled, True) is False
     assert pool.run(work.allows_compiled, False) is True
