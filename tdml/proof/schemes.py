@@ -20,6 +20,8 @@ class AuditScheme(ABC):
 
     checkpoints: ClassVar[bool]
     """Whether each segment ends in one. Without them, a replay is always of a whole round."""
+    kept_states: ClassVar[int]
+    """Of how many rounds a trainer keeps them. For a deeper rollback the validator replays."""
 
     @abstractmethod
     def draw(self, seed: Digest, seat: Seat, segments: int, rate: float) -> tuple[int, ...]:
@@ -49,7 +51,7 @@ class AuditScheme(ABC):
 class SegmentAudits(AuditScheme):
     """Some segments of every seat's every round, each from its checkpoint."""
 
-    checkpoints = True
+    checkpoints, kept_states = True, 2
 
     def draw(self, seed: Digest, seat: Seat, segments: int, rate: float) -> tuple[int, ...]:
         return draw_segments(seed, seat.address, segments, rate)
@@ -75,7 +77,7 @@ class SegmentAudits(AuditScheme):
 class RoundAudits(AuditScheme):
     """All of some pipelines' rounds. The states that they start from are the only ones fetched."""
 
-    checkpoints = False
+    checkpoints, kept_states = False, 12
 
     def draw(self, seed: Digest, seat: Seat, segments: int, rate: float) -> tuple[int, ...]:
         return tuple(range(segments)) if draw_round(seed, seat.pipeline, rate) else ()
