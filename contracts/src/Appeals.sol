@@ -203,10 +203,9 @@ library Appeals {
         Attempt storage attempt = job.attempts[round][decision.attempt];
         if (subject == address(0)) return byClient && attempt.closed;
         Finding memory finding = job.findingOf(subject, attempt.serial);
-        Verdict verdict = finding.verdict;
         if (!finding.exists || job.parties[subject].standing == Standing.Released) return false;
-        if (byClient) return verdict <= Verdict.Outranked || verdict == Verdict.Late;
-        return msg.sender == subject && verdict > Verdict.Outranked;
+        bool paid = Rules.isPaid(finding.verdict);
+        return byClient ? paid : msg.sender == subject && !paid;
     }
 
     function _against(Ruling ruling) private pure returns (bool) {

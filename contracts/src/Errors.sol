@@ -56,6 +56,7 @@ error TooManySeats(uint256 limit);
 // Rounds
 error BadPipelines(uint64 pipelines);
 error SeatsChanged();
+error NoMoreRounds();
 error NotStaffed(uint8 pipeline);
 error WrongAttempt(uint32 round, uint8 attempt);
 error NoSuchSeat(uint8 pipeline, uint8 stage);
@@ -69,6 +70,9 @@ error ChallengePending(address seat, uint256 deadline);
 error WrongSecret();
 error WrongVerdictCount(uint256 given, uint256 seats);
 error BadRollback(uint32 round, address forger);
+error NoQuorum();
+error BelowQuorum(uint256 pipelines, uint256 quorum);
+error NotLate(uint8 pipeline);
 error VerdictsOutOfOrder(address seat);
 error VerdictNotAllowed(address seat, Verdict verdict);
 

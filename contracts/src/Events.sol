@@ -31,8 +31,13 @@ event JobAccepted(uint256 indexed job, uint32 number, uint40 deadline);
 event ValidatorQueried(uint256 indexed job, uint32 number, uint40 deadline);
 event TakenOver(uint256 indexed job, uint32 number, uint40 deadline);
 event JobStopping(uint256 indexed job, uint32 number, EndReason reason, string note);
+/// @dev It has had its last round, and ends with the last of its late work.
+event JobFinishing(
+    uint256 indexed job, uint32 number, EndReason reason, string note, uint40 deadline
+);
 /// @dev The amounts come from the validator's bond.
 event AttemptDropped(uint256 indexed job, uint32 number, address[] seats, uint96[] amounts);
+event LateWorkDropped(uint256 indexed job, uint32 number, address[] seats, uint96[] amounts);
 event JobEnded(
     uint256 indexed job,
     uint32 number,
@@ -70,6 +75,17 @@ event Answered(uint256 indexed job, uint32 number, address seat, bytes32 digest)
 event DeadlineExtended(uint256 indexed job, uint32 number, uint40 deadline);
 event RoundClosed(
     uint256 indexed job, uint32 number, Outcome outcome, Judgement[] judgements, Closing closing
+);
+event QuorumReached(uint256 indexed job, uint32 number, Latecomer[] latecomers);
+event LateWorkSealed(uint256 indexed job, uint32 number, uint8 pipeline);
+event LateWorkClosed(
+    uint256 indexed job,
+    uint32 number,
+    bytes32 secret,
+    bytes32 report,
+    Judgement[] judgements,
+    uint96[] wages,
+    uint96 reserve
 );
 
 event AppealFiled(

@@ -8,7 +8,7 @@ import {Rules} from "./Rules.sol";
 import "./Types.sol";
 
 /// @title Who sits where
-/// @dev Nothing here can change a pipeline while it is in the open round.
+/// @dev Nothing here can change a pipeline while it is in the open round, or late.
 library Hiring {
     using Rules for Job;
     using Rules for Party;
@@ -67,7 +67,7 @@ library Hiring {
 
     function staff(Job storage job, LineUp calldata lineUp) external {
         _requireServer(job, lineUp.pipeline);
-        require(!job.isOpen(lineUp.pipeline), PipelineBusy(lineUp.pipeline));
+        require(!job.isBusy(lineUp.pipeline), PipelineBusy(lineUp.pipeline));
         Pipeline storage pipeline = job.pipelines[lineUp.pipeline];
         require(pipeline.size == 0 || pipeline.vacancies != 0, NoVacancy(lineUp.pipeline));
         _checkShape(lineUp, job.terms.maxTrainers);
@@ -105,7 +105,7 @@ library Hiring {
         job.requireRunning();
         Party storage seat = job.parties[msg.sender];
         require(seat.standing == Standing.Seated, NotInJob(msg.sender));
-        seat.resigning = job.inRound(seat) || job.awaitsAudit(seat);
+        seat.resigning = job.isWorking(seat) || job.awaitsAudit(seat);
         if (seat.resigning) seat.resignedAt = Rules.fromNow(0);
         emit Resigned(job.id, job.nextEvent(), msg.sender, seat.resigning);
         if (!seat.resigning) _dismiss(job, msg.sender);
@@ -155,7 +155,7 @@ library Hiring {
             return;
         }
         require(seat.standing == Standing.Seated, NotInJob(node));
-        require(!job.isOpen(seat.pipeline), PipelineBusy(seat.pipeline));
+        require(!job.isBusy(seat.pipeline), PipelineBusy(seat.pipeline));
         job.vacate(seat);
         if (seat.committedIn != 0) return;
 

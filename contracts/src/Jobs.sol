@@ -21,8 +21,9 @@ import "./Types.sol";
 /// deployment; nothing can be upgraded, and nobody administers it.
 /// @dev Safety: its balance in the registry covers the budget of every unsettled job and the bond
 /// of every client's open appeal. It calls the token only to collect, before it changes anything.
-/// Liveness: every state has a deadline, after which anyone can call `windUp`, `resolve` or
-/// `settle`. Both assume that the chain includes an honest party's transaction within `minTimeout`.
+/// Liveness: every state has a deadline, after which anyone can call `windUp`, `dropLate`,
+/// `resolve` or `settle`. Both assume that the chain includes an honest party's transaction within
+/// `minTimeout`.
 contract Jobs is EIP712 {
     using SafeERC20 for IERC20;
 
@@ -188,16 +189,48 @@ contract Jobs is EIP712 {
     }
 
     /// @notice Anyone posts signed commitments. A repeat is ignored; a different one from the same
-    /// seat convicts it.
+    /// seat convicts it. Those of a pipeline that is late go to its late work.
     function commit(uint256 id, uint32 round, uint8 attempt, SignedCommitment[] calldata signed)
         external
     {
-        Rounds.commit(_job(id), _domainSeparatorV4(), round, attempt, signed);
+        (Job storage job, bytes32 domain) = (_job(id), _domainSeparatorV4());
+        if (signed.length != 0 && job.pipelines[signed[0].pipeline].late) {
+            Rounds.commitLate(job, domain, round, attempt, signed);
+        } else {
+            Rounds.commit(job, domain, round, attempt, signed);
+        }
     }
 
     /// @notice Anyone closes the commitments, once their deadline has passed.
     function sealRound(uint256 id) external {
         Rounds.seal(_job(id));
+    }
+
+    /// @notice The validator seals the open attempt, and goes on without some of its pipelines. All
+    /// trainers of the others must have committed, and those must be a quorum.
+    function declareQuorum(uint256 id, Latecomer[] calldata latecomers) external {
+        Rounds.declareQuorum(_job(id), latecomers);
+    }
+
+    /// @notice Anyone closes a late pipeline's commitments, once their deadline has passed.
+    function sealLate(uint256 id, uint8 pipeline) external {
+        Rounds.sealLate(_job(id), pipeline);
+    }
+
+    /// @notice The validator closes a pipeline's late work, and the pipeline can take part again.
+    function closeLate(
+        uint256 id,
+        uint8 pipeline,
+        bytes32 secret,
+        bytes32 report,
+        Judgement[] calldata judgements
+    ) external {
+        Judging.closeLate(_job(id), pipeline, secret, report, judgements);
+    }
+
+    /// @notice Anyone ends late work that was not closed in time. The validator's bond pays it.
+    function dropLate(uint256 id, uint8 pipeline) external {
+        Lifecycle.dropLate(_job(id), pipeline);
     }
 
     /// @notice The validator demands that a seat open segments of its trace.
@@ -316,6 +349,12 @@ contract Jobs is EIP712 {
         for (uint256 stage = 0; stage < trainers.length; ++stage) {
             trainers[stage] = found.trainers[stage];
         }
+    }
+
+    /// @return found Empty unless the pipeline is late.
+    function lateWork(uint256 id, uint8 pipeline) external view returns (LateWork memory found) {
+        Pipeline storage held = _job(id).pipelines[pipeline];
+        if (held.late) found = held.lateWork;
     }
 
     /// @dev The registry checks the amount, and refuses ether where it wants a token.

@@ -16,16 +16,24 @@ library Judging {
 
     function challenge(Job storage job, address holder, bytes calldata segments) external {
         job.requireValidator();
-        job.requireStatus(Status.Judging);
         Rules.requireWithin(segments.length, MAX_BITMAP_BYTES);
-        uint40 deadline = _challenge(job, holder);
-        job.deadline = deadline + job.terms.judgeTimeout;
-        emit Challenged(job.id, job.nextEvent(), holder, segments, deadline, job.deadline);
+        Party storage seat = job.parties[holder];
+        uint40 closeBy;
+        if (job.isLate(seat)) {
+            LateWork storage late = _sealedLateWork(job, seat.pipeline);
+            _challenge(job, holder, late.serial);
+            closeBy = late.deadline;
+        } else {
+            job.requireStatus(Status.Judging);
+            _challenge(job, holder, job.serial);
+            closeBy = job.deadline = seat.answerDeadline + job.terms.judgeTimeout;
+        }
+        emit Challenged(job.id, job.nextEvent(), holder, segments, seat.answerDeadline, closeBy);
     }
 
     function answer(Job storage job, bytes32 digest) external {
-        job.requireStatus(Status.Judging);
         Party storage seat = job.parties[msg.sender];
+        if (!job.isLate(seat)) job.requireStatus(Status.Judging);
         require(seat.answerDeadline != 0, NotChallenged(msg.sender));
         Rules.requireBefore(seat.answerDeadline);
         seat.answerDeadline = 0;
@@ -54,6 +62,7 @@ library Judging {
         _recordAttempt(job, outcome);
 
         uint96[] memory wages = _judgeAll(job, judgements, outcome.audited);
+        if (job.latePipelines != 0) _checkQuorum(job, judgements);
         Closing memory closing = Closing(wages, _payFees(job, outcome), 0, EndReason.None, 0, 0);
         if (outcome.forgedRound != 0) closing.credit = _rollBack(job, outcome);
         if (outcome.advance) job.models[++job.roundsDone] = outcome.model;
@@ -63,18 +72,37 @@ library Judging {
         closing.deadline = job.deadline = Rules.fromNow(job.terms.hireTimeout);
         closing.reserve = job.reserve();
         emit RoundClosed(job.id, job.nextEvent(), outcome, judgements, closing);
-        if (closing.ending != EndReason.None) Lifecycle.end(job, closing.ending, "");
+        if (closing.ending != EndReason.None) Lifecycle.finish(job, closing.ending, "");
     }
 
-    function _challenge(Job storage job, address holder) private returns (uint40 deadline) {
+    /// @dev Its attempt must have closed, which fixes the share and whose verdicts these are.
+    function closeLate(
+        Job storage job,
+        uint8 index,
+        bytes32 secret,
+        bytes32 report,
+        Judgement[] calldata judgements
+    ) external {
+        job.requireValidator();
+        LateWork storage late = _sealedLateWork(job, index);
+        require(job.attempts[late.round][late.attempt].closed, WrongStatus(job.status));
+        require(keccak256(abi.encode(secret)) == late.secretHash, WrongSecret());
+        uint96[] memory wages = _judgeLate(job, index, judgements);
+        job.endLateWork(index);
+        uint96 reserve = job.reserve();
+        emit LateWorkClosed(job.id, job.nextEvent(), secret, report, judgements, wages, reserve);
+        if (job.isFinishing() && job.latePipelines == 0) Lifecycle.end(job, job.stopping, "");
+    }
+
+    function _challenge(Job storage job, address holder, uint32 serial) private {
         Party storage seat = job.parties[holder];
         // A server that only delivered has no trace to open, and must not lose its bond over one.
         bool signed = seat.stage != SERVER_STAGE || job.serversCommit;
-        bool due = seat.committedIn == job.serial || (job.inRound(seat) && job.awaitsAudit(seat));
+        bool due = seat.committedIn == serial || (job.inRound(seat) && job.awaitsAudit(seat));
         require(signed && due, NotCommitted(holder));
-        require(seat.challengedIn != job.serial, AlreadyChallenged(holder));
-        seat.challengedIn = job.serial;
-        deadline = seat.answerDeadline = Rules.fromNow(job.terms.challengeTimeout);
+        require(seat.challengedIn != serial, AlreadyChallenged(holder));
+        seat.challengedIn = serial;
+        seat.answerDeadline = Rules.fromNow(job.terms.challengeTimeout);
     }
 
     function _recordAttempt(Job storage job, Outcome calldata outcome) private {
@@ -92,46 +120,86 @@ library Judging {
         private
         returns (uint96[] memory wages)
     {
-        // Distinct seats of the round, as many as it has: so each has exactly one verdict.
-        uint256 count = judgements.length;
-        require(count == job.seatsInRound, WrongVerdictCount(count, job.seatsInRound));
-        wages = new uint96[](count);
-        address previous = address(0);
-        for (uint256 i = 0; i < count; ++i) {
-            require(judgements[i].seat > previous, VerdictsOutOfOrder(judgements[i].seat));
-            previous = judgements[i].seat;
-            Party storage seat = job.parties[previous];
-            wages[i] = _judge(job, seat, judgements[i]);
+        _requireOneEach(judgements, job.seatsInRound);
+        wages = new uint96[](judgements.length);
+        uint32 serial = job.serial;
+        for (uint256 i = 0; i < wages.length; ++i) {
+            Judgement calldata judgement = judgements[i];
+            (address holder, Verdict verdict) = (judgement.seat, judgement.verdict);
+            Party storage seat = job.parties[holder];
+            require(job.inRound(seat), NotInRound(holder));
+            require(verdict != Verdict.Late, VerdictNotAllowed(holder, verdict));
+            wages[i] = _judge(job, seat, judgement, serial, BPS);
             // This also removes a seat that the panel convicted while the round was open.
             if (seat.isGuilty() || (seat.resigning && audited)) job.vacate(seat);
         }
         job.auditsPending = !audited;
     }
 
-    function _judge(Job storage job, Party storage seat, Judgement calldata judgement)
+    function _judgeLate(Job storage job, uint8 index, Judgement[] calldata judgements)
         private
-        returns (uint96 paid)
+        returns (uint96[] memory wages)
     {
-        (address holder, Verdict verdict) = (judgement.seat, judgement.verdict);
-        require(job.inRound(seat), NotInRound(holder));
+        _requireOneEach(judgements, 1 + job.pipelines[index].size);
+        wages = new uint96[](judgements.length);
+        LateWork storage late = job.pipelines[index].lateWork;
+        for (uint256 i = 0; i < wages.length; ++i) {
+            Judgement calldata judgement = judgements[i];
+            (address holder, Verdict verdict) = (judgement.seat, judgement.verdict);
+            Party storage seat = job.parties[holder];
+            require(job.isLate(seat) && seat.pipeline == index, NotInRound(holder));
+            require(verdict > Verdict.Outranked, VerdictNotAllowed(holder, verdict));
+            wages[i] = _judge(job, seat, judgement, late.serial, late.shareBps);
+            if (seat.isGuilty() || (seat.resigning && !job.auditsPending)) job.vacate(seat);
+        }
+    }
+
+    /// @param partBps The part of a wage that the work is worth, also to an appeal.
+    function _judge(
+        Job storage job,
+        Party storage seat,
+        Judgement calldata judgement,
+        uint32 serial,
+        uint256 partBps
+    ) private returns (uint96 paid) {
+        Verdict verdict = judgement.verdict;
         if (seat.answerDeadline != 0) {
             uint40 deadline = seat.answerDeadline;
-            require(Rules.hasPassed(deadline), ChallengePending(holder, deadline));
+            require(Rules.hasPassed(deadline), ChallengePending(judgement.seat, deadline));
             (seat.defaulted, seat.answerDeadline) = (true, 0);
         }
-        require(_allows(job, seat, verdict), VerdictNotAllowed(holder, verdict));
+        bool committed = seat.committedIn == serial;
+        require(_allows(job, seat, verdict, committed), VerdictNotAllowed(judgement.seat, verdict));
         Rules.requireRange("usage_bps", judgement.usageBps, 0, BPS);
-        bool committed = seat.committedIn == job.serial;
         if (seat.defaulted || (!committed && verdict != Verdict.Fraud)) return 0;
 
-        uint256 sharePpm = committed ? job.sharePpmAt(seat, judgement.usageBps) : 0;
+        uint256 sharePpm = committed ? job.sharePpmAt(seat, judgement.usageBps, partBps) : 0;
         uint96 wage = seat.wageRoundedDown(sharePpm);
-        paid = job.paidPart(verdict, wage);
-        seat.earned += paid;
-        job.awarded += job.appealable ? wage : paid;
-        if (job.appealable && wage != paid) job.withheld += wage - paid;
+        if (Rules.isPaid(verdict)) {
+            seat.earned += paid = wage;
+            job.awarded += wage;
+        } else if (job.appealable) {
+            job.awarded += wage;
+            job.withheld += wage;
+        }
         if (verdict == Verdict.Fraud) seat.accused = true;
-        job.recordVerdict(holder, verdict, sharePpm);
+        job.recordVerdict(judgement.seat, serial, verdict, sharePpm);
+    }
+
+    /// @dev If fewer pipelines than the quorum are paid, the attempt should have waited, and those
+    /// that it left behind can earn their whole wage. So a commitment with no sound work behind it
+    /// costs no other seat anything, whether or not the validator was in on it.
+    function _checkQuorum(Job storage job, Judgement[] calldata judgements) private {
+        uint256 paid = 0;
+        uint256 pipelines = job.openPipelines & ~_unpaidPipelines(job, judgements);
+        for (; pipelines != 0; pipelines >>= 1) {
+            paid += pipelines & 1;
+        }
+        if (paid >= job.terms.quorum) return;
+        for (uint8 index = 0; index < job.terms.pipelines; ++index) {
+            LateWork storage late = job.pipelines[index].lateWork;
+            if (late.serial == job.serial) late.shareBps = uint16(BPS);
+        }
     }
 
     /// @dev The validator earns its fee whenever there was work to judge.
@@ -189,18 +257,51 @@ library Judging {
         return job.attempts[round][last];
     }
 
-    function _allows(Job storage job, Party storage seat, Verdict verdict)
+    /// @dev It goes by the verdicts, since a seat that resigned has already left its stage.
+    function _unpaidPipelines(Job storage job, Judgement[] calldata judgements)
+        private
+        view
+        returns (uint256 pipelines)
+    {
+        for (uint256 i = 0; i < judgements.length; ++i) {
+            Party storage seat = job.parties[judgements[i].seat];
+            if (seat.stage == SERVER_STAGE || Rules.isPaid(judgements[i].verdict)) continue;
+            pipelines |= uint256(1) << seat.pipeline;
+        }
+    }
+
+    function _sealedLateWork(Job storage job, uint8 index)
+        private
+        view
+        returns (LateWork storage late)
+    {
+        late = job.lateWorkOf(index);
+        require(late.isSealed, WrongStatus(Status.Training));
+    }
+
+    function _allows(Job storage job, Party storage seat, Verdict verdict, bool committed)
         private
         view
         returns (bool)
     {
         if (seat.defaulted) return verdict == Verdict.Fraud;
         bool server = seat.stage == SERVER_STAGE;
-        if (seat.committedIn != job.serial) {
+        if (!committed) {
             bool chargeable = server || job.awaitsAudit(seat);
             return verdict == Verdict.Absent || (chargeable && verdict == Verdict.Fraud);
         }
         bool delivered = server && !job.serversCommit;
         return !delivered || (verdict != Verdict.Absent && verdict != Verdict.Unverified);
+    }
+
+    /// @dev Distinct seats, as many as there are: so each has exactly one verdict.
+    function _requireOneEach(Judgement[] calldata judgements, uint256 seats) private pure {
+        require(judgements.length == seats, WrongVerdictCount(judgements.length, seats));
+        address previous = address(0);
+        for (uint256 i = 0; i < seats; ++i) {
+            address seat = judgements[i].seat;
+            require(seat > previous, VerdictsOutOfOrder(seat));
+            previous = seat;
+        }
     }
 }

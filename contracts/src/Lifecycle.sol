@@ -1,6 +1,8 @@
 // SPDX-License-Identifier: MIT
 pragma solidity 0.8.30;
 
+import {Math} from "@openzeppelin/contracts/utils/math/Math.sol";
+
 import "./Errors.sol";
 import "./Events.sol";
 import {Panels} from "./Panels.sol";
@@ -66,8 +68,12 @@ library Lifecycle {
     function abandon(Job storage job, string calldata reason, bool atOnce) external {
         job.requireValidator();
         job.requireRunning();
-        bool nothingToJudge = job.openPipelines == 0 || job.seatsAwaited == job.seatsInRound;
-        if (atOnce || nothingToJudge) end(job, EndReason.Abandoned, reason);
+        bool nothingToJudge = job.seatsAwaited == job.seatsInRound && job.latePipelines == 0;
+        if (atOnce) {
+            return end(job, job.isFinishing() ? job.stopping : EndReason.Abandoned, reason);
+        }
+        if (job.isFinishing()) return;
+        if (job.openPipelines == 0 || nothingToJudge) finish(job, EndReason.Abandoned, reason);
         else _stopAtClose(job, EndReason.Abandoned, reason);
     }
 
@@ -86,6 +92,15 @@ library Lifecycle {
         job.parties[job.validator].earned = 0;
         job.parties[job.terms.standby].earned = 0;
         end(job, EndReason.Expired, "");
+    }
+
+    function dropLate(Job storage job, uint8 index) external {
+        LateWork storage late = job.lateWorkOf(index);
+        // Or its seats would be paid again, should that attempt be dropped too.
+        require(job.attempts[late.round][late.attempt].closed, WrongStatus(job.status));
+        Rules.requirePassed(late.deadline);
+        _dropLateWork(job, index);
+        if (job.isFinishing() && job.latePipelines == 0) end(job, job.stopping, "");
     }
 
     function queryValidator(Job storage job) external {
@@ -107,7 +122,7 @@ library Lifecycle {
         _requireStandby(job);
         bool queried = job.queryDeadline != 0 && job.queryDeadline < job.deadline;
         Rules.requirePassed(queried ? job.queryDeadline : job.deadline);
-        _dropAttempt(job);
+        _dropOpenWork(job);
         job.validator = msg.sender;
         job.queryDeadline = 0;
         job.status = Status.Hiring;
@@ -118,16 +133,31 @@ library Lifecycle {
         if (job.stopping != EndReason.None && !job.auditsPending) end(job, job.stopping, "");
     }
 
-    /// @dev Ends the job as soon as that costs its validator nothing. This and `end` are for the
-    /// other libraries too; `Jobs` does not expose them. The job must be running.
+    /// @dev Ends the job as soon as that costs its validator nothing. This, `finish` and `end` are
+    /// for the other libraries too; `Jobs` does not expose them. The job must be running.
     function stop(Job storage job, EndReason reason) public {
-        if (job.openPipelines == 0 && !job.auditsPending) end(job, reason, "");
+        if (job.isFinishing()) return;
+        if (job.openPipelines == 0 && !job.auditsPending) finish(job, reason, "");
         else _stopAtClose(job, reason, "");
+    }
+
+    /// @dev Ends the job once its late work is over, which cannot outlast the deadline set here.
+    function finish(Job storage job, EndReason reason, string memory note) public {
+        if (job.latePipelines == 0 || job.auditsPending) return end(job, reason, note);
+        Rules.requireWithin(bytes(note).length, MAX_TEXT_BYTES);
+        uint256 last = block.timestamp;
+        for (uint8 index = 0; index < job.terms.pipelines; ++index) {
+            Pipeline storage pipeline = job.pipelines[index];
+            if (pipeline.late) last = Math.max(last, pipeline.lateWork.deadline);
+        }
+        job.stopping = reason;
+        job.deadline = uint40(last) + job.terms.hireTimeout;
+        emit JobFinishing(job.id, job.nextEvent(), reason, note, job.deadline);
     }
 
     function end(Job storage job, EndReason reason, string memory note) public {
         Rules.requireWithin(bytes(note).length, MAX_TEXT_BYTES);
-        _dropAttempt(job);
+        _dropOpenWork(job);
         if (job.auditsPending) {
             job.parties[job.validator].earned = 0;
             Settlement.limitBill(job, job.validator, job.auditedBill);
@@ -149,45 +179,78 @@ library Lifecycle {
         emit JobStopping(job.id, job.nextEvent(), reason, note);
     }
 
-    /// @dev Gives up the open attempt. The validator's bond makes up for the wages that its seats
-    /// miss.
+    /// @dev The attempt goes first, while its late seats can still be told from the others.
+    function _dropOpenWork(Job storage job) private {
+        if (job.openPipelines != 0) _dropAttempt(job);
+        for (uint8 index = 0; job.latePipelines != 0; ++index) {
+            if (job.pipelines[index].late) _dropLateWork(job, index);
+        }
+    }
+
     function _dropAttempt(Job storage job) private {
-        if (job.openPipelines == 0) return;
         job.openPipelines = 0;
         job.attempts[job.roundsDone + 1][job.attempt].serial = job.serial;
-        uint256 count = job.members.length;
-        Transfer[] memory transfers = new Transfer[](1 + count);
-        uint96[] memory amounts = new uint96[](count);
-        uint256 spare = job.spareBond(job.validator);
-        for (uint256 i = 0; i < count; ++i) {
-            uint96 wage = _missedWage(job, job.parties[job.members[i]]);
-            amounts[i] = wage <= spare - transfers[0].seized ? wage : 0;
-            transfers[0].seized += amounts[i];
-            transfers[1 + i] = Transfer(job.members[i], 0, 0, amounts[i]);
-        }
-        transfers[0].account = job.validator;
-        job.parties[job.validator].bond -= uint96(transfers[0].seized);
+        (uint96[] memory amounts, Transfer[] memory transfers) =
+            _makeUp(job, job.members, job.serial, BPS);
         emit AttemptDropped(job.id, job.nextEvent(), job.members, amounts);
         job.registry.distribute(transfers);
     }
 
+    function _dropLateWork(Job storage job, uint8 index) private {
+        Pipeline storage pipeline = job.pipelines[index];
+        address[] memory seats = new address[](1 + pipeline.size);
+        seats[0] = pipeline.server;
+        for (uint256 stage = 0; stage < pipeline.size; ++stage) {
+            seats[1 + stage] = pipeline.trainers[stage];
+        }
+        job.endLateWork(index);
+        (uint96[] memory amounts, Transfer[] memory transfers) =
+            _makeUp(job, seats, pipeline.lateWork.serial, pipeline.lateWork.shareBps);
+        emit LateWorkDropped(job.id, job.nextEvent(), seats, amounts);
+        // The registry is this deployment's own, and there are at most 64 pipelines.
+        // slither-disable-next-line calls-loop
+        job.registry.distribute(transfers);
+    }
+
+    /// @dev The validator's bond makes up for the wages that seats miss, as their work is given up.
+    function _makeUp(Job storage job, address[] memory seats, uint32 serial, uint256 partBps)
+        private
+        returns (uint96[] memory amounts, Transfer[] memory transfers)
+    {
+        transfers = new Transfer[](1 + seats.length);
+        amounts = new uint96[](seats.length);
+        uint256 spare = job.spareBond(job.validator);
+        for (uint256 i = 0; i < seats.length; ++i) {
+            uint96 wage = _missedWage(job, job.parties[seats[i]], serial, partBps);
+            amounts[i] = wage <= spare - transfers[0].seized ? wage : 0;
+            transfers[0].seized += amounts[i];
+            transfers[1 + i] = Transfer(seats[i], 0, 0, amounts[i]);
+        }
+        transfers[0].account = job.validator;
+        job.parties[job.validator].bond -= uint96(transfers[0].seized);
+    }
+
     /// @dev It also does what the close would have: it ends the seat's challenge, which counts
     /// only if it was missed, and takes a guilty seat out of its pipeline.
-    function _missedWage(Job storage job, Party storage seat) private returns (uint96) {
+    function _missedWage(Job storage job, Party storage seat, uint32 serial, uint256 partBps)
+        private
+        returns (uint96)
+    {
+        if (job.isLate(seat)) return 0;
         uint40 deadline = seat.answerDeadline;
         if (deadline != 0) {
             seat.answerDeadline = 0;
             if (Rules.hasPassed(deadline)) seat.defaulted = true;
         }
         if (seat.standing == Standing.Seated && seat.isGuilty()) job.vacate(seat);
-        if (seat.committedIn != job.serial || seat.isGuilty()) return 0;
-        return seat.wageRoundedDown(job.sharePpmAt(seat, 0));
+        if (seat.committedIn != serial || seat.isGuilty()) return 0;
+        return seat.wageRoundedDown(job.sharePpmAt(seat, 0, partBps));
     }
 
     /// @dev Extensions, challenges and closes with audits pending all move the job's deadline, so
     /// that alone would not free a seat that is leaving.
     function _isHeldTooLong(Job storage job, Party storage seat) private view returns (bool) {
-        if (seat.isGuilty() || !(job.inRound(seat) || job.awaitsAudit(seat))) return false;
+        if (seat.isGuilty() || !(job.isWorking(seat) || job.awaitsAudit(seat))) return false;
         if (seat.resigning) return Rules.hasPassed(seat.resignedAt + MAX_HOLD);
         return seat.standing > Standing.Seated && Rules.hasPassed(seat.leftAt + MAX_HOLD);
     }
@@ -243,6 +306,8 @@ library Lifecycle {
         Rules.requireRange("rounds", terms.rounds, 1, type(uint24).max);
         Rules.requireRange("pipelines", terms.pipelines, 1, MAX_PIPELINES);
         Rules.requireRange("max_trainers", terms.maxTrainers, 1, MAX_TRAINERS);
+        // Where servers hold the weights, no round can go on without one.
+        Rules.requireRange("quorum", terms.quorum, 0, terms.serversCommit ? 0 : terms.pipelines);
         Rules.requireRange("server_share_bps", terms.serverShareBps, 0, BPS);
         Rules.requireRange("late_share_bps", terms.lateShareBps, 0, BPS);
         Rules.requireRange("metered_bps", terms.meteredBps, 0, BPS);

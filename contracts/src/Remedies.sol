@@ -60,7 +60,7 @@ library Remedies {
         remedy.wageVoided = job.findingOf(decision.subject, attempt.serial).paid;
         seat.earned -= remedy.wageVoided;
         seat.convicted = true;
-        if (seat.standing == Standing.Seated && !job.inRound(seat)) job.vacate(seat);
+        if (seat.standing == Standing.Seated && !job.isWorking(seat)) job.vacate(seat);
     }
 
     /// @dev The burden is the validator's, so the seat also wins if the panel cannot tell.

@@ -28,11 +28,15 @@ library Rules {
         }
     }
 
-    function recordVerdict(Job storage job, address seat, Verdict verdict, uint256 sharePpm)
-        internal
-    {
+    function recordVerdict(
+        Job storage job,
+        address seat,
+        uint32 serial,
+        Verdict verdict,
+        uint256 sharePpm
+    ) internal {
         uint32 word = uint32((sharePpm << 8) | (uint8(verdict) + 1));
-        job.verdicts[seat][(job.serial + 7) / 8][job.serial % 8] = word;
+        job.verdicts[seat][(serial + 7) / 8][serial % 8] = word;
     }
 
     function findingOf(Job storage job, address seat, uint32 serial)
@@ -44,17 +48,11 @@ library Rules {
         if (word == 0) return finding;
         Verdict verdict = Verdict(uint8(word) - 1);
         uint96 wage = wageRoundedDown(job.parties[seat], word >> 8);
-        return Finding(true, verdict, wage, paidPart(job, verdict, wage));
+        return Finding(true, verdict, wage, isPaid(verdict) ? wage : 0);
     }
 
-    /// @dev The part of `wage` that a verdict pays, rounded down.
-    function paidPart(Job storage job, Verdict verdict, uint96 wage)
-        internal
-        view
-        returns (uint96)
-    {
-        if (verdict <= Verdict.Outranked) return wage;
-        return verdict == Verdict.Late ? uint96((uint256(wage) * job.terms.lateShareBps) / BPS) : 0;
+    function isPaid(Verdict verdict) internal pure returns (bool) {
+        return verdict <= Verdict.Outranked || verdict == Verdict.Late;
     }
 
     /// @dev Rounded down, so that a pipeline's wages never add up to more than `pipelineWage`.
@@ -62,14 +60,14 @@ library Rules {
         return uint96((seat.ask * sharePpm) / PPM);
     }
 
-    /// @dev The seat's share of its ask, at a given usage.
-    function sharePpmAt(Job storage job, Party storage seat, uint256 usageBps)
+    /// @dev The seat's share of its ask, at a given usage, for work that is worth `partBps`.
+    function sharePpmAt(Job storage job, Party storage seat, uint256 usageBps, uint256 partBps)
         internal
         view
         returns (uint256)
     {
         uint256 unused = job.terms.meteredBps * (BPS - usageBps);
-        return (seat.shareBps * (BPS * BPS - unused)) / ((BPS * BPS * BPS) / PPM);
+        return (seat.shareBps * (BPS * BPS - unused) * partBps) / (BPS ** 4 / PPM);
     }
 
     /// @dev A validator stands behind all credit, since a convict can still be acquitted.
@@ -83,12 +81,18 @@ library Rules {
     /// fees are no claim, since a validator that is liable loses them.
     function cover(Job storage job, address validator) internal view returns (uint256) {
         Party storage party = job.parties[validator];
-        return Math.saturatingSub(uint256(party.bond) + party.earned, job.awarded);
+        return Math.saturatingSub(uint256(party.bond) + party.earned, promised(job));
     }
 
     /// @dev What the validator can still award. Its bond covers all that it awards.
     function unspent(Job storage job) internal view returns (uint256) {
-        return Math.min(uint256(job.budget) + job.credit, job.terms.validatorBond) - job.awarded;
+        return Math.min(uint256(job.budget) + job.credit, job.terms.validatorBond) - promised(job);
+    }
+
+    /// @dev What is awarded, and the most that the open late work can add to it.
+    function promised(Job storage job) internal view returns (uint256) {
+        uint256 late = job.latePipelines;
+        return late == 0 ? job.awarded : job.awarded + late * job.terms.pipelineWage;
     }
 
     /// @dev What is left once the rounds to come are set aside.
@@ -136,6 +140,35 @@ library Rules {
 
     function inRound(Job storage job, Party storage seat) internal view returns (bool) {
         return seat.standing == Standing.Seated && isOpen(job, seat.pipeline);
+    }
+
+    function isLate(Job storage job, Party storage seat) internal view returns (bool) {
+        return seat.standing == Standing.Seated && job.pipelines[seat.pipeline].late;
+    }
+
+    /// @dev Whether a pipeline has work that is not yet closed. Nothing can then change it.
+    function isBusy(Job storage job, uint256 pipeline) internal view returns (bool) {
+        return isOpen(job, pipeline) || job.pipelines[pipeline].late;
+    }
+
+    function isWorking(Job storage job, Party storage seat) internal view returns (bool) {
+        return seat.standing == Standing.Seated && isBusy(job, seat.pipeline);
+    }
+
+    /// @dev Whether a running job has had its last round, and waits for its late work.
+    function isFinishing(Job storage job) internal view returns (bool) {
+        return job.stopping != EndReason.None && job.openPipelines == 0 && !job.auditsPending;
+    }
+
+    function lateWorkOf(Job storage job, uint8 index) internal view returns (LateWork storage) {
+        require(job.pipelines[index].late, NotLate(index));
+        return job.pipelines[index].lateWork;
+    }
+
+    /// @dev Frees a late pipeline for the next attempt.
+    function endLateWork(Job storage job, uint8 index) internal {
+        job.pipelines[index].late = false;
+        --job.latePipelines;
     }
 
     /// @dev Whether the seat worked in an attempt whose audits have not finished.

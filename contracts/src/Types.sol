@@ -97,6 +97,7 @@ struct Terms {
     uint16 lateShareBps;
     uint16 meteredBps; // The part of a wage that depends on usage.
     uint8 maxAttempts;
+    uint8 quorum; // The pipelines with which an attempt can go on without the others; or zero.
     uint32 roundTimeout;
     uint96 pipelineWage;
     uint96 validatorBond;
@@ -156,7 +157,23 @@ struct Pipeline {
     address server;
     uint8 size;
     uint8 vacancies;
+    bool late; // Its `lateWork` is open, and it takes part in no other attempt.
     mapping(uint256 stage => address) trainers;
+    LateWork lateWork;
+}
+
+/// @dev One pipeline's part in an attempt that went on without it. It is committed to, sealed and
+/// closed as an attempt is, and its verdicts count as that attempt's.
+struct LateWork {
+    uint32 serial;
+    uint32 round;
+    uint8 attempt;
+    bool isSealed;
+    uint8 seatsAwaited;
+    uint16 shareBps;
+    uint40 deadline; // For its close. It takes commitments until a `judgeTimeout` before.
+    bytes32 model;
+    bytes32 secretHash;
 }
 
 /// @dev What is kept of an attempt that is over. `serial` is zero for any other.
@@ -244,6 +261,7 @@ struct Job {
     uint32 nextQueryIn;
     bool stopDeferred; // By one attempt, in which to finish the audits.
     bool restricted;
+    uint8 latePipelines;
     address liable; // The validator whose bond pays all beyond `billLimit`.
     uint96 billLimit;
     Registry registry;
@@ -300,6 +318,11 @@ struct Opening {
     bytes32 secretHash;
     uint40 commitDeadline;
     uint40 deadline;
+}
+
+struct Latecomer {
+    uint8 pipeline;
+    bytes32 secretHash; // The attempt's own secret is out before late work is committed to.
 }
 
 /// @dev The signature also covers the job, round, attempt and starting model.

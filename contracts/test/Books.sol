@@ -15,6 +15,7 @@ abstract contract Books is Harness {
         uint32 round;
         uint8 attempt;
         bool takenOver;
+        bool finishing;
         bool settled;
         bool auditsPending;
         uint256 windowEnd;
@@ -24,6 +25,8 @@ abstract contract Books is Harness {
         int256 limit;
         mapping(uint256 round => mapping(uint256 attempt => int256)) billBefore;
         mapping(address seat => bool) paysForRollback;
+        mapping(address seat => uint32 serial) paidThrough;
+        mapping(uint32 serial => uint256) cost;
     }
 
     mapping(string path => uint256) public reached;
@@ -69,7 +72,10 @@ abstract contract Books is Harness {
         (bytes32 kind, uint256 job) = (log.topics[0], uint256(log.topics[1]));
         if (kind == RoundOpened.selector) _opened(job, log.data);
         else if (kind == RoundClosed.selector) _closed(job, log.data);
-        else if (kind == AttemptDropped.selector) _dropped(job, log.data);
+        else if (kind == LateWorkClosed.selector) _closedLate(job, log.data);
+        else if (kind == AttemptDropped.selector) _dropped(job, log.data, "dropped attempt paid");
+        else if (kind == LateWorkDropped.selector) _dropped(job, log.data, "dropped late work paid");
+        else if (kind == JobFinishing.selector) _finishing(job);
         else if (kind == AppealResolved.selector) _resolved(job, log.data);
         else if (kind == PanelPaid.selector) _panelPaid(log.data);
         else if (kind == JobEnded.selector) _ended(job, log.data);
@@ -88,6 +94,7 @@ abstract contract Books is Harness {
     function _opened(uint256 job, bytes memory data) private {
         (, Opening memory opening) = abi.decode(data, (uint32, Opening));
         Tally storage tally = tallies[job];
+        require(!tally.finishing, "a round opened after the last");
         ++tally.serial;
         (tally.round, tally.attempt) = (opening.round, opening.attempt);
     }
@@ -106,11 +113,12 @@ abstract contract Books is Harness {
         for (uint256 i = 0; i < judgements.length; ++i) {
             paid += closing.wages[i];
             if (closing.wages[i] == 0) continue;
-            _note(judgements[i].verdict == Verdict.Late, "late wage");
+            _enterWage(job, judgements[i].seat, closing.wages[i]);
             _note(terms.meteredBps != 0 && judgements[i].usageBps < BPS, "metered wage");
         }
         if (closing.feesEarned) paid += terms.validatorFee;
         if (closing.feesEarned && !tally.takenOver) paid += terms.standbyFee;
+        tally.cost[tally.serial] = paid;
         vm.assertLe(paid, _roundCost(terms), "the cost of an attempt");
         tally.bill += int256(paid) - int256(uint256(closing.credit));
         if (closing.credit != 0) tally.paysForRollback[outcome.forger] = true;
@@ -119,13 +127,39 @@ abstract contract Books is Harness {
         _note(tally.takenOver, "close by the standby");
     }
 
-    function _dropped(uint256 job, bytes memory data) private {
+    function _closedLate(uint256 job, bytes memory data) private {
+        (,,, Judgement[] memory judgements, uint96[] memory wages,) =
+            abi.decode(data, (uint32, bytes32, bytes32, Judgement[], uint96[], uint96));
+        Tally storage tally = tallies[job];
+        for (uint256 i = 0; i < judgements.length; ++i) {
+            _note(judgements[i].verdict == Verdict.Fraud, "late fraud");
+            if (wages[i] == 0) continue;
+            require(judgements[i].verdict == Verdict.Late, "late work was paid as if in time");
+            uint32 serial = _enterWage(job, judgements[i].seat, wages[i]);
+            _note(serial != tally.serial, "late wage, rounds later");
+            tally.bill += int256(uint256(wages[i]));
+            tally.cost[serial] += wages[i];
+            vm.assertLe(tally.cost[serial], _roundCost(jobs.terms(job)), "an attempt, all told");
+        }
+    }
+
+    /// @return serial That of the attempt which the wage is for.
+    function _enterWage(uint256 job, address node, uint256 wage) private returns (uint32 serial) {
+        Party memory seat = jobs.party(job, node);
+        serial = seat.committedIn;
+        require(serial > tallies[job].paidThrough[node], "a seat was paid twice for an attempt");
+        tallies[job].paidThrough[node] = serial;
+        vm.assertLe(wage, (uint256(seat.ask) * seat.shareBps) / BPS, "a wage");
+    }
+
+    function _dropped(uint256 job, bytes memory data, string memory path) private {
         (, address[] memory seats, uint96[] memory amounts) =
             abi.decode(data, (uint32, address[], uint96[]));
         for (uint256 i = 0; i < seats.length; ++i) {
             worth[tallies[job].takenOver ? STANDBY : VALIDATOR] -= amounts[i];
             worth[seats[i]] += amounts[i];
-            _note(amounts[i] != 0, "dropped attempt paid");
+            if (amounts[i] != 0) _enterWage(job, seats[i], amounts[i]);
+            _note(amounts[i] != 0, path);
         }
     }
 
@@ -179,6 +213,11 @@ abstract contract Books is Harness {
         }
     }
 
+    function _finishing(uint256 job) private {
+        require(!tallies[job].finishing, "an end was put off twice");
+        _note(tallies[job].finishing = true, "end put off for late work");
+    }
+
     function _ended(uint256 job, bytes memory data) private {
         (, EndReason reason,,,) = abi.decode(data, (uint32, EndReason, string, uint40, uint96));
         Tally storage tally = tallies[job];
@@ -186,6 +225,9 @@ abstract contract Books is Harness {
         if (tally.auditsPending) _limit(tally, jobs.summary(job).validator, tally.auditedBill);
         _note(tally.auditsPending, "end with audits pending");
         ++endings[reason];
+        for (uint8 pipeline = 0; pipeline < jobs.terms(job).pipelines; ++pipeline) {
+            vm.assertEq(jobs.lateWork(job, pipeline).serial, 0, "late work after the end");
+        }
     }
 
     function _settled(uint256 job, bytes memory data) private {

@@ -66,6 +66,19 @@ contract GasTest is Harness {
         _measure("wind up 256 seats, and convict the trainers");
     }
 
+    function test_TheMostLateWorkCanBeLeftBehindAndWoundUp() external {
+        Terms memory terms = _largestTerms(1);
+        (terms.quorum, terms.lateShareBps) = (1, 5_000);
+        uint256 job = _post(terms, 0, 0);
+        _fill(job, 3);
+        _commitAll(job);
+        _leaveBehind(job, type(uint64).max - 1);
+        _measure("leave 63 pipelines behind");
+        _passDeadline(job);
+        jobs.windUp(job);
+        _measure("wind up and pay 252 late seats");
+    }
+
     function test_APanelIsDrawnFromTheLongestListAndEndsTheLargestJob() external {
         for (uint256 i = 0; i < MAX_VOLUNTEERS; ++i) {
             address node = i < judges.length ? judges[i] : _newNode(Role.Validator);

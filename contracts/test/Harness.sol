@@ -59,6 +59,7 @@ abstract contract Harness {
 
     bytes32 internal constant SECRET = "secret";
     bytes32 internal constant SECRET_HASH = keccak256(abi.encode(SECRET));
+    bytes32 internal constant LATE_SECRET = "late secret";
     bytes32 internal constant POOL = "pool";
     uint128 internal constant STAKE = 1e9;
     uint96 internal constant PANEL_BOND = 1_000_003;
@@ -180,7 +181,7 @@ abstract contract Harness {
     }
 
     function _deliver(uint256 job, uint8 pipeline) internal {
-        Scope memory scope = _scope(job);
+        Scope memory scope = _scopeOf(job, pipeline);
         (address server, address[] memory trainers) = jobs.lineUp(job, pipeline);
         SignedCommitment[] memory signed = new SignedCommitment[](trainers.length);
         for (uint8 stage = 0; stage < trainers.length; ++stage) {
@@ -193,6 +194,18 @@ abstract contract Harness {
     function _close(uint256 job, Judgement[] memory judgements) internal {
         vm.prank(VALIDATOR);
         jobs.closeRound(job, _outcome(), judgements);
+    }
+
+    function _leaveBehind(uint256 job, uint256 pipelines) internal {
+        Latecomer[] memory latecomers = _latecomers(pipelines);
+        vm.prank(VALIDATOR);
+        jobs.declareQuorum(job, latecomers);
+    }
+
+    function _closeLate(uint256 job, uint8 pipeline, Verdict verdict) internal {
+        Judgement[] memory judgements = _judgementsOf(job, uint256(1) << pipeline, verdict);
+        vm.prank(VALIDATOR);
+        jobs.closeLate(job, pipeline, LATE_SECRET, "report", judgements);
     }
 
     function _playRound(uint256 job, Verdict verdict) internal {
@@ -242,6 +255,13 @@ abstract contract Harness {
             );
     }
 
+    /// @dev That of a pipeline's late work, if it has any.
+    function _scopeOf(uint256 job, uint8 pipeline) internal view returns (Scope memory) {
+        LateWork memory late = jobs.lateWork(job, pipeline);
+        if (late.serial == 0) return _scope(job);
+        return Scope(block.chainid, address(jobs), job, late.round, late.attempt, late.model);
+    }
+
     /// @dev Written out from EIP-712, sharing nothing with the contracts' own hashing.
     function _sign(Scope memory scope, address node, uint8 pipeline, uint8 stage, bytes32 update)
         internal
@@ -256,7 +276,11 @@ abstract contract Harness {
     }
 
     /// @dev The same verdict for each seat of the open round, in ascending order of address.
-    function _judgements(uint256 job, Verdict verdict)
+    function _judgements(uint256 job, Verdict verdict) internal view returns (Judgement[] memory) {
+        return _judgementsOf(job, jobs.summary(job).openPipelines, verdict);
+    }
+
+    function _judgementsOf(uint256 job, uint256 pipelines, Verdict verdict)
         internal
         view
         returns (Judgement[] memory sorted)
@@ -268,7 +292,7 @@ abstract contract Harness {
             address member = found.members[i];
             Party memory seat = jobs.party(job, member);
             if (seat.standing != Standing.Seated) continue;
-            if ((found.openPipelines >> seat.pipeline) & 1 == 0) continue;
+            if ((pipelines >> seat.pipeline) & 1 == 0) continue;
             uint256 place = count++;
             for (; place > 0 && seats[place - 1] > member; --place) {
                 seats[place] = seats[place - 1];
@@ -292,6 +316,18 @@ abstract contract Harness {
         }
         shares[0] += uint16(BPS % shares.length);
         return LineUp(pipeline, trainers, shares, "");
+    }
+
+    function _latecomers(uint256 pipelines) internal pure returns (Latecomer[] memory all) {
+        uint256 count = 0;
+        for (uint256 rest = pipelines; rest != 0; rest >>= 1) {
+            count += rest & 1;
+        }
+        all = new Latecomer[](count);
+        for (uint8 index = 0; count != 0; ++index) {
+            if ((pipelines >> index) & 1 == 0) continue;
+            all[--count] = Latecomer(index, keccak256(abi.encode(LATE_SECRET)));
+        }
     }
 
     function _outcome() internal pure returns (Outcome memory) {

@@ -25,7 +25,7 @@ abstract contract Invariants {
             players.play(seed);
         }
         players.checkBooks();
-        string[30] memory paths = [
+        string[34] memory paths = [
             "named panel",
             "drawn panel",
             "redraw",
@@ -51,15 +51,21 @@ abstract contract Invariants {
             "wages paid by a bond",
             "resignation",
             "release",
-            "late wage",
+            "late wage, rounds later",
+            "late fraud",
+            "late work at a whole wage",
+            "dropped late work paid",
+            "end put off for late work",
             "metered wage",
             "equivocation",
             "missed challenge",
             "extension"
         ];
+        string memory missed = "";
         for (uint256 i = 0; i < paths.length; ++i) {
-            require(players.reached(paths[i]) != 0, string.concat("never reached: ", paths[i]));
+            if (players.reached(paths[i]) == 0) missed = string.concat(missed, ", ", paths[i]);
         }
+        require(bytes(missed).length == 0, string.concat("never reached", missed));
         for (uint8 reason = 0; reason < uint8(EndReason.None); ++reason) {
             vm.assertLe(1, players.endings(EndReason(reason)), "jobs that end for some reason");
         }

@@ -85,6 +85,7 @@ contract Players is Books {
         Terms memory terms = _terms(uint32(1 + _roll(4)), uint8(1 + _roll(2)));
         if (_chance(2)) (terms.standby, terms.standbyFee) = (STANDBY, 211);
         terms.serversCommit = _chance(4);
+        if (!terms.serversCommit && !_chance(4)) (terms.pipelines, terms.quorum) = (2, 1);
         terms.serverShareBps = uint16(_roll(BPS + 1));
         terms.lateShareBps = uint16(_roll(BPS + 1));
         terms.meteredBps = uint16(_roll(2) * _roll(BPS + 1));
@@ -102,6 +103,7 @@ contract Players is Books {
 
     function _progress(uint256 job) private {
         Jobs.Summary memory found = jobs.summary(job);
+        if (_chance(3) && _progressLate(job, found.validator)) return;
         if (found.status == Status.Posted) _accept(job);
         else if (found.status == Status.Hiring) _staffAndOpen(job, found.validator);
         else if (found.status == Status.Training) _commit(job);
@@ -120,10 +122,14 @@ contract Players is Books {
     function _staffAndOpen(uint256 job, address validator) private {
         uint64 staffed = 0;
         for (uint8 pipeline = 0; pipeline < jobs.terms(job).pipelines; ++pipeline) {
+            if (jobs.lateWork(job, pipeline).serial != 0) continue;
             if (_staff(job, pipeline, validator)) staffed |= uint64(1 << pipeline);
         }
         if (staffed > 2 && _chance(8)) staffed = uint64(1 + _roll(2));
-        if (staffed == 0) return _disturbJob(job);
+        if (staffed == 0 || tallies[job].finishing) {
+            if (_chance(4) || !_progressLate(job, validator)) _disturbJob(job);
+            return;
+        }
         uint32 staffings = jobs.summary(job).staffings;
         _must(validator, abi.encodeCall(Jobs.openRound, (job, SECRET_HASH, staffed, staffings)));
         if (!_chance(4)) _commit(job);
@@ -157,27 +163,67 @@ contract Players is Books {
 
     function _commit(uint256 job) private {
         Judgement[] memory seats = _judgements(job, Verdict.Absent);
+        uint256 slow = jobs.terms(job).quorum != 0 && !_chance(3) ? 1 + _roll(2) : 0;
         for (uint256 i = 0; i < seats.length; ++i) {
-            if (!_chance(12)) _commitFor(job, seats[i].seat, "update");
+            bool late = (slow >> jobs.party(job, seats[i].seat).pipeline) & 1 == 1;
+            if (!_chance(late ? 2 : 12)) _commitFor(job, seats[i].seat, "update");
         }
+        _try(
+            jobs.summary(job).validator,
+            abi.encodeCall(Jobs.declareQuorum, (job, _latecomers(slow)))
+        );
         if (jobs.summary(job).status != Status.Training || _chance(3)) return;
         vm.warp(vm.getBlockTimestamp() + jobs.terms(job).roundTimeout + 1);
         _must(STRANGER, abi.encodeCall(Jobs.sealRound, (job)));
     }
 
     function _commitFor(uint256 job, address node, bytes32 update) private {
-        Scope memory scope = _scope(job);
         Party memory seat = jobs.party(job, node);
+        Scope memory scope = _scopeOf(job, seat.pipeline);
         SignedCommitment[] memory signed = _sign(scope, node, seat.pipeline, seat.stage, update);
         (address server,) = jobs.lineUp(job, seat.pipeline);
         _try(server, abi.encodeCall(Jobs.commit, (job, scope.round, scope.attempt, signed)));
+    }
+
+    /// @return Whether there was late work whose attempt has closed.
+    function _progressLate(uint256 job, address validator) private returns (bool) {
+        uint8 pipeline = jobs.lateWork(job, 0).serial == 0 ? 1 : 0;
+        LateWork memory late = jobs.lateWork(job, pipeline);
+        bool open = late.serial == tallies[job].serial && jobs.summary(job).openPipelines != 0;
+        if (late.serial == 0 || open) return false;
+        Judgement[] memory judgements = _judgementsOf(job, 1 << pipeline, Verdict.Absent);
+        for (uint256 i = 0; i < judgements.length; ++i) {
+            if (!_chance(12)) _commitFor(job, judgements[i].seat, "update");
+        }
+        if (_chance(8)) {
+            _pass(late.deadline);
+            _must(STRANGER, abi.encodeCall(Jobs.dropLate, (job, pipeline)));
+            return true;
+        }
+        if (!jobs.lateWork(job, pipeline).isSealed) {
+            _pass(late.deadline - jobs.terms(job).judgeTimeout);
+            _must(STRANGER, abi.encodeCall(Jobs.sealLate, (job, pipeline)));
+        }
+        for (uint256 i = 0; i < judgements.length; ++i) {
+            Verdict verdict = _verdict(jobs.party(job, judgements[i].seat), late.serial);
+            judgements[i].verdict = verdict <= Verdict.Outranked ? Verdict.Late : verdict;
+        }
+        _note(late.shareBps > jobs.terms(job).lateShareBps, "late work at a whole wage");
+        _must(
+            validator, abi.encodeCall(Jobs.closeLate, (job, pipeline, LATE_SECRET, "", judgements))
+        );
+        for (uint256 i = 0; i < judgements.length; ++i) {
+            _remember(job, late.round, late.attempt, judgements[i]);
+        }
+        return true;
     }
 
     function _judge(uint256 job, Jobs.Summary memory found) private {
         if (_chance(10)) _try(found.validator, abi.encodeCall(Jobs.extendDeadline, (job)));
         Judgement[] memory judgements = _judgements(job, Verdict.Absent);
         for (uint256 i = 0; i < judgements.length; ++i) {
-            judgements[i].verdict = _verdict(job, jobs.party(job, judgements[i].seat));
+            judgements[i].verdict =
+                _verdict(jobs.party(job, judgements[i].seat), tallies[job].serial);
             if (_chance(2)) judgements[i].usageBps = uint16(_roll(BPS + 1));
         }
         Outcome memory outcome = _outcome();
@@ -195,24 +241,33 @@ contract Players is Books {
         else if (!_try(found.validator, close)) return;
 
         for (uint256 i = 0; i < judgements.length; ++i) {
-            decisions[job].push(Decision(found.roundsDone + 1, found.attempt, judgements[i].seat));
+            _remember(job, found.roundsDone + 1, found.attempt, judgements[i]);
         }
         decisions[job].push(Decision(found.roundsDone + 1, found.attempt, address(0)));
         if (outcome.forgedRound == 0 || _chance(2)) return;
         _file(job, Decision(found.roundsDone + 1, found.attempt, outcome.forger));
     }
 
-    function _verdict(uint256 job, Party memory seat) private returns (Verdict verdict) {
+    /// @dev Most verdicts pay, so appeals that are picked at random would seldom be a seat's.
+    function _remember(uint256 job, uint32 round, uint8 attempt, Judgement memory judgement)
+        private
+    {
+        Decision memory decision = Decision(round, attempt, judgement.seat);
+        decisions[job].push(decision);
+        if (judgement.verdict == Verdict.Unverified) _file(job, decision);
+    }
+
+    function _verdict(Party memory seat, uint32 serial) private returns (Verdict verdict) {
         _pass(seat.answerDeadline);
         _note(seat.answerDeadline != 0, "missed challenge");
         if (seat.defaulted || seat.answerDeadline != 0) return Verdict.Fraud;
         bool server = seat.stage == SERVER_STAGE;
-        if (seat.committedIn != tallies[job].serial) {
+        if (seat.committedIn != serial) {
             return server && _chance(5) ? Verdict.Fraud : Verdict.Absent;
         }
-        verdict = _chance(3) ? Verdict(_roll(6)) : Verdict.Accepted;
+        verdict = _chance(3) ? Verdict(_roll(5)) : Verdict.Accepted;
         if (server && (verdict == Verdict.Absent || verdict == Verdict.Unverified)) {
-            return Verdict.Late;
+            return Verdict.Outranked;
         }
     }
 

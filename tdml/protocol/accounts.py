@@ -11,7 +11,7 @@ from functools import partial
 
 from tdml.core import Record
 from tdml.protocol.state import AppealState, AttemptState, EndReason, JobState, Outcome, Rollback
-from tdml.protocol.terms import BPS, DRAWN_PANEL, Ruling, Verdict
+from tdml.protocol.terms import DRAWN_PANEL, Ruling, Verdict
 from tdml.wallet import Address
 
 _AGAINST = (Ruling.RESTORED, Ruling.OVERTURNED)
@@ -35,7 +35,7 @@ def recompute_accounts(job: JobState) -> Accounts:
     """For a job that is settled."""
     books = _Books(job)
     steps: list[tuple[int, Callable[[], None]]] = [(job.ended_event, books.end)]
-    steps += [(each.over_event, partial(books.finish, each)) for each in job.history]
+    steps += [(each.over_event, partial(books.finish, each)) for each in job.past_work]
     steps += [(each.resolved_event, partial(books.rule, each)) for each in job.appeals]
     for _, step in sorted(steps, key=lambda each: each[0]):
         step()
@@ -78,7 +78,9 @@ class _Books:
     def finish(self, attempt: AttemptState) -> None:
         for address in attempt.equivocated:
             self._parties[address].defaulted = True
-        if attempt.outcome:
+        if attempt.outcome and attempt.late:
+            self._judge(attempt, attempt.outcome)
+        elif attempt.outcome:
             self._close(attempt, attempt.outcome)
         else:
             self._drop(attempt)
@@ -93,7 +95,7 @@ class _Books:
             self._limit_bill(job.validator, self._audited_bill)
 
     def rule(self, appeal: AppealState) -> None:
-        attempt = self._job.attempt(appeal.round, appeal.attempt)
+        attempt = self._job.attempt(appeal.round, appeal.attempt, appeal.subject)
         if appeal.appellant == self._job.client:
             loser = self._rule_for_client(appeal, attempt) if appeal.won else None
         else:
@@ -102,8 +104,9 @@ class _Books:
         if loser and earners:
             spare = self._spare_bond(loser)
             if loser in self._validators:
+                promised = self._awarded + self._terms.pipeline_wage * self._late_during(appeal)
                 party, ahead = self._parties[loser], self._terms.round_cost * self._running
-                spare = min(spare, max(0, party.bond + party.earned - self._awarded - ahead))
+                spare = min(spare, max(0, party.bond + party.earned - promised - ahead))
             fee = min(fee, spare // len(earners))
             self._seize(loser, fee * len(earners))
         self._compensation.update(dict.fromkeys(earners, fee))
@@ -142,15 +145,7 @@ class _Books:
             self._spent_before[attempt.round] = self._spent
         if outcome.audited or self._audited_bill is None:
             self._audited_bill = None if outcome.audited else bill
-        for address, verdict in outcome.verdicts.items():
-            party, challenge = self._parties[address], attempt.challenges.get(address)
-            party.defaulted |= challenge is not None and challenge.answer is None
-            if not party.defaulted:
-                wage, paid = self._wage(attempt, address)
-                party.earned += paid
-                party.accused |= verdict is Verdict.FRAUD
-                self._awarded += wage if terms.has_panel else paid
-                self._withheld += (wage - paid) * terms.has_panel
+        self._judge(attempt, outcome)
         if outcome.advanced or attempt.commitments or attempt.delivered:
             fees = {author: terms.validator_fee}
             if terms.standby and not attempt.by_standby:
@@ -161,6 +156,17 @@ class _Books:
         if outcome.rollback:
             self._roll_back(outcome.rollback, author)
 
+    def _judge(self, attempt: AttemptState, outcome: Outcome) -> None:
+        for address, verdict in outcome.verdicts.items():
+            party, challenge = self._parties[address], attempt.challenges.get(address)
+            party.defaulted |= challenge is not None and challenge.answer is None
+            if not party.defaulted:
+                wage, paid = self._wage(attempt, address)
+                party.earned += paid
+                party.accused |= verdict is Verdict.FRAUD
+                self._awarded += wage if self._terms.has_panel else paid
+                self._withheld += (wage - paid) * self._terms.has_panel
+
     def _roll_back(self, rollback: Rollback, author: Address) -> None:
         wasted = max(0, self._spent - self._spent_before[rollback.round])
         backers = rollback.seat, author, self._terms.validator
@@ -169,12 +175,12 @@ class _Books:
         self._credit += credit
 
     def _drop(self, attempt: AttemptState) -> None:
-        job, author = self._job, author_of(self._job, attempt)
-        at = job.taken_over if job.taken_over and not attempt.by_standby else job.ended
+        job, author, at = self._job, author_of(self._job, attempt), attempt.dropped
         for address, challenge in attempt.challenges.items():
             if at and challenge.answer is None and challenge.deadline < at.timestamp:
                 self._parties[address].defaulted = True
-        for address in filter(attempt.seat, job.settlement_order):
+        order = [seat.address for seat in attempt.seats] if attempt.late else job.settlement_order
+        for address in filter(attempt.seat, order):
             wage, _ = self._wage(attempt, address)
             if not self._parties[address].guilty and wage <= self._spare_bond(author):
                 self._seize(author, wage)
@@ -208,6 +214,11 @@ class _Books:
                 party.damages = 0
         return author
 
+    def _late_during(self, appeal: AppealState) -> int:
+        """The pipelines that were late as it was ruled on."""
+        ruled = appeal.resolved_event
+        return sum(each.late_event < ruled < each.over_event for each in self._job.late_history)
+
     def _earners(self, appeal: AppealState) -> list[Address]:
         """Those on the side that won, or all who voted if none did."""
         side = _AGAINST if appeal.ruling in _AGAINST else (appeal.ruling,)
@@ -220,8 +231,7 @@ class _Books:
         seat = attempt.seat(address)
         wage = self._job.wage(attempt, seat) if seat and attempt.has_committed(address) else 0
         verdict = attempt.outcome.verdicts[address] if attempt.outcome else Verdict.ABSENT
-        share_bps = self._terms.late_share_bps if verdict is Verdict.LATE else BPS * verdict.paid
-        return wage, wage * share_bps // BPS
+        return wage, wage * verdict.paid
 
     def _spare_bond(self, address: Address) -> int:
         party = self._parties[address]

@@ -40,7 +40,7 @@ def absence_stands(
     if attempt.outcome is None or attempt.outcome.reasons[seat] != Reason.NOT_OPENED:
         return False
     # That takes a warning: a challenge, or an earlier audit for which the seat was offline.
-    first = next(each for each in job.history if seat in each.commitments)
+    first = next(each for each in job.past_work if seat in each.commitments)
     return seat in attempt.challenges or first.opened != attempt.opened
 
 

@@ -6,10 +6,13 @@ Rounds, attempts, jobs and appeals count from 1; pipelines and stages from 0.
 The dicts in these records are never changed in place.
 """
 
+import math
+from bisect import bisect
+from collections.abc import Iterator
 from enum import StrEnum
 from functools import cached_property
 from heapq import merge
-from itertools import chain
+from itertools import chain, islice
 from operator import attrgetter
 
 from msgspec import field
@@ -200,10 +203,15 @@ class AttemptState(Record, frozen=True):
     """The number of the job's event that closed or dropped it."""
     late_pipelines: tuple[int, ...] = ()
     """Those that the attempt went on without."""
-    late: bool = False
-    """Whether this is the late work of one of those."""
+    late_event: int = 0
+    """If this is the late work of one of those, the number of the event that made it so."""
+    dropped: Stamp | None = None
     share_bps: int = BPS
     """The part of a wage that its work earns."""
+
+    @property
+    def late(self) -> bool:
+        return bool(self.late_event)
 
     @property
     def key(self) -> tuple[Stamp, int | None]:
@@ -213,6 +221,13 @@ class AttemptState(Record, frozen=True):
     @property
     def seats(self) -> tuple[Seat, ...]:
         return tuple(seat for pipeline in self.pipelines for seat in pipeline.seats)
+
+    @property
+    def paid_pipelines(self) -> tuple[int, ...]:
+        """Those whose trainers all have a verdict that pays."""
+        verdicts = self.outcome.verdicts if self.outcome else {}
+        paid = {address for address, verdict in verdicts.items() if verdict.paid}
+        return tuple(each.index for each in self.pipelines if paid.issuperset(each.trainers))
 
     def seat(self, address: Address) -> Seat | None:
         return _seat_in(self.pipelines, address)
@@ -318,7 +333,7 @@ class JobState(Record, frozen=True):
     """When each lost its seat. An appeal window later its bond can be released."""
     released: frozenset[Address] = frozenset()
     stopping: EndReason | None = None
-    """Why the job will end at the next close."""
+    """Why the job will end at the next close, or with the last of its late work."""
     extensions: int = 0
     query_deadline: int | None = None
     """Until when the validator can answer its standby's query."""
@@ -371,8 +386,8 @@ class JobState(Record, frozen=True):
         share_bps = pipeline.shares_bps[seat.stage] if pipeline and trains else BPS
         ask = self.asks.get(seat.address, terms.trainer_wage(BPS) if trains else terms.server_wage)
         usage_bps = attempt.outcome.usage_bps.get(seat.address, BPS) if attempt.outcome else 0
-        share_ppm = share_bps * (BPS**2 - terms.metered_bps * (BPS - usage_bps)) // 10**6
-        return ask * (share_ppm * attempt.share_bps // BPS) // 10**6
+        share = share_bps * (BPS**2 - terms.metered_bps * (BPS - usage_bps))
+        return ask * (share * attempt.share_bps * 10**6 // BPS**4) // 10**6
 
     @property
     def running(self) -> bool:
@@ -381,7 +396,7 @@ class JobState(Record, frozen=True):
     @property
     def finishing(self) -> bool:
         """Whether it has had its last round, and ends once its late work is over."""
-        return bool(self.open_late and self.stopping) and not (self.current or self.audits_pending)
+        return bool(self.running and self.stopping) and not (self.current or self.audits_pending)
 
     @property
     def open_work(self) -> tuple[AttemptState, ...]:
@@ -431,6 +446,20 @@ class JobState(Record, frozen=True):
     def attempt_of(self, address: Address) -> AttemptState | None:
         """The open attempt or late work in which the address has a seat."""
         return next((each for each in self.open_work if each.seat(address)), None)
+
+    def work_of(self, address: Address) -> Iterator[AttemptState]:
+        """The attempts and late work that are over and in which it had a seat, latest first."""
+        past = reversed(self.history), reversed(self.late_history)
+        latest_first = merge(*past, key=attrgetter("over_event"), reverse=True)
+        return (each for each in latest_first if each.seat(address))
+
+    def late_work_of(self, attempt: AttemptState) -> list[AttemptState]:
+        """That of the pipelines which an attempt went on without, whether or not it is over."""
+        over = self.late_history
+        first = bisect(over, attempt.over_event or math.inf, key=attrgetter("over_event"))
+        late = chain(self.open_late, (over[index] for index in range(first, len(over))))
+        own = (each for each in late if each.opened == attempt.opened)
+        return list(islice(own, len(attempt.late_pipelines)))
 
     def still_open(self, attempt: AttemptState) -> AttemptState | None:
         """That attempt or late work as it stands now, unless it is over."""

@@ -59,6 +59,13 @@ def _check_job_1(contracts, job, summary):
 def _check_job_2(contracts, job, summary):
     assert (summary["validator"], summary["staffings"]) == (job.validator, job.staffings)
     assert not job.current or summary["attempt"] == job.next_attempt[1]
+    for work in job.open_late:
+        held = contracts.read("lateWork", job.id, work.pipelines[0].index)
+        awaited = sum(not work.has_committed(seat.address) for seat in work.seats)
+        assert (held["is_sealed"], held["seats_awaited"]) == (bool(work.sealed), awaited)
+        assert (held["deadline"], held["model"]) == (work.judge_deadline, work.start_model)
+        for field in ("round", "attempt", "share_bps", "secret_hash"):
+            assert held[field] == getattr(work, field), field
     if job.settled:
         assert accounts_due(job) == Accounts(job.payouts, job.compensation, job.slashed, job.refund)
     for address in (*job.bonded, *summary["members"]):

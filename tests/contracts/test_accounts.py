@@ -13,19 +13,24 @@ from tests.contracts.world import (
     NAME,
     STAFFED,
     WITH_PANEL,
+    WITH_QUORUM,
     WITH_STANDBY,
     only,
 )
 
-TERMS = {"rounds": 3, "validator_bond": 110_000, "late_share_bps": 5000, "metered_bps": 4000}
+TERMS = {"rounds": 3, "validator_bond": 110_000, "metered_bps": 4000} | WITH_QUORUM
+UNPAID = [Verdict.UNVERIFIED, Verdict.ABSENT, Verdict.FRAUD]
 SEEDS_IN_CI = 6
 
 
 def close_a_round(world, draw):
     world.open()
     world.commit()
+    if len(world.job.current.pipelines) > 1 and draw.random() < 0.4:
+        world.leave_behind(draw.randrange(2))
     trainers = [NAME[s.address] for s in world.job.current.seats if s.role == "trainer"]
-    verdicts = {name: draw.choice([*Verdict, *[Verdict.ACCEPTED] * 5]) for name in trainers}
+    possible = [*UNPAID, Verdict.OUTRANKED, *[Verdict.ACCEPTED] * 7]
+    verdicts = {name: draw.choice(possible) for name in trainers}
     last = world.job.completion_of(world.job.rounds_done)
     forgers = [
         name
@@ -38,11 +43,22 @@ def close_a_round(world, draw):
     world.close(advance, rollback=rollback, audited=draw.random() < 0.8, usage=usage, **verdicts)
 
 
+def end_late_work(world, draw):
+    (work,) = world.job.open_late
+    if draw.random() < 0.2:
+        world.pass_deadline(max(work.judge_deadline, world.chain.now))
+        world.stranger.drop_late(JOB, work.pipelines[0].index)
+    else:
+        trainer = NAME[work.pipelines[0].trainers[0]]
+        verdict = draw.choice([*UNPAID, *[Verdict.LATE] * 3])
+        world.close_late(usage={trainer: draw.randrange(10_001)}, **{trainer: verdict})
+
+
 def hear_an_appeal(world, draw):
     job, possible = world.job, []
-    for attempt in (each for each in job.history if each.outcome):
+    for attempt in (each for each in job.past_work if each.outcome):
         where = attempt.round, attempt.attempt
-        possible.append(("client", *where, None))
+        possible += [("client", *where, None)] * (not attempt.late)
         for seat, verdict in attempt.outcome.verdicts.items():
             possible += [("client", *where, seat)] * verdict.paid
             possible += [(NAME[seat], *where, seat)] * 4 * (not verdict.paid)
@@ -55,7 +71,7 @@ def hear_an_appeal(world, draw):
 
 
 def lose_the_validator(world, draw):
-    if draw.random() < 0.7:
+    if draw.random() < 0.7 and world.ready and not world.job.finishing:
         world.open()
         world.commit()
     world.pass_deadline(world.job.wind_up_deadline)
@@ -74,9 +90,10 @@ def test_a_job_played_at_random_is_paid_as_its_accounts_say(world, seed):
     draw = random.Random(seed)
     world.go_to(*STAFFED, **TERMS | WITH_PANEL | (WITH_STANDBY if seed % 2 else {}))
     close_a_round(world, draw)
-    while world.job.running and any(each.staffed for each in world.job.pipelines):
-        moves = [close_a_round] * 5 + [hear_an_appeal] * 2 + [lose_the_validator]
-        draw.choice(moves)(world, draw)
+    while world.job.running and (world.ready or world.job.open_late):
+        moves = [close_a_round] * 5 * bool(world.ready and not world.job.finishing)
+        moves += [end_late_work] * 3 * bool(world.job.open_late)
+        draw.choice([*moves, hear_an_appeal, hear_an_appeal, lose_the_validator])(world, draw)
     if world.job.running:
         world.acting_validator.abandon(JOB, "")
     hear_an_appeal(world, draw)

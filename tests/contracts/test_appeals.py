@@ -54,17 +54,16 @@ def test_a_lost_appeal_pays_the_members_that_were_right_and_burns_the_rest(world
     [
         ("unverified", "restored"),
         ("absent", "overturned"),
-        ("late", "restored"),
         ("fraud", "dismissed"),
     ],
 )
 def test_a_seat_that_wins_is_made_whole_and_the_validator_pays_the_panel(world, verdict, ruling):
-    appeal_verdict(world, verdict, late_share_bps=5000)
+    appeal_verdict(world, verdict)
     world.hear(ruling, ruling, ruling)
     assert (world.job.running, world.job.appeals[0].won) == (True, True)
     job = world.settle()
     restored = job.appeals[0].wage_restored
-    assert restored == WAGE["t2"] - (WAGE["t2"] // 2 if verdict == "late" else 0)
+    assert restored == WAGE["t2"]
     assert job.slashed == by_address(validator=3 * PANEL_FEE + restored)
     assert job.budget - job.refund == FEE + sum(WAGE.values()) - restored
     assert world.reader.funds(ADDRESS["t2"]) == (STAKE, 0, WAGE["t2"])

@@ -70,8 +70,8 @@ def test_a_close_needs_the_secret_and_one_verdict_for_each_seat(world):
 @pytest.mark.parametrize(
     ("name", "allowed"),
     [
-        ("t2", {"accepted", "outranked", "unverified", "absent", "fraud", "late"}),
-        ("s1", {"accepted", "outranked", "fraud", "late"}),
+        ("t2", {"accepted", "outranked", "unverified", "absent", "fraud"}),
+        ("s1", {"accepted", "outranked", "fraud"}),
         ("t0", {"absent"}),
         ("s0", {"absent", "fraud"}),
     ],
@@ -83,7 +83,7 @@ def test_the_chain_limits_verdicts_as_python_predicts(world, name, allowed):
     attempt, sealed = world.job.current, world.chain.snapshot()
     known = set(Verdict) - {Verdict.LATE} if world.version == 1 else set(Verdict)
     seat, errors = attempt.seat(ADDRESS[name]), {}
-    assert allowed_verdicts(attempt, seat, world.chain.now, world.version) == allowed & known
+    assert allowed_verdicts(attempt, seat, world.chain.now) == allowed
     for verdict in known:
         try:
             world.close(**{name: verdict})
@@ -190,12 +190,14 @@ def test_a_missed_challenge_forces_fraud(world):
 
 @only(2)
 def test_late_work_and_low_usage_earn_a_part_of_the_wage(world):
-    world.go_to(*SEALED, late_share_bps=2500, metered_bps=8000)
+    world.go_to(*SEALED, quorum=1, late_share_bps=2500, metered_bps=8000).leave_behind(1)
     with refused("TermOutOfRange"):
         world.close(usage={"t1": BPS + 1})
-    world.close(usage={"t1": 5000, "s0": 0}, t2="late")
-    attempt = world.job.history[0]
-    assert attempt.wages == by_address(**WAGE | {"s0": 200, "t1": 3782, "t2": 2251})
+    world.close(usage={"t1": 5000, "s0": 0})
+    world.close_late(usage={"s1": 0})
+    (attempt,), (late,) = world.job.history, world.job.late_history
+    assert attempt.wages == by_address(s0=200, t0=WAGE["t0"], t1=3782)
+    assert late.wages == by_address(s1=50, t2=2251)
     assert world.job.wage(attempt, attempt.seat(ADDRESS["t1"])) == 3782
 
 

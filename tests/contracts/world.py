@@ -25,6 +25,7 @@ FEE, PANEL_FEE = 500, 30
 MIN_TIMEOUT = 300
 """What a chain with blocks of 12 seconds gets."""
 SECRET = bytes(range(32))
+LATE_SECRET = bytes(range(64, 96))
 REPORT = digest_of(b"report")
 SALT = bytes(range(32, 64))
 POOL = digest_of(b"pool")
@@ -54,6 +55,7 @@ def by_address(**values):
 WITH_PANEL = {"panel": addresses(*PANEL)}
 WITH_POOL = {"panel_pool": POOL}
 WITH_STANDBY = {"standby": ADDRESS["standby"], "standby_fee": 200}
+WITH_QUORUM = {"quorum": 1, "late_share_bps": 5000}
 
 
 def make_terms(**changes):
@@ -148,6 +150,11 @@ class World:
     def job(self):
         return self.ledger.jobs[JOB]
 
+    @property
+    def ready(self):
+        job = self.job
+        return [e.index for e in job.pipelines if e.staffed and not job.attempt_of(e.server)]
+
     def node(self, name):
         return self.ledger.nodes[ADDRESS[name]]
 
@@ -181,11 +188,10 @@ class World:
         self.validator.dismiss(JOB, addresses("t1"), "")
 
     def open(self):
-        staffed = [pipeline.index for pipeline in self.job.pipelines if pipeline.staffed]
-        return self.acting_validator.open_round(JOB, hash_secret(SECRET), staffed)
+        return self.acting_validator.open_round(JOB, hash_secret(SECRET), self.ready)
 
     def signed(self, name, work=b"", domain=None, signer=None, **changes):
-        attempt = self.job.attempts[-1]
+        attempt = self.job.attempt_of(ADDRESS[name]) or self.job.attempts[-1]
         seat = attempt.seat(ADDRESS[name])
         fields = {
             "job": JOB,
@@ -200,10 +206,10 @@ class World:
         commitment = Commitment(**fields | changes)
         return commitment.sign(domain or self.reader.domain, WALLETS[signer or name])
 
-    def commit(self):
+    def commit(self, pipelines=None):
         """Each server posts its pipeline's commitments."""
         receipts = []
-        for pipeline in self.job.current.pipelines:
+        for pipeline in pipelines or self.job.current.pipelines:
             signed = [
                 self.signed(NAME[seat.address])
                 for seat in pipeline.seats
@@ -212,6 +218,24 @@ class World:
             receipts.append(self[NAME[pipeline.server]].commit(JOB, signed))
         return receipts
 
+    def commit_in_time(self):
+        self.commit(self.job.current.pipelines[1:])
+
+    def leave_behind(self, *pipelines):
+        secrets = dict.fromkeys(pipelines or [0], hash_secret(LATE_SECRET))
+        return self.acting_validator.declare_quorum(JOB, secrets)
+
+    def commit_late(self):
+        self.commit(self.job.open_late[0].pipelines)
+
+    def close_late(self, secret=LATE_SECRET, usage=None, **verdicts):
+        """Seats without a verdict are late if they committed, and absent if not."""
+        work = self.job.open_late[0]
+        given = _verdicts(work, "late", verdicts)
+        return self.acting_validator.close_late(
+            JOB, work.pipelines[0].index, secret, REPORT, given, usage_bps=by_address(**usage or {})
+        )
+
     def seal(self):
         self.pass_deadline(self.job.current.commit_deadline)
         self.stranger.seal_round(JOB)
@@ -219,11 +243,7 @@ class World:
     def close(self, advance=True, loss=0.25, rollback=None, audited=True, usage=None, **verdicts):
         """Seats without a verdict are accepted if they committed, and absent if not."""
         attempt = self.job.current
-        usual = {
-            seat.address: "accepted" if attempt.has_committed(seat.address) else "absent"
-            for seat in attempt.seats
-        }
-        given = {seat: Verdict(word) for seat, word in (usual | by_address(**verdicts)).items()}
+        given = _verdicts(attempt, "accepted", verdicts)
         model = digest_of(b"model %d" % attempt.round)
         said = (SECRET, model, REPORT, advance, loss, given)
         rollback = rollback and (rollback[0], ADDRESS[rollback[1]])
@@ -273,6 +293,14 @@ class World:
         check_books(self.reader, self.ledger)
 
 
+def _verdicts(attempt, usual, others):
+    words = {
+        seat.address: usual if attempt.has_committed(seat.address) else "absent"
+        for seat in attempt.seats
+    }
+    return {seat: Verdict(word) for seat, word in (words | by_address(**others)).items()}
+
+
 @cache
 def shared_world(kind=1):
     """`kind` is a version of the contracts, or "token" for version 2 with a token."""
@@ -291,3 +319,5 @@ STAFFED = (*APPLIED, "staff")
 OPENED = (*STAFFED, "open")
 SEALED = (*OPENED, "commit")
 CLOSED = (*SEALED, "close")
+LATE = (*OPENED, "commit_in_time", "leave_behind")
+"""With `WITH_QUORUM`: round 1 is sealed, and has left pipeline 0 behind."""

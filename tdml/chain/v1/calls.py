@@ -29,7 +29,7 @@ from tdml.protocol.terms import (
 )
 from tdml.wallet import Address, parse_address
 
-_LATER_TERMS = ("panel_pool", "standby", "standby_fee", "late_share_bps", "metered_bps")
+_LATER_TERMS = ("panel_pool", "standby", "standby_fee", "quorum", "late_share_bps", "metered_bps")
 
 
 class Funds(NamedTuple):
@@ -228,12 +228,8 @@ class Contracts:
         the wages count only once a later close says that all audits have finished.
         """
         (loss_bits,) = struct.unpack(">Q", struct.pack(">d", math.nan if loss is None else loss))
-        judged = [
-            (seat, verdicts[seat], (reasons or {}).get(seat, 0), (usage_bps or {}).get(seat, BPS))
-            for seat in sorted(verdicts, key=str.lower)
-        ]
         outcome = (secret, model, report, advance, loss_bits, audited, *(rollback or (0, NOBODY)))
-        return self._close(job, outcome, judged)
+        return self._close(job, outcome, judgements(verdicts, reasons, usage_bps))
 
     # Appeals
 
@@ -266,6 +262,10 @@ class Contracts:
     resign = _later("resign")
     release_bond = _later("release_bond")
     extend_deadline = _later("extend_deadline")
+    declare_quorum = _later("declare_quorum")
+    seal_late = _later("seal_late")
+    close_late = _later("close_late")
+    drop_late = _later("drop_late")
     demand_model = _later("demand_model")
     commit_vote = _later("commit_vote")
     reveal_vote = _later("reveal_vote")
@@ -305,6 +305,17 @@ class Contracts:
         if self.sender is None:
             raise ChainError("This call sends a transaction, which needs an account.")
         return self.sender
+
+
+def judgements(
+    verdicts: Mapping[Address, Verdict],
+    reasons: Mapping[Address, int] | None,
+    usage_bps: Mapping[Address, int] | None,
+) -> list[tuple[Address, Verdict, int, int]]:
+    return [
+        (seat, verdicts[seat], (reasons or {}).get(seat, 0), (usage_bps or {}).get(seat, BPS))
+        for seat in sorted(verdicts, key=str.lower)
+    ]
 
 
 def clip(text: str) -> str:

@@ -52,14 +52,18 @@ def apply(ledger: "Ledger", event: Event, at: state.Stamp, job_step: Step | None
         case events.Burnt():
             ledger.burnt += event.amount
     if isinstance(event, events.RoundClosed):
-        for each in event.judgements:
-            verdicts = ledger.totals_of(each.seat).verdicts + Counter([each.verdict])
-            update_totals(ledger, each.seat, verdicts=verdicts)
+        count_verdicts(ledger, event.judgements)
     elif isinstance(event, events.JobSettled):
         for line in event.payouts:
             old, lost = ledger.totals_of(line.account), line.bond if line.slashed else 0
             paid, slashed = old.paid + line.amount, old.slashed + lost
             update_totals(ledger, line.account, paid=paid, slashed=slashed)
+
+
+def count_verdicts(ledger: "Ledger", judgements: Collection[events.Judgement]) -> None:
+    for each in judgements:
+        verdicts = ledger.totals_of(each.seat).verdicts + Counter([each.verdict])
+        update_totals(ledger, each.seat, verdicts=verdicts)
 
 
 def update_node(ledger: "Ledger", address: Address, **changes: Any) -> None:

@@ -2,7 +2,7 @@
 
 import re
 import threading
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from eth_abi.abi import encode
@@ -104,6 +104,34 @@ class Contracts(calls.Contracts):
 
     def extend_deadline(self, job: int) -> TransactionReceipt:
         return self._send("extendDeadline", job)
+
+    # Late work
+
+    def declare_quorum(self, job: int, latecomers: Mapping[int, Digest]) -> TransactionReceipt:
+        """Seal the open attempt without these pipelines. Each has the hash of its own secret."""
+        return self._send("declareQuorum", job, sorted(latecomers.items()))
+
+    def seal_late(self, job: int, pipeline: int) -> TransactionReceipt:
+        return self._send("sealLate", job, pipeline)
+
+    def close_late(
+        self,
+        job: int,
+        pipeline: int,
+        secret: bytes,
+        report: Digest,
+        verdicts: Mapping[Address, Verdict],
+        reasons: Mapping[Address, int] | None = None,
+        *,
+        usage_bps: Mapping[Address, int] | None = None,
+    ) -> TransactionReceipt:
+        """The attempt that went on without the pipeline must have closed."""
+        judged = calls.judgements(verdicts, reasons, usage_bps)
+        return self._send("closeLate", job, pipeline, secret, report, judged)
+
+    def drop_late(self, job: int, pipeline: int) -> TransactionReceipt:
+        """End late work that was not closed in time. The validator's bond pays its seats."""
+        return self._send("dropLate", job, pipeline)
 
     # Appeals
 

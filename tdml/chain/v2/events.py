@@ -40,6 +40,11 @@ class Judgement(v1.Judgement, frozen=True):
     usage_bps: int
 
 
+class Latecomer(Record, frozen=True):
+    pipeline: int
+    secret_hash: Digest
+
+
 class Payout(Record, frozen=True):
     account: Address
     amount: int
@@ -91,9 +96,17 @@ class JobStopping(v1.JobEvent, frozen=True):
     note: str
 
 
+class JobFinishing(JobStopping, frozen=True):
+    deadline: int
+
+
 class AttemptDropped(v1.JobEvent, frozen=True):
     seats: tuple[Address, ...]
     amounts: tuple[int, ...]
+
+
+class LateWorkDropped(AttemptDropped, frozen=True):
+    pass
 
 
 class JobSettled(v1.JobEvent, frozen=True):
@@ -134,6 +147,22 @@ class RoundClosed(v1.RoundClosed, frozen=True):
     @classmethod
     def from_abi(cls, values: dict[str, Any]) -> Event:
         return super().from_abi(values.pop("closing") | values)
+
+
+class QuorumReached(v1.JobEvent, frozen=True):
+    latecomers: tuple[Latecomer, ...]
+
+
+class LateWorkSealed(v1.JobEvent, frozen=True):
+    pipeline: int
+
+
+class LateWorkClosed(v1.JobEvent, frozen=True):
+    secret: str
+    report: Digest
+    judgements: tuple[Judgement, ...]
+    wages: tuple[int, ...]
+    reserve: int
 
 
 class AppealFiled(v1.AppealFiled, frozen=True):

@@ -1,5 +1,6 @@
 """What each event does to the ledger, where that differs from version 1."""
 
+from functools import partial
 from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
@@ -8,7 +9,7 @@ from tdml.chain.abi import NOBODY
 from tdml.chain.deployment import Event
 from tdml.chain.v1 import transitions as v1
 from tdml.chain.v1.events import JobEvent
-from tdml.chain.v2 import events
+from tdml.chain.v2 import events, late_work
 from tdml.core import FormatError
 from tdml.core.units import Currency
 from tdml.protocol.state import EndReason, JobState, JobStatus, Rollback, Stamp
@@ -32,7 +33,9 @@ def apply(ledger: "Ledger", event: Event, at: Stamp) -> None:
             v1.update_node(ledger, event.node, pools=event.pools)
         case _:
             v1.apply(ledger, event, at, _step)
-    if isinstance(event, events.JobSettled):
+    if isinstance(event, events.LateWorkClosed):
+        v1.count_verdicts(ledger, event.judgements)
+    elif isinstance(event, events.JobSettled):
         job = ledger.jobs[event.job]
         for address in {*job.payouts, *job.compensation, *job.slashed}:
             old = ledger.totals_of(address)
@@ -60,11 +63,24 @@ def _posted(event: events.JobPosted, at: Stamp, currency: Currency) -> JobState:
 
 
 def _step(event: JobEvent, job: JobState, at: Stamp) -> JobState:
-    after = _changed(event, job, at)
+    if work := late_work.concerned(event, job):
+        step = partial(_changed_late, event, at, not job.audits_pending)
+        after = late_work.step_within(work, job, step)
+    else:
+        after = _changed(event, job, at)
     if after.barred is job.barred:
         return after
     gone = {address: at.timestamp for address in after.barred - job.barred if job.seat(address)}
     return replace(after, left=after.left | gone)
+
+
+def _changed_late(event: JobEvent, at: Stamp, audited: bool, job: JobState) -> JobState:
+    match event:
+        case events.LateWorkSealed():
+            return v1.with_current(job, sealed=at)
+        case events.LateWorkClosed():
+            return late_work.closed(event, job, at, audited=audited)
+    return _changed(event, job, at)
 
 
 def _changed(event: JobEvent, job: JobState, at: Stamp) -> JobState:
@@ -78,6 +94,9 @@ def _changed(event: JobEvent, job: JobState, at: Stamp) -> JobState:
         case events.TakenOver():
             job = replace(job, taken_over=at, query_deadline=None)
             return replace(job, status=JobStatus.HIRING, deadline=event.deadline)
+        case events.JobFinishing():
+            note = event.note or (job.end_note if event.reason is job.stopping else "")
+            return replace(job, stopping=event.reason, end_note=note, deadline=event.deadline)
         case events.JobStopping():
             return replace(job, stopping=event.reason, end_note=event.note)
         case events.AttemptDropped():
@@ -97,6 +116,8 @@ def _changed(event: JobEvent, job: JobState, at: Stamp) -> JobState:
             return replace(job, released=job.released | {event.seat})
         case events.RoundOpened():
             return v1.with_current(v1.step(event, job, at), by_standby=bool(job.taken_over))
+        case events.QuorumReached():
+            return late_work.left_behind(event, job, at)
         case events.DeadlineExtended():
             job = v1.with_current(job, judge_deadline=event.deadline)
             return replace(job, deadline=event.deadline, extensions=job.extensions + 1)
@@ -125,7 +146,8 @@ def _paid_from_bond(job: JobState, payer: Address, amounts: dict[Address, int]) 
 
 def _dropped(event: events.AttemptDropped, job: JobState, at: Stamp) -> JobState:
     amounts = v1.plus({}, dict(zip(event.seats, event.amounts, strict=True)))
-    attempt = replace(v1.open_attempt(job), compensation=amounts, over_event=event.number)
+    attempt = v1.open_attempt(job)
+    attempt = replace(attempt, compensation=amounts, over_event=event.number, dropped=at)
     challenges = attempt.challenges.items()
     missed = {a for a, each in challenges if each.answer is None and each.deadline < at.timestamp}
     convicted = job.convicted | missed
@@ -186,6 +208,11 @@ def _closed(event: events.RoundClosed, job: JobState, at: Stamp) -> JobState:
     after = replace(after, earned=earned, history=(*job.history, attempt), query_deadline=None)
     if said.audited:
         after = v1.barring(after, job.resigned.keys() & {s.address for s in attempt.seats})
+    if event.ending and said.audited and job.open_late:
+        waits = {"status": JobStatus.HIRING, "end_reason": None, "ended": None}
+        note = job.end_note if event.ending is job.stopping else ""
+        after = replace(after, stopping=event.ending, end_note=note, **waits)
+    after = late_work.after_close(after)
     return _rolled_back(after, rollback.round) if rollback else after
 
 
