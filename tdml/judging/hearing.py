@@ -51,7 +51,7 @@ def cannot_serve_pool(job: JobState, own: Profile) -> bool:
 
 def seats_to_replay(job: JobState, appeal: AppealState) -> list[Seat]:
     """Those whose rows a panel must see."""
-    if (attempt := job.attempt(appeal.round, appeal.attempt)) is None:
+    if (attempt := job.attempt(appeal.round, appeal.attempt, appeal.subject)) is None:
         return []
     if appeal.subject or job.contracts_version == 1:
         return list(filter(None, [attempt.seat(appeal.subject or "")]))
@@ -93,7 +93,7 @@ def check_deliveries(context: RoundContext, report: Report) -> None:
 
 def opinion_from_chain(job: JobState, appeal: AppealState, domain: Domain) -> Opinion | None:
     """For an appeal that needs nothing from the validator."""
-    attempt = job.attempt(appeal.round, appeal.attempt)
+    attempt = job.attempt(appeal.round, appeal.attempt, appeal.subject)
     if not (attempt and attempt.outcome and (seat := attempt.seat(appeal.subject or ""))):
         return None
     if not seat.computes(job.terms):

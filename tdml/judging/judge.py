@@ -46,13 +46,28 @@ class Judge:
         """Return once nothing of this judgement is running."""
         self._threads.shutdown(cancel_futures=True)
 
-    def look_at(self, deliveries: Deliveries) -> None:
+    def look_at(self, deliveries: Deliveries, on_scored: Callable[[], None] = lambda: None) -> None:
         """Start scoring the pipelines that are whole, while the others still train."""
         inspect, seed = self._combiner.inspect, derive_seed("sketch", self._secret.hex())
-        for pipeline in self._context.attempt.pipelines:
-            whole = all(trainer in deliveries for trainer in pipeline.trainers)
-            if whole and (index := pipeline.index) not in self._inspections:
+        for index in self._whole(deliveries):
+            if index not in self._inspections:
                 self._inspections[index] = self._threads.submit(inspect, deliveries, index, seed)
+                self._inspections[index].add_done_callback(lambda _: on_scored())
+
+    @property
+    def scored(self) -> int:
+        """How many pipelines are, so far."""
+        return sum(each.done() for each in self._inspections.values())
+
+    def unsuspected(self, deliveries: Deliveries) -> set[int]:
+        """Of the pipelines that are scored so far, those that are finite and raise no suspicion."""
+        pending = ((index, self._inspections.get(index)) for index in self._whole(deliveries))
+        done = {index: each for index, each in pending if each and each.done()}
+        if self._start_score.exception():  # `decide` deals with every fault
+            return set()
+        found = {n: r for n, each in done.items() if not each.exception() and (r := each.result())}
+        suspicions = self._combiner.assess(deliveries, found, self._start_score.result()).suspicions
+        return found.keys() - {each.pipeline for each in suspicions}
 
     def decide(
         self,
@@ -79,9 +94,7 @@ class Judge:
         if weighed is None or (weighed[1].eligible and not weighed[1].advanced):
             weighed = weigh({each.index for each in sealed.pipelines})
         audits, report = weighed
-        for pipeline, fault in unscored.items():
-            if not any(audits[seat.address].failure for seat in context.group(pipeline)):
-                raise fault
+        _raise_unexplained(context, unscored, audits)
         findings = self._findings(context, deliveries, enrolments, assessment, audits, report)
         if self._must_wait(auditing):
             findings = _held_up_by(Reason.REPLAYS_PENDING, findings)
@@ -92,6 +105,30 @@ class Judge:
         losses = [loss for loss in claims if loss is not None]
         train_loss = sum(loss / len(losses) for loss in losses) if losses else None
         return structs.replace(report, findings=findings, train_loss=train_loss)
+
+    def decide_late(
+        self,
+        sealed: AttemptState,
+        deliveries: Deliveries,
+        peers: Deliveries,
+        evidence_source: EvidenceSource,
+        enrolments: Mapping[Address, Enrolment],
+    ) -> Report:
+        """Judge late work as it would have been judged in time, and aggregate nothing.
+
+        `peers` are what others handed in for that round. The judge's context has them too.
+        """
+        context, own = replace(self._context, attempt=sealed), sealed.pipelines[0].index
+        self.look_at(compared := {**peers, **deliveries})
+        assessment, unscored = self._assess(compared)
+        auditing = AttemptAudit(context, self._secret, deliveries, self._executor, evidence_source)
+        suspects = {each.pipeline for each in assessment.suspicions} & {own}
+        audits = auditing.run(suspects, (), self._threads)
+        _raise_unexplained(context, {n: unscored[n] for n in unscored if n == own}, audits)
+        scores = {n: score for n, score in assessment.scores.items() if n == own}
+        report = auditing.hand_on(structs.replace(self._standstill(), scores=scores))
+        findings = self._findings(context, deliveries, enrolments, assessment, audits, report)
+        return structs.replace(report, findings=findings)
 
     def decide_unscored(
         self,
@@ -141,12 +178,16 @@ class Judge:
         findings = self._findings(context, deliveries, enrolments, Assessment(), audits, report)
         return structs.replace(report, findings=_held_up_by(Reason.REPLAYS_PENDING, findings))
 
+    def _whole(self, deliveries: Deliveries) -> list[int]:
+        pipelines = self._context.attempt.pipelines
+        return [e.index for e in pipelines if all(trainer in deliveries for trainer in e.trainers)]
+
     def _assess(self, deliveries: Deliveries) -> tuple[Assessment, dict[int, TdmlError]]:
         """An update that the worker failed on is suspect. Its fault comes too, by pipeline."""
         inspections, faults = {}, dict[int, TdmlError]()
-        for pipeline, pending in self._inspections.items():
+        for pipeline in self._whole(deliveries):
             try:
-                found = pending.result()
+                found = self._inspections[pipeline].result()
             except WORKER_FAULTS as fault:
                 found, faults[pipeline] = Inspection(Score()), fault
             if found:
@@ -249,6 +290,8 @@ def _reason(
         return Reason.NO_COMMITMENT
     if seat in context.workers and not delivered:
         return Reason.NOT_DELIVERED
+    if context.attempt.late:
+        return Reason.LATE
     if report.rollback:
         return Reason.ROLLED_BACK
     if seat.pipeline in report.aggregated:
@@ -259,6 +302,15 @@ def _reason(
         return Reason.NOT_SELECTED if report.advanced else Reason.NON_FINITE
     score = report.scores.get(seat.pipeline)
     return Reason.NON_FINITE if score and score.loss is None else Reason.PIPELINE_SPOILT
+
+
+def _raise_unexplained(
+    context: RoundContext, unscored: Mapping[int, TdmlError], audits: Mapping[Address, Audit]
+) -> None:
+    """A worker that failed on an update which passes its audit is at fault itself."""
+    for pipeline, fault in unscored.items():
+        if not any(audits[seat.address].failure for seat in context.group(pipeline)):
+            raise fault
 
 
 def _held_up_by(reason: Reason, findings: tuple[Finding, ...]) -> tuple[Finding, ...]:

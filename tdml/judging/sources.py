@@ -55,6 +55,16 @@ class History:
         median = read_report(before.report).median_norm if before else None
         return History(standing, report, job.convicted, can_roll_back, median)
 
+    @staticmethod
+    def of_late(
+        job: JobState, work: AttemptState, read_report: Callable[[Digest], Report]
+    ) -> "History":
+        """Late work undoes nothing, and follows on its pipeline's last late work alone."""
+        index, validator = work.pipelines[0].index, job.validator
+        own = (e for e in reversed(job.late_history) if author_of(job, e) == validator)
+        last = next((each.outcome for each in own if each.outcome and each.pipeline(index)), None)
+        return History(last_report=read_report(last.report) if last else None)
+
 
 class EvidenceSource(Protocol):
     """The auditor's way to the trainers, and to the job's past.

@@ -83,7 +83,7 @@ def measured_paces(jobs: Iterable[JobState], before: int, latency: float) -> dic
 
 
 def _closed_between(job: JobState, start: int, stop: int) -> list[AttemptState]:
-    closed = [a for a in job.history if a.outcome and start <= a.outcome.at.timestamp < stop]
+    closed = [a for a in job.past_work if a.outcome and start <= a.outcome.at.timestamp < stop]
     return closed[-_RECALLED_ATTEMPTS:]
 
 

@@ -168,6 +168,12 @@ class Node(ABC):
             if (eager or holds) and now > appeal.deadline + (1 if eager else _BYSTANDER_SECONDS):
                 resolve = partial(self.send, self.contracts.resolve, job.id, appeal.id)
                 yield f"resolve appeal {appeal.id}", resolve
+        for work in job.open_late:
+            left_behind = not (job.current and job.current.opened == work.opened)
+            due = work.judge_deadline + (1 if own else _BYSTANDER_SECONDS)
+            if left_behind and (own or work.seat(self.address)) and self.watch.passed(due):
+                drop = partial(self.send, self.contracts.drop_late, job.id, work.pipelines[0].index)
+                yield f"drop the late work of pipeline {work.pipelines[0].index}", drop
         if now <= job.deadline + (1 if own else _BYSTANDER_SECONDS):
             return
         if holds or job.seat(self.address) or self.address in job.earned:

@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Callable, Iterator
 from functools import partial
-from itertools import islice, takewhile
+from itertools import chain, islice, takewhile
 
 from tdml.chain.v2.calls import Contracts as ContractsV2
 from tdml.protocol.state import JobState
@@ -34,7 +34,8 @@ class Resignations:
         if not job.running or not job.seat(address):
             return False
         # After a restart it may have a challenge to answer, which cannot wait for a check.
-        if job.id not in self._flaws and any(a.has_committed(address) for a in job.attempts):
+        work = chain(job.open_work, job.work_of(address))
+        if job.id not in self._flaws and any(each.has_committed(address) for each in work):
             self._flaws[job.id] = None
         return self._flaws.get(job.id, "unchecked") is not None
 
@@ -68,7 +69,7 @@ class Resignations:
 
 def why_kept_unpaid(job: JobState, address: Address) -> str | None:
     """An honest validator would have dismissed a seat by now, or paid it."""
-    recent = reversed(job.history[-_RECALLED_ATTEMPTS:])
+    recent = islice(job.work_of(address), _RECALLED_ATTEMPTS)
     worked = (each for each in recent if each.outcome and each.has_committed(address))
     latest = list(islice(worked, UNPAID_ATTEMPTS))
     verdicts = [each.outcome.verdicts.get(address) for each in latest if each.outcome]
@@ -82,7 +83,7 @@ def is_held_too_long(job: JobState, address: Address, now: float) -> bool:
     since = job.resigned.get(address, job.left.get(address))
     if since is None or now <= since + MAX_HOLD_SECONDS or address in job.convicted:
         return False
-    if job.current and job.current.seat(address):
+    if job.attempt_of(address):
         return True
     unaudited = takewhile(lambda a: not (a.outcome and a.outcome.audited), reversed(job.history))
     return job.audits_pending and any(a.outcome and a.has_committed(address) for a in unaudited)

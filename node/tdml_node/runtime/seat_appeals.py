@@ -38,7 +38,7 @@ def keep_acknowledgement(node: Node, remote: RemoteJob, job: int, attempt: Attem
 def lost_wage(job: JobState, attempt: AttemptState, seat: Address) -> bool:
     """Whether a verdict cost the seat money, and the contracts would take an appeal of it."""
     verdict = attempt.outcome.verdicts.get(seat) if attempt.outcome else None
-    if verdict in (None, Verdict.ACCEPTED, Verdict.OUTRANKED) or seat in attempt.equivocated:
+    if verdict is None or verdict.paid or seat in attempt.equivocated:
         return False
     challenge = attempt.challenges.get(seat)
     if job.contracts_version > 1 and challenge and challenge.answer is None:
@@ -57,7 +57,7 @@ class SeatAppeals:
     def why_resign(self, job: JobState) -> str | None:
         address, lost = self._node.address, len(self._lost.get(job.id, ()))
         if lost >= MAX_LOST_WAGES and 4 * lost >= sum(
-            a.has_committed(address) for a in job.history
+            a.has_committed(address) for a in job.work_of(address)
         ):
             return f"it has lost {lost} wages that no appeal can win"
         return None
@@ -67,18 +67,19 @@ class SeatAppeals:
         closed = not job.running and node.watch.now() >= job.deadline
         if closed or job.status is JobStatus.SETTLED or node.address in job.released:
             return
+        past = job.past_work
         due = [
             position
-            for position in range(self._considered.get(job.id, 0), len(job.history))
-            if lost_wage(job, job.history[position], node.address)
-            if not self._has_appealed(job, job.history[position])
+            for position in range(self._considered.get(job.id, 0), len(past))
+            if lost_wage(job, past[position], node.address)
+            if not self._has_appealed(job, past[position])
             if position not in self._lost.get(job.id, ())
         ]
-        self._considered[job.id] = min(due, default=len(job.history))
+        self._considered[job.id] = min(due, default=len(past))
         # A conviction is the last, and must wait for no other. An open appeal may free a bond.
         waits = any(each.appellant == node.address for each in job.open_appeals)
         for position in reversed(due):
-            if not waits or self._can_afford(job, job.history[position]):
+            if not waits or self._can_afford(job, past[position]):
                 yield "appeal", partial(self._appeal, job, position)
                 return
 
@@ -108,7 +109,7 @@ class SeatAppeals:
         return any((each.round, each.attempt, each.appellant) == own for each in job.appeals)
 
     def _appeal(self, job: JobState, position: int) -> None:
-        node, attempt = self._node, job.history[position]
+        node, attempt = self._node, job.past_work[position]
         kept = read_record(node.store, _acknowledgement_name(job.id, attempt), Acknowledgement)
         evidence = kept.signature if kept and len(kept.signature) <= MAX_TEXT_BYTES else b""
         can_win = self.can_win(job, attempt, evidence)

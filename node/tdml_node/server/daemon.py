@@ -52,8 +52,8 @@ class Server(ComputeNode):
             yield "empty the relay", partial(self.relay.sweep, job.id)
         if not job.running or (seat := job.seat(self.address)) is None:
             return
-        pipeline, attempt = job.pipelines[seat.pipeline], job.current
-        if attempt and attempt.seat(self.address):
+        pipeline, attempt = job.pipelines[seat.pipeline], job.attempt_of(self.address)
+        if attempt:
             if commitments := self._complete_set(job.id, attempt, pipeline):
                 yield "commit", partial(self.commit, job.id, commitments)
         elif not pipeline.staffed:

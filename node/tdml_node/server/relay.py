@@ -102,7 +102,8 @@ class Relay:
         self._store.delete_prefix(str(job))
 
     def _stale(self, job: JobState) -> list[messages.AttemptId]:
-        current = messages.AttemptId.of(job.id, job.current) if job.current else None
+        attempt = job.attempt_of(self._node.address)
+        current = messages.AttemptId.of(job.id, attempt) if attempt else None
         return [each for each in list(self._held_bytes) if each.job == job.id and each != current]
 
     def _admit(self, caller: Address, wanted: messages.AttemptId) -> tuple[JobState, int, Store]:

@@ -76,7 +76,7 @@ class AccessPolicy:
     def _check_own_state(
         self, job: JobState, caller: Address, round: int, digests: Sequence[Digest]
     ) -> None:
-        attempt = job.current
+        attempt = job.attempt_of(caller)
         update = attempt and attempt.round == round + 1 and attempt.previous_updates.get(caller)
         if not update:
             raise RefusedError(f"{caller} does not go on from a state of round {round}.")

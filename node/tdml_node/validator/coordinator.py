@@ -26,7 +26,6 @@ from tdml_node.runtime.node import Duty
 from tdml_node.validator.acceptance import consider, readable_notice, why_unable
 from tdml_node.validator.collecting import collect
 from tdml_node.validator.deadlines import (
-    LEAST_MARGIN_SECONDS,
     NOT_JUDGED,
     DeadlineKeeper,
     is_last_call,
@@ -34,6 +33,7 @@ from tdml_node.validator.deadlines import (
 )
 from tdml_node.validator.ending import JobEnding
 from tdml_node.validator.job_store import JobNotHeldError, StoredJob
+from tdml_node.validator.late_work import LateWorkJudge
 from tdml_node.validator.local_faults import (
     CancelledError,
     LostBlobError,
@@ -42,6 +42,7 @@ from tdml_node.validator.local_faults import (
 )
 from tdml_node.validator.membership import Membership
 from tdml_node.validator.provisional import delete_provisional
+from tdml_node.validator.quorum import Quorum
 from tdml_node.validator.repair import JobRepair, RepairingExecutor
 from tdml_node.validator.reproduce_failure import reproduce_failure
 from tdml_node.validator.service import ValidatorService
@@ -98,12 +99,17 @@ class JobCoordinator:
         last_call = is_last_call(job, self._watch.now(), self._contracts.min_timeout)
         if last_call and self._judging and job.terms.has_panel and promises_replay(job):
             yield "close it unfinished", partial(self.close_unfinished, *self._judging)
-        yield "keep it staffed", partial(self.perform, self.keep_staffed)
+        if not job.finishing:
+            yield "keep it staffed", partial(self.perform, self.keep_staffed)
         if self.reports.now.failures:
             yield "look into a failure", partial(self.perform, self.investigate)
         if attempt := job.current:
             close = partial(self.perform, partial(self.close, attempt))
             yield f"close round {attempt.round}.{attempt.attempt}", close
+        for work in job.open_late:
+            if not (attempt and attempt.opened == work.opened):
+                close = partial(self.perform, partial(self.close_late, work))
+                yield f"close the late work of pipeline {work.pipelines[0].index}", close
 
     def perform(self, duty: Callable[[], None]) -> None:
         """Begin the duty again after each repair. If a blob is lost for good, give the job up."""
@@ -123,7 +129,7 @@ class JobCoordinator:
 
     def keep_staffed(self) -> None:
         """Fill seats for as long as the job runs, and open each round when its seats are ready."""
-        while self._ending.acting and not self._ending.fault:
+        while self._ending.acting and not self._ending.fault and not self.job.finishing:
             self._raise_if_lost()
             if not (job := self.job).current and out_of_patience(job):
                 self._ending.abandon(_STOPPED_EARLY)
@@ -151,7 +157,8 @@ class JobCoordinator:
         judge = Judge(uploads.context, secret, self.executor, partial(self._offer, uploads))
         try:
             with contextlib.closing(judge):
-                if (sealed := collect(self.node, uploads, judge, self._repair)) is None:
+                quorum = self._quorum(attempt, judge)
+                if (sealed := collect(self.node, uploads, self._repair, judge, quorum)) is None:
                     return
                 self._judging = judge, uploads
                 if (report := self._decide(judge, sealed, uploads)) is None:
@@ -161,8 +168,7 @@ class JobCoordinator:
         finally:
             self._judging = None
         self._check_offer(report)
-        since, stalls = sealed.commit_deadline - LEAST_MARGIN_SECONDS, uploads.stalled.copy()
-        self.reports.update(excused=lambda _: frozenset(a for a in stalls if stalls[a] > since))
+        self.reports.excuse(sealed, uploads.stalled)
         if self._ends_early(report, sealed):
             with contextlib.suppress(CancelledError):
                 uploads.keep_ending_states(report)
@@ -175,6 +181,10 @@ class JobCoordinator:
                 return
             self._publish(report, digest, secret)
         uploads.prune(report)
+
+    def close_late(self, work: AttemptState) -> None:
+        secret = self._secret(work.round, work.attempt, work.pipelines[0].index)
+        LateWorkJudge(self.service, self.id, self.executor).close(work, secret)
 
     def close_unfinished(self, judge: Judge, uploads: RoundUploads) -> None:
         """Dropping the attempt would pay every seat that committed, whatever it handed in."""
@@ -217,6 +227,12 @@ class JobCoordinator:
                 self.node.send(
                     self._contracts.open_round, self.id, hashed, pipelines, checked.staffings
                 )
+
+    def _quorum(self, attempt: AttemptState, judge: Judge) -> Quorum | None:
+        def hash_for(pipeline: int) -> Digest:
+            return hash_secret(self._secret(attempt.round, attempt.attempt, pipeline))
+
+        return Quorum(self.node, self.id, judge, hash_for) if self.job.terms.quorum else None
 
     def _decide(self, judge: Judge, sealed: AttemptState, uploads: RoundUploads) -> Report | None:
         """None if the job ends instead. Version 1 then pays every seat that has committed."""
@@ -285,7 +301,8 @@ class JobCoordinator:
     def _staffing(self) -> object:
         """Changes whenever the seats may. It runs under the ledger's lock, so it reads no store."""
         job = self.job
-        return job.status, len(job.history), job.pipelines, job.applicants, self.reports.now
+        past = len(job.history), len(job.late_history)
+        return job.status, past, job.pipelines, job.applicants, self.reports.now
 
     def _diverged(self, job: JobState) -> bool:
         """A round is a pure function, so one that all trained faithfully to NaN is not retried."""
@@ -304,11 +321,11 @@ class JobCoordinator:
         loss = report.score.loss if report.score else None
         return bool(recipe.state_interval) and in_time and out_of_patience(job, [loss])
 
-    def _secret(self, round: int, attempt: int) -> bytes:
+    def _secret(self, round: int, attempt: int, late_pipeline: int | None = None) -> bytes:
         """Derived from the node's key, so that a restart cannot lose it."""
-        return self.node.identity.storage_key(
-            f"draw/{self.node.deployment}/{self.id}/{self.job.terms.spec}/{round}/{attempt}"
-        )
+        name = f"draw/{self.node.deployment}/{self.id}/{self.job.terms.spec}/{round}/{attempt}"
+        late = "" if late_pipeline is None else f"/late-{late_pipeline}"
+        return self.node.identity.storage_key(name + late)
 
     @cached_property
     def _repair(self) -> JobRepair:

@@ -64,7 +64,7 @@ class Hearing:
         self, node: Node, executor: Executor, job: JobState, appeal: AppealState, store: Store
     ) -> None:
         self._node, self._executor, self._job, self._appeal = node, executor, job, appeal
-        self._attempt = job.attempt(appeal.round, appeal.attempt)
+        self._attempt = job.attempt(appeal.round, appeal.attempt, appeal.subject)
         self._author = author_of(job, self._attempt) if self._attempt else job.validator
         self._meter = TransferMeter(node.watch.now)
         peers = node.contracts.domain, node.identity, node.directory

@@ -1,8 +1,9 @@
 """Keeping a job's seats filled, and deciding when a round has waited long enough for them."""
 
 import logging
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
+from itertools import islice
 
 from tdml.modes.placement import Lineup
 from tdml.protocol.metadata import Notice, Workloads, listing_of
@@ -15,13 +16,13 @@ from tdml.scheduling.workload import workloads_of
 from tdml.wallet import Address
 from tdml_node.runtime.node import Node
 from tdml_node.validator.job_store import StoredJob
+from tdml_node.validator.quorum import would_delay_the_end
 from tdml_node.validator.seat_reports import SeatReports
 
 ABSENCES = 2
 """In a row, they cost a seat. A seat that was kept waiting by another is allowed twice as many."""
 _APPLY_SECONDS = 20.0
 _MAX_NOTES = 20
-_RECALLED_ATTEMPTS = 32
 
 _log = logging.getLogger(__name__)
 
@@ -63,8 +64,9 @@ class Membership:
             node.send(node.contracts.hire_servers, job.id, hires)
             return None
         matches = hiring.match(self._spec)
+        busy = {pipeline.index for work in job.open_work for pipeline in work.pipelines}
         for pipeline in job.pipelines:
-            if job.current and job.current.pipeline(pipeline.index):
+            if pipeline.index in busy:
                 continue
             awaited, why = self._awaited(job, pipeline, matches.get(pipeline.index))
             waited = self._waited(pipeline, bool(awaited)) if why else 0.0
@@ -92,7 +94,7 @@ class Membership:
             if not awaited:
                 unfilled = hiring.why_unfilled(role)
                 readiness.waiting.append(f"Pipeline {pipeline.index}: {why}{unfilled}")
-        return readiness
+        return _fitted_to_quorum(job, readiness) if job.terms.quorum else readiness
 
     def announce(self, readiness: Readiness) -> None:
         """Say on the chain why the job waits, each time that the reason changes."""
@@ -168,16 +170,25 @@ class Membership:
         return workloads_of(self._spec, self._notice, self._node.job(self._job).terms.pipelines)
 
 
+def _fitted_to_quorum(job: JobState, readiness: Readiness) -> Readiness:
+    """Late pipelines are awaited only for a quorum, and spared only if there is one without."""
+    fast = [n for n in readiness.ready if not would_delay_the_end(job, job.pipelines[n])]
+    if len(fast) >= job.terms.quorum:
+        return replace(readiness, ready=fast)
+    short = len(readiness.ready) < job.terms.quorum and bool(job.open_late)
+    return replace(readiness, may_become_ready=readiness.may_become_ready or short)
+
+
 def _unpaid_throughout(job: JobState, address: Address, attempts: int) -> bool:
-    outcomes = [each.outcome for each in job.history[-_RECALLED_ATTEMPTS:] if each.outcome]
-    latest = [each.verdicts[address] for each in outcomes if address in each.verdicts][-attempts:]
+    verdicts = (each.outcome.verdicts[address] for each in job.work_of(address) if each.outcome)
+    latest = list(islice(verdicts, attempts))
     return len(latest) == attempts and not any(verdict.paid for verdict in latest)
 
 
 def _misses(job: JobState, address: Address) -> int:
     """The latest attempts in a row that went unpaid, with the line-up that the seat has now."""
     seat, count = job.seat(address), 0
-    for attempt in reversed(job.history):
+    for attempt in job.work_of(address):
         verdict = attempt.outcome.verdicts.get(address) if attempt.outcome else None
         if verdict not in (Verdict.ABSENT, Verdict.UNVERIFIED) or seat is None:
             break

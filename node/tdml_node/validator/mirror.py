@@ -41,7 +41,7 @@ class Mirror(RemoteJob):
         self.fetch_model(report.model)
         self.fetch_updates(attempt, report)
         coming = [report.score.loss] if report.score and not attempt.outcome else []
-        if attempt.round >= job.rounds_done and out_of_patience(job, coming):
+        if not attempt.late and attempt.round >= job.rounds_done and out_of_patience(job, coming):
             for delivery in committed_deliveries(self.context(attempt), report).values():
                 with suppress(MissingBlobError):  # no trainer owes it: only `extend` reads it
                     self.fetch(work_name(attempt), filter(None, [delivery.update.carried]))
@@ -85,4 +85,5 @@ class UploadMirror(Mirror):
 
 
 def _mark(attempt: AttemptState) -> str:
-    return f"{work_name(attempt)}/mirrored"
+    late = f"-{attempt.pipelines[0].index}" if attempt.late else ""
+    return f"{work_name(attempt)}/mirrored{late}"

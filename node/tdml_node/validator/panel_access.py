@@ -23,7 +23,7 @@ def sits_on_panel(job: JobState, caller: Address) -> bool:
 
 def disputed_shards(spec: JobSpec, job: JobState, appeal: AppealState) -> list[int]:
     """The rows that a panel must see to hear an appeal."""
-    if (attempt := job.attempt(appeal.round, appeal.attempt)) is None:
+    if (attempt := job.attempt(appeal.round, appeal.attempt, appeal.subject)) is None:
         return []
     placement, seats = mode_of(spec).placement, seats_to_replay(job, appeal)
     return sorted({n for seat in seats for n in placement.disputed_shards(seat, attempt.pipelines)})

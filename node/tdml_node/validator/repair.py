@@ -9,6 +9,7 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
+from itertools import chain
 from typing import TypeVar, TypeVarTuple
 
 from tdml.chain.watch import StoppedError
@@ -58,7 +59,8 @@ class JobRepair:
         self._node, self._job_store, self._executor, self._id = node, job_store, executor, job
         self.wanted: dict[Digest, str] = {}
         """What seats are asked to give back, with the vault of each."""
-        self.open_remedies: OpenRemedies = lambda name, digest: None
+        self.open_remedies: dict[int | None, OpenRemedies] = {}
+        """By late pipeline, with None for the open attempt. It is replaced, and never changed."""
         self.fatal: str | None = None
         """Why the job cannot go on, if it cannot."""
         self._lost: set[Digest] = set()
@@ -197,7 +199,7 @@ class JobRepair:
         if name == SPEC:
             return [ask] if digest == job.terms.spec else None
         if name == REPORTS:
-            reports = (each.outcome.report for each in job.history if each.outcome)
+            reports = (each.outcome.report for each in job.past_work if each.outcome)
             return [] if digest in reports else None
         spec = self._held.spec
         if name == FOLDS:
@@ -210,10 +212,13 @@ class JobRepair:
         for number, shard in enumerate(spec.shards):
             if name == shard_name(number):
                 return [ask] if digest in shard.digests else None
-        for attempt in job.history:
-            if name == work_name(attempt) and attempt.outcome:
-                return self._remedies_in(attempt, digest)
-        return self.open_remedies(name, digest)
+        # An attempt shares its vault with its late work, which can still be open.
+        closed = (each for each in job.past_work if name == work_name(each) and each.outcome)
+        found = chain(
+            (self._remedies_in(attempt, digest) for attempt in closed),
+            (remedies(name, digest) for remedies in self.open_remedies.values()),
+        )
+        return next((remedies for remedies in found if remedies is not None), None)
 
     def _remedies_in(self, attempt: AttemptState, digest: Digest) -> list[Remedy] | None:
         findings = self._rebuilder.report(attempt).findings

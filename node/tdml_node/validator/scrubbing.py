@@ -56,7 +56,7 @@ def _upload(job: JobState, held: StoredJob) -> _Blobs:
 
 
 def _history(job: JobState, held: StoredJob) -> _Blobs:
-    for attempt in job.history:
+    for attempt in job.past_work:
         if attempt.outcome:
             yield REPORTS, attempt.outcome.report
             report = decode(held.vaults[REPORTS].get(attempt.outcome.report), Report)

@@ -1,13 +1,15 @@
 """What a job's seats have told the validator, on its way from the service to the coordinator."""
 
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from msgspec import structs
 
 from tdml.core import Record
+from tdml.protocol.state import AttemptState
 from tdml.wallet import Address
+from tdml_node.validator.deadlines import LEAST_MARGIN_SECONDS
 
 
 class Reported(Record, frozen=True):
@@ -19,7 +21,7 @@ class Reported(Record, frozen=True):
     failures: frozenset[Address] = frozenset()
     """They reported an error that has not been looked into."""
     excused: frozenset[Address] = frozenset()
-    """Absent from the last attempt only because another stage kept them waiting."""
+    """Absent from their last attempt only because another stage kept them waiting."""
 
 
 class SeatReports:
@@ -35,3 +37,12 @@ class SeatReports:
             new = {name: change(getattr(self.now, name)) for name, change in changes.items()}
             self.now = structs.replace(self.now, **new)
         self._notify()
+
+    def excuse(self, sealed: AttemptState, stalled: Mapping[Address, float]) -> None:
+        """`stalled` is when each trainer last said that it was waiting for another stage."""
+        seats, since = (
+            {s.address for s in sealed.seats},
+            sealed.commit_deadline - LEAST_MARGIN_SECONDS,
+        )
+        waited = {address for address in seats if stalled.get(address, 0) > since}
+        self.update(excused=lambda held: held - seats | waited)

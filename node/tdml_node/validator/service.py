@@ -59,7 +59,8 @@ class ValidatorService:
         self.provisional = ProvisionalModels(node.watch.notify)
         self.increments = ModelIncrements(job_store, self.provisional, self._context, executor)
         self.access = AccessPolicy(node.address, node.watch, job_store, self.increments)
-        self._uploads: dict[int, RoundUploads] = {}
+        self._uploads: dict[int, dict[int | None, RoundUploads]] = {}
+        """By job, and then by late pipeline, with None for the open attempt."""
         self._opening: dict[int, threading.Lock] = {}
         self._reports: dict[int, SeatReports] = {}
         self._repairs: dict[int, JobRepair] = {}
@@ -102,14 +103,14 @@ class ValidatorService:
         self.access.require_acting(job)
         # A lock for each job, since this reads from storage, which may be slow.
         with self._opening.setdefault(job.id, threading.Lock()):
-            uploads = self._uploads.get(job.id)
-            if uploads is None or uploads.context.attempt.opened != attempt.opened:
+            known, (_, place) = self._uploads.setdefault(job.id, {}), attempt.key
+            uploads = known.get(place)
+            if uploads is None or uploads.context.attempt.key != attempt.key:
                 held, repair = self.job_store.job(job), self.repair(job.id)
-                current = self.node.job(job.id).current
-                if current is None or current.opened != attempt.opened:
+                if self.node.job(job.id).still_open(attempt) is None:
                     raise RefusedError(f"Round {attempt.round} of job {job.id} is not open.")
                 uploads = RoundUploads(self.node, repair.context(attempt), held.vaults, repair)
-                self._uploads[job.id] = uploads
+                known[place] = uploads
             return uploads
 
     def forget(self, job: int) -> None:
@@ -152,7 +153,7 @@ class ValidatorService:
             return self.access.readable(caller, scope, digests)
         repair = self.repair(number)
         vault = repair.run(partial(self.access.readable, caller, scope, digests))
-        attempt = self.node.job(number).current
+        attempt = self.node.job(number).attempt_of(caller)
         if parsed["state"] and attempt and (seat := attempt.seat(caller)):
             repair.supply_state(attempt, seat)
         else:
@@ -288,6 +289,8 @@ class ValidatorService:
         if not enrolled or enrolled.enrolment.numerics != delivery.numerics:
             raise RefusedError("That trace names another profile than the one that was probed.")
         uploads.add(seat, delivery)
+        if (now := self.node.job(job.id).attempt_of(caller)) and now.key != attempt.key:
+            raise NotYetError("The round has just gone on without the caller. Deliver again.")
         return messages.Done(), ()
 
     def _acknowledge(self, caller: Address, name: messages.AttemptId) -> Acknowledgement:

@@ -4,6 +4,7 @@ import logging
 from collections.abc import Iterator
 from contextlib import suppress
 from functools import partial
+from itertools import chain
 
 from tdml.chain.watch import GRACE_SECONDS, StoppedError
 from tdml.core import Digest, FormatError, MissingBlobError, StorageError, TdmlError
@@ -36,6 +37,7 @@ class Standby:
         """The attempt that was copied last."""
         self._copied: set[tuple[int, int, Digest]] = set()
         self._copied_history: tuple[AttemptState, ...] = ()
+        self._copied_late: tuple[AttemptState, ...] = ()
         self._repaired_history: tuple[AttemptState, ...] | None = None
         self._silent_since: float | None = None
 
@@ -83,7 +85,7 @@ class Standby:
                     lambda: (self._news, self.job.history) != seen, _SLOW_RETRY_SECONDS
                 )
             raise
-        self._copied_history = job.history
+        self._copied_history, self._copied_late = job.history, job.late_history
 
     def take_over(self) -> None:
         """Only with all that the next round needs: whoever runs a job answers for its model."""
@@ -113,6 +115,8 @@ class Standby:
         if not attempt.outcome:
             self._service.enroller.adopt(self.job, self._news.enrolments)
         self._copied.add(_key(attempt, report))
+        if attempt.late:  # the validator waits for no copy of that
+            return
         self._held = messages.Closing(messages.AttemptId.of(self._id, attempt), report)
         if not attempt.outcome:
             with suppress(*PASSING_ERRORS, RefusedError):  # the next poll says it too
@@ -123,13 +127,16 @@ class Standby:
         is_open = closing and current and closing.attempt == messages.AttemptId.of(job.id, current)
         if is_open and closing and current and _key(current, closing.report) not in self._copied:
             yield current, closing.report
-        for attempt in reversed(job.history) if job.history is not self._copied_history else ():
+        attempts = reversed(job.history) if job.history is not self._copied_history else ()
+        late = reversed(job.late_history) if job.late_history is not self._copied_late else ()
+        for attempt in chain(attempts, late):
             outcome = None if attempt.by_standby else attempt.outcome
             if outcome and _key(attempt, outcome.report) not in self._copied:
                 yield attempt, outcome.report
 
     def _is_behind(self, job: JobState) -> bool:
-        return job.history is not self._copied_history or any(self._lacking(job))
+        copied = job.history is self._copied_history and job.late_history is self._copied_late
+        return not copied or any(self._lacking(job))
 
     def _stands_by(self, job: JobState) -> bool:
         return job.running and job.accepted is not None and job.standby is not None

@@ -20,7 +20,7 @@ from tdml.protocol.accounts import author_of
 from tdml.protocol.state import AttemptState, JobState, Seat
 from tdml.protocol.terms import Verdict
 from tdml.rpc.errors import RefusedError
-from tdml.services.job_vaults import KEPT_STATES, MODELS, REPORTS, JobVaults, work_name
+from tdml.services.job_vaults import KEPT_STATES, MODELS, REPORTS, JobVaults, state_name, work_name
 from tdml.storage.records import delete_record, read_record, write_record
 from tdml.training.parts import Snapshot
 from tdml.wallet import Address
@@ -42,7 +42,9 @@ class RoundUploads:
     def __init__(self, node: Node, context: RoundContext, vaults: JobVaults, repair: JobRepair):
         self._node, self.context, self._vaults, self._repair = node, context, vaults, repair
         self.vault = vault = vaults[work_name(context.attempt)]
-        self._scratch = vaults[f"{vault.name}/earlier"].without_copies().unsynced()
+        _, late_pipeline = context.attempt.key
+        scratch = "earlier" if late_pipeline is None else f"earlier-{late_pipeline}"
+        self._scratch = vaults[f"{vault.name}/{scratch}"].without_copies().unsynced()
         """What replays of earlier rounds leave behind."""
         self._requested: set[Digest] = set()
         self.stalled: dict[Address, float] = {}
@@ -55,7 +57,7 @@ class RoundUploads:
         self._received: dict[Address, tuple[Delivery, Request]] = {}
         self._judged: dict[Address, Delivery] | None = None
         self._closing = threading.Lock()
-        repair.open_remedies = self._remedies
+        repair.open_remedies = repair.open_remedies | {late_pipeline: self._remedies}
         for seat in context.workers:
             if delivery := read_record(vault.store, f"from-{seat.address}", Delivery):
                 self._note(seat.address, delivery)
@@ -84,13 +86,14 @@ class RoundUploads:
 
     def current(self) -> AttemptState | None:
         """The attempt as it stands now, unless it is over."""
-        current = self._job.current
-        return current if current and current.opened == self.context.attempt.opened else None
+        return self._job.still_open(self.context.attempt)
 
     def deliveries(self) -> dict[Address, Delivery]:
-        """Those whose updates have all come."""
-        received = self._received.copy().items()
-        return {address: delivery for address, (delivery, due) in received if not due.left}
+        """Those whose updates have all come, and that the attempt has not gone on without."""
+        received, job = self._received.copy().items(), self._job
+        late = job.late_work_of(job.still_open(self.context.attempt) or self.context.attempt)
+        gone = {seat.address for work in late for seat in work.seats}
+        return {a: delivery for a, (delivery, due) in received if not due.left and a not in gone}
 
     def deliveries_to_judge(self) -> dict[Address, Delivery]:
         """Like `deliveries`, but any that comes later is told that it is too late."""
@@ -168,8 +171,10 @@ class RoundUploads:
         inherited = [each for each in needed if author_of(job, each) != job.validator]
         if not all(map(self._repair.was_mirrored, inherited)):
             return None
+        # A rollback may have had that round done again since late work began.
+        before = self.context.attempt if self.context.attempt.late else None
         try:
-            return self._repair.run(partial(reopen, job, self._read_round, number))
+            return self._repair.run(partial(reopen, job, self._read_round, number, before))
         except FormatError:
             if inherited:
                 return None
@@ -177,6 +182,8 @@ class RoundUploads:
 
     def history(self) -> History:
         job = self._job
+        if self.context.attempt.late:
+            return History.of_late(job, self.context.attempt, self._read_report)
         return History.of(job, self._read_report, can_roll_back=job.contracts_version > 1)
 
     def has_time(self) -> bool:
@@ -198,7 +205,16 @@ class RoundUploads:
         if report.advanced:
             self._vaults.drop_old_states(self.context.attempt)
             self._drop_copies(report, deliveries)
+        elif self.context.attempt.late:
+            self._drop_late_states()
         self._repair.scrub()
+
+    def _drop_late_states(self) -> None:
+        """Its audit may have left some among those of rounds that are cleared up already."""
+        round, interval = self.context.attempt.round, self.context.spec.recipe.state_interval or 0
+        last = min(round, self._job.rounds_done - KEPT_STATES)
+        for number in range(max(1, round - interval - KEPT_STATES), last + 1):
+            self._vaults.delete(state_name(number))
 
     def _drop_copies(self, report: Report, deliveries: dict[Address, Delivery]) -> None:
         """Those of what can be computed again: the model before, and updates that replay."""
@@ -282,7 +298,8 @@ class RoundUploads:
 
     def _remedies(self, name: str, digest: Digest) -> list[Remedy] | None:
         address, deliveries = self.requests.arrived.get(digest, ""), self.deliveries()
-        if name != self.vault.name or (seat := self.context.attempt.seat(address)) is None:
+        attempt = self.current()
+        if name != self.vault.name or not attempt or (seat := attempt.seat(address)) is None:
             return None
         fetch = partial(self.requests.fetch, address, [digest])
         rerun = partial(self._repair.rerun, self.context, deliveries, seat, digest)

@@ -72,7 +72,7 @@ def test_seats_that_commit_and_deliver_nothing_leave_half_of_the_time_for_judgin
         context=SimpleNamespace(job=1), current=lambda: attempt, deliveries=dict, refresh_all=list
     )
     repair = SimpleNamespace(delayed_until=0, fatal=None, restoring=False)
-    assert collect(node, uploads, SimpleNamespace(look_at=list), repair) is attempt
+    assert collect(node, uploads, repair) is attempt
     assert node.watch.now() == attempt.judge_deadline - 150
     assert opening_seconds(job) == 75
 

@@ -41,11 +41,14 @@ def test_trainers_who_always_blame_their_server_lose_their_seats_before_a_second
             outcome=SimpleNamespace(verdicts=verdicts), pipeline=lambda _: pipeline
         )
 
+    def work_of(address):
+        return (each for each in reversed(history) if address in each.outcome.verdicts)
+
     (reports := SeatReports(lambda: None)).update(excused=lambda _: {"first", "second"})
     membership, history, dismissed = Membership(None, reports, prepared, 1, prepared.notice), [], []
     for pipeline in (line_up(prepared, "server"), line_up(prepared, "successor")):
         history += [failed(pipeline)] * 2
-        job = SimpleNamespace(id=1, history=history, pipelines=[pipeline])
+        job = SimpleNamespace(id=1, pipelines=[pipeline], work_of=work_of)
         job.seat = {seat.address: seat for seat in pipeline.seats}.get
         dismissed += membership._dismissal(job, pipeline)[0]
     assert dismissed == ["server", "second"]
