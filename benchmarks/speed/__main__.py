@@ -19,7 +19,7 @@ from tdml.core.files import write_atomically
 
 ROWS = (
     *("reference", "large", "memory", "pipeline", "scaling", "gas"),
-    *("compression", "traffic", "utilisation", "validator_cpu", "accuracy", "paper"),
+    *("compression", "traffic", "utilisation", "validator_cpu", "quorum", "accuracy", "paper"),
 )
 
 

@@ -35,7 +35,7 @@ class _Network(LocalNetwork):
         return settings
 
 
-def _job(workload: Workload) -> "Job":
+def job_for(workload: Workload) -> "Job":
     from benchmarks.speed import models
     from tdml_client import Job
 
@@ -86,9 +86,9 @@ def _gas_of_second_round(network: LocalNetwork, job: int) -> int:
 
 
 def main(workload: Workload) -> None:
-    job = _job(workload) if "job-first" in sys.argv else None
+    job = job_for(workload) if "job-first" in sys.argv else None
     network = _Network(servers=workload.pipelines, trainers=workload.pipelines * workload.stages)
-    job, facts = job or _job(workload), {}
+    job, facts = job or job_for(workload), {}
     with contextlib.ExitStack() as stack:
         if workload.link_bits_per_second:
             network.throttle = stack.enter_context(contextlib.closing(Throttle()))
