@@ -34,7 +34,7 @@ class Deployments:
     def for_job(self, job: "Job", mode: str) -> Session:
         """The newest, unless an older one comes nearer to staffing the job."""
         *older, chosen = self._current()
-        if older and not job.standby and job.audit == "segments":
+        if older and not (job.standby or job.quorum) and job.audit == "segments":
             chosen = min([chosen, *older], key=lambda each: _empty_seats(each, job, mode))
         return self._with_warning(chosen)
 

@@ -31,6 +31,28 @@ def warn_of_chosen_pipelines(job: "Job", mode: type[Mode], pipelines: int) -> No
         )
 
 
+def quorum_of(job: "Job") -> int:
+    """As the terms hold it, where 0 stands for all pipelines."""
+    return job.quorum if job.quorum and job.quorum != job.pipelines else 0
+
+
+def warn_of_quorum(job: "Job", top_k: int) -> None:
+    if not (quorum := quorum_of(job)):
+        return
+    warn(
+        f"With quorum={quorum} of {job.pipelines} pipelines, the model depends on which of them "
+        "are fast, so two runs can differ. A pipeline that is late has its update left out and "
+        "starts again with a fresh optimizer. If it is always late, its rows are never trained "
+        "on. Leave quorum out to wait for all."
+    )
+    by_count = job.aggregator in ("trimmed-mean", "multi-krum")
+    if quorum <= top_k < (job.pipelines or 0) and (by_count or job.top_k):
+        warn(
+            f"top_k is {top_k}, so in a round with only {quorum} updates {job.aggregator} leaves "
+            f"none out. To keep its defence, make top_k less than quorum."
+        )
+
+
 def warn_of_autocast(job: "Job") -> None:
     if any(map(torch.is_autocast_enabled, ("cpu", "cuda"))):
         also = "" if job.arithmetic == "native" else 'use arithmetic="native", and '

@@ -53,6 +53,7 @@ class Job:
     keep: str = "last"
 
     pipelines: int | None = None
+    quorum: int | None = None
     stages: int | Literal["auto"] = 1
     aggregator: str = DefaultStr("top-k")
     top_k: int | None = None
@@ -137,7 +138,7 @@ def audit_name(job: Job) -> AuditName | None:
 
 def later_settings(job: Job) -> list[str]:
     """Those that were given, and that execution version 1 cannot honour."""
-    later = "epochs", "global_batch_size", "outer_lr", "patience", "max_update_norm"
+    later = "epochs", "global_batch_size", "outer_lr", "patience", "max_update_norm", "quorum"
     names = [name for name in later if getattr(job, name)]
     names += ["a DataLoader"] * any(isinstance(d, DataLoader) for d in (job.train, job.validation))
     kinds = {type(each).__name__ for each in optimizers_of(job)}

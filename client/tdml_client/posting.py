@@ -14,7 +14,7 @@ from tdml.core.units import ETHER, Currency
 from tdml.modes import mode_of
 from tdml.protocol.metadata import Notice, Workloads, listing_of
 from tdml.protocol.state import JobState, JobStatus, NodeState, Stamp
-from tdml.protocol.terms import MAX_TRAINERS, MAX_WEI, Role, Terms
+from tdml.protocol.terms import LATE_SHARE_BPS, MAX_TRAINERS, MAX_WEI, Role, Terms
 from tdml.scheduling import timing
 from tdml.scheduling.admission import Admission, stake_for_seat, why_too_risky
 from tdml.scheduling.asks import USUAL_GAS_PRICE, Position, default_price
@@ -47,6 +47,7 @@ class Request:
     hire_timeout: float | None
     appeal_window: float | None
     budget_has_unit: bool = False
+    quorum: int = 0
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -102,6 +103,11 @@ def posting_for(
     request: Request, prepared: Prepared, options: Iterable[Judges], conditions: Conditions
 ) -> Posting:
     """With the first judges under whom it can start now or, failing that, at all."""
+    if request.quorum and conditions.contracts_version == 1:
+        raise JobError(
+            "quorum needs version 2 of the contracts, and this network has version 1. Leave it "
+            "out, or ask the network's owner for `tdml-node upgrade`. Nothing was paid."
+        )
     work = workloads_of(prepared.spec, prepared.notice, prepared.pipelines)
     postings, refusals = list[Posting](), list[JobError]()
     for judges in options:
@@ -278,6 +284,8 @@ class _Draft:
             model=prepared.model_digest,
             rounds=prepared.spec.recipe.rounds,
             pipelines=prepared.pipelines,
+            quorum=self._request.quorum,
+            late_share_bps=LATE_SHARE_BPS if self._request.quorum else 0,
             max_trainers=placement.trainers_due(prepared.notice.stages, 0) or MAX_TRAINERS,
             servers_commit=placement.servers_compute,
             round_timeout=math.ceil(round),

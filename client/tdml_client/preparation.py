@@ -39,6 +39,7 @@ from tdml_client.data.training_data import TrainingData
 from tdml_client.differences import (
     warn_of_autocast,
     warn_of_chosen_pipelines,
+    warn_of_quorum,
     warn_of_scoring_on_training_rows,
     warn_of_split_batches,
 )
@@ -236,6 +237,8 @@ def _notice(job: Job, spec: JobSpec, pipelines: int) -> Notice:
     stages = None if job.stages == "auto" else job.stages
     # This also refuses a model that has fewer cuts than the job wants stages.
     plan = plan_for(spec, stages, [Machine(UNLIMITED_BYTES, 1)] * (stages or MAX_TRAINERS))
+    top_k = job.top_k or mode_of(spec).default_top_k(pipelines)
+    warn_of_quorum(job, top_k)
     return Notice(
         name=type(job.model).__name__[:100] if job.name is None else job.name,
         stages=stages,
@@ -243,7 +246,7 @@ def _notice(job: Job, spec: JobSpec, pipelines: int) -> Notice:
         replay=job.replay,
         audit_rate=0.0 if private else job.audit_rate,
         aggregator=str(job.aggregator),
-        top_k=job.top_k or mode_of(spec).default_top_k(pipelines),
+        top_k=top_k,
         outer_momentum=float(job.outer_momentum),
         dataset=job.train if private else None,
         execution_version=spec.execution_version,

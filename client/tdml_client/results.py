@@ -1,6 +1,7 @@
 """What a client learns of a job: each round as it closes, and the result."""
 
 import os
+from collections.abc import Sequence
 from dataclasses import InitVar, dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -8,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 from tdml.core import TdmlError
 from tdml.core.text import printable
 from tdml.protocol.reasons import explain
-from tdml.protocol.state import AttemptState
+from tdml.protocol.state import AttemptState, Seat
 from tdml.protocol.terms import Role
 
 if TYPE_CHECKING:
@@ -27,6 +28,7 @@ class SeatResult:
     stage: int | None
     """None for a server."""
     verdict: str
+    """Late work is `pending` until it is judged, and `unjudged` if it never is."""
     reason: str
     wage: int
     score: float | None = None
@@ -81,7 +83,7 @@ class Result:
     slashed: dict[str, int]
     refund: int
     unread_rows: int = 0
-    """Rows that were due and were not trained on, since their pipeline was lost or cheated."""
+    """Rows that were due and were not trained on: their pipeline was lost or late, or cheated."""
     round: int = 0
     """The one that the model is from, as the job's `keep` chose it. 0 is the starting model."""
     compensation: dict[str, int] = field(default_factory=dict)
@@ -141,33 +143,17 @@ def describe_round(
     report: "Report | None",
     before: Round | None,
     recipe: "Recipe | None" = None,
+    late_work: "Sequence[tuple[AttemptState, Report | None]]" = (),
 ) -> Round:
-    """`before` is the attempt that came just before. Without the report there are no scores."""
+    """`before` is the attempt that came just before. Without a report there are no scores."""
     if (outcome := attempt.outcome) is None:
         raise ValueError("The attempt has not been closed.")
     retried = before.seats if before and before.number == attempt.round else ()
-    seats = [seat for seat in retried if seat.address not in outcome.verdicts]
-    for seat in attempt.seats:
-        finding = report.finding(seat.address) if report else None
-        score = report.scores.get(seat.pipeline) if report else None
-        details = [finding.audit.detail, finding.suspicion] if finding else []
-        if report and report.rollback and report.rollback.forger == seat.address:
-            details.append(f"it forged round {report.rollback.forged_round}")
-        details += ["began with a fresh optimizer"] * bool(finding and finding.restarted)
-        reason = "; ".join(filter(None, [explain(outcome.reasons[seat.address]), *details]))
-        seats.append(
-            SeatResult(
-                seat.address,
-                seat.role.value,
-                seat.pipeline,
-                None if seat.role is Role.SERVER else seat.stage,
-                outcome.verdicts[seat.address].value,
-                printable(reason),
-                attempt.wages.get(seat.address, 0),
-                score.loss if score else None,
-                finding.divergence if finding else None,
-            )
-        )
+    parts = (attempt, report), *late_work
+    own = [_describe_seat(*part, seat) for part in parts for seat in part[0].seats]
+    present = {seat.address for seat in own}
+    seats = [seat for seat in retried if seat.address not in present]
+    seats += sorted(own, key=lambda seat: seat.pipeline)
     accuracy = report.score.accuracy if report and report.score else None
     number = attempt.round, attempt.attempt
     step, rollback = None, outcome.rollback.round if outcome.rollback else None
@@ -180,4 +166,30 @@ def describe_round(
         step=step,
         rollback=rollback,
         undone=attempt.undone and not rollback,
+    )
+
+
+def _describe_seat(attempt: AttemptState, report: "Report | None", seat: Seat) -> SeatResult:
+    address, stage = seat.address, None if seat.role is Role.SERVER else seat.stage
+    place = address, seat.role.value, seat.pipeline, stage
+    if attempt.dropped:
+        reason = "its late work was never judged"
+        return SeatResult(*place, "unjudged", reason, attempt.compensation.get(address, 0))
+    if (outcome := attempt.outcome) is None:
+        return SeatResult(*place, "pending", "the round went on without it, and its work is due", 0)
+    finding = report.finding(address) if report else None
+    score = report.scores.get(seat.pipeline) if report else None
+    details = [finding.audit.detail, finding.suspicion] if finding else []
+    if report and report.rollback and report.rollback.forger == address:
+        details.append(f"it forged round {report.rollback.forged_round}")
+    details += ["began with a fresh optimizer"] * bool(finding and finding.restarted)
+    verdict = outcome.verdicts[address]
+    details += ["the round went on without it"] * (attempt.late and not verdict.paid)
+    return SeatResult(
+        *place,
+        verdict.value,
+        printable("; ".join(filter(None, [explain(outcome.reasons[address]), *details]))),
+        attempt.wages.get(address, 0),
+        score.loss if score else None,
+        finding.divergence if finding else None,
     )

@@ -128,8 +128,9 @@ class Run:
         subject = parse_address(seat) if seat else None
         closed = {
             each.attempt: each.outcome.verdicts.get(subject or "")
-            for each in self._job.history
+            for each in self._job.past_work
             if each.round == round and each.outcome and attempt in (None, each.attempt)
+            if not each.late or each.seat(subject or "")
         }
         if not closed:
             which = f", attempt {attempt}," * (attempt is not None)

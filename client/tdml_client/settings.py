@@ -55,6 +55,7 @@ def check_settings(job: "Job", mode: str) -> None:
     _check_batches(job)
     _check_choices(job)
     _check_mode(job, mode)
+    _check_quorum(job)
     _check_money(job)
     _check_addresses(job)
 
@@ -124,6 +125,7 @@ def _check_numbers(job: "Job") -> None:
     check(Integral, 1, _MOST, "steps_per_round", "epochs", "patience", optional=True)
     check(Real, 1e-6, 100, "outer_lr", optional=True)
     check(Integral, 1, terms.MAX_PIPELINES, "pipelines", "servers", "top_k", optional=True)
+    check(Integral, 1, terms.MAX_PIPELINES, "quorum", optional=True)
     check(Integral, 1, terms.MAX_PIPELINES, "replicas")
     check(Integral, 0, terms.MAX_PIPELINES, "backup_workers", optional=True)
     if not isinstance(job.consistency, str):
@@ -241,6 +243,15 @@ def _check_mode(job: "Job", name_of_mode: str) -> None:
                 way_out = f', or set mode="{other}"' * ("mode" in mode.settings)
                 raise JobError(f"{name} has no meaning in {mode.label}. Leave it out{way_out}.")
     mode.check_settings(job)
+
+
+def _check_quorum(job: "Job") -> None:
+    if job.quorum and job.quorum > (job.pipelines or 0):
+        has = f"there are only {job.pipelines}" if job.pipelines else "pipelines is left out"
+        raise JobError(
+            f"quorum is {job.quorum} pipelines, and {has}. Set pipelines to {job.quorum + 1} or "
+            "more, or leave quorum out."
+        )
 
 
 def parse_amount(name: str, amount: int | str, currency: Currency | None = None) -> int:

@@ -6,7 +6,7 @@ from tdml.modes import mode_named
 from tdml.modes.base import Mode
 from tdml.protocol.terms import MAX_SEATS, Terms
 from tdml.wallet import Address, parse_address
-from tdml_client.differences import why_several
+from tdml_client.differences import quorum_of, why_several
 from tdml_client.job import Job, mode_name
 from tdml_client.judges import Judges
 from tdml_client.posting import Conditions, Posting, Request, posting_for
@@ -37,6 +37,7 @@ def request_of(job: Job, currency: Currency = ETHER) -> Request:
         bond=None if job.bond is None else parse_amount("bond", job.bond, currency),
         audit_rate=job.audit_rate,
         allow=allowed(job),
+        quorum=quorum_of(job),
         round_timeout=job.round_timeout if is_given(job.round_timeout) else None,
         hire_timeout=job.hire_timeout,
         appeal_window=job.appeal_window,

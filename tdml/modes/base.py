@@ -106,6 +106,8 @@ class Mode(ABC):
             or "optimizer_state" in self.settings,
             "hands in optimizer state at another interval than its mode": spec.recipe.state_interval
             == (interval if spec.recipe.carry_state else None),
+            "has a quorum, which its mode or its execution version lacks": not terms.quorum
+            or ("quorum" in self.settings and spec.execution_version > 1),
             "has no validation set": bool(spec.folds),
         }
 

@@ -71,7 +71,8 @@ def walk_evidence(
 
 
 def name_of(attempt: AttemptState) -> str:
-    return f"Round {attempt.round}" + (f", attempt {attempt.attempt}" * (attempt.attempt > 1))
+    name = f"Round {attempt.round}" + (f", attempt {attempt.attempt}" * (attempt.attempt > 1))
+    return f"{name}, the late work of pipeline {attempt.key[1]}" if attempt.late else name
 
 
 def _read(data: Bytes | None, kind: type[T]) -> T | None:

@@ -60,6 +60,8 @@ class ClosedAttempt(Record, frozen=True):
     """Whether a rollback has taken it out of the model."""
     rollback: int | None = None
     """The first round that it undid."""
+    late_pipeline: int | None = None
+    """If this is the late work of a pipeline that the attempt went on without, that pipeline."""
 
 
 class Receipt(Record, frozen=True, kw_only=True):
@@ -101,7 +103,8 @@ class Receipt(Record, frozen=True, kw_only=True):
     def format_version(self) -> int:
         undone = any(each.undone or each.rollback for each in self.attempts)
         later = self.chosen_round is not None or self.adapter_only or self.compensation or undone
-        return 2 if later or self.arithmetic else 1
+        late = any(each.late_pipeline is not None for each in self.attempts)
+        return 2 if later or late or self.arithmetic else 1
 
     @staticmethod
     def read(data: Bytes) -> "Receipt":
@@ -127,8 +130,12 @@ def model_of(job: JobState, round: int | None) -> Digest:
 
 
 def attempts_behind(job: JobState, round: int | None) -> list[AttemptState]:
-    """Those that were undone are among them, since a rollback is checked against them."""
-    return settlement.attempts_through(job, round)
+    """Those that were undone are among them, since a rollback is checked against them.
+
+    Each is followed by its late work, as far as that has been judged.
+    """
+    attempts = settlement.attempts_through(job, round)
+    return [e for each in attempts for e in (each, *job.late_work_of(each)) if e.outcome]
 
 
 def wanted_documents(job: JobState, round: int | None = None) -> list[Digest]:
@@ -181,6 +188,7 @@ def build_receipt(
                 *(a.round, a.attempt, o.model, o.loss, o.verdicts, o.report),
                 undone=a.undone,
                 rollback=o.rollback.round if o.rollback else None,
+                late_pipeline=a.key[1],
             )
             for a in attempts_behind(job, round)
             if (o := a.outcome)
@@ -217,7 +225,7 @@ def _coverage(job: JobState, spec: JobSpec, documents: Documents, round: int | N
 def _last_stamp(job: JobState) -> Stamp:
     stamps = [
         job.posted,
-        *(attempt.outcome.at for attempt in job.history if attempt.outcome),
+        *(attempt.outcome.at for attempt in job.past_work if attempt.outcome),
         *(appeal.resolved for appeal in job.appeals),
         job.taken_over,
         job.ended,

@@ -1,5 +1,6 @@
 """Checking a model, its receipt and its evidence against the chain, trusting no validator."""
 
+from collections import Counter
 from collections.abc import Callable
 from contextlib import AbstractContextManager, ExitStack
 from dataclasses import dataclass
@@ -143,7 +144,8 @@ class _Verifier:
         self._problems: list[str] = []
         self._notes: list[str] = []
         self._aggregates = self._rerun = 0
-        self._last_report: Report | None = None
+        self._last_reports: dict[int | None, Report | None] = {}
+        """By late pipeline, with None for the attempts themselves."""
         self._validator = f"the validator {self.then.validator}"
 
     def run(self) -> Verification:
@@ -165,10 +167,16 @@ class _Verifier:
         with ExitStack() as kept:
             before: Blobs = DiscardedBlobs()
             for attempt, report in reports_of(self.then, held.documents, held.chosen_round):
-                with kept.pop_all():
-                    blobs = kept.enter_context(self.folder.evidence())
-                    self._check_attempt(attempt, report, whole, blobs, before)
-                before, self._last_report = blobs, report
+                if attempt.late:
+                    with self.folder.evidence() as blobs:
+                        self._check_attempt(attempt, report, whole, blobs, before)
+                else:
+                    with kept.pop_all():
+                        blobs = kept.enter_context(self.folder.evidence())
+                        self._check_attempt(attempt, report, whole, blobs, before)
+                    before = blobs
+                self._last_reports[attempt.key[1]] = report
+        self._note_late_work()
         self._note_limits(due, whole)
         return Verification(
             ok=not self._problems,
@@ -240,7 +248,7 @@ class _Verifier:
             for each in due.attempts
             if each.rollback
         ]
-        for each in due.attempts:
+        for each in (each for each in due.attempts if each.late_pipeline is None):
             now = self.now.attempt(each.round, each.attempt)
             if now and now.undone and not each.undone and now.outcome and now.outcome.advanced:
                 self._problems.append(
@@ -294,8 +302,9 @@ class _Verifier:
         self._fault(attempt, *report_flaws(context, outcome, report))
         combiner = context.mode.combiner_type(context, self.executor)
         self._fault(attempt, selection_flaw(combiner, outcome, report))
+        last_report = self._last_reports.get(attempt.key[1])
         for seat, finding in self._standing_findings(attempt, report):
-            self._fault(attempt, finding_flaw(context, outcome, seat, finding, self._last_report))
+            self._fault(attempt, finding_flaw(context, outcome, seat, finding, last_report))
         try:
             if whole:
                 read = partial(self._read_round, blobs)
@@ -358,6 +367,23 @@ class _Verifier:
                 self._fault(attempt, f"{who} was convicted, and its work is sound")
         elif found and finding.verdict is Verdict.ACCEPTED:
             self._rerun += len(found.replayed)
+
+    def _note_late_work(self) -> None:
+        """The chain cannot tell whether a pipeline that has committed has also delivered."""
+        late, committed = Counter[int](), Counter[int]()
+        for attempt in attempts_behind(self.then, self.folder.receipt.chosen_round):
+            for work in self.then.late_work_of(attempt):
+                late[work.pipelines[0].index] += 1
+                committed[work.pipelines[0].index] += work.sealed == attempt.sealed
+        for pipeline, times in sorted(late.items()):
+            doubt = (
+                f" In {committed[pipeline]} of those it had committed, and only the validator saw "
+                "that its update had not come."
+            )
+            self._notes.append(
+                f"Pipeline {pipeline} was late in {times} attempt(s), and that work is not in the "
+                f"model.{doubt * bool(committed[pipeline])}"
+            )
 
     def _note_limits(self, due: Receipt, whole: bool) -> None:
         self._notes += [describe_appeal(self.now, appeal) for appeal in self.now.appeals]

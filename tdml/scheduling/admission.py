@@ -16,7 +16,7 @@ from tdml.core.units import format_bytes
 from tdml.proof.schemes import scheme_named
 from tdml.protocol.metadata import Listing, Notice, Price, listing_of, runs_portable
 from tdml.protocol.state import JobState, NodeState
-from tdml.protocol.terms import BPS, DRAWN_PANEL, MAX_PANEL, Role, Terms
+from tdml.protocol.terms import BPS, DRAWN_PANEL, LATE_SHARE_BPS, MAX_PANEL, Role, Terms
 from tdml.scheduling import panels
 from tdml.scheduling.asks import MAX_BOND_RATIO, Asks, Position, default_price
 from tdml.scheduling.exposure import why_overexposed
@@ -63,6 +63,9 @@ def why_too_risky(terms: Terms, contracts_version: int = 1) -> str | None:
         return f"it gives {terms.judge_timeout:,} s to judge, and seats can use up {due:,} s"
     if terms.max_attempts > MOST_ATTEMPTS:
         return f"it has {terms.max_attempts} attempts at a round, and the limit is {MOST_ATTEMPTS}"
+    if terms.quorum and terms.late_share_bps < LATE_SHARE_BPS:
+        offered, least = terms.late_share_bps / BPS, LATE_SHARE_BPS / BPS
+        return f"it pays {offered:.1%} of a wage for late work, and the least is {least:.0%}"
     # Where a seat cannot resign, it is bound for all the rounds.
     rounds = terms.rounds - 1 if contracts_version == 1 else 0
     if (days := (sum(waits) + rounds * terms.round_timeout) // DAY_SECONDS) > MAX_LOCKED_DAYS:

@@ -25,6 +25,8 @@ def follow(screen: Screen, run: Run) -> Result:
         rounds.append(each)
     with screen.busy("Settling, once the time for appeals is over"):
         result = run._result(None, progress=False, with_model=False)
+    if run._job.late_history:  # which was pending as its round was shown
+        rounds = run._history.closed(run._job)
     _show_books(screen, result, rounds, run._job)
     if result.round != len(result.rounds):
         screen.say(("The job keeps the model of round ", "bold"), (str(result.round), "bold"))

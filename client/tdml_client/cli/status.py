@@ -12,7 +12,7 @@ from tdml.protocol.metadata import notice_of
 from tdml.protocol.state import JobState, JobStatus
 from tdml.wallet import Address, parse_address
 from tdml_client.cli.progress import round_document, show_round
-from tdml_client.cli.screen import Screen, money, short, table
+from tdml_client.cli.screen import Screen, count, money, short, table
 from tdml_client.results import Round, describe_round
 
 
@@ -48,7 +48,8 @@ def show_job(screen: Screen, job: JobState) -> None:
     rounds: list[Round] = []
     for attempt in job.history:
         if attempt.outcome:
-            rounds.append(describe_round(attempt, None, rounds[-1] if rounds else None))
+            before, late = rounds[-1] if rounds else None, job.late_work_of(attempt)
+            rounds.append(describe_round(attempt, None, before, None, [(e, None) for e in late]))
     notes = [each.text for each in job.announcements] if job.running else [job.end_note]
     notes += [f"Dismissed {each.address}: {each.reason}" for each in job.dismissals]
     screen.say((f"Job {job.id}", "bold"), f"  {_name(job)}")
@@ -60,6 +61,7 @@ def show_job(screen: Screen, job: JobState) -> None:
         "rounds": f"{job.rounds_done} of {job.terms.rounds}",
         "arithmetic": _arithmetic(job),
         "pipelines": f"{staffed} of {job.terms.pipelines} staffed" if job.running else "",
+        "quorum": _quorum(job),
         "budget": money(job.budget, job.currency),
         "cost": money(sum(job.payouts.values()), job.currency) if settled else "",
         "refund": money(job.refund, job.currency) if settled else "",
@@ -103,7 +105,18 @@ def _panel(job: JobState) -> str:
     return f"named: {', '.join(job.terms.panel)}" if job.terms.panel else "none, so no appeals"
 
 
+def _quorum(job: JobState) -> str:
+    if not job.terms.quorum:
+        return ""
+    due = (f"pipeline {each.pipelines[0].index} with round {each.round}" for each in job.open_late)
+    now = f"; late now: {', '.join(due)}" * bool(job.open_late)
+    times = count(len(job.late_history) + len(job.open_late), "time")
+    return f"{job.terms.quorum} of {job.terms.pipelines}; a pipeline was late {times}{now}"
+
+
 def _standing(job: JobState) -> str:
+    if job.finishing:
+        return f"waiting for late work ({job.stopping} after that)"
     if job.running and job.stopping:
         return f"{job.status} ({job.stopping} after this round)"
     return f"{job.status} ({job.end_reason})" if job.end_reason else job.status.value

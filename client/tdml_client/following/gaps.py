@@ -18,12 +18,14 @@ class Gaps:
     """By shard, the rounds in which no usable work was done on it."""
     restarted_in: dict[int, list[int]]
     """By pipeline, the rounds that it began with a fresh optimizer."""
+    had_late_work: bool = False
 
     def __iter__(self) -> Iterator[str]:
         if self.unread_in:
+            late = ", was late" * self.had_late_work
             yield (
                 f"{self.unread_rows:,} rows that were due were not trained on, since their "
-                "pipeline was not staffed, was lost or cheated: those of "
+                f"pipeline was not staffed, was lost{late} or cheated: those of "
                 f"{_listed('shard', self.unread_in)}."
             )
         if self.restarted_in:
@@ -53,7 +55,7 @@ def gaps_in(job: JobState, spec: JobSpec, last_round: int) -> Gaps:
         if recipe.carry_state and attempt.round > 1:
             for index in {s.pipeline for s in usable if s.address not in attempt.previous_updates}:
                 restarted.setdefault(index, []).append(attempt.round)
-    return Gaps(rows, unread, restarted)
+    return Gaps(rows, unread, restarted, bool(job.late_history or job.open_late))
 
 
 def _listed(kind: str, rounds: dict[int, list[int]]) -> str:

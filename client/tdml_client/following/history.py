@@ -9,7 +9,7 @@ from numbers import Integral
 from tdml.core import Digest, FormatError, MissingBlobError, TdmlError
 from tdml.judging.report import Report
 from tdml.protocol.settlement import discredited
-from tdml.protocol.state import JobState
+from tdml.protocol.state import AttemptState, JobState
 from tdml.receipts.receipt import good_rounds
 from tdml.rpc.errors import RefusedError
 from tdml_client.following.downloads import RETRY_SECONDS, Downloads
@@ -26,6 +26,7 @@ class History:
     def __init__(self, downloads: Downloads, metrics: Metrics | None, keep: str | None) -> None:
         self._downloads, self._metrics, self._keep = downloads, metrics, keep
         self._rounds: list[Round] = []
+        self._late_seen = 0
         self._reports: dict[Digest, Report] = {}
         self._values: dict[Digest, dict[str, float]] = {}
         self._tried: set[Digest] = set()
@@ -36,17 +37,28 @@ class History:
     def closed(self, job: JobState) -> list[Round]:
         """Every closed attempt, without metrics."""
         closed, at_hand = [each for each in job.history if each.outcome], True
+
+        def report_on(work: AttemptState) -> Report | None:
+            nonlocal at_hand
+            digest = work.outcome.report if work.outcome else ""
+            if digest and digest not in self._reports and at_hand:
+                if report := self._downloads.report_if_at_hand(digest):
+                    self._reports[digest] = report
+                at_hand = report is not None  # or a validator that is down costs a wait a round
+            return self._reports.get(digest)
+
         with self._lock:
-            rounds, reports = self._rounds, self._reports
+            rounds = self._rounds
+            if news := {work.opened for work in job.late_history[self._late_seen :]}:
+                stale = (place for place, each in enumerate(closed) if each.opened in news)
+                del rounds[next(stale, len(rounds)) :]
+            self._late_seen = len(job.late_history)
             for attempt in closed[len(rounds) :]:
-                digest = attempt.outcome.report if attempt.outcome else ""
-                if digest not in reports and at_hand:
-                    if report := self._downloads.report_if_at_hand(digest):
-                        reports[digest] = report
-                    at_hand = report is not None  # or a validator that is down costs a wait a round
-                recipe = self._downloads.recipe_if_at_hand() if reports else None
+                report = report_on(attempt)
+                late_work = [(work, report_on(work)) for work in job.late_work_of(attempt)]
+                recipe = self._downloads.recipe_if_at_hand() if self._reports else None
                 before = rounds[-1] if rounds else None
-                new = describe_round(attempt, reports.get(digest), before, recipe)
+                new = describe_round(attempt, report, before, recipe, late_work)
                 rounds.append(_after_rollbacks(new, rounds, job))
             return [
                 replace(each, undone=True) if attempt.undone and not each.rollback else each

@@ -131,6 +131,7 @@ class ProgressBar:
         if last and last.outcome and last.outcome.loss is not None:
             words.append(f"loss {last.outcome.loss:.4g}")
         words += [_PHASES.get(job.status, "hiring" * (not job.attempts and job.running))]
+        words += [f"{len(job.open_late)} late"] * bool(job.open_late)
         number = min(job.rounds_done + job.running, job.terms.rounds)
         title = Text(f"Job {job.id} round {number}/{job.terms.rounds}", "bold")
         figures = Text(", ".join(filter(None, words)))

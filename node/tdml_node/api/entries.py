@@ -13,6 +13,7 @@ from tdml.chain.deployment import Event
 from tdml.chain.v1 import events
 from tdml.chain.v1.transitions import set_bits
 from tdml.chain.v2 import events as v2
+from tdml.chain.v2 import late_work
 from tdml.core import FormatError
 from tdml.protocol.state import JobState, Stamp
 from tdml.wallet import Address
@@ -41,6 +42,7 @@ _OF_AN_ATTEMPT = (
     events.WagePaid,
     v2.DeadlineExtended,
     v2.AttemptDropped,
+    v2.QuorumReached,
 )
 _OF_AN_APPEAL = (
     events.AppealFiled,
@@ -57,7 +59,11 @@ def row_of(log: Log, event: Event, jobs: Mapping[int, JobState]) -> Row:
     if not isinstance(event, events.JobEvent):
         return Row(log, type(event).__name__, None, None)
     job, round = jobs[event.job], None
-    if isinstance(event, _OF_AN_ATTEMPT):
+    if isinstance(event, v2.LateWorkClosed | v2.LateWorkDropped):
+        round = job.late_history[-1].round
+    elif work := late_work.concerned(event, job):
+        round = work.round
+    elif isinstance(event, _OF_AN_ATTEMPT):
         round = (job.current or job.history[-1]).round
     elif isinstance(event, _OF_AN_APPEAL):
         round = job.appeals[event.appeal - 1].round or None

@@ -147,17 +147,15 @@ def _claimants(event: events.JobEvent, job: JobState) -> list[Address]:
     """Whose earnings or bond the event changed. `job` is the state after it."""
     match event:
         case events.RoundClosed():
-            seats = [
-                each.seat
-                for each in event.judgements
-                if each.verdict.paid or each.verdict is Verdict.FRAUD
-            ]
+            seats = _paid_or_convicted(event.judgements)
             paid = event.fees_earned if isinstance(event, v2.RoundClosed) else event.outcome.advance
             return [*filter(None, (job.validator, job.standby)), *seats] if paid else seats
+        case v2.LateWorkClosed():
+            return _paid_or_convicted(event.judgements)
         case events.WagePaid() | events.Equivocated():
             return [event.seat]
         case v2.AttemptDropped():
-            dropped = job.history[-1]
+            dropped = job.past_work[-1]
             return [
                 job.validator,
                 *dropped.compensation,
@@ -176,3 +174,7 @@ def _claimants(event: events.JobEvent, job: JobState) -> list[Address]:
             return ([subject] if subject else []) + ([job.terms.validator] if at_fault else [])
         case _:
             return []
+
+
+def _paid_or_convicted(judgements: Sequence[events.Judgement]) -> list[Address]:
+    return [each.seat for each in judgements if each.verdict.paid or each.verdict is Verdict.FRAUD]

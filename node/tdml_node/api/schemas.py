@@ -108,13 +108,14 @@ class Terms(Record, frozen=True):
     """What the client posted. An empty `allow` means that anyone may be hired.
 
     With a `panel_pool`, each appeal's panel is drawn. A seat is paid what it asked, at most its
-    share of `pipeline_wage`.
+    share of `pipeline_wage`. A `quorum` of 0 means that each round waits for all pipelines.
     """
 
     validator: Account
     standby: Account | None
     standby_fee: Wei
     panel_pool: Hash | None
+    quorum: int
     late_share_bps: int
     metered_bps: int
     panel: list[Account]
@@ -247,12 +248,16 @@ class Challenge(Record, frozen=True):
 
 
 class Seat(Record, frozen=True):
-    """One node's part in an attempt. A server has no `stage`. An appeal can undo `verdict`."""
+    """One node's part in an attempt. A server has no `stage`. An appeal can undo `verdict`.
+
+    One that is `late` was left behind by the quorum, and gets its verdict after the others.
+    """
 
     address: Account
     role: Role
     pipeline: int
     stage: int | None
+    late: bool
     committed: bool
     equivocated: bool
     update: Hash | None

@@ -85,6 +85,8 @@ def job_detail(read_model: ReadModel, job: JobState) -> schemas.JobDetail:
 def round_of(job: JobState, attempt: AttemptState) -> schemas.Round:
     outcome, key = attempt.outcome, (attempt.round, attempt.attempt)
     appeals = [appeal for appeal in job.appeals if (appeal.round, appeal.attempt) == key]
+    parts = attempt, *job.late_work_of(attempt)
+    seats = (_seat(part, seat, appeals) for part in parts for seat in part.seats)
     return _view(
         schemas.Round,
         attempt,
@@ -93,7 +95,7 @@ def round_of(job: JobState, attempt: AttemptState) -> schemas.Round:
         model=outcome.model if outcome else None,
         report=outcome.report if outcome else None,
         rollback=_view(schemas.Rollback, undo) if (undo := outcome and outcome.rollback) else None,
-        seats=[_seat(attempt, seat, appeals) for seat in attempt.seats],
+        seats=sorted(seats, key=lambda seat: seat.pipeline),
         closed=_source(outcome.at if outcome else _cut_short(job, attempt)),
     )
 
@@ -196,6 +198,7 @@ def _seat(
         schemas.Seat,
         seat,
         stage=None if seat.role is Role.SERVER else seat.stage,
+        late=attempt.late,
         committed=attempt.has_committed(address),
         equivocated=address in attempt.equivocated,
         update=signed.commitment.update if signed else None,

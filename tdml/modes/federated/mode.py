@@ -49,6 +49,7 @@ class Federated(LocalSgd):
     label, private_rows = "a federated job", True
     settings = frozenset(
         {"aggregator", "top_k", "outer_momentum", "outer_lr", "optimizer_state", "max_update_norm"}
+        | {"quorum"}
     )
     single_by_default = False
     placement_type, combiner_type = _Placement, _Combiner

@@ -22,6 +22,7 @@ function reasonOf({ seat, attempt }) {
   if (seat.verdict) return seat.reason;
   if (seat.equivocated) return "signed two commitments for one attempt, which convicts it";
   if (attempt.status === "cut-short") return "the job ended or changed hands before a verdict";
+  if (seat.late) return "the round went on without it, and its late work has no verdict";
   return seat.committed ? "awaiting a verdict" : "no commitment yet";
 }
 
