@@ -47,6 +47,8 @@ class Mode(ABC):
     """Whether seats take messages as they come, and go on without a peer that has gone."""
     private_rows: ClassVar[bool] = False
     """Whether the rows never leave their trainer, so that nobody can replay it."""
+    shares_updates: ClassVar[bool] = False
+    """Whether seats may see one another's updates, to build each model from the one before."""
     single_by_default: ClassVar[bool] = True
     """Whether a job that does not say has one pipeline, and not as many as can be staffed."""
     receipt_summary: ClassVar[str] = ""

@@ -102,7 +102,7 @@ class HeldModel:
     def _may_follow(self, context: RoundContext) -> bool:
         """Whether an increment could be smaller than a part. If not, the validator is not asked."""
         spec, others = context.spec, min(len(context.attempt.pipelines), context.notice.top_k) - 1
-        if not getattr(context.mode, "shares_updates", False) or self._failures >= _MAX_FAILURES:
+        if not context.mode.shares_updates or self._failures >= _MAX_FAILURES:
             return False
         return any(p.mutable and saved_bytes(spec, n, others) > 0 for n, p in enumerate(spec.parts))
 
@@ -197,9 +197,13 @@ class HeldModel:
 
     def _note(self, task: Task, model: Digest, snapshot: Snapshot) -> None:
         read = self._remote.mode.model_blobs(task, snapshot)
-        self._blobs.setdefault(model, set()).update([model, *read], snapshot.optimizer_state.values())
+        self._blobs.setdefault(model, set()).update(
+            [model, *read], snapshot.optimizer_state.values()
+        )
 
-    def _prefetch_velocities(self, context: RoundContext, model: Snapshot, parts: list[int]) -> None:
+    def _prefetch_velocities(
+        self, context: RoundContext, model: Snapshot, parts: list[int]
+    ) -> None:
         """The next increment needs them and this round does not, so they come meanwhile."""
         spec, others = context.spec, len(context.attempt.pipelines) - 1
         rounds_left = spec.recipe.rounds - context.attempt.round

@@ -22,6 +22,7 @@ from tdml.core import TdmlError
 from tdml.core.retry import retry
 from tdml.protocol.state import JobState, JobStatus
 from tdml.rpc import Listener, Peer
+from tdml.rpc.bucket_http import BucketPolicy
 from tdml.services.directory import Directory
 from tdml.wallet import Address
 from tdml_node.runtime.active_jobs import ActiveJobs
@@ -53,8 +54,9 @@ class Node(ABC):
         self.wallet, self.address, self.identity = host.wallet, host.wallet.address, host.identity
         self.contracts = contracts = host.contracts[settings.contract]
         self.watch = Watch(host.connection, contracts, settings.confirmations)
+        buckets = BucketPolicy(settings.presigned_urls, settings.trusted_buckets)
         self.directory = Directory(
-            self.wallet, lambda: self.watch.ledger.nodes, contracts.call_scope
+            self.wallet, lambda: self.watch.ledger.nodes, contracts.call_scope, buckets
         )
         # Job numbers repeat from one deployment to the next.
         self.deployment = f"{host.connection.chain_id}-{contracts.address}"

@@ -66,7 +66,7 @@ class AccessPolicy:
         for model in self._increments.readable_models(job, seat):
             snapshot = Snapshot.read(model, held.vaults[MODELS])
             allowed = held.mode.placement.readable_model(seat, cuts, snapshot)
-            if getattr(held.mode, "shares_updates", False):  # the outer step needs its velocities
+            if held.mode.shares_updates:  # the outer step needs its velocities
                 own = held.spec.held_parts(cuts, seat.stage)
                 allowed += snapshot.digests_of(own, snapshot.optimizer_state)
             if {model, *allowed}.issuperset(digests):

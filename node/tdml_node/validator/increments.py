@@ -54,7 +54,7 @@ class ModelIncrements:
         the parts for which the other pipelines' updates are smaller than the part itself.
         """
         held = self._job_store.job(job)
-        if not getattr(held.mode, "shares_updates", False):
+        if not held.mode.shares_updates:
             return []
         spec, found, compact = held.spec, list[Increment](), dict[int, set[int]]()
         now = spec.held_parts(cuts_of(job.pipelines[seat.pipeline]), seat.stage)

@@ -51,7 +51,7 @@ class Federated(LocalSgd):
         {"aggregator", "top_k", "outer_momentum", "outer_lr", "optimizer_state", "max_update_norm"}
         | {"quorum"}
     )
-    single_by_default = False
+    single_by_default = shares_updates = False
     placement_type, combiner_type = _Placement, _Combiner
     receipt_summary = (
         "This job was federated: the members' rows never left them, so nothing was or can be "

@@ -93,6 +93,16 @@ def test_ranks_take_cards_only_if_there_is_one_for_each(tdml_node, started, monk
     assert "would put 2 ranks on one card" in shared.output
 
 
+def test_buckets_have_their_options(tdml_node, started):
+    assert tdml_node("trainer", "--trusted-buckets", "MinIO:9000,10.0.0.5:80").exit_code == 0
+    assert tdml_node("validator", "--no-presigned-urls").exit_code == 0
+    trainer, validator = started
+    assert trainer.presigned_urls and trainer.trusted_buckets == {"minio:9000", "10.0.0.5:80"}
+    assert not (validator.presigned_urls or validator.trusted_buckets)
+    refused = tdml_node("trainer", "--trusted-buckets", "http://minio")
+    assert refused.exit_code == 2 and "host:port" in refused.output
+
+
 def test_prices_and_panels_have_their_options(tdml_node, started):
     assert tdml_node("validator").exit_code == 0
     flags = "--price", "2 gwei", "--no-panels", "--trusted-panel", dev_wallet(3).address
