@@ -373,8 +373,10 @@ class _Verifier:
         late, committed = Counter[int](), Counter[int]()
         for attempt in attempts_behind(self.then, self.folder.receipt.chosen_round):
             for work in self.then.late_work_of(attempt):
-                late[work.pipelines[0].index] += 1
-                committed[work.pipelines[0].index] += work.sealed == attempt.sealed
+                (behind,) = work.pipelines
+                whole = work.commitments.keys() >= set(behind.trainers)
+                late[behind.index] += 1
+                committed[behind.index] += whole and work.sealed == attempt.sealed
         for pipeline, times in sorted(late.items()):
             doubt = (
                 f" In {committed[pipeline]} of those it had committed, and only the validator saw "

@@ -72,7 +72,8 @@ def show_round(screen: Screen, each: Round) -> None:
 
 def _roles(job: JobState) -> dict[str, str]:
     """Whoever else a job pays or slashes has sat on one of its panels."""
-    roles = {seat.address: seat.role.value for each in job.attempts for seat in each.seats}
+    seats = (seat for each in (*job.past_work, *job.open_work) for seat in each.seats)
+    roles = {seat.address: seat.role.value for seat in seats}
     roles |= {job.client: "client", job.terms.validator: "validator"}
     return roles | ({job.terms.standby: "standby"} if job.terms.standby else {})
 

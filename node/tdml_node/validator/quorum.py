@@ -36,7 +36,8 @@ class Quorum:
             if _has_delivered(pipeline, deliveries):
                 self._delivered_at.setdefault(pipeline.index, now)
         quorum = job.terms.quorum
-        if len(self._delivered_at) < quorum:
+        # A challenge is from before a restart, and the contracts hold its seat to this attempt.
+        if len(self._delivered_at) < quorum or attempt.challenges:
             return math.inf
         usable = self._judge.unsuspected(deliveries).intersection(self._delivered_at)
         if len(usable) < quorum:
