@@ -38,6 +38,7 @@ LATER_RECIPE = {
     "scores_all": True,
     "full_rounds": True,
     "carry_state": True,
+    "reset_optimizer": True,
     "state_interval": 4,
     "steps": 7,
     "steps_per_epoch": 8,

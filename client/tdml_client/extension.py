@@ -25,6 +25,7 @@ from tdml.services.remote_job import RemoteJob
 from tdml.training.parts import write_optimizer_state
 from tdml.training.recipe import Recipe
 from tdml.training.spec import MAX_SPEC_BYTES
+from tdml.training.state_codec import StateCodec
 from tdml.wallet import Address
 from tdml_client.judges import Named
 from tdml_client.posting import Request
@@ -153,7 +154,7 @@ def _continued(recipe: Recipe, last_round: int, rounds: int) -> Recipe:
 def _ending_state(
     remote: RemoteJob, attempt: AttemptState, pipeline: int
 ) -> Mapping[str, Tensor] | None:
-    """That of all its stages, or None if any is lacking: they go on or start afresh together."""
+    """That of all its stages as stored, or None if any is lacking: they go on together or not."""
 
     def read(digest: Digest, limit_bytes: int = 0) -> bytearray:
         remote.fetch(name := work_name(attempt), [digest], limit_bytes)
@@ -163,6 +164,7 @@ def _ending_state(
     if attempt.outcome is None or not (seats := context.group(pipeline)):
         return None
     report, state = remote.report(attempt.outcome.report), dict[str, Tensor]()
+    states = StateCodec(spec)
     with contextlib.suppress(FormatError, MissingBlobError, RefusedError):
         for seat in seats:
             finding = report.finding(seat.address)
@@ -176,7 +178,7 @@ def _ending_state(
                 spec.held_parts(context.cuts(pipeline), seat.stage),
             )
             held = {each.name: each.spec.shape for n in parts for each in spec.parts[n].tensors}
-            if not all(_fits(v, held.get(key.partition("/")[2])) for key, v in own.items()):
+            if not all(_fits(v, held.get(key.partition("/")[2])) for key, v in states.decode(own)):
                 return None
             state |= own
         return state

@@ -5,11 +5,11 @@ import math
 from tdml.arithmetic import NATIVE, Arithmetic
 from tdml.compression.base import Codec, Identity
 from tdml.compression.dense import Bf16, Int8
-from tdml.compression.feedback import ErrorFeedback
+from tdml.compression.feedback import ErrorFeedback, encode_with_feedback
 from tdml.compression.sparse import Sparse
 from tdml.core import JobError
 
-__all__ = ["CODECS", "Codec", "ErrorFeedback", "codec"]
+__all__ = ["CODECS", "Codec", "ErrorFeedback", "codec", "encode_with_feedback"]
 
 _BY_NAME: dict[str, Codec] = {"bf16": Bf16(), "int8": Int8()}
 CODECS = (*_BY_NAME, "sparse")

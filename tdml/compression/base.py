@@ -26,6 +26,9 @@ class Codec(ABC):
     is not finite never decodes to one that is. Results may share memory with their inputs.
     """
 
+    share: float = 1.0
+    """Of a large layer's entries, those that it keeps."""
+
     def encode(self, name: str, delta: Tensor) -> dict[str, Tensor]:
         return self._form(TensorSpec.of(delta)).pack(name, delta.detach())
 
@@ -42,8 +45,11 @@ class Codec(ABC):
         """What `decode` would scatter, with the same checks. None if the layer is not sparse."""
         return self._checked_form(name, encoded, spec).entries(name, encoded)
 
-    def for_feedback(self) -> "Codec":
-        """The encoder of this format whose error is always smaller than its input."""
+    def for_feedback(self, max_gain: float = 1) -> "Codec":
+        """An encoder of this format that enlarges what it keeps at most so many times.
+
+        Below a gain of 2, its error is always smaller than its input.
+        """
         return self
 
     def _checked_form(self, name: str, encoded: Mapping[str, Tensor], spec: TensorSpec) -> "Form":

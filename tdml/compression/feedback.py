@@ -8,6 +8,16 @@ from tdml.compression.base import Codec
 from tdml.core.tensors import TensorSpec
 
 
+def encode_with_feedback(
+    codec: Codec, name: str, owed: Tensor, max_gain: float = 1
+) -> tuple[dict[str, Tensor], Tensor | None]:
+    """A message for the plain codec to decode, and what it leaves owing: None if nothing can be."""
+    spec, encoded = TensorSpec.of(owed), codec.for_feedback(max_gain).encode(name, owed)
+    if codec.specs(name, spec) == {name: spec}:
+        return encoded, None
+    return encoded, owed - codec.decode(name, encoded, spec).to(owed.device)
+
+
 class ErrorFeedback:
     """Encodes a stream of gradients for the plain codec to decode. Make a new one each round.
 
@@ -15,7 +25,7 @@ class ErrorFeedback:
     """
 
     def __init__(self, codec: Codec) -> None:
-        self._codec = codec.for_feedback()
+        self._codec = codec
         self._residuals: dict[str, Tensor] = {}
 
     @property
@@ -27,14 +37,11 @@ class ErrorFeedback:
         self._residuals = {name: residual.clone() for name, residual in residuals.items()}
 
     def encode(self, name: str, delta: Tensor) -> dict[str, Tensor]:
-        spec = TensorSpec.of(delta)
-        if self._codec.specs(name, spec) == {name: spec}:
-            return self._codec.encode(name, delta)
         owed = delta.detach()
         if name in self._residuals:
             owed = owed + self._residuals[name].to(owed.device)
-        encoded = self._codec.encode(name, owed)
-        residual = owed - self._codec.decode(name, encoded, spec).to(owed.device)
-        # One overflowing step must not spoil every message after it.
-        self._residuals[name] = residual.nan_to_num_(0.0, 0.0, 0.0)
+        encoded, residual = encode_with_feedback(self._codec, name, owed)
+        if residual is not None:
+            # One overflowing step must not spoil every message after it.
+            self._residuals[name] = residual.nan_to_num_(0.0, 0.0, 0.0)
         return encoded

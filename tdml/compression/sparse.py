@@ -30,19 +30,20 @@ _RUN_SIZE = 32
 @dataclass(frozen=True)
 class Sparse(Lossy):
     share: float = DEFAULT_SHARE
-    keep_norm: bool = True
-    """Enlarge the kept entries to the norm of the whole, so that training is not slowed."""
+    max_gain: float = math.inf
+    """The kept entries are enlarged to the norm of the whole, so that training is not slowed, but
+    by no more than this."""
     arithmetic: Arithmetic = NATIVE
 
-    def for_feedback(self) -> Codec:
-        return replace(self, keep_norm=False)
+    def for_feedback(self, max_gain: float = 1) -> Codec:
+        return replace(self, max_gain=max_gain)
 
     def _weight_form(self, spec: TensorSpec) -> Form:
         size = math.prod(spec.shape)
         if size <= MAX_DENSE_SIZE:
             return Quantised()
         capacity = max(MIN_KEPT, math.ceil(self.share * size))
-        return _Largest(size, capacity, self.keep_norm, self.arithmetic)
+        return _Largest(size, capacity, self.max_gain, self.arithmetic)
 
 
 @dataclass(frozen=True)
@@ -51,7 +52,7 @@ class _Largest(Form):
 
     size: int
     capacity: int
-    keep_norm: bool
+    max_gain: float
     arithmetic: Arithmetic
 
     @property
@@ -126,8 +127,8 @@ class _Largest(Form):
         counts = np.bincount(runs, minlength=self._runs)
         scales = np.bincount(runs, magnitudes, self._runs) / np.maximum(counts, 1)
         kept_squares = float(self.arithmetic.array_sum(np.square(scales) * counts))
-        if self.keep_norm and kept_squares:
-            scales *= math.sqrt(squares / kept_squares)
+        if self.max_gain > 1 and kept_squares:
+            scales *= min(math.sqrt(squares / kept_squares), self.max_gain)
         return scales
 
 

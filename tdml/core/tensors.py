@@ -97,6 +97,11 @@ def pack(tensors: Mapping[str, Tensor]) -> Iterator[Bytes]:
             yield _bytes_of(whole(tensors[name]))
 
 
+def packed_bytes(specs: Mapping[str, TensorSpec]) -> int:
+    """How many bytes `pack` gives for tensors of these specs."""
+    return len(_lay_out(specs)[0]) + sum(spec.size_bytes for spec in specs.values())
+
+
 def whole(tensor: Tensor) -> Tensor:
     """A tensor that is cut over several ranks, gathered; any other as it is."""
     return tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor

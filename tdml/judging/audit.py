@@ -178,9 +178,10 @@ class Auditor:
     def _replay_sample(self, seat: Seat, segments: Collection[int]) -> Audit:
         """A sample that is not opened, differs or is implausible leads to a replay of it all."""
         delivery, executor, openings = self._deliveries[seat.address], self._executor, self.openings
-        needed, first = delivery.checkpoints(segments) + delivery.inputs(segments), 0 in segments
-        opened = openings.request(seat, needed, state=first)
-        if not opened and not openings.demand(seat, needed, state=first):
+        needed = delivery.checkpoints(segments) + delivery.inputs(segments)
+        state = self._context.spec.recipe.reads_state(segments)
+        opened = openings.request(seat, needed, state=state)
+        if not opened and not openings.demand(seat, needed, state=state):
             return self._replay_all(seat)
         task, profile = self._context.task(seat), self._profile_of(seat)
         device = executor.device_for(profile)
@@ -285,7 +286,10 @@ class Auditor:
             delivery.checkpoints(ends) + delivery.inputs(segments),
             self._context.task(seat),
         )
-        if not self.openings.request(seat, needed, state=0 in segments):
+        recipe, ending = task.spec.recipe, delivery.update.carried
+        if ending and recipe.error_feedback and self._segments[-1] in segments:
+            needed.append(ending)  # for its residual, which enters the next update as it is
+        if not self.openings.request(seat, needed, state=recipe.reads_state(segments)):
             return Audit(Reason.NO_EXACT_REPLAY, "it did not open the segments asked for")
         device = executor.device_for(delivery.numerics.profile)
         for count, segment in enumerate(segments, 1):

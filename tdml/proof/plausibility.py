@@ -12,9 +12,11 @@ import torch
 from torch import Tensor
 
 from tdml.arithmetic import NATIVE, Arithmetic
+from tdml.compression import codec
 from tdml.core import Record
 from tdml.core.tensors import unpack, whole
 from tdml.modes import mode_of
+from tdml.training.optimizers import DIVISOR_POWERS
 from tdml.training.recipe import Recipe
 from tdml.training.spec import Task
 from tdml.training.updates import Update
@@ -31,9 +33,6 @@ MAX_DAMPING = 1000
 """How far above the gradients' size an optimizer's divisors can be."""
 
 _CHUNK_SIZE = 1 << 20
-_SQUARED_DIVISORS = {"exp_avg_sq", "max_exp_avg_sq", "square_avg", "sum"}
-_SQUARED_DIVISORS |= {"variance", "row_var", "col_var"}
-_DIVISORS = _SQUARED_DIVISORS | {"exp_inf"}
 
 FirstGradients = Callable[[Tensors], "GradientSummary"]
 """Runs the segment's first step again, with other weights in place of the checkpoint's."""
@@ -79,10 +78,13 @@ class SegmentCheck:
         weights, state = strip_prefix("w/", opened), strip_prefix("o/", opened)
         self._names, self._divisor_rms = set(weights), _divisor_rms(state, self._arithmetic)
         self._doubt: Doubt | None = None
+        # A residual moves the weights that the round starts from, and the trainer chose it.
+        carried = self._task.assignment.previous_update is not None
+        self._head_start = carried and self._task.spec.recipe.error_feedback
         if flaw := _state_flaw(self._task.spec.recipe, state) or self._step_flaw(state):
             self._doubt = Doubt(flaw, of_optimizer=True)
-        elif segment and (flaw := self._weights_flaw(weights, update)):
-            self._doubt = Doubt(flaw)
+        elif (segment or self._head_start) and (flaw := self._weights_flaw(weights, update)):
+            self._doubt = Doubt(flaw, of_optimizer=self._head_start)
 
     def doubt(self, first_gradients: FirstGradients) -> Doubt | None:
         if not self._enabled:
@@ -102,7 +104,7 @@ class SegmentCheck:
             usual = first_gradients(dict(self._starting_weights())).live_shares
             for name in sorted(sparse):
                 if seen.live_shares.get(name, 0) < LIVE_SHARE * usual.get(name, 0):
-                    return Doubt(f"the gradient of {name} is dead")
+                    return Doubt(f"the gradient of {name} is dead", of_optimizer=self._head_start)
         return None
 
     def _starting_weights(self) -> Iterator[tuple[str, Tensor]]:
@@ -131,6 +133,9 @@ class SegmentCheck:
             if name in change:
                 distance, size = distance + apart, size + before
         whole_change = self._arithmetic.total(change.values())
+        if task.spec.recipe.error_feedback:
+            # Of normally distributed changes, the largest `share` hold about this much.
+            whole_change /= math.sqrt(codec(task.spec.recipe.compression).share)
         if distance > max(MAX_DETOUR**2 * whole_change, NEAR_SHARE**2 * size):
             return "its weights are far from the round's start"
         return None
@@ -141,7 +146,7 @@ class SegmentCheck:
         taken = mode_of(task.spec).steps_before(task, self._segment)
         if taken is None or (found := _most_steps(state)) is None:
             return None
-        if place.previous_update:
+        if place.previous_update and task.spec.recipe.keeps_optimizer:
             sound = found > taken
         else:
             given = task.snapshot().state_for(place.pipeline)
@@ -157,7 +162,7 @@ def _state_flaw(recipe: Recipe, state: Tensors) -> str | None:
         slot, _, name = key.partition("/")
         if not value.isfinite().all():
             return f"its optimizer's {key} is not finite"
-        if slot in _DIVISORS | {"step"} and not value.is_complex() and (value < 0).any():
+        if slot in (*DIVISOR_POWERS, "step") and not value.is_complex() and (value < 0).any():
             return f"its optimizer's {key} is negative"
         if slot == "exp_avg_sq" and value.is_floating_point():
             mean = state.get(f"exp_avg/{name}", value.new_zeros(()))
@@ -182,9 +187,9 @@ def _divisor_rms(state: Tensors, arithmetic: Arithmetic) -> float:
     """The size of the largest gradients that an adaptive optimizer claims to have seen."""
     sizes = [0.0]
     for key, value in state.items():
-        if (slot := key.partition("/")[0]) in _DIVISORS and value.numel():
+        if (slot := key.partition("/")[0]) in DIVISOR_POWERS and value.numel():
             mean = _sum(value.abs(), arithmetic) / value.numel()
-            sizes.append(math.sqrt(mean) if slot in _SQUARED_DIVISORS else mean)
+            sizes.append(math.sqrt(mean) if DIVISOR_POWERS[slot] == 2 else mean)
     return max(sizes)
 
 

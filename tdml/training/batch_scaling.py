@@ -12,14 +12,11 @@ from collections.abc import Mapping
 from msgspec import structs
 from torch import Tensor
 
+from tdml.training.optimizers import DIVISOR_POWERS
 from tdml.training.recipe import ParameterGroup, Recipe
 
 _NOT_ADAPTIVE = ("SGD", "Adadelta")
 _DECOUPLED = ("AdamW", "Adafactor", "Muon")
-_POWERS = dict.fromkeys(
-    ("exp_avg_sq", "max_exp_avg_sq", "square_avg", "sum", "row_var", "col_var", "variance"), 2
-) | {"exp_inf": 1}
-"""The state that measures the gradient's size, with the power of that size which it holds."""
 
 
 def scaled_for_shares(
@@ -36,8 +33,8 @@ def scaled_for_shares(
         groups.append(_scaled(optimizer, group, factor))
         for key, value in state.items() if adaptive else ():
             slot, _, name = key.partition("/")
-            if name in names and slot in _POWERS:
-                grown[key] = value * factor ** _POWERS[slot]
+            if name in names and slot in DIVISOR_POWERS:
+                grown[key] = value * factor ** DIVISOR_POWERS[slot]
     return structs.replace(recipe, groups=tuple(groups)), {**state, **grown}
 
 

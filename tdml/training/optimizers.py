@@ -9,6 +9,7 @@ from torch import Tensor
 from tdml.arithmetic.base import Optimizer
 from tdml.arithmetic.native import ADAGRAD_START
 from tdml.core import FormatError
+from tdml.core.tensors import TensorSpec
 from tdml.graph.runtime.distributed import laid_out_like
 from tdml.training.recipe import LATER_OPTIMIZERS, ParameterGroup, Recipe
 
@@ -26,10 +27,39 @@ STATE_SLOTS = {
 }
 """The optimizers that take any parameter, and the parameter-sized tensors that each keeps."""
 OPTIMIZERS = STATE_SLOTS | LATER_OPTIMIZERS
+DIVISOR_POWERS = dict.fromkeys(
+    ("exp_avg_sq", "max_exp_avg_sq", "square_avg", "sum", "row_var", "col_var", "variance"), 2
+) | {"exp_inf": 1}
+"""The slots that measure the gradient's size, with the power of that size which each holds."""
+
+_USUAL_SLOTS = {
+    **dict.fromkeys(("Adam", "AdamW", "NAdam", "RAdam", "SparseAdam"), ("exp_avg", "exp_avg_sq")),
+    "Adamax": ("exp_avg", "exp_inf"),
+    "Adadelta": ("square_avg", "acc_delta"),
+    "Adagrad": ("sum",),
+    "Adafactor": ("variance",),
+    "RMSprop": ("square_avg",),
+    "Muon": ("momentum_buffer",),
+}
+_SLOTS_BY_SETTING = {
+    "momentum": "momentum_buffer",
+    "amsgrad": "max_exp_avg_sq",
+    "centered": "grad_avg",
+}
 
 
 def state_slots(recipe: Recipe) -> int:
     return max(OPTIMIZERS[name] for name in recipe.optimizers)
+
+
+def slot_specs(kind: str, group: ParameterGroup, parameter: TensorSpec) -> dict[str, TensorSpec]:
+    """What an optimizer keeps for a parameter that has stepped, less the scalars."""
+    if kind == "Adafactor" and len(shape := parameter.shape) > 1:
+        rows, columns = (*shape[:-1], 1), (*shape[:-2], 1, shape[-1])
+        dtype = parameter.dtype
+        return {"row_var": TensorSpec(dtype, rows), "col_var": TensorSpec(dtype, columns)}
+    chosen = (slot for setting, slot in _SLOTS_BY_SETTING.items() if group.settings.get(setting))
+    return dict.fromkeys((*_USUAL_SLOTS.get(kind, ()), *chosen), parameter)
 
 
 def named_state(optimizer: Optimizer, parameters: Mapping[str, Tensor]) -> dict[str, Tensor]:

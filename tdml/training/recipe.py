@@ -1,6 +1,7 @@
 """How a job trains. The recipe fixes every choice, so that a trainer makes none."""
 
 import math
+from collections.abc import Collection
 from typing import TYPE_CHECKING, Annotated, Literal
 
 from msgspec import Meta
@@ -50,7 +51,9 @@ class Recipe(Record, frozen=True, kw_only=True):
 
     # From execution version 2 on.
     carry_state: bool = False
-    """Whether a pipeline's optimizer goes on from round to round."""
+    """Whether a pipeline's optimizer, and in a sparse job its residual, go on between rounds."""
+    reset_optimizer: bool = False
+    """Whether only the residual does."""
     state_interval: Count | None = None
     """Within so many rounds the validator gets that state, so that no audit has more to rebuild."""
     steps: Count | None = None
@@ -80,9 +83,26 @@ class Recipe(Record, frozen=True, kw_only=True):
         later: tuple[object, ...]
         later = self.carry_state, self.steps, self.steps_per_epoch, self.single_row_batches
         later += self.state_interval, self.micro_weights, self.first_step, self.scores_all
-        later += self.full_rounds, self.arithmetic, self.audit
+        later += self.full_rounds, self.arithmetic, self.audit, self.reset_optimizer
         later += any(group.optimizer for group in self.groups), self.optimizer in LATER_OPTIMIZERS
         return 2 if any(later) or self.batch_shares > 1 else 1
+
+    @property
+    def sparse(self) -> bool:
+        return (self.compression or "").partition(":")[0] == "sparse"
+
+    @property
+    def error_feedback(self) -> bool:
+        """Whether what an update leaves out is carried to the next round."""
+        return self.carry_state and self.sparse
+
+    @property
+    def keeps_optimizer(self) -> bool:
+        return self.carry_state and not self.reset_optimizer
+
+    def reads_state(self, segments: Collection[int]) -> bool:
+        """Whether they need the state that the round began with. The update reads the residual."""
+        return 0 in segments or (self.error_feedback and self.segments - 1 in segments)
 
     @property
     def computes_in(self) -> "Arithmetic":

@@ -2,8 +2,9 @@
 
 import math
 from collections import deque
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from functools import cached_property
+from itertools import chain
 
 import torch
 from torch import Tensor
@@ -20,7 +21,9 @@ from tdml.training.data import Batch, Shard
 from tdml.training.gradients import PortableGradients, StageGradients, gradient_of
 from tdml.training.optimizers import StageOptimizer
 from tdml.training.spec import Task, span_of
-from tdml.training.updates import Update, carried_by, encode_part
+from tdml.training.state_codec import StateCodec, split_residuals
+from tdml.training.update_encoder import UpdateEncoder
+from tdml.training.updates import Update, carried_by
 from tdml.training.work import StageChannel, Tensors, strip_prefix, with_prefix
 
 
@@ -43,6 +46,7 @@ class StageRound:
         self.last_count = 0.0
         """In the last stage, the loss's denominator in the latest step, if the data decides it."""
         self._round_count = 0.0
+        self._residuals: Tensors | None = None
         last = self.number == self.stages - 1
         self._reports_loss = last and spec.execution_version > 1
         self._loss_sum, self._scored_steps, self._step_loss = 0.0, 0.0, 0.0
@@ -57,10 +61,16 @@ class StageRound:
         }
 
     def begin(self) -> None:
-        """Start from the round's model, and from the optimizer state that the stage carries."""
-        self._load({})
-        if self.recipe.carry_state:
-            self._optimizer.restore(self.starting_state())
+        """Start from the round's model, and from the state that the stage carries."""
+        stored, residuals = split_residuals(
+            self.starting_state() if self.recipe.carry_state else {}
+        )
+        # As views they would hold all of the state's bytes until the round ends.
+        self._residuals = {key: value.clone() for key, value in residuals.items()}
+        encoder, model = self.update_encoder(), self.starting_tensors(skip={})
+        self._load((name, encoder.with_head_start(name, value)) for name, value in model)
+        for key, value in self._states.decode(stored) if self.recipe.keeps_optimizer else ():
+            self._optimizer.restore({key: value})
 
     def restore(self, checkpoint: Tensors) -> None:
         """Carry on from what `checkpoint()` gave."""
@@ -68,7 +78,7 @@ class StageRound:
         expected = {name: self._described[name].spec for name in self._mutable}
         if {name: TensorSpec.of(tensor) for name, tensor in weights.items()} != expected:
             raise FormatError("The checkpoint does not hold this stage's weights.")
-        self._load(weights)
+        self._load(chain(weights.items(), self.starting_tensors(skip=weights)))
         self._optimizer.restore(strip_prefix("o/", checkpoint))
         self._round_count = float(checkpoint.get("count", 0))
         self._loss_sum, self._scored_steps = checkpoint.get("loss", torch.zeros(2)).tolist()
@@ -135,16 +145,20 @@ class StageRound:
 
     def write_update(self, blobs: Blobs) -> Update:
         spec, assignment, snapshot = self.task.spec, self.task.assignment, self.task.snapshot()
-        digests, pack = {}, self.arithmetic.pack
-        for number in spec.owned_parts(assignment.cuts, self.number):
-            part = spec.parts[number]
-            start = part.read(snapshot.parts[number], self.task.models)
-            encoded = encode_part(part, start, self.state, self.recipe.compression, self.arithmetic)
-            digests[number] = blobs.put(pack(encoded))
+        digests, pack, encoder = {}, self.arithmetic.pack, self.update_encoder()
+        held, owned = (f(assignment.cuts, self.number) for f in (spec.held_parts, spec.owned_parts))
+        # Each holder of a tied weight needs its residual, to begin the next round as the owner does.
+        for number in held if self.recipe.error_feedback else owned:
+            if (part := spec.parts[number]).mutable:
+                start = part.read(snapshot.parts[number], self.task.models)
+                encoded = encoder.encode(part, start, self.state)
+                if number in owned:
+                    digests[number] = blobs.put(pack(encoded))
         carried, own_rows = self.task.carried, self.task.own_rows
-        state = carried.put(pack(self.ending_state())) if self.recipe.carry_state else None
+        stored = self._states.encode(self.ending_state(), assignment) | encoder.residuals
+        state = carried.put(pack(stored)) if self.recipe.carry_state else None
         if handed_in := self.recipe.hands_in_state(assignment.round):
-            blobs.put(pack(self.ending_state()))
+            blobs.put(pack(stored))
         rows, count = own_rows.rows if own_rows else 0, self._claimed_count()
         update = Update(
             digests,
@@ -157,6 +171,12 @@ class StageRound:
         if state:
             carried.put(encode(update))  # the chain has its digest, and so leads to the state
         return update
+
+    def update_encoder(self) -> UpdateEncoder:
+        """No step changes the residuals, so no checkpoint holds them."""
+        if self._residuals is None and self.recipe.error_feedback:
+            _, self._residuals = split_residuals(self.starting_state())
+        return UpdateEncoder(self.task, self._states, self._residuals or {})
 
     def rows(self, step: int) -> int:
         return sum(shape.rows for shape in self.shapes(step))
@@ -179,7 +199,7 @@ class StageRound:
                 yield from part.read(snapshot.parts[number], self.task.models).items()
 
     def starting_state(self) -> Tensors:
-        """The optimizer's: from the round before, or else whatever the user's optimizer held."""
+        """As it is stored: from the round before, or else whatever the job began with."""
         task, place = self.task, self.task.assignment
         if place.previous_update:
             return unpack(task.carried.get(carried_by(place.previous_update, task.carried)))
@@ -189,7 +209,8 @@ class StageRound:
         return {key: value for blob in blobs for key, value in unpack(blob).items()}
 
     def ending_state(self) -> Tensors:
-        return self._optimizer.state()
+        """The optimizer's, if the next round goes on from it."""
+        return self._optimizer.state() if self.recipe.keeps_optimizer else {}
 
     @property
     def train_loss(self) -> float | None:
@@ -202,6 +223,10 @@ class StageRound:
         return self.task.own_rows or self.task.spec.shards[self.shard]
 
     @cached_property
+    def _states(self) -> StateCodec:
+        return StateCodec(self.task.spec)
+
+    @cached_property
     def _mutable(self) -> list[str]:
         return [name for name in self.stage.tensors if self._described[name].role != "frozen"]
 
@@ -211,9 +236,9 @@ class StageRound:
             return derive_seed(recipe.seed, self.task.assignment.round, self.shard, step, micro)
         return derive_seed(recipe.seed, self.shard, recipe.first_step + step, micro)
 
-    def _load(self, given: Tensors) -> None:
-        self.state = {name: self.stage.prepare(name, tensor) for name, tensor in given.items()}
-        for name, tensor in self.starting_tensors(skip=given):
+    def _load(self, tensors: Iterable[tuple[str, Tensor]]) -> None:
+        self.state = {}  # so that the old weights are freed first
+        for name, tensor in tensors:
             self.state[name] = self.stage.prepare(name, tensor)
         self._parameters = {
             name: self.state[name].requires_grad_() for name in self._holders if name in self.state

@@ -1,14 +1,12 @@
-"""What a seat hands in, and how a change in the parameters is encoded."""
+"""What a seat hands in, and how the change in the parameters is read from it."""
 
 from collections.abc import Iterator, Mapping
 
-import torch
 from torch import Tensor
 
-from tdml.arithmetic import NATIVE, Arithmetic
 from tdml.compression import codec
 from tdml.core import Blobs, Digest, FormatError, Record, decode
-from tdml.core.tensors import TensorSpec, unpack, whole
+from tdml.core.tensors import TensorSpec, unpack
 from tdml.training.parts import Part
 from tdml.training.spec import JobSpec
 
@@ -27,7 +25,7 @@ class Update(Record, frozen=True):
     results: dict[int, Digest] = {}  # noqa: RUF012
     """By segment, the model's outputs."""
     carried: Digest | None = None
-    """The optimizer state that the stage ends with. As a rule it stays on the trainer."""
+    """The optimizer state and residuals that the stage ends with. As a rule they stay with it."""
     state_handed_in: bool = False
     count: float | None = None
     """The loss's denominator, summed over the round, if it depends on the data."""
@@ -76,7 +74,7 @@ def carried_by(update: Digest, blobs: Blobs) -> Digest:
     return state
 
 
-def _delta_spec(spec: TensorSpec) -> TensorSpec:
+def delta_spec(spec: TensorSpec) -> TensorSpec:
     # The difference of two 16-bit weights is exact in float32, and often not in 16 bits.
     return TensorSpec("float32", spec.shape) if spec.dtype in ("float16", "bfloat16") else spec
 
@@ -85,31 +83,10 @@ def update_specs(part: Part, compression: str | None) -> dict[str, TensorSpec]:
     specs: dict[str, TensorSpec] = {}
     for tensor in part.tensors:
         if tensor.role == "trainable":
-            specs |= codec(compression).specs(tensor.name, _delta_spec(tensor.spec))
+            specs |= codec(compression).specs(tensor.name, delta_spec(tensor.spec))
         else:
             specs[tensor.name] = tensor.spec
     return specs
-
-
-@torch.no_grad()
-def encode_part(
-    part: Part,
-    start: Mapping[str, Tensor],
-    final: Mapping[str, Tensor],
-    compression: str | None,
-    arithmetic: Arithmetic = NATIVE,
-) -> dict[str, Tensor]:
-    """Encode one part of an update. `start` is used up: it is overwritten to save a copy."""
-    encoded: dict[str, Tensor] = {}
-    for tensor in part.tensors:
-        value = whole(final[tensor.name].detach()).cpu()
-        if tensor.role == "trainable":
-            delta = start[tensor.name].to(_delta_spec(tensor.spec).torch_dtype)
-            torch.sub(value.to(delta.dtype), delta, out=delta)
-            encoded |= codec(compression, arithmetic).encode(tensor.name, delta)
-        else:
-            encoded[tensor.name] = value
-    return encoded
 
 
 def changes_in(
@@ -128,7 +105,7 @@ def decode_part(
     """Deltas for the part's parameters and values for its buffers; else `FormatError`."""
     encoded = unpack(blobs.get(digest), update_specs(part, compression))
     return {
-        tensor.name: codec(compression).decode(tensor.name, encoded, _delta_spec(tensor.spec))
+        tensor.name: codec(compression).decode(tensor.name, encoded, delta_spec(tensor.spec))
         if tensor.role == "trainable"
         else encoded[tensor.name]
         for tensor in part.tensors

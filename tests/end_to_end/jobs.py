@@ -22,6 +22,13 @@ def small_model():
     return nn.Sequential(nn.Linear(12, 16), nn.Tanh(), *hidden, nn.Linear(16, 3))
 
 
+def wide_model():
+    """Its middle layer is large enough for the sparse codec to keep only its share."""
+    torch.manual_seed(0)
+    hidden = nn.Linear(192, 192), nn.Tanh()
+    return nn.Sequential(nn.Linear(12, 192), nn.Tanh(), *hidden, nn.Linear(192, 3))
+
+
 def small_job(model=None, **settings):
     model = small_model() if model is None else model
     defaults = {

@@ -7,7 +7,7 @@ ADVERSARIES = {
         *("zero", "mean-shift", "gaussian", "sign-flip", "scale", "nan", "alie", "ipm", "copy"),
         *("label-flip", "backdoor", "lazy", "one-segment", "one-segment-alie", "last-segment"),
         *("false-profile", "bad-activations", "bad-gradients", "two-faced", "forged-state"),
-        *("idle", "idle-by-nan", "idle-by-zeros", "escalate", "open-nothing"),
+        *("idle", "idle-by-nan", "idle-by-zeros", "escalate", "open-nothing", "forged-feedback"),
         *("silent", "slow", "stonewall", "stall", "sleeper", "equivocate", "never-deliver"),
     ),
     Role.SERVER: (

@@ -17,6 +17,7 @@ from tdml.proof.trace import Delivery, Envelope, Message, Numerics
 from tdml.training.data import Batch
 from tdml.training.spec import Task
 from tdml.training.stage_round import StageRound
+from tdml.training.update_encoder import UpdateEncoder
 from tdml.training.updates import Update
 from tdml.training.work import Channel, StageChannel, Tensors, Work
 
@@ -198,6 +199,25 @@ class ForgedStateRound(_Cheat):
         return {key: -100 * v if key.startswith(momenta) else v for key, v in honest.items()}
 
 
+class _ForgingEncoder(UpdateEncoder):
+    def keep(self, name: str, residual: Tensor) -> None:
+        super().keep(name, -10 * residual)
+
+
+class ForgedFeedbackRound(_Cheat):
+    """Hands in an honest sparse update, and ends with a residual that spoils the next one.
+
+    Like `ForgedStateRound`, it does so once.
+    """
+
+    def update_encoder(self) -> UpdateEncoder:
+        if not self.recipe.error_feedback:
+            raise TdmlError('This attack needs a job with compression="sparse".')
+        if self.task.assignment.previous_update:
+            return super().update_encoder()
+        return _ForgingEncoder(self.task, self._states, self._residuals or {})
+
+
 class LazyRound(_Cheat):
     """Skips every other segment."""
 
@@ -347,6 +367,7 @@ ROUNDS: dict[str, Callable[..., StageRound]] = {
     "one-segment-alie": ShiftedOnceRound,
     "last-segment": SwappedEndRound,
     "forged-state": ForgedStateRound,
+    "forged-feedback": ForgedFeedbackRound,
     "escalate": _escalating,
     "lazy": LazyRound,
     "idle": IdleRound,

@@ -210,9 +210,11 @@ class LocalSgd(Mode):
             drop_worse=job.aggregator == "top-k" and job.top_k is None,
             max_update_norm=job.max_update_norm,
         )
-        if job.optimizer_state == "keep":
+        if (keeps := job.optimizer_state == "keep") or recipe.sparse:
             interval = cls.state_interval(recipe, job.audit_rate)
-            recipe = structs.replace(recipe, carry_state=True, state_interval=interval)
+            recipe = structs.replace(
+                recipe, carry_state=True, reset_optimizer=not keeps, state_interval=interval
+            )
         scaled = scaled_for_shares(recipe, state, gain_of(config.outer_momenta))
         return replace(layout, config=config), *scaled
 
