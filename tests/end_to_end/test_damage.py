@@ -145,6 +145,19 @@ def test_a_lost_state_is_replayed_from_the_last_that_was_handed_in(rig, stages):
 
 
 @pytest.mark.exhaustive
+def test_where_whole_rounds_are_audited_a_lost_state_is_replayed_from_the_evidence(rig):
+    expected = rig.user.submit(job(rounds=6)).wait(PATIENCE_SECONDS).digest
+    trial = Trial(rig, job(rounds=6, audit="rounds", audit_rate=0.5))
+    for _ in range(5):
+        trial.next_round()
+    for trainer in rig.seated(trial.run, "trainer"):
+        trial.damage(trainer, "work/state-5/*")
+    for path in trial.files(rig.validator, "work/state-*/*"):
+        path.unlink(missing_ok=True)
+    assert trial.finish().digest == expected
+
+
+@pytest.mark.exhaustive
 def test_gradient_mode_mends_its_rows_and_models_between_rounds(rig):
     def gradient_job():
         return small_job(mode="gradient", pipelines=2, servers=1, round_timeout=240)
