@@ -108,6 +108,7 @@ def request_for(old: JobState, prepared: Prepared, budget: int) -> Request:
         bond=None if _has_default_bond(old, prepared.notice) else terms.bond,
         audit_rate=audit_rate,
         allow=terms.allow,
+        quorum=terms.quorum,
         round_timeout=terms.round_timeout,
         hire_timeout=terms.hire_timeout,
         appeal_window=terms.appeal_window,

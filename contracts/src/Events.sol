@@ -59,7 +59,7 @@ event BondReleased(uint256 indexed job, uint32 number, address seat);
 event Announced(uint256 indexed job, uint32 number, address author, string text);
 
 event RoundOpened(uint256 indexed job, uint32 number, Opening opening);
-event Committed(uint256 indexed job, uint32 number, address seat, SignedCommitment signed);
+event Committed(uint256 indexed job, uint32 number, address indexed seat, SignedCommitment signed);
 event Equivocated(uint256 indexed job, uint32 number, address seat, SignedCommitment signed);
 event Delivered(uint256 indexed job, uint32 number, address server);
 event RoundSealed(uint256 indexed job, uint32 number, uint40 deadline);

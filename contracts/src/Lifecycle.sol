@@ -145,7 +145,7 @@ library Lifecycle {
     function finish(Job storage job, EndReason reason, string memory note) public {
         if (job.latePipelines == 0 || job.auditsPending) return end(job, reason, note);
         Rules.requireWithin(bytes(note).length, MAX_TEXT_BYTES);
-        uint256 last = block.timestamp;
+        uint256 last = Rules.fromNow(0);
         for (uint8 index = 0; index < job.terms.pipelines; ++index) {
             Pipeline storage pipeline = job.pipelines[index];
             if (pipeline.late) last = Math.max(last, pipeline.lateWork.deadline);

@@ -189,7 +189,7 @@ class LocalSgd(Mode):
     settings = frozenset(
         {"mode", "stages", "aggregator", "top_k", "outer_momentum", "replay", "audit_rate"}
         | {"outer_lr", "optimizer_state", "epochs", "global_batch_size", "max_update_norm"}
-        | {"audit"}
+        | {"audit", "quorum"}
     )
     combiner_type, config_type = LocalSgdCombiner, LocalSgdConfig
     config: LocalSgdConfig
