@@ -15,6 +15,7 @@ from tdml.core import encode
 from tdml.core.blobs import JoinedBlobs, MemoryBlobs
 from tdml.graph.planning.plan import Machine
 from tdml.judging.context import RoundContext, Stores
+from tdml.judging.update_bound import UpdateBound
 from tdml.modes.placement import plan_for
 from tdml.proof.executor import InlineExecutor
 from tdml.proof.pipeline import rerun_pipeline
@@ -25,6 +26,7 @@ from tdml.protocol.metadata import StagePlan
 from tdml.protocol.state import AttemptState, PipelineState, Stamp
 from tdml.services.job_vaults import FOLDS, MODELS, shard_name
 from tdml.training.parts import Snapshot, read_parts
+from tdml.training.sizes import update_bytes
 from tdml_client import Job
 from tdml_client.preparation import Target, prepare
 
@@ -35,6 +37,10 @@ class Closed:
     steps: int
     left_out: int
     """How many pipelines' updates are not in the model."""
+    suspects: int
+    """How many pipelines a validator would replay in full, for their statistics or their norm."""
+    update_models: float
+    """The size of one pipeline's update, over that of the trained weights."""
 
 
 def simulate(job: Job, device: str = "cpu") -> Iterator[Closed]:
@@ -58,6 +64,8 @@ def simulate(job: Job, device: str = "cpu") -> Iterator[Closed]:
     numerics = Numerics(detect_profile(device, torch.get_num_threads()), "")
     carried: dict[int, MemoryBlobs] = defaultdict(MemoryBlobs)
     hashes: dict[str, str] = {}
+    median = None
+    update_models = update_bytes(spec) / sum(part.size_bytes for part in spec.parts if part.mutable)
     for number in range(1, spec.recipe.rounds + 1):
         opened = Stamp(0, 0, "")
         attempt = AttemptState(
@@ -65,7 +73,7 @@ def simulate(job: Job, device: str = "cpu") -> Iterator[Closed]:
         )
         stores = Stores(models, MemoryBlobs(), shards, vaults[FOLDS])
         context = RoundContext(Domain(1, ""), 1, notice, spec, attempt, stores)
-        combiner, deliveries, losses = context.mode.combiner_type(context, InlineExecutor()), {}, {}
+        combiner, deliveries = context.mode.combiner_type(context, InlineExecutor()), {}
         for index in shards:
             seats, scratch, ending = context.group(index), MemoryBlobs(), MemoryBlobs()
             states = JoinedBlobs(ending, carried[index])
@@ -75,8 +83,15 @@ def simulate(job: Job, device: str = "cpu") -> Iterator[Closed]:
                 for digest in delivery.update.digests:
                     stores.artifacts.put(scratch.get(digest))
             carried[index] = ending
-            if (loss := combiner.inspect(deliveries, index, 0).score.loss) is not None:
-                losses[index] = loss
+        inspections = {index: combiner.inspect(deliveries, index, number) for index in shards}
+        found = combiner.assess(deliveries, inspections, combiner.score(model, [context.fold]))
+        losses = {n: score.loss for n, score in found.scores.items() if score.loss is not None}
+        suspects, bound = (
+            {each.pipeline for each in found.suspicions},
+            UpdateBound(combiner, median),
+        )
+        if norms := bound.apply(found.norms):
+            suspects, median = suspects | set(norms.oversized), bound.median(norms, losses, {})
         following = MemoryBlobs()
         built = combiner.combine(deliveries, losses, following)
         snapshot = Snapshot.read(built.model, following)
@@ -87,6 +102,5 @@ def simulate(job: Job, device: str = "cpu") -> Iterator[Closed]:
         hashes = {address: delivery.gradient_hash for address, delivery in deliveries.items()}
         tensors = read_parts(spec.parts, snapshot, models)
         state_dict = {key: tensors[each.name] for each in spec.program.tensors for key in each.keys}
-        yield Closed(
-            state_dict, len(spec.recipe.steps_in(number)), len(shards) - len(built.pipelines)
-        )
+        steps, left_out = len(spec.recipe.steps_in(number)), len(shards) - len(built.pipelines)
+        yield Closed(state_dict, steps, left_out, len(suspects), update_models)

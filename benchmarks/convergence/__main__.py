@@ -15,7 +15,7 @@ import click
 from benchmarks.convergence.runs import LOOP, train, weight_error
 from benchmarks.convergence.workloads import WORKLOADS
 
-MOST_LOSS = {"language": 1.05, "distilgpt2": 1.05, "ratings": 1.1}
+MOST_LOSS = {"language": 1.05, "wide_language": 1.05, "distilgpt2": 1.05, "ratings": 1.1}
 """With four pipelines, over the loop's."""
 MOST_POINTS_LOST, MOST_WEIGHT_ERROR = 0.5, 1e-4
 

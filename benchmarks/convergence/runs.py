@@ -16,7 +16,7 @@ LOOP = 0
 """In place of a number of pipelines."""
 
 
-def train(name: str, pipelines: int, seed: int) -> dict[str, float]:
+def train(name: str, pipelines: int, seed: int, compression: str | None = None) -> dict[str, float]:
     pin_numerics(1)
     keep_freed_memory(2**28)
     workload = WORKLOADS[name]()
@@ -47,13 +47,16 @@ def train(name: str, pipelines: int, seed: int) -> dict[str, float]:
         global_batch_size=workload.batch_size,
         pipelines=pipelines,
         seed=seed,
+        compression=compression,
     )
+    facts["suspects"] = 0
     for closed in simulate(job):
         facts["rounds"] += 1
         facts["left_out"] += closed.left_out
+        facts["suspects"] += closed.suspects
         facts["least_steps"] = min(facts["least_steps"], closed.steps)
     model.load_state_dict(closed.state_dict)
-    return facts | score(model, workload)
+    return facts | {"update_models": closed.update_models} | score(model, workload)
 
 
 @torch.no_grad()

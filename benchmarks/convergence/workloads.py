@@ -1,7 +1,7 @@
 """The models, their data, and the hyperparameters that a plain loop would use."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pydoc_data.topics import topics
 
@@ -41,15 +41,15 @@ class Workload:
 
 
 class ByteTransformer(nn.Module):
-    def __init__(self) -> None:
+    def __init__(self, width: int = _WIDTH) -> None:
         super().__init__()
-        self.tokens = nn.Embedding(128, _WIDTH)
-        self.positions = nn.Parameter(torch.zeros(_CONTEXT, _WIDTH))
+        self.tokens = nn.Embedding(128, width)
+        self.positions = nn.Parameter(torch.zeros(_CONTEXT, width))
         self.layers = nn.ModuleList(
-            nn.TransformerEncoderLayer(_WIDTH, 4, 2 * _WIDTH, 0, batch_first=True, norm_first=True)
+            nn.TransformerEncoderLayer(width, 4, 2 * width, 0, batch_first=True, norm_first=True)
             for _ in range(2)
         )
-        self.head = nn.Sequential(nn.LayerNorm(_WIDTH), nn.Linear(_WIDTH, 128))
+        self.head = nn.Sequential(nn.LayerNorm(width), nn.Linear(width, 128))
         self.register_buffer("mask", nn.Transformer.generate_square_subsequent_mask(_CONTEXT))
 
     def forward(self, tokens: Tensor) -> Tensor:
@@ -88,6 +88,11 @@ def _passages(tokens: list[int], *sizes: int) -> list[Columns]:
 def language() -> Workload:
     data = _passages(list(_text().encode("ascii", "ignore")), 4096, 512, 2048)
     return Workload(ByteTransformer, partial(AdamW, lr=3e-3), *data, batch_size=32, epochs=6)
+
+
+def wide_language() -> Workload:
+    """Wide enough that the sparse codec keeps no more than its share of the large matrices."""
+    return replace(language(), model=partial(ByteTransformer, 2 * _WIDTH), epochs=4)
 
 
 def distilgpt2() -> Workload:
@@ -132,4 +137,4 @@ def cnn() -> Workload:
     )
 
 
-WORKLOADS = {each.__name__: each for each in (language, distilgpt2, ratings, cnn)}
+WORKLOADS = {each.__name__: each for each in (language, wide_language, distilgpt2, ratings, cnn)}

@@ -29,7 +29,7 @@ class Point(Record, frozen=True):
 
     epochs: float
     loss: float
-    accuracy: float
+    accuracy: float | None = None
 
 
 class Curve(Record, frozen=True):
