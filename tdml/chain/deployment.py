@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from types import ModuleType
 from typing import Any
 
@@ -13,6 +14,7 @@ from eth_utils.crypto import keccak
 from tdml.chain.abi import Artifacts, Fields
 from tdml.chain.connection import ChainError, Connection, Log, RevertError
 from tdml.chain.refusals import ContractError
+from tdml.chain.subscription import Topics
 from tdml.core import FormatError, Record
 from tdml.protocol.state import Stamp
 from tdml.wallet import Address
@@ -76,13 +78,21 @@ class Deployment:
     def topic(self, event: str) -> bytes:
         return event_abi_to_log_topic(self.artifacts.entries("event")[event])
 
+    def concerning(self, seat: Address) -> list[Topics]:
+        """Filters for the logs that a seat must see at once: all but other seats' commitments."""
+        committed = self.topic("Committed")
+        others = self._decoders.keys() - {committed, self.topic("Delivered")}
+        own = bytes.fromhex(seat[2:].zfill(64))
+        indexed = self._decoders[committed][1].names
+        return [[others], [[committed], *([own] if name == "seat" else None for name in indexed)]]
+
     def decode_event(self, log: Log) -> Event | None:
         """None for an event that the contracts do not define. The log's address is not checked."""
         if not log.topics or log.topics[0] not in self._decoders:
             return None
         kind, indexed, plain = self._decoders[log.topics[0]]
         try:
-            return kind.from_abi(indexed.decode(b"".join(log.topics[1:])) | plain.decode(log.data))
+            return kind.from_abi(_decode_topics(indexed, log.topics[1:]) | plain.decode(log.data))
         except (DecodingError, IndexError, OverflowError, msgspec.ValidationError) as error:
             raise FormatError(
                 f"Transaction {log.transaction} has a malformed {kind.__name__} event: {error}"
@@ -98,6 +108,11 @@ class Deployment:
         reason = self.messages[name].format(**details)
         message = f"The contract refused `{call}` ({name}): {reason}."
         return ContractError(message, error.data, name, **details)
+
+
+@lru_cache(maxsize=1024)  # a job's number and its seats come again in every round
+def _decode_topics(indexed: Fields, topics: tuple[bytes, ...]) -> dict[str, Any]:
+    return indexed.decode(b"".join(topics))
 
 
 DEPLOYMENTS: dict[int, Deployment] = {}

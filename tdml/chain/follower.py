@@ -6,11 +6,12 @@ The only state is a cursor on this side, so a node that restarts or forgets filt
 import contextlib
 import time
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 from tdml.chain.clock import ChainClock
 from tdml.chain.connection import BlockHeader, Connection, Log, expecting_answers
 from tdml.chain.errors import ChainError, RpcRefusedError, UnreachableError
+from tdml.chain.subscription import LogSubscription, Topics
 from tdml.core import Record
 from tdml.wallet import Address
 
@@ -44,6 +45,9 @@ class Follower:
 
     A block is read once `confirmations` more lie on top of it, or the node calls it final. While
     there is no subscription, or it lags, the head is asked for every `poll_seconds`.
+
+    With `prompt`, only a log that passes one of those filters is read at once. The others come
+    with the next that does, or within two seconds.
     """
 
     def __init__(
@@ -55,6 +59,7 @@ class Follower:
         *,
         confirmations: int = 0,
         poll_seconds: float = 0.25,
+        prompt: Sequence[Topics] = (),
     ) -> None:
         self._connection = connection
         self._addresses = list(addresses)
@@ -63,13 +68,22 @@ class Follower:
         self._confirmations = confirmations
         self._poll_seconds = poll_seconds
         self._clock = ChainClock(connection)
+        self._subscription = connection.heads
+        if prompt and not confirmations:  # which take blocks that have no log to announce them
+            self._subscription = LogSubscription(connection, self._addresses, prompt)
         self._announced: object = None
-        self._subscription_lags = True
+        self._due_block = self._expected_block = 0
         self._caught_up = False
 
     @property
     def cursor(self) -> Cursor:
         return self._trail[-1] if self._trail else self._origin
+
+    def expect(self, block: int) -> None:
+        """Read as far as this block without delay. Any thread may call it."""
+        if block > max(self._expected_block, self.cursor.block):
+            self._expected_block = block
+            self._subscription.interrupt()
 
     @expecting_answers()
     def poll(self, wait_seconds: float = 0.0) -> Batch:
@@ -80,6 +94,8 @@ class Follower:
             self._caught_up = False
             batch = self._read(head)
             self._caught_up = batch.caught_up
+            due_block = self._subscription.due(head, batch.logs)
+            self._due_block = 0 if batch.rewound else max(self._due_block, due_block)
             if batch.cursor != self.cursor:
                 self._trail.append(batch.cursor)
                 return batch
@@ -87,17 +103,18 @@ class Follower:
                 return batch
 
     def _next_head(self, wait_seconds: float) -> BlockHeader:
-        heads = self._connection.heads
+        subscription = self._subscription
         if self._caught_up and wait_seconds > 0:
-            pause_seconds = self._poll_seconds if self._subscription_lags else _CHECK_SECONDS
-            announced = heads.wait(self._announced, min(wait_seconds, pause_seconds))
+            latest = subscription.latest
+            lags = latest is None or latest.number < self._due_block
+            awaited = self._expected_block > self.cursor.block
+            pause_seconds = self._poll_seconds if lags or awaited else _CHECK_SECONDS
+            announced = subscription.wait(self._announced, min(wait_seconds, pause_seconds))
             seen, self._announced = self._announced, announced
-            if announced is not seen and announced and announced.number > self.cursor.block:
-                self._subscription_lags = False
+            least = max(self.cursor.block + 1, self._expected_block)
+            if announced is not seen and announced and announced.number >= least:
                 return announced
-        head = self._connection.head()
-        self._subscription_lags = heads.latest != head
-        return head
+        return self._connection.head()
 
     def _read(self, head: BlockHeader) -> Batch:
         connection, cursor = self._connection, self.cursor
@@ -117,12 +134,16 @@ class Follower:
             return Batch((), cursor, True, now)
         # The end is pinned before and checked after, so that all between is from one branch.
         end = Cursor(last, head.hash if last == head.number else self._hash(last))
-        if not self._is_canonical(cursor):
-            return self._rewind(now)
-        logs = connection.logs(self._addresses, cursor.block + 1, last)
-        if not self._is_canonical(end):
-            return Batch((), cursor, False, now)
-        return Batch(tuple(logs), end, last == confirmed, now)
+        # Logs bear their block's hash, so where both ends have some, one call checks it all.
+        logs = connection.logs(self._addresses, cursor.block + (cursor.hash is None), last)
+        if not logs or (logs[0].block_hash, logs[-1].block_hash) != (cursor.hash, end.hash):
+            if not self._is_canonical(cursor):
+                return self._rewind(now)
+            if not self._is_canonical(end):
+                return Batch((), cursor, False, now)
+        return Batch(
+            tuple(log for log in logs if log.block > cursor.block), end, last == confirmed, now
+        )
 
     def _confirmed(self, head: BlockHeader) -> int:
         confirmed = head.number - self._confirmations

@@ -5,18 +5,22 @@ import json
 import logging
 import threading
 import time
-from typing import TYPE_CHECKING
+from collections.abc import Collection, Sequence
+from typing import TYPE_CHECKING, Any
 
 from websockets.sync.client import connect
 
 from tdml.chain.provider import CONNECT_SECONDS
 from tdml.core.retry import retry
+from tdml.wallet import Address
 
 if TYPE_CHECKING:
-    from tdml.chain.connection import BlockHeader, Connection
+    from tdml.chain.connection import BlockHeader, Connection, Log
+
+Topics = Sequence[Collection[bytes] | None]
+"""A filter of logs: for each topic in turn, what it may be. None allows any."""
 
 _IDLE_SECONDS = 10.0
-_SUBSCRIBE = {"jsonrpc": "2.0", "id": 1, "method": "eth_subscribe", "params": ["newHeads"]}
 _SILENT = logging.Logger(__name__, logging.CRITICAL)  # websockets logs the path and the login.
 
 
@@ -28,9 +32,10 @@ class HeadSubscription:
 
     def __init__(self, connection: "Connection") -> None:
         self.latest: BlockHeader | None = None
-        """The newest head, or None while there is no subscription."""
+        """The newest block that was announced, or None while there is no subscription."""
         self._connection = connection
         self._changed = threading.Condition()
+        self._interrupted = False
         self._wanted_until = 0.0
         self._thread = threading.Thread()
 
@@ -41,8 +46,22 @@ class HeadSubscription:
             if not self._thread.is_alive():
                 self._thread = threading.Thread(target=self._run, name="tdml-heads", daemon=True)
                 self._thread.start()
-            self._changed.wait_for(lambda: self.latest is not seen, seconds)
+            self._changed.wait_for(lambda: self.latest is not seen or self._interrupted, seconds)
+            self._interrupted = False
             return self.latest
+
+    def interrupt(self) -> None:
+        """End a wait for a block that may not be announced. Here, each one is."""
+
+    def due(self, head: "BlockHeader", logs: Sequence["Log"]) -> int:
+        """The last block that should have been announced, of those that were just read."""
+        return head.number
+
+    def _parameters(self) -> list[list[object]]:
+        return [["newHeads"]]
+
+    def _announced(self, result: Any) -> "BlockHeader":
+        return self._connection.parse_header(result)
 
     def _run(self) -> None:
         # Whatever the fault, polling takes over and reports any that matters.
@@ -64,20 +83,61 @@ class HeadSubscription:
             open_timeout=CONNECT_SECONDS,
             logger=_SILENT,
         ) as socket:
-            socket.send(json.dumps(_SUBSCRIBE))
-            if "result" not in json.loads(socket.recv(_IDLE_SECONDS)):
-                raise ConnectionError("The node has no subscriptions.")
+            for parameters in self._parameters():
+                request = {"jsonrpc": "2.0", "id": 1, "method": "eth_subscribe"}
+                socket.send(json.dumps(request | {"params": parameters}))
+                while "id" not in (answer := json.loads(socket.recv(_IDLE_SECONDS))):
+                    pass  # news for an earlier filter, which the head below covers
+                if "result" not in answer:
+                    raise ConnectionError("The node has no subscriptions.")
             try:
                 # The node announces only the blocks that come from now on.
                 self._publish(self._connection.head())
                 while time.monotonic() < self._wanted_until:
                     with contextlib.suppress(TimeoutError):
-                        head = json.loads(socket.recv(_IDLE_SECONDS))["params"]["result"]
-                        self._publish(self._connection.parse_header(head))
+                        result = json.loads(socket.recv(_IDLE_SECONDS))["params"]["result"]
+                        self._publish(self._announced(result))
             finally:
                 self._publish(None)
 
     def _publish(self, head: "BlockHeader | None") -> None:
         with self._changed:
-            self.latest = head
+            if head != self.latest:
+                self.latest = head
+                self._changed.notify_all()
+
+
+class LogSubscription(HeadSubscription):
+    """For one follower. It announces only the blocks with a log that passes one of `filters`."""
+
+    def __init__(
+        self, connection: "Connection", addresses: Sequence[Address], filters: Sequence[Topics]
+    ) -> None:
+        super().__init__(connection)
+        self._addresses, self._filters = addresses, filters
+
+    def interrupt(self) -> None:
+        with self._changed:
+            self._interrupted = True
             self._changed.notify_all()
+
+    def due(self, head: "BlockHeader", logs: Sequence["Log"]) -> int:
+        passing = (log for log in reversed(logs) if any(_passes(log, f) for f in self._filters))
+        return next((log.block for log in passing), 0)
+
+    def _parameters(self) -> list[list[object]]:
+        def written(topics: Topics) -> object:
+            return [choices and ["0x" + each.hex() for each in choices] for choices in topics]
+
+        return [["logs", {"address": self._addresses, "topics": written(f)}] for f in self._filters]
+
+    def _announced(self, result: Any) -> "BlockHeader":
+        if result.get("removed") or not int(result.get("blockTimestamp") or "0x0", 16):
+            return self._connection.head()
+        header = {"number": result["blockNumber"], "hash": result["blockHash"], "parentHash": ""}
+        return super()._announced(header | {"timestamp": result["blockTimestamp"]})
+
+
+def _passes(log: "Log", topics: Topics) -> bool:
+    pairs = zip(log.topics, topics, strict=False)
+    return len(log.topics) >= len(topics) and all(not ok or topic in ok for topic, ok in pairs)

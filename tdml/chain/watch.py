@@ -13,6 +13,7 @@ from tdml.chain.follower import Batch, Follower
 from tdml.chain.ledger import Ledger
 from tdml.chain.sync import ChainSync
 from tdml.core import TdmlError
+from tdml.wallet import Address
 
 T = TypeVar("T")
 
@@ -33,14 +34,24 @@ class Watch(ChainSync):
     """A reorg replaces `ledger` with a new one, so look it up afresh and keep no reference.
 
     The ledger changes on a background thread, but never while a predicate of `wait` runs.
+    A watch for a `seat` is not woken by the commitments of others, and may show them two seconds
+    late. Otherwise each node's work in a round would grow with the pipelines.
     """
 
-    def __init__(self, connection: Connection, contracts: Contracts, confirmations: int = 0):
+    def __init__(
+        self,
+        connection: Connection,
+        contracts: Contracts,
+        confirmations: int = 0,
+        *,
+        seat: Address | None = None,
+    ) -> None:
         super().__init__()
         self.ledger = Ledger(contracts.deployment, contracts.currency)
         self._connection = connection
         self._contracts = contracts
         self._confirmations = confirmations
+        self._prompt = contracts.deployment.concerning(seat) if seat else ()
         self._rebuilding: Ledger | None = None
         self._block = contracts.first_block - 1
         self._heard = time.monotonic()
@@ -103,11 +114,19 @@ class Watch(ChainSync):
     def catch_up(self, block: int | None = None) -> None:
         """Return once the ledger includes `block`, or with None the chain's present head."""
         wanted = self._connection.head().number if block is None else block
+        if follower := self._follower:
+            follower.expect(wanted)
         self.wait(lambda: self._block >= wanted and self._rebuilding is None)
 
     def _follow(self) -> Follower:
         addresses, first_block = self._contracts.addresses, self._contracts.first_block
-        return Follower(self._connection, addresses, first_block, confirmations=self._confirmations)
+        return Follower(
+            self._connection,
+            addresses,
+            first_block,
+            confirmations=self._confirmations,
+            prompt=self._prompt,
+        )
 
     def _take(self, batch: Batch) -> None:
         self._note_answer(batch.chain_time)

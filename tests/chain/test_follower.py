@@ -4,7 +4,8 @@ import pytest
 
 from tdml.chain.connection import Connection, UnreachableError
 from tdml.chain.follower import Cursor, Follower
-from tests.chain.counter import Counter, counts
+from tdml.chain.sender import Sender
+from tests.chain.counter import Counter, counts, rich_wallet
 from tests.chain.fixtures import eventually
 from tests.chain.proxy import Proxy, error
 
@@ -69,6 +70,42 @@ def test_a_missing_cut_silent_or_garbled_subscription_loses_no_log(chain, states
                 read += next_counts(follower)
     assert read == list(range(1, 2 * len(states) + 1))
     assert all(method.startswith("eth_") for method in proxy.methods)
+
+
+def follow_promptly(counter, connection, caller):
+    """The counter's one topic is its caller."""
+    follower = follow(counter, connection, prompt=[[[bytes.fromhex(caller[2:].zfill(64))]]])
+    eventually(lambda: follower._subscription.wait(None, 1))
+    follower.poll(), follower.poll(0.01)
+    return follower
+
+
+def test_logs_that_can_wait_come_with_the_next_that_cannot(dev, monkeypatch):
+    monkeypatch.setattr("tdml.chain.follower._CHECK_SECONDS", 1000)
+    counter, other = Counter(dev), Sender(dev, rich_wallet(dev))
+    counter.add()
+    with Proxy(dev.origin) as proxy, ThreadPoolExecutor() as pool:
+        follower = follow_promptly(counter, Connection(proxy.url), other.address)
+        proxy.methods.clear()
+        waiting = pool.submit(next_counts, follower)
+        counter.add(3), other.send(counter.address, b"")
+        assert waiting.result(timeout=15) == [2, 3, 4, 5]
+        assert proxy.methods == ["eth_getLogs"]
+        waiting = pool.submit(next_counts, follower)
+        follower.expect(counter.add().block)
+        assert waiting.result(timeout=15) == [6]
+
+
+def test_a_log_that_can_wait_is_still_read_and_a_reorg_still_noticed(anvil, monkeypatch):
+    monkeypatch.setattr("tdml.chain.follower._CHECK_SECONDS", 0.05)
+    counter = Counter(anvil)
+    follower = follow_promptly(counter, anvil, "0x" + "11" * 20)
+    counter.add()
+    assert next_counts(follower) == [1]
+    anvil.request("anvil_reorg", [1, []])
+    counter.add(2)
+    assert follower.poll(20).rewound
+    assert next_counts(follower) == [1, 2]
 
 
 def test_a_final_block_needs_no_confirmations(dev):

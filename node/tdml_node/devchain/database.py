@@ -13,6 +13,7 @@ from tdml.core import FormatError, Record, StorageError
 DATABASE_VERSION = 1
 
 _CACHED_VALUES = 50_000
+_CACHED_BLOCKS = 64
 _SCHEMA = f"""
 BEGIN;
 CREATE TABLE blocks (
@@ -55,6 +56,8 @@ class Database:
     def __init__(self, folder: Path) -> None:
         self._path = folder / "chain.sqlite"
         self.read = lru_cache(_CACHED_VALUES)(self._read)
+        self.logs_of = lru_cache(_CACHED_BLOCKS)(lambda block: tuple(self.logs(block, block)))
+        """For a block that is there. Every subscriber reads each new one."""
         try:
             folder.mkdir(parents=True, exist_ok=True)
             self._sql = sqlite3.connect(self._path)

@@ -1,6 +1,7 @@
 """Reads the parameters of JSON-RPC methods."""
 
 import re
+from functools import lru_cache
 from typing import Any
 
 import msgspec
@@ -23,11 +24,16 @@ class LogFilter:
     def __call__(self, log: StoredLog) -> bool:
         if self._addresses and log.address not in self._addresses:
             return False
-        topics = msgspec.json.decode(log.entry)["topics"] if self._topics else ()
+        topics = _topics_of(log.entry) if self._topics else ()
         return len(topics) >= len(self._topics) and all(
-            not choices or as_bytes(topic) in choices
+            not choices or topic in choices
             for topic, choices in zip(topics, self._topics, strict=False)
         )
+
+
+@lru_cache(maxsize=64)  # every subscriber asks of the same new logs
+def _topics_of(entry: bytes) -> tuple[bytes, ...]:
+    return tuple(map(as_bytes, msgspec.json.decode(entry)["topics"]))
 
 
 def as_call(fields: Any) -> Transaction:

@@ -30,7 +30,7 @@ class Subscriptions:
         for number in self._blocks:
             block = await self._chain.wait_for_block(number)
             for name, (after, wanted) in list(self._open.items()):
-                logs = self._chain.database.logs(number, number) if wanted else ()
+                logs = self._chain.database.logs_of(number) if wanted else ()
                 found = [log.entry for log in logs if wanted(log)] if wanted else [block.header]
                 for result in found:
                     if number > after and name in self._open:
