@@ -4,13 +4,14 @@ import logging
 import math
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Self, TypeVar
 
 from tdml.chain.connection import ChainError, Connection
 from tdml.chain.contracts import Contracts
 from tdml.chain.follower import Batch, Follower
 from tdml.chain.ledger import Ledger
+from tdml.chain.subscription import Topics
 from tdml.chain.sync import ChainSync
 from tdml.core import TdmlError
 from tdml.wallet import Address
@@ -34,24 +35,15 @@ class Watch(ChainSync):
     """A reorg replaces `ledger` with a new one, so look it up afresh and keep no reference.
 
     The ledger changes on a background thread, but never while a predicate of `wait` runs.
-    A watch for a `seat` is not woken by the commitments of others, and may show them two seconds
-    late. Otherwise each node's work in a round would grow with the pipelines.
     """
 
-    def __init__(
-        self,
-        connection: Connection,
-        contracts: Contracts,
-        confirmations: int = 0,
-        *,
-        seat: Address | None = None,
-    ) -> None:
+    def __init__(self, connection: Connection, contracts: Contracts, confirmations: int = 0):
         super().__init__()
         self.ledger = Ledger(contracts.deployment, contracts.currency)
         self._connection = connection
         self._contracts = contracts
         self._confirmations = confirmations
-        self._prompt = contracts.deployment.concerning(seat) if seat else ()
+        self._prompt: Sequence[Topics] = ()
         self._rebuilding: Ledger | None = None
         self._block = contracts.first_block - 1
         self._heard = time.monotonic()
@@ -84,6 +76,13 @@ class Watch(ChainSync):
             value = self.wait(predicate, until=max(until, self.now() + _RECHECK_SECONDS))
             if value or self.passed(until):
                 return value
+
+    def batch_commitments(self, but: Address) -> None:
+        """Before `start`: let other seats' commitments reach the ledger up to two seconds late.
+
+        If each woke every node, a node's work in a round would grow with the pipelines.
+        """
+        self._prompt = self._contracts.deployment.concerning(but)
 
     def start(self) -> Self:
         """Return once caught up. If the chain is down this raises, and can be called again."""

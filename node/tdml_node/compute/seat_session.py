@@ -166,6 +166,8 @@ class SeatSession:
 
     def _start_early(self, attempt: AttemptState, model: Digest) -> None:
         """Once for each attempt, and only while it is open, so never beside the round's own run."""
+        if (judged := self.open(attempt)) and not judged.sealed:  # and so may lack commitments
+            self.node.watch.catch_up()
         with self._early_turn:
             judged, seat = self.open(attempt), attempt.seat(self.node.address)
             if not (judged and seat and self._wants_model(attempt)):

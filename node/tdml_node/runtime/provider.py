@@ -18,6 +18,7 @@ from tdml_node.settings import NodeSettings
 class ProviderNode(Node):
     def __init__(self, settings: NodeSettings, host: Host) -> None:
         super().__init__(settings, host)
+        self.watch.batch_commitments(but=self.address)
         self._remotes: dict[int, RemoteJob] = {}
         self.market = Market(lambda: self.watch.ledger, Floors.of(self.contracts))
         self._applications = Applications(self, self.market, self.why_unwanted)
