@@ -17,7 +17,7 @@ from tdml.protocol.metadata import cuts_of, notice_of
 from tdml.protocol.state import AttemptState, JobState, Seat
 from tdml.rpc.errors import RefusedError, retry_while
 from tdml.services import messages
-from tdml.services.job_vaults import KEPT_STATES, work_name
+from tdml.services.job_vaults import work_name
 from tdml.training.spec import Cuts
 from tdml.wallet import Address
 from tdml_node.compute.challenges import answer_challenge
@@ -137,10 +137,11 @@ class SeatSession:
     def _kept_states(self, attempt: AttemptState) -> int:
         """A rollback needs an old state, and the validator rebuilds only what it can replay."""
         notice, seat = notice_of(self.node.job(self.job)), attempt.seat(self.node.address)
-        several = seat and len(self.remote.context(attempt).group(seat.pipeline)) > 1
+        context = self.remote.context(attempt)
+        several = seat and len(context.group(seat.pipeline)) > 1
         screened = notice is not None and notice.replay != "exact"
         unreplayable = screened or (several and self._profile.ranks > 1)
-        return _KEPT_FOR_ROLLBACK if unreplayable else KEPT_STATES
+        return _KEPT_FOR_ROLLBACK if unreplayable else context.scheme.kept_states
 
     def open(self, attempt: AttemptState) -> AttemptState | None:
         """The attempt as it stands now, unless it is over."""

@@ -142,7 +142,7 @@ class RoundUploads:
         """
         job, number = self._job, report.rollback.round if report.rollback else 0
         attempt = job.completion_of(number)
-        if attempt is None or number > self.context.attempt.round - KEPT_STATES:
+        if attempt is None or number > self.context.attempt.round - self.context.scheme.kept_states:
             return
         convicts = {each.address for each in report.findings if each.verdict is Verdict.FRAUD}
         for pipeline in attempt.pipelines:
