@@ -29,7 +29,7 @@ PAUSE_SECONDS = 300.0
 LEAST_STAGED_BYTES = 32 * 1024
 """A smaller upload costs the peer less on its port than in requests to its bucket."""
 
-_CONNECTIONS, _BLOBS_PER_CALL, _TRIES = 8, 16, 3
+_CONNECTIONS, _BLOBS_PER_CALL, _TRIES = 8, 64, 3
 _SILENCE_SECONDS = 20.0
 _ADOPTED_BYTES_PER_SECOND = 2**20
 

@@ -159,9 +159,11 @@ class HeldModel:
         self, task: Task, bases: dict[Digest, Snapshot], offered: Increments, target: Snapshot
     ) -> Rebuild | None:
         *earlier, start = bases.values()
-        if not (increments := offered.increments[len(earlier) :]):
+        starts = [each.start for each in offered.increments]
+        if starts[: len(bases)] != [*bases]:
             return None
-        whole = Rebuild(start, target, increments, offered.increments[0] if earlier else None)
+        previous = offered.increments[0] if earlier else None
+        whole = Rebuild(start, target, offered.increments[len(earlier) :], previous)
         before, parts = next(iter(earlier), None), _mutable_parts(task)
         return plan_rebuild(task.spec, whole, before, parts, self._models, self._codes(whole))
 

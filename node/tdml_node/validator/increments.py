@@ -2,6 +2,7 @@
 
 import threading
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
 from itertools import islice
 
 from tdml.core import Digest, TdmlError, decode
@@ -21,6 +22,15 @@ from tdml_node.validator.provisional import ProvisionalModels
 ContextOf = Callable[[JobState, AttemptState], RoundContext]
 
 
+@dataclass
+class _Memory:
+    increments: dict[tuple[Stamp, Digest], Increment | None] = field(default_factory=dict)
+    """By an attempt's opening, and the model that it gave."""
+    granted: dict[Seat, tuple[object, set[Digest]]] = field(default_factory=dict)
+    """The last answer of `readable_updates`, after all that it depends on."""
+    reading: threading.Lock = field(default_factory=threading.Lock)
+
+
 class ModelIncrements:
     """A closed round's increment follows from its report, so a restart or takeover loses none."""
 
@@ -33,12 +43,10 @@ class ModelIncrements:
     ) -> None:
         self._job_store, self._provisional = job_store, provisional
         self._context_of, self._executor = context_of, executor
-        self._known: dict[int, dict[tuple[Stamp, Digest], Increment | None]] = {}
-        self._reading: dict[int, threading.Lock] = {}
+        self._memories: dict[int, _Memory] = {}
 
     def forget(self, job: int) -> None:
-        self._known.pop(job, None)
-        self._reading.pop(job, None)
+        self._memories.pop(job, None)
 
     def readable_models(self, job: JobState, seat: Seat) -> list[Digest]:
         """The one that the seat is to start from, and any that it is offered for the next round."""
@@ -79,20 +87,26 @@ class ModelIncrements:
         return tuple(increments[starts[-1] :]) if starts else ()
 
     def readable_updates(self, job: JobState, seat: Seat, round: int, attempt: int) -> set[Digest]:
-        return {
-            digest
-            for model in self.readable_models(job, seat)
-            for increment in self.leading_to(job, seat, model)
-            if (increment.round, increment.attempt) == (round, attempt)
-            for digests in increment.updates.values()
-            for digest in digests
-        }
+        """One download by presigned URLs may ask hundreds of times."""
+        models, memory = self.readable_models(job, seat), self._memory(job)
+        grounds = round, attempt, models, len(job.history), job.pipelines[seat.pipeline]
+        last = memory.granted.get(seat)
+        if not (last and last[0] == grounds and last[1]):
+            increments = (each for model in models for each in self.leading_to(job, seat, model))
+            named = (each for each in increments if (each.round, each.attempt) == (round, attempt))
+            digests = {d for each in named for part in each.updates.values() for d in part}
+            last = memory.granted[seat] = grounds, digests
+        return last[1]
+
+    def _memory(self, job: JobState) -> _Memory:
+        return self._memories.setdefault(job.id, _Memory())
 
     def _increment(
         self, job: JobState, attempt: AttemptState, model: Digest, offered: Combination | None
     ) -> Increment | None:
-        known, key = self._known.setdefault(job.id, {}), (attempt.opened, model)
-        with self._reading.setdefault(job.id, threading.Lock()):  # all seats ask at once
+        memory, key = self._memory(job), (attempt.opened, model)
+        known = memory.increments
+        with memory.reading:  # all seats ask at once
             if key not in known:
                 try:
                     made = self._recall(job, attempt) if attempt.outcome else offered

@@ -164,8 +164,14 @@ class ValidatorService:
     def _increments(
         self, caller: Address, request: IncrementRequest, _: object
     ) -> tuple[messages.Done, Iterable[Bytes]]:
-        models = self._readable(caller, f"{request.job}/{MODELS}", [request.model])
-        job, seat = self.access.computing_seat(request.job, caller)
+        def check() -> tuple[JobState, Seat]:
+            job, seat = self.access.computing_seat(request.job, caller)
+            if request.model not in self.increments.readable_models(job, seat):
+                raise RefusedError("A trainer may read only the current model.")
+            return job, seat
+
+        job, seat = by_latest_block(self._watch, check)
+        models = self._readable(caller, f"{job.id}/{MODELS}", [request.model])
         snapshot = self.repair(job.id).run(partial(models.get, request.model))
         increments = self.increments.between(job, seat, request.held, request.model)
         return messages.Done(), [encode(Increments(bytes(snapshot), increments))]

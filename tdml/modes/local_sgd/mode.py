@@ -16,7 +16,7 @@ from tdml.judging.consistency import eligible_losses
 from tdml.judging.context import Deliveries
 from tdml.judging.report import Report
 from tdml.modes.base import Layout, Mode, Settings
-from tdml.modes.local_sgd.aggregate import aggregate
+from tdml.modes.local_sgd.aggregate import aggregate, aggregation_of
 from tdml.modes.local_sgd.config import LocalSgdConfig, default_momenta, gain_of
 from tdml.modes.local_sgd.inspection import inspect_update, update_norm
 from tdml.proof.executor import LOCAL_FAULTS
@@ -53,6 +53,14 @@ class LocalSgdCombiner(Combiner):
             self.executor, *job, losses, updates, context.stores, sink, weights, self.scales
         )
         return Combination(how.pipelines, model, how, {n: updates[n] for n in how.pipelines})
+
+    def recall(self, deliveries: Deliveries, report: Report) -> Combination:
+        context, selected = self.context, report.aggregated
+        losses = {pipeline: _loss(report.scores[pipeline]) for pipeline in report.eligible}
+        job = context.spec, context.notice, context.attempt.round
+        how = aggregation_of(*job, selected, losses, self.weights(deliveries, losses), self.scales)
+        updates = {pipeline: self._update(deliveries, pipeline) for pipeline in selected}
+        return Combination(selected, report.model, how, updates)
 
     def update_norms(self, deliveries: Deliveries, pipelines: Collection[int]) -> dict[int, float]:
         spec, blobs = self.context.spec, self.context.stores.artifacts
@@ -193,6 +201,7 @@ class LocalSgd(Mode):
     )
     combiner_type, config_type = LocalSgdCombiner, LocalSgdConfig
     config: LocalSgdConfig
+    shares_updates = True
     retries = 1  # a fault costs one pipeline its round, and the others go on
 
     @classmethod

@@ -28,15 +28,15 @@ from tests.rpc.proxy import Proxy
 WIDTH = 256
 
 
-def wide_model():
-    """Nearly all of it is in two matrices, each in a part of its own."""
+def two_matrices():
+    """Nearly all of it is in two matrices."""
     torch.manual_seed(0)
     hidden = [layer for _ in range(2) for layer in (nn.Linear(WIDTH, WIDTH), nn.Tanh())]
     return nn.Sequential(nn.Linear(12, WIDTH), nn.Tanh(), *hidden, nn.Linear(WIDTH, 3))
 
 
 def wide_job(model=None, **settings):
-    model = wide_model() if model is None else model
+    model = two_matrices() if model is None else model
     trained = [each for each in model.parameters() if each.requires_grad]
     defaults = {
         "optimizer": torch.optim.SGD(trained, lr=0.01),
@@ -152,11 +152,6 @@ class Downloader:
         for digest in digests:
             self.remote.vaults[MODELS].verify(digest)
         return (self.wire.down.size_bytes - before) / self.site.model_bytes
-
-    def stored(self):
-        """The digests of all its weights, velocities and updates."""
-        files = (path for path in self.remote.vaults.store.path.rglob("*") if path.is_file())
-        return {path.stem for path in files if path.parent.name != SPEC}
 
     def _in_worker(self, function, *arguments, wanted):
         return function(*self.tamper(arguments))
