@@ -206,6 +206,8 @@ library Lifecycle {
         job.endLateWork(index);
         (uint96[] memory amounts, Transfer[] memory transfers) =
             _makeUp(job, seats, pipeline.lateWork.serial, pipeline.lateWork.shareBps);
+        // The registry is this deployment's own, and these calls to it call nobody.
+        // slither-disable-next-line reentrancy-events
         emit LateWorkDropped(job.id, job.nextEvent(), seats, amounts);
         // The registry is this deployment's own, and there are at most 64 pipelines.
         // slither-disable-next-line calls-loop

@@ -14,9 +14,10 @@ from tdml_node.runtime.node import Node
 
 def challenged_in(node: Node, job: JobState) -> AttemptState | None:
     """The open attempt, if the node has a challenge in it that it can still answer."""
-    challenge = job.current.challenges.get(node.address) if job.current else None
+    attempt = job.attempt_of(node.address)
+    challenge = attempt.challenges.get(node.address) if attempt else None
     in_time = challenge and not challenge.answer and node.watch.now() <= challenge.deadline
-    return job.current if in_time else None
+    return attempt if in_time else None
 
 
 def halfway(node: Node, attempt: AttemptState) -> float:

@@ -52,13 +52,13 @@ class SeatSession:
         self._early_turn = threading.Lock()
 
     def duties(self, job: JobState) -> Iterator[Duty]:
-        seat, attempt = job.seat(self.node.address), job.current
+        seat, attempt = job.seat(self.node.address), job.attempt_of(self.node.address)
         if seat is None or not (cuts := cuts_of(job.pipelines[seat.pipeline])):
             return
         yield "return lost blobs", partial(return_lost_blobs, self.node, job.id, seat)
         if self._enrolled_for != (cuts, seat.stage, job.validator):
             yield "enrol", partial(self._enrol, job, seat, cuts)
-        elif attempt and attempt.seat(seat.address):
+        elif attempt:
             work = partial(self._work, attempt, seat)
             yield f"work on round {attempt.round}.{attempt.attempt}", work
 
@@ -107,7 +107,7 @@ class SeatSession:
             if self.open(attempt):
                 raise
         self.node.watch.wait(lambda: not self.open(attempt))
-        closed = self.node.job(self.job).attempt(attempt.round, attempt.attempt)
+        closed = self.node.job(self.job).attempt(attempt.round, attempt.attempt, seat.address)
         if closed and closed.outcome:
             verdict = closed.outcome.verdicts[seat.address]
             _log.info("Job %d, round %d: %s.", self.job, attempt.round, verdict)
@@ -125,7 +125,10 @@ class SeatSession:
 
     def _sweep(self) -> None:
         """Delete the work of attempts that the chain shows to be over, and of no other."""
-        history = self.node.job(self.job).history
+        job = self.node.job(self.job)
+        if (own := job.attempt_of(self.node.address)) and own.late:  # whose attempt is over
+            return
+        history = job.history
         for attempt in history[self._swept_attempts :]:
             with contextlib.suppress(StorageError):  # what is left goes at settlement
                 self._runner.model.keep_update(attempt, partial(self._finished.delivery, attempt))
@@ -144,9 +147,9 @@ class SeatSession:
         return _KEPT_FOR_ROLLBACK if unreplayable else context.scheme.kept_states
 
     def open(self, attempt: AttemptState) -> AttemptState | None:
-        """The attempt as it stands now, unless it is over."""
+        """The attempt as it stands now, or this seat's late work in it, unless that is over."""
         job = self.node.watch.ledger.jobs.get(self.job)
-        current = job.current if job else None
+        current = job.attempt_of(self.node.address) if job else None
         return current if current and current.opened == attempt.opened else None
 
     def compute(self, context: RoundContext, seat: Seat) -> Delivery:
