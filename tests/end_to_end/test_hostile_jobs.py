@@ -9,6 +9,7 @@ from tdml.chain.dev import dev_wallet
 from tdml.core import JobError, encode
 from tdml.core.versions import EXECUTION_VERSIONS
 from tdml.graph.ir import Node
+from tdml.proof.executor import MAX_THREADS
 from tdml.protocol.metadata import Hardware, Listing
 from tdml.protocol.reasons import Reason
 from tdml.protocol.terms import Role
@@ -193,7 +194,7 @@ def test_junk_jobs_are_declined_and_leave_the_daemons_idle(rig):
 
 def test_junk_listings_stop_no_job(rig):
     def claiming(gflops):
-        hardware = Hardware("cpu", 2**60, 256, gflops)
+        hardware = Hardware("cpu", 2**60, MAX_THREADS, gflops)
         junk = Listing(b"", hardware, "no endpoint", b"junk", execution_versions=EXECUTION_VERSIONS)
         return encode(junk)
 

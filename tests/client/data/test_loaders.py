@@ -178,7 +178,8 @@ def test_the_probe_of_a_model_that_divides_by_its_mask_is_not_all_nan(monkeypatc
         return ids, mask.long(), labels
 
     trial, seen = Trial(job_for(Mean(), DataLoader(texts(), 4, collate_fn=collate))), []
-    monkeypatch.setattr(probing, "pack", lambda tensors: seen.extend(tensors.values()) or [b""])
+    kind = type(trial.spec.arithmetic)
+    monkeypatch.setattr(kind, "pack", lambda _, tensors: seen.extend(tensors.values()) or [b""])
     probe = mode_of(trial.spec).placement.probe(Seat("", 0, 0), trial.cuts(1))
     probing.run_probe(trial.spec, probe, "cpu")
     assert len(seen) > len(probe.shapes)
