@@ -24,7 +24,7 @@ class LocalNetwork(Network):
 
     def _meanwhile(self) -> None:
         """Import what the first `submit` would."""
-        from tdml.graph.torch_internals import preload_export_imports
+        from tdml.core.torch_internals import preload_export_imports
 
         preload_export_imports()
         for module in ("tdml_client.submission", "tdml_client.following.downloads"):

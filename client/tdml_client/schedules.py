@@ -7,7 +7,7 @@ from torch.optim import lr_scheduler
 from torch.optim.lr_scheduler import LRScheduler
 
 from tdml.core import warn
-from tdml.graph.torch_internals import parts_of
+from tdml.core.torch_internals import parts_of
 from tdml.training.recipe import Recipe
 
 _ZERO = 1e-6

@@ -4,7 +4,7 @@ import signal
 from collections.abc import Callable
 from pkgutil import resolve_name
 
-from tdml.graph.torch_internals import preload_optimizer_imports
+from tdml.core.torch_internals import preload_optimizer_imports
 from tdml.modes import MODES
 from tdml.protocol.terms import Role
 from tdml_node.observability.metrics import Monitor

@@ -10,6 +10,7 @@ import torch
 
 from tdml.core import FormatError
 from tdml.core.tensors import DTYPES
+from tdml.core.torch_internals import has_kernel, native_call, schema_of
 from tdml.graph.allowed import ALLOWED, CHOOSE, GETITEM, GROUPED_MM, REFUSED
 from tdml.graph.branches import choose
 from tdml.graph.ir import Argument, Formula, Item, Node, Value
@@ -17,7 +18,6 @@ from tdml.graph.runtime.card_kernels import repeatable
 from tdml.graph.runtime.guards import guarded
 from tdml.graph.runtime.stand_ins import with_stand_in
 from tdml.graph.runtime.tiles import grouped_mm
-from tdml.graph.torch_internals import has_kernel, native_call, schema_of
 
 MEMORY_FORMATS = {
     name: getattr(torch, name)

@@ -13,7 +13,7 @@ from torch.utils._pytree import tree_map
 from tdml.arithmetic import arithmetic_named
 from tdml.arithmetic.portable.kernel import KERNELS, only_backends, self_test
 from tdml.arithmetic.portable.modules import import_all
-from tdml.graph.torch_internals import schema_of
+from tdml.core.torch_internals import schema_of
 from tdml.judging.combiner import score_model
 from tdml.judging.context import Stores
 from tdml.modes import work_for

@@ -11,7 +11,8 @@ from msgspec.structs import replace
 from torch import Tensor, fx
 
 from tdml.core import FormatError, JobError
-from tdml.graph import torch_internals as internals
+from tdml.core import torch_internals as internals
+from tdml.core.torch_internals import ASSERTIONS, AUTOCAST_REGION, GRAD_REGION, MARK
 from tdml.graph.allowed import GETITEM, GROUPED_MM, SELECTIONS
 from tdml.graph.export.converted import Converted, Traced
 from tdml.graph.export.decisions import MARK_PREFIX, Decision
@@ -20,7 +21,6 @@ from tdml.graph.export.objective import LOSS_LAYER
 from tdml.graph.ir import Formula, Node, Result, Symbol, Value
 from tdml.graph.operators import LOCAL_PARAMETERS, SYMBOLS, operator
 from tdml.graph.selections import check_bounded, is_data_sized
-from tdml.graph.torch_internals import ASSERTIONS, AUTOCAST_REGION, GRAD_REGION, MARK
 
 _SYMBOL_NAMES = {value: name for name, value in SYMBOLS.items()}
 # Autocast has no rule for these, but has for the kernels that they come down to.

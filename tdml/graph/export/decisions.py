@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from tdml.core import JobError
-from tdml.graph import torch_internals as internals
+from tdml.core import torch_internals as internals
 
 MARK_PREFIX = "TDML decision "
 _MOST_AT_ONE_SITE = 4096

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from tdml.core import JobError, warn
-from tdml.graph import torch_internals as internals
+from tdml.core import torch_internals as internals
 
 
 def check_hooks(model: nn.Module, optimizer: torch.optim.Optimizer | None) -> None:

@@ -15,9 +15,9 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.autograd.function import BackwardCFunction
 
+from tdml.core.torch_internals import copy_buffers, replace_kernel, set_buffers, skip_value_checks
 from tdml.graph.export.objective import Objective, Step
 from tdml.graph.runtime.stand_ins import FIXED_SHAPES
-from tdml.graph.torch_internals import copy_buffers, replace_kernel, set_buffers, skip_value_checks
 
 
 @contextmanager

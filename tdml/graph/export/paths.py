@@ -12,6 +12,7 @@ import numpy as np
 from torch.export.graph_signature import InputKind, OutputKind
 
 from tdml.core import JobError
+from tdml.core.torch_internals import LITERAL
 from tdml.graph.export.branching import with_branches
 from tdml.graph.export.convert import convert
 from tdml.graph.export.converted import Converted
@@ -24,7 +25,6 @@ from tdml.graph.export.tracing import Trace, trace
 from tdml.graph.flow import Flow
 from tdml.graph.ir import Graph, Input, Result, State, Value
 from tdml.graph.shapes import BatchShape
-from tdml.graph.torch_internals import LITERAL
 
 _ASSIGNED = "assigned."
 _PLAIN = (int, float, str, type(None))

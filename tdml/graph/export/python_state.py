@@ -16,7 +16,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from tdml.graph import torch_internals as internals
+from tdml.core import torch_internals as internals
 from tdml.graph.export.objective import LOSS_LAYER, Objective, Step
 
 GENERATORS = (random.Random, np.random.RandomState, np.random.Generator, torch.Generator)

@@ -15,7 +15,7 @@ from torch import Tensor
 from torch.export import Dim, ExportedProgram
 
 from tdml.core import JobError
-from tdml.graph import torch_internals as internals
+from tdml.core import torch_internals as internals
 from tdml.graph.export.decisions import (
     Answers,
     Decision,

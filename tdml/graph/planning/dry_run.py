@@ -11,6 +11,7 @@ from torch import Tensor
 
 from tdml.core import FormatError
 from tdml.core.tensors import DTYPES, TensorSpec
+from tdml.core.torch_internals import TorchDispatchMode, flop_registry, write_count
 from tdml.graph.allowed import BY_LIBRARY, BY_VECTOR_LIBRARY, CHOOSE, GROUPED_MM
 from tdml.graph.flow import Flow, name_of
 from tdml.graph.ir import Formula, Graph, Input, Node, Program, Result, State, Value
@@ -20,7 +21,6 @@ from tdml.graph.runtime.guards import RECURRENT_GATES
 from tdml.graph.runtime.interpreter import Call, Power, Values, bind, evaluate, interpret
 from tdml.graph.selections import has_fixed_shape
 from tdml.graph.shapes import BatchShape, sizes_of
-from tdml.graph.torch_internals import TorchDispatchMode, flop_registry, write_count
 
 _META = torch.device("meta")
 _SPLITS = frozenset({"unbind", "split", "chunk", "unsafe_chunk", "tensor_split"})

@@ -15,11 +15,11 @@ from torch.overrides import TorchFunctionMode
 from tdml.arithmetic import Arithmetic
 from tdml.core import JobError, derive_seed
 from tdml.core.tensors import whole
+from tdml.core.torch_internals import OpOverload
 from tdml.graph.ir import COUNT, FLOOR, TERM, Graph, Program, State, Value
 from tdml.graph.operators import values_in
 from tdml.graph.runtime.stage import Stage
 from tdml.graph.shapes import BatchShape
-from tdml.graph.torch_internals import OpOverload
 
 Parallelism = Literal["data", "tensor"]
 _Move = Callable[[Tensor], Tensor]

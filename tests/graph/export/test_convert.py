@@ -4,9 +4,9 @@ from torch import nn
 from torch.export import Dim
 
 from tdml.core import JobError
+from tdml.core.torch_internals import expression_of
 from tdml.graph.export.convert import convert
 from tdml.graph.ir import Formula, Input
-from tdml.graph.torch_internals import expression_of
 
 
 class Counts(nn.Module):

@@ -17,6 +17,7 @@ from torch import Tensor
 
 from tdml.arithmetic.portable.definition.products import whole_product
 from tdml.arithmetic.portable.examples import noise
+from tdml.core.torch_internals import int8_product
 
 _SLICE_BITS = 7
 _MOST_TERMS = 1 << 16
@@ -71,12 +72,12 @@ def sliced_product(rows: Tensor, columns: Tensor, magnitude: int, *, aligned: bo
     rows, columns = (x.reshape(len(sums), *x.shape[-2:]) for x in (rows, columns))
     for start in range(0, rows.shape[-1], _MOST_TERMS):
         some = slice(start, start + _MOST_TERMS)
-        # `_int_mm` misreads the stride of a dimension of size 1.
+        # PyTorch misreads the stride of a dimension of size 1.
         padded = aligned or 1 in (*shape[-2:], rows.shape[-1] - start)
         left, right = (_planes(x[..., some], count, padded) for x in (rows, columns.mT))
         for first, second, weight in zip(left, right, _weights(count), strict=True):
             for total, a, b in zip(sums, first, second, strict=True):
-                total.add_(torch._int_mm(a, b.T)[: shape[-2], : shape[-1]], alpha=weight)
+                total.add_(int8_product(a, b.T)[: shape[-2], : shape[-1]], alpha=weight)
     return sums.view(shape).double()
 
 
@@ -111,7 +112,7 @@ def costs_on(device: torch.device) -> Costs:
     square = torch.ones(size, size, dtype=torch.float64, device=device)
     small = square.to(torch.int8)
     wide = _seconds(lambda: square @ square.T, device)
-    narrow = _seconds(lambda: torch._int_mm(small, small.T), device)
+    narrow = _seconds(lambda: int8_product(small, small.T), device)
     sliced = _seconds(lambda: _whole_product(square, square.T, 13), device)
     return Costs(wide / size**3, narrow / size**3, max(sliced / 3 - narrow, 0) / (3 * size**2))
 

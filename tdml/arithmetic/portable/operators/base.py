@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from tdml.arithmetic.portable.dtypes import unsupported
+from tdml.core.torch_internals import base_of
 
 
 class Function(torch.autograd.Function):
@@ -30,10 +31,10 @@ def _without_views(forward: Callable[..., Any]) -> Callable[..., Any]:
     """
 
     def plain(result: Any, args: tuple[Any, ...]) -> Any:
-        if not isinstance(result, Tensor) or (base := result._base) is None:
+        if not isinstance(result, Tensor) or (base := base_of(result)) is None:
             return result
         given = (each for each in args if isinstance(each, Tensor))
-        return result if any(x is base or x._base is base for x in given) else result.detach()
+        return result if any(x is base or base_of(x) is base for x in given) else result.detach()
 
     @wraps(forward)
     def call(ctx: Any, *args: Any) -> Any:

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parents[2]
-INTERNALS = "tdml/graph/torch_internals.py"
+INTERNALS = "tdml/core/torch_internals.py"
 # Private, though their names do not say so.
 UNMARKED = {"py_kernels", "shape_env", "var_to_range", "flop_registry"}
 # The standard library's, for named tuples and for leaving a forked child.
@@ -73,7 +73,7 @@ def test_the_scan_finds_each_kind_of_use(source):
 def test_the_slow_imports_happen_only_on_request():
     script = """if True:
         import sys
-        from tdml.graph import torch_internals
+        from tdml.core import torch_internals
         def show():
             print([name in sys.modules for name in ("torch._dynamo", "torch.export._trace")])
         show()

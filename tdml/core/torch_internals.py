@@ -32,6 +32,16 @@ def preload_export_imports() -> None:
     importlib.import_module("torch.export._trace")
 
 
+def int8_product(left: Tensor, right: Tensor) -> Tensor:
+    """Of two int8 matrices, in int32."""
+    return torch._int_mm(left, right)
+
+
+def base_of(tensor: Tensor) -> Tensor | None:
+    """What it is a view of, if it is one."""
+    return tensor._base
+
+
 def schema_of(overload: Any) -> Any:
     return overload._schema
 
