@@ -15,6 +15,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from tdml.aggregation.layers import Layer, SparseLayer, dense
 from tdml.core import Record, derive_seed
 
 SAMPLE_SIZE = 4096
@@ -70,11 +71,14 @@ Sketches = Mapping[int, Mapping[str, Sketch]]
 Owners = Mapping[int, Mapping[str, int]]
 
 
-def sketch(delta: Tensor, seed: int) -> Sketch:
+def sketch(delta: Layer, seed: int) -> Sketch:
     """Summarise a layer in one pass. Trainers must not know `seed` until they have committed."""
-    flat = delta.detach().reshape(-1)
+    size = delta.shape.numel()
+    if isinstance(delta, SparseLayer) and size > SAMPLE_SIZE and delta.exact_squared_norm:
+        sample = delta.at(_sampled_coordinates(seed, size).numpy())
+        return Sketch(math.sqrt(delta.exact_squared_norm), size, sample)
+    flat = dense(delta).detach().reshape(-1)
     squares = sum(float(chunk.dot(chunk)) for chunk in map(Tensor.double, flat.split(_CHUNK_SIZE)))
-    size = flat.numel()
     sample = flat if size <= SAMPLE_SIZE else flat[_sampled_coordinates(seed, size)]
     return Sketch(math.sqrt(squares), size, sample.to("cpu", torch.float32, copy=True))
 

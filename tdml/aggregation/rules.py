@@ -7,11 +7,13 @@ arithmetic here is element-wise, in a fixed order and never fused, and inputs ar
 import itertools
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from tdml.aggregation.layers import Layer, SparseLayer, dense
 from tdml.arithmetic import NATIVE, Arithmetic
 from tdml.core import JobError
 
@@ -42,12 +44,12 @@ def select(
 
 
 def squared_distances(
-    tensors: Mapping[int, Tensor], arithmetic: Arithmetic = NATIVE
+    tensors: Mapping[int, Layer], arithmetic: Arithmetic = NATIVE
 ) -> dict[tuple[int, int], float]:
     """One layer's share of `Distances`."""
     pipelines = sorted(tensors)
     totals = np.zeros((len(pipelines), len(pipelines)))
-    for chunks in _chunks([tensors[pipeline] for pipeline in pipelines]):
+    for chunks in _chunks([dense(tensors[pipeline]) for pipeline in pipelines]):
         rows = [chunk.double().numpy() for chunk in chunks]
         gap = np.empty_like(rows[0])
         for first, second in itertools.combinations(range(len(rows)), 2):
@@ -58,12 +60,15 @@ def squared_distances(
     return {(low, high): float(totals[i, j]) for (i, low), (j, high) in pairs}
 
 
-def norm(tensors: Iterable[Tensor], arithmetic: Arithmetic = NATIVE) -> float:
+def norm(tensors: Iterable[Layer], arithmetic: Arithmetic = NATIVE) -> float:
     """The Euclidean norm of all their values together."""
     return math.sqrt(math.fsum(squared_norm(each, arithmetic) for each in tensors))
 
 
-def squared_norm(tensor: Tensor, arithmetic: Arithmetic = NATIVE) -> float:
+def squared_norm(layer: Layer, arithmetic: Arithmetic = NATIVE) -> float:
+    if isinstance(layer, SparseLayer) and layer.exact_squared_norm:
+        return layer.exact_squared_norm
+    tensor = dense(layer)
     real = torch.view_as_real(tensor) if tensor.is_complex() else tensor
     with np.errstate(over="ignore"):
         squares = (np.square(chunk.double().numpy()) for (chunk,) in _chunks([real]))
@@ -71,7 +76,7 @@ def squared_norm(tensor: Tensor, arithmetic: Arithmetic = NATIVE) -> float:
 
 
 def combine(
-    rule: str, tensors: Iterable[Tensor], *, trim: int, weights: Sequence[float] | None = None
+    rule: str, tensors: Iterable[Layer], *, trim: int, weights: Sequence[float] | None = None
 ) -> Tensor:
     """One layer of the aggregate, with the dtype and shape of its inputs.
 
@@ -82,12 +87,15 @@ def combine(
     """
     _check(rule)
     if rule in ("median", "trimmed-mean"):
-        return _mean_of_middle(list(tensors), trim if rule == "trimmed-mean" else None)
+        return _mean_of_middle([*map(dense, tensors)], trim if rule == "trimmed-mean" else None)
     return _mean(iter(tensors), weights)
 
 
-def shrink(value: Tensor, origin: Tensor | None, scale: float) -> Tensor:
+def shrink(layer: Layer, origin: Tensor | None, scale: float) -> Layer:
     """Keep a share of the way from `origin`, or from zero. Integers and booleans stay whole."""
+    if isinstance(layer, SparseLayer) and origin is None:
+        return replace(layer, values=layer.values * scale)
+    value = dense(layer)
     if not _is_float(value):
         return value
     wide = value.to(_working_dtype(value))
@@ -118,6 +126,17 @@ def outer_step(
     return velocity.mul(momentum).add_(step).add_(start.to(working)).to(start.dtype), velocity
 
 
+def apply_update(start: Tensor, delta: Layer) -> Tensor:
+    """What a plain `outer_step` gives. `start` must be contiguous, and may be overwritten."""
+    if not isinstance(delta, SparseLayer) or start.dtype != delta.dtype:
+        return outer_step(start, dense(delta), None, 0)[0]
+    flat = start.view(-1).numpy()
+    changed = torch.from_numpy(flat[delta.positions]).add_(delta.values)
+    start.add_(0.0)  # as the zeros of a dense update would turn -0.0 into 0.0
+    flat[delta.positions] = changed.numpy()
+    return start
+
+
 def _check(rule: str) -> None:
     if rule not in RULES:
         raise JobError(f"Unknown aggregator {rule!r}. Choose one of: {', '.join(RULES)}.")
@@ -138,12 +157,13 @@ def _krum_scores(pipelines: Sequence[int], top_k: int, distances: Distances) -> 
     return scores
 
 
-def _is_float(tensor: Tensor) -> bool:
-    return tensor.is_floating_point() or tensor.is_complex()
+def _is_float(layer: Layer) -> bool:
+    return layer.dtype.is_floating_point or layer.dtype.is_complex
 
 
-def _working_dtype(tensor: Tensor) -> torch.dtype:
-    return torch.float32 if tensor.is_floating_point() and tensor.itemsize < 4 else tensor.dtype
+def _working_dtype(layer: Layer) -> torch.dtype:
+    dtype = layer.dtype
+    return torch.float32 if dtype.is_floating_point and dtype.itemsize < 4 else dtype
 
 
 def _chunks(tensors: Sequence[Tensor]) -> Iterator[tuple[Tensor, ...]]:
@@ -151,17 +171,21 @@ def _chunks(tensors: Sequence[Tensor]) -> Iterator[tuple[Tensor, ...]]:
 
 
 class _FloatSum:
-    def __init__(self, like: Tensor, weights: Sequence[float] | None) -> None:
+    def __init__(self, like: Layer, weights: Sequence[float] | None) -> None:
         self._total = torch.zeros(like.shape, dtype=_working_dtype(like))
         self._weights = weights
 
-    def add(self, tensor: Tensor, index: int) -> None:
-        if self._weights is None and tensor.dtype == self._total.dtype:
-            self._total.add_(tensor.detach())
-            return
+    def add(self, layer: Layer, index: int) -> None:
         weight = 1.0 if self._weights is None else self._weights[index]
-        for total, chunk in _chunks([self._total, tensor]):
-            total.add_(chunk.to(total.dtype) * weight)
+        if isinstance(layer, SparseLayer):  # a sum that starts at 0.0 is not changed by zeros
+            with np.errstate(over="ignore", invalid="ignore"):
+                values = (layer.values * weight).numpy()
+                np.add.at(self._total.view(-1).numpy(), layer.positions, values)
+        elif self._weights is None and layer.dtype == self._total.dtype:
+            self._total.add_(layer.detach())
+        else:
+            for total, chunk in _chunks([self._total, layer]):
+                total.add_(chunk.to(total.dtype) * weight)
 
     def mean(self, count: int) -> Tensor:
         if self._weights is not None and len(self._weights) != count:
@@ -173,14 +197,15 @@ class _FloatSum:
 class _IntegerSum:
     """Adds high and low words apart, so that a hostile counter cannot overflow the sum."""
 
-    def __init__(self, like: Tensor) -> None:
+    def __init__(self, like: Layer) -> None:
         self._high = torch.zeros(like.shape, dtype=torch.int64)
         self._low = torch.zeros(like.shape, dtype=torch.int64)
         self._votes = like.dtype == torch.bool
 
-    def add(self, tensor: Tensor, index: int) -> None:
-        self._high += tensor.long() >> 32
-        self._low += tensor.long() & 0xFFFFFFFF
+    def add(self, layer: Layer, index: int) -> None:
+        wide = dense(layer).long()
+        self._high += wide >> 32
+        self._low += wide & 0xFFFFFFFF
 
     def mean(self, count: int) -> Tensor:
         if self._votes:
@@ -189,7 +214,7 @@ class _IntegerSum:
         return (self._high // count) * 2**32 + carried // count
 
 
-def _mean(tensors: Iterator[Tensor], weights: Sequence[float] | None) -> Tensor:
+def _mean(tensors: Iterator[Layer], weights: Sequence[float] | None) -> Tensor:
     tensor = next(tensors, None)
     if tensor is None:
         raise ValueError("There is no update to combine.")
@@ -221,7 +246,7 @@ def _mean_of_middle(tensors: Sequence[Tensor], trim: int | None) -> Tensor:
     return result
 
 
-def _check_alike(tensor: Tensor, dtype: torch.dtype, shape: torch.Size) -> None:
+def _check_alike(tensor: Layer, dtype: torch.dtype, shape: torch.Size) -> None:
     if (tensor.dtype, tensor.shape) != (dtype, shape):
         raise ValueError(
             f"Cannot combine {tensor.dtype}{list(tensor.shape)} with {dtype}{list(shape)}."

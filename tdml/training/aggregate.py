@@ -10,13 +10,14 @@ from itertools import islice
 
 from torch import Tensor
 
+from tdml.aggregation.layers import Layer, dense
 from tdml.aggregation.rules import RULES, combine, outer_step, shrink
 from tdml.core import Blobs, Digest, FormatError, Record
 from tdml.core.tensors import unpack
 from tdml.graph.buffers import iterate, iteration_inputs
 from tdml.training.parts import Snapshot
 from tdml.training.spec import JobSpec
-from tdml.training.updates import decode_part
+from tdml.training.updates import read_layers
 
 Updates = Mapping[int, Mapping[int, Digest]]
 """By pipeline, and then by part."""
@@ -103,12 +104,12 @@ def next_snapshot(start: Snapshot, built: Mapping[int, NextPart]) -> Snapshot:
 
 def layer_reader(
     spec: JobSpec, number: int, updates: Updates, artifacts: Blobs
-) -> Callable[[str], Iterator[Tensor]]:
+) -> Callable[[str], Iterator[Layer]]:
     """Gives a tensor of that part from each update in turn."""
     part = spec.parts[number]
 
-    def decode(pipeline: int) -> dict[str, Tensor]:
-        return decode_part(part, updates[pipeline][number], artifacts, spec.recipe.compression)
+    def decode(pipeline: int) -> dict[str, Layer]:
+        return read_layers(part, updates[pipeline][number], artifacts, spec.recipe.compression)
 
     # A part of many tensors is small. A part of one may be huge, and is read one at a time.
     read = cache(decode) if len(part.tensors) > 1 else decode
@@ -135,7 +136,7 @@ def _merge(
     for tensor in part.tensors:
         name, values = tensor.name, layer(tensor.name)
         if tensor.merge:
-            tensors[name] = next(islice(values, how.pipelines.index(how.best), None))
+            tensors[name] = dense(next(islice(values, how.pipelines.index(how.best), None)))
             continue
         origin = tensors[name] if tensor.role == "buffer" else None
         values = (

@@ -2,8 +2,10 @@
 
 from collections.abc import Iterator, Mapping
 
+import torch
 from torch import Tensor
 
+from tdml.aggregation.layers import Layer, SparseLayer, dense
 from tdml.compression import codec
 from tdml.core import Blobs, Digest, FormatError, Record, decode
 from tdml.core.tensors import TensorSpec, unpack
@@ -93,20 +95,38 @@ def changes_in(
     spec: JobSpec, parts: Mapping[int, Digest], blobs: Blobs
 ) -> Iterator[tuple[str, Tensor]]:
     """The change in each trainable tensor of an update's parts, read a part at a time."""
+    return ((name, dense(layer)) for name, layer in layers_in(spec, parts, blobs))
+
+
+def layers_in(
+    spec: JobSpec, parts: Mapping[int, Digest], blobs: Blobs
+) -> Iterator[tuple[str, Layer]]:
+    """As `changes_in`, but a sparse one stays sparse."""
     for number, digest in parts.items():
         part = spec.parts[number]
-        decoded = decode_part(part, digest, blobs, spec.recipe.compression)
-        yield from ((t.name, decoded.pop(t.name)) for t in part.tensors if t.role == "trainable")
+        layers = read_layers(part, digest, blobs, spec.recipe.compression)
+        yield from ((t.name, layers.pop(t.name)) for t in part.tensors if t.role == "trainable")
 
 
 def decode_part(
     part: Part, digest: Digest, blobs: Blobs, compression: str | None
 ) -> dict[str, Tensor]:
     """Deltas for the part's parameters and values for its buffers; else `FormatError`."""
-    encoded = unpack(blobs.get(digest), update_specs(part, compression))
+    return {name: dense(v) for name, v in read_layers(part, digest, blobs, compression).items()}
+
+
+def read_layers(
+    part: Part, digest: Digest, blobs: Blobs, compression: str | None
+) -> dict[str, Layer]:
+    """As `decode_part`, but a sparse delta stays sparse."""
+    encoded, coding = unpack(blobs.get(digest), update_specs(part, compression)), codec(compression)
+
+    def delta(name: str, spec: TensorSpec) -> Layer:
+        if spec.dtype == "float32" and (entries := coding.entries(name, encoded, spec)):
+            return SparseLayer(torch.Size(spec.shape), entries[0], torch.from_numpy(entries[1]))
+        return coding.decode(name, encoded, spec)
+
     return {
-        tensor.name: codec(compression).decode(tensor.name, encoded, delta_spec(tensor.spec))
-        if tensor.role == "trainable"
-        else encoded[tensor.name]
-        for tensor in part.tensors
+        t.name: delta(t.name, delta_spec(t.spec)) if t.role == "trainable" else encoded[t.name]
+        for t in part.tensors
     }

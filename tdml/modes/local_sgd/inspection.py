@@ -6,14 +6,15 @@ from collections.abc import Mapping
 from torch import Tensor
 
 from tdml.aggregation.divergence import Sketch, sketch
-from tdml.aggregation.rules import norm, outer_step, squared_norm
+from tdml.aggregation.layers import dense
+from tdml.aggregation.rules import apply_update, norm, squared_norm
 from tdml.core import Blobs, Digest, FormatError
 from tdml.judging.combiner import Inspection
 from tdml.judging.context import Stores
 from tdml.training.evaluation import Score, evaluate
 from tdml.training.parts import Snapshot
 from tdml.training.spec import JobSpec
-from tdml.training.updates import changes_in, decode_part
+from tdml.training.updates import layers_in, read_layers
 
 
 def inspect_update(
@@ -36,16 +37,17 @@ def inspect_update(
         tensors = part.read(snapshot.parts[number], stores.models)
         if part.mutable:
             unread.discard(number)
-            decoded = decode_part(part, update[number], stores.artifacts, spec.recipe.compression)
+            decoded = read_layers(part, update[number], stores.artifacts, spec.recipe.compression)
             for tensor in part.tensors:
                 name, value = tensor.name, decoded.pop(tensor.name)
                 if tensor.role == "trainable":
                     sketches[name] = sketch(value, seed)
                     squares[name] = squared_norm(value, spec.arithmetic)
-                    value, _ = outer_step(tensors[name], value, None, 0)
-                elif not value.isfinite().all() and tensors[name].isfinite().all():
+                    tensors[name] = apply_update(tensors[name], value)
+                    continue
+                before, tensors[name] = tensors[name], dense(value)
+                if not tensors[name].isfinite().all() and before.isfinite().all():
                     raise FormatError(f"{name} is not finite.")
-                tensors[name] = value
         return tensors
 
     if set(update) != unread:
@@ -64,4 +66,4 @@ def inspect_update(
 
 def update_norm(spec: JobSpec, update: Mapping[int, Digest], artifacts: Blobs) -> float:
     """As `inspect_update` finds it, to the bit, and with no validation rows."""
-    return norm((change for _, change in changes_in(spec, update, artifacts)), spec.arithmetic)
+    return norm((change for _, change in layers_in(spec, update, artifacts)), spec.arithmetic)

@@ -30,7 +30,7 @@ from tdml.training.evaluation import Score
 from tdml.training.recipe import Recipe
 from tdml.training.spec import Task
 from tdml.training.stage_round import StageRound
-from tdml.training.updates import Update, changes_in
+from tdml.training.updates import Update, layers_in
 from tdml.training.work import Tensors, Work
 from tdml.wallet import Address
 
@@ -254,7 +254,7 @@ class LocalSgd(Mode):
         return sum(bool(shapes_at(recipe, self.spec.shards[place.pipeline], s)) for s in steps)
 
     def round_change(self, task: Task, update: Update) -> dict[str, float]:
-        changes = changes_in(self.spec, update.parts, task.artifacts)
+        changes = layers_in(self.spec, update.parts, task.artifacts)
         return {name: squared_norm(change, self.spec.arithmetic) for name, change in changes}
 
     def trace_flaw(self, delivery: Delivery, round: int) -> str | None:
