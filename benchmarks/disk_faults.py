@@ -19,7 +19,7 @@ from tdml_node.localnet.network import LocalNode
 KILL_CHANCE = 0.2
 """In each round."""
 _SEARCH_SECONDS = 0.5
-_SHORT_LIVED = {"server": "relay", "trainer": "work"}
+_SHORT_LIVED = {"trainer": "work"}
 """Such files exist for a part of each round only, so every other flip waits for one."""
 _TRIES = 10
 _STUCK_SECONDS = 600

@@ -154,15 +154,6 @@ class ReceiveRequest(OpenRecord, frozen=True):
     attempt: AttemptId
     sender: _Number
     sequence: _Number
-    damaged: bool = False
-    """What the relay gave for this request was damaged, so its sender should send it again."""
-
-
-class AwaitedMessages(OpenRecord, frozen=True):
-    """Those of the caller's that a receiver has asked for, and that the relay does not hold."""
-
-    messages: tuple[tuple[_Number, _Number], ...] = ()
-    """Each one's receiver and sequence number."""
 
 
 class HeartbeatAges(OpenRecord, frozen=True):
@@ -185,9 +176,8 @@ MEASURE_BLOBS = Method("job.measure", BlobList, TotalSize)
 COPY_BLOBS = Method("job.copy", CopyRequest, Done)
 POLL_VALIDATOR = Method("standby.poll", StandbyPoll, StandbyNews)
 
-# To a pipeline's server.
+# To a pipeline's server. The first two are what the first release has for `RELAY_STREAM`.
 SEND_MESSAGE = Method("relay.post", SendRequest, Done, uploads=True)
 RECEIVE_MESSAGE = Method("relay.collect", ReceiveRequest, Envelope, downloads=True)
-GET_AWAITED_MESSAGES = Method("relay.awaited", AttemptId, AwaitedMessages)
 HEARTBEAT = Method("relay.pulse", AttemptId, HeartbeatAges)
 SUBMIT_COMMITMENT = Method("pipeline.commit", SignedCommitment, Done)

@@ -68,7 +68,8 @@ def walk(rig, run):
     rig.gate.hold("commit")
     rig.until(lambda: held_by_everyone("trainer", f"blobs/*/jobs/{run.id}/models/*"))
     if rig.job(run).terms.max_trainers > 1:
-        rig.until(lambda: held_by_everyone("server", f"relay/*/{run.id}/1-1/*.envelope"))
+        first_stages = [rig.node(each.trainers[0]) for each in rig.job(run).pipelines]
+        rig.until(lambda: all(rig.files(node, f"{work(1)}/[0-9a-f]*") for node in first_stages))
     assert not rig.gate.reached
     yield "training", lambda: None  # mending resumes the workers
 

@@ -174,20 +174,6 @@ def test_gradient_mode_mends_its_rows_and_models_between_rounds(rig):
     assert trial.finish().digest == expected
 
 
-@pytest.mark.exhaustive
-def test_a_message_that_is_damaged_on_its_relay_is_sent_again(rig, undisturbed):
-    trial = Trial(rig, job())
-    (server,), (_, last) = rig.of_role("server"), rig.seated(trial.run, "trainer")
-    rig.until(lambda: trial.files(last, "shard-0/*"))
-    rig.pause_workers(last)  # so it asks for no message yet
-    rig.gate.hold(None)
-    pattern = f"relay/*/{trial.run.id}/1-1/0-1-0"
-    rig.until(lambda: rig.files(server, f"{pattern}.envelope"))
-    flip(*rig.files(server, pattern))
-    rig.resume()
-    assert trial.finish().digest == undisturbed
-
-
 def test_the_client_gets_a_final_model_of_which_both_copies_are_damaged(rig, undisturbed):
     trial = Trial(rig, job())
     trial.next_round()

@@ -114,6 +114,24 @@ def test_an_old_trainer_is_never_hired_for_a_later_job_and_is_paid_for_one_that_
         assert said(caplog.messages, "Two jobs have the number 2", f"the contract {new.address}")
 
 
+@pytest.mark.exhaustive
+@pytest.mark.parametrize(("role", "servers", "trainers"), [("server", 0, 2), ("trainer", 1, 1)])
+def test_an_old_node_shares_a_pipeline_or_its_gradients_with_new_ones(
+    release, role, servers, trainers
+):
+    network = FirstContracts(servers=servers, trainers=trainers)
+    with network, release.daemon(role, network) as old:
+        for settings in (
+            {"pipelines": 1, "stages": 2, "micro_batches": 2, "clip_norm": 1.0},
+            {"pipelines": 2, "servers": 1, "mode": "gradient"},
+        ):
+            result = network.client().submit(small_job(audit_rate=1, **settings)).wait(120)
+            assert (result.status, result.slashed) == ("completed", {})
+            for each in result.rounds:
+                assert old in each.verdicts
+                assert (each.attempt, set(each.verdicts.values())) == (1, {"accepted"})
+
+
 @pytest.fixture
 def network(tmp_path):
     """A new one that is kept in a folder, as `tdml-node up` starts it."""

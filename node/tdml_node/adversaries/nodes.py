@@ -1,20 +1,18 @@
 """Daemons that cheat, stall or lie."""
 
 import contextlib
-from collections.abc import Iterable, Iterator
 from functools import partial
 
 from msgspec import structs
 
-from tdml.core import AbandonedError, Bytes, TdmlError, digest_of
+from tdml.core import AbandonedError, TdmlError, digest_of
 from tdml.judging.context import RoundContext
-from tdml.proof.trace import Delivery, Envelope
+from tdml.proof.trace import Delivery
 from tdml.protocol.commitment import SignedCommitment
 from tdml.protocol.state import AttemptState, JobState, Seat
 from tdml.protocol.terms import Role
-from tdml.rpc.errors import NotYetError
 from tdml.services import messages
-from tdml.wallet import Address
+from tdml.services.relay_frames import Parcel
 from tdml_node.adversaries import ADVERSARIES
 from tdml_node.adversaries.empty_standby import EmptyStandbyNode
 from tdml_node.adversaries.rounds import cheat
@@ -26,7 +24,7 @@ from tdml_node.runtime.host import Host
 from tdml_node.runtime.node import Node
 from tdml_node.runtime.seat_appeals import SeatAppeals
 from tdml_node.server.daemon import Server
-from tdml_node.server.relay import Relay
+from tdml_node.server.mailboxes import Mailboxes
 from tdml_node.settings import NodeSettings
 from tdml_node.trainer.daemon import Trainer
 
@@ -96,23 +94,18 @@ class _HostileTrainer(Trainer):
         return seat
 
 
-class _AlteringRelay(Relay):
-    def receive(
-        self, caller: Address, request: messages.ReceiveRequest, payload: Iterator[bytes]
-    ) -> tuple[Envelope, Iterable[Bytes]]:
-        envelope, pieces = super().receive(caller, request, payload)
-        altered = bytearray(b"".join(pieces))
+class _AlteringMailboxes(Mailboxes):
+    def find(self, sender: int, receiver: int, sequence: int) -> Parcel | None:
+        if not (parcel := super().find(sender, receiver, sequence)):
+            return None
+        altered = bytearray(b"".join(parcel.pieces))
         altered[len(altered) // 2] ^= 1
-        return envelope, [altered]
+        return parcel._replace(pieces=[altered])
 
 
-class _WithholdingRelay(Relay):
-    def receive(
-        self, caller: Address, request: messages.ReceiveRequest, payload: Iterator[bytes]
-    ) -> tuple[Envelope, Iterable[Bytes]]:
-        if request.sequence:
-            raise NotYetError("That message has not come yet.")
-        return super().receive(caller, request, payload)
+class _WithholdingMailboxes(Mailboxes):
+    def find(self, sender: int, receiver: int, sequence: int) -> Parcel | None:
+        return None if sequence else super().find(sender, receiver, sequence)
 
 
 class _HostileServer(Server):
@@ -140,7 +133,7 @@ class _HostileServer(Server):
         self.watch.wait(lambda: self.job(job).current is not attempt)
 
 
-_RELAYS = {"alter-relay": _AlteringRelay, "withhold-relay": _WithholdingRelay}
+_MAILBOXES = {"alter-relay": _AlteringMailboxes, "withhold-relay": _WithholdingMailboxes}
 
 
 def hostile_node(name: str, settings: NodeSettings, host: Host) -> Node:
@@ -154,7 +147,7 @@ def hostile_node(name: str, settings: NodeSettings, host: Host) -> Node:
     node: _HostileTrainer | _HostileServer
     if settings.role is Role.SERVER:
         node = _HostileServer(settings, host)
-        node.relay = _RELAYS.get(name, Relay)(node)
+        node.relay.mailboxes_type = _MAILBOXES.get(name, Mailboxes)
     else:
         node = _HostileTrainer(settings, host)
         if name == "never-deliver":

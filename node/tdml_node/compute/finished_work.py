@@ -58,7 +58,7 @@ class FinishedWork:
         if self._offering != attempt.opened:
             self._offering = attempt.opened
             link = RelayLink(self._node, context, seat, partial(self._is_open, attempt), on_loss)
-            link.note_sent(delivery.sent)
+            link.offer(delivery.sent)
 
     def _rebuild(self, attempt: AttemptState, error: MissingBlobError) -> None:
         """Compute or fetch a blob of this seat's again. Raises `error` for any other."""

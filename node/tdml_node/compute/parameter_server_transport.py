@@ -2,7 +2,7 @@
 
 import contextlib
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 
 from tdml.core import TdmlError
@@ -24,6 +24,9 @@ class ParameterServerTransport(RelayTransport):
     Messages leave in the order sent, across all receivers: the servers' log relies on that.
     """
 
+    restartable = False
+    """A seat that restarts sits the attempt out, so nothing need be logged or synced."""
+
     def __init__(
         self, node: ProviderNode, context: RoundContext, seat: Seat, wanted: Callable[[], bool]
     ) -> None:
@@ -33,7 +36,6 @@ class ParameterServerTransport(RelayTransport):
         # A peer may still be fetching the model, so its first heartbeat gets longer.
         self._heard = dict.fromkeys(self._peers, time.monotonic() + timeout / 4)
         self._gone: set[int] = set()
-        self._unsynced = self._vault.unsynced()
         self._awaited_since: dict[int, tuple[int, float]] = {}
         self._refusing_since: dict[int, float] = {}
         for rank, peer in self._peers.items():
@@ -42,12 +44,9 @@ class ParameterServerTransport(RelayTransport):
 
     def receive_any(self, sequences: Mapping[int, int]) -> Envelope:
         for sender, sequence in sequences.items():
-            self._expect(sender, sequence)
+            self._inbox.expect(sender)
             if self._awaited_since.get(sender, (None,))[0] != sequence:
                 self._awaited_since[sender] = sequence, time.monotonic()
-
-        def arrived() -> tuple[int, int] | None:
-            return next((key for key in list(self._inbox) if sequences.get(key[0]) == key[1]), None)
 
         def silent() -> list[int]:
             # What a peer sent before it went may still be on its way from the relay.
@@ -55,30 +54,25 @@ class ParameterServerTransport(RelayTransport):
             overdue = (sender for sender in sequences if self._awaited_since[sender][1] < waited)
             return [sender for sender in overdue if not self._reachable(sender)]
 
-        self._wait(lambda: bool(arrived() or silent()))
-        if key := arrived():
-            return self._inbox.pop(key)
+        self._wait(lambda: self._inbox.first_of(sequences) or silent())
+        if key := self._inbox.first_of(sequences):
+            return self._take(*key)
         sender = silent()[0]
         return Envelope(Message(sender, self._rank, sequences[sender], SILENCE), b"")
 
-    def _send(self, message: Message) -> None:
+    def _send(self, message: Message, ciphertext: Sequence[bytes]) -> None:
         """A server that answers heartbeats and takes no message would hold up all the others."""
+        remote = self._link.host(message.receiver) != self._seat.address
+        if remote and not self._reachable(message.receiver):
+            return
         try:
-            super()._send(message)
+            super()._send(message, ciphertext)
         except TdmlError:
             since = self._refusing_since.setdefault(message.receiver, time.monotonic())
-            remote = self._link.host(message.receiver) != self._seat.address
             if remote and time.monotonic() - since > self._limit_seconds:
                 self._gone.add(message.receiver)
             raise
         self._refusing_since.pop(message.receiver, None)
-
-    def _take_in(self, sender: int, sequence: int) -> Envelope:
-        """A seat that restarts sits the attempt out, so nothing need wait for the disk."""
-        return self._link.fetch(sender, sequence, self._unsynced)
-
-    def _worth_sending(self, receiver: int) -> bool:
-        return self._link.host(receiver) == self._seat.address or self._reachable(receiver)
 
     def _reachable(self, peer: int) -> bool:
         """Once false it stays so, because messages to the peer have been dropped since."""

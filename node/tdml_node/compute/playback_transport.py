@@ -1,15 +1,19 @@
 """The transport of a stage that runs a finished round again, to make blobs that it has lost."""
 
+import threading
 from collections.abc import Callable, Mapping, Sequence
-from functools import partial
 
 from tdml.core import AbandonedError, Bytes, FormatError, MissingBlobError
-from tdml.core.retry import retry
+from tdml.judging.context import RoundContext
 from tdml.proof.recording import StageTransport
 from tdml.proof.trace import SILENCE, Delivery, Envelope, Message
-from tdml.rpc.errors import retry_while
-from tdml.storage.vault import Vault
+from tdml.protocol.state import Seat
+from tdml.services.job_vaults import work_name
+from tdml.services.relay_frames import Parcel
 from tdml_node.compute.relay_link import RelayLink
+from tdml_node.runtime.provider import ProviderNode
+
+_LOOK_UP_SECONDS = 1.0
 
 
 class PlaybackTransport(StageTransport):
@@ -19,13 +23,25 @@ class PlaybackTransport(StageTransport):
     """
 
     def __init__(
-        self, link: RelayLink, vault: Vault, delivery: Delivery, wanted: Callable[[], bool]
+        self,
+        node: ProviderNode,
+        context: RoundContext,
+        seat: Seat,
+        delivery: Delivery,
+        wanted: Callable[[], bool],
     ) -> None:
-        self._link, self._vault, self._wanted = link, vault, wanted
+        remote, self._wanted = node.remote(node.job(context.job)), wanted
+        self._vault = remote.vaults[work_name(context.attempt)]
+        self._limit_bytes = remote.blob_limit_bytes
+        self._link = RelayLink(node, context, seat, wanted, on_message=self._restore)
         self._script = (envelope for leaf in delivery.leaves for envelope in leaf.received)
+        self._lost: Message | None = None
+        self._restored = threading.Event()
 
     def send(self, message: Message, payload: Sequence[Bytes] = ()) -> None:
         """It has been sent already, and only what the trace lists is ever sent again."""
+        if payload:
+            self._vault.put(payload)
 
     def receive_any(self, sequences: Mapping[int, int]) -> Envelope:
         if (envelope := next(self._script, None)) is None:
@@ -34,7 +50,22 @@ class PlaybackTransport(StageTransport):
             try:
                 self._vault.verify(message.payload)
             except MissingBlobError:
-                self._link.note_damaged(message.sender, message.sequence)
-                fetch = partial(self._link.fetch, message.sender, message.sequence, self._vault)
-                retry(partial(retry_while, fetch, self._wanted), on=FormatError)
+                self._fetch(message)
         return envelope
+
+    def close(self) -> None:
+        self._link.close()
+
+    def _fetch(self, message: Message) -> None:
+        self._lost, sequence = message, message.sequence
+        self._restored.clear()
+        self._link.ask(message.sender, sequence, sequence, sequence + 1)
+        while not self._restored.wait(_LOOK_UP_SECONDS):
+            if not self._wanted():
+                raise AbandonedError("The round closed before a lost input came again.")
+
+    def _restore(self, parcel: Parcel) -> None:
+        if (message := parcel.envelope.message) != self._lost:
+            raise FormatError(f"Stage {message.sender} has signed two messages with one number.")
+        self._vault.ingest(message.payload, parcel.pieces, self._limit_bytes)
+        self._restored.set()

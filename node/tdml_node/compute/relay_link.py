@@ -1,32 +1,32 @@
-"""A seat's calls to the relays that carry its messages in one attempt."""
+"""A seat's signed messages in one attempt, and the relays that carry them."""
 
-import contextlib
 import logging
 import threading
-import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 
-from tdml.core import FormatError, MissingBlobError, TdmlError
+from tdml.core import AbandonedError, Bytes, FormatError, MissingBlobError
+from tdml.crypto.encryption import encrypted_size
 from tdml.judging.context import RoundContext
 from tdml.proof.trace import Envelope, Message
 from tdml.protocol.state import Seat
 from tdml.protocol.terms import Role
-from tdml.rpc.errors import RefusedError
 from tdml.services import messages
 from tdml.services.job_vaults import work_name
-from tdml.storage.vault import Vault
+from tdml.services.relay_frames import Parcel
 from tdml.wallet import Address
+from tdml_node.compute.relay_stream import RelayStream
 from tdml_node.runtime.provider import ProviderNode
-
-_HURRIED_SECONDS = 0.1
 
 _log = logging.getLogger(__name__)
 
 
 class RelayLink:
-    """It sends again whatever a relay has lost, for as long as that is `wanted`.
+    """It keeps one stream to each relay that it needs, for as long as that is `wanted`.
 
-    `on_loss` is called when this node has lost its own copy too, and must not wait.
+    `on_message` is given each message that was asked for, once its signature is checked, and must
+    check its payload. `on_loss` is called when a relay lacks a message of which this node has lost
+    its own copy too, and must not wait. `flush` returns once all that was sent is on the disk.
     """
 
     def __init__(
@@ -35,55 +35,57 @@ class RelayLink:
         context: RoundContext,
         seat: Seat,
         wanted: Callable[[], bool],
-        on_loss: Callable[[MissingBlobError], None],
+        on_loss: Callable[[MissingBlobError], None] = lambda _: None,
+        on_message: Callable[[Parcel], None] = lambda _: None,
+        flush: Callable[[], None] = lambda: None,
     ) -> None:
         self._node, self._context, self._seat = node, context, seat
-        self._wanted, self._on_loss = wanted, on_loss
-        self._remote = node.remote(node.job(context.job))
-        self._attempt = messages.AttemptId.of(context.job, context.attempt)
+        self._wanted, self._on_loss, self._on_message = wanted, on_loss, on_message
+        self._flush = flush
+        remote = node.remote(node.job(context.job))
+        self.attempt = messages.AttemptId.of(context.job, context.attempt)
+        self.limit_bytes = encrypted_size(remote.blob_limit_bytes)
         self._scope, self._peers = context.scope(seat.pipeline), context.peers(seat)
-        self._vault = self._remote.vaults[work_name(context.attempt)]
-        self._sent: dict[Address, dict[tuple[int, int], Message]] = {}
-        """By relay, and then by receiver and sequence number."""
-        self._damaged: set[tuple[int, int]] = set()
+        self._rank, self._vault = context.rank(seat), remote.vaults[work_name(context.attempt)]
+        self._ordered = len(set(map(self.host, self._peers))) > 1
+        self._lock, self._closed = threading.Lock(), False
+        self._streams: dict[Address, RelayStream] = {}
+        self._sent: dict[tuple[int, int], Message] = {}
+        """By receiver and sequence number."""
 
-    def send(self, message: Message) -> None:
+    def send(self, message: Message, ciphertext: Sequence[Bytes] = ()) -> None:
+        """Without `ciphertext`, from the disk. Of several relays, each has it before the next."""
+        host = self.host(message.receiver)
+        stream, parcel = self._stream(host), self._parcel(message, ciphertext)
+        self._sent[message.receiver, message.sequence] = message
         try:
-            self._post(message)
+            stream.send(parcel, confirm=self._ordered and host != self._seat.address)
         except MissingBlobError as error:
-            if error.vault:  # it is not the relay's word
-                self._on_loss(error)
+            self._note_loss(error)
             raise
-        self.note_sent([message])
 
-    def note_sent(self, sent: Iterable[Message]) -> None:
-        for message in sent:
-            if (host := self.host(message.receiver)) not in self._sent:
-                self._sent[host] = {}
-                threading.Thread(target=self._resend, args=(host,), daemon=True).start()
-            self._sent[host][message.receiver, message.sequence] = message
+    def offer(self, sent: Iterable[Message]) -> None:
+        """In place of `send`, for messages that have gone and may be asked for again."""
+        self._sent.update({(each.receiver, each.sequence): each for each in sent})
+        for host in {self.host(receiver) for receiver, _ in self._sent}:
+            self._stream(host)
 
-    def note_damaged(self, sender: int, sequence: int) -> None:
-        """The next `fetch` of that message has its sender asked for it again."""
-        self._damaged.add((sender, sequence))
-
-    def fetch(self, sender: int, sequence: int, vault: Vault) -> Envelope:
-        damaged = (sender, sequence) in self._damaged
-        self._damaged.discard((sender, sequence))
-        request = messages.ReceiveRequest(self._attempt, sender, sequence, damaged)
-        envelope, payload = self._node.relay_of(self._source(sender)).stream(
-            messages.RECEIVE_MESSAGE, request, timeout=messages.CALL_SECONDS
+    def ask(self, sender: int, first: int, stored: int, stop: int) -> None:
+        """For a sender's messages from `first` and before `stop`. Those before `stored` can go."""
+        own = self._seat.role is Role.SERVER
+        self._stream(self._seat.address if own else self.host(sender)).ask(
+            sender, first, stored, stop
         )
-        rank, author = self._context.rank(self._seat), self._peers[sender].address
-        expected = Message(sender, rank, sequence, envelope.message.payload)
-        try:
-            if envelope.message != expected or envelope.signer(self._scope) != author:
-                raise FormatError(f"It relayed a message that stage {sender} did not sign.")
-            vault.ingest(expected.payload, payload, self._remote.blob_limit_bytes)
-        except FormatError:
-            self.note_damaged(sender, sequence)
-            raise
-        return envelope
+
+    def flush(self) -> None:
+        for stream in list(self._streams.values()):
+            stream.flush()
+
+    def close(self) -> None:
+        with self._lock:
+            self._closed = True
+        for stream in self._streams.values():
+            stream.close()
 
     def host(self, other: int) -> Address:
         """The server whose relay takes the messages for another seat: that seat, if it is one."""
@@ -93,43 +95,44 @@ class RelayLink:
         own = next(each.server or "" for each in pipelines if each.index == self._seat.pipeline)
         return self._seat.address if self._seat.role is Role.SERVER else own
 
-    def _source(self, sender: int) -> Address:
-        return self._seat.address if self._seat.role is Role.SERVER else self.host(sender)
+    def wanted(self) -> bool:
+        return self._wanted()
 
-    def _post(self, message: Message) -> None:
-        envelope = Envelope.sign(message, self._scope, self._node.wallet)
-        request = messages.SendRequest(self._attempt, envelope)
-        payload = self._vault.ciphertext(message.payload)
-        self._node.relay_of(self.host(message.receiver)).stream(
-            messages.SEND_MESSAGE, request, payload, timeout=messages.CALL_SECONDS
-        )
+    def accept(self, parcel: Parcel) -> None:
+        message, signer = parcel.envelope.message, parcel.envelope.signer(self._scope)
+        if message.receiver != self._rank or signer != self._peers[message.sender].address:
+            raise FormatError(f"It was relayed, and stage {message.sender} did not sign it.")
+        self._on_message(parcel)
 
-    def _resend(self, host: Address) -> None:
-        hurry_until = 0.0
-        while True:
-            time.sleep(
-                _HURRIED_SECONDS if time.monotonic() < hurry_until else messages.POLL_SECONDS
-            )
-            if not self._wanted():
-                return
-            try:
-                awaited = self._node.relay_of(host).call(
-                    messages.GET_AWAITED_MESSAGES, self._attempt, timeout=messages.CALL_SECONDS
-                )
-            except RefusedError:  # the attempt is over, or the server is of the first release
-                return
-            except TdmlError:
-                continue
-            for message in filter(None, map(self._sent[host].get, dict.fromkeys(awaited.messages))):
-                hurry_until = time.monotonic() + 2 * messages.POLL_SECONDS  # more may be lost
-                with contextlib.suppress(TdmlError):  # its receiver will ask again
-                    self._send_again(message)
-
-    def _send_again(self, message: Message) -> None:
+    def recall(self, receiver: int, sequence: int) -> Parcel | None:
+        if (message := self._sent.get((receiver, sequence))) is None:
+            return None
         _log.info("Job %d: sending a message again, as the relay lacks it.", self._context.job)
+        return self._parcel(message, (), checked=True)
+
+    def _parcel(
+        self, message: Message, ciphertext: Sequence[Bytes], *, checked: bool = False
+    ) -> Parcel:
+        envelope = Envelope.sign(message, self._scope, self._node.wallet)
+        if ciphertext:
+            return Parcel(envelope, sum(map(len, ciphertext)), ciphertext)
+        self._flush()
         try:
-            self._vault.verify(message.payload)
+            size_bytes = (self._vault.verify if checked else self._vault.size)(message.payload)
         except MissingBlobError as error:
+            self._note_loss(error)
+            raise
+        return Parcel(envelope, encrypted_size(size_bytes), self._vault.ciphertext(message.payload))
+
+    def _note_loss(self, error: MissingBlobError) -> None:
+        if error.vault:  # it is not the relay's word
             self._on_loss(error)
-        else:
-            self._post(message)
+
+    def _stream(self, host: Address) -> RelayStream:
+        with self._lock:
+            if self._closed:
+                raise AbandonedError("The work has ended.")
+            if host not in self._streams:
+                sent = {n: last + 1 for n, last in sorted(self._sent) if self.host(n) == host}
+                self._streams[host] = RelayStream(self, partial(self._node.relay_of, host), sent)
+            return self._streams[host]

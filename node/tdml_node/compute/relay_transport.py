@@ -7,64 +7,101 @@ import time
 from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
+from typing import NamedTuple
 
-from tdml.core import AbandonedError, Bytes, FormatError, MissingBlobError, TdmlError
+from tdml.core import AbandonedError, Bytes, Digest, TdmlError
 from tdml.core.retry import retry
 from tdml.judging.context import RoundContext
 from tdml.proof.recording import StageTransport
 from tdml.proof.trace import Envelope, Message
 from tdml.protocol.state import Seat
-from tdml.rpc.errors import retry_while
 from tdml.services import messages
 from tdml.services.job_vaults import work_name
-from tdml.storage.records import read_record, write_record
+from tdml_node.compute.background_writer import BackgroundWriter
+from tdml_node.compute.inbox import MAX_HELD_BYTES, Inbox
 from tdml_node.compute.relay_link import RelayLink
 from tdml_node.runtime.provider import ProviderNode
 
-_READ_AHEAD = 8
 _STALL_SECONDS = 1.0
 _PROGRESS_SECONDS = 2.0
 
 _log = logging.getLogger(__name__)
 
 
-class RelayTransport(StageTransport):
-    """What arrives is checked and stored before it is used.
+class _Outgoing(NamedTuple):
+    message: Message
+    ciphertext: Sequence[bytes]
+    """Empty if it is to be read from the disk."""
+    logged: int
+    """The log's ticket for the last of the inputs that it was computed from."""
 
-    A restarted trainer therefore runs on the same inputs, and cannot be made to sign two different
-    messages with one sequence number.
+
+class RelayTransport(StageTransport):
+    """Payloads pass through memory, and are on the disk once `flush` has returned.
+
+    A message is signed only when the envelopes of the inputs before it are synced. A restarted
+    trainer therefore runs on the same inputs, and cannot be made to sign two different messages
+    with one sequence number.
     """
+
+    restartable = True
 
     def __init__(
         self, node: ProviderNode, context: RoundContext, seat: Seat, wanted: Callable[[], bool]
     ) -> None:
         self._node, self._context, self._seat, self._round_wants_it = node, context, seat, wanted
-        self._remote = node.remote(node.job(context.job))
+        self._remote = remote = node.remote(node.job(context.job))
         self._attempt = messages.AttemptId.of(context.job, context.attempt)
         self._rank, self._peers = context.rank(seat), context.peers(seat)
-        self._vault = self._remote.vaults[work_name(context.attempt)]
-        self._link = RelayLink(node, context, seat, self._wanted, self._note_loss)
-        self._loss: MissingBlobError | None = None
-        self._changed = threading.Condition()
-        self._outbox: deque[Message] = deque()
-        self._inbox: dict[tuple[int, int], Envelope] = {}
-        self._used: dict[int, int] = {}
-        self._sending = self._closed = False
+        vault = remote.vaults[work_name(context.attempt)]
+        self._vault = vault.unsynced()  # what it sends can be computed again
+        lock = threading.RLock()
+        self._changed, self._queued = threading.Condition(lock), threading.Condition(lock)
+        self._writer, self._log = (BackgroundWriter(self._wanted, self._fail) for _ in range(2))
+        self._link = RelayLink(
+            node,
+            context,
+            seat,
+            self._wanted,
+            on_loss=self._fail,
+            on_message=lambda parcel: self._inbox.accept(parcel),
+            flush=self._writer.flush,
+        )
+        log, limit_bytes = self._log if self.restartable else None, remote.blob_limit_bytes
+        self._inbox = Inbox(vault, limit_bytes, self._writer, log, self._link.ask, self._changed)
+        self._outbox: deque[_Outgoing] = deque()
+        self._outbox_bytes = self._logged = 0
+        self._last_sent: tuple[Digest, Sequence[bytes]] = "", ()
+        self._payload: bytearray | None = None
+        self._failure: TdmlError | None = None
+        self._sending = self._flushing = self._closed = False
         self._progress_due = time.monotonic() + _PROGRESS_SECONDS
 
     def send(self, message: Message, payload: Sequence[Bytes] = ()) -> None:
+        if message.payload != self._last_sent[0]:
+            ciphertext = self._vault.encrypt(payload) if payload else []
+            self._last_sent = message.payload, ciphertext
+            if ciphertext:
+                store = partial(self._vault.put_ciphertext, message.payload, ciphertext)
+                self._writer.submit(store, _size(ciphertext))
         with self._changed:
-            self._outbox.append(message)
-            self._changed.notify_all()
+            held = self._last_sent[1] if self._outbox_bytes < MAX_HELD_BYTES else ()
+            self._outbox.append(_Outgoing(message, held, self._logged))
+            self._outbox_bytes += _size(held)
+            self._queued.notify()
         if not self._sending:
             self._sending = True
             self._start(self._send_all)
 
     def receive_any(self, sequences: Mapping[int, int]) -> Envelope:
         (key,) = sequences.items()  # a stage always knows whose turn it is
-        self._expect(*key)
-        self._wait(lambda: key in self._inbox)
-        return self._inbox.pop(key)
+        self._inbox.expect(key[0])
+        self._wait(lambda: self._inbox.first_of(sequences))
+        return self._take(*key)
+
+    def take_payload(self) -> bytearray | None:
+        payload, self._payload = self._payload, None
+        return payload
 
     def note_progress(self, segments: int) -> None:
         def report() -> None:
@@ -76,30 +113,34 @@ class RelayTransport(StageTransport):
             self._progress_due = time.monotonic() + _PROGRESS_SECONDS
             self._start(report)
 
-    def _expect(self, sender: int, sequence: int) -> None:
-        with self._changed:
-            if sender not in self._used:
-                self._start(partial(self._receive_all, sender))
-            self._used[sender] = sequence
-            self._changed.notify_all()
-
     def flush(self) -> None:
+        self._flushing = True
         self._wait(lambda: not self._outbox)
+        self._link.flush()
+        self._writer.flush()
 
     def close(self) -> None:
         with self._changed:
             self._closed = True
-            self._changed.notify_all()
+            self._queued.notify()
+        self._link.close()
+        self._log.close()
+        self._writer.close()
+
+    def _take(self, sender: int, sequence: int) -> Envelope:
+        envelope, self._payload, logged = self._inbox.take(sender, sequence)
+        self._logged = max(self._logged, logged)
+        return envelope
 
     def _wanted(self) -> bool:
         return not self._closed and self._round_wants_it()
 
-    def _wait(self, done: Callable[[], bool]) -> None:
+    def _wait(self, done: Callable[[], object]) -> None:
         while True:
             with self._changed:
-                if self._changed.wait_for(lambda: done() or self._loss, _STALL_SECONDS):
-                    if self._loss:
-                        raise self._loss
+                if self._changed.wait_for(lambda: done() or self._failure, _STALL_SECONDS):
+                    if self._failure:
+                        raise self._failure
                     return
             if not self._wanted():
                 raise AbandonedError("The round was sealed while this stage waited for another.")
@@ -115,67 +156,47 @@ class RelayTransport(StageTransport):
 
     def _send_all(self) -> None:
         while True:
-            with self._changed:
-                self._changed.wait_for(lambda: self._outbox or self._closed)
+            with self._queued:
+                self._queued.wait_for(lambda: self._outbox or self._closed)
             if self._closed:
-                return
-            self._retry(partial(self._send, self._outbox[0]))
+                return None
+            message, ciphertext, logged = self._outbox[0]
+            try:
+                self._log.wait(logged)
+                self._retry(partial(self._send, message, ciphertext))
+            except TdmlError as error:
+                return self._fail(error)
             with self._changed:
                 self._outbox.popleft()
-                self._changed.notify_all()
-
-    def _receive_all(self, sender: int) -> None:
-        sequence = 0
-        while not self._closed:
-            self._retry(partial(self._receive, sender, sequence))
-            sequence += 1
-            with self._changed:
-                while not self._closed and sequence > self._used[sender] + _READ_AHEAD:
-                    self._changed.wait()
+                self._outbox_bytes -= _size(ciphertext)
+                if self._flushing:
+                    self._changed.notify_all()
 
     def _retry(self, call: Callable[[], None]) -> None:
         """Whatever the server answers, until the round no longer wants it."""
 
         def warn(error: Exception) -> None:
-            _log.warning("Job %d: the server's relay fails: %s", self._context.job, error)
+            _log.warning("Job %d: a message cannot be sent yet: %s", self._context.job, error)
 
-        retry(
-            partial(retry_while, call, self._wanted),
-            on=TdmlError,
-            stop_if=lambda error: isinstance(error, AbandonedError),
-            pause_seconds=_STALL_SECONDS,
-            warn=warn,
-        )
+        def is_over(error: Exception) -> bool:
+            return isinstance(error, AbandonedError) or not self._wanted()
 
-    def _send(self, message: Message) -> None:
-        if self._worth_sending(message.receiver):
-            self._link.send(message)
+        with contextlib.suppress(TdmlError):
+            return call()
+        try:
+            retry(call, on=TdmlError, stop_if=is_over, max_pause_seconds=_STALL_SECONDS, warn=warn)
+        except TdmlError as error:
+            raise AbandonedError(str(error)) from error
 
-    def _receive(self, sender: int, sequence: int) -> None:
-        envelope = self._take_in(sender, sequence)
+    def _send(self, message: Message, ciphertext: Sequence[bytes]) -> None:
+        self._link.send(message, ciphertext)
+
+    def _fail(self, error: TdmlError) -> None:
+        """After a lost blob the round is run again, which writes it afresh."""
         with self._changed:
-            self._inbox[sender, sequence] = envelope
+            self._failure = self._failure or error
             self._changed.notify_all()
 
-    def _take_in(self, sender: int, sequence: int) -> Envelope:
-        name, store = f"inbox-{sender}-{sequence}", self._vault.store
-        stored = read_record(store, name, Envelope)
-        if stored and stored.message.payload in self._vault:
-            return stored
-        if stored:
-            self._link.note_damaged(sender, sequence)
-        envelope = self._link.fetch(sender, sequence, self._vault)
-        if stored is None:
-            write_record(store, name, envelope)
-        elif envelope.message != stored.message:
-            raise FormatError(f"Stage {sender} has signed two messages with one number.")
-        return stored or envelope
 
-    def _note_loss(self, error: MissingBlobError) -> None:
-        """The round must be run again, which writes the message afresh."""
-        with self._changed:
-            self._loss = error
-            self._changed.notify_all()
-
-    def _worth_sending(self, receiver: int) -> bool:
-        return True
+def _size(pieces: Sequence[bytes]) -> int:
+    return sum(map(len, pieces))

@@ -32,7 +32,6 @@ from tdml_node.compute.datasets import load_dataset
 from tdml_node.compute.held_model import HeldModel
 from tdml_node.compute.parameter_server_transport import ParameterServerTransport
 from tdml_node.compute.playback_transport import PlaybackTransport
-from tdml_node.compute.relay_link import RelayLink
 from tdml_node.compute.relay_transport import RelayTransport
 from tdml_node.runtime.provider import ProviderNode
 from tdml_node.workers.pool import Worker
@@ -134,14 +133,12 @@ class RoundRunner:
     ) -> None:
         """Run a finished round again on the same inputs, for lost blobs. Nothing is sent."""
         _log.warning("Job %d: running round %d again.", self._job, context.attempt.round)
-        work, device = self._remote.vaults[work_name(context.attempt)], self._node.settings.device
-        link = RelayLink(self._node, context, seat, wanted, lambda _: None)
 
         def run() -> None:
             task, _ = self._gather(context, seat, wanted)
-            transport = PlaybackTransport(link, work, delivery, wanted)
-            with self._busy:
-                arguments = task, delivery.numerics, device
+            transport = PlaybackTransport(self._node, context, seat, delivery, wanted)
+            with self._busy, contextlib.closing(transport):
+                arguments = task, delivery.numerics, self._node.settings.device
                 self._worker.call(train, *arguments, transport=transport, wanted=wanted)
 
         self._rebuild_due = True

@@ -15,11 +15,13 @@ from tdml.rpc import Listener
 from tdml.rpc.errors import RefusedError
 from tdml.scheduling.hiring import VacancyClock
 from tdml.services import messages
+from tdml.services.relay_frames import RELAY_STREAM
 from tdml.wallet import Address
 from tdml_node.compute.node import ComputeNode
 from tdml_node.runtime.access import open_seat
 from tdml_node.runtime.host import Host
 from tdml_node.runtime.node import Duty
+from tdml_node.server import relay_calls
 from tdml_node.server.relay import Relay
 from tdml_node.settings import NodeSettings
 
@@ -36,11 +38,11 @@ class Server(ComputeNode):
         self.relay = Relay(self)
         self.listener = Listener(self.identity, settings.bind)
         self.listener.serve(messages.SUBMIT_COMMITMENT, self._take_commitment)
-        self.listener.serve(messages.HEARTBEAT, lambda *call: self.relay.heartbeat(*call))
-        self.listener.serve(messages.GET_AWAITED_MESSAGES, lambda *call: self.relay.awaited(*call))
-        self.listener.serve_stream(messages.SEND_MESSAGE, lambda *call: self.relay.send(*call))
+        self.listener.serve(messages.HEARTBEAT, self.relay.heartbeat)
+        self.listener.serve_duplex(RELAY_STREAM, self.relay.serve)
+        self.listener.serve_stream(messages.SEND_MESSAGE, partial(relay_calls.post, self.relay))
         self.listener.serve_stream(
-            messages.RECEIVE_MESSAGE, lambda *call: self.relay.receive(*call)
+            messages.RECEIVE_MESSAGE, partial(relay_calls.collect, self.relay)
         )
 
     def invited(self, job: JobState) -> bool:

@@ -185,7 +185,7 @@ class ProcessPool(executor.Executor):
 class DaemonTransport:
     """In a worker, it stands for the transport that the daemon holds."""
 
-    max_payload_bytes = 0
+    max_payload_bytes = payloads.MAX_PAYLOAD_BYTES
 
     def __init__(self, pipe: Connection) -> None:
         self._pipe, self._last_sent = pipe, ""

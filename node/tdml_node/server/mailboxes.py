@@ -1,0 +1,249 @@
+"""The messages that a relay holds for one group of seats, until their receivers have stored them.
+
+They are encrypted and signed, so the server can neither read nor alter them. They wait in memory,
+and on the disk if they are large, if memory is short, or if their sender cannot send them again.
+"""
+
+import itertools
+import threading
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from functools import partial
+from typing import NamedTuple, TypeVar
+
+from tdml.core import Bytes, FormatError, MissingBlobError, StorageError, decode, encode
+from tdml.proof.trace import Envelope, Message
+from tdml.protocol.terms import MAX_SEATS
+from tdml.rpc.errors import NotYetError, RefusedError
+from tdml.services.relay_frames import Parcel
+from tdml.storage.folder import FolderStore
+
+T = TypeVar("T")
+
+MAX_STREAMS = 4
+"""For each seat. A stream that is never read keeps one message in memory beyond the quota."""
+_OVERHEAD_BYTES = 8192
+"""What a message is charged besides its payload, so that many empty ones fill a relay too."""
+
+
+class Quota:
+    """Bytes that all of a relay's mailboxes share."""
+
+    def __init__(self, limit_bytes: int) -> None:
+        self.limit_bytes, self.used_bytes = limit_bytes, 0
+        self._lock = threading.Lock()
+
+    def take(self, size_bytes: int, *, beyond_limit: bool = False) -> bool:
+        with self._lock:
+            if granted := beyond_limit or self.used_bytes + size_bytes <= self.limit_bytes:
+                self.used_bytes += size_bytes
+            return granted
+
+    def give(self, size_bytes: int) -> None:
+        with self._lock:
+            self.used_bytes -= size_bytes
+
+
+class Awaited(NamedTuple):
+    sequence: int
+    serial: int
+    """Tells one wait for a message from the next."""
+
+
+class _Held(NamedTuple):
+    envelope: Envelope
+    size_bytes: int
+    pieces: list[Bytes] | None
+    """None if it is on the disk."""
+
+
+class Mailboxes:
+    """One for each sender and receiver. No seat waits here for another, so none can block the rest.
+
+    A full relay declines a message, unless its receiver is waiting for that very one.
+    """
+
+    def __init__(self, folder: FolderStore, memory: Quota, disk: Quota, limit_bytes: int) -> None:
+        self.limit_bytes, self._closed = limit_bytes, False
+        self.lock = threading.RLock()
+        self._folder, self._memory, self._disk = folder, memory, disk
+        self._changed = defaultdict[int, threading.Condition](
+            partial(threading.Condition, self.lock)
+        )
+        self._held = defaultdict[tuple[int, int], dict[int, _Held]](dict)
+        self._stored: dict[tuple[int, int], int] = {}
+        self._sent: dict[tuple[int, int], int] = {}
+        self._awaited = defaultdict[int, dict[int, Awaited]](dict)
+        """By sender and then receiver, what was looked for in vain."""
+        self._serials = itertools.count()
+        self._streams = defaultdict[int, list[Callable[[], None]]](list)
+        self._load()
+
+    @contextmanager
+    def attached(self, rank: int, close: Callable[[], None]) -> Iterator[None]:
+        """A seat's stream is closed with the mailboxes, or once the seat has enough newer ones."""
+        with self.lock:
+            if self._closed:
+                raise RefusedError("That round is over.")
+            (streams := self._streams[rank]).append(close)
+            oldest = streams.pop(0) if len(streams) > MAX_STREAMS else None
+        if oldest:
+            oldest()
+        try:
+            yield
+        finally:
+            with self.lock, suppress(ValueError):
+                streams.remove(close)
+
+    def put(self, sender: int, parcel: Parcel) -> None:
+        """Raises `NotYetError` if there is no room. It may leave the payload unread."""
+        message = parcel.envelope.message
+        pair, sequence = (sender, message.receiver), message.sequence
+        if message.sender != sender or not (0 <= pair[1] < MAX_SEATS and 0 <= sequence < 2**40):
+            raise RefusedError("A stage sends only its own messages, to stages of its pipeline.")
+        with self.lock:
+            needless = sequence < self._stored.get(pair, 0) or sequence in self._held[pair]
+            awaited = self._is_awaited(message)
+        held = None
+        try:
+            held = None if needless else self._take_in(parcel, beyond_limit=awaited)
+        finally:
+            with self.lock:
+                if held:
+                    self._add(held)
+                self._sent[pair] = max(self._sent.get(pair, 0), sequence + 1)
+                if self._is_awaited(message):
+                    del self._awaited[sender][message.receiver]
+                self.wake(message.receiver)
+                if self.lacking(sender):
+                    self.wake(sender)
+
+    def find(self, sender: int, receiver: int, sequence: int) -> Parcel | None:
+        """The message, if it is here. Otherwise it is awaited from now on."""
+        with self.lock:
+            if held := self._held[sender, receiver].get(sequence):
+                pieces = held.pieces or self._folder.read(_name(held.envelope.message))
+                return Parcel(held.envelope, held.size_bytes, pieces)
+            before = self._awaited[sender].get(receiver)
+            if before is None or before.sequence != sequence:
+                self._awaited[sender][receiver] = Awaited(sequence, next(self._serials))
+                if sequence < self._sent.get((sender, receiver), 0):
+                    self.wake(sender)
+            return None
+
+    def lacking(self, sender: int) -> dict[int, Awaited]:
+        """By receiver, what is awaited although it has been sent."""
+        with self.lock:
+            return {
+                receiver: awaited
+                for receiver, awaited in self._awaited[sender].items()
+                if awaited.sequence < self._sent.get((sender, receiver), 0)
+            }
+
+    def note_sent(self, sender: int, counts: Mapping[int, int]) -> None:
+        with self.lock:
+            for receiver, count in counts.items():
+                self._sent[sender, receiver] = max(self._sent.get((sender, receiver), 0), count)
+
+    def note_stored(self, sender: int, receiver: int, count: int) -> None:
+        with self.lock:
+            self._stored[sender, receiver] = count
+            for sequence in [each for each in self._held[sender, receiver] if each < count]:
+                self.discard(sender, receiver, sequence)
+
+    def discard(self, sender: int, receiver: int, sequence: int) -> None:
+        with self.lock:
+            if held := self._held[sender, receiver].pop(sequence, None):
+                self._free(held)
+
+    def wait(self, rank: int, found: Callable[[], T], seconds: float | None = None) -> T:
+        """Look again whenever there is news for a seat. `found` runs under `lock`."""
+        with self.lock:
+            return self._changed[rank].wait_for(found, seconds)
+
+    def wake(self, rank: int) -> None:
+        with self.lock:
+            self._changed[rank].notify_all()
+
+    def close(self) -> None:
+        with self.lock:
+            self._closed = True
+            for pair, held in self._held.items():
+                for sequence in list(held):
+                    self.discard(*pair, sequence)
+            streams = [close for each in self._streams.values() for close in each]
+        for close in streams:
+            close()
+        self._folder.delete_prefix()
+
+    def _is_awaited(self, message: Message) -> bool:
+        awaited = self._awaited[message.sender].get(message.receiver)
+        return awaited is not None and awaited.sequence == message.sequence
+
+    def _add(self, held: _Held) -> None:
+        message = held.envelope.message
+        mailbox = self._held[message.sender, message.receiver]
+        if self._closed:
+            self._free(held)
+        elif mailbox.setdefault(message.sequence, held) is not held:  # it came twice at once
+            self._quota_of(held).give(held.size_bytes + _OVERHEAD_BYTES)
+
+    def _free(self, held: _Held) -> None:
+        self._quota_of(held).give(held.size_bytes + _OVERHEAD_BYTES)
+        if held.pieces is None:
+            with suppress(StorageError):
+                self._folder.delete(f"{_name(held.envelope.message)}.envelope")
+                self._folder.delete(_name(held.envelope.message))
+
+    def _quota_of(self, held: _Held) -> Quota:
+        return self._disk if held.pieces is None else self._memory
+
+    def _take_in(self, parcel: Parcel, *, beyond_limit: bool) -> _Held:
+        size_bytes = parcel.size_bytes
+        small = size_bytes and size_bytes <= self._memory.limit_bytes // 4
+        if not (size_bytes and small and self._memory.take(size_bytes + _OVERHEAD_BYTES)):
+            return self._write(parcel, beyond_limit=beyond_limit)
+        try:
+            return _Held(parcel.envelope, size_bytes, list(parcel.pieces))
+        except BaseException:
+            self._memory.give(size_bytes + _OVERHEAD_BYTES)
+            raise
+
+    def _write(self, parcel: Parcel, *, beyond_limit: bool) -> _Held:
+        name, taken_bytes = _name(parcel.envelope.message), 0
+
+        def take(size_bytes: int) -> None:
+            nonlocal taken_bytes
+            if taken_bytes + size_bytes > self.limit_bytes + _OVERHEAD_BYTES:
+                raise RefusedError(f"No message of this job has over {self.limit_bytes:,} bytes.")
+            if not self._disk.take(size_bytes, beyond_limit=beyond_limit):
+                raise NotYetError("This server's relay is full.")
+            taken_bytes += size_bytes
+
+        def metered() -> Iterator[Bytes]:
+            for piece in parcel.pieces:
+                take(len(piece))
+                yield piece
+
+        try:
+            take(_OVERHEAD_BYTES)
+            self._folder.write(name, metered())
+            self._folder.write(f"{name}.envelope", encode(parcel.envelope))
+        except BaseException:
+            self._disk.give(taken_bytes)
+            raise
+        return _Held(parcel.envelope, taken_bytes - _OVERHEAD_BYTES, None)
+
+    def _load(self) -> None:
+        """What was on the disk at a restart. A receiver checks every bit of it."""
+        for path in self._folder.path.glob("*.envelope"):
+            with suppress(MissingBlobError, FormatError):
+                envelope = decode(b"".join(self._folder.read(path.name)), Envelope)
+                if _name(envelope.message) == path.stem and (size := self._folder.size(path.stem)):
+                    self._disk.take(size + _OVERHEAD_BYTES, beyond_limit=True)
+                    self._add(_Held(envelope, size, None))
+
+
+def _name(message: Message) -> str:
+    return f"{message.sender}-{message.receiver}-{message.sequence}"
