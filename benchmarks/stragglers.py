@@ -1,9 +1,8 @@
-"""What to do about slow trainers: python -m benchmarks.stragglers [errors] [losses] [step]
+"""What to do about slow trainers: python -m benchmarks.stragglers [errors] [losses]
 
 It prints its figures, and draws its plots in docs/.
 """
 
-import os
 import sys
 from pathlib import Path
 
@@ -13,7 +12,6 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from benchmarks.straggling import step_time
 from benchmarks.straggling.race import race
 from examples.fashion_mnist import load
 from tdml import coding
@@ -89,14 +87,8 @@ def losses() -> None:
     figure.savefig(DOCS / "stragglers-loss.png", dpi=90)
 
 
-def step() -> None:
-    print(f"Load before: {os.getloadavg()[0]:.1f}")
-    ours, theirs = step_time.tdml_seconds(), step_time.ddp_seconds()
-    print(f"A step: TDML {ours * 1e3:.1f} ms, DDP {theirs * 1e3:.1f} ms, {ours / theirs:.2f} times")
-
-
 if __name__ == "__main__":
-    parts = {each.__name__: each for each in (errors, losses, step)}
+    parts = {each.__name__: each for each in (errors, losses)}
     if unknown := set(sys.argv[1:]) - set(parts):
         sys.exit(f"There is no part called {unknown.pop()!r}. Choose from: {', '.join(parts)}.")
     for name in sys.argv[1:] or parts:
