@@ -7,13 +7,14 @@ from typing import Any, ClassVar
 from tdml.core import Digest, Record
 from tdml.judging.combiner import Combiner
 from tdml.modes.placement import Placement
+from tdml.modes.volumes import Volumes, mutable_bytes
 from tdml.proof.schemes import scheme_named
 from tdml.proof.trace import Delivery
 from tdml.protocol.metadata import Notice
 from tdml.protocol.terms import Terms
 from tdml.training.parts import Snapshot
 from tdml.training.recipe import Recipe
-from tdml.training.spec import JobSpec, Task
+from tdml.training.spec import Cuts, JobSpec, Task
 from tdml.training.updates import Update
 from tdml.training.work import Tensors, Work
 
@@ -131,6 +132,19 @@ class Mode(ABC):
         """Those that the work reads."""
         held = self.spec.held_parts(task.assignment.cuts, task.assignment.stage)
         return snapshot.digests_of(held, snapshot.state_for(task.assignment.pipeline))
+
+    def trainer_volumes(self, cuts: Cuts, stage: int, notice: Notice, pipelines: int) -> Volumes:
+        """By default, a trainer fetches its part of the model, and hands in as much."""
+        model = mutable_bytes(self.spec, self.spec.held_parts(cuts, stage))
+        return Volumes(update=model, download=model, model=model, checkpoint=model)
+
+    def server_volumes(self) -> Volumes | None:
+        """None if a server only relays."""
+        return None
+
+    def round_model_bytes(self, notice: Notice) -> int:
+        """What is new in each round's model, with the state that is stored beside it."""
+        return mutable_bytes(self.spec)
 
     def max_update_blobs(self, task: Task) -> int:
         spec, place = self.spec, task.assignment

@@ -85,6 +85,8 @@ class Listing(OpenRecord, frozen=True):
     most_threads: int | None = None
     most_ranks: int | None = None
     """A validator replays no native work that was done on more threads or ranks than these."""
+    disk_bytes: Size | None = None
+    """The most that it stores, of all jobs together."""
 
 
 class Workload(Record, frozen=True):
@@ -93,6 +95,17 @@ class Workload(Record, frozen=True):
     """Sent and received."""
     calls: Count = 0
     """Of operators. Each takes time, however small its tensors."""
+
+
+class Disks(Record, frozen=True):
+    """The most bytes that each role holds of a job at any time."""
+
+    trainer: Count = 0
+    """In the largest stage of an even cut or, if the number of stages is open, with them all."""
+    rows: Count = 0
+    """The part of that which no further cut makes smaller."""
+    server: Count = 0
+    validator: Count = 0
 
 
 class Workloads(Record, frozen=True, kw_only=True):
@@ -109,6 +122,7 @@ class Workloads(Record, frozen=True, kw_only=True):
     """For one member of a panel in one appeal."""
     whole_memory_bytes: Count
     """What one trainer needs to hold the model without stages."""
+    disks: Disks = Disks()
 
 
 class Notice(Record, frozen=True, kw_only=True):

@@ -1,17 +1,14 @@
 """How much work a job is, and whose. It follows from the spec, so every node can check it."""
 
 import math
-from collections.abc import Iterable
 from dataclasses import dataclass
 
-from tdml.core.units import UNLIMITED_BYTES
-from tdml.graph.planning.plan import Machine
 from tdml.modes import mode_of
-from tdml.modes.placement import plan_for
-from tdml.protocol.metadata import Notice, Workload, Workloads
+from tdml.proof.schemes import scheme_named
+from tdml.protocol.metadata import Disks, Notice, Workload, Workloads
 from tdml.protocol.state import Seat
+from tdml.scheduling.footprints import Footprint, Footprints
 from tdml.training.batching import shapes_in
-from tdml.training.data import Shard
 from tdml.training.spec import JobSpec
 
 _MOST = 2**62
@@ -49,7 +46,8 @@ class _Sum:
 def workloads_of(spec: JobSpec, notice: Notice, pipelines: int) -> Workloads:
     """Every round counts as the longest, and every micro-batch as the costliest."""
     recipe, placement, steps = spec.recipe, mode_of(spec).placement, spec.recipe.steps_per_round
-    trains = spec.program.train is not None
+    sizes, trains = Footprints(spec, notice, pipelines), spec.program.train is not None
+    trainers, server, validator = sizes.trainers, sizes.server, sizes.validator()
     weights = [each for part in spec.parts if part.mutable and trains for each in part.tensors]
     trained_bytes = sum(each.spec.size_bytes for each in weights)
     # A pipeline's trainers share one copy of the model or, where servers compute, have one each.
@@ -60,44 +58,37 @@ def workloads_of(spec: JobSpec, notice: Notice, pipelines: int) -> Workloads:
     update = _Sum(_UPDATE_FLOPS_PER_BYTE * trained_bytes, 0, _CALLS_PER_WEIGHT * len(weights))
     passes, update = (each.computed_in(recipe.arithmetic) for each in (passes, update))
     step = passes * recipe.micro_batches * shards + update + _Sum(calls=_STEP_CALLS)
-    checkpoint_bytes = _STATE_COPIES * trained_bytes
-    traced = _Sum(_HASH_FLOPS_PER_BYTE * checkpoint_bytes * recipe.segments)
+    checkpoints = recipe.segments if scheme_named(recipe.audit).checkpoints else 1
+    traced = _Sum(_HASH_FLOPS_PER_BYTE * _STATE_COPIES * trained_bytes * checkpoints)
     computed = (step * steps + traced) * copies
-
-    drawn = math.ceil(notice.audit_rate * recipe.segments)
-    results_bytes = 0 if trains else spec.blocks[-1].working_bytes * steps
-    handed_bytes = 2 * trained_bytes + results_bytes + drawn * checkpoint_bytes
-    handed = _Sum(bytes=handed_bytes) * copies
-    if placement.servers_compute:
-        relayed = _Sum(bytes=2 * trained_bytes * steps * copies)
-        served = update * steps * copies + traced
-    else:
-        cuts = sorted(block.crossing_bytes for block in spec.blocks[:-1])
-        crossing_bytes = sum(cuts[: (notice.stages or 1) - 1])
-        relayed = _Sum(bytes=2 * (1 + trains) * crossing_bytes * recipe.micro_batches * steps)
-        served = _Sum()
+    served = update * steps * copies + traced if placement.servers_compute else _Sum()
 
     probe = step * max(1, spec.probe_rounds * steps)
-    largest = max((_stored_bytes(spec, [shard]) for shard in spec.shards), default=0)
-    setup = (probe + _Sum(bytes=largest * shards + spec.state_bytes)) * copies
-    upload = _Sum(bytes=_stored_bytes(spec, (*spec.shards, *spec.folds)) + spec.state_bytes)
-    audits = (computed + served) * (drawn / recipe.segments)
-    judged = _scoring(spec, pipelines) + (update + handed) * pipelines
+    setup = (probe + _Sum(bytes=sum(each.first_bytes for each in trainers))) * copies
+    upload = _Sum(bytes=validator.first_bytes)
+    audits = (computed + served) * sizes.replayed_share
+    judged = _scoring(spec, pipelines) + update * pipelines + _moved(validator)
     once = (upload + setup * pipelines) * (1 / recipe.rounds)
-    mirrored = handed * pipelines + upload * (1 / recipe.rounds)
+    moved = sum(map(_moved, trainers), _Sum()) * copies
 
     replayed = pipelines if placement.servers_compute else 1
     rounds = min(recipe.rounds, _REBUILT_ROUNDS + (recipe.state_interval or 0))
-    whole = plan_for(spec, 1, [Machine(UNLIMITED_BYTES, 1)]).stages[0]
+    past_round = (computed + served) * replayed + _moved(sizes.standby)
+    disks = max(each.disk_bytes for each in trainers), sizes.rows_bytes
     return Workloads(
         setup=setup.stated(),
-        trainers=(computed + handed + relayed).stated(),
-        server=(served + relayed).stated(),
+        trainers=(computed + moved).stated(),
+        server=(served + _moved(server)).stated(),
         validator=(audits * pipelines + judged + once).stated(),
-        standby=mirrored.stated(),
-        hearing=((setup + (computed + served + handed) * rounds) * replayed + judged).stated(),
-        whole_memory_bytes=whole.memory_bytes,
+        standby=(_moved(sizes.standby) + upload * (1 / recipe.rounds)).stated(),
+        hearing=(setup * replayed + past_round * rounds + judged).stated(),
+        whole_memory_bytes=sizes.whole_memory_bytes,
+        disks=Disks(*(min(n, _MOST) for n in (*disks, server.disk_bytes, validator.disk_bytes))),
     )
+
+
+def _moved(node: Footprint) -> _Sum:
+    return _Sum(bytes=node.up_bytes + node.down_bytes)
 
 
 def _scoring(spec: JobSpec, pipelines: int) -> _Sum:
@@ -110,8 +101,3 @@ def _scoring(spec: JobSpec, pipelines: int) -> _Sum:
     flops, calls = sum(block.flops for block in spec.eval_blocks), len(spec.program.eval.nodes)
     batch = _Sum(flops, 0, calls).computed_in(spec.recipe.arithmetic)
     return batch * math.ceil(scored / batch_rows)
-
-
-def _stored_bytes(spec: JobSpec, shards: Iterable[Shard]) -> int:
-    row_bytes = sum(column.spec.size_bytes for column in spec.program.columns)
-    return row_bytes * sum(shard.rows for shard in shards)

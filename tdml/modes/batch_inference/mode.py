@@ -18,6 +18,7 @@ from tdml.modes.base import Mode
 from tdml.modes.batch_inference.results import MapConfig, ResultSpec, results_flaw
 from tdml.modes.batch_inference.work import MapRound, checkpoint_of
 from tdml.modes.placement import Pipelines, Placement
+from tdml.modes.volumes import Volumes, boundary_bytes, mutable_bytes
 from tdml.proof.probe import Probe
 from tdml.proof.trace import Delivery
 from tdml.protocol.metadata import Notice
@@ -109,6 +110,24 @@ class BatchInference(Mode):
     def work(self, task: Task, device: str) -> Work:
         return MapRound(task, device, partial(self.results, self.spec.program))
 
+    def trainer_volumes(self, cuts: Cuts, stage: int, notice: Notice, pipelines: int) -> Volumes:
+        spec, last = self.spec, stage == len(cuts) - 1
+        received, sent = boundary_bytes(spec, cuts, stage)
+        return Volumes(
+            update=last * spec.recipe.steps_per_round * self._batch_bytes,
+            model=mutable_bytes(spec, spec.held_parts(cuts, stage)),
+            sent=sent,
+            received=received,
+        )
+
+    def round_model_bytes(self, notice: Notice) -> int:
+        return 0
+
+    @property
+    def _batch_bytes(self) -> int:
+        rows = self.spec.recipe.batch_size
+        return sum(each.for_rows(rows).size_bytes for each in self.config.results.values())
+
     def max_update_blobs(self, task: Task) -> int:
         return self.spec.recipe.segments
 
@@ -116,8 +135,7 @@ class BatchInference(Mode):
         """A segment's results come from every shard, if one pipeline is left."""
         recipe = self.spec.recipe
         batches = len(self.spec.shards) * (recipe.steps_per_round // recipe.segments + 1)
-        size = sum(r.for_rows(recipe.batch_size).size_bytes for r in self.config.results.values())
-        return max(super().blob_limit_bytes(), 2 * batches * (size + 1024) + 2**20)
+        return max(super().blob_limit_bytes(), 2 * batches * (self._batch_bytes + 1024) + 2**20)
 
     def trace_flaw(self, delivery: Delivery, round: int) -> str | None:
         """Or a trace could be honest up to its last segment, and swap every result there."""

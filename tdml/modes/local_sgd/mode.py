@@ -19,6 +19,7 @@ from tdml.modes.base import Layout, Mode, Settings
 from tdml.modes.local_sgd.aggregate import aggregate, aggregation_of
 from tdml.modes.local_sgd.config import LocalSgdConfig, default_momenta, gain_of
 from tdml.modes.local_sgd.inspection import inspect_update, update_norm
+from tdml.modes.volumes import Volumes, boundary_bytes, bytes_of, mutable_bytes, optimizer_bytes
 from tdml.proof.executor import LOCAL_FAULTS
 from tdml.proof.trace import Delivery
 from tdml.protocol.metadata import Notice
@@ -27,8 +28,10 @@ from tdml.protocol.terms import Terms
 from tdml.training.batch_scaling import rescaled_for_gain, scaled_for_shares
 from tdml.training.batching import shapes_at
 from tdml.training.evaluation import Score
+from tdml.training.increments import saved_bytes
 from tdml.training.recipe import Recipe
-from tdml.training.spec import Task
+from tdml.training.sizes import carried_state_bytes, update_bytes
+from tdml.training.spec import Cuts, Task
 from tdml.training.stage_round import StageRound
 from tdml.training.updates import Update, layers_in
 from tdml.training.work import Tensors, Work
@@ -247,6 +250,31 @@ class LocalSgd(Mode):
     @property
     def max_update_norm(self) -> float | None:
         return self.config.max_update_norm
+
+    def trainer_volumes(self, cuts: Cuts, stage: int, notice: Notice, pipelines: int) -> Volumes:
+        spec, held = self.spec, self.spec.held_parts(cuts, stage)
+        changing, model = [n for n in held if spec.parts[n].mutable], mutable_bytes(spec, held)
+        others = min(pipelines - 1, notice.top_k)
+        saved = [max(0, saved_bytes(spec, n, others)) for n in changing if self.shares_updates]
+        tied = [n for n in changing if len(spec.holders(spec.parts[n], cuts)) > 1]
+        tied_bytes = spec.recipe.steps_per_round * bytes_of(spec, tied, "trainable")
+        exchanged = sum(boundary_bytes(spec, cuts, stage)) + tied_bytes
+        return Volumes(
+            update=update_bytes(spec, spec.owned_parts(cuts, stage)),
+            download=model - sum(saved),
+            model=model + any(saved) * self._velocity_bytes(notice, held),
+            state=carried_state_bytes(spec, held),
+            checkpoint=model + optimizer_bytes(spec, held),
+            sent=exchanged,
+            received=exchanged,
+        )
+
+    def round_model_bytes(self, notice: Notice) -> int:
+        return mutable_bytes(self.spec) + self._velocity_bytes(notice)
+
+    def _velocity_bytes(self, notice: Notice, parts: list[int] | None = None) -> int:
+        moves = notice.outer_momentum or any(self.config.outer_momenta)
+        return bytes_of(self.spec, parts, "trainable") if moves else 0
 
     def steps_before(self, task: Task, segment: int) -> int:
         recipe, place = self.spec.recipe, task.assignment

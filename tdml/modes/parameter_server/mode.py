@@ -12,13 +12,15 @@ from tdml.modes.parameter_server.exchange import Exchange
 from tdml.modes.parameter_server.placement import ParameterServerPlacement
 from tdml.modes.parameter_server.server import GradientServer
 from tdml.modes.parameter_server.trainer import GradientTrainer
+from tdml.modes.volumes import Volumes, bytes_of, mutable_bytes, optimizer_bytes
 from tdml.proof.executor import STORE_FAULTS
 from tdml.protocol.metadata import Notice
 from tdml.protocol.terms import Terms
 from tdml.training.evaluation import Score
 from tdml.training.parts import Snapshot
 from tdml.training.recipe import Recipe
-from tdml.training.spec import Task
+from tdml.training.sizes import update_bytes
+from tdml.training.spec import Cuts, Task
 from tdml.training.work import Tensors, Work
 
 REGRESSION = 0.1
@@ -123,6 +125,37 @@ class ParameterServer(Mode):
         exchange = Exchange(self.spec, task.assignment)
         held = [exchange.part_of[name] for name in exchange.held_by(rank)]
         return snapshot.digests_of(held, snapshot.optimizer_state)
+
+    def trainer_volumes(self, cuts: Cuts, stage: int, notice: Notice, pipelines: int) -> Volumes:
+        """A table with sparse gradients counts in full, though only some of its rows travel."""
+        spec, steps = self.spec, self.spec.recipe.steps_per_round
+        model, weights = mutable_bytes(spec), bytes_of(spec, None, "trainable")
+        return Volumes(
+            update=model - weights,
+            download=model,
+            model=model,
+            checkpoint=model + weights * bool(spec.recipe.compression),
+            sent=steps * self.config.replicas * update_bytes(spec),
+            received=steps * weights,
+        )
+
+    def server_volumes(self) -> Volumes:
+        """Those of an average server. One that draws a large tensor has more."""
+        spec, config = self.spec, self.config
+        pushes = spec.recipe.steps_per_round * config.trainers
+        weights = bytes_of(spec, None, "trainable")
+        held = (weights + optimizer_bytes(spec)) * config.replicas // config.servers
+        return Volumes(
+            update=held,
+            download=held,
+            model=held,
+            checkpoint=held,
+            sent=pushes * weights // config.servers,
+            received=pushes * update_bytes(spec) * config.replicas // config.servers,
+        )
+
+    def round_model_bytes(self, notice: Notice) -> int:
+        return mutable_bytes(self.spec) + optimizer_bytes(self.spec)
 
     def max_update_blobs(self, task: Task) -> int:
         return 2 * len(self.spec.parts) + 1
