@@ -95,6 +95,10 @@ def test_plan_gives_a_split_and_a_cost_that_add_up_or_says_what_does_not_fit():
     plan = answer("plan", job_file(stages=3))
     assert plan["stages"][0]["first_layer"] == "0" and plan["arithmetic"] == "native"
     assert len(plan["stages"]) == 3 and sum(s["share_bps"] for s in plan["stages"]) == 10_000
+    sizes = plan["sizes"]
+    assert list(sizes) == ["trainer 0", "trainer 1", "trainer 2", "server", "validator"]
+    assert sizes["trainer 2"]["memory_bytes"] == plan["stages"][2]["memory_bytes"]
+    assert sizes["server"]["up_bytes"] > 0 and sizes["validator"]["disk_bytes"] > 0
     cost = {name: int(wei) for name, wei in plan["cost"].items()}
     assert sum(cost[name] for name in ("trainers", "servers", "validator", "reserve")) == 10**18
     refusal = tdml("plan", "job.py", "--trainer-memory", "10MiB", exit_code=1).stderr

@@ -68,7 +68,7 @@ def demo(adversary: str, home: Path | None, as_json: bool) -> None:
 )
 @json_option
 def plan(job_file: Path, trainer_memory: tuple[int, ...], as_json: bool) -> None:
-    """Check JOB_FILE's `job`, and print its split and cost. Nothing is paid."""
+    """Check JOB_FILE's `job`, and print its split, size and cost. Nothing is paid."""
     from tdml_client.cli import planning
     from tdml_client.cli.screen import Screen
 

@@ -1,7 +1,7 @@
-"""A job's split and cost, worked out on this machine by the rules that the network applies."""
+"""A job's split, size and cost, worked out locally by the rules that the network applies."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import asdict, astuple, dataclass
 from functools import partial
 
 from tdml.core.blobs import DiscardedBlobs
@@ -11,6 +11,7 @@ from tdml.modes import mode_of
 from tdml.modes.placement import plan_for
 from tdml.protocol.terms import BPS, MAX_TRAINERS
 from tdml.scheduling.asks import Position
+from tdml.scheduling.footprints import Footprint, Footprints
 from tdml_client.cli.screen import Screen, count, table
 from tdml_client.cli.screen import money as rounded
 from tdml_client.job import Job
@@ -37,6 +38,16 @@ def estimate(job: Job, memory_bytes: Sequence[int]) -> Estimate:
         sizes *= stages or MAX_TRAINERS
     plan = plan_for(prepared.spec, stages, [Machine(size, 1) for size in sizes])
     return Estimate(job, prepared, plan, usual_posting(job, prepared))
+
+
+def footprints_in(found: Estimate) -> dict[str, Footprint]:
+    """By role, and for trainers by stage."""
+    prepared, has_standby = found.prepared, bool(found.job.standby)
+    sizes = Footprints(prepared.spec, prepared.notice, prepared.pipelines, found.plan)
+    stages = sizes.trainers
+    trainers = {f"trainer {n}" if len(stages) > 1 else "trainer": e for n, e in enumerate(stages)}
+    roles = {"server": sizes.server, "validator": sizes.validator(has_standby=has_standby)}
+    return trainers | roles | ({"standby": sizes.standby} if has_standby else {})
 
 
 def show(screen: Screen, found: Estimate) -> None:
@@ -79,7 +90,11 @@ def show(screen: Screen, found: Estimate) -> None:
     sums = table("cost", ">in all", "")
     for name, wei in totals.items():
         sums.add_row(name, money(wei), remarks.get(name, ""))
-    for block in (split, sums):
+    footprints = footprints_in(found)
+    sizes = table("each", ">down once", ">up a round", ">down a round", ">disk", ">memory")
+    for role, footprint in footprints.items():
+        sizes.add_row(role, *map(format_bytes, astuple(footprint)))
+    for block in (split, sizes, sums):
         screen.say()
         screen.show(block)
     screen.answer(
@@ -91,6 +106,7 @@ def show(screen: Screen, found: Estimate) -> None:
             "steps_per_round": recipe.steps_per_round,
             "rows": rows,
             "stages": stages,
+            "sizes": {role: asdict(footprint) for role, footprint in footprints.items()},
             "cost": {name: str(wei) for name, wei in totals.items()},
         }
     )
