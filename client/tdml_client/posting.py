@@ -389,6 +389,8 @@ def _way_out(reason: str) -> str:
         return " Leave audit out."
     if "--trusted-panel" in reason:
         return " Name a panel of validators that it trusts."
+    if "--disk" in reason:
+        return ' Lower rounds, or use compression="sparse" and audit="rounds". See `tdml plan`.'
     if "stands behind" in reason:
         return " Leave the dearest nodes out with allow, or name a dearer validator."
     if "panel runs portable" in reason:

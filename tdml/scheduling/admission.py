@@ -19,6 +19,7 @@ from tdml.protocol.state import JobState, NodeState
 from tdml.protocol.terms import BPS, DRAWN_PANEL, LATE_SHARE_BPS, MAX_PANEL, Role, Terms
 from tdml.scheduling import panels
 from tdml.scheduling.asks import MAX_BOND_RATIO, Asks, Position, default_price
+from tdml.scheduling.disk import why_disk_too_small
 from tdml.scheduling.exposure import why_overexposed
 from tdml.scheduling.floors import NO_FLOORS, Floors
 from tdml.scheduling.replayability import IMPOSSIBLE, why_not_replayable
@@ -121,6 +122,8 @@ class Admission:
         job, notice = self.job, self.notice
         if (version := notice.execution_version) not in listing.execution_versions:
             return f"it does not run execution version {version}, and needs an upgrade"
+        if reason := why_disk_too_small(node.role, listing, notice):
+            return reason
         if node.role is Role.VALIDATOR:
             unable = self._why_cannot_compute(listing, seated=False)
             return unable or self._why_cannot_rebuild(listing)

@@ -10,6 +10,7 @@ from tdml.scheduling.admission import Admission, why_too_risky
 from tdml.scheduling.asks import NO_WORK
 from tdml.scheduling.floors import NO_FLOORS, Floors
 from tdml.scheduling.panels import can_draw, pool_of
+from tdml_node.runtime import node_terms
 from tdml_node.runtime.node_terms import why_refuse
 from tests.scheduling.postings import (
     ETHER,
@@ -302,7 +303,7 @@ def test_a_seat_keeps_the_stake_to_appeal_a_wage_as_well_as_a_conviction():
     assert why_not(trainer("ann", stake=locked + DRAWN.appeal_bond)) is None
 
 
-def test_a_gas_price_that_the_client_made_up_justifies_no_wage():
+def test_a_gas_price_that_the_client_made_up_justifies_no_wage(monkeypatch):
     def reason(stated, **changes):
         notice, own = replace(NOTICE, gas_price=stated), every_role(listed={"any_panel": True})[2]
         terms = terms_for(BUDGET, bond=ETHER // 10, panel_pool=POOL)
@@ -316,6 +317,8 @@ def test_a_gas_price_that_the_client_made_up_justifies_no_wage():
             settings=SimpleNamespace(trusted_panel=(), any_panel=True),
         )
         return why_refuse(node, replace(job, contracts_version=2))
+
+    monkeypatch.setattr(node_terms, "why_no_room", lambda *_: None)
 
     assert reason(10**9) is None
     assert "a round's pay is" in reason(10**11, pipeline_wage=4 * ETHER, validator_fee=ETHER // 10)

@@ -16,7 +16,7 @@ from msgspec import msgpack
 
 from tdml.core import Record, TdmlError, decode, encode
 from tdml.core.files import write_atomically
-from tdml.core.units import parse_bytes
+from tdml.core.units import UNLIMITED_BYTES, parse_bytes
 from tdml.protocol.terms import Role
 from tdml.wallet import Address
 from tdml_node.adversaries import ADVERSARIES
@@ -286,6 +286,7 @@ class Network:
             device="cpu" if role is Role.SERVER else self._device,
             workers=min(4, os.cpu_count() or 1),
             max_jobs=16,
+            disk_bytes=UNLIMITED_BYTES,
             any_budget=True,
             any_panel=True,
             price_scale=0.1 + 0.1 * number / hostile if number < hostile else 1.0,

@@ -5,7 +5,6 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator
 from functools import partial
 
-from tdml.core.units import format_bytes
 from tdml.protocol.state import JobState
 from tdml.scheduling.hiring import Market, VacancyClock, vacancies
 from tdml_node.runtime.node import Duty, Node
@@ -72,10 +71,7 @@ class Applications:
 
     def _apply(self, number: int) -> None:
         node, job = self._node, self._node.job(number)
-        reason = why_refuse(node, job)
-        if (used := node.host.used_bytes()) >= node.settings.disk_bytes:
-            reason = f"it holds {format_bytes(used)} already (--disk)"
-        if reason:
+        if reason := why_refuse(node, job):
             self._refused[number] = node.watch.now() + _RECHECK_SECONDS, reason
         elif hiring := self._market.hiring(job):
             ask = hiring.admission.ask(node.watch.ledger.nodes[node.address])

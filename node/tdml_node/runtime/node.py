@@ -76,6 +76,9 @@ class Node(ABC):
     def forget(self, job: int) -> None:
         """Let go of all that the node holds of a settled job."""
 
+    def stored_bytes(self, job: JobState) -> int:
+        return self.store.under(f"jobs/{job.id}").used_bytes()
+
     def keeps(self, job: JobState) -> bool:
         return job.status is not JobStatus.SETTLED
 

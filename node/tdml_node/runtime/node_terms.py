@@ -9,6 +9,7 @@ from tdml.scheduling.asks import Position
 from tdml.scheduling.floors import Floors
 from tdml.scheduling.workload import workloads_of
 from tdml.training.spec import JobSpec
+from tdml_node.runtime.disk import why_no_room
 from tdml_node.runtime.node import Node
 
 _GAS_TOLERANCE = 1.5
@@ -23,7 +24,7 @@ def why_refuse(node: Node, job: JobState) -> str | None:
     if (notice := notice_of(job)) is None:
         return UNREADABLE
     listed = _admission(node, job, notice).why_not(node.watch.ledger.nodes[node.address])
-    return listed or _why_not_worth_it(node, job, _at_present_gas(node, notice))
+    return listed or _why_not_now(node, job, _at_present_gas(node, notice))
 
 
 def why_work_differs(node: Node, job: JobState, spec: JobSpec) -> str | None:
@@ -32,7 +33,7 @@ def why_work_differs(node: Node, job: JobState, spec: JobSpec) -> str | None:
         return UNREADABLE
     work = workloads_of(spec, notice, job.terms.pipelines)
     if notice.work is None:
-        return _why_not_worth_it(node, job, replace(_at_present_gas(node, notice), work=work))
+        return _why_not_now(node, job, replace(_at_present_gas(node, notice), work=work))
     if notice.work == work:
         return None
     stated, found = notice.work.trainers, work.trainers
@@ -60,6 +61,10 @@ def _at_present_gas(node: Node, notice: Notice) -> Notice:
     present = node.contracts.connection.gas_price()
     near = present <= _GAS_TOLERANCE * (notice.gas_price or 0)
     return notice if near else replace(notice, gas_price=present)
+
+
+def _why_not_now(node: Node, job: JobState, notice: Notice) -> str | None:
+    return _why_not_worth_it(node, job, notice) or why_no_room(node, job, notice)
 
 
 def _why_not_worth_it(node: Node, job: JobState, notice: Notice) -> str | None:

@@ -146,7 +146,8 @@ def _listing(
         settings.any_panel or unlisted,
         portable,
         settings.ranks,
-        *((MAX_THREADS, MAX_AUDITED_RANKS) if settings.role is Role.VALIDATOR else ()),
+        *((MAX_THREADS, MAX_AUDITED_RANKS) if settings.role is Role.VALIDATOR else (None, None)),
+        settings.disk_bytes,
     )
 
 

@@ -53,6 +53,9 @@ class Validator(Node):
         elif job.id in self._in_memory and self.idle(job.id) and not stands_by:
             yield "stand down", partial(self._stand_down, job)
 
+    def stored_bytes(self, job: JobState) -> int:
+        return self.job_store.stored_bytes(job)
+
     def keeps(self, job: JobState) -> bool:
         taken = self.address in holders_of(job) and job.end_reason is not EndReason.DECLINED
         if job.settled and taken:

@@ -174,6 +174,9 @@ class JobStore:
                 f"The validator does not hold job {job.id}: {_why_not_held(job)}."
             ) from None
 
+    def stored_bytes(self, job: JobState) -> int:
+        return self._store.under(_name(job.client, job.terms.spec)).used_bytes()
+
     def discard(self, job: JobState) -> None:
         name = _name(job.client, job.terms.spec)
         with self._lock:

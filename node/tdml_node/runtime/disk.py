@@ -1,0 +1,44 @@
+"""Whether a node's disk can hold one more job, beside all that its running jobs will still add."""
+
+import shutil
+
+from tdml.core.units import format_bytes
+from tdml.protocol.metadata import Notice, notice_of
+from tdml.protocol.state import JobState
+from tdml.scheduling.disk import disk_needed
+from tdml.storage.folder import FolderStore
+from tdml_node.runtime.node import Node
+
+
+def why_no_room(node: Node, job: JobState, notice: Notice) -> str | None:
+    host, needed = node.host, _still_needed(node, job, notice)
+    reserved = sum(_reserved_bytes(each, job if each is node else None) for each in host.nodes)
+    rooms = {"--disk leaves": node.settings.disk_bytes - host.used_bytes()}
+    if isinstance(host.store, FolderStore):
+        folder = next(each for each in (host.store.path, *host.store.path.parents) if each.exists())
+        rooms["its disk has"] = shutil.disk_usage(folder).free
+    limit = min(rooms, key=rooms.__getitem__)
+    if needed + reserved < rooms[limit]:
+        return None
+    others = f", of which its running jobs will take {format_bytes(reserved)}" * bool(reserved)
+    free = format_bytes(max(0, rooms[limit]))
+    return f"the job needs {format_bytes(needed)} more, and {limit} {free} free{others}"
+
+
+def _reserved_bytes(node: Node, but: JobState | None) -> int:
+    jobs = (job for job in node.watch.ledger.jobs.copy().values() if job.running)
+    return sum(
+        _still_needed(node, job, notice)
+        for job in jobs
+        if (but is None or job.id != but.id) and _has_part(node, job) and (notice := notice_of(job))
+    )
+
+
+def _has_part(node: Node, job: JobState) -> bool:
+    holds = node.address in (job.validator, job.standby) and node.address in job.bonded
+    return holds or job.seat(node.address) is not None
+
+
+def _still_needed(node: Node, job: JobState, notice: Notice) -> int:
+    needed = disk_needed(node.settings.role, node.settings.memory_bytes, notice)
+    return max(0, needed - node.stored_bytes(job))
