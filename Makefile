@@ -3,6 +3,7 @@ BIN := .venv/bin
 PYTEST := $(BIN)/pytest -n 2 --dist loadfile --no-loadscope-reorder
 ANVIL := .tools/node_modules/@foundry-rs/anvil
 AARCH64 := .tools/aarch64/python
+SEAWEED := .tools/seaweedfs/bin/weed
 SECOND_TORCH := .tools/second-torch
 
 # The dev install skips compiling, which pays only if Python keeps what it compiles on first use.
@@ -49,7 +50,7 @@ bench: .venv/.installed-dev  ## Compare speed with Flower and plain PyTorch
 artifacts:  ## Compile the contracts into tdml/chain/v2/artifacts
 	$(MAKE) -C contracts artifacts
 
-tools: $(ANVIL)  ## anvil, for the tests that run against a second kind of chain
+tools: $(ANVIL) $(SEAWEED)  ## A second kind of chain, and an S3 server; needs npm and micromamba
 
 aarch64: $(AARCH64)  ## Python and PyTorch for aarch64, under qemu; needs Debian 12
 
@@ -63,6 +64,9 @@ clean:
 
 $(ANVIL):
 	npm install --prefix .tools --no-audit --no-fund @foundry-rs/anvil@1.7.1
+
+$(SEAWEED):
+	micromamba create --yes --quiet --prefix $(CURDIR)/.tools/seaweedfs --channel conda-forge seaweedfs
 
 $(AARCH64): tests/arithmetic/goldens/install_aarch64.sh constraints.txt | .venv/.installed
 	PYTHON=$(BIN)/python $< $(@D)
