@@ -100,10 +100,16 @@ def test_late_stages_outlast_a_restart_and_an_appeal_and_then_rejoin(tmp_path):
     with _HoldingRig(servers=2, trainers=4, validators=3) as rig:
         first, standby, member = rig.of_role("validator")
         trainers = rig.of_role("trainer")
-        rig.hold("compute-2", *trainers)
+        for name in ("compute-1", "compute-2"):
+            rig.hold(name, *trainers)
         judges = {"validator": first.address, "standby": standby.address, "panel": [member.address]}
         lean = {"compression": "sparse", "audit": "rounds", "audit_rate": 1}
-        run = rig.submit(pipelines=2, stages=2, quorum=1, rounds=7, **judges | lean)
+        run = rig.submit(
+            pipelines=2, stages=2, quorum=1, rounds=7, round_timeout=600, **judges | lean
+        )
+        rig.until(lambda: rig.job(run).current)
+        rig.skip_to(rig.watch.now() + 300)  # a long round has a long grace, so both are in time
+        rig.let_go("compute-1", *trainers)
         rig.until(lambda: (current := rig.job(run).current) and current.round == 2)
         slow, fast = ([*map(rig.node, each.trainers)] for each in rig.job(run).pipelines)
         rig.hold("compute-5", *fast)
