@@ -4,7 +4,7 @@ from benchmarks.speed import models
 from benchmarks.speed.workload import Workload, finish, mark
 from tdml_client import Job, LocalNetwork
 
-_TRAIN_ROWS, _VALIDATION_ROWS = 12_800, 256
+_IMAGES, _TRAIN_ROWS, _VALIDATION_ROWS = 60_000, 12_800, 256
 
 
 def main(workload: Workload) -> None:
@@ -12,7 +12,7 @@ def main(workload: Workload) -> None:
     job = Job(
         model,
         train=models.load_rows(workload, 0, _TRAIN_ROWS),
-        validation=models.load_rows(workload, _TRAIN_ROWS, _VALIDATION_ROWS),
+        validation=models.load_rows(workload, _IMAGES - _VALIDATION_ROWS, _VALIDATION_ROWS),
         loss=models.loss,
         optimizer=models.build_optimizer(model, workload),
         mode="gradient",

@@ -8,7 +8,7 @@ from benchmarks.speed.outcomes import Figure, Outcome, median, take_turns
 from benchmarks.speed.workload import Workload
 
 _TRANSFORMER = Workload(
-    "transformer", 2, steps_per_round=30, batch_size=32, pipelines=1, stages=2, micro_batches=8
+    "transformer", 2, steps_per_round=20, batch_size=32, pipelines=1, stages=2, micro_batches=8
 )
 
 

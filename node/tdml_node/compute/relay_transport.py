@@ -21,9 +21,11 @@ from tdml_node.compute.background_writer import BackgroundWriter
 from tdml_node.compute.inbox import MAX_HELD_BYTES, Inbox
 from tdml_node.compute.relay_link import RelayLink
 from tdml_node.runtime.provider import ProviderNode
+from tdml_node.workers.allocator import keep_freed_memory, release_freed_memory
 
 _STALL_SECONDS = 1.0
 _PROGRESS_SECONDS = 2.0
+_KEPT_BYTES = 16 * 2**20
 
 _log = logging.getLogger(__name__)
 
@@ -91,6 +93,7 @@ class RelayTransport(StageTransport):
             self._queued.notify()
         if not self._sending:
             self._sending = True
+            keep_freed_memory(_KEPT_BYTES)  # or each payload's pages would be faulted in afresh
             self._start(self._send_all)
 
     def receive_any(self, sequences: Mapping[int, int]) -> Envelope:
@@ -126,6 +129,8 @@ class RelayTransport(StageTransport):
         self._link.close()
         self._log.close()
         self._writer.close()
+        if self._sending:
+            release_freed_memory()
 
     def _take(self, sender: int, sequence: int) -> Envelope:
         envelope, self._payload, logged = self._inbox.take(sender, sequence)
