@@ -12,6 +12,7 @@ from typing import Any
 
 from benchmarks.speed.contenders.local_network import job_for
 from benchmarks.speed.workload import Workload, finish, mark
+from tdml.proof.trace import Delivery
 from tdml.protocol.terms import Role
 from tdml_client import LocalNetwork
 from tdml_node.compute import round_runner, seat_session
@@ -22,7 +23,7 @@ SLOWDOWN = 10
 _MODULE = "benchmarks.speed.contenders.slow_trainer"
 
 
-def train_slowly(*arguments: Any) -> Any:
+def train_slowly(*arguments: Any) -> Delivery:
     started = time.monotonic()
     delivery = round_runner.train(*arguments)
     time.sleep((SLOWDOWN - 1) * (time.monotonic() - started))
