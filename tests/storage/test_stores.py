@@ -58,6 +58,15 @@ def test_a_write_shows_nothing_until_it_is_whole(store):
     assert (read(store, "a"), store.used_bytes()) == (b"old", 3)
 
 
+def test_a_name_moves_to_another_prefix(store):
+    here, there = store.under("here"), store.under("there/deep")
+    here.write("a", b"x")
+    here.move("a", there)
+    assert read(there, "a") == b"x" and store.used_bytes() == 1
+    with pytest.raises(MissingBlobError):
+        here.move("a", there)
+
+
 def test_a_prefix_is_a_store_of_its_own(store):
     for name in ("jobs/1/a", "jobs/1/b/c", "jobs/10/a"):
         store.write(name, name.encode())
