@@ -2,13 +2,14 @@
 
 import math
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import TypeVar
 
 from torch import Tensor
 
 from tdml.core import Blobs, Bytes, Digest, Record, derive_seed, digest_record
-from tdml.core.blobs import DiscardedBlobs, MemoryBlobs
+from tdml.core.blobs import DiscardedBlobs, JoinedBlobs, MemoryBlobs
 from tdml.core.tensors import unpack, whole
 from tdml.graph.operators import is_random
 from tdml.modes import work_for
@@ -18,12 +19,15 @@ from tdml.proof.recording import Recorder, StageTransport
 from tdml.proof.trace import Delivery, Envelope, Leaf, Message
 from tdml.training.spec import Task, span_of
 from tdml.training.stage_round import StageRound
+from tdml.training.state_codec import StateCodec, split_residuals
 from tdml.training.updates import Update, changes_in
 from tdml.training.work import Tensors, Work, with_prefix
 
 W = TypeVar("W", bound=Work)
 
 _LEAST_SHARED = 0.4
+_Compared = tuple[Tensors, Tensors]
+"""What a segment claims, and what its replay gives."""
 
 
 class Mismatch(Record, frozen=True):
@@ -96,19 +100,21 @@ def screen_sample(task: Task, delivery: Delivery, segment: int, device: str) -> 
 
     Honest drift overlaps with cheating, so this can exclude an update but never convict.
     """
+    task = replace(task, carried=JoinedBlobs(MemoryBlobs(), task.carried))
     work = _resume(StageRound(task, device), delivery, segment)
     check = SegmentCheck(work, delivery.update, segment)
     if (changes := _changes(work, delivery, segment)) is None:
         return Sample(math.inf)
     del work
-    if math.isinf(found := drift(*changes)):
+    if math.isinf(found := max(drift(*each) for each in changes)):
         return Sample(found)
     if found and _draws_differ_by_machine(task):
         redrawn = _resume(_RedrawnRound(task, device), delivery, segment)
         if other := _changes(redrawn, delivery, segment):
-            noisy = drift_beyond_chance(*changes, other[1])
-            found = min(found, noisy.drift)
-            if noisy.shared < _LEAST_SHARED:
+            pairs = zip(changes, other, strict=True)
+            noisy = [drift_beyond_chance(*each, second) for each, (_, second) in pairs]
+            found = min(found, max(each.drift for each in noisy))
+            if noisy[0].shared < _LEAST_SHARED:
                 return Sample(found, Doubt("its random numbers decide most of its change"))
         del redrawn, other
     del changes
@@ -163,8 +169,8 @@ def _first_gradients(
     return summary
 
 
-def _changes(work: StageRound, delivery: Delivery, segment: int) -> tuple[Tensors, Tensors] | None:
-    """The change in the weights that a segment claims, and the one that `work` makes."""
+def _changes(work: StageRound, delivery: Delivery, segment: int) -> list[_Compared] | None:
+    """The change in the weights. At a sparse round's end, also that together with the residual."""
     task, before, scratch = work.task, _parameters(work), MemoryBlobs()
     if (replayed := _run_loosely(work, delivery, segment, scratch)) is None:
         return None
@@ -173,12 +179,23 @@ def _changes(work: StageRound, delivery: Delivery, segment: int) -> tuple[Tensor
         if any(getattr(ended.get(f"w/{n}"), "shape", None) != v.shape for n, v in before.items()):
             return None
         moved = {name: value - before[name] for name, value in _parameters(work).items()}
-        return {name: ended[f"w/{name}"] - before[name] for name in before}, moved
+        return [({name: ended[f"w/{name}"] - before[name] for name in before}, moved)]
     claimed = {number: delivery.update.parts[number] for number in replayed.parts}
-    return (
-        dict(changes_in(task.spec, claimed, task.artifacts)),
-        dict(changes_in(task.spec, replayed.parts, scratch)),
-    )
+    said = dict(changes_in(task.spec, claimed, task.artifacts))
+    made = dict(changes_in(task.spec, replayed.parts, scratch))
+    if not task.spec.recipe.error_feedback:
+        return [(said, made)]
+    said_left = _residuals(task, delivery.update, task.artifacts)
+    left = _residuals(task, replayed, task.carried)
+    if said_left.keys() != left.keys():
+        return None
+    # Alone, a residual may be mere rounding error, which no two machines share.
+    return [(said, made), (said | said_left, made | left)]
+
+
+def _residuals(task: Task, update: Update, blobs: Blobs) -> dict[str, Tensor]:
+    _, stored = split_residuals(unpack(blobs.get(update.carried)) if update.carried else {})
+    return dict(StateCodec(task.spec).decode(stored))
 
 
 def _resume(work: W, delivery: Delivery, segment: int) -> W:

@@ -147,7 +147,7 @@ class StageRound:
         spec, assignment, snapshot = self.task.spec, self.task.assignment, self.task.snapshot()
         digests, pack, encoder = {}, self.arithmetic.pack, self.update_encoder()
         held, owned = (f(assignment.cuts, self.number) for f in (spec.held_parts, spec.owned_parts))
-        # Each holder of a tied weight needs its residual, to begin the next round as the owner does.
+        # Every holder of a tied weight needs its residual, to begin the next round alike.
         for number in held if self.recipe.error_feedback else owned:
             if (part := spec.parts[number]).mutable:
                 start = part.read(snapshot.parts[number], self.task.models)

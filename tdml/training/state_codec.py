@@ -49,8 +49,9 @@ class StateCodec:
         for group in recipe.groups if recipe.keeps_optimizer else ():
             for name in trained.keys() & group.names:
                 self._slots[name] = slot_specs(recipe.optimizer_of(group), group, trained[name])
-        for name in trained if recipe.error_feedback else ():
-            self._slots[name][RESIDUAL] = delta_spec(trained[name])
+        for name, weight in trained.items() if recipe.error_feedback else ():
+            if weight.torch_dtype.is_floating_point and weight.size_bytes:
+                self._slots[name][RESIDUAL] = delta_spec(weight)
 
     def specs(self, name: str) -> dict[str, TensorSpec]:
         """What is stored for a parameter that has stepped and is finite, less the scalars."""
@@ -76,15 +77,17 @@ class StateCodec:
         return stored
 
     def decode(self, stored: Mapping[str, Tensor]) -> Iterator[tuple[str, Tensor]]:
-        """From untrusted tensors. What was stored as it is comes back unchecked."""
+        """From untrusted tensors. The optimizer checks those of its own that were not rounded."""
         for name, held in by_parameter(stored).items():
             fields: dict[str, Slots] = defaultdict(dict)
             for key, value in held.items():
                 slot, dot, field = key.partition(".")
                 if dot:
                     fields[slot][field] = value
-                else:
-                    yield f"{slot}/{name}", value
+                    continue
+                if slot == RESIDUAL:
+                    self._check_residual(name, value)
+                yield f"{slot}/{name}", value
             rounded: dict[str, Floats] = {}
             for slot in sorted(fields, key=_DIVISORS_OF.__contains__):
                 try:
@@ -95,6 +98,11 @@ class StateCodec:
                     key = f"{slot}/{name}"[:80]
                     raise FormatError(f"Cannot read {key!r} of a carried state: {error}.") from None
                 yield f"{slot}/{name}", _as_tensor(rounded[slot], self._slots[name][slot])
+
+    def _check_residual(self, name: str, residual: Tensor) -> None:
+        due = self._slots.get(name, {}).get(RESIDUAL)
+        if TensorSpec.of(residual) != due or not residual.isfinite().all():
+            raise FormatError(f"No round can leave the residual that is carried for {name[:80]!r}.")
 
     def _rounding(self, name: str, slot: str) -> Rounding | None:
         spec = self._slots.get(name, {}).get(slot)

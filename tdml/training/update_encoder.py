@@ -10,8 +10,7 @@ import torch
 from torch import Tensor
 
 from tdml.compression import codec, encode_with_feedback
-from tdml.core import FormatError
-from tdml.core.tensors import TensorSpec, whole
+from tdml.core.tensors import whole
 from tdml.training.parts import Part
 from tdml.training.spec import Task
 from tdml.training.state_codec import RESIDUAL, StateCodec, by_parameter
@@ -85,12 +84,7 @@ class UpdateEncoder:
         stored = {f"{slot}/{name}": value for slot, value in self._before.get(name, {}).items()}
         if (residual := dict(self._states.decode(stored)).get(key := f"{RESIDUAL}/{name}")) is None:
             return None
-        found, due = TensorSpec.of(residual), delta_spec(TensorSpec.of(weights))
-        if found != due or not residual.is_floating_point() or not residual.numel():
-            raise FormatError(f"{name} is {due}, and cannot have a residual that is {found}.")
-        if not math.isfinite(peak := _peak(residual)):
-            raise FormatError(f"The carried residual of {name} is not finite.")
-        if peak > MAX_RESIDUAL * _peak(weights):
+        if _peak(residual) > MAX_RESIDUAL * _peak(weights):
             return None
         return residual.clone() if key in stored else residual
 

@@ -5,8 +5,8 @@ import pytest
 import torch
 
 from tdml.compression.rounding import Logarithmic, Signed, dither
-from tdml.core import FormatError, derive_seed
-from tdml.core.tensors import TensorSpec
+from tdml.core import FormatError, derive_seed, digest_of
+from tdml.core.tensors import TensorSpec, pack
 
 ROUNDINGS = [Signed(4), Signed(8), Logarithmic()]
 
@@ -98,3 +98,9 @@ def test_a_hostile_block_is_refused(rounding, field, value):
     packed[field][-1] = value
     with pytest.raises(FormatError, match=field[:-1]):
         rounding.unpack(packed, 1000)
+
+
+def test_the_bits_are_the_same_on_every_machine():
+    values = np.random.RandomState(0).randint(1, 2**24, 70_001).astype(np.float32) / 2**30
+    packed = (each.pack(values * values, dither(1)) for each in ROUNDINGS)
+    assert digest_of(piece for each in packed for piece in pack(each))[:16] == "d34bffe3537dd84a"

@@ -5,9 +5,11 @@ import torch
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
+from tdml.core.tensors import unpack
+from tdml.services.job_vaults import MODELS
 from tdml_client import Client, JobError, JobWarning, verify
-from tests.end_to_end.jobs import blobs, small_job, small_model
-from tests.end_to_end.trials import PATIENCE_SECONDS, on_chain, skip_ahead
+from tests.end_to_end.jobs import blobs, small_job, small_model, wide_model
+from tests.end_to_end.trials import PATIENCE_SECONDS, first_attempt, on_chain, skip_ahead
 from tests.rpc.calls import wait_until
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("error::tdml_client.JobWarning")]
@@ -71,6 +73,22 @@ def test_patience_ends_a_job_whose_client_has_gone_and_it_can_still_be_extended(
     extended = client.extend(number, rounds=1)
     assert extended.wait().digest == unbroken.wait().digest
     extended.fetch(tmp_path, evidence=True)
+    assert verify(tmp_path, network.rpc_url, replay=True).ok
+
+
+@pytest.mark.exhaustive
+def test_a_sparse_job_hands_its_residuals_on_though_its_optimizer_is_reset(
+    client, network, tmp_path
+):
+    settings = {"compression": "sparse", "optimizer_state": "reset", "pipelines": 1, "stages": 2}
+    (first := client.submit(small_job(wide_model(), **settings))).wait()
+    (extended := client.extend(first.id, rounds=2)).wait()
+    remote, start = extended._downloads._remote, first_attempt(extended).start_model
+    extended.fetch(tmp_path, evidence=True)
+    snapshot = remote.fetch_model(start)
+    states = (remote.vaults[MODELS].get(digest) for digest in snapshot.state_for(0).values())
+    keys = {key for state in states for key in unpack(state)}
+    assert "residual.levels/2.weight" in keys and all(key.startswith("residual") for key in keys)
     assert verify(tmp_path, network.rpc_url, replay=True).ok
 
 

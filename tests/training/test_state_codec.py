@@ -49,7 +49,7 @@ def place():
 
 
 def descend(kind, settings, *, rounded):
-    """Ten rounds on noisy gradients whose sizes lie far apart. It gives the weight and its state."""
+    """Ten rounds on noisy gradients whose sizes lie far apart."""
     random, shape = (
         torch.Generator().manual_seed(0),
         (32, 1024) if kind == "Adafactor" else (32, 64),

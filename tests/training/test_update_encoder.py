@@ -27,7 +27,7 @@ NAME = "2.weight"
 def sparse_trial(model=None, **settings):
     model = model or wide_model()
     defaults = {"optimizer": torch.optim.AdamW(model.parameters()), "pipelines": 1, "rounds": 3}
-    return Trial(small_job(model, compression="sparse", **defaults | settings))
+    return Trial(small_job(model, **defaults | {"compression": "sparse"} | settings))
 
 
 def stored_by(trial, delivery):
@@ -138,6 +138,15 @@ def test_a_residual_that_no_round_leaves_is_refused(residual):
     (task,) = trial.tasks(round=2, before=[with_residual(trial, *trial.deliveries(), residual)])
     with pytest.raises(FormatError, match="residual"):
         begun(task)
+
+
+@pytest.mark.parametrize("frozen", [False, True])
+def test_no_residual_moves_a_frozen_weight_or_one_that_is_sent_whole(frozen):
+    (model := wide_model())[2].weight.requires_grad_(not frozen)
+    trial = sparse_trial(model, compression="sparse" if frozen else None)
+    forged = with_residual(trial, *trial.deliveries(), trial.state_dict()[NAME])
+    with pytest.raises(FormatError, match="residual"):
+        begun(*trial.tasks(round=2, before=[forged]))
 
 
 @pytest.mark.parametrize(
