@@ -5,7 +5,7 @@ gradients are. A checksum need not resist collisions, since a replay computes th
 must only be unknown to whoever has not computed every value.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 
 import torch
 import torch.distributed as dist
@@ -34,8 +34,7 @@ class GradientChecksums:
         seed = derive_seed(self._key, step)
         listed = (each.values() if each.is_sparse else each for each in gradients.values())
         plain = map(self._arithmetic.for_hashing, listed)
-        sums = [each for values in plain for each in _sums(values, seed)]
-        self._steps.append(f"{loss.hex()} {torch.stack(sums).tolist() if sums else []};".encode())
+        self._steps.append(f"{loss.hex()} {_all_sums(plain, seed)};".encode())
         if self.observer:
             self.observer(gradients)
 
@@ -43,6 +42,19 @@ class GradientChecksums:
         """The digest of the steps since the last call, if there were any."""
         steps, self._steps = self._steps, []
         return digest_of(steps) if steps else None
+
+
+def _all_sums(gradients: Iterable[Tensor], seed: int) -> list[int]:
+    """NumPy gives the same sums, and on the CPU spends a fraction of PyTorch's time on each."""
+    on_host, on_device = list[int](), list[Tensor]()
+    for values in gradients:
+        if on_device or not values.is_cpu or hasattr(values, "to_local"):
+            on_device += _sums(values, seed)
+        else:
+            bits = _bits(values).numpy()
+            cut = seed % max(1, bits.size)
+            on_host += (int(side.sum(dtype=bits.dtype)) for side in (bits[:cut], bits[cut:]))
+    return on_host + (torch.stack(on_device).tolist() if on_device else [])
 
 
 def _sums(values: Tensor, seed: int) -> list[Tensor]:
@@ -55,7 +67,10 @@ def _sums(values: Tensor, seed: int) -> list[Tensor]:
         sums = torch.stack(_sums(values.to_local(), seed)).long()
         dist.all_reduce(sums)
         return list(sums)
+    bits = _bits(values)
+    return [side.sum(dtype=bits.dtype) for side in bits.tensor_split([seed % max(1, bits.numel())])]
+
+
+def _bits(values: Tensor) -> Tensor:
     values = torch.view_as_real(values.resolve_conj()) if values.is_complex() else values
-    kind = _INTEGERS[values.itemsize]
-    bits = values.reshape(-1).view(kind)
-    return [side.sum(dtype=kind) for side in bits.tensor_split([seed % max(1, bits.numel())])]
+    return values.reshape(-1).view(_INTEGERS[values.itemsize])
