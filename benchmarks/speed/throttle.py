@@ -127,7 +127,9 @@ def _sleep_until(moment: float) -> None:
 def _processes_at(sockets: Sequence[socket.socket]) -> list[int | None]:
     """At the far end of the first, which was accepted here, and of any other, which was dialled."""
     caller, *dialled = sockets
-    wanted = [(caller.getpeername(), caller.getsockname())]
-    wanted += [(each.getpeername(), ()) for each in dialled]
-    owners = {(tuple(c.laddr), tuple(c.raddr)): c.pid for c in psutil.net_connections("tcp4")}
+    wanted = [(caller.getpeername()[1], caller.getsockname()[1])]
+    wanted += [(each.getpeername()[1], 0) for each in dialled]
+    # By port alone, since gRPC reaches an IPv4 address from an IPv6 socket.
+    sockets_open = (each for each in psutil.net_connections("tcp") if each.laddr)
+    owners = {(c.laddr[1], c.raddr[1] if c.raddr else 0): c.pid for c in sockets_open}
     return [owners.get(each) for each in wanted]
