@@ -92,7 +92,9 @@ class Combiner(ABC):
         built = self.combine(deliveries, {}, self.context.stores.models)
         return self.suspect_all(built) if isinstance(built, str) else Assessment(candidate=built)
 
-    def anticipate(self, deliveries: Deliveries, assessment: Assessment) -> Combination | None:
+    def anticipate(
+        self, deliveries: Deliveries, assessment: Assessment, sink: Blobs
+    ) -> Combination | None:
         """The next model if every audit passes, where seats may begin on it before they do."""
         return None
 

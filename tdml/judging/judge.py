@@ -4,11 +4,12 @@ from collections.abc import Callable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import replace
 from functools import partial
+from typing import NamedTuple
 
 from msgspec import structs
 
 from tdml.aggregation.divergence import Suspicion
-from tdml.core import TdmlError, derive_seed, encode
+from tdml.core import Blobs, TdmlError, derive_seed, encode
 from tdml.judging.attempt_audit import AttemptAudit
 from tdml.judging.combiner import Assessment, Combination, Inspection
 from tdml.judging.context import Deliveries, RoundContext
@@ -22,7 +23,13 @@ from tdml.protocol.terms import Role
 from tdml.training.evaluation import Score
 from tdml.wallet import Address
 
-Offer = Callable[[Deliveries, Combination], None]
+
+class Offer(NamedTuple):
+    """Where a provisional model goes."""
+
+    sink: Blobs
+    publish: Callable[[Deliveries, Combination], None]
+    """Once it returns, the model must be among the context's, as safe as any other."""
 
 
 class Judge:
@@ -236,9 +243,10 @@ class Judge:
         context = self._context
         if self._offer is None or context.attempt.round == context.spec.recipe.rounds:
             return None
-        if (candidate := self._combiner.anticipate(deliveries, assessment)) is None:
+        candidate = self._combiner.anticipate(deliveries, assessment, self._offer.sink)
+        if candidate is None:
             return None
-        self._offer(deliveries, candidate)
+        self._offer.publish(deliveries, candidate)
         assessment = replace(assessment, candidate=candidate)
         return self._threads.submit(self._combiner.conclude, deliveries, assessment, ())
 

@@ -7,7 +7,7 @@ import pytest
 from msgspec import structs, to_builtins
 
 from benchmarks.byzantine.arena import STAMP
-from tdml.judging.judge import Judge
+from tdml.judging.judge import Judge, Offer
 from tdml.modes.local_sgd.mode import LocalSgdCombiner
 from tdml.protocol.state import Challenge
 from tdml.protocol.terms import Verdict
@@ -23,7 +23,8 @@ def judge_offering(attempt):
     def offer(_, combination):
         offers.append((combination.model, executor.segments - before))
 
-    with closing(Judge(context, attempt.secret, executor, offer)) as judge:
+    where = Offer(context.stores.models, offer)
+    with closing(Judge(context, attempt.secret, executor, where)) as judge:
         return judge.decide(context.attempt, attempt.deliveries, attempt.trainers, {}), offers
 
 

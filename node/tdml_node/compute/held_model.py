@@ -177,7 +177,8 @@ class HeldModel:
             names = _codes_name(each.round), work_name(each)
             retry_while(partial(self._remote.fetch_into, *names, lacking), wanted)
         try:
-            arguments = task.spec, plan, self._models, codes
+            # What a power cut takes is fetched again, so the round need not wait for the disk.
+            arguments = task.spec, plan, self._models.unsynced(), codes
             if not all(self._in_worker(rebuild_parts, *arguments, wanted=wanted).values()):
                 raise FormatError("The round's updates do not give the model that was published.")
         except TdmlError as error:

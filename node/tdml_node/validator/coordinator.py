@@ -11,7 +11,7 @@ from tdml.core import Digest, MissingBlobError, StorageError, TdmlError, encode
 from tdml.judging.combiner import Combination
 from tdml.judging.context import Deliveries
 from tdml.judging.hearing import promises_replay
-from tdml.judging.judge import Judge
+from tdml.judging.judge import Judge, Offer
 from tdml.judging.report import Report
 from tdml.protocol.commitment import hash_secret
 from tdml.protocol.early_stopping import out_of_patience
@@ -41,7 +41,7 @@ from tdml_node.validator.local_faults import (
     retry_local_faults,
 )
 from tdml_node.validator.membership import Membership
-from tdml_node.validator.provisional import delete_provisional
+from tdml_node.validator.provisional import delete_provisional, make_durable
 from tdml_node.validator.quorum import Quorum
 from tdml_node.validator.repair import JobRepair, RepairingExecutor
 from tdml_node.validator.reproduce_failure import reproduce_failure
@@ -154,7 +154,9 @@ class JobCoordinator:
     def close(self, attempt: AttemptState) -> None:
         uploads = self.service.uploads(self.job, attempt)
         secret = self._secret(attempt.round, attempt.attempt)
-        judge = Judge(uploads.context, secret, self.executor, partial(self._offer, uploads))
+        draft = self._held.vaults[MODELS].without_copies().unsynced()
+        offer = Offer(draft, partial(self._offer, uploads))
+        judge = Judge(uploads.context, secret, self.executor, offer)
         try:
             with contextlib.closing(judge):
                 quorum = self._quorum(attempt, judge)
@@ -254,8 +256,10 @@ class JobCoordinator:
         return report
 
     def _offer(self, uploads: RoundUploads, deliveries: Deliveries, model: Combination) -> None:
+        """Seats need not wait for this node's disk."""
         if sealed := uploads.current():
             self.service.provisional.offer(self.id, sealed, deliveries, model)
+        make_durable(model.model, uploads.context.spec, self._held.vaults[MODELS])
 
     def _check_offer(self, report: Report) -> None:
         """Take back a provisional model that the audits have not borne out."""

@@ -9,6 +9,7 @@ from tdml.judging.combiner import Combination
 from tdml.protocol.state import AttemptState, JobState, Stamp
 from tdml.storage.vault import Vault
 from tdml.training.parts import Snapshot
+from tdml.training.spec import JobSpec
 from tdml.wallet import Address
 
 
@@ -53,6 +54,15 @@ class ProvisionalModels:
         doubted = address in attempt.challenges or address in attempt.equivocated
         leaves = job.stopping or address in job.resigned or address in job.barred
         return offer.combination if address in offer.seats and not (doubted or leaves) else None
+
+
+def make_durable(model: Digest, spec: JobSpec, models: Vault) -> None:
+    """For one that was built with no second copies, and not synced."""
+    snapshot = Snapshot.read(model, models)
+    mutable = [number for number, part in enumerate(spec.parts) if part.mutable]
+    for digest in (*snapshot.digests_of(mutable, snapshot.optimizer_state), model):
+        models.keep_copy(digest)
+        models.sync([digest])
 
 
 def delete_provisional(model: Digest, final: Digest, job: JobState, models: Vault) -> None:

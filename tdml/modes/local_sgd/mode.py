@@ -105,9 +105,11 @@ class LocalSgdCombiner(Combiner):
             norms={n: e.norm for n, e in sorted(inspections.items()) if e.norm is not None},
         )
 
-    def anticipate(self, deliveries: Deliveries, assessment: Assessment) -> Combination | None:
+    def anticipate(
+        self, deliveries: Deliveries, assessment: Assessment, sink: Blobs
+    ) -> Combination | None:
         losses = self._eligible(assessment, failed=())
-        return self.combine(deliveries, losses, self.context.stores.models) if losses else None
+        return self.combine(deliveries, losses, sink) if losses else None
 
     def conclude(
         self, deliveries: Deliveries, assessment: Assessment, failed: Collection[Address]

@@ -1,3 +1,5 @@
+from types import SimpleNamespace
+
 import pytest
 from msgspec.structs import replace
 
@@ -7,7 +9,7 @@ from tdml.protocol.state import Challenge, EndReason, Outcome
 from tdml.storage.folder import FolderStore
 from tdml.storage.vault import Vault
 from tdml.training.parts import Snapshot
-from tdml_node.validator.provisional import ProvisionalModels, delete_provisional
+from tdml_node.validator.provisional import ProvisionalModels, delete_provisional, make_durable
 from tests.node.validator.test_deadlines import JUDGING
 
 SEALED = replace(JUDGING.current, sealed=STAMP)
@@ -46,6 +48,18 @@ def test_the_offer_lapses_with_its_attempt_and_for_a_seat_that_may_not_sit_again
 def test_the_offer_is_withdrawn_only_if_the_final_model_differs(offers):
     assert offers.withdraw_unless(JOB.id, "next") is None and offers.offered_to(JOB, "ann")
     assert offers.withdraw_unless(JOB.id, "other") == "next" and not offers.offered_to(JOB, "ann")
+
+
+def test_a_provisional_model_outlives_its_first_copy_once_it_is_made_durable(tmp_path):
+    vault = Vault(FolderStore(tmp_path / "first"), bytes(32), FolderStore(tmp_path / "second"))
+    draft = vault.without_copies().unsynced()
+    weights, velocity = draft.put(b"weights"), draft.put(b"velocity")
+    model = Snapshot((weights, vault.put(b"frozen")), {0: velocity}).write(draft)
+    parts = [SimpleNamespace(mutable=True), SimpleNamespace(mutable=False)]
+    make_durable(model, SimpleNamespace(parts=parts), vault)
+    vault.store.delete_prefix()
+    held = [bytes(vault.get(each)) for each in Snapshot.read(model, vault).digests]
+    assert held == [b"weights", b"frozen", b"velocity"]
 
 
 def test_deleting_a_provisional_model_spares_the_parts_of_every_other(tmp_path):
