@@ -48,12 +48,12 @@ class _SteppingRig(Rig):
         start = super()._forks_for(role, number).start
         return SimpleNamespace(start=lambda _, *rest: start(f"{__name__}:_daemon", *rest))
 
-    def mark(self, point):
-        for node in self.of_role("trainer"):
+    def mark(self, point, role="trainer"):
+        for node in self.of_role(role):
             (node.home / point).touch()
 
     def unmark(self, pattern):
-        for node in self.of_role("trainer"):
+        for node in self.nodes:
             for path in node.home.glob(pattern):
                 path.unlink(missing_ok=True)
 
@@ -111,8 +111,8 @@ def digest_without_overlap(job, absent=()):
     ids=["dense segments", "sparse rounds"],
 )
 def test_a_conviction_drops_the_early_work_and_every_other_round_keeps_it(rig, settings):
-    rig.mark("opening-2")
-    rig.mark(f"opening-{FORGED_ROUND}")
+    rig.mark("training-2", "validator")
+    rig.mark(f"training-{FORGED_ROUND}", "validator")
     rounds = FORGED_ROUND + 1
     settings = settings | {"rounds": rounds}
     run = rig.user.submit(job(**settings))
@@ -120,11 +120,11 @@ def test_a_conviction_drops_the_early_work_and_every_other_round_keeps_it(rig, s
     cheat, sound = sorted(rig.seated(run, "trainer"), key=lambda node: not node.adversary)
     pipeline = rig.job(run).seat(cheat.address).pipeline
     rig.await_early_work(run, FORGED_ROUND, [cheat, sound])
-    rig.unmark("opening-2")
+    rig.unmark("training-2")
     rig.await_early_work(run, rounds, [sound])
     offered = {path.name for path in rig.held(sound, run, "models")}
     assert offered <= {path.name for path in rig.files(rig.validator, "blobs/*/jobs/*/models/*")}
-    rig.unmark(f"opening-{FORGED_ROUND}")
+    rig.unmark(f"training-{FORGED_ROUND}")
     result = run.wait(PATIENCE_SECONDS)
 
     verdicts = [each.outcome.verdicts for each in rig.job(run).history]
