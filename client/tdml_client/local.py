@@ -27,5 +27,5 @@ class LocalNetwork(Network):
         from tdml.core.torch_internals import preload_export_imports
 
         preload_export_imports()
-        for module in ("tdml_client.submission", "tdml_client.following.downloads"):
-            importlib.import_module(module)
+        for module in ("client", "submission", "following.downloads"):
+            importlib.import_module(f"tdml_client.{module}")

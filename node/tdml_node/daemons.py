@@ -2,6 +2,8 @@
 
 import signal
 from collections.abc import Callable
+from contextlib import suppress
+from importlib import import_module
 from pkgutil import resolve_name
 
 from tdml.core.torch_internals import preload_optimizer_imports
@@ -21,13 +23,24 @@ _DAEMONS: dict[Role, NodeFactory] = {
     Role.SERVER: Server,
     Role.VALIDATOR: Validator,
 }
+_LAZY_IMPORTS = (
+    "cryptography.hazmat.backends.openssl.backend",
+    "Crypto.Cipher._mode_ctr",
+    "coincurve",
+    "grpc._channel",
+    "grpc._server",
+)
+"""What libraries load at first use. Any may be missing from another version."""
 
 
 def preload() -> None:
     """Load in a fork server what each of its children would otherwise load for itself."""
     preload_optimizer_imports()
-    for name in ("eth_account", *MODES.values()):
+    for name in MODES.values():
         resolve_name(name)
+    for name in _LAZY_IMPORTS:
+        with suppress(ImportError):
+            import_module(name)
 
 
 def run_daemon(

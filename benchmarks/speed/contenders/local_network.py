@@ -1,10 +1,9 @@
 """TDML on a local network, with audits, encryption and the chain at their defaults.
 
-Like `tdml run`, it makes the network before it imports PyTorch, unless it is given `job-first`.
+Like `tdml run`, it makes the network before it imports PyTorch.
 """
 
 import contextlib
-import sys
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
@@ -86,9 +85,8 @@ def _gas_of_second_round(network: LocalNetwork, job: int) -> int:
 
 
 def main(workload: Workload) -> None:
-    job = job_for(workload) if "job-first" in sys.argv else None
     network = _Network(servers=workload.pipelines, trainers=workload.pipelines * workload.stages)
-    job, facts = job or job_for(workload), {}
+    job, facts = job_for(workload), {}
     with contextlib.ExitStack() as stack:
         if workload.link_bits_per_second:
             network.throttle = stack.enter_context(contextlib.closing(Throttle()))

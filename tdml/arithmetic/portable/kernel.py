@@ -24,6 +24,7 @@ R = TypeVar("R")
 
 KERNELS: list["Kernel[..., Any]"] = []
 
+_NO_BACKENDS: frozenset[str] = frozenset()
 _COMPILED = "fused"
 _NAMES = frozenset({_COMPILED, "int8"})
 _compiled_allowed = True
@@ -106,7 +107,8 @@ class Kernel(Generic[P, R]):
 
     def backends_on(self, device: torch.device) -> list[Backend]:
         """Those that pass their tests, or a `SelfTestError` if the definition fails its own."""
-        key = device, _allowed.get(), _compiled_allowed
+        allowed = _allowed.get()
+        key = device, allowed, _compiled_allowed and allowed != _NO_BACKENDS
         if (chosen := self._chosen.get(key)) is None:
             with _testing, torch.no_grad():
                 if (chosen := self._chosen.get(key)) is None:
@@ -121,7 +123,7 @@ class Kernel(Generic[P, R]):
     def _choose(
         self, device: torch.device, allowed: frozenset[str] | None, compiled: bool
     ) -> list[Backend]:
-        if allowed == frozenset():
+        if allowed == _NO_BACKENDS:
             if (answer := self.answer_on(device)) != self.answer:
                 raise SelfTestError(
                     f"PyTorch {torch.__version__} on {device} gives {answer} for the portable "
