@@ -18,7 +18,7 @@ from tdml.core import TdmlError, encode
 from tdml.core.files import write_atomically
 
 ROWS = (
-    *("reference", "large", "memory", "pipeline", "scaling", "gas"),
+    *("reference", "cold_start", "large", "memory", "pipeline", "scaling", "gas"),
     *("compression", "traffic", "utilisation", "validator_cpu", "quorum", "accuracy", "paper"),
     *("sparse_loss", "synchronous"),
 )
