@@ -96,7 +96,7 @@ def coordinator_of(job, now, profile=PROFILE):
         reports=lambda _: SimpleNamespace(now=SimpleNamespace(failures=())),
         standby_link=lambda _: SimpleNamespace(is_up=False),
         job_store=SimpleNamespace(job=lambda _: held),
-        executor=SimpleNamespace(profile=profile),
+        executor=SimpleNamespace(profiles=(profile,)),
         repair=lambda _: SimpleNamespace(run=lambda duty: duty(), fatal=None),
     )
     return JobCoordinator(service, job.id), sent
