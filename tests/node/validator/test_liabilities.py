@@ -160,7 +160,8 @@ def test_a_standby_does_without_the_rounds_that_were_withheld_or_garbled():
         return SimpleNamespace(workers=[]), digest
 
     uploads = RoundUploads.__new__(RoundUploads)
-    uploads._node, uploads.context = SimpleNamespace(job=lambda _: job), SimpleNamespace(job=1)
+    uploads._node = SimpleNamespace(job=lambda _: job)
+    uploads.context = SimpleNamespace(job=1, attempt=SimpleNamespace(late=False))
     uploads._repair = SimpleNamespace(run=lambda f: f(), was_mirrored=lambda a: a.round != 1)
     uploads._read_round = read
     assert [n for n in (1, 2, 3, 4) if uploads.earlier_round(n)] == [3]
