@@ -4,6 +4,7 @@ After the workload and a round's seconds, it takes its number, the address that 
 that it announces, and the swarm's folder.
 """
 
+import json
 import sys
 import time
 from pathlib import Path
@@ -15,6 +16,8 @@ from hivemind.compression import Uniform8BitQuantization  # type: ignore[import-
 from benchmarks.speed import models
 from benchmarks.speed.emulation import Notes
 from benchmarks.speed.workload import Workload
+
+_SAMPLE_STRIDE = 10_007
 
 
 def _join(number: int, bound: str, announced: str, folder: Path) -> hivemind.DHT:
@@ -75,6 +78,8 @@ def main(workload: Workload, seconds: float, number: int, dht: hivemind.DHT, not
             outer.step()
             for start, weight in zip(shared, model.parameters(), strict=True):
                 weight.copy_(start)
+            sample = torch.cat([change.flatten()[::_SAMPLE_STRIDE] for change in changes])
+        (notes.path.parent / f"mean-{round}-{number}").write_text(json.dumps(sample.tolist()))
         notes.add(who, "the outer step")
 
 

@@ -5,6 +5,8 @@ It runs in Hivemind's environment, and takes what `slow_links` takes. Pseudo-gra
 """
 
 import contextlib
+import json
+import math
 import subprocess
 import sys
 import tempfile
@@ -25,6 +27,13 @@ def _stop(peer: subprocess.Popen[str]) -> None:
         for process in [*psutil.Process(peer.pid).children(recursive=True), peer]:
             with contextlib.suppress(psutil.NoSuchProcess):
                 process.kill()
+
+
+def _check_means(folder: Path, round: int) -> None:
+    """Hivemind leaves out whatever fails to arrive, and still calls the round a success."""
+    first, *others = (json.loads(path.read_text()) for path in folder.glob(f"mean-{round}-*"))
+    if any(math.dist(first, other) > 0.1 * math.hypot(*first) for other in others):
+        raise SystemExit(f"The peers did not reach one mean in round {round}.")
 
 
 def main(workload: Workload, seconds: float, round_trip_seconds: float) -> None:
@@ -49,6 +58,7 @@ def main(workload: Workload, seconds: float, round_trip_seconds: float) -> None:
         links.bits_per_second = workload.link_bits_per_second
         links.round_trip_seconds = round_trip_seconds
         before, after = await_start(2), await_start(workload.rounds)
+        _check_means(Path(folder), workload.rounds - 1)
         sent_bytes = (after - before) / workload.pipelines / (workload.rounds - 2)
         finish(sent_bytes=sent_bytes, **notes.waits(workload.rounds, seconds))
 

@@ -39,15 +39,18 @@ def _emulate(settings: NodeSettings, notes: Notes, seconds: float) -> None:
     from tdml_node.compute.held_model import HeldModel
     from tdml_node.compute.seat_session import SeatSession
 
-    who, run_segment = settings.home.name, StageRound.run_segment
+    who, run_segment, steps = settings.home.name, StageRound.run_segment, contextlib.ExitStack()
 
-    def run_slowly(work: StageRound, *arguments: Any) -> None:
+    def run_slowly(work: StageRound, segment: int, channel: Any) -> None:
         round = work.task.assignment.round
-        if settings.role is Role.VALIDATOR:
+        if segment == 0 and settings.role is Role.TRAINER:
+            steps.enter_context(notes.computing(who, round, seconds))
+        elif segment == 0:
             notes.add(who, REPLAY, round=round)
-        trains = settings.role is Role.TRAINER
-        with notes.computing(who, round, seconds) if trains else lasting(seconds):
-            run_segment(work, *arguments)
+            steps.enter_context(lasting(seconds))
+        run_segment(work, segment, channel)
+        if segment == work.recipe.segments - 1:
+            steps.close()
 
     def note_around(owner: type, method: str, before: str, after: str) -> None:
         call: Callable[..., object] = getattr(owner, method)

@@ -12,7 +12,8 @@ from benchmarks.speed.harness import Timeline
 from benchmarks.speed.outcomes import Figure, Outcome, median, take_turns
 from benchmarks.speed.workload import Workload
 
-HIVEMIND = "hivemind==1.1.12"
+HIVEMIND = "hivemind==1.1.12", "numpy==2.2.6"
+"""Its 8-bit codec turns an array into an `int`, which later releases of NumPy refuse."""
 ROUND_TRIP_SECONDS = 0.05
 WORKLOAD = Workload(
     "large", 5, 2, batch_size=8, lr=1e-4, compression="sparse", link_bits_per_second=10**8
@@ -24,7 +25,10 @@ _NOT_WAITS = {"own_peak_bytes", "replays", "sent_bytes"}
 
 def measure(repeats: int) -> Outcome:
     seconds = float(os.environ.get("ROUND_SECONDS", "60"))
-    arguments, python = [str(seconds), str(ROUND_TRIP_SECONDS)], peers.install("hivemind", HIVEMIND)
+    arguments, python = (
+        [str(seconds), str(ROUND_TRIP_SECONDS)],
+        peers.install("hivemind", *HIVEMIND),
+    )
     swarm = replace(WORKLOAD, rounds=3), arguments, python, harness.TUNED_MALLOC
     own, theirs = take_turns(
         repeats,
