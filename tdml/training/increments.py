@@ -12,7 +12,13 @@ from msgspec import structs
 
 from tdml.core import Blobs, Digest, FormatError, MissingBlobError, Record
 from tdml.core.blobs import JoinedBlobs, MemoryBlobs
-from tdml.training.aggregate import Aggregation, NextPart, aggregate_parts, next_snapshot, parts_read
+from tdml.training.aggregate import (
+    Aggregation,
+    NextPart,
+    aggregate_parts,
+    next_snapshot,
+    parts_read,
+)
 from tdml.training.parts import Snapshot
 from tdml.training.spec import JobSpec
 from tdml.training.updates import update_specs
@@ -60,7 +66,8 @@ class Rebuild:
 
     def steps_of(self, part: int) -> list[Increment]:
         """The increments that building a part reads."""
-        return [*([self.previous] if self.previous and part in self.behind else []), *self.increments]
+        again = [self.previous] if self.previous and part in self.behind else []
+        return [*again, *self.increments]
 
 
 def plan_rebuild(

@@ -2,7 +2,6 @@
 
 import logging
 import random
-import time
 from contextlib import closing
 from types import SimpleNamespace
 from urllib.parse import urlsplit
@@ -140,7 +139,7 @@ class TestWithABucket:
                 list(site.http.get(url))
             except BucketError as error:
                 return "status 403" in str(error)
-            time.sleep(0.1)
+            return False
 
         wait_until(expired)
         assert site.far.verify(digest) and mine not in site.far

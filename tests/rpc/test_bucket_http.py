@@ -41,11 +41,13 @@ class Server:
         with suppress(OSError):
             while line := self._door.accept()[0]:
                 self.connections += 1
-                with suppress(OSError), line:
-                    with self.tls.wrap_socket(line, server_side=True) if self.tls else line as end:
-                        end.recv(2**16)
-                        for piece in self.answer:
-                            end.sendall(piece)
+                with suppress(OSError), line, self._secured(line) as end:
+                    end.recv(2**16)
+                    for piece in self.answer:
+                        end.sendall(piece)
+
+    def _secured(self, line):
+        return self.tls.wrap_socket(line, server_side=True) if self.tls else line
 
 
 @pytest.fixture
