@@ -116,6 +116,8 @@ def rebuild_parts(spec: JobSpec, plan: Rebuild, models: Blobs, codes: Blobs) -> 
 def _rebuild_part(
     spec: JobSpec, plan: Rebuild, part: int, inputs: list[int], models: Blobs, codes: Blobs
 ) -> bool:
+    start, last = plan.start, MemoryBlobs()
+
     def apply(increment: Increment, start: Snapshot, numbers: list[int]) -> dict[int, NextPart]:
         nonlocal last
         how, read, last = increment.aggregation, JoinedBlobs(last, models), MemoryBlobs()
@@ -125,7 +127,6 @@ def _rebuild_part(
         }
         return aggregate_parts(spec, how, start, updates, numbers, read, codes, last)
 
-    start, last = plan.start, MemoryBlobs()
     if plan.previous and part in plan.behind and inputs == [part]:
         # A velocity does not depend on the weights, so any will do for those that are gone.
         earlier = plan.behind[part]

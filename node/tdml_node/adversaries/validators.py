@@ -158,7 +158,7 @@ class HostileValidator(Validator):
             self.panel = member(self, self.executor, self.service.demanded_models)
         if withholds := _WITHHELD.get(name):
             policy = self.service.access = _WithholdingPolicy(
-                self.address, self.watch, self.job_store, self.service.provisional
+                self.address, self.watch, self.job_store, self.service.increments
             )
             policy.withholds = withholds
         if report := _SKIPPED_AUDITS.get(name):

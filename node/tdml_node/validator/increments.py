@@ -112,7 +112,7 @@ class ModelIncrements:
                     made = self._recall(job, attempt) if attempt.outcome else offered
                 except TdmlError:  # damage is mended by whoever cannot do without the blob
                     return None
-                known[key] = made and _increment_of(attempt, made)
+                known[key] = _increment_of(attempt, made) if made else None
                 if len(known) > 4 * MAX_INCREMENTS:
                     del known[next(iter(known))]
             return known[key]
