@@ -7,6 +7,7 @@ size that is known in advance. An entry's value is its sign; a run of entries sh
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 import torch
@@ -110,7 +111,7 @@ class _Largest(Form):
         if count > self.capacity:
             raise FormatError(f"{name} lists {count} entries; it may keep {self.capacity}.")
         planes = bits[: self._plane_bits].reshape(-1, self.capacity)[:, :count]
-        low = np.zeros(count, np.uint8 if self._low_bits <= 8 else np.intp)
+        low: NDArray[Any] = np.zeros(count, np.uint8 if self._low_bits <= 8 else np.intp)
         for plane in planes[:0:-1]:
             low += low + plane
         positions = (marks - np.arange(count)) << self._low_bits | low

@@ -55,7 +55,7 @@ class StateCodec:
 
     def specs(self, name: str) -> dict[str, TensorSpec]:
         """What is stored for a parameter that has stepped and is finite, less the scalars."""
-        stored = {}
+        stored: dict[str, TensorSpec] = {}
         for slot, spec in self._slots[name].items():
             if rounding := self._rounding(name, slot):
                 fields = rounding.specs(math.prod(spec.shape)).items()
@@ -66,7 +66,7 @@ class StateCodec:
 
     def encode(self, state: Mapping[str, Tensor], place: Assignment) -> dict[str, Tensor]:
         """The stage plan decides no bit, so the holders of a tied weight round it alike."""
-        stored = {}
+        stored: dict[str, Tensor] = {}
         for name, slots in by_parameter(state).items():
             rounded: dict[str, Floats] = {}
             for slot in sorted(slots, key=_DIVISORS_OF.__contains__):
@@ -169,7 +169,8 @@ def _gradient_sizes(slot: str, rounded: Mapping[str, Floats]) -> Floats | None:
 def _ratios(values: Floats, sizes: Floats) -> Floats:
     """Where a divisor has underflowed to zero, the mean is next to nothing too."""
     with np.errstate(over="ignore", invalid="ignore"):
-        return values / (sizes if sizes.min() else np.where(sizes > 0, sizes, np.inf))
+        ratios: Floats = values / (sizes if sizes.min() else np.where(sizes > 0, sizes, np.inf))
+    return ratios
 
 
 def _as_tensor(values: Floats, spec: TensorSpec) -> Tensor:
