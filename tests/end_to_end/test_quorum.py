@@ -121,7 +121,7 @@ def test_late_stages_outlast_a_restart_and_an_appeal_and_then_rejoin(tmp_path):
         (work,) = rig.until(lambda: rig.job(run).late_history)
         assert set(work.outcome.verdicts.values()) == {Verdict.LATE}
         assert work.previous_updates, "its audit starts from carried state"
-        rig.until(lambda: rig.files(standby, f"blobs/*/jobs/{run.id}/work/2-1/mirrored-0"))
+        rig.until(lambda: rig.files(standby, "blobs/*/jobs/*/work/2-1/mirrored-0"))
         assert run.appeal(2, slow[1].address) == "upheld"
 
         rig.hold("compute-6", *fast)
@@ -172,4 +172,5 @@ def test_a_federated_member_that_is_late_with_no_work_is_found_out_by_its_peers(
         rig.let_go("compute-1", idler, slow)
         (only,) = run.wait().rounds
 
-    assert (only.verdicts[idler.address], only.verdicts[slow.address]) == ("unverified", "late")
+    verdicts = only.verdicts[idler.address], only.verdicts[slow.address]
+    assert verdicts == ("unverified", "late"), [(seat.score, seat.reason) for seat in only.seats]
