@@ -132,6 +132,7 @@ def _listing(
     )
     # With more than a listing can hold, only the node itself can tell which panels it takes.
     unlisted = len(settings.trusted_panel) > _MAX_LISTED_MEMBERS
+    validates = settings.role is Role.VALIDATOR
     return Listing(
         identity.sealing_key,
         hardware,
@@ -141,12 +142,13 @@ def _listing(
         EXECUTION_VERSIONS,
         profiles,
         price,
-        None if settings.role is Role.VALIDATOR else settings.max_jobs,
+        None if validates else settings.max_jobs,
         () if unlisted else tuple(sorted(settings.trusted_panel)),
         settings.any_panel or unlisted,
         portable,
         settings.ranks,
-        *((MAX_THREADS, MAX_AUDITED_RANKS) if settings.role is Role.VALIDATOR else (None, None)),
+        MAX_THREADS if validates else None,
+        MAX_AUDITED_RANKS if validates else None,
         settings.disk_bytes,
     )
 
