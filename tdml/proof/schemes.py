@@ -3,12 +3,14 @@
 import math
 from abc import ABC, abstractmethod
 from fractions import Fraction
-from typing import ClassVar
+from typing import TYPE_CHECKING, ClassVar
 
 from tdml.core import Digest
 from tdml.core.versions import AuditName
 from tdml.proof.sampling import audit_count, draw_round, draw_segments
-from tdml.protocol.state import Seat
+
+if TYPE_CHECKING:
+    from tdml.protocol.state import Seat
 
 ROLLBACK_ROUNDS = 2
 """A default bond pays for undoing at least so many rounds."""
@@ -24,7 +26,7 @@ class AuditScheme(ABC):
     """Of how many rounds a trainer keeps them. For a deeper rollback the validator replays."""
 
     @abstractmethod
-    def draw(self, seed: Digest, seat: Seat, segments: int, rate: float) -> tuple[int, ...]:
+    def draw(self, seed: Digest, seat: "Seat", segments: int, rate: float) -> tuple[int, ...]:
         """The segments of a seat's round that are replayed."""
 
     @abstractmethod
@@ -53,7 +55,7 @@ class SegmentAudits(AuditScheme):
 
     checkpoints, kept_states = True, 2
 
-    def draw(self, seed: Digest, seat: Seat, segments: int, rate: float) -> tuple[int, ...]:
+    def draw(self, seed: Digest, seat: "Seat", segments: int, rate: float) -> tuple[int, ...]:
         return draw_segments(seed, seat.address, segments, rate)
 
     def replayed_share(self, rate: float, segments: int, state_interval: int | None) -> float:
@@ -79,7 +81,7 @@ class RoundAudits(AuditScheme):
 
     checkpoints, kept_states = False, 12
 
-    def draw(self, seed: Digest, seat: Seat, segments: int, rate: float) -> tuple[int, ...]:
+    def draw(self, seed: Digest, seat: "Seat", segments: int, rate: float) -> tuple[int, ...]:
         return tuple(range(segments)) if draw_round(seed, seat.pipeline, rate) else ()
 
     def replayed_share(self, rate: float, segments: int, state_interval: int | None) -> float:
