@@ -24,7 +24,7 @@ from tdml.training.work import Tensors, Work
 class StageTransport(Protocol):
     """Carries messages between stages. A payload is in the task's `artifacts`, or comes along."""
 
-    max_payload_bytes = 0
+    max_payload_bytes: int = 0
     """Tensors that take less than this are handed to `send`, and are the transport's to store."""
 
     def send(self, message: Message, payload: Sequence[Bytes] = ()) -> None:
