@@ -36,7 +36,7 @@ class ForkServerActor:
         self._renewed = threading.Event()
         threading.Thread(target=self._end_with_lease, daemon=True).start()
 
-    def release(self) -> Digest:
+    def release(self) -> str:  # Ray pickles the annotations, and cannot do so with `Digest`
         return release_digest()
 
     def renew(self) -> None:
