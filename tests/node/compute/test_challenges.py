@@ -15,7 +15,8 @@ TRAINER = wallet_of("trainer").address
 @pytest.mark.parametrize("state", ["a junk plan", "no session", "held back", "unreadable"])
 def test_a_challenge_is_answered_in_every_state(state):
     junk = (PipelineState(0, "server", trainers=(TRAINER,), plan=b"junk"),)
-    attempt = replace(JUDGING.current, challenges={TRAINER: Challenge((), 60, STAMP)})
+    challenges = {TRAINER: Challenge((), 60, STAMP)}
+    attempt = replace(JUDGING.current, pipelines=junk, challenges=challenges)
     job, sent = replace(JUDGING, pipelines=junk, current=attempt), []
 
     def others(*_, **__):
