@@ -71,8 +71,12 @@ class S3Store:
     def copy(self, name: str, target: Store, target_name: str) -> None:
         """The bucket does it, for up to 5 GB."""
         target_key = self.beside(target)._key(checked_name(target_name))
-        with self._bucket(name) as bucket:
-            bucket.copy(self._key(checked_name(name)), target_key)
+        try:
+            with self._bucket(name) as bucket:
+                bucket.copy(self._key(checked_name(name)), target_key)
+        except StorageError:
+            self.size(name)  # some servers call a source that is absent a bad request
+            raise
 
     def move(self, name: str, target: Store) -> None:
         self.copy(name, target, name)

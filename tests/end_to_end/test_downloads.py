@@ -92,7 +92,7 @@ def test_a_whole_job_bypasses_the_port_of_a_validator_with_a_bucket(
         assert run.appeal(2) == "upheld"
         assert (run.fetch(tmp_path / "out") / "model.safetensors").exists()
         moved_bytes = network.port.up.size_bytes + network.port.down.size_bytes
-        logs, files = network.logs(), [*network.of_role("validator")[1].home.rglob("models/*")]
-    assert sum(path.stat().st_size for path in files if path.is_file()) > 4 * size_of(job)
-    assert moved_bytes < size_of(job), "by the port alone it is over 30 models"
+        logs, mirrored = network.logs(), network.of_role("validator")[1].home.rglob("models/*")
+        assert sum(path.stat().st_size for path in mirrored if path.is_file()) > 4 * size_of(job)
+    assert moved_bytes < size_of(job)
     assert "Blobs go through" not in logs and "X-Amz" not in logs
