@@ -81,7 +81,7 @@ def test_a_peer_with_no_bucket_is_asked_for_urls_once(node, near, tmp_path):
     assert (asked.count(LOCATE), asked.count(STAGE)) == (1, 0)
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 class TestWithABucket:
     def test_blobs_bypass_the_port_both_ways_and_no_url_is_logged(
         self, site, near, tmp_path, monkeypatch, caplog
