@@ -1,5 +1,9 @@
 """A stage over two real ranks, as a validator runs it for an audit."""
 
+from contextlib import closing
+from dataclasses import replace
+from types import SimpleNamespace
+
 import pytest
 import torch
 from msgspec import structs
@@ -14,8 +18,15 @@ from tdml.storage.folder import FolderStore
 from tdml.storage.vault import Vault
 from tdml.training.spec import Assignment, Task
 from tdml_client.preparation import Target, prepare
+from tdml_node.compute.round_runner import train
 from tdml_node.settings import NodeSettings
-from tdml_node.workers.distributed import DistributedExecutor
+from tdml_node.workers.distributed import (
+    _FOLLOW,
+    DistributedExecutor,
+    DistributedWorker,
+    Rendezvous,
+)
+from tdml_node.workers.pool import start_worker
 from tests.end_to_end.jobs import small_job
 from tests.end_to_end.networks import shared_fork_server
 from tests.node.workers import ranks
@@ -78,6 +89,33 @@ def test_a_middle_stage_over_two_ranks_gives_its_neighbours_what_one_would(
     for mine, theirs in zip(spread.sent, alone.sent, strict=True):
         sent = [unpack(tasks[1].artifacts.get(each.payload)) for each in (mine, theirs)]
         torch.testing.assert_close(*sent, atol=1e-5, rtol=1e-4)
+
+
+@pytest.mark.exhaustive
+def test_ranks_send_and_receive_payloads_that_never_touch_the_disk(executor, pipeline, tmp_path):
+    tasks, two = pipeline[3], structs.replace(executor.profile, ranks=2, parallelism="tensor")
+    alone = executor.run(ranks.deliver, tasks, Numerics(executor.profile, "0" * 64))[1]
+    expected, stored = executor.run(ranks.redo, tasks[1], alone, profile=two), tasks[1].artifacts
+    heard, sent = iter(alone.received), []
+    payloads = (stored.get(each.message.payload) for each in alone.received)
+    transport = SimpleNamespace(
+        send=lambda message, payload: sent.append((message, b"".join(payload))),
+        receive_any=lambda _: next(heard),
+        take_payload=lambda: next(payloads),
+        note_progress=lambda _: None,
+    )
+    task = replace(tasks[1], artifacts=Vault(FolderStore(tmp_path, synced=False), new_key()))
+    first = Rendezvous(str(tmp_path / "rendezvous"), 2, "tensor", "cpu")
+    node = executor._forks, executor._settings
+    follower = start_worker(*node, _FOLLOW, replace(first, rank=1))
+    with closing(DistributedWorker(*node, lambda: first)) as worker:
+        try:
+            delivery = worker.call(train, task, alone.numerics, "cpu", transport=transport)
+        finally:
+            follower.stop()
+    assert delivery == expected
+    assert sent[0] == (expected.sent[0], stored.get(expected.sent[0].payload))
+    assert not any(each.payload in task.artifacts for each in delivery.sent)
 
 
 def test_with_tensor_parallelism_each_rank_holds_half_of_the_large_weights(executor, pipeline):
