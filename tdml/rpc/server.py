@@ -136,7 +136,8 @@ class Listener(grpc.GenericRpcHandler):
         if (route := self._scopes.get(scope, {}).get(details.method)) is None:
             return None
         if isinstance(route.method, DuplexMethod):
-            return grpc.stream_stream_rpc_method_handler(partial(self._answer_duplex, route))
+            answer = partial(self._answer_duplex, route, route.method.upstream)
+            return grpc.stream_stream_rpc_method_handler(answer)
         if route.method.downloads:
             return grpc.stream_stream_rpc_method_handler(partial(self._answer_stream, route))
         return grpc.stream_unary_rpc_method_handler(partial(self._answer_unary, route))
@@ -193,7 +194,7 @@ class Listener(grpc.GenericRpcHandler):
             yield from call.send(self._run(route, call, held))
 
     def _answer_duplex(
-        self, route: _Route, messages: Iterator[bytes], context: _Context
+        self, route: _Route, upstream: type, messages: Iterator[bytes], context: _Context
     ) -> Iterator[bytes]:
         call, outbox = IncomingCall(messages, context, self._watchdog), Outbox()
 
@@ -204,7 +205,6 @@ class Listener(grpc.GenericRpcHandler):
 
         with reporting(context), ExitStack() as held:
             caller, first = self._admit(call, self._standing, held)
-            upstream = getattr(route.method, "upstream")  # noqa: B009
             incoming = _until_cancelled(messages)
             stream = Duplex[Any, Any](upstream, incoming, outbox, context.cancel, self._watchdog)
             _when_over(context, outbox.discard)
