@@ -127,7 +127,7 @@ class LogSubscription(HeadSubscription):
 
     def _parameters(self) -> list[list[object]]:
         def written(topics: Topics) -> object:
-            return [choices and ["0x" + each.hex() for each in choices] for choices in topics]
+            return [[f"0x{each.hex()}" for each in some] if some else None for some in topics]
 
         return [["logs", {"address": self._addresses, "topics": written(f)}] for f in self._filters]
 

@@ -16,7 +16,7 @@ from tdml.rpc.legacy import LegacyCaller
 from tdml.rpc.methods import Down, DuplexMethod, Method, Q, R, Up
 from tdml.rpc.outgoing import EAGER_MESSAGES, OutgoingCall
 from tdml.rpc.status import CALL_FAILURES, explain
-from tdml.rpc.transport import open_channel
+from tdml.rpc.transport import Channel, open_channel
 from tdml.wallet import Wallet
 
 T = TypeVar("T")
@@ -163,7 +163,7 @@ class Peer:
     ) -> Iterator[bytes]:
         """With one message each way, gRPC needs no extra thread, and its own deadline serves."""
         try:
-            send: grpc.UnaryUnaryMultiCallable[bytes, bytes] = self._channel.unary_unary(path)
+            send = self._channel.unary_unary(path)
             return iter([send(message, started + timeout - time.monotonic(), metadata) or b""])
         except CALL_FAILURES as error:
             raise explain(error, self.endpoint, timeout) from None
@@ -203,7 +203,7 @@ class Peer:
         )
 
 
-def _uploading_stub(channel: grpc.Channel, method: Method[Q, R]) -> Callable[..., object]:
+def _uploading_stub(channel: Channel, method: Method[Q, R]) -> Callable[..., object]:
     if method.downloads:
         return channel.stream_stream(method.path)
     return channel.stream_unary(method.path).future

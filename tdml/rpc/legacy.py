@@ -34,6 +34,7 @@ from tdml.rpc.incoming import IncomingCall, Slots
 from tdml.rpc.limits import MAX_MESSAGE_BYTES, MAX_RECORD_BYTES
 from tdml.rpc.outgoing import EAGER_MESSAGES, OutgoingCall
 from tdml.rpc.status import CALL_FAILURES, explain, reporting
+from tdml.rpc.transport import Channel
 from tdml.wallet import Address, Wallet, recover
 
 T = TypeVar("T")
@@ -61,7 +62,7 @@ class Proof(Record, frozen=True):
 
 class LegacyCaller:
     def __init__(
-        self, wallet: Wallet, endpoint: str, certificate: bytes, scope: str, channel: grpc.Channel
+        self, wallet: Wallet, endpoint: str, certificate: bytes, scope: str, channel: Channel
     ) -> None:
         self._wallet, self._endpoint, self._channel = wallet, endpoint, channel
         self._listener = digest_of(certificate)
@@ -75,7 +76,7 @@ class LegacyCaller:
 
         def attempt(opening: bytes) -> bytes:
             try:
-                send: grpc.UnaryUnaryMultiCallable[bytes, bytes] = self._channel.unary_unary(PATH)
+                send = self._channel.unary_unary(PATH)
                 return send(opening, timeout=deadline - time.monotonic()) or b""
             except CALL_FAILURES as error:
                 raise explain(error, self._endpoint, timeout) from None

@@ -6,7 +6,7 @@ import ssl
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import TypeVar
+from typing import Protocol, TypeVar
 
 import grpc
 from cryptography import x509
@@ -21,6 +21,16 @@ T = TypeVar("T")
 _Options = dict[str, int | str]
 
 
+class Channel(Protocol):
+    """A gRPC channel whose messages are plain bytes."""
+
+    def unary_unary(self, method: str) -> "grpc.UnaryUnaryMultiCallable[bytes, bytes]": ...
+    def unary_stream(self, method: str) -> "grpc.UnaryStreamMultiCallable[bytes, bytes]": ...
+    def stream_unary(self, method: str) -> "grpc.StreamUnaryMultiCallable[bytes, bytes]": ...
+    def stream_stream(self, method: str) -> "grpc.StreamStreamMultiCallable[bytes, bytes]": ...
+    def close(self) -> None: ...
+
+
 def parse_endpoint(endpoint: str) -> tuple[str, int]:
     """Endpoints come from the chain, where anyone can write one of gRPC's `unix:` targets."""
     match = re.fullmatch(r"([\w.-]{1,253}|\[[0-9a-fA-F:.]{2,45}\]):(\d{1,5})", endpoint, re.ASCII)
@@ -32,7 +42,7 @@ def parse_endpoint(endpoint: str) -> tuple[str, int]:
     return match[1], int(match[2])
 
 
-def open_channel(endpoint: str, certificate: bytes) -> grpc.Channel:
+def open_channel(endpoint: str, certificate: bytes) -> Channel:
     """A channel that trusts this certificate and no other. It connects on its first call."""
     host, port = parse_endpoint(endpoint)
     _check_certificate(certificate)
