@@ -22,6 +22,7 @@ from dataclasses import replace
 from pathlib import Path
 from random import Random
 from typing import Any
+from unittest.mock import patch
 
 import msgspec
 import psutil
@@ -82,6 +83,10 @@ def mutate_json(random: Random, text: bytes) -> bytes:
     for _ in range(random.choice([1, 1, 2, 4])):
         value = mutate_value(random, value)
     return json.dumps(value, separators=(",", ":")).encode()
+
+
+def encode_unless_raw(record: object) -> bytes:
+    return bytes(record) if isinstance(record, msgspec.Raw) else records.encode(record)
 
 
 def cut(random: Random, data: bytes) -> Iterator[bytes]:
@@ -206,7 +211,7 @@ class Targets(logging.Handler):
         method, request = random.choice(
             [(transfer.GET, self.wanted), (transfer.OFFER, self.offer), (transfer.PUT, self.offer)]
         )
-        body = msgspec.json.encode(request)
+        body = records.encode(request)
         payload = b"".join(self.sealed[digest] for digest in sorted(self.sealed))
         if random.random() < 0.7:
             body = mutate_json(random, body)
@@ -216,7 +221,8 @@ class Targets(logging.Handler):
         pieces = [payload] if method.uploads or random.random() < 0.1 else []
         self.bugs.clear()
         try:
-            list(self.peer.stream(raw, msgspec.Raw(body), pieces, timeout=60)[1])
+            with patch.object(framing, "encode_record", encode_unless_raw):
+                list(self.peer.stream(raw, msgspec.Raw(body), pieces, timeout=60)[1])
         except PeerUnreachableError as error:
             raise BrokenPromiseError("a bad call is refused, not dropped") from error
         finally:
