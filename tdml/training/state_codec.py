@@ -169,8 +169,8 @@ def _gradient_sizes(slot: str, rounded: Mapping[str, Floats]) -> Floats | None:
 def _ratios(values: Floats, sizes: Floats) -> Floats:
     """Where a divisor has underflowed to zero, the mean is next to nothing too."""
     with np.errstate(over="ignore", invalid="ignore"):
-        ratios: Floats = values / (sizes if sizes.min() else np.where(sizes > 0, sizes, np.inf))
-    return ratios
+        ratios = values / (sizes if sizes.min() else np.where(sizes > 0, sizes, np.inf))
+    return np.asarray(ratios, np.float32)
 
 
 def _as_tensor(values: Floats, spec: TensorSpec) -> Tensor:
