@@ -101,9 +101,8 @@ class Listener(grpc.GenericRpcHandler):
     ) -> tuple[R, Iterable[Bytes]]:
         """As on a `Peer`, for a node that calls itself. With no network, nothing times out."""
         route, caller = self._routes[method.path], self._identity.wallet.address
-        answer: tuple[R, Iterable[Bytes]]
-        answer = route.run(caller, records.encode(request), iter(payload))
-        return answer
+        reply, pieces = route.run(caller, records.encode(request), iter(payload))
+        return reply, pieces
 
     def open(
         self, method: DuplexMethod[Q, Up, Down], request: Q, *, timeout: float
