@@ -19,12 +19,14 @@ from tests.contracts.world import (
     ADDRESS,
     CLOSED,
     JOB,
+    LATE,
     PANEL,
     REPORT,
     SEALED,
     STAFFED,
     WALLETS,
     WITH_POOL,
+    WITH_QUORUM,
     WITH_STANDBY,
     addresses,
     make_terms,
@@ -81,18 +83,33 @@ def eventful_job_2(world):
     yield world.t2.withdraw()
 
 
-@pytest.mark.parametrize(("version", "eventful_job"), [(1, eventful_job_1), (2, eventful_job_2)])
-def test_the_ledger_equals_the_getters_after_every_step(version, eventful_job):
-    world, seen = shared_world(version), []
-    for _ in eventful_job(world):
-        world.check_ledger()
-        seen.append((world.job, encode(world.job)))
+def job_with_late_work(world):
+    yield world.go_to(*LATE, **WITH_QUORUM)
+    yield world.close()
+    yield world.commit_late()
+    yield world.close_late()
+    yield world.open(), world.commit(), world.leave_behind(1)
+    yield world.close()
+    world.pass_deadline(world.job.open_late[0].judge_deadline)
+    yield world.t2.drop_late(JOB, 1)
+
+
+@pytest.mark.parametrize(
+    ("version", "jobs"), [(1, [eventful_job_1]), (2, [job_with_late_work, eventful_job_2])]
+)
+def test_the_ledger_equals_the_getters_after_every_step(version, jobs):
+    world, seen, logs = shared_world(version), [], []
+    for eventful_job in jobs:
+        for _ in eventful_job(world):
+            world.check_ledger()
+            seen.append((world.job, encode(world.job)))
+        logs += world.chain.logs
     for address, node in world.ledger.nodes.items():
         account = world.reader.read("account", address)
         assert account.pop("registered")
         assert account == {name: getattr(node, name) for name in account}
     deployment = world.reader.deployment
-    emitted = {type(deployment.decode_event(log)).__name__ for log in world.chain.logs}
+    emitted = {type(deployment.decode_event(log)).__name__ for log in logs}
     assert emitted == set(deployment.artifacts.entries("event")) - {"EIP712DomainChanged"}
     for job, encoded in seen:
         assert decode(encoded, JobState) == job, "a later event changed an earlier record"

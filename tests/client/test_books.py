@@ -18,8 +18,8 @@ CLIENT, VALIDATOR, STANDBY, MEMBER, SEAT = (f"0x{digit * 40}" for digit in "1234
 def job_with(ruling, appellant=CLIENT, round=2, subject=None):
     appeal = AppealState(1, appellant, round, 1, subject, 10**15, 0, Stamp(0, 0, ""), ruling=ruling)
     terms = SimpleNamespace(validator=VALIDATOR, standby=STANDBY)
-    known = {"client": CLIENT, "currency": ETHER, "contracts_version": 2, "attempts": ()}
-    return SimpleNamespace(terms=terms, appeals=(appeal,), **known)
+    known = {"client": CLIENT, "currency": ETHER, "contracts_version": 2}
+    return SimpleNamespace(terms=terms, appeals=(appeal,), past_work=(), open_work=(), **known)
 
 
 def test_bond_money_has_its_own_column_and_each_node_its_role(capsys):

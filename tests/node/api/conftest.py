@@ -1,7 +1,7 @@
 import pytest
 
 from tests.chain.devchain import DevChain
-from tests.node.api.live import Api, LiveWorld, UpgradedWorld
+from tests.node.api.live import Api, LateWorld, LiveWorld, UpgradedWorld
 
 
 @pytest.fixture(scope="session")
@@ -19,15 +19,24 @@ def shared_api(history, tmp_path_factory):
         yield api
 
 
-@pytest.fixture(scope="session")
-def upgraded(tmp_path_factory):
-    """An API that was given the address of version 1, and ran through the upgrade."""
+def _through_an_upgrade(kind, tmp_path_factory):
     with DevChain(tmp_path_factory.mktemp("chain")) as chain:
-        world = UpgradedWorld(chain.url)
+        world = kind(chain.url)
         with Api(world, tmp_path_factory.mktemp("api")) as api:
             api.synced()
             world.play_history()
             yield api.synced()
+
+
+@pytest.fixture(scope="session")
+def upgraded(tmp_path_factory):
+    """An API that was given the address of version 1, and ran through the upgrade."""
+    yield from _through_an_upgrade(UpgradedWorld, tmp_path_factory)
+
+
+@pytest.fixture(scope="session")
+def late(tmp_path_factory):
+    yield from _through_an_upgrade(LateWorld, tmp_path_factory)
 
 
 @pytest.fixture

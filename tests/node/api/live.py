@@ -29,6 +29,7 @@ from tests.contracts.world import (
     SERVERS,
     TRAINERS,
     WALLETS,
+    WITH_QUORUM,
     World,
     addresses,
     make_terms,
@@ -220,6 +221,25 @@ class UpgradedWorld(LiveWorld):
         self.client.settle(JOB)
         self.owner.revoke(ADDRESS["validator"])
         self.old.post(make_terms(), 10**6, notice("old"))
+
+
+class LateWorld(UpgradedWorld):
+    """Pipeline 0 is late in round 1, which is judged after round 2, and in 3, which never is."""
+
+    def play_history(self):
+        self.turn_to(upgrade(self.owner).address)
+        self.start_job(rounds=3, validator_bond=STAKE, **WITH_QUORUM)
+        self.leave_behind(0)
+        self.judge(0.75)
+        self.play_round()
+        self.close_late()
+        self.open()
+        self.commit_in_time()
+        self.leave_behind(0)
+        self.judge(0.5)
+        self.commit_late()
+        self.pass_deadline(self.job.open_late[0].judge_deadline)
+        self.t0.drop_late(JOB, 0)
 
 
 class Api:

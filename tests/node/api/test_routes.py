@@ -93,8 +93,8 @@ def test_every_source_links_to_the_events_of_its_transaction(api):
         assert entries and all(entry["source"] == source for entry in entries)
 
 
-def test_no_entry_has_a_number_that_javascript_would_round(api, upgraded):
-    entries = api.every("/v1/ledger") + upgraded.every("/v1/ledger")
+def test_no_entry_has_a_number_that_javascript_would_round(api, upgraded, late):
+    entries = [entry for each in (api, upgraded, late) for entry in each.every("/v1/ledger")]
     assert {entry["kind"] for entry in entries} == set(KINDS)
     wide = {
         abi.Fields([field], {}).names[0]
