@@ -37,7 +37,9 @@ event JobFinishing(
 );
 /// @dev The amounts come from the validator's bond.
 event AttemptDropped(uint256 indexed job, uint32 number, address[] seats, uint96[] amounts);
-event LateWorkDropped(uint256 indexed job, uint32 number, address[] seats, uint96[] amounts);
+event LateWorkDropped(
+    uint256 indexed job, uint32 number, address[] seats, uint96[] amounts, uint96 reserve
+);
 event JobEnded(
     uint256 indexed job,
     uint32 number,
@@ -76,7 +78,7 @@ event DeadlineExtended(uint256 indexed job, uint32 number, uint40 deadline);
 event RoundClosed(
     uint256 indexed job, uint32 number, Outcome outcome, Judgement[] judgements, Closing closing
 );
-event QuorumReached(uint256 indexed job, uint32 number, Latecomer[] latecomers);
+event QuorumReached(uint256 indexed job, uint32 number, Latecomer[] latecomers, uint96 reserve);
 event LateWorkSealed(uint256 indexed job, uint32 number, uint8 pipeline);
 event LateWorkClosed(
     uint256 indexed job,

@@ -208,7 +208,7 @@ library Lifecycle {
             _makeUp(job, seats, pipeline.lateWork.serial, pipeline.lateWork.shareBps);
         // The registry is this deployment's own, and these calls to it call nobody.
         // slither-disable-next-line reentrancy-events
-        emit LateWorkDropped(job.id, job.nextEvent(), seats, amounts);
+        emit LateWorkDropped(job.id, job.nextEvent(), seats, amounts, job.reserve());
         // The registry is this deployment's own, and there are at most 64 pipelines.
         // slither-disable-next-line calls-loop
         job.registry.distribute(transfers);

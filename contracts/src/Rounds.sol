@@ -144,7 +144,7 @@ library Rounds {
             ++inTime;
         }
         require(inTime >= job.terms.quorum, BelowQuorum(inTime, job.terms.quorum));
-        emit QuorumReached(job.id, job.nextEvent(), latecomers);
+        emit QuorumReached(job.id, job.nextEvent(), latecomers, job.reserve());
         if (job.status == Status.Training) _seal(job);
     }
 

@@ -106,7 +106,7 @@ class AttemptDropped(v1.JobEvent, frozen=True):
 
 
 class LateWorkDropped(AttemptDropped, frozen=True):
-    pass
+    reserve: int
 
 
 class JobSettled(v1.JobEvent, frozen=True):
@@ -151,6 +151,7 @@ class RoundClosed(v1.RoundClosed, frozen=True):
 
 class QuorumReached(v1.JobEvent, frozen=True):
     latecomers: tuple[Latecomer, ...]
+    reserve: int
 
 
 class LateWorkSealed(v1.JobEvent, frozen=True):

@@ -70,7 +70,7 @@ def left_behind(event: events.QuorumReached, job: JobState, at: Stamp) -> JobSta
     late = tuple(late_work(each) for each in attempt.pipelines if each.index in secrets)
     rest = _part_of(attempt, tuple(each for each in attempt.pipelines if each.index not in secrets))
     rest = replace(rest, late_pipelines=tuple(sorted((*attempt.late_pipelines, *secrets))))
-    return replace(job, current=rest, open_late=job.open_late + late)
+    return replace(job, current=rest, open_late=job.open_late + late, reserve=event.reserve)
 
 
 def after_close(job: JobState) -> JobState:

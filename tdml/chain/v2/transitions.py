@@ -80,6 +80,8 @@ def _changed_late(event: JobEvent, at: Stamp, audited: bool, job: JobState) -> J
             return v1.with_current(job, sealed=at)
         case events.LateWorkClosed():
             return late_work.closed(event, job, at, audited=audited)
+        case events.LateWorkDropped():
+            return replace(_dropped(event, job, at), reserve=event.reserve)
     return _changed(event, job, at)
 
 
