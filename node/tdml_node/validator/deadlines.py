@@ -4,7 +4,7 @@ import logging
 from collections.abc import Iterator
 from functools import partial
 
-from tdml.protocol.state import JobState, JobStatus
+from tdml.protocol.state import AttemptState, JobState, JobStatus
 from tdml.protocol.terms import MAX_HOLD_SECONDS
 from tdml_node.runtime.node import Duty, Node
 from tdml_node.validator.ending import JobEnding
@@ -58,6 +58,11 @@ def can_replay_more(job: JobState, now: float) -> bool:
     """Whether an earlier round can be replayed, and leave time for the audits that are due."""
     in_time = now + 2 * job.terms.round_timeout < job.deadline
     return in_time or may_extend(job, keeping=_SPARE_EXTENSIONS)
+
+
+def can_replay_late(job: JobState, work: AttemptState, now: float) -> bool:
+    """The same for late work. Nothing moves its deadline, so a challenge must fit too."""
+    return now + 2 * job.terms.round_timeout + job.terms.challenge_timeout < work.judge_deadline
 
 
 class DeadlineKeeper:

@@ -62,6 +62,7 @@ class ValidatorService:
         self._uploads: dict[int, dict[int | None, RoundUploads]] = {}
         """By job, and then by late pipeline, with None for the open attempt."""
         self._opening: dict[int, threading.Lock] = {}
+        self._pruning: dict[int, threading.Lock] = {}
         self._reports: dict[int, SeatReports] = {}
         self._repairs: dict[int, JobRepair] = {}
         self._standby_links: dict[int, StandbyLink] = {}
@@ -109,7 +110,9 @@ class ValidatorService:
                 held, repair = self.job_store.job(job), self.repair(job.id)
                 if self.node.job(job.id).still_open(attempt) is None:
                     raise RefusedError(f"Round {attempt.round} of job {job.id} is not open.")
-                uploads = RoundUploads(self.node, repair.context(attempt), held.vaults, repair)
+                context = repair.context(attempt)
+                pruning = self._pruning.setdefault(job.id, threading.Lock())
+                uploads = RoundUploads(self.node, context, held.vaults, repair, pruning)
                 known[place] = uploads
             return uploads
 
@@ -117,7 +120,7 @@ class ValidatorService:
         self._standby_links.pop(job, None)
         self.provisional.withdraw(job)
         self.increments.forget(job)
-        for held in (self._uploads, self._opening, self._reports, self._repairs):
+        for held in (self._uploads, self._opening, self._pruning, self._reports, self._repairs):
             held.pop(job, None)
 
     def _context(self, job: JobState, attempt: AttemptState) -> RoundContext:

@@ -4,16 +4,18 @@ import logging
 import threading
 from collections.abc import Callable, Collection
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
 from dataclasses import replace
 from functools import cached_property, partial
 from itertools import takewhile
 
 from tdml.core import Digest, FormatError, decode
 from tdml.core.blobs import JoinedBlobs
+from tdml.core.records import digest_record
 from tdml.judging.carried_state import starting_blobs
-from tdml.judging.context import RoundContext
+from tdml.judging.context import Deliveries, RoundContext
 from tdml.judging.report import Report
-from tdml.judging.review import reopen
+from tdml.judging.review import committed_deliveries, reopen
 from tdml.judging.sources import ClosedRound, History
 from tdml.proof.trace import Delivery
 from tdml.protocol.accounts import author_of
@@ -26,7 +28,7 @@ from tdml.training.parts import Snapshot
 from tdml.wallet import Address
 from tdml_node.runtime.node import Node
 from tdml_node.validator.blob_requests import BlobRequests, Request
-from tdml_node.validator.deadlines import can_replay_more, opening_seconds
+from tdml_node.validator.deadlines import can_replay_late, can_replay_more, opening_seconds
 from tdml_node.validator.local_faults import retry_local_faults
 from tdml_node.validator.rebuilding import can_run_as_one
 from tdml_node.validator.repair import JobRepair, Remedy
@@ -39,8 +41,17 @@ _log = logging.getLogger(__name__)
 class RoundUploads:
     """The auditor's `EvidenceSource`. A delivery is on the disk before it is acknowledged."""
 
-    def __init__(self, node: Node, context: RoundContext, vaults: JobVaults, repair: JobRepair):
+    def __init__(
+        self,
+        node: Node,
+        context: RoundContext,
+        vaults: JobVaults,
+        repair: JobRepair,
+        pruning: threading.Lock,
+    ) -> None:
+        """`pruning` is the job's. It is held while blobs are deleted that late work could name."""
         self._node, self.context, self._vaults, self._repair = node, context, vaults, repair
+        self._pruning = pruning
         self.vault = vault = vaults[work_name(context.attempt)]
         _, late_pipeline = context.attempt.key
         scratch = "earlier" if late_pipeline is None else f"earlier-{late_pipeline}"
@@ -70,7 +81,8 @@ class RoundUploads:
                 raise RefusedError("That update has more parts than its stage.")
             if update.format_version() > context.spec.execution_version:  # old panels must read it
                 raise RefusedError("That update is laid out for a later execution version.")
-            write_record(self.vault.store, f"from-{seat.address}", delivery)
+            with self._pruning if context.attempt.late else nullcontext():
+                write_record(self.vault.store, f"from-{seat.address}", delivery)
             self._note(seat.address, delivery)
 
     def refresh(self, address: Address) -> None:
@@ -187,20 +199,21 @@ class RoundUploads:
         return History.of(job, self._read_report, can_roll_back=job.contracts_version > 1)
 
     def has_time(self) -> bool:
-        return can_replay_more(self._job, self._node.watch.now())
+        job, attempt, now = self._job, self.context.attempt, self._node.watch.now()
+        return can_replay_late(job, attempt, now) if attempt.late else can_replay_more(job, now)
 
     def prune(self, report: Report) -> None:
         """Delete the checkpoints, inputs and states that no appeal or receipt can need."""
-        kept = set(report.rollback.carried if report.rollback else ())
         opened, deliveries = set(self._requested), self.deliveries()
+        kept = _evidence_of(report, deliveries)
         for finding in report.findings:
             if finding.delivery and (delivery := deliveries.get(finding.address)):
-                kept |= {finding.delivery, *finding.evidence(delivery)}
                 opened |= {leaf.state for leaf in delivery.leaves[1:-1]}
                 opened |= {envelope.message.payload for envelope in delivery.received}
                 delete_record(self.vault.store, f"from-{finding.address}")
-        for digest in opened - kept:
-            self.vault.delete(digest)
+        with self._pruning:
+            for digest in opened - kept - self._needed_by_others():
+                self.vault.delete(digest)
         self._scratch.store.delete_prefix()
         if report.advanced:
             self._vaults.drop_old_states(self.context.attempt)
@@ -208,6 +221,30 @@ class RoundUploads:
         elif self.context.attempt.late:
             self._drop_late_states()
         self._repair.scrub()
+
+    def _needed_by_others(self) -> set[Digest]:
+        """An attempt shares its vault with its late work, and a trace can name any blob at all."""
+        needed, every = set[Digest](), range(self.context.spec.recipe.segments + 1)
+        for other in self._others():
+            for seat in () if other.attempt.outcome else other.workers:
+                if delivery := read_record(self.vault.store, f"from-{seat.address}", Delivery):
+                    needed |= {digest_record(delivery), *delivery.update.digests}
+                    needed |= {*delivery.checkpoints(every), *starting_blobs(other, seat)}
+                    needed |= {envelope.message.payload for envelope in delivery.received}
+        # Afresh, since one that has closed meanwhile has deleted those records.
+        for other in self._others():
+            if outcome := other.attempt.outcome:
+                report = self._read_report(outcome.report)
+                deliveries = self._repair.run(partial(committed_deliveries, other, report))
+                needed |= _evidence_of(report, deliveries)
+        return needed
+
+    def _others(self) -> list[RoundContext]:
+        """The rest of the attempt and its late work, as each stands now."""
+        job, own = self._job, self.context.attempt
+        attempt = job.attempt(own.round, own.attempt)
+        works = (attempt, *job.late_work_of(attempt)) if attempt and attempt.late_pipelines else ()
+        return [replace(self.context, attempt=each) for each in works if each.key != own.key]
 
     def _drop_late_states(self) -> None:
         """Its audit may have left some among those of rounds that are cleared up already."""
@@ -308,3 +345,11 @@ class RoundUploads:
     def _note(self, address: Address, delivery: Delivery) -> None:
         self._received[address] = delivery, self.requests.add(address, delivery.update.digests)
         self._node.watch.notify()
+
+
+def _evidence_of(report: Report, deliveries: Deliveries) -> set[Digest]:
+    kept = set(report.rollback.carried if report.rollback else ())
+    for finding in report.findings:
+        if finding.delivery and (delivery := deliveries.get(finding.address)):
+            kept |= {finding.delivery, *finding.evidence(delivery)}
+    return kept
