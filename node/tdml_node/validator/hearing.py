@@ -19,9 +19,10 @@ from tdml.judging.sources import ClosedRound
 from tdml.proof.executor import LOCAL_FAULTS, Executor
 from tdml.protocol.accounts import author_of
 from tdml.protocol.metadata import notice_of
-from tdml.protocol.settlement import attempts_through, demanded_models, good_attempts
+from tdml.protocol.settlement import demanded_models, good_attempts
 from tdml.protocol.state import AppealState, AttemptState, JobState
 from tdml.protocol.terms import Ruling
+from tdml.receipts.receipt import attempts_behind
 from tdml.rpc.errors import PASSING_ERRORS
 from tdml.scheduling.validation import validate_spec
 from tdml.services.job_vaults import FOLDS, SPEC, JobVaults, work_name
@@ -191,7 +192,7 @@ class Hearing:
             fetch_weights(set(earlier) - made)
         # These complete a receipt, and the model is worth having without them.
         with contextlib.suppress(TdmlError):
-            for attempt in attempts_through(self._job):
+            for attempt in attempts_behind(self._job, None):
                 if attempt.outcome:
                     remote.report(attempt.outcome.report)
         with contextlib.suppress(TdmlError):

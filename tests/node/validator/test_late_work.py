@@ -15,6 +15,7 @@ from tdml.protocol.reasons import Reason
 from tdml.protocol.state import Outcome
 from tdml.services.job_vaults import REPORTS, JobVaults, work_name
 from tdml.storage.folder import FolderStore
+from tdml_node.validator.hearing import Hearing
 from tdml_node.validator.uploads import RoundUploads
 from tests.judging.arenas import arena, played
 from tests.node.validator.test_deadlines import HIRING
@@ -102,3 +103,16 @@ def test_a_hidden_state_is_rebuilt_by_the_deadline_of_the_late_work_and_not_of_t
     assert uploads.has_time()
     split.now, split.job = last, structs.replace(split.job, deadline=10**6)
     assert not uploads.has_time()
+
+
+def test_a_panel_that_is_handed_the_model_keeps_the_reports_on_late_work_too(tmp_path):
+    split, fetched = SplitAttempt(tmp_path, LATE), []
+    reports = [split.close(IN_TIME), split.close(LATE)]
+    hearing = Hearing.__new__(Hearing)
+    hearing._job, hearing._author = split.job, split.job.validator
+    hearing._appeal, hearing._fetch = SimpleNamespace(evidence=b""), lambda read: read()
+    hearing._remote = SimpleNamespace(
+        fetch_model=lambda *_: None, report=fetched.append, vaults=None, blob_limit_bytes=0
+    )
+    hearing._fetch_model(split.attempt.context.spec)
+    assert fetched == reports
