@@ -22,7 +22,7 @@ from tdml.services.messages import AttemptId
 WINDOW = 8
 """The most messages of one sender that a relay passes on before any of them is acknowledged."""
 FRAME_BYTES = 10**6
-_SIGNATURE_BYTES = 65
+SIGNATURE_BYTES = 65
 
 Rank = Annotated[int, Meta(ge=0, lt=MAX_SEATS)]
 _Count = Annotated[int, Meta(ge=0, lt=2**40)]
@@ -119,7 +119,7 @@ class DuplexFrames:
     def parcels(self) -> Iterator[Parcel]:
         while True:
             frame, piece = self._next_piece()
-            if not frame.envelope or len(frame.envelope.signature) != _SIGNATURE_BYTES:
+            if not frame.envelope or len(frame.envelope.signature) != SIGNATURE_BYTES:
                 self._refuse("A payload came without a signed message.")
             if frame.size_bytes > self._limit_bytes:
                 self._refuse(f"No message of this job has more than {self._limit_bytes:,} bytes.")

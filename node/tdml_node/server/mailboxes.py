@@ -16,7 +16,7 @@ from tdml.core import Bytes, FormatError, MissingBlobError, StorageError, decode
 from tdml.proof.trace import Envelope, Message
 from tdml.protocol.terms import MAX_SEATS
 from tdml.rpc.errors import NotYetError, RefusedError
-from tdml.services.relay_frames import Parcel
+from tdml.services.relay_frames import SIGNATURE_BYTES, WINDOW, Parcel
 from tdml.storage.folder import FolderStore
 
 T = TypeVar("T")
@@ -61,7 +61,8 @@ class _Held(NamedTuple):
 class Mailboxes:
     """One for each sender and receiver. No seat waits here for another, so none can block the rest.
 
-    A full relay declines a message, unless its receiver is waiting for that very one.
+    A full relay declines a message, unless its receiver is waiting for that very one. A seat
+    can wait for its own, so a mailbox holds at most `WINDOW` of those, and takes one at a time.
     """
 
     def __init__(self, folder: FolderStore, memory: Quota, disk: Quota, limit_bytes: int) -> None:
@@ -76,6 +77,9 @@ class Mailboxes:
         self._sent: dict[tuple[int, int], int] = {}
         self._awaited = defaultdict[int, dict[int, Awaited]](dict)
         """By sender and then receiver, what was looked for in vain."""
+        self._admitting: set[tuple[int, int]] = set()
+        self._admitted = defaultdict[tuple[int, int], list[int]](list)
+        """The latest messages that went to the disk whatever the quota, oldest first."""
         self._serials = itertools.count()
         self._streams = defaultdict[int, list[Callable[[], None]]](list)
         self._load()
@@ -102,16 +106,23 @@ class Mailboxes:
         pair, sequence = (sender, message.receiver), message.sequence
         if message.sender != sender or not (0 <= pair[1] < MAX_SEATS and 0 <= sequence < 2**40):
             raise RefusedError("A stage sends only its own messages, to stages of its pipeline.")
+        if len(parcel.envelope.signature) != SIGNATURE_BYTES:  # it would end the receiver's stream
+            raise RefusedError(f"A message must have a signature of {SIGNATURE_BYTES} bytes.")
         with self.lock:
             needless = sequence < self._stored.get(pair, 0) or sequence in self._held[pair]
-            awaited = self._is_awaited(message)
+            if exempt := self._is_awaited(message) and pair not in self._admitting:
+                self._admitting.add(pair)
         held = None
         try:
-            held = None if needless else self._take_in(parcel, beyond_limit=awaited)
+            held = None if needless else self._take_in(parcel, beyond_limit=exempt)
         finally:
             with self.lock:
+                if exempt:
+                    self._admitting.remove(pair)
                 if held:
                     self._add(held)
+                    if exempt and held.pieces is None:
+                        self._note_admitted(pair, sequence)
                 self._sent[pair] = max(self._sent.get(pair, 0), sequence + 1)
                 if self._is_awaited(message):
                     del self._awaited[sender][message.receiver]
@@ -180,6 +191,13 @@ class Mailboxes:
     def _is_awaited(self, message: Message) -> bool:
         awaited = self._awaited[message.sender].get(message.receiver)
         return awaited is not None and awaited.sequence == message.sequence
+
+    def _note_admitted(self, pair: tuple[int, int], sequence: int) -> None:
+        """A receiver that takes its messages in order has stored the one that gives way."""
+        admitted = [*(each for each in self._admitted[pair] if each != sequence), sequence]
+        self._admitted[pair] = admitted[-WINDOW:]
+        for each in admitted[:-WINDOW]:
+            self.discard(*pair, each)
 
     def _add(self, held: _Held) -> None:
         message = held.envelope.message

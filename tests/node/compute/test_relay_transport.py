@@ -9,9 +9,9 @@ import pytest
 
 from tdml.core import AbandonedError, StorageError, TdmlError, digest_of
 from tdml.proof.trace import Envelope, Leaf, Message
-from tdml.rpc import RefusedError
+from tdml.rpc import NotYetError, RefusedError
 from tdml.services import messages
-from tdml.services.relay_frames import RELAY_STREAM, WINDOW, Frame, StreamRequest
+from tdml.services.relay_frames import RELAY_STREAM, WINDOW, Frame, Parcel, StreamRequest
 from tdml.storage.vault import Vault
 from tdml_node.compute import background_writer, inbox
 from tdml_node.compute.parameter_server_transport import ParameterServerTransport
@@ -138,6 +138,36 @@ def test_a_sender_that_runs_ahead_fills_neither_the_relay_nor_its_receiver(tmp_p
         assert (server.memory.used_bytes, server.disk.used_bytes) == (0, 0)
 
 
+def parcel_to_itself(group, sequence, pieces):
+    message = Message(0, 0, sequence, digest_of(b""))
+    return Parcel(Envelope.sign(message, SCOPE, group.wallets[0]), MIB, pieces)
+
+
+def test_a_seat_that_awaits_its_own_messages_backwards_cannot_fill_the_disk(tmp_path):
+    with Group(tmp_path, memory_bytes=0, disk_bytes=0) as group:
+        mailboxes = group.server.mailboxes
+        for sequence in reversed(range(3 * WINDOW)):
+            mailboxes.note_stored(0, 0, sequence)
+            assert mailboxes.find(0, 0, sequence) is None
+            mailboxes.put(0, parcel_to_itself(group, sequence, [bytes(MIB)]))
+        assert group.server.disk.used_bytes // MIB == WINDOW
+        assert len(list(group.server.folder.glob("*.envelope"))) == WINDOW
+
+
+def test_a_full_relay_takes_one_copy_of_an_awaited_message_at_a_time(tmp_path):
+    with Group(tmp_path, memory_bytes=0, disk_bytes=0) as group:
+        mailboxes = group.server.mailboxes
+
+        def pieces():
+            with pytest.raises(NotYetError, match="full"):
+                mailboxes.put(0, parcel_to_itself(group, 0, [bytes(MIB)]))
+            yield bytes(MIB)
+
+        assert mailboxes.find(0, 0, 0) is None
+        mailboxes.put(0, parcel_to_itself(group, 0, pieces()))
+        assert mailboxes.find(0, 0, 0)
+
+
 @pytest.mark.parametrize("harm", [flip, lambda path: path.unlink()], ids=["flipped", "deleted"])
 def test_a_message_that_is_damaged_on_its_relay_is_sent_again(tmp_path, harm):
     with Group(tmp_path, memory_bytes=0) as group:
@@ -257,6 +287,15 @@ def test_a_relay_ends_a_stream_that_breaks_its_rules(group, sender, size_bytes, 
         with pytest.raises(RefusedError, match=cause):
             stream.receive(limit_bytes=0)
     assert group.server.memory.used_bytes == 0
+
+
+@pytest.mark.parametrize("signature_bytes", [0, MIB])
+def test_a_relay_holds_no_message_that_would_break_its_receivers_stream(group, signature_bytes):
+    envelope = Envelope(Message(0, 1, 0, digest_of(b"")), bytes(signature_bytes))
+    request = messages.SendRequest(ATTEMPT, envelope)
+    with pytest.raises(RefusedError, match="signature"):
+        group.peer(0).stream(messages.SEND_MESSAGE, request, [b"short"], timeout=10)
+    assert group.server.mailboxes.find(0, 1, 0) is None
 
 
 def test_a_seats_oldest_stream_gives_way_and_all_end_with_the_attempt(group):
