@@ -20,10 +20,12 @@ from tdml_node.validator.increments import ModelIncrements
 from tdml_node.validator.job_store import JobStore
 from tdml_node.validator.panel_access import check_panel_read, panel_keys, sits_on_panel
 
+_NUMBER = "0|[1-9][0-9]{0,9}"
+"""With no leading zeros, since an upload is staged apart for each spelling of its scope."""
 _SCOPE = re.compile(
-    r"(?:(?P<spec>[0-9a-f]{64})|(?P<job>[0-9]{1,10}))/"
-    r"(?P<vault>spec|models|folds|reports|shard-[0-9]{1,2}|work/state-(?P<state>[0-9]{1,10})"
-    r"|work/(?P<round>[0-9]{1,10})-(?P<attempt>[0-9]{1,3}))"
+    rf"(?:(?P<spec>[0-9a-f]{{64}})|(?P<job>{_NUMBER}))/"
+    rf"(?P<vault>spec|models|folds|reports|shard-[0-9]{{1,2}}|work/state-(?P<state>{_NUMBER})"
+    rf"|work/(?P<round>{_NUMBER})-(?P<attempt>{_NUMBER}))"
 )
 
 
