@@ -73,9 +73,10 @@ class BackgroundWriter:
                 write, size_bytes = self._pending[0]
             try:
                 self._write(write)
-            except TdmlError as error:
-                self._fail(error)
-                return self._on_failure(error)
+            except Exception as error:  # whatever it is, or those who wait would never wake
+                failure = error if isinstance(error, TdmlError) else TdmlError(repr(error))
+                self._fail(failure)
+                return self._on_failure(failure)
             with self._written:
                 self._pending.popleft()
                 self._pending_bytes -= size_bytes
