@@ -58,6 +58,7 @@ class Host:
         self.store = open_store(settings.store or settings.home / "blobs")
         address = settings.executor
         self._ray = RayExecutor(address, settings, self.store) if address else None
+        self.disk_lock = threading.Lock()
         self.portability = (
             ClusterPortability(forks, settings, self._ray.cluster)
             if self._ray

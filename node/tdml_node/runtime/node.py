@@ -61,6 +61,8 @@ class Node(ABC):
         # Job numbers repeat from one deployment to the next.
         self.deployment = f"{host.connection.chain_id}-{contracts.address}"
         self.store = host.store.under(self.deployment)
+        self.room_given: dict[int, float] = {}
+        """By job, when the node found disk for it. `runtime.disk` keeps this."""
         self._seat_count = 0
         self.listener: Listener | None = None
         self._running: set[tuple[int, str]] = set()

@@ -1,3 +1,4 @@
+import threading
 from types import SimpleNamespace
 
 import pytest
@@ -33,10 +34,12 @@ def node(tmp_path):
     node = SimpleNamespace(
         address=OWN,
         store=store,
+        room_given={},
         settings=SimpleNamespace(role=Role.VALIDATOR, memory_bytes=MIB, disk_bytes=10 * MIB),
         watch=SimpleNamespace(ledger=SimpleNamespace(jobs={})),
     )
     node.host = SimpleNamespace(store=store, used_bytes=store.used_bytes, nodes=[node])
+    node.host.disk_lock = threading.Lock()
     node.stored_bytes = lambda job: Node.stored_bytes(node, job)
     return node
 
@@ -63,6 +66,12 @@ def test_room_is_kept_for_the_rounds_that_running_jobs_have_left(node):
     assert why_no_room(node, 3) is None
     jobs[2] = replace(jobs[2], status=JobStatus.SETTLED)
     assert why_no_room(node, 5) is None
+
+
+def test_two_jobs_that_are_considered_at_once_cannot_both_count_on_the_same_room(node):
+    node.watch.ledger.jobs[2] = first = job_needing(6, 2, status=JobStatus.POSTED)
+    assert disk.why_no_room(node, first, notice_needing(6)) is None
+    assert "will take 6.0 MiB" in why_no_room(node, 5)
 
 
 def test_a_limit_beyond_the_real_disk_promises_nothing(node):
