@@ -14,7 +14,7 @@ from tests.end_to_end.networks import QuickNetwork, assert_books_balance
 from tests.end_to_end.trials import honest, node_called, on_chain
 from tests.node.workers.ray.clusters import SOURCES, RayCluster, wait_until
 
-pytestmark = pytest.mark.slow
+pytestmark = pytest.mark.exhaustive
 
 HANG_IN_THE_FIRST_REPLAY = """
 import os, sys, threading

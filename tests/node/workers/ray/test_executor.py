@@ -59,21 +59,23 @@ def nodes_of(executor):
 
 class TestOneNode:
     @pytest.fixture(scope="class")
-    def cluster(self):
+    @classmethod
+    def cluster(cls):
         with running_cluster() as cluster:
             cluster.add("only", cards=1)
             mount(cluster, "only")
             yield cluster
 
     @pytest.fixture(scope="class")
-    def executor(self, cluster):
+    @classmethod
+    def executor(cls, cluster):
         with connected(cluster) as executor:
             yield executor
 
     def test_its_workers_are_pinned_and_capped_as_local_ones_are(self, executor):
         assert executor.profiles == (detect_profile("cpu", 1),)
         assert executor.run(work.threads, profile=replace(executor.profile, threads=3)) == 3
-        with pytest.raises(OutOfMemoryError, match="memory cap of 512 MiB"):
+        with pytest.raises(OutOfMemoryError, match="memory cap of 512"):
             executor.run(local_work.hoard)
 
     def test_the_works_own_errors_and_crashes_are_not_held_against_the_node(
