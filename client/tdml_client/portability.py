@@ -116,8 +116,9 @@ class _Trial:
             outputs = {name: values[name_of(each)] for name, each in graph.outputs.items()}
             if not trains:
                 return {name: [each] for name, each in outputs.items() if name in _TOLERANCES}
-            loss = outputs["loss"].sum()
-            return {"gradient": list(torch.autograd.grad(loss, weights, materialize_grads=True))}
+            outputs["loss"].sum().backward()  # a sparse gradient goes straight to `grad`
+            found = [torch.zeros_like(w) if w.grad is None else w.grad for w in weights]
+            return {"gradient": found}
 
     def _inputs(self, trains: bool) -> Values:
         values: Values = {name_of(Input(name)): each.cpu() for name, each in self._rows.items()}

@@ -259,6 +259,7 @@ def test_weights_that_get_views_of_one_gradient_each_sum_their_own():
 
 
 @pytest.mark.filterwarnings("ignore:Sparse invariant")
+@pytest.mark.filterwarnings("error:On the first rows")
 def test_sparse_gradients_and_a_users_optimizer_state_go_on_as_the_loop_would(rerun_elsewhere):
     network, loader = Recommender(), ratings()
     optimizers = SEVERAL["SparseAdam"](network)
