@@ -4,7 +4,7 @@
 not show evidence that it should hold. Whatever else keeps a member from telling is `dismissed`.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from msgspec import structs
@@ -55,11 +55,19 @@ def seats_to_replay(job: JobState, appeal: AppealState) -> list[Seat]:
         return []
     if appeal.subject or job.contracts_version == 1:
         return list(filter(None, [attempt.seat(appeal.subject or "")]))
-    seats = _convicted_before(job, appeal, attempt)
+    works = attempt, *late_work_to_review(job, appeal)
+    seats = [seat for work in works for seat in _convicted_before(job, appeal, work)]
     if rollback := attempt.outcome and attempt.outcome.rollback:
         # It may have left its seat since. Nobody has had two.
         seats += list(filter(None, (each.seat(rollback.seat) for each in job.history)))[:1]
     return seats
+
+
+def late_work_to_review(job: JobState, appeal: AppealState) -> list[AttemptState]:
+    """An appeal on an aggregate covers the audits of its late seats that were convicted since."""
+    if appeal.subject or (attempt := job.attempt(appeal.round, appeal.attempt)) is None:
+        return []
+    return [work for work in job.late_work_of(attempt) if _convicted_before(job, appeal, work)]
 
 
 def evidence_due(context: RoundContext, report: Report) -> Report:
@@ -113,14 +121,20 @@ def opinion_from_evidence(
     report: Report,
     executor: Executor,
     open_round: OpenRound,
+    late: Sequence[tuple[RoundContext, Report]] = (),
 ) -> Opinion:
-    """The attempt's evidence must be in the stores. A `TdmlError` is the member's own fault."""
+    """The attempt's evidence must be in the stores. A `TdmlError` is the member's own fault.
+
+    `late` is that of `late_work_to_review`.
+    """
     try:
         review = Review(context, report, executor, open_round)
+        reviews = review, *(Review(*each, executor, open_round) for each in late)
     except FormatError as error:
         return Opinion(Ruling.RESTORED, str(error))
     if (seat := context.attempt.seat(appeal.subject or "")) is None:
-        return _on_aggregate(review, _skipped_audits(review, job, appeal))
+        skipped = (why for each in reviews for why in _skipped_audits(each, job, appeal))
+        return _on_aggregate(review, skipped)
     if appeal.appellant == job.client:
         return _on_paid_seat(review, seat, job)
     return _on_unpaid_seat(review, seat, promises_replay(job))

@@ -23,6 +23,9 @@ from tdml.protocol.terms import Role
 from tdml.training.evaluation import Score
 from tdml.wallet import Address
 
+_MAX_RESCORED_PEERS = 4
+"""A late update is compared with so many of its round's others, and its loss with all."""
+
 
 class Offer(NamedTuple):
     """Where a provisional model goes."""
@@ -118,17 +121,22 @@ class Judge:
         sealed: AttemptState,
         deliveries: Deliveries,
         peers: Deliveries,
+        peer_scores: Mapping[int, Score],
         evidence_source: EvidenceSource,
         enrolments: Mapping[Address, Enrolment],
     ) -> Report:
         """Judge late work as it would have been judged in time, and aggregate nothing.
 
-        `peers` are what others handed in for that round. The judge's context has them too.
+        `peers` are what others handed in for that round. The judge's context has them too,
+        and `peer_scores` are from that round's report.
         """
         context, own = replace(self._context, attempt=sealed), sealed.pipelines[0].index
+        for index in self._whole(peers)[_MAX_RESCORED_PEERS:]:
+            self._inspections[index] = self._threads.submit(Inspection, peer_scores[index])
         self.look_at(compared := {**peers, **deliveries})
         assessment, unscored = self._assess(compared)
         auditing = AttemptAudit(context, self._secret, deliveries, self._executor, evidence_source)
+        self._auditing = auditing
         suspects = {each.pipeline for each in assessment.suspicions} & {own}
         audits = auditing.run(suspects, (), self._threads)
         _raise_unexplained(context, {n: unscored[n] for n in unscored if n == own}, audits)
@@ -166,7 +174,7 @@ class Judge:
         evidence_source: EvidenceSource,
         enrolments: Mapping[Address, Enrolment],
     ) -> Report:
-        """Close an attempt whose time is up, while `decide` is still at work. It replays nothing.
+        """Close work whose time is up, while `decide` or `decide_late` runs. It replays nothing.
 
         `sealed` is the attempt as it stands now. A seat whose audit has not ended is unverified.
         """

@@ -115,6 +115,8 @@ class Review:
     def score_flaw(self) -> str | None:
         """Which reported loss does not hold, if one does not. It needs the validation rows."""
         context, report, combiner = self.context, self.report, self._combiner
+        if context.attempt.late and not (report.scores or report.score):  # closed unfinished
+            return None
         for pipeline in (each.index for each in context.attempt.pipelines):
             whole = all(seat.address in self.deliveries for seat in context.group(pipeline))
             if whole and (inspection := combiner.inspect(self.deliveries, pipeline, 0)):

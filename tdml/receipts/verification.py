@@ -347,9 +347,11 @@ class _Verifier:
             self._fault(attempt, review.rollback_flaw() if self.replay else None)
         except UnprovenError as error:
             self._notes.append(f"{name_of(attempt)}: its rollback was not checked. {error}")
+        # A rollback marks the attempt alone, and not its late work.
+        undone = (self.then.attempt(attempt.round, attempt.attempt) or attempt).undone
         for seat, finding in self._standing_findings(attempt, review.report):
             # An undone round is known to hold forged work, and none of it is in the model.
-            if seat.address in review.deliveries and not (attempt.undone and finding.verdict.paid):
+            if seat.address in review.deliveries and not (undone and finding.verdict.paid):
                 self._review_seat(review, seat, finding)
 
     def _review_seat(self, review: Review, seat: Seat, finding: Finding) -> None:

@@ -29,6 +29,7 @@ from tdml_node.validator.deadlines import (
     NOT_JUDGED,
     DeadlineKeeper,
     is_last_call,
+    is_last_call_late,
     margin_seconds,
 )
 from tdml_node.validator.ending import JobEnding
@@ -65,6 +66,8 @@ class JobCoordinator:
         self._investigated: dict[int, object] = {}
         self._judging: tuple[Judge, RoundUploads] | None = None
         """While the open attempt's audits run."""
+        self._late_judges: dict[object, LateWorkJudge] = {}
+        """By the key of their work."""
         self._false_alarms = Counter[Address]()
         self._contracts, self._watch = self.node.contracts, self.node.watch
 
@@ -96,8 +99,9 @@ class JobCoordinator:
             yield "answer the standby", partial(self.perform, self.answer_query)
         yield from DeadlineKeeper(self.node, self._ending).duties(job)
         # Only where sound work wins its wage back on appeal, since the delay may be this node's.
-        last_call = is_last_call(job, self._watch.now(), self._contracts.min_timeout)
-        if last_call and self._judging and job.terms.has_panel and promises_replay(job):
+        can_appeal = job.terms.has_panel and promises_replay(job)
+        now, floor = self._watch.now(), self._contracts.min_timeout
+        if can_appeal and self._judging and is_last_call(job, now, floor):
             yield "close it unfinished", partial(self.close_unfinished, *self._judging)
         if not job.finishing:
             yield "keep it staffed", partial(self.perform, self.keep_staffed)
@@ -108,8 +112,11 @@ class JobCoordinator:
             yield f"close round {attempt.round}.{attempt.attempt}", close
         for work in job.open_late:
             if not (attempt and attempt.opened == work.opened):
-                close = partial(self.perform, partial(self.close_late, work))
-                yield f"close the late work of pipeline {work.pipelines[0].index}", close
+                name = f"close the late work of pipeline {work.pipelines[0].index}"
+                yield name, partial(self.perform, partial(self.close_late, work))
+                late = self._late_judges.get(work.key)
+                if can_appeal and late and late.busy and is_last_call_late(job, work, now, floor):
+                    yield f"{name} unfinished", late.close_unfinished
 
     def perform(self, duty: Callable[[], None]) -> None:
         """Begin the duty again after each repair. If a blob is lost for good, give the job up."""
@@ -186,7 +193,12 @@ class JobCoordinator:
 
     def close_late(self, work: AttemptState) -> None:
         secret = self._secret(work.round, work.attempt, work.pipelines[0].index)
-        LateWorkJudge(self.service, self.id, self.executor).close(work, secret)
+        judge = LateWorkJudge(self.service, self.id, self.executor, secret)
+        self._late_judges[work.key] = judge
+        try:
+            judge.close(work)
+        finally:
+            del self._late_judges[work.key]
 
     def close_unfinished(self, judge: Judge, uploads: RoundUploads) -> None:
         """Dropping the attempt would pay every seat that committed, whatever it handed in."""

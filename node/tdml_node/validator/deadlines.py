@@ -54,6 +54,17 @@ def is_last_call(job: JobState, now: float, floor: int) -> bool:
     return now >= job.deadline - margin_seconds(job, job.terms.judge_timeout, floor)
 
 
+def is_last_call_late(job: JobState, work: AttemptState, now: float, floor: int) -> bool:
+    """The same for sealed late work."""
+    margin = margin_seconds(job, job.terms.judge_timeout, floor)
+    return now >= work.judge_deadline - margin and not awaits_answer(work, now)
+
+
+def awaits_answer(work: AttemptState, now: float) -> bool:
+    """Whether a challenge still runs. That of late work can, up to its deadline and beyond."""
+    return any(each.answer is None and now < each.deadline + 1 for each in work.challenges.values())
+
+
 def can_replay_more(job: JobState, now: float) -> bool:
     """Whether an earlier round can be replayed, and leave time for the audits that are due."""
     in_time = now + 2 * job.terms.round_timeout < job.deadline

@@ -12,7 +12,13 @@ from tdml.core import AbandonedError, Digest, FormatError, StorageError, TdmlErr
 from tdml.core.retry import retry
 from tdml.core.versions import EXECUTION_VERSIONS
 from tdml.judging.context import RoundContext
-from tdml.judging.hearing import Opinion, check_deliveries, evidence_due, opinion_from_evidence
+from tdml.judging.hearing import (
+    Opinion,
+    check_deliveries,
+    evidence_due,
+    late_work_to_review,
+    opinion_from_evidence,
+)
 from tdml.judging.report import Report
 from tdml.judging.review import reopen
 from tdml.judging.sources import ClosedRound
@@ -137,9 +143,14 @@ class Hearing:
         remote, digest = self._remote, attempt.outcome.report
         for shard in disputed_shards(spec, job, self._appeal):
             self._fetch(partial(remote.fetch_shard, shard))
-        context, report = self._fetch(partial(self._read_round, attempt, digest))
+        late = [
+            self._fetch(partial(self._read_round, work, work.outcome.report))
+            for work in late_work_to_review(job, self._appeal)
+            if work.outcome
+        ]
+        shown = self._fetch(partial(self._read_round, attempt, digest))
         earlier = partial(self._open_round, attempt)
-        return opinion_from_evidence(job, self._appeal, context, report, self._executor, earlier)
+        return opinion_from_evidence(job, self._appeal, *shown, self._executor, earlier, late)
 
     def _read_spec(self) -> bytearray:
         self._remote.fetch(SPEC, [digest := self._job.terms.spec], MAX_SPEC_BYTES)
