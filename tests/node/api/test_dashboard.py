@@ -98,8 +98,8 @@ def kinds_in_words(page, api):
         expect(page.locator("td.minor").first).not_to_have_text(first)
 
 
-def test_the_ledger_has_words_for_every_event_and_can_be_searched(page, api, upgraded):
-    kinds = kinds_in_words(page, upgraded) | kinds_in_words(page, api)
+def test_the_ledger_has_words_for_every_event_and_can_be_searched(page, api, upgraded, late):
+    kinds = kinds_in_words(page, late) | kinds_in_words(page, upgraded) | kinds_in_words(page, api)
     assert kinds == set(api.get("/v1/overview")["events"])
 
     page.get_by_role("searchbox").fill(f" {ADDRESS['p0'].lower()} ")

@@ -118,6 +118,19 @@ const SENTENCES = {
     `Round ${round} was given up, and the validator's bond paid its seats `,
     money(sum(e.amounts)),
   ],
+  QuorumReached: (e, round) =>
+    `Round ${round} has its quorum, and goes on without ${count(e.latecomers.length, "pipeline")}`,
+  LateWorkSealed: (e, round) =>
+    `Pipeline ${e.pipeline}'s late work on round ${round} takes no more commitments`,
+  LateWorkClosed: (e, round) => [
+    `Late work on round ${round} was judged, and paid `,
+    money(sum(e.wages)),
+  ],
+  LateWorkDropped: (e, round) => [
+    `Late work on round ${round} was never judged, and the validator's bond paid its seats `,
+    money(sum(e.amounts)),
+  ],
+  JobFinishing: () => "The job has had its last round, and ends with the last of its late work",
   Resigned: (e) => [node(e.seat), e.at_close ? " resigns after this round" : " resigned"],
   BondReleased: (e) => [node(e.seat), " has its bond back"],
   DeadlineExtended: (_, round) => `The validator takes more time to judge round ${round}`,
