@@ -10,7 +10,6 @@ from tdml.scheduling.disk import disk_needed
 from tdml.storage.folder import FolderStore
 from tdml_node.runtime.node import Node
 
-
 _SENDING_SECONDS = 60.0
 """How long room is kept for a job before the chain shows the node's application."""
 

@@ -31,7 +31,7 @@ def attempt(letter):
     ],
 )
 def test_a_seat_resigns_when_its_commitments_go_unpaid(history, resigns):
-    job = SimpleNamespace(history=list(map(attempt, history)))
+    job = SimpleNamespace(work_of=lambda _: map(attempt, reversed(history)))
     assert bool(why_kept_unpaid(job, "ann")) == resigns
 
 
