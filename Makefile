@@ -27,7 +27,7 @@ test-anvil: .venv/.installed-dev $(ANVIL)  ## The main end-to-end tests, on an i
 test-portable: .venv/.installed-dev aarch64  ## Golden digests on other instruction sets
 	$(BIN)/pytest -n 2 -m other_machine tests/arithmetic/test_other_machines.py
 
-test-all: test test-slow test-anvil test-portable second-torch  ## Those, and what CI leaves out
+test-all: test test-slow test-anvil test-portable second-torch $(SEAWEED)  ## Those, and what CI leaves out
 	$(BIN)/pytest -m exhaustive
 
 chaos: .venv/.installed-dev  ## Kill, pause and cut off every role in every phase
@@ -50,7 +50,7 @@ bench: .venv/.installed-dev  ## Compare speed with Flower and plain PyTorch
 artifacts:  ## Compile the contracts into tdml/chain/v2/artifacts
 	$(MAKE) -C contracts artifacts
 
-tools: $(ANVIL) $(SEAWEED)  ## A second kind of chain, and an S3 server; needs npm and micromamba
+tools: $(ANVIL)  ## anvil, for the tests that run against a second kind of chain
 
 aarch64: $(AARCH64)  ## Python and PyTorch for aarch64, under qemu; needs Debian 12
 

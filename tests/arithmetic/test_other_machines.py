@@ -25,15 +25,18 @@ def test_aarch64_gives_the_known_answers_and_trains_a_cnn_and_a_transformer_alik
     assert " on aarch64 " in run(AARCH64, "kernel", "operator", *CNN_AND_TRANSFORMER)
 
 
-@pytest.mark.other_machine
+@pytest.mark.exhaustive
 def test_the_definition_alone_gives_every_digest():
     run(DEFINITION)
 
 
 @on_x86
-@pytest.mark.other_machine
 @pytest.mark.parametrize(
-    ("machine", "name"), [(SSE, "DEFAULT"), (AVX2, "AVX2")], ids=["sse", "avx2"]
+    ("machine", "name"),
+    [
+        pytest.param(SSE, "DEFAULT", id="sse", marks=pytest.mark.other_machine),
+        pytest.param(AVX2, "AVX2", id="avx2", marks=pytest.mark.exhaustive),
+    ],
 )
 def test_an_older_x86_trains_every_family_alike(machine, name):
     assert f" on x86_64 {name}," in run(machine, "kernel", "job/family", "operator")

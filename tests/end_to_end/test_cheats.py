@@ -203,7 +203,11 @@ def test_a_forger_is_convicted_at_once_alone_or_in_a_hostile_majority(name):
 
 @pytest.mark.parametrize(
     "stages",
-    [("bad-activations", "bad-gradients"), ("alie", "backdoor"), (None, "bad-gradients")],
+    [
+        ("bad-activations", "bad-gradients"),
+        pytest.param(("alie", "backdoor"), marks=pytest.mark.exhaustive),
+        pytest.param((None, "bad-gradients"), marks=pytest.mark.exhaustive),
+    ],
     ids=str,
 )
 def test_stages_of_one_pipeline_cannot_cover_for_each_other(stages):
@@ -228,7 +232,9 @@ def test_silent_and_slow_trainers_go_unpaid_and_keep_their_bonds():
             assert others[0] in result.payouts and not set(late) & set(result.payouts)
 
 
-@pytest.mark.parametrize("name", ["alter-relay", "withhold-relay"])
+@pytest.mark.parametrize(
+    "name", ["alter-relay", pytest.param("withhold-relay", marks=pytest.mark.exhaustive)]
+)
 def test_a_server_that_spoils_its_relay_is_unpaid_and_frames_nobody(name):
     with QuickNetwork(servers=1, trainers=2, adversaries=[name]) as network:
         trainers, server = honest(network, "trainer"), network.hostile()

@@ -59,7 +59,7 @@ def test_a_frozen_backbone_in_eval_mode_keeps_its_statistics(client):
     "settings",
     [
         {"micro_batches": 4, "stages": 2},
-        {"pipelines": 3, "micro_batches": 2},
+        pytest.param({"pipelines": 3, "micro_batches": 2}, marks=pytest.mark.exhaustive),
         {"pipelines": 3, "mode": "gradient"},
     ],
 )

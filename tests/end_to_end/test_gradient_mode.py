@@ -60,7 +60,9 @@ def test_killing_the_leading_server_in_mid_round_gives_the_same_digest(client):
     assert not result.slashed
 
 
-@pytest.mark.parametrize("consistency", ["sync", "async"])
+@pytest.mark.parametrize(
+    "consistency", ["sync", pytest.param("async", marks=pytest.mark.exhaustive)]
+)
 def test_a_cheating_trainer_and_a_cheating_server_are_convicted_and_rolled_back(
     client, consistency
 ):

@@ -49,6 +49,7 @@ def verified(trials, run, folder):
     return verify(run.fetch(folder, evidence=True), network.rpc_url, network.contract, replay=True)
 
 
+@pytest.mark.exhaustive
 def test_trainers_that_compute_nothing_are_convicted_in_their_first_round(trials):
     attempt, idlers = first_attempt(trials.idle), {node_called(trials.network, n) for n in IDLERS}
     assert {reason_for(attempt, each) for each in idlers} == {Reason.REPLAY_MISMATCH}

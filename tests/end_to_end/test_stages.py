@@ -34,11 +34,11 @@ def test_two_pipelines_of_two_stages_give_the_weights_of_one_stage(client):
         (0, "bad-activations"),
         (1, "sign-flip"),
         (2, "bad-gradients"),
-        (0, "sign-flip"),
-        (1, "bad-activations"),
-        (1, "bad-gradients"),
-        (1, "two-faced"),
-        (2, "sign-flip"),
+        pytest.param(0, "sign-flip", marks=pytest.mark.exhaustive),
+        pytest.param(1, "bad-activations", marks=pytest.mark.exhaustive),
+        pytest.param(1, "bad-gradients", marks=pytest.mark.exhaustive),
+        pytest.param(1, "two-faced", marks=pytest.mark.exhaustive),
+        pytest.param(2, "sign-flip", marks=pytest.mark.exhaustive),
     ],
 )
 def test_a_cheat_in_any_stage_is_convicted_alone_and_its_neighbours_are_paid(stage, adversary):

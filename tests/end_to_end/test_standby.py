@@ -208,6 +208,7 @@ def test_losing_the_validators_folder_costs_no_bit_and_no_wage(
     assert verify(tmp_path, rig.rpc_url, rig.contract).problems == ()
 
 
+@pytest.mark.exhaustive
 def test_after_the_last_close_the_standby_serves_the_model_and_an_extension(rig, tmp_path):
     expected, longer = undisturbed(rig, 1, ROUNDS - 1), undisturbed(rig, 1)
     run = submit_and_stop_after(rig, 1, job(rig, rounds=ROUNDS - 1))

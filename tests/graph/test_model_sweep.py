@@ -17,8 +17,9 @@ pytestmark = pytest.mark.filterwarnings("ignore")
 EVERY = {name: make for group in GROUPS.values() for name, make in group.items()}
 QUICK = """CTCLoss GaussianNLLLoss MultiLabelMarginLoss FractionalMaxPool2d FractionalMaxPool3d
 MaxUnpool2d CrossMapLRN2d Beta Dirichlet Gamma Poisson Binomial"""
-SLOW = "mixtral deberta-v2"
-EXHAUSTIVE = """AdaptiveLogSoftmaxWithLoss qwen3_moe+router_loss deberta-v2+relative m2m_100 mbart
+SLOW = "mixtral"
+EXHAUSTIVE = """deberta-v2
+AdaptiveLogSoftmaxWithLoss qwen3_moe+router_loss deberta-v2+relative m2m_100 mbart
 opt+layerdrop whisper+layerdrop wav2vec2+unmasked"""
 
 

@@ -273,7 +273,11 @@ SEQ2SEQ = {"kind": hf.Seq2SeqTrainer, "args_kind": hf.Seq2SeqTrainingArguments}
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("given", [{"model": lora}, {"model": t5} | SEQ2SEQ], ids=["lora", "t5"])
+@pytest.mark.parametrize(
+    "given",
+    [{"model": lora}, pytest.param({"model": t5} | SEQ2SEQ, marks=pytest.mark.exhaustive)],
+    ids=["lora", "t5"],
+)
 def test_real_architectures_accumulate_as_in_the_trainer(given):
     assert_trains_alike(trainer_for(**SUMMING | given))
 

@@ -77,7 +77,8 @@ LAYER_DROPS = {
 
 
 @pytest.mark.parametrize(
-    "name", ["continue", "item", "else", pytest.param("around experts", marks=pytest.mark.slow)]
+    "name",
+    ["continue", "item", "else", pytest.param("around experts", marks=pytest.mark.exhaustive)],
 )
 def test_layer_drop_trains_as_a_loop_that_draws_the_same(name):
     case, drawn, draw = LAYER_DROPS[name](), [], Stage._draw
