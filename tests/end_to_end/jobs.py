@@ -43,3 +43,17 @@ def small_job(model=None, **settings):
         "round_timeout": 60,
     }
     return Job(model, **defaults | settings)
+
+
+def internet_job(**settings):
+    """Sparse both ways, with whole rounds audited. An update is large enough to go by a bucket."""
+    torch.manual_seed(0)
+    hidden = nn.Linear(800, 800), nn.Tanh()
+    model = nn.Sequential(nn.Linear(12, 800), nn.Tanh(), *hidden, nn.Linear(800, 3))
+    defaults = {
+        "optimizer": torch.optim.AdamW(model.parameters(), lr=1e-4),
+        "compression": "sparse",
+        "audit": "rounds",
+        "outer_momentum": 0.5,
+    }
+    return small_job(model, **defaults | settings)

@@ -133,6 +133,10 @@ class Rig(QuickNetwork):
             with suppress(FileNotFoundError):  # a folder went as it was read
                 return [path for path in node.home.glob(pattern) if path.is_file()]
 
+    def stored(self, node, pattern):
+        """What matches in its store."""
+        return set(self.files(node, f"blobs/{pattern}"))
+
     def wire(self, node):
         """The proxy in front of a node's listener."""
         return self._wires[node.home]

@@ -6,8 +6,9 @@ from itertools import product
 
 import pytest
 
-from tests.end_to_end.jobs import small_job
+from tests.end_to_end.jobs import internet_job, small_job
 from tests.end_to_end.rig import PATIENCE_SECONDS, Rig, assert_nobody_lost_anything
+from tests.end_to_end.scaled_rig import ScaledRig
 
 pytestmark = pytest.mark.slow
 
@@ -15,14 +16,21 @@ ROLES = ("trainer", "server", "validator", "chain", "all")
 PHASES = ("hiring", "training", "committing", "between rounds", "delivering", "judging")
 FAULT_SECONDS = {"kill": 0.0, "pause": 0.5, "cut": 2.0}
 """How long each lasts. A cut outlasts the chain client's own retries."""
+CASES = list(product(ROLES, FAULT_SECONDS, (1, 2)))
+"""With one stage, trainers start rounds early. With two, they keep a stream to their server."""
+SCALED_CASES = [
+    (*each, stages) for each in (("ray", "kill"), ("bucket", "cut")) for stages in (1, 2)
+]
 IN_CI = {
     ("server", "pause", 2),
     ("all", "kill", 2),
 }
 
 
-def chaos_job(stages):
-    return small_job(stages=stages, rounds=3, audit_rate=0.5, round_timeout=240)
+def chaos_job(rig, stages):
+    """On the scaled rig everything is on but `quorum`, with which a fault may change the model."""
+    make = internet_job if isinstance(rig, ScaledRig) else small_job
+    return make(stages=stages, rounds=3, audit_rate=0.5, round_timeout=240)
 
 
 @pytest.fixture(scope="module")
@@ -37,19 +45,31 @@ def rig(running_rig):
     running_rig.reset()
 
 
+@pytest.fixture(scope="module")
+def running_scaled_rig():
+    with ScaledRig() as rig:
+        yield rig
+
+
+@pytest.fixture
+def scaled_rig(running_scaled_rig):
+    yield running_scaled_rig
+    running_scaled_rig.reset()
+
+
 @cache
-def undisturbed_digest(rig, stages):
-    return rig.user.submit(chaos_job(stages)).wait(PATIENCE_SECONDS).digest
+def undisturbed(rig, stages):
+    return rig.user.submit(chaos_job(rig, stages)).wait(PATIENCE_SECONDS)
 
 
 def walk(rig, run):
     """Hold the job in each phase, and yield the phase with the way to let the job go on."""
 
     def held_by_everyone(role, pattern):
-        return all(rig.files(node, pattern) for node in rig.seated(run, role))
+        return all(rig.stored(node, pattern) for node in rig.seated(run, role))
 
     def work(round):
-        return f"blobs/*/jobs/{run.id}/work/{round}-1"
+        return f"*/jobs/{run.id}/work/{round}-1"
 
     def await_commitments(round):
         rig.until(lambda: rig.gate.reached)
@@ -66,10 +86,10 @@ def walk(rig, run):
     for pipeline in rig.job(run).pipelines:
         rig.pause_workers(rig.node(pipeline.trainers[-1]))
     rig.gate.hold("commit")
-    rig.until(lambda: held_by_everyone("trainer", f"blobs/*/jobs/{run.id}/models/*"))
+    rig.until(lambda: held_by_everyone("trainer", f"*/jobs/{run.id}/models/*"))
     if rig.job(run).terms.max_trainers > 1:
         first_stages = [rig.node(each.trainers[0]) for each in rig.job(run).pipelines]
-        rig.until(lambda: all(rig.files(node, f"{work(1)}/[0-9a-f]*") for node in first_stages))
+        rig.until(lambda: all(rig.stored(node, f"{work(1)}/[0-9a-f]*") for node in first_stages))
     assert not rig.gate.reached
     yield "training", lambda: None  # mending resumes the workers
 
@@ -90,11 +110,11 @@ def walk(rig, run):
     rig.gate.hold("commit")
     await_commitments(3)
     rig.pause_workers(rig.validator)
-    before = set(rig.files(rig.validator, lodged := "blobs/*/jobs/*/work/3-1/from-*"))
+    before = rig.stored(rig.validator, lodged := "*/jobs/*/work/3-1/from-*")
     rig.gate.hold(None)
     await_seal(3)
     trainers = len(rig.seated(run, "trainer"))
-    rig.until(lambda: len(set(rig.files(rig.validator, lodged)) - before) == trainers)
+    rig.until(lambda: len(rig.stored(rig.validator, lodged) - before) == trainers)
     yield "judging", lambda: None
 
 
@@ -106,28 +126,25 @@ def victims(rig, run, role, turn):
     return [nodes[turn % len(nodes)]]
 
 
-def strike(rig, nodes, fault):
-    if fault == "kill":
-        rig.kill(nodes)
+def strike(rig, run, role, fault, turn):
+    if (role, fault) == ("ray", "kill"):
+        rig.kill_ray_node()
+    elif (role, fault) == ("bucket", "cut"):
+        rig.cut_bucket()
+    elif fault == "kill":
+        rig.kill(victims(rig, run, role, turn))
     elif fault == "pause":
-        rig.pause([process for node in nodes for process in rig.family(node)])
+        rig.pause([each for node in victims(rig, run, role, turn) for each in rig.family(node)])
     else:
-        rig.cut(nodes)
+        rig.cut(victims(rig, run, role, turn))
 
 
-@pytest.mark.parametrize(
-    ("role", "fault", "stages"),
-    [
-        pytest.param(*row, marks=() if row in IN_CI else pytest.mark.exhaustive)
-        for row in product(ROLES, FAULT_SECONDS, (1, 2))
-    ],
-)
-def test_a_fault_in_every_phase_costs_no_bit_and_no_wei(rig, role, fault, stages):
-    expected, struck = undisturbed_digest(rig, stages), []
+def assert_faults_change_nothing(rig, role, fault, stages):
+    expected, struck = undisturbed(rig, stages).digest, []
     rig.gate.hold("staff")
-    run = rig.user.submit(chaos_job(stages))
+    run = rig.user.submit(chaos_job(rig, stages))
     for turn, (phase, go_on) in enumerate(walk(rig, run)):
-        strike(rig, victims(rig, run, role, turn), fault)
+        strike(rig, run, role, fault, turn)
         go_on()
         time.sleep(FAULT_SECONDS[fault])
         rig.mend()
@@ -136,3 +153,30 @@ def test_a_fault_in_every_phase_costs_no_bit_and_no_wei(rig, role, fault, stages
     assert tuple(struck) == PHASES
     assert result.digest == expected
     assert_nobody_lost_anything(rig, run, result)
+
+
+@pytest.mark.parametrize(
+    ("role", "fault", "stages"),
+    [pytest.param(*row, marks=() if row in IN_CI else pytest.mark.exhaustive) for row in CASES],
+)
+def test_a_fault_in_every_phase_costs_no_bit_and_no_wei(rig, role, fault, stages):
+    assert_faults_change_nothing(rig, role, fault, stages)
+
+
+@pytest.mark.exhaustive
+def test_the_scaled_rig_and_its_job_have_everything_on(scaled_rig):
+    rig = scaled_rig
+    result = undisturbed(rig, 1)
+    requests, logs = rig.presigned_requests(), "".join(map(rig.log, rig.nodes))
+    assert any(each.startswith("PUT") and "/staging/" in each for each in requests)
+    assert any(each.startswith("GET") and "/work/" in each for each in requests)  # an increment
+    assert "Blobs go through" not in logs and "whole parts" not in logs
+    assert "starting round 2 early" in logs and "Ray node" in logs
+    with Rig() as plain:
+        assert plain.user.submit(chaos_job(rig, 1)).wait(PATIENCE_SECONDS).digest == result.digest
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize(("role", "fault", "stages"), CASES + SCALED_CASES)
+def test_the_same_holds_with_everything_on(scaled_rig, role, fault, stages):
+    assert_faults_change_nothing(scaled_rig, role, fault, stages)

@@ -83,6 +83,9 @@ class RayCluster:
         (folder := self._root / name).mkdir(exist_ok=True)
         return folder
 
+    def processes(self, name):
+        return _with_children(self._nodes[name])
+
     def kill(self, name):
         """As a power cut would. `ray stop` would end every cluster on the machine."""
         _kill(self._nodes.pop(name))
@@ -113,12 +116,16 @@ def launch(pipe):
         pipe.send([process.pid for _, process in node.live_processes()])
 
 
-def _kill(processes):
+def _with_children(processes):
     family = []
     for process in processes:
         with suppress(psutil.NoSuchProcess):
             family += [process, *process.children(recursive=True)]
-    for process in family:
+    return family
+
+
+def _kill(processes):
+    for process in _with_children(processes):
         with suppress(psutil.NoSuchProcess):
             process.kill()
 
