@@ -164,6 +164,7 @@ def test_a_fault_in_every_phase_costs_no_bit_and_no_wei(rig, role, fault, stages
 
 
 @pytest.mark.exhaustive
+@pytest.mark.timeout(900)
 def test_the_scaled_rig_and_its_job_have_everything_on(scaled_rig):
     rig = scaled_rig
     result = undisturbed(rig, 1)
@@ -177,6 +178,7 @@ def test_the_scaled_rig_and_its_job_have_everything_on(scaled_rig):
 
 
 @pytest.mark.exhaustive
+@pytest.mark.timeout(900)
 @pytest.mark.parametrize(("role", "fault", "stages"), CASES + SCALED_CASES)
 def test_the_same_holds_with_everything_on(scaled_rig, role, fault, stages):
     assert_faults_change_nothing(scaled_rig, role, fault, stages)
