@@ -1,5 +1,6 @@
 """Role x phase x fault. One job takes a role and a fault through every phase in turn."""
 
+import random
 import time
 from functools import cache
 from itertools import product
@@ -27,10 +28,10 @@ IN_CI = {
 }
 
 
-def chaos_job(rig, stages):
+def chaos_job(rig, stages, rounds=3):
     """On the scaled rig everything is on but `quorum`, with which a fault may change the model."""
     make = internet_job if isinstance(rig, ScaledRig) else small_job
-    return make(stages=stages, rounds=3, audit_rate=0.5, round_timeout=240)
+    return make(stages=stages, rounds=rounds, audit_rate=0.5, round_timeout=240)
 
 
 @pytest.fixture(scope="module")
@@ -58,8 +59,8 @@ def scaled_rig(running_scaled_rig):
 
 
 @cache
-def undisturbed(rig, stages):
-    return rig.user.submit(chaos_job(rig, stages)).wait(PATIENCE_SECONDS)
+def undisturbed(rig, stages, rounds=3):
+    return rig.user.submit(chaos_job(rig, stages, rounds)).wait(PATIENCE_SECONDS)
 
 
 def walk(rig, run):
@@ -182,3 +183,24 @@ def test_the_scaled_rig_and_its_job_have_everything_on(scaled_rig):
 @pytest.mark.parametrize(("role", "fault", "stages"), CASES + SCALED_CASES)
 def test_the_same_holds_with_everything_on(scaled_rig, role, fault, stages):
     assert_faults_change_nothing(scaled_rig, role, fault, stages)
+
+
+@pytest.mark.exhaustive
+@pytest.mark.timeout(900)
+@pytest.mark.parametrize("stages", [1, 2])
+def test_faults_at_random_moments_change_nothing_either(scaled_rig, stages):
+    """They reach what no phase holds, such as a transfer. Restarts on Ray would take too long."""
+    rig, rounds, draw, turn = scaled_rig, 12, random.Random(stages), 0
+    slow = {("validator", "kill"), ("all", "kill")}
+    faults = [*sorted(set(product(ROLES, FAULT_SECONDS)) - slow), *3 * [("bucket", "cut")]]
+    expected = undisturbed(rig, stages, rounds).digest
+    run = rig.user.submit(chaos_job(rig, stages, rounds))
+    while rig.job(run).running:
+        time.sleep(draw.uniform(0, 2))
+        role, fault = draw.choice(faults)
+        strike(rig, run, role, fault, turn := turn + 1)
+        time.sleep(FAULT_SECONDS[fault])
+        rig.mend()
+    result = run.wait(PATIENCE_SECONDS)
+    assert turn > 1 and result.digest == expected
+    assert_nobody_lost_anything(rig, run, result)
