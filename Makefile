@@ -30,7 +30,7 @@ test-portable: .venv/.installed-dev aarch64  ## Golden digests on other instruct
 test-all: test test-slow test-anvil test-portable second-torch $(SEAWEED)  ## Those, and what CI leaves out
 	$(BIN)/pytest -m exhaustive
 
-chaos: .venv/.installed-dev  ## Kill, pause and cut off every role in every phase
+chaos: .venv/.installed-dev $(SEAWEED)  ## Kill, pause and cut off every role in every phase
 	$(BIN)/pytest -m "" tests/end_to_end/test_chaos.py
 
 check: check-python check-contracts  ## Lint, types, layers and contracts; needs Node.js

@@ -17,6 +17,8 @@ ROLES = ("trainer", "server", "validator", "chain", "all")
 PHASES = ("hiring", "training", "committing", "between rounds", "delivering", "judging")
 FAULT_SECONDS = {"kill": 0.0, "pause": 0.5, "cut": 2.0}
 """How long each lasts. A cut outlasts the chain client's own retries."""
+BUCKET_CUT_SECONDS = 7.0
+"""It outlasts the S3 client's retries, and the time for a trainer to notice an audit."""
 CASES = list(product(ROLES, FAULT_SECONDS, (1, 2)))
 """With one stage, trainers start rounds early. With two, they keep a stream to their server."""
 SCALED_CASES = [
@@ -140,6 +142,10 @@ def strike(rig, run, role, fault, turn):
         rig.cut(victims(rig, run, role, turn))
 
 
+def outlast(role, fault):
+    time.sleep(BUCKET_CUT_SECONDS if role == "bucket" else FAULT_SECONDS[fault])
+
+
 def assert_faults_change_nothing(rig, role, fault, stages):
     expected, struck = undisturbed(rig, stages).digest, []
     rig.gate.hold("staff")
@@ -147,7 +153,7 @@ def assert_faults_change_nothing(rig, role, fault, stages):
     for turn, (phase, go_on) in enumerate(walk(rig, run)):
         strike(rig, run, role, fault, turn)
         go_on()
-        time.sleep(FAULT_SECONDS[fault])
+        outlast(role, fault)
         rig.mend()
         struck.append(phase)
     result = run.wait(PATIENCE_SECONDS)
@@ -199,7 +205,7 @@ def test_faults_at_random_moments_change_nothing_either(scaled_rig, stages):
         time.sleep(draw.uniform(0, 2))
         role, fault = draw.choice(faults)
         strike(rig, run, role, fault, turn := turn + 1)
-        time.sleep(FAULT_SECONDS[fault])
+        outlast(role, fault)
         rig.mend()
     result = run.wait(PATIENCE_SECONDS)
     assert turn > 1 and result.digest == expected
