@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from tdml.core import JobError
+from tdml.core.retry import retry
 from tdml.crypto.keys import Identity
 from tdml.rpc.errors import RefusedError
 from tdml.services import messages
@@ -72,7 +73,8 @@ def submit_and_stop_after(rig, rounds, training_job):
 def lose(rig, node):
     """For good: it comes back with an empty folder, and so with another address."""
     rig.kill([node])
-    shutil.rmtree(node.home)
+    # A worker outlives its daemon by a moment, and may still be writing.
+    retry(lambda: shutil.rmtree(node.home), on=OSError, seconds=PATIENCE_SECONDS)
 
 
 def await_silence(rig, run):
