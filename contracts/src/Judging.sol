@@ -62,7 +62,7 @@ library Judging {
         _recordAttempt(job, outcome);
 
         uint96[] memory wages = _judgeAll(job, judgements, outcome.audited);
-        if (job.latePipelines != 0) _checkQuorum(job, judgements);
+        if (job.latePipelines != 0) _fixLateTerms(job, judgements);
         Closing memory closing = Closing(wages, _payFees(job, outcome), 0, EndReason.None, 0, 0);
         if (outcome.forgedRound != 0) closing.credit = _rollBack(job, outcome);
         if (outcome.advance) job.models[++job.roundsDone] = outcome.model;
@@ -189,16 +189,20 @@ library Judging {
     /// @dev If fewer pipelines than the quorum are paid, the attempt should have waited, and those
     /// that it left behind can earn their whole wage. So a commitment with no sound work behind it
     /// costs no other seat anything, whether or not the validator was in on it.
-    function _checkQuorum(Job storage job, Judgement[] calldata judgements) private {
+    /// Late work can be closed only from now on, so its time to be judged starts no sooner. Or the
+    /// seats in time could use it up, and have their partners paid unaudited by `dropLate`.
+    function _fixLateTerms(Job storage job, Judgement[] calldata judgements) private {
         uint256 paid = 0;
         uint256 pipelines = job.openPipelines & ~_unpaidPipelines(job, judgements);
         for (; pipelines != 0; pipelines >>= 1) {
             paid += pipelines & 1;
         }
-        if (paid >= job.terms.quorum) return;
+        uint40 closeBy = Rules.fromNow(job.terms.judgeTimeout);
         for (uint8 index = 0; index < job.terms.pipelines; ++index) {
             LateWork storage late = job.pipelines[index].lateWork;
-            if (late.serial == job.serial) late.shareBps = uint16(BPS);
+            if (late.serial != job.serial) continue;
+            late.deadline = uint40(Math.max(late.deadline, closeBy));
+            if (paid < job.terms.quorum) late.shareBps = uint16(BPS);
         }
     }
 

@@ -120,7 +120,7 @@ library Rounds {
     function sealLate(Job storage job, uint8 index) external {
         LateWork storage late = job.lateWorkOf(index);
         require(!late.isSealed, WrongStatus(Status.Judging));
-        Rules.requirePassed(late.deadline - job.terms.judgeTimeout);
+        Rules.requirePassed(late.commitDeadline);
         _sealLate(job, index);
     }
 
@@ -171,6 +171,7 @@ library Rounds {
             isSealed: awaited == 0 || job.status == Status.Judging,
             seatsAwaited: awaited,
             shareBps: job.terms.lateShareBps,
+            commitDeadline: job.deadline - job.terms.judgeTimeout,
             deadline: job.deadline,
             model: job.models[job.roundsDone],
             secretHash: latecomer.secretHash

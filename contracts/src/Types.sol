@@ -171,7 +171,8 @@ struct LateWork {
     bool isSealed;
     uint8 seatsAwaited;
     uint16 shareBps;
-    uint40 deadline; // For its close. It takes commitments until a `judgeTimeout` before.
+    uint40 commitDeadline; // After it anyone can seal it.
+    uint40 deadline; // For its close. Its attempt's close leaves it a `judgeTimeout` at least.
     bytes32 model;
     bytes32 secretHash;
 }

@@ -59,6 +59,27 @@ contract QuorumTest is Harness {
         vm.assertEq(jobs.party(job, slow[0]).earned, due, "the late wage");
     }
 
+    function testFuzz_LateWorkHasAJudgeTimeoutHoweverLongItsAttemptTook(uint32 delay) external {
+        uint256 job = _openJob(2, PIPELINES - 1, 5_000);
+        for (uint8 pipeline = 1; pipeline < PIPELINES; ++pipeline) {
+            _deliver(job, pipeline);
+        }
+        _leaveBehind(job, 1);
+        _deliver(job, 0);
+        uint256 first = jobs.lateWork(job, 0).deadline;
+        uint256 closed = vm.getBlockTimestamp() + (delay % (3 * jobs.terms(job).judgeTimeout));
+        vm.warp(closed);
+        _close(job, _judgements(job, Verdict.Accepted));
+
+        uint256 due = closed + jobs.terms(job).judgeTimeout;
+        if (due < first) due = first;
+        vm.warp(due);
+        vm.expectPartialRevert(TooEarly.selector);
+        jobs.dropLate(job, 0);
+        vm.warp(due + 1);
+        jobs.dropLate(job, 0);
+    }
+
     function test_ALateSignatureIsGoodForItsOwnPipelineAlone() external {
         uint256 job = _openJob(2, 3, 5_000);
         for (uint8 pipeline = 2; pipeline < PIPELINES; ++pipeline) {

@@ -64,6 +64,7 @@ def _check_job_2(contracts, job, summary):
         awaited = sum(not work.has_committed(seat.address) for seat in work.seats)
         assert (held["is_sealed"], held["seats_awaited"]) == (bool(work.sealed), awaited)
         assert (held["deadline"], held["model"]) == (work.judge_deadline, work.start_model)
+        assert work.sealed or held["commit_deadline"] == work.commit_deadline
         for field in ("round", "attempt", "share_bps", "secret_hash"):
             assert held[field] == getattr(work, field), field
     if job.settled:

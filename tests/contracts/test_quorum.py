@@ -225,6 +225,31 @@ def test_late_work_that_is_not_judged_in_time_is_paid_by_the_validator(world):
     assert job.slashed == by_address(validator=sum(HALF.values()))
 
 
+@pytest.mark.parametrize("rounds", [1, 2])
+def test_an_attempt_that_is_slow_to_judge_does_not_use_up_the_time_of_its_late_work(world, rounds):
+    world.go_to(*LATE, "commit_late", **WITH_QUORUM, rounds=rounds)
+    world.pass_deadline(world.job.open_late[0].judge_deadline)
+    world.validator.extend_deadline(JOB)
+    world.close()
+    world.check_ledger()
+    job = world.job
+    due = job.history[0].outcome.at.timestamp + job.terms.judge_timeout
+    assert job.open_late[0].judge_deadline == due
+    assert rounds > 1 or job.deadline > due
+    with refused("TooEarly"):
+        world.t0.drop_late(JOB, 0)
+    world.close_late(t0="fraud")
+    assert world.job.compensation == {}
+
+
+def test_the_close_of_its_attempt_gives_late_work_no_more_time_to_commit(world):
+    world.go_to(*LATE, **WITH_QUORUM).pass_deadline(world.job.open_late[0].commit_deadline)
+    world.close()
+    world.stranger.seal_late(JOB, 0)
+    world.check_ledger()
+    assert world.job.open_late[0].sealed
+
+
 def test_a_takeover_pays_each_seat_once_for_the_work_that_it_drops(world):
     world.go_to(*LATE, "commit_late", **WITH_QUORUM | WITH_STANDBY).pass_deadline(10**10)
     with refused("WrongStatus"):

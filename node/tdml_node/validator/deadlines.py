@@ -72,7 +72,7 @@ def can_replay_more(job: JobState, now: float) -> bool:
 
 
 def can_replay_late(job: JobState, work: AttemptState, now: float) -> bool:
-    """The same for late work. Nothing moves its deadline, so a challenge must fit too."""
+    """The same for late work. Its deadline cannot be extended, so a challenge must fit too."""
     return now + 2 * job.terms.round_timeout + job.terms.challenge_timeout < work.judge_deadline
 
 

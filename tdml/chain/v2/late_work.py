@@ -73,16 +73,20 @@ def left_behind(event: events.QuorumReached, job: JobState, at: Stamp) -> JobSta
     return replace(job, current=rest, open_late=job.open_late + late, reserve=event.reserve)
 
 
-def after_close(job: JobState) -> JobState:
-    """Those that the last attempt went on without can earn all, unless it paid a quorum."""
+def after_close(job: JobState, at: Stamp) -> JobState:
+    """The last attempt's late work gets time to be judged, and earns all if no quorum was paid."""
     attempt = job.history[-1]
-    if not attempt.late_pipelines or len(attempt.paid_pipelines) >= job.terms.quorum:
+    if not attempt.late_pipelines:
         return job
-    raised = (
-        replace(each, share_bps=BPS) if each.opened == attempt.opened else each
-        for each in job.open_late
-    )
-    return replace(job, open_late=tuple(raised))
+    paid_quorum = len(attempt.paid_pipelines) >= job.terms.quorum
+
+    def raised(work: AttemptState) -> AttemptState:
+        deadline = max(work.judge_deadline, at.timestamp + job.terms.judge_timeout)
+        share_bps = work.share_bps if paid_quorum else BPS
+        return replace(work, judge_deadline=deadline, share_bps=share_bps)
+
+    late = (raised(each) if each.opened == attempt.opened else each for each in job.open_late)
+    return replace(job, open_late=tuple(late))
 
 
 def closed(event: events.LateWorkClosed, job: JobState, at: Stamp, *, audited: bool) -> JobState:

@@ -214,7 +214,7 @@ def _closed(event: events.RoundClosed, job: JobState, at: Stamp) -> JobState:
         waits = {"status": JobStatus.HIRING, "end_reason": None, "ended": None}
         note = job.end_note if event.ending is job.stopping else ""
         after = replace(after, stopping=event.ending, end_note=note, **waits)
-    after = late_work.after_close(after)
+    after = late_work.after_close(after, at)
     return _rolled_back(after, rollback.round) if rollback else after
 
 
