@@ -115,7 +115,8 @@ class Review:
     def score_flaw(self) -> str | None:
         """Which reported loss does not hold, if one does not. It needs the validation rows."""
         context, report, combiner = self.context, self.report, self._combiner
-        if context.attempt.late and not (report.scores or report.score):  # closed unfinished
+        judged_by_loss = any(each.reason is Reason.NON_FINITE for each in report.findings)
+        if not (report.scores or report.advanced or judged_by_loss):  # closed before any scoring
             return None
         for pipeline in (each.index for each in context.attempt.pipelines):
             whole = all(seat.address in self.deliveries for seat in context.group(pipeline))

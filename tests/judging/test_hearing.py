@@ -18,7 +18,7 @@ from tdml.judging.hearing import (
 )
 from tdml.judging.judge import Judge
 from tdml.judging.report import Audit, Enrolment, FraudProof, UpdateNorms
-from tdml.judging.review import hear
+from tdml.judging.review import Review, hear
 from tdml.judging.sources import History
 from tdml.proof.executor import InlineExecutor
 from tdml.protocol.acknowledgement import Acknowledgement
@@ -420,3 +420,17 @@ def test_when_time_is_up_only_work_that_passed_is_paid_and_sound_work_wins_its_a
     ]
     assert case.ruling(sound) is Ruling.OVERTURNED
     assert {case.ruling(each) for each in (None, passed, cheat, empty)} == {Ruling.UPHELD}
+
+
+def test_an_attempt_that_is_closed_without_scores_is_not_blamed_for_a_false_one():
+    attempt = play(Attempt(arena()))
+    case = Case(attempt, judge_unfinished(attempt, {attempt.seat(1).address}))
+
+    def flaw(report):
+        review = Review(case.context, report, attempt.arena.executor)
+        return review.aggregate_flaw() or review.score_flaw()
+
+    assert case.report.scores == {} and flaw(case.report) is None
+    assert "pipeline 0" in flaw(structs.replace(case.report, scores={0: Score(99.0)}))
+    not_finite = with_finding(case.report, attempt.seat(0), reason=Reason.NON_FINITE)
+    assert "pipeline 0" in flaw(not_finite)
