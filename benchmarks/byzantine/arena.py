@@ -202,6 +202,9 @@ class Trainers:
         self.request(seat, digests)
         return seat.address not in self.offline
 
+    def retain(self, digests: Collection[Digest]) -> None:
+        pass
+
     def earlier_round(self, number: int) -> ClosedRound | None:
         return self.past.round(number)
 

@@ -151,11 +151,16 @@ class CarriedState:
                 stores.carried.put(stores.artifacts.get(state))
 
     def _missing(self, context: RoundContext, seat: Seat) -> list[Digest]:
-        return [d for d in starting_blobs(context, seat) if d not in context.stores.carried]
+        return [d for d in self._retained(context, seat) if d not in context.stores.carried]
+
+    def _retained(self, context: RoundContext, seat: Seat) -> list[Digest]:
+        """A conviction may cite them, so what is found here must stay."""
+        self._source.retain(digests := starting_blobs(context, seat))
+        return digests
 
     def _keep(self, context: RoundContext, seats: list[Seat]) -> tuple[Digest, ...]:
         carried, evidence = context.stores.carried, self._context.stores.artifacts
-        held = tuple(d for seat in seats for d in starting_blobs(context, seat) if d in carried)
+        held = tuple(d for seat in seats for d in self._retained(context, seat) if d in carried)
         for digest in held:
             if digest not in evidence:
                 evidence.put(carried.get(digest))

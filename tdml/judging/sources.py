@@ -81,6 +81,9 @@ class EvidenceSource(Protocol):
     def challenge(self, seat: Seat, digests: Collection[Digest]) -> bool:
         """Ask again on the chain, and say whether the seat answered there in time."""
 
+    def retain(self, digests: Collection[Digest]) -> None:
+        """Delete none of these before the attempt closes, whether they are here or yet to come."""
+
     def earlier_round(self, number: int) -> ClosedRound | None: ...
 
     def history(self) -> History: ...
@@ -103,6 +106,9 @@ class StoredEvidence:
 
     def challenge(self, seat: Seat, digests: Collection[Digest]) -> bool:
         return True
+
+    def retain(self, digests: Collection[Digest]) -> None:
+        pass
 
     def earlier_round(self, number: int) -> ClosedRound | None:
         return self.open_round(number) if self.open_round else None

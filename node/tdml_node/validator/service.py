@@ -38,7 +38,7 @@ from tdml_node.validator.provisional import ProvisionalModels
 from tdml_node.validator.repair import JobRepair
 from tdml_node.validator.seat_reports import SeatReports
 from tdml_node.validator.standby_link import StandbyLink
-from tdml_node.validator.uploads import RoundUploads
+from tdml_node.validator.uploads import Pruning, RoundUploads
 
 _MAX_PENDING = 4096
 _QUIET_SECONDS = 1.0
@@ -62,7 +62,7 @@ class ValidatorService:
         self._uploads: dict[int, dict[int | None, RoundUploads]] = {}
         """By job, and then by late pipeline, with None for the open attempt."""
         self._opening: dict[int, threading.Lock] = {}
-        self._pruning: dict[int, threading.Lock] = {}
+        self._pruning: dict[int, Pruning] = {}
         self._reports: dict[int, SeatReports] = {}
         self._repairs: dict[int, JobRepair] = {}
         self._standby_links: dict[int, StandbyLink] = {}
@@ -111,7 +111,7 @@ class ValidatorService:
                 if self.node.job(job.id).still_open(attempt) is None:
                     raise RefusedError(f"Round {attempt.round} of job {job.id} is not open.")
                 context = repair.context(attempt)
-                pruning = self._pruning.setdefault(job.id, threading.Lock())
+                pruning = self._pruning.setdefault(job.id, Pruning())
                 uploads = RoundUploads(self.node, context, held.vaults, repair, pruning)
                 known[place] = uploads
             return uploads

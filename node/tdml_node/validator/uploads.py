@@ -5,7 +5,7 @@ import threading
 from collections.abc import Callable, Collection
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from itertools import takewhile
 
@@ -38,6 +38,16 @@ _Asking = Callable[[Address, Collection[Digest]], bool]
 _log = logging.getLogger(__name__)
 
 
+@dataclass(frozen=True)
+class Pruning:
+    """One for each job, since an attempt and its late work delete from the same vault."""
+
+    lock: threading.Lock = field(default_factory=threading.Lock)
+    """Held while blobs are deleted that late work could name."""
+    retained: dict[object, set[Digest]] = field(default_factory=dict)
+    """By the key of open late work, what its audit may cite. After a restart it is redone."""
+
+
 class RoundUploads:
     """The auditor's `EvidenceSource`. A delivery is on the disk before it is acknowledged."""
 
@@ -47,9 +57,8 @@ class RoundUploads:
         context: RoundContext,
         vaults: JobVaults,
         repair: JobRepair,
-        pruning: threading.Lock,
+        pruning: Pruning,
     ) -> None:
-        """`pruning` is the job's. It is held while blobs are deleted that late work could name."""
         self._node, self.context, self._vaults, self._repair = node, context, vaults, repair
         self._pruning = pruning
         self.vault = vault = vaults[work_name(context.attempt)]
@@ -81,7 +90,7 @@ class RoundUploads:
                 raise RefusedError("That update has more parts than its stage.")
             if update.format_version() > context.spec.execution_version:  # old panels must read it
                 raise RefusedError("That update is laid out for a later execution version.")
-            with self._pruning if context.attempt.late else nullcontext():
+            with self._pruning.lock if context.attempt.late else nullcontext():
                 write_record(self.vault.store, f"from-{seat.address}", delivery)
             self._note(seat.address, delivery)
 
@@ -175,6 +184,12 @@ class RoundUploads:
     def challenge(self, seat: Seat, digests: Collection[Digest]) -> bool:
         return self._ask(self._challenge, seat.address, digests)
 
+    def retain(self, digests: Collection[Digest]) -> None:
+        # Nothing is deleted from an attempt's vault before the attempt itself has closed.
+        if self.context.attempt.late:
+            with self._pruning.lock:
+                self._pruning.retained.setdefault(self.context.attempt.key, set()).update(digests)
+
     def earlier_round(self, number: int) -> ClosedRound | None:
         """After a takeover, None for a round that the other validator withheld or garbled."""
         job = self._job
@@ -199,7 +214,8 @@ class RoundUploads:
         return History.of(job, self._read_report, can_roll_back=job.contracts_version > 1)
 
     def has_time(self) -> bool:
-        job, attempt, now = self._job, self.context.attempt, self._node.watch.now()
+        job, now = self._job, self._node.watch.now()
+        attempt = self.current() or self.context.attempt  # a close can move its deadline
         return can_replay_late(job, attempt, now) if attempt.late else can_replay_more(job, now)
 
     def prune(self, report: Report) -> None:
@@ -211,7 +227,8 @@ class RoundUploads:
                 opened |= {leaf.state for leaf in delivery.leaves[1:-1]}
                 opened |= {envelope.message.payload for envelope in delivery.received}
                 delete_record(self.vault.store, f"from-{finding.address}")
-        with self._pruning:
+        with self._pruning.lock:
+            self._pruning.retained.pop(self.context.attempt.key, None)
             for digest in opened - kept - self._needed_by_others():
                 self.vault.delete(digest)
         self._scratch.store.delete_prefix()
@@ -226,6 +243,7 @@ class RoundUploads:
         """An attempt shares its vault with its late work, and a trace can name any blob at all."""
         needed, every = set[Digest](), range(self.context.spec.recipe.segments + 1)
         for other in self._others():
+            needed |= self._pruning.retained.get(other.attempt.key, set())
             for seat in () if other.attempt.outcome else other.workers:
                 if delivery := read_record(self.vault.store, f"from-{seat.address}", Delivery):
                     needed |= {digest_record(delivery), *delivery.update.digests}

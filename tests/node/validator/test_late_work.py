@@ -9,11 +9,13 @@ import pytest
 from msgspec import structs
 
 from benchmarks.byzantine.arena import STAMP
-from tdml.core import decode, encode
+from tdml.core import decode, digest_of, encode
 from tdml.core.blobs import MemoryBlobs
 from tdml.judging.attempt_audit import AttemptAudit
-from tdml.judging.report import Finding, Report
+from tdml.judging.carried_state import CarriedState
+from tdml.judging.report import Audit, Finding, Report
 from tdml.judging.review import Review
+from tdml.judging.sources import ClosedRound
 from tdml.proof.trace import Leaf
 from tdml.protocol.reasons import Reason
 from tdml.protocol.state import AppealState, Challenge, Outcome
@@ -22,8 +24,8 @@ from tdml.services.job_vaults import REPORTS, JobVaults, work_name
 from tdml.storage.folder import FolderStore
 from tdml_node.validator.hearing import Hearing
 from tdml_node.validator.late_work import LateWorkJudge
-from tdml_node.validator.uploads import RoundUploads
-from tests.judging.arenas import arena, played
+from tdml_node.validator.uploads import Pruning, RoundUploads
+from tests.judging.arenas import after, arena, played
 from tests.judging.test_late_work import PaidLateCheat, late_work
 from tests.node.validator.test_deadlines import HIRING
 from tests.node.validator.test_liabilities import coordinator_of, with_drawn_panel
@@ -34,7 +36,7 @@ LATE, IN_TIME = 0, 1
 class SplitAttempt:
     """One pipeline was in time and one late. The `liar` lists the other's blobs as checkpoints."""
 
-    def __init__(self, folder, liar):
+    def __init__(self, folder, liar, also_listed=()):
         self.attempt = attempt = played(arena(pipelines=2))
         self.vaults = JobVaults.create(FolderStore(folder), 2)
         self.vault = self.vaults[work_name(attempt.context.attempt)]
@@ -45,7 +47,7 @@ class SplitAttempt:
         self.evidence = [*honest.update.digests, self.vault.put(encode(honest))]
         self.checkpoint = self.vault.put(b"a checkpoint")
         first, *_, last = (own := self._delivery(liar)).leaves
-        leaves = first, *map(Leaf, [*self.evidence, self.checkpoint]), last
+        leaves = first, *map(Leaf, [*self.evidence, *also_listed, self.checkpoint]), last
         seat, lie = attempt.seat(liar), structs.replace(own, leaves=leaves)
         attempt.deliveries[seat.address] = lie
         signed = attempt.context.attempt.commitments | {seat.address: attempt.sign(seat, lie)}
@@ -61,10 +63,7 @@ class SplitAttempt:
         watch = SimpleNamespace(notify=list, now=lambda: self.now)
         node = SimpleNamespace(job=lambda _: self.job, watch=watch)
         repair = SimpleNamespace(open_remedies={}, run=lambda call: call(), scrub=list)
-        context, pruning = (
-            replace(attempt.context, stores=self.vaults.stores(state)),
-            threading.Lock(),
-        )
+        context, pruning = replace(attempt.context, stores=self.vaults.stores(state)), Pruning()
         self.uploads = [
             RoundUploads(node, replace(context, attempt=work), self.vaults, repair, pruning)
             for work in self.works
@@ -102,6 +101,21 @@ def test_no_trace_makes_the_validator_delete_the_evidence_of_another_close(tmp_p
     assert split.checkpoint not in split.vault
 
 
+def test_no_trace_makes_it_delete_an_old_state_that_a_conviction_is_about_to_cite(tmp_path):
+    old = after(first := played(arena(pipelines=2)))
+    then, seat = old.context, old.seat(LATE)
+    held = first.deliveries[seat.address].update
+    blobs = encode(held), first.trainers.held[seat.address].get(held.carried)
+    split = SplitAttempt(tmp_path, IN_TIME, also_listed=map(digest_of, blobs))
+    uploads, stored = split.uploads[LATE], tuple(map(split.vault.put, blobs))
+    closed = ClosedRound(replace(then, stores=uploads.context.stores), {}, None)
+    state = CarriedState(uploads.context, uploads, None)
+    conviction = state.conviction(closed, seat, Audit(Reason.REPLAY_MISMATCH))
+    split.close(IN_TIME)
+    assert conviction.carried == stored and all(digest in split.vault for digest in stored)
+    assert split.checkpoint not in split.vault
+
+
 def test_a_hidden_state_is_rebuilt_by_the_deadline_of_the_late_work_and_not_of_the_job(tmp_path):
     split = SplitAttempt(tmp_path, LATE)
     split.close(IN_TIME)
@@ -111,6 +125,9 @@ def test_a_hidden_state_is_rebuilt_by_the_deadline_of_the_late_work_and_not_of_t
     assert uploads.has_time()
     split.now, split.job = last, structs.replace(split.job, deadline=10**6)
     assert not uploads.has_time()
+    raised = structs.replace(split.works[LATE], judge_deadline=9001)
+    split.job = structs.replace(split.job, open_late=(raised,))
+    assert uploads.has_time()
 
 
 def test_a_panel_that_is_handed_the_model_keeps_the_reports_on_late_work_too(tmp_path):
