@@ -176,7 +176,9 @@ def _describe_seat(attempt: AttemptState, report: "Report | None", seat: Seat) -
         reason = "its late work was never judged"
         return SeatResult(*place, "unjudged", reason, attempt.compensation.get(address, 0))
     if (outcome := attempt.outcome) is None:
-        return SeatResult(*place, "pending", "the round went on without it, and its work is due", 0)
+        fate = "awaits its verdict" if attempt.sealed else "is due"
+        reason = f"the round went on without it, and its work {fate}"
+        return SeatResult(*place, "pending", reason, 0)
     finding = report.finding(address) if report else None
     score = report.scores.get(seat.pipeline) if report else None
     details = [finding.audit.detail, finding.suspicion] if finding else []

@@ -1,8 +1,11 @@
 """What a client is told of a quorum before it pays, and of late work afterwards."""
 
+import json
 import warnings
 
+import click
 import pytest
+from click.testing import CliRunner
 from msgspec.structs import replace
 
 from tdml.core import FormatError
@@ -10,6 +13,8 @@ from tdml.core.blobs import MemoryBlobs
 from tdml.scheduling.admission import why_too_risky
 from tdml.scheduling.validation import validate_spec
 from tdml_client import JobError, JobWarning
+from tdml_client.cli.screen import Screen
+from tdml_client.cli.status import show_job
 from tdml_client.differences import warn_of_quorum
 from tdml_client.job import later_settings
 from tdml_client.judges import Judges
@@ -79,6 +84,7 @@ def shown(job):
     listed = round_of(job, attempt).seats[1]
     assert (seat.address, seat.wage) == (listed.address, int(listed.wage))
     assert (seat.address, listed.late) == (ADDRESS["t0"], True)
+    assert listed.pending == (seat.verdict == "pending")
     return seat.verdict, listed.verdict, seat.wage
 
 
@@ -91,3 +97,31 @@ def test_a_round_shows_its_late_work_as_that_stands():
     world.go_to(*steps, **WITH_QUORUM).pass_deadline(world.job.open_late[0].judge_deadline)
     world.t0.drop_late(JOB, 0)
     assert shown(world.job) == ("unjudged", None, half)
+
+
+def status_of(job):
+    """What `tdml status --json` says: its words, and its document."""
+    command = click.command()(lambda: show_job(Screen(as_json=True), job))
+    said = CliRunner().invoke(command, catch_exceptions=False)
+    return " ".join(said.stderr.split()), json.loads(said.stdout)
+
+
+def test_status_follows_late_work_from_the_last_round_to_the_end_of_the_job():
+    world, t0 = shared_world(2).go_to(*LATE, "close", **WITH_QUORUM, rounds=1), ADDRESS["t0"]
+    words, document = status_of(world.job)
+    assert "status waiting for late work (completed after that) rounds 1 of 1" in words
+    assert "1 of 2; a pipeline was late 1 time; late now: pipeline 0 with round 1" in words
+    assert "its work is due" in words
+    assert (document["status"], document["stopping"]) == ("running", "completed")
+    assert document["rounds"][0]["verdicts"][t0] == "pending"
+
+    world.commit_late()
+    words, _ = status_of(world.job)
+    assert "its work awaits its verdict" in words and "is due" not in words
+
+    world.close_late()
+    words, document = status_of(world.job)
+    assert "settled (completed)" in words and "was late 1 time budget" in words
+    assert (document["status"], document["stopping"]) == ("completed", None)
+    (seat,) = (each for each in document["rounds"][0]["seats"] if each["address"] == t0)
+    assert (seat["verdict"], seat["wage"]) == ("late", document["payouts"][t0])

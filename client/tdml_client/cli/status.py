@@ -130,6 +130,7 @@ def _summary(job: JobState) -> dict[str, object]:
         "arithmetic": _arithmetic(job),
         "phase": job.status,
         "status": job.end_reason or "running",
+        "stopping": job.stopping if job.running else None,
         "rounds_done": job.rounds_done,
         "rounds_total": job.terms.rounds,
         "client": job.client,

@@ -84,7 +84,8 @@ class Overview(Record, frozen=True):
 class Job(Record, frozen=True):
     """`name` is null if the job's notice cannot be read. `loss` is the current model's.
 
-    `validator` is the one that runs the job now, which can be its standby.
+    `validator` is the one that runs the job now, which can be its standby. `stopping` is why a
+    job that still runs will end with its open round. If it is `hiring`, it waits for late work.
     """
 
     id: int
@@ -93,6 +94,7 @@ class Job(Record, frozen=True):
     name: Text | None
     status: JobStatus
     end_reason: EndReason | None
+    stopping: EndReason | None
     client: Account
     validator: Account
     rounds: int
@@ -251,6 +253,7 @@ class Seat(Record, frozen=True):
     """One node's part in an attempt. A server has no `stage`. An appeal can undo `verdict`.
 
     One that is `late` was left behind by the quorum, and gets its verdict after the others.
+    A seat with no verdict is `pending`, unless its work was dropped and will never get one.
     """
 
     address: Account
@@ -258,6 +261,7 @@ class Seat(Record, frozen=True):
     pipeline: int
     stage: int | None
     late: bool
+    pending: bool
     committed: bool
     equivocated: bool
     update: Hash | None

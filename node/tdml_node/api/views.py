@@ -48,6 +48,7 @@ def job_summary(read_model: ReadModel, job: JobState) -> schemas.Job:
         job,
         name=notice.name if notice else None,
         contract=read_model.provenance[job.id].contract,
+        stopping=job.stopping if job.running else None,
         rounds=job.terms.rounds,
         loss=next((outcome.loss for outcome in outcomes if outcome and outcome.advanced), None),
         convicted=sorted(job.convicted),
@@ -86,7 +87,7 @@ def round_of(job: JobState, attempt: AttemptState) -> schemas.Round:
     outcome, key = attempt.outcome, (attempt.round, attempt.attempt)
     appeals = [appeal for appeal in job.appeals if (appeal.round, appeal.attempt) == key]
     parts = attempt, *job.late_work_of(attempt)
-    seats = (_seat(part, seat, appeals) for part in parts for seat in part.seats)
+    seats = (_seat(job, part, seat, appeals) for part in parts for seat in part.seats)
     return _view(
         schemas.Round,
         attempt,
@@ -169,7 +170,8 @@ def _notice(notice: Notice) -> schemas.Notice:
 def _still_waits(job: JobState) -> bool:
     """Whether the latest announcement is news. There must be one."""
     opened = job.history[-1].opened if job.history else job.posted
-    return job.status is JobStatus.HIRING and job.announcements[-1].at.block >= opened.block
+    hiring = job.status is JobStatus.HIRING and not job.finishing
+    return hiring and job.announcements[-1].at.block >= opened.block
 
 
 def _cut_short(job: JobState, attempt: AttemptState) -> Stamp | None:
@@ -187,7 +189,7 @@ def _round_status(job: JobState, attempt: AttemptState) -> schemas.RoundStatus:
 
 
 def _seat(
-    attempt: AttemptState, seat: state.Seat, appeals: list[state.AppealState]
+    job: JobState, attempt: AttemptState, seat: state.Seat, appeals: list[state.AppealState]
 ) -> schemas.Seat:
     address, outcome = seat.address, attempt.outcome
     signed, asked = attempt.commitments.get(address), attempt.challenges.get(address)
@@ -199,6 +201,7 @@ def _seat(
         seat,
         stage=None if seat.role is Role.SERVER else seat.stage,
         late=attempt.late,
+        pending=job.still_open(attempt) is not None,
         committed=attempt.has_committed(address),
         equivocated=address in attempt.equivocated,
         update=signed.commitment.update if signed else None,

@@ -22,7 +22,10 @@ function reasonOf({ seat, attempt }) {
   if (seat.verdict) return seat.reason;
   if (seat.equivocated) return "signed two commitments for one attempt, which convicts it";
   if (attempt.status === "cut-short") return "the job ended or changed hands before a verdict";
-  if (seat.late) return "the round went on without it, and its late work has no verdict";
+  if (seat.late) {
+    const fate = seat.pending ? "has no verdict yet" : "was never judged";
+    return `the round went on without it, and its late work ${fate}`;
+  }
   return seat.committed ? "awaiting a verdict" : "no commitment yet";
 }
 

@@ -52,6 +52,7 @@ function nameOf(job) {
 }
 
 function stateOf(job) {
+  if (job.stopping && job.status === "hiring") return "finishing";
   return job.end_reason?.replaceAll("-", " ") ?? job.status;
 }
 
