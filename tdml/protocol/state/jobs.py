@@ -1,16 +1,9 @@
-"""What the chain knows about nodes and jobs, as frozen records.
-
-Amounts are in wei, or in a token's smallest unit. Times are in Unix seconds by the chain's clock,
-and a deadline has passed once the clock is beyond it.
-Rounds, attempts, jobs and appeals count from 1; pipelines and stages from 0.
-The dicts in these records are never changed in place.
-"""
+"""A job, with its seats, attempts, appeals and money."""
 
 import math
 from bisect import bisect
 from collections.abc import Iterator
 from enum import StrEnum
-from functools import cached_property
 from heapq import merge
 from itertools import chain, islice
 from operator import attrgetter
@@ -19,8 +12,11 @@ from msgspec import field
 
 from tdml.core import Digest, Record
 from tdml.core.units import ETHER, Currency
-from tdml.protocol.commitment import SERVER_STAGE, SignedCommitment
-from tdml.protocol.terms import BPS, Role, Ruling, Terms, Verdict
+from tdml.protocol.state.appeals import AppealState
+from tdml.protocol.state.attempts import AttemptState
+from tdml.protocol.state.pipelines import PipelineState, Seat, seat_in
+from tdml.protocol.state.stamp import Stamp
+from tdml.protocol.terms import BPS, Role, Terms
 from tdml.wallet import Address
 
 
@@ -49,75 +45,6 @@ class EndReason(StrEnum):
     OVERTURNED = "overturned"
 
 
-class Stamp(Record, frozen=True):
-    """Where and when something happened on the chain."""
-
-    block: int
-    timestamp: int
-    transaction: str
-
-
-class NodeState(Record, frozen=True):
-    address: Address
-    role: Role
-    listing: bytes
-    registered: Stamp
-    stake: int = 0
-    """Free and locked together."""
-    locked: int = 0
-    balance: int = 0
-    """Earned and not yet withdrawn."""
-    admitted: bool = False
-    pools: tuple[Digest, ...] = ()
-    """Those for whose panels it has volunteered."""
-
-    @property
-    def free_stake(self) -> int:
-        return self.stake - self.locked
-
-
-class Seat(Record, frozen=True):
-    address: Address
-    pipeline: int
-    stage: int
-    """`SERVER_STAGE` for the server."""
-
-    @property
-    def role(self) -> Role:
-        return Role.SERVER if self.stage == SERVER_STAGE else Role.TRAINER
-
-    def computes(self, terms: Terms) -> bool:
-        return self.role is Role.TRAINER or terms.servers_commit
-
-
-class PipelineState(Record, frozen=True, dict=True):
-    index: int
-    server: Address | None = None
-    requested: bool = False
-    """The server has asked for trainers, and has not staffed the pipeline since."""
-    trainers: tuple[Address | None, ...] = ()
-    """In stage order, with None for a vacancy."""
-    shares_bps: tuple[int, ...] = ()
-    plan: bytes = b""
-
-    @property
-    def staffed(self) -> bool:
-        return self.server is not None and bool(self.trainers) and None not in self.trainers
-
-    @cached_property
-    def seats(self) -> tuple[Seat, ...]:
-        """The filled seats, the server's first."""
-        stages = [(SERVER_STAGE, self.server), *enumerate(self.trainers)]
-        return tuple(Seat(who, self.index, stage) for stage, who in stages if who is not None)
-
-
-def _seat_in(pipelines: tuple[PipelineState, ...], address: Address) -> Seat | None:
-    for pipeline in pipelines:
-        if address == pipeline.server or address in pipeline.trainers:
-            return next(seat for seat in pipeline.seats if seat.address == address)
-    return None
-
-
 class Dismissal(Record, frozen=True):
     address: Address
     reason: str
@@ -128,151 +55,6 @@ class Announcement(Record, frozen=True):
     author: Address
     text: str
     at: Stamp
-
-
-class Challenge(Record, frozen=True):
-    segments: tuple[int, ...]
-    deadline: int
-    at: Stamp
-    answer: Digest | None = None
-
-
-class Rollback(Record, frozen=True):
-    round: int
-    """The first that is undone."""
-    seat: Address
-    """Who forged it."""
-
-
-class Outcome(Record, frozen=True):
-    """What the validator said when it closed an attempt."""
-
-    secret: bytes
-    model: Digest
-    """The starting model again, unless `advanced`. A rollback takes the job further back."""
-    report: Digest
-    advanced: bool
-    loss: float | None
-    verdicts: dict[Address, Verdict]
-    reasons: dict[Address, int]
-    at: Stamp
-    rollback: Rollback | None = None
-    audited: bool = True
-    """Whether every audit that had been drawn, in this attempt or before, had finished."""
-    usage_bps: dict[Address, int] = field(default_factory=dict)
-    """Of each seat whose usage was less than whole."""
-
-
-class AttemptState(Record, frozen=True):
-    """An attempt at a round, or the late work of one pipeline that its quorum went on without.
-
-    Late work keeps its attempt's numbers, starting model and opening. It has a secret, a seal, a
-    report and a close of its own, and later rounds run meanwhile.
-    """
-
-    round: int
-    attempt: int
-    pipelines: tuple[PipelineState, ...]
-    """Those that take part and are not late, as they stood at the opening, in ascending order."""
-    start_model: Digest
-    secret_hash: Digest
-    commit_deadline: int
-    judge_deadline: int
-    opened: Stamp
-    commitments: dict[Address, SignedCommitment] = field(default_factory=dict)
-    """Each seat's first commitment."""
-    committed_at: dict[Address, int] = field(default_factory=dict)
-    delivered: frozenset[Address] = frozenset()
-    """Servers that posted their trainers' commitments. Empty under `servers_commit`."""
-    equivocated: dict[Address, SignedCommitment] = field(default_factory=dict)
-    """The second, different commitment of each seat that signed two."""
-    sealed: Stamp | None = None
-    challenges: dict[Address, Challenge] = field(default_factory=dict)
-    outcome: Outcome | None = None
-    """None while it is open, and for good if the job ended or changed hands under it."""
-    wages: dict[Address, int] = field(default_factory=dict)
-    """What the attempt paid. A conviction or an appeal can still change what a seat receives."""
-    previous_updates: dict[Address, Digest] = field(default_factory=dict)
-    """For each trainer whose pipeline goes on from the round before, its gradient hash then."""
-    undone: bool = False
-    """Whether a rollback has gone back to before this attempt."""
-    by_standby: bool = False
-    compensation: dict[Address, int] = field(default_factory=dict)
-    """What the validator's bond paid to the seats of an attempt that was never closed."""
-    over_event: int = 0
-    """The number of the job's event that closed or dropped it."""
-    late_pipelines: tuple[int, ...] = ()
-    """Those that the attempt went on without."""
-    late_event: int = 0
-    """If this is the late work of one of those, the number of the event that made it so."""
-    dropped: Stamp | None = None
-    share_bps: int = BPS
-    """The part of a wage that its work earns."""
-
-    @property
-    def late(self) -> bool:
-        return bool(self.late_event)
-
-    @property
-    def key(self) -> tuple[Stamp, int | None]:
-        """Tells it from any other, also from one that a reorg has given the same numbers."""
-        return self.opened, self.pipelines[0].index if self.late else None
-
-    @property
-    def seats(self) -> tuple[Seat, ...]:
-        return tuple(seat for pipeline in self.pipelines for seat in pipeline.seats)
-
-    @property
-    def paid_pipelines(self) -> tuple[int, ...]:
-        """Those whose trainers all have a verdict that pays."""
-        verdicts = self.outcome.verdicts if self.outcome else {}
-        paid = {address for address, verdict in verdicts.items() if verdict.paid}
-        return tuple(each.index for each in self.pipelines if paid.issuperset(each.trainers))
-
-    def seat(self, address: Address) -> Seat | None:
-        return _seat_in(self.pipelines, address)
-
-    def pipeline(self, index: int) -> PipelineState | None:
-        return next((pipeline for pipeline in self.pipelines if pipeline.index == index), None)
-
-    def has_committed(self, address: Address) -> bool:
-        return address in self.commitments or address in self.delivered
-
-
-class AppealState(Record, frozen=True):
-    id: int
-    """Counts within the job."""
-    appellant: Address
-    round: int
-    """0 where the client demands the job's model."""
-    attempt: int
-    subject: Address | None
-    """The seat whose verdict is disputed, or None for the round's aggregate."""
-    bond: int
-    deadline: int
-    """After it anyone can `resolve`, which counts the votes or draws a panel that is due."""
-    filed: Stamp
-    votes: dict[Address, Ruling] = field(default_factory=dict)
-    ruling: Ruling | None = None
-    """The appeal bond is lost if this is `upheld`."""
-    wage_restored: int = 0
-    resolved: Stamp | None = None
-    panel: tuple[Address, ...] = ()
-    ballot_deadline: int | None = None
-    """For committing a vote. None while a panel is to be drawn, and in version 1."""
-    ballots: dict[Address, Digest] = field(default_factory=dict)
-    """The hashes that members have committed."""
-    evidence: bytes = b""
-    wage_voided: int = 0
-    resolved_event: int = 0
-    """The number of the job's event that gave the ruling."""
-
-    @property
-    def won(self) -> bool:
-        """The burden is the validator's, so a seat also wins if the panel cannot tell."""
-        if self.ruling is Ruling.DISMISSED:
-            return self.appellant == self.subject
-        return self.ruling in (Ruling.RESTORED, Ruling.OVERTURNED)
 
 
 class JobState(Record, frozen=True):
@@ -429,7 +211,7 @@ class JobState(Record, frozen=True):
         return tuple(appeal for appeal in self.appeals if appeal.ruling is None)
 
     def seat(self, address: Address) -> Seat | None:
-        return _seat_in(self.pipelines, address)
+        return seat_in(self.pipelines, address)
 
     def completion_of(self, round: int) -> AttemptState | None:
         """The attempt with which a round advanced, unless that was undone."""
