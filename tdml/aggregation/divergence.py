@@ -22,6 +22,8 @@ SAMPLE_SIZE = 4096
 THRESHOLD = 4.0
 """The z-score above which a stage or a loss is suspect."""
 MAX_DIVERGENCE = 1000.0
+FALL_FLOOR = 0.03
+"""The least spread of the losses, as a share of how far they fell in the round."""
 
 _CHUNK_SIZE = 1 << 17
 MAD_TO_DEVIATION = 1.4826
@@ -84,14 +86,20 @@ def sketch(delta: Layer, seed: int) -> Sketch:
 
 
 def find_suspects(
-    losses: Mapping[int, float], sketches: Sketches, owners: Owners, *, start_loss: float
+    losses: Mapping[int, float],
+    sketches: Sketches,
+    owners: Owners,
+    *,
+    start_loss: float,
+    fall_floor: float = FALL_FLOOR,
 ) -> tuple[Suspicion, ...]:
     """At most one suspicion for each loss and each stage, by pipeline and then stage.
 
     Two pipelines that differ grossly are both suspect: neither has a majority. A lone pipeline is
     suspect only if it is not finite or it quadruples `start_loss`.
     """
-    found = [Suspicion(pipeline, None, why) for pipeline, why in _poor_losses(losses, start_loss)]
+    poor = _poor_losses(losses, start_loss, fall_floor)
+    found = [Suspicion(pipeline, None, why) for pipeline, why in poor]
     for pipeline, stage, finding in _findings(sketches, owners):
         if finding.score > THRESHOLD:
             found.append(Suspicion(pipeline, stage, finding.reason))
@@ -112,7 +120,9 @@ def _sampled_coordinates(seed: int, size: int) -> Tensor:
     return torch.from_numpy(np.sort(generator.choice(size, SAMPLE_SIZE, replace=False)))
 
 
-def _poor_losses(losses: Mapping[int, float], start_loss: float) -> Iterator[tuple[int, str]]:
+def _poor_losses(
+    losses: Mapping[int, float], start_loss: float, fall_floor: float
+) -> Iterator[tuple[int, str]]:
     finite = {pipeline: loss for pipeline, loss in losses.items() if math.isfinite(loss)}
     for pipeline, loss in losses.items():
         if pipeline not in finite:
@@ -124,6 +134,8 @@ def _poor_losses(losses: Mapping[int, float], start_loss: float) -> Iterator[tup
     start = start_loss if math.isfinite(start_loss) else median
     # When most pipelines end above their start, noise has the upper hand and losses scatter widely.
     floor = _LOSS_FLOOR * abs(median) + max(median - start, 0.0) / 2 + _TINY
+    # After a steep fall, what is left of the loss differs severalfold between honest pipelines.
+    floor = max(floor, fall_floor * (start - median))
     scores = _z_scores(values, floor) if len(finite) > 2 else np.zeros(len(finite))
     for (pipeline, loss), score in zip(finite.items(), scores, strict=True):
         # This rule needs no honest majority: one peer that held its ground is enough.

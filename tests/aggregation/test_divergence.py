@@ -115,6 +115,10 @@ def test_two_that_differ_grossly_are_both_suspect():
         ([0.5, 0.51, 0.49, 2.0], [3]),
         ([-3.0, -3.1, -2.9, 1.0], [3]),
         ([0.5, 9.0, 9.1, 9.2], [1, 2, 3]),
+        ([0.034, 0.041, 0.134], []),  # honest members, a round after a loss of 1.15
+        ([0.028, 0.034, 0.037, 0.134], []),
+        ([0.028, 0.034, 0.037, 0.25], [3]),
+        ([0.034, 0.041, 1.0], [2]),
     ],
 )
 def test_poor_losses_point_at_the_whole_pipeline(losses, expected):

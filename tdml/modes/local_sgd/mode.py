@@ -7,7 +7,7 @@ from statistics import median_low
 
 from msgspec import structs
 
-from tdml.aggregation.divergence import Sketch, Suspicion, divergence, find_suspects
+from tdml.aggregation.divergence import FALL_FLOOR, Sketch, Suspicion, divergence, find_suspects
 from tdml.aggregation.rules import select, squared_norm
 from tdml.core import Blobs, Digest, TdmlError
 from tdml.core.defaults import is_given
@@ -97,7 +97,15 @@ class LocalSgdCombiner(Combiner):
             for pipeline in sketches
         }
         losses = {pipeline: _loss(each.score) for pipeline, each in inspections.items()}
-        odd = find_suspects(losses, self.comparable(sketches), owners, start_loss=_loss(start))
+        # A suspect that nobody can replay is left out, so the rule is part of version 1's bits.
+        fall_floor = FALL_FLOOR if spec.execution_version > 1 else 0.0
+        odd = find_suspects(
+            losses,
+            self.comparable(sketches),
+            owners,
+            start_loss=_loss(start),
+            fall_floor=fall_floor,
+        )
         return Assessment(
             {pipeline: inspections[pipeline].score for pipeline in sorted(inspections)},
             (*odd, *self.large_claims(deliveries, inspections)),
