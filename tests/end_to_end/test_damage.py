@@ -131,23 +131,12 @@ def test_a_trainer_that_loses_its_signed_trace_signs_no_other(rig, undisturbed):
 
 
 @pytest.mark.exhaustive
-@pytest.mark.parametrize("stages", [1, 2])
-def test_a_lost_state_is_replayed_from_the_last_that_was_handed_in(rig, stages):
+@pytest.mark.parametrize(
+    ("stages", "auditing"), [(1, {}), (2, {}), (1, {"audit": "rounds", "audit_rate": 0.5})], ids=str
+)
+def test_a_lost_state_is_replayed_from_the_last_that_the_evidence_holds(rig, stages, auditing):
     expected = rig.user.submit(job(stages, rounds=6)).wait(PATIENCE_SECONDS).digest
-    trial = Trial(rig, job(stages, rounds=6))
-    for _ in range(5):
-        trial.next_round()
-    for trainer in rig.seated(trial.run, "trainer"):
-        trial.damage(trainer, "work/state-5/*")
-    for path in trial.files(rig.validator, "work/state-*/*"):
-        path.unlink(missing_ok=True)
-    assert trial.finish().digest == expected
-
-
-@pytest.mark.exhaustive
-def test_where_whole_rounds_are_audited_a_lost_state_is_replayed_from_the_evidence(rig):
-    expected = rig.user.submit(job(rounds=6)).wait(PATIENCE_SECONDS).digest
-    trial = Trial(rig, job(rounds=6, audit="rounds", audit_rate=0.5))
+    trial = Trial(rig, job(stages, rounds=6, **auditing))
     for _ in range(5):
         trial.next_round()
     for trainer in rig.seated(trial.run, "trainer"):
