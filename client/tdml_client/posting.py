@@ -18,6 +18,7 @@ from tdml.protocol.terms import LATE_SHARE_BPS, MAX_TRAINERS, MAX_WEI, Role, Ter
 from tdml.scheduling import timing
 from tdml.scheduling.admission import Admission, stake_for_seat, why_too_risky
 from tdml.scheduling.asks import USUAL_GAS_PRICE, Position, default_price
+from tdml.scheduling.disk import why_disk_too_small
 from tdml.scheduling.floors import NO_FLOORS, Floors
 from tdml.scheduling.pricing import Pricing, draft_terms
 from tdml.scheduling.workload import workloads_of
@@ -307,13 +308,41 @@ class _Draft:
         return Admission(job, self._notice, conditions.nodes, conditions.floors)
 
     def _fit(self, role: Role) -> list[NodeState]:
+        """Raises if their disks alone keep the nodes from filling even one pipeline."""
         admission = self._admission(self._bare_terms)
-        return [
-            node
+        reasons = [
+            (node, why_disk_too_small(role, listing, self._notice))
             for node in self._conditions.nodes.values()
             if node.role is role and node.stake and (listing := listing_of(node))
-            if admission.why_unfit(node, listing) is None
+            if admission.why_unfit(node, replace(listing, disk_bytes=None)) is None
         ]
+        fit = [node for node, reason in reasons if not reason]
+        if not self._suffice(role, fit) and self._suffice(role, [node for node, _ in reasons]):
+            node, reason = next(each for each in reasons if each[1])
+            raise JobError(
+                f"Too few {role}s have the disk for the job: {len(fit)} of {len(reasons)}. As for "
+                f"{node.address}, {reason}. {self._less_disk(role)} See `tdml plan`. "
+                "Nothing was paid."
+            )
+        return fit
+
+    def _suffice(self, role: Role, nodes: list[NodeState]) -> bool:
+        """For one pipeline."""
+        if role is Role.SERVER:
+            return bool(nodes)
+        if self._notice.stages:
+            return len(nodes) >= self._notice.stages
+        offered = sum(each.hardware.memory_bytes for each in map(listing_of, nodes) if each)
+        return bool(nodes) and offered >= self._work.whole_memory_bytes
+
+    def _less_disk(self, role: Role) -> str:
+        if self._mode.placement.servers_compute:
+            return "Lower steps_per_round." if role is Role.TRAINER else "Raise servers."
+        if self._mode.private_rows:
+            return "Train fewer of the model's weights."
+        if self._prepared.spec.program.train is None:
+            return "Raise stages or pipelines."
+        return 'Raise stages or pipelines, or use compression="sparse" and audit="rounds".'
 
     def _willing(self, admission: Admission, nodes: list[NodeState]) -> list[NodeState]:
         return _unless_all_refuse(nodes, [_why_distrusted(admission, node) for node in nodes])

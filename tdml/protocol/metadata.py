@@ -87,6 +87,8 @@ class Listing(OpenRecord, frozen=True):
     """A validator replays no native work that was done on more threads or ranks than these."""
     disk_bytes: Size | None = None
     """The most that it stores, of all jobs together."""
+    bucket: bool = False
+    """Whether it stores in a bucket, where it makes no second copies."""
 
 
 class Workload(Record, frozen=True):
@@ -106,6 +108,8 @@ class Disks(Record, frozen=True):
     """The part of that which no further cut makes smaller."""
     server: Count = 0
     validator: Count = 0
+    bucket: Count = 0
+    """The validator's, without the second copies that it keeps in a folder."""
 
 
 class Workloads(Record, frozen=True, kw_only=True):

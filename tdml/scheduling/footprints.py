@@ -101,7 +101,7 @@ class Footprints:
             first_bytes=self.upload_bytes,
             up_bytes=downloads + has_standby * self.standby.down_bytes,
             down_bytes=math.ceil(sum(count * self.handed_in(each) for each, count in self._seats)),
-            disk_bytes=self._holder_disk_bytes,
+            disk_bytes=self._holder_bytes(_COPIES),
             memory_bytes=self._replay_memory_bytes,
         )
 
@@ -112,9 +112,14 @@ class Footprints:
             first_bytes=self.upload_bytes,
             up_bytes=0,
             down_bytes=math.ceil(kept + self._mode.round_model_bytes(self._notice)),
-            disk_bytes=self._holder_disk_bytes,
+            disk_bytes=self._holder_bytes(_COPIES),
             memory_bytes=self._replay_memory_bytes,
         )
+
+    @property
+    def bucket_bytes(self) -> int:
+        """What the validator or its standby stores, if that is in a bucket and not on its disk."""
+        return self._holder_bytes(copies=1)
 
     def handed_in(self, seat: Volumes) -> float:
         """What the validator gets from a seat in a round, on average."""
@@ -148,16 +153,15 @@ class Footprints:
         stages = self._plan.stages if self._scheme.checkpoints else self._whole.stages
         return max(stage.memory_bytes for stage in stages)
 
-    @property
-    def _holder_disk_bytes(self) -> int:
-        """It keeps every round, and second copies of the latest and of what no replay has shown."""
+    def _holder_bytes(self, copies: int) -> int:
+        """It keeps every round, and `copies` of the latest and of what no replay has shown."""
         model, rounds = self._mode.round_model_bytes(self._notice), self._spec.recipe.rounds
         replayed = self._scheme.checkpoints and self._notice.promises_replay
-        copies = 1 if replayed and self._notice.audit_rate else _COPIES
+        kept_copies = 1 if replayed and self._notice.audit_rate else copies
         kept = sum(count * self._kept(each) for each, count in self._seats)
         judged = sum(count * (self.handed_in(e) + e.state) for e, count in self._seats)
-        latest = _COPIES * (self.upload_bytes + judged) + model
-        return math.ceil(rounds * (model + copies * kept) + latest)
+        latest = copies * (self.upload_bytes + judged) + model
+        return math.ceil(rounds * (model + kept_copies * kept) + latest)
 
     def _trainer(self, number: int, stage: PlannedStage) -> Footprint:
         spec, place = self._spec, Seat("", 0, number)

@@ -74,7 +74,8 @@ def workloads_of(spec: JobSpec, notice: Notice, pipelines: int) -> Workloads:
     replayed = pipelines if placement.servers_compute else 1
     rounds = min(recipe.rounds, _REBUILT_ROUNDS + (recipe.state_interval or 0))
     past_round = (computed + served) * replayed + _moved(sizes.standby)
-    disks = max(each.disk_bytes for each in trainers), sizes.rows_bytes
+    seat_disks = max(each.disk_bytes for each in trainers), sizes.rows_bytes, server.disk_bytes
+    disks = *seat_disks, validator.disk_bytes, sizes.bucket_bytes
     return Workloads(
         setup=setup.stated(),
         trainers=(computed + moved).stated(),
@@ -83,7 +84,7 @@ def workloads_of(spec: JobSpec, notice: Notice, pipelines: int) -> Workloads:
         standby=(_moved(sizes.standby) + upload * (1 / recipe.rounds)).stated(),
         hearing=(setup * replayed + past_round * rounds + judged).stated(),
         whole_memory_bytes=sizes.whole_memory_bytes,
-        disks=Disks(*(min(n, _MOST) for n in (*disks, server.disk_bytes, validator.disk_bytes))),
+        disks=Disks(*(min(n, _MOST) for n in disks)),
     )
 
 

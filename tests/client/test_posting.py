@@ -284,3 +284,48 @@ def test_a_chosen_standby_leaves_a_panel_to_draw_and_needs_version_2():
     assert found == Judges(JUDGES[0].address, spare.address, pool=POOL)
     with pytest.raises(JobError, match="standby needs version 2 of the contracts"):
         choose(JUDGES, Named(standby=True), version=1)
+
+
+def with_trainers(*trainers):
+    return [*(node for node in network() if node.role is not Role.TRAINER), *trainers]
+
+
+def with_disk(name, disk_bytes, **changes):
+    return trainer(name, listed={"disk_bytes": disk_bytes}, **changes)
+
+
+def posted(nodes, made):
+    conditions = Conditions(nodes=by_address(*nodes))
+    return posting_for(request_of(small_job()), made, [DRAWN], conditions)
+
+
+@pytest.mark.parametrize("stages", [1, 2])
+def test_a_job_is_refused_if_too_few_trainers_have_the_disk_for_one_pipeline(stages):
+    made = prepared(stages=stages)
+    needed = posted(network(), made).work.disks.trainer
+    small = [with_disk(("small", n), needed - 1) for n in range(3)]
+    large = [with_disk(("large", n), needed) for n in range(stages)]
+    with pytest.raises(JobError, match=rf"disk for the job: {stages - 1} of.*--disk.*Nothing was"):
+        posted(with_trainers(*small, *large[1:]), made)
+    assert posted(with_trainers(*small, *large), made).takers[Role.TRAINER] == stages
+    assert posted(with_trainers(*small[: stages - 1]), made).takers[Role.TRAINER] == 0
+
+
+def test_with_open_stages_the_trainers_that_have_the_disk_must_have_the_memory_too():
+    made = prepared(stages="auto")
+    least, whole = made.notice.memory_bytes, posted(network(), made).work.whole_memory_bytes
+    assert least < whole
+    nodes = with_trainers(with_disk("no disk", 1), with_disk("tiny", 2**40, memory_bytes=least))
+    with pytest.raises(JobError, match="Too few trainers have the disk"):
+        posted(nodes, made)
+
+
+def test_a_validator_with_a_bucket_needs_no_disk_for_second_copies():
+    disks = offer().work.disks
+
+    def with_validator(**listed):
+        return [validator(0, listed={"disk_bytes": disks.bucket, **listed}), *network()[1:]]
+
+    assert offer(with_validator(bucket=True)).ready
+    with pytest.raises(JobError, match=r"validator .* \(--disk\)"):
+        offer(with_validator())

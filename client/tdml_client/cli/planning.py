@@ -94,6 +94,8 @@ def show(screen: Screen, found: Estimate) -> None:
     sizes = table("each", ">down once", ">up a round", ">down a round", ">disk", ">memory")
     for role, footprint in footprints.items():
         sizes.add_row(role, *map(format_bytes, astuple(footprint)))
+    bucket_bytes = found.posting.work.disks.bucket
+    sizes.add_row("validator on S3", "", "", "", format_bytes(bucket_bytes), "")
     for block in (split, sizes, sums):
         screen.say()
         screen.show(block)
@@ -107,6 +109,7 @@ def show(screen: Screen, found: Estimate) -> None:
             "rows": rows,
             "stages": stages,
             "sizes": {role: asdict(footprint) for role, footprint in footprints.items()},
+            "bucket_bytes": bucket_bytes,
             "cost": {name: str(wei) for name, wei in totals.items()},
         }
     )

@@ -60,5 +60,6 @@ def _has_part(node: Node, job: JobState) -> bool:
 
 
 def _still_needed(node: Node, job: JobState, notice: Notice) -> int:
-    needed = disk_needed(node.settings.role, node.settings.memory_bytes, notice)
+    settings, bucket = node.settings, not isinstance(node.host.store, FolderStore)
+    needed = disk_needed(settings.role, settings.memory_bytes, notice, bucket=bucket)
     return max(0, needed - node.stored_bytes(job))

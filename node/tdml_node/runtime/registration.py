@@ -19,6 +19,7 @@ from tdml.protocol.metadata import Hardware, ListedProfile, Listing, Price
 from tdml.protocol.terms import Role
 from tdml.scheduling.asks import default_price
 from tdml.scheduling.timing import CARD_GFLOPS, CORE_GFLOPS
+from tdml.storage.locations import is_bucket
 from tdml.wallet import Address
 from tdml_node.runtime.endpoints import advertised_endpoint
 from tdml_node.runtime.volunteering import volunteering_call
@@ -150,6 +151,7 @@ def _listing(
         MAX_THREADS if validates else None,
         MAX_AUDITED_RANKS if validates else None,
         settings.disk_bytes,
+        is_bucket(settings.store or ""),
     )
 
 

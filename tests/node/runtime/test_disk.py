@@ -20,7 +20,9 @@ OWN = wallet_of("validator").address
 
 
 def notice_needing(mib):
-    return replace(NOTICE, work=replace(NO_WORK, disks=Disks(validator=mib * MIB)))
+    return replace(
+        NOTICE, work=replace(NO_WORK, disks=Disks(validator=mib * MIB, bucket=mib * MIB // 2))
+    )
 
 
 def job_needing(mib, number=1, **changes):
@@ -77,3 +79,9 @@ def test_two_jobs_that_are_considered_at_once_cannot_both_count_on_the_same_room
 def test_a_limit_beyond_the_real_disk_promises_nothing(node):
     node.settings.disk_bytes = 2**60
     assert "its disk has" in why_no_room(node, 2**35)
+
+
+def test_a_bucket_needs_no_room_for_second_copies(node):
+    assert why_no_room(node, 15)
+    node.host.store = object()
+    assert why_no_room(node, 15) is None
