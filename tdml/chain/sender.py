@@ -9,8 +9,11 @@ import re
 import secrets
 import threading
 import time
+from collections.abc import Callable
+from concurrent.futures import Future
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from msgspec.structs import replace
 
@@ -22,6 +25,8 @@ from tdml.core.files import write_atomically
 from tdml.core.retry import retry
 from tdml.core.units import format_wei
 from tdml.wallet import Address, Wallet, parse_address
+
+T = TypeVar("T")
 
 _FREE_BUMPS = 8
 _OUTAGE_SECONDS = 30.0
@@ -139,18 +144,21 @@ class Sender:
     @expecting_answers()
     def _prepare(self, call: ContractCall) -> PendingTransaction:
         connection = self._connection
+        # All at once, since each takes a round trip.
+        tip, estimate = _begin(self._suggested_tip), _begin(partial(self._estimate, call))
+        balance = _begin(partial(connection.balance, self.address))
+        nonce = _begin(partial(self._count, "pending"))
         head = connection.request("eth_getBlockByNumber", ["latest", False])
-        after_block, fees = int(head["number"], 16), self._market_fees(head)
-        needed = self._estimate(call)
+        after_block, fees = int(head["number"], 16), self._market_fees(head, tip.result())
+        needed = estimate.result()
         # State can change before the call is mined, and take it down a longer path.
         gas = max(needed, min(needed + needed // 4 + 25_000, int(head["gasLimit"], 16)))
         # Without the odd wei, equal calls from two holders of one key would be one transaction.
         fees = replace(fees, cap_wei=fees.cap_wei + secrets.randbelow(1 << 20))
-        if connection.balance(self.address) < call.value + gas * fees.cap_wei:
+        if balance.result() < call.value + gas * fees.cap_wei:
             raise self._cannot_pay(call, gas * fees.cap_wei)
-        nonce = self._count("pending")
         return PendingTransaction(
-            connection.chain_id, self.address, call, nonce, gas, (fees,), after_block
+            connection.chain_id, self.address, call, nonce.result(), gas, (fees,), after_block
         )
 
     def _estimate(self, call: ContractCall) -> int:
@@ -163,13 +171,17 @@ class Sender:
                 raise self._cannot_pay(call, None) from None
             raise
 
-    def _market_fees(self, head: Any) -> Fees:
+    def _suggested_tip(self) -> int | None:
+        try:
+            return int(self._connection.request("eth_maxPriorityFeePerGas"), 16)
+        except RpcRefusedError:
+            return None
+
+    def _market_fees(self, head: Any, tip_wei: int | None) -> Fees:
         if head.get("baseFeePerGas") is None:
             raise ChainError("This chain has no EIP-1559 fees. TDML needs one at Cancun or later.")
         base_wei = int(head["baseFeePerGas"], 16)
-        try:
-            tip_wei = int(self._connection.request("eth_maxPriorityFeePerGas"), 16)
-        except RpcRefusedError:
+        if tip_wei is None:
             tip_wei = max(0, int(self._connection.request("eth_gasPrice"), 16) - base_wei)
         return Fees(tip_wei, 2 * base_wei + tip_wei)
 
@@ -257,7 +269,7 @@ class Sender:
     def _bump(self, attempt: _Attempt) -> None:
         offers = attempt.pending.offers
         head = self._connection.request("eth_getBlockByNumber", ["latest", False])
-        market, last = self._market_fees(head), offers[-1]
+        market, last = self._market_fees(head, self._suggested_tip()), offers[-1]
         # A halted chain must not bid the account dry: past a few bumps, only follow the market.
         if len(offers) > _FREE_BUMPS and market.cap_wei <= last.cap_wei:
             return
@@ -311,3 +323,17 @@ class Sender:
 
     def _count(self, block: str) -> int:
         return int(self._connection.request("eth_getTransactionCount", [self.address, block]), 16)
+
+
+def _begin(read: Callable[[], T]) -> Future[T]:
+    """Not on a pool's thread, which would hold up the process's exit while a node is silent."""
+    future = Future[T]()
+
+    def run() -> None:
+        try:
+            future.set_result(read())
+        except Exception as error:
+            future.set_exception(error)
+
+    threading.Thread(target=run, daemon=True).start()
+    return future

@@ -48,6 +48,20 @@ def test_a_send_takes_seven_standard_calls(dev):
     assert all(method.startswith("eth_") for method in proxy.methods)
 
 
+def test_a_send_asks_all_that_it_must_know_in_one_round_trip(dev):
+    counter, together = Counter(dev), threading.Barrier(5, timeout=10)
+
+    def once_all_have_come(params, forward):
+        together.wait()
+        return forward()
+
+    with Proxy(dev.origin) as proxy:
+        sender = Sender(Connection(proxy.url), rich_wallet(dev))
+        reads = "getBlockByNumber maxPriorityFeePerGas estimateGas getBalance getTransactionCount"
+        proxy.faults = {f"eth_{name}": once_all_have_come for name in reads.split()}
+        assert counts(sender.send(counter.address, b"").logs) == [1]
+
+
 def test_a_new_block_ends_the_wait_for_a_receipt(anvil, monkeypatch):
     def never_polling(call, **options):
         return retry(call, **options | {"pause_seconds": 1000 if "sleep" in options else 0})
