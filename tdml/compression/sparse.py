@@ -26,6 +26,7 @@ MAX_DENSE_SIZE = 2048
 MIN_KEPT = 1024
 
 _RUN_SIZE = 32
+_SAMPLE_STRIDE = 61  # a prime, so that the sample does not keep to a few columns
 
 
 @dataclass(frozen=True)
@@ -61,6 +62,10 @@ class _Largest(Form):
         return (self.size // self.capacity).bit_length() - 1
 
     @property
+    def _low_dtype(self) -> type[np.uint8 | np.intp]:
+        return np.uint8 if self._low_bits <= 8 else np.intp
+
+    @property
     def _plane_bits(self) -> int:
         return self.capacity * (1 + self._low_bits)
 
@@ -81,17 +86,16 @@ class _Largest(Form):
     def pack(self, name: str, delta: Tensor) -> dict[str, Tensor]:
         values = delta.to("cpu", torch.float32).reshape(-1).numpy()
         squares = self.arithmetic.sum_of_squares(values)
-        if math.isfinite(squares):
-            positions = _largest_positions(np.abs(values), self.capacity)
-            scales = self._scales(np.abs(values[positions]), squares)
-        else:
-            positions, scales = np.zeros(1, np.intp), np.full(self._runs, np.nan)
-        count = len(positions)
+        finite = math.isfinite(squares)
+        positions = _largest_positions(values, self.capacity) if finite else np.zeros(1, np.intp)
+        kept, count = values[positions], len(positions)
+        scales = self._scales(np.abs(kept), squares) if finite else np.full(self._runs, np.nan)
         bits = np.zeros(self._total_bits, np.uint8)
         planes = bits[: self._plane_bits].reshape(-1, self.capacity)
-        planes[0, :count] = values[positions] < 0
+        planes[0, :count] = kept < 0
+        low = positions.astype(self._low_dtype)
         for bit in range(self._low_bits):
-            planes[1 + bit, :count] = (positions >> bit) & 1
+            planes[1 + bit, :count] = (low >> bit) & 1
         bits[self._plane_bits + (positions >> self._low_bits) + np.arange(count)] = 1
         return {
             name: torch.from_numpy(np.packbits(bits)),
@@ -111,7 +115,7 @@ class _Largest(Form):
         if count > self.capacity:
             raise FormatError(f"{name} lists {count} entries; it may keep {self.capacity}.")
         planes = bits[: self._plane_bits].reshape(-1, self.capacity)[:, :count]
-        low: NDArray[Any] = np.zeros(count, np.uint8 if self._low_bits <= 8 else np.intp)
+        low: NDArray[Any] = np.zeros(count, self._low_dtype)
         for plane in planes[:0:-1]:
             low += low + plane
         positions = (marks - np.arange(count)) << self._low_bits | low
@@ -125,7 +129,7 @@ class _Largest(Form):
 
     def _scales(self, magnitudes: NDArray[np.float32], squares: float) -> NDArray[np.float64]:
         runs = np.arange(len(magnitudes)) // _RUN_SIZE
-        counts = np.bincount(runs, minlength=self._runs)
+        counts = (len(magnitudes) - _RUN_SIZE * np.arange(self._runs)).clip(0, _RUN_SIZE)
         scales = np.bincount(runs, magnitudes, self._runs) / np.maximum(counts, 1)
         kept_squares = float(self.arithmetic.array_sum(np.square(scales) * counts))
         if self.max_gain > 1 and kept_squares:
@@ -133,8 +137,21 @@ class _Largest(Form):
         return scales
 
 
-def _largest_positions(magnitudes: NDArray[np.float32], count: int) -> NDArray[np.intp]:
-    """Ascending. Ties go to the lower position, and zeros are left out: a sign cannot say zero."""
+def _largest_positions(values: NDArray[np.float32], count: int) -> NDArray[np.intp]:
+    """Ascending. Ties go to the lower position, and zeros are left out: a sign cannot say zero.
+
+    A sample suggests a bound that a few more than `count` reach. It saves time and decides nothing.
+    """
+    sample = np.abs(values[::_SAMPLE_STRIDE])
+    rank = math.ceil(1.1 * count / _SAMPLE_STRIDE) + 16
+    if 2 * rank < len(sample) and (bound := np.partition(sample, -rank)[-rank]):
+        candidates = np.flatnonzero((values >= bound) | (values <= -bound))
+        if len(candidates) >= count:
+            return candidates[_select(np.abs(values[candidates]), count)]
+    return _select(np.abs(values), count)
+
+
+def _select(magnitudes: NDArray[np.float32], count: int) -> NDArray[np.intp]:
     if np.count_nonzero(magnitudes) <= count:
         return np.flatnonzero(magnitudes)
     threshold = np.partition(magnitudes, -count)[-count]

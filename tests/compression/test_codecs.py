@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch import nn
 
-from tdml.compression import CODECS, ErrorFeedback, codec
+from tdml.compression import CODECS, ErrorFeedback, codec, sparse
 from tdml.core import FormatError, JobError
 from tdml.core.tensors import TensorSpec, pack
 
@@ -83,6 +83,14 @@ def test_sparse_keeps_the_largest_entries_their_signs_and_the_norm(share):
 
 def test_sparse_breaks_ties_by_position():
     assert round_trip("sparse", torch.ones(32_000)).nonzero().ravel().tolist() == [*range(2000)]
+
+
+@pytest.mark.parametrize("factor", [0, 0.01, 100])
+def test_sparse_keeps_the_largest_entries_however_misleading_its_sample(factor):
+    delta = noise(64_000).mul(8).round()  # with many ties
+    delta[:: sparse._SAMPLE_STRIDE] *= factor
+    largest = delta.abs().sort(descending=True, stable=True).indices[:4000]
+    assert torch.equal(round_trip("sparse", delta).nonzero().ravel(), largest.sort().values)
 
 
 def test_sparse_leaves_untouched_rows_untouched():
