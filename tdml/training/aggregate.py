@@ -89,6 +89,27 @@ def aggregate_parts(
     return built
 
 
+def next_velocities(
+    spec: JobSpec,
+    how: Aggregation,
+    held: Digest | None,
+    updates: Updates,
+    number: int,
+    models: Blobs,
+    artifacts: Blobs,
+) -> dict[str, Tensor]:
+    """A part's, as `aggregate_parts` gives them from those that are `held`. It reads no weights."""
+    layer = layer_reader(spec, number, {n: updates[n] for n in how.pipelines}, artifacts)
+    before, velocities = unpack(models.get(held)) if held else {}, {}
+    for name in (each.name for each in spec.parts[number].tensors if each.role == "trainable"):
+        merged = _combine(how, layer(name), None)
+        # A velocity does not depend on the weights, so any tensor of their shape will do.
+        _, moving = outer_step(merged, merged, before.get(name), how.momentum, how.outer_lr or 1)
+        if moving is not None:
+            velocities[name] = moving
+    return velocities
+
+
 def parts_read(spec: JobSpec, aggregation: Aggregation, numbers: Sequence[int]) -> list[int]:
     """Those parts, and any others, frozen ones too, from which their buffers are derived."""
     inputs = iteration_inputs(spec.program, _derived_names(spec, aggregation, numbers))
@@ -139,11 +160,7 @@ def _merge(
             tensors[name] = dense(next(islice(values, how.pipelines.index(how.best), None)))
             continue
         origin = tensors[name] if tensor.role == "buffer" else None
-        values = (
-            shrink(value, origin, how.scales[pipeline]) if pipeline in how.scales else value
-            for pipeline, value in zip(how.pipelines, values, strict=True)
-        )
-        merged = combine(how.rule, values, trim=how.trim, weights=how.weights or None)
+        merged = _combine(how, values, origin)
         if tensor.role == "buffer":
             tensors[name] = merged
             continue
@@ -153,6 +170,14 @@ def _merge(
         if moving is not None:
             velocities[name] = moving
     return tensors, velocities
+
+
+def _combine(how: Aggregation, values: Iterable[Layer], origin: Tensor | None) -> Tensor:
+    clipped = (
+        shrink(value, origin, how.scales[pipeline]) if pipeline in how.scales else value
+        for pipeline, value in zip(how.pipelines, values, strict=True)
+    )
+    return combine(how.rule, clipped, trim=how.trim, weights=how.weights or None)
 
 
 def _derived_names(spec: JobSpec, how: Aggregation, numbers: Iterable[int]) -> list[str]:

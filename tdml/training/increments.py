@@ -10,13 +10,16 @@ from dataclasses import dataclass, field, replace
 
 from msgspec import structs
 
-from tdml.core import Blobs, Digest, FormatError, MissingBlobError, Record
-from tdml.core.blobs import JoinedBlobs, MemoryBlobs
+from tdml.core import Blobs, Bytes, Digest, FormatError, MissingBlobError, Record
+from tdml.core.blobs import JoinedBlobs
+from tdml.core.streams import split
 from tdml.training.aggregate import (
     Aggregation,
     NextPart,
+    Updates,
     aggregate_parts,
     next_snapshot,
+    next_velocities,
     parts_read,
 )
 from tdml.training.parts import Snapshot
@@ -100,46 +103,61 @@ def plan_rebuild(
     return replace(whole, parts=tuple(filter(pays, able)))
 
 
-def rebuild_parts(spec: JobSpec, plan: Rebuild, models: Blobs, codes: Blobs) -> dict[int, bool]:
-    """By part, whether it came out as published. Only then is it written to `models`.
+def rebuild_parts(spec: JobSpec, plan: Rebuild, models: Blobs, codes: Blobs) -> dict[int, NextPart]:
+    """By part, what it has written to `models`. Compare that with `plan.target`.
 
     A part is left out if a blob that it needs is lacking or damaged.
     """
-    matches = {}
+    written = {}
     for part in plan.parts:
         if (inputs := _inputs_of(spec, plan, part)).issubset(plan.parts):
             with suppress(MissingBlobError):
-                matches[part] = _rebuild_part(spec, plan, part, sorted(inputs), models, codes)
-    return matches
+                written[part] = _rebuild_part(spec, plan, part, sorted(inputs), models, codes)
+    return written
+
+
+class _Scratch:
+    """Blobs on the way to a part. Only the part is checked, so they are numbered and not hashed."""
+
+    def __init__(self) -> None:
+        self.pieces: dict[Digest, list[Bytes]] = {}
+
+    def put(self, pieces: Bytes | Iterable[Bytes]) -> Digest:
+        self.pieces[name := f"{len(self.pieces):064x}"] = list(split(pieces))
+        return name
+
+    def get(self, digest: Digest) -> bytearray:
+        return bytearray().join(self.pieces[digest])
+
+    def __contains__(self, digest: Digest) -> bool:
+        return digest in self.pieces
 
 
 def _rebuild_part(
     spec: JobSpec, plan: Rebuild, part: int, inputs: list[int], models: Blobs, codes: Blobs
-) -> bool:
-    start, last = plan.start, MemoryBlobs()
+) -> NextPart:
+    start, last = plan.start, _Scratch()
+
+    def updates_in(increment: Increment) -> Updates:
+        pipelines = enumerate(increment.aggregation.pipelines)
+        return {p: {n: increment.updates[n][index] for n in inputs} for index, p in pipelines}
 
     def apply(increment: Increment, start: Snapshot, numbers: list[int]) -> dict[int, NextPart]:
         nonlocal last
-        how, read, last = increment.aggregation, JoinedBlobs(last, models), MemoryBlobs()
-        updates = {
-            pipeline: {n: increment.updates[n][index] for n in inputs}
-            for index, pipeline in enumerate(how.pipelines)
-        }
-        return aggregate_parts(spec, how, start, updates, numbers, read, codes, last)
+        how, read, last = increment.aggregation, JoinedBlobs(last, models), _Scratch()
+        return aggregate_parts(spec, how, start, updates_in(increment), numbers, read, codes, last)
 
     if plan.previous and part in plan.behind and inputs == [part]:
-        # A velocity does not depend on the weights, so any will do for those that are gone.
-        earlier = plan.behind[part]
-        apply(plan.previous, Snapshot(start.parts, {part: earlier} if earlier else {}), inputs)
+        how, updates = plan.previous.aggregation, updates_in(plan.previous)
+        velocities = next_velocities(spec, how, plan.behind[part], updates, part, models, codes)
+        start = Snapshot(start.parts, {part: last.put(spec.arithmetic.pack(velocities))})
+        del velocities
     for increment in plan.increments[:-1]:
         start = next_snapshot(start, apply(increment, start, inputs))
-    built = apply(plan.increments[-1], start, [part])[part]
-    if built != NextPart(plan.target.parts[part], plan.target.optimizer_state.get(part)):
-        return False
+    built, velocity = apply(plan.increments[-1], start, [part])[part], None
     if built.velocity and _stores_velocity(spec, plan, part):
-        models.put(last.get(built.velocity))
-    models.put(last.get(built.weights))
-    return True
+        velocity = models.put(last.pieces[built.velocity])
+    return NextPart(models.put(last.pieces[built.weights]), velocity)
 
 
 def _stores_velocity(spec: JobSpec, plan: Rebuild, part: int) -> bool:

@@ -179,7 +179,10 @@ class HeldModel:
         try:
             # What a power cut takes is fetched again, so the round need not wait for the disk.
             arguments = task.spec, plan, self._models.unsynced(), codes
-            if not all(self._in_worker(rebuild_parts, *arguments, wanted=wanted).values()):
+            built = self._in_worker(rebuild_parts, *arguments, wanted=wanted)
+            written = {d for each in built.values() for d in (each.weights, each.velocity) if d}
+            self._blobs[task.assignment.model] |= written  # so that wrong ones are deleted too
+            if not written.issubset(plan.target.digests):
                 raise FormatError("The round's updates do not give the model that was published.")
         except TdmlError as error:
             self._failures += not isinstance(error, AbandonedError | StorageError)
