@@ -2,17 +2,26 @@
 
 import threading
 from collections.abc import Callable, Mapping
+from typing import Literal, NamedTuple
 
 from tdml.protocol.metadata import Listing, listing_of
 from tdml.protocol.state import NodeState
 from tdml.rpc import Peer, PeerUnreachableError
-from tdml.rpc.blob_routes import BlobRoute, route_to
+from tdml.rpc.blob_routes import BlobRoute, BlobSink, route_to
 from tdml.rpc.bucket_http import BucketPolicy
 from tdml.wallet import Address, Wallet
 
+_Use = Literal["calls", "bulk"]
+
+
+class _Channel(NamedTuple):
+    listed: bytes
+    peer: Peer
+    route: BlobRoute
+
 
 class Directory:
-    """Keeps one channel to each node, and dials again when a node changes its listing."""
+    """Keeps its channels to each node, and dials again when a node changes its listing."""
 
     def __init__(
         self,
@@ -23,8 +32,7 @@ class Directory:
     ) -> None:
         self._wallet, self._nodes, self._scope = wallet, nodes, scope
         self._buckets = buckets or BucketPolicy()
-        self._routes: dict[Address, tuple[Peer, BlobRoute]] = {}
-        self._peers: dict[Address, tuple[bytes, Peer]] = {}
+        self._channels: dict[tuple[Address, _Use], _Channel] = {}
         self._lock = threading.Lock()
 
     def listing(self, address: Address) -> Listing:
@@ -34,26 +42,30 @@ class Directory:
         return listing
 
     def peer(self, address: Address) -> Peer:
-        node = self._nodes().get(address)
-        with self._lock:
-            listed, peer = self._peers.get(address, (b"", None))
-            if peer is None or node is None or listed != node.listing:
-                listing = self.listing(address)
-                if peer:
-                    peer.close()
-                peer = Peer(self._wallet, listing.endpoint, listing.certificate, self._scope)
-                self._peers[address] = self._nodes()[address].listing, peer
-            return peer
+        return self._channel(address, "calls").peer
 
     def blobs(self, address: Address) -> BlobRoute:
-        peer = self.peer(address)
-        with self._lock:
-            if address not in self._routes or self._routes[address][0] is not peer:
-                self._routes[address] = peer, route_to(peer, self._buckets)
-            return self._routes[address][1]
+        return self._channel(address, "calls").route
+
+    def bulk_sink(self, address: Address) -> BlobSink:
+        """Over a second connection, or every call would queue behind a long upload's buffers."""
+        return self._channel(address, "bulk").route
 
     def close(self) -> None:
         with self._lock:
-            for _, peer in self._peers.values():
-                peer.close()
-            self._peers.clear()
+            for channel in self._channels.values():
+                channel.peer.close()
+            self._channels.clear()
+
+    def _channel(self, address: Address, use: _Use) -> _Channel:
+        node = self._nodes().get(address)
+        with self._lock:
+            channel = self._channels.get((address, use))
+            if channel is None or node is None or channel.listed != node.listing:
+                listing = self.listing(address)
+                if channel:
+                    channel.peer.close()
+                peer = Peer(self._wallet, listing.endpoint, listing.certificate, self._scope)
+                listed, route = self._nodes()[address].listing, route_to(peer, self._buckets)
+                channel = self._channels[address, use] = _Channel(listed, peer, route)
+            return channel

@@ -13,7 +13,6 @@ from tdml.protocol.commitment import Domain
 from tdml.protocol.metadata import notice_of
 from tdml.protocol.state import AttemptState, JobState
 from tdml.rpc import Method, Peer
-from tdml.rpc.blob_routes import BlobSink
 from tdml.rpc.errors import PASSING_ERRORS, RefusedError
 from tdml.rpc.methods import Q, R
 from tdml.services import messages
@@ -27,6 +26,8 @@ from tdml.wallet import Address
 
 Holders = Callable[[], Sequence[Address]]
 """The nodes to ask, as things stand. Calls go to the first, and reads to any."""
+BULK_BYTES = 8 * 2**20
+"""A smaller upload ends too soon to be worth the round trips that a second connection takes."""
 
 
 def holders_of(job: JobState) -> list[Address]:
@@ -122,22 +123,23 @@ class RemoteJob(JobReader):
         name, left = work_name(attempt), list(digests)
         for vault in self.vaults.states(attempt) if self.spec.recipe.carry_state else ():
             states = [digest for digest in left if digest in vault]
-            self._sink.upload(self._scope(name), states, vault)
+            self._upload(name, states, vault)
             left = [digest for digest in left if digest not in states]
-        self._sink.upload(self._scope(name), left, self.vaults[name])
+        self._upload(name, left, self.vaults[name])
 
     def give_back(self, name: str, digest: Digest) -> None:
         """Send the validator a blob that it has lost."""
-        self._sink.upload(self._scope(name), [digest], self.vaults[name])
+        self._upload(name, [digest], self.vaults[name])
 
     def fetch_into(self, local_name: str, name: str, digests: Iterable[Digest]) -> None:
         """Like `fetch`, to a vault of another name with the same key, and not synced."""
         limit_bytes = self.blob_limit_bytes
         self._download(name, digests, limit_bytes, lambda: self.vaults[local_name].unsynced())
 
-    @property
-    def _sink(self) -> BlobSink:
-        return self._directory.blobs(self._holders()[0])
+    def _upload(self, name: str, digests: Sequence[Digest], vault: Vault) -> None:
+        bulky = sum(map(vault.size, digests)) >= BULK_BYTES
+        sink_of = self._directory.bulk_sink if bulky else self._directory.blobs
+        sink_of(self._holders()[0]).upload(self._scope(name), digests, vault)
 
     def _obtain(self, name: str, digests: Iterable[Digest], limit_bytes: int) -> None:
         self._download(name, digests, limit_bytes, partial(self._target, name))
