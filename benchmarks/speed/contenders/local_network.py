@@ -36,28 +36,14 @@ class _Network(LocalNetwork):
 
 def job_for(workload: Workload) -> "Job":
     from benchmarks.speed import models
-    from tdml_client import Job
+    from benchmarks.speed.contenders.jobs import job_on
 
-    model = models.build_model(workload)
     held_out = _CNN_VALIDATION_ROWS if workload.model == "cnn" else 2 * workload.batch_size
     loaded = _POOL_ROWS if workload.model == "tiny" else workload.rows
     features, labels = models.load_rows(workload, 0, loaded + held_out)
     train = features[:loaded], labels[:loaded]
-    return Job(
-        model,
-        train=models.Repeated(train, workload.rows) if workload.model == "tiny" else train,
-        validation=(features[loaded:], labels[loaded:]),
-        loss=models.loss,
-        optimizer=models.build_optimizer(model, workload),
-        batch_size=workload.batch_size,
-        micro_batches=workload.micro_batches,
-        rounds=workload.rounds,
-        steps_per_round=workload.steps_per_round,
-        pipelines=workload.pipelines,
-        stages=workload.stages,
-        compression=workload.compression,
-        optimizer_state="reset",  # as the peers do
-    )
+    dealt = models.Repeated(train, workload.rows) if workload.model == "tiny" else train
+    return job_on(workload, dealt, (features[loaded:], labels[loaded:]))
 
 
 def _follow(run: Run, workload: Workload, throttle: Throttle | None) -> None:

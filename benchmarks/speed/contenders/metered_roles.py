@@ -8,9 +8,9 @@ import tempfile
 from pathlib import Path
 
 import psutil
-import torch
 
 from benchmarks.speed import models
+from benchmarks.speed.contenders.jobs import job_on
 from benchmarks.speed.meters import cpu_seconds
 from benchmarks.speed.workload import Workload, finish, mark
 from tdml.core import decode
@@ -21,22 +21,11 @@ from tdml_client import Job, LocalNetwork, Run
 _VALIDATION_ROWS = 256
 
 
-def build_job(workload: Workload, **settings: object) -> Job:
-    model = models.build_model(workload)
-    features, labels = models.load_rows(workload, 0, workload.rows + _VALIDATION_ROWS)
-    return Job(
-        model,
-        train=(features[: workload.rows], labels[: workload.rows]),
-        validation=(features[workload.rows :], labels[workload.rows :]),
-        loss=models.loss,
-        optimizer=torch.optim.AdamW(model.parameters(), lr=workload.lr),
-        batch_size=workload.batch_size,
-        rounds=workload.rounds,
-        steps_per_round=workload.steps_per_round,
-        pipelines=workload.pipelines,
-        compression=workload.compression,
-        **settings,  # type: ignore[arg-type]
-    )
+def build_job(workload: Workload, audit: str) -> Job:
+    rows = workload.rows
+    features, labels = models.load_rows(workload, 0, rows + _VALIDATION_ROWS)
+    train, validation = (features[:rows], labels[:rows]), (features[rows:], labels[rows:])
+    return job_on(workload, train, validation, adamw=True, audit=audit)
 
 
 def _cpu_seconds(network: LocalNetwork, role: str) -> float:

@@ -1,27 +1,17 @@
 """TDML as the README's script uses it: PyTorch, then the job, and only then the network."""
 
 from benchmarks.speed import models
+from benchmarks.speed.contenders.jobs import job_on
 from benchmarks.speed.workload import Workload, finish, mark
-from tdml_client import Job, LocalNetwork
+from tdml_client import LocalNetwork
 
 _VALIDATION_ROWS = 2048
 
 
 def main(workload: Workload) -> None:
-    model, rows, pipelines = models.build_model(workload), workload.rows, workload.pipelines
+    rows, pipelines = workload.rows, workload.pipelines
     features, labels = models.load_rows(workload, 0, rows + _VALIDATION_ROWS)
-    job = Job(
-        model,
-        train=(features[:rows], labels[:rows]),
-        validation=(features[rows:], labels[rows:]),
-        loss=models.loss,
-        optimizer=models.build_optimizer(model, workload),
-        batch_size=workload.batch_size,
-        rounds=workload.rounds,
-        steps_per_round=workload.steps_per_round,
-        pipelines=pipelines,
-        optimizer_state="reset",  # as the peers do
-    )
+    job = job_on(workload, (features[:rows], labels[:rows]), (features[rows:], labels[rows:]))
     mark("job")
     with LocalNetwork(servers=pipelines, trainers=pipelines) as network:
         mark("network")
@@ -32,7 +22,7 @@ def main(workload: Workload) -> None:
             if len(paid) != 2 * pipelines:
                 raise SystemExit(f"Only {len(paid)} seats did round {closed.number}.")
             mark("round")
-        model.load_state_dict(run.wait().state_dict)
+        job.model.load_state_dict(run.wait().state_dict)
         mark("model")
         finish()
 

@@ -104,26 +104,13 @@ class _Network(LocalNetwork):
 
 
 def _job(workload: Workload) -> "Job":
-    import torch
-
     from benchmarks.speed import models
-    from tdml_client import Job
+    from benchmarks.speed.contenders.jobs import job_on
 
-    model, rows = models.build_model(workload), workload.rows * workload.rounds
-    return Job(
-        model,
-        train=models.load_rows(workload, 0, rows),
-        validation=models.load_rows(workload, rows, 2 * workload.batch_size),
-        loss=models.loss,
-        optimizer=torch.optim.AdamW(model.parameters(), lr=workload.lr),
-        batch_size=workload.batch_size,
-        rounds=workload.rounds,
-        steps_per_round=workload.steps_per_round,
-        pipelines=workload.pipelines,
-        compression=workload.compression,
-        audit="rounds",
-        round_timeout=600,
-    )
+    rows = workload.rows * workload.rounds
+    train = models.load_rows(workload, 0, rows)
+    validation = models.load_rows(workload, rows, 2 * workload.batch_size)
+    return job_on(workload, train, validation, adamw=True, audit="rounds", round_timeout=600)
 
 
 def _watch(network: LocalNetwork) -> Watch:
