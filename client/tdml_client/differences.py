@@ -15,6 +15,8 @@ from tdml.training.recipe import Recipe
 if TYPE_CHECKING:
     from tdml_client.job import Job
 
+_LEAST_SPARSE_ROUNDS = 20
+
 
 def why_several(job: "Job", mode: type[Mode]) -> str | None:
     """What makes a job take several pipelines, when it does not say how many."""
@@ -50,6 +52,17 @@ def warn_of_quorum(job: "Job", top_k: int) -> None:
         warn(
             f"top_k is {top_k}, so in a round with only {quorum} updates {job.aggregator} leaves "
             f"none out. To keep its defence, make top_k less than quorum."
+        )
+
+
+def warn_of_few_sparse_rounds(recipe: Recipe, mode: Mode) -> None:
+    """Where servers compute, an update is sent in every step, so the rounds do not matter."""
+    sparse = (recipe.compression or "").startswith("sparse")
+    if sparse and recipe.rounds < _LEAST_SPARSE_ROUNDS and not mode.placement.servers_compute:
+        warn(
+            "A sparse update leaves most of a change for later rounds, and the job has only "
+            f"{recipe.rounds}. What is still unsent at the end never reaches the model. Set rounds "
+            f'to {_LEAST_SPARSE_ROUNDS} or more, or use compression="int8".'
         )
 
 

@@ -39,6 +39,7 @@ from tdml_client.data.training_data import TrainingData
 from tdml_client.differences import (
     warn_of_autocast,
     warn_of_chosen_pipelines,
+    warn_of_few_sparse_rounds,
     warn_of_quorum,
     warn_of_scoring_on_training_rows,
     warn_of_split_batches,
@@ -239,6 +240,7 @@ def _notice(job: Job, spec: JobSpec, pipelines: int) -> Notice:
     plan = plan_for(spec, stages, [Machine(UNLIMITED_BYTES, 1)] * (stages or MAX_TRAINERS))
     top_k = job.top_k or mode_of(spec).default_top_k(pipelines)
     warn_of_quorum(job, top_k)
+    warn_of_few_sparse_rounds(spec.recipe, mode_of(spec))
     return Notice(
         name=type(job.model).__name__[:100] if job.name is None else job.name,
         stages=stages,

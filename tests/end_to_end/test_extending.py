@@ -81,7 +81,8 @@ def test_a_sparse_job_hands_its_residuals_on_though_its_optimizer_is_reset(
     client, network, tmp_path
 ):
     settings = {"compression": "sparse", "optimizer_state": "reset", "pipelines": 1, "stages": 2}
-    (first := client.submit(small_job(wide_model(), **settings))).wait()
+    with pytest.warns(JobWarning, match="still unsent at the end"):
+        (first := client.submit(small_job(wide_model(), **settings))).wait()
     (extended := client.extend(first.id, rounds=2)).wait()
     remote, start = extended._downloads._remote, first_attempt(extended).start_model
     extended.fetch(tmp_path, evidence=True)

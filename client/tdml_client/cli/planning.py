@@ -65,7 +65,7 @@ def show(screen: Screen, found: Estimate) -> None:
         (notice.name, "bold"),
         f"  {count(pipelines, 'pipeline')} of {count(len(wages), 'stage')}, "
         f"{count(recipe.rounds, 'round')} of {count(recipe.steps_per_round, 'step')}, "
-        f"{count(rows, 'row')} in batches of {recipe.batch_size}"
+        f"{count(rows, 'stored row')} in batches of {recipe.batch_size}"
         + (f", in {notice.arithmetic} arithmetic" if notice.portable else ""),
     )
     split = table(">stage", "layers", ">memory", ">work", ">wage a round")
