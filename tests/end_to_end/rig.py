@@ -27,6 +27,7 @@ class Gate:
     def __init__(self):
         self.reached = 0
         self._selectors, self._refusing = set(), False
+        self._admitted = set()
         self._changed = threading.Condition()
 
     def hold(self, function, *, refusing=False):
@@ -42,12 +43,15 @@ class Gate:
         with self._changed:
             selectors = self._selectors
             # A job's number follows the selector, so that no signature or digest passes for it.
-            if not any(each + "0" * 48 in transaction for each in selectors):
-                return True
-            self.reached += 1
-            if self._refusing:
-                return False
-            return self._changed.wait_for(lambda: self._selectors != selectors)
+            held = any(each + "0" * 48 in transaction for each in selectors)
+            # One whose answer was lost comes again, and would pass for the next round's.
+            if held and transaction not in self._admitted:
+                self.reached += 1
+                if self._refusing:
+                    return False
+                self._changed.wait_for(lambda: self._selectors != selectors)
+            self._admitted.add(transaction)
+            return True
 
 
 class _ChainLine(chain_proxy.Proxy):
