@@ -6,7 +6,7 @@ and on the disk if they are large, if memory is short, or if their sender cannot
 
 import itertools
 import threading
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from functools import partial
@@ -14,12 +14,14 @@ from typing import NamedTuple, TypeVar
 
 from tdml.core import Bytes, FormatError, MissingBlobError, StorageError, decode, encode
 from tdml.proof.trace import Envelope, Message
-from tdml.protocol.terms import MAX_SEATS
 from tdml.rpc.errors import NotYetError, RefusedError
 from tdml.services.relay_frames import SIGNATURE_BYTES, WINDOW, Parcel
 from tdml.storage.folder import FolderStore
+from tdml.wallet import Address
 
 T = TypeVar("T")
+Routes = Mapping[tuple[int, int], Address]
+"""Each pair of a sender's and a receiver's rank that has a mailbox, with the sender's address."""
 
 MAX_STREAMS = 4
 """For each seat. A stream that is never read keeps one message in memory beyond the quota."""
@@ -28,21 +30,40 @@ _OVERHEAD_BYTES = 8192
 
 
 class Quota:
-    """Bytes that all of a relay's mailboxes share."""
+    """Bytes that all of a relay's mailboxes share, in all its jobs.
+
+    No sender may hold more than is left free. So one takes half at most, and the rest have room.
+    """
 
     def __init__(self, limit_bytes: int) -> None:
         self.limit_bytes, self.used_bytes = limit_bytes, 0
+        self._held_bytes = Counter[Address]()
         self._lock = threading.Lock()
 
-    def take(self, size_bytes: int, *, beyond_limit: bool = False) -> bool:
+    def take(self, sender: Address, size_bytes: int, *, beyond_limit: bool = False) -> bool:
         with self._lock:
-            if granted := beyond_limit or self.used_bytes + size_bytes <= self.limit_bytes:
+            free_bytes = self.limit_bytes - self.used_bytes - size_bytes
+            if granted := beyond_limit or self._held_bytes[sender] + size_bytes <= free_bytes:
                 self.used_bytes += size_bytes
+                self._held_bytes[sender] += size_bytes
             return granted
 
-    def give(self, size_bytes: int) -> None:
+    def give(self, sender: Address, size_bytes: int) -> None:
         with self._lock:
             self.used_bytes -= size_bytes
+            self._held_bytes[sender] -= size_bytes
+            if not self._held_bytes[sender]:
+                del self._held_bytes[sender]
+
+
+def routes_between(seats: Mapping[int, Address], own: Address) -> Routes:
+    """`seats` are a group's, by rank. A server that is one of them relays only its own messages."""
+    computes = own in seats.values()
+    return {
+        (sender, receiver): seats[sender]
+        for sender, receiver in itertools.permutations(seats, 2)
+        if not computes or own in (seats[sender], seats[receiver])
+    }
 
 
 class Awaited(NamedTuple):
@@ -59,16 +80,18 @@ class _Held(NamedTuple):
 
 
 class Mailboxes:
-    """One for each sender and receiver. No seat waits here for another, so none can block the rest.
+    """One for each of `routes`. No seat waits here for another, so none can block the rest.
 
-    A full relay declines a message, unless its receiver is waiting for that very one. A seat
-    can wait for its own, so a mailbox holds at most `WINDOW` of those, and takes one at a time.
+    A full relay declines a message, unless its receiver is waiting for that very one. Two seats
+    can abuse that, so a mailbox holds at most `WINDOW` of those, and takes one at a time.
     """
 
-    def __init__(self, folder: FolderStore, memory: Quota, disk: Quota, limit_bytes: int) -> None:
+    def __init__(
+        self, routes: Routes, folder: FolderStore, memory: Quota, disk: Quota, limit_bytes: int
+    ) -> None:
         self.limit_bytes, self._closed = limit_bytes, False
         self.lock = threading.RLock()
-        self._folder, self._memory, self._disk = folder, memory, disk
+        self._routes, self._folder, self._memory, self._disk = routes, folder, memory, disk
         self._changed = defaultdict[int, threading.Condition](
             partial(threading.Condition, self.lock)
         )
@@ -104,7 +127,7 @@ class Mailboxes:
         """Raises `NotYetError` if there is no room. It may leave the payload unread."""
         message = parcel.envelope.message
         pair, sequence = (sender, message.receiver), message.sequence
-        if message.sender != sender or not (0 <= pair[1] < MAX_SEATS and 0 <= sequence < 2**40):
+        if message.sender != sender or pair not in self._routes or not 0 <= sequence < 2**40:
             raise RefusedError("A stage sends only its own messages, to stages of its pipeline.")
         if len(parcel.envelope.signature) != SIGNATURE_BYTES:  # it would end the receiver's stream
             raise RefusedError(f"A message must have a signature of {SIGNATURE_BYTES} bytes.")
@@ -155,9 +178,12 @@ class Mailboxes:
     def note_sent(self, sender: int, counts: Mapping[int, int]) -> None:
         with self.lock:
             for receiver, count in counts.items():
+                self._check_route(sender, receiver)
                 self._sent[sender, receiver] = max(self._sent.get((sender, receiver), 0), count)
 
     def note_stored(self, sender: int, receiver: int, count: int) -> None:
+        """It comes before any other call for that receiver."""
+        self._check_route(sender, receiver)
         with self.lock:
             self._stored[sender, receiver] = count
             for sequence in [each for each in self._held[sender, receiver] if each < count]:
@@ -188,6 +214,10 @@ class Mailboxes:
             close()
         self._folder.delete_prefix()
 
+    def _check_route(self, sender: int, receiver: int) -> None:
+        if (sender, receiver) not in self._routes:
+            raise RefusedError(f"This relay carries nothing from stage {sender} to {receiver}.")
+
     def _is_awaited(self, message: Message) -> bool:
         awaited = self._awaited[message.sender].get(message.receiver)
         return awaited is not None and awaited.sequence == message.sequence
@@ -205,37 +235,42 @@ class Mailboxes:
         if self._closed:
             self._free(held)
         elif mailbox.setdefault(message.sequence, held) is not held:  # it came twice at once
-            self._quota_of(held).give(held.size_bytes + _OVERHEAD_BYTES)
+            self._give_back(held)
 
     def _free(self, held: _Held) -> None:
-        self._quota_of(held).give(held.size_bytes + _OVERHEAD_BYTES)
+        self._give_back(held)
         if held.pieces is None:
             with suppress(StorageError):
                 self._folder.delete(f"{_name(held.envelope.message)}.envelope")
                 self._folder.delete(_name(held.envelope.message))
 
-    def _quota_of(self, held: _Held) -> Quota:
-        return self._disk if held.pieces is None else self._memory
+    def _give_back(self, held: _Held) -> None:
+        quota = self._disk if held.pieces is None else self._memory
+        quota.give(self._sender_of(held.envelope), held.size_bytes + _OVERHEAD_BYTES)
+
+    def _sender_of(self, envelope: Envelope) -> Address:
+        return self._routes[envelope.message.sender, envelope.message.receiver]
 
     def _take_in(self, parcel: Parcel, *, beyond_limit: bool) -> _Held:
-        size_bytes = parcel.size_bytes
+        size_bytes, sender = parcel.size_bytes, self._sender_of(parcel.envelope)
         small = size_bytes and size_bytes <= self._memory.limit_bytes // 4
-        if not (size_bytes and small and self._memory.take(size_bytes + _OVERHEAD_BYTES)):
+        if not (size_bytes and small and self._memory.take(sender, size_bytes + _OVERHEAD_BYTES)):
             return self._write(parcel, beyond_limit=beyond_limit)
         try:
             return _Held(parcel.envelope, size_bytes, list(parcel.pieces))
         except BaseException:
-            self._memory.give(size_bytes + _OVERHEAD_BYTES)
+            self._memory.give(sender, size_bytes + _OVERHEAD_BYTES)
             raise
 
     def _write(self, parcel: Parcel, *, beyond_limit: bool) -> _Held:
         name, taken_bytes = _name(parcel.envelope.message), 0
+        sender = self._sender_of(parcel.envelope)
 
         def take(size_bytes: int) -> None:
             nonlocal taken_bytes
             if taken_bytes + size_bytes > self.limit_bytes + _OVERHEAD_BYTES:
                 raise RefusedError(f"No message of this job has over {self.limit_bytes:,} bytes.")
-            if not self._disk.take(size_bytes, beyond_limit=beyond_limit):
+            if not self._disk.take(sender, size_bytes, beyond_limit=beyond_limit):
                 raise NotYetError("This server's relay is full.")
             taken_bytes += size_bytes
 
@@ -249,17 +284,17 @@ class Mailboxes:
             self._folder.write(name, metered())
             self._folder.write(f"{name}.envelope", encode(parcel.envelope))
         except BaseException:
-            self._disk.give(taken_bytes)
+            self._disk.give(sender, taken_bytes)
             raise
         return _Held(parcel.envelope, taken_bytes - _OVERHEAD_BYTES, None)
 
     def _load(self) -> None:
         """What was on the disk at a restart. A receiver checks every bit of it."""
         for path in self._folder.path.glob("*.envelope"):
-            with suppress(MissingBlobError, FormatError):
+            with suppress(MissingBlobError, FormatError, KeyError):
                 envelope = decode(b"".join(self._folder.read(path.name)), Envelope)
                 if _name(envelope.message) == path.stem and (size := self._folder.size(path.stem)):
-                    self._disk.take(size + _OVERHEAD_BYTES, beyond_limit=True)
+                    self._disk.take(self._sender_of(envelope), size + _OVERHEAD_BYTES, beyond_limit=True)
                     self._add(_Held(envelope, size, None))
 
 

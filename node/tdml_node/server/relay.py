@@ -4,7 +4,9 @@ import threading
 import time
 
 from tdml.crypto.encryption import encrypted_size
-from tdml.protocol.state import JobState
+from tdml.modes.placement import Placement
+from tdml.protocol.state import AttemptState, JobState, Seat
+from tdml.protocol.terms import Role
 from tdml.rpc import Duplex
 from tdml.rpc.errors import RefusedError
 from tdml.services import messages
@@ -13,7 +15,7 @@ from tdml.storage.folder import FolderStore
 from tdml.wallet import Address
 from tdml_node.runtime.access import open_seat
 from tdml_node.runtime.provider import ProviderNode
-from tdml_node.server.mailboxes import Mailboxes, Quota
+from tdml_node.server.mailboxes import Mailboxes, Quota, routes_between
 from tdml_node.server.seat_stream import SeatStream
 
 MEMORY_BYTES = 256 * 2**20
@@ -49,13 +51,15 @@ class Relay:
         if own is None or (own.pipeline != seat.pipeline and not job.terms.servers_commit):
             raise RefusedError(f"{caller} is not in this server's pipeline.")
         remote = self._node.remote(job)
-        rank, limit_bytes = remote.mode.placement.rank(seat), remote.blob_limit_bytes
+        placement, limit_bytes = remote.mode.placement, remote.blob_limit_bytes
         with self._lock:
             if wanted not in self._mailboxes:
                 folder = self._store.under(f"{wanted.job}/{wanted.round}-{wanted.attempt}")
-                fresh = self.mailboxes_type(folder, *self._quotas, encrypted_size(limit_bytes))
-                self._mailboxes[wanted] = fresh
-            return rank, self._mailboxes[wanted]
+                routes = routes_between(_group_of(seat, attempt, placement), own.address)
+                self._mailboxes[wanted] = self.mailboxes_type(
+                    routes, folder, *self._quotas, encrypted_size(limit_bytes)
+                )
+            return placement.rank(seat), self._mailboxes[wanted]
 
     def has_stale(self, job: JobState) -> bool:
         return bool(self._stale(job))
@@ -76,3 +80,13 @@ class Relay:
         attempt = job.attempt_of(self._node.address)
         current = messages.AttemptId.of(job.id, attempt) if attempt else None
         return [each for each in list(self._mailboxes) if each.job == job.id and each != current]
+
+
+def _group_of(seat: Seat, attempt: AttemptState, placement: Placement) -> dict[int, Address]:
+    """By rank. A server that only relays lacks the keys that a `RoundContext` takes."""
+    return {
+        placement.rank(each): each.address
+        for each in attempt.seats
+        if placement.group(each.pipeline) == placement.group(seat.pipeline)
+        and (each.role is Role.TRAINER or placement.servers_compute)
+    }

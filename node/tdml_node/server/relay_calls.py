@@ -5,8 +5,7 @@ from functools import partial
 
 from tdml.core import Bytes
 from tdml.proof.trace import Envelope
-from tdml.protocol.terms import MAX_SEATS
-from tdml.rpc.errors import NotYetError, RefusedError
+from tdml.rpc.errors import NotYetError
 from tdml.services import messages
 from tdml.services.relay_frames import Parcel
 from tdml.wallet import Address
@@ -29,8 +28,6 @@ def collect(
 ) -> tuple[Envelope, Iterable[Bytes]]:
     """Asking for a message shows that the receiver has stored those before it."""
     rank, mailboxes = relay.admit(caller, request.attempt)
-    if request.sender >= MAX_SEATS:
-        raise RefusedError(f"No seat has the rank {request.sender}.")
     mailboxes.note_stored(request.sender, rank, request.sequence)
     find = partial(mailboxes.find, request.sender, rank, request.sequence)
     if not (parcel := mailboxes.wait(rank, find, messages.POLL_SECONDS)):

@@ -55,12 +55,13 @@ class SeatStream:
     def _move_window(self, want: Want) -> None:
         """A seat sends from several threads, so an older want can come after a newer one."""
         with self._mailboxes.lock:
-            window = self._windows.setdefault(want.sender, _Window())
+            window = self._windows.get(want.sender) or _Window()
             due = window.next if window.next < window.stop else None
             window.stored = max(window.stored, want.stored)
             window.stop = min(max(window.stop, want.stop), window.stored + WINDOW)
             window.next = max(want.next, window.stored, 0 if want.again else window.next)
             self._mailboxes.note_stored(want.sender, self._rank, window.stored)
+            self._windows[want.sender] = window
             if want.again:
                 self._mailboxes.discard(want.sender, self._rank, want.next)
             if want.again or window.next != due:

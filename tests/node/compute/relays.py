@@ -17,7 +17,7 @@ from tdml.storage.folder import FolderStore
 from tdml.storage.vault import Vault
 from tdml_node.compute.relay_transport import RelayTransport
 from tdml_node.server import relay_calls
-from tdml_node.server.mailboxes import Mailboxes, Quota
+from tdml_node.server.mailboxes import Mailboxes, Quota, routes_between
 from tdml_node.server.relay import Relay
 from tests.rpc.calls import MIB, FirstReleaseListener
 from tests.rpc.proxy import Proxy
@@ -34,8 +34,8 @@ def payload(*name, size_bytes=3000):
 class Server(Relay):
     """A relay that admits the seats of `group`, behind a proxy."""
 
-    def __init__(self, group, folder, memory_bytes, disk_bytes, first_release):
-        self.identity, self.folder, self.port = Identity(seeded_wallet()), folder, 0
+    def __init__(self, group, wallet, folder, memory_bytes, disk_bytes, first_release):
+        self.identity, self.folder, self.port = Identity(wallet), folder, 0
         self.address, self._group = self.identity.wallet.address, group
         self._limits, self._first_release = (memory_bytes, disk_bytes), first_release
         self._heartbeats = {}
@@ -45,7 +45,9 @@ class Server(Relay):
     def start(self):
         self.memory, self.disk = map(Quota, self._limits)
         limit_bytes = encrypted_size(LIMIT_BYTES)
-        self.mailboxes = Mailboxes(FolderStore(self.folder), self.memory, self.disk, limit_bytes)
+        seats = {rank: wallet.address for rank, wallet in enumerate(self._group.wallets)}
+        routes, folder = routes_between(seats, self.address), FolderStore(self.folder)
+        self.mailboxes = Mailboxes(routes, folder, self.memory, self.disk, limit_bytes)
         kind = FirstReleaseListener if self._first_release else Listener
         self.listener = listener = kind(self.identity, f"127.0.0.1:{self.port}")
         listener.serve_duplex(RELAY_STREAM, self.serve)
@@ -81,10 +83,13 @@ class Group(ExitStack):
         super().__init__()
         self.folder, self.open = folder, True
         limits = memory_bytes, disk_bytes, first_release
-        self.servers = [Server(self, folder / f"relay-{n}", *limits) for n in range(servers)]
+        wallets = [seeded_wallet() for _ in range(trainers + servers)]
+        self.wallets = wallets if servers_compute else wallets[:trainers]
+        self.servers = [
+            Server(self, wallet, folder / f"relay-{n}", *limits)
+            for n, wallet in enumerate(wallets[trainers:])
+        ]
         self.server = self.servers[0]
-        self.wallets = [seeded_wallet() for _ in range(trainers)]
-        self.wallets += [each.identity.wallet for each in self.servers] * servers_compute
         self.seats = {
             rank: SimpleNamespace(
                 address=wallet.address,

@@ -11,7 +11,7 @@ from tdml.core import AbandonedError, StorageError, TdmlError, digest_of
 from tdml.proof.trace import Envelope, Leaf, Message
 from tdml.rpc import NotYetError, RefusedError
 from tdml.services import messages
-from tdml.services.relay_frames import RELAY_STREAM, WINDOW, Frame, Parcel, StreamRequest
+from tdml.services.relay_frames import RELAY_STREAM, WINDOW, Frame, Parcel, StreamRequest, Want
 from tdml.storage.vault import Vault
 from tdml_node.compute import background_writer, inbox
 from tdml_node.compute.parameter_server_transport import ParameterServerTransport
@@ -127,7 +127,7 @@ def test_a_sender_that_runs_ahead_fills_neither_the_relay_nor_its_receiver(tmp_p
         for number, data in enumerate(rows):
             first.send(1, number, data)
         first.transport.flush()
-        assert all(MIB / 2 < each.used_bytes <= MIB for each in (server.memory, server.disk))
+        assert all(MIB / 4 < each.used_bytes <= MIB / 2 for each in (server.memory, server.disk))
 
         assert second.receive(0, 0) == rows[0]
         wait_until(lambda: digest_of(rows[WINDOW - 1]) in second.vault)
@@ -138,18 +138,41 @@ def test_a_sender_that_runs_ahead_fills_neither_the_relay_nor_its_receiver(tmp_p
         assert (server.memory.used_bytes, server.disk.used_bytes) == (0, 0)
 
 
-def parcel_to_itself(group, sequence, pieces):
-    message = Message(0, 0, sequence, digest_of(b""))
+def test_a_sender_that_runs_ahead_leaves_the_others_memory(tmp_path):
+    with Group(tmp_path, trainers=3, memory_bytes=MIB, disk_bytes=0) as group:
+        greedy, modest = group.stage(0), group.stage(1)
+        for number in range(12):
+            greedy.send(1 + number % 2, number // 2, payload(number, size_bytes=100_000))
+        greedy.transport.flush()
+        modest.send(2, 0, payload(size_bytes=200_000))
+        modest.transport.flush()
+        assert group.server.mailboxes.find(1, 2, 0)
+
+
+@pytest.mark.parametrize("other", [0, 1, 3], ids=["itself", "another trainer", "no seat"])
+def test_a_relay_keeps_no_mailbox_that_the_round_does_not_need(tmp_path, other):
+    with Group(tmp_path, servers_compute=True) as group:
+        envelope = Envelope.sign(Message(0, other, 0, digest_of(b"")), SCOPE, group.wallets[0])
+        for frame, piece in (Frame(envelope, 5), b"short"), (Frame(wants=(Want(other),)), b""):
+            with group.peer(0).open(RELAY_STREAM, StreamRequest(ATTEMPT), timeout=10) as stream:
+                stream.send(frame, piece)
+                with pytest.raises(RefusedError, match=r"only its own|carries nothing"):
+                    stream.receive(limit_bytes=0)
+        assert group.server.memory.used_bytes == 0
+
+
+def parcel(group, sequence, pieces):
+    message = Message(0, 1, sequence, digest_of(b""))
     return Parcel(Envelope.sign(message, SCOPE, group.wallets[0]), MIB, pieces)
 
 
-def test_a_seat_that_awaits_its_own_messages_backwards_cannot_fill_the_disk(tmp_path):
+def test_a_seat_that_awaits_messages_backwards_cannot_fill_the_disk(tmp_path):
     with Group(tmp_path, memory_bytes=0, disk_bytes=0) as group:
         mailboxes = group.server.mailboxes
         for sequence in reversed(range(3 * WINDOW)):
-            mailboxes.note_stored(0, 0, sequence)
-            assert mailboxes.find(0, 0, sequence) is None
-            mailboxes.put(0, parcel_to_itself(group, sequence, [bytes(MIB)]))
+            mailboxes.note_stored(0, 1, sequence)
+            assert mailboxes.find(0, 1, sequence) is None
+            mailboxes.put(0, parcel(group, sequence, [bytes(MIB)]))
         assert group.server.disk.used_bytes // MIB == WINDOW
         assert len(list(group.server.folder.glob("*.envelope"))) == WINDOW
 
@@ -160,12 +183,12 @@ def test_a_full_relay_takes_one_copy_of_an_awaited_message_at_a_time(tmp_path):
 
         def pieces():
             with pytest.raises(NotYetError, match="full"):
-                mailboxes.put(0, parcel_to_itself(group, 0, [bytes(MIB)]))
+                mailboxes.put(0, parcel(group, 0, [bytes(MIB)]))
             yield bytes(MIB)
 
-        assert mailboxes.find(0, 0, 0) is None
-        mailboxes.put(0, parcel_to_itself(group, 0, pieces()))
-        assert mailboxes.find(0, 0, 0)
+        assert mailboxes.find(0, 1, 0) is None
+        mailboxes.put(0, parcel(group, 0, pieces()))
+        assert mailboxes.find(0, 1, 0)
 
 
 @pytest.mark.parametrize("harm", [flip, lambda path: path.unlink()], ids=["flipped", "deleted"])
