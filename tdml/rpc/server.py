@@ -93,36 +93,6 @@ class Listener(grpc.GenericRpcHandler):
         if server is not None:
             server.stop(grace_seconds or None).wait()
 
-    def call(self, method: Method[Q, R], request: Q, *, timeout: float) -> R:
-        return self.stream(method, request, timeout=timeout)[0]
-
-    def stream(
-        self, method: Method[Q, R], request: Q, payload: Iterable[bytes] = (), *, timeout: float
-    ) -> tuple[R, Iterable[Bytes]]:
-        """As on a `Peer`, for a node that calls itself. With no network, nothing times out."""
-        route, caller = self._routes[method.path], self._identity.wallet.address
-        reply, pieces = route.run(caller, records.encode(request), iter(payload))
-        return reply, pieces
-
-    def open(
-        self, method: DuplexMethod[Q, Up, Down], request: Q, *, timeout: float
-    ) -> Duplex[Up, Down]:
-        """As on a `Peer`, for a node that calls itself."""
-        up, down = Outbox(), Outbox()
-
-        def cancel() -> None:
-            up.discard()
-            down.discard()
-
-        def run() -> None:
-            stream = Duplex[Down, Up](method.upstream, iter(up), down, cancel, self._watchdog)
-            _run_duplex(route, self._identity.wallet.address, records.encode(request), stream, down)
-            up.discard(down.ended)
-
-        route = self._routes[method.path]
-        threading.Thread(target=run, name="tdml-duplex", daemon=True).start()
-        return Duplex(method.downstream, _drain(down), up, cancel, self._watchdog)
-
     def service(self, details: grpc.HandlerCallDetails) -> "grpc.RpcMethodHandler[Any, Any] | None":
         """For gRPC, which answers UNIMPLEMENTED where there is no handler.
 

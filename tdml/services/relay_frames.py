@@ -17,7 +17,7 @@ from tdml.core.streams import PieceReader
 from tdml.proof.trace import Envelope
 from tdml.protocol.terms import MAX_SEATS
 from tdml.rpc import Duplex, DuplexMethod
-from tdml.services.messages import AttemptId
+from tdml.services.messages import AttemptId, HeartbeatAges
 
 WINDOW = 8
 """The most messages of one sender that a relay passes on before any of them is acknowledged."""
@@ -83,6 +83,14 @@ class Frames(Protocol):
         """It raises when the stream ends. What is left unread of a payload is skipped."""
 
     def close(self) -> None: ...
+
+
+class OwnRelay(Protocol):
+    """A server's relay, for that server's own seat. A host often cannot dial its own address."""
+
+    def attach(self, request: StreamRequest, heed: Callable[[Frame], None]) -> Frames: ...
+
+    def own_heartbeat(self, attempt: AttemptId) -> HeartbeatAges: ...
 
 
 class DuplexFrames:

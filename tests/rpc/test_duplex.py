@@ -27,12 +27,11 @@ def mirror(caller, note, stream):
         stream.send(f"{note.text} {number}", payload)
 
 
-@pytest.fixture(params=["peer", "itself"])
-def dial(request, node):
+@pytest.fixture
+def dial(node):
     def dial(handler):
         node.listener.serve_duplex(TALK, handler)
-        side = node.peer() if request.param == "peer" else node.listener
-        return node.enter_context(side.open(TALK, Note("re"), timeout=5))
+        return node.enter_context(node.peer().open(TALK, Note("re"), timeout=5))
 
     return dial
 

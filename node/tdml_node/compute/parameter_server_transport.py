@@ -10,6 +10,7 @@ from tdml.judging.context import RoundContext
 from tdml.proof.trace import SILENCE, Envelope, Message
 from tdml.protocol.state import Seat
 from tdml.protocol.terms import Role
+from tdml.rpc import Peer
 from tdml.services import messages
 from tdml_node.compute.relay_transport import RelayTransport
 from tdml_node.runtime.provider import ProviderNode
@@ -85,7 +86,11 @@ class ParameterServerTransport(RelayTransport):
         while self._wanted() and (server == self._rank or server not in self._gone):
             with contextlib.suppress(TdmlError):
                 relay = self._node.relay_of(address)
-                ages = relay.call(messages.HEARTBEAT, self._attempt, timeout=self._limit_seconds)
+                ages = (
+                    relay.call(messages.HEARTBEAT, self._attempt, timeout=self._limit_seconds)
+                    if isinstance(relay, Peer)
+                    else relay.own_heartbeat(self._attempt)
+                )
                 for rank, peer in self._peers.items():
                     own_trainer = server == self._rank and peer.role is Role.TRAINER
                     age_seconds = ages.silent_seconds.get(peer.address)

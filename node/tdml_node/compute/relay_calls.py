@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable, Iterator
 
 from tdml.core import TdmlError
-from tdml.rpc import Listener, NotYetError, Peer, StreamClosedError
+from tdml.rpc import NotYetError, Peer, StreamClosedError
 from tdml.services import messages
 from tdml.services.relay_frames import Frame, Parcel, Want
 
@@ -17,7 +17,7 @@ class CallFrames:
     """Such a relay keeps each message on its disk, and never asks for one again."""
 
     def __init__(
-        self, relay: Peer | Listener, attempt: messages.AttemptId, heed: Callable[[Frame], None]
+        self, relay: Peer, attempt: messages.AttemptId, heed: Callable[[Frame], None]
     ) -> None:
         self._relay, self._attempt, self._heed = relay, attempt, heed
         self._changed = threading.Condition()

@@ -12,7 +12,7 @@ from msgspec.structs import replace
 
 from tdml.core import AbandonedError, FormatError, TdmlError
 from tdml.core.retry import retry
-from tdml.rpc import Listener, NotYetError, Peer, PeerUnreachableError, UnknownMethodError
+from tdml.rpc import NotYetError, Peer, PeerUnreachableError, UnknownMethodError
 from tdml.services import messages
 from tdml.services.relay_frames import (
     RELAY_STREAM,
@@ -20,6 +20,7 @@ from tdml.services.relay_frames import (
     DuplexFrames,
     Frame,
     Frames,
+    OwnRelay,
     Parcel,
     StreamRequest,
     Want,
@@ -48,7 +49,7 @@ class RelayStream:
     """After a cut it is opened again and goes on, until its owner no longer wants it."""
 
     def __init__(
-        self, owner: StreamOwner, dial: Callable[[], Peer | Listener], sent: Mapping[int, int]
+        self, owner: StreamOwner, dial: Callable[[], Peer | OwnRelay], sent: Mapping[int, int]
     ) -> None:
         """`sent` counts, by receiver, the messages that went before."""
         self._owner, self._dial, self._sent = owner, dial, dict(sent)
@@ -150,6 +151,8 @@ class RelayStream:
     def _open(self) -> Frames:
         owner, relay, seconds = self._owner, self._dial(), messages.CALL_SECONDS
         request = StreamRequest(owner.attempt, dict(self._sent))
+        if not isinstance(relay, Peer):
+            return relay.attach(request, self._heed)
         try:
             duplex = relay.open(RELAY_STREAM, request, timeout=seconds)
         except UnknownMethodError:

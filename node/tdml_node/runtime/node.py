@@ -24,6 +24,7 @@ from tdml.protocol.state import JobState, JobStatus
 from tdml.rpc import Listener, Peer
 from tdml.rpc.bucket_http import BucketPolicy
 from tdml.services.directory import Directory
+from tdml.services.relay_frames import OwnRelay
 from tdml.wallet import Address
 from tdml_node.runtime.active_jobs import ActiveJobs
 from tdml_node.runtime.host import Host
@@ -92,10 +93,8 @@ class Node(ABC):
     def stop(self) -> None:
         self.watch.stop()
 
-    def relay_of(self, server: Address) -> Peer | Listener:
-        # A host often cannot dial the address that it advertises.
-        own = self.listener if server == self.address else None
-        return own or self.directory.peer(server)
+    def relay_of(self, server: Address) -> Peer | OwnRelay:
+        return self.directory.peer(server)
 
     def job(self, number: int) -> JobState:
         if (job := self.watch.ledger.jobs.get(number)) is None:

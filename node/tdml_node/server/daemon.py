@@ -11,11 +11,11 @@ from tdml.protocol.commitment import SignedCommitment
 from tdml.protocol.metadata import StagePlan
 from tdml.protocol.state import AttemptState, JobState, JobStatus, PipelineState
 from tdml.protocol.terms import Role
-from tdml.rpc import Listener
+from tdml.rpc import Listener, Peer
 from tdml.rpc.errors import RefusedError
 from tdml.scheduling.hiring import VacancyClock
 from tdml.services import messages
-from tdml.services.relay_frames import RELAY_STREAM
+from tdml.services.relay_frames import RELAY_STREAM, OwnRelay
 from tdml.wallet import Address
 from tdml_node.compute.node import ComputeNode
 from tdml_node.runtime.access import open_seat
@@ -44,6 +44,9 @@ class Server(ComputeNode):
         self.listener.serve_stream(
             messages.RECEIVE_MESSAGE, partial(relay_calls.collect, self.relay)
         )
+
+    def relay_of(self, server: Address) -> Peer | OwnRelay:
+        return self.relay if server == self.address else super().relay_of(server)
 
     def invited(self, job: JobState) -> bool:
         return job.status is not JobStatus.POSTED

@@ -294,7 +294,9 @@ class Mailboxes:
             with suppress(MissingBlobError, FormatError, KeyError):
                 envelope = decode(b"".join(self._folder.read(path.name)), Envelope)
                 if _name(envelope.message) == path.stem and (size := self._folder.size(path.stem)):
-                    self._disk.take(self._sender_of(envelope), size + _OVERHEAD_BYTES, beyond_limit=True)
+                    self._disk.take(
+                        self._sender_of(envelope), size + _OVERHEAD_BYTES, beyond_limit=True
+                    )
                     self._add(_Held(envelope, size, None))
 
 

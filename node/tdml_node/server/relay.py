@@ -2,6 +2,7 @@
 
 import threading
 import time
+from collections.abc import Callable
 
 from tdml.crypto.encryption import encrypted_size
 from tdml.modes.placement import Placement
@@ -10,13 +11,13 @@ from tdml.protocol.terms import Role
 from tdml.rpc import Duplex
 from tdml.rpc.errors import RefusedError
 from tdml.services import messages
-from tdml.services.relay_frames import Frame, StreamRequest
+from tdml.services.relay_frames import Frame, Frames, StreamRequest
 from tdml.storage.folder import FolderStore
 from tdml.wallet import Address
 from tdml_node.runtime.access import open_seat
 from tdml_node.runtime.provider import ProviderNode
 from tdml_node.server.mailboxes import Mailboxes, Quota, routes_between
-from tdml_node.server.seat_stream import SeatStream
+from tdml_node.server.seat_stream import OwnFrames, SeatStream
 
 MEMORY_BYTES = 256 * 2**20
 
@@ -25,7 +26,7 @@ class Relay:
     """It keeps an attempt's mailboxes for as long as its pipeline's work is open, late or not."""
 
     def __init__(self, node: ProviderNode) -> None:
-        self._node, self.mailboxes_type = node, Mailboxes
+        self._node, self.address, self.mailboxes_type = node, node.address, Mailboxes
         # Unsynced: losing a message to a power cut costs a round at most, and nobody a bond.
         self._store = FolderStore(node.settings.home / "relay", synced=False).under(node.deployment)
         self._quotas = Quota(MEMORY_BYTES), Quota(node.settings.disk_bytes)
@@ -37,6 +38,14 @@ class Relay:
         rank, mailboxes = self.admit(caller, request.attempt)
         mailboxes.note_sent(rank, request.sent)
         SeatStream(mailboxes, rank, duplex).serve()
+
+    def attach(self, request: StreamRequest, heed: Callable[[Frame], None]) -> Frames:
+        rank, mailboxes = self.admit(self.address, request.attempt)
+        mailboxes.note_sent(rank, request.sent)
+        return OwnFrames(mailboxes, rank, heed)
+
+    def own_heartbeat(self, attempt: messages.AttemptId) -> messages.HeartbeatAges:
+        return self.heartbeat(self.address, attempt)
 
     def heartbeat(self, caller: Address, attempt: messages.AttemptId) -> messages.HeartbeatAges:
         self.admit(caller, attempt)

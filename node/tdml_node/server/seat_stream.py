@@ -1,14 +1,18 @@
 """A relay's end of one seat's standing stream."""
 
 import threading
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 
-from tdml.core import FormatError, MissingBlobError, StorageError, TdmlError
-from tdml.rpc import Duplex
+from tdml.core import Bytes, FormatError, MissingBlobError, StorageError, TdmlError
+from tdml.rpc import Duplex, StreamClosedError
 from tdml.rpc.errors import NotYetError
 from tdml.services.relay_frames import WINDOW, DuplexFrames, Frame, Parcel, Want
 from tdml_node.server.mailboxes import Awaited, Mailboxes
+
+_UNREADABLE = MissingBlobError, StorageError, FormatError
+"""What a message raises as it is read, if its file is gone or cut short."""
 
 
 @dataclass
@@ -18,39 +22,40 @@ class _Window:
     stop: int = 0
 
 
-class SeatStream:
-    """It reads without ever waiting for another seat, and writes from a thread of its own."""
+class _RelayEnd:
+    """What a relay knows of one stream, however that travels. `answer` takes a ping's reply."""
 
-    def __init__(self, mailboxes: Mailboxes, rank: int, duplex: Duplex[Frame, Frame]) -> None:
-        self._mailboxes, self._rank = mailboxes, rank
-        self._frames = DuplexFrames(duplex, self._heed, mailboxes.limit_bytes)
+    def __init__(self, mailboxes: Mailboxes, rank: int, answer: Callable[[Frame], None]) -> None:
+        self._mailboxes, self._rank, self._answer = mailboxes, rank, answer
         self._windows: dict[int, _Window] = {}
         self._told: dict[int, Awaited] = {}
-        self._declined = self._ended = False
+        self._declined = self.ended = False
 
-    def serve(self) -> None:
-        """Until the stream is cut, or the mailboxes are closed."""
-        threading.Thread(target=self._write, daemon=True).start()
-        try:
-            with self._mailboxes.attached(self._rank, self._frames.close):
-                for parcel in self._frames.parcels():
-                    self._put(parcel)
-        finally:
-            self._ended = True
-            self._mailboxes.wake(self._rank)
-
-    def _put(self, parcel: Parcel) -> None:
+    def put(self, parcel: Parcel) -> None:
         try:
             self._mailboxes.put(self._rank, parcel)
         except (NotYetError, StorageError):  # it is asked for when its receiver is ready
             self._declined = True
 
-    def _heed(self, frame: Frame) -> None:
+    def heed(self, frame: Frame) -> None:
         for want in frame.wants:
             self._move_window(want)
         if frame.ping:
             declined, self._declined = self._declined, False
-            self._frames.send(Frame(ping=frame.ping, declined=declined))
+            self._answer(Frame(ping=frame.ping, declined=declined))
+
+    def outgoing(self) -> Iterator[Frame | Parcel]:
+        """What is due to the seat, as it comes, until the stream has ended."""
+        while isinstance(due := self._mailboxes.wait(self._rank, self._due), Frame | Parcel):
+            yield due
+
+    def discard(self, parcel: Parcel) -> None:
+        message = parcel.envelope.message
+        self._mailboxes.discard(message.sender, message.receiver, message.sequence)
+
+    def end(self) -> None:
+        self.ended = True
+        self._mailboxes.wake(self._rank)
 
     def _move_window(self, want: Want) -> None:
         """A seat sends from several threads, so an older want can come after a newer one."""
@@ -67,20 +72,9 @@ class SeatStream:
             if want.again or window.next != due:
                 self._mailboxes.wake(self._rank)
 
-    def _write(self) -> None:
-        try:
-            with suppress(TdmlError):
-                while isinstance(
-                    due := self._mailboxes.wait(self._rank, self._due), Frame | Parcel
-                ):
-                    self._send(due)
-        finally:
-            if not self._ended:  # or the seat would not hear why it was refused
-                self._frames.close()
-
     def _due(self) -> Frame | Parcel | bool:
         """What to send next. Otherwise, whether the stream has ended."""
-        if self._ended:
+        if self.ended:
             return True
         told, self._told = self._told, self._mailboxes.lacking(self._rank)
         if news := [(n, each.sequence) for n, each in self._told.items() if told.get(n) != each]:
@@ -93,12 +87,75 @@ class SeatStream:
                 return parcel
         return False
 
+
+class SeatStream:
+    """It reads without ever waiting for another seat, and writes from a thread of its own."""
+
+    def __init__(self, mailboxes: Mailboxes, rank: int, duplex: Duplex[Frame, Frame]) -> None:
+        self._mailboxes, self._rank = mailboxes, rank
+        self._end = _RelayEnd(mailboxes, rank, duplex.send)
+        self._frames = DuplexFrames(duplex, self._end.heed, mailboxes.limit_bytes)
+
+    def serve(self) -> None:
+        """Until the stream is cut, or the mailboxes are closed."""
+        threading.Thread(target=self._write, daemon=True).start()
+        try:
+            with self._mailboxes.attached(self._rank, self._frames.close):
+                for parcel in self._frames.parcels():
+                    self._end.put(parcel)
+        finally:
+            self._end.end()
+
+    def _write(self) -> None:
+        try:
+            with suppress(TdmlError):
+                for due in self._end.outgoing():
+                    self._send(due)
+        finally:
+            if not self._end.ended:  # or the seat would not hear why it was refused
+                self._frames.close()
+
     def _send(self, due: Frame | Parcel) -> None:
         if isinstance(due, Frame):
             return self._frames.send(due)
         try:
             self._frames.send_parcel(due)
-        except (MissingBlobError, StorageError, FormatError):  # its file is gone, or cut short
-            message = due.envelope.message
-            self._mailboxes.discard(message.sender, message.receiver, message.sequence)
+        except _UNREADABLE:
+            self._end.discard(due)
+            raise
+
+
+class OwnFrames:
+    """The `Frames` of the server's own seat. Payloads pass uncopied, in that seat's threads."""
+
+    def __init__(self, mailboxes: Mailboxes, rank: int, heed: Callable[[Frame], None]) -> None:
+        self._mailboxes, self._rank, self._heed = mailboxes, rank, heed
+        self._end = _RelayEnd(mailboxes, rank, heed)
+
+    def send(self, frame: Frame) -> None:
+        if self._end.ended:
+            raise StreamClosedError("This stream has been closed.")
+        self._end.heed(frame)
+
+    def send_parcel(self, parcel: Parcel, wants: tuple[Want, ...] = ()) -> None:
+        self.send(Frame(wants=wants))
+        self._end.put(parcel)
+
+    def parcels(self) -> Iterator[Parcel]:
+        with self._mailboxes.attached(self._rank, self.close):
+            for due in self._end.outgoing():
+                if isinstance(due, Frame):
+                    self._heed(due)
+                else:
+                    yield due._replace(pieces=self._read(due))
+        raise StreamClosedError("This stream has been closed.")
+
+    def close(self) -> None:
+        self._end.end()
+
+    def _read(self, parcel: Parcel) -> Iterator[Bytes]:
+        try:
+            yield from parcel.pieces
+        except _UNREADABLE:
+            self._end.discard(parcel)
             raise

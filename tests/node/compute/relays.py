@@ -124,7 +124,7 @@ class Group(ExitStack):
         wallet, vaults = self.wallets[rank], {"work/1-1": self.vault(rank)}
         remote = SimpleNamespace(vaults=vaults, blob_limit_bytes=LIMIT_BYTES, call=lambda *_: None)
         relays = {
-            each.address: each.listener if each.address == wallet.address else self.peer(rank, each)
+            each.address: each if each.address == wallet.address else self.peer(rank, each)
             for each in self.servers
         }
         job = SimpleNamespace(terms=SimpleNamespace(round_timeout=600))

@@ -192,14 +192,20 @@ def test_a_full_relay_takes_one_copy_of_an_awaited_message_at_a_time(tmp_path):
 
 
 @pytest.mark.parametrize("harm", [flip, lambda path: path.unlink()], ids=["flipped", "deleted"])
-def test_a_message_that_is_damaged_on_its_relay_is_sent_again(tmp_path, harm):
-    with Group(tmp_path, memory_bytes=0) as group:
+@pytest.mark.parametrize("to_server", [False, True])
+def test_a_message_that_is_damaged_on_its_relay_is_sent_again(tmp_path, harm, to_server):
+    with Group(tmp_path, 2 - to_server, servers_compute=to_server, memory_bytes=0) as group:
         first, second = group.stage(0), group.stage(1)
         for number in range(3):
             first.send(1, number, payload(number))
         first.transport.flush()
         harm(group.server.folder / "0-1-1")
         assert [second.receive(0, n) for n in range(3)] == [payload(n) for n in range(3)]
+
+
+def test_a_server_with_no_room_in_its_relay_still_hears_and_answers_a_trainer(tmp_path):
+    with Group(tmp_path, 1, servers_compute=True, memory_bytes=0, disk_bytes=0) as group:
+        one_forward_one_backward(group, 2 * WINDOW)
 
 
 def test_a_full_disk_is_waited_out(group, monkeypatch):
