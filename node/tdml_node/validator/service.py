@@ -199,7 +199,7 @@ class ValidatorService:
             due = uploads.requests.was_asked(caller, digest) or digest in uploads.vault
             if size > limit_bytes or not due:
                 raise RefusedError(f"The blob {digest} was not asked for, or is too large.")
-        return uploads.vault
+        return uploads.vault_for(caller, sizes)
 
     def _returnable(
         self, caller: Address, number: int, name: str, sizes: Mapping[Digest, int]

@@ -24,6 +24,7 @@ from tdml.protocol.terms import Verdict
 from tdml.rpc.errors import RefusedError
 from tdml.services.job_vaults import KEPT_STATES, MODELS, REPORTS, JobVaults, state_name, work_name
 from tdml.storage.records import delete_record, read_record, write_record
+from tdml.storage.vault import Vault
 from tdml.training.parts import Snapshot
 from tdml.wallet import Address
 from tdml_node.runtime.node import Node
@@ -93,6 +94,16 @@ class RoundUploads:
             with self._pruning.lock if context.attempt.late else nullcontext():
                 write_record(self.vault.store, f"from-{seat.address}", delivery)
             self._note(seat.address, delivery)
+
+    def vault_for(self, address: Address, digests: Collection[Digest]) -> Vault:
+        """Checkpoints get no second copy: they are never evidence, and a replay rebuilds them."""
+        if address not in self._received:
+            return self.vault
+        delivery, _ = self._received[address]
+        inputs = (envelope.message.payload for envelope in delivery.received)
+        checkpoints = set(delivery.checkpoints(range(len(delivery.leaves))))
+        checkpoints.difference_update(delivery.update.digests, inputs)
+        return self.vault.without_copies() if checkpoints.issuperset(digests) else self.vault
 
     def refresh(self, address: Address) -> None:
         """Strike off what has arrived from a seat."""

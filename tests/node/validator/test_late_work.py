@@ -101,6 +101,18 @@ def test_no_trace_makes_the_validator_delete_the_evidence_of_another_close(tmp_p
     assert split.checkpoint not in split.vault
 
 
+def test_only_what_is_nothing_but_a_checkpoint_goes_without_a_second_copy(tmp_path):
+    same = played(arena(pipelines=2))
+    update = same.deliveries[same.seat(IN_TIME).address].update.digests[0]
+    split = SplitAttempt(tmp_path, IN_TIME, also_listed=[update])
+    uploads, address = split.uploads[IN_TIME], split.attempt.seat(IN_TIME).address
+    assert update in split.attempt.deliveries[address].update.digests
+    uploads.vault.copies = FolderStore(tmp_path / "copies")
+    assert uploads.vault_for(address, [split.checkpoint]).copies is None
+    assert uploads.vault_for(address, [update]).copies
+    assert uploads.vault_for(address, [split.checkpoint, digest_of(b"a state")]).copies
+
+
 def test_no_trace_makes_it_delete_an_old_state_that_a_conviction_is_about_to_cite(tmp_path):
     old = after(first := played(arena(pipelines=2)))
     then, seat = old.context, old.seat(LATE)
