@@ -45,23 +45,33 @@ class Doubt(Record, frozen=True):
 
 
 class GradientSummary:
-    """What the checks need to know of the gradients in some steps."""
+    """What the checks need to know of the gradients in some steps.
 
-    def __init__(self, arithmetic: Arithmetic = NATIVE) -> None:
-        self._arithmetic = arithmetic
-        self.steps, self.finite, self.largest_rms = 0, True, 0.0
+    A figure is measured no further once it is high enough to raise no doubt.
+    """
+
+    def __init__(self, arithmetic: Arithmetic = NATIVE, divisor_rms: float = 0.0) -> None:
+        self._arithmetic, self._divisor_rms = arithmetic, divisor_rms
+        self.steps, self.finite, self._largest_rms = 0, True, 0.0
         self.live_shares: dict[str, float] = {}
         """By weight, the largest share of its gradient's values that were not zero."""
+
+    @property
+    def damped(self) -> bool:
+        """Whether the optimizer's divisors dwarf every gradient."""
+        return self._divisor_rms > MAX_DAMPING * self._largest_rms
 
     def add(self, gradients: Tensors) -> None:
         self.steps += 1
         for name, gradient in gradients.items():
             values = gradient.values() if gradient.is_sparse else whole(gradient)
-            size, length = max(1, gradient.numel()), self._arithmetic.norm(values, torch.float64)
-            self.finite &= math.isfinite(length)
-            self.largest_rms = max(self.largest_rms, length / math.sqrt(size))
-            share = int(values.count_nonzero()) / size
-            self.live_shares[name] = max(share, self.live_shares.get(name, 0))
+            size = max(1, gradient.numel())
+            if self.damped or not _has_finite_sum(values):
+                length = self._arithmetic.norm(values, torch.float64)
+                self.finite &= math.isfinite(length)
+                self._largest_rms = max(self._largest_rms, length / math.sqrt(size))
+            if (known := self.live_shares.get(name, 0)) < LIVE_SHARE:
+                self.live_shares[name] = max(int(values.count_nonzero()) / size, known)
 
 
 class SegmentCheck:
@@ -70,13 +80,13 @@ class SegmentCheck:
     def __init__(self, work: Work, update: Update, segment: int) -> None:
         self._task, self._segment, self._enabled = work.task, segment, work.checksums.enabled
         self._arithmetic = work.task.spec.arithmetic
-        self._gradients = GradientSummary(self._arithmetic)
         if not self._enabled:
             return
-        work.checksums.observer = self._gradients.add
         opened = {key: whole(value) for key, value in work.checkpoint().items()}
         weights, state = strip_prefix("w/", opened), strip_prefix("o/", opened)
-        self._names, self._divisor_rms = set(weights), _divisor_rms(state, self._arithmetic)
+        self._names = set(weights)
+        self._gradients = GradientSummary(self._arithmetic, _divisor_rms(state, self._arithmetic))
+        work.checksums.observer = self._gradients.add
         self._doubt: Doubt | None = None
         # A residual moves the weights that the round starts from, and the trainer chose it.
         carried = self._task.assignment.previous_update is not None
@@ -96,7 +106,7 @@ class SegmentCheck:
             return Doubt("it takes no step")
         if not seen.finite:
             return Doubt("its gradients are not finite")
-        if self._divisor_rms > MAX_DAMPING * seen.largest_rms:
+        if seen.damped:
             return Doubt("its optimizer state leaves the gradients no effect", of_optimizer=True)
         trained = self._names & _trainable(self._task)
         sparse = [name for name in trained if seen.live_shares.get(name, 0) < LIVE_SHARE]
@@ -119,7 +129,7 @@ class SegmentCheck:
         distance = size = 0.0
         for name, start in self._starting_weights():
             value = weights[name].to(start.device)
-            if not value.isfinite().all() and start.isfinite().all():
+            if not _is_finite(value) and _is_finite(start):
                 return f"{name} is not finite"
             if name not in trainable:
                 continue
@@ -160,7 +170,7 @@ def _state_flaw(recipe: Recipe, state: Tensors) -> str | None:
     """What no gradients could have made of an optimizer's state."""
     for key, value in state.items():
         slot, _, name = key.partition("/")
-        if not value.isfinite().all():
+        if not _is_finite(value):
             return f"its optimizer's {key} is not finite"
         if slot in (*DIVISOR_POWERS, "step") and not value.is_complex() and (value < 0).any():
             return f"its optimizer's {key} is negative"
@@ -199,6 +209,15 @@ def _most_steps(state: Mapping[str, Tensor]) -> float | None:
 
 def _trainable(task: Task) -> set[str]:
     return {tensor.name for tensor in task.spec.program.tensors if tensor.role == "trainable"}
+
+
+def _is_finite(tensor: Tensor) -> bool:
+    return _has_finite_sum(tensor) or bool(tensor.isfinite().all())
+
+
+def _has_finite_sum(tensor: Tensor) -> bool:
+    """A quick proof that every value is finite. Without it, they still may be."""
+    return tensor.dtype is torch.float32 and math.isfinite(tensor.detach().sum())
 
 
 def _squared_norm(tensor: Tensor, arithmetic: Arithmetic) -> float:
