@@ -8,7 +8,7 @@ has a floor because a handful of honest peers can agree far more closely than th
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import cache, lru_cache
 
 import numpy as np
 import torch
@@ -69,8 +69,18 @@ class Suspicion(Record, frozen=True):
     reason: str
 
 
+@dataclass(frozen=True)
+class Finding:
+    """A stage's worst z-score, and the measure and layer behind it."""
+
+    score: float
+    reason: str = ""
+
+
 Sketches = Mapping[int, Mapping[str, Sketch]]
 Owners = Mapping[int, Mapping[str, int]]
+Findings = Mapping[int, Mapping[int, Finding]]
+"""By pipeline, and then by stage."""
 
 
 def sketch(delta: Layer, seed: int) -> Sketch:
@@ -85,10 +95,17 @@ def sketch(delta: Layer, seed: int) -> Sketch:
     return Sketch(math.sqrt(squares), size, sample.to("cpu", torch.float32, copy=True))
 
 
+def compare(sketches: Sketches, owners: Owners) -> Findings:
+    """How far each stage of each pipeline is from the same layers of the others."""
+    found: dict[int, dict[int, Finding]] = {pipeline: {} for pipeline in sorted(sketches)}
+    for pipeline, stage, finding in _findings(sketches, owners):
+        found[pipeline][stage] = finding
+    return found
+
+
 def find_suspects(
     losses: Mapping[int, float],
-    sketches: Sketches,
-    owners: Owners,
+    findings: Findings,
     *,
     start_loss: float,
     fall_floor: float = FALL_FLOOR,
@@ -100,18 +117,28 @@ def find_suspects(
     """
     poor = _poor_losses(losses, start_loss, fall_floor)
     found = [Suspicion(pipeline, None, why) for pipeline, why in poor]
-    for pipeline, stage, finding in _findings(sketches, owners):
-        if finding.score > THRESHOLD:
-            found.append(Suspicion(pipeline, stage, finding.reason))
+    for pipeline, stages in findings.items():
+        for stage, finding in stages.items():
+            if finding.score > THRESHOLD:
+                found.append(Suspicion(pipeline, stage, finding.reason))
     return tuple(sorted(found, key=lambda s: (s.pipeline, -1 if s.stage is None else s.stage)))
 
 
-def divergence(sketches: Sketches, owners: Owners) -> dict[int, dict[int, float]]:
+def start_loss_matters(losses: Mapping[int, float]) -> bool:
+    """False only if `find_suspects` would suspect none of these, whatever its `start_loss`."""
+    values = sorted(losses.values())
+    if len(values) < 2 or not all(map(math.isfinite, values)):
+        return bool(values)
+    # The spread is at its least for a start above the median, and the bar for a start of zero.
+    return any(any(_poor_losses(losses, start, fall_floor=0)) for start in (values[-1], 0.0))
+
+
+def divergence(findings: Findings) -> dict[int, dict[int, float]]:
     """Each stage's worst z-score, from 0 to `MAX_DIVERGENCE`; above `THRESHOLD` it is suspect."""
-    figures: dict[int, dict[int, float]] = {pipeline: {} for pipeline in sorted(sketches)}
-    for pipeline, stage, finding in _findings(sketches, owners):
-        figures[pipeline][stage] = min(finding.score, MAX_DIVERGENCE)
-    return figures
+    return {
+        pipeline: {stage: min(each.score, MAX_DIVERGENCE) for stage, each in stages.items()}
+        for pipeline, stages in findings.items()
+    }
 
 
 @lru_cache(maxsize=256)
@@ -159,12 +186,6 @@ def _z_scores(values: Floats, floor: float | Floats) -> Floats:
 
 
 @dataclass(frozen=True)
-class _Finding:
-    score: float
-    reason: str = ""
-
-
-@dataclass(frozen=True)
 class _Measure:
     """One way to differ. Arrays are pipelines by layers, and `oddness` grows with suspicion."""
 
@@ -186,7 +207,7 @@ class _Comparison:
     """Measures every layer of every pipeline once, then scores any set of layers as a stage."""
 
     def __init__(self, sketches: Sequence[Mapping[str, Sketch]], layers: Sequence[str]) -> None:
-        self._layers = layers
+        self._layers, self._count = layers, len(sketches)
         self._columns = {layer: column for column, layer in enumerate(layers)}
         self._sizes = np.array([sketches[0][layer].size for layer in layers], dtype=np.float64)
         norms = np.array([[pipeline[layer].norm for layer in layers] for pipeline in sketches])
@@ -207,31 +228,40 @@ class _Comparison:
             _Measure("density", densities, densities, _DENSITY_FLOOR),
         )
 
-    def judge(self, row: int, layers: Sequence[str]) -> _Finding:
+    def judge(self, layers: Sequence[str]) -> list[Finding]:
+        """Of each pipeline in turn, if those layers were one of its stages."""
         columns = np.array([self._columns[x] for x in layers if x in self._columns], dtype=np.intp)
         columns = columns[self._weights[columns] > 0]
         if not len(columns):
-            return _Finding(0.0)
-        findings = (self._judge_by(measure, row, columns) for measure in self._measures)
-        return max(findings, key=lambda finding: finding.score)
+            return [Finding(0.0)] * self._count
+        rows = zip(*(self._judge_by(measure, columns) for measure in self._measures), strict=True)
+        worst = (max(row, key=lambda each: each[0]) for row in rows)
+        return [self._finding(row, *each) for row, each in enumerate(worst)]
 
-    def _judge_by(self, measure: _Measure, row: int, columns: NDArray[np.intp]) -> _Finding:
+    def _judge_by(
+        self, measure: _Measure, columns: NDArray[np.intp]
+    ) -> Iterator[tuple[float, _Measure, int]]:
+        """For each pipeline its score, and the column of its oddest layer."""
         oddness, weights = measure.oddness[:, columns], self._weights[columns]
         pooled = oddness @ weights / weights.sum()
-        alone = measure.scores(oddness, _LAYER_LENIENCY * _noise(weights))[row]
+        alone = measure.scores(oddness, _LAYER_LENIENCY * _noise(weights))
         large = weights >= _MIN_LAYER_SIZE
         if len(oddness) == 2:
             # Each of two lies one MAD from their median, so only the floor can tell.
             gap = abs(pooled[0] - pooled[1]) if measure.two_sided else 0.0
-            score = gap / (_LAYER_LENIENCY * measure.floor * _noise(weights.sum()))
-            alone = np.abs(oddness[0] - oddness[1])
+            scores = [gap / (_LAYER_LENIENCY * measure.floor * _noise(weights.sum()))] * 2
+            alone = np.abs(oddness - oddness[::-1])
         else:
-            together = measure.scores(pooled, _noise(weights.sum()))[row]
-            score = max(together, alone[large].max(initial=0.0))
-        worst = columns[np.argmax(np.where(large, alone, -np.inf) if large.any() else alone)]
+            together = measure.scores(pooled, _noise(weights.sum()))
+            scores = list(map(max, together, alone[:, large].max(axis=1, initial=0.0)))
+        oddest = np.argmax(np.where(large, alone, -np.inf) if large.any() else alone, axis=1)
+        for score, column in zip(scores, columns[oddest], strict=True):
+            yield float(score), measure, int(column)
+
+    def _finding(self, row: int, score: float, measure: _Measure, worst: int) -> Finding:
         values = measure.values[:, worst]
-        return _Finding(
-            float(score),
+        return Finding(
+            score,
             f"{self._layers[worst]}: {measure.name} is {values[row]:.3g}; the peers' is "
             f"{np.median(np.delete(values, row)):.3g} (z = {min(score, MAX_DIVERGENCE):.1f})",
         )
@@ -259,25 +289,25 @@ def _measure_layer(layer: Sequence[Sketch]) -> Floats:
     return np.stack([distances, np.median(cosines, axis=1), offsets, densities])
 
 
-def _findings(sketches: Sketches, owners: Owners) -> Iterator[tuple[int, int, _Finding]]:
+def _findings(sketches: Sketches, owners: Owners) -> Iterator[tuple[int, int, Finding]]:
     broken = {
         pipeline: {layer for layer, each in layers.items() if not each.finite}
         for pipeline, layers in sketches.items()
     }
     sound = [pipeline for pipeline in sorted(sketches) if not broken[pipeline]]
-    comparison = None
+    judge = None
     if len(sound) > 1:
         filled = [{name for name, each in sketches[p].items() if each.size} for p in sound]
         if shared := sorted(set.intersection(*filled)):
-            comparison = _Comparison([sketches[pipeline] for pipeline in sound], shared)
+            judge = cache(_Comparison([sketches[pipeline] for pipeline in sound], shared).judge)
     for pipeline in sorted(sketches):
         stages: dict[int, list[str]] = {}
         for layer, stage in sorted(owners[pipeline].items()):
             stages.setdefault(stage, []).append(layer)
         for stage, layers in sorted(stages.items()):
             if bad := broken[pipeline].intersection(layers):
-                yield pipeline, stage, _Finding(math.inf, f"{min(bad)}: not finite")
-            elif comparison is None or broken[pipeline]:
-                yield pipeline, stage, _Finding(0.0)
+                yield pipeline, stage, Finding(math.inf, f"{min(bad)}: not finite")
+            elif judge is None or broken[pipeline]:
+                yield pipeline, stage, Finding(0.0)
             else:
-                yield pipeline, stage, comparison.judge(sound.index(pipeline), layers)
+                yield pipeline, stage, judge(tuple(layers))[sound.index(pipeline)]

@@ -83,10 +83,14 @@ class Combiner(ABC):
         """The norms that `assess` gives, computed anew."""
         return {}
 
+    def needs_start_score(self, inspections: Mapping[int, Inspection]) -> bool:
+        """Whether `assess` could depend on its `start`. With no inspections, whether it must."""
+        return True
+
     def assess(
         self, deliveries: Deliveries, inspections: Mapping[int, Inspection], start: Score
     ) -> Assessment:
-        """`start` is the starting model's score on this round's fold."""
+        """`start` is the starting model's score on this round's fold, if that is needed."""
         if any(seat.address not in deliveries for seat in self.context.workers):
             return Assessment()
         built = self.combine(deliveries, {}, self.context.stores.models)

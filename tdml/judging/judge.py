@@ -25,6 +25,8 @@ from tdml.wallet import Address
 
 _MAX_RESCORED_PEERS = 4
 """A late update is compared with so many of its round's others, and its loss with all."""
+_UNSCORED = Future[Score]()
+_UNSCORED.set_result(Score())
 
 
 class Offer(NamedTuple):
@@ -48,9 +50,8 @@ class Judge:
         self._threads = ThreadPoolExecutor(len(context.attempt.seats) + 1, "judge")
         self._inspections: dict[int, Future[Inspection | None]] = {}
         self._auditing: AttemptAudit | None = None
-        self._start_score = self._threads.submit(
-            self._combiner.score, context.attempt.start_model, [context.fold]
-        )
+        self._scoring_start: Future[Score] | None = None
+        self._start_score({})
 
     def close(self) -> None:
         """Return once nothing of this judgement is running."""
@@ -73,10 +74,10 @@ class Judge:
         """Of the pipelines that are scored so far, those that are finite and raise no suspicion."""
         pending = ((index, self._inspections.get(index)) for index in self._whole(deliveries))
         done = {index: each for index, each in pending if each and each.done()}
-        if self._start_score.exception():  # `decide` deals with every fault
-            return set()
         found = {n: r for n, each in done.items() if not each.exception() and (r := each.result())}
-        suspicions = self._combiner.assess(deliveries, found, self._start_score.result()).suspicions
+        if (start := self._start_score(found)).exception():  # `decide` deals with every fault
+            return set()
+        suspicions = self._combiner.assess(deliveries, found, start.result()).suspicions
         return found.keys() - {each.pipeline for each in suspicions}
 
     def decide(
@@ -207,7 +208,16 @@ class Judge:
                 found, faults[pipeline] = Inspection(Score()), fault
             if found:
                 inspections[pipeline] = found
-        return self._combiner.assess(deliveries, inspections, self._start_score.result()), faults
+        start = self._start_score(inspections).result()
+        return self._combiner.assess(deliveries, inspections, start), faults
+
+    def _start_score(self, inspections: Mapping[int, Inspection]) -> Future[Score]:
+        """The starting model is scored at most once, and only if a suspicion could turn on it."""
+        context, combiner = self._context, self._combiner
+        if self._scoring_start is None and combiner.needs_start_score(inspections):
+            model, folds = context.attempt.start_model, [context.fold]
+            self._scoring_start = self._threads.submit(combiner.score, model, folds)
+        return self._scoring_start or _UNSCORED
 
     def _weigh(
         self,

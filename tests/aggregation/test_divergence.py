@@ -1,12 +1,21 @@
 import math
 import pickle
+import random
 
 import pytest
 import torch
 import torch.nn.functional as F
 from sklearn.datasets import load_digits
 
-from tdml.aggregation.divergence import SAMPLE_SIZE, THRESHOLD, divergence, find_suspects, sketch
+from tdml.aggregation.divergence import (
+    SAMPLE_SIZE,
+    THRESHOLD,
+    compare,
+    divergence,
+    find_suspects,
+    sketch,
+    start_loss_matters,
+)
 
 SIZES = {"a.weight": 9000, "a.bias": 30, "b.weight": 3000, "b.bias": 10}
 STAGES = {"a.weight": 0, "a.bias": 0, "b.weight": 1, "b.bias": 1}
@@ -40,7 +49,8 @@ def sketched(updates):
 
 def suspects(updates, owners=None):
     owners = owners or {p: dict.fromkeys(update, 0) for p, update in enumerate(updates)}
-    return find_suspects(dict.fromkeys(owners, 1.0), sketched(updates), owners, start_loss=1.2)
+    findings = compare(sketched(updates), owners)
+    return find_suspects(dict.fromkeys(owners, 1.0), findings, start_loss=1.2)
 
 
 def places(found):
@@ -75,7 +85,7 @@ def test_the_forging_stage_is_named_however_its_peers_are_cut(count, attack):
     found = suspects(updates, owners)
     assert places(found) == [(1, 1)]
     assert found[0].reason.startswith("b.")
-    figures = divergence(sketched(updates), owners)
+    figures = divergence(compare(sketched(updates), owners))
     assert figures[1][0] < THRESHOLD < figures[1][1] < math.inf
 
 
@@ -122,8 +132,21 @@ def test_two_that_differ_grossly_are_both_suspect():
     ],
 )
 def test_poor_losses_point_at_the_whole_pipeline(losses, expected):
-    found = find_suspects(dict(enumerate(losses)), {}, {}, start_loss=1.0)
+    found = find_suspects(dict(enumerate(losses)), {}, start_loss=1.0)
     assert places(found) == [(pipeline, None) for pipeline in expected]
+
+
+def test_the_starting_loss_is_done_without_only_where_it_cannot_raise_a_suspicion():
+    draw, spared = random.Random(0), 0
+    starts = math.nan, -100, -3, -1, -0.1, 0, 0.01, 0.3, 1, 3, 100
+    for _ in range(300):
+        middle, spread = draw.choice([-2, -0.1, 0.1, 2]), draw.choice([0.01, 0.2, 1])
+        losses = {n: middle + spread * draw.gauss() ** 3 for n in range(draw.randint(1, 6))}
+        if not start_loss_matters(losses):
+            spared += 1
+            assert not any(find_suspects(losses, {}, start_loss=start) for start in starts)
+    assert spared > 50
+    assert start_loss_matters({0: 0.5, 1: 0.5, 2: math.nan})
 
 
 @pytest.fixture(scope="module")

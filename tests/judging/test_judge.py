@@ -6,6 +6,7 @@ from msgspec import structs
 
 from benchmarks.byzantine.arena import Attempt
 from benchmarks.byzantine.league import WHOLE
+from tdml.judging.combiner import score_model
 from tdml.proof import merkle
 from tdml.protocol.reasons import Reason
 from tdml.protocol.terms import Verdict
@@ -200,3 +201,18 @@ def test_one_conviction_has_the_whole_round_replayed():
     assert all(
         each.verdict.paid and len(each.sampled) < len(each.audit.replayed) == 4 for each in honest
     )
+
+
+@pytest.mark.parametrize(("attacks", "times"), [({}, 0), ({0: "nan"}, 1)])
+def test_the_starting_model_is_scored_only_when_a_loss_is_in_doubt(attacks, times, monkeypatch):
+    attempt, scored = played(where := arena(audit_rate=0), attacks), []
+    run = where.executor.run
+
+    def noting(function, *arguments, **options):
+        if function is score_model:
+            scored.append(arguments[1])
+        return run(function, *arguments, **options)
+
+    monkeypatch.setattr(where.executor, "run", noting)
+    report = attempt.judge()
+    assert scored == [where.start] * times + [report.model]

@@ -2,12 +2,12 @@
 
 from collections.abc import Collection
 
-from tdml.aggregation.divergence import Suspicion
+from tdml.aggregation.divergence import Findings, Suspicion
 from tdml.core import JobError
 from tdml.graph.weighting import data_counts
 from tdml.judging.context import Deliveries
 from tdml.modes.base import Layout, Settings
-from tdml.modes.local_sgd.mode import LocalSgd, LocalSgdCombiner, Sketches, capped
+from tdml.modes.local_sgd.mode import LocalSgd, LocalSgdCombiner, capped
 from tdml.modes.placement import Pipelines, Placement
 from tdml.proof.probe import Probe
 from tdml.protocol.metadata import Notice
@@ -40,9 +40,9 @@ class _Combiner(LocalSgdCombiner):
     def large_claims(self, deliveries: Deliveries, pipelines: Collection[int]) -> list[Suspicion]:
         return []
 
-    def comparable(self, sketches: Sketches) -> Sketches:
+    def comparable(self, findings: Findings) -> Findings:
         """Two that differ are both suspect, and only a replay could clear the honest one."""
-        return {} if len(sketches) == 2 else sketches
+        return {} if len(findings) == 2 else findings
 
 
 class Federated(LocalSgd):

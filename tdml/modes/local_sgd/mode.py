@@ -7,7 +7,15 @@ from statistics import median_low
 
 from msgspec import structs
 
-from tdml.aggregation.divergence import FALL_FLOOR, Sketch, Suspicion, divergence, find_suspects
+from tdml.aggregation.divergence import (
+    FALL_FLOOR,
+    Findings,
+    Suspicion,
+    compare,
+    divergence,
+    find_suspects,
+    start_loss_matters,
+)
 from tdml.aggregation.rules import select, squared_norm
 from tdml.core import Blobs, Digest, TdmlError
 from tdml.core.defaults import is_given
@@ -36,8 +44,6 @@ from tdml.training.stage_round import StageRound
 from tdml.training.updates import Update, layers_in
 from tdml.training.work import Tensors, Work
 from tdml.wallet import Address
-
-Sketches = dict[int, dict[str, Sketch]]
 
 SUSPECT_WEIGHT, MAX_UNPROVEN_WEIGHT = 1.5, 2
 """As multiples of the median pipeline's weight."""
@@ -86,6 +92,9 @@ class LocalSgdCombiner(Combiner):
         except TdmlError:  # hostile weights can make an operator raise; the audit says whose fault
             return Inspection(Score())
 
+    def needs_start_score(self, inspections: Mapping[int, Inspection]) -> bool:
+        return len(self.context.attempt.pipelines) == 1 or start_loss_matters(_losses(inspections))
+
     def assess(
         self, deliveries: Deliveries, inspections: Mapping[int, Inspection], start: Score
     ) -> Assessment:
@@ -96,20 +105,16 @@ class LocalSgdCombiner(Combiner):
             pipeline: {name: spec.holders(part, cuts(pipeline))[0] for name, part in trainable}
             for pipeline in sketches
         }
-        losses = {pipeline: _loss(each.score) for pipeline, each in inspections.items()}
+        losses, findings = _losses(inspections), compare(sketches, owners)
         # A suspect that nobody can replay is left out, so the rule is part of version 1's bits.
         fall_floor = FALL_FLOOR if spec.execution_version > 1 else 0.0
         odd = find_suspects(
-            losses,
-            self.comparable(sketches),
-            owners,
-            start_loss=_loss(start),
-            fall_floor=fall_floor,
+            losses, self.comparable(findings), start_loss=_loss(start), fall_floor=fall_floor
         )
         return Assessment(
             {pipeline: inspections[pipeline].score for pipeline in sorted(inspections)},
             (*odd, *self.large_claims(deliveries, inspections)),
-            divergence(sketches, owners),
+            divergence(findings),
             norms={n: e.norm for n, e in sorted(inspections.items()) if e.norm is not None},
         )
 
@@ -171,9 +176,9 @@ class LocalSgdCombiner(Combiner):
             if claim > SUSPECT_WEIGHT * usual
         ]
 
-    def comparable(self, sketches: Sketches) -> Sketches:
-        """The updates among which an outlier is sought."""
-        return sketches
+    def comparable(self, findings: Findings) -> Findings:
+        """Those of the updates among which an outlier is sought."""
+        return findings
 
     def _eligible(self, assessment: Assessment, failed: Collection[Address]) -> dict[int, float]:
         """The losses of the pipelines that are finite, and have no seat among `failed`."""
@@ -203,6 +208,10 @@ def capped(claims: Mapping[int, float]) -> dict[int, float]:
 
 def _loss(score: Score) -> float:
     return math.nan if score.loss is None else score.loss
+
+
+def _losses(inspections: Mapping[int, Inspection]) -> dict[int, float]:
+    return {pipeline: _loss(each.score) for pipeline, each in inspections.items()}
 
 
 class LocalSgd(Mode):
