@@ -104,7 +104,7 @@ def test_late_work_is_held_against_its_peers_even_when_nothing_is_drawn():
 
 
 def test_a_late_loss_is_held_against_all_of_its_round_and_only_four_are_scored_again():
-    losses = [0.2, 0.05, 0.06, 0.07, 0.08, 0.1, 0.12, 0.15, 0.18]
+    losses = [2.0, 0.5, 0.6, 0.7, 0.8, 1.0, 1.2, 1.5, 1.8]
     scores, scored = dict(enumerate(map(Score, losses))), []
 
     def inspect(_, deliveries, pipeline, seed):
