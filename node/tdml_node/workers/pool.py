@@ -33,8 +33,7 @@ MAX_CRASHES = 4
 """Work that kills this many workers in a row, each of which started well, is itself the cause."""
 _LOOK_UP_SECONDS = 0.25
 _IDLE_SECONDS = 10.0
-_KEPT_BYTES = 2**30
-"""A round frees its weights and optimizer state, and the next takes as much again."""
+_KEPT_BYTES = 256 * 2**20
 _COMPILER_BYTES = 192 * 2**20
 """What numba takes once it is loaded. It is no part of the work, for which the cap is meant."""
 
