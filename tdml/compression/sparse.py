@@ -62,7 +62,7 @@ class _Largest(Form):
         return (self.size // self.capacity).bit_length() - 1
 
     @property
-    def _low_dtype(self) -> type[np.uint8 | np.intp]:
+    def _low_dtype(self) -> type[np.integer[Any]]:
         return np.uint8 if self._low_bits <= 8 else np.intp
 
     @property
@@ -130,7 +130,8 @@ class _Largest(Form):
     def _scales(self, magnitudes: NDArray[np.float32], squares: float) -> NDArray[np.float64]:
         runs = np.arange(len(magnitudes)) // _RUN_SIZE
         counts = (len(magnitudes) - _RUN_SIZE * np.arange(self._runs)).clip(0, _RUN_SIZE)
-        scales = np.bincount(runs, magnitudes, self._runs) / np.maximum(counts, 1)
+        sums = np.bincount(runs, magnitudes, self._runs)
+        scales: NDArray[np.float64] = sums / np.maximum(counts, 1)
         kept_squares = float(self.arithmetic.array_sum(np.square(scales) * counts))
         if self.max_gain > 1 and kept_squares:
             scales *= min(math.sqrt(squares / kept_squares), self.max_gain)
