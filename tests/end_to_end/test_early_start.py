@@ -172,6 +172,20 @@ def test_a_crash_in_early_work_costs_no_bit_and_no_wei(rig, victim):
 
 
 @pytest.mark.exhaustive
+def test_the_model_before_is_deleted_while_early_work_goes_on(rig):
+    run, trainers = in_early_work(rig)
+    first = rig.job(run).model
+
+    def held():
+        return [any(p.name.startswith(first) for p in rig.held(n, run, "models")) for n in trainers]
+
+    assert all(held())
+    rig.gate.hold(None)
+    rig.until(lambda: not any(held()))
+    assert_undisturbed(rig, run)
+
+
+@pytest.mark.exhaustive
 def test_early_work_that_fails_is_reported_to_nobody(rig):
     run, trainers = in_early_work(rig)
     rig.mark("failure-2")

@@ -59,7 +59,7 @@ class EarlyStart:
         self._context = self._remote.context(presumed_attempt(job, judged, model))
         self._assignment = self._context.assignment(seat)
         self._taken_for: Wanted | None = None
-        self._dropped = False
+        self._dropped = self._fetched = False
         self._delivery: Delivery | None = None
         self._writing = threading.Lock()
         self._thread = threading.Thread(target=self._work, daemon=True)
@@ -72,6 +72,9 @@ class EarlyStart:
             return None
         self._taken_for = wanted
         self._node.watch.notify()
+        if self._fetched:  # or the next early start would wait for the disk to free the last model
+            with suppress(StorageError):
+                self._runner.release_models(context.attempt)
         self._thread.join()
         return self._delivery
 
@@ -86,6 +89,7 @@ class EarlyStart:
         context, seat = self._context, self._seat
         try:
             self._runner.fetch(context, seat, self._wanted)
+            self._fetched = True
             with self._writing:
                 if len(context.group(seat.pipeline)) == 1 and self._wanted():
                     self._compute()

@@ -20,7 +20,7 @@ from tdml.proof.profile import Profile
 from tdml.proof.recording import StageTransport, record_round
 from tdml.proof.trace import Delivery, Numerics
 from tdml.protocol.metadata import notice_of
-from tdml.protocol.state import JobState, Seat
+from tdml.protocol.state import AttemptState, JobState, Seat
 from tdml.rpc.errors import retry_while
 from tdml.scheduling.validation import validate_spec
 from tdml.services import messages
@@ -99,6 +99,10 @@ class RoundRunner:
     def fetch(self, context: RoundContext, seat: Seat, wanted: Wanted) -> None:
         self._gather(context, seat, wanted)
 
+    def release_models(self, attempt: AttemptState) -> None:
+        """Delete all but the attempt's and the job's latest."""
+        self.model.release(keep={attempt.start_model, self._node.job(self._job).model})
+
     def _run(
         self,
         function: RoundFunction,
@@ -116,7 +120,7 @@ class RoundRunner:
         with self._busy, contextlib.closing(kind(node, context, seat, wanted)) as transport:
             if not wanted():  # woken late, it would delete the next round's model
                 raise AbandonedError("The round was sealed first.")
-            self.model.release(keep={context.attempt.start_model, node.job(self._job).model})
+            self.release_models(context.attempt)
             # Checkpoints and sent messages can be made again: only the update waits for the disk.
             work = remote.vaults[work_name(context.attempt)].unsynced()
             arguments = replace(task, artifacts=work), self._numerics, node.settings.device
