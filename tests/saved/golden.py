@@ -96,6 +96,9 @@ class _Witnesses:
 
     challenge = request
 
+    def retain(self, digests):
+        pass
+
 
 class Play:
     """One stored case. The order in which its seats hear messages is noted if it is not given."""
