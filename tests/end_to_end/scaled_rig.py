@@ -71,7 +71,8 @@ class ScaledRig(Rig):
 
     def pause_workers(self, node):
         if node is not self.validator:
-            return super().pause_workers(node)
+            super().pause_workers(node)
+            return
         for process in self._ray.processes("node"):
             with suppress(psutil.NoSuchProcess):
                 if ForkServer.__module__ in process.cmdline():
