@@ -1,0 +1,1 @@
+"""A regular package, or one of the same name that a library installs would hide it."""
