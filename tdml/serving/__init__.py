@@ -1,0 +1,1 @@
+"""Online serving: signed requests and answers, and the replay of a sample of them."""
