@@ -14,7 +14,7 @@ RUN pip install --constraint constraints.txt --no-deps --index-url "$TORCH_INDEX
 # Dependencies come before the source, so that an edit rebuilds in seconds.
 COPY pyproject.toml .
 RUN python -c 'import tomllib; print(*tomllib.load(open("pyproject.toml", "rb"))["project"]["dependencies"], sep="\n")' >requirements.txt \
-    && pip install --constraint constraints.txt --requirement requirements.txt obstore
+    && pip install --constraint constraints.txt --requirement requirements.txt obstore opacus
 
 COPY . .
 RUN pip install --no-deps .

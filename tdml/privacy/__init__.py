@@ -1,0 +1,1 @@
+"""Differential privacy for the rows of a federated member."""
