@@ -19,7 +19,7 @@ from tdml.proof.executor import Executor
 from tdml.proof.profile import Profile
 from tdml.protocol.acknowledgement import absence_stands
 from tdml.protocol.commitment import Domain
-from tdml.protocol.metadata import ListedProfile, notice_of, pool_of
+from tdml.protocol.metadata import ListedProfile, computes, notice_of, pool_of
 from tdml.protocol.settlement import convicted_on_appeal
 from tdml.protocol.state import AppealState, AttemptState, JobState, Seat
 from tdml.protocol.terms import Ruling, Verdict
@@ -104,7 +104,7 @@ def opinion_from_chain(job: JobState, appeal: AppealState, domain: Domain) -> Op
     attempt = job.attempt(appeal.round, appeal.attempt, appeal.subject)
     if not (attempt and attempt.outcome and (seat := attempt.seat(appeal.subject or ""))):
         return None
-    if not seat.computes(job.terms):
+    if not computes(job, seat):
         ruling = Ruling.UPHELD if appeal.appellant == job.client else Ruling.OVERTURNED
         return Opinion(ruling, "the chain shows all that a server does")
     if attempt.outcome.verdicts[seat.address] is not Verdict.ABSENT:

@@ -18,6 +18,7 @@ MODES = {
     "federated": "tdml.modes.federated.mode:Federated",
     "predict": "tdml.modes.batch_inference.mode:Predict",
     "evaluate": "tdml.modes.batch_inference.mode:Evaluate",
+    "serve": "tdml.modes.serving.mode:Serve",
 }
 
 

@@ -48,6 +48,8 @@ class Mode(ABC):
     """Whether seats take messages as they come, and go on without a peer that has gone."""
     private_rows: ClassVar[bool] = False
     """Whether the rows never leave their trainer, so that nobody can replay it."""
+    serves: ClassVar[bool] = False
+    """Whether it answers an owner's batches, and has no rounds of work to hand in or combine."""
     shares_updates: ClassVar[bool] = False
     """Whether seats may see one another's updates, to build each model from the one before."""
     single_by_default: ClassVar[bool] = True
@@ -97,6 +99,7 @@ class Mode(ABC):
         return {
             "has graphs that do not suit its mode": spec.program.train is not None,
             "has servers that do not suit its mode": terms.servers_commit == servers_compute,
+            "has a notice that does not suit its mode": (notice.service is not None) == self.serves,
             "has rows that do not suit its notice": (notice.dataset is not None)
             == self.private_rows,
             "has another number of shards than its mode": len(spec.shards)

@@ -8,7 +8,8 @@ from msgspec import Meta
 from tdml.core import Digest, FormatError
 from tdml.core.records import OpenRecord, Record, decode, digest_record
 from tdml.core.versions import AuditName, PortableName
-from tdml.protocol.state import JobState, NodeState, PipelineState
+from tdml.protocol.state import JobState, NodeState, PipelineState, Seat
+from tdml.protocol.terms import MAX_PIPELINES, Role, Terms
 
 Size = Annotated[int, Meta(ge=0, le=2**60)]
 Count = Annotated[int, Meta(ge=0, le=2**62)]
@@ -89,6 +90,8 @@ class Listing(OpenRecord, frozen=True):
     """The most that it stores, of all jobs together."""
     bucket: bool = False
     """Whether it stores in a bucket, where it makes no second copies."""
+    serves: bool = False
+    """Whether it can do its role's part in a service."""
 
 
 class Workload(Record, frozen=True):
@@ -129,6 +132,16 @@ class Workloads(Record, frozen=True, kw_only=True):
     disks: Disks = Disks()
 
 
+class ServiceNotice(Record, frozen=True, kw_only=True):
+    """Makes a job a service: its pipelines are replicas, and its rounds are windows of time."""
+
+    window_seconds: Annotated[int, Meta(ge=1, le=2**31)]
+    rows_per_window: Annotated[int, Meta(ge=1, le=2**40)]
+    """Those for which one replica earns the whole metered part of its wage."""
+    replicas: Annotated[int, Meta(ge=1, le=MAX_PIPELINES)]
+    """How many the owner wants at first. It can ask for as many as the terms have pipelines."""
+
+
 class Notice(Record, frozen=True, kw_only=True):
     """What applicants know of a job before they are hired, and the rules that it is judged by."""
 
@@ -154,6 +167,7 @@ class Notice(Record, frozen=True, kw_only=True):
     """None for native."""
     audit: AuditName | None = None
     """None if segments are drawn for audit."""
+    service: ServiceNotice | None = None
 
     LATEST_FORMAT = 2
 
@@ -166,9 +180,14 @@ class Notice(Record, frozen=True, kw_only=True):
     def portable(self) -> bool:
         return self.arithmetic is not None
 
+    def servers_compute(self, terms: Terms) -> bool:
+        """A service's servers sign commitments too, but only relay."""
+        return terms.servers_commit and self.service is None
+
     def format_version(self) -> int:
         """A node that reads only format 1 takes every job for execution version 1."""
-        later = self.patience, self.work, self.gas_price, self.arithmetic, self.audit
+        later: tuple[object, ...]
+        later = self.patience, self.work, self.gas_price, self.arithmetic, self.audit, self.service
         return 1 if self.execution_version == 1 and all(each is None for each in later) else 2
 
 
@@ -187,6 +206,15 @@ def versions_of(node: NodeState) -> tuple[int, ...]:
 
 def notice_of(job: JobState) -> Notice | None:
     return cast(Notice | None, _read(job.notice, Notice))
+
+
+def service_of(job: JobState) -> ServiceNotice | None:
+    return notice.service if (notice := notice_of(job)) else None
+
+
+def computes(job: JobState, seat: Seat) -> bool:
+    """Whether it holds weights, enrols with a probe and can be replayed."""
+    return seat.role is Role.TRAINER or (job.terms.servers_commit and service_of(job) is None)
 
 
 def is_portable(job: JobState) -> bool:

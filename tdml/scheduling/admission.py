@@ -122,6 +122,8 @@ class Admission:
         job, notice = self.job, self.notice
         if (version := notice.execution_version) not in listing.execution_versions:
             return f"it does not run execution version {version}, and needs an upgrade"
+        if notice.service and not listing.serves:
+            return "it takes no part in services"
         if reason := why_disk_too_small(node.role, listing, notice):
             return reason
         if node.role is Role.VALIDATOR:
@@ -133,7 +135,7 @@ class Admission:
             return "it is not on the job's allow list"
         if node.role is Role.TRAINER and notice.dataset not in (None, *listing.datasets):
             return f"it offers no dataset called {notice.dataset!r}"
-        if node.role is Role.SERVER and not job.terms.servers_commit:
+        if node.role is Role.SERVER and not notice.servers_compute(job.terms):
             return None
         if (offered := listing.hardware.memory_bytes) < notice.memory_bytes:
             has, needed = format_bytes(offered), format_bytes(notice.memory_bytes)

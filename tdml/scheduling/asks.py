@@ -66,7 +66,7 @@ class Asks:
     @classmethod
     def of(cls, terms: Terms, notice: Notice) -> "Asks":
         """What a notice leaves out counts as nothing."""
-        stages = terms.max_trainers if terms.servers_commit else notice.stages or 1
+        stages = terms.max_trainers if notice.servers_compute(terms) else notice.stages or 1
         return cls(terms, stages, notice.work or NO_WORK, notice.gas_price or 0)
 
     def ask(self, price: Price, position: Position) -> int:

@@ -70,7 +70,7 @@ def measured_paces(jobs: Iterable[JobState], before: int, latency: float) -> dic
     """
     samples = defaultdict[Address, list[float]](list)
     for job in jobs:
-        if (notice := notice_of(job)) is None or notice.work is None:
+        if (notice := notice_of(job)) is None or notice.work is None or notice.service:
             continue
         expected = round_seconds(notice.work.trainers, job.terms) + latency
         for attempt in _closed_between(job, before - _RECALLED_SECONDS, before):

@@ -6,7 +6,7 @@ from contextlib import suppress
 
 from tdml.chain.watch import Watch
 from tdml.core import Digest, MissingBlobError
-from tdml.protocol.metadata import cuts_of
+from tdml.protocol.metadata import computes, cuts_of
 from tdml.protocol.state import JobState, Seat
 from tdml.rpc.errors import RefusedError
 from tdml.services.job_vaults import FOLDS, MODELS, SPEC, WORK, shard_name, state_name
@@ -117,7 +117,7 @@ class AccessPolicy:
 
     def computing_seat(self, number: int, caller: Address) -> tuple[JobState, Seat]:
         self.require_acting(job := self.job(number))
-        if not job.running or not (seat := job.seat(caller)) or not seat.computes(job.terms):
+        if not job.running or not (seat := job.seat(caller)) or not computes(job, seat):
             raise RefusedError(f"{caller} is not hired to compute for job {job.id}.")
         return job, seat
 

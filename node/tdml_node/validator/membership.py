@@ -6,7 +6,7 @@ from functools import cached_property
 from itertools import islice
 
 from tdml.modes.placement import Lineup
-from tdml.protocol.metadata import Notice, Workloads, listing_of
+from tdml.protocol.metadata import Notice, Workloads, computes, listing_of
 from tdml.protocol.state import JobState, PipelineState
 from tdml.protocol.terms import Role, Verdict
 from tdml.scheduling import timing
@@ -115,7 +115,7 @@ class Membership:
             return [], match
         if match:
             return [pipeline.server], "its server has not hired the trainers that applied."
-        trainers = [seat for seat in pipeline.seats if seat.computes(job.terms)]
+        trainers = [seat for seat in pipeline.seats if computes(job, seat)]
         late = [seat.address for seat in trainers if not self._held.is_enrolled(job, seat)]
         return late, "a trainer has not returned its probe." if late else ""
 

@@ -1,0 +1,1 @@
+"""Serving: replicas answer an owner's batches, window after window."""
