@@ -2,28 +2,21 @@
 
 import contextlib
 import logging
-import threading
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection
 from dataclasses import replace
 from functools import partial
-from typing import TypeVar
 
-from tdml.arithmetic.portable.errors import SelfTestError
-from tdml.core import AbandonedError, Digest, MissingBlobError, StorageError, TdmlError
+from tdml.core import AbandonedError, Digest, MissingBlobError
 from tdml.core.retry import retry
 from tdml.judging.carried_state import starting_blobs
 from tdml.judging.context import RoundContext
 from tdml.modes import work_for
-from tdml.proof.executor import WorkerDiedError
-from tdml.proof.probe import Probe, run_probe
 from tdml.proof.profile import Profile
 from tdml.proof.recording import StageTransport, record_round
 from tdml.proof.trace import Delivery, Numerics
 from tdml.protocol.metadata import notice_of
 from tdml.protocol.state import AttemptState, JobState, Seat
 from tdml.rpc.errors import retry_while
-from tdml.scheduling.validation import validate_spec
-from tdml.services import messages
 from tdml.services.job_vaults import MODELS, shard_name, state_name, work_name
 from tdml.storage.vault import Vault
 from tdml.training.data import Shard
@@ -33,13 +26,11 @@ from tdml_node.compute.held_model import HeldModel
 from tdml_node.compute.parameter_server_transport import ParameterServerTransport
 from tdml_node.compute.playback_transport import PlaybackTransport
 from tdml_node.compute.relay_transport import RelayTransport
+from tdml_node.compute.seat_worker import SeatWorker, Wanted
 from tdml_node.runtime.provider import ProviderNode
 from tdml_node.workers.pool import Worker
 
-T = TypeVar("T")
-
 RoundFunction = Callable[[Task, Numerics, str, StageTransport], Delivery]
-Wanted = Callable[[], bool]
 
 _log = logging.getLogger(__name__)
 
@@ -48,32 +39,12 @@ def train(task: Task, numerics: Numerics, device: str, transport: StageTransport
     return record_round(work_for(task, device), numerics, transport)
 
 
-class RoundRunner:
-    """Call `probe` before `run`. Both raise `AbandonedError` once their result is not wanted."""
-
+class RoundRunner(SeatWorker):
     def __init__(self, node: ProviderNode, job: JobState, profile: Profile, worker: Worker) -> None:
-        self._node, self._job, self._remote = node, job.id, node.remote(job)
-        self._worker, self._busy = worker, threading.Lock()
-        self._numerics = Numerics(profile, "")
-        self._probed: Probe | None = None
+        super().__init__(node, job, profile, worker)
         self._own_rows: tuple[Shard, Vault] | None = None
         self.model = HeldModel(self._remote, partial(node.job, job.id), self._in_worker)
         self._rebuild_due = False
-
-    def close(self) -> None:
-        with self._busy:
-            self._worker.close()
-
-    def probe(self, job: JobState, probe: Probe, wanted: Wanted) -> Numerics:
-        spec, device = self._remote.spec, self._node.settings.device
-        with self._busy:
-            if self._probed != probe:
-                with self._reporting_failure(wanted):
-                    self._worker.call(validate_spec, spec, job.terms, notice_of(job), wanted=wanted)
-                    self._load_own_rows(job)
-                    digest = self._worker.call(run_probe, spec, probe, device, wanted=wanted)
-                self._probed, self._numerics = probe, Numerics(self._numerics.profile, digest)
-            return self._numerics
 
     def fetch_rows(self, shards: Collection[int]) -> None:
         if any(shard_name(shard) not in self._remote.vaults for shard in shards):
@@ -152,9 +123,8 @@ class RoundRunner:
         finally:
             self._rebuild_due = False
 
-    def _in_worker(self, function: Callable[..., T], *arguments: object, wanted: Wanted) -> T:
-        with self._busy:
-            return self._worker.call(function, *arguments, wanted=wanted)
+    def _before_probe(self, job: JobState) -> None:
+        self._load_own_rows(job)
 
     def _gather(
         self, context: RoundContext, seat: Seat, wanted: Wanted
@@ -199,16 +169,3 @@ class RoundRunner:
         if store.exists(name):
             raise AbandonedError("It was interrupted, and sits this attempt out.")
         store.write(name, b"")
-
-    @contextlib.contextmanager
-    def _reporting_failure(self, wanted: Wanted) -> Iterator[None]:
-        """Work is a pure function, so an error that it raises is reported, and not tried again."""
-        try:
-            yield
-        except (AbandonedError, MissingBlobError, StorageError, WorkerDiedError, SelfTestError):
-            raise
-        except TdmlError as error:
-            _log.warning("Job %d: the work fails: %s", self._job, error)
-            failure = messages.Failure(self._job)
-            retry_while(partial(self._remote.call, messages.REPORT_FAILURE, failure), wanted)
-            raise AbandonedError(str(error)) from error

@@ -1,4 +1,4 @@
-"""A trainer's life in one job: pass the probe, then train, commit and deliver each round."""
+"""A seat's life in a job of rounds: once enrolled, it trains, commits and delivers each one."""
 
 import contextlib
 import logging
@@ -9,22 +9,20 @@ from functools import partial
 from tdml.core import AbandonedError, Digest, StorageError, TdmlError, encode
 from tdml.judging.carried_state import starting_blobs
 from tdml.judging.context import RoundContext
-from tdml.judging.report import Enrolment
 from tdml.proof.profile import Profile
 from tdml.proof.trace import Delivery, first_leaf
 from tdml.protocol.commitment import SignedCommitment
-from tdml.protocol.metadata import cuts_of, notice_of
+from tdml.protocol.metadata import notice_of
 from tdml.protocol.state import AttemptState, JobState, Seat
 from tdml.rpc.errors import RefusedError, retry_while
 from tdml.services import messages
 from tdml.services.job_vaults import work_name
 from tdml.training.spec import Cuts
-from tdml.wallet import Address
-from tdml_node.compute.challenges import answer_challenge
 from tdml_node.compute.early_start import EarlyStart
 from tdml_node.compute.finished_work import FinishedWork
-from tdml_node.compute.lost_blobs import return_lost_blobs
 from tdml_node.compute.round_runner import RoundFunction, RoundRunner, train
+from tdml_node.compute.seat_worker import Wanted
+from tdml_node.compute.session import Session
 from tdml_node.runtime.node import Duty
 from tdml_node.runtime.provider import ProviderNode
 from tdml_node.runtime.seat_appeals import keep_acknowledgement
@@ -39,55 +37,28 @@ _KEPT_FOR_ROLLBACK = 12
 _log = logging.getLogger(__name__)
 
 
-class SeatSession:
+class SeatSession(Session[RoundRunner]):
     def __init__(self, node: ProviderNode, job: JobState, profile: Profile, worker: Worker) -> None:
-        self.node, self.job = node, job.id
-        self.remote = node.remote(job)
+        super().__init__(node, job, RoundRunner(node, job, profile, worker))
         self.round_function: RoundFunction = train
-        self._profile, self._runner = profile, RoundRunner(node, job, profile, worker)
-        self._enrolled_for: tuple[Cuts, int, Address] | None = None
+        self._profile = profile
         self._swept_attempts = 0
         self._finished = FinishedWork(node, self.remote, self._runner, self._is_open)
         self._early: EarlyStart | None = None
         self._early_turn = threading.Lock()
 
-    def duties(self, job: JobState) -> Iterator[Duty]:
-        seat, attempt = job.seat(self.node.address), job.attempt_of(self.node.address)
-        if seat is None or not (cuts := cuts_of(job.pipelines[seat.pipeline])):
-            return
-        yield "return lost blobs", partial(return_lost_blobs, self.node, job.id, seat)
-        if self._enrolled_for != (cuts, seat.stage, job.validator):
-            yield "enrol", partial(self._enrol, job, seat, cuts)
-        elif attempt:
-            work = partial(self._work, attempt, seat)
-            yield f"work on round {attempt.round}.{attempt.attempt}", work
-
     def close(self) -> None:
         if early := self._pop_early():
             early.drop()
-        self._runner.close()
+        super().close()
 
-    def _enrol(self, job: JobState, seat: Seat, cuts: Cuts) -> None:
-        node, placement = self.node, self.remote.mode.placement
-        placement.check_cuts(cuts)
+    def _prepare(self, seat: Seat, cuts: Cuts, wanted: Wanted) -> None:
+        self._runner.fetch_rows(self.remote.mode.placement.readable_shards(seat, cuts, ()))
 
-        def wanted() -> bool:
-            now = node.job(job.id)
-            seated = now.seat(seat.address) == seat
-            return now.running and seated and cuts_of(now.pipelines[seat.pipeline]) == cuts
-
-        try:
-            numerics = self._runner.probe(job, placement.probe(seat, cuts), wanted)
-        except AbandonedError:
-            node.watch.wait(lambda: not wanted())
-            return
-        enrolment = Enrolment.sign(numerics, node.contracts.domain, job.id, node.wallet)
-        result = messages.ProbeResult(job.id, cuts, enrolment)
-        self.remote.call(messages.ENROL, result, job.terms.hire_timeout)
-        self.remote.fetch_keys()
-        self._runner.fetch_rows(placement.readable_shards(seat, cuts, ()))
-        self._enrolled_for = cuts, seat.stage, job.validator
-        _log.info("Job %d: hired for stage %d of pipeline %d.", job.id, seat.stage, seat.pipeline)
+    def _work_duties(self, job: JobState, seat: Seat, cuts: Cuts) -> Iterator[Duty]:
+        if attempt := job.attempt_of(self.node.address):
+            work = partial(self._work, attempt, seat)
+            yield f"work on round {attempt.round}.{attempt.attempt}", work
 
     def _work(self, attempt: AttemptState, seat: Seat) -> None:
         context = self.remote.context(attempt)
@@ -269,9 +240,6 @@ class SeatSession:
 
     def open_blobs(self, attempt: AttemptState, digests: tuple[str, ...]) -> None:
         self._finished.upload(attempt, digests)
-
-    def answer(self, attempt: AttemptState) -> None:
-        answer_challenge(self.node, self.job, attempt, partial(self._upload_owed, attempt))
 
     def _upload_owed(self, attempt: AttemptState, inputs: list[str]) -> None:
         if delivery := self._finished.delivery(attempt):
