@@ -12,6 +12,7 @@ from tdml.core import FormatError, decode, digest_of, encode
 from tdml.core.blobs import MemoryBlobs
 from tdml.graph.ir import Column, Program, StateTensor
 from tdml.modes import mode_of
+from tdml.privacy.plan import Privacy
 from tdml.proof.trace import Delivery, Leaf
 from tdml.protocol.metadata import Hardware, Listing, Notice
 from tdml.protocol.terms import Terms
@@ -44,6 +45,7 @@ LATER_RECIPE = {
     "steps_per_epoch": 8,
     "single_row_batches": True,
     "batch_shares": 2,
+    "privacy": Privacy(3.0, 1e-5, 1.0),
 }
 
 
@@ -148,7 +150,8 @@ def test_format_1_holds_no_setting_that_a_version_1_node_would_pass_over():
         StateTensor: "name spec role keys merge",
         ParameterGroup: "names lr settings rates optimizer",
         Notice: "name stages memory_bytes replay audit_rate aggregator top_k outer_momentum "
-        "dataset execution_version patience work gas_price arithmetic audit",
+        "dataset execution_version patience work gas_price arithmetic audit service "
+        "epsilon delta",
         Column: "name spec lengths whole filler",
         Shard: "chunks batches lengths",
     }

@@ -8,6 +8,7 @@ from msgspec import Meta
 from tdml.core import Digest, FormatError
 from tdml.core.records import OpenRecord, Record, decode, digest_record
 from tdml.core.versions import AuditName, PortableName
+from tdml.privacy.plan import Delta, Epsilon
 from tdml.protocol.state import JobState, NodeState, PipelineState, Seat
 from tdml.protocol.terms import MAX_PIPELINES, Role, Terms
 
@@ -168,6 +169,9 @@ class Notice(Record, frozen=True, kw_only=True):
     audit: AuditName | None = None
     """None if segments are drawn for audit."""
     service: ServiceNotice | None = None
+    epsilon: Epsilon | None = None
+    delta: Delta | None = None
+    """Those of the recipe's `privacy`, if it has any."""
 
     LATEST_FORMAT = 2
 
@@ -188,6 +192,7 @@ class Notice(Record, frozen=True, kw_only=True):
         """A node that reads only format 1 takes every job for execution version 1."""
         later: tuple[object, ...]
         later = self.patience, self.work, self.gas_price, self.arithmetic, self.audit, self.service
+        later += self.epsilon, self.delta
         return 1 if self.execution_version == 1 and all(each is None for each in later) else 2
 
 

@@ -8,6 +8,7 @@ from msgspec import Meta
 
 from tdml.core import Record
 from tdml.core.versions import AuditName, PortableName
+from tdml.privacy.plan import Privacy
 from tdml.training.partition import Partition
 
 if TYPE_CHECKING:
@@ -77,13 +78,15 @@ class Recipe(Record, frozen=True, kw_only=True):
     """None is native."""
     audit: AuditName | None = None
     """None audits segments. See `tdml.proof.schemes`."""
+    privacy: Privacy | None = None
+    """With it, members train by DP-SGD, and `batch_size` is a batch's expected size."""
 
     @property
     def least_version(self) -> int:
         later: tuple[object, ...]
         later = self.carry_state, self.steps, self.steps_per_epoch, self.single_row_batches
         later += self.state_interval, self.micro_weights, self.first_step, self.scores_all
-        later += self.full_rounds, self.arithmetic, self.audit, self.reset_optimizer
+        later += self.full_rounds, self.arithmetic, self.audit, self.reset_optimizer, self.privacy
         later += any(group.optimizer for group in self.groups), self.optimizer in LATER_OPTIMIZERS
         return 2 if any(later) or self.batch_shares > 1 else 1
 

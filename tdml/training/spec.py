@@ -10,6 +10,7 @@ from tdml.core import Blobs, Digest, FormatError, Record
 from tdml.core.blobs import DiscardedBlobs
 from tdml.graph.ir import Graph, Program
 from tdml.graph.planning.costs import Block
+from tdml.privacy.plan import PrivacyPlan
 from tdml.training.batching import listed_shapes
 from tdml.training.data import Shard
 from tdml.training.parts import Part, Snapshot
@@ -177,6 +178,8 @@ class Task:
     """In a federated job, the trainer's own."""
     carried: Blobs = field(default_factory=DiscardedBlobs)
     """What outlives a round: optimizer states, and the updates that bind them."""
+    privacy: PrivacyPlan | None = None
+    """The member's own, without which it runs no recipe that asks for privacy."""
 
     def snapshot(self) -> Snapshot:
         return Snapshot.read(self.assignment.model, self.models)

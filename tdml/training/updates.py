@@ -33,6 +33,8 @@ class Update(Record, frozen=True):
     """The loss's denominator, summed over the round, if it depends on the data."""
     train_loss: float | None = None
     """From a last stage, the mean over the round's steps, if that is finite."""
+    epsilon: float | None = None
+    """Under DP-SGD, what the member says that the job has spent of its rows so far."""
 
     LATEST_FORMAT = 2
 
