@@ -28,6 +28,8 @@ class Reason(IntEnum):
     REPLAYS_PENDING = 20
     AUDIT_UNFINISHED = 21
     LATE = 22
+    SERVED = 23
+    WRONG_ANSWER = 24
 
     @property
     def verdict(self) -> Verdict:
@@ -61,6 +63,8 @@ _MEANINGS = {
     Reason.REPLAYS_PENDING: (Verdict.OUTRANKED, "sound, but the time for other replays ran out"),
     Reason.AUDIT_UNFINISHED: (Verdict.UNVERIFIED, "its audit did not finish in time"),
     Reason.LATE: (Verdict.LATE, "sound, but it came after the quorum"),
+    Reason.SERVED: (Verdict.ACCEPTED, "served in the window"),
+    Reason.WRONG_ANSWER: (Verdict.FRAUD, "exact replay contradicts an answer that it signed"),
 }
 
 

@@ -7,6 +7,7 @@ from functools import partial
 from tdml.core import StorageError
 from tdml.judging.hearing import promises_replay
 from tdml.protocol.acknowledgement import absence_stands
+from tdml.protocol.metadata import service_of
 from tdml.protocol.state import AttemptState, JobState, JobStatus
 from tdml.protocol.terms import MAX_TEXT_BYTES, Verdict
 from tdml.rpc.errors import RefusedError
@@ -91,6 +92,8 @@ class SeatAppeals:
         """Whether a seat that did its work wins its appeal before an honest panel."""
         if job.contracts_version == 1 or not job.terms.has_panel or attempt.outcome is None:
             return job.terms.has_panel
+        if service_of(job):  # where committing earns the wage, and only a wrong answer loses it
+            return True
         seat, domain = self._node.address, self._node.contracts.domain
         if (verdict := attempt.outcome.verdicts[seat]) is Verdict.ABSENT:
             return not absence_stands(job, attempt, seat, domain, evidence)

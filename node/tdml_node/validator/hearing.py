@@ -17,6 +17,7 @@ from tdml.judging.hearing import (
     check_deliveries,
     evidence_due,
     late_work_to_review,
+    opinion_from_chain,
     opinion_from_evidence,
 )
 from tdml.judging.report import Report
@@ -66,6 +67,8 @@ class _OutOfTimeError(Exception):
 
 class Hearing:
     """The validator has half of the hearing to show its evidence, and the standby can do it too."""
+
+    opinion_from_chain = staticmethod(opinion_from_chain)
 
     def __init__(
         self, node: Node, executor: Executor, job: JobState, appeal: AppealState, store: Store
@@ -140,7 +143,11 @@ class Hearing:
             return self._fetch_model(spec)
         memory_bytes = self._node.settings.memory_bytes
         self._executor.run(validate_spec, spec, job.terms, notice, memory_bytes)
-        remote, digest = self._remote, attempt.outcome.report
+        return self._weigh_evidence(spec, attempt, attempt.outcome.report)
+
+    def _weigh_evidence(self, spec: JobSpec, attempt: AttemptState, digest: Digest) -> Opinion:
+        """`digest` is that of the attempt's report."""
+        job, remote = self._job, self._remote
         for shard in disputed_shards(spec, job, self._appeal):
             self._fetch(partial(remote.fetch_shard, shard))
         late = [

@@ -6,12 +6,15 @@ from collections.abc import Callable, Mapping
 from functools import cached_property
 from typing import TypeVar
 
+from msgspec import structs
+
 from tdml.core import Digest, FormatError, MissingBlobError, Record, decode, digest_of
 from tdml.core.units import format_bytes
 from tdml.crypto.keys import Identity
 from tdml.judging.report import Enrolment
 from tdml.modes import mode_of
 from tdml.modes.base import Mode
+from tdml.proof.trace import Numerics
 from tdml.protocol.metadata import cuts_of
 from tdml.protocol.state import JobState, Seat
 from tdml.rpc.errors import NotYetError, RefusedError
@@ -40,6 +43,12 @@ class Enrolled(Record, frozen=True):
     cuts: Cuts
     stage: int
     enrolment: Enrolment
+    earlier: tuple[Numerics, ...] = ()
+    """In a service, those that it enrolled with before. Its answers under them still count."""
+
+    @property
+    def all_numerics(self) -> tuple[Numerics, ...]:
+        return tuple(dict.fromkeys((*self.earlier, self.enrolment.numerics)))
 
 
 class _OpenOffer(Record, frozen=True):
@@ -97,6 +106,8 @@ class StoredJob:
 
     def enrol(self, address: Address, enrolled: Enrolled) -> None:
         with self._lock:
+            if (before := self.enrolled.get(address)) and self.mode.serves:
+                enrolled = structs.replace(enrolled, earlier=before.all_numerics)
             updated = self.enrolled | {address: enrolled}
             write_record(self.store, "enrolled", updated)
             self.enrolled = updated

@@ -8,8 +8,9 @@ from functools import partial
 from tdml.chain.v2.calls import hash_ballot
 from tdml.core import StorageError
 from tdml.core.text import printable
-from tdml.judging.hearing import Opinion, opinion_from_chain
+from tdml.judging.hearing import Opinion
 from tdml.proof.executor import Executor
+from tdml.protocol.metadata import service_of
 from tdml.protocol.state import AppealState, JobState
 from tdml.protocol.terms import Ruling
 from tdml_node.runtime.node import Duty, Node
@@ -18,6 +19,7 @@ from tdml_node.validator.demanded_models import DemandedModels, heard_demand
 from tdml_node.validator.hearing import Hearing
 from tdml_node.validator.open_vote import hear_appeal
 from tdml_node.validator.panel_access import appeals_before
+from tdml_node.validator.serving.hearing import ServiceHearing
 
 _BYSTANDER_SECONDS = 8
 """How long it leaves a draw or a count to the parties, so that few pay gas for the same call."""
@@ -71,7 +73,8 @@ class PanelMember:
 
     def form_opinion(self, job: JobState, appeal: AppealState) -> Opinion:
         node = self._node
-        if plain := opinion_from_chain(job, appeal, node.contracts.domain):
+        kind = ServiceHearing if service_of(job) else Hearing
+        if plain := kind.opinion_from_chain(job, appeal, node.contracts.domain):
             return plain
         if job.terms.panel_pool is None and (unpaid := why_panel_unpaid(node, job)):
             return Opinion(Ruling.DISMISSED, unpaid)
@@ -82,7 +85,7 @@ class PanelMember:
         until = (appeal.ballot_deadline or 0) - _VOTING_SHARE * job.terms.hearing_timeout
         scratch = node.store.under(f"hearings/{job.id}/{appeal.id}")
         store = scratch if appeal.round else self._demanded.store(job.id)
-        hearing = Hearing(node, self._executor, job, appeal, store)
+        hearing = kind(node, self._executor, job, appeal, store)
         opinion = hearing.hold(until)
         if hearing.model_vaults:
             self._demanded.keep(job, hearing.model_vaults)

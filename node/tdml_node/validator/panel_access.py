@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from tdml.core import Digest
 from tdml.judging.hearing import seats_to_replay
 from tdml.modes import mode_of
+from tdml.protocol.metadata import service_of
 from tdml.protocol.state import AppealState, JobState
 from tdml.rpc.errors import RefusedError
 from tdml.services.job_vaults import FOLDS, MODELS, REPORTS, SPEC, WORK, shard_name
@@ -36,7 +37,8 @@ def delivers_updates(spec: JobSpec) -> bool:
 
 def panel_keys(job: JobState, member: Address, spec: JobSpec) -> list[str]:
     names = [SPEC, MODELS, REPORTS]
-    for appeal in appeals_before(job, member):
+    # A service's work key opens every request on its way, and none of its evidence.
+    for appeal in () if service_of(job) else appeals_before(job, member):
         names += [WORK] * bool(appeal.round or delivers_updates(spec))
         names += [FOLDS] * bool(spec.attachment and not appeal.round)
         names += map(shard_name, disputed_shards(spec, job, appeal))

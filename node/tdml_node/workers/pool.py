@@ -18,6 +18,7 @@ from tdml.core import AbandonedError, Bytes, TdmlError
 from tdml.core.retry import retry
 from tdml.core.units import format_bytes
 from tdml.proof import executor
+from tdml.proof.kept import drop_kept
 from tdml.proof.profile import Profile, detect_profile, pin_numerics
 from tdml.proof.recording import StageTransport
 from tdml.proof.trace import Envelope, Message
@@ -33,6 +34,8 @@ MAX_CRASHES = 4
 """Work that kills this many workers in a row, each of which started well, is itself the cause."""
 _LOOK_UP_SECONDS = 0.25
 _IDLE_SECONDS = 10.0
+_UNUSED_SECONDS = 600.0
+"""After so long without a call, a worker drops the model that it keeps loaded."""
 _KEPT_BYTES = 256 * 2**20
 _COMPILER_BYTES = 192 * 2**20
 """What numba takes once it is loaded. It is no part of the work, for which the cap is meant."""
@@ -234,10 +237,9 @@ def serve(pipe: Connection, cap_bytes: int | None, device: str) -> None:
     replies.send_reply(pipe, replies.Returned(None))  # from here on, a crash may be the work's
     has_room = False
     while True:
-        if not pipe.poll(_IDLE_SECONDS):
-            release_freed_memory()
-            cards.release_memory()
+        _tidy_while_idle(pipe)
         function, arguments, threads, with_transport, compiled = pipe.recv()
+        drop_kept(but=function)
         pin_numerics(threads)
         allow_compiled(compiled)
         if compiled and not has_room:
@@ -252,6 +254,20 @@ def serve(pipe: Connection, cap_bytes: int | None, device: str) -> None:
             raised = replies.Raised.of(_explain(error, cap_bytes))
             raised.last = cards.is_spoiled()
             replies.send_reply(pipe, raised)
+
+
+def _tidy_while_idle(pipe: Connection) -> None:
+    if pipe.poll(_IDLE_SECONDS):
+        return
+    _release_memory()
+    if not pipe.poll(_UNUSED_SECONDS):
+        drop_kept()
+        _release_memory()
+
+
+def _release_memory() -> None:
+    release_freed_memory()
+    cards.release_memory()
 
 
 def _explain(error: Exception, cap_bytes: int | None) -> TdmlError:

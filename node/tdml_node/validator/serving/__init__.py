@@ -1,0 +1,1 @@
+"""A service, as its validator runs it and as a panel hears it."""
