@@ -37,6 +37,10 @@ class SignedRequest(Record, frozen=True, array_like=True):
     def signer(self, domain: Domain) -> Address | None:
         return recover(_purpose("request", domain), encode(self.request), self.signature)
 
+    def is_from(self, owner: Address, job: int, pipeline: int, domain: Domain) -> bool:
+        meant = (self.request.job, self.request.pipeline) == (job, pipeline)
+        return meant and self.signer(domain) == owner
+
 
 class Answer(Record, frozen=True, array_like=True):
     """It names all that a replay needs, so it convicts by itself if the output is wrong."""

@@ -16,7 +16,8 @@ from tdml.proof.trace import Delivery
 from tdml.protocol.state import AttemptState, JobState, Seat, Stamp
 from tdml.services.job_vaults import state_name, work_name
 from tdml_node.compute.finished_work import FinishedWork
-from tdml_node.compute.round_runner import RoundFunction, RoundRunner, Wanted
+from tdml_node.compute.round_runner import RoundFunction, RoundRunner
+from tdml_node.compute.seat_worker import Wanted
 from tdml_node.runtime.provider import ProviderNode
 
 _NOT_OPENED = Stamp(0, 0, "")

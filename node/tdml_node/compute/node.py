@@ -6,10 +6,13 @@ from functools import cached_property, partial
 from msgspec import structs
 
 from tdml.proof.profile import PORTABLE_PROFILE, Profile, detect_profile
-from tdml.protocol.metadata import is_portable
+from tdml.protocol.metadata import computes, is_portable, service_of
 from tdml.protocol.state import AttemptState, JobState
 from tdml_node.compute.challenges import answer_challenge, challenged_in, halfway
 from tdml_node.compute.seat_session import SeatSession
+from tdml_node.compute.seat_worker import SeatWorker
+from tdml_node.compute.serving.session import ReplicaSession
+from tdml_node.compute.session import Session
 from tdml_node.runtime.host import Host
 from tdml_node.runtime.node import Duty
 from tdml_node.runtime.provider import ProviderNode
@@ -21,7 +24,7 @@ from tdml_node.workers.pool import Worker
 class ComputeNode(ProviderNode):
     def __init__(self, settings: NodeSettings, host: Host) -> None:
         super().__init__(settings, host)
-        self._seats: dict[int, SeatSession] = {}
+        self._seats: dict[int, Session[SeatWorker]] = {}
 
     @cached_property
     def profile(self) -> Profile:
@@ -42,6 +45,9 @@ class ComputeNode(ProviderNode):
     def take_seat(self, job: JobState) -> SeatSession:
         return SeatSession(self, job, *self.equipment(job))
 
+    def take_replica_seat(self, job: JobState) -> ReplicaSession:
+        return ReplicaSession(self, job, *self.equipment(job))
+
     def duties(self, job: JobState) -> Iterator[Duty]:
         if attempt := challenged_in(self, job):
             yield "answer a challenge", partial(self._answer, job.id, attempt)
@@ -51,7 +57,7 @@ class ComputeNode(ProviderNode):
         held, seat = self._seats.get(job.id), job.seat(self.address)
         # After an upgrade that broke it, absence costs less than work that does not replay.
         able = not self.host.portability.why_unable(job)
-        if job.running and seat and seat.computes(job.terms) and able:
+        if job.running and seat and computes(job, seat) and able:
             if held:
                 yield from held.duties(job)
             else:
@@ -72,7 +78,9 @@ class ComputeNode(ProviderNode):
 
     def _sit(self, job: JobState) -> None:
         self.host.portability.prepare_for(job)
-        self._seats[job.id] = self.take_seat(job)
+        self._seats[job.id] = (
+            self.take_replica_seat(job) if service_of(job) else self.take_seat(job)
+        )
 
     def _leave(self, job: int) -> None:
         if seat := self._seats.pop(job, None):

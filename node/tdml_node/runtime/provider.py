@@ -37,6 +37,11 @@ class ProviderNode(Node):
         """A reason to stay out of a job that only this role has."""
         return None
 
+    def resign(self, job: int, reason: str) -> None:
+        """Give the seat up, for a reason that the chain alone does not show. It returns at once."""
+        self._resignations.note_reason(job, reason)
+        self.watch.notify()
+
     def remote(self, job: JobState) -> RemoteJob:
         if job.id in self._remotes:
             return self._remotes[job.id]

@@ -27,6 +27,10 @@ class Resignations:
         self._node, self._remote, self._appeals = node, remote, appeals
         self._flaws: dict[int, str | None] = {}
         """For each job whose work has been checked, what is wrong with it."""
+        self._reasons: dict[int, str] = {}
+
+    def note_reason(self, job: int, reason: str) -> None:
+        self._reasons.setdefault(job, reason)
 
     def holds_back(self, job: JobState) -> bool:
         """Whether the node has a seat in which it must not work, or not yet."""
@@ -47,7 +51,7 @@ class Resignations:
             return
         if job.seat(node.address) and node.address not in job.resigned:
             unpaid = why_kept_unpaid(job, node.address) or self._appeals.why_resign(job)
-            if reason := self._flaws.get(job.id) or unpaid:
+            if reason := self._flaws.get(job.id) or self._reasons.get(job.id) or unpaid:
                 yield "resign", partial(self._resign, contracts, job.id, reason)
         elif is_held_too_long(job, node.address, node.watch.now() - 1):
             yield "wind the job up", partial(node.send, contracts.wind_up, job.id)
@@ -56,6 +60,7 @@ class Resignations:
 
     def forget(self, job: int) -> None:
         self._flaws.pop(job, None)
+        self._reasons.pop(job, None)
 
     def _check(self, job: JobState) -> None:
         if flaw := why_work_differs(self._node, job, self._remote(job).spec):

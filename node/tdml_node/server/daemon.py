@@ -16,6 +16,7 @@ from tdml.rpc.errors import RefusedError
 from tdml.scheduling.hiring import VacancyClock
 from tdml.services import messages
 from tdml.services.relay_frames import RELAY_STREAM, OwnRelay
+from tdml.services.serving import BATCH_STREAM
 from tdml.wallet import Address
 from tdml_node.compute.node import ComputeNode
 from tdml_node.runtime.access import open_seat
@@ -23,6 +24,7 @@ from tdml_node.runtime.host import Host
 from tdml_node.runtime.node import Duty
 from tdml_node.server import relay_calls
 from tdml_node.server.relay import Relay
+from tdml_node.server.service_seats import ServiceSeats
 from tdml_node.settings import NodeSettings
 
 _TICK_SECONDS, _IDLE_SECONDS = 0.5, 5.0
@@ -36,10 +38,12 @@ class Server(ComputeNode):
         self._signed: dict[int, dict[Address, SignedCommitment]] = {}
         self._clocks = defaultdict[int, VacancyClock](VacancyClock)
         self.relay = Relay(self)
+        self._services = ServiceSeats(self)
         self.listener = Listener(self.identity, settings.bind)
         self.listener.serve(messages.SUBMIT_COMMITMENT, self._take_commitment)
         self.listener.serve(messages.HEARTBEAT, self.relay.heartbeat)
         self.listener.serve_duplex(RELAY_STREAM, self.relay.serve)
+        self.listener.serve_duplex(BATCH_STREAM, self._services.serve)
         self.listener.serve_stream(messages.SEND_MESSAGE, partial(relay_calls.post, self.relay))
         self.listener.serve_stream(
             messages.RECEIVE_MESSAGE, partial(relay_calls.collect, self.relay)
@@ -53,6 +57,7 @@ class Server(ComputeNode):
 
     def seat_duties(self, job: JobState) -> Iterator[Duty]:
         yield from super().seat_duties(job)
+        yield from self._services.duties(job)
         if self.relay.has_stale(job):
             yield "empty the relay", partial(self.relay.sweep, job.id)
         if not job.running or (seat := job.seat(self.address)) is None:
@@ -68,6 +73,7 @@ class Server(ComputeNode):
         self._signed.pop(job, None)
         self._clocks.pop(job, None)
         self.relay.forget(job)
+        self._services.forget(job)
         super().forget(job)
 
     def commit(self, job: int, commitments: list[SignedCommitment]) -> None:

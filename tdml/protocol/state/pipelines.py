@@ -4,7 +4,7 @@ from functools import cached_property
 
 from tdml.core import Record
 from tdml.protocol.commitment import SERVER_STAGE
-from tdml.protocol.terms import Role, Terms
+from tdml.protocol.terms import Role
 from tdml.wallet import Address
 
 
@@ -17,9 +17,6 @@ class Seat(Record, frozen=True):
     @property
     def role(self) -> Role:
         return Role.SERVER if self.stage == SERVER_STAGE else Role.TRAINER
-
-    def computes(self, terms: Terms) -> bool:
-        return self.role is Role.TRAINER or terms.servers_commit
 
 
 class PipelineState(Record, frozen=True, dict=True):
