@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 from tdml.chain.refusals import ContractError
 from tdml.core import Digest, FormatError, JobError, MissingBlobError, TdmlError
 from tdml.core.text import printable
+from tdml.protocol.metadata import service_of
 from tdml.protocol.settlement import demand_of, discredited, good_model, taints, unsupported
 from tdml.protocol.state import EndReason, JobState, JobStatus
 from tdml.protocol.terms import Ruling
@@ -85,6 +86,8 @@ class Run:
         """For a map job, wait and return what `predict`, `transform` or `evaluate` would have."""
         from tdml_client.map_jobs import collect_results
 
+        self._refuse_service("no results to collect")
+
         def download(job: JobState, _: Digest) -> None:
             for _round in self._downloads.rounds(job):
                 pass
@@ -126,6 +129,8 @@ class Run:
         """
         self._session.watch.catch_up()
         subject = parse_address(seat) if seat else None
+        if subject:
+            self._refuse_service("no work that a panel could replay for its owner")
         closed = {
             each.attempt: each.outcome.verdicts.get(subject or "")
             for each in self._job.past_work
@@ -188,6 +193,13 @@ class Run:
     def _final_handover(self) -> Handover:
         return self._handover(None, adapter_only=not self._originals)
 
+    def _refuse_service(self, lacks: str) -> None:
+        if service_of(self._job):
+            raise TdmlError(
+                f"Job {self.id} is a service, so it has {lacks}. `tdml status {self.id}` shows "
+                "its windows, verdicts and payouts."
+            )
+
     def _bar(self, wanted: bool) -> ProgressBar:
         return ProgressBar(self._downloads, self._session.watch.now, wanted)
 
@@ -222,6 +234,7 @@ class Run:
         from tdml.receipts.receipt import good_rounds, model_of
         from tdml_client.following.trained_model import TrainedModel
 
+        self._refuse_service("no model to wait for")
         with self._bar(progress) as bar:
 
             def tick(job: JobState) -> None:
@@ -317,6 +330,7 @@ class Run:
         from tdml_client.following.downloads import RETRY_SECONDS
         from tdml_client.following.fetching import write_folder
 
+        self._refuse_service("no model or receipt to fetch and verify")
         self._session.watch.catch_up()
         if not self._job.running:
             handover = self._handover(
@@ -362,6 +376,7 @@ def extension_of(
     from tdml_client.following.metrics import Metrics
     from tdml_client.submission import extend
 
+    old._refuse_service("no training to extend")
     session = choose_session(old._session, old._job)
     scorer = old._metrics if metrics is None else Metrics(metrics)
     old._session.watch.catch_up()

@@ -93,6 +93,11 @@ def check_folder(
     Raises `SelfTestError` if the job is portable, and this machine is not.
     """
     receipt, notice = folder.receipt, notice_of(then)
+    if notice and notice.service:
+        return Verification.failed(
+            f"Job {then.id} is a service. It trains no model, and nobody keeps its answers, so "
+            f"there is nothing to verify. `tdml status {then.id}` shows its verdicts and payouts."
+        )
     if (round := receipt.chosen_round) is not None and not 0 < round < good_rounds(then):
         return Verification.failed(
             f"The receipt says that round {round} came before the last, {good_rounds(then)}."
