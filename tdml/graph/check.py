@@ -1,6 +1,7 @@
 """Decides, without running it, whether a program from a stranger is well formed and allowed."""
 
 import math
+import re
 from collections.abc import Collection, Sequence
 from itertools import islice
 
@@ -18,6 +19,7 @@ _TERMS = {"rows": 0, "int": 1}
 _RESHAPING_IN_PLACE = frozenset(
     {"t_", "transpose_", "squeeze_", "unsqueeze_", "swapaxes_", "swapdims_"}
 )
+_OUTPUT_NAME, _MAX_OUTPUTS = re.compile(r"\w{1,100}", re.ASCII), 256
 
 
 def check_program(program: ir.Program) -> None:
@@ -56,6 +58,14 @@ def _results(graph: ir.Graph) -> set[str]:
     count = min(sum(name.startswith(ir.TERM) for name in graph.outputs), limits.MAX_TERMS)
     kinds = ir.TERM, ir.COUNT, ir.FLOOR, ir.OFFSET
     return set(graph.outputs) - {f"{kind}{n}" for n in range(count) for kind in kinds}
+
+
+def _check_results(graph: ir.Graph) -> None:
+    names = _results(graph)
+    if "loss" not in names and names and all(map(_OUTPUT_NAME.fullmatch, names)):
+        _at_most("outputs", len(names), _MAX_OUTPUTS)
+    elif not names or not names <= {"loss", "output"}:
+        raise FormatError("A graph must return a loss, an output or both, and nothing else.")
 
 
 def _at_most(what: str, count: int, limit: int) -> None:
@@ -104,8 +114,7 @@ def _check_graph(program: ir.Program, graph: ir.Graph, writable: Collection[ir.V
             raise FormatError(
                 f"Node {index}, in layer {node.layer or 'model'!r}: {error}"
             ) from None
-    if not _results(graph) or not _results(graph) <= {"loss", "output"}:
-        raise FormatError("A graph must return a loss, an output or both, and nothing else.")
+    _check_results(graph)
     if not scope.tensors.issuperset(graph.outputs.values()):
         raise FormatError("A graph returns something that is not one of its tensors.")
     flow = Flow(graph)

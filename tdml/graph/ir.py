@@ -85,6 +85,8 @@ class Graph(Record, frozen=True):
     given as a sum of terms: "term.0" and so on, each with its denominator "count.0" unless it is a
     plain sum. A term that has "floor.0" and "offset.0" too is not divided yet: its divisor is
     `max(count, floor) + offset`, with the count of the whole batch.
+
+    A program without a loss may instead have several outputs, under the model's own names.
     """
 
     nodes: tuple[Node, ...]

@@ -1,8 +1,10 @@
 """A user's model and loss as one module, from a batch's columns to named tensors."""
 
+import dataclasses
 import inspect
+import re
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -62,7 +64,10 @@ class Step(ABC):
 
 
 class Objective(nn.Module):
-    """Gives "loss" if `scored`, and in eval mode also "output", if there is a prediction."""
+    """Gives "loss" if `scored`, and in eval mode also "output", if there is a prediction.
+
+    With `every_output` it gives instead all that the model returns, as `outputs_in` names it.
+    """
 
     def __init__(
         self,
@@ -71,8 +76,10 @@ class Objective(nn.Module):
         columns: list[str],
         structure: Structure,
         scored: bool,
+        every_output: bool = False,
     ) -> None:
         super().__init__()
+        self._every_output = every_output
         self.model, self.loss = model, loss
         self.columns, self.structure, self.scored = tuple(columns), structure, scored
         self.keywords = keywords = structure.keywords
@@ -114,6 +121,8 @@ class Objective(nn.Module):
             target = None if self.target is None else inputs.pop(self.target)
             output = self.model(**inputs) if self.keywords else self.model(*inputs.values())
         prediction = prediction_in(output)
+        if self._every_output and (named := outputs_in(output)):
+            return named
         results = {}
         if self.scored:
             results["loss"] = _scalar(self.score(output, prediction, target))
@@ -169,6 +178,33 @@ def prediction_in(output: Any) -> Tensor | None:
         if isinstance(output, Mapping | tuple | list):
             candidates += output.values() if isinstance(output, Mapping) else output
     return next((item for item in candidates if isinstance(item, Tensor) and item.ndim), None)
+
+
+def outputs_in(output: Any, name: str = "") -> dict[str, Tensor]:
+    """Each tensor in a model's result, but for single numbers such as a loss.
+
+    A lone tensor is "output", and those of a tuple "output_0" and so on. The rest keep their
+    keys or fields, as in "logits" and "hidden_states_0".
+    """
+    if isinstance(output, Tensor):
+        plain = re.sub(r"\W", "_", name or "output", flags=re.ASCII)
+        return {"output_loss" if plain == "loss" else plain: output} if output.ndim else {}
+    items: Iterable[tuple[object, Any]] = ()
+    if isinstance(output, Mapping):
+        items = output.items()
+    elif hasattr(output, "_fields"):
+        items = zip(output._fields, output, strict=True)
+    elif isinstance(output, tuple | list):
+        name, items = name or "output", enumerate(output)
+    elif dataclasses.is_dataclass(output):
+        items = ((each.name, getattr(output, each.name)) for each in dataclasses.fields(output))
+    found: dict[str, Tensor] = {}
+    for key, value in items:
+        inner = outputs_in(value, f"{name}_{key}" if name else str(key))
+        if twice := found.keys() & inner.keys():
+            raise JobError(f"Two outputs would both be called {min(twice)!r}. Rename one.")
+        found |= inner
+    return found
 
 
 def _own_loss(output: Any) -> object:

@@ -39,18 +39,21 @@ def export(
     *,
     train: bool = True,
     scored: bool = False,
+    every_output: bool = False,
     execution_version: int = EXECUTION_VERSIONS[-1],
 ) -> tuple[Program, dict[str, Tensor]]:
     """The program for `model` under `loss`, and its state tensors by name.
 
     A batch that is a mapping is passed by name, and any other in order, the target last. With no
     `loss`, the model's output must carry its own, unless `train=False`, which exports the eval
-    graph alone, and not `scored`. The state shares memory with a model that is on the CPU. The
-    model is left as it was found. Every refusal is a `JobError`.
+    graph alone, and not `scored`. That graph gives the model's prediction, or `every_output`.
+
+    The state shares memory with a model that is on the CPU. The model is left as it was found.
+    Every refusal is a `JobError`.
     """
     sample, modes = sample.traceable(), (True, False) if train else (False,)
     scored = scored or train or loss is not None
-    objective = Objective(model, loss, list(sample.batch), sample.structure, scored)
+    objective = Objective(model, loss, list(sample.batch), sample.structure, scored, every_output)
     with advising(model), copied_to_cpu(objective), preserved(variables_of(objective)):
         state = Inventory(objective)
         few = [column if is_small(objective) else column[:2] for column in sample.batch.values()]

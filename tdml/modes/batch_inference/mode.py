@@ -4,12 +4,12 @@ from abc import abstractmethod
 from collections.abc import Callable, Mapping
 from functools import partial
 
-import torch
 from msgspec import structs
 
 from tdml.aggregation.divergence import Suspicion
 from tdml.core import Blobs, Digest, JobError, digest_of
 from tdml.core.tensors import pack
+from tdml.graph.independence import changes_alone
 from tdml.graph.ir import Program
 from tdml.graph.operators import is_random
 from tdml.judging.combiner import Assessment, Combination, Combiner, Inspection
@@ -29,9 +29,6 @@ from tdml.training.evaluation import Score, tally
 from tdml.training.partition import Partition
 from tdml.training.spec import Assignment, Cuts, Task
 from tdml.training.work import Tensors, Work
-
-_ROUNDING = 0.05
-"""The share of an output's norm that may change with the batch's size, as in 16-bit kernels."""
 
 Forward = Callable[[Batch], Batch]
 
@@ -160,8 +157,11 @@ class Predict(BatchInference):
                 f"The output for 2 rows has the shape {list(two)}. "
                 "A map job needs one entry for each row, along the first dimension."
             )
-        if not any(map(is_random, program.eval.nodes)):
-            _check_rows_stay_apart(forward, sample)
+        if not any(map(is_random, program.eval.nodes)) and changes_alone(forward, sample):
+            raise JobError(
+                "A row's output depends on the other rows in its batch, and a map job batches "
+                "them as it likes. Compute statistics such as a mean first, and close over them."
+            )
         return super().configure(program, forward, sample)
 
 
@@ -169,18 +169,3 @@ class Evaluate(BatchInference):
     @staticmethod
     def results(program: Program, outputs: Tensors, batch: Batch) -> Tensors:
         return tally(program, outputs, batch)
-
-
-def _check_rows_stay_apart(forward: Forward, sample: Batch) -> None:
-    together = forward(sample)["output"]
-    if not together.is_floating_point():  # rounding alone can change an index
-        return
-    rows = [{k: v[n : n + 1] for k, v in sample.items()} for n in range(len(together))]
-    apart = torch.cat([forward(row)["output"] for row in rows])
-    finite = together.isfinite()
-    first, second = together[finite].double(), apart[finite].double()
-    if not (first - second).norm() <= _ROUNDING * first.norm():
-        raise JobError(
-            "A row's output depends on the other rows in its batch, and a map job batches them "
-            "as it likes. Compute statistics such as a mean first, and close over them."
-        )
