@@ -55,9 +55,18 @@ def default_hire_timeout(round_timeout: float, probe_rounds: float) -> int:
     return math.ceil(min(max(seconds, 60), max(_LONGEST_HIRING, round_timeout)))
 
 
+def service_hire_timeout(times: Times) -> int:
+    """A replica and then the validator run the probe, and the replica loads the model."""
+    return math.ceil(min(_LEAST_ROUND_SECONDS + generous(2 * times.setup), _LONGEST_HIRING))
+
+
 def default_appeal_window(times: Times, rounds: int, pipelines: int, *, dev: bool) -> int:
     """With time for the client to replay the whole job twice over."""
     replay = rounds * (pipelines * times.round + times.judging)
+    return appeal_window_for(replay, dev=dev)
+
+
+def appeal_window_for(replay: float, *, dev: bool) -> int:
     return int(min((_DEV_APPEAL_SECONDS if dev else _APPEAL_SECONDS) + 2 * replay, _LONGEST_WINDOW))
 
 

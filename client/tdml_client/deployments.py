@@ -38,6 +38,14 @@ class Deployments:
             chosen = min([chosen, *older], key=lambda each: _empty_seats(each, job, mode))
         return self._with_warning(chosen)
 
+    def for_service(self) -> Session:
+        if (newest := self._current()[-1]).contracts.version == 1:
+            raise JobError(
+                "Serving needs version 2 of the contracts, and this network has version 1. Ask "
+                "the network's owner for `tdml-node upgrade`. Nothing was paid."
+            )
+        return newest
+
     def for_extension(self, origin: Session, old: JobState) -> Session:
         """The newest, once the old job's validator and enough other nodes have stake there."""
         newest = self._current()[-1]

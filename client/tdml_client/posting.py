@@ -20,7 +20,7 @@ from tdml.scheduling.admission import Admission, stake_for_seat, why_too_risky
 from tdml.scheduling.asks import USUAL_GAS_PRICE, Position, default_price
 from tdml.scheduling.disk import why_disk_too_small
 from tdml.scheduling.floors import NO_FLOORS, Floors
-from tdml.scheduling.pricing import Pricing, draft_terms
+from tdml.scheduling.pricing import METERED_BPS, Pricing, ServicePricing, draft_terms
 from tdml.scheduling.workload import workloads_of
 from tdml.wallet import Address
 from tdml_client import deadlines
@@ -32,6 +32,7 @@ if TYPE_CHECKING:
     from tdml_client.session import Session
 
 _SEATS = {Position.SERVER: Role.SERVER, Position.TRAINERS: Role.TRAINER}
+_LEAST_SERVICE_TIMEOUT = 60
 _TIGHT = 2
 """A round_timeout of less than so many times the estimate gets a warning."""
 
@@ -111,9 +112,10 @@ def posting_for(
         )
     work = workloads_of(prepared.spec, prepared.notice, prepared.pipelines)
     postings, refusals = list[Posting](), list[JobError]()
+    draft = _ServiceDraft if prepared.notice.service else _Draft
     for judges in options:
         try:
-            postings.append(_Draft(request, prepared, work, judges, conditions).posting())
+            postings.append(draft(request, prepared, work, judges, conditions).posting())
         except JobError as error:
             refusals.append(error)
         if postings and postings[-1].ready:
@@ -137,7 +139,7 @@ def _warn_of_tight_limits(
             f"{seconds:,.0f} s. A round that runs over is lost. Raise round_timeout, or leave it "
             "out to have it chosen."
         )
-    if posting.budget < terms.min_budget + terms.round_cost:
+    if retries and posting.budget < terms.min_budget + terms.round_cost:
         enough = currency.format(rounded_up(terms.min_budget + retries * terms.round_cost))
         warn(
             "The budget leaves nothing for running a round again, so one fault can end the job. "
@@ -146,6 +148,8 @@ def _warn_of_tight_limits(
 
 
 class _Draft:
+    _pricing = Pricing
+
     def __init__(
         self,
         request: Request,
@@ -158,8 +162,9 @@ class _Draft:
         self._conditions, self._work = conditions, work
         self._notice = replace(prepared.notice, work=work, gas_price=conditions.gas_price)
         self._mode = mode = mode_of(prepared.spec)
-        trainers = mode.placement.replicas(prepared.pipelines) * (prepared.notice.stages or 1)
-        self._seats = {Position.SERVER: prepared.pipelines, Position.TRAINERS: trainers}
+        pipelines = service.replicas if (service := prepared.notice.service) else prepared.pipelines
+        trainers = mode.placement.replicas(pipelines) * (prepared.notice.stages or 1)
+        self._seats = {Position.SERVER: pipelines, Position.TRAINERS: trainers}
         # Nodes that run only version 1 list no price, and would not read a notice with work.
         self._priced = prepared.spec.execution_version > 1
         named = map(conditions.nodes.get, filter(None, (judges.validator, judges.standby)))
@@ -206,7 +211,7 @@ class _Draft:
                 f"No node would take the job: {risk}. Lower its timeouts. "
                 "The deadline for judging a round is round_timeout * (pipelines + 4)."
             )
-        pricing = Pricing(
+        pricing = self._pricing(
             draft=draft,
             budget=request.budget,
             audit=self._notice.audit,
@@ -394,6 +399,31 @@ class _Draft:
             for nodes in (trainers, self._holders)
         )
         return deadlines.Times.of(self._work, self._bare_terms, *slowest)
+
+
+class _ServiceDraft(_Draft):
+    _pricing = ServicePricing
+
+    def _with_deadlines(self, trainers: list[NodeState]) -> Terms:
+        """A window is sealed as it opens, so it runs within the time for judging."""
+        request, times = self._request, self._times(trainers, measured=False)
+        admission, service = self._admission(self._bare_terms), self._notice.service
+        hearing = max(times.hearing, admission.hearing_seconds)
+        judging = (admission.judging_seconds(each, deadlines.MARGIN) for each in self._holders)
+        return self._draft(
+            max(_LEAST_SERVICE_TIMEOUT, service.window_seconds if service else 0),
+            request.hire_timeout or deadlines.service_hire_timeout(times),
+            request.appeal_window or deadlines.appeal_window_for(hearing, dev=self._conditions.dev),
+            deadlines.hearing_timeout(hearing),
+            max(judging, default=0),
+        )
+
+    def _draft(self, round: float, hire: float, appeal: float, hearing: int, judge: int) -> Terms:
+        usual = super()._draft(round, hire, appeal, hearing, judge)
+        return replace(usual, servers_commit=True, metered_bps=METERED_BPS)
+
+    def _less_disk(self, role: Role) -> str:
+        return "Raise stages."
 
 
 def _why_distrusted(admission: Admission, node: NodeState) -> str | None:

@@ -44,6 +44,8 @@ _WAITS_IN_JUDGING = 4
 """Seats can make the validator wait for an upload, two openings and a challenge."""
 _TIMEOUTS_FOR_REPLAYS = 4
 """A validator can extend the time for judging at least so far, to rebuild hidden states."""
+_DRAINING_SECONDS = 120
+"""For the batches and samples that are under way as a service's window closes."""
 _FEE_HEADROOM = 4
 _UNFIT_JUDGES_SHARE = 0.1
 _LEAST_POOL_SHARE = 1 / 3
@@ -163,7 +165,7 @@ class Admission:
     ) -> str | None:
         terms = self.job.terms
         risk = why_too_risky(terms, self.job.contracts_version) or self._why_hurried(node)
-        if risk := risk or self._why_cheating_pays():
+        if risk := risk or self._why_cheating_pays() or self._why_unsound_service():
             return f"the job is too risky: {risk}"
         lenient = any_panel or self.job.contracts_version == 1
         if lenient and not trusted:
@@ -221,6 +223,9 @@ class Admission:
         """The least `judge_timeout` for a validator, were it so many times as slow."""
         gflops = credible_gflops(found.hardware) if (found := listing_of(node)) else CORE_GFLOPS
         terms = self.job.terms
+        if service := self.notice.service:
+            audits = deadline_for(seconds_for(self.asks.work.validator, gflops / margin))
+            return 2 * service.window_seconds + _DRAINING_SECONDS + audits
         # Every pipeline may hide its state at once, and a conviction takes two replays more.
         rounds = self._scheme.rebuilt_rounds(self.notice.audit_rate, terms.rounds) + 2
         replays = terms.pipelines * math.ceil(rounds / _TIMEOUTS_FOR_REPLAYS)
@@ -258,11 +263,27 @@ class Admission:
         if not self._scheme.checkpoints and job.contracts_version == 1:
             return "it audits whole rounds, and version 1 of the contracts cannot roll one back"
         least = self._scheme.least_bond(job.terms.pipeline_wage, self.notice.audit_rate)
+        if self.notice.service:
+            # Each window has an audit, so a replica that makes up a share of its answers is
+            # caught with at least that chance, and saves at most that share of its wage.
+            least = job.terms.pipeline_wage
         if job.terms.bond < least:
             return (
                 f"its bond is {money(job.terms.bond)}, and below {money(least)} a seat expects to "
                 "gain by doing no work"
             )
+        return None
+
+    def _why_unsound_service(self) -> str | None:
+        if (service := self.notice.service) is None:
+            return None
+        terms = self.job.terms
+        if self.job.contracts_version == 1:
+            return "it is a service, and version 1 of the contracts cannot meter one"
+        if terms.round_timeout < service.window_seconds:  # for which a seat's stake is paid
+            return f"its round_timeout is shorter than its window of {service.window_seconds:,} s"
+        if service.replicas > terms.pipelines:
+            return f"it wants {service.replicas} replicas, and has room for {terms.pipelines}"
         return None
 
     def _why_cannot_rebuild(self, listing: Listing) -> str | None:

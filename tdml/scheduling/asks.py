@@ -9,7 +9,7 @@ from enum import StrEnum
 from typing import Any
 
 from tdml.core.units import ETHER, Currency
-from tdml.protocol.metadata import Notice, Price, Workload, Workloads
+from tdml.protocol.metadata import Notice, Price, ServiceNotice, Workload, Workloads
 from tdml.protocol.terms import BPS, MAX_WEI, Terms
 
 PETA, WEI_PER_ETHER = 10**15, 10**18
@@ -25,6 +25,10 @@ MAX_MARKUP, _STAKE_MARKUP = 100, 4
 """A validator stands behind no more than so many times the asks for work, and for stake."""
 _YEAR_SECONDS = 365 * 24 * 3600
 USUAL_GAS_PRICE, _USUAL_GAS = 10**9, 500_000
+REPAYING_WINDOWS = 60
+"""An owner can end a service at any time, so what is spent once is spread over only so many."""
+_STANDING_FLOPS = 2_500_000_000
+"""What a second of standing by costs as much as: a tenth of what one core gets done."""
 
 
 class Position(StrEnum):
@@ -67,7 +71,8 @@ class Asks:
     def of(cls, terms: Terms, notice: Notice) -> "Asks":
         """What a notice leaves out counts as nothing."""
         stages = terms.max_trainers if notice.servers_compute(terms) else notice.stages or 1
-        return cls(terms, stages, notice.work or NO_WORK, notice.gas_price or 0)
+        given = terms, stages, notice.work or NO_WORK, notice.gas_price or 0
+        return _ServiceAsks(*given, notice.service) if notice.service else cls(*given)
 
     def ask(self, price: Price, position: Position) -> int:
         amount = self.cost(price, position) + self._for_stake(position)
@@ -100,16 +105,26 @@ class Asks:
 
     def cost(self, price: Price, position: Position) -> int:
         """The part of an ask in which nodes differ: work and gas."""
-        flops = _as_flops(getattr(self.work, position))
-        if position is Position.TRAINERS:
-            flops += _as_flops(self.work.setup) // self.terms.rounds
-        gas_wei = self._gas(position) * self.gas_price
-        total = flops * price.per_petaflop * (WEI_PER_ETHER // PETA) + gas_wei * price.per_ether
-        return min(-(-total // WEI_PER_ETHER), MAX_WEI + 1)
+        flops = _as_flops(getattr(self.work, position)) + self._fixed_flops(position)
+        return self._priced(price, flops, self._gas(position))
 
     def sharers(self, position: Position) -> int:
         """How many seats divide that pay among them."""
         return self.stages if position is Position.TRAINERS else 1
+
+    @property
+    def _repaying_rounds(self) -> int:
+        """What is spent once in a job is spread over so many."""
+        return self.terms.rounds
+
+    def _fixed_flops(self, position: Position) -> int:
+        trains = position is Position.TRAINERS
+        return trains * _as_flops(self.work.setup) // self._repaying_rounds
+
+    def _priced(self, price: Price, flops: int, gas: int) -> int:
+        for_gas = gas * self.gas_price * price.per_ether
+        total = flops * price.per_petaflop * (WEI_PER_ETHER // PETA) + for_gas
+        return min(-(-total // WEI_PER_ETHER), MAX_WEI + 1)
 
     def _with_metered(self, amount: int, position: Position) -> int:
         """The pay whose unmetered part is that amount."""
@@ -121,18 +136,21 @@ class Asks:
         return 0 if position is Position.HEARING else price.min_wage * self.sharers(position)
 
     def _gas(self, position: Position) -> int:
-        """What is spent once in a job is spread over its rounds."""
+        once, each_round = self._gas_by_position()[position]
+        return each_round + once // self._repaying_rounds
+
+    def _gas_by_position(self) -> dict[Position, tuple[int, int]]:
+        """Once, and in each round."""
         stages, pipelines = self.stages, self.terms.pipelines
         seats = pipelines * (1 + stages)
         hiring = 220_000 * pipelines + 50_000 * seats
-        once, each_round = {
+        return {
             Position.TRAINERS: (160_000 * stages, 0),
             Position.SERVER: (280_000 + 200_000 * stages, 70_000 + 45_000 * stages),
             Position.VALIDATOR: (400_000 + hiring, 200_000 + 30_000 * seats),
             Position.STANDBY: (250_000, 0),
             Position.HEARING: (0, 450_000),
-        }[position]
-        return each_round + once // self.terms.rounds
+        }
 
     def _for_stake(self, position: Position) -> int:
         terms = self.terms
@@ -145,6 +163,43 @@ class Asks:
         # A validator's bond stands for all the rounds, and a seat's can be lost in any one.
         at_risk = stake if seated else stake // terms.rounds
         return (interest + at_risk // MAX_BOND_RATIO + 1) * self.sharers(position)
+
+
+@dataclass(frozen=True)
+class _ServiceAsks(Asks):
+    """A seat's workload is that of a full window. The part of its wage that is certain covers
+    standing by, and the whole wage covers those rows too, so every load between is covered."""
+
+    service: ServiceNotice
+
+    def ask(self, price: Price, position: Position) -> int:
+        if position not in _SEATED:
+            return super().ask(price, position)
+        for_stake = self._for_stake(position)
+        idle = self._priced(price, self._fixed_flops(position), self._gas(position)) + for_stake
+        certain = self._with_metered(max(idle, self._minimum(price, position)), position)
+        return min(max(certain, self.cost(price, position) + for_stake), MAX_WEI + 1)
+
+    def highest(self, price: Price, position: Position) -> int:
+        return self._with_metered(super().highest(price, position), position)
+
+    @property
+    def _repaying_rounds(self) -> int:
+        return min(self.terms.rounds, REPAYING_WINDOWS)
+
+    def _fixed_flops(self, position: Position) -> int:
+        seconds = (position is Position.TRAINERS) * self.stages * self.service.window_seconds
+        return super()._fixed_flops(position) + seconds * _STANDING_FLOPS
+
+    def _gas_by_position(self) -> dict[Position, tuple[int, int]]:
+        """The validator posts every seat's commitment, in the transaction that turns a window."""
+        usual = super()._gas_by_position()
+        (once, each_window), (staffing, _) = usual[Position.VALIDATOR], usual[Position.SERVER]
+        commitments = 45_000 * self.terms.pipelines * (1 + self.stages)
+        return usual | {
+            Position.SERVER: (staffing, 0),
+            Position.VALIDATOR: (once, each_window + commitments),
+        }
 
 
 def usual_ask(price: Price) -> int:

@@ -23,6 +23,9 @@ COMPUTING_SERVER_BPS = 2_000
 APPEALS_BPS = 500
 """The part of a divided budget that is kept for panel fees."""
 MAX_ATTEMPTS = 5
+METERED_BPS = 9_000
+"""The part of a replica's wage that is for the rows it answers. The rest is for standing by."""
+_BOND_WAGES = 10
 _LOWEST_PRICED_RATE = 0.01
 
 
@@ -156,13 +159,14 @@ class Pricing:
             panel_fee=panel_fee,
             appeal_bond=panel_fee * (DRAWN_PANEL if draft.panel_pool else len(draft.panel)),
         )
-        bond = self.bond
-        if bond is None:
-            bond = default_bond(terms, self.audit, self.audit_rate, self.contracts_version)
+        bond = self._default_bond(terms) if self.bond is None else self.bond
         covered = terms.rounds * terms.validator_fee
         if self.contracts_version > 1:
             covered = self._awardable(terms, self._rollback_rounds)
         return replace(terms, bond=bond, validator_bond=max(bond, covered))
+
+    def _default_bond(self, terms: Terms) -> int:
+        return default_bond(terms, self.audit, self.audit_rate, self.contracts_version)
 
     def _awardable(self, terms: Terms, undone: int) -> int:
         """With the retries and one rollback. Beyond the budget, only a forger's bond pays."""
@@ -173,3 +177,18 @@ class Pricing:
     @property
     def _rollback_rounds(self) -> int:
         return scheme_named(self.audit).rollback_rounds(self.audit_rate, self.draft.rounds)
+
+
+class ServicePricing(Pricing):
+    """No window is ever run again or undone."""
+
+    def with_room(self, terms: Terms, spare_stake: int) -> Terms:
+        return terms
+
+    def _default_bond(self, terms: Terms) -> int:
+        """One wage makes lying a loss, as `Admission` says. A conviction also costs a window."""
+        return _BOND_WAGES * terms.pipeline_wage + terms.round_cost
+
+    @property
+    def _rollback_rounds(self) -> int:
+        return 0

@@ -5,9 +5,11 @@ from dataclasses import dataclass
 
 from tdml.modes import mode_of
 from tdml.proof.schemes import scheme_named
-from tdml.protocol.metadata import Disks, Notice, Workload, Workloads
+from tdml.protocol.metadata import Disks, Notice, ServiceNotice, Workload, Workloads
 from tdml.protocol.state import Seat
+from tdml.scheduling.asks import REPAYING_WINDOWS
 from tdml.scheduling.footprints import Footprint, Footprints
+from tdml.serving.signature import Signature
 from tdml.training.batching import shapes_in
 from tdml.training.spec import JobSpec
 
@@ -21,6 +23,11 @@ _SLOWDOWNS = {None: (1, 1), "portable": (3, 8), "portable-fast": (2, 8)}
 """By arithmetic, how many native ones a FLOP and a call of an operator take as long as."""
 _REBUILT_ROUNDS = 2
 """A hearing replays so many rounds, beyond those that rebuild the carried state."""
+_SIGNING_CALLS = 50
+"""Checking and signing a batch takes as long as so many calls of an operator."""
+_KEPT_SAMPLES = 64
+_PEAK, _PEAK_BYTES_PER_SECOND, _LEAST_BATCH_SECONDS = 4, 500e6, 5e-4
+"""A replica does no better than so many times its declared speed, this link, or this time."""
 
 
 @dataclass(frozen=True)
@@ -45,6 +52,8 @@ class _Sum:
 
 def workloads_of(spec: JobSpec, notice: Notice, pipelines: int) -> Workloads:
     """Every round counts as the longest, and every micro-batch as the costliest."""
+    if notice.service:
+        return _service_workloads(spec, notice, notice.service, pipelines)
     recipe, placement, steps = spec.recipe, mode_of(spec).placement, spec.recipe.steps_per_round
     sizes, trains = Footprints(spec, notice, pipelines), spec.program.train is not None
     trainers, server, validator = sizes.trainers, sizes.server, sizes.validator()
@@ -86,6 +95,60 @@ def workloads_of(spec: JobSpec, notice: Notice, pipelines: int) -> Workloads:
         whole_memory_bytes=sizes.whole_memory_bytes,
         disks=Disks(*(min(n, _MOST) for n in disks)),
     )
+
+
+def rows_per_second(spec: JobSpec, stages: int, gflops: float) -> float:
+    """The most that a replica of such trainers might answer, in full batches."""
+    batch, size_bytes = _batch(spec), max(_hops_bytes(spec, stages))
+    computing = batch.flops / (_PEAK * gflops * 1e9 * stages)
+    seconds = max(computing, size_bytes / _PEAK_BYTES_PER_SECOND, _LEAST_BATCH_SECONDS)
+    return spec.recipe.batch_size / seconds
+
+
+def _service_workloads(
+    spec: JobSpec, notice: Notice, service: ServiceNotice, pipelines: int
+) -> Workloads:
+    """For a window in which every replica answers all the rows that it can be paid for."""
+    recipe, sizes = spec.recipe, Footprints(spec, notice, pipelines)
+    batches = math.ceil(service.rows_per_window / recipe.batch_size)
+    hops = _hops_bytes(spec, len(sizes.stages))
+    signing = _Sum(calls=_SIGNING_CALLS * len(sizes.stages))
+    batch, relayed = _batch(spec), _Sum(bytes=2 * sum(hops))
+    answered = batch + signing + _Sum(bytes=2 * sum(hops) - hops[0] - hops[-1])
+    replayed = batch + signing + _Sum(bytes=hops[0])
+    probe = (batch + _Sum(calls=batch.calls)) * ((recipe.batch_size + 1) / 2)
+    setup = probe + _Sum(bytes=sum(each.first_bytes for each in sizes.trainers))
+    once = (_Sum(bytes=sizes.upload_bytes) + setup * pipelines) * (
+        1 / min(recipe.rounds, REPAYING_WINDOWS)
+    )
+    samples_bytes = _KEPT_SAMPLES * pipelines * hops[0]
+    disks = (
+        *(max(each.disk_bytes for each in sizes.trainers), 0, 0),
+        *(sizes.validator().disk_bytes + samples_bytes, sizes.bucket_bytes + samples_bytes),
+    )
+    return Workloads(
+        setup=setup.stated(),
+        trainers=(answered * batches).stated(),
+        server=((relayed + signing) * batches).stated(),
+        validator=(replayed * (pipelines * (1 + notice.audit_rate * batches)) + once).stated(),
+        standby=Workload(),
+        hearing=(setup + replayed * 2).stated(),
+        whole_memory_bytes=sizes.whole_memory_bytes,
+        disks=Disks(*(min(n, _MOST) for n in disks)),
+    )
+
+
+def _batch(spec: JobSpec) -> _Sum:
+    passes = _Sum(sum(block.flops for block in spec.blocks), 0, len(spec.graph.nodes))
+    return passes.computed_in(spec.recipe.arithmetic)
+
+
+def _hops_bytes(spec: JobSpec, stages: int) -> list[int]:
+    """A full batch as it enters each stage, at the widest cut, and as it leaves the last."""
+    signature, widest = Signature.of(spec), max(block.crossing_bytes for block in spec.blocks)
+    first, last = signature.input_row_bytes, signature.output_row_bytes
+    rows = signature.batch_rows
+    return [rows * first, *[widest + rows * first] * (stages - 1), rows * last]
 
 
 def _moved(node: Footprint) -> _Sum:

@@ -6,7 +6,7 @@ from tdml.core import Record
 from tdml.core.tensors import TensorSpec
 from tdml.training.spec import JobSpec
 
-MAX_BATCH_ROWS = 1024
+MAX_BATCH_ROWS = 256
 """The probe runs a batch of every size."""
 
 

@@ -3,6 +3,8 @@
 Every window advances to the model that it began with, so each has one attempt.
 """
 
+import math
+
 from tdml.core import digest_of
 from tdml.protocol.commitment import Commitment
 from tdml.protocol.state import JobState, Seat
@@ -12,6 +14,11 @@ EARLY_WINDOWS = 4
 _MOST_SPEED = 1.25
 """In the long run, windows may pass so much faster than on schedule."""
 _NOTHING = digest_of(b"tdml serving window")
+
+
+def windows_for(seconds: float, window_seconds: float) -> int:
+    """So many last that long, however many are closed early."""
+    return math.ceil(_MOST_SPEED * seconds / window_seconds) + EARLY_WINDOWS + 1
 
 
 def next_window(job: JobState) -> tuple[int, int]:

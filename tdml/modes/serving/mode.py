@@ -1,7 +1,6 @@
 """The mode behind `Client.serve`. A pipeline is a replica, and a round a window of time."""
 
 from tdml.core import FormatError
-from tdml.graph.shapes import BatchShape
 from tdml.modes.base import Mode
 from tdml.modes.placement import Pipelines, Placement
 from tdml.modes.volumes import Volumes
@@ -9,6 +8,7 @@ from tdml.proof.probe import Probe
 from tdml.protocol.metadata import Notice
 from tdml.protocol.state import Seat
 from tdml.protocol.terms import Terms
+from tdml.serving.inference import serving_probe
 from tdml.serving.signature import MAX_BATCH_ROWS, ServiceConfig, Signature
 from tdml.training.spec import Cuts, Task
 from tdml.training.work import Work
@@ -22,12 +22,11 @@ class _Placement(Placement):
         return ()
 
     def probe(self, seat: Seat, cuts: Cuts) -> Probe:
-        sizes = range(1, self.spec.recipe.batch_size + 1)
-        return Probe(cuts, seat.stage, tuple((BatchShape(rows),) for rows in sizes))
+        return serving_probe(self.spec, cuts, seat.stage)
 
 
 class Serve(Mode):
-    label, serves = "a service", True
+    label, serves, retries = "a service", True, 0
     settings = frozenset({"stages", "audit_rate"})
     placement_type, config_type = _Placement, ServiceConfig
     receipt_summary = "A secret sample of its answers was replayed."
@@ -40,10 +39,13 @@ class Serve(Mode):
             "has servers that do not suit its mode": terms.servers_commit,
             "has no validation set": True,
             "has validation rows, and trains nothing": not spec.folds,
+            "has no audits, which a service must": notice.audit_rate > 0,
             "has a standby, which a service lacks": terms.standby is None,
             "has larger batches than a service may": spec.recipe.batch_size <= MAX_BATCH_ROWS,
             "cuts its batches, which a service does not": spec.recipe.micro_batches == 1,
-            "has inputs whose shapes vary": not any(c.lengths or c.whole for c in program.columns),
+            "has an input that is not by row": not any(each.whole for each in program.columns),
+            "has a loss, and trains nothing": "loss" not in program.eval.outputs,
+            "has weights that change": not any(part.mutable for part in spec.parts),
             "lists other outputs than its graph": self.config.outputs.keys()
             == program.eval.outputs.keys(),
         }
@@ -61,8 +63,8 @@ class Serve(Mode):
         return 0
 
     def blob_limit_bytes(self) -> int:
-        """The model, or one batch: its inputs, what crosses between stages, or its outputs."""
+        """The model, or a batch anywhere on its way. Inputs may travel on to the last stage."""
         spec, signature = self.spec, Signature.of(self.spec)
-        row = max(signature.input_row_bytes, signature.output_row_bytes)
+        row = signature.input_row_bytes + signature.output_row_bytes
         boundary = max(block.crossing_bytes for block in spec.blocks)
-        return max(spec.state_bytes, 2 * boundary, row * signature.batch_rows) + 2**20
+        return max(spec.state_bytes, 2 * boundary + row * signature.batch_rows) + 2**20
