@@ -115,7 +115,9 @@ class _Trial:
             interpret(bind(flow, self._shape, _CPU), values, run)
             outputs = {name: values[name_of(each)] for name, each in graph.outputs.items()}
             if not trains:
-                return {name: [each] for name, each in outputs.items() if name in _TOLERANCES}
+                # The terms of a loss have a dot in their names, and a model's outputs have none.
+                named = [v for name, v in outputs.items() if name != "loss" and "." not in name]
+                return {"output": named, "loss": [outputs["loss"]] if "loss" in outputs else []}
             outputs["loss"].sum().backward()  # a sparse gradient goes straight to `grad`
             found = [torch.zeros_like(w) if w.grad is None else w.grad for w in weights]
             return {"gradient": found}

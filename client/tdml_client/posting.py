@@ -95,10 +95,16 @@ class Posting:
     """How many servers and trainers would take it."""
     computing: list[NodeState]
     """Its validators, and the trainers that would take it."""
-    ready: bool
-    """Whether all its seats can be filled, and its validator has the bond free."""
+    staffed: bool
+    """Whether all its seats can be filled."""
+    backed: bool
+    """Whether its validator has the bond free."""
     shut_out: str | None = None
     """If seats stay empty for want of nodes with the validator's numeric profile, about those."""
+
+    @property
+    def ready(self) -> bool:
+        return self.staffed and self.backed
 
 
 def posting_for(
@@ -190,7 +196,8 @@ class _Draft:
             times=self._times(hired[Position.TRAINERS], measured=True),
             takers={_SEATS[position]: len(nodes) for position, nodes in takers.items()},
             computing=[*self._holders, *takers[Position.TRAINERS]],
-            ready=staffed and all(n.free_stake >= terms.validator_bond for n in self._holders),
+            staffed=staffed,
+            backed=all(n.free_stake >= terms.validator_bond for n in self._holders),
             shut_out=self._shut_out(admission, hired),
         )
 

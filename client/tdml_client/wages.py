@@ -67,10 +67,11 @@ class WageSetting:
         tiny = pricing.currency is ETHER and pricing.budget < 10**9 < least.min_budget
         bare = " A bare number is wei." if tiny and not pricing.budget_has_unit else ""
         asked, safe = (rounded_up(pricing.needed(least, n)) for n in (0, pricing.retries))
+        retry = f", or {money(safe)} to leave room for a retry" * bool(pricing.retries)
         raise BudgetError(
             f"The budget is {money(pricing.budget)}, and the nodes ask {money(asked)} for the "
-            f"job.{bare} Give at least that, or {money(safe)} to leave room for a retry. What is "
-            "not spent is refunded. Nothing was paid."
+            f"job.{bare} Give at least that{retry}. What is not spent is refunded. "
+            "Nothing was paid."
         )
 
     def _settle(self, headroom: int, *, spares: bool) -> tuple[Wages, bool]:
