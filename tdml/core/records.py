@@ -61,7 +61,7 @@ def encode(record: object) -> bytes:
 def decode(data: Bytes, kind: type[T]) -> T:
     """Parse and type-check untrusted bytes. Every failure is a `FormatError`."""
     name = getattr(kind, "__name__", "record")
-    if _too_deep(bytes(data)):
+    if too_deep(bytes(data)):
         raise FormatError(f"Not a valid {name}: it nests more than {MAX_DEPTH} levels deep.")
     try:
         envelope = msgspec.json.decode(data, type=_Envelope)
@@ -82,7 +82,7 @@ def decode(data: Bytes, kind: type[T]) -> T:
     return record  # type: ignore[no-any-return]
 
 
-def _too_deep(data: bytes) -> bool:
+def too_deep(data: bytes) -> bool:
     """Ethereum libraries lift the recursion limit so far that parsing could overflow the stack."""
     if data.count(b"[") + data.count(b"{") <= MAX_DEPTH:
         return False

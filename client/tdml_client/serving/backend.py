@@ -6,13 +6,12 @@ from typing import Protocol
 from torch import Tensor
 
 from tdml.core import TdmlError
-from tdml.graph.shapes import BatchShape
 from tdml.serving.answers import SignedAnswer
 
 
 @dataclass(frozen=True, slots=True)
 class Batch:
-    shape: BatchShape
+    rows: int
     payload: bytes
     """The columns, as `tdml.core.tensors.pack` gives them."""
     request_ids: tuple[str, ...]
@@ -67,4 +66,4 @@ class Backends(Protocol):
         """It can take batches. Adding it twice changes nothing."""
 
     def remove(self, backend: Backend) -> None:
-        """Start no more calls of its `infer`. Those under way go on until they end."""
+        """Send it no more batches. Calls under way go on, and one more may be just starting."""

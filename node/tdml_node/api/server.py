@@ -13,6 +13,7 @@ import uvicorn
 
 from tdml.chain.connection import Connection
 from tdml.core import StorageError, TdmlError
+from tdml.core.listeners import listen, url_of
 from tdml.wallet import parse_address
 from tdml_node.api.app import build_app
 from tdml_node.api.feed import Feed
@@ -47,14 +48,13 @@ def serve(
             # uvicorn raises the signal again once it has stopped, and a stop is no failure.
             previous = signal.signal(signal.SIGTERM, signal.default_int_handler)
             cleanup.callback(signal.signal, signal.SIGTERM, previous)
-        listener = cleanup.enter_context(_listen(host, port))
+        listener = cleanup.enter_context(listen(host, port))
         cleanup.callback(_lock(folder).release)
         store = cleanup.enter_context(contextlib.closing(EventStore(folder)))
         indexer = Indexer(connection, address, store, confirmations)
         cleanup.callback(indexer.stop)
         indexer.start()
-        shown = {"": "127.0.0.1", "0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
-        url = f"http://{f'[{shown}]' if ':' in shown else shown}:{listener.getsockname()[1]}"
+        url = url_of(host, listener)
         _Server(indexer, lambda: ready(url)).run([listener])
 
 
@@ -89,19 +89,6 @@ class _Server(uvicorn.Server):
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         self._feed.close()
         await super().shutdown(sockets)
-
-
-def _listen(host: str, port: int) -> socket.socket:
-    try:
-        family = socket.AF_INET6 if ":" in host else socket.AF_INET
-        listener = socket.create_server((host, port), family=family)
-    except (OSError, OverflowError, TypeError) as error:
-        raise TdmlError(
-            f"Cannot listen on {host}:{port}: {error}. Choose another port, or 0 for any."
-        ) from error
-    # Connections inherit this. Without it, a body waits 40 ms for its header to be acknowledged.
-    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-    return listener
 
 
 def _lock(folder: Path) -> filelock.BaseFileLock:

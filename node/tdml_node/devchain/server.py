@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import signal
-import socket
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -11,7 +10,7 @@ from typing import Any
 
 from aiohttp import WSMsgType, web
 
-from tdml.core import TdmlError
+from tdml.core.listeners import listen, url_of
 from tdml_node.devchain import jsonrpc
 from tdml_node.devchain.chain import Chain
 from tdml_node.devchain.database import Database
@@ -33,21 +32,14 @@ def serve(folder: Path, host: str, port: int, ready: Callable[[str], None]) -> N
 
 
 async def _serve(chain: Chain, host: str, port: int, ready: Callable[[str], None]) -> None:
-    family = socket.AF_INET6 if ":" in host else socket.AF_INET
-    try:
-        listener = socket.create_server((host, port), family=family)
-    except (OSError, OverflowError) as error:
-        raise TdmlError(
-            f"Cannot listen on {host}:{port}: {error}. Choose another port, or 0 for any."
-        ) from error
+    listener = listen(host, port)
     stop, runner = asyncio.Event(), web.ServerRunner(_Server(chain), shutdown_timeout=0.01)
     with contextlib.suppress(RuntimeError):  # Only the main thread can take signals.
         asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, stop.set)
     await runner.setup()
     try:
         await web.SockSite(runner, listener).start()
-        shown = {"": "127.0.0.1", "0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
-        ready(f"http://{f'[{shown}]' if ':' in shown else shown}:{listener.getsockname()[1]}")
+        ready(url_of(host, listener))
         await stop.wait()
     finally:
         await runner.cleanup()
