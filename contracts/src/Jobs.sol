@@ -3,6 +3,7 @@ pragma solidity 0.8.30;
 
 import {IERC20, SafeERC20} from "@openzeppelin/contracts/token/ERC20/utils/SafeERC20.sol";
 import {EIP712} from "@openzeppelin/contracts/utils/cryptography/EIP712.sol";
+import {Multicall} from "@openzeppelin/contracts/utils/Multicall.sol";
 
 import {Appeals} from "./Appeals.sol";
 import "./Errors.sol";
@@ -24,7 +25,9 @@ import "./Types.sol";
 /// Liveness: every state has a deadline, after which anyone can call `windUp`, `dropLate`,
 /// `resolve` or `settle`. Both assume that the chain includes an honest party's transaction within
 /// `minTimeout`.
-contract Jobs is EIP712 {
+/// `multicall` makes several calls as its sender, all or none. It is not payable, so no payment can
+/// be counted twice.
+contract Jobs is EIP712, Multicall {
     using SafeERC20 for IERC20;
 
     /// @dev What `summary` returns.

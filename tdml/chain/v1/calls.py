@@ -191,10 +191,7 @@ class Contracts:
 
     def commit(self, job: int, commitments: Sequence[SignedCommitment]) -> TransactionReceipt:
         """Post commitments to one attempt. Posting one again is harmless."""
-        attempts = {(each.commitment.round, each.commitment.attempt) for each in commitments}
-        if len(attempts) != 1:
-            raise ChainError(f"Give commitments to exactly one attempt, not {sorted(attempts)}.")
-        return self._send("commit", job, *attempts.pop(), [_signed(each) for each in commitments])
+        return self._send("commit", job, *commit_arguments(commitments))
 
     def seal_round(self, job: int) -> TransactionReceipt:
         return self._send("sealRound", job)
@@ -227,9 +224,8 @@ class Contracts:
         `rollback` is the first round to undo, and the convict that forged it. Without `audited`
         the wages count only once a later close says that all audits have finished.
         """
-        (loss_bits,) = struct.unpack(">Q", struct.pack(">d", math.nan if loss is None else loss))
-        outcome = (secret, model, report, advance, loss_bits, audited, *(rollback or (0, NOBODY)))
-        return self._close(job, outcome, judgements(verdicts, reasons, usage_bps))
+        said = outcome(secret, model, report, advance, loss, rollback=rollback, audited=audited)
+        return self._close(job, said, judgements(verdicts, reasons, usage_bps))
 
     # Appeals
 
@@ -262,6 +258,7 @@ class Contracts:
     resign = _later("resign")
     release_bond = _later("release_bond")
     extend_deadline = _later("extend_deadline")
+    turn_window = _later("turn_window")
     declare_quorum = _later("declare_quorum")
     seal_late = _later("seal_late")
     close_late = _later("close_late")
@@ -305,6 +302,27 @@ class Contracts:
         if self.sender is None:
             raise ChainError("This call sends a transaction, which needs an account.")
         return self.sender
+
+
+def commit_arguments(commitments: Sequence[SignedCommitment]) -> tuple[object, ...]:
+    attempts = {(each.commitment.round, each.commitment.attempt) for each in commitments}
+    if len(attempts) != 1:
+        raise ChainError(f"Give commitments to exactly one attempt, not {sorted(attempts)}.")
+    return *attempts.pop(), [_signed(each) for each in commitments]
+
+
+def outcome(
+    secret: bytes,
+    model: Digest,
+    report: Digest,
+    advance: bool,
+    loss: float | None,
+    *,
+    rollback: tuple[int, Address] | None = None,
+    audited: bool = True,
+) -> tuple[Any, ...]:
+    (loss_bits,) = struct.unpack(">Q", struct.pack(">d", math.nan if loss is None else loss))
+    return secret, model, report, advance, loss_bits, audited, *(rollback or (0, NOBODY))
 
 
 def judgements(

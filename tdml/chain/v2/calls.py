@@ -3,7 +3,7 @@
 import re
 import threading
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from eth_abi.abi import encode
 from eth_utils.crypto import keccak
@@ -16,11 +16,28 @@ from tdml.chain.sender import InsufficientFundsError, Sender
 from tdml.chain.token import Token
 from tdml.chain.v1 import calls
 from tdml.core import Digest
+from tdml.protocol.commitment import SignedCommitment
 from tdml.protocol.terms import BPS, MAX_PIPELINES, Role, Ruling, Terms, Verdict
 from tdml.wallet import Address
 
 _PAYING = threading.Lock()
 """An allowance is set and then used, and another payment must not come in between."""
+
+
+class WindowClosing(NamedTuple):
+    secret: bytes
+    model: Digest
+    report: Digest
+    verdicts: Mapping[Address, Verdict]
+    reasons: Mapping[Address, int]
+    usage_bps: Mapping[Address, int]
+
+
+class WindowOpening(NamedTuple):
+    secret_hash: Digest
+    commitments: Sequence[SignedCommitment]
+    """Of every seat of the pipelines that are to take part."""
+    staffings: int
 
 
 class Contracts(calls.Contracts):
@@ -104,6 +121,29 @@ class Contracts(calls.Contracts):
 
     def extend_deadline(self, job: int) -> TransactionReceipt:
         return self._send("extendDeadline", job)
+
+    # Services
+
+    def turn_window(
+        self, job: int, closing: WindowClosing | None, opening: WindowOpening | None
+    ) -> TransactionReceipt:
+        """Close a service's window and open the next, sealed, in one transaction: both or neither.
+
+        So a replica that goes on is never without a window in which it can be convicted.
+        """
+        steps: dict[str, tuple[object, ...]] = {}
+        if closing:
+            said = calls.outcome(closing.secret, closing.model, closing.report, True, None)
+            judged = calls.judgements(closing.verdicts, closing.reasons, closing.usage_bps)
+            steps["closeRound"] = said, judged
+        if opening:
+            pipelines = (each.commitment.pipeline for each in opening.commitments)
+            chosen = calls.bit_set(pipelines, MAX_PIPELINES)
+            steps["openRound"] = opening.secret_hash, chosen, opening.staffings
+            steps["commit"] = calls.commit_arguments(opening.commitments)
+        function = self.deployment.artifacts.function
+        data = [function(name).encode((job, *arguments)) for name, arguments in steps.items()]
+        return self._send("multicall", data)
 
     # Late work
 
