@@ -5,7 +5,7 @@ trainer. Nobody can tell from the chain that a node is down, so those next in li
 """
 
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Container, Mapping
 from functools import cached_property
 from itertools import islice
 from typing import Protocol
@@ -16,7 +16,7 @@ from tdml.modes import mode_of
 from tdml.modes.placement import Lineup, Placement
 from tdml.protocol.metadata import Notice, cuts_of, listing_of, notice_of
 from tdml.protocol.state import JobState, NodeState, PipelineState, Stamp
-from tdml.protocol.terms import Role
+from tdml.protocol.terms import MAX_PIPELINES, Role
 from tdml.scheduling import timing
 from tdml.scheduling.admission import Admission
 from tdml.scheduling.asks import Asks, ranking_asks
@@ -122,9 +122,11 @@ class Hiring:
         ]
         return [address for address in hopeful[:wanted] if address not in applied]
 
-    def servers(self) -> list[tuple[int, Address]]:
-        """The applicant for each pipeline that lacks a server."""
-        vacant = [each.index for each in self.job.pipelines if each.server is None]
+    def servers(
+        self, pipelines: Container[int] = range(MAX_PIPELINES)
+    ) -> list[tuple[int, Address]]:
+        """The applicant for each of these pipelines that lacks a server."""
+        vacant = [p.index for p in self.job.pipelines if p.server is None and p.index in pipelines]
         hired = self._by_registration(self.applicants(Role.SERVER)[: len(vacant)])
         return list(zip(vacant, hired, strict=False))
 

@@ -25,6 +25,7 @@ from tdml_node.runtime.host import Host
 from tdml_node.runtime.node import Duty
 from tdml_node.settings import NodeSettings
 from tdml_node.validator.access import AccessPolicy, parse_scope
+from tdml_node.validator.base_coordinator import Coordinator
 from tdml_node.validator.coordinator import JobCoordinator
 from tdml_node.validator.daemon import Validator
 from tdml_node.validator.panel import PanelMember
@@ -164,7 +165,7 @@ class HostileValidator(Validator):
         if report := _SKIPPED_AUDITS.get(name):
             _skip_audits(report)
 
-    def new_coordinator(self, job: int) -> JobCoordinator:
+    def new_coordinator(self, job: int) -> Coordinator:
         if self._lie is None:
             return super().new_coordinator(job)
         kind = _AcknowledgingCoordinator if self._signs_first else _LyingCoordinator

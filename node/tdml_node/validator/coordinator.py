@@ -2,8 +2,7 @@
 
 import contextlib
 import logging
-from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from functools import cached_property, partial
 
 from tdml.chain.connection import ChainError
@@ -15,89 +14,45 @@ from tdml.judging.judge import Judge, Offer
 from tdml.judging.report import Report
 from tdml.protocol.commitment import hash_secret
 from tdml.protocol.early_stopping import out_of_patience
-from tdml.protocol.metadata import is_portable
 from tdml.protocol.reasons import Reason
-from tdml.protocol.state import AttemptState, JobState, JobStatus
+from tdml.protocol.state import AttemptState, JobState
 from tdml.protocol.terms import Verdict
 from tdml.services import messages
 from tdml.services.job_vaults import MODELS, REPORTS
-from tdml.wallet import Address
 from tdml_node.runtime.node import Duty
-from tdml_node.validator.acceptance import consider, readable_notice, why_unable
+from tdml_node.validator.acceptance import readable_notice
+from tdml_node.validator.base_coordinator import TICK_SECONDS, Coordinator
 from tdml_node.validator.collecting import collect
 from tdml_node.validator.deadlines import (
     NOT_JUDGED,
-    DeadlineKeeper,
     is_last_call,
     is_last_call_late,
-    margin_seconds,
 )
-from tdml_node.validator.ending import JobEnding
-from tdml_node.validator.job_store import JobNotHeldError, StoredJob
 from tdml_node.validator.late_work import LateWorkJudge
 from tdml_node.validator.local_faults import (
     CancelledError,
-    LostBlobError,
-    RetryingExecutor,
-    retry_local_faults,
 )
 from tdml_node.validator.membership import Membership
 from tdml_node.validator.provisional import delete_provisional, make_durable
 from tdml_node.validator.quorum import Quorum
-from tdml_node.validator.repair import JobRepair, RepairingExecutor
-from tdml_node.validator.reproduce_failure import reproduce_failure
 from tdml_node.validator.service import ValidatorService
 from tdml_node.validator.uploads import RoundUploads
 
-_TICK_SECONDS = 0.5
-_MAX_FALSE_ALARMS = 2
-"""Each costs the validator a run of a whole pipeline."""
 _DIVERGED = "Honest training gives a loss that is not finite. Lower the learning rate."
 _STOPPED_EARLY = "The validation loss has not fallen for as many rounds as the job's patience."
 
 _log = logging.getLogger(__name__)
 
 
-class JobCoordinator:
+class JobCoordinator(Coordinator):
     def __init__(self, service: ValidatorService, job: int) -> None:
-        self.service, self.node, self.id = service, service.node, job
-        self.reports = service.reports(job)
-        self._ending = JobEnding(self.node, job, service.standby_link(job))
-        self._investigated: dict[int, object] = {}
+        super().__init__(service, job)
         self._judging: tuple[Judge, RoundUploads] | None = None
         """While the open attempt's audits run."""
         self._late_judges: dict[object, LateWorkJudge] = {}
         """By the key of their work."""
-        self._false_alarms = Counter[Address]()
-        self._contracts, self._watch = self.node.contracts, self.node.watch
 
-    @property
-    def job(self) -> JobState:
-        return self.node.job(self.id)
-
-    @property
-    def _held(self) -> StoredJob:
-        return self.service.job_store.job(self.job)
-
-    @cached_property
-    def executor(self) -> RetryingExecutor:
-        own = self.service.executor.for_job(
-            portable=is_portable(self.job), wanted=lambda: self.job.running
-        )
-        return RetryingExecutor(self.node, RepairingExecutor(self._repair, own), self.id)
-
-    def duties(self, job: JobState) -> Iterator[Duty]:
-        if job.status is JobStatus.POSTED:
-            if self.node.address not in job.bonded:
-                yield "consider the job", partial(consider, self.service, self.id)
-            return
-        if self._ending.fault:
-            margin = self._margin_seconds(job.terms.challenge_timeout)
-            yield "give the job up", partial(self._ending.give_up, margin)
-            return
-        if job.query_deadline:
-            yield "answer the standby", partial(self.perform, self.answer_query)
-        yield from DeadlineKeeper(self.node, self._ending).duties(job)
+    def work_duties(self, job: JobState) -> Iterator[Duty]:
         # Only where sound work wins its wage back on appeal, since the delay may be this node's.
         can_appeal = job.terms.has_panel and promises_replay(job)
         now, floor = self._watch.now(), self._contracts.min_timeout
@@ -105,8 +60,6 @@ class JobCoordinator:
             yield "close it unfinished", partial(self.close_unfinished, *self._judging)
         if not job.finishing:
             yield "keep it staffed", partial(self.perform, self.keep_staffed)
-        if self.reports.now.failures:
-            yield "look into a failure", partial(self.perform, self.investigate)
         if attempt := job.current:
             close = partial(self.perform, partial(self.close, attempt))
             yield f"close round {attempt.round}.{attempt.attempt}", close
@@ -117,22 +70,6 @@ class JobCoordinator:
                 late = self._late_judges.get(work.key)
                 if can_appeal and late and late.busy and is_last_call_late(job, work, now, floor):
                     yield f"{name} unfinished", late.close_unfinished
-
-    def perform(self, duty: Callable[[], None]) -> None:
-        """Begin the duty again after each repair. If a blob is lost for good, give the job up."""
-        if unable := why_unable(self.service, self.job):  # as after an upgrade of PyTorch
-            self._ending.note_fault(f"The validator cannot go on: {unable}.")
-            return
-        try:
-            self._repair.run(duty)
-        except (LostBlobError, JobNotHeldError) as error:
-            self._ending.note_fault(str(error))
-
-    def answer_query(self) -> None:
-        """A validator that no longer holds the job stays silent, so that the standby takes over."""
-        self._raise_if_lost()
-        self.service.job_store.job(self.job)
-        self.node.send(self._contracts.answer_query, self.id)
 
     def keep_staffed(self) -> None:
         """Fill seats for as long as the job runs, and open each round when its seats are ready."""
@@ -156,7 +93,7 @@ class JobCoordinator:
                 elif last_call:
                     reasons = ["No pipeline could be staffed in time.", *readiness.waiting[:1]]
                     self._ending.abandon(" ".join(reasons))
-            self._await_change(self._staffing, before, self._watch.now() + _TICK_SECONDS)
+            self._await_change(self._staffing, before, self._watch.now() + TICK_SECONDS)
 
     def close(self, attempt: AttemptState) -> None:
         uploads = self.service.uploads(self.job, attempt)
@@ -214,24 +151,6 @@ class JobCoordinator:
 
     def judge(self, judge: Judge, sealed: AttemptState, uploads: RoundUploads) -> Report:
         return judge.decide(sealed, uploads.deliveries_to_judge(), uploads, self._held.enrolments)
-
-    def investigate(self) -> None:
-        """End the job with the error that a trainer reported, if this node gets it too."""
-        address, job = min(self.reports.now.failures, default=""), self.job
-        self.reports.update(failures=lambda held: held - {address})
-        if (seat := job.seat(address)) is None or self._false_alarms[address] >= _MAX_FALSE_ALARMS:
-            return
-        enrolled = (held := self._held).is_enrolled(job, seat)
-        # A round is the whole pipeline's, and a probe one seat's.
-        work = job.model if enrolled else seat
-        if self._investigated.get(seat.pipeline) == work:
-            return
-        self._investigated[seat.pipeline] = work
-        with contextlib.suppress(CancelledError):
-            if reason := reproduce_failure(self.executor, held, job, seat, enrolled=enrolled):
-                retry_local_faults(self.node, self.id, lambda: self._ending.abandon(reason))
-            else:
-                self._false_alarms[address] += 1
 
     def _open(self, checked: JobState, pipelines: list[int]) -> None:
         """The contracts refuse it if the seats have changed since they were checked."""
@@ -304,16 +223,6 @@ class JobCoordinator:
                 why = each.audit.detail or each.reason.text
                 _log.warning("Job %d: %s is %s: %s.", job, each.address, each.verdict, why)
 
-    def _raise_if_lost(self) -> None:
-        if reason := self._repair.fatal:
-            raise LostBlobError(reason)
-
-    def _margin_seconds(self, timeout: int) -> float:
-        return margin_seconds(self.job, timeout, self._contracts.min_timeout)
-
-    def _await_change(self, look: Callable[[], object], seen: object, until: float) -> None:
-        self._watch.wait(lambda: look() != seen, until=until)
-
     def _staffing(self) -> object:
         """Changes whenever the seats may. It runs under the ledger's lock, so it reads no store."""
         job = self.job
@@ -336,16 +245,6 @@ class JobCoordinator:
         in_time = self._watch.now() + 2 * job.terms.challenge_timeout < sealed.judge_deadline
         loss = report.score.loss if report.score else None
         return bool(recipe.state_interval) and in_time and out_of_patience(job, [loss])
-
-    def _secret(self, round: int, attempt: int, late_pipeline: int | None = None) -> bytes:
-        """Derived from the node's key, so that a restart cannot lose it."""
-        name = f"draw/{self.node.deployment}/{self.id}/{self.job.terms.spec}/{round}/{attempt}"
-        late = "" if late_pipeline is None else f"/late-{late_pipeline}"
-        return self.node.identity.storage_key(name + late)
-
-    @cached_property
-    def _repair(self) -> JobRepair:
-        return self.service.repair(self.id)
 
     @cached_property
     def _membership(self) -> Membership:

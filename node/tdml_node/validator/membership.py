@@ -1,6 +1,7 @@
 """Keeping a job's seats filled, and deciding when a round has waited long enough for them."""
 
 import logging
+from collections.abc import Container
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import islice
@@ -8,7 +9,7 @@ from itertools import islice
 from tdml.modes.placement import Lineup
 from tdml.protocol.metadata import Notice, Workloads, computes, listing_of
 from tdml.protocol.state import JobState, PipelineState
-from tdml.protocol.terms import Role, Verdict
+from tdml.protocol.terms import MAX_PIPELINES, Role, Verdict
 from tdml.scheduling import timing
 from tdml.scheduling.floors import Floors
 from tdml.scheduling.hiring import TURNS, Hiring, Market, VacancyClock, lineup_flaw, vacancies
@@ -46,8 +47,11 @@ class Membership:
         self._since: dict[int, tuple[object, float]] = {}
         self._server_clock = VacancyClock()
 
-    def reconcile(self) -> Readiness | None:
-        """Make one change to the seats and return None or, if none is due, say how they stand."""
+    def reconcile(self, wanted: Container[int] = range(MAX_PIPELINES)) -> Readiness | None:
+        """Make one change to the seats and return None or, if none is due, say how they stand.
+
+        Only the `wanted` pipelines are filled and waited for.
+        """
         node, job = self._node, self._node.job(self._job)
         nodes, readiness = node.watch.ledger.nodes, Readiness()
         # The contracts would refuse every hire that names one of these.
@@ -60,16 +64,18 @@ class Membership:
         hiring = Hiring(job, self._notice, self._market)
         waited = self._server_clock.waited(job, Role.SERVER, node.watch.now())
         gathered = vacancies(job, Role.SERVER) and not hiring.awaited(Role.SERVER, waited)
-        if gathered and (hires := hiring.servers()):
+        if gathered and (hires := hiring.servers(wanted)):
             node.send(node.contracts.hire_servers, job.id, hires)
             return None
         matches = hiring.match(self._spec)
         busy = {pipeline.index for work in job.open_work for pipeline in work.pipelines}
         for pipeline in job.pipelines:
             if pipeline.index in busy:
+                self._since.pop(pipeline.index, None)
                 continue
-            awaited, why = self._awaited(job, pipeline, matches.get(pipeline.index))
-            waited = self._waited(pipeline, bool(awaited)) if why else 0.0
+            is_wanted, match = pipeline.index in wanted, matches.get(pipeline.index)
+            awaited, why = self._awaited(job, pipeline, match) if is_wanted else ([], "")
+            waited = self._waited(pipeline, bool(awaited))
             dismissal = self._dismissal(job, pipeline)
             probe_seconds = job.terms.round_timeout * max(1, self._probe_rounds)
             limit_seconds = min(max(probe_seconds, 30), job.terms.hire_timeout / 2)
@@ -81,6 +87,8 @@ class Membership:
                 _log.warning("Job %d: dismissing %s. %s", job.id, ", ".join(addresses), reason)
                 node.send(node.contracts.dismiss, job.id, addresses, reason)
                 return None
+            if not is_wanted:
+                continue
             if not why:
                 readiness.ready.append(pipeline.index)
                 continue
@@ -88,7 +96,7 @@ class Membership:
             to_come = set(hiring.ranked(role)) - set(job.applicants)
             apply_seconds = max(_APPLY_SECONDS, TURNS * hiring.turn_seconds)
             applications_closed = node.watch.passed(node.watch.now() - waited + apply_seconds)
-            unhired = pipeline.server is None and bool(hiring.servers())
+            unhired = pipeline.server is None and bool(hiring.servers(wanted))
             if awaited or unhired or (to_come and not applications_closed):
                 readiness.may_become_ready = True
             if not awaited:
