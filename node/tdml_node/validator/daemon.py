@@ -5,15 +5,19 @@ from contextlib import nullcontext
 from functools import partial
 from typing import NoReturn
 
+from tdml.protocol.metadata import service_of
 from tdml.protocol.state import EndReason, JobState
 from tdml.services.remote_job import holders_of
 from tdml_node.runtime.host import Host
 from tdml_node.runtime.node import Duty, Node
 from tdml_node.settings import NodeSettings
+from tdml_node.validator.base_coordinator import Coordinator
 from tdml_node.validator.coordinator import JobCoordinator
 from tdml_node.validator.job_store import JobStore
 from tdml_node.validator.panel import PanelMember
 from tdml_node.validator.service import ValidatorService
+from tdml_node.validator.serving.calls import ServiceCalls
+from tdml_node.validator.serving.coordinator import ServiceCoordinator
 from tdml_node.validator.standby import Standby
 
 
@@ -25,7 +29,8 @@ class Validator(Node):
         self.service = ValidatorService(self, self.job_store, self.executor)
         self.listener = self.service.listener
         self.panel = PanelMember(self, self.executor, self.service.demanded_models)
-        self._coordinators: dict[int, JobCoordinator] = {}
+        self._coordinators: dict[int, Coordinator] = {}
+        ServiceCalls(self.service, self._coordinators).serve_on(self.listener)
         self._standbys: dict[int, Standby] = {}
         self._in_memory: set[int] = set()
 
@@ -33,8 +38,9 @@ class Validator(Node):
         with self.service.staging.sweeping() if self.service.staging else nullcontext():
             super().run()
 
-    def new_coordinator(self, job: int) -> JobCoordinator:
-        return JobCoordinator(self.service, job)
+    def new_coordinator(self, job: int) -> Coordinator:
+        kind = ServiceCoordinator if service_of(self.job(job)) else JobCoordinator
+        return kind(self.service, job)
 
     def new_standby(self, job: int) -> Standby:
         return Standby(self.service, job)

@@ -29,7 +29,7 @@ def reproduce_failure(
             probe = placement.probe(seat, cuts)
             error = executor.run(error_of, partial(run_probe, spec, probe, executor.device))
             return error and f"The job's graph fails on the probe's made-up rows. {error}"
-        if mode.elastic or mode.private_rows:  # it needs peers, or rows that are not here
+        if mode.elastic or mode.private_rows or mode.serves:  # it needs peers, or others' rows
             return None
         stores = vaults[MODELS], vaults[shard_name(seat.pipeline)], scratch
         stages = (Seat(seat.address, seat.pipeline, stage) for stage in range(len(cuts)))

@@ -59,6 +59,7 @@ def _history(job: JobState, held: StoredJob) -> _Blobs:
     for attempt in job.past_work:
         if attempt.outcome:
             yield REPORTS, attempt.outcome.report
+        if attempt.outcome and not held.mode.serves:
             report = decode(held.vaults[REPORTS].get(attempt.outcome.report), Report)
             deliveries = filter(None, (finding.delivery for finding in report.findings))
             yield from ((work_name(attempt), digest) for digest in deliveries)

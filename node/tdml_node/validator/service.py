@@ -12,7 +12,7 @@ from tdml.core.streams import collect
 from tdml.judging.context import RoundContext
 from tdml.proof.executor import Executor
 from tdml.proof.trace import Delivery
-from tdml.protocol.metadata import cuts_of
+from tdml.protocol.metadata import cuts_of, service_of
 from tdml.protocol.state import AttemptState, JobState, Seat
 from tdml.rpc import Listener
 from tdml.rpc.bucket_service import serve_bucket
@@ -102,6 +102,8 @@ class ValidatorService:
 
     def uploads(self, job: JobState, attempt: AttemptState) -> RoundUploads:
         self.access.require_acting(job)
+        if service_of(job):
+            raise RefusedError(f"Job {job.id} is a service, whose seats hand in no updates.")
         # A lock for each job, since this reads from storage, which may be slow.
         with self._opening.setdefault(job.id, threading.Lock()):
             known, (_, place) = self._uploads.setdefault(job.id, {}), attempt.key
