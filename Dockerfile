@@ -21,7 +21,7 @@ RUN pip install --no-deps .
 
 USER 10001
 WORKDIR /data
-ENV TDML_HOME=/data TDML_METRICS=0.0.0.0:9100
+ENV TDML_HOME=/data TDML_PRIVACY_FOLDER=/data/privacy TDML_METRICS=0.0.0.0:9100
 HEALTHCHECK --interval=10s --timeout=10s --start-period=5m \
     CMD ["python", "-S", "/opt/tdml/source/docker/health.py", "9100"]
 ENTRYPOINT ["tdml-node"]

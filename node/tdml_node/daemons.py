@@ -54,7 +54,7 @@ def run_daemon(
     `ready` gets the node of the newest deployment.
     """
     signal.signal(signal.SIGTERM, signal.default_int_handler)
-    monitor = Monitor()
+    monitor = Monitor(shows_usage=settings.max_epsilon is None)
 
     def started() -> None:
         monitor.host = host

@@ -5,8 +5,11 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
+from tdml.core import TdmlError
+from tdml.privacy.plan import MAX_EPSILON
 from tdml.protocol.terms import Role
 from tdml.wallet import Address
+from tdml_node.privacy import DEFAULT_DELTA
 
 ETHER = 10**18
 DEV_STAKE = 100_000 * ETHER
@@ -66,9 +69,29 @@ class NodeSettings:
     """A trainer's own rows, by the names that federated jobs call them."""
     dataset_clients: frozenset[Address] = frozenset()
     """If any are given, only they may train on those rows."""
+    max_epsilon: float | None = None
+    """If given, what each dataset may spend over all jobs, none of which may lack privacy."""
+    delta: float = DEFAULT_DELTA
+    privacy_folder: Path | None = None
+    """Where the spent budgets are kept; by default under `home`."""
     ranks: int = 1
     """The processes that torchrun started for this trainer."""
     parallelism: Literal["data", "tensor"] = "data"
     confirmations: int = 0
     metrics: str | None = None
     """The host and port for /metrics and /healthz, if they are wanted."""
+
+    def __post_init__(self) -> None:
+        check_privacy_limit(self.max_epsilon, self.delta, self.ranks)
+
+
+def check_privacy_limit(max_epsilon: float | None, delta: float, ranks: int = 1) -> None:
+    if not 0 < delta < 1:
+        raise TdmlError(f"delta is {delta}, and must be between 0 and 1, such as 1e-5.")
+    if max_epsilon is not None and not 0 < max_epsilon <= MAX_EPSILON:
+        raise TdmlError(
+            f"The limit on epsilon is {max_epsilon}, and must be above 0 and at most "
+            f"{MAX_EPSILON:g}, such as 3."
+        )
+    if max_epsilon is not None and ranks > 1:
+        raise TdmlError("Private training takes one process. Run --max-epsilon without torchrun.")

@@ -8,7 +8,7 @@ the last one's results. Opacus's PRV accountant is a little tighter, and has nei
 import logging
 import math
 import warnings
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Sequence
 from functools import cache, lru_cache
 from importlib.util import find_spec
 from typing import Annotated, Any
@@ -27,6 +27,7 @@ _FRACTIONAL = np.array([n / 4 for n in range(6, 32) if n % 4])
 _WHOLE = np.array([*range(2, 65), 80, 96, 128, 192, 256, 512], dtype=float)
 _ORDERS = np.concatenate([_FRACTIONAL, _WHOLE])
 _SLOW_SERIES_NOISE = 4.0
+_SOME_STEPS = 100
 
 
 class Mechanism(Record, frozen=True):
@@ -41,9 +42,13 @@ ROW_COUNT = Mechanism(1.0, 32.0, 1)
 """The release of a dataset's row count. Its `noise_multiplier` is a standard deviation in rows."""
 
 
+def has_accountant() -> bool:
+    """Whether Opacus is installed. This does not import it."""
+    return find_spec("opacus") is not None
+
+
 def require_accountant() -> None:
-    """Raise unless Opacus is installed. This does not import it."""
-    if find_spec("opacus") is None:
+    if not has_accountant():
         raise TdmlError(
             "Differential privacy needs Opacus. Install it with: pip install 'tdml[privacy]'"
         )
@@ -70,18 +75,37 @@ def job_epsilon(sampling_rate: float, noise_multiplier: float, steps: int, delta
 def calibrate_noise(epsilon: float, delta: float, sampling_rate: float, steps: int) -> float:
     """The least noise multiplier, to a thousandth of itself, whose `job_epsilon` is in bounds."""
     _check(0 < epsilon < math.inf, f"an epsilon of {epsilon}: it must be positive and finite")
-    low, high = MIN_NOISE, MAX_NOISE
-    if (least := job_epsilon(sampling_rate, high, steps, delta)) > epsilon:
+    if (least := job_epsilon(sampling_rate, MAX_NOISE, steps, delta)) > epsilon:
         raise JobError(
             f"No amount of noise keeps {steps:,} steps within epsilon {epsilon:g} at delta "
             f"{delta:g}: the least is {least:.3g}. Raise epsilon or delta, or take fewer steps."
         )
+    return _least_noise(lambda noise: job_epsilon(sampling_rate, noise, steps, delta) <= epsilon)
+
+
+def epsilon_left(history: Sequence[Mechanism], limit: float, delta: float) -> float:
+    """About the largest epsilon that one more job can have, for all to stay within `limit`.
+
+    That is more than the difference, since epsilons add up roughly as squares. It is worked out
+    for a job that takes every row in every step.
+    """
+
+    def fits(noise: float) -> bool:
+        return epsilon_of([*history, ROW_COUNT, Mechanism(1.0, noise, _SOME_STEPS)], delta) <= limit
+
+    if not fits(MAX_NOISE):
+        return 0.0
+    if not any(each.steps for each in history):
+        return limit
+    return job_epsilon(1.0, _least_noise(fits), _SOME_STEPS, delta)
+
+
+def _least_noise(suffices: Callable[[float], bool]) -> float:
+    """`MAX_NOISE` must suffice."""
+    low, high = MIN_NOISE, MAX_NOISE
     while high > low * 1.001:
         middle = math.sqrt(low * high)
-        if job_epsilon(sampling_rate, middle, steps, delta) <= epsilon:
-            high = middle
-        else:
-            low = middle
+        low, high = (low, middle) if suffices(middle) else (middle, high)
     return high
 
 

@@ -64,6 +64,16 @@ class Price(OpenRecord, frozen=True):
     """Whether it comes down to what a job can pay, as far as `min_wage`."""
 
 
+class PrivacyOffer(OpenRecord, frozen=True):
+    """A trainer's terms for differential privacy on its own rows."""
+
+    max_epsilon: Epsilon | None = None
+    """With one, it takes no job on its rows that has no epsilon."""
+    delta: Delta | None = None
+    left: dict[str, Annotated[float, Meta(ge=0)]] = {}  # noqa: RUF012
+    """By dataset, about the largest epsilon at that delta that one more job can have."""
+
+
 class Listing(OpenRecord, frozen=True):
     """How to reach a node and what it offers. A trainer has no endpoint: it only dials out."""
 
@@ -93,6 +103,8 @@ class Listing(OpenRecord, frozen=True):
     """Whether it stores in a bucket, where it makes no second copies."""
     serves: bool = False
     """Whether it can do its role's part in a service."""
+    privacy: PrivacyOffer | None = None
+    """None if it cannot train with differential privacy."""
 
 
 class Workload(Record, frozen=True):

@@ -22,6 +22,7 @@ from tdml.scheduling.asks import MAX_BOND_RATIO, Asks, Position, default_price
 from tdml.scheduling.disk import why_disk_too_small
 from tdml.scheduling.exposure import why_overexposed
 from tdml.scheduling.floors import NO_FLOORS, Floors
+from tdml.scheduling.privacy import why_privacy_refused
 from tdml.scheduling.replayability import IMPOSSIBLE, why_not_replayable
 from tdml.scheduling.timing import (
     CORE_GFLOPS,
@@ -137,6 +138,8 @@ class Admission:
             return "it is not on the job's allow list"
         if node.role is Role.TRAINER and notice.dataset not in (None, *listing.datasets):
             return f"it offers no dataset called {notice.dataset!r}"
+        if node.role is Role.TRAINER and (reason := why_privacy_refused(listing, notice)):
+            return reason
         if node.role is Role.SERVER and not notice.servers_compute(job.terms):
             return None
         if (offered := listing.hardware.memory_bytes) < notice.memory_bytes:

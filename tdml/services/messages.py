@@ -63,6 +63,8 @@ class Failure(OpenRecord, frozen=True):
     """The caller's probe raised or, if it has passed that, its work on the open round."""
 
     job: _Number
+    privacy_limit: bool = False
+    """Nothing raised: a member says that it may spend no more of its rows' privacy on the job."""
 
 
 class SegmentsDone(OpenRecord, frozen=True):

@@ -14,11 +14,14 @@ _DIGEST_CHARS = 64
 _log = logging.getLogger(__name__)
 
 
-def write_record(store: Store, name: str, record: object) -> None:
-    """The copy goes first, so that it is never older than a record that was acknowledged."""
+def write_record(store: Store, name: str, record: object, *, copy_synced: bool = False) -> None:
+    """The copy goes first, so that it is never older than a record that was acknowledged.
+
+    Only with `copy_synced` does that hold after a power cut too.
+    """
     body = encode(record)
     data = digest_of(body).encode() + body
-    store.unsynced().write(_copy_of(name), data)
+    (store if copy_synced else store.unsynced()).write(_copy_of(name), data)
     store.write(name, data)
 
 

@@ -23,6 +23,7 @@ from tdml.cli.passwords import password_option
 from tdml.core import TdmlError
 from tdml.core.units import format_bytes
 from tdml_node.cli.defaults import rank_settings, settings_for
+from tdml_node.cli.privacy import delta_option, folder_option
 from tdml_node.cli.running import confirmations_option, home_option, service, spawn_fork_server
 from tdml_node.workers import hardware
 
@@ -119,6 +120,13 @@ _listener_options = _together(
     help="Who may train on those files, comma-separated; by default anyone.",
 )
 @option(
+    "--max-epsilon",
+    type=float,
+    help="Take only private jobs on those files, up to this epsilon for each over all jobs.",
+)
+@delta_option
+@folder_option
+@option(
     "--parallelism",
     type=click.Choice(["data", "tensor"]),
     default="data",
@@ -139,6 +147,7 @@ def trainer(datasets: tuple[str, ...], **options: Any) -> None:
     ranks, rank = (int(os.environ[name]) for name in ("WORLD_SIZE", "RANK")) if launched else (1, 0)
     if ranks > 1 and options["max_jobs"] > 1:
         raise TdmlError("A trainer under torchrun takes one seat at a time. Leave out --max-jobs.")
+    _check_privacy(options["max_epsilon"], options["delta"], ranks)
     if rank == 0:
         return _run("trainer", datasets=offered, ranks=ranks, **options)
     forks = spawn_fork_server()
@@ -183,6 +192,15 @@ def server(**options: Any) -> None:
 def validator(workers: int | None, **options: Any) -> None:
     """Hold jobs, audit their rounds and hear appeals, for a fee."""
     _run("validator", workers=workers or min(4, hardware.cores()), **options)
+
+
+def _check_privacy(max_epsilon: float | None, delta: float, ranks: int) -> None:
+    from tdml.privacy.accounting import require_accountant
+    from tdml_node.settings import check_privacy_limit
+
+    check_privacy_limit(max_epsilon, delta, ranks)
+    if max_epsilon is not None:
+        require_accountant()
 
 
 def _run(role: str, adversary: str | None, **options: Any) -> None:

@@ -39,7 +39,8 @@ class EarlyStart:
     """It begins when it is made. Call `take` or `drop` before the seat computes anything else.
 
     A seat with other stages only fetches the model. Its messages would be signed for the next
-    attempt, and would convict it if that attempt began from another model.
+    attempt, and would convict it if that attempt began from another model. So does a member
+    in a job with privacy, which would pay for work that is thrown away.
     """
 
     def __init__(
@@ -92,7 +93,8 @@ class EarlyStart:
             self._runner.fetch(context, seat, self._wanted)
             self._fetched = True
             with self._writing:
-                if len(context.group(seat.pipeline)) == 1 and self._wanted():
+                alone = len(context.group(seat.pipeline)) == 1
+                if alone and not context.spec.recipe.privacy and self._wanted():
                     self._compute()
         except TdmlError as error:  # if the model is the round's after all, it fails again then
             _log.debug("Job %d: an early start ends: %s", context.job, error)

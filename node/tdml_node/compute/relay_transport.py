@@ -112,7 +112,10 @@ class RelayTransport(StageTransport):
             with contextlib.suppress(TdmlError):
                 self._remote.call(messages.REPORT_PROGRESS, progress, _PROGRESS_SECONDS)
 
-        if self._context.spec.execution_version > 1 and time.monotonic() >= self._progress_due:
+        spec = self._context.spec
+        if spec.recipe.privacy:  # how long each segment takes may depend on the rows
+            return
+        if spec.execution_version > 1 and time.monotonic() >= self._progress_due:
             self._progress_due = time.monotonic() + _PROGRESS_SECONDS
             self._start(report)
 

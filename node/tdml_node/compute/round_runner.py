@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection
 from dataclasses import replace
 from functools import partial
 
-from tdml.core import AbandonedError, Digest, MissingBlobError
+from tdml.core import AbandonedError, Digest, MissingBlobError, TdmlError
 from tdml.core.retry import retry
 from tdml.judging.carried_state import starting_blobs
 from tdml.judging.context import RoundContext
@@ -14,19 +14,18 @@ from tdml.modes import work_for
 from tdml.proof.profile import Profile
 from tdml.proof.recording import StageTransport, record_round
 from tdml.proof.trace import Delivery, Numerics
-from tdml.protocol.metadata import notice_of
 from tdml.protocol.state import AttemptState, JobState, Seat
 from tdml.rpc.errors import retry_while
+from tdml.services import messages
 from tdml.services.job_vaults import MODELS, shard_name, state_name, work_name
-from tdml.storage.vault import Vault
-from tdml.training.data import Shard
 from tdml.training.spec import Task
-from tdml_node.compute.datasets import load_dataset
 from tdml_node.compute.held_model import HeldModel
+from tdml_node.compute.own_rows import OwnRows
 from tdml_node.compute.parameter_server_transport import ParameterServerTransport
 from tdml_node.compute.playback_transport import PlaybackTransport
 from tdml_node.compute.relay_transport import RelayTransport
 from tdml_node.compute.seat_worker import SeatWorker, Wanted
+from tdml_node.privacy.accounts import PrivacyLimitError
 from tdml_node.runtime.provider import ProviderNode
 from tdml_node.workers.pool import Worker
 
@@ -42,9 +41,13 @@ def train(task: Task, numerics: Numerics, device: str, transport: StageTransport
 class RoundRunner(SeatWorker):
     def __init__(self, node: ProviderNode, job: JobState, profile: Profile, worker: Worker) -> None:
         super().__init__(node, job, profile, worker)
-        self._own_rows: tuple[Shard, Vault] | None = None
+        self.own_rows = OwnRows(node, job.id)
         self.model = HeldModel(self._remote, partial(node.job, job.id), self._in_worker)
         self._rebuild_due = False
+
+    def close(self) -> None:
+        super().close()
+        self.own_rows.close()
 
     def fetch_rows(self, shards: Collection[int]) -> None:
         if any(shard_name(shard) not in self._remote.vaults for shard in shards):
@@ -94,23 +97,27 @@ class RoundRunner(SeatWorker):
             self.release_models(context.attempt)
             # Checkpoints and sent messages can be made again: only the update waits for the disk.
             work = remote.vaults[work_name(context.attempt)].unsynced()
-            arguments = replace(task, artifacts=work), self._numerics, node.settings.device
             with on_failure:
+                task = self.own_rows.for_run(replace(task, artifacts=work), context.attempt)
+                arguments = task, self._numerics, node.settings.device
                 delivery = self._worker.call(
                     function, *arguments, transport=transport, wanted=wanted
                 )
             transport.flush()
         work.sync(delivery.update.digests)
+        self._warn_of_limit(context.attempt)
         return delivery
 
     def rebuild(
         self, context: RoundContext, seat: Seat, delivery: Delivery, wanted: Wanted
     ) -> None:
         """Run a finished round again on the same inputs, for lost blobs. Nothing is sent."""
+        if context.spec.recipe.privacy:
+            raise AbandonedError("Its update is lost, and secret noise cannot be drawn again.")
         _log.warning("Job %d: running round %d again.", self._job, context.attempt.round)
 
         def run() -> None:
-            task, _ = self._gather(context, seat, wanted)
+            task = self.own_rows.for_run(self._gather(context, seat, wanted)[0], context.attempt)
             transport = PlaybackTransport(self._node, context, seat, delivery, wanted)
             with self._busy, contextlib.closing(transport):
                 arguments = task, delivery.numerics, self._node.settings.device
@@ -124,7 +131,7 @@ class RoundRunner(SeatWorker):
             self._rebuild_due = False
 
     def _before_probe(self, job: JobState) -> None:
-        self._load_own_rows(job)
+        self.own_rows.load(self._remote.spec)
 
     def _gather(
         self, context: RoundContext, seat: Seat, wanted: Wanted
@@ -134,9 +141,7 @@ class RoundRunner(SeatWorker):
         shards = context.mode.placement.readable_shards(seat, cuts, attempt.pipelines)
         retry_while(partial(self.fetch_rows, shards), wanted)
         task = self._remote.context(attempt).task(seat)  # afresh, for it may have more keys now
-        self._load_own_rows(self._node.job(self._job))
-        if self._own_rows:
-            task = replace(task, own_rows=self._own_rows[0], data=self._own_rows[1])
+        self.own_rows.load(context.spec)
         retry_while(partial(self._fetch_state, context, seat), wanted)
         return task, self.model.obtain(context, task, wanted)
 
@@ -154,14 +159,15 @@ class RoundRunner(SeatWorker):
             for digest in digests:
                 self._remote.vaults[name].verify(digest)
 
-    def _load_own_rows(self, job: JobState) -> None:
-        """They are encrypted with a key of this node's own, apart from all that it can upload."""
-        node, notice = self._node, notice_of(job)
-        held = self._own_rows and all(d in self._own_rows[1] for d in self._own_rows[0].digests)
-        if notice and notice.dataset and not held:
-            vault = Vault(node.store.under(f"jobs/{job.id}/own"), node.identity.storage_key("rows"))
-            path = node.settings.datasets[notice.dataset]
-            self._own_rows = load_dataset(path, self._remote.spec.program.columns, vault), vault
+    def _warn_of_limit(self, attempt: AttemptState) -> None:
+        """Told now, the validator opens no round that would wait for this seat in vain."""
+        with contextlib.suppress(TdmlError):
+            try:
+                self.own_rows.check_next(attempt)
+            except PrivacyLimitError as error:
+                self._note_limit(error)
+                failure = messages.Failure(self._job, privacy_limit=True)
+                self._remote.call(messages.REPORT_FAILURE, failure, messages.POLL_SECONDS)
 
     def _start_once(self, context: RoundContext) -> None:
         """Messages would come in another order, and a second run would contradict the first."""

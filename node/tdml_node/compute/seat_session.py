@@ -89,6 +89,7 @@ class SeatSession(Session[RoundRunner]):
         posted = (self.open(context.attempt) or context.attempt).commitments.get(seat.address)
         if posted and posted.commitment != commitment:
             raise AbandonedError("Its stored trace is lost, and the round now runs otherwise.")
+        self._runner.own_rows.note_signing(context.attempt)
         return commitment.sign(context.domain, self.node.wallet)
 
     def _is_open(self, attempt: AttemptState) -> bool:

@@ -18,12 +18,15 @@ from tdml.protocol.state import JobState
 from tdml.rpc.errors import retry_while
 from tdml.scheduling.validation import validate_spec
 from tdml.services import messages
+from tdml_node.privacy.accounts import PrivacyLimitError
 from tdml_node.runtime.provider import ProviderNode
 from tdml_node.workers.pool import Worker
 
 T = TypeVar("T")
 
 Wanted = Callable[[], bool]
+
+_DISMISSAL_SECONDS = 30
 
 _log = logging.getLogger(__name__)
 
@@ -67,7 +70,16 @@ class SeatWorker:
         except (AbandonedError, MissingBlobError, StorageError, WorkerDiedError, SelfTestError):
             raise
         except TdmlError as error:
-            _log.warning("Job %d: the work fails: %s", self._job, error)
-            failure = messages.Failure(self._job)
+            if at_limit := isinstance(error, PrivacyLimitError):
+                self._note_limit(error)
+            else:
+                _log.warning("Job %d: the work fails: %s", self._job, error)
+            failure = messages.Failure(self._job, privacy_limit=at_limit)
             retry_while(partial(self._remote.call, messages.REPORT_FAILURE, failure), wanted)
             raise AbandonedError(str(error)) from error
+
+    def _note_limit(self, error: TdmlError) -> None:
+        _log.warning("Job %d: it does no more work on its rows. %s", self._job, error)
+        # The validator gets the time to dismiss it first, which tells the client why.
+        seconds = self._node.job(self._job).terms.round_timeout + _DISMISSAL_SECONDS
+        self._node.resign(self._job, "it has reached its privacy limit", after_seconds=seconds)

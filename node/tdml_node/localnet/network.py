@@ -20,7 +20,8 @@ from tdml.core.units import UNLIMITED_BYTES, parse_bytes
 from tdml.protocol.terms import Role
 from tdml.wallet import Address
 from tdml_node.adversaries import ADVERSARIES
-from tdml_node.settings import DEV_PASSWORD, DEV_STAKE, NodeSettings
+from tdml_node.privacy import DEFAULT_DELTA
+from tdml_node.settings import DEV_PASSWORD, DEV_STAKE, NodeSettings, check_privacy_limit
 from tdml_node.workers import hardware
 from tdml_node.workers.forkserver import Child, ForkServer
 
@@ -99,8 +100,9 @@ class Network:
     Each name in `adversaries` turns one node of the role that it belongs to hostile. Those ask for
     less, and so are hired first; a None among them holds a trainer's place for an honest one.
     With `home`, the network is kept in that folder and can be started again. `datasets` gives
-    each trainer in turn a file to offer to federated jobs under a name. `device` is where
-    validators and trainers compute; servers always use the CPU.
+    each trainer in turn a file to offer to federated jobs under a name, and `max_epsilon` and
+    `delta` are every trainer's limit on what those may spend. `device` is where validators and
+    trainers compute; servers always use the CPU.
 
     `contract` is the newest deployment. A network that other programs can find, since it has a
     `home` or a `chain_port`, has version 1 of the contracts too, for clients of the first release.
@@ -121,11 +123,15 @@ class Network:
         *,
         trainer_memory: Size | Sequence[Size] | None = None,
         datasets: Mapping[str, Sequence[str | os.PathLike[str]]] | None = None,
+        max_epsilon: float | None = None,
+        delta: float = DEFAULT_DELTA,
         device: str = "cpu",
         chain_port: int = 0,
         api_port: int = 0,
     ) -> None:
         self._arrange(servers, trainers, validators, adversaries, trainer_memory)
+        check_privacy_limit(max_epsilon, delta)
+        self._max_epsilon, self._delta = max_epsilon, delta
         self._kept = None if home is None else Path(home).expanduser().resolve()
         self._datasets, self._device = datasets or {}, device
         self._chain_port, self._api_port = chain_port, api_port
@@ -295,6 +301,8 @@ class Network:
                 for name, files in self._datasets.items()
                 if trains and number < len(files)
             },
+            max_epsilon=self._max_epsilon if trains else None,
+            delta=self._delta,
         )
 
     def _stop(self) -> None:

@@ -34,12 +34,15 @@ _log = logging.getLogger(__name__)
 class Monitor(Collector):
     """Set `host` once it has registered. Until then the daemon counts as starting."""
 
-    def __init__(self) -> None:
+    def __init__(self, *, shows_usage: bool = True) -> None:
+        """The time and memory that it uses would tell of a member's rows."""
+        self._shows_usage = shows_usage
         self.host: Host | None = None
         self._server: WSGIServer | None = None
         self._registry = CollectorRegistry()
         self._registry.register(self)
-        ProcessCollector(registry=self._registry)
+        if shows_usage:
+            ProcessCollector(registry=self._registry)
 
     def listen(self, bind: str) -> str:
         """Begin to answer, and return the URL."""
@@ -71,7 +74,8 @@ class Monitor(Collector):
 
     def collect(self) -> Iterator[Metric]:
         yield _gauge("healthy", "1 while /healthz answers 200.", self.status() == "ok")
-        yield from _children()
+        if self._shows_usage:
+            yield from _children()
         if self.host is None:
             return
         node, ledgers = self.host.nodes[-1], [each.watch.ledger for each in self.host.nodes]

@@ -25,6 +25,7 @@ from tdml.crypto.keys import Identity
 from tdml.proof.executor import Executor
 from tdml.storage.locations import open_store
 from tdml.wallet import Address
+from tdml_node.privacy.budget import PrivacyBudget
 from tdml_node.runtime.downtime import downtime_risks
 from tdml_node.runtime.folder import NodeFolder
 from tdml_node.runtime.portability import ClusterPortability, Portability
@@ -58,6 +59,7 @@ class Host:
         self.store = open_store(settings.store or settings.home / "blobs")
         address = settings.executor
         self._ray = RayExecutor(address, settings, self.store) if address else None
+        self.privacy = PrivacyBudget(settings)
         self.disk_lock = threading.Lock()
         self.portability = (
             ClusterPortability(forks, settings, self._ray.cluster)
@@ -123,10 +125,13 @@ class Host:
         held = [state.stake if state else None for state in states]
         due = stakes_due(self.settings.stake, held, play_money=self._play_money)
         portable, machines = not self.portability.failure, self._ray.profiles if self._ray else ()
+        offer = self.privacy.offer()
         for node, stake in reversed(list(zip(self.nodes, due, strict=True))):
             settings = replace(node.settings, stake=stake)
             place = self.identity, node.contracts, node.watch, self._port
-            register(settings, *place, self.forks, portable=portable, machines=machines)
+            register(
+                settings, *place, self.forks, portable=portable, machines=machines, privacy=offer
+            )
         if any(held[:-1]) and not held[-1] and not due[-1]:
             _log.warning(
                 "This node has no stake in version %d of the contracts, and gets no job there. "

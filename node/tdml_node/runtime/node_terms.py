@@ -2,11 +2,12 @@
 
 from msgspec.structs import replace
 
-from tdml.protocol.metadata import Notice, notice_of
+from tdml.protocol.metadata import Notice, listing_of, notice_of
 from tdml.protocol.state import JobState
 from tdml.scheduling.admission import Admission
 from tdml.scheduling.asks import Position
 from tdml.scheduling.floors import Floors
+from tdml.scheduling.privacy import why_privacy_refused
 from tdml.scheduling.workload import workloads_of
 from tdml.training.spec import JobSpec
 from tdml_node.runtime.disk import why_no_room
@@ -24,6 +25,7 @@ def why_refuse(node: Node, job: JobState) -> str | None:
     if (notice := notice_of(job)) is None:
         return UNREADABLE
     listed = _admission(node, job, notice).why_not(node.watch.ledger.nodes[node.address])
+    listed = listed or _why_privacy_spent(node, notice)
     return listed or _why_not_now(node, job, _at_present_gas(node, notice))
 
 
@@ -61,6 +63,14 @@ def _at_present_gas(node: Node, notice: Notice) -> Notice:
     present = node.contracts.connection.gas_price()
     near = present <= _GAS_TOLERANCE * (notice.gas_price or 0)
     return notice if near else replace(notice, gas_price=present)
+
+
+def _why_privacy_spent(node: Node, notice: Notice) -> str | None:
+    """By its accounts, which its listing may lag behind."""
+    listing = listing_of(node.watch.ledger.nodes[node.address])
+    if listing is None or notice.dataset not in node.settings.datasets:
+        return None
+    return why_privacy_refused(replace(listing, privacy=node.host.privacy.offer()), notice)
 
 
 def _why_not_now(node: Node, job: JobState, notice: Notice) -> str | None:

@@ -37,9 +37,9 @@ class ProviderNode(Node):
         """A reason to stay out of a job that only this role has."""
         return None
 
-    def resign(self, job: int, reason: str) -> None:
+    def resign(self, job: int, reason: str, *, after_seconds: float = 0) -> None:
         """Give the seat up, for a reason that the chain alone does not show. It returns at once."""
-        self._resignations.note_reason(job, reason)
+        self._resignations.note_reason(job, reason, after_seconds)
         self.watch.notify()
 
     def remote(self, job: JobState) -> RemoteJob:

@@ -15,7 +15,7 @@ from tdml.core.versions import EXECUTION_VERSIONS
 from tdml.crypto.keys import Identity
 from tdml.proof.executor import MAX_THREADS
 from tdml.proof.profile import Profile, detect_profile
-from tdml.protocol.metadata import Hardware, ListedProfile, Listing, Price
+from tdml.protocol.metadata import Hardware, ListedProfile, Listing, Price, PrivacyOffer
 from tdml.protocol.terms import Role
 from tdml.scheduling.asks import default_price
 from tdml.scheduling.timing import CARD_GFLOPS, CORE_GFLOPS
@@ -44,6 +44,7 @@ def register(
     *,
     portable: bool = False,
     machines: Sequence[Profile] = (),
+    privacy: PrivacyOffer | None = None,
 ) -> None:
     """Bring the registry in line with the settings. A node that is there already sends nothing.
 
@@ -52,7 +53,7 @@ def register(
     address, connection = identity.wallet.address, contracts.connection
     profiles = _profiles(settings, forks, machines)
     price = price_of(settings, contracts.currency)
-    listing = encode(_listing(settings, identity, port, profiles, price, portable))
+    listing = encode(_listing(settings, identity, port, profiles, price, portable, privacy))
     node = watch.ledger.nodes.get(address)
     top_up = max(0, settings.stake - (node.stake if node else 0))
     if node is None or node.listing != listing or top_up:
@@ -123,6 +124,7 @@ def _listing(
     profiles: tuple[ListedProfile, ...],
     price: Price,
     portable: bool,
+    privacy: PrivacyOffer | None,
 ) -> Listing:
     nominal = CORE_GFLOPS * settings.threads if settings.device == "cpu" else CARD_GFLOPS
     hardware = Hardware(
@@ -153,6 +155,7 @@ def _listing(
         settings.disk_bytes,
         is_bucket(settings.store or ""),
         serves=True,
+        privacy=privacy,
     )
 
 

@@ -27,10 +27,11 @@ class Resignations:
         self._node, self._remote, self._appeals = node, remote, appeals
         self._flaws: dict[int, str | None] = {}
         """For each job whose work has been checked, what is wrong with it."""
-        self._reasons: dict[int, str] = {}
+        self._reasons: dict[int, tuple[str, float]] = {}
+        """By job, why it resigns, and from when."""
 
-    def note_reason(self, job: int, reason: str) -> None:
-        self._reasons.setdefault(job, reason)
+    def note_reason(self, job: int, reason: str, after_seconds: float = 0) -> None:
+        self._reasons.setdefault(job, (reason, self._node.watch.now() + after_seconds))
 
     def holds_back(self, job: JobState) -> bool:
         """Whether the node has a seat in which it must not work, or not yet."""
@@ -51,7 +52,8 @@ class Resignations:
             return
         if job.seat(node.address) and node.address not in job.resigned:
             unpaid = why_kept_unpaid(job, node.address) or self._appeals.why_resign(job)
-            if reason := self._flaws.get(job.id) or self._reasons.get(job.id) or unpaid:
+            noted, due = self._reasons.get(job.id, ("", 0))
+            if reason := self._flaws.get(job.id) or noted * (node.watch.now() >= due) or unpaid:
                 yield "resign", partial(self._resign, contracts, job.id, reason)
         elif is_held_too_long(job, node.address, node.watch.now() - 1):
             yield "wind the job up", partial(node.send, contracts.wind_up, job.id)

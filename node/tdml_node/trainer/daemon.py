@@ -1,13 +1,17 @@
 """The trainer daemon: which jobs it wants."""
 
 import logging
+from collections.abc import Iterator
+from functools import partial
 
 from tdml.protocol.metadata import notice_of
 from tdml.protocol.state import JobState
 from tdml_node.compute.datasets import count_rows
 from tdml_node.compute.node import ComputeNode
 from tdml_node.runtime.host import Host
+from tdml_node.runtime.node import Duty
 from tdml_node.settings import NodeSettings
+from tdml_node.trainer.privacy_listing import keep_privacy_listed
 
 _log = logging.getLogger(__name__)
 
@@ -27,3 +31,8 @@ class Trainer(ComputeNode):
         if notice and notice.dataset and clients and job.client not in clients:
             return "the job's client is not among its --dataset-clients"
         return None
+
+    def _standing_duties(self) -> Iterator[Duty]:
+        yield from super()._standing_duties()
+        if self.settings.max_epsilon is not None and self.settings.datasets:
+            yield "list the privacy that is left", partial(keep_privacy_listed, self)

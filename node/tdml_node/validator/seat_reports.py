@@ -11,6 +11,12 @@ from tdml.protocol.state import AttemptState
 from tdml.wallet import Address
 from tdml_node.validator.deadlines import LEAST_MARGIN_SECONDS
 
+PRIVACY_LIMIT = (
+    "It has reached its privacy limit: more work would take its rows beyond the job's epsilon or "
+    "its own --max-epsilon. A round that is run again is charged again."
+)
+"""Why a member is dismissed that says so."""
+
 
 class Reported(Record, frozen=True):
     enrolments: int = 0
