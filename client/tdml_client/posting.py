@@ -25,6 +25,7 @@ from tdml.scheduling.workload import workloads_of
 from tdml.wallet import Address
 from tdml_client import deadlines
 from tdml_client.judges import Judges
+from tdml_client.members import check_members
 from tdml_client.preparation import Prepared
 from tdml_client.wages import WageSetting, rounded_up
 
@@ -116,6 +117,7 @@ def posting_for(
             "quorum needs version 2 of the contracts, and this network has version 1. Leave it "
             "out, or ask the network's owner for `tdml-node upgrade`. Nothing was paid."
         )
+    check_members(prepared.notice, prepared.pipelines, conditions.nodes.values(), request.allow)
     work = workloads_of(prepared.spec, prepared.notice, prepared.pipelines)
     postings, refusals = list[Posting](), list[JobError]()
     draft = _ServiceDraft if prepared.notice.service else _Draft

@@ -88,6 +88,9 @@ class Result:
     """The one that the model is from, as the job's `keep` chose it. 0 is the starting model."""
     compensation: dict[str, int] = field(default_factory=dict)
     """What was paid out of bonds and not the budget: wages in your stead, and panels' fees."""
+    epsilon: float | None = field(default=None, kw_only=True)
+    """With differential privacy, the most that any member's rows spent in this job, at `delta`."""
+    delta: float | None = field(default=None, kw_only=True)
     _model: "InitVar[TrainedModel | None]" = None
 
     def __post_init__(self, _model: "TrainedModel | None") -> None:

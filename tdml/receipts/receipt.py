@@ -14,6 +14,7 @@ from tdml.protocol import settlement
 from tdml.protocol.commitment import Domain
 from tdml.protocol.state import AttemptState, JobState, Stamp
 from tdml.protocol.terms import Verdict
+from tdml.receipts.privacy import PrivacySpent, last_updates, privacy_spent
 from tdml.training.spec import JobSpec
 from tdml.wallet import Address
 
@@ -86,7 +87,8 @@ class Receipt(Record, frozen=True, kw_only=True):
     attempts: tuple[ClosedAttempt, ...]
     evidence: bool
     documents: dict[Digest, str]
-    """The job's spec, the model's list of parts, and each attempt's report."""
+    """The job's spec, the model's list of parts, and each attempt's report. With `privacy`, each
+    member's last update too."""
     constants: bytes
     """The model's tensors that no state dict lists, such as buffers that are not persistent."""
     chosen_round: int | None = None
@@ -97,6 +99,7 @@ class Receipt(Record, frozen=True, kw_only=True):
     """What bonds have paid. It is no part of the budget."""
     arithmetic: PortableName | None = None
     """None for native. Otherwise any machine can replay the job."""
+    privacy: PrivacySpent | None = None
 
     LATEST_FORMAT = 2
 
@@ -104,7 +107,7 @@ class Receipt(Record, frozen=True, kw_only=True):
         undone = any(each.undone or each.rollback for each in self.attempts)
         later = self.chosen_round is not None or self.adapter_only or self.compensation or undone
         late = any(each.late_pipeline is not None for each in self.attempts)
-        return 2 if later or late or self.arithmetic else 1
+        return 2 if later or late or self.arithmetic or self.privacy else 1
 
     @staticmethod
     def read(data: Bytes) -> "Receipt":
@@ -168,6 +171,11 @@ def build_receipt(
 ) -> Receipt:
     fallen, coverage = settlement.discredited(job), _coverage(job, spec, documents, round)
     rounds, wanted = round or good_rounds(job), wanted_documents(job, round)
+    privacy = None
+    if asked := spec.recipe.privacy:
+        updates = last_updates(reports_of(job, documents, round))
+        privacy = privacy_spent(asked, updates, documents)
+        wanted += [each.digest for each in updates.values()]
     return Receipt(
         domain=domain,
         job=job.id,
@@ -177,7 +185,7 @@ def build_receipt(
         model=model_of(job, round),
         rounds=rounds,
         discredited_round=fallen.round if fallen else None,
-        summary=_summary(spec, coverage),
+        summary=_summary(spec, coverage) + _privacy_summary(spec, privacy),
         coverage=coverage,
         taints=tuple(each for each in settlement.taints(job) if each.round <= rounds),
         payouts={address: str(wei) for address, wei in job.payouts.items()},
@@ -200,6 +208,7 @@ def build_receipt(
         adapter_only=adapter_only,
         compensation={address: str(wei) for address, wei in job.compensation.items()},
         arithmetic=spec.recipe.arithmetic,
+        privacy=privacy,
     )
 
 
@@ -207,6 +216,11 @@ def _summary(spec: JobSpec, coverage: Coverage) -> str:
     if not scheme_named(spec.recipe.audit).checkpoints:
         return coverage.in_rounds(spec.recipe.segments)
     return mode_named(spec.mode).receipt_summary or str(coverage)
+
+
+def _privacy_summary(spec: JobSpec, privacy: PrivacySpent | None) -> str:
+    extended = " The jobs that this one extends have spent more." * bool(spec.recipe.first_step)
+    return f" {privacy}{extended}" if privacy else ""
 
 
 def _coverage(job: JobState, spec: JobSpec, documents: Documents, round: int | None) -> Coverage:

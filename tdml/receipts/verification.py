@@ -29,6 +29,7 @@ from tdml.protocol.terms import Verdict
 from tdml.receipts.attachment import ReadFile, check_files
 from tdml.receipts.evidence import Piece, name_of, walk_evidence
 from tdml.receipts.model_file import match_model
+from tdml.receipts.privacy import last_updates
 from tdml.receipts.receipt import (
     Receipt,
     attempts_behind,
@@ -165,6 +166,7 @@ class _Verifier:
         self._notes.append(due.summary)
         self._check_receipt(due)
         self._check_model(due)
+        self._check_privacy(due)
         self._check_standing(due)
         self._check_settlement()
         whole = held.evidence and self._check_evidence()
@@ -221,6 +223,21 @@ class _Verifier:
             problems, notes = check_files(self.spec, self.folder.model, self.folder.read_file)
             self._problems += problems
             self._notes += notes
+
+    def _check_privacy(self, due: Receipt) -> None:
+        if not (due.privacy and (asked := self.spec.recipe.privacy)):
+            return
+        updates = last_updates(reports_of(self.then, due.documents, due.chosen_round))
+        for address, last in updates.items():
+            where = f"{name_of(last.attempt)}: the update of the trainer {address}"
+            if (update := last.read(due.documents)) is None:
+                self._problems.append(
+                    f"{where} is missing from the receipt, or is not the one that it committed to."
+                )
+            elif update.epsilon is None or not 0 < update.epsilon <= asked.epsilon:
+                self._notes.append(
+                    f"{where} gives epsilon {update.epsilon}, and the job's is {asked.epsilon:g}."
+                )
 
     def _check_standing(self, due: Receipt) -> None:
         job = self.now

@@ -30,6 +30,10 @@ def follow(screen: Screen, run: Run) -> Result:
     _show_books(screen, result, rounds, run._job)
     if result.round != len(result.rounds):
         screen.say(("The job keeps the model of round ", "bold"), (str(result.round), "bold"))
+    if result.epsilon is not None:
+        screen.say(
+            ("Privacy spent", "bold"), f"  epsilon {result.epsilon:.4g} at delta {result.delta:g}"
+        )
     return result
 
 
@@ -145,4 +149,5 @@ def result_document(job_id: int, result: Result) -> dict[str, object]:
         "slashed": {address: str(wei) for address, wei in result.slashed.items()},
         "compensation": {address: str(wei) for address, wei in result.compensation.items()},
         "refund": str(result.refund),
+        **({} if result.epsilon is None else {"epsilon": result.epsilon, "delta": result.delta}),
     }

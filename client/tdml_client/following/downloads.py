@@ -5,7 +5,7 @@ import logging
 import shutil
 import tempfile
 import weakref
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from functools import partial
 from pathlib import Path
 from typing import TypeVar
@@ -13,17 +13,28 @@ from typing import TypeVar
 from torch import Tensor
 
 from tdml.chain.watch import GRACE_SECONDS
-from tdml.core import AbandonedError, Blobs, Digest, FormatError, MissingBlobError, TdmlError
+from tdml.core import (
+    AbandonedError,
+    Blobs,
+    Digest,
+    FormatError,
+    MissingBlobError,
+    TdmlError,
+    decode,
+    encode,
+)
 from tdml.core.retry import retry
 from tdml.judging.context import Deliveries, RoundContext
 from tdml.judging.report import Report
 from tdml.judging.review import committed_deliveries
+from tdml.proof.trace import Delivery
 from tdml.protocol.settlement import demand_of
 from tdml.protocol.state import AttemptState, JobState
 from tdml.protocol.terms import Ruling
 from tdml.receipts.attachment import Attachment, parts_with
+from tdml.receipts.privacy import LastUpdate
 from tdml.rpc.errors import PASSING_ERRORS, PeerUnreachableError, RefusedError
-from tdml.services.job_vaults import FOLDS, MODELS, JobVaults
+from tdml.services.job_vaults import FOLDS, MODELS, JobVaults, work_name
 from tdml.services.metering import TransferMeter
 from tdml.services.remote_job import RemoteJob, holders_of
 from tdml.storage.folder import FolderStore
@@ -164,6 +175,24 @@ class Downloads:
         for attempt in job.history:
             if attempt.outcome and attempt.outcome.advanced and not attempt.undone:
                 yield self._with_retries(partial(fetch, attempt, attempt.outcome.report))
+
+    def updates(
+        self, wanted: Iterable[LastUpdate], seconds: float = RETRY_SECONDS
+    ) -> dict[Digest, str]:
+        """The encoded records, by digest, of those that can be had."""
+
+        def fetch(name: str, digest: Digest, remote: RemoteJob) -> Delivery:
+            remote.fetch(name, [digest], MAX_SPEC_BYTES)
+            return decode(remote.vaults[name].get(digest), Delivery)
+
+        found = {}
+        for last in wanted:
+            with contextlib.suppress(TdmlError):
+                if last.delivery:
+                    read = partial(fetch, work_name(last.attempt), last.delivery)
+                    delivery = self._with_retries(read, seconds)
+                    found[delivery.gradient_hash] = encode(delivery.update).decode()
+        return found
 
     def blob(self, vault: str, digest: Digest, *, keep: bool = True) -> bytearray | None:
         """None if the validator answers, and does not give it."""

@@ -11,7 +11,15 @@ from tdml.protocol.settlement import discredited
 from tdml.protocol.state import JobState
 from tdml.receipts.evidence import Piece, walk_evidence
 from tdml.receipts.layout import ATTACHMENT_FILE, EVIDENCE_FOLDER, MODEL_FILE, RECEIPT_FILE
-from tdml.receipts.receipt import Documents, build_receipt, good_rounds, model_of, wanted_documents
+from tdml.receipts.privacy import last_updates
+from tdml.receipts.receipt import (
+    Documents,
+    build_receipt,
+    good_rounds,
+    model_of,
+    reports_of,
+    wanted_documents,
+)
 from tdml.services.job_vaults import FOLDS, MODELS, REPORTS, SPEC, shard_name, work_name
 from tdml_client.evidence import PlainBlobs
 from tdml_client.following.downloads import Downloads, state_dict_of
@@ -68,6 +76,8 @@ def _documents(downloads: Downloads, job: JobState, round: int | None) -> Docume
             _log.warning("Job %d: the validator withholds the report %s.", job.id, digest)
         else:
             documents[digest] = data.decode(errors="replace")
+    if downloads.spec.recipe.privacy:
+        documents |= downloads.updates(last_updates(reports_of(job, documents, round)).values())
     return documents
 
 

@@ -10,7 +10,8 @@ from tdml.core import Digest, FormatError, MissingBlobError, TdmlError
 from tdml.judging.report import Report
 from tdml.protocol.settlement import discredited
 from tdml.protocol.state import AttemptState, JobState
-from tdml.receipts.receipt import good_rounds
+from tdml.receipts.privacy import PrivacySpent, last_updates, privacy_spent
+from tdml.receipts.receipt import attempts_behind, good_rounds
 from tdml.rpc.errors import RefusedError
 from tdml_client.following.downloads import RETRY_SECONDS, Downloads
 from tdml_client.following.metrics import Metrics
@@ -74,6 +75,15 @@ class History:
         with self._lock:
             self._rounds = []
             return list(map(self.with_metrics, self.standing(job, last)))
+
+    def privacy(self, job: JobState) -> PrivacySpent | None:
+        """That of the whole job, since choosing one round looks at them all."""
+        if (asked := self._downloads.spec.recipe.privacy) is None:
+            return None
+        self.closed(job)
+        closed = ((each, each.outcome) for each in attempts_behind(job, None))
+        updates = last_updates((a, self._reports.get(o.report)) for a, o in closed if o)
+        return privacy_spent(asked, updates, self._downloads.updates(updates.values(), 0))
 
     def with_metrics(self, round: Round) -> Round:
         """They are NaN while the round's model is out of reach."""
