@@ -135,7 +135,7 @@ class ReplicaLink:
         with self._lock:
             if not self.ready:
                 raise ReplicaError(f"{self.name} is not connected.")
-            self._account.reserve(batch.shape.rows)
+            self._account.reserve(batch.rows)
             self._calls[call.number] = call
             self._unsent.put(call)
         return await call.outcome
@@ -152,6 +152,10 @@ class ReplicaLink:
                 if isinstance(error, _FalseAnswerError):
                     self.health.note_false(why)
                     return
+            except Exception:
+                self._drop("the link to it has failed")
+                self.health.note_down("The link to it has failed.")
+                raise
             self._closed.wait(_RETRY_SECONDS)
 
     def _receive(self, stream: Stream) -> None:
@@ -198,7 +202,7 @@ class ReplicaLink:
         owner, batch = self._owner, call.batch
         digest, ciphertext = digest_of(batch.payload), owner.vault.encrypt([batch.payload])
         place = owner.job, self.replica.pipeline, call.number
-        request = Request(*place, batch.shape.rows, digest, self._account.accepted_rows)
+        request = Request(*place, batch.rows, digest, self._account.accepted_rows)
         call.request = request.sign(owner.domain, owner.wallet)
         return BatchFrame(call.request), ciphertext
 
@@ -263,11 +267,11 @@ class ReplicaLink:
             self._set_ready(ready=False)
             stream, self._stream = self._stream, None
             calls, self._calls = self._calls, {}
-            self._unsent.put(None)
             for call in calls.values():
-                self._account.settle(call.batch.shape.rows, answered=False)
+                self._account.settle(call.batch.rows, answered=False)
         if stream:
             stream.close()
+            self._unsent.put(None)
         for call in calls.values():
             call.resolve(ReplicaError(f"{self.name} is cut off: {why}"))
         if calls:

@@ -154,7 +154,7 @@ def _listing(
         MAX_AUDITED_RANKS if validates else None,
         settings.disk_bytes,
         is_bucket(settings.store or ""),
-        serves=True,
+        serves=settings.ranks == 1,
         privacy=privacy,
     )
 
