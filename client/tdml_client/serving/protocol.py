@@ -9,7 +9,7 @@ import numpy as np
 from msgspec import Meta, Raw, Struct, field
 
 from tdml.core.records import MAX_DEPTH, too_deep
-from tdml.core.tensors import TensorSpec
+from tdml.core.tensors import MAX_DIMENSIONS, TensorSpec
 from tdml.serving.signature import Signature
 from tdml_client.serving.batching import Prediction
 from tdml_client.serving.errors import RequestError
@@ -49,7 +49,7 @@ class _Named(Struct):
 
 
 class _Input(_Named):
-    shape: list[int]
+    shape: Annotated[list[Annotated[int, Meta(ge=-1, lt=2**53)]], Meta(max_length=MAX_DIMENSIONS)]
     datatype: str
     data: Raw = field(default_factory=Raw)
     parameters: _Parameters | None = None
