@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from tdml_client.quotes import Quote
     from tdml_client.results import Evaluation, Result, Round, SeatResult
     from tdml_client.run import Run
+    from tdml_client.serving.service import Service
     from tdml_client.verification import verify
 
 __all__ = [
@@ -26,6 +27,7 @@ __all__ = [
     "Round",
     "Run",
     "SeatResult",
+    "Service",
     "TdmlError",
     "verify",
 ]
@@ -41,6 +43,7 @@ _MODULES = {
     "Round": "results",
     "Run": "run",
     "SeatResult": "results",
+    "Service": "serving.service",
     "verify": "verification",
 }
 

@@ -1,9 +1,10 @@
 """The way in to a network."""
 
 from collections.abc import Callable, Mapping
+from contextlib import ExitStack
 from functools import partial
 from typing import TYPE_CHECKING, Any, Self, cast
-from weakref import WeakValueDictionary
+from weakref import WeakSet, WeakValueDictionary
 
 from tdml.core import JobError, TdmlError
 from tdml_client.deployments import Deployments
@@ -18,6 +19,7 @@ if TYPE_CHECKING:
     from tdml_client.job import Job
     from tdml_client.quotes import Quote
     from tdml_client.results import Evaluation
+    from tdml_client.serving.service import Service
 
 
 class Client:
@@ -34,6 +36,7 @@ class Client:
         self._deployments = Deployments(self._session)
         self.address = self._session.address
         self._submitted = WeakValueDictionary[int, Run]()
+        self._services: WeakSet[Service] = WeakSet()
 
     def __enter__(self) -> Self:
         return self
@@ -146,9 +149,33 @@ class Client:
         """The model's mean loss over `data`, and its accuracy if it is a classifier."""
         return cast("Evaluation", self._map("evaluate", model, data, loss, settings))
 
+    def serve(
+        self,
+        model: "nn.Module | Run | int",
+        *,
+        example: "Data" = None,
+        replicas: int = 1,
+        **settings: Any,
+    ) -> "Service":
+        """Serve a model on hired replicas, behind a gateway in this process.
+
+        `example` is a few rows of its inputs. In place of both, give a job that trained a model.
+        It returns once the replicas answer. docs/serving.md describes the `settings`.
+        """
+        from tdml_client.serving.launch import launch
+
+        source = self.attach(model) if isinstance(model, int) else model
+        service = launch(self._deployments.for_service(), source, example, replicas, settings)
+        self._services.add(service)
+        service._start()
+        return service
+
     def close(self) -> None:
-        """Drop the connections. Jobs are not affected."""
-        self._deployments.close()
+        """End this client's services, and drop the connections. Jobs are not affected."""
+        with ExitStack() as stack:
+            stack.callback(self._deployments.close)
+            for service in self._services:
+                stack.callback(service.close)
 
     def _map(self, mode: str, *given: Any) -> "Tensor | Evaluation":
         from tdml_client.map_jobs import map_job, prepare_map

@@ -67,6 +67,7 @@ class Run:
         `report_to` logs each to "tensorboard", "mlflow", "wandb" or a `SummaryWriter`, or to a
         list of those. `progress=False` hides the bar that a terminal or a notebook gets.
         """
+        self._refuse_service("rounds to follow")
         stack = ExitStack()
         return self._follow(retries, progress, open_trackers(report_to, self.id, stack), stack)
 
@@ -80,6 +81,7 @@ class Run:
         It downloads the model while appeals are still open. If the validator will not hand it
         over, it demands it before the panel, which costs the appeal bond.
         """
+        self._refuse_service("trained model to wait for")
         return self._result(timeout, progress, with_model=True)
 
     def results(self) -> "Tensor | Evaluation":
@@ -87,6 +89,8 @@ class Run:
         from tdml_client.map_jobs import collect_results
 
         self._refuse_service("no results to collect")
+
+        self._refuse_service("stored results")
 
         def download(job: JobState, _: Digest) -> None:
             for _round in self._downloads.rounds(job):
@@ -176,6 +180,17 @@ class Run:
     @property
     def _is_own(self) -> bool:
         return self._job.client == self._session.address
+
+    @property
+    def _is_service(self) -> bool:
+        return service_of(self._job) is not None
+
+    def _refuse_service(self, lacking: str) -> None:
+        if self._is_service:
+            raise JobError(
+                f"Job {self.id} is a service, and has no {lacking}. `cancel()` ends it, and "
+                "collects its refund once that is due."
+            )
 
     @cached_property
     def _downloads(self) -> "Downloads":

@@ -39,9 +39,10 @@ _DURATIONS = tuple(60 * minutes for minutes in (1440, 720, 360, 180, 60, 30, 10)
 @dataclasses.dataclass(frozen=True)
 class PreparedService:
     prepared: Prepared
+    service: ServiceNotice
     seconds: float
-    replicas: int
-    """Of those wanted, how many the registered nodes can staff."""
+    staffable: int
+    """Of the replicas wanted, how many the registered nodes can staff."""
 
 
 def prepare_service(
@@ -52,18 +53,18 @@ def prepare_service(
     posting_of: Callable[[Prepared], Posting],
 ) -> PreparedService:
     """`posting_of` gives the terms that the network would take, or raises why it would not."""
-    written = write_service(model, settings, vault, _usual_gflops(staff))
+    written = _write(model, settings, vault)
+    service = _service_notice(written, settings, _usual_gflops(staff))
+    written = dataclasses.replace(written, notice=replace(written.notice, service=service))
     with warnings.catch_warnings(action="ignore", category=JobWarning):  # submit gives them
         seconds, posting = _affordable(written, settings, posting_of)
     spec = _lasting(written, settings, seconds).spec
     snapshot = Snapshot.read(written.model_digest, vault(MODELS))
     prepared = write_spec(spec, written.notice, snapshot, written.pipelines, vault)
-    return PreparedService(prepared, seconds, _staffed_replicas(posting, settings))
+    return PreparedService(prepared, service, seconds, _staffed_replicas(posting, settings))
 
 
-def write_service(
-    model: ServedModel, settings: ServiceSettings, vault: Vaults, gflops: float = CORE_GFLOPS
-) -> Prepared:
+def _write(model: ServedModel, settings: ServiceSettings, vault: Vaults) -> Prepared:
     """Find any reason why the model cannot be served, or else write its blobs."""
     job, model = settings.job, model.giving(settings.outputs)
     program, tensors = model.program, model.tensors
@@ -82,15 +83,17 @@ def write_service(
         arithmetic=portable_name(job),
     )
     layout, target = Layout(0, settings.max_replicas, config), Target(settings.replicas)
-    prepared = write_job(job, target, vault, MODE, layout, program, tensors, recipe, ())
+    return write_job(job, target, vault, MODE, layout, program, tensors, recipe, ())
+
+
+def _service_notice(prepared: Prepared, settings: ServiceSettings, gflops: float) -> ServiceNotice:
     window, stages = math.ceil(settings.window), prepared.notice.stages or 1
     rate = settings.rows_per_second or rows_per_second(prepared.spec, stages, gflops)
-    service = ServiceNotice(
+    return ServiceNotice(
         window_seconds=window,
-        rows_per_window=max(recipe.batch_size, math.ceil(rate * window)),
+        rows_per_window=max(prepared.spec.recipe.batch_size, math.ceil(rate * window)),
         replicas=settings.replicas,
     )
-    return dataclasses.replace(prepared, notice=replace(prepared.notice, service=service))
 
 
 def _usual_gflops(staff: Staff) -> float:
