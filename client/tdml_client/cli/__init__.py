@@ -3,17 +3,17 @@
 import click
 
 from tdml.cli.options import Commands
-from tdml_client.cli import local, quoting, remote
+from tdml_client.cli import local, quoting, remote, serving
 
 
 @click.group(cls=Commands, context_settings={"help_option_names": ["-h", "--help"]})
 @click.version_option(package_name="tdml")
 def main() -> None:
-    """Train PyTorch models on machines you don't trust, and prove who cheated.
+    """Train and serve PyTorch models on machines you don't trust, and prove who cheated.
 
     Start with `tdml demo`. Every option is also a TDML_ variable, which a .env file may set.
     """
 
 
-for _command in (*local.COMMANDS, quoting.quote, *remote.COMMANDS):
+for _command in (*local.COMMANDS, quoting.quote, *remote.COMMANDS, serving.serve):
     main.add_command(_command)

@@ -80,8 +80,13 @@ def _read_round(_context: object, _option: object, text: str | None) -> int | st
 
 
 def _follow(screen: "Screen", run: "Run") -> None:
-    from tdml_client.cli import progress
+    from tdml_client.cli import progress, status
 
+    if run._is_service:
+        with screen.busy("Waiting until the service has ended, and is settled"):
+            job = run._settled()
+        status.show_job(screen, job)
+        return
     try:
         result = progress.follow(screen, run)
     except KeyboardInterrupt:

@@ -8,7 +8,7 @@ from tdml.chain.ledger import Ledger
 from tdml.chain.upgrades import find_deployments, read_ledger
 from tdml.core import TdmlError
 from tdml.core.text import printable
-from tdml.protocol.metadata import notice_of
+from tdml.protocol.metadata import notice_of, service_of
 from tdml.protocol.state import JobState, JobStatus
 from tdml.wallet import Address, parse_address
 from tdml_client.cli.progress import round_document, show_round
@@ -53,14 +53,12 @@ def show_job(screen: Screen, job: JobState) -> None:
     notes = [each.text for each in job.announcements] if job.running else [job.end_note]
     notes += [f"Dismissed {each.address}: {each.reason}" for each in job.dismissals]
     screen.say((f"Job {job.id}", "bold"), f"  {_name(job)}")
-    staffed = sum(pipeline.staffed for pipeline in job.pipelines)
     settled = job.status is JobStatus.SETTLED
     slashed = ", ".join(f"{money(n, job.currency)} from {who}" for who, n in job.slashed.items())
     facts = {
         "status": _standing(job),
-        "rounds": f"{job.rounds_done} of {job.terms.rounds}",
+        **_progress(job),
         "arithmetic": _arithmetic(job),
-        "pipelines": f"{staffed} of {job.terms.pipelines} staffed" if job.running else "",
         "quorum": _quorum(job),
         "budget": money(job.budget, job.currency),
         "cost": money(sum(job.payouts.values()), job.currency) if settled else "",
@@ -77,7 +75,7 @@ def show_job(screen: Screen, job: JobState) -> None:
             screen.say((f"  {label:11}", "dim"), fact)
     for note in filter(None, notes):
         screen.say((f"  {note}", "yellow"))
-    if rounds:
+    if rounds and not service_of(job):
         show_round(screen, rounds[-1])
     details = {
         "rounds": [round_document(each) for each in rounds],
@@ -93,6 +91,22 @@ def show_job(screen: Screen, job: JobState) -> None:
 
 def _name(job: JobState) -> str:
     return notice.name if (notice := notice_of(job)) else ""
+
+
+def _progress(job: JobState) -> dict[str, str]:
+    terms, done = job.terms, job.rounds_done
+    if service := service_of(job):
+        serving = len(job.current.pipelines) if job.current else 0
+        return {
+            "windows": f"{done} of at most {terms.rounds}, each of {service.window_seconds} s",
+            "replicas": f"{serving} of at most {terms.pipelines}" if job.running else "",
+            "earned": "" if job.settled else money(sum(job.earned.values()), job.currency),
+        }
+    staffed = sum(pipeline.staffed for pipeline in job.pipelines)
+    return {
+        "rounds": f"{done} of {terms.rounds}",
+        "pipelines": f"{staffed} of {terms.pipelines} staffed" if job.running else "",
+    }
 
 
 def _arithmetic(job: JobState) -> str | None:
@@ -115,6 +129,8 @@ def _quorum(job: JobState) -> str:
 
 
 def _standing(job: JobState) -> str:
+    if job.current and service_of(job):
+        return f"serving ({job.stopping} after this window)" if job.stopping else "serving"
     if job.finishing:
         return f"waiting for late work ({job.stopping} after that)"
     if job.running and job.stopping:
@@ -127,6 +143,7 @@ def _summary(job: JobState) -> dict[str, object]:
         "job": job.id,
         "contracts_version": job.contracts_version,
         "name": _name(job),
+        "service": service_of(job) is not None,
         "arithmetic": _arithmetic(job),
         "phase": job.status,
         "status": job.end_reason or "running",
