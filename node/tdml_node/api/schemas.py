@@ -81,17 +81,30 @@ class Overview(Record, frozen=True):
     burnt: Wei
 
 
+class Service(Record, frozen=True):
+    """A service's pipelines are replicas, and its rounds windows. An open window is `judging`.
+
+    `replicas` is how many it began by wanting, and `rows_per_window` the most that one is paid for.
+    """
+
+    window_seconds: int
+    rows_per_window: int
+    replicas: int
+
+
 class Job(Record, frozen=True):
     """`name` is null if the job's notice cannot be read. `loss` is the current model's.
 
     `validator` is the one that runs the job now, which can be its standby. `stopping` is why a
     job that still runs will end with its open round. If it is `hiring`, it waits for late work.
+    `service` is null unless the job serves a model.
     """
 
     id: int
     contract: Account
     contracts_version: int
     name: Text | None
+    service: Service | None
     status: JobStatus
     end_reason: EndReason | None
     stopping: EndReason | None

@@ -47,6 +47,7 @@ def job_summary(read_model: ReadModel, job: JobState) -> schemas.Job:
         schemas.Job,
         job,
         name=notice.name if notice else None,
+        service=_view(schemas.Service, notice.service) if notice and notice.service else None,
         contract=read_model.provenance[job.id].contract,
         stopping=job.stopping if job.running else None,
         rounds=job.terms.rounds,

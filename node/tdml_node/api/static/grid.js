@@ -157,7 +157,7 @@ export function verdictGrid(job, attempts, latest) {
 
   const head = h(
     "tr",
-    h("th", { scope: "col" }, "Round"),
+    h("th", { scope: "col" }, job.service ? "Window" : "Round"),
     attempts.map(columnHead),
     coming.map((round) => h("th.coming", { scope: "col" }, round)),
     h("td.remark"),

@@ -52,6 +52,7 @@ function nameOf(job) {
 }
 
 function stateOf(job) {
+  if (job.service && job.status === "judging") return "serving";
   if (job.stopping && job.status === "hiring") return "finishing";
   return job.end_reason?.replaceAll("-", " ") ?? job.status;
 }
@@ -115,11 +116,13 @@ function article({ job, rounds, losses, rewards, entries }, query) {
     heading(job),
     waiting(job),
     headline(job, losses.items, rewards.items),
-    h(
-      "div.pair",
-      section("Validation loss", "by round", curve),
-      section("Pipelines", job.notice && `top ${job.notice.top_k} aggregated`, layout(job)),
-    ),
+    job.service
+      ? section("Replicas", `at most ${job.terms.pipelines}`, layout(job))
+      : h(
+          "div.pair",
+          section("Validation loss", "by round", curve),
+          section("Pipelines", job.notice && `top ${job.notice.top_k} aggregated`, layout(job)),
+        ),
     section(
       "Verdicts",
       legend(attempts),
@@ -158,9 +161,13 @@ function headline(job, losses, rewards) {
   const timing = job.settled ? ["settled ", when(job.settled)] : `${due} ${clock(job.deadline)}`;
   const loss = job.loss === null ? h("span.faint", "–") : traced(last?.source, decimal(job.loss));
   const lines = h("a.traced", { href: href("/rewards", { job: job.id }) }, money(lost));
+  const done = traced(job.updated, job.rounds_done, h("span.unit", ` of ${job.rounds}`));
+  const { service } = job;
   return figures([
-    ["Rounds", traced(job.updated, job.rounds_done, h("span.unit", ` of ${job.rounds}`)), timing],
-    ["Loss", loss, first !== last && ["from ", traced(first.source, decimal(first.loss))]],
+    [service ? "Windows" : "Rounds", done, timing],
+    service
+      ? ["Window", duration(service.window_seconds), `${count(service.rows_per_window, "row")} each`]
+      : ["Loss", loss, first !== last && ["from ", traced(first.source, decimal(first.loss))]],
     [
       "Budget",
       money(job.budget, job.posted),
@@ -211,15 +218,15 @@ function layout(job) {
   ];
 }
 
-function terms({ terms, notice, model }) {
+function terms({ terms, notice, model, service }) {
   const digest = (hex) => h("span.hex", { title: hex }, short(hex));
   const named = terms.panel.length ? joined(terms.panel.map(node), " ") : null;
   const panel = terms.panel_pool ? "drawn for each appeal" : named;
   const told = notice && [
     ["Arithmetic", notice.arithmetic],
     ["Replay", notice.replay],
-    ["Audit rate", `${+(100 * notice.audit_rate).toFixed(2)}% of ${notice.audit}`],
-    ["Aggregator", theirs(notice.aggregator)],
+    ["Audit rate", `${+(100 * notice.audit_rate).toFixed(2)}% of ${service ? "batches" : notice.audit}`],
+    !service && ["Aggregator", theirs(notice.aggregator)],
     ["Least memory", bytes(notice.memory_bytes)],
   ];
   return h(
@@ -230,7 +237,9 @@ function terms({ terms, notice, model }) {
       ["Validator's fee", money(terms.validator_fee)],
       ["Bond", money(terms.bond)],
       ["Validator's bond", money(terms.validator_bond)],
-      ["Round timeout", duration(terms.round_timeout_seconds)],
+      service
+        ? ["Metered", `${terms.metered_bps / 100}% of a wage`]
+        : ["Round timeout", duration(terms.round_timeout_seconds)],
       terms.standby && ["Standby", node(terms.standby)],
       ["Panel", panel ?? "none"],
       panel && ["Appeal window", duration(terms.appeal_window_seconds)],
