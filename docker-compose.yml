@@ -3,6 +3,7 @@
 #   docker compose up --build -d
 #   docker compose logs -f demo                 the dashboard is at http://127.0.0.1:8000
 #   tdml submit examples/digits_job.py          from the host
+#   tdml serve --job 1 --replicas 2             from the host, once the demo has ended
 name: tdml
 
 x-service: &service
@@ -20,9 +21,9 @@ x-service: &service
     TDML_MEMORY: 1 GiB
     TDML_MAX_JOBS: 4
     TDML_WORKERS: 2
-    # A validator has one name for the host and for containers: validator-N.localhost. On the
-    # host, gRPC takes any such name for loopback, where the port is published. In here it must
-    # ask Docker's DNS, which knows the name as an alias.
+    # A validator or a server has one name for the host and for containers, such as
+    # server-1.localhost. On the host, gRPC takes any such name for loopback, where the port is
+    # published. In here it must ask Docker's DNS, which knows the name as an alias.
     GRPC_DNS_RESOLVER: native
 
 x-node: &node
@@ -84,12 +85,30 @@ services:
     networks:
       default: { aliases: [validator-3.localhost] }
 
-  # Replicas share a volume. With --replica each takes a numbered folder in it, and so its own key.
-  server:
+  # These share a volume. With --replica each takes a numbered folder in it, and so its own key.
+  server-1:
     <<: *node
-    entrypoint: [sh, -c, 'exec tdml-node server --replica --advertise "$$HOSTNAME:7100"']
+    command: server --replica --bind 0.0.0.0 --advertise server-1.localhost:7201
+    ports: ["127.0.0.1:7201:7201"]
     volumes: ["servers:/data"]
-    deploy: { replicas: 3 }
+    networks:
+      default: { aliases: [server-1.localhost] }
+
+  server-2:
+    <<: *node
+    command: server --replica --bind 0.0.0.0 --advertise server-2.localhost:7202
+    ports: ["127.0.0.1:7202:7202"]
+    volumes: ["servers:/data"]
+    networks:
+      default: { aliases: [server-2.localhost] }
+
+  server-3:
+    <<: *node
+    command: server --replica --bind 0.0.0.0 --advertise server-3.localhost:7203
+    ports: ["127.0.0.1:7203:7203"]
+    volumes: ["servers:/data"]
+    networks:
+      default: { aliases: [server-3.localhost] }
 
   cheat:
     <<: *node
@@ -110,7 +129,9 @@ services:
       validator-1: { condition: service_healthy }
       validator-2: { condition: service_healthy }
       validator-3: { condition: service_healthy }
-      server: { condition: service_healthy }
+      server-1: { condition: service_healthy }
+      server-2: { condition: service_healthy }
+      server-3: { condition: service_healthy }
       cheat: { condition: service_healthy }
       trainer: { condition: service_healthy }
 

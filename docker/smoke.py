@@ -13,10 +13,12 @@ import subprocess
 import sys
 import time
 import urllib.request
+from itertools import takewhile
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
-API = "http://127.0.0.1:8000"
+API, CHAIN = "http://127.0.0.1:8000", "http://127.0.0.1:8545"
+TDML = [sys.executable, "-m", "tdml_client.cli"]
 COMPOSE = ["docker-compose"] if shutil.which("docker-compose") else ["docker", "compose"]
 ENVIRONMENT = {name: value for name, value in os.environ.items() if not name.startswith("TDML_")}
 ENVIRONMENT |= {"COMPOSE_PROJECT_NAME": "tdml-smoke"}
@@ -41,9 +43,14 @@ def containers(*services):
     return json.loads(run("docker", "inspect", *compose("ps", "-aq", *services).split()))
 
 
-def get(path):
-    with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(API + path) as answer:
+def fetch(url, body=None):
+    request = urllib.request.Request(url, body and json.dumps(body).encode())
+    with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(request) as answer:
         return json.load(answer)
+
+
+def get(path):
+    return fetch(API + path)
 
 
 def items(path):
@@ -112,9 +119,31 @@ def down_and_up_keeps_everything():
 
 
 def the_host_can_submit():
-    tdml = [sys.executable, "-m", "tdml_client.cli"]
-    run(*tdml, "submit", "--follow", "--rpc-url", "http://127.0.0.1:8545", "examples/digits_job.py")
+    run(*TDML, "submit", "--follow", "--rpc-url", CHAIN, "examples/digits_job.py")
     check("a job from the host completes", lambda: get("/v1/jobs/2")["end_reason"] == "completed")
+
+
+def the_host_can_serve():
+    from sklearn.datasets import load_digits
+
+    options = "--job", "1", "--replicas", "2", "--name", "digits", "--port", "0", "--json"
+    command = [*TDML, "serve", "--rpc-url", CHAIN, *options]
+    with subprocess.Popen(command, cwd=ROOT, env=ENVIRONMENT, stdout=subprocess.PIPE) as gateway:
+        try:
+            said = b"".join(takewhile(lambda line: line != b"}\n", gateway.stdout))
+            check("the demo's model is served", lambda: said, 0)
+            service = json.loads(said + b"}")
+            pixels, labels = (each[:100] for each in load_digits(return_X_y=True))
+            rows = {"name": "input", "datatype": "FP32", "shape": [100, 64]}
+            body = {"inputs": [rows | {"data": (pixels / 16).ravel().tolist()}]}
+            (output,) = fetch(f"{service['url']}/v2/models/digits/infer", body)["outputs"]
+            scores = [output["data"][10 * row : 10 * row + 10] for row in range(100)]
+            right = sum(s.index(max(s)) == label for s, label in zip(scores, labels, strict=True))
+            check("and reads digits", lambda: right > 85, 0)
+        finally:
+            gateway.terminate()
+    check("SIGTERM ends it with 0", lambda: gateway.returncode == 0, 0)
+    check("the service is settled", lambda: get(f"/v1/jobs/{service['job']}")["settled"], 300)
 
 
 if __name__ == "__main__":
@@ -124,6 +153,7 @@ if __name__ == "__main__":
         a_third_trainer_gets_a_key_of_its_own()
         down_and_up_keeps_everything()
         the_host_can_submit()
+        the_host_can_serve()
     except BaseException:
         print(compose("logs", "--tail", "30"), file=sys.stderr)
         raise
