@@ -9,6 +9,7 @@ ADVERSARIES = {
         *("false-profile", "bad-activations", "bad-gradients", "two-faced", "forged-state"),
         *("idle", "idle-by-nan", "idle-by-zeros", "escalate", "open-nothing", "forged-feedback"),
         *("silent", "slow", "stonewall", "stall", "sleeper", "equivocate", "never-deliver"),
+        *("wrong-answer", "wrong-last-stage", "false-failure"),
     ),
     Role.SERVER: (
         "alter-relay",

@@ -16,6 +16,7 @@ from tdml.services.relay_frames import Parcel
 from tdml_node.adversaries import ADVERSARIES
 from tdml_node.adversaries.empty_standby import EmptyStandbyNode
 from tdml_node.adversaries.rounds import cheat
+from tdml_node.adversaries.serving import LIES, LyingTrainer
 from tdml_node.adversaries.sleeper import SleeperSeat
 from tdml_node.adversaries.stalling import StallingSeat, UnopeningSeat
 from tdml_node.adversaries.validators import HostileValidator
@@ -144,10 +145,12 @@ def hostile_node(name: str, settings: NodeSettings, host: Host) -> Node:
         return EmptyStandbyNode(settings, host)
     if settings.role is Role.VALIDATOR:
         return HostileValidator(name, settings, host)
-    node: _HostileTrainer | _HostileServer
+    node: _HostileTrainer | _HostileServer | LyingTrainer
     if settings.role is Role.SERVER:
         node = _HostileServer(settings, host)
         node.relay.mailboxes_type = _MAILBOXES.get(name, Mailboxes)
+    elif name in LIES:
+        node = LyingTrainer(settings, host)
     else:
         node = _HostileTrainer(settings, host)
         if name == "never-deliver":

@@ -14,6 +14,7 @@ from tdml.judging.judge import Judge
 from tdml.judging.report import Audit, Finding, FraudProof, Report
 from tdml.proof import merkle
 from tdml.proof.trace import Delivery
+from tdml.protocol.metadata import service_of
 from tdml.protocol.reasons import Reason
 from tdml.protocol.state import AppealState, AttemptState, JobState, Seat
 from tdml.protocol.terms import Ruling
@@ -21,6 +22,7 @@ from tdml.rpc.errors import RefusedError
 from tdml.services.job_vaults import MODELS, WORK
 from tdml.storage.vault import Vault
 from tdml.wallet import Address
+from tdml_node.adversaries.serving import AccusingCoordinator
 from tdml_node.runtime.host import Host
 from tdml_node.runtime.node import Duty
 from tdml_node.settings import NodeSettings
@@ -153,6 +155,7 @@ class HostileValidator(Validator):
     def __init__(self, name: str, settings: NodeSettings, host: Host) -> None:
         super().__init__(settings, host)
         self._lie, self._signs_first = _LIES.get(name), name == "false-absence"
+        self._accuses = name == "false-conviction"
         if self._signs_first:
             _note_acknowledgements()
         if member := _MEMBERS.get(name):
@@ -166,7 +169,9 @@ class HostileValidator(Validator):
             _skip_audits(report)
 
     def new_coordinator(self, job: int) -> Coordinator:
-        if self._lie is None:
+        if (serves := service_of(self.job(job))) and self._accuses:
+            return AccusingCoordinator(self.service, job)
+        if serves or self._lie is None:
             return super().new_coordinator(job)
         kind = _AcknowledgingCoordinator if self._signs_first else _LyingCoordinator
         coordinator = kind(self.service, job)

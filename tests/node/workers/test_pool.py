@@ -82,6 +82,12 @@ def test_an_error_keeps_its_class_and_its_text_and_the_worker(worker, thrown, ar
     assert (caught.type, worker.call(work.pid)) == (arrives, before)
 
 
+def test_what_a_function_keeps_in_a_worker_goes_before_other_work_runs(worker):
+    assert [worker.call(work.calls_so_far) for _ in range(2)] == [1, 2]
+    worker.call(work.pid)
+    assert worker.call(work.calls_so_far) == 1
+
+
 def test_a_worker_whose_card_is_spoiled_is_replaced(worker):
     before = worker.call(work.pid)
     worker.call(work.spoil)

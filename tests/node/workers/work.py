@@ -16,6 +16,7 @@ from tdml.aggregation.divergence import Sketch, sketch
 from tdml.arithmetic.portable import kernel
 from tdml.arithmetic.portable.definition.sums import tree_sum
 from tdml.core import FormatError
+from tdml.proof.kept import kept_by
 from tdml.proof.trace import Envelope, Message
 from tdml_node.workers import cards, replies
 
@@ -24,6 +25,12 @@ MESSAGE = Message(0, 1, 0, "ab" * 32)
 
 def pid() -> int:
     return os.getpid()
+
+
+def calls_so_far() -> int:
+    kept = kept_by(calls_so_far)
+    kept["calls"] = kept.get("calls", 0) + 1
+    return kept["calls"]
 
 
 def extremes() -> "tuple[float, float, Tensor, dict[int, Sketch]]":
