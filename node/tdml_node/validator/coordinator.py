@@ -35,9 +35,14 @@ from tdml_node.validator.local_faults import (
 from tdml_node.validator.membership import Membership
 from tdml_node.validator.provisional import delete_provisional, make_durable
 from tdml_node.validator.quorum import Quorum
+from tdml_node.validator.seat_reports import PRIVACY_LIMIT
 from tdml_node.validator.service import ValidatorService
 from tdml_node.validator.uploads import RoundUploads
 
+_PRIVACY_SPENT = (
+    "No member is left that may spend more of its rows' privacy, by the job's epsilon or its own "
+    "--max-epsilon."
+)
 _DIVERGED = "Honest training gives a loss that is not finite. Lower the learning rate."
 _STOPPED_EARLY = "The validation loss has not fallen for as many rounds as the job's patience."
 
@@ -90,6 +95,8 @@ class JobCoordinator(Coordinator):
                     self._ending.abandon(_DIVERGED)
                 elif readiness.ready:
                     self._open(job, readiness.ready)
+                elif _privacy_is_spent(job):
+                    self._ending.abandon(_PRIVACY_SPENT)
                 elif last_call:
                     reasons = ["No pipeline could be staffed in time.", *readiness.waiting[:1]]
                     self._ending.abandon(" ".join(reasons))
@@ -249,3 +256,9 @@ class JobCoordinator(Coordinator):
     @cached_property
     def _membership(self) -> Membership:
         return Membership(self.node, self.reports, self._held, self.id, readable_notice(self.job))
+
+
+def _privacy_is_spent(job: JobState) -> bool:
+    """Whether the last member has gone at its limit. Waiting would not bring it back."""
+    at_limit = [each.reason == PRIVACY_LIMIT for each in job.dismissals[-1:]]
+    return any(at_limit) and not any(any(pipeline.trainers) for pipeline in job.pipelines)

@@ -36,7 +36,7 @@ from tdml_node.validator.job_store import JobStore
 from tdml_node.validator.local_faults import LostBlobError
 from tdml_node.validator.provisional import ProvisionalModels
 from tdml_node.validator.repair import JobRepair
-from tdml_node.validator.seat_reports import SeatReports
+from tdml_node.validator.seat_reports import PRIVACY_LIMIT, SeatReports
 from tdml_node.validator.standby_link import StandbyLink
 from tdml_node.validator.uploads import Pruning, RoundUploads
 
@@ -276,6 +276,9 @@ class ValidatorService:
     def _failed(self, caller: Address, failure: messages.Failure) -> messages.Done:
         check = partial(self.access.computing_seat, failure.job, caller)
         job, _ = by_latest_block(self._watch, check)
+        if failure.privacy_limit:
+            self.reports(job.id).update(refusals=lambda held: held | {caller: PRIVACY_LIMIT})
+            return messages.Done()
         # First, since a report is looked into only while its author has a seat.
         self.reports(job.id).update(failures=lambda held: held | {caller})
         if self.job_store.job(job).mode.private_rows:  # nobody can try it for them
