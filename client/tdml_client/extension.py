@@ -14,7 +14,7 @@ from tdml.core.tensors import unpack
 from tdml.core.versions import EXECUTION_VERSIONS
 from tdml.proof.trace import Delivery
 from tdml.protocol.continuity import USABLE
-from tdml.protocol.metadata import Notice, notice_of, service_of, versions_of
+from tdml.protocol.metadata import Notice, notice_of, versions_of
 from tdml.protocol.settlement import good_attempts
 from tdml.protocol.state import AttemptState, JobState, NodeState
 from tdml.protocol.terms import MAX_ROUNDS
@@ -41,8 +41,6 @@ def check_extension(old: JobState, caller: Address, rounds: int) -> None:
     check_number("rounds", rounds, Integral, 1, MAX_ROUNDS)
     if old.client != caller:
         raise JobError(f"Job {old.id} belongs to {old.client}, and this account is {caller}.")
-    if service_of(old):
-        raise JobError(f"Job {old.id} is a service, which cannot be extended. Serve again.")
     if old.running:
         raise JobError(f"Job {old.id} is still running. Wait for it or cancel it, then extend it.")
 

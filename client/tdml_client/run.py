@@ -81,7 +81,6 @@ class Run:
         It downloads the model while appeals are still open. If the validator will not hand it
         over, it demands it before the panel, which costs the appeal bond.
         """
-        self._refuse_service("trained model to wait for")
         return self._result(timeout, progress, with_model=True)
 
     def results(self) -> "Tensor | Evaluation":
@@ -89,8 +88,6 @@ class Run:
         from tdml_client.map_jobs import collect_results
 
         self._refuse_service("no results to collect")
-
-        self._refuse_service("stored results")
 
         def download(job: JobState, _: Digest) -> None:
             for _round in self._downloads.rounds(job):
@@ -185,13 +182,6 @@ class Run:
     def _is_service(self) -> bool:
         return service_of(self._job) is not None
 
-    def _refuse_service(self, lacking: str) -> None:
-        if self._is_service:
-            raise JobError(
-                f"Job {self.id} is a service, and has no {lacking}. `cancel()` ends it, and "
-                "collects its refund once that is due."
-            )
-
     @cached_property
     def _downloads(self) -> "Downloads":
         from tdml_client.following.downloads import Downloads  # this brings in PyTorch
@@ -209,7 +199,7 @@ class Run:
         return self._handover(None, adapter_only=not self._originals)
 
     def _refuse_service(self, lacks: str) -> None:
-        if service_of(self._job):
+        if self._is_service:
             raise TdmlError(
                 f"Job {self.id} is a service, so it has {lacks}. `tdml status {self.id}` shows "
                 "its windows, verdicts and payouts."

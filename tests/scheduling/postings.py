@@ -48,7 +48,8 @@ def trainer(
 ):
     """`listed` changes its listing."""
     hardware = Hardware("cpu", memory_bytes, 1, gflops)
-    said = {"execution_versions": versions, "profiles": (PROFILE,), "price": PRICE} | dict(listed)
+    said = {"execution_versions": versions, "profiles": (PROFILE,), "price": PRICE}
+    said |= {"serves": True} | dict(listed)
     listing = encode(Listing(b"", hardware, **said))
     fields = {"role": Role.TRAINER, "listing": listing, "registered": STAMP, "stake": stake}
     return NodeState(wallet_of(name).address, **fields | changes)

@@ -54,7 +54,7 @@ def launch(
     with ExitStack() as on_failure:
         posted = submit(session, settings.job, MODE, prepare)
         posted.vaults.store.delete_prefix("")  # only the keys are needed from here on
-        service = Service(session, posted, *made[0])
+        service = Service(session, posted, *made[0], settings.timeout)
         on_failure.pop_all()
     return service
 

@@ -9,13 +9,15 @@ from statistics import median_high
 from msgspec.structs import replace
 
 from tdml.core import JobError, JobWarning, warn
+from tdml.core.units import format_bytes
 from tdml.graph.export.sample import Sample
 from tdml.modes.base import Layout
 from tdml.protocol.metadata import ServiceNotice, listing_of
-from tdml.protocol.terms import MAX_ROUNDS, Role
+from tdml.protocol.terms import MAX_ROUNDS, MAX_TRAINERS, Role
 from tdml.scheduling.timing import CORE_GFLOPS, credible_gflops
 from tdml.scheduling.workload import rows_per_second
 from tdml.services.job_vaults import MODELS
+from tdml.serving.limits import MAX_BATCH_BYTES, batch_bytes
 from tdml.serving.signature import ServiceConfig
 from tdml.serving.windows import windows_for
 from tdml.training.parts import Snapshot
@@ -83,7 +85,15 @@ def _write(model: ServedModel, settings: ServiceSettings, vault: Vaults) -> Prep
         arithmetic=portable_name(job),
     )
     layout, target = Layout(0, settings.max_replicas, config), Target(settings.replicas)
-    return write_job(job, target, vault, MODE, layout, program, tensors, recipe, ())
+    prepared = write_job(job, target, vault, MODE, layout, program, tensors, recipe, ())
+    size_bytes = batch_bytes(prepared.spec, prepared.notice.stages or MAX_TRAINERS)
+    if size_bytes > MAX_BATCH_BYTES:
+        raise JobError(
+            f"A batch of {recipe.batch_size} rows takes {format_bytes(size_bytes)} on its way, "
+            f"and the limit is {format_bytes(MAX_BATCH_BYTES)}. Lower batch_size, or name fewer "
+            "outputs. Nothing was paid."
+        )
+    return prepared
 
 
 def _service_notice(prepared: Prepared, settings: ServiceSettings, gflops: float) -> ServiceNotice:

@@ -30,6 +30,7 @@ from tdml_client.submission import Posted
 
 _STRAGGLER_SECONDS = 60.0
 """Once one replica is up, the others get so long, and again as long as that one took."""
+_LEAST_ANSWER_SECONDS = 60.0
 _TICK_SECONDS = 0.05
 
 _log = logging.getLogger("tdml")
@@ -41,7 +42,12 @@ class Service:
     """
 
     def __init__(
-        self, session: Session, posted: Posted, made: PreparedService, gateway: Gateway
+        self,
+        session: Session,
+        posted: Posted,
+        made: PreparedService,
+        gateway: Gateway,
+        timeout: float,
     ) -> None:
         self.id, self.name, self.url = posted.id, gateway.name, gateway.url
         self.duration = made.seconds
@@ -55,6 +61,7 @@ class Service:
             *(session, posted.id, posted.vaults, spec, gateway),
             replicas=self._wanted,
             folder=folder,
+            answer_seconds=max(_LEAST_ANSWER_SECONDS, 2 * timeout),
         )
         self._timer = threading.Timer(self.duration, self._expire)
         self._timer.daemon = True

@@ -9,6 +9,7 @@ from tdml.protocol.metadata import Notice
 from tdml.protocol.state import Seat
 from tdml.protocol.terms import Terms
 from tdml.serving.inference import serving_probe
+from tdml.serving.limits import MAX_BATCH_BYTES, batch_bytes
 from tdml.serving.signature import MAX_BATCH_ROWS, ServiceConfig, Signature
 from tdml.training.spec import Cuts, Task
 from tdml.training.work import Work
@@ -42,6 +43,10 @@ class Serve(Mode):
             "has no audits, which a service must": notice.audit_rate > 0,
             "has a standby, which a service lacks": terms.standby is None,
             "has larger batches than a service may": spec.recipe.batch_size <= MAX_BATCH_ROWS,
+            "has batches too large to relay": batch_bytes(spec, terms.max_trainers)
+            <= MAX_BATCH_BYTES,
+            "pays for less than a batch in a window": notice.service is None
+            or notice.service.rows_per_window >= spec.recipe.batch_size,
             "cuts its batches, which a service does not": spec.recipe.micro_batches == 1,
             "has an input that is not by row": not any(each.whole for each in program.columns),
             "has a loss, and trains nothing": "loss" not in program.eval.outputs,
