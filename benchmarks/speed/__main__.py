@@ -20,7 +20,7 @@ from tdml.core.files import write_atomically
 ROWS = (
     *("reference", "cold_start", "large", "memory", "pipeline", "scaling", "gas"),
     *("compression", "traffic", "utilisation", "validator_cpu", "quorum", "accuracy", "paper"),
-    *("sparse_loss", "synchronous"),
+    *("sparse_loss", "synchronous", "serving"),
 )
 
 

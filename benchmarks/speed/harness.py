@@ -86,7 +86,7 @@ def run(
         try:
             marks = _read_marks(process, workload, started)
         except BaseException:
-            _kill_family(process.pid)
+            kill_family(process.pid)
             raise
         if not marks or marks[-1].name != "end":
             log.seek(0)
@@ -116,7 +116,7 @@ def _read_marks(process: subprocess.Popen[str], workload: Workload, started: flo
     return marks
 
 
-def _kill_family(pid: int) -> None:
+def kill_family(pid: int) -> None:
     root = psutil.Process(pid)
     for process in [*root.children(recursive=True), root]:
         with contextlib.suppress(psutil.NoSuchProcess):
