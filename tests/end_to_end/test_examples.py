@@ -54,6 +54,14 @@ def test_predict(run_script):
 
 
 @pytest.mark.exhaustive
+def test_serve(run_script):
+    said = run_script(ROOT / "examples/serve.py")
+    assert float(re.search(r"Accuracy: (\S+)", said)[1]) > 0.85
+    assert "Equal to the local model: True" in said
+    assert re.search(r"a (\d) is read as a \1", said)
+
+
+@pytest.mark.exhaustive
 def test_gradient_job(client):
     assert client.submit(job_in("gradient_job.py")).wait().rounds[-1].accuracy > 0.8
 
