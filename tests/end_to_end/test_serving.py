@@ -77,7 +77,8 @@ def serving_command(network, *arguments):
         try:
             said = ""
             while not said.endswith("}\n"):
-                assert (line := process.stdout.readline()), "The command ended."
+                line = process.stdout.readline()
+                assert line, "The command ended."
                 said += line
             yield process, json.loads(said)
         finally:
