@@ -19,7 +19,7 @@ from torch import Tensor
 from benchmarks.speed.served_models import NAME
 
 _DATATYPES = {"float32": "FP32", "int64": "INT64"}
-_LENGTH = re.compile(rb"\r\ncontent-length: (\d+)")
+_LENGTH = re.compile(rb"\r\ncontent-length: (\d+)", re.IGNORECASE)
 _TOLERANCE = 1e-4
 """Kernels round differently for each size of batch."""
 

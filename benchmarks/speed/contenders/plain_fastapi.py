@@ -1,7 +1,7 @@
 """A model behind FastAPI, with dynamic batching that never waits, and nothing else.
 
 It runs in both ways that use the cores: a process of one thread for each replica, and one process
-with as many threads.
+with as many threads. A tuned one has the parser and the event loop of `uvicorn[standard]`.
 """
 
 import asyncio
@@ -14,6 +14,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import torch
 import uvicorn
+import uvloop
 from fastapi import FastAPI, Request, Response
 from numpy.typing import NDArray
 from torch import nn
@@ -75,31 +76,39 @@ def build_app(batcher: Batcher) -> FastAPI:
     return app
 
 
-def _serve(model: nn.Module, threads: int, listener: socket.socket) -> None:
+def _serve(model: nn.Module, threads: int, tuned: bool, listener: socket.socket) -> None:
     batcher = Batcher(model, threads)
-    config = uvicorn.Config(build_app(batcher), log_level="warning", access_log=False)
+    config = uvicorn.Config(
+        build_app(batcher),
+        http="httptools" if tuned else "h11",
+        log_level="warning",
+        access_log=False,
+    )
 
     async def run() -> None:
         await asyncio.gather(batcher.run(), uvicorn.Server(config).serve([listener]))
 
-    asyncio.run(run())
+    (uvloop if tuned else asyncio).run(run())
 
 
 def main(kind: str) -> None:
-    model, replicas, urls = served_models.build(kind), served_models.REPLICAS, []
+    model, replicas = served_models.build(kind), served_models.REPLICAS
     if kind == "cnn":
         model.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
-    forks = []
-    for threads in (replicas, *[1] * replicas):
+    forks, context = [], multiprocessing.get_context("fork")
+
+    def start(threads: int, *, tuned: bool = False) -> str:
         listener = listen("127.0.0.1", 0)
-        forks.append(
-            multiprocessing.get_context("fork").Process(
-                target=_serve, args=(model, threads, listener)
-            )
-        )
+        forks.append(context.Process(target=_serve, args=(model, threads, tuned, listener)))
         forks[-1].start()
-        urls.append(url_of("127.0.0.1", listener))
-    print(json.dumps({"FastAPI, threads": urls[:1], "FastAPI, processes": urls[1:]}), flush=True)
+        return url_of("127.0.0.1", listener)
+
+    urls = {
+        "FastAPI": [start(1) for _ in range(replicas)],
+        "FastAPI in one process": [start(replicas)],
+        "tuned FastAPI": [start(1, tuned=True) for _ in range(replicas)],
+    }
+    print(json.dumps(urls), flush=True)
     sys.stdin.read()
     for fork in forks:
         fork.kill()

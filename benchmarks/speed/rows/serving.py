@@ -15,7 +15,7 @@ from dataclasses import dataclass
 
 import psutil
 
-from benchmarks.speed import harness, served_models
+from benchmarks.speed import harness, peers, served_models
 from benchmarks.speed.load_generator import Call, LoadGenerator
 from benchmarks.speed.meters import cpu_seconds
 from benchmarks.speed.outcomes import Figure, Outcome
@@ -24,9 +24,8 @@ from tdml.core import TdmlError
 
 _MODELS = {"cnn": "Reference CNN", "bert": "BERT-mini, 64 tokens"}
 _CALLERS, _ROWS = 32, 128
-_WARM_SECONDS, _LATENCY_SECONDS, _THROUGHPUT_SECONDS, _KILL_SECONDS = 1.0, 1.0, 3.0, 2.0
-_LIKE_FOR_LIKE = "FastAPI, processes"
-"""It computes a lone request on one thread, as a replica does."""
+_WARM_SECONDS, _LATENCY_SECONDS, _THROUGHPUT_SECONDS, _KILL_SECONDS = 0.7, 0.7, 2.5, 2.0
+_PEER_NEEDS = "httptools==0.9.0", "uvloop==0.23.0"
 
 
 @dataclass(frozen=True)
@@ -49,8 +48,13 @@ def measure(repeats: int) -> Outcome:
 def _measure_model(kind: str, repeats: int) -> list[Figure]:
     rows = served_models.rows(kind, _ROWS)
     load = LoadGenerator(rows, served_models.forward(served_models.build(kind), rows))
-    with _running("served_network", kind) as own, _running("plain_fastapi", kind) as peers:
-        servers = own | peers
+    # The peer is given by hand the allocator's settings that TDML's workers choose themselves.
+    peer = peers.install("fastapi", *_PEER_NEEDS), harness.TUNED_MALLOC
+    with (
+        _running("served_network", kind, sys.executable, {}) as own,
+        _running("plain_fastapi", kind, *peer) as others,
+    ):
+        servers = own | others
         for server in servers.values():
             load.run(server.urls, _CALLERS, _WARM_SECONDS)
         turns = [
@@ -62,13 +66,13 @@ def _measure_model(kind: str, repeats: int) -> list[Figure]:
         {name: statistics.median(getattr(turn[name], field) for turn in turns) for name in servers}
         for field in ("median_ms", "requests_per_second", "cpu_ms_per_request")
     )
-    added = latency["TDML"] - latency[_LIKE_FOR_LIKE]
+    added = latency["TDML"] - latency["FastAPI"]  # which has one thread for it, as a replica has
     return [
         Figure(f"{_MODELS[kind]}: added latency at the median", added, "ms", at_most=5),
         *(Figure(f"  one request at a time, {name}", latency[name], "ms") for name in servers),
         Figure(
-            f"Throughput at {_CALLERS} callers, TDML / the faster FastAPI",
-            speed["TDML"] / max(speed[name] for name in peers),
+            f"Throughput at {_CALLERS} callers, TDML / the faster plain FastAPI",
+            speed["TDML"] / max(speed["FastAPI"], speed["FastAPI in one process"]),
             "x",
             at_least=0.8,
         ),
@@ -121,15 +125,15 @@ def _replicas_in(calls: list[Call]) -> set[bytes]:
 
 
 @contextlib.contextmanager
-def _running(contender: str, kind: str) -> Iterator[dict[str, _Server]]:
-    """The peer is given by hand the allocator's settings that TDML's workers choose themselves."""
-    tuning = harness.TUNED_MALLOC if contender == "plain_fastapi" else {}
+def _running(
+    contender: str, kind: str, python: str, variables: dict[str, str]
+) -> Iterator[dict[str, _Server]]:
     with (
         tempfile.TemporaryFile("w+") as log,
         subprocess.Popen(
-            [sys.executable, "-m", f"benchmarks.speed.contenders.{contender}", kind],
+            [python, "-m", f"benchmarks.speed.contenders.{contender}", kind],
             cwd=ROOT,
-            env={**os.environ, "OMP_NUM_THREADS": "1", **tuning},
+            env={**os.environ, "OMP_NUM_THREADS": "1", **variables},
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=log,

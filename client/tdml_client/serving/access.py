@@ -4,11 +4,10 @@ import hashlib
 import hmac
 import ipaddress
 import re
-
-from starlette.datastructures import Headers
-from starlette.exceptions import HTTPException
+from collections.abc import Mapping
 
 from tdml.core import TdmlError
+from tdml_client.serving.errors import HttpError
 
 _OPEN_PATHS = ("/v2/health/live", "/v2/health/ready")
 _HOST = re.compile(r"(?:\[([^\]]+)\]|([^:]+))(?::[0-9]*)?")
@@ -29,23 +28,21 @@ class Access:
         self._host = host.lower()
         self._token_digest = None if token is None else _digest(token)
 
-    def check(self, path: str, headers: Headers) -> None:
-        """Raise `HTTPException` for a request that may not be served."""
+    def check(self, path: str, headers: Mapping[str, str]) -> None:
+        """Raise `HttpError` for a request that may not be served."""
         # A browser names the page on every POST. A page that has pointed its own name at this
         # machine sends that name as the host.
         if "origin" in headers:
-            raise HTTPException(403, "Web pages may not use this service. Send no Origin header.")
+            raise HttpError(403, "Web pages may not use this service. Send no Origin header.")
         if self._token_digest is None:
             if not self._is_own_name(headers.get("host", "localhost")):
-                raise HTTPException(403, "Without a token, the host must be localhost.")
+                raise HttpError(403, "Without a token, the host must be localhost.")
         elif path not in _OPEN_PATHS:
             scheme, _, token = headers.get("authorization", "").partition(" ")
             matches = hmac.compare_digest(_digest(token), self._token_digest)
             if not matches or scheme.lower() != "bearer":
-                raise HTTPException(
-                    401,
-                    "Send the service's token in the header `Authorization: Bearer TOKEN`.",
-                    {"www-authenticate": "Bearer"},
+                raise HttpError(
+                    401, "Send the service's token in the header `Authorization: Bearer TOKEN`."
                 )
 
     def _is_own_name(self, header: str) -> bool:
@@ -63,4 +60,4 @@ def _is_loopback(address: str) -> bool:
 
 def _digest(token: str) -> bytes:
     """Digests have one length, so comparing them does not show the token's."""
-    return hashlib.sha256(token.strip().encode()).digest()
+    return hashlib.sha256(token.strip().encode(errors="surrogateescape")).digest()

@@ -5,11 +5,11 @@ import zlib
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 
-from starlette.exceptions import HTTPException
-from starlette.requests import Request
+from aiohttp import HttpVersion11
+from aiohttp.web import Request, RequestPayloadError
 
 from tdml.core.units import format_bytes
-from tdml_client.serving.errors import OverloadError, RequestError, TooLargeError
+from tdml_client.serving.errors import HttpError, OverloadError, RequestError, TooLargeError
 
 _LARGEST_HELD_AT_ONCE = 8
 _MIN_HELD_BYTES = 2**26
@@ -22,7 +22,7 @@ class Bodies:
         self._free_bytes = max(_LARGEST_HELD_AT_ONCE * limit_bytes, _MIN_HELD_BYTES)
 
     def check_length(self, request: Request) -> None:
-        if int(request.headers.get("content-length", 0)) > self.limit_bytes:
+        if (request.content_length or 0) > self.limit_bytes:
             raise self._too_large()
 
     @asynccontextmanager
@@ -32,7 +32,8 @@ class Bodies:
         try:
             try:
                 async with asyncio.timeout(self._timeout_seconds):
-                    async for piece in request.stream():
+                    await _ask_for_body(request)
+                    while piece := await request.content.readany():
                         sent_bytes += len(piece)
                         if inflater:
                             piece = inflater.decompress(piece, self.limit_bytes - held_bytes + 1)
@@ -42,7 +43,9 @@ class Bodies:
                         pieces.append(piece)
             except TimeoutError:
                 text = f"The body did not arrive within {self._timeout_seconds:g} s."
-                raise HTTPException(408, text, {"connection": "close"}) from None
+                raise HttpError(408, text) from None
+            except RequestPayloadError:
+                raise RequestError("The body is not valid HTTP.") from None
             except zlib.error as error:
                 raise RequestError(f"The body cannot be decompressed: {error}.") from None
             if inflater and (not inflater.eof or inflater.unused_data):
@@ -66,10 +69,16 @@ class Bodies:
         )
 
 
+async def _ask_for_body(request: Request) -> None:
+    expects = request.headers.get("expect", "").lower() == "100-continue"
+    if expects and request.version == HttpVersion11:
+        await request.writer.write(b"HTTP/1.1 100 Continue\r\n\r\n")
+
+
 def _inflater(request: Request) -> "zlib._Decompress | None":
     encoding = request.headers.get("content-encoding", "").strip().lower()
     if encoding in ("", "identity"):
         return None
     if encoding not in _WINDOW_BITS:
-        raise HTTPException(415, f"The encoding {encoding[:20]!r} is unknown. Use gzip or deflate.")
+        raise HttpError(415, f"The encoding {encoding[:20]!r} is unknown. Use gzip or deflate.")
     return zlib.decompressobj(_WINDOW_BITS[encoding])

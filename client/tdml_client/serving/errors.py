@@ -7,6 +7,14 @@ class ServingError(TdmlError):
     status = 500
 
 
+class HttpError(ServingError):
+    """A refusal that only a request over HTTP can meet."""
+
+    def __init__(self, status: int, text: str) -> None:
+        super().__init__(text)
+        self.status = status
+
+
 class RequestError(ServingError):
     """The request is wrong, and would fail again."""
 

@@ -10,7 +10,6 @@ import uuid
 from collections.abc import Callable, Mapping
 from typing import Any, Self
 
-import uvicorn
 from torch import Tensor
 
 from tdml.core import TdmlError
@@ -22,6 +21,7 @@ from tdml_client.serving.balancing import Balancer
 from tdml_client.serving.batching import OpenRequest, Prediction
 from tdml_client.serving.bodies import Bodies
 from tdml_client.serving.errors import UnavailableError
+from tdml_client.serving.http_server import serve
 from tdml_client.serving.inputs import columns_of
 from tdml_client.serving.metrics import Metrics
 from tdml_client.serving.protocol import Model
@@ -32,9 +32,6 @@ TIMEOUT_SECONDS = 30.0
 MAX_REQUEST_BYTES = 64 * 2**20
 
 _DRAIN_SECONDS = 10.0
-_GRACE_SECONDS = 2
-_KEEP_ALIVE_SECONDS = 75
-"""Longer than load balancers keep an idle connection, so that they are the ones to close it."""
 
 
 class Gateway:
@@ -67,9 +64,8 @@ class Gateway:
         self._loop, metrics = asyncio.new_event_loop(), Metrics()
         self._balancer = Balancer(signature, timeout_seconds, metrics, self._loop)
         model, bodies = Model(name, version, signature), Bodies(max_request_bytes, timeout_seconds)
-        self._server = _server(
-            Routes(model, self._balancer, metrics, access, bodies, timeout_seconds)
-        )
+        self._routes = Routes(model, self._balancer, metrics, access, bodies, timeout_seconds)
+        self._drained = asyncio.Event()
         self._thread = threading.Thread(target=self._run, name="gateway", daemon=True)
         self._changed = threading.Condition()
         self._backends: set[int] = set()
@@ -148,11 +144,11 @@ class Gateway:
 
     def _run(self) -> None:
         with self._listener, asyncio.Runner(loop_factory=lambda: self._loop) as runner:
-            runner.run(self._server.serve([self._listener]))
+            runner.run(serve(self._routes.application(), self._listener, self._drained))
 
     async def _stop(self) -> None:
         await self._balancer.close(_DRAIN_SECONDS)
-        self._server.should_exit = True
+        self._drained.set()
 
 
 def _check_settings(name: str, timeout_seconds: float, max_request_bytes: int) -> None:
@@ -165,21 +161,3 @@ def _check_settings(name: str, timeout_seconds: float, max_request_bytes: int) -
         raise TdmlError(f"The timeout is {timeout_seconds} s. Give a number above 0.")
     if max_request_bytes < 1:
         raise TdmlError(f"The limit on a request is {max_request_bytes} bytes. Give 1 or more.")
-
-
-def _server(routes: Routes) -> uvicorn.Server:
-    return uvicorn.Server(
-        uvicorn.Config(
-            routes,
-            interface="asgi3",
-            log_config=None,
-            log_level="warning",
-            access_log=False,
-            server_header=False,
-            proxy_headers=False,
-            lifespan="off",
-            ws="none",
-            timeout_keep_alive=_KEEP_ALIVE_SECONDS,
-            timeout_graceful_shutdown=_GRACE_SECONDS,
-        )
-    )

@@ -17,7 +17,7 @@ from tdml_client.serving.inputs import check_names, count_rows, refusal
 from tdml_client.serving.json_tensors import read_data, write_data
 from tdml_client.serving.raw_tensors import Columns, RawTensor
 
-JSON_LENGTH_HEADER = "inference-header-content-length"
+JSON_LENGTH_HEADER = "Inference-Header-Content-Length"
 """In a message with binary tensors, how many bytes of JSON come before them."""
 
 DATATYPES = {

@@ -5,26 +5,22 @@ import contextlib
 import math
 import time
 import uuid
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from importlib.metadata import PackageNotFoundError, version
 from typing import TypeVar
 
 import msgspec
+from aiohttp.typedefs import Handler
+from aiohttp.web import Application, HTTPException, Request, Response, StreamResponse, middleware
 from prometheus_client import generate_latest
-from starlette.datastructures import Headers
-from starlette.exceptions import HTTPException
-from starlette.requests import ClientDisconnect, Request
-from starlette.responses import Response
-from starlette.routing import Route, Router
-from starlette.types import Receive, Scope, Send
 
 from tdml_client.serving.access import Access
 from tdml_client.serving.balancing import Balancer
-from tdml_client.serving.batching import OpenRequest, Prediction
+from tdml_client.serving.batching import OpenRequest
 from tdml_client.serving.bodies import Bodies
-from tdml_client.serving.errors import OverloadError, ServingError, TooLargeError
+from tdml_client.serving.errors import HttpError, OverloadError, ServingError, TooLargeError
 from tdml_client.serving.metrics import Metrics
-from tdml_client.serving.protocol import JSON_LENGTH_HEADER, InferRequest, Model
+from tdml_client.serving.protocol import JSON_LENGTH_HEADER, Model
 
 CALLER_LEFT = 499
 
@@ -34,7 +30,10 @@ T = TypeVar("T")
 
 
 class Routes:
-    """An ASGI application. Every refusal is `{"error": text}`, as the protocol has it."""
+    """Every refusal is `{"error": text}`, as the protocol has it.
+
+    The server must cancel a handler whose caller hangs up, which withdraws the request.
+    """
 
     def __init__(
         self,
@@ -47,27 +46,33 @@ class Routes:
     ) -> None:
         self._model, self._balancer, self._metrics = model, balancer, metrics
         self._access, self._bodies, self._timeout_seconds = access, bodies, timeout_seconds
-        models = "/v2/models/{model}", "/v2/models/{model}/versions/{version}"
-        self._router = Router(
-            [
-                *(Route(f"{path}/infer", self._infer, methods=["POST"]) for path in models),
-                *(Route(f"{path}/ready", self._model_ready) for path in models),
-                *(Route(path, self._model_metadata) for path in models),
-                *(Route(path, self._server_metadata) for path in ("/v2", "/v2/")),
-                Route("/v2/health/live", self._live),
-                Route("/v2/health/ready", self._ready),
-                Route("/metrics", self._prometheus),
-            ],
-            redirect_slashes=False,
-        )
 
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        scope["app"] = self  # The router then raises for a wrong path or method.
-        try:
-            self._access.check(scope["path"], Headers(scope=scope))
-            await self._router(scope, receive, send)
-        except (HTTPException, ServingError) as error:
-            await _refusal(error)(scope, receive, send)
+    def application(self) -> Application:
+        @middleware
+        async def guard(request: Request, handler: Handler) -> StreamResponse:
+            try:
+                self._access.check(request.path, request.headers)
+                return await handler(request)
+            except ServingError as error:
+                return _refusal(error)
+            except HTTPException as error:  # the router's, for a wrong path or method
+                response = _json(
+                    {"error": f"{error.reason}: {request.path[:200]!r}."}, error.status
+                )
+                response.headers.extend(("Allow", v) for v in error.headers.getall("Allow", ()))
+                return response
+
+        app = Application(middlewares=[guard])
+        for path in "/v2/models/{model}", "/v2/models/{model}/versions/{version}":
+            app.router.add_post(f"{path}/infer", self._infer, expect_handler=_continue_later)
+            app.router.add_get(f"{path}/ready", self._model_ready)
+            app.router.add_get(path, self._model_metadata)
+        for path in "/v2", "/v2/":
+            app.router.add_get(path, self._server_metadata)
+        app.router.add_get("/v2/health/live", self._live)
+        app.router.add_get("/v2/health/ready", self._ready)
+        app.router.add_get("/metrics", self._prometheus)
+        return app
 
     async def _live(self, request: Request) -> Response:
         return _json({"live": True})
@@ -90,18 +95,24 @@ class Routes:
 
     async def _prometheus(self, request: Request) -> Response:
         text = generate_latest(self._metrics.registry)
-        return Response(text, media_type="text/plain; version=0.0.4")
+        return Response(body=text, content_type="text/plain; version=0.0.4")
 
     async def _infer(self, request: Request) -> Response:
-        began = time.perf_counter()
+        began, status = time.perf_counter(), 500
         try:
             response = await self._answer(request)
-        except (HTTPException, ServingError) as error:
-            response = _refusal(error)
-        except ClientDisconnect:
-            response = Response(status_code=CALLER_LEFT)
-        self._metrics.observe_request(response.status_code, time.perf_counter() - began)
-        return response
+            status = response.status
+            return response
+        except ServingError as error:
+            status = error.status
+            raise
+        except asyncio.CancelledError:
+            status = CALLER_LEFT
+            raise
+        except ConnectionError:
+            return Response(status=(status := CALLER_LEFT))
+        finally:
+            self._metrics.observe_request(status, time.perf_counter() - began)
 
     async def _answer(self, request: Request) -> Response:
         model = self._model
@@ -113,38 +124,25 @@ class Routes:
             asked = await _sized(len(body), lambda: model.read_request(body, json_length))
             self._check_output_size(asked.rows)
             self._balancer.check_room()
-            prediction = await self._predict(request, asked)
+            waiting = OpenRequest(
+                asked.id or uuid.uuid4().hex, asked.columns, self._timeout_seconds
+            )
+            self._balancer.submit(waiting)
+            prediction = await waiting.result
         output_bytes = asked.rows * model.signature.output_row_bytes
         content, length = await _sized(
             output_bytes, lambda: model.write_response(asked, prediction)
         )
         if length is None:
-            return Response(content, media_type="application/json")
-        return Response(content, 200, {JSON_LENGTH_HEADER: str(length)}, "application/octet-stream")
-
-    async def _predict(self, request: Request, asked: InferRequest) -> Prediction:
-        waiting = OpenRequest(asked.id or uuid.uuid4().hex, asked.columns, self._timeout_seconds)
-
-        async def watch() -> None:
-            await request.receive()  # After the body, only a hang-up can come.
-            if not waiting.result.done():
-                waiting.result.set_exception(ClientDisconnect())
-
-        watcher = asyncio.create_task(watch())
-        self._balancer.submit(waiting)
-        try:
-            return await waiting.result
-        finally:
-            watcher.cancel()
+            return Response(body=content, content_type="application/json")
+        return Response(body=content, headers={JSON_LENGTH_HEADER: str(length)})
 
     def _check_model(self, request: Request) -> None:
-        name, served = request.path_params["model"], self._model
+        name, served = request.match_info["model"], self._model
         if name != served.name:
-            raise HTTPException(404, f"There is no model {name[:80]!r}, only {served.name!r}.")
-        if (wanted := request.path_params.get("version", served.version)) != served.version:
-            raise HTTPException(
-                404, f"There is no version {wanted[:80]!r}, only {served.version!r}."
-            )
+            raise HttpError(404, f"There is no model {name[:80]!r}, only {served.name!r}.")
+        if (wanted := request.match_info.get("version", served.version)) != served.version:
+            raise HttpError(404, f"There is no version {wanted[:80]!r}, only {served.version!r}.")
 
     def _check_output_size(self, rows: int) -> None:
         signature = self._model.signature
@@ -156,22 +154,27 @@ class Routes:
             )
 
 
+async def _continue_later(request: Request) -> None:
+    """`Bodies` asks for the body, so a caller that is refused before that never sends it."""
+
+
 async def _sized(size_bytes: int, work: Callable[[], T]) -> T:
     """Work on a large message goes to a thread, so that small ones get turns meanwhile."""
     return await asyncio.to_thread(work) if size_bytes > _LARGE_BYTES else work()
 
 
-def _json(content: object, status: int = 200, headers: Mapping[str, str] | None = None) -> Response:
-    return Response(msgspec.json.encode(content), status, headers, "application/json")
+def _json(content: object, status: int = 200) -> Response:
+    body = msgspec.json.encode(content)
+    return Response(body=body, status=status, content_type="application/json")
 
 
-def _refusal(error: HTTPException | ServingError) -> Response:
-    if isinstance(error, HTTPException):
-        return _json({"error": error.detail}, error.status_code, error.headers)
-    headers = {}
+def _refusal(error: ServingError) -> Response:
+    response = _json({"error": str(error)}, error.status)
     if isinstance(error, OverloadError):
-        headers["retry-after"] = str(max(1, math.ceil(error.retry_seconds)))
-    return _json({"error": str(error)}, error.status, headers)
+        response.headers["Retry-After"] = str(max(1, math.ceil(error.retry_seconds)))
+    elif error.status == 401:
+        response.headers["WWW-Authenticate"] = "Bearer"
+    return response
 
 
 def _release() -> str:

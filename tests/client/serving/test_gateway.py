@@ -77,6 +77,14 @@ def call(gateway, path=INFER, body=None, **headers):
         return response
 
 
+def expecting(gateway, size_bytes, header="Accept: */*"):
+    """A request that waits to be asked for its body, as curl's large ones do."""
+    connection = socket.create_connection(("127.0.0.1", urlsplit(gateway.url).port), timeout=30)
+    lines = f"POST {INFER} HTTP/1.1", "Host: localhost", "Expect: 100-continue", header
+    connection.sendall("\r\n".join([*lines, f"Content-Length: {size_bytes}\r\n\r\n"]).encode())
+    return connection
+
+
 def metric(gateway, name, **labels):
     families = text_string_to_metric_families(call(gateway, "/metrics").text)
     samples = [each for family in families for each in family.samples]
@@ -188,6 +196,15 @@ def test_loopback_is_known_by_any_of_its_names(gateway, host):
     assert call(gateway, "/v2", host=host).status == 200
 
 
+def test_a_body_is_asked_for_only_if_it_is_within_the_limit(gateway):
+    with expecting(gateway, LIMIT_BYTES + 1) as connection:
+        assert connection.recv(100).startswith(b"HTTP/1.1 413")
+    with expecting(gateway, len(message())) as connection:
+        assert connection.recv(100) == b"HTTP/1.1 100 Continue\r\n\r\n"
+        connection.sendall(message())
+        assert connection.recv(100).startswith(b"HTTP/1.1 200")
+
+
 def test_a_body_at_the_limit_is_taken(gateway):
     assert call(gateway, body=message().ljust(LIMIT_BYTES)).status == 200
 
@@ -247,7 +264,9 @@ def test_a_caller_that_hangs_up_costs_nothing(caplog):
             wait_until(lambda: replica.batches)
             with contextlib.closing(begin(gateway, body=message(id="leaves"))):
                 wait_until(lambda: metric(gateway, "queued_requests") == 1)
-            begin(gateway, body=b"{", content_length="2").close()
+            wait_until(lambda: metric(gateway, "request_seconds_count", status="499") == 1)
+            with expecting(gateway, 2) as connection:
+                assert connection.recv(100).startswith(b"HTTP/1.1 100")
             wait_until(lambda: metric(gateway, "request_seconds_count", status="499") == 2)
             replica.released.set()
             assert stays.getresponse().status == 200
@@ -282,6 +301,8 @@ def test_a_token_guards_all_but_health_and_reaches_no_log(caplog):
             assert call(gateway, body=message(), authorization=wrong).status == 401
         right = {"authorization": "bearer s3cret", "host": "models.example"}
         assert call(gateway, body=message(), **right).status == 200
+        with expecting(gateway, 0, "Authorization: Bearer s3cret\0") as malformed:
+            assert b" 400 " in malformed.recv(100)
     assert "s3cret" not in caplog.text
 
 
