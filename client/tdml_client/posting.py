@@ -22,6 +22,7 @@ from tdml.scheduling.disk import why_disk_too_small
 from tdml.scheduling.floors import NO_FLOORS, Floors
 from tdml.scheduling.pricing import METERED_BPS, Pricing, ServicePricing, draft_terms
 from tdml.scheduling.workload import workloads_of
+from tdml.serving.windows import round_interval_for
 from tdml.wallet import Address
 from tdml_client import deadlines
 from tdml_client.judges import Judges
@@ -429,7 +430,9 @@ class _ServiceDraft(_Draft):
 
     def _draft(self, round: float, hire: float, appeal: float, hearing: int, judge: int) -> Terms:
         usual = super()._draft(round, hire, appeal, hearing, judge)
-        return replace(usual, servers_commit=True, metered_bps=METERED_BPS)
+        service = self._notice.service
+        interval = round_interval_for(service.window_seconds) if service else 0
+        return replace(usual, servers_commit=True, metered_bps=METERED_BPS, round_interval=interval)
 
     def _less_disk(self, role: Role) -> str:
         return "Raise stages."

@@ -56,6 +56,7 @@ library Judging {
         job.requireValidator();
         job.requireStatus(Status.Judging);
         require(keccak256(abi.encode(outcome.secret)) == job.secretHash, WrongSecret());
+        if (job.terms.meteredBps != 0) _keepPace(job, outcome);
         if (!job.appealable) job.appealable = job.hasPanel();
         // A close answers the standby, which must not take over an attempt that it has not seen.
         if (job.queryDeadline != 0) job.queryDeadline = 0;
@@ -103,6 +104,17 @@ library Judging {
         require(seat.challengedIn != serial, AlreadyChallenged(holder));
         seat.challengedIn = serial;
         seat.answerDeadline = Rules.fromNow(job.terms.challengeTimeout);
+    }
+
+    /// @dev Usage cannot be appealed, so a validator with seats of its own could otherwise close
+    /// every round at once, and take the budget before the client can cancel.
+    function _keepPace(Job storage job, Outcome calldata outcome) private {
+        uint40 interval = job.terms.roundInterval;
+        bool isLast = job.stopping != EndReason.None && outcome.audited;
+        if (interval == 0 || isLast) return;
+        uint256 allowance = (MAX_EARLY_CLOSES - 1) * interval;
+        Rules.requirePassed(uint40(Math.saturatingSub(job.pacedUntil, allowance)));
+        job.pacedUntil = uint40(Math.max(job.pacedUntil, Rules.fromNow(0))) + interval;
     }
 
     function _recordAttempt(Job storage job, Outcome calldata outcome) private {

@@ -317,6 +317,8 @@ library Lifecycle {
         Rules.requireRange("hire_timeout", terms.hireTimeout, floor, MAX_TIMEOUT);
         Rules.requireRange("round_timeout", terms.roundTimeout, floor, MAX_TIMEOUT);
         Rules.requireRange("judge_timeout", terms.judgeTimeout, floor, MAX_TIMEOUT);
+        uint256 slowest = terms.meteredBps == 0 ? 0 : terms.judgeTimeout;
+        Rules.requireRange("round_interval", terms.roundInterval, 0, slowest);
         uint256 longest = terms.panelPool == 0 ? MAX_TIMEOUT : MAX_DRAWN_TIMEOUT;
         Rules.requireRange("challenge_timeout", terms.challengeTimeout, floor, longest);
         if (terms.panelPool == 0 && posting.panel.length == 0) floor = 0;

@@ -26,6 +26,8 @@ uint256 constant MAX_DRAWN_TIMEOUT = 30 days;
 uint256 constant MAX_PANEL_BOND_RATIO = 1000;
 // For so long a seat that has resigned or was dismissed can be kept waiting for its audits.
 uint40 constant MAX_HOLD = 60 days;
+// So many closes can come in a row, sooner than `roundInterval` apart.
+uint256 constant MAX_EARLY_CLOSES = 4;
 uint256 constant MAX_LISTING_BYTES = 4096;
 uint256 constant MAX_NOTICE_BYTES = 2048;
 uint256 constant MAX_PLAN_BYTES = 1024;
@@ -112,6 +114,7 @@ struct Terms {
     uint32 appealWindow;
     uint32 hearingTimeout;
     uint32 challengeTimeout;
+    uint32 roundInterval; // In a metered job, the least mean time between closes; or zero.
     bytes32 panelPool; // Where each appeal's panel is drawn from; zero for a named panel or none.
     bytes32 spec;
     bytes32 model;
@@ -268,6 +271,7 @@ struct Job {
     Registry registry;
     uint96 auditedBill;
     bytes32 secretHash;
+    uint40 pacedUntil; // When its closes would be over, had each taken a `roundInterval`.
     Terms terms;
     address[] panel;
     address[] members; // Everyone who has a seat, or worked in one.

@@ -36,6 +36,8 @@ MAX_PANEL_BOND_RATIO = 1000
 """A drawn panel's fee is at least the deployment's panel bond divided by this."""
 MAX_HOLD_SECONDS = 60 * 24 * 3600
 """A seat that is leaving, and still awaits a close or an audit after so long, can wind up."""
+MAX_EARLY_CLOSES = 4
+"""So many can come in a row, sooner than `round_interval` apart."""
 MAX_CHALLENGED_SEGMENTS = 32_768
 """A challenge can name segments below this number."""
 
@@ -120,6 +122,8 @@ class Terms(Record, frozen=True, kw_only=True):
     late_share_bps: int = 0
     metered_bps: int = 0
     """The part of a wage that depends on the usage that the validator reports."""
+    round_interval: int = 0
+    """In a metered job, the least mean time between closes."""
 
     @property
     def has_panel(self) -> bool:

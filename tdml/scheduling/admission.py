@@ -31,6 +31,7 @@ from tdml.scheduling.timing import (
     judging_deadline,
     seconds_for,
 )
+from tdml.serving.windows import round_interval_for
 from tdml.wallet import Address
 
 DAY_SECONDS = 24 * 3600
@@ -278,9 +279,12 @@ class Admission:
         return None
 
     def _why_unsound_service(self) -> str | None:
-        if (service := self.notice.service) is None:
+        terms, service = self.job.terms, self.notice.service
+        most = round_interval_for(service.window_seconds) if service else 0
+        if terms.round_interval > most:
+            return f"it keeps closes {terms.round_interval:,} s apart, and the limit is {most:,} s"
+        if service is None:
             return None
-        terms = self.job.terms
         if self.job.contracts_version == 1:
             return "it is a service, and version 1 of the contracts cannot meter one"
         if terms.round_timeout < service.window_seconds:  # for which a seat's stake is paid

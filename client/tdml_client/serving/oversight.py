@@ -6,7 +6,6 @@ from tdml.protocol.metadata import ServiceNotice, cuts_of
 from tdml.protocol.state import JobState
 from tdml.serving.answers import Replica
 from tdml.serving.metering import rows_paid
-from tdml.serving.windows import closes_too_fast
 
 OVERSTAFFED_WINDOWS = 3
 """An honest validator needs a window or two to let a replica go."""
@@ -31,8 +30,6 @@ def why_cheated(
     for pipeline, accepted in enumerate(accepted_rows):
         if (paid := rows_paid(job, pipeline, service.rows_per_window)) > accepted:
             return f"it paid replica {pipeline} for {paid:,} rows, and it answered {accepted:,}"
-    if job.running and closes_too_fast(job, service.window_seconds):
-        return f"it closes windows far sooner than every {service.window_seconds} s"
     recent = islice(reversed(job.history), OVERSTAFFED_WINDOWS)
     excess = [w for w in recent if w.round > since_round and len(w.paid_pipelines) > wanted]
     if len(excess) == OVERSTAFFED_WINDOWS:

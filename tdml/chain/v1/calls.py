@@ -29,7 +29,10 @@ from tdml.protocol.terms import (
 )
 from tdml.wallet import Address, parse_address
 
-_LATER_TERMS = ("panel_pool", "standby", "standby_fee", "quorum", "late_share_bps", "metered_bps")
+_LATER_TERMS = (
+    *("panel_pool", "standby", "standby_fee"),
+    *("quorum", "late_share_bps", "metered_bps", "round_interval"),
+)
 
 
 class Funds(NamedTuple):

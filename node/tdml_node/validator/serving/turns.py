@@ -71,12 +71,13 @@ class WindowTurns:
             return joining
         if review.awaited:  # or samples without end would keep the others from their pay
             return last_call and review.awaited <= review.withdrawn
-        if window.round == job.terms.rounds:  # none follows, so it lasts while any replica does
-            return not review.ready
-        if job.stopping or last_call or self._is_over(window):
+        if job.stopping:
             return True
-        changes = joining or bool(review.withdrawn)
-        return changes and self._watch.now() >= earliest_close(job, self._window_seconds)
+        if window.round == job.terms.rounds:  # none follows, so it lasts while any replica does
+            due = not review.ready
+        else:
+            due = last_call or self._is_over(window) or joining or bool(review.withdrawn)
+        return due and self._watch.now() >= earliest_close(job) + 1
 
     def _turn(self, review: Review, pipelines: frozenset[int]) -> bool:
         job, node = review.job, self._node
@@ -122,7 +123,7 @@ class WindowTurns:
             _log.info("Job %d: it changed just before its window turned. %s", job.id, refusal)
         elif refusal.name == "WrongStatus" and job.current:  # the close would end the job
             self.roster.withdraw_all()
-        else:
+        elif refusal.name != "TooEarly":  # this node's clock is ahead of the latest block's
             raise refusal
 
     def _is_over(self, window: AttemptState) -> bool:
