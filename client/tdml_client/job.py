@@ -68,6 +68,10 @@ class Job:
     backup_workers: int | None = None
     coding: str | None = None
 
+    epsilon: float | None = None
+    delta: float | None = None
+    max_grad_norm: float = DefaultFloat(1.0)
+
     arithmetic: Literal["native"] | PortableName = "native"
     audit: Literal["segments"] | AuditName = "segments"
     audit_rate: float = 0.1
@@ -139,7 +143,7 @@ def audit_name(job: Job) -> AuditName | None:
 def later_settings(job: Job) -> list[str]:
     """Those that were given, and that execution version 1 cannot honour."""
     later = "epochs", "global_batch_size", "outer_lr", "patience", "max_update_norm", "quorum"
-    names = [name for name in later if getattr(job, name)]
+    names = [name for name in (*later, "epsilon") if getattr(job, name)]
     names += ["a DataLoader"] * any(isinstance(d, DataLoader) for d in (job.train, job.validation))
     kinds = {type(each).__name__ for each in optimizers_of(job)}
     names += sorted(kinds & LATER_OPTIMIZERS.keys()) + ["several optimizers"] * (len(kinds) > 1)

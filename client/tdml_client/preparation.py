@@ -57,6 +57,7 @@ from tdml_client.preflight import (
     trains_on_one_row,
 )
 from tdml_client.pretrained import attachment_of
+from tdml_client.private_training import check_rows_apart
 from tdml_client.probe_rows import with_fillers
 from tdml_client.recipe import recipe_for
 from tdml_client.schedules import warn_of_schedule
@@ -139,6 +140,8 @@ def prepare(job: Job, target: Target, vault: Vaults) -> Prepared:
     with torch.random.fork_rng(devices=[]):
         shards, folds = data.finish(run)
     check_first_loss(program, tensors, data.sample.batch)
+    if recipe.privacy:
+        check_rows_apart(program, works)
     if program.coupled:
         check_scores(run, recipe, program, folds, vault(FOLDS))
     made = layout, program, tensors, recipe, shards, folds, state
@@ -255,4 +258,6 @@ def _notice(job: Job, spec: JobSpec, pipelines: int) -> Notice:
         patience=job.patience,
         arithmetic=spec.recipe.arithmetic,
         audit=spec.recipe.audit,
+        epsilon=privacy.epsilon if (privacy := spec.recipe.privacy) else None,
+        delta=privacy.delta if privacy else None,
     )

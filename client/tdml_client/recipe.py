@@ -9,6 +9,7 @@ from msgspec import structs
 from tdml.core import JobError
 from tdml.core.defaults import is_given
 from tdml.modes.base import Mode
+from tdml.privacy.plan import Privacy
 from tdml.protocol.terms import MAX_ROUNDS
 from tdml.training.data import Shard
 from tdml.training.optimizer_export import check_rate_count, describe_optimizers
@@ -55,6 +56,7 @@ def recipe_for(
         seed=job.seed,
         arithmetic=portable_name(job),
         audit=audit_name(job),
+        privacy=_privacy_of(job),
     )
     if isinstance(data, Listed):
         recipe = _with_listed_batches(recipe, job, data)
@@ -88,6 +90,12 @@ def recipe_for(
         groups = tuple(structs.replace(g, rates=own) for g, own in zip(groups, rates, strict=True))
     segments = segments_for(recipe.steps_per_round, job.audit_rate)
     return structs.replace(recipe, optimizer=optimizer, groups=groups, segments=segments)
+
+
+def _privacy_of(job: Job) -> Privacy | None:
+    if job.epsilon is None or job.delta is None:
+        return None
+    return Privacy(job.epsilon, job.delta, float(job.max_grad_norm))
 
 
 def _with_listed_batches(recipe: Recipe, job: Job, listed: Listed) -> Recipe:

@@ -19,6 +19,7 @@ from tdml.core.defaults import is_given
 from tdml.core.units import ETHER, Currency, currency_named_in
 from tdml.core.versions import AuditName
 from tdml.modes import MODES, mode_named
+from tdml.privacy.plan import MAX_EPSILON, MAX_GRAD_NORM, MIN_GRAD_NORM
 from tdml.protocol import terms
 from tdml.protocol.metadata import Replay
 from tdml.training.recipe import Schedule
@@ -32,6 +33,8 @@ MAX_BATCH_ROWS, MAX_MICRO_BATCHES = 2**24, 2**16
 _MAX_STEPS_A_SECOND = 20_000
 """Python alone takes longer over a step than this allows."""
 _LOWEST_AUDIT_RATE, _LOWEST_PRICED_AUDIT_RATE = 1e-12, 1e-5
+_LEAST_EPSILON, _LEAST_DELTA, _MOST_DELTA = 0.25, 1e-12, 0.1
+"""With less, a member's noised row count would leave nothing of the budget for training."""
 _MOST, _DAY = 2**31 - 1, 24 * 3600
 
 
@@ -54,6 +57,7 @@ def check_settings(job: "Job", mode: str) -> None:
     _check_sizes(job)
     _check_batches(job)
     _check_choices(job)
+    _check_privacy(job, mode)
     _check_mode(job, mode)
     _check_quorum(job)
     _check_money(job)
@@ -137,6 +141,9 @@ def _check_numbers(job: "Job") -> None:
     check(Real, 0, 1, "audit_rate")
     check(Real, 0, 0.999, "outer_momentum")
     check(Real, 1e-12, 1e30, "clip_norm", "max_update_norm", optional=True)
+    check(Real, _LEAST_EPSILON, MAX_EPSILON, "epsilon", optional=True)
+    check(Real, _LEAST_DELTA, _MOST_DELTA, "delta", optional=True)
+    check(Real, MIN_GRAD_NORM, MAX_GRAD_NORM, "max_grad_norm")
     check(Real, 1, forever, "round_timeout", "hire_timeout", "appeal_window", optional=True)
 
 
@@ -231,6 +238,33 @@ def _check_choices(job: "Job") -> None:
         raise JobError(
             f'keep is {_shown(job.keep)}. Give "last", "best" for the lowest validation loss, or '
             '"max:NAME" or "min:NAME" for one of the job\'s metrics.'
+        )
+
+
+def _check_privacy(job: "Job", mode: str) -> None:
+    given = [name for name in ("epsilon", "delta", "max_grad_norm") if is_given(getattr(job, name))]
+    if not given:
+        return
+    if given == ["max_grad_norm"]:
+        raise JobError(
+            "max_grad_norm clips each row's gradient for differential privacy, and needs epsilon "
+            "and delta. To clip a whole batch's, as clip_grad_norm_ does, give clip_norm."
+        )
+    if "epsilon" not in mode_named(mode).settings:
+        raise JobError(
+            f"{given[0]} protects the rows of a federated job's members. This job uploads its own "
+            f"rows, and hired nodes see them. Give a dataset's name as train, or leave {given[0]} "
+            "out."
+        )
+    if job.epsilon is None or job.delta is None:
+        raise JobError(
+            "Give epsilon and delta together, such as epsilon=3, delta=1e-5. Keep delta well below "
+            "one over a member's row count."
+        )
+    if job.clip_norm is not None:
+        raise JobError(
+            "clip_norm clips a whole batch's gradient, which with epsilon is mostly noise. Give "
+            "clip_norm=None, and set max_grad_norm, which clips each row's."
         )
 
 

@@ -6,6 +6,7 @@ from typing import ClassVar
 from tdml.core import Digest, JobError, Record
 from tdml.graph.planning.plan import Machine, Plan, plan_stages
 from tdml.graph.shapes import BatchShape
+from tdml.privacy.costs import extra_slots
 from tdml.proof.probe import Probe
 from tdml.protocol.state import PipelineState, Seat
 from tdml.protocol.terms import BPS, MAX_TRAINERS, Role
@@ -135,6 +136,6 @@ def plan_for(
         machines,
         stages=stages,
         micro_batches=spec.recipe.micro_batches,
-        optimizer_slots=state_slots(spec.recipe) if spec.program.train else 0,
+        optimizer_slots=state_slots(spec.recipe) + extra_slots(spec) if spec.program.train else 0,
         required=required,
     )

@@ -21,8 +21,10 @@ class SecretRandom:
     def __init__(self, random_bytes: Callable[[int], bytes] = os.urandom) -> None:
         self._bytes = random_bytes
 
-    def seed(self) -> int:
-        return int.from_bytes(self._bytes(8), "little") >> 1
+    def seeds(self, count: int) -> list[int]:
+        """Of 63 bits each."""
+        seeds: list[int] = (self._words(count) & (2**63 - 1)).tolist()
+        return seeds
 
     def sample(self, rows: int, rate: float) -> list[int]:
         """Poisson sampling: in order, the numbers of the rows that were each drawn at `rate`."""

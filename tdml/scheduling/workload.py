@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass
 
 from tdml.modes import mode_of
+from tdml.privacy.costs import extra_row_work, noise_flops
 from tdml.proof.schemes import scheme_named
 from tdml.protocol.metadata import Disks, Notice, ServiceNotice, Workload, Workloads
 from tdml.protocol.state import Seat
@@ -21,6 +22,8 @@ _STATE_COPIES = 3
 _UPDATE_FLOPS_PER_BYTE, _HASH_FLOPS_PER_BYTE = 10, 50
 _SLOWDOWNS = {None: (1, 1), "portable": (3, 8), "portable-fast": (2, 8)}
 """By arithmetic, how many native ones a FLOP and a call of an operator take as long as."""
+_ONE_ROW_SLOWDOWN = 2
+"""Kernels reach less of their speed on a batch of one."""
 _REBUILT_ROUNDS = 2
 """A hearing replays so many rounds, beyond those that rebuild the carried state."""
 _SIGNING_CALLS = 50
@@ -66,7 +69,8 @@ def workloads_of(spec: JobSpec, notice: Notice, pipelines: int) -> Workloads:
     passes = _Sum(sum(b.flops for b in spec.blocks), 0, len(spec.graph.nodes) * (1 + 2 * trains))
     update = _Sum(_UPDATE_FLOPS_PER_BYTE * trained_bytes, 0, _CALLS_PER_WEIGHT * len(weights))
     passes, update = (each.computed_in(recipe.arithmetic) for each in (passes, update))
-    step = passes * recipe.micro_batches * shards + update + _Sum(calls=_STEP_CALLS)
+    passes = passes * recipe.micro_batches * shards
+    step = (_private(spec, passes) if recipe.privacy else passes) + update + _Sum(calls=_STEP_CALLS)
     checkpoints = recipe.segments if scheme_named(recipe.audit).checkpoints else 1
     traced = _Sum(_HASH_FLOPS_PER_BYTE * _STATE_COPIES * trained_bytes * checkpoints)
     computed = (step * steps + traced) * copies
@@ -151,6 +155,13 @@ def _hops_bytes(spec: JobSpec, stages: int) -> list[int]:
     return [rows * first, *[widest + rows * first] * (stages - 1), rows * last]
 
 
+def _private(spec: JobSpec, passes: _Sum) -> _Sum:
+    """A step of DP-SGD, priced row by row: only a member can tell whether it has a faster way."""
+    recipe, (flops, calls) = spec.recipe, extra_row_work(spec)
+    row = _Sum(flops, 0, calls + passes.calls / recipe.micro_batches)
+    return _Sum(passes.flops * _ONE_ROW_SLOWDOWN + noise_flops(spec)) + row * recipe.batch_size
+
+
 def _moved(node: Footprint) -> _Sum:
     return _Sum(bytes=node.up_bytes + node.down_bytes)
 
@@ -160,7 +171,8 @@ def _scoring(spec: JobSpec, pipelines: int) -> _Sum:
     if not spec.folds:
         return _Sum()
     rows = [fold.rows for fold in spec.folds]
-    scored = (pipelines + 1) * max(rows) + (sum(rows) if spec.recipe.scores_all else max(rows))
+    models = 2 * pipelines if spec.recipe.privacy else pipelines  # with a control for the noise
+    scored = (models + 1) * max(rows) + (sum(rows) if spec.recipe.scores_all else max(rows))
     batch_rows = max(shape.rows for shape in shapes_in(spec.recipe, spec.folds))
     flops, calls = sum(block.flops for block in spec.eval_blocks), len(spec.program.eval.nodes)
     batch = _Sum(flops, 0, calls).computed_in(spec.recipe.arithmetic)

@@ -7,6 +7,7 @@ from functools import cached_property
 from itertools import chain
 
 import torch
+from msgspec import structs
 from torch import Tensor
 
 from tdml.core import Blobs, FormatError, derive_seed, encode
@@ -154,23 +155,21 @@ class StageRound:
                 encoded = encoder.encode(part, start, self.state)
                 if number in owned:
                     digests[number] = blobs.put(pack(encoded))
-        carried, own_rows = self.task.carried, self.task.own_rows
+        carried = self.task.carried
         stored = self._states.encode(self.ending_state(), assignment) | encoder.residuals
         state = carried.put(pack(stored)) if self.recipe.carry_state else None
         if handed_in := self.recipe.hands_in_state(assignment.round):
             blobs.put(pack(stored))
-        rows, count = own_rows.rows if own_rows else 0, self._claimed_count()
-        update = Update(
-            digests,
-            rows,
-            carried=state,
-            state_handed_in=handed_in,
-            count=count,
-            train_loss=self.train_loss,
-        )
+        update = self.with_claims(Update(digests, carried=state, state_handed_in=handed_in))
         if state:
             carried.put(encode(update))  # the chain has its digest, and so leads to the state
         return update
+
+    def with_claims(self, update: Update) -> Update:
+        """The update, with all that it says of the rows."""
+        rows = own_rows.rows if (own_rows := self.task.own_rows) else 0
+        count = self._claimed_count()
+        return structs.replace(update, rows=rows, count=count, train_loss=self.train_loss)
 
     def update_encoder(self) -> UpdateEncoder:
         """No step changes the residuals, so no checkpoint holds them."""
@@ -239,7 +238,7 @@ class StageRound:
     def _load(self, tensors: Iterable[tuple[str, Tensor]]) -> None:
         self.state = {}  # so that the old weights are freed first
         for name, tensor in tensors:
-            self.state[name] = self.stage.prepare(name, tensor)
+            self.state[name] = self._prepare(name, tensor)
         self._parameters = {
             name: self.state[name].requires_grad_() for name in self._holders if name in self.state
         }
@@ -249,6 +248,9 @@ class StageRound:
         )
         version = self.task.spec.execution_version
         self._optimizer = StageOptimizer(self.recipe, self._parameters, version)
+
+    def _prepare(self, name: str, tensor: Tensor) -> Tensor:
+        return self.stage.prepare(name, tensor)
 
     def _count(self, batches: list[Batch], shapes: list[BatchShape]) -> Mapping[str, float]:
         """The batch's denominators, which are needed before its first piece goes backwards."""

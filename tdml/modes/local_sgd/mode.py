@@ -1,7 +1,7 @@
 """The default mode. Pipelines are scored and compared, and a round goes on with the sound ones."""
 
 import math
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import replace
 from statistics import median_low
 
@@ -200,9 +200,11 @@ class LocalSgdCombiner(Combiner):
         }
 
 
-def capped(claims: Mapping[int, float]) -> dict[int, float]:
+def capped(
+    claims: Mapping[int, float], middle: Callable[[Iterable[float]], float] = median_low
+) -> dict[int, float]:
     """For claims that no replay can check."""
-    limit = MAX_UNPROVEN_WEIGHT * median_low(claims.values())
+    limit = MAX_UNPROVEN_WEIGHT * middle(claims.values())
     return {pipeline: float(min(claim, limit)) for pipeline, claim in claims.items()}
 
 
