@@ -1,10 +1,12 @@
 """Five members train on Fashion-MNIST rows that never leave them. One flips its labels.
 
-    python examples/federated.py
+    python examples/federated.py [EPSILON]
 
 Each member has mostly two kinds of garment. fashion_mnist.py credits the data.
+With an epsilon, such as 3, they train with differential privacy, which needs tdml[privacy].
 """
 
+import sys
 import tempfile
 from pathlib import Path
 
@@ -44,7 +46,7 @@ def train_alone(images: torch.Tensor, labels: torch.Tensor) -> nn.Module:
     return model
 
 
-def main() -> None:
+def main(epsilon: float | None) -> None:
     (images, labels), test, model = load("train"), load("test"), network_of_784()
     shares = skewed_shares(labels[:12_000])
     job = Job(
@@ -60,19 +62,28 @@ def main() -> None:
         rounds=ROUNDS,
         steps_per_round=STEPS,
         batch_size=BATCH,
+        epsilon=epsilon,
+        delta=epsilon and 1e-5,
     )
     with tempfile.TemporaryDirectory() as folder:
         files = [Path(folder) / f"{member}.safetensors" for member in range(MEMBERS)]
         for file, rows in zip(files, shares, strict=True):
             save_file({"0": images[rows], "1": labels[rows]}, file)
         # On its own machine, a member runs: tdml-node trainer --dataset garments=FILE
+        # and adds --max-epsilon, so that it need not trust the client.
         with LocalNetwork(
-            MEMBERS, MEMBERS, adversaries=["label-flip"], datasets={"garments": files}
+            MEMBERS,
+            MEMBERS,
+            adversaries=["label-flip"],
+            datasets={"garments": files},
+            max_epsilon=epsilon,
         ) as network:
             result = network.client().submit(job).wait()
             members = [node for node in network.nodes if node.role == "trainer"]
     model.load_state_dict(result.state_dict)
     print(f"Together: {accuracy(model, *test):.1%}")
+    if result.epsilon:
+        print(f"No member spent more than epsilon {result.epsilon:.2f}.")
     for member, rows in zip(members, shares, strict=True):
         used = sum(each.verdicts.get(member.address) == "accepted" for each in result.rounds)
         alone = accuracy(train_alone(images[rows], labels[rows]), *test)
@@ -80,4 +91,4 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    main()
+    main(float(sys.argv[1]) if sys.argv[1:] else None)

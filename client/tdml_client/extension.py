@@ -71,6 +71,11 @@ def prepare_extension(old: JobState, remote: RemoteJob, rounds: int, vault: Vaul
             "end within an epoch. The extension will take those again, and not the rest of that "
             "epoch. To train on the rest, submit a new job."
         )
+    if recipe.privacy:
+        warn(
+            f"The extension spends epsilon {recipe.privacy.epsilon:g} of each member's rows, on "
+            f"top of job {old.id}'s. Its result and its receipt count only its own."
+        )
     spec = structs.replace(
         remote.spec,
         recipe=recipe,

@@ -260,11 +260,14 @@ class Run:
                 state_dict = model.state_dict()
             gaps = self._downloads.gaps(job, number)
             rounds = tuple(self._history.good(job, good_rounds(job)))
+            privacy = self._history.privacy(job)
         for text in gaps:
             _log.warning("Job %d: %s", self.id, text)
         money = job.budget, dict(job.payouts), dict(job.slashed), job.refund
         details = gaps.unread_rows, number, dict(job.compensation)
-        return Result(state_dict, model.digest, status, rounds, *money, *details, model)
+        epsilon, delta = (privacy.epsilon, privacy.delta) if privacy else (None, None)
+        outcome = state_dict, model.digest, status, rounds
+        return Result(*outcome, *money, *details, model, epsilon=epsilon, delta=delta)
 
     def _handover(
         self, round: int | str | None, *, adapter_only: bool, max_wait_seconds: float = math.inf

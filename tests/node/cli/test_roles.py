@@ -225,3 +225,16 @@ def test_replicas_take_folders_of_their_own_and_get_them_back(tdml_node, started
     for _ in range(2):
         tdml_node("trainer", "--replica", "--home", "shared")
     assert [str(each.home) for each in started] == ["shared/1", "shared/2", "shared/3", "shared/1"]
+
+
+def test_a_privacy_limit_can_be_a_variable_and_its_accounts_outlast_any_one_home(
+    tdml_node, started, tmp_path, monkeypatch
+):
+    tdml_node("trainer", "--home", "own", TDML_MAX_EPSILON="3", TDML_DELTA="1e-6")
+    (given,) = started
+    assert (given.max_epsilon, given.delta) == (3.0, 1e-6)
+    assert given.privacy_folder == tmp_path / "tdml/privacy"
+    assert "must be above 0" in tdml_node("trainer", "--max-epsilon", "nan").output
+    monkeypatch.setattr("tdml.privacy.accounting.find_spec", lambda _: None)
+    assert "tdml[privacy]" in tdml_node("trainer", "--max-epsilon", 3).output
+    assert len(started) == 1

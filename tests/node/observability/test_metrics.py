@@ -25,3 +25,10 @@ def test_health_follows_the_start_and_the_chain():
         assert health() == (503, "chain-unreachable")
         with pytest.raises(TdmlError, match="Cannot serve metrics"):
             Monitor().listen(url.removeprefix("http://"))
+
+
+def test_a_member_with_a_privacy_limit_does_not_show_its_time_and_memory():
+    for shown in (True, False):
+        with contextlib.closing(Monitor(shows_usage=shown)) as monitor:
+            text = urllib3.request("GET", f"{monitor.listen('127.0.0.1:0')}/metrics").data.decode()
+        assert ("cpu_seconds" in text, "memory_bytes" in text) == (shown, shown)
