@@ -34,12 +34,12 @@ def privacy(privacy_folder: Path, delta: float, as_json: bool) -> None:
     from tdml.privacy.accounting import epsilon_of
     from tdml_node.privacy.accounts import AccountStore
 
-    if not (privacy_folder.is_dir() and any(privacy_folder.iterdir())):
+    if not (store := AccountStore(privacy_folder)).was_begun():
         raise TdmlError(
             f"There are no privacy accounts in {privacy_folder}. Give the trainer's "
             "--privacy-folder, if it has its own."
         )
-    with AccountStore(privacy_folder).locked() as accounts:
+    with store.locked() as accounts:
         now, entries = time.time(), []
     for file in {each.account: digest for digest, each in accounts.files.items()}.values():
         files = accounts.files_with(file)

@@ -103,6 +103,9 @@ class AccountStore:
         self._home = FolderStore(home) if home else None
         self._threads, self._processes = threading.Lock(), FileLock(folder / "lock")
 
+    def was_begun(self) -> bool:
+        return has_record(self._store, _ACCOUNTS) or (self.folder / _FINGERPRINTS).exists()
+
     @contextmanager
     def locked(self) -> Iterator[Accounts]:
         """The accounts as they stand. Nobody else reads or writes them meanwhile."""
@@ -145,11 +148,8 @@ class AccountStore:
         except FormatError as error:
             raise self._lost(f"cannot be read ({error})") from None
         if accounts is None:
-            if has_record(self._store, _ACCOUNTS):
-                raise self._lost("are damaged")
-            known = self._home and has_record(self._home, _LAST_SEEN)
-            if known or (self.folder / _FINGERPRINTS).exists():
-                raise self._lost("are missing")
+            if self.was_begun() or (self._home and has_record(self._home, _LAST_SEEN)):
+                raise self._lost("are damaged or missing")
             return self.save(Accounts(secrets.token_bytes(32)))
         if seen and (seen.key != accounts.key or seen.serial > accounts.serial):
             raise self._lost("are not the ones that this node last used, or are an older copy")
