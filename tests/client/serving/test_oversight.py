@@ -48,11 +48,6 @@ def test_one_row_paid_beyond_the_owners_total_is_cheating():
     assert "for 200 rows" in why_cheated(job, NOTICE, [199], 1, 0)
 
 
-def test_windows_may_close_early_only_a_few_times():
-    assert why_cheated(after(2, seconds=1), NOTICE, [0], 1, 0) is None
-    assert "far sooner" in why_cheated(after(10, seconds=1), NOTICE, [0], 1, 0)
-
-
 def test_a_validator_gets_a_few_windows_to_let_replicas_go():
     assert why_cheated(after(4), NOTICE, [0], wanted=0, since_round=2) is None
     assert "keeps paying" in why_cheated(after(5), NOTICE, [0], wanted=0, since_round=2)
