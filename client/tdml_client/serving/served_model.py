@@ -140,18 +140,22 @@ class ServedModel:
 
     def _unlike_rows(self, run: Callable[[Batch], Batch]) -> Batch:
         """An example is often one row, or zeros, and equal rows would hide that they mix."""
-        given = {name: column[: _TRIED_ROWS - 1] for name, column in self.rows.items()}
+        given = {name: column[: _TRIED_ROWS - 2] for name, column in self.rows.items()}
         generator = torch.Generator().manual_seed(0)
 
-        def altered(row: Tensor, other_integers: bool) -> Tensor:
+        def altered(row: Tensor, spread: float, other_integers: bool) -> Tensor:
             if row.is_floating_point():
-                return row + torch.rand(row.shape, generator=generator).to(row.dtype)
+                noise = torch.rand(row.shape, generator=generator).to(row.dtype)
+                return row + (spread * (2 * noise - 1) if spread > 1 else noise)
             return (row == 0).to(row.dtype) if other_integers else row.flip(-1)
 
-        for other_integers in (True, False):
-            rows = join([given, {n: altered(c[:1], other_integers) for n, c in given.items()}])
+        # The wilder first. A model may take only some values, such as a mask that is not empty.
+        for spread, other_integers in ((10, True), (10, False), (1, False)):
+            far = {n: altered(c[:1], spread, other_integers) for n, c in given.items()}
+            near = {n: altered(c[:1], 1, False) for n, c in given.items()}
+            rows = join([given, far, near])
             try:
-                if all(each[-1].isfinite().all() for each in run(rows).values()):
+                if not any(each.isnan().any() for each in run(rows).values()):
                     return rows
             except _FAILURES:
                 continue

@@ -198,7 +198,7 @@ def test_every_role_finds_the_default_terms_worth_taking(stages):
     service = offered(stages=stages)
     assert [service.admission().why_not(n) for n in (JUDGES[0], *SERVERS, *TRAINERS)] == [None] * 9
     assert service.notice.work == workloads_of(service.spec, service.notice, 4)
-    assert service.terms.min_budget <= service.budget and service.ready
+    assert service.terms.min_budget <= service.budget and service.staffed and service.backed
     assert service.terms.judge_timeout > 2 * service.notice.service.window_seconds
 
 
