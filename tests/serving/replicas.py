@@ -1,8 +1,10 @@
 """A small served model, and replicas that answer for it in this process."""
 
+from dataclasses import replace
 from functools import cache
 
 import torch
+from msgspec import structs
 from torch import nn
 
 from benchmarks.byzantine.arena import wallet_of
@@ -15,12 +17,13 @@ from tdml.proof.executor import InlineExecutor
 from tdml.proof.profile import PORTABLE_PROFILE
 from tdml.proof.trace import Numerics
 from tdml.protocol.commitment import Domain
+from tdml.protocol.metadata import ServiceNotice
 from tdml.services.serving import Sample
 from tdml.serving import replay
 from tdml.serving.answers import Answer, Request
 from tdml.serving.evidence import Claim
 from tdml.serving.inference import GraphError, ServedStage, serving_probe, stage_tensors
-from tdml_client.serving.preparation import write_service
+from tdml_client.serving import preparation
 from tdml_client.serving.served_model import ServedModel
 from tdml_client.serving.settings import ServiceSettings
 
@@ -73,10 +76,12 @@ class Served:
         torch.manual_seed(0)
         self.module, self.blobs = Tagger(noisy).eval(), MemoryBlobs()
         given = {"batch_size": BATCH_ROWS, "arithmetic": arithmetic, "stages": 2}
-        given |= {"audit_rate": 0.1, "rows_per_second": 1, "window": 60, "duration": 60}
+        given |= {"audit_rate": 0.1, "duration": 60}
         model = ServedModel.of_module(self.module, columns())
         settings = ServiceSettings.of(self.module, 1, given)
-        self.prepared = write_service(model, settings, lambda _: self.blobs)
+        written = preparation._write(model, settings, lambda _: self.blobs)
+        service = ServiceNotice(window_seconds=60, rows_per_window=60, replicas=1)
+        self.prepared = replace(written, notice=structs.replace(written.notice, service=service))
         self.spec, self.executor = self.prepared.spec, InlineExecutor()
         digests = digest_record(self.spec), self.prepared.model_digest
         self.stored = replay.ServedModel(digests[0], self.blobs, digests[1], self.blobs)
