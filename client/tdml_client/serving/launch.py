@@ -88,4 +88,5 @@ def _gateway(settings: ServiceSettings, signature: Signature) -> Gateway:
         port=settings.port,
         token=settings.token,
         timeout_seconds=settings.timeout,
+        max_request_bytes=settings.max_request_bytes,
     )

@@ -12,6 +12,7 @@ from tdml.protocol.terms import MAX_PIPELINES, MAX_SEATS, MAX_TIMEOUT_SECONDS
 from tdml.scheduling.admission import DAY_SECONDS
 from tdml.serving.signature import MAX_BATCH_ROWS
 from tdml_client.job import Job
+from tdml_client.serving.gateway import MAX_REQUEST_BYTES, TIMEOUT_SECONDS
 from tdml_client.settings import check_number
 
 _OF_A_JOB = frozenset(
@@ -36,7 +37,8 @@ class ServiceSettings:
     host: str = "127.0.0.1"
     port: int = 0
     token: str | None = field(default=None, repr=False)
-    timeout: float = 30
+    timeout: float = TIMEOUT_SECONDS
+    max_request_bytes: int = MAX_REQUEST_BYTES
 
     @classmethod
     def of(cls, model: nn.Module, replicas: int, given: dict[str, Any]) -> Self:
@@ -67,6 +69,7 @@ def _checked(own: dict[str, Any], job: Job, replicas: int) -> dict[str, Any]:
                 raise JobError(f"{name}: {error}") from None
     limits: dict[str, tuple[type, float, float]] = {
         "max_replicas": (Integral, replicas, most),
+        "max_request_bytes": (Integral, 1, 2**40),
         "port": (Integral, 0, 2**16 - 1),
         "rows_per_second": (Real, 1e-3, 1e7),
         "window": (Real, 1, DAY_SECONDS),
