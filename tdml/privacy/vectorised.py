@@ -42,7 +42,8 @@ _NEVER_RAISE = """
     binary_cross_entropy_with_logits huber_loss l1_loss mse_loss smooth_l1_loss
     alias cat chunk clone contiguous detach expand expand_as flatten getitem ones_like permute
     repeat reshape select slice split split_with_sizes squeeze stack t to transpose type_as unbind
-    unflatten unsqueeze view zeros_like _to_copy
+    movedim mT narrow numpy_T reshape_as swapaxes unflatten unsqueeze view view_as zeros_like
+    _to_copy
 """
 _DROPOUTS = frozenset({"dropout", "feature_dropout"})
 _CLASS_LOSSES = frozenset({"cross_entropy_loss", "nll_loss", "nll_loss_nd"})
