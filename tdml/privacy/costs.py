@@ -11,7 +11,7 @@ _LANES_BYTES = 32 * 2**20
 _FEWEST_LANES, _MOST_LANES = 4, 256
 _GRADIENT_COPIES = 3
 """As autograd sums them, as it returns them, and end to end."""
-_CPU_FLOPS_PER_NODE = 1_000_000
+_CPU_FLOPS_PER_NODE = 10_000_000
 """With more for one row, a CPU loses more to the empty lanes than it saves in calls."""
 # Work that is bound by memory counts as the arithmetic that would take as long.
 _READ_FLOPS_PER_BYTE, _CLIP_FLOPS_PER_WEIGHT, _NOISE_FLOPS_PER_WEIGHT = 5, 100, 1500
