@@ -9,6 +9,7 @@ from functools import cache
 from types import SimpleNamespace
 
 import torch
+from msgspec.structs import replace
 
 from tdml.core import digest_of, encode
 from tdml.core.blobs import MemoryBlobs
@@ -16,7 +17,7 @@ from tdml.crypto.keys import Identity
 from tdml.judging.report import Enrolment
 from tdml.proof.profile import Profile
 from tdml.proof.trace import Numerics
-from tdml.protocol.metadata import StagePlan, cuts_of
+from tdml.protocol.metadata import ServiceNotice, StagePlan, cuts_of
 from tdml.protocol.terms import BPS
 from tdml.scheduling.admission import Admission
 from tdml.services.job_vaults import MODELS, SPEC, JobVaults
@@ -28,7 +29,7 @@ from tdml.serving.replay import WrongAnswer
 from tdml.serving.windows import commitment_to, next_window, round_interval_for
 from tdml.storage.folder import FolderStore
 from tdml.training.parts import Snapshot
-from tdml_client.serving.preparation import write_service
+from tdml_client.serving import preparation
 from tdml_client.serving.served_model import ServedModel
 from tdml_client.serving.settings import ServiceSettings
 from tdml_node.validator.job_store import Enrolled, JobStore
@@ -49,13 +50,11 @@ IDENTITY = Identity(WALLETS["validator"])
 def written():
     """Two replicas of one stage, with room for a third."""
     model, blobs = torch.nn.Linear(2, 2), defaultdict(MemoryBlobs)
-    given = {"max_replicas": 3, "window": WINDOW, "rows_per_second": ROWS / WINDOW, "stages": 1}
-    settings = ServiceSettings.of(model, 2, given)
+    settings = ServiceSettings.of(model, 2, {"max_replicas": 3, "stages": 1})
     served = ServedModel.of_module(model, torch.ones(2, 2))
-    return write_service(served, settings, blobs.__getitem__), blobs
+    return preparation._write(served, settings, blobs.__getitem__), blobs
 
 
-@cache
 def accepted(world):
     """The chain once the service is accepted, and every node has applied."""
     prepared, _ = written()
@@ -66,7 +65,8 @@ def accepted(world):
     shape = {"rounds": WINDOWS, "pipelines": 3, "servers_commit": True, "judge_timeout": 600}
     shape |= {"round_interval": round_interval_for(WINDOW)}
     terms = make_terms(spec=prepared.spec_digest, model=prepared.model_digest, **money, **shape)
-    world.client.post(terms, terms.min_budget, encode(prepared.notice))
+    service = ServiceNotice(window_seconds=WINDOW, rows_per_window=ROWS, replicas=2)
+    world.client.post(terms, terms.min_budget, encode(replace(prepared.notice, service=service)))
     world.accept()
     world.apply()
     return world.chain.snapshot()
@@ -132,6 +132,7 @@ class Service:
         for module in (membership, owner_link, roster, seat_polls):
             monkeypatch.setattr(module, "time", now)
         monkeypatch.setattr(Admission, "why_not", lambda *_: None)
+        monkeypatch.setattr(world.chain, "is_dev_chain", True, raising=False)
         self.down = set()
         """The names of those who do not poll. The owner's is "client"."""
         self.wants, self.drains, self.failing, self.news = 2, True, (), OwnerNews(0)

@@ -15,19 +15,22 @@ from tests.node.validator.serving.services import ROWS, WINDOW, WINDOWS, Service
 
 STANDING_BY, WHOLE = 180, 1800
 """A trainer's wage for a window with no rows, and for a full one."""
-_STARTED = []
+
+
+@pytest.fixture(scope="module")
+def started(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as monkeypatch:
+        world, folder = shared_world(2), tmp_path_factory.mktemp("first")
+        first = Service(world, accepted(world), folder, monkeypatch)
+        first.run(lambda: first.window)
+    assert first.sent == ["hire_servers", "turn_window"]
+    return world, world.chain.snapshot()
 
 
 @pytest.fixture
-def service(tmp_path, monkeypatch):
+def service(started, tmp_path, monkeypatch):
     """Pipelines 0 and 1 serve in window 1."""
-    world = shared_world(2)
-    if not _STARTED:
-        first = Service(world, accepted(world), tmp_path / "first", monkeypatch)
-        first.run(lambda: first.window)
-        assert first.sent == ["hire_servers", "turn_window"]
-        _STARTED.append(world.chain.snapshot())
-    service = Service(world, _STARTED[0], tmp_path, monkeypatch)
+    service = Service(*started, tmp_path, monkeypatch)
     service.step()
     assert (service.window, service.serving, service.sent) == ((1, [0, 1]), [0, 1], [])
     return service
