@@ -101,12 +101,16 @@ def rig(running):
     running.reset()
 
 
+@pytest.mark.parametrize("harm", ["kill", "pause"])
 @pytest.mark.parametrize("role", ["trainer", "server"])
-def test_no_request_is_lost_or_wrong_when_one_of_two_replicas_is_killed(rig, role):
+def test_no_request_is_lost_or_wrong_when_one_of_two_replicas_stops(rig, role, harm):
     with rig.serve(replicas=2) as service, rig.load(service) as more:
         more()
         victim = rig.seated(service, role)[0]
-        rig.kill([victim])
+        if harm == "kill":
+            rig.kill([victim])
+        else:
+            rig.pause(rig.family(victim))
         rig.until(lambda: victim.address not in rig.serving(service))
         more()
         rig.until(lambda: service.replicas == 2)
@@ -145,6 +149,18 @@ def test_a_stage_that_restarts_or_loses_its_worker_serves_again_in_its_seat(rig)
         rig.until(lambda: service.replicas)
         rig.check(service, seed=2)
         assert rig.serving(service) == seats
+
+
+def test_a_new_stage_joins_the_old_one_and_goes_on_from_the_pipelines_total(rig):
+    with rig.serve(stages=2) as service:
+        rig.check(service, rows=200)
+        victim, survivor = rig.seated(service, "trainer")
+        rig.kill([victim])
+        rig.until(lambda: service.replicas and victim.address not in rig.serving(service))
+        assert survivor.address in rig.serving(service)
+        rig.check(service, seed=1, rows=200)
+    rig.watch.catch_up()
+    assert not rig.job(service).resigned
 
 
 def test_an_owner_that_does_not_acknowledge_gets_only_a_few_batches(rig, monkeypatch):

@@ -50,7 +50,7 @@ class ComputeNode(ProviderNode):
 
     def duties(self, job: JobState) -> Iterator[Duty]:
         if attempt := challenged_in(self, job):
-            yield "answer a challenge", partial(self._answer, job.id, attempt)
+            yield "answer a challenge", partial(self._answer, job, attempt)
         yield from super().duties(job)
 
     def seat_duties(self, job: JobState) -> Iterator[Duty]:
@@ -69,12 +69,13 @@ class ComputeNode(ProviderNode):
         self._leave(job)
         super().forget(job)
 
-    def _answer(self, job: int, attempt: AttemptState) -> None:
-        """After a restart the session takes a moment. Without one there is nothing to upload."""
-        if seat := self.watch.wait(lambda: self._seats.get(job), until=halfway(self, attempt)):
+    def _answer(self, job: JobState, attempt: AttemptState) -> None:
+        """After a restart the session takes a moment. A service's seats have nothing to upload."""
+        until = self.watch.now() if service_of(job) else halfway(self, attempt)
+        if seat := self.watch.wait(lambda: self._seats.get(job.id), until=until):
             seat.answer(attempt)
         else:
-            answer_challenge(self, job, attempt, lambda _: None)
+            answer_challenge(self, job.id, attempt, lambda _: None)
 
     def _sit(self, job: JobState) -> None:
         self.host.portability.prepare_for(job)
