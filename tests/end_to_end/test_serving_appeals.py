@@ -9,6 +9,7 @@ from tdml.core import TdmlError
 from tdml.protocol.reasons import Reason
 from tdml.protocol.settlement import accounts_due
 from tdml.protocol.terms import Ruling
+from tdml.receipts.verification import Folder, check_folder
 from tests.end_to_end.jobs import blobs, small_model
 from tests.end_to_end.networks import QuickNetwork
 from tests.end_to_end.trials import PATIENCE_SECONDS, honest, node_called, on_chain, skip_ahead
@@ -102,6 +103,8 @@ def test_no_appeal_of_the_owners_costs_an_honest_party_anything(court):
         assert [each.ruling for each in job.appeals[1:]] == [Ruling.DISMISSED] * 2
         job = settled(court, service)
     assert not job.slashed and job.payouts == job.earned and job.payouts[trainer]
+    found = check_folder(Folder(None, b"", None, None), job, job, None, replay=False)
+    assert not found.ok and "is a service" in found.problems[0]
 
 
 def test_a_false_conviction_is_overturned_and_costs_the_validator_its_bond(court):
