@@ -7,7 +7,7 @@ import pytest
 import torch
 from msgspec import structs
 
-from tdml.core import JobError, decode, encode
+from tdml.core import JobError, digest_record, encode
 from tdml.core.blobs import MemoryBlobs
 from tdml.core.tensors import TensorSpec
 from tdml.graph.check import check_program
@@ -54,7 +54,8 @@ class Writer:
 
 # Each gives what the weight is multiplied by, and so its gradient, or a term that has a gradient.
 def by_a_buffer(op):
-    return op("sub.Tensor", self=X, other=op("add_.Tensor", self=NOTE, other=X), alpha=0.1)
+    noted = op("add_.Tensor", self=NOTE, other=op("select.int", self=X, dim=0, index=0))
+    return op("sub.Tensor", self=X, other=noted, alpha=0.1)
 
 
 def by_a_write_that_no_schema_declares(op):
@@ -115,15 +116,13 @@ def by_dropout_masks(op):
 
 
 def by_rounding(op):
-    """It flips with the last bit of a sigmoid, which depends on the place in a kernel's loop."""
-    odd = op("slice.Tensor", self=X, dim=1, start=0, end=WIDTH - 1)
-    one_way = op("sigmoid.default", self=op("clone.default", self=odd))
-    grown = op("add.Scalar", self=op("exp.default", self=op("neg.default", self=odd)), other=1)
-    gap = op(
-        "sum.default",
-        self=op("sub.Tensor", self=one_way, other=op("reciprocal.default", self=grown)),
-    )
-    return op("mul.Tensor", self=X, other=op("mul.Scalar", self=gap, other=1e12))
+    """It blows up a sigmoid's last bit, which depends on the place in the kernel's loop."""
+    some = op("slice.Tensor", self=X, dim=1, start=0, end=WIDTH - 3)
+    fused = op("sigmoid.default", self=op("clone.default", self=some))
+    grown = op("add.Scalar", self=op("exp.default", self=op("neg.default", self=some)), other=1)
+    gaps = op("sub.Tensor", self=fused, other=op("reciprocal.default", self=grown))
+    blown_up = op("mul.Scalar", self=op("pad.default", self=gaps, pad=(0, 3)), other=1e12)
+    return op("add.Tensor", self=X, other=blown_up)
 
 
 VECTORISED = [by_a_huge_gradient, by_an_infinite_gradient, by_a_nan, by_an_index_out_of_range]
@@ -185,9 +184,16 @@ def test_a_row_moves_the_update_by_no_more_than_clipping_allows(attack, micro_ba
     assert moved_by_the_marked_row(attack, micro_batches=micro_batches) <= 1 + ROUNDING
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("attack", [by_a_buffer, by_a_huge_gradient, by_a_nan, by_an_error])
 def test_that_holds_in_portable_arithmetic(attack):
     assert moved_by_the_marked_row(attack, arithmetic="portable") <= 1 + ROUNDING
+
+
+@pytest.mark.parametrize("attack", VECTORISED + ROW_BY_ROW)
+def test_ordinary_rows_are_learnt_from_unless_they_write_to_a_weight(attack):
+    learnt = update_of(task_for(attack, ORDINARY), Noiseless())["weight"].any()
+    assert learnt == (attack is not by_a_write_that_no_schema_declares)
 
 
 def test_a_huge_gradient_counts_for_just_the_clipping_norm():
@@ -225,7 +231,7 @@ def test_the_update_claims_only_what_the_plan_says():
     task = task_for(by_a_buffer, WITH_MARKED, plan(rows=77), carry_state=True)
     update = run(task, Coupled()).update
     assert update == Update(update.parts, 77, carried=update.carried, epsilon=1.5)
-    assert decode(task.carried.get(task.carried.put(encode(update))), Update) == update
+    assert digest_record(update) in task.carried
 
 
 @pytest.mark.parametrize("optimizer", ["SGD", "SparseAdam", "Adagrad"])
