@@ -1,5 +1,6 @@
 import os
 import signal
+from collections import Counter
 
 import pytest
 import torch
@@ -47,8 +48,10 @@ def test_a_window_takes_one_transaction_and_a_restart_loses_no_pay(served):
     job, chain = after_windows(service, 3), Connection(network.rpc_url)
 
     blocks = range(job.history[0].opened.block + 1, job.current.opened.block + 1)
-    mined = [chain.request("eth_getBlockByNumber", [hex(n), False]) for n in blocks]
-    assert sum(len(block["transactions"]) for block in mined) == len(job.history)
+    mined = [chain.request("eth_getBlockByNumber", [hex(n), True]) for n in blocks]
+    called = Counter(each["to"].lower() for block in mined for each in block["transactions"])
+    registry = service._run._session.contracts.registry  # where a restart lists its new port
+    assert called == {network.contract.lower(): len(job.history), registry.lower(): 1}
     assert rows_paid(job, 0, WINDOW * ROWS_PER_SECOND) == answered
     trainer = job.pipelines[0].trainers[0]
     assert 0 < job.history[-1].wages[trainer] < max(each.wages[trainer] for each in job.history)
