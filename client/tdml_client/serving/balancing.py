@@ -5,6 +5,7 @@ All of it runs on the gateway's event loop.
 
 import asyncio
 import logging
+import math
 from collections.abc import Collection
 from dataclasses import dataclass, field
 
@@ -130,7 +131,9 @@ class Balancer:
                     delivery.open.refuse(error)
         self._resends = [d for d in self._resends if d.open.wanted and not self._resend(d)]
         while self._queue and (replica := self._replica_for_queue()):
-            if batch := self._queue.take():
+            if batch := self._queue.take(
+                max(self._even_share(), replica.least_rows(self._loop.time()))
+            ):
                 self._start(_Delivery(batch), replica)
 
     def _usable(self, excluded: Collection[ReplicaLoad] = ()) -> list[ReplicaLoad]:
@@ -140,8 +143,17 @@ class Balancer:
 
     def _replica_for_queue(self) -> ReplicaLoad | None:
         """A batch that could only wait at a replica waits here instead, where it can still grow."""
-        full = self._queue.rows_ahead >= self._batch_rows
-        return _least_loaded([r for r in self._usable() if r.batches < r.backend.stages + full])
+        rows, now = self._queue.rows_ahead, self._loop.time()
+        free = (
+            r for r in self._usable() if r.batches < r.backend.stages + (rows >= self._batch_rows)
+        )
+        return _least_loaded([each for each in free if rows >= each.least_rows(now)])
+
+    def _even_share(self, answered_rows: int = 0) -> int:
+        """The size of batch at which the present load would keep every stage at work."""
+        usable = self._usable()
+        rows = answered_rows + self._queue.rows_ahead + sum(each.rows for each in usable)
+        return math.ceil(rows / max(1, sum(each.backend.stages for each in usable)))
 
     def _resend(self, delivery: _Delivery) -> bool:
         usable = self._usable(delivery.tried) or self._usable(delivery.running_on)
@@ -187,6 +199,10 @@ class Balancer:
         now = self._loop.time()
         if outcome in ("answered", "unused"):
             replica.note_answer(rows, now - began)
+        if outcome == "answered" and delivery.open.shared:
+            coming = min(rows + self._queue.rows_ahead, self._even_share(rows), self._batch_rows)
+            replica.gather(coming, now - began, now)
+            self._wake_at(replica.gathering_until)
         if outcome == "unused" and overdue:
             replica.note_overtaken(now - began, now)
         if replica.usable_from > now:

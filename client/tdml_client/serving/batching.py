@@ -169,16 +169,18 @@ class RequestQueue:
         self._append(request)
         request.result.add_done_callback(lambda _: self._withdraw(request))
 
-    def take(self) -> OpenBatch | None:
-        """As many rows as wait and fit. It never waits for more."""
+    def take(self, enough_rows: int) -> OpenBatch | None:
+        """Requests in their order, until it has enough rows or the next would not fit."""
         pieces, room = [], self._signature.batch_rows
-        while self._waiting and (rows := self._next_rows(self._waiting[0])) <= room:
+        while self._waiting and enough_rows > 0:
+            if (rows := self._next_rows(self._waiting[0])) > room:
+                break
             request = self._waiting.popleft()
             self.rows_ahead -= rows
             if not request.result.done():
                 pieces.append(_Piece(request, request.batched_rows, rows))
                 request.batched_rows += rows
-                room -= rows
+                room, enough_rows = room - rows, enough_rows - rows
                 if request.batched_rows < request.rows:
                     self._append(request)
         return OpenBatch(pieces, self._signature) if pieces else None

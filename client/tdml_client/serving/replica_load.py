@@ -9,6 +9,7 @@ FAILURES_TO_GIVE_UP = 4
 _FIRST_PAUSE_SECONDS, _MAX_PAUSE_SECONDS = 0.05, 2.0
 _SLOW_PAUSE_FACTOR, _MAX_SLOW_PAUSE_SECONDS = 10, 5.0
 _SMOOTHING = 0.2
+_MAX_GATHERING_SECONDS = 0.005
 
 
 @dataclass(eq=False)
@@ -27,6 +28,8 @@ class ReplicaLoad:
     out_of_quota_until: float = 0.0
     avoided_until: float = 0.0
     """Until then it is used only if no other can be."""
+    gathering_until: float = 0.0
+    gathering_rows: int = 0
     usual_seconds: float = 0.0
     usual_rows: float = 0.0
 
@@ -44,6 +47,16 @@ class ReplicaLoad:
     def is_down(self, now: float) -> bool:
         """When its pause ends, one more batch finds out whether it is back."""
         return self.failures >= FAILURES_TO_GIVE_UP and now < self.paused_until
+
+    def least_rows(self, now: float) -> int:
+        """The smallest batch that is worth sending it now."""
+        return self.gathering_rows if now < self.gathering_until else 1
+
+    def gather(self, rows: int, batch_seconds: float, now: float) -> None:
+        """Busy callers ask again as soon as they are answered, but one after another. Without a
+        moment's wait, the first would get a batch to itself, and the rest would wait behind it."""
+        self.gathering_rows = rows
+        self.gathering_until = now + min(batch_seconds / 2, _MAX_GATHERING_SECONDS)
 
     def expected_seconds(self, rows: int) -> float | None:
         """It errs high: more rows are taken to cost in proportion, and fewer to cost no less."""

@@ -93,6 +93,19 @@ async def test_requests_that_come_while_a_replica_is_busy_share_a_batch():
 
 
 @on_loop
+async def test_busy_callers_settle_into_equal_batches_on_all_replicas():
+    rig = Rig(a := replica("a"), b := replica("b"))
+
+    async def caller(n):
+        for _ in range(20):
+            await asyncio.sleep(0.0001 * n)
+            await rig.ask(n)
+
+    await asyncio.gather(*map(caller, range(8)))
+    assert a.sizes[8:16] == b.sizes[8:16] == [4] * 8
+
+
+@on_loop
 async def test_a_large_request_is_split_over_replicas_and_put_back_in_order():
     a, b = replica("a", 0.03), replica("b", 0.01)
     await Rig(a, b).ask(1, 83)
