@@ -4,9 +4,11 @@ import re
 import secrets
 from functools import lru_cache
 from importlib.util import find_spec
-from typing import Annotated
+from typing import Annotated, Any
+from weakref import WeakKeyDictionary
 
 from eth_keys.backends.base import BaseECCBackend
+from eth_keys.backends.coincurve import CoinCurveECCBackend
 from eth_keys.datatypes import PrivateKey, PublicKey, Signature
 from eth_keys.exceptions import BadSignature
 from eth_utils.address import to_checksum_address
@@ -55,7 +57,20 @@ class BtclibBackend(BaseECCBackend):
         return PublicKey(self._recovery.recover(msg_hash, r_and_s, v, False)[1:], self)
 
 
-_BACKEND = None if find_spec("coincurve") else BtclibBackend()
+class CoincurveBackend(CoinCurveECCBackend):
+    """eth-keys derives the public key again for each signature, which triples its cost."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._parsed = WeakKeyDictionary[PrivateKey, Any]()
+
+    def ecdsa_sign(self, msg_hash: bytes, private_key: PrivateKey) -> Signature:
+        if (parsed := self._parsed.get(private_key)) is None:
+            parsed = self._parsed[private_key] = self.keys.PrivateKey(private_key.to_bytes())
+        return Signature(parsed.sign_recoverable(msg_hash, hasher=None), backend=self)
+
+
+_BACKEND = CoincurveBackend() if find_spec("coincurve") else BtclibBackend()
 
 
 class Wallet:
