@@ -46,6 +46,7 @@ class Routes:
     ) -> None:
         self._model, self._balancer, self._metrics = model, balancer, metrics
         self._access, self._bodies, self._timeout_seconds = access, bodies, timeout_seconds
+        self._output_row_bytes = model.signature.output_row_bytes
 
     def application(self) -> Application:
         @middleware
@@ -118,7 +119,8 @@ class Routes:
         model = self._model
         self._check_model(request)
         self._bodies.check_length(request)
-        self._balancer.check_room()
+        if (request.content_length or math.inf) > _LARGE_BYTES:  # spare it the upload
+            self._balancer.check_room()
         async with self._bodies.read(request) as body:
             json_length = request.headers.get(JSON_LENGTH_HEADER)
             asked = await _sized(len(body), lambda: model.read_request(body, json_length))
@@ -129,7 +131,7 @@ class Routes:
             )
             self._balancer.submit(waiting)
             prediction = await waiting.result
-        output_bytes = asked.rows * model.signature.output_row_bytes
+        output_bytes = asked.rows * self._output_row_bytes
         content, length = await _sized(
             output_bytes, lambda: model.write_response(asked, prediction)
         )
@@ -145,9 +147,8 @@ class Routes:
             raise HttpError(404, f"There is no version {wanted[:80]!r}, only {served.version!r}.")
 
     def _check_output_size(self, rows: int) -> None:
-        signature = self._model.signature
-        fitting = self._bodies.limit_bytes // max(signature.output_row_bytes, 1)
-        if rows > (most := max(fitting, signature.batch_rows)):
+        fitting = self._bodies.limit_bytes // max(self._output_row_bytes, 1)
+        if rows > (most := max(fitting, self._model.signature.batch_rows)):
             raise TooLargeError(
                 f"The outputs for {rows:,} rows would be over the limit of "
                 f"{self._bodies.limit_bytes:,} bytes. Send at most {most:,} rows at a time."
