@@ -68,7 +68,7 @@ def _at_present_gas(node: Node, notice: Notice) -> Notice:
 def _why_privacy_spent(node: Node, notice: Notice) -> str | None:
     """By its accounts, which its listing may lag behind."""
     listing = listing_of(node.watch.ledger.nodes[node.address])
-    if listing is None or notice.dataset not in node.settings.datasets:
+    if not (listing and notice.dataset and node.settings.datasets):
         return None
     return why_privacy_refused(replace(listing, privacy=node.host.privacy.offer()), notice)
 
