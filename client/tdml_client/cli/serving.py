@@ -52,7 +52,8 @@ def serve(
     if (file is None) == (job_id is None):
         raise click.UsageError("Give a FILE that sets `model` and `example`, or --job, not both.")
     client = target.connect()
-    model, example = _model_in(file) if file else (job_id, None)
+    source: tuple[Any, Any] = _model_in(file) if file else (job_id, None)
+    model, example = source
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     with screen.busy("Uploading the model, then hiring its replicas"):
         service = client.serve(model, example=example, **settings)
