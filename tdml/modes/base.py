@@ -95,7 +95,7 @@ class Mode(ABC):
     def rules(self, terms: Terms, notice: Notice) -> dict[str, bool]:
         """Whether each rule holds, by the words that follow "The job" when it does not."""
         spec, servers_compute = self.spec, self.placement.servers_compute
-        interval, privacy = self.state_interval(spec.recipe, notice.audit_rate), spec.recipe.privacy
+        interval = self.state_interval(spec.recipe, notice.audit_rate)
         return {
             "has graphs that do not suit its mode": spec.program.train is not None,
             "has servers that do not suit its mode": terms.servers_commit == servers_compute,
@@ -108,9 +108,6 @@ class Mode(ABC):
             or "replay" in self.settings,
             "audits whole rounds, which its mode does not": not spec.recipe.audit
             or "audit" in self.settings,
-            "asks for privacy, which its mode lacks": not privacy or "epsilon" in self.settings,
-            "has another epsilon or delta than its notice": (notice.epsilon, notice.delta)
-            == ((privacy.epsilon, privacy.delta) if privacy else (None, None)),
             "carries optimizer state, which its mode does not": not spec.recipe.carry_state
             or "optimizer_state" in self.settings,
             "hands in optimizer state at another interval than its mode": spec.recipe.state_interval

@@ -31,6 +31,7 @@ def validate_spec(
     unbatched = [shard for shard in spec.shards if not shard.batches]
     batches = [size for shard in unbatched for size in recipe.epoch(shard.rows).sizes]
     parts = lay_out(program.tensors, spec.blocks, one_each=mode.placement.servers_compute)
+    budget = (recipe.privacy.epsilon, recipe.privacy.delta) if recipe.privacy else (None, None)
     rules = mode.rules(terms, notice) | {
         "has another execution version than its notice": version == notice.execution_version,
         "has a mode that its execution version lacks": version >= mode.first_version,
@@ -38,6 +39,8 @@ def validate_spec(
         >= max(spec.least_version, notice.format_version()),
         "has another arithmetic than its notice": recipe.arithmetic == notice.arithmetic,
         "has another kind of audit than its notice": recipe.audit == notice.audit,
+        "has another epsilon or delta than its notice": budget == (notice.epsilon, notice.delta),
+        "asks for privacy, which its mode lacks": not recipe.privacy or "epsilon" in mode.settings,
         "asks for screening of whole rounds": notice.replay == "exact" or not notice.audit,
         "asks for screening, and is portable": notice.replay == "exact" or not notice.portable,
         "has a round with no steps, or too many": recipe.rounds <= steps <= recipe.rounds * longest

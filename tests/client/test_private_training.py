@@ -67,6 +67,16 @@ def test_the_recipe_and_the_notice_state_the_budget_and_a_node_holds_them_to_agr
             validate_spec(laxer, terms, notice)
 
 
+@SLOW
+def test_a_node_refuses_a_job_that_promises_privacy_for_rows_that_it_uploads():
+    plain = Trial(small_job(around()))
+    recipe = structs.replace(plain.spec.recipe, privacy=Privacy(3.0, 1e-5, 1.0))
+    notice = structs.replace(plain.prepared.notice, epsilon=3.0, delta=1e-5)
+    terms = terms_of(plain.job, plain.prepared)
+    with pytest.raises(FormatError, match="privacy, which its mode lacks"):
+        validate_spec(structs.replace(plain.spec, recipe=recipe), terms, notice)
+
+
 def test_execution_version_1_has_no_privacy():
     job = private_job(around())
     assert later_settings(job) == ["epsilon"]
