@@ -170,10 +170,10 @@ def _without_writes(graph: Graph) -> Graph:
 def _valid(call: Call, index: Tensor, values: Values) -> Tensor:
     family, args = operator(call.node.op).family, dict[str, Any](call.node.args)
     indexed: Tensor = values[_name(call, "weight" if family == "embedding" else "self")]
-    if family not in _CLASS_LOSSES:
-        return (index >= 0) & (index < indexed.size(args.get("dim", 0)))
-    within = (index >= 0) & (index < indexed.size(min(1, indexed.ndim - 1)))
-    return within | index.eq(args.get("ignore_index", -100))
+    labels = family in _CLASS_LOSSES
+    size: int = indexed.size(min(1, indexed.ndim - 1) if labels else args.get("dim", 0))
+    within = (index >= 0) & (index < size)
+    return within | index.eq(args.get("ignore_index", -100)) if labels else within
 
 
 def _name(call: Call, argument: str) -> str:

@@ -40,7 +40,7 @@ def typical_noise(recipe: Recipe, privacy: Privacy, rows: int) -> float:
     log = -math.log(privacy.delta)
     mu = math.sqrt(2) * privacy.epsilon / (math.sqrt(log + privacy.epsilon) + math.sqrt(log))
     rate = min(1.0, recipe.batch_size / rows)
-    return max(math.log1p((mu / rate) ** 2 / recipe.total_steps), 1e-12) ** -0.5
+    return 1 / math.sqrt(max(math.log1p((mu / rate) ** 2 / recipe.total_steps), 1e-12))
 
 
 class NoiseAllowance:
