@@ -15,6 +15,7 @@ from tdml.core.torch_internals import sample_dirichlet
 RECURRENT_GATES = {"lstm": 4, "gru": 3, "rnn_tanh": 1, "rnn_relu": 1}
 
 _UNINITIALISED = frozenset({"empty", "empty_like", "new_empty"})
+_MAX_POOLS = {f"max_pool{n}d{form}": n for n in (1, 2, 3) for form in ("", "_with_indices")}
 _UNPOOLS = {"max_unpool2d": 2, "max_unpool3d": 3}
 
 
@@ -28,6 +29,8 @@ def guarded(family: str, call: Callable[..., Any]) -> Callable[..., Any]:
         return partial(_recurrent, call, RECURRENT_GATES[family])
     if family == "_sample_dirichlet":
         return sample_dirichlet
+    if family in _MAX_POOLS:
+        return partial(_max_pool, call, _MAX_POOLS[family])
     if family in _UNPOOLS:
         return partial(_max_unpool, _UNPOOLS[family])
     return partial(_GUARDS[family], call) if family in _GUARDS else call
@@ -62,6 +65,23 @@ def _fractional_pool(
     if not all(width > 0 and 0 < count <= room - width + 1 for width, count, room in windows):
         raise ValueError("Its windows do not fit in its input.")
     return call(images, kernel, size, samples)
+
+
+def _max_pool(
+    call: Callable[..., Any], dimensions: int, images: Tensor, *settings: Any, **named: Any
+) -> Any:
+    """For a window that holds only padding, the backward kernel writes outside its tensor."""
+    given = dict(zip(("kernel", "stride", "padding", "dilation"), settings, strict=False)) | named
+
+    def by_dimension(setting: int | list[int]) -> list[int]:
+        listed = [setting] if isinstance(setting, int) else setting
+        return listed * dimensions if len(listed) == 1 else listed
+
+    paddings, dilations = map(by_dimension, (given.get("padding", 0), given.get("dilation", 1)))
+    axes = zip(paddings, dilations, images.shape[-dimensions:], strict=False)
+    if any(padding and dilation > 1 and dilation > size for padding, dilation, size in axes):
+        raise ValueError("Its dilation is wider than its input, so a window can lie outside that.")
+    return call(images, *settings, **named)
 
 
 def _max_unpool(

@@ -76,6 +76,19 @@ def test_bad_values_raise(name):
         operator(op).call(*arguments)
 
 
+@pytest.mark.parametrize("rank", [1, 2, 3])
+@pytest.mark.parametrize("form", ["", "_with_indices"])
+def test_max_pooling_refuses_a_window_that_lies_wholly_outside_its_input(rank, form):
+    pool, images = operator(f"max_pool{rank}d{form}.default").call, torch.randn(1, 1, *[2] * rank)
+    two, one = [2] * rank, [1] * rank
+    with pytest.raises(ValueError, match="outside"):
+        pool(images, two, one, one, [*one[1:], 3])
+    with pytest.raises(ValueError, match="outside"):
+        pool(images, 2, [99], padding=1, dilation=[50], ceil_mode=True)
+    due = getattr(F, f"max_pool{rank}d")(images, 2, 1, 1, 2, return_indices=bool(form))
+    torch.testing.assert_close(pool(images, two, one, one, two), due)
+
+
 @pytest.mark.parametrize("count", [0, 1, 32, 33, 256, 600])
 def test_a_tiled_product_is_the_product(count):
     leaves = [torch.randn(shape, requires_grad=True) for shape in ((count, 5), (3, 5), (3,))]
