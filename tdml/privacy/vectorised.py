@@ -6,8 +6,10 @@ and differently from those of `RowByRow`. So:
 
 - Every pass has the same number of lanes. Those without a row hold zeros.
 - A row's lane follows from its own seed, and so do its dropout masks.
-- No row can make a pass fail, and so send its neighbours down the other path. Only operators that
-  raise for no value are taken, and an index that is out of range spoils its own lane alone.
+- No row can send its neighbours down the other path. A pass of empty lanes picks each step's path,
+  and if a row then makes a pass fail, each of its rows must run again alone in its own lane.
+- That is slow, so the operators taken are those that hardly raise for any value, and an index that
+  is out of range spoils its own lane alone.
 """
 
 import warnings
@@ -29,7 +31,7 @@ from tdml.graph.operators import is_random, operator, out_of_place, values_in, w
 from tdml.graph.runtime.interpreter import Call, Values, interpret
 from tdml.privacy.row_gradients import Gradients, Row, RowByRow, Tensors
 
-_NEVER_RAISE = """
+_PLAIN = """
     abs add addmm baddbmm bmm clamp clamp_max clamp_min cumsum div einsum eq erf exp ge gt le linear
     log log1p logical_and logical_not logical_or lt masked_fill matmul maximum minimum mm mul ne neg
     pow reciprocal rsqrt rsub sqrt square sub where __and__ __or__ bitwise_not
@@ -52,7 +54,7 @@ _INDEX_ARGUMENTS = dict.fromkeys(_CLASS_LOSSES, "target") | {
     "gather": "index",
     "index_select": "index",
 }
-_TAKEN = frozenset({*_NEVER_RAISE.split(), *_DROPOUTS, *_INDEX_ARGUMENTS})
+_TAKEN = frozenset({*_PLAIN.split(), *_DROPOUTS, *_INDEX_ARGUMENTS})
 _UNTAKEN_SETTINGS = "rounding_mode", "scale_grad_by_freq", "sparse_grad"
 """The first divides whole numbers, which raises for a zero."""
 

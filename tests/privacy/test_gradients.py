@@ -135,16 +135,19 @@ def test_not_one_bit_of_a_rows_gradient_depends_on_its_neighbours(case):
     assert torch.equal(spoilt.values[2], alone)
 
 
-def test_a_pass_that_runs_out_of_memory_is_done_row_by_row(monkeypatch):
+def test_a_step_whose_lanes_no_longer_fit_in_memory_is_done_row_by_row(monkeypatch):
     due, of = update_of(task_of(cnn, 1.0), Noiseless()), Vectorised.of
+    passes = []
 
     def short_of_memory(self, state, rows):
-        if rows:
+        passes.append(rows)
+        if len(passes) > 1:
             raise MemoryError
         return of(self, state, rows)
 
     monkeypatch.setattr(Vectorised, "of", short_of_memory)
     torch.testing.assert_close(flat(update_of(task_of(cnn, 1.0), Noiseless())), flat(due))
+    assert passes == [[], []]
 
 
 def test_a_machine_on_which_no_row_fits_fails_and_does_not_hand_in_noise_alone(monkeypatch):

@@ -17,6 +17,7 @@ from tdml.modes import work_for
 from tdml.modes.federated import private_round
 from tdml.privacy.noise import GRID_BITS
 from tdml.privacy.plan import Privacy
+from tdml.privacy.vectorised import Vectorised
 from tdml.training.parts import Snapshot, lay_out, write_parts
 from tdml.training.recipe import ParameterGroup, Recipe
 from tdml.training.spec import JobSpec
@@ -117,16 +118,37 @@ def by_dropout_masks(op):
 
 def by_rounding(op):
     """It blows up a sigmoid's last bit, which depends on the place in the kernel's loop."""
-    some = op("slice.Tensor", self=X, dim=1, start=0, end=WIDTH - 3)
+    twice = op("cat.default", tensors=(X, op("neg.default", self=X)), dim=1)
+    some = op("slice.Tensor", self=twice, dim=1, start=0, end=2 * WIDTH - 1)
     fused = op("sigmoid.default", self=op("clone.default", self=some))
     grown = op("add.Scalar", self=op("exp.default", self=op("neg.default", self=some)), other=1)
     gaps = op("sub.Tensor", self=fused, other=op("reciprocal.default", self=grown))
-    blown_up = op("mul.Scalar", self=op("pad.default", self=gaps, pad=(0, 3)), other=1e12)
+    total = op("sum.default", self=op("abs.default", self=gaps))
+    blown_up = op("mul.Scalar", self=total, other=-1e12)
     return op("add.Tensor", self=X, other=blown_up)
 
 
+def failing_if(op, condition, values):
+    """`masked_fill` raises for a number that does not fit, whatever the mask."""
+    wide = op("to.dtype", self=condition, dtype=Symbol("float64"))
+    number, nowhere = op("mul.Scalar", self=wide, other=1e300), op("lt.Scalar", self=X, other=0)
+    return op("masked_fill.Tensor", self=values, mask=nowhere, value=number)
+
+
+def by_failing_its_neighbours_pass(op):
+    """If they then ran in another way, they would round otherwise."""
+    return failing_if(op, op.marked(), by_rounding(op))
+
+
+def by_failing_in_empty_lanes(op):
+    """From the second step on. A row that fills the last lane would then save a whole pass."""
+    empty = op("eq.Scalar", self=op("max.default", self=X), other=0)
+    moved = op("ne.Scalar", self=op("sum.default", self=WEIGHT), other=0)
+    return failing_if(op, op("logical_and.default", self=empty, other=moved), X)
+
+
 VECTORISED = [by_a_huge_gradient, by_an_infinite_gradient, by_a_nan, by_an_index_out_of_range]
-VECTORISED += [by_a_sparse_gradient, by_dropout_masks, by_rounding]
+VECTORISED += [by_a_sparse_gradient, by_dropout_masks, by_rounding, by_failing_its_neighbours_pass]
 ROW_BY_ROW = [by_a_buffer, by_a_write_that_no_schema_declares, by_an_error]
 ROW_BY_ROW += [by_a_missing_gradient, by_using_up_random_draws]
 
@@ -213,9 +235,23 @@ def test_no_row_decides_which_path_the_others_take(attack, monkeypatch):
     assert paths == {attack in VECTORISED}
 
 
-@pytest.mark.parametrize(
-    "attack", [by_a_nan, by_an_infinite_gradient, by_an_error, by_an_index_out_of_range]
-)
+def test_a_graph_that_fails_in_empty_lanes_has_all_of_a_steps_rows_run_alone(monkeypatch):
+    taken, of = [], Vectorised.of
+
+    def noting(self, state, rows):
+        taken.extend(rows)
+        return of(self, state, rows)
+
+    monkeypatch.setattr(Vectorised, "of", noting)
+    found = update_of(task_for(by_failing_in_empty_lanes, ORDINARY), Noiseless())
+    assert len(taken) == ROWS
+    torch.testing.assert_close(found, update_of(task_for(lambda _: X, ORDINARY), Noiseless()))
+
+
+FAILING = [by_a_nan, by_an_infinite_gradient, by_an_error, by_an_index_out_of_range]
+
+
+@pytest.mark.parametrize("attack", [*FAILING, by_failing_its_neighbours_pass])
 def test_a_row_that_fails_leaves_no_mark_on_anything_that_the_member_writes(attack):
     """The trace binds the checkpoints, the checksums, the update and the carried state."""
     groups = (ParameterGroup(("weight", "table"), 0.1, {}),)

@@ -17,7 +17,7 @@ from tdml.core import JobError
 from tdml.modes.federated.sampled_rows import rows_at
 from tdml.privacy.costs import lanes_on
 from tdml.privacy.noise import SecretRandom
-from tdml.privacy.row_gradients import ClippedSum, Row, RowByRow
+from tdml.privacy.row_gradients import ClippedSum, Gradients, Row, RowByRow
 from tdml.privacy.vectorised import Vectorised, deal
 from tdml.proof.executor import is_out_of_memory
 from tdml.training.spec import Task
@@ -71,24 +71,31 @@ class PrivateRound(StageRound):
         samples = self._samples or self._start_sampling()
         size = sum(each.numel() for each in self._parameters.values())
         clipped = ClippedSum(size, self._max_norm, self.device)
+        path = self._step_path()
         for drawn in next(samples):
             rows = [Row(next(self._columns), seed) for _, seed in drawn]
             self._sampled += len(rows)
-            self._counted += self._add(self._path, rows, clipped)
+            self._counted += self._add(path, rows, clipped)
         self._random.add_noise(clipped.total, self._plan.noise_multiplier * self._max_norm)
         return clipped.total.div_(self.recipe.batch_size)  # the real size would tell of the rows
 
     def _add(self, path: RowByRow, rows: Sequence[Row], clipped: ClippedSum) -> int:
-        """How many of them counted. Whether a row raises must not show, even for lack of memory."""
-        try:
-            gradients = path.of(self.state, rows)
-        except Exception:
-            gradients = None
-        if gradients is not None:
+        """How many of them counted. If one fails, the others keep their path and so their bits."""
+        if len(rows) <= path.lanes and (gradients := self._try(path, rows)):
             return clipped.add(gradients)
-        if path is self._row_by_row:
-            return 0
-        return sum(self._add(self._row_by_row, [row], clipped) for row in rows)
+        return sum(self._add(path, [row], clipped) for row in rows) if len(rows) > 1 else 0
+
+    def _step_path(self) -> RowByRow:
+        """No row has a say in it. If empty lanes do not fail, only a row's own lane can."""
+        works = self._path is self._row_by_row or self._try(self._path, [])
+        return self._path if works else self._row_by_row
+
+    def _try(self, path: RowByRow, rows: Sequence[Row]) -> Gradients | None:
+        """Whether a row raises must not show, even for lack of memory."""
+        try:
+            return path.of(self.state, rows)
+        except Exception:
+            return None
 
     def _start_sampling(self) -> Iterator[list[_Pass]]:
         """The samples give out after the round's steps, which are all that were paid for."""
