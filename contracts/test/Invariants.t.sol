@@ -25,7 +25,7 @@ abstract contract Invariants {
             players.play(seed);
         }
         players.checkBooks();
-        string[34] memory paths = [
+        string[36] memory paths = [
             "named panel",
             "drawn panel",
             "redraw",
@@ -57,6 +57,8 @@ abstract contract Invariants {
             "dropped late work paid",
             "end put off for late work",
             "metered wage",
+            "close held back",
+            "close and opening in one call",
             "equivocation",
             "missed challenge",
             "extension"

@@ -15,6 +15,7 @@ contract Players is Books {
 
     address[] private workers; // Every third is a server.
     mapping(uint256 job => Decision[]) private decisions;
+    mapping(uint256 job => uint256[]) private closedAt;
     uint256 private dice;
 
     constructor(address token_) {
@@ -89,6 +90,10 @@ contract Players is Books {
         terms.serverShareBps = uint16(_roll(BPS + 1));
         terms.lateShareBps = uint16(_roll(BPS + 1));
         terms.meteredBps = uint16(_roll(2) * _roll(BPS + 1));
+        if (terms.meteredBps != 0 && _chance(2)) {
+            terms.roundInterval = terms.judgeTimeout - uint32(_roll(2) * _roll(terms.judgeTimeout));
+            terms.rounds += uint32(MAX_EARLY_CLOSES);
+        }
         terms.bond = uint96(_roll(60_000));
         terms.validatorBond = uint96(terms.rounds * _roundCost(terms) + _roll(3) * _roll(40_000));
         if (_chance(2)) terms.panelPool = POOL;
@@ -201,7 +206,7 @@ contract Players is Books {
             return true;
         }
         if (!jobs.lateWork(job, pipeline).isSealed) {
-            _pass(late.deadline - jobs.terms(job).judgeTimeout);
+            _pass(late.commitDeadline);
             _must(STRANGER, abi.encodeCall(Jobs.sealLate, (job, pipeline)));
         }
         for (uint256 i = 0; i < judgements.length; ++i) {
@@ -237,8 +242,9 @@ contract Players is Books {
         }
         bytes memory close = abi.encodeCall(Jobs.closeRound, (job, outcome, judgements));
         // A rollback may name a seat that cannot be convicted, or did not work then.
-        if (outcome.forgedRound == 0) _must(found.validator, close);
+        if (outcome.forgedRound == 0) _closeOrTurn(job, found, close);
         else if (!_try(found.validator, close)) return;
+        _checkPace(job);
 
         for (uint256 i = 0; i < judgements.length; ++i) {
             _remember(job, found.roundsDone + 1, found.attempt, judgements[i]);
@@ -246,6 +252,33 @@ contract Players is Books {
         decisions[job].push(Decision(found.roundsDone + 1, found.attempt, address(0)));
         if (outcome.forgedRound == 0 || _chance(2)) return;
         _file(job, Decision(found.roundsDone + 1, found.attempt, outcome.forger));
+    }
+
+    /// @dev No interval holds a close back for longer than itself.
+    function _closeOrTurn(uint256 job, Jobs.Summary memory found, bytes memory close) private {
+        bytes[] memory calls = new bytes[](2);
+        calls[0] = close;
+        calls[1] = abi.encodeCall(
+            Jobs.openRound, (job, SECRET_HASH, found.openPipelines, found.staffings)
+        );
+        if (_chance(2) && _try(found.validator, abi.encodeCall(jobs.multicall, (calls)))) {
+            return _note(true, "close and opening in one call");
+        }
+        if (_try(found.validator, close)) return;
+        _note(true, "close held back");
+        vm.warp(vm.getBlockTimestamp() + jobs.terms(job).roundInterval);
+        _must(found.validator, close);
+    }
+
+    /// @dev Of any closes in a row, all but a few took an interval each. The last one is free.
+    function _checkPace(uint256 job) private {
+        if (tallies[job].finishing || jobs.summary(job).status >= Status.Ended) return;
+        uint256[] storage times = closedAt[job];
+        times.push(vm.getBlockTimestamp());
+        for (uint256 i = 0; i + MAX_EARLY_CLOSES < times.length; ++i) {
+            uint256 least = (times.length - i - MAX_EARLY_CLOSES) * jobs.terms(job).roundInterval;
+            vm.assertLe(least, vm.getBlockTimestamp() - times[i], "the time that closes took");
+        }
     }
 
     /// @dev Most verdicts pay, so appeals that are picked at random would seldom be a seat's.
