@@ -1,7 +1,9 @@
 """A round that goes on without its slowest pipelines, and what becomes of their work."""
 
 import pytest
+from msgspec.structs import replace
 
+from tdml.chain.v2.late_work import after_close
 from tdml.protocol.commitment import hash_secret
 from tdml.protocol.state import EndReason, JobStatus
 from tdml.protocol.terms import Verdict
@@ -272,3 +274,12 @@ def test_the_least_budget_covers_late_work_that_a_rollback_has_undone(world):
     job = world.job
     paid = {name: job.payouts[ADDRESS[name]] for name in HALF}
     assert (job.end_reason, paid) == (EndReason.OUT_OF_RESERVE, HALF)
+
+
+def test_late_work_is_not_taken_for_that_of_an_attempt_opened_in_the_same_transaction(world):
+    job = world.go_to(*LEFT_BEHIND, **WITH_QUORUM).job
+    second = replace(job.history[0], round=2)
+    job = replace(job, history=(*job.history, second))
+    later = replace(second.outcome.at, timestamp=job.open_late[0].judge_deadline)
+    assert after_close(job, later).open_late == job.open_late
+    assert job.late_work_of(second) == []

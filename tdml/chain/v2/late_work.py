@@ -85,7 +85,7 @@ def after_close(job: JobState, at: Stamp) -> JobState:
         share_bps = work.share_bps if paid_quorum else BPS
         return replace(work, judge_deadline=deadline, share_bps=share_bps)
 
-    late = (raised(each) if each.opened == attempt.opened else each for each in job.open_late)
+    late = (raised(each) if each.is_part_of(attempt) else each for each in job.open_late)
     return replace(job, open_late=tuple(late))
 
 

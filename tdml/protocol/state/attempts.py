@@ -115,5 +115,10 @@ class AttemptState(Record, frozen=True):
     def pipeline(self, index: int) -> PipelineState | None:
         return next((pipeline for pipeline in self.pipelines if pipeline.index == index), None)
 
+    def is_part_of(self, attempt: "AttemptState") -> bool:
+        """The stamp alone does not tell, since one transaction can open several attempts."""
+        numbers = self.round, self.attempt
+        return self.opened == attempt.opened and numbers == (attempt.round, attempt.attempt)
+
     def has_committed(self, address: Address) -> bool:
         return address in self.commitments or address in self.delivered

@@ -240,7 +240,7 @@ class JobState(Record, frozen=True):
         over = self.late_history
         first = bisect(over, attempt.over_event or math.inf, key=attrgetter("over_event"))
         late = chain(self.open_late, (over[index] for index in range(first, len(over))))
-        own = (each for each in late if each.opened == attempt.opened)
+        own = (each for each in late if each.is_part_of(attempt))
         return list(islice(own, len(attempt.late_pipelines)))
 
     def still_open(self, attempt: AttemptState) -> AttemptState | None:
