@@ -33,14 +33,15 @@ def shortfall_bps(
     """The usage that a closed window owed a seat of its own, and did not pay.
 
     The validator must have had `accepted_rows` before the close. That is sure of the total that
-    went with the seat's commitment to the next window, if that window took the seat.
+    went with the seat's commitment to the next window, if that window took the seat. Whatever
+    the total, a seat is owed what the window counts as paid to its pipeline.
     """
     if window.outcome is None or (place := window.seat(seat)) is None:
         return 0
     earlier = (each for each in job.history if each.over_event < window.over_event)
     due = _due_bps(earlier, place.pipeline, accepted_rows, rows_per_window)
     paid = window.outcome.usage_bps.get(seat, BPS) if window.outcome.verdicts[seat].paid else 0
-    return max(0, due - paid)
+    return max(due, _paid_bps([window], place.pipeline)) - paid
 
 
 def _due_bps(

@@ -81,7 +81,9 @@ class ReplicaSession(Session[StageWorker]):
 
     def _enter(self, job: JobState, seat: Seat, cuts: Cuts) -> None:
         per_window, batch_rows = self._service.rows_per_window, self.remote.spec.recipe.batch_size
-        if window := job.attempt_of(seat.address):
+        window = job.attempt_of(seat.address)
+        # A validator that puts its audits off can keep a seat that has resigned in later windows.
+        if window and seat.address not in job.resigned:
             # Room for all that can be in flight, and for as much again that a cut stream lost.
             limit = max(batch_rows, min(2 * batches_in_flight(len(cuts)) * batch_rows, per_window))
             paid = rows_paid(job, seat.pipeline, per_window)

@@ -31,6 +31,8 @@ class WindowPolls:
         self._node, self._job, self._tally = node, job, tally
         self._claims: dict[int, int] = {}
         """By window, the total that went with the first commitment to the next one."""
+        self._checked = max(0, len(node.job(job).history) - 1)
+        """How many of the job's closed windows need no further look."""
 
     def run(self, seat: Seat, wanted: Wanted) -> None:
         """For as long as it is wanted."""
@@ -43,9 +45,9 @@ class WindowPolls:
             if news == asked:  # a validator that holds no call must not make this one spin
                 self._node.watch.wait(lambda: False, _LEAST_PAUSE_SECONDS)
             asked = news
-            self._check_pay(seat)
 
     def _poll(self, seat: Seat, asked: AttemptId | None) -> AttemptId | None:
+        self._check_pay(seat)  # also while the validator answers no poll
         job, tally = self._node.job(self._job), self._tally()
         commitment = self._commit(job, seat, asked, tally) if asked else None
         poll = SeatPoll(job.id, tally, commitment)
@@ -65,12 +67,11 @@ class WindowPolls:
         job = self._node.watch.wait(partial(self._node.job, self._job))
         if not job or not (service := service_of(job)):
             return
-        for round in [each for each in self._claims if each <= job.rounds_done]:
-            claim, closed = self._claims.pop(round), job.completion_of(round)
-            following = job.attempt(round + 1, 1)
-            if not (closed and following and following.has_committed(seat.address)):
-                continue
-            if short := shortfall_bps(job, closed, seat.address, claim, service.rows_per_window):
+        unchecked, self._checked = job.history[self._checked :], len(job.history)
+        for closed in unchecked:
+            claim, following = self._claims.pop(closed.round, 0), job.attempt(closed.round + 1, 1)
+            known = claim if following and following.has_committed(seat.address) else 0
+            if short := shortfall_bps(job, closed, seat.address, known, service.rows_per_window):
                 rows = -(-short * service.rows_per_window // BPS)
-                reason = f"window {round} left about {rows:,} acknowledged rows unpaid"
+                reason = f"window {closed.round} left about {rows:,} acknowledged rows unpaid"
                 self._node.resign(job.id, reason)
