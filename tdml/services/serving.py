@@ -58,6 +58,8 @@ class OwnerNews(OpenRecord, frozen=True):
     convictions: tuple[Conviction, ...] = ()
     waiting: str = ""
     """Why there are fewer replicas than the owner wants."""
+    dropped: Number = 0
+    """How many samples the validator has taken and could not replay."""
 
 
 class Sample(OpenRecord, frozen=True):

@@ -1,7 +1,5 @@
 """What the owner checks of its validator, from the chain alone."""
 
-from itertools import islice
-
 from tdml.protocol.metadata import ServiceNotice, cuts_of
 from tdml.protocol.state import JobState
 from tdml.serving.answers import Replica
@@ -30,8 +28,8 @@ def why_cheated(
     for pipeline, accepted in enumerate(accepted_rows):
         if (paid := rows_paid(job, pipeline, service.rows_per_window)) > accepted:
             return f"it paid replica {pipeline} for {paid:,} rows, and it answered {accepted:,}"
-    recent = islice(reversed(job.history), OVERSTAFFED_WINDOWS)
-    excess = [w for w in recent if w.round > since_round and len(w.paid_pipelines) > wanted]
-    if len(excess) == OVERSTAFFED_WINDOWS:
-        return f"it keeps paying {len(excess[0].paid_pipelines)} replicas, of {wanted} wanted"
+    # In a row or not, and whatever their verdicts, since the validator chooses both.
+    excess = [w for w in job.history if w.round > since_round and len(w.pipelines) > wanted]
+    if len(excess) >= OVERSTAFFED_WINDOWS:
+        return f"it keeps paying {len(excess[-1].pipelines)} replicas, of {wanted} wanted"
     return None

@@ -189,8 +189,9 @@ class ReplicaSet:
         failing = tuple(e.replica for e in links if e.health.is_failing(self._online_since))
         poll = OwnerPoll(self._id, wanted, self._news.version, drained, tallies, failing)
         news = self._peer(self._validator).call(POLL_AS_OWNER, poll, timeout=_DIAL_SECONDS)
-        if wanted != self._heard_wish[0] or self._online_since == math.inf:
+        if wanted != self._heard_wish[0]:
             self._heard_wish = wanted, self._waiter.job.rounds_done + 1
+        self._uploads.note_dropped(news.dropped)
         if news != self._news:
             self._news = news
             self._watch.notify()

@@ -42,7 +42,7 @@ class SampleUploads:
         self._changed = threading.Condition()
         self._queued: deque[Drawn] = deque()
         self._queued_bytes, self._closed = 0, False
-        self.sent = self.lost = 0
+        self.sent = self.lost = self._dropped = 0
 
     def put(self, drawn: Drawn, *, always: bool = False) -> bool:
         """False if there is no room."""
@@ -58,6 +58,16 @@ class SampleUploads:
     def holds_any_of(self, replica: Replica) -> bool:
         with self._changed:
             return any(each.replica == replica for each in self._queued)
+
+    def note_dropped(self, total: int) -> None:
+        """Of those that were sent, the validator says that it could not replay so many."""
+        if total.bit_length() > self._dropped.bit_length():
+            _log.warning(
+                "The validator could not replay %d of the audit samples, so a wrong answer among "
+                "them convicts nobody. Its log has the cause.",
+                total,
+            )
+        self._dropped = max(self._dropped, total)
 
     def close(self) -> None:
         with self._changed:

@@ -51,3 +51,13 @@ def test_one_row_paid_beyond_the_owners_total_is_cheating():
 def test_a_validator_gets_a_few_windows_to_let_replicas_go():
     assert why_cheated(after(4), NOTICE, [0], wanted=0, since_round=2) is None
     assert "keeps paying" in why_cheated(after(5), NOTICE, [0], wanted=0, since_round=2)
+
+
+def test_surplus_replicas_count_in_windows_that_are_not_in_a_row_and_under_any_verdict():
+    job, surplus = after(5), replace(SERVICE.pipelines[0], index=1, trainers=("unpaid",))
+    history = tuple(
+        replace(each, pipelines=(*each.pipelines, surplus)) if each.round % 2 else each
+        for each in job.history
+    )
+    assert why_cheated(replace(job, history=history[:4]), NOTICE, [0], 1, 0) is None
+    assert "paying 2 replicas" in why_cheated(replace(job, history=history), NOTICE, [0], 1, 0)

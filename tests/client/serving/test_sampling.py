@@ -51,3 +51,10 @@ def test_samples_wait_in_bounded_memory_for_a_validator_that_is_busy(monkeypatch
     wait_until(lambda: not uploads.holds_any_of("a"))
     uploads.close()
     assert (sent, uploads.lost) == ([1], 2)
+
+
+def test_the_owner_is_warned_of_samples_that_were_not_replayed_but_not_of_each(caplog):
+    uploads = SampleUploads(lambda *_: None, patience_seconds=1)
+    for total in (0, 1, 1, 2, 3, 0, 3, 9):
+        uploads.note_dropped(total)
+    assert [each.args for each in caplog.records] == [(1,), (2,), (9,)]

@@ -65,6 +65,11 @@ class ServiceAudits:
         """It only grows. The evidence of each is on disk."""
         return tuple(Conviction(s, claim.signed.answer.number) for s, claim in self._wrong.items())
 
+    @property
+    def dropped(self) -> int:
+        """How many samples it has taken and could not replay."""
+        return self._queue.dropped
+
     def pending(self, seats: Collection[Address] | None = None) -> bool:
         """Whether a sample that any of those seats answered, or any at all, is not yet judged."""
         samples = self._queue.samples

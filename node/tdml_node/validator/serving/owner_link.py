@@ -57,10 +57,14 @@ class OwnerLink:
         return self._complaints.get(pipeline.seats)
 
     def publish(
-        self, replicas: tuple[Replica, ...], convictions: tuple[Conviction, ...], waiting: str
+        self,
+        replicas: tuple[Replica, ...],
+        convictions: tuple[Conviction, ...],
+        waiting: str,
+        dropped: int,
     ) -> OwnerNews:
         with self._lock:
-            news = OwnerNews(self._news.version, replicas, convictions, waiting)
+            news = OwnerNews(self._news.version, replicas, convictions, waiting, dropped)
             if news == self._news:
                 return news
             news = self._news = replace(news, version=news.version + 1)

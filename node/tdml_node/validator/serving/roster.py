@@ -59,6 +59,8 @@ class Roster:
         self._withdrawn: dict[int, tuple[int, float]] = {}
         """By pipeline, the first news that lacked it, and when that was. It stays out until the
         window closes, since a close that leaves it behind may be on its way."""
+        self._named: dict[int, Replica] = {}
+        """By pipeline, the replica as the news first gave it in this window."""
 
     def review(self) -> Review:
         """Under the ledger's lock, or it could see a turn half done, and withdraw every replica."""
@@ -72,19 +74,19 @@ class Roster:
     def _review(self) -> Review:
         window = (job := self._node.job(self._id)).current
         if (opened := window.opened if window else None) != self._window:
-            self._window, self._withdrawn = opened, {}
+            self._window, self._withdrawn, self._named = opened, {}, {}
         bonded = frozenset(each.index for each in (window.pipelines if window else ()))
         fit = [each for each in job.pipelines if self._is_fit(job, each)]
         signed = {each.index for each in fit if self.seats.commitments_of(job, each)}
         alive = {each.index for each in fit if not self._has_silent_seat(each)}
-        able = (bonded & alive).difference(self._withdrawn)
+        able = {n for n in bonded & alive if n not in self._withdrawn and self._is_as_named(job, n)}
         wanted = _nearest_to_serving(job, able, signed, self.owner.replicas)
         ending = job.stopping or (window and opened == self._closes_alone)
         going_on = frozenset[int]() if ending else wanted
 
-        replicas = tuple(self._replica(job.pipelines[n]) for n in sorted(going_on & able))
+        replicas = tuple(self._named[n] for n in sorted(going_on & able))
         waiting = self.waiting if len(replicas) < len(going_on) else ""
-        news = self.owner.publish(replicas, self.audits.convictions, waiting)
+        news = self.owner.publish(replicas, self.audits.convictions, waiting, self.audits.dropped)
         for index in bonded - (going_on & able):
             self._withdrawn.setdefault(index, (news.version, time.monotonic()))
         ready = going_on & signed
@@ -99,6 +101,13 @@ class Roster:
         if any(seat.address in each for seat in pipeline.seats for each in going):
             return False
         return all(self._held.is_enrolled(job, seat) for seat in pipeline.seats[1:])
+
+    def _is_as_named(self, job: JobState, index: int) -> bool:
+        """The owner samples each new replica afresh. So one that could change its numerics within
+        a window could use its quota of audits up on right answers, and then lie.
+        """
+        replica = self._replica(job.pipelines[index])
+        return self._named.setdefault(index, replica) == replica
 
     def _has_silent_seat(self, pipeline: PipelineState) -> bool:
         return any(self.seats.is_silent(seat.address) for seat in pipeline.seats)

@@ -1,6 +1,10 @@
+from types import SimpleNamespace
+
 import pytest
 from msgspec.structs import replace
 
+from tdml.core import digest_of
+from tdml.judging.report import Enrolment
 from tdml.protocol.reasons import Reason
 from tdml.protocol.state import EndReason
 from tdml.protocol.terms import BPS, MAX_EARLY_CLOSES, Verdict
@@ -314,3 +318,26 @@ def test_only_the_owner_and_the_seats_are_heard_and_only_what_they_can_prove(ser
     service.coordinator.turns = None
     with pytest.raises(NotYetError):
         calls._poll_as_owner(job.client, OwnerPoll(JOB, 2))
+
+
+def test_a_seat_that_changes_its_numerics_serves_again_only_in_the_next_window(service):
+    """Each new replica is sampled afresh, which would use the window's quota of audits up."""
+    (name, address), before = trainer_of(service, 1), service.news.replicas[1]
+    held = service.coordinator.service.job_store.job(service.job)
+    first = held.enrolled[address]
+    numerics = replace(first.enrolment.numerics, probe=digest_of(b"another"))
+    enrolment = Enrolment.sign(numerics, service.domain, JOB, WALLETS[name])
+    held.enrol(address, replace(first, enrolment=enrolment))
+    service._play_owner()
+    assert (service.window, service.serving) == ((1, [0, 1]), [0])
+    service.step()
+    assert (service.window, service.serving) == ((2, [0, 1]), [0, 1])
+    assert service.news.replicas[1].numerics != before.numerics
+
+
+def test_the_owner_hears_of_samples_that_could_not_be_replayed(service):
+    queue, sample = service.audits._queue, SimpleNamespace(input=digest_of(b"rows"))
+    for replayed in (True, False):
+        queue.finish(sample, replayed=replayed)
+        service.step()
+        assert service.news.dropped == (not replayed)
