@@ -288,6 +288,11 @@ def test_a_seat_counts_only_the_part_of_a_wage_that_is_not_metered():
     assert ask(5000) == 2 * ask(0)
 
 
+def test_no_node_takes_a_training_job_whose_closes_are_held_back():
+    for node in every_role():
+        assert "keeps closes 1 s apart" in why_not(node, replace(DRAWN, round_interval=1))
+
+
 @pytest.mark.parametrize("term", ["challenge_timeout", "appeal_window", "hearing_timeout"])
 def test_where_money_is_real_a_restart_costs_no_bond(term):
     real = Floors(60, answer_seconds=600)
