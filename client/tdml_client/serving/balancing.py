@@ -73,6 +73,8 @@ class Balancer:
             raise UnavailableError("No replica is ready. Try again shortly.")
         if error := self._lack_of_quota():
             raise error
+        if self._queue.rows_ahead < self._batch_rows:
+            return
         wait_seconds = self._expected_wait_seconds()
         if len(self._queue) >= MAX_QUEUED_REQUESTS or wait_seconds > self._timeout_seconds / 2:
             raise OverloadError(
@@ -82,12 +84,16 @@ class Balancer:
             )
 
     def submit(self, request: OpenRequest) -> None:
+        def forget(_: object) -> None:
+            request.stop_timer()
+            self._open.remove(request)
+            self._queue.withdraw(request)
+
+        self._open.add(request)
+        self._queue.put(request)
+        request.result.add_done_callback(forget)
         if self._closing:
             request.fail(UnavailableError("The service is closing."))
-            return
-        self._open.add(request)
-        request.result.add_done_callback(lambda _: self._open.discard(request))
-        self._queue.put(request)
         self._wake()
 
     async def close(self, grace_seconds: float) -> None:

@@ -5,6 +5,7 @@ All of it runs on the gateway's event loop.
 
 import asyncio
 import contextlib
+import secrets
 from collections import deque
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -47,9 +48,9 @@ class OpenRequest:
     """
 
     def __init__(
-        self, id: str, columns: Columns, timeout_seconds: float, *, waits: bool = False
+        self, id: str | None, columns: Columns, timeout_seconds: float, *, waits: bool = False
     ) -> None:
-        self.id, self.columns = id, columns
+        self.id, self.columns = id or secrets.token_hex(16), columns
         self.rows = next(iter(columns.values())).rows
         self.batched_rows = 0
         self.waits = waits
@@ -60,7 +61,9 @@ class OpenRequest:
         self._loop = asyncio.get_running_loop()
         self.result: asyncio.Future[Prediction] = self._loop.create_future()
         self._timer = self._loop.call_later(timeout_seconds, self._expire)
-        self.result.add_done_callback(lambda _: self._timer.cancel())
+
+    def stop_timer(self) -> None:
+        self._timer.cancel()
 
     def answer(self, part: Part) -> None:
         if self.result.done():
@@ -166,8 +169,14 @@ class RequestQueue:
         return len(self._waiting)
 
     def put(self, request: OpenRequest) -> None:
-        self._append(request)
-        request.result.add_done_callback(lambda _: self._withdraw(request))
+        self._waiting.append(request)
+        self.rows_ahead += self._next_rows(request)
+
+    def withdraw(self, request: OpenRequest) -> None:
+        if request.batched_rows < request.rows:
+            with contextlib.suppress(ValueError):  # `take` has dropped it
+                self._waiting.remove(request)
+                self.rows_ahead -= self._next_rows(request)
 
     def take(self, enough_rows: int) -> OpenBatch | None:
         """Requests in their order, until it has enough rows or the next would not fit."""
@@ -182,7 +191,7 @@ class RequestQueue:
                 request.batched_rows += rows
                 room, enough_rows = room - rows, enough_rows - rows
                 if request.batched_rows < request.rows:
-                    self._append(request)
+                    self.put(request)
         return OpenBatch(pieces, self._signature) if pieces else None
 
     def refuse(self, error: OverloadError) -> None:
@@ -191,13 +200,3 @@ class RequestQueue:
 
     def _next_rows(self, request: OpenRequest) -> int:
         return min(request.rows - request.batched_rows, self._signature.batch_rows)
-
-    def _append(self, request: OpenRequest) -> None:
-        self._waiting.append(request)
-        self.rows_ahead += self._next_rows(request)
-
-    def _withdraw(self, request: OpenRequest) -> None:
-        if request.batched_rows < request.rows:
-            with contextlib.suppress(ValueError):  # `take` has dropped it
-                self._waiting.remove(request)
-                self.rows_ahead -= self._next_rows(request)

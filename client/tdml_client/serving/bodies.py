@@ -29,9 +29,10 @@ class Bodies:
     async def read(self, request: Request) -> AsyncIterator[bytes]:
         """The body, decompressed. It counts as held until the block ends."""
         inflater, pieces, sent_bytes, held_bytes = _inflater(request), [], 0, 0
+        seconds = None if request.content.is_eof() else self._timeout_seconds  # saves a timer
         try:
             try:
-                async with asyncio.timeout(self._timeout_seconds):
+                async with asyncio.timeout(seconds):
                     await _ask_for_body(request)
                     while piece := await request.content.readany():
                         sent_bytes += len(piece)

@@ -6,7 +6,6 @@ import contextlib
 import math
 import re
 import threading
-import uuid
 from collections.abc import Callable, Mapping
 from typing import Any, Self
 
@@ -129,7 +128,7 @@ class Gateway:
         return {name: prediction.output(name).tensor() for name in self._signature.outputs}
 
     async def _predict(self, columns: Columns, id: str | None) -> Prediction:
-        request = OpenRequest(id or uuid.uuid4().hex, columns, self._timeout_seconds, waits=True)
+        request = OpenRequest(id, columns, self._timeout_seconds, waits=True)
         self._balancer.submit(request)
         return await request.result
 

@@ -1,5 +1,7 @@
 """The gateway's Prometheus metrics."""
 
+from functools import cache
+
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
 
 _SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 10, 30)
@@ -21,13 +23,14 @@ class Metrics:
             ["replica"],
             registry=registry,
         )
-        self._requests = Histogram(
+        requests = Histogram(
             "tdml_serving_request_seconds",
             "Inference requests. The status 499 means that the caller left.",
             ["status"],
             buckets=_SECONDS,
             registry=registry,
         )
+        self._requests_with = cache(requests.labels)
         self._batches = Histogram(
             "tdml_serving_batch_seconds",
             "Batches sent to replicas.",
@@ -43,7 +46,7 @@ class Metrics:
         )
 
     def observe_request(self, status: int, seconds: float) -> None:
-        self._requests.labels(status).observe(seconds)
+        self._requests_with(status).observe(seconds)
 
     def observe_batch(self, replica: str, outcome: str, rows: int, seconds: float) -> None:
         self._batches.labels(replica, outcome).observe(seconds)

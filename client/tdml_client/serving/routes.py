@@ -4,7 +4,6 @@ import asyncio
 import contextlib
 import math
 import time
-import uuid
 from collections.abc import Callable
 from importlib.metadata import PackageNotFoundError, version
 from typing import TypeVar
@@ -126,9 +125,7 @@ class Routes:
             asked = await _sized(len(body), lambda: model.read_request(body, json_length))
             self._check_output_size(asked.rows)
             self._balancer.check_room()
-            waiting = OpenRequest(
-                asked.id or uuid.uuid4().hex, asked.columns, self._timeout_seconds
-            )
+            waiting = OpenRequest(asked.id, asked.columns, self._timeout_seconds)
             self._balancer.submit(waiting)
             prediction = await waiting.result
         output_bytes = asked.rows * self._output_row_bytes
