@@ -107,7 +107,8 @@ class Model:
         self, request: InferRequest, prediction: Prediction
     ) -> tuple[bytes, int | None]:
         """The body, and the length of its JSON if binary tensors follow that."""
-        outputs, binary = [], []
+        outputs: list[dict[str, object]] = []
+        binary = []
         for name, in_binary in request.binary_outputs.items():
             raw = prediction.output(name)
             entry = {"name": name, "datatype": DATATYPES[raw.row.dtype], "shape": raw.shape}
