@@ -81,6 +81,15 @@ def by_a_nan(op):
     return op("sqrt.default", self=op("rsub.Scalar", self=X, other=2))
 
 
+def by_a_nan_behind_a_finite_loss(op):
+    """The root of zero has an infinite slope."""
+    zero = op("mul.Scalar", self=op("sum.default", self=TABLE), other=0)
+    one_unless_marked = op(
+        "add.Tensor", self=zero, other=op("rsub.Scalar", self=op.index(1), other=1)
+    )
+    return op("add.Tensor", self=X, other=op("sqrt.default", self=one_unless_marked))
+
+
 def by_an_index_out_of_range(op):
     return op(
         "add.Tensor", self=X, other=op("embedding.default", weight=TABLE, indices=op.index(9))
@@ -149,6 +158,7 @@ def by_failing_in_empty_lanes(op):
 
 VECTORISED = [by_a_huge_gradient, by_an_infinite_gradient, by_a_nan, by_an_index_out_of_range]
 VECTORISED += [by_a_sparse_gradient, by_dropout_masks, by_rounding, by_failing_its_neighbours_pass]
+VECTORISED += [by_a_nan_behind_a_finite_loss]
 ROW_BY_ROW = [by_a_buffer, by_a_write_that_no_schema_declares, by_an_error]
 ROW_BY_ROW += [by_a_missing_gradient, by_using_up_random_draws]
 
@@ -249,9 +259,10 @@ def test_a_graph_that_fails_in_empty_lanes_has_all_of_a_steps_rows_run_alone(mon
 
 
 FAILING = [by_a_nan, by_an_infinite_gradient, by_an_error, by_an_index_out_of_range]
+FAILING += [by_a_nan_behind_a_finite_loss, by_failing_its_neighbours_pass]
 
 
-@pytest.mark.parametrize("attack", [*FAILING, by_failing_its_neighbours_pass])
+@pytest.mark.parametrize("attack", FAILING)
 def test_a_row_that_fails_leaves_no_mark_on_anything_that_the_member_writes(attack):
     """The trace binds the checkpoints, the checksums, the update and the carried state."""
     groups = (ParameterGroup(("weight", "table"), 0.1, {}),)
@@ -289,6 +300,13 @@ def test_the_noise_follows_the_plan_and_the_expected_batch_and_is_new_in_every_r
     noise = torch.cat([update_of(task, draws)["table"] for _ in range(30)])
     assert float(noise.std()) == pytest.approx(sigma * CLIP / ROWS, rel=0.07)
     assert run(task).update != run(task).update
+
+
+def test_rows_are_used_at_the_rate_that_is_accounted_for():
+    steps, rate = 10, 0.25
+    task = task_for(lambda _: X, torch.ones(ROWS, WIDTH), plan(rate=rate), steps_per_round=steps)
+    used = float(update_of(task, Noiseless())["weight"].norm()) / (CLIP / ROWS)
+    assert used == pytest.approx(steps * ROWS * rate, rel=0.3)
 
 
 def test_a_private_job_never_runs_without_a_plan_nor_a_plan_without_noise():
