@@ -71,17 +71,29 @@ def _max_pool(
     call: Callable[..., Any], dimensions: int, images: Tensor, *settings: Any, **named: Any
 ) -> Any:
     """For a window that holds only padding, the backward kernel writes outside its tensor."""
-    given = dict(zip(("kernel", "stride", "padding", "dilation"), settings, strict=False)) | named
+    names = "kernel_size", "stride", "padding", "dilation"
+    given = dict(zip(names, settings, strict=False)) | named
 
     def by_dimension(setting: int | list[int]) -> list[int]:
         listed = [setting] if isinstance(setting, int) else setting
         return listed * dimensions if len(listed) == 1 else listed
 
-    paddings, dilations = map(by_dimension, (given.get("padding", 0), given.get("dilation", 1)))
-    axes = zip(paddings, dilations, images.shape[-dimensions:], strict=False)
-    if any(padding and dilation > 1 and dilation > size for padding, dilation, size in axes):
-        raise ValueError("Its dilation is wider than its input, so a window can lie outside that.")
-    return call(images, *settings, **named)
+    result = call(images, *settings, **named)
+    pooled = result if isinstance(result, Tensor) else result[0]
+    for size, windows, stride, padding, dilation in zip(
+        images.shape[-dimensions:],
+        pooled.shape[-dimensions:],
+        by_dimension(given.get("stride") or given["kernel_size"]),
+        by_dimension(given.get("padding", 0)),
+        by_dimension(given.get("dilation", 1)),
+        strict=True,
+    ):
+        starts = range(-padding, 0, stride)[:windows]  # of the windows that begin in the padding
+        if dilation > size and any(start % dilation >= size for start in starts):
+            raise ValueError(
+                "Its dilation is wider than its input, and a window lies outside that."
+            )
+    return result
 
 
 def _max_unpool(

@@ -1,5 +1,7 @@
 """Kernels that trust their arguments give PyTorch's results for good ones, and raise for bad."""
 
+import itertools
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -87,6 +89,27 @@ def test_max_pooling_refuses_a_window_that_lies_wholly_outside_its_input(rank, f
         pool(images, 2, [99], padding=1, dilation=[50], ceil_mode=True)
     due = getattr(F, f"max_pool{rank}d")(images, 2, 1, 1, 2, return_indices=bool(form))
     torch.testing.assert_close(pool(images, two, one, one, two), due)
+
+
+def test_max_pooling_refuses_nothing_else():
+    pool, refused, taken = operator("max_pool2d.default").call, 0, 0
+    for size, kernel, stride, padding, dilation, ceil in itertools.product(
+        range(1, 5), range(1, 6), range(1, 4), range(3), range(1, 6), [False, True]
+    ):
+        arguments = torch.ones(1, 1, size, size), [kernel], [stride], [padding], [dilation], ceil
+        try:
+            due = F.max_pool2d(*arguments)
+        except RuntimeError:
+            continue
+        if due.isinf().any():
+            refused += 1
+            with pytest.raises(ValueError, match="outside"):
+                pool(*arguments)
+        else:
+            taken += 1
+            assert torch.equal(pool(*arguments), due)
+    assert refused
+    assert taken
 
 
 @pytest.mark.parametrize("count", [0, 1, 32, 33, 256, 600])
