@@ -50,7 +50,7 @@ def serve(
     The gateway speaks the Open Inference Protocol. Ctrl-C ends the service.
     """
     if (file is None) == (job_id is None):
-        raise click.UsageError("Give a FILE that sets `model` and `example`, or --job, not both.")
+        raise click.UsageError("Give either a FILE that sets `model` and `example`, or --job ID.")
     client = target.connect()
     source: tuple[Any, Any] = _model_in(file) if file else (job_id, None)
     model, example = source

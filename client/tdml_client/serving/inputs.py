@@ -80,9 +80,13 @@ def _array_of(name: str, values: Any, row: TensorSpec) -> NDArray[Any] | Tensor:
             return tensor
         return (tensor.double() if tensor.is_floating_point() else tensor).numpy()
     try:
-        return np.asarray(values)
+        array = np.asarray(values)
     except (ValueError, TypeError):
         raise refusal(name, "is not an array of numbers with rows of one length.") from None
+    if not array.ndim and array.dtype.kind in "OSU":
+        kind = type(values).__name__
+        raise refusal(name, f"is of type {kind}. Give a tensor, an array or lists of numbers.")
+    return array
 
 
 def _rounded(name: str, values: NDArray[Any], row: TensorSpec) -> Tensor:

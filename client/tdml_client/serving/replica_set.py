@@ -134,7 +134,7 @@ class ReplicaSet:
         if isinstance(replicas, bool) or not isinstance(replicas, int) or not 1 <= replicas <= most:
             raise JobError(
                 f"This service can have 1 to {most} replicas, and {replicas!r} were asked for. "
-                "For more, start it with a higher max_replicas."
+                "For more, start it with a higher max_replicas. For none, close it."
             )
         if self.ended or not self._wanted:
             raise JobError(f"The service has ended. {self.ended or ''}".strip())

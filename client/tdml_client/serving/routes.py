@@ -56,9 +56,12 @@ class Routes:
             except ServingError as error:
                 return _refusal(error)
             except HTTPException as error:  # the router's, for a wrong path or method
-                response = _json(
-                    {"error": f"{error.reason}: {request.path[:200]!r}."}, error.status
+                route = f"/v2/models/{self._model.name}"
+                text = (
+                    f"{error.reason}: {request.path[:200]!r}. GET {route} describes the model, "
+                    f"and POST {route}/infer runs it."
                 )
+                response = _json({"error": text}, error.status)
                 response.headers.extend(("Allow", v) for v in error.headers.getall("Allow", ()))
                 return response
 

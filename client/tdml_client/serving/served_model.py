@@ -16,6 +16,7 @@ from tdml.graph.export.program import export
 from tdml.graph.export.rewrite import reading, without_dead_nodes
 from tdml.graph.export.sample import Sample
 from tdml.graph.export.structure import Structure
+from tdml.graph.export.tracing import SampleError
 from tdml.graph.flow import Flow
 from tdml.graph.independence import changes_alone, changes_with_neighbours
 from tdml.graph.ir import Formula, Graph, Input, Node, Program, State
@@ -50,7 +51,10 @@ class ServedModel:
         rows = Rows.for_model(model, example, "example")
         with training_only(model, ()):
             sample = Sample(rows.sample, rows.structure)
-            program, tensors = export(model, None, sample, train=False, every_output=True)
+            try:
+                program, tensors = export(model, None, sample, train=False, every_output=True)
+            except SampleError as error:
+                raise JobError(f"{error.args[0]} {_how_it_was_read(rows)}") from error
         return cls(program, tensors, rows.sample)
 
     @classmethod
@@ -167,6 +171,15 @@ def input_name(column: str, columns: int) -> str:
     if not column.partition(".")[0].isdecimal():
         return column
     return "input" if columns == 1 else f"input_{column}"
+
+
+def _how_it_was_read(example: Rows) -> str:
+    shapes = " and ".join(str(list(each.shape)) for each in example.specs.values())
+    return (
+        f"example was read as {example.count} row(s) of the shape {shapes}. Give the model's "
+        "inputs without labels, with the rows along the first dimension. One row needs that "
+        "dimension too, as in row[None]."
+    )
 
 
 def _pruned(graph: Graph, outputs: Collection[str]) -> Graph:

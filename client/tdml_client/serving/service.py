@@ -103,6 +103,11 @@ class Service:
         try:
             outputs = self._gateway.predict(self._inputs_in(rows), id)
         except UnavailableError as error:
+            if self._closed:
+                raise UnavailableError(
+                    f"The service of job {self.id} is not running. It was closed, by you, the end "
+                    "of its `with` block or its duration. Start another with client.serve."
+                ) from None
             raise UnavailableError(f"{error} {self._replicas.waiting}".strip()) from None
         return _as_returned(outputs)
 

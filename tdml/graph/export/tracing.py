@@ -63,6 +63,13 @@ class Trace:
     decisions: list[Decision]
 
 
+class SampleError(JobError):
+    """The model itself raises an error on the sample."""
+
+    def __str__(self) -> str:
+        return f"{self.args[0]} Check the data's shapes, types and labels against the model."
+
+
 @contextmanager
 def eager(objective: Objective, train: bool) -> Iterator[None]:
     """Inside, `call` runs the model step after step. None of that is left in the model."""
@@ -82,9 +89,9 @@ def call(objective: Objective, columns: Iterable[Tensor]) -> Named:
     except JobError:
         raise
     except Exception as error:
-        raise JobError(
+        raise SampleError(
             f"Layer {_failing_layer(objective, error)!r} fails on a sample of the data: "
-            f"{_summary(error)} Check the data's shapes, types and labels against the model."
+            f"{_summary(error)}"
             + " A dict's keys become keyword arguments of forward."
             * objective.keywords
         ) from error

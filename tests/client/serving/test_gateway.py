@@ -165,6 +165,16 @@ def test_callers_in_threads_and_over_http_each_get_their_own_rows(gateway):
         gateway.predict(inputs(-1))
 
 
+@pytest.mark.parametrize("value", [None, "raw text", iter([])])
+def test_what_is_no_array_is_refused_by_its_type(gateway, value):
+    with pytest.raises(RequestError, match=f"'ids' is of type {type(value).__name__}"):
+        gateway.predict({**inputs(1), "ids": value})
+
+
+def test_a_wrong_path_is_told_the_right_one(gateway):
+    assert f"POST {INFER}" in json.loads(call(gateway, "/").text)["error"]
+
+
 @pytest.mark.parametrize(
     ("path", "body", "headers", "status"),
     [

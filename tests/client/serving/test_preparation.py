@@ -247,3 +247,16 @@ def test_too_few_nodes_are_a_warning_and_none_an_error():
         assert offered(trainers=TRAINERS[:1]).takers[Role.TRAINER] == 1
     with pytest.raises(JobError, match=r"a server and 2 trainer.*Nothing was paid"):
         offered(trainers=TRAINERS[:1], stages=2)
+
+
+@pytest.mark.parametrize(
+    ("example", "read"),
+    [
+        (torch.ones(8), r"8 row\(s\) of the shape \[\]"),
+        ((torch.ones(2, 8), torch.ones(2)), r"2 row\(s\) of the shape \[8\] and \[\]"),
+    ],
+    ids=["a bare row", "with labels"],
+)
+def test_an_example_that_the_model_fails_on_is_told_how_it_was_read(example, read):
+    with pytest.raises(JobError, match=rf"{read}.*without labels.*row\[None\]"):
+        ServedModel.of_module(nn.Linear(8, 3), example)
