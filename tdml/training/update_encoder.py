@@ -91,4 +91,4 @@ class UpdateEncoder:
 
 def _peak(tensor: Tensor) -> float:
     """The largest magnitude, or NaN."""
-    return float(torch.stack(tensor.aminmax()).abs().max())
+    return float(torch.stack([tensor.amin(), tensor.amax()]).abs().max())
