@@ -32,6 +32,11 @@ def _histc(values: Tensor, bins: int = 100, min: float = 0, max: float = 0) -> T
     return values.new_empty((bins,))
 
 
+def _median(values: Tensor, dim: int, keepdim: bool = False) -> tuple[Tensor, Tensor]:
+    """Its meta kernel takes itself for CUDA's, which a node refuses as not deterministic."""
+    return values.max(dim, keepdim)
+
+
 def _fractional_pool(images: Tensor, kernel: Any, size: Any, samples: Tensor) -> tuple[Tensor, ...]:
     leading = images.shape[: -len(size)]
     largest = images.amax(tuple(range(-len(size), 0)), keepdim=True).expand(*leading, *size).clone()
@@ -71,6 +76,7 @@ FIXED_SHAPES: dict[str, Callable[..., Any]] = {
 }
 _STAND_INS: dict[str, Callable[..., Any]] = FIXED_SHAPES | {
     "histc.default": _histc,
+    "median.dim": _median,
     "nonzero.default": _nonzero,
     "argwhere.default": _nonzero,
     "nonzero_numpy.default": _coordinates,
