@@ -13,6 +13,7 @@ from tdml.receipts.receipt import Receipt
 from tdml_client.verification import verify
 from tdml_node.privacy.accounts import AccountStore
 from tests.chain.fixtures import eventually
+from tests.client.test_quorum import status_of
 from tests.end_to_end.jobs import blobs, small_job
 from tests.end_to_end.networks import QuickNetwork, assert_books_balance
 from tests.end_to_end.rig import Rig, Version1Rig
@@ -93,6 +94,7 @@ def test_a_member_takes_only_a_private_job_and_its_graph_gets_no_row_out(
         result = (run := client.submit(job_on_visits(epsilon=3, delta=1e-5))).wait()
         seen, folder = seen_by_others(network, run), run.fetch(tmp_path / "out")
         checked = verify(folder, network.rpc_url)
+        assert "at most epsilon 3 for each member, at delta 1e-05" in status_of(on_chain(run))[0]
         receipt = Receipt.read((folder / RECEIPT_FILE).read_bytes())
         flattering = replace(receipt, privacy=replace(receipt.privacy, epsilon=0.5))
         update = on_chain(run).history[-1].commitments[member.address].commitment.update

@@ -60,6 +60,7 @@ def show_job(screen: Screen, job: JobState) -> None:
         **_progress(job),
         "arithmetic": _arithmetic(job),
         "quorum": _quorum(job),
+        "privacy": _privacy(job),
         "budget": money(job.budget, job.currency),
         "cost": money(sum(job.payouts.values()), job.currency) if settled else "",
         "refund": money(job.refund, job.currency) if settled else "",
@@ -117,6 +118,13 @@ def _panel(job: JobState) -> str:
     if job.terms.panel_pool:
         return "drawn for each appeal"
     return f"named: {', '.join(job.terms.panel)}" if job.terms.panel else "none, so no appeals"
+
+
+def _privacy(job: JobState) -> str:
+    notice = notice_of(job)
+    if notice is None or notice.epsilon is None:
+        return ""
+    return f"at most epsilon {notice.epsilon:g} for each member, at delta {notice.delta}"
 
 
 def _quorum(job: JobState) -> str:
