@@ -163,11 +163,12 @@ class Client:
         It returns once the replicas answer. docs/serving.md describes the `settings`.
         """
         from tdml_client.serving.launch import launch
+        from tdml_client.serving.service import start
 
         source = self.attach(model) if isinstance(model, int) else model
         service = launch(self._deployments.for_service(), source, example, replicas, settings)
         self._services.add(service)
-        service._start()
+        start(service)
         return service
 
     def close(self) -> None:

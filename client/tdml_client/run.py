@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 from tdml.chain.refusals import ContractError
 from tdml.core import Digest, FormatError, JobError, MissingBlobError, TdmlError
 from tdml.core.text import printable
-from tdml.protocol.metadata import service_of
+from tdml.protocol.metadata import notice_of, service_of
 from tdml.protocol.settlement import demand_of, discredited, good_model, taints, unsupported
 from tdml.protocol.state import EndReason, JobState, JobStatus
 from tdml.protocol.terms import Ruling
@@ -371,6 +371,24 @@ class Run:
             f"({job.end_reason}), and {job.currency.format(job.refund)} was refunded. "
             + " ".join(filter(None, [printable(job.end_note), *causes]))
         ).strip()
+
+
+def name_of(run: Run) -> str:
+    return notice.name if (notice := notice_of(run._job)) else ""
+
+
+def model_to_serve(run: Run) -> tuple["Downloads", Digest]:
+    """The model that `fetch` would write, and where to read it."""
+    from tdml.receipts.receipt import good_rounds, model_of
+
+    job = run._job
+    if run._is_service:
+        raise JobError(f"Job {job.id} is a service. Name a job that trained a model.")
+    if not run._is_own:
+        raise JobError(f"Job {job.id} belongs to {job.client}, who alone can read its model.")
+    if not good_rounds(job):
+        raise JobError(f"Job {job.id} has completed no round, so it has no model to serve.")
+    return run._downloads, model_of(job, run._choose(job, None))
 
 
 def extension_of(

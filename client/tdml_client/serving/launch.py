@@ -8,13 +8,11 @@ from typing import Any
 from torch import nn
 
 from tdml.core import JobError
-from tdml.protocol.metadata import notice_of
-from tdml.receipts.receipt import good_rounds, model_of
 from tdml.serving.signature import Signature
 from tdml_client.data.rows import Data
 from tdml_client.job import Job
 from tdml_client.preparation import Prepared, Target, Vaults
-from tdml_client.run import Run
+from tdml_client.run import Run, model_to_serve, name_of
 from tdml_client.serving.gateway import Gateway
 from tdml_client.serving.preparation import MODE, PreparedService, prepare_service
 from tdml_client.serving.served_model import ServedModel
@@ -35,7 +33,9 @@ def launch(
     module = nn.Module() if isinstance(source, Run) else source
     settings = ServiceSettings.of(module, replicas, given)
     if isinstance(source, Run):
-        model = _trained_by(source, example)
+        if example is not None:
+            raise JobError(f"Job {source.id} knows the shape of its rows. Leave example out.")
+        model = ServedModel.of_job(*model_to_serve(source))
     else:
         with TORCH_LOCK:
             model = ServedModel.of_module(source, example)
@@ -60,24 +60,8 @@ def launch(
 
 
 def _default_name(source: nn.Module | Run) -> str:
-    name = type(source).__name__
-    if isinstance(source, Run):
-        name = notice.name if (notice := notice_of(source._job)) else ""
+    name = name_of(source) if isinstance(source, Run) else type(source).__name__
     return re.sub(r"[^\w.-]+", "-", name, flags=re.ASCII).strip(".-")[:100] or "model"
-
-
-def _trained_by(run: Run, example: Data) -> ServedModel:
-    """The model that `fetch` would write."""
-    job = run._job
-    if example is not None:
-        raise JobError(f"Job {job.id} knows the shape of its rows. Leave example out.")
-    if run._is_service:
-        raise JobError(f"Job {job.id} is a service. Name a job that trained a model.")
-    if not run._is_own:
-        raise JobError(f"Job {job.id} belongs to {job.client}, who alone can read its model.")
-    if not good_rounds(job):
-        raise JobError(f"Job {job.id} has completed no round, so it has no model to serve.")
-    return ServedModel.of_job(run._downloads, model_of(job, run._choose(job, None)))
 
 
 def _gateway(settings: ServiceSettings, signature: Signature) -> Gateway:

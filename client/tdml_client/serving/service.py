@@ -202,6 +202,11 @@ class Service:
         return {input_name(column, len(columns)): value for column, value in columns.items()}
 
 
+def start(service: Service) -> None:
+    """For `Client.serve`, once the client knows of it. Users only meet a service that has begun."""
+    service._start()
+
+
 def _as_returned(outputs: dict[str, Tensor]) -> Any:
     if outputs.keys() == {"output"}:
         return outputs["output"]
