@@ -14,7 +14,7 @@ from tdml.core import Digest, FormatError, JobError, MissingBlobError, TdmlError
 from tdml.core.text import printable
 from tdml.protocol.metadata import notice_of, service_of
 from tdml.protocol.settlement import demand_of, discredited, good_model, taints, unsupported
-from tdml.protocol.state import EndReason, JobState, JobStatus
+from tdml.protocol.state import EndReason, JobState
 from tdml.protocol.terms import Ruling
 from tdml.rpc.errors import PeerUnreachableError, RefusedError
 from tdml.wallet import parse_address
@@ -94,7 +94,7 @@ class Run:
                 pass
 
         with Handover(self._session, self._waiter, self._downloads, good_model, download):
-            job = self._settled()
+            job = self._waiter.settled()
         if job.end_reason is not EndReason.COMPLETED:
             raise JobError(self._early_end(job))
         results = collect_results(job, self._downloads)
@@ -247,7 +247,7 @@ class Run:
                 self._history.score_ahead(job)
 
             with self._final_handover:
-                job = self._settled(timeout, tick)
+                job = self._waiter.settled(timeout, tick)
             bar.show(job)
             status = self._status(job)
             number = self._choose(job, None)  # like the model, it waits for the validator
@@ -351,13 +351,6 @@ class Run:
             self._downloads, job, folder, number, evidence=evidence, adapter_only=adapter_only
         )
         return number
-
-    def _settled(
-        self, timeout: float | None = None, tick: Callable[[JobState], object] = id
-    ) -> JobState:
-        job = self._waiter.until(lambda job: job.status is JobStatus.SETTLED, timeout, tick)
-        self._waiter.collect_refund()
-        return job
 
     def _early_end(self, job: JobState) -> str:
         from tdml.scheduling.hiring import why_unstaffed

@@ -84,7 +84,7 @@ def _follow(screen: "Screen", run: "Run") -> None:
 
     if run._is_service:
         with screen.busy("Waiting until the service has ended, and is settled"):
-            job = run._settled()
+            job = run._waiter.settled()
         status.show_job(screen, job)
         return
     try:

@@ -65,6 +65,14 @@ class Waiter:
         self._tell()
         return self.job
 
+    def settled(
+        self, timeout: float | None = None, tick: Callable[[JobState], object] = id
+    ) -> JobState:
+        """Wait until the job is settled, and collect the refund."""
+        job = self.until(lambda job: job.status is JobStatus.SETTLED, timeout, tick)
+        self.collect_refund()
+        return job
+
     def _move_on(self, job: JobState, past: float) -> None:
         contracts = self._session.contracts
         own = self._session.address

@@ -18,6 +18,7 @@ from torch import Tensor
 from tdml.core import JobError, TdmlError
 from tdml.graph.export.structure import leaves_of
 from tdml.serving.signature import Signature
+from tdml_client.following.waiting import Waiter
 from tdml_client.run import Run
 from tdml_client.serving.convictions import Conviction
 from tdml_client.serving.errors import UnavailableError
@@ -53,6 +54,7 @@ class Service:
         self.duration = made.seconds
         """The most seconds for which it runs."""
         self._run, self._gateway = Run(session, posted.id), gateway
+        self._waiter = Waiter(session, posted.id)
         self._signature = Signature.of(spec := made.prepared.spec)
         self._wanted, self._staffable = made.service.replicas, made.staffable
         folder = Path(tempfile.mkdtemp(prefix="tdml-service-"))
@@ -90,7 +92,7 @@ class Service:
     @property
     def cost(self) -> int:
         """What the windows that have closed are paid, in wei. A convict is paid nothing."""
-        job = self._run._job
+        job = self._waiter.job
         if job.settled:
             return sum(job.payouts.values())
         return sum(wei for who, wei in job.earned.items() if who not in job.convicted)
@@ -119,7 +121,7 @@ class Service:
         """
         self._replicas.scale(replicas)
         self._wanted = replicas
-        if wait and not self._reaches(replicas, seconds := self._run._job.terms.hire_timeout):
+        if wait and not self._reaches(replicas, seconds := self._waiter.job.terms.hire_timeout):
             raise TimeoutError(
                 f"After {seconds:,} s the service has {self.replicas} replicas, and not "
                 f"{replicas}. {self._replicas.waiting}".strip()
@@ -143,14 +145,14 @@ class Service:
                     self._run.cancel()
                 self._replicas.close()
             with suppress(TdmlError):  # the chain keeps it for the next try
-                self._run._waiter.collect_refund()
+                self._waiter.collect_refund()
 
     def wait(self, timeout: float | None = None) -> int:
         """Wait until the service has ended and is settled, collect the refund, and give the cost.
 
         After `timeout` seconds it raises `TimeoutError`.
         """
-        self._run._settled(timeout)
+        self._waiter.settled(timeout)
         self.close()
         return self.cost
 
@@ -162,7 +164,7 @@ class Service:
             self._gateway.start()
             began = time.monotonic()
             # The waiter winds the job up if the validator does not staff it in time.
-            self._run._waiter.until(lambda _: self._replicas.replicas or self._replicas.ended)
+            self._waiter.until(lambda _: self._replicas.replicas or self._replicas.ended)
             self._replicas.wait_ready()
             self._timer.start()
             if not self._reaches(self._staffable, _STRAGGLER_SECONDS + time.monotonic() - began):
@@ -187,7 +189,7 @@ class Service:
 
     def _until_ended(self) -> str | None:
         """Why it ended, unless it was closed or its time was over."""
-        self._run._waiter.until(lambda _: self._closed or self._replicas.ended)
+        self._waiter.until(lambda _: self._closed or self._replicas.ended)
         return None if self._closed else f"The service ended early. {self._replicas.ended}"
 
     def _expire(self) -> None:
