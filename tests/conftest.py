@@ -3,12 +3,17 @@ import logging
 import os
 import random
 import sys
+from pathlib import Path
 
 import hypothesis
 import pytest
 
 # Read when PyTorch is imported. An OpenMP thread that spins takes a core from the tests beside it.
 os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+# Daemons and workers import tests too, and must find our `benchmarks` before a library's.
+os.environ["PYTHONPATH"] = os.pathsep.join(
+    filter(None, [str(Path(__file__).parents[1]), os.environ.get("PYTHONPATH")])
+)
 
 pytest.register_assert_rewrite("tests.end_to_end.networks")
 hypothesis.settings.register_profile("seeded", derandomize=True, database=None, deadline=None)

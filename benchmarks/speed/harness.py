@@ -70,13 +70,15 @@ def run(
     if workload.model == "cnn" and not LABELS.exists():
         _unpack_images()
     module = f"benchmarks.speed.contenders.{contender}"
+    # A contender's daemons must find this package before a library's of the same name.
+    path = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
     load, started = os.getloadavg()[0], time.monotonic()
     with (
         tempfile.TemporaryFile("w+") as log,
         subprocess.Popen(
             [python, "-m", module, workload.argument(), *arguments],
             cwd=ROOT,
-            env={**os.environ, "OMP_NUM_THREADS": "1", **variables},
+            env={**os.environ, "OMP_NUM_THREADS": "1", "PYTHONPATH": path, **variables},
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=log,
