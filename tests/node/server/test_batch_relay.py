@@ -7,7 +7,7 @@ from msgspec.structs import replace
 from tdml.core import TdmlError
 from tdml.rpc import PeerUnreachableError, RefusedError
 from tdml_node.server import batch_relay
-from tests.rpc.calls import MIB, wait_until
+from tests.rpc.calls import MIB
 from tests.serving.loopback import LIMIT_BYTES, Loopback, exchange, receive
 from tests.wallets import seeded_wallet
 
@@ -62,8 +62,15 @@ def test_a_stage_that_reads_nothing_is_cut_off_and_little_is_taken_in_for_it(net
             while len(sent) < 200:
                 sent.append(owner.send(frame, bytes(MIB)))
 
+    def read_refusals():
+        """gRPC tells of a call's end only after what came before it has been read."""
+        while True:
+            assert receive(owner).refusal == "stage 0 is not connected"
+
     threading.Thread(target=flood, daemon=True).start()
-    wait_until(lambda: owner.closed)
+    with pytest.raises(PeerUnreachableError) as cut:
+        read_refusals()
+    assert "silent" not in str(cut.value)
     assert len(sent) < 200
     net.connect()
     assert len(exchange(net.dial(net.owner), *net.batch()).answers) == 3
