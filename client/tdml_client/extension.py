@@ -28,7 +28,7 @@ from tdml.training.spec import MAX_SPEC_BYTES
 from tdml.training.state_codec import StateCodec
 from tdml.wallet import Address
 from tdml_client.judges import Named
-from tdml_client.posting import Request
+from tdml_client.posting_records import Request
 from tdml_client.preparation import Prepared, Vaults, write_spec
 from tdml_client.settings import check_number
 

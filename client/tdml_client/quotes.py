@@ -13,7 +13,7 @@ from tdml.scheduling.asks import Position
 from tdml.scheduling.timing import LINK_BYTES_PER_SECOND
 from tdml_client.deployments import Deployments
 from tdml_client.job import Job, mode_name
-from tdml_client.posting import Posting
+from tdml_client.posting_records import Posting
 from tdml_client.preparation import Prepared, prepare
 from tdml_client.session import Session
 from tdml_client.staffing import Staff

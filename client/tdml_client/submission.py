@@ -28,7 +28,8 @@ from tdml_client.following.metrics import Metrics
 from tdml_client.following.round_choice import metric_named_by
 from tdml_client.job import Job
 from tdml_client.judges import Judges, Named, possible_judges
-from tdml_client.posting import Conditions, Posting, Request, posting_for
+from tdml_client.posting import posting_for
+from tdml_client.posting_records import Conditions, Posting, Request
 from tdml_client.preparation import Prepared, Target, Vaults
 from tdml_client.session import Session
 from tdml_client.settings import parse_amount

@@ -9,7 +9,8 @@ from tdml.wallet import Address, parse_address
 from tdml_client.differences import quorum_of, why_several
 from tdml_client.job import Job, mode_name
 from tdml_client.judges import Judges
-from tdml_client.posting import Conditions, Posting, Request, posting_for
+from tdml_client.posting import posting_for
+from tdml_client.posting_records import Conditions, Posting, Request
 from tdml_client.preparation import Prepared
 from tdml_client.settings import parse_amount
 

@@ -18,7 +18,8 @@ from tdml.scheduling.asks import Position, default_price
 from tdml.scheduling.floors import Floors
 from tdml_client import JobError, JobWarning
 from tdml_client.judges import Judges, Named, possible_judges
-from tdml_client.posting import Conditions, posting_for
+from tdml_client.posting import posting_for
+from tdml_client.posting_records import Conditions
 from tdml_client.preparation import Target, prepare
 from tdml_client.terms import request_of
 from tests.end_to_end.jobs import small_job

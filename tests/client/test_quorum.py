@@ -18,7 +18,8 @@ from tdml_client.cli.status import show_job
 from tdml_client.differences import warn_of_quorum
 from tdml_client.job import later_settings
 from tdml_client.judges import Judges
-from tdml_client.posting import Conditions, posting_for
+from tdml_client.posting import posting_for
+from tdml_client.posting_records import Conditions
 from tdml_client.preparation import Target, prepare
 from tdml_client.results import describe_round
 from tdml_client.terms import request_of, terms_of

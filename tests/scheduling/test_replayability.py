@@ -11,7 +11,8 @@ from tdml.scheduling.panels import pools_of
 from tdml.scheduling.replayability import why_not_replayable
 from tdml_client import JobError, JobWarning
 from tdml_client.judges import Judges
-from tdml_client.posting import Conditions, posting_for
+from tdml_client.posting import posting_for
+from tdml_client.posting_records import Conditions
 from tdml_client.terms import request_of
 from tests.client.test_posting import choose, prepared
 from tests.end_to_end.jobs import small_job

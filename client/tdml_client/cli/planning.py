@@ -15,7 +15,7 @@ from tdml.scheduling.footprints import Footprint, Footprints
 from tdml_client.cli.screen import Screen, count, table
 from tdml_client.cli.screen import money as rounded
 from tdml_client.job import Job
-from tdml_client.posting import Posting
+from tdml_client.posting_records import Posting
 from tdml_client.preparation import Prepared, Target, prepare
 from tdml_client.terms import pipelines_for, usual_posting
 

@@ -24,7 +24,7 @@ from tdml.training.parts import Snapshot
 from tdml.training.recipe import Recipe
 from tdml_client.job import portable_name
 from tdml_client.portability import check_portability
-from tdml_client.posting import Posting
+from tdml_client.posting_records import Posting
 from tdml_client.preflight import runner_of
 from tdml_client.preparation import Prepared, Target, Vaults, write_job, write_spec
 from tdml_client.probe_rows import with_fillers

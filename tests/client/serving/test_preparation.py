@@ -27,7 +27,8 @@ from tdml.serving.signature import Signature
 from tdml.training.parts import Snapshot, read_parts
 from tdml_client import Job, JobError, JobWarning
 from tdml_client.judges import Judges
-from tdml_client.posting import Conditions, posting_for
+from tdml_client.posting import posting_for
+from tdml_client.posting_records import Conditions
 from tdml_client.preparation import Target, prepare
 from tdml_client.serving.preparation import prepare_service
 from tdml_client.serving.served_model import ServedModel
