@@ -1,7 +1,7 @@
 """Telling the owner which requests a convicted seat had answered."""
 
 import logging
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -28,8 +28,8 @@ class Conviction:
 class Convictions:
     """For one thread, though any may read `found`."""
 
-    def __init__(self, job: int, folder: Path, tell: Callable[[Conviction], object]) -> None:
-        self._job, self._folder, self._tell = job, folder, tell
+    def __init__(self, job: int, folder: Path) -> None:
+        self._job, self._folder = job, folder
         self._logs: dict[tuple[Address, ...], AnswerLog] = {}
         self.found: tuple[Conviction, ...] = ()
 
@@ -57,7 +57,3 @@ class Convictions:
             "" if conviction.complete else "at least ",
             len(conviction.requests),
         )
-        try:
-            self._tell(conviction)
-        except Exception:  # the user's own code, which must not stop the service
-            _log.exception("Job %d: the callback for convictions failed.", self._job)

@@ -5,7 +5,6 @@ import logging
 import math
 import threading
 import time
-from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
@@ -63,7 +62,6 @@ class ReplicaSet:
         *,
         replicas: int,
         folder: Path,
-        on_conviction: Callable[[Conviction], object] = lambda _: None,
         answer_seconds: float = 60.0,
     ) -> None:
         """`folder` takes the record of which requests each replica answered."""
@@ -89,7 +87,7 @@ class ReplicaSet:
         self._uploads = SampleUploads(
             self._submit, max(CALL_SECONDS, notice.service.window_seconds)
         )
-        self._convictions = Convictions(job_id, folder, on_conviction)
+        self._convictions = Convictions(job_id, folder)
         self._links: dict[int, ReplicaLink] = {}
         """By pipeline. It is replaced and never changed, so that any thread may read it."""
         self._leaving: dict[ReplicaLink, float] = {}
