@@ -9,6 +9,7 @@ from fastapi.exceptions import RequestValidationError
 from fastapi.responses import FileResponse
 from fastapi.staticfiles import StaticFiles
 from prometheus_client import generate_latest
+from starlette.datastructures import MutableHeaders
 from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
@@ -16,6 +17,7 @@ from tdml_node.api import routes
 from tdml_node.api.feed import Feed
 from tdml_node.api.indexer import Indexer
 from tdml_node.api.metrics import Metrics
+from tdml_node.api.openapi_viewer import add_openapi_viewer
 from tdml_node.api.responses import SCHEMAS, answer, documented, explain_refusal
 from tdml_node.api.schemas import Status
 
@@ -25,12 +27,12 @@ _POLICY = (
     "base-uri 'none'; form-action 'none'; frame-ancestors 'none'; "
     "require-trusted-types-for 'script'; trusted-types 'none'"
 )
-_HEADERS = [
-    (b"content-security-policy", _POLICY.encode()),
-    (b"x-content-type-options", b"nosniff"),
-    (b"referrer-policy", b"no-referrer"),
-    (b"cache-control", b"no-cache"),
-]
+_HEADERS = {
+    "content-security-policy": _POLICY,
+    "x-content-type-options": "nosniff",
+    "referrer-policy": "no-referrer",
+    "cache-control": "no-cache",
+}
 
 
 class _Api(FastAPI):
@@ -41,11 +43,14 @@ class _Api(FastAPI):
 
 
 def build_app(indexer: Indexer, feed: Feed) -> ASGIApp:
-    # FastAPI's own pages for /docs load their scripts from a CDN.
     app = _Api(
         title="TDML",
         version="1",
-        description="A read-only view of one TDML deployment. Wei are decimal strings.",
+        description=(
+            "A read-only view of one TDML network, which [the dashboard](./) draws. "
+            "Amounts are in wei, as decimal strings."
+        ),
+        servers=[{"url": "."}],  # relative to the document, so right under any path prefix
         docs_url=None,
         redoc_url=None,
         generate_unique_id_function=lambda route: route.name,
@@ -80,10 +85,7 @@ def build_app(indexer: Indexer, feed: Feed) -> ASGIApp:
     async def dashboard() -> Response:
         return FileResponse(_STATIC / "index.html")
 
-    @app.get("/docs", include_in_schema=False)
-    async def reference() -> Response:
-        return FileResponse(_STATIC / "docs.html")
-
+    add_openapi_viewer(app)
     app.mount("/static", StaticFiles(directory=_STATIC))
     return _finished(app, metrics)
 
@@ -96,7 +98,9 @@ def _finished(app: ASGIApp, metrics: Metrics) -> ASGIApp:
 
         async def finish(message: Message) -> None:
             if message["type"] == "http.response.start":
-                message["headers"] = [*message["headers"], *_HEADERS]
+                headers = MutableHeaders(scope=message)
+                for name, value in _HEADERS.items():
+                    headers.setdefault(name, value)
                 # The template and never the path, or any caller could mint labels.
                 route = getattr(scope.get("route"), "path", "other")
                 metrics.observe(route, message["status"], time.perf_counter() - began)

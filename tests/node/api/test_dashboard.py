@@ -19,7 +19,6 @@ PAGES = {
     f"/#/nodes/{ADDRESS['t1'].lower()}": "Trainer",
     "/#/rewards": "Rewards",
     "/#/ledger": "Ledger",
-    "/docs": "Records",
 }
 
 expect.set_options(timeout=20_000)
