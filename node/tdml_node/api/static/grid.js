@@ -1,6 +1,6 @@
 // The verdicts: a row for each seat, a column for each attempt, and the story of the chosen cell.
 
-import { h, joined } from "./dom.js";
+import { h, joined, redraw } from "./dom.js";
 import { capital, clock, count, short } from "./format.js";
 import { glyph, money, node, traced, VERDICTS } from "./parts.js";
 
@@ -100,22 +100,12 @@ export function verdictGrid(job, attempts, latest) {
   const room = latest && !job.ended ? ATTEMPTS_SHOWN - attempts.length : 0;
   const length = Math.min(room, job.rounds - lastRound);
   const coming = Array.from({ length }, (_, index) => lastRound + index + 1);
-  const inspector = h("div.inspector", { "aria-live": "polite" });
-  let current = null;
-
-  function show(cell) {
-    current?.button.setAttribute("aria-pressed", "false");
-    current?.button.setAttribute("tabindex", -1);
-    current = cell;
-    cell.button.setAttribute("aria-pressed", "true");
-    cell.button.setAttribute("tabindex", 0);
-    inspector.replaceChildren(...story(cell));
-  }
+  const current = cells.find((cell) => cell.key === chosen) ?? gravest(cells);
 
   function choose(cell) {
     chosen = cell.key;
-    show(cell);
-    cell.button.focus();
+    redraw();
+    document.querySelector(`[data-key="${cell.key}"]`).focus();
   }
 
   function move(event, row, column) {
@@ -131,13 +121,14 @@ export function verdictGrid(job, attempts, latest) {
     if (!cell) return h("td");
     const { seat } = cell;
     const label = `${short(seat.address)}, ${nameOf(cell.attempt)}: ${stateOf(seat)}, ${reasonOf(cell)}`;
-    cell.button = h(
+    const button = h(
       `button${disputed(seat) ? ".disputed" : ""}`,
-      { "data-key": cell.key, "aria-label": label, "aria-pressed": "false", title: label },
-      { tabindex: -1, click: () => choose(cell), keydown: (event) => move(event, row, column) },
+      { "data-key": cell.key, "aria-label": label, "aria-pressed": cell === current, title: label },
+      { tabindex: cell === current ? 0 : -1 },
+      { click: () => choose(cell), keydown: (event) => move(event, row, column) },
       glyph(stateOf(seat)),
     );
-    return h("td", cell.button);
+    return h("td", { key: cell.key }, button);
   }
 
   function line({ seat, cells }, row) {
@@ -163,6 +154,6 @@ export function verdictGrid(job, attempts, latest) {
     h("td.remark"),
   );
   const table = h("table.grid", h("thead", head), h("tbody", rows.map(line)));
-  show(cells.find((cell) => cell.key === chosen) ?? gravest(cells));
+  const inspector = h("div.inspector", { "aria-live": "polite" }, story(current));
   return [h("div.scroll", { "data-key": `grid ${job.id}` }, table), inspector];
 }

@@ -181,7 +181,7 @@ function filters(query) {
     const name = text.length > 50 ? "transaction" : /^\d{1,15}$/.test(text) ? "job" : "address";
     go({ [name]: text });
   };
-  const option = (kind) => h("option", { selected: kind === query.kind ? "" : null }, kind);
+  const option = (kind) => h("option", { selected: kind === query.kind }, kind);
   const chip = (name) =>
     query[name] &&
     h(

@@ -1,7 +1,7 @@
 // Shows the view that the address names, and keeps it current.
 
 import { Refusal } from "./api.js";
-import { h, redraw } from "./dom.js";
+import { clickFinished, h, show } from "./dom.js";
 import { setCurrency } from "./format.js";
 import * as job from "./job.js";
 import * as ledger from "./ledger.js";
@@ -50,10 +50,11 @@ async function load() {
     data = error instanceof Refusal ? error.message : "The API did not answer.";
     draw = () => failure(title[error.status] ?? "No connection", data);
   }
+  await clickFinished();
   const print = JSON.stringify(data);
   if (mine !== loads || (state.drawn?.hash === hash && state.drawn.print === print)) return;
   state.drawn = { hash, print };
-  redraw(view, draw());
+  show(view, () => h("div", { key: `${name}/${id}` }, draw()));
   const place = [name, id, query.cursor, query.transaction].join();
   if (place !== state.place) scrollTo(0, 0);
   state.place = place;
@@ -71,11 +72,7 @@ async function refresh() {
   try {
     while (stale) {
       stale = false;
-      // A redraw would close a menu, or drop what the reader is typing or copying.
-      const occupied =
-        document.activeElement.matches("input") || document.querySelector("select:focus");
-      if (occupied || !getSelection().isCollapsed) stale = true;
-      else await load();
+      await load();
       await new Promise((resolve) => setTimeout(resolve, PAUSE_MS));
     }
   } finally {
@@ -90,7 +87,7 @@ function showHealth() {
   label.className = `health ${health}`;
   const words = { live: "Live", syncing: "Catching up", stalled: "Stalled", offline: "Offline" };
   const where = status && h("span.where", ` · chain ${status.chain_id} · block ${status.block}`);
-  label.replaceChildren(h("span", words[health], where));
+  show(label, () => h("span", words[health], where));
   label.title = status ? `Contract ${status.contract}` : "";
   const trouble = document.getElementById("trouble");
   const behind =

@@ -28,6 +28,10 @@ export function href(path, parameters = {}) {
   return `#${path}${set.length ? `?${new URLSearchParams(set)}` : ""}`;
 }
 
+export function go(path, parameters) {
+  location.hash = href(path, parameters);
+}
+
 /** Words that a user of the chain chose. `bdi` keeps their direction from spilling out. */
 export function theirs(text) {
   return h("bdi.theirs", text);
@@ -65,7 +69,7 @@ export function when(source) {
 
 export function section(title, aside, ...content) {
   const heading = h("header", h("h2", title), aside && h("div.aside", aside));
-  return h("section", { "aria-label": title }, heading, content);
+  return h("section", { key: title, "aria-label": title }, heading, content);
 }
 
 export function empty(...content) {
@@ -82,21 +86,24 @@ export function figures(list) {
 export function facts(pairs) {
   return h(
     "dl.facts",
-    pairs.filter(Boolean).map(([k, v]) => h("div", h("dt", k), h("dd", v))),
+    pairs.filter(Boolean).map(([k, v]) => h("div", { key: k }, h("dt", k), h("dd", v))),
   );
 }
 
-/** Each column is [heading, cell, classes]. On a narrow screen rows stack, under their labels. */
-export function table(key, columns, rows) {
+/**
+ * Each column is [heading, cell, classes]. On a narrow screen rows stack, under their labels.
+ * `keyOf` names a row, so that it keeps its focus and selection while others come and go.
+ */
+export function table(key, columns, rows, keyOf = (row) => row.id ?? row.address) {
   const used = columns.filter(Boolean);
   const head = used.map(([label, , classes = ""]) => h(`th${classes}`, { scope: "col" }, label));
   const line = (row) =>
     used.map(([label, cell, classes = ""]) =>
-      h(`td${classes}`, { "data-label": label }, cell(row)),
+      h(`td${classes}`, { key: label, "data-label": label }, cell(row)),
     );
   const body = h(
     "tbody",
-    rows.map((row) => h("tr", line(row))),
+    rows.map((row) => h("tr", { key: keyOf(row) }, line(row))),
   );
   return h("div.scroll", { "data-key": key }, h("table.list", h("thead", h("tr", head)), body));
 }
