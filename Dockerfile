@@ -6,7 +6,7 @@ RUN python -m venv /opt/tdml \
     && install -d -o tdml -g tdml -m 0700 /data
 WORKDIR /opt/tdml/source
 
-# PyPI's Linux wheel brings gigabytes of CUDA. For a GPU trainer, name one of PyTorch's CUDA indexes.
+# PyPI's Linux wheel brings gigabytes of CUDA. For a GPU, name PyPI or one of PyTorch's CUDA indexes.
 ARG TORCH_INDEX=https://download.pytorch.org/whl/cpu
 COPY constraints.txt .
 RUN pip install --constraint constraints.txt --no-deps --index-url "$TORCH_INDEX" torch

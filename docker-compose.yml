@@ -4,6 +4,7 @@
 #   docker compose logs -f demo                 the dashboard is at http://127.0.0.1:8000
 #   tdml submit examples/digits_job.py          from the host
 #   tdml serve --job 1 --replicas 2             from the host, once the demo has ended
+#   docker compose --profile gpu up --build -d  also a validator and a trainer on NVIDIA cards
 name: tdml
 
 x-service: &service
@@ -15,7 +16,7 @@ x-service: &service
   security_opt: ["no-new-privileges:true"]
   logging:
     options: { max-size: 10m, max-file: "3" }
-  environment:
+  environment: &environment
     TDML_RPC_URL: http://chain:8545
     TDML_THREADS: 1
     TDML_MEMORY: 1 GiB
@@ -30,6 +31,22 @@ x-node: &node
   <<: *service
   depends_on:
     deploy: { condition: service_completed_successfully }
+
+# The host needs NVIDIA's driver and Container Toolkit.
+x-gpu-node: &gpu-node
+  <<: *node
+  profiles: [gpu]
+  image: tdml-gpu
+  environment:
+    <<: *environment
+    TDML_DEVICE: cuda # fail without a card, where `auto` would take the CPU
+    TDML_MEMORY: ${TDML_GPU_MEMORY:-2 GiB} # for each worker; these nodes may share one card
+    TDML_MAX_JOBS: 1
+    TDML_WORKERS: 1
+  deploy:
+    resources:
+      reservations:
+        devices: [{ driver: nvidia, count: 1, capabilities: [gpu] }]
 
 x-task: &task
   <<: *service
@@ -121,6 +138,23 @@ services:
     volumes: ["trainers:/data"]
     deploy: { replicas: 2 }
 
+  # Only a validator with the same build and kind of card can replay a trainer's native work.
+  gpu-validator:
+    <<: *gpu-node
+    build:
+      context: .
+      args: { TORCH_INDEX: "${TDML_TORCH_INDEX:-https://pypi.org/simple}" } # PyPI's has CUDA
+    command: validator --bind 0.0.0.0 --advertise gpu-validator.localhost:7104
+    ports: ["127.0.0.1:7104:7104"]
+    volumes: ["gpu-validator:/data"]
+    networks:
+      default: { aliases: [gpu-validator.localhost] }
+
+  gpu-trainer:
+    <<: *gpu-node
+    command: trainer --replica
+    volumes: ["gpu-trainers:/data"]
+
   demo:
     <<: *task
     entrypoint: [tdml]
@@ -144,3 +178,5 @@ volumes:
   servers:
   cheat:
   trainers:
+  gpu-validator:
+  gpu-trainers:
