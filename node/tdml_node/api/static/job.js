@@ -1,9 +1,9 @@
-// The list of jobs, and one job in full beside it.
+// One job in full.
 
 import { get } from "./api.js";
 import { lossChart } from "./chart.js";
 import { h, joined } from "./dom.js";
-import { bytes, capital, clock, count, decimal, duration, short, sum } from "./format.js";
+import { bytes, clock, count, decimal, duration, short, sum } from "./format.js";
 import { ATTEMPTS_SHOWN, legend, verdictGrid } from "./grid.js";
 import { entryTable } from "./ledger.js";
 import { notices, waiting } from "./notices.js";
@@ -12,7 +12,6 @@ import {
   empty,
   facts,
   figures,
-  glyph,
   href,
   money,
   node,
@@ -25,87 +24,29 @@ import {
 import { rewardTable } from "./rewards.js";
 
 export async function load(id, query) {
-  const [overview, jobs] = await Promise.all([
-    get("v1/overview"),
-    get("v1/jobs", { limit: 12, cursor: query.jobs }),
-  ]);
-  id ||= jobs.items[0]?.id;
-  if (!id) return { overview, jobs };
-  const job = await get(`v1/jobs/${id}`);
+  const { contract } = query;
+  const job = await get(`v1/jobs/${id}`, { contract });
+  const latest = { order: "desc", limit: ATTEMPTS_SHOWN, cursor: query.rounds };
   const [rounds, losses, rewards, entries] = await Promise.all([
-    get(`v1/jobs/${id}/rounds`, { order: "desc", limit: ATTEMPTS_SHOWN, cursor: query.rounds }),
-    get(`v1/jobs/${id}/losses`),
-    get("v1/rewards", { job: id, limit: 500 }),
+    get(`v1/jobs/${id}/rounds`, { ...latest, contract }),
+    get(`v1/jobs/${id}/losses`, { contract }),
+    get("v1/rewards", { job: id, limit: 500, contract }),
     get("v1/ledger", { job: id, limit: 6 }),
   ]);
-  // The job was read after the list, and may have moved on.
-  jobs.items = jobs.items.map((each) => (each.id === job.id ? job : each));
-  return { overview, jobs, job, rounds, losses, rewards, entries };
+  return { job, rounds, losses, rewards, entries };
 }
 
-export function draw(data, query) {
-  return h("div.split", rail(data, query), data.job ? article(data, query) : welcome(data));
-}
-
-function nameOf(job) {
+export function nameOf(job) {
   return job.name?.trim() ? theirs(job.name) : `Job ${job.id}`;
 }
 
-function stateOf(job) {
+export function stateOf(job) {
   if (job.service && job.status === "judging") return "serving";
   if (job.stopping && job.status === "hiring") return "finishing";
   return job.end_reason?.replaceAll("-", " ") ?? job.status;
 }
 
-function progress(job) {
-  return h("progress", { max: job.rounds, value: job.rounds_done, "aria-label": "Rounds done" });
-}
-
-function rail({ overview, jobs, job }, query) {
-  const item = (each) =>
-    h(
-      "a.job",
-      { href: href(`/jobs/${each.id}`, { jobs: query.jobs }) },
-      { "aria-current": each.id === job.id ? "true" : null },
-      h("span.name", nameOf(each)),
-      each.convicted.length > 0 && h("span", { title: "Has a conviction" }, glyph("fraud")),
-      h("span.state", `#${each.id} · ${stateOf(each)}`),
-      h("span.state.done", `${each.rounds_done}/${each.rounds}`),
-      progress(each),
-    );
-  const link = (path, filter, content) => h("a.traced", { href: href(path, filter) }, content);
-  const role = (role) => [`${capital(role)}s`, link("/nodes", { role }, overview.nodes[role])];
-  const totals = facts([
-    ...["trainer", "server", "validator"].map(role),
-    ["Staked", link("/nodes", {}, money(overview.staked))],
-    ["In escrow", link("/ledger", { kind: "JobPosted" }, money(overview.escrow))],
-    ["Paid", link("/rewards", { status: "paid" }, money(overview.paid))],
-    ["Burnt", link("/ledger", { kind: "Burnt" }, money(overview.burnt))],
-  ]);
-  return h(
-    "aside.rail",
-    job &&
-      section(
-        "Jobs",
-        null,
-        h("div.jobs", { "data-key": "jobs" }, jobs.items.map(item)),
-        pager(jobs, `/jobs/${job.id}`, query, ["Newest", "Older"], "jobs"),
-      ),
-    section("Network", null, totals),
-  );
-}
-
-function welcome({ overview }) {
-  const nodes = Object.values(overview.nodes).reduce((a, b) => a + b);
-  return h(
-    "div.blank",
-    h("h1", "No jobs yet"),
-    h("p", `${count(nodes, "node")} registered so far. A job shows here as soon as it is posted:`),
-    h("code", "tdml submit job.py"),
-  );
-}
-
-function article({ job, rounds, losses, rewards, entries }, query) {
+export function draw({ job, rounds, losses, rewards, entries }, query) {
   const attempts = rounds.items.toReversed();
   const all = h("a", { href: href("/ledger", { job: job.id }) }, "All entries");
   const curve = losses.items.length

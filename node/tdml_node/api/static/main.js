@@ -3,14 +3,14 @@
 import { Refusal } from "./api.js";
 import { clickFinished, h, show } from "./dom.js";
 import { setCurrency } from "./format.js";
-import * as job from "./job.js";
+import * as jobs from "./jobs.js";
 import * as ledger from "./ledger.js";
 import * as nodes from "./nodes.js";
 import * as rewards from "./rewards.js";
 
 const PAUSE_MS = 700;
 const RECONNECT_MS = 1500;
-const VIEWS = { jobs: job, nodes, rewards, ledger };
+const VIEWS = { jobs, nodes, rewards, ledger };
 const UNREACHABLE = "Cannot reach the API, so these figures may be out of date. Trying again.";
 
 const view = document.getElementById("view");
