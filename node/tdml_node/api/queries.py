@@ -55,7 +55,7 @@ class DeploymentQuery(_Query):
 
 class JobsQuery(_Paged, DeploymentQuery):
     cursor: str | None = Field(None, pattern=_PLACE, description=_CURSOR)
-    status: JobStatus | None = None
+    status: JobStatus | None = Field(None, description="Jobs that have this status.")
     client: AnyAddress | None = Field(None, description="Jobs that this address posted.")
     validator: AnyAddress | None = Field(None, description="Jobs that name this validator.")
 
@@ -71,21 +71,21 @@ class LossesQuery(DeploymentQuery):
 
 class NodesQuery(_Paged):
     cursor: str | None = Field(None, pattern=_PLACE, description=_CURSOR)
-    role: Role | None = None
+    role: Role | None = Field(None, description="Nodes that have this role.")
 
 
 class RewardsQuery(_Paged, DeploymentQuery):
     cursor: str | None = Field(None, pattern=_TWO_PLACES, description=_CURSOR)
-    job: JobId | None = None
-    address: AnyAddress | None = Field(None, description="In any letter case.")
-    status: RewardStatus | None = None
+    job: JobId | None = Field(None, description="Only the lines of this job.")
+    address: AnyAddress | None = Field(None, description="Its lines. In any letter case.")
+    status: RewardStatus | None = Field(None, description="Lines that have this status.")
 
 
 Kind = StrEnum("Kind", {kind: kind for kind in KINDS})  # type: ignore[misc]
 
 
 class _EntryFilters(_Query):
-    job: JobId | None = None
+    job: JobId | None = Field(None, description="Entries that concern this job.")
     kind: Kind | None = Field(None, description="The event's name in the contracts.")
     address: AnyAddress | None = Field(None, description="Entries that name this address.")
 

@@ -8,13 +8,13 @@ from fastapi import Request, Response
 from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
 
+from tdml_node.api.openapi import described
 from tdml_node.api.queries import PATTERN_HINTS
 from tdml_node.api.schemas import Problem
 
 SCHEMAS: dict[str, Any] = {}
 """Of every documented answer and all that it holds, for the OpenAPI document."""
 
-_REFERENCE = "#/components/schemas/{name}"
 _MAX_FAULTS = 5
 
 
@@ -24,7 +24,7 @@ def answer(record: object, status: int = 200, headers: Mapping[str, str] | None 
 
 def documented(status: int, kind: object, description: str) -> dict[int | str, dict[str, Any]]:
     """An entry for a route's `responses`, with a reference to the schema of `kind`."""
-    (schema,), components = msgspec.json.schema_components([kind], ref_template=_REFERENCE)
+    schema, components = described(kind)
     SCHEMAS.update(components)
     content = {"application/json": {"schema": schema}}
     return {status: {"description": description, "content": content}}

@@ -1,84 +1,13 @@
-"""The records that the API answers with. Their docstrings and notes become its OpenAPI text."""
+"""A job, as the API gives it."""
 
-from typing import Annotated, Any, Generic, Literal, TypeVar
-
-from msgspec import Meta
+from typing import Literal
 
 from tdml.core import Record
 from tdml.protocol.state import EndReason, JobStatus
 from tdml.protocol.terms import Role, Ruling, Verdict
+from tdml_node.api.schemas.common import Account, Hash, Source, Text, Time, Wei
 
-T = TypeVar("T")
-
-Wei = Annotated[str, Meta(pattern="^[0-9]+$", description="Wei or token units, in decimal.")]
-Account = Annotated[str, Meta(pattern="^0x[0-9a-fA-F]{40}$", description="A checksummed address.")]
-Hash = Annotated[str, Meta(pattern="^[0-9a-f]{64}$", description="A digest, in hex.")]
-Time = Annotated[int, Meta(description="Unix seconds by the chain's clock.")]
-Text = Annotated[str, Meta(description="Written by a user of the chain. Show it as text.")]
-Link = Annotated[str, Meta(description="A path on this server.")]
-Health = Literal["live", "syncing", "stalled"]
 RoundStatus = Literal["training", "judging", "advanced", "failed", "cut-short"]
-RewardStatus = Literal["accruing", "paid", "forfeited"]
-
-
-class Problem(Record, frozen=True):
-    """Why a request failed."""
-
-    detail: str
-
-
-class Page(Record, Generic[T], frozen=True):
-    """Pass `next_cursor` as `cursor` for the next page. It is null on the last."""
-
-    items: list[T]
-    next_cursor: str | None
-
-
-class Source(Record, frozen=True):
-    """The transaction behind a figure. `link` lists its events."""
-
-    block: int
-    time: Time
-    transaction: str
-    link: Link
-
-
-class Deployment(Record, frozen=True):
-    """Amounts are in wei, or else in the smallest unit of the token that `symbol` names."""
-
-    contract: Account
-    registry: Account
-    version: int
-    symbol: str
-    decimals: int
-
-
-class Status(Record, frozen=True):
-    """How fresh the index is. `block` is the last that it holds, or -1.
-
-    `deployments` are the one at `contract` and any that an upgrade ties to it, oldest first.
-    """
-
-    health: Health
-    problem: str | None
-    chain_id: int | None
-    contract: Account
-    block: int
-    confirmations: int
-    time: Time
-    deployments: list[Deployment]
-
-
-class Overview(Record, frozen=True):
-    """Totals over the deployment. `paid` counts settled jobs; `escrow`, the budgets of the rest."""
-
-    jobs: dict[str, int]
-    nodes: dict[str, int]
-    events: dict[str, int]
-    staked: Wei
-    escrow: Wei
-    paid: Wei
-    burnt: Wei
 
 
 class Service(Record, frozen=True):
@@ -319,71 +248,4 @@ class Loss(Record, frozen=True):
 
     round: int
     loss: float
-    source: Source
-
-
-class Hardware(Record, frozen=True):
-    """What a node says of itself. Nobody has checked it."""
-
-    device: Text
-    memory_bytes: int
-    threads: int
-    gflops: float
-
-
-class Node(Record, frozen=True):
-    """`stake` includes `locked`. `balance` can be withdrawn. `funds_changed` last set all three.
-
-    `paid` and `slashed` sum the settled jobs, which `rewards` lists. `verdicts` counts them as
-    they were given, before any appeal. `hardware` is null if the listing cannot be read.
-    `portable` is whether it says that it runs portable jobs.
-    """
-
-    address: Account
-    role: Role
-    admitted: bool
-    hardware: Hardware | None
-    portable: bool
-    endpoint: Text | None
-    stake: Wei
-    locked: Wei
-    balance: Wei
-    paid: Wei
-    slashed: Wei
-    verdicts: dict[str, int]
-    registered: Source
-    funds_changed: Source | None
-    rewards: Link
-
-
-class Reward(Record, frozen=True):
-    """What one job owes one address. `earned` is before any forfeit.
-
-    `paid` comes from the budget once `settled`, and `compensation` from bonds. Until then
-    `forfeited` and `bond_at_risk` say how things stand, and an appeal can change them.
-    """
-
-    job: int
-    address: Account
-    role: Role
-    status: RewardStatus
-    settled: bool
-    earned: Wei
-    paid: Wei
-    compensation: Wei
-    bond_at_risk: Wei
-    slashed: Wei
-    source: Source
-
-
-class Entry(Record, frozen=True):
-    """One event, which `contract` emitted. `details` has its fields, with wei as text."""
-
-    id: str
-    contract: Account
-    kind: str
-    job: int | None
-    round: int | None
-    addresses: list[Account]
-    details: dict[str, Any]
     source: Source
