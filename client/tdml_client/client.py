@@ -25,12 +25,17 @@ if TYPE_CHECKING:
 class Client:
     """`account` is a private key, an `eth_account` account, or a keystore's path with `password`.
 
-    On the dev chain it may be left out. On a network that was upgraded, `contract` can be either
-    deployment's.
+    On the dev chain it may be left out, and so may `contract`. On a network that was upgraded,
+    `contract` can be either deployment's.
     """
 
     def __init__(
-        self, rpc_url: str, contract: str, account: Account = None, *, password: str | None = None
+        self,
+        rpc_url: str,
+        contract: str | None = None,
+        account: Account = None,
+        *,
+        password: str | None = None,
     ) -> None:
         self._session = Session(rpc_url, contract, account, password)
         self._deployments = Deployments(self._session)

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 from tdml.chain.connection import Connection
 from tdml.chain.contracts import Contracts
 from tdml.chain.dev import dev_wallet, refuse_dev_key
+from tdml.chain.discovery import default_contract
 from tdml.chain.sender import Sender
 from tdml.chain.watch import Watch
 from tdml.core import TdmlError
@@ -28,12 +29,15 @@ Account = Any
 class Session:
     """With the one deployment at `contract`."""
 
-    def __init__(self, rpc_url: str, contract: str, account: Account, password: str | None) -> None:
+    def __init__(
+        self, rpc_url: str, contract: str | None, account: Account, password: str | None
+    ) -> None:
         self._buckets = BucketPolicy.from_environment()
         self.connection = Connection(rpc_url)
         self.wallet = _wallet(account, password, self.connection)
         refuse_dev_key(self.wallet, self.connection)
         self.address, self.identity = self.wallet.address, Identity(self.wallet)
+        contract = contract or default_contract(self.connection)
         self._open(Contracts(self.connection, contract, Sender(self.connection, self.wallet)))
 
     def on(self, contracts: Contracts) -> "Session":

@@ -28,8 +28,8 @@ def find_dev_deployment(connection: Connection) -> Address | None:
 def default_contract(connection: Connection) -> Address:
     if not has_play_money(connection):
         raise ChainError(
-            f"Give --contract, the address of the jobs contract on chain {connection.chain_id}. "
-            "Only a dev chain has a default."
+            f"Give --contract, the address of the jobs contract on chain {connection.chain_id}, "
+            "or `contract` in Python. Only a dev chain has a default."
         )
     if (found := find_dev_deployment(connection)) is None:
         raise ChainError(
