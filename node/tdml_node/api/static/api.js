@@ -7,6 +7,9 @@ export class Refusal extends Error {
   }
 }
 
+/** What the latest status said of the network. */
+export const network = { deployments: [] };
+
 const TIMEOUT_MS = 20_000;
 
 export async function get(path, parameters = {}) {

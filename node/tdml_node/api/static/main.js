@@ -1,6 +1,6 @@
 // Shows the view that the address names, and keeps it current.
 
-import { Refusal } from "./api.js";
+import { network, Refusal } from "./api.js";
 import { clickFinished, h, show } from "./dom.js";
 import { setCurrency } from "./format.js";
 import * as jobs from "./jobs.js";
@@ -114,6 +114,7 @@ function listen() {
   let known = null;
   const onStatus = (event) => {
     Object.assign(state, { status: JSON.parse(event.data), offline: false });
+    network.deployments = state.status.deployments;
     if (setCurrency(state.status.deployments.at(-1))) state.drawn = null;
     showHealth();
     if (event.type === "reset" || known !== state.status.health) refresh();

@@ -1,5 +1,6 @@
 // The pieces that every view is made of.
 
+import { network } from "./api.js";
 import { h, svg } from "./dom.js";
 import { clock, ether, exact, short } from "./format.js";
 
@@ -44,6 +45,15 @@ export function node(address) {
 /** For an address that need not be a node, such as a client's. */
 export function account(address) {
   return h("a.hex", { href: href("/ledger", { address }), title: address }, short(address));
+}
+
+/** The parameters that name a job's deployment, where there are several to tell apart. */
+export function deploymentOf(contract) {
+  return { contract: network.deployments.length > 1 ? contract : null };
+}
+
+export function jobLink(id, contract) {
+  return h("a", { href: href(`/jobs/${id}`, deploymentOf(contract)) }, `#${id}`);
 }
 
 export function traced(source, ...content) {

@@ -1,0 +1,158 @@
+// Each event of the contracts in words, and a table of them.
+
+import { h, joined } from "./dom.js";
+import { count, decimal, short, sum } from "./format.js";
+import { quote } from "./notices.js";
+import { account, empty, jobLink, money, node, table, traced, VERDICTS, when } from "./parts.js";
+
+const nodes = (addresses) => joined(addresses.map(node), ", ");
+const digest = (hex) => h("span.hex", { title: hex }, short(hex));
+
+function closed({ outcome, judgements }, round) {
+  const counts = VERDICTS.map((verdict) => {
+    const given = judgements.filter((each) => each.verdict === verdict).length;
+    return given && `${given} ${verdict}`;
+  });
+  const loss = outcome.loss === null ? "" : ` at loss ${decimal(outcome.loss)}`;
+  return [
+    `Round ${round} ${outcome.advance ? `closed${loss}` : "failed"}: `,
+    joined(counts, ", "),
+    outcome.forger && [
+      `. The model goes back to the start of round ${outcome.forged_round}, forged by `,
+      node(outcome.forger),
+    ],
+  ];
+}
+
+function settled({ payouts, refund }) {
+  const lost = payouts.filter((line) => BigInt(line.slashed)).map((line) => line.account);
+  return [
+    money(sum(payouts.map((line) => line.amount))),
+    " paid, ",
+    money(refund),
+    " refunded",
+    lost.length > 0 && ["; slashed ", nodes(lost)],
+  ];
+}
+
+const SENTENCES = {
+  Registered: (e) => [node(e.node), ` registered as a ${e.role}`],
+  Admitted: (e) => [account(e.node), " may now validate"],
+  FundsChanged: (e) => [
+    account(e.node),
+    " has ",
+    money(e.stake),
+    " staked, ",
+    money(e.locked),
+    " locked, ",
+    money(e.balance),
+    " to withdraw",
+  ],
+  Withdrawn: (e) => [account(e.node), " withdrew ", money(e.amount), " to ", account(e.to)],
+  Burnt: (e) => [money(e.amount), " burnt"],
+  JobPosted: (e) => [
+    account(e.client),
+    ` posted ${count(e.terms.rounds, "round")} for `,
+    money(e.budget),
+  ],
+  JobAccepted: () => "The validator accepted the job",
+  WagePaid: (e) => [node(e.seat), " earned ", money(e.wage), " for a round that was never closed"],
+  JobEnded: (e) => [`The job ended: ${e.reason.replaceAll("-", " ")} `, e.note && quote(e.note)],
+  JobSettled: settled,
+  Applied: (e) => [node(e.node), ` applied as a ${e.role}`],
+  ApplicationWithdrawn: (e) => [node(e.node), " withdrew its application"],
+  ServersHired: (e) => ["Hired ", nodes(e.hires.map((hire) => hire.server))],
+  TrainersRequested: (e) => `Pipeline ${e.pipeline} asked for trainers`,
+  Staffed: (e) => [`Pipeline ${e.line_up.pipeline} is staffed by `, nodes(e.line_up.trainers)],
+  Dismissed: (e) => ["Dismissed ", nodes(e.nodes), ": ", quote(e.reason)],
+  Announced: (e) => [account(e.author), " says: ", quote(e.text)],
+  RoundOpened: (e) =>
+    `Round ${e.round}${e.attempt > 1 ? `, attempt ${e.attempt},` : ""} opened with ${count(e.pipelines.length, "pipeline")}`,
+  Committed: (e, round) => [
+    node(e.seat),
+    " committed to update ",
+    digest(e.signed.update),
+    ` in round ${round}`,
+  ],
+  Equivocated: (e, round) => [node(e.seat), ` signed a second commitment in round ${round}`],
+  Delivered: (e, round) => [
+    node(e.server),
+    ` delivered its pipeline's commitments in round ${round}`,
+  ],
+  RoundSealed: (_, round) => `Round ${round} takes no more commitments`,
+  Challenged: (e, round) => [node(e.seat), ` must open segments of round ${round}`],
+  Answered: (e) => [node(e.seat), " answered its challenge with ", digest(e.digest)],
+  RoundClosed: closed,
+  AppealFiled: (e) => [
+    account(e.appellant),
+    ` filed appeal ${e.appeal}, ${e.round ? `on round ${e.round}` : "for the model"}`,
+  ],
+  Voted: (e) => [node(e.voter), ` voted ${e.ruling} on appeal ${e.appeal}`],
+  AppealResolved: (e) => `Appeal ${e.appeal}: ${e.ruling}`,
+  Authorized: (e) => [
+    account(e.node),
+    e.allowed ? " lets " : " no longer lets ",
+    account(e.jobs),
+    " lock its stake",
+  ],
+  Revoked: (e) => [account(e.node), " may no longer validate"],
+  Volunteered: (e) => [node(e.node), e.pools.length ? " can be drawn for panels" : " left the panels"],
+  Bonded: (e) => [node(e.validator), " put up its bond"],
+  ValidatorQueried: (e) =>
+    e.deadline ? "The standby asked the validator for a sign of life" : "The validator answered",
+  TakenOver: () => "The standby took the job over",
+  JobStopping: (e) => [`The job is ${e.reason}, and ends with this round `, e.note && quote(e.note)],
+  AttemptDropped: (e, round) => [
+    `Round ${round} was given up, and the validator's bond paid its seats `,
+    money(sum(e.amounts)),
+  ],
+  QuorumReached: (e, round) =>
+    `Round ${round} has its quorum, and goes on without ${count(e.latecomers.length, "pipeline")}`,
+  LateWorkSealed: (e, round) =>
+    `Pipeline ${e.pipeline}'s late work on round ${round} takes no more commitments`,
+  LateWorkClosed: (e, round) => [
+    `Late work on round ${round} was judged, and paid `,
+    money(sum(e.wages)),
+  ],
+  LateWorkDropped: (e, round) => [
+    `Late work on round ${round} was never judged, and the validator's bond paid its seats `,
+    money(sum(e.amounts)),
+  ],
+  JobFinishing: () => "The job has had its last round, and ends with the last of its late work",
+  Resigned: (e) => [node(e.seat), e.at_close ? " resigns after this round" : " resigned"],
+  BondReleased: (e) => [node(e.seat), " has its bond back"],
+  DeadlineExtended: (_, round) => `The validator takes more time to judge round ${round}`,
+  PanelConvened: (e) =>
+    e.deadline
+      ? [`Appeal ${e.appeal} is heard by `, nodes(e.panel)]
+      : `Appeal ${e.appeal} needs another panel`,
+  VoteCommitted: (e) => [node(e.voter), ` cast a secret vote on appeal ${e.appeal}`],
+  PanelPaid: (e) => [`The panel's ${count(e.members.length, "member")} earned `, money(e.fee), " each"],
+};
+
+export const KINDS = Object.keys(SENTENCES).toSorted();
+
+export function entryTable(entries, scope) {
+  if (!entries.length) return empty("No entries match.");
+  const job = ({ job, contract }) => job && jobLink(job, contract);
+  const sentence = ({ id, kind, details, round }) => [
+    SENTENCES[kind](details, round),
+    scope === "transaction" &&
+      h(
+        "details",
+        { "data-key": id },
+        h("summary", "Fields"),
+        h("pre", JSON.stringify(details, null, 2)),
+      ),
+  ];
+  const transaction = ({ source }) => traced(source, h("span.hex", short(source.transaction)));
+  const columns = [
+    ["Time", (entry) => when(entry.source), ".time.bare"],
+    ["Event", (entry) => entry.kind, ".kind.bare"],
+    scope !== "job" && ["Job", job, ".bare"],
+    ["What", sentence, ".prose"],
+    ["Block", (entry) => entry.source.block, ".number.minor"],
+    ["Transaction", transaction, ".number.minor"],
+  ];
+  return table("entries", columns, entries);
+}
