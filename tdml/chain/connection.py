@@ -2,17 +2,18 @@
 
 import contextlib
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
 from typing import Any
 
 from tdml.chain.dev import DEV_CHAIN_CLIENT
 from tdml.chain.errors import ChainError as ChainError
+from tdml.chain.errors import RateLimitedError as RateLimitedError
 from tdml.chain.errors import RevertError as RevertError
 from tdml.chain.errors import RpcRefusedError as RpcRefusedError
 from tdml.chain.errors import UnreachableError as UnreachableError
 from tdml.chain.provider import Provider
-from tdml.chain.subscription import HeadSubscription
+from tdml.chain.subscription import HeadSubscription, Topics
 from tdml.core import Record
 from tdml.wallet import Address, checksummed
 
@@ -68,10 +69,17 @@ class Connection(Provider):
     request and says nothing gets `answer_seconds`, since it may only be busy.
     """
 
-    def __init__(self, rpc_url: str, *, answer_seconds: float = 15.0) -> None:
+    def __init__(
+        self,
+        rpc_url: str | Sequence[str],
+        *,
+        answer_seconds: float = 15.0,
+        max_fee_wei: int | None = None,
+    ) -> None:
         super().__init__(rpc_url, answer_seconds)
+        self.max_fee_wei = max_fee_wei
+        """The most that a sender on this connection pays for a unit of gas. None is the default."""
         self._heads: dict[int, HeadSubscription] = {}
-        self._log_span_blocks: int | None = None
 
     def __repr__(self) -> str:
         return f"Connection({self.origin})"
@@ -79,7 +87,7 @@ class Connection(Provider):
     @cached_property
     @expecting_answers()
     def chain_id(self) -> int:
-        return int(self.request("eth_chainId"), 16)
+        return self._chain_id or int(self.request("eth_chainId"), 16)
 
     @cached_property
     def is_dev_chain(self) -> bool:
@@ -95,20 +103,22 @@ class Connection(Provider):
         return self._heads.setdefault(os.getpid(), HeadSubscription(self))
 
     @expecting_answers()
-    def call(self, to: Address, data: bytes) -> bytes:
-        """Run a read-only call against the latest state."""
-        return _bytes(self.request("eth_call", [{"to": to, "data": "0x" + data.hex()}, "latest"]))
+    def call(self, to: Address, data: bytes, block: int | None = None) -> bytes:
+        """Run a read-only call against the state after `block`, or else the latest."""
+        return _bytes(
+            self.request("eth_call", [{"to": to, "data": "0x" + data.hex()}, _tag(block)])
+        )
 
     @expecting_answers()
-    def balance(self, address: Address) -> int:
-        return int(self.request("eth_getBalance", [address, "latest"]), 16)
+    def balance(self, address: Address, block: int | None = None) -> int:
+        return int(self.request("eth_getBalance", [address, _tag(block)]), 16)
 
     @expecting_answers()
     def gas_price(self) -> int:
         return int(self.request("eth_gasPrice"), 16)
 
-    def code(self, address: Address) -> bytes:
-        return _bytes(self.request("eth_getCode", [address, "latest"]))
+    def code(self, address: Address, block: int | None = None) -> bytes:
+        return _bytes(self.request("eth_getCode", [address, _tag(block)]))
 
     @expecting_answers()
     def block(self, number: int | str) -> BlockHeader | None:
@@ -142,29 +152,31 @@ class Connection(Provider):
         first_block: int,
         last_block: int,
         topic: bytes | None = None,
+        *,
+        topics: Topics = (),
     ) -> list[Log]:
         """Every log of `addresses` in the blocks, both ends included, in the chain's order.
 
-        With `topic`, only those of that event.
+        With `topic`, only those of that event. With `topics`, only those that pass that filter.
         """
-        wanted = {"address": list(addresses)} | ({"topics": ["0x" + topic.hex()]} if topic else {})
+        wanted: dict[str, object] = {"address": list(addresses)}
+        if topic:
+            wanted["topics"] = ["0x" + topic.hex()]
+        elif topics:
+            wanted["topics"] = [[f"0x{t.hex()}" for t in some] if some else None for some in topics]
         found: list[Any] = []
         while first_block <= last_block:
-            span = last_block - first_block + 1
-            span = min(span, self._log_span_blocks or span)
+            span = min(last_block - first_block + 1, self.endpoint.log_range.blocks)
             blocks = {"fromBlock": hex(first_block), "toBlock": hex(first_block + span - 1)}
             try:
                 found += self.request("eth_getLogs", [wanted | blocks])
-            except RpcRefusedError:
-                # Every provider words its limit differently, so any refusal halves the range.
-                if span == 1:
-                    self._log_span_blocks = None
+            except RpcRefusedError as error:
+                # Every provider words its limit differently, so any refusal narrows the range.
+                if not self.endpoint.log_range.note_refusal(span, error.reason):
                     raise
-                self._log_span_blocks = span // 2
-                continue
-            first_block += span
-            if span == self._log_span_blocks:  # One crowded stretch must not slow all the rest.
-                self._log_span_blocks = span + span // 8 + 1
+            else:
+                self.endpoint.log_range.note_success(span)
+                first_block += span
         return self.parse_logs(found)
 
     def parse_header(self, entry: Any) -> BlockHeader:
@@ -209,6 +221,10 @@ class Connection(Provider):
         if block is None:
             raise UnreachableError(f"The chain at {self.origin} reorganised in mid-read. Retry.")
         return int(block["timestamp"], 16)
+
+
+def _tag(block: int | None) -> str:
+    return "latest" if block is None else hex(block)
 
 
 def _bytes(text: str) -> bytes:

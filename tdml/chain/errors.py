@@ -11,12 +11,28 @@ class UnreachableError(ChainError):
     """The node gives no usable answer for now. Asking again later may work."""
 
 
+class RateLimitedError(UnreachableError):
+    """The provider wants fewer calls, or its quota is spent. It asks for `retry_seconds`, or 0."""
+
+    def __init__(self, message: str, retry_seconds: float = 0.0) -> None:
+        super().__init__(message)
+        self.retry_seconds = retry_seconds
+
+
 class RpcRefusedError(ChainError):
     """The node understood a request and refused it. `reason` is in the node's own words."""
 
     def __init__(self, message: str, reason: str = "") -> None:
         super().__init__(message)
         self.reason = reason
+
+
+class WrongUrlError(RpcRefusedError):
+    """What answers at a URL is no Ethereum node, or does not take the key."""
+
+
+class WrongChainError(ChainError):
+    """Two URLs that should stand in for each other are of different chains."""
 
 
 class RevertError(ChainError):

@@ -1,179 +1,253 @@
-"""web3.py's HTTP provider, with its faults turned into TDML's errors and no secret in any."""
+"""Calls one chain through one URL or several, and rides out faults and rate limits."""
 
-import io
+import contextlib
 import logging
-import os
+import math
 import re
-import ssl
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from concurrent.futures import wait
+from contextvars import ContextVar
+from functools import partial
 from typing import Any
-from urllib.parse import unquote, urlsplit
 
-import requests
-import urllib3
-from web3 import HTTPProvider
-from web3.types import RPCEndpoint
-
-from tdml.chain.errors import ChainError, RevertError, RpcRefusedError, UnreachableError
-from tdml.core.retry import retry
-
-CONNECT_SECONDS = 2.0
+from tdml.chain.endpoint import CONNECT_SECONDS as CONNECT_SECONDS
+from tdml.chain.endpoint import Endpoint
+from tdml.chain.errors import (
+    ChainError,
+    RateLimitedError,
+    UnreachableError,
+    WrongChainError,
+    WrongUrlError,
+)
+from tdml.core.background import in_background
 
 _RETRY_SECONDS = 1.5
-_MAX_ANSWER_BYTES = 128 << 20
-_TRANSIENT_CODES = (-32603, -32005, -32002, 429)
-_TRANSIENT = re.compile(
-    r"header not found|unknown block|time[d ]*out|try again|rate.?limit|too many requests|"
-    r"temporar|unavailable|busy|in progress",
-    re.IGNORECASE,
-)
-_LASTING = re.compile(
-    r"range|results|too (large|big|many (logs|blocks))|size|nonce|underpriced|funds|already|"
-    r"out ?of ?gas|evm error",
-    re.IGNORECASE,
-)
-_ERROR_OBJECT = re.compile(rb'"error"\s*:\s*\{')
-_secrets: set[str] = set()
+_REVIEW_SECONDS = 60.0
+_MAX_REVIEW_SECONDS = 900.0
+_NOTICE_SECONDS = 3.0
+_BETWEEN_URLS = re.compile(r"[\s,;]+(?=[a-zA-Z]+://)")
+_rate_limit_seconds = ContextVar("rate_limit_seconds", default=120.0)
+
+_log = logging.getLogger(__name__)
 
 
-class _Session(requests.Session):
-    """For one URL and one set of headers. Preparing those anew would be a third of each call."""
+@contextlib.contextmanager
+def waiting_out_rate_limits(seconds: float) -> Iterator[None]:
+    """How long each call of this thread waits before it raises `RateLimitedError`."""
+    token = _rate_limit_seconds.set(seconds)
+    try:
+        yield
+    finally:
+        _rate_limit_seconds.reset(token)
 
-    _prepared: requests.PreparedRequest | None = None
 
-    def post(self, url: Any, data: Any = None, json: Any = None, **options: Any) -> Any:
-        if self.cookies:  # such as a load balancer's, which can change with any answer
-            return super().post(url, data, json, **options)
-        headers = options.pop("headers", None)
-        if self._prepared is None:
-            self._prepared = self.prepare_request(requests.Request("POST", url, headers))
-        request = self._prepared.copy()
-        request.body = data
-        request.prepare_content_length(data)
-        return self.send(request, proxies={}, **options)
+def split_urls(rpc_url: str | Sequence[str]) -> list[str]:
+    """In order, once each. A comma within a URL's key or password stays where it is."""
+    texts = [rpc_url] if isinstance(rpc_url, str) else list(map(str, rpc_url))
+    urls = (url.strip(",; \t\r\n") for text in texts for url in _BETWEEN_URLS.split(text))
+    return list(dict.fromkeys(filter(None, urls))) or [""]
 
 
 class Provider:
-    """Calls skip web3's middleware and retries, which would add requests and resend others."""
+    """Uses one endpoint at a time, and the first of them whenever that is sound.
 
-    def __init__(self, rpc_url: str, answer_seconds: float) -> None:
-        try:
-            url = urlsplit(rpc_url.strip())
-            if url.scheme not in ("http", "https") or not url.hostname or url.port == 0:
-                raise ValueError
-        except ValueError:
-            raise ChainError(
-                "The RPC URL is not an http or https URL. Give one like http://127.0.0.1:8545."
-            ) from None
-        # Providers put API keys in the path and the query, so messages name the origin alone.
-        self.origin = f"{url.scheme}://{url.netloc.rpartition('@')[2]}"
-        target = (url.path.rstrip("/") or "/") + (f"?{url.query}" if url.query else "")
-        self.url = self.origin + target
-        login = [unquote(url.username or ""), unquote(url.password or "")]
-        basic_auth = ":".join(login) if any(login) else None
-        self.headers = urllib3.make_headers(basic_auth=basic_auth, basic_auth_encoding="utf-8")
-        _secrets.update(each for each in login + re.split("[/?&=]", target) if len(each) > 5)
-        self._answer_seconds = answer_seconds
-        self._http: dict[int, HTTPProvider] = {}
+    It changes to another only once that has shown the same chain id, and the newest block that
+    was seen so far. So nonces, receipts and state never go back in time.
+    """
+
+    def __init__(self, rpc_url: str | Sequence[str], answer_seconds: float) -> None:
+        urls = split_urls(rpc_url)
+        names = [f"RPC URL {n + 1}" if len(urls) > 1 else "The RPC URL" for n in range(len(urls))]
+        self.endpoints = tuple(map(Endpoint, urls, [answer_seconds] * len(urls), names))
+        self.endpoint = self.endpoints[0]
+        """The one in use."""
+        self.switches = 0
+        """How often `endpoint` has changed."""
+        self._chain_id: int | None = None
+        self._chain_ids: dict[Endpoint, int] = {}
+        self._height, self._height_since = 0, time.monotonic()
+        self._review_seconds, self._reviewed = _REVIEW_SECONDS, time.monotonic()
+        self._switched = self._noticed = -math.inf
+        self._failures: dict[str, int] = {}
+
+    @property
+    def origin(self) -> str:
+        """Names the endpoint in use, without any key."""
+        return self.endpoint.origin
+
+    @property
+    def url(self) -> str:
+        return self.endpoint.url
+
+    @property
+    def headers(self) -> dict[str, str]:
+        return self.endpoint.headers
+
+    @property
+    def proxy(self) -> str | None:
+        return self.endpoint.proxy.url if self.endpoint.proxy else None
+
+    @property
+    def calls(self) -> int:
+        """The requests that have been sent, repeats included."""
+        return sum(each.calls for each in self.endpoints)
 
     def request(self, method: str, params: Sequence[object] = ()) -> Any:
         """The JSON result of one call. It may be sent more than once, so it must be idempotent."""
-        deadline = time.monotonic() + _RETRY_SECONDS
-        return retry(
-            lambda: self._result(method, self._post(method, params)),
-            on=UnreachableError,
-            stop_if=lambda _: time.monotonic() > deadline,
-            pause_seconds=0.02,
-            max_pause_seconds=0.3,
-        )
+        began = limited_at = time.monotonic()
+        left: set[Endpoint] = set()
+        while True:
+            endpoint, not_before = self.endpoint, 0.0
+            throttle = endpoint.throttle
+            error = throttle.problem
+            if throttle.take_turn():
+                try:
+                    return self._call(endpoint, method, params)
+                except (UnreachableError, WrongUrlError) as failure:
+                    # Other methods' successes end the throttle's pause, but not this one.
+                    failures = self._failures[method] = min(self._failures.get(method, 0) + 1, 9)
+                    error, not_before = failure, time.monotonic() + 0.01 * 2**failures
+            if error and endpoint not in left and self._leave(endpoint, str(error)):
+                left.add(endpoint)
+                continue
+            if isinstance(error, RateLimitedError):
+                give_up, limited_at = began + _rate_limit_seconds.get(), time.monotonic()
+                if time.monotonic() + throttle.wait_seconds > give_up:
+                    raise error
+                self._notice(error, began)
+            elif isinstance(error, WrongUrlError) and throttle.failed_at >= began:
+                raise error
+            elif error and throttle.failed_at >= began:  # An older fault may be over.
+                give_up = limited_at + _RETRY_SECONDS
+                if max(not_before, time.monotonic() + throttle.wait_seconds) > give_up:
+                    time.sleep(max(0.0, give_up - time.monotonic()))
+                    raise error
+            time.sleep(max(not_before - time.monotonic(), min(throttle.wait_seconds, 0.1)))
+            left.clear()
 
-    def _http_provider(self) -> HTTPProvider:
-        # A forked child must not talk over its parent's sockets.
-        if (provider := self._http.get(os.getpid())) is None:
-            session = _Session()
-            session.trust_env = False  # It would search for proxies and logins at every call.
-            trusted = ssl.get_default_verify_paths()  # The system's, which may add a private CA.
-            session.verify = trusted.cafile or trusted.capath or True
-            session.headers.update(self.headers)
-            session.hooks["response"].append(self._read_body)
-            options = {"timeout": (CONNECT_SECONDS, self._answer_seconds), "allow_redirects": False}
-            provider = HTTPProvider(self.url, options, session, exception_retry_configuration=None)
-            self._http = {os.getpid(): provider}
-        return provider
+    def fail_over(self, reason: str) -> bool:
+        """The endpoint in use lags or lacks history. False if no other can take over for now."""
+        return self._leave(self.endpoint, reason)
 
-    def _read_body(self, response: requests.Response, **_: object) -> None:
-        body = response.raw.read(_MAX_ANSWER_BYTES + 1, decode_content=True)
-        if len(body) > _MAX_ANSWER_BYTES:
-            response.close()
-            raise RpcRefusedError(f"{self.origin} sent over {_MAX_ANSWER_BYTES} bytes.")
-        response.raw = io.BytesIO(body)
-        if response.status_code != 200 and b'"jsonrpc"' in body and _ERROR_OBJECT.search(body):
-            response.status_code = 200  # web3 would drop the node's own reason.
+    def _call(self, endpoint: Endpoint, method: str, params: Sequence[object]) -> Any:
+        if len(self.endpoints) > 1:
+            if self._chain_id is None:
+                self._compare_chains()
+            self._check_chain(endpoint)
+        result = endpoint.request(method, params)
+        self._failures.pop(method, None)
+        if len(self.endpoints) > 1:
+            self._note_height(method, params, result)
+            if time.monotonic() > self._reviewed + self._review_seconds:
+                self._reviewed = time.monotonic()
+                in_background(self._review)
+        return result
 
-    def _post(self, method: str, params: Sequence[object]) -> Any:
-        # The libraries' errors quote the URL, so none is passed on or chained.
+    def _compare_chains(self) -> None:
+        """A mistake in a spare URL must show at the start, and not on the day that it is needed."""
+        ready = [each for each in self.endpoints if each is self.endpoint or not each.problem]
+        wait([in_background(partial(self._ask_chain_id, each)) for each in ready], CONNECT_SECONDS)
+        known = {n: self._chain_ids.get(each) for n, each in enumerate(self.endpoints)}
+        if len(set(known.values()) - {None}) > 1:
+            chains = ", ".join(
+                f"URL {n + 1} ({self.endpoints[n].origin}) is chain {chain_id}"
+                for n, chain_id in known.items()
+                if chain_id is not None
+            )
+            raise WrongChainError(f"The RPC URLs differ: {chains}. Give URLs of one chain only.")
+        self._chain_id = next((each for each in known.values() if each is not None), None)
+
+    def _ask_chain_id(self, endpoint: Endpoint) -> int:
+        if endpoint not in self._chain_ids:
+            self._chain_ids[endpoint] = _ask_number(endpoint, "eth_chainId")
+        return self._chain_ids[endpoint]
+
+    def _check_chain(self, endpoint: Endpoint) -> None:
+        chain_id = self._ask_chain_id(endpoint)
+        self._chain_id = self._chain_id or chain_id
+        if chain_id != self._chain_id:
+            error = WrongUrlError(
+                f"{endpoint.origin} is chain {chain_id}, and the other RPC URLs are chain "
+                f"{self._chain_id}. Give URLs of one chain only."
+            )
+            endpoint.throttle.note_failure(time.monotonic(), error)
+            raise error
+
+    def _note_height(self, method: str, params: Sequence[object], result: Any) -> None:
+        with contextlib.suppress(KeyError, TypeError, ValueError):
+            if method == "eth_blockNumber":
+                self.note_block(int(result, 16))
+            elif method == "eth_getBlockByNumber" and params[0] != "pending":
+                self.note_block(int(result["number"], 16))
+            elif method == "eth_getTransactionReceipt" and int(result["blockHash"], 16):
+                self.note_block(int(result["blockNumber"], 16))
+
+    def note_block(self, number: int) -> None:
+        """This block has been seen, so an endpoint that lacks it cannot take over."""
+        if number > self._height:
+            self._height, self._height_since = number, time.monotonic()
+
+    def _leave(self, endpoint: Endpoint, reason: str) -> bool:
+        at = self.endpoints.index(endpoint)
+        for other in self.endpoints[at + 1 :] + self.endpoints[:at]:
+            if self.endpoint is endpoint and self._has_block(other, self._height):
+                self._switch(endpoint, other, reason)
+        return self.endpoint is not endpoint
+
+    def _has_block(self, endpoint: Endpoint, number: int) -> bool:
+        if endpoint.problem and not endpoint.throttle.take_turn():
+            return False
+        began = time.monotonic()
         try:
-            return self._http_provider().make_request(RPCEndpoint(method), params)
-        except requests.HTTPError as error:
-            status = error.response.status_code if error.response is not None else 500
-            cause = f"HTTP status {status}"
-            if status < 500 and status not in (408, 429):
-                raise self._not_a_node(cause) from None
-        except (requests.ReadTimeout, urllib3.exceptions.ReadTimeoutError):
-            cause = f"no answer in {self._answer_seconds:g} s"
-        except (OSError, urllib3.exceptions.HTTPError) as error:
-            found = re.search(r"\[(?:Errno -?\d+|SSL[^]]*)\] ([^'\"()]+)", str(error))
-            cause = _redact(found[1].strip()) if found else "the connection failed"
-        except (ValueError, RecursionError):
-            raise self._not_a_node("something other than JSON") from None
-        raise self._unreachable(cause)
+            self._check_chain(endpoint)
+            height = _ask_number(endpoint, "eth_blockNumber")
+        except ChainError:
+            return False
+        if height < min(number, self._height):
+            behind = f"{endpoint.origin} is at block {height}, and {self._height} has been seen."
+            endpoint.throttle.note_failure(began, UnreachableError(behind))
+        return height >= number
 
-    def _result(self, method: str, answer: Any) -> Any:
-        match answer:
-            case {"error": dict(failure)}:
-                reason = _redact(str(failure.get("message", "")))[:300]
-            case {"result": result}:
-                return result
-            case _:
-                raise self._not_a_node("no JSON-RPC result")
-        if failure.get("code") == 3 or "revert" in reason.lower():
-            raise RevertError(f"The contract refused the call: {reason}.", _revert_data(failure))
-        transient = failure.get("code") in _TRANSIENT_CODES or _TRANSIENT.search(reason)
-        if transient and not _LASTING.search(reason):
-            raise self._unreachable(f"it keeps answering {method} with {reason!r}")
-        raise RpcRefusedError(f"The chain at {self.origin} refused {method}: {reason}.", reason)
+    def _review(self) -> None:
+        """Go back to an earlier endpoint that is sound again, or leave one that has stalled."""
+        used = self.endpoint
+        for other in self.endpoints[: self.endpoints.index(used)]:
+            if self._has_block(other, self._height):
+                return self._switch(used, other, f"{other.origin} answers again.")
+        if time.monotonic() - self._height_since < _REVIEW_SECONDS:
+            return None
+        with contextlib.suppress(ChainError):  # Perhaps nobody has asked for the head.
+            self.note_block(_ask_number(used, "eth_blockNumber"))
+        for other in self.endpoints:
+            if other is not used and self._has_block(other, self._height + 3):
+                return self._switch(used, other, f"{used.origin} stays at block {self._height}.")
+        return None
 
-    def _unreachable(self, cause: str) -> UnreachableError:
-        return UnreachableError(
-            f"Cannot reach the chain at {self.origin}: {cause}. "
-            "Check that it is running and that the RPC URL is right."
-        )
+    def _switch(self, old: Endpoint, new: Endpoint, reason: str) -> None:
+        if self.endpoint is not old:
+            return
+        now = time.monotonic()
+        if old is self.endpoints[0]:  # One that fails again at once is given longer to mend.
+            again = now - self._switched < self._review_seconds
+            longer = min(2 * self._review_seconds, _MAX_REVIEW_SECONDS)
+            self._review_seconds = longer if again else _REVIEW_SECONDS
+        level = logging.WARNING if now - self._switched > _NOTICE_SECONDS else logging.DEBUG
+        self.switches += 1
+        self.endpoint, self._switched, self._reviewed = new, now, now
+        number = self.endpoints.index(new) + 1
+        _log.log(level, "%s Changing to RPC URL %d, %s.", reason, number, new.origin)
 
-    def _not_a_node(self, answer: str) -> RpcRefusedError:
-        return RpcRefusedError(
-            f"{self.origin} answered with {answer}. "
-            "Check that the RPC URL names an Ethereum node, and any key in it."
-        )
-
-
-def _revert_data(failure: dict[str, Any]) -> bytes:
-    data = failure.get("data")
-    data = data.get("data") if isinstance(data, dict) else data
-    found = re.search(r"0x((?:[0-9a-fA-F]{2})*)\Z", data) if isinstance(data, str) else None
-    return bytes.fromhex(found[1]) if found else b""
+    def _notice(self, error: RateLimitedError, began: float) -> None:
+        now = time.monotonic()
+        lasting = now + self.endpoint.throttle.wait_seconds - began > _NOTICE_SECONDS
+        if lasting and now - self._noticed > _MAX_REVIEW_SECONDS:
+            self._noticed = now
+            _log.warning("%s Slowing down.", error)
 
 
-def _redact(text: str) -> str:
-    for secret in sorted(_secrets, key=len, reverse=True):
-        text = text.replace(secret, "***")
-    return text
-
-
-def _redact_record(record: logging.LogRecord) -> bool:
-    record.msg, record.args = _redact(record.getMessage()), ()
-    return True
-
-
-for _name in (HTTPProvider.logger.name, "urllib3.connectionpool", "urllib3.connection"):
-    logging.getLogger(_name).addFilter(_redact_record)
+def _ask_number(endpoint: Endpoint, method: str) -> int:
+    try:
+        return int(endpoint.request(method), 16)
+    except (TypeError, ValueError):
+        raise UnreachableError(f"{endpoint.origin} gave a malformed answer to {method}.") from None

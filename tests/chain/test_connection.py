@@ -52,7 +52,7 @@ def test_no_library_logs_the_urls_secrets(anvil_url, caplog):
 
 
 def test_an_endless_answer_is_cut_off(monkeypatch):
-    monkeypatch.setattr("tdml.chain.provider._MAX_ANSWER_BYTES", 1000)
+    monkeypatch.setattr("tdml.chain.endpoint._MAX_ANSWER_BYTES", 1000)
     with Proxy() as proxy:
         proxy.fail("eth_chainId", {"result": "0" * 2000})
         connection = Connection(proxy.url)
