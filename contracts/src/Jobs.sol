@@ -52,6 +52,19 @@ contract Jobs is EIP712, Multicall {
         address[] members;
     }
 
+    /// @dev Enough of a job to find its events, and to tell whether a reader has them all.
+    struct Outline {
+        uint32 id; // Zero if there is no such job.
+        Status status;
+        address validator;
+        address firstValidator;
+        uint40 deadline;
+        uint32 attempts;
+        uint32 eventCount;
+        uint40 postedAt;
+        uint48 postedBlock;
+    }
+
     uint256 public constant VERSION = 2;
 
     Registry public immutable registry;
@@ -302,6 +315,42 @@ contract Jobs is EIP712, Multicall {
         returns (uint32 minTimeout, uint96 panelBond, uint32 eventCount, address[] memory listed)
     {
         return (_network.minTimeout, _network.panelBond, _network.eventCount, _network.volunteers);
+    }
+
+    /// @notice The count of events in the registry's series, this contract's, and these jobs'.
+    function outlines(uint256[] calldata ids)
+        external
+        view
+        returns (uint64 registryEvents, uint32 ownEvents, uint32 lastJob, Outline[] memory jobs)
+    {
+        jobs = new Outline[](ids.length);
+        for (uint256 i = 0; i < ids.length; ++i) {
+            (Job storage job, Outline memory found) = (_jobs[ids[i]], jobs[i]);
+            found.id = job.id;
+            found.status = job.status;
+            found.validator = job.validator;
+            found.firstValidator = job.terms.validator;
+            found.deadline = job.deadline;
+            found.attempts = job.serial;
+            found.eventCount = job.eventCount;
+            found.postedAt = job.postedAt;
+            found.postedBlock = job.postedBlock;
+        }
+        return (registry.eventCount(), _network.eventCount, jobCount, jobs);
+    }
+
+    /// @notice One bit for each of the 256 job numbers from `first` on, the lowest bit first.
+    function jobBits(uint256 first) external view returns (uint256 posted, uint256 settled) {
+        for (uint256 i = 0; i < 256 && first + i <= jobCount; ++i) {
+            Job storage job = _jobs[first + i];
+            if (job.validator != address(0)) posted |= 1 << i;
+            if (job.status == Status.Settled) settled |= 1 << i;
+        }
+    }
+
+    /// @notice The pools of a volunteer that `settings` lists.
+    function poolsOf(address node) external view returns (bytes32[] memory) {
+        return _network.volunteer[node].pools;
     }
 
     function summary(uint256 id) external view returns (Summary memory found) {

@@ -29,6 +29,8 @@ library Lifecycle {
         job.budget = posting.budget;
         job.models[0] = terms.model;
         job.stopping = EndReason.None;
+        job.postedAt = uint40(block.timestamp);
+        job.postedBlock = uint48(block.number);
         job.deadline = Rules.fromNow(terms.hireTimeout);
 
         uint256 needed = terms.rounds * job.roundCost();

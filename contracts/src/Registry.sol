@@ -3,7 +3,9 @@ pragma solidity 0.8.30;
 
 import {IERC20, SafeERC20} from "@openzeppelin/contracts/token/ERC20/utils/SafeERC20.sol";
 import {Address} from "@openzeppelin/contracts/utils/Address.sol";
+import {Create2} from "@openzeppelin/contracts/utils/Create2.sol";
 import {ReentrancyGuard} from "@openzeppelin/contracts/utils/ReentrancyGuard.sol";
+import {Math} from "@openzeppelin/contracts/utils/math/Math.sol";
 import {SafeCast} from "@openzeppelin/contracts/utils/math/SafeCast.sol";
 
 import "./Errors.sol";
@@ -30,6 +32,21 @@ contract Registry is ReentrancyGuard {
         Role role;
     }
 
+    struct Entry {
+        address listing; // Its code is a zero byte, and then the listing.
+        uint40 registeredAt;
+        uint48 registeredBlock; // On some rollups, a block of the parent chain.
+        bool revoked; // Ever.
+    }
+
+    /// @dev What `members` returns.
+    struct Member {
+        address node;
+        Account account;
+        Entry entry;
+        bytes listingCode;
+    }
+
     address public immutable owner;
     /// @notice Zero for ether.
     IERC20 public immutable token;
@@ -41,6 +58,10 @@ contract Registry is ReentrancyGuard {
     mapping(address node => mapping(address jobs => bool)) public authorized;
     mapping(address node => mapping(address jobs => uint128)) public bonds;
     mapping(address node => Account) private _accounts;
+    mapping(address node => Entry) private _entries;
+    /// @dev Everyone who has registered, or been admitted or revoked. With the entries, it serves
+    /// readers whose RPC node has pruned the events.
+    address[] private _members;
 
     /// @param firstBlock_ As the chain's nodes count. On some rollups `block.number` is not that.
     constructor(IERC20 token_, uint256 firstBlock_) {
@@ -50,7 +71,7 @@ contract Registry is ReentrancyGuard {
     }
 
     /// @notice Join or replace the listing, authorize a jobs contract, and add to the stake.
-    /// @param listing How to reach the node, and what it offers. It is kept in the event alone.
+    /// @param listing How to reach the node, and what it offers.
     function register(Role role, bytes calldata listing, address jobs, uint128 amount)
         external
         payable
@@ -58,6 +79,13 @@ contract Registry is ReentrancyGuard {
         require(listing.length <= MAX_LISTING_BYTES, TooLong(listing.length, MAX_LISTING_BYTES));
         Account storage node = _accounts[msg.sender];
         require(role == node.role || node.locked == 0, RoleInUse(node.locked));
+        _enrol(msg.sender);
+        Entry storage entry = _entries[msg.sender];
+        if (!node.registered) {
+            entry.registeredAt = uint40(block.timestamp);
+            entry.registeredBlock = uint48(block.number);
+        }
+        entry.listing = _storeAsCode(listing);
         node.registered = true;
         node.role = role;
         emit Registered(msg.sender, ++eventCount, role, listing);
@@ -96,6 +124,7 @@ contract Registry is ReentrancyGuard {
     /// @notice Let `node` be a job's validator or sit on a panel.
     function admit(address node) external {
         require(msg.sender == owner, NotOwner(owner));
+        _enrol(node);
         _accounts[node].admitted = true;
         emit Admitted(node, ++eventCount);
     }
@@ -103,6 +132,8 @@ contract Registry is ReentrancyGuard {
     /// @notice The owner, or a contract that holds a validator's bond, takes its admission back.
     function revoke(address node) external {
         require(msg.sender == owner || bonds[node][msg.sender] != 0, NotOwner(owner));
+        _enrol(node);
+        _entries[node].revoked = true;
         _accounts[node].admitted = false;
         emit Revoked(node, ++eventCount);
     }
@@ -136,6 +167,15 @@ contract Registry is ReentrancyGuard {
         return _accounts[node];
     }
 
+    /// @notice Up to `most` of those who have registered, or been admitted or revoked.
+    function members(uint256 first, uint256 most) external view returns (Member[] memory found) {
+        found = new Member[](Math.min(most, Math.saturatingSub(_members.length, first)));
+        for (uint256 i = 0; i < found.length; ++i) {
+            address node = _members[first + i];
+            found[i] = Member(node, _accounts[node], _entries[node], _entries[node].listing.code);
+        }
+    }
+
     function isValidator(address node) external view returns (bool) {
         return _accounts[node].admitted && _accounts[node].role == Role.Validator;
     }
@@ -151,6 +191,21 @@ contract Registry is ReentrancyGuard {
         _collect(amount);
         _accounts[msg.sender].stake += amount;
         _report(msg.sender);
+    }
+
+    function _enrol(address node) private {
+        Account storage known = _accounts[node];
+        if (!known.registered && !known.admitted && !_entries[node].revoked) _members.push(node);
+    }
+
+    /// @dev A byte of code costs 200 gas, and a byte of storage 690. Data that was stored before
+    /// costs nothing. The leading zero is `STOP`, so none of it can run.
+    function _storeAsCode(bytes calldata data) private returns (address where) {
+        // PUSH2 size, DUP1, PUSH1 10, PUSH0, CODECOPY, PUSH0, RETURN
+        bytes memory creation =
+            bytes.concat(hex"61", bytes2(uint16(data.length + 1)), hex"80600a5f395ff300", data);
+        where = Create2.computeAddress(0, keccak256(creation));
+        if (where.code.length == 0) where = Create2.deploy(0, 0, creation);
     }
 
     function _apply(Transfer calldata change) private {

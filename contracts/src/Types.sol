@@ -272,6 +272,8 @@ struct Job {
     uint96 auditedBill;
     bytes32 secretHash;
     uint40 pacedUntil; // When its closes would be over, had each taken a `roundInterval`.
+    uint40 postedAt;
+    uint48 postedBlock; // On some rollups, a block of the parent chain.
     Terms terms;
     address[] panel;
     address[] members; // Everyone who has a seat, or worked in one.
