@@ -10,6 +10,7 @@ import pytest
 
 # Read when PyTorch is imported. An OpenMP thread that spins takes a core from the tests beside it.
 os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+os.environ["TDML_CACHE_DIR"] = ""  # Never the user's own. A test of the cache names a folder.
 # Daemons and workers import tests too, and must find our `benchmarks` before a library's.
 os.environ["PYTHONPATH"] = os.pathsep.join(
     filter(None, [str(Path(__file__).parents[1]), os.environ.get("PYTHONPATH")])

@@ -1,6 +1,9 @@
 """The contracts' whole state, folded from their events."""
 
+import copy
 from collections import Counter
+from collections.abc import Sequence
+from typing import Self
 
 from msgspec import field
 
@@ -29,26 +32,40 @@ class Ledger:
 
     One thread applies; any number may read. Records are replaced and never changed, and a dict
     is replaced whenever it gains a key, so a reader can iterate over it without a lock. Take
-    `jobs`, `nodes` and `balances` afresh each time. After a reorganisation, start a new ledger.
-    Without a `deployment`, each event is read by the oldest version that defines it.
+    `jobs`, `nodes` and `balances` afresh each time. Without a `deployment`, each event is read by
+    the oldest version that defines it.
+
+    The fields that are annotated here are its whole state, and what a snapshot saves.
     """
+
+    jobs: dict[int, JobState]
+    nodes: dict[Address, NodeState]
+    """In order of registration."""
+    balances: dict[Address, int]
+    """What each address can withdraw. Clients, who never register, are here too."""
+    totals: dict[Address, Totals]
+    burnt: int = 0
+    """Slashed bonds and lost appeal bonds, in wei."""
+    admitted: frozenset[Address] = frozenset()
+    revoked: frozenset[Address] = frozenset()
+    """Those that have ever lost their admission, whether or not they have it again."""
+    event_counts: dict[str, int]
+    """For each series of numbered events, how many have been applied."""
 
     def __init__(self, deployment: Deployment | None = None, currency: Currency = ETHER) -> None:
         self.currency = currency
-        self.jobs: dict[int, JobState] = {}
-        self.nodes: dict[Address, NodeState] = {}
-        """In order of registration."""
-        self.balances: dict[Address, int] = {}
-        """What each address can withdraw. Clients, who never register, are here too."""
-        self.totals: dict[Address, Totals] = {}
-        self.burnt = 0
-        """Slashed bonds and lost appeal bonds, in wei."""
-        self.admitted: frozenset[Address] = frozenset()
-        self.revoked: frozenset[Address] = frozenset()
-        """Those that have ever lost their admission, whether or not they have it again."""
-        self.event_counts: dict[object, int] = {}
-        """For each series of numbered events, how many have been applied."""
+        self.jobs, self.nodes, self.balances, self.totals, self.event_counts = {}, {}, {}, {}, {}
         self._deployments = [deployment] if deployment else DEPLOYMENTS.values()
+
+    @property
+    def ledgers(self) -> "Sequence[Ledger]":
+        return (self,)
+
+    def copy(self) -> Self:
+        """It shares the records, and so costs little."""
+        twin = copy.copy(self)
+        vars(twin).update({k: v.copy() for k, v in vars(self).items() if isinstance(v, dict)})
+        return twin
 
     def apply(self, log: Log) -> Event | None:
         """Returns the event, or None for one that the contracts do not define."""

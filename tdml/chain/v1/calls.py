@@ -65,6 +65,8 @@ class Contracts:
     """The floor of every deadline, in seconds."""
     panel_bond = 0
     """What a validator locks in order to be drawn for panels."""
+    first_block_hash: str | None = None
+    """Once `cache.first_block_hash` has asked for it."""
 
     def __new__(cls, connection: Connection, address: Address, sender: object = None) -> Self:
         deployment = deployment_at(connection, parse_address(address))
