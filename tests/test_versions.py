@@ -151,7 +151,7 @@ def test_format_1_holds_no_setting_that_a_version_1_node_would_pass_over():
         ParameterGroup: "names lr settings rates optimizer",
         Notice: "name stages memory_bytes replay audit_rate aggregator top_k outer_momentum "
         "dataset execution_version patience work gas_price arithmetic audit service "
-        "epsilon delta",
+        "epsilon delta mode gradient extends",
         Column: "name spec lengths whole filler",
         Shard: "chunks batches lengths",
     }
@@ -182,3 +182,18 @@ def test_a_version_1_job_that_uses_anything_later_is_refused():
             FormatError, match=r"its execution version lacks|optimizer state at another"
         ):
             validate_spec(structs.replace(spec, **change), terms, old.notice)
+
+
+def test_a_notice_names_its_jobs_mode_truly_and_only_from_version_2_on():
+    settings = {"mode": "gradient", "consistency": 3}
+    old, new = (prepared(version, **settings) for version in (1, 2))
+    assert (old.notice.mode, old.notice.gradient) == (None, None)
+    assert (new.notice.mode, new.notice.gradient.max_staleness) == ("gradient", 3)
+    terms = terms_of(small_job(**settings), new)
+    validate_spec(new.spec, terms, new.notice)
+    synchronous = structs.replace(new.notice.gradient, synchronous=True)
+    for lie in ({"mode": "predict"}, {"mode": None}, {"gradient": synchronous}):
+        with pytest.raises(FormatError, match="another mode than its notice"):
+            validate_spec(new.spec, terms, structs.replace(new.notice, **lie))
+    with pytest.raises(FormatError, match="its execution version lacks"):
+        validate_spec(old.spec, terms, structs.replace(old.notice, mode="gradient"))

@@ -96,7 +96,9 @@ def prepare_extension(old: JobState, remote: RemoteJob, rounds: int, vault: Vaul
     snapshot = structs.replace(
         remote.fetch_model(outcome.model, lambda _: []), pipeline_states=states
     )
-    notice = structs.replace(notice, execution_version=version, work=None, gas_price=None)
+    notice = structs.replace(
+        notice, execution_version=version, work=None, gas_price=None, extends=old.id
+    )
     return write_spec(spec, notice, snapshot, old.terms.pipelines, vault)
 
 

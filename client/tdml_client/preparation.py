@@ -208,6 +208,8 @@ def write_spec(
             f"{format_bytes(MAX_SPEC_BYTES)}. It grows with the steps and the data: lower epochs "
             "or rounds, and extend the job later."
         )
+    if spec.execution_version > 1:
+        notice = mode_of(spec).announced(notice)
     spec_digest, model_digest = vault(SPEC).put(encoded), snapshot.write(vault(MODELS))
     blobs = {shard_name(number): shard.digests for number, shard in enumerate(spec.shards)} | {
         SPEC: [spec_digest],

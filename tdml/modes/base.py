@@ -4,6 +4,8 @@ from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
+from msgspec import structs
+
 from tdml.core import Digest, Record
 from tdml.judging.combiner import Combiner
 from tdml.modes.placement import Placement
@@ -116,6 +118,10 @@ class Mode(ABC):
             or ("quorum" in self.settings and spec.execution_version > 1),
             "has no validation set": bool(spec.folds),
         }
+
+    def announced(self, notice: Notice) -> Notice:
+        """The notice, with what it may say of the mode from execution version 2 on."""
+        return structs.replace(notice, mode=self.spec.mode, gradient=None)
 
     def default_top_k(self, pipelines: int) -> int:
         return pipelines if pipelines <= 2 else pipelines - round(0.3 * pipelines)

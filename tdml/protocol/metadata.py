@@ -155,6 +155,18 @@ class ServiceNotice(Record, frozen=True, kw_only=True):
     """How many the owner wants at first. It can ask for as many as the terms have pipelines."""
 
 
+class GradientNotice(Record, frozen=True, kw_only=True):
+    """How a job in gradient mode takes its steps."""
+
+    trainers: Count
+    replicas: Count
+    """The servers that hold each parameter."""
+    synchronous: bool
+    backup_workers: Count = 0
+    max_staleness: Count | None = None
+    coding: Label | None = None
+
+
 class Notice(Record, frozen=True, kw_only=True):
     """What applicants know of a job before they are hired, and the rules that it is judged by."""
 
@@ -184,6 +196,11 @@ class Notice(Record, frozen=True, kw_only=True):
     epsilon: Epsilon | None = None
     delta: Delta | None = None
     """Those of the recipe's `privacy`, if it has any."""
+    mode: Label | None = None
+    gradient: GradientNotice | None = None
+    """Both repeat the spec, which only hired nodes can read."""
+    extends: Count | None = None
+    """The job that the client says this one goes on from."""
 
     LATEST_FORMAT = 2
 
@@ -204,7 +221,7 @@ class Notice(Record, frozen=True, kw_only=True):
         """A node that reads only format 1 takes every job for execution version 1."""
         later: tuple[object, ...]
         later = self.patience, self.work, self.gas_price, self.arithmetic, self.audit, self.service
-        later += self.epsilon, self.delta
+        later += self.epsilon, self.delta, self.mode, self.gradient, self.extends
         return 1 if self.execution_version == 1 and all(each is None for each in later) else 2
 
 

@@ -56,6 +56,8 @@ def validate_spec(
         "lacks a rate for some step": all(len(g.rates) in (0, steps) for g in recipe.groups),
         "has parts that do not follow its blocks": spec.parts == parts,
         "trains a weight that no block uses": all(p.blocks for p in spec.parts if p.mutable),
+        "has another mode than its notice": (notice.mode, notice.gradient) == (None, None)
+        or notice == mode.announced(notice),
     }
     if broken := next((flaw for flaw, holds in rules.items() if not holds), None):
         raise FormatError(f"The job {broken}.")

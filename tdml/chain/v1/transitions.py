@@ -140,7 +140,9 @@ def step(event: events.JobEvent, job: state.JobState, at: state.Stamp) -> state.
             return with_current(job, commitments=open_attempt(job).commitments | first)
         case events.Equivocated():
             second = {event.seat: _signed(job, event.signed)}
+            stamps = open_attempt(job).equivocated_at | {event.seat: at}
             job = with_current(job, equivocated=open_attempt(job).equivocated | second)
+            job = with_current(job, equivocated_at=stamps)
             return replace(job, convicted=job.convicted | {event.seat})
         case events.Delivered():
             return with_current(job, delivered=open_attempt(job).delivered | {event.server})

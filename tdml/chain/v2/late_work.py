@@ -130,6 +130,7 @@ def _part_of(attempt: AttemptState, pipelines: tuple[PipelineState, ...]) -> Att
         committed_at=own(attempt.committed_at),
         delivered=attempt.delivered & seats,
         equivocated=own(attempt.equivocated),
+        equivocated_at=own(attempt.equivocated_at),
         challenges=own(attempt.challenges),
         previous_updates=own(attempt.previous_updates),
     )

@@ -204,7 +204,11 @@ def _closed(event: events.RoundClosed, job: JobState, at: Stamp) -> JobState:
     rollback = Rollback(said.forged_round, said.forger) if said.forged_round else None
     usage = {each.seat: each.usage_bps for each in event.judgements if each.usage_bps != BPS}
     outcome = attempt.outcome and replace(
-        attempt.outcome, rollback=rollback, audited=said.audited, usage_bps=usage
+        attempt.outcome,
+        rollback=rollback,
+        audited=said.audited,
+        usage_bps=usage,
+        credit=event.credit,
     )
     attempt = replace(attempt, outcome=outcome, over_event=event.number)
     after = replace(after, earned=earned, history=(*job.history, attempt), query_deadline=None)

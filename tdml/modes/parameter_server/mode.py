@@ -2,6 +2,8 @@
 
 from collections.abc import Mapping
 
+from msgspec import structs
+
 from tdml.core import Blobs, Digest, FormatError, JobError, TdmlError
 from tdml.judging.combiner import Assessment, Combination, Combiner, Inspection
 from tdml.judging.context import Deliveries
@@ -14,7 +16,7 @@ from tdml.modes.parameter_server.server import GradientServer
 from tdml.modes.parameter_server.trainer import GradientTrainer
 from tdml.modes.volumes import Volumes, bytes_of, mutable_bytes, optimizer_bytes
 from tdml.proof.executor import STORE_FAULTS
-from tdml.protocol.metadata import Notice
+from tdml.protocol.metadata import GradientNotice, Notice
 from tdml.protocol.terms import Terms
 from tdml.training.evaluation import Score
 from tdml.training.parts import Snapshot
@@ -110,6 +112,18 @@ class ParameterServer(Mode):
             "has another number of servers than its terms, or too few trainers": seated,
             "is in gradient mode, yet has stages": notice.stages == len(self.spec.blocks) == 1,
         }
+
+    def announced(self, notice: Notice) -> Notice:
+        config, code = self.config, self.config.coding
+        gradient = GradientNotice(
+            trainers=config.trainers,
+            replicas=config.replicas,
+            synchronous=config.synchronous,
+            backup_workers=config.backup_workers,
+            max_staleness=config.max_staleness,
+            coding=f"{code.family}:{code.scheme}:{code.m}" if code else None,
+        )
+        return structs.replace(super().announced(notice), gradient=gradient)
 
     def first_snapshot(self, parts: tuple[Digest, ...], state: dict[int, Digest]) -> Snapshot:
         return Snapshot(parts, state)

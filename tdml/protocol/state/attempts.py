@@ -41,6 +41,8 @@ class Outcome(Record, frozen=True):
     """Whether every audit that had been drawn, in this attempt or before, had finished."""
     usage_bps: dict[Address, int] = field(default_factory=dict)
     """Of each seat whose usage was less than whole."""
+    credit: int = 0
+    """What the forger's bond pays for the rounds that `rollback` undoes."""
 
 
 class AttemptState(Record, frozen=True):
@@ -66,6 +68,7 @@ class AttemptState(Record, frozen=True):
     """Servers that posted their trainers' commitments. Empty under `servers_commit`."""
     equivocated: dict[Address, SignedCommitment] = field(default_factory=dict)
     """The second, different commitment of each seat that signed two."""
+    equivocated_at: dict[Address, Stamp] = field(default_factory=dict)
     sealed: Stamp | None = None
     challenges: dict[Address, Challenge] = field(default_factory=dict)
     outcome: Outcome | None = None
