@@ -3,6 +3,7 @@
 from tdml.chain.abi import NO_DIGEST, NOBODY
 from tdml.protocol.accounts import Accounts
 from tdml.protocol.settlement import accounts_due
+from tdml_node.observability.earnings import pending_in
 
 BURN_ADDRESS = "0x000000000000000000000000000000000000dEaD"
 STANDINGS = ("outside", "applied", "seated", "barred", "released")
@@ -54,6 +55,7 @@ def _check_job_1(contracts, job, summary):
         guilty = seat["accused"] or seat["convicted"] or seat["equivocated"]
         assert seat["earned"] == job.earned.get(member, 0)
         assert guilty == (member in job.convicted)
+        assert pending_in(job, member) == (0 if guilty or job.settled else seat["earned"])
 
 
 def _check_job_2(contracts, job, summary):
@@ -74,6 +76,8 @@ def _check_job_2(contracts, job, summary):
         assert party["earned"] == job.earned.get(address, 0)
         guilty = party["accused"] or party["convicted"] or party["defaulted"]
         assert guilty == (address in job.convicted)
+        unpaid = job.settled or party["accused"] or party["defaulted"]
+        assert pending_in(job, address) == (0 if unpaid else party["earned"])
         bond = job.terms.validator_bond if address in job.bonded else job.terms.bond
         if job.settled:
             assert not guilty or job.slashed[address] == bond

@@ -11,6 +11,7 @@ from fastapi.staticfiles import StaticFiles
 from prometheus_client import generate_latest
 from starlette.datastructures import MutableHeaders
 from starlette.exceptions import HTTPException
+from starlette.routing import Mount, Route
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from tdml_node.api import routes
@@ -18,6 +19,7 @@ from tdml_node.api.feed import Feed
 from tdml_node.api.indexer import Indexer
 from tdml_node.api.metrics import Metrics
 from tdml_node.api.openapi_viewer import add_openapi_viewer
+from tdml_node.api.path_prefix import HEADER, under_any_prefix
 from tdml_node.api.responses import SCHEMAS, answer, documented, explain_refusal
 from tdml_node.api.schemas import Status
 
@@ -32,6 +34,7 @@ _HEADERS = {
     "x-content-type-options": "nosniff",
     "referrer-policy": "no-referrer",
     "cache-control": "no-cache",
+    "vary": HEADER,
 }
 
 
@@ -53,6 +56,7 @@ def build_app(indexer: Indexer, feed: Feed) -> ASGIApp:
         servers=[{"url": "."}],  # relative to the document, so right under any path prefix
         docs_url=None,
         redoc_url=None,
+        redirect_slashes=False,
         generate_unique_id_function=lambda route: route.name,
     )
     metrics = Metrics(indexer, feed)
@@ -60,7 +64,7 @@ def build_app(indexer: Indexer, feed: Feed) -> ASGIApp:
         app.add_exception_handler(kind, explain_refusal)
     routes.add_job_routes(app, indexer)
     routes.add_node_routes(app, indexer)
-    routes.add_ledger_routes(app, feed)
+    routes.add_ledger_routes(app, indexer, feed)
 
     @app.get(
         "/healthz",
@@ -87,7 +91,8 @@ def build_app(indexer: Indexer, feed: Feed) -> ASGIApp:
 
     add_openapi_viewer(app)
     app.mount("/static", StaticFiles(directory=_STATIC))
-    return _finished(app, metrics)
+    paths = [each.path for each in app.routes if isinstance(each, Route | Mount)]
+    return _finished(under_any_prefix(app, paths), metrics)
 
 
 def _finished(app: ASGIApp, metrics: Metrics) -> ASGIApp:

@@ -18,6 +18,7 @@ from tdml.core import FormatError
 from tdml.protocol.state import JobState, Stamp
 from tdml.wallet import Address
 from tdml_node.api import schemas
+from tdml_node.api.path_prefix import link
 from tdml_node.api.store import Row
 
 KINDS = tuple({name: None for each in DEPLOYMENTS.values() for name in each.kinds})
@@ -97,8 +98,8 @@ def entry(row: Row) -> schemas.Entry:
 
 
 def source(at: Stamp) -> schemas.Source:
-    link = f"/v1/ledger?transaction={at.transaction}"
-    return schemas.Source(at.block, at.timestamp, at.transaction, link)
+    path = link(f"/v1/ledger?transaction={at.transaction}")
+    return schemas.Source(at.block, at.timestamp, at.transaction, path)
 
 
 def _addresses(name: str, value: object) -> Iterator[Address]:

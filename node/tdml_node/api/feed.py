@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Iterable
 
 import msgspec
 
@@ -15,7 +15,8 @@ from tdml_node.api.store import Filter, position
 
 MAX_STREAMS = 256
 
-_HEARTBEAT_SECONDS = 15.0
+_HEARTBEAT_SECONDS = 4.0
+"""By its absence a reader tells a paused server, whose connections stay open."""
 _STREAM_PAGE = 100
 
 
@@ -56,13 +57,18 @@ class Feed:
         )
 
     def page(
-        self, only: Filter, cursor: str | None, limit: int, *, newest: bool
+        self, any_of: Iterable[Filter], cursor: str | None, limit: int, *, newest: bool
     ) -> schemas.Page[schemas.Entry]:
         above, below = -1, self._end()
         if cursor is not None:
             at = self._locate(cursor)
             above, below = (above, min(at, below)) if newest else (at, below)
-        rows = self._indexer.store.page(only, above, below, limit + 1, newest=newest)
+        found = {
+            position(row.log.block, row.log.index): row
+            for only in any_of
+            for row in self._indexer.store.page(only, above, below, limit + 1, newest=newest)
+        }
+        rows = [found[at] for at in sorted(found, reverse=newest)]
         items = [entry(row) for row in rows[:limit]]
         return schemas.Page(items, items[-1].id if len(rows) > limit else None)
 
@@ -78,7 +84,7 @@ class Feed:
                     heartbeat = time.monotonic() + _HEARTBEAT_SECONDS
                     yield _message("status", status)
                 try:
-                    page = self.page(only, cursor, _STREAM_PAGE, newest=False)
+                    page = self.page([only], cursor, _STREAM_PAGE, newest=False)
                 except StaleCursorError:
                     cursor = self._latest()
                     yield _message("reset", self.status(), cursor or "")
@@ -90,7 +96,7 @@ class Feed:
                     await asyncio.sleep(0)  # A long backlog must not starve other requests.
                     continue
                 with contextlib.suppress(TimeoutError):
-                    await asyncio.wait_for(changed.wait(), _HEARTBEAT_SECONDS)
+                    await asyncio.wait_for(changed.wait(), heartbeat - time.monotonic())
         finally:
             self.streams -= 1
 

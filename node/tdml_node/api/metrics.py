@@ -46,9 +46,14 @@ class Metrics(Collector):
         yield _by("tdml_nodes", "Registered nodes.", "role", totals.nodes)
         yield _by("tdml_events", "Ledger entries.", "kind", totals.events)
         yield _by("tdml_verdicts", "Verdicts, before any appeal.", "verdict", verdicts)
-        yield GaugeMetricFamily("tdml_staked_wei", "All stake.", float(totals.staked))
+        yield GaugeMetricFamily("tdml_staked_wei", "Staked by all nodes.", float(totals.staked))
         yield GaugeMetricFamily("tdml_escrow_wei", "Unsettled budgets.", float(totals.escrow))
-        yield GaugeMetricFamily("tdml_paid_wei", "Settled wages and fees.", float(totals.paid))
+        yield GaugeMetricFamily("tdml_paid_wei", "Earned by all nodes.", float(totals.earned))
+        yield GaugeMetricFamily("tdml_pending_wei", "Pending for all nodes.", float(totals.pending))
+        yield GaugeMetricFamily(
+            "tdml_withdrawable_wei", "Withdrawable by all nodes.", float(totals.withdrawable)
+        )
+        yield GaugeMetricFamily("tdml_slashed_wei", "Slashed of all bonds.", float(totals.slashed))
         yield GaugeMetricFamily("tdml_burnt_wei", "Bonds burnt.", float(totals.burnt))
 
 

@@ -14,17 +14,17 @@ from tdml_node.api.schemas import RewardStatus
 MAX_LIMIT = 500
 MAX_JOB = 2**53 - 1
 
-ADDRESS = "^(0[xX])?[0-9a-fA-F]{40}$"
+ADDRESS = r"^\s*(0[xX])?[0-9a-fA-F]{40}\s*$"
 ENTRY_ID = "^[0-9]{1,11}-[0-9]{1,7}-[0-9a-f]{8}$"
-_TRANSACTION = "^0[xX][0-9a-fA-F]{64}$"
+_TRANSACTION = r"^\s*(0[xX])?[0-9a-fA-F]{64}\s*$"
 _PLACE = "^[0-9]{1,15}$"
 _TWO_PLACES = "^[0-9]{1,15}-[0-9]{1,4}$"
 
 _A_CURSOR = "give a `next_cursor` from this route"
 PATTERN_HINTS = {
-    ADDRESS: "give 0x and 40 hex digits",
+    ADDRESS: "give 0x and 40 hex digits, or search for a part with `q`",
     ENTRY_ID: "give the `id` of a ledger entry",
-    _TRANSACTION: "give 0x and 64 hex digits",
+    _TRANSACTION: "give 0x and 64 hex digits, or search for a part with `q`",
     _PLACE: _A_CURSOR,
     _TWO_PLACES: _A_CURSOR,
 }
@@ -33,6 +33,9 @@ AnyAddress = Annotated[str, Field(pattern=ADDRESS), AfterValidator(parse_address
 Contract = Annotated[
     AnyAddress | None,
     Field(description="Only this deployment's jobs. After an upgrade two can share a number."),
+]
+Transaction = Annotated[
+    str, Field(pattern=_TRANSACTION), AfterValidator(lambda text: "0x" + text.strip()[-64:].lower())
 ]
 JobId = Annotated[int, Field(ge=1, le=MAX_JOB)]
 Order = Literal["asc", "desc"]
@@ -49,11 +52,23 @@ class _Paged(_Query):
     limit: int = Field(100, ge=1, le=MAX_LIMIT, description="The most items in the page.")
 
 
+class Searched(_Paged):
+    q: str = Field(
+        "",
+        max_length=2000,
+        description=(
+            "A search: an address or a part of one, a job's number, or a transaction's hash or its "
+            "start. Jobs are also found by name. Letter case, `0x` and spaces do not matter. "
+            "With commas between several, any may match."
+        ),
+    )
+
+
 class DeploymentQuery(_Query):
     contract: Contract = None
 
 
-class JobsQuery(_Paged, DeploymentQuery):
+class JobsQuery(Searched, DeploymentQuery):
     cursor: str | None = Field(None, pattern=_PLACE, description=_CURSOR)
     status: JobStatus | None = Field(None, description="Jobs that have this status.")
     client: AnyAddress | None = Field(None, description="Jobs that this address posted.")
@@ -69,12 +84,12 @@ class LossesQuery(DeploymentQuery):
     points: int = Field(500, ge=2, le=5000, description="Longer curves are thinned evenly.")
 
 
-class NodesQuery(_Paged):
+class NodesQuery(Searched):
     cursor: str | None = Field(None, pattern=_PLACE, description=_CURSOR)
     role: Role | None = Field(None, description="Nodes that have this role.")
 
 
-class RewardsQuery(_Paged, DeploymentQuery):
+class RewardsQuery(Searched, DeploymentQuery):
     cursor: str | None = Field(None, pattern=_TWO_PLACES, description=_CURSOR)
     job: JobId | None = Field(None, description="Only the lines of this job.")
     address: AnyAddress | None = Field(None, description="Its lines. In any letter case.")
@@ -90,8 +105,8 @@ class _EntryFilters(_Query):
     address: AnyAddress | None = Field(None, description="Entries that name this address.")
 
 
-class LedgerQuery(_EntryFilters, _Paged):
-    transaction: str | None = Field(None, pattern=_TRANSACTION, description="Its hash.")
+class LedgerQuery(_EntryFilters, Searched):
+    transaction: Transaction | None = Field(None, description="Its hash.")
     cursor: str | None = Field(None, pattern=ENTRY_ID, description="The `id` to go on from.")
     order: Order = Field("desc", description=_ORDER)
 

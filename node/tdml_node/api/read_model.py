@@ -46,6 +46,7 @@ class ReadModel(Record, frozen=True):
     jobs: Mapping[int, JobState]
     provenance: Mapping[int, JobProvenance]
     nodes: Mapping[Address, NodeState]
+    balances: Mapping[Address, int]
     totals: Mapping[Address, Totals]
     events: Mapping[str, int]
     burnt: int
@@ -107,6 +108,7 @@ class _Fold:
             jobs=dict(self.ledger.jobs),
             provenance=dict(self._provenance),
             nodes=dict(self.ledger.nodes),
+            balances=dict(self.ledger.balances),
             totals=dict(self.ledger.totals),
             events=dict(self._events),
             burnt=self.ledger.burnt,
@@ -133,6 +135,7 @@ def _merged(old: ReadModel, new: ReadModel) -> ReadModel:
         jobs={**old.jobs, **new.jobs},
         provenance={**old.provenance, **new.provenance},
         nodes=nodes,
+        balances=Counter(old.balances) + Counter(new.balances),
         totals=totals,
         events=Counter(old.events) + Counter(new.events),
         burnt=old.burnt + new.burnt,

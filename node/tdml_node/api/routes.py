@@ -18,13 +18,15 @@ from tdml_node.api.indexer import Indexer
 from tdml_node.api.read_model import ReadModel
 from tdml_node.api.responses import answer, documented
 from tdml_node.api.schemas import Page, Problem
-from tdml_node.api.store import Filter
+from tdml_node.api.search import Search
+from tdml_node.api.store import Filter, Row
 
 S = TypeVar("S")
 
 JobPath = Annotated[int, Path(ge=1, le=queries.MAX_JOB)]
 AddressPath = Annotated[str, Path(pattern=queries.ADDRESS, description="In any letter case.")]
 
+_MAX_MATCHES = 200
 _INVALID = documented(422, Problem, "A parameter is malformed or unknown.")
 _MISSING = documented(404, Problem, "The index holds no such thing.") | _INVALID
 
@@ -45,6 +47,7 @@ def add_job_routes(app: FastAPI, indexer: Indexer) -> None:
     async def jobs(query: Annotated[queries.JobsQuery, Query()]) -> Response:
         """Jobs, newest first."""
         read_model = _selected(indexer, query.contract)
+        search = _search(indexer, read_model, query)
         newest = int(query.cursor) - 1 if query.cursor else queries.MAX_JOB
         found = (
             (str(job.id), job)
@@ -52,6 +55,7 @@ def add_job_routes(app: FastAPI, indexer: Indexer) -> None:
             if query.status in (None, job.status)
             and query.client in (None, job.client)
             and query.validator in (None, job.terms.validator, job.terms.standby or "")
+            and search.finds_job(job)
         )
         return _page(found, query.limit, lambda job: views.job_summary(read_model, job))
 
@@ -88,35 +92,41 @@ def add_job_routes(app: FastAPI, indexer: Indexer) -> None:
 
 
 def add_node_routes(app: FastAPI, indexer: Indexer) -> None:
-    @app.get("/v1/nodes", responses=documented(200, Page[schemas.Node], "Nodes.") | _INVALID)
+    @app.get("/v1/nodes", responses=documented(200, schemas.NodePage, "Nodes.") | _INVALID)
     async def nodes(query: Annotated[queries.NodesQuery, Query()]) -> Response:
-        """Nodes, in the order in which they registered."""
+        """Nodes, in the order in which they registered, with the totals of their money."""
         read_model, first = indexer.read_model, int(query.cursor) + 1 if query.cursor else 0
-        found = (
-            (str(place), node)
-            for place, node in islice(enumerate(read_model.nodes.values()), first, None)
-            if query.role in (None, node.role)
-        )
-        return _page(found, query.limit, lambda node: views.node_of(read_model, node))
+        named, money = _search(indexer, read_model, query).nodes(), views.money_in(read_model)
+        matching = {
+            place: node
+            for place, node in enumerate(read_model.nodes.values())
+            if query.role in (None, node.role) and node.address in named
+        }
+        found = ((str(place), node) for place, node in matching.items() if place >= first)
+        taken, cursor = _take(found, query.limit)
+        items = [views.node_of(read_model, node, money[node.address]) for node in taken]
+        totals = views.total_of(money[node.address] for node in matching.values())
+        return answer(schemas.NodePage(items, cursor, len(matching), totals))
 
     @app.get("/v1/nodes/{address}", responses=documented(200, schemas.Node, "The node.") | _MISSING)
     async def node(address: AddressPath) -> Response:
-        """One node: its hardware, stake, earnings and record of verdicts."""
+        """One node: its hardware, price, money and record of verdicts."""
         read_model, address = indexer.read_model, parse_address(address)
         if address not in read_model.nodes:
             cause = f"{address} had not registered as a node by block {read_model.block}."
             raise HTTPException(404, cause)
-        return answer(views.node_of(read_model, read_model.nodes[address]))
+        money = views.money_in(read_model)[address]
+        return answer(views.node_of(read_model, read_model.nodes[address], money))
 
     @app.get("/v1/rewards", responses=documented(200, Page[schemas.Reward], "Lines.") | _INVALID)
     async def rewards(query: Annotated[queries.RewardsQuery, Query()]) -> Response:
         """One line for each job and address that earned or was convicted in it, newest first."""
         read_model = _selected(indexer, query.contract)
-        found = _claims(read_model, query)
+        found = _claims(read_model, query, _search(indexer, read_model, query))
         return _page(found, query.limit, lambda claim: views.reward(read_model, *claim))
 
 
-def add_ledger_routes(app: FastAPI, feed: Feed) -> None:
+def add_ledger_routes(app: FastAPI, indexer: Indexer, feed: Feed) -> None:
     @app.get(
         "/v1/ledger",
         responses=documented(200, Page[schemas.Entry], "Entries.")
@@ -126,8 +136,14 @@ def add_ledger_routes(app: FastAPI, feed: Feed) -> None:
     async def ledger(query: Annotated[queries.LedgerQuery, Query()]) -> Response:
         """Every event of the contracts."""
         only = Filter(query.kind, query.job, query.address, query.transaction)
+        any_of = _search(indexer, indexer.read_model, query).filters(only)
+        if len(any_of) > _MAX_MATCHES:
+            cause = f"`q` matches over {_MAX_MATCHES} addresses and transactions. Give more digits."
+            raise HTTPException(422, cause)
         try:
-            return answer(feed.page(only, query.cursor, query.limit, newest=query.order == "desc"))
+            return answer(
+                feed.page(any_of, query.cursor, query.limit, newest=query.order == "desc")
+            )
         except StaleCursorError as error:
             raise HTTPException(409, str(error)) from None
 
@@ -142,8 +158,9 @@ def add_ledger_routes(app: FastAPI, feed: Feed) -> None:
         query: Annotated[queries.StreamQuery, Query()],
         last_event_id: Annotated[str | None, Header(pattern=queries.ENTRY_ID)] = None,
     ) -> Response:
-        """Server-sent events: `entry` for each new entry, `status` when health changes, and
-        `reset` when the chain has dropped an entry that was sent. `Last-Event-ID` resumes."""
+        """Server-sent events: `entry` for each new entry, `status` when health changes and at
+        least every 5 seconds, and `reset` when the chain has dropped an entry that was sent.
+        `Last-Event-ID` resumes."""
         if feed.streams >= MAX_STREAMS:
             raise HTTPException(429, f"{MAX_STREAMS} streams are open. Poll /v1/ledger instead.")
         only, unbuffered = Filter(query.kind, query.job, query.address), {"X-Accel-Buffering": "no"}
@@ -161,11 +178,23 @@ def _selected(indexer: Indexer, contract: Address | None) -> ReadModel:
     return read_model.parts[contract]
 
 
+def _search(indexer: Indexer, read_model: ReadModel, query: queries.Searched) -> Search:
+    def rows_of(digits: str) -> list[Row]:
+        only = Filter(transaction="0x" + digits.ljust(64, "0"))
+        return indexer.store.page(only, -1, 2**62, queries.MAX_LIMIT, newest=False)
+
+    return Search(query.q, read_model, rows_of)
+
+
 def _page(found: Iterable[tuple[str, S]], limit: int, view: Callable[[S], object]) -> Response:
+    items, cursor = _take(found, limit)
+    return answer(Page([view(item) for item in items], cursor))
+
+
+def _take(found: Iterable[tuple[str, S]], limit: int) -> tuple[list[S], str | None]:
     """`found` pairs each item with the cursor that goes on after it."""
     taken = list(islice(found, limit + 1))
-    cursor = taken[limit - 1][0] if len(taken) > limit else None
-    return answer(Page([view(item) for _, item in taken[:limit]], cursor))
+    return [item for _, item in taken[:limit]], taken[limit - 1][0] if len(taken) > limit else None
 
 
 def _jobs_from(read_model: ReadModel, newest: int) -> Iterator[JobState]:
@@ -175,7 +204,7 @@ def _jobs_from(read_model: ReadModel, newest: int) -> Iterator[JobState]:
 
 
 def _claims(
-    read_model: ReadModel, query: queries.RewardsQuery
+    read_model: ReadModel, query: queries.RewardsQuery, search: Search
 ) -> Iterator[tuple[str, tuple[JobState, Address]]]:
     last_job, last_place = map(int, (query.cursor or f"{queries.MAX_JOB}-0").split("-"))
     for job in _jobs_from(read_model, min(last_job, query.job or last_job)):
@@ -189,5 +218,6 @@ def _claims(
                 (job.id != last_job or place > last_place)
                 and query.address in (None, address)
                 and query.status in (None, views.reward_status(job, address))
+                and search.finds_claim(job, address)
             ):
                 yield f"{job.id}-{place}", (job, address)

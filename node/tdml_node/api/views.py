@@ -1,7 +1,7 @@
 """The API's records, as pure functions of the read model."""
 
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import TypeVar
 
 from msgspec import convert
@@ -10,15 +10,16 @@ from msgspec.structs import asdict
 from tdml.chain.ledger import Totals
 from tdml.core import Record
 from tdml.protocol import state
-from tdml.protocol.metadata import Notice, listing_of, notice_of
+from tdml.protocol.metadata import Notice, Price, listing_of, notice_of
 from tdml.protocol.reasons import explain
 from tdml.protocol.state import AttemptState, JobState, JobStatus, Stamp
 from tdml.protocol.terms import Role, Terms, Verdict
 from tdml.wallet import Address
 from tdml_node.api import schemas
 from tdml_node.api.entries import KINDS, as_json, source
+from tdml_node.api.path_prefix import link
 from tdml_node.api.read_model import ReadModel
-from tdml_node.observability.earnings import forfeited
+from tdml_node.observability.earnings import Money, forfeited, money_by_address, pending_in
 
 R = TypeVar("R", bound=Record)
 
@@ -29,13 +30,19 @@ def overview(read_model: ReadModel) -> schemas.Overview:
     jobs = [job for part in read_model.parts.values() for job in part.jobs.values()]
     nodes = read_model.nodes.values()
     statuses, roles = Counter(job.status for job in jobs), Counter(node.role for node in nodes)
+    money = money_in(read_model)
+    totals = total_of(money[node.address] for node in nodes)
     return schemas.Overview(
         jobs={status.value: statuses[status] for status in JobStatus},
         nodes={role.value: roles[role] for role in Role},
         events={kind: read_model.events.get(kind, 0) for kind in KINDS},
-        staked=str(sum(node.stake for node in nodes)),
+        staked=totals.staked,
         escrow=str(sum(job.budget for job in jobs if job.settled is None)),
-        paid=str(sum(each.paid for each in read_model.totals.values())),
+        paid=totals.earned,
+        earned=totals.earned,
+        pending=totals.pending,
+        withdrawable=totals.withdrawable,
+        slashed=totals.slashed,
         burnt=str(read_model.burnt),
     )
 
@@ -117,7 +124,19 @@ def losses(job: JobState, points: int) -> list[schemas.Loss]:
     return [schemas.Loss(round, loss, source(at)) for round, loss, at in known]
 
 
-def node_of(read_model: ReadModel, node: state.NodeState) -> schemas.Node:
+def money_in(read_model: ReadModel) -> Mapping[Address, Money]:
+    return money_by_address(read_model.parts.values())
+
+
+def total_of(moneys: Iterable[Money]) -> schemas.Money:
+    total: Counter[str] = Counter()
+    for money in moneys:
+        total.update(asdict(money))
+    total["staked"], total["withdrawable"] = total["stake"], total["balance"]
+    return schemas.Money(*(str(total[name]) for name in schemas.Money.__struct_fields__))
+
+
+def node_of(read_model: ReadModel, node: state.NodeState, money: Money) -> schemas.Node:
     listing, totals = listing_of(node), read_model.totals.get(node.address) or Totals()
     return _view(
         schemas.Node,
@@ -125,11 +144,13 @@ def node_of(read_model: ReadModel, node: state.NodeState) -> schemas.Node:
         hardware=_hardware(node),
         portable=bool(listing and listing.portable),
         endpoint=(listing.endpoint or None) if listing else None,
-        paid=str(totals.paid),
-        slashed=str(totals.slashed),
+        price=_price(listing.price) if listing and listing.price else None,
+        serves=bool(listing and listing.serves),
+        **asdict(total_of([money])),
+        paid=str(money.earned),
         verdicts={verdict.value: totals.verdicts[verdict] for verdict in Verdict},
         funds_changed=_source(totals.funds_changed),
-        rewards=f"/v1/rewards?address={node.address}",
+        rewards=link(f"/v1/rewards?address={node.address}"),
     )
 
 
@@ -144,11 +165,13 @@ def reward(read_model: ReadModel, job: JobState, address: Address) -> schemas.Re
     bond = job.terms.validator_bond if claim.role is Role.VALIDATOR else job.terms.bond
     return schemas.Reward(
         job=job.id,
+        contract=read_model.provenance[job.id].contract,
         address=address,
         role=claim.role,
         status=reward_status(job, address),
         settled=job.settled is not None,
         earned=str(job.earned.get(address, 0)),
+        pending=str(pending_in(job, address)),
         paid=str(job.payouts.get(address, 0)),
         compensation=str(job.compensation.get(address, 0)),
         bond_at_risk=str(bond if address in job.convicted and not job.settled else 0),
@@ -222,6 +245,13 @@ def _pipeline(read_model: ReadModel, pipeline: state.PipelineState) -> schemas.P
         device = hardware.device if hardware else None
         stages.append(schemas.Stage(stage, trainer, device, pipeline.shares_bps[stage]))
     return schemas.Pipeline(pipeline.index, pipeline.server, pipeline.requested, stages)
+
+
+def _price(price: Price) -> schemas.Price:
+    amounts = {
+        name: str(getattr(price, name)) for name in ("per_petaflop", "per_ether", "min_wage")
+    }
+    return _view(schemas.Price, price, **amounts)
 
 
 def _hardware(node: state.NodeState) -> schemas.Hardware | None:

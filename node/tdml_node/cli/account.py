@@ -107,10 +107,10 @@ def show(
     parts = [earnings_of([ledger], address) for ledger in ledgers]
     amounts = [
         ("wallet", newest.holdings(address), "for stake" if newest.token else "for gas and stake"),
-        ("stake", own.stake, ""),
+        ("staked", own.stake, ""),
         ("locked", own.locked, "of the stake, as bonds"),
-        ("balance", own.balance, "ready to withdraw"),
-        ("earned", own.earned, "in settled jobs"),
+        ("withdrawable", own.balance, ""),
+        ("earned", own.earned, "paid so far, withdrawn or not"),
         ("pending", own.pending, "until its jobs are settled"),
         ("slashed", own.slashed, ""),
     ]
@@ -118,6 +118,7 @@ def show(
     if as_json:
         facts: dict[str, object] = {"address": address, "role": own.role, "admitted": own.admitted}
         facts |= {name: str(amount) for name, amount, _ in amounts}
+        facts |= {"stake": facts["staked"], "balance": facts["withdrawable"]}  # released names
         facts |= {"running_jobs": own.running_jobs, "verdicts": own.verdicts, "gas": str(gas_wei)}
         facts["lost_appeal_bonds"] = str(own.lost_appeal_bonds)
         facts["currency"] = {"token": newest.token} | dataclasses.asdict(newest.currency)
@@ -136,13 +137,13 @@ def show(
         rows.append(("appeals", money(own.lost_appeal_bonds), "in the bonds of lost appeals"))
     width = max(len(amount) for _, amount, _ in rows)
     for name, amount, note in rows:
-        click.echo(f"  {name:9}{amount:{width}}  {note}".rstrip())
+        click.echo(f"  {name:14}{amount:{width}}  {note}".rstrip())
     record_text = ", ".join(f"{count} {name}" for name, count in own.verdicts.items() if count)
-    click.echo(f"  {'jobs':9}{own.running_jobs} running\n  {'verdicts':9}{record_text or 'none'}")
+    click.echo(f"  {'jobs':14}{own.running_jobs} running\n  {'verdicts':14}{record_text or 'none'}")
     for each, part in zip(deployments, parts, strict=True) if len(parts) > 1 else ():
         click.echo(
-            f"On version {each.version} of the contracts: {money(part.stake)} of stake, "
-            f"{money(part.locked)} of it locked, and a balance of {money(part.balance)}."
+            f"On version {each.version} of the contracts: {money(part.stake)} staked, "
+            f"{money(part.locked)} of it locked, and {money(part.balance)} withdrawable."
         )
 
 
@@ -174,7 +175,7 @@ def transacting(command: Callable[..., Iterable[Step]]) -> Callable[..., None]:
 @option("--to", type=ADDRESS, help="Who gets it; by default the key's own wallet.")
 @transacting
 def withdraw(deployments: Deployments, address: str, to: str | None) -> Iterator[Step]:
-    """Take out the whole balance: earnings, refunds and released stake."""
+    """Take out all that is withdrawable: earnings, refunds and released stake."""
     from tdml.chain.v1.events import Withdrawn
 
     if not (owing := [each for each in deployments if each.funds(address).balance]):

@@ -1,37 +1,92 @@
 """What the ledgers say of one address's money and record."""
 
-from collections.abc import Sequence
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Protocol
 
-from tdml.chain.ledger import Ledger
+from msgspec.structs import asdict
+
+from tdml.chain.ledger import Ledger, Totals
 from tdml.core import Record
-from tdml.protocol.state import JobState
+from tdml.protocol.settlement import appeals_of
+from tdml.protocol.state import AttemptState, JobState, NodeState
 from tdml.protocol.terms import Role, Ruling, Verdict
 from tdml.wallet import Address
 
 
-class Earnings(Record, frozen=True, kw_only=True):
+class Money(Record, frozen=True, kw_only=True):
     """Amounts are in wei, or in a token's smallest unit."""
 
+    stake: int = 0
+    locked: int = 0
+    balance: int = 0
+    """Withdrawable: what a withdrawal would pay now."""
+    earned: int = 0
+    """Wages and fees that have been paid, withdrawn or not."""
+    pending: int = 0
+    """What the unsettled jobs would pay if they settled as things stand."""
+    slashed: int = 0
+
+
+class Earnings(Money, frozen=True, kw_only=True):
     role: Role | None
     """None for an address that has not registered."""
     admitted: bool
-    stake: int
-    locked: int
-    balance: int
-    """What a withdrawal would pay now."""
-    earned: int
-    """Wages and fees from settled jobs, withdrawn or not."""
-    pending: int
-    """Wages and fees from other jobs. A conviction or an appeal can still change them."""
-    slashed: int
     lost_appeal_bonds: int
     """Of its appeals that ended as `upheld`. They are not in `slashed`."""
     running_jobs: int
     verdicts: dict[Verdict, int]
 
 
+class Books(Protocol):
+    """One deployment's ledger, or a copy of it."""
+
+    @property
+    def jobs(self) -> Mapping[int, JobState]: ...
+    @property
+    def nodes(self) -> Mapping[Address, NodeState]: ...
+    @property
+    def balances(self) -> Mapping[Address, int]: ...
+    @property
+    def totals(self) -> Mapping[Address, Totals]: ...
+
+
 def forfeited(job: JobState, address: Address) -> bool:
-    return address in job.convicted or (job.fees_forfeited and address == job.validator)
+    """Whether settlement would pay it nothing of what the job has credited to it."""
+    lost_fees = job.fees_forfeited and address == job.validator
+    if job.contracts_version == 1:
+        return lost_fees or address in job.convicted
+    if address not in job.convicted:
+        return lost_fees and not job.earned.get(address)
+    # A seat that only the client's appeal has convicted keeps its other wages.
+    return address in job.bonded or any(
+        _convicted_in(job, work, address) for work in (*job.open_work, *job.work_of(address))
+    )
+
+
+def pending_in(job: JobState, address: Address) -> int:
+    return 0 if job.settled or forfeited(job, address) else job.earned.get(address, 0)
+
+
+def money_by_address(ledgers: Iterable[Books]) -> defaultdict[Address, Money]:
+    """Summed over a network's deployments. Every report of a node's money comes from here."""
+    sums: defaultdict[Address, Counter[str]] = defaultdict(Counter)
+    for ledger in ledgers:
+        for address, node in ledger.nodes.items():
+            sums[address].update(stake=node.stake, locked=node.locked)
+        for address, balance in ledger.balances.items():
+            sums[address]["balance"] += balance
+        for address, totals in ledger.totals.items():
+            sums[address].update(earned=totals.paid, slashed=totals.slashed)
+        for job in (each for each in ledger.jobs.values() if not each.settled):
+            for address in job.earned:
+                sums[address]["pending"] += pending_in(job, address)
+            # Bonds pay for panels and for dropped rounds at once, and not at settlement.
+            for address, amount in job.compensation.items():
+                sums[address]["earned"] += amount
+            for address, amount in job.slashed.items():
+                sums[address]["slashed"] += amount
+    return defaultdict(Money, {address: Money(**each) for address, each in sums.items()})
 
 
 def earnings_of(ledgers: Sequence[Ledger], address: Address) -> Earnings:
@@ -40,18 +95,9 @@ def earnings_of(ledgers: Sequence[Ledger], address: Address) -> Earnings:
     jobs = [job for ledger in ledgers for job in ledger.jobs.values()]
     totals = [ledger.totals_of(address) for ledger in ledgers]
     return Earnings(
+        **asdict(money_by_address(ledgers)[address]),
         role=nodes[-1].role if nodes else None,
         admitted=bool(nodes and nodes[-1].admitted),
-        stake=sum(node.stake for node in nodes),
-        locked=sum(node.locked for node in nodes),
-        balance=sum(ledger.balances.get(address, 0) for ledger in ledgers),
-        earned=sum(each.paid for each in totals),
-        pending=sum(
-            job.earned.get(address, 0)
-            for job in jobs
-            if not job.settled and not forfeited(job, address)
-        ),
-        slashed=sum(each.slashed for each in totals),
         lost_appeal_bonds=sum(
             appeal.bond
             for job in jobs
@@ -64,3 +110,17 @@ def earnings_of(ledgers: Sequence[Ledger], address: Address) -> Earnings:
         ),
         verdicts={verdict: sum(each.verdicts[verdict] for each in totals) for verdict in Verdict},
     )
+
+
+def _convicted_in(job: JobState, work: AttemptState, address: Address) -> bool:
+    """By two signatures, a missed challenge, or a verdict that its own appeal has not lifted."""
+    if address in work.equivocated:
+        return True
+    challenge, over = (
+        work.challenges.get(address),
+        work.outcome.at if work.outcome else work.dropped,
+    )
+    if challenge and challenge.answer is None and over and challenge.deadline < over.timestamp:
+        return True
+    accused = work.outcome is not None and work.outcome.verdicts[address] is Verdict.FRAUD
+    return accused and not any(appeal.won for appeal in appeals_of(job, work, address))

@@ -88,12 +88,12 @@ class Monitor(Collector):
         yield _gauge("chain_outage_seconds", "How long the chain has been out of reach.", outage)
         own = earnings_of(ledgers, node.address)
         yield _gauge("running_jobs", "Jobs in which it has a seat, or judges.", own.running_jobs)
-        yield _gauge("stake_wei", "Free and locked stake.", own.stake)
-        yield _gauge("locked_wei", "Stake that is held as bonds.", own.locked)
-        yield _gauge("balance_wei", "What can be withdrawn.", own.balance)
-        yield _gauge("earned_wei", "Wages and fees from settled jobs.", own.earned)
-        yield _gauge("pending_wei", "Wages and fees that await settlement.", own.pending)
-        yield _gauge("slashed_wei", "What its bonds have lost.", own.slashed)
+        yield _gauge("stake_wei", "Staked, with what is locked.", own.stake)
+        yield _gauge("locked_wei", "Locked: stake that is held as bonds.", own.locked)
+        yield _gauge("balance_wei", "Withdrawable now.", own.balance)
+        yield _gauge("earned_wei", "Earned: wages and fees that have been paid.", own.earned)
+        yield _gauge("pending_wei", "Pending: what unsettled jobs owe it.", own.pending)
+        yield _gauge("slashed_wei", "Slashed: what its bonds have lost.", own.slashed)
         verdicts = CounterMetricFamily(
             "tdml_node_verdicts", "Verdicts on its rounds.", labels=["verdict"]
         )

@@ -43,4 +43,4 @@ class Source(Record, frozen=True):
     transaction: str
     """Its hash."""
     link: str
-    """The path on this server that lists its events."""
+    """The path that lists its events. It begins with a proxy's `X-Forwarded-Prefix`."""

@@ -27,7 +27,7 @@ class Status(Record, frozen=True):
     """How fresh the index is."""
 
     health: Health
-    """`syncing` while it catches up, and `stalled` if it cannot follow the chain."""
+    """`syncing` while it catches up. `stalled` if the RPC node is silent, lags or lacks logs."""
     problem: str | None
     """Why it has stalled."""
     chain_id: int | None
@@ -58,7 +58,15 @@ class Overview(Record, frozen=True):
     escrow: Wei
     """The budgets of the jobs that are not settled."""
     paid: Wei
-    """What settled jobs have paid to nodes."""
+    """The same as `earned`."""
+    earned: Wei
+    """The wages and fees that nodes have been paid."""
+    pending: Wei
+    """What the jobs that are not settled owe to nodes."""
+    withdrawable: Wei
+    """What nodes can withdraw now. The refunds of clients are not in it."""
+    slashed: Wei
+    """What the bonds of nodes have lost."""
     burnt: Wei
     """What was taken from bonds and paid to nobody."""
 
