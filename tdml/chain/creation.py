@@ -9,8 +9,8 @@ from web3.utils import get_create_address
 from tdml.chain.connection import ChainError, Connection
 from tdml.chain.deployment import Deployment, Parameters
 from tdml.chain.sender import Sender
-from tdml.core import Record, decode, encode
-from tdml.core.files import write_atomically
+from tdml.core import Record
+from tdml.storage.records import RecordFile
 from tdml.wallet import Address
 
 
@@ -36,6 +36,15 @@ def look_up(connection: Connection, creation: Creation) -> Created | None:
     return Created(address, sent.data) if connection.code(address) else None
 
 
+def creation_journal(path: Path) -> RecordFile[list[Creation]]:
+    return RecordFile(
+        path,
+        list[Creation],
+        "It listed the contracts that an interrupted try had deployed. Delete it and run the "
+        "command again: they are deployed afresh, which costs their gas once more.",
+    )
+
+
 def create(
     sender: Sender, deployment: Deployment, chosen: Parameters, journal: Path | None = None
 ) -> tuple[Address, Sequence[Creation]]:
@@ -43,7 +52,8 @@ def create(
 
     A contract that `journal` lists from an interrupted try is kept, if it has the same code.
     """
-    earlier = decode(journal.read_bytes(), list[Creation]) if journal and journal.exists() else []
+    file = creation_journal(journal) if journal else None
+    earlier = (file.read() if file else None) or []
     deployed: dict[str, Address] = {}
     creations: list[Creation] = []
     for name in deployment.deploy_order:
@@ -61,6 +71,6 @@ def create(
             deployed[name] = receipt.contract_address
             creation, earlier = Creation(receipt.transaction, receipt.block), []
         creations.append(creation)
-        if journal and not earlier:
-            write_atomically(journal, encode(creations))
+        if file and not earlier:
+            file.write(creations)
     return deployed["Jobs"], creations

@@ -20,10 +20,9 @@ from msgspec.structs import replace
 from tdml.chain.connection import Connection, TransactionReceipt, expecting_answers
 from tdml.chain.errors import ChainError, RevertError, RpcRefusedError, UnreachableError
 from tdml.chain.pending_tx import ContractCall, Fees, PendingTransaction
-from tdml.core import decode, encode
-from tdml.core.files import write_atomically
 from tdml.core.retry import retry
 from tdml.core.units import format_wei
+from tdml.storage.records import RecordFile
 from tdml.wallet import Address, Wallet, parse_address
 
 T = TypeVar("T")
@@ -59,6 +58,15 @@ class _Attempt:
         self.offered = self.answered = time.monotonic()
 
 
+def transaction_journal(path: Path) -> RecordFile[PendingTransaction]:
+    return RecordFile(
+        path,
+        PendingTransaction,
+        "It held a transaction that may still be mined. Wait until the account has none pending, "
+        "which takes minutes, then delete the file and start again.",
+    )
+
+
 class Sender:
     """Safe to share between threads, whose calls take turns.
 
@@ -78,14 +86,14 @@ class Sender:
         self.address = wallet.address
         self._connection = connection
         self._wallet = wallet
-        self._journal = journal
+        self._journal = transaction_journal(journal) if journal else None
         self._bump_seconds = bump_seconds
         self._timeout_seconds = timeout_seconds
         self._turn = threading.Lock()
         self._interrupted = threading.local()
         self._open: _Attempt | None = None
-        if journal and journal.exists():
-            self._open = _Attempt(decode(journal.read_bytes(), PendingTransaction))
+        if self._journal and (pending := self._journal.read()):
+            self._open = _Attempt(pending)
         self._inherited = self._open
 
     @property
@@ -132,10 +140,11 @@ class Sender:
         if self._open is None:
             return
         left = self._open.pending
-        if (left.chain_id, left.address) != (self._connection.chain_id, self.address):
+        own = self._connection.chain_id, self.address
+        if self._journal and (left.chain_id, left.address) != own:
             raise ChainError(
-                f"{self._journal} holds a transaction of {left.address} on chain {left.chain_id}, "
-                f"and this is {self.address} on chain {self._connection.chain_id}. "
+                f"{self._journal.path} holds a transaction of {left.address} on chain "
+                f"{left.chain_id}, and this is {self.address} on chain {own[0]}. "
                 "Give each account and chain a folder of its own."
             )
         with contextlib.suppress(RevertError, InsufficientFundsError, _NotSentError):
@@ -316,9 +325,9 @@ class Sender:
 
     def _record(self, attempt: _Attempt | None) -> None:
         if self._journal and attempt:
-            write_atomically(self._journal, encode(attempt.pending))
+            self._journal.write(attempt.pending)
         elif self._journal:
-            self._journal.unlink(missing_ok=True)
+            self._journal.delete()
         self._open = attempt
 
     def _count(self, block: str) -> int:

@@ -4,6 +4,7 @@ from tdml.core.blobs import Blobs
 from tdml.core.digests import Bytes, Digest, derive_seed, digest_of
 from tdml.core.errors import (
     AbandonedError,
+    DamagedFileError,
     FormatError,
     JobError,
     JobWarning,
@@ -18,6 +19,7 @@ __all__ = [
     "AbandonedError",
     "Blobs",
     "Bytes",
+    "DamagedFileError",
     "Digest",
     "FormatError",
     "JobError",

@@ -17,6 +17,10 @@ class FormatError(TdmlError):
     """Bytes from a peer or a file are malformed, over a limit, or of an unknown version."""
 
 
+class LaterFormatError(FormatError):
+    """A record was written by a later release."""
+
+
 class MissingBlobError(TdmlError):
     """A store does not hold the blob that was asked for."""
 
@@ -26,6 +30,10 @@ class MissingBlobError(TdmlError):
 
 class StorageError(TdmlError):
     """The disk or bucket is full, or cannot be written."""
+
+
+class DamagedFileError(StorageError):
+    """A file of this machine's own cannot be read back. It is never a peer's fault."""
 
 
 class AbandonedError(TdmlError):

@@ -6,7 +6,7 @@ from typing import Any, ClassVar, Self, TypeVar
 import msgspec
 
 from tdml.core.digests import Bytes, Digest, digest_of
-from tdml.core.errors import FormatError
+from tdml.core.errors import FormatError, LaterFormatError
 
 MAX_DEPTH = 200
 
@@ -67,7 +67,7 @@ def decode(data: Bytes, kind: type[T]) -> T:
         envelope = msgspec.json.decode(data, type=_Envelope)
         version, latest = envelope.version, getattr(kind, "LATEST_FORMAT", 1)
         if not 1 <= version <= latest:
-            raise FormatError(
+            raise LaterFormatError(
                 f"This {name} has format version {version}, and this release of TDML "
                 f"reads up to version {latest}. Upgrade TDML to open it."
             )

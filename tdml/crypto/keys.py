@@ -1,9 +1,11 @@
 """A node's one secret on disk, its keystore, and the keys that are derived from it."""
 
 import json
+from contextlib import suppress
 from datetime import UTC, datetime
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 from cryptography import x509
 from cryptography.hazmat.primitives import hashes, serialization
@@ -35,41 +37,60 @@ def save_keystore(path: str | Path, wallet: Wallet, password: str, *, light: boo
 def load_keystore(path: str | Path, password: str) -> Wallet:
     from eth_account import Account
 
-    text = read_text(Path(path), "keystore")
+    keystore = _read_keystore(Path(path))
     try:
-        secret = bytes(Account.decrypt(json.loads(text), password))
+        secret = bytes(Account.decrypt(keystore, password))
     except (ValueError, LookupError, TypeError, AttributeError, NotImplementedError) as error:
         if "MAC mismatch" in str(error):
             raise TdmlError(
-                f"Wrong password for the keystore {path}. Give the one that it was saved with."
+                f"Wrong password for the keystore {path}. Give the one that it was saved with. "
+                "If this is that one, the file is damaged: put its backup in its place."
             ) from None
         secret = b""
     if len(secret) != 32:
         raise _no_keystore(path)
-    return Wallet(secret)
+    wallet = Wallet(secret)
+    # The format's checksum leaves out the cipher's IV, and a damaged one gives another key.
+    if (claimed := str(keystore.get("address", "")).lower()) and (
+        claimed.removeprefix("0x") != wallet.address[2:].lower()
+    ):
+        raise FormatError(
+            f"The keystore {path} is damaged: its key is that of {wallet.address}, and it names "
+            "another address. Put its backup in its place."
+        )
+    return wallet
 
 
 def keystore_address(path: Path) -> Address:
     """The address that a keystore claims to hold. It takes no password."""
-    text = read_text(path, "keystore")
+    keystore = _read_keystore(path)
     try:
-        return parse_address(json.loads(text)["address"])
+        return parse_address(keystore["address"])
     except (ValueError, LookupError, TypeError, AttributeError, TdmlError):
         raise _no_keystore(path) from None
 
 
 def is_throwaway(path: Path) -> bool:
     """Whether the keystore was saved `light`."""
+    keystore = _read_keystore(path)
     try:
-        cost = json.loads(read_text(path, "keystore"))["crypto"]["kdfparams"]["n"]
-    except (ValueError, LookupError, TypeError):
+        cost = keystore["crypto"]["kdfparams"]["n"]
+    except (LookupError, TypeError):
         return False
     return bool(cost == _LIGHT_SCRYPT_COST)
 
 
+def _read_keystore(path: Path) -> dict[str, Any]:
+    with suppress(ValueError, FormatError):
+        if isinstance(keystore := json.loads(read_text(path, "keystore")), dict):
+            return keystore
+    raise _no_keystore(path)
+
+
 def _no_keystore(path: str | Path) -> FormatError:
     return FormatError(
-        f"{path} is not an Ethereum keystore. Give an encrypted JSON key file of version 3."
+        f"{path} is not an Ethereum keystore. Give an encrypted JSON key file of version 3. If it "
+        "was one, it is damaged: put its backup in its place, since nothing else has the key."
     )
 
 

@@ -1,5 +1,6 @@
 """A store in a folder."""
 
+import errno
 import os
 import shutil
 from collections.abc import Iterable, Iterator
@@ -8,10 +9,13 @@ from dataclasses import KW_ONLY, dataclass, replace
 from pathlib import Path
 from typing import Self
 
-from tdml.core import Bytes, StorageError
+from tdml.core import Bytes, DamagedFileError, StorageError
 from tdml.core.files import move_file, sync_path, write_then_rename
 from tdml.core.streams import PIECE_BYTES
 from tdml.storage.store import Name, Store, checked_name, missing
+
+_UNREADABLE = (errno.EIO, errno.EACCES, errno.EPERM, errno.EISDIR, errno.EBADMSG)
+"""Faults of one file, unlike a lack of memory or descriptors, so another copy may be sound."""
 
 
 @dataclass(frozen=True)
@@ -24,6 +28,9 @@ class FolderStore:
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "path", Path(self.path).expanduser().absolute())
+
+    def __str__(self) -> str:
+        return str(self.path)
 
     def write(self, name: Name, pieces: Bytes | Iterable[Bytes]) -> None:
         with self._errors("write to"):
@@ -88,6 +95,13 @@ class FolderStore:
         except OSError as error:
             if wanted and isinstance(error, FileNotFoundError):
                 raise missing(wanted) from None
+            if wanted and action == "read" and isinstance(error, NotADirectoryError):
+                raise missing(wanted) from None
+            if wanted and action == "read" and error.errno in _UNREADABLE:
+                raise DamagedFileError(
+                    f"Cannot read {self.path / wanted}: {error.strerror}. Check the disk, and "
+                    "that this user may read the file."
+                ) from error
             raise StorageError(
                 f"Cannot {action} {self.path}: {error.strerror or error}. "
                 "Free some space or choose another folder."

@@ -2,9 +2,20 @@
 
 import logging
 from contextlib import suppress
-from typing import TypeVar
+from pathlib import Path
+from typing import Generic, NamedTuple, TypeVar
 
-from tdml.core import FormatError, MissingBlobError, StorageError, decode, digest_of, encode
+from tdml.core import (
+    DamagedFileError,
+    FormatError,
+    MissingBlobError,
+    StorageError,
+    decode,
+    digest_of,
+    encode,
+)
+from tdml.core.errors import LaterFormatError
+from tdml.storage.folder import FolderStore
 from tdml.storage.store import Store
 
 T = TypeVar("T")
@@ -25,30 +36,52 @@ def write_record(store: Store, name: str, record: object, *, copy_synced: bool =
     store.write(name, data)
 
 
-def read_record(store: Store, name: str, kind: type[T]) -> T | None:
-    """The record, from whichever file is sound. None if there is none, or both are damaged."""
-    first, second = _read(store, name), _read(store, _copy_of(name))
-    if sound := next((data for data in (first, second) if data and _is_sound(data)), None):
-        # A record with no first file may be in the midst of being written or deleted.
-        for each, data in ((name, first), (_copy_of(name), second)) if first is not None else ():
-            if data is not None and not _is_sound(data):
-                _log.warning("The record %s in %s was damaged, and is restored.", each, store)
-                with suppress(StorageError):
-                    store.write(each, sound)
-        return decode(sound[_DIGEST_CHARS:], kind)
-    if first is not None:
-        with suppress(FormatError):  # the first release wrote one file, with no digest
-            return decode(first, kind)
-        _log.warning("The record %s in %s is damaged, and has no sound copy.", name, store)
-    return None
+def read_record(store: Store, name: str, kind: type[T], *, restore: bool = True) -> T | None:
+    """The record, from whichever file is sound. None if there is none, or both are damaged.
+
+    It is for a record that can be made again. If neither file can even be opened, it raises
+    `DamagedFileError`, since the record may be there still.
+    """
+    try:
+        return _read_sound(store, name, kind, restore=restore)
+    except _NoSoundCopyError:
+        _log.warning(
+            "The record %s in %s is damaged, and has no sound copy. The node goes on without it. "
+            "Check the disk.",
+            *(name, store),
+        )
+        return None
+
+
+class RecordFile(Generic[T]):
+    """A record that must not be lost in silence, such as a journal.
+
+    `way_out` tells an operator what to do once both of its files are damaged.
+    """
+
+    def __init__(self, path: Path, kind: type[T], way_out: str) -> None:
+        self.path, self._kind, self._way_out = path, kind, way_out
+        self._store = FolderStore(path.parent)
+
+    def read(self, *, restore: bool = True) -> T | None:
+        """None only if none was written. Without `restore`, it leaves a damaged file as it is."""
+        try:
+            return _read_sound(self._store, self.path.name, self._kind, restore=restore)
+        except _NoSoundCopyError:
+            raise DamagedFileError(f"{self.path} is damaged. {self._way_out}") from None
+
+    def write(self, record: T) -> None:
+        write_record(self._store, self.path.name, record)
+
+    def delete(self) -> None:
+        delete_record(self._store, self.path.name)
 
 
 def scrub_record(store: Store, name: str) -> None:
     """If one file is damaged or missing, write it from the other. Nobody else may be writing."""
     files = [_read(store, each) for each in (name, _copy_of(name))]
-    sound = [data for data in files if data and _is_sound(data)]
-    if len(sound) == 1:
-        store.write(_copy_of(name) if files[0] == sound[0] else name, sound[0])
+    if len(sound := [each for each in files if each.is_sound]) == 1:
+        store.write(_copy_of(name) if files[0].is_sound else name, sound[0].data or b"")
 
 
 def has_record(store: Store, name: str) -> bool:
@@ -61,15 +94,54 @@ def delete_record(store: Store, name: str) -> None:
     store.delete(_copy_of(name))
 
 
-def _read(store: Store, name: str) -> bytes | None:
+class _NoSoundCopyError(Exception):
+    pass
+
+
+class _File(NamedTuple):
+    name: str
+    data: bytes | None
+    """None if it is missing, and empty if it cannot be read."""
+    error: DamagedFileError | None = None
+
+    @property
+    def is_sound(self) -> bool:
+        data = self.data or b""
+        return digest_of(data[_DIGEST_CHARS:]).encode() == data[:_DIGEST_CHARS]
+
+
+def _read_sound(store: Store, name: str, kind: type[T], *, restore: bool) -> T | None:
+    first, second = files = _read(store, name), _read(store, _copy_of(name))
     try:
-        return b"".join(store.read(name))
+        if sound := next((each.data for each in files if each.is_sound), None):
+            # A record with no first file may be in the midst of being written or deleted.
+            for each in files if restore and first.data is not None else ():
+                if each.data is not None and not each.is_sound:
+                    _log.warning("%s in %s was damaged, and is restored.", each.name, store)
+                    with suppress(StorageError):
+                        store.write(each.name, sound)
+            return decode(sound[_DIGEST_CHARS:], kind)
+        if first.data is None:
+            return None
+        if error := first.error or second.error:
+            raise error
+        try:
+            return decode(first.data, kind)  # the first release wrote one file, with no digest
+        except LaterFormatError:
+            raise
+        except FormatError:
+            raise _NoSoundCopyError from None
+    except FormatError as error:
+        raise type(error)(f"Cannot read {name} in {store}. {error}") from None
+
+
+def _read(store: Store, name: str) -> _File:
+    try:
+        return _File(name, b"".join(store.read(name)))
     except MissingBlobError:
-        return None
-
-
-def _is_sound(data: bytes) -> bool:
-    return digest_of(data[_DIGEST_CHARS:]).encode() == data[:_DIGEST_CHARS]
+        return _File(name, None)
+    except DamagedFileError as error:
+        return _File(name, b"", error)
 
 
 def _copy_of(name: str) -> str:

@@ -8,7 +8,15 @@ from typing import TypeVar
 
 from blake3 import blake3
 
-from tdml.core import Bytes, Digest, FormatError, MissingBlobError, TdmlError, digest_of
+from tdml.core import (
+    Bytes,
+    DamagedFileError,
+    Digest,
+    FormatError,
+    MissingBlobError,
+    TdmlError,
+    digest_of,
+)
 from tdml.core.streams import split
 from tdml.crypto import encryption
 from tdml.storage.store import Store
@@ -68,7 +76,7 @@ class Vault:
         if self.copies is not None:
             try:
                 self._check(self.copies, digest)
-            except (MissingBlobError, FormatError):
+            except (MissingBlobError, FormatError, DamagedFileError):
                 _log.warning("The second copy of %s in %s is written afresh.", digest, self.store)
                 self.keep_copy(digest)
 
@@ -159,7 +167,7 @@ class Vault:
         self.keep_copy(digest)
 
     def _read(self, digest: Digest, read: Callable[[Store, Digest], T]) -> T:
-        damaged = False
+        damaged, unreadable = False, None
         for store in self._stores:
             name = self._name(digest, store)
             with suppress(MissingBlobError):
@@ -170,10 +178,14 @@ class Vault:
                     store.delete(name)
                     damaged = True
                     continue
+                except DamagedFileError as error:  # its bytes may be sound, so it is not deleted
+                    _log.warning("%s", error)
+                    unreadable = error
+                    continue
                 if store is not self.store:
                     self.store.write(self._name(digest), store.read(name))
                 return found
-        raise self._missing(digest, damaged=damaged)
+        raise unreadable or self._missing(digest, damaged=damaged)
 
     def _size(self, store: Store, digest: Digest) -> int:
         return encryption.plain_size(store.size(self._name(digest, store)))

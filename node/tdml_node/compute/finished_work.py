@@ -36,6 +36,10 @@ class FinishedWork:
     def delivery(self, attempt: AttemptState) -> Delivery | None:
         return read_record(self._remote.vaults.store, _delivery_name(attempt), Delivery)
 
+    def was_stored(self, attempt: AttemptState) -> bool:
+        """If so its commitment may have been signed, even if the delivery is now damaged."""
+        return self._remote.vaults.store.exists(_delivery_name(attempt))
+
     def upload(self, attempt: AttemptState, digests: Collection[Digest]) -> None:
         try:
             self._remote.upload(attempt, digests)

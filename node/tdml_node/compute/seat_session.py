@@ -64,7 +64,7 @@ class SeatSession(Session[RoundRunner]):
         context = self.remote.context(attempt)
         self._sweep()
         try:
-            delivery = self._finished.delivery(attempt) or self.compute(context, seat)
+            delivery = self._finished.delivery(attempt) or self._compute_anew(context, seat)
             # A reorg can reopen an attempt on other terms. Signing again would be equivocation.
             if delivery.leaves[0] == first_leaf(context.assignment(seat)):
                 self._finished.offer_messages(context, seat, delivery)
@@ -83,6 +83,23 @@ class SeatSession(Session[RoundRunner]):
             verdict = closed.outcome.verdicts[seat.address]
             _log.info("Job %d, round %d: %s.", self.job, attempt.round, verdict)
         self._sweep()
+
+    def _compute_anew(self, context: RoundContext, seat: Seat) -> Delivery:
+        """A server may hold a commitment that this seat has signed and lost. A second that
+        differed would cost the bond, so the seat goes on only once the chain shows the first."""
+        attempt = context.attempt
+        if self._finished.was_stored(attempt):
+            _log.warning(
+                "Job %d: it has lost what it signed for round %d, and signs nothing else. It goes "
+                "on if the chain shows that commitment.",
+                *(self.job, attempt.round),
+            )
+            self.node.watch.wait(
+                lambda: (now := self.open(attempt)) is None or seat.address in now.commitments
+            )
+            if not self.open(attempt):
+                raise AbandonedError("The attempt is over.")
+        return self.compute(context, seat)
 
     def _sign(self, context: RoundContext, seat: Seat, delivery: Delivery) -> SignedCommitment:
         commitment = context.commitment(seat, delivery)

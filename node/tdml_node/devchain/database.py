@@ -8,7 +8,7 @@ from pathlib import Path
 
 from msgspec.structs import astuple
 
-from tdml.core import FormatError, Record, StorageError
+from tdml.core import DamagedFileError, FormatError, Record, StorageError
 
 DATABASE_VERSION = 1
 
@@ -60,6 +60,8 @@ class Database:
         """For a block that is there. Every subscriber reads each new one."""
         try:
             folder.mkdir(parents=True, exist_ok=True)
+            if self._path.is_file() and not self._path.stat().st_size:
+                raise self._damaged("it is empty")  # SQLite would begin a new chain in it
             self._sql = sqlite3.connect(self._path)
             (version,) = self._sql.execute("PRAGMA user_version").fetchone()
             if version not in (0, DATABASE_VERSION):
@@ -68,14 +70,26 @@ class Database:
                     f"{self._path} has format version {version}, and this release of TDML reads "
                     f"version {DATABASE_VERSION}. Upgrade TDML to open it."
                 )
+            if self._sql.execute("PRAGMA quick_check(1)").fetchone() != ("ok",):
+                self._sql.close()
+                raise self._damaged("it fails SQLite's check")
             self._sql.executescript("PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL;")
             if version == 0:
                 self._sql.executescript(_SCHEMA)
             self.head = self._find("1 ORDER BY number DESC LIMIT 1")
-        except (sqlite3.Error, OSError) as error:
+        except (sqlite3.OperationalError, OSError) as error:
             raise StorageError(
-                f"Cannot open the chain in {self._path}: {error}. Choose another folder."
+                f"Cannot open the chain in {self._path}: {error}. Check that this user may write "
+                "there and that the disk has room, or choose another folder."
             ) from error
+        except sqlite3.Error as error:
+            raise self._damaged(str(error)) from error
+
+    def _damaged(self, cause: str) -> DamagedFileError:
+        return DamagedFileError(
+            f"Cannot open the chain in {self._path}: {cause}. Put a backup in its place. Or start "
+            "a new chain in another folder, with new folders for its nodes."
+        )
 
     def close(self) -> None:
         self._sql.close()

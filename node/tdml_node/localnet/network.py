@@ -1,6 +1,7 @@
 """A whole network as processes on this machine's loopback, for demos, tests and trying things."""
 
 import contextlib
+import logging
 import os
 import shutil
 import signal
@@ -14,11 +15,11 @@ from urllib.parse import urlsplit
 import psutil
 from msgspec import msgpack
 
-from tdml.core import Record, TdmlError, decode, encode
+from tdml.core import DamagedFileError, FormatError, Record, TdmlError, encode
 from tdml.core.files import write_atomically
 from tdml.core.units import UNLIMITED_BYTES, parse_bytes
 from tdml.protocol.terms import Role
-from tdml.wallet import Address
+from tdml.wallet import Address, parse_address
 from tdml_node.adversaries import ADVERSARIES
 from tdml_node.privacy import DEFAULT_DELTA
 from tdml_node.settings import DEV_PASSWORD, DEV_STAKE, NodeSettings, check_privacy_limit
@@ -26,6 +27,7 @@ from tdml_node.workers import hardware
 from tdml_node.workers.forkserver import Child, ForkServer
 
 if TYPE_CHECKING:
+    from tdml.chain.connection import Connection
     from tdml.chain.sender import Sender
 
 _LAUNCH = "tdml_node.localnet.entrypoints"
@@ -35,10 +37,33 @@ NOT_RUNNING = "The network is not running. Call start(), or use it in a `with` b
 
 Size = int | str
 
+_log = logging.getLogger(__name__)
+
 
 class _Deployed(Record, frozen=True):
     contract: Address
     """The oldest deployment, which leads to any later one."""
+
+
+def _read_deployed(path: Path, connection: "Connection") -> _Deployed | None:
+    """If the file is damaged, it is written again from what the chain shows."""
+    from tdml.chain.discovery import find_dev_deployment
+    from tdml.storage.records import RecordFile
+
+    with contextlib.suppress(DamagedFileError):
+        if (deployed := RecordFile(path, _Deployed, "").read()) is None:
+            return None
+        with contextlib.suppress(FormatError):
+            if connection.code(parse_address(deployed.contract)):
+                return deployed
+    if (found := find_dev_deployment(connection)) is None:
+        raise DamagedFileError(
+            f"{path} is damaged, or names contracts that the chain beside it lacks. Put the "
+            "folder back from a backup, or give another --home for a new network."
+        )
+    _log.warning("%s was damaged, and is written again from the chain.", path)
+    write_atomically(path, encode(deployed := _Deployed(found)))
+    return deployed
 
 
 class LocalNode:
@@ -257,9 +282,9 @@ class Network:
 
         path, owner = self.home / "network.json", Sender(Connection(self.rpc_url), dev_wallet(0))
         versions = self._versions or ((1, 2) if self._kept or self._chain_port else (2,))
-        if not path.exists():
-            write_atomically(path, encode(_Deployed(self._deploy(owner, versions[0]))))
-        self._first_contract = decode(path.read_bytes(), _Deployed).contract
+        if (deployed := _read_deployed(path, owner.connection)) is None:
+            write_atomically(path, encode(deployed := _Deployed(self._deploy(owner, versions[0]))))
+        self._first_contract = deployed.contract
         first = Contracts(owner.connection, self._first_contract, owner)
         return (upgrade(first) if first.version < versions[-1] else first).address
 

@@ -12,6 +12,7 @@ from msgspec import field
 from msgspec.structs import replace
 
 from tdml.core import (
+    DamagedFileError,
     Digest,
     FormatError,
     MissingBlobError,
@@ -22,7 +23,7 @@ from tdml.core import (
 )
 from tdml.privacy.accounting import ROW_COUNT, Mechanism
 from tdml.storage.folder import FolderStore
-from tdml.storage.records import has_record, read_record, write_record
+from tdml.storage.records import RecordFile, has_record, read_record, write_record
 
 _ACCOUNTS, _FINGERPRINTS, _LAST_SEEN = "accounts", "fingerprints", "privacy-last-seen"
 _LOCK_SECONDS = 120
@@ -100,6 +101,7 @@ class AccountStore:
 
     def __init__(self, folder: Path, home: Path | None = None) -> None:
         self.folder, self._store = folder, FolderStore(folder)
+        self._file = RecordFile(folder / _ACCOUNTS, Accounts, "Do not delete it.")
         self._home = FolderStore(home) if home else None
         self._threads, self._processes = threading.Lock(), FileLock(folder / "lock")
 
@@ -117,7 +119,8 @@ class AccountStore:
                 raise StorageError(f"Another process does not let go of {self.folder}.") from None
             except OSError as error:
                 raise StorageError(
-                    f"Cannot use {self.folder}: {error.strerror}. Give another --privacy-folder."
+                    f"Cannot use {error.filename or self.folder}: {error.strerror}. Let this user "
+                    "write to it. A new --privacy-folder would forget what the rows have spent."
                 ) from None
             with held:
                 yield self._read()
@@ -135,27 +138,38 @@ class AccountStore:
 
     def fingerprints(self, digest: Digest) -> bytes | None:
         """None if they are lost."""
-        with suppress(MissingBlobError):
+        with suppress(MissingBlobError, DamagedFileError):
             prints = b"".join(self._store.read(f"{_FINGERPRINTS}/{digest}"))
             if digest_of(prints) == digest:
                 return prints
         return None
 
+    def check(self) -> None:
+        """Raise if the accounts could not be used. It writes nothing, and takes no lock."""
+        self._load(restore=False)
+
     def _read(self) -> Accounts:
-        try:
-            accounts = read_record(self._store, _ACCOUNTS, Accounts)
-            seen = read_record(self._home, _LAST_SEEN, _LastSeen) if self._home else None
-        except FormatError as error:
-            raise self._lost(f"cannot be read ({error})") from None
+        accounts, seen = self._load(restore=True)
         if accounts is None:
-            if self.was_begun() or (self._home and has_record(self._home, _LAST_SEEN)):
-                raise self._lost("are damaged or missing")
             return self.save(Accounts(secrets.token_bytes(32)))
-        if seen and (seen.key != accounts.key or seen.serial > accounts.serial):
-            raise self._lost("are not the ones that this node last used, or are an older copy")
         if seen != _LastSeen(accounts.key, accounts.serial):
             self._note_seen(accounts)
         return accounts
+
+    def _load(self, *, restore: bool) -> tuple[Accounts | None, _LastSeen | None]:
+        """The accounts are None only if none were ever begun."""
+        home = self._home
+        try:
+            # This one first: it is written last, so a save in between cannot put it ahead.
+            seen = read_record(home, _LAST_SEEN, _LastSeen, restore=restore) if home else None
+            accounts = self._file.read(restore=restore)
+        except (FormatError, DamagedFileError) as error:
+            raise self._lost("are damaged or cannot be read", f"{error} ") from None
+        if accounts is None and (self.was_begun() or (home and has_record(home, _LAST_SEEN))):
+            raise self._lost("are damaged or missing")
+        if accounts and seen and (seen.key != accounts.key or seen.serial > accounts.serial):
+            raise self._lost("are not the ones that this node last used, or are an older copy")
+        return accounts, seen
 
     def _note_seen(self, accounts: Accounts) -> None:
         try:
@@ -164,8 +178,9 @@ class AccountStore:
         except StorageError as error:  # raising would have a saved charge made again
             _log.warning("%s", error)
 
-    def _lost(self, how: str) -> PrivacyLimitError:
+    def _lost(self, how: str, cause: str = "") -> PrivacyLimitError:
         return PrivacyLimitError(
             f"The privacy accounts in {self.folder} {how}, so what the rows have spent is unknown. "
-            "Put the folder back as it last was, or name its new place with --privacy-folder."
+            f"{cause}Put the folder back as it last was, or name its new place with "
+            "--privacy-folder."
         )

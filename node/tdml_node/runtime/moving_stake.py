@@ -4,10 +4,10 @@ from pathlib import Path
 
 from tdml.chain.contracts import Contracts
 from tdml.chain.upgrades import read_ledger
-from tdml.core import Record, decode, encode
-from tdml.core.files import write_atomically
+from tdml.core import Record
 from tdml.core.versions import EXECUTION_VERSIONS
 from tdml.protocol.metadata import versions_of
+from tdml.storage.records import RecordFile
 from tdml.wallet import Address
 
 
@@ -20,25 +20,36 @@ class _Move(Record, frozen=True):
     new_stake: int
 
 
+def stake_journal(path: Path) -> RecordFile[_Move]:
+    return RecordFile(
+        path,
+        _Move,
+        "It noted how far a move of stake had got. No money is lost: delete it, and see with "
+        "`tdml-node account` where the money is. `account withdraw` and `account stake` finish "
+        "the move.",
+    )
+
+
 def move_stake(old: Contracts, new: Contracts, node: Address, keep: int, journal: Path) -> int:
     """Leave `keep` in `old`, or what is locked there if that is more. Returns the amount moved.
 
     The money passes through the wallet, and the node's earnings in `old` stay there.
     """
-    moved = _finish(old, new, node, journal)
+    file = stake_journal(journal)
+    moved = _finish(old, new, node, file)
     funds = old.funds(node)
     if (amount := funds.stake - max(keep, funds.locked)) > 0:
         move = _Move(new.address, amount, funds.stake, new.funds(node).stake)
-        write_atomically(journal, encode(move))
+        file.write(move)
         old.unstake(amount)
-        moved += _finish(old, new, node, journal)
+        moved += _finish(old, new, node, file)
     return moved
 
 
-def _finish(old: Contracts, new: Contracts, node: Address, journal: Path) -> int:
-    if not journal.exists():
+def _finish(old: Contracts, new: Contracts, node: Address, journal: RecordFile[_Move]) -> int:
+    if (move := journal.read()) is None:
         return 0
-    move, funds = decode(journal.read_bytes(), _Move), old.funds(node)
+    funds = old.funds(node)
     unstaked = move.target == new.address and move.old_stake - funds.stake >= move.amount
     if unstaked:
         if funds.balance:
@@ -46,7 +57,7 @@ def _finish(old: Contracts, new: Contracts, node: Address, journal: Path) -> int
         # A daemon that started meanwhile may have topped the stake up already.
         if (due := move.amount - max(0, new.funds(node).stake - move.new_stake)) > 0:
             _stake(old, new, node, due)
-    journal.unlink()
+    journal.delete()
     return move.amount if unstaked else 0
 
 

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
+from contextlib import suppress
 from functools import cache
 from itertools import pairwise
 from pathlib import Path
@@ -13,6 +14,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from tdml.arithmetic.portable.backends.fused.cache import RebuiltCache
 from tdml.core import digest_of
 
 Array = NDArray[Any]
@@ -28,10 +30,9 @@ def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
     """
     # numba names its cache after the function, and would not notice a change in another file.
     function.__qualname__ += f"_{_digest_of_sources()}"
-    try:
-        result = numba.njit(cache=True, error_model="numpy", nogil=True)(function)
-    except RuntimeError:  # there is no folder that it may write to
-        result = numba.njit(error_model="numpy", nogil=True)(function)
+    result: Any = numba.njit(error_model="numpy", nogil=True)(function)
+    with suppress(RuntimeError):  # there is no folder that it may write to
+        result._cache = RebuiltCache(function)  # as `cache=True` does, with numba's own class
     return cast("Callable[..., Any]", result)
 
 
