@@ -1,10 +1,13 @@
 """The chain's time between its blocks."""
 
+import math
 import time
 
 from tdml.chain.connection import BlockHeader, ChainError, Connection
 
 _ASK_SECONDS = 30.0
+_TRUST_SECONDS = 3600.0
+"""For so long it is not asked again, while new heads bear out the time that is kept."""
 _SLOT_SECONDS = 12
 _RETURN_TIMESTAMP = "0x425f5260205ff3"  # TIMESTAMP PUSH0 MSTORE PUSH1 32 PUSH0 RETURN
 
@@ -15,13 +18,14 @@ class ChainClock:
     def __init__(self, connection: Connection) -> None:
         self._connection = connection
         self._head: BlockHeader | None = None
-        self._offset = self._ask_after = 0.0
+        self._offset, self._asked = 0.0, -math.inf
 
     def read(self, head: BlockHeader) -> float:
         if head != self._head:
-            if time.monotonic() >= self._ask_after:
+            borne_out = time.monotonic() + self._offset - head.timestamp < 2 * _SLOT_SECONDS
+            if time.monotonic() - self._asked >= (_TRUST_SECONDS if borne_out else _ASK_SECONDS):
                 self._offset = self._ask(head) - time.monotonic()
-                self._ask_after = time.monotonic() + _ASK_SECONDS
+                self._asked = time.monotonic()
             self._head, self._offset = head, max(self._offset, head.timestamp - time.monotonic())
         return time.monotonic() + self._offset
 

@@ -51,6 +51,8 @@ class BlockHeader(Record, frozen=True):
     hash: str
     timestamp: int
     parent_hash: str
+    bloom: int | None = None
+    """Its `logsBloom`, if that can be relied on."""
 
 
 @contextlib.contextmanager
@@ -181,7 +183,11 @@ class Connection(Provider):
 
     def parse_header(self, entry: Any) -> BlockHeader:
         number, timestamp = int(entry["number"], 16), int(entry["timestamp"], 16)
-        return BlockHeader(number, entry["hash"], timestamp, entry["parentHash"])
+        # Some chains leave every bloom empty.
+        bloom = int(entry.get("logsBloom") or "0x0", 16)
+        is_empty = entry.get("gasUsed") == "0x0" and not entry.get("transactions")
+        bloom = bloom or (0 if is_empty else None)
+        return BlockHeader(number, entry["hash"], timestamp, entry["parentHash"], bloom)
 
     def parse_logs(self, entries: Iterable[Any]) -> list[Log]:
         """Logs from their JSON form, with block times fetched where the node leaves them out."""

@@ -7,9 +7,14 @@ from abc import ABC, abstractmethod
 
 from tdml.chain.connection import ChainError
 from tdml.chain.follower import Batch, Follower
+from tdml.chain.provider import waiting_out_rate_limits
 from tdml.core.retry import retry
 
 _POLL_SECONDS = 2.0
+_ATTENTION_SECONDS = 5.0
+_RATE_LIMIT_SECONDS = 5.0
+"""A rate limit that lasts longer counts as an outage."""
+_RECHECK_SECONDS, _MAX_RETRY_SECONDS = 0.5, 30.0
 
 _log = logging.getLogger(__name__)
 
@@ -23,7 +28,7 @@ class ChainSync(ABC):
         """Why the chain is not being followed."""
         self._follower: Follower | None = None
         self._clock_offset = time.time() - time.monotonic()
-        self._problem_began = 0.0
+        self._problem_began = self._attentive_until = 0.0
         self._changed = threading.Condition()
         self._stopped = threading.Event()
         self._thread = threading.Thread(target=self._run, name="tdml-sync", daemon=True)
@@ -37,6 +42,13 @@ class ChainSync(ABC):
         """The chain's time in Unix seconds, carried forward from its last answer."""
         return time.monotonic() + self._clock_offset
 
+    def attend(self) -> None:
+        """Poll about once a block for the next few seconds. Otherwise calls are rationed."""
+        was_idle = not self._attentive()
+        self._attentive_until = time.monotonic() + _ATTENTION_SECONDS
+        if was_idle and (follower := self._follower):
+            follower.schedule.wake()
+
     def notify(self) -> None:
         """Have every waiter look again."""
         with self._changed:
@@ -47,6 +59,8 @@ class ChainSync(ABC):
         with self._changed:
             self._stopped.set()
             self._changed.notify_all()
+        if follower := self._follower:
+            follower.schedule.close()
 
     @abstractmethod
     def _follow(self) -> Follower:
@@ -60,6 +74,10 @@ class ChainSync(ABC):
     def _fail(self, error: Exception) -> None:
         """The follower may be past logs that were not taken in: stop, or start again."""
 
+    def _attentive(self) -> bool:
+        return time.monotonic() < self._attentive_until
+
+    @waiting_out_rate_limits(_RATE_LIMIT_SECONDS)
     def _run(self) -> None:
         while not self._stopped.is_set():
             try:
@@ -67,7 +85,7 @@ class ChainSync(ABC):
                     self._advance,
                     on=ChainError,
                     stop_if=lambda _: self._stopped.is_set(),
-                    max_pause_seconds=0.5,
+                    max_pause_seconds=_MAX_RETRY_SECONDS,
                     sleep=self._pause,
                     warn=self._report,
                 )
@@ -77,10 +95,17 @@ class ChainSync(ABC):
 
     def _pause(self, seconds: float) -> None:
         self.notify()  # A waiter may be counting the outage, and `warn` hears of few failures.
-        self._stopped.wait(seconds)
+        began = time.monotonic()
+        while not self._stopped.is_set():
+            follower = self._follower
+            longest = follower.schedule.retry_seconds if follower else _POLL_SECONDS
+            if (left_seconds := began + min(seconds, longest) - time.monotonic()) <= 0:
+                return
+            self._stopped.wait(min(left_seconds, _RECHECK_SECONDS))
 
     def _advance(self) -> None:
         self._follower = self._follower or self._follow()
+        self._follower.schedule.attentive = self._attentive
         batch = self._follower.poll(_POLL_SECONDS if self.caught_up else 0.0)
         with self._changed:
             if self._stopped.is_set():

@@ -1,16 +1,18 @@
 """Keeps a ledger in step with the chain, and wakes whoever waits on it."""
 
+import contextlib
 import logging
 import math
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Self, TypeVar
 
 from tdml.chain.connection import ChainError, Connection
 from tdml.chain.contracts import Contracts
 from tdml.chain.follower import Batch, Follower
 from tdml.chain.ledger import Ledger
+from tdml.chain.pacing import chosen_confirmations, transaction_seconds
 from tdml.chain.subscription import Topics
 from tdml.chain.sync import ChainSync
 from tdml.core import TdmlError
@@ -37,7 +39,9 @@ class Watch(ChainSync):
     The ledger changes on a background thread, but never while a predicate of `wait` runs.
     """
 
-    def __init__(self, connection: Connection, contracts: Contracts, confirmations: int = 0):
+    def __init__(
+        self, connection: Connection, contracts: Contracts, confirmations: int | None = None
+    ):
         super().__init__()
         self.ledger = Ledger(contracts.deployment, contracts.currency)
         self._connection = connection
@@ -49,6 +53,10 @@ class Watch(ChainSync):
         self._heard = time.monotonic()
         self._steady_since = math.inf
         self._lapse_seconds = _LAPSE_SECONDS
+        self._last_lapse_seconds = math.inf
+        self.waits_are_urgent = True
+        """Whether each block is read during a `wait`. If not, `attend` says when."""
+        self._urgent_waits = 0
         self._failure: Exception | None = None
 
     def __enter__(self) -> Self:
@@ -56,6 +64,20 @@ class Watch(ChainSync):
 
     def __exit__(self, *_: object) -> None:
         self.stop()
+
+    @property
+    def confirmations(self) -> int:
+        return chosen_confirmations(self._connection, self._confirmations)
+
+    @property
+    def transaction_seconds(self) -> float:
+        """From sending a transaction until the ledger shows it. It is 0 on the dev chain."""
+        return transaction_seconds(self._connection, self._confirmations)
+
+    @property
+    def grace_seconds(self) -> float:
+        """What others get after a lapse. If it held them up too, they need to be mined first."""
+        return max(GRACE_SECONDS, min(self._last_lapse_seconds, self.transaction_seconds))
 
     @property
     def steady_seconds(self) -> float:
@@ -66,8 +88,9 @@ class Watch(ChainSync):
         """This node has just failed others, in a way that the watch cannot see."""
         self._steady_since = self.now()
 
-    def passed(self, deadline: float, grace_seconds: float = GRACE_SECONDS) -> bool:
+    def passed(self, deadline: float, grace_seconds: float | None = None) -> bool:
         """Whether a deadline can fairly be held against others."""
+        grace_seconds = self.grace_seconds if grace_seconds is None else grace_seconds
         return self.now() >= deadline and self.steady_seconds >= grace_seconds
 
     def wait_with_grace(self, predicate: Callable[[], T], until: float) -> T | None:
@@ -108,14 +131,37 @@ class Watch(ChainSync):
                     left_seconds = min(left_seconds, until - self.now())
                 if left_seconds <= 0:
                     return None
-                self._changed.wait(min(left_seconds, threading.TIMEOUT_MAX))
+                with self._attending() if self.waits_are_urgent else contextlib.nullcontext():
+                    self._changed.wait(min(left_seconds, threading.TIMEOUT_MAX))
 
     def catch_up(self, block: int | None = None) -> None:
-        """Return once the ledger includes `block`, or with None the chain's present head."""
+        """Return once the ledger includes `block`, or with None the chain's present head.
+
+        That takes as long as the block's confirmations do.
+        """
         wanted = self._connection.head().number if block is None else block
         if follower := self._follower:
             follower.expect(wanted)
-        self.wait(lambda: self._block >= wanted and self._rebuilding is None)
+        with self._changed, self._attending():
+            self.wait(lambda: self._block >= wanted and self._rebuilding is None)
+
+    def refresh(self) -> None:
+        """Return once the ledger includes all that is confirmed by now."""
+        self.catch_up(self._connection.head().number - self.confirmations)
+
+    @contextlib.contextmanager
+    def _attending(self) -> Iterator[None]:
+        """With `_changed` held."""
+        self.attend()
+        self._urgent_waits += 1
+        try:
+            yield
+        finally:
+            self.attend()
+            self._urgent_waits -= 1
+
+    def _attentive(self) -> bool:
+        return self._urgent_waits > 0 or super()._attentive()
 
     def _follow(self) -> Follower:
         addresses, first_block = self._contracts.addresses, self._contracts.first_block
@@ -161,6 +207,7 @@ class Watch(ChainSync):
             self._steady_since = chain_time
         elif self._lapsing():  # an answer that lay unread during a pause tells an old time
             self._steady_since = max(chain_time, self.now())
+            self._last_lapse_seconds = now - self._heard
         # An RPC node that is always slow is no lapse, or no deadline would ever pass.
         self._lapse_seconds = max(_LAPSE_SECONDS, 2 * (now - self._heard))
         self._heard = now

@@ -32,7 +32,7 @@ def next_counts(follower):
 
 
 def test_with_a_subscription_a_block_costs_one_call_and_no_polling(chain, monkeypatch):
-    monkeypatch.setattr("tdml.chain.follower._CHECK_SECONDS", 1000)
+    monkeypatch.setattr("tdml.chain.poll_schedule._CHECK_SECONDS", 1000)
     monkeypatch.setattr("tdml.chain.clock._ASK_SECONDS", 1000)
     counter = Counter(chain)
     with Proxy(chain.origin) as proxy, ThreadPoolExecutor() as pool:
@@ -69,19 +69,19 @@ def test_a_missing_cut_silent_or_garbled_subscription_loses_no_log(chain, states
                 counter.add()
                 read += next_counts(follower)
     assert read == list(range(1, 2 * len(states) + 1))
-    assert all(method.startswith("eth_") for method in proxy.methods)
+    assert all(method.startswith(("eth_", "web3_")) for method in proxy.methods)
 
 
 def follow_promptly(counter, connection, caller):
     """The counter's one topic is its caller."""
     follower = follow(counter, connection, prompt=[[[bytes.fromhex(caller[2:].zfill(64))]]])
-    eventually(lambda: follower._subscription.wait(None, 1))
+    eventually(lambda: follower.schedule._subscription.wait(None, 1))
     follower.poll(), follower.poll(0.01)
     return follower
 
 
 def test_logs_that_can_wait_come_with_the_next_that_cannot(dev, monkeypatch):
-    monkeypatch.setattr("tdml.chain.follower._CHECK_SECONDS", 1000)
+    monkeypatch.setattr("tdml.chain.poll_schedule._CHECK_SECONDS", 1000)
     counter, other = Counter(dev), Sender(dev, rich_wallet(dev))
     counter.add()
     with Proxy(dev.origin) as proxy, ThreadPoolExecutor() as pool:
@@ -97,7 +97,7 @@ def test_logs_that_can_wait_come_with_the_next_that_cannot(dev, monkeypatch):
 
 
 def test_a_log_that_can_wait_is_still_read_and_a_reorg_still_noticed(anvil, monkeypatch):
-    monkeypatch.setattr("tdml.chain.follower._CHECK_SECONDS", 0.05)
+    monkeypatch.setattr("tdml.chain.poll_schedule._CHECK_SECONDS", 0.05)
     counter = Counter(anvil)
     follower = follow_promptly(counter, anvil, "0x" + "11" * 20)
     counter.add()
