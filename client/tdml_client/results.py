@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Any
 
 from tdml.core import TdmlError
 from tdml.core.text import printable
-from tdml.protocol.reasons import explain
 from tdml.protocol.state import AttemptState, Seat
+from tdml.protocol.summary.modes import JobMode, reason_text
 from tdml.protocol.terms import Role
 
 if TYPE_CHECKING:
@@ -147,13 +147,14 @@ def describe_round(
     before: Round | None,
     recipe: "Recipe | None" = None,
     late_work: "Sequence[tuple[AttemptState, Report | None]]" = (),
+    mode: JobMode = JobMode.LOCAL_STEPS,
 ) -> Round:
     """`before` is the attempt that came just before. Without a report there are no scores."""
     if (outcome := attempt.outcome) is None:
         raise ValueError("The attempt has not been closed.")
     retried = before.seats if before and before.number == attempt.round else ()
     parts = (attempt, report), *late_work
-    own = [_describe_seat(*part, seat) for part in parts for seat in part[0].seats]
+    own = [_describe_seat(*part, seat, mode) for part in parts for seat in part[0].seats]
     present = {seat.address for seat in own}
     seats = [seat for seat in retried if seat.address not in present]
     seats += sorted(own, key=lambda seat: seat.pipeline)
@@ -172,7 +173,9 @@ def describe_round(
     )
 
 
-def _describe_seat(attempt: AttemptState, report: "Report | None", seat: Seat) -> SeatResult:
+def _describe_seat(
+    attempt: AttemptState, report: "Report | None", seat: Seat, mode: JobMode
+) -> SeatResult:
     address, stage = seat.address, None if seat.role is Role.SERVER else seat.stage
     place = address, seat.role.value, seat.pipeline, stage
     if attempt.dropped:
@@ -193,7 +196,7 @@ def _describe_seat(attempt: AttemptState, report: "Report | None", seat: Seat) -
     return SeatResult(
         *place,
         verdict.value,
-        printable("; ".join(filter(None, [explain(outcome.reasons[address]), *details]))),
+        printable("; ".join(filter(None, [reason_text(mode, outcome.reasons[address]), *details]))),
         attempt.wages.get(address, 0),
         score.loss if score else None,
         finding.divergence if finding else None,

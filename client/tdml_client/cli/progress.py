@@ -10,18 +10,25 @@ from rich.text import Text
 from tdml.core.units import ETHER
 from tdml.protocol.appeal_text import describe_appeal, describe_appeal_cost
 from tdml.protocol.state import JobState
+from tdml.protocol.summary.modes import seat_label, words_of
+from tdml.protocol.summary.penalties import OnAppeal, on_appeal
 from tdml_client.cli.screen import Screen, count, money_column, short, table
 from tdml_client.results import Result, Round, SeatResult, describe_rollback
 from tdml_client.run import Run
 
 _STYLES = {"accepted": "green", "outranked": "cyan", "fraud": "bold red"}
 _ROUTINE = ("accepted", "outranked")
+_ON_APPEAL: dict[OnAppeal | None, str] = {
+    "pending": "{} (under appeal)",
+    "cleared": "cleared on appeal",
+    "convicted": "fraud (found on appeal)",
+}
 
 
 def follow(screen: Screen, run: Run) -> Result:
     rounds: list[Round] = []
     for each in run.follow(retries=True):
-        show_round(screen, each)
+        show_round(screen, each, run._job)
         rounds.append(each)
     with screen.busy("Settling, once the time for appeals is over"):
         result = run._result(None, progress=False, with_model=False)
@@ -37,8 +44,8 @@ def follow(screen: Screen, run: Run) -> Result:
     return result
 
 
-def show_round(screen: Screen, each: Round) -> None:
-    attempt = f", attempt {each.attempt}" if each.attempt > 1 else ""
+def show_round(screen: Screen, each: Round, job: JobState) -> None:
+    attempt, words = f", attempt {each.attempt}" if each.attempt > 1 else "", words_of(job)
     scores = "" if each.train_loss is None else f"  training loss {each.train_loss:.4f}"
     scores += "" if each.loss is None else f"  validation loss {each.loss:.4f}"
     if each.accuracy is not None and "accuracy" not in each.metrics:
@@ -50,28 +57,45 @@ def show_round(screen: Screen, each: Round) -> None:
     elif each.advanced:
         news = (scores + "  (undone by a rollback)" * each.undone, "")
     else:
-        news = ("  gave no usable update; the model is unchanged", "yellow")
+        news = (
+            f"  gave no usable {words.update}" + "; the model is unchanged" * words.trains,
+            "yellow",
+        )
     screen.say((f"Round {each.number}{attempt}", "bold"), news)
-    staged = any(seat.stage for seat in each.seats)
-    seats = table(">pipeline", "seat", "node", ">loss", ">divergence", "verdict")
-    notable = []
+    _show_seats(screen, each, job)
+
+
+def _show_seats(screen: Screen, each: Round, job: JobState) -> None:
+    scored = any((seat.score, seat.divergence) != (None, None) for seat in each.seats)
+    measures = (">loss", ">divergence") if scored else ()
+    rows, notes = table(f">{words_of(job).pipeline}", "seat", "node", *measures, "verdict"), []
     for seat in each.seats:
-        if seat.verdict not in _ROUTINE:
-            notable.append(seat)
-        elif seat.stage is None:
-            continue  # a server that did its job has nothing to show
-        seats.add_row(
-            str(seat.pipeline),
-            f"stage {seat.stage}" if staged and seat.stage is not None else seat.role,
-            short(seat.address),
+        appealed = _on_appeal(job, each, seat.address)
+        verdict = _ON_APPEAL.get(appealed, "{}").format(seat.verdict)
+        style = _STYLES.get(verdict.partition(" ")[0], "yellow")
+        if seat.verdict not in _ROUTINE and appealed != "cleared":
+            notes.append((f"  {short(seat.address)} ", (verdict, style), f": {seat.reason}"))
+        elif seat.stage is None and verdict in _ROUTINE and not job.terms.servers_commit:
+            continue  # a server that only relayed has nothing to show
+        trainers = {e.stage for e in each.seats if e.pipeline == seat.pipeline} - {None}
+        figures = (
             "" if seat.score is None else f"{seat.score:#.4g}",
             "" if seat.divergence is None else f"{seat.divergence:.1f}",
-            Text(seat.verdict, _STYLES.get(seat.verdict, "yellow")),
         )
-    screen.show(seats)
-    for seat in notable:
-        style = _STYLES.get(seat.verdict, "yellow")
-        screen.say(f"  {short(seat.address)} ", (seat.verdict, style), f": {seat.reason}")
+        label = seat_label(job, seat.pipeline, seat.stage, len(trainers))
+        place = str(seat.pipeline), label, short(seat.address)
+        rows.add_row(*place, *figures[: len(measures)], Text(verdict, style))
+    screen.show(rows)
+    for note in notes:
+        screen.say(*note)
+
+
+def _on_appeal(job: JobState, each: Round, seat: str) -> OnAppeal | None:
+    """A seat that a round lost in an earlier attempt is shown with its verdict of then."""
+    for work in job.work_of(seat) if job.appeals else ():
+        if work.round == each.number and work.attempt <= each.attempt:
+            return on_appeal(job, work, seat)
+    return None
 
 
 def _roles(job: JobState) -> dict[str, str]:

@@ -8,8 +8,14 @@ from tdml.chain.ledger import Ledger
 from tdml.chain.upgrades import find_deployments, read_ledger
 from tdml.core import TdmlError
 from tdml.core.text import printable
+from tdml.protocol.appeal_text import describe_appeal
 from tdml.protocol.metadata import notice_of, service_of
-from tdml.protocol.state import JobState, JobStatus
+from tdml.protocol.state import JobState
+from tdml.protocol.summary.costs import cost_of, rollbacks_of
+from tdml.protocol.summary.modes import job_mode, mode_title, why_unknown, words_of
+from tdml.protocol.summary.penalties import Penalty, penalties_of, penalty_title, ruling_text
+from tdml.protocol.summary.progress import state_label, state_note
+from tdml.protocol.summary.settings import settings_of
 from tdml.wallet import Address, parse_address
 from tdml_client.cli.progress import round_document, show_round
 from tdml_client.cli.screen import Screen, count, money, short, table
@@ -34,60 +40,103 @@ def _read_ledgers(rpc_url: str, contract: str) -> dict[Address, Ledger]:
 
 
 def show_jobs(screen: Screen, jobs: Iterable[JobState]) -> None:
-    rows, documents = table(">job", "name", "status", ">rounds", ">budget", "client"), []
+    rows, documents = table(">job", "name", "mode", "status", ">done", ">budget", "client"), []
     for job in jobs:
         progress = f"{job.rounds_done}/{job.terms.rounds}"
-        name, budget = printable(_name(job)), money(job.budget, job.currency)
-        rows.add_row(str(job.id), name, _standing(job), progress, budget, short(job.client))
+        named, budget = (printable(_name(job)), job_mode(job)), money(job.budget, job.currency)
+        rows.add_row(str(job.id), *named, _standing(job), progress, budget, short(job.client))
         documents.append(_summary(job))
     screen.show(rows if documents else "This network has had no job yet.")
     screen.answer({"jobs": documents})
 
 
 def show_job(screen: Screen, job: JobState) -> None:
-    rounds: list[Round] = []
-    for attempt in job.history:
-        if attempt.outcome:
-            before, late = rounds[-1] if rounds else None, job.late_work_of(attempt)
-            rounds.append(describe_round(attempt, None, before, None, [(e, None) for e in late]))
+    rounds, penalties = _closed_rounds(job), penalties_of(job)
     notes = [each.text for each in job.announcements] if job.running else [job.end_note]
     notes += [f"Dismissed {each.address}: {each.reason}" for each in job.dismissals]
     screen.say((f"Job {job.id}", "bold"), f"  {_name(job)}")
-    settled = job.status is JobStatus.SETTLED
-    slashed = ", ".join(f"{money(n, job.currency)} from {who}" for who, n in job.slashed.items())
-    facts = {
-        "status": _standing(job),
-        **_progress(job),
-        "arithmetic": _arithmetic(job),
-        "quorum": _quorum(job),
-        "privacy": _privacy(job),
-        "budget": money(job.budget, job.currency),
-        "cost": money(sum(job.payouts.values()), job.currency) if settled else "",
-        "refund": money(job.refund, job.currency) if settled else "",
-        "slashed": (slashed or "nothing") if settled else "",
-        "validator": job.validator,
-        "standby": job.standby,
-        "panel": _panel(job),
-        "convicted": ", ".join(sorted(job.convicted)),
-        "model": job.model,
-    }
-    for label, fact in facts.items():
+    for label, fact in _facts(job).items():
         if fact:
-            screen.say((f"  {label:11}", "dim"), fact)
+            screen.say((f"  {label:10} ", "dim"), fact)
+    for penalty in penalties:
+        _show_penalty(screen, job, penalty)
+    for line in filter(None, (why_unknown(job), state_note(job), *_history(job))):
+        screen.say(f"  {line}")
     for note in filter(None, notes):
         screen.say((f"  {note}", "yellow"))
     if rounds and not service_of(job):
-        show_round(screen, rounds[-1])
+        show_round(screen, rounds[-1], job)
     details = {
         "rounds": [round_document(each) for each in rounds],
         "notes": list(filter(None, notes)),
+        "settings": settings_of(job),
         "convicted": sorted(job.convicted),
+        "penalties": [_penalty_document(each) for each in penalties],
+        "cost": str(cost_of(job)),
         "payouts": {address: str(wei) for address, wei in job.payouts.items()},
         "compensation": {address: str(wei) for address, wei in job.compensation.items()},
         "slashed": {address: str(wei) for address, wei in job.slashed.items()},
         "refund": str(job.refund),
     }
     screen.answer(_summary(job) | details)
+
+
+def _closed_rounds(job: JobState) -> list[Round]:
+    rounds: list[Round] = []
+    for attempt in job.history:
+        if attempt.outcome:
+            before, late = rounds[-1] if rounds else None, job.late_work_of(attempt)
+            late_work = [(each, None) for each in late]
+            rounds.append(describe_round(attempt, None, before, None, late_work, job_mode(job)))
+    return rounds
+
+
+def _facts(job: JobState) -> dict[str, str | None]:
+    notice, cost = notice_of(job), money(cost_of(job), job.currency)
+    slashed = ", ".join(f"{money(n, job.currency)} from {who}" for who, n in job.slashed.items())
+    return {
+        "mode": mode_title(job),
+        "status": _standing(job),
+        **_progress(job),
+        "extends": f"job {notice.extends}" if notice and notice.extends else "",
+        **settings_of(job),
+        "quorum": _quorum(job),
+        "budget": money(job.budget, job.currency),
+        "cost": cost if job.settled else f"{cost} so far",
+        "refund": money(job.refund, job.currency) if job.settled else "",
+        "slashed": (slashed or "nothing") if job.settled else "",
+        "validator": job.validator + " (the standby, which took over)" * bool(job.taken_over),
+        "standby": job.standby,
+        "panel": _panel(job),
+        "model": job.model,
+    }
+
+
+def _show_penalty(screen: Screen, job: JobState, penalty: Penalty) -> None:
+    title, style = penalty_title(job, penalty).capitalize(), "bold" + " red" * penalty.stands
+    amount = f", {money(penalty.amount, job.currency)}" * penalty.stands
+    screen.say((f"  {title}: {penalty.role} {penalty.address}{amount}", style))
+    place = f" in {words_of(job).round} {penalty.round}" * bool(penalty.round)
+    label = "Cause" if penalty.stands else "The verdict"
+    screen.say(f"    {label}{place}: {penalty.cause}. {ruling_text(job, penalty)}")
+    deciding = penalty.appeal and penalty.appeal.resolved
+    screen.say((f"    Transaction {(deciding or penalty.at).transaction}", "dim"))
+
+
+def _penalty_document(penalty: Penalty) -> dict[str, object]:
+    plain = "address", "role", "kind", "standing", "stands", "cause", "round", "attempt"
+    document = {name: getattr(penalty, name) for name in plain}
+    return document | {"amount": str(penalty.amount), "transaction": penalty.at.transaction}
+
+
+def _history(job: JobState) -> list[str]:
+    lines = [describe_appeal(job, appeal) for appeal in job.appeals]
+    for each in rollbacks_of(job):
+        first, last = each.first_round, each.last_round
+        undone = f"round {first}" if first == last else f"rounds {first} to {last}"
+        credit = money(each.credit, job.currency)
+        lines.append(f"A rollback undid {undone}. The bond of {each.payer} pays {credit} of that.")
+    return lines
 
 
 def _name(job: JobState) -> str:
@@ -101,17 +150,12 @@ def _progress(job: JobState) -> dict[str, str]:
         return {
             "windows": f"{done} of at most {terms.rounds}, each of {service.window_seconds} s",
             "replicas": f"{serving} of at most {terms.pipelines}" if job.running else "",
-            "earned": "" if job.settled else money(sum(job.earned.values()), job.currency),
         }
-    staffed = sum(pipeline.staffed for pipeline in job.pipelines)
+    staffed = f"{sum(pipeline.staffed for pipeline in job.pipelines)} of {terms.pipelines} staffed"
     return {
         "rounds": f"{done} of {terms.rounds}",
-        "pipelines": f"{staffed} of {terms.pipelines} staffed" if job.running else "",
+        f"{words_of(job).pipeline}s": staffed if job.running else "",
     }
-
-
-def _arithmetic(job: JobState) -> str | None:
-    return (notice.arithmetic or "native") if (notice := notice_of(job)) else None
 
 
 def _panel(job: JobState) -> str:
@@ -120,30 +164,23 @@ def _panel(job: JobState) -> str:
     return f"named: {', '.join(job.terms.panel)}" if job.terms.panel else "none, so no appeals"
 
 
-def _privacy(job: JobState) -> str:
-    notice = notice_of(job)
-    if notice is None or notice.epsilon is None:
-        return ""
-    return f"at most epsilon {notice.epsilon:g} for each member, at delta {notice.delta}"
-
-
 def _quorum(job: JobState) -> str:
     if not job.terms.quorum:
         return ""
-    due = (f"pipeline {each.pipelines[0].index} with round {each.round}" for each in job.open_late)
+    noun = words_of(job).pipeline
+    due = (f"{noun} {each.pipelines[0].index} with round {each.round}" for each in job.open_late)
     now = f"; late now: {', '.join(due)}" * bool(job.open_late)
     times = count(len(job.late_history) + len(job.open_late), "time")
-    return f"{job.terms.quorum} of {job.terms.pipelines}; a pipeline was late {times}{now}"
+    return f"{job.terms.quorum} of {job.terms.pipelines}; a {noun} was late {times}{now}"
 
 
 def _standing(job: JobState) -> str:
-    if job.current and service_of(job):
-        return f"serving ({job.stopping} after this window)" if job.stopping else "serving"
-    if job.finishing:
-        return f"waiting for late work ({job.stopping} after that)"
-    if job.running and job.stopping:
-        return f"{job.status} ({job.stopping} after this round)"
-    return f"{job.status} ({job.end_reason})" if job.end_reason else job.status.value
+    if not job.running:
+        return f"{job.status} ({job.end_reason})"
+    if not job.stopping:
+        return state_label(job)
+    after = "that" if job.finishing else f"this {words_of(job).round}"
+    return f"{state_label(job)} ({job.stopping} after {after})"
 
 
 def _summary(job: JobState) -> dict[str, object]:
@@ -151,8 +188,9 @@ def _summary(job: JobState) -> dict[str, object]:
         "job": job.id,
         "contracts_version": job.contracts_version,
         "name": _name(job),
+        "mode": job_mode(job),
         "service": service_of(job) is not None,
-        "arithmetic": _arithmetic(job),
+        "arithmetic": settings_of(job).get("arithmetic"),
         "phase": job.status,
         "status": job.end_reason or "running",
         "stopping": job.stopping if job.running else None,

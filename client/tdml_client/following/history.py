@@ -10,6 +10,7 @@ from tdml.core import Digest, FormatError, MissingBlobError, TdmlError
 from tdml.judging.report import Report
 from tdml.protocol.settlement import discredited
 from tdml.protocol.state import AttemptState, JobState
+from tdml.protocol.summary.modes import job_mode
 from tdml.receipts.privacy import PrivacySpent, last_updates, privacy_spent
 from tdml.receipts.receipt import attempts_behind, good_rounds
 from tdml.rpc.errors import RefusedError
@@ -59,7 +60,7 @@ class History:
                 late_work = [(work, report_on(work)) for work in job.late_work_of(attempt)]
                 recipe = self._downloads.recipe_if_at_hand() if self._reports else None
                 before = rounds[-1] if rounds else None
-                new = describe_round(attempt, report, before, recipe, late_work)
+                new = describe_round(attempt, report, before, recipe, late_work, job_mode(job))
                 rounds.append(_after_rollbacks(new, rounds, job))
             return [
                 replace(each, undone=True) if attempt.undone and not each.rollback else each

@@ -5,8 +5,7 @@ from enum import StrEnum
 from tdml.core import Record
 from tdml.protocol.metadata import Notice, notice_of
 from tdml.protocol.reasons import Reason, explain
-from tdml.protocol.state import JobState, PipelineState, Seat
-from tdml.protocol.terms import Role
+from tdml.protocol.state import JobState
 
 
 class JobMode(StrEnum):
@@ -138,21 +137,21 @@ def mode_title(job: JobState) -> str:
     return f"{name} in {stages} stages" if stages > 1 else name
 
 
-def seat_label(job: JobState, pipeline: PipelineState, seat: Seat) -> str:
-    """Such as `server`, `stage 1` or `member`. `pipeline` is the seat's, as it stood then."""
-    words = words_of(job)
-    if seat.role is Role.SERVER:
+def seat_label(job: JobState, pipeline: int, stage: int | None, trainers: int) -> str:
+    """Such as `stage 1` or `member`. A server has no `stage`. `trainers` are its pipeline's."""
+    words = WORDS[mode := job_mode(job)]
+    if stage is None:
         return words.server
-    if job_mode(job) is JobMode.GRADIENT:
-        return f"{words.trainer} {seat.pipeline + job.terms.pipelines * seat.stage}"
-    if len(pipeline.trainers) == 1:
+    if mode is JobMode.GRADIENT:
+        return f"{words.trainer} {pipeline + job.terms.pipelines * stage}"  # its rank
+    if trainers == 1:
         return words.trainer
-    return f"{'stage' if words.staged else words.trainer} {seat.stage}"
+    return f"{'stage' if words.staged else words.trainer} {stage}"
 
 
-def reason_text(job: JobState, code: int) -> str:
-    """What a verdict's reason means in the job's mode."""
-    own = _REASONS.get(job_mode(job), {})
+def reason_text(mode: JobMode, code: int) -> str:
+    """What a verdict's reason means in that mode."""
+    own = _REASONS.get(mode, {})
     return own[Reason(code)] if code in own else explain(code)
 
 

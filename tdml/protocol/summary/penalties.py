@@ -11,9 +11,11 @@ from tdml.protocol.accounts import author_of
 from tdml.protocol.reasons import Reason
 from tdml.protocol.settlement import appeals_of, convicted_on_appeal, successful_appeal
 from tdml.protocol.state import AppealState, AttemptState, JobState, Stamp
-from tdml.protocol.summary.modes import reason_text, words_of
+from tdml.protocol.summary.modes import job_mode, reason_text, words_of
 from tdml.protocol.terms import Ruling, Verdict
 from tdml.wallet import Address
+
+OnAppeal = Literal["pending", "upheld", "cleared", "convicted"]
 
 
 class Standing(StrEnum):
@@ -95,6 +97,17 @@ def ruling_text(job: JobState, penalty: Penalty) -> str:
     return "It did not appeal." if job.terms.has_panel else "The job has no panel to appeal to."
 
 
+def on_appeal(job: JobState, work: AttemptState, seat: Address) -> OnAppeal | None:
+    """What appeals have made of a seat's verdict. None if it had none."""
+    if not (appeals := appeals_of(job, work, seat)):
+        return None
+    if convicted_on_appeal(job, work, seat):
+        return "convicted"
+    if (won := successful_appeal(job, work, seat)) and won.appellant == seat:
+        return "cleared"
+    return "pending" if any(each.ruling is None for each in appeals) else "upheld"
+
+
 def _amount(job: JobState, penalty: Penalty) -> int:
     if job.settled or penalty.kind == "damages" or not penalty.stands:
         return job.slashed.get(penalty.address, 0)
@@ -116,21 +129,21 @@ def _in_attempt(job: JobState, work: AttemptState, who: Address, role: str) -> I
             address=who, role=role, cause=cause, round=work.round, attempt=work.attempt, at=at
         )
 
-    outcome, challenge = work.outcome, work.challenges.get(who)
+    mode, outcome, challenge = job_mode(job), work.outcome, work.challenges.get(who)
     if at := work.equivocated_at.get(who):
-        yield replace(charge(reason_text(job, Reason.EQUIVOCATION), at), proven_on_chain=True)
+        yield replace(charge(reason_text(mode, Reason.EQUIVOCATION), at), proven_on_chain=True)
     # In version 1 a missed challenge is a verdict like any other.
     if challenge and challenge.answer is None and job.contracts_version > 1:
         missed = work.dropped and challenge.deadline < work.dropped.timestamp
         if at := outcome.at if outcome else work.dropped if missed else None:
-            cause = reason_text(job, Reason.MISSED_CHALLENGE)
+            cause = reason_text(mode, Reason.MISSED_CHALLENGE)
             yield replace(charge(cause, at), proven_on_chain=True)
     if (appeal := convicted_on_appeal(job, work, who)) and appeal.resolved:
         cause = "the validator passed its work, and on the client's appeal a panel found it forged"
         yield replace(charge(cause, appeal.resolved), appeal=appeal)
     if outcome and outcome.verdicts[who] is Verdict.FRAUD:
         appeal = next((e for e in appeals_of(job, work, who) if e.appellant == who), None)
-        verdict = charge(reason_text(job, outcome.reasons[who]), outcome.at)
+        verdict = charge(reason_text(mode, outcome.reasons[who]), outcome.at)
         yield replace(verdict, appeal=appeal, standing=_standing(job, work, who, appeal))
 
 
