@@ -19,6 +19,14 @@ class RateLimitedError(UnreachableError):
         self.retry_seconds = retry_seconds
 
 
+class FeeCeilingError(UnreachableError):
+    """Gas costs more than the sender may pay. Nothing was sent."""
+
+
+class InsufficientFundsError(ChainError):
+    """The account cannot pay for a transaction."""
+
+
 class RpcRefusedError(ChainError):
     """The node understood a request and refused it. `reason` is in the node's own words."""
 

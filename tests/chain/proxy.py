@@ -13,8 +13,10 @@ import urllib3
 class Proxy:
     """`faults` maps a method to `fault(params, forward)`.
 
-    A fault returns a JSON-RPC answer, an HTTP status, a pair of status and answer, or None to hang
-    up. WebSocket is passed on while `websocket` is "open", refused and cut while "closed", and
+    A fault returns a JSON-RPC answer, an HTTP status, a tuple of status, answer and perhaps
+    headers, or None to hang up. The fault for "*" is that of every other method.
+
+    WebSocket is passed on while `websocket` is "open", refused and cut while "closed", and
     swallowed while "silent". While "garbled", the node's heads lack their hash.
     """
 
@@ -60,7 +62,7 @@ class Proxy:
                 return 502
 
         self.methods.append(request["method"])
-        fault = self.faults.get(request["method"])
+        fault = self.faults.get(request["method"]) or self.faults.get("*")
         return fault(request["params"], forward) if fault else forward()
 
     def relay(self, client, handshake):
@@ -101,12 +103,15 @@ class _Handler(BaseHTTPRequestHandler):
         if answer is None:
             self.close_connection = True
             return
+        headers = []
         if isinstance(answer, int):
             status, body = answer, "<html>"
         else:
-            status, answer = answer if isinstance(answer, tuple) else (200, answer)
+            status, answer, *headers = answer if isinstance(answer, tuple) else (200, answer)
             body = json.dumps(answer)
         self.send_response(status)
+        for header in dict(*headers).items():
+            self.send_header(*header)
         self.send_header("Content-Length", str(len(body)))
         self.end_headers()
         self.wfile.write(body.encode())

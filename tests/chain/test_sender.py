@@ -1,6 +1,7 @@
 import multiprocessing
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import pytest
 
@@ -8,7 +9,6 @@ from tdml.chain.connection import ChainError, Connection, RevertError, Unreachab
 from tdml.chain.dev import dev_wallet, fund
 from tdml.chain.sender import InsufficientFundsError, Sender
 from tdml.core import StorageError
-from tdml.core.retry import retry
 from tests.chain.counter import Counter, assemble, counts, deployment, new_wallet, rich_wallet
 from tests.chain.devchain import DevChain
 from tests.chain.fixtures import eventually
@@ -63,11 +63,8 @@ def test_a_send_asks_all_that_it_must_know_in_one_round_trip(dev):
 
 
 def test_a_new_block_ends_the_wait_for_a_receipt(anvil, monkeypatch):
-    def never_polling(call, **options):
-        return retry(call, **options | {"pause_seconds": 1000 if "sleep" in options else 0})
-
     counter = Counter(anvil)
-    monkeypatch.setattr("tdml.chain.sender.retry", never_polling)
+    monkeypatch.setattr("tdml.chain.delivery.block_time", lambda _: SimpleNamespace(seconds=2000))
     anvil.request("evm_setAutomine", [False])
     with ThreadPoolExecutor() as pool:
         call = pool.submit(counter.add)
@@ -268,3 +265,40 @@ def test_a_call_outlasts_a_restart_of_the_chain(tmp_path):
         assert killed.wait(20)
         chain.start()
         assert counts(call.result().logs) == [counter.count()] == [1]
+
+
+def test_each_look_for_a_receipt_costs_one_call_however_many_offers_are_out(anvil, monkeypatch):
+    def next_block(connection, seen, waited_seconds):
+        looks.append(proxy.methods.copy())
+        proxy.methods.clear()
+        sender_clock.now += 12
+        if len(looks) == 12:
+            anvil.request("evm_mine")
+
+    counter, wallet, looks = Counter(anvil), rich_wallet(anvil), []
+    sender_clock = SimpleNamespace(now=0.0, monotonic=lambda: sender_clock.now)
+    monkeypatch.setattr("tdml.chain.delivery.time", sender_clock)
+    monkeypatch.setattr("tdml.chain.delivery.await_block", next_block)
+    anvil.request("evm_setAutomine", [False])
+    with Proxy(anvil.url) as proxy:
+        Sender(Connection(proxy.url), wallet, bump_seconds=40).send(counter.address, b"")
+    assert list(map(len, looks[1:])) == [1, 1, 1, 4, 1, 1, 1, 4, 1, 1, 1]
+
+
+def test_calls_that_a_reorg_dropped_are_sent_again_in_order_and_land_once(anvil):
+    counter = Counter(anvil)
+    before = anvil.request("evm_snapshot")
+    first, second = counter.add(), counter.add()
+    anvil.request("evm_revert", [before])
+    assert counts(counter.sender.resend(second.transaction).logs) == [2]
+    assert counts(counter.sender.resend(first.transaction).logs) == [1]
+    assert counter.count() == 2
+
+
+def test_a_dropped_call_whose_nonce_was_used_since_is_reported_lost(anvil):
+    counter = Counter(anvil)
+    before = anvil.request("evm_snapshot")
+    dropped = counter.add()
+    anvil.request("evm_revert", [before])
+    counter.add()
+    assert (counter.sender.resend(dropped.transaction), counter.count()) == (None, 1)
