@@ -59,10 +59,11 @@ def endless_logs() -> Iterator[Log]:
 def indexed(logs: list[Log], store: EventStore) -> httpx.AsyncClient:
     # The indexer is never started, so it is fed by hand and its connection is never used.
     indexer = Indexer(Connection("http://unused.invalid"), ADDRESS["owner"], store)
+    indexer.reload()
     began = time.process_time()
     for first in range(0, len(logs), 1000):
         batch = logs[first : first + 1000]
-        indexer.record(batch, Cursor(batch[-1].block))
+        indexer.record(batch, Cursor(batch[-1].block, batch[-1].block_hash))
     built = time.process_time()
     indexer.reload()
     print(

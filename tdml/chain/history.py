@@ -54,7 +54,7 @@ class History(Generic[F]):
     continues what the file holds, so it never mixes branches or leaves a gap.
     """
 
-    def __init__(self, store: LogStore, new_fold: Callable[[], F], first_block: int) -> None:
+    def __init__(self, store: LogStore, new_fold: Callable[[], F], first_block: int = 0) -> None:
         self.store = store
         self._new_fold = new_fold
         self._origin = Cursor(first_block - 1)
@@ -66,9 +66,14 @@ class History(Generic[F]):
         return self.trail.last
 
     def extend(self, logs: Sequence[Log], cursor: Cursor) -> None:
-        """Take in whole blocks. If a log cannot be applied, `fold` is spoilt and none is saved."""
+        """Take in whole blocks: all, or if a log cannot be applied none, as after a `rewind`."""
         with self._lock:
-            self._unsaved += zip(logs, self._apply(logs, cursor.block), strict=True)
+            try:
+                applied = self._apply(logs, cursor.block)
+            except BaseException:
+                self._undo(self.cursor.block)
+                raise
+            self._unsaved += zip(logs, applied, strict=True)
             self.trail.add(logs, cursor)
 
     def insert(self, logs: Iterable[Log]) -> None:
@@ -90,15 +95,8 @@ class History(Generic[F]):
             self._saved = min(self._saved, self.cursor, key=lambda cursor: cursor.block)
             while self._unsaved and self._unsaved[-1][0].block > block:
                 self._unsaved.pop()
-            if self._copies[0].block > block:
-                self.save()
-                self._load(block)
-            elif self._recent and self._recent[-1].block > block:
-                self._copies = [each for each in self._copies if each.block <= block]
-                start, recent = self._copies[-1], self._recent
-                self._recent = deque(log for log in recent if log.block <= start.block)
-                self.fold, self._since_copy = start.fold.copy(), 0
-                self._apply([log for log in recent if start.block < log.block <= block], block)
+            if (self._recent[-1] if self._recent else self._copies[0]).block > block:
+                self._undo(block)
 
     def save(self, *, snapshot: bool = True) -> None:
         """After a `StorageError` the next call makes up for this one."""
@@ -124,6 +122,17 @@ class History(Generic[F]):
         if trail is None or self._saved not in (self._origin, *trail):
             return False
         return not trail or trail[-1] == self._written or trail[-1].block < self.cursor.block
+
+    def _undo(self, block: int) -> None:
+        if self._copies[0].block > block:
+            self.save(snapshot=False)
+            self._load(block)
+            return
+        self._copies = [each for each in self._copies if each.block <= block]
+        start, recent = self._copies[-1], self._recent
+        self._recent = deque(log for log in recent if log.block <= start.block)
+        self.fold, self._since_copy = start.fold.copy(), 0
+        self._apply([log for log in recent if start.block < log.block <= block], block)
 
     def _apply(self, logs: Iterable[Log], last_block: int) -> list[object]:
         applied, deep = [], last_block - UNDO_BLOCKS
@@ -192,4 +201,4 @@ class History(Generic[F]):
         return pieces
 
     def _label(self, base: _Copy) -> Snapshot:
-        return Snapshot(base.block, code_digest(type(base.fold).__module__))
+        return Snapshot(base.block, code_digest(type(base.fold).__module__.rpartition(".")[0]))

@@ -7,6 +7,7 @@ whole, up to its cursor. Checksums show what SQLite cannot see: a changed byte, 
 import contextlib
 import logging
 import sqlite3
+import weakref
 import zlib
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
@@ -77,7 +78,7 @@ class LogStore:
         self._database.close()
 
     def rebuild(self, cause: Exception) -> None:
-        _log.warning("Cannot use %s: %s. It is rebuilt from the chain.", self.path, cause)
+        _log.warning("Rebuilding %s from the chain: %s", self.path, cause)
         origin = self.origin
         with self._explained():
             self.close()
@@ -115,7 +116,7 @@ class LogStore:
     def check(self) -> None:
         """Raise unless the logs are those that were written."""
         if self._checksum(-1) != (self._marked("checksum", int) or 0):
-            raise FormatError("its logs do not match their checksum")
+            raise FormatError("it is damaged: its logs do not match their checksum.")
 
     def logs(self, after_block: int, last_block: int) -> Iterator[Log]:
         query = "SELECT log FROM events WHERE position >= ? AND position < ? ORDER BY position"
@@ -135,7 +136,8 @@ class LogStore:
             self._mark("snapshot", None)
         for log, applied in entries:
             at, encoded = position(log.block, log.index), msgspec.msgpack.encode(log)
-            checksum += _crc(at, encoded) if self._insert(at, encoded, applied) else 0
+            self._insert(at, encoded, applied)
+            checksum += _crc(at, encoded)
         self._mark("checksum", checksum)
         self._mark("cursor", trail[-1] if trail else None)
         self._mark("trail", trail)
@@ -158,29 +160,28 @@ class LogStore:
         self._database.executemany("REPLACE INTO snapshot VALUES (?, ?, ?)", rows)
         self._mark("snapshot", snapshot)
 
-    def _insert(self, at: int, log: bytes, applied: Any) -> bool:
-        """Whether the log was kept."""
+    def _insert(self, at: int, log: bytes, applied: Any) -> None:
         self._database.execute("INSERT INTO events VALUES (?, ?)", (at, log))
-        return True
 
     def _open(self) -> None:
         with self._explained():
             self._database = database = sqlite3.connect(
                 self.path or ":memory:", check_same_thread=False, isolation_level=None
             )
+            weakref.finalize(self, database.close).atexit = False
             database.text_factory = lambda text: text.decode(errors="replace")
             database.execute("PRAGMA journal_mode = WAL")
             # A power cut may lose the last commits, whole. The chain gives them back.
             database.execute("PRAGMA synchronous = NORMAL")
             if database.execute("PRAGMA quick_check(1)").fetchone() != ("ok",):
-                raise FormatError("it is damaged")
+                raise FormatError("it is damaged.")
         with self.transaction(writing=True):
             (version,) = database.execute("PRAGMA user_version").fetchone()
             if version == 0:
                 for statement in (_MARKS, *self.SCHEMA, f"PRAGMA user_version = {FORMAT_VERSION}"):
                     database.execute(statement)
             elif version != FORMAT_VERSION:
-                raise FormatError(f"it has version {version}, not {FORMAT_VERSION}")
+                raise FormatError(f"it has version {version}, and this release {FORMAT_VERSION}.")
             database.execute(_SNAPSHOT)
             if self._marked("checksum", int) is None:  # The first release kept none.
                 self._mark("checksum", self._checksum(-1))
@@ -207,7 +208,7 @@ class LogStore:
             yield
         except (sqlite3.Error, OSError, msgspec.DecodeError, UnicodeDecodeError) as error:
             if not _lies_outside(error):
-                raise FormatError(f"it is damaged ({error})") from error
+                raise FormatError(f"it is damaged: {error}.") from error
             raise StorageError(
                 f"Cannot use {self.path}: {error}. Free some space, or check who may write there."
             ) from error

@@ -38,15 +38,14 @@ def restore(ledgers: Sequence[Ledger], pieces: Mapping[str, bytes]) -> None:
 
 
 @cache
-def code_digest(*modules: str) -> str:
-    """Of the code that folds ledgers, and of `modules`. What other code has derived is not used.
+def code_digest(*packages: str) -> str:
+    """Of the code that folds ledgers, with `packages`. What other code has derived is not used.
 
     Nobody then has to remember a version number when a transition or a record changes.
     """
     digest = hashlib.sha256()
-    for name in (*_SOURCES, *modules):
-        file = Path(import_module(name).__file__ or "")
-        for source in sorted(file.parent.rglob("*.py")) if name in _SOURCES else [file]:
+    for name in sorted({*_SOURCES, *packages}):
+        for source in sorted(Path(import_module(name).__file__ or "").parent.rglob("*.py")):
             digest.update(source.read_bytes())
     return digest.hexdigest()
 

@@ -74,6 +74,12 @@ class ChainSync(ABC):
     def _fail(self, error: Exception) -> None:
         """The follower may be past logs that were not taken in: stop, or start again."""
 
+    def _drop_follower(self) -> None:
+        """The next poll is by a new one, which goes on from what has been taken in."""
+        if follower := self._follower:
+            follower.schedule.close()
+        self._follower = None
+
     def _attentive(self) -> bool:
         return time.monotonic() < self._attentive_until
 

@@ -2,6 +2,7 @@
 
 from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Iterable, Iterator
+from itertools import pairwise
 from operator import attrgetter
 
 from tdml.chain.connection import Log
@@ -73,7 +74,7 @@ class Trail:
     def _thin(self) -> None:
         (first, *old), last = self._cursors[: 1 - _DENSE], self.last.block
         kept = [first]
-        for cursor, newer in zip(old, old[1:], strict=False):
+        for cursor, newer in pairwise(old):
             if (newer.block - kept[-1].block) * _OVERSHOOT > last - newer.block:
                 kept.append(cursor)
         self._cursors[:-_DENSE] = kept

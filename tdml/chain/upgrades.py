@@ -14,6 +14,7 @@ from pathlib import Path
 from eth_abi.abi import decode, encode
 from eth_abi.exceptions import DecodingError
 
+from tdml.chain.cache import user_cache
 from tdml.chain.connection import ChainError, Connection, Log, UnreachableError
 from tdml.chain.contracts import DEPLOYMENTS, Contracts, choose_parameters
 from tdml.chain.creation import Creation, create, look_up
@@ -21,6 +22,7 @@ from tdml.chain.deployment import Parameters
 from tdml.chain.ledger import Ledger
 from tdml.chain.sender import Sender
 from tdml.chain.v1.events import Admitted
+from tdml.chain.watch import Watch
 from tdml.wallet import Address
 
 VERSION_1_RISKS = (
@@ -113,13 +115,9 @@ def announce(
 
 
 def read_ledger(contracts: Contracts) -> Ledger:
-    """As of the chain's head."""
-    connection, ledger = contracts.connection, Ledger(contracts.deployment, contracts.currency)
-    for log in connection.logs(
-        contracts.addresses, contracts.first_block, connection.head().number
-    ):
-        ledger.apply(log)
-    return ledger
+    """As of the chain's head. It goes on from the user's cache."""
+    connection = contracts.connection
+    return Watch(connection, contracts, 0, user_cache(connection)).read()
 
 
 def convicted_validators(ledger: Ledger) -> set[Address]:

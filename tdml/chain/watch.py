@@ -6,10 +6,14 @@ import math
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from pathlib import Path
 from typing import Self, TypeVar
 
+from tdml.chain.cache import CachedHistory
 from tdml.chain.connection import ChainError, Connection
 from tdml.chain.contracts import Contracts
+from tdml.chain.dev import has_play_money
 from tdml.chain.follower import Batch, Follower
 from tdml.chain.ledger import Ledger
 from tdml.chain.pacing import chosen_confirmations, transaction_seconds
@@ -37,19 +41,24 @@ class Watch(ChainSync):
     """A reorg replaces `ledger` with a new one, so look it up afresh and keep no reference.
 
     The ledger changes on a background thread, but never while a predicate of `wait` runs.
+    With a `folder`, what has been read is kept there, and the next watch goes on from it.
     """
 
     def __init__(
-        self, connection: Connection, contracts: Contracts, confirmations: int | None = None
+        self,
+        connection: Connection,
+        contracts: Contracts,
+        confirmations: int | None = None,
+        folder: Path | None = None,
     ):
         super().__init__()
-        self.ledger = Ledger(contracts.deployment, contracts.currency)
+        new_ledger = partial(Ledger, contracts.deployment, contracts.currency)
+        self._history = CachedHistory(contracts, folder, new_ledger)
+        self.ledger = self._history.fold
         self._connection = connection
         self._contracts = contracts
         self._confirmations = confirmations
         self._prompt: Sequence[Topics] = ()
-        self._rebuilding: Ledger | None = None
-        self._block = contracts.first_block - 1
         self._heard = time.monotonic()
         self._steady_since = math.inf
         self._lapse_seconds = _LAPSE_SECONDS
@@ -110,11 +119,21 @@ class Watch(ChainSync):
     def start(self) -> Self:
         """Return once caught up. If the chain is down this raises, and can be called again."""
         if self._thread.ident is None:
-            while not self.caught_up:
-                self._raise_if_stopped()
-                self._advance()
+            self._read_backlog()
             self._thread.start()
         return self
+
+    def read(self) -> Ledger:
+        """Instead of `start`: catch up once, and stop."""
+        try:
+            self._read_backlog()
+        finally:
+            self.stop()
+        return self.ledger
+
+    def stop(self) -> None:
+        super().stop()
+        self._history.close()
 
     def wait(
         self, predicate: Callable[[], T], timeout: float | None = None, until: float | None = None
@@ -143,7 +162,8 @@ class Watch(ChainSync):
         if follower := self._follower:
             follower.expect(wanted)
         with self._changed, self._attending():
-            self.wait(lambda: self._block >= wanted and self._rebuilding is None)
+            history = self._history
+            self.wait(lambda: history.cursor.block >= wanted and self.ledger is history.fold)
 
     def refresh(self) -> None:
         """Return once the ledger includes all that is confirmed by now."""
@@ -163,33 +183,60 @@ class Watch(ChainSync):
     def _attentive(self) -> bool:
         return self._urgent_waits > 0 or super()._attentive()
 
+    def _read_backlog(self) -> None:
+        saved = self._history.cursor
+        while not self.caught_up:
+            self._raise_if_stopped()
+            self._advance()
+            if self.caught_up and saved.hash and self._history.cursor == saved:
+                saved = self._history.trail.origin
+                self._forget_unconfirmed()
+        self._history.save()
+
+    def _forget_unconfirmed(self) -> None:
+        """The file may be ahead: its writer waited for fewer blocks, or a test chain was reverted.
+
+        Where money is real, a node that is behind the file only lags.
+        """
+        read, head = self._history.cursor.block, self._connection.head().number
+        height = head if has_play_money(self._connection) else max(head, read)
+        if read > (confirmed := height - self.confirmations):
+            self._history.rewind(confirmed)
+            self._drop_follower()
+            self.caught_up = False
+
+    def _advance(self) -> None:
+        super()._advance()
+        self._history.save_if_due()
+
     def _follow(self) -> Follower:
         addresses, first_block = self._contracts.addresses, self._contracts.first_block
         return Follower(
             self._connection,
             addresses,
             first_block,
+            self._history.trail,
             confirmations=self._confirmations,
             prompt=self._prompt,
         )
 
     def _take(self, batch: Batch) -> None:
         self._note_answer(batch.chain_time)
+        history = self._history
         if batch.rewound:
-            self._follower, self._rebuilding = (
-                None,
-                Ledger(self._contracts.deployment, self.ledger.currency),
-            )
+            history.rewind(batch.cursor.block)
+            if history.cursor != batch.cursor:
+                self._drop_follower()
             return
-        ledger = self.ledger if self._rebuilding is None else self._rebuilding
         try:
-            for log in batch.logs:
-                ledger.apply(log)
-        except ChainError as error:  # The cursor has moved on, so this is no outage to ride out.
-            raise StoppedError(str(error)) from error
-        self._block = batch.cursor.block
-        if batch.caught_up:  # Until then a rebuilt ledger would show the distant past.
-            self.ledger, self._rebuilding = ledger, None
+            history.extend(batch.logs, batch.cursor)
+        except BaseException as error:
+            self._drop_follower()  # It is past logs that were not taken in.
+            if isinstance(error, ChainError):  # This is no outage to ride out.
+                raise StoppedError(str(error)) from error
+            raise
+        if batch.caught_up:  # Until then a rewound ledger lacks what the new branch has too.
+            self.ledger = history.fold
 
     def _fail(self, error: Exception) -> None:
         # A ledger that has missed a log must not pass for a current one.

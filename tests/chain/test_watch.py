@@ -1,3 +1,4 @@
+import copy
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -17,6 +18,9 @@ class Tally(list):
     def __init__(self, deployment, currency):
         super().__init__()
         self.currency = currency
+
+    def copy(self):
+        return copy.copy(self)
 
 
 @pytest.fixture(autouse=True)

@@ -1,24 +1,30 @@
 """Keeps the index and the read model in step with the chain."""
 
 import logging
-from collections.abc import Callable, Iterable
+import time
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 
 from msgspec.structs import replace
 
+from tdml.chain.cache import first_block_hash
 from tdml.chain.connection import Connection, Log, UnreachableError
 from tdml.chain.contracts import Contracts, decode_event
 from tdml.chain.follower import Batch, Cursor, Follower
+from tdml.chain.history import History
+from tdml.chain.known_deployments import known_deployments, with_successor
 from tdml.chain.sync import ChainSync
-from tdml.chain.upgrades import VERSION_1_RISKS, find_deployments
+from tdml.chain.trail import Trail
+from tdml.chain.upgrades import VERSION_1_RISKS
 from tdml.chain.v1.events import Admitted
 from tdml.core import TdmlError
 from tdml.wallet import Address
-from tdml_node.api.entries import addresses_in, row_of
 from tdml_node.api.read_model import ReadModelBuilder
 from tdml_node.api.schemas import Deployment
 from tdml_node.api.store import EventStore, Origin
 
 _RECOVER_SECONDS = 10.0
+_SNAPSHOT_SECONDS = 60.0
 
 _log = logging.getLogger(__name__)
 
@@ -37,8 +43,9 @@ class Indexer(ChainSync):
         self.on_change: Callable[[], None] = lambda: None
         """Called from the indexer's thread after each look at the chain."""
         self._connection = connection
-        self._builder = ReadModelBuilder(contract)
-        self.read_model = self._builder.build(-1)
+        self._history: History[ReadModelBuilder]
+        self._snapshot_after = 0.0
+        self.read_model = ReadModelBuilder(contract).build(-1)
 
     def start(self) -> None:
         """Load the index, then follow the chain. With no chain, an index on disk still serves."""
@@ -57,60 +64,62 @@ class Indexer(ChainSync):
         self.on_change()
 
     def reload(self) -> None:
-        """Build the read model afresh from the logs on disk."""
-        builder = ReadModelBuilder(self.contract, self._deployments)
-        for log in self.store.replay():
-            builder.apply(log)
-        self._builder = builder
-        self.read_model = builder.build(self.store.cursor.block if self.store.cursor else -1)
+        """Take the read model from the disk."""
+        new_builder = partial(ReadModelBuilder, self.contract, self._deployments)
+        self._history = History(self.store, new_builder)
+        self._publish(changed=True)
 
-    def record(self, logs: Iterable[Log], cursor: Cursor) -> None:
-        """Take in whole blocks. After an error the builder is ahead of the store: `reload`."""
-        rows = [
-            (row_of(log, event, self._builder.jobs_beside(log)), addresses_in(event))
-            for log in logs
-            if (event := self._builder.apply(log))
-        ]
-        self.store.append(rows, cursor)
-        if rows:
-            self.read_model = self._builder.build(cursor.block)
-        else:
-            self.read_model = replace(self.read_model, block=cursor.block)
+    def record(self, logs: Sequence[Log], cursor: Cursor) -> None:
+        """Take in whole blocks. After an error the history may be ahead of the store: `reload`."""
+        self._history.extend(logs, cursor)
+        if snapshot := time.monotonic() >= self._snapshot_after:
+            self._snapshot_after = time.monotonic() + _SNAPSHOT_SECONDS
+        self._history.save(snapshot=snapshot)
+        self._publish(changed=bool(logs))
+
+    def _publish(self, *, changed: bool) -> None:
+        block, old = self._history.cursor.block, self.read_model
+        self.read_model = self._history.fold.build(block) if changed else replace(old, block=block)
 
     @property
     def _deployments(self) -> tuple[Deployment, ...]:
         return self.store.origin.deployments if self.store.origin else ()
 
     def _follow(self) -> Follower:
-        found = find_deployments(self._connection, self.contract)
-        first = self._connection.block(found[0].first_block)
-        if first is None:
-            raise UnreachableError(f"{self._connection.origin} lacks the deployment's block.")
-        origin = Origin(self._connection.chain_id, self.contract, first.hash, _described(found))
-        with self._changed:
-            if not self._stopped.is_set():
-                if self.store.origin != origin:
-                    if self.store.origin is not None:
-                        _log.warning("The index is of other deployments. Rebuilding it.")
-                    self.store.start_over(origin)
-                self.reload()
+        connection, folder = self._connection, self.store.folder
+        found = known_deployments(connection, self.contract, folder)
+        self._turn_to(found)
+        if (more := with_successor(found, self._history.fold.ledgers[0], folder)) != found:
+            self._turn_to(found := more)
         addresses = [address for each in found for address in each.addresses]
-        source = (self._connection, addresses, found[0].first_block)
-        return Follower(*source, self.store.cursor, confirmations=self.confirmations)
+        first_block = found[0].first_block
+        trail = Trail(Cursor(first_block - 1), self._history.trail)
+        return Follower(connection, addresses, first_block, trail, confirmations=self.confirmations)
+
+    def _turn_to(self, found: Sequence[Contracts]) -> None:
+        chain_id, first = self._connection.chain_id, first_block_hash(found[0])
+        with self._changed:
+            if self._stopped.is_set():
+                raise UnreachableError("The indexer has stopped.")
+            self.store.belong_to(Origin(chain_id, self.contract, first, _described(found)))
+            self.reload()
 
     def _take(self, batch: Batch) -> None:
+        history = self._history
         if batch.rewound:
             self.caught_up = False
             self.reorgs += 1
-            if self.store.rewind(batch.cursor):
-                self.reload()
-            self.read_model = replace(self.read_model, block=batch.cursor.block)
-            if batch.cursor.hash is None:  # The deployment itself may be gone, or have moved.
-                self._follower = None
-        elif batch.cursor != self.store.cursor:
+            before = history.fold
+            history.rewind(batch.cursor.block)
+            history.save(snapshot=False)
+            self._publish(changed=history.fold is not before)
+            # With nothing left, the deployment itself may be gone, or have moved.
+            if history.cursor != batch.cursor or batch.cursor.hash is None:
+                self._drop_follower()
+        elif batch.cursor.hash and batch.cursor != history.cursor:
             self.record(batch.logs, batch.cursor)
             if self._may_announce_upgrade(batch.logs):
-                self._follower = None
+                self._drop_follower()
 
     def _may_announce_upgrade(self, logs: Iterable[Log]) -> bool:
         if any(each.version > 1 for each in self._deployments):
@@ -118,7 +127,7 @@ class Indexer(ChainSync):
         return any(isinstance(decode_event(log), Admitted) for log in logs)
 
     def _fail(self, error: Exception) -> None:
-        self._follower = None  # Both it and the read model start again from the disk.
+        self._drop_follower()  # Both it and the read model start again from the disk.
         if not isinstance(error, TdmlError):
             _log.exception("Cannot index the chain.")
         self._report(f"Cannot index the chain: {error}")

@@ -1,9 +1,10 @@
 """The ledger, with what an operator asks of it besides: totals, and where each figure came from."""
 
+import copy
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from functools import reduce
-from typing import TypeVar
+from typing import Self, TypeVar
 
 from msgspec import field
 from msgspec.structs import replace
@@ -19,7 +20,9 @@ from tdml.core import Record
 from tdml.protocol.state import JobState, NodeState, Stamp
 from tdml.protocol.terms import Role, Verdict
 from tdml.wallet import Address
+from tdml_node.api.entries import addresses_in, row_of
 from tdml_node.api.schemas import Deployment
+from tdml_node.api.store import Indexed
 
 R = TypeVar("R", bound=Record)
 
@@ -61,15 +64,23 @@ class ReadModelBuilder:
         """`contract` is the one whose job a number means, if two deployments have it."""
         self._folds = {each.contract: _Fold(each.contract, each.version) for each in deployments}
         self._folds.setdefault(contract, _Fold(contract, 1))
-        self._by_emitter = self._folds | {e.registry: self._folds[e.contract] for e in deployments}
+        self._by_registry = {each.registry: each.contract for each in deployments}
         self._contract = contract
 
-    def apply(self, log: Log) -> Event | None:
-        return self._fold_of(log).apply(log)
+    @property
+    def ledgers(self) -> Sequence[Ledger]:
+        """Oldest first."""
+        return list(self._folds.values())
 
-    def jobs_beside(self, log: Log) -> Mapping[int, JobState]:
-        """Those of the deployment that emitted a log."""
-        return self._fold_of(log).ledger.jobs
+    def copy(self) -> Self:
+        twin = copy.copy(self)
+        twin._folds = {contract: fold.copy() for contract, fold in self._folds.items()}
+        return twin
+
+    def apply(self, log: Log) -> Indexed | None:
+        fold = self._fold_of(log)
+        event = fold.apply(log)
+        return None if event is None else (row_of(log, event, fold.jobs), addresses_in(event))
 
     def build(self, block: int) -> ReadModel:
         parts = {contract: fold.build(block) for contract, fold in self._folds.items()}
@@ -81,20 +92,23 @@ class ReadModelBuilder:
         return replace(whole, parts=parts)
 
     def _fold_of(self, log: Log) -> "_Fold":
-        return self._by_emitter.get(log.address) or self._folds[self._contract]
+        contract = self._by_registry.get(log.address, log.address)
+        return self._folds.get(contract) or self._folds[self._contract]
 
 
-class _Fold:
+class _Fold(Ledger):
     """One deployment's events."""
 
+    _provenance: dict[int, JobProvenance]
+    _events: Counter[str]
+
     def __init__(self, contract: Address, version: int) -> None:
-        self.ledger = Ledger(DEPLOYMENTS[version])
+        super().__init__(DEPLOYMENTS[version])
         self._contract = contract
-        self._provenance: dict[int, JobProvenance] = {}
-        self._events: Counter[str] = Counter()
+        self._provenance, self._events = {}, Counter()
 
     def apply(self, log: Log) -> Event | None:
-        event = self.ledger.apply(log)
+        event = super().apply(log)
         if event is None:
             return None
         self._events[type(event).__name__] += 1
@@ -105,20 +119,20 @@ class _Fold:
     def build(self, block: int) -> ReadModel:
         return ReadModel(
             block=block,
-            jobs=dict(self.ledger.jobs),
+            jobs=dict(self.jobs),
             provenance=dict(self._provenance),
-            nodes=dict(self.ledger.nodes),
-            balances=dict(self.ledger.balances),
-            totals=dict(self.ledger.totals),
+            nodes=dict(self.nodes),
+            balances=dict(self.balances),
+            totals=dict(self.totals),
             events=dict(self._events),
-            burnt=self.ledger.burnt,
+            burnt=self.burnt,
         )
 
     def _follow_claims(self, event: events.JobEvent, at: Stamp) -> None:
-        job = self.ledger.jobs[event.job]
+        job = self.jobs[event.job]
         claims = self._provenance[job.id].claims if job.id in self._provenance else {}
         if changed := _claimants(event, job):
-            claims = claims | {who: Claim(self.ledger.nodes[who].role, at) for who in changed}
+            claims = claims | {who: Claim(self.nodes[who].role, at) for who in changed}
         self._provenance[job.id] = JobProvenance(self._contract, at, claims)
 
 

@@ -96,13 +96,14 @@ def show(
     connection: "Connection", keystore: Path, contract: str, address: str | None, as_json: bool
 ) -> None:
     """Stake, earnings and record, of the key or of any ADDRESS. It takes no password."""
-    from tdml.chain.upgrades import find_deployments, read_ledger
+    from tdml.chain.known_deployments import read_ledgers
     from tdml.crypto.keys import keystore_address
     from tdml_node.observability.earnings import earnings_of
 
     address = address or keystore_address(existing(keystore))
-    deployments = find_deployments(connection, contract)
-    newest, ledgers = deployments[-1], [read_ledger(each) for each in deployments]
+    read = read_ledgers(connection, contract)
+    deployments, ledgers = list(read), list(read.values())
+    newest = deployments[-1]
     own, money = earnings_of(ledgers, address), newest.currency.format
     parts = [earnings_of([ledger], address) for ledger in ledgers]
     amounts = [

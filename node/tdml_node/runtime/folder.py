@@ -27,6 +27,8 @@ class NodeFolder:
         self.journal = path / "journal.json"
         self.lock_file = path / "lock"
         self._stamp = RecordFile(path / "node.json", _Stamp, "It only names the folder's role.")
+        self.chain = path / "chain"
+        """What has been read of the chain."""
         self._lock = FileLock(self.lock_file, timeout=1, thread_local=False)
 
     def role(self) -> str | None:

@@ -12,13 +12,9 @@ from typing import TYPE_CHECKING
 from tdml.chain.connection import Connection
 from tdml.chain.contracts import Contracts
 from tdml.chain.dev import has_play_money, refuse_dev_key
+from tdml.chain.known_deployments import known_deployments, with_successor
 from tdml.chain.sender import Sender
-from tdml.chain.upgrades import (
-    VERSION_1_RISKS,
-    find_deployments,
-    find_successor,
-    possible_announcements,
-)
+from tdml.chain.upgrades import VERSION_1_RISKS, possible_announcements
 from tdml.chain.watch import StoppedError
 from tdml.core import TdmlError
 from tdml.crypto.keys import Identity
@@ -85,9 +81,11 @@ class Host:
         """Work until a node is stopped or this thread is interrupted."""
         try:
             self._sender.recover()
-            found = find_deployments(self.connection, self.settings.contract, self._sender)
+            address, folder = self.settings.contract, self.folder.chain
+            found = known_deployments(self.connection, address, folder, self._sender)
             for contracts in found:
                 self._add(factory, contracts)
+            self._add_successor(factory)
             if listener := self.nodes[0].listener:
                 self._port = listener.start()
             self._register()
@@ -118,6 +116,12 @@ class Host:
         if self.nodes and (first := self.nodes[0].listener) and node.listener:
             first.mount(contracts.call_scope, node.listener)
         self.nodes += (node,)
+
+    def _add_successor(self, factory: NodeFactory) -> None:
+        found = tuple(node.contracts for node in self.nodes)
+        oldest = self.nodes[0].watch.ledger
+        for contracts in with_successor(found, oldest, self.folder.chain)[len(found) :]:
+            self._add(factory, contracts)
 
     def _register(self) -> None:
         """The newest first, since that is where a new node's stake goes, and may be lacking."""
@@ -172,10 +176,9 @@ class Host:
                 retry_at = time.monotonic() + _RETRY_SECONDS
 
     def _join_successor(self, factory: NodeFactory) -> bool:
+        self._add_successor(factory)
         if len(self.nodes) == 1:
-            if (later := find_successor(self.nodes[0].contracts)) is None:
-                return False
-            self._add(factory, later)
+            return False
         self._register()
         self._start(node := self.nodes[-1])
         _log.info("The network was upgraded. It serves %s too.", node.contracts.address)

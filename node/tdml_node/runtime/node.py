@@ -54,7 +54,7 @@ class Node(ABC):
         self.forks, self.folder = host.forks, host.folder
         self.wallet, self.address, self.identity = host.wallet, host.wallet.address, host.identity
         self.contracts = contracts = host.contracts[settings.contract]
-        self.watch = Watch(host.connection, contracts, settings.confirmations)
+        self.watch = Watch(host.connection, contracts, settings.confirmations, self.folder.chain)
         buckets = BucketPolicy(settings.presigned_urls, settings.trusted_buckets)
         self.directory = Directory(
             self.wallet, lambda: self.watch.ledger.nodes, contracts.call_scope, buckets

@@ -10,7 +10,7 @@ BUSY, IDLE = "0x" + "aa" * 20, "0x" + "bb" * 20
 
 def row(block, kind, job, address):
     log = Log(BUSY, (), b"", block, "0x", 0, f"0x{block:064x}", 0)
-    return Row(log, kind, job, None), [address]
+    return log, (Row(log, kind, job, None), [address])
 
 
 def steps(store, only, newest):
@@ -37,6 +37,7 @@ def test_no_mix_of_filters_costs_more_as_the_ledger_grows(tmp_path):
         with contextlib.closing(EventStore(folder)) as store:
             blocks = [block for block in range(5000 - reach, 5000 + reach) if block != 5000]
             rows = [row(block, *near_misses[block * 3 // reach % 3]) for block in blocks]
-            store.append([*rows, row(5000, "Burnt", 1, IDLE)], Cursor(9000))
+            with store.transaction(writing=True):
+                store.append(-1, [*rows, row(5000, "Burnt", 1, IDLE)], [Cursor(9000)])
             costs.append([steps(store, only, newest) for only in filters for newest in (0, 1)])
     assert all(large < 1.5 * small for small, large in zip(*costs, strict=True))
