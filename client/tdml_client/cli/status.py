@@ -4,8 +4,8 @@ from collections.abc import Iterable
 
 from tdml.chain.connection import Connection
 from tdml.chain.job_lookup import find_job
+from tdml.chain.known_deployments import read_ledgers
 from tdml.chain.ledger import Ledger
-from tdml.chain.upgrades import find_deployments, read_ledger
 from tdml.core import TdmlError
 from tdml.core.text import printable
 from tdml.protocol.appeal_text import describe_appeal
@@ -35,8 +35,8 @@ def read_job(rpc_url: str, contract: str, job_id: int) -> JobState:
 
 
 def _read_ledgers(rpc_url: str, contract: str) -> dict[Address, Ledger]:
-    found = find_deployments(Connection(rpc_url), contract)
-    return {contracts.address: read_ledger(contracts) for contracts in found}
+    read = read_ledgers(Connection(rpc_url), contract)
+    return {contracts.address: ledger for contracts, ledger in read.items()}
 
 
 def show_jobs(screen: Screen, jobs: Iterable[JobState]) -> None:
