@@ -1,6 +1,6 @@
 """The way in to a network."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from functools import partial
 from typing import TYPE_CHECKING, Any, Self, cast
@@ -27,17 +27,21 @@ class Client:
 
     On the dev chain it may be left out, and so may `contract`. On a network that was upgraded,
     `contract` can be either deployment's.
+
+    `rpc_url` may be a list of URLs of one chain, which stand in for each other in that order.
+    `max_fee` is the most that a unit of gas may cost, such as "50 gwei"; by default 500 gwei.
     """
 
     def __init__(
         self,
-        rpc_url: str,
+        rpc_url: str | Sequence[str],
         contract: str | None = None,
         account: Account = None,
         *,
         password: str | None = None,
+        max_fee: int | str | None = None,
     ) -> None:
-        self._session = Session(rpc_url, contract, account, password)
+        self._session = Session(rpc_url, contract, account, password, max_fee=max_fee)
         self._deployments = Deployments(self._session)
         self.address = self._session.address
         self._submitted = WeakValueDictionary[int, Run]()

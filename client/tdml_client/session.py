@@ -4,6 +4,7 @@ import copy
 import os
 import re
 import weakref
+from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -14,6 +15,7 @@ from tdml.chain.discovery import default_contract
 from tdml.chain.sender import Sender
 from tdml.chain.watch import Watch
 from tdml.core import TdmlError
+from tdml.core.units import parse_max_fee
 from tdml.crypto.keys import Identity, load_keystore
 from tdml.rpc.bucket_http import BucketPolicy
 from tdml.services.directory import Directory
@@ -30,10 +32,17 @@ class Session:
     """With the one deployment at `contract`."""
 
     def __init__(
-        self, rpc_url: str, contract: str | None, account: Account, password: str | None
+        self,
+        rpc_url: str | Sequence[str],
+        contract: str | None,
+        account: Account,
+        password: str | None,
+        *,
+        max_fee: int | str | None = None,
     ) -> None:
         self._buckets = BucketPolicy.from_environment()
-        self.connection = Connection(rpc_url)
+        max_fee_wei = None if max_fee is None else parse_max_fee(max_fee)
+        self.connection = Connection(rpc_url, max_fee_wei=max_fee_wei)
         self.wallet = _wallet(account, password, self.connection)
         refuse_dev_key(self.wallet, self.connection)
         self.address, self.identity = self.wallet.address, Identity(self.wallet)

@@ -22,6 +22,7 @@ class NodeSettings:
     role: Role
     home: Path
     rpc_url: str = field(repr=False)
+    """One, or several with commas or spaces between them."""
     contract: Address
     password: str = field(repr=False)
     memory_bytes: int
@@ -78,6 +79,8 @@ class NodeSettings:
     """The processes that torchrun started for this trainer."""
     parallelism: Literal["data", "tensor"] = "data"
     confirmations: int = 0
+    max_fee_wei: int | None = None
+    """The ceiling on what a unit of gas may cost; by default the sender's."""
     metrics: str | None = None
     """The host and port for /metrics and /healthz, if they are wanted."""
 

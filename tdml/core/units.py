@@ -49,6 +49,18 @@ def parse_wei(amount: int | str) -> int:
     return int(wei)
 
 
+def parse_max_fee(amount: int | str) -> int:
+    """A ceiling on the price of a unit of gas. Text needs a unit, since people think in gwei."""
+    if isinstance(amount, str) and re.fullmatch(r"[0-9._]+", text := amount.strip()):
+        raise TdmlError(f"The ceiling on fees, {text[:60]!r}, has no unit. Write '{text} gwei'.")
+    if not 0 < (wei := parse_wei(amount)) < 10**15:
+        raise TdmlError(
+            f"The ceiling on fees is {format_wei(wei)}. It is for one unit of gas, and must be "
+            "above 0 and below 0.001 ether, such as '50 gwei'."
+        )
+    return wei
+
+
 def format_wei(wei: int) -> str:
     """The exact amount, in the unit that reads best."""
     if 0 < abs(wei) < 10**6:
