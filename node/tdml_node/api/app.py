@@ -1,5 +1,8 @@
 """Puts the routes, the dashboard and the headers that every answer carries into one application."""
 
+import base64
+import hashlib
+import re
 import time
 from pathlib import Path
 from typing import Any
@@ -24,10 +27,14 @@ from tdml_node.api.responses import SCHEMAS, answer, documented, explain_refusal
 from tdml_node.api.schemas import Status
 
 _STATIC = Path(__file__).parent / "static"
+_INDEX = _STATIC / "index.html"
+# It cannot be a file, since it runs when the page's relative URLs are wrong.
+(_INLINE_SCRIPT,) = re.findall("(?s)<script>(.*?)</script>", _INDEX.read_text("utf-8"))
+_INLINE_HASH = base64.b64encode(hashlib.sha256(_INLINE_SCRIPT.encode()).digest()).decode()
 _POLICY = (
-    "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; connect-src 'self'; "
-    "base-uri 'none'; form-action 'none'; frame-ancestors 'none'; "
-    "require-trusted-types-for 'script'; trusted-types 'none'"
+    f"default-src 'none'; script-src 'self' 'sha256-{_INLINE_HASH}'; style-src 'self'; "
+    "img-src 'self'; connect-src 'self'; base-uri 'none'; form-action 'none'; "
+    "frame-ancestors 'none'; require-trusted-types-for 'script'; trusted-types 'none'"
 )
 _HEADERS = {
     "content-security-policy": _POLICY,
@@ -87,7 +94,7 @@ def build_app(indexer: Indexer, feed: Feed) -> ASGIApp:
 
     @app.get("/", include_in_schema=False)
     async def dashboard() -> Response:
-        return FileResponse(_STATIC / "index.html")
+        return FileResponse(_INDEX)
 
     add_openapi_viewer(app)
     app.mount("/static", StaticFiles(directory=_STATIC))

@@ -3,6 +3,9 @@
 import { network } from "./api.js";
 import { h, svg } from "./dom.js";
 import { clock, ether, exact, short } from "./format.js";
+import { href } from "./route.js";
+
+export { href };
 
 export const VERDICTS = ["accepted", "outranked", "late", "unverified", "absent", "fraud"];
 
@@ -23,16 +26,6 @@ export function glyph(state) {
   return svg(`svg.glyph.${state}`, box, svg("path", { d: SHAPES[state] }));
 }
 
-/** The address of a view, without the parameters that are not set. */
-export function href(path, parameters = {}) {
-  const set = Object.entries(parameters).filter(([, value]) => value);
-  return `#${path}${set.length ? `?${new URLSearchParams(set)}` : ""}`;
-}
-
-export function go(path, parameters) {
-  location.hash = href(path, parameters);
-}
-
 /** Words that a user of the chain chose. `bdi` keeps their direction from spilling out. */
 export function theirs(text) {
   return h("bdi.theirs", text);
@@ -48,8 +41,8 @@ export function account(address) {
 }
 
 /** The parameters that name a job's deployment, where there are several to tell apart. */
-export function deploymentOf(contract) {
-  return { contract: network.deployments.length > 1 ? contract : null };
+function deploymentOf(contract) {
+  return { of: network.deployments.length > 1 ? contract : null };
 }
 
 export function jobLink(id, contract) {
@@ -124,17 +117,19 @@ export function pager(page, path, query, [first, next], name = "cursor") {
   const link = (cursor, label) => h("a", { href: href(path, { ...query, [name]: cursor }) }, label);
   return h(
     "nav.pager",
-    { "aria-label": "Pages" },
+    { "aria-label": `Pages of ${name === "cursor" ? "this list" : name}` },
     query[name] && link(null, first),
     page.next_cursor && link(page.next_cursor, next),
   );
 }
 
-export function choices(path, query, name, values) {
-  const link = (value) => {
-    const current = (query[name] ?? null) === value ? "true" : null;
-    const target = href(path, { ...query, cursor: null, [name]: value });
-    return h("a", { href: target, "aria-current": current }, value ?? "all");
-  };
-  return h("nav.choices", { "aria-label": name }, [null, ...values].map(link));
+/** In place of a page. `status` is that of the API's refusal, if it answered. */
+export function failure({ status, message }) {
+  const titles = { 404: "Not found", 409: "The chain has changed", 422: "That link is not valid" };
+  return h(
+    "div.blank",
+    h("h1", titles[status] ?? "No connection"),
+    h("p", status ? message : "The API did not answer."),
+    h("a", { href: "#/" }, "Go to the jobs"),
+  );
 }
