@@ -14,8 +14,10 @@ from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey
 
 from tdml.core import Bytes, FormatError, TdmlError
 from tdml.core.files import write_atomically
+from tdml.core.records import too_deep
 from tdml.core.text import read_text
 from tdml.crypto.encryption import decrypt_with, derive_key
+from tdml.crypto.key_derivation import absurd_cost, password_forms
 from tdml.wallet import Address, Wallet, parse_address
 
 CERTIFICATE_NAME = "tdml"
@@ -35,18 +37,13 @@ def save_keystore(path: str | Path, wallet: Wallet, password: str, *, light: boo
 
 
 def load_keystore(path: str | Path, password: str) -> Wallet:
-    from eth_account import Account
-
     keystore = _read_keystore(Path(path))
-    try:
-        secret = bytes(Account.decrypt(keystore, password))
-    except (ValueError, LookupError, TypeError, AttributeError, NotImplementedError) as error:
-        if "MAC mismatch" in str(error):
-            raise TdmlError(
-                f"Wrong password for the keystore {path}. Give the one that it was saved with. "
-                "If this is that one, the file is damaged: put its backup in its place."
-            ) from None
-        secret = b""
+    if cause := absurd_cost(keystore):
+        raise FormatError(
+            f"The keystore {path} is damaged, or no wallet wrote it: {cause}. Put its backup in "
+            "its place, or export the key again with standard settings."
+        )
+    secret = _decrypt(keystore, password, path)
     if len(secret) != 32:
         raise _no_keystore(path)
     wallet = Wallet(secret)
@@ -59,6 +56,26 @@ def load_keystore(path: str | Path, password: str) -> Wallet:
             "another address. Put its backup in its place."
         )
     return wallet
+
+
+def _decrypt(keystore: dict[str, Any], password: str, path: str | Path) -> bytes:
+    from eth_account import Account
+
+    malformed = ValueError, LookupError, TypeError, AttributeError, NotImplementedError
+    for form in password_forms(password):
+        try:
+            return bytes(Account.decrypt(keystore, form))
+        except UnicodeEncodeError:
+            raise TdmlError(
+                "The password is not Unicode text. Give it in a --password-file saved as UTF-8."
+            ) from None
+        except (*malformed, AssertionError) as error:  # eth-keyfile asserts that a PRF is an HMAC
+            if not str(error).endswith(("MAC mismatch", "Checksum mismatch")):
+                raise _no_keystore(path) from None
+    raise TdmlError(
+        f"Wrong password for the keystore {path}. Give the one that it was saved with. "
+        "If this is that one, the file is damaged: put its backup in its place."
+    )
 
 
 def keystore_address(path: Path) -> Address:
@@ -82,7 +99,8 @@ def is_throwaway(path: Path) -> bool:
 
 def _read_keystore(path: Path) -> dict[str, Any]:
     with suppress(ValueError, FormatError):
-        if isinstance(keystore := json.loads(read_text(path, "keystore")), dict):
+        text = read_text(path, "keystore")
+        if not too_deep(text.encode()) and isinstance(keystore := json.loads(text), dict):
             return keystore
     raise _no_keystore(path)
 

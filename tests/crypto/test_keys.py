@@ -1,10 +1,13 @@
 import json
+import math
+import unicodedata
 
 import pytest
 from eth_account import Account
 
 from tdml.cli.passwords import read_password
 from tdml.core import FormatError, TdmlError, digest_of
+from tdml.crypto.key_derivation import absurd_cost
 from tdml.crypto.keys import Identity, load_keystore, save_keystore
 from tdml.wallet import Wallet
 from tests.wallets import seeded_wallet
@@ -37,6 +40,7 @@ def test_a_wrong_password_is_named_as_such(tmp_path):
         "7",
         "{}",
         '{"version": 9}',
+        pytest.param('{"a":' * 10**5, id="deep"),
         '{"version": 3, "crypto": {"kdf": "x"}}',
     ],
 )
@@ -45,6 +49,44 @@ def test_a_file_that_is_no_keystore_is_named_and_not_quoted(tmp_path, text):
     with pytest.raises(FormatError, match="not an Ethereum keystore") as refusal:
         load_keystore(tmp_path / "key.json", "")
     assert "abab" not in str(refusal.value)
+
+
+@pytest.mark.parametrize("kdf", ["scrypt", "pbkdf2"])
+@pytest.mark.parametrize("saved_as", ["NFC", "NFD", "NFKC", "NFKD"])
+def test_a_password_works_in_either_unicode_form_whichever_tool_saved_it(tmp_path, kdf, saved_as):
+    path, wallet, password = tmp_path / "key.json", seeded_wallet(), "pässwörd 한글 ½"
+    keystore = Account.encrypt(wallet.secret, unicodedata.normalize(saved_as, password), kdf, 16)
+    path.write_text(json.dumps(keystore))
+    for form in ("NFC", "NFD"):
+        assert load_keystore(path, unicodedata.normalize(form, password)).secret == wallet.secret
+    with pytest.raises(TdmlError, match="Wrong password"):
+        load_keystore(path, password.replace("ä", "a"))
+
+
+@pytest.mark.parametrize("spelling", [str.lower, str.upper])
+@pytest.mark.parametrize(
+    ("kdf", "settings"),
+    [
+        *(("scrypt", {"dklen": each}) for each in (math.inf, math.nan, 10**12, -1, "32", None)),
+        *(("scrypt", each) for each in ({"n": 2**40}, {"r": 2**20}, {"p": 10**9}, {"n": 2**21})),
+        ("scrypt", {"n": 2**18, "p": 200}),
+        *(("pbkdf2", each) for each in ({"c": 2**31 - 1}, {"dklen": 2**30})),
+    ],
+)
+def test_absurd_work_is_refused_before_any_is_done(tmp_path, monkeypatch, kdf, settings, spelling):
+    keystore = Account.encrypt(seeded_wallet().secret, "", kdf, 16)
+    crypto = keystore.pop("crypto")
+    changed = {spelling(key): each for key, each in (crypto.pop("kdfparams") | settings).items()}
+    keystore[spelling("crypto")] = crypto | {spelling("kdfparams"): changed}
+    (tmp_path / "key.json").write_text(json.dumps(keystore))
+    monkeypatch.setattr(Account, "decrypt", lambda *_: pytest.fail("It began the work."))
+    with pytest.raises(FormatError, match=r"key\.json is damaged, or no wallet wrote it"):
+        load_keystore(tmp_path / "key.json", "")
+
+
+def test_the_costliest_settings_of_wallets_are_allowed():
+    for settings in ({"n": 2**20, "r": 8, "p": 1}, {"n": 2**18, "r": 1, "p": 8}, {"c": 10**6}):
+        assert absurd_cost({"crypto": {"kdfparams": settings | {"dklen": 32}}}) is None
 
 
 def test_a_missing_file_is_named(tmp_path):
