@@ -5,7 +5,6 @@ transformers and peft are looked up, never imported: a model of theirs has loade
 
 import copy
 import sys
-import tempfile
 import warnings
 from collections.abc import Mapping
 from pathlib import Path
@@ -16,7 +15,8 @@ from safetensors.torch import save
 from torch import Tensor
 
 from tdml.core import encode, warn
-from tdml.core.files import write_atomically
+from tdml.core.files import write_output
+from tdml.core.temporary import TemporaryFolder
 from tdml.core.units import format_bytes
 from tdml.receipts.attachment import Attachment, is_plain_name
 from tdml.receipts.layout import ADAPTER_FILE
@@ -49,25 +49,24 @@ def attachment_of(job: "Job") -> bytes | None:
 
 def _attachment(keep: str, model: Any, *companions: Any) -> Attachment:
     checkpoint, adapters = dict[str, str](), dict[str, dict[str, str]]()
-    with tempfile.TemporaryDirectory(prefix="tdml-files-") as name:
-        folder = Path(name)
+    with TemporaryFolder("files") as folder:
         if _is_a(model, "peft", "PeftModel") or _has_added_adapter(model):
             adapters = _save_adapter_configs(model, folder)
         elif _is_a(model, "transformers.modeling_utils", "PreTrainedModel"):
             checkpoint = _save_configs(model, folder)
         for each in companions:
-            each.save_pretrained(name)
+            each.save_pretrained(str(folder))
         return Attachment(keep, _files_in(folder), checkpoint, adapters)
 
 
 def write_attached(folder: Path, attachment: Attachment, state_dict: Mapping[str, Tensor]) -> None:
     """All but the weights of a whole model."""
     for name, content in attachment.files.items():
-        write_atomically(folder / name, content, mode=0o644)
+        write_output(folder / name, content)
     for name, keys in attachment.adapters.items():
         # The file format refuses tensors that share memory, as tied ones do.
         tensors = {key: state_dict[source].clone() for key, source in keys.items()}
-        write_atomically(folder / name, save(tensors, {"format": "pt"}), mode=0o644)
+        write_output(folder / name, save(tensors, {"format": "pt"}))
 
 
 def _has_added_adapter(model: Any) -> bool:

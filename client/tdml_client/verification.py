@@ -20,7 +20,7 @@ from tdml.protocol.state import JobState
 from tdml.receipts.layout import MODEL_FILE, RECEIPT_FILE
 from tdml.receipts.receipt import Receipt
 from tdml.receipts.verification import Folder, Verification, check_folder
-from tdml_client.evidence import open_evidence, read_whole
+from tdml_client.evidence import has_evidence, open_evidence, read_whole
 from tdml_client.torch_lock import TORCH_LOCK
 
 __all__ = ["Verification", "verify"]
@@ -70,7 +70,8 @@ def verify(
         model = read_whole(folder / MODEL_FILE)
     except MissingBlobError as error:
         return Verification.failed(str(error))
-    held = Folder(receipt, model, partial(open_evidence, folder), partial(_read_if_there, folder))
+    evidence, read_file = partial(open_evidence, folder), partial(_read_if_there, folder)
+    held = Folder(receipt, model, evidence, read_file, has_evidence(folder))
     with TORCH_LOCK, _torch_settings_kept(device):
         found = check_folder(held, then, now, InlineExecutor(device), replay=replay)
     if contract:

@@ -1,5 +1,6 @@
 """Starting a trainer, a server or a validator in this process."""
 
+import logging
 import signal
 from collections.abc import Callable
 from contextlib import suppress
@@ -16,7 +17,10 @@ from tdml_node.server.daemon import Server
 from tdml_node.settings import NodeSettings
 from tdml_node.trainer.daemon import Trainer
 from tdml_node.validator.daemon import Validator
+from tdml_node.workers import hardware
 from tdml_node.workers.forkserver import ForkServer
+
+_log = logging.getLogger(__name__)
 
 _DAEMONS: dict[Role, NodeFactory] = {
     Role.TRAINER: Trainer,
@@ -43,6 +47,14 @@ def preload() -> None:
             import_module(name)
 
 
+def warn_if_uncapped() -> None:
+    if hardware.data_bytes() is None:
+        _log.warning(
+            "This system cannot cap a worker's memory, so a job that needs more than it says can "
+            "take more than --memory. For a cap, run the node on Linux or in Docker."
+        )
+
+
 def run_daemon(
     settings: NodeSettings,
     forks: ForkServer,
@@ -54,6 +66,7 @@ def run_daemon(
     `ready` gets the node of the newest deployment.
     """
     signal.signal(signal.SIGTERM, signal.default_int_handler)
+    warn_if_uncapped()
     monitor = Monitor(shows_usage=settings.max_epsilon is None)
 
     def started() -> None:

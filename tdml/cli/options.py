@@ -3,12 +3,14 @@
 import io
 import os
 import re
+import sys
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeVar
 
 import click
 
+from tdml.cli.signals import StopSignal
 from tdml.core import TdmlError, units
 from tdml.core.text import read_text
 
@@ -96,12 +98,20 @@ json_option = option("--json", "as_json", is_flag=True, help="Print JSON.")
 class Commands(click.Group):
     """Reads `.env` first. Exits with 1 on an error, 2 on bad usage and 130 on Ctrl-C."""
 
+    def main(self, *args: Any, **kwargs: Any) -> Any:
+        # Windows gives a pipe a code page of 256 characters, and a name may have any other.
+        if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.encoding.lower() != "utf-8":
+            sys.stdout.reconfigure(errors="backslashreplace")
+        return super().main(*args, **kwargs)
+
     def invoke(self, ctx: click.Context) -> Any:
         try:
             load_env_file(Path(".env"))
             return super().invoke(ctx)
         except TdmlError as error:
             raise click.ClickException(str(error)) from None
+        except StopSignal as stop:
+            ctx.exit(stop.exit_code)
         except KeyboardInterrupt:
             ctx.exit(130)
 

@@ -28,6 +28,7 @@ from tdml.protocol.state import AttemptState, JobState, Seat
 from tdml.protocol.terms import Verdict
 from tdml.receipts.attachment import ReadFile, check_files
 from tdml.receipts.evidence import Piece, name_of, walk_evidence
+from tdml.receipts.layout import EVIDENCE_FOLDER
 from tdml.receipts.model_file import match_model
 from tdml.receipts.privacy import last_updates
 from tdml.receipts.receipt import (
@@ -84,6 +85,12 @@ class Folder:
     evidence: Callable[[], AbstractContextManager[Blobs]]
     """Opens the evidence. What is put there must be gone when the context ends."""
     read_file: ReadFile
+    has_evidence: bool = True
+    """False if there is none at all, whatever the receipt was fetched with."""
+
+    @property
+    def offers_evidence(self) -> bool:
+        return self.receipt.evidence and self.has_evidence
 
 
 def check_folder(
@@ -110,11 +117,11 @@ def check_folder(
             raise FormatError("Its notice cannot be read.")
         spec = decode(receipt.documents[then.terms.spec].encode(), JobSpec)
         mode_of(spec)  # which refuses a mode or an execution version that this release lacks
-        if receipt.evidence:  # its graph is about to run, and the folder may be a stranger's
+        if folder.offers_evidence:  # its graph is about to run, and it may be a stranger's
             executor.run(validate_spec, spec, then.terms, notice)
     except TdmlError as error:
         return Verification.failed(f"The job of the client {then.client} is not valid: {error}")
-    if receipt.evidence and notice.portable:
+    if folder.offers_evidence and notice.portable:
         executor.run(check_known_answers, executor.device)
     return _Verifier(folder, then, now, spec, notice, executor, replay).run()
 
@@ -169,7 +176,7 @@ class _Verifier:
         self._check_privacy(due)
         self._check_standing(due)
         self._check_settlement()
-        whole = held.evidence and self._check_evidence()
+        whole = self.folder.offers_evidence and self._check_evidence()
         # What one round's replay leaves behind is kept through the next, which starts from it.
         with ExitStack() as kept:
             before: Blobs = DiscardedBlobs()
@@ -417,12 +424,18 @@ class _Verifier:
             self._notes.append("The folder holds the adapter without its frozen base model.")
         if not whole:
             text = "Traces, aggregates and scores were not checked"
-            if due.evidence:
+            if self.folder.offers_evidence:
                 self._notes.append(f"{text}, since the evidence is not whole.")
+            elif due.evidence:
+                self._notes.append(
+                    "The model, the receipt and the validator's reports were checked against the "
+                    f"chain. {text}: the {EVIDENCE_FOLDER} folder that came with the receipt is "
+                    "missing. Copy it too, or fetch again with evidence."
+                )
             else:
                 self._notes.append(f"{text}: that needs a fetch with evidence.")
-                if self.replay:
-                    self._problems.append("Replay needs evidence, and the folder has none.")
+            if self.replay and not self.folder.offers_evidence:
+                self._problems.append("Replay needs evidence, and the folder has none.")
         if whole and self.replay:
             total = due.coverage.segments
             self._notes.append(f"{self._rerun:,} of {total:,} segments replay here, to the bit.")

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Self
 
 from tdml.core import Bytes, DamagedFileError, StorageError
-from tdml.core.files import move_file, sync_path, write_then_rename
+from tdml.core.files import delete_file, move_file, sync_path, write_then_rename
 from tdml.core.streams import PIECE_BYTES
 from tdml.storage.store import Name, Store, checked_name, missing
 
@@ -60,7 +60,7 @@ class FolderStore:
 
     def delete(self, name: str) -> None:
         with self._errors("delete from"):
-            self._path_of(name).unlink(missing_ok=True)
+            delete_file(self._path_of(name))
 
     def delete_prefix(self, prefix: str = "") -> None:
         with self._errors("delete from"), suppress(FileNotFoundError):

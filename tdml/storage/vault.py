@@ -175,16 +175,16 @@ class Vault:
                     found = read(store, digest)
                 except encryption.DecryptionError:
                     _log.warning("The blob %s in %s is damaged.", digest, store)
-                    store.delete(name)
                     damaged = True
-                    continue
                 except DamagedFileError as error:  # its bytes may be sound, so it is not deleted
                     _log.warning("%s", error)
                     unreadable = error
                     continue
-                if store is not self.store:
-                    self.store.write(self._name(digest), store.read(name))
-                return found
+                else:
+                    if store is not self.store:
+                        self.store.write(self._name(digest), store.read(name))
+                    return found
+                store.delete(name)  # not sooner: the error holds the file open, which Windows minds
         raise unreadable or self._missing(digest, damaged=damaged)
 
     def _size(self, store: Store, digest: Digest) -> int:

@@ -3,6 +3,7 @@
 import click
 
 from tdml.cli.options import Commands
+from tdml.cli.signals import stopping_like_ctrl_c
 from tdml_client.cli import local, quoting, remote, serving
 
 
@@ -13,6 +14,7 @@ def main() -> None:
 
     Start with `tdml demo`. Every option is also a TDML_ variable, which a .env file may set.
     """
+    click.get_current_context().with_resource(stopping_like_ctrl_c())
 
 
 for _command in (*local.COMMANDS, quoting.quote, *remote.COMMANDS, serving.serve):

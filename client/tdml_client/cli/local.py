@@ -1,7 +1,6 @@
 """The commands that need nothing but this machine: `demo`, `plan` and `run`."""
 
 import dataclasses
-import signal
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -155,9 +154,6 @@ def _running(screen: "Screen", network: "LocalNetwork") -> Iterator[None]:
     from tdml_client.cli.screen import count
 
     with ExitStack() as stack:
-        # So that `kill` clears the network's folder away, as Ctrl-C does.
-        before = signal.signal(signal.SIGTERM, signal.default_int_handler)
-        stack.callback(signal.signal, signal.SIGTERM, before)
         with screen.busy("Starting a chain and its nodes, each in its own process"):
             stack.enter_context(network)
         roles = [node.role for node in network.nodes]

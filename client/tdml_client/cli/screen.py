@@ -45,7 +45,8 @@ class Screen:
 
     @contextmanager
     def busy(self, doing: str) -> Iterator[None]:
-        with self._console.status(Text(doing, "dim")):
+        spinner = "line" if self._console.options.ascii_only else "dots"
+        with self._console.status(Text(doing, "dim"), spinner=spinner):
             yield
 
     def answer(self, document: Mapping[str, object]) -> None:

@@ -18,6 +18,12 @@ if TYPE_CHECKING:
     from tdml_client.serving.service import Service
 
 _COUNT = click.IntRange(1)
+_SCALING_STEPS = {signal.SIGUSR1: 1, signal.SIGUSR2: -1} if hasattr(signal, "SIGUSR1") else {}
+_SCALING_HELP = (
+    "SIGUSR1 adds one, and SIGUSR2 takes one away."
+    if _SCALING_STEPS
+    else "To change it while serving, use Service.scale in Python."
+)
 
 
 @click.command()
@@ -28,7 +34,7 @@ _COUNT = click.IntRange(1)
 @option(
     "--name", help="The model's name in URLs. It is public.  [default: its class, or the job's]"
 )
-@option("--replicas", type=_COUNT, default=1, help="SIGUSR1 adds one, and SIGUSR2 takes one away.")
+@option("--replicas", type=_COUNT, default=1, help=_SCALING_HELP)
 @option("--max-replicas", type=_COUNT, help="[default: twice --replicas]")
 @option("--stages", type=_COUNT, help="Trainers in each replica.  [default: 1]")
 @option("--batch-size", type=_COUNT, help="The most rows in a batch.  [default: 32]")
@@ -54,7 +60,6 @@ def serve(
     client = target.connect()
     source: tuple[Any, Any] = _model_in(file) if file else (job_id, None)
     model, example = source
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
     with screen.busy("Uploading the model, then hiring its replicas"):
         service = client.serve(model, example=example, **settings)
     try:
@@ -82,21 +87,20 @@ def _model_in(file: Path) -> tuple[Any, Any]:
 
 @contextlib.contextmanager
 def _scaling_by_signals(screen: "Screen", service: "Service") -> Iterator[None]:
-    steps = {signal.SIGUSR1: 1, signal.SIGUSR2: -1}
-
     def scale(number: int, _frame: object) -> None:
         try:
-            service.scale(wanted := service._wanted + steps[signal.Signals(number)], wait=False)
+            wanted = service._wanted + _SCALING_STEPS[signal.Signals(number)]
+            service.scale(wanted, wait=False)
             screen.say(f"Going to {wanted} replica(s).")
         except TdmlError as error:
             screen.say((str(error), "yellow"))
 
-    for number in steps:
+    for number in _SCALING_STEPS:
         signal.signal(number, scale)
     try:
         yield
     finally:
-        for number in steps:
+        for number in _SCALING_STEPS:
             signal.signal(number, signal.SIG_IGN)
 
 

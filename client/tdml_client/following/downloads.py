@@ -2,12 +2,9 @@
 
 import contextlib
 import logging
-import shutil
-import tempfile
 import weakref
 from collections.abc import Callable, Collection, Iterable, Iterator
 from functools import partial
-from pathlib import Path
 from typing import TypeVar
 
 from torch import Tensor
@@ -24,6 +21,7 @@ from tdml.core import (
     encode,
 )
 from tdml.core.retry import retry
+from tdml.core.temporary import TemporaryFolder
 from tdml.judging.context import Deliveries, RoundContext
 from tdml.judging.report import Report
 from tdml.judging.review import committed_deliveries
@@ -54,8 +52,9 @@ _log = logging.getLogger("tdml")
 
 def temporary_store() -> FolderStore:
     """Its folder goes when it does."""
-    store = FolderStore(Path(tempfile.mkdtemp(prefix="tdml-blobs-")), synced=False)
-    weakref.finalize(store, shutil.rmtree, store.path, ignore_errors=True)
+    folder = TemporaryFolder("blobs")
+    store = FolderStore(folder.path, synced=False)
+    weakref.finalize(store, folder.close)
     return store
 
 

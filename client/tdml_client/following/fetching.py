@@ -5,12 +5,12 @@ import logging
 from pathlib import Path
 
 from tdml.core import MissingBlobError, TdmlError
-from tdml.core.files import write_atomically
+from tdml.core.files import write_output
 from tdml.core.tensors import pack
 from tdml.protocol.settlement import discredited
 from tdml.protocol.state import JobState
 from tdml.receipts.evidence import Piece, walk_evidence
-from tdml.receipts.layout import ATTACHMENT_FILE, EVIDENCE_FOLDER, MODEL_FILE, RECEIPT_FILE
+from tdml.receipts.layout import ATTACHMENT_FILE, MODEL_FILE, RECEIPT_FILE
 from tdml.receipts.privacy import last_updates
 from tdml.receipts.receipt import (
     Documents,
@@ -21,7 +21,7 @@ from tdml.receipts.receipt import (
     wanted_documents,
 )
 from tdml.services.job_vaults import FOLDS, MODELS, REPORTS, SPEC, shard_name, work_name
-from tdml_client.evidence import PlainBlobs
+from tdml_client.evidence import PlainBlobs, evidence_in
 from tdml_client.following.downloads import Downloads, state_dict_of
 from tdml_client.pretrained import write_attached
 
@@ -49,7 +49,7 @@ def write_folder(
         raise TdmlError(f"Job {job.id} has no peft adapter to fetch alone. Fetch its whole model.")
     tensors, spec = downloads.tensors(model_of(job, round), keys), downloads.spec
     state_dict = state_dict_of(spec, tensors)
-    write_atomically(folder / MODEL_FILE, pack(state_dict), mode=0o644)
+    write_output(folder / MODEL_FILE, pack(state_dict))
     unlisted = (each.name for each in spec.program.tensors if not each.keys)
     constants = {name: tensors[name] for name in unlisted if name in tensors}
     documents = _documents(downloads, job, round)
@@ -59,13 +59,13 @@ def write_folder(
         round=round,
         adapter_only=adapter_only,
     )
-    write_atomically(folder / RECEIPT_FILE, receipt.to_bytes(), mode=0o644)
+    write_output(folder / RECEIPT_FILE, receipt.to_bytes())
     if spec.attachment and (data := downloads.blob(FOLDS, spec.attachment)):
-        write_atomically(folder / ATTACHMENT_FILE, data, mode=0o644)
+        write_output(folder / ATTACHMENT_FILE, data)
         write_attached(folder, downloads.attachment, state_dict)
     del tensors, state_dict
     if evidence:
-        _write_evidence(downloads, job, documents, round, PlainBlobs(folder / EVIDENCE_FOLDER))
+        _write_evidence(downloads, job, documents, round, evidence_in(folder))
 
 
 def _documents(downloads: Downloads, job: JobState, round: int | None) -> Documents:

@@ -74,7 +74,8 @@ class Handover:
             self._left.set()
         # Or the caller would download again what is on its way.
         if self._worker and not error and not demand_of(self._waiter.job):
-            self._worker.join()
+            while self._worker.is_alive():  # on Windows, Ctrl-C cannot end a wait
+                self._worker.join(_TICK_SECONDS)
 
     def is_over(self, job: JobState) -> bool:
         """Whether the model is here, a panel has ruled on it, or nothing more can be done."""

@@ -9,7 +9,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from tdml.core import Digest, StorageError, TdmlError
-from tdml.core.files import write_atomically
+from tdml.core.files import write_output
 from tdml.core.tensors import pack
 from tdml.receipts.layout import MODEL_FILE
 from tdml_client.following.downloads import Downloads, state_dict_of
@@ -89,7 +89,7 @@ class TrainedModel:
         if twin is None and not attachment.adapters:
             keys = attachment.checkpoint or {key: key for key in state_dict}
             weights = pack({key: state_dict[source] for key, source in keys.items()})
-            write_atomically(folder / MODEL_FILE, weights, mode=0o644)
+            write_output(folder / MODEL_FILE, weights)
         if attachment.adapters and (lost := self._outside_adapter):
             _log.warning(
                 "Job %d also trained %d tensor(s) that its adapter does not hold, such as %s. "

@@ -3,19 +3,16 @@
 import atexit
 import logging
 import re
-import shutil
-import tempfile
 import threading
 import time
-import weakref
 from collections.abc import Mapping
 from contextlib import suppress
-from pathlib import Path
 from typing import Any, Self
 
 from torch import Tensor
 
 from tdml.core import JobError, TdmlError
+from tdml.core.temporary import TemporaryFolder
 from tdml.graph.export.structure import leaves_of
 from tdml.serving.signature import Signature
 from tdml_client.following.waiting import Waiter
@@ -57,15 +54,14 @@ class Service:
         self._waiter = Waiter(session, posted.id)
         self._signature = Signature.of(spec := made.prepared.spec)
         self._wanted, self._staffable = made.service.replicas, made.staffable
-        folder = Path(tempfile.mkdtemp(prefix="tdml-service-"))
-        weakref.finalize(self, shutil.rmtree, folder, ignore_errors=True)
+        self._folder = TemporaryFolder("service")
         self._replicas = ReplicaSet(
             *(session, posted.id, posted.vaults, spec, gateway),
             replicas=self._wanted,
-            folder=folder,
+            folder=self._folder.path,
             answer_seconds=max(_LEAST_ANSWER_SECONDS, 2 * timeout),
         )
-        self._timer = threading.Timer(self.duration, self._expire)
+        self._timer = threading.Timer(min(self.duration, threading.TIMEOUT_MAX), self._expire)
         self._timer.daemon = True
         self._closing, self._closed = threading.Lock(), False
 
@@ -193,6 +189,10 @@ class Service:
         return None if self._closed else f"The service ended early. {self._replicas.ended}"
 
     def _expire(self) -> None:
+        left_seconds = self.duration
+        while (left_seconds := left_seconds - threading.TIMEOUT_MAX) > 0:  # 49 days on Windows
+            if self._timer.finished.wait(min(left_seconds, threading.TIMEOUT_MAX)):
+                return
         _log.warning("Job %d: the service's duration of %.0f s is over.", self.id, self.duration)
         self.close()
 

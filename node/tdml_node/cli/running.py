@@ -15,7 +15,7 @@ import click
 from tdml.cli.options import UserPath, option
 from tdml.core import StorageError, TdmlError
 from tdml_node.observability import logs
-from tdml_node.workers.forkserver import ForkServer
+from tdml_node.workers.forkserver import ForkServer, require_fork
 
 _log = logging.getLogger("tdml_node")
 
@@ -87,6 +87,7 @@ def service(command: Callable[..., None]) -> Callable[..., None]:
         # cannot safely interrupt the import of PyTorch.
         signal.signal(signal.SIGTERM, lambda *_: os._exit(0))
         try:
+            require_fork("A node")
             command(**options)
         except (click.Abort, click.UsageError):
             raise

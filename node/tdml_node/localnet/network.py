@@ -3,9 +3,7 @@
 import contextlib
 import logging
 import os
-import shutil
 import signal
-import tempfile
 import weakref
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -17,6 +15,7 @@ from msgspec import msgpack
 
 from tdml.core import DamagedFileError, FormatError, Record, TdmlError, encode
 from tdml.core.files import write_atomically
+from tdml.core.temporary import TemporaryFolder
 from tdml.core.units import UNLIMITED_BYTES, parse_bytes
 from tdml.protocol.terms import Role
 from tdml.wallet import Address, parse_address
@@ -24,7 +23,7 @@ from tdml_node.adversaries import ADVERSARIES
 from tdml_node.privacy import DEFAULT_DELTA
 from tdml_node.settings import DEV_PASSWORD, DEV_STAKE, NodeSettings, check_privacy_limit
 from tdml_node.workers import hardware
-from tdml_node.workers.forkserver import Child, ForkServer
+from tdml_node.workers.forkserver import Child, ForkServer, require_fork
 
 if TYPE_CHECKING:
     from tdml.chain.connection import Connection
@@ -154,6 +153,7 @@ class Network:
         chain_port: int = 0,
         api_port: int = 0,
     ) -> None:
+        require_fork("A local network")
         self._arrange(servers, trainers, validators, adversaries, trainer_memory)
         check_privacy_limit(max_epsilon, delta)
         self._max_epsilon, self._delta = max_epsilon, delta
@@ -240,9 +240,7 @@ class Network:
         return next(node for node in self.nodes if node.role == role)
 
     def _start(self) -> None:
-        self.home = self._kept or Path(tempfile.mkdtemp(prefix="tdml-"))
-        if self._kept is None:
-            self._cleanup.callback(shutil.rmtree, self.home, ignore_errors=True)
+        self.home = self._kept or self._cleanup.enter_context(TemporaryFolder("network"))
         (light, self._forks), self._warm = self._warm or self._fork_servers(), None
         self._cleanup.callback(self._stop)
         home = self.home / "chain"

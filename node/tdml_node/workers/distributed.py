@@ -8,9 +8,7 @@ import io
 import itertools
 import os
 import pickle
-import shutil
 import signal
-import tempfile
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import dataclass, replace
@@ -23,7 +21,8 @@ import torch
 import torch.distributed as dist
 from torch.distributed import FileStore, PrefixStore, Store, TCPStore  # type: ignore[attr-defined]
 
-from tdml.core import Bytes, Digest, StorageError, TdmlError, digest_of
+from tdml.core import Bytes, Digest, TdmlError, digest_of
+from tdml.core.temporary import TemporaryFolder
 from tdml.graph.runtime.distributed import Parallelism, spread_stages
 from tdml.proof.probe import Probe
 from tdml.proof.profile import Profile, pin_numerics
@@ -42,6 +41,8 @@ MAX_AUDITED_RANKS = 8
 _FOLLOW = f"{__name__}:follow"
 _JOIN_TIME = timedelta(minutes=2)
 _IDLE_TIME = timedelta(days=30)
+
+_folders: dict[str, TemporaryFolder] = {}
 
 
 @dataclass(frozen=True)
@@ -160,14 +161,15 @@ def _folder_beside(worker: pool.Worker) -> Iterator[str]:
 
 
 def _make_folder() -> str:
-    try:
-        return tempfile.mkdtemp()
-    except OSError as error:
-        raise StorageError(f"Cannot make a temporary folder: {error}. Free some space.") from error
+    folder = TemporaryFolder("ranks")
+    _folders[name := str(folder.path)] = folder
+    return name
 
 
-def _remove_folder(folder: str) -> None:
-    shutil.rmtree(folder, ignore_errors=True)
+def _remove_folder(name: str) -> None:
+    """A worker that has crashed since took its folder with it."""
+    if folder := _folders.pop(name, None):
+        folder.close()
 
 
 def torchrun_worker(forks: ForkServer, settings: NodeSettings) -> DistributedWorker:

@@ -35,6 +35,15 @@ _FOR_S3 = re.compile(r"AWS_|SSL_CERT_|(?i:(HTTPS?|ALL|NO)_PROXY$)")
 _STOPPED = "The fork server has stopped. Start the node again."
 
 
+def require_fork(what: str) -> None:
+    if not hasattr(os, "fork"):
+        raise TdmlError(
+            f"{what} cannot run on Windows, which cannot fork processes. Use WSL 2, Docker or a "
+            "Linux machine: `tdml-node up` starts a test network there. The client works here, "
+            "with that network's URL in `tdml submit --rpc-url` or `Client`."
+        )
+
+
 class Child:
     """A forked process, and a pipe to it that ends when it does."""
 

@@ -18,6 +18,11 @@ def memory_bytes(root: Path = Path("/")) -> int:
     return min([psutil.virtual_memory().total, *(int(each) for each in limits if each.isdigit())])
 
 
+def data_bytes() -> int | None:
+    """How much of this process RLIMIT_DATA counts. None where that caps nothing, as on macOS."""
+    return getattr(psutil.Process().memory_info(), "data", 0) or None
+
+
 def cores(root: Path = Path("/")) -> int:
     """Physical ones: a second thread on a core adds little to dense arithmetic."""
     counts = [psutil.cpu_count(logical=False) or os.cpu_count() or 1]

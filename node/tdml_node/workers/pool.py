@@ -11,8 +11,6 @@ from functools import partial
 from multiprocessing.connection import Connection
 from typing import Any, TypeVar, TypeVarTuple, cast
 
-import psutil
-
 from tdml.arithmetic.portable.kernel import allow_compiled
 from tdml.core import AbandonedError, Bytes, TdmlError
 from tdml.core.retry import retry
@@ -23,7 +21,7 @@ from tdml.proof.profile import Profile, detect_profile, pin_numerics
 from tdml.proof.recording import StageTransport
 from tdml.proof.trace import Envelope, Message
 from tdml_node.settings import NodeSettings
-from tdml_node.workers import cards, compiling, payloads, replies
+from tdml_node.workers import cards, compiling, hardware, payloads, replies
 from tdml_node.workers.allocator import keep_freed_memory, release_freed_memory
 from tdml_node.workers.forkserver import Child, Forks
 
@@ -216,7 +214,7 @@ class DaemonTransport:
 
 
 def cap_memory(cap_bytes: int | None) -> None:
-    if cap_bytes and (idle_bytes := getattr(psutil.Process().memory_info(), "data", 0)):
+    if cap_bytes and (idle_bytes := hardware.data_bytes()):
         resource.setrlimit(resource.RLIMIT_DATA, (idle_bytes + cap_bytes, resource.RLIM_INFINITY))
     # What is kept counts against the cap.
     keep_freed_memory(min(_KEPT_BYTES, cap_bytes // 8) if cap_bytes else _KEPT_BYTES)
