@@ -2,12 +2,13 @@
 
 import re
 from collections.abc import Callable, Collection, Mapping
+from contextlib import suppress
 
 from safetensors import SafetensorError
 from safetensors.torch import load
 from torch import Tensor
 
-from tdml.core import Bytes, FormatError, decode, digest_of
+from tdml.core import Bytes, FormatError, decode, digest_of, encode
 from tdml.core.records import OpenRecord
 from tdml.core.tensors import pack, unpack
 from tdml.receipts.layout import (
@@ -17,6 +18,7 @@ from tdml.receipts.layout import (
     MODEL_FILE,
     RECEIPT_FILE,
 )
+from tdml.receipts.saved_json import decode_saved
 from tdml.training.parts import Part
 from tdml.training.spec import JobSpec
 
@@ -79,6 +81,9 @@ def check_files(spec: JobSpec, model: Bytes, read: ReadFile) -> tuple[list[str],
         if read(ADAPTER_FILE) is not None:
             return [f"{ADAPTER_FILE} cannot be checked without {ATTACHMENT_FILE}."], []
         return [], [f"There is no {ATTACHMENT_FILE}, so no file but {MODEL_FILE} was checked."]
+    if digest_of(data) != spec.attachment:
+        with suppress(FormatError):
+            data = encode(decode_saved(data, Attachment))
     if digest_of(data) != spec.attachment:
         return [f"{ATTACHMENT_FILE} is not what the client stored with the job."], []
     try:

@@ -1,5 +1,5 @@
-"""The receipt that comes with a model. Each of its bytes follows from the chain, or from a digest
-on it, so it needs no signature and a checker can draw it up again."""
+"""The receipt that comes with a model. Each of its values follows from the chain, or from a
+digest on it, so it needs no signature and a checker can draw it up again."""
 
 from collections.abc import Iterator, Mapping
 
@@ -15,6 +15,7 @@ from tdml.protocol.commitment import Domain
 from tdml.protocol.state import AttemptState, JobState, Stamp
 from tdml.protocol.terms import Verdict
 from tdml.receipts.privacy import PrivacySpent, last_updates, privacy_spent
+from tdml.receipts.saved_json import decode_saved
 from tdml.training.spec import JobSpec
 from tdml.wallet import Address
 
@@ -111,10 +112,7 @@ class Receipt(Record, frozen=True, kw_only=True):
 
     @staticmethod
     def read(data: Bytes) -> "Receipt":
-        receipt = decode(data, Receipt)
-        if receipt.to_bytes() != data:
-            raise FormatError("It is not laid out as TDML writes it, so it has been edited.")
-        return receipt
+        return decode_saved(data, Receipt)
 
     def to_bytes(self) -> bytes:
         return msgspec.json.format(encode(self), indent=1) + b"\n"

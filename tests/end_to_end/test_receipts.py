@@ -122,6 +122,19 @@ def test_without_evidence_it_says_what_it_could_not_check(run, network, check, t
     assert f"{found.replayed} of the 16 segments" in receipt["body"]["summary"]
 
 
+def test_a_copy_that_lost_its_evidence_and_was_saved_again_says_what_was_checked(folder, check):
+    path = folder / "receipt.json"
+    saved = json.dumps(json.loads(path.read_bytes()), indent=4, sort_keys=True)
+    path.write_text(saved, "utf-16", newline="\r\n")
+    shutil.rmtree(folder / "evidence")
+    found = check(folder)
+    assert (found.problems, found.aggregates) == ((), 0)
+    assert said(found.notes, "reports were checked", "scores were not checked", "evidence folder")
+    assert check(folder, replay=True).problems == (
+        "Replay needs evidence, and the folder has none.",
+    )
+
+
 def test_one_changed_byte_in_the_model_fails(folder, run, flipped):
     path = folder / "model.safetensors"
     size, validator = path.stat().st_size, on_chain(run).terms.validator
