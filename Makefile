@@ -3,13 +3,14 @@ BIN := .venv/bin
 PYTEST := $(BIN)/pytest -n 2 --dist loadfile --no-loadscope-reorder
 ANVIL := .tools/node_modules/@foundry-rs/anvil
 AARCH64 := .tools/aarch64/python
+WINE := .tools/wine/python
 SEAWEED := .tools/seaweedfs/bin/weed
 SECOND_TORCH := .tools/second-torch
 
 # The dev install skips compiling, which pays only if Python keeps what it compiles on first use.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-slow test-anvil test-portable test-all chaos
+.PHONY: demo test test-slow test-anvil test-portable test-windows test-all chaos
 .PHONY: check check-python check-contracts bench artifacts tools aarch64 second-torch goldens clean
 
 demo: .venv/.installed  ## Train on a local network with one cheat in it
@@ -26,6 +27,9 @@ test-anvil: .venv/.installed-dev $(ANVIL)  ## The main end-to-end tests, on an i
 
 test-portable: .venv/.installed-dev aarch64  ## Golden digests on other instruction sets
 	$(BIN)/pytest -n 2 -m other_machine tests/arithmetic/test_other_machines.py
+
+test-windows: .venv/.installed-dev $(WINE)  ## The client on Python for Windows, under Wine
+	$(BIN)/pytest -m "" tests/windows
 
 test-all: test test-slow test-anvil test-portable second-torch $(SEAWEED)  ## Those, and what CI leaves out
 	$(BIN)/pytest -m exhaustive
@@ -69,6 +73,9 @@ $(SEAWEED):
 	micromamba create --yes --quiet --prefix $(CURDIR)/.tools/seaweedfs --channel conda-forge seaweedfs
 
 $(AARCH64): tests/arithmetic/goldens/install_aarch64.sh constraints.txt | .venv/.installed
+	PYTHON=$(BIN)/python $< $(@D)
+
+$(WINE): tests/windows/install_wine.sh constraints.txt | .venv/.installed
 	PYTHON=$(BIN)/python $< $(@D)
 
 $(SECOND_TORCH)/.installed: | .venv/.installed
