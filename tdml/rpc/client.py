@@ -54,6 +54,10 @@ class Peer:
         self.closed = True
         self._channel.close()
 
+    def ping(self, *, timeout: float) -> None:
+        """Raise unless the holder of the certificate answers, whatever its role or release."""
+        self._sign_in(timeout)
+
     def call(self, method: Method[Q, R], request: Q, *, timeout: float) -> R:
         """The reply, within `timeout` seconds."""
         [message], started = framing.write(request), time.monotonic()

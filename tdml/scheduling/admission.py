@@ -98,7 +98,7 @@ class Admission:
         return (
             self.why_unfit(node, listing)
             or self.why_too_risky(node, listing.trusted_panel, listing.any_panel)
-            or self._why_short_of_stake(node)
+            or self.why_short_of_stake(node)
             or self.why_underpaid(node)
             or self.why_overexposed(node)
         )
@@ -198,6 +198,7 @@ class Admission:
     def why_underpaid(self, node: NodeState) -> str | None:
         asks = self.asks
         position, price, money = self.position(node), self.price(node), self.job.currency.format
+        round = "window" if self.notice.service else "round"
         # A standby may have to take the job over.
         for each in (position, Position.VALIDATOR) if position is Position.STANDBY else (position,):
             offered, least = asks.offered(each), asks.least(price, each)
@@ -208,10 +209,12 @@ class Admission:
             pay, due = (n * certain_bps // BPS // asks.sharers(each) for n in (offered, least))
             if pay < price.min_wage:
                 lowest = money(price.min_wage)
-                return f"the job pays {money(pay)} a round, below its --min-wage of {lowest}"
+                return f"the job pays {money(pay)} a {round}, below its --min-wage of {lowest}"
             if node.role is not Role.VALIDATOR and self.job.seat_stake > MAX_BOND_RATIO * pay:
-                return f"the bond is over {MAX_BOND_RATIO:,} times the round's wage of {money(pay)}"
-            return f"the job pays {money(pay)} a round, and it asks {money(due)} (--price and gas)"
+                ratio = f"{MAX_BOND_RATIO:,} times"
+                return f"the bond is over {ratio} the {round}'s wage of {money(pay)}"
+            asked = f"it asks {money(due)} (--price and gas)"
+            return f"the job pays {money(pay)} a {round}, and {asked}"
         return None
 
     @cached_property
@@ -235,7 +238,7 @@ class Admission:
         replays = terms.pipelines * math.ceil(rounds / _TIMEOUTS_FOR_REPLAYS)
         return judging_deadline(self.asks.work, replays, gflops / margin)
 
-    def _why_short_of_stake(self, node: NodeState) -> str | None:
+    def why_short_of_stake(self, node: NodeState) -> str | None:
         job = self.job
         for_seat = stake_for_seat(job.terms, job.contracts_version)
         bond = job.terms.validator_bond if node.role is Role.VALIDATOR else for_seat

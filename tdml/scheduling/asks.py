@@ -58,6 +58,19 @@ def default_price(currency: Currency) -> Price:
     return Price(per_ether // TOKENS_PER_ETHER, per_ether)
 
 
+def gas_by_position(pipelines: int, stages: int) -> dict[Position, tuple[int, int]]:
+    """Once, and in each round."""
+    seats = pipelines * (1 + stages)
+    hiring = 220_000 * pipelines + 50_000 * seats
+    return {
+        Position.TRAINERS: (160_000 * stages, 0),
+        Position.SERVER: (280_000 + 200_000 * stages, 70_000 + 45_000 * stages),
+        Position.VALIDATOR: (400_000 + hiring, 200_000 + 30_000 * seats),
+        Position.STANDBY: (250_000, 0),
+        Position.HEARING: (0, 450_000),
+    }
+
+
 @dataclass(frozen=True)
 class Asks:
     """For one job. Each is for a round, or for one vote, and a trainer's is for a whole share."""
@@ -140,17 +153,7 @@ class Asks:
         return each_round + once // self._repaying_rounds
 
     def _gas_by_position(self) -> dict[Position, tuple[int, int]]:
-        """Once, and in each round."""
-        stages, pipelines = self.stages, self.terms.pipelines
-        seats = pipelines * (1 + stages)
-        hiring = 220_000 * pipelines + 50_000 * seats
-        return {
-            Position.TRAINERS: (160_000 * stages, 0),
-            Position.SERVER: (280_000 + 200_000 * stages, 70_000 + 45_000 * stages),
-            Position.VALIDATOR: (400_000 + hiring, 200_000 + 30_000 * seats),
-            Position.STANDBY: (250_000, 0),
-            Position.HEARING: (0, 450_000),
-        }
+        return gas_by_position(self.terms.pipelines, self.stages)
 
     def _for_stake(self, position: Position) -> int:
         terms = self.terms

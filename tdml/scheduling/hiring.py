@@ -8,7 +8,7 @@ from collections import Counter
 from collections.abc import Callable, Container, Mapping
 from functools import cached_property
 from itertools import islice
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from tdml.core import FormatError, derive_seed
 from tdml.graph.planning.plan import Machine
@@ -35,6 +35,16 @@ _NAMED_REASONS = 2
 class Chain(Protocol):
     nodes: dict[Address, NodeState]
     jobs: dict[int, JobState]
+
+
+class _Rank(NamedTuple):
+    """The least is hired first."""
+
+    needs_stages: bool
+    weighted_price: int
+    late: bool
+    lot: int
+    price: int
 
 
 class Market:
@@ -94,12 +104,26 @@ class Hiring:
         """The nodes that could fill a vacancy, applied or not, the best first."""
         if role not in self._ranked:
             able = [node for node in self._unseated(role) if self.why_not(node) is None]
-            paces = self._market.paces(self.job) if able and role is Role.TRAINER else {}
-            # One that has not been measured counts as the fastest, or it never would be.
-            best = min([0, *(paces.get(node.address, 0) for node in able)])
-            able.sort(key=lambda node: self._rank(node, paces.get(node.address, best) - best))
+            ranks = self._ranks(able)
+            able.sort(key=lambda node: ranks[node.address])
             self._ranked[role] = [node.address for node in able]
         return self._ranked[role]
+
+    def why_behind(self, node: NodeState, rival: NodeState) -> str | None:
+        """Why a hirer prefers `rival`, if it does. Either may have a seat already."""
+        ranks, money = self._ranks([node, rival]), self.job.currency.format
+        own, theirs = ranks[node.address], ranks[rival.address]
+        if own <= theirs:
+            return None
+        if own.needs_stages != theirs.needs_stages:
+            return f"{rival.address} has the memory for the whole model, and it has not (--memory)"
+        if own.weighted_price == theirs.weighted_price:
+            late = "it registered after the job was posted" if own.late != theirs.late else None
+            return late or f"{rival.address} asks the same, and won the draw among equals"
+        if own.price <= theirs.price:
+            return f"{rival.address} was measured faster in recent jobs"
+        asked, less = money(own.price), money(theirs.price)
+        return f"it is outbid: it asks {asked} a round, and {rival.address} {less} (--price)"
 
     def applicants(self, role: Role) -> list[Address]:
         return [address for address in self.ranked(role) if address in self.job.applicants]
@@ -187,7 +211,13 @@ class Hiring:
                 return lineup
             count += 1
 
-    def _rank(self, node: NodeState, slowness: int) -> tuple[bool, int, bool, int]:
+    def _ranks(self, nodes: list[NodeState]) -> dict[Address, _Rank]:
+        paces = self._market.paces(self.job) if nodes and nodes[0].role is Role.TRAINER else {}
+        # One that has not been measured counts as the fastest, or it never would be.
+        best = min([0, *(paces.get(node.address, 0) for node in nodes)])
+        return {n.address: self._rank(n, paces.get(n.address, best) - best) for n in nodes}
+
+    def _rank(self, node: NodeState, slowness: int) -> _Rank:
         admission, job = self.admission, self.job
         price = self._ranking_asks.cost(admission.price(node), admission.position(node))
         if node.address in job.applicants and node.address in job.asks:
@@ -196,7 +226,8 @@ class Hiring:
         # The seed is the client's transaction. One that registered after it could choose its lot.
         late = node.registered.block >= job.posted.block
         lot = derive_seed("seat", job.posted.transaction, job.terms.spec, node.address)
-        return needs_stages, price * (_MAX_SLOWNESS + min(slowness, _MAX_SLOWNESS)), late, lot
+        weighted_price = price * (_MAX_SLOWNESS + min(slowness, _MAX_SLOWNESS))
+        return _Rank(needs_stages, weighted_price, late, lot, price)
 
     def _fits_any_stage(self, address: Address) -> bool:
         node, work = self._nodes[address], self._notice.work

@@ -10,8 +10,7 @@ from tdml.scheduling.admission import Admission, why_too_risky
 from tdml.scheduling.asks import NO_WORK
 from tdml.scheduling.floors import NO_FLOORS, Floors
 from tdml.scheduling.panels import can_draw, pool_of
-from tdml_node.runtime import node_terms
-from tdml_node.runtime.node_terms import why_refuse
+from tdml_node.runtime.node_terms import NodeTerms
 from tests.scheduling.postings import (
     ETHER,
     POOL,
@@ -308,22 +307,19 @@ def test_a_seat_keeps_the_stake_to_appeal_a_wage_as_well_as_a_conviction():
     assert why_not(trainer("ann", stake=locked + DRAWN.appeal_bond)) is None
 
 
-def test_a_gas_price_that_the_client_made_up_justifies_no_wage(monkeypatch):
+def test_a_gas_price_that_the_client_made_up_justifies_no_wage():
     def reason(stated, **changes):
         notice, own = replace(NOTICE, gas_price=stated), every_role(listed={"any_panel": True})[2]
         terms = terms_for(BUDGET, bond=ETHER // 10, panel_pool=POOL)
         job = job_for(notice, [PipelineState(0)], [], terms=replace(terms, **changes))
-        connection = SimpleNamespace(gas_price=lambda: 10**9)
-        deployment = {"version": 2, "min_timeout": 1, "panel_bond": 0, "has_play_money": True}
-        node = SimpleNamespace(
-            address=own.address,
-            watch=SimpleNamespace(ledger=SimpleNamespace(nodes=by_address(*JUDGES, own))),
-            contracts=SimpleNamespace(connection=connection, **deployment),
-            settings=SimpleNamespace(trusted_panel=(), any_panel=True),
+        settings, nodes = (
+            SimpleNamespace(trusted_panel=(), any_panel=True),
+            by_address(*JUDGES, own),
         )
-        return why_refuse(node, replace(job, contracts_version=2))
-
-    monkeypatch.setattr(node_terms, "why_no_room", lambda *_: None)
+        own_terms = NodeTerms(
+            own.address, settings, nodes, NO_FLOORS, lambda: 10**9, lambda: None, lambda *_: None
+        )
+        return own_terms.why_refuse(replace(job, contracts_version=2))
 
     assert reason(10**9) is None
     assert "a round's pay is" in reason(10**11, pipeline_wage=4 * ETHER, validator_fee=ETHER // 10)

@@ -1,6 +1,7 @@
 """A node's settings, from its options and from the machine that it finds itself on."""
 
 import os
+from collections.abc import Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -42,7 +43,7 @@ def settings_for(
     from tdml.chain.contracts import Contracts
     from tdml.chain.dev import has_play_money
     from tdml.protocol.terms import Role
-    from tdml_node.runtime.endpoints import choose_bind, require_free
+    from tdml_node.runtime.endpoints import require_free
     from tdml_node.runtime.folder import NodeFolder
     from tdml_node.settings import NodeSettings
     from tdml_node.workers.ray.connection import parse_address
@@ -54,19 +55,43 @@ def settings_for(
     contracts = Contracts(
         connection, options["contract"]
     )  # a wrong one should not wait for PyTorch
-    options |= _amounts(contracts, options, play_money=play_money)
-    if options["any_panel"] and options["trusted_panel"]:
-        raise TdmlError("Give --any-panel or --trusted-panel, and not both.")
+    options |= money_settings(contracts, options, play_money=play_money)
+    check_panel_options(options)
     if adversary and not play_money:
         raise TdmlError(f"An adversary would lose real stake on chain {connection.chain_id}.")
     if "bind" in options:
-        if not (play_money or options["bind"] or options["advertise"]):
-            raise TdmlError(f"Others must dial a {role}. Give --advertise with its host and port.")
-        options["bind"] = choose_bind(options["bind"], options["advertise"])
+        options["bind"] = bind_for(role, options, play_money=play_money)
         require_free(options["bind"], "--bind")
     home = home or default_home(role, connection.chain_id)
     home = take_replica(home) if replica else home
     password = password_for(NodeFolder(home).keystore, password_file, play_money=play_money)
+    return NodeSettings(
+        role=Role(role),
+        home=home,
+        rpc_url=rpc_url,
+        password=password,
+        price_scale=_ADVERSARY_PRICE_SCALE if adversary else 1.0,
+        **machine_settings(forks, device, memory, threads, options),
+        **options,
+    )
+
+
+def check_panel_options(options: dict[str, Any]) -> None:
+    if options["any_panel"] and options["trusted_panel"]:
+        raise TdmlError("Give --any-panel or --trusted-panel, and not both.")
+
+
+def bind_for(role: str, options: dict[str, Any], *, play_money: bool) -> str:
+    from tdml_node.runtime.endpoints import choose_bind
+
+    if not (play_money or options["bind"] or options["advertise"]):
+        raise TdmlError(f"Others must dial a {role}. Give --advertise with its host and port.")
+    return choose_bind(options["bind"], options["advertise"])
+
+
+def machine_settings(
+    forks: ForkServer, device: str, memory: int | None, threads: int | None, options: dict[str, Any]
+) -> dict[str, Any]:
     workers = options.get("workers") or options["max_jobs"]
     if options.get("executor"):
         share = _share_on_ray(forks, device, workers, memory)
@@ -77,20 +102,40 @@ def settings_for(
             f"--memory is {format_bytes(memory)}, and must be from 1 MiB to the "
             f"{format_bytes(share.most_bytes)} that {share.device} has here. Write it like '2 GiB'."
         )
-    return NodeSettings(
-        role=Role(role),
-        home=home,
-        rpc_url=rpc_url,
-        password=password,
-        price_scale=_ADVERSARY_PRICE_SCALE if adversary else 1.0,
-        device=share.device,
-        memory_bytes=memory or share.memory_bytes,
-        threads=threads or share.threads,
-        **options,
+    return {
+        "device": share.device,
+        "memory_bytes": memory or share.memory_bytes,
+        "threads": threads or share.threads,
+    }
+
+
+def parse_datasets(datasets: Iterable[str]) -> dict[str, Path]:
+    offered = {
+        name: Path(file).expanduser() for name, _, file in (d.partition("=") for d in datasets)
+    }
+    if not all(offered) or not all(path.name for path in offered.values()):
+        raise TdmlError("Write --dataset as NAME=FILE, such as scans=/data/scans.safetensors.")
+    return offered
+
+
+def idle_dataset_options(options: dict[str, Any]) -> str | None:
+    """A warning, if an option guards datasets and the trainer offers none."""
+    guards = {"--max-epsilon": "max_epsilon", "--dataset-clients": "dataset_clients"}
+    given = [flag for flag, name in guards.items() if options.get(name)]
+    if not given or options.get("datasets"):
+        return None
+    return (
+        f"Without --dataset, {' and '.join(given)} {'has' if len(given) == 1 else 'have'} no "
+        "effect: the trainer offers no rows of its own, and takes ordinary jobs. "
+        "Give --dataset NAME=FILE."
     )
 
 
-def _amounts(
+def default_workers() -> int:
+    return min(4, hardware.cores())
+
+
+def money_settings(
     contracts: "Contracts", options: dict[str, Any], *, play_money: bool
 ) -> dict[str, int | None]:
     from tdml_node.settings import DEV_STAKE, ETHER

@@ -4,7 +4,6 @@ import logging
 import os
 from collections.abc import Callable
 from functools import reduce
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import click
@@ -22,10 +21,15 @@ from tdml.cli.options import (
 from tdml.cli.passwords import password_option
 from tdml.core import TdmlError
 from tdml.core.units import format_bytes
-from tdml_node.cli.defaults import rank_settings, settings_for
+from tdml_node.cli.defaults import (
+    default_workers,
+    idle_dataset_options,
+    parse_datasets,
+    rank_settings,
+    settings_for,
+)
 from tdml_node.cli.privacy import delta_option, folder_option
 from tdml_node.cli.running import confirmations_option, home_option, service, spawn_fork_server
-from tdml_node.workers import hardware
 
 if TYPE_CHECKING:
     from tdml_node.runtime.node import Node
@@ -138,17 +142,15 @@ def trainer(datasets: tuple[str, ...], **options: Any) -> None:
 
     Under torchrun, all the ranks together are one trainer.
     """
-    offered = {
-        name: Path(file).expanduser() for name, _, file in (d.partition("=") for d in datasets)
-    }
-    if not all(offered) or not all(path.name for path in offered.values()):
-        raise TdmlError("Write --dataset as NAME=FILE, such as scans=/data/scans.safetensors.")
+    offered = parse_datasets(datasets)
     launched = "TORCHELASTIC_RUN_ID" in os.environ
     ranks, rank = (int(os.environ[name]) for name in ("WORLD_SIZE", "RANK")) if launched else (1, 0)
     if ranks > 1 and options["max_jobs"] > 1:
         raise TdmlError("A trainer under torchrun takes one seat at a time. Leave out --max-jobs.")
-    _check_privacy(options["max_epsilon"], options["delta"], ranks)
+    check_privacy(options["max_epsilon"], options["delta"], ranks)
     if rank == 0:
+        if warning := idle_dataset_options(options | {"datasets": offered}):
+            _log.warning("%s", warning)
         return _run("trainer", datasets=offered, ranks=ranks, **options)
     forks = spawn_fork_server()
     settings = rank_settings(forks, ranks, **options)
@@ -191,10 +193,10 @@ def server(**options: Any) -> None:
 @service
 def validator(workers: int | None, **options: Any) -> None:
     """Hold jobs, audit their rounds and hear appeals, for a fee."""
-    _run("validator", workers=workers or min(4, hardware.cores()), **options)
+    _run("validator", workers=workers or default_workers(), **options)
 
 
-def _check_privacy(max_epsilon: float | None, delta: float, ranks: int) -> None:
+def check_privacy(max_epsilon: float | None, delta: float, ranks: int) -> None:
     from tdml.privacy.accounting import require_accountant
     from tdml_node.settings import check_privacy_limit
 

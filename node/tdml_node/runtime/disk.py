@@ -2,13 +2,17 @@
 
 import shutil
 import time
+from pathlib import Path
 
 from tdml.core.units import format_bytes
 from tdml.protocol.metadata import Notice, notice_of
 from tdml.protocol.state import JobState, JobStatus
 from tdml.scheduling.disk import disk_needed
 from tdml.storage.folder import FolderStore
+from tdml.storage.store import Store
+from tdml.wallet import Address
 from tdml_node.runtime.node import Node
+from tdml_node.settings import NodeSettings
 
 _SENDING_SECONDS = 60.0
 """How long room is kept for a job before the chain shows the node's application."""
@@ -24,26 +28,53 @@ def why_no_room(node: Node, job: JobState, notice: Notice) -> str | None:
         return reason
 
 
+def why_full(store: Store, left_bytes: int, needed_bytes: int, reserved_bytes: int) -> str | None:
+    """`left_bytes` is what --disk leaves, and `reserved_bytes` what other jobs will still add."""
+    rooms = {"--disk leaves": left_bytes}
+    if isinstance(store, FolderStore):
+        rooms["its disk has"] = free_bytes(store.path)
+    limit = min(rooms, key=rooms.__getitem__)
+    if needed_bytes + reserved_bytes < rooms[limit]:
+        return None
+    others = f", of which its running jobs will take {format_bytes(reserved_bytes)}"
+    needed, free = format_bytes(needed_bytes), format_bytes(max(0, rooms[limit]))
+    return f"the job needs {needed} more, and {limit} {free} free{others * bool(reserved_bytes)}"
+
+
+def free_bytes(folder: Path) -> int:
+    return shutil.disk_usage(nearest_existing(folder)).free
+
+
+def nearest_existing(folder: Path) -> Path:
+    return next(each for each in (folder, *folder.absolute().parents) if each.exists())
+
+
+def has_part(address: Address, job: JobState, room_given: float | None = None) -> bool:
+    """Whether a running job takes the node's disk. `room_given` is when it last found room."""
+    if address in (job.validator, job.standby):
+        return address in job.bonded or (room_given is not None and job.status is JobStatus.POSTED)
+    sending = room_given is not None and time.monotonic() < room_given + _SENDING_SECONDS
+    return sending or address in job.applicants or job.seat(address) is not None
+
+
+def still_needed(settings: NodeSettings, store: Store, notice: Notice, stored_bytes: int) -> int:
+    bucket = not isinstance(store, FolderStore)
+    needed = disk_needed(settings.role, settings.memory_bytes, notice, bucket=bucket)
+    return max(0, needed - stored_bytes)
+
+
 def _why_full(node: Node, job: JobState, notice: Notice) -> str | None:
     host, needed = node.host, _still_needed(node, job, notice)
     reserved = sum(_reserved_bytes(each, job if each is node else None) for each in host.nodes)
-    rooms = {"--disk leaves": node.settings.disk_bytes - host.used_bytes()}
-    if isinstance(host.store, FolderStore):
-        folder = next(each for each in (host.store.path, *host.store.path.parents) if each.exists())
-        rooms["its disk has"] = shutil.disk_usage(folder).free
-    limit = min(rooms, key=rooms.__getitem__)
-    if needed + reserved < rooms[limit]:
-        return None
-    others = f", of which its running jobs will take {format_bytes(reserved)}" * bool(reserved)
-    free = format_bytes(max(0, rooms[limit]))
-    return f"the job needs {format_bytes(needed)} more, and {limit} {free} free{others}"
+    return why_full(host.store, node.settings.disk_bytes - host.used_bytes(), needed, reserved)
 
 
 def _reserved_bytes(node: Node, but: JobState | None) -> int:
     return sum(
         _still_needed(node, job, notice)
         for job in _running_jobs(node)
-        if (but is None or job.id != but.id) and _has_part(node, job) and (notice := notice_of(job))
+        if but is None or job.id != but.id
+        if has_part(node.address, job, node.room_given.get(job.id)) and (notice := notice_of(job))
     )
 
 
@@ -51,15 +82,5 @@ def _running_jobs(node: Node) -> list[JobState]:
     return [job for job in node.watch.ledger.jobs.copy().values() if job.running]
 
 
-def _has_part(node: Node, job: JobState) -> bool:
-    given = node.room_given.get(job.id)
-    if node.address in (job.validator, job.standby):
-        return node.address in job.bonded or (given is not None and job.status is JobStatus.POSTED)
-    sending = given is not None and time.monotonic() < given + _SENDING_SECONDS
-    return sending or node.address in job.applicants or job.seat(node.address) is not None
-
-
 def _still_needed(node: Node, job: JobState, notice: Notice) -> int:
-    settings, bucket = node.settings, not isinstance(node.host.store, FolderStore)
-    needed = disk_needed(settings.role, settings.memory_bytes, notice, bucket=bucket)
-    return max(0, needed - node.stored_bytes(job))
+    return still_needed(node.settings, node.host.store, notice, node.stored_bytes(job))

@@ -30,7 +30,7 @@ def choose_bind(bind: str | None, advertise: str | None) -> str:
         host, port = "127.0.0.1", None
     else:
         everywhere = "[::]" if named.startswith("[") else "0.0.0.0"
-        host, port = named if _is_loopback(named) else everywhere, None
+        host, port = named if is_loopback(named) else everywhere, None
     if _is_wildcard(named or host):
         raise TdmlError(
             f"Nobody can dial {named or host}. Give --advertise with this machine's name."
@@ -44,7 +44,7 @@ def choose_bind(bind: str | None, advertise: str | None) -> str:
         )
     if named:
         # With a port of its own, the name may lead to a proxy or a tunnel on this machine.
-        if not named_port and _is_loopback(host) and not _is_loopback(named):
+        if not named_port and is_loopback(host) and not is_loopback(named):
             raise TdmlError(
                 f"Others cannot reach {named} while the node listens on {host} alone. "
                 "Give --bind 0.0.0.0."
@@ -91,8 +91,17 @@ def _ip(host: str) -> ipaddress.IPv4Address | ipaddress.IPv6Address | None:
         return None
 
 
-def _is_loopback(host: str) -> bool:
+def is_loopback(host: str) -> bool:
     return ip.is_loopback if (ip := _ip(host)) else host.lower() == "localhost"
+
+
+def is_private(host: str) -> bool:
+    """Whether it leads to no address that the internet can reach. A name is looked up."""
+    try:
+        found = socket.getaddrinfo(host.strip("[]"), None)
+    except (OSError, UnicodeError):
+        return False
+    return not any((ip := _ip(str(each[4][0]))) and ip.is_global for each in found)
 
 
 def _is_wildcard(host: str) -> bool:

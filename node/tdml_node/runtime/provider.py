@@ -21,21 +21,13 @@ class ProviderNode(Node):
         self.watch.batch_commitments(but=self.address)
         self._remotes: dict[int, RemoteJob] = {}
         self.market = Market(lambda: self.watch.ledger, Floors.of(self.contracts))
-        self._applications = Applications(self, self.market, self.why_unwanted)
+        self._applications = Applications(self, self.market)
         self._appeals = SeatAppeals(self)
         self._resignations = Resignations(self, self.remote, self._appeals)
 
     @abstractmethod
     def seat_duties(self, job: JobState) -> Iterator[Duty]:
         """What the node does about a job, besides applying and appealing."""
-
-    @abstractmethod
-    def invited(self, job: JobState) -> bool:
-        """Whether the job is looking for nodes of this role."""
-
-    def why_unwanted(self, job: JobState) -> str | None:
-        """A reason to stay out of a job that only this role has."""
-        return None
 
     def resign(self, job: int, reason: str, *, after_seconds: float = 0) -> None:
         """Give the seat up, for a reason that the chain alone does not show. It returns at once."""
@@ -51,7 +43,7 @@ class ProviderNode(Node):
         return self._remotes.setdefault(job.id, fresh)
 
     def duties(self, job: JobState) -> Iterator[Duty]:
-        yield from self._applications.duties(job, invited=self.invited(job))
+        yield from self._applications.duties(job)
         yield from self._resignations.duties(job)
         if not self._resignations.holds_back(job):
             yield from self.seat_duties(job)

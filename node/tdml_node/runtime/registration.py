@@ -5,6 +5,8 @@ from collections.abc import Sequence
 from contextlib import closing
 from fractions import Fraction
 
+from msgspec.structs import replace
+
 from tdml.chain.contracts import Contracts
 from tdml.chain.dev import dev_wallet, fund, has_play_money
 from tdml.chain.sender import InsufficientFundsError, Sender
@@ -51,15 +53,15 @@ def register(
     `machines` are the profiles of its workers, if those are not on this machine.
     """
     address, connection = identity.wallet.address, contracts.connection
-    profiles = _profiles(settings, forks, machines)
-    price = price_of(settings, contracts.currency)
-    listing = encode(_listing(settings, identity, port, profiles, price, portable, privacy))
+    profiles = listed_profiles(settings, forks, machines)
+    offer = offer_of(settings, contracts.currency, profiles, portable=portable, privacy=privacy)
+    listing = encode(_with_contact(offer, settings, identity, port))
     node = watch.ledger.nodes.get(address)
     top_up = max(0, settings.stake - (node.stake if node else 0))
     if node is None or node.listing != listing or top_up:
         if has_play_money(connection):
             fund(connection, address, (0 if contracts.token else top_up) + 100 * ETHER)
-        _check_funds(contracts, address, top_up)
+        check_funds(contracts, address, top_up)
         watch.catch_up(contracts.register(settings.role, listing, top_up).block)
         _log.info("Registered %s as a %s.", address, settings.role)
     if settings.role is Role.VALIDATOR and not watch.ledger.nodes[address].admitted:
@@ -84,7 +86,7 @@ def _seek_admission(contracts: Contracts, watch: Watch, address: Address) -> Non
         _log.warning("No job can name %s until the network's owner admits it.", address)
 
 
-def _check_funds(contracts: Contracts, address: Address, top_up: int) -> None:
+def check_funds(contracts: Contracts, address: Address, top_up: int) -> None:
     ether, money = contracts.connection.balance(address), contracts.currency.format
     if contracts.token is None and ether <= top_up:
         raise InsufficientFundsError(
@@ -106,7 +108,7 @@ def _own_profile(settings: NodeSettings, forks: ForkServer) -> Profile:
         return worker.call(detect_profile, settings.device, settings.threads)
 
 
-def _profiles(
+def listed_profiles(
     settings: NodeSettings, forks: ForkServer, machines: Sequence[Profile] = ()
 ) -> tuple[ListedProfile, ...]:
     """A validator with a card also replays on its CPU."""
@@ -117,15 +119,25 @@ def _profiles(
     return tuple(dict.fromkeys(found))
 
 
-def _listing(
+def _with_contact(
+    offer: Listing, settings: NodeSettings, identity: Identity, port: int | None
+) -> Listing:
+    listing = replace(offer, sealing_key=identity.sealing_key)
+    if port is None:
+        return listing
+    endpoint = advertised_endpoint(settings.bind, settings.advertise, port)
+    return replace(listing, endpoint=endpoint, certificate=identity.certificate)
+
+
+def offer_of(
     settings: NodeSettings,
-    identity: Identity,
-    port: int | None,
+    currency: Currency,
     profiles: tuple[ListedProfile, ...],
-    price: Price,
+    *,
     portable: bool,
     privacy: PrivacyOffer | None,
 ) -> Listing:
+    """Its listing, less the parts that take its key."""
     nominal = CORE_GFLOPS * settings.threads if settings.device == "cpu" else CARD_GFLOPS
     hardware = Hardware(
         settings.device,
@@ -137,14 +149,14 @@ def _listing(
     unlisted = len(settings.trusted_panel) > _MAX_LISTED_MEMBERS
     validates = settings.role is Role.VALIDATOR
     return Listing(
-        identity.sealing_key,
+        b"",
         hardware,
-        "" if port is None else advertised_endpoint(settings.bind, settings.advertise, port),
-        b"" if port is None else identity.certificate,
+        "",
+        b"",
         tuple(sorted(settings.datasets)),
         EXECUTION_VERSIONS,
         profiles,
-        price,
+        price_of(settings, currency),
         None if validates else settings.max_jobs,
         () if unlisted else tuple(sorted(settings.trusted_panel)),
         settings.any_panel or unlisted,

@@ -11,7 +11,7 @@ from tdml.protocol.terms import MAX_HOLD_SECONDS
 from tdml.services.remote_job import RemoteJob
 from tdml.wallet import Address
 from tdml_node.runtime.node import Duty, Node
-from tdml_node.runtime.node_terms import why_work_differs
+from tdml_node.runtime.node_terms import NodeTerms
 from tdml_node.runtime.seat_appeals import SeatAppeals
 
 UNPAID_ATTEMPTS = 3
@@ -65,7 +65,7 @@ class Resignations:
         self._reasons.pop(job, None)
 
     def _check(self, job: JobState) -> None:
-        if flaw := why_work_differs(self._node, job, self._remote(job).spec):
+        if flaw := NodeTerms.of(self._node).why_work_differs(job, self._remote(job).spec):
             _log.warning("Job %d: this node will not work on it: %s.", job.id, flaw)
         self._flaws[job.id] = flaw
 

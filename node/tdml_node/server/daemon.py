@@ -9,7 +9,7 @@ from tdml.core import encode
 from tdml.modes.placement import Lineup
 from tdml.protocol.commitment import SignedCommitment
 from tdml.protocol.metadata import StagePlan
-from tdml.protocol.state import AttemptState, JobState, JobStatus, PipelineState
+from tdml.protocol.state import AttemptState, JobState, PipelineState
 from tdml.protocol.terms import Role
 from tdml.rpc import Listener, Peer
 from tdml.rpc.errors import RefusedError
@@ -51,9 +51,6 @@ class Server(ComputeNode):
 
     def relay_of(self, server: Address) -> Peer | OwnRelay:
         return self.relay if server == self.address else super().relay_of(server)
-
-    def invited(self, job: JobState) -> bool:
-        return job.status is not JobStatus.POSTED
 
     def seat_duties(self, job: JobState) -> Iterator[Duty]:
         yield from super().seat_duties(job)

@@ -4,8 +4,6 @@ import logging
 from collections.abc import Iterator
 from functools import partial
 
-from tdml.protocol.metadata import notice_of
-from tdml.protocol.state import JobState
 from tdml_node.compute.datasets import count_rows
 from tdml_node.compute.node import ComputeNode
 from tdml_node.runtime.host import Host
@@ -19,18 +17,11 @@ _log = logging.getLogger(__name__)
 class Trainer(ComputeNode):
     def __init__(self, settings: NodeSettings, host: Host) -> None:
         super().__init__(settings, host)
-        _log.info("It computes with %s.", self.profile)
-        for name, path in settings.datasets.items():
-            _log.info("It offers %d rows as %r.", count_rows(path), name)
-
-    def invited(self, job: JobState) -> bool:
-        return any(pipeline.requested or pipeline.trainers for pipeline in job.pipelines)
-
-    def why_unwanted(self, job: JobState) -> str | None:
-        notice, clients = notice_of(job), self.settings.dataset_clients
-        if notice and notice.dataset and clients and job.client not in clients:
-            return "the job's client is not among its --dataset-clients"
-        return None
+        profile = self.profile  # found now, so that no seat waits for it
+        if not host.nodes:  # there is a node for each deployment, and all would say the same
+            _log.info("It computes with %s.", profile)
+            for name, path in settings.datasets.items():
+                _log.info("It offers %d rows as %r.", count_rows(path), name)
 
     def _standing_duties(self) -> Iterator[Duty]:
         yield from super()._standing_duties()

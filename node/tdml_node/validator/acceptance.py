@@ -20,7 +20,7 @@ from tdml.rpc.errors import PASSING_ERRORS
 from tdml.scheduling.validation import validate_spec
 from tdml.services.job_vaults import FOLDS, MODELS, WORK
 from tdml.training.spec import JobSpec
-from tdml_node.runtime.node_terms import why_refuse, why_work_differs
+from tdml_node.runtime.node_terms import NodeTerms
 from tdml_node.validator.deadlines import margin_seconds
 from tdml_node.validator.local_faults import CancelledError, RetryingExecutor, retry_local_faults
 from tdml_node.validator.mirror import UploadMirror
@@ -76,7 +76,7 @@ def why_unable(service: ValidatorService, job: JobState) -> str | None:
 def _check(service: ValidatorService, job: JobState) -> None:
     node, notice = service.node, readable_notice(job)
     executor = RetryingExecutor(node, service.executor, job.id)
-    _refuse_if(why_refuse(node, job) or why_unable(service, job))
+    _refuse_if(NodeTerms.of(node).why_refuse(job) or why_unable(service, job))
     if (notice.stages or 1) > job.terms.max_trainers:
         raise FormatError("The job has more stages than its terms have seats for.")
     service.job_store.adopt(job)
@@ -84,7 +84,7 @@ def _check(service: ValidatorService, job: JobState) -> None:
     mirror = UploadMirror(node, job, held) if node.address == job.standby else None
     spec, vaults = (mirror or held).spec, held.vaults
     executor.run(validate_spec, spec, job.terms, notice, node.settings.memory_bytes)
-    _refuse_if(why_work_differs(node, job, spec))
+    _refuse_if(NodeTerms.of(node).why_work_differs(job, spec))
     if notice.portable:
         _try_graph(service, spec, notice)
     if mirror:

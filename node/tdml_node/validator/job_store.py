@@ -186,7 +186,7 @@ class JobStore:
             ) from None
 
     def stored_bytes(self, job: JobState) -> int:
-        return self._store.under(_name(job.client, job.terms.spec)).used_bytes()
+        return self._store.under(prefix_of(job)).used_bytes()
 
     def discard(self, job: JobState) -> None:
         name = _name(job.client, job.terms.spec)
@@ -261,6 +261,11 @@ def _why_not_held(job: JobState) -> str:
     if job.settled:
         return "its retention period is over, or its files were lost"
     return "it has lost the job's files"
+
+
+def prefix_of(job: JobState) -> str:
+    """Where in its store a validator holds the job."""
+    return _name(job.client, job.terms.spec)
 
 
 def _name(client: Address, spec: Digest) -> str:

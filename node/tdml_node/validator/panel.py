@@ -14,7 +14,7 @@ from tdml.protocol.metadata import service_of
 from tdml.protocol.state import AppealState, JobState
 from tdml.protocol.terms import Ruling
 from tdml_node.runtime.node import Duty, Node
-from tdml_node.runtime.node_terms import why_panel_unpaid
+from tdml_node.runtime.node_terms import NodeTerms
 from tdml_node.validator.demanded_models import DemandedModels, heard_demand
 from tdml_node.validator.hearing import Hearing
 from tdml_node.validator.open_vote import hear_appeal
@@ -76,7 +76,7 @@ class PanelMember:
         kind = ServiceHearing if service_of(job) else Hearing
         if plain := kind.opinion_from_chain(job, appeal, node.contracts.domain):
             return plain
-        if job.terms.panel_pool is None and (unpaid := why_panel_unpaid(node, job)):
+        if job.terms.panel_pool is None and (unpaid := NodeTerms.of(node).why_panel_unpaid(job)):
             return Opinion(Ruling.DISMISSED, unpaid)
         if appeal.round:  # a demand for the model computes nothing
             if unable := node.host.portability.why_unable(job):

@@ -60,7 +60,7 @@ def test_a_card_that_is_gone_is_the_nodes_fault_and_not_the_works(device):
 def test_only_a_validator_lists_its_cpu_beside_its_card(role, devices, monkeypatch):
     on_card = replace(detect_profile("cpu", 1), device="cuda A")
     monkeypatch.setattr(Worker, "call", lambda *_: on_card)
-    profiles = registration._profiles(dataclasses.replace(ON_CARD, role=role), None)
+    profiles = registration.listed_profiles(dataclasses.replace(ON_CARD, role=role), None)
     assert [each.device for each in profiles] == devices
     listing = Listing(b"", Hardware("cuda", 1, 1, 1), execution_versions=(2,), profiles=profiles)
     assert set(pools_of(listing)) == {pool_of(2, each) for each in profiles}
