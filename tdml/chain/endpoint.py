@@ -17,10 +17,16 @@ from web3 import HTTPProvider
 from web3.types import RPCEndpoint
 
 from tdml.chain.answers import ErrorAnswer, unreachable
-from tdml.chain.errors import ChainError, RpcRefusedError, UnreachableError, WrongUrlError
+from tdml.chain.errors import (
+    ChainError,
+    RateLimitedError,
+    RpcRefusedError,
+    UnreachableError,
+    WrongUrlError,
+)
 from tdml.chain.log_range import LogRange
 from tdml.chain.throttle import Throttle
-from tdml.core.proxies import proxy_for
+from tdml.core.proxies import is_loopback, proxy_for
 
 CONNECT_SECONDS = 2.0
 
@@ -103,6 +109,11 @@ class Endpoint:
         try:
             result = self._post(method, params)
         except (UnreachableError, WrongUrlError) as error:
+            local = self.proxy and is_loopback(urlsplit(self.url).hostname)
+            if local and not isinstance(error, RateLimitedError):
+                # A proxy on this machine may only pass calls on to one elsewhere.
+                self.proxy, self._http = None, {}
+                return self.request(method, params)
             closed = re.search("Connection refused|actively refused", str(error)) is not None
             self.throttle.note_failure(began, error, port_closed=closed)
             raise

@@ -1,11 +1,10 @@
 """Which HTTP proxy, if any, the environment names for an address."""
 
 import ipaddress
+from base64 import b64encode
 from dataclasses import dataclass, field
 from urllib.parse import unquote, urlsplit
 from urllib.request import getproxies
-
-from requests.utils import should_bypass_proxies
 
 from tdml.core.errors import TdmlError
 
@@ -15,6 +14,18 @@ class Proxy:
     url: str = field(repr=False)
     """With the login, so it is for libraries and not for messages."""
     origin: str
+
+    @property
+    def address(self) -> tuple[str, int]:
+        url = urlsplit(self.url)
+        return url.hostname or "", url.port or (443 if url.scheme == "https" else 80)
+
+    @property
+    def headers(self) -> dict[str, str]:
+        """For a CONNECT request."""
+        if self.login is None:
+            return {}
+        return {"Proxy-Authorization": f"Basic {b64encode(':'.join(self.login).encode()).decode()}"}
 
     @property
     def login(self) -> tuple[str, str] | None:
@@ -29,14 +40,19 @@ def proxy_for(url: str) -> Proxy | None:
     """
     target = urlsplit(url)
     named = getproxies().get(target.scheme, "").strip()
-    if not named or should_bypass_proxies(url, None):
+    if not named:
+        return None
+    from requests.utils import should_bypass_proxies  # a slow import, which few need
+
+    if should_bypass_proxies(url, None):
         return None
     try:
         proxy = urlsplit(named if "://" in named else f"http://{named}")
         usable = proxy.scheme in ("http", "https") and proxy.hostname and proxy.port != 0
+        usable = usable and "@" not in proxy.path + proxy.query + proxy.fragment
     except ValueError:
         usable = False
-    if _is_loopback(target.hostname) and not (usable and _is_loopback(proxy.hostname)):
+    if is_loopback(target.hostname) and not (usable and is_loopback(proxy.hostname)):
         return None
     if not usable:
         raise TdmlError(
@@ -48,7 +64,20 @@ def proxy_for(url: str) -> Proxy | None:
     return Proxy(f"{proxy.scheme}://{proxy.netloc}", origin)
 
 
-def _is_loopback(host: str | None) -> bool:
+def tunnel_for(host: str, port: int, scheme: str = "https") -> Proxy | None:
+    """For an address that a peer chose, so never for loopback. An IPv6 host has no brackets."""
+    if is_loopback(host):
+        return None
+    proxy = proxy_for(f"{scheme}://[{host}]:{port}" if ":" in host else f"{scheme}://{host}:{port}")
+    if proxy and proxy.origin.startswith("https:"):
+        raise TdmlError(
+            f"{scheme.upper()}_PROXY is {proxy.origin}, and nodes and buckets can be reached only "
+            f"through an http:// proxy. Give one, or add {host} to NO_PROXY."
+        )
+    return proxy
+
+
+def is_loopback(host: str | None) -> bool:
     try:
         address = ipaddress.ip_address(host or "")
     except ValueError:

@@ -3,11 +3,14 @@
 A channel to a node is pinned to its certificate, so it can reach nothing else. A URL has no such
 pin. It is followed only to a public address over TLS, or to a host that the operator has listed,
 and never through a redirect. No error quotes it, and `http.client` logs nothing, unlike urllib3.
+
+A proxy is asked for the address that was checked, so it cannot resolve the name to another.
 """
 
 import http.client
 import ipaddress
 import os
+import re
 import socket
 import ssl
 import threading
@@ -18,6 +21,7 @@ from functools import cache
 from urllib.parse import urlsplit
 
 from tdml.core import Bytes, FormatError, TdmlError
+from tdml.core.proxies import Proxy, tunnel_for
 from tdml.core.streams import PIECE_BYTES
 from tdml.rpc.transport import parse_endpoint
 
@@ -151,18 +155,24 @@ class BucketConnection:
 
     def _connect(self, origin: _Origin) -> socket.socket:
         failure: Exception = OSError()
-        for address in self._addresses(origin)[:3]:
+        try:
+            proxy = tunnel_for(origin.host, origin.port, "https" if origin.tls else "http")
+        except TdmlError as error:
+            raise UnusableBucketError(str(error)) from None
+        by_name = proxy and str(origin) in self._policy.trusted  # Only the proxy may know it.
+        for address in [origin.host] if by_name else self._addresses(origin)[:3]:
             try:
-                line = socket.create_connection((address, origin.port), CONNECT_SECONDS)
+                line = _dial(address, origin.port, proxy)
                 line.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
                 if origin.tls:
                     line = _tls_context().wrap_socket(line, server_hostname=origin.host)
-            except OSError as error:
+            except (OSError, http.client.HTTPException) as error:
                 failure = error
             else:
                 line.settimeout(self._timeout)
                 return line
-        raise UnusableBucketError(f"Cannot reach the bucket at {origin}: {_cause(failure)}.")
+        route = f"{origin} through {proxy.origin}" if proxy else origin
+        raise UnusableBucketError(f"Cannot reach the bucket at {route}: {_cause(failure)}.")
 
     def _addresses(self, origin: _Origin) -> list[str]:
         trusted = str(origin) in self._policy.trusted
@@ -179,6 +189,16 @@ class BucketConnection:
         return addresses
 
 
+def _dial(host: str, port: int, proxy: Proxy | None) -> socket.socket:
+    if proxy is None:
+        return socket.create_connection((host, port), CONNECT_SECONDS)
+    tunnel = http.client.HTTPConnection(*proxy.address, timeout=CONNECT_SECONDS)
+    tunnel.set_tunnel(host, port, proxy.headers)
+    tunnel.connect()
+    line: socket.socket = tunnel.sock
+    return line
+
+
 def _parse(url: str) -> tuple[_Origin, str, str]:
     """Where to connect, the `Host` header as it was signed, and the path with its query."""
     with suppress(ValueError, KeyError, FormatError):
@@ -193,6 +213,8 @@ def _parse(url: str) -> tuple[_Origin, str, str]:
 
 def _cause(error: Exception) -> str:
     """Only the system's own words, since others may quote the URL."""
+    if refused := re.match(r"Tunnel connection failed: (\d+)", str(error)):
+        return f"the proxy answers with status {refused[1]}"
     return (error.strerror if isinstance(error, OSError) else None) or type(error).__name__
 
 

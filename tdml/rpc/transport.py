@@ -6,6 +6,7 @@ import ssl
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
+from functools import cache
 from typing import Protocol, TypeVar
 
 import grpc
@@ -14,11 +15,20 @@ from cryptography.exceptions import UnsupportedAlgorithm
 from cryptography.hazmat.primitives.asymmetric import ec
 
 from tdml.core import FormatError, TdmlError
+from tdml.core.proxies import tunnel_for
 from tdml.crypto.keys import CERTIFICATE_NAME, Identity
 from tdml.rpc import limits
 
 T = TypeVar("T")
 _Options = dict[str, int | str]
+
+_SETTINGS = {
+    "GRPC_VERBOSITY": "NONE",
+    # gRPC for Python has no minimum version. This list governs TLS 1.2 alone. It is gRPC's own less
+    # the suites for ECDSA certificates, which leaves TLS 1.3 for ours.
+    "GRPC_SSL_CIPHER_SUITES": "ECDHE-RSA-AES128-GCM-SHA256:ECDHE-RSA-AES256-GCM-SHA384",
+}
+_starting = threading.Lock()
 
 
 class Channel(Protocol):
@@ -46,7 +56,6 @@ def open_channel(endpoint: str, certificate: bytes) -> Channel:
     """A channel that trusts this certificate and no other. It connects on its first call."""
     host, port = parse_endpoint(endpoint)
     _check_certificate(certificate)
-    _configure_process()
     options = _shared_options() | {
         "grpc.ssl_target_name_override": CERTIFICATE_NAME,
         "grpc.enable_http_proxy": 0,
@@ -58,6 +67,9 @@ def open_channel(endpoint: str, certificate: bytes) -> Channel:
         "grpc.dns_min_time_between_resolutions_ms": 2000,
         "grpc.client_idle_timeout_ms": _milliseconds(limits.IDLE_SECONDS),
     }
+    if proxy := tunnel_for(host.strip("[]"), port):
+        options |= {"grpc.enable_http_proxy": 1, "grpc.http_proxy": proxy.url}
+    _start_grpc()
     credentials = grpc.ssl_channel_credentials(_pem(certificate))
     return grpc.secure_channel(f"dns:///{host}:{port}", credentials, list(options.items()))
 
@@ -65,7 +77,7 @@ def open_channel(endpoint: str, certificate: bytes) -> Channel:
 def open_server(identity: Identity, bind: str) -> tuple[grpc.Server, int]:
     """A server that is bound but not started, and its port."""
     host, port = parse_endpoint(bind)
-    _configure_process()
+    _start_grpc()
     options = _shared_options() | {
         "grpc.so_reuseport": 0,
         "grpc.http2.max_ping_strikes": 0,  # the default hangs up on a long poll for its pings
@@ -106,12 +118,17 @@ class _ThreadPerCall(ThreadPoolExecutor):
         return future
 
 
-def _configure_process() -> None:
-    """Settings that gRPC reads only from the environment, when it is first used."""
-    os.environ.setdefault("GRPC_VERBOSITY", "NONE")
-    # gRPC for Python has no minimum version. This list governs TLS 1.2 alone, and no ECDSA
-    # certificate can use the one suite on it, which leaves TLS 1.3.
-    os.environ.setdefault("GRPC_SSL_CIPHER_SUITES", "ECDHE-RSA-AES256-GCM-SHA384")
+@cache
+def _start_grpc() -> None:
+    """gRPC reads some settings only from the environment, and once. Child processes get none."""
+    with _starting:
+        added = {name: value for name, value in _SETTINGS.items() if name not in os.environ}
+        os.environ.update(added)
+        try:
+            grpc.insecure_channel("127.0.0.1:1").close()  # It connects only for a call.
+        finally:
+            for name in added:
+                del os.environ[name]
 
 
 def _shared_options() -> _Options:

@@ -171,7 +171,7 @@ def test_two_listeners_cannot_share_a_port(node):
         Listener(node.identity, node.endpoint).start()
 
 
-def test_proxy_variables_are_ignored(node, monkeypatch):
+def test_no_proxy_is_asked_for_a_peer_on_loopback(node, monkeypatch):
     trap = node.proxy()
     for name in ("grpc_proxy", "https_proxy", "http_proxy"):
         monkeypatch.setenv(name, f"http://{trap.endpoint}")
@@ -215,6 +215,7 @@ for peer in (node.peer(), Peer(seeded_wallet(), node.endpoint, stranger)):
         peer.call(CUSTOM, Note(), timeout=0.2)
     except PeerUnreachableError:
         print("unreachable")
+assert not [name for name in os.environ if name.startswith("GRPC_")]
 """
 
 
