@@ -20,6 +20,8 @@ class PollSchedule:
 
     def __init__(self, subscription: HeadSubscription, pacer: Pacer) -> None:
         self.attentive: Callable[[], bool] = lambda: True
+        self.head: BlockHeader | None = None
+        """That of the last poll."""
         self._subscription, self._pacer = subscription, pacer
         self._announced: BlockHeader | None = None
         self._due_block = self._expected_block = 0
@@ -55,7 +57,7 @@ class PollSchedule:
         """`logs` is None after a reorg."""
         due_block = self._subscription.due(head, logs or ())
         self._due_block = 0 if logs is None else max(self._due_block, due_block)
-        self._polled = time.monotonic()
+        self._polled, self.head = time.monotonic(), head
 
     def wait(self, read_block: int, deadline: float) -> tuple[bool, BlockHeader | None]:
         """Whether a poll became due before `deadline`, and the head if that was announced."""

@@ -10,6 +10,7 @@ from msgspec.structs import replace
 from tdml.chain.cache import first_block_hash
 from tdml.chain.connection import Connection, Log, UnreachableError
 from tdml.chain.contracts import Contracts, decode_event
+from tdml.chain.dev import has_play_money
 from tdml.chain.follower import Batch, Cursor, Follower
 from tdml.chain.history import History
 from tdml.chain.known_deployments import known_deployments, with_successor
@@ -19,6 +20,7 @@ from tdml.chain.upgrades import VERSION_1_RISKS
 from tdml.chain.v1.events import Admitted
 from tdml.core import TdmlError
 from tdml.wallet import Address
+from tdml_node.api.freshness import Freshness
 from tdml_node.api.read_model import ReadModelBuilder
 from tdml_node.api.schemas import Deployment
 from tdml_node.api.store import EventStore, Origin
@@ -40,6 +42,7 @@ class Indexer(ChainSync):
         self.store = store
         self.confirmations = confirmations
         self.reorgs = 0
+        self.freshness = Freshness()
         self.on_change: Callable[[], None] = lambda: None
         """Called from the indexer's thread after each look at the chain."""
         self._connection = connection
@@ -105,7 +108,8 @@ class Indexer(ChainSync):
             self.reload()
 
     def _take(self, batch: Batch) -> None:
-        history = self._history
+        history, head = self._history, self._follower.schedule.head if self._follower else None
+        regular = not has_play_money(self._connection)
         if batch.rewound:
             self.caught_up = False
             self.reorgs += 1
@@ -120,6 +124,7 @@ class Indexer(ChainSync):
             self.record(batch.logs, batch.cursor)
             if self._may_announce_upgrade(batch.logs):
                 self._drop_follower()
+        self.freshness.note_poll(history.cursor.block, head, regular=regular)
 
     def _may_announce_upgrade(self, logs: Iterable[Log]) -> bool:
         if any(each.version > 1 for each in self._deployments):

@@ -40,7 +40,7 @@ Indexed = tuple[Row, Iterable[Address]]
 
 
 class EventStore(LogStore):
-    """One thread writes. One other may call `page` and `log_at`, and never waits."""
+    """One thread writes. One other may read events by the methods here, and never waits."""
 
     ORIGIN = Origin
     # Each mix of filters has an index that is ordered by position, so no page scans or sorts.
@@ -76,6 +76,16 @@ class EventStore(LogStore):
     def log_at(self, at: int) -> Log | None:
         found = self._reader.execute("SELECT log FROM events WHERE position = ?", [at]).fetchone()
         return LOGS.decode(found[0]) if found else None
+
+    def in_transactions(self, first_digits: str, limit: int = 2000) -> list[Row]:
+        """The events of the transactions whose hashes begin with those hex digits."""
+        bounds = [bytes.fromhex(first_digits.ljust(64, digit)) for digit in "0f"]
+        found = self._reader.execute(
+            "SELECT log, kind, job, round FROM events INDEXED BY events_by_tx "
+            "WHERE tx BETWEEN ? AND ? LIMIT ?",
+            [*bounds, limit],
+        )
+        return [Row(LOGS.decode(log), *rest) for log, *rest in found]
 
     def page(self, only: Filter, above: int, below: int, limit: int, *, newest: bool) -> list[Row]:
         """The newest or oldest rows that lie strictly between two positions."""

@@ -8,11 +8,9 @@ const UNITS = [
 
 let units = UNITS;
 
-/** A deployment can pay in a token. Returns whether that is news. */
+/** A deployment can pay in a token. */
 export function setCurrency({ symbol, decimals } = { symbol: "ether" }) {
-  const before = units[0][2];
   units = symbol === "ether" ? UNITS : [[0n, decimals, symbol]];
-  return before !== units[0][2];
 }
 
 export function exact(wei) {
