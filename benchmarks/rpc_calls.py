@@ -30,7 +30,7 @@ from tests.chain.anvil import running_anvil
 from tests.chain.counter import new_wallet
 from tests.chain.proxy import Proxy
 from tests.contracts.world import ADDRESS, WALLETS
-from tests.node.api.live import LiveWorld
+from tests.node.api.live import STAKE, LiveWorld
 
 CHAIN_ID = 11_155_111
 BLOCK_SECONDS = 12
@@ -52,7 +52,7 @@ class Network(LiveWorld):
         self.turn_to(deploy(owner, version=2 if kind == "version 2" else 1, min_timeout=60))
         if kind == "both versions":
             self.turn_to(upgrade(self.owner, min_timeout=60).address)
-        self.start_job()
+        self.start_job(validator_bond=STAKE)
 
     @contextlib.contextmanager
     def trainer(self, rpc_url: str, *options: str) -> Iterator[None]:
