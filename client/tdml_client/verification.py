@@ -1,6 +1,6 @@
 """Checking a fetched folder against the chain. It needs no key, and never calls the validator."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
@@ -28,7 +28,7 @@ __all__ = ["Verification", "verify"]
 
 def verify(
     folder: Path,
-    rpc_url: str,
+    rpc_url: str | Sequence[str],
     contract: str | None = None,
     *,
     replay: bool = False,

@@ -1,12 +1,14 @@
 """Starting a trainer, a server or a validator in this process."""
 
 import logging
+import math
 import signal
 from collections.abc import Callable
 from contextlib import suppress
 from importlib import import_module
 from pkgutil import resolve_name
 
+from tdml.chain.provider import waiting_out_rate_limits
 from tdml.core.torch_internals import preload_optimizer_imports
 from tdml.modes import MODES
 from tdml.protocol.terms import Role
@@ -76,8 +78,9 @@ def run_daemon(
     try:
         if settings.metrics:
             monitor.listen(settings.metrics)
-        host = Host(settings, forks)
-        host.run(factory or _DAEMONS[settings.role], started)
+        with waiting_out_rate_limits(math.inf):  # A spent quota delays a start, and never ends it.
+            host = Host(settings, forks)
+            host.run(factory or _DAEMONS[settings.role], started)
     except KeyboardInterrupt:
         pass
     finally:

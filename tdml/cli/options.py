@@ -84,7 +84,19 @@ def option(flag: str, *names: str, **settings: Any) -> Callable[[F], F]:
 
 
 rpc_url_option = option(
-    "--rpc-url", default="http://127.0.0.1:8545", is_eager=True, help="An Ethereum node."
+    "--rpc-url",
+    multiple=True,
+    default=["http://127.0.0.1:8545"],
+    callback=lambda _ctx, _param, urls: " ".join(urls),
+    is_eager=True,
+    metavar="URL",
+    help="An Ethereum node. Give several, repeated or comma-separated, to fail over in order.",
+)
+max_fee_option = option(
+    "--max-fee",
+    "max_fee_wei",
+    type=_Parsed("amount", units.parse_max_fee),
+    help="The most that a unit of gas may cost; by default 500 gwei.",
 )
 contract_option = option(
     "--contract",

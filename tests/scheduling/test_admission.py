@@ -325,6 +325,16 @@ def test_a_gas_price_that_the_client_made_up_justifies_no_wage():
     assert "a round's pay is" in reason(10**11, pipeline_wage=4 * ETHER, validator_fee=ETHER // 10)
 
 
+def test_a_node_takes_no_job_while_gas_is_near_its_ceiling():
+    own = every_role(listed={"any_panel": True})[2]
+    terms = terms_for(BUDGET, bond=ETHER // 10, panel_pool=POOL)
+    job = job_for(NOTICE, [PipelineState(0)], [], terms=terms, contracts_version=2)
+    given = own.address, SimpleNamespace(trusted_panel=(), any_panel=True), by_address(*JUDGES, own)
+    given += NO_FLOORS, lambda: 10**9, lambda: None, lambda *_: None
+    assert NodeTerms(*given, max_fee_wei=2 * 10**9).why_refuse(job) is None
+    assert "--max-fee of 1.5 gwei" in NodeTerms(*given, max_fee_wei=15 * 10**8).why_refuse(job)
+
+
 WHOLE_ROUNDS = replace(NOTICE, audit="rounds")
 
 

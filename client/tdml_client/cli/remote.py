@@ -8,7 +8,14 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from tdml.cli.options import ADDRESS, contract_option, json_option, option, rpc_url_option
+from tdml.cli.options import (
+    ADDRESS,
+    contract_option,
+    json_option,
+    max_fee_option,
+    option,
+    rpc_url_option,
+)
 from tdml.cli.passwords import ask_password, given_password, password_option
 from tdml.core import TdmlError
 from tdml_client.cli import job_file as job_files
@@ -31,6 +38,7 @@ class Target:
     contract: str
     keystore: Path | None
     password_file: Path | None
+    max_fee_wei: int | None
 
     def connect(self) -> "Client":
         """The client is closed when the command ends."""
@@ -39,7 +47,9 @@ class Target:
         password = given_password(self.password_file)
         if self.keystore and password is None:
             password = ask_password(self.keystore)
-        client = Client(self.rpc_url, self.contract, self.keystore, password=password)
+        client = Client(
+            self.rpc_url, self.contract, self.keystore, password=password, max_fee=self.max_fee_wei
+        )
         return click.get_current_context().with_resource(client)
 
 
@@ -47,6 +57,7 @@ def on_a_network(command: Callable[..., None]) -> Callable[..., None]:
     """Turn the options that these commands share into their first two arguments."""
 
     @rpc_url_option
+    @max_fee_option
     @contract_option
     @option("--keystore", type=_FILE, help="Your account. The dev chain has one by default.")
     @password_option
@@ -55,7 +66,7 @@ def on_a_network(command: Callable[..., None]) -> Callable[..., None]:
     def call(as_json: bool, **options: Any) -> None:
         from tdml_client.cli.screen import Screen
 
-        names = ("rpc_url", "contract", "keystore", "password_file")
+        names = ("rpc_url", "contract", "keystore", "password_file", "max_fee_wei")
         target = Target(*(options.pop(name) for name in names))
         command(Screen(as_json), target, **options)
 

@@ -9,7 +9,14 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from tdml.cli.options import ADDRESS, contract_option, json_option, option, rpc_url_option
+from tdml.cli.options import (
+    ADDRESS,
+    contract_option,
+    json_option,
+    max_fee_option,
+    option,
+    rpc_url_option,
+)
 from tdml.cli.passwords import password_option
 from tdml.core import TdmlError
 from tdml.core.units import format_wei
@@ -45,6 +52,7 @@ def _keyed(command: Callable[..., None]) -> Callable[..., None]:
     """Three ways to name a key, which reach the command as one `keystore`."""
 
     @rpc_url_option
+    @max_fee_option
     @option(
         "--role",
         type=click.Choice(["trainer", "server", "validator"]),
@@ -56,12 +64,17 @@ def _keyed(command: Callable[..., None]) -> Callable[..., None]:
     @json_option
     @functools.wraps(command)
     def run(
-        rpc_url: str, role: str, home: Path | None, keystore: Path | None, **options: Any
+        rpc_url: str,
+        max_fee_wei: int | None,
+        role: str,
+        home: Path | None,
+        keystore: Path | None,
+        **options: Any,
     ) -> None:
         from tdml.chain.connection import Connection
         from tdml_node.runtime.folder import NodeFolder
 
-        connection = Connection(rpc_url)
+        connection = Connection(rpc_url, max_fee_wei=max_fee_wei)
         keystore = keystore or NodeFolder(home or default_home(role, connection.chain_id)).keystore
         command(connection=connection, keystore=keystore, **options)
 

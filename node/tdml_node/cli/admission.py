@@ -6,7 +6,14 @@ from pathlib import Path
 
 import click
 
-from tdml.cli.options import ADDRESS, contract_option, json_option, option, rpc_url_option
+from tdml.cli.options import (
+    ADDRESS,
+    contract_option,
+    json_option,
+    max_fee_option,
+    option,
+    rpc_url_option,
+)
 from tdml.cli.passwords import password_option
 from tdml.core import TdmlError
 from tdml_node.cli.keys import owner_wallet
@@ -19,6 +26,7 @@ def _owning(command: Callable[..., Iterable[Step]]) -> Callable[..., None]:
 
     @click.argument("validator", type=ADDRESS)
     @rpc_url_option
+    @max_fee_option
     @contract_option
     @version_option
     @option("--keystore", type=FILE, help="The owner's key. A dev chain has one by default.")
@@ -28,6 +36,7 @@ def _owning(command: Callable[..., Iterable[Step]]) -> Callable[..., None]:
     def run(
         validator: str,
         rpc_url: str,
+        max_fee_wei: int | None,
         contract: str,
         contracts_version: int | None,
         as_json: bool,
@@ -35,7 +44,7 @@ def _owning(command: Callable[..., Iterable[Step]]) -> Callable[..., None]:
     ) -> None:
         from tdml.chain.connection import Connection
 
-        connection = Connection(rpc_url)
+        connection = Connection(rpc_url, max_fee_wei=max_fee_wei)
         owner = owner_wallet(connection, **key)
         deployments = signed_deployments(connection, contract, owner, contracts_version)
         report(command(deployments, validator), as_json)

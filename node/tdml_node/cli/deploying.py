@@ -8,7 +8,15 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from tdml.cli.options import ADDRESS, SECONDS, contract_option, json_option, option, rpc_url_option
+from tdml.cli.options import (
+    ADDRESS,
+    SECONDS,
+    contract_option,
+    json_option,
+    max_fee_option,
+    option,
+    rpc_url_option,
+)
 from tdml.cli.passwords import password_option
 from tdml.core import StorageError, TdmlError
 from tdml.core.units import ETHER
@@ -64,13 +72,19 @@ def _parameters(
 
 @click.command()
 @rpc_url_option
+@max_fee_option
 @option("--keystore", type=FILE, help="The owner's key. A dev chain has one by default.")
 @password_option
 @option("--token", type=ADDRESS, help="The ERC-20 token to pay in; by default ether.")
 @_parameter_options
 @json_option
 def deploy(
-    rpc_url: str, keystore: Path | None, password_file: Path | None, as_json: bool, **options: Any
+    rpc_url: str,
+    max_fee_wei: int | None,
+    keystore: Path | None,
+    password_file: Path | None,
+    as_json: bool,
+    **options: Any,
 ) -> None:
     """Put the contracts on a chain.
 
@@ -82,7 +96,7 @@ def deploy(
     from tdml.chain.discovery import find_dev_deployment
     from tdml.chain.sender import Sender
 
-    connection = Connection(rpc_url)
+    connection = Connection(rpc_url, max_fee_wei=max_fee_wei)
     given = _parameters(connection, **options)
     owner = Sender(connection, owner_wallet(connection, keystore, password_file))
     first = None if keystore else find_dev_deployment(connection)
@@ -109,6 +123,7 @@ def deploy(
 
 @click.command()
 @rpc_url_option
+@max_fee_option
 @contract_option
 @option(
     "--role",
@@ -124,6 +139,7 @@ def deploy(
 @json_option
 def upgrade(
     rpc_url: str,
+    max_fee_wei: int | None,
     contract: str,
     role: str,
     home: Path | None,
@@ -145,7 +161,10 @@ def upgrade(
     from tdml.chain.sender import Sender
     from tdml_node.runtime.folder import NodeFolder
 
-    connection, kept = Connection(rpc_url), parse_money(ETHER, keep, "--keep")
+    connection, kept = (
+        Connection(rpc_url, max_fee_wei=max_fee_wei),
+        parse_money(ETHER, keep, "--keep"),
+    )
     given = _parameters(connection, None, **options)
     old, *later = upgrades.find_deployments(connection, contract)
     if old.version != 1:

@@ -1,6 +1,7 @@
 """`tdml-node trainer`, `server` and `validator`."""
 
 import logging
+import math
 import os
 from collections.abc import Callable
 from functools import reduce
@@ -15,6 +16,7 @@ from tdml.cli.options import (
     HOSTS,
     SECONDS,
     contract_option,
+    max_fee_option,
     option,
     rpc_url_option,
 )
@@ -46,6 +48,7 @@ def _together(*decorators: Decorator) -> Decorator:
 _node_options = _together(
     rpc_url_option,
     contract_option,
+    max_fee_option,
     home_option,
     option("--replica", is_flag=True, help="Use the first free numbered folder inside --home."),
     password_option,
@@ -208,7 +211,10 @@ def check_privacy(max_epsilon: float | None, delta: float, ranks: int) -> None:
 def _run(role: str, adversary: str | None, **options: Any) -> None:
     # A server computes in gradient mode only, and a validator with a cluster never does.
     forks = spawn_fork_server(lazy=role == "server" or bool(options.get("executor")))
-    settings = settings_for(forks, role, adversary, **options)
+    from tdml.chain.provider import waiting_out_rate_limits
+
+    with waiting_out_rate_limits(math.inf):
+        settings = settings_for(forks, role, adversary, **options)
     from tdml_node.daemons import run_daemon
     from tdml_node.localnet.entrypoints import hostile
 

@@ -16,6 +16,9 @@ from tdml_node.settings import NodeSettings
 
 _SENDING_SECONDS = 60.0
 """How long room is kept for a job before the chain shows the node's application."""
+_LISTING_SECONDS = 600.0
+_spare_room: dict[Store, tuple[float, int]] = {}
+"""By bucket: until when its last listing stands, and the bytes that no job was promised since."""
 
 
 def why_no_room(node: Node, job: JobState, notice: Notice) -> str | None:
@@ -64,9 +67,18 @@ def still_needed(settings: NodeSettings, store: Store, notice: Notice, stored_by
 
 
 def _why_full(node: Node, job: JobState, notice: Notice) -> str | None:
-    host, needed = node.host, _still_needed(node, job, notice)
+    """A bucket takes a request for each 1,000 blobs, so it is listed only if room may be short."""
+    host, now = node.host, time.monotonic()
+    until, spare = _spare_room.pop(host.store, (0.0, 0))
+    if now < until and (whole := still_needed(node.settings, host.store, notice, 0)) < spare:
+        _spare_room[host.store] = until, spare - whole
+        return None
+    needed = _still_needed(node, job, notice)
     reserved = sum(_reserved_bytes(each, job if each is node else None) for each in host.nodes)
-    return why_full(host.store, node.settings.disk_bytes - host.used_bytes(), needed, reserved)
+    left = node.settings.disk_bytes - host.used_bytes()
+    if not isinstance(host.store, FolderStore):
+        _spare_room[host.store] = now + _LISTING_SECONDS, left - reserved - needed
+    return why_full(host.store, left, needed, reserved)
 
 
 def _reserved_bytes(node: Node, but: JobState | None) -> int:

@@ -2,10 +2,12 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 
 from msgspec.structs import replace
 
+from tdml.chain.fees import DEFAULT_MAX_FEE_WEI, ceiling_of
+from tdml.core.units import format_wei
 from tdml.protocol.metadata import Notice, PrivacyOffer, listing_of, notice_of
 from tdml.protocol.state import JobState
 from tdml.scheduling.admission import Admission
@@ -24,6 +26,8 @@ _GAS_TOLERANCE = 1.5
 """Gas may have risen so much since the job was posted."""
 _GAS_FALL = 4
 """The client writes the notice's gas price. Beyond so many times today's, it justifies no wage."""
+_GAS_HEADROOM = 2
+"""Its ceiling on fees must leave gas room to rise so much, since a missed deadline costs a bond."""
 UNREADABLE = "it cannot read the job's notice, and may need an upgrade"
 
 
@@ -39,6 +43,7 @@ class NodeTerms:
     privacy_offer: Callable[[], PrivacyOffer | None]
     """By its accounts, which its listing may lag behind."""
     why_no_room: Callable[[JobState, Notice], str | None]
+    max_fee_wei: int = DEFAULT_MAX_FEE_WEI
 
     @classmethod
     def of(cls, node: Node) -> "NodeTerms":
@@ -47,9 +52,10 @@ class NodeTerms:
             node.settings,
             node.watch.ledger.nodes,
             Floors.of(node.contracts),
-            node.contracts.connection.gas_price,
+            cache(node.contracts.connection.gas_price),
             node.host.privacy.offer,
             partial(why_no_room, node),
+            ceiling_of(node.contracts.connection),
         )
 
     def why_refuse(self, job: JobState) -> str | None:
@@ -58,7 +64,16 @@ class NodeTerms:
             return UNREADABLE
         listed = self._admission(job, notice).why_not(self.nodes[self.address])
         listed = listed or self._why_privacy_spent(notice)
+        listed = listed or self._why_gas_too_dear()
         return listed or self._why_not_now(job, self._at_present_gas(notice))
+
+    def _why_gas_too_dear(self) -> str | None:
+        if _GAS_HEADROOM * self.gas_price() > self.max_fee_wei:
+            return (
+                f"gas costs over half of its --max-fee of {format_wei(self.max_fee_wei)}, so a rise "
+                "could make it miss a deadline"
+            )
+        return None
 
     def why_work_differs(self, job: JobState, spec: JobSpec) -> str | None:
         """Once it has the spec, and before it works. A notice without work is priced only now."""

@@ -85,3 +85,10 @@ def test_a_bucket_needs_no_room_for_second_copies(node):
     assert why_no_room(node, 15)
     node.host.store = object()
     assert why_no_room(node, 15) is None
+
+
+def test_a_bucket_is_listed_again_only_once_its_room_may_be_short(node):
+    listings = []
+    node.host.store, node.host.used_bytes = object(), lambda: listings.append(1) or 3 * MIB
+    assert [why_no_room(node, 4) for _ in range(3)] == [None] * 3 and len(listings) == 1
+    assert "--disk leaves 7.0 MiB" in why_no_room(node, 16) and len(listings) == 2
