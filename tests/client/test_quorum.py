@@ -23,7 +23,7 @@ from tdml_client.posting_records import Conditions
 from tdml_client.preparation import Target, prepare
 from tdml_client.results import describe_round
 from tdml_client.terms import request_of, terms_of
-from tdml_node.api.views import round_of
+from tdml_node.api.round_views import round_of
 from tests.contracts.world import ADDRESS, JOB, LATE, WAGE, WITH_QUORUM, shared_world
 from tests.end_to_end.jobs import small_job
 
@@ -82,7 +82,7 @@ def shown(job):
     (attempt,) = job.history
     late = [(work, None) for work in job.late_work_of(attempt)]
     seat = describe_round(attempt, None, None, None, late).seats[1]
-    listed = round_of(job, attempt).seats[1]
+    listed = round_of(job, attempt, 0).seats[1]
     assert (seat.address, seat.wage) == (listed.address, int(listed.wage))
     assert (seat.address, listed.late) == (ADDRESS["t0"], True)
     assert listed.pending == (seat.verdict == "pending")

@@ -3,7 +3,7 @@
 from tdml.chain.abi import NO_DIGEST, NOBODY
 from tdml.protocol.accounts import Accounts
 from tdml.protocol.settlement import accounts_due
-from tdml_node.observability.earnings import pending_in
+from tdml.protocol.summary.costs import pending_in
 
 BURN_ADDRESS = "0x000000000000000000000000000000000000dEaD"
 STANDINGS = ("outside", "applied", "seated", "barred", "released")

@@ -94,6 +94,9 @@ def refused(name):
 class World:
     """Each name in `CAST` is an attribute: the contracts, as that party calls them."""
 
+    job_id = JOB
+    """The job that the steps act on."""
+
     def __init__(self, version=1, pays_in_token=False):
         self.chain = EthTesterChain(list(WALLETS.values()))
         owner = EthTesterSender(self.chain, WALLETS["owner"])
@@ -148,7 +151,7 @@ class World:
 
     @property
     def job(self):
-        return self.ledger.jobs[JOB]
+        return self.ledger.jobs[self.job_id]
 
     @property
     def ready(self):
@@ -170,31 +173,31 @@ class World:
         return self.client.post(terms, terms.min_budget + reserve, b"notice")
 
     def accept(self):
-        self.validator.accept(JOB)
+        self.validator.accept(self.job_id)
         if self.job.standby:
-            self.standby.accept(JOB)
+            self.standby.accept(self.job_id)
 
     def apply(self):
         for name in SERVERS + TRAINERS:
-            self[name].apply(JOB)
+            self[name].apply(self.job_id)
 
     def staff(self):
-        self.validator.hire_servers(JOB, enumerate(addresses("s0", "s1")))
-        self.s0.staff(JOB, 0, addresses("t0", "t1"), [3000, 7000], b"plan 0")
-        self.s1.staff(JOB, 1, addresses("t2"), [10_000], b"plan 1")
+        self.validator.hire_servers(self.job_id, enumerate(addresses("s0", "s1")))
+        self.s0.staff(self.job_id, 0, addresses("t0", "t1"), [3000, 7000], b"plan 0")
+        self.s1.staff(self.job_id, 1, addresses("t2"), [10_000], b"plan 1")
 
     def dismiss(self):
         """Leaves a vacancy in pipeline 0."""
-        self.validator.dismiss(JOB, addresses("t1"), "")
+        self.validator.dismiss(self.job_id, addresses("t1"), "")
 
     def open(self):
-        return self.acting_validator.open_round(JOB, hash_secret(SECRET), self.ready)
+        return self.acting_validator.open_round(self.job_id, hash_secret(SECRET), self.ready)
 
     def signed(self, name, work=b"", domain=None, signer=None, **changes):
         attempt = self.job.attempt_of(ADDRESS[name]) or self.job.attempts[-1]
         seat = attempt.seat(ADDRESS[name])
         fields = {
-            "job": JOB,
+            "job": self.job_id,
             "round": attempt.round,
             "attempt": attempt.attempt,
             "pipeline": seat.pipeline,
@@ -215,7 +218,7 @@ class World:
                 for seat in pipeline.seats
                 if seat.stage != SERVER_STAGE or self.job.terms.servers_commit
             ]
-            receipts.append(self[NAME[pipeline.server]].commit(JOB, signed))
+            receipts.append(self[NAME[pipeline.server]].commit(self.job_id, signed))
         return receipts
 
     def commit_in_time(self):
@@ -223,7 +226,7 @@ class World:
 
     def leave_behind(self, *pipelines):
         secrets = dict.fromkeys(pipelines or [0], hash_secret(LATE_SECRET))
-        return self.acting_validator.declare_quorum(JOB, secrets)
+        return self.acting_validator.declare_quorum(self.job_id, secrets)
 
     def commit_late(self):
         self.commit(self.job.open_late[0].pipelines)
@@ -233,12 +236,17 @@ class World:
         work = self.job.open_late[0]
         given = _verdicts(work, "late", verdicts)
         return self.acting_validator.close_late(
-            JOB, work.pipelines[0].index, secret, REPORT, given, usage_bps=by_address(**usage or {})
+            self.job_id,
+            work.pipelines[0].index,
+            secret,
+            REPORT,
+            given,
+            usage_bps=by_address(**usage or {}),
         )
 
     def seal(self):
         self.pass_deadline(self.job.current.commit_deadline)
-        self.stranger.seal_round(JOB)
+        self.stranger.seal_round(self.job_id)
 
     def close(self, advance=True, loss=0.25, rollback=None, audited=True, usage=None, **verdicts):
         """Seats without a verdict are accepted if they committed, and absent if not."""
@@ -248,7 +256,7 @@ class World:
         said = (SECRET, model, REPORT, advance, loss, given)
         rollback = rollback and (rollback[0], ADDRESS[rollback[1]])
         more = {"rollback": rollback, "audited": audited, "usage_bps": by_address(**usage or {})}
-        return self.acting_validator.close_round(JOB, *said, **more)
+        return self.acting_validator.close_round(self.job_id, *said, **more)
 
     def play_round(self, advance=True, **verdicts):
         self.open()
@@ -257,36 +265,38 @@ class World:
 
     def appeal(self, name, round=1, subject=None, attempt=1):
         """A seat appeals its own verdict. The client appeals `subject`'s, or the aggregate."""
-        self[name].appeal(JOB, round, attempt, ADDRESS.get(subject if name == "client" else name))
+        self[name].appeal(
+            self.job_id, round, attempt, ADDRESS.get(subject if name == "client" else name)
+        )
 
     def hear(self, *rulings, appeal=None):
         """The first members of the panel vote, by default on the latest appeal; None is silence."""
         appeal = appeal or len(self.job.appeals)
         if self.version > 1 and self.job.appeals[appeal - 1].ballot_deadline is None:
-            self.stranger.resolve(JOB, appeal)
+            self.stranger.resolve(self.job_id, appeal)
         hearing = self.job.appeals[appeal - 1]
         members = (self[NAME[member]] for member in hearing.panel)
         votes = [(m, Ruling(word)) for m, word in zip(members, rulings, strict=False) if word]
         if self.version == 1:
             for member, ruling in votes:
-                member.vote(JOB, appeal, ruling)
+                member.vote(self.job_id, appeal, ruling)
             return
         for member, ruling in votes:
-            member.commit_vote(JOB, appeal, ruling, SALT)
+            member.commit_vote(self.job_id, appeal, ruling, SALT)
         if len(votes) < len(hearing.panel):
             self.pass_deadline(hearing.ballot_deadline if votes else hearing.deadline)
         for member, ruling in votes:
-            member.reveal_vote(JOB, appeal, ruling, SALT)
+            member.reveal_vote(self.job_id, appeal, ruling, SALT)
         if not votes:
-            self.stranger.resolve(JOB, appeal)
+            self.stranger.resolve(self.job_id, appeal)
 
     def settle(self):
         """Cancels the job first, if it still runs."""
         if self.job.running:
-            self.client.cancel(JOB)
+            self.client.cancel(self.job_id)
         if not self.job.settled:
             self.pass_deadline()
-            self.stranger.settle(JOB)
+            self.stranger.settle(self.job_id)
         return self.job
 
     def check_ledger(self):

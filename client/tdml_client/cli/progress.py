@@ -133,7 +133,7 @@ def _show_books(screen: Screen, result: Result, rounds: Sequence[Round], job: Jo
             style="red" if address in result.slashed else None,
         )
     screen.say()
-    screen.say(("The books", "bold"), f"  {result.status}, {count(len(result.rounds), 'round')}")
+    screen.say(("Settlement", "bold"), f"  {result.status}, {count(len(result.rounds), 'round')}")
     screen.show(books)
     unit = "wei" if currency is ETHER else "unit"
     units, paid = unit + "s" * (currency is not ETHER), result.cost

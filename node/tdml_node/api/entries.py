@@ -80,7 +80,7 @@ def entry_id(log: Log) -> str:
     return f"{log.block}-{log.index}-{log.block_hash[2:10]}"
 
 
-def entry(row: Row) -> schemas.Entry:
+def entry(row: Row, words: schemas.Words | None = None) -> schemas.Entry:
     log = row.log
     event = decode_event(log)
     if event is None:
@@ -91,6 +91,7 @@ def entry(row: Row) -> schemas.Entry:
         kind=row.kind,
         job=row.job,
         round=row.round,
+        words=words,
         addresses=addresses_in(event),
         details=_details(event),
         source=source(Stamp(log.block, log.timestamp, log.transaction)),

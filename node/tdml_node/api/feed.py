@@ -8,10 +8,12 @@ from collections.abc import AsyncIterator, Iterable
 import msgspec
 
 from tdml.core import TdmlError
+from tdml.protocol.summary.modes import words_of
 from tdml_node.api import schemas
+from tdml_node.api.conversions import view
 from tdml_node.api.entries import entry, entry_id
 from tdml_node.api.indexer import Indexer
-from tdml_node.api.store import Filter, position
+from tdml_node.api.store import Filter, Row, position
 
 MAX_STREAMS = 256
 
@@ -69,7 +71,7 @@ class Feed:
             for row in self._indexer.store.page(only, above, below, limit + 1, newest=newest)
         }
         rows = [found[at] for at in sorted(found, reverse=newest)]
-        items = [entry(row) for row in rows[:limit]]
+        items = [entry(row, self._words(row)) for row in rows[:limit]]
         return schemas.Page(items, items[-1].id if len(rows) > limit else None)
 
     async def stream(self, only: Filter, cursor: str | None) -> AsyncIterator[bytes]:
@@ -99,6 +101,11 @@ class Feed:
                     await asyncio.wait_for(changed.wait(), heartbeat - time.monotonic())
         finally:
             self.streams -= 1
+
+    def _words(self, row: Row) -> schemas.Words | None:
+        read_model = self._indexer.read_model
+        job = read_model.parts.get(row.log.address, read_model).jobs.get(row.job or 0)
+        return view(schemas.Words, words_of(job)) if job else None
 
     def _end(self) -> int:
         # The store runs ahead of the read model for a moment, and no entry may precede its effect.

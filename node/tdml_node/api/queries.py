@@ -78,6 +78,8 @@ class JobsQuery(Searched, DeploymentQuery):
 class RoundsQuery(_Paged, DeploymentQuery):
     cursor: str | None = Field(None, pattern=_PLACE, description=_CURSOR)
     order: Order = Field("asc", description=_ORDER)
+    round: int | None = Field(None, ge=1, description="Only the attempts at this round.")
+    offset: int = Field(0, ge=0, description="Leave out this many of the job's first attempts.")
 
 
 class LossesQuery(DeploymentQuery):

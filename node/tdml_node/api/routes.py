@@ -12,7 +12,7 @@ from fastapi.responses import StreamingResponse
 
 from tdml.protocol.state import JobState
 from tdml.wallet import Address, parse_address
-from tdml_node.api import queries, schemas, views
+from tdml_node.api import job_views, queries, round_views, schemas, views
 from tdml_node.api.feed import MAX_STREAMS, Feed, StaleCursorError
 from tdml_node.api.indexer import Indexer
 from tdml_node.api.read_model import ReadModel
@@ -23,8 +23,11 @@ from tdml_node.api.store import Filter, Row
 
 S = TypeVar("S")
 
-JobPath = Annotated[int, Path(ge=1, le=queries.MAX_JOB)]
+JobPath = Annotated[int, Path(ge=1, le=queries.MAX_JOB, description="The job's number.")]
 AddressPath = Annotated[str, Path(pattern=queries.ADDRESS, description="In any letter case.")]
+LastEvent = Annotated[
+    str | None, Header(pattern=queries.ENTRY_ID, description="As `cursor`, which it overrides.")
+]
 
 _MAX_MATCHES = 200
 _INVALID = documented(422, Problem, "A parameter is malformed or unknown.")
@@ -38,12 +41,16 @@ def add_job_routes(app: FastAPI, indexer: Indexer) -> None:
             raise HTTPException(404, f"There is no job {id}: {posted}.")
         return read_model.jobs[id]
 
-    @app.get("/v1/overview", responses=documented(200, schemas.Overview, "The totals."))
+    @app.get(
+        "/v1/overview", tags=["Network"], responses=documented(200, schemas.Overview, "The totals.")
+    )
     async def overview() -> Response:
         """Counts and sums over the whole deployment."""
         return answer(views.overview(indexer.read_model))
 
-    @app.get("/v1/jobs", responses=documented(200, Page[schemas.Job], "Jobs.") | _INVALID)
+    @app.get(
+        "/v1/jobs", tags=["Jobs"], responses=documented(200, Page[schemas.Job], "Jobs.") | _INVALID
+    )
     async def jobs(query: Annotated[queries.JobsQuery, Query()]) -> Response:
         """Jobs, newest first."""
         read_model = _selected(indexer, query.contract)
@@ -57,16 +64,21 @@ def add_job_routes(app: FastAPI, indexer: Indexer) -> None:
             and query.validator in (None, job.terms.validator, job.terms.standby or "")
             and search.finds_job(job)
         )
-        return _page(found, query.limit, lambda job: views.job_summary(read_model, job))
+        return _page(found, query.limit, lambda job: job_views.job_summary(read_model, job))
 
-    @app.get("/v1/jobs/{id}", responses=documented(200, schemas.JobDetail, "The job.") | _MISSING)
+    @app.get(
+        "/v1/jobs/{id}",
+        tags=["Jobs"],
+        responses=documented(200, schemas.JobDetail, "The job.") | _MISSING,
+    )
     async def job(id: JobPath, contract: Annotated[queries.Contract, Query()] = None) -> Response:
-        """One job: its terms, pipelines, announcements, dismissals, appeals and settlement."""
+        """One job: its mode, terms, seats, penalties, appeals, rollbacks and settlement."""
         read_model = _selected(indexer, contract)
-        return answer(views.job_detail(read_model, find(read_model, id)))
+        return answer(job_views.job_detail(read_model, find(read_model, id)))
 
     @app.get(
         "/v1/jobs/{id}/rounds",
+        tags=["Jobs"],
         responses=documented(200, Page[schemas.Round], "Attempts.") | _MISSING,
     )
     async def rounds(id: JobPath, query: Annotated[queries.RoundsQuery, Query()]) -> Response:
@@ -75,24 +87,29 @@ def add_job_routes(app: FastAPI, indexer: Indexer) -> None:
         attempts, last = job.attempts, int(query.cursor) if query.cursor else None
         places = range(len(attempts))
         if query.order == "desc":
-            places = places[:last][::-1]
-        elif last is not None:
-            places = places[last + 1 :]
-        found = ((str(place), attempts[place]) for place in places)
-        return _page(found, query.limit, lambda attempt: views.round_of(job, attempt))
+            places = places[query.offset : last][::-1]
+        else:
+            places = places[max(query.offset, 0 if last is None else last + 1) :]
+        found = ((str(n), n) for n in places if query.round in (None, attempts[n].round))
+        return _page(found, query.limit, lambda n: round_views.round_of(job, attempts[n], n))
 
     @app.get(
         "/v1/jobs/{id}/losses",
+        tags=["Jobs"],
         responses=documented(200, Page[schemas.Loss], "The curve, in one page.") | _MISSING,
     )
     async def losses(id: JobPath, query: Annotated[queries.LossesQuery, Query()]) -> Response:
         """The loss after each round that advanced the model."""
         job = find(_selected(indexer, query.contract), id)
-        return answer(Page(views.losses(job, query.points), None))
+        return answer(Page(round_views.losses(job, query.points), None))
 
 
 def add_node_routes(app: FastAPI, indexer: Indexer) -> None:
-    @app.get("/v1/nodes", responses=documented(200, schemas.NodePage, "Nodes.") | _INVALID)
+    @app.get(
+        "/v1/nodes",
+        tags=["Nodes"],
+        responses=documented(200, schemas.NodePage, "Nodes.") | _INVALID,
+    )
     async def nodes(query: Annotated[queries.NodesQuery, Query()]) -> Response:
         """Nodes, in the order in which they registered, with the totals of their money."""
         read_model, first = indexer.read_model, int(query.cursor) + 1 if query.cursor else 0
@@ -108,7 +125,11 @@ def add_node_routes(app: FastAPI, indexer: Indexer) -> None:
         totals = views.total_of(money[node.address] for node in matching.values())
         return answer(schemas.NodePage(items, cursor, len(matching), totals))
 
-    @app.get("/v1/nodes/{address}", responses=documented(200, schemas.Node, "The node.") | _MISSING)
+    @app.get(
+        "/v1/nodes/{address}",
+        tags=["Nodes"],
+        responses=documented(200, schemas.Node, "The node.") | _MISSING,
+    )
     async def node(address: AddressPath) -> Response:
         """One node: its hardware, price, money and record of verdicts."""
         read_model, address = indexer.read_model, parse_address(address)
@@ -118,7 +139,11 @@ def add_node_routes(app: FastAPI, indexer: Indexer) -> None:
         money = views.money_in(read_model)[address]
         return answer(views.node_of(read_model, read_model.nodes[address], money))
 
-    @app.get("/v1/rewards", responses=documented(200, Page[schemas.Reward], "Lines.") | _INVALID)
+    @app.get(
+        "/v1/rewards",
+        tags=["Nodes"],
+        responses=documented(200, Page[schemas.Reward], "Lines.") | _INVALID,
+    )
     async def rewards(query: Annotated[queries.RewardsQuery, Query()]) -> Response:
         """One line for each job and address that earned or was convicted in it, newest first."""
         read_model = _selected(indexer, query.contract)
@@ -129,6 +154,7 @@ def add_node_routes(app: FastAPI, indexer: Indexer) -> None:
 def add_ledger_routes(app: FastAPI, indexer: Indexer, feed: Feed) -> None:
     @app.get(
         "/v1/ledger",
+        tags=["Ledger"],
         responses=documented(200, Page[schemas.Entry], "Entries.")
         | documented(409, Problem, "The cursor's entry is not on the chain, as after a reorg.")
         | _INVALID,
@@ -149,6 +175,7 @@ def add_ledger_routes(app: FastAPI, indexer: Indexer, feed: Feed) -> None:
 
     @app.get(
         "/v1/stream",
+        tags=["Ledger"],
         response_class=StreamingResponse,
         responses={200: {"description": "Events.", "content": {"text/event-stream": {}}}}
         | documented(429, Problem, "Too many streams are open.")
@@ -156,7 +183,7 @@ def add_ledger_routes(app: FastAPI, indexer: Indexer, feed: Feed) -> None:
     )
     async def stream(
         query: Annotated[queries.StreamQuery, Query()],
-        last_event_id: Annotated[str | None, Header(pattern=queries.ENTRY_ID)] = None,
+        last_event_id: LastEvent = None,
     ) -> Response:
         """Server-sent events: `entry` for each new entry, `status` when health changes and at
         least every 5 seconds, and `reset` when the chain has dropped an entry that was sent.

@@ -8,8 +8,8 @@ from msgspec.structs import asdict
 
 from tdml.chain.ledger import Ledger, Totals
 from tdml.core import Record
-from tdml.protocol.settlement import appeals_of
-from tdml.protocol.state import AttemptState, JobState, NodeState
+from tdml.protocol.state import JobState, NodeState
+from tdml.protocol.summary.costs import pending_in
 from tdml.protocol.terms import Role, Ruling, Verdict
 from tdml.wallet import Address
 
@@ -49,23 +49,6 @@ class Books(Protocol):
     def balances(self) -> Mapping[Address, int]: ...
     @property
     def totals(self) -> Mapping[Address, Totals]: ...
-
-
-def forfeited(job: JobState, address: Address) -> bool:
-    """Whether settlement would pay it nothing of what the job has credited to it."""
-    lost_fees = job.fees_forfeited and address == job.validator
-    if job.contracts_version == 1:
-        return lost_fees or address in job.convicted
-    if address not in job.convicted:
-        return lost_fees and not job.earned.get(address)
-    # A seat that only the client's appeal has convicted keeps its other wages.
-    return address in job.bonded or any(
-        _convicted_in(job, work, address) for work in (*job.open_work, *job.work_of(address))
-    )
-
-
-def pending_in(job: JobState, address: Address) -> int:
-    return 0 if job.settled or forfeited(job, address) else job.earned.get(address, 0)
 
 
 def money_by_address(ledgers: Iterable[Books]) -> defaultdict[Address, Money]:
@@ -110,17 +93,3 @@ def earnings_of(ledgers: Sequence[Ledger], address: Address) -> Earnings:
         ),
         verdicts={verdict: sum(each.verdicts[verdict] for each in totals) for verdict in Verdict},
     )
-
-
-def _convicted_in(job: JobState, work: AttemptState, address: Address) -> bool:
-    """By two signatures, a missed challenge, or a verdict that its own appeal has not lifted."""
-    if address in work.equivocated:
-        return True
-    challenge, over = (
-        work.challenges.get(address),
-        work.outcome.at if work.outcome else work.dropped,
-    )
-    if challenge and challenge.answer is None and over and challenge.deadline < over.timestamp:
-        return True
-    accused = work.outcome is not None and work.outcome.verdicts[address] is Verdict.FRAUD
-    return accused and not any(appeal.won for appeal in appeals_of(job, work, address))

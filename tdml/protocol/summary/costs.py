@@ -2,8 +2,9 @@
 
 from tdml.core import Record
 from tdml.protocol.accounts import author_of
-from tdml.protocol.state import JobState, PipelineState, Seat, Stamp
-from tdml.protocol.terms import BPS, Role
+from tdml.protocol.settlement import appeals_of
+from tdml.protocol.state import AttemptState, JobState, PipelineState, Seat, Stamp
+from tdml.protocol.terms import BPS, Role, Verdict
 from tdml.wallet import Address
 
 
@@ -38,8 +39,7 @@ def cost_of(job: JobState) -> int:
     """What the budget has paid or, until settlement, what it owes as things stand."""
     if job.settled:
         return sum(job.payouts.values())
-    forfeited = job.convicted | ({job.validator} if job.fees_forfeited else set())
-    owed = sum(amount for address, amount in job.earned.items() if address not in forfeited)
+    owed = sum(pending_in(job, address) for address in job.earned)
     return max(0, owed - sum(each.credit for each in rollbacks_of(job)))
 
 
@@ -56,3 +56,34 @@ def rollbacks_of(job: JobState) -> list[Undoing]:
         for attempt in job.history
         if (outcome := attempt.outcome) and (back := outcome.rollback)
     ]
+
+
+def forfeited(job: JobState, address: Address) -> bool:
+    """Whether settlement would pay it nothing of what the job has credited to it."""
+    lost_fees = job.fees_forfeited and address == job.validator
+    if job.contracts_version == 1:
+        return lost_fees or address in job.convicted
+    if address not in job.convicted:
+        return lost_fees and not job.earned.get(address)
+    # A seat that only the client's appeal has convicted keeps its other wages.
+    return address in job.bonded or any(
+        _convicted_in(job, work, address) for work in (*job.open_work, *job.work_of(address))
+    )
+
+
+def pending_in(job: JobState, address: Address) -> int:
+    return 0 if job.settled or forfeited(job, address) else job.earned.get(address, 0)
+
+
+def _convicted_in(job: JobState, work: AttemptState, address: Address) -> bool:
+    """By two signatures, a missed challenge, or a verdict that its own appeal has not lifted."""
+    if address in work.equivocated:
+        return True
+    challenge, over = (
+        work.challenges.get(address),
+        work.outcome.at if work.outcome else work.dropped,
+    )
+    if challenge and challenge.answer is None and over and challenge.deadline < over.timestamp:
+        return True
+    accused = work.outcome is not None and work.outcome.verdicts[address] is Verdict.FRAUD
+    return accused and not any(appeal.won for appeal in appeals_of(job, work, address))

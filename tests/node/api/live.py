@@ -149,7 +149,7 @@ class LiveWorld(World):
         self.pass_deadline()
         self.stranger.settle(JOB)
         self.t2.withdraw()
-        self.post(notice("waits", execution_version=2, arithmetic="portable"))
+        self.post(notice("waits", execution_version=2, arithmetic="portable", mode="local-steps"))
         self.validator.accept(2)
         self.validator.announce(2, WAITING)
         self.post()

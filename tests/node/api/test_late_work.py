@@ -1,6 +1,6 @@
 from types import SimpleNamespace
 
-from tdml_node.api.views import job_summary
+from tdml_node.api.job_views import job_summary
 from tests.contracts.world import ADDRESS, LATE, WITH_QUORUM, shared_world
 
 

@@ -4,6 +4,7 @@ from typing import Any, Literal
 
 from tdml.core import Record
 from tdml_node.api.schemas.common import Account, Source, Time, Wei
+from tdml_node.api.schemas.jobs import Words
 
 Health = Literal["live", "syncing", "stalled"]
 
@@ -84,6 +85,8 @@ class Entry(Record, frozen=True):
     """The job that it concerns, if any."""
     round: int | None
     """The round that it concerns, if any."""
+    words: Words | None
+    """What the mode of that job calls things."""
     addresses: list[Account]
     """The addresses that it names."""
     details: dict[str, Any]

@@ -1,116 +1,143 @@
 // The verdicts: a row for each seat, a column for each attempt, and the story of the chosen cell.
 
-import { h, joined, redraw } from "./dom.js";
-import { capital, clock, count, short } from "./format.js";
-import { glyph, money, node, traced, VERDICTS } from "./parts.js";
+import { attemptHref, attemptName, attemptPager, PAGE_SIZE } from "./attempts.js";
+import { h, joined } from "./dom.js";
+import { capital, clock, count, short, sum } from "./format.js";
+import { pipelineMark } from "./layout.js";
+import { empty, glyph, money, node, section, traced, VERDICTS } from "./parts.js";
 
 const ARROWS = { ArrowLeft: [0, -1], ArrowRight: [0, 1], ArrowUp: [-1, 0], ArrowDown: [1, 0] };
+const BY_GRAVITY = ["working", "committed", "unjudged", ...VERDICTS].toSpliced(-1, 0, "cleared");
+const ON_APPEAL = { pending: "under appeal", upheld: "upheld on appeal" };
 
-export const ATTEMPTS_SHOWN = 20;
+/** The verdict that stands, or else how far the seat has got. */
+function stateOf(seat) {
+  if (seat.equivocated || seat.on_appeal === "convicted") return "fraud";
+  if (seat.on_appeal === "cleared") return "cleared";
+  return seat.verdict ?? (!seat.pending ? "unjudged" : seat.committed ? "committed" : "working");
+}
 
-let chosen = null;
-
-const stateOf = (seat) =>
-  seat.verdict ?? (seat.equivocated ? "fraud" : seat.committed ? "committed" : "working");
 const disputed = (seat) => seat.challenge !== null || seat.appeals.length > 0;
-const gravity = (cell) => VERDICTS.indexOf(stateOf(cell.seat));
+const gravity = (cell) => BY_GRAVITY.indexOf(stateOf(cell.seat));
 const gravest = (cells) => cells.reduce((a, b) => (gravity(b) >= gravity(a) ? b : a));
-const placeOf = (seat) => (seat.stage === null ? "server" : `stage ${seat.stage}`);
-const nameOf = ({ round, attempt }) => `round ${round}${attempt > 1 ? `, attempt ${attempt}` : ""}`;
 
-function reasonOf({ seat, attempt }) {
-  if (seat.verdict) return seat.reason;
+function reasonOf({ words }, { seat, attempt }) {
   if (seat.equivocated) return "signed two commitments for one attempt, which convicts it";
+  if (seat.on_appeal === "cleared") return "the verdict against it was undone on appeal";
+  if (seat.on_appeal === "convicted")
+    return "on the client's appeal, a panel found its work forged";
+  if (seat.verdict) return seat.reason + (seat.on_appeal ? ` (${ON_APPEAL[seat.on_appeal]})` : "");
   if (attempt.status === "cut-short") return "the job ended or changed hands before a verdict";
   if (seat.late) {
     const fate = seat.pending ? "has no verdict yet" : "was never judged";
-    return `the round went on without it, and its late work ${fate}`;
+    return `the ${words.round} went on without it, and its late work ${fate}`;
   }
   return seat.committed ? "awaiting a verdict" : "no commitment yet";
 }
 
-function rowsOf(job, attempts) {
+function rowsOf(attempts) {
   const rows = new Map();
   attempts.forEach((attempt, column) => {
     for (const seat of attempt.seats) {
       const key = `${seat.pipeline}/${seat.stage}/${seat.address}`;
-      if (!rows.has(key)) rows.set(key, { seat, cells: [] });
-      const cellKey = `${job.id}/${attempt.round}/${attempt.attempt}/${seat.address}`;
-      rows.get(key).cells[column] = { key: cellKey, seat, attempt };
+      if (!rows.has(key)) rows.set(key, { key, seat, cells: [] });
+      rows.get(key).cells[column] = { key: `${attempt.offset}/${seat.address}`, seat, attempt };
     }
   });
   const order = (a, b) => a.pipeline - b.pipeline || (a.stage ?? -1) - (b.stage ?? -1);
   return [...rows.values()].sort((a, b) => order(a.seat, b.seat));
 }
 
-function story(cell) {
-  const { seat, attempt } = cell;
+/** The gravest of those that the address names, as far as any matches it. */
+function chosen(cells, query) {
+  const narrow = (among, wanted) => (among.some(wanted) ? among.filter(wanted) : among);
+  const tests = [
+    ({ attempt }) => attempt.round === Number(query.round),
+    ({ attempt }) => attempt.attempt === Number(query.attempt ?? (query.round && 1)),
+    ({ seat }) => seat.address.toLowerCase() === query.seat?.toLowerCase(),
+  ];
+  return gravest(tests.reduce(narrow, cells));
+}
+
+function story(job, cell) {
+  const [{ seat, attempt }, { words }] = [cell, job];
   const { challenge } = seat;
-  const answered = challenge?.answer ? "answered" : `no answer (due ${clock(challenge?.deadline)})`;
+  const unanswered = seat.pending ? `answer due ${clock(challenge?.deadline)}` : "never answered";
+  const place = [`${words.pipeline} ${seat.pipeline}`, seat.label !== words.pipeline && seat.label];
+  const restored = sum(seat.appeals.map((appeal) => appeal.wage_restored));
   const details = [
-    [node(seat.address), `, pipeline ${seat.pipeline} ${placeOf(seat)}, ${nameOf(attempt)}`],
-    attempt.closed && ["wage ", money(seat.wage, attempt.closed)],
-    seat.update && ["update ", h("span.hex", { title: seat.update }, short(seat.update))],
+    [node(seat.address), ", ", joined(place, " "), `, ${attemptName(job, attempt)}`],
+    attempt.undone && !attempt.rollback && "undone by a rollback",
+    !seat.pending && ["wage ", money(seat.wage, attempt.closed)],
+    restored > 0n && [money(restored), " restored"],
+    seat.update && [`${words.update} `, h("span.hex", { title: seat.update }, short(seat.update))],
     challenge && [
-      traced(challenge.source, `challenged on ${count(challenge.segments, "segment")}`),
-      `: ${answered}`,
+      traced(
+        challenge.source,
+        job.service ? "challenged" : `challenged on ${count(challenge.segments, "segment")}`,
+      ),
+      `: ${challenge.answer ? "answered" : unanswered}`,
     ],
     ...seat.appeals.map((appeal) =>
       traced(appeal.resolved ?? appeal.filed, `appeal ${appeal.id}: ${appeal.ruling ?? "open"}`),
     ),
   ];
-  const verdict = traced(attempt.closed ?? attempt.opened, h("strong", capital(stateOf(seat))));
+  const ruled = ["cleared", "convicted"].includes(seat.on_appeal) && seat.appeals.at(-1).resolved;
+  const verdict = traced(
+    ruled || (attempt.closed ?? attempt.opened),
+    h("strong", capital(stateOf(seat))),
+  );
   return [
     glyph(stateOf(seat)),
-    h("div", h("p", verdict, `: ${reasonOf(cell)}.`), h("p.faint", joined(details, " · "))),
+    h("div", h("p", verdict, `: ${reasonOf(job, cell)}.`), h("p.faint", joined(details, " · "))),
   ];
 }
 
-function columnHead(attempt) {
+function columnHead(job, attempt) {
   const label = [attempt.round, attempt.attempt > 1 && h("sub", attempt.attempt)];
-  const title = `${capital(nameOf(attempt))}: ${attempt.status}${attempt.undone ? ", and undone" : ""}`;
+  const fates = { advanced: "done", failed: "failed", "cut-short": "cut short" };
+  const fate = attempt.rollback ? "rolled back" : attempt.undone ? "undone" : fates[attempt.status];
+  const title = `${capital(attemptName(job, attempt))}: ${fate ?? "open"}`;
   const link = traced(attempt.closed ?? attempt.opened, h("span", { title }, label));
-  return h(`th.${attempt.undone ? "failed" : attempt.status}`, { scope: "col" }, link);
+  const head = { key: attempt.offset, scope: "col" };
+  return h(`th.${attempt.undone ? "failed" : attempt.status}`, head, link);
 }
 
-function remark(cells) {
+function remark(job, cells) {
   const worst = gravest(cells);
-  if (gravity(worst) < VERDICTS.indexOf("unverified")) return h("td.remark");
-  const ruling = worst.seat.appeals.at(-1)?.ruling;
-  const text = `Round ${worst.attempt.round}: ${reasonOf(worst)}${ruling ? ` (${ruling} on appeal)` : ""}`;
+  if (gravity(worst) < BY_GRAVITY.indexOf("unverified")) return h("td.remark");
+  const text = `${capital(job.words.round)} ${worst.attempt.round}: ${reasonOf(job, worst)}`;
   return h(`td.remark.${stateOf(worst.seat)}`, { title: text }, text);
 }
 
-/** The usual verdicts, and any other mark that `attempts` need. */
-export function legend(attempts = []) {
-  const seats = attempts.flatMap((attempt) => attempt.seats);
-  const states = new Set([...VERDICTS.filter((each) => each !== "late"), ...seats.map(stateOf)]);
+function legend(seats) {
+  const states = BY_GRAVITY.filter((each) => seats.some((seat) => stateOf(seat) === each));
   return h(
     "ul.legend",
-    [...states].map((state) => h("li", glyph(state), state)),
+    states.map((state) => h("li", { key: state }, glyph(state), state)),
     seats.some(disputed) && h("li", "* disputed"),
   );
 }
 
-/** `attempts` are oldest first. With `latest`, the rounds still to come get empty columns. */
-export function verdictGrid(job, attempts, latest) {
-  const rows = rowsOf(job, attempts);
-  const cells = rows.flatMap((row) => row.cells.filter(Boolean));
-  const lastRound = attempts.at(-1).round;
-  const room = latest && !job.ended ? ATTEMPTS_SHOWN - attempts.length : 0;
-  const length = Math.min(room, job.rounds - lastRound);
-  const coming = Array.from({ length }, (_, index) => lastRound + index + 1);
-  const current = cells.find((cell) => cell.key === chosen) ?? gravest(cells);
+function grid(job, { attempts, page }, query) {
+  const rows = rowsOf(attempts);
+  const current = chosen(
+    rows.flatMap((row) => row.cells.filter(Boolean)),
+    query,
+  );
+  const next = job.rounds_done + 1 + (attempts.at(-1).closed ? 0 : 1);
+  const room = page || job.ended || job.stopping ? 0 : PAGE_SIZE - attempts.length;
+  const length = Math.min(room, job.rounds + 1 - next);
+  const coming = Array.from({ length }, (_, index) => next + index);
 
-  function choose(cell) {
-    chosen = cell.key;
-    redraw();
-    document.querySelector(`[data-key="${cell.key}"]`).focus();
+  function choose({ key, seat, attempt: { round, attempt } }) {
+    document.querySelector(`[data-key="${key}"]`).focus();
+    location.replace(attemptHref(job, query, { page, round, attempt, seat: seat.address }));
   }
 
   function move(event, row, column) {
     const [down, right] = ARROWS[event.key] ?? [];
-    if (down === undefined) return;
+    if (down === undefined || event.altKey || event.metaKey) return;
     event.preventDefault();
     for (let [r, c] = [row + down, column + right]; rows[r] && attempts[c]; r += down, c += right) {
       if (rows[r].cells[c]) return choose(rows[r].cells[c]);
@@ -118,9 +145,11 @@ export function verdictGrid(job, attempts, latest) {
   }
 
   function box(cell, row, column) {
-    if (!cell) return h("td");
+    const key = attempts[column].offset;
+    if (!cell) return h("td", { key });
     const { seat } = cell;
-    const label = `${short(seat.address)}, ${nameOf(cell.attempt)}: ${stateOf(seat)}, ${reasonOf(cell)}`;
+    const place = `${short(seat.address)}, ${attemptName(job, cell.attempt)}`;
+    const label = `${place}: ${stateOf(seat)}, ${reasonOf(job, cell)}`;
     const button = h(
       `button${disputed(seat) ? ".disputed" : ""}`,
       { "data-key": cell.key, "aria-label": label, "aria-pressed": cell === current, title: label },
@@ -128,32 +157,46 @@ export function verdictGrid(job, attempts, latest) {
       { click: () => choose(cell), keydown: (event) => move(event, row, column) },
       glyph(stateOf(seat)),
     );
-    return h("td", { key: cell.key }, button);
+    return h("td", { key }, button);
   }
 
-  function line({ seat, cells }, row) {
+  function line({ key, seat, cells }, row) {
     const first = rows[row - 1]?.seat.pipeline !== seat.pipeline;
     const place = [
-      h("span.pipeline", first ? `P${seat.pipeline}` : ""),
-      h("span.place", placeOf(seat)),
+      first ? pipelineMark(job, seat.pipeline) : h("span.pipeline"),
+      h("span.place", seat.role === "server" ? "server" : seat.label),
     ];
     return h(
       `tr${first ? ".first" : ""}`,
+      { key },
       h("th", { scope: "row" }, place, node(seat.address)),
       attempts.map((_, column) => box(cells[column], row, column)),
       coming.map(() => h("td")),
-      remark(cells.filter(Boolean)),
+      remark(job, cells.filter(Boolean)),
     );
   }
 
   const head = h(
     "tr",
-    h("th", { scope: "col" }, job.service ? "Window" : "Round"),
-    attempts.map(columnHead),
+    h("th", { scope: "col" }, capital(job.words.round)),
+    attempts.map((attempt) => columnHead(job, attempt)),
     coming.map((round) => h("th.coming", { scope: "col" }, round)),
     h("td.remark"),
   );
-  const table = h("table.grid", h("thead", head), h("tbody", rows.map(line)));
-  const inspector = h("div.inspector", { "aria-live": "polite" }, story(current));
-  return [h("div.scroll", { "data-key": `grid ${job.id}` }, table), inspector];
+  return [
+    h("div.scroll", h("table.grid", h("thead", head), h("tbody", rows.map(line)))),
+    h("div.inspector", { "aria-live": "polite", tabindex: -1 }, story(job, current)),
+  ];
+}
+
+/** `shown` is what `loadAttempts` gave. */
+export function verdicts(job, shown, query) {
+  const seats = shown.attempts.flatMap((attempt) => attempt.seats);
+  const none = `No ${job.words.round} ${job.ended ? "was opened" : "has opened yet"}.`;
+  return section(
+    "Verdicts",
+    legend(seats),
+    seats.length ? grid(job, shown, query) : empty(none),
+    attemptPager(job, shown, query),
+  );
 }

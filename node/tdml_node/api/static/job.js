@@ -1,39 +1,41 @@
-// One job in full.
+// One job in full. The API gives the words of its mode, its state and its penalties.
 
 import { get } from "./api.js";
+import { loadAttempts } from "./attempts.js";
 import { lossChart } from "./chart.js";
 import { h, joined } from "./dom.js";
-import { bytes, clock, count, decimal, duration, short, sum } from "./format.js";
-import { ATTEMPTS_SHOWN, legend, verdictGrid } from "./grid.js";
-import { entryTable } from "./ledger.js";
-import { notices, waiting } from "./notices.js";
+import { capital, clock, count, decimal, duration, sum } from "./format.js";
+import { verdicts } from "./grid.js";
+import { layout } from "./layout.js";
+import { callouts, notices } from "./notices.js";
 import {
   account,
   empty,
-  facts,
   figures,
   href,
+  jobLink,
   money,
   node,
-  pager,
   section,
   theirs,
   traced,
   when,
 } from "./parts.js";
+import { penalties } from "./penalties.js";
 import { rewardTable } from "./rewards.js";
+import { entryTable } from "./sentences.js";
+import { prices, terms } from "./terms.js";
 
 export async function load(id, query) {
   const { contract } = query;
   const job = await get(`v1/jobs/${id}`, { contract });
-  const latest = { order: "desc", limit: ATTEMPTS_SHOWN, cursor: query.rounds };
-  const [rounds, losses, rewards, entries] = await Promise.all([
-    get(`v1/jobs/${id}/rounds`, { ...latest, contract }),
-    get(`v1/jobs/${id}/losses`, { contract }),
+  const [shown, losses, rewards, entries] = await Promise.all([
+    loadAttempts(job, query),
+    job.words.trains ? get(`v1/jobs/${id}/losses`, { contract }) : { items: [] },
     get("v1/rewards", { job: id, limit: 500, contract }),
     get("v1/ledger", { job: id, limit: 6 }),
   ]);
-  return { job, rounds, losses, rewards, entries };
+  return { job, shown, losses, rewards, entries };
 }
 
 export function nameOf(job) {
@@ -41,153 +43,122 @@ export function nameOf(job) {
 }
 
 export function stateOf(job) {
-  if (job.service && job.status === "judging") return "serving";
-  if (job.stopping && job.status === "hiring") return "finishing";
-  return job.end_reason?.replaceAll("-", " ") ?? job.status;
+  return job.state;
 }
 
-export function draw({ job, rounds, losses, rewards, entries }, query) {
-  const attempts = rounds.items.toReversed();
+export function draw({ job, shown, losses, rewards, entries }, query) {
   const all = h("a", { href: href("/ledger", { job: job.id }) }, "All entries");
-  const curve = losses.items.length
-    ? h("div.plot", lossChart(losses.items, job.rounds))
-    : empty(job.ended ? "No round reported a loss." : "The curve starts when a round closes.");
   return h(
     "article",
+    { "data-mode": job.mode },
     heading(job),
-    waiting(job),
-    headline(job, losses.items, rewards.items),
-    job.service
-      ? section("Replicas", `at most ${job.terms.pipelines}`, layout(job))
-      : h(
-          "div.pair",
-          section("Validation loss", "by round", curve),
-          section("Pipelines", job.notice && `top ${job.notice.top_k} aggregated`, layout(job)),
-        ),
-    section(
-      "Verdicts",
-      legend(attempts),
-      attempts.length ? verdictGrid(job, attempts, !query.rounds) : empty("No round has opened."),
-      pager(rounds, `/jobs/${job.id}`, query, ["Latest rounds", "Earlier rounds"], "rounds"),
-    ),
+    callouts(job),
+    penalties(job, query),
+    headline(job, losses.items),
+    job.words.trains ? h("div.pair", curve(job, losses.items), layout(job)) : layout(job),
+    verdicts(job, shown, query),
     notices(job),
+    prices(job),
     section(
       "Rewards",
       job.settled ? "settled" : "released at settlement",
-      rewardTable(rewards.items, "job"),
+      rewards.items.length || !job.ended
+        ? rewardTable(rewards.items, "job")
+        : empty("Nobody earned anything in this job."),
     ),
     section("Ledger", all, entryTable(entries.items, "job")),
-    section("Terms", traced(job.posted, "as posted"), terms(job)),
+    terms(job),
   );
 }
 
 function heading(job) {
-  const mood = !job.end_reason ? ".running" : job.end_reason === "completed" ? "" : ".stopped";
+  const ordinary =
+    job.end_reason === "completed" || (job.service && job.end_reason === "cancelled");
+  const mood = !job.end_reason ? ".running" : ordinary ? "" : ".stopped";
   const about = [
     `Job ${job.id}`,
+    h("span.mode", job.mode_title),
+    job.extends && ["extends job ", jobLink(job.extends, null)],
     ["posted ", when(job.posted), " by ", account(job.client)],
-    ["validator ", node(job.validator)],
+    ["validator ", node(job.validator), job.taken_over && " (the standby, which took over)"],
   ];
   return h(
     "header.title",
-    h("div", h("h1", nameOf(job)), traced(job.updated, h(`span.badge${mood}`, stateOf(job)))),
+    h("div", h("h1", nameOf(job)), traced(job.updated, h(`span.badge${mood}`, job.state))),
     h("p.lede", joined(about, " · ")),
   );
 }
 
-function headline(job, losses, rewards) {
+function curve(job, losses) {
+  const none = job.ended ? "No round reported a loss." : "The curve starts when a round closes.";
+  const reach = job.ended ? losses.at(-1)?.round : job.rounds;
+  const plot = losses.length ? h("div.plot", lossChart(losses, reach)) : empty(none);
+  return section("Validation loss", "by round", plot);
+}
+
+function headline(job, losses) {
+  const privacy = job.mode === "federated" && job.notice.epsilon !== null;
+  const shown = [
+    progress(job),
+    job.words.trains ? loss(job, losses) : job.service ? windowLength(job) : workers(job),
+    privacy && [
+      "Privacy budget",
+      `ε ${+job.notice.epsilon.toPrecision(4)}`,
+      `at δ ${job.notice.delta}`,
+    ],
+    cost(job),
+    slashed(job),
+  ];
+  return figures(shown.filter(Boolean));
+}
+
+function progress(job) {
+  const total = ` of ${job.service ? "at most " : ""}${job.rounds.toLocaleString("en")}`;
+  const done = traced(job.updated, job.rounds_done, h("span.unit", total));
+  return [`${capital(job.words.round)}s`, done, timing(job)];
+}
+
+function timing(job) {
+  if (job.settled) return ["settled ", when(job.settled)];
+  if (job.ended) return ["ended ", when(job.ended), `, settles after ${clock(job.deadline)}`];
+  return `next deadline ${clock(job.deadline)}`;
+}
+
+function loss(job, losses) {
   const [first, last] = [losses[0], losses.at(-1)];
-  const lost = sum(rewards.map((line) => (job.settled ? line.slashed : line.bond_at_risk)));
-  const due = job.ended ? "settles after" : "deadline";
-  const timing = job.settled ? ["settled ", when(job.settled)] : `${due} ${clock(job.deadline)}`;
-  const loss = job.loss === null ? h("span.faint", "–") : traced(last?.source, decimal(job.loss));
-  const lines = h("a.traced", { href: href("/rewards", { job: job.id }) }, money(lost));
-  const done = traced(job.updated, job.rounds_done, h("span.unit", ` of ${job.rounds}`));
-  const { service } = job;
-  return figures([
-    [service ? "Windows" : "Rounds", done, timing],
-    service
-      ? ["Window", duration(service.window_seconds), `${count(service.rows_per_window, "row")} each`]
-      : ["Loss", loss, first !== last && ["from ", traced(first.source, decimal(first.loss))]],
-    [
-      "Budget",
-      money(job.budget, job.posted),
-      job.settled
-        ? [money(job.refund, job.settled), " refunded"]
-        : [money(job.reserve, job.updated), " in reserve"],
-    ],
-    [
-      job.settled ? "Slashed" : "To be slashed",
-      h(
-        `span${job.convicted.length ? ".fraud" : ""}`,
-        job.settled ? money(lost, job.settled) : lines,
-      ),
-      job.convicted.length ? count(job.convicted.length, "conviction") : "no convictions",
-    ],
-  ]);
+  const now = job.loss === null ? h("span.faint", "–") : traced(last?.source, decimal(job.loss));
+  return ["Loss", now, first !== last && ["from ", traced(first.source, decimal(first.loss))]];
 }
 
-function layout(job) {
-  const seat = (address, label, title) =>
-    h(
-      `li${address ? "" : ".vacant"}`,
-      { title },
-      h("span.faint", label),
-      address ? node(address) : h("span", "vacant"),
-    );
-  const stage = ({ stage, trainer, device, share_bps }, _, stages) =>
-    seat(
-      trainer,
-      `stage ${stage}${stages.length > 1 ? ` · ${Math.round(share_bps / 100)}%` : ""}`,
-      device,
-    );
-  const line = ({ pipeline, server, stages, hiring }) =>
-    h(
-      "div.pipeline-row",
-      h("span.pipeline", `P${pipeline}`),
-      h(
-        "ol",
-        seat(server, "server"),
-        stages.length ? stages.map(stage) : seat(null, hiring ? "hiring trainers" : "trainers"),
-      ),
-    );
-  const applicants = job.ended ? [] : job.applicants.map((each) => node(each.address));
-  return [
-    h("div.pipelines", { "data-key": `pipelines ${job.id}` }, job.pipelines.map(line)),
-    applicants.length > 0 &&
-      h("p.faint.applicants", "Waiting for a seat: ", joined(applicants, ", ")),
-  ];
+function windowLength({ service }) {
+  const rows = `pays a replica for up to ${count(service.rows_per_window, "row")}`;
+  return ["Window", duration(service.window_seconds), rows];
 }
 
-function terms({ terms, notice, model, service }) {
-  const digest = (hex) => h("span.hex", { title: hex }, short(hex));
-  const named = terms.panel.length ? joined(terms.panel.map(node), " ") : null;
-  const panel = terms.panel_pool ? "drawn for each appeal" : named;
-  const told = notice && [
-    ["Arithmetic", notice.arithmetic],
-    ["Replay", notice.replay],
-    ["Audit rate", `${+(100 * notice.audit_rate).toFixed(2)}% of ${service ? "batches" : notice.audit}`],
-    !service && ["Aggregator", theirs(notice.aggregator)],
-    ["Least memory", bytes(notice.memory_bytes)],
+function workers(job) {
+  const hired = job.pipelines.flatMap((each) => each.stages).filter((each) => each.trainer);
+  return ["Trainers", hired.length, job.ended ? "seated at the end" : "seated now"];
+}
+
+function cost(job) {
+  const budget = ["of ", money(job.budget, job.posted)];
+  const refund = job.settled && [", ", money(job.refund, job.settled), " refunded"];
+  const label = job.settled ? "Cost" : job.ended ? "Cost, unsettled" : "Cost so far";
+  return [label, money(job.cost, job.settled ?? job.updated), [budget, refund]];
+}
+
+function slashed(job) {
+  const standing = job.penalties.filter((each) => each.stands);
+  const convictions = standing.filter((each) => each.kind === "conviction");
+  const disputed = convictions.filter((each) => each.standing === "pending").length;
+  const lost = money(sum(standing.map((each) => each.amount)));
+  const lines = h("a.traced", { href: href("/rewards", { job: job.id }) }, lost);
+  const note = [
+    convictions.length ? count(convictions.length, "conviction") : "no conviction",
+    !convictions.length && job.penalties.some((each) => !each.stands) && " stands",
+    disputed > 0 && `, ${disputed} under appeal`,
   ];
-  return h(
-    "div.columns",
-    facts([
-      ["Pipeline wage", money(terms.pipeline_wage)],
-      ["Server's share", `${terms.server_share_bps / 100}%`],
-      ["Validator's fee", money(terms.validator_fee)],
-      ["Bond", money(terms.bond)],
-      ["Validator's bond", money(terms.validator_bond)],
-      service
-        ? ["Metered", `${terms.metered_bps / 100}% of a wage`]
-        : ["Round timeout", duration(terms.round_timeout_seconds)],
-      terms.standby && ["Standby", node(terms.standby)],
-      ["Panel", panel ?? "none"],
-      panel && ["Appeal window", duration(terms.appeal_window_seconds)],
-      ["Open to", terms.allow.length ? count(terms.allow.length, "named node") : "anyone"],
-      ...(told ?? [["Notice", "unreadable"]]),
-      ["First model", digest(terms.model)],
-      ["Current model", digest(model)],
-    ]),
-  );
+  const due = !job.settled && convictions.length > 0;
+  const label = !due ? "Slashed" : disputed ? "At stake" : "To be slashed";
+  return [label, h(`span${standing.length ? ".fraud" : ""}`, lines), note];
 }

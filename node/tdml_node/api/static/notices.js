@@ -1,10 +1,10 @@
-// What a job's parties have said and disputed: announcements, dismissals and appeals.
+// What a job's parties have said and disputed: announcements, dismissals, appeals, a takeover.
 
 import { h, joined } from "./dom.js";
 import { clock } from "./format.js";
 import { account, money, node, section, table, theirs, when } from "./parts.js";
 
-const RULINGS = {
+export const RULINGS = {
   upheld: "upheld: the validator was right",
   restored: "restored: the validator did not prove its case",
   overturned: "overturned: the validator was shown wrong",
@@ -13,16 +13,19 @@ const RULINGS = {
 
 export const quote = (text) => h("q", theirs(text));
 
-/** Why the job is not training, if that needs saying. */
-export function waiting(job) {
+/** Why the job is not at work, and what is not known of it, if either needs saying. */
+export function callouts(job) {
   const said = job.waiting;
-  if (job.end_note) return h("p.callout", "The validator ended this job: ", quote(job.end_note));
-  if (job.status === "posted") return h("p.callout", "Waiting for the validator to accept.");
-  if (!said) return null;
-  return h("p.callout", "Waiting. ", account(said.address), " says: ", quote(said.text));
+  const words = job.end_note && [" The validator says: ", quote(job.end_note)];
+  const lines = [
+    (job.state_note || words) && [job.state_note, words],
+    said && ["Waiting. ", account(said.address), " says: ", quote(said.text)],
+    job.mode_note && theirs(job.mode_note),
+  ];
+  return lines.map((line) => line && h("p.callout", line));
 }
 
-function appealLines(appeal) {
+function appealLines({ words }, appeal) {
   const seat =
     appeal.subject === appeal.appellant
       ? "its verdict"
@@ -35,8 +38,12 @@ function appealLines(appeal) {
   const filed = [
     account(appeal.appellant),
     appeal.round
-      ? [" disputes ", seat ?? "the aggregate", ` in round ${appeal.round}.`]
-      : " demands the model.",
+      ? [
+          ` ${appeal.resolved ? "disputed" : "disputes"} `,
+          seat ?? "the result",
+          ` in ${words.round} ${appeal.round}.`,
+        ]
+      : ` ${appeal.resolved ? "demanded" : "demands"} the model.`,
     !appeal.resolved && [hearing, tally],
   ];
   const restored = BigInt(appeal.wage_restored) > 0n && [
@@ -51,6 +58,15 @@ function appealLines(appeal) {
   ];
 }
 
+function takeover({ taken_over: source, terms }) {
+  const text = [
+    node(terms.standby),
+    ", the standby, took the job over from ",
+    node(terms.validator),
+  ];
+  return { source, kind: "Takeover", text };
+}
+
 export function notices(job) {
   const lines = [
     ...job.announcements.map(({ address, text, source }) => ({
@@ -60,10 +76,12 @@ export function notices(job) {
     })),
     ...job.dismissals.map(({ address, text, source }) => ({
       source,
+      address,
       kind: "Dismissal",
       text: [node(address), " lost its seat: ", quote(text)],
     })),
-    ...job.appeals.flatMap(appealLines),
+    ...job.appeals.flatMap((appeal) => appealLines(job, appeal)),
+    ...(job.taken_over ? [takeover(job)] : []),
   ];
   if (!lines.length) return null;
   const columns = [
@@ -72,5 +90,6 @@ export function notices(job) {
     ["What", (line) => line.text, ".prose"],
   ];
   lines.sort((a, b) => b.source.block - a.source.block);
-  return section("Notices", null, h("div.capped", table(`notices ${job.id}`, columns, lines)));
+  const keyOf = (line) => `${line.source.transaction} ${line.kind} ${line.address}`;
+  return section("Notices", null, h("div.capped", table("notices", columns, lines, keyOf)));
 }

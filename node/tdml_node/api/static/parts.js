@@ -19,6 +19,8 @@ const SHAPES = {
   fraud: "m3.5 3.5 9 9m0-9-9 9",
   working: "M8 6.5a1.5 1.5 0 1 0 0 3a1.5 1.5 0 0 0 0-3",
   committed: "M5 5h6v6H5z",
+  unjudged: "M4.5 4.5h7v7h-7z",
+  cleared: "m3 8.5 3.5 3.5L13 4.5",
 };
 
 export function glyph(state) {

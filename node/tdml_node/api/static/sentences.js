@@ -1,25 +1,27 @@
 // Each event of the contracts in words, and a table of them.
 
 import { h, joined } from "./dom.js";
-import { count, decimal, short, sum } from "./format.js";
-import { quote } from "./notices.js";
+import { capital, count, decimal, short, sum } from "./format.js";
+import { quote, RULINGS } from "./notices.js";
 import { account, empty, jobLink, money, node, table, traced, VERDICTS, when } from "./parts.js";
 
 const nodes = (addresses) => joined(addresses.map(node), ", ");
 const digest = (hex) => h("span.hex", { title: hex }, short(hex));
 
-function closed({ outcome, judgements }, round) {
+function closed({ outcome, judgements, credit }, round, words) {
   const counts = VERDICTS.map((verdict) => {
     const given = judgements.filter((each) => each.verdict === verdict).length;
     return given && `${given} ${verdict}`;
   });
-  const loss = outcome.loss === null ? "" : ` at loss ${decimal(outcome.loss)}`;
+  const loss = outcome.loss === null || !words.trains ? "" : ` at loss ${decimal(outcome.loss)}`;
   return [
-    `Round ${round} ${outcome.advance ? `closed${loss}` : "failed"}: `,
+    `${capital(round)} ${outcome.advance ? `closed${loss}` : "failed"}: `,
     joined(counts, ", "),
     outcome.forger && [
       `. The model goes back to the start of round ${outcome.forged_round}, forged by `,
       node(outcome.forger),
+      ", whose bond pays ",
+      money(credit),
     ],
   ];
 }
@@ -35,6 +37,7 @@ function settled({ payouts, refund }) {
   ];
 }
 
+/** Each takes the event's fields, its round by name, and the words of its job's mode. */
 const SENTENCES = {
   Registered: (e) => [node(e.node), ` registered as a ${e.role}`],
   Admitted: (e) => [account(e.node), " may now validate"],
@@ -50,45 +53,53 @@ const SENTENCES = {
   ],
   Withdrawn: (e) => [account(e.node), " withdrew ", money(e.amount), " to ", account(e.to)],
   Burnt: (e) => [money(e.amount), " burnt"],
-  JobPosted: (e) => [
+  JobPosted: (e, _, words) => [
     account(e.client),
-    ` posted ${count(e.terms.rounds, "round")} for `,
+    ` posted ${count(e.terms.rounds, words.round)} for `,
     money(e.budget),
   ],
   JobAccepted: () => "The validator accepted the job",
-  WagePaid: (e) => [node(e.seat), " earned ", money(e.wage), " for a round that was never closed"],
+  WagePaid: (e, round) => [
+    node(e.seat),
+    " earned ",
+    money(e.wage),
+    ` for ${round}, which was never closed`,
+  ],
   JobEnded: (e) => [`The job ended: ${e.reason.replaceAll("-", " ")} `, e.note && quote(e.note)],
   JobSettled: settled,
-  Applied: (e) => [node(e.node), ` applied as a ${e.role}`],
+  Applied: (e) => [node(e.node), ` applied as a ${e.role}`, e.ask && [", asking ", money(e.ask)]],
   ApplicationWithdrawn: (e) => [node(e.node), " withdrew its application"],
   ServersHired: (e) => ["Hired ", nodes(e.hires.map((hire) => hire.server))],
-  TrainersRequested: (e) => `Pipeline ${e.pipeline} asked for trainers`,
-  Staffed: (e) => [`Pipeline ${e.line_up.pipeline} is staffed by `, nodes(e.line_up.trainers)],
+  TrainersRequested: (e, _, words) => `Server ${e.pipeline} asked for ${words.trainer}s`,
+  Staffed: ({ line_up }, _, words) => [
+    `${capital(words.pipeline)} ${line_up.pipeline} is ${words.pipeline === words.trainer ? "" : "staffed by "}`,
+    nodes(line_up.trainers),
+  ],
   Dismissed: (e) => ["Dismissed ", nodes(e.nodes), ": ", quote(e.reason)],
   Announced: (e) => [account(e.author), " says: ", quote(e.text)],
-  RoundOpened: (e) =>
-    `Round ${e.round}${e.attempt > 1 ? `, attempt ${e.attempt},` : ""} opened with ${count(e.pipelines.length, "pipeline")}`,
-  Committed: (e, round) => [
+  RoundOpened: (e, round, words) =>
+    `${capital(round)}${e.attempt > 1 ? `, attempt ${e.attempt},` : ""} opened with ${count(e.pipelines.length, words.pipeline)}`,
+  Committed: (e, round, words) => [
     node(e.seat),
-    " committed to update ",
+    ` committed to ${words.update} `,
     digest(e.signed.update),
-    ` in round ${round}`,
+    ` in ${round}`,
   ],
-  Equivocated: (e, round) => [node(e.seat), ` signed a second commitment in round ${round}`],
-  Delivered: (e, round) => [
+  Equivocated: (e, round) => [node(e.seat), ` signed a second commitment in ${round}`],
+  Delivered: (e, round, words) => [
     node(e.server),
-    ` delivered its pipeline's commitments in round ${round}`,
+    ` delivered its ${words.pipeline}'s commitments in ${round}`,
   ],
-  RoundSealed: (_, round) => `Round ${round} takes no more commitments`,
-  Challenged: (e, round) => [node(e.seat), ` must open segments of round ${round}`],
+  RoundSealed: (_, round) => `${capital(round)} takes no more commitments`,
+  Challenged: (e, round) => [node(e.seat), ` must show its work in ${round}`],
   Answered: (e) => [node(e.seat), " answered its challenge with ", digest(e.digest)],
   RoundClosed: closed,
-  AppealFiled: (e) => [
+  AppealFiled: (e, round) => [
     account(e.appellant),
-    ` filed appeal ${e.appeal}, ${e.round ? `on round ${e.round}` : "for the model"}`,
+    ` filed appeal ${e.appeal}, ${e.round ? `on ${round}` : "for the model"}`,
   ],
   Voted: (e) => [node(e.voter), ` voted ${e.ruling} on appeal ${e.appeal}`],
-  AppealResolved: (e) => `Appeal ${e.appeal}: ${e.ruling}`,
+  AppealResolved: (e) => `Appeal ${e.appeal} ${RULINGS[e.ruling]}`,
   Authorized: (e) => [
     account(e.node),
     e.allowed ? " lets " : " no longer lets ",
@@ -96,38 +107,51 @@ const SENTENCES = {
     " lock its stake",
   ],
   Revoked: (e) => [account(e.node), " may no longer validate"],
-  Volunteered: (e) => [node(e.node), e.pools.length ? " can be drawn for panels" : " left the panels"],
+  Volunteered: (e) => [
+    node(e.node),
+    e.pools.length ? " can be drawn for panels" : " left the panels",
+  ],
   Bonded: (e) => [node(e.validator), " put up its bond"],
   ValidatorQueried: (e) =>
     e.deadline ? "The standby asked the validator for a sign of life" : "The validator answered",
   TakenOver: () => "The standby took the job over",
-  JobStopping: (e) => [`The job is ${e.reason}, and ends with this round `, e.note && quote(e.note)],
+  JobStopping: (e, _, words) => [
+    `The job is ${e.reason}, and ends with this ${words.round} `,
+    e.note && quote(e.note),
+  ],
   AttemptDropped: (e, round) => [
-    `Round ${round} was given up, and the validator's bond paid its seats `,
+    `${capital(round)} was given up, and the validator's bond paid its seats `,
     money(sum(e.amounts)),
   ],
-  QuorumReached: (e, round) =>
-    `Round ${round} has its quorum, and goes on without ${count(e.latecomers.length, "pipeline")}`,
-  LateWorkSealed: (e, round) =>
-    `Pipeline ${e.pipeline}'s late work on round ${round} takes no more commitments`,
+  QuorumReached: (e, round, words) =>
+    `${capital(round)} has its quorum, and goes on without ${count(e.latecomers.length, words.pipeline)}`,
+  LateWorkSealed: (e, round, words) =>
+    `${capital(words.pipeline)} ${e.pipeline}'s late work on ${round} takes no more commitments`,
   LateWorkClosed: (e, round) => [
-    `Late work on round ${round} was judged, and paid `,
+    `Late work on ${round} was judged, and paid `,
     money(sum(e.wages)),
   ],
   LateWorkDropped: (e, round) => [
-    `Late work on round ${round} was never judged, and the validator's bond paid its seats `,
+    `Late work on ${round} was never judged, and the validator's bond paid its seats `,
     money(sum(e.amounts)),
   ],
   JobFinishing: () => "The job has had its last round, and ends with the last of its late work",
-  Resigned: (e) => [node(e.seat), e.at_close ? " resigns after this round" : " resigned"],
+  Resigned: (e, _, words) => [
+    node(e.seat),
+    e.at_close ? ` resigns after this ${words.round}` : " resigned",
+  ],
   BondReleased: (e) => [node(e.seat), " has its bond back"],
-  DeadlineExtended: (_, round) => `The validator takes more time to judge round ${round}`,
+  DeadlineExtended: (_, round) => `The validator takes more time to judge ${round}`,
   PanelConvened: (e) =>
     e.deadline
       ? [`Appeal ${e.appeal} is heard by `, nodes(e.panel)]
       : `Appeal ${e.appeal} needs another panel`,
   VoteCommitted: (e) => [node(e.voter), ` cast a secret vote on appeal ${e.appeal}`],
-  PanelPaid: (e) => [`The panel's ${count(e.members.length, "member")} earned `, money(e.fee), " each"],
+  PanelPaid: (e) => [
+    `The panel's ${count(e.members.length, "member")} earned `,
+    money(e.fee),
+    " each",
+  ],
 };
 
 export const KINDS = Object.keys(SENTENCES).toSorted();
@@ -135,8 +159,8 @@ export const KINDS = Object.keys(SENTENCES).toSorted();
 export function entryTable(entries, scope) {
   if (!entries.length) return empty("No entries match.");
   const job = ({ job, contract }) => job && jobLink(job, contract);
-  const sentence = ({ id, kind, details, round }) => [
-    SENTENCES[kind](details, round),
+  const sentence = ({ id, kind, details, round, words }) => [
+    SENTENCES[kind](details, `${words?.round} ${round}`, words),
     scope === "transaction" &&
       h(
         "details",
