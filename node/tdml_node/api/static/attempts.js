@@ -2,7 +2,7 @@
 
 import { get } from "./api.js";
 import { h } from "./dom.js";
-import { href } from "./parts.js";
+import { deploymentOf, href } from "./parts.js";
 
 export const PAGE_SIZE = 20;
 
@@ -31,7 +31,8 @@ export async function loadAttempts(job, query) {
 }
 
 export function attemptHref(job, query, choice) {
-  return href(`/jobs/${job.id}`, { ...query, ...NO_CHOICE, ...choice });
+  const of = query.contract ? null : deploymentOf(job.contract).contract;
+  return href(`/jobs/${job.id}`, { ...query, of, ...NO_CHOICE, ...choice });
 }
 
 /** Opens the page that has the attempt, and chooses the seat's verdict in it. */

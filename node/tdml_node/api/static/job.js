@@ -42,10 +42,6 @@ export function nameOf(job) {
   return job.name?.trim() ? theirs(job.name) : `Job ${job.id}`;
 }
 
-export function stateOf(job) {
-  return job.state;
-}
-
 export function draw({ job, shown, losses, rewards, entries }, query) {
   const all = h("a", { href: href("/ledger", { job: job.id }) }, "All entries");
   return h(

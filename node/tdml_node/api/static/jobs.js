@@ -4,7 +4,7 @@ import { get, network, orRefusal } from "./api.js";
 import { deploymentMenu, elsewhere, menu, searchBox } from "./controls.js";
 import { h } from "./dom.js";
 import { capital, count } from "./format.js";
-import { draw as drawJob, load as loadJob, nameOf, stateOf } from "./job.js";
+import { draw as drawJob, load as loadJob, nameOf } from "./job.js";
 import { facts, failure, glyph, href, money, pager, section } from "./parts.js";
 import { route } from "./route.js";
 
@@ -50,8 +50,9 @@ function item(job, shown, { q, status, contract, jobs }) {
     { "aria-current": job === shown ? "true" : null },
     h("span.name", nameOf(job)),
     job.convicted.length > 0 && h("span", convicted, glyph("fraud")),
-    h("span.state", `#${job.id}${version} · ${stateOf(job)}`),
+    h("span.state", `#${job.id}${version} · ${job.state}`),
     h("span.state.done", `${job.rounds_done}/${job.rounds}`),
+    h("span.state.kind", job.mode_title),
     h("progress", { max: job.rounds, value: job.rounds_done, "aria-hidden": "true" }),
   );
 }

@@ -40,7 +40,8 @@ async function load() {
   showHealth(state.status, (state.failed = failed));
   const [before, print] = [state.drawn, JSON.stringify([data, network])];
   if (before?.hash === hash && (failed || before.print === print)) return;
-  const place = [where.name, where.id, where.query.cursor, where.query.transaction].join();
+  const id = data.job?.id ?? where.id;
+  const place = [where.name, id, where.query.cursor, where.query.transaction].join();
   state.drawn = { hash, print, place };
   show(view, () => h("div", { key: where.name }, draw()));
   document.title = `${view.querySelector("h1").textContent} · TDML`;
