@@ -22,7 +22,7 @@ MAX_CODE_BYTES = 24_576  # EIP-170
 
 SETTINGS = {
     "evmVersion": "cancun",  # The default is newer than py-evm.
-    "optimizer": {"enabled": True, "runs": 1_000},
+    "optimizer": {"enabled": True, "runs": 10_000},
     "metadata": {"bytecodeHash": "none", "appendCBOR": False},  # Comments then change no byte.
     "outputSelection": {
         f"src/{name}.sol": {

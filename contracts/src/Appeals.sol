@@ -6,6 +6,7 @@ import "./Events.sol";
 import {Panels} from "./Panels.sol";
 import {Remedies} from "./Remedies.sol";
 import {Rules} from "./Rules.sol";
+import {Settlement} from "./Settlement.sol";
 import "./Types.sol";
 
 /// @title Disputing a verdict, an aggregate or the delivery of the model before a panel
@@ -14,8 +15,9 @@ import "./Types.sol";
 library Appeals {
     using Rules for Job;
 
-    /// @dev The caller has collected the appeal bond, if the client appeals.
+    /// @dev The bond is collected before anything is checked, since a token can call back.
     function file(Job storage job, Decision calldata decision, bytes calldata evidence) external {
+        Settlement.collect(job.registry, msg.sender == job.client ? job.terms.appealBond : 0);
         if (job.status == Status.Settled) revert WrongStatus(job.status);
         if (!job.isRunning()) Rules.requireBefore(job.deadline);
         Rules.requireWithin(evidence.length, MAX_TEXT_BYTES);

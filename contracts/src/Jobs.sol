@@ -52,19 +52,6 @@ contract Jobs is EIP712, Multicall {
         address[] members;
     }
 
-    /// @dev Enough of a job to find its events, and to tell whether a reader has them all.
-    struct Outline {
-        uint32 id; // Zero if there is no such job.
-        Status status;
-        address validator;
-        address firstValidator;
-        uint40 deadline;
-        uint32 attempts;
-        uint32 eventCount;
-        uint40 postedAt;
-        uint48 postedBlock;
-    }
-
     uint256 public constant VERSION = 2;
 
     Registry public immutable registry;
@@ -96,7 +83,7 @@ contract Jobs is EIP712, Multicall {
     function post(Posting calldata posting) external payable returns (uint32 id) {
         // Nothing has been read yet, so a token that calls back only posts an earlier job.
         // slither-disable-next-line reentrancy-benign
-        _collect(posting.budget);
+        Settlement.collect(registry, posting.budget);
         uint32 earlier = address(previous) == address(0) ? 0 : previous.jobCount();
         id = jobCount = 1 + (earlier > jobCount ? earlier : jobCount);
         Job storage job = _jobs[id];
@@ -279,9 +266,7 @@ contract Jobs is EIP712, Multicall {
         external
         payable
     {
-        Job storage job = _job(id);
-        _collect(msg.sender == job.client ? job.terms.appealBond : 0);
-        Appeals.file(job, decision, evidence);
+        Appeals.file(_job(id), decision, evidence);
     }
 
     /// @notice A member of the panel posts `keccak256(abi.encode(member, ruling, salt))`.
@@ -317,40 +302,29 @@ contract Jobs is EIP712, Multicall {
         return (_network.minTimeout, _network.panelBond, _network.eventCount, _network.volunteers);
     }
 
-    /// @notice The count of events in the registry's series, this contract's, and these jobs'.
-    function outlines(uint256[] calldata ids)
-        external
-        view
-        returns (uint64 registryEvents, uint32 ownEvents, uint32 lastJob, Outline[] memory jobs)
-    {
-        jobs = new Outline[](ids.length);
-        for (uint256 i = 0; i < ids.length; ++i) {
-            (Job storage job, Outline memory found) = (_jobs[ids[i]], jobs[i]);
-            found.id = job.id;
-            found.status = job.status;
-            found.validator = job.validator;
-            found.firstValidator = job.terms.validator;
-            found.deadline = job.deadline;
-            found.attempts = job.serial;
-            found.eventCount = job.eventCount;
-            found.postedAt = job.postedAt;
-            found.postedBlock = job.postedBlock;
-        }
-        return (registry.eventCount(), _network.eventCount, jobCount, jobs);
-    }
-
-    /// @notice One bit for each of the 256 job numbers from `first` on, the lowest bit first.
-    function jobBits(uint256 first) external view returns (uint256 posted, uint256 settled) {
-        for (uint256 i = 0; i < 256 && first + i <= jobCount; ++i) {
-            Job storage job = _jobs[first + i];
-            if (job.validator != address(0)) posted |= 1 << i;
-            if (job.status == Status.Settled) settled |= 1 << i;
-        }
-    }
-
     /// @notice The pools of a volunteer that `settings` lists.
     function poolsOf(address node) external view returns (bytes32[] memory) {
         return _network.volunteer[node].pools;
+    }
+
+    /// @notice The fields of an `Outline`, which would take more code as a struct.
+    function outline(uint256 id)
+        external
+        view
+        returns (uint32, Status, address, address, uint40, uint32, uint32, uint40, uint48)
+    {
+        Job storage job = _jobs[id];
+        return (
+            job.id,
+            job.status,
+            job.validator,
+            job.terms.validator,
+            job.deadline,
+            job.serial,
+            job.eventCount,
+            job.postedAt,
+            job.postedBlock
+        );
     }
 
     function summary(uint256 id) external view returns (Summary memory found) {
@@ -407,15 +381,6 @@ contract Jobs is EIP712, Multicall {
     function lateWork(uint256 id, uint8 pipeline) external view returns (LateWork memory found) {
         Pipeline storage held = _job(id).pipelines[pipeline];
         if (held.late) found = held.lateWork;
-    }
-
-    /// @dev The registry checks the amount, and refuses ether where it wants a token.
-    function _collect(uint96 amount) private {
-        IERC20 token = registry.token();
-        if (address(token) != address(0) && amount != 0) {
-            token.safeTransferFrom(msg.sender, address(this), amount);
-        }
-        registry.deposit{value: msg.value}(amount);
     }
 
     function _job(uint256 id) private view returns (Job storage job) {

@@ -10,6 +10,7 @@ import {SafeCast} from "@openzeppelin/contracts/utils/math/SafeCast.sol";
 
 import "./Errors.sol";
 import "./Events.sol";
+import {JobViews} from "./JobViews.sol";
 import "./Types.sol";
 
 /// @title Nodes, their stake, and everyone's balance
@@ -19,7 +20,7 @@ import "./Types.sol";
 /// @dev What it holds equals the sum of all stakes and balances, and of what was burnt. A jobs
 /// contract's escrow is its balance. Burning is an entry in the books, so that no token can
 /// refuse it.
-contract Registry is ReentrancyGuard {
+contract Registry is ReentrancyGuard, JobViews {
     using SafeCast for uint256;
     using SafeERC20 for IERC20;
 
@@ -53,7 +54,6 @@ contract Registry is ReentrancyGuard {
     /// @notice No event of this registry is older.
     uint256 public immutable firstBlock;
 
-    uint64 public eventCount;
     uint192 public burnt;
     mapping(address node => mapping(address jobs => bool)) public authorized;
     mapping(address node => mapping(address jobs => uint128)) public bonds;

@@ -1,10 +1,12 @@
 // SPDX-License-Identifier: MIT
 pragma solidity 0.8.30;
 
+import {IERC20, SafeERC20} from "@openzeppelin/contracts/token/ERC20/utils/SafeERC20.sol";
 import {Math} from "@openzeppelin/contracts/utils/math/Math.sol";
 
 import "./Errors.sol";
 import "./Events.sol";
+import {Registry} from "./Registry.sol";
 import {Rules} from "./Rules.sol";
 import "./Types.sol";
 
@@ -14,6 +16,16 @@ import "./Types.sol";
 library Settlement {
     using Rules for Job;
     using Rules for Party;
+    using SafeERC20 for IERC20;
+
+    /// @dev The registry checks the amount, and refuses ether where it wants a token.
+    function collect(Registry registry, uint96 amount) external {
+        IERC20 token = registry.token();
+        if (address(token) != address(0) && amount != 0) {
+            token.safeTransferFrom(msg.sender, address(this), amount);
+        }
+        registry.deposit{value: msg.value}(amount);
+    }
 
     function settle(Job storage job) external {
         job.requireStatus(Status.Ended);

@@ -288,6 +288,19 @@ struct Job {
     mapping(uint256 id => Appeal) appeals;
 }
 
+/// @dev Enough of a job to find its events, and to tell whether a reader has them all.
+struct Outline {
+    uint32 id; // Zero if there is no such job.
+    Status status;
+    address validator;
+    address firstValidator;
+    uint40 deadline;
+    uint32 attempts;
+    uint32 eventCount;
+    uint40 postedAt;
+    uint48 postedBlock;
+}
+
 struct Volunteer {
     bool bonded;
     uint8 position; // In `Network.volunteers`, from 1; zero if it is not listed.
