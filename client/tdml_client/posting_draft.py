@@ -150,11 +150,15 @@ class Draft:
         audits = [admission.judging_seconds(each, deadlines.MARGIN) for each in self._holders]
         return self._draft(
             seconds,
-            request.hire_timeout or deadlines.default_hire_timeout(seconds, spec.probe_rounds),
+            self._hire_timeout(deadlines.default_hire_timeout(seconds, spec.probe_rounds)),
             request.appeal_window or window,
             deadlines.hearing_timeout(max(times.hearing, admission.hearing_seconds)),
             max(audits, default=0) if self._conditions.contracts_version > 1 else 0,
         )
+
+    def _hire_timeout(self, probing_seconds: int) -> float:
+        on_chain = self._conditions.floors.hiring_seconds
+        return self._request.hire_timeout or probing_seconds + on_chain
 
     @cached_property
     def _bare_terms(self) -> Terms:
@@ -294,7 +298,7 @@ class ServiceDraft(Draft):
         judging = (admission.judging_seconds(each, deadlines.MARGIN) for each in self._holders)
         return self._draft(
             max(_LEAST_SERVICE_TIMEOUT, service.window_seconds if service else 0),
-            request.hire_timeout or deadlines.service_hire_timeout(times),
+            self._hire_timeout(deadlines.service_hire_timeout(times)),
             request.appeal_window or deadlines.appeal_window_for(hearing, dev=self._conditions.dev),
             deadlines.hearing_timeout(hearing),
             max(judging, default=0),

@@ -4,7 +4,7 @@ import warnings
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 
-from tdml.chain.contracts import FLOOR_BLOCKS
+from tdml.chain.pacing import block_time
 from tdml.core import Bytes, Digest, JobError, JobWarning, warn
 from tdml.core.blobs import DiscardedBlobs
 from tdml.core.units import ETHER, Currency
@@ -22,8 +22,8 @@ from tdml_client.terms import request_of
 from tdml_client.torch_lock import TORCH_LOCK
 from tdml_client.wages import BudgetError
 
-_ROUND_BLOCKS, _HIRING_BLOCKS = 3, 7
-_LEAST_BLOCK_SECONDS = 0.2
+_ROUND_CALLS, _HIRING_CALLS = 3, 7
+_LEAST_CALL_SECONDS = 0.2
 _NAMES = {Position.SERVER: "servers"}
 
 
@@ -81,11 +81,12 @@ def quote(deployments: Deployments, job: Job) -> Quote:
     )
     upload_bytes = sum(blobs.sizes[d] for each in prepared.blobs.values() for d in set(each))
     terms, times = posting.terms, posting.times
-    block = max(_LEAST_BLOCK_SECONDS, session.contracts.min_timeout / FLOOR_BLOCKS)
-    start = upload_bytes / LINK_BYTES_PER_SECOND + _HIRING_BLOCKS * block + 2 * times.setup
+    blocks = 1 + session.watch.confirmations
+    call = max(_LEAST_CALL_SECONDS, blocks * block_time(session.connection).seconds)
+    start = upload_bytes / LINK_BYTES_PER_SECOND + _HIRING_CALLS * call + 2 * times.setup
     return Quote(
         cost=sum(posting.costs.values()),
-        seconds=start + terms.rounds * (times.round + times.judging + _ROUND_BLOCKS * block),
+        seconds=start + terms.rounds * (times.round + times.judging + _ROUND_CALLS * call),
         upload_bytes=upload_bytes,
         disk_bytes=upload_bytes + prepared.spec.state_bytes,
         warnings=list(dict.fromkeys(said)),

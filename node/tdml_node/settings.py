@@ -78,7 +78,8 @@ class NodeSettings:
     ranks: int = 1
     """The processes that torchrun started for this trainer."""
     parallelism: Literal["data", "tensor"] = "data"
-    confirmations: int = 0
+    confirmations: int | None = None
+    """Blocks to wait before acting on an event; by default the chain's safe number."""
     max_fee_wei: int | None = None
     """The ceiling on what a unit of gas may cost; by default the sender's."""
     metrics: str | None = None

@@ -65,10 +65,10 @@ class Follower:
             self._trail = cursor.copy()
         else:
             self._trail = Trail(Cursor(first_block - 1), [cursor] if cursor else [])
-        self.confirmations = chosen_confirmations(connection, confirmations)
+        self._confirmations = confirmations
         self._clock = ChainClock(connection)
         subscription = connection.heads
-        if prompt and not self.confirmations:  # which take blocks that have no log to announce them
+        if not self.confirmations and prompt:  # they take blocks that no log announces
             subscription = LogSubscription(connection, self._addresses, prompt)
         self._pacer = Pacer(connection)
         self.schedule = PollSchedule(subscription, self._pacer)
@@ -79,6 +79,10 @@ class Follower:
     @property
     def cursor(self) -> Cursor:
         return self._trail.last
+
+    @property
+    def confirmations(self) -> int:
+        return chosen_confirmations(self._connection, self._confirmations)
 
     def seek(self, cursor: Cursor) -> None:
         """Go on after `cursor`, which may lie before or beyond the present one."""

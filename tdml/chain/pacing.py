@@ -7,7 +7,7 @@ from collections import deque
 
 from tdml.chain.connection import BlockHeader, Connection
 from tdml.chain.dev import has_play_money
-from tdml.chain.errors import ChainError
+from tdml.chain.errors import ChainError, RpcRefusedError
 
 IDLE_CALLS_PER_DAY = 17_000
 """What the followers of one connection spend in all while nothing is at stake."""
@@ -26,21 +26,23 @@ _DAY_SECONDS = 24 * 3600
 
 
 class BlockTime:
-    """The usual gap between a chain's blocks. It is 0 on the dev chain, which mines at once."""
+    """The usual gap between a chain's blocks, from a first measurement that ended at `head`.
 
-    def __init__(self, seconds: float, *, fixed: bool = False) -> None:
-        self.first_seconds = self.seconds = min(seconds, SLOT_SECONDS)
-        """As first measured, for what must not change while the process runs."""
-        self._gaps = deque([self.seconds] * 3, maxlen=9)
-        self._fixed = fixed
-        self._last: BlockHeader | None = None
+    Without one, it is that of a chain of play money that mines each transaction at once: 0.
+    """
+
+    def __init__(self, seconds: float = 0.0, head: BlockHeader | None = None) -> None:
+        self.seconds = min(seconds, SLOT_SECONDS)
+        self._gaps = deque([self.seconds], maxlen=9)
+        self._last = head
 
     def observe(self, head: BlockHeader) -> None:
-        last = self._last
-        if last is None or head.number < last.number:
+        if (last := self._last) is None:
+            return
+        if head.number < last.number:
             self._last = head
         # Timestamps are whole seconds, so a fast chain is measured over several blocks.
-        elif not self._fixed and head.number > last.number and head.timestamp > last.timestamp + 1:
+        elif head.number > last.number and head.timestamp > last.timestamp + 1:
             self._gaps.append((head.timestamp - last.timestamp) / (head.number - last.number))
             self._last, self.seconds = head, min(statistics.median(self._gaps), SLOT_SECONDS)
 
@@ -52,17 +54,27 @@ _pacers = weakref.WeakKeyDictionary[Connection, weakref.WeakSet["Pacer"]]()
 def block_time(connection: Connection) -> BlockTime:
     """Measured with two calls at first use. Followers keep it current."""
     if connection not in _block_times:
-        dev = connection.is_dev_chain
-        _block_times[connection] = BlockTime(0.0 if dev else _measure(connection), fixed=dev)
+        _block_times[connection] = (
+            BlockTime() if _mines_at_once(connection) else _measure(connection)
+        )
     return _block_times[connection]
 
 
-def _measure(connection: Connection) -> float:
+def _mines_at_once(connection: Connection) -> bool:
+    if connection.is_dev_chain:
+        return True
+    try:
+        return has_play_money(connection) and connection.request("anvil_getAutomine") is True
+    except RpcRefusedError:
+        return False
+
+
+def _measure(connection: Connection) -> BlockTime:
     head = connection.head()
     earlier = connection.block(max(1, head.number - _MEASURED_BLOCKS))  # genesis may be ancient
     if earlier is None or earlier.number >= head.number:
-        return 0.0 if has_play_money(connection) else SLOT_SECONDS
-    return (head.timestamp - earlier.timestamp) / (head.number - earlier.number)
+        return BlockTime(SLOT_SECONDS, head)
+    return BlockTime((head.timestamp - earlier.timestamp) / (head.number - earlier.number), head)
 
 
 def confirmations_for(block_seconds: float) -> int:
@@ -79,7 +91,7 @@ def chosen_confirmations(connection: Connection, given: int | None = None) -> in
         return given
     if has_play_money(connection):
         return 0
-    return confirmations_for(block_time(connection).first_seconds)
+    return confirmations_for(block_time(connection).seconds)
 
 
 def transaction_seconds(connection: Connection, confirmations: int | None = None) -> float:

@@ -250,6 +250,12 @@ class Admission:
     def _why_hurried(self, node: NodeState) -> str | None:
         """Whether a deadline is so short that an honest node could lose its bond by it."""
         terms, floors = self.job.terms, self.floors
+        for name in ("challenge_timeout", "round_timeout", *["appeal_window"] * terms.has_panel):
+            if (given := getattr(terms, name)) < floors.response_seconds:
+                return (
+                    f"its {name} is {given:,} s, and with this chain's block time and "
+                    f"confirmations an answer can take {floors.response_seconds:,} s"
+                )
         if self.job.contracts_version == 1:
             return None
         needs = {"challenge_timeout": floors.answer_seconds}

@@ -26,7 +26,7 @@ from tdml.wallet import Address
 
 TURNS = 4
 """After so many, a hirer waits for nobody."""
-_TURN_SECONDS, _TURN_GROWTH = 5.0, 3
+_TURN_GROWTH = 3
 _MAX_SLOWNESS = 4
 """Each halving of a trainer's speed weighs as a quarter more on its price, up to so many."""
 _NAMED_REASONS = 2
@@ -88,8 +88,7 @@ class Hiring:
         self._nodes = market.chain().nodes
         self.admission = Admission(job, notice, self._nodes, market.floors)
         self._ranked: dict[Role, list[Address]] = {}
-        turn_seconds = max(_TURN_SECONDS, market.floors.timeout / 10)
-        self.turn_seconds = min(turn_seconds, job.terms.hire_timeout / 10)
+        self.turn_seconds = min(market.floors.turn_seconds, job.terms.hire_timeout / 10)
 
     def why_not(self, node: NodeState) -> str | None:
         listing = listing_of(node)

@@ -63,7 +63,7 @@ def draft_terms(
         **given,
         pipelines=pipelines,
         max_attempts=MAX_ATTEMPTS,
-        hire_timeout=max(hire_timeout, floors.timeout),
+        hire_timeout=max(hire_timeout, floors.timeout, floors.hiring_seconds),
         round_timeout=round_timeout,
         judge_timeout=judge_timeout,
         challenge_timeout=challenge_timeout,

@@ -2,7 +2,9 @@
 
 import contextlib
 import logging
+import math
 import threading
+from collections import deque
 from collections.abc import Iterator
 from functools import partial
 
@@ -31,6 +33,8 @@ from tdml_node.workers.pool import Worker
 _SERVER_SECONDS = 10.0
 """How long a trainer leaves its commitment to its server before it pays to post it itself."""
 _SHORT_UPLOAD_SECONDS = 0.1
+_REORG_TRANSACTIONS = 3
+"""A close must be as old as so many transactions take, before the attempt's work is deleted."""
 _KEPT_FOR_ROLLBACK = 12
 """The rounds of optimizer state that a seat keeps, if the validator could not rebuild them."""
 
@@ -43,6 +47,9 @@ class SeatSession(Session[RoundRunner]):
         self.round_function: RoundFunction = train
         self._profile = profile
         self._swept_attempts = 0
+        self._over: deque[AttemptState] = deque()
+        """Attempts whose work is kept until no reorg is likely to open them again."""
+        self._deleting = threading.Lock()
         self._finished = FinishedWork(node, self.remote, self._runner, self._is_open)
         self._early: EarlyStart | None = None
         self._early_turn = threading.Lock()
@@ -59,6 +66,8 @@ class SeatSession(Session[RoundRunner]):
         if attempt := job.attempt_of(self.node.address):
             work = partial(self._work, attempt, seat)
             yield f"work on round {attempt.round}.{attempt.attempt}", work
+        if any(map(self._is_safely_over, self._over.copy())):
+            yield "delete old work", self._delete_old_work
 
     def _work(self, attempt: AttemptState, seat: Seat) -> None:
         context = self.remote.context(attempt)
@@ -121,10 +130,27 @@ class SeatSession(Session[RoundRunner]):
         for attempt in history[self._swept_attempts :]:
             with contextlib.suppress(StorageError):  # what is left goes at settlement
                 self._runner.model.keep_update(attempt, partial(self._finished.delivery, attempt))
-                self.remote.vaults.store.delete_prefix(work_name(attempt))
-                if attempt.outcome and attempt.outcome.advanced and not attempt.undone:
-                    self.remote.vaults.drop_old_states(attempt, self._kept_states(attempt))
+        self._over += history[self._swept_attempts :]
         self._swept_attempts = len(history)
+        self._delete_old_work()
+
+    def _is_safely_over(self, attempt: AttemptState) -> bool:
+        watch = self.node.watch
+        keep_seconds = _REORG_TRANSACTIONS * watch.transaction_seconds
+        closed = attempt.outcome.at.timestamp if attempt.outcome and keep_seconds else -math.inf
+        return watch.now() >= closed + keep_seconds
+
+    def _delete_old_work(self) -> None:
+        with self._deleting:
+            for attempt in list(filter(self._is_safely_over, self._over.copy())):
+                self._over.remove(attempt)
+                now = self.node.job(self.job).attempt(attempt.round, attempt.attempt)
+                if now is None or now.key != attempt.key or self.open(now):  # after a reorg
+                    continue
+                with contextlib.suppress(StorageError):  # what is left goes at settlement
+                    self.remote.vaults.store.delete_prefix(work_name(attempt))
+                    if now.outcome and now.outcome.advanced and not now.undone:
+                        self.remote.vaults.drop_old_states(now, self._kept_states(now))
 
     def _kept_states(self, attempt: AttemptState) -> int:
         """A rollback needs an old state, and the validator rebuilds only what it can replay."""
@@ -188,7 +214,8 @@ class SeatSession(Session[RoundRunner]):
             current = self.open(attempt)
             return not current or bool(current.sealed) or seat.address in current.commitments
 
-        wait_seconds = min(_SERVER_SECONDS, (attempt.commit_deadline - watch.now()) / 2)
+        left_seconds = attempt.commit_deadline - watch.now()
+        wait_seconds = min(_SERVER_SECONDS + 2 * watch.transaction_seconds, left_seconds / 2)
         give_up = watch.now() + wait_seconds
         while server and server != seat.address and not settled() and watch.now() < give_up:
             with contextlib.suppress(TdmlError):
@@ -208,13 +235,21 @@ class SeatSession(Session[RoundRunner]):
         name, remote = messages.AttemptId.of(self.job, attempt), self.remote
         wanted = partial(self._is_open, attempt)
 
+        def commit_again_if_dropped() -> None:
+            now = self.open(attempt)
+            seat = now.seat(self.node.address) if now and not now.sealed else None
+            if now and seat and seat.address not in now.commitments:  # by a reorg
+                self.commit(attempt, seat, self._sign(remote.context(attempt), seat, delivery))
+
         def hand_in() -> None:
+            commit_again_if_dropped()
             payload = [encode(delivery)]
             remote.validator.stream(messages.DELIVER, name, payload, timeout=messages.CALL_SECONDS)
             self._finished.upload(attempt, delivery.update.digests)
             keep_acknowledgement(self.node, remote, self.job, attempt)
 
         def attend() -> None:
+            commit_again_if_dropped()
             digests = self._poll(attempt)
             beyond_update = set(digests) - set(delivery.update.digests)
             if beyond_update and remote.mode.private_rows:

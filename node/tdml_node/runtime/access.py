@@ -1,5 +1,6 @@
 """Deciding whether a caller has a seat, by a chain that it may have seen more of than this node."""
 
+import contextlib
 from collections.abc import Callable
 from typing import TypeVar
 
@@ -15,14 +16,15 @@ T = TypeVar("T")
 
 def by_latest_block(watch: Watch, check: Callable[[], T]) -> T:
     """Run a check that raises `RefusedError`, and refuse only after catching up."""
-    try:
-        return check()
-    except RefusedError:
+    # Waiting for the head's confirmations takes blocks, and the caller is seldom so far ahead.
+    for read_on in (watch.refresh, watch.catch_up):
+        with contextlib.suppress(RefusedError):
+            return check()
         try:
-            watch.catch_up()
+            read_on()
         except ChainError as error:
             raise NotYetError("This node cannot reach the chain.") from error
-        return check()
+    return check()
 
 
 def open_seat(

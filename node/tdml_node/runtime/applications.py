@@ -102,8 +102,14 @@ class Applications:
     def _apply(self, number: int) -> None:
         node, job = self._node, self._node.job(number)
         if reason := NodeTerms.of(node).why_refuse(job):
-            self._refused[number] = node.watch.now() + _RECHECK_SECONDS, reason
-        elif hiring := self._market.hiring(job):
+            # Each check asks the chain, and an idle node has few calls to spend.
+            pause_seconds = max(_RECHECK_SECONDS, 2 * self._market.floors.turn_seconds)
+            self._refused[number] = node.watch.now() + pause_seconds, reason
+            return
+        node.watch.refresh()  # Its turn may have come long after its last poll.
+        job = node.job(number)
+        hiring = self._market.hiring(job)
+        if hiring and is_open(job, node.settings.role, node.watch.now()):
             ask = hiring.admission.ask(node.watch.ledger.nodes[node.address])
             node.send(node.contracts.apply, number, ask)
 

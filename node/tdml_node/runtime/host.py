@@ -88,7 +88,7 @@ class Host:
             self._add_successor(factory)
             if listener := self.nodes[0].listener:
                 self._port = listener.start()
-            self._register()
+            self.register()
             if found[0].version == 1:
                 _log.warning("It serves %s. %s", found[0].address, VERSION_1_RISKS)
             ready()
@@ -123,7 +123,7 @@ class Host:
         for contracts in with_successor(found, oldest, self.folder.chain)[len(found) :]:
             self._add(factory, contracts)
 
-    def _register(self) -> None:
+    def register(self) -> None:
         """The newest first, since that is where a new node's stake goes, and may be lacking."""
         states = [node.watch.ledger.nodes.get(self.wallet.address) for node in self.nodes]
         held = [state.stake if state else None for state in states]
@@ -179,7 +179,7 @@ class Host:
         self._add_successor(factory)
         if len(self.nodes) == 1:
             return False
-        self._register()
+        self.register()
         self._start(node := self.nodes[-1])
         _log.info("The network was upgraded. It serves %s too.", node.contracts.address)
         return True

@@ -15,9 +15,10 @@ from functools import partial
 from itertools import chain
 from typing import NoReturn, TypeVarTuple
 
+from tdml.chain.confirming import send_confirmed
 from tdml.chain.connection import TransactionReceipt
 from tdml.chain.refusals import ContractError
-from tdml.chain.watch import GRACE_SECONDS, StoppedError, Watch
+from tdml.chain.watch import StoppedError, Watch
 from tdml.core import TdmlError
 from tdml.core.retry import retry
 from tdml.protocol.state import JobState, JobStatus
@@ -27,6 +28,8 @@ from tdml.services.directory import Directory
 from tdml.services.relay_frames import OwnRelay
 from tdml.wallet import Address
 from tdml_node.runtime.active_jobs import ActiveJobs
+from tdml_node.runtime.at_stake import is_at_stake
+from tdml_node.runtime.displaced_jobs import DisplacedJobs
 from tdml_node.runtime.host import Host
 from tdml_node.runtime.volunteering import volunteering_call
 from tdml_node.settings import NodeSettings
@@ -55,6 +58,7 @@ class Node(ABC):
         self.wallet, self.address, self.identity = host.wallet, host.wallet.address, host.identity
         self.contracts = contracts = host.contracts[settings.contract]
         self.watch = Watch(host.connection, contracts, settings.confirmations, self.folder.chain)
+        self.watch.waits_are_urgent = False
         buckets = BucketPolicy(settings.presigned_urls, settings.trusted_buckets)
         self.directory = Directory(
             self.wallet, lambda: self.watch.ledger.nodes, contracts.call_scope, buckets
@@ -70,6 +74,8 @@ class Node(ABC):
         self._active_jobs = ActiveJobs(self.watch.ledger, self.keeps)
         self._busy: frozenset[tuple[int, str]] = frozenset()
         self._unreadable: set[int] = set()
+        self._displaced = DisplacedJobs()
+        self._clearing: set[int] = set()
 
     @abstractmethod
     def duties(self, job: JobState) -> Iterator[Duty]:
@@ -78,6 +84,10 @@ class Node(ABC):
     @abstractmethod
     def forget(self, job: int) -> None:
         """Let go of all that the node holds of a settled job."""
+
+    def forget_displaced(self, old: JobState) -> None:
+        """A reorg has given its number to another job. It may come back under a later one."""
+        self.forget(old.id)
 
     def stored_bytes(self, job: JobState) -> int:
         return self.store.under(f"jobs/{job.id}").used_bytes()
@@ -99,6 +109,8 @@ class Node(ABC):
     def job(self, number: int) -> JobState:
         if (job := self.watch.ledger.jobs.get(number)) is None:
             raise TdmlError(f"There is no job {number} on this chain.")
+        if number in self._displaced.replaced and number not in self._clearing:
+            raise TdmlError(f"A reorg has given the number {number} to another job.")
         return job
 
     def live_jobs(self) -> list[JobState]:
@@ -119,7 +131,7 @@ class Node(ABC):
         """Make a contract call, and return once the ledger shows how it ended."""
         self.watch.wait(lambda: True)  # a node that is stopping acts on no half-done work
         try:
-            self.watch.catch_up(call(*arguments).block)
+            send_confirmed(self.watch, self.contracts.sender, partial(call, *arguments))
         except ContractError:
             self.watch.catch_up()
             raise
@@ -135,12 +147,19 @@ class Node(ABC):
     def _due(self, own: tuple[int, str] | None) -> dict[tuple[int, str], Callable[[], object]]:
         # Taken first: a duty that ends while its job is being read must not look undone and free.
         self._busy = frozenset(self._running.copy() - {own})
-        if self._active_jobs.ledger is not self.watch.ledger:
-            self._active_jobs = ActiveJobs(self.watch.ledger, self.keeps)
-        live = self.live_jobs()
+        if self._active_jobs.ledger is not (ledger := self.watch.ledger):
+            self._displaced.note_reorg(self._active_jobs.ledger, ledger)
+            self._active_jobs = ActiveJobs(ledger, self.keeps)
+        self._displaced.update(ledger)
+        replaced = self._displaced.replaced.copy()
+        live = [job for job in self.live_jobs() if job.id not in replaced]
+        if any(is_at_stake(job, self.address, ledger) for job in live):
+            self.watch.attend()
         self._seat_count = sum(bool(job.running and job.seat(self.address)) for job in live)
         due = {(job.id, name): act for job in live for name, act in self._duties(job)}
         due |= {(_NO_JOB, name): act for name, act in self._standing_duties()}
+        for old in (each for each in replaced.values() if self.idle(each.id)):
+            due[old.id, "forget the job that had its number"] = partial(self._clear_number, old)
         spent = self._active_jobs.spent
         if spent and all(name != "clean up" for _, name in self._busy):
             due[spent[0], "clean up"] = partial(self._clean_up, spent[0], spent)
@@ -148,8 +167,18 @@ class Node(ABC):
 
     def _standing_duties(self) -> Iterator[Duty]:
         listed = self.watch.ledger.nodes.get(self.address)
-        if call := volunteering_call(self.settings, self.contracts, listed):
+        if listed is None:
+            yield "register again", self._register_again
+        elif call := volunteering_call(self.settings, self.contracts, listed):
             yield "update its offer to sit on panels", partial(self.send, call)
+
+    def _register_again(self) -> None:
+        """After a reorg. The chain's nodes usually mine the old transaction again by themselves."""
+        watch = self.watch
+        watch.wait(lambda: False, watch.transaction_seconds)
+        watch.catch_up()
+        if self.address not in watch.ledger.nodes:
+            self.host.register()
 
     def _duties(self, job: JobState) -> list[Duty]:
         duties: list[Duty] = []
@@ -169,28 +198,39 @@ class Node(ABC):
         """Anyone may move a job on after a deadline. Those with money in it do."""
         now, own = self.watch.now(), job.validator == self.address
         holds = self.address in (job.terms.validator, job.terms.standby)
+        latency = self.watch.transaction_seconds
+        bystander_seconds = _BYSTANDER_SECONDS + latency
         for appeal in job.open_appeals:
             eager = own or appeal.appellant == self.address
-            if (eager or holds) and now > appeal.deadline + (1 if eager else _BYSTANDER_SECONDS):
+            if (eager or holds) and now > appeal.deadline + (1 if eager else bystander_seconds):
                 resolve = partial(self.send, self.contracts.resolve, job.id, appeal.id)
                 yield f"resolve appeal {appeal.id}", resolve
         for work in job.open_late:
             left_behind = not (job.current and job.current.opened == work.opened)
-            due = work.judge_deadline + (1 if own else _BYSTANDER_SECONDS)
+            due = work.judge_deadline + (1 if own else bystander_seconds)
             if left_behind and (own or work.seat(self.address)) and self.watch.passed(due):
                 drop = partial(self.send, self.contracts.drop_late, job.id, work.pipelines[0].index)
                 yield f"drop the late work of pipeline {work.pipelines[0].index}", drop
-        if now <= job.deadline + (1 if own else _BYSTANDER_SECONDS):
+        if now <= job.deadline + (1 if own else bystander_seconds):
             return
         if holds or job.seat(self.address) or self.address in job.earned:
             # From version 2 on, winding up forfeits the validators' fees, so they are the last.
             last = holds and job.contracts_version > 1
-            due = job.wind_up_deadline + (_LAST_SECONDS if last else _BYSTANDER_SECONDS)
+            due = job.wind_up_deadline + (
+                _LAST_SECONDS + 2 * latency if last else bystander_seconds
+            )
             # After an outage the validator grants one grace, and must then have time to act.
-            if job.running and self.watch.passed(due, 2 * GRACE_SECONDS):
+            if job.running and self.watch.passed(due, 2 * self.watch.grace_seconds):
                 yield "wind up", partial(self.send, self.contracts.wind_up, job.id)
             elif job.status is JobStatus.ENDED and not job.open_appeals:
                 yield "settle", partial(self.send, self.contracts.settle, job.id)
+
+    def _clear_number(self, old: JobState) -> None:
+        self._clearing.add(old.id)
+        self.forget_displaced(old)
+        self._unreadable.discard(old.id)
+        del self._displaced.replaced[old.id]
+        self._clearing.discard(old.id)
 
     def _clean_up(self, job: int, spent: deque[int]) -> None:
         self.forget(job)

@@ -51,7 +51,7 @@ class NodeTerms:
             node.address,
             node.settings,
             node.watch.ledger.nodes,
-            Floors.of(node.contracts),
+            Floors.of(node.contracts, node.settings.confirmations),
             cache(node.contracts.connection.gas_price),
             node.host.privacy.offer,
             partial(why_no_room, node),

@@ -4,9 +4,11 @@ import logging
 from collections.abc import Sequence
 from contextlib import closing
 from fractions import Fraction
+from functools import partial
 
 from msgspec.structs import replace
 
+from tdml.chain.confirming import send_confirmed
 from tdml.chain.contracts import Contracts
 from tdml.chain.dev import dev_wallet, fund, has_play_money
 from tdml.chain.sender import InsufficientFundsError, Sender
@@ -62,12 +64,13 @@ def register(
         if has_play_money(connection):
             fund(connection, address, (0 if contracts.token else top_up) + 100 * ETHER)
         check_funds(contracts, address, top_up)
-        watch.catch_up(contracts.register(settings.role, listing, top_up).block)
+        enter = partial(contracts.register, settings.role, listing, top_up)
+        send_confirmed(watch, contracts.sender, enter)
         _log.info("Registered %s as a %s.", address, settings.role)
     if settings.role is Role.VALIDATOR and not watch.ledger.nodes[address].admitted:
         _seek_admission(contracts, watch, address)
     if call := volunteering_call(settings, contracts, watch.ledger.nodes[address]):
-        watch.catch_up(call().block)
+        send_confirmed(watch, contracts.sender, call)
 
 
 def _seek_admission(contracts: Contracts, watch: Watch, address: Address) -> None:
@@ -81,7 +84,7 @@ def _seek_admission(contracts: Contracts, watch: Watch, address: Address) -> Non
         )
     elif has_play_money(connection) and contracts.read("owner") == owner.address:
         as_owner = Contracts(connection, contracts.address, Sender(connection, owner))
-        watch.catch_up(as_owner.admit(address).block)
+        send_confirmed(watch, as_owner.sender, partial(as_owner.admit, address))
     else:
         _log.warning("No job can name %s until the network's owner admits it.", address)
 

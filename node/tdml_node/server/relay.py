@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 from tdml.crypto.encryption import encrypted_size
 from tdml.modes.placement import Placement
-from tdml.protocol.state import AttemptState, JobState, Seat
+from tdml.protocol.state import AttemptState, JobState, Seat, Stamp
 from tdml.protocol.terms import Role
 from tdml.rpc import Duplex
 from tdml.rpc.errors import RefusedError
@@ -32,6 +32,7 @@ class Relay:
         self._quotas = Quota(MEMORY_BYTES), Quota(node.settings.disk_bytes)
         self._lock = threading.Lock()
         self._mailboxes: dict[messages.AttemptId, Mailboxes] = {}
+        self._opened: dict[messages.AttemptId, Stamp] = {}
         self._heartbeats: dict[messages.AttemptId, dict[Address, float]] = {}
 
     def serve(self, caller: Address, request: StreamRequest, duplex: Duplex[Frame, Frame]) -> None:
@@ -62,12 +63,15 @@ class Relay:
         remote = self._node.remote(job)
         placement, limit_bytes = remote.mode.placement, remote.blob_limit_bytes
         with self._lock:
+            if self._opened.get(wanted, attempt.opened) != attempt.opened:
+                self._drop(wanted)  # A reorg has opened it anew, perhaps with other seats.
             if wanted not in self._mailboxes:
                 folder = self._store.under(f"{wanted.job}/{wanted.round}-{wanted.attempt}")
                 routes = routes_between(_group_of(seat, attempt, placement), own.address)
                 self._mailboxes[wanted] = self.mailboxes_type(
                     routes, folder, *self._quotas, encrypted_size(limit_bytes)
                 )
+                self._opened[wanted] = attempt.opened
             return placement.rank(seat), self._mailboxes[wanted]
 
     def has_stale(self, job: JobState) -> bool:
@@ -75,15 +79,19 @@ class Relay:
 
     def sweep(self, job: int) -> None:
         for attempt in self._stale(self._node.job(job)):
-            self._heartbeats.pop(attempt, None)
             with self._lock:
-                mailboxes = self._mailboxes.pop(attempt, None)
-            if mailboxes:
-                mailboxes.close()
+                self._drop(attempt)
 
     def forget(self, job: int) -> None:
         self.sweep(job)
         self._store.delete_prefix(str(job))
+
+    def _drop(self, attempt: messages.AttemptId) -> None:
+        """With the lock held, since the same attempt may get its folder again."""
+        self._heartbeats.pop(attempt, None)
+        self._opened.pop(attempt, None)
+        if mailboxes := self._mailboxes.pop(attempt, None):
+            mailboxes.close()
 
     def _stale(self, job: JobState) -> list[messages.AttemptId]:
         attempt = job.attempt_of(self._node.address)

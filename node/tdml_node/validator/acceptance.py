@@ -38,7 +38,7 @@ def consider(service: ValidatorService, job: int) -> None:
 
     def check() -> None:
         posted = node.job(job)
-        margin = margin_seconds(posted, posted.terms.hire_timeout, node.contracts.min_timeout)
+        margin = margin_seconds(posted, posted.terms.hire_timeout, node.contracts.safe_timeout)
         retry(
             partial(_check, service, posted),
             on=PASSING_ERRORS,  # the standby copies the job from a validator that may restart
@@ -79,7 +79,7 @@ def _check(service: ValidatorService, job: JobState) -> None:
     _refuse_if(NodeTerms.of(node).why_refuse(job) or why_unable(service, job))
     if (notice.stages or 1) > job.terms.max_trainers:
         raise FormatError("The job has more stages than its terms have seats for.")
-    service.job_store.adopt(job)
+    service.job_store.adopt(job, node.watch.ledger.jobs)
     held = service.job_store.job(job)
     mirror = UploadMirror(node, job, held) if node.address == job.standby else None
     spec, vaults = (mirror or held).spec, held.vaults

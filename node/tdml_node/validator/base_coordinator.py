@@ -114,7 +114,7 @@ class Coordinator(ABC):
             raise LostBlobError(reason)
 
     def _margin_seconds(self, timeout: int) -> float:
-        return margin_seconds(self.job, timeout, self._contracts.min_timeout)
+        return margin_seconds(self.job, timeout, self._contracts.safe_timeout)
 
     def _await_change(self, look: Callable[[], object], seen: object, until: float) -> None:
         self._watch.wait(lambda: look() != seen, until=until)

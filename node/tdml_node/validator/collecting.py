@@ -3,7 +3,6 @@
 import math
 from functools import partial
 
-from tdml.chain.watch import GRACE_SECONDS
 from tdml.judging.judge import Judge
 from tdml.protocol.state import AttemptState, EndReason
 from tdml_node.runtime.node import Node
@@ -61,7 +60,7 @@ def collect(
             deadline = min(deadline, halfway)
         if repair.fatal:
             raise LostBlobError(repair.fatal)
-        if watch.passed(deadline, GRACE_SECONDS if pressed else window):
+        if watch.passed(deadline, None if pressed else window):
             if repair.restoring:
                 raise LostBlobError(_STILL_RESTORING)
             if attempt.sealed:

@@ -60,7 +60,7 @@ class JobCoordinator(Coordinator):
     def work_duties(self, job: JobState) -> Iterator[Duty]:
         # Only where sound work wins its wage back on appeal, since the delay may be this node's.
         can_appeal = job.terms.has_panel and promises_replay(job)
-        now, floor = self._watch.now(), self._contracts.min_timeout
+        now, floor = self._watch.now(), self._contracts.safe_timeout
         if can_appeal and self._judging and is_last_call(job, now, floor):
             yield "close it unfinished", partial(self.close_unfinished, *self._judging)
         if not job.finishing:

@@ -75,6 +75,11 @@ class Validator(Node):
             self._stand_down(self.job(job))
             self.job_store.discard(self.job(job))
 
+    def forget_displaced(self, old: JobState) -> None:
+        """Its upload stays, since that is filed by client and spec."""
+        self._standbys.pop(old.id, None)
+        self._stand_down(old)
+
     def _standby_duties(self, job: JobState) -> Iterator[Duty]:
         if standby := self._standbys.get(job.id):
             yield from standby.duties(job)

@@ -21,9 +21,9 @@ _log = logging.getLogger(__name__)
 
 
 def margin_seconds(job: JobState, timeout: int, floor: int) -> float:
-    """What is kept in hand for a call to be mined. `floor` is the deployment's least timeout."""
+    """What is kept in hand for a call to be mined. `floor` is the least safe timeout."""
     if job.contracts_version == 1:
-        return min(LEAST_MARGIN_SECONDS, timeout / 4)
+        return min(max(LEAST_MARGIN_SECONDS, floor / 2), timeout / 4)
     return min(timeout / 2, max(LEAST_MARGIN_SECONDS, floor / 2, timeout / 20))
 
 
@@ -87,7 +87,7 @@ class DeadlineKeeper:
             return
         node, watch = self._node, self._node.watch
         timeout = job.terms.judge_timeout if job.current else job.terms.hire_timeout
-        margin = margin_seconds(job, timeout, node.contracts.min_timeout)
+        margin = margin_seconds(job, timeout, node.contracts.safe_timeout)
         if watch.now() < job.deadline - margin:
             return
         if job.status is JobStatus.TRAINING:

@@ -160,17 +160,21 @@ class JobStore:
         self._touched[name] = time.monotonic()
         return self._load(name)
 
-    def adopt(self, job: JobState) -> None:
-        """Keep a job's blobs from now on. One upload serves one job."""
+    def adopt(self, job: JobState, jobs: Mapping[int, JobState]) -> None:
+        """Keep a job's blobs from now on. One upload serves one of the chain's `jobs`.
+
+        A reorg may have changed that job's number.
+        """
         name = _name(job.client, job.terms.spec)
         with self._lock:
             if name in self._deleting:
                 raise RefusedError("Its upload has expired. Submit it afresh.")
             store = self.job(job).store
-            if (first := read_record(store, "job", int)) is None:
+            if (number := read_record(store, "job", int)) != job.id:
+                first = jobs.get(number or 0)
+                if first and _name(first.client, first.terms.spec) == name:
+                    raise RefusedError(f"Its blobs belong to job {number}. Submit it afresh.")
                 write_record(store, "job", job.id)
-            elif first != job.id:
-                raise RefusedError(f"Its blobs belong to job {first}. Submit it afresh.")
             self._save({key: each for key, each in self._open.items() if key != name})
 
     def job(self, job: JobState) -> StoredJob:

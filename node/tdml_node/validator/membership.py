@@ -78,7 +78,8 @@ class Membership:
             waited = self._waited(pipeline, bool(awaited))
             dismissal = self._dismissal(job, pipeline)
             probe_seconds = job.terms.round_timeout * max(1, self._probe_rounds)
-            limit_seconds = min(max(probe_seconds, 30), job.terms.hire_timeout / 2)
+            turns_seconds = (TURNS + 1) * hiring.turn_seconds  # which a server may wait out
+            limit_seconds = min(max(probe_seconds, turns_seconds, 30), job.terms.hire_timeout / 2)
             late = [each for each in awaited if each not in self._reports.now.probing]
             if late and min(waited, node.watch.steady_seconds) > limit_seconds:
                 dismissal = late, f"Kept the job waiting: {why}"

@@ -54,7 +54,8 @@ class PanelMember:
             elif len(appeal.ballots) == len(appeal.panel) or now > appeal.ballot_deadline + 1:
                 yield f"reveal the vote on appeal {appeal.id}", partial(self._reveal, job, appeal)
         for appeal in job.open_appeals:
-            if now > appeal.deadline + _BYSTANDER_SECONDS and self._gains_by_resolving(job, appeal):
+            overdue = now > appeal.deadline + _BYSTANDER_SECONDS + node.watch.transaction_seconds
+            if overdue and self._gains_by_resolving(job, appeal):
                 resolve = partial(node.send, node.contracts.resolve, job.id, appeal.id)
                 yield f"resolve appeal {appeal.id}", resolve
 

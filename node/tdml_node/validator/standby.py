@@ -6,7 +6,7 @@ from contextlib import suppress
 from functools import partial
 from itertools import chain
 
-from tdml.chain.watch import GRACE_SECONDS, StoppedError
+from tdml.chain.watch import StoppedError
 from tdml.core import Digest, FormatError, MissingBlobError, StorageError, TdmlError
 from tdml.protocol.state import AttemptState, JobState, JobStatus
 from tdml.rpc.errors import PASSING_ERRORS, RefusedError
@@ -22,7 +22,7 @@ from tdml_node.validator.service import ValidatorService
 _POLL_TIMEOUT_SECONDS = 5 * messages.POLL_SECONDS
 _MAX_SILENCE_SECONDS = 60.0
 _RETRY_SECONDS, _SLOW_RETRY_SECONDS = 1.0, 30.0
-_GRACE_SECONDS = 1.5 * GRACE_SECONDS
+_GRACES = 1.5
 """After an outage of the chain: more than the validator takes, less than those who wind up."""
 
 _log = logging.getLogger(__name__)
@@ -174,7 +174,7 @@ class Standby:
         """A validator that is back can still answer a query, and is left the time to."""
         if job.audits_pending:  # whoever runs the job pays for them, or vouches for them unseen
             return False
-        passed = partial(self._watch.passed, grace_seconds=_GRACE_SECONDS)
+        passed = partial(self._watch.passed, grace_seconds=_GRACES * self._watch.grace_seconds)
         unanswered = job.query_deadline and self._silent_since and passed(job.query_deadline + 1)
         return self._stands_by(job) and bool(unanswered or passed(job.deadline + 1))
 

@@ -12,6 +12,7 @@ from tdml.chain.abi import NOBODY, Function
 from tdml.chain.connection import ChainError, Connection, RevertError, TransactionReceipt
 from tdml.chain.deployment import Deployment, deployment_at
 from tdml.chain.dev import has_play_money
+from tdml.chain.pacing import transaction_seconds
 from tdml.chain.sender import Sender
 from tdml.chain.v1.events import JobPosted
 from tdml.core import Digest
@@ -88,6 +89,15 @@ class Contracts:
     def has_play_money(self) -> bool:
         return has_play_money(self.connection)
 
+    def transaction_seconds(self, confirmations: int | None = None) -> float:
+        """Until a call is acted on, both by the chain's default confirmations and by these."""
+        return max(transaction_seconds(self.connection, each) for each in (None, confirmations))
+
+    @property
+    def safe_timeout(self) -> int:
+        """`min_timeout`, unless the chain needs more: time to notice, to be outbid and to land."""
+        return max(self.min_timeout, math.ceil(3 * self.transaction_seconds()))
+
     @property
     def call_scope(self) -> str:
         """What calls between nodes name this deployment by. Version 1's nodes name none."""
@@ -132,8 +142,11 @@ class Contracts:
     ) -> tuple[int, TransactionReceipt]:
         """Returns the job's id as well."""
         receipt = self._post(terms, budget, notice)
+        return self.job_posted_in(receipt), receipt
+
+    def job_posted_in(self, receipt: TransactionReceipt) -> int:
         events = map(self.deployment.decode_event, receipt.logs)
-        return next(event.job for event in events if isinstance(event, JobPosted)), receipt
+        return next(event.job for event in events if isinstance(event, JobPosted))
 
     def accept(self, job: int) -> TransactionReceipt:
         return self._send("accept", job)

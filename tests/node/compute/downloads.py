@@ -66,7 +66,9 @@ class Site(ExitStack):
 
         held = SimpleNamespace(spec=spec, mode=mode_of(spec), vaults=self.vaults)
         held.is_enrolled = lambda job, seat: True
-        watch = SimpleNamespace(ledger=SimpleNamespace(jobs=self.jobs), notify=list, catch_up=list)
+        watch = SimpleNamespace(
+            ledger=SimpleNamespace(jobs=self.jobs), notify=list, catch_up=list, refresh=list
+        )
         self.identity = Identity(wallet)
         node = SimpleNamespace(
             address=wallet.address,

@@ -7,6 +7,7 @@ import pytest
 
 from tdml.core import TdmlError
 from tdml.protocol.state import JobState, JobStatus, PipelineState, Stamp
+from tdml_node.runtime.displaced_jobs import DisplacedJobs
 from tdml_node.runtime.node import Node
 from tests.contracts.world import make_terms
 
@@ -23,6 +24,7 @@ class Bare(Node):
                 return predicate()
 
         self.watch = SimpleNamespace(wait=wait, notify=self.ended.release, ledger=None)
+        self.address, self._displaced = "us", DisplacedJobs()
         self._active_jobs = SimpleNamespace(ledger=None, spent=[], live=lambda: [JOB])
 
     def _standing_duties(self):
@@ -39,6 +41,11 @@ class Bare(Node):
 
 
 JOB = SimpleNamespace(id=1, running=False)
+
+
+@pytest.fixture(autouse=True)
+def nothing_at_stake(monkeypatch):
+    monkeypatch.setattr("tdml_node.runtime.node.is_at_stake", lambda *_: False)
 
 
 @pytest.mark.parametrize("afterwards", ["another", "none"])
@@ -62,17 +69,19 @@ def test_a_failed_duty_is_read_afresh_before_each_try(afterwards, caplog):
 
 
 @pytest.mark.parametrize(
-    ("who", "version", "standby", "after_seconds"),
+    ("who", "version", "standby", "latency", "after_seconds"),
     [
-        ("seat", 2, None, 5),
-        ("seat", 2, "standby", 405),
-        ("standby", 2, "standby", 430),
-        ("validator", 2, None, 30),
-        ("validator", 1, None, 5),
+        ("seat", 2, None, 0, 5),
+        ("seat", 2, "standby", 0, 405),
+        ("standby", 2, "standby", 0, 430),
+        ("validator", 2, None, 0, 30),
+        ("validator", 1, None, 0, 5),
+        ("seat", 2, None, 60, 65),
+        ("validator", 2, None, 60, 150),
     ],
 )
 def test_a_job_is_wound_up_only_after_its_standby_has_had_its_time(
-    who, version, standby, after_seconds
+    who, version, standby, latency, after_seconds
 ):
     terms = make_terms(validator="validator", standby=standby, challenge_timeout=400)
     at, seats = Stamp(1, 0, ""), (PipelineState(0, server="seat"),)
@@ -85,7 +94,12 @@ def test_a_job_is_wound_up_only_after_its_standby_has_had_its_time(
     node.address, node.contracts = who, SimpleNamespace(wind_up=None)
 
     def due(now):
-        node.watch = SimpleNamespace(now=lambda: now, passed=lambda deadline, _: now >= deadline)
+        node.watch = SimpleNamespace(
+            now=lambda: now,
+            passed=lambda deadline, _: now >= deadline,
+            transaction_seconds=latency,
+            grace_seconds=5,
+        )
         return [name for name, _ in node._overdue(job)]
 
     assert (due(999 + after_seconds), due(1001 + after_seconds)) == ([], ["wind up"])

@@ -22,6 +22,8 @@ from tests.serving.histories import SERVICE
 def test_a_server_relays_only_for_its_own_replica(monkeypatch, caller, number, changes, why):
     monkeypatch.setattr(service_seats, "service_of", bool)
     ledger = SimpleNamespace(jobs={1: replace(SERVICE, **changes)})
-    node = SimpleNamespace(address="server", watch=SimpleNamespace(ledger=ledger, catch_up=list))
+    node = SimpleNamespace(
+        address="server", watch=SimpleNamespace(ledger=ledger, catch_up=list, refresh=list)
+    )
     with pytest.raises(RefusedError, match=why):
         service_seats.ServiceSeats(node).serve(caller, JobId(number), None)

@@ -31,7 +31,7 @@ def calls_of(job, now):
     node = SimpleNamespace(
         address=job.validator,
         job=lambda _: job,
-        contracts=SimpleNamespace(min_timeout=1, **calls),
+        contracts=SimpleNamespace(safe_timeout=1, **calls),
         send=lambda call, *_: sent.append(call),
         watch=SimpleNamespace(
             now=lambda: now, passed=lambda due: now >= due, wait=lambda *_: None, notify=list

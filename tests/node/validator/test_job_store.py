@@ -60,7 +60,7 @@ def test_a_slow_deletion_holds_up_no_other_job(store, monkeypatch):
         jobs.append(
             job_for(None, [PipelineState(0)], [], id=number, terms=terms_for(spec=made.spec))
         )
-        held.adopt(jobs[-1])
+        held.adopt(jobs[-1], {})
     delete = FolderStore.delete_prefix
 
     def slowly(self, prefix):
@@ -92,10 +92,14 @@ def test_the_end_of_a_second_job_with_the_same_spec_leaves_the_first_alone(store
         job_for(None, [PipelineState(0)], [], id=number, terms=terms_for(spec=made.spec))
         for number in (1, 2)
     )
-    held.adopt(first)
+    held.adopt(first, {1: first})
     in_use = held.job(first)
     with pytest.raises(RefusedError, match="belong to job 1"):
-        held.adopt(second)
+        held.adopt(second, {1: first, 2: second})
     held.release(second)
     held.discard(second)
     assert held.job(first) is in_use  # or its coordinator would miss every later enrolment
+    another = job_for(None, [PipelineState(0)], [], id=1)
+    held.adopt(second, {1: another, 2: second})  # a reorg has made the first job the second
+    held.discard(first)
+    assert held.job(second) is in_use

@@ -46,7 +46,7 @@ def held_by_two(*history, **changes):
 
 
 class Clock:
-    steady_seconds = DAY
+    steady_seconds, grace_seconds = DAY, 5
 
     def __init__(self, time):
         self.time = time
@@ -84,7 +84,7 @@ def coordinator_of(job, now, profile=PROFILE):
     node = SimpleNamespace(
         address=job.validator,
         job=lambda _: job,
-        contracts=SimpleNamespace(min_timeout=1, **calls),
+        contracts=SimpleNamespace(safe_timeout=1, **calls),
         send=lambda call, *_: sent.append(call),
         watch=Clock(now),
         identity=SimpleNamespace(storage_key=lambda _: bytes(32)),

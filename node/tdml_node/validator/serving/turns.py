@@ -132,5 +132,5 @@ class WindowTurns:
     def _is_last_call(self, job: JobState) -> bool:
         """It comes before the deadline would be extended, or the job be given up."""
         timeout = job.terms.judge_timeout if job.current else job.terms.hire_timeout
-        margin = margin_seconds(job, timeout, self._node.contracts.min_timeout)
+        margin = margin_seconds(job, timeout, self._node.contracts.safe_timeout)
         return self._watch.passed(job.deadline - 2 * margin)

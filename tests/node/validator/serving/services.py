@@ -104,6 +104,8 @@ class Watch:
     def catch_up(self):
         pass
 
+    refresh = catch_up
+
 
 class Audits(ServiceAudits):
     """The test says whose samples wait, and whose answer was wrong."""
@@ -240,7 +242,7 @@ class Service:
         keys = JobVaults.create(self._store, 0).encrypt(IDENTITY.sealing_key, job.terms.spec)
         store = JobStore(self._store, IDENTITY, 2**30)
         store.receive(job.client, JobOffer(job.terms.spec, keys, 2**20))
-        store.adopt(job)
+        store.adopt(job, {})
         vaults = store.job(job).vaults
         vaults[SPEC].put(encode(prepared.spec))
         for digest in (job.model, *Snapshot.read(job.model, blobs[MODELS]).digests):

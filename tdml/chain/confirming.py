@@ -1,0 +1,57 @@
+"""Seeing a mined transaction through to its confirmations, whatever reorgs come meanwhile."""
+
+import logging
+from collections.abc import Callable
+
+from tdml.chain.connection import Connection, TransactionReceipt, expecting_answers
+from tdml.chain.errors import UnreachableError
+from tdml.chain.sender import Sender
+from tdml.chain.watch import Watch
+from tdml.core.retry import retry
+
+_OUTAGE_SECONDS = 300.0
+
+_log = logging.getLogger(__name__)
+
+
+def send_confirmed(
+    watch: Watch, sender: Sender | None, send: Callable[[], TransactionReceipt]
+) -> TransactionReceipt:
+    """Return once the ledger shows the call. Its logs may differ from those of the first receipt.
+
+    It is called anew only if another transaction has taken its nonce, so it lands once.
+    """
+    while (receipt := await_confirmations(watch, sender, send())) is None:
+        pass
+    return receipt
+
+
+def await_confirmations(
+    watch: Watch, sender: Sender | None, receipt: TransactionReceipt
+) -> TransactionReceipt | None:
+    """The receipt that stands, or None if the transaction is lost for good."""
+    while True:
+        watch.catch_up(receipt.block)
+        if sender is None or sender.connection.is_dev_chain:  # which has no reorgs
+            return receipt
+        if (present := _present_receipt(sender, receipt)) is None or present == receipt:
+            return present
+        receipt = present
+
+
+def _present_receipt(sender: Sender, old: TransactionReceipt) -> TransactionReceipt | None:
+    def find() -> TransactionReceipt | None:
+        if _stands(sender.connection, old):
+            return old
+        _log.warning("Transaction %s has lost its block. Sending it again.", old.transaction)
+        return sender.resend(old.transaction)
+
+    return retry(find, on=UnreachableError, seconds=_OUTAGE_SECONDS, max_pause_seconds=2.0)
+
+
+@expecting_answers()
+def _stands(connection: Connection, receipt: TransactionReceipt) -> bool:
+    mined = connection.request("eth_getTransactionReceipt", [receipt.transaction])
+    if not (mined and mined.get("blockNumber") and int(mined["status"], 16)):
+        return False
+    return connection.parse_receipt(mined) == receipt
