@@ -8,15 +8,18 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from datetime import timedelta
 from functools import cache
-from typing import TYPE_CHECKING, Self
+from typing import TYPE_CHECKING, Any, Self
 
 from tdml.core import Bytes, MissingBlobError, StorageError, TdmlError
 from tdml.core.streams import PIECE_BYTES, split
 from tdml.storage.presigning import sign_put
+from tdml.storage.regions import region_named_by
 from tdml.storage.store import Name, Store, checked_name, missing
 
 if TYPE_CHECKING:
     import obstore.store
+
+_FIRST_PAUSE_SECONDS, _RETRY_SECONDS = 0.2, 30.0
 
 
 @dataclass(frozen=True)
@@ -142,9 +145,12 @@ class S3Store:
         except (BaseError, OSError, ValueError) as error:
             if wanted and isinstance(error, FileNotFoundError):
                 raise missing(wanted) from None
+            if re.search("redirect|region|400 Bad Request", str(error), re.IGNORECASE):
+                _connect.cache_clear()  # The server may have been down when it was asked.
             raise StorageError(
                 f"Cannot use {self.url}: {str(error).partition(chr(10))[0][:300]}. Check that the "
-                "bucket exists and has room, and check AWS_ENDPOINT_URL and the credentials."
+                "bucket exists and has room, and check AWS_REGION, AWS_ENDPOINT_URL and the "
+                "credentials."
             ) from None
 
 
@@ -175,10 +181,17 @@ def _check_s3_setup() -> frozenset[tuple[str, str]]:
 
 @cache
 def _connect(bucket: str, settings: frozenset[tuple[str, str]]) -> "obstore.store.S3Store":
-    """One pool of connections for all the stores in a bucket."""
+    """One pool of connections for all the stores in a bucket, in the region that it is in."""
+    import obstore
+
+    guess = _open(bucket, dict(settings))
+    region = region_named_by(obstore.sign(guess, "HEAD", "region", timedelta(minutes=1)))
+    return _open(bucket, dict(settings), region=region) if region else guess
+
+
+def _open(bucket: str, variables: dict[str, str], **config: Any) -> "obstore.store.S3Store":
     import obstore.store
 
-    variables = dict(settings)
     endpoint = variables.get("AWS_ENDPOINT_URL") or variables.get("AWS_ENDPOINT", "")
     return obstore.store.S3Store(
         bucket,
@@ -188,5 +201,15 @@ def _connect(bucket: str, settings: frozenset[tuple[str, str]]) -> "obstore.stor
             "timeout": timedelta(days=1),
             "read_timeout": timedelta(minutes=2),
         },
-        retry_config={"max_retries": 5},
+        # S3 answers SlowDown for as long as it takes to spread a busy prefix.
+        retry_config={
+            "max_retries": 20,
+            "retry_timeout": timedelta(seconds=_RETRY_SECONDS),
+            "backoff": {
+                "init_backoff": timedelta(seconds=_FIRST_PAUSE_SECONDS),
+                "max_backoff": timedelta(seconds=10),
+                "base": 3,
+            },
+        },
+        **config,
     )
