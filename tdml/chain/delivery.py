@@ -64,7 +64,7 @@ class Delivery:
         """`connection.switches`, while the node in use is known to hold the last offer."""
         self._offered = self._answered = time.monotonic()
         self._found_in = 0
-        self._why_slow = ""
+        self._why_slow, self._at_ceiling = "", False
 
     @expecting_answers()
     def see_through(
@@ -133,21 +133,28 @@ class Delivery:
             self._connection.request("eth_sendRawTransaction", [raw])
         except RpcRefusedError as error:
             # The refusal may be of a repeat, whose first copy was taken.
-            if _CONTESTED.search(error.reason) or self._is_known():
+            if _CONTESTED.search(error.reason):
                 return
-            if self._count("latest") > pending.nonce:
+            if self._may_be_held() or self._count("latest") > pending.nonce:
+                self._why_slow = str(error)
                 return
             if NO_FUNDS.search(error.reason):
                 gas_wei = pending.gas * pending.offers[-1].cap_wei
                 raise cannot_pay(self._connection, pending.address, pending.call, gas_wei) from None
             raise NotSentError(str(error), error.reason) from None
 
-    def _is_known(self) -> bool:
-        """Any node that it may have reached is asked, since one that is down may yet pass it on."""
-        connection = self._connection
-        alone = len(connection.endpoints) == 1 or connection.switches == self._first_switches
-        asks = [connection.request] if alone else [each.request for each in connection.endpoints]
-        return any(ask("eth_getTransactionByHash", [each]) for ask in asks for each in self.hashes)
+    def _may_be_held(self) -> bool:
+        """By any node that it may have reached. One that is down may yet pass it on."""
+        connection, method = self._connection, "eth_getTransactionByHash"
+        if any(connection.request(method, [each]) for each in self.hashes):
+            return True
+        if connection.switches == self._first_switches:
+            return False
+        others = [each for each in connection.endpoints if each is not connection.endpoint]
+        try:
+            return any(other.request(method, [each]) for other in others for each in self.hashes)
+        except ChainError:
+            return True
 
     def _bump_seconds(self) -> float:
         return min(max(3 * block_time(self._connection).seconds, 10.0), 40.0)
@@ -157,8 +164,9 @@ class Delivery:
         head = connection.request("eth_getBlockByNumber", ["latest", False])
         market = Market.of(connection, head, suggested_tip(connection))
         held = market.base_wei + market.tip_wei > ceiling_wei
-        if held and not self._why_slow:
+        if held and not self._at_ceiling:
             _log.warning("%s", why_held(market, ceiling_wei))
+        self._at_ceiling = held
         self._why_slow = why_held(market, ceiling_wei) if held else ""
         self._offered = time.monotonic()
         if dearer := next_offer(self.pending.offers, market, ceiling_wei):
