@@ -1,6 +1,7 @@
 """Keeps the index and the read model in step with the chain."""
 
 import logging
+import math
 import time
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
@@ -14,6 +15,7 @@ from tdml.chain.dev import has_play_money
 from tdml.chain.follower import Batch, Cursor, Follower
 from tdml.chain.history import History
 from tdml.chain.known_deployments import known_deployments, with_successor
+from tdml.chain.provider import waiting_out_rate_limits
 from tdml.chain.sync import ChainSync
 from tdml.chain.trail import Trail
 from tdml.chain.upgrades import VERSION_1_RISKS
@@ -52,10 +54,12 @@ class Indexer(ChainSync):
 
     def start(self) -> None:
         """Load the index, then follow the chain. With no chain, an index on disk still serves."""
+        indexed = self.store.origin is not None and self.store.origin.contract == self.contract
         try:
-            self._follower = self._follow()
+            with waiting_out_rate_limits(0 if indexed else math.inf):
+                self._follower = self._follow()
         except UnreachableError as error:
-            if self.store.origin is None or self.store.origin.contract != self.contract:
+            if not indexed:
                 raise
             self._report(error)
             self.reload()

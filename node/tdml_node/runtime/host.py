@@ -47,7 +47,7 @@ class Host:
         self.settings, self.forks = settings, forks
         self.folder = NodeFolder(settings.home)
         self.folder.claim(settings.role)
-        self.connection = Connection(settings.rpc_url)
+        self.connection = Connection(settings.rpc_url, max_fee_wei=settings.max_fee_wei)
         self.wallet = self.folder.wallet(settings.password, light=settings.password == DEV_PASSWORD)
         refuse_dev_key(self.wallet, self.connection)
         self._play_money = has_play_money(self.connection)

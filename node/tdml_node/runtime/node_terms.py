@@ -70,8 +70,8 @@ class NodeTerms:
     def _why_gas_too_dear(self) -> str | None:
         if _GAS_HEADROOM * self.gas_price() > self.max_fee_wei:
             return (
-                f"gas costs over half of its --max-fee of {format_wei(self.max_fee_wei)}, so a rise "
-                "could make it miss a deadline"
+                f"gas costs over half of its --max-fee of {format_wei(self.max_fee_wei)}, so a "
+                "rise could make it miss a deadline"
             )
         return None
 
