@@ -30,6 +30,8 @@ class Client:
 
     `rpc_url` may be a list of URLs of one chain, which stand in for each other in that order.
     `max_fee` is the most that a unit of gas may cost, such as "50 gwei"; by default 500 gwei.
+    `confirmations` is how many blocks must follow an event before it counts. By default that is 0
+    with play money, and otherwise 2, or six seconds' worth if that is more.
     """
 
     def __init__(
@@ -40,8 +42,11 @@ class Client:
         *,
         password: str | None = None,
         max_fee: int | str | None = None,
+        confirmations: int | None = None,
     ) -> None:
-        self._session = Session(rpc_url, contract, account, password, max_fee=max_fee)
+        self._session = Session(
+            rpc_url, contract, account, password, max_fee=max_fee, confirmations=confirmations
+        )
         self._deployments = Deployments(self._session)
         self.address = self._session.address
         self._submitted = WeakValueDictionary[int, Run]()

@@ -27,6 +27,9 @@ class Deployments:
 
     def holding(self, number: int) -> tuple[Session, JobState]:
         sessions = {each.contracts.address: each for each in self._current()}
+        for session in sessions.values():  # whoever posted it may have waited for fewer blocks
+            if not any(number in each.watch.ledger.jobs for each in sessions.values()):
+                session.watch.catch_up()
         ledgers = {address: each.watch.ledger for address, each in sessions.items()}
         address, job = find_job(number, ledgers, self._given.contracts.address, self._given.address)
         return sessions[address], job
@@ -58,11 +61,11 @@ class Deployments:
                 stack.callback(session.close)
 
     def _current(self) -> list[Session]:
-        """Oldest first, and each at the chain's head. An upgrade may have come since the last."""
+        """Oldest first, and each up to date. An upgrade may have come since the last."""
         given = self._given
         with self._lock:
             for session in self._sessions:
-                session.watch.catch_up()
+                session.watch.refresh()
             if len(self._sessions) == 1 and (
                 given.contracts.previous or possible_announcements(given.watch.ledger)
             ):

@@ -111,7 +111,7 @@ class Run:
 
         It returns at once. On version 2 of the contracts a round that is open is finished first.
         """
-        self._session.watch.catch_up()
+        self._session.watch.refresh()
         try:
             if self._job.running and not (self._job.stopping and self._is_own):
                 self._waiter.send(self._session.contracts.cancel)
@@ -128,7 +128,7 @@ class Run:
         (the validator did not show the evidence) or `dismissed` (the panel cannot tell).
         `attempt` is by default the round's latest or, with `seat`, the latest that paid it.
         """
-        self._session.watch.catch_up()
+        self._session.watch.refresh()
         subject = parse_address(seat) if seat else None
         if subject:
             self._refuse_service("no work that a panel could replay for its owner")
@@ -339,7 +339,7 @@ class Run:
         from tdml_client.following.fetching import write_folder
 
         self._refuse_service("no model or receipt to fetch and verify")
-        self._session.watch.catch_up()
+        self._session.watch.refresh()
         if not self._job.running:
             handover = self._handover(
                 round, adapter_only=adapter_only, max_wait_seconds=RETRY_SECONDS
@@ -398,7 +398,7 @@ def extension_of(
     old._refuse_service("no training to extend")
     session = choose_session(old._session, old._job)
     scorer = old._metrics if metrics is None else Metrics(metrics)
-    old._session.watch.catch_up()
+    old._session.watch.refresh()
     posted = extend(session, old._job, rounds, budget, old._vaults, old._session)
     return Run(
         session, posted.id, scorer, old._keep, vaults=posted.vaults, originals=old._originals

@@ -39,8 +39,9 @@ class Session:
         password: str | None,
         *,
         max_fee: int | str | None = None,
+        confirmations: int | None = None,
     ) -> None:
-        self._buckets = BucketPolicy.from_environment()
+        self._buckets, self._confirmations = BucketPolicy.from_environment(), confirmations
         max_fee_wei = None if max_fee is None else parse_max_fee(max_fee)
         self.connection = Connection(rpc_url, max_fee_wei=max_fee_wei)
         self.wallet = _wallet(account, password, self.connection)
@@ -57,7 +58,7 @@ class Session:
 
     def _open(self, contracts: Contracts) -> None:
         self.contracts = contracts
-        self.watch = Watch(self.connection, contracts).start()
+        self.watch = Watch(self.connection, contracts, self._confirmations).start()
         self.directory = Directory(
             self.wallet, lambda: self.watch.ledger.nodes, contracts.call_scope, self._buckets
         )

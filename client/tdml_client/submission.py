@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
+from tdml.chain.confirming import send_confirmed
 from tdml.core import JobError, encode, warn
 from tdml.modes import mode_named, mode_of
 from tdml.modes.placement import plan_for
@@ -50,7 +51,7 @@ class Posted:
 def submit(
     session: Session, job: Job, mode: str, prepare: Callable[[Job, Target, Vaults], Prepared]
 ) -> Posted:
-    session.watch.catch_up()
+    session.watch.refresh()
     request = request_of(job, session.contracts.currency)
     check_funds(session, request.budget)
     with TORCH_LOCK:  # an export in another thread would swallow this one's warnings
@@ -159,9 +160,10 @@ def _download_lacking(remote: RemoteJob, prepared: Prepared, vaults: JobVaults) 
 
 
 def _post(session: Session, posting: Posting) -> int:
-    number, receipt = session.contracts.post(posting.terms, posting.budget, encode(posting.notice))
-    session.watch.catch_up(receipt.block)
-    return number
+    """Its number holds only once it is confirmed, since a reorg can put another job first."""
+    contracts, said = session.contracts, (posting.terms, posting.budget, encode(posting.notice))
+    receipt = send_confirmed(session.watch, contracts.sender, lambda: contracts.post(*said)[1])
+    return contracts.job_posted_in(receipt)
 
 
 def _checked_metrics(job: Job, spec: JobSpec, start: Snapshot, vaults: JobVaults) -> Metrics | None:

@@ -25,6 +25,8 @@ from tdml_client.torch_lock import TORCH_LOCK
 
 __all__ = ["Verification", "verify"]
 
+_POLL_SECONDS = 1.0
+
 
 def verify(
     folder: Path,
@@ -33,9 +35,11 @@ def verify(
     *,
     replay: bool = False,
     device: str = "cpu",
+    confirmations: int | None = None,
 ) -> Verification:
     """Check what `Run.fetch` wrote. With `replay`, also train every round again on `device`.
 
+    It waits until the receipt's block has `confirmations`, whose default is that of `Client`.
     Whatever is wrong with the folder or the job is in `problems`. It raises `TdmlError` only when
     there is no receipt, no chain at `rpc_url`, or no contract at `contract`.
     """
@@ -61,7 +65,7 @@ def verify(
             f"The receipt is for the contract {named.contract} on chain {named.chain_id}, and "
             f"this is {contracts.address} on chain {connection.chain_id}."
         )
-    then, now = _read_job(contracts, receipt)
+    then, now = _read_job(contracts, receipt, confirmations)
     if then is None or now is None:
         return Verification.failed(
             f"The chain had no job {receipt.job} at block {receipt.as_of.block}."
@@ -84,18 +88,22 @@ def _read_if_there(folder: Path, name: str) -> bytearray | None:
     return read_whole(folder / name) if (folder / name).is_file() else None
 
 
-def _read_job(contracts: Contracts, receipt: Receipt) -> tuple[JobState | None, JobState | None]:
+def _read_job(
+    contracts: Contracts, receipt: Receipt, confirmations: int | None
+) -> tuple[JobState | None, JobState | None]:
     """The job as of the receipt's block, and as of now."""
     ledger, then = Ledger(contracts.deployment, contracts.currency), None
-    follower = Follower(contracts.connection, contracts.addresses, contracts.first_block)
+    source = contracts.connection, contracts.addresses, contracts.first_block
+    follower = Follower(*source, confirmations=confirmations)
+    least_block = min(receipt.as_of.block, contracts.connection.head().number)
     while True:
-        if (batch := follower.poll()).rewound:
-            return _read_job(contracts, receipt)
+        if (batch := follower.poll(_POLL_SECONDS)).rewound:
+            return _read_job(contracts, receipt, confirmations)
         for log in batch.logs:
             ledger.apply(log)
             if log.block <= receipt.as_of.block:
                 then = ledger.jobs.get(receipt.job)
-        if batch.caught_up:
+        if batch.caught_up and batch.cursor.block >= least_block:
             return then, ledger.jobs.get(receipt.job)
 
 

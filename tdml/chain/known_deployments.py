@@ -80,14 +80,20 @@ def with_successor(found: Deployments, oldest: Ledger, folder: Path | None) -> D
 
 
 def read_ledgers(
-    connection: Connection, address: Address, sender: Sender | None = None
+    connection: Connection,
+    address: Address,
+    sender: Sender | None = None,
+    *,
+    confirmations: int | None = 0,
 ) -> dict[Contracts, Ledger]:
-    """Of each deployment, oldest first, as of the chain's head. It uses the user's cache."""
+    """Of each deployment, oldest first, by default as of the head. It uses the user's cache."""
     folder = user_cache(connection)
     found = known_deployments(connection, address, folder, sender)
-    oldest = Watch(connection, found[0], 0, folder).read()
+    oldest = Watch(connection, found[0], confirmations, folder).read()
     later = with_successor(found, oldest, folder)[1:] if folder else found[1:]
-    return {found[0]: oldest} | {each: Watch(connection, each, 0, folder).read() for each in later}
+    return {found[0]: oldest} | {
+        each: Watch(connection, each, confirmations, folder).read() for each in later
+    }
 
 
 def _path(folder: Path, connection: Connection, address: Address) -> Path:

@@ -92,6 +92,12 @@ rpc_url_option = option(
     metavar="URL",
     help="An Ethereum node. Give several, repeated or comma-separated, to fail over in order.",
 )
+confirmations_option = option(
+    "--confirmations",
+    type=click.IntRange(min=0),
+    show_default="0 with play money, else 2, or 6 s of blocks if that is more",
+    help="Blocks that must follow an event before it counts.",
+)
 max_fee_option = option(
     "--max-fee",
     "max_fee_wei",

@@ -10,6 +10,7 @@ import click
 
 from tdml.cli.options import (
     ADDRESS,
+    confirmations_option,
     contract_option,
     json_option,
     max_fee_option,
@@ -39,6 +40,7 @@ class Target:
     keystore: Path | None
     password_file: Path | None
     max_fee_wei: int | None
+    confirmations: int | None
 
     def connect(self) -> "Client":
         """The client is closed when the command ends."""
@@ -48,7 +50,12 @@ class Target:
         if self.keystore and password is None:
             password = ask_password(self.keystore)
         client = Client(
-            self.rpc_url, self.contract, self.keystore, password=password, max_fee=self.max_fee_wei
+            self.rpc_url,
+            self.contract,
+            self.keystore,
+            password=password,
+            max_fee=self.max_fee_wei,
+            confirmations=self.confirmations,
         )
         return click.get_current_context().with_resource(client)
 
@@ -58,6 +65,7 @@ def on_a_network(command: Callable[..., None]) -> Callable[..., None]:
 
     @rpc_url_option
     @max_fee_option
+    @confirmations_option
     @contract_option
     @option("--keystore", type=_FILE, help="Your account. The dev chain has one by default.")
     @password_option
@@ -66,7 +74,7 @@ def on_a_network(command: Callable[..., None]) -> Callable[..., None]:
     def call(as_json: bool, **options: Any) -> None:
         from tdml_client.cli.screen import Screen
 
-        names = ("rpc_url", "contract", "keystore", "password_file", "max_fee_wei")
+        names = ("rpc_url", "contract", "keystore", "password_file", "max_fee_wei", "confirmations")
         target = Target(*(options.pop(name) for name in names))
         command(Screen(as_json), target, **options)
 
@@ -135,11 +143,11 @@ def status(screen: "Screen", target: Target, job_id: int | None, follow: bool) -
     if job_id is None:
         if follow:
             raise click.UsageError("Say which job to follow: tdml status JOB --follow")
-        show_jobs(screen, read_jobs(target.rpc_url, target.contract))
+        show_jobs(screen, read_jobs(target.rpc_url, target.contract, target.confirmations))
     elif follow:
         _follow(screen, target.connect().attach(job_id))
     else:
-        show_job(screen, read_job(target.rpc_url, target.contract, job_id))
+        show_job(screen, read_job(target.rpc_url, target.contract, job_id, target.confirmations))
 
 
 @click.command()
@@ -237,9 +245,16 @@ def appeal(
 @option("--device", default="cpu", help="Where to replay: cpu or cuda.")
 @rpc_url_option
 @option("--contract", type=ADDRESS, help="The jobs contract.  [default: the receipt's]")
+@confirmations_option
 @json_option
 def verify(
-    folder: Path, replay: bool, device: str, rpc_url: str, contract: str | None, as_json: bool
+    folder: Path,
+    replay: bool,
+    device: str,
+    rpc_url: str,
+    contract: str | None,
+    confirmations: int | None,
+    as_json: bool,
 ) -> None:
     """Check a fetched FOLDER against the chain. Exits with 1 if it fails."""
     from msgspec import structs
@@ -249,7 +264,9 @@ def verify(
 
     screen = Screen(as_json)
     with screen.busy("Verifying"):
-        found = verification.verify(folder, rpc_url, contract, replay=replay, device=device)
+        found = verification.verify(
+            folder, rpc_url, contract, replay=replay, device=device, confirmations=confirmations
+        )
     for note in found.notes:
         screen.say(note)
     for problem in found.problems:

@@ -22,20 +22,24 @@ from tdml_client.cli.screen import Screen, count, money, short, table
 from tdml_client.results import Round, describe_round
 
 
-def read_jobs(rpc_url: str, contract: str) -> list[JobState]:
-    ledgers = _read_ledgers(rpc_url, contract).values()
+def read_jobs(rpc_url: str, contract: str, confirmations: int | None = None) -> list[JobState]:
+    ledgers = _read_ledgers(rpc_url, contract, confirmations).values()
     return sorted((job for each in ledgers for job in each.jobs.values()), key=lambda job: job.id)
 
 
-def read_job(rpc_url: str, contract: str, job_id: int) -> JobState:
-    ledgers = _read_ledgers(rpc_url, contract)
+def read_job(
+    rpc_url: str, contract: str, job_id: int, confirmations: int | None = None
+) -> JobState:
+    ledgers = _read_ledgers(rpc_url, contract, confirmations)
     if not any(job_id in ledger.jobs for ledger in ledgers.values()):
         raise TdmlError(f"There is no job {job_id} on this network. `tdml status` lists them.")
     return find_job(job_id, ledgers, parse_address(contract))[1]
 
 
-def _read_ledgers(rpc_url: str, contract: str) -> dict[Address, Ledger]:
-    read = read_ledgers(Connection(rpc_url), contract)
+def _read_ledgers(
+    rpc_url: str, contract: str, confirmations: int | None = None
+) -> dict[Address, Ledger]:
+    read = read_ledgers(Connection(rpc_url), contract, confirmations=confirmations)
     return {contracts.address: ledger for contracts, ledger in read.items()}
 
 

@@ -5,10 +5,11 @@ import logging
 import math
 import time
 from collections.abc import Callable
+from functools import partial
 
+from tdml.chain.confirming import await_confirmations, send_confirmed
 from tdml.chain.connection import TransactionReceipt, UnreachableError
 from tdml.chain.refusals import ContractError
-from tdml.chain.watch import GRACE_SECONDS
 from tdml.core import TdmlError
 from tdml.core.text import printable
 from tdml.protocol.state import AppealState, JobState, JobStatus
@@ -25,15 +26,17 @@ class Waiter:
     def __init__(self, session: Session, job_id: int) -> None:
         self._session, self._id = session, job_id
         self._told: set[object] = set()
+        self._seen = session.watch.ledger.jobs.get(job_id)
 
     @property
     def job(self) -> JobState:
-        if (job := self._session.watch.ledger.jobs.get(self._id)) is None:
-            raise TdmlError(
-                f"The chain has reorganised, and job {self._id} is not on it for now. "
-                "Attach to it again once its transaction is mined."
-            )
-        return job
+        """While a reorg has taken it from its number, as it last was."""
+        job = self._session.watch.ledger.jobs.get(self._id)
+        if self._seen is None or self._seen.is_same_job(job):
+            self._seen = job
+        if self._seen is None:
+            raise self._gone()
+        return self._seen
 
     def until(
         self,
@@ -50,6 +53,7 @@ class Waiter:
         while not watch.wait(
             lambda: reached(self.job), min(_TICK_SECONDS, give_up - time.monotonic())
         ):
+            self._recover_if_displaced()
             self._tell()
             if time.monotonic() >= give_up:
                 raise TimeoutError(f"Job {self._id} is still {self.job.status} after {timeout} s.")
@@ -85,7 +89,9 @@ class Waiter:
             self.send(lambda number: contracts.resolve(number, late[0]))
         elif past > job.wind_up_deadline and job.running:
             # After an outage the validator grants one grace, and must then have time to act.
-            if self._session.watch.passed(job.wind_up_deadline, 2 * GRACE_SECONDS):
+            if self._session.watch.passed(
+                job.wind_up_deadline, 2 * self._session.watch.grace_seconds
+            ):
                 self.send(contracts.wind_up)
         elif past > job.deadline and job.status is JobStatus.ENDED and not job.open_appeals:
             self.send(contracts.settle)
@@ -113,7 +119,34 @@ class Waiter:
                 self.send(lambda _: session.contracts.withdraw())
 
     def send(self, call: Callable[[int], TransactionReceipt]) -> None:
-        self._session.watch.catch_up(call(self._id).block)
+        self._recover_if_displaced()
+        session = self._session
+        send_confirmed(session.watch, session.contracts.sender, partial(call, self._id))
+
+    def _recover_if_displaced(self) -> None:
+        """After a reorg that was deeper than the confirmations, and dropped the job's posting."""
+        watch, contracts, job = self._session.watch, self._session.contracts, self.job
+
+        def is_there() -> bool:
+            return job.is_same_job(watch.ledger.jobs.get(self._id))
+
+        if is_there():
+            return
+        receipt = contracts.sender.resend(job.posted.transaction) if contracts.sender else None
+        receipt = receipt and await_confirmations(watch, contracts.sender, receipt)
+        if receipt and (number := contracts.job_posted_in(receipt)) != self._id:
+            raise TdmlError(
+                f"The chain has reorganised, and job {self._id} is now job {number}. It goes on, "
+                f"and `client.attach({number})` or `tdml status {number} --follow` follows it."
+            )
+        if not watch.wait(is_there, 2 * watch.transaction_seconds):
+            raise self._gone()
+
+    def _gone(self) -> TdmlError:
+        return TdmlError(
+            f"The chain has reorganised, and job {self._id} is not on it for now. Attach to it "
+            "again once its transaction is mined: `tdml status` lists it, perhaps by a new number."
+        )
 
 
 def _settles_in(seconds: float) -> str:

@@ -31,14 +31,14 @@ def serve(
     port: int,
     ready: Callable[[str], None],
     *,
-    confirmations: int = 0,
+    confirmations: int | None = None,
 ) -> None:
     """Serve the API and dashboard until SIGTERM or Ctrl-C. Port 0 picks a free one.
 
     The index lives in `folder`. `ready` gets the URL once requests are taken, which may be before
     the index has caught up: /healthz says when it has.
     """
-    if confirmations < 0:
+    if confirmations is not None and confirmations < 0:
         raise TdmlError(
             f"Confirmations count blocks, so {confirmations} cannot be. Give 0 or more."
         )

@@ -15,6 +15,7 @@ from tdml.cli.options import (
     BYTES,
     HOSTS,
     SECONDS,
+    confirmations_option,
     contract_option,
     max_fee_option,
     option,
@@ -31,7 +32,7 @@ from tdml_node.cli.defaults import (
     settings_for,
 )
 from tdml_node.cli.privacy import delta_option, folder_option
-from tdml_node.cli.running import confirmations_option, home_option, service, spawn_fork_server
+from tdml_node.cli.running import home_option, service, spawn_fork_server
 
 if TYPE_CHECKING:
     from tdml_node.runtime.node import Node

@@ -23,12 +23,6 @@ FOLDER = UserPath(file_okay=False, path_type=Path)
 FILE = UserPath(dir_okay=False, path_type=Path)
 
 home_option = option("--home", type=FOLDER, help="Its folder; by default in ~/.local/share/tdml.")
-confirmations_option = option(
-    "--confirmations",
-    type=click.IntRange(min=0),
-    default=0,
-    help="Blocks to wait before acting on an event.",
-)
 
 
 def default_home(name: str, chain_id: int | None = None) -> Path:

@@ -11,9 +11,15 @@ from typing import TYPE_CHECKING, Any
 import click
 import psutil
 
-from tdml.cli.options import contract_option, json_option, option, rpc_url_option
+from tdml.cli.options import (
+    confirmations_option,
+    contract_option,
+    json_option,
+    option,
+    rpc_url_option,
+)
 from tdml.core import TdmlError
-from tdml_node.cli.running import confirmations_option, default_home, home_option, service
+from tdml_node.cli.running import default_home, home_option, service
 
 if TYPE_CHECKING:
     from tdml_node.localnet.network import Network
@@ -123,7 +129,12 @@ def chain(home: Path | None, host: str, chain_port: int) -> None:
 @confirmations_option
 @service
 def api(
-    rpc_url: str, contract: str, home: Path | None, host: str, api_port: int, confirmations: int
+    rpc_url: str,
+    contract: str,
+    home: Path | None,
+    host: str,
+    api_port: int,
+    confirmations: int | None,
 ) -> None:
     """Serve the read-only REST API and the dashboard. It holds no key."""
     from tdml.chain.connection import Connection
@@ -133,4 +144,4 @@ def api(
         _log.info("The dashboard is at %s and the API under /v1.", url)
 
     home = home or default_home("api", Connection(rpc_url).chain_id)
-    serve(rpc_url, contract, home, host, api_port, ready, confirmations=confirmations)
+    serve(rpc_url, contract, home, host, api_port, ready, confirmations=confirmations or 0)

@@ -14,14 +14,10 @@ class DisplacedJobs:
 
     def note_reorg(self, before: Ledger, after: Ledger) -> None:
         for number, job in before.jobs.items():
-            if number not in self.replaced and not _is_same(job, after.jobs.get(number)):
+            if number not in self.replaced and not job.is_same_job(after.jobs.get(number)):
                 self._missing.setdefault(number, job)
 
     def update(self, ledger: Ledger) -> None:
         for number in [each for each in self._missing if each in ledger.jobs]:
-            if not _is_same(old := self._missing.pop(number), ledger.jobs[number]):
+            if not (old := self._missing.pop(number)).is_same_job(ledger.jobs[number]):
                 self.replaced[number] = old
-
-
-def _is_same(old: JobState, new: JobState | None) -> bool:
-    return new is not None and (new.client, new.terms) == (old.client, old.terms)

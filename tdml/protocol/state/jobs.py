@@ -210,6 +210,10 @@ class JobState(Record, frozen=True):
     def open_appeals(self) -> tuple[AppealState, ...]:
         return tuple(appeal for appeal in self.appeals if appeal.ruling is None)
 
+    def is_same_job(self, other: "JobState | None") -> bool:
+        """A reorg can move a job to another block, or give its number to another job."""
+        return other is not None and (other.client, other.terms) == (self.client, self.terms)
+
     def seat(self, address: Address) -> Seat | None:
         return seat_in(self.pipelines, address)
 

@@ -9,7 +9,7 @@ from tdml_client.following.waiting import Waiter
 @pytest.mark.parametrize(("left_seconds", "told"), [(15, 0), (8 * 3600, 1)])
 def test_a_long_wait_for_settlement_is_explained_once(caplog, left_seconds, told):
     ended = {"status": JobStatus.ENDED, "ended": "a stamp", "deadline": left_seconds}
-    job = SimpleNamespace(**ended, announcements=(), dismissals=())
+    job = SimpleNamespace(**ended, announcements=(), dismissals=(), is_same_job=bool)
     ledger = SimpleNamespace(jobs={1: job})
     watch = SimpleNamespace(ledger=ledger, now=lambda: 0, wait=lambda *_: True)
     waiter = Waiter(SimpleNamespace(watch=watch), 1)
