@@ -15,6 +15,7 @@ from tdml.chain.dev import has_play_money
 from tdml.chain.follower import Batch, Cursor, Follower
 from tdml.chain.history import History
 from tdml.chain.known_deployments import known_deployments, with_successor
+from tdml.chain.pacing import chosen_confirmations
 from tdml.chain.provider import waiting_out_rate_limits
 from tdml.chain.sync import ChainSync
 from tdml.chain.trail import Trail
@@ -37,12 +38,16 @@ class Indexer(ChainSync):
     """Call `start`, and at the end `stop`. Any thread may read the public attributes."""
 
     def __init__(
-        self, connection: Connection, contract: Address, store: EventStore, confirmations: int = 0
+        self,
+        connection: Connection,
+        contract: Address,
+        store: EventStore,
+        confirmations: int | None = None,
     ) -> None:
         super().__init__()
         self.contract = contract
         self.store = store
-        self.confirmations = confirmations
+        self._confirmations, self.confirmations = confirmations, confirmations or 0
         self.reorgs = 0
         self.freshness = Freshness()
         self.on_change: Callable[[], None] = lambda: None
@@ -101,7 +106,9 @@ class Indexer(ChainSync):
         addresses = [address for each in found for address in each.addresses]
         first_block = found[0].first_block
         trail = Trail(Cursor(first_block - 1), self._history.trail)
-        return Follower(connection, addresses, first_block, trail, confirmations=self.confirmations)
+        return Follower(
+            connection, addresses, first_block, trail, confirmations=self._confirmations
+        )
 
     def _turn_to(self, found: Sequence[Contracts]) -> None:
         chain_id, first = self._connection.chain_id, first_block_hash(found[0])
@@ -113,6 +120,7 @@ class Indexer(ChainSync):
 
     def _take(self, batch: Batch) -> None:
         history, head = self._history, self._follower.schedule.head if self._follower else None
+        self.confirmations = chosen_confirmations(self._connection, self._confirmations)
         regular = not has_play_money(self._connection)
         if batch.rewound:
             self.caught_up = False

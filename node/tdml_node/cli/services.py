@@ -144,4 +144,4 @@ def api(
         _log.info("The dashboard is at %s and the API under /v1.", url)
 
     home = home or default_home("api", Connection(rpc_url).chain_id)
-    serve(rpc_url, contract, home, host, api_port, ready, confirmations=confirmations or 0)
+    serve(rpc_url, contract, home, host, api_port, ready, confirmations=confirmations)
