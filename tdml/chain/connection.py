@@ -12,6 +12,7 @@ from tdml.chain.errors import RateLimitedError as RateLimitedError
 from tdml.chain.errors import RevertError as RevertError
 from tdml.chain.errors import RpcRefusedError as RpcRefusedError
 from tdml.chain.errors import UnreachableError as UnreachableError
+from tdml.chain.errors import WrongUrlError
 from tdml.chain.provider import Provider
 from tdml.chain.subscription import HeadSubscription, Topics
 from tdml.core import Record
@@ -172,6 +173,8 @@ class Connection(Provider):
             blocks = {"fromBlock": hex(first_block), "toBlock": hex(first_block + span - 1)}
             try:
                 found += self.request("eth_getLogs", [wanted | blocks])
+            except WrongUrlError:
+                raise
             except RpcRefusedError as error:
                 # Every provider words its limit differently, so any refusal narrows the range.
                 if not self.endpoint.log_range.note_refusal(span, error.reason):

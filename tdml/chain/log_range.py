@@ -26,6 +26,8 @@ class LogRange:
 
     def note_refusal(self, blocks: int, reason: str) -> bool:
         """Whether a narrower range is left to try."""
+        if re.search("prun", reason, re.IGNORECASE):
+            return False
         if blocks == 1:  # so the range was not the cause
             self.blocks, self._served, self._refused = _UNLIMITED, 0, _UNLIMITED
             return False

@@ -96,7 +96,9 @@ class Provider:
     def request(self, method: str, params: Sequence[object] = ()) -> Any:
         """The JSON result of one call. It may be sent more than once, so it must be idempotent."""
         began = limited_at = time.monotonic()
-        left: set[Endpoint] = set()
+        left, faults = set[Endpoint](), set[float]()
+        if self._chain_id is None and len(self.endpoints) > 1:
+            self._compare_chains()
         while True:
             endpoint, not_before = self.endpoint, 0.0
             throttle = endpoint.throttle
@@ -119,8 +121,11 @@ class Provider:
             elif isinstance(error, WrongUrlError) and throttle.failed_at >= began:
                 raise error
             elif error and throttle.failed_at >= began:  # An older fault may be over.
+                faults.add(throttle.failed_at)
+                # One answer that is dropped can take longer than all the time for retries.
+                tried = len(faults) > 1 or time.monotonic() > began + _rate_limit_seconds.get()
                 give_up = limited_at + _RETRY_SECONDS
-                if max(not_before, time.monotonic() + throttle.wait_seconds) > give_up:
+                if tried and max(not_before, time.monotonic() + throttle.wait_seconds) > give_up:
                     time.sleep(max(0.0, give_up - time.monotonic()))
                     raise error
             time.sleep(max(not_before - time.monotonic(), min(throttle.wait_seconds, 0.1)))
@@ -132,8 +137,6 @@ class Provider:
 
     def _call(self, endpoint: Endpoint, method: str, params: Sequence[object]) -> Any:
         if len(self.endpoints) > 1:
-            if self._chain_id is None:
-                self._compare_chains()
             self._check_chain(endpoint)
         result = endpoint.request(method, params)
         self._failures.pop(method, None)
@@ -146,7 +149,7 @@ class Provider:
 
     def _compare_chains(self) -> None:
         """A mistake in a spare URL must show at the start, and not on the day that it is needed."""
-        ready = [each for each in self.endpoints if each is self.endpoint or not each.problem]
+        ready = [each for each in self.endpoints if not each.throttle.wait_seconds]
         wait([in_background(partial(self._ask_chain_id, each)) for each in ready], CONNECT_SECONDS)
         known = {n: self._chain_ids.get(each) for n, each in enumerate(self.endpoints)}
         if len(set(known.values()) - {None}) > 1:
@@ -157,6 +160,8 @@ class Provider:
             )
             raise WrongChainError(f"The RPC URLs differ: {chains}. Give URLs of one chain only.")
         self._chain_id = next((each for each in known.values() if each is not None), None)
+        if self.endpoint not in self._chain_ids and self._chain_id is not None:
+            self.fail_over(str(self.endpoint.problem or f"{self.origin} is slow to answer."))
 
     def _ask_chain_id(self, endpoint: Endpoint) -> int:
         if endpoint not in self._chain_ids:
@@ -250,4 +255,6 @@ def _ask_number(endpoint: Endpoint, method: str) -> int:
     try:
         return int(endpoint.request(method), 16)
     except (TypeError, ValueError):
-        raise UnreachableError(f"{endpoint.origin} gave a malformed answer to {method}.") from None
+        error = UnreachableError(f"{endpoint.origin} gave a malformed answer to {method}.")
+        endpoint.throttle.note_failure(time.monotonic(), error)
+        raise error from None

@@ -2,13 +2,14 @@
 
 import itertools
 import logging
+import threading
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
 import pytest
 
 from tdml.chain.connection import ChainError, Connection, RateLimitedError, UnreachableError
-from tdml.chain.errors import WrongChainError
+from tdml.chain.errors import RpcRefusedError, WrongChainError
 from tdml.chain.provider import split_urls, waiting_out_rate_limits
 from tdml.chain.sender import Sender
 from tdml.chain.throttle import Throttle
@@ -37,6 +38,29 @@ def test_a_send_rides_out_a_limit_on_each_of_its_calls(dev):
         proxy.fail("eth_sendRawTransaction", LIMITED)
         receipt = Sender(Connection(proxy.url), rich_wallet(dev)).send(counter.address, b"")
     assert counts(receipt.logs) == [counter.count()] == [1]
+
+
+def test_one_answer_that_never_comes_is_asked_for_again(dev_url, monkeypatch):
+    def swallowed(params, forward):
+        proxy.faults.clear()
+        released.wait()
+
+    released = threading.Event()
+    monkeypatch.setattr("tdml.chain.provider._RETRY_SECONDS", 0)
+    with Proxy(dev_url) as proxy:
+        proxy.faults["eth_chainId"] = swallowed
+        try:
+            assert Connection(proxy.url, answer_seconds=0.5).chain_id == 1337
+        finally:
+            released.set()
+
+
+@pytest.mark.parametrize("refusal", [401, error("pruned history unavailable", 4444)])
+def test_a_refusal_that_no_range_avoids_takes_one_call(refusal):
+    with Proxy() as proxy, pytest.raises(RpcRefusedError):
+        proxy.faults["eth_getLogs"] = lambda *_: refusal
+        Connection(proxy.url).logs([], 1, 10_000)
+    assert len(proxy.methods) == 1
 
 
 def test_retry_after_holds_back_every_connection_of_the_process(dev_url):

@@ -2,7 +2,8 @@
 
 import pytest
 
-from tests.chain.proxy import Proxy
+from tests.chain.proxy import Proxy, error
+from tests.node.commands import Command
 
 
 @pytest.mark.parametrize("form", ["repeated", "commas", "variable"])
@@ -33,3 +34,14 @@ def test_a_command_sends_nothing_above_the_ceiling(tdml_node, monkeypatch):
     monkeypatch.setattr("tdml.chain.sender._HOLD_SECONDS", 0)
     result = tdml_node("account", "admit", "0x" + "12" * 20, "--max-fee", "0.5 gwei")
     assert result.exit_code == 1 and "the ceiling on fees is 0.5 gwei" in result.output
+
+
+@pytest.mark.exhaustive
+def test_a_daemon_started_on_a_spent_quota_waits_for_it(chain_url, contract, tmp_path):
+    with Proxy(chain_url) as proxy:
+        proxy.faults["*"] = lambda *_: (402, error("daily request count exceeded", -32005))
+        flags = "--rpc-url", f"{proxy.url}/SECRET-KEY", "--contract", contract
+        with Command(tmp_path, "server", *flags) as node:
+            node.says("limits our calls")
+            proxy.faults.clear()
+            assert node.address() and "SECRET" not in node.log
