@@ -47,7 +47,7 @@ class Network(LiveWorld):
         self.home, self.cache, trainer = folder / "trainer", folder / "cache", new_wallet()
         for address in (*ADDRESS.values(), trainer.address):
             self.connection.request("anvil_setBalance", [address, hex(10**22)])
-        save_keystore(self.home / "keystore.json", trainer, _PASSWORD, light=True)
+        save_keystore(self.home / "keystore.json", trainer, _PASSWORD)
         owner = Sender(self.connection, WALLETS["owner"])
         self.turn_to(deploy(owner, version=2 if kind == "version 2" else 1, min_timeout=60))
         if kind == "both versions":

@@ -1,1 +1,1 @@
-from tests.chain.fixtures import anvil, anvil_url, chain, dev, dev_url  # noqa: F401
+from tests.chain.fixtures import anvil, anvil_url, chain, dev, dev_url, short_memory  # noqa: F401

@@ -42,3 +42,10 @@ def eventually(condition, seconds=20):
         assert time.monotonic() < deadline, "the condition never held"
         time.sleep(0.005)
     return value
+
+
+@pytest.fixture
+def short_memory(monkeypatch):
+    """A history of some dozen blocks then has snapshots, and reorgs that go beyond them."""
+    monkeypatch.setattr("tdml.chain.history.UNDO_BLOCKS", 8)
+    monkeypatch.setattr("tdml.chain.history.SNAPSHOT_LOGS", 4)
