@@ -110,11 +110,11 @@ class LogStore:
         if self._marked("origin", self.ORIGIN) != self.origin:
             return None
         # The first release kept the cursor alone.
-        cursor, trail = self._marked("cursor", Cursor), self._marked("trail", list[Cursor])
-        return trail if trail and trail[-1] == cursor else [cursor] if cursor else []
+        cursor = self._marked("cursor", Cursor)
+        return self._marked("trail", list[Cursor]) or ([cursor] if cursor else [])
 
     def check(self) -> None:
-        """Raise unless the logs are those that were written."""
+        """Raise unless the logs and the trail are those that were written."""
         if self._checksum(-1) != (self._marked("checksum", int) or 0):
             raise FormatError("it is damaged: its logs do not match their checksum.")
 
@@ -127,7 +127,7 @@ class LogStore:
         self, after_block: int, entries: Iterable[tuple[Log, Any]], trail: Sequence[Cursor]
     ) -> None:
         """Replace all beyond a block. Each log comes with what the fold made of it."""
-        checksum = (self._marked("checksum", int) or 0) - self._checksum(after_block)
+        kept = (self._marked("checksum", int) or 0) - self._checksum(after_block)
         first = [position(after_block + 1)]
         if self._database.execute("DELETE FROM events WHERE position >= ?", first).rowcount:
             for table in self.POSITIONED:
@@ -135,12 +135,10 @@ class LogStore:
         if (snapshot := self.snapshot()) and snapshot.block > after_block:
             self._mark("snapshot", None)
         for log, applied in entries:
-            at, encoded = position(log.block, log.index), msgspec.msgpack.encode(log)
-            self._insert(at, encoded, applied)
-            checksum += _crc(at, encoded)
-        self._mark("checksum", checksum)
+            self._insert(position(log.block, log.index), msgspec.msgpack.encode(log), applied)
         self._mark("cursor", trail[-1] if trail else None)
         self._mark("trail", trail)
+        self._mark("checksum", kept + self._checksum(after_block))
 
     def snapshot(self) -> Snapshot | None:
         return self._marked("snapshot", Snapshot)
@@ -188,7 +186,11 @@ class LogStore:
             self.origin = self._marked("origin", self.ORIGIN)
 
     def _checksum(self, after_block: int) -> int:
-        query = "SELECT position, CAST(log AS BLOB) FROM events WHERE position >= ?"
+        """Of the trail, and of the logs beyond a block. It is a sum, so parts can be replaced."""
+        query = (
+            "SELECT position, CAST(log AS BLOB) FROM events WHERE position >= ? UNION ALL "
+            "SELECT name, CAST(record AS BLOB) FROM marks WHERE name IN ('cursor', 'trail')"
+        )
         return sum(_crc(*row) for row in self._database.execute(query, [position(after_block + 1)]))
 
     def _mark(self, name: str, record: object) -> None:

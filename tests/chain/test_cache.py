@@ -79,7 +79,7 @@ def reading(contracts):
         yield reader
 
 
-@pytest.mark.parametrize("version", [1, 2])
+@pytest.mark.parametrize("version", [pytest.param(1, marks=pytest.mark.exhaustive), 2])
 def test_a_restart_takes_few_calls_however_long_the_history(anvil, version, monkeypatch):
     monkeypatch.setattr("tdml.chain.follower._BATCH_BLOCKS", 10)
     own = deployed(anvil, version)
@@ -101,7 +101,7 @@ def test_a_daemon_restarts_in_twenty_calls_however_long_it_was_away(tmp_path):
         assert network.restart_calls().total() <= 20
 
 
-@pytest.mark.parametrize("depth", [1, 14])
+@pytest.mark.parametrize("depth", [pytest.param(1, marks=pytest.mark.exhaustive), 14])
 def test_a_reorg_that_came_while_nobody_watched_undoes_only_its_blocks(anvil, depth):
     own = deployed(anvil, stakes=16)
     with reading(own) as reader:
@@ -117,9 +117,10 @@ def test_a_running_watch_reads_no_log_from_before_a_fork(anvil, cache):
     own = deployed(anvil, stakes=4)
     with Proxy(anvil.origin) as proxy, Watch(Connection(proxy.url), own, 0, cache) as watch:
         reader, fork = Reader(proxy, own), anvil.head().number - 1
-        reader.first_blocks = []
+        reader.first_blocks, before = [], watch.ledger
         anvil.request("anvil_reorg", [1, []])
         assert watch.wait(lambda: stake_in(watch.ledger) == 3, timeout=20)
+    assert stake_in(before) == 4, "nodes tell a reorg by the ledger's being another object"
     assert all(block >= fork for block in reader.first_blocks)
     assert stake_in(Watch(anvil, own, 0, cache).ledger) == 3
 
@@ -135,7 +136,7 @@ def test_a_file_that_is_ahead_of_what_is_confirmed_is_not_believed(anvil, cache)
     assert stake_in(Watch(anvil, own, 0, cache).read()) == 3
 
 
-@pytest.mark.parametrize("blocks_later", [0, 50])
+@pytest.mark.parametrize("blocks_later", [0, pytest.param(50, marks=pytest.mark.exhaustive)])
 def test_another_chain_at_the_same_address_takes_the_files_over(anvil, cache, blocks_later):
     empty = anvil.request("evm_snapshot")
     first = deployed(anvil, stakes=5, min_timeout=7)
@@ -169,6 +170,7 @@ def test_remembered_contracts_are_those_that_the_chain_gives(anvil, cache):
         assert list(map(attributes, known)) == list(map(attributes, found))
 
 
+@pytest.mark.exhaustive
 def test_no_damage_to_the_cache_changes_an_answer(anvil, cache):
     with reading(deployed(anvil, stakes=2)) as reader:
         for damage in DAMAGES.values():

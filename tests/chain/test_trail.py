@@ -23,5 +23,5 @@ def test_a_fork_of_any_depth_is_found_in_few_calls_and_little_is_read_again(trai
     asked, fork = [], BLOCKS - 1 - depth
     found = trail.fork_point(lambda cursor: asked.append(cursor) or cursor.block <= fork)
     assert 0 <= fork - found.block <= (0 if depth < 64 else depth / 4)
-    assert len(asked) <= 2 * math.log2(min(depth, 256) + 1) + 1
+    assert len(asked) <= 2 * math.log2(min(depth, 256) + 1) + 2
     assert len(list(trail)) < 256

@@ -4,6 +4,8 @@ import sqlite3
 from collections.abc import Iterable
 from pathlib import Path
 
+from msgspec.structs import replace
+
 from tdml.chain import log_store
 from tdml.chain.connection import Log
 from tdml.chain.log_store import LOGS, LogStore
@@ -72,6 +74,15 @@ class EventStore(LogStore):
     def close(self) -> None:
         self._reader.close()
         super().close()
+
+    def belong_to(self, origin: log_store.Origin) -> None:
+        """The first release knew one deployment, and did not list it. Its logs are kept."""
+        listed = origin.deployments if isinstance(origin, Origin) else ()
+        if len(listed) == 1 and self.origin == replace(origin, deployments=()):
+            with self.transaction(writing=True):
+                self._mark("origin", origin)
+            self.origin = replace(self.origin, deployments=listed)
+        super().belong_to(origin)
 
     def log_at(self, at: int) -> Log | None:
         found = self._reader.execute("SELECT log FROM events WHERE position = ?", [at]).fetchone()

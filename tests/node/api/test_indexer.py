@@ -14,6 +14,7 @@ from tdml_node.api.store import EventStore
 from tests.chain.anvil import running_anvil
 from tests.chain.fixtures import eventually
 from tests.contracts.world import WALLETS
+from tests.end_to_end.previous_release import PreviousRelease
 
 
 @contextlib.contextmanager
@@ -88,3 +89,30 @@ def test_a_failed_write_is_reported_and_no_event_is_lost_or_doubled(history, tmp
         del indexer.store.append
         eventually(lambda: indexer.caught_up)
         assert indexer.read_model.events["Admitted"] == before + 1
+
+
+OLD_INDEXER = """
+import pathlib, sys, time
+from tdml.chain.connection import Connection
+from tdml_node.api.indexer import Indexer
+from tdml_node.api.store import EventStore
+url, contract, folder = sys.argv[1:]
+indexer = Indexer(Connection(url), contract, EventStore(pathlib.Path(folder)))
+indexer.start()
+while not indexer.caught_up:
+    time.sleep(0.01)
+print(indexer.read_model.block)
+"""
+
+
+@pytest.mark.exhaustive
+def test_the_index_of_the_last_release_keeps_its_logs(history, tmp_path, monkeypatch):
+    for name in ("release", "old", "new"):
+        (tmp_path / name).mkdir()
+    where = history.rpc_url, history.reader.address, tmp_path / "old"
+    PreviousRelease(tmp_path / "release").answer(OLD_INDEXER, *where)
+    with indexing(history.reader, tmp_path / "new") as indexer:
+        read_model = indexer.read_model
+    monkeypatch.setattr(Indexer, "record", None)  # Nothing is read again.
+    with indexing(history.reader, tmp_path / "old") as indexer:
+        assert indexer.read_model == read_model and len(read_model.jobs) == 3
