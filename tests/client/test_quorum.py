@@ -1,11 +1,8 @@
 """What a client is told of a quorum before it pays, and of late work afterwards."""
 
-import json
 import warnings
 
-import click
 import pytest
-from click.testing import CliRunner
 from msgspec.structs import replace
 
 from tdml.core import FormatError
@@ -13,8 +10,6 @@ from tdml.core.blobs import MemoryBlobs
 from tdml.scheduling.admission import why_too_risky
 from tdml.scheduling.validation import validate_spec
 from tdml_client import JobError, JobWarning
-from tdml_client.cli.screen import Screen
-from tdml_client.cli.status import show_job
 from tdml_client.differences import warn_of_quorum
 from tdml_client.job import later_settings
 from tdml_client.judges import Judges
@@ -24,6 +19,7 @@ from tdml_client.preparation import Target, prepare
 from tdml_client.results import describe_round
 from tdml_client.terms import request_of, terms_of
 from tdml_node.api.round_views import round_of
+from tests.client.statuses import status_of
 from tests.contracts.world import ADDRESS, JOB, LATE, WAGE, WITH_QUORUM, shared_world
 from tests.end_to_end.jobs import small_job
 
@@ -98,13 +94,6 @@ def test_a_round_shows_its_late_work_as_that_stands():
     world.go_to(*steps, **WITH_QUORUM).pass_deadline(world.job.open_late[0].judge_deadline)
     world.t0.drop_late(JOB, 0)
     assert shown(world.job) == ("unjudged", None, half)
-
-
-def status_of(job):
-    """What `tdml status --json` says: its words, and its document."""
-    command = click.command()(lambda: show_job(Screen(as_json=True), job))
-    said = CliRunner().invoke(command, catch_exceptions=False)
-    return " ".join(said.stderr.split()), json.loads(said.stdout)
 
 
 def test_status_follows_late_work_from_the_last_round_to_the_end_of_the_job():

@@ -13,7 +13,7 @@ from tdml.receipts.receipt import Receipt
 from tdml_client.verification import verify
 from tdml_node.privacy.accounts import AccountStore
 from tests.chain.fixtures import eventually
-from tests.client.test_quorum import status_of
+from tests.client.statuses import status_of
 from tests.end_to_end.jobs import blobs, small_job
 from tests.end_to_end.networks import QuickNetwork, assert_books_balance
 from tests.end_to_end.rig import Rig, Version1Rig

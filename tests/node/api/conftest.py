@@ -1,6 +1,8 @@
 import pytest
 
+from tests.chain.anvil import running_anvil
 from tests.chain.devchain import DevChain
+from tests.node.api.gallery import Gallery
 from tests.node.api.live import Api, LateWorld, LiveWorld, UpgradedWorld
 
 
@@ -37,6 +39,16 @@ def upgraded(tmp_path_factory):
 @pytest.fixture(scope="session")
 def late(tmp_path_factory):
     yield from _through_an_upgrade(LateWorld, tmp_path_factory)
+
+
+@pytest.fixture(scope="session")
+def gallery(tmp_path_factory):
+    """An API whose `world.numbers` names a job of each mode, ruling and ending."""
+    with (
+        running_anvil("--accounts", "1") as url,
+        Api(Gallery(url), tmp_path_factory.mktemp("api")) as api,
+    ):
+        yield api.synced()
 
 
 @pytest.fixture
