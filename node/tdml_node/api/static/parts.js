@@ -43,7 +43,7 @@ export function account(address) {
 }
 
 /** The parameters that name a job's deployment, where there are several to tell apart. */
-function deploymentOf(contract) {
+export function deploymentOf(contract) {
   return { of: network.deployments.length > 1 ? contract : null };
 }
 
