@@ -21,7 +21,7 @@ from tdml.chain.upgrades import find_deployments, find_successor, possible_annou
 from tdml.chain.watch import Watch
 from tdml.core import Digest, Record, TdmlError, decode, digest_record, encode
 from tdml.core.files import write_atomically
-from tdml.core.units import Currency
+from tdml.core.units import ETHER, Currency
 from tdml.protocol.commitment import Domain
 from tdml.wallet import Address, parse_address
 
@@ -60,12 +60,18 @@ def known_deployments(
     connection: Connection, address: Address, folder: Path | None, sender: Sender | None = None
 ) -> Deployments:
     """As `find_deployments`, but an upgrade since the last call shows only in `with_successor`."""
-    address = parse_address(address)
-    if known := folder and _recall(connection, _path(folder, connection, address)):
-        return tuple(_restored(each, connection, sender) for each in known.deployments)
-    found = find_deployments(connection, address, sender)
-    _remember(found, address, folder)
+    if not (found := recall_deployments(connection, address, folder, sender)):
+        found = find_deployments(connection, address, sender)
+        _remember(found, address, folder)
     return found
+
+
+def recall_deployments(
+    connection: Connection, address: Address, folder: Path | None, sender: Sender | None = None
+) -> Deployments:
+    """Empty unless the folder has them. It writes nothing."""
+    known = _read(connection, _path(folder, connection, address)) if folder else None
+    return tuple(_restored(each, connection, sender) for each in known.deployments) if known else ()
 
 
 def with_successor(found: Deployments, oldest: Ledger, folder: Path | None) -> Deployments:
@@ -97,10 +103,10 @@ def read_ledgers(
 
 
 def _path(folder: Path, connection: Connection, address: Address) -> Path:
-    return folder / f"{connection.chain_id}-{address}.json"
+    return folder / f"{connection.chain_id}-{parse_address(address)}.json"
 
 
-def _recall(connection: Connection, path: Path) -> _Known | None:
+def _read(connection: Connection, path: Path) -> _Known | None:
     try:
         file = decode(path.read_bytes(), _File)
     except (OSError, TdmlError):
@@ -131,4 +137,6 @@ def _restored(constants: _Constants, connection: Connection, sender: Sender | No
     contracts: Contracts = object.__new__(deployment.calls)
     contracts.deployment, contracts.connection, contracts.sender = deployment, connection, sender
     vars(contracts).update(asdict(constants))
+    if contracts.token is None:
+        contracts.currency = ETHER  # Its identity tells it from a token of the same name.
     return contracts

@@ -13,6 +13,7 @@ from tdml.chain.ledger import Ledger
 from tdml.chain.sender import Sender
 from tdml.chain.upgrades import find_deployments, upgrade
 from tdml.chain.watch import Watch
+from tdml.core.units import ETHER
 from tdml.protocol.terms import Role
 from tests.chain.erc20 import deploy_token
 from tests.chain.histories import state_of
@@ -168,6 +169,7 @@ def test_remembered_contracts_are_those_that_the_chain_gives(anvil, cache):
         assert anvil.calls == calls + 1
         found = find_deployments(anvil, given.address)
         assert list(map(attributes, known)) == list(map(attributes, found))
+        assert (known[0].currency is ETHER) == (given is not in_token)
 
 
 @pytest.mark.exhaustive

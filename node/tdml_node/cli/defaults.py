@@ -42,6 +42,7 @@ def settings_for(
     from tdml.chain.connection import Connection
     from tdml.chain.contracts import Contracts
     from tdml.chain.dev import has_play_money
+    from tdml.chain.known_deployments import recall_deployments
     from tdml.protocol.terms import Role
     from tdml_node.runtime.endpoints import require_free
     from tdml_node.runtime.folder import NodeFolder
@@ -52,9 +53,11 @@ def settings_for(
         parse_address(options["executor"])
     connection = Connection(rpc_url)
     play_money = has_play_money(connection)
-    contracts = Contracts(
-        connection, options["contract"]
-    )  # a wrong one should not wait for PyTorch
+    home = home or default_home(role, connection.chain_id)
+    home = take_replica(home) if replica else home
+    # A wrong contract should not wait for PyTorch.
+    known = recall_deployments(connection, options["contract"], NodeFolder(home).chain)
+    contracts = known[-1] if known else Contracts(connection, options["contract"])
     options |= money_settings(contracts, options, play_money=play_money)
     check_panel_options(options)
     if adversary and not play_money:
@@ -62,8 +65,6 @@ def settings_for(
     if "bind" in options:
         options["bind"] = bind_for(role, options, play_money=play_money)
         require_free(options["bind"], "--bind")
-    home = home or default_home(role, connection.chain_id)
-    home = take_replica(home) if replica else home
     password = password_for(NodeFolder(home).keystore, password_file, play_money=play_money)
     return NodeSettings(
         role=Role(role),

@@ -95,13 +95,13 @@ OLD_INDEXER = """
 import pathlib, sys, time
 from tdml.chain.connection import Connection
 from tdml_node.api.indexer import Indexer
-from tdml_node.api.store import EventStore
+from tdml_node.api.store import Store
 url, contract, folder = sys.argv[1:]
-indexer = Indexer(Connection(url), contract, EventStore(pathlib.Path(folder)))
+indexer = Indexer(Connection(url), contract, Store(pathlib.Path(folder)))
 indexer.start()
 while not indexer.caught_up:
     time.sleep(0.01)
-print(indexer.read_model.block)
+print(indexer.snapshot.block)
 """
 
 
