@@ -79,16 +79,18 @@ class FolderCleaner:
 
 def _start() -> subprocess.Popen[bytes]:
     """Out of reach of the terminal's signals, and of a console window that is closed."""
+    # On Windows a virtual environment's launcher would open a console for the real interpreter.
+    python = getattr(sys, "_base_executable", None) or sys.executable
     return subprocess.Popen(
-        [sys.executable, "-I", "-S", __file__],
+        [python, "-I", "-S", __file__],
         bufsize=0,
         stdin=subprocess.PIPE,
         stdout=subprocess.DEVNULL,
         stderr=subprocess.DEVNULL,
-        cwd=Path(sys.executable).anchor,
+        cwd=Path(python).anchor,
         env={name: os.environ[name] for name in _INHERITED if name in os.environ},
         start_new_session=True,
-        creationflags=getattr(subprocess, "CREATE_NO_WINDOW", 0),
+        creationflags=getattr(subprocess, "DETACHED_PROCESS", 0),
     )
 
 

@@ -178,7 +178,15 @@ def test_a_mistake_gets_one_line_and_an_exit_code(configured):
         assert words in tdml(*arguments, exit_code=exit_code).stderr.splitlines()[-1]
 
 
-def test_ctrl_c_leaves_no_process_and_no_folder_behind():
+@pytest.mark.parametrize(
+    "number",
+    [
+        signal.SIGINT,
+        pytest.param(signal.SIGTERM, marks=pytest.mark.exhaustive),
+        pytest.param(signal.SIGHUP, marks=pytest.mark.exhaustive),
+    ],
+)
+def test_a_signal_leaves_no_process_and_no_folder_behind(number):
     with (
         tempfile.TemporaryDirectory() as scratch,
         subprocess.Popen(
@@ -189,15 +197,15 @@ def test_ctrl_c_leaves_no_process_and_no_folder_behind():
             text=True,
             start_new_session=True,
             # A shell starts its background jobs with Ctrl-C ignored, and children inherit that.
-            preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+            preexec_fn=lambda: signal.signal(number, signal.SIG_DFL),
         ) as command,
     ):
         try:
             assert any(line.startswith("Round 1") for line in command.stdout)
             family = psutil.Process(command.pid).children(recursive=True)
-            os.killpg(command.pid, signal.SIGINT)
+            os.killpg(command.pid, number)
             assert "Traceback" not in command.stdout.read()
-            assert command.wait() == 130
+            assert command.wait() == 128 + number
         finally:
             command.kill()
         assert len(family) >= 8

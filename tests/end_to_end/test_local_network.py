@@ -1,5 +1,6 @@
 """A network that is started in one cell of a notebook, and stopped in another."""
 
+import os
 import subprocess
 import sys
 from pathlib import Path
@@ -54,3 +55,28 @@ print(home, home.exists(), *(each.pid for each in psutil.Process().children(recu
     home, existed, *pids = done.stdout.split()
     assert existed == "True" and len(pids) >= 4
     assert not alive(map(int, pids)) and not Path(home).exists()
+
+
+@pytest.mark.exhaustive
+def test_a_script_that_is_terminated_in_mid_job_leaves_no_folder(tmp_path):
+    script = """
+from tdml_client import LocalNetwork
+from tests.end_to_end.jobs import small_job
+with LocalNetwork(servers=1, trainers=1) as network:
+    run = network.client().submit(small_job(pipelines=1, rounds=1000))
+    run._waiter.until(lambda job: job.rounds_done)
+    print("training", flush=True)
+    run.wait()
+"""
+    variables = {"TMPDIR": str(tmp_path)}
+    with subprocess.Popen(
+        [sys.executable, "-c", script], env=os.environ | variables, stdout=subprocess.PIPE
+    ) as process:
+        try:
+            assert process.stdout.readline() == b"training\n"
+            family = psutil.Process(process.pid).children(recursive=True)
+            assert list(tmp_path.glob("tdml-network-*/chain"))
+        finally:
+            process.terminate()
+    assert not alive(each.pid for each in psutil.wait_procs(family, 30)[1])
+    assert not list(tmp_path.glob("tdml-*"))

@@ -59,9 +59,9 @@ def refused(kind, words):
 
 
 def imports(_):
-    optional = ("tdml_client.integrations", "tdml_client.cli.__main__")
+    left_out = ("tdml_client.integrations", "tdml_client.demo", "tdml_client.cli.__main__")
     for module in pkgutil.walk_packages(tdml_client.__path__, "tdml_client."):
-        if not module.name.startswith(optional):
+        if not module.name.startswith(left_out):
             import_module(module.name)
 
 
@@ -149,10 +149,16 @@ def killed(_):
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
     with subprocess.Popen([sys.executable, "-uc", script], **pipes, text=True) as owner:
         folder = Path(owner.stdout.readline().strip())
-        TemporaryFolder("other").close()
         assert folder.is_dir()
         owner.kill()
     retry(lambda: check_gone(folder), on=AssertionError, seconds=60)
+
+
+def abandoned(_):
+    (left := Path("temporary/tdml-test-0123456789ab")).mkdir()
+    left.with_suffix(".lock").touch()
+    with TemporaryFolder("first") as first, TemporaryFolder("second"):
+        assert first.is_dir() and not left.exists()
 
 
 def check_gone(path):
@@ -163,6 +169,7 @@ if __name__ == "__main__":
     _, os.environ["TDML_RPC_URL"], *steps = sys.argv
     Path("temporary").mkdir()
     tempfile.tempdir = str(Path("temporary").absolute())
+    os.environ["TDML_CACHE_DIR"] = "cache"  # which a dev chain would do without
     for step in steps:
         globals()[step](os.environ["TDML_RPC_URL"])
         print("passed:", step, flush=True)

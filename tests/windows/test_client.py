@@ -12,22 +12,20 @@ WINE = Path(os.environ.get("TDML_WINE_PYTHON", ROOT / ".tools/wine/python"))
 IMITATION = [sys.executable, "-X", "warn_default_encoding", "-m", "tests.windows.imitation"]
 
 MAIN_STEPS = ["imports", "damage", "commands", "refusals"]
-OTHER_STEPS = ["files", "killed", "keystore", "sdk", "serve"]
+OTHER_STEPS = ["files", "killed", "abandoned", "keystore", "sdk", "serve"]
 
 
 def walk(command, steps, network, folder):
     path = os.pathsep.join(map(str, [ROOT, ROOT / "node", ROOT / "client"]))
-    # A file, since Wine's own processes would keep a pipe open.
-    with (folder / "log").open("wb") as log:
-        done = subprocess.run(
-            [*command, "tests.windows.client_path", network.rpc_url, *steps],
-            cwd=folder,
-            env=os.environ | {"PYTHONPATH": path},
-            stdin=subprocess.DEVNULL,
-            stdout=log,
-            stderr=log,
-        )
-    said = (folder / "log").read_text(errors="replace")
+    done = subprocess.run(
+        [*command, "tests.windows.client_path", network.rpc_url, *steps],
+        cwd=folder,
+        env=os.environ | {"PYTHONPATH": path},
+        stdin=subprocess.DEVNULL,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+    )
+    said = done.stdout.decode(errors="replace")
     assert done.returncode == 0 and "Traceback" not in said, said
     assert [line[8:] for line in said.splitlines() if line.startswith("passed: ")] == steps
     assert not list((folder / "temporary").glob("tdml-*"))
