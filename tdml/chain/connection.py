@@ -187,7 +187,7 @@ class Connection(Provider):
     def parse_header(self, entry: Any) -> BlockHeader:
         number, timestamp = int(entry["number"], 16), int(entry["timestamp"], 16)
         # Some chains leave every bloom empty.
-        bloom = int(entry.get("logsBloom") or "0x0", 16)
+        bloom: int | None = int(entry.get("logsBloom") or "0x0", 16)
         is_empty = entry.get("gasUsed") == "0x0" and not entry.get("transactions")
         bloom = bloom or (0 if is_empty else None)
         return BlockHeader(number, entry["hash"], timestamp, entry["parentHash"], bloom)

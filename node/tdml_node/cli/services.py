@@ -3,6 +3,7 @@
 import contextlib
 import json
 import logging
+import math
 import signal
 import time
 from pathlib import Path
@@ -138,10 +139,12 @@ def api(
 ) -> None:
     """Serve the read-only REST API and the dashboard. It holds no key."""
     from tdml.chain.connection import Connection
+    from tdml.chain.provider import waiting_out_rate_limits
     from tdml_node.api import serve
 
     def ready(url: str) -> None:
         _log.info("The dashboard is at %s and the API under /v1.", url)
 
-    home = home or default_home("api", Connection(rpc_url).chain_id)
+    with waiting_out_rate_limits(math.inf):
+        home = home or default_home("api", Connection(rpc_url).chain_id)
     serve(rpc_url, contract, home, host, api_port, ready, confirmations=confirmations)
