@@ -64,6 +64,7 @@ def indexed(logs: list[Log], store: EventStore) -> httpx.AsyncClient:
     for first in range(0, len(logs), 1000):
         batch = logs[first : first + 1000]
         indexer.record(batch, Cursor(batch[-1].block, batch[-1].block_hash))
+    indexer._history.save()
     built = time.process_time()
     indexer.reload()
     print(

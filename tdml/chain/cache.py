@@ -16,7 +16,6 @@ from tdml.chain.log_store import LogStore, Origin
 from tdml.core import FormatError, StorageError
 
 _SAVE_SECONDS = 2.0
-_SNAPSHOT_SECONDS = 60.0
 
 _log = logging.getLogger(__name__)
 
@@ -37,7 +36,7 @@ class CachedHistory(History[Ledger]):
     def __init__(
         self, contracts: Contracts, folder: Path | None, new_ledger: Callable[[], Ledger]
     ) -> None:
-        self._save_after = self._snapshot_after = 0.0
+        self._save_after = 0.0
         self._closed = self._failing = False
         super().__init__(_open(folder, contracts), new_ledger, contracts.first_block)
 
@@ -45,9 +44,7 @@ class CachedHistory(History[Ledger]):
         """A process that is killed loses the last seconds, and reads them again."""
         if (now := time.monotonic()) >= self._save_after:
             self._save_after = now + _SAVE_SECONDS
-            if snapshot := now >= self._snapshot_after:
-                self._snapshot_after = now + _SNAPSHOT_SECONDS
-            self.save(snapshot=snapshot)
+            self.save(snapshot=self.snapshot_due)
 
     def save(self, *, snapshot: bool = True) -> None:
         with self._lock:

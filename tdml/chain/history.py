@@ -7,6 +7,7 @@ lies further back than reorgs go, so it also serves after one that came while th
 import logging
 import math
 import threading
+import time
 from collections import deque
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Generic, NamedTuple, Protocol, Self, TypeVar
@@ -23,6 +24,7 @@ from tdml.core import FormatError
 UNDO_BLOCKS = 256
 """A deeper reorg may have to fold the saved logs again from the first."""
 SNAPSHOT_LOGS = 64
+_SNAPSHOT_SECONDS = 60.0
 
 _log = logging.getLogger(__name__)
 
@@ -59,11 +61,17 @@ class History(Generic[F]):
         self._new_fold = new_fold
         self._origin = Cursor(first_block - 1)
         self._lock = threading.RLock()
+        self._snapshot_after = 0.0
         self._load(math.inf)
 
     @property
     def cursor(self) -> Cursor:
         return self.trail.last
+
+    @property
+    def snapshot_due(self) -> bool:
+        """A running job is written whole with each snapshot, so those are saved sparingly."""
+        return time.monotonic() >= self._snapshot_after
 
     def extend(self, logs: Sequence[Log], cursor: Cursor) -> None:
         """Take in whole blocks: all, or if a log cannot be applied none, as after a `rewind`."""
@@ -116,6 +124,7 @@ class History(Generic[F]):
             self._unsaved = []
             if snapshot:
                 self._snapshot, self._pieces = self._label(base), pieces
+                self._snapshot_after = time.monotonic() + _SNAPSHOT_SECONDS
 
     def _continues(self, trail: list[Cursor] | None) -> bool:
         """Equal hashes mean equal logs before them. A process that is behind leaves the file be."""

@@ -8,6 +8,7 @@ from msgspec.structs import replace
 
 from tdml.chain.history import History
 from tdml.chain.trail import Cursor
+from tdml.core.units import ETHER
 from tests.chain.test_ledger import eventful_job_1, eventful_job_2, job_with_late_work
 from tests.contracts.world import shared_world
 
@@ -39,7 +40,7 @@ def state_of(fold):
             return type(value), list(map(exact, value))
         if fields := getattr(value, "__struct_fields__", ()):
             return type(value), [exact(getattr(value, name)) for name in fields]
-        return type(value), value
+        return type(value), value, value is ETHER
 
     return [
         {name: exact(value) for name, value in vars(ledger).items() if name != "_deployments"}

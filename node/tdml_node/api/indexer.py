@@ -2,7 +2,6 @@
 
 import logging
 import math
-import time
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 
@@ -29,7 +28,6 @@ from tdml_node.api.schemas import Deployment
 from tdml_node.api.store import EventStore, Origin
 
 _RECOVER_SECONDS = 10.0
-_SNAPSHOT_SECONDS = 60.0
 
 _log = logging.getLogger(__name__)
 
@@ -54,7 +52,6 @@ class Indexer(ChainSync):
         """Called from the indexer's thread after each look at the chain."""
         self._connection = connection
         self._history: History[ReadModelBuilder]
-        self._snapshot_after = 0.0
         self.read_model = ReadModelBuilder(contract).build(-1)
 
     def start(self) -> None:
@@ -84,9 +81,7 @@ class Indexer(ChainSync):
     def record(self, logs: Sequence[Log], cursor: Cursor) -> None:
         """Take in whole blocks. After an error the history may be ahead of the store: `reload`."""
         self._history.extend(logs, cursor)
-        if snapshot := time.monotonic() >= self._snapshot_after:
-            self._snapshot_after = time.monotonic() + _SNAPSHOT_SECONDS
-        self._history.save(snapshot=snapshot)
+        self._history.save(snapshot=self._history.snapshot_due)
         self._publish(changed=bool(logs))
 
     def _publish(self, *, changed: bool) -> None:
@@ -134,6 +129,8 @@ class Indexer(ChainSync):
                 self._drop_follower()
         elif batch.cursor.hash and batch.cursor != history.cursor:
             self.record(batch.logs, batch.cursor)
+            if batch.caught_up and not self.caught_up:
+                history.save()
             if self._may_announce_upgrade(batch.logs):
                 self._drop_follower()
         self.freshness.note_poll(history.cursor.block, head, regular=regular)
