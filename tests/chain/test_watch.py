@@ -116,3 +116,17 @@ def test_a_ledger_that_cannot_apply_a_log_ends_every_wait(dev, monkeypatch):
         monkeypatch.setattr(Tally, "apply", lambda *_: 1 / 0)
         with pytest.raises(StoppedError, match="division by zero"):
             watch.catch_up(counter.add().block)
+
+
+@pytest.mark.parametrize(("lapse_seconds", "grace_seconds"), [(20, 20), (600, 60)])
+def test_after_a_lapse_others_get_time_to_be_mined(dev, monkeypatch, lapse_seconds, grace_seconds):
+    monkeypatch.setattr("tdml.chain.watch.transaction_seconds", lambda *_: 60)
+    watch = Watch(dev, Counter(dev))
+    watch._note_answer(watch.now())
+    watch._heard -= lapse_seconds
+    watch._note_answer(watch.now())
+    assert watch.grace_seconds == pytest.approx(grace_seconds, abs=3)
+    watch._steady_since -= grace_seconds - 5
+    assert not watch.passed(0)
+    watch._steady_since -= 10
+    assert watch.passed(0)

@@ -358,3 +358,15 @@ def test_a_validator_takes_whole_rounds_only_with_the_time_and_memory_to_rebuild
     assert 4 * seconds(WHOLE_ROUNDS) >= (30 + 2) * seconds(NOTICE) > 0
     large = replace(WHOLE_ROUNDS, stages=2, work=replace(NO_WORK, whole_memory_bytes=2**35))
     assert "all the stages together" in why_not(node, terms, notice=large)
+
+
+@pytest.mark.parametrize("version", [1, 2])
+@pytest.mark.parametrize("name", ["challenge_timeout", "round_timeout", "appeal_window"])
+def test_no_node_takes_a_deadline_that_the_chain_is_too_slow_for(version, name):
+    mainnet = Floors(transaction_seconds=60)
+    ample = replace(NAMED, challenge_timeout=120, round_timeout=120, appeal_window=120)
+    ample = replace(ample, judge_timeout=DAY)
+    for node in every_role(listed={"any_panel": True}):
+        assert why_not(node, ample, version=version, floors=mainnet) is None
+        reason = why_not(node, replace(ample, **{name: 119}), version=version, floors=mainnet)
+        assert f"{name} is 119 s" in reason and "can take 120 s" in reason
