@@ -4,7 +4,7 @@ import logging
 from collections.abc import Callable
 
 from tdml.chain.connection import Connection, TransactionReceipt, expecting_answers
-from tdml.chain.errors import UnreachableError
+from tdml.chain.errors import RevertError, UnreachableError
 from tdml.chain.sender import Sender
 from tdml.chain.watch import Watch
 from tdml.core.retry import retry
@@ -19,7 +19,7 @@ def send_confirmed(
 ) -> TransactionReceipt:
     """Return once the ledger shows the call. Its logs may differ from those of the first receipt.
 
-    It is called anew only if another transaction has taken its nonce, so it lands once.
+    It is called anew only if it can no longer take effect with its nonce, so it lands once.
     """
     while (receipt := await_confirmations(watch, sender, send())) is None:
         pass
@@ -44,7 +44,10 @@ def _present_receipt(sender: Sender, old: TransactionReceipt) -> TransactionRece
         if _stands(sender.connection, old):
             return old
         _log.warning("Transaction %s has lost its block. Sending it again.", old.transaction)
-        return sender.resend(old.transaction)
+        try:
+            return sender.resend(old.transaction)
+        except RevertError:  # On the new branch it had no effect.
+            return None
 
     return retry(find, on=UnreachableError, seconds=_OUTAGE_SECONDS, max_pause_seconds=2.0)
 

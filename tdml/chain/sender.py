@@ -121,7 +121,8 @@ class Sender:
     def resend(self, transaction: str) -> TransactionReceipt | None:
         """After a reorg dropped a transaction's block: its new receipt, or None if it is lost.
 
-        It goes out again with the same nonce, so it cannot land twice.
+        It goes out again with the same nonce, so it cannot land twice. It does not if the
+        contract would now refuse it, which would only cost gas.
         """
         with self._turn:
             delivery = next((each for each in self._mined if transaction in each.hashes), None)
@@ -129,8 +130,20 @@ class Sender:
                 mined = self._connection.request("eth_getTransactionReceipt", [transaction])
                 landed = is_in_a_block(mined) and int(mined["status"], 16) == 1
                 return self._connection.parse_receipt(mined) if landed else None
+            if self._would_revert(delivery.pending):
+                return None
             self._see_through(delivery, record=lambda: None)
             return delivery.receipt
+
+    def _would_revert(self, pending: PendingTransaction) -> bool:
+        """That can be told only of one that is next in line, and neither mined nor in the pool."""
+        try:
+            self._estimate(pending.call)
+        except RevertError:
+            return transaction_count(self._connection, self.address, "pending") == pending.nonce
+        except (RpcRefusedError, InsufficientFundsError):
+            pass
+        return False
 
     def _send(self, call: ContractCall) -> TransactionReceipt:
         with self._turn:

@@ -3,6 +3,7 @@ from types import SimpleNamespace
 import pytest
 
 from tdml.chain.confirming import send_confirmed
+from tdml.chain.errors import RevertError
 from tdml.chain.sender import Sender
 from tests.chain.counter import Counter, counts, rich_wallet
 
@@ -22,3 +23,16 @@ def test_a_call_that_a_reorg_drops_lands_once_and_gives_its_new_logs(anvil, firs
     receipt = send_confirmed(SimpleNamespace(catch_up=catch_up), counter.sender, counter.add)
     assert counts(receipt.logs) == [counter.count()] == [1 + (first == "another's call")]
     assert awaited[0] < awaited[-1] == receipt.block
+
+
+def test_a_dropped_call_that_the_contract_would_now_refuse_costs_no_gas(anvil):
+    def catch_up(_):
+        anvil.request("anvil_reorg", [1, []])
+        Sender(anvil, rich_wallet(anvil)).send(counter.address, b"")
+
+    counter = Counter(anvil)
+    sender, held = counter.sender, anvil.balance(counter.sender.address)
+    with pytest.raises(RevertError):
+        watch = SimpleNamespace(catch_up=catch_up)
+        send_confirmed(watch, sender, lambda: sender.send(counter.address, b"only if first"))
+    assert anvil.balance(sender.address) == held

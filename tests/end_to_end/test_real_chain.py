@@ -136,7 +136,7 @@ class RealChain:
         return value
 
     def _deploy(self):
-        """With a block for each transaction, to save time. Then blocks begin to come by the clock."""
+        """With a block for each transaction, to save time. Then blocks come by the clock."""
         key = "--keystore", self.keystore("owner")
         self.contracts = None
         options = *key, "--block-time", self.block_seconds, "--json"
