@@ -191,7 +191,7 @@ def test_a_signal_leaves_no_process_and_no_folder_behind(number):
         tempfile.TemporaryDirectory() as scratch,
         subprocess.Popen(
             [*COMMAND, "run", job_file(rounds=1000, pipelines=1)],
-            env=os.environ | {"PYTHONPATH": str(ROOT), "TMPDIR": scratch},
+            env=os.environ | {"TMPDIR": scratch},
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
             text=True,
