@@ -19,6 +19,7 @@ from tdml.scheduling.disk import why_disk_too_small
 from tdml.scheduling.pricing import METERED_BPS, Pricing, ServicePricing, draft_terms
 from tdml.serving.windows import round_interval_for
 from tdml_client import deadlines
+from tdml_client.advice import advice_for
 from tdml_client.judges import Judges
 from tdml_client.posting_records import Conditions, Posting, Request
 from tdml_client.preparation import Prepared
@@ -43,6 +44,7 @@ class Draft:
         self._conditions, self._work = conditions, work
         self._notice = replace(prepared.notice, work=work, gas_price=conditions.gas_price)
         self._mode = mode = mode_of(prepared.spec)
+        self._word, self._advice = self._pricing.words.job, advice_for(prepared)
         pipelines = service.replicas if (service := prepared.notice.service) else prepared.pipelines
         trainers = mode.placement.replicas(pipelines) * (prepared.notice.stages or 1)
         self._seats = {Position.SERVER: pipelines, Position.TRAINERS: trainers}
@@ -89,10 +91,7 @@ class Draft:
         request, conditions = self._request, self._conditions
         draft = self._with_deadlines(sellers[Position.TRAINERS])
         if risk := why_too_risky(draft, conditions.contracts_version):
-            raise JobError(
-                f"No node would take the job: {risk}. Lower its timeouts. "
-                "The deadline for judging a round is round_timeout * (pipelines + 4)."
-            )
+            raise JobError(f"No node would take the {self._word}: {risk}. {self._advice.timeouts}")
         pricing = self._pricing(
             draft=draft,
             budget=request.budget,
@@ -211,9 +210,9 @@ class Draft:
         if not self._suffice(role, fit) and self._suffice(role, [node for node, _ in reasons]):
             node, reason = next(each for each in reasons if each[1])
             raise JobError(
-                f"Too few {role}s have the disk for the job: {len(fit)} of {len(reasons)}. As for "
-                f"{node.address}, {reason}. {self._less_disk(role)} See `tdml plan`. "
-                "Nothing was paid."
+                f"Too few {role}s have the disk for the {self._word}: {len(fit)} of "
+                f"{len(reasons)}. As for {node.address}, {reason}. "
+                f"{self._advice.less_disk(role)} Nothing was paid."
             )
         return fit
 
@@ -226,20 +225,21 @@ class Draft:
         offered = sum(each.hardware.memory_bytes for each in map(listing_of, nodes) if each)
         return bool(nodes) and offered >= self._work.whole_memory_bytes
 
-    def _less_disk(self, role: Role) -> str:
-        if self._mode.placement.servers_compute:
-            return "Lower steps_per_round." if role is Role.TRAINER else "Raise servers."
-        if self._mode.private_rows:
-            return "Train fewer of the model's weights."
-        if self._prepared.spec.program.train is None:
-            return "Raise stages or pipelines."
-        return 'Raise stages or pipelines, or use compression="sparse" and audit="rounds".'
+    def _unless_all_refuse(
+        self, nodes: list[NodeState], reasons: list[str | None]
+    ) -> list[NodeState]:
+        if nodes and (reason := reasons[0]) and all(reasons):
+            raise JobError(
+                f"No {nodes[0].role} would take the {self._word}. As for {nodes[0].address}, "
+                f"{reason}.{self._advice.way_out(reason)} Nothing was paid."
+            )
+        return [node for node, reason in zip(nodes, reasons, strict=True) if not reason]
 
     def _willing(self, admission: Admission, nodes: list[NodeState]) -> list[NodeState]:
-        return _unless_all_refuse(nodes, [_why_distrusted(admission, node) for node in nodes])
+        return self._unless_all_refuse(nodes, [_why_distrusted(admission, each) for each in nodes])
 
     def _paid(self, admission: Admission, nodes: list[NodeState]) -> list[NodeState]:
-        paid = _unless_all_refuse(nodes, list(map(admission.why_underpaid, nodes)))
+        paid = self._unless_all_refuse(nodes, list(map(admission.why_underpaid, nodes)))
         return sorted(paid, key=admission.ask)
 
     def _check_holders(self, admission: Admission) -> None:
@@ -248,8 +248,8 @@ class Draft:
             pay = admission.why_underpaid(node) or admission.why_overexposed(node)
             if reason := unfit or _why_distrusted(admission, node) or pay:
                 raise JobError(
-                    f"The {admission.position(node)} {node.address} would not take the job: "
-                    f"{reason}.{_way_out(reason)} Nothing was paid."
+                    f"The {admission.position(node)} {node.address} would not take the "
+                    f"{self._word}: {reason}.{self._advice.way_out(reason)} Nothing was paid."
                 )
 
     def _costs(
@@ -310,45 +310,8 @@ class ServiceDraft(Draft):
         interval = round_interval_for(service.window_seconds) if service else 0
         return replace(usual, servers_commit=True, metered_bps=METERED_BPS, round_interval=interval)
 
-    def _less_disk(self, role: Role) -> str:
-        return "Raise stages."
-
 
 def _why_distrusted(admission: Admission, node: NodeState) -> str | None:
     if (listing := listing_of(node)) is None:
         return None
     return admission.why_too_risky(node, listing.trusted_panel, listing.any_panel)
-
-
-def _unless_all_refuse(nodes: list[NodeState], reasons: list[str | None]) -> list[NodeState]:
-    if nodes and (reason := reasons[0]) and all(reasons):
-        raise JobError(
-            f"No {nodes[0].role} would take the job. As for {nodes[0].address}, {reason}."
-            f"{_way_out(reason)} Nothing was paid."
-        )
-    return [node for node, reason in zip(nodes, reasons, strict=True) if not reason]
-
-
-def _way_out(reason: str) -> str:
-    if "no work" in reason:
-        return " Raise bond or audit_rate, or leave bond out."
-    if "whole rounds" in reason:
-        return " Leave audit out."
-    if "--trusted-panel" in reason:
-        return " Name a panel of validators that it trusts."
-    if "--disk" in reason:
-        return ' Lower rounds, or use compression="sparse" and audit="rounds". See `tdml plan`.'
-    if "stands behind" in reason:
-        return " Leave the dearest nodes out with allow, or name a dearer validator."
-    if "panel runs portable" in reason:
-        return " Name other validators in panel, or leave it out."
-    if "known-answer" in reason:
-        return " Name another, or leave the choice."
-    if "hear an appeal" in reason:
-        return " Raise stages or micro_batches, or name a panel that the nodes trust."
-    if "panel" in reason:
-        return (
-            " Leave panel out, and choose a validator and a standby that leave three volunteers "
-            "to draw one from."
-        )
-    return " Raise budget." if " a round" in reason else ""

@@ -46,6 +46,9 @@ class Quote:
     costs: Mapping[str, int] = field(repr=False)
     """`cost`, by who is paid it."""
     currency: Currency = field(default=ETHER, repr=False)
+    epsilon: float | None = None
+    """The most that a private job would spend of each member's privacy, at `delta`."""
+    delta: float | None = None
 
 
 class _Measured(DiscardedBlobs):
@@ -94,6 +97,8 @@ def quote(deployments: Deployments, job: Job) -> Quote:
         bond=terms.bond,
         costs={_NAMES.get(key, str(key)): cost for key, cost in posting.costs.items() if cost},
         currency=session.contracts.currency,
+        epsilon=prepared.notice.epsilon,
+        delta=prepared.notice.delta,
     )
 
 

@@ -45,7 +45,7 @@ class WageSetting:
 
     def terms(self, affordable: Callable[[Terms], bool]) -> Terms:
         """The most generous that the budget pays for, and whose bonds the nodes can afford."""
-        pricing = self.pricing
+        pricing, words = self.pricing, self.pricing.words
         tight, stable = self._settle(1, spares=False)
         levels = [(_HEADROOM, True), (_HEADROOM, False)] if pricing.contracts_version > 1 else []
         for headroom, spares in levels if stable else ():
@@ -59,9 +59,9 @@ class WageSetting:
                 return self._come_down(floor, tight, retries)
         if not stable:
             raise JobError(
-                f"No node would take the job: its bond would be over {MAX_BOND_RATIO:,} times a "
-                "seat's wage for a round, or locked for too long. Raise audit_rate, or give a "
-                "smaller bond. Nothing was paid."
+                f"No node would take the {words.job}: its bond would be over {MAX_BOND_RATIO:,} "
+                f"times a seat's wage for a {words.round}, or locked for too long. "
+                f"{words.for_a_smaller_bond} Nothing was paid."
             )
         money, least = pricing.currency.format, self._paying(floor)
         tiny = pricing.currency is ETHER and pricing.budget < 10**9 < least.min_budget
@@ -70,7 +70,7 @@ class WageSetting:
         retry = f", or {money(safe)} to leave room for a retry" * bool(pricing.retries)
         raise BudgetError(
             f"The budget is {money(pricing.budget)}, and the nodes ask {money(asked)} for the "
-            f"job.{bare} Give at least that{retry}. What is not spent is refunded. "
+            f"{words.job}.{bare} Give at least that{retry}. What is not spent is refunded. "
             "Nothing was paid."
         )
 

@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass
 from fractions import Fraction
-from typing import Any
+from typing import Any, ClassVar, NamedTuple
 
 from msgspec.structs import replace
 
@@ -85,10 +85,20 @@ def default_bond(
     return math.ceil(terms.pipeline_wage / chance) + rollback
 
 
+class Words(NamedTuple):
+    """What the client's errors call things."""
+
+    job: str = "job"
+    round: str = "round"
+    pipeline: str = "pipeline"
+    for_a_smaller_bond: str = "Raise audit_rate, or give a smaller bond."
+
+
 @dataclass(frozen=True, kw_only=True)
 class Pricing:
     """Puts money in a draft."""
 
+    words: ClassVar[Words] = Words()
     draft: Terms
     budget: int
     audit_rate: float
@@ -129,7 +139,8 @@ class Pricing:
         advice = "Write" if self.budget_has_unit else f"A bare number is {unit}: write"
         raise JobError(
             f"A budget of {self.currency.format(self.budget)} is too small to divide over "
-            f"{self.draft.rounds} rounds and {self.draft.pipelines} pipelines. "
+            f"{self.draft.rounds} {self.words.round}s and "
+            f"{self.draft.pipelines} {self.words.pipeline}s. "
             f'{advice}, say, budget="1 {self.currency.symbol}".'
         )
 
@@ -181,6 +192,8 @@ class Pricing:
 
 class ServicePricing(Pricing):
     """No window is ever run again or undone."""
+
+    words = Words("service", "window", "replica", "Give a smaller bond, or leave it out.")
 
     def with_room(self, terms: Terms, spare_stake: int) -> Terms:
         return terms

@@ -1,7 +1,11 @@
 """Members with --max-epsilon, against clients whose graphs are written to get at a marked row."""
 
+import json
+import re
+
 import pytest
 import torch
+from click.testing import CliRunner
 from msgspec.structs import replace
 from safetensors.torch import save_file
 from torch import nn
@@ -10,6 +14,7 @@ from tdml.core import JobError
 from tdml.protocol.metadata import listing_of
 from tdml.receipts.layout import RECEIPT_FILE
 from tdml.receipts.receipt import Receipt
+from tdml_client.cli import job_file, main
 from tdml_client.verification import verify
 from tdml_node.privacy.accounts import AccountStore
 from tests.chain.fixtures import eventually
@@ -82,6 +87,16 @@ def wait_for_log(member, words):
 def left_on_listing(client, member):
     client._session.watch.catch_up()
     return listing_of(client._session.watch.ledger.nodes[member.address]).privacy.left["visits"]
+
+
+@pytest.mark.exhaustive
+def test_a_quote_gives_the_epsilon_of_a_private_job(file, tmp_path, monkeypatch):
+    monkeypatch.setattr(job_file, "load", lambda _: job_on_visits(epsilon=3, delta=1e-5))
+    with QuickNetwork(1, 1, datasets={"visits": [file]}) as network:
+        words = ["quote", __file__, "--rpc-url", network.rpc_url]
+        shown, answer = (CliRunner().invoke(main, [*words, *more]) for more in ([], ["--json"]))
+    assert re.search(r"epsilon +3 +at most, for each member, at delta 1e-05", shown.output)
+    assert json.loads(answer.stdout).items() >= {"epsilon": 3, "delta": 1e-5}.items()
 
 
 def test_a_member_takes_only_a_private_job_and_its_graph_gets_no_row_out(

@@ -38,8 +38,12 @@ def quote(screen: "Screen", target: Target, job_file: Path) -> None:
     lines.add_row("upload", format_bytes(found.upload_bytes), "")
     lines.add_row("disk", format_bytes(found.disk_bytes), "on this machine")
     lines.add_row("bond", money(found.bond, currency), "what each hired node stands to lose")
+    private = ("epsilon", "delta") if found.epsilon is not None else ()
+    if private:
+        remark = f"at most, for each member, at delta {found.delta:g}"
+        lines.add_row("epsilon", f"{found.epsilon:g}", remark)
     screen.show(lines)
-    plain = ("seconds", "upload_bytes", "disk_bytes", "round_timeout", "warnings")
+    plain = ("seconds", "upload_bytes", "disk_bytes", "round_timeout", "warnings", *private)
     screen.answer(
         {"cost": str(found.cost), "bond": str(found.bond), "currency": currency.symbol}
         | {"costs": {name: str(cost) for name, cost in found.costs.items()}}

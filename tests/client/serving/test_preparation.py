@@ -1,5 +1,6 @@
 """What `client.serve` makes of a model, and what it refuses, before anything is paid."""
 
+import re
 from collections import defaultdict
 from functools import cache
 from types import SimpleNamespace
@@ -36,7 +37,16 @@ from tdml_client.serving.settings import ServiceSettings
 from tdml_client.staffing import Staff
 from tdml_client.terms import request_of
 from tests.end_to_end.jobs import blobs, small_model
-from tests.scheduling.postings import POOL, PRICE, by_address, job_for, server, trainer, validator
+from tests.scheduling.postings import (
+    POOL,
+    PRICE,
+    by_address,
+    job_for,
+    priced,
+    server,
+    trainer,
+    validator,
+)
 
 JUDGES = [validator(n, stake=100 * 10**18) for n in range(4)]
 SERVERS = [server(("server", n)) for n in range(4)]
@@ -57,15 +67,15 @@ def small():
     return ServedModel.of_module(small_model(), blobs(2)[0])
 
 
-def offered(model=None, replicas=2, trainers=TRAINERS, judges=JUDGES, **given):
+def offered(model=None, replicas=2, trainers=TRAINERS, judges=JUDGES, servers=SERVERS, **given):
     settings, vaults = ServiceSettings.of(nn.Module(), replicas, given), defaultdict(MemoryBlobs)
-    conditions = Conditions(nodes=by_address(*judges, *SERVERS, *trainers))
+    conditions = Conditions(nodes=by_address(*judges, *servers, *trainers))
 
     def posting_of(prepared):
         options = [Judges(JUDGES[0].address, pool=POOL)]
         return posting_for(request_of(settings.job), prepared, options, conditions)
 
-    staff = Staff(2, True, SERVERS, trainers)
+    staff = Staff(2, True, servers, trainers)
     made = prepare_service(model or small(), settings, staff, vaults.__getitem__, posting_of)
     posting, spec = posting_of(made.prepared), made.prepared.spec
     validate_spec(spec, posting.terms, posting.notice)
@@ -261,3 +271,24 @@ def test_too_few_nodes_are_a_warning_and_none_an_error():
 def test_an_example_that_the_model_fails_on_is_told_how_it_was_read(example, read):
     with pytest.raises(JobError, match=rf"{read}.*without labels.*row\[None\]"):
         ServedModel.of_module(nn.Linear(8, 3), example)
+
+
+@pytest.mark.parametrize(
+    ("given", "words"),
+    [
+        ({"budget": "5 wei"}, "for the service.*duration"),
+        ({"budget": "1000 wei", "listed": priced(any_budget=True)}, "windows and 4 replicas"),
+        ({"bond": "1 wei"}, "Raise bond, or leave it out"),
+        ({"listed": {"disk_bytes": 1}}, "disk for the service"),
+        ({"window": "1d", "appeal_window": 40 * 24 * 3600}, "Lower window"),
+    ],
+)
+def test_a_service_is_advised_in_its_own_words(given, words):
+    nodes = {}
+    if listed := given.pop("listed", None):
+        nodes["servers"] = [server(("server", n), listed=listed) for n in range(4)]
+        nodes["trainers"] = [trainer(("trainer", n), listed=listed) for n in range(4)]
+        nodes["judges"] = [validator(n, listed=listed) for n in range(4)]
+    with pytest.raises(JobError, match=words) as refusal:
+        offered(**nodes, **given)
+    assert not re.search("rounds|pipelines|audit_rate|compression|tdml plan", str(refusal.value))
