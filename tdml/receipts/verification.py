@@ -28,7 +28,7 @@ from tdml.protocol.state import AttemptState, JobState, Seat
 from tdml.protocol.terms import Verdict
 from tdml.receipts.attachment import ReadFile, check_files
 from tdml.receipts.evidence import Piece, name_of, walk_evidence
-from tdml.receipts.layout import EVIDENCE_FOLDER
+from tdml.receipts.layout import EVIDENCE_FOLDER, MODEL_FILE
 from tdml.receipts.model_file import match_model
 from tdml.receipts.privacy import last_updates
 from tdml.receipts.receipt import (
@@ -224,7 +224,7 @@ class _Verifier:
             author = self._validator if due.rounds else f"the client {self.then.client}"
             self._problems.append(
                 f"Round {due.rounds}: the model is not the one that {author} put on the chain. "
-                f"{error}"
+                f"{error} If {MODEL_FILE} was damaged or edited, fetch the job again."
             )
         else:
             problems, notes = check_files(self.spec, self.folder.model, self.folder.read_file)

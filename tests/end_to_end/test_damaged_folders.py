@@ -40,8 +40,8 @@ def test_a_job_survives_damage_to_the_first_copy_of_every_file_of_every_node(rig
     trial.next_round()
     rig.kill(nodes)
     for node in nodes:
-        # The ledger's file and the key have tests of their own.
-        spared = ("log", "keystore", "copy-of-", "ledger")
+        # Nothing can stand in for a damaged key.
+        spared = ("log", "keystore", "copy-of-")
         files = [each for each in files_in(node.home) if not each.name.startswith(spared)]
         first_copies = [
             each for each in files if "copies" not in each.parts and each.name[64:65] != "-"
