@@ -83,6 +83,12 @@ def stake_for_seat(terms: Terms, contracts_version: int) -> int:
     return terms.bond + 2 * terms.appeal_bond * (contracts_version > 1 and terms.has_panel)
 
 
+def stake_for(role: Role, job: JobState) -> int:
+    if role is Role.VALIDATOR:
+        return job.terms.validator_bond
+    return stake_for_seat(job.terms, job.contracts_version)
+
+
 class Admission:
     """For one job, as the chain stands."""
 
@@ -98,7 +104,7 @@ class Admission:
         return (
             self.why_unfit(node, listing)
             or self.why_too_risky(node, listing.trusted_panel, listing.any_panel)
-            or self.why_short_of_stake(node)
+            or self._why_short_of_stake(node)
             or self.why_underpaid(node)
             or self.why_overexposed(node)
         )
@@ -238,11 +244,9 @@ class Admission:
         replays = terms.pipelines * math.ceil(rounds / _TIMEOUTS_FOR_REPLAYS)
         return judging_deadline(self.asks.work, replays, gflops / margin)
 
-    def why_short_of_stake(self, node: NodeState) -> str | None:
+    def _why_short_of_stake(self, node: NodeState) -> str | None:
         job = self.job
-        for_seat = stake_for_seat(job.terms, job.contracts_version)
-        bond = job.terms.validator_bond if node.role is Role.VALIDATOR else for_seat
-        if node.free_stake >= bond:
+        if node.free_stake >= (bond := stake_for(node.role, job)):
             return None
         free, due = map(job.currency.format, (node.free_stake, bond))
         return f"it has {free} of free stake, and the bond is {due}"

@@ -24,9 +24,9 @@ def find_foundry(tool):
 
 
 @contextlib.contextmanager
-def running_anvil(*options):
+def running_anvil(*options, hardfork="cancun"):
     """Yields the URL of a fresh chain."""
-    command = [find_foundry("anvil"), "--port", "0", "--hardfork", "cancun", *options]
+    command = [find_foundry("anvil"), "--port", "0", "--hardfork", hardfork, *options]
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
         try:
             address = next(m[1] for line in process.stdout if (m := re.match(LISTENING, line)))

@@ -5,6 +5,7 @@ import click
 from tdml.cli.options import Commands
 from tdml_node.cli.account import account
 from tdml_node.cli.deploying import deploy, upgrade
+from tdml_node.cli.doctor import doctor
 from tdml_node.cli.privacy import privacy
 from tdml_node.cli.roles import server, trainer, validator
 from tdml_node.cli.seats import resign
@@ -15,7 +16,7 @@ from tdml_node.cli.services import api, chain, up
     cls=Commands,
     commands=[
         *(up, chain, deploy, upgrade, trainer, server, validator, api),
-        *(account, resign, privacy),
+        *(account, doctor, resign, privacy),
     ],
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )

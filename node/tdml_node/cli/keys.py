@@ -49,11 +49,8 @@ def password_for(keystore: Path, password_file: Path | None, *, play_money: bool
 
     new = not keystore.exists()
     throwaway = not new and is_throwaway(keystore)
-    if throwaway and not play_money:
-        raise TdmlError(
-            f"{keystore} is a dev key: it was made for play money, and its password protects "
-            "nothing. Give another --home, where a new key will be made."
-        )
+    if not (new or play_money):
+        refuse_throwaway(keystore)
     if (password := given_password(password_file)) is None:
         password = DEV_PASSWORD if play_money and (new or throwaway) else ask_password(keystore)
     if not password and new:
@@ -61,6 +58,17 @@ def password_for(keystore: Path, password_file: Path | None, *, play_money: bool
     if password == DEV_PASSWORD and not play_money:
         raise TdmlError("That is the dev chain's password, which everyone knows. Choose another.")
     return password
+
+
+def refuse_throwaway(keystore: Path) -> None:
+    """Where money is real."""
+    from tdml.crypto.keys import is_throwaway
+
+    if is_throwaway(keystore):
+        raise TdmlError(
+            f"{keystore} is a dev key: it was made for play money, and its password protects "
+            "nothing. Give another --home, where a new key will be made."
+        )
 
 
 def existing(keystore: Path) -> Path:

@@ -2,7 +2,7 @@
 
 import logging
 from pathlib import Path
-from typing import Literal
+from typing import TYPE_CHECKING, Literal
 
 from filelock import FileLock, Timeout
 from msgspec import convert
@@ -13,11 +13,19 @@ from tdml.crypto.keys import load_keystore, save_keystore
 from tdml.storage.records import RecordFile
 from tdml.wallet import Wallet
 
+if TYPE_CHECKING:
+    from tdml.chain.contracts import Contracts
+
 _log = logging.getLogger(__name__)
 
 
 class _Stamp(Record, frozen=True):
     role: Literal["trainer", "server", "validator", "chain"]
+
+
+def deployment_name(contracts: "Contracts") -> str:
+    """Its part of a node's store. Job numbers repeat from one deployment to the next."""
+    return f"{contracts.connection.chain_id}-{contracts.address}"
 
 
 class NodeFolder:

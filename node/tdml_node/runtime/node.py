@@ -30,6 +30,7 @@ from tdml.wallet import Address
 from tdml_node.runtime.active_jobs import ActiveJobs
 from tdml_node.runtime.at_stake import is_at_stake
 from tdml_node.runtime.displaced_jobs import DisplacedJobs
+from tdml_node.runtime.folder import deployment_name
 from tdml_node.runtime.host import Host
 from tdml_node.runtime.volunteering import volunteering_call
 from tdml_node.settings import NodeSettings
@@ -63,8 +64,7 @@ class Node(ABC):
         self.directory = Directory(
             self.wallet, lambda: self.watch.ledger.nodes, contracts.call_scope, buckets
         )
-        # Job numbers repeat from one deployment to the next.
-        self.deployment = f"{host.connection.chain_id}-{contracts.address}"
+        self.deployment = deployment_name(contracts)
         self.store = host.store.under(self.deployment)
         self.room_given: dict[int, float] = {}
         """By job, when the node found disk for it. `runtime.disk` keeps this."""

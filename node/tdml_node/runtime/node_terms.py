@@ -31,6 +31,15 @@ _GAS_HEADROOM = 2
 UNREADABLE = "it cannot read the job's notice, and may need an upgrade"
 
 
+def why_gas_too_dear(gas_price: int, max_fee_wei: int) -> str | None:
+    if _GAS_HEADROOM * gas_price > max_fee_wei:
+        return (
+            f"gas costs over half of its --max-fee of {format_wei(max_fee_wei)}, so a rise "
+            "could make it miss a deadline"
+        )
+    return None
+
+
 @dataclass(frozen=True)
 class NodeTerms:
     """It needs no daemon, so `tdml-node doctor` gives the reasons that the daemon has."""
@@ -64,16 +73,8 @@ class NodeTerms:
             return UNREADABLE
         listed = self._admission(job, notice).why_not(self.nodes[self.address])
         listed = listed or self._why_privacy_spent(notice)
-        listed = listed or self._why_gas_too_dear()
+        listed = listed or why_gas_too_dear(self.gas_price(), self.max_fee_wei)
         return listed or self._why_not_now(job, self._at_present_gas(notice))
-
-    def _why_gas_too_dear(self) -> str | None:
-        if _GAS_HEADROOM * self.gas_price() > self.max_fee_wei:
-            return (
-                f"gas costs over half of its --max-fee of {format_wei(self.max_fee_wei)}, so a "
-                "rise could make it miss a deadline"
-            )
-        return None
 
     def why_work_differs(self, job: JobState, spec: JobSpec) -> str | None:
         """Once it has the spec, and before it works. A notice without work is priced only now."""

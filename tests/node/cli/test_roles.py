@@ -238,3 +238,11 @@ def test_a_privacy_limit_can_be_a_variable_and_its_accounts_outlast_any_one_home
     monkeypatch.setattr("tdml.privacy.accounting.find_spec", lambda _: None)
     assert "tdml[privacy]" in tdml_node("trainer", "--max-epsilon", 3).output
     assert len(started) == 1
+
+
+def test_a_limit_on_epsilon_with_no_dataset_is_warned_of(tdml_node, started):
+    pytest.importorskip("opacus")
+    warning = "Without --dataset, --max-epsilon has no effect"
+    assert warning in tdml_node("trainer", "--max-epsilon", 3).output
+    assert warning not in tdml_node("trainer", "--max-epsilon", 3, "--dataset", "a=b").output
+    assert len(started) == 2

@@ -32,7 +32,8 @@ def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
     function.__qualname__ += f"_{_digest_of_sources()}"
     result: Any = numba.njit(error_model="numpy", nogil=True)(function)
     with suppress(RuntimeError):  # there is no folder that it may write to
-        result._cache = RebuiltCache(function)  # as `cache=True` does, with numba's own class
+        # As `cache=True` does, with numba's own class.
+        result._cache = RebuiltCache(function)  # type: ignore[no-untyped-call]
     return cast("Callable[..., Any]", result)
 
 

@@ -1,0 +1,105 @@
+"""Each fault of an RPC node is found, at the URL that has it."""
+
+import socket
+import time
+
+import pytest
+
+from tests.chain.anvil import running_anvil
+from tests.chain.proxy import error
+
+exhaustive = pytest.mark.exhaustive
+
+
+@pytest.fixture
+def closed_url():
+    with socket.socket() as taken:
+        taken.bind(("127.0.0.1", 0))
+        yield f"http://127.0.0.1:{taken.getsockname()[1]}"
+
+
+def test_a_dead_url_is_named_without_its_key_and_the_rest_goes_on(doctor, market, closed_url):
+    market.register("own")
+    found = doctor(url=f"{closed_url}/v2/secret-key,{market.url}")
+    found.expect("rpc.reachable", "failed", f"URL 1: Cannot reach the chain at {closed_url}")
+    found.expect("rpc.reachable", "ok", "URL 2")
+    found.expect("hiring.registered", "ok")
+    assert found.named("failed") == {"rpc.reachable"} and "secret-key" not in str(found.all)
+
+
+@exhaustive
+def test_with_no_chain_at_all_the_machine_and_the_folder_are_still_checked(doctor, closed_url):
+    for url in (closed_url, "ws://127.0.0.1"):
+        found = doctor(url=url)
+        found.expect("rpc.reachable", "failed")
+        assert {"profile.portable", "disk.free"} <= found.named("ok")
+        assert {"funds", "hiring", "clock"} <= found.named("skipped")
+
+
+@exhaustive
+def test_a_url_of_another_chain(doctor, market, real):
+    doctor(url=f"{market.url} {real.url}").expect("rpc.chain", "failed", "chain 4242.* 31337")
+
+
+@exhaustive
+def test_a_chain_before_cancun_has_no_contract_either(doctor):
+    with running_anvil("--accounts", "1", hardfork="shanghai") as url:
+        found = doctor(url=url)
+    found.expect("rpc.cancun", "failed")
+    found.expect("rpc.contract", "failed", "no TDML jobs contract.*Check the address")
+
+
+@exhaustive
+def test_a_real_chain_has_no_default_contract(doctor, real):
+    doctor(url=real.url, TDML_CONTRACT=None).expect("rpc.contract", "failed", "Give --contract")
+
+
+@exhaustive
+def test_a_node_that_syncs_or_is_behind_another(doctor, market, proxy):
+    proxy.faults["eth_syncing"] = lambda *_: {"result": {"currentBlock": "0x1"}}
+    doctor(url=proxy.url).expect("rpc.lag", "failed", "syncing")
+    head = market.connection.request("eth_getBlockByNumber", ["latest", False])
+    proxy.faults = {"eth_getBlockByNumber": lambda *_: {"result": head}}
+    market.connection.request("anvil_mine", [hex(50), "0x1"])
+    found = doctor(url=f"{market.url},{proxy.url}")
+    found.expect("rpc.lag", "failed", "URL 2.*50 blocks behind URL 1")
+
+
+@exhaustive
+@pytest.mark.parametrize(("shift", "side"), [(3600, "ahead of"), (-3600, "behind")])
+def test_a_wrong_clock(doctor, real, monkeypatch, shift, side):
+    true_time = time.time
+    monkeypatch.setattr(time, "time", lambda: true_time() + shift)
+    found = doctor(url=real.url)
+    found.expect("clock", "warning", rf"3,\d\d\d s {side}")
+    found.expect("rpc.lag", "warning" if shift > 0 else "ok")
+
+
+@exhaustive
+def test_a_narrow_log_range_and_no_websocket(doctor, market, proxy):
+    def narrow(params, forward):
+        first, last = (int(params[0][each], 16) for each in ("fromBlock", "toBlock"))
+        return forward() if last - first < 10 else error("up to a 10 block range", -32600)
+
+    proxy.faults["eth_getLogs"], proxy.websocket = narrow, "closed"
+    found = doctor(url=proxy.url)
+    found.expect("rpc.log_range", "warning", "logs of 10 blocks")
+    found.expect("rpc.websocket", "note", "polls")
+    proxy.faults["eth_getLogs"] = lambda *_: error("the method does not exist", -32601)
+    doctor(url=proxy.url).expect("rpc.log_range", "failed", "no logs at all")
+
+
+@exhaustive
+@pytest.mark.parametrize("answer", [{"result": []}, error("pruned history unavailable", 4444)])
+def test_a_pruned_node_whether_or_not_it_says_so(doctor, market, proxy, answer):
+    oldest_kept = market.connection.head().number + 1
+    market.connection.request("anvil_mine", ["0x5"])
+
+    def pruned(params, forward):
+        return answer if int(params[0]["fromBlock"], 16) < oldest_kept else forward()
+
+    proxy.faults["eth_getLogs"] = pruned
+    found = doctor(url=f"{market.url},{proxy.url}")
+    found.expect("rpc.pruning", "ok", "URL 1")
+    found.expect("rpc.pruning", "warning", "URL 2.*pruned")
+    assert "rpc.log_range" not in found.named("failed") | found.named("warning")
