@@ -59,11 +59,11 @@ def show_job(screen: Screen, job: JobState) -> None:
     notes = [each.text for each in job.announcements] if job.running else [job.end_note]
     notes += [f"Dismissed {each.address}: {each.reason}" for each in job.dismissals]
     screen.say((f"Job {job.id}", "bold"), f"  {_name(job)}")
+    for penalty in penalties:
+        _show_penalty(screen, job, penalty)
     for label, fact in _facts(job).items():
         if fact:
             screen.say((f"  {label:10} ", "dim"), fact)
-    for penalty in penalties:
-        _show_penalty(screen, job, penalty)
     for line in filter(None, (why_unknown(job), state_note(job), *_history(job))):
         screen.say(f"  {line}")
     for note in filter(None, notes):
@@ -106,7 +106,7 @@ def _facts(job: JobState) -> dict[str, str | None]:
         **settings_of(job),
         "quorum": _quorum(job),
         "budget": money(job.budget, job.currency),
-        "cost": cost if job.settled else f"{cost} so far",
+        "cost": cost if job.settled else cost + (" so far" if job.running else ", unsettled"),
         "refund": money(job.refund, job.currency) if job.settled else "",
         "slashed": (slashed or "nothing") if job.settled else "",
         "validator": job.validator + " (the standby, which took over)" * bool(job.taken_over),
@@ -120,9 +120,11 @@ def _show_penalty(screen: Screen, job: JobState, penalty: Penalty) -> None:
     title, style = penalty_title(job, penalty).capitalize(), "bold" + " red" * penalty.stands
     amount = f", {money(penalty.amount, job.currency)}" * penalty.stands
     screen.say((f"  {title}: {penalty.role} {penalty.address}{amount}", style))
-    place = f" in {words_of(job).round} {penalty.round}" * bool(penalty.round)
-    label = "Cause" if penalty.stands else "The verdict"
-    screen.say(f"    {label}{place}: {penalty.cause}. {ruling_text(job, penalty)}")
+    place, ruling = f"{words_of(job).round} {penalty.round}", ruling_text(job, penalty)
+    if penalty.stands:
+        screen.say(f"    {f'In {place}' if penalty.round else 'Cause'}: {penalty.cause}. {ruling}")
+    else:
+        screen.say(f"    {ruling} The verdict was given in {place}.")
     deciding = penalty.appeal and penalty.appeal.resolved
     screen.say((f"    Transaction {(deciding or penalty.at).transaction}", "dim"))
 

@@ -34,7 +34,7 @@ def test_status_gives_the_rulings_that_stand(gallery):
     _, words, _ = both(gallery, "overturned")
     assert f"To be slashed: validator {ADDRESS['validator']}, 2.0" in words
     assert f"Conviction overturned: trainer {ADDRESS['t2']}" in words
-    assert "cleared on appeal" in words and "fraud" not in words
+    assert "cleared on appeal" in words and "fraud" not in words and "contradicts" not in words
 
     job, words, document = both(gallery, "long")
     (penalty,) = job["penalties"]

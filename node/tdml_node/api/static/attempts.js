@@ -31,7 +31,12 @@ export async function loadAttempts(job, query) {
 }
 
 export function attemptHref(job, query, choice) {
-  return href(`/jobs/${job.id}`, { ...query, ...deploymentOf(job.contract), ...NO_CHOICE, ...choice });
+  return href(`/jobs/${job.id}`, {
+    ...query,
+    ...deploymentOf(job.contract),
+    ...NO_CHOICE,
+    ...choice,
+  });
 }
 
 /** Opens the page that has the attempt, and chooses the seat's verdict in it. */

@@ -76,6 +76,7 @@ function heading(job) {
     h("span.mode", job.mode_title),
     job.extends && ["extends job ", jobLink(job.extends, null)],
     ["posted ", when(job.posted), " by ", account(job.client)],
+    job.ended && !job.settled && ["ended ", when(job.ended)],
     ["validator ", node(job.validator), job.taken_over && " (the standby, which took over)"],
   ];
   return h(
@@ -116,7 +117,7 @@ function progress(job) {
 
 function timing(job) {
   if (job.settled) return ["settled ", when(job.settled)];
-  if (job.ended) return ["ended ", when(job.ended), `, settles after ${clock(job.deadline)}`];
+  if (job.ended) return `settles after ${clock(job.deadline)}`;
   return `next deadline ${clock(job.deadline)}`;
 }
 
@@ -127,7 +128,7 @@ function loss(job, losses) {
 }
 
 function windowLength({ service }) {
-  const rows = `pays a replica for up to ${count(service.rows_per_window, "row")}`;
+  const rows = `up to ${count(service.rows_per_window, "row")} a replica`;
   return ["Window", duration(service.window_seconds), rows];
 }
 

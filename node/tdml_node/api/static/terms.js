@@ -30,7 +30,7 @@ export function prices(job) {
   const amount = (wei) => (wei ? money(wei) : h("span.faint.none", "–"));
   const columns = [
     ["Node", (line) => node(line.address), ".bare"],
-    ["Seat", (line) => line.place, ".prose"],
+    ["Seat", (line) => line.place, ".bare.ends-line"],
     lines.some((line) => line.ask) && ["Asks", (line) => amount(line.ask), ".number"],
     ["Wage", (line) => amount(line.wage), ".number"],
     ["Cap", (line) => amount(line.cap), ".number"],
