@@ -26,7 +26,8 @@ class Words(Record, frozen=True, kw_only=True):
     pipeline: str = "pipeline"
     server: str = "server"
     trainer: str = "trainer"
-    update: str = "update"
+    update: str | None = "update"
+    """What a seat commits to. A replica commits before its window, and so to no work."""
     working: str = "training"
     trains: bool = True
     """Whether its rounds change a model, and report a loss."""
@@ -42,7 +43,7 @@ WORDS = {
     JobMode.FEDERATED: Words(pipeline="member", trainer="member", staged=False),
     JobMode.MAP: Words(update="results", working="computing", trains=False),
     JobMode.SERVICE: Words(
-        round="window", pipeline="replica", update="answers", working="serving", trains=False
+        round="window", pipeline="replica", update=None, working="serving", trains=False
     ),
     JobMode.UNKNOWN: Words(update="work", working="working", trains=False, staged=False),
 }
@@ -57,7 +58,11 @@ _NAMED = {
 }
 """By the name that a spec and a notice give it."""
 
+# By default every update is kept that is not measurably worse, and no k is at work.
+_LEFT_OUT = {Reason.NOT_SELECTED: "sound, but left out of the aggregate"}
 _REASONS = {
+    JobMode.LOCAL_STEPS: _LEFT_OUT,
+    JobMode.FEDERATED: _LEFT_OUT,
     JobMode.GRADIENT: {
         Reason.AGGREGATED: "its work is in the model",
         Reason.CLEARED: "suspected, cleared by replay, and in the model",

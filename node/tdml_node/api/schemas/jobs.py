@@ -20,8 +20,8 @@ class Words(Record, frozen=True):
     """`server`, or `parameter server` in gradient mode."""
     trainer: str
     """`trainer`, or `member` in a federated job."""
-    update: str
-    """What a seat hands in, such as `update` or `results`."""
+    update: str | None
+    """What a seat commits to, such as `update` or `results`. Null in a service."""
     trains: bool
     """Whether its rounds change a model, and report a loss."""
     staged: bool

@@ -70,7 +70,11 @@ function story(job, cell) {
     attempt.undone && !attempt.rollback && "undone by a rollback",
     !seat.pending && ["wage ", money(seat.wage, attempt.closed)],
     restored > 0n && [money(restored), " restored"],
-    seat.update && [`${words.update} `, h("span.hex", { title: seat.update }, short(seat.update))],
+    seat.update &&
+      words.update && [
+        `${words.update} `,
+        h("span.hex", { title: seat.update }, short(seat.update)),
+      ],
     challenge && [
       traced(
         challenge.source,

@@ -81,9 +81,9 @@ const SENTENCES = {
     `${capital(round)}${e.attempt > 1 ? `, attempt ${e.attempt},` : ""} opened with ${count(e.pipelines.length, words.pipeline)}`,
   Committed: (e, round, words) => [
     node(e.seat),
-    ` committed to ${words.update} `,
-    digest(e.signed.update),
-    ` in ${round}`,
+    " committed to ",
+    words.update ? [`${words.update} `, digest(e.signed.update), " in "] : "serving in ",
+    round,
   ],
   Equivocated: (e, round) => [node(e.seat), ` signed a second commitment in ${round}`],
   Delivered: (e, round, words) => [

@@ -72,7 +72,7 @@ MODES = {
     ),
     "service": (
         ["serving", "Replicas", "Window 2 opened with 1 replica", "Window interval", "5,000 rows"],
-        OF_TRAINING + r"|stage|pipeline|\bround\b|vacant",
+        OF_TRAINING + r"|stage|pipeline|\bround\b|vacant|update",
     ),
     "old and new": (["unknown mode", "whether it trains a model or maps rows"], OF_TRAINING),
     "future": (["unknown mode", "'distil'"], OF_TRAINING),
