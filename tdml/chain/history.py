@@ -56,6 +56,22 @@ class History(Generic[F]):
     continues what the file holds, so it never mixes branches or leaves a gap.
     """
 
+    fold: F
+    trail: Trail
+    _copies: list[_Copy]
+    """Oldest first. The first lies deeper than reorgs go, and is the one that is saved."""
+    _recent: deque[Log]
+    """The logs after the first copy."""
+    _since_copy: int
+    _saved: Cursor
+    """Up to here the file had this branch's logs, and `_unsaved` has the rest."""
+    _unsaved: list[tuple[Log, object]]
+    _written: Cursor
+    """Where the file ended when this process last read or wrote it."""
+    _snapshot: Snapshot | None
+    _pieces: dict[str, object]
+    """Those of `_snapshot`."""
+
     def __init__(self, store: LogStore, new_fold: Callable[[], F], first_block: int = 0) -> None:
         self.store = store
         self._new_fold = new_fold
@@ -173,20 +189,19 @@ class History(Generic[F]):
     def _read(self, last_block: float) -> None:
         with self.store.transaction():
             self.store.check()
-            self.trail: Trail = Trail(self._origin, self.store.trail() or ())
+            self.trail = Trail(self._origin, self.store.trail() or ())
             self._written = self.cursor
             self.trail.cut(int(min(last_block, self.cursor.block)))
             self._saved = self.cursor
-            self._unsaved: list[tuple[Log, object]] = []
+            self._unsaved = []
             base = self._load_snapshot()
-            self.fold: F = base.fold.copy()
+            self.fold = base.fold.copy()
             self._copies, self._since_copy = [base], 0
-            self._recent: deque[Log] = deque()
+            self._recent = deque()
             self._apply(self.store.logs(base.block, self.cursor.block), self.cursor.block)
 
     def _load_snapshot(self) -> _Copy:
-        self._snapshot: Snapshot | None = None
-        self._pieces: dict[str, object] = {}
+        self._snapshot, self._pieces = None, {}
         if (saved := self.store.snapshot()) and saved.block <= self.cursor.block:
             base = _Copy(saved.block, self._new_fold())
             try:
