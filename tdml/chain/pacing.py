@@ -9,7 +9,7 @@ from tdml.chain.connection import BlockHeader, Connection
 from tdml.chain.dev import has_play_money
 from tdml.chain.errors import ChainError, RpcRefusedError
 
-IDLE_CALLS_PER_DAY = 17_000
+IDLE_CALLS_PER_DAY = 14_000
 """What the followers of one connection spend in all while nothing is at stake."""
 MAX_IDLE_SECONDS = 90.0
 """An idle follower polls at least this often, whatever that costs."""

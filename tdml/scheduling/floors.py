@@ -9,8 +9,8 @@ from tdml.protocol.terms import MAX_PANEL_BOND_RATIO
 if TYPE_CHECKING:
     from tdml.chain.contracts import Contracts
 
-_NOTICE_SECONDS = 45.0
-"""An idle daemon polls a little more often than this, unless its provider makes polls dear."""
+_NOTICE_SECONDS = 60.0
+"""An idle daemon polls about this often if it serves two deployments, and else twice as often."""
 _LEAST_TURN_SECONDS = 5.0
 _HIRING_CALLS, _HIRING_TURNS = 6, 6
 _RESTART_SECONDS = 600
