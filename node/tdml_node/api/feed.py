@@ -80,6 +80,7 @@ class Feed:
             cursor, told, heartbeat = cursor or self._latest(), None, 0.0
             yield b"retry: 1000\n\n"
             while not self._closed:
+                self._indexer.attend()
                 changed, status = self._changed, self.status()
                 if told != (status.health, status.problem) or time.monotonic() > heartbeat:
                     told = status.health, status.problem

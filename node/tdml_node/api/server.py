@@ -10,6 +10,7 @@ from pathlib import Path
 
 import filelock
 import uvicorn
+from starlette.types import ASGIApp, Receive, Scope, Send
 
 from tdml.chain.connection import Connection
 from tdml.core import StorageError, TdmlError
@@ -58,12 +59,23 @@ def serve(
         _Server(indexer, lambda: ready(url)).run([listener])
 
 
+def _attending(app: ASGIApp, indexer: Indexer) -> ASGIApp:
+    """Each block is read while someone asks for data. Health checks and scrapes do not count."""
+
+    async def respond(scope: Scope, receive: Receive, send: Send) -> None:
+        if "/v1/" in scope["path"]:
+            indexer.attend()
+        await app(scope, receive, send)
+
+    return respond
+
+
 class _Server(uvicorn.Server):
     def __init__(self, indexer: Indexer, ready: Callable[[], None]) -> None:
         self._indexer, self._feed, self._ready = indexer, Feed(indexer), ready
         super().__init__(
             uvicorn.Config(
-                build_app(indexer, self._feed),
+                _attending(build_app(indexer, self._feed), indexer),
                 log_config=None,
                 log_level="warning",
                 access_log=False,
