@@ -1,4 +1,4 @@
-"""A second implementation of some operators, in NumPy, from nothing but docs/portable."""
+"""A second implementation of some operators, in NumPy, from spec/portable-arithmetic alone."""
 
 import math
 
