@@ -1,4 +1,8 @@
-"""A job that goes on from where another ended: its model, its optimizer state and its batches."""
+"""A job that goes on from where another ended: its model, its optimizer state and its batches.
+
+With `epochs`, one pipeline, a constant rate, no sparse updates and the same batches in each epoch,
+the model equals that of one unbroken job, to the bit.
+"""
 
 import contextlib
 import secrets

@@ -21,7 +21,7 @@ from tdml_client.settings import check_settings, optimizers_of
 
 @dataclass(frozen=True, eq=False)
 class Job:
-    """A training job. docs/sdk.md describes each setting.
+    """A training job. docs/reference/sdk.md describes each setting.
 
     Settings are checked here; the model and the data are read and checked by `Client.submit`,
     before any money moves. Either raises `JobError`.
@@ -96,7 +96,8 @@ class Job:
     def from_trainer(cls, trainer: Any, **settings: Any) -> Self:
         """The job that does what a `transformers.Trainer` would, if `train()` were called now.
 
-        `settings` are a job's own, such as `pipelines` or `budget`. See docs/scripts.md.
+        `settings` are a job's own, such as `pipelines` or `budget`.
+        See docs/how-to/bring-your-script.md.
         """
         from tdml_client.integrations.huggingface.job import settings_for
 
@@ -116,7 +117,8 @@ class Job:
     ) -> Self:
         """The job that does what `trainer.fit(module, train, validation, datamodule)` would now.
 
-        Give `epochs`, a `trainer`, or both. `settings` are a job's own. See docs/scripts.md.
+        Give `epochs`, a `trainer`, or both. `settings` are a job's own.
+        See docs/how-to/bring-your-script.md.
         """
         from tdml_client.integrations.lightning.job import settings_for
 

@@ -1,6 +1,9 @@
 """The files that `from_pretrained` needs, taken from a model at submission and written later.
 
 transformers and peft are looked up, never imported: a model of theirs has loaded them already.
+
+A fetched folder and an attached run keep the state dict's keys, where transformers would rename
+some to an older checkpoint's. `from_pretrained` loads both. Execution version 1 stores no files.
 """
 
 import copy

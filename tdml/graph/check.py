@@ -1,4 +1,8 @@
-"""Decides, without running it, whether a program from a stranger is well formed and allowed."""
+"""Decides, without running it, whether a program from a stranger is well formed and allowed.
+
+A graph may write only to its own results and, in training, to buffers. It cannot choose a device.
+This is no sandbox: the kernels are PyTorch's native code, and some trust their arguments.
+"""
 
 import math
 import re

@@ -1,6 +1,7 @@
 """Encoding a round's change in the weights, with error feedback in a sparse job.
 
 What an update leaves out is its residual, which the pipeline carries and adds to its next change.
+A pipeline that starts afresh loses it. One whose update is left out of the aggregate keeps it.
 """
 
 import math

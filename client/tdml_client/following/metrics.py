@@ -1,4 +1,9 @@
-"""A user's own metrics, computed on the client from a round's model and the validation set."""
+"""A user's own metrics, computed on the client from a round's model and the validation set.
+
+Rows come in a validation loader's own order; other validation data is shuffled. 16-bit outputs
+become float32, and `target` is None if the data has no labels. A mapping's numbers keep their own
+names, or become "metric/name" if a name is taken.
+"""
 
 import logging
 import math

@@ -1,4 +1,8 @@
-"""The model behind a `Result`: reading its weights, and saving it for `from_pretrained`."""
+"""The model behind a `Result`: reading its weights, and saving it for `from_pretrained`.
+
+The run that `submit` returned keeps the frozen weights, encrypted, in the temporary folder. An
+attached run downloads a peft model's base only for metrics, a whole fetch or `Result.state_dict`.
+"""
 
 import copy
 import logging

@@ -1,4 +1,8 @@
-"""Chooses the narrow points at which a graph may be cut into stages."""
+"""Chooses the narrow points at which a graph may be cut into stages.
+
+A cut never separates the uses of a buffer, a tuple from its items, or a view from a tensor that is
+later changed in place. Whatever a later stage needs crosses it, masks and skip connections too.
+"""
 
 from collections.abc import Iterable, Sequence
 from itertools import accumulate, pairwise
