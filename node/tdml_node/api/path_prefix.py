@@ -34,10 +34,10 @@ def under_any_prefix(app: ASGIApp, paths: Collection[str]) -> ASGIApp:
         path = "/" + scope["path"].lstrip("/")
         if _first_segment(path) not in roots and f"{path}/".startswith(f"{prefix}/"):
             path = path.removeprefix(prefix) or "/"
-        if path != "/" and path.endswith("/"):
-            await _without_last_slashes(path, scope["query_string"])(scope, receive, send)
+        if re.search("[^/]/$", path):
+            await _without_last_slash(path, scope["query_string"])(scope, receive, send)
             return
-        scope["path"] = path
+        scope["path"] = path.rstrip("/") or "/"
         before = _prefix.set(prefix)
         try:
             await app(scope, receive, send)
@@ -58,7 +58,6 @@ def _first_segment(path: str) -> str:
     return path.split("/")[1]
 
 
-def _without_last_slashes(path: str, query: bytes) -> RedirectResponse:
-    bare = path.rstrip("/")
-    target = "../" * (len(path) - len(bare)) + quote(bare.rpartition("/")[2])
+def _without_last_slash(path: str, query: bytes) -> RedirectResponse:
+    target = "../" + quote(path.split("/")[-2])
     return RedirectResponse(f"{target}?{query.decode('latin-1')}" if query else target)

@@ -243,8 +243,9 @@ class LateWorld(UpgradedWorld):
 
 
 class Api:
-    def __init__(self, world, folder, confirmations=0):
+    def __init__(self, world, folder, confirmations=0, rpc_url=None):
         self.world, self.folder, self.confirmations = world, folder, confirmations
+        self.rpc_url = rpc_url or world.rpc_url
         self.port = 0
 
     def __enter__(self):
@@ -256,7 +257,7 @@ class Api:
 
     def start(self):
         """A restart keeps the port."""
-        where = [self.world.rpc_url, self.world.reader.address.lower(), self.folder, self.port]
+        where = [self.rpc_url, self.world.reader.address.lower(), self.folder, self.port]
         command = [sys.executable, "-c", SCRIPT, *map(str, [*where, self.confirmations])]
         self.process = subprocess.Popen(command, stdout=subprocess.PIPE, text=True)
         with self.process.stdout as output:

@@ -29,7 +29,7 @@ def test_links_in_the_stream_have_the_prefix(api):
     assert entry["source"]["link"].startswith("/a/b/v1/ledger?")
 
 
-@pytest.mark.parametrize("path", ["/v1/jobs/?limit=1", "/v1/jobs/1//", "/docs/", "/healthz/"])
+@pytest.mark.parametrize("path", ["/v1/jobs/?limit=1", "/v1/jobs/1/", "/docs/", "/healthz/"])
 def test_a_redirect_stays_under_a_prefix_that_the_proxy_does_not_name(api, http, path):
     bare, mark, query = path.partition("?")
     with reverse_proxy(api.port, tells_prefix=False) as url:
@@ -37,8 +37,8 @@ def test_a_redirect_stays_under_a_prefix_that_the_proxy_does_not_name(api, http,
     assert (response.status_code, response.url) == (200, url + bare.rstrip("/") + mark + query)
 
 
-def test_a_doubled_first_slash_is_one(api):
-    assert api.http.get(f"{api.url}//v1/overview").status_code == 200
+def test_doubled_slashes_at_either_end_are_passed_over(api):
+    assert api.http.get(f"{api.url}//v1/overview//").status_code == 200
 
 
 @pytest.mark.parametrize("prefix", ["", "/", "http://localhost/tdml", "/two words"])

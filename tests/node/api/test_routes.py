@@ -199,9 +199,10 @@ def test_the_stream_resumes_then_follows_the_chain(history, api):
     newcomer = seeded_wallet().address
     with api.stream({"Last-Event-ID": before["id"]}, kind="Admitted") as messages:
         assert next(messages)[2]["health"] == "live"
-        assert next(messages) == ("entry", last["id"], last)
+        entries = (message for message in messages if message[0] != "status")
+        assert next(entries) == ("entry", last["id"], last)
         history.owner.admit(newcomer)
-        assert next(messages)[2]["addresses"] == [newcomer]
+        assert next(entries)[2]["addresses"] == [newcomer]
 
 
 def test_openapi_types_every_answer_and_resolves_every_reference(api):

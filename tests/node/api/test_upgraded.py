@@ -24,6 +24,19 @@ def test_a_node_shows_its_funds_in_both_registries(upgraded):
         assert [int(node[name]) for name in ("stake", "locked", "balance")] == list(map(sum, both))
 
 
+def test_a_nodes_money_is_the_sum_of_its_rewards_and_adds_up_to_the_totals(upgraded, late):
+    for api in (upgraded, late):
+        page, overview = api.get("/v1/nodes", limit=2), api.get("/v1/overview")
+        nodes = api.every("/v1/nodes")
+        for node in nodes:
+            lines = new(api, "/v1/rewards", address=node["address"])["items"]
+            assert int(node["pending"]) == sum(int(line["pending"]) for line in lines)
+            paid = sum(int(line["paid"]) + int(line["compensation"]) for line in lines)
+            assert node["earned"] == node["withdrawable"] == str(paid)
+        for name in ("earned", "pending", "withdrawable", "staked", "slashed"):
+            assert overview[name] == page["totals"][name] == str(sum(int(n[name]) for n in nodes))
+
+
 def test_a_rollback_and_a_takeover_show_in_the_rounds(upgraded):
     rounds = new(upgraded, "/v1/jobs/1/rounds")["items"]
     assert [(r["round"], r["attempt"], r["status"], r["undone"]) for r in rounds] == [

@@ -54,8 +54,7 @@ function arrive(name, before, place) {
   }
   // If the link that led here is gone, the next Tab would start from the masthead again.
   if (before && document.activeElement === document.body) view.focus({ preventScroll: true });
-  const typing = document.activeElement.matches("input");
-  if (!typing) scrollTo(0, history.state?.top ?? (place === before?.place ? scrollY : 0));
+  scrollTo(0, history.state?.top ?? (place === before?.place ? scrollY : 0));
 }
 
 /** The browser would restore it before the page has been drawn. */
