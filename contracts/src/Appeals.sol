@@ -17,6 +17,7 @@ library Appeals {
 
     /// @dev The bond is collected before anything is checked, since a token can call back.
     function file(Job storage job, Decision calldata decision, bytes calldata evidence) external {
+        // slither-disable-next-line reentrancy-events
         Settlement.collect(job.registry, msg.sender == job.client ? job.terms.appealBond : 0);
         if (job.status == Status.Settled) revert WrongStatus(job.status);
         if (!job.isRunning()) Rules.requireBefore(job.deadline);

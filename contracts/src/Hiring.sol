@@ -37,6 +37,8 @@ library Hiring {
     }
 
     function withdrawApplication(Job storage job) external {
+        // Readers count on a settled job to have no more events.
+        require(job.status != Status.Settled, WrongStatus(job.status));
         Party storage seat = job.parties[msg.sender];
         require(seat.standing == Standing.Applied, NotApplicant(msg.sender));
         seat.standing = Standing.Outside;

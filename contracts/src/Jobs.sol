@@ -27,6 +27,8 @@ import "./Types.sol";
 /// `minTimeout`.
 /// `multicall` makes several calls as its sender, all or none. It is not payable, so no payment can
 /// be counted twice.
+// `IOutlined` reads the tuple of `outline` as a struct.
+// slither-disable-next-line missing-inheritance
 contract Jobs is EIP712, Multicall {
     using SafeERC20 for IERC20;
 

@@ -29,7 +29,7 @@ library Lifecycle {
         job.budget = posting.budget;
         job.models[0] = terms.model;
         job.stopping = EndReason.None;
-        job.postedAt = uint40(block.timestamp);
+        job.postedAt = Rules.fromNow(0);
         job.postedBlock = uint48(block.number);
         job.deadline = Rules.fromNow(terms.hireTimeout);
 

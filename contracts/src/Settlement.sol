@@ -19,6 +19,8 @@ library Settlement {
     using SafeERC20 for IERC20;
 
     /// @dev The registry checks the amount, and refuses ether where it wants a token.
+    // A library runs in the call of `Jobs`, which is payable.
+    // slither-disable-next-line msg-value-in-nonpayable
     function collect(Registry registry, uint96 amount) external {
         IERC20 token = registry.token();
         if (address(token) != address(0) && amount != 0) {

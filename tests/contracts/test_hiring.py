@@ -263,3 +263,14 @@ def test_a_seat_that_resigns_in_a_round_leaves_at_its_close(world):
         world[name].release_bond(JOB)
     with refused("BondHeld"):
         world.t1.release_bond(JOB)
+
+
+def test_a_settled_job_has_no_more_events(world):
+    world.post()
+    world.accept()
+    world.t0.apply(JOB)
+    world.client.cancel(JOB)
+    if world.version > 1:
+        with refused("WrongStatus"):
+            world.t0.withdraw_application(JOB)
+    assert world.job.settled
