@@ -6,9 +6,10 @@ from dataclasses import dataclass
 from functools import cache, partial
 from itertools import islice
 
+from tdml.chain.v2.series import read_counters
 from tdml.core import Digest, JobError, TdmlError
 from tdml.protocol.metadata import listing_of, runs_portable
-from tdml.protocol.state import NodeState
+from tdml.protocol.state import JobStatus, NodeState
 from tdml.protocol.terms import DRAWN_PANEL
 from tdml.rpc.errors import PeerUnreachableError
 from tdml.scheduling.asks import default_price, usual_ask
@@ -108,15 +109,28 @@ def possible_judges(
 
 
 def _by_price_and_use(session: Session, able: list[NodeState]) -> list[Address]:
-    jobs, usual = session.watch.ledger.jobs.values(), default_price(session.contracts.currency)
-    running = Counter(job.validator for job in jobs if job.running)
-    recent = Counter(job.terms.validator for job in islice(reversed(jobs), RECALLED_JOBS))
+    usual, (running, recent) = (
+        default_price(session.contracts.currency),
+        _use_of_validators(session),
+    )
 
     def rank(node: NodeState) -> tuple[int, int, int]:
         price = listing.price if (listing := listing_of(node)) else None
         return usual_ask(price or usual), running[node.address], recent[node.address]
 
     return [node.address for node in sorted(able, key=rank)]
+
+
+def _use_of_validators(session: Session) -> tuple[Counter[Address], Counter[Address]]:
+    """How many jobs each runs, and how many of the latest named it. No job's logs are needed."""
+    ledger = session.watch.ledger
+    running = Counter(job.validator for job in ledger.jobs.values() if job.running)
+    named = {number: job.terms.validator for number, job in ledger.jobs.items()}
+    if ledger.unread:
+        for job in read_counters(session.contracts, ledger.unread, None).outlines.values():
+            named[job.id] = job.first_validator
+            running[job.validator] += job.status not in (JobStatus.ENDED, JobStatus.SETTLED)
+    return running, Counter(named[number] for number in sorted(named)[-RECALLED_JOBS:])
 
 
 def _standby_for(

@@ -49,11 +49,10 @@ class Conditions:
 
     @classmethod
     def of(cls, session: "Session") -> "Conditions":
-        contracts, ledger = session.contracts, session.watch.ledger
-        recalled = list(ledger.jobs.values())[-timing.RECALLED_JOBS :]
+        contracts, recalled = session.contracts, session.recent_jobs()
         latency = timing.latency_seconds(contracts.min_timeout)
         return cls(
-            nodes=ledger.nodes,
+            nodes=session.watch.ledger.nodes,
             paces=timing.measured_paces(recalled, math.ceil(session.watch.now()), latency),
             client=session.address,
             contracts_version=contracts.version,

@@ -8,16 +8,20 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from tdml.chain.cache import user_cache
 from tdml.chain.connection import Connection
 from tdml.chain.contracts import Contracts
 from tdml.chain.dev import dev_wallet, refuse_dev_key
 from tdml.chain.discovery import default_contract
+from tdml.chain.partial_watch import ClientWatch
 from tdml.chain.sender import Sender
 from tdml.chain.watch import Watch
 from tdml.core import TdmlError
 from tdml.core.units import parse_max_fee
 from tdml.crypto.keys import Identity, load_keystore
+from tdml.protocol.state import JobState
 from tdml.rpc.bucket_http import BucketPolicy
+from tdml.scheduling.timing import RECALLED_JOBS
 from tdml.services.directory import Directory
 from tdml.wallet import Wallet
 
@@ -56,9 +60,31 @@ class Session:
         other._open(contracts)
         return other
 
+    def job(self, number: int) -> JobState | None:
+        """From now on the ledger has it. None if there is none, or it is not confirmed yet."""
+        if isinstance(self.watch, ClientWatch):
+            self.watch.include(number)
+        return self.watch.ledger.jobs.get(number)
+
+    def recent_jobs(self) -> list[JobState]:
+        """Those of the latest that show how fast trainers are, as far as their logs can be had."""
+        if isinstance(self.watch, ClientWatch):
+            self.watch.include_recent()
+        ledger = self.watch.ledger
+        jobs, latest = ledger.jobs, ledger.latest_numbers(RECALLED_JOBS)
+        return [jobs[number] for number in latest if number in jobs]
+
     def _open(self, contracts: Contracts) -> None:
         self.contracts = contracts
-        self.watch = Watch(self.connection, contracts, self._confirmations).start()
+        source = self.connection, contracts, self._confirmations
+        # Version 1 keeps its nodes in its logs alone, so those are all read, and cached.
+        old = contracts.version == 1
+        self.watch = Watch(*source, user_cache(self.connection)) if old else ClientWatch(*source)
+        try:
+            self.watch.start()
+        except BaseException:
+            self.watch.stop()
+            raise
         self.directory = Directory(
             self.wallet, lambda: self.watch.ledger.nodes, contracts.call_scope, self._buckets
         )

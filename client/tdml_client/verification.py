@@ -11,8 +11,7 @@ from msgspec import structs
 
 from tdml.chain.connection import ChainError, Connection, UnreachableError
 from tdml.chain.contracts import Contracts
-from tdml.chain.follower import Follower
-from tdml.chain.ledger import Ledger
+from tdml.chain.job_logs import confirmed_block, fold_job, read_logs_of_job
 from tdml.chain.upgrades import find_deployments
 from tdml.core import FormatError, MissingBlobError, TdmlError
 from tdml.proof.executor import InlineExecutor
@@ -24,8 +23,6 @@ from tdml_client.evidence import has_evidence, open_evidence, read_whole
 from tdml_client.torch_lock import TORCH_LOCK
 
 __all__ = ["Verification", "verify"]
-
-_POLL_SECONDS = 1.0
 
 
 def verify(
@@ -41,7 +38,8 @@ def verify(
 
     It waits until the receipt's block has `confirmations`, whose default is that of `Client`.
     Whatever is wrong with the folder or the job is in `problems`. It raises `TdmlError` only when
-    there is no receipt, no chain at `rpc_url`, or no contract at `contract`.
+    there is no receipt, no chain at `rpc_url`, no contract at `contract`, or no RPC node that has
+    all the job's logs.
     """
     folder = Path(folder)
     if not (folder / RECEIPT_FILE).is_file():
@@ -89,22 +87,13 @@ def _read_if_there(folder: Path, name: str) -> bytearray | None:
 
 
 def _read_job(
-    contracts: Contracts, receipt: Receipt, confirmations: int | None
+    contracts: Contracts, receipt: Receipt, confirmations: int | None = None
 ) -> tuple[JobState | None, JobState | None]:
-    """The job as of the receipt's block, and as of now."""
-    ledger, then = Ledger(contracts.deployment, contracts.currency), None
-    source = contracts.connection, contracts.addresses, contracts.first_block
-    follower = Follower(*source, confirmations=confirmations)
-    least_block = min(receipt.as_of.block, contracts.connection.head().number)
-    while True:
-        if (batch := follower.poll(_POLL_SECONDS)).rewound:
-            return _read_job(contracts, receipt, confirmations)
-        for log in batch.logs:
-            ledger.apply(log)
-            if log.block <= receipt.as_of.block:
-                then = ledger.jobs.get(receipt.job)
-        if batch.caught_up and batch.cursor.block >= least_block:
-            return then, ledger.jobs.get(receipt.job)
+    """The job as of the receipt's block, and as of now. No cache is trusted for either."""
+    connection, then = contracts.connection, receipt.as_of.block
+    now = confirmed_block(connection, confirmations, min(then, connection.head().number))
+    logs = read_logs_of_job(contracts, receipt.job)
+    return fold_job(contracts, logs, min(then, now)), fold_job(contracts, logs, now)
 
 
 @contextmanager

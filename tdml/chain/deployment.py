@@ -15,6 +15,7 @@ from tdml.chain.abi import Artifacts, Fields
 from tdml.chain.connection import ChainError, Connection, Log, RevertError
 from tdml.chain.refusals import ContractError
 from tdml.chain.subscription import Topics
+from tdml.chain.tally import Tally
 from tdml.core import FormatError, Record
 from tdml.protocol.state import Stamp
 from tdml.wallet import Address
@@ -53,6 +54,8 @@ class Deployment:
     apply: Callable[[Any, Event, Stamp], None]
     constructor_arguments: Callable[[str, Mapping[str, Address], Parameters], bytes] | None = None
     """For a contract, from those that were deployed before it."""
+    tally: type[Tally] | None = None
+    """How to tell whether logs are missing."""
 
     def __post_init__(self) -> None:
         declared, enums = self.artifacts.entries("event"), self.artifacts.enums
@@ -85,6 +88,10 @@ class Deployment:
         own = bytes.fromhex(seat[2:].zfill(64))
         indexed = self._decoders[committed][1].names
         return [[others], [[committed], *([own] if name == "seat" else None for name in indexed)]]
+
+    def event_name(self, log: Log) -> str | None:
+        known = self._decoders.get(log.topics[0]) if log.topics else None
+        return known[0].__name__ if known else None
 
     def decode_event(self, log: Log) -> Event | None:
         """None for an event that the contracts do not define. The log's address is not checked."""

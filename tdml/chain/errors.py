@@ -27,6 +27,10 @@ class InsufficientFundsError(ChainError):
     """The account cannot pay for a transaction."""
 
 
+class MissingLogsError(UnreachableError):
+    """The node gave only some of the logs: it has pruned the others, or does not have them yet."""
+
+
 class RpcRefusedError(ChainError):
     """The node understood a request and refused it. `reason` is in the node's own words."""
 

@@ -7,10 +7,11 @@ import contextlib
 import time
 from collections.abc import Iterable, Sequence
 
+from tdml.chain.block_search import header_of
 from tdml.chain.bloom import may_have_logs_of
 from tdml.chain.clock import ChainClock
 from tdml.chain.connection import BlockHeader, Connection, Log, expecting_answers
-from tdml.chain.errors import ChainError, RpcRefusedError, UnreachableError
+from tdml.chain.errors import ChainError, RpcRefusedError
 from tdml.chain.pacing import Pacer, chosen_confirmations
 from tdml.chain.poll_schedule import PollSchedule
 from tdml.chain.subscription import LogSubscription, Topics
@@ -19,7 +20,7 @@ from tdml.chain.trail import Trail
 from tdml.core import Record
 from tdml.wallet import Address
 
-_BATCH_BLOCKS = 10_000
+BATCH_BLOCKS = 10_000
 _SLOW_FINALITY_SECONDS = 3600.0
 """Where finality comes later than the confirmations, it is asked for only this often."""
 
@@ -75,6 +76,8 @@ class Follower:
         self._head: BlockHeader | None = None
         """That of the last poll, if it caught up."""
         self._ask_finality_after = 0.0
+        self.hole: str | None = None
+        """What shows that logs are missing, from a follower that checks."""
 
     @property
     def cursor(self) -> Cursor:
@@ -132,9 +135,12 @@ class Follower:
                 return batch
 
     def _read(self, head: BlockHeader) -> Batch:
-        connection, cursor = self._connection, self.cursor
+        return self._read_after(self.cursor, head)
+
+    def _read_after(self, cursor: Cursor, head: BlockHeader) -> Batch:
+        connection = self._connection
         now, confirmed = self._clock.read(head), self._confirmed(head)
-        last = min(confirmed, cursor.block + _BATCH_BLOCKS)
+        last = min(confirmed, cursor.block + BATCH_BLOCKS)
         if last <= cursor.block:
             # A node that merely lags is waited for; one that contradicts what was read is not.
             known = self._trail.at(head.number)
@@ -188,7 +194,4 @@ class Follower:
         return cursor.hash is None or cursor.hash == self._header(cursor.block).hash
 
     def _header(self, number: int) -> BlockHeader:
-        block = self._connection.block(number)
-        if block is None:
-            raise UnreachableError(f"{self._connection.origin} lacks block {number} for now.")
-        return block
+        return header_of(self._connection, number)

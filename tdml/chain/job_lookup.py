@@ -4,37 +4,47 @@ Version 2 continues the numbers of version 1, which can later give out one of th
 """
 
 import logging
-from collections.abc import Mapping
+from collections.abc import Sequence
+from numbers import Integral
 
-from tdml.chain.ledger import Ledger
+from tdml.chain.contracts import Contracts
+from tdml.chain.refusals import ContractError
 from tdml.core import TdmlError
-from tdml.protocol.state import JobState
 from tdml.wallet import Address
 
 _log = logging.getLogger("tdml")
 
 
 def find_job(
-    number: int, ledgers: Mapping[Address, Ledger], given: Address, account: Address | None = None
-) -> tuple[Address, JobState]:
-    """The job, and its jobs contract. `ledgers` are by jobs contract, oldest first.
+    number: int, deployments: Sequence[Contracts], given: Address, account: Address | None = None
+) -> Contracts:
+    """The deployment that has the job, by the contracts' state. No log is read.
 
     Of two with this number it takes the `account`'s own, or else that of the contract `given`.
     """
-    found = {where: each.jobs[number] for where, each in ledgers.items() if number in each.jobs}
-    if not found:
-        numbers = [known for ledger in ledgers.values() for known in ledger.jobs]
-        known = f"Its jobs run from 1 to {max(numbers)}." if numbers else "It has none yet."
+    clients = {each: client for each in deployments if (client := client_of(each, number))}
+    if not clients:
+        last = max(each.read("jobCount") for each in deployments)
+        known = f"Its jobs run from 1 to {last}." if last else "It has none yet."
         raise TdmlError(f"There is no job {number!r} on this network. {known}")
-    chosen = max(found, key=lambda where: (found[where].client == account, where == given))
-    for other in found.keys() - {chosen}:
-        client = found[other].client
-        account_too = (
-            f" and the account {client}" if found[chosen].client == account != client else ""
-        )
+    chosen = max(clients, key=lambda each: (clients[each] == account, each.address == given))
+    for other in clients.keys() - {chosen}:
+        client = clients[other]
+        account_too = f" and the account {client}" if clients[chosen] == account != client else ""
         _log.warning(
             "Two jobs have the number %d. This is the one on version %d of the contracts. "
             "For the other, give the contract %s%s.",
-            *(number, found[chosen].contracts_version, other, account_too),
+            *(number, chosen.version, other.address, account_too),
         )
-    return chosen, found[chosen]
+    return chosen
+
+
+def client_of(contracts: Contracts, number: int) -> Address | None:
+    """None if the deployment has no such job."""
+    if not (isinstance(number, Integral) and 0 < number < 2**32):
+        return None
+    try:
+        client: Address = contracts.read("summary", int(number))["client"]
+    except ContractError:
+        return None
+    return client

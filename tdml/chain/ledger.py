@@ -10,6 +10,7 @@ from msgspec import field
 from tdml.chain.connection import Log
 from tdml.chain.contracts import DEPLOYMENTS
 from tdml.chain.deployment import Deployment, Event
+from tdml.chain.v2 import baseline
 from tdml.core import Record
 from tdml.core.units import ETHER, Currency
 from tdml.protocol.state import JobState, NodeState, Stamp
@@ -51,15 +52,31 @@ class Ledger:
     """Those that have ever lost their admission, whether or not they have it again."""
     event_counts: dict[str, int]
     """For each series of numbered events, how many have been applied."""
+    baseline_block: int | None = None
+    """If it began from the contracts' state at this block, and not from their first log. It then
+    lacks older jobs, and its `totals` and the balances of clients leave out what came before."""
+    unread: dict[int, bool]
+    """Of the jobs that it lacks, the unsettled and the latest, with whether each is settled."""
 
     def __init__(self, deployment: Deployment | None = None, currency: Currency = ETHER) -> None:
         self.currency = currency
         self.jobs, self.nodes, self.balances, self.totals, self.event_counts = {}, {}, {}, {}, {}
+        self.unread = {}
         self._deployments = [deployment] if deployment else DEPLOYMENTS.values()
 
     @property
     def ledgers(self) -> "Sequence[Ledger]":
         return (self,)
+
+    @property
+    def unsettled(self) -> set[int]:
+        """The jobs that can have more events, with those that are unread."""
+        unread = {number for number, settled in self.unread.items() if not settled}
+        return unread.union(number for number, job in self.jobs.items() if not job.settled)
+
+    def latest_numbers(self, count: int) -> list[int]:
+        """Of the jobs that were posted last, read or not, oldest first."""
+        return sorted({*self.jobs, *self.unread})[-count:]
 
     def copy(self) -> Self:
         """It shares the records, and so costs little."""
@@ -69,6 +86,8 @@ class Ledger:
 
     def apply(self, log: Log) -> Event | None:
         """Returns the event, or None for one that the contracts do not define."""
+        if baseline.apply_if_baseline(self, log):
+            return None
         for deployment in self._deployments:
             if event := deployment.decode_event(log):
                 deployment.apply(self, event, Stamp(log.block, log.timestamp, log.transaction))

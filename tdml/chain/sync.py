@@ -38,6 +38,11 @@ class ChainSync(ABC):
         """How long the chain has been out of reach, or 0 while it answers."""
         return 0.0 if self.problem is None else time.monotonic() - self._problem_began
 
+    @property
+    def hole(self) -> str | None:
+        """What shows that logs are missing. Until they have come, nothing new may be begun."""
+        return follower.hole if (follower := self._follower) else None
+
     def now(self) -> float:
         """The chain's time in Unix seconds, carried forward from its last answer."""
         return time.monotonic() + self._clock_offset

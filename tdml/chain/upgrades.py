@@ -21,6 +21,7 @@ from tdml.chain.creation import Creation, create, look_up
 from tdml.chain.deployment import Parameters
 from tdml.chain.ledger import Ledger
 from tdml.chain.sender import Sender
+from tdml.chain.tally import refusal_as_hole
 from tdml.chain.v1.events import Admitted
 from tdml.chain.watch import Watch
 from tdml.wallet import Address
@@ -55,7 +56,9 @@ def find_successor(old: Contracts) -> Contracts | None:
     if old.version != 1:
         return None
     connection, topic = old.connection, old.deployment.topic("Admitted")
-    for log in connection.logs([old.registry], old.first_block, connection.head().number, topic):
+    with refusal_as_hole(connection):
+        logs = connection.logs([old.registry], old.first_block, connection.head().number, topic)
+    for log in logs:
         event = old.deployment.decode_event(log)
         if not isinstance(event, Admitted) or not connection.code(event.node):
             continue

@@ -11,9 +11,11 @@ from pathlib import Path
 from typing import Self, TypeVar
 
 from tdml.chain.cache import CachedHistory
+from tdml.chain.checked_follower import CheckedFollower
 from tdml.chain.connection import ChainError, Connection
 from tdml.chain.contracts import Contracts
 from tdml.chain.dev import has_play_money
+from tdml.chain.errors import MissingLogsError
 from tdml.chain.follower import Batch, Follower
 from tdml.chain.ledger import Ledger
 from tdml.chain.pacing import chosen_confirmations, transaction_seconds
@@ -29,6 +31,8 @@ GRACE_SECONDS = 5.0
 
 _LAPSE_SECONDS = 5.0
 _RECHECK_SECONDS = 0.1
+_HOLE_SECONDS = 60.0
+"""Logs that are missing for longer are an error to whoever waits to catch up."""
 
 _log = logging.getLogger(__name__)
 
@@ -162,8 +166,7 @@ class Watch(ChainSync):
         if follower := self._follower:
             follower.expect(wanted)
         with self._changed, self._attending():
-            history = self._history
-            self.wait(lambda: history.cursor.block >= wanted and self.ledger is history.fold)
+            self.wait(partial(self._includes, wanted))
 
     def refresh(self) -> None:
         """Return once the ledger includes all that is confirmed by now."""
@@ -179,6 +182,11 @@ class Watch(ChainSync):
         finally:
             self.attend()
             self._urgent_waits -= 1
+
+    def _includes(self, block: int) -> bool:
+        if (hole := self.hole) and self.outage_seconds > _HOLE_SECONDS:
+            raise MissingLogsError(hole)
+        return self._history.cursor.block >= block and self.ledger is self._history.fold
 
     def _attentive(self) -> bool:
         return self._urgent_waits > 0 or super()._attentive()
@@ -210,11 +218,10 @@ class Watch(ChainSync):
         self._history.save_if_due()
 
     def _follow(self) -> Follower:
-        addresses, first_block = self._contracts.addresses, self._contracts.first_block
-        return Follower(
+        return CheckedFollower(
             self._connection,
-            addresses,
-            first_block,
+            [self._contracts],
+            lambda: [self._history.fold],
             self._history.trail,
             confirmations=self._confirmations,
             prompt=self._prompt,

@@ -223,7 +223,9 @@ class Hiring:
             price = max(0, price + job.asks[node.address] - admission.ask(node))
         needs_stages = self._notice.stages is None and not self._fits_any_stage(node.address)
         # The seed is the client's transaction. One that registered after it could choose its lot.
-        late = node.registered.block >= job.posted.block
+        # Time goes first, as a block that was read from a rollup's state is its parent chain's.
+        since, posted = node.registered, job.posted
+        late = (since.timestamp, since.block) >= (posted.timestamp, posted.block)
         lot = derive_seed("seat", job.posted.transaction, job.terms.spec, node.address)
         weighted_price = price * (_MAX_SLOWNESS + min(slowness, _MAX_SLOWNESS))
         return _Rank(needs_stages, weighted_price, late, lot, price)

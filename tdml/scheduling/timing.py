@@ -18,8 +18,8 @@ EFFICIENCY = 0.5
 """The part of a machine's declared speed that a whole model reaches."""
 LONGEST_WORK_SECONDS = 25 * 24 * 3600
 """No margin takes a deadline beyond this, since nodes refuse one of over 30 days."""
-RECALLED_JOBS = 64
-_RECALLED_ATTEMPTS, _RECALLED_SECONDS = 8, 7 * 24 * 3600
+RECALLED_JOBS, RECALLED_SECONDS = 64, 7 * 24 * 3600
+_RECALLED_ATTEMPTS = 8
 _SLOWEST_GFLOPS, _MOST_CORES = 5.0, 8
 
 
@@ -73,7 +73,7 @@ def measured_paces(jobs: Iterable[JobState], before: int, latency: float) -> dic
         if (notice := notice_of(job)) is None or notice.work is None or notice.service:
             continue
         expected = round_seconds(notice.work.trainers, job.terms) + latency
-        for attempt in _closed_between(job, before - _RECALLED_SECONDS, before):
+        for attempt in _closed_between(job, before - RECALLED_SECONDS, before):
             for address, seconds in _times(attempt):
                 spent = seconds + _head_start(job, attempt, address)
                 pace = math.log2(spent / expected) if seconds > latency else -math.inf

@@ -82,7 +82,7 @@ def reading(contracts):
 
 @pytest.mark.parametrize("version", [pytest.param(1, marks=pytest.mark.exhaustive), 2])
 def test_a_restart_takes_few_calls_however_long_the_history(anvil, version, monkeypatch):
-    monkeypatch.setattr("tdml.chain.follower._BATCH_BLOCKS", 10)
+    monkeypatch.setattr("tdml.chain.follower.BATCH_BLOCKS", 10)
     own = deployed(anvil, version)
     anvil.request("anvil_mine", [hex(150)])
     with reading(own) as reader:

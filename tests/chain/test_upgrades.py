@@ -8,6 +8,7 @@ from tdml.chain.connection import ChainError, Connection
 from tdml.chain.contracts import DEPLOYMENTS, Contracts, choose_parameters, deploy, floor_seconds
 from tdml.chain.creation import Creation, create
 from tdml.chain.job_lookup import find_job
+from tdml.chain.refusals import ContractError
 from tdml.chain.sender import Sender
 from tdml.chain.upgrades import announce, find_deployments, find_successor, read_ledger, upgrade
 from tdml.core import TdmlError
@@ -144,14 +145,22 @@ def test_the_floor_of_deadlines_follows_the_block_time(gaps, floor):
 def test_a_number_in_both_means_ones_own_job_and_then_the_given_contracts(
     given, account, meant, caplog
 ):
-    def ledger(version, client, numbers):
-        job = SimpleNamespace(client=client, contracts_version=version)
-        return SimpleNamespace(jobs=dict.fromkeys(numbers, job))
+    class Deployed:
+        def __init__(self, version, client, numbers):
+            self.version, self.address = version, f"v{version}"
+            self.client, self.numbers = client, numbers
 
-    ledgers = {"v1": ledger(1, "ann", [1, 2]), "v2": ledger(2, "bob", [2, 3])}
-    assert [find_job(n, ledgers, given, account)[0] for n in (1, 3)] == ["v1", "v2"]
+        def read(self, getter, number=None):
+            if getter == "jobCount":
+                return self.numbers[-1]
+            if number not in self.numbers:
+                raise ContractError("", b"", "NoSuchJob")
+            return {"client": self.client}
+
+    both = Deployed(1, "ann", [1, 2]), Deployed(2, "bob", [2, 3])
+    assert [find_job(n, both, given, account).address for n in (1, 3)] == ["v1", "v2"]
     assert not caplog.messages
-    assert find_job(2, ledgers, given, account) == (meant, ledgers[meant].jobs[2])
+    assert find_job(2, both, given, account).address == meant
     assert f"This is the one on version {meant[1]}" in caplog.text
     with pytest.raises(TdmlError, match=r"no job 4 .* from 1 to 3"):
-        find_job(4, ledgers, given, account)
+        find_job(4, both, given, account)

@@ -247,7 +247,7 @@ def choose(nodes, named=None, down=(), jobs=(), version=2, execution_version=2, 
 
         return SimpleNamespace(call=call)
 
-    ledger = SimpleNamespace(nodes=by_address(*nodes), jobs=dict(enumerate(jobs)))
+    ledger = SimpleNamespace(nodes=by_address(*nodes), jobs=dict(enumerate(jobs)), unread={})
     session = SimpleNamespace(
         address="client",
         watch=SimpleNamespace(ledger=ledger),

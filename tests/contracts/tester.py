@@ -39,7 +39,7 @@ class EthTesterChain:
     def balance(self, address):
         return self._chain.get_vm().state.get_balance(_raw(address))
 
-    def call(self, to, data):
+    def call(self, to, data, block=None):
         vm = self._chain.get_vm()
         unsigned = self._unsigned(vm, self._reader, to, data, 0)
         computation = vm.state.apply_transaction(

@@ -1,11 +1,16 @@
 """How jobs stand, read from the chain alone. It takes no key."""
 
-from collections.abc import Iterable
+import contextlib
+from collections.abc import Iterable, Sequence
 
+from tdml.chain import job_logs
 from tdml.chain.connection import Connection
-from tdml.chain.job_lookup import find_job
+from tdml.chain.contracts import Contracts
+from tdml.chain.errors import MissingLogsError
+from tdml.chain.follower import BATCH_BLOCKS
+from tdml.chain.job_lookup import client_of, find_job
 from tdml.chain.known_deployments import read_ledgers
-from tdml.chain.ledger import Ledger
+from tdml.chain.upgrades import find_deployments
 from tdml.core import TdmlError
 from tdml.core.text import printable
 from tdml.protocol.appeal_text import describe_appeal
@@ -16,31 +21,41 @@ from tdml.protocol.summary.modes import job_mode, mode_title, why_unknown, words
 from tdml.protocol.summary.penalties import Penalty, penalties_of, penalty_title, ruling_text
 from tdml.protocol.summary.progress import state_label, state_note
 from tdml.protocol.summary.settings import settings_of
-from tdml.wallet import Address, parse_address
 from tdml_client.cli.progress import round_document, show_round
 from tdml_client.cli.screen import Screen, count, money, short, table
 from tdml_client.results import Round, describe_round
 
 
 def read_jobs(rpc_url: str, contract: str, confirmations: int | None = None) -> list[JobState]:
-    ledgers = _read_ledgers(rpc_url, contract, confirmations).values()
+    try:
+        ledgers = read_ledgers(Connection(rpc_url), contract, confirmations=confirmations).values()
+    except MissingLogsError as error:
+        raise MissingLogsError(f"{error} `tdml status JOB` needs only that job's logs.") from None
     return sorted((job for each in ledgers for job in each.jobs.values()), key=lambda job: job.id)
 
 
 def read_job(
     rpc_url: str, contract: str, job_id: int, confirmations: int | None = None
 ) -> JobState:
-    ledgers = _read_ledgers(rpc_url, contract, confirmations)
-    if not any(job_id in ledger.jobs for ledger in ledgers.values()):
-        raise TdmlError(f"There is no job {job_id} on this network. `tdml status` lists them.")
-    return find_job(job_id, ledgers, parse_address(contract))[1]
+    """It reads the logs of that job alone."""
+    given = Contracts(Connection(rpc_url), contract)
+    contracts = find_job(job_id, _possible_holders(given, job_id), given.address)
+    if (job := job_logs.read_job(contracts, job_id, confirmations)) is None:
+        raise TdmlError(
+            f"Job {job_id} is not confirmed yet. Ask again soon, or give --confirmations 0."
+        )
+    return job
 
 
-def _read_ledgers(
-    rpc_url: str, contract: str, confirmations: int | None = None
-) -> dict[Address, Ledger]:
-    read = read_ledgers(Connection(rpc_url), contract, confirmations=confirmations)
-    return {contracts.address: ledger for contracts, ledger in read.items()}
+def _possible_holders(given: Contracts, job_id: int) -> Sequence[Contracts]:
+    """Only a scan finds version 1's successor. No long one is made only for a warning."""
+    connection = given.connection
+    if given.version == 1 and client_of(given, job_id):
+        if connection.head().number - given.first_block < BATCH_BLOCKS:
+            with contextlib.suppress(MissingLogsError):
+                return find_deployments(connection, given.address)
+        return [given]
+    return find_deployments(connection, given.address)
 
 
 def show_jobs(screen: Screen, jobs: Iterable[JobState]) -> None:

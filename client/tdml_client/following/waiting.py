@@ -9,6 +9,7 @@ from functools import partial
 
 from tdml.chain.confirming import await_confirmations, send_confirmed
 from tdml.chain.connection import TransactionReceipt, UnreachableError
+from tdml.chain.errors import MissingLogsError
 from tdml.chain.refusals import ContractError
 from tdml.core import TdmlError
 from tdml.core.text import printable
@@ -58,6 +59,8 @@ class Waiter:
             if time.monotonic() >= give_up:
                 raise TimeoutError(f"Job {self._id} is still {self.job.status} after {timeout} s.")
             if watch.outage_seconds > _OUTAGE_SECONDS:
+                if hole := watch.hole:
+                    raise MissingLogsError(f"{hole} Then attach to job {self._id} again.")
                 raise TdmlError(
                     f"The chain has been out of reach for {_OUTAGE_SECONDS} s. "
                     f"Attach to job {self._id} again when it is back."
@@ -112,9 +115,8 @@ class Waiter:
 
     def collect_refund(self) -> None:
         session = self._session
-        if self.job.client == session.address and session.watch.ledger.balances.get(
-            session.address
-        ):
+        own = self.job.client == session.address
+        if own and session.contracts.funds(session.address).balance:
             with contextlib.suppress(ContractError):  # another run of this account has just done it
                 self.send(lambda _: session.contracts.withdraw())
 

@@ -8,6 +8,7 @@ from functools import partial
 from msgspec.structs import replace
 
 from tdml.chain.cache import first_block_hash
+from tdml.chain.checked_follower import CheckedFollower
 from tdml.chain.connection import Connection, Log, UnreachableError
 from tdml.chain.contracts import Contracts, decode_event
 from tdml.chain.dev import has_play_money
@@ -98,11 +99,12 @@ class Indexer(ChainSync):
         self._turn_to(found)
         if (more := with_successor(found, self._history.fold.ledgers[0], folder)) != found:
             self._turn_to(found := more)
-        addresses = [address for each in found for address in each.addresses]
-        first_block = found[0].first_block
-        trail = Trail(Cursor(first_block - 1), self._history.trail)
-        return Follower(
-            connection, addresses, first_block, trail, confirmations=self._confirmations
+        return CheckedFollower(
+            connection,
+            found,
+            lambda: self._history.fold.ledgers,
+            Trail(Cursor(found[0].first_block - 1), self._history.trail),
+            confirmations=self._confirmations,
         )
 
     def _turn_to(self, found: Sequence[Contracts]) -> None:

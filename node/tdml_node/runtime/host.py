@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING
 from tdml.chain.connection import Connection
 from tdml.chain.contracts import Contracts
 from tdml.chain.dev import has_play_money, refuse_dev_key
+from tdml.chain.errors import MissingLogsError
 from tdml.chain.known_deployments import known_deployments, with_successor
 from tdml.chain.sender import Sender
 from tdml.chain.upgrades import VERSION_1_RISKS, possible_announcements
@@ -83,14 +84,15 @@ class Host:
             self._sender.recover()
             address, folder = self.settings.contract, self.folder.chain
             found = known_deployments(self.connection, address, folder, self._sender)
-            for contracts in found:
-                self._add(factory, contracts)
+            for contracts in found[:-1]:
+                self._add_unless_pruned(factory, contracts)
+            self._add(factory, found[-1])
             self._add_successor(factory)
             if listener := self.nodes[0].listener:
                 self._port = listener.start()
             self.register()
-            if found[0].version == 1:
-                _log.warning("It serves %s. %s", found[0].address, VERSION_1_RISKS)
+            if (oldest := self.nodes[0].contracts).version == 1:
+                _log.warning("It serves %s. %s", oldest.address, VERSION_1_RISKS)
             ready()
             for node in self.nodes:
                 self._start(node)
@@ -112,10 +114,25 @@ class Host:
     def _add(self, factory: NodeFactory, contracts: Contracts) -> None:
         self.contracts[contracts.address] = contracts
         node = factory(replace(self.settings, contract=contracts.address), self)
-        node.watch.start()
-        if self.nodes and (first := self.nodes[0].listener) and node.listener:
+        try:
+            node.watch.start()
+        except BaseException:
+            node.watch.stop()
+            node.directory.close()
+            raise
+        if (first := (*self.nodes, node)[0].listener) and node.listener:
             first.mount(contracts.call_scope, node.listener)
         self.nodes += (node,)
+
+    def _add_unless_pruned(self, factory: NodeFactory, old: Contracts) -> None:
+        """Version 1 cannot be read without its logs. A node with no stake there can do without."""
+        try:
+            self._add(factory, old)
+        except MissingLogsError as error:
+            if old.funds(self.wallet.address).stake:
+                raise
+            del self.contracts[old.address]
+            _log.warning("It does not serve the older contracts at %s. %s", old.address, error)
 
     def _add_successor(self, factory: NodeFactory) -> None:
         found = tuple(node.contracts for node in self.nodes)

@@ -17,8 +17,9 @@ from typing import NoReturn, TypeVarTuple
 
 from tdml.chain.confirming import send_confirmed
 from tdml.chain.connection import TransactionReceipt
+from tdml.chain.partial_watch import DaemonWatch
 from tdml.chain.refusals import ContractError
-from tdml.chain.watch import StoppedError, Watch
+from tdml.chain.watch import StoppedError
 from tdml.core import TdmlError
 from tdml.core.retry import retry
 from tdml.protocol.state import JobState, JobStatus
@@ -58,7 +59,9 @@ class Node(ABC):
         self.forks, self.folder = host.forks, host.folder
         self.wallet, self.address, self.identity = host.wallet, host.wallet.address, host.identity
         self.contracts = contracts = host.contracts[settings.contract]
-        self.watch = Watch(host.connection, contracts, settings.confirmations, self.folder.chain)
+        self.watch = DaemonWatch(
+            host.connection, contracts, settings.confirmations, self.folder.chain, self.address
+        )
         self.watch.waits_are_urgent = False
         buckets = BucketPolicy(settings.presigned_urls, settings.trusted_buckets)
         self.directory = Directory(
@@ -138,6 +141,8 @@ class Node(ABC):
 
     def _start_duties(self, own: tuple[int, str] | None = None) -> Callable[[], object] | None:
         """Start what is due, but for the caller's `own` duty, which it is given. A predicate."""
+        if self.watch.hole:
+            return None
         for key, act in (due := self._due(own)).items():
             if key != own:
                 self._running.add(key)

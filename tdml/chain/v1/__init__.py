@@ -2,7 +2,7 @@
 
 from tdml.chain.abi import Artifacts, Enums
 from tdml.chain.deployment import Deployment
-from tdml.chain.v1 import calls, errors, events, transitions
+from tdml.chain.v1 import calls, errors, events, tally, transitions
 from tdml.protocol.state import EndReason, JobStatus
 from tdml.protocol.terms import Role, Ruling, Verdict
 
@@ -19,5 +19,11 @@ _DEPLOY_ORDER = ("Lifecycle", "Hiring", "Rounds", "Judging", "Appeals", "Jobs")
 _ARTIFACTS = Artifacts(__name__, _ENUMS)
 
 DEPLOYMENT = Deployment(
-    _ARTIFACTS, _DEPLOY_ORDER, calls.Contracts, events, errors.MESSAGES, transitions.apply
+    _ARTIFACTS,
+    _DEPLOY_ORDER,
+    calls.Contracts,
+    events,
+    errors.MESSAGES,
+    transitions.apply,
+    tally=tally.ViewTally,
 )

@@ -6,10 +6,18 @@ A refused call raises `ContractError`, a `RevertError` whose `name` is the contr
 import math
 import struct
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import cached_property
 from typing import Any, NamedTuple, Self
 
 from tdml.chain.abi import NOBODY, Function
-from tdml.chain.connection import ChainError, Connection, RevertError, TransactionReceipt
+from tdml.chain.block_search import creation_block
+from tdml.chain.connection import (
+    ChainError,
+    Connection,
+    RevertError,
+    RpcRefusedError,
+    TransactionReceipt,
+)
 from tdml.chain.deployment import Deployment, deployment_at
 from tdml.chain.dev import has_play_money
 from tdml.chain.pacing import transaction_seconds
@@ -82,8 +90,15 @@ class Contracts:
         self.registry: Address = self.read("registry")
         self.addresses = (self.address, self.registry)
         """Every address that emits events."""
-        self.first_block: int = self.read("firstBlock")
         self.domain = Domain(connection.chain_id, self.address)
+
+    @cached_property
+    def first_block(self) -> int:
+        """No event of the deployment is older."""
+        recorded: int = self.read("firstBlock")
+        if self.version > 1:  # It was told, where version 1 took the EVM's `block.number`.
+            return recorded
+        return creation_block(self.connection, self.address, recorded)
 
     @property
     def has_play_money(self) -> bool:
@@ -285,13 +300,16 @@ class Contracts:
     commit_vote = _later("commit_vote")
     reveal_vote = _later("reveal_vote")
 
-    def read(self, getter: str, *arguments: object) -> Any:
-        """Call a getter by its Solidity name. A struct comes back as a dict."""
+    def read(self, getter: str, *arguments: object, block: int | None = None) -> Any:
+        """Call a getter by its Solidity name, now or after `block`. A struct comes as a dict."""
         function = self.deployment.artifacts.function(getter)
         try:
-            data = self.connection.call(self._target(function), function.encode(arguments))
+            data = self.connection.call(self._target(function), function.encode(arguments), block)
         except RevertError as error:
             raise self.deployment.explain(getter, error) from None
+        if not data:
+            reason = f"no contract at {self._target(function)} in block {block or 'latest'}"
+            raise RpcRefusedError(f"The chain has {reason}.", reason)
         return function.decode(data)
 
     def _post(self, terms: Terms, budget: int, notice: bytes) -> TransactionReceipt:

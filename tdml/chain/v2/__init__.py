@@ -7,7 +7,7 @@ from eth_abi.abi import encode
 from tdml.chain import v1
 from tdml.chain.abi import NOBODY, Artifacts
 from tdml.chain.deployment import Deployment, Parameters
-from tdml.chain.v2 import calls, errors, events, transitions
+from tdml.chain.v2 import calls, errors, events, tally, transitions
 from tdml.wallet import Address
 
 # Each links to some before it.
@@ -33,4 +33,5 @@ DEPLOYMENT = Deployment(
     errors.MESSAGES,
     transitions.apply,
     _constructor_arguments,
+    tally.NumberTally,
 )

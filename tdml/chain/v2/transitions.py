@@ -9,7 +9,7 @@ from tdml.chain.abi import NOBODY
 from tdml.chain.deployment import Event
 from tdml.chain.v1 import transitions as v1
 from tdml.chain.v1.events import JobEvent
-from tdml.chain.v2 import events, late_work
+from tdml.chain.v2 import events, late_work, series
 from tdml.core import FormatError
 from tdml.core.units import Currency
 from tdml.protocol.state import EndReason, JobState, JobStatus, Rollback, Stamp
@@ -22,6 +22,10 @@ if TYPE_CHECKING:
 
 def apply(ledger: "Ledger", event: Event, at: Stamp) -> None:
     _count(ledger, event, at)
+    if isinstance(event, JobEvent) and event.job in ledger.unread:
+        if isinstance(event, events.JobSettled):
+            ledger.unread = ledger.unread | {event.job: True}
+        return
     match event:
         case events.JobPosted():
             ledger.jobs = ledger.jobs | {event.job: _posted(event, at, ledger.currency)}
@@ -37,7 +41,7 @@ def apply(ledger: "Ledger", event: Event, at: Stamp) -> None:
         v1.count_verdicts(ledger, event.judgements)
     elif isinstance(event, events.JobSettled):
         job = ledger.jobs[event.job]
-        for address in {*job.payouts, *job.compensation, *job.slashed}:
+        for address in job.payouts | job.compensation | job.slashed:
             old = ledger.totals_of(address)
             paid = old.paid + job.payouts.get(address, 0) + job.compensation.get(address, 0)
             slashed = old.slashed + job.slashed.get(address, 0)
@@ -46,15 +50,15 @@ def apply(ledger: "Ledger", event: Event, at: Stamp) -> None:
 
 def _count(ledger: "Ledger", event: Event, at: Stamp) -> None:
     if isinstance(event, events.JobPosted | events.Volunteered):
-        series = "the jobs contract"
+        name = series.JOBS_CONTRACT
     else:
-        series = f"job {event.job}" if isinstance(event, JobEvent) else "the registry"
-    if event.number != (due := ledger.event_counts.get(series, 0) + 1):
+        name = series.of_job(event.job) if isinstance(event, JobEvent) else series.REGISTRY
+    if event.number != (due := ledger.event_counts.get(name, 0) + 1):
         raise FormatError(
-            f"Block {at.block} has event {event.number} of {series}, where {due} was due: a log "
+            f"Block {at.block} has event {event.number} of {name}, where {due} was due: a log "
             "is missing or came twice. Use an RPC node that has all the deployment's logs."
         )
-    ledger.event_counts[series] = due
+    ledger.event_counts[name] = due
 
 
 def _posted(event: events.JobPosted, at: Stamp, currency: Currency) -> JobState:
@@ -70,7 +74,9 @@ def _step(event: JobEvent, job: JobState, at: Stamp) -> JobState:
         after = _changed(event, job, at)
     if after.barred is job.barred:
         return after
-    gone = {address: at.timestamp for address in after.barred - job.barred if job.seat(address)}
+    gone = {
+        address: at.timestamp for address in sorted(after.barred - job.barred) if job.seat(address)
+    }
     return replace(after, left=after.left | gone)
 
 
