@@ -4,8 +4,8 @@
     python benchmarks/robustness.py --resume   # measure only the parts that --results lacks
     python benchmarks/robustness.py --one-segment   # only TDML, against one forged segment
 
-Results go to a file for each part, as they come. Exits with status 1 if any target is missed.
-docs/robustness.md gives the method and the figures.
+Results go to a file for each part, as they come. Exits with status 1 if a check fails.
+benchmarks/README.md gives the method, and benchmarks/results/robustness.md the figures.
 """
 
 import argparse
@@ -19,10 +19,10 @@ from pathlib import Path
 
 from benchmarks.byzantine import audits, screening
 from benchmarks.byzantine.baselines import Mean, Paper, PlainLoop, TopK
+from benchmarks.byzantine.checks import check_all, check_one_segment
 from benchmarks.byzantine.league import ATTACKS, ONE_SEGMENT, Defence, Run, Tdml
 from benchmarks.byzantine.scenario import SPLITS, Scenario, Setting
 from benchmarks.byzantine.tables import Result, print_harm, print_tables
-from benchmarks.byzantine.targets import check_one_segment, check_targets
 from tdml.core import decode, encode
 from tdml.proof.profile import pin_numerics
 
@@ -106,11 +106,11 @@ def main() -> int:
             measure(part, path)
         results += [decode(line, Result) for line in path.read_bytes().splitlines()]
     (print_harm if options.one_segment else print_tables)(results)
-    targets = (check_one_segment if options.one_segment else check_targets)(results)
-    print("\n## Targets\n")
-    for target in targets:
-        print(f"- {'met' if target.met else 'MISSED'}: {target.claim} ({target.found})")
-    return int(not all(target.met for target in targets))
+    checks = (check_one_segment if options.one_segment else check_all)(results)
+    print("\n## Checks\n")
+    for check in checks:
+        print(f"- {'ok' if check.passed else 'FAILED'}: {check.claim} ({check.found})")
+    return int(not all(check.passed for check in checks))
 
 
 if __name__ == "__main__":

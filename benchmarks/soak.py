@@ -5,7 +5,7 @@
 
 A restart would hide a leak, so half of each role is spared, and those are the nodes measured.
 Exits with status 1 if a figure grows past its bound, or a node loses anything.
-docs/reliability.md gives the figures.
+benchmarks/results/reliability.md gives the figures.
 """
 
 import argparse

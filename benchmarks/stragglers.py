@@ -1,6 +1,6 @@
 """What to do about slow trainers: python -m benchmarks.stragglers [errors] [losses]
 
-It prints its figures, and draws its plots in docs/.
+It prints its figures, and draws its plots in benchmarks/results/.
 """
 
 import sys
@@ -17,9 +17,9 @@ from examples.fashion_mnist import load
 from tdml import coding
 from tdml_client import Job
 
-DOCS = Path(__file__).parents[1] / "docs"
+RESULTS = Path(__file__).parent / "results"
 DESIGNS = {"bibd": 13, "paley": 13, "coset": 14, "biregular": 14, "repetition": 12}
-DRAWS, STEPS, TARGET_LOSS = 100, 80, 0.75
+DRAWS, STEPS, LOSS_TO_REACH = 100, 80, 0.75
 CONTENDERS = {
     "wait for all": {"pipelines": 13},
     "3 backup workers": {"pipelines": 13, "backup_workers": 3},
@@ -55,7 +55,7 @@ def errors() -> None:
         axis.set(title=f"{family}, {workers} workers", xlabel="stragglers")
     axes[0].set(ylabel="mean error", ylim=(-0.02, 0.85))
     figure.legend(*axes[0].get_legend_handles_labels(), loc="outside lower center", ncols=5)
-    figure.savefig(DOCS / "stragglers-error.png", dpi=80)
+    figure.savefig(RESULTS / "stragglers-error.png", dpi=80)
 
 
 def losses() -> None:
@@ -79,12 +79,12 @@ def losses() -> None:
         )
         curve = race(job, (test_images[:2000], test_labels[:2000]))
         axis.plot(*zip(*curve, strict=True), "--" if "coding" in settings else "-", label=name)
-        reached = next((f"{when:.1f} s" for when, loss in curve if loss <= TARGET_LOSS), "never")
+        reached = next((f"{when:.1f} s" for when, loss in curve if loss <= LOSS_TO_REACH), "never")
         end, loss = curve[-1]
-        print(f"{name:21} loss {TARGET_LOSS}: {reached:7} end: {end:.1f} s, loss {loss:.3f}")
+        print(f"{name:21} loss {LOSS_TO_REACH}: {reached:7} end: {end:.1f} s, loss {loss:.3f}")
     axis.set(xlabel="simulated seconds", ylabel="test loss", ylim=(0.5, 2))
     axis.legend(ncols=2)
-    figure.savefig(DOCS / "stragglers-loss.png", dpi=90)
+    figure.savefig(RESULTS / "stragglers-loss.png", dpi=90)
 
 
 if __name__ == "__main__":

@@ -29,13 +29,13 @@ def report(name: str, runs: list[dict[str, float]]) -> bool:
         own = [run for run in runs if run["pipelines"] == pipelines]
         mean, updates = statistics.mean(run[measure] for run in own), own[0]["rounds"] * pipelines
         if name in MOST_LOSS:
-            text, met = f"{mean / loop:.3f} x", mean / loop <= MOST_LOSS[name]
+            text, within = f"{mean / loop:.3f} x", mean / loop <= MOST_LOSS[name]
         else:
-            text, met = (
+            text, within = (
                 f"{100 * (mean - loop):+.2f} points",
                 100 * (loop - mean) <= MOST_POINTS_LOST,
             )
-        close &= met or pipelines != 4
+        close &= within or pipelines != 4
         click.echo(
             f"  {pipelines} pipelines: {mean:.4f}, {text}; {own[0]['rounds']} rounds of at least "
             f"{own[0]['least_steps']} steps; {sum(run['left_out'] for run in own)} of "

@@ -1,1 +1,1 @@
-"""Side-by-side benchmarks. docs/benchmarks.md describes each row."""
+"""Side-by-side benchmarks. benchmarks/README.md describes each row."""

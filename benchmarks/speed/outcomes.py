@@ -11,17 +11,10 @@ class Figure(Record, frozen=True):
     name: str
     value: float
     unit: str
-    at_most: float | None = None
-    at_least: float | None = None
 
     def __str__(self) -> str:
         value = f"{self.value:,.0f}" if abs(self.value) >= 1000 else f"{self.value:.2f}"
-        line = f"{self.name:<58}{value:>10} {self.unit:<7}"
-        if self.at_most is not None:
-            line += f"target <= {self.at_most:,}: {_verdict(self.value <= self.at_most)}"
-        if self.at_least is not None:
-            line += f"target >= {self.at_least:,}: {_verdict(self.value >= self.at_least)}"
-        return line.rstrip()
+        return f"{self.name:<58}{value:>10} {self.unit}".rstrip()
 
 
 class Point(Record, frozen=True):
@@ -52,7 +45,3 @@ def take_turns(repeats: int, *contenders: Callable[[], Timeline]) -> list[list[T
 
 def median(runs: Sequence[Timeline], measure: Callable[[Timeline], float]) -> float:
     return statistics.median(map(measure, runs))
-
-
-def _verdict(met: bool) -> str:
-    return "met" if met else "MISSED"

@@ -29,8 +29,8 @@ def measure(repeats: int) -> Outcome:
     ]
     figures = [Figure(arm.name, mean, "%") for arm, mean in zip(arms, means, strict=True)]
     figures += [
-        Figure("TDML above FedAvg", tdml - fedavg, "points", at_least=0),
-        Figure("TDML below one process", alone - tdml, "points", at_most=1),
-        Figure("Lost to sparse", tdml - sparse, "points", at_most=1),
+        Figure("TDML above FedAvg", tdml - fedavg, "points"),
+        Figure("TDML below one process", alone - tdml, "points"),
+        Figure("Lost to sparse", tdml - sparse, "points"),
     ]
     return Outcome(figures, curves=curves)

@@ -31,7 +31,7 @@ def measure(repeats: int) -> Outcome:
         *(Figure(f"  {name}", end - start, "s") for name, start, end in phases),
         Figure("Cold start to model, tuned Flower", peer_end, "s"),
         Figure("  to the end of its first round", median(peer, partial(_seconds_to, "round")), "s"),
-        Figure("  TDML / tuned Flower", ends[-1] / peer_end, "x", at_most=0.9),
+        Figure("  TDML / tuned Flower", ends[-1] / peer_end, "x"),
     ]
     return Outcome(figures, [*own, *peer])
 

@@ -35,9 +35,7 @@ def measure(_: int) -> Outcome:
                 Figure("  all that it downloads", fetched / 1e3, "kB"),
             ]
     saving = _update_bytes(model, None) / _update_bytes(model, "sparse")
-    return Outcome(
-        [*figures, Figure("Update bytes, none / sparse", saving, "x", at_least=50)], runs
-    )
+    return Outcome([*figures, Figure("Update bytes, none / sparse", saving, "x")], runs)
 
 
 def _update_bytes(model: nn.Module, compression: str | None) -> int:

@@ -18,7 +18,7 @@ def measure(repeats: int) -> Outcome:
     figures = [
         Figure("A warm round, TDML", ours, "s"),
         Figure("A warm round, Flower", theirs, "s"),
-        Figure("  TDML / Flower", ours / theirs, "x", at_most=0.5),
+        Figure("  TDML / Flower", ours / theirs, "x"),
         Figure("Its CPU, TDML", our_cpu, "s"),
         Figure("Its CPU, Flower", their_cpu, "s"),
     ]

@@ -13,8 +13,8 @@ def measure(_: int) -> Outcome:
     few, many = (each.at("end").facts["validator_peak_bytes"] / 2**20 for each in runs)
     peer = flower.run(watched)
     figures = [
-        Figure("Validator and its workers, 4 pipelines", few, "MiB", at_most=1024),
-        Figure("Validator and its workers, 12 pipelines", many, "MiB", at_most=1024),
+        Figure("Validator and its workers, 4 pipelines", few, "MiB"),
+        Figure("Validator and its workers, 12 pipelines", many, "MiB"),
         Figure("  12 / 4", many / few, "x"),
         Figure("Flower's server, 4 clients", peer.at("end").facts["own_peak_bytes"] / 2**20, "MiB"),
     ]

@@ -36,7 +36,7 @@ _ARMS = (
 def measure(_: int) -> Outcome:
     images, labels = fashion_mnist.load("train")
     rows, test = (images[:_SMALL_ROWS], labels[:_SMALL_ROWS]), fashion_mnist.load("test")
-    plot = ROOT / "docs" / "paper-comparison.svg"
+    plot = ROOT / "benchmarks" / "results" / "paper-comparison.svg"
     return _compare(fashion_mnist.reference_cnn, rows, test, _SMALL_EPOCHS, "cpu", plot)
 
 

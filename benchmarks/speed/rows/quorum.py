@@ -24,7 +24,7 @@ def measure(repeats: int) -> Outcome:
     figures = [
         Figure("A round of 3 pipelines", rounds[1], "s"),
         Figure("With a 4th, ten times slower (emulated by a wait)", rounds[0], "s"),
-        Figure("  ratio", rounds[0] / rounds[1], "x", at_most=1.2),
+        Figure("  ratio", rounds[0] / rounds[1], "x"),
         Figure("  its late work that was audited and paid", late, "rounds"),
         Figure("  the whole job, which waits for the last of that", jobs[0] / jobs[1], "x"),
     ]

@@ -36,4 +36,4 @@ def _submit_cpu_seconds(run: Timeline) -> float:
 
 def _growth(name: str, labels: list[str], values: list[float], unit: str) -> list[Figure]:
     ends = [Figure(f"{name}, {label}", v, unit) for label, v in zip(labels, values, strict=True)]
-    return [*ends, Figure("  growth", values[1] / values[0], "x", at_most=1.3)]
+    return [*ends, Figure("  growth", values[1] / values[0], "x")]

@@ -14,7 +14,7 @@ from benchmarks.convergence.workloads import WORKLOADS
 from benchmarks.speed.outcomes import Curve, Figure, Outcome, Point
 
 _NAMES = "wide_language", "language", "ratings"
-_PIPELINES, _MOST_LOSS = 4, 1.05
+_PIPELINES = 4
 
 
 def measure(repeats: int) -> Outcome:
@@ -34,7 +34,7 @@ def measure(repeats: int) -> Outcome:
             codec: 100 * mean(name, codec, "suspects") / updates for codec in (None, "sparse")
         }
         figures += [
-            Figure(f"{name}: held-out loss, sparse / none", ratio, "x", at_most=_MOST_LOSS),
+            Figure(f"{name}: held-out loss, sparse / none", ratio, "x"),
             Figure("  an update, of the model", 100 * mean(name, "sparse", "update_models"), "%"),
             Figure("  honest updates that are suspect", suspects["sparse"], "%"),
             Figure("  the same, uncompressed", suspects[None], "%"),

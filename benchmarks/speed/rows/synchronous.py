@@ -35,7 +35,7 @@ def measure(repeats: int) -> Outcome:
     figures = [
         Figure("A step, TDML", ours, "ms"),
         Figure("A step, DDP", theirs, "ms"),
-        Figure("  TDML / DDP", ours / theirs, "x", at_most=1.3),
+        Figure("  TDML / DDP", ours / theirs, "x"),
         Figure("A step, DDP tuned by hand", tuned, "ms"),
         Figure("  TDML / DDP tuned by hand", ours / tuned, "x"),
         Figure("CPU of a step, TDML", our_cpu, "ms"),

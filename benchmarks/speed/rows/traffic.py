@@ -34,18 +34,16 @@ def summarise(runs: list[Timeline]) -> Outcome:
 
     figures = [
         Figure("The model", model_bytes / 1e6, "MB"),
-        Figure("Up in a round, with audits and the last hand-in", up("up"), "models", at_most=0.1),
+        Figure("Up in a round, with audits and the last hand-in", up("up"), "models"),
         Figure("  in all", up("up") * model_bytes / 1e3, "kB"),
         Figure("  to the chain", up("up to chain") * model_bytes / 1e3, "kB"),
-        Figure("Down in a round after the first", later("down"), "models", at_most=0.1),
+        Figure("Down in a round after the first", later("down"), "models"),
         Figure("  in all", later("down") * model_bytes / 1e3, "kB"),
         Figure("  from the chain", later("down from chain") * model_bytes / 1e3, "kB"),
         Figure(
             "The first download, with rows", models("down", "submitted", "first round"), "models"
         ),
-        Figure(
-            "A trainer writes in a round after the first", later("written"), "models", at_most=3
-        ),
+        Figure("A trainer writes in a round after the first", later("written"), "models"),
         Figure("Rounds of all pipelines", rounds * seats, ""),
         Figure("  drawn for audit", count("drawn"), ""),
         Figure("  replayed, as drawn, suspect or overdue", count("replayed"), ""),

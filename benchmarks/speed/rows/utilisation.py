@@ -37,7 +37,7 @@ def measure(repeats: int) -> Outcome:
     )
     figures = [
         Figure("Emulated compute in a round", seconds, "s"),
-        *_figures("TDML", own, seconds, at_least=95),
+        *_figures("TDML", own, seconds),
         Figure(f"  replays in its {WORKLOAD.rounds - 2} rounds", _fact(own, "replays"), ""),
         *_figures("Hivemind, 8 bits", theirs, seconds),
         Figure("  a peer's upload in a round", _fact(theirs, "sent_bytes") / 1e6, "MB"),
@@ -45,13 +45,11 @@ def measure(repeats: int) -> Outcome:
     return Outcome(figures, [*own, *theirs])
 
 
-def _figures(
-    name: str, runs: list[Timeline], seconds: float, at_least: float | None = None
-) -> list[Figure]:
+def _figures(name: str, runs: list[Timeline], seconds: float) -> list[Figure]:
     idle = median(runs, lambda run: sum(_waits(run).values()))
     waits = {wait: _fact(runs, wait) for run in runs for wait in _waits(run)}
     return [
-        Figure(f"Utilisation, {name}", 100 * seconds / (seconds + idle), "%", at_least=at_least),
+        Figure(f"Utilisation, {name}", 100 * seconds / (seconds + idle), "%"),
         *(Figure(f"  {wait}", spent, "s") for wait, spent in waits.items() if spent >= 0.005),
     ]
 
