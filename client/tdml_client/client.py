@@ -174,7 +174,7 @@ class Client:
         """Serve a model on hired replicas, behind a gateway in this process.
 
         `example` is a few rows of its inputs. In place of both, give a job that trained a model.
-        It returns once the replicas answer. docs/serving.md describes the `settings`.
+        It returns once the replicas answer. docs/reference/sdk.md lists the `settings`.
         """
         from tdml_client.serving.launch import launch
         from tdml_client.serving.service import start

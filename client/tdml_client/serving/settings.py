@@ -24,7 +24,7 @@ _DEFAULTS = {"batch_size": 32, "audit_rate": 0.02}
 
 @dataclass(frozen=True, kw_only=True)
 class ServiceSettings:
-    """docs/serving.md describes each."""
+    """docs/reference/sdk.md lists them, and docs/how-to/serve.md explains them."""
 
     job: Job
     """Holds those that a service shares with a job. Its pipelines are the first replicas."""
