@@ -45,7 +45,8 @@ class Feed:
         self.wake()
 
     def status(self) -> schemas.Status:
-        indexer, problem = self._indexer, self._indexer.problem
+        indexer = self._indexer
+        problem = indexer.problem or (indexer.freshness.problem if indexer.caught_up else None)
         origin = indexer.store.origin
         return schemas.Status(
             health="stalled" if problem else "live" if indexer.caught_up else "syncing",
@@ -54,6 +55,7 @@ class Feed:
             contract=indexer.contract,
             block=indexer.read_model.block,
             confirmations=indexer.confirmations,
+            lag_seconds=indexer.freshness.lag_seconds,
             time=int(indexer.now()),
             deployments=list(origin.deployments) if origin else [],
         )

@@ -19,7 +19,7 @@ from tdml_node.api.read_model import ReadModel
 from tdml_node.api.responses import answer, documented
 from tdml_node.api.schemas import Page, Problem
 from tdml_node.api.search import Search
-from tdml_node.api.store import Filter, Row
+from tdml_node.api.store import Filter
 
 S = TypeVar("S")
 
@@ -206,11 +206,7 @@ def _selected(indexer: Indexer, contract: Address | None) -> ReadModel:
 
 
 def _search(indexer: Indexer, read_model: ReadModel, query: queries.Searched) -> Search:
-    def rows_of(digits: str) -> list[Row]:
-        only = Filter(transaction="0x" + digits.ljust(64, "0"))
-        return indexer.store.page(only, -1, 2**62, queries.MAX_LIMIT, newest=False)
-
-    return Search(query.q, read_model, rows_of)
+    return Search(query.q, read_model, indexer.store.in_transactions)
 
 
 def _page(found: Iterable[tuple[str, S]], limit: int, view: Callable[[S], object]) -> Response:

@@ -39,6 +39,11 @@ class Status(Record, frozen=True):
     """The last block that the index holds, or -1."""
     confirmations: int
     """How many blocks it stays behind the chain's head."""
+    lag_seconds: int | None
+    """The age of the RPC node's newest block, if that is over a minute. Null on a dev chain.
+
+    Either the node lags, or the chain makes blocks only for transactions.
+    """
     time: Time
     """The present."""
     deployments: list[Deployment]

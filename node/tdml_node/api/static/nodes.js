@@ -121,7 +121,7 @@ function list(page, query) {
     ["Role", roleOf, ".bare"],
     ["Hardware", hardware, ".prose"],
     ["Record", record],
-    ["Price a petaFLOP", price, ".number"],
+    ["Price per petaFLOP", price, ".number"],
     ...Object.keys(MONEY).map(column),
   ];
   const which =
@@ -153,9 +153,9 @@ function offer(one) {
   const { price } = one;
   const answer = (yes) => (yes ? "yes" : "no");
   const prices = price && [
-    ["Price a petaFLOP", money(price.per_petaflop)],
-    ["For an ether of gas", money(price.per_ether)],
-    ["Least wage a round", money(price.min_wage)],
+    ["Price per petaFLOP", money(price.per_petaflop)],
+    ["Per ether spent on gas", money(price.per_ether)],
+    ["Least wage per round", money(price.min_wage)],
     ["Comes down to a job's budget", answer(price.any_budget)],
   ];
   return facts([

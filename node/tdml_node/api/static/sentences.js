@@ -49,7 +49,7 @@ const SENTENCES = {
     money(e.locked),
     " locked, ",
     money(e.balance),
-    " to withdraw",
+    " withdrawable",
   ],
   Withdrawn: (e) => [account(e.node), " withdrew ", money(e.amount), " to ", account(e.to)],
   Burnt: (e) => [money(e.amount), " burnt"],

@@ -2,13 +2,15 @@
 
 import signal
 import threading
+import time
 
 import pytest
 from playwright.sync_api import expect
 
+from tests.chain.anvil import running_anvil
 from tests.chain.proxy import Proxy
 from tests.contracts.world import JOB
-from tests.node.api.live import Api
+from tests.node.api.live import Api, LiveWorld
 
 
 @pytest.fixture
@@ -83,3 +85,17 @@ def test_a_page_is_not_live_while_the_rpc_node_fails_it(
         mended.set()
         expect(page.locator("main")).to_contain_text("closed at loss 0.3125")
         expect(health).to_have_text("Live")
+
+
+@pytest.mark.exhaustive
+def test_a_page_is_not_live_while_a_real_chains_newest_block_is_old(page, health, tmp_path):
+    past = ["--timestamp", str(int(time.time()) - 600)]
+    with running_anvil("--accounts", "1", *past) as url, Proxy(url, websocket="closed") as proxy:
+        world = LiveWorld(url)
+        proxy.faults["eth_chainId"] = lambda *_: {"result": hex(11155111)}
+        with Api(world, tmp_path, rpc_url=proxy.url) as api:
+            page.goto(api.url)
+            expect(health).to_have_text("No new blocks")
+            expect(page.get_by_role("alert")).to_contain_text("10 min old")
+            world.connection.request("evm_mine", [int(time.time())])
+            expect(health).to_have_text("Live")
