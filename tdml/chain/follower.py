@@ -120,6 +120,7 @@ class Follower:
                     return Batch((), self.cursor, True, self._clock.read(last))
             self._head = None
             self._pacer.begin_poll(backlog=last is None)
+            requested = self.schedule.begin_poll()
             head = announced or self._connection.head()
             if last and head.hash == last.hash and self._confirmed(head) <= self.cursor.block:
                 batch = Batch((), self.cursor, True, self._clock.read(head))
@@ -131,7 +132,7 @@ class Follower:
             if batch.cursor != self.cursor:
                 self._trail.add(batch.logs, batch.cursor)
                 return batch
-            if batch.rewound or time.monotonic() >= deadline:
+            if batch.rewound or requested or time.monotonic() >= deadline:
                 return batch
 
     def _read(self, head: BlockHeader) -> Batch:

@@ -25,8 +25,8 @@ class PollSchedule:
         self._subscription, self._pacer = subscription, pacer
         self._announced: BlockHeader | None = None
         self._due_block = self._expected_block = 0
-        self._polled = 0.0
-        self._hurried = self._closed = False
+        self.poll_began = self._polled = 0.0
+        self._hurried = self._requested = self._closed = False
         self._woken = threading.Event()
 
     @property
@@ -43,6 +43,10 @@ class PollSchedule:
             self._expected_block, self._hurried = block, True
             self.wake()
 
+    def request_poll(self) -> None:
+        self._requested = True
+        self.wake()
+
     def wake(self) -> None:
         """Have `wait` work its pause out again. Any thread may call it."""
         self._woken.set()
@@ -52,6 +56,12 @@ class PollSchedule:
         self._closed = True
         self._pacer.close()
         self.wake()
+
+    def begin_poll(self) -> bool:
+        """Whether someone waits for this poll, whatever it finds."""
+        requested, self._requested = self._requested, False
+        self.poll_began = time.monotonic()
+        return requested
 
     def note_poll(self, head: BlockHeader, logs: Sequence[Log] | None) -> None:
         """`logs` is None after a reorg."""
@@ -91,6 +101,8 @@ class PollSchedule:
     def _pause_seconds(self, awaited: bool, urgent: bool) -> float:
         pacer, subscription = self._pacer, self._subscription
         live = (latest := subscription.latest) is not None and latest.number >= self._due_block
+        if self._requested:
+            return pacer.least_seconds
         if awaited and self._hurried:
             soon = live and subscription.announces_every_block
             return pacer.least_seconds if soon or not pacer.play_money else 0.0

@@ -29,6 +29,8 @@ class ChainSync(ABC):
         self._follower: Follower | None = None
         self._clock_offset = time.time() - time.monotonic()
         self._problem_began = self._attentive_until = 0.0
+        self._current_at = 0.0
+        """When the last poll began that caught up."""
         self._changed = threading.Condition()
         self._stopped = threading.Event()
         self._thread = threading.Thread(target=self._run, name="tdml-sync", daemon=True)
@@ -115,9 +117,9 @@ class ChainSync(ABC):
             self._stopped.wait(min(left_seconds, _RECHECK_SECONDS))
 
     def _advance(self) -> None:
-        self._follower = self._follower or self._follow()
-        self._follower.schedule.attentive = self._attentive
-        batch = self._follower.poll(_POLL_SECONDS if self.caught_up else 0.0)
+        follower = self._follower = self._follower or self._follow()
+        follower.schedule.attentive = self._attentive
+        batch = follower.poll(_POLL_SECONDS if self.caught_up else 0.0)
         with self._changed:
             if self._stopped.is_set():
                 return
@@ -128,6 +130,8 @@ class ChainSync(ABC):
                 _log.info("The chain is back after %.0f s.", self.outage_seconds)
             self._clock_offset = batch.chain_time - time.monotonic()
             self.caught_up, self.problem = batch.caught_up, None
+            if batch.caught_up:
+                self._current_at = follower.schedule.poll_began
             self.notify()
 
     def _report(self, problem: object) -> None:

@@ -170,7 +170,18 @@ class Watch(ChainSync):
 
     def refresh(self) -> None:
         """Return once the ledger includes all that is confirmed by now."""
-        self.catch_up(self._connection.head().number - self.confirmations)
+        if not self.confirmations:
+            self.catch_up()
+            return
+        # Only a poll can tell what is confirmed: the chain may have finality, or be quiet.
+        asked = time.monotonic()
+        if follower := self._follower:
+            follower.schedule.request_poll()
+        self.attend()
+        while not self.wait(lambda: self._includes(-1) and self._current_at >= asked, 1.0):
+            self.attend()
+            if self.problem:
+                self._connection.head()  # It waits out a rate limit, and raises in an outage.
 
     @contextlib.contextmanager
     def _attending(self) -> Iterator[None]:

@@ -130,3 +130,20 @@ def test_after_a_lapse_others_get_time_to_be_mined(dev, monkeypatch, lapse_secon
     assert not watch.passed(0)
     watch._steady_since -= 10
     assert watch.passed(0)
+
+
+def test_a_refresh_reads_what_is_confirmed_and_waits_for_no_more(chain):
+    counter = Counter(chain)
+    with Proxy(chain.origin, "closed") as proxy, Watch(Connection(proxy.url), counter, 2) as watch:
+        counter.add(3)
+        watch.refresh()
+        assert counts(watch.ledger) == ([1, 2, 3] if chain.is_dev_chain else [1])  # by finality
+
+
+@pytest.mark.slow
+@pytest.mark.exhaustive
+def test_a_refresh_in_an_outage_raises(dev):
+    with Proxy(dev.origin) as proxy, Watch(Connection(proxy.url), Counter(dev), 2) as watch:
+        proxy.faults["*"] = lambda *_: 503
+        with pytest.raises(UnreachableError, match="503"):
+            watch.refresh()
