@@ -12,7 +12,7 @@ from matplotlib.figure import Figure as Plot
 from torch import nn
 
 from benchmarks.speed.outcomes import Curve, Figure, Outcome
-from benchmarks.speed.resnet import load_cifar10, resnet50
+from benchmarks.speed.resnet50 import load_cifar10, resnet50
 from benchmarks.speed.simulation import Arm, Columns, Problem
 from benchmarks.speed.workload import ROOT
 from examples import fashion_mnist
