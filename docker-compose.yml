@@ -1,4 +1,4 @@
-# A test network with play money and one cheat in it. See docs/operators.md.
+# A test network with play money and one cheat in it. See docs/how-to/docker-and-gpus.md.
 #
 #   docker compose up --build -d
 #   docker compose logs -f demo                 the dashboard is at http://127.0.0.1:8000
