@@ -35,6 +35,8 @@ export async function load(id, query) {
     get("v1/rewards", { job: id, limit: 500, contract }),
     get("v1/ledger", { job: id, limit: 6 }),
   ]);
+  // Another deployment can have a job of the same number.
+  entries.items = entries.items.filter((entry) => entry.contract === job.contract);
   return { job, shown, losses, rewards, entries };
 }
 

@@ -1,3 +1,4 @@
+import pytest
 from playwright.sync_api import expect
 
 from tdml.protocol.reasons import Reason
@@ -20,6 +21,7 @@ def test_what_a_reorg_removes_vanishes_without_a_reload(page, running):
         world.turn_to(world.reader.address)
 
 
+@pytest.mark.exhaustive
 def test_a_page_that_began_at_a_dropped_entry_says_so_and_leads_on(page, running):
     running.world.judge(0.5)
     cursor = running.synced().get("/v1/ledger", limit=1)["next_cursor"]

@@ -26,6 +26,7 @@ def test_the_openapi_viewer_works_under_a_prefix(page, api):
         try_a_job_in_the_viewer(page, url)
 
 
+@pytest.mark.exhaustive
 def test_a_page_polls_where_a_proxy_holds_the_stream_back(page, running):
     with reverse_proxy(running.port, buffers=True) as url:
         page.goto(f"{url}/#/ledger")
