@@ -69,7 +69,9 @@ def test_a_missing_cut_silent_or_garbled_subscription_loses_no_log(chain, states
                 counter.add()
                 read += next_counts(follower)
     assert read == list(range(1, 2 * len(states) + 1))
-    assert all(method.startswith(("eth_", "web3_", "anvil_getAutomine")) for method in proxy.methods)
+    assert all(
+        method.startswith(("eth_", "web3_", "anvil_getAutomine")) for method in proxy.methods
+    )
 
 
 def follow_promptly(counter, connection, caller):
