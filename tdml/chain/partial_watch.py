@@ -167,8 +167,9 @@ class ClientWatch(_PartialWatch):
                 self.ledger = history.fold if was_current else self.ledger
                 self.notify()
             self._included = self._included.union(found)
-        self._unreadable.update(outlines.keys() - found.keys())
-        return [job for job in jobs if job.id not in found]
+        lacking = [job for job in jobs if job.id not in found]
+        self._unreadable.update(job.id for job in lacking)
+        return lacking
 
     def _follow(self) -> Follower:
         if self._history.cursor.hash is None:

@@ -109,12 +109,22 @@ def show(
     connection: "Connection", keystore: Path, contract: str, address: str | None, as_json: bool
 ) -> None:
     """Stake, earnings and record, of the key or of any ADDRESS. It takes no password."""
+    from tdml.chain.contracts import Contracts
+    from tdml.chain.errors import MissingLogsError
     from tdml.chain.known_deployments import read_ledgers
     from tdml.crypto.keys import keystore_address
     from tdml_node.observability.earnings import earnings_of
 
     address = address or keystore_address(existing(keystore))
-    read = read_ledgers(connection, contract)
+    try:
+        read = read_ledgers(connection, contract)
+    except MissingLogsError as error:
+        given = Contracts(connection, contract)
+        staked, locked, balance = map(given.currency.format, given.funds(address))
+        raise MissingLogsError(
+            f"Earnings and verdicts are known only from logs. {error} In {given.address}, "
+            f"{address} has {staked} staked, {locked} of it locked, and {balance} withdrawable."
+        ) from None
     deployments, ledgers = list(read), list(read.values())
     newest = deployments[-1]
     own, money = earnings_of(ledgers, address), newest.currency.format

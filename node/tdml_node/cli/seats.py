@@ -23,10 +23,10 @@ def resign(
 
     The seat keeps what it has earned. Its bond is free an appeal window after it leaves.
     """
-    from tdml.chain.upgrades import read_ledger
+    from tdml.chain.job_logs import read_job
     from tdml.chain.v2.calls import Contracts as ContractsV2
 
-    jobs = [(each, read_ledger(each).jobs.get(number)) for each in reversed(deployments)]
+    jobs = [(each, read_job(each, number)) for each in reversed(deployments)]
     held = [(each, job) for each, job in jobs if job and job.running and job.seat(address)]
     if not held:
         raise TdmlError(f"{address} has no seat in a running job {number}.")
@@ -39,7 +39,7 @@ def resign(
     if address in job.resigned:
         raise TdmlError(f"{address} has resigned from job {number}, and leaves at the next close.")
     receipt = contracts.resign(number)
-    if read_ledger(contracts).jobs[number].seat(address):
+    if (job := read_job(contracts, number)) and job.seat(address):
         yield f"It leaves job {number} when the round closes. Keep the node up till then.", receipt
     else:
         yield f"It has left job {number}.", receipt

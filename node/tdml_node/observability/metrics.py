@@ -94,6 +94,11 @@ class Monitor(Collector):
         yield _gauge("earned_wei", "Earned: wages and fees that have been paid.", own.earned)
         yield _gauge("pending_wei", "Pending: what unsettled jobs owe it.", own.pending)
         yield _gauge("slashed_wei", "Slashed: what its bonds have lost.", own.slashed)
+        yield _gauge(
+            "history_complete",
+            "0 if it began behind a pruned RPC node: earned, slashed and verdicts then lack jobs.",
+            all(ledger.baseline_block is None for ledger in ledgers),
+        )
         verdicts = CounterMetricFamily(
             "tdml_node_verdicts", "Verdicts on its rounds.", labels=["verdict"]
         )

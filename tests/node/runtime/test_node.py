@@ -23,7 +23,7 @@ class Bare(Node):
             with lock:
                 return predicate()
 
-        self.watch = SimpleNamespace(wait=wait, notify=self.ended.release, ledger=None)
+        self.watch = SimpleNamespace(wait=wait, notify=self.ended.release, ledger=None, hole=None)
         self.address, self._displaced = "us", DisplacedJobs()
         self._active_jobs = SimpleNamespace(ledger=None, spent=[], live=lambda: [JOB])
 
@@ -103,6 +103,16 @@ def test_a_job_is_wound_up_only_after_its_standby_has_had_its_time(
         return [name for name, _ in node._overdue(job)]
 
     assert (due(999 + after_seconds), due(1001 + after_seconds)) == ([], ["wind up"])
+
+
+def test_no_duty_starts_while_logs_are_missing():
+    node, done = Bare(), []
+    node.wanted, node.watch.hole = {"commit": lambda: done.append("commit")}, "Logs are missing."
+    node._start_duties()
+    assert not node._running and not done
+    node.watch.hole = None
+    node._start_duties()
+    assert node.ended.acquire(timeout=60) and done == ["commit"]
 
 
 def test_seats_are_counted_over_all_deployments():
