@@ -256,9 +256,9 @@ class DaemonWatch(_PartialWatch):
         if unsettled:
             _log.warning(
                 "It cannot read the unsettled jobs %s, and takes no part in them. A validator that "
-                "is drawn for their panels would miss its vote. To read them, delete %s and start "
-                "once with an RPC node that has all logs.",
-                *(", ".join(str(job.id) for job in unsettled), self._history.store.path),
+                "is drawn for their panels would miss its vote. To read them, delete the folder "
+                "`chain` in the node's home, and start once with an RPC node that has all logs.",
+                ", ".join(str(job.id) for job in unsettled),
             )
 
     def _note_baseline(self, at: BlockHeader) -> None:
