@@ -97,7 +97,7 @@ def _read_network(
     connection = Connection(urls, answer_seconds=3 * rpc.ANSWER_SECONDS, max_fee_wei=fee_wei)
     if contract and report.passed("rpc.contract"):
         with report.checking("rpc.history"):
-            ledgers = read_ledgers(connection, contract, NodeFolder(homes[0]).chain)
+            ledgers = read_ledgers(connection, contract, NodeFolder(homes[0]))
     for node in nodes:
         with (own := report.about(node.name)).checking("rpc.pruning"):
             if ledgers:

@@ -17,13 +17,12 @@ from tdml.scheduling.asks import usual_ask
 from tdml.scheduling.floors import Floors
 from tdml.scheduling.hiring import Hiring, Market, vacancies
 from tdml_node.doctor.report import Report, Status
-from tdml_node.doctor.subject import Subject
+from tdml_node.doctor.subject import NOBODY, Subject
 from tdml_node.runtime import applications, disk
-from tdml_node.runtime.folder import deployment_name
+from tdml_node.runtime.folder import NodeFolder, deployment_name
 from tdml_node.runtime.node_terms import UNREADABLE, NodeTerms
 from tdml_node.validator.job_store import prefix_of
 
-_NOBODY = "0x" + "0" * 40
 _WAYS_OUT = {
     "allow list": "Only the job's client can add it.",
     "free stake": "Add stake with `tdml-node account stake`.",
@@ -56,7 +55,7 @@ class _Verdict(NamedTuple):
 def check_standing(report: Report, subject: Subject) -> None:
     role, state = subject.settings.role, subject.states[-1]
     jobs = [job for ledger in subject.ledgers.values() for job in ledger.jobs.values()]
-    address, start = subject.address or _NOBODY, f"Start it with `tdml-node {role}`."
+    address, start = subject.address or NOBODY, f"Start it with `tdml-node {role}`."
     bound = [j.id for j in jobs if j.running and (j.seat(address) or address in j.bonded)]
     if subject.running:
         report.ok("hiring.running", "Its daemon is running.")
@@ -112,12 +111,20 @@ def check_jobs(report: Report, subject: Subject, recent: int) -> None:
     """Every job that is open to its role, and so many `recent` others."""
     role, open_jobs = subject.settings.role, 0
     for contracts, ledger in subject.ledgers.items():
-        state = ledger.nodes.get(subject.address or _NOBODY)
+        state = ledger.nodes.get(subject.address or NOBODY)
         if (state and state.role is not role) or not (state or contracts is subject.contracts):
             continue
         prospects, own = _Prospects(subject, contracts), report
         if len(subject.ledgers) > 1:
             own = report.about(f"{report.subject}, contracts version {contracts.version}")
+        if unread := sorted(ledger.unsettled - ledger.jobs.keys()):
+            own.warn(
+                "hiring.jobs",
+                f"The RPC node has pruned the logs of the unsettled jobs "
+                f"{', '.join(map(str, unread))}, so it can take no part in them.",
+                f"Delete {NodeFolder(subject.settings.home).chain}, and start once with an RPC "
+                "node that has all logs.",
+            )
         jobs = sorted(ledger.jobs.values(), key=lambda job: -job.id)
         seeking = {job.id: job for job in jobs if prospects.is_open(job)}
         others = islice((job for job in jobs if job.id not in seeking), recent)
@@ -164,7 +171,7 @@ class _Prospects:
     def __init__(self, subject: Subject, contracts: Contracts) -> None:
         self._subject, self._role = subject, subject.settings.role
         self._settings, self._contracts = subject.settings, contracts
-        ledger, self._address = subject.ledgers[contracts], subject.address or _NOBODY
+        ledger, self._address = subject.ledgers[contracts], subject.address or NOBODY
         self._registered = self._address in ledger.nodes
         self._own = ledger.nodes.get(self._address) or NodeState(
             *(self._address, self._role, encode(subject.offer), Stamp(0, 0, "")),

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 
+from tdml.chain.block_search import blocks_recorded
 from tdml.chain.clock import ChainClock
 from tdml.chain.connection import BlockHeader, Connection
 from tdml.chain.contracts import Contracts
@@ -78,11 +79,13 @@ def check_rpc_nodes(report: Report, nodes: Sequence[RpcNode], contract: str | No
 
 def check_pruning(report: Report, node: RpcNode, contracts: Contracts, ledger: Ledger) -> None:
     """It asks for the oldest log that is known to exist."""
-    block = min((each.registered.block for each in ledger.nodes.values()), default=None)
-    asked = contracts.first_block if block is None else block
+    first = next((each.registered for each in ledger.nodes.values()), None)
+    blocks = range(contracts.first_block, contracts.first_block + 1)
+    if first:  # a ledger that began from the contracts' state has the number that they saw
+        blocks = blocks_recorded(node.connection, first.block, first.timestamp, node.head.number)
     try:
-        found = node.connection.logs(contracts.addresses, asked, asked)
-        cause = None if found or block is None else "it gives none, though there are some"
+        found = node.connection.logs(contracts.addresses, blocks[0], blocks[-1])
+        cause = None if found or first is None else "it gives none, though there are some"
     except RateLimitedError:
         raise
     except ChainError as error:
@@ -91,14 +94,14 @@ def check_pruning(report: Report, node: RpcNode, contracts: Contracts, ledger: L
         report.add(
             "rpc.pruning",
             Status.FAILED if contracts.version == 1 else Status.WARNING,
-            f"It lacks the logs of block {asked:,}, so it is pruned: {cause}.",
+            f"It lacks the logs of block {blocks[0]:,}, so it is pruned: {cause}.",
             "Add a node that keeps all logs to --rpc-url. With this one alone, the daemon cannot "
             "catch up after a stop that outlasts what it keeps.",
         )
-    elif block is None:
+    elif first is None:
         report.note("rpc.pruning", "No old log is known by which to tell whether it is pruned.")
     else:
-        report.ok("rpc.pruning", f"It has the deployment's logs from block {block:,}.")
+        report.ok("rpc.pruning", f"It has the deployment's logs from block {blocks[0]:,}.")
 
 
 def check_clock(report: Report, connection: Connection) -> float:

@@ -12,14 +12,20 @@ from tdml.chain.connection import Connection
 from tdml.chain.contracts import Contracts
 from tdml.chain.known_deployments import known_deployments, with_successor
 from tdml.chain.ledger import Ledger
-from tdml.chain.watch import Watch
+from tdml.chain.partial_watch import DaemonWatch
+from tdml.core import TdmlError
 from tdml.core.temporary import TemporaryFolder
+from tdml.crypto.keys import keystore_address
 from tdml.protocol.metadata import Listing, listing_of
 from tdml.protocol.state import NodeState
 from tdml.storage.locations import open_store
 from tdml.storage.store import Store
 from tdml.wallet import Address
+from tdml_node.runtime.folder import NodeFolder
 from tdml_node.settings import NodeSettings
+
+NOBODY = "0x" + "0" * 40
+"""Stands for a node that has no key yet."""
 
 Ledgers = Mapping[Contracts, Ledger]
 """Of each deployment, oldest first."""
@@ -65,16 +71,23 @@ def store_of(settings: NodeSettings) -> Store:
     return open_store(settings.store or settings.home / "blobs")
 
 
-def read_ledgers(connection: Connection, contract: Address, kept: Path) -> Ledgers:
-    """It goes on from a copy of the logs that the daemon has `kept`, as the daemon would."""
+def read_ledgers(connection: Connection, contract: Address, home: NodeFolder) -> Ledgers:
+    """As the daemon would at a start, but from a copy of the logs that it has kept."""
+    account = NOBODY
+    with suppress(TdmlError):  # the check of its key says so
+        account = keystore_address(home.keystore)
     with TemporaryFolder("doctor") as folder:
-        for path in (*kept.glob("*.json"), *kept.glob("*.sqlite3")):
+
+        def read(contracts: Contracts) -> Ledger:
+            return DaemonWatch(connection, contracts, 0, folder, account).read()
+
+        for path in (*home.chain.glob("*.json"), *home.chain.glob("*.sqlite3")):
             with suppress(OSError, sqlite3.Error):  # the chain has it all, unless it is pruned
                 _copy(path, folder / path.name)
         found = known_deployments(connection, contract, folder)
-        oldest = Watch(connection, found[0], 0, folder).read()
+        oldest = read(found[0])
         later = with_successor(found, oldest, folder)[1:]
-        return {found[0]: oldest} | {e: Watch(connection, e, 0, folder).read() for e in later}
+        return {found[0]: oldest} | {each: read(each) for each in later}
 
 
 def _copy(source: Path, target: Path) -> None:

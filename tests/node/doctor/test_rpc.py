@@ -6,7 +6,10 @@ import time
 import pytest
 
 from tests.chain.anvil import running_anvil
+from tests.chain.missing_logs import LossyNode
 from tests.chain.proxy import error
+from tests.node.doctor.market import Market
+from tests.scheduling.postings import ETHER
 
 exhaustive = pytest.mark.exhaustive
 
@@ -90,16 +93,27 @@ def test_a_narrow_log_range_and_no_websocket(doctor, market, proxy):
 
 
 @exhaustive
-@pytest.mark.parametrize("answer", [{"result": []}, error("pruned history unavailable", 4444)])
-def test_a_pruned_node_whether_or_not_it_says_so(doctor, market, proxy, answer):
-    oldest_kept = market.connection.head().number + 1
-    market.connection.request("anvil_mine", ["0x5"])
+@pytest.mark.parametrize("refuses", [False, True])
+def test_a_pruned_node_whether_or_not_it_says_so(doctor, market, refuses):
+    market.register("own", stake=ETHER // 2)
+    lost, last_pruned = market.post(), market.connection.head().number
+    job = market.open_job()
+    with LossyNode(market.url) as node:
+        node.prune(last_pruned, refuses=refuses)
+        beside, alone = doctor(url=f"{market.url},{node.url}"), doctor(url=node.url)
+    beside.expect("rpc.pruning", "ok", "URL 1")
+    beside.expect("rpc.pruning", "warning", "URL 2.*pruned")
+    assert "rpc.log_range" not in beside.named("failed") | beside.named("warning")
+    alone.expect("rpc.pruning", "warning", "pruned")
+    alone.expect("hiring.jobs", "warning", f"unsettled jobs {lost},")
+    alone.expect("hiring.job", "warning", "free stake", job)
 
-    def pruned(params, forward):
-        return answer if int(params[0]["fromBlock"], 16) < oldest_kept else forward()
 
-    proxy.faults["eth_getLogs"] = pruned
-    found = doctor(url=f"{market.url},{proxy.url}")
-    found.expect("rpc.pruning", "ok", "URL 1")
-    found.expect("rpc.pruning", "warning", "URL 2.*pruned")
-    assert "rpc.log_range" not in found.named("failed") | found.named("warning")
+@exhaustive
+def test_version_1_cannot_be_read_behind_a_pruned_node(doctor, market):
+    with Market(market.url, version=1) as old, LossyNode(market.url) as node:
+        old.post()
+        node.prune(market.connection.head().number)
+        found = doctor(url=node.url, TDML_CONTRACT=old.contract)
+    found.expect("rpc.history", "failed", "pruned")
+    assert "hiring" in found.named("skipped")
