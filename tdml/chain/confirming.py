@@ -43,7 +43,7 @@ def _present_receipt(sender: Sender, old: TransactionReceipt) -> TransactionRece
     def find() -> TransactionReceipt | None:
         if _stands(sender.connection, old):
             return old
-        _log.warning("Transaction %s has lost its block. Sending it again.", old.transaction)
+        _log.warning("A reorg has taken transaction %s out of its block.", old.transaction)
         try:
             return sender.resend(old.transaction)
         except RevertError:  # On the new branch it had no effect.
