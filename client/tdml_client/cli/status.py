@@ -4,12 +4,13 @@ import contextlib
 from collections.abc import Iterable, Sequence
 
 from tdml.chain import job_logs
+from tdml.chain.cache import user_cache
 from tdml.chain.connection import Connection
 from tdml.chain.contracts import Contracts
 from tdml.chain.errors import MissingLogsError
 from tdml.chain.follower import BATCH_BLOCKS
 from tdml.chain.job_lookup import client_of, find_job
-from tdml.chain.known_deployments import read_ledgers
+from tdml.chain.known_deployments import known_deployments, read_ledgers, recall_deployments
 from tdml.chain.upgrades import find_deployments
 from tdml.core import TdmlError
 from tdml.core.text import printable
@@ -21,6 +22,7 @@ from tdml.protocol.summary.modes import job_mode, mode_title, why_unknown, words
 from tdml.protocol.summary.penalties import Penalty, penalties_of, penalty_title, ruling_text
 from tdml.protocol.summary.progress import state_label, state_note
 from tdml.protocol.summary.settings import settings_of
+from tdml.wallet import Address, parse_address
 from tdml_client.cli.progress import round_document, show_round
 from tdml_client.cli.screen import Screen, count, money, short, table
 from tdml_client.results import Round, describe_round
@@ -38,8 +40,8 @@ def read_job(
     rpc_url: str, contract: str, job_id: int, confirmations: int | None = None
 ) -> JobState:
     """It reads the logs of that job alone."""
-    given = Contracts(Connection(rpc_url), contract)
-    contracts = find_job(job_id, _possible_holders(given, job_id), given.address)
+    holders = _possible_holders(Connection(rpc_url), address := parse_address(contract), job_id)
+    contracts = find_job(job_id, holders, address)
     if (job := job_logs.read_job(contracts, job_id, confirmations)) is None:
         raise TdmlError(
             f"Job {job_id} is not confirmed yet. Ask again soon, or give --confirmations 0."
@@ -47,10 +49,15 @@ def read_job(
     return job
 
 
-def _possible_holders(given: Contracts, job_id: int) -> Sequence[Contracts]:
+def _possible_holders(connection: Connection, address: Address, job_id: int) -> Sequence[Contracts]:
     """Only a scan finds version 1's successor. No long one is made only for a warning."""
-    connection = given.connection
-    if given.version == 1 and client_of(given, job_id):
+    known = recall_deployments(connection, address, folder := user_cache(connection))
+    if known and known[-1].version > 1:
+        return known
+    given = known[0] if known else Contracts(connection, address)
+    if given.version > 1:
+        return known_deployments(connection, address, folder)
+    if client_of(given, job_id):
         if connection.head().number - given.first_block < BATCH_BLOCKS:
             with contextlib.suppress(MissingLogsError):
                 return find_deployments(connection, given.address)
