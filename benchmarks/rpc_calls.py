@@ -3,8 +3,11 @@
     python -m benchmarks.rpc_calls [--blocks 1000000]
 
 anvil mines every block, which for a million takes a minute and 3 GB. Its chain id is not one of
-play money, so confirmations have their default. A proxy without WebSocket counts each JSON-RPC
-call. A daemon's are counted from the start of its process until it says that it is ready.
+play money, so confirmations have their default. Beyond 20,000 blocks anvil keeps only the newest
+state, which allows neither confirmations nor a reorg.
+
+A proxy without WebSocket counts each JSON-RPC call. A daemon's are counted from the start of its
+process until it says that it is ready.
 """
 
 import argparse
@@ -37,6 +40,8 @@ BLOCK_SECONDS = 12
 NETWORKS = ("version 2", "version 1", "both versions")
 _PASSWORD = "benchmark"
 _MINED_AT_ONCE = 20_000
+_MOST_WITH_STATES = 20_000
+"""Each state that anvil keeps has every block's hash, so mining slows as the chain grows."""
 
 
 class Network(LiveWorld):
@@ -74,13 +79,13 @@ class Network(LiveWorld):
                 process.terminate()
                 process.communicate()
 
-    def restart_calls(self) -> Counter[str]:
-        with Proxy(self.rpc_url, websocket="closed") as proxy, self.trainer(proxy.url):
+    def restart_calls(self, *options: str) -> Counter[str]:
+        with Proxy(self.rpc_url, websocket="closed") as proxy, self.trainer(proxy.url, *options):
             return Counter(proxy.methods)
 
-    def status_calls(self, *job: str) -> Counter[str]:
+    def status_calls(self, *arguments: str) -> Counter[str]:
         with Proxy(self.rpc_url, websocket="closed") as proxy:
-            command = [sys.executable, "-m", "tdml_client.cli", "status", *job]
+            command = [sys.executable, "-m", "tdml_client.cli", "status", *arguments]
             environment = self._environment(proxy.url)
             subprocess.run(command, env=environment, check=True, stdout=subprocess.DEVNULL)
             return Counter(proxy.methods)
@@ -113,7 +118,8 @@ class Network(LiveWorld):
 def long_chain(blocks: int) -> Iterator[str]:
     """Yields the URL of a chain that is old enough for `blocks` more."""
     began = str(int(time.time()) - blocks * BLOCK_SECONDS)
-    options = ["--chain-id", str(CHAIN_ID), "--timestamp", began, "--prune-history", "64"]
+    options = ["--chain-id", str(CHAIN_ID), "--timestamp", began, "--prune-history"]
+    options += ["64"] * (blocks <= _MOST_WITH_STATES)
     with running_anvil("--accounts", "1", *options) as url:
         yield url
 
@@ -136,16 +142,18 @@ def measure_restarts(blocks: int, kinds: list[str]) -> None:
         for network in networks.values():
             # It registers, and blocks come only with transactions here.
             with network.trainer(url, "--confirmations", "0"):
-                network.status_calls()
+                network.status_calls("--confirmations", "0")
         mine(url, blocks)
+        has_states = blocks <= _MOST_WITH_STATES
+        given = () if has_states else ("--confirmations", "0")
         for kind, network in networks.items():
-            show(kind, f"restart, away for {blocks:,} blocks", network.restart_calls())
-            show(kind, "status, away as long", network.status_calls())
+            show(kind, f"restart, away for {blocks:,} blocks", network.restart_calls(*given))
+            show(kind, "status, away as long", network.status_calls(*given))
             mine(url, 10)
-            show(kind, "restart, 10 blocks later", network.restart_calls())
-            show(kind, "status, 10 blocks later", network.status_calls())
-            show(kind, "status JOB", network.status_calls("1"))
-            show(kind, "reorg of one block", network.reorg_calls())
+            show(kind, "restart, 10 blocks later", network.restart_calls(*given))
+            show(kind, "status JOB", network.status_calls("1", *given))
+            if has_states:
+                show(kind, "reorg of one block", network.reorg_calls())
 
 
 def main() -> None:

@@ -94,7 +94,7 @@ def test_a_restart_takes_few_calls_however_long_the_history(anvil, version, monk
 
 @pytest.mark.exhaustive
 def test_a_daemon_restarts_in_twenty_calls_however_long_it_was_away(tmp_path):
-    with rpc_calls.long_chain(blocks := 100_000) as url:
+    with rpc_calls.long_chain(blocks := 15_000) as url:
         network = rpc_calls.Network(url, "version 2", tmp_path)
         with network.trainer(url, "--confirmations", "0"):
             pass
