@@ -2,9 +2,9 @@
 
     python -m benchmarks.rpc_calls [--blocks 1000000]
 
-anvil mines every block, which for a million takes a minute and 3 GB. Its chain id is not one of
-play money, so confirmations have their default. Beyond 20,000 blocks anvil keeps only the newest
-state, which allows neither confirmations nor a reorg.
+anvil mines every block, which for a million takes many minutes and about 3 GB. Its chain id is not
+one of play money, so confirmations have their default. Beyond 20,000 blocks anvil keeps only the
+newest state, which allows neither confirmations nor a reorg.
 
 A proxy without WebSocket counts each JSON-RPC call. A daemon's are counted from the start of its
 process until it says that it is ready.
@@ -158,7 +158,7 @@ def measure_restarts(blocks: int, kinds: list[str]) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
-    parser.add_argument("--blocks", type=int, default=1_000_000)
+    parser.add_argument("--blocks", type=int, default=_MOST_WITH_STATES)
     parser.add_argument("--network", choices=NETWORKS, action="append")
     given = parser.parse_args()
     measure_restarts(given.blocks, given.network or list(NETWORKS))
