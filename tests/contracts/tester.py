@@ -39,6 +39,14 @@ class EthTesterChain:
     def balance(self, address):
         return self._chain.get_vm().state.get_balance(_raw(address))
 
+    def code(self, address, block):
+        header = self._chain.get_canonical_block_header_by_number(block)
+        return self._chain.get_vm(header).state.get_code(_raw(address))
+
+    def request(self, method, params):
+        assert (method, params) == ("eth_getBlockByNumber", ["latest", False])
+        return {"number": hex(self._chain.header.block_number - 1)}
+
     def call(self, to, data, block=None):
         vm = self._chain.get_vm()
         unsigned = self._unsigned(vm, self._reader, to, data, 0)

@@ -1,6 +1,7 @@
 """numba's cache of compiled loops, made to survive a damaged file."""
 
 import logging
+from contextlib import suppress
 from typing import Any
 
 from numba.core.caching import FunctionCache
@@ -18,3 +19,9 @@ class RebuiltCache(FunctionCache):
             _log.warning("A file in %s is damaged, and is made again: %r", self.cache_path, error)
             self.flush()  # type: ignore[no-untyped-call]
             return None
+
+
+def enable_caching(dispatcher: Any) -> None:
+    """What numba's `cache=True` does, with this class in place of its own."""
+    with suppress(RuntimeError):  # there is no folder that it may write to
+        dispatcher._cache = RebuiltCache(dispatcher.py_func)  # type: ignore[no-untyped-call]

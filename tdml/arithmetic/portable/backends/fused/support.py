@@ -3,7 +3,6 @@
 import os
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
-from contextlib import suppress
 from functools import cache
 from itertools import pairwise
 from pathlib import Path
@@ -14,7 +13,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from tdml.arithmetic.portable.backends.fused.cache import RebuiltCache
+from tdml.arithmetic.portable.backends.fused.cache import enable_caching
 from tdml.core import digest_of
 
 Array = NDArray[Any]
@@ -30,10 +29,8 @@ def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
     """
     # numba names its cache after the function, and would not notice a change in another file.
     function.__qualname__ += f"_{_digest_of_sources()}"
-    result: Any = numba.njit(error_model="numpy", nogil=True)(function)
-    with suppress(RuntimeError):  # there is no folder that it may write to
-        # As `cache=True` does, with numba's own class.
-        result._cache = RebuiltCache(function)  # type: ignore[no-untyped-call]
+    result = numba.njit(error_model="numpy", nogil=True)(function)
+    enable_caching(result)
     return cast("Callable[..., Any]", result)
 
 
