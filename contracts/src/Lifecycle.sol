@@ -115,6 +115,7 @@ library Lifecycle {
 
     function answerQuery(Job storage job) external {
         job.requireValidator();
+        job.requireRunning();
         require(job.queryDeadline != 0, NotChallenged(msg.sender));
         job.queryDeadline = 0;
         emit ValidatorQueried(job.id, job.nextEvent(), 0);

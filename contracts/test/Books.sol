@@ -70,6 +70,7 @@ abstract contract Books is Harness {
     function _enter(Vm.Log memory log) internal {
         if (log.emitter != address(jobs)) return;
         (bytes32 kind, uint256 job) = (log.topics[0], uint256(log.topics[1]));
+        require(!tallies[job].settled, "an event of a settled job");
         if (kind == RoundOpened.selector) _opened(job, log.data);
         else if (kind == RoundClosed.selector) _closed(job, log.data);
         else if (kind == LateWorkClosed.selector) _closedLate(job, log.data);

@@ -71,6 +71,18 @@ def test_a_validator_that_answers_keeps_the_job_and_is_asked_once_an_attempt(wor
     world.standby.query_validator(JOB)
 
 
+def test_a_query_cannot_be_answered_once_the_job_is_settled(world):
+    """Readers count on a settled job to have no more events."""
+    world.post(**WITH_STANDBY)
+    world.validator.accept(JOB)
+    world.standby.accept(JOB)
+    world.standby.query_validator(JOB)
+    world.client.cancel(JOB)
+    assert world.job.settled
+    with refused("WrongStatus"):
+        world.validator.answer_query(JOB)
+
+
 def test_a_standby_takes_over_from_a_silent_validator_whose_bond_pays_the_lost_attempt(world):
     world.go_to(*CLOSED, "open", "commit", **WITH_STANDBY).standby.query_validator(JOB)
     world.pass_deadline(world.job.query_deadline)
