@@ -140,6 +140,11 @@ class ErrorAnswer:
         return _seconds_in(found[1]) if (found := _WAIT.search(self.reason)) else 0.0
 
 
+def is_about_size(reason: str) -> bool:
+    """Whether a refusal says that too much was asked for."""
+    return bool(_SIZE.search(reason)) and not _LASTING.search(reason)
+
+
 def unreachable(origin: str, cause: str) -> UnreachableError:
     return UnreachableError(
         f"Cannot reach the chain at {origin}: {cause}. "

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
 from typing import Any
 
+from tdml.chain.answers import is_about_size
 from tdml.chain.dev import DEV_CHAIN_CLIENT
 from tdml.chain.errors import ChainError as ChainError
 from tdml.chain.errors import RateLimitedError as RateLimitedError
@@ -162,9 +163,10 @@ class Connection(Provider):
 
         With `topic`, only those of that event. With `topics`, only those that pass that filter.
         """
-        wanted: dict[str, object] = {"address": list(addresses)}
+        addresses = list(addresses)
+        wanted: dict[str, object] = {"address": addresses}
         if topic:
-            wanted["topics"] = ["0x" + topic.hex()]
+            wanted["topics"], topics = ["0x" + topic.hex()], [[topic]]
         elif topics:
             wanted["topics"] = [[f"0x{t.hex()}" for t in some] if some else None for some in topics]
         found: list[Any] = []
@@ -177,12 +179,22 @@ class Connection(Provider):
                 raise
             except RpcRefusedError as error:
                 # Every provider words its limit differently, so any refusal narrows the range.
-                if not self.endpoint.log_range.note_refusal(span, error.reason):
+                if self.endpoint.log_range.note_refusal(span, error.reason):
+                    continue
+                # Anyone can fill one block with more logs than a provider gives at once.
+                crowded = span == 1 and is_about_size(error.reason)
+                if not crowded or (entries := self._receipt_logs(first_block)) is None:
                     raise
+                found += (entry for entry in entries if _passes(entry, addresses, topics))
             else:
                 self.endpoint.log_range.note_success(span)
-                first_block += span
+            first_block += span
         return self.parse_logs(found)
+
+    @expecting_answers()
+    def has_receipt_logs(self, block: int) -> bool:
+        """Whether it gives any log of that block. A node that prunes logs prunes their receipts."""
+        return bool(self._receipt_logs(block))
 
     def parse_header(self, entry: Any) -> BlockHeader:
         number, timestamp = int(entry["number"], 16), int(entry["timestamp"], 16)
@@ -225,11 +237,24 @@ class Connection(Provider):
             contract_address=checksummed(created) if created else None,
         )
 
+    def _receipt_logs(self, block: int) -> list[Any] | None:
+        with contextlib.suppress(RpcRefusedError):
+            if (receipts := self.request("eth_getBlockReceipts", [hex(block)])) is not None:
+                return [entry for receipt in receipts for entry in receipt["logs"]]
+        return None
+
     def _block_time(self, block_hash: str) -> int:
         block = self.request("eth_getBlockByHash", [block_hash, False])
         if block is None:
             raise UnreachableError(f"The chain at {self.origin} reorganised in mid-read. Retry.")
         return int(block["timestamp"], 16)
+
+
+def _passes(entry: Any, addresses: Sequence[Address], topics: Topics) -> bool:
+    if addresses and entry["address"].lower() not in map(str.lower, addresses):
+        return False
+    pairs = zip(topics, map(_bytes, entry["topics"]), strict=False)
+    return len(topics) <= len(entry["topics"]) and all(not some or t in some for some, t in pairs)
 
 
 def _tag(block: int | None) -> str:

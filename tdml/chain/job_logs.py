@@ -1,6 +1,7 @@
 """Reading the logs of chosen jobs, by topic, from where each was posted to its last event."""
 
 import contextlib
+import math
 import time
 from bisect import bisect_left
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -73,17 +74,20 @@ def read_whole_jobs(
     last_block: int,
     known: Mapping[int, int] | None = None,
     known_block: int = 0,
+    *,
+    most_calls: float = math.inf,
 ) -> dict[int, list[Log]]:
     """On version 2. A job of which the node does not give every log is left out.
 
     `outlines` are as of `last_block`. `known` counts the events of jobs that have been read as far
-    as `known_block`, and of those only the later logs are given.
+    as `known_block`, and of those only the later logs are given. After `most_calls` for logs, it
+    reads only the jobs that as many more are enough for.
     """
     jobs, known = sorted(outlines, key=lambda job: job.id), known or {}
     found: dict[int, list[Log]] = {}
     for first in range(0, len(jobs), _JOBS_PER_FILTER):
         some = jobs[first : first + _JOBS_PER_FILTER]
-        found |= _Scan(contracts, some, last_block, known, known_block).run()
+        found |= _Scan(contracts, some, last_block, known, known_block).run(most_calls)
     return found
 
 
@@ -103,14 +107,17 @@ class _Scan:
         self._counts = {job.id: known.get(job.id, _POSTED) for job in self._jobs}
         self._logs: dict[int, list[Log]] = {job.id: [] for job in self._jobs}
 
-    def run(self) -> dict[int, list[Log]]:
-        block, spans = 0, _spans(self._contracts)
+    def run(self, most_calls: float) -> dict[int, list[Log]]:
+        block, spans, calls = 0, _spans(self._contracts), 0
         while pending := [job for job in self._jobs if self._awaits_more(job)]:
             if (start := self._start(pending[0])) > block:
                 block, spans = start, _spans(self._contracts)
             if block > self._last_block:
                 break
-            end = min(self._last_block, block + next(spans) - 1)
+            if calls >= most_calls and self._calls_from(block) > most_calls:
+                del self._logs[pending[0].id]
+                continue
+            end, calls = min(self._last_block, block + next(spans) - 1), calls + 1
             logs = _logs_of(self._contracts, [job.id for job in pending], block, end)
             if logs is None:  # The next job may begin where the node's logs do.
                 del self._logs[pending[0].id]
@@ -119,6 +126,9 @@ class _Scan:
                 self._take(log)
             block = end + 1
         return {job.id: self._logs[job.id] for job in self._jobs if self._is_whole(job)}
+
+    def _calls_from(self, block: int) -> float:
+        return (self._last_block - block) / self._contracts.connection.endpoint.log_range.blocks
 
     def _take(self, log: Log) -> None:
         if (job := job_of(log)) in self._logs:

@@ -57,6 +57,8 @@ class Ledger:
     lacks older jobs, and its `totals` and the balances of clients leave out what came before."""
     unread: dict[int, bool]
     """Of the jobs that it lacks, the unsettled and the latest, with whether each is settled."""
+    unread_unaccepted: frozenset[int] = frozenset()
+    """Of those, the ones that no validator has accepted. Anyone can post them."""
 
     def __init__(self, deployment: Deployment | None = None, currency: Currency = ETHER) -> None:
         self.currency = currency
@@ -73,6 +75,12 @@ class Ledger:
         """The jobs that can have more events, with those that are unread."""
         unread = {number for number, settled in self.unread.items() if not settled}
         return unread.union(number for number, job in self.jobs.items() if not job.settled)
+
+    @property
+    def unread_under_way(self) -> list[int]:
+        """The jobs that it lacks, and that are accepted and not settled."""
+        unsettled = (number for number, settled in self.unread.items() if not settled)
+        return [number for number in unsettled if number not in self.unread_unaccepted]
 
     def latest_numbers(self, count: int) -> list[int]:
         """Of the jobs that were posted last, read or not, oldest first."""

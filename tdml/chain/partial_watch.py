@@ -26,9 +26,13 @@ from tdml.wallet import Address
 
 Choice = Callable[[Outline, BlockHeader], bool]
 """Whether to read a job, by its outline as of a block."""
+Reader = Callable[[Collection[Outline], BlockHeader], dict[int, list[Log]]]
+"""The logs up to a block, of those jobs that it reads whole."""
 
 _OPTIONAL_TRIES = 3
 """For logs that can be done without."""
+_RECALLING_CALLS = 100
+"""A provider that gives ten blocks a call would take thousands for a week's jobs."""
 _APPLIED = 1
 """A party's `standing`."""
 
@@ -36,6 +40,8 @@ _log = logging.getLogger(__name__)
 
 
 class _PartialWatch(Watch):
+    _NEEDS_ALL_LOGS = False
+
     def _start_from_state(self, wanted: Choice, also: Collection[int] = ()) -> None:
         """Go to the last confirmed block, with the jobs that are `wanted` and can be read.
 
@@ -56,7 +62,9 @@ class _PartialWatch(Watch):
         found = self._read_jobs(jobs, at, known, after)
         unread = {number: standings[number] for number in sorted(numbers - found.keys())}
         registry = state.read_registry(contracts, at.number)
-        baseline = Baseline(registry, dict(counters.events), unread, _in_order(found.values()))
+        posted = frozenset(n for n in unread if counters.outlines[n].status is JobStatus.POSTED)
+        events, job_logs = dict(counters.events), _in_order(found.values())
+        baseline = Baseline(registry, events, unread, posted, job_logs)
         self._check_unread([job for job in jobs if job.id in unread], at)
         self._check_canonical(at)
         with self._changed:
@@ -133,25 +141,31 @@ class ClientWatch(_PartialWatch):
         """Put a job into the ledger, if it exists. Raises `MissingLogsError` if it is pruned."""
         self._needed |= {number}
         self._unreadable.discard(number)
-        if lacking := self._include([number], lambda *_: True):
+        if lacking := self._include([number], self._read_jobs):
             raise lacking_job(self._contracts, lacking[0])
 
     def include_recent(self) -> None:
-        """Put in the jobs that show how fast trainers are, as far as the node has their logs."""
-        self._include(self.ledger.latest_numbers(RECALLED_JOBS), _is_recalled)
+        """Put in the jobs that show how fast trainers are, as far as their logs are easily had."""
 
-    def _include(self, numbers: Iterable[int], wanted: Choice) -> list[Outline]:
-        """Returns those that could not be read."""
+        def read(jobs: Collection[Outline], at: BlockHeader) -> dict[int, list[Log]]:
+            recalled = (job for job in jobs if _is_recalled(job, at))
+            return read_whole_jobs(
+                self._contracts, recalled, at.number, most_calls=_RECALLING_CALLS
+            )
+
+        self._include(self.ledger.latest_numbers(RECALLED_JOBS), read)
+
+    def _include(self, numbers: Iterable[int], read: Reader) -> list[Outline]:
+        """Returns those that were not read."""
         with self._including:
             if not (absent := set(numbers) - self.ledger.jobs.keys() - self._unreadable):
                 return []
-            return read_patiently(self._connection, lambda: self._insert(absent, wanted))
+            return read_patiently(self._connection, lambda: self._insert(absent, read))
 
-    def _insert(self, numbers: set[int], wanted: Choice) -> list[Outline]:
+    def _insert(self, numbers: set[int], read: Reader) -> list[Outline]:
         base, head = self._baseline, self._connection.head()
-        outlines = read_counters(self._contracts, numbers, head.number).outlines
-        jobs = [job for job in outlines.values() if wanted(job, head)]
-        found = self._read_jobs(jobs, head)
+        jobs = read_counters(self._contracts, numbers, head.number).outlines.values()
+        found = read(jobs, head)
         self._check_canonical(head)
         self._check_canonical(base)
         with self._changed:
@@ -168,7 +182,7 @@ class ClientWatch(_PartialWatch):
                 self.notify()
             self._included = self._included.union(found)
         lacking = [job for job in jobs if job.id not in found]
-        self._unreadable.update(job.id for job in lacking)
+        self._unreadable.update(job.id for job in lacking if _is_recalled(job, head))
         return lacking
 
     def _follow(self) -> Follower:
@@ -199,7 +213,7 @@ class DaemonWatch(_PartialWatch):
     ) -> None:
         super().__init__(connection, contracts, confirmations, folder)
         self._account = account
-        self._baseline_block = -1
+        self._has_new_baseline = False
 
     def _follow(self) -> Follower:
         is_new = self._contracts.version > 1 and self._history.cursor.hash is None
@@ -211,12 +225,17 @@ class DaemonWatch(_PartialWatch):
         try:
             super()._advance()
         except MissingLogsError:
-            starting = self._thread.ident is None and self._baseline_block < 0
-            undone = self._history.cursor.block < self._baseline_block
-            if self._contracts.version == 1 or self._follower is None or not (starting or undone):
+            if self._contracts.version == 1 or self._follower is None or not self._may_skip_logs():
                 raise
             self._start_from_state(_concerns_daemons)
             self._drop_follower()
+
+    def _may_skip_logs(self) -> bool:
+        """Jobs can be lost by it for good, so it is not for a node that only lags."""
+        fold = self._history.fold
+        starting = self._thread.ident is None and not self._has_new_baseline
+        undone = (fold.baseline_block or 0) < (self.ledger.baseline_block or 0)
+        return (starting or undone) and (not fold.nodes or self._is_pruned())
 
     def _is_pruned(self) -> bool:
         """Whether the first registration is gone. That spares a scan of all that is."""
@@ -243,7 +262,7 @@ class DaemonWatch(_PartialWatch):
 
     def _check_unread(self, jobs: list[Outline], at: BlockHeader) -> None:
         unsettled = [job for job in jobs if job.status is not JobStatus.SETTLED]
-        for job in unsettled:
+        for job in (each for each in unsettled if each.event_count):
             party = self._contracts.read("party", job.id, self._account, block=at.number)
             if party["bond"] or party["standing"] == _APPLIED:
                 evidence = f"this node has a part in job {job.id}, and not all its events came"
@@ -255,14 +274,14 @@ class DaemonWatch(_PartialWatch):
         )
         if unsettled:
             _log.warning(
-                "It cannot read the unsettled jobs %s, and takes no part in them. A validator that "
-                "is drawn for their panels would miss its vote. To read them, delete the folder "
-                "`chain` in the node's home, and start once with an RPC node that has all logs.",
+                "It cannot read the unsettled jobs %s, and takes no part in them. A validator sits "
+                "on no panels while one is under way. To read them, delete the folder `chain` in "
+                "the node's home, and start once with an RPC node that has all logs.",
                 ", ".join(str(job.id) for job in unsettled),
             )
 
     def _note_baseline(self, at: BlockHeader) -> None:
-        self._baseline_block = at.number
+        self._has_new_baseline = True
 
 
 def _is_recalled(job: Outline, at: BlockHeader) -> bool:

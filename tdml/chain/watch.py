@@ -8,7 +8,7 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from pathlib import Path
-from typing import Self, TypeVar
+from typing import ClassVar, Self, TypeVar
 
 from tdml.chain.cache import CachedHistory
 from tdml.chain.checked_follower import CheckedFollower
@@ -48,6 +48,8 @@ class Watch(ChainSync):
     With a `folder`, what has been read is kept there, and the next watch goes on from it.
     """
 
+    _NEEDS_ALL_LOGS: ClassVar[bool] = True
+
     def __init__(
         self,
         connection: Connection,
@@ -58,6 +60,9 @@ class Watch(ChainSync):
         super().__init__()
         new_ledger = partial(Ledger, contracts.deployment, contracts.currency)
         self._history = CachedHistory(contracts, folder, new_ledger)
+        if folder and self._NEEDS_ALL_LOGS and self._history.fold.baseline_block is not None:
+            self._history.close()  # A daemon's file, which lacks the older logs.
+            self._history = CachedHistory(contracts, None, new_ledger)
         self.ledger = self._history.fold
         self._connection = connection
         self._contracts = contracts
@@ -232,14 +237,21 @@ class Watch(ChainSync):
         return CheckedFollower(
             self._connection,
             [self._contracts],
-            lambda: [self._history.fold],
+            self._folds,
             self._history.trail,
             confirmations=self._confirmations,
             prompt=self._prompt,
         )
 
+    def _folds(self) -> Sequence[Ledger]:
+        with self._changed:  # Another thread may be folding it afresh, to include a job.
+            return [self._history.fold]
+
     def _take(self, batch: Batch) -> None:
-        self._note_answer(batch.chain_time)
+        if batch.caught_up:  # A backlog is part of the lapse, since the ledger is still behind.
+            self._note_answer(batch.chain_time)
+        elif self.problem is not None:
+            self._steady_since = max(self._steady_since, batch.chain_time)
         history = self._history
         if batch.rewound:
             history.rewind(batch.cursor.block)

@@ -1,3 +1,5 @@
+from types import SimpleNamespace
+
 import pytest
 from msgspec.structs import replace
 
@@ -7,14 +9,17 @@ from tdml.chain.errors import MissingLogsError
 from tdml.chain.job_logs import read_job
 from tdml.chain.partial_watch import ClientWatch, DaemonWatch
 from tdml.chain.watch import Watch
-from tdml.core import digest_of
+from tdml.core import digest_of, encode
+from tdml.protocol.metadata import Hardware, Listing
 from tdml.protocol.terms import Role
 from tdml_node.api.indexer import Indexer
 from tdml_node.api.store import EventStore
+from tdml_node.runtime.volunteering import volunteering_call
 from tests.chain.anvil import running_anvil
 from tests.chain.fixtures import eventually
 from tests.chain.missing_logs import LossyNode, Network
 from tests.chain.proxy import error
+from tests.contracts.world import make_terms
 
 CAUSE = "pruned old logs, or lags"
 STRANGER = "0x" + "11" * 20
@@ -56,6 +61,17 @@ def watch_through(url, network, kind=Watch, *more):
 
 def whole(network):
     return watch_through(network.connection.url, network).read()
+
+
+def force_ether(network):
+    """By a contract that destroys itself."""
+    registry = bytes.fromhex(network.contracts.registry[2:])
+    network.contracts.sender.send(None, b"\x73" + registry + b"\xff", 7)
+
+
+def post_unaccepted(network):
+    terms = make_terms(validator=network.owner)
+    return network.contracts.post(terms, terms.min_budget)[0]
 
 
 def nodes_of(ledger):
@@ -126,11 +142,68 @@ def test_the_index_waits_behind_a_hole_and_then_catches_up(network, node, tmp_pa
 
 @pytest.mark.parametrize("version", [1])
 def test_ether_that_is_forced_on_the_registry_is_no_hole(network, node):
-    chain, registry = network.connection, network.contracts.registry
-    network.contracts.sender.send(None, b"\x73" + bytes.fromhex(registry[2:]) + b"\xff", 7)
+    force_ether(network)
     network.join()
-    assert chain.balance(registry) % 10 == 7
+    assert network.connection.balance(network.contracts.registry) % 10 == 7
     assert len(watch_through(node.url, network).read().nodes) == 2
+
+
+@pytest.mark.parametrize("version", [1])
+@pytest.mark.parametrize("saved", [False, True], ids=["fresh", "restart"])
+def test_forced_ether_is_no_hole_without_old_state(network, node, saved, tmp_path, monkeypatch):
+    """Nor on a quiet chain, at a provider that gives logs only by address."""
+    monkeypatch.setattr("tdml.chain.v1.tally._RECENT_STATE_BLOCKS", 2)
+    monkeypatch.setattr("tdml.chain.v1.tally._SAMPLED_BLOCKS", 2)
+    force_ether(network)
+    if saved:
+        watch_through(node.url, network, Watch, tmp_path).read()
+    network.mine(5)
+    oldest, logs = network.height - 2, node.faults["eth_getLogs"]
+    node.faults["eth_getBalance"] = lambda params, forward: (
+        forward() if int(params[1], 16) >= oldest else error("missing trie node")
+    )
+    node.faults["eth_getLogs"] = lambda params, forward: (
+        logs(params, forward) if params[0]["address"] else error("specify an address")
+    )
+    assert list(watch_through(node.url, network, Watch, tmp_path).read().nodes) == [network.owner]
+
+
+@pytest.mark.parametrize("version", [1])
+@pytest.mark.parametrize("litter", ["jobs", "validators", "gifts"])
+def test_what_strangers_leave_on_the_chain_adds_no_calls(network, node, litter, monkeypatch):
+    monkeypatch.setattr("tdml.chain.v1.tally._MOST_OF_STRANGERS", 1, raising=False)
+    add = {
+        "jobs": lambda: post_unaccepted(network),
+        "validators": lambda: network.join(Role.VALIDATOR),
+        "gifts": lambda: force_ether(network),
+    }[litter]
+
+    def calls_after(more):
+        for _ in range(more):
+            add()
+        network.mine(2)
+        node.methods.clear()
+        watch_through(node.url, network).read()
+        return len(node.methods)
+
+    few = calls_after(1)
+    assert calls_after(4) <= few + 2  # A bisection over more blocks may take a step or two more.
+
+
+def test_a_block_with_more_logs_than_the_provider_gives_is_read_from_its_receipts(network, node):
+    number = network.post()
+    crowded, logs = hex(network.height), node.faults["eth_getLogs"]
+    network.join()
+
+    def limited(params, forward):
+        answer = logs(params, forward)
+        too_many = any(log["blockNumber"] == crowded for log in answer["result"])
+        return error("query returned more than 10000 results", -32005) if too_many else answer
+
+    node.faults["eth_getLogs"] = limited
+    truth = whole(network)
+    assert _contents(watch_through(node.url, network).read()) == _contents(truth)
+    assert read_job(network.through(Connection(node.url)), number) == truth.jobs[number]
 
 
 def test_a_node_with_only_the_newest_state_can_be_checked(network, node):
@@ -246,6 +319,85 @@ def test_a_daemon_that_was_away_for_too_long_keeps_the_jobs_that_lost_nothing(
     ledger = watch_through(node.url, network, DaemonWatch, tmp_path, network.owner).read()
     truth = whole(network)
     assert (ledger.jobs, nodes_of(ledger)) == (truth.jobs, nodes_of(truth))
+
+
+def test_a_node_that_only_lags_costs_a_daemon_none_of_its_saved_jobs(network, node, tmp_path):
+    number = network.post()
+    watch_through(node.url, network, DaemonWatch, tmp_path, STRANGER).read()
+    network.join().apply(number)
+    node.lacks = network.height.__eq__
+    with pytest.raises(MissingLogsError, match=CAUSE):
+        watch_through(node.url, network, DaemonWatch, tmp_path, STRANGER).read()
+
+    node.lacks = lambda block: False
+    ledger = watch_through(node.url, network, DaemonWatch, tmp_path, STRANGER).read()
+    assert (ledger.baseline_block, *_contents(ledger)) == (None, *_contents(whole(network)))
+
+
+def test_a_restarted_daemon_outlives_a_reorg_of_its_start_from_state(network, node, tmp_path):
+    watch_through(node.url, network, DaemonWatch, tmp_path, STRANGER).read()
+    network.join()
+    node.prune(network.height)
+    network.mine(1)
+    watch_through(node.url, network, DaemonWatch, tmp_path, STRANGER).read()
+    with watch_through(node.url, network, DaemonWatch, tmp_path, STRANGER) as watch:
+        network.connection.request("anvil_rollback", [1])
+        joined = network.join().sender.address
+        assert watch.wait(lambda: joined in watch.ledger.nodes, 20)
+        assert nodes_of(watch.ledger) == nodes_of(whole(network))
+
+
+def test_a_reader_of_all_logs_never_takes_a_start_from_state_for_them(network, node, tmp_path):
+    number = network.post()
+    node.prune(network.height)
+    watch_through(node.url, network, DaemonWatch, tmp_path, STRANGER).read()
+    assert number in watch_through(network.connection.url, network, Watch, tmp_path).read().jobs
+    assert watch_through(node.url, network, DaemonWatch, tmp_path, STRANGER).read().unread
+
+
+def test_a_validator_sits_on_no_panels_while_it_cannot_read_a_job_that_may_be_appealed(
+    network, node
+):
+    listing = Listing(b"", Hardware("cpu", 2**30, 1, 1), execution_versions=(2,), portable=True)
+    judge = network.join(Role.VALIDATOR, encode(listing))
+    network.contracts.admit(address := judge.sender.address)
+    early, late = network.post(), post_unaccepted(network)
+    node.prune(network.height)
+    settings = SimpleNamespace(role=Role.VALIDATOR, panels=True)
+
+    with watch_through(node.url, network, DaemonWatch, None, address) as watch:
+
+        def is_listed_after(act, number):
+            act(number)
+            watch.catch_up()
+            if call := volunteering_call(settings, judge, watch.ledger, address):
+                watch.catch_up(call().block)
+            return bool(watch.ledger.nodes[address].pools)
+
+        assert not is_listed_after(network.join().apply, early)
+        assert is_listed_after(network.contracts.cancel, early)  # Anyone can post the other.
+        assert not is_listed_after(network.contracts.accept, late)
+        assert is_listed_after(network.contracts.cancel, late)
+
+
+def test_an_estimate_does_without_jobs_that_take_too_many_calls(network, node, monkeypatch):
+    monkeypatch.setattr("tdml.chain.partial_watch._is_recalled", lambda *_: True)
+    monkeypatch.setattr("tdml.chain.partial_watch._RECALLING_CALLS", 4, raising=False)
+    long, logs = network.post(), node.faults["eth_getLogs"]
+    network.mine(200)
+    network.contracts.cancel(long)
+    short = network.post()
+    node.faults["eth_getLogs"] = lambda params, forward: (
+        logs(params, forward)
+        if int(params[0]["toBlock"], 16) - int(params[0]["fromBlock"], 16) < 4
+        else error("eth_getLogs is limited to a 4 range")
+    )
+    with watch_through(node.url, network, ClientWatch) as watch:
+        watch.include_recent()
+        assert list(watch.ledger.jobs) == [short]
+        assert len(node.queries) < 30
+        watch.include(long)
+        assert watch.ledger.jobs == whole(network).jobs
 
 
 @both_versions

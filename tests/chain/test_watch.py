@@ -5,6 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from tdml.chain.connection import Connection, UnreachableError
+from tdml.chain.follower import Batch
 from tdml.chain.watch import StoppedError, Watch
 from tests.chain.counter import Counter, counts
 from tests.chain.proxy import Proxy
@@ -130,6 +131,17 @@ def test_after_a_lapse_others_get_time_to_be_mined(dev, monkeypatch, lapse_secon
     assert not watch.passed(0)
     watch._steady_since -= 10
     assert watch.passed(0)
+
+
+def test_no_deadline_passes_while_a_backlog_is_being_read(dev):
+    watch = Watch(dev, Counter(dev))
+    watch._note_answer(watch.now())
+    watch._heard -= 600
+    behind = Batch((), watch._history.cursor, False, watch.now())
+    watch._take(behind)
+    watch._steady_since -= 60
+    watch._take(behind)
+    assert not watch.passed(0)
 
 
 def test_a_refresh_reads_what_is_confirmed_and_waits_for_no_more(chain):

@@ -141,9 +141,10 @@ class Node(ABC):
 
     def _start_duties(self, own: tuple[int, str] | None = None) -> Callable[[], object] | None:
         """Start what is due, but for the caller's `own` duty, which it is given. A predicate."""
+        due = self._due(own)  # Also behind a hole, as it keeps the watch attentive.
         if self.watch.hole:
             return None
-        for key, act in (due := self._due(own)).items():
+        for key, act in due.items():
             if key != own:
                 self._running.add(key)
                 threading.Thread(target=self._perform, args=(key, act), daemon=True).start()
@@ -171,10 +172,10 @@ class Node(ABC):
         return {key: act for key, act in due.items() if key not in self._busy}
 
     def _standing_duties(self) -> Iterator[Duty]:
-        listed = self.watch.ledger.nodes.get(self.address)
-        if listed is None:
+        ledger = self.watch.ledger
+        if self.address not in ledger.nodes:
             yield "register again", self._register_again
-        elif call := volunteering_call(self.settings, self.contracts, listed):
+        elif call := volunteering_call(self.settings, self.contracts, ledger, self.address):
             yield "update its offer to sit on panels", partial(self.send, call)
 
     def _register_again(self) -> None:

@@ -69,7 +69,7 @@ def register(
         _log.info("Registered %s as a %s.", address, settings.role)
     if settings.role is Role.VALIDATOR and not watch.ledger.nodes[address].admitted:
         _seek_admission(contracts, watch, address)
-    if call := volunteering_call(settings, contracts, watch.ledger.nodes[address]):
+    if call := volunteering_call(settings, contracts, watch.ledger, address):
         send_confirmed(watch, contracts.sender, call)
 
 

@@ -27,6 +27,8 @@ _NEWEST_BLOCKS = 2
 _RECENT_STATE_BLOCKS = 64
 """Every node keeps the state of so many."""
 _SAMPLED_BLOCKS = 16
+_MOST_OF_STRANGERS = 8
+"""Anyone can add unaccepted jobs, unadmitted validators and gifts. So many of each are examined."""
 
 
 class ViewTally(Tally):
@@ -56,12 +58,15 @@ class ViewTally(Tally):
             raise self._missing(
                 f"by block {block} it had {count} jobs, and {len(ledger.jobs)} came"
             )
-        for number in ledger.unsettled:
-            if difference := difference_from_state(contracts, ledger.jobs[number], block):
+        jobs = [job for job in ledger.jobs.values() if not job.settled]
+        unaccepted = [job for job in jobs if not (job.accepted or job.attempts)]
+        accepted = [job for job in jobs if job.accepted or job.attempts]
+        for job in (*accepted, *unaccepted[-_MOST_OF_STRANGERS:]):
+            if difference := difference_from_state(contracts, job, block):
                 raise self._missing(difference)
-        for node in ledger.nodes.values():
-            awaits = node.role is Role.VALIDATOR and not node.admitted
-            if awaits and contracts.read("account", node.address, block=block)["admitted"]:
+        awaiting = [n for n in ledger.nodes.values() if n.role is Role.VALIDATOR and not n.admitted]
+        for node in awaiting[-_MOST_OF_STRANGERS:]:
+            if contracts.read("account", node.address, block=block)["admitted"]:
                 raise self._missing(f"{node.address} is admitted, and no such event came")
         if surplus := self._surplus(block):
             self._check_gifts(block, surplus)
@@ -90,7 +95,9 @@ class ViewTally(Tally):
             known = max(known, block - _RECENT_STATE_BLOCKS)
             if (earlier := self._surplus(known)) and not self._serves_old_logs(block):
                 raise lost from None
-        while earlier != surplus:
+        for _ in range(_MOST_OF_STRANGERS):
+            if earlier == surplus:
+                return
             known = self._next_change(earlier, known, block)
             earlier, before = self._surplus(known), earlier
             if earlier < before or self._lost_its_logs(known):
@@ -111,11 +118,18 @@ class ViewTally(Tally):
         return emitters is not None and not (emitters and emitters.isdisjoint(addresses))
 
     def _serves_old_logs(self, last: int) -> bool:
+        """Nodes prune the oldest blocks, so one log vouches for all the blocks after it."""
+        connection = self._contracts.connection
+        stamps = (totals.funds_changed for totals in self._before.totals.values())
+        if known := max((stamp.block for stamp in stamps if stamp), default=0):
+            with contextlib.suppress(RpcRefusedError):
+                if connection.logs([self._contracts.registry], known, known):
+                    return True
         for number in range(self._after + 1, min(last, self._after + _SAMPLED_BLOCKS) + 1):
             if number in self._blocks:
                 return True
-            if header_of(self._contracts.connection, number).bloom:
-                return bool(self._emitters(number))
+            if header_of(connection, number).bloom:
+                return bool(self._emitters(number)) or connection.has_receipt_logs(number)
         return False
 
     def _emitters(self, number: int) -> set[Address] | None:

@@ -35,6 +35,7 @@ class Baseline(Record, frozen=True, tag=True):
     registry: RegistryState
     event_counts: dict[str, int]
     unread: dict[int, bool]
+    unread_unaccepted: frozenset[int]
     job_logs: tuple[Log, ...]
     """All that the ledger lacks of the jobs that are to be in it."""
 
@@ -60,6 +61,7 @@ def apply_if_baseline(ledger: "Ledger", log: Log) -> bool:
     apply_job_logs(ledger, record.job_logs)
     if isinstance(record, Baseline):
         registry, ledger.unread = record.registry, record.unread
+        ledger.unread_unaccepted = record.unread_unaccepted
         ledger.jobs = {n: job for n, job in ledger.jobs.items() if n not in record.unread}
         ledger.nodes = {node.address: node for node in registry.nodes}
         ledger.balances = {node.address: node.balance for node in registry.nodes}

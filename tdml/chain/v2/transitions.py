@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from tdml.chain.abi import NOBODY
 from tdml.chain.deployment import Event
 from tdml.chain.v1 import transitions as v1
-from tdml.chain.v1.events import JobEvent
+from tdml.chain.v1.events import JobAccepted, JobEvent
 from tdml.chain.v2 import events, late_work, series
 from tdml.core import FormatError
 from tdml.core.units import Currency
@@ -25,6 +25,8 @@ def apply(ledger: "Ledger", event: Event, at: Stamp) -> None:
     if isinstance(event, JobEvent) and event.job in ledger.unread:
         if isinstance(event, events.JobSettled):
             ledger.unread = ledger.unread | {event.job: True}
+        elif isinstance(event, JobAccepted):
+            ledger.unread_unaccepted -= {event.job}
         return
     match event:
         case events.JobPosted():

@@ -68,6 +68,15 @@ def test_a_failed_duty_is_read_afresh_before_each_try(afterwards, caplog):
     assert caplog.messages == ["Job 1: cannot commit yet: Not now."] * 2
 
 
+def test_behind_a_hole_a_node_with_a_seat_starts_nothing_and_keeps_looking(monkeypatch):
+    monkeypatch.setattr("tdml_node.runtime.node.is_at_stake", lambda *_: True)
+    node, looks = Bare(), []
+    node.wanted = {"commit": lambda: None}
+    node.watch.hole, node.watch.attend = "Logs are missing.", lambda: looks.append(True)
+    assert node._start_duties((JOB.id, "commit")) is None
+    assert looks
+
+
 @pytest.mark.parametrize(
     ("who", "version", "standby", "latency", "after_seconds"),
     [
