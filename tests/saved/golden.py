@@ -21,19 +21,22 @@ import numpy as np
 import torch
 from msgspec import structs
 
-from tdml.core import decode, digest_record
+from tdml.core import decode, digest_of, digest_record
 from tdml.core.blobs import MemoryBlobs
 from tdml.judging.context import RoundContext, Stores
 from tdml.judging.judge import Judge
-from tdml.modes import work_for
+from tdml.judging.sources import ClosedRound, History
+from tdml.modes import mode_of, work_for
 from tdml.proof.executor import InlineExecutor
 from tdml.proof.pipeline import record_pipeline
 from tdml.proof.probe import run_probe
-from tdml.proof.profile import Profile
+from tdml.proof.profile import PORTABLE_PROFILE, Profile
 from tdml.proof.trace import Envelope, Message, Numerics
 from tdml.protocol.commitment import Domain, hash_secret
-from tdml.protocol.metadata import Notice
-from tdml.protocol.state import AttemptState, PipelineState, Stamp
+from tdml.protocol.continuity import previous_updates
+from tdml.protocol.metadata import Notice, cuts_of
+from tdml.protocol.state import AttemptState, Outcome, PipelineState, Stamp
+from tdml.serving.inference import ServedStage, serving_probe, stage_tensors
 from tdml.training.data import Shard
 from tdml.training.spec import JobSpec
 from tdml.wallet import Wallet
@@ -53,6 +56,7 @@ PORTABLE = {
     "MKL_NUM_THREADS": "1",
     "OPENBLAS_NUM_THREADS": "1",
     "CUDA_VISIBLE_DEVICES": "",
+    "TDML_BACKENDS": "",  # portable arithmetic by its definition, with nothing to compile
 }
 """Arithmetic that any x86-64 host can imitate. It must be set before the process starts."""
 
@@ -77,7 +81,8 @@ def become_portable():
 
 def _sqrt(tensor):
     root = torch.empty_like(tensor)
-    np.sqrt(tensor.detach().numpy(), out=root.numpy())
+    with np.errstate(invalid="ignore"):
+        np.sqrt(tensor.detach().numpy(), out=root.numpy())
     return root
 
 
@@ -91,6 +96,9 @@ def read_inputs(folder):
 class _Witnesses:
     """The judge shares the seats' store, so there is nothing to fetch."""
 
+    def __init__(self):
+        self.closed = []
+
     def request(self, seat, digests):
         return True
 
@@ -98,6 +106,28 @@ class _Witnesses:
 
     def retain(self, digests):
         pass
+
+    def has_time(self):
+        return True
+
+    def earlier_round(self, number):
+        return self.closed[number - 1] if number > 0 else None
+
+    def history(self):
+        if not self.closed:
+            return History()
+        standing, last = tuple(each.context.attempt for each in self.closed), self.closed[-1].report
+        return History(standing, last, can_roll_back=True, median_norm=last.median_norm)
+
+    def close(self, context, secret, deliveries, report):
+        verdicts = {each.address: each.verdict for each in report.findings}
+        reasons = {each.address: each.reason for each in report.findings}
+        digest, loss = digest_record(report), report.score and report.score.loss
+        outcome = Outcome(
+            secret, report.model, digest, report.advanced, loss, verdicts, reasons, _STAMP
+        )
+        attempt = structs.replace(context.attempt, outcome=outcome)
+        self.closed.append(ClosedRound(replace(context, attempt=attempt), deliveries, report))
 
 
 class Play:
@@ -109,7 +139,7 @@ class Play:
             self._store.put(blob)
         self._spec = decode(self._store.get(stored["spec"]), JobSpec)
         self._notice = decode(stored["notice"].encode(), Notice)
-        self._wallets, self._probes = {}, {}
+        self._wallets, self._probes, self._witnesses = {}, {}, _Witnesses()
         self._pipelines = tuple(self._staff(*each) for each in enumerate(stored["pipelines"]))
         self._executor = InlineExecutor()
         # A trace's root covers the profile, which would otherwise name this machine's build.
@@ -118,6 +148,8 @@ class Play:
     def results(self):
         """Every field of every round, under a name that says where it is from."""
         model, results = self._stored["model"], {}
+        if mode_of(self._spec).serves:
+            return dict(self._answers(model))
         for number in range(1, self._spec.recipe.rounds + 1):
             fields = self._round(number, model)
             results |= {f"round {number}: {name}": value for name, value in fields.items()}
@@ -138,10 +170,27 @@ class Play:
             plan=stored["plan"].encode(),
         )
 
+    def _answers(self, model):
+        """A service has no rounds to judge. Its stages pass each request on."""
+        spec, cuts, stages = self._spec, cuts_of(self._pipelines[0]), []
+        for stage in range(len(cuts)):
+            yield f"stage {stage}: probe", self._numerics(serving_probe(spec, cuts, stage)).probe
+            tensors = stage_tensors(spec, cuts, stage, model, self._store)
+            stages.append(ServedStage(spec, cuts, stage, tensors))
+        for number, (rows, request) in enumerate(self._stored["requests"]):
+            packed = self._store.get(request)
+            for stage, served in enumerate(stages):
+                packed = self._executor.run(served.run, number, rows, packed)
+                yield f"request {number}: stage {stage}: output", digest_of(packed)
+
     def _round(self, number, model):
         secret, store = _secret("validator", number), self._store
         attempt = AttemptState(number, 1, self._pipelines, model, hash_secret(secret), 0, 0, _STAMP)
-        stores = Stores(store, store, dict.fromkeys(range(len(self._spec.shards)), store), store)
+        if before := self._witnesses.earlier_round(number - 1):
+            carried = previous_updates(before.context.attempt, self._pipelines)
+            attempt = structs.replace(attempt, previous_updates=carried)
+        shards = dict.fromkeys(range(len(self._spec.shards)), store)
+        stores = Stores(store, store, shards, store, carried=store)
         context = RoundContext(_DOMAIN, 1, self._notice, self._spec, attempt, stores)
         deliveries = {}
         for pipeline in self._pipelines:
@@ -157,7 +206,8 @@ class Play:
         sealed = structs.replace(attempt, commitments=commitments, delivered=servers, sealed=_STAMP)
         context = replace(context, attempt=sealed)
         with closing(Judge(context, secret, self._executor)) as judge:
-            report = judge.decide(sealed, deliveries, _Witnesses(), {})
+            report = judge.decide(sealed, deliveries, self._witnesses, {})
+        self._witnesses.close(context, secret, deliveries, report)
         fields = {}
         for seat in context.workers:
             delivery, finding = deliveries[seat.address], report.finding(seat.address)
@@ -202,7 +252,8 @@ class Play:
     def _numerics(self, probe):
         if probe not in self._probes:
             self._probes[probe] = self._executor.run(run_probe, self._spec, probe, "cpu")
-        return Numerics(self._executor.profile, self._probes[probe])
+        profile = PORTABLE_PROFILE if self._spec.arithmetic.portable else self._executor.profile
+        return Numerics(profile, self._probes[probe])
 
 
 def _secret(*name):

@@ -2,8 +2,8 @@
 
     python -m tests.saved.make_golden tests/saved/execution-2
 
-Run it once for each released version. Threads decide the order of arrival in gradient mode,
-so that order is stored as an input; everything else is seeded.
+Run it once for each released version, which the folder's name gives. Threads decide the order of
+arrival in gradient mode, so that order is stored as an input; everything else is seeded.
 """
 
 import io
@@ -15,112 +15,27 @@ from pathlib import Path
 import torch
 import torch.nn.functional as F
 from msgspec import structs
-from torch import nn
+from torch.utils.data import DataLoader
 
-from tdml.aggregation.rules import RULES
-from tdml.compression import CODECS
 from tdml.core import encode
 from tdml.core.blobs import MemoryBlobs
+from tdml.core.tensors import pack
+from tdml.core.versions import EXECUTION_VERSIONS
 from tdml.graph.planning.plan import Machine
 from tdml.modes import mode_of
 from tdml.modes.placement import plan_for
 from tdml.proof.profile import detect_profile
 from tdml.protocol.metadata import StagePlan
 from tdml.training.data import ShardWriter
-from tdml.training.optimizers import STATE_SLOTS
 from tdml_client import Job
 from tdml_client.map_jobs import prepare_map
 from tdml_client.preparation import Target, prepare
+from tdml_client.serving import preparation as serving
+from tdml_client.serving.served_model import ServedModel
+from tdml_client.serving.settings import ServiceSettings
 from tests.saved import golden
-
-
-class Tied(nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.table = nn.Embedding(10, 8)
-        self.body = nn.Sequential(
-            *(nn.Linear(8, 8), nn.BatchNorm1d(8), nn.ReLU(), nn.Dropout(0.25)),
-            *(nn.Linear(8, 8), nn.LayerNorm(8), nn.GELU(), nn.Dropout(0.25)),
-        )
-        self.head = nn.Linear(8, 10, bias=False)
-        self.head.weight = self.table.weight
-
-    def forward(self, tokens):
-        return self.head(self.body(self.table(tokens).mean(1)))
-
-
-def points(rows, *shape):
-    inputs = torch.randn(rows, *shape or (6,))
-    return inputs, inputs.flatten(1)[:, :3].argmax(1)
-
-
-def tokens(rows, kinds=10):
-    inputs = torch.randint(kinds, (rows, 4))
-    return inputs, inputs[:, 0] % 3
-
-
-def dense():
-    return nn.Sequential(nn.Linear(6, 8), nn.Tanh(), nn.Linear(8, 3)), points
-
-
-def wide():
-    """Its first weight is large enough to be thinned by the sparse codec."""
-    layers = nn.Linear(32, 72), nn.BatchNorm1d(72), nn.Tanh(), nn.Linear(72, 3)
-    return nn.Sequential(*layers), lambda rows: points(rows, 32)
-
-
-def tied():
-    return Tied(), tokens
-
-
-def convolution():
-    layers = nn.Conv2d(1, 2, 3), nn.ReLU(), nn.MaxPool2d(2), nn.Flatten(), nn.Linear(8, 3)
-    return nn.Sequential(*layers), lambda rows: points(rows, 1, 6, 6)
-
-
-def table():
-    layers = nn.Embedding(200, 4), nn.Flatten(), nn.Linear(16, 3)
-    return nn.Sequential(*layers), lambda rows: tokens(rows, 200)
-
-
-def cases():
-    """Settings of `Job`, and of `build`."""
-    one = {"pipelines": 1, "rounds": 1}
-    yield "local, one stage", {"steps_per_round": 12, "audit_rate": 0.2, "pipelines": 1}
-    rich = {"model": tied, "clip_norm": 0.5, "micro_batches": 3, "warmup_steps": 2, "seed": -7}
-    rich |= {"optimizer": "AdamW", "lr_schedule": "cosine"}
-    yield "local, three stages", rich | {"stages": 3}
-    yield "local, linear schedule", {"lr_schedule": "linear", "pipelines": 1}
-    yield "local, tabulated schedule", {"lr_schedule": "tabulated", "pipelines": 1}
-    yield "local, convolution", one | {"model": convolution}
-    for name in STATE_SLOTS:
-        yield f"local, optimizer {name}", one | {"optimizer": name}
-    for rule in RULES:
-        kept = 4 if rule == "trimmed-mean" else 3  # so that no two rules give the same model
-        chosen = {"aggregator": rule, "pipelines": 5, "top_k": kept, "outer_momentum": 0.5}
-        yield f"local, aggregator {rule}", chosen | {"steps_per_round": 2}
-    yield "federated", {"own_rows": (12, 20, 90), "pipelines": 3, "aggregator": "mean"}
-
-    gradient = {"mode": "gradient", "servers": 1}
-    for name in (*CODECS, "sparse:0.5"):
-        chosen = {"model": wide, "compression": name}
-        yield f"local, codec {name}", chosen | {"rounds": 1}
-        yield f"gradient, codec {name}", gradient | chosen
-    yield "gradient, synchronous", gradient
-    yield "gradient, clipped AdamW", gradient | rich | {"servers": 2, "replicas": 1}
-    three = gradient | {"pipelines": 3}
-    yield "gradient, replicas", three | {"servers": 3, "replicas": 2, "optimizer": "Adam"}
-    yield "gradient, asynchronous", three | {"consistency": "async", "servers": 2}
-    yield "gradient, bounded staleness", three | {"consistency": 1}
-    yield "gradient, backup workers", three | {"backup_workers": 1}
-    yield "gradient, sparse table", gradient | {"model": table}
-    codes = {"bibd": 7, "bibd:stacked": 7, "paley": 5, "coset": 6, "repetition": 3, "biregular": 14}
-    for code, trainers in codes.items():
-        chosen = {"coding": code, "pipelines": trainers, "rounds": 1, "steps_per_round": 2}
-        yield f"gradient, code {code}", gradient | chosen | {"clip_norm": 1.0}
-
-    yield "predict", {"maps": "predict", "model": tied, "stages": 2}
-    yield "evaluate", {"maps": "evaluate"}
+from tests.saved.cases import CASES
+from tests.saved.models import dense
 
 
 class Shelf(MemoryBlobs):
@@ -133,41 +48,28 @@ class Shelf(MemoryBlobs):
         return digest
 
 
-def build(name, shelf, model=dense, optimizer="SGD", maps=None, own_rows=(), **settings):
+def build(name, shelf, version=EXECUTION_VERSIONS[-1], model=dense, first_step=0, **settings):
     """Put a case's blobs on the shelf, and return the rest of its inputs."""
     torch.manual_seed(0)
     module, rows = model()
-    options = {"lr": 0.05, "momentum": 0.9} if optimizer == "SGD" else {"lr": 0.01}
-    optimizer = getattr(torch.optim, optimizer)(module.parameters(), **options)
-    if settings.get("lr_schedule") == "tabulated":
-        settings["lr_schedule"] = torch.optim.lr_scheduler.StepLR(optimizer, 2, 0.5)
-    defaults = {"train": rows(75), "batch_size": 8, "pipelines": 2}
-    defaults["loss"] = None if maps == "predict" else F.cross_entropy
-    if not maps:
-        defaults |= {"validation": rows(24), "optimizer": optimizer}
-        defaults |= {"rounds": 2, "steps_per_round": 3}
-    if maps == "predict":
-        defaults["train"] = defaults["train"][0]
+    own_rows, requests = settings.pop("own_rows", ()), settings.pop("requests", ())
     if own_rows:
-        defaults["train"] = "members"
-    job = Job(module, **defaults | settings)
-    if maps:
-        prepared = prepare_map(maps, job, Target(job.pipelines), lambda _: shelf)
+        settings["train"] = "members"
+    if requests:
+        served = ServedModel.of_module(module, rows(4)[0])
+        prepared = serving._write(served, ServiceSettings.of(module, 1, settings), lambda _: shelf)
     else:
-        prepared = prepare(job, Target(job.pipelines), lambda _: shelf)
+        prepared = _prepare(module, rows, version, lambda _: shelf, **settings)
     shelf.written.remove(prepared.spec_digest)  # its salt is random
-    spec = structs.replace(prepared.spec, salt=name)
-    plan = plan_for(spec, job.stages, [Machine(2**60, 1)] * job.stages)
-    cuts, pipelines = tuple(stage.stop for stage in plan.stages), []
-    for index in range(prepared.pipelines):
-        trainers = mode_of(spec).placement.trainers_due(job.stages, index)
-        plan = StagePlan(cuts * (trainers // len(cuts)))
-        pipelines.append({"trainers": trainers, "plan": encode(plan).decode()})
+    recipe = structs.replace(prepared.spec.recipe, first_step=first_step)
+    spec = structs.replace(prepared.spec, salt=name, recipe=recipe)
+    pipelines = _pipelines(spec, prepared.pipelines, settings.get("stages", 1))
+    names = [column.name for column in spec.program.columns]
     for pipeline, count in zip(pipelines, own_rows, strict=False):
-        writer, names = ShardWriter(shelf), [column.name for column in spec.program.columns]
+        writer = ShardWriter(shelf)
         writer.add(dict(zip(names, rows(count), strict=True)))
         pipeline["own rows"] = encode(writer.finish()).decode()
-    return {
+    stored = {
         "spec": shelf.put(encode(spec)),
         "notice": encode(prepared.notice).decode(),
         "model": prepared.model_digest,
@@ -175,13 +77,53 @@ def build(name, shelf, model=dense, optimizer="SGD", maps=None, own_rows=(), **s
         "pipelines": pipelines,
         "arrivals": {},
     }
+    if requests:
+        stored["requests"] = [(n, shelf.put(pack({names[0]: rows(n)[0]}))) for n in requests]
+    return stored
+
+
+def _prepare(module, rows, version, vault, optimizer="SGD", maps=None, loader=None, **settings):
+    """`optimizer` is a name or a function of the model, and `loader` has a `DataLoader`'s."""
+    if callable(optimizer):
+        optimizer = optimizer(module)
+    else:
+        options = {"lr": 0.05, "momentum": 0.9} if optimizer == "SGD" else {"lr": 0.01}
+        optimizer = getattr(torch.optim, optimizer)(module.parameters(), **options)
+    if settings.get("lr_schedule") == "tabulated":
+        settings["lr_schedule"] = torch.optim.lr_scheduler.StepLR(optimizer, 2, 0.5)
+
+    def data(count):
+        return DataLoader(rows(count), **loader) if loader else rows(count)
+
+    defaults = {"train": data(75), "loss": F.cross_entropy, "pipelines": 2}
+    if not loader and "global_batch_size" not in settings:
+        defaults["batch_size"] = 8
+    if not maps:
+        defaults |= {"validation": data(24), "optimizer": optimizer}
+    if not maps and "epochs" not in settings:
+        defaults |= {"rounds": 2, "steps_per_round": 3}
+    if maps == "predict":
+        defaults |= {"train": defaults["train"][0], "loss": None}
+    job = Job(module, **defaults | settings)
+    target = Target(job.pipelines, execution_version=version)
+    return prepare_map(maps, job, target, vault) if maps else prepare(job, target, vault)
+
+
+def _pipelines(spec, count, stages):
+    plan = plan_for(spec, stages, [Machine(2**60, 1)] * stages)
+    cuts, pipelines = tuple(stage.stop for stage in plan.stages), []
+    for index in range(count):
+        trainers = mode_of(spec).placement.trainers_due(stages, index)
+        plan = StagePlan(cuts * (trainers // len(cuts)))
+        pipelines.append({"trainers": trainers, "plan": encode(plan).decode()})
+    return pipelines
 
 
 def main(folder):
     if folder.exists():
         sys.exit(f"{folder} exists, and a recorded version never changes. Record a new version.")
-    shelf = Shelf()
-    stored = {name: build(name, shelf, **settings) for name, settings in cases()}
+    shelf, version = Shelf(), int(folder.name.removeprefix("execution-"))
+    stored = {name: build(name, shelf, version, **settings) for name, settings in CASES[version]()}
     blobs = {digest: bytes(shelf.get(digest)) for digest in sorted(shelf.written)}
     results = {name: golden.Play(case, blobs.values()).results() for name, case in stored.items()}
     for name, fields in results.items():

@@ -8,15 +8,17 @@ import os
 import platform
 import subprocess
 import sys
+from functools import cache
 from pathlib import Path
 
 import pytest
 import torch
 
 from tests.saved import golden
+from tests.saved.cases import CASES
 
-FOLDER = Path(__file__).parent / "execution-1"
-RECORDED = json.loads((FOLDER / golden.RESULTS).read_text())
+FOLDERS = {version: Path(__file__).parent / f"execution-{version}" for version in CASES}
+RECORDED = {n: json.loads((folder / golden.RESULTS).read_text()) for n, folder in FOLDERS.items()}
 
 pytestmark = [
     pytest.mark.skipif(
@@ -30,22 +32,29 @@ pytestmark = [
 ]
 
 
-@pytest.fixture(scope="module")
-def computed():
-    command = [sys.executable, "-m", golden.__name__, FOLDER]
+@cache
+def played(version):
+    command = [sys.executable, "-m", golden.__name__, FOLDERS[version]]
     environment, root = os.environ | golden.PORTABLE, Path(__file__).parents[2]
-    run = subprocess.run(command, env=environment, cwd=root, capture_output=True, text=True)
+    return subprocess.run(command, env=environment, cwd=root, capture_output=True, text=True)
+
+
+def computed(version):
+    run = played(version)
     assert run.returncode == 0, run.stderr
     return json.loads(run.stdout)
 
 
-def test_every_stored_case_has_its_results(computed):
-    assert list(computed) == list(RECORDED)
+@pytest.mark.parametrize("version", RECORDED)
+def test_every_stored_case_has_its_results(version):
+    assert list(computed(version)) == list(RECORDED[version])
 
 
-@pytest.mark.parametrize("case", RECORDED)
-def test_execution_version_1_gives_its_recorded_results(computed, case):
-    found, recorded = computed[case], RECORDED[case]
+@pytest.mark.parametrize(
+    ("version", "case"), [(version, case) for version in RECORDED for case in RECORDED[version]]
+)
+def test_an_execution_version_gives_its_recorded_results(version, case):
+    found, recorded = computed(version)[case], RECORDED[version][case]
     assert "error" not in found, found["error"]
     for field, value in recorded.items():  # in the order of computing, so the cause comes first
         assert found.get(field) == value, f"{case}: {field} has changed"

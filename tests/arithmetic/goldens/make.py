@@ -19,8 +19,8 @@ from tdml.compression import CODECS
 from tdml.training.optimizers import STATE_SLOTS
 from tests.arithmetic.goldens import digests, jobs, machines
 from tests.graph import zoo
-from tests.saved import golden, make_golden
-from tests.saved.make_golden import tokens
+from tests.saved import golden, make_golden, models
+from tests.saved.models import tokens
 
 BOTH = ["portable", "portable-fast"]
 SIZES = {"hidden_size": 16, "intermediate_size": 32, "num_attention_heads": 2}
@@ -28,7 +28,7 @@ SIZES = {"hidden_size": 16, "intermediate_size": 32, "num_attention_heads": 2}
 
 def points(rows, *shape):
     """With few distinct values, which compress well."""
-    inputs, labels = make_golden.points(rows, *shape)
+    inputs, labels = models.points(rows, *shape)
     return inputs.round() * 0.7, labels
 
 
@@ -142,18 +142,18 @@ def settings():
         yield f"aggregator-{rule}", chosen | {"outer_momentum": 0.5, "steps_per_round": 1}
     gradient = {"mode": "gradient", "servers": 1, "pipelines": 2}
     for name in CODECS:
-        chosen = {"model": make_golden.wide, "compression": name, "steps_per_round": 2}
+        chosen = {"model": models.wide, "compression": name, "steps_per_round": 2}
         yield f"codec-{name}", chosen | {"rounds": 2}
         yield f"gradient-codec-{name}", gradient | chosen
-    clipped = {"model": make_golden.tied, "optimizer": "AdamW", "clip_norm": 0.5}
+    clipped = {"model": models.tied, "optimizer": "AdamW", "clip_norm": 0.5}
     yield "gradient-clipped", gradient | clipped | {"servers": 2, "replicas": 1}
     yield "gradient-asynchronous", gradient | {"consistency": "async"}
-    yield "gradient-sparse-table", gradient | {"model": make_golden.table}
+    yield "gradient-sparse-table", gradient | {"model": models.table}
     for code, trainers in {"bibd": 7, "paley": 5, "coset": 6, "biregular": 14}.items():
         chosen = {"coding": code, "pipelines": trainers, "steps_per_round": 1}
         yield f"gradient-code-{code}", gradient | chosen
     yield "federated", {"own_rows": (12, 20, 90), "pipelines": 3, "aggregator": "mean"}
-    yield "predict", {"maps": "predict", "model": make_golden.tied, "stages": 2}
+    yield "predict", {"maps": "predict", "model": models.tied, "stages": 2}
     yield "evaluate", {"maps": "evaluate"}
 
 
