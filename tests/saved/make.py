@@ -1,8 +1,9 @@
-"""Save a small network, with a finished job and its receipt, for later releases to open.
+"""Save a small network, with finished jobs and a receipt, for later releases to open.
 
-    python -m tests.saved.make tests/saved/format-1.tar.xz
+    python -m tests.saved.make tests/saved/format-2.tar.xz
 
-Add an archive whenever a stored format changes, and keep the old ones. Its keys hold play money.
+It writes today's formats. Add an archive whenever one of them changes, and keep the old ones.
+Its keys hold play money.
 """
 
 import sqlite3
@@ -10,18 +11,66 @@ import sys
 import tarfile
 import tempfile
 from contextlib import closing
+from functools import partial
 from pathlib import Path
 
+from safetensors.torch import save_file
+
+from tdml.chain.connection import Connection
+from tdml.chain.log_store import LOG_INDEX_BITS
 from tdml_client import LocalNetwork
+from tests.chain.fixtures import eventually
 from tests.end_to_end.jobs import blobs, small_job
 
 SIZE = {"servers": 1, "trainers": 2}
-_LEFT_OUT = {"api", "lock", "log"}
+ROWS = "visits.safetensors"
+"""From format 2 on, in the network's folder. The first trainer offers them to private jobs."""
+_LEFT_OUT = {"index.lock", "lock", "log"}
 
 
 def saved_job():
     rows = {"train": blobs(64), "validation": blobs(16, seed=1)}
     return small_job(pipelines=1, stages=2, outer_momentum=0.5, **rows)
+
+
+def private_job(epsilon=3):
+    private = {"train": "visits", "epsilon": epsilon, "delta": 1e-5}
+    return small_job(pipelines=1, rounds=1, validation=blobs(16, seed=1), **private)
+
+
+def membership(home):
+    """Settings of the network."""
+    return {"datasets": {"visits": [home / ROWS]}, "max_epsilon": 4}
+
+
+def log_files(home):
+    """Each daemon's for each deployment, and the API's index."""
+    return sorted(home.rglob("*.sqlite3"))
+
+
+def _last_block_in(path):
+    with closing(sqlite3.connect(path)) as database:
+        (last,) = database.execute("SELECT max(position) FROM events").fetchone()
+    return (last or 0) >> LOG_INDEX_BITS
+
+
+def _run_jobs(home, fetched):
+    home.mkdir()
+    save_file(dict(zip("01", blobs(300, seed=5), strict=True)), home / ROWS)
+    with LocalNetwork(**SIZE, **membership(home), home=home) as network:
+        run = network.client().submit(saved_job())
+        run.wait()
+        run.fetch(fetched, evidence=True)
+        network.client().submit(private_job()).wait()
+        # The processes are killed, and each saves what it has read only every few seconds.
+        settled = Connection(network.rpc_url).head().number
+        for node in network.nodes:
+            if node.role != "chain":
+                eventually(partial(_has_saved, node.home, settled), 60)
+
+
+def _has_saved(folder, block):
+    return any(_last_block_in(path) >= block for path in log_files(folder))
 
 
 def _anonymous(entry):
@@ -31,14 +80,14 @@ def _anonymous(entry):
 
 
 def save(target):
+    if target.exists():
+        sys.exit(f"{target} exists, and a saved format never changes. Save a new one beside it.")
     with tempfile.TemporaryDirectory() as scratch:
         home, fetched = Path(scratch, "network"), Path(scratch, "fetched")
-        with LocalNetwork(**SIZE, home=home) as network:
-            run = network.client().submit(saved_job())
-            run.wait()
-            run.fetch(fetched, evidence=True)
-        with closing(sqlite3.connect(home / "chain" / "chain.sqlite")) as database:
-            database.execute("VACUUM")  # closing then folds the write-ahead log in
+        _run_jobs(home, fetched)
+        for path in (home / "chain" / "chain.sqlite", *log_files(home)):
+            with closing(sqlite3.connect(path)) as database:
+                database.execute("VACUUM")  # closing then folds the write-ahead log in
         with tarfile.open(target, "w:xz") as archive:
             for folder in (home, fetched):
                 archive.add(folder, folder.name, filter=_anonymous)
