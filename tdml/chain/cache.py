@@ -59,9 +59,10 @@ class CachedHistory(History[Ledger]):
             else:
                 self._failing = False
 
-    def close(self) -> None:
+    def close(self, *, saving: bool) -> None:
         with self._lock:
-            self.save()
+            if saving:
+                self.save()
             self._closed = True
             self.store.close()
 

@@ -49,7 +49,7 @@ class CheckedFollower(Follower):
         self._held_since = time.monotonic()
         self._tallies: list[tuple[Contracts, Tally]] | None = None
         self._compared, self._compared_at = self.cursor, time.monotonic()
-        self._logs_uncompared = self._had_logs = self._has_caught_up = False
+        self._had_logs = self._has_caught_up = False
         self._failures, self._retry_at = 0, 0.0
 
     def poll(self, wait_seconds: float = 0.0) -> Batch:
@@ -149,13 +149,13 @@ class CheckedFollower(Follower):
         """A node gives a block's logs whole or not at all, so one log vouches for its block."""
         blocks = batch.cursor.block - self.cursor.block
         vouched = batch.quiet or len({log.block for log in batch.logs}) >= blocks
-        if self._held or self.hole or not vouched:
+        if self._held or self.hole or not vouched or (batch.logs and not self._has_caught_up):
             return True
         exact = all(each.exact for _, each in self._current_tallies())
         if batch.logs and exact and not self._connection.is_dev_chain:
             return True  # It takes one call, which only the dev chain would feel.
         seconds = time.monotonic() - self._compared_at
-        if batch.logs or self._logs_uncompared:
+        if batch.logs or self.logs_uncompared:
             return seconds > _UNCOMPARED_LOGS_SECONDS
         return blocks > 0 and seconds > _UNCOMPARED_BLOCKS_SECONDS
 
@@ -199,7 +199,7 @@ class CheckedFollower(Follower):
         logs = tuple(log for batch in (*self._held, last) for log in batch.logs)
         self._held.clear()
         self._had_logs = bool(logs)
-        self._logs_uncompared = not compared and (self._logs_uncompared or bool(logs))
+        self.logs_uncompared = not compared and (self.logs_uncompared or bool(logs))
         if compared:
             self._compared, self._compared_at = last.cursor, time.monotonic()
         self._has_caught_up |= last.caught_up

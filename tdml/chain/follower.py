@@ -44,7 +44,8 @@ class Follower:
     """Reads from `first_block`, or resumes after `cursor`. For one thread at a time.
 
     A block is read once `confirmations` more lie on top of it, or the node calls it final. By
-    default they follow from the chain. `schedule` says when the chain is polled.
+    default they follow from the chain. `schedule` says when the chain is polled, and
+    `poll_seconds` replaces its shortest pause.
 
     With `prompt`, only a log that passes one of those filters is read at once. The others come
     with the next that does, or within two seconds.
@@ -58,6 +59,7 @@ class Follower:
         cursor: Cursor | Trail | None = None,
         *,
         confirmations: int | None = None,
+        poll_seconds: float | None = None,
         prompt: Sequence[Topics] = (),
     ) -> None:
         self._connection = connection
@@ -72,12 +74,16 @@ class Follower:
         if not self.confirmations and prompt:  # they take blocks that no log announces
             subscription = LogSubscription(connection, self._addresses, prompt)
         self._pacer = Pacer(connection)
+        if poll_seconds is not None:
+            self._pacer.least_seconds = poll_seconds
         self.schedule = PollSchedule(subscription, self._pacer)
         self._head: BlockHeader | None = None
         """That of the last poll, if it caught up."""
         self._ask_finality_after = 0.0
         self.hole: str | None = None
         """What shows that logs are missing, from a follower that checks."""
+        self.logs_uncompared = False
+        """Whether such a follower has handed on logs that it has yet to check."""
 
     @property
     def cursor(self) -> Cursor:
@@ -86,12 +92,6 @@ class Follower:
     @property
     def confirmations(self) -> int:
         return chosen_confirmations(self._connection, self._confirmations)
-
-    def seek(self, cursor: Cursor) -> None:
-        """Go on after `cursor`, which may lie before or beyond the present one."""
-        self._trail.cut(cursor.block - 1)
-        self._trail.add((), cursor)
-        self._head = None
 
     @expecting_answers()
     def confirmed_head(self) -> BlockHeader:

@@ -61,7 +61,7 @@ class Watch(ChainSync):
         new_ledger = partial(Ledger, contracts.deployment, contracts.currency)
         self._history = CachedHistory(contracts, folder, new_ledger)
         if folder and self._NEEDS_ALL_LOGS and self._history.fold.baseline_block is not None:
-            self._history.close()  # A daemon's file, which lacks the older logs.
+            self._history.close(saving=False)  # A daemon's file, which lacks the older logs.
             self._history = CachedHistory(contracts, None, new_ledger)
         self.ledger = self._history.fold
         self._connection = connection
@@ -142,7 +142,7 @@ class Watch(ChainSync):
 
     def stop(self) -> None:
         super().stop()
-        self._history.close()
+        self._history.close(saving=self._is_checked())
 
     def wait(
         self, predicate: Callable[[], T], timeout: float | None = None, until: float | None = None
@@ -231,7 +231,12 @@ class Watch(ChainSync):
 
     def _advance(self) -> None:
         super()._advance()
-        self._history.save_if_due()
+        if self._is_checked():
+            self._history.save_if_due()
+
+    def _is_checked(self) -> bool:
+        """Only that is saved, since the next start could not tell how far back to read again."""
+        return not ((follower := self._follower) and follower.logs_uncompared)
 
     def _follow(self) -> Follower:
         return CheckedFollower(

@@ -26,6 +26,15 @@ def test_each_log_comes_once_and_a_cursor_resumes(chain):
     assert follow(counter, cursor=first.cursor).poll().logs == receipt.logs
 
 
+def test_the_first_release_s_poll_seconds_is_the_least_pause(dev):
+    with Proxy(dev.origin, "closed") as proxy:
+        follower = follow(Counter(dev), Connection(proxy.url), poll_seconds=1000)
+        follower.poll()
+        proxy.methods.clear()
+        follower.poll(0.4)
+        assert "eth_getBlockByNumber" not in proxy.methods
+
+
 def next_counts(follower):
     """Polls as a watch does, so that no wait runs out before the test does."""
     return counts(eventually(lambda: follower.poll(20).logs))

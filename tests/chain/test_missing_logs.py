@@ -119,6 +119,25 @@ def test_nothing_past_a_hole_is_taken_in_until_it_heals(network, node):
         assert (watch.hole, *_contents(watch.ledger)) == (None, *_contents(whole(network)))
 
 
+@pytest.mark.parametrize("version", [1])
+def test_logs_that_were_taken_on_trust_are_not_saved(network, node, tmp_path, monkeypatch):
+    monkeypatch.setattr("tdml.chain.checked_follower._UNCOMPARED_LOGS_SECONDS", 1000)
+    number, logs = post_unaccepted(network), node.faults["eth_getLogs"]
+
+    def registry_only(*call):
+        registry = network.contracts.registry.lower()
+        return {"result": [log for log in logs(*call)["result"] if log["address"] == registry]}
+
+    with watch_through(node.url, network, Watch, tmp_path) as watch:
+        node.faults["eth_getLogs"] = registry_only
+        watch.catch_up(network.contracts.accept(number).block)
+    with pytest.raises(MissingLogsError):
+        watch_through(node.url, network, Watch, tmp_path).read()
+
+    node.faults["eth_getLogs"] = logs
+    assert watch_through(node.url, network, Watch, tmp_path).read().jobs[number].accepted
+
+
 @both_versions
 def test_another_url_gives_what_the_first_has_pruned(network, node):
     node.prune(network.height)
