@@ -1,6 +1,7 @@
 """A node's one secret on disk, its keystore, and the keys that are derived from it."""
 
 import json
+import re
 from contextlib import suppress
 from datetime import UTC, datetime
 from functools import cached_property
@@ -48,9 +49,8 @@ def load_keystore(path: str | Path, password: str) -> Wallet:
         raise _no_keystore(path)
     wallet = Wallet(secret)
     # The format's checksum leaves out the cipher's IV, and a damaged one gives another key.
-    if (claimed := str(keystore.get("address", "")).lower()) and (
-        claimed.removeprefix("0x") != wallet.address[2:].lower()
-    ):
+    claimed = re.search("[0-9a-f]{40}$", str(keystore.get("address")).lower())
+    if claimed and claimed[0] != wallet.address[2:].lower():
         raise FormatError(
             f"The keystore {path} is damaged: its key is that of {wallet.address}, and it names "
             "another address. Put its backup in its place."

@@ -25,6 +25,15 @@ def test_a_keystore_is_private_and_standard(tmp_path, light):
     assert path.stat().st_mode & 0o777 == 0o600
 
 
+@pytest.mark.parametrize("address", [None, "one1pdv9lrdwl0rg5vglh4xtyrv3wjk3wsqket7zxy", "xdc{}"])
+def test_a_keystore_opens_however_its_wallet_writes_the_address(tmp_path, address):
+    path, wallet = tmp_path / "key.json", seeded_wallet()
+    save_keystore(path, wallet, "", light=True)
+    written = {"address": address and address.format(wallet.address[2:])}
+    path.write_text(json.dumps(json.loads(path.read_text()) | written))
+    assert load_keystore(path, "").address == wallet.address
+
+
 def test_a_wrong_password_is_named_as_such(tmp_path):
     save_keystore(tmp_path / "key.json", seeded_wallet(), "right", light=True)
     with pytest.raises(TdmlError, match=r"Wrong password for the keystore .*key\.json"):
