@@ -16,7 +16,7 @@ from tdml.core import (
 )
 from tdml.core.errors import LaterFormatError
 from tdml.storage.folder import FolderStore
-from tdml.storage.store import Store
+from tdml.storage.store import Name, Store
 
 T = TypeVar("T")
 
@@ -61,7 +61,7 @@ class RecordFile(Generic[T]):
 
     def __init__(self, path: Path, kind: type[T], way_out: str) -> None:
         self.path, self._kind, self._way_out = path, kind, way_out
-        self._store = FolderStore(path.parent)
+        self._store = _UsersFolder(path.parent)
 
     def read(self, *, restore: bool = True) -> T | None:
         """None only if none was written. Without `restore`, it leaves a damaged file as it is."""
@@ -92,6 +92,13 @@ def has_record(store: Store, name: str) -> bool:
 def delete_record(store: Store, name: str) -> None:
     store.delete(name)
     store.delete(_copy_of(name))
+
+
+class _UsersFolder(FolderStore):
+    """Its names come from a path that the user gave, and not from a peer, so any is allowed."""
+
+    def _path_of(self, name: Name) -> Path:
+        return self.path / (name() if callable(name) else name)
 
 
 class _NoSoundCopyError(Exception):

@@ -37,6 +37,16 @@ def test_a_journal_of_the_first_release_is_recovered_as_the_same_transaction(tmp
             assert connection.balance(dev_wallet(500).address) == 9
 
 
+@pytest.mark.parametrize("name", [".journal", "my journal (1).json", "journée.json"])
+def test_a_journal_may_have_any_name(dev, tmp_path, name):
+    counter, wallet = Counter(dev), rich_wallet(dev)
+    with Proxy(dev.url) as proxy, pytest.raises(UnreachableError):
+        proxy.fail("eth_sendRawTransaction", {"result": "0x"})
+        sender = Sender(Connection(proxy.url), wallet, tmp_path / name, timeout_seconds=0)
+        sender.send(counter.address, b"")
+    assert counts(Sender(dev, wallet, tmp_path / name).recover().logs) == [1]
+
+
 def test_a_send_takes_seven_standard_calls(dev):
     counter = Counter(dev)
     with Proxy(dev.origin) as proxy:
