@@ -1,6 +1,7 @@
 """The commands that need nothing but this machine: `demo`, `plan` and `run`."""
 
 import dataclasses
+import signal
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -10,6 +11,7 @@ from typing import TYPE_CHECKING
 import click
 
 from tdml.cli.options import BYTES, json_option, option
+from tdml.cli.signals import StopSignal
 from tdml_client.cli import job_file as job_files
 
 if TYPE_CHECKING:
@@ -153,7 +155,7 @@ def _new_network(home: Path | None) -> "LocalNetwork":
 def _running(screen: "Screen", network: "LocalNetwork") -> Iterator[None]:
     from tdml_client.cli.screen import count
 
-    with ExitStack() as stack:
+    with _sigterm_as_ctrl_c(), ExitStack() as stack:
         with screen.busy("Starting a chain and its nodes, each in its own process"):
             stack.enter_context(network)
         roles = [node.role for node in network.nodes]
@@ -162,6 +164,17 @@ def _running(screen: "Screen", network: "LocalNetwork") -> Iterator[None]:
         for address, name in _hostile(network).items():
             screen.say(f"{address} will cheat ", (f"({name})", "red"), ". No other node is told.")
         yield
+
+
+@contextmanager
+def _sigterm_as_ctrl_c() -> Iterator[None]:
+    """Since the first release, `kill` has ended a local network with the status 130."""
+    try:
+        yield
+    except StopSignal as stop:
+        if stop.exit_code == 128 + signal.SIGTERM:
+            raise KeyboardInterrupt from None
+        raise
 
 
 def _submit(screen: "Screen", network: "LocalNetwork", job: "Job") -> "Run":
