@@ -3,7 +3,8 @@
 import logging
 from collections.abc import Callable
 
-from tdml.chain.connection import Connection, TransactionReceipt, expecting_answers
+from tdml.chain.connection import TransactionReceipt
+from tdml.chain.delivery import successful_receipt
 from tdml.chain.errors import RevertError, UnreachableError
 from tdml.chain.sender import Sender
 from tdml.chain.watch import Watch
@@ -41,7 +42,7 @@ def await_confirmations(
 
 def _present_receipt(sender: Sender, old: TransactionReceipt) -> TransactionReceipt | None:
     def find() -> TransactionReceipt | None:
-        if _stands(sender.connection, old):
+        if successful_receipt(sender.connection, old.transaction) == old:
             return old
         _log.warning("A reorg has taken transaction %s out of its block.", old.transaction)
         try:
@@ -50,11 +51,3 @@ def _present_receipt(sender: Sender, old: TransactionReceipt) -> TransactionRece
             return None
 
     return retry(find, on=UnreachableError, seconds=_OUTAGE_SECONDS, max_pause_seconds=2.0)
-
-
-@expecting_answers()
-def _stands(connection: Connection, receipt: TransactionReceipt) -> bool:
-    mined = connection.request("eth_getTransactionReceipt", [receipt.transaction])
-    if not (mined and mined.get("blockNumber") and int(mined["status"], 16)):
-        return False
-    return connection.parse_receipt(mined) == receipt

@@ -18,7 +18,7 @@ from tdml.chain.errors import (
     RpcRefusedError,
     UnreachableError,
 )
-from tdml.chain.fees import Market, ceiling_of, next_offer, suggested_tip, why_held
+from tdml.chain.fees import Market, next_offer, suggested_tip, why_held
 from tdml.chain.pacing import block_time
 from tdml.chain.pending_tx import ContractCall, Fees, PendingTransaction
 from tdml.core.retry import retry
@@ -51,14 +51,23 @@ class Delivery:
     """For one thread at a time. It costs a call or two a block while it waits."""
 
     def __init__(
-        self, connection: Connection, wallet: Wallet, pending: PendingTransaction, *, fresh: bool
+        self,
+        connection: Connection,
+        wallet: Wallet,
+        pending: PendingTransaction,
+        ceiling_for: Callable[[int], int],
+        *,
+        fresh: bool,
     ) -> None:
-        """One that is not `fresh` may have been sent before, through any URL."""
+        """One that is not `fresh` may have been sent before, through any URL.
+
+        `ceiling_for` gives the present ceiling on fees for a transaction of so much gas.
+        """
         self.pending = pending
         self.receipt: TransactionReceipt | None = None
         self.hashes: list[str] = []
         """Of every offer, once one has been broadcast."""
-        self._connection, self._wallet = connection, wallet
+        self._connection, self._wallet, self._ceiling_for = connection, wallet, ceiling_for
         self._first_switches = connection.switches if fresh else None
         self._held_at: int | None = None
         """`connection.switches`, while the node in use is known to hold the last offer."""
@@ -160,7 +169,7 @@ class Delivery:
         return min(max(3 * block_time(self._connection).seconds, 10.0), 40.0)
 
     def _bump(self, record: Callable[[], object]) -> None:
-        connection, ceiling_wei = self._connection, ceiling_of(self._connection)
+        connection, ceiling_wei = self._connection, self._ceiling_for(self.pending.gas)
         head = connection.request("eth_getBlockByNumber", ["latest", False])
         market = Market.of(connection, head, suggested_tip(connection))
         held = market.base_wei + market.tip_wei > ceiling_wei
@@ -174,7 +183,7 @@ class Delivery:
 
     def _obey_ceiling(self, record: Callable[[], object]) -> None:
         """An offer from before a restart may lie above the ceiling that holds now."""
-        last, ceiling_wei = self.pending.offers[-1], ceiling_of(self._connection)
+        last, ceiling_wei = self.pending.offers[-1], self._ceiling_for(self.pending.gas)
         if last.cap_wei > ceiling_wei:
             self._offer(Fees(min(last.tip_wei, ceiling_wei), ceiling_wei), record)
 
@@ -185,7 +194,7 @@ class Delivery:
     def _read_receipt(self) -> bool:
         for transaction in reversed(self.hashes):
             mined = self._connection.request("eth_getTransactionReceipt", [transaction])
-            if is_in_a_block(mined):
+            if _is_in_a_block(mined):
                 if int(mined["status"], 16) != 1:
                     raise self._explain_revert(mined)
                 self.receipt = self._connection.parse_receipt(mined)
@@ -223,7 +232,15 @@ class Delivery:
         return transaction_count(self._connection, self.pending.address, block)
 
 
-def is_in_a_block(receipt: Any) -> bool:
+@expecting_answers()
+def successful_receipt(connection: Connection, transaction: str) -> TransactionReceipt | None:
+    """None unless the transaction is in a block, and did not revert."""
+    mined = connection.request("eth_getTransactionReceipt", [transaction])
+    landed = _is_in_a_block(mined) and int(mined["status"], 16) == 1
+    return connection.parse_receipt(mined) if landed else None
+
+
+def _is_in_a_block(receipt: Any) -> bool:
     """A sequencer's preconfirmation, such as a flashblock's, has a zero block hash."""
     return bool(receipt and receipt.get("blockNumber") and int(receipt["blockHash"] or "0", 16))
 

@@ -20,7 +20,11 @@ class RateLimitedError(UnreachableError):
 
 
 class FeeCeilingError(UnreachableError):
-    """Gas costs more than the sender may pay. Nothing was sent."""
+    """Gas costs more than the sender may pay, which is `ceiling_wei`. Nothing was sent."""
+
+    def __init__(self, message: str, ceiling_wei: int = 0) -> None:
+        super().__init__(message)
+        self.ceiling_wei = ceiling_wei
 
 
 class InsufficientFundsError(ChainError):

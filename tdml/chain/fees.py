@@ -34,7 +34,8 @@ class Market:
         base_wei = int(head["baseFeePerGas"], 16)
         if tip_wei is None:
             tip_wei = max(0, connection.gas_price() - base_wei)
-        return cls(base_wei, tip_wei)
+        # The tip is only the provider's word, so no loss at stake lifts it over the ceiling.
+        return cls(base_wei, min(tip_wei, ceiling_of(connection)))
 
     @property
     def cap_wei(self) -> int:
@@ -47,6 +48,11 @@ def ceiling_of(connection: Connection) -> int:
     return connection.max_fee_wei or DEFAULT_MAX_FEE_WEI
 
 
+def raised_ceiling(connection: Connection, loss_wei: int, gas: int) -> int:
+    """To avert a loss, a call and the one ahead of it may each cost half of that."""
+    return max(ceiling_of(connection), loss_wei // (2 * gas))
+
+
 def suggested_tip(connection: Connection) -> int | None:
     try:
         return int(connection.request("eth_maxPriorityFeePerGas"), 16)
@@ -56,7 +62,7 @@ def suggested_tip(connection: Connection) -> int | None:
 
 def first_offer(market: Market, ceiling_wei: int) -> Fees:
     if market.base_wei > ceiling_wei:
-        raise FeeCeilingError(why_held(market, ceiling_wei))
+        raise FeeCeilingError(why_held(market, ceiling_wei), ceiling_wei)
     # Without the odd wei, equal calls from two holders of one key would be one transaction.
     fees = _within(Fees(market.tip_wei, market.cap_wei + secrets.randbelow(_ODD_WEI)), ceiling_wei)
     if fees.cap_wei < ceiling_wei:

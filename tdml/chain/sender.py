@@ -9,7 +9,8 @@ import logging
 import threading
 import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextvars import ContextVar
 from functools import partial
 from pathlib import Path
 
@@ -21,12 +22,12 @@ from tdml.chain.delivery import (
     OutOfGasError,
     await_block,
     cannot_pay,
-    is_in_a_block,
+    successful_receipt,
     transaction_count,
 )
 from tdml.chain.errors import ChainError, FeeCeilingError, RevertError, RpcRefusedError
 from tdml.chain.errors import InsufficientFundsError as InsufficientFundsError
-from tdml.chain.fees import Market, ceiling_of, first_offer, gas_limit, l1_fee, suggested_tip
+from tdml.chain.fees import Market, first_offer, gas_limit, l1_fee, raised_ceiling, suggested_tip
 from tdml.chain.pending_tx import ContractCall, PendingTransaction
 from tdml.core.background import in_background
 from tdml.core.retry import retry
@@ -36,6 +37,7 @@ from tdml.wallet import Address, Wallet, parse_address
 _HOLD_SECONDS = 120.0
 _REMEMBERED = 64
 _FINAL = (RevertError, InsufficientFundsError, NotSentError)
+_loss_wei = ContextVar("loss_wei", default=0)
 
 _log = logging.getLogger(__name__)
 
@@ -47,6 +49,19 @@ def transaction_journal(path: Path) -> RecordFile[PendingTransaction]:
         "It held a transaction that may still be mined. Wait until the account has none pending, "
         "which takes minutes, then delete the file and start again.",
     )
+
+
+@contextlib.contextmanager
+def averting_loss(wei: int) -> Iterator[None]:
+    """Missing this thread's calls would lose so much, so they may pass the ceiling on fees.
+
+    So may a call that they wait behind. Together, the two cost no more than the loss.
+    """
+    token = _loss_wei.set(wei)
+    try:
+        yield
+    finally:
+        _loss_wei.reset(token)
 
 
 class Sender:
@@ -72,13 +87,15 @@ class Sender:
         self._journal = transaction_journal(journal) if journal else None
         self._bump_seconds = bump_seconds
         self._timeout_seconds = timeout_seconds
-        self._turn = threading.Lock()
+        self._lock = threading.Lock()
+        self._queued_losses: list[int] = []
+        """What each call that has its turn, or waits for it, is to avert."""
         self._interrupted = threading.local()
         self._mined = deque[Delivery](maxlen=_REMEMBERED)
         self._has_l1_fee = True
         self._open: Delivery | None = None
         if self._journal and (pending := self._journal.read()):
-            self._open = Delivery(connection, wallet, pending, fresh=False)
+            self._open = Delivery(connection, wallet, pending, self._ceiling_for, fresh=False)
         self._inherited = self._open
 
     @property
@@ -103,7 +120,7 @@ class Sender:
                 return self._send(call)
             except FeeCeilingError as error:
                 _log.warning("%s", error)
-                if not self._await_cheaper_gas(give_up):
+                if not self._await_cheaper_gas(error.ceiling_wei, give_up):
                     raise
 
     def recover(self) -> TransactionReceipt | None:
@@ -111,7 +128,7 @@ class Sender:
 
         Call this at start-up, before reading the chain to decide what is left to do.
         """
-        with self._turn:
+        with self._turn():
             delivery = self._open
             self._finish_leftover()
             self._inherited = self._interrupted.delivery = None
@@ -124,16 +141,26 @@ class Sender:
         It goes out again with the same nonce, so it cannot land twice. It does not if the
         contract would now refuse it, which would only cost gas.
         """
-        with self._turn:
+        with self._turn():
             delivery = next((each for each in self._mined if transaction in each.hashes), None)
             if delivery is None:
-                mined = self._connection.request("eth_getTransactionReceipt", [transaction])
-                landed = is_in_a_block(mined) and int(mined["status"], 16) == 1
-                return self._connection.parse_receipt(mined) if landed else None
+                return successful_receipt(self._connection, transaction)
             if self._would_revert(delivery.pending):
                 return None
             self._see_through(delivery, record=lambda: None)
             return delivery.receipt
+
+    @contextlib.contextmanager
+    def _turn(self) -> Iterator[None]:
+        self._queued_losses.append(loss_wei := _loss_wei.get())
+        try:
+            with self._lock:
+                yield
+        finally:
+            self._queued_losses.remove(loss_wei)
+
+    def _ceiling_for(self, gas: int) -> int:
+        return raised_ceiling(self._connection, max(self._queued_losses), gas)
 
     def _would_revert(self, pending: PendingTransaction) -> bool:
         """That can be told only of one that is next in line, and neither mined nor in the pool."""
@@ -146,7 +173,7 @@ class Sender:
         return False
 
     def _send(self, call: ContractCall) -> TransactionReceipt:
-        with self._turn:
+        with self._turn():
             self._finish_leftover()
             earlier = getattr(self._interrupted, "delivery", None) or self._inherited
             delivery = earlier if earlier and earlier.pending.call == call else None
@@ -157,18 +184,19 @@ class Sender:
             return delivery.receipt
 
     @expecting_answers()
-    def _await_cheaper_gas(self, give_up: float) -> bool:
+    def _await_cheaper_gas(self, ceiling_wei: int, give_up: float) -> bool:
         connection, began = self._connection, time.monotonic()
         seen = connection.heads.latest
         while time.monotonic() < give_up:
             seen = await_block(connection, seen, 1 + time.monotonic() - began)
             head = connection.request("eth_getBlockByNumber", ["latest", False])
-            if int(head["baseFeePerGas"], 16) <= ceiling_of(connection):
+            if int(head["baseFeePerGas"], 16) <= ceiling_wei:
                 return True
         return False
 
     def _send_anew(self, call: ContractCall) -> Delivery:
-        delivery = Delivery(self._connection, self._wallet, self._prepare(call), fresh=True)
+        pending = self._prepare(call)
+        delivery = Delivery(self._connection, self._wallet, pending, self._ceiling_for, fresh=True)
         self._interrupted.delivery = delivery
         self._record(delivery)
         self._close(delivery)
@@ -199,7 +227,8 @@ class Sender:
         for_data = in_background(partial(l1_fee, connection, call)) if self._has_l1_fee else None
         head = connection.request("eth_getBlockByNumber", ["latest", False])
         market, gas = Market.of(connection, head, tip.result()), gas_limit(estimate.result(), head)
-        fees, data_wei = first_offer(market, ceiling_of(connection)), for_data and for_data.result()
+        fees = first_offer(market, raised_ceiling(connection, _loss_wei.get(), gas))
+        data_wei = for_data and for_data.result()
         self._has_l1_fee = data_wei is not None
         gas_wei = gas * fees.cap_wei + (data_wei or 0)
         if balance.result() < call.value + gas_wei:

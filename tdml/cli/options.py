@@ -102,7 +102,8 @@ max_fee_option = option(
     "--max-fee",
     "max_fee_wei",
     type=_Parsed("amount", units.parse_max_fee),
-    help="The most that a unit of gas may cost; by default 500 gwei.",
+    help="The most that a unit of gas may cost; by default 500 gwei. A node pays more only to "
+    "answer a challenge, and never more than the bond that this saves.",
 )
 contract_option = option(
     "--contract",

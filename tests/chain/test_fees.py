@@ -9,7 +9,7 @@ from tdml.chain.connection import Connection, UnreachableError
 from tdml.chain.dev import fund
 from tdml.chain.errors import FeeCeilingError, InsufficientFundsError
 from tdml.chain.fees import Market, first_offer, gas_limit, next_offer
-from tdml.chain.sender import Sender
+from tdml.chain.sender import Sender, averting_loss
 from tests.chain.counter import Counter, counts, new_wallet, rich_wallet
 from tests.chain.fixtures import eventually
 from tests.chain.proxy import Proxy
@@ -71,6 +71,34 @@ def test_a_pending_call_stays_at_the_ceiling_and_says_so(anvil, caplog):
         eventually(lambda: "held back" in caplog.text)
         eventually(lambda: mine_at(anvil, 19 * GWEI) or call.done())
     assert counter.count() == 1 and cap_of(anvil, call.result()) == 20 * GWEI
+
+
+def test_a_call_that_averts_a_loss_takes_the_one_ahead_of_it_past_the_ceiling(anvil, caplog):
+    counter, frugal = Counter(anvil), Connection(anvil.url, max_fee_wei=20 * GWEI)
+    wallet, loss_wei = rich_wallet(anvil), 2 * 10**16
+    sender, held = Sender(frugal, wallet, bump_seconds=0.01), anvil.balance(wallet.address)
+    anvil.request("evm_setAutomine", [False])
+    with ThreadPoolExecutor() as pool:
+        ahead = pool.submit(sender.send, counter.address, b"")
+        eventually(lambda: anvil.request("txpool_content")["pending"])
+        mine_at(anvil, 100 * GWEI)
+        eventually(lambda: "held back" in caplog.text)
+        urgent = pool.submit(averting_loss(loss_wei)(sender.send), counter.address, b"")
+        eventually(lambda: mine_at(anvil, 100 * GWEI) or urgent.done())
+    assert counts(ahead.result().logs + urgent.result().logs) == [1, 2]
+    assert held - anvil.balance(wallet.address) <= loss_wei
+    sender._timeout_seconds = 0
+    with pytest.raises(FeeCeilingError, match="ceiling on fees is 20 gwei"):
+        sender.send(counter.address, b"")
+
+
+def test_a_providers_absurd_tip_is_not_paid_to_avert_a_loss(dev):
+    wallet = rich_wallet(dev)
+    with Proxy(dev.url) as proxy, averting_loss(10**18):
+        proxy.faults["eth_maxPriorityFeePerGas"] = lambda *_: {"result": hex(10**15)}
+        sender = Sender(Connection(proxy.url, max_fee_wei=20 * GWEI), wallet)
+        sent = sender.send(wallet.address, b"").transaction
+    assert dev.request("eth_getTransactionByHash", [sent])["maxPriorityFeePerGas"] == hex(20 * GWEI)
 
 
 def test_a_journal_does_not_carry_an_offer_past_a_lowered_ceiling(anvil, tmp_path):
