@@ -39,7 +39,7 @@ def resign(
     if address in job.resigned:
         raise TdmlError(f"{address} has resigned from job {number}, and leaves at the next close.")
     receipt = contracts.resign(number)
-    if (job := read_job(contracts, number)) and job.seat(address):
+    if (after := read_job(contracts, number)) and after.seat(address):
         yield f"It leaves job {number} when the round closes. Keep the node up till then.", receipt
     else:
         yield f"It has left job {number}.", receipt
