@@ -13,8 +13,10 @@ RUN pip install --constraint constraints.txt --no-deps --index-url "$TORCH_INDEX
 
 # Dependencies come before the source, so that an edit rebuilds in seconds.
 COPY pyproject.toml .
-RUN python -c 'import tomllib; print(*tomllib.load(open("pyproject.toml", "rb"))["project"]["dependencies"], sep="\n")' >requirements.txt \
-    && pip install --constraint constraints.txt --requirement requirements.txt obstore opacus
+RUN python -c 'import tomllib; p = tomllib.load(open("pyproject.toml", "rb"))["project"]; \
+        extras = (p["optional-dependencies"][name] for name in ("s3", "privacy", "fast")); \
+        print(*sum(extras, p["dependencies"]), sep="\n")' >requirements.txt \
+    && pip install --constraint constraints.txt --requirement requirements.txt
 
 COPY . .
 RUN pip install --no-deps .
