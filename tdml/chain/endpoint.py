@@ -82,7 +82,8 @@ class Endpoint:
         basic_auth = ":".join(login) if any(login) else None
         self.headers = urllib3.make_headers(basic_auth=basic_auth, basic_auth_encoding="utf-8")
         self.proxy = proxy_for(self.url)
-        private = [*login, *re.split("[/?&=]", target), *_KEY_IN_HOST.findall(host.lower())]
+        private = [*login, *_KEY_IN_HOST.findall(host.lower())]
+        private += [form for part in re.split("[/?&=]", target) for form in _spellings(part)]
         private += self.proxy.login or () if self.proxy else ()
         _secrets.update(each for each in private if len(each) > 5)
         self.log_range = LogRange()
@@ -201,6 +202,12 @@ class Endpoint:
         if self.proxy is None:
             return self.origin
         return f"{self.origin} (through the proxy {self.proxy.origin}, which NO_PROXY can skip)"
+
+
+def _spellings(part: str) -> tuple[str, ...]:
+    """Of a part of a URL: as it was given, as it is sent, and as the server reads it."""
+    sent = requests.utils.requote_uri(re.sub("%[0-9a-fA-F]{2}", lambda code: code[0].upper(), part))
+    return part, sent, unquote(part)
 
 
 def _redact(text: str) -> str:

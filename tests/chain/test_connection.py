@@ -6,6 +6,7 @@ import ssl
 import subprocess
 import threading
 import traceback
+from urllib.parse import unquote
 
 import pytest
 
@@ -49,6 +50,16 @@ def test_no_library_logs_the_urls_secrets(anvil_url, caplog):
     assert {"web3", "urllib3"} <= {record.name.split(".")[0] for record in caplog.records}
     assert "SECRET" not in caplog.text
     assert base64.b64encode(b"me:SECRET1").decode() not in caplog.text
+
+
+@pytest.mark.parametrize("key", ["SECRET%2fa", "SECRET%7Eb", "SECRETé", "SECRET|d"])
+def test_a_key_is_hidden_however_it_is_escaped(key, caplog):
+    caplog.set_level(logging.DEBUG)
+    with Proxy() as proxy, pytest.raises(RpcRefusedError) as caught:
+        proxy.fail("eth_chainId", error(f"bad key {unquote(key)}"))
+        Connection(f"{proxy.url}/v2/{key}").request("eth_chainId")
+    assert "POST /v2/***" in caplog.text
+    assert "SECRET" not in caplog.text + str(caught.value)
 
 
 def test_an_endless_answer_is_cut_off(monkeypatch):
