@@ -110,6 +110,11 @@ class Delivery:
             if count < self.pending.nonce and count != gap:
                 fill_gap(gap := count)
             self._held_at, self._answered, looked = switches, time.monotonic(), True
+            if count < self.pending.nonce:
+                raise _NotMinedError(
+                    f"The chain lacks the account's transaction {count}. If that lasts, a reorg "
+                    "has lost it: send any transaction from the account, with that nonce."
+                )
             raise _NotMinedError(self._why_slow or "The chain is slow to mine a transaction.")
 
         def pause(_: float) -> None:

@@ -305,6 +305,20 @@ def test_calls_that_a_reorg_dropped_are_sent_again_in_order_and_land_once(anvil)
     assert counter.count() == 2
 
 
+def test_a_nonce_that_a_reorg_and_a_restart_left_unused_is_named(anvil, tmp_path):
+    counter, journal = Counter(anvil), tmp_path / "journal"
+    wallet, before = counter.sender._wallet, anvil.request("evm_snapshot")
+    counter.add()
+    with Proxy(anvil.url) as proxy, pytest.raises(UnreachableError):
+        proxy.fail("eth_sendRawTransaction", {"result": "0x"})
+        Sender(Connection(proxy.url), wallet, journal, timeout_seconds=0).send(counter.address, b"")
+    anvil.request("evm_revert", [before])
+    with pytest.raises(UnreachableError, match=r"lacks the account's transaction 1\..*send any"):
+        Sender(anvil, wallet, journal, timeout_seconds=1).recover()
+    Sender(anvil, wallet).send(wallet.address, b"")
+    assert counts(Sender(anvil, wallet, journal).recover().logs) == [1]
+
+
 def test_a_dropped_call_whose_nonce_was_used_since_is_reported_lost(anvil):
     counter = Counter(anvil)
     before = anvil.request("evm_snapshot")
