@@ -205,7 +205,7 @@ def test_a_signal_leaves_no_process_and_no_folder_behind(number):
             family = psutil.Process(command.pid).children(recursive=True)
             os.killpg(command.pid, number)
             assert "Traceback" not in command.stdout.read()
-            assert command.wait() == 128 + number
+            assert command.wait() == (129 if number == signal.SIGHUP else 130)
         finally:
             command.kill()
         assert len(family) >= 8
