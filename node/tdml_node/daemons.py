@@ -14,6 +14,7 @@ from tdml.modes import MODES
 from tdml.protocol.terms import Role
 from tdml_node.observability.metrics import Monitor
 from tdml_node.runtime.host import Host, NodeFactory
+from tdml_node.runtime.known_chain import KnownChain
 from tdml_node.runtime.node import Node
 from tdml_node.server.daemon import Server
 from tdml_node.settings import NodeSettings
@@ -62,6 +63,7 @@ def run_daemon(
     forks: ForkServer,
     ready: Callable[[Node], object],
     factory: NodeFactory | None = None,
+    known: KnownChain | None = None,
 ) -> None:
     """Return after SIGTERM or Ctrl-C. Without a factory, the node is the role's honest one.
 
@@ -79,7 +81,7 @@ def run_daemon(
         if settings.metrics:
             monitor.listen(settings.metrics)
         with waiting_out_rate_limits(math.inf):  # A spent quota delays a start, and never ends it.
-            host = Host(settings, forks)
+            host = Host(settings, forks, known)
             host.run(factory or _DAEMONS[settings.role], started)
     except KeyboardInterrupt:
         pass

@@ -2,6 +2,8 @@
 
 import math
 import time
+import weakref
+from typing import Self
 
 from tdml.chain.connection import BlockHeader, ChainError, Connection
 
@@ -10,6 +12,9 @@ _TRUST_SECONDS = 3600.0
 """For so long it is not asked again, while new heads bear out the time that is kept."""
 _SLOT_SECONDS = 12
 _RETURN_TIMESTAMP = "0x425f5260205ff3"  # TIMESTAMP PUSH0 MSTORE PUSH1 32 PUSH0 RETURN
+
+_answers = weakref.WeakKeyDictionary[Connection, tuple[float, float]]()
+"""The last that each connection gave: the chain's time less the monotonic one, and when."""
 
 
 class ChainClock:
@@ -20,12 +25,21 @@ class ChainClock:
         self._head: BlockHeader | None = None
         self._offset, self._asked = 0.0, -math.inf
 
+    @classmethod
+    def resumed(cls, connection: Connection) -> Self:
+        """It goes on from the last answer to any clock of this connection."""
+        clock = cls(connection)
+        if answer := _answers.get(connection):
+            clock._offset, clock._asked = answer
+        return clock
+
     def read(self, head: BlockHeader) -> float:
         if head != self._head:
             borne_out = time.monotonic() + self._offset - head.timestamp < 2 * _SLOT_SECONDS
             if time.monotonic() - self._asked >= (_TRUST_SECONDS if borne_out else _ASK_SECONDS):
                 self._offset = self._ask(head) - time.monotonic()
                 self._asked = time.monotonic()
+                _answers[self._connection] = self._offset, self._asked
             self._head, self._offset = head, max(self._offset, head.timestamp - time.monotonic())
         return time.monotonic() + self._offset
 

@@ -5,6 +5,7 @@ The only state is a cursor on this side, so a node that restarts or forgets filt
 
 import contextlib
 import time
+import weakref
 from collections.abc import Iterable, Sequence
 
 from tdml.chain.block_search import header_of
@@ -23,6 +24,9 @@ from tdml.wallet import Address
 BATCH_BLOCKS = 10_000
 _SLOW_FINALITY_SECONDS = 3600.0
 """Where finality comes later than the confirmations, it is asked for only this often."""
+
+_ask_finality_after = weakref.WeakKeyDictionary[Connection, dict[int, float]]()
+"""By the number of confirmations. The followers of a connection share it."""
 
 
 class Batch(Record, frozen=True):
@@ -69,17 +73,17 @@ class Follower:
         else:
             self._trail = Trail(Cursor(first_block - 1), [cursor] if cursor else [])
         self._confirmations = confirmations
-        self._clock = ChainClock(connection)
         subscription = connection.heads
         if not self.confirmations and prompt:  # they take blocks that no log announces
             subscription = LogSubscription(connection, self._addresses, prompt)
         self._pacer = Pacer(connection)
+        # Anyone can set the time of a chain of play money, so an earlier answer may not hold.
+        self._clock = (ChainClock if self._pacer.play_money else ChainClock.resumed)(connection)
         if poll_seconds is not None:
             self._pacer.least_seconds = poll_seconds
         self.schedule = PollSchedule(subscription, self._pacer)
         self._head: BlockHeader | None = None
         """That of the last poll, if it caught up."""
-        self._ask_finality_after = 0.0
         self.hole: str | None = None
         """What shows that logs are missing, from a follower that checks."""
         self.logs_uncompared = False
@@ -175,11 +179,12 @@ class Follower:
         if not self.confirmations or self._pacer.is_quiet(age_seconds, self.confirmations):
             return head.number
         confirmed = head.number - self.confirmations
-        if time.monotonic() >= self._ask_finality_after:
+        ask_after = _ask_finality_after.setdefault(self._connection, {})
+        if time.monotonic() >= ask_after.get(self.confirmations, 0.0):
             with contextlib.suppress(ChainError):  # Not every chain has finality.
                 if (final := self._connection.block("finalized")) and final.number > confirmed:
                     return min(final.number, head.number)
-            self._ask_finality_after = time.monotonic() + _SLOW_FINALITY_SECONDS
+            ask_after[self.confirmations] = time.monotonic() + _SLOW_FINALITY_SECONDS
         return confirmed
 
     def _rewind(self, chain_time: float) -> Batch:

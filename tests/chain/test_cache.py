@@ -93,9 +93,13 @@ def test_a_restart_takes_few_calls_however_long_the_history(anvil, version, monk
 
 
 @pytest.mark.exhaustive
-def test_a_daemon_restarts_in_twenty_calls_however_long_it_was_away(tmp_path):
-    with rpc_calls.long_chain(blocks := 15_000) as url:
-        network = rpc_calls.Network(url, "version 2", tmp_path)
+@pytest.mark.parametrize(
+    ("kind", "blocks"), [("version 2", 15_000), ("version 1", 500), ("both versions", 500)]
+)
+def test_a_daemon_restarts_in_twenty_calls(tmp_path, kind, blocks):
+    """On version 2, however long it was away. Version 1 has to read the blocks that it missed."""
+    with rpc_calls.long_chain(blocks) as url:
+        network = rpc_calls.Network(url, kind, tmp_path)
         with network.trainer(url, "--confirmations", "0"):
             pass
         rpc_calls.mine(url, blocks)

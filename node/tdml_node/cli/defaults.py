@@ -15,6 +15,7 @@ from tdml_node.workers.forkserver import ForkServer
 
 if TYPE_CHECKING:
     from tdml.chain.contracts import Contracts
+    from tdml_node.runtime.known_chain import KnownChain
     from tdml_node.settings import NodeSettings
 
 _MAX_DEFAULT_THREADS = 8
@@ -37,7 +38,7 @@ def settings_for(
     memory: int | None,
     threads: int | None,
     **options: Any,
-) -> "NodeSettings":
+) -> tuple["NodeSettings", "KnownChain"]:
     """Fill in the defaults, and refuse what cannot work before any money moves."""
     from tdml.chain.connection import Connection
     from tdml.chain.contracts import Contracts
@@ -46,12 +47,13 @@ def settings_for(
     from tdml.protocol.terms import Role
     from tdml_node.runtime.endpoints import require_free
     from tdml_node.runtime.folder import NodeFolder
+    from tdml_node.runtime.known_chain import KnownChain
     from tdml_node.settings import NodeSettings
     from tdml_node.workers.ray.connection import parse_address
 
     if options.get("executor"):
         parse_address(options["executor"])
-    connection = Connection(rpc_url)
+    connection = Connection(rpc_url, max_fee_wei=options["max_fee_wei"])
     play_money = has_play_money(connection)
     home = home or default_home(role, connection.chain_id)
     home = take_replica(home) if replica else home
@@ -66,7 +68,7 @@ def settings_for(
         options["bind"] = bind_for(role, options, play_money=play_money)
         require_free(options["bind"], "--bind")
     password = password_for(NodeFolder(home).keystore, password_file, play_money=play_money)
-    return NodeSettings(
+    settings = NodeSettings(
         role=Role(role),
         home=home,
         rpc_url=rpc_url,
@@ -75,6 +77,7 @@ def settings_for(
         **machine_settings(forks, device, memory, threads, options),
         **options,
     )
+    return settings, KnownChain(connection, known)
 
 
 def check_panel_options(options: dict[str, Any]) -> None:

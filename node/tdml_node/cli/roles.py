@@ -215,11 +215,11 @@ def _run(role: str, adversary: str | None, **options: Any) -> None:
     from tdml.chain.provider import waiting_out_rate_limits
 
     with waiting_out_rate_limits(math.inf):
-        settings = settings_for(forks, role, adversary, **options)
+        settings, known = settings_for(forks, role, adversary, **options)
     from tdml_node.daemons import run_daemon
     from tdml_node.localnet.entrypoints import hostile
 
-    run_daemon(settings, forks, _announce, hostile(adversary) if adversary else None)
+    run_daemon(settings, forks, _announce, hostile(adversary) if adversary else None, known)
 
 
 def _announce(node: "Node") -> None:

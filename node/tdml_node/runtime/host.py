@@ -25,6 +25,7 @@ from tdml.wallet import Address
 from tdml_node.privacy.budget import PrivacyBudget
 from tdml_node.runtime.downtime import downtime_risks
 from tdml_node.runtime.folder import NodeFolder
+from tdml_node.runtime.known_chain import KnownChain
 from tdml_node.runtime.portability import ClusterPortability, Portability
 from tdml_node.runtime.registration import register
 from tdml_node.settings import DEV_PASSWORD, NodeSettings
@@ -44,11 +45,14 @@ _log = logging.getLogger(__name__)
 
 
 class Host:
-    def __init__(self, settings: NodeSettings, forks: ForkServer) -> None:
+    def __init__(
+        self, settings: NodeSettings, forks: ForkServer, known: KnownChain | None = None
+    ) -> None:
         self.settings, self.forks = settings, forks
         self.folder = NodeFolder(settings.home)
         self.folder.claim(settings.role)
-        self.connection = Connection(settings.rpc_url, max_fee_wei=settings.max_fee_wei)
+        known = known or KnownChain(Connection(settings.rpc_url, max_fee_wei=settings.max_fee_wei))
+        self.connection, self._recalled = known
         self.wallet = self.folder.wallet(settings.password, light=settings.password == DEV_PASSWORD)
         refuse_dev_key(self.wallet, self.connection)
         self._play_money = has_play_money(self.connection)
@@ -83,7 +87,9 @@ class Host:
         try:
             self._sender.recover()
             address, folder = self.settings.contract, self.folder.chain
-            found = known_deployments(self.connection, address, folder, self._sender)
+            found = self._recalled or known_deployments(self.connection, address, folder)
+            for contracts in found:
+                contracts.sender = self._sender
             for contracts in found[:-1]:
                 self._add_unless_pruned(factory, contracts)
             self._add(factory, found[-1])
