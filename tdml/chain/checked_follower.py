@@ -28,6 +28,9 @@ class CheckedFollower(Follower):
 
     Where logs are missing it reads again, then from another URL, and then raises
     `MissingLogsError`. Later polls go on trying, so a hole that passes heals by itself.
+
+    If it is `trusting`, it may hand on an answer that looks whole and compare it later. Its caller
+    must then save nothing while `logs_uncompared`.
     """
 
     def __init__(
@@ -39,12 +42,14 @@ class CheckedFollower(Follower):
         *,
         confirmations: int | None = None,
         prompt: Sequence[Topics] = (),
+        trusting: bool = False,
     ) -> None:
         addresses = [address for each in deployments for address in each.addresses]
         super().__init__(
             connection, addresses, 0, trail, confirmations=confirmations, prompt=prompt
         )
         self._deployments, self._ledgers = deployments, ledgers
+        self._trusting = trusting
         self._held: list[Batch] = []
         self._held_since = time.monotonic()
         self._tallies: list[tuple[Contracts, Tally]] | None = None
@@ -149,7 +154,8 @@ class CheckedFollower(Follower):
         """A node gives a block's logs whole or not at all, so one log vouches for its block."""
         blocks = batch.cursor.block - self.cursor.block
         vouched = batch.quiet or len({log.block for log in batch.logs}) >= blocks
-        if self._held or self.hole or not vouched or (batch.logs and not self._has_caught_up):
+        trusted = self._trusting and self._has_caught_up
+        if self._held or self.hole or not vouched or (batch.logs and not trusted):
             return True
         exact = all(each.exact for _, each in self._current_tallies())
         if batch.logs and exact and not self._connection.is_dev_chain:

@@ -246,6 +246,7 @@ class Watch(ChainSync):
             self._history.trail,
             confirmations=self._confirmations,
             prompt=self._prompt,
+            trusting=True,
         )
 
     def _folds(self) -> Sequence[Ledger]:

@@ -1,3 +1,4 @@
+import contextlib
 from types import SimpleNamespace
 
 import pytest
@@ -63,6 +64,24 @@ def whole(network):
     return watch_through(network.connection.url, network).read()
 
 
+@contextlib.contextmanager
+def indexing(url, network, folder):
+    with contextlib.closing(EventStore(folder)) as store:
+        indexer = Indexer(Connection(url), network.contracts.address, store, 0)
+        indexer.start()
+        try:
+            yield indexer
+        finally:
+            indexer.stop()
+
+
+def give_only_the_registrys_logs(network, node):
+    logs, registry = node.faults["eth_getLogs"], network.contracts.registry.lower()
+    node.faults["eth_getLogs"] = lambda *call: {
+        "result": [log for log in logs(*call)["result"] if log["address"] == registry]
+    }
+
+
 def force_ether(network):
     """By a contract that destroys itself."""
     registry = bytes.fromhex(network.contracts.registry[2:])
@@ -123,19 +142,32 @@ def test_nothing_past_a_hole_is_taken_in_until_it_heals(network, node):
 def test_logs_that_were_taken_on_trust_are_not_saved(network, node, tmp_path, monkeypatch):
     monkeypatch.setattr("tdml.chain.checked_follower._UNCOMPARED_LOGS_SECONDS", 1000)
     number, logs = post_unaccepted(network), node.faults["eth_getLogs"]
-
-    def registry_only(*call):
-        registry = network.contracts.registry.lower()
-        return {"result": [log for log in logs(*call)["result"] if log["address"] == registry]}
-
     with watch_through(node.url, network, Watch, tmp_path) as watch:
-        node.faults["eth_getLogs"] = registry_only
+        give_only_the_registrys_logs(network, node)
         watch.catch_up(network.contracts.accept(number).block)
     with pytest.raises(MissingLogsError):
         watch_through(node.url, network, Watch, tmp_path).read()
 
     node.faults["eth_getLogs"] = logs
     assert watch_through(node.url, network, Watch, tmp_path).read().jobs[number].accepted
+
+
+@pytest.mark.parametrize("version", [1])
+def test_a_hole_in_an_answer_that_looks_whole_outlives_no_restart_of_the_index(
+    network, node, tmp_path, monkeypatch
+):
+    monkeypatch.setattr("tdml.chain.checked_follower._UNCOMPARED_LOGS_SECONDS", 1000)
+    number, logs = post_unaccepted(network), node.faults["eth_getLogs"]
+    with indexing(node.url, network, tmp_path) as indexer:
+        eventually(lambda: indexer.caught_up)
+        give_only_the_registrys_logs(network, node)
+        block = network.contracts.accept(number).block
+        eventually(lambda: indexer.attend() or indexer.problem or indexer.read_model.block >= block)
+
+    node.faults["eth_getLogs"] = logs
+    with indexing(node.url, network, tmp_path) as indexer:
+        eventually(lambda: indexer.caught_up)
+        assert indexer.read_model.jobs[number].accepted
 
 
 @both_versions
@@ -148,15 +180,11 @@ def test_another_url_gives_what_the_first_has_pruned(network, node):
 def test_the_index_waits_behind_a_hole_and_then_catches_up(network, node, tmp_path):
     number = network.post()
     node.lacks = network.height.__eq__
-    indexer = Indexer(Connection(node.url), network.contracts.address, EventStore(tmp_path), 0)
-    indexer.start()
-    try:
+    with indexing(node.url, network, tmp_path) as indexer:
         assert CAUSE in eventually(lambda: indexer.problem)
         assert not indexer.read_model.jobs
         node.lacks = lambda block: False
         assert eventually(lambda: indexer.attend() or indexer.read_model.jobs.get(number)).accepted
-    finally:
-        indexer.stop()
 
 
 @pytest.mark.parametrize("version", [1])
