@@ -5,14 +5,15 @@ from collections.abc import Callable, Sequence
 
 from msgspec.structs import replace
 
-from tdml.chain import follower, tally
+from tdml.chain import follower, holes
 from tdml.chain.connection import BlockHeader, Connection, Log
 from tdml.chain.contracts import Contracts
 from tdml.chain.errors import ChainError, MissingLogsError
 from tdml.chain.follower import Batch, Follower
+from tdml.chain.holes import Retries, missing_logs, refusal_as_hole
 from tdml.chain.ledger import Ledger
 from tdml.chain.subscription import Topics
-from tdml.chain.tally import Tally, leave_endpoint, missing_logs, refusal_as_hole
+from tdml.chain.tally import Tally
 from tdml.chain.trail import Cursor, Trail
 
 _UNCOMPARED_LOGS_SECONDS, _UNCOMPARED_BLOCKS_SECONDS = 5.0, 60.0
@@ -55,37 +56,35 @@ class CheckedFollower(Follower):
         self._tallies: list[tuple[Contracts, Tally]] | None = None
         self._compared, self._compared_at = self.cursor, time.monotonic()
         self._had_logs = self._has_caught_up = False
-        self._failures, self._retry_at = 0, 0.0
+        self._retries = Retries(connection)
 
     def poll(self, wait_seconds: float = 0.0) -> Batch:
         while True:
             # Once it has caught up, others act on the ledger, and must hear of a hole at once.
-            tries = 2 if self._has_caught_up else tally.TRIES
-            if self.hole and (left_seconds := self._retry_at - time.monotonic()) > 0:
+            tries = 2 if self._has_caught_up else holes.TRIES
+            if left_seconds := self._retries.wait_seconds:
                 time.sleep(min(left_seconds, _WAKE_SECONDS))
-                if self._failures >= tries and left_seconds > _WAKE_SECONDS:
+                if self._retries.failures >= tries and left_seconds > _WAKE_SECONDS:
                     raise MissingLogsError(self.hole)
                 continue
             began = time.monotonic()
             try:
                 return super().poll(wait_seconds)
             except MissingLogsError as error:
-                self._note_hole(error, time.monotonic() - began - wait_seconds)
-                if self._failures >= tries:
+                self.hole = str(error)
+                self._retries.note_failure(time.monotonic() - began - wait_seconds)
+                # At first only the last range is suspect, as a node lags there.
+                if self._retries.failures > 1:
+                    self._held.clear()
+                if self._retries.failures >= tries:
                     raise
             wait_seconds = 0.0
 
-    def _note_hole(self, error: MissingLogsError, spent_seconds: float) -> None:
-        self.hole, self._failures = str(error), self._failures + 1
-        pause_seconds = tally.FIRST_PAUSE_SECONDS * 2 ** min(self._failures - 1, 16)
-        pause_seconds = max(min(pause_seconds, tally.MAX_PAUSE_SECONDS), spent_seconds)
-        self._retry_at = time.monotonic() + (pause_seconds if self._failures > 1 else 0)
-        if self._failures > 1:  # At first only the last range is suspect, as a node lags there.
-            self._held.clear()
-            leave_endpoint(self._connection)
-
     def _read(self, head: BlockHeader) -> Batch:
-        if self._failures >= _REWIND_AT_FAILURE and self.cursor.block > self._compared.block:
+        if (
+            self._retries.failures >= _REWIND_AT_FAILURE
+            and self.cursor.block > self._compared.block
+        ):
             # The hole may lie in an answer that looked whole.
             self._trail.cut(self._compared.block)
             return self._rewound(Batch((), self.cursor, False, self._clock.read(head), True))
@@ -209,11 +208,13 @@ class CheckedFollower(Follower):
         if compared:
             self._compared, self._compared_at = last.cursor, time.monotonic()
         self._has_caught_up |= last.caught_up
-        self.hole, self._failures = None, 0
+        self.hole = None
+        self._retries.note_success()
         return replace(last, logs=logs, quiet=last.quiet and not logs)
 
     def _rewound(self, batch: Batch) -> Batch:
         self._held.clear()
-        if batch.cursor.block < self._compared.block or self._failures >= _REWIND_AT_FAILURE:
+        lasting = self._retries.failures >= _REWIND_AT_FAILURE
+        if batch.cursor.block < self._compared.block or lasting:
             self._compared = batch.cursor
         return batch

@@ -12,8 +12,8 @@ from tdml.chain.connection import BlockHeader, Connection, Log
 from tdml.chain.contracts import Contracts
 from tdml.chain.errors import MissingLogsError, RpcRefusedError, WrongUrlError
 from tdml.chain.follower import Follower
+from tdml.chain.holes import missing_logs, read_patiently
 from tdml.chain.ledger import Ledger
-from tdml.chain.tally import missing_logs, read_patiently
 from tdml.chain.v1.tally import difference_from_state
 from tdml.chain.v2.baseline import apply_job_logs
 from tdml.chain.v2.series import Outline, read_counters

@@ -13,8 +13,8 @@ from tdml.chain.connection import BlockHeader, Connection, Log
 from tdml.chain.contracts import Contracts
 from tdml.chain.errors import MissingLogsError, RpcRefusedError
 from tdml.chain.follower import Batch, Follower
+from tdml.chain.holes import missing_logs, read_patiently
 from tdml.chain.job_logs import lacking_job, read_whole_jobs
-from tdml.chain.tally import missing_logs, read_patiently
 from tdml.chain.trail import Cursor
 from tdml.chain.v2 import series, state
 from tdml.chain.v2.baseline import Baseline, EarlierJobs, as_log

@@ -19,9 +19,9 @@ from tdml.chain.connection import ChainError, Connection, Log, UnreachableError
 from tdml.chain.contracts import DEPLOYMENTS, Contracts, choose_parameters
 from tdml.chain.creation import Creation, create, look_up
 from tdml.chain.deployment import Parameters
+from tdml.chain.holes import refusal_as_hole
 from tdml.chain.ledger import Ledger
 from tdml.chain.sender import Sender
-from tdml.chain.tally import refusal_as_hole
 from tdml.chain.v1.events import Admitted
 from tdml.chain.watch import Watch
 from tdml.wallet import Address

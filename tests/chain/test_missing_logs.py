@@ -49,8 +49,8 @@ def network(networks, version):
 
 @pytest.fixture
 def node(network, monkeypatch):
-    monkeypatch.setattr("tdml.chain.tally.FIRST_PAUSE_SECONDS", 0.001)
-    monkeypatch.setattr("tdml.chain.tally.TRIES", 3)
+    monkeypatch.setattr("tdml.chain.holes.FIRST_PAUSE_SECONDS", 0.001)
+    monkeypatch.setattr("tdml.chain.holes.TRIES", 3)
     with LossyNode(network.connection.url) as node:
         yield node
 

@@ -41,6 +41,13 @@ def of_job(number: int) -> str:
     return f"job {number}"
 
 
+def of_event(name: str, job: int | None) -> str:
+    """`job` is None for an event that names none."""
+    if name in ("JobPosted", "Volunteered"):
+        return JOBS_CONTRACT
+    return REGISTRY if job is None else of_job(job)
+
+
 def read_counters(contracts: "Contracts", jobs: Iterable[int], block: int | None) -> Counters:
     """Those of the two contracts, and of those of `jobs` that exist. It usually takes one call."""
     numbers = sorted(jobs)

@@ -31,12 +31,8 @@ class NumberTally(Tally):
         for log in logs:
             if not (event := contracts.deployment.event_name(log)):
                 continue
-            if log.address == contracts.registry:
-                name = series.REGISTRY
-            elif event in ("JobPosted", "Volunteered"):
-                name = series.JOBS_CONTRACT
-            else:
-                name = series.of_job(job_of(log))
+            job = None if log.address == contracts.registry else job_of(log)
+            name = series.of_event(event, job)
             number, due = number_of(log), self._counts.get(name, 0) + 1
             if number != due:
                 raise self._missing(

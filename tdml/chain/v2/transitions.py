@@ -51,10 +51,7 @@ def apply(ledger: "Ledger", event: Event, at: Stamp) -> None:
 
 
 def _count(ledger: "Ledger", event: Event, at: Stamp) -> None:
-    if isinstance(event, events.JobPosted | events.Volunteered):
-        name = series.JOBS_CONTRACT
-    else:
-        name = series.of_job(event.job) if isinstance(event, JobEvent) else series.REGISTRY
+    name = series.of_event(type(event).__name__, event.job if isinstance(event, JobEvent) else None)
     if event.number != (due := ledger.event_counts.get(name, 0) + 1):
         raise FormatError(
             f"Block {at.block} has event {event.number} of {name}, where {due} was due: a log "
