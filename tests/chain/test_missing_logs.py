@@ -4,11 +4,12 @@ from types import SimpleNamespace
 import pytest
 from msgspec.structs import replace
 
+from tdml.chain.client_watch import ClientWatch
 from tdml.chain.connection import Connection
 from tdml.chain.contracts import Contracts
+from tdml.chain.daemon_watch import DaemonWatch
 from tdml.chain.errors import MissingLogsError
 from tdml.chain.job_logs import read_job
-from tdml.chain.partial_watch import ClientWatch, DaemonWatch
 from tdml.chain.watch import Watch
 from tdml.core import digest_of, encode
 from tdml.protocol.metadata import Hardware, Listing
@@ -428,8 +429,8 @@ def test_a_validator_sits_on_no_panels_while_it_cannot_read_a_job_that_may_be_ap
 
 
 def test_an_estimate_does_without_jobs_that_take_too_many_calls(network, node, monkeypatch):
-    monkeypatch.setattr("tdml.chain.partial_watch._is_recalled", lambda *_: True)
-    monkeypatch.setattr("tdml.chain.partial_watch._RECALLING_CALLS", 4, raising=False)
+    monkeypatch.setattr("tdml.chain.client_watch.is_recalled", lambda *_: True)
+    monkeypatch.setattr("tdml.chain.client_watch._RECALLING_CALLS", 4)
     long, logs = network.post(), node.faults["eth_getLogs"]
     network.mine(200)
     network.contracts.cancel(long)

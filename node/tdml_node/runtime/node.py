@@ -17,7 +17,7 @@ from typing import NoReturn, TypeVarTuple
 
 from tdml.chain.confirming import send_confirmed
 from tdml.chain.connection import TransactionReceipt
-from tdml.chain.partial_watch import DaemonWatch
+from tdml.chain.daemon_watch import DaemonWatch
 from tdml.chain.refusals import ContractError
 from tdml.chain.watch import StoppedError
 from tdml.core import TdmlError
