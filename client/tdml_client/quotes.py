@@ -4,7 +4,7 @@ import warnings
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 
-from tdml.chain.pacing import block_time
+from tdml.chain.timing.pacing import block_time
 from tdml.core import Bytes, Digest, JobError, JobWarning, warn
 from tdml.core.blobs import DiscardedBlobs
 from tdml.core.units import ETHER, Currency

@@ -8,12 +8,12 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from tdml.chain.cache import user_cache
-from tdml.chain.client_watch import ClientWatch
 from tdml.chain.connection import Connection
 from tdml.chain.contracts import Contracts
 from tdml.chain.dev import dev_wallet, refuse_dev_key
 from tdml.chain.discovery import default_contract
+from tdml.chain.disk.cache import user_cache
+from tdml.chain.reading.client_watch import ClientWatch
 from tdml.chain.sender import Sender
 from tdml.chain.watch import Watch
 from tdml.core import TdmlError

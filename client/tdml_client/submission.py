@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
-from tdml.chain.confirming import send_confirmed
+from tdml.chain.sending.confirming import send_confirmed
 from tdml.core import JobError, encode, warn
 from tdml.modes import mode_named, mode_of
 from tdml.modes.placement import plan_for

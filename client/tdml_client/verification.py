@@ -11,7 +11,7 @@ from msgspec import structs
 
 from tdml.chain.connection import ChainError, Connection, UnreachableError
 from tdml.chain.contracts import Contracts
-from tdml.chain.job_logs import confirmed_block, fold_job, read_logs_of_job
+from tdml.chain.reading.job_logs import confirmed_block, fold_job, read_logs_of_job
 from tdml.chain.upgrades import find_deployments
 from tdml.core import FormatError, MissingBlobError, TdmlError
 from tdml.proof.executor import InlineExecutor

@@ -8,7 +8,7 @@ from contextlib import suppress
 from importlib import import_module
 from pkgutil import resolve_name
 
-from tdml.chain.provider import waiting_out_rate_limits
+from tdml.chain.jsonrpc.provider import waiting_out_rate_limits
 from tdml.core.torch_internals import preload_optimizer_imports
 from tdml.modes import MODES
 from tdml.protocol.terms import Role

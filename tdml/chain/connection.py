@@ -6,7 +6,6 @@ from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
 from typing import Any
 
-from tdml.chain.answers import is_about_size
 from tdml.chain.dev import DEV_CHAIN_CLIENT
 from tdml.chain.errors import ChainError as ChainError
 from tdml.chain.errors import RateLimitedError as RateLimitedError
@@ -14,8 +13,9 @@ from tdml.chain.errors import RevertError as RevertError
 from tdml.chain.errors import RpcRefusedError as RpcRefusedError
 from tdml.chain.errors import UnreachableError as UnreachableError
 from tdml.chain.errors import WrongUrlError
-from tdml.chain.provider import Provider
-from tdml.chain.subscription import HeadSubscription, Topics
+from tdml.chain.jsonrpc.answers import is_about_size
+from tdml.chain.jsonrpc.provider import Provider
+from tdml.chain.jsonrpc.subscription import HeadSubscription, Topics
 from tdml.core import Record
 from tdml.wallet import Address, checksummed
 

@@ -13,9 +13,9 @@ from eth_utils.crypto import keccak
 
 from tdml.chain.abi import Artifacts, Fields
 from tdml.chain.connection import ChainError, Connection, Log, RevertError
+from tdml.chain.jsonrpc.subscription import Topics
+from tdml.chain.reading.tally import Tally
 from tdml.chain.refusals import ContractError
-from tdml.chain.subscription import Topics
-from tdml.chain.tally import Tally
 from tdml.core import FormatError, Record
 from tdml.protocol.state import Stamp
 from tdml.wallet import Address

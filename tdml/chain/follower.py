@@ -8,16 +8,16 @@ import time
 import weakref
 from collections.abc import Iterable, Sequence
 
-from tdml.chain.block_search import header_of
-from tdml.chain.bloom import may_have_logs_of
-from tdml.chain.clock import ChainClock
 from tdml.chain.connection import BlockHeader, Connection, Log, expecting_answers
 from tdml.chain.errors import ChainError, RpcRefusedError
-from tdml.chain.pacing import Pacer, chosen_confirmations
-from tdml.chain.poll_schedule import PollSchedule
-from tdml.chain.subscription import LogSubscription, Topics
-from tdml.chain.trail import Cursor as Cursor
-from tdml.chain.trail import Trail
+from tdml.chain.jsonrpc.subscription import LogSubscription, Topics
+from tdml.chain.reading.block_search import header_of
+from tdml.chain.reading.bloom import may_have_logs_of
+from tdml.chain.reading.trail import Cursor as Cursor
+from tdml.chain.reading.trail import Trail
+from tdml.chain.timing.clock import ChainClock
+from tdml.chain.timing.pacing import Pacer, chosen_confirmations
+from tdml.chain.timing.poll_schedule import PollSchedule
 from tdml.core import Record
 from tdml.wallet import Address
 

@@ -15,7 +15,9 @@ from functools import partial
 from pathlib import Path
 
 from tdml.chain.connection import Connection, TransactionReceipt, expecting_answers
-from tdml.chain.delivery import (
+from tdml.chain.errors import ChainError, FeeCeilingError, RevertError, RpcRefusedError
+from tdml.chain.errors import InsufficientFundsError as InsufficientFundsError
+from tdml.chain.sending.delivery import (
     NO_FUNDS,
     Delivery,
     NotSentError,
@@ -25,10 +27,15 @@ from tdml.chain.delivery import (
     successful_receipt,
     transaction_count,
 )
-from tdml.chain.errors import ChainError, FeeCeilingError, RevertError, RpcRefusedError
-from tdml.chain.errors import InsufficientFundsError as InsufficientFundsError
-from tdml.chain.fees import Market, first_offer, gas_limit, l1_fee, raised_ceiling, suggested_tip
-from tdml.chain.pending_tx import ContractCall, PendingTransaction
+from tdml.chain.sending.fees import (
+    Market,
+    first_offer,
+    gas_limit,
+    l1_fee,
+    raised_ceiling,
+    suggested_tip,
+)
+from tdml.chain.sending.pending_tx import ContractCall, PendingTransaction
 from tdml.core.background import in_background
 from tdml.core.retry import retry
 from tdml.storage.records import RecordFile

@@ -14,13 +14,13 @@ from pathlib import Path
 from eth_abi.abi import decode, encode
 from eth_abi.exceptions import DecodingError
 
-from tdml.chain.cache import user_cache
 from tdml.chain.connection import ChainError, Connection, Log, UnreachableError
 from tdml.chain.contracts import DEPLOYMENTS, Contracts, choose_parameters
 from tdml.chain.creation import Creation, create, look_up
 from tdml.chain.deployment import Parameters
-from tdml.chain.holes import refusal_as_hole
+from tdml.chain.disk.cache import user_cache
 from tdml.chain.ledger import Ledger
+from tdml.chain.reading.holes import refusal_as_hole
 from tdml.chain.sender import Sender
 from tdml.chain.v1.events import Admitted
 from tdml.chain.watch import Watch

@@ -10,17 +10,17 @@ from functools import partial
 from pathlib import Path
 from typing import ClassVar, Self, TypeVar
 
-from tdml.chain.cache import CachedHistory
-from tdml.chain.checked_follower import CheckedFollower
 from tdml.chain.connection import ChainError, Connection
 from tdml.chain.contracts import Contracts
 from tdml.chain.dev import has_play_money
+from tdml.chain.disk.cache import CachedHistory
 from tdml.chain.errors import MissingLogsError
 from tdml.chain.follower import Batch, Follower
+from tdml.chain.jsonrpc.subscription import Topics
 from tdml.chain.ledger import Ledger
-from tdml.chain.pacing import chosen_confirmations, transaction_seconds
-from tdml.chain.subscription import Topics
-from tdml.chain.sync import ChainSync
+from tdml.chain.reading.checked_follower import CheckedFollower
+from tdml.chain.reading.sync import ChainSync
+from tdml.chain.timing.pacing import chosen_confirmations, transaction_seconds
 from tdml.core import TdmlError
 from tdml.wallet import Address
 

@@ -47,5 +47,5 @@ def eventually(condition, seconds=20):
 @pytest.fixture
 def short_memory(monkeypatch):
     """A history of some dozen blocks then has snapshots, and reorgs that go beyond them."""
-    monkeypatch.setattr("tdml.chain.history.UNDO_BLOCKS", 8)
-    monkeypatch.setattr("tdml.chain.history.SNAPSHOT_LOGS", 4)
+    monkeypatch.setattr("tdml.chain.disk.history.UNDO_BLOCKS", 8)
+    monkeypatch.setattr("tdml.chain.disk.history.SNAPSHOT_LOGS", 4)

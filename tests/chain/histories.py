@@ -6,8 +6,8 @@ from itertools import groupby
 
 from msgspec.structs import replace
 
-from tdml.chain.history import History
-from tdml.chain.trail import Cursor
+from tdml.chain.disk.history import History
+from tdml.chain.reading.trail import Cursor
 from tdml.core.units import ETHER
 from tests.chain.test_ledger import eventful_job_1, eventful_job_2, job_with_late_work
 from tests.contracts.world import shared_world

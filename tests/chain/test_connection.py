@@ -63,7 +63,7 @@ def test_a_key_is_hidden_however_it_is_escaped(key, caplog):
 
 
 def test_an_endless_answer_is_cut_off(monkeypatch):
-    monkeypatch.setattr("tdml.chain.endpoint._MAX_ANSWER_BYTES", 1000)
+    monkeypatch.setattr("tdml.chain.jsonrpc.endpoint._MAX_ANSWER_BYTES", 1000)
     with Proxy() as proxy:
         proxy.fail("eth_chainId", {"result": "0" * 2000})
         connection = Connection(proxy.url)

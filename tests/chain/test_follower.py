@@ -41,8 +41,8 @@ def next_counts(follower):
 
 
 def test_with_a_subscription_a_block_costs_one_call_and_no_polling(chain, monkeypatch):
-    monkeypatch.setattr("tdml.chain.poll_schedule._CHECK_SECONDS", 1000)
-    monkeypatch.setattr("tdml.chain.clock._ASK_SECONDS", 1000)
+    monkeypatch.setattr("tdml.chain.timing.poll_schedule._CHECK_SECONDS", 1000)
+    monkeypatch.setattr("tdml.chain.timing.clock._ASK_SECONDS", 1000)
     counter = Counter(chain)
     with Proxy(chain.origin) as proxy, ThreadPoolExecutor() as pool:
         connection = Connection(proxy.url)
@@ -92,7 +92,7 @@ def follow_promptly(counter, connection, caller):
 
 
 def test_logs_that_can_wait_come_with_the_next_that_cannot(dev, monkeypatch):
-    monkeypatch.setattr("tdml.chain.poll_schedule._CHECK_SECONDS", 1000)
+    monkeypatch.setattr("tdml.chain.timing.poll_schedule._CHECK_SECONDS", 1000)
     counter, other = Counter(dev), Sender(dev, rich_wallet(dev))
     counter.add()
     with Proxy(dev.origin) as proxy, ThreadPoolExecutor() as pool:
@@ -108,7 +108,7 @@ def test_logs_that_can_wait_come_with_the_next_that_cannot(dev, monkeypatch):
 
 
 def test_a_log_that_can_wait_is_still_read_and_a_reorg_still_noticed(anvil, monkeypatch):
-    monkeypatch.setattr("tdml.chain.poll_schedule._CHECK_SECONDS", 0.05)
+    monkeypatch.setattr("tdml.chain.timing.poll_schedule._CHECK_SECONDS", 0.05)
     counter = Counter(anvil)
     follower = follow_promptly(counter, anvil, "0x" + "11" * 20)
     counter.add()

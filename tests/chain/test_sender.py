@@ -74,7 +74,9 @@ def test_a_send_asks_all_that_it_must_know_in_one_round_trip(dev):
 
 def test_a_new_block_ends_the_wait_for_a_receipt(anvil, monkeypatch):
     counter = Counter(anvil)
-    monkeypatch.setattr("tdml.chain.delivery.block_time", lambda _: SimpleNamespace(seconds=2000))
+    monkeypatch.setattr(
+        "tdml.chain.sending.delivery.block_time", lambda _: SimpleNamespace(seconds=2000)
+    )
     anvil.request("evm_setAutomine", [False])
     with ThreadPoolExecutor() as pool:
         call = pool.submit(counter.add)
@@ -287,8 +289,8 @@ def test_each_look_for_a_receipt_costs_one_call_however_many_offers_are_out(anvi
 
     counter, wallet, looks = Counter(anvil), rich_wallet(anvil), []
     sender_clock = SimpleNamespace(now=0.0, monotonic=lambda: sender_clock.now)
-    monkeypatch.setattr("tdml.chain.delivery.time", sender_clock)
-    monkeypatch.setattr("tdml.chain.delivery.await_block", next_block)
+    monkeypatch.setattr("tdml.chain.sending.delivery.time", sender_clock)
+    monkeypatch.setattr("tdml.chain.sending.delivery.await_block", next_block)
     anvil.request("evm_setAutomine", [False])
     with Proxy(anvil.url) as proxy:
         Sender(Connection(proxy.url), wallet, bump_seconds=40).send(counter.address, b"")

@@ -27,8 +27,8 @@ def anvil_url():
 
 @pytest.fixture
 def node(anvil_url, monkeypatch):
-    monkeypatch.setattr("tdml.chain.holes.FIRST_PAUSE_SECONDS", 0.001)
-    monkeypatch.setattr("tdml.chain.holes.TRIES", 3)
+    monkeypatch.setattr("tdml.chain.reading.holes.FIRST_PAUSE_SECONDS", 0.001)
+    monkeypatch.setattr("tdml.chain.reading.holes.TRIES", 3)
     with LossyNode(anvil_url) as node:
         yield node
 

@@ -11,8 +11,8 @@ import pytest
 
 from tdml.chain.connection import Connection
 from tdml.chain.contracts import Contracts
-from tdml.chain.pacing import confirmations_for
 from tdml.chain.sender import Sender
+from tdml.chain.timing.pacing import confirmations_for
 from tdml.chain.watch import Watch
 from tdml.core import TdmlError
 from tdml.crypto.keys import save_keystore

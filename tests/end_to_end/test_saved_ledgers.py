@@ -5,8 +5,8 @@ from safetensors.torch import save_file
 
 from tdml.chain.connection import Connection
 from tdml.chain.contracts import Contracts
+from tdml.chain.disk.log_store import LogStore
 from tdml.chain.ledger import Ledger
-from tdml.chain.log_store import LogStore
 from tests.chain.fixtures import short_memory  # noqa: F401
 from tests.chain.histories import check_every_block, check_random_walk
 from tests.end_to_end.jobs import blobs, small_job, small_model

@@ -14,7 +14,7 @@ from safetensors.torch import load_file
 
 from tdml.chain.connection import Connection
 from tdml.chain.discovery import default_contract
-from tdml.chain.log_store import LogStore
+from tdml.chain.disk.log_store import LogStore
 from tdml.chain.upgrades import find_deployments, read_ledger
 from tdml.core import TdmlError
 from tdml_client import Client

@@ -9,8 +9,8 @@ import pytest
 from msgspec.structs import replace
 
 from tdml.chain.creation import Creation, creation_journal
-from tdml.chain.pending_tx import ContractCall, Fees, PendingTransaction
 from tdml.chain.sender import Sender, transaction_journal
+from tdml.chain.sending.pending_tx import ContractCall, Fees, PendingTransaction
 from tdml.core import DamagedFileError, TdmlError
 from tdml.crypto.keys import load_keystore, save_keystore
 from tdml.storage.folder import FolderStore

@@ -23,7 +23,7 @@ from tests.rpc.tunnel import Tunnel
 def tunnel(monkeypatch, caplog):
     """Loopback stands in for other machines."""
     caplog.set_level(logging.DEBUG)
-    for module in ("tdml.core.proxies", "tdml.chain.endpoint"):
+    for module in ("tdml.core.proxies", "tdml.chain.jsonrpc.endpoint"):
         monkeypatch.setattr(f"{module}.is_loopback", lambda _: False)
     with Tunnel() as tunnel:
         tunnel.name_in(monkeypatch, "HTTP_PROXY", "HTTPS_PROXY")
@@ -69,7 +69,7 @@ def test_an_https_node_is_reached_by_connect_unless_no_proxy_lists_it(tunnel, tl
         assert Connection(url).chain_id == 1
         assert tunnel.asked == [("CONNECT", url.removeprefix("https://"))]
 
-        monkeypatch.setattr("tdml.chain.provider._RETRY_SECONDS", 0)
+        monkeypatch.setattr("tdml.chain.jsonrpc.provider._RETRY_SECONDS", 0)
         tunnel.name_in(monkeypatch, "https_proxy", password="WRONG-SECRET")
         with pytest.raises(UnreachableError, match=f"proxy http://{tunnel.endpoint}.*407") as error:
             Connection(url).head()

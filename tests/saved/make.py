@@ -17,7 +17,7 @@ from pathlib import Path
 from safetensors.torch import save_file
 
 from tdml.chain.connection import Connection
-from tdml.chain.log_store import LOG_INDEX_BITS
+from tdml.chain.disk.log_store import LOG_INDEX_BITS
 from tdml_client import LocalNetwork
 from tests.chain.fixtures import eventually
 from tests.end_to_end.jobs import blobs, small_job

@@ -3,14 +3,14 @@
 import contextlib
 from collections.abc import Iterable, Sequence
 
-from tdml.chain import job_logs
-from tdml.chain.cache import user_cache
 from tdml.chain.connection import Connection
 from tdml.chain.contracts import Contracts
+from tdml.chain.disk.cache import user_cache
+from tdml.chain.disk.known_deployments import known_deployments, read_ledgers, recall_deployments
 from tdml.chain.errors import MissingLogsError
 from tdml.chain.follower import BATCH_BLOCKS
 from tdml.chain.job_lookup import client_of, find_job
-from tdml.chain.known_deployments import known_deployments, read_ledgers, recall_deployments
+from tdml.chain.reading import job_logs
 from tdml.chain.upgrades import find_deployments
 from tdml.core import TdmlError
 from tdml.core.text import printable

@@ -7,10 +7,10 @@ import time
 from collections.abc import Callable
 from functools import partial
 
-from tdml.chain.confirming import await_confirmations, send_confirmed
 from tdml.chain.connection import TransactionReceipt, UnreachableError
 from tdml.chain.errors import MissingLogsError
 from tdml.chain.refusals import ContractError
+from tdml.chain.sending.confirming import await_confirmations, send_confirmed
 from tdml.core import TdmlError
 from tdml.core.text import printable
 from tdml.protocol.state import AppealState, JobState, JobStatus

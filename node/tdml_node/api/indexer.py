@@ -7,18 +7,18 @@ from functools import partial
 
 from msgspec.structs import replace
 
-from tdml.chain.cache import first_block_hash
-from tdml.chain.checked_follower import CheckedFollower
 from tdml.chain.connection import Connection, Log, UnreachableError
 from tdml.chain.contracts import Contracts, decode_event
 from tdml.chain.dev import has_play_money
+from tdml.chain.disk.cache import first_block_hash
+from tdml.chain.disk.history import History
+from tdml.chain.disk.known_deployments import known_deployments, with_successor
 from tdml.chain.follower import Batch, Cursor, Follower
-from tdml.chain.history import History
-from tdml.chain.known_deployments import known_deployments, with_successor
-from tdml.chain.pacing import chosen_confirmations
-from tdml.chain.provider import waiting_out_rate_limits
-from tdml.chain.sync import ChainSync
-from tdml.chain.trail import Trail
+from tdml.chain.jsonrpc.provider import waiting_out_rate_limits
+from tdml.chain.reading.checked_follower import CheckedFollower
+from tdml.chain.reading.sync import ChainSync
+from tdml.chain.reading.trail import Trail
+from tdml.chain.timing.pacing import chosen_confirmations
 from tdml.chain.upgrades import VERSION_1_RISKS
 from tdml.chain.v1.events import Admitted
 from tdml.core import TdmlError

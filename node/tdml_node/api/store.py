@@ -6,10 +6,10 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from tdml.chain import log_store
 from tdml.chain.connection import Log
-from tdml.chain.log_store import LOGS, LogStore
-from tdml.chain.log_store import position as position
+from tdml.chain.disk import log_store
+from tdml.chain.disk.log_store import LOGS, LogStore
+from tdml.chain.disk.log_store import position as position
 from tdml.core import Record
 from tdml.wallet import Address
 from tdml_node.api.schemas import Deployment

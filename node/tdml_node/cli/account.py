@@ -110,8 +110,8 @@ def show(
 ) -> None:
     """Stake, earnings and record, of the key or of any ADDRESS. It takes no password."""
     from tdml.chain.contracts import Contracts
+    from tdml.chain.disk.known_deployments import read_ledgers
     from tdml.chain.errors import MissingLogsError
-    from tdml.chain.known_deployments import read_ledgers
     from tdml.crypto.keys import keystore_address
     from tdml_node.observability.earnings import earnings_of
 

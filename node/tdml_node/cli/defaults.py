@@ -43,7 +43,7 @@ def settings_for(
     from tdml.chain.connection import Connection
     from tdml.chain.contracts import Contracts
     from tdml.chain.dev import has_play_money
-    from tdml.chain.known_deployments import recall_deployments
+    from tdml.chain.disk.known_deployments import recall_deployments
     from tdml.protocol.terms import Role
     from tdml_node.runtime.endpoints import require_free
     from tdml_node.runtime.folder import NodeFolder

@@ -212,7 +212,7 @@ def check_privacy(max_epsilon: float | None, delta: float, ranks: int) -> None:
 def _run(role: str, adversary: str | None, **options: Any) -> None:
     # A server computes in gradient mode only, and a validator with a cluster never does.
     forks = spawn_fork_server(lazy=role == "server" or bool(options.get("executor")))
-    from tdml.chain.provider import waiting_out_rate_limits
+    from tdml.chain.jsonrpc.provider import waiting_out_rate_limits
 
     with waiting_out_rate_limits(math.inf):
         settings, known = settings_for(forks, role, adversary, **options)

@@ -23,7 +23,7 @@ def resign(
 
     The seat keeps what it has earned. Its bond is free an appeal window after it leaves.
     """
-    from tdml.chain.job_logs import read_job
+    from tdml.chain.reading.job_logs import read_job
     from tdml.chain.v2.calls import Contracts as ContractsV2
 
     jobs = [(each, read_job(each, number)) for each in reversed(deployments)]

@@ -139,7 +139,7 @@ def api(
 ) -> None:
     """Serve the read-only REST API and the dashboard. It holds no key."""
     from tdml.chain.connection import Connection
-    from tdml.chain.provider import waiting_out_rate_limits
+    from tdml.chain.jsonrpc.provider import waiting_out_rate_limits
     from tdml_node.api import serve
 
     def ready(url: str) -> None:

@@ -9,7 +9,7 @@ from typing import Any
 from tdml.chain.connection import Connection
 from tdml.chain.dev import has_play_money
 from tdml.chain.discovery import default_contract
-from tdml.chain.provider import waiting_out_rate_limits
+from tdml.chain.jsonrpc.provider import waiting_out_rate_limits
 from tdml.cli.passwords import given_password
 from tdml.privacy.accounting import has_accountant
 from tdml.protocol.metadata import Listing, PrivacyOffer

@@ -1,7 +1,7 @@
 """Checks of a node's money: what a start needs, gas, the ceiling on fees, and stake."""
 
-from tdml.chain.fees import Market, ceiling_of, suggested_tip, why_held
 from tdml.chain.sender import InsufficientFundsError
+from tdml.chain.sending.fees import Market, ceiling_of, suggested_tip, why_held
 from tdml.core.units import format_wei
 from tdml.protocol.state import JobState, JobStatus
 from tdml.protocol.terms import Role

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from msgspec import structs
 
 from tdml.chain.contracts import Contracts
-from tdml.chain.fees import ceiling_of
+from tdml.chain.sending.fees import ceiling_of
 from tdml.core import encode
 from tdml.protocol.metadata import Listing, Notice, listing_of, notice_of
 from tdml.protocol.state import EndReason, JobState, JobStatus, NodeState, Stamp

@@ -5,15 +5,15 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 
-from tdml.chain.block_search import blocks_recorded
-from tdml.chain.clock import ChainClock
 from tdml.chain.connection import BlockHeader, Connection
 from tdml.chain.contracts import Contracts
 from tdml.chain.dev import has_play_money
 from tdml.chain.errors import ChainError, RateLimitedError, RevertError, RpcRefusedError
+from tdml.chain.jsonrpc.provider import CONNECT_SECONDS, split_urls
 from tdml.chain.ledger import Ledger
-from tdml.chain.pacing import block_time
-from tdml.chain.provider import CONNECT_SECONDS, split_urls
+from tdml.chain.reading.block_search import blocks_recorded
+from tdml.chain.timing.clock import ChainClock
+from tdml.chain.timing.pacing import block_time
 from tdml_node.doctor.report import Report, Status
 
 ANSWER_SECONDS = 5.0

@@ -10,9 +10,9 @@ from pathlib import Path
 
 from tdml.chain.connection import Connection
 from tdml.chain.contracts import Contracts
-from tdml.chain.daemon_watch import DaemonWatch
-from tdml.chain.known_deployments import known_deployments, with_successor
+from tdml.chain.disk.known_deployments import known_deployments, with_successor
 from tdml.chain.ledger import Ledger
+from tdml.chain.reading.daemon_watch import DaemonWatch
 from tdml.core import TdmlError
 from tdml.core.temporary import TemporaryFolder
 from tdml.crypto.keys import keystore_address

@@ -1,7 +1,7 @@
 """Whether a job can cost a node so soon that it must read every block."""
 
 from tdml.chain.ledger import Ledger
-from tdml.chain.pacing import MAX_IDLE_SECONDS
+from tdml.chain.timing.pacing import MAX_IDLE_SECONDS
 from tdml.protocol.state import JobState, JobStatus
 from tdml.wallet import Address
 

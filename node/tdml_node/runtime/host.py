@@ -12,8 +12,8 @@ from typing import TYPE_CHECKING
 from tdml.chain.connection import Connection
 from tdml.chain.contracts import Contracts
 from tdml.chain.dev import has_play_money, refuse_dev_key
+from tdml.chain.disk.known_deployments import known_deployments, with_successor
 from tdml.chain.errors import MissingLogsError
-from tdml.chain.known_deployments import known_deployments, with_successor
 from tdml.chain.sender import Sender
 from tdml.chain.upgrades import VERSION_1_RISKS, possible_announcements
 from tdml.chain.watch import StoppedError

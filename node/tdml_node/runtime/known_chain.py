@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from tdml.chain.connection import Connection
-from tdml.chain.known_deployments import Deployments
+from tdml.chain.disk.known_deployments import Deployments
 
 
 class KnownChain(NamedTuple):

@@ -15,10 +15,10 @@ from functools import partial
 from itertools import chain
 from typing import NoReturn, TypeVarTuple
 
-from tdml.chain.confirming import send_confirmed
 from tdml.chain.connection import TransactionReceipt
-from tdml.chain.daemon_watch import DaemonWatch
+from tdml.chain.reading.daemon_watch import DaemonWatch
 from tdml.chain.refusals import ContractError
+from tdml.chain.sending.confirming import send_confirmed
 from tdml.chain.watch import StoppedError
 from tdml.core import TdmlError
 from tdml.core.retry import retry

@@ -6,7 +6,7 @@ from functools import cache, partial
 
 from msgspec.structs import replace
 
-from tdml.chain.fees import DEFAULT_MAX_FEE_WEI, ceiling_of
+from tdml.chain.sending.fees import DEFAULT_MAX_FEE_WEI, ceiling_of
 from tdml.core.units import format_wei
 from tdml.protocol.metadata import Notice, PrivacyOffer, listing_of, notice_of
 from tdml.protocol.state import JobState

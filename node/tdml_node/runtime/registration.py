@@ -8,10 +8,10 @@ from functools import partial
 
 from msgspec.structs import replace
 
-from tdml.chain.confirming import send_confirmed
 from tdml.chain.contracts import Contracts
 from tdml.chain.dev import dev_wallet, fund, has_play_money
 from tdml.chain.sender import InsufficientFundsError, Sender
+from tdml.chain.sending.confirming import send_confirmed
 from tdml.chain.watch import Watch
 from tdml.core import encode, units
 from tdml.core.units import Currency, format_wei

@@ -10,7 +10,6 @@ from functools import cached_property
 from typing import Any, NamedTuple, Self
 
 from tdml.chain.abi import NOBODY, Function
-from tdml.chain.block_search import creation_block
 from tdml.chain.connection import (
     ChainError,
     Connection,
@@ -20,8 +19,9 @@ from tdml.chain.connection import (
 )
 from tdml.chain.deployment import Deployment, deployment_at
 from tdml.chain.dev import has_play_money
-from tdml.chain.pacing import transaction_seconds
+from tdml.chain.reading.block_search import creation_block
 from tdml.chain.sender import Sender
+from tdml.chain.timing.pacing import transaction_seconds
 from tdml.chain.v1.events import JobPosted
 from tdml.core import Digest
 from tdml.core.units import ETHER

@@ -9,10 +9,10 @@ from collections.abc import Sequence
 from itertools import filterfalse
 from typing import TYPE_CHECKING
 
-from tdml.chain.block_search import first_block_where, header_of
-from tdml.chain.bloom import may_have_logs_of
 from tdml.chain.connection import Log, RpcRefusedError
-from tdml.chain.tally import Tally
+from tdml.chain.reading.block_search import first_block_where, header_of
+from tdml.chain.reading.bloom import may_have_logs_of
+from tdml.chain.reading.tally import Tally
 from tdml.chain.v1.events import FundsChanged
 from tdml.core import FormatError
 from tdml.protocol.state import JobState, JobStatus

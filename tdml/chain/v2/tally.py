@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from tdml.chain.connection import Log
-from tdml.chain.tally import Tally
+from tdml.chain.reading.tally import Tally
 from tdml.chain.v2 import series
 
 if TYPE_CHECKING:

@@ -2,7 +2,7 @@ from functools import partial
 
 import pytest
 
-from tdml.chain.history import History
+from tdml.chain.disk.history import History
 from tdml_node.api.read_model import ReadModelBuilder
 from tdml_node.api.schemas import Deployment
 from tdml_node.api.store import EventStore

@@ -1,0 +1,1 @@
+"""Talking to RPC nodes: their URLs, errors, limits and subscriptions."""

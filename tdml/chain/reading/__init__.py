@@ -1,0 +1,1 @@
+"""Reading the contracts' logs, and making sure that none is missing."""

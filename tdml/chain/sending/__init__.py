@@ -1,0 +1,1 @@
+"""What a `Sender` needs to get a transaction priced, mined and confirmed."""

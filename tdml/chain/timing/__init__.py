@@ -1,0 +1,1 @@
+"""The chain's time, its block time, and when it is polled."""
