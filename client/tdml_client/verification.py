@@ -78,7 +78,11 @@ def verify(
         found = check_folder(held, then, now, InlineExecutor(device), replay=replay)
     if contract:
         return found
-    caution = f"The contract {named.contract} is the receipt's own choice. Check that it is yours."
+    # An upgraded network goes by its first address, so comparing the two by eye would mislead.
+    caution = (
+        f"The contract {named.contract} is the receipt's own choice. If someone else fetched the "
+        "folder, verify it again with your network's address as --contract."
+    )
     return structs.replace(found, notes=(*found.notes, caution))
 
 

@@ -115,7 +115,7 @@ def test_without_evidence_it_says_what_it_could_not_check(run, network, check, t
     assert found.ok and (found.aggregates, found.rerun) == (0, 0)
     assert said(found.notes, "aggregates and scores were not checked")
     assert said(found.notes, "No training was replayed")
-    assert said(found.notes, network.contract, "receipt's own choice")
+    assert said(found.notes, network.contract, "receipt's own choice", "as --contract")
     assert said(check(tmp_path, replay=True).problems, "Replay needs evidence")
     receipt = json.loads((tmp_path / "receipt.json").read_text())
     assert receipt["version"] == 1
