@@ -3,6 +3,7 @@
 import dataclasses
 import json
 import os
+import re
 import signal
 
 import pytest
@@ -185,6 +186,8 @@ def test_the_quote_command(network, client, tmp_path):
         == sum(map(int, found["costs"].values()))
     )
     assert "upload" in result.stderr
+    places = [len(each) for each in re.findall(r"\.(\d+) ether", result.stderr)]
+    assert len(places) == 2 + len(found["costs"]) and len(set(places)) == 1
 
 
 def test_a_validator_that_is_taken_off_the_list_volunteers_again(network, client):

@@ -20,7 +20,7 @@ _UNITS = (("days", 86_400), ("hours", 3600), ("minutes", 60))
 @on_a_network
 def quote(screen: "Screen", target: Target, job_file: Path) -> None:
     """Print what JOB_FILE's `job` would cost on a network, and take. Nothing is paid."""
-    from tdml_client.cli.screen import money, table
+    from tdml_client.cli.screen import money_column, table
 
     client, job = target.connect(), job_files.load(job_file)
     with screen.busy("Exporting the model and reading the data"):
@@ -28,16 +28,15 @@ def quote(screen: "Screen", target: Target, job_file: Path) -> None:
     for warning in found.warnings:
         screen.say((warning, "yellow"))
     lines, currency = table("quote", ">", ""), found.currency
-    lines.add_row(
-        "cost", money(found.cost, currency), "plus gas; the rest of the budget is refunded"
-    )
-    for name, cost in found.costs.items():
-        lines.add_row(f"  {name}", money(cost, currency), "")
+    total, bond, *costs = money_column([found.cost, found.bond, *found.costs.values()], currency)
+    lines.add_row("cost", total, "plus gas; the rest of the budget is refunded")
+    for name, cost in zip(found.costs, costs, strict=True):
+        lines.add_row(f"  {name}", cost, "")
     lines.add_row("time", _duration(found.seconds), "an estimate")
     lines.add_row("round_timeout", f"{found.round_timeout:,} s", "")
     lines.add_row("upload", format_bytes(found.upload_bytes), "")
     lines.add_row("disk", format_bytes(found.disk_bytes), "on this machine")
-    lines.add_row("bond", money(found.bond, currency), "what each hired node stands to lose")
+    lines.add_row("bond", bond, "what each hired node stands to lose")
     private = ("epsilon", "delta") if found.epsilon is not None else ()
     if private:
         remark = f"at most, for each member, at delta {found.delta:g}"
