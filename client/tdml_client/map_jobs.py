@@ -53,8 +53,9 @@ def map_job(model: Callable[..., Any], data: Data, loss: Any, settings: dict[str
         raise JobError(
             f"A map job has no setting {unknown[0]!r}. It has: {', '.join(sorted(SETTINGS))}."
         )
-    module = model if isinstance(model, nn.Module) or not callable(model) else _Function(model)
-    return Job(module, train=data, loss=loss, **settings)
+    if callable(model) and not isinstance(model, nn.Module):
+        model, settings = _Function(model), {"name": "Transform"} | settings
+    return Job(model, train=data, loss=loss, **settings)
 
 
 def prepare_map(mode: str, job: Job, target: Target, vault: Vaults) -> Prepared:
