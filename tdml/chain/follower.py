@@ -126,7 +126,7 @@ class Follower:
             self._pacer.begin_poll(backlog=last is None)
             requested = self.schedule.begin_poll()
             head = announced or self._connection.head()
-            if last and head.hash == last.hash and self._confirmed(head) <= self.cursor.block:
+            if last and head.hash == last.hash and self._is_done_with(head):
                 batch = Batch((), self.cursor, True, self._clock.read(head))
             else:
                 batch = self._read(head)
@@ -138,6 +138,9 @@ class Follower:
                 return batch
             if batch.rewound or requested or time.monotonic() >= deadline:
                 return batch
+
+    def _is_done_with(self, head: BlockHeader) -> bool:
+        return self._confirmed(head) <= self.cursor.block
 
     def _read(self, head: BlockHeader) -> Batch:
         return self._read_after(self.cursor, head)

@@ -81,6 +81,10 @@ class CheckedFollower(Follower):
                     raise
             wait_seconds = 0.0
 
+    def _is_done_with(self, head: BlockHeader) -> bool:
+        """Logs that were taken on trust are compared even if no block follows them."""
+        return not self.logs_uncompared and super()._is_done_with(head)
+
     def _read(self, head: BlockHeader) -> Batch:
         if (
             self._retries.failures >= _REWIND_AT_FAILURE

@@ -154,6 +154,20 @@ def test_logs_that_were_taken_on_trust_are_not_saved(network, node, tmp_path, mo
 
 
 @pytest.mark.parametrize("version", [1])
+def test_logs_that_were_taken_on_trust_are_compared_though_no_block_follows(
+    network, node, monkeypatch
+):
+    after = "tdml.chain.reading.checked_follower._UNCOMPARED_LOGS_SECONDS"
+    monkeypatch.setattr(after, 1000)
+    number = post_unaccepted(network)
+    with watch_through(node.url, network) as watch:
+        give_only_the_registrys_logs(network, node)
+        watch.catch_up(network.contracts.accept(number).block)
+        monkeypatch.setattr(after, 0)
+        assert CAUSE in (watch.wait(lambda: watch.problem, 20) or "")
+
+
+@pytest.mark.parametrize("version", [1])
 def test_a_hole_in_an_answer_that_looks_whole_outlives_no_restart_of_the_index(
     network, node, tmp_path, monkeypatch
 ):
