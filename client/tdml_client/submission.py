@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
+from tdml.chain.dev import has_play_money
 from tdml.chain.sending.confirming import send_confirmed
 from tdml.core import JobError, encode, warn
 from tdml.modes import mode_named, mode_of
@@ -91,12 +92,8 @@ def checked_posting(
     options = _judges(session, named_in(job), prepared)
     posting = posting_for(request, prepared, options, Conditions.of(session))
     _check_bond(session, posting.terms, request)
-    if posting.terms.standby and job.panel is None and not posting.terms.has_panel:
-        warn(
-            "The standby is the only other validator that could sit on the job's panel, so the "
-            "job has no panel. Nobody can then appeal, or demand the model. Leave standby out, "
-            "start a third validator, or give panel=[] to accept that."
-        )
+    if job.panel is None and not posting.terms.has_panel:
+        _warn_of_no_panel(session, posting.terms)
     if spec.program.train and spec.shards:
         trainers = mode_of(spec).placement.replicas(prepared.pipelines) * (stages or 1)
         able = posting.takers
@@ -172,6 +169,21 @@ def _checked_metrics(job: Job, spec: JobSpec, start: Snapshot, vaults: JobVaults
     metrics, tensors = Metrics(job.metrics), read_parts(spec.parts, start, vaults[MODELS])
     metrics.check(spec, tensors, vaults[FOLDS], metric_named_by(job.keep))
     return metrics
+
+
+def _warn_of_no_panel(session: Session, terms: Terms) -> None:
+    if terms.standby:
+        warn(
+            "The standby is the only other validator that could sit on the job's panel, so the "
+            "job has no panel. Nobody can then appeal, or demand the model. Leave standby out, "
+            "start a third validator, or give panel=[] to accept that."
+        )
+    elif not has_play_money(session.connection):
+        warn(
+            "The network has no second validator that could check the first, so the job has no "
+            "panel. Nobody can then appeal, or demand the model. Ask the network's owner to admit "
+            "another, or give panel=[] to accept that."
+        )
 
 
 def _check_bond(session: Session, terms: Terms, request: Request) -> None:

@@ -21,3 +21,12 @@ def test_a_job_that_does_not_say_how_many_pipelines_is_a_plain_loop(client):
     assert largest_move(trial, trained) > 0.1
     torch.testing.assert_close(trained, dict(trial.plain_loop()), rtol=0, atol=1e-5)
     assert largest_gap(trained, trial.train()) == 0
+
+
+def test_where_money_is_real_a_job_with_no_panel_is_warned_of(client, monkeypatch):
+    def is_warned(**settings):
+        return any("no panel" in each for each in client.quote(small_job(**settings)).warnings)
+
+    assert not is_warned()
+    monkeypatch.setattr("tdml_client.submission.has_play_money", lambda _: False)
+    assert is_warned() and not is_warned(panel=[])
