@@ -69,7 +69,7 @@ def show_jobs(screen: Screen, jobs: Iterable[JobState]) -> None:
     rows, documents = table(">job", "name", "mode", "status", ">done", ">budget", "client"), []
     for job in jobs:
         progress = f"{job.rounds_done}/{job.terms.rounds}"
-        named, budget = (printable(_name(job)), job_mode(job)), money(job.budget, job.currency)
+        named, budget = (printable(_name(job)), mode_title(job)), money(job.budget, job.currency)
         rows.add_row(str(job.id), *named, _standing(job), progress, budget, short(job.client))
         documents.append(_summary(job))
     screen.show(rows if documents else "This network has had no job yet.")
