@@ -68,7 +68,7 @@ def _possible_holders(connection: Connection, address: Address, job_id: int) -> 
 def show_jobs(screen: Screen, jobs: Iterable[JobState]) -> None:
     rows, documents = table(">job", "name", "mode", "status", ">done", ">budget", "client"), []
     for job in jobs:
-        progress = f"{job.rounds_done}/{job.terms.rounds}"
+        progress = str(job.rounds_done) + f"/{job.terms.rounds}" * (service_of(job) is None)
         named, budget = (printable(_name(job)), mode_title(job)), money(job.budget, job.currency)
         rows.add_row(str(job.id), *named, _standing(job), progress, budget, short(job.client))
         documents.append(_summary(job))
@@ -204,7 +204,7 @@ def _quorum(job: JobState) -> str:
 
 def _standing(job: JobState) -> str:
     if not job.running:
-        return f"{job.status} ({job.end_reason})"
+        return f"{job.status} ({state_label(job)})"
     if not job.stopping:
         return state_label(job)
     after = "that" if job.finishing else f"this {words_of(job).round}"

@@ -18,6 +18,8 @@ _ENDINGS = {
 def state_label(job: JobState) -> str:
     """A word or a few. The contracts' own status says `hiring` between any two rounds."""
     words = words_of(job)
+    if _is_closed_service(job):
+        return "closed"
     if job.end_reason:
         return job.end_reason.replace("-", " ")
     if job.status is JobStatus.POSTED:
@@ -51,6 +53,11 @@ def state_note(job: JobState) -> str | None:
     if job.end_reason is EndReason.COMPLETED:
         early = job.rounds_done < job.terms.rounds and out_of_patience(job)
         return "The job stopped early, since its loss no longer fell." if early else None
-    if job.end_reason is EndReason.CANCELLED and job_mode(job) is JobMode.SERVICE:
+    if _is_closed_service(job):
         return "The owner closed the service."
     return _ENDINGS[job.end_reason].format(round=round) if job.end_reason else None
+
+
+def _is_closed_service(job: JobState) -> bool:
+    """Cancelling is the ordinary way to end a service."""
+    return job.end_reason is EndReason.CANCELLED and job_mode(job) is JobMode.SERVICE

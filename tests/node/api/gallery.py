@@ -146,6 +146,8 @@ class Gallery(LiveWorld):
         self.s0.request_trainers(self.job_id, 0)
         self.t0.apply(self.job_id)
         self.settle()
+        self.begin("closed", None, {"mode": "serve", "service": SERVICE})
+        self.client.cancel(self.job_id)
         self.begin("expired", ALONE)
         self.open()
         self.commit()

@@ -51,9 +51,9 @@ function item(job, shown, { q, status, contract, jobs }) {
     h("span.name", nameOf(job)),
     job.convicted.length > 0 && h("span", convicted, glyph("fraud")),
     h("span.state", `#${job.id}${version} · ${job.state}`),
-    h("span.state.done", `${job.rounds_done}/${job.rounds}`),
+    h("span.state.done", job.service ? job.rounds_done : `${job.rounds_done}/${job.rounds}`),
     h("span.state.kind", job.mode_title),
-    h("progress", { max: job.rounds, value: job.rounds_done, "aria-hidden": "true" }),
+    !job.service && h("progress", { max: job.rounds, value: job.rounds_done, "aria-hidden": "true" }),
   );
 }
 

@@ -150,6 +150,7 @@ def test_an_early_slash_heads_a_long_job_and_leads_to_its_round(page, gallery):
     [
         ("long", "completed", "refunded"),
         ("cancelled", "cancelled", "The client cancelled the job."),
+        ("closed", "closed", "The owner closed the service."),
         ("expired", "expired", "left work unjudged"),
         ("failed", "out of attempts", "failed as often as the terms allow"),
         ("overturned", "overturned", "A panel ruled against the validator"),
