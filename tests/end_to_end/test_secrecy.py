@@ -101,7 +101,7 @@ def scene(tmp_path_factory):
             """The job as the holder of a key can fetch it."""
             session = Session(network.rpc_url, network.contract, account, DEV_PASSWORD)
             network._cleanup.callback(session.close)
-            state, store = session.watch.ledger.jobs[run.id], tmp_path_factory.mktemp("blobs")
+            state, store = session.job(run.id), tmp_path_factory.mktemp("blobs")
             peers = session.contracts.domain, session.identity, session.directory
             return session, RemoteJob(state, *peers, FolderStore(store))
 
