@@ -18,6 +18,7 @@ from safetensors.torch import save_file
 
 from tdml.chain.connection import Connection
 from tdml.chain.disk.log_store import LOG_INDEX_BITS
+from tdml.chain.upgrades import find_deployments
 from tdml_client import LocalNetwork
 from tests.chain.fixtures import eventually
 from tests.end_to_end.jobs import blobs, small_job
@@ -63,14 +64,20 @@ def _run_jobs(home, fetched):
         run.fetch(fetched, evidence=True)
         network.client().submit(private_job()).wait()
         # The processes are killed, and each saves what it has read only every few seconds.
-        settled = Connection(network.rpc_url).head().number
-        for node in network.nodes:
-            if node.role != "chain":
-                eventually(partial(_has_saved, node.home, settled), 60)
+        eventually(partial(_all_have_saved, home, network), 60)
 
 
-def _has_saved(folder, block):
-    return any(_last_block_in(path) >= block for path in log_files(folder))
+def _all_have_saved(home, network):
+    connection = Connection(network.rpc_url)
+    head = connection.head().number
+    last = {
+        each.address: connection.logs(each.addresses, 0, head)[-1].block
+        for each in find_deployments(connection, network.contract)
+    }
+    return all(
+        _last_block_in(path) == last.get(path.stem.partition("-")[2], max(last.values()))
+        for path in log_files(home)
+    )
 
 
 def _anonymous(entry):
