@@ -148,8 +148,9 @@ class Host:
 
     def register(self) -> None:
         """The newest first, since that is where a new node's stake goes, and may be lacking."""
-        states = [node.watch.ledger.nodes.get(self.wallet.address) for node in self.nodes]
-        held = [state.stake if state else None for state in states]
+        held = self._stakes()
+        if sum(filter(None, held)) < self.settings.stake or None in held:
+            held = self._stakes_once_confirmed()
         due = stakes_due(self.settings.stake, held, play_money=self._play_money)
         portable, machines = not self.portability.failure, self._ray.profiles if self._ray else ()
         offer = self.privacy.offer()
@@ -165,6 +166,18 @@ class Host:
                 "`tdml-node upgrade` moves its free stake.",
                 self.nodes[-1].contracts.version,
             )
+
+    def _stakes(self) -> list[int | None]:
+        """In each deployment's ledger. None where it is not registered."""
+        states = (node.watch.ledger.nodes.get(self.wallet.address) for node in self.nodes)
+        return [state.stake if state else None for state in states]
+
+    def _stakes_once_confirmed(self) -> list[int | None]:
+        """A deposit that awaits its confirmations is in no ledger, and must not be repeated."""
+        for node, stake in zip(self.nodes, self._stakes(), strict=True):
+            if node.contracts.funds(self.wallet.address).stake != (stake or 0):
+                node.watch.catch_up()
+        return self._stakes()
 
     def _warn_of_downtime(self) -> None:
         for node in () if self._play_money else self.nodes:

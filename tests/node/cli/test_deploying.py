@@ -162,7 +162,12 @@ def test_a_dev_chain_has_both_versions_and_prints_the_address_that_every_release
 
 
 @pytest.mark.slow
-def test_where_money_is_real_a_daemon_joins_an_upgrade_and_never_pays_for_it_twice(tmp_path):
+@pytest.mark.parametrize(
+    "confirmations", ["0", pytest.param("", id="default", marks=pytest.mark.exhaustive)]
+)
+def test_where_money_is_real_a_daemon_joins_an_upgrade_and_never_pays_for_it_twice(
+    tmp_path, confirmations
+):
     with running_anvil("--chain-id", "4242") as url:
         chain, wallet = Connection(url), NodeFolder(tmp_path).wallet("secret")
         owner = Sender(chain, seeded_wallet())
@@ -170,6 +175,7 @@ def test_where_money_is_real_a_daemon_joins_an_upgrade_and_never_pays_for_it_twi
             chain.request("anvil_setBalance", [address, hex(5 * ETHER)])
         old = Contracts(chain, deploy(owner, version=1), owner)
         variables = {"TDML_RPC_URL": url, "TDML_CONTRACT": old.address, "TDML_PASSWORD": "secret"}
+        variables["TDML_CONFIRMATIONS"] = confirmations
 
         def start(*arguments):
             return Command(tmp_path / arguments[0], *arguments, "--home", tmp_path, **variables)
