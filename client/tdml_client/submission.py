@@ -180,9 +180,9 @@ def _warn_of_no_panel(session: Session, terms: Terms) -> None:
         )
     elif not has_play_money(session.connection):
         warn(
-            "The network has no second validator that could check the first, so the job has no "
-            "panel. Nobody can then appeal, or demand the model. Ask the network's owner to admit "
-            "another, or give panel=[] to accept that."
+            "No other validator can check this job's validator, so the job has no panel. You "
+            "cannot appeal if it cheats, or make it hand over the model. Ask the network's owner "
+            "to admit a second validator, or give Job(panel=[]) to accept the risk."
         )
 
 

@@ -71,7 +71,10 @@ def floor_seconds(connection: Connection, block_seconds: float | None = None) ->
 
 
 def _block_seconds(connection: Connection) -> float:
-    """From the latest blocks. A chain of play money may mine on demand, and have lain idle."""
+    """From the latest blocks. A chain of play money may mine on demand, and have lain idle.
+
+    The block time that paces polling is capped, which would leave a slow chain's floor too short.
+    """
     last = connection.head().number
     blocks = map(connection.block, range(max(1, last - _MEASURED_BLOCKS), last + 1))
     times = [block.timestamp for block in blocks if block]
